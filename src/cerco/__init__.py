@@ -1,0 +1,59 @@
+"""Run commands inside a perimeter that a policy sets and the operating system enforces.
+
+Names are imported on first use, because the `cerco` command pays for every import.
+"""
+
+from cerco.version import __version__ as __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cerco.activity.denials import Denial as Denial
+    from cerco.backends.coverage import Coverage as Coverage
+    from cerco.errors import BackendError as BackendError
+    from cerco.errors import CercoError as CercoError
+    from cerco.errors import PolicyError as PolicyError
+    from cerco.errors import SandboxError as SandboxError
+    from cerco.errors import TrustError as TrustError
+    from cerco.errors import UsageError as UsageError
+    from cerco.policy.model import Policy as Policy
+    from cerco.sandbox.aio import AsyncProcess as AsyncProcess
+    from cerco.sandbox.aio import AsyncSandbox as AsyncSandbox
+    from cerco.sandbox.process import Process as Process
+    from cerco.sandbox.result import CommandError as CommandError
+    from cerco.sandbox.result import Result as Result
+    from cerco.sandbox.result import TimeoutExpired as TimeoutExpired
+    from cerco.sandbox.sync import Sandbox as Sandbox
+    from cerco.sandbox.sync import run as run
+
+_MODULE_OF = {
+    "AsyncProcess": "sandbox.aio",
+    "AsyncSandbox": "sandbox.aio",
+    "BackendError": "errors",
+    "CercoError": "errors",
+    "CommandError": "sandbox.result",
+    "Coverage": "backends.coverage",
+    "Denial": "activity.denials",
+    "Policy": "policy.model",
+    "PolicyError": "errors",
+    "Process": "sandbox.process",
+    "Result": "sandbox.result",
+    "Sandbox": "sandbox.sync",
+    "SandboxError": "errors",
+    "TimeoutExpired": "sandbox.result",
+    "TrustError": "errors",
+    "UsageError": "errors",
+    "run": "sandbox.sync",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_MODULE_OF)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'cerco' has no attribute {name!r}")
+        value = getattr(__import__(f"cerco.{_MODULE_OF[name]}", fromlist=[name]), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,138 @@
+"""File access that a hostile folder cannot redirect or stall.
+
+Paths given to `open_folder` are already resolved, so any link on the way was put there since.
+"""
+
+import errno
+import os
+import select
+import stat
+
+_PATH_ONLY = getattr(os, "O_PATH", os.O_RDONLY)
+
+
+class Descriptor:
+    """Closes a file descriptor at the end of a `with` block."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __enter__(self) -> int:
+        return self.fd
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+
+def open_folder(path: str, *, create: bool = False, root: int | None = None) -> Descriptor:
+    """A handle for `dir_fd` arguments, reached without following any link."""
+    flags = _PATH_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    fd = os.open("/", flags) if root is None else os.dup(root)
+    for name in filter(None, path.split("/")):
+        with Descriptor(fd) as above:
+            try:
+                fd = os.open(name, flags, dir_fd=above)
+            except FileNotFoundError:
+                if not create:
+                    raise
+                os.mkdir(name, dir_fd=above)
+                fd = os.open(name, flags, dir_fd=above)
+    return Descriptor(fd)
+
+
+def open_regular(path: str, *, dir_fd: int | None = None) -> Descriptor:
+    """Open a file for reading. With `dir_fd`, a link is refused; a FIFO always is."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if dir_fd is None else os.O_NOFOLLOW)
+    fd = os.open(path, flags, dir_fd=dir_fd)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "Not a regular file", path)
+    return Descriptor(fd)
+
+
+def read_small(path: str, limit: int, *, dir_fd: int | None = None) -> bytes:
+    """A regular file's content; EFBIG if there is more than `limit`."""
+    chunks, size = [], 0
+    with open_regular(path, dir_fd=dir_fd) as fd:
+        while chunk := os.read(fd, 1 << 16):
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limit:
+                raise OSError(errno.EFBIG, "File too large", path)
+    return b"".join(chunks)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        try:
+            view = view[os.write(fd, view) :]
+        except BlockingIOError:
+            poll = select.poll()
+            poll.register(fd, select.POLLOUT)
+            poll.poll()
+
+
+def replace_file(name: str, data: bytes, *, dir_fd: int, mode: int = 0o600) -> None:
+    """Give `name` this content in one step. A link of that name is replaced, not followed."""
+    scratch = f".cerco-{os.urandom(6).hex()}"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with Descriptor(os.open(scratch, flags, 0o600, dir_fd=dir_fd)) as fd:
+        try:
+            write_all(fd, data)
+            os.fchmod(fd, mode)
+            os.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+        except OSError:
+            os.unlink(scratch, dir_fd=dir_fd)
+            raise
+
+
+def unlock(folder: int) -> None:
+    """Give its owner full access to a folder that was made unreadable or read-only."""
+    mode = stat.S_IMODE(os.fstat(folder).st_mode)
+    if mode & 0o700 != 0o700:
+        os.chmod(f"/proc/self/fd/{folder}", mode | 0o700)
+
+
+def remove_tree(name: str, *, dir_fd: int | None = None) -> None:
+    """Delete a file or folder, whatever its depth and permissions, following no link."""
+    flags = _PATH_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    try:
+        top = os.open(name, flags, dir_fd=dir_fd)
+    except FileNotFoundError:
+        return
+    except NotADirectoryError:
+        os.unlink(name, dir_fd=dir_fd)
+        return
+    with Descriptor(top):
+        unlock(top)
+        pending = list_folder(top)
+        while pending:
+            child = pending.pop()
+            try:
+                os.unlink(child, dir_fd=top)
+            except IsADirectoryError:
+                with Descriptor(os.open(child, flags, dir_fd=top)) as folder:
+                    pending += _hoist_folders(folder, top)
+                os.rmdir(child, dir_fd=top)
+    os.rmdir(name, dir_fd=dir_fd)
+
+
+def _hoist_folders(folder: int, top: int) -> list[str]:
+    """Empty `folder`, moving its subfolders up to `top`, so that depth costs no descriptors."""
+    unlock(folder)
+    hoisted = []
+    for name in list_folder(folder):
+        try:
+            os.unlink(name, dir_fd=folder)
+        except IsADirectoryError:
+            with open_folder(name, root=folder) as inner:
+                unlock(inner)  # moving a folder rewrites its ".."
+            hoisted.append(os.urandom(8).hex())
+            os.rename(name, hoisted[-1], src_dir_fd=folder, dst_dir_fd=top)
+    return hoisted
+
+
+def list_folder(folder: int) -> list[str]:
+    with Descriptor(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)) as readable:
+        return os.listdir(readable)

@@ -1,0 +1,88 @@
+"""The one answer to "may the agent do this?", for `explain` and for the tests' oracle."""
+
+from typing import Literal, NamedTuple
+
+from cerco.host.text import shell_word
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule
+
+Operation = Literal["read", "write", "exec", "connect"]
+
+# Rules that no grant lifts.
+SEALED = ("state", "policy.outside", "system")
+
+_BUILT_IN_REASONS = {
+    "default": "outside the workspace, files are read-only",
+    "strict": "the strict preset shows only system folders and the workspace",
+    "workspace": "the workspace is writable",
+    "git": "the git data of this worktree is writable",
+    "toolchain": "system folders and toolchains are read-only",
+    "runtime": "the Python that runs Cerco is read-only",
+    "credentials": "credential stores are hidden",
+    "sockets": "the host's runtime folders are hidden",
+    "protected": "the host would run this file unasked, so it is read-only",
+    "code": "Cerco's own code is read-only",
+    "policy": "the policy is read-only",
+    "policy.outside": "the policy is read-only",
+    "state": "Cerco's own state is out of reach",
+    "tmp": "the sandbox has a /tmp of its own",
+    "shm": "the sandbox has a /dev/shm of its own",
+    "cache": "the sandbox has a cache of its own, kept per workspace",
+    "system": "the sandbox sees only harmless devices and its own processes",
+}
+_HARMLESS_DEVICES = frozenset(
+    f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx")
+)
+
+
+class Access(NamedTuple):
+    operation: Operation
+    target: str  # a resolved path, or HOST:PORT
+    # Whether the target names something of the host's, which a private folder would hide.
+    on_host: bool = False
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    rule: str
+    source: str
+    reason: str
+    suggestion: str | None = None  # the smallest change that would allow it
+
+
+def decide(perimeter: Perimeter, access: Access) -> Decision:
+    if access.operation == "connect":
+        return Decision(False, "network", "built in", "the sandbox has no network")
+    path = access.target
+    for glob in perimeter.globs:
+        if glob.covers(path):
+            return _refuse_by(Rule(path, "deny", "files.deny", glob.source, glob.written))
+    rule = perimeter.rules.governing(path)
+    if _permits(rule, access):
+        return Decision(True, rule.name, rule.source, reason_for(rule))
+    if rule.name == "files.globs" or (not rule.is_built_in and rule.path == path):
+        return _refuse_by(rule)
+    flag = "--write" if access.operation == "write" else "--read"
+    grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"
+    return Decision(False, rule.name, rule.source, reason_for(rule), grant)
+
+
+def reason_for(rule: Rule) -> str:
+    if rule.is_built_in:
+        return _BUILT_IN_REASONS[rule.name]
+    return f'{rule.level} = "{rule.written}" in {rule.source}'
+
+
+def _permits(rule: Rule, access: Access) -> bool:
+    writing = access.operation == "write"
+    if rule.name == "system":
+        return access.target in _HARMLESS_DEVICES or (rule.path == "/proc" and not writing)
+    if rule.level == "private":
+        return not access.on_host or (writing and rule.name == "cache")
+    return rule.level == "write" or (rule.level == "read" and not writing)
+
+
+def _refuse_by(rule: Rule) -> Decision:
+    """A refusal that no further grant outweighs."""
+    removal = f'remove "{rule.written}" from {rule.level} in {rule.source}'
+    return Decision(False, rule.name, rule.source, reason_for(rule), removal)

@@ -1,0 +1,30 @@
+"""The variables that a command starts with."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from cerco.policy.presets import BASE, PRESETS
+from cerco.policy.settings import Settings
+
+
+def cache_variables(presets: Sequence[str]) -> dict[str, str]:
+    """Each variable that points a tool at the private cache, with its folder there."""
+    return {"XDG_CACHE_HOME": "", **dict(pair for name in presets for pair in PRESETS[name].caches)}
+
+
+def environment(
+    presets: Sequence[str], written: Sequence[Settings], environ: Mapping[str, str], home: str
+) -> dict[str, str]:
+    names = " ".join([BASE.passes, *(PRESETS[name].passes for name in presets)]).split()
+    names += [name for settings in written for name in settings.env_pass]
+    exact = set(names)
+    prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
+    # These name host folders that the sandbox cannot write, so a wildcard does not bring them.
+    replaced = {"TMPDIR", *cache_variables(presets)}
+    env = {"PATH": "/usr/local/bin:" + os.defpath, "HOME": home}
+    for name, value in environ.items():
+        if name in exact or (name.startswith(prefixes) and name not in replaced):
+            env[name] = value
+    for settings in written:
+        env |= settings.env_set
+    return env

@@ -1,0 +1,1 @@
+"""Reads policies and the disk, and resolves them into a `Perimeter`."""

@@ -1,0 +1,224 @@
+"""Everything that git on the host would execute, or be redirected by. Git itself is never run."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cerco.errors import PolicyError
+from cerco.host.disk import Disk
+from cerco.host.files import read_small
+from cerco.host.folders import Host
+from cerco.host.paths import ancestors, child_of, name_of, parent_of
+from cerco.host.text import printable
+from cerco.policy import gitconfig
+from cerco.policy.gitconfig import Setting
+
+CONFIG_NAMES = ("config", "config.worktree")
+GUARDED_NAMES = (*CONFIG_NAMES, "commondir", "hooks")
+LARGEST_CONFIG = 4 << 20
+
+_MOST_FOLDERS = 5000
+_HOOK_NAMES = """
+    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
+    commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-auto-gc post-rewrite
+    reference-transaction post-index-change sendemail-validate
+"""
+
+
+class GitLayout(NamedTuple):
+    shared: str | None  # git data outside the workspace that belongs to it
+    roots: list[str]
+    configs: list[str]  # the repository's own config files
+    executed: list[str]  # hooks, pointers and included files; they need not exist
+    passed_through: list[str]  # paths whose links must stay as they are
+
+
+def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
+    dot_git = f"{workspace}/.git"
+    layout = GitLayout(_shared_data(workspace, disk), [disk.resolve(dot_git).path], [], [], [])
+    if layout.shared:
+        layout.roots.append(layout.shared)
+    if looks_bare(workspace, disk):
+        layout.roots.append(workspace)
+
+    tops = {workspace}
+    above = next((top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists), None)
+    pointed = [_git_folder_of(top, disk) for top in (workspace, above) if top]
+    # A pointer may lead to any folder, and an enclosing repository may keep its hooks here.
+    for folder in filter(None, pointed):
+        if folder not in layout.roots and parent_of(parent_of(folder)) not in layout.roots:
+            layout.roots.append(folder)
+    if above:
+        tops.add(above)
+
+    layout.passed_through.append(dot_git)
+    if disk.entry(layout.roots[0]).kind == "file":
+        layout.executed.append(dot_git)
+    user_configs = _user_configs(host)
+    layout.executed.extend(user_configs)
+    settings = [setting for path in user_configs for setting in _settings(path, host, layout)]
+    hook_paths = [(top, setting) for top in tops for setting in settings]
+    for root in layout.roots:
+        for folder in git_folders(root, disk):
+            hook_paths += _add_folder(folder, tops, host, disk, layout)
+    for top, setting in hook_paths:
+        _add_programs(top, setting, workspace, host, disk, layout)
+    return layout
+
+
+def looks_bare(folder: str, disk: Disk) -> bool:
+    """Whether git could take the folder itself for a repository's data."""
+    has_data = any(disk.entry(f"{folder}/{name}").exists for name in ("objects", "commondir"))
+    return has_data and disk.entry(f"{folder}/HEAD").kind in ("file", "link")
+
+
+def git_folders(root: str, disk: Disk) -> Iterator[str]:
+    """A git folder, and those of its worktrees and submodules."""
+    return (folder for folder, is_git in walk_git_folders(root, disk) if is_git)
+
+
+def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
+    """Also the folders on the way to them, each with whether it is a git folder."""
+    pending, seen = [(root, True)], {root}
+    while pending:
+        folder, is_git = pending.pop()
+        if disk.entry(folder).kind != "folder":
+            continue
+        yield folder, is_git
+        for name in ("worktrees", "modules") if is_git else disk.names(folder):
+            path = disk.resolve(child_of(folder, name)).path
+            if path not in seen:
+                seen.add(path)
+                pending.append((path, not is_git and disk.entry(f"{path}/HEAD").exists))
+        if len(seen) > _MOST_FOLDERS:
+            raise PolicyError(
+                f"{printable(root)} holds more than {_MOST_FOLDERS} submodule and worktree "
+                "entries, too many to protect. Remove the stale ones."
+            )
+
+
+def _add_folder(
+    folder: str, tops: set[str], host: Host, disk: Disk, layout: GitLayout
+) -> list[tuple[str, Setting]]:
+    """Notes what a git folder holds. Returns its settings, each with a work tree."""
+    configs = [f"{folder}/{name}" for name in CONFIG_NAMES]
+    layout.configs.extend(configs)
+    layout.executed.append(f"{folder}/commondir")
+    layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
+    _add_hooks(f"{folder}/hooks", disk, layout)
+    settings = [setting for path in configs for setting in _settings(path, host, layout)]
+    pointers = [os.path.join(folder, tree, ".git") for tree in _worktrees(settings)]
+    if back := _first_line(f"{folder}/gitdir"):
+        pointers.append(os.path.join(folder, back))
+    pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
+    layout.executed.extend(pointers)
+    trees = tops | {parent_of(pointer) for pointer in pointers}
+    return [(tree, setting) for tree in trees for setting in settings]
+
+
+def _add_hooks(folder: str, disk: Disk, layout: GitLayout) -> None:
+    layout.executed.append(folder)
+    real = disk.resolve(folder).path
+    if disk.entry(real).kind == "folder":
+        hooks = [child_of(real, name) for name in disk.names(real) if not name.endswith(".sample")]
+        layout.executed.extend(hook for hook in hooks if disk.entry(hook).kind == "link")
+
+
+def _add_programs(
+    top: str, setting: Setting, workspace: str, host: Host, disk: Disk, layout: GitLayout
+) -> None:
+    if not setting.value or setting.name not in ("core.hookspath", "core.fsmonitor"):
+        return
+    path = _expand(setting.value, top, host)
+    if setting.key == "fsmonitor":
+        if "/" in setting.value:
+            layout.executed.append(path)
+    elif disk.resolve(path).path == workspace:
+        layout.executed.extend(f"{path}/{name}" for name in _HOOK_NAMES.split())
+    else:
+        _add_hooks(path, disk, layout)
+
+
+def _user_configs(host: Host) -> list[str]:
+    named = host.environ.get("GIT_CONFIG_GLOBAL", "")
+    usual = [f"{host.folders.home}/.gitconfig", f"{host.folders.config}/git/config"]
+    return [*usual, "/etc/gitconfig", *([named] if named.startswith("/") else [])]
+
+
+def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
+    """A config's settings with those it includes, whatever their conditions."""
+    found: list[Setting] = []
+    pending, budget = [path], 100
+    while pending and (budget := budget - 1):
+        path = pending.pop()
+        settings = _read_config(path)
+        found += settings
+        for setting in settings:
+            if setting.value and setting.key == "path" and setting.section.startswith("include"):
+                pending.append(_expand(setting.value, parent_of(path), host))
+                layout.executed.append(pending[-1])
+    return found
+
+
+def _read_config(path: str) -> list[Setting]:
+    try:
+        return gitconfig.parse(os.fsdecode(read_small(path, LARGEST_CONFIG)))
+    except (OSError, ValueError):
+        return []  # git cannot use it either
+
+
+def _worktrees(settings: list[Setting]) -> list[str]:
+    return [each.value for each in settings if each.value and each.name == "core.worktree"]
+
+
+def _expand(path: str, folder: str, host: Host) -> str:
+    return host.folders.home + path[1:] if path.startswith("~/") else os.path.join(folder, path)
+
+
+def _first_line(path: str) -> str:
+    try:
+        line = os.fsdecode(read_small(path, 8192)).rstrip("\r\n")
+    except OSError:
+        return ""
+    return "" if "\0" in line else line
+
+
+def _pointed_at(top: str, disk: Disk) -> str | None:
+    line = _first_line(f"{top}/.git")
+    if not line.startswith("gitdir: "):
+        return None
+    return disk.resolve(os.path.join(top, line.removeprefix("gitdir: "))).path
+
+
+def _git_folder_of(top: str, disk: Disk) -> str | None:
+    folder = _pointed_at(top, disk) or disk.resolve(f"{top}/.git").path
+    return folder if disk.entry(folder).kind == "folder" else None
+
+
+def _shared_data(workspace: str, disk: Disk) -> str | None:
+    """The git data of a linked worktree or a submodule, if that data points back here.
+
+    The pointer in the workspace proves nothing, as an agent may have written it.
+    """
+    folder = _pointed_at(workspace, disk)
+    if folder is None:
+        return None
+
+    def leads_to(relative: str, expected: str) -> bool:
+        return bool(relative) and disk.resolve(os.path.join(folder, relative)).path == expected
+
+    common = parent_of(parent_of(folder))
+    if (
+        name_of(parent_of(folder)) == "worktrees"
+        and leads_to(_first_line(f"{folder}/gitdir"), f"{workspace}/.git")
+        and leads_to(_first_line(f"{folder}/commondir"), common)
+        and disk.entry(f"{common}/HEAD").exists
+        and disk.entry(f"{common}/objects").exists
+        and not f"{folder}/".startswith(f"{workspace}/")
+    ):
+        return common
+    if "/modules/" in folder and not f"{folder}/".startswith(f"{workspace}/"):
+        trees = _worktrees(_read_config(f"{folder}/config"))
+        if any(leads_to(tree, workspace) for tree in trees):
+            return folder
+    return None

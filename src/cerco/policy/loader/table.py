@@ -1,0 +1,223 @@
+"""Building the rule table: what a person wrote, with the built-in rules fitted around it."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from cerco.errors import PolicyError, UsageError
+from cerco.host import runtime
+from cerco.host.disk import Disk
+from cerco.host.folders import Folders, Host
+from cerco.host.paths import ancestors, child_of, is_within
+from cerco.host.text import printable
+from cerco.policy import protections
+from cerco.policy.decide import SEALED, reason_for
+from cerco.policy.loader.git import GitLayout
+from cerco.policy.presets import BASE, PRESETS
+from cerco.policy.rules import Level, Rule, RuleTable
+from cerco.policy.settings import PROJECT_FILE
+
+_STRICTNESS = {"write": 0, "read": 1, "deny": 2}
+# Built-in rules that hide by default, and give way to a toolchain's folder.
+_SOFT = ("strict", "sockets", "tmp", "shm", "cache")
+# Shared folders under /dev that a policy may grant by their exact path.
+_GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
+
+
+class TableBuilder:
+    def __init__(
+        self,
+        workspace: str,
+        presets: Sequence[str],
+        policy_files: Sequence[tuple[str, bool]],  # each with whether it is in the workspace
+        git: GitLayout,
+        host: Host,
+        disk: Disk,
+    ) -> None:
+        self._workspace, self._presets, self._git = workspace, presets, git
+        self._host, self._disk = host, disk
+        self._home = disk.resolve(host.folders.home).path
+        # Sorted by depth, so that each rule is fitted after all those above it.
+        self._built_in = sorted(
+            [*self._hidden(), *self._shown(), *self._read_only(policy_files)],
+            key=lambda rule: rule.path.count("/"),
+        )
+
+    def build(self, written: Iterable[Rule]) -> RuleTable:
+        is_strict = "strict" in self._presets
+        table = RuleTable(
+            [
+                Rule("/", "deny", "strict") if is_strict else Rule("/", "read", "default"),
+                Rule("/dev", "private", "system"),
+                Rule("/proc", "private", "system"),
+                self._rule("/dev/shm", "private", "shm"),
+                self._rule("/tmp", "private", "tmp"),
+            ]
+        )
+        if table.governing(self._workspace).name == "system":
+            raise UsageError(f"{printable(self._workspace)} cannot be a workspace. Choose another.")
+        table.put(Rule(self._workspace, "write", "workspace"))
+        if self._git.shared:
+            table.put(Rule(self._git.shared, "write", "git"))
+        for rule in sorted(written, key=lambda rule: _STRICTNESS[rule.level]):
+            self._check_written(rule)
+            table.put(rule)
+        for rule in self._built_in:
+            self._fit(rule, table)
+        return table
+
+    def protected_links(self, table: RuleTable) -> dict[str, str]:
+        """Links that the agent could replace, on the way to something it must not change."""
+        passed = [self._rule(path, "read", "protected") for path in self._git.passed_through]
+        return {
+            link: rule.name
+            for rule in (*passed, *self._built_in, *table)
+            if rule.level in ("read", "deny") and rule.name not in ("toolchain", "runtime")
+            for link in rule.links
+            if table.is_writable(link) and not self._is_lifted(rule, table)
+        }
+
+    @staticmethod
+    def _is_lifted(rule: Rule, table: RuleTable) -> bool:
+        exact = table.at(rule.path)
+        return exact is not None and exact.name == "files.write"
+
+    def _check_written(self, rule: Rule) -> None:
+        is_system = is_within(rule.path, "/dev") or is_within(rule.path, "/proc")
+        if is_system and rule.path not in _GRANTABLE_DEVICES and "/dev/shm/" not in rule.path:
+            raise PolicyError(
+                f"{printable(str(rule))}: rules under /dev and /proc are not supported by this "
+                f"version of Cerco, except for {' and '.join(_GRANTABLE_DEVICES)}. Remove it."
+            )
+
+    def _fit(self, rule: Rule, table: RuleTable) -> None:
+        current = table.governing(rule.path)
+        is_exact = current.path == rule.path
+        if current.name == "system":
+            return  # a dotfile that links to /dev/null, say
+        if rule.name in SEALED:
+            self._check_sealed(rule, table)
+        if rule.name in ("toolchain", "runtime"):
+            is_hidden = current.name in _SOFT or (
+                rule.name == "runtime" and current.level == "deny"
+            )
+            is_redirectable = any(table.is_writable(link) for link in rule.links)
+            fits = is_hidden and not is_exact and not is_redirectable
+        elif rule.level == "read":
+            fits = current.level == "write" and not is_exact
+        elif rule.name == "credentials":
+            self._check_workspace_outside(rule, table)
+            fits = not is_exact or current.name in ("toolchain", "cache", "sockets")
+        elif rule.name == "state":
+            fits = True
+        elif rule.name == "strict":
+            fits = current.name == "toolchain"
+        else:
+            fits = not is_exact and not is_within(rule.path, self._workspace)
+            fits = fits and not is_within(self._home, rule.path)
+            fits = fits and (rule.level == "private" or current.is_readable)
+        if fits:
+            table.put(rule)
+
+    def _check_sealed(self, sealed: Rule, table: RuleTable) -> None:
+        for rule in table.granted_within(sealed.path):
+            if rule.level == "write" or sealed.level == "deny":
+                raise PolicyError(
+                    f"{printable(str(rule))} cannot be granted: {reason_for(sealed)} "
+                    f"({printable(sealed.path)}). Choose another folder."
+                )
+
+    def _check_workspace_outside(self, store: Rule, table: RuleTable) -> None:
+        exact = table.at(store.path)
+        if is_within(self._workspace, store.path) and (exact is None or exact.is_built_in):
+            raise PolicyError(
+                f"the workspace lies in {printable(store.path)}, which holds credentials. "
+                f"If you mean it, pass --write {printable(store.path)}."
+            )
+
+    def _rule(self, written: str, level: Level, name: str) -> Rule:
+        path, links = self._disk.resolve(written)
+        return Rule(path, level, name, links=links)
+
+    def _expand(self, templates: str, folders: Folders) -> Iterator[str]:
+        places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
+        places |= {"$state": folders.state, "$cache": folders.cache}
+        for template in templates.split():
+            head, slash, tail = template.partition("/")
+            if not head:
+                yield template
+                continue
+            value = places.get(head) or self._host.environ.get(head[1:], "")
+            for start in value.split(":") if head == "$KUBECONFIG" else [value]:
+                if start.startswith("/"):
+                    yield start + slash + tail
+
+    def _hidden(self) -> Iterator[Rule]:
+        host = self._host
+        stores = [
+            path
+            for folders in host.all_folders
+            for path in self._expand(protections.USER_CREDENTIALS, folders)
+        ]
+        for path in dict.fromkeys(
+            [*stores, *self._expand(protections.MOVED_CREDENTIALS, host.folders)]
+        ):
+            store = self._rule(path, "deny", "credentials")
+            if not is_within(self._home, store.path) and store.path != "/tmp":
+                yield store
+                yield from self._linked_secrets(store.path)
+        for path in protections.SYSTEM_CREDENTIALS.split():
+            yield self._rule(path, "deny", "credentials")
+        own = [f"{base}/cerco" for each in host.all_folders for base in (each.state, each.cache)]
+        for path in dict.fromkeys([host.state_folder, *own]):
+            yield self._rule(path, "deny", "state")
+        for path in self._expand(protections.RUNTIME_FOLDERS, host.folders):
+            yield self._rule(path, "deny", "sockets")
+        for path in dict.fromkeys((host.folders.cache, f"{host.folders.home}/.cache")):
+            yield self._rule(path, "private", "cache")
+        if "strict" in self._presets:
+            yield Rule(self._home, "deny", "strict")  # it may lie in a system folder
+
+    def _linked_secrets(self, store: str) -> Iterator[Rule]:
+        """Dotfile managers fill a store with links to files that are kept elsewhere."""
+        if self._disk.entry(store).kind == "folder":
+            for name in self._disk.names(store)[:256]:
+                if self._disk.entry(child_of(store, name)).kind == "link":
+                    secret = self._rule(child_of(store, name), "deny", "credentials")
+                    if self._disk.entry(secret.path).kind == "file":
+                        yield secret
+
+    def _shown(self) -> Iterator[Rule]:
+        templates = " ".join(
+            preset.shows for preset in (BASE, *map(PRESETS.get, self._presets)) if preset
+        )
+        paths = list(self._expand(templates, self._host.folders))
+        if "default" in self._presets:
+            paths += [sys.prefix, sys.base_prefix]
+        too_wide = {*ancestors(self._home), *(() if "default" in self._presets else (self._home,))}
+        for name, group in (
+            ("toolchain", paths),
+            ("runtime", [*runtime.interpreter_paths(), runtime.PACKAGE_FOLDER]),
+        ):
+            for path in group:
+                rule = self._rule(path, "read", name)
+                if self._disk.entry(rule.path).exists and (
+                    rule.path not in too_wide or path in BASE.shows.split()
+                ):
+                    yield rule
+
+    def _read_only(self, policy_files: Sequence[tuple[str, bool]]) -> Iterator[Rule]:
+        for file, is_in_workspace in policy_files:
+            yield self._rule(file, "read", "policy" if is_in_workspace else "policy.outside")
+        yield self._rule(f"{self._workspace}/{PROJECT_FILE}", "read", "policy")
+        for folders in self._host.all_folders:
+            yield self._rule(f"{folders.config}/cerco", "read", "policy.outside")
+        yield self._rule(runtime.PACKAGE_FOLDER, "read", "code")
+        startup = [f"{self._workspace}/{name}" for name in protections.STARTUP_FILES.split()]
+        configs = () if "git-config" in self._presets else self._git.configs
+        for path in (*startup, *configs, *self._git.executed):
+            yield self._rule(path, "read", "protected")
+
+    def shown_links(self) -> tuple[str, ...]:
+        """The links by which programs reach the toolchains, such as /bin to usr/bin."""
+        shown = (rule for rule in self._built_in if rule.name in ("toolchain", "runtime"))
+        return tuple(dict.fromkeys(link for rule in shown for link in rule.links))

@@ -1,0 +1,154 @@
+"""Trust records: a person's word that a policy inside the workspace may grant what it does."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from cerco.errors import TrustError
+from cerco.host.disk import Disk
+from cerco.host.files import open_folder, read_small, replace_file
+from cerco.host.folders import Host, digest, make_own_folder
+from cerco.host.paths import is_within, name_of
+from cerco.host.text import printable, quoted, shell_word
+from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.version import __version__
+
+RECORD_VERSION = 1
+_LARGEST_RECORD = 64 << 20
+
+
+class TrustStore:
+    """The records of one workspace."""
+
+    def __init__(self, workspace: str, host: Host, disk: Disk) -> None:
+        self._workspace, self._host, self._disk = workspace, host, disk
+        self._folder = f"{host.state_folder}/trust"
+        self._records: dict[str, dict[str, Any] | None] = {}
+
+    def is_in_workspace(self, file: str | None) -> bool:
+        return self._record_name(file) is not None
+
+    def has_record(self, file: str | None) -> bool:
+        name = self._record_name(file)
+        return name is not None and os.path.lexists(f"{self._folder}/{name}")
+
+    def known_settings(self, source: Source) -> Settings | None:
+        """What this very content was parsed to, which spares a run the parser's imports."""
+        record = self._read(source)
+        if record and record["cerco"] == __version__ and record["content"] == _content(source):
+            return Settings(**record["settings"])
+        return None
+
+    def is_trusted(self, source: Source, rules: Sequence[Rule]) -> bool:
+        """Raises TrustError if it was trusted in some other form."""
+        record = self._read(source)
+        if record is None:
+            return False
+        if record["content"] != _content(source):
+            raise TrustError(f"{source.label} has changed since you trusted it. {review(source)}")
+        for rule in rules:
+            if rule.level != "deny" and _grant(rule) not in record["grants"]:
+                raise TrustError(
+                    f"{source.label}: {quoted(rule.written)} now leads to {printable(rule.path)}, "
+                    f"which is not what you trusted. {review(source)}"
+                )
+        return True
+
+    def record(self, source: Source, rules: Sequence[Rule]) -> None:
+        import json
+
+        name = self._record_name(source.file)
+        assert name is not None
+        record = {
+            "version": RECORD_VERSION,
+            "workspace": self._workspace,
+            "file": source.file,
+            "content": _content(source),
+            "extends": source.settings.extends,
+            "grants": [_grant(rule) for rule in rules if rule.level != "deny"],
+            "cerco": __version__,
+            "settings": source.settings._asdict(),
+        }
+        make_own_folder(self._folder, "XDG_STATE_HOME")
+        with open_folder(os.path.realpath(self._folder)) as folder:
+            replace_file(name, json.dumps(record, indent=1).encode(), dir_fd=folder)
+
+    def revoke(self, file: str) -> bool:
+        """Whether there was a record."""
+        if not self.has_record(file):
+            return False
+        os.unlink(f"{self._folder}/{self._record_name(file)}")
+        return True
+
+    def _record_name(self, file: str | None) -> str | None:
+        """None for a file that the agent can neither write nor redirect."""
+        if file is None:
+            return None
+        path, links = self._disk.resolve(file)
+        for step in (*links, path):
+            if step != self._workspace and is_within(step, self._workspace):
+                return digest(self._workspace, step, name_of(file)) + ".json"
+        return None
+
+    def _read(self, source: Source) -> dict[str, Any] | None:
+        name = self._record_name(source.file)
+        if name is None or not self.has_record(source.file):
+            return None
+        if name not in self._records:
+            self._records[name] = _read_record(f"{self._folder}/{name}", source)
+        return self._records[name]
+
+
+def _read_record(path: str, source: Source) -> dict[str, Any]:
+    import json
+
+    try:
+        record = dict(json.loads(read_small(path, _LARGEST_RECORD)))
+        if record["version"] > RECORD_VERSION:
+            problem = "was written by a newer Cerco. Upgrade Cerco, or"
+        elif record.keys() >= {"content", "grants", "cerco", "settings"}:
+            return record
+        else:
+            problem = "is incomplete. To start again,"
+    except (OSError, ValueError, TypeError, KeyError):
+        problem = "is damaged. To start again,"
+    raise TrustError(
+        f"the trust record of {source.label} {problem} run `cerco trust --revoke`, "
+        "then `cerco trust`."
+    )
+
+
+def _content(source: Source) -> str:
+    return digest(source.content.decode("latin-1").encode("unicode_escape").decode())
+
+
+def _grant(rule: Rule) -> list[str]:
+    return [rule.level, rule.written, rule.path]
+
+
+def review(source: Source) -> str:
+    which = "" if source.label == PROJECT_FILE else f" --policy {shell_word(source.label)}"
+    return f"Read it, then run `cerco trust{which}`."
+
+
+def first_grant(
+    source: Source, rules: Sequence[Rule], without: RuleTable, workspace: str, timeout: float | None
+) -> str | None:
+    """Something in an untrusted source that widens the policy as it stands without it."""
+    settings = source.settings
+    for name in settings.extends:
+        if name not in ("default", "strict"):
+            return f"extends {quoted(name)}"
+    for rule in rules:
+        takes_write_away = without.is_writable(rule.path) or (
+            without.governing(rule.path).is_readable and is_within(rule.path, workspace)
+        )
+        if rule.level == "write" or (rule.level == "read" and not takes_write_away):
+            return f"{rule.name} {quoted(rule.written)}"
+    for key, names in (("env.pass", settings.env_pass), ("env.set", settings.env_set)):
+        for name in names:
+            return f"{key} {quoted(name)}"
+    if settings.timeout and timeout and settings.timeout > timeout:
+        return "a longer process.timeout"
+    return None

@@ -1,0 +1,40 @@
+"""Which folders may be a workspace."""
+
+import os
+
+from cerco.errors import UsageError
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.host.text import printable
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise UsageError("the current folder no longer exists. Change to another.") from None
+
+
+def absolute(path: str) -> str:
+    """Unlike `os.path.abspath`, this leaves ".." alone: after a link it means something else."""
+    if "\0" in path:
+        raise UsageError(f"the path {printable(path)} holds a NUL character.")
+    return path if path.startswith("/") else f"{current_folder()}/{path}"
+
+
+def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
+    if named == "~" or named.startswith("~/"):
+        named = host.folders.home + named[1:]
+    workspace = disk.resolve(absolute(named)).path
+    if not named or disk.entry(workspace).kind != "folder":
+        raise UsageError(
+            f'the workspace "{printable(named)}" is not a folder that you can open. '
+            "Check the path, or create it."
+        )
+    if any(is_within(disk.resolve(each.home).path, workspace) for each in host.all_folders):
+        raise UsageError(
+            f"{printable(workspace)} cannot be the workspace: your whole home folder would be "
+            "writable. Change to a project's folder, or pass --workspace DIR."
+        )
+    return workspace

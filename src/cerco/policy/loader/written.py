@@ -1,0 +1,74 @@
+"""Resolving the file rules that a person wrote."""
+
+from typing import NamedTuple
+
+from cerco.errors import PolicyError
+from cerco.host.disk import Disk, Resolved
+from cerco.host.text import quoted
+from cerco.policy import globs
+from cerco.policy.globs import Glob
+from cerco.policy.rules import Level, Rule
+from cerco.policy.settings import Source
+
+
+class Written(NamedTuple):
+    source: Source
+    rules: list[Rule]
+    globs: list[Glob]
+
+
+def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Written:
+    found = Written(source, [], [])
+
+    def locate(path: str) -> list[Resolved]:
+        if path == "~" or path.startswith("~/"):
+            return _spellings(home, path[2:], disk)
+        return _spellings("" if path.startswith("/") else workspace, path, disk)
+
+    def add(level: Level, written: str, place: Resolved) -> None:
+        rule = Rule(place.path, level, f"files.{level}", source.label, written, place.links)
+        found.rules.append(rule)
+
+    for written in source.settings.write:
+        add("write", written, locate(written)[0])
+    for written in source.settings.read:
+        add("read", written, locate(written)[0])
+    for written in source.settings.deny:
+        try:
+            patterns = [globs.split(pattern) for pattern in globs.alternatives(written)]
+        except ValueError as error:
+            raise PolicyError(f"{source.label}: cannot deny {quoted(written)}: {error}.") from None
+        for base, parts in patterns:
+            for place in locate(base):
+                if parts:
+                    found.globs.append(Glob(place.path, parts, source.label, written))
+                else:
+                    add("deny", written, place)
+        # Brackets and braces also occur in real names, such as app/[id].
+        if any(char in written for char in "[{"):
+            for place in locate(written):
+                if disk.entry(place.path).exists:
+                    add("deny", written, place)
+    return found
+
+
+def _spellings(folder: str, relative: str, disk: Disk) -> list[Resolved]:
+    """Every existing file that differs from this one only in how its accents are encoded."""
+    if relative.isascii():
+        return [disk.resolve(f"{folder}/{relative}")]
+    paths = [folder]
+    for name in relative.split("/"):
+        paths = [
+            f"{path}/{spelling}"
+            for path in paths
+            for spelling in _same_names(disk.resolve(path + "/").path, name, disk)
+        ]
+    return [disk.resolve(path) for path in paths]
+
+
+def _same_names(folder: str, name: str, disk: Disk) -> list[str]:
+    if name.isascii():
+        return [name]
+    wanted = globs.composed(name)
+    same = [other for other in disk.names(folder) if globs.composed(other) == wanted]
+    return sorted(same, key=lambda other: other != name) or [name]

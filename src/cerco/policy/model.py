@@ -1,0 +1,138 @@
+"""The policy's shape: one definition for the Python API, validation and the JSON Schema."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from cerco.errors import PolicyError
+from cerco.policy import validation
+from cerco.policy.presets import PRESETS
+from cerco.policy.settings import FORMAT_VERSION, Settings, Source, parse_duration
+
+Strings = tuple[str, ...]
+
+
+class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Files(Section, frozen=True):
+    """Paths are relative to the workspace, and ~ is the home folder. The deepest rule wins."""
+
+    write: Annotated[Strings, Meta(description="Readable and writable.")] = ()
+    read: Annotated[Strings, Meta(description="Read-only, even beneath a write rule.")] = ()
+    deny: Annotated[Strings, Meta(description="Hidden. May hold globs.")] = ()
+
+
+class Process(Section, frozen=True):
+    """Limits on each command."""
+
+    timeout: Annotated[str | float | None, Meta(description='Seconds, or "30s", "10m".')] = None
+
+
+class Env(Section, frozen=True):
+    """The environment is an allowlist; presets carry what toolchains need."""
+
+    passed: Annotated[Strings, Meta(description="Taken from the host; may end in *.")] = field(
+        default=(), name="pass"
+    )
+    set: Annotated[dict[str, str], Meta(description="Set to these values.")] = {}
+
+
+class Document(Section, frozen=True):
+    """A Cerco policy."""
+
+    version: Literal[1] = 1
+    extends: Annotated[Strings, Meta(extra_json_schema={"items": {"enum": list(PRESETS)}})] = ()
+    files: Files = Files()
+    process: Process = Process()
+    env: Env = field(default_factory=Env)
+
+
+class Policy:
+    """A validated policy. Keyword arguments have the shape of `cerco.toml`:
+
+    Policy(extends=["strict"], files={"deny": ["**/*.pem"]}, process={"timeout": "10m"})
+    """
+
+    __slots__ = ("_document", "_source")
+
+    def __init__(self, **sections: Any) -> None:
+        try:
+            plain = msgspec.to_builtins(sections, enc_hook=os.fspath)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise PolicyError(f"Policy(): {error}. Use strings, lists and dicts.") from None
+        self._adopt(plain, Source("the Policy object", Settings()), lambda _: "Policy()")
+
+    @classmethod
+    def load(cls, path: "str | os.PathLike[str]") -> "Policy":
+        """Read a TOML or JSON file. If it lies in a sandbox's workspace, it needs trust."""
+        from cerco.policy.loader.sources import read_policy_file
+
+        return cls._parse(read_policy_file(os.fspath(path)))
+
+    @classmethod
+    def _parse(cls, source: Source) -> "Policy":
+        from cerco.policy.document import parse_document
+
+        data, locate = parse_document(source.label, source.content)
+        policy = cls.__new__(cls)
+        policy._adopt(data, source, locate)
+        return policy
+
+    def _adopt(self, data: Any, source: Source, locate: Callable[[Strings], str]) -> None:
+        try:
+            self._document = validation.validate(data, Document)
+        except validation.InvalidError as error:
+            raise PolicyError(f"{locate(error.key)}: {error}") from None
+        self._source = source._replace(settings=_flatten(self._document))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The policy as plain data, which `Policy(**data)` accepts."""
+        plain = msgspec.json.decode(msgspec.json.encode(self._document))
+        return {"version": FORMAT_VERSION, **{key: plain[key] for key in plain if plain[key]}}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Policy) and self._document == other._document
+
+    def __hash__(self) -> int:
+        return hash(self._document.files)
+
+    def __repr__(self) -> str:
+        return f"Policy({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
+
+
+def source_of(policy: Policy) -> Source:
+    return policy._source
+
+
+def parse(source: Source) -> Source:
+    """A file's source, with the settings that its content holds."""
+    return Policy._parse(source)._source
+
+
+def json_schema() -> Mapping[str, Any]:
+    schema = msgspec.json.schema(Document)
+    definitions = schema["$defs"]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **definitions.pop("Document"),
+        "title": "Cerco policy",
+        "$defs": definitions,
+    }
+
+
+def _flatten(document: Document) -> Settings:
+    timeout = document.process.timeout
+    return Settings(
+        extends=document.extends,
+        write=document.files.write,
+        read=document.files.read,
+        deny=document.files.deny,
+        timeout=None if timeout is None else parse_duration(timeout),
+        env_pass=document.env.passed,
+        env_set=document.env.set,
+    )

@@ -1,0 +1,32 @@
+"""A policy resolved against one workspace: what every backend compiles."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.host.paths import abbreviate
+from cerco.policy.globs import Glob
+from cerco.policy.rules import RuleTable
+
+
+class Perimeter(NamedTuple):
+    workspace: str
+    home: str
+    presets: tuple[str, ...]
+    sources: tuple[str, ...]
+    rules: RuleTable
+    globs: tuple[Glob, ...]
+    # Links in writable folders that lead to something protected, with the rule's name.
+    protected_links: Mapping[str, str]
+    # Links by which programs reach what is granted, such as /bin to usr/bin.
+    shown_links: tuple[str, ...]
+    # Writable git folders, existing or not, in which hooks and config are judged by content.
+    git_roots: tuple[str, ...]
+    state_folder: str
+    cache_path: str  # where programs look for the user's cache
+    private_cache: str  # the host folder that stands in for it
+    cache_variables: Mapping[str, str]  # each with its folder in the cache
+    env: Mapping[str, str]
+    timeout: float | None
+
+    def short(self, path: str) -> str:
+        return abbreviate(path, self.workspace, self.home)

@@ -1,0 +1,104 @@
+"""The presets that `extends` can name.
+
+Paths may start with `~`, or with a variable that is skipped when unset. `$config`, `$data`,
+`$state` and `$cache` are the XDG base folders.
+"""
+
+from typing import NamedTuple
+
+
+class Preset(NamedTuple):
+    summary: str
+    # Made readable where `strict` or a private folder would hide them; never read-only.
+    shows: str = ""
+    passes: str = ""  # variable names; `*` matches any ending
+    caches: tuple[tuple[str, str], ...] = ()  # a variable, and its folder in the private cache
+    markers: str = ""  # files by which `cerco init` recognises a project
+
+
+BASE = Preset(
+    "what every sandbox has",
+    shows="""
+        /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /etc/resolv.conf /opt /sys /snap /nix
+        /gnu/store /run/current-system /home/linuxbrew/.linuxbrew
+    """,
+    passes="""
+        PATH HOME USER LOGNAME SHELL HOSTNAME LANG LANGUAGE LC_* LOCALE_ARCHIVE TZ TERM TERMINFO
+        TERMINFO_DIRS COLORTERM TERM_PROGRAM NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE LS_COLORS
+        COLUMNS LINES EDITOR VISUAL PAGER LESS XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME
+        XDG_CONFIG_DIRS XDG_DATA_DIRS SSL_CERT_FILE SSL_CERT_DIR CURL_CA_BUNDLE GIT_SSL_CAINFO
+        GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_AUTHOR_DATE GIT_COMMITTER_NAME GIT_COMMITTER_EMAIL
+        GIT_COMMITTER_DATE GIT_EDITOR GIT_PAGER GIT_CONFIG_GLOBAL GIT_CONFIG_NOSYSTEM
+    """,
+)
+
+PRESETS = {
+    "default": Preset(
+        "write the workspace; read everything but credentials; every toolchain",
+        shows="~ /run/media /run/opengl-driver",
+        passes="""
+            CC CXX AR LD CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH LIBRARY_PATH LD_LIBRARY_PATH
+            PKG_CONFIG_PATH CMAKE_PREFIX_PATH CMAKE_GENERATOR SOURCE_DATE_EPOCH MANPATH
+            OMP_NUM_THREADS OPENBLAS_CORETYPE OPENBLAS_NUM_THREADS ASDF_DIR ASDF_DATA_DIR
+        """,
+        caches=(("CCACHE_DIR", "ccache"),),
+    ),
+    "strict": Preset("read only system folders, the workspace and the toolchains you name"),
+    "git-config": Preset("let git write its config; keys that could run a program are removed"),
+    "python": Preset(
+        "Python: interpreters, virtual environments and their variables",
+        shows="""
+            $VIRTUAL_ENV $CONDA_PREFIX $PYENV_ROOT ~/.pyenv ~/.local/bin ~/.local/lib
+            $data/uv/python $data/uv/tools $data/pipx $cache/pypoetry/virtualenvs
+        """,
+        passes="""
+            VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYENV_ROOT PYENV_VERSION PYTHONPATH
+            PYTHONHASHSEED PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONWARNINGS PYTHONUTF8
+            PYTHONIOENCODING PYTHONNOUSERSITE PYTHONSAFEPATH PYTHONDEVMODE PYTHONFAULTHANDLER
+            PYTEST_ADDOPTS PYTEST_DISABLE_PLUGIN_AUTOLOAD REQUESTS_CA_BUNDLE PIP_CERT UV_PYTHON
+            PIP_DISABLE_PIP_VERSION_CHECK
+        """,
+        markers="pyproject.toml setup.py setup.cfg requirements.txt Pipfile tox.ini",
+    ),
+    "node": Preset(
+        "Node.js: version managers and a private npm cache",
+        shows="""
+            $NVM_DIR ~/.nvm ~/.volta ~/.bun/bin ~/.deno/bin $data/fnm $data/pnpm
+            $cache/node/corepack $cache/ms-playwright
+        """,
+        passes="NODE_ENV NODE_OPTIONS NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME PNPM_HOME",
+        caches=(("npm_config_cache", "npm"), ("BUN_INSTALL_CACHE_DIR", "bun")),
+        markers="package.json",
+    ),
+    "rust": Preset(
+        "Rust: rustup's toolchains and the crates already downloaded",
+        shows="$CARGO_HOME ~/.cargo $RUSTUP_HOME ~/.rustup",
+        passes="""
+            CARGO_HOME CARGO_INCREMENTAL CARGO_BUILD_JOBS CARGO_TERM_COLOR RUSTUP_HOME
+            RUSTUP_TOOLCHAIN RUSTUP_AUTO_INSTALL RUSTFLAGS RUSTDOCFLAGS RUST_BACKTRACE RUST_LOG
+        """,
+        markers="Cargo.toml",
+    ),
+    "go": Preset(
+        "Go: toolchains, the modules already downloaded and a private build cache",
+        shows="$GOROOT $GOMODCACHE ~/go/bin ~/go/pkg/mod ~/sdk $config/go",
+        passes="GOROOT GOPATH GOMODCACHE GOFLAGS GOOS GOARCH GOTOOLCHAIN GOPRIVATE CGO_ENABLED",
+        caches=(("GOCACHE", "go-build"),),
+        markers="go.mod go.work",
+    ),
+    "java": Preset(
+        "Java: JDKs, the Maven artifacts already downloaded and a private Gradle home",
+        shows="$JAVA_HOME $MAVEN_HOME ~/.sdkman ~/.jdks ~/.m2/repository ~/.m2/wrapper",
+        passes="JAVA_HOME MAVEN_HOME M2_HOME GRADLE_HOME CLASSPATH",
+        caches=(("GRADLE_USER_HOME", "gradle"),),
+        markers="pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts",
+    ),
+}
+
+TOOLCHAINS = tuple(name for name, preset in PRESETS.items() if preset.markers)
+
+
+def in_force(named: set[str]) -> tuple[str, ...]:
+    """The presets that apply. `default` brings every toolchain, and gives way to `strict`."""
+    chosen = named - {"default"} if "strict" in named else {*named, "default", *TOOLCHAINS}
+    return tuple(name for name in PRESETS if name in chosen)

@@ -1,0 +1,70 @@
+"""File rules on resolved paths, and the table in which the deepest one wins."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from cerco.host.paths import is_within, top_down
+
+# "private": the sandbox has its own, and does not see the host's.
+Level = Literal["write", "read", "deny", "private"]
+
+BUILT_IN = "built in"
+
+
+class Rule(NamedTuple):
+    path: str
+    level: Level
+    name: str  # the policy key, or the built-in protection, as `explain` and coverage name it
+    source: str = BUILT_IN
+    written: str = ""
+    links: tuple[str, ...] = ()  # the symbolic links through which `written` reaches `path`
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.source == BUILT_IN
+
+    @property
+    def is_readable(self) -> bool:
+        return self.level in ("read", "write")
+
+    def __str__(self) -> str:
+        return f'{self.name} "{self.written or self.path}" ({self.source})'
+
+
+class RuleTable:
+    """At most one rule per path. There is always one for "/"."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._by_path = {rule.path: rule for rule in rules}
+
+    def __iter__(self) -> Iterator[Rule]:
+        """Each rule after those above it."""
+        return (self._by_path[path] for path in sorted(self._by_path, key=top_down))
+
+    def at(self, path: str) -> Rule | None:
+        return self._by_path.get(path)
+
+    def governing(self, path: str) -> Rule:
+        while (rule := self._by_path.get(path)) is None:
+            path = path[: path.rfind("/")] or "/"
+        return rule
+
+    def above(self, path: str) -> Rule:
+        """The rule for the folder that holds `path`."""
+        return self.governing(path[: path.rfind("/")] or "/")
+
+    def is_writable(self, path: str) -> bool:
+        return self.governing(path).level == "write"
+
+    def granted_within(self, folder: str) -> list[Rule]:
+        return [
+            rule
+            for path, rule in self._by_path.items()
+            if rule.is_readable and path.startswith(folder) and is_within(path, folder)
+        ]
+
+    def put(self, rule: Rule) -> None:
+        self._by_path[rule.path] = rule
+
+    def remove(self, path: str) -> None:
+        del self._by_path[path]

@@ -1,0 +1,49 @@
+"""A validated policy in plain values, so that a run need not import the parser to use one."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+FORMAT_VERSION = 1
+PROJECT_FILE = "cerco.toml"
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST = 365 * 86400
+
+
+class Settings(NamedTuple):
+    extends: Sequence[str] = ()
+    write: Sequence[str] = ()
+    read: Sequence[str] = ()
+    deny: Sequence[str] = ()
+    timeout: float | None = None
+    env_pass: Sequence[str] = ()
+    env_set: Mapping[str, str] = {}
+
+
+class Source(NamedTuple):
+    """Settings, and where they came from."""
+
+    label: str
+    settings: Settings
+    file: str | None = None  # absolute, as it was named
+    content: bytes = b""
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds in a number, or in text such as "30s" or "1h30m". Raises ValueError."""
+    seconds = _add_up(value) if isinstance(value, str) else value
+    if not 0 < seconds <= _LONGEST:
+        raise ValueError('write a duration above zero and within a year, such as "30s" or "10m"')
+    return float(seconds)
+
+
+def _add_up(text: str) -> float:
+    import re
+
+    text = text.strip().lower()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    part = r"([0-9]+(?:\.[0-9]+)?) ?(ms|[smhd]) ?"
+    if not re.fullmatch(f"(?:{part})+", text):
+        return 0
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))

@@ -1,0 +1,201 @@
+"""Checking a parsed policy, with errors that name the key and the likely fix."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from cerco.host.text import did_you_mean, quoted
+from cerco.policy import globs
+from cerco.policy.presets import PRESETS
+from cerco.policy.settings import FORMAT_VERSION, parse_duration
+
+Key = tuple[str, ...]
+Model = TypeVar("Model", bound=msgspec.Struct)
+
+# Part of the policy format, but nothing enforces them yet, so they are refused.
+_UNSUPPORTED = {
+    ("network",): "the sandbox has no network",
+    ("credentials",): "the sandbox has no network",
+    ("ui",): "the sandbox has no display",
+    ("process", "memory"): "only timeout is enforced",
+    ("process", "processes"): "only timeout is enforced",
+    ("process", "deny_exec"): "only timeout is enforced",
+    ("process", "devices"): "only timeout is enforced",
+}
+_TYPE_NAMES = {
+    "array": 'a list, such as ["a", "b"]',
+    "object": "a table",
+    "str": "text in quotes",
+    "float | str | null": 'a duration, such as "30s"',
+}
+
+
+class InvalidError(Exception):
+    def __init__(self, key: Key, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def validate(data: Any, model: type[Model]) -> Model:
+    if not isinstance(data, dict):
+        raise InvalidError((), 'a policy is a table of keys, such as {"version": 1}.')
+    _check_version(data.get("version", FORMAT_VERSION))
+    _check_keys(data, model, ())
+    try:
+        msgspec.convert(data, model)
+    except msgspec.ValidationError as error:
+        raise _type_error(str(error)) from None
+    return msgspec.convert(_clean(data, ()), model)
+
+
+def _check_version(version: object) -> None:
+    if type(version) is int and version > FORMAT_VERSION:
+        raise InvalidError(
+            ("version",),
+            f"version {version} is newer than this Cerco understands ({FORMAT_VERSION}). "
+            "Upgrade Cerco.",
+        )
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise InvalidError(("version",), f'"version" must be the number {FORMAT_VERSION}.')
+
+
+def _fields(model: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.encode_name: field.type for field in msgspec.structs.fields(model)}
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def _check_keys(table: dict[str, Any], model: type[msgspec.Struct], above: Key) -> None:
+    fields = _fields(model)
+    for name, value in table.items():
+        key = (*above, str(name))
+        dotted = quoted(".".join(key))
+        if key in _UNSUPPORTED:
+            raise InvalidError(
+                key,
+                f"{dotted} is not supported by this version of Cerco ({_UNSUPPORTED[key]}). "
+                "Remove it.",
+            )
+        if name not in fields:
+            raise InvalidError(key, f"unknown key {dotted}. {_hint(key, fields)}")
+        if isinstance(value, dict) and _is_section(fields[name]):
+            _check_keys(value, fields[name], key)
+
+
+def _hint(key: Key, fields: dict[str, Any]) -> str:
+    if key[-1] in ("version", "extends"):
+        return "Move it above the first [section]."
+    if key[-1] == "mode":
+        return "The mode is chosen with --mode, never by a file."
+    for section, kind in fields.items():
+        if _is_section(kind) and key[-1] in _fields(kind):
+            return f"It belongs under [{section}]."
+    return did_you_mean(key[-1], list(fields))
+
+
+def _type_error(message: str) -> InvalidError:
+    location = re.search(r"`\$\.([^`]*)`$", message)
+    path = location[1] if location else ""
+    key = tuple(re.sub(r"\[[^\]]*\]", "", path).split("."))
+    expected = re.match(r"Expected `([^`]*)`", message)
+    wanted = _TYPE_NAMES.get(expected[1]) if expected else None
+    subject = ("each value of " if path.endswith("]") else "") + quoted(".".join(key))
+    return InvalidError(key, f"{subject} must be {wanted}." if wanted else f"{message}.")
+
+
+def _clean(value: Any, key: Key) -> Any:
+    """The value in its normal form, once each entry has passed its key's check."""
+    check = _CHECKS.get(key)
+    if check is None:
+        if isinstance(value, dict):
+            return {name: _clean(inner, (*key, name)) for name, inner in value.items()}
+        return value
+
+    def checked(entry: Any, shown: object) -> Any:
+        try:
+            return check(entry)
+        except ValueError as error:
+            message = f"{'.'.join(key)} has {quoted(str(shown))}: {error}"
+            raise InvalidError(key, message + ("" if message[-1] in ".?" else ".")) from None
+
+    if isinstance(value, dict):
+        return dict(checked(item, item[0]) for item in value.items())
+    if isinstance(value, list | tuple):
+        return [checked(entry, entry) for entry in value]
+    return value if value is None else checked(value, value)
+
+
+def _preset(name: str) -> str:
+    if name not in PRESETS:
+        raise ValueError(f"there is no such preset. {did_you_mean(name, list(PRESETS))}")
+    return name
+
+
+def _text(text: str) -> str:
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("it holds a NUL or a broken character")
+    return text
+
+
+def _path(path: str) -> str:
+    """Refuses the spellings that would quietly name some other file than the one meant."""
+    if not _text(path).strip():
+        raise ValueError('a path cannot be empty; the workspace is "."')
+    if path != path.strip():
+        raise ValueError("remove the space around the path")
+    if len(path) > 4096:
+        raise ValueError("a path cannot be longer than 4096 characters")
+    if re.match(r"\$[A-Za-z_{]|%\w+%", path):
+        raise ValueError("variables are not expanded; write ~ for the home folder")
+    if re.match(r"~[^/]", path):
+        raise ValueError("only ~/ is expanded; write the full path, or ./~name for a file")
+    if re.search(r"[\\\x00-\x1f]", path):
+        raise ValueError("separate folders with /, not with a backslash")
+    if path.startswith("!"):
+        raise ValueError("rules cannot be negated; grant the deeper path instead")
+    return path.rstrip("/") or "/"
+
+
+def _grant(path: str) -> str:
+    if "*" in path or "?" in path:
+        raise ValueError("globs are allowed only under deny; name the folder instead")
+    return _path(path)
+
+
+def _denial(path: str) -> str:
+    path = _path(path)
+    for pattern in globs.alternatives(path):
+        globs.split(pattern)
+    return path
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[^=*\s]+\*?|\*", _text(name)):
+        raise ValueError("write a variable's name, which may end in *")
+    return name
+
+
+def _assignment(item: tuple[str, str]) -> tuple[str, str]:
+    if not re.fullmatch(r"[^=*\s]+", _text(item[0])):
+        raise ValueError("that is not a variable's name")
+    return item[0], _text(item[1])
+
+
+def _duration(value: str | float) -> str | float:
+    parse_duration(value)
+    return value
+
+
+_CHECKS: dict[Key, Callable[[Any], Any]] = {
+    ("extends",): _preset,
+    ("files", "write"): _grant,
+    ("files", "read"): _grant,
+    ("files", "deny"): _denial,
+    ("process", "timeout"): _duration,
+    ("env", "pass"): _variable,
+    ("env", "set"): _assignment,
+}
