@@ -1,0 +1,59 @@
+"""The JSON report of one run."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+
+from cerco.activity.denials import Denial
+from cerco.errors import UsageError
+from cerco.host.files import open_folder, replace_file
+from cerco.host.paths import name_of, parent_of
+from cerco.host.text import printable
+
+REPORT_VERSION = 1
+
+
+def check_report_path(path: str) -> None:
+    """Fails before the run, not after it. `path` has its folder resolved."""
+    if path.lower().endswith((".html", ".htm")):
+        raise UsageError("this version of Cerco writes reports as JSON only. Name a .json file.")
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    if is_special or not os.access(parent_of(path), os.W_OK | os.X_OK):
+        raise UsageError(
+            f"cannot write the report to {printable(path)}. "
+            "Name a file in a folder that exists and that you can write."
+        )
+
+
+def write_report(
+    path: str,
+    *,
+    run: str,
+    backend: str,
+    mode: str,
+    exit_code: int,
+    limit_hit: str | None,
+    coverage: Mapping[str, Mapping[str, object]],
+    observed: Sequence[str],
+    denials: Sequence[Denial],
+) -> None:
+    report = {
+        "version": REPORT_VERSION,
+        "run": run,
+        "backend": backend,
+        "mode": mode,
+        "exit_code": exit_code,
+        "limit_hit": limit_hit,
+        "coverage": coverage,
+        "observed": observed,
+        "denials": [denial._asdict() for denial in denials],
+    }
+    content = (json.dumps(report, indent=2) + "\n").encode()
+    try:
+        # The report may lie in the workspace, where the agent may have left links.
+        with open_folder(parent_of(path)) as folder:
+            replace_file(name_of(path), content, dir_fd=folder, mode=0o644)
+    except OSError as error:
+        raise UsageError(
+            f"cannot write the report to {printable(path)} ({error.strerror})."
+        ) from None

@@ -1,0 +1,1 @@
+"""The ways of enforcing a perimeter. Each is a pure compiler and a thin launcher."""

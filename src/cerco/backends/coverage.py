@@ -1,0 +1,76 @@
+"""How much of each rule a backend really enforces, and whether that is enough to run."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from cerco.errors import BackendError, UsageError
+from cerco.host.text import did_you_mean, quoted
+
+RULES = {
+    "files.write": "file contents and names change only where granted",
+    "credentials": "credential stores are hidden",
+    "network": "there is no network",
+    "children": "child processes inherit every rule",
+    "files.read": "read rules",
+    "files.deny": "deny rules",
+    "files.globs": "globs under deny",
+    "files.grants": "what is granted can be used",
+    "files.metadata": "modes and times change only where granted",
+    "protected": "git hooks, git config and start-up files are read-only",
+    "protected.new": "no new protected file survives",
+    "sockets": "the host's Unix sockets are out of reach",
+    "signals": "the host's processes are out of reach",
+    "syscalls": "dangerous system calls are closed",
+    "cleanup": "no process outlives the sandbox",
+    "env": "only allowed variables are passed",
+    "process.timeout": "a command ends at its timeout",
+    "tmp": "a private /tmp",
+    "shm": "a private /dev/shm",
+    "cache": "a private ~/.cache",
+    "loopback": "servers started inside can be reached inside",
+    "terminals": "programs can open terminals of their own",
+}
+CORE_PROMISES = ("files.write", "credentials", "network", "children")
+
+
+class Coverage(NamedTuple):
+    level: Literal["enforced", "partial", "none"]
+    gap: str = ""
+
+
+ENFORCED = Coverage("enforced")
+
+
+def partial(gap: str) -> Coverage:
+    return Coverage("partial", gap)
+
+
+def complete(gaps: Mapping[str, Coverage]) -> dict[str, Coverage]:
+    """A row for every rule."""
+    return {name: gaps.get(name, ENFORCED) for name in RULES}
+
+
+def check_names(accepted: Collection[str]) -> None:
+    for name in accepted:
+        if name not in RULES:
+            hint = did_you_mean(name, list(RULES))
+            raise UsageError(f"--accept-weaker: there is no rule {quoted(name)}. {hint}")
+
+
+def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list[str]:
+    """The rules that stop a run. A backend reports `none` only for a rule that a person wrote."""
+    return [
+        name
+        for name, (level, _) in coverage.items()
+        if name not in accepted
+        and (level == "none" or (level == "partial" and name in CORE_PROMISES))
+    ]
+
+
+def require(backend: str, coverage: Mapping[str, Coverage], accepted: Collection[str]) -> None:
+    if names := refused(coverage, accepted):
+        gaps = "; ".join(f"{name}: {coverage[name].gap}" for name in names)
+        raise BackendError(
+            f"the {backend} backend cannot enforce {gaps}. Run `cerco doctor` for how to get a "
+            f"stronger backend, or pass --accept-weaker {','.join(names)} to run without it."
+        )

@@ -1,0 +1,1 @@
+"""The `bubblewrap` and `landlock` backends, and what they share."""

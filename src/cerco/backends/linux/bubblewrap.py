@@ -1,0 +1,187 @@
+"""The preferred Linux backend: namespaces and mounts, with Landlock and seccomp inside."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.backends import coverage
+from cerco.backends.coverage import Coverage
+from cerco.backends.linux import gaps, seccomp
+from cerco.backends.linux.grants import Grant, grant_around, holes_in
+from cerco.backends.linux.mounts import (
+    Mount,
+    bubblewrap_arguments,
+    compile_mounts,
+    is_backed_by_landlock,
+)
+from cerco.backends.linux.ruleset import probe_abi
+from cerco.backends.protocol import Instance, UnavailableError
+from cerco.errors import BackendError, SandboxError
+from cerco.host.disk import Disk, look_at
+from cerco.host.files import Descriptor, open_folder, remove_tree
+from cerco.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+# Never PATH: a virtual environment or node_modules on it is some agent's to write.
+_SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
+_NAMESPACES = (
+    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
+    *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
+)
+_MOST_MOUNTS = 1500  # bubblewrap takes at most 9,000 arguments
+_INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
+
+
+class BubblewrapPlan(NamedTuple):
+    perimeter: Perimeter
+    disk: Disk
+    abi: int  # 0 when Landlock is not used
+    mounts: list[Mount]
+    coverage: Mapping[str, Coverage]
+
+    @property
+    def warning(self) -> str | None:
+        return gaps.grant_problem(self.perimeter, self.disk)
+
+    def grants(self) -> list[Grant]:
+        """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
+        rules = self.perimeter.rules
+        holes = [hole for hole in holes_in(rules) if is_backed_by_landlock(hole, rules)]
+        return grant_around(rules, holes, self.disk) if self.abi else []
+
+    def private_grants(self) -> list[Grant]:
+        """Its grants on what exists only inside."""
+        rights = {"scratch": "write", "cache": "write", "dev": "device", "proc": "write"}
+        own = [Grant(m.path, rights[m.action]) for m in self.mounts if m.action in rights]  # type: ignore[arg-type]
+        return [Grant("/", "list"), *own] if self.abi else []
+
+    def describe(self) -> list[tuple[str, str]]:
+        mounts = [
+            (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "cache") else m.path)
+            for m in self.mounts
+        ]
+        grants = [(f"grant {g.right}", g.path) for g in (*self.private_grants(), *self.grants())]
+        refused = seccomp.describe(seccomp.refusals(True, self.abi))
+        return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
+
+    def launch(self, run: str, *, terminal: bool) -> Instance:
+        program = find_bubblewrap(self.perimeter)
+        from cerco.backends.linux.instance import LinuxInstance, Setup
+
+        self._prepare_cache()
+        arguments = bubblewrap_arguments(self.mounts, as_root=os.geteuid() == 0)
+        instance = LinuxInstance(
+            self.perimeter, run, wrapper=[program, *_NAMESPACES, *arguments, "--"]
+        )
+        try:
+            # Worked out while bubblewrap and the init are starting.
+            refusals = seccomp.refusals(True, self.abi)
+            setup = Setup(self.abi, self.grants(), self.private_grants(), refusals, terminal)
+            instance.set_up(setup, self.disk, self._verify)
+        except SandboxError:
+            check_namespaces(program)
+            raise
+        return instance
+
+    def _prepare_cache(self) -> None:
+        """Mount points in the cache are made here: an earlier run may have left links there."""
+        cache = self.perimeter.private_cache
+        for outer in (mount.path for mount in self.mounts if mount.action == "cache"):
+            for action, path, _ in self.mounts:
+                if path != outer and is_within(path, outer):
+                    is_folder = (
+                        action not in ("read", "write") or self.disk.entry(path).kind == "folder"
+                    )
+                    _clear_way(cache, path[len(outer) :], is_folder=is_folder)
+
+    def _verify(self, root: int) -> None:
+        """Bubblewrap mounts by name, so check that it mounted the files that were planned."""
+        for action, path, _ in self.mounts:
+            if action in ("read", "write", "pin", "empty", "mask") and path != "/":
+                try:
+                    with Descriptor(
+                        os.open(path[1:], os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
+                    ) as fd:
+                        status, flags = os.fstat(fd), os.fstatvfs(fd).f_flag
+                except PermissionError:
+                    continue
+                is_same = (status.st_dev, status.st_ino) == self.disk.entry(path).identity
+                is_sealed = action in ("write", "pin") or flags & os.ST_RDONLY
+                if is_same != (action in ("read", "write", "pin")) or not is_sealed:
+                    raise SandboxError(
+                        f"{printable(path)} changed while the sandbox was starting. Try again."
+                    )
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
+    abi = probe_abi()
+    abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
+    sockets = () if abi >= 9 else _host_sockets(disk)
+    mounts = compile_mounts(perimeter, disk, has_landlock=bool(abi), sockets=sockets)
+    if len(mounts) > _MOST_MOUNTS:
+        raise BackendError(
+            f"this policy needs {len(mounts)} mounts, and bubblewrap can make {_MOST_MOUNTS}. "
+            "Deny whole folders instead of the many files in them."
+        )
+    found = gaps.common_gaps(perimeter, disk)
+    if abi < 9:
+        found["sockets"] = coverage.partial(
+            "before Landlock ABI 9, a socket that the host makes after the start, outside /run "
+            "and /tmp, can be reached" + ("" if abi else "; so can its named pipes")
+        )
+    return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found))
+
+
+def _host_sockets(disk: Disk) -> set[str]:
+    """A read-only mount does not stop `connect`."""
+    try:
+        with open("/proc/net/unix", "rb") as table:
+            rows = [row.rstrip(b"\n").split(None, 7) for row in table]
+    except OSError:
+        return set()
+    paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+    return {disk.resolve(path).path for path in paths}
+
+
+def _clear_way(cache: str, relative: str, *, is_folder: bool) -> None:
+    steps = [*reversed(list(ancestors(relative))[:-1]), relative]
+    for step in steps:
+        kind = look_at(cache + step).kind
+        if kind != "missing" and kind != ("folder" if is_folder or step != relative else "file"):
+            with open_folder(parent_of(cache + step)) as folder:
+                remove_tree(name_of(step), dir_fd=folder)
+
+
+def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
+    if sys.platform != "linux":
+        raise UnavailableError("bubblewrap runs only on Linux", "Use Linux.")
+    named = os.environ.get("CERCO_BWRAP")
+    for path in [named] if named else [f"{folder}/bwrap" for folder in _SYSTEM_FOLDERS]:
+        if path.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
+            real, links = Disk().resolve(path)
+            if perimeter and any(map(perimeter.rules.is_writable, (real, *links))):
+                raise BackendError(
+                    f"{printable(path)} lies in a folder that the policy makes writable, so an "
+                    "agent could replace it. Narrow that grant, or pass --backend landlock."
+                )
+            return real
+    if named:
+        raise UnavailableError(
+            f"CERCO_BWRAP names {printable(named)}, which is not a program",
+            "Set CERCO_BWRAP to the absolute path of bwrap, or unset it.",
+        )
+    raise UnavailableError("bubblewrap is not installed", _INSTALL)
+
+
+def check_namespaces(program: str) -> None:
+    """Raises UnavailableError if bubblewrap cannot work here whatever the policy."""
+    from cerco.backends.linux import bundle
+    from cerco.backends.linux.remedies import namespace_remedy
+
+    argv = [program, *_NAMESPACES, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    with Descriptor(bundle.error_log()) as log:
+        if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
+            problem = f"bubblewrap cannot make namespaces ({printable(bundle.last_words(log))})"
+            raise UnavailableError(problem, namespace_remedy(program)) from None

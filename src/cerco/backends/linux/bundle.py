@@ -1,0 +1,95 @@
+"""Starting a fresh Python on Cerco's own code, with no import from the disk.
+
+The code travels compiled, in a memfd. So it starts under `strict` wherever Cerco is installed,
+needs no writable bytecode cache, and is read before any agent has run.
+"""
+
+import fcntl
+import os
+from collections.abc import Sequence
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+
+from cerco.backends.linux.init import wire
+from cerco.host import runtime
+
+_INIT = "cerco.backends.linux.init"
+SERVER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "tree", "spawn", "serve", "start"))
+SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
+REMOUNT = ("cerco.host.files", f"{_INIT}.kernel", f"{_INIT}.remount")
+
+_BUNDLE_FD = 4
+_LOADER = f"""# cerco
+import marshal, posix, sys
+package = sys.modules["{_INIT}"] = type(sys)("{_INIT}")
+for name, code in marshal.loads(posix.pread({_BUNDLE_FD}, 1 << 20, 0)):
+    module = sys.modules[name] = type(sys)(name)
+    setattr(package, name.rpartition(".")[2], module)
+    exec(code, module.__dict__)
+module.main()
+posix._exit(0)"""
+# A signal that the caller ignores, under nohup say, would stay ignored in every command.
+_ORDINARY_SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
+
+
+@cache
+def _compiled(module: str) -> CodeType | None:
+    path = f"{runtime.PACKAGE_FOLDER}/{module.removeprefix('cerco.').replace('.', '/')}.py"
+    return SourceFileLoader(module, path).get_code(module)
+
+
+def start_python(
+    modules: Sequence[str],
+    handed: int,
+    errors: int,
+    *,
+    wrapper: Sequence[str] = (),
+    arguments: Sequence[str] = (),
+) -> int:
+    """Run the last module's `main`, with `handed` as descriptor 3. Returns the PID."""
+    argv = [*wrapper, runtime.interpreter(), "-I", "-S", "-B", "-c", _LOADER, *arguments]
+    bundle = wire.pack([(module, _compiled(module)) for module in modules])
+    try:
+        return start_program(argv, [errors, errors, handed, bundle])
+    finally:
+        os.close(bundle)
+
+
+def start_program(argv: Sequence[str], fds: Sequence[int]) -> int:
+    """Start a helper, away from the terminal, with `fds` as its descriptors from 1 up."""
+    # Copies above the targets, or one dup2 could overwrite the source of the next.
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds) + 1) for fd in fds]
+    try:
+        return os.posix_spawn(
+            argv[0],
+            list(argv),
+            runtime.interpreter_env(),
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(copies, 1)),
+            ],
+            setsid=True,
+            setsigdef=_ORDINARY_SIGNALS,
+        )
+    finally:
+        for fd in copies:
+            os.close(fd)
+
+
+def reap(pid: int) -> int:
+    """Its exit status; 0 if the embedding program ignores SIGCHLD or reaped it first."""
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:
+        return 0
+
+
+def error_log() -> int:
+    """A file for a helper's complaints. Unlike a pipe, it never blocks the helper."""
+    return os.memfd_create("cerco-errors", os.MFD_CLOEXEC)
+
+
+def last_words(log: int) -> str:
+    lines = os.pread(log, 1 << 16, 0).decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else "it gave no reason"

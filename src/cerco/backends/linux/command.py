@@ -1,0 +1,85 @@
+"""The host's handle on one command. What the init says about it is checked before it is used."""
+
+import _socket
+import os
+from _thread import allocate_lock
+from collections.abc import Callable, Sequence
+
+from cerco.activity.denials import Denial
+from cerco.backends.linux.init import wire
+from cerco.backends.protocol import Event
+from cerco.errors import SandboxError
+from cerco.host.text import printable
+
+
+class LinuxCommand:
+    def __init__(
+        self,
+        channel: _socket.socket,
+        cwd: bytes,
+        on_end: Callable[[bool], Sequence[Denial]],
+        gone: Callable[[], SandboxError],
+    ) -> None:
+        """`on_end` is told whether other processes remain in the sandbox."""
+        self.pid: int | None = None
+        self._channel, self._cwd, self._gone = channel, cwd, gone
+        self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
+        self._sending = allocate_lock()
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def next_event(self) -> Event:
+        message, fds = wire.receive(self._channel)
+        for fd in fds:
+            self.pid = pid_of(fd)
+            os.close(fd)
+        verb, *words = message.split() or [b""]
+        try:
+            numbers = [int(word) for word in words if abs(int(word)) < 256]
+        except ValueError:
+            raise self._gone() from None
+        match verb, numbers:
+            case b"started", []:
+                return Event("started")
+            case b"stopped", [number]:
+                return Event("stopped", number)
+            case b"exited", [status, others_remain]:
+                return Event("exited", status, tuple(self._ended(bool(others_remain))))
+            case b"failed", [error]:
+                raise SandboxError(
+                    f"cannot start a command in {printable(os.fsdecode(self._cwd))} "
+                    f"({os.strerror(error)}). Choose a folder that the policy shows."
+                )
+        raise self._gone()
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        self._send(b"%s %d" % (b"group" if group else b"signal", number))
+
+    def bring_to_foreground(self) -> None:
+        self._send(b"foreground")
+
+    def kill(self) -> None:
+        self._send(b"kill")
+
+    def close(self) -> None:
+        """If the command is still running, the init ends it."""
+        with self._sending:
+            self._channel.close()
+        self._ended(True)
+
+    def _send(self, message: bytes) -> None:
+        with self._sending:
+            if self._channel.fileno() >= 0:
+                wire.send(self._channel, message)
+
+    def _ended(self, others_remain: bool) -> Sequence[Denial]:
+        on_end, self._on_end = self._on_end, None
+        return on_end(others_remain) if on_end else ()
+
+
+def pid_of(pidfd: int) -> int | None:
+    """The host's number for a process, or None once it has ended."""
+    with open(f"/proc/self/fdinfo/{pidfd}") as info:
+        pid = next((int(line.split()[1]) for line in info if line.startswith("Pid:")), 0)
+    return pid if pid > 0 else None

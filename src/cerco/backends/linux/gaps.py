@@ -1,0 +1,54 @@
+"""The gaps that both Linux backends have."""
+
+import os
+
+from cerco.backends.coverage import Coverage, partial
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule
+
+
+def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    gaps = {
+        "protected.new": partial(
+            "a protected name that is new, a link, or just replaced by the host is put right "
+            "moments later rather than blocked; nested repositories are not watched"
+        )
+    }
+    if perimeter.globs:
+        gaps["files.globs"] = partial("a glob covers the files that were there at the start")
+    rules = perimeter.rules
+    absent = [r for r in rules if r.name.startswith("files.") and not disk.entry(r.path).exists]
+    for name in ("files.read", "files.deny"):
+        if late := [r for r in absent if r.name == name and rules.above(r.path).level == "write"]:
+            gaps[name] = partial(
+                f"{listed(perimeter, late)} does not exist yet; if it appears, it is quarantined"
+            )
+    if problem := grant_problem(perimeter, disk):
+        gaps["files.grants"] = partial(problem)
+    return gaps
+
+
+def grant_problem(perimeter: Perimeter, disk: Disk) -> str | None:
+    """Why something that the policy makes writable cannot be written."""
+    rules = perimeter.rules
+    absent = [rule for rule in rules if rule.level == "write" and not disk.entry(rule.path).exists]
+    if useless := [rule for rule in absent if rules.above(rule.path).level != "write"]:
+        return f"{listed(perimeter, useless)} is granted but does not exist; create it first"
+    if _is_root_in_foreign_folder(perimeter.workspace):
+        return (
+            "the workspace is another user's, and root has no privileges inside; run as its owner"
+        )
+    return None
+
+
+def listed(perimeter: Perimeter, rules: list[Rule]) -> str:
+    more = f" (and {len(rules) - 1} more)" if len(rules) > 1 else ""
+    return perimeter.short(rules[0].path) + more
+
+
+def _is_root_in_foreign_folder(workspace: str) -> bool:
+    if not hasattr(os, "geteuid") or os.geteuid() != 0:
+        return False
+    status = os.stat(workspace)
+    return status.st_uid != 0 and not status.st_mode & 0o002

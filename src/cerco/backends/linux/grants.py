@@ -1,0 +1,63 @@
+"""Compiling file rules to Landlock grants. Landlock cannot deny, so a hole is made by granting
+everything around it."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from cerco.host.disk import Disk
+from cerco.host.paths import ancestors, child_of, parent_of
+from cerco.policy.rules import Rule, RuleTable
+
+Right = Literal["list", "read", "write", "device"]
+
+
+class Grant(NamedTuple):
+    path: str
+    right: Right
+
+
+def holes_in(rules: RuleTable) -> list[Rule]:
+    """The rules that hide something, and would need a grant above them to be split."""
+    return [rule for rule in rules if not rule.is_readable and rule.path != "/"]
+
+
+def folders_above(holes: Collection[Rule]) -> set[str]:
+    found: set[str] = set()
+    for hole in holes:
+        for folder in ancestors(hole.path):
+            if folder in found:
+                break
+            found.add(folder)
+    return found
+
+
+def grant_around(rules: RuleTable, holes: Collection[Rule], disk: Disk) -> list[Grant]:
+    """Grants that give what the rules allow, and nothing in `holes`.
+
+    A folder above a hole gets no grant itself; each of its other entries does.
+    """
+    split = folders_above(holes)
+
+    def spread(path: str, right: Right) -> Iterator[Grant]:
+        if path not in split or disk.entry(path).kind != "folder":
+            yield Grant(path, right)
+            return
+        # A folder that cannot be listed may still be passed through.
+        names = disk.names(path) or sorted(
+            {s[len(path) :].lstrip("/") for s in split if s != path and parent_of(s) == path}
+        )
+        for name in names:
+            child = child_of(path, name)
+            if rules.at(child) is None:
+                yield from spread(child, right)
+
+    grants: list[Grant] = []
+    for rule in rules:
+        if rule.is_readable and disk.entry(rule.path).exists:
+            above = rules.above(rule.path)
+            is_inherited = (
+                above.level in (rule.level, "write") and parent_of(rule.path) not in split
+            )
+            if rule.path == "/" or not is_inherited:
+                grants += spread(rule.path, "write" if rule.level == "write" else "read")
+    return grants

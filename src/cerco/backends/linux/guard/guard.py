@@ -1,0 +1,300 @@
+"""When to sweep, and whose a change is.
+
+While no process is alive in the sandbox, a change is the host's, and joins the baseline. At any
+other time nobody can tell, so it is undone.
+"""
+
+import _thread
+import os
+import select
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from cerco.activity.denials import Denial
+from cerco.backends.linux.guard.baseline import expect_as_is, expect_settings, take_baseline
+from cerco.backends.linux.guard.enforce import protection_denial, put_right
+from cerco.backends.linux.guard.journal import Journal
+from cerco.backends.linux.guard.sweep import Difference, Sweep
+from cerco.backends.linux.guard.view import MountView
+from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
+from cerco.errors import CercoError, SandboxError
+from cerco.host.disk import Disk, look_at
+from cerco.host.paths import is_within
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+# Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
+_WATCH_AFTER = 0.01
+# Git writes a file in several steps, and must not find it changed between them.
+_SETTLE_SECONDS = 0.2
+_POLL_SECONDS = 0.1
+_MOST_REPAIRS = 1000
+
+
+class Controls(Protocol):
+    def ask(self, verb: bytes) -> None: ...
+
+    def end(self, reason: str) -> None: ...
+
+
+class Guard:
+    def __init__(self, perimeter: Perimeter, disk: Disk, run: str, scratch: str) -> None:
+        self._journal = Journal(perimeter.state_folder, run, scratch)
+        try:
+            self._baseline = take_baseline(perimeter, disk, self._journal.store)
+            self._journal.write(self._baseline)
+        except BaseException:
+            self._journal.discard()
+            raise
+        self.alive_fd = self._journal.alive
+        self._lock = _thread.allocate_lock()
+        self._thread_running = _thread.allocate_lock()
+        self._stop_fd: int | None = None
+        self._controls: Controls | None = None
+        self._view: MountView | None = None
+        self._watch: Watch | None = None
+        self._is_stopped = False
+        self._due: float | None = None  # when the pending changes are to be swept
+        self._needs_final_sweep = False
+        self._missing_since: dict[str, float] = {}
+        self._denials: dict[str, Denial] = {}
+        self._repairs = 0
+        self._running = self._begun = 0
+        self._has_leftovers = self._is_paused = False
+
+    def start(self, controls: Controls, view: MountView | None) -> None:
+        self._controls, self._view = controls, view
+        self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
+        self._thread_running.acquire()
+        _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
+
+    def command_begins(self) -> int | None:
+        """A ticket for `command_ends`; None if other commands are running."""
+        with self._lock:
+            if not self._is_stopped:
+                self._take_events()
+                if self._due is not None or (self._begun and not self._is_watching):
+                    self._sweep(is_final=False)
+            self._running += 1
+            self._begun += 1
+            return self._begun if self._running == 1 else None
+
+    def command_ends(self, ticket: int | None, *, others_remain: bool) -> Sequence[Denial]:
+        with self._lock:
+            if not self._is_stopped:
+                self._take_events()
+                if self._needs_final_sweep or not self._is_watching:
+                    self._sweep(is_final=True)
+            self._running -= 1
+            # "None remain" is old news unless this command had the sandbox to itself.
+            if others_remain or ticket == self._begun:
+                self._has_leftovers = others_remain
+            return self._take_denials()
+
+    def set_paused(self, is_paused: bool) -> None:
+        """Call after stopping every process, and before resuming them."""
+        with self._lock:
+            if not self._is_stopped:
+                self._sweep(is_final=True)
+                self._is_paused = is_paused
+
+    def stop_watching(self) -> None:
+        if self._stop_fd is not None:
+            os.eventfd_write(self._stop_fd, 1)
+            self._thread_running.acquire()
+            os.close(self._stop_fd)
+        with self._lock:
+            self._is_stopped = True
+            if self._view:
+                self._view.close()
+                self._view = None
+
+    def finish(self) -> Sequence[Denial]:
+        """Call once every process has ended."""
+        with self._lock:
+            if self._is_busy:
+                self._sweep(is_final=True)
+            if self._watch:
+                self._watch.close()
+            self._journal.discard()
+            return self._take_denials()
+
+    @property
+    def _is_busy(self) -> bool:
+        return (self._running > 0 or self._has_leftovers) and not self._is_paused
+
+    @property
+    def _is_watching(self) -> bool:
+        return self._watch is not None and self._watch.is_complete
+
+    def _take_denials(self) -> Sequence[Denial]:
+        denials, self._denials = self._denials, {}
+        return list(denials.values())
+
+    def _keep_watch(self, stop: int) -> None:
+        poll = select.poll()
+        poll.register(stop, select.POLLIN)
+        try:
+            if poll.poll(_WATCH_AFTER * 1000):
+                return
+            with self._lock:
+                self._watch = watch = Watch()
+                self._sweep(is_final=False)
+            if watch.fd is not None:
+                poll.register(watch.fd, select.POLLIN)
+            while all(fd != stop for fd, _ in poll.poll(self._milliseconds_to_wait())):
+                with self._lock:
+                    self._take_events()
+                    is_due = self._due is not None and time.monotonic() >= self._due
+                    if is_due or not self._is_watching:
+                        self._sweep(is_final=False)
+        except Exception as error:
+            self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
+        finally:
+            self._thread_running.release()
+
+    def _milliseconds_to_wait(self) -> float:
+        if not self._is_watching:
+            return _POLL_SECONDS * 1000
+        due = self._due
+        # Another thread may take the events, so a wait is never endless.
+        return 1000 if due is None else max(0, due - time.monotonic()) * 1000 + 1
+
+    def _take_events(self) -> None:
+        if self._watch and (events := self._watch.events()):
+            self._due = self._due or time.monotonic() + _SETTLE_SECONDS
+            self._needs_final_sweep = True
+            self._mount_again(events)
+
+    def _sweep(self, *, is_final: bool) -> None:
+        self._due = None
+        self._needs_final_sweep = not is_final
+        for _ in range(8):
+            if self._is_busy:
+                sweep = self._undo(is_final)
+            else:
+                sweep = self._adopt()
+                self._needs_final_sweep = False
+            self._mount_again([])
+            if self._is_stopped or not self._watch or not self._watch.update(sweep.watched):
+                return
+        self._due = time.monotonic() + _SETTLE_SECONDS
+
+    def _undo(self, is_final: bool) -> Sweep:
+        journal = self._journal
+        denials, sweep = put_right(
+            self._baseline,
+            journal.store,
+            journal.quarantine,
+            is_final=is_final,
+            is_hosts=lambda _: False,
+        )
+        for denial in denials:
+            earlier = self._denials.get(denial.target)
+            self._denials[denial.target] = denial._replace(
+                count=earlier.count + 1 if earlier else 1
+            )
+        self._repairs += len(denials)
+        if self._repairs > _MOST_REPAIRS and not is_final:
+            self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
+        self._repairs *= not is_final
+        return sweep
+
+    def _adopt(self) -> Sweep:
+        sweep = Sweep(self._baseline, self._journal.store, is_final=True)
+        try:
+            differences = sweep.differences()
+            for difference in differences:
+                self._accept(difference)
+            if differences:
+                self._journal.write(self._baseline)
+                sweep = Sweep(self._baseline, self._journal.store, is_final=True)
+                sweep.differences()
+        except (CercoError, OSError) as error:
+            self._end(f"the sandbox was stopped, because a protected path changed: {error}")
+        return sweep
+
+    def _accept(self, difference: Difference) -> None:
+        baseline, disk = self._baseline, Disk()
+        if difference.remedy == "discard":
+            return
+        if difference.remedy == "rewrite" and disk.entry(difference.path).kind == "file":
+            expect_settings(baseline, difference.path)
+            return
+        affected = {
+            p: like for p, like in baseline.expected.items() if is_within(p, difference.path)
+        }
+        for path in affected:
+            del baseline.expected[path]
+        # If it is a link now, what it leads to needs the protection too.
+        for path, like in ({difference.path: difference.expected} | affected).items():
+            real, links = disk.resolve(path)
+            is_ancestor = bool(affected) and path not in affected
+            for step in links if is_ancestor else (*links, real):
+                if baseline.is_writable(step) and step not in (
+                    *baseline.writable,
+                    *baseline.expected,
+                ):
+                    expect_as_is(baseline, step, like, disk, self._journal.store)
+
+    def _mount_again(self, events: list[tuple[str, int]]) -> None:
+        """The kernel drops a mount when the host replaces the file beneath it."""
+        if self._view is None or self._controls is None:
+            return
+        mounted = {p: each for p, each in self._baseline.expected.items() if each.kind == "mounted"}
+        exposed = {p: each.level for p, each in mounted.items() if self._view.is_exposed(p)}
+        exposed = {path: level for path, level in exposed.items() if look_at(path).kind != "link"}
+        if exposed:
+            self._protect(exposed, events)
+        self._forget_removed(list(mounted))
+
+    def _protect(self, exposed: dict[str, str], events: list[tuple[str, int]]) -> None:
+        assert self._view is not None
+        assert self._controls is not None
+        try:
+            self._controls.ask(b"pause")
+            self._view.protect(exposed)
+            events = events + (self._watch.events() if self._watch else [])
+            if self._is_busy and (written := _written_after_replacement(events, exposed)):
+                advice = "it was written just as the host replaced it; check it before you use it"
+                self._denials[written] = protection_denial(written, "protected", False, advice)
+                raise SandboxError("it was written before it could be protected again")
+            self._controls.ask(b"resume")
+        except (SandboxError, OSError) as error:
+            which = printable(next(iter(exposed)))
+            self._end(f"the sandbox was stopped, because the host replaced {which}: {error}")
+        # The events just taken may have told of a second replacement.
+        self._due = time.monotonic() + _SETTLE_SECONDS
+        if any(map(self._view.is_exposed, exposed)):
+            self._due = time.monotonic()
+
+    def _forget_removed(self, mounted: list[str]) -> None:
+        """A file that the host removed must not be made anew. Editors remove one only briefly."""
+        now = time.monotonic()
+        missing = [path for path in mounted if not look_at(path).exists]
+        self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
+        for path, since in self._missing_since.items():
+            if now - since >= _SETTLE_SECONDS or not self._is_busy:
+                expected = self._baseline.expected
+                expected[path] = expected[path]._replace(kind="absent")
+                self._journal.write(self._baseline)
+            else:
+                self._due = self._due or since + _SETTLE_SECONDS
+
+    def _end(self, reason: str) -> None:
+        if self._controls:
+            self._controls.end(reason)
+
+
+def _written_after_replacement(
+    events: list[tuple[str, int]], exposed: dict[str, str]
+) -> str | None:
+    """Whoever renames a finished file into place does not write to it straight afterwards."""
+    replaced = set()
+    for path, mask in events:
+        if path in exposed and mask & IN_MOVED_TO:
+            replaced.add(path)
+        elif path in replaced and mask & IN_CLOSE_WRITE:
+            return path
+    return None

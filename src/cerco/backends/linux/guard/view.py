@@ -1,0 +1,37 @@
+"""The host's window on a bubblewrap sandbox's mounts."""
+
+import os
+from collections.abc import Mapping
+
+from cerco.backends.linux import bundle
+from cerco.errors import SandboxError
+from cerco.host.files import Descriptor, open_folder
+from cerco.host.paths import name_of, parent_of
+from cerco.host.text import printable
+
+
+class MountView:
+    def __init__(self, root: int, namespace: int) -> None:
+        self._root, self._namespace = root, namespace
+
+    def is_exposed(self, path: str) -> bool:
+        """Whether something is there that the sandbox could write."""
+        try:
+            with open_folder(parent_of(path), root=self._root) as folder:
+                fd = os.open(name_of(path), os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        except OSError:
+            return False
+        with Descriptor(fd):
+            return not os.fstatvfs(fd).f_flag & os.ST_RDONLY
+
+    def protect(self, levels: Mapping[str, str]) -> None:
+        """Mount each path again, as "read" or "deny"."""
+        arguments = [word for path, level in levels.items() for word in (level, path)]
+        with Descriptor(bundle.error_log()) as log:
+            helper = bundle.start_python(bundle.REMOUNT, self._namespace, log, arguments=arguments)
+            if bundle.reap(helper):
+                raise SandboxError(printable(bundle.last_words(log)))
+
+    def close(self) -> None:
+        os.close(self._root)
+        os.close(self._namespace)

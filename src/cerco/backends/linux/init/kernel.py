@@ -1,0 +1,138 @@
+"""The kernel calls that the standard library lacks.
+
+Names and numbers are those of include/uapi/linux: landlock.h, prctl.h, capability.h, seccomp.h
+and asm-generic/unistd.h. System calls from 424 up have one number on every architecture.
+"""
+
+import _ctypes  # `ctypes` itself would add a quarter to the init's start-up
+import posix
+
+SYS_OPEN_TREE = 428
+SYS_MOVE_MOUNT = 429
+SYS_FSOPEN = 430
+SYS_FSCONFIG = 431
+SYS_FSMOUNT = 432
+SYS_MOUNT_SETATTR = 442
+SYS_LANDLOCK_CREATE_RULESET = 444
+SYS_LANDLOCK_ADD_RULE = 445
+SYS_LANDLOCK_RESTRICT_SELF = 446
+
+LANDLOCK_CREATE_RULESET_VERSION = 1
+LANDLOCK_RULE_PATH_BENEATH = 1
+
+PR_SET_DUMPABLE = 4
+PR_SET_NAME = 15
+PR_SET_SECCOMP = 22
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+SECCOMP_MODE_FILTER = 2
+LINUX_CAPABILITY_VERSION_3 = 0x20080522
+RLIMIT_LOCKS = 10
+
+
+class Word(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "l"
+
+
+class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "i"
+
+
+class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "z"
+
+
+class _Function(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
+    _restype_ = _Int
+
+
+class Library:
+    """A shared library whose functions return an int. None is the C library."""
+
+    def __init__(self, path: str | None) -> None:
+        self._handle = _ctypes.dlopen(path, posix.RTLD_NOW)  # type: ignore[arg-type]
+        self._functions: dict[str, _Function] = {}
+
+    def function(self, name: str) -> _Function:
+        if name not in self._functions:
+            self._functions[name] = _Function(_ctypes.dlsym(self._handle, name))
+        return self._functions[name]
+
+    def call(self, name: str, *arguments: int | bytes | bytearray | None) -> int:
+        result: int = self.function(name)(*map(_argument, arguments))
+        return result
+
+
+def _argument(value: int | bytes | bytearray | None) -> object:
+    if isinstance(value, bytearray):
+        return _ctypes.byref(Word.from_buffer(value))
+    return Word(value) if isinstance(value, int) else value
+
+
+_LIBC = Library(None)
+
+
+def libc(name: str, *arguments: int | bytes | bytearray | None) -> int:
+    """Call the C library, and raise OSError for -1."""
+    result = _LIBC.call(name, *arguments)
+    if result == -1:
+        number = _ctypes.get_errno()
+        raise OSError(number, f"{posix.strerror(number)} ({name})")
+    return result
+
+
+def words(*values: int, size: int = 8) -> bytes:
+    """A C structure of unsigned integers. Both supported architectures are little-endian."""
+    return b"".join([value.to_bytes(size, "little") for value in values])
+
+
+def prctl(option: int, value: int | bytes, second: bytes | None = None) -> None:
+    libc("prctl", option, value, second, 0, 0)
+
+
+def landlock_abi() -> int:
+    """0 if the kernel has no Landlock, or has it switched off."""
+    try:
+        return libc(
+            "syscall", SYS_LANDLOCK_CREATE_RULESET, None, 0, LANDLOCK_CREATE_RULESET_VERSION
+        )
+    except OSError:
+        return 0
+
+
+def landlock_create_ruleset(handled_access_fs: int, scoped: int) -> int:
+    attributes = words(handled_access_fs, 0, scoped)
+    return libc("syscall", SYS_LANDLOCK_CREATE_RULESET, attributes, len(attributes), 0)
+
+
+def landlock_add_rule(ruleset: int, fd: int, rights: int) -> None:
+    libc(
+        "syscall", SYS_LANDLOCK_ADD_RULE, ruleset, LANDLOCK_RULE_PATH_BENEATH, words(rights, fd), 0
+    )
+
+
+def landlock_restrict_self(ruleset: int) -> None:
+    libc("syscall", SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
+
+
+def load_seccomp(program: bytes) -> None:
+    address = bytes(_Pointer(program))
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, words(len(program) // 8) + address)
+
+
+def drop_capabilities() -> None:
+    """With no_new_privs set, not even root's `exec` brings them back."""
+    try:
+        for capability in range(64):
+            prctl(PR_CAPBSET_DROP, capability)
+    except OSError:
+        pass  # past the last one, or there were none to drop
+    libc("capset", words(LINUX_CAPABILITY_VERSION_3, 0, size=4), bytes(24))
+
+
+def signalfd(number: int) -> int:
+    mask = words(1 << (number - 1)) + bytes(120)
+    return libc("signalfd", -1, mask, posix.O_CLOEXEC | posix.O_NONBLOCK)

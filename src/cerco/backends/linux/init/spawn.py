@@ -1,0 +1,96 @@
+"""Starting one command, with the look-up rules and exit statuses of env(1)."""
+
+import errno
+import posix
+
+from cerco.backends.linux.init.kernel import libc
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# Python ignores SIGPIPE and SIGXFSZ, and an ignored signal survives `exec`.
+IGNORED_BY_PYTHON = (13, 25)
+
+
+class NotStartedError(Exception):
+    def __init__(self, argv: list[bytes], error: int) -> None:
+        self.status = 127 if error == errno.ENOENT else 126
+        name = ascii(argv[0].decode(errors="replace"))[1:-1].encode()
+        problem = posix.strerror(error).encode()
+        if error == errno.ENOENT:
+            problem = b"command not found in the sandbox"
+        hint = b". If it is installed, `cerco explain exec` says what hides it"
+        hint = hint if error in (errno.ENOENT, errno.EACCES) else b""
+        self.message = b"cerco: %s: %s%s\n" % (name, problem, hint)
+
+
+def spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int]) -> int:
+    """In a session of its own, so that it has no terminal."""
+    actions = [(posix.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
+
+    def start(path: bytes, arguments: list[bytes]) -> int:
+        return posix.posix_spawn(
+            path,
+            arguments,
+            env,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=IGNORED_BY_PYTHON,
+        )
+
+    return _search(argv, env, start)
+
+
+def spawn_on_terminal(
+    argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], foreground: int | None
+) -> int:
+    """As a job of the init's session; Ctrl-Z does nothing to the leader of a session.
+
+    It must own the terminal before its first instruction, which posix_spawn cannot arrange.
+    """
+    done, pending = posix.pipe()  # closed by `exec`, so the job is set up when this returns
+    if pid := posix.fork():
+        posix.close(pending)
+        posix.read(done, 1)
+        posix.close(done)
+        return pid
+    status = 126
+    try:
+        posix.setpgid(0, 0)
+        if foreground is not None:
+            posix.tcsetpgrp(foreground, posix.getpid())
+        for number, fd in enumerate(stdio):
+            posix.dup2(fd, number)
+        for number in IGNORED_BY_PYTHON:
+            libc("signal", number, None)
+        libc("sigprocmask", 2, bytes(128), None)  # SIG_SETMASK
+        _search(argv, env, lambda path, arguments: posix.execve(path, arguments, env))
+    except NotStartedError as error:
+        status = error.status
+        posix.write(2, error.message)
+    finally:
+        posix._exit(status)
+
+
+def _search(
+    argv: list[bytes], env: dict[bytes, bytes], start: "Callable[[bytes, list[bytes]], int]"
+) -> int:
+    name, failure = argv[0], errno.ENOENT
+    folders = env.get(b"PATH", b"/bin:/usr/bin").split(b":")
+    paths = [name] if b"/" in name else [(folder or b".") + b"/" + name for folder in folders]
+    for path in paths:
+        if len(paths) > 1 and not posix.access(path, posix.F_OK):
+            continue
+        try:
+            try:
+                return start(path, argv)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                return start(b"/bin/sh", [b"/bin/sh", path, *argv[1:]])
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                failure = error.errno or errno.EINVAL
+    raise NotStartedError(argv, failure)

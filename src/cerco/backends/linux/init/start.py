@@ -1,0 +1,109 @@
+"""The init's entry: take the set-up from the host, confine itself, then serve."""
+
+import _socket
+import posix
+import select
+
+from cerco.backends.linux.init import kernel, tree, wire
+from cerco.backends.linux.init.serve import Server, send_with_pidfd
+
+CONTROL_FD = 3
+TIOCSCTTY = 0x540E
+_SIG_BLOCK = 0
+
+
+def main() -> None:
+    posix.closerange(CONTROL_FD + 1, 1 << 20)
+    posix.set_inheritable(CONTROL_FD, False)
+    # No signal from inside can end or interrupt it; SIGCHLD is read from a descriptor.
+    kernel.libc("sigprocmask", _SIG_BLOCK, b"\xff" * 128, None)
+    kernel.prctl(kernel.PR_SET_NAME, b"cerco-init")
+    control = wire.adopt(CONTROL_FD)
+    message, fds = wire.receive(control)
+    if not message:
+        return
+    names: list[str]
+    setup: tuple[list[tuple[str, int]], bytes, int | None]
+    scratch: str
+    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc]
+    given = dict(zip(names, fds[1:], strict=True))
+    try:
+        if scratch:
+            _supervise(control, given, setup)
+        else:
+            view = [posix.open("/", posix.O_PATH), posix.open("/proc/self/ns/mnt", posix.O_RDONLY)]
+            _serve(control, given, setup, view)
+    finally:
+        tree.end_all()
+        # The file's time now tells a later start which changes could be this sandbox's.
+        posix.write(given["alive"], b"ended")
+        if scratch:
+            from cerco.host.files import remove_tree
+
+            remove_tree(scratch)
+
+
+def _supervise(
+    control: _socket.socket,
+    given: dict[str, int],
+    setup: tuple[list[tuple[str, int]], bytes, int | None],
+) -> None:
+    """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
+    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    gone, held = posix.pipe()
+    if not posix.fork():
+        status = 1
+        try:
+            posix.close(gone)
+            posix.close(given["alive"])
+            kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+            _serve(control, given, setup, [])
+            status = 0
+        except OSError as error:
+            posix.write(2, f"{error}\n".encode())
+        finally:
+            posix._exit(status)
+    posix.close(held)
+    poll = select.poll()
+    poll.register(gone, select.POLLIN)
+    poll.register(control.fileno(), select.POLLRDHUP)
+    if "host" in given:
+        poll.register(given["host"], select.POLLIN)
+    poll.poll()
+
+
+def _serve(
+    control: _socket.socket,
+    given: dict[str, int],
+    setup: tuple[list[tuple[str, int]], bytes, int | None],
+    view: list[int],
+) -> None:
+    grants, seccomp, terminal_rights = setup
+    ruleset = given.get("ruleset")
+    if posix.getsid(0) != posix.getpid():
+        posix.setsid()
+    handed_over, terminal = view, None
+    if terminal_rights is not None:
+        master, terminal = posix.openpty()
+        kernel.libc("ioctl", terminal, TIOCSCTTY, 0)
+        handed_over = [*view, master]
+        grants = [*grants, (f"/proc/self/fd/{terminal}", terminal_rights)]
+
+    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    if ruleset is not None:
+        for path, rights in grants:
+            fd = posix.open(path, posix.O_PATH)
+            kernel.landlock_add_rule(ruleset, fd, rights)
+            posix.close(fd)
+        kernel.landlock_restrict_self(ruleset)
+        posix.close(ruleset)
+    kernel.drop_capabilities()
+    # Commands can then neither trace it nor take its descriptors.
+    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    kernel.load_seccomp(seccomp)
+
+    send_with_pidfd(control, b"ready", posix.getpid(), handed_over)
+    for fd in handed_over:
+        posix.close(fd)
+    Server(control, given.get("host"), terminal).serve()

@@ -1,0 +1,222 @@
+"""The host's side of one running Linux sandbox, under either backend."""
+
+import _socket
+import os
+import select
+from _thread import allocate_lock
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cerco.activity.denials import Denial
+from cerco.backends.linux import bundle, seccomp
+from cerco.backends.linux.command import LinuxCommand, pid_of
+from cerco.backends.linux.grants import Grant
+from cerco.backends.linux.guard.guard import Guard
+from cerco.backends.linux.guard.view import MountView
+from cerco.backends.linux.init import wire
+from cerco.backends.linux.ruleset import build_ruleset, rights_for
+from cerco.backends.protocol import Request
+from cerco.errors import SandboxError
+from cerco.host.disk import Disk
+from cerco.host.files import Descriptor
+from cerco.host.folders import INSIDE_VARIABLE
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+_START_SECONDS = 60
+_ANSWER_SECONDS = 5
+_SIGKILL = 9
+
+
+class Setup(NamedTuple):
+    abi: int  # 0 for no Landlock
+    grants: Sequence[Grant]
+    private_grants: Sequence[Grant]
+    refusals: tuple[seccomp.Refusal, ...]
+    terminal: bool
+
+
+class LinuxInstance:
+    """Starts the init at once; it waits, doing nothing, for `set_up`.
+
+    With a `wrapper` it runs under bubblewrap. Otherwise `scratch` becomes its TMPDIR.
+    """
+
+    def __init__(
+        self, perimeter: Perimeter, run: str, *, wrapper: Sequence[str] = (), scratch: str = ""
+    ) -> None:
+        self.env = _environment(perimeter, run, scratch)
+        self.terminal: int | None = None
+        self._perimeter, self._run, self._scratch = perimeter, run, scratch
+        self._guard: Guard | None = None
+        self._init_pidfd: int | None = None
+        self._end_reason: str | None = None
+        self._closing = allocate_lock()
+        self._is_closed = False
+        self._log = bundle.error_log()
+        self._control, theirs = wire.pair()
+        modules = bundle.SUPERVISED_SERVER if scratch else bundle.SERVER
+        try:
+            self._pid = bundle.start_python(modules, theirs.fileno(), self._log, wrapper=wrapper)
+        except OSError as error:
+            os.close(self._log)
+            self._control.close()
+            raise SandboxError(f"the sandbox could not start: {error}") from None
+        finally:
+            theirs.close()
+
+    def set_up(self, setup: Setup, disk: Disk, verify: Callable[[int], None] | None = None) -> None:
+        """Returns once the init is confined. `verify` gets the root of its mounts."""
+        try:
+            self._guard = guard = Guard(self._perimeter, disk, self._run, self._scratch)
+            self._send_setup(setup, disk, guard.alive_fd)
+            message, fds = self._receive(self._control, _START_SECONDS)
+            expected = (2 if verify else 0) + setup.terminal
+            if message != b"ready" or len(fds) < expected:
+                words = printable(bundle.last_words(self._log))
+                raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
+            self._init_pidfd = fds.pop() if len(fds) > expected else None
+            self.terminal = fds.pop() if setup.terminal else None
+            guard.start(self, MountView(*fds) if verify else None)
+            if verify:
+                verify(fds[0])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise SandboxError(
+                    f"the sandbox could not start: {printable(str(error))}"
+                ) from None
+            raise
+
+    def _send_setup(self, setup: Setup, disk: Disk, alive: int) -> None:
+        abi = setup.abi
+        program = seccomp.compile_filter(setup.refusals, os.uname().machine)
+        private = [(path, rights_for(right, abi)) for path, right in setup.private_grants]
+        terminal = rights_for("device", abi, is_folder=False) if setup.terminal else None
+        fds = {"alive": os.dup(alive)}
+        try:
+            if abi:
+                fds["ruleset"] = build_ruleset(setup.grants, abi, disk)
+            # A forked copy of this process would keep the socket open after its death.
+            if (pidfd := _own_pidfd()) is not None:
+                fds["host"] = pidfd
+            details = (list(fds), (private, program, terminal), self._scratch)
+            with Descriptor(wire.pack(details)) as packed:
+                wire.send(self._control, b"setup", [packed, *fds.values()])
+        finally:
+            for fd in fds.values():
+                os.close(fd)
+
+    def spawn(self, request: Request) -> LinuxCommand:
+        assert self._guard is not None
+        argv, env, cwd, stdio, foreground, wants_pid = request
+        details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
+        with Descriptor(wire.pack(details)) as packed:
+            ticket = self._guard.command_begins()
+            try:
+                channel = self._request(b"spawn", [packed, *(fd for fd in stdio if fd is not None)])
+            except BaseException:
+                self._guard.command_ends(ticket, others_remain=True)
+                raise
+        guard = self._guard
+        return LinuxCommand(
+            channel,
+            cwd,
+            lambda others: guard.command_ends(ticket, others_remain=others),
+            self._gone,
+        )
+
+    def pause(self) -> None:
+        """Stop every process, and put right what they have done so far."""
+        self.ask(b"pause")
+        if self._guard:
+            self._guard.set_paused(True)
+
+    def resume(self) -> None:
+        if self._guard:
+            self._guard.set_paused(False)
+        self.ask(b"resume")
+
+    def ask(self, verb: bytes) -> None:
+        channel = self._request(verb, [])
+        try:
+            if self._receive(channel, _ANSWER_SECONDS)[0] != b"done":
+                raise self._gone()
+        finally:
+            channel.close()
+
+    def end(self, reason: str) -> None:
+        """End every process, without waiting. Commands then fail with `reason`."""
+        self._end_reason = self._end_reason or reason
+        try:
+            self._control.shutdown(_socket.SHUT_RDWR)
+        except OSError:
+            return
+
+    def close(self) -> Sequence[Denial]:
+        with self._closing:
+            if self._is_closed:
+                return ()
+            self._is_closed = True
+            if self._guard:
+                self._guard.stop_watching()
+            self.end("the sandbox was closed")
+            self._await_exit()
+            self._control.close()
+            for fd in (self._log, self._init_pidfd, self.terminal):
+                if fd is not None:
+                    os.close(fd)
+            return self._guard.finish() if self._guard else ()
+
+    def _await_exit(self) -> None:
+        if self._init_pidfd is not None and not _is_readable(self._init_pidfd, _ANSWER_SECONDS):
+            os.kill(pid_of(self._init_pidfd) or self._pid, _SIGKILL)
+        bundle.reap(self._pid)
+
+    def _request(self, verb: bytes, fds: list[int]) -> _socket.socket:
+        ours, theirs = wire.pair()
+        try:
+            if self._end_reason or not wire.send(self._control, verb, [theirs.fileno(), *fds]):
+                raise self._gone()
+        except BaseException:
+            ours.close()
+            raise
+        finally:
+            theirs.close()
+        return ours
+
+    @staticmethod
+    def _receive(channel: _socket.socket, seconds: float) -> tuple[bytes, list[int]]:
+        return wire.receive(channel) if _is_readable(channel.fileno(), seconds) else (b"", [])
+
+    def _gone(self) -> SandboxError:
+        return SandboxError(f"{self._end_reason or 'the sandbox was killed'}. Start a new one.")
+
+
+def _is_readable(fd: int, seconds: float) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
+
+
+def _own_pidfd() -> int | None:
+    try:
+        return os.pidfd_open(os.getpid())
+    except (OSError, AttributeError):
+        return None
+
+
+def _environment(perimeter: Perimeter, run: str, scratch: str) -> dict[str, str]:
+    """Without mounts, the private folders are reached through variables."""
+    rules = perimeter.rules
+    is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
+    cache = perimeter.private_cache if is_moved else perimeter.cache_path
+    env = {
+        name: f"{cache}/{folder}".rstrip("/") for name, folder in perimeter.cache_variables.items()
+    }
+    if scratch:
+        env["TMPDIR"] = scratch
+        # Git gives up on a config that it can see but not read.
+        if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
+            env["GIT_CONFIG_GLOBAL"] = os.devnull
+    return {**env, **perimeter.env, INSIDE_VARIABLE: run}

@@ -1,0 +1,157 @@
+"""The built-in Linux backend, for hosts without bubblewrap or user namespaces."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.backends import coverage
+from cerco.backends.coverage import Coverage, partial
+from cerco.backends.linux import gaps, seccomp
+from cerco.backends.linux.grants import Grant, folders_above, grant_around, holes_in
+from cerco.backends.linux.remedies import LANDLOCK_REMEDY
+from cerco.backends.linux.ruleset import NEWEST_ABI, probe_abi
+from cerco.backends.protocol import Instance, UnavailableError
+from cerco.errors import SandboxError
+from cerco.host.disk import Disk
+from cerco.host.paths import ancestors
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+class LandlockPlan(NamedTuple):
+    perimeter: Perimeter
+    disk: Disk
+    abi: int
+    grants: list[Grant]
+    coverage: Mapping[str, Coverage]
+
+    @property
+    def warning(self) -> str | None:
+        return gaps.grant_problem(self.perimeter, self.disk)
+
+    def describe(self) -> list[tuple[str, str]]:
+        grants = [(f"grant {right}", path) for path, right in self.grants]
+        refused = seccomp.describe(seccomp.refusals(False, self.abi))
+        return [*grants, ("grant write", "a private $TMPDIR"), *refused]
+
+    def launch(self, run: str, *, terminal: bool) -> Instance:
+        if sys.platform != "linux" or not probe_abi():
+            raise UnavailableError("this system has no Landlock", LANDLOCK_REMEDY)
+        from cerco.backends.linux.instance import LinuxInstance, Setup
+
+        scratch = _scratch_path(run)
+        instance = LinuxInstance(self.perimeter, run, scratch=scratch)
+        refusals = seccomp.refusals(False, self.abi)
+        grants = [*self.grants, Grant(scratch, "write")]
+        instance.set_up(Setup(self.abi, grants, [], refusals, terminal), self.disk)
+        return instance
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
+    abi = probe_abi() or NEWEST_ABI
+    rules = perimeter.rules
+    # Hiding a path in a writable folder takes away the right to create files beside it. That is
+    # too high a price for a person's own rule, which is reported as unenforced instead.
+    holes = [
+        hole for hole in holes_in(rules) if hole.is_built_in or not _is_in_write(hole, perimeter)
+    ]
+    split = folders_above(holes)
+    grants = grant_around(rules, holes, disk)
+    writable = {path for path, right in grants if right == "write"}
+    exposed = [
+        r for r in rules if r.level != "write" and not writable.isdisjoint(ancestors(r.path))
+    ]
+
+    # The right to list a folder reaches all beneath it, hidden folders included.
+    secret = [hole for hole in holes if hole.name == "credentials" or not hole.is_built_in]
+    unlisted = folders_above([hole for hole in secret if disk.entry(hole.path).kind == "folder"])
+    grants += [
+        Grant(folder, "list")
+        for folder in sorted(split - unlisted)
+        if rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
+    ]
+    grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
+    grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
+    if rules.is_writable("/dev/pts"):
+        grants += [Grant("/dev/pts", "device"), Grant("/dev/ptmx", "device")]
+
+    found = gaps.common_gaps(perimeter, disk) | _platform_gaps(perimeter, abi)
+    found |= _rule_gaps(perimeter, exposed)
+    found["files.grants"] = _grant_gaps(perimeter, split, abi, found.get("files.grants"))
+    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found))
+
+
+def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:
+    above = map(perimeter.rules.at, ancestors(rule.path))
+    return any(each and each.level == "write" for each in above)
+
+
+def _rule_gaps(perimeter: Perimeter, exposed: list[Rule]) -> dict[str, Coverage]:
+    found = {}
+    for name in ("files.deny", "files.globs", "files.read"):
+        if rules := [rule for rule in exposed if rule.name == name]:
+            which = f"{gaps.listed(perimeter, rules)} lies in a writable folder"
+            found[name] = (
+                partial(f"{which}, so changes to it are undone rather than blocked")
+                if name == "files.read"
+                else Coverage("none", f"{which}, where Landlock cannot hide it")
+            )
+    return found
+
+
+def _grant_gaps(
+    perimeter: Perimeter, split: set[str], abi: int, other: Coverage | None
+) -> Coverage:
+    notes = [other.gap] if other else []
+    if fixed := sorted(folder for folder in split if perimeter.rules.is_writable(folder)):
+        notes.append(
+            f"nothing can be added or removed directly in {perimeter.short(fixed[0])}, "
+            "because it holds something hidden"
+        )
+    if abi < 2:
+        notes.append("files cannot be moved between folders, only copied")
+    if abi < 3:
+        notes.append("truncate(2) is refused everywhere")
+    notes.append("a folder above a hidden one, such as ~, cannot be listed")
+    return partial("; ".join(notes))
+
+
+def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
+    signals = "their command lines can be read, and their priority lowered"
+    found = {
+        "files.metadata": partial("chmod, touch and setfattr work on any file that you own"),
+        "protected": partial("changes to them are undone moments later rather than blocked"),
+        "loopback": partial("no IP socket can be made, not even on loopback"),
+        "signals": partial(
+            signals if abi >= 6 else f"they can be signalled before ABI 6; {signals}"
+        ),
+    }
+    for name, path, gap in (
+        ("tmp", "/tmp", "only $TMPDIR is private and writable, not /tmp itself"),
+        ("cache", perimeter.cache_path, "only $XDG_CACHE_HOME is writable, not ~/.cache itself"),
+        ("shm", "/dev/shm", "there is none, so Python's multiprocessing fails"),
+        ("terminals", "/dev/pts", "no new terminal can be opened"),
+    ):
+        shared = "the host's is shared, as the policy asks"
+        found[name] = partial(
+            shared
+            if perimeter.rules.is_writable(path)
+            else f"{gap}; --write {perimeter.short(path)} shares the host's"
+        )
+    if abi < 9:
+        found["sockets"] = partial("before ABI 9 this closes Unix sockets made inside, too")
+    if abi < 6:
+        found["cleanup"] = partial("before ABI 6 a command can kill the process that clears up")
+    return found
+
+
+def _scratch_path(run: str) -> str:
+    """Short, because a Unix socket's whole path must fit in 108 bytes."""
+    nested = os.environ.get("TMPDIR", "") if os.environ.get("CERCO_SANDBOX") else ""
+    for folder in (nested, "/tmp", os.environ.get("TMPDIR", "")):
+        if folder.startswith("/") and os.access(folder, os.W_OK | os.X_OK):
+            return f"{os.path.realpath(folder)}/cerco-{run[-8:]}"
+    raise SandboxError("/tmp is not writable. Set TMPDIR to a folder that is.")

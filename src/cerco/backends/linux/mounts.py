@@ -1,0 +1,164 @@
+"""Compiling file rules to the list of mounts that bubblewrap makes, in order."""
+
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from cerco.host.disk import Disk
+from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule, RuleTable
+
+# A mount costs bubblewrap about 0.25 ms, and more with each one before it.
+_CHEAP_TO_REBUILD = 6
+
+Action = Literal[
+    "write",  # the host's, writable
+    "read",  # the host's, read-only
+    "pin",  # a writable folder bound onto itself, so that it cannot be renamed
+    "empty",  # a read-only folder that holds only what is mounted in it
+    "mask",  # a file that cannot be opened
+    "scratch",  # a private, writable folder in memory
+    "cache",  # the workspace's private cache
+    "link",
+    "dev",
+    "proc",
+]
+_SHOWS_HOST = ("write", "read", "pin")
+_PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
+
+
+class Mount(NamedTuple):
+    action: Action
+    path: str
+    source: str = ""  # of a cache, or a link's target
+
+
+def is_backed_by_landlock(hole: Rule, rules: RuleTable) -> bool:
+    """Landlock's grant on a writable folder reaches everything beneath it."""
+    above = map(rules.at, ancestors(hole.path))
+    return not any(rule and rule.level in ("write", "private") for rule in above)
+
+
+def compile_mounts(
+    perimeter: Perimeter, disk: Disk, *, has_landlock: bool, sockets: Collection[str] = ()
+) -> list[Mount]:
+    """`sockets` are the host's, to be masked wherever they would show."""
+    wanted = _wanted(perimeter, disk, has_landlock)
+    for path in sockets:
+        if disk.entry(path).kind == "special":
+            wanted[path] = Mount("mask", path)
+    mounts: list[Mount] = []
+    enclosing: list[Mount] = []
+    for path in sorted(wanted, key=top_down):
+        while enclosing and not is_within(path, enclosing[-1].path):
+            enclosing.pop()
+        for mount in _needed(wanted[path], enclosing[-1] if enclosing else None):
+            mounts.append(mount)
+            if mount.action not in ("link", "mask"):
+                enclosing.append(mount)
+    return mounts
+
+
+def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
+    """What it takes to get `mount` inside `outer`: nothing, if that is how it looks already."""
+    if outer is None:
+        yield mount
+        return
+    outer_action = "write" if outer.action == "pin" else outer.action
+    if mount.action == "link":
+        is_needed = outer_action in ("empty", "scratch")
+    elif mount.action == "mask" or (mount.action == "empty" and not mount.source):
+        is_needed = outer_action in _SHOWS_HOST
+    else:
+        is_needed = mount.action != outer_action or mount.action in ("empty", "scratch", "cache")
+    if not is_needed:
+        return
+    if outer_action == "write":
+        between = [folder for folder in ancestors(mount.path) if len(folder) > len(outer.path)]
+        yield from (Mount("pin", folder) for folder in reversed(between))
+    yield mount
+
+
+def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, Mount]:
+    rules = perimeter.rules
+    wanted: dict[str, Mount] = {}
+    rebuilt = set()
+    for rule in rules:
+        path, entry = rule.path, disk.entry(rule.path)
+        if rule.name == "cache":
+            if entry.kind == "folder" or not rules.above(path).is_readable:
+                wanted[path] = Mount("cache", path, perimeter.private_cache)
+        elif rule.level == "private":
+            wanted[path] = Mount(_PRIVATE.get(path, "scratch"), path)
+        elif path == "/dev/pts" or entry.kind == "link":
+            continue  # the sandbox has terminals of its own; a link here is a loop
+        elif entry.exists and rule.level != "deny":
+            wanted[path] = Mount("write" if rule.level == "write" else "read", path)
+        elif entry.exists:
+            # A rule on a private folder itself must cover what bubblewrap would put there.
+            is_forced = path in ("/", "/tmp", "/dev/shm")
+            action: Action = "empty" if entry.kind == "folder" else "mask"
+            wanted[path] = Mount(action, path, path if is_forced else "")
+        if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
+            rebuilt |= _folder_to_rebuild(rule, rules, disk, has_landlock)
+
+    for folder in rebuilt:
+        wanted[folder] = Mount("empty", folder, folder)
+    for folder in rebuilt:
+        passed = {
+            p[len(folder) :].lstrip("/").split("/")[0] for p in wanted if is_within(p, folder)
+        }
+        for name in disk.names(folder) or sorted(passed - {""}):
+            child = child_of(folder, name)
+            entry = disk.entry(child)
+            if child in wanted or rules.at(child):
+                continue
+            if entry.kind == "link":
+                wanted[child] = Mount("link", child, entry.target)
+            elif entry.kind in ("folder", "file"):
+                wanted[child] = Mount("read", child)
+
+    granted = (link for rule in rules if rule.level != "deny" for link in rule.links)
+    for link in (*perimeter.shown_links, *granted):
+        if not is_within(link, "/proc") and parent_of(link) != "/dev":
+            wanted.setdefault(link, Mount("link", link, disk.entry(link).target))
+    return wanted
+
+
+def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk, has_landlock: bool) -> set[str]:
+    """The folder above a hole, if it is to show its other entries one by one.
+
+    A mask covers only what exists, and falls off when the host replaces it. Where Landlock closes
+    those two gaps, the mask is enough, and far cheaper. Even there a small folder is rebuilt,
+    because Maven and its like cope with a missing file but not with an unreadable one.
+    """
+    if has_landlock and is_backed_by_landlock(hole, rules):
+        folder = parent_of(hole.path)
+        is_file = disk.entry(hole.path).kind == "file"
+        return {folder} if is_file and 0 < len(disk.names(folder)) <= _CHEAP_TO_REBUILD else set()
+    folder = next(path for path in ancestors(hole.path) if disk.entry(path).exists)
+    is_shown = disk.entry(folder).kind == "folder" and rules.governing(folder).level == "read"
+    return {folder} if is_shown else set()
+
+
+def bubblewrap_arguments(mounts: list[Mount], *, as_root: bool) -> list[str]:
+    arguments, sealed = [], []
+    for action, path, source in mounts:
+        if action in ("write", "pin"):
+            arguments += ["--bind", path, path]
+        elif action == "read":
+            arguments += ["--ro-bind", path, path]
+        elif action == "cache":
+            arguments += ["--bind", source, path]
+        elif action == "mask":
+            arguments += ["--ro-bind", "/dev/null", path]  # bound without device access
+        elif action == "link":
+            arguments += ["--symlink", source, path]
+        elif action in ("empty", "scratch"):
+            arguments += [] if path == "/" and action == "empty" else ["--tmpfs", path]
+        else:
+            arguments += [f"--{action}", path]
+        # Root needs no capability to write /proc/sys, whose settings are the host's.
+        if action in ("empty", "dev") or (action == "proc" and as_root):
+            sealed += ["--remount-ro", path]
+    return arguments + sealed

@@ -1,0 +1,177 @@
+"""The system calls that a sandbox may not make, as a table, and its compilation by libseccomp."""
+
+import errno
+import os
+from functools import cache
+from typing import NamedTuple
+
+from cerco.backends.protocol import UnavailableError
+
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # AUDIT_ARCH_*, linux/audit.h
+
+# From seccomp.h.
+SCMP_ACT_ALLOW = 0x7FFF0000
+SCMP_ACT_ERRNO = 0x00050000
+SCMP_ACT_KILL_PROCESS = 0x80000000
+SCMP_FLTATR_ACT_BADARCH = 2
+SCMP_CMP_NE, SCMP_CMP_EQ, SCMP_CMP_GT, SCMP_CMP_MASKED_EQ = 1, 4, 6, 7
+
+CLONE_NEWUSER = 0x10000000
+TIOCSTI, TIOCLINUX, TIOCSETD = 0x5412, 0x541C, 0x5423
+AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
+SOCK_STREAM, SOCK_SEQPACKET = 1, 5
+_INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
+
+_KERNEL_SURFACE = """
+    acct add_key bpf clock_adjtime clock_settime delete_module fanotify_init finit_module
+    init_module ioperm iopl kexec_file_load kexec_load keyctl lookup_dcookie modify_ldt
+    open_by_handle_at perf_event_open quotactl reboot request_key settimeofday swapoff swapon
+    syslog uselib userfaultfd vhangup
+"""
+_MOUNTS = """
+    chroot fsconfig fsmount fsopen fspick mount move_mount open_tree pivot_root setns umount2
+"""
+_HOST_IPC = """
+    mq_open mq_unlink msgctl msgget msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmget
+"""
+# Newer than some libseccomp in use. Their numbers are the same on every architecture.
+_BY_NUMBER = {"mount_setattr": 442, "quotactl_fd": 443, "open_tree_attr": 467, "openat2": 437}
+_LIBRARY_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/lib64", "/usr/lib", "/lib")
+
+Test = tuple[int, int, int, int]  # argument, comparison, and its two operands
+
+
+class Refusal(NamedTuple):
+    reason: str
+    syscall: str
+    tests: tuple[Test, ...] = ()
+    error: int = errno.EPERM
+
+
+def _masked(argument: int, mask: int, value: int) -> Test:
+    return (argument, SCMP_CMP_MASKED_EQ, mask, value)
+
+
+@cache
+def refusals(namespaces: bool, landlock_abi: int) -> tuple[Refusal, ...]:
+    """Without namespaces, the filter must also close whatever this Landlock ABI leaves open."""
+    rules = [Refusal("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
+    rules.append(Refusal("kernel attack surface", "quotactl_fd"))
+    mounts = [*_MOUNTS.split(), "mount_setattr", "open_tree_attr"]
+    rules += [Refusal("mounts and namespaces", name) for name in mounts]
+    new_user = (_masked(0, CLONE_NEWUSER, CLONE_NEWUSER),)
+    rules += [Refusal("mounts and namespaces", name, new_user) for name in ("clone", "unshare")]
+    # A filter cannot read these calls' arguments. ENOSYS makes programs use the older ones.
+    rules.append(Refusal("mounts and namespaces", "clone3", error=errno.ENOSYS))
+    for name in ("io_uring_setup", "io_uring_enter", "io_uring_register"):
+        rules.append(Refusal("io_uring", name, error=errno.ENOSYS))
+    for request in (TIOCSTI, TIOCLINUX, TIOCSETD):
+        rules.append(Refusal("terminal injection", "ioctl", (_masked(1, _INT, request),)))
+
+    families = {AF_NETLINK}
+    if namespaces:
+        families |= {AF_UNIX, AF_INET, AF_INET6}
+    elif landlock_abi >= 9:
+        families.add(AF_UNIX)
+    rules += _socket_refusals(families)
+    if not namespaces:
+        rules += _refusals_without_namespaces(landlock_abi)
+    return tuple(rules)
+
+
+def _socket_refusals(families: set[int]) -> list[Refusal]:
+    closed = [
+        ((0, SCMP_CMP_EQ, family, 0),) for family in range(AF_NETLINK) if family not in families
+    ]
+    beyond = ((0, SCMP_CMP_GT, AF_NETLINK, 0),)
+    # NETLINK_ROUTE, protocol 0, is how programs list interfaces.
+    other_netlink = ((0, SCMP_CMP_EQ, AF_NETLINK, 0), (2, SCMP_CMP_NE, 0, 0))
+    rules = [Refusal("sockets", "socket", tests) for tests in (*closed, beyond, other_netlink)]
+    rules.append(Refusal("sockets", "socketpair", ((0, SCMP_CMP_NE, AF_UNIX, 0),)))
+    if AF_UNIX not in families:
+        # One end of a datagram pair can still send to any address.
+        kinds = [kind for kind in range(16) if kind not in (SOCK_STREAM, SOCK_SEQPACKET)]
+        rules += [Refusal("sockets", "socketpair", (_masked(1, 0xF, kind),)) for kind in kinds]
+    return rules
+
+
+def _refusals_without_namespaces(abi: int) -> list[Refusal]:
+    rules = [Refusal("the host's IPC", name) for name in _HOST_IPC.split()]
+    sets_for_another = ((0, SCMP_CMP_NE, 0, 0), (2, SCMP_CMP_NE, 0, 0))
+    rules.append(Refusal("the host's processes", "prlimit64", sets_for_another))
+    if abi < 6:
+        rules.append(Refusal("the host's processes", "kill", (_masked(0, _INT, _INT),)))
+    if abi < 3:
+        rules += [
+            Refusal("truncation", "truncate"),
+            Refusal("truncation", "openat2", (), errno.ENOSYS),
+        ]
+        # O_TRUNC works even with the two access modes that Landlock does not see as writing.
+        for name, flags in (("open", 1), ("openat", 2)):
+            for mode in (os.O_RDONLY, 3):
+                truncates = (_masked(flags, os.O_TRUNC | 3, os.O_TRUNC | mode),)
+                rules.append(Refusal("truncation", name, truncates, errno.EACCES))
+    return rules
+
+
+def describe(rules: tuple[Refusal, ...]) -> list[tuple[str, str]]:
+    groups: dict[str, dict[str, None]] = {}
+    for rule in rules:
+        name = f"some {rule.syscall}" if rule.tests else rule.syscall
+        groups.setdefault(rule.reason, {})[name] = None
+    lines = [f"{reason}: {', '.join(names)}" for reason, names in groups.items()]
+    return [("refuse", line) for line in (*lines, "every other system call ABI")]
+
+
+@cache
+def compile_filter(rules: tuple[Refusal, ...], machine: str) -> bytes:
+    """The BPF program. Any other ABI, such as i386 or x32, ends the process."""
+    from cerco.backends.linux.init.kernel import Library, Word, words
+
+    if machine not in ARCHITECTURES:
+        raise UnavailableError(
+            f"Cerco has no system call filter for {machine}", "Use an x86-64 or arm64 machine."
+        )
+    library = Library(_find_library())
+
+    def call(name: str, *arguments: int | bytes) -> None:
+        if (result := library.call(name, *arguments)) < 0:
+            raise UnavailableError(
+                f"libseccomp failed in {name} ({os.strerror(-result)})",
+                "Install libseccomp 2.5 or newer.",
+            )
+
+    create = library.function("seccomp_init")
+    create.restype = Word
+    context = create(Word(SCMP_ACT_ALLOW))
+    output = os.memfd_create("cerco-filter", os.MFD_CLOEXEC)
+    try:
+        if machine != os.uname().machine:
+            call("seccomp_arch_add", context, ARCHITECTURES[machine])
+            call("seccomp_arch_remove", context, 0)
+        call("seccomp_attr_set", context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS)
+        for rule in rules:
+            number = library.call("seccomp_syscall_resolve_name", rule.syscall.encode())
+            if number == -1 and machine != os.uname().machine:
+                continue  # libseccomp can translate only the calls it knows
+            number = _BY_NUMBER.get(rule.syscall, number)
+            tests = b"".join(words(arg, op, size=4) + words(a, b) for arg, op, a, b in rule.tests)
+            action = SCMP_ACT_ERRNO | rule.error
+            call("seccomp_rule_add_array", context, action, number, len(rule.tests), tests)
+        call("seccomp_export_bpf", context, output)
+        return os.pread(output, 1 << 16, 0)
+    finally:
+        os.close(output)
+        library.call("seccomp_release", context)
+
+
+def _find_library() -> str:
+    """By absolute path: the loader's own search obeys LD_LIBRARY_PATH, which may be writable."""
+    for folder in (*_LIBRARY_FOLDERS, "/usr/local/lib", "/run/current-system/sw/lib"):
+        path = f"{folder.format(os.uname().machine)}/libseccomp.so.2"
+        if os.path.exists(path):
+            return path
+    raise UnavailableError(
+        "libseccomp is not installed",
+        "Install it: `sudo apt install libseccomp2`, or `libseccomp` on other distributions.",
+    )

@@ -1,0 +1,85 @@
+"""What the sandbox needs from a backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
+from cerco.errors import BackendError
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+
+
+class UnavailableError(BackendError):
+    """This machine cannot run the backend at all, so another may be tried."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}. Run `cerco doctor` for the fix.")
+        self.problem, self.fix = problem, fix
+
+
+class Request(NamedTuple):
+    argv: Sequence[bytes]
+    env: Mapping[bytes, bytes]
+    cwd: bytes
+    stdio: Sequence[int | None]  # three descriptors; None stands for the sandbox's terminal
+    foreground: bool = False  # on that terminal
+    wants_pid: bool = False
+
+
+class Event(NamedTuple):
+    kind: Literal["started", "stopped", "exited"]
+    number: int = 0  # the signal that stopped it; its exit status, negative for a signal
+    denials: tuple[Denial, ...] = ()
+
+
+class Command(Protocol):
+    pid: int | None  # as the host numbers it
+
+    def fileno(self) -> int:
+        """Readable when `next_event` will not block."""
+
+    def next_event(self) -> Event: ...
+
+    def send_signal(self, number: int, *, group: bool = False) -> None: ...
+
+    def bring_to_foreground(self) -> None: ...
+
+    def kill(self) -> None:
+        """End it and everything it started."""
+
+    def close(self) -> None: ...
+
+
+class Instance(Protocol):
+    """One running sandbox."""
+
+    env: dict[str, str]
+    terminal: int | None  # the master side of its terminal
+
+    def spawn(self, request: Request) -> Command: ...
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def close(self) -> Sequence[Denial]:
+        """End every process. Returns the denials that no command has reported."""
+
+
+class Plan(Protocol):
+    @property
+    def coverage(self) -> Mapping[str, Coverage]: ...
+
+    @property
+    def warning(self) -> str | None:
+        """Something that the person would otherwise puzzle over."""
+
+    def describe(self) -> list[tuple[str, str]]:
+        """Each step, as an action and what it applies to."""
+
+    def launch(self, run: str, *, terminal: bool) -> Instance: ...
+
+
+class Backend(Protocol):
+    def compile_plan(self, perimeter: Perimeter, disk: Disk) -> Plan: ...
