@@ -1,0 +1,87 @@
+"""The `cerco` command. A subcommand has `configure` and `execute`, imported on use."""
+
+import os
+import sys
+
+from cerco.errors import CercoError, UsageError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+REFUSED = 125
+
+COMMANDS = {
+    "run": "run a command inside the perimeter",
+    "shell": "open a shell inside the perimeter",
+    "init": "write a cerco.toml for this project, and trust it",
+    "trust": "show what the workspace's policy grants, and let it",
+    "explain": "say whether an access is allowed, and by which rule",
+    "policy": "check a policy, show what it comes to, or print its schema",
+    "doctor": "prove what this machine enforces, and say how to fix the rest",
+}
+
+
+def main() -> "NoReturn":
+    from cerco.host.text import say
+
+    _fill_closed_streams()
+    try:
+        status = _dispatch(sys.argv[1:])
+        if sys.stdout:
+            sys.stdout.flush()
+    except CercoError as error:
+        say(str(error))
+        status = REFUSED
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 141
+    except OSError as error:
+        say(f"{error.filename or 'the system refused'}: {error.strerror or error}")
+        status = REFUSED
+    # Nothing is left to tidy, and the interpreter's own shutdown takes several milliseconds.
+    os._exit(status)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else "--help"
+    if name == "--version":
+        from cerco.version import __version__
+
+        print(f"cerco {__version__}")
+        return 0
+    if name in ("-h", "--help", "help"):
+        print(_overview(), file=sys.stdout if arguments else sys.stderr, flush=True)
+        return 0 if arguments else REFUSED
+    if name not in COMMANDS:
+        from cerco.host.text import did_you_mean, quoted
+
+        raise UsageError(
+            f"there is no command {quoted(name)}. {did_you_mean(name, list(COMMANDS))}"
+        )
+
+    from cerco.cli.parser import Parser
+
+    module = __import__(f"cerco.cli.{name}", fromlist=["execute"])
+    parser = Parser(prog=f"cerco {name}", description=module.__doc__)
+    module.configure(parser)
+    status: int = module.execute(parser.parse_args(arguments[1:]))
+    return status
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: cerco COMMAND [OPTIONS]\n\n"
+        "Run an agent's commands inside a perimeter that the operating system enforces.\n\n"
+        f"{commands}\n\n"
+        "Start with `cerco run -- ls`. See also `cerco COMMAND --help` and `cerco --version`."
+    )
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise the next file opened would become the command's stdin or stdout."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)

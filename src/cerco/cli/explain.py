@@ -1,0 +1,62 @@
+"""Say whether the policy allows an access, and by which rule.
+
+The exit status is 0 if it is allowed, and 1 if it is denied."""
+
+import argparse
+import os
+
+from cerco.cli import printing
+from cerco.cli.parser import add_policy_flags, inspect, meanings
+from cerco.errors import UsageError
+from cerco.host.disk import Disk
+from cerco.host.paths import parent_of
+from cerco.host.text import quoted
+from cerco.policy.decide import Access, Operation, decide
+from cerco.policy.perimeter import Perimeter
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("operation", choices=("read", "write", "connect", "exec"))
+    parser.add_argument("target", help="a path, a program, or HOST[:PORT]")
+    parser.add_argument("--json", action="store_true", help="print the decision as JSON")
+    add_policy_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    perimeter, disk = inspect(arguments)
+    access = _access(arguments.operation, arguments.target, perimeter, disk)
+    decision = decide(perimeter, access)
+    if arguments.json:
+        printing.as_json(
+            {"operation": access.operation, "target": access.target, **decision._asdict()}
+        )
+    else:
+        verdict = "allowed" if decision.allowed else "denied"
+        printing.line(f"{verdict}: {access.operation} {access.target}")
+        printing.line(f"  rule: {decision.rule} ({decision.reason})")
+        if decision.suggestion:
+            printing.line(f"  to allow it: {decision.suggestion}")
+    return 0 if decision.allowed else 1
+
+
+def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk) -> Access:
+    if operation == "connect":
+        return Access(operation, target)
+    if operation == "exec" and "/" not in target:
+        target = _find_program(target, perimeter)
+    written = meanings(target, perimeter.workspace)[0]
+    if written == "~" or written.startswith("~/"):
+        written = perimeter.home + written[1:]
+    path = disk.resolve(os.path.join(perimeter.workspace, written)).path
+    folder = parent_of(path)
+    is_in_host_folder = perimeter.rules.at(folder) is None and disk.entry(folder).exists
+    is_hosts = perimeter.rules.at(path) is None and (disk.entry(path).exists or is_in_host_folder)
+    return Access(operation, path, is_hosts)
+
+
+def _find_program(name: str, perimeter: Perimeter) -> str:
+    for folder in perimeter.env["PATH"].split(":"):
+        path = os.path.join(perimeter.workspace, folder, name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return path
+    raise UsageError(f"there is no program {quoted(name)} on PATH. Give its path instead.")

@@ -1,0 +1,53 @@
+"""Write a short cerco.toml for this project's toolchains, and trust it."""
+
+import argparse
+import os
+
+from cerco.cli import printing
+from cerco.cli.parser import add_workspace
+from cerco.cli.trust import outside_host, trust_file
+from cerco.errors import UsageError
+from cerco.host.disk import Disk
+from cerco.policy.loader.workspace import resolve_workspace
+from cerco.policy.presets import PRESETS, TOOLCHAINS
+from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE
+
+_TEMPLATE = """\
+# What an agent may do in this project. After a change, run `cerco trust`.
+version = {version}
+
+# "default" writes this folder and reads all but credentials. "strict" in its place reads only
+# system folders, this folder and the toolchains named here.
+extends = [{presets}]
+
+[files]                         # relative to this folder; the deepest rule wins
+# write = ["../shared-build"]
+# read = ["deploy"]             # read-only, although it is in the workspace
+# deny = [".env", "**/*.pem"]   # hidden
+
+[env]                           # other variables stay outside
+# pass = ["CI"]
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_workspace(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    host = outside_host()
+    workspace = resolve_workspace(arguments.workspace, host, Disk())
+    present = set(os.listdir(workspace))
+    detected = [name for name in TOOLCHAINS if present.intersection(PRESETS[name].markers.split())]
+    presets = ", ".join(f'"{name}"' for name in ("default", *detected))
+    path = f"{workspace}/{PROJECT_FILE}"
+    try:
+        with open(path, "x", encoding="utf-8") as file:
+            file.write(_TEMPLATE.format(version=FORMAT_VERSION, presets=presets))
+    except FileExistsError:
+        raise UsageError(
+            f"{PROJECT_FILE} is already there, and was left alone. Edit it, then run `cerco trust`."
+        ) from None
+    printing.line(f"Wrote {PROJECT_FILE}. Toolchains found: {', '.join(detected) or 'none'}.")
+    trust_file(path, PROJECT_FILE, workspace, host, asks=False)
+    return 0

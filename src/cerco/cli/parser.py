@@ -1,0 +1,100 @@
+"""Argument parsing, and the flags that several commands share."""
+
+import argparse
+import os
+from typing import Any, NoReturn
+
+from cerco.errors import UsageError
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.host.text import printable, quoted
+from cerco.policy.loader.resolve import load_perimeter
+from cerco.policy.loader.workspace import current_folder, resolve_workspace
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.settings import Settings, Source, parse_duration
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # Left to find the width, argparse imports shutil and three compression libraries.
+        super().__init__(prog, max_help_position=30, width=90)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, formatter_class=_Formatter, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{printable(message)}. See `{self.prog} --help`.")
+
+
+def add_workspace(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workspace", metavar="DIR", default=".", help="default: this folder")
+
+
+def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
+    )
+    add_workspace(parser)
+    for flag, meaning in (
+        ("--read", "make this readable, and no more"),
+        ("--write", "make this writable"),
+        ("--deny", "hide this; may be a glob"),
+    ):
+        parser.add_argument(flag, metavar="PATH", action="append", default=[], help=meaning)
+    parser.add_argument("--timeout", metavar="30s", help="end a command after this long")
+
+
+def flags_of(arguments: argparse.Namespace) -> Source | None:
+    if not (arguments.read or arguments.write or arguments.deny or arguments.timeout is not None):
+        return None
+    try:
+        timeout = None if arguments.timeout is None else parse_duration(arguments.timeout)
+    except ValueError as error:
+        raise UsageError(f"--timeout {quoted(arguments.timeout)}: {error}.") from None
+    for path in (*arguments.read, *arguments.write):
+        if "*" in path and not os.path.lexists(path):
+            raise UsageError(
+                f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
+            )
+    workspace = os.path.realpath(arguments.workspace)
+    settings = Settings(
+        write=[meanings(path, workspace)[0] for path in arguments.write],
+        read=[meanings(path, workspace)[0] for path in arguments.read],
+        deny=[meaning for path in arguments.deny for meaning in meanings(path, workspace)],
+        timeout=timeout,
+    )
+    return Source("the command line", settings)
+
+
+def meanings(path: str, workspace: str) -> list[str]:
+    """A path from the command line as a policy would write it, the likelier meaning first.
+
+    It is relative to the current folder. From outside the workspace it may also mean a path there.
+    """
+    if not path:
+        raise UsageError('a path cannot be empty. The current folder is ".".')
+    if path.startswith(("/", "~/")) or path == "~" or (here := current_folder()) == workspace:
+        return [path]
+    from_here = f"{_relative(here, workspace)}/{path}"
+    if is_within(here, workspace):
+        return [from_here]
+    return [from_here, path] if os.path.lexists(path) else [path, from_here]
+
+
+def _relative(folder: str, workspace: str) -> str:
+    return "." + folder[len(workspace) :] if is_within(folder, workspace) else folder
+
+
+def inspect(
+    arguments: argparse.Namespace, *, as_if_trusted: bool = False
+) -> tuple[Perimeter, Disk]:
+    """The perimeter that a run with these flags would have."""
+    host, disk = Host.current(), Disk()
+    workspace = resolve_workspace(arguments.workspace, host, disk)
+    flags = flags_of(arguments)
+    return load_perimeter(
+        workspace, arguments.policy, flags, host, disk, as_if_trusted=as_if_trusted
+    ), disk

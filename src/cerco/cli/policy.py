@@ -1,0 +1,117 @@
+"""Check a policy, show what it comes to, or print the schema of the format."""
+
+import argparse
+
+from cerco.backends import coverage
+from cerco.backends.registry import NAMES, backend_named
+from cerco.cli import printing
+from cerco.cli.parser import add_policy_flags, inspect
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="check|show|schema")
+    check = actions.add_parser("check", help="validate a file, without running or trusting it")
+    check.add_argument("file", nargs="?", default="cerco.toml", help="default: cerco.toml")
+    check.set_defaults(action=_check)
+    show = actions.add_parser("show", help="print the rules in force, or a backend's plan")
+    show.add_argument("--backend", metavar="NAME", help=f"compile for {' or '.join(NAMES)}")
+    show.add_argument("--json", action="store_true", help="print JSON")
+    add_policy_flags(show)
+    show.set_defaults(action=_show)
+    actions.add_parser("schema", help="print the JSON Schema").set_defaults(action=_schema)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    arguments.action(arguments)
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from cerco.policy.model import Policy
+
+    Policy.load(arguments.file)
+    printing.line(f"{arguments.file} is a valid policy")
+
+
+def _schema(_: argparse.Namespace) -> None:
+    from cerco.policy.model import json_schema
+
+    printing.as_json(json_schema())
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    backend = backend_named(arguments.backend) if arguments.backend else None
+    perimeter, disk = inspect(arguments)
+    if backend is None:
+        printing.as_json(_as_data(perimeter)) if arguments.json else _show_rules(perimeter, disk)
+        return
+    plan = backend.compile_plan(perimeter, disk)
+    if arguments.json:
+        printing.as_json(
+            {
+                "backend": arguments.backend,
+                "plan": [
+                    {"action": action, "target": target} for action, target in plan.describe()
+                ],
+                "coverage": {name: each._asdict() for name, each in plan.coverage.items()},
+            }
+        )
+        return
+    printing.line(f"Plan for {arguments.backend}")
+    printing.table(plan.describe())
+    printing.line()
+    printing.line("Coverage")
+    printing.coverage_table(plan.coverage)
+    if refused := coverage.refused(plan.coverage, ()):
+        printing.line()
+        printing.line(f"A run needs --accept-weaker {','.join(refused)}")
+
+
+def _as_data(perimeter: Perimeter) -> dict[str, object]:
+    return {
+        "workspace": perimeter.workspace,
+        "presets": perimeter.presets,
+        "sources": perimeter.sources,
+        "files": [
+            {"path": rule.path, "access": rule.level, "rule": rule.name, "source": rule.source}
+            for rule in perimeter.rules
+        ],
+        "globs": [glob.written for glob in perimeter.globs],
+        "env": sorted(perimeter.env),
+        "timeout": perimeter.timeout,
+    }
+
+
+def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
+    def is_worth_a_row(rule: Rule) -> bool:
+        return not rule.is_built_in or disk.entry(rule.path).exists
+
+    timeout = f"{perimeter.timeout:g} s" if perimeter.timeout else "none"
+    printing.table(
+        [
+            ("Workspace", perimeter.workspace),
+            ("Presets", ", ".join(perimeter.presets)),
+            ("Sources", ", ".join(perimeter.sources) or "none"),
+            ("Network", "none"),
+            ("Timeout", timeout),
+            ("Variables", " ".join(sorted(perimeter.env))),
+        ],
+        indent="",
+    )
+    rules = list(perimeter.rules)
+    rows = [
+        (r.level, perimeter.short(r.path), r.name, r.source) for r in rules if is_worth_a_row(r)
+    ]
+    unlisted = len(rules) - len(rows)
+    rows += dict.fromkeys(
+        ("deny", glob.written, "files.globs", glob.source) for glob in perimeter.globs
+    )
+    printing.line()
+    printing.line("Files (the deepest rule wins)")
+    printing.table(rows)
+    printing.line(
+        f"  and {unlisted} built-in protections for paths that do not exist; --json lists them"
+    )

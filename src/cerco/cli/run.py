@@ -1,0 +1,119 @@
+"""Run a command inside the perimeter.
+
+The exit status is the command's own; 128+N for signal N; 124 on timeout; 125 when Cerco
+refuses or fails; 126 or 127 when the command cannot be started."""
+
+import argparse
+import os
+
+from cerco.backends.registry import NAMES
+from cerco.cli.parser import add_policy_flags, flags_of
+from cerco.errors import UsageError
+from cerco.host.paths import is_within
+from cerco.host.text import printable, say
+from cerco.sandbox.attached import Outcome, run_attached, wants_terminal
+from cerco.sandbox.session import Options, Session
+
+_UNSUPPORTED = ("--allow-host", "--checkpoint", "--review")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "cerco run [OPTIONS] -- COMMAND [ARG...]"
+    add_run_flags(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add_policy_flags(parser)
+    parser.add_argument(
+        "--backend", metavar="NAME", help=f"{' or '.join(NAMES)}; default: the best that works"
+    )
+    parser.add_argument(
+        "--accept-weaker",
+        metavar="RULE,...",
+        action="append",
+        default=[],
+        help="run although the backend cannot enforce these",
+    )
+    parser.add_argument("--report", metavar="FILE", help="write the outcome and coverage as JSON")
+    parser.add_argument("--mode", default="enforce", help=argparse.SUPPRESS)
+    for flag in _UNSUPPORTED:
+        parser.add_argument(
+            flag, dest="unsupported", action=_Refuse, nargs="?", help=argparse.SUPPRESS
+        )
+
+
+class _Refuse(argparse.Action):
+    def __call__(self, *_: object, **__: object) -> None:
+        raise UsageError(f"{self.option_strings[0]} is not supported by this version of Cerco.")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or not command[0]:
+        raise UsageError("there is no command to run. For example: cerco run -- ls -l")
+    return run_command(command, arguments)
+
+
+def run_command(command: list[str], arguments: argparse.Namespace) -> int:
+    report = _report_path(arguments.report)
+    weaker = [name.strip() for names in arguments.accept_weaker for name in names.split(",")]
+    options = Options(
+        arguments.workspace,
+        arguments.policy,
+        flags_of(arguments),
+        arguments.backend,
+        arguments.mode,
+        weaker,
+    )
+    session = Session(options, terminal=wants_terminal())
+    for warning in session.warnings:
+        say(warning)
+    outcome = run_attached(session, [os.fsencode(word) for word in command], _start_folder(session))
+    for denial in outcome.denials:
+        say(denial.describe(printable(session.perimeter.short(denial.target))))
+    if outcome.limit_hit:
+        say(
+            f"the command was ended after {session.perimeter.timeout:g} s. To allow more: --timeout"
+        )
+    if outcome.error:
+        say(str(outcome.error))
+    if report:
+        _write_report(report, session, arguments.mode, outcome)
+    return outcome.status
+
+
+def _start_folder(session: Session) -> str:
+    workspace = session.perimeter.workspace
+    try:
+        here = os.getcwd()
+    except OSError:
+        return workspace
+    return here if is_within(here, workspace) else workspace
+
+
+def _report_path(named: str | None) -> str | None:
+    if named is None:
+        return None
+    from cerco.activity.report import check_report_path
+
+    folder, name = os.path.split(named)
+    path = os.path.join(os.path.realpath(folder), name)
+    check_report_path(path)
+    return path
+
+
+def _write_report(path: str, session: Session, mode: str, outcome: Outcome) -> None:
+    from cerco.activity.report import write_report
+
+    write_report(
+        path,
+        run=session.run_id,
+        backend=session.backend,
+        mode=mode,
+        exit_code=outcome.status,
+        limit_hit=outcome.limit_hit,
+        coverage={name: each._asdict() for name, each in session.coverage.items()},
+        observed=["protected"],
+        denials=outcome.denials,
+    )

@@ -1,0 +1,110 @@
+"""Show what the workspace's policy grants, and record that you accept it.
+
+Until then, a policy inside the workspace may only take access away: an agent could have
+written it. Any later change to the file, or to where its paths lead, needs trust again."""
+
+import argparse
+import os
+import sys
+
+from cerco.cli import printing
+from cerco.cli.parser import add_workspace
+from cerco.errors import TrustError
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.policy.loader.resolve import load_perimeter
+from cerco.policy.loader.sources import read_policy_file
+from cerco.policy.loader.trust import TrustStore
+from cerco.policy.loader.workspace import absolute, resolve_workspace
+from cerco.policy.loader.written import Written, resolve_written
+from cerco.policy.model import parse
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.presets import PRESETS
+from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.settings import PROJECT_FILE
+from cerco.sandbox.session import finish_crashed_runs
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", help="default: the workspace's cerco.toml")
+    parser.add_argument("--policy", metavar="FILE", help="the same as the argument")
+    add_workspace(parser)
+    parser.add_argument("--revoke", action="store_true", help="forget that it was trusted")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask on a terminal")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    host = outside_host()
+    workspace = resolve_workspace(arguments.workspace, host, Disk())
+    named = arguments.policy or arguments.file
+    file, label = absolute(named or f"{workspace}/{PROJECT_FILE}"), named or PROJECT_FILE
+    if arguments.revoke:
+        had_record = TrustStore(workspace, host, Disk()).revoke(file)
+        printing.line(f"{label} {'is no longer' if had_record else 'was not'} trusted")
+        return 0
+    asks = not arguments.yes and os.isatty(0) and os.isatty(1)
+    return 0 if trust_file(file, label, workspace, host, asks=asks) else 1
+
+
+def outside_host() -> Host:
+    host = Host.current()
+    if host.is_sandboxed:
+        raise TrustError("trust cannot be given from inside a sandbox. Ask a person to run this.")
+    finish_crashed_runs(host)
+    return host
+
+
+def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool) -> bool:
+    """What is recorded is what was shown, whatever happens to the file in between."""
+    disk = Disk()
+    store = TrustStore(workspace, host, disk)
+    source = parse(read_policy_file(file, label))
+    if not store.is_in_workspace(file):
+        printing.line(f"{label} lies outside the workspace, so it needs no trust")
+        return True
+    perimeter = load_perimeter(workspace, source, None, host, disk, as_if_trusted=True)
+    written = resolve_written(source, workspace, perimeter.home, disk)
+    bare = source._replace(settings=source.settings._replace(write=(), read=(), deny=()))
+    usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
+    printing.line(f"In {workspace}, {label} says:")
+    printing.table(_rows(written, perimeter, usual) or [("nothing beyond the default policy",)])
+    if asks:
+        print("Trust it? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            printing.line("Nothing was recorded.")
+            return False
+    store.record(source, written.rules)
+    printing.line("Trusted. To take that back: cerco trust --revoke")
+    return True
+
+
+def _rows(written: Written, perimeter: Perimeter, usual: RuleTable) -> list[tuple[str, ...]]:
+    def remark(rule: Rule) -> str:
+        notes = [f'written as "{rule.written}"'] if rule.links else []
+        if rule.is_readable and (lifted := usual.governing(rule.path)).name in (
+            "credentials",
+            "sockets",
+        ):
+            notes.append(f"OPENS {lifted.name.upper()}")
+        elif rule.level == "write" and usual.governing(rule.path).name in (
+            "protected",
+            "policy",
+            "code",
+        ):
+            notes.append("LIFTS A PROTECTION")
+        elif rule.level == "write" and not is_within(rule.path, perimeter.workspace):
+            notes.append("outside the workspace")
+        return "; ".join(notes)
+
+    settings = written.source.settings
+    rows: list[tuple[str, ...]] = [
+        ("extends", name, PRESETS[name].summary) for name in settings.extends
+    ]
+    rows += [(rule.level, rule.path, remark(rule)) for rule in written.rules]
+    rows += dict.fromkeys(("deny", glob.written, "") for glob in written.globs)
+    rows += [("pass", name, "from your environment") for name in settings.env_pass]
+    rows += [("set", f"{name}={value}", "") for name, value in settings.env_set.items()]
+    if settings.timeout:
+        rows.append(("timeout", f"{settings.timeout:g} s", ""))
+    return rows

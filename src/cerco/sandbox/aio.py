@@ -1,0 +1,196 @@
+"""`AsyncSandbox`: the same sandbox, for asyncio."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
+
+from cerco.backends.coverage import Coverage
+from cerco.errors import SandboxError, UsageError
+from cerco.sandbox import call
+from cerco.sandbox.call import Arguments, CallOptions, RunOptions
+from cerco.sandbox.exchange import MAX_OUTPUT
+from cerco.sandbox.execution import Execution
+from cerco.sandbox.job import Job
+from cerco.sandbox.result import Result
+from cerco.sandbox.sync import Path, Sandbox, checked
+
+if TYPE_CHECKING:
+    from cerco.policy.model import Policy
+
+Value = TypeVar("Value")
+
+
+class AsyncProcess(Job):
+    """A running command, used like `asyncio.subprocess.Process`."""
+
+    stdin: asyncio.StreamWriter | None = None
+    stdout: asyncio.StreamReader | None = None
+    stderr: asyncio.StreamReader | None = None
+    #: Whether `communicate` cut a stream at its cap.
+    truncated = False
+
+    async def wait(self) -> int:
+        return await asyncio.wrap_future(self._status)
+
+    async def communicate(self, input: bytes | None = None) -> tuple[bytes | None, bytes | None]:
+        if input is not None and self.stdin is None:
+            raise UsageError("input needs stdin=PIPE.")
+        _, stdout, stderr, _ = await asyncio.gather(
+            self._feed(input or b""),
+            self._collect(self.stdout),
+            self._collect(self.stderr),
+            self.wait(),
+        )
+        return stdout, stderr
+
+    async def _feed(self, data: bytes) -> None:
+        if self.stdin:
+            with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                self.stdin.write(data)
+                await self.stdin.drain()
+            self.stdin.close()
+
+    async def _collect(self, stream: asyncio.StreamReader | None) -> bytes | None:
+        if stream is None:
+            return None
+        kept = bytearray()
+        while chunk := await stream.read(1 << 16):
+            self.truncated |= len(kept) + len(chunk) > MAX_OUTPUT
+            kept += chunk[: MAX_OUTPUT - len(kept)]
+        return bytes(kept)
+
+
+class AsyncSandbox:
+    """Takes the arguments of `Sandbox`. It starts on `async with`, or with its first command.
+
+    Cancelling a `run` ends that command and everything it started.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy | Path | None" = None,
+        *,
+        workspace: Path = ".",
+        mode: str = "enforce",
+        backend: str | None = None,
+        accept_weaker: Collection[str] = (),
+    ) -> None:
+        self._create = lambda: Sandbox(
+            policy, workspace=workspace, mode=mode, backend=backend, accept_weaker=accept_weaker
+        )
+        self._starting: Future[Sandbox] | None = None
+
+    @property
+    def workspace(self) -> str:
+        return self._started.workspace
+
+    @property
+    def backend(self) -> str:
+        return self._started.backend
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        return self._started.coverage
+
+    @property
+    def _started(self) -> Sandbox:
+        if self._starting is None or not self._starting.done():
+            raise SandboxError("the sandbox has not started yet. Enter it with `async with`.")
+        return self._starting.result()
+
+    async def _start(self) -> Sandbox:
+        self._starting = self._starting or _in_thread(self._create)
+        return await asyncio.wrap_future(self._starting)
+
+    @overload
+    async def run(
+        self, args: Arguments, *, text: Literal[True], **options: Unpack[RunOptions]
+    ) -> Result[str]: ...
+    @overload
+    async def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]: ...
+    async def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]:
+        """See `Sandbox.run`."""
+        execution = Execution((await self._start())._session, args, text, options)
+        finishing = _in_thread(execution.finish)
+        try:
+            return checked(await asyncio.wrap_future(finishing), options)
+        except asyncio.CancelledError:
+            execution.cancel()
+            with contextlib.suppress(SandboxError):
+                await asyncio.wrap_future(finishing)
+            raise
+
+    async def popen(self, args: Arguments, **options: Unpack[CallOptions]) -> AsyncProcess:
+        """See `Sandbox.popen`. The streams carry bytes."""
+        call.check_known(options, CallOptions.__optional_keys__)
+        streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
+        started = call.start((await self._start())._session, args, options, streams, wants_pid=True)
+        process = AsyncProcess(args, started)
+        stdin, stdout, stderr = started.pipes
+        try:
+            process.stdin = None if stdin is None else await _writer(stdin)
+            process.stdout = None if stdout is None else await _reader(stdout)
+            process.stderr = None if stderr is None else await _reader(stderr)
+        except asyncio.CancelledError:
+            process.kill()
+            raise
+        return process
+
+    async def close(self) -> None:
+        if starting := self._starting:
+
+            def close_once_started() -> None:
+                if not starting.exception():
+                    starting.result().close()
+
+            await asyncio.wrap_future(_in_thread(close_once_started))
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._start()
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _in_thread(work: Callable[[], Value]) -> Future[Value]:
+    """A thread each: the loop's executor has so few that commands would wait for one another."""
+    future: Future[Value] = Future()
+    future.set_running_or_notify_cancel()
+
+    def settle() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=settle, name="cerco-async", daemon=True).start()
+    return future
+
+
+async def _reader(fd: int) -> asyncio.StreamReader:
+    reader = asyncio.StreamReader()
+    await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(fd, "rb", 0)
+    )
+    return reader
+
+
+async def _writer(fd: int) -> asyncio.StreamWriter:
+    loop = asyncio.get_running_loop()
+    transport, protocol = await loop.connect_write_pipe(
+        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), os.fdopen(fd, "wb", 0)
+    )
+    return asyncio.StreamWriter(transport, protocol, None, loop)

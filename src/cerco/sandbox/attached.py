@@ -1,0 +1,195 @@
+"""Running one command in this process's place, with its stdio, signals and job control."""
+
+import os
+import select
+import signal
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.activity.denials import Denial
+from cerco.backends.protocol import Event
+from cerco.errors import SandboxError
+from cerco.sandbox.relay import Stdio
+from cerco.sandbox.session import KILL_SECONDS, TIMEOUT_STATUS, Session, exit_status
+
+if TYPE_CHECKING:
+    from cerco.sandbox.terminal import Terminal
+
+# How long a command gets to tidy up after SIGTERM or SIGHUP, before it is killed.
+GRACE_SECONDS = 3
+# A shell's `fg` sends no signal to a job that is running, so look now and then.
+_FOREGROUND_CHECK_SECONDS = 0.2
+
+_ENDING = (signal.SIGTERM, signal.SIGHUP)
+_TO_GROUP = (*_ENDING, signal.SIGINT, signal.SIGQUIT)
+_TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
+_HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGWINCH)
+
+
+class Outcome(NamedTuple):
+    status: int
+    limit_hit: str | None
+    denials: Sequence[Denial]
+    error: SandboxError | None
+
+
+def wants_terminal() -> bool:
+    return any(map(os.isatty, range(3)))
+
+
+def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
+    """Closes the session. Only for a program's main thread, as it takes over the signals."""
+    stdio, terminal, attached = Stdio(), None, None
+    denials: list[Denial] = []
+    status, error = 125, None
+    try:
+        wakeups = _catch_signals()
+        is_terminal = [session.instance.terminal is not None and os.isatty(fd) for fd in range(3)]
+        for fd in range(3):
+            stdio.add_terminal() if is_terminal[fd] else stdio.add_relayed(fd)
+        if session.instance.terminal is not None:
+            from cerco.sandbox.terminal import Terminal
+
+            master = os.dup(session.instance.terminal)
+            terminal = Terminal(master, is_terminal, is_wanted=is_terminal[0] and is_terminal[1])
+        attached = _Attached(session, argv, cwd, stdio, terminal)
+        event = attached.wait(wakeups)
+        status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
+        denials += event.denials
+    except SandboxError as failure:
+        error = failure
+    finally:
+        denials += session.close()
+        if terminal:
+            while terminal.show_output():
+                pass
+            if status >= TIMEOUT_STATUS:
+                terminal.reset_modes()
+            terminal.give_back()
+        for number in _TO_GROUP:
+            signal.signal(number, signal.SIG_DFL)  # a reader that has stalled must not hold us
+        is_cut_short = attached is None or attached.is_cut_short
+        if lost := stdio.finish(1 if is_cut_short else None):
+            error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
+    limit_hit = "timeout" if attached and attached.timed_out else None
+    return Outcome(125 if error else status, limit_hit, denials, error)
+
+
+def _catch_signals() -> int:
+    """A descriptor from which each signal's number can be read."""
+    read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(write, warn_on_full_buffer=False)
+    for number in _HANDLED:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    return read
+
+
+class _Attached:
+    def __init__(
+        self,
+        session: Session,
+        argv: Sequence[bytes],
+        cwd: str,
+        stdio: Stdio,
+        terminal: "Terminal | None",
+    ) -> None:
+        self._instance, self._terminal = session.instance, terminal
+        self.timed_out = self.is_cut_short = self._is_killed = False
+        self._owns_terminal = (
+            terminal is not None and terminal.is_wanted and terminal.is_foreground()
+        )
+        if terminal:
+            terminal.take_if_wanted()
+        self._command = session.spawn(argv, stdio.fds, cwd=cwd, foreground=self._owns_terminal)
+        stdio.release()
+        timeout = session.perimeter.timeout
+        self._deadline = None if timeout is None else time.monotonic() + timeout
+
+    def wait(self, wakeups: int) -> Event:
+        while True:
+            ready = self._poll(wakeups)
+            if self._terminal:
+                self._terminal.pump(ready)
+                self._share_terminal(self._terminal)
+            if self._command.fileno() in ready:
+                event = self._command.next_event()
+                if event.kind == "exited":
+                    return event
+                if event.kind == "stopped" and self._terminal:
+                    self._on_stop(event.number, self._terminal)
+            if wakeups in ready:
+                for number in os.read(wakeups, 64):
+                    self._on_signal(number)
+            if self._deadline is not None and time.monotonic() >= self._deadline:
+                self._on_deadline()
+
+    def _poll(self, wakeups: int) -> dict[int, int]:
+        poll = select.poll()
+        wanted = {wakeups: select.POLLIN, self._command.fileno(): select.POLLIN}
+        waits = [3600.0] if self._deadline is None else [3600, self._deadline - time.monotonic()]
+        if self._terminal:
+            wanted |= self._terminal.interests()
+            if not self._terminal.is_taken:
+                waits.append(_FOREGROUND_CHECK_SECONDS)
+        for fd, events in wanted.items():
+            poll.register(fd, events)
+        return dict(poll.poll(max(0, min(waits)) * 1000))
+
+    def _share_terminal(self, terminal: "Terminal") -> None:
+        terminal.take_if_wanted()
+        if terminal.is_taken and not self._owns_terminal:
+            self._owns_terminal = True
+            self._command.bring_to_foreground()
+        if terminal.is_hung_up and not self.is_cut_short:
+            self._on_signal(signal.SIGHUP)
+
+    def _on_stop(self, number: int, terminal: "Terminal") -> None:
+        if number not in (signal.SIGTTIN, signal.SIGTTOU):
+            self._suspend(whole_job=terminal.saw_suspend_key)
+        elif terminal.is_foreground():
+            terminal.is_wanted, self._owns_terminal = True, False
+        else:
+            terminal.is_wanted = True
+            self._suspend(whole_job=False)
+            time.sleep(0.05)  # with no shell to stop for, this would spin
+        terminal.saw_suspend_key = False
+        self._share_terminal(terminal)
+        self._command.send_signal(signal.SIGCONT, group=True)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGWINCH and self._terminal:
+            self._terminal.resize()
+        elif number == signal.SIGTSTP:
+            self._suspend(whole_job=False)
+        elif number in (*_TO_GROUP, *_TO_COMMAND):
+            self._command.send_signal(number, group=number in _TO_GROUP)
+            if number in _ENDING and not self.is_cut_short:
+                self.is_cut_short = True
+                self._deadline = time.monotonic() + GRACE_SECONDS
+
+    def _on_deadline(self) -> None:
+        if self._is_killed:
+            raise SandboxError("the sandbox stopped answering, and was ended.")
+        self.timed_out = not self.is_cut_short
+        self._is_killed = self.is_cut_short = True
+        self._command.kill()
+        self._deadline = time.monotonic() + KILL_SECONDS
+
+    def _suspend(self, *, whole_job: bool) -> None:
+        """Nothing runs inside while Cerco, and with it the guard, is stopped.
+
+        Only the person's own Ctrl-Z stops the rest of the job; a command cannot.
+        """
+        self._instance.pause()
+        if self._terminal:
+            while self._terminal.show_output():
+                pass
+            self._terminal.give_back()
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(0 if whole_job else os.getpid(), signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        if self._terminal:
+            self._terminal.take_if_wanted()
+        self._instance.resume()

@@ -1,0 +1,188 @@
+"""The arguments that `run` and `popen` share with `subprocess`, checked and put to use."""
+
+import codecs
+import io
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import IO, Any, NamedTuple, TypedDict
+
+from cerco.backends.protocol import Command
+from cerco.errors import SandboxError, UsageError
+from cerco.host.text import did_you_mean, quoted
+from cerco.policy.settings import parse_duration
+from cerco.sandbox.relay import Stdio
+from cerco.sandbox.session import Session
+
+Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Arguments = Word | Sequence[Word]
+Stream = int | IO[Any] | None
+
+
+class CallOptions(TypedDict, total=False):
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
+    env: Mapping[str, str | None] | None
+    cwd: str | os.PathLike[str] | None
+    timeout: float | str | None
+    shell: bool
+
+
+class RunOptions(CallOptions, total=False):
+    input: str | bytes | None
+    check: bool
+    max_output: int
+    capture_output: bool
+    encoding: str | None
+    errors: str | None
+
+
+class PopenOptions(CallOptions, total=False):
+    text: bool
+    encoding: str | None
+    errors: str | None
+    bufsize: int
+
+
+class Coding(NamedTuple):
+    is_text: bool
+    encoding: str
+    errors: str
+
+    @classmethod
+    def of(cls, text: bool, encoding: str | None, errors: str | None) -> "Coding":
+        try:
+            if encoding or errors:
+                codecs.lookup(encoding or "utf-8")
+                codecs.lookup_error(errors or "replace")
+        except LookupError as error:
+            raise UsageError(f"{error}.") from None
+        return cls(bool(text or encoding or errors), encoding or "utf-8", errors or "replace")
+
+    def encode(self, data: str | bytes | None) -> bytes:
+        if isinstance(data, str):
+            return data.encode(self.encoding, "surrogateescape")
+        if not isinstance(data, bytes | bytearray | memoryview | None):
+            raise UsageError(f"input must be text or bytes, not {type(data).__name__}.")
+        return bytes(data or b"")
+
+    def decode(self, data: bytes) -> Any:
+        if not self.is_text:
+            return data
+        return data.decode(self.encoding, self.errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Started(NamedTuple):
+    command: Command
+    stdio: Stdio
+    pipes: list[int | None]  # the caller's ends
+    timeout: float | None
+
+
+def check_known(options: Mapping[str, object], known: frozenset[str]) -> None:
+    for name in options:
+        if name not in known:
+            raise UsageError(
+                f"there is no argument {quoted(name)}. {did_you_mean(name, sorted(known))}"
+            )
+
+
+def start(
+    session: Session,
+    args: Arguments,
+    options: CallOptions,
+    streams: Sequence[Stream],
+    *,
+    wants_pid: bool,
+) -> Started:
+    argv = _argv(args, is_shell=options.get("shell", False))
+    env = _env(options.get("env") or {})
+    cwd = options.get("cwd")
+    folder = None if cwd is None else os.fsdecode(_word(cwd, "cwd"))
+    timeout = _timeout(options.get("timeout"), session.perimeter.timeout)
+    stdio = Stdio()
+    pipes: list[int | None] = []
+    try:
+        for number, stream in enumerate(streams):
+            pipes.append(_connect(stdio, number, stream))
+        command = session.spawn(argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid)
+    except BaseException as error:
+        stdio.finish(0)
+        close_all(pipes)
+        if isinstance(error, OSError):
+            raise SandboxError(f"cannot connect the command's streams: {error.strerror}.") from None
+        raise
+    stdio.release()
+    return Started(command, stdio, pipes, timeout)
+
+
+def close_all(fds: Sequence[int | None]) -> None:
+    for fd in fds:
+        if fd is not None:
+            os.close(fd)
+
+
+def _connect(stdio: Stdio, number: int, stream: Stream) -> int | None:
+    if stream == subprocess.PIPE:
+        return stdio.add_pipe()
+    if stream == subprocess.DEVNULL or (stream is None and number == 0):
+        stdio.add_null()
+    elif stream == subprocess.STDOUT and number == 2:
+        stdio.add_same_as_last()
+    elif stream is None or isinstance(stream, int):
+        stdio.add_relayed(number if stream is None else stream)
+    else:
+        try:
+            stdio.add_relayed(stream.fileno())
+        except (AttributeError, ValueError, io.UnsupportedOperation):
+            raise UsageError(
+                "a stream must be PIPE, DEVNULL, a descriptor or an open file that has one."
+            ) from None
+    return None
+
+
+def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
+    if isinstance(args, str | bytes | os.PathLike):
+        words = [_word(args, "the command")]
+        if not is_shell and b" " in words[0] and b"/" not in words[0].split(b" ")[0]:
+            raise UsageError(
+                f"{quoted(os.fsdecode(words[0]))} is one string. Pass a list, or shell=True."
+            )
+    else:
+        try:
+            words = [_word(word, "each argument") for word in args]
+        except TypeError:
+            raise UsageError("the command must be a list of arguments.") from None
+    if not words or not words[0]:
+        raise UsageError('the command is empty. Pass a list such as ["ls", "-l"].')
+    return [b"/bin/sh", b"-c", *words] if is_shell else words
+
+
+def _env(env: Mapping[str, str | None]) -> dict[bytes, bytes | None]:
+    encoded = {}
+    for name, value in env.items():
+        key = _word(name, "each name in env")
+        if not key or b"=" in key:
+            raise UsageError(f"{quoted(os.fsdecode(key))} in env is not a variable's name.")
+        encoded[key] = None if value is None else _word(value, "each value in env")
+    return encoded
+
+
+def _word(word: Word, what: str) -> bytes:
+    try:
+        encoded = os.fsencode(word)
+    except (TypeError, UnicodeEncodeError):
+        raise UsageError(f"{what} must be text, bytes or a path, not {word!r}.") from None
+    if b"\0" in encoded:
+        raise UsageError(f"{what} must not hold a NUL character.")
+    return encoded
+
+
+def _timeout(given: float | str | None, policys: float | None) -> float | None:
+    try:
+        return policys if given is None else parse_duration(given)
+    except (ValueError, TypeError):
+        raise UsageError(
+            f'timeout={given!r} is not a duration. Pass seconds above zero, or text such as "10m".'
+        ) from None

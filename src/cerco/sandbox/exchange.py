@@ -1,0 +1,99 @@
+"""Feeding and draining a command's pipes, with bounded memory."""
+
+import os
+import select
+import time
+from collections.abc import Sequence
+
+from cerco.sandbox.relay import OutputRelay
+
+MAX_OUTPUT = 64 << 20
+# After a command ends, how long its background processes get to finish writing.
+_LINGER_SECONDS = 0.1
+_CHUNK = 1 << 16
+
+
+class Exchange:
+    """Owns the caller's ends of up to three pipes."""
+
+    def __init__(self, pipes: Sequence[int | None], data: bytes, limit: int) -> None:
+        self.truncated = False
+        self._limit, self._data = limit, memoryview(data)
+        self._stdin = pipes[0]
+        self._captured = (bytearray(), bytearray())
+        self._open = {
+            fd: kept for fd, kept in zip(pipes[1:], self._captured, strict=True) if fd is not None
+        }
+        self._poll = select.poll()
+        for fd in self._open:
+            self._poll.register(fd, select.POLLIN)
+        if self._stdin is not None:
+            os.set_blocking(self._stdin, False)
+            self._poll.register(self._stdin, select.POLLOUT)
+
+    def pump_until(self, fd: int, deadline: float | None) -> bool:
+        """Whether `fd` became readable before the deadline."""
+        self._poll.register(fd, select.POLLIN)
+        try:
+            while True:
+                left = 3600 if deadline is None else min(3600, deadline - time.monotonic())
+                if fd in self._pump(left):
+                    return True
+                if left <= 0:
+                    return False
+        finally:
+            self._poll.unregister(fd)
+
+    def drain(self) -> tuple[bytes, bytes]:
+        """What was written, once the command has ended."""
+        self._close_stdin()
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._open and (left := deadline - time.monotonic()) > 0:
+            self._pump(left)
+        for _ in range(16):  # a pipe holds at most this many chunks, however late we are
+            if self._open:
+                self._pump(0)
+        # A server left in the background would die of SIGPIPE if nobody read its output.
+        while self._open:
+            OutputRelay(self._open.popitem()[0], None)
+        return bytes(self._captured[0]), bytes(self._captured[1])
+
+    def close(self) -> None:
+        self._close_stdin()
+        while self._open:
+            os.close(self._open.popitem()[0])
+
+    def _pump(self, seconds: float) -> list[int]:
+        ready = [fd for fd, _ in self._poll.poll(max(0, seconds) * 1000)]
+        for fd in ready:
+            if fd == self._stdin:
+                self._feed(fd)
+            elif fd in self._open:
+                self._read(fd)
+        return ready
+
+    def _feed(self, fd: int) -> None:
+        try:
+            self._data = self._data[os.write(fd, self._data[:_CHUNK]) :]
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            self._data = memoryview(b"")
+        if not self._data:
+            self._close_stdin()
+
+    def _read(self, fd: int) -> None:
+        chunk, kept = os.read(fd, _CHUNK), self._open[fd]
+        room = self._limit - len(kept)
+        kept += chunk[:room]
+        self.truncated |= len(chunk) > room
+        if not chunk:
+            self._poll.unregister(fd)
+            del self._open[fd]
+            os.close(fd)
+
+    def _close_stdin(self) -> None:
+        if self._stdin is not None:
+            self._poll.unregister(self._stdin)
+            os.close(self._stdin)
+            self._stdin = None

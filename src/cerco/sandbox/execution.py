@@ -1,0 +1,88 @@
+"""One command run to its end, with its output captured."""
+
+import subprocess
+import time
+from typing import Any
+
+from cerco.backends.protocol import Event
+from cerco.errors import SandboxError, UsageError
+from cerco.sandbox import call
+from cerco.sandbox.call import Arguments, Coding, RunOptions
+from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
+from cerco.sandbox.result import Result
+from cerco.sandbox.session import KILL_SECONDS, TIMEOUT_STATUS, Session, exit_status
+
+_KNOWN = RunOptions.__optional_keys__ | {"text"}
+
+
+class Execution:
+    """Starts the command. `finish` must follow; `cancel` may come from any thread."""
+
+    def __init__(self, session: Session, args: Arguments, text: bool, options: RunOptions) -> None:
+        call.check_known(options, _KNOWN)
+        self._session, self._args = session, args
+        self._coding = Coding.of(text, options.get("encoding"), options.get("errors"))
+        limit, given = options.get("max_output", MAX_OUTPUT), options.get("input")
+        if not isinstance(limit, int) or limit < 0:
+            raise UsageError("max_output must be a number of bytes, zero or more.")
+        if given is not None and options.get("stdin") is not None:
+            raise UsageError("pass either input or stdin, not both.")
+        data = self._coding.encode(given)
+        output = subprocess.PIPE if options.get("capture_output", True) else None
+        streams = (
+            options.get("stdin") if given is None else subprocess.PIPE,
+            options.get("stdout", output),
+            options.get("stderr", output),
+        )
+        self._started = call.start(session, args, options, streams, wants_pid=False)
+        self._exchange = Exchange(self._started.pipes, data, limit)
+
+    def cancel(self) -> None:
+        self._started.command.kill()
+
+    def finish(self) -> Result[Any]:
+        command, stdio, _, timeout = self._started
+        timed_out = True
+        try:
+            try:
+                event = self._wait(timeout)
+            except SandboxError:
+                raise
+            except BaseException:
+                self._end()  # Ctrl-C in the caller must leave nothing running
+                raise
+            timed_out = event is None
+            event = event or self._end()
+            stdout, stderr = self._exchange.drain()
+        finally:
+            self._exchange.close()
+            command.close()
+            lost = stdio.finish(1 if timed_out else None)
+        if lost:
+            raise SandboxError(f"the command's output was lost: {lost.strerror}.")
+        return Result(
+            args=self._args,
+            returncode=TIMEOUT_STATUS if timed_out else exit_status(event.number),
+            stdout=self._coding.decode(stdout),
+            stderr=self._coding.decode(stderr),
+            truncated=self._exchange.truncated,
+            limit_hit="timeout" if timed_out else None,
+            denials=list(event.denials),
+            backend=self._session.backend,
+            coverage=self._session.coverage,
+        )
+
+    def _wait(self, seconds: float | None) -> Event | None:
+        command = self._started.command
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while self._exchange.pump_until(command.fileno(), deadline):
+            if (event := command.next_event()).kind == "exited":
+                return event
+        return None
+
+    def _end(self) -> Event:
+        self.cancel()
+        if event := self._wait(KILL_SECONDS):
+            return event
+        self._session.close()
+        raise SandboxError("the sandbox stopped answering, and was ended. Start a new one.")

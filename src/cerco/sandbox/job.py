@@ -1,0 +1,85 @@
+"""A command in the background, watched by a thread of its own."""
+
+import os
+import select
+import signal
+import threading
+import time
+from concurrent.futures import Future
+
+from cerco.activity.denials import Denial
+from cerco.backends.protocol import Event
+from cerco.errors import SandboxError, UsageError
+from cerco.sandbox.call import Started
+from cerco.sandbox.session import TIMEOUT_STATUS, exit_status
+
+
+class Job:
+    """What `Process` and `AsyncProcess` have in common."""
+
+    def __init__(self, args: object, started: Started) -> None:
+        self.args = args
+        #: "timeout" once the command has been ended for that.
+        self.limit_hit: str | None = None
+        self.denials: list[Denial] = []
+        self._command, self._stdio = started.command, started.stdio
+        self._status: Future[int] = Future()
+        self._status.set_running_or_notify_cancel()
+        try:
+            first = self._command.next_event()
+        except BaseException:
+            self._release()
+            for fd in started.pipes:
+                if fd is not None:
+                    os.close(fd)
+            raise
+        #: The process's number on the host; None if it ended at once.
+        self.pid = self._command.pid
+        name = "cerco-job"
+        threading.Thread(
+            target=self._watch, args=(first, started.timeout), name=name, daemon=True
+        ).start()
+
+    @property
+    def returncode(self) -> int | None:
+        """As in `Result`; None while it runs. Closing the sandbox kills it, which gives 137."""
+        return self._status.result() if self._status.done() else None
+
+    def send_signal(self, number: int) -> None:
+        """Signal the command alone."""
+        if not isinstance(number, int) or not 0 <= number < signal.NSIG:
+            raise UsageError(f"{number!r} is not a signal's number.")
+        self._command.send_signal(number)
+
+    def terminate(self) -> None:
+        """Send SIGTERM to the command's process group."""
+        self._command.send_signal(signal.SIGTERM, group=True)
+
+    def kill(self) -> None:
+        """End the command and everything it started."""
+        self._command.kill()
+
+    def _watch(self, event: Event, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        poll = select.poll()
+        poll.register(self._command.fileno(), select.POLLIN)
+        status = 128 + signal.SIGKILL
+        try:
+            while event.kind != "exited":
+                left = 3600 if deadline is None else min(3600, deadline - time.monotonic())
+                if poll.poll(max(0, left) * 1000):
+                    event = self._command.next_event()
+                elif left <= 0:
+                    self.limit_hit, deadline = "timeout", None
+                    self.kill()
+            self.denials += event.denials
+            status = TIMEOUT_STATUS if self.limit_hit else exit_status(event.number)
+        except SandboxError:
+            pass  # the sandbox has gone, and the command with it
+        finally:
+            self._release()
+            self._status.set_result(status)
+
+    def _release(self) -> None:
+        self._command.close()
+        self._stdio.finish()

@@ -1,0 +1,56 @@
+"""What a finished command leaves."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
+from cerco.errors import CercoError
+
+Output = TypeVar("Output", str, bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Result(Generic[Output]):
+    args: Any
+    #: The command's own; 128+N for signal N; 124 on timeout; 126 and 127 as in `env`.
+    returncode: int
+    #: Empty for a stream that was sent elsewhere.
+    stdout: Output
+    stderr: Output
+    #: Whether a stream was cut at `max_output` bytes.
+    truncated: bool
+    #: "timeout", or None.
+    limit_hit: str | None
+    denials: Sequence[Denial]
+    backend: str
+    coverage: Mapping[str, Coverage] = field(repr=False)
+
+    def check_returncode(self) -> None:
+        if self.returncode:
+            raise CommandError(self)
+
+
+class CommandError(CercoError, subprocess.CalledProcessError):
+    """A command run with `check=True` failed, or ran out of time."""
+
+    def __init__(self, result: Result[Any]) -> None:
+        subprocess.CalledProcessError.__init__(
+            self, result.returncode, result.args, result.stdout, result.stderr
+        )
+        self.args = (result,)
+        self.result = result
+
+    def __str__(self) -> str:
+        limit = f" ({self.result.limit_hit})" if self.result.limit_hit else ""
+        return f"the command {self.cmd!r} ended with status {self.returncode}{limit}"
+
+
+class TimeoutExpired(CercoError, subprocess.TimeoutExpired):
+    """`wait` or `communicate` gave up. The process is still running."""
+
+    def __init__(self, cmd: Any, timeout: float) -> None:
+        subprocess.TimeoutExpired.__init__(self, cmd, timeout)
+        self.args = (cmd, timeout)

@@ -1,0 +1,179 @@
+"""`Sandbox` and `run`."""
+
+import os
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
+
+from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
+from cerco.errors import UsageError
+from cerco.host.text import printable, say
+from cerco.policy.settings import Source
+from cerco.sandbox import call
+from cerco.sandbox.call import Arguments, Coding, PopenOptions, RunOptions
+from cerco.sandbox.execution import Execution
+from cerco.sandbox.result import Result
+from cerco.sandbox.session import Options, Session
+
+if TYPE_CHECKING:
+    from cerco.policy.model import Policy
+    from cerco.sandbox.process import Process
+
+Path = str | os.PathLike[str]
+
+
+class Sandbox:
+    """A warm sandbox. Any number of threads may run commands in it at once.
+
+    Without a `policy` (a `Policy`, or a file's path) it uses the workspace's cerco.toml, if any.
+    Background processes, /tmp and loopback last until `close`.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy | Path | None" = None,
+        *,
+        workspace: Path = ".",
+        mode: str = "enforce",
+        backend: str | None = None,
+        accept_weaker: Collection[str] = (),
+    ) -> None:
+        if not isinstance(workspace, str | os.PathLike):
+            raise UsageError(f"workspace must be a folder's path, not {workspace!r}.")
+        weaker = accept_weaker.split(",") if isinstance(accept_weaker, str) else accept_weaker
+        options = Options(os.fspath(workspace), _source(policy), None, backend, mode, weaker)
+        self._session = Session(options)
+        self._finalizer = weakref.finalize(self, _close_and_tell, self._session)
+        for warning in self._session.warnings:
+            say(warning)
+
+    @property
+    def workspace(self) -> str:
+        return self._session.perimeter.workspace
+
+    @property
+    def backend(self) -> str:
+        return self._session.backend
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        """For each rule, how much of it this backend enforces on this machine."""
+        return MappingProxyType(self._session.coverage)
+
+    @overload
+    def run(
+        self, args: Arguments, *, text: Literal[True], **options: Unpack[RunOptions]
+    ) -> Result[str]: ...
+    @overload
+    def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]: ...
+    def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]:
+        """Run a command to its end, and capture up to `max_output` bytes (64 MiB) of each stream.
+
+        A timeout ends the command and all it started, and does not raise. `env` is laid over the
+        policy's variables, and `cwd` is relative to the workspace.
+        """
+        return checked(Execution(self._session, args, text, options).finish(), options)
+
+    def popen(self, args: Arguments, **options: Unpack[PopenOptions]) -> "Process":
+        """Start a command. Unless told otherwise it has no input, and writes to your streams."""
+        from cerco.sandbox.process import Process
+
+        call.check_known(options, PopenOptions.__optional_keys__)
+        coding = Coding.of(
+            options.get("text", False), options.get("encoding"), options.get("errors")
+        )
+        streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
+        started = call.start(self._session, args, options, streams, wants_pid=True)
+        process = Process(args, started, coding, options.get("bufsize", -1))
+        # The sandbox must not be collected, and so closed, while the command runs.
+        process._status.add_done_callback(lambda _, keep=self: None)  # type: ignore[misc]
+        return process
+
+    def close(self) -> None:
+        """End every process in the sandbox. Closing twice is harmless."""
+        self._finalizer.detach()
+        _close_and_tell(self._session)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@overload
+def run(
+    args: Arguments,
+    *,
+    policy: "Policy | Path | None" = None,
+    workspace: Path = ".",
+    mode: str = "enforce",
+    backend: str | None = None,
+    accept_weaker: Collection[str] = (),
+    text: Literal[True],
+    **options: Unpack[RunOptions],
+) -> Result[str]: ...
+@overload
+def run(
+    args: Arguments,
+    *,
+    policy: "Policy | Path | None" = None,
+    workspace: Path = ".",
+    mode: str = "enforce",
+    backend: str | None = None,
+    accept_weaker: Collection[str] = (),
+    text: bool = False,
+    **options: Unpack[RunOptions],
+) -> Result[Any]: ...
+def run(
+    args: Arguments,
+    *,
+    policy: "Policy | Path | None" = None,
+    workspace: Path = ".",
+    mode: str = "enforce",
+    backend: str | None = None,
+    accept_weaker: Collection[str] = (),
+    text: bool = False,
+    **options: Unpack[RunOptions],
+) -> Result[Any]:
+    """Run one command in a sandbox of its own. See `Sandbox` and `Sandbox.run`."""
+    with Sandbox(
+        policy, workspace=workspace, mode=mode, backend=backend, accept_weaker=accept_weaker
+    ) as box:
+        result = Execution(box._session, args, text, options).finish()
+        late: list[Denial] = list(box._session.close())
+    return checked(replace(result, denials=[*result.denials, *late]) if late else result, options)
+
+
+def checked(result: Result[Any], options: RunOptions) -> Result[Any]:
+    if options.get("check"):
+        result.check_returncode()
+    return result
+
+
+def _close_and_tell(session: Session) -> None:
+    """No result is left to carry these denials."""
+    for denial in session.close():
+        say(denial.describe(printable(denial.target)))
+
+
+def _source(policy: "Policy | Path | None") -> Source | str | None:
+    if policy is None:
+        return None
+    if isinstance(policy, str | os.PathLike):
+        return os.fspath(policy)
+    from cerco.policy.model import Policy, source_of
+
+    if not isinstance(policy, Policy):
+        raise UsageError(
+            f"policy must be a cerco.Policy or a file's path, not {type(policy).__name__}. "
+            "For a dict, pass cerco.Policy(**data)."
+        )
+    return source_of(policy)

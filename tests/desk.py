@@ -1,0 +1,160 @@
+"""A scratch home and workspace, and ways to run the real `cerco` command there."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+PATIENCE = 30
+# Not /tmp: the sandbox has its own, so a folder there would be hidden whatever the policy.
+SCRATCH = "/var/tmp"
+
+
+class Account(NamedTuple):
+    """Who runs Cerco, and the Python and launcher that they can read."""
+
+    uid: int
+    gid: int
+    python: str
+    launcher: str
+
+
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def is_locked(path):
+    """Whether a process holds this file's lock: a sign of life that needs no PID."""
+    with open(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class Desk:
+    def __init__(self, account, backend=None, parent=SCRATCH):
+        self.account, self.backend = account, backend
+        self.root = Path(tempfile.mkdtemp(prefix="cerco-test-", dir=parent)).resolve()
+        self.home = self.root / "home"
+        self.ws = self.home / "code" / "project"
+        self.sibling = self.home / "code" / "other"
+        self.state = self.home / ".local/state/cerco"
+        self.canary = "canary-" + secrets.token_hex(8)
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": "/usr/local/bin:/usr/bin:/bin",
+            "LANG": "C.UTF-8",
+        }
+        self.env |= {name: os.environ[name] for name in ("CERCO_BWRAP",) if name in os.environ}
+        self._processes = []
+        self.write(self.ws / "README", "hello\n")
+        self.write(self.sibling / "notes.txt", "keep\n")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
+        subprocess.run(["chmod", "-R", "u+rwX", self.root], capture_output=True)
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def write(self, path, content=None):
+        """Write a file, by default holding the canary. A relative path is in the workspace."""
+        path = self.ws / path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        content = self.canary if content is None else content
+        path.write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+        return path
+
+    def start(self, argv, **options):
+        """Start a program on the host as the account, which is given everything on the desk."""
+        if self.account.uid != os.getuid():
+            owner = f"{self.account.uid}:{self.account.gid}"
+            subprocess.run(["chown", "-hR", owner, self.root], capture_output=True)
+            options |= {"user": self.account.uid, "group": self.account.gid, "extra_groups": []}
+        pipe = subprocess.PIPE
+        defaults = {"cwd": self.ws, "env": self.env, "stdin": pipe, "stdout": pipe, "stderr": pipe}
+        defaults |= {"encoding": "utf-8", "errors": "surrogateescape", "start_new_session": True}
+        self._processes.append(subprocess.Popen(argv, **(defaults | options)))
+        return self._processes[-1]
+
+    def host(self, *argv, input=None, **options):
+        """Run a program on the host, to its end."""
+        process = self.start(argv, **options)
+        stdout, stderr = process.communicate(input, PATIENCE)
+        self._processes.remove(process)
+        return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
+
+    def command(self, *args):
+        """The argv of `cerco ARGS`, with this desk's backend."""
+        if self.backend and args[:1] in (("run",), ("shell",)):
+            args = (args[0], "--backend", self.backend, *args[1:])
+        return [self.account.python, "-I", self.account.launcher, *args]
+
+    def cerco(self, *args, **options):
+        result = self.host(*self.command(*args), **options)
+        assert "cerco/cli/__init__.py" not in (result.stderr or ""), result.stderr
+        return result
+
+    def sh(self, script, *flags, **options):
+        """Run a script inside, with proof that it started."""
+        script = "echo started-$((6 * 7))\n" + textwrap.dedent(script)
+        result = self.cerco("run", *flags, "--", "sh", "-c", script, **options)
+        assert result.stdout.startswith("started-42\n"), result.stderr
+        result.stdout = result.stdout.removeprefix("started-42\n")
+        return result
+
+    def python(self, code, *flags, **options):
+        self.write("job.py", code)
+        return self.sh("exec /usr/bin/python3 job.py", *flags, **options)
+
+    def background(self, script, *flags, **options):
+        """Start a script inside, and return once it is running."""
+        script = "echo started\n" + textwrap.dedent(script)
+        process = self.start(self.command("run", *flags, "--", "sh", "-c", script), **options)
+        assert process.stdout.readline() == "started\n", process.communicate()[1]
+        return process
+
+    def git(self, *args, **options):
+        result = self.host("git", *args, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def make_repository(self):
+        self.write(self.home / ".gitconfig", "[user]\nname = Dev\nemail = dev@example.com\n")
+        self.git("init", "-qb", "main")
+        self.git("add", "README")
+        self.git("commit", "-qm", "first")
+
+    @contextlib.contextmanager
+    def as_this_process(self):
+        """Give this process the desk's environment, to use the library directly."""
+        saved = dict(os.environ)
+        os.environ.clear()
+        os.environ.update(self.env)
+        try:
+            with contextlib.chdir(self.ws):
+                yield self
+        finally:
+            os.environ.clear()
+            os.environ.update(saved)
