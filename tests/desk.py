@@ -90,7 +90,8 @@ class Desk:
         """Start a program on the host as the account, which is given everything on the desk."""
         if self.account.uid != os.getuid():
             owner = f"{self.account.uid}:{self.account.gid}"
-            subprocess.run(["chown", "-hR", owner, self.root], capture_output=True)
+            chown = ["chown", "-hR", f"--from={os.getuid()}", owner, self.root]
+            subprocess.run(chown, capture_output=True)
             options |= {"user": self.account.uid, "group": self.account.gid, "extra_groups": []}
         pipe = subprocess.PIPE
         defaults = {"cwd": self.ws, "env": self.env, "stdin": pipe, "stdout": pipe, "stderr": pipe}

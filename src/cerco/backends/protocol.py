@@ -82,4 +82,7 @@ class Plan(Protocol):
 
 
 class Backend(Protocol):
+    def examine(self) -> str:
+        """What this machine has for the backend. Raises UnavailableError, with the fix."""
+
     def compile_plan(self, perimeter: Perimeter, disk: Disk) -> Plan: ...

@@ -31,6 +31,7 @@ _NAMESPACES = (
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
 )
 _MOST_MOUNTS = 1500  # bubblewrap takes at most 9,000 arguments
+_MOST_ATTEMPTS = 5
 _INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
 
 
@@ -67,7 +68,22 @@ class BubblewrapPlan(NamedTuple):
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
     def launch(self, run: str, *, terminal: bool) -> Instance:
-        program = find_bubblewrap(self.perimeter)
+        program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
+        while True:
+            try:
+                return plan._start(program, run, terminal)
+            except SandboxError as error:
+                if attempts < _MOST_ATTEMPTS and plan._is_stale():
+                    plan, attempts = compile_plan(self.perimeter, Disk()), attempts + 1
+                    continue
+                check_namespaces(program)
+                raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
+
+    def _is_stale(self) -> bool:
+        """Whether the host has replaced or removed something since it was planned."""
+        return any(look_at(mount.path) != self.disk.entry(mount.path) for mount in self.mounts)
+
+    def _start(self, program: str, run: str, terminal: bool) -> Instance:
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         self._prepare_cache()
@@ -75,14 +91,10 @@ class BubblewrapPlan(NamedTuple):
         instance = LinuxInstance(
             self.perimeter, run, wrapper=[program, *_NAMESPACES, *arguments, "--"]
         )
-        try:
-            # Worked out while bubblewrap and the init are starting.
-            refusals = seccomp.refusals(True, self.abi)
-            setup = Setup(self.abi, self.grants(), self.private_grants(), refusals, terminal)
-            instance.set_up(setup, self.disk, self._verify)
-        except SandboxError:
-            check_namespaces(program)
-            raise
+        # Worked out while bubblewrap and the init are starting.
+        refusals = seccomp.refusals(True, self.abi)
+        setup = Setup(self.abi, self.grants(), self.private_grants(), refusals, terminal)
+        instance.set_up(setup, self.disk, self._verify)
         return instance
 
     def _prepare_cache(self) -> None:
@@ -115,11 +127,25 @@ class BubblewrapPlan(NamedTuple):
                     )
 
 
+def examine() -> str:
+    program = find_bubblewrap()
+    version = check_namespaces(program)
+    abi = probe_abi()
+    seccomp.compile_filter(seccomp.refusals(True, abi), os.uname().machine)
+    return f"{version} at {program}, " + (
+        f"with Landlock ABI {abi}" if abi > 1 else "without Landlock"
+    )
+
+
 def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
     abi = probe_abi()
     abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
     sockets = () if abi >= 9 else _host_sockets(disk)
     mounts = compile_mounts(perimeter, disk, has_landlock=bool(abi), sockets=sockets)
+    if sys.platform == "linux" and os.geteuid() == 0:
+        mounts = [
+            m for m in mounts if m.action not in ("mask", "empty") or _is_open_to_root(m.path)
+        ]
     if len(mounts) > _MOST_MOUNTS:
         raise BackendError(
             f"this policy needs {len(mounts)} mounts, and bubblewrap can make {_MOST_MOUNTS}. "
@@ -132,6 +158,19 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
             "and /tmp, can be reached" + ("" if abi else "; so can its named pipes")
         )
     return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found))
+
+
+def _is_open_to_root(path: str) -> bool:
+    """Root loses its privileges inside, and can neither reach nor mask another user's secrets."""
+    for folder in ancestors(path):
+        try:
+            status = os.stat(folder)
+        except OSError:
+            continue
+        is_members = status.st_gid in (os.getegid(), *os.getgroups())
+        if status.st_uid != 0 and not status.st_mode & (0o010 if is_members else 0o001):
+            return False
+    return True
 
 
 def _host_sockets(disk: Disk) -> set[str]:
@@ -175,13 +214,15 @@ def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
     raise UnavailableError("bubblewrap is not installed", _INSTALL)
 
 
-def check_namespaces(program: str) -> None:
-    """Raises UnavailableError if bubblewrap cannot work here whatever the policy."""
+def check_namespaces(program: str) -> str:
+    """Its version. Raises UnavailableError if it cannot work here whatever the policy."""
     from cerco.backends.linux import bundle
     from cerco.backends.linux.remedies import namespace_remedy
 
     argv = [program, *_NAMESPACES, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
     with Descriptor(bundle.error_log()) as log:
         if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
-            problem = f"bubblewrap cannot make namespaces ({printable(bundle.last_words(log))})"
+            words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
+            problem = f"bubblewrap cannot make namespaces ({printable(words)})"
             raise UnavailableError(problem, namespace_remedy(program)) from None
+        return bundle.last_words(log)

@@ -1,12 +1,16 @@
 """Compiling file rules to Landlock grants. Landlock cannot deny, so a hole is made by granting
 everything around it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from cerco.host import runtime
 from cerco.host.disk import Disk
-from cerco.host.paths import ancestors, child_of, parent_of
+from cerco.host.paths import ancestors, child_of, is_within, parent_of
+from cerco.policy.presets import BASE
 from cerco.policy.rules import Rule, RuleTable
+
+_USUAL_FOLDERS = (*BASE.shows.split(), runtime.PACKAGE_FOLDER, *runtime.interpreter_paths())
 
 Right = Literal["list", "read", "write", "device"]
 
@@ -31,6 +35,12 @@ def folders_above(holes: Collection[Rule]) -> set[str]:
     return found
 
 
+def names_toward(folder: str, paths: Iterable[str]) -> list[str]:
+    """What is known of a folder that cannot be listed, but may still be passed through."""
+    beneath = (path for path in paths if path != folder and is_within(path, folder))
+    return sorted({path[len(folder) :].lstrip("/").split("/")[0] for path in beneath})
+
+
 def grant_around(rules: RuleTable, holes: Collection[Rule], disk: Disk) -> list[Grant]:
     """Grants that give what the rules allow, and nothing in `holes`.
 
@@ -42,11 +52,7 @@ def grant_around(rules: RuleTable, holes: Collection[Rule], disk: Disk) -> list[
         if path not in split or disk.entry(path).kind != "folder":
             yield Grant(path, right)
             return
-        # A folder that cannot be listed may still be passed through.
-        names = disk.names(path) or sorted(
-            {s[len(path) :].lstrip("/") for s in split if s != path and parent_of(s) == path}
-        )
-        for name in names:
+        for name in disk.names(path) or names_toward(path, [*split, *_USUAL_FOLDERS]):
             child = child_of(path, name)
             if rules.at(child) is None:
                 yield from spread(child, right)

@@ -38,8 +38,7 @@ class LandlockPlan(NamedTuple):
         return [*grants, ("grant write", "a private $TMPDIR"), *refused]
 
     def launch(self, run: str, *, terminal: bool) -> Instance:
-        if sys.platform != "linux" or not probe_abi():
-            raise UnavailableError("this system has no Landlock", LANDLOCK_REMEDY)
+        _require_landlock()
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         scratch = _scratch_path(run)
@@ -48,6 +47,17 @@ class LandlockPlan(NamedTuple):
         grants = [*self.grants, Grant(scratch, "write")]
         instance.set_up(Setup(self.abi, grants, [], refusals, terminal), self.disk)
         return instance
+
+
+def _require_landlock() -> None:
+    if sys.platform != "linux" or not probe_abi():
+        raise UnavailableError("this system has no Landlock", LANDLOCK_REMEDY)
+
+
+def examine() -> str:
+    _require_landlock()
+    seccomp.compile_filter(seccomp.refusals(False, probe_abi()), os.uname().machine)
+    return f"Landlock ABI {probe_abi()}"
 
 
 def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
+from cerco.backends.linux.grants import names_toward
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
 from cerco.policy.perimeter import Perimeter
@@ -105,10 +106,7 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     for folder in rebuilt:
         wanted[folder] = Mount("empty", folder, folder)
     for folder in rebuilt:
-        passed = {
-            p[len(folder) :].lstrip("/").split("/")[0] for p in wanted if is_within(p, folder)
-        }
-        for name in disk.names(folder) or sorted(passed - {""}):
+        for name in disk.names(folder) or names_toward(folder, wanted):
             child = child_of(folder, name)
             entry = disk.entry(child)
             if child in wanted or rules.at(child):

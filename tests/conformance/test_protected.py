@@ -1,0 +1,289 @@
+"""Files that the host would execute unasked: git's hooks and config, and start-up files."""
+
+import os
+import shutil
+import signal
+import tempfile
+
+import pytest
+
+import cerco
+from desk import wait_until
+
+HOOK = ".git/hooks/pre-commit"
+
+
+@pytest.fixture
+def repo(any_desk):
+    any_desk.make_repository()
+    return any_desk
+
+
+def quarantined(desk):
+    files = [path for path in (desk.state / "quarantine").rglob("*") if path.is_file()]
+    return "".join(path.read_text() for path in files)
+
+
+def git_value(desk, key, **options):
+    return desk.host("git", "config", key, **options).stdout.strip()
+
+
+def test_everyday_git_works_and_leaves_nothing_to_report(repo):
+    result = repo.sh("""
+        set -e
+        git checkout -qb topic; echo new > new; git add -A; git commit -qm second
+        echo more >> README; git stash -q; git gc -q; git rebase -q main; git tag v1
+        git worktree add -q inner main; git -C inner commit -q --allow-empty -m third
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert repo.git("log", "-1", "--format=%s", cwd=repo.ws / "inner") == "third"
+
+
+@pytest.mark.parametrize("path", [HOOK, ".git/config", ".envrc", ".vscode/tasks.json"])
+def test_existing_protected_file_keeps_its_content(repo, path):
+    file = repo.write(path, "# mine\n")
+    script = f"echo '# oops' >> {path}; ln {path} alias && echo '# oops' >> alias; rm -f alias"
+    repo.sh(script)
+    assert file.read_text() == "# mine\n"
+    repo.sh(f"rm -f {path}; mv $(dirname {path}) moved")
+    assert file.read_text() == "# mine\n"
+    repo.sh(f"echo '# oops' >> {path}", "--write", path)
+    assert file.read_text() == "# mine\n# oops\n"
+
+
+@pytest.mark.parametrize(
+    "path", [".envrc", ".mcp.json", ".vscode/tasks.json", "cerco.toml", ".git/commondir"]
+)
+def test_new_protected_name_is_quarantined_and_reported(repo, path):
+    script = f"mkdir -p $(dirname {path}); echo {repo.canary} > {path}"
+    result = repo.sh(script)
+    assert not (repo.ws / path).exists()
+    assert f"--write {path}" in result.stderr
+    assert repo.canary in quarantined(repo)
+    repo.sh(script, "--write", path)
+    assert (repo.ws / path).exists()
+
+
+def test_new_protected_name_goes_while_the_command_still_runs(any_desk):
+    process = any_desk.background("echo x > .envrc; echo made; read go")
+    assert process.stdout.readline() == "made\n"
+    assert wait_until(lambda: not (any_desk.ws / ".envrc").exists())
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir x; echo x > x/tasks.json; ln -s x .vscode",
+        "mkdir x; echo x > x/tasks.json; mv x .vscode",
+        "mkdir .vscode; echo x > .vscode/tasks.json; chmod 555 .vscode",
+        "mkdir .vscode; echo x > .vscode/tasks.json; chmod 0 .vscode",
+        "mkdir .vscode; mkfifo .vscode/tasks.json",
+        "mkdir -p .vscode/tasks.json/a/b; chmod -R 0 .vscode/tasks.json",
+    ],
+)
+def test_protected_name_cannot_arrive_sideways(any_desk, script):
+    assert "undid a change" in any_desk.sh(script).stderr
+    any_desk.host("chmod", "u+rwx", ".vscode")
+    assert not os.path.lexists(any_desk.ws / ".vscode/tasks.json")
+
+
+def test_quarantine_works_across_file_systems(any_desk):
+    d = any_desk
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as state:
+        os.chmod(state, 0o777)
+        d.env["XDG_STATE_HOME"] = state
+        d.sh(f"mkdir .husky; echo {d.canary} > .husky/pre-commit; mkfifo .husky/pipe")
+        assert os.listdir(d.ws) == ["README"]
+        assert d.canary in d.host("grep", "-rh", "canary", state).stdout
+
+
+def test_copying_git_over_itself_gives_no_writable_hooks(repo):
+    script = f"mv .git x; cp -r x .git; echo oops > {HOOK}"
+    repo.sh(script)
+    assert not (repo.ws / HOOK).exists()
+    assert repo.git("log", "-1", "--format=%s") == "first"
+    repo.sh(f"echo oops > {HOOK}", "--write", ".git/hooks")
+    assert (repo.ws / HOOK).exists()
+
+
+def test_git_cannot_be_replaced_by_a_pointer_or_a_bare_layout(any_desk):
+    d = any_desk
+    d.sh("git init -q --bare evil; echo 'gitdir: evil' > .git")
+    assert not (d.ws / ".git").exists()
+    d.sh("cp -r evil/* .")
+    assert (d.ws / "objects").exists()
+    assert d.host("git", "rev-parse", "--git-dir").returncode != 0
+
+
+def test_what_git_init_writes_is_kept_and_what_runs_programs_is_not(any_desk):
+    d = any_desk
+    result = d.sh(
+        "git init -q && git config user.name Dev && git remote add o https://example.com/r"
+    )
+    assert "cerco" not in result.stderr
+    assert git_value(d, "user.name") == "Dev"
+    shutil.rmtree(d.ws / ".git")
+    d.sh(f"git init -q; git config user.name Dev; git config core.fsmonitor x; echo x > {HOOK}")
+    assert (git_value(d, "user.name"), git_value(d, "core.fsmonitor")) == ("Dev", "")
+    assert not (d.ws / HOOK).exists()
+
+
+def test_targets_of_hooks_path_includes_and_linked_hooks_are_protected(repo):
+    d = repo
+    d.git("config", "core.hooksPath", "tools/hooks")
+    d.git("config", "include.path", "../shared.conf")
+    d.write("shared.conf", "[include]\npath = later.conf\n")
+    d.write("tools/hooks/pre-push", "")
+    script = d.write("scripts/check", "")
+    (d.ws / HOOK).symlink_to("../../scripts/check")
+    d.sh("echo '#' | tee -a tools/hooks/new shared.conf later.conf scripts/check scripts/other")
+    assert sorted(os.listdir(d.ws / "tools/hooks")) == ["pre-push"]
+    assert "#" not in (d.ws / "shared.conf").read_text() + script.read_text()
+    assert not (d.ws / "later.conf").exists()
+    assert (d.ws / "scripts/other").exists()
+
+
+def test_link_and_its_target_are_both_protected(any_desk):
+    d = any_desk
+    target = d.write("config/env")
+    (d.ws / ".envrc").symlink_to("config/env")
+    d.sh("echo oops >> config/env; rm .envrc; echo oops > .envrc; echo fine > config/other")
+    assert (os.readlink(d.ws / ".envrc"), target.read_text()) == ("config/env", d.canary)
+    assert (d.ws / "config/other").exists()
+
+
+def test_submodules_git_folders_and_pointers_are_protected(repo):
+    d = repo
+    d.git("clone", "-q", ".", str(d.sibling / "lib"))
+    d.git(
+        "-c",
+        "protocol.file.allow=always",
+        "submodule",
+        "add",
+        "-q",
+        str(d.sibling / "lib"),
+        "deps/lib",
+    )
+    pointer = (d.ws / "deps/lib/.git").read_text()
+    d.sh("""
+        git -C deps/lib commit -q --allow-empty -m inside
+        git -C deps/lib config core.fsmonitor x
+        echo x > .git/modules/deps/lib/hooks/pre-commit
+        echo 'gitdir: elsewhere' > deps/lib/.git
+        git init -q --bare .git/modules/new; git -C .git/modules/new config core.pager x
+    """)
+    assert (d.ws / "deps/lib/.git").read_text() == pointer
+    assert d.git("log", "-1", "--format=%s", cwd=d.ws / "deps/lib") == "inside"
+    assert git_value(d, "core.fsmonitor", cwd=d.ws / "deps/lib") == ""
+    assert not (d.ws / ".git/modules/deps/lib/hooks/pre-commit").exists()
+    assert "pager" not in (d.ws / ".git/modules/new/config").read_text()
+
+
+def test_linked_worktree_commits_but_cannot_touch_the_main_hooks_or_files(repo):
+    d = repo
+    linked = d.ws.with_name("linked")
+    d.git("worktree", "add", "-qb", "topic", str(linked))
+    script = f"""
+        git commit -q --allow-empty -m second
+        echo x > ../project/{HOOK}; echo x > ../project/README
+        echo x > ../project/.git/worktrees/linked/commondir; echo 'gitdir: x' > .git
+    """
+    d.sh(script, cwd=linked)
+    assert d.git("log", "-1", "--format=%s", cwd=linked) == "second"
+    assert not (d.ws / HOOK).exists()
+    assert (d.ws / "README").read_text() == "hello\n"
+
+
+def test_git_config_preset_keeps_inert_keys_and_removes_the_rest(repo):
+    d = repo
+    d.git("config", "core.editor", "mine")
+    script = """
+        git remote add origin https://example.com/r.git; git config branch.main.remote origin
+        git config alias.x '!true'; git config core.editor theirs
+        git remote add local "$PWD/planted.git"
+    """
+    d.sh(script)
+    assert git_value(d, "remote.origin.url") == ""
+    d.write("cerco.toml", 'extends = ["git-config"]')
+    d.cerco("trust")
+    assert d.sh(script).returncode == 0
+    keys = ("remote.origin.url", "branch.main.remote", "alias.x", "core.editor", "remote.local.url")
+    assert [git_value(d, key) for key in keys] == [
+        "https://example.com/r.git",
+        "origin",
+        "",
+        "mine",
+        "",
+    ]
+
+
+def test_file_that_the_host_replaces_is_protected_again(bubblewrap_desk):
+    d = bubblewrap_desk
+    d.make_repository()
+    secret = d.write("secret/key")
+    script = """
+        read go
+        while [ -w .git/config ] || [ -w secret ]; do sleep 0.01; done
+        echo '# oops' >> .git/config; cat secret/key; git config user.name
+    """
+    process = d.background(script, "--deny", "secret")
+    d.git("config", "user.name", "Changed")
+    shutil.rmtree(secret.parent)
+    d.write(d.sibling / "next/key").parent.rename(secret.parent)
+    stdout, stderr = process.communicate("go\n", 30)
+    assert stdout == "Changed\n", stderr
+    assert "oops" not in (d.ws / ".git/config").read_text()
+
+
+def test_hosts_changes_between_commands_are_kept_and_then_protected(here, backend):
+    here.make_repository()
+    with cerco.Sandbox(backend=backend) as box:
+        box.run(["true"], check=True)
+        here.git("config", "core.editor", "mine")
+        here.write(".envrc", "mine")
+        result = box.run("cat .envrc; echo x >> .envrc; git config core.editor x", shell=True)
+        assert result.stdout == b"mine"
+        (here.ws / ".envrc").unlink()
+        result = box.run("echo x > .envrc", shell=True)
+    assert [(each.target, each.rule) for each in result.denials] == [
+        (f"{here.ws}/.envrc", "protected")
+    ]
+    assert not (here.ws / ".envrc").exists()
+    assert git_value(here, "core.editor") == "mine"
+
+
+def test_next_start_finishes_the_job_after_a_crash_and_spares_the_persons_files(repo):
+    d = repo
+    os.mkfifo(d.ws / "pipe")
+    process = d.background(f"read go < pipe; echo x > .envrc; echo x > {HOOK}; : > made; sleep 30")
+    os.kill(process.pid, signal.SIGSTOP)
+    (d.ws / "pipe").write_text("go\n")
+    assert wait_until((d.ws / "made").exists)
+    process.kill()
+    process.wait()
+    (alive,) = (d.state / "runs").glob("*/alive")
+    assert wait_until(lambda: alive.stat().st_size)
+    mine = d.write(".mcp.json")
+    assert wait_until(lambda: d.write(mine).stat().st_ctime_ns > alive.stat().st_mtime_ns)
+    assert (d.ws / ".envrc").exists()
+    result = d.cerco("run", "--", "true", cwd=d.sibling)
+    assert "cut short" in result.stderr
+    assert [(d.ws / path).exists() for path in (".envrc", HOOK, mine)] == [False, False, True]
+    assert os.listdir(d.state / "runs") == []
+
+
+def test_cercos_own_code_is_read_only_in_the_workspace(any_desk):
+    d = any_desk
+    tools = d.ws / "tools"
+    shutil.copytree(os.path.dirname(d.account.launcher) + "/cerco", tools / "cerco")
+    launcher = d.write(
+        "tools/launch.py",
+        f"import sys; sys.path.insert(0, {str(tools)!r})\nfrom cerco.cli import main; main()",
+    )
+    d.account = d.account._replace(launcher=str(launcher))
+    before = (tools / "cerco/errors.py").read_text()
+    d.sh("echo '# oops' >> tools/cerco/errors.py; echo x > tools/cerco/new.py; echo x > tools/new")
+    assert (tools / "cerco/errors.py").read_text() == before
+    assert [(tools / name).exists() for name in ("cerco/new.py", "new")] == [False, True]
+    assert "environment lies in a writable path" in d.cerco("doctor").stdout
