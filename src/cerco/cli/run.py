@@ -11,7 +11,7 @@ from cerco.cli.parser import add_policy_flags, flags_of
 from cerco.errors import UsageError
 from cerco.host.paths import is_within
 from cerco.host.text import printable, say
-from cerco.sandbox.attached import Outcome, run_attached, wants_terminal
+from cerco.sandbox.attached import Outcome, pass_on_interrupt, run_attached, wants_terminal
 from cerco.sandbox.session import Options, Session
 
 _UNSUPPORTED = ("--allow-host", "--checkpoint", "--review")
@@ -80,6 +80,7 @@ def run_command(command: list[str], arguments: argparse.Namespace) -> int:
         say(str(outcome.error))
     if report:
         _write_report(report, session, arguments.mode, outcome)
+    pass_on_interrupt(outcome)
     return outcome.status
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import os
+import io
 import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
@@ -39,6 +39,8 @@ class AsyncProcess(Job):
     async def communicate(self, input: bytes | None = None) -> tuple[bytes | None, bytes | None]:
         if input is not None and self.stdin is None:
             raise UsageError("input needs stdin=PIPE.")
+        if not isinstance(input, bytes | bytearray | memoryview | None):
+            raise UsageError(f"input must be bytes, not {type(input).__name__}.")
         _, stdout, stderr, _ = await asyncio.gather(
             self._feed(input or b""),
             self._collect(self.stdout),
@@ -83,6 +85,7 @@ class AsyncSandbox:
             policy, workspace=workspace, mode=mode, backend=backend, accept_weaker=accept_weaker
         )
         self._starting: Future[Sandbox] | None = None
+        self._is_closed = False
 
     @property
     def workspace(self) -> str:
@@ -103,7 +106,11 @@ class AsyncSandbox:
         return self._starting.result()
 
     async def _start(self) -> Sandbox:
+        if self._is_closed:
+            raise SandboxError("the sandbox was closed. Start a new one.")
         self._starting = self._starting or _in_thread(self._create)
+        if self._starting.done():
+            return self._starting.result()
         return await asyncio.wrap_future(self._starting)
 
     @overload
@@ -132,19 +139,28 @@ class AsyncSandbox:
         """See `Sandbox.popen`. The streams carry bytes."""
         call.check_known(options, CallOptions.__optional_keys__)
         streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
-        started = call.start((await self._start())._session, args, options, streams, wants_pid=True)
-        process = AsyncProcess(args, started)
-        stdin, stdout, stderr = started.pipes
+        sandbox = await self._start()
+        started = call.start(sandbox._session, args, options, streams, wants_pid=True)
+        process = AsyncProcess(sandbox, args, started)
+        stdin, stdout, stderr = (
+            None if fd is None else io.FileIO(fd, mode)
+            for fd, mode in zip(started.pipes, "wrr", strict=True)
+        )
         try:
             process.stdin = None if stdin is None else await _writer(stdin)
             process.stdout = None if stdout is None else await _reader(stdout)
             process.stderr = None if stderr is None else await _reader(stderr)
         except asyncio.CancelledError:
             process.kill()
+            connected = (process.stdin, process.stdout, process.stderr)
+            for file, stream in zip((stdin, stdout, stderr), connected, strict=True):
+                if file and not stream:
+                    file.close()
             raise
         return process
 
     async def close(self) -> None:
+        self._is_closed = True
         if starting := self._starting:
 
             def close_once_started() -> None:
@@ -180,17 +196,17 @@ def _in_thread(work: Callable[[], Value]) -> Future[Value]:
     return future
 
 
-async def _reader(fd: int) -> asyncio.StreamReader:
+async def _reader(file: io.FileIO) -> asyncio.StreamReader:
     reader = asyncio.StreamReader()
     await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(fd, "rb", 0)
+        lambda: asyncio.StreamReaderProtocol(reader), file
     )
     return reader
 
 
-async def _writer(fd: int) -> asyncio.StreamWriter:
+async def _writer(file: io.FileIO) -> asyncio.StreamWriter:
     loop = asyncio.get_running_loop()
     transport, protocol = await loop.connect_write_pipe(
-        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), os.fdopen(fd, "wb", 0)
+        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), file
     )
     return asyncio.StreamWriter(transport, protocol, None, loop)

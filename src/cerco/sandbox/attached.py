@@ -24,7 +24,7 @@ _FOREGROUND_CHECK_SECONDS = 0.2
 _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _TO_GROUP = (*_ENDING, signal.SIGINT, signal.SIGQUIT)
 _TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
-_HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGWINCH)
+_HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 class Outcome(NamedTuple):
@@ -32,6 +32,8 @@ class Outcome(NamedTuple):
     limit_hit: str | None
     denials: Sequence[Denial]
     error: SandboxError | None
+    #: Who has yet to hear of the Ctrl-C that ended the command, as `kill` names them.
+    interrupt: int | None = None
 
 
 def wants_terminal() -> bool:
@@ -42,7 +44,7 @@ def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
     """Closes the session. Only for a program's main thread, as it takes over the signals."""
     stdio, terminal, attached = Stdio(), None, None
     denials: list[Denial] = []
-    status, error = 125, None
+    status, error, interrupt = 125, None, None
     try:
         wakeups = _catch_signals()
         is_terminal = [session.instance.terminal is not None and os.isatty(fd) for fd in range(3)]
@@ -57,23 +59,31 @@ def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
         denials += event.denials
+        interrupt = attached.whom_to_interrupt() if event.number == -signal.SIGINT else None
     except SandboxError as failure:
         error = failure
     finally:
         denials += session.close()
+        patience = 1 if attached is None or attached.is_cut_short else None
         if terminal:
-            while terminal.show_output():
-                pass
-            if status >= TIMEOUT_STATUS:
-                terminal.reset_modes()
             terminal.give_back()
         for number in _TO_GROUP:
             signal.signal(number, signal.SIG_DFL)  # a reader that has stalled must not hold us
-        is_cut_short = attached is None or attached.is_cut_short
-        if lost := stdio.finish(1 if is_cut_short else None):
+        if terminal:
+            terminal.drain(patience)
+            if status >= TIMEOUT_STATUS:
+                terminal.reset_modes()
+                terminal.drain(patience)
+        if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     limit_hit = "timeout" if attached and attached.timed_out else None
-    return Outcome(125 if error else status, limit_hit, denials, error)
+    return Outcome(125 if error else status, limit_hit, denials, error, interrupt)
+
+
+def pass_on_interrupt(outcome: Outcome) -> None:
+    """Die of the person's Ctrl-C, as the command did: a shell leaves a loop only for that."""
+    if outcome.interrupt is not None and not outcome.error:
+        os.kill(outcome.interrupt, signal.SIGINT)
 
 
 def _catch_signals() -> int:
@@ -96,7 +106,7 @@ class _Attached:
         terminal: "Terminal | None",
     ) -> None:
         self._instance, self._terminal = session.instance, terminal
-        self.timed_out = self.is_cut_short = self._is_killed = False
+        self.timed_out = self.is_cut_short = self._is_killed = self._got_interrupt = False
         self._owns_terminal = (
             terminal is not None and terminal.is_wanted and terminal.is_foreground()
         )
@@ -113,17 +123,24 @@ class _Attached:
             if self._terminal:
                 self._terminal.pump(ready)
                 self._share_terminal(self._terminal)
+            if wakeups in ready:
+                for number in os.read(wakeups, 64):
+                    self._on_signal(number)
             if self._command.fileno() in ready:
                 event = self._command.next_event()
                 if event.kind == "exited":
                     return event
-                if event.kind == "stopped" and self._terminal:
+                if event.kind == "stopped" and self._terminal and not self.is_cut_short:
                     self._on_stop(event.number, self._terminal)
-            if wakeups in ready:
-                for number in os.read(wakeups, 64):
-                    self._on_signal(number)
             if self._deadline is not None and time.monotonic() >= self._deadline:
                 self._on_deadline()
+
+    def whom_to_interrupt(self) -> int | None:
+        if not self._terminal or os.getsid(0) == os.getpid():
+            return None  # no shell shares the terminal
+        if self._terminal.saw_interrupt_key:
+            return 0  # raw mode kept it from the rest of the job
+        return os.getpid() if self._got_interrupt else None
 
     def _poll(self, wakeups: int) -> dict[int, int]:
         poll = select.poll()
@@ -161,11 +178,17 @@ class _Attached:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGWINCH and self._terminal:
             self._terminal.resize()
+            if not self._owns_terminal:
+                self._command.send_signal(number, group=True)
+        elif number == signal.SIGCONT and self._terminal:
+            self._terminal.take_again()
         elif number == signal.SIGTSTP:
             self._suspend(whole_job=False)
         elif number in (*_TO_GROUP, *_TO_COMMAND):
             self._command.send_signal(number, group=number in _TO_GROUP)
+            self._got_interrupt |= number == signal.SIGINT
             if number in _ENDING and not self.is_cut_short:
+                self._command.send_signal(signal.SIGCONT, group=True)
                 self.is_cut_short = True
                 self._deadline = time.monotonic() + GRACE_SECONDS
 
@@ -184,8 +207,7 @@ class _Attached:
         """
         self._instance.pause()
         if self._terminal:
-            while self._terminal.show_output():
-                pass
+            self._terminal.drain(1)
             self._terminal.give_back()
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         os.kill(0 if whole_job else os.getpid(), signal.SIGTSTP)

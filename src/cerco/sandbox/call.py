@@ -1,17 +1,17 @@
 """The arguments that `run` and `popen` share with `subprocess`, checked and put to use."""
 
 import codecs
-import io
+import fcntl
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import IO, Any, NamedTuple, TypedDict
 
 from cerco.backends.protocol import Command
 from cerco.errors import SandboxError, UsageError
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy.settings import parse_duration
-from cerco.sandbox.relay import Stdio
+from cerco.sandbox.relay import Stdio, is_null
 from cerco.sandbox.session import Session
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -54,15 +54,18 @@ class Coding(NamedTuple):
     def of(cls, text: bool, encoding: str | None, errors: str | None) -> "Coding":
         try:
             if encoding or errors:
-                codecs.lookup(encoding or "utf-8")
+                "".encode(encoding or "utf-8")
                 codecs.lookup_error(errors or "replace")
-        except LookupError as error:
-            raise UsageError(f"{error}.") from None
+        except (LookupError, TypeError, ValueError) as error:
+            raise UsageError(f"encoding or errors cannot be used: {error}.") from None
         return cls(bool(text or encoding or errors), encoding or "utf-8", errors or "replace")
 
     def encode(self, data: str | bytes | None) -> bytes:
         if isinstance(data, str):
-            return data.encode(self.encoding, "surrogateescape")
+            try:
+                return data.encode(self.encoding, "surrogateescape")
+            except UnicodeError as error:
+                raise UsageError(f"input cannot be encoded: {error}.") from None
         if not isinstance(data, bytes | bytearray | memoryview | None):
             raise UsageError(f"input must be text or bytes, not {type(data).__name__}.")
         return bytes(data or b"")
@@ -97,9 +100,9 @@ def start(
     wants_pid: bool,
 ) -> Started:
     argv = _argv(args, is_shell=options.get("shell", False))
-    env = _env(options.get("env") or {})
+    env = None if (given := options.get("env")) is None else _env(given)
     cwd = options.get("cwd")
-    folder = None if cwd is None else os.fsdecode(_word(cwd, "cwd"))
+    folder = None if cwd is None else path_of(cwd, "cwd")
     timeout = _timeout(options.get("timeout"), session.perimeter.timeout)
     stdio = Stdio()
     pipes: list[int | None] = []
@@ -117,6 +120,10 @@ def start(
     return Started(command, stdio, pipes, timeout)
 
 
+def path_of(path: Word, what: str) -> str:
+    return os.fsdecode(_word(path, what))
+
+
 def close_all(fds: Sequence[int | None]) -> None:
     for fd in fds:
         if fd is not None:
@@ -130,16 +137,23 @@ def _connect(stdio: Stdio, number: int, stream: Stream) -> int | None:
         stdio.add_null()
     elif stream == subprocess.STDOUT and number == 2:
         stdio.add_same_as_last()
-    elif stream is None or isinstance(stream, int):
-        stdio.add_relayed(number if stream is None else stream)
     else:
-        try:
-            stdio.add_relayed(stream.fileno())
-        except (AttributeError, ValueError, io.UnsupportedOperation):
-            raise UsageError(
-                "a stream must be PIPE, DEVNULL, a descriptor or an open file that has one."
-            ) from None
+        stdio.add_relayed(number if stream is None else _descriptor(stream, number))
     return None
+
+
+def _descriptor(stream: int | IO[Any], number: int) -> int:
+    name = ("stdin", "stdout", "stderr")[number]
+    try:
+        fd = stream if isinstance(stream, int) else stream.fileno()
+        access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    except (AttributeError, OSError, OverflowError, TypeError, ValueError):
+        access = None
+    if access is None or isinstance(stream, bool):
+        raise UsageError(f"{name} must be PIPE, DEVNULL, a descriptor or an open file with one.")
+    if access == (os.O_RDONLY if number else os.O_WRONLY) and not is_null(fd):
+        raise UsageError(f"{name} is not open for {'writing' if number else 'reading'}.")
+    return fd
 
 
 def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
@@ -149,17 +163,20 @@ def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
             raise UsageError(
                 f"{quoted(os.fsdecode(words[0]))} is one string. Pass a list, or shell=True."
             )
+    elif isinstance(args, list) or (
+        isinstance(args, Iterable) and not isinstance(args, Set | Mapping)
+    ):
+        words = [_word(word, "each argument") for word in args]
     else:
-        try:
-            words = [_word(word, "each argument") for word in args]
-        except TypeError:
-            raise UsageError("the command must be a list of arguments.") from None
+        raise UsageError(f"the command must be a list of arguments, not {type(args).__name__}.")
     if not words or not words[0]:
         raise UsageError('the command is empty. Pass a list such as ["ls", "-l"].')
     return [b"/bin/sh", b"-c", *words] if is_shell else words
 
 
 def _env(env: Mapping[str, str | None]) -> dict[bytes, bytes | None]:
+    if not isinstance(env, Mapping):
+        raise UsageError(f"env must be a mapping of names to values, not {type(env).__name__}.")
     encoded = {}
     for name, value in env.items():
         key = _word(name, "each name in env")

@@ -9,6 +9,7 @@ from cerco.errors import SandboxError, UsageError
 from cerco.sandbox import call
 from cerco.sandbox.call import Arguments, Coding, RunOptions
 from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
+from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.result import Result
 from cerco.sandbox.session import KILL_SECONDS, TIMEOUT_STATUS, Session, exit_status
 
@@ -36,16 +37,19 @@ class Execution:
         )
         self._started = call.start(session, args, options, streams, wants_pid=False)
         self._exchange = Exchange(self._started.pipes, data, limit)
+        self._is_cancelled = False
 
     def cancel(self) -> None:
+        self._is_cancelled = True
         self._started.command.kill()
 
     def finish(self) -> Result[Any]:
         command, stdio, _, timeout = self._started
+        deadline = None if timeout is None else time.monotonic() + timeout
         timed_out = True
         try:
             try:
-                event = self._wait(timeout)
+                event = self._wait(deadline)
             except SandboxError:
                 raise
             except BaseException:
@@ -57,7 +61,7 @@ class Execution:
         finally:
             self._exchange.close()
             command.close()
-            lost = stdio.finish(1 if timed_out else None)
+            lost = stdio.finish(1 if timed_out or self._is_cancelled else seconds_until(deadline))
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
         return Result(
@@ -72,9 +76,8 @@ class Execution:
             coverage=self._session.coverage,
         )
 
-    def _wait(self, seconds: float | None) -> Event | None:
+    def _wait(self, deadline: float | None) -> Event | None:
         command = self._started.command
-        deadline = None if seconds is None else time.monotonic() + seconds
         while self._exchange.pump_until(command.fileno(), deadline):
             if (event := command.next_event()).kind == "exited":
                 return event
@@ -82,7 +85,7 @@ class Execution:
 
     def _end(self) -> Event:
         self.cancel()
-        if event := self._wait(KILL_SECONDS):
+        if event := self._wait(time.monotonic() + KILL_SECONDS):
             return event
         self._session.close()
         raise SandboxError("the sandbox stopped answering, and was ended. Start a new one.")

@@ -1,6 +1,5 @@
 """A command in the background, watched by a thread of its own."""
 
-import os
 import select
 import signal
 import threading
@@ -10,15 +9,17 @@ from concurrent.futures import Future
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError, UsageError
-from cerco.sandbox.call import Started
+from cerco.sandbox.call import Started, close_all
+from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.session import TIMEOUT_STATUS, exit_status
 
 
 class Job:
     """What `Process` and `AsyncProcess` have in common."""
 
-    def __init__(self, args: object, started: Started) -> None:
+    def __init__(self, sandbox: object, args: object, started: Started) -> None:
         self.args = args
+        self._sandbox = sandbox  # which would be closed if it were collected
         #: "timeout" once the command has been ended for that.
         self.limit_hit: str | None = None
         self.denials: list[Denial] = []
@@ -28,16 +29,13 @@ class Job:
         try:
             first = self._command.next_event()
         except BaseException:
-            self._release()
-            for fd in started.pipes:
-                if fd is not None:
-                    os.close(fd)
+            self._release(0)
+            close_all(started.pipes)
             raise
         #: The process's number on the host; None if it ended at once.
         self.pid = self._command.pid
-        name = "cerco-job"
         threading.Thread(
-            target=self._watch, args=(first, started.timeout), name=name, daemon=True
+            target=self._watch, args=(first, started.timeout), name="cerco-job", daemon=True
         ).start()
 
     @property
@@ -77,9 +75,13 @@ class Job:
         except SandboxError:
             pass  # the sandbox has gone, and the command with it
         finally:
-            self._release()
-            self._status.set_result(status)
+            try:
+                # A destination that has stalled must not hold up a kill or a timeout.
+                is_killed = self.limit_hit or status == 128 + signal.SIGKILL
+                self._release(1 if is_killed else seconds_until(deadline))
+            finally:
+                self._status.set_result(status)
 
-    def _release(self) -> None:
+    def _release(self, seconds: float | None) -> None:
         self._command.close()
-        self._stdio.finish()
+        self._stdio.finish(seconds)

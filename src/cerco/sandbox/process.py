@@ -1,12 +1,14 @@
 """What `Sandbox.popen` returns."""
 
 import contextlib
+import math
 import os
+import threading
 import time
+import weakref
 from typing import IO, Any, Self
 
 from cerco.errors import UsageError
-from cerco.host.files import Descriptor
 from cerco.sandbox.call import Coding, Started
 from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
 from cerco.sandbox.job import Job
@@ -16,10 +18,14 @@ from cerco.sandbox.result import TimeoutExpired
 class Process(Job):
     """A running command, used like `subprocess.Popen`."""
 
-    def __init__(self, args: object, started: Started, coding: Coding, bufsize: int) -> None:
-        super().__init__(args, started)
+    def __init__(
+        self, sandbox: object, args: object, started: Started, coding: Coding, bufsize: int
+    ) -> None:
+        super().__init__(sandbox, args, started)
         self._coding = coding
         self._exchange: Exchange | None = None
+        self._ended = -1  # readable once the command has ended
+        self._buffered: list[Any] = []
         #: Whether `communicate` cut a stream at its cap.
         self.truncated = False
         self.stdin, self.stdout, self.stderr = (
@@ -32,7 +38,7 @@ class Process(Job):
 
     def wait(self, timeout: float | None = None) -> int:
         try:
-            return self._status.result(timeout)
+            return self._status.result(_seconds(timeout))
         except TimeoutError:
             raise TimeoutExpired(self.args, timeout or 0) from None
 
@@ -40,16 +46,18 @@ class Process(Job):
         self, input: str | bytes | None = None, timeout: float | None = None
     ) -> tuple[Any, Any]:
         """Send `input`, then wait for the end and return the output. It may be called again."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        seconds = _seconds(timeout)
+        deadline = None if seconds is None else time.monotonic() + seconds
         if input is not None and (self._exchange or not self.stdin or self.stdin.closed):
             raise UsageError("input needs stdin=PIPE, and can be sent once.")
         self._exchange = exchange = self._exchange or self._take_pipes(input)
-        ended, writer = os.pipe()
-        self._status.add_done_callback(lambda _: os.close(writer))
-        with Descriptor(ended):
-            if not exchange.pump_until(ended, deadline):
-                raise TimeoutExpired(self.args, timeout or 0)
-        stdout, stderr = map(self._coding.decode, exchange.drain())
+        if self.returncode is None and not exchange.pump_until(self._ended, deadline):
+            raise TimeoutExpired(self.args, timeout or 0)
+        stdout, stderr = (
+            start + self._coding.decode(rest)
+            for start, rest in zip(self._buffered, exchange.drain(), strict=True)
+        )
+        self._close_exchange()
         self.truncated = exchange.truncated
         return (stdout if self.stdout else None, stderr if self.stderr else None)
 
@@ -57,8 +65,13 @@ class Process(Job):
         data = self._coding.encode(input)
         files = (self.stdin, self.stdout, self.stderr)
         pipes = [os.dup(file.fileno()) if file and not file.closed else None for file in files]
+        self._buffered = [_take_buffered(file) or self._coding.decode(b"") for file in files[1:]]
         self._close_files()
-        return Exchange(pipes, data, MAX_OUTPUT)
+        exchange = Exchange(pipes, data, MAX_OUTPUT)
+        self._ended, writer = os.pipe()
+        self._status.add_done_callback(lambda _: os.close(writer))
+        self._close_exchange = weakref.finalize(self, _close, exchange, self._ended)
+        return exchange
 
     def _close_files(self) -> None:
         for file in filter(None, (self.stdin, self.stdout, self.stderr)):
@@ -74,8 +87,32 @@ class Process(Job):
             self.kill()
         self._close_files()
         if self._exchange:
-            self._exchange.close()
-        self.wait()
+            self._close_exchange()
+        try:
+            self.wait()
+        except KeyboardInterrupt:
+            self.kill()
+            raise
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
+        raise UsageError(f"timeout must be a number of seconds, not {timeout!r}.")
+    return None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+
+
+def _take_buffered(file: IO[Any] | None) -> Any:
+    """What an earlier `readline` took from the pipe and did not return."""
+    if file is None or file.closed:
+        return None
+    with open(os.devnull, "rb", buffering=0) as empty:
+        os.dup2(empty.fileno(), file.fileno(), inheritable=False)
+    return file.read()
+
+
+def _close(exchange: Exchange, ended: int) -> None:
+    exchange.close()
+    os.close(ended)
 
 
 def _open(fd: int, mode: str, coding: Coding, bufsize: int) -> IO[Any]:

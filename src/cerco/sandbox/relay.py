@@ -5,6 +5,7 @@ file for writing, or write into the pipe that feeds the caller's shell; it could
 elsewhere.
 """
 
+import _socket
 import _thread
 import fcntl
 import os
@@ -13,6 +14,7 @@ import stat
 import sys
 import time
 
+from cerco.backends.linux.init.kernel import libc, words
 from cerco.host.files import write_all
 
 _CHUNK = 1 << 20
@@ -27,6 +29,11 @@ def is_null(fd: int) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == _NULL_DEVICE
 
 
+def seconds_until(deadline: float | None) -> float | None:
+    """How long to wait for output to be delivered: at least a second."""
+    return None if deadline is None else max(1, deadline - time.monotonic())
+
+
 def _unread(pipe: int) -> int:
     return int.from_bytes(fcntl.ioctl(pipe, _FIONREAD, bytes(4)), sys.byteorder)
 
@@ -36,7 +43,12 @@ class OutputRelay:
 
     def __init__(self, pipe: int, destination: int | None) -> None:
         self._pipe = pipe
-        self._destination = None if destination is None else os.dup(destination)
+        try:
+            self._destination = None if destination is None else os.dup(destination)
+        except OSError:
+            os.close(pipe)
+            raise
+        os.set_blocking(pipe, False)
         self._taken = self._copied = 0
         self.error: OSError | None = None
         self._state = _thread.allocate_lock()
@@ -46,8 +58,7 @@ class OutputRelay:
 
     def _copy(self) -> None:
         try:
-            while chunk := os.read(self._pipe, 1 << 16):
-                self._taken += len(chunk)
+            while chunk := self._take():
                 if self._destination is not None:
                     write_all(self._destination, chunk)
                 self._copied = self._taken
@@ -61,6 +72,19 @@ class OutputRelay:
                 if self._destination is not None:
                     os.close(self._destination)
                 self._running.release()
+
+    def _take(self) -> bytes:
+        """Under the lock, so that `flush` finds every byte either in the pipe or counted."""
+        while True:
+            try:
+                with self._state:
+                    chunk = os.read(self._pipe, 1 << 16)
+                    self._taken += len(chunk)
+                return chunk
+            except BlockingIOError:
+                poll = select.poll()
+                poll.register(self._pipe, select.POLLIN)
+                poll.poll()
 
     def flush(self, seconds: float | None = None) -> None:
         """Wait for what has been written so far. A background process may keep the pipe open."""
@@ -110,7 +134,7 @@ class InputRelay:
 
     def _copy(self) -> None:
         try:
-            if stat.S_ISFIFO(self._mode) and not self._wait_for_first_read():
+            if self._can_peek() and not self._wait_for_first_read():
                 return
             while self._wait(self._source, select.POLLIN) and (chunk := self._next()):
                 view = memoryview(chunk)
@@ -130,15 +154,27 @@ class InputRelay:
             return os.read(self._source, 1 << 16)
         return os.pread(self._source, _CHUNK, self._start + self._sent)
 
+    def _can_peek(self) -> bool:
+        if not stat.S_ISSOCK(self._mode):
+            return stat.S_ISFIFO(self._mode)
+        kind, size = bytearray(8), bytearray(words(4, 0, size=4))
+        libc("getsockopt", self._source, _socket.SOL_SOCKET, _socket.SO_TYPE, kind, size)
+        return int.from_bytes(kind[:4], sys.byteorder) == _socket.SOCK_STREAM
+
+    def _offer_copy(self) -> int:
+        if stat.S_ISFIFO(self._mode):
+            return libc("tee", self._source, self._feed, _PAGE, _SPLICE_F_NONBLOCK)
+        page = bytearray(_PAGE)
+        size = libc("recv", self._source, page, _PAGE, _socket.MSG_PEEK | _socket.MSG_DONTWAIT)
+        return os.write(self._feed, page[:size])
+
     def _wait_for_first_read(self) -> bool:
         """Offers a copy of the first bytes, in a pipe so small that poll tells when it is read."""
-        from cerco.backends.linux.init.kernel import libc
-
         usual = fcntl.fcntl(self._feed, fcntl.F_GETPIPE_SZ)
         fcntl.fcntl(self._feed, fcntl.F_SETPIPE_SZ, _PAGE)
         if not self._wait(self._source, select.POLLIN):
             return False
-        self._peeked = libc("tee", self._source, self._feed, _PAGE, _SPLICE_F_NONBLOCK)
+        self._peeked = self._offer_copy()
         if not self._wait(self._feed, select.POLLOUT):
             return False
         self._drop_peeked(self._peeked)

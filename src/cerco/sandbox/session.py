@@ -101,9 +101,12 @@ class Session:
         wants_pid: bool = False,
     ) -> Command:
         """`env` is laid over the policy's; None removes a variable."""
+        if os.getpid() != self._owner:
+            # The parent's guard would take this command's changes for the host's, and keep them.
+            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
         workspace = self.perimeter.workspace
         folder = os.fsencode(os.path.join(workspace, cwd) if cwd else workspace)
-        variables = {**self._env, b"PWD": folder}
+        variables = {**self._env, b"PWD": os.path.normpath(folder)}
         for name, value in (env or {}).items():
             if value is None:
                 variables.pop(name, None)

@@ -1,6 +1,8 @@
 """`Sandbox` and `run`."""
 
+import _thread
 import os
+import threading
 import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -14,6 +16,7 @@ from cerco.host.text import printable, say
 from cerco.policy.settings import Source
 from cerco.sandbox import call
 from cerco.sandbox.call import Arguments, Coding, PopenOptions, RunOptions
+from cerco.sandbox.exchange import MAX_OUTPUT
 from cerco.sandbox.execution import Execution
 from cerco.sandbox.result import Result
 from cerco.sandbox.session import Options, Session
@@ -41,12 +44,11 @@ class Sandbox:
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
     ) -> None:
-        if not isinstance(workspace, str | os.PathLike):
-            raise UsageError(f"workspace must be a folder's path, not {workspace!r}.")
-        weaker = accept_weaker.split(",") if isinstance(accept_weaker, str) else accept_weaker
-        options = Options(os.fspath(workspace), _source(policy), None, backend, mode, weaker)
-        self._session = Session(options)
-        self._finalizer = weakref.finalize(self, _close_and_tell, self._session)
+        if not isinstance(backend, str | None):
+            raise UsageError(f"backend must be a backend's name, not {backend!r}.")
+        folder, weaker = call.path_of(workspace, "workspace"), _rule_names(accept_weaker)
+        self._session = Session(Options(folder, _source(policy), None, backend, mode, weaker))
+        self._finalizer = weakref.finalize(self, _close_abandoned, self._session)
         for warning in self._session.warnings:
             say(warning)
 
@@ -89,12 +91,12 @@ class Sandbox:
         coding = Coding.of(
             options.get("text", False), options.get("encoding"), options.get("errors")
         )
+        bufsize = options.get("bufsize", -1)
+        if not isinstance(bufsize, int) or bufsize > MAX_OUTPUT:
+            raise UsageError("bufsize must be a number of bytes, up to 64 MiB.")
         streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
         started = call.start(self._session, args, options, streams, wants_pid=True)
-        process = Process(args, started, coding, options.get("bufsize", -1))
-        # The sandbox must not be collected, and so closed, while the command runs.
-        process._status.add_done_callback(lambda _, keep=self: None)  # type: ignore[misc]
-        return process
+        return Process(self, args, started, coding, bufsize)
 
     def close(self) -> None:
         """End every process in the sandbox. Closing twice is harmless."""
@@ -164,11 +166,26 @@ def _close_and_tell(session: Session) -> None:
         say(denial.describe(printable(denial.target)))
 
 
+def _close_abandoned(session: Session) -> None:
+    """The collector may run on any thread, even the guard's, which closing waits for."""
+    if _thread.get_ident() == threading.main_thread().ident:
+        _close_and_tell(session)
+    else:
+        _thread.start_new_thread(_close_and_tell, (session,))
+
+
+def _rule_names(given: Collection[str]) -> list[str]:
+    names = given.split(",") if isinstance(given, str) else given
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"accept_weaker must be a list of rules' names, not {given!r}.")
+    return [name.strip() for name in names]
+
+
 def _source(policy: "Policy | Path | None") -> Source | str | None:
     if policy is None:
         return None
     if isinstance(policy, str | os.PathLike):
-        return os.fspath(policy)
+        return call.path_of(policy, "policy")
     from cerco.policy.model import Policy, source_of
 
     if not isinstance(policy, Policy):

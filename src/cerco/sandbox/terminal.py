@@ -6,9 +6,8 @@ import os
 import re
 import select
 import termios
+import time
 from collections.abc import Iterator
-
-from cerco.host.files import write_all
 
 _IFLAG, _OFLAG, _CFLAG, _LFLAG, _CC = 0, 1, 2, 3, 6
 # Modes that a full-screen program sets, and leaves set if it is killed: cursor keys, the hidden
@@ -27,13 +26,15 @@ class Terminal:
 
     def __init__(self, master: int, is_terminal: list[bool], *, is_wanted: bool) -> None:
         self.master, self.is_wanted = master, is_wanted
-        self.is_hung_up = self.saw_suspend_key = False
-        self._output = next(fd for fd in (1, 2, 0) if is_terminal[fd])
+        self.is_hung_up = self.saw_suspend_key = self.saw_interrupt_key = False
+        self._output = _reopen(next(fd for fd in (1, 2, 0) if is_terminal[fd]))
         self._input = 0 if is_terminal[0] else None
         self._saved: list[object] | None = None
-        self._typed = b""
+        self._typed = self._unshown = b""
         self._modes: dict[bytes, bytes] = {}
-        self._suspend_key = termios.tcgetattr(self._output)[_CC][termios.VSUSP]
+        keys = termios.tcgetattr(self._output)[_CC]
+        self._suspend_key, self._interrupt_key = keys[termios.VSUSP], keys[termios.VINTR]
+        self._raw: list[object] | None = None
         os.set_blocking(master, False)
         self._copy_settings()
         self.resize()
@@ -67,7 +68,7 @@ class Terminal:
             return
         with self._noticing_hangup():
             if self._input is None:
-                self._input = os.open(os.ttyname(self._output), os.O_RDONLY | os.O_NOCTTY)
+                self._input = self._output
             saved, raw = termios.tcgetattr(self._input), termios.tcgetattr(self._input)
             raw[_IFLAG] &= ~(termios.BRKINT | termios.ICRNL | termios.INLCR | termios.IGNCR)
             raw[_IFLAG] &= ~(termios.ISTRIP | termios.IXON)
@@ -78,35 +79,51 @@ class Terminal:
             raw[_CC][termios.VMIN], raw[_CC][termios.VTIME] = 1, 0
             self._take_typed_lines()
             termios.tcsetattr(self._input, termios.TCSADRAIN, raw)
-            self._saved = saved
+            self._saved, self._raw = saved, termios.tcgetattr(self._input)
             self.resize()
+
+    def take_again(self) -> None:
+        """After a SIGSTOP, the shell has put its own settings on the terminal."""
+        with self._noticing_hangup():
+            if not self.is_foreground() or termios.tcgetattr(self._output) != self._raw:
+                self._saved = None
+        self.take_if_wanted()
 
     def _take_typed_lines(self) -> None:
         """Raw mode would turn a Ctrl-D that was typed ahead into a NUL."""
         assert self._input is not None
         settings = termios.tcgetattr(self._input)
+        end = settings[_CC][termios.VEOF]
         for _ in range(64 if settings[_LFLAG] & termios.ICANON else 0):
             if not select.select([self._input], [], [], 0)[0]:
                 return
             line = os.read(self._input, 4096)
-            self._typed += line if line.endswith(b"\n") else line + settings[_CC][termios.VEOF]
+            # Keys that a line editor left unread also come without a newline, so only an empty
+            # read is surely a Ctrl-D. After part of a line, it takes two to end the input.
+            is_mid_line = self._typed[-1:] not in (b"", b"\n", b"\r", end)
+            self._typed += line or end * (1 + is_mid_line)
 
     def give_back(self) -> None:
         saved, self._saved = self._saved, None
-        if saved is not None and self._input is not None:
+        # If it was raw already, another Cerco may have it, and will be the one to restore it.
+        is_ours = saved != self._raw and self.is_foreground()
+        if saved is not None and self._input is not None and is_ours:
             with self._noticing_hangup():
                 termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type]
 
     def reset_modes(self) -> None:
         changed = [mode for mode, state in self._modes.items() if state != _USUAL[mode]]
-        with self._noticing_hangup():
-            write_all(self._output, b"".join(b"\x1b[?" + mode + _USUAL[mode] for mode in changed))
+        self._unshown += b"".join(b"\x1b[?" + mode + _USUAL[mode] for mode in changed)
 
     def interests(self) -> dict[int, int]:
         """What to poll for."""
-        wanted = {self.master: select.POLLIN | (select.POLLOUT if self._typed else 0)}
+        wanted = {self.master: select.POLLOUT if self._typed else 0}
+        if self._unshown:
+            wanted[self._output] = select.POLLOUT
+        else:
+            wanted[self.master] |= select.POLLIN
         if self._input is not None and not self._typed and self._may_read():
-            wanted[self._input] = select.POLLIN
+            wanted[self._input] = wanted.get(self._input, 0) | select.POLLIN
         return wanted
 
     def _may_read(self) -> bool:
@@ -118,9 +135,10 @@ class Terminal:
         return False
 
     def pump(self, ready: dict[int, int]) -> None:
-        if self.master in ready:
-            self.show_output()
-        if self._input in ready and self._may_read():
+        if self.master in ready or self._output in ready:
+            self._show_output()
+        has_keys = self._input is not None and ready.get(self._input, 0) & ~select.POLLOUT
+        if has_keys and not self._typed and self._may_read():
             if self.is_taken:
                 self._read_keys()
             else:
@@ -135,20 +153,38 @@ class Terminal:
             self._typed = os.read(self._input, 4096)
             self.is_hung_up = not self._typed
             self.saw_suspend_key |= self._suspend_key in self._typed
+            self.saw_interrupt_key |= self._interrupt_key in self._typed
 
-    def show_output(self) -> bool:
-        """Whether there was any."""
+    def drain(self, seconds: float | None) -> None:
+        """Show all that has been written. Nothing inside may be running."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while self._show_output() and (deadline is None or time.monotonic() < deadline):
+            if self._unshown:
+                select.select([], [self._output], [], 0.1)
+
+    def _show_output(self) -> bool:
+        """Whether there was any. It never waits: a stalled terminal must not delay a timeout."""
+        data, self._unshown = self._unshown or self._read_output(), b""
+        if data:
+            with self._noticing_hangup():
+                try:
+                    self._unshown = data[os.write(self._output, data) :]
+                except BlockingIOError:
+                    self._unshown = data
+        return bool(data)
+
+    def _read_output(self) -> bytes:
         try:
             data = os.read(self.master, 1 << 16)
         except OSError:
-            return False
+            return b""
         for modes, state in _MODE.findall(data):
             self._modes |= {mode: state for mode in modes.split(b";") if mode in _USUAL}
         with self._noticing_hangup():
             outer = termios.tcgetattr(self._output)[_OFLAG]
-            adds_returns = outer & termios.OPOST and outer & termios.ONLCR
-            write_all(self._output, data.replace(b"\r\n", b"\n") if adds_returns else data)
-        return bool(data)
+            if outer & termios.OPOST and outer & termios.ONLCR:
+                return data.replace(b"\r\n", b"\n")
+        return data
 
     @contextlib.contextmanager
     def _noticing_hangup(self) -> Iterator[None]:
@@ -156,3 +192,11 @@ class Terminal:
             yield
         except (OSError, termios.error):
             self.is_hung_up = True
+
+
+def _reopen(fd: int) -> int:
+    """A descriptor that can be non-blocking without making the shell's so."""
+    try:
+        return os.open(os.ttyname(fd), os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
+    except OSError:
+        return fd  # after `su`, the terminal is still another user's

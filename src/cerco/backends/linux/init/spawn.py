@@ -16,7 +16,8 @@ IGNORED_BY_PYTHON = (13, 25)
 class NotStartedError(Exception):
     def __init__(self, argv: list[bytes], error: int) -> None:
         self.status = 127 if error == errno.ENOENT else 126
-        name = ascii(argv[0].decode(errors="replace"))[1:-1].encode()
+        # The init writes the message, so it must fit in a pipe that nobody is reading yet.
+        name = ascii(argv[0][:500].decode(errors="replace"))[1:-1].encode()
         problem = posix.strerror(error).encode()
         if error == errno.ENOENT:
             problem = b"command not found in the sandbox"
