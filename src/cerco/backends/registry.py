@@ -1,5 +1,6 @@
 """The backends by name, in order of preference."""
 
+import os
 import sys
 
 from cerco.activity.denials import Denial
@@ -24,7 +25,10 @@ def backend_named(name: str) -> Backend:
 
 def recover(state_folder: str) -> list[Denial]:
     """Undo what a sandbox did to protected files before its host process died."""
-    if sys.platform != "linux":
+    try:
+        if sys.platform != "linux" or not os.listdir(f"{state_folder}/runs"):
+            return []
+    except OSError:
         return []
     from cerco.backends.linux.guard import journal
 

@@ -13,7 +13,7 @@ from cerco.backends.linux.mounts import (
     Mount,
     bubblewrap_arguments,
     compile_mounts,
-    is_backed_by_landlock,
+    wholly_granted,
 )
 from cerco.backends.linux.ruleset import probe_abi
 from cerco.backends.protocol import Instance, UnavailableError
@@ -49,7 +49,8 @@ class BubblewrapPlan(NamedTuple):
     def grants(self) -> list[Grant]:
         """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
         rules = self.perimeter.rules
-        holes = [hole for hole in holes_in(rules) if is_backed_by_landlock(hole, rules)]
+        unbacked = wholly_granted(rules)
+        holes = [hole for hole in holes_in(rules) if not hole.path.startswith(unbacked)]
         return grant_around(rules, holes, self.disk) if self.abi else []
 
     def private_grants(self) -> list[Grant]:
@@ -143,9 +144,8 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
     sockets = () if abi >= 9 else _host_sockets(disk)
     mounts = compile_mounts(perimeter, disk, has_landlock=bool(abi), sockets=sockets)
     if sys.platform == "linux" and os.geteuid() == 0:
-        mounts = [
-            m for m in mounts if m.action not in ("mask", "empty") or _is_open_to_root(m.path)
-        ]
+        closed = _closed_to_root(mounts)
+        mounts = [m for m in mounts if m.action == "write" or not m.path.startswith(closed)]
     if len(mounts) > _MOST_MOUNTS:
         raise BackendError(
             f"this policy needs {len(mounts)} mounts, and bubblewrap can make {_MOST_MOUNTS}. "
@@ -160,17 +160,19 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
     return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found))
 
 
-def _is_open_to_root(path: str) -> bool:
-    """Root loses its privileges inside, and can neither reach nor mask another user's secrets."""
-    for folder in ancestors(path):
+def _closed_to_root(mounts: list[Mount]) -> tuple[str, ...]:
+    """Prefixes that root, which has no privileges inside, can neither reach nor mount under."""
+    groups, closed = (os.getegid(), *os.getgroups()), []
+    for folder in {folder for mount in mounts for folder in ancestors(mount.path)}:
         try:
             status = os.stat(folder)
         except OSError:
             continue
-        is_members = status.st_gid in (os.getegid(), *os.getgroups())
-        if status.st_uid != 0 and not status.st_mode & (0o010 if is_members else 0o001):
-            return False
-    return True
+        if status.st_uid != 0 and not status.st_mode & (
+            0o010 if status.st_gid in groups else 0o001
+        ):
+            closed.append(folder + "/")
+    return tuple(closed)
 
 
 def _host_sockets(disk: Disk) -> set[str]:

@@ -5,14 +5,12 @@ import os
 import select
 from _thread import allocate_lock
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
 from cerco.backends.linux import bundle, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
 from cerco.backends.linux.grants import Grant
-from cerco.backends.linux.guard.guard import Guard
-from cerco.backends.linux.guard.view import MountView
 from cerco.backends.linux.init import wire
 from cerco.backends.linux.ruleset import build_ruleset, rights_for
 from cerco.backends.protocol import Request
@@ -22,6 +20,9 @@ from cerco.host.files import Descriptor
 from cerco.host.folders import INSIDE_VARIABLE
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.guard.guard import Guard
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -68,6 +69,10 @@ class LinuxInstance:
     def set_up(self, setup: Setup, disk: Disk, verify: Callable[[int], None] | None = None) -> None:
         """Returns once the init is confined. `verify` gets the root of its mounts."""
         try:
+            # Imported only now, while the init starts on another core.
+            from cerco.backends.linux.guard.guard import Guard
+            from cerco.backends.linux.guard.view import MountView
+
             self._guard = guard = Guard(self._perimeter, disk, self._run, self._scratch)
             self._send_setup(setup, disk, guard.alive_fd)
             message, fds = self._receive(self._control, _START_SECONDS)

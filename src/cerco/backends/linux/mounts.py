@@ -34,10 +34,9 @@ class Mount(NamedTuple):
     source: str = ""  # of a cache, or a link's target
 
 
-def is_backed_by_landlock(hole: Rule, rules: RuleTable) -> bool:
-    """Landlock's grant on a writable folder reaches everything beneath it."""
-    above = map(rules.at, ancestors(hole.path))
-    return not any(rule and rule.level in ("write", "private") for rule in above)
+def wholly_granted(rules: RuleTable) -> tuple[str, ...]:
+    """Prefixes under which Landlock hides nothing: a grant to write reaches all beneath it."""
+    return tuple(child_of(rule.path, "") for rule in rules if rule.level in ("write", "private"))
 
 
 def compile_mounts(
@@ -84,6 +83,7 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     rules = perimeter.rules
     wanted: dict[str, Mount] = {}
     rebuilt = set()
+    unbacked = wholly_granted(rules)
     for rule in rules:
         path, entry = rule.path, disk.entry(rule.path)
         if rule.name == "cache":
@@ -101,7 +101,8 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
             action: Action = "empty" if entry.kind == "folder" else "mask"
             wanted[path] = Mount(action, path, path if is_forced else "")
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
-            rebuilt |= _folder_to_rebuild(rule, rules, disk, has_landlock)
+            is_backed = has_landlock and not path.startswith(unbacked)
+            rebuilt |= _folder_to_rebuild(rule, rules, disk, is_backed)
 
     for folder in rebuilt:
         wanted[folder] = Mount("empty", folder, folder)
@@ -123,14 +124,14 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     return wanted
 
 
-def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk, has_landlock: bool) -> set[str]:
+def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk, is_backed: bool) -> set[str]:
     """The folder above a hole, if it is to show its other entries one by one.
 
     A mask covers only what exists, and falls off when the host replaces it. Where Landlock closes
     those two gaps, the mask is enough, and far cheaper. Even there a small folder is rebuilt,
     because Maven and its like cope with a missing file but not with an unreadable one.
     """
-    if has_landlock and is_backed_by_landlock(hole, rules):
+    if is_backed:
         folder = parent_of(hole.path)
         is_file = disk.entry(hole.path).kind == "file"
         return {folder} if is_file and 0 < len(disk.names(folder)) <= _CHEAP_TO_REBUILD else set()
