@@ -1,0 +1,167 @@
+"""Measure Cerco against its targets. Exits 1 if one is missed. See docs/performance.md."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import cerco
+import peers
+from timing import CERCO, Scoreboard, command, medians, repository, scratch_home, working
+
+BARE_BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc /bin/true"
+TRUE = ["/bin/true"]
+
+
+def warm(board, home):
+    workspace = repository(home / "warm")
+    with (
+        cerco.Sandbox(workspace=workspace) as box,
+        cerco.Sandbox(workspace=workspace, backend="landlock") as fallback,
+    ):
+        contenders = {
+            "subprocess.run": lambda: subprocess.run(TRUE, capture_output=True, check=True),
+            "Sandbox.run": lambda: box.run(TRUE, check=True),
+            "Sandbox.run, landlock": lambda: fallback.run(TRUE, check=True),
+        }
+        times = medians(contenders, 1000)
+    board.ratios("Warm run", times, "subprocess.run", dict.fromkeys(contenders, 1.3))
+    # Apart, because they fork this process, and the page faults that follow slow their neighbours.
+    if others := working(peers.library_peers(workspace)):
+        times = medians({"subprocess.run": contenders["subprocess.run"], **others}, 200)
+        board.ratios("Warm run, peers", times, "subprocess.run", {})
+
+
+def cold(board, home):
+    workspace = repository(home / "cold")
+    contenders = {
+        "bare bubblewrap": command(*BARE_BUBBLEWRAP.split()),
+        "cerco.run": lambda: cerco.run(TRUE, workspace=workspace, check=True),
+        "cerco.run, landlock": lambda: cerco.run(
+            TRUE, workspace=workspace, backend="landlock", check=True
+        ),
+    }
+    times = medians(contenders | working(peers.cold_peers(workspace)), 100)
+    board.ratios("Cold run", times, "bare bubblewrap", dict.fromkeys(contenders, 6))
+
+
+def command_line(board, home):
+    plain, configured = repository(home / "plain"), repository(home / "configured")
+    command(CERCO, "init", cwd=configured)()
+    contenders = {
+        "python -c pass": command(sys.executable, "-c", "pass"),
+        "cerco run": command(CERCO, "run", "--", "true", cwd=plain),
+        "cerco run, after init": command(CERCO, "run", "--", "true", cwd=configured),
+        "cerco run, landlock": command(
+            CERCO, "run", "--backend", "landlock", "--", "true", cwd=plain
+        ),
+    }
+    times = medians(contenders | working(peers.command_line_peers(plain)), 40)
+    board.ratios("Command line", times, "python -c pass", dict.fromkeys(contenders, 8))
+    if "srt" in times:
+        share = times["cerco run"] / times["srt"]
+        board.row("cerco run, against srt", f"{share:20.2f}x", share, 0.25)
+
+
+def work(board, home):
+    workspace = repository(home / "work")
+    headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string", "math"))
+    for unit in range(60):
+        body = (
+            "double f{0}_{1}(int n) {{ double s = 0; while (n--) s += sin(n * {1}); return s; }}\n"
+        )
+        (workspace / f"u{unit}.c").write_text(
+            headers + "".join(body.format(unit, n) for n in range(20))
+        )
+    (workspace / "Makefile").write_text("CFLAGS = -O2\nall: $(patsubst %.c,%.o,$(wildcard *.c))\n")
+    (workspace / "test_files.py").write_text(FILE_HEAVY_TESTS)
+    for title, argv in (
+        ("Compile", ["make", "-sB"]),
+        ("Test suite", [sys.executable, "-m", "unittest", "-q", "test_files"]),
+    ):
+        inside = command(CERCO, "run", "--", *argv, cwd=workspace)
+        times = medians({"outside": command(*argv, cwd=workspace), "inside": inside}, 9)
+        board.ratios(f"{title}, start-up included", times, "outside", {"inside": 1.05})
+
+
+FILE_HEAVY_TESTS = """
+import json, pathlib, subprocess, sys, tempfile, unittest
+
+class Files(unittest.TestCase):
+    def check(self):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            for number in range(20):
+                path = pathlib.Path(folder, f"{number}.json")
+                path.write_text(json.dumps(list(range(500))))
+                self.assertEqual(len(json.loads(path.read_text())), 500)
+            subprocess.run([sys.executable, "-c", "import json"], check=True)
+
+for number in range(150):
+    setattr(Files, f"test_{number}", Files.check)
+"""
+
+
+def large_repository(board, home):
+    empty, large = repository(home / "empty"), repository(home / "large")
+    for folder in (large / f"package{n // 100}/module{n % 100}" for n in range(3000)):
+        folder.mkdir(parents=True)
+        for number in range(100):
+            os.mknod(folder / f"file{number}.py")
+    os.sync()
+    contenders = {
+        name: lambda path=path: cerco.run(TRUE, workspace=path, check=True)
+        for name, path in (("empty", empty), ("300,000 files", large))
+    }
+    board.ratios("Start in a repository", medians(contenders, 60), "empty", {"300,000 files": 1.2})
+
+
+def memory(board, home):
+    print("Memory of an idle sandbox's processes")
+    workspace = repository(home / "memory")
+    for backend in ("bubblewrap", "landlock"):
+        with cerco.Sandbox(workspace=workspace, backend=backend) as box:
+            box.run(TRUE, check=True)
+            pids = descendants(os.getpid())
+            resident, own = (sum(megabytes(pid, key) for pid in pids) for key in ("Rss:", "Pss:"))
+        board.row(backend, f"{resident:9.1f} MB resident, {own:.1f} MB proportional", resident, 15)
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+def megabytes(pid, key):
+    """The init cannot be traced, so for other users than root only its resident size shows."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    except PermissionError:
+        lines, key = Path(f"/proc/{pid}/status").read_text().splitlines(), "VmRSS:"
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) * 1024 / 1e6
+
+
+MEASURES = {
+    each.__name__: each for each in (warm, cold, command_line, work, large_repository, memory)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", nargs="*", help=f"default: all of {', '.join(MEASURES)}")
+    chosen = parser.parse_args().measure or list(MEASURES)
+    if unknown := set(chosen) - set(MEASURES):
+        parser.error(f"unknown: {', '.join(unknown)}")
+    system = f"{platform.platform()}, {os.cpu_count()} cores"
+    print(f"{system}, Python {platform.python_version()}, uid {os.getuid()}")
+    board = Scoreboard()
+    with scratch_home() as home:
+        for name in chosen:
+            MEASURES[name](board, home)
+    return bool(board.misses)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
