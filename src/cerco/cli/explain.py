@@ -9,14 +9,18 @@ from cerco.cli import printing
 from cerco.cli.parser import add_policy_flags, inspect, meanings
 from cerco.errors import UsageError
 from cerco.host.disk import Disk
-from cerco.host.paths import parent_of
+from cerco.host.paths import is_within, parent_of
 from cerco.host.text import quoted
-from cerco.policy.decide import Access, Operation, decide
+from cerco.policy.decide import STREAMS, Access, Operation, decide
+from cerco.policy.loader.workspace import current_folder
 from cerco.policy.perimeter import Perimeter
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("operation", choices=("read", "write", "connect", "exec"))
+    parser.usage = "cerco explain read|write|connect|exec TARGET [OPTIONS]"
+    parser.add_argument(
+        "operation", choices=("read", "write", "connect", "exec"), help="the kind of access"
+    )
     parser.add_argument("target", help="a path, a program, or HOST[:PORT]")
     parser.add_argument("--json", action="store_true", help="print the decision as JSON")
     add_policy_flags(parser)
@@ -25,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     perimeter, disk = inspect(arguments)
     access = _access(arguments.operation, arguments.target, perimeter, disk)
+    # The suggested flag is typed in the current folder, which may lie deeper.
+    if is_within(here := current_folder(), perimeter.workspace):
+        perimeter = perimeter._replace(workspace=here)
     decision = decide(perimeter, access)
     if arguments.json:
         printing.as_json(
@@ -40,7 +47,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk) -> Access:
-    if operation == "connect":
+    if not target:
+        raise UsageError("the target is empty. Name a path, a program or a host.")
+    if operation == "connect" or target in STREAMS:
         return Access(operation, target)
     if operation == "exec" and "/" not in target:
         target = _find_program(target, perimeter)

@@ -8,7 +8,7 @@ from cerco.errors import UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
-from cerco.host.text import printable, quoted
+from cerco.host.text import did_you_mean, printable, quoted
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.workspace import current_folder, resolve_workspace
 from cerco.policy.perimeter import Perimeter
@@ -24,6 +24,20 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, formatter_class=_Formatter, allow_abbrev=False)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuses here, so that a subcommand's mistake points to that subcommand's help."""
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if unknown and unknown[0].startswith("-"):
+            flag = unknown[0].partition("=")[0]
+            shown = [each for each in self._actions if each.help != argparse.SUPPRESS]
+            flags = [each.option_strings[-1] for each in shown if each.option_strings]
+            raise UsageError(
+                f"`{self.prog}` has no option {quoted(flag)}. {did_you_mean(flag, flags)}"
+            )
+        if unknown:
+            self.error(f"unexpected argument {quoted(unknown[0])}")
+        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{printable(message)}. See `{self.prog} --help`.")
@@ -59,7 +73,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
             raise UsageError(
                 f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
             )
-    workspace = os.path.realpath(arguments.workspace)
+    workspace = os.path.realpath(os.path.expanduser(arguments.workspace))
     settings = Settings(
         write=[meanings(path, workspace)[0] for path in arguments.write],
         read=[meanings(path, workspace)[0] for path in arguments.read],
@@ -88,13 +102,8 @@ def _relative(folder: str, workspace: str) -> str:
     return "." + folder[len(workspace) :] if is_within(folder, workspace) else folder
 
 
-def inspect(
-    arguments: argparse.Namespace, *, as_if_trusted: bool = False
-) -> tuple[Perimeter, Disk]:
+def inspect(arguments: argparse.Namespace) -> tuple[Perimeter, Disk]:
     """The perimeter that a run with these flags would have."""
     host, disk = Host.current(), Disk()
     workspace = resolve_workspace(arguments.workspace, host, disk)
-    flags = flags_of(arguments)
-    return load_perimeter(
-        workspace, arguments.policy, flags, host, disk, as_if_trusted=as_if_trusted
-    ), disk
+    return load_perimeter(workspace, arguments.policy, flags_of(arguments), host, disk), disk

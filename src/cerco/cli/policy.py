@@ -103,11 +103,13 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
     )
     rules = list(perimeter.rules)
     rows = [
-        (r.level, perimeter.short(r.path), r.name, r.source) for r in rules if is_worth_a_row(r)
+        (r.level, perimeter.short(r.path), r.name, r.source, printing.absence(r.path, disk))
+        for r in rules
+        if is_worth_a_row(r)
     ]
     unlisted = len(rules) - len(rows)
     rows += dict.fromkeys(
-        ("deny", glob.written, "files.globs", glob.source) for glob in perimeter.globs
+        ("deny", glob.written, "files.globs", glob.source, "") for glob in perimeter.globs
     )
     printing.line()
     printing.line("Files (the deepest rule wins)")

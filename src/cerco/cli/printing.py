@@ -5,13 +5,16 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from cerco.backends.coverage import RULES, Coverage
+from cerco.host.disk import Disk
+from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable
 
 _WIDEST_COLUMN = 44
+_MOST_NAMES = 500
 
 
 def line(text: str = "") -> None:
-    encoding = sys.stdout.encoding
+    encoding = sys.stdout.encoding if sys.stdout else "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
@@ -22,9 +25,22 @@ def table(rows: Iterable[Sequence[str]], indent: str = "  ") -> None:
         line(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+def absence(path: str, disk: Disk) -> str:
+    """A remark on a rule's path if nothing is there, since a misspelt deny hides nothing."""
+    if disk.entry(path).kind != "missing":
+        return ""
+    import difflib
+
+    names = {name.lower(): name for name in disk.names(parent_of(path))[:_MOST_NAMES]}
+    near = difflib.get_close_matches(name_of(path).lower(), names, 1, cutoff=0.8)
+    return f'does not exist, but "{names[near[0]]}" does' if near else "does not exist"
+
+
 def coverage_table(coverage: Mapping[str, Coverage]) -> None:
     table((level, name, gap or RULES[name]) for name, (level, gap) in coverage.items())
 
 
 def as_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    # Outside a UTF-8 locale, a UTF-8 name is held as its separate bytes.
+    raw = json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogateescape")
+    print(json.dumps(json.loads(raw.decode("utf-8", "surrogateescape")), indent=2))

@@ -9,13 +9,13 @@ import sys
 
 from cerco.cli import printing
 from cerco.cli.parser import add_workspace
-from cerco.errors import TrustError
+from cerco.errors import TrustError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.sources import read_policy_file
-from cerco.policy.loader.trust import TrustStore
+from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.loader.written import Written, resolve_written
 from cerco.policy.model import parse
@@ -37,6 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     host = outside_host()
     workspace = resolve_workspace(arguments.workspace, host, Disk())
+    if arguments.policy and arguments.file:
+        raise UsageError("name the policy once, with or without --policy.")
     named = arguments.policy or arguments.file
     file, label = absolute(named or f"{workspace}/{PROJECT_FILE}"), named or PROJECT_FILE
     if arguments.revoke:
@@ -68,34 +70,32 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
     bare = source._replace(settings=source.settings._replace(write=(), read=(), deny=()))
     usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
     printing.line(f"In {workspace}, {label} says:")
-    printing.table(_rows(written, perimeter, usual) or [("nothing beyond the default policy",)])
+    printing.table(
+        _rows(written, perimeter, usual, disk) or [("nothing beyond the default policy",)]
+    )
     if asks:
         print("Trust it? [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             printing.line("Nothing was recorded.")
             return False
     store.record(source, written.rules)
-    printing.line("Trusted. To take that back: cerco trust --revoke")
+    printing.line(f"Trusted. To take that back: {trust_command(source, workspace)} --revoke")
     return True
 
 
-def _rows(written: Written, perimeter: Perimeter, usual: RuleTable) -> list[tuple[str, ...]]:
+def _rows(
+    written: Written, perimeter: Perimeter, usual: RuleTable, disk: Disk
+) -> list[tuple[str, ...]]:
     def remark(rule: Rule) -> str:
         notes = [f'written as "{rule.written}"'] if rule.links else []
-        if rule.is_readable and (lifted := usual.governing(rule.path)).name in (
-            "credentials",
-            "sockets",
-        ):
-            notes.append(f"OPENS {lifted.name.upper()}")
-        elif rule.level == "write" and usual.governing(rule.path).name in (
-            "protected",
-            "policy",
-            "code",
-        ):
+        before = usual.governing(rule.path).name
+        if rule.is_readable and before in ("credentials", "sockets"):
+            notes.append(f"OPENS {before.upper()}")
+        elif rule.level == "write" and before in ("protected", "policy", "code"):
             notes.append("LIFTS A PROTECTION")
         elif rule.level == "write" and not is_within(rule.path, perimeter.workspace):
             notes.append("outside the workspace")
-        return "; ".join(notes)
+        return "; ".join(filter(None, [*notes, printing.absence(rule.path, disk)]))
 
     settings = written.source.settings
     rows: list[tuple[str, ...]] = [

@@ -4,7 +4,7 @@ import os
 import stat
 from typing import Literal, NamedTuple
 
-from cerco.host.paths import child_of, parent_of
+from cerco.host.paths import child_of, is_within, parent_of
 
 # "locked": a folder above it cannot be searched, so nobody can tell what is there.
 Kind = Literal["folder", "file", "link", "special", "missing", "locked"]
@@ -84,7 +84,11 @@ class Disk:
             start = self._folders[folder] = self._follow(Resolved("/"), folder)
         return self._follow(start, name)
 
-    def _follow(self, start: Resolved, relative: str) -> Resolved:
+    def resolve_outside(self, path: str, folder: str) -> str:
+        """Like `resolve`, but from the first link in `folder` on, the path stays as written."""
+        return self._follow(Resolved("/"), path, folder).path
+
+    def _follow(self, start: Resolved, relative: str, stop_in: str | None = None) -> Resolved:
         path, links = start
         pending = relative.split("/")[::-1]
         while pending:
@@ -97,6 +101,9 @@ class Disk:
                 if not target or len(links) >= _MAX_LINKS:
                     path = step
                     continue
+                if stop_in and is_within(step, stop_in):
+                    rest = [name for name in reversed(pending) if name not in ("", ".")]
+                    return Resolved("/".join([step, *rest]), links)
                 links += (step,)
                 pending += target.split("/")[::-1]
                 if target.startswith("/"):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cerco.errors import SandboxError
+from cerco.host.text import printable
 
 INSIDE_VARIABLE = "CERCO_SANDBOX"
 
@@ -61,7 +62,8 @@ class Host(NamedTuple):
     def state_folder(self) -> str:
         """Trust records, journals and quarantine. No sandbox can reach it."""
         if self.is_sandboxed:
-            return f"{self.environ.get('TMPDIR', '/tmp')}/cerco-state"
+            named = self.environ.get("TMPDIR", "")
+            return f"{named if named.startswith('/') else '/tmp'}/cerco-state"
         return f"{self.folders.state}/cerco"
 
     def private_cache(self, workspace: str) -> str:
@@ -87,6 +89,11 @@ def digest(*parts: str) -> str:
     return blake2b(os.fsencode("\0".join(parts)), digest_size=16).hexdigest()
 
 
+def fingerprint(content: bytes) -> str:
+    """Long enough that nobody can prepare two contents with the same one."""
+    return blake2b(content, digest_size=32).hexdigest()
+
+
 def make_own_folder(path: str, variable: str) -> None:
     """Create a folder of Cerco's, private to the user. `variable` is how to move it."""
     try:
@@ -96,6 +103,6 @@ def make_own_folder(path: str, variable: str) -> None:
     except OSError as error:
         if not os.path.isdir(path):
             raise SandboxError(
-                f"cannot create {path} ({error.strerror}). "
+                f"cannot create {printable(path)} ({error.strerror}). "
                 f"Set {variable} to a folder that you can write."
             ) from None

@@ -38,7 +38,7 @@ def abbreviate(path: str, workspace: str, home: str) -> str:
         return "."
     if is_within(path, workspace):
         relative = path[len(workspace) + 1 :]
-        return f"./{relative}" if relative.startswith("~") else relative
+        return f"./{relative}" if relative.startswith(("~", "-")) else relative
     if home != "/" and is_within(path, home):
         return "~" + path[len(home) :]
     return path

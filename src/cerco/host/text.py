@@ -1,6 +1,7 @@
 """Showing text that somebody else chose."""
 
 import contextlib
+import os
 import sys
 
 
@@ -15,6 +16,15 @@ def _spell(char: str) -> str:
     if "\udc80" <= char <= "\udcff":
         return f"\\x{ord(char) - 0xDC00:02x}"
     return char.encode("unicode_escape").decode()
+
+
+def native(text: str) -> str:
+    """Text that system calls accept: what the locale cannot spell is passed as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode("utf-8", "surrogatepass"))
+    return text
 
 
 def quoted(text: str) -> str:

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from cerco.host.text import shell_word
+from cerco.policy.globs import names_contents
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -33,6 +34,8 @@ _BUILT_IN_REASONS = {
 _HARMLESS_DEVICES = frozenset(
     f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx")
 )
+# Links to a process's own descriptors, which mean something else in each process.
+STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/0", "/dev/fd/1", "/dev/fd/2")
 
 
 class Access(NamedTuple):
@@ -56,11 +59,12 @@ def decide(perimeter: Perimeter, access: Access) -> Decision:
     path = access.target
     for glob in perimeter.globs:
         if glob.covers(path):
-            return _refuse_by(Rule(path, "deny", "files.deny", glob.source, glob.written))
+            return _refuse_by(Rule(path, "deny", "files.globs", glob.source, glob.written))
     rule = perimeter.rules.governing(path)
     if _permits(rule, access):
         return Decision(True, rule.name, rule.source, reason_for(rule))
-    if rule.name == "files.globs" or (not rule.is_built_in and rule.path == path):
+    is_glob = rule.name == "files.globs" or (rule.level == "deny" and names_contents(rule.written))
+    if is_glob or (not rule.is_built_in and rule.path == path):
         return _refuse_by(rule)
     flag = "--write" if access.operation == "write" else "--read"
     grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"
@@ -76,7 +80,8 @@ def reason_for(rule: Rule) -> str:
 def _permits(rule: Rule, access: Access) -> bool:
     writing = access.operation == "write"
     if rule.name == "system":
-        return access.target in _HARMLESS_DEVICES or (rule.path == "/proc" and not writing)
+        is_harmless = access.target in _HARMLESS_DEVICES or access.target in STREAMS
+        return is_harmless or (rule.path == "/proc" and not writing)
     if rule.level == "private":
         return not access.on_host or (writing and rule.name == "cache")
     return rule.level == "write" or (rule.level == "read" and not writing)

@@ -11,6 +11,7 @@ from cerco.errors import PolicyError
 from cerco.host.text import quoted
 
 _DEEPEST = 16
+_LONGEST_KEY = 200  # searching for a longer one would take seconds
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -36,6 +37,9 @@ def parse_document(label: str, content: bytes) -> tuple[Any, Locator]:
         raise PolicyError(
             f"{label} is empty. Write `version = 1` in it for the default policy, or delete it."
         )
+    if fence := re.match(r"\s*```", text):
+        line = fence[0].count("\n") + 1
+        raise PolicyError(f"{label}, line {line}: this is a Markdown fence. Remove the ``` lines.")
     _check_nesting(label, skeleton)
     is_json = label.lower().endswith(".json") or skeleton.lstrip().startswith("{")
     data = _parse_json(label, text) if is_json else _parse_toml(label, text)
@@ -95,6 +99,8 @@ def _syntax_hint(problem: str, line: str) -> str:
         return "Use straight quotes."
     if re.search("[\u00a0\u200b\ufeff]", line):
         return "Retype the line: it holds an invisible character."
+    if re.match(r"[\w.-]+\s*:", line):
+        return "Write = between a key and its value."
     if "\\" in line:
         return "Separate folders with /, not with a backslash."
     if "twice" in problem or "overwrite" in problem:
@@ -117,7 +123,8 @@ def _parse_json(label: str, text: str) -> Any:
         where = f"{label}, line {error.lineno}" if hasattr(error, "lineno") else label
         raise PolicyError(
             f"{where}: not valid JSON ({getattr(error, 'msg', 'a number is too long')}). "
-            "JSON allows neither comments nor a comma after the last entry."
+            "Check the double quotes and commas; JSON allows neither comments nor a comma after "
+            "the last entry."
         ) from None
 
 
@@ -125,6 +132,8 @@ def _locate(label: str, text: str, key: tuple[str, ...]) -> str:
     """Finds each part of the key after the one before it. The parsers keep no positions."""
     at, line = 0, None
     for part in key:
+        if len(part) > _LONGEST_KEY:
+            break
         name = re.escape(part)
         pattern = rf"""^(?:[^#\n]*?[\[{{,.\s])??["']?({name})["']?[ \t]*[=:.\]]"""
         if found := re.compile(pattern, re.MULTILINE).search(text, text.rfind("\n", 0, at) + 1):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 
+from cerco.host.text import native
 from cerco.policy.presets import BASE, PRESETS
 from cerco.policy.settings import Settings
 
@@ -26,5 +27,5 @@ def environment(
         if name in exact or (name.startswith(prefixes) and name not in replaced):
             env[name] = value
     for settings in written:
-        env |= settings.env_set
+        env |= {native(name): native(value) for name, value in settings.env_set.items()}
     return env

@@ -63,11 +63,13 @@ def parse(text: str) -> list[Setting]:
 def rewrite(text: str, drop: Collection[Setting], add: Collection[Setting]) -> str:
     """The text without some settings and with others. Comments and layout stay."""
     text = _normalised(text)
-    for setting, start, end in reversed(_scan(text)):
+    kept, at = [], 0
+    for setting, start, end in _scan(text):
         if setting in drop:
-            before = text[:start].rstrip(" \t")
-            text = before + ("" if before.endswith("\n") else "\n") + text[end:]
-    return text + "".join(map(_spell, add))
+            before = text[at:start].rstrip(" \t")
+            kept.append(before + "\n" if before.endswith("]") else before)
+            at = end
+    return "".join([*kept, text[at:], *map(_spell, add)])
 
 
 def is_inert(

@@ -1,5 +1,7 @@
 """Patterns under `deny`, matched one path component at a time so that a walk can prune."""
 
+import contextlib
+import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -75,11 +77,19 @@ def composed(name: str) -> str:
         return name
     import unicodedata
 
+    # Outside a UTF-8 locale, a UTF-8 name is listed as its separate bytes.
+    with contextlib.suppress(UnicodeError):
+        name = os.fsencode(name).decode()
     return unicodedata.normalize("NFC", name)
 
 
 def is_pattern(text: str) -> bool:
     return any(char in text for char in "*?[")
+
+
+def names_contents(pattern: str) -> bool:
+    """Whether a pattern that `split` turns into a plain folder was written as a glob."""
+    return pattern.rstrip("/.").endswith("*")
 
 
 def alternatives(pattern: str) -> list[str]:
@@ -107,8 +117,13 @@ def split(pattern: str) -> tuple[str, tuple[str, ...]]:
     Everything in a folder is the folder itself, so `keys/**` needs no walk and has no rest.
     """
     parts = [part for part in pattern.split("/") if part not in ("", ".")]
-    while parts and parts[-1] in (ANY_DEPTH, "*"):
-        parts.pop()
+    tail = []
+    while parts and not parts[-1].strip("*"):
+        tail.append(parts.pop())
+    # How far down the matches begin: `keys/*/*` leaves the files directly in `keys` alone.
+    depth = tail.count("*") + (bool(tail) and tail[0] != "*")
+    if depth > 1:
+        parts += ["*"] * depth
     first = next((index for index, part in enumerate(parts) if is_pattern(part)), len(parts))
     if ".." in parts[first:]:
         raise ValueError('".." cannot follow a wildcard')

@@ -13,6 +13,9 @@ from cerco.policy.presets import PRESETS
 from cerco.policy.settings import FORMAT_VERSION, Settings, Source, parse_duration
 
 Strings = tuple[str, ...]
+PresetName = Annotated[str, Meta(extra_json_schema={"enum": list(PRESETS)})]
+# Left for validation to refuse: msgspec would turn them into base64, which names another file.
+_BYTES = (bytes, bytearray, memoryview)
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -46,7 +49,7 @@ class Document(Section, frozen=True):
     """A Cerco policy."""
 
     version: Literal[1] = 1
-    extends: Annotated[Strings, Meta(extra_json_schema={"items": {"enum": list(PRESETS)}})] = ()
+    extends: Annotated[tuple[PresetName, ...], Meta(description="Presets to build on.")] = ()
     files: Files = Files()
     process: Process = Process()
     env: Env = field(default_factory=Env)
@@ -62,7 +65,7 @@ class Policy:
 
     def __init__(self, **sections: Any) -> None:
         try:
-            plain = msgspec.to_builtins(sections, enc_hook=os.fspath)
+            plain = msgspec.to_builtins(sections, enc_hook=os.fspath, builtin_types=_BYTES)
         except (TypeError, ValueError, RecursionError) as error:
             raise PolicyError(f"Policy(): {error}. Use strings, lists and dicts.") from None
         self._adopt(plain, Source("the Policy object", Settings()), lambda _: "Policy()")

@@ -14,6 +14,9 @@ from cerco.policy.settings import FORMAT_VERSION, parse_duration
 Key = tuple[str, ...]
 Model = TypeVar("Model", bound=msgspec.Struct)
 
+_LONGEST_PATH = 4096
+_MOST_PATTERNS = 1000
+
 # Part of the policy format, but nothing enforces them yet, so they are refused.
 _UNSUPPORTED = {
     ("network",): "the sandbox has no network",
@@ -42,7 +45,7 @@ def validate(data: Any, model: type[Model]) -> Model:
     if not isinstance(data, dict):
         raise InvalidError((), 'a policy is a table of keys, such as {"version": 1}.')
     _check_version(data.get("version", FORMAT_VERSION))
-    _check_keys(data, model, ())
+    _check_keys(data, model, model, ())
     try:
         msgspec.convert(data, model)
     except msgspec.ValidationError as error:
@@ -51,14 +54,16 @@ def validate(data: Any, model: type[Model]) -> Model:
 
 
 def _check_version(version: object) -> None:
-    if type(version) is int and version > FORMAT_VERSION:
+    if type(version) is int and FORMAT_VERSION < version < 1 << 63:
         raise InvalidError(
             ("version",),
             f"version {version} is newer than this Cerco understands ({FORMAT_VERSION}). "
             "Upgrade Cerco.",
         )
     if type(version) is not int or version != FORMAT_VERSION:
-        raise InvalidError(("version",), f'"version" must be the number {FORMAT_VERSION}.')
+        raise InvalidError(
+            ("version",), f'"version" must be {FORMAT_VERSION}, with no quotes or decimals.'
+        )
 
 
 def _fields(model: type[msgspec.Struct]) -> dict[str, Any]:
@@ -69,7 +74,9 @@ def _is_section(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
 
 
-def _check_keys(table: dict[str, Any], model: type[msgspec.Struct], above: Key) -> None:
+def _check_keys(
+    table: dict[str, Any], model: type[msgspec.Struct], root: type[msgspec.Struct], above: Key
+) -> None:
     fields = _fields(model)
     for name, value in table.items():
         key = (*above, str(name))
@@ -81,17 +88,17 @@ def _check_keys(table: dict[str, Any], model: type[msgspec.Struct], above: Key) 
                 "Remove it.",
             )
         if name not in fields:
-            raise InvalidError(key, f"unknown key {dotted}. {_hint(key, fields)}")
+            raise InvalidError(key, f"unknown key {dotted}. {_hint(key, fields, root)}")
         if isinstance(value, dict) and _is_section(fields[name]):
-            _check_keys(value, fields[name], key)
+            _check_keys(value, fields[name], root, key)
 
 
-def _hint(key: Key, fields: dict[str, Any]) -> str:
+def _hint(key: Key, fields: dict[str, Any], root: type[msgspec.Struct]) -> str:
     if key[-1] in ("version", "extends"):
         return "Move it above the first [section]."
     if key[-1] == "mode":
         return "The mode is chosen with --mode, never by a file."
-    for section, kind in fields.items():
+    for section, kind in _fields(root).items():
         if _is_section(kind) and key[-1] in _fields(kind):
             return f"It belongs under [{section}]."
     return did_you_mean(key[-1], list(fields))
@@ -104,7 +111,8 @@ def _type_error(message: str) -> InvalidError:
     expected = re.match(r"Expected `([^`]*)`", message)
     wanted = _TYPE_NAMES.get(expected[1]) if expected else None
     subject = ("each value of " if path.endswith("]") else "") + quoted(".".join(key))
-    return InvalidError(key, f"{subject} must be {wanted}." if wanted else f"{message}.")
+    problem = f"must be {wanted}" if wanted else f"is not valid ({message.partition(' - at ')[0]})"
+    return InvalidError(key, f"{subject} {problem}.")
 
 
 def _clean(value: Any, key: Key) -> Any:
@@ -124,9 +132,26 @@ def _clean(value: Any, key: Key) -> Any:
 
     if isinstance(value, dict):
         return dict(checked(item, item[0]) for item in value.items())
+    if key == ("files", "deny"):
+        _check_pattern_count(value, key)
     if isinstance(value, list | tuple):
         return [checked(entry, entry) for entry in value]
     return value if value is None else checked(value, value)
+
+
+def _check_pattern_count(paths: list[str], key: Key) -> None:
+    """Braces multiply, so a small file could otherwise take minutes to load."""
+    count = 0
+    for path in paths:
+        if globs.is_pattern(path) or "{" in path:
+            try:
+                count += len(globs.alternatives(path[:_LONGEST_PATH]))
+            except ValueError:
+                return  # the entry's own check says what is wrong
+        if count > _MOST_PATTERNS:
+            raise InvalidError(
+                key, f"files.deny has more than {_MOST_PATTERNS} globs. Use fewer, wider ones."
+            )
 
 
 def _preset(name: str) -> str:
@@ -147,8 +172,8 @@ def _path(path: str) -> str:
         raise ValueError('a path cannot be empty; the workspace is "."')
     if path != path.strip():
         raise ValueError("remove the space around the path")
-    if len(path) > 4096:
-        raise ValueError("a path cannot be longer than 4096 characters")
+    if len(path) > _LONGEST_PATH:
+        raise ValueError(f"a path cannot be longer than {_LONGEST_PATH} characters")
     if re.match(r"\$[A-Za-z_{]|%\w+%", path):
         raise ValueError("variables are not expanded; write ~ for the home folder")
     if re.match(r"~[^/]", path):

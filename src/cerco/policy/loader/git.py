@@ -162,7 +162,9 @@ def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
 
 def _read_config(path: str) -> list[Setting]:
     try:
-        return gitconfig.parse(os.fsdecode(read_small(path, LARGEST_CONFIG)))
+        text = os.fsdecode(read_small(path, LARGEST_CONFIG))
+        # The parser refuses these, but git reads on, and what it finds must be protected.
+        return gitconfig.parse(text.replace("\r\n", "\n").replace("\r", " ").replace("\0", ""))
     except (OSError, ValueError):
         return []  # git cannot use it either
 

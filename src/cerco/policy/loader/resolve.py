@@ -45,6 +45,7 @@ def load_perimeter(
         _check_only_tightens(untrusted, written, builder, workspace)
     table = builder.build(rule for each in written for rule in each.rules)
     _check_links([each for each in written if each not in inside], written, table, builder)
+    _beat_every_grant([rule for each in written for rule in each.whole_folders], table)
     globs = tuple(glob for each in written for glob in each.globs)
     if globs:
         from cerco.policy.loader.walk import expand
@@ -93,7 +94,7 @@ def _check_only_tightens(
         if grant := first_grant(each.source, each.rules, without, workspace, timeout):
             raise TrustError(
                 f"{each.source.label} is not trusted, and it grants {grant}. An agent could have "
-                f"written it. {review(each.source)}"
+                f"written it. {review(each.source, workspace)}"
             )
 
 
@@ -120,6 +121,8 @@ def _check_links(
 
 def _beat_every_grant(matches: list[Rule], table: RuleTable) -> None:
     denied = {rule.path for rule in matches}
+    if not denied:
+        return
     for rule in list(table):
         if rule.name not in ("runtime", "system") and not denied.isdisjoint(ancestors(rule.path)):
             table.remove(rule.path)
@@ -132,8 +135,11 @@ def _hold_locked_folders(table: RuleTable, disk: Disk) -> None:
 
     Otherwise an agent could `chmod 0` the folder in one run, and open it in the next.
     """
-    for rule in list(table):
+    held = []
+    for rule in table:
         if rule.level in ("read", "deny") and disk.entry(rule.path).kind == "locked":
             folder = next(path for path in ancestors(rule.path) if disk.entry(path).exists)
             if table.is_writable(folder):
-                table.put(rule._replace(path=folder))
+                held.append(rule._replace(path=folder))
+    for rule in sorted(held, key=lambda rule: rule.level == "deny"):
+        table.put(rule)

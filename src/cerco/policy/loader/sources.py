@@ -8,7 +8,7 @@ from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.folders import Host
 from cerco.host.text import printable
-from cerco.policy.loader.trust import TrustStore
+from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 
@@ -25,11 +25,15 @@ _FIXES = {
 
 def read_policy_file(named: str, label: str | None = None) -> Source:
     """A file's source, not yet parsed."""
+    if not named:
+        raise PolicyError("the policy's path is empty. Name a TOML or JSON file.")
     path, label = absolute(named), printable(label or named)
     try:
         return Source(label, Settings(), path, read_small(path, LARGEST_POLICY))
     except OSError as error:
         problem = _FIXES.get(error.errno or 0, f"cannot be read ({error.strerror}).")
+        if error.errno in (errno.ENOENT, errno.ELOOP) and os.path.islink(path):
+            problem = "is a link that leads nowhere. Restore its target, or remove the link."
         raise PolicyError(f"the policy {label} {problem}") from None
 
 
@@ -53,17 +57,23 @@ def gather(
 
     def optional(path: str, label: str) -> list[Source]:
         folder, _, name = path.rpartition("/")
-        if disk.entry(f"{disk.resolve(folder).path}/{name}").exists:
+        folder = disk.resolve(folder).path
+        # A folder that cannot be searched may hold denies, so that is an error, not an absence.
+        if disk.entry(folder).exists and disk.entry(f"{folder}/{name}").kind != "missing":
             return [load(path, label)]
         if trust.has_record(path):
+            command = trust_command(Source(printable(label), Settings(), path), workspace)
             raise TrustError(
                 f"{printable(label)} was trusted, and is gone. Restore it, or run "
-                "`cerco trust --revoke` to go on without it."
+                f"`{command} --revoke` to go on without it."
             )
         return []
 
     user_file = f"{host.config_folder}/{PROJECT_FILE}"
-    sources = optional(user_file, user_file.replace(host.folders.home + "/", "~/", 1))
+    is_given = isinstance(policy, Source) and policy.file == user_file
+    in_home = user_file.removeprefix(host.folders.home + "/")
+    label = user_file if in_home == user_file else f"~/{in_home}"
+    sources = [] if is_given else optional(user_file, label)
     if policy is None:
         return sources + optional(f"{workspace}/{PROJECT_FILE}", PROJECT_FILE)
     return [*sources, load(policy, policy) if isinstance(policy, str) else policy]

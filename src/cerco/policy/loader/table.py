@@ -23,6 +23,11 @@ _SOFT = ("strict", "sockets", "tmp", "shm", "cache")
 _GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
 
 
+def _is_under_written_deny(soft: Rule, table: RuleTable) -> bool:
+    """A private folder within a denied one must not bring the host's files back."""
+    return table.above(soft.path).name == "files.deny"
+
+
 class TableBuilder:
     def __init__(
         self,
@@ -83,7 +88,11 @@ class TableBuilder:
 
     def _check_written(self, rule: Rule) -> None:
         is_system = is_within(rule.path, "/dev") or is_within(rule.path, "/proc")
-        if is_system and rule.path not in _GRANTABLE_DEVICES and "/dev/shm/" not in rule.path:
+        if (
+            is_system
+            and rule.path not in _GRANTABLE_DEVICES
+            and not is_within(rule.path, "/dev/shm")
+        ):
             raise PolicyError(
                 f"{printable(str(rule))}: rules under /dev and /proc are not supported by this "
                 f"version of Cerco, except for {' and '.join(_GRANTABLE_DEVICES)}. Remove it."
@@ -97,9 +106,10 @@ class TableBuilder:
         if rule.name in SEALED:
             self._check_sealed(rule, table)
         if rule.name in ("toolchain", "runtime"):
-            is_hidden = current.name in _SOFT or (
-                rule.name == "runtime" and current.level == "deny"
-            )
+            if rule.name == "runtime":
+                is_hidden = current.name in _SOFT or current.level == "deny"
+            else:
+                is_hidden = current.name in _SOFT and not _is_under_written_deny(current, table)
             is_redirectable = any(table.is_writable(link) for link in rule.links)
             fits = is_hidden and not is_exact and not is_redirectable
         elif rule.level == "read":
@@ -128,7 +138,8 @@ class TableBuilder:
 
     def _check_workspace_outside(self, store: Rule, table: RuleTable) -> None:
         exact = table.at(store.path)
-        if is_within(self._workspace, store.path) and (exact is None or exact.is_built_in):
+        is_granted = exact is not None and exact.is_readable and not exact.is_built_in
+        if is_within(self._workspace, store.path) and not is_granted:
             raise PolicyError(
                 f"the workspace lies in {printable(store.path)}, which holds credentials. "
                 f"If you mean it, pass --write {printable(store.path)}."

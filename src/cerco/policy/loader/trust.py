@@ -7,9 +7,10 @@ from typing import Any
 from cerco.errors import TrustError
 from cerco.host.disk import Disk
 from cerco.host.files import open_folder, read_small, replace_file
-from cerco.host.folders import Host, digest, make_own_folder
-from cerco.host.paths import is_within, name_of
+from cerco.host.folders import Host, digest, fingerprint, make_own_folder
+from cerco.host.paths import is_within
 from cerco.host.text import printable, quoted, shell_word
+from cerco.policy.loader.workspace import is_current_folder
 from cerco.policy.rules import Rule, RuleTable
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 from cerco.version import __version__
@@ -36,22 +37,27 @@ class TrustStore:
     def known_settings(self, source: Source) -> Settings | None:
         """What this very content was parsed to, which spares a run the parser's imports."""
         record = self._read(source)
-        if record and record["cerco"] == __version__ and record["content"] == _content(source):
-            return Settings(**record["settings"])
-        return None
+        if not record or record["content"] != fingerprint(source.content):
+            return None
+        settings = record.get("settings")
+        return Settings(**settings) if settings and record.get("seal") == _seal(settings) else None
 
     def is_trusted(self, source: Source, rules: Sequence[Rule]) -> bool:
         """Raises TrustError if it was trusted in some other form."""
         record = self._read(source)
         if record is None:
             return False
-        if record["content"] != _content(source):
-            raise TrustError(f"{source.label} has changed since you trusted it. {review(source)}")
+        if record["content"] != fingerprint(source.content):
+            raise TrustError(
+                f"{source.label} has changed since you trusted it. "
+                f"{review(source, self._workspace)}"
+            )
+        trusted = {tuple(grant) for grant in record["grants"]}
         for rule in rules:
-            if rule.level != "deny" and _grant(rule) not in record["grants"]:
+            if rule.level != "deny" and _grant(rule) not in trusted:
                 raise TrustError(
                     f"{source.label}: {quoted(rule.written)} now leads to {printable(rule.path)}, "
-                    f"which is not what you trusted. {review(source)}"
+                    f"which is not what you trusted. {review(source, self._workspace)}"
                 )
         return True
 
@@ -64,11 +70,11 @@ class TrustStore:
             "version": RECORD_VERSION,
             "workspace": self._workspace,
             "file": source.file,
-            "content": _content(source),
+            "content": fingerprint(source.content),
             "extends": source.settings.extends,
             "grants": [_grant(rule) for rule in rules if rule.level != "deny"],
-            "cerco": __version__,
             "settings": source.settings._asdict(),
+            "seal": _seal(source.settings._asdict()),
         }
         make_own_folder(self._folder, "XDG_STATE_HOME")
         with open_folder(os.path.realpath(self._folder)) as folder:
@@ -82,54 +88,69 @@ class TrustStore:
         return True
 
     def _record_name(self, file: str | None) -> str | None:
-        """None for a file that the agent can neither write nor redirect."""
+        """None for a file that the agent can neither write nor redirect.
+
+        Links in the workspace are not followed, so that making one cannot shake off a record.
+        """
         if file is None:
             return None
-        path, links = self._disk.resolve(file)
-        for step in (*links, path):
-            if step != self._workspace and is_within(step, self._workspace):
-                return digest(self._workspace, step, name_of(file)) + ".json"
-        return None
+        place = self._disk.resolve_outside(file, self._workspace)
+        if place == self._workspace or not is_within(place, self._workspace):
+            return None
+        return digest(self._workspace, place) + ".json"
 
     def _read(self, source: Source) -> dict[str, Any] | None:
         name = self._record_name(source.file)
         if name is None or not self.has_record(source.file):
             return None
         if name not in self._records:
-            self._records[name] = _read_record(f"{self._folder}/{name}", source)
+            self._records[name] = _read_record(f"{self._folder}/{name}", source, self._workspace)
         return self._records[name]
 
 
-def _read_record(path: str, source: Source) -> dict[str, Any]:
+def _read_record(path: str, source: Source, workspace: str) -> dict[str, Any]:
     import json
 
+    problem = "is damaged"
     try:
         record = dict(json.loads(read_small(path, _LARGEST_RECORD)))
         if record["version"] > RECORD_VERSION:
-            problem = "was written by a newer Cerco. Upgrade Cerco, or"
-        elif record.keys() >= {"content", "grants", "cerco", "settings"}:
+            problem = "was written by a newer Cerco. Upgrade Cerco, or replace the record"
+        elif isinstance(record["content"], str) and all(
+            isinstance(part, str) for grant in record["grants"] for part in grant
+        ):
             return record
-        else:
-            problem = "is incomplete. To start again,"
-    except (OSError, ValueError, TypeError, KeyError):
-        problem = "is damaged. To start again,"
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        pass
     raise TrustError(
-        f"the trust record of {source.label} {problem} run `cerco trust --revoke`, "
-        "then `cerco trust`."
+        f"the trust record of {source.label} {problem}: read the policy, then run "
+        f"`{trust_command(source, workspace)}`."
     )
 
 
-def _content(source: Source) -> str:
-    return digest(source.content.decode("latin-1").encode("unicode_escape").decode())
+def _seal(settings: object) -> str:
+    """Tells whether saved settings are intact, and are what this version would have parsed."""
+    import json
+
+    return digest(__version__, *Settings._fields, json.dumps(settings))
 
 
-def _grant(rule: Rule) -> list[str]:
-    return [rule.level, rule.written, rule.path]
+def _grant(rule: Rule) -> tuple[str, ...]:
+    return rule.level, rule.written, rule.path
 
 
-def review(source: Source) -> str:
-    which = "" if source.label == PROJECT_FILE else f" --policy {shell_word(source.label)}"
-    return f"Read it, then run `cerco trust{which}`."
+def trust_command(source: Source, workspace: str) -> str:
+    """The command that trusts this source, when typed in the current folder."""
+    words = ["cerco trust"]
+    if source.file != f"{workspace}/{PROJECT_FILE}":
+        words.append(f"--policy {shell_word(source.label)}")
+    if not is_current_folder(workspace):
+        words.append(f"--workspace {shell_word(workspace)}")
+    return " ".join(words)
+
+
+def review(source: Source, workspace: str) -> str:
+    return f"Read it, then run `{trust_command(source, workspace)}`."
 
 
 def first_grant(

@@ -6,7 +6,7 @@ from cerco.errors import UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
-from cerco.host.text import printable
+from cerco.host.text import native, printable
 
 
 def current_folder() -> str:
@@ -16,10 +16,18 @@ def current_folder() -> str:
         raise UsageError("the current folder no longer exists. Change to another.") from None
 
 
+def is_current_folder(path: str) -> bool:
+    try:
+        return os.getcwd() == path
+    except OSError:
+        return False
+
+
 def absolute(path: str) -> str:
     """Unlike `os.path.abspath`, this leaves ".." alone: after a link it means something else."""
     if "\0" in path:
         raise UsageError(f"the path {printable(path)} holds a NUL character.")
+    path = native(path)
     return path if path.startswith("/") else f"{current_folder()}/{path}"
 
 

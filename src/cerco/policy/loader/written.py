@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk, Resolved
-from cerco.host.text import quoted
+from cerco.host.text import native, quoted
 from cerco.policy import globs
 from cerco.policy.globs import Glob
 from cerco.policy.rules import Level, Rule
@@ -15,12 +15,15 @@ class Written(NamedTuple):
     source: Source
     rules: list[Rule]
     globs: list[Glob]
+    # Of `rules`, those written as `folder/**`: they need no walk, yet beat every grant.
+    whole_folders: list[Rule]
 
 
 def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Written:
-    found = Written(source, [], [])
+    found = Written(source, [], [], [])
 
     def locate(path: str) -> list[Resolved]:
+        path = native(path)
         if path == "~" or path.startswith("~/"):
             return _spellings(home, path[2:], disk)
         return _spellings("" if path.startswith("/") else workspace, path, disk)
@@ -35,15 +38,17 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
         add("read", written, locate(written)[0])
     for written in source.settings.deny:
         try:
-            patterns = [globs.split(pattern) for pattern in globs.alternatives(written)]
+            patterns = [(each, *globs.split(each)) for each in globs.alternatives(written)]
         except ValueError as error:
             raise PolicyError(f"{source.label}: cannot deny {quoted(written)}: {error}.") from None
-        for base, parts in patterns:
+        for pattern, base, parts in patterns:
             for place in locate(base):
                 if parts:
                     found.globs.append(Glob(place.path, parts, source.label, written))
                 else:
                     add("deny", written, place)
+                    if globs.names_contents(pattern):
+                        found.whole_folders.append(found.rules[-1])
         # Brackets and braces also occur in real names, such as app/[id].
         if any(char in written for char in "[{"):
             for place in locate(written):
