@@ -1,0 +1,43 @@
+"""`cerco init`."""
+
+import re
+
+import pytest
+
+from cerco import Policy
+
+
+@pytest.mark.parametrize(
+    ("markers", "found"),
+    [([], []), (["pyproject.toml", "package.json", "go.mod"], ["python", "node", "go"])],
+)
+def test_init_writes_a_trusted_policy_for_the_toolchains_it_finds(desk, markers, found):
+    for name in markers:
+        desk.write(name)
+    assert desk.cerco("init").returncode == 0
+    assert Policy.load(desk.ws / "cerco.toml") == Policy(extends=["default", *found])
+    assert desk.sh("true").returncode == 0
+
+
+def test_the_examples_in_the_file_are_valid(desk):
+    desk.cerco("init", "--workspace", desk.sibling)
+    text = re.sub(r"(?m)^# (\w+ = )", r"\1", (desk.sibling / "cerco.toml").read_text())
+    assert Policy.load(desk.write("all.toml", text)).to_dict()["files"]["deny"]
+
+
+def test_init_neither_replaces_nor_trusts_an_existing_policy(desk):
+    file = desk.write("cerco.toml", 'files.write = ["../other"]')
+    result = desk.cerco("init")
+    assert (result.returncode, file.read_text()) == (125, 'files.write = ["../other"]')
+    assert "not trusted" in desk.cerco("policy", "show").stderr
+
+
+def test_init_does_not_write_through_a_link(desk):
+    (desk.ws / "cerco.toml").symlink_to(desk.sibling / "new")
+    assert desk.cerco("init").returncode == 125
+    assert not (desk.sibling / "new").exists()
+
+
+def test_init_refuses_the_home_folder(desk):
+    assert desk.cerco("init", cwd=desk.home).returncode == 125
+    assert not (desk.home / "cerco.toml").exists()
