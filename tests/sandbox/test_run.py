@@ -156,3 +156,9 @@ def test_background_server_outlives_its_command_and_may_keep_writing(box, here):
 def test_command_gets_three_descriptors_and_no_blocked_signals(box):
     assert box.run("ls /proc/$$/fd; true", shell=True).stdout.split() == [b"0", b"1", b"2"]
     assert int(box.run(["grep", "SigBlk", "/proc/self/status"]).stdout.split()[1], 16) == 0
+
+
+def test_command_has_a_process_group_of_its_own_and_no_terminal(box):
+    code = "import os; print(os.getpgrp() == os.getpid()); os.setpgid(0, 0); open('/dev/tty')"
+    result = box.run(["/usr/bin/python3", "-c", code], text=True)
+    assert (result.stdout, "/dev/tty" in result.stderr.splitlines()[-1]) == ("True\n", True)

@@ -21,6 +21,7 @@ class Server:
         self._by_pid: dict[int, Job] = {}
         self._by_fd: dict[int, Job] = {}
         self._next_tag = tree.FIRST_TAG
+        tree.set_tag(self._next_tag)
         self._paused: list[int] = []
         self._pauses = 0
         self._poll = select.poll()
@@ -53,6 +54,7 @@ class Server:
             self._spawn(channel, fds[1], fds[2:])
             for fd in fds[2:]:
                 posix.close(fd)
+            tree.set_tag(self._next_tag)  # now, while nobody is waiting for it
             return True
         self._pauses += 1 if verb == b"pause" else -1
         if verb == b"pause":
@@ -79,7 +81,6 @@ class Server:
         tag, self._next_tag = self._next_tag, self._next_tag + 1
         try:
             posix.chdir(cwd)
-            tree.set_tag(tag)
             if self._terminal is None:
                 pid = spawn.spawn(argv, env, stdio)
             else:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 # Python ignores SIGPIPE and SIGXFSZ, and an ignored signal survives `exec`.
 IGNORED_BY_PYTHON = (13, 25)
+# glibc makes two system calls for a signal that is left out of `setsigdef`, and one otherwise.
+# SIGKILL and SIGSTOP cannot be set, and C libraries keep 32 to 34.
+_SETTABLE_SIGNALS = tuple(n for n in range(1, 65) if n not in (9, 19, 32, 33, 34))
 
 
 class NotStartedError(Exception):
@@ -27,7 +30,7 @@ class NotStartedError(Exception):
 
 
 def spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int]) -> int:
-    """In a session of its own, so that it has no terminal."""
+    """In a process group of its own. The init's session has no terminal."""
     actions = [(posix.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
 
     def start(path: bytes, arguments: list[bytes]) -> int:
@@ -36,9 +39,9 @@ def spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int]) -> int:
             arguments,
             env,
             file_actions=actions,
-            setsid=True,
+            setpgroup=0,
             setsigmask=(),
-            setsigdef=IGNORED_BY_PYTHON,
+            setsigdef=_SETTABLE_SIGNALS,
         )
 
     return _search(argv, env, start)
