@@ -125,7 +125,9 @@ def memory(board, home):
             box.run(TRUE, check=True)
             pids = descendants(os.getpid())
             resident, own = (sum(megabytes(pid, key) for pid in pids) for key in ("Rss:", "Pss:"))
-        board.row(backend, f"{resident:9.1f} MB resident, {own:.1f} MB proportional", resident, 15)
+        # Under landlock the init is a fork of its parent, so "resident" counts most pages twice.
+        figures = f"{own:9.1f} MB proportional, {resident:.1f} MB resident"
+        board.row(backend, figures, resident if backend == "bubblewrap" else own, 15)
 
 
 def descendants(pid):

@@ -1,5 +1,6 @@
 """The `cerco` command. A subcommand has `configure` and `execute`, imported on use."""
 
+import gc
 import os
 import sys
 
@@ -23,6 +24,7 @@ COMMANDS = {
 
 
 def main() -> "NoReturn":
+    gc.set_threshold(100_000)  # start-up makes many objects, and no garbage
     from cerco.host.text import say
 
     _fill_closed_streams()

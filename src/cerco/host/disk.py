@@ -81,7 +81,14 @@ class Disk:
         folder, _, name = path.rpartition("/")
         start = self._folders.get(folder)
         if start is None:
-            start = self._folders[folder] = self._follow(Resolved("/"), folder)
+            is_deep = folder.count("/") > _MAX_LINKS
+            start = self._follow(Resolved("/"), folder) if is_deep else self.resolve(folder)
+            self._folders[folder] = start
+        if (
+            name not in ("", ".", "..")
+            and not self.entry(step := child_of(start.path, name)).target
+        ):
+            return Resolved(step, start.links)
         return self._follow(start, name)
 
     def resolve_outside(self, path: str, folder: str) -> str:

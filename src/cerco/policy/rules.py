@@ -36,10 +36,13 @@ class RuleTable:
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._by_path = {rule.path: rule for rule in rules}
+        self._in_order: list[Rule] | None = None
 
     def __iter__(self) -> Iterator[Rule]:
         """Each rule after those above it."""
-        return (self._by_path[path] for path in sorted(self._by_path, key=top_down))
+        if self._in_order is None:
+            self._in_order = [self._by_path[path] for path in sorted(self._by_path, key=top_down)]
+        return iter(self._in_order)
 
     def at(self, path: str) -> Rule | None:
         return self._by_path.get(path)
@@ -65,6 +68,8 @@ class RuleTable:
 
     def put(self, rule: Rule) -> None:
         self._by_path[rule.path] = rule
+        self._in_order = None
 
     def remove(self, path: str) -> None:
         del self._by_path[path]
+        self._in_order = None

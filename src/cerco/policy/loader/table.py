@@ -13,7 +13,7 @@ from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
 from cerco.policy.loader.git import GitLayout
 from cerco.policy.presets import BASE, PRESETS
-from cerco.policy.rules import Level, Rule, RuleTable
+from cerco.policy.rules import BUILT_IN, Level, Rule, RuleTable
 from cerco.policy.settings import PROJECT_FILE
 
 _STRICTNESS = {"write": 0, "read": 1, "deny": 2}
@@ -147,7 +147,7 @@ class TableBuilder:
 
     def _rule(self, written: str, level: Level, name: str) -> Rule:
         path, links = self._disk.resolve(written)
-        return Rule(path, level, name, links=links)
+        return Rule(path, level, name, BUILT_IN, "", links)
 
     def _expand(self, templates: str, folders: Folders) -> Iterator[str]:
         places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
@@ -164,9 +164,11 @@ class TableBuilder:
 
     def _hidden(self) -> Iterator[Rule]:
         host = self._host
+        # An account's home that is not there holds nothing, and can be left out.
+        others = [each for each in host.all_folders[1:] if self._disk.entry(each.home).exists]
         stores = [
             path
-            for folders in host.all_folders
+            for folders in (host.folders, *others)
             for path in self._expand(protections.USER_CREDENTIALS, folders)
         ]
         for path in dict.fromkeys(
