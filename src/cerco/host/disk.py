@@ -67,6 +67,10 @@ class Disk:
         entry = self._entries.get(path)
         return entry is not None and entry.exists and entry.identity != identity
 
+    def is_closed(self, path: str) -> bool:
+        """Whether it is missing or refused to this user, who is not root."""
+        return os.geteuid() != 0 and not (os.access(path, os.R_OK) or os.access(path, os.X_OK))
+
     def names(self, folder: str) -> list[str]:
         """The folder's entries; none if it cannot be listed."""
         if folder not in self._listings:

@@ -22,4 +22,5 @@ def interpreter_env() -> dict[str, str]:
     """Some builds find their own libpython only through LD_LIBRARY_PATH."""
     own = f"{sys.base_prefix}/lib"
     is_needed = own in os.environ.get("LD_LIBRARY_PATH", "").split(":")
-    return {"LD_LIBRARY_PATH": own} if is_needed else {}
+    # With LC_ALL set, Python uses UTF-8 without loading a locale.
+    return {"LC_ALL": "C", **({"LD_LIBRARY_PATH": own} if is_needed else {})}

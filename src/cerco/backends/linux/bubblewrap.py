@@ -50,7 +50,7 @@ class BubblewrapPlan(NamedTuple):
         """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
         rules = self.perimeter.rules
         unbacked = wholly_granted(rules)
-        holes = [hole for hole in holes_in(rules) if not hole.path.startswith(unbacked)]
+        holes = [hole for hole in holes_in(rules, self.disk) if not hole.path.startswith(unbacked)]
         return grant_around(rules, holes, self.disk) if self.abi else []
 
     def private_grants(self) -> list[Grant]:

@@ -48,7 +48,7 @@ def start_python(
     arguments: Sequence[str] = (),
 ) -> int:
     """Run the last module's `main`, with `handed` as descriptor 3. Returns the PID."""
-    argv = [*wrapper, runtime.interpreter(), "-I", "-S", "-B", "-c", _LOADER, *arguments]
+    argv = [*wrapper, runtime.interpreter(), "-I", "-S", "-B", "-Xutf8", "-c", _LOADER, *arguments]
     bundle = wire.pack([(module, _compiled(module)) for module in modules])
     try:
         return start_program(argv, [errors, errors, handed, bundle])

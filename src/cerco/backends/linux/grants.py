@@ -8,8 +8,10 @@ from cerco.host import runtime
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, parent_of
 from cerco.policy.presets import BASE
+from cerco.policy.protections import SYSTEM_CREDENTIALS
 from cerco.policy.rules import Rule, RuleTable
 
+_SYSTEM_CREDENTIALS = frozenset(SYSTEM_CREDENTIALS.split())
 _USUAL_FOLDERS = (*BASE.shows.split(), runtime.PACKAGE_FOLDER, *runtime.interpreter_paths())
 
 Right = Literal["list", "read", "write", "device"]
@@ -20,9 +22,15 @@ class Grant(NamedTuple):
     right: Right
 
 
-def holes_in(rules: RuleTable) -> list[Rule]:
+def holes_in(rules: RuleTable, disk: Disk) -> list[Rule]:
     """The rules that hide something, and would need a grant above them to be split."""
-    return [rule for rule in rules if not rule.is_readable and rule.path != "/"]
+    hiding = (rule for rule in rules if not rule.is_readable and rule.path != "/")
+    return [rule for rule in hiding if not is_kept_by_system(rule, disk)]
+
+
+def is_kept_by_system(rule: Rule, disk: Disk) -> bool:
+    """/etc/shadow and its like need no hiding from a user who cannot read them anyway."""
+    return rule.path in _SYSTEM_CREDENTIALS and rule.is_built_in and disk.is_closed(rule.path)
 
 
 def folders_above(holes: Collection[Rule]) -> set[str]:

@@ -66,7 +66,9 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
     # Hiding a path in a writable folder takes away the right to create files beside it. That is
     # too high a price for a person's own rule, which is reported as unenforced instead.
     holes = [
-        hole for hole in holes_in(rules) if hole.is_built_in or not _is_in_write(hole, perimeter)
+        hole
+        for hole in holes_in(rules, disk)
+        if hole.is_built_in or not _is_in_write(hole, perimeter)
     ]
     split = folders_above(holes)
     grants = grant_around(rules, holes, disk)

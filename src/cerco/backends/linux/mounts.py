@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-from cerco.backends.linux.grants import names_toward
+from cerco.backends.linux.grants import is_kept_by_system, names_toward
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
 from cerco.policy.perimeter import Perimeter
@@ -86,6 +86,13 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     unbacked = wholly_granted(rules)
     for rule in rules:
         path, entry = rule.path, disk.entry(rule.path)
+        if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
+            if is_kept_by_system(rule, disk):
+                continue
+            is_backed = has_landlock and not path.startswith(unbacked)
+            rebuilt |= _folder_to_rebuild(rule, rules, disk, is_backed)
+            if is_backed and entry.kind == "file":
+                continue  # Landlock refuses it just as a mask would; a folder's names need one
         if rule.name == "cache":
             if entry.kind == "folder" or not rules.above(path).is_readable:
                 wanted[path] = Mount("cache", path, perimeter.private_cache)
@@ -100,9 +107,6 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
             is_forced = path in ("/", "/tmp", "/dev/shm")
             action: Action = "empty" if entry.kind == "folder" else "mask"
             wanted[path] = Mount(action, path, path if is_forced else "")
-        if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
-            is_backed = has_landlock and not path.startswith(unbacked)
-            rebuilt |= _folder_to_rebuild(rule, rules, disk, is_backed)
 
     for folder in rebuilt:
         wanted[folder] = Mount("empty", folder, folder)
