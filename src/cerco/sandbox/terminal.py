@@ -167,6 +167,10 @@ class Terminal:
         data, self._unshown = self._unshown or self._read_output(), b""
         if data:
             with self._noticing_hangup():
+                # Decided as it is written: the terminal may have been given back since it was read.
+                outer = termios.tcgetattr(self._output)[_OFLAG]
+                if outer & termios.OPOST and outer & termios.ONLCR:
+                    data = data.replace(b"\r\n", b"\n")
                 try:
                     self._unshown = data[os.write(self._output, data) :]
                 except BlockingIOError:
@@ -180,10 +184,6 @@ class Terminal:
             return b""
         for modes, state in _MODE.findall(data):
             self._modes |= {mode: state for mode in modes.split(b";") if mode in _USUAL}
-        with self._noticing_hangup():
-            outer = termios.tcgetattr(self._output)[_OFLAG]
-            if outer & termios.OPOST and outer & termios.ONLCR:
-                return data.replace(b"\r\n", b"\n")
         return data
 
     @contextlib.contextmanager
