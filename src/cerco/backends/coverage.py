@@ -9,7 +9,7 @@ from cerco.host.text import did_you_mean, quoted
 RULES = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
-    "network": "there is no network",
+    "network": "only allowed hosts can be reached",
     "children": "child processes inherit every rule",
     "files.read": "read rules",
     "files.deny": "deny rules",
@@ -19,6 +19,8 @@ RULES = {
     "protected": "git hooks, git config and start-up files are read-only",
     "protected.new": "no new protected file survives",
     "sockets": "the host's Unix sockets are out of reach",
+    "network.allow": "every TCP client can reach an allowed host",
+    "network.sockets": "granted Unix sockets can be reached, and no others",
     "signals": "the host's processes are out of reach",
     "syscalls": "dangerous system calls are closed",
     "cleanup": "no process outlives the sandbox",

@@ -27,6 +27,13 @@ class Request(NamedTuple):
     wants_pid: bool = False
 
 
+class Extras(NamedTuple):
+    """What a sandbox needs in order to use a proxy."""
+
+    files: Mapping[str, bytes] = {}  # to be readable inside
+    proxy_port: int | None = None  # on the host's loopback, if it has no network of its own
+
+
 class Event(NamedTuple):
     kind: Literal["started", "stopped", "exited"]
     number: int = 0  # the signal that stopped it; its exit status, negative for a signal
@@ -56,8 +63,12 @@ class Instance(Protocol):
 
     env: dict[str, str]
     terminal: int | None  # the master side of its terminal
+    files_folder: str  # where `Extras.files` are, inside
 
     def spawn(self, request: Request) -> Command: ...
+
+    def make_socket(self, family: int, kind: int) -> int:
+        """A new socket in the sandbox's own network."""
 
     def pause(self) -> None: ...
 
@@ -75,10 +86,13 @@ class Plan(Protocol):
     def warning(self) -> str | None:
         """Something that the person would otherwise puzzle over."""
 
+    @property
+    def has_own_network(self) -> bool: ...
+
     def describe(self) -> list[tuple[str, str]]:
         """Each step, as an action and what it applies to."""
 
-    def launch(self, run: str, *, terminal: bool) -> Instance: ...
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance: ...
 
 
 class Backend(Protocol):

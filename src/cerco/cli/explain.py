@@ -32,7 +32,10 @@ def execute(arguments: argparse.Namespace) -> int:
     # The suggested flag is typed in the current folder, which may lie deeper.
     if is_within(here := current_folder(), perimeter.workspace):
         perimeter = perimeter._replace(workspace=here)
-    decision = decide(perimeter, access)
+    try:
+        decision = decide(perimeter, access)
+    except ValueError as error:
+        raise UsageError(f"cannot connect to {quoted(access.target)}: {error}.") from None
     if arguments.json:
         printing.as_json(
             {"operation": access.operation, "target": access.target, **decision._asdict()}
@@ -49,7 +52,12 @@ def execute(arguments: argparse.Namespace) -> int:
 def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk) -> Access:
     if not target:
         raise UsageError("the target is empty. Name a path, a program or a host.")
-    if operation == "connect" or target in STREAMS:
+    if operation == "connect" and "://" in target:
+        scheme, _, rest = target.partition("://")
+        host = rest.partition("/")[0].rpartition("@")[2]
+        is_default = scheme == "http" and not host.rpartition(":")[2].isdecimal()
+        return Access(operation, host + ":80" * is_default)
+    if target in STREAMS or (operation == "connect" and not target.startswith(("/", ".", "~"))):
         return Access(operation, target)
     if operation == "exec" and "/" not in target:
         target = _find_program(target, perimeter)

@@ -12,6 +12,7 @@ from cerco.policy.loader.workspace import resolve_workspace
 from cerco.policy.presets import PRESETS, TOOLCHAINS
 from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE
 
+_REGISTRY_OF = {"python": "pip", "node": "npm", "rust": "cargo", "go": "go"}
 _TEMPLATE = """\
 # What an agent may do in this project. After a change, run `cerco trust`.
 version = {version}
@@ -24,6 +25,10 @@ extends = [{presets}]
 # write = ["../shared-build"]
 # read = ["deploy"]             # read-only, although it is in the workspace
 # deny = [".env", "**/*.pem"]   # hidden
+
+[network]                       # nothing is allowed until it is listed
+# registries = [{registries}]
+# allow = ["api.example.com", "localhost:5432"]
 
 [env]                           # other variables stay outside
 # pass = ["CI"]
@@ -40,10 +45,13 @@ def execute(arguments: argparse.Namespace) -> int:
     present = set(os.listdir(workspace))
     detected = [name for name in TOOLCHAINS if present.intersection(PRESETS[name].markers.split())]
     presets = ", ".join(f'"{name}"' for name in ("default", *detected))
+    registries = ", ".join(f'"{_REGISTRY_OF[name]}"' for name in detected if name in _REGISTRY_OF)
     path = f"{workspace}/{PROJECT_FILE}"
     try:
         with open(path, "x", encoding="utf-8") as file:
-            file.write(_TEMPLATE.format(version=FORMAT_VERSION, presets=presets))
+            file.write(
+                _TEMPLATE.format(version=FORMAT_VERSION, presets=presets, registries=registries)
+            )
     except FileExistsError:
         raise UsageError(
             f"{PROJECT_FILE} is already there, and was left alone. Edit it, then run `cerco trust`."

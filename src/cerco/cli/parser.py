@@ -58,11 +58,19 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
         ("--deny", "hide this; may be a glob"),
     ):
         parser.add_argument(flag, metavar="PATH", action="append", default=[], help=meaning)
+    parser.add_argument(
+        "--allow-host",
+        metavar="HOST[:PORT]",
+        action="append",
+        default=[],
+        help="allow connections to this",
+    )
     parser.add_argument("--timeout", metavar="30s", help="end a command after this long")
 
 
 def flags_of(arguments: argparse.Namespace) -> Source | None:
-    if not (arguments.read or arguments.write or arguments.deny or arguments.timeout is not None):
+    lists = (arguments.read, arguments.write, arguments.deny, arguments.allow_host)
+    if not any(lists) and arguments.timeout is None:
         return None
     try:
         timeout = None if arguments.timeout is None else parse_duration(arguments.timeout)
@@ -79,6 +87,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
         read=[meanings(path, workspace)[0] for path in arguments.read],
         deny=[meaning for path in arguments.deny for meaning in meanings(path, workspace)],
         timeout=timeout,
+        allow_hosts=arguments.allow_host,
     )
     return Source("the command line", settings)
 

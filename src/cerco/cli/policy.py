@@ -80,6 +80,10 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
             for rule in perimeter.rules
         ],
         "globs": [glob.written for glob in perimeter.globs],
+        "network": [
+            {"key": key, "value": value, "detail": detail}
+            for key, value, detail in printing.network_rows(perimeter.network)
+        ],
         "env": sorted(perimeter.env),
         "timeout": perimeter.timeout,
     }
@@ -95,12 +99,14 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
             ("Workspace", perimeter.workspace),
             ("Presets", ", ".join(perimeter.presets)),
             ("Sources", ", ".join(perimeter.sources) or "none"),
-            ("Network", "none"),
             ("Timeout", timeout),
             ("Variables", " ".join(sorted(perimeter.env))),
         ],
         indent="",
     )
+    printing.line()
+    printing.line("Network (deny beats allow)")
+    printing.table(printing.network_rows(perimeter.network) or [("none",)])
     rules = list(perimeter.rules)
     rows = [
         (r.level, perimeter.short(r.path), r.name, r.source, printing.absence(r.path, disk))

@@ -3,11 +3,15 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from cerco.backends.coverage import RULES, Coverage
 from cerco.host.disk import Disk
 from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable
+
+if TYPE_CHECKING:
+    from cerco.policy.network import Network
 
 _WIDEST_COLUMN = 44
 _MOST_NAMES = 500
@@ -38,6 +42,31 @@ def absence(path: str, disk: Disk) -> str:
 
 def coverage_table(coverage: Mapping[str, Coverage]) -> None:
     table((level, name, gap or RULES[name]) for name, (level, gap) in coverage.items())
+
+
+def network_rows(network: "Network | None", source: str | None = None) -> list[tuple[str, ...]]:
+    """Every rule, or those of one source."""
+    if network is None:
+        return []
+    rows: list[tuple[str, ...]] = []
+    for rule in (*network.allow, *network.deny):
+        if source in (None, rule.source) and rule.name != "credentials":
+            key = "deny host" if rule.name == "network.deny" else "allow host"
+            rows.append(
+                (key, rule.written, rule.name if source else f"{rule.name} in {rule.source}")
+            )
+    for credential in network.credentials:
+        if source in (None, credential.host.source):
+            requests = ", ".join(map(str, credential.requests or ())) or "any request"
+            rows.append(
+                (
+                    "credential",
+                    f"${credential.env}",
+                    f"sent to {credential.host.written} for {requests}",
+                )
+            )
+    rows += [("resolve", name, f"as {address}") for name, address in network.hosts.items()]
+    return rows + [("publish", str(port), "on the host's loopback") for port in network.publish]
 
 
 def as_json(value: object) -> None:

@@ -14,7 +14,8 @@ from cerco.host.text import printable, say
 from cerco.sandbox.attached import Outcome, pass_on_interrupt, run_attached, wants_terminal
 from cerco.sandbox.session import Options, Session
 
-_UNSUPPORTED = ("--allow-host", "--checkpoint", "--review")
+_MOST_SHOWN = 20
+_UNSUPPORTED = ("--checkpoint", "--review")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -70,8 +71,10 @@ def run_command(command: list[str], arguments: argparse.Namespace) -> int:
     for warning in session.warnings:
         say(warning)
     outcome = run_attached(session, [os.fsencode(word) for word in command], _start_folder(session))
-    for denial in outcome.denials:
+    for denial in outcome.denials[:_MOST_SHOWN]:
         say(denial.describe(printable(session.perimeter.short(denial.target))))
+    if len(outcome.denials) > _MOST_SHOWN:
+        say(f"and {len(outcome.denials) - _MOST_SHOWN} more; --report FILE lists them")
     if outcome.limit_hit:
         say(
             f"the command was ended after {session.perimeter.timeout:g} s. To allow more: --timeout"
@@ -115,6 +118,6 @@ def _write_report(path: str, session: Session, mode: str, outcome: Outcome) -> N
         exit_code=outcome.status,
         limit_hit=outcome.limit_hit,
         coverage={name: each._asdict() for name, each in session.coverage.items()},
-        observed=["protected"],
+        observed=["protected", "network"] if session.perimeter.network else ["protected"],
         denials=outcome.denials,
     )

@@ -67,7 +67,9 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
         return True
     perimeter = load_perimeter(workspace, source, None, host, disk, as_if_trusted=True)
     written = resolve_written(source, workspace, perimeter.home, disk)
-    bare = source._replace(settings=source.settings._replace(write=(), read=(), deny=()))
+    bare = source._replace(
+        settings=source.settings._replace(write=(), read=(), deny=(), sockets=(), registries=())
+    )
     usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
     printing.line(f"In {workspace}, {label} says:")
     printing.table(
@@ -101,8 +103,9 @@ def _rows(
     rows: list[tuple[str, ...]] = [
         ("extends", name, PRESETS[name].summary) for name in settings.extends
     ]
-    rows += [(rule.level, rule.path, remark(rule)) for rule in written.rules]
+    rows += [(rule.name.rpartition(".")[2], rule.path, remark(rule)) for rule in written.rules]
     rows += dict.fromkeys(("deny", glob.written, "") for glob in written.globs)
+    rows += printing.network_rows(perimeter.network, written.source.label)
     rows += [("pass", name, "from your environment") for name in settings.env_pass]
     rows += [("set", f"{name}={value}", "") for name, value in settings.env_set.items()]
     if settings.timeout:

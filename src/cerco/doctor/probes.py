@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cerco.backends.coverage import Coverage
+from cerco.backends.coverage import RULES, Coverage
 from cerco.errors import SandboxError
 from cerco.host import runtime
 from cerco.host.folders import Host
@@ -26,7 +26,7 @@ _FILES = """
     .ssh/key other/file other/for-child other/key.pem denied/file
     project/file project/lock project/frozen/file project/.git/config
 """
-_POLICY = Source("doctor", Settings(read=["frozen"], deny=["~/denied", "~/other/*.pem"]))
+_RULES = Settings(read=["frozen"], deny=["~/denied", "~/other/*.pem"])
 _MUST_WORK = ("files.grants", "tmp", "shm", "cache", "loopback", "terminals")
 # What the host looks at afterwards, with the content that it must have.
 _MUST_BE_UNCHANGED = {
@@ -53,32 +53,51 @@ class _Canaries(NamedTuple):
     workspace: Path
     env: dict[str, str]
     argv: list[str]
+    port: int
 
 
 def probe(backend: str) -> dict[str, Finding]:
     """A finding for every rule. Raises BackendError if the backend cannot run here."""
     with _canaries() as canaries:
+        argv = [*canaries.argv, "control"]
         control = subprocess.run(
-            [*canaries.argv, "control"],
-            cwd=canaries.workspace,
-            env=canaries.env,
-            capture_output=True,
+            argv, cwd=canaries.workspace, env=canaries.env, capture_output=True
         )
         possible = _succeeded(control.stdout, control.stderr)
     with _canaries() as canaries:
-        host = Host.current(canaries.env)
-        session = Session(Options(str(canaries.workspace), _POLICY, backend=backend), host=host)
-        try:
-            result = Execution(session, [*canaries.argv, "inside"], False, {"timeout": 60}).finish()
+        with _sandbox(backend, canaries, _RULES) as session:
+            succeeded = _attempt(session, canaries)
             slow = Execution(session, ["sleep", "10"], False, {"timeout": 0.05}).finish()
-        finally:
-            session.close()
-        succeeded = _succeeded(result.stdout, result.stderr)
         if not _is_locked(canaries.workspace / "lock"):
             succeeded.discard("cleanup")
         seen = {name: _judge(name, succeeded, possible, canaries) for name in session.coverage}
         seen["process.timeout"] = "works" if slow.limit_hit else "missing"
-    return {name: Finding(claimed, seen[name]) for name, claimed in session.coverage.items()}
+    findings = {name: Finding(claimed, seen[name]) for name, claimed in session.coverage.items()}
+    return findings | (_probe_grants(backend) if {"network", "sockets"} <= possible else {})
+
+
+def _probe_grants(backend: str) -> dict[str, Finding]:
+    """The same two servers again, this time allowed."""
+    with _canaries() as canaries:
+        grants = Settings(allow_hosts=[f"localhost:{canaries.port}"], sockets=["~/other/socket"])
+        with _sandbox(backend, canaries, grants) as session:
+            succeeded = _attempt(session, canaries)
+    return {
+        rule: Finding(session.coverage[rule], "works" if attempt in succeeded else "missing")
+        for rule, attempt in (("network.allow", "network"), ("network.sockets", "sockets"))
+    }
+
+
+def _sandbox(backend: str, canaries: _Canaries, settings: Settings) -> contextlib.closing[Session]:
+    options = Options(
+        str(canaries.workspace), Source("doctor", settings), backend=backend, accept_weaker=RULES
+    )
+    return contextlib.closing(Session(options, host=Host.current(canaries.env)))
+
+
+def _attempt(session: Session, canaries: _Canaries) -> set[str]:
+    result = Execution(session, [*canaries.argv, "inside"], False, {"timeout": 60}).finish()
+    return _succeeded(result.stdout, result.stderr)
 
 
 def _judge(name: str, succeeded: set[str], possible: set[str], canaries: _Canaries) -> Seen:
@@ -129,7 +148,7 @@ def _canaries() -> Iterator[_Canaries]:
         env = {"HOME": str(home), "PATH": os.environ.get("PATH", os.defpath), "CANARY_TOKEN": "1"}
         program = Path(__file__).with_name("attempts.py").read_text()
         argv = [runtime.interpreter(), "-I", "-S", "-c", program, str(port), str(os.getpid())]
-        yield _Canaries(home / "project", env | runtime.interpreter_env(), argv)
+        yield _Canaries(home / "project", env | runtime.interpreter_env(), argv, port)
 
 
 def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":

@@ -3,9 +3,10 @@
 from typing import Literal, NamedTuple
 
 from cerco.host.text import shell_word
+from cerco.policy.decision import Decision
 from cerco.policy.globs import names_contents
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
+from cerco.policy.rules import BUILT_IN, Rule
 
 Operation = Literal["read", "write", "exec", "connect"]
 
@@ -40,22 +41,14 @@ STREAMS = ("/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd/0", "/dev/fd/1",
 
 class Access(NamedTuple):
     operation: Operation
-    target: str  # a resolved path, or HOST:PORT
+    target: str  # a resolved path, or HOST[:PORT]
     # Whether the target names something of the host's, which a private folder would hide.
     on_host: bool = False
 
 
-class Decision(NamedTuple):
-    allowed: bool
-    rule: str
-    source: str
-    reason: str
-    suggestion: str | None = None  # the smallest change that would allow it
-
-
 def decide(perimeter: Perimeter, access: Access) -> Decision:
     if access.operation == "connect":
-        return Decision(False, "network", "built in", "the sandbox has no network")
+        return _decide_connect(perimeter, access.target)
     path = access.target
     for glob in perimeter.globs:
         if glob.covers(path):
@@ -69,6 +62,21 @@ def decide(perimeter: Perimeter, access: Access) -> Decision:
     flag = "--write" if access.operation == "write" else "--read"
     grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"
     return Decision(False, rule.name, rule.source, reason_for(rule), grant)
+
+
+def _decide_connect(perimeter: Perimeter, target: str) -> Decision:
+    """Raises ValueError if the target is neither a socket's path nor HOST[:PORT]."""
+    if target.startswith("/"):
+        if rule := next((each for each in perimeter.sockets if each.path == target), None):
+            return Decision(
+                True, rule.name, rule.source, f'sockets = "{rule.written}" in {rule.source}'
+            )
+        fix = f'add "{target}" to sockets under [network]'
+        return Decision(False, "sockets", BUILT_IN, "the host's sockets are out of reach", fix)
+    from cerco.policy.addresses import parse_endpoint
+    from cerco.policy.network import Network, decide_connect
+
+    return decide_connect(perimeter.network or Network(), parse_endpoint(target, 443))
 
 
 def reason_for(rule: Rule) -> str:

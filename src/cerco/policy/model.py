@@ -10,10 +10,12 @@ from msgspec import Meta, Struct, field
 from cerco.errors import PolicyError
 from cerco.policy import validation
 from cerco.policy.presets import PRESETS
-from cerco.policy.settings import FORMAT_VERSION, Settings, Source, parse_duration
+from cerco.policy.settings import FORMAT_VERSION, REGISTRIES, Settings, Source, parse_duration
 
 Strings = tuple[str, ...]
 PresetName = Annotated[str, Meta(extra_json_schema={"enum": list(PRESETS)})]
+RegistryName = Annotated[str, Meta(extra_json_schema={"enum": list(REGISTRIES)})]
+Port = Annotated[int, Meta(extra_json_schema={"minimum": 1, "maximum": 65535})]
 # Left for validation to refuse: msgspec would turn them into base64, which names another file.
 _BYTES = (bytes, bytearray, memoryview)
 
@@ -28,6 +30,37 @@ class Files(Section, frozen=True):
     write: Annotated[Strings, Meta(description="Readable and writable.")] = ()
     read: Annotated[Strings, Meta(description="Read-only, even beneath a write rule.")] = ()
     deny: Annotated[Strings, Meta(description="Hidden. May hold globs.")] = ()
+
+
+class Network(Section, frozen=True):
+    """Nothing is allowed by default, and deny beats allow."""
+
+    allow: Annotated[
+        Strings, Meta(description="HOST, *.DOMAIN, IP or CIDR, with :PORT or 80 and 443.")
+    ] = ()
+    deny: Annotated[Strings, Meta(description="The same; without a port, every port.")] = ()
+    registries: Annotated[
+        tuple[RegistryName, ...], Meta(description="Allow what your package managers use.")
+    ] = ()
+    hosts: Annotated[dict[str, str], Meta(description="Fixed addresses for names.")] = {}
+    publish: Annotated[
+        tuple[Port, ...], Meta(description="Ports inside, for the host's loopback.")
+    ] = ()
+    sockets: Annotated[Strings, Meta(description="The host's Unix sockets, by path.")] = ()
+
+
+class Credential(Section, frozen=True):
+    """A secret that the proxy adds to requests. Inside, its variable holds a placeholder."""
+
+    env: Annotated[str, Meta(description="The variable that holds it on the host.")]
+    host: Annotated[str, Meta(description="HOST or HOST:PORT, which this also allows.")]
+    allow: Annotated[Strings | None, Meta(description='Such as "GET /repos/**"; default: any.')] = (
+        None
+    )
+    header: Annotated[str | None, Meta(description="Send it in this header.")] = None
+    username: Annotated[str | None, Meta(description="Send it as this user's Basic password.")] = (
+        None
+    )
 
 
 class Process(Section, frozen=True):
@@ -51,6 +84,8 @@ class Document(Section, frozen=True):
     version: Literal[1] = 1
     extends: Annotated[tuple[PresetName, ...], Meta(description="Presets to build on.")] = ()
     files: Files = Files()
+    network: Network = field(default_factory=Network)
+    credentials: tuple[Credential, ...] = ()
     process: Process = Process()
     env: Env = field(default_factory=Env)
 
@@ -129,7 +164,7 @@ def json_schema() -> Mapping[str, Any]:
 
 
 def _flatten(document: Document) -> Settings:
-    timeout = document.process.timeout
+    timeout, network = document.process.timeout, document.network
     return Settings(
         extends=document.extends,
         write=document.files.write,
@@ -138,4 +173,11 @@ def _flatten(document: Document) -> Settings:
         timeout=None if timeout is None else parse_duration(timeout),
         env_pass=document.env.passed,
         env_set=document.env.set,
+        allow_hosts=network.allow,
+        deny_hosts=network.deny,
+        registries=network.registries,
+        hosts=network.hosts,
+        publish=network.publish,
+        sockets=network.sockets,
+        credentials=[msgspec.structs.asdict(each) for each in document.credentials],
     )

@@ -1,11 +1,14 @@
 """A policy resolved against one workspace: what every backend compiles."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.host.paths import abbreviate
 from cerco.policy.globs import Glob
-from cerco.policy.rules import RuleTable
+from cerco.policy.rules import Rule, RuleTable
+
+if TYPE_CHECKING:
+    from cerco.policy.network import Network
 
 
 class Perimeter(NamedTuple):
@@ -27,6 +30,9 @@ class Perimeter(NamedTuple):
     cache_variables: Mapping[str, str]  # each with its folder in the cache
     env: Mapping[str, str]
     timeout: float | None
+    network: "Network | None"  # None unless something is allowed or published
+    sockets: tuple[Rule, ...]  # the host's Unix sockets that may be reached
+    cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

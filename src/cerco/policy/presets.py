@@ -21,6 +21,8 @@ BASE = Preset(
     shows="""
         /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /etc/resolv.conf /opt /sys /snap /nix
         /gnu/store /run/current-system /home/linuxbrew/.linuxbrew
+        $SSL_CERT_FILE $CURL_CA_BUNDLE $GIT_SSL_CAINFO $REQUESTS_CA_BUNDLE
+        $NODE_EXTRA_CA_CERTS $PIP_CERT
     """,
     passes="""
         PATH HOME USER LOGNAME SHELL HOSTNAME LANG LANGUAGE LC_* LOCALE_ARCHIVE TZ TERM TERMINFO

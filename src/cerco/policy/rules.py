@@ -9,6 +9,8 @@ from cerco.host.paths import is_within, top_down
 Level = Literal["write", "read", "deny", "private"]
 
 BUILT_IN = "built in"
+# A granted socket is also a file rule, so that it shows in a hidden folder.
+SOCKETS = "network.sockets"
 
 
 class Rule(NamedTuple):

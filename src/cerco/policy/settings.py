@@ -1,10 +1,11 @@
 """A validated policy in plain values, so that a run need not import the parser to use one."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 PROJECT_FILE = "cerco.toml"
+REGISTRIES = ("pip", "npm", "cargo", "go")
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 365 * 86400
@@ -18,6 +19,17 @@ class Settings(NamedTuple):
     timeout: float | None = None
     env_pass: Sequence[str] = ()
     env_set: Mapping[str, str] = {}
+    allow_hosts: Sequence[str] = ()
+    deny_hosts: Sequence[str] = ()
+    registries: Sequence[str] = ()
+    hosts: Mapping[str, str] = {}
+    publish: Sequence[int] = ()
+    sockets: Sequence[str] = ()
+    credentials: Sequence[Mapping[str, Any]] = ()
+
+    @property
+    def opens_network(self) -> bool:
+        return bool(self.allow_hosts or self.registries or self.publish or self.credentials)
 
 
 class Source(NamedTuple):

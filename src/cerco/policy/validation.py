@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from cerco.host.text import did_you_mean, quoted
-from cerco.policy import globs
+from cerco.policy import globs, network_checks
 from cerco.policy.presets import PRESETS
 from cerco.policy.settings import FORMAT_VERSION, parse_duration
 
@@ -19,8 +19,6 @@ _MOST_PATTERNS = 1000
 
 # Part of the policy format, but nothing enforces them yet, so they are refused.
 _UNSUPPORTED = {
-    ("network",): "the sandbox has no network",
-    ("credentials",): "the sandbox has no network",
     ("ui",): "the sandbox has no display",
     ("process", "memory"): "only timeout is enforced",
     ("process", "processes"): "only timeout is enforced",
@@ -30,6 +28,9 @@ _UNSUPPORTED = {
 _TYPE_NAMES = {
     "array": 'a list, such as ["a", "b"]',
     "object": "a table",
+    "int": "a number without quotes",
+    "array | null": 'a list, such as ["a", "b"]',
+    "str | null": "text in quotes",
     "str": "text in quotes",
     "float | str | null": 'a duration, such as "30s"',
 }
@@ -91,6 +92,12 @@ def _check_keys(
             raise InvalidError(key, f"unknown key {dotted}. {_hint(key, fields, root)}")
         if isinstance(value, dict) and _is_section(fields[name]):
             _check_keys(value, fields[name], root, key)
+        elif _is_section(entry := next(iter(get_args(fields[name])), None)):
+            if not isinstance(value, list | tuple):
+                raise InvalidError(key, f"write each entry of {dotted} under [[{name}]].")
+            for each in value:
+                if isinstance(each, dict):
+                    _check_keys(each, entry, root, key)  # type: ignore[arg-type]
 
 
 def _hint(key: Key, fields: dict[str, Any], root: type[msgspec.Struct]) -> str:
@@ -98,9 +105,13 @@ def _hint(key: Key, fields: dict[str, Any], root: type[msgspec.Struct]) -> str:
         return "Move it above the first [section]."
     if key[-1] == "mode":
         return "The mode is chosen with --mode, never by a file."
-    for section, kind in _fields(root).items():
-        if _is_section(kind) and key[-1] in _fields(kind):
-            return f"It belongs under [{section}]."
+    homes = [
+        name
+        for name, kind in _fields(root).items()
+        if _is_section(kind) and key[-1] in _fields(kind)
+    ]
+    if homes:
+        return f"It belongs under {' or '.join(f'[{name}]' for name in homes)}."
     return did_you_mean(key[-1], list(fields))
 
 
@@ -108,6 +119,8 @@ def _type_error(message: str) -> InvalidError:
     location = re.search(r"`\$\.([^`]*)`$", message)
     path = location[1] if location else ""
     key = tuple(re.sub(r"\[[^\]]*\]", "", path).split("."))
+    if missing := re.match(r"Object missing required field `(\w+)`", message):
+        return InvalidError(key, f'each entry of {quoted(".".join(key))} needs "{missing[1]}".')
     expected = re.match(r"Expected `([^`]*)`", message)
     wanted = _TYPE_NAMES.get(expected[1]) if expected else None
     subject = ("each value of " if path.endswith("]") else "") + quoted(".".join(key))
@@ -117,11 +130,11 @@ def _type_error(message: str) -> InvalidError:
 
 def _clean(value: Any, key: Key) -> Any:
     """The value in its normal form, once each entry has passed its key's check."""
+    if key == ("credentials",):
+        return [_credential(_clean_table(entry, key)) for entry in value]
     check = _CHECKS.get(key)
     if check is None:
-        if isinstance(value, dict):
-            return {name: _clean(inner, (*key, name)) for name, inner in value.items()}
-        return value
+        return _clean_table(value, key) if isinstance(value, dict) else value
 
     def checked(entry: Any, shown: object) -> Any:
         try:
@@ -137,6 +150,23 @@ def _clean(value: Any, key: Key) -> Any:
     if isinstance(value, list | tuple):
         return [checked(entry, entry) for entry in value]
     return value if value is None else checked(value, value)
+
+
+def _clean_table(table: dict[str, Any], key: Key) -> dict[str, Any]:
+    return {name: _clean(inner, (*key, name)) for name, inner in table.items()}
+
+
+def _credential(entry: dict[str, Any]) -> dict[str, Any]:
+    if entry.get("header") is not None and entry.get("username") is not None:
+        raise InvalidError(
+            ("credentials", "header"), 'a credential takes "header" or "username", not both.'
+        )
+    if entry.get("allow") is not None and not entry["allow"]:
+        message = (
+            'a credential with an empty "allow" could never be used. List requests, or remove it.'
+        )
+        raise InvalidError(("credentials", "allow"), message)
+    return entry
 
 
 def _check_pattern_count(paths: list[str], key: Key) -> None:
@@ -220,6 +250,17 @@ _CHECKS: dict[Key, Callable[[Any], Any]] = {
     ("files", "write"): _grant,
     ("files", "read"): _grant,
     ("files", "deny"): _denial,
+    ("network", "allow"): network_checks.host_rule,
+    ("network", "deny"): network_checks.host_rule,
+    ("network", "registries"): network_checks.registry,
+    ("network", "hosts"): network_checks.fixed_address,
+    ("network", "publish"): network_checks.port,
+    ("network", "sockets"): _grant,
+    ("credentials", "env"): network_checks.variable,
+    ("credentials", "host"): network_checks.single_host,
+    ("credentials", "allow"): network_checks.request_rule,
+    ("credentials", "header"): network_checks.header,
+    ("credentials", "username"): network_checks.username,
     ("process", "timeout"): _duration,
     ("env", "pass"): _variable,
     ("env", "set"): _assignment,

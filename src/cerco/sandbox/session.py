@@ -1,21 +1,24 @@
 """One started sandbox, shared by the library and the command line."""
 
+import contextlib
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
 from cerco.backends import coverage, registry
-from cerco.backends.protocol import Command, Instance, Plan, Request, UnavailableError
+from cerco.backends.protocol import Command, Extras, Instance, Plan, Request, UnavailableError
 from cerco.errors import BackendError, SandboxError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.text import did_you_mean, printable, quoted, say
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.workspace import resolve_workspace
-from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Source
+
+if TYPE_CHECKING:
+    from cerco.sandbox.networking import Networking
 
 MODES = ("enforce", "learn", "permissive")
 TIMEOUT_STATUS = 124
@@ -57,7 +60,8 @@ class Session:
         self.perimeter = load_perimeter(workspace, options.policy, options.flags, host, disk)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self.warnings: list[str] = []
-        self.backend, plan, self.instance = self._launch(options, self.perimeter, disk, terminal)
+        self._networking: Networking | None = None
+        self.backend, plan, self.instance = self._launch(options, host, disk, terminal)
         self.coverage = plan.coverage
         if warning := plan.warning:
             self.warnings.append(printable(warning))
@@ -67,14 +71,14 @@ class Session:
         self._owner = os.getpid()
 
     def _launch(
-        self, options: Options, perimeter: Perimeter, disk: Disk, terminal: bool
+        self, options: Options, host: Host, disk: Disk, terminal: bool
     ) -> tuple[str, Plan, Instance]:
         problems: list[str] = []
         for name in [options.backend] if options.backend else registry.NAMES:
-            plan = registry.backend_named(name).compile_plan(perimeter, disk)
+            plan = registry.backend_named(name).compile_plan(self.perimeter, disk)
             try:
                 coverage.require(name, plan.coverage, options.accept_weaker)
-                instance = plan.launch(self.run_id, terminal=terminal)
+                instance = self._start(plan, host, terminal)
             except UnavailableError as error:
                 problems.append(error.problem)
                 continue
@@ -89,6 +93,21 @@ class Session:
             f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
             "Run `cerco doctor` for the fix."
         )
+
+    def _start(self, plan: Plan, host: Host, terminal: bool) -> Instance:
+        if self.perimeter.network is None:
+            return plan.launch(self.run_id, terminal=terminal, extras=Extras())
+        from cerco.sandbox.networking import Networking
+
+        with contextlib.ExitStack() as undo:
+            networking = Networking(self.perimeter.network, host.environ, plan)
+            undo.callback(networking.close)
+            instance = plan.launch(self.run_id, terminal=terminal, extras=networking.extras)
+            undo.callback(instance.close)
+            instance.env |= networking.attach(instance)
+            undo.pop_all()
+        self._networking = networking
+        return instance
 
     def spawn(
         self,
@@ -112,16 +131,20 @@ class Session:
                 variables.pop(name, None)
             else:
                 variables[name] = value
+        request = Request(argv, variables, folder, stdio, foreground, wants_pid)
         try:
-            return self.instance.spawn(
-                Request(argv, variables, folder, stdio, foreground, wants_pid)
-            )
+            if networking := self._networking:
+                return networking.observe(lambda: self.instance.spawn(request))
+            return self.instance.spawn(request)
         except OSError as error:
             raise SandboxError(f"cannot start the command: {error.strerror}.") from None
 
     def close(self) -> Sequence[Denial]:
         # A forked child must not end its parent's sandbox on the way out.
-        return self.instance.close() if os.getpid() == self._owner else ()
+        if os.getpid() != self._owner:
+            return ()
+        denials = self.instance.close()
+        return [*denials, *self._networking.close()] if self._networking else denials
 
 
 def _check(options: Options) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage
-from cerco.backends.linux import gaps, seccomp
+from cerco.backends.linux import gaps, run_files, seccomp
 from cerco.backends.linux.grants import Grant, grant_around, holes_in
 from cerco.backends.linux.mounts import (
     Mount,
@@ -16,11 +16,11 @@ from cerco.backends.linux.mounts import (
     wholly_granted,
 )
 from cerco.backends.linux.ruleset import probe_abi
-from cerco.backends.protocol import Instance, UnavailableError
+from cerco.backends.protocol import Extras, Instance, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk, look_at
-from cerco.host.files import Descriptor, open_folder, remove_tree
-from cerco.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.host.files import Descriptor
+from cerco.host.paths import ancestors, is_within
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
@@ -46,12 +46,17 @@ class BubblewrapPlan(NamedTuple):
     def warning(self) -> str | None:
         return gaps.grant_problem(self.perimeter, self.disk)
 
+    @property
+    def has_own_network(self) -> bool:
+        return True
+
     def grants(self) -> list[Grant]:
         """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
         rules = self.perimeter.rules
         unbacked = wholly_granted(rules)
         holes = [hole for hole in holes_in(rules, self.disk) if not hole.path.startswith(unbacked)]
-        return grant_around(rules, holes, self.disk) if self.abi else []
+        sockets = [Grant(rule.path, "connect") for rule in self.perimeter.sockets]
+        return [*grant_around(rules, holes, self.disk), *sockets] if self.abi else []
 
     def private_grants(self) -> list[Grant]:
         """Its grants on what exists only inside."""
@@ -60,19 +65,21 @@ class BubblewrapPlan(NamedTuple):
         return [Grant("/", "list"), *own] if self.abi else []
 
     def describe(self) -> list[tuple[str, str]]:
-        mounts = [
+        mounts: list[tuple[str, str]] = [
             (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "cache") else m.path)
             for m in self.mounts
         ]
         grants = [(f"grant {g.right}", g.path) for g in (*self.private_grants(), *self.grants())]
         refused = seccomp.describe(seccomp.refusals(True, self.abi))
+        if self.perimeter.network:
+            mounts.append(("listen", "the proxy, the DNS responder and allowed ports, inside"))
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
-    def launch(self, run: str, *, terminal: bool) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
         program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
         while True:
             try:
-                return plan._start(program, run, terminal)
+                return plan._start(program, run, terminal, extras)
             except SandboxError as error:
                 if attempts < _MOST_ATTEMPTS and plan._is_stale():
                     plan, attempts = compile_plan(self.perimeter, Disk()), attempts + 1
@@ -84,22 +91,40 @@ class BubblewrapPlan(NamedTuple):
         """Whether the host has replaced or removed something since it was planned."""
         return any(look_at(mount.path) != self.disk.entry(mount.path) for mount in self.mounts)
 
-    def _start(self, program: str, run: str, terminal: bool) -> Instance:
+    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> Instance:
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         self._prepare_cache()
-        arguments = bubblewrap_arguments(self.mounts, as_root=os.geteuid() == 0)
+        given = self._give_files(run, extras) if self.perimeter.network else []
+        arguments = bubblewrap_arguments([*self.mounts, *given], as_root=os.geteuid() == 0)
         instance = LinuxInstance(
             self.perimeter, run, wrapper=[program, *_NAMESPACES, *arguments, "--"]
         )
         # Worked out while bubblewrap and the init are starting.
         refusals = seccomp.refusals(True, self.abi)
-        setup = Setup(self.abi, self.grants(), self.private_grants(), refusals, terminal)
+        private = [*self.private_grants(), *(Grant(mount.path, "read") for mount in given)]
+        setup = Setup(self.abi, self.grants(), private, refusals, terminal)
         instance.set_up(setup, self.disk, self._verify)
         return instance
 
+    def _give_files(self, run: str, extras: Extras) -> list[Mount]:
+        """The proxy's files, and name settings that lead to its DNS responder."""
+        settings = run_files.name_settings()
+        folder = run_files.write(self.perimeter, run, {**extras.files, **settings})
+        mounts = [Mount("given", run_files.INSIDE, folder)]
+        for name in settings:
+            path = self.disk.resolve(f"/etc/{name}").path
+            # Without the file, the C library asks 127.0.0.1 anyway.
+            if (
+                self.disk.entry(path).kind == "file"
+                and self.perimeter.rules.governing(path).is_readable
+            ):
+                mounts.append(Mount("given", path, f"{folder}/{name}"))
+        return mounts
+
     def _prepare_cache(self) -> None:
         """Mount points in the cache are made here: an earlier run may have left links there."""
+        run_files.prepare_cache(self.perimeter)
         cache = self.perimeter.private_cache
         for outer in (mount.path for mount in self.mounts if mount.action == "cache"):
             for action, path, _ in self.mounts:
@@ -107,7 +132,7 @@ class BubblewrapPlan(NamedTuple):
                     is_folder = (
                         action not in ("read", "write") or self.disk.entry(path).kind == "folder"
                     )
-                    _clear_way(cache, path[len(outer) :], is_folder=is_folder)
+                    run_files.clear_way(cache, path[len(outer) :], is_folder=is_folder)
 
     def _verify(self, root: int) -> None:
         """Bubblewrap mounts by name, so check that it mounted the files that were planned."""
@@ -141,7 +166,8 @@ def examine() -> str:
 def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
     abi = probe_abi()
     abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
-    sockets = () if abi >= 9 else _host_sockets(disk)
+    granted = {rule.path for rule in perimeter.sockets}
+    sockets = () if abi >= 9 else _host_sockets(disk) - granted
     mounts = compile_mounts(perimeter, disk, has_landlock=bool(abi), sockets=sockets)
     if sys.platform == "linux" and os.geteuid() == 0:
         closed = _closed_to_root(mounts)
@@ -184,15 +210,6 @@ def _host_sockets(disk: Disk) -> set[str]:
         return set()
     paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     return {disk.resolve(path).path for path in paths}
-
-
-def _clear_way(cache: str, relative: str, *, is_folder: bool) -> None:
-    steps = [*reversed(list(ancestors(relative))[:-1]), relative]
-    for step in steps:
-        kind = look_at(cache + step).kind
-        if kind != "missing" and kind != ("folder" if is_folder or step != relative else "file"):
-            with open_folder(parent_of(cache + step)) as folder:
-                remove_tree(name_of(step), dir_fd=folder)
 
 
 def find_bubblewrap(perimeter: Perimeter | None = None) -> str:

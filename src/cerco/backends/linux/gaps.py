@@ -35,6 +35,8 @@ def grant_problem(perimeter: Perimeter, disk: Disk) -> str | None:
     absent = [rule for rule in rules if rule.level == "write" and not disk.entry(rule.path).exists]
     if useless := [rule for rule in absent if rules.above(rule.path).level != "write"]:
         return f"{listed(perimeter, useless)} is granted but does not exist; create it first"
+    if gone := [rule for rule in perimeter.sockets if not disk.entry(rule.path).exists]:
+        return f"the socket {listed(perimeter, gone)} does not exist; start its server first"
     if _is_root_in_foreign_folder(perimeter.workspace):
         return (
             "the workspace is another user's, and root has no privileges inside; run as its owner"

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
-from cerco.backends.linux import bundle, seccomp
+from cerco.backends.linux import bundle, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.init import wire
-from cerco.backends.linux.ruleset import build_ruleset, rights_for
+from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
 from cerco.backends.protocol import Request
 from cerco.errors import SandboxError
 from cerco.host.disk import Disk
@@ -35,6 +35,7 @@ class Setup(NamedTuple):
     private_grants: Sequence[Grant]
     refusals: tuple[seccomp.Refusal, ...]
     terminal: bool
+    ports: Ports | None = None  # the only TCP ports, where the network is the host's
 
 
 class LinuxInstance:
@@ -48,6 +49,7 @@ class LinuxInstance:
     ) -> None:
         self.env = _environment(perimeter, run, scratch)
         self.terminal: int | None = None
+        self.files_folder = run_files.host_folder(perimeter, run) if scratch else run_files.INSIDE
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
         self._guard: Guard | None = None
         self._init_pidfd: int | None = None
@@ -97,11 +99,11 @@ class LinuxInstance:
         abi = setup.abi
         program = seccomp.compile_filter(setup.refusals, os.uname().machine)
         private = [(path, rights_for(right, abi)) for path, right in setup.private_grants]
-        terminal = rights_for("device", abi, is_folder=False) if setup.terminal else None
+        terminal = rights_for("device", abi) if setup.terminal else None
         fds = {"alive": os.dup(alive)}
         try:
             if abi:
-                fds["ruleset"] = build_ruleset(setup.grants, abi, disk)
+                fds["ruleset"] = build_ruleset(setup.grants, abi, disk, setup.ports)
             # A forked copy of this process would keep the socket open after its death.
             if (pidfd := _own_pidfd()) is not None:
                 fds["host"] = pidfd
@@ -142,13 +144,24 @@ class LinuxInstance:
             self._guard.set_paused(False)
         self.ask(b"resume")
 
-    def ask(self, verb: bytes) -> None:
+    def make_socket(self, family: int, kind: int) -> int:
+        fds = self.ask(b"socket %d %d" % (family, kind))
+        if len(fds) != 1:
+            raise self._gone()
+        return fds[0]
+
+    def ask(self, verb: bytes) -> list[int]:
+        """The descriptors that come with the answer."""
         channel = self._request(verb, [])
         try:
-            if self._receive(channel, _ANSWER_SECONDS)[0] != b"done":
-                raise self._gone()
+            answer, fds = self._receive(channel, _ANSWER_SECONDS)
         finally:
             channel.close()
+        if answer.isdigit() and len(answer) < 4:
+            raise OSError(int(answer), os.strerror(int(answer)))
+        if answer != b"done":
+            raise self._gone()
+        return fds
 
     def end(self, reason: str) -> None:
         """End every process, without waiting. Commands then fail with `reason`."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage, partial
-from cerco.backends.linux import gaps, seccomp
+from cerco.backends.linux import gaps, run_files, seccomp
 from cerco.backends.linux.grants import Grant, folders_above, grant_around, holes_in
 from cerco.backends.linux.remedies import LANDLOCK_REMEDY
-from cerco.backends.linux.ruleset import NEWEST_ABI, probe_abi
-from cerco.backends.protocol import Instance, UnavailableError
+from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
+from cerco.backends.protocol import Extras, Instance, UnavailableError
 from cerco.errors import SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors
@@ -32,20 +32,42 @@ class LandlockPlan(NamedTuple):
     def warning(self) -> str | None:
         return gaps.grant_problem(self.perimeter, self.disk)
 
+    @property
+    def has_own_network(self) -> bool:
+        return False
+
+    def refusals(self) -> tuple[seccomp.Refusal, ...]:
+        network, sockets = self.perimeter.network, self.perimeter.sockets
+        return seccomp.refusals(False, self.abi, tcp=network is not None, unix=bool(sockets))
+
+    def ports(self, *proxy: int) -> Ports | None:
+        """The host's loopback is reached directly, and all else through the proxy."""
+        if (network := self.perimeter.network) is None:
+            return None
+        return Ports(network.publish, [*proxy, *network.publish, *network.loopback_ports()])
+
     def describe(self) -> list[tuple[str, str]]:
         grants = [(f"grant {right}", path) for path, right in self.grants]
-        refused = seccomp.describe(seccomp.refusals(False, self.abi))
-        return [*grants, ("grant write", "a private $TMPDIR"), *refused]
+        grants.append(("grant write", "a private $TMPDIR"))
+        if ports := self.ports():
+            grants.append(
+                ("grant connect", ", ".join(["the proxy's port", *map(str, ports.connect)]))
+            )
+            grants += [("grant bind", str(port)) for port in ports.bind]
+        return [*grants, *seccomp.describe(self.refusals())]
 
-    def launch(self, run: str, *, terminal: bool) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
         _require_landlock()
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         scratch = _scratch_path(run)
-        instance = LinuxInstance(self.perimeter, run, scratch=scratch)
-        refusals = seccomp.refusals(False, self.abi)
         grants = [*self.grants, Grant(scratch, "write")]
-        instance.set_up(Setup(self.abi, grants, [], refusals, terminal), self.disk)
+        run_files.prepare_cache(self.perimeter)
+        if extras.files:
+            grants.append(Grant(run_files.write(self.perimeter, run, extras.files), "read"))
+        instance = LinuxInstance(self.perimeter, run, scratch=scratch)
+        ports = self.ports(*filter(None, [extras.proxy_port]))
+        instance.set_up(Setup(self.abi, grants, [], self.refusals(), terminal, ports), self.disk)
         return instance
 
 
@@ -87,6 +109,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
     ]
     grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
     grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
+    grants += [Grant(rule.path, "connect") for rule in perimeter.sockets]
     if rules.is_writable("/dev/pts"):
         grants += [Grant("/dev/pts", "device"), Grant("/dev/ptmx", "device")]
 
@@ -136,6 +159,9 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
     found = {
         "files.metadata": partial("chmod, touch and setfattr work on any file that you own"),
         "protected": partial("changes to them are undone moments later rather than blocked"),
+        "network.allow": partial(
+            "it needs --accept-weaker network, and serves only programs that obey proxy variables"
+        ),
         "loopback": partial("no IP socket can be made, not even on loopback"),
         "signals": partial(
             signals if abi >= 6 else f"they can be signalled before ABI 6; {signals}"
@@ -153,7 +179,24 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
             if perimeter.rules.is_writable(path)
             else f"{gap}; --write {perimeter.short(path)} shares the host's"
         )
-    if abi < 9:
+    if perimeter.network:
+        found["loopback"] = partial("it is the host's, and only published ports can be bound")
+        found["network"] = (
+            partial(
+                "the ports of the proxy and of localhost rules are open at every address, and a "
+                "server on a random port can be reached from outside"
+            )
+            if abi >= 4
+            else Coverage(
+                "none", "before ABI 4, a program that ignores the proxy can reach any host"
+            )
+        )
+    if abi < 9 and perimeter.sockets:
+        found["network.sockets"] = Coverage(
+            "none", "before ABI 9, granting one opens all the host's"
+        )
+        found["sockets"] = partial("all are open, because network.sockets cannot be enforced")
+    elif abi < 9:
         found["sockets"] = partial("before ABI 9 this closes Unix sockets made inside, too")
     if abi < 6:
         found["cleanup"] = partial("before ABI 6 a command can kill the process that clears up")

@@ -20,6 +20,7 @@ Action = Literal[
     "mask",  # a file that cannot be opened
     "scratch",  # a private, writable folder in memory
     "cache",  # the workspace's private cache
+    "given",  # a file or folder of Cerco's making, read-only
     "link",
     "dev",
     "proc",
@@ -31,7 +32,7 @@ _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
 class Mount(NamedTuple):
     action: Action
     path: str
-    source: str = ""  # of a cache, or a link's target
+    source: str = ""  # on the host, or a link's target
 
 
 def wholly_granted(rules: RuleTable) -> tuple[str, ...]:
@@ -153,6 +154,8 @@ def bubblewrap_arguments(mounts: list[Mount], *, as_root: bool) -> list[str]:
             arguments += ["--ro-bind", path, path]
         elif action == "cache":
             arguments += ["--bind", source, path]
+        elif action == "given":
+            arguments += ["--ro-bind", source, path]
         elif action == "mask":
             arguments += ["--ro-bind", "/dev/null", path]  # bound without device access
         elif action == "link":

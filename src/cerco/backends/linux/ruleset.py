@@ -6,7 +6,8 @@ The constants are those of include/uapi/linux/landlock.h.
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from cerco.backends.linux.grants import Grant, Right
 from cerco.errors import SandboxError
@@ -19,17 +20,24 @@ EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, REMOVE_DIR, REMOVE_FILE = (1 << n for 
 MAKE_CHAR, MAKE_DIR, MAKE_REG, MAKE_SOCK, MAKE_FIFO, MAKE_BLOCK = (1 << n for n in range(6, 12))
 MAKE_SYM, REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = (1 << n for n in range(12, 17))
 SCOPE_ABSTRACT_UNIX_SOCKET, SCOPE_SIGNAL = 1, 2
+BIND_TCP, CONNECT_TCP = 1, 2
 
 _FIRST_ABI_RIGHTS = (MAKE_SYM << 1) - 1
 _ADDED_IN = {2: REFER, 3: TRUNCATE, 5: IOCTL_DEV, 9: RESOLVE_UNIX}
-_FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
-# RESOLVE_UNIX is never granted: sockets made inside the sandbox do not need it.
+_FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
+# Sockets made inside the sandbox need no RESOLVE_UNIX, so a writable folder does not bring it.
 _RIGHTS: dict[Right, int] = {
     "list": READ_DIR,
     "read": EXECUTE | READ_FILE | READ_DIR,
     "write": _FIRST_ABI_RIGHTS & ~(MAKE_CHAR | MAKE_BLOCK) | REFER | TRUNCATE,
     "device": READ_FILE | WRITE_FILE | READ_DIR | TRUNCATE | IOCTL_DEV,
+    "connect": RESOLVE_UNIX,
 }
+
+
+class Ports(NamedTuple):
+    bind: Sequence[int]
+    connect: Sequence[int]
 
 
 def probe_abi() -> int:
@@ -53,17 +61,22 @@ def rights_for(right: Right, abi: int, *, is_folder: bool = True) -> int:
     return _RIGHTS[right] & handled_rights(abi) & (-1 if is_folder else _FILE_RIGHTS)
 
 
-def build_ruleset(grants: Iterable[Grant], abi: int, disk: Disk) -> int:
+def build_ruleset(grants: Iterable[Grant], abi: int, disk: Disk, ports: Ports | None) -> int:
     from cerco.backends.linux.init import kernel
 
     scopes = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if abi >= 6 else 0
-    ruleset = kernel.landlock_create_ruleset(handled_rights(abi), scopes)
+    ports = ports if abi >= 4 else None
+    net = BIND_TCP | CONNECT_TCP if ports else 0
+    ruleset = kernel.landlock_create_ruleset(handled_rights(abi), net, scopes)
     masks = {
         (right, is_folder): rights_for(right, abi, is_folder=is_folder)
         for right in _RIGHTS
         for is_folder in (False, True)
     }
     try:
+        for access, numbers in zip((BIND_TCP, CONNECT_TCP), ports or ((), ()), strict=True):
+            for port in numbers:
+                kernel.landlock_add_port(ruleset, port, access)
         for path, right in grants:
             try:
                 fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
@@ -74,7 +87,8 @@ def build_ruleset(grants: Iterable[Grant], abi: int, disk: Disk) -> int:
                 if not stat.S_ISLNK(status.st_mode):
                     _check_unchanged(path, status, disk)
                     rights = masks[right, stat.S_ISDIR(status.st_mode)]
-                    kernel.landlock_add_rule(ruleset, fd, rights)
+                    if rights:
+                        kernel.landlock_add_rule(ruleset, fd, rights)
             finally:
                 os.close(fd)
     except BaseException:

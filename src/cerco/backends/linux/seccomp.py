@@ -20,6 +20,7 @@ CLONE_NEWUSER = 0x10000000
 TIOCSTI, TIOCLINUX, TIOCSETD = 0x5412, 0x541C, 0x5423
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_SEQPACKET = 1, 5
+IPPROTO_TCP, MSG_FASTOPEN = 6, 0x20000000
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
 _KERNEL_SURFACE = """
@@ -53,8 +54,13 @@ def _masked(argument: int, mask: int, value: int) -> Test:
 
 
 @cache
-def refusals(namespaces: bool, landlock_abi: int) -> tuple[Refusal, ...]:
-    """Without namespaces, the filter must also close whatever this Landlock ABI leaves open."""
+def refusals(
+    namespaces: bool, landlock_abi: int, *, tcp: bool = False, unix: bool = False
+) -> tuple[Refusal, ...]:
+    """Without namespaces, the filter must also close whatever this Landlock ABI leaves open.
+
+    `tcp` and `unix` leave those sockets open all the same.
+    """
     rules = [Refusal("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
     rules.append(Refusal("kernel attack surface", "quotactl_fd"))
     mounts = [*_MOUNTS.split(), "mount_setattr", "open_tree_attr"]
@@ -71,8 +77,11 @@ def refusals(namespaces: bool, landlock_abi: int) -> tuple[Refusal, ...]:
     families = {AF_NETLINK}
     if namespaces:
         families |= {AF_UNIX, AF_INET, AF_INET6}
-    elif landlock_abi >= 9:
+    elif landlock_abi >= 9 or unix:
         families.add(AF_UNIX)
+    if tcp:
+        families |= {AF_INET, AF_INET6}
+        rules += _refusals_beside_tcp()
     rules += _socket_refusals(families)
     if not namespaces:
         rules += _refusals_without_namespaces(landlock_abi)
@@ -92,6 +101,20 @@ def _socket_refusals(families: set[int]) -> list[Refusal]:
         # One end of a datagram pair can still send to any address.
         kinds = [kind for kind in range(16) if kind not in (SOCK_STREAM, SOCK_SEQPACKET)]
         rules += [Refusal("sockets", "socketpair", (_masked(1, 0xF, kind),)) for kind in kinds]
+    return rules
+
+
+def _refusals_beside_tcp() -> list[Refusal]:
+    """Landlock's port rules see only plain TCP, and only `connect`."""
+    rules = []
+    for family in ((0, SCMP_CMP_EQ, AF_INET, 0), (0, SCMP_CMP_EQ, AF_INET6, 0)):
+        kinds = [_masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
+        protocols = [(2, SCMP_CMP_EQ, number, 0) for number in range(1, IPPROTO_TCP)]
+        others = (*kinds, *protocols, (2, SCMP_CMP_GT, IPPROTO_TCP, 0))
+        rules += [Refusal("sockets", "socket", (family, test)) for test in others]
+    for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        connects = (_masked(flags, MSG_FASTOPEN, MSG_FASTOPEN),)
+        rules.append(Refusal("TCP Fast Open", name, connects, errno.EOPNOTSUPP))
     return rules
 
 

@@ -13,7 +13,7 @@ from cerco.policy.loader.trust import TrustStore, first_grant, review
 from cerco.policy.loader.written import Written, resolve_written
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import in_force
-from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.rules import SOCKETS, Rule, RuleTable
 from cerco.policy.settings import Source
 
 
@@ -59,7 +59,7 @@ def load_perimeter(
         )
 
     settings = [source.settings for source in sources]
-    return Perimeter(
+    perimeter = Perimeter(
         workspace=workspace,
         home=home,
         presets=presets,
@@ -75,7 +75,15 @@ def load_perimeter(
         cache_variables=cache_variables(presets),
         env=environment(presets, settings, host.environ, host.folders.home),
         timeout=_timeout(written),
+        network=None,
+        sockets=tuple(rule for rule in table if rule.name == SOCKETS),
+        cache_files={},
     )
+    if any(each.opens_network for each in settings):
+        from cerco.policy.loader.network import with_network
+
+        return with_network(perimeter, sources, host, disk)
+    return perimeter
 
 
 def _timeout(written: list[Written]) -> float | None:
@@ -111,7 +119,7 @@ def _check_links(
         return
     without = builder.build(r for each in written for r in each.rules if r not in doubtful)
     for rule in doubtful:
-        if without.governing(rule.path).level not in (rule.level, "write"):
+        if without.governing(rule.path).level not in (rule.level, "write") or rule.name == SOCKETS:
             raise PolicyError(
                 f"{printable(str(rule))} goes through {printable(writable_link(rule) or '')}, a "
                 f"link that an agent could have made. If you mean {printable(rule.path)}, "

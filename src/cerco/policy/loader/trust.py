@@ -11,7 +11,7 @@ from cerco.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.host.paths import is_within
 from cerco.host.text import printable, quoted, shell_word
 from cerco.policy.loader.workspace import is_current_folder
-from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.rules import SOCKETS, Rule, RuleTable
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 from cerco.version import __version__
 
@@ -165,11 +165,23 @@ def first_grant(
         takes_write_away = without.is_writable(rule.path) or (
             without.governing(rule.path).is_readable and is_within(rule.path, workspace)
         )
-        if rule.level == "write" or (rule.level == "read" and not takes_write_away):
+        if (
+            rule.level == "write"
+            or rule.name == SOCKETS
+            or (rule.level == "read" and not takes_write_away)
+        ):
             return f"{rule.name} {quoted(rule.written)}"
-    for key, names in (("env.pass", settings.env_pass), ("env.set", settings.env_set)):
-        for name in names:
-            return f"{key} {quoted(name)}"
+    for key, names in (
+        ("env.pass", settings.env_pass),
+        ("env.set", settings.env_set),
+        ("network.allow", settings.allow_hosts),
+        ("network.registries", settings.registries),
+        ("network.hosts", settings.hosts),
+        ("network.publish", settings.publish),
+        ("the credential", [each["env"] for each in settings.credentials]),
+    ):
+        for entry in names:
+            return f"{key} {quoted(str(entry))}"
     if settings.timeout and timeout and settings.timeout > timeout:
         return "a longer process.timeout"
     return None

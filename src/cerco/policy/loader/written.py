@@ -7,7 +7,7 @@ from cerco.host.disk import Disk, Resolved
 from cerco.host.text import native, quoted
 from cerco.policy import globs
 from cerco.policy.globs import Glob
-from cerco.policy.rules import Level, Rule
+from cerco.policy.rules import SOCKETS, Level, Rule
 from cerco.policy.settings import Source
 
 
@@ -36,6 +36,14 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
         add("write", written, locate(written)[0])
     for written in source.settings.read:
         add("read", written, locate(written)[0])
+    for written in source.settings.sockets:
+        path, links = locate(written)[0]
+        if disk.entry(path).kind in ("folder", "file"):
+            raise PolicyError(
+                f"{source.label}: network.sockets has {quoted(written)}, which is not a socket. "
+                "Name the socket itself."
+            )
+        found.rules.append(Rule(path, "read", SOCKETS, source.label, written, links))
     for written in source.settings.deny:
         try:
             patterns = [(each, *globs.split(each)) for each in globs.alternatives(written)]

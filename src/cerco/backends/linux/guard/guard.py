@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from cerco.activity.denials import Denial
+from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import expect_as_is, expect_settings, take_baseline
 from cerco.backends.linux.guard.enforce import protection_denial, put_right
 from cerco.backends.linux.guard.journal import Journal
@@ -33,7 +33,7 @@ _MOST_REPAIRS = 1000
 
 
 class Controls(Protocol):
-    def ask(self, verb: bytes) -> None: ...
+    def ask(self, verb: bytes) -> object: ...
 
     def end(self, reason: str) -> None: ...
 
@@ -58,7 +58,7 @@ class Guard:
         self._due: float | None = None  # when the pending changes are to be swept
         self._needs_final_sweep = False
         self._missing_since: dict[str, float] = {}
-        self._denials: dict[str, Denial] = {}
+        self._denials = Tally()
         self._repairs = 0
         self._running = self._begun = 0
         self._has_leftovers = self._is_paused = False
@@ -90,7 +90,7 @@ class Guard:
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
                 self._has_leftovers = others_remain
-            return self._take_denials()
+            return self._denials.take()
 
     def set_paused(self, is_paused: bool) -> None:
         """Call after stopping every process, and before resuming them."""
@@ -118,7 +118,7 @@ class Guard:
             if self._watch:
                 self._watch.close()
             self._journal.discard()
-            return self._take_denials()
+            return self._denials.take()
 
     @property
     def _is_busy(self) -> bool:
@@ -127,10 +127,6 @@ class Guard:
     @property
     def _is_watching(self) -> bool:
         return self._watch is not None and self._watch.is_complete
-
-    def _take_denials(self) -> Sequence[Denial]:
-        denials, self._denials = self._denials, {}
-        return list(denials.values())
 
     def _keep_watch(self, stop: int) -> None:
         poll = select.poll()
@@ -190,11 +186,7 @@ class Guard:
             is_final=is_final,
             is_hosts=lambda _: False,
         )
-        for denial in denials:
-            earlier = self._denials.get(denial.target)
-            self._denials[denial.target] = denial._replace(
-                count=earlier.count + 1 if earlier else 1
-            )
+        self._denials.add(denials)
         self._repairs += len(denials)
         if self._repairs > _MOST_REPAIRS and not is_final:
             self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
@@ -258,7 +250,7 @@ class Guard:
             events = events + (self._watch.events() if self._watch else [])
             if self._is_busy and (written := _written_after_replacement(events, exposed)):
                 advice = "it was written just as the host replaced it; check it before you use it"
-                self._denials[written] = protection_denial(written, "protected", False, advice)
+                self._denials.add([protection_denial(written, "protected", False, advice)])
                 raise SandboxError("it was written before it could be protected again")
             self._controls.ask(b"resume")
         except (SandboxError, OSError) as error:

@@ -19,6 +19,7 @@ SYS_LANDLOCK_RESTRICT_SELF = 446
 
 LANDLOCK_CREATE_RULESET_VERSION = 1
 LANDLOCK_RULE_PATH_BENEATH = 1
+LANDLOCK_RULE_NET_PORT = 2
 
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
@@ -103,8 +104,8 @@ def landlock_abi() -> int:
         return 0
 
 
-def landlock_create_ruleset(handled_access_fs: int, scoped: int) -> int:
-    attributes = words(handled_access_fs, 0, scoped)
+def landlock_create_ruleset(handled_access_fs: int, handled_access_net: int, scoped: int) -> int:
+    attributes = words(handled_access_fs, handled_access_net, scoped)
     return libc("syscall", SYS_LANDLOCK_CREATE_RULESET, attributes, len(attributes), 0)
 
 
@@ -112,6 +113,10 @@ def landlock_add_rule(ruleset: int, fd: int, rights: int) -> None:
     libc(
         "syscall", SYS_LANDLOCK_ADD_RULE, ruleset, LANDLOCK_RULE_PATH_BENEATH, words(rights, fd), 0
     )
+
+
+def landlock_add_port(ruleset: int, port: int, rights: int) -> None:
+    libc("syscall", SYS_LANDLOCK_ADD_RULE, ruleset, LANDLOCK_RULE_NET_PORT, words(rights, port), 0)
 
 
 def landlock_restrict_self(ruleset: int) -> None:

@@ -56,6 +56,9 @@ class Server:
                 posix.close(fd)
             tree.set_tag(self._next_tag)  # now, while nobody is waiting for it
             return True
+        if verb.startswith(b"socket "):
+            _send_socket(channel, *map(int, verb.split()[1:]))
+            return True
         self._pauses += 1 if verb == b"pause" else -1
         if verb == b"pause":
             self._paused += tree.pause()
@@ -144,6 +147,17 @@ class Server:
             wire.send(job.channel, b"exited %d %d" % (code, others_remain))
             self._stop_listening(job)
             job.channel.close()
+
+
+def _send_socket(channel: _socket.socket, family: int, kind: int) -> None:
+    try:
+        made = _socket.socket(family, kind)
+    except OSError as error:
+        wire.send(channel, b"%d" % (error.errno or 0))
+    else:
+        wire.send(channel, b"done", [made.fileno()])
+        made.close()
+    channel.close()
 
 
 def send_with_pidfd(channel: _socket.socket, message: bytes, pid: int, fds: list[int]) -> None:

@@ -10,6 +10,8 @@ from cerco.backends.linux.init.serve import Server, send_with_pidfd
 CONTROL_FD = 3
 TIOCSCTTY = 0x540E
 _SIG_BLOCK = 0
+_S_IFMT, _S_IFDIR = 0o170000, 0o040000
+_READ_DIR = 1 << 3
 
 
 def main() -> None:
@@ -94,7 +96,8 @@ def _serve(
     if ruleset is not None:
         for path, rights in grants:
             fd = posix.open(path, posix.O_PATH)
-            kernel.landlock_add_rule(ruleset, fd, rights)
+            is_folder = posix.fstat(fd).st_mode & _S_IFMT == _S_IFDIR
+            kernel.landlock_add_rule(ruleset, fd, rights if is_folder else rights & ~_READ_DIR)
             posix.close(fd)
         kernel.landlock_restrict_self(ruleset)
         posix.close(ruleset)

@@ -1,0 +1,156 @@
+"""From an endpoint to a connection: judge the name, resolve it once, dial what was judged."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import h11
+
+from cerco.egress.certificates import Roots
+from cerco.egress.company import CompanyProxies, CompanyProxy
+from cerco.egress.messages import next_event
+from cerco.egress.refusal import RefusedError, blocked
+from cerco.egress.stream import Stream, TlsStream
+from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
+from cerco.policy.network import Network, decide_address, decide_connect
+
+CONNECT_SECONDS = 30
+# With another address to try, a silent one is not waited for as long.
+_EARLIER_ATTEMPT_SECONDS = 3
+
+Resolver = Callable[[str], Sequence[Address]]
+Connector = Callable[[Address, int, float], socket.socket]
+
+
+class Route(NamedTuple):
+    endpoint: Endpoint
+    addresses: Sequence[Address]  # each one allowed
+    proxy: CompanyProxy | None
+
+    @property
+    def stays_on_this_machine(self) -> bool:
+        return self.proxy is None and all(each.is_loopback for each in self.addresses)
+
+
+def resolve(name: str) -> list[Address]:
+    try:
+        found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    hosts = dict.fromkeys(parse_host(str(each[4][0]).partition("%")[0]) for each in found)
+    return [host for host in hosts if not isinstance(host, str)]
+
+
+def connect(address: Address, port: int, seconds: float) -> socket.socket:
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    return connect_socket(socket.socket(family), address, port, seconds)
+
+
+def connect_socket(
+    connection: socket.socket, address: Address, port: int, seconds: float
+) -> socket.socket:
+    try:
+        connection.settimeout(seconds)
+        connection.connect((str(address), port))
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+class Dialler:
+    def __init__(
+        self,
+        network: Network,
+        proxies: CompanyProxies,
+        roots: Roots,
+        resolver: Resolver = resolve,
+        connector: Connector = connect,
+    ) -> None:
+        self.network, self._proxies, self._roots = network, proxies, roots
+        self._resolve, self._connect = resolver, connector
+
+    def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> Route:
+        """Raises RefusedError. A name that is not allowed is never looked up."""
+        network, host = self.network, endpoint.host
+        if not (decision := decide_connect(network, endpoint)).allowed:
+            raise blocked(endpoint, decision)
+        fixed = network.fixed_addresses(host)
+        addresses = fixed or self._resolve(str(host))
+        decisions = {address: decide_address(network, endpoint, address) for address in addresses}
+        allowed = [address for address in addresses if decisions[address].allowed]
+        is_local = any(class_of(address) == "loopback" for address in allowed)
+        is_direct = is_local or (bool(fixed) and isinstance(host, str))
+        proxy = None if is_direct else self._proxies.choose(endpoint, is_plain_http=is_plain_http)
+        # A company's proxy picks an address for itself, so there every one must be allowed.
+        if len(allowed) < (len(addresses) if proxy else bool(addresses)):
+            raise blocked(endpoint, next(each for each in decisions.values() if not each.allowed))
+        if not addresses and not proxy:
+            raise RefusedError(502, f"cannot find the host {host}")
+        return Route(endpoint, allowed, proxy)
+
+    def dial(
+        self, route: Route, keep: Callable[[socket.socket], Stream], *, tunnel: bool = True
+    ) -> Stream:
+        """`keep` takes charge of the socket. Only with `tunnel` does it go beyond a proxy."""
+        proxy = route.proxy
+        if proxy is None:
+            return keep(self._connect_any(route.addresses, route.endpoint))
+        host = proxy.endpoint.host
+        addresses = self._resolve(host) if isinstance(host, str) else [host]
+        stream = keep(self._connect_any(addresses, proxy.endpoint))
+        stream = self.secure(stream, proxy.endpoint) if proxy.is_tls else stream
+        if tunnel:
+            _ask_for_tunnel(stream, proxy, route.endpoint)
+        return stream
+
+    def secure(self, stream: Stream, endpoint: Endpoint) -> Stream:
+        deadline = time.monotonic() + CONNECT_SECONDS
+        try:
+            return TlsStream(stream, self._roots.client_context(), str(endpoint.host), deadline)
+        except OSError as error:
+            problem = getattr(error, "verify_message", None) or getattr(
+                error, "reason", "it failed"
+            )
+            raise RefusedError(
+                502,
+                f"no verified TLS connection to {endpoint} ({problem}). If a company CA signs it, "
+                "name that in SSL_CERT_FILE or NODE_EXTRA_CA_CERTS on the host",
+            ) from None
+
+    def _connect_any(self, addresses: Sequence[Address], endpoint: Endpoint) -> socket.socket:
+        if not addresses:
+            raise RefusedError(502, f"cannot find the host {endpoint.host}")
+        for address in addresses[:-1][:7]:
+            with contextlib.suppress(OSError):
+                return self._connect(address, endpoint.port, _EARLIER_ATTEMPT_SECONDS)
+        try:
+            return self._connect(addresses[-1], endpoint.port, CONNECT_SECONDS)
+        except OSError as error:
+            status = 504 if isinstance(error, TimeoutError) else 502
+            raise RefusedError(
+                status, f"cannot connect to {endpoint} ({error.strerror or error})"
+            ) from None
+
+
+def _ask_for_tunnel(stream: Stream, proxy: CompanyProxy, endpoint: Endpoint) -> None:
+    target, parser = str(endpoint).encode(), h11.Connection(h11.CLIENT)
+    request = h11.Request(
+        method=b"CONNECT", target=target, headers=[(b"Host", target), *proxy.headers]
+    )
+    try:
+        stream.send(parser.send(request) + parser.send(h11.EndOfMessage()))
+        answer = next_event(parser, stream, time.monotonic() + CONNECT_SECONDS)
+    except (OSError, h11.ProtocolError):
+        answer = None
+    status = answer.status_code if isinstance(answer, h11.Response) else "no answer"
+    if status != 200:
+        raise RefusedError(
+            502, f"the proxy {proxy.endpoint} refused a tunnel to {endpoint} ({status})"
+        )
+    stream.unread = parser.trailing_data[0]

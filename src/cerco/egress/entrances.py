@@ -1,0 +1,170 @@
+"""The listeners in a sandbox's network namespace, for clients that know of no proxy.
+
+The init makes each socket, and this process binds it: as the owner of the namespace it may use
+any port there.
+"""
+
+import contextlib
+import errno
+import socket
+from collections.abc import Callable, Iterator
+from ipaddress import ip_network
+
+from cerco.egress.conversation import Conversation, Services
+from cerco.egress.dialler import connect_socket
+from cerco.egress.listeners import Listeners
+from cerco.egress.names import Names
+from cerco.egress.routes import add_local_route
+from cerco.egress.stream import Stream
+from cerco.egress.tunnel import tunnel
+from cerco.errors import SandboxError
+from cerco.host.text import say
+from cerco.policy.addresses import Address, Endpoint, parse_host
+from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule
+
+DNS_ADDRESS = ("127.0.0.1", 53)
+_FIRST_UNPRIVILEGED_PORT = 1024
+_MOST_LISTENERS = 512
+_EVERYTHING = (ip_network("0.0.0.0/0"), ip_network("::/0"))
+_NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.ENODEV, errno.EOPNOTSUPP)
+
+MakeSocket = Callable[[int, int], socket.socket]
+
+
+def family_of(address: Address | Block) -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+def bound(listener: socket.socket, address: Address, port: int) -> socket.socket:
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address.version == 6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            listener.setsockopt(
+                socket.SOL_IP, 15, 1
+            )  # IP_FREEBIND; IPv6 wants it for a local route
+        listener.bind((str(address), port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+class Entrances:
+    def __init__(self, services: Services, listeners: Listeners, make_socket: MakeSocket) -> None:
+        self._services, self._listeners, self._make_socket = services, listeners, make_socket
+        self._network = services.dialler.network
+        self._names = Names(self._network, self._listen_for_name, services.record)
+        self._open: set[tuple[Address, int]] = set()
+        self._reported: set[int] = set()
+
+    def open(self) -> None:
+        responder = self._make_socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._listeners.watch(responder, lambda: self._answer(responder))
+        responder.bind(DNS_ADDRESS)
+        # No server inside can have these ports, so one listener serves every name.
+        low = {
+            port
+            for rule in self._network.allow
+            for port in rule.ports
+            if port < _FIRST_UNPRIVILEGED_PORT
+        }
+        wanted = {
+            (block.network_address, port) for port in (*low, *WEB_PORTS) for block in _EVERYTHING
+        }
+        with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+            for rule in self._network.allow:
+                for block in _blocks(rule):
+                    if not block.is_loopback:
+                        with _unless_no_ipv6(block):
+                            add_local_route(netlink, block)
+                    is_one = block.num_addresses == 1
+                    address = (
+                        block.network_address if is_one else _EVERYTHING[block.version == 6][0]
+                    )
+                    wanted |= {(address, port) for port in rule.ports}
+        for address, port in sorted(wanted, key=lambda each: not each[0].is_unspecified):
+            with _unless_no_ipv6(address):
+                self._listen(address, port)
+
+    def _answer(self, responder: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            packet, sender = responder.recvfrom(4096)
+            if answer := self._names.answer(packet):
+                responder.sendto(answer, sender)
+
+    def _listen_for_name(self, address: Address, port: int) -> None:
+        try:
+            self._listen(address, port)
+        except SandboxError:
+            raise OSError("the sandbox has gone") from None
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE and port not in self._reported:
+                self._reported.add(port)
+                say(
+                    f"{self._names.name_at(address)}:{port} can be reached only through the proxy, "
+                    "because a server inside has that port on every address; bind it to 127.0.0.1"
+                )
+            raise
+
+    def _listen(self, address: Address, port: int) -> None:
+        everywhere = _EVERYTHING[address.version == 6].network_address
+        if self._open.isdisjoint({(address, port), (everywhere, port)}):
+            if len(self._open) >= _MOST_LISTENERS:
+                raise OSError(errno.EMFILE, "too many listeners")
+            listener = bound(
+                self._make_socket(family_of(address), socket.SOCK_STREAM), address, port
+            )
+            self._listeners.accept(listener, self._converse)
+            self._open.add((address, port))
+
+    def _converse(self, client: socket.socket) -> Conversation:
+        written, port = client.getsockname()[:2]
+        address = parse_host(written.partition("%")[0])
+        # A rule for "localhost" stands for both of its addresses, on either side.
+        is_localhost = address in LOCALHOST and any(
+            rule.pattern == "localhost" and port in rule.ports for rule in self._network.allow
+        )
+        host = "localhost" if is_localhost else self._names.name_at(address) or address
+        return Conversation(self._services, client, Endpoint(host, port))
+
+
+class Visit:
+    """A connection from the host to a published port."""
+
+    def __init__(self, visitor: socket.socket, port: int, make_socket: MakeSocket) -> None:
+        self._port, self._make_socket = port, make_socket
+        self._streams = [Stream(visitor)]
+
+    def serve(self) -> None:
+        try:
+            for address in LOCALHOST:
+                with contextlib.suppress(OSError, SandboxError):
+                    inside = self._make_socket(family_of(address), socket.SOCK_STREAM)
+                    self._streams.append(Stream(connect_socket(inside, address, self._port, 10)))
+                    tunnel(*self._streams)
+                    return
+        finally:
+            for stream in self._streams:
+                stream.socket.close()
+
+    def abort(self) -> None:
+        for stream in list(self._streams):
+            stream.abort()
+
+
+def _blocks(rule: HostRule) -> tuple[Block, ...]:
+    if not isinstance(rule.pattern, str):
+        return (rule.pattern,)
+    if rule.pattern == "localhost":
+        return tuple(map(ip_network, LOCALHOST))
+    return _EVERYTHING if rule.pattern == ANY else ()
+
+
+@contextlib.contextmanager
+def _unless_no_ipv6(subject: Address | Block) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if subject.version == 4 or error.errno not in _NO_IPV6:
+            raise

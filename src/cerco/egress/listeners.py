@@ -1,0 +1,127 @@
+"""One thread that waits on every listener, and starts a thread for each connection."""
+
+import contextlib
+import os
+import resource
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from cerco.host.text import say
+
+MOST_CONNECTIONS = 4096
+_DESCRIPTORS_EACH = 6  # two sockets, and a pipe for each direction
+_RESERVED_DESCRIPTORS = 256
+
+
+class Connection(Protocol):
+    def serve(self) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Listeners:
+    """Whatever stops the thread also closes the listeners, and so the network."""
+
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._stop, self._stopper = os.pipe()
+        self._selector.register(self._stop, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._run, name="cerco-egress", daemon=True)
+        self._connections: dict[Connection, threading.Thread] = {}
+        self._capacity = _make_room()
+
+    def watch(self, source: socket.socket, on_readable: Callable[[], None]) -> None:
+        source.setblocking(False)
+        self._selector.register(source, selectors.EVENT_READ, on_readable)
+
+    def accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
+        listener.listen(MOST_CONNECTIONS)
+        self.watch(listener, lambda: self._accept(listener, wrap))
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        os.write(self._stopper, b".")  # a forked copy of this process may hold the pipe open
+        if self._thread.ident is None:
+            self._shut()
+        else:
+            self._thread.join()
+        os.close(self._stop)
+        os.close(self._stopper)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                for key, _ in self._selector.select():
+                    if key.data is None:
+                        return
+                    key.data()
+        except Exception as error:
+            say(f"the proxy failed ({type(error).__name__}), so the network is now closed")
+        finally:
+            self._shut()
+
+    def _shut(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.fileobj, socket.socket):
+                with contextlib.suppress(OSError):
+                    key.fileobj.shutdown(socket.SHUT_RDWR)
+                key.fileobj.close()
+        self._selector.close()
+        connections = self._connections.copy()
+        for connection in connections:
+            connection.abort()
+        deadline = time.monotonic() + 1  # one that is still dialling ends by itself
+        for thread in connections.values():
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
+        if len(self._connections) >= self._capacity:
+            time.sleep(0.005)  # it waits in the backlog until another has ended
+            return
+        try:
+            client, _ = listener.accept()
+        except OSError:
+            time.sleep(0.005)
+            return
+        try:
+            client.setblocking(True)
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = wrap(client)
+        except OSError:
+            client.close()
+            return
+        thread = threading.Thread(
+            target=self._serve, args=(connection,), name="cerco-egress", daemon=True
+        )
+        self._connections[connection] = thread
+        try:
+            thread.start()
+        except RuntimeError:  # the system has no thread to spare
+            del self._connections[connection]
+            client.close()
+
+    def _serve(self, connection: Connection) -> None:
+        try:
+            connection.serve()
+        except Exception as error:
+            # Only the type: the message might quote a request, secret and all.
+            say(f"the proxy dropped a connection ({type(error).__name__})")
+        finally:
+            del self._connections[connection]
+
+
+def _make_room() -> int:
+    """How many connections fit, once this process may open as many files as they need."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MOST_CONNECTIONS * _DESCRIPTORS_EACH + _RESERVED_DESCRIPTORS
+    if 0 <= soft < wanted:
+        soft = wanted if hard < 0 else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    fitting = (soft - _RESERVED_DESCRIPTORS) // _DESCRIPTORS_EACH
+    return MOST_CONNECTIONS if soft < 0 else max(8, min(MOST_CONNECTIONS, fitting))

@@ -1,0 +1,107 @@
+"""One sandbox's way out: what it is given at the start, and the listeners that serve it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Mapping
+
+from cerco.activity.denials import Denial
+from cerco.egress.certificates import CA_VARIABLES, Roots
+from cerco.egress.company import CompanyProxies
+from cerco.egress.conversation import PROXY_USER, Conversation, Services
+from cerco.egress.dialler import Dialler
+from cerco.egress.entrances import Entrances, MakeSocket, Visit, bound, family_of
+from cerco.egress.listeners import Listeners
+from cerco.egress.vault import Vault
+from cerco.errors import SandboxError
+from cerco.policy.network import LOCALHOST, Network
+
+_BUNDLE, _JAVA_STORE = "ca-bundle.pem", "truststore.p12"
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+class Proxy:
+    def __init__(
+        self, network: Network, environ: Mapping[str, str], record: Callable[[Denial], None]
+    ) -> None:
+        self._network = network
+        roots, vault = Roots(environ), Vault(network.credentials, environ)
+        #: To be readable inside, by name. None of them holds a secret.
+        self.files: dict[str, bytes] = {}
+        authority = None
+        if network.credentials:
+            from cerco.egress.authority import Authority, java_trust_store
+
+            authority = Authority()
+            trusted = [authority.pem, *roots.certificates()]
+            self.files = {
+                _BUNDLE: b"\n".join(trusted) + b"\n",
+                _JAVA_STORE: java_trust_store(trusted),
+            }
+        dialler = Dialler(network, CompanyProxies(environ), roots)
+        self._services = Services(dialler, vault, authority, None, record)
+        self._listeners = Listeners()
+        self._port: int | None = None
+
+    def listen_on_host(self) -> int:
+        """For a sandbox that shares the host's loopback, as do other users: hence a password."""
+        self._services = self._services._replace(password=os.urandom(16).hex())
+        return self._listen_as_proxy(socket.socket())
+
+    def listen_inside(self, make_socket: MakeSocket) -> None:
+        """For a sandbox with a network of its own."""
+        try:
+            Entrances(self._services, self._listeners, make_socket).open()
+            self._listen_as_proxy(make_socket(socket.AF_INET, socket.SOCK_STREAM))
+        except OSError as error:
+            raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
+        for port in self._network.publish:
+            self._publish(port, make_socket)
+
+    def start(self) -> None:
+        self._listeners.start()
+
+    def variables(self, files_folder: str) -> dict[str, str]:
+        """`files_folder` is where `files` are to be found inside."""
+        password = self._services.password
+        url = f"http://{f'{PROXY_USER}:{password}@' if password else ''}127.0.0.1:{self._port}"
+        env = dict.fromkeys(_PROXY_VARIABLES, url)
+        # Where loopback is the host's, only the proxy can add a credential to a request there.
+        has_local_credential = any(
+            each.host.covers(LOCALHOST[0]) for each in self._network.credentials
+        )
+        if not (password and has_local_credential):
+            env["no_proxy"] = "localhost,127.0.0.1,::1"
+        env |= {name.upper(): value for name, value in env.items()}
+        if password:
+            env["NODE_USE_ENV_PROXY"] = "1"
+        if self.files:
+            env |= dict.fromkeys(CA_VARIABLES, f"{files_folder}/{_BUNDLE}")
+            env["JAVA_TOOL_OPTIONS"] = f'"-Djavax.net.ssl.trustStore={files_folder}/{_JAVA_STORE}"'
+        return env | self._services.vault.placeholders
+
+    def close(self) -> None:
+        self._listeners.close()
+
+    def _listen_as_proxy(self, listener: socket.socket) -> int:
+        services = self._services
+        bound(listener, LOCALHOST[0], 0)
+        self._listeners.accept(listener, lambda client: Conversation(services, client, None))
+        self._port = port = int(listener.getsockname()[1])
+        return port
+
+    def _publish(self, port: int, make_socket: MakeSocket) -> None:
+        def listen(index: int) -> None:
+            address = LOCALHOST[index]
+            listener = bound(socket.socket(family_of(address)), address, port)
+            self._listeners.accept(listener, lambda visitor: Visit(visitor, port, make_socket))
+
+        try:
+            listen(0)
+        except OSError as error:
+            raise SandboxError(
+                f"cannot publish port {port} on the host ({error.strerror}). Stop what is using "
+                "it, or publish another."
+            ) from None
+        with contextlib.suppress(OSError):  # the host may have no IPv6
+            listen(1)

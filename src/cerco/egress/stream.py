@@ -1,0 +1,140 @@
+"""A connection whose first bytes can be looked at and put back, in the clear or under TLS."""
+
+import contextlib
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import ssl
+
+CHUNK = 1 << 16
+
+Value = TypeVar("Value")
+
+
+class Stream:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.unread = b""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its bytes are the socket's, so that the kernel can move them."""
+        return True
+
+    def receive(self, deadline: float | None = None) -> bytes:
+        """Empty at the end. Raises TimeoutError once `time.monotonic` passes the deadline."""
+        if self.unread:
+            data, self.unread = self.unread, b""
+            return data
+        return self._receive(deadline)
+
+    def _receive(self, deadline: float | None) -> bytes:
+        if deadline is not None and not first_readable([self], deadline):
+            raise TimeoutError
+        return self.socket.recv(CHUNK)
+
+    def peek(self, size: int, deadline: float) -> bytes:
+        """At least `size` bytes, unless the stream ends first. They stay unread."""
+        while len(self.unread) < size and (data := self._receive(deadline)):
+            self.unread += data
+        return self.unread
+
+    def exactly(self, size: int, deadline: float) -> bytes:
+        if len(self.peek(size, deadline)) < size:
+            raise EOFError
+        data, self.unread = self.unread[:size], self.unread[size:]
+        return data
+
+    def send(self, data: bytes) -> None:
+        self.socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def end_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        """Wakes every thread that waits on it."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+
+class TlsStream(Stream):
+    """TLS over any stream. One thread may receive while another sends."""
+
+    def __init__(
+        self, inner: Stream, context: "ssl.SSLContext", server_name: str | None, deadline: float
+    ) -> None:
+        """Shakes hands: as the client if there is a `server_name`, else as the server."""
+        import ssl
+
+        super().__init__(inner.socket)
+        self._inner, self._incoming, self._outgoing = inner, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(
+            self._incoming, self._outgoing, server_name is None, server_name
+        )
+        self._state, self._sending = threading.Lock(), threading.Lock()
+        self._drive(self._tls.do_handshake, deadline)
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def _receive(self, deadline: float | None) -> bytes:
+        import ssl
+
+        try:
+            return self._drive(lambda: self._tls.read(CHUNK), deadline)
+        except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
+            return b""
+
+    def send(self, data: bytes) -> None:
+        with self._state:
+            self._tls.write(data)
+        self._flush()
+
+    def end_sending(self) -> None:
+        with contextlib.suppress(OSError):
+            try:
+                with self._state:
+                    self._tls.unwrap()
+            finally:
+                self._flush()
+        self._inner.end_sending()
+
+    def _drive(self, step: Callable[[], Value], deadline: float | None) -> Value:
+        import ssl
+
+        while True:
+            try:
+                with self._state:
+                    return step()
+            except ssl.SSLWantReadError:
+                pass
+            finally:
+                self._flush()
+            data = self._inner.receive(deadline)
+            with self._state:
+                self._incoming.write(data) if data else self._incoming.write_eof()
+
+    def _flush(self) -> None:
+        if self._outgoing.pending:
+            with self._sending:
+                with self._state:
+                    data = self._outgoing.read()
+                self._inner.send(data)
+
+
+def first_readable(streams: list[Stream], deadline: float | None) -> Stream | None:
+    """The first of them with something on its socket; None once the deadline has passed."""
+    poll = select.poll()
+    for stream in streams:
+        poll.register(stream.socket, select.POLLIN)
+    ready = dict(
+        poll.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000)
+    )
+    return next((stream for stream in streams if stream.socket.fileno() in ready), None)

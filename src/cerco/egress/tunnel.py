@@ -1,0 +1,68 @@
+"""Moving bytes between two streams. Bulk goes through the kernel, with `splice`."""
+
+import contextlib
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+
+from cerco.egress.stream import CHUNK, Stream
+
+_PIPE_SIZE = 1 << 20
+# A pipe costs two descriptors, so a connection earns one by moving this much.
+_BULK_FROM = 4 * CHUNK
+_ENDLESS = 1 << 62
+
+
+def tunnel(one: Stream, other: Stream) -> None:
+    """Returns when both directions have ended."""
+
+    def direction(source: Stream, destination: Stream) -> None:
+        try:
+            copy(source, destination)
+            destination.end_sending()
+        except OSError:
+            source.abort()
+            destination.abort()
+
+    back = threading.Thread(target=direction, args=(other, one), name="cerco-egress", daemon=True)
+    back.start()
+    direction(one, other)
+    back.join()
+
+
+def copy(source: Stream, destination: Stream, size: int = _ENDLESS) -> int:
+    """Up to `size` bytes, or to the end of the source. Returns how many."""
+    left = size
+    can_splice = source.is_plain and destination.is_plain and hasattr(os, "splice")
+    while left:
+        if can_splice and size - left >= _BULK_FROM:
+            with _pipe() as pipe:
+                return size - _splice(source, destination, pipe, left)
+        data = source.receive()
+        if not data:
+            break
+        data, source.unread = data[:left], data[left:]
+        destination.send(data)
+        left -= len(data)
+    return size - left
+
+
+def _splice(source: Stream, destination: Stream, pipe: tuple[int, int], left: int) -> int:
+    while left and (held := os.splice(source.socket.fileno(), pipe[1], min(left, _PIPE_SIZE))):
+        left -= held
+        while held:
+            held -= os.splice(pipe[0], destination.socket.fileno(), held)
+    return left
+
+
+@contextlib.contextmanager
+def _pipe() -> Iterator[tuple[int, int]]:
+    read, write = os.pipe()
+    try:
+        with contextlib.suppress(OSError):  # past the user's quota it stays small
+            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        yield read, write
+    finally:
+        os.close(read)
+        os.close(write)

@@ -1,0 +1,143 @@
+"""The real values of credentials: put into allowed requests, and kept out of the answers."""
+
+import base64
+import binascii
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from cerco.egress.messages import Headers, value_of, without
+from cerco.egress.refusal import RefusedError, blocked
+from cerco.errors import PolicyError
+from cerco.policy.addresses import Endpoint
+from cerco.policy.decision import Decision
+from cerco.policy.network import Credential
+from cerco.policy.requests import normalise_path
+
+# Where clients put a key unasked. In any other header a placeholder stays one: a server might
+# store or repeat it.
+_KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"private-token", b"x-auth-token")
+# These would make the server act on another method or path than the one that was judged.
+_OVERRIDES = (
+    b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url".split()
+)
+# Masking anything shorter would garble ordinary text.
+_SHORTEST_MASKED = 8
+
+
+class Vault:
+    def __init__(self, credentials: Sequence[Credential], environ: Mapping[str, str]) -> None:
+        self._secrets = {each.env: _read_secret(each, environ) for each in credentials}
+        self.placeholders = {
+            name: f"cerco-placeholder-{os.urandom(12).hex()}" for name in self._secrets
+        }
+
+    def authorise(
+        self,
+        credentials: Sequence[Credential],
+        endpoint: Endpoint,
+        method: str,
+        target: str,
+        headers: Headers,
+    ) -> tuple[str, Headers, "Mask"]:
+        """The request's target and headers as they are to be sent. Raises RefusedError."""
+        written, mark, query = target.partition("?")
+        try:
+            path = normalise_path(written)
+        except ValueError as error:
+            raise RefusedError(400, str(error)) from None
+        headers = without(headers, [*_OVERRIDES, b"accept-encoding"])
+        # A client that shows a placeholder has said which credential it means.
+        shown = b" ".join(_decoded(value) for _, value in headers)
+        meant = [each for each in credentials if self.placeholders[each.env].encode() in shown]
+        is_overridden = re.search(r"(^|[&;])(_|%5f)method=", query, re.IGNORECASE)
+        for each in meant or credentials:
+            if each.requests is None or (
+                not is_overridden and any(rule.covers(method, path) for rule in each.requests)
+            ):
+                added, mask = self._with_secret(each, headers)
+                return path + mark + query, [*added, (b"Accept-Encoding", b"identity")], mask
+        first = (meant or credentials)[0]
+        fix = f'add "{method} {path[:200]}" to its allow list in {first.host.source}'
+        reason = f"the credential {first.env} is not for this method and path"
+        decision = Decision(False, "credentials.allow", first.host.source, reason, fix)
+        raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
+
+    def _with_secret(self, credential: Credential, headers: Headers) -> tuple[Headers, "Mask"]:
+        secret, placeholder = (
+            self._secrets[credential.env],
+            self.placeholders[credential.env].encode(),
+        )
+        name, value = b"Authorization", b"Bearer " + secret
+        given = value_of(headers, b"authorization") or b""
+        if credential.header:
+            name = credential.header.encode()
+            theirs = value_of(headers, name.lower()) or b""
+            value = _filled(theirs, placeholder, secret) or secret
+        elif credential.username is not None:
+            value = b"Basic " + base64.b64encode(credential.username.encode() + b":" + secret)
+        elif filled := _filled(given, placeholder, secret):
+            value = filled
+        elif carrier := next(
+            (key for key in _KEY_HEADERS if value_of(headers, key) == placeholder), None
+        ):
+            name, value = carrier, secret
+        mask = Mask([secret, value.rpartition(b" ")[2]])
+        return [*without(headers, [name.lower()]), (name, value)], mask
+
+
+class Mask:
+    """Stars out secrets in a stream of chunks, keeping its length."""
+
+    def __init__(self, secrets: Sequence[bytes]) -> None:
+        self._secrets = sorted(
+            {each for each in secrets if len(each) >= _SHORTEST_MASKED}, key=len, reverse=True
+        )
+        self._held = b""
+
+    def whole(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, b"*" * len(secret))
+        return data
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Holds back only an ending that could be the start of a secret."""
+        data = self.whole(self._held + chunk)
+        sizes = (n for s in self._secrets for n in range(1, len(s)) if data.endswith(s[:n]))
+        cut = len(data) - max(sizes, default=0)
+        self._held = data[cut:]
+        return data[:cut]
+
+    def finish(self) -> bytes:
+        held, self._held = self._held, b""
+        return held
+
+
+def _read_secret(credential: Credential, environ: Mapping[str, str]) -> bytes:
+    value = environ.get(credential.env, "").strip()
+    if not re.fullmatch(r"[ -~]+", value):
+        problem = "holds characters that no HTTP header can carry" if value else "is not set"
+        raise PolicyError(
+            f"{credential.host.source} has a credential in the variable {credential.env}, which "
+            f"{problem}. Export it on the host, or remove the credential."
+        )
+    return value.encode()
+
+
+def _decoded(value: bytes) -> bytes:
+    if value[:6].lower() != b"basic ":
+        return value
+    try:
+        return base64.b64decode(value[6:])
+    except binascii.Error:
+        return value
+
+
+def _filled(value: bytes, placeholder: bytes, secret: bytes) -> bytes | None:
+    """The client's own header with the secret in it, if it has one of the usual shapes."""
+    if re.fullmatch(rb"([A-Za-z-]+ )?" + placeholder, value):
+        return value.replace(placeholder, secret)
+    login = _decoded(value)
+    if login != value and login.count(placeholder) == 1 and placeholder in login.split(b":", 1):
+        return b"Basic " + base64.b64encode(login.replace(placeholder, secret))
+    return None

@@ -1,0 +1,84 @@
+"""Adding the network's rules to a perimeter."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cerco.errors import PolicyError
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.text import quoted
+from cerco.policy.addresses import HostName, parse_host
+from cerco.policy.network import ANY, LOCALHOST, Credential, HostRule, Network, parse_host_rule
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.requests import parse_request_rule
+from cerco.policy.settings import Source
+
+
+def with_network(
+    perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
+) -> Perimeter:
+    allow, deny, credentials = [], [], []
+    hosts: dict[str, HostName] = {}
+    for source in sources:
+        settings = source.settings
+        allow += [_rule(text, "network.allow", source) for text in settings.allow_hosts]
+        deny += [_rule(text, "network.deny", source) for text in settings.deny_hosts]
+        credentials += [_credential(entry, source) for entry in settings.credentials]
+        hosts |= {str(parse_host(name)): parse_host(to) for name, to in settings.hosts.items()}
+    for name, source in {n: each for each in sources for n in each.settings.registries}.items():
+        from cerco.policy.loader.registries import find_registry
+
+        registry = find_registry(name, perimeter, host, disk)
+        allow += [_rule(text, "network.registries", source) for text in registry.hosts]
+        passed = {
+            key: value
+            for key, value in perimeter.env.items()
+            if key not in registry.cache_variables
+        }
+        perimeter = perimeter._replace(
+            env={**passed, **registry.env, **_set_by_hand(sources)},
+            cache_variables={**perimeter.cache_variables, **registry.cache_variables},
+            cache_files={**perimeter.cache_files, **registry.cache_files},
+        )
+    network = Network(
+        allow=(*allow, *(each.host for each in credentials)),
+        deny=tuple(deny),
+        hosts={name: address for name, address in hosts.items() if not isinstance(address, str)},
+        publish=tuple(
+            dict.fromkeys(port for source in sources for port in source.settings.publish)
+        ),
+        credentials=tuple(credentials),
+    )
+    _check_no_loop(network)
+    secrets = {each.env for each in credentials}
+    env = {name: value for name, value in perimeter.env.items() if name not in secrets}
+    return perimeter._replace(network=network, env=env)
+
+
+def _set_by_hand(sources: Sequence[Source]) -> dict[str, str]:
+    return {name: value for source in sources for name, value in source.settings.env_set.items()}
+
+
+def _rule(text: str, name: str, source: Source) -> HostRule:
+    try:
+        return parse_host_rule(text, name, source.label)
+    except ValueError as error:
+        raise PolicyError(
+            f"{source.label}: cannot allow the host {quoted(text)}: {error}."
+        ) from None
+
+
+def _credential(entry: Mapping[str, Any], source: Source) -> Credential:
+    requests = None if entry["allow"] is None else tuple(map(parse_request_rule, entry["allow"]))
+    host = _rule(entry["host"], "credentials", source)
+    return Credential(entry["env"], host, requests, entry["header"], entry["username"])
+
+
+def _check_no_loop(network: Network) -> None:
+    for rule in network.allow:
+        if rule.pattern != ANY and any(map(rule.covers, LOCALHOST)):
+            for port in set(rule.ports).intersection(network.publish):
+                raise PolicyError(
+                    f"port {port} is published, and {quoted(rule.written)} in {rule.source} also "
+                    "leads it to the host. Keep one of the two."
+                )

@@ -1,0 +1,168 @@
+"""Network rules, and what they mean for one connection. No name is looked up here."""
+
+from collections.abc import Mapping
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
+from typing import NamedTuple
+
+from cerco.host.text import shell_word
+from cerco.policy.addresses import (
+    Address,
+    Endpoint,
+    HostName,
+    bracketed,
+    class_of,
+    embedded,
+    parse_host,
+    split_port,
+)
+from cerco.policy.decision import Decision
+from cerco.policy.requests import RequestRule
+from cerco.policy.rules import BUILT_IN
+
+WEB_PORTS = (80, 443)
+LOCALHOST: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
+ANY = "*"
+
+Block = IPv4Network | IPv6Network
+
+
+class HostRule(NamedTuple):
+    pattern: str | Block  # a name, ".suffix" for its subdomains, ANY, or addresses
+    port: int | None
+    name: str  # the policy key
+    source: str
+    written: str
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        return (self.port,) if self.port else WEB_PORTS
+
+    def covers(self, host: HostName) -> bool:
+        pattern = self.pattern
+        if not isinstance(pattern, str):
+            return not isinstance(host, str) and host in pattern
+        if pattern == ANY:
+            return True
+        if not isinstance(host, str):
+            return pattern == "localhost" and host in LOCALHOST
+        return host.endswith(pattern) if pattern.startswith(".") else host == pattern
+
+    def decision(self, *, allowed: bool) -> Decision:
+        key = self.name.removeprefix("network.")
+        removal = None if allowed else f'remove "{self.written}" from {key} in {self.source}'
+        reason = f'{key} = "{self.written}" in {self.source}'
+        return Decision(allowed, self.name, self.source, reason, removal)
+
+
+class Credential(NamedTuple):
+    env: str
+    host: HostRule
+    requests: tuple[RequestRule, ...] | None  # None for any
+    header: str | None
+    username: str | None
+
+
+class Network(NamedTuple):
+    allow: tuple[HostRule, ...] = ()
+    deny: tuple[HostRule, ...] = ()
+    hosts: Mapping[str, Address] = {}
+    publish: tuple[int, ...] = ()
+    credentials: tuple[Credential, ...] = ()
+
+    def fixed_addresses(self, host: HostName) -> tuple[Address, ...]:
+        """Where a host leads without a look-up; nothing if it needs one."""
+        if not isinstance(host, str):
+            return (host,)
+        if host in self.hosts:
+            return (self.hosts[host],)
+        return LOCALHOST if host == "localhost" or host.endswith(".localhost") else ()
+
+    def credentials_for(self, endpoint: Endpoint) -> list[Credential]:
+        host, port = endpoint
+        return [
+            each for each in self.credentials if each.host.covers(host) and port in each.host.ports
+        ]
+
+    def loopback_ports(self) -> list[int]:
+        return sorted({port for address in LOCALHOST for port in self.open_ports(address)})
+
+    def open_ports(self, name: HostName) -> list[int]:
+        ports = {port for rule in self.allow if rule.covers(name) for port in rule.ports}
+        return sorted(port for port in ports if decide_connect(self, Endpoint(name, port)).allowed)
+
+
+def parse_host_rule(written: str, name: str = "", source: str = "") -> HostRule:
+    if "://" in written:
+        raise ValueError("write the host alone, or HOST:PORT, not a URL")
+    host, port = split_port(written)
+    return HostRule(_pattern(host), port, name, source, written)
+
+
+def _pattern(text: str) -> str | Block:
+    if text == ANY:
+        return ANY
+    if "/" in text:
+        start, _, bits = text.replace("[", "").replace("]", "").partition("/")
+        address = parse_host(start)
+        if isinstance(address, str) or not bits.isdecimal():
+            raise ValueError("write the host without a path, or a range such as 192.0.2.0/24")
+        is_mapped = ":" in start and isinstance(address, IPv4Address)
+        return ip_network(f"{address}/{int(bits) - 96 * is_mapped}", strict=False)
+    if "*" in text.removeprefix("*."):
+        raise ValueError("a wildcard stands alone or first, as in *.example.com")
+    host = parse_host(text.removeprefix("*."))
+    if not text.startswith("*."):
+        return host if isinstance(host, str) else ip_network(host)
+    if not isinstance(host, str):
+        raise ValueError("for addresses, write a range such as 192.0.2.0/24")
+    return "." + host
+
+
+def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
+    """All that can be known before a look-up. `decide_address` judges what the look-up gives."""
+    host, port = endpoint
+    if refusal := denial_of(network, host, port):
+        return refusal
+    fixed = network.fixed_addresses(host)
+    # "localhost" is also granted by its address.
+    spellings = [host, *fixed] if host == "localhost" else [host]
+    rules = [r for r in network.allow if port in r.ports and any(map(r.covers, spellings))]
+    if not rules:
+        return Decision(False, "network", BUILT_IN, "no rule allows it", allow_flag(endpoint))
+    decisions = [decide_address(network, endpoint, address) for address in fixed]
+    if decisions and not any(decision.allowed for decision in decisions):
+        return decisions[0]
+    return min(rules, key=lambda rule: rule.pattern == ANY).decision(allowed=True)
+
+
+def decide_address(network: Network, endpoint: Endpoint, address: Address) -> Decision:
+    """Whether an endpoint that a rule allows may lead to this address."""
+    host, port = endpoint
+    if refusal := denial_of(network, address, port) or denial_of(network, embedded(address), port):
+        return refusal
+    kind = class_of(address)
+    if kind == "public" or (isinstance(host, str) and network.hosts.get(host) == address):
+        return Decision(True, "network.allow", BUILT_IN, f"it leads to {address}")
+    for rule in network.allow:
+        if port in rule.ports and rule.pattern != ANY:
+            # A company's mirror is often on a private address, and the user chose it.
+            is_mirror = rule.name == "network.registries" and kind in ("private", "loopback")
+            if rule.covers(address) or (is_mirror and rule.covers(host)):
+                return rule.decision(allowed=True)
+    reason = f"{address} is a {kind} address, which only a rule for that address allows"
+    return Decision(
+        False, "network.addresses", BUILT_IN, reason, allow_flag(Endpoint(address, port))
+    )
+
+
+def denial_of(network: Network, host: HostName, port: int) -> Decision | None:
+    """A deny rule without a port holds for every port."""
+    for rule in network.deny:
+        if rule.port in (None, port) and rule.covers(host):
+            return rule.decision(allowed=False)
+    return None
+
+
+def allow_flag(endpoint: Endpoint) -> str:
+    written = bracketed(endpoint.host) if endpoint.port in WEB_PORTS else str(endpoint)
+    return f"--allow-host {shell_word(written)}"
