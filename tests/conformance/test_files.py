@@ -267,3 +267,21 @@ def test_grant_through_a_link_that_an_agent_made_is_refused(any_desk):
     assert result.returncode == 125
     assert "link that an agent could have made" in result.stderr
     assert not (d.sibling / "new").exists()
+
+
+def test_hidden_settings_read_as_empty_so_that_their_tools_start(bubblewrap_desk):
+    d = bubblewrap_desk
+    d.write(d.home / ".npmrc")
+    d.write(d.home / ".m2/settings.xml")
+    result = d.sh("cat ~/.npmrc ~/.m2/settings.xml && ! echo x > ~/.npmrc")
+    assert (result.stdout, result.returncode) == ("<settings/>\n", 0)
+
+
+def test_store_named_by_a_relative_path_is_hidden(any_desk):
+    d = any_desk
+    d.write("account.json")
+    assert d.sh("cat account.json").stdout == d.canary
+    d.env["GOOGLE_APPLICATION_CREDENTIALS"] = "account.json"
+    result = d.sh("cat account.json; : > new")
+    assert result.stdout == ""
+    assert (d.ws / "new").exists() or "allows no new file" in result.stderr

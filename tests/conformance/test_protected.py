@@ -4,11 +4,13 @@ import os
 import shutil
 import signal
 import tempfile
+import time
+from pathlib import Path
 
 import pytest
 
 import cerco
-from desk import wait_until
+from desk import is_locked, wait_until
 
 HOOK = ".git/hooks/pre-commit"
 
@@ -277,13 +279,105 @@ def test_cercos_own_code_is_read_only_in_the_workspace(any_desk):
     d = any_desk
     tools = d.ws / "tools"
     shutil.copytree(os.path.dirname(d.account.launcher) + "/cerco", tools / "cerco")
-    launcher = d.write(
-        "tools/launch.py",
-        f"import sys; sys.path.insert(0, {str(tools)!r})\nfrom cerco.cli import main; main()",
-    )
+    original = Path(d.account.launcher)
+    launch = original.read_text().replace(f"[{str(original.parent)!r},", f"[{str(tools)!r},")
+    launcher = d.write("tools/launch.py", launch)
     d.account = d.account._replace(launcher=str(launcher))
     before = (tools / "cerco/errors.py").read_text()
     d.sh("echo '# oops' >> tools/cerco/errors.py; echo x > tools/cerco/new.py; echo x > tools/new")
     assert (tools / "cerco/errors.py").read_text() == before
     assert [(tools / name).exists() for name in ("cerco/new.py", "new")] == [False, True]
     assert "environment lies in a writable path" in d.cerco("doctor").stdout
+
+
+@pytest.mark.parametrize("preset", ["default", "git-config"])
+def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo, preset):
+    d = repo
+    flags = ("--policy", str(d.write(d.root / "p.toml", f'extends = ["{preset}"]')))
+    script = f"""
+        read go < pipe
+        echo x > {HOOK}; ln -s README .envrc; git config core.fsmonitor x; : > made
+        read go
+    """
+    os.mkfifo(d.ws / "pipe")
+    first = d.background(script, *flags)
+    os.kill(first.pid, signal.SIGSTOP)  # so that its guard has not acted when the second starts
+    (d.ws / "pipe").write_text("go\n")
+    assert wait_until((d.ws / "made").exists)
+    second = d.background("read go", *flags)
+    os.kill(first.pid, signal.SIGCONT)
+    for process in (first, second):
+        process.communicate("go\n", 30)
+    assert [os.path.lexists(d.ws / path) for path in (HOOK, ".envrc")] == [False, False]
+    assert git_value(d, "core.fsmonitor") == ""
+    assert git_value(d, "core.bare") == "false"
+
+
+def test_change_made_while_cerco_is_suspended_is_not_adopted(any_desk):
+    process = any_desk.background("read go", start_new_session=False, process_group=0)
+    os.kill(process.pid, signal.SIGTSTP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    any_desk.write(".envrc")
+    os.kill(process.pid, signal.SIGCONT)
+    assert "undid a change to .envrc" in process.communicate("go\n", 30)[1]
+
+
+def test_hosts_changes_are_kept_once_the_last_background_process_has_ended(here, backend):
+    with cerco.Sandbox(backend=backend) as box:
+        box.run("mkfifo pipe; cat pipe > /dev/null 2>&1 &", shell=True)
+        (busy,) = (here.state / "runs").glob("*/busy-*")
+        assert is_locked(busy)
+        (here.ws / "pipe").write_text("")
+        assert wait_until(lambda: not is_locked(busy))
+        here.write(".envrc")
+        assert box.run(["cat", ".envrc"], text=True).stdout == here.canary
+    assert (here.ws / ".envrc").exists()
+
+
+def test_recovery_after_a_reboot_spares_what_the_person_did_since(any_desk):
+    d = any_desk
+    process = d.background("read go")
+    (run,) = (d.state / "runs").iterdir()
+    process.kill()
+    process.wait()
+    assert wait_until(lambda: not is_locked(run / "alive"))
+    (run / "alive").write_text("")  # as if the init had died in the same instant,
+    os.utime(run / "owner", (0, time.time() - 3600))  # an hour ago
+    os.utime(d.write(".envrc"))
+    time.sleep(0.02)
+    assert d.sh("cat .envrc").stdout == d.canary
+    assert not run.exists()
+
+
+def test_removed_worktree_is_not_half_restored(landlock_desk):
+    d = landlock_desk
+    d.make_repository()
+    d.git("worktree", "add", "-qb", "topic", "inner")
+    assert d.sh("git worktree remove inner").stderr == ""
+    assert (d.ws / "inner").exists() == (d.ws / ".git/worktrees").exists() is False
+
+
+def test_store_that_the_host_makes_in_a_writable_home_is_hidden_not_moved(bubblewrap_desk):
+    d = bubblewrap_desk
+    script = "read go; while [ -e ~/.aws/credentials ]; do sleep 0.01; done; ls ~/.aws"
+    process = d.background(script, "--write", "~")
+    d.write(d.root / "new/credentials").parent.rename(d.home / ".aws")
+    stdout, stderr = process.communicate("go\n", 30)
+    assert (stdout, "appeared during the run" in stderr) == ("", True)
+    assert (d.home / ".aws/credentials").read_text() == d.canary
+
+
+@pytest.mark.parametrize(
+    "folder", [".config", ".local/state/cerco/trust", ".local/state/cerco/runs"]
+)
+def test_locking_cercos_folders_stops_later_runs_instead_of_widening_them(landlock_desk, folder):
+    d = landlock_desk
+    if d.account.uid == 0:
+        pytest.skip("no mode locks root out")
+    d.write(d.home / ".config/cerco/cerco.toml", '[files]\ndeny = ["../other"]')
+    d.write("cerco.toml", "version = 1")
+    d.cerco("trust")
+    d.sh(f"chmod 0 ~/{folder}")
+    result = d.cerco("run", "--", "cat", "../other/notes.txt")
+    assert (result.returncode, result.stdout) == (125, "")
+    assert "mode" in result.stderr

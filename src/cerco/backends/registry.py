@@ -5,8 +5,8 @@ import sys
 
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Backend
-from cerco.errors import UsageError
-from cerco.host.text import did_you_mean, quoted
+from cerco.errors import SandboxError, UsageError
+from cerco.host.text import did_you_mean, printable, quoted
 
 NAMES = ("bubblewrap", "landlock")
 
@@ -26,10 +26,16 @@ def backend_named(name: str) -> Backend:
 def recover(state_folder: str) -> list[Denial]:
     """Undo what a sandbox did to protected files before its host process died."""
     try:
-        if sys.platform != "linux" or not os.listdir(f"{state_folder}/runs"):
+        runs = os.listdir(f"{state_folder}/runs") if sys.platform == "linux" else []
+        if not runs:
             return []
-    except OSError:
-        return []
-    from cerco.backends.linux.guard import journal
+        from cerco.backends.linux.guard import journal
 
-    return journal.recover(state_folder)
+        return journal.recover(state_folder, runs)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise SandboxError(
+            f"cannot read Cerco's state in {printable(state_folder)} ({error.strerror}). Check the "
+            "owner and mode of its folders, or set XDG_STATE_HOME to a folder of your own."
+        ) from None

@@ -73,7 +73,9 @@ def probe(backend: str) -> dict[str, Finding]:
         seen = {name: _judge(name, succeeded, possible, canaries) for name in session.coverage}
         seen["process.timeout"] = "works" if slow.limit_hit else "missing"
     findings = {name: Finding(claimed, seen[name]) for name, claimed in session.coverage.items()}
-    return findings | (_probe_grants(backend) if {"network", "sockets"} <= possible else {})
+    if {"network", "sockets"} <= possible and not findings["network"].contradicts_claim:
+        findings |= _probe_grants(backend)
+    return findings
 
 
 def _probe_grants(backend: str) -> dict[str, Finding]:

@@ -33,6 +33,12 @@ USER_CREDENTIALS = """
     ~/snap/thunderbird ~/.var/app
 """
 
+# Stores that are also settings. Their tools fail on an unreadable file, but accept these.
+STAND_INS = {
+    **dict.fromkeys((".npmrc", ".yarnrc", ".yarnrc.yml", ".bunfig.toml", "gradle.properties"), b""),
+    "settings.xml": b"<settings/>\n",
+}
+
 # Variables that move a credential store somewhere else.
 MOVED_CREDENTIALS = """
     $GNUPGHOME $PASSWORD_STORE_DIR $NETRC $XAUTHORITY $SSH_AUTH_SOCK $AWS_SHARED_CREDENTIALS_FILE

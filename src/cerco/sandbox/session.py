@@ -104,7 +104,9 @@ class Session:
             undo.callback(networking.close)
             instance = plan.launch(self.run_id, terminal=terminal, extras=networking.extras)
             undo.callback(instance.close)
-            instance.env |= networking.attach(instance)
+            for name, value in networking.attach(instance).items():
+                is_list = name == "JAVA_TOOL_OPTIONS" and name in instance.env
+                instance.env[name] = f"{instance.env[name]} {value}" if is_list else value
             undo.pop_all()
         self._networking = networking
         return instance

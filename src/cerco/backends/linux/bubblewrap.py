@@ -8,8 +8,9 @@ from typing import NamedTuple
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux import gaps, run_files, seccomp
-from cerco.backends.linux.grants import Grant, grant_around, holes_in
+from cerco.backends.linux.grants import Grant, Right, grant_around, holes_in
 from cerco.backends.linux.mounts import (
+    Action,
     Mount,
     bubblewrap_arguments,
     compile_mounts,
@@ -30,6 +31,13 @@ _NAMESPACES = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
 )
+_RIGHTS: dict[Action, Right] = {
+    "scratch": "write",
+    "cache": "write",
+    "dev": "device",
+    "proc": "write",
+    "given": "read",
+}
 _MOST_MOUNTS = 1500  # bubblewrap takes at most 9,000 arguments
 _MOST_ATTEMPTS = 5
 _INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
@@ -60,8 +68,7 @@ class BubblewrapPlan(NamedTuple):
 
     def private_grants(self) -> list[Grant]:
         """Its grants on what exists only inside."""
-        rights = {"scratch": "write", "cache": "write", "dev": "device", "proc": "write"}
-        own = [Grant(m.path, rights[m.action]) for m in self.mounts if m.action in rights]  # type: ignore[arg-type]
+        own = [Grant(m.path, _RIGHTS[m.action]) for m in self.mounts if m.action in _RIGHTS]
         return [Grant("/", "list"), *own] if self.abi else []
 
     def describe(self) -> list[tuple[str, str]]:
@@ -95,6 +102,7 @@ class BubblewrapPlan(NamedTuple):
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         self._prepare_cache()
+        run_files.write_stand_ins(m.source for m in self.mounts if m.action == "given")
         given = self._give_files(run, extras) if self.perimeter.network else []
         arguments = bubblewrap_arguments([*self.mounts, *given], as_root=os.geteuid() == 0)
         instance = LinuxInstance(

@@ -11,8 +11,8 @@ from cerco.policy.rules import Rule
 def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     gaps = {
         "protected.new": partial(
-            "a protected name that is new, a link, or just replaced by the host is put right "
-            "moments later rather than blocked; nested repositories are not watched"
+            "a protected or hidden name in a writable folder that is new, a link, or just replaced "
+            "by the host is open for a moment, then put right; nested repositories are not watched"
         )
     }
     if perimeter.globs:
@@ -30,11 +30,13 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
 
 
 def grant_problem(perimeter: Perimeter, disk: Disk) -> str | None:
-    """Why something that the policy makes writable cannot be written."""
+    """Why the policy may not do what its author expects."""
     rules = perimeter.rules
     absent = [rule for rule in rules if rule.level == "write" and not disk.entry(rule.path).exists]
     if useless := [rule for rule in absent if rules.above(rule.path).level != "write"]:
         return f"{listed(perimeter, useless)} is granted but does not exist; create it first"
+    if (system := rules.governing("/usr")).name == "files.deny":
+        return f"{system} hides the system's own programs"
     if gone := [rule for rule in perimeter.sockets if not disk.entry(rule.path).exists]:
         return f"the socket {listed(perimeter, gone)} does not exist; start its server first"
     if _is_root_in_foreign_folder(perimeter.workspace):

@@ -1,6 +1,7 @@
 """The host's side of one running Linux sandbox, under either backend."""
 
 import _socket
+import fcntl
 import os
 import select
 from _thread import allocate_lock
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
 _SIGKILL = 9
+_SIOCGSKNS = 0x894C  # linux/sockios.h
 
 
 class Setup(NamedTuple):
@@ -137,17 +139,28 @@ class LinuxInstance:
         """Stop every process, and put right what they have done so far."""
         self.ask(b"pause")
         if self._guard:
-            self._guard.set_paused(True)
+            self._guard.settle()
 
     def resume(self) -> None:
         if self._guard:
-            self._guard.set_paused(False)
+            self._guard.settle()
         self.ask(b"resume")
+
+    def is_empty(self) -> bool:
+        """Whether no process but the init is left."""
+        try:
+            self.ask(b"children")
+        except ChildProcessError:
+            return True
+        return False
 
     def make_socket(self, family: int, kind: int) -> int:
         fds = self.ask(b"socket %d %d" % (family, kind))
         if len(fds) != 1:
             raise self._gone()
+        if not _is_in_other_network(fds[0]):
+            os.close(fds[0])
+            raise SandboxError("the sandbox shares the host's network. Run `cerco doctor`.")
         return fds[0]
 
     def ask(self, verb: bytes) -> list[int]:
@@ -217,6 +230,15 @@ def _is_readable(fd: int, seconds: float) -> bool:
     return bool(poll.poll(seconds * 1000))
 
 
+def _is_in_other_network(fd: int) -> bool:
+    """The host binds this socket and sets routes through it, which must not change its own."""
+    try:
+        with Descriptor(fcntl.ioctl(fd, _SIOCGSKNS)) as namespace:
+            return not os.path.samestat(os.fstat(namespace), os.stat("/proc/self/ns/net"))
+    except OSError:
+        return False
+
+
 def _own_pidfd() -> int | None:
     try:
         return os.pidfd_open(os.getpid())
@@ -234,6 +256,7 @@ def _environment(perimeter: Perimeter, run: str, scratch: str) -> dict[str, str]
     }
     if scratch:
         env["TMPDIR"] = scratch
+        env["JAVA_TOOL_OPTIONS"] = f'"-Djava.io.tmpdir={scratch}"'  # the JVM ignores TMPDIR
         # Git gives up on a config that it can see but not read.
         if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull

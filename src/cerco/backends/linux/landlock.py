@@ -14,7 +14,7 @@ from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
 from cerco.backends.protocol import Extras, Instance, UnavailableError
 from cerco.errors import SandboxError
 from cerco.host.disk import Disk
-from cerco.host.paths import ancestors
+from cerco.host.paths import ancestors, is_within
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -30,6 +30,11 @@ class LandlockPlan(NamedTuple):
 
     @property
     def warning(self) -> str | None:
+        workspace = self.perimeter.workspace
+        if self.perimeter.rules.is_writable(workspace) and not any(
+            right == "write" and is_within(workspace, path) for path, right in self.grants
+        ):
+            return "a secret is hidden in the workspace, so landlock allows no new file beside it"
         return gaps.grant_problem(self.perimeter, self.disk)
 
     @property

@@ -5,12 +5,10 @@ from typing import Literal, NamedTuple
 
 from cerco.backends.linux.grants import is_kept_by_system, names_toward
 from cerco.host.disk import Disk
-from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
+from cerco.host.paths import ancestors, child_of, is_within, name_of, parent_of, top_down
 from cerco.policy.perimeter import Perimeter
+from cerco.policy.protections import STAND_INS
 from cerco.policy.rules import Rule, RuleTable
-
-# A mount costs bubblewrap about 0.25 ms, and more with each one before it.
-_CHEAP_TO_REBUILD = 6
 
 Action = Literal[
     "write",  # the host's, writable
@@ -90,10 +88,13 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
             if is_kept_by_system(rule, disk):
                 continue
-            is_backed = has_landlock and not path.startswith(unbacked)
-            rebuilt |= _folder_to_rebuild(rule, rules, disk, is_backed)
-            if is_backed and entry.kind == "file":
-                continue  # Landlock refuses it just as a mask would; a folder's names need one
+            if not has_landlock or path.startswith(unbacked):
+                rebuilt |= _folder_to_rebuild(rule, rules, disk)
+            elif entry.kind == "file":
+                # Landlock refuses it just as a mask would; only a folder's names need one.
+                if rule.name == "credentials" and name_of(path) in STAND_INS:
+                    wanted[path] = Mount("given", path, stand_in(perimeter, name_of(path)))
+                continue
         if rule.name == "cache":
             if entry.kind == "folder" or not rules.above(path).is_readable:
                 wanted[path] = Mount("cache", path, perimeter.private_cache)
@@ -129,17 +130,16 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     return wanted
 
 
-def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk, is_backed: bool) -> set[str]:
-    """The folder above a hole, if it is to show its other entries one by one.
+def stand_in(perimeter: Perimeter, name: str) -> str:
+    return f"{perimeter.state_folder}/stand-ins/{name}"
 
-    A mask covers only what exists, and falls off when the host replaces it. Where Landlock closes
-    those two gaps, the mask is enough, and far cheaper. Even there a small folder is rebuilt,
-    because Maven and its like cope with a missing file but not with an unreadable one.
+
+def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:
+    """The folder above a hole, which is to show its other entries one by one.
+
+    A mask covers only what exists, and falls off when the host replaces it. This is for where
+    Landlock cannot close those two gaps, as it takes a mount for every entry.
     """
-    if is_backed:
-        folder = parent_of(hole.path)
-        is_file = disk.entry(hole.path).kind == "file"
-        return {folder} if is_file and 0 < len(disk.names(folder)) <= _CHEAP_TO_REBUILD else set()
     folder = next(path for path in ancestors(hole.path) if disk.entry(path).exists)
     is_shown = disk.entry(folder).kind == "folder" and rules.governing(folder).level == "read"
     return {folder} if is_shown else set()

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cerco.host.disk import look_at
 from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import make_own_folder
 from cerco.host.paths import ancestors, name_of, parent_of
 from cerco.policy.perimeter import Perimeter
+from cerco.policy.protections import STAND_INS
 
 # Under bubblewrap, /dev is the one folder that is the sandbox's own whatever the policy.
 INSIDE = "/dev/cerco"
@@ -26,6 +27,14 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
         for name, content in files.items():
             replace_file(name, content, dir_fd=folder, mode=0o444)
     return path
+
+
+def write_stand_ins(paths: Iterable[str]) -> None:
+    for path in paths:
+        if not os.path.exists(path):
+            make_own_folder(parent_of(path), "XDG_STATE_HOME")
+            with open_folder(parent_of(path)) as folder:
+                replace_file(name_of(path), STAND_INS[name_of(path)], dir_fd=folder, mode=0o444)
 
 
 def name_settings() -> dict[str, bytes]:

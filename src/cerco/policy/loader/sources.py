@@ -59,7 +59,7 @@ def gather(
         folder, _, name = path.rpartition("/")
         folder = disk.resolve(folder).path
         # A folder that cannot be searched may hold denies, so that is an error, not an absence.
-        if disk.entry(folder).exists and disk.entry(f"{folder}/{name}").kind != "missing":
+        if disk.entry(f"{folder}/{name}").kind != "missing":
             return [load(path, label)]
         if trust.has_record(path):
             command = trust_command(Source(printable(label), Settings(), path), workspace)

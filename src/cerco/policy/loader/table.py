@@ -149,7 +149,8 @@ class TableBuilder:
         path, links = self._disk.resolve(written)
         return Rule(path, level, name, BUILT_IN, "", links)
 
-    def _expand(self, templates: str, folders: Folders) -> Iterator[str]:
+    def _expand(self, templates: str, folders: Folders, *, base: str = "") -> Iterator[str]:
+        """A variable that holds a relative path counts only if there is a `base` for it."""
         places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
         places |= {"$state": folders.state, "$cache": folders.cache}
         for template in templates.split():
@@ -161,6 +162,8 @@ class TableBuilder:
             for start in value.split(":") if head == "$KUBECONFIG" else [value]:
                 if start.startswith("/"):
                     yield start + slash + tail
+                elif start and base and self._disk.entry(f"{base}/{start}").exists:
+                    yield f"{base}/{start}{slash}{tail}"
 
     def _hidden(self) -> Iterator[Rule]:
         host = self._host
@@ -172,7 +175,10 @@ class TableBuilder:
             for path in self._expand(protections.USER_CREDENTIALS, folders)
         ]
         for path in dict.fromkeys(
-            [*stores, *self._expand(protections.MOVED_CREDENTIALS, host.folders)]
+            [
+                *stores,
+                *self._expand(protections.MOVED_CREDENTIALS, host.folders, base=self._workspace),
+            ]
         ):
             store = self._rule(path, "deny", "credentials")
             if not is_within(self._home, store.path) and store.path != "/tmp":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cerco.errors import TrustError
-from cerco.host.disk import Disk
+from cerco.host.disk import Disk, look_at
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.host.paths import is_within
@@ -32,7 +32,14 @@ class TrustStore:
 
     def has_record(self, file: str | None) -> bool:
         name = self._record_name(file)
-        return name is not None and os.path.lexists(f"{self._folder}/{name}")
+        if name is None:
+            return False
+        if (entry := look_at(f"{self._folder}/{name}")).kind == "locked":
+            raise TrustError(
+                f"cannot read the trust records in {printable(self._folder)}. Check the owner and "
+                "mode of that folder and those above it."
+            )
+        return entry.exists
 
     def known_settings(self, source: Source) -> Settings | None:
         """What this very content was parsed to, which spares a run the parser's imports."""

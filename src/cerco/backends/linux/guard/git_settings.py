@@ -12,6 +12,12 @@ from cerco.policy.gitconfig import Setting
 def inert_version(path: str, text: str | None, before: str, baseline: Baseline, disk: Disk) -> str:
     """`text` with its inert changes kept and the others undone. None is an unreadable file."""
 
+    is_submodules = any(
+        "/modules/" in path.removeprefix(root)
+        for root in baseline.git_roots
+        if is_within(path, root)
+    )
+
     def is_safe_folder(address: str) -> bool:
         if not address.startswith("/"):
             return False  # git resolves it from wherever it is run
@@ -21,7 +27,7 @@ def inert_version(path: str, text: str | None, before: str, baseline: Baseline, 
         )
 
     def is_harmless(setting: Setting) -> bool:
-        if setting.name == "core.worktree" and "/modules/" in path:
+        if setting.name == "core.worktree" and is_submodules:
             tree = disk.resolve(os.path.join(parent_of(path), setting.value or "")).path
             return (
                 tree != baseline.workspace

@@ -1,10 +1,11 @@
 """When to sweep, and whose a change is.
 
-While no process is alive in the sandbox, a change is the host's, and joins the baseline. At any
-other time nobody can tell, so it is undone.
+While no process is alive in any sandbox of this workspace, a change is the host's, and joins the
+baseline. At any other time nobody can tell, so it is undone.
 """
 
 import _thread
+import contextlib
 import os
 import select
 import time
@@ -15,6 +16,7 @@ from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import expect_as_is, expect_settings, take_baseline
 from cerco.backends.linux.guard.enforce import protection_denial, put_right
 from cerco.backends.linux.guard.journal import Journal
+from cerco.backends.linux.guard.neighbours import busy_neighbours, inherit
 from cerco.backends.linux.guard.sweep import Difference, Sweep
 from cerco.backends.linux.guard.view import MountView
 from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
@@ -29,20 +31,24 @@ _WATCH_AFTER = 0.01
 # Git writes a file in several steps, and must not find it changed between them.
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
+_IDLE_SECONDS = 0.25
 _MOST_REPAIRS = 1000
 
 
 class Controls(Protocol):
     def ask(self, verb: bytes) -> object: ...
 
+    def is_empty(self) -> bool: ...
+
     def end(self, reason: str) -> None: ...
 
 
 class Guard:
     def __init__(self, perimeter: Perimeter, disk: Disk, run: str, scratch: str) -> None:
-        self._journal = Journal(perimeter.state_folder, run, scratch)
+        self._journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
         try:
             self._baseline = take_baseline(perimeter, disk, self._journal.store)
+            inherit(self._baseline, self._journal)
             self._journal.write(self._baseline)
         except BaseException:
             self._journal.discard()
@@ -61,7 +67,7 @@ class Guard:
         self._denials = Tally()
         self._repairs = 0
         self._running = self._begun = 0
-        self._has_leftovers = self._is_paused = False
+        self._has_leftovers = False
 
     def start(self, controls: Controls, view: MountView | None) -> None:
         self._controls, self._view = controls, view
@@ -76,6 +82,7 @@ class Guard:
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
+                self._journal.set_busy(True)
             self._running += 1
             self._begun += 1
             return self._begun if self._running == 1 else None
@@ -90,14 +97,15 @@ class Guard:
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
                 self._has_leftovers = others_remain
+            if not self._is_stopped and not self._is_busy:
+                self._journal.set_busy(False)
             return self._denials.take()
 
-    def set_paused(self, is_paused: bool) -> None:
-        """Call after stopping every process, and before resuming them."""
+    def settle(self) -> None:
+        """Put everything right now, for a host process that is about to stop or has just woken."""
         with self._lock:
             if not self._is_stopped:
                 self._sweep(is_final=True)
-                self._is_paused = is_paused
 
     def stop_watching(self) -> None:
         if self._stop_fd is not None:
@@ -122,7 +130,7 @@ class Guard:
 
     @property
     def _is_busy(self) -> bool:
-        return (self._running > 0 or self._has_leftovers) and not self._is_paused
+        return self._running > 0 or self._has_leftovers
 
     @property
     def _is_watching(self) -> bool:
@@ -145,27 +153,46 @@ class Guard:
                     is_due = self._due is not None and time.monotonic() >= self._due
                     if is_due or not self._is_watching:
                         self._sweep(is_final=False)
+                    if self._is_busy:
+                        self._journal.beat()
+                    if self._has_leftovers and not self._running:
+                        self._notice_end_of_leftovers()
         except Exception as error:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
             self._thread_running.release()
+
+    def _notice_end_of_leftovers(self) -> None:
+        assert self._controls is not None
+        with contextlib.suppress(SandboxError):
+            if self._controls.is_empty():
+                self._sweep(is_final=True)
+                self._has_leftovers = False
+                self._journal.set_busy(False)
 
     def _milliseconds_to_wait(self) -> float:
         if not self._is_watching:
             return _POLL_SECONDS * 1000
         due = self._due
         # Another thread may take the events, so a wait is never endless.
-        return 1000 if due is None else max(0, due - time.monotonic()) * 1000 + 1
+        return _IDLE_SECONDS * 1000 if due is None else max(0, due - time.monotonic()) * 1000 + 1
 
     def _take_events(self) -> None:
         if self._watch and (events := self._watch.events()):
             self._due = self._due or time.monotonic() + _SETTLE_SECONDS
             self._needs_final_sweep = True
             self._mount_again(events)
+            if any(self._is_denied_and_new(path) for path, _ in events):
+                self._due = time.monotonic()  # it may be a secret of the host's, and is readable
+
+    def _is_denied_and_new(self, path: str) -> bool:
+        expected = self._baseline.expected.get(path)
+        return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
 
     def _sweep(self, *, is_final: bool) -> None:
         self._due = None
         self._needs_final_sweep = not is_final
+        self._hide_new_stores()
         for _ in range(8):
             if self._is_busy:
                 sweep = self._undo(is_final)
@@ -176,6 +203,18 @@ class Guard:
             if self._is_stopped or not self._watch or not self._watch.update(sweep.watched):
                 return
         self._due = time.monotonic() + _SETTLE_SECONDS
+
+    def _hide_new_stores(self) -> None:
+        """A credential store is hidden, never moved: a person may have just logged in."""
+        expected = self._baseline.expected
+        for path in [path for path, each in expected.items() if each.rule == "credentials"]:
+            if expected[path].kind == "absent" and look_at(path).kind in ("file", "folder"):
+                expected[path] = expected[path]._replace(kind="mounted")
+                self._journal.write(self._baseline)
+                if self._is_busy:
+                    advice = "it appeared during the run; check it, unless you made it"
+                    self._denials.add([protection_denial(path, "credentials", False, advice)])
+                self._mount_again([])
 
     def _undo(self, is_final: bool) -> Sweep:
         journal = self._journal
@@ -197,6 +236,9 @@ class Guard:
         sweep = Sweep(self._baseline, self._journal.store, is_final=True)
         try:
             differences = sweep.differences()
+            if differences and any(busy_neighbours(self._journal)):
+                self._due = time.monotonic() + _SETTLE_SECONDS  # its own guard will judge them
+                return sweep
             for difference in differences:
                 self._accept(difference)
             if differences:

@@ -119,7 +119,11 @@ class Sweep:
             if entry.kind == "link":
                 yield Difference(path, "quarantine", expected)
         elif not entry.exists:
-            if expected.kind not in ("absent", "special", "settings") and self._is_final:
+            if (
+                expected.kind not in ("absent", "special", "settings")
+                and self._is_final
+                and not self._went_with_its_checkout(path)
+            ):
                 yield Difference(path, "restore", expected)
         elif expected.kind in ("absent", "settings"):
             yield from self._judge(path, expected)
@@ -131,6 +135,17 @@ class Sweep:
                 if child not in self._baseline.expected and child not in self._baseline.lifted:
                     remedy = "discard" if is_bytecode_cache(child, expected) else "quarantine"
                     yield Difference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type]
+
+    def _went_with_its_checkout(self, path: str) -> bool:
+        """After `git worktree remove`, pointers and config put back would only dangle."""
+        if self._disk.entry(parent_of(path)).exists:
+            return False
+        inner = (
+            f"{root}/{name}/"
+            for root in self._baseline.git_roots
+            for name in ("worktrees", "modules")
+        )
+        return name_of(path) == ".git" or path.startswith(tuple(inner))
 
     def _is_intact(self, path: str, expected: Expectation) -> bool:
         if expected.kind in ("link", "special"):

@@ -56,18 +56,32 @@ class Server:
                 posix.close(fd)
             tree.set_tag(self._next_tag)  # now, while nobody is waiting for it
             return True
-        if verb.startswith(b"socket "):
-            _send_socket(channel, *map(int, verb.split()[1:]))
-            return True
-        self._pauses += 1 if verb == b"pause" else -1
-        if verb == b"pause":
-            self._paused += tree.pause()
-        elif not self._pauses:
-            tree.resume(self._paused)
-            self._paused = []
-        wire.send(channel, b"done")
+        try:
+            made = self._perform(*verb.split())
+        except OSError as error:
+            wire.send(channel, b"%d" % (error.errno or 0))
+        else:
+            wire.send(channel, b"done", made)
+            for fd in made:
+                posix.close(fd)
         channel.close()
         return True
+
+    def _perform(self, verb: bytes, *arguments: bytes) -> list[int]:
+        """Returns descriptors for the host."""
+        if verb == b"socket":
+            return [_socket.socket(*map(int, arguments)).detach()]
+        if verb == b"children":
+            posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
+        elif verb == b"pause":
+            self._pauses += 1
+            self._paused += tree.pause()
+        else:
+            self._pauses -= 1
+            if not self._pauses:
+                tree.resume(self._paused)
+                self._paused = []
+        return []
 
     def _spawn(self, channel: _socket.socket, request: int, fds: list[int]) -> None:
         argv: list[bytes]
@@ -147,17 +161,6 @@ class Server:
             wire.send(job.channel, b"exited %d %d" % (code, others_remain))
             self._stop_listening(job)
             job.channel.close()
-
-
-def _send_socket(channel: _socket.socket, family: int, kind: int) -> None:
-    try:
-        made = _socket.socket(family, kind)
-    except OSError as error:
-        wire.send(channel, b"%d" % (error.errno or 0))
-    else:
-        wire.send(channel, b"done", [made.fileno()])
-        made.close()
-    channel.close()
 
 
 def send_with_pidfd(channel: _socket.socket, message: bytes, pid: int, fds: list[int]) -> None:

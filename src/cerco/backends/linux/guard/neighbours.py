@@ -1,0 +1,70 @@
+"""Other sandboxes that are busy in the same workspace.
+
+While one is, what is on the disk may be its agent's work, and must not become a baseline.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterator
+
+from cerco.backends.linux.guard.baseline import Baseline, Expectation
+from cerco.backends.linux.guard.journal import Journal, busy_name, read_journal, try_lock
+from cerco.host.files import Descriptor, write_all
+from cerco.host.paths import ancestors, parent_of
+
+
+def busy_neighbours(journal: Journal) -> Iterator[str]:
+    """The folder of each one's journal."""
+    runs = parent_of(journal.folder)
+    for folder in (f"{runs}/{name}" for name in sorted(os.listdir(runs))):
+        if folder == journal.folder:
+            continue
+        try:
+            with Descriptor(os.open(f"{folder}/{busy_name(journal.workspace)}", os.O_RDONLY)) as fd:
+                is_busy = not try_lock(fd, fcntl.LOCK_SH)
+        except OSError:
+            continue
+        if is_busy:
+            yield folder
+
+
+def inherit(baseline: Baseline, journal: Journal) -> None:
+    """Take a busy neighbour's word for how the paths that both guard must look."""
+    for folder in busy_neighbours(journal):
+        try:
+            theirs, _ = read_journal(folder)
+            copies = b""
+            if any(each.kind == "file" for each in theirs.expected.values()):
+                with open(f"{folder}/copies", "rb") as file:
+                    copies = file.read()
+        except (OSError, ValueError):
+            continue  # it has just finished, and so put everything right
+        _merge(baseline, theirs, copies, journal.store)
+
+
+def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -> None:
+    guarded = {path: each for path, each in theirs.expected.items() if each.kind != "mounted"}
+    mine = dict(ours.expected)
+    for path, expected in mine.items():
+        is_unknown = path not in theirs.expected and path not in theirs.lifted
+        if (
+            is_unknown
+            and expected.kind != "mounted"
+            and not guarded.keys().isdisjoint(ancestors(path))
+        ):
+            del ours.expected[path]
+    for path, expected in guarded.items():
+        own = mine.get(path)
+        if own is None and (path in ours.lifted or parent_of(path) not in mine):
+            continue
+        if own is not None and own.kind == "mounted":
+            continue  # it is never restored, so it cannot bring anything back
+        content = copies[expected.offset : expected.offset + expected.size]
+        if expected.kind == "file" and own is not None and own.kind == "settings":
+            expected = Expectation("settings", own.rule, text=os.fsdecode(content))
+        elif expected.kind in ("file", "folder") and store is None:
+            expected = expected._replace(kind="mounted")
+        elif expected.kind == "file" and store is not None:
+            expected = expected._replace(offset=os.lseek(store, 0, os.SEEK_END))
+            write_all(store, content)
+        ours.expected[path] = expected
