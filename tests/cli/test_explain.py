@@ -80,3 +80,53 @@ def test_a_user_config_that_cannot_be_read_is_not_skipped(unprivileged):
     unprivileged.write(unprivileged.home / ".config/cerco/cerco.toml", "").parent.chmod(0)
     result = unprivileged.cerco("explain", "read", "README")
     assert (result.returncode, "permission denied" in result.stderr) == (125, True)
+
+
+@pytest.mark.parametrize("target", ["Example.com.", "example.com:22", "[::1]:5432", "0x7f.1:80"])
+def test_the_suggested_flag_allows_the_connection(desk, target):
+    flag = shlex.split(explain(desk, "connect", target)["suggestion"])
+    assert explain(desk, "connect", target, *flag)["rule"] == "network.allow"
+
+
+@pytest.mark.parametrize(
+    ("url", "target"),
+    [
+        ("HTTP://example.com?a=b", "example.com:80"),
+        ("https://dev:secret@[::1]:8443/a", "[::1]:8443"),
+        ("ssh://git@example.com/a.git", "example.com:22"),
+    ],
+)
+def test_a_url_stands_for_its_host_and_port(desk, url, target):
+    assert explain(desk, "connect", url)["target"] == target
+
+
+def test_a_deny_is_named_even_while_nothing_is_allowed(desk):
+    desk.write("cerco.toml", 'network.deny = ["*.example.com"]')
+    assert desk.cerco("explain", "connect", "a.example.com").stdout.splitlines() == [
+        "denied: connect a.example.com",
+        '  rule: network.deny (deny = "*.example.com" in cerco.toml)',
+        '  to allow it: remove "*.example.com" from deny in cerco.toml',
+    ]
+
+
+def test_a_socket_is_explained_by_its_path(desk):
+    file = desk.write(desk.home / "p.toml", 'network.sockets = ["~/app.sock"]')
+    assert not explain(desk, "connect", "~/app.sock")["allowed"]
+    assert explain(desk, "connect", "~/app.sock", "--policy", file)["allowed"]
+
+
+@pytest.mark.parametrize(
+    ("args", "fix"),
+    [
+        (["example.com:http"], "a port is one number"),
+        (["db://example.com"], "Write HOST:PORT"),
+        (["a.test", "--allow-host", ""], "not a host name"),
+        (["a.test", "--allow-host", "3000"], "localhost:3000"),
+        (["a.test", "--allow-host", "a.test,b.test"], "each host on its own"),
+        (["a.test", "--allow-host", "https://dev:secret@a.test"], "not a URL"),
+    ],
+)
+def test_a_bad_host_is_an_error_and_not_a_verdict(desk, args, fix):
+    result = desk.cerco("explain", "connect", *args)
+    assert (result.returncode, fix in result.stderr) == (125, True), result.stderr
+    assert "secret" not in result.stderr

@@ -41,3 +41,11 @@ def test_init_does_not_write_through_a_link(desk):
 def test_init_refuses_the_home_folder(desk):
     assert desk.cerco("init", cwd=desk.home).returncode == 125
     assert not (desk.home / "cerco.toml").exists()
+
+
+def test_init_offers_the_toolchains_registries_but_opens_no_network(desk):
+    for name in ("pyproject.toml", "Cargo.toml", "pom.xml"):
+        desk.write(name)
+    desk.cerco("init")
+    assert '# registries = ["pip", "cargo"]' in (desk.ws / "cerco.toml").read_text()
+    assert re.search(r"Network .*\n +none", desk.cerco("policy", "show").stdout)

@@ -70,3 +70,34 @@ def test_show_compiles_a_plan_even_without_the_backend(desk, name):
     assert f"Plan for {name}" in shown
     assert re.search("partial +protected.new", shown)
     assert not desk.state.exists()
+
+
+def test_show_lists_the_network_but_no_secret(desk):
+    desk.env |= {"EXAMPLE_TOKEN": desk.canary, "npm_config_registry": "https://mirror.test"}
+    text = """
+        credentials = [{ env = "EXAMPLE_TOKEN", host = "a.test", allow = ["get /a/**"] }]
+        [network]
+        registries = ["npm"]
+        hosts = { "db.test" = "127.1" }
+        publish = [3000]
+        sockets = ["~/app.sock"]
+    """
+    flags = ("--policy", desk.write(desk.home / "p.toml", text), "--allow-host", "b.test:22")
+    shown = desk.cerco("policy", "show", *flags).stdout
+    for row in (
+        "allow host +b.test:22 +network.allow in the command line",
+        "allow host +mirror.test:443 +network.registries in .*p.toml",
+        r"credential +\$EXAMPLE_TOKEN +sent to a.test for GET /a/\*\*",
+        "resolve +db.test +as 127.0.0.1",
+        "publish +3000",
+        f"socket +{desk.home}/app.sock",
+    ):
+        assert re.search(row, shown), shown
+    assert desk.canary not in shown + desk.cerco("policy", "show", "--json", *flags).stdout
+
+
+def test_show_lists_a_denied_host_even_while_nothing_is_allowed(desk):
+    desk.write("cerco.toml", 'network.deny = ["a.test"]')
+    assert json.loads(desk.cerco("policy", "show", "--json").stdout)["network"] == [
+        {"key": "deny host", "value": "a.test", "detail": "network.deny in cerco.toml"}
+    ]

@@ -104,3 +104,42 @@ def test_trust_cannot_be_given_from_inside(desk):
     result = desk.cerco("run", "--", *desk.command("trust", "agent.toml"), stdin=subprocess.DEVNULL)
     assert (result.returncode, "inside a sandbox" in result.stderr) == (125, True), result.stderr
     assert desk.cerco("policy", "show", "--policy", "agent.toml").returncode == 125
+
+
+def test_trust_shows_every_network_grant_of_this_file_and_marks_the_risks(desk):
+    desk.env["npm_config_registry"] = "https://mirror.test"
+    desk.write(desk.home / ".config/cerco/cerco.toml", "network.publish = [4999]")
+    desk.write(
+        "cerco.toml",
+        """
+        credentials = [{ env = "EXAMPLE_TOKEN", host = "a.test", header = "X-Key" }]
+        [network]
+        allow = ["*", "0x7f.1:22", "ex\u0430mple.test"]
+        deny = ["admin.test"]
+        registries = ["npm"]
+        publish = [3000]
+        sockets = ["app.sock"]
+        """,
+    )
+    (desk.ws / "app.sock").symlink_to(desk.home / "daemon.sock")
+    shown = desk.cerco("trust").stdout
+    for row in (
+        r"allow host +\* +ANY PUBLIC ADDRESS",
+        "allow host +0x7f.1:22 +REACHES THIS MACHINE",
+        "mple.test +that is xn--",
+        "deny host +admin.test",
+        "registries +npm",
+        "allow host +mirror.test:443",
+        "publish +3000",
+        f'sockets +{desk.home}/daemon.sock +written as "app.sock"',
+        r"credential +\$EXAMPLE_TOKEN +sent to a.test in X-Key for any request",
+    ):
+        assert re.search(row, shown), shown
+    assert not re.search("publish +4999", shown)
+
+
+def test_trust_shows_fixed_names_and_denies_even_while_nothing_is_allowed(desk):
+    desk.write("cerco.toml", 'network = { deny = ["a.test"], hosts = { "b.test" = "127.0.0.1" } }')
+    assert re.search(
+        "deny host +a.test\n +resolve +b.test +as 127.0.0.1", desk.cerco("trust").stdout
+    )

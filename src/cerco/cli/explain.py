@@ -4,16 +4,22 @@ The exit status is 0 if it is allowed, and 1 if it is denied."""
 
 import argparse
 import os
+from urllib.parse import urlsplit
 
 from cerco.cli import printing
 from cerco.cli.parser import add_policy_flags, inspect, meanings
 from cerco.errors import UsageError
 from cerco.host.disk import Disk
+from cerco.host.folders import Host
 from cerco.host.paths import is_within, parent_of
 from cerco.host.text import quoted
+from cerco.policy.addresses import split_port
 from cerco.policy.decide import STREAMS, Access, Operation, decide
+from cerco.policy.loader.network import network_to_show
 from cerco.policy.loader.workspace import current_folder
 from cerco.policy.perimeter import Perimeter
+
+_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "git": 9418}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "operation", choices=("read", "write", "connect", "exec"), help="the kind of access"
     )
-    parser.add_argument("target", help="a path, a program, or HOST[:PORT]")
+    parser.add_argument("target", help="a path, a program, HOST[:PORT] or a URL")
     parser.add_argument("--json", action="store_true", help="print the decision as JSON")
     add_policy_flags(parser)
 
@@ -29,6 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     perimeter, disk = inspect(arguments)
     access = _access(arguments.operation, arguments.target, perimeter, disk)
+    if access.operation == "connect":
+        network = network_to_show(perimeter, arguments.policy, Host.current(), disk)
+        perimeter = perimeter._replace(network=network)
     # The suggested flag is typed in the current folder, which may lie deeper.
     if is_within(here := current_folder(), perimeter.workspace):
         perimeter = perimeter._replace(workspace=here)
@@ -53,10 +62,7 @@ def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk)
     if not target:
         raise UsageError("the target is empty. Name a path, a program or a host.")
     if operation == "connect" and "://" in target:
-        scheme, _, rest = target.partition("://")
-        host = rest.partition("/")[0].rpartition("@")[2]
-        is_default = scheme == "http" and not host.rpartition(":")[2].isdecimal()
-        return Access(operation, host + ":80" * is_default)
+        return Access(operation, _endpoint_of(target))
     if target in STREAMS or (operation == "connect" and not target.startswith(("/", ".", "~"))):
         return Access(operation, target)
     if operation == "exec" and "/" not in target:
@@ -69,6 +75,15 @@ def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk)
     is_in_host_folder = perimeter.rules.at(folder) is None and disk.entry(folder).exists
     is_hosts = perimeter.rules.at(path) is None and (disk.entry(path).exists or is_in_host_folder)
     return Access(operation, path, is_hosts)
+
+
+def _endpoint_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        host, port = split_port(parts.netloc.rpartition("@")[2])
+        return f"{host}:{port or _PORTS[parts.scheme]}"
+    except (ValueError, KeyError):
+        raise UsageError("cannot tell the host and port of that URL. Write HOST:PORT.") from None
 
 
 def _find_program(name: str, perimeter: Perimeter) -> str:

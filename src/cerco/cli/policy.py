@@ -7,6 +7,8 @@ from cerco.backends.registry import NAMES, backend_named
 from cerco.cli import printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.policy.loader.network import network_to_show
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -46,6 +48,8 @@ def _show(arguments: argparse.Namespace) -> None:
     backend = backend_named(arguments.backend) if arguments.backend else None
     perimeter, disk = inspect(arguments)
     if backend is None:
+        network = network_to_show(perimeter, arguments.policy, Host.current(), disk)
+        perimeter = perimeter._replace(network=network)
         printing.as_json(_as_data(perimeter)) if arguments.json else _show_rules(perimeter, disk)
         return
     plan = backend.compile_plan(perimeter, disk)
@@ -82,11 +86,16 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         "globs": [glob.written for glob in perimeter.globs],
         "network": [
             {"key": key, "value": value, "detail": detail}
-            for key, value, detail in printing.network_rows(perimeter.network)
+            for key, value, detail in _network_rows(perimeter)
         ],
         "env": sorted(perimeter.env),
         "timeout": perimeter.timeout,
     }
+
+
+def _network_rows(perimeter: Perimeter) -> list[tuple[str, ...]]:
+    sockets = [("socket", rule.path, f"{rule.name} in {rule.source}") for rule in perimeter.sockets]
+    return [*printing.network_rows(perimeter.network), *sockets]
 
 
 def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
@@ -106,7 +115,7 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
     )
     printing.line()
     printing.line("Network (deny beats allow)")
-    printing.table(printing.network_rows(perimeter.network) or [("none",)])
+    printing.table(_network_rows(perimeter) or [("none",)])
     rules = list(perimeter.rules)
     rows = [
         (r.level, perimeter.short(r.path), r.name, r.source, printing.absence(r.path, disk))

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.backends.coverage import RULES, Coverage
@@ -11,7 +11,7 @@ from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable
 
 if TYPE_CHECKING:
-    from cerco.policy.network import Network
+    from cerco.policy.network import Credential, HostRule, Network
 
 _WIDEST_COLUMN = 44
 _MOST_NAMES = 500
@@ -44,29 +44,28 @@ def coverage_table(coverage: Mapping[str, Coverage]) -> None:
     table((level, name, gap or RULES[name]) for name, (level, gap) in coverage.items())
 
 
-def network_rows(network: "Network | None", source: str | None = None) -> list[tuple[str, ...]]:
-    """Every rule, or those of one source."""
+def network_rows(
+    network: "Network | None",
+    remark: "Callable[[HostRule], str]" = lambda rule: f"{rule.name} in {rule.source}",
+) -> list[tuple[str, ...]]:
     if network is None:
         return []
-    rows: list[tuple[str, ...]] = []
-    for rule in (*network.allow, *network.deny):
-        if source in (None, rule.source) and rule.name != "credentials":
-            key = "deny host" if rule.name == "network.deny" else "allow host"
-            rows.append(
-                (key, rule.written, rule.name if source else f"{rule.name} in {rule.source}")
-            )
-    for credential in network.credentials:
-        if source in (None, credential.host.source):
-            requests = ", ".join(map(str, credential.requests or ())) or "any request"
-            rows.append(
-                (
-                    "credential",
-                    f"${credential.env}",
-                    f"sent to {credential.host.written} for {requests}",
-                )
-            )
-    rows += [("resolve", name, f"as {address}") for name, address in network.hosts.items()]
-    return rows + [("publish", str(port), "on the host's loopback") for port in network.publish]
+    allowed = [rule for rule in network.allow if rule.name != "credentials"]
+    return [
+        *(("allow host", rule.written, remark(rule)) for rule in allowed),
+        *(("deny host", rule.written, remark(rule)) for rule in network.deny),
+        *(("credential", f"${each.env}", _use_of(each)) for each in network.credentials),
+        *(("resolve", name, f"as {address}") for name, address in network.hosts.items()),
+        *(("publish", str(port), "on the host's loopback") for port in network.publish),
+    ]
+
+
+def _use_of(credential: "Credential") -> str:
+    form = f" in {credential.header}" if credential.header else ""
+    if credential.username is not None:
+        form = f' as the password of "{credential.username}"'
+    requests = ", ".join(map(str, credential.requests or ())) or "any request"
+    return f"sent to {credential.host.written}{form} for {requests}"
 
 
 def as_json(value: object) -> None:

@@ -13,16 +13,18 @@ from cerco.errors import TrustError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
+from cerco.policy.loader.network import written_network
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.sources import read_policy_file
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.loader.written import Written, resolve_written
 from cerco.policy.model import parse
+from cerco.policy.network import ANY, LOCALHOST, HostRule
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
 from cerco.policy.rules import Rule, RuleTable
-from cerco.policy.settings import PROJECT_FILE
+from cerco.policy.settings import PROJECT_FILE, Source
 from cerco.sandbox.session import finish_crashed_runs
 
 
@@ -105,9 +107,40 @@ def _rows(
     ]
     rows += [(rule.name.rpartition(".")[2], rule.path, remark(rule)) for rule in written.rules]
     rows += dict.fromkeys(("deny", glob.written, "") for glob in written.globs)
-    rows += printing.network_rows(perimeter.network, written.source.label)
+    rows += _network_rows(written.source, perimeter)
     rows += [("pass", name, "from your environment") for name in settings.env_pass]
     rows += [("set", f"{name}={value}", "") for name, value in settings.env_set.items()]
     if settings.timeout:
         rows.append(("timeout", f"{settings.timeout:g} s", ""))
     return rows
+
+
+def _network_rows(source: Source, perimeter: Perimeter) -> list[tuple[str, ...]]:
+    """What this source says, even where it has no effect until another one allows a host."""
+    network = written_network([source])
+    found = [
+        rule
+        for rule in (perimeter.network.allow if perimeter.network else ())
+        if (rule.name, rule.source) == ("network.registries", source.label)
+    ]
+    return [
+        *(
+            ("registries", name, "wherever it is set to fetch")
+            for name in source.settings.registries
+        ),
+        *printing.network_rows(network._replace(allow=(*found, *network.allow)), _reach_of),
+    ]
+
+
+def _reach_of(rule: HostRule) -> str:
+    if rule.name == "network.deny":
+        return ""
+    if rule.name == "network.registries":
+        return "a registry, by your settings now"
+    if rule.pattern == ANY:
+        return "ANY PUBLIC ADDRESS"
+    if any(map(rule.covers, LOCALHOST)):
+        return "REACHES THIS MACHINE"
+    # A look-alike letter, or an address in octal, is not what it seems.
+    meant = str(rule.pattern).removesuffix("/32").removesuffix("/128")
+    return "" if meant in rule.written.lower() else f"that is {meant}"

@@ -57,17 +57,13 @@ def parse_host(text: str) -> HostName:
     if len(text) > 300:
         raise ValueError("that is too long for a host name")
     if ":" in text or text.startswith("["):
-        inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        if not re.fullmatch(r"[0-9a-fA-F:.]+", inner):
-            raise ValueError("that is not an IPv6 address")
-        address = IPv6Address(inner)
-        return address.ipv4_mapped or address
+        return _ipv6(text)
     labels = _ascii(text).lower().removesuffix(".").split(".")
     if _NUMBER.fullmatch(labels[-1]):
         return _ipv4(labels)
     name = ".".join(labels)
     if len(name) > 253 or not all(map(_LABEL.fullmatch, labels)):
-        raise ValueError("that is not a host name")
+        raise ValueError("that is not a host name, such as api.example.com")
     return name
 
 
@@ -90,7 +86,21 @@ def _ascii(name: str) -> str:
         return name
     import idna
 
-    return idna.encode(name, uts46=True).decode()  # its errors are ValueErrors
+    try:
+        return idna.encode(name, uts46=True).decode()
+    except ValueError:
+        raise ValueError("that is not an international host name; retype it") from None
+
+
+def _ipv6(text: str) -> Address:
+    inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    try:
+        if not re.fullmatch(r"[0-9a-fA-F:.]+", inner):  # the class would accept a zone
+            raise ValueError
+        address = IPv6Address(inner)
+    except ValueError:
+        raise ValueError("that is neither HOST:PORT nor an IPv6 address, such as [::1]") from None
+    return address.ipv4_mapped or address
 
 
 def _ipv4(parts: list[str]) -> IPv4Address:

@@ -1,6 +1,7 @@
 """The policy's shape: one definition for the Python API, validation and the JSON Schema."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ RegistryName = Annotated[str, Meta(extra_json_schema={"enum": list(REGISTRIES)})
 Port = Annotated[int, Meta(extra_json_schema={"minimum": 1, "maximum": 65535})]
 # Left for validation to refuse: msgspec would turn them into base64, which names another file.
 _BYTES = (bytes, bytearray, memoryview)
+_PASTED_SECRET = re.compile(r"""(\benv["']?\s*[=:])(?!\s*\{).*"(?=\. )""")
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -116,7 +118,11 @@ class Policy:
     def _parse(cls, source: Source) -> "Policy":
         from cerco.policy.document import parse_document
 
-        data, locate = parse_document(source.label, source.content)
+        try:
+            data, locate = parse_document(source.label, source.content)
+        except PolicyError as error:
+            # A syntax error quotes its line, where a secret may have been pasted.
+            raise PolicyError(_PASTED_SECRET.sub(r'\1 ..."', str(error))) from None
         policy = cls.__new__(cls)
         policy._adopt(data, source, locate)
         return policy
@@ -125,7 +131,13 @@ class Policy:
         try:
             self._document = validation.validate(data, Document)
         except validation.InvalidError as error:
-            raise PolicyError(f"{locate(error.key)}: {error}") from None
+            if error.entry is None:
+                place = locate(error.key)
+            else:
+                place = _line_in_entry(source, error.key, error.entry) or (
+                    f"{locate(error.key[:1])}, entry {error.entry + 1}"
+                )
+            raise PolicyError(f"{place}: {error}") from None
         self._source = source._replace(settings=_flatten(self._document))
 
     def to_dict(self) -> dict[str, Any]:
@@ -141,6 +153,19 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"Policy({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
+
+
+def _line_in_entry(source: Source, key: Strings, entry: int) -> str | None:
+    """Where a key stands in one of several [[tables]] of the same name, or else that table."""
+    from cerco.policy.document import decode
+
+    lines = decode(source.label, source.content).split("\n")
+    starts = [n for n, line in enumerate(lines) if re.match(rf"\s*\[\[\s*{key[0]}\s*\]\]", line)]
+    if entry >= len(starts):
+        return None
+    start, end = [*starts, len(lines)][entry : entry + 2]
+    names = [line.partition("=")[0].strip(" \t\"'") for line in lines[start:end]]
+    return f"{source.label}, line {start + 1 + (names.index(key[-1]) if key[-1] in names else 0)}"
 
 
 def source_of(policy: Policy) -> Source:

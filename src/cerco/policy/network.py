@@ -1,5 +1,6 @@
 """Network rules, and what they mean for one connection. No name is looked up here."""
 
+import re
 from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_network
 from typing import NamedTuple
@@ -94,7 +95,14 @@ class Network(NamedTuple):
 def parse_host_rule(written: str, name: str = "", source: str = "") -> HostRule:
     if "://" in written:
         raise ValueError("write the host alone, or HOST:PORT, not a URL")
-    host, port = split_port(written)
+    if "@" in written:
+        raise ValueError("write the host without a login")
+    if re.search(r"[\s,;]", written):
+        raise ValueError("write each host on its own, without spaces or commas")
+    # As an address, 3000 would be 0.0.11.184.
+    if re.fullmatch(r":?[0-9]{1,5}", written):
+        raise ValueError(f"a port needs its host, as in localhost:{written.lstrip(':')}")
+    host, port = split_port(written.removesuffix("/"))
     return HostRule(_pattern(host), port, name, source, written)
 
 
@@ -102,12 +110,9 @@ def _pattern(text: str) -> str | Block:
     if text == ANY:
         return ANY
     if "/" in text:
-        start, _, bits = text.replace("[", "").replace("]", "").partition("/")
-        address = parse_host(start)
-        if isinstance(address, str) or not bits.isdecimal():
-            raise ValueError("write the host without a path, or a range such as 192.0.2.0/24")
-        is_mapped = ":" in start and isinstance(address, IPv4Address)
-        return ip_network(f"{address}/{int(bits) - 96 * is_mapped}", strict=False)
+        return _block(text)
+    if text.startswith("."):
+        raise ValueError("for subdomains, start with a wildcard, as in *.example.com")
     if "*" in text.removeprefix("*."):
         raise ValueError("a wildcard stands alone or first, as in *.example.com")
     host = parse_host(text.removeprefix("*."))
@@ -116,6 +121,21 @@ def _pattern(text: str) -> str | Block:
     if not isinstance(host, str):
         raise ValueError("for addresses, write a range such as 192.0.2.0/24")
     return "." + host
+
+
+def _block(text: str) -> Block:
+    """Only the standard spelling: by inet_aton's rules, 10/8 would be 0.0.0.0/8."""
+    try:
+        block = ip_network(text.replace("[", "").replace("]", ""), strict=False)
+        if "%" in text:
+            raise ValueError
+    except ValueError:
+        raise ValueError(
+            "write the host without a path, or a range in full, such as 192.0.2.0/24"
+        ) from None
+    if isinstance(block, IPv6Network) and (mapped := block.network_address.ipv4_mapped):
+        return IPv4Network((mapped, block.prefixlen - 96))
+    return block
 
 
 def decide_connect(network: Network, endpoint: Endpoint) -> Decision:

@@ -1,5 +1,6 @@
 """Checks on `[network]` and `[[credentials]]`. Each raises ValueError with the fix."""
 
+import contextlib
 import re
 
 from cerco.host.text import did_you_mean
@@ -12,8 +13,8 @@ _NOT_FOR_SECRETS = ("host", "content-length", "transfer-encoding", "connection",
 
 
 def host_rule(text: str) -> str:
-    parse_host_rule(text := text.removesuffix("/"))
-    return text
+    parse_host_rule(text)
+    return text.removesuffix("/")
 
 
 def single_host(text: str) -> str:
@@ -32,9 +33,10 @@ def registry(name: str) -> str:
 
 
 def fixed_address(item: tuple[str, str]) -> tuple[str, str]:
-    if not isinstance(parse_host(item[0]), str) or isinstance(parse_host(item[1]), str):
-        raise ValueError('map a name to an address, as in { "db.test" = "127.0.0.1" }')
-    return item
+    with contextlib.suppress(ValueError):
+        if isinstance(parse_host(item[0]), str) and not isinstance(parse_host(item[1]), str):
+            return item
+    raise ValueError('map one name to an address, with no ports, as in { "db.test" = "127.0.0.1" }')
 
 
 def port(number: int) -> int:
@@ -44,8 +46,17 @@ def port(number: int) -> int:
 
 
 def variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        raise ValueError("write the name of the variable that holds the secret")
+    # Many tokens are valid names, and a name is shown in messages and listings.
+    is_token = any(
+        len(word) >= (16 if re.search("[0-9]", word) else 28) for word in name.split("_")
+    )
+    if is_token or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError(
+            'write the name of the variable that holds the secret, such as "EXAMPLE_TOKEN", '
+            "with no $, and never the secret itself"
+        )
+    if name in ("PATH", "HOME"):
+        raise ValueError("commands need that variable; keep the secret in one of its own")
     return name
 
 
@@ -62,5 +73,10 @@ def header(name: str) -> str:
 
 def username(name: str) -> str:
     if ":" in name or not name.isprintable():
-        raise ValueError("a user's name cannot hold a colon or a control character")
+        raise ValueError("write the user's name alone, without a colon or a password")
     return name
+
+
+def without_login(text: str) -> str:
+    """A mistaken host, fit for a message."""
+    return re.sub(r"^(\w+://)?.*@", r"\1...@", text, flags=re.DOTALL)

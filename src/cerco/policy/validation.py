@@ -1,7 +1,8 @@
 """Checking a parsed policy, with errors that name the key and the likely fix."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -25,6 +26,9 @@ _UNSUPPORTED = {
     ("process", "deny_exec"): "only timeout is enforced",
     ("process", "devices"): "only timeout is enforced",
 }
+# A wrong value here is often the secret itself, so it is not repeated.
+_UNSPOKEN = {("credentials", name) for name in ("env", "header", "username")}
+_HOST_KEYS = {("network", "allow"), ("network", "deny"), ("credentials", "host")}
 _TYPE_NAMES = {
     "array": 'a list, such as ["a", "b"]',
     "object": "a table",
@@ -37,9 +41,19 @@ _TYPE_NAMES = {
 
 
 class InvalidError(Exception):
-    def __init__(self, key: Key, message: str) -> None:
+    def __init__(self, key: Key, message: str, entry: int | None = None) -> None:
         super().__init__(message)
         self.key = key
+        self.entry = entry  # which table of a list, from 0
+
+
+@contextlib.contextmanager
+def _in_entry(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidError as error:
+        error.entry = index
+        raise
 
 
 def validate(data: Any, model: type[Model]) -> Model:
@@ -95,9 +109,10 @@ def _check_keys(
         elif _is_section(entry := next(iter(get_args(fields[name])), None)):
             if not isinstance(value, list | tuple):
                 raise InvalidError(key, f"write each entry of {dotted} under [[{name}]].")
-            for each in value:
+            for index, each in enumerate(value):
                 if isinstance(each, dict):
-                    _check_keys(each, entry, root, key)  # type: ignore[arg-type]
+                    with _in_entry(index):
+                        _check_keys(each, entry, root, key)  # type: ignore[arg-type]
 
 
 def _hint(key: Key, fields: dict[str, Any], root: type[msgspec.Struct]) -> str:
@@ -105,6 +120,8 @@ def _hint(key: Key, fields: dict[str, Any], root: type[msgspec.Struct]) -> str:
         return "Move it above the first [section]."
     if key[-1] == "mode":
         return "The mode is chosen with --mode, never by a file."
+    if key[0] == "credentials" and key[-1] in ("token", "secret", "password", "key", "value"):
+        return 'A policy holds no secrets: export it on the host, and name the variable in "env".'
     homes = [
         name
         for name, kind in _fields(root).items()
@@ -119,19 +136,26 @@ def _type_error(message: str) -> InvalidError:
     location = re.search(r"`\$\.([^`]*)`$", message)
     path = location[1] if location else ""
     key = tuple(re.sub(r"\[[^\]]*\]", "", path).split("."))
+    index = re.match(r"credentials\[(\d+)\]", path)
+    entry = int(index[1]) if index else None
     if missing := re.match(r"Object missing required field `(\w+)`", message):
-        return InvalidError(key, f'each entry of {quoted(".".join(key))} needs "{missing[1]}".')
+        problem = f'each entry of {quoted(".".join(key))} needs "{missing[1]}".'
+        return InvalidError(key, problem, entry)
     expected = re.match(r"Expected `([^`]*)`", message)
     wanted = _TYPE_NAMES.get(expected[1]) if expected else None
     subject = ("each value of " if path.endswith("]") else "") + quoted(".".join(key))
     problem = f"must be {wanted}" if wanted else f"is not valid ({message.partition(' - at ')[0]})"
-    return InvalidError(key, f"{subject} {problem}.")
+    if key == ("network", "hosts"):
+        problem += ', and a name needs quotes too: { "db.test" = "127.0.0.1" }'
+    elif path == "network.publish":
+        problem = "must be a list of ports, such as [3000]"
+    return InvalidError(key, f"{subject} {problem}.", entry)
 
 
 def _clean(value: Any, key: Key) -> Any:
     """The value in its normal form, once each entry has passed its key's check."""
     if key == ("credentials",):
-        return [_credential(_clean_table(entry, key)) for entry in value]
+        return [_credential(entry, index) for index, entry in enumerate(value)]
     check = _CHECKS.get(key)
     if check is None:
         return _clean_table(value, key) if isinstance(value, dict) else value
@@ -140,7 +164,7 @@ def _clean(value: Any, key: Key) -> Any:
         try:
             return check(entry)
         except ValueError as error:
-            message = f"{'.'.join(key)} has {quoted(str(shown))}: {error}"
+            message = f"{'.'.join(key)} {_complaint(key, str(shown))}: {error}"
             raise InvalidError(key, message + ("" if message[-1] in ".?" else ".")) from None
 
     if isinstance(value, dict):
@@ -156,17 +180,23 @@ def _clean_table(table: dict[str, Any], key: Key) -> dict[str, Any]:
     return {name: _clean(inner, (*key, name)) for name, inner in table.items()}
 
 
-def _credential(entry: dict[str, Any]) -> dict[str, Any]:
+def _complaint(key: Key, value: str) -> str:
+    if key in _UNSPOKEN:
+        return "is not valid"
+    return f"has {quoted(network_checks.without_login(value) if key in _HOST_KEYS else value)}"
+
+
+def _credential(entry: dict[str, Any], index: int) -> dict[str, Any]:
     if entry.get("header") is not None and entry.get("username") is not None:
-        raise InvalidError(
-            ("credentials", "header"), 'a credential takes "header" or "username", not both.'
-        )
+        message = 'a credential takes "header" or "username", not both. Remove one.'
+        raise InvalidError(("credentials", "header"), message, index)
     if entry.get("allow") is not None and not entry["allow"]:
         message = (
             'a credential with an empty "allow" could never be used. List requests, or remove it.'
         )
-        raise InvalidError(("credentials", "allow"), message)
-    return entry
+        raise InvalidError(("credentials", "allow"), message, index)
+    with _in_entry(index):
+        return _clean_table(entry, ("credentials",))
 
 
 def _check_pattern_count(paths: list[str], key: Key) -> None:

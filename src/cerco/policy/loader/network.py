@@ -6,8 +6,10 @@ from typing import Any
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.text import quoted
+from cerco.host.text import native, quoted
 from cerco.policy.addresses import HostName, parse_host
+from cerco.policy.loader.sources import gather
+from cerco.policy.loader.trust import TrustStore
 from cerco.policy.network import ANY, LOCALHOST, Credential, HostRule, Network, parse_host_rule
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.requests import parse_request_rule
@@ -17,6 +19,28 @@ from cerco.policy.settings import Source
 def with_network(
     perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
 ) -> Perimeter:
+    network = written_network(sources)
+    by_hand = {native(name) for source in sources for name in source.settings.env_set}
+    for name, source in {n: each for each in sources for n in each.settings.registries}.items():
+        from cerco.policy.loader.registries import find_registry
+
+        registry = find_registry(name, perimeter, sources, host, disk)
+        found = (_rule(text, "network.registries", source) for text in registry.hosts)
+        network = network._replace(allow=(*network.allow, *found))
+        env = {k: v for k, v in perimeter.env.items() if k not in registry.cache_variables}
+        perimeter = perimeter._replace(
+            env={**env, **registry.env, **{key: perimeter.env[key] for key in by_hand}},
+            cache_variables={**perimeter.cache_variables, **registry.cache_variables},
+            cache_files={**perimeter.cache_files, **registry.cache_files},
+        )
+    _check_no_loop(network)
+    secrets = {each.env for each in network.credentials}
+    env = {name: value for name, value in perimeter.env.items() if name not in secrets}
+    return perimeter._replace(network=network, env=env)
+
+
+def written_network(sources: Sequence[Source]) -> Network:
+    """The rules that the sources spell out, which is all but the registries' hosts."""
     allow, deny, credentials = [], [], []
     hosts: dict[str, HostName] = {}
     for source in sources:
@@ -25,47 +49,31 @@ def with_network(
         deny += [_rule(text, "network.deny", source) for text in settings.deny_hosts]
         credentials += [_credential(entry, source) for entry in settings.credentials]
         hosts |= {str(parse_host(name)): parse_host(to) for name, to in settings.hosts.items()}
-    for name, source in {n: each for each in sources for n in each.settings.registries}.items():
-        from cerco.policy.loader.registries import find_registry
-
-        registry = find_registry(name, perimeter, host, disk)
-        allow += [_rule(text, "network.registries", source) for text in registry.hosts]
-        passed = {
-            key: value
-            for key, value in perimeter.env.items()
-            if key not in registry.cache_variables
-        }
-        perimeter = perimeter._replace(
-            env={**passed, **registry.env, **_set_by_hand(sources)},
-            cache_variables={**perimeter.cache_variables, **registry.cache_variables},
-            cache_files={**perimeter.cache_files, **registry.cache_files},
-        )
-    network = Network(
+    return Network(
         allow=(*allow, *(each.host for each in credentials)),
         deny=tuple(deny),
         hosts={name: address for name, address in hosts.items() if not isinstance(address, str)},
-        publish=tuple(
-            dict.fromkeys(port for source in sources for port in source.settings.publish)
-        ),
+        publish=tuple(dict.fromkeys(port for each in sources for port in each.settings.publish)),
         credentials=tuple(credentials),
     )
-    _check_no_loop(network)
-    secrets = {each.env for each in credentials}
-    env = {name: value for name, value in perimeter.env.items() if name not in secrets}
-    return perimeter._replace(network=network, env=env)
 
 
-def _set_by_hand(sources: Sequence[Source]) -> dict[str, str]:
-    return {name: value for source in sources for name, value in source.settings.env_set.items()}
+def network_to_show(perimeter: Perimeter, policy: str | None, host: Host, disk: Disk) -> Network:
+    """A perimeter has no network while nothing is allowed, yet denies may have been written."""
+    if perimeter.network is not None:
+        return perimeter.network
+    trust = TrustStore(perimeter.workspace, host, disk)
+    return written_network(gather(perimeter.workspace, policy, host, disk, trust))
 
 
 def _rule(text: str, name: str, source: Source) -> HostRule:
     try:
         return parse_host_rule(text, name, source.label)
     except ValueError as error:
-        raise PolicyError(
-            f"{source.label}: cannot allow the host {quoted(text)}: {error}."
-        ) from None
+        from cerco.policy.network_checks import without_login
+
+        shown = quoted(without_login(text))
+        raise PolicyError(f"{source.label}: cannot allow the host {shown}: {error}.") from None
 
 
 def _credential(entry: Mapping[str, Any], source: Source) -> Credential:

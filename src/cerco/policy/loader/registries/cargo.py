@@ -1,0 +1,83 @@
+"""The registries of cargo. It downloads into its home folder, so the sandbox gets its own."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+
+from cerco.policy.loader.registries.registry import (
+    Registry,
+    hosts_of,
+    strings_under,
+    without_login,
+)
+from cerco.policy.loader.registries.user import User
+
+_URL_KEYS = ("index", "registry")
+_FOLDER_KEYS = ("directory", "local-registry")
+_KEPT_KEYS = (*_URL_KEYS, *_FOLDER_KEYS, "replace-with")
+
+Tables = dict[tuple[str, str], dict[str, str]]  # by section and name
+
+
+def find(user: User) -> Registry:
+    home = os.path.normpath(user.path("CARGO_HOME", default=f"{user.folders.home}/.cargo"))
+    tables = _tables(user, home)
+    listed = hosts_of(strings_under(tables, _URL_KEYS))
+    uses_default = "replace-with" not in tables.get(("source", "crates-io"), {})
+    hosts = list(listed)
+    for index, downloads in _indexes_used_before(user, home):
+        if any(each.rpartition(":")[0] == index for each in listed):
+            hosts += hosts_of(downloads)
+        elif uses_default and re.search(r"\.[a-z]+$", index):
+            # Cargo does not tell its default index, so the cache has to.
+            hosts += hosts_of([f"https://{index}", *downloads])
+    return Registry(
+        list(dict.fromkeys(hosts)),
+        cache_variables={"CARGO_HOME": "cargo"},
+        cache_files={"cargo/config.toml": _as_toml(tables).encode(errors="replace")},
+    )
+
+
+def _tables(user: User, home: str) -> Tables:
+    """Where each source and registry is, without tokens."""
+    config = user.toml(f"{home}/config") or user.toml(f"{home}/config.toml")
+    tables: Tables = {}
+    for section in ("source", "registries"):
+        for name, table in _as_table(config.get(section)).items():
+            kept = {key: str(text) for key, text in _as_table(table).items() if key in _KEPT_KEYS}
+            for key in kept.keys() & _FOLDER_KEYS:
+                kept[key] = os.path.join(os.path.dirname(home), kept[key])
+            tables[section, name] = kept
+    for variable, url in user.environ.items():
+        if found := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", variable):
+            # The variable spells "-" as "_".
+            name = found[1].lower()
+            dashed = ("registries", name.replace("_", "-"))
+            tables[dashed if dashed in tables else ("registries", name)] = {"index": url}
+    return tables
+
+
+def _as_table(value: object) -> Mapping[str, object]:
+    return value if isinstance(value, dict) else {}
+
+
+def _indexes_used_before(user: User, home: str) -> Iterator[tuple[str, list[str]]]:
+    """An index names its download URL, and cargo keeps that in a folder called HOST-HASH."""
+    for path in sorted(glob.glob(f"{glob.escape(home)}/registry/index/*/config.json")):
+        with contextlib.suppress(ValueError):
+            downloads = list(strings_under(json.loads(user.read(path)), ("dl",)))
+            yield path.split("/")[-2].rpartition("-")[0], downloads
+
+
+def _as_toml(tables: Tables) -> str:
+    def string(text: str) -> str:
+        return json.dumps(without_login(text), ensure_ascii=False)
+
+    lines = []
+    for (section, name), table in tables.items():
+        lines.append(f"[{section}.{string(name)}]\n")
+        lines += [f"{key} = {string(value)}\n" for key, value in table.items()]
+    return "".join(lines)

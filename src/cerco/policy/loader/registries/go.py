@@ -1,0 +1,36 @@
+"""The module proxies and checksum database of go."""
+
+import re
+
+from cerco.policy.loader.registries.registry import Registry, hosts_of, without_login
+from cerco.policy.loader.registries.user import User
+
+_SETTINGS = ("GOPROXY", "GOSUMDB", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOINSECURE")
+
+
+def find(user: User) -> Registry:
+    settings = _settings(user)
+    urls = [_with_scheme(each.strip()) for each in re.split("[,|]", settings["GOPROXY"])]
+    name, _, url = settings["GOSUMDB"].partition(" ")  # NAME[+KEY] [URL]
+    if settings["GOPROXY"] != "off":
+        urls.append(_with_scheme(url or name.partition("+")[0]))
+    return Registry(
+        hosts_of(urls),
+        {name: without_login(value) for name, value in settings.items() if value},
+        cache_variables={"GOPATH": "go", "GOMODCACHE": "go/pkg/mod"},
+    )
+
+
+def _settings(user: User) -> dict[str, str]:
+    given = {name: user.variable(name) for name in _SETTINGS}
+    file = user.path("GOENV", default=f"{user.folders.config}/go/env")
+    is_used = user.is_safe(file) and user.variable("GOENV") != "off"
+    # Left to choose its toolchain, go may download one and run it.
+    variables = {**given, "GOENV": file if is_used else "off", "GOTOOLCHAIN": "local"}
+    answer = user.ask("go", "env", *_SETTINGS, **variables).splitlines()
+    return dict(zip(_SETTINGS, answer, strict=True)) if len(answer) == len(_SETTINGS) else given
+
+
+def _with_scheme(entry: str) -> str:
+    """A bare host means HTTPS; "direct" and "off" have no dot."""
+    return f"https://{entry}" if "." in entry and "://" not in entry else entry

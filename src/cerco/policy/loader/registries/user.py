@@ -1,0 +1,94 @@
+"""The user's settings and tools, as far as no agent could have written them."""
+
+import contextlib
+import os
+import subprocess
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+from cerco.host import runtime
+from cerco.host.disk import Disk
+from cerco.host.files import read_small
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.policy.loader.written import resolve_written
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.settings import Source
+
+_LARGEST_FILE = 1 << 20
+_PATIENCE_SECONDS = 30
+
+
+class User:
+    def __init__(
+        self, perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
+    ) -> None:
+        self.environ, self.folders = host.environ, host.folders
+        self._rules, self._disk = perimeter.rules, disk
+        # Whole trees, whatever rules lie in them: an untrusted policy may make a folder
+        # read-only after the agent has filled it.
+        self._agents_own = [perimeter.workspace, perimeter.private_cache, *perimeter.git_roots]
+        self._granted = [
+            rule.path
+            for source in sources
+            for rule in resolve_written(source, perimeter.workspace, perimeter.home, disk).rules
+            if rule.level == "write"
+        ]
+
+    def is_safe(self, path: str) -> bool:
+        if not path.startswith("/"):
+            return False
+        real, links = self._disk.resolve(path)
+        return not any(map(self._is_in_reach, (real, *links)))
+
+    def _is_in_reach(self, path: str) -> bool:
+        # A grant of the home folder leaves ~/.npmrc hidden.
+        is_store = self._rules.governing(path).name == "credentials"
+        trees = self._agents_own if is_store else [*self._agents_own, *self._granted]
+        return self._rules.is_writable(path) or any(is_within(path, tree) for tree in trees)
+
+    def variable(self, *names: str) -> str:
+        """The first of these that is set."""
+        return next(filter(None, map(self.environ.get, names)), "")
+
+    def path(self, *names: str, default: str) -> str:
+        """Where a variable moves some settings, unless that is within the agent's reach."""
+        named = self.variable(*names)
+        return named if self.is_safe(named) else default
+
+    def read(self, path: str) -> str:
+        with contextlib.suppress(OSError):
+            if self.is_safe(path):
+                return read_small(path, _LARGEST_FILE).decode("utf-8-sig", "replace")
+        return ""
+
+    def toml(self, path: str) -> dict[str, Any]:
+        try:
+            return tomllib.loads(self.read(path))
+        except ValueError:
+            return {}
+
+    def ask(self, program: str, *arguments: str, **variables: str) -> str:
+        """A tool's answer; empty if there is no such tool, or it fails."""
+        folders = list(filter(self.is_safe, self.environ.get("PATH", os.defpath).split(":")))
+        paths = [program] if "/" in program else [f"{folder}/{program}" for folder in folders]
+        path = next(filter(self._can_run, paths), None)
+        if path is None:
+            return ""
+        env = {"PATH": ":".join(folders), "HOME": self.folders.home, **runtime.interpreter_env()}
+        try:
+            return subprocess.run(
+                [path, *arguments],
+                cwd="/",  # tools look for a project's settings in the folders above
+                env=env | variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_PATIENCE_SECONDS,
+                check=True,
+            ).stdout.decode(errors="replace")
+        except (OSError, subprocess.SubprocessError):
+            return ""
+
+    def _can_run(self, path: str) -> bool:
+        return os.path.isfile(path) and os.access(path, os.X_OK) and self.is_safe(path)
