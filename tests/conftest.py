@@ -60,7 +60,7 @@ def accounts():
 
 def _copy_libraries(destination):
     installed = Path(sysconfig.get_path("platlib"))
-    for pattern in ("msgspec", "h11", "dns", "idna", "cryptography", "_cffi_backend*"):
+    for pattern in ("msgspec", "h11", "dns", "idna", "tomlkit", "cryptography", "_cffi_backend*"):
         for source in installed.glob(pattern):
             copy = shutil.copytree if source.is_dir() else shutil.copy
             destination.mkdir(exist_ok=True)

@@ -19,6 +19,11 @@ COMMANDS = {
     "trust": "show what the workspace's policy grants, and let it",
     "explain": "say whether an access is allowed, and by which rule",
     "policy": "check a policy, show what it comes to, or print its schema",
+    "request": "from inside a sandbox, ask a person for more access",
+    "requests": "list the requests that wait for you",
+    "approve": "grant a request",
+    "reject": "refuse a request",
+    "log": "show or verify the audit log",
     "doctor": "prove what this machine enforces, and say how to fix the rest",
 }
 
@@ -73,7 +78,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: cerco COMMAND [OPTIONS]\n\n"
         "Run an agent's commands inside a perimeter that the operating system enforces.\n\n"

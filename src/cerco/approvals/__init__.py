@@ -1,0 +1,1 @@
+"""Requests for more access, and a person's decisions on them."""
