@@ -1,0 +1,112 @@
+"""Adding a rule to a policy's text, and changing nothing else in it."""
+
+import json
+import re
+import tomllib
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from cerco.errors import PolicyError
+from cerco.host.text import printable, quoted
+from cerco.policy.settings import FORMAT_VERSION
+
+KEYS = ("files.read", "files.write", "network.allow", "network.sockets")
+
+_LONGEST_COMMENT = 200
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:[^"\\]|\\.|"(?!""))*+"+|\'\'\'(?:[^']|'(?!''))*+'+'''
+    r"""|"(?:[^"\\]|\\.)*+"|'[^']*+'|#[^\n]*+""",
+    re.DOTALL,
+)
+
+
+def add_rule(text: str, key: str, value: str, comment: str) -> str:
+    """TOML `text` with `value` in the list at `key`, which is one of `KEYS`."""
+    _check(key, value)
+    return add_entry(text, key, value, comment)
+
+
+def add_entry(text: str, key: str, value: str, comment: str) -> str:
+    """The same for any list of strings in a section."""
+    text = text if text.strip() else f"version = {FORMAT_VERSION}\n"
+    section, name = key.split(".")
+    try:
+        expected = tomllib.loads(text)
+        if not _append(expected, key, value):
+            return text
+        document = tomlkit.parse(text if text.endswith("\n") else text + "\n")
+        table = document.setdefault(section, tomlkit.table())
+        before = table[name].as_string() if name in table else "[]"
+        table[name] = tomlkit.array(_extended(before, toml_string(value), comment))
+        edited = tomlkit.dumps(document)
+        # The parser that enforces the policy has the last word on what the edit means.
+        if tomllib.loads(edited) == expected:
+            return edited
+    except (ValueError, TOMLKitError):
+        pass
+    raise PolicyError(
+        f"cannot add {quoted(value)} to {key} and keep the rest of the policy as it is. "
+        "Check the file with `cerco policy check`, and add the rule in an editor."
+    )
+
+
+def add_json_rule(text: str, key: str, value: str) -> str:
+    """`text` is a valid policy, or empty. JSON has no place for a comment."""
+    _check(key, value)
+    data = json.loads(text) if text.strip() else {"version": FORMAT_VERSION}
+    if not _append(data, key, value):
+        return text
+    indent = re.search(r'\n([ \t]+)"', text)
+    return json.dumps(data, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+
+
+def toml_string(value: str) -> str:
+    """A TOML 1.0 string that is also safe to show on a terminal."""
+
+    def spell(char: str) -> str:
+        if char in '"\\':
+            return "\\" + char
+        if char.isprintable():
+            return char
+        return f"\\u{ord(char):04X}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08X}"
+
+    return '"' + "".join(map(spell, value)) + '"'
+
+
+def _check(key: str, value: str) -> None:
+    if key not in KEYS:
+        raise PolicyError(f"cannot add a rule to {quoted(key)}. Choose from: {', '.join(KEYS)}.")
+    if re.search("[\ud800-\udfff]", value):
+        raise PolicyError(
+            f"{quoted(value)} is not UTF-8, so a policy cannot name it. Grant its folder instead."
+        )
+
+
+def _append(data: dict[str, Any], key: str, value: str) -> bool:
+    """False if it was there already."""
+    section, name = key.split(".")
+    table = data.setdefault(section, {})
+    entries = table.setdefault(name, []) if isinstance(table, dict) else None
+    if not isinstance(entries, list):
+        raise PolicyError(f"{key} is not a list. Check the file with `cerco policy check`.")
+    if value in entries:
+        return False
+    entries.append(value)
+    return True
+
+
+def _extended(array: str, entry: str, comment: str) -> str:
+    """An array's text with one more entry, on a line of its own."""
+    inside = array[1:-1].rstrip()
+    if inside and "\n" not in array:
+        inside = "\n    " + inside.lstrip()
+    masked = _STRING_OR_COMMENT.sub(
+        lambda match: (" " if match[0][0] == "#" else "x") * len(match[0]), inside
+    ).rstrip()
+    if masked and not masked.endswith(","):
+        inside = f"{inside[: len(masked)]},{inside[len(masked) :]}"
+    indent = re.search(r"\n([ \t]*)x", masked)
+    remark = f"  # {printable(comment)[:_LONGEST_COMMENT]}".rstrip() if comment.strip() else ""
+    return f"[{inside}\n{indent[1] if indent else '    '}{entry},{remark}\n]"
