@@ -8,6 +8,7 @@ from cerco.version import __version__ as __version__
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cerco.activity.denials import Denial as Denial
+    from cerco.approvals.request import Request as Request
     from cerco.backends.coverage import Coverage as Coverage
     from cerco.errors import BackendError as BackendError
     from cerco.errors import CercoError as CercoError
@@ -36,6 +37,7 @@ _MODULE_OF = {
     "Policy": "policy.model",
     "PolicyError": "errors",
     "Process": "sandbox.process",
+    "Request": "approvals.request",
     "Result": "sandbox.result",
     "Sandbox": "sandbox.sync",
     "SandboxError": "errors",

@@ -1,0 +1,256 @@
+"""One sandbox's requests on the host: taking them in, and acting on the answers."""
+
+import collections
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cerco.approvals import decisions, intake, wire
+from cerco.approvals.grant import SCOPES, Operation
+from cerco.approvals.grant import Grant as Grant
+from cerco.approvals.judge import Judgement, judge
+from cerco.approvals.presence import Presence
+from cerco.approvals.replies import CARRY_ON, Replies, reply_for
+from cerco.approvals.request import Callback, Effect, Request
+from cerco.approvals.store import Store
+from cerco.approvals.wire import Reply
+from cerco.errors import CercoError, SandboxError
+from cerco.host.folders import Host
+from cerco.host.text import printable, say
+from cerco.policy.perimeter import Perimeter
+
+ASK_SECONDS = 120
+_POLL_SECONDS = 0.1
+_MOST_ASKERS = 32
+
+
+class Context(NamedTuple):
+    host: Host
+    run: str
+    workspace: str
+    agent: str
+    policy: str  # the digest
+    policy_file: str | None  # None for a policy built in code
+    shared_folder: str
+    perimeter: Callable[[], Perimeter]  # the one in force now
+    apply: Callable[[Grant], None]  # raises CercoError if this sandbox cannot take it
+    audit: Callable[..., None]
+    on_request: Callback | None
+    keeps_running: bool  # whether a next command can exist
+
+
+class _Open:
+    """A request without an answer, and who waits for one."""
+
+    def __init__(self) -> None:
+        self.tokens: collections.deque[str] = collections.deque(maxlen=_MOST_ASKERS)
+        self.connections = 0
+        self.answered = threading.Event()
+        self.lets_through = False
+
+
+class Reception:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._replies = Replies(context.shared_folder)
+        # Apart, so that a flood cannot push out answers that have not been read yet.
+        self._brush_offs = Replies(context.shared_folder)
+        self._rate = intake.RateLimit()
+        self._lock = threading.RLock()
+        self._wake = threading.Condition(self._lock)
+        self._open: dict[str, _Open] = {}
+        self._store: Store | None = None
+        self._resources = contextlib.ExitStack()
+        self._is_closed = False
+
+    def receive(self, line: bytes) -> None:
+        """Take one untrusted line. What is not a request is dropped."""
+        if (message := wire.decode(line)) is None:
+            return
+        try:
+            with self._lock:
+                self._rate.take()
+            os.fsencode(message.target)
+            judgement = judge(self._context.perimeter(), message.operation, message.target)
+            with self._lock:
+                self._replies.send(message.token, self._take_in(message, judgement))
+        except (CercoError, OSError, UnicodeError) as error:
+            words = f"the request was not stored: {str(error).rstrip('.')}. {CARRY_ON}"
+            self._brush_offs.send(message.token, Reply("no", words))
+
+    def _take_in(self, message: wire.Message, judgement: Judgement) -> Reply:
+        if judgement.outcome == "allowed":
+            return Reply("yes", f"already allowed: {message.operation} {message.target}")
+        request = self._submit(message.operation, message.target, message.why, judgement)
+        request = request._replace(asked_as=message.target)
+        if waiting := self._open.get(request.id):
+            waiting.tokens.append(message.token)
+            request = request._replace(status="pending")  # until its answer has been acted on
+        return reply_for(request)
+
+    def ask(self, target: str) -> bool:
+        """Whether a blocked connection to HOST:PORT may go ahead. Waits for the answer."""
+        try:
+            judgement = judge(self._context.perimeter(), "connect", target)
+            if judgement.outcome != "askable":
+                return judgement.outcome == "allowed"
+            with self._lock:
+                self._rate.take()
+                request = self._submit("connect", target, "a connection is waiting", judgement)
+                if (waiting := self._open.get(request.id)) is None:
+                    return False
+                waiting.connections += 1
+                is_first = waiting.connections == 1
+        except (CercoError, OSError):
+            return False
+        if is_first and self._context.on_request is None:
+            say(
+                f"a connection to {request.target} waits for you. In another terminal: "
+                f"cerco approve {request.id}, or cerco reject {request.id}"
+            )
+        waiting.answered.wait(ASK_SECONDS)
+        with self._lock:
+            waiting.connections -= 1
+            return waiting.lets_through
+
+    def close(self) -> None:
+        """Requests without an answer stay stored, for a person to approve for the next run."""
+        with self._lock:
+            self._is_closed = True
+            for waiting in self._open.values():
+                waiting.answered.set()
+            self._open.clear()
+            self._wake.notify()
+            self._resources.close()
+
+    def _opened_store(self) -> Store:
+        if self._is_closed:
+            raise SandboxError("the sandbox is closing.")
+        if self._store is None:
+            store = self._resources.enter_context(Store(self._context.host))
+            self._resources.callback(Presence(self._context.host, self._context.run).close)
+            _in_background(self._watch, store)
+            self._store = store
+        return self._store
+
+    def _submit(self, operation: Operation, asked: str, why: str, judgement: Judgement) -> Request:
+        context, now, store = self._context, time.time(), self._opened_store()
+        draft = Request(
+            id="",
+            operation=operation,
+            target=judgement.target,
+            why=printable(why[: wire.LONGEST_WHY]),
+            asked_as=asked,
+            warnings=judgement.warnings,
+            workspace=context.workspace,
+            run=context.run,
+            agent=context.agent,
+            policy=context.policy,
+            policy_file=context.policy_file,
+            keeps_running=context.keeps_running,
+            created=now,
+            expires=now + intake.PENDING_SECONDS,
+        )
+        if judgement.outcome == "refused":
+            draft = draft._replace(status="refused", decided_by="cerco", note=judgement.reason)
+        request = intake.submit(store, draft, self._record_request)
+        if request.status == "pending" and request.id not in self._open:
+            self._open[request.id] = _Open()
+            self._wake.notify()
+            if context.on_request:
+                _in_background(self._consult, store, context.on_request, request)
+        return request
+
+    def _record_request(self, request: Request) -> None:
+        self._context.audit("request", **decisions.request_fields(request))
+        if request.status == "refused":
+            self._record_decision(request)
+
+    def _record_decision(self, request: Request) -> None:
+        self._context.audit("decision", **decisions.decision_fields(request))
+
+    def _consult(self, store: Store, callback: Callback, request: Request) -> None:
+        note = ""
+        try:
+            verdict = callback(request)
+            if verdict is None:
+                return
+            if verdict is not False:
+                scope = "once" if verdict is True else verdict
+                if scope not in SCOPES:
+                    raise TypeError(f"it returned {verdict!r}, not a bool, None or one of {SCOPES}")
+                decisions.approve(store, request.id, scope, "callback", self._record_decision)
+        except BaseException as error:
+            # The details are the host's, and are not for the sandbox.
+            verdict, note = False, "the callback failed"
+            if not self._is_closed:
+                say(f"on_request failed for request {request.id}: {printable(repr(error))}")
+        if verdict is False:
+            with contextlib.suppress(CercoError, OSError):  # a person may have been quicker
+                decisions.reject(store, request.id, note, "callback", self._record_decision)
+        with self._lock:
+            self._wake.notify()
+
+    def _watch(self, store: Store) -> None:
+        """Answers come from other processes, so the store is polled while any is awaited."""
+        while True:
+            with self._lock:
+                if self._is_closed:
+                    return
+                self._wake.wait(_POLL_SECONDS if self._open else None)
+                awaited = list(self._open.items())
+            for identifier, waiting in awaited:
+                try:
+                    request = store.get(identifier)
+                except CercoError:
+                    break
+                if request is None or request.status != "pending":
+                    self._settle(store, identifier, request, waiting)
+
+    def _settle(
+        self, store: Store, identifier: str, request: Request | None, waiting: _Open
+    ) -> None:
+        reply = Reply("no", f"the request was lost. {CARRY_ON}", identifier)
+        try:
+            if request and request.status == "approved":
+                request = self._put_in_force(store, request, waiting)
+        except (CercoError, OSError) as error:
+            request, reply = None, reply._replace(words=f"not granted: {error} {CARRY_ON}")
+        with self._lock:
+            self._open.pop(identifier, None)
+            if request:
+                reply = reply_for(request)
+                waiting.lets_through = request.effect in ("connection", "now")
+            for token in waiting.tokens:
+                self._replies.send(token, reply)
+            waiting.answered.set()
+
+    def _put_in_force(self, store: Store, request: Request, waiting: _Open) -> Request:
+        effect, note = self._apply(request.grant, is_awaited=waiting.connections > 0)
+        with store.transaction():
+            if effect == "next run" and request.scope != "policy":
+                decisions.mark_for_next_run(store, request)
+            return store.put(request._replace(effect=effect, note=note))
+
+    def _apply(self, grant: Grant, *, is_awaited: bool) -> tuple[Effect, str]:
+        now = judge(self._context.perimeter(), grant.operation, grant.target)
+        if now.target != grant.target:
+            return "never", "its path has become a link"
+        if now.outcome == "refused":
+            return "never", now.reason
+        if is_awaited and grant.scope == "once":
+            return "connection", ""
+        if not grant.is_network and not self._context.keeps_running:
+            return "next run", "a running command cannot be given more files"
+        try:
+            self._context.apply(grant)
+        except CercoError as error:
+            return "next run", str(error).rstrip(".")
+        return "now" if grant.is_network else "next command", ""
+
+
+def _in_background(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="cerco-requests", daemon=True).start()

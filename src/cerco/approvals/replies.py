@@ -1,0 +1,77 @@
+"""The answers that the host leaves in a sandbox's shared folder, and the words in them."""
+
+import contextlib
+import os
+import threading
+
+from cerco.approvals import wire
+from cerco.approvals.request import Request
+from cerco.approvals.wire import Reply
+from cerco.host.files import open_folder, replace_file
+
+_MOST_FILES = 128
+CARRY_ON = "Carry on without it, or tell the user what you need. Do not try to work around it."
+
+
+class Replies:
+    """Keeps only the newest files, so that asking cannot fill the host's disk."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._names: dict[str, None] = {}
+        self._lock = threading.Lock()
+
+    def send(self, token: str, reply: Reply) -> None:
+        name = wire.reply_name(token)
+        # If this fails the asker hears nothing, and silence means no.
+        with self._lock, contextlib.suppress(OSError), open_folder(self._folder) as folder:
+            replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
+            self._names.pop(name, None)
+            self._names[name] = None
+            if len(self._names) > _MOST_FILES:
+                del self._names[oldest := next(iter(self._names))]
+                os.unlink(oldest, dir_fd=folder)
+
+
+def reply_for(request: Request) -> Reply:
+    """Only a yes names the real path: a no must not tell where a hidden link leads."""
+    asked = f"{request.operation} {request.asked_as}"
+    note = f" ({request.note})" if request.note else ""
+    match request.status:
+        case "pending":
+            words = f"request {request.id} to {asked} waits for a person's answer."
+            return Reply("waiting", words, request.id)
+        case "approved" if request.effect != "never":
+            words = f"approved: {request.operation} {request.target}. {effect_of(request)}"
+            return Reply("yes", words, request.id)
+        case "approved":
+            words = f"approved, but not granted: {asked}{note}."
+        case "rejected":
+            words = f"rejected: {asked}{note}. Asking again will not change the answer."
+        case "refused":
+            words = f"refused: {asked}{note}. No approval can grant this."
+        case "expired":
+            words = f"nobody answered the request to {asked}, which means no."
+    return Reply("no", f"{words} {CARRY_ON}", request.id)
+
+
+def effect_of(request: Request) -> str:
+    """When an approval applies, and for how long."""
+    is_saved = request.scope == "policy"
+    span = "until the sandbox closes" if request.scope == "sandbox" else "once"
+    span = "and is saved in the policy" if is_saved else span
+    match request.effect:
+        case "connection":
+            return "It applies to the connection that was waiting, and no other."
+        case "now":
+            return f"It applies now, {span}."
+        case "next command":
+            return (
+                f"It applies from the sandbox's next command, {span}; not to one that is running."
+            )
+        case "never":
+            return f"It does not apply: {request.note}."
+    note = f" ({request.note})" if request.note else ""
+    if is_saved:
+        return f"It is saved in the policy, and applies from the next run, not to this one{note}."
+    return f"It applies to the next run in this workspace, once, and not to this one{note}."

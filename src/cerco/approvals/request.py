@@ -1,0 +1,42 @@
+"""A request for more access, as it is stored and as a callback sees it."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from cerco.approvals.grant import Grant, Operation, Scope
+
+# A person or a callback rejects; Cerco refuses what no approval could grant.
+Status = Literal["pending", "approved", "rejected", "refused", "expired"]
+# When an approval takes effect. None until its sandbox has acted on it.
+Effect = Literal["connection", "now", "next command", "next run", "used", "never"]
+
+
+class Request(NamedTuple):
+    id: str
+    operation: Operation
+    target: str  # as the host resolved it
+    why: str  # the agent's words, made printable
+    asked_as: str  # the target as the agent wrote it
+    warnings: tuple[str, ...]
+    workspace: str
+    run: str
+    agent: str
+    policy: str  # the digest
+    policy_file: str | None
+    keeps_running: bool  # whether its sandbox can run another command
+    created: float
+    expires: float
+    times: int = 1
+    status: Status = "pending"
+    scope: Scope | None = None
+    decided_by: str | None = None
+    note: str = ""  # the reason for a no, or for a yes that could not apply at once
+    effect: Effect | None = None
+
+    @property
+    def grant(self) -> Grant:
+        return Grant(self.operation, self.target, self.scope or "once")
+
+
+Verdict = bool | Scope | None
+Callback = Callable[[Request], Verdict]
