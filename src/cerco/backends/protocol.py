@@ -1,6 +1,6 @@
 """What the sandbox needs from a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from cerco.activity.denials import Denial
@@ -27,11 +27,33 @@ class Request(NamedTuple):
     wants_pid: bool = False
 
 
-class Extras(NamedTuple):
-    """What a sandbox needs in order to use a proxy."""
+class Attempt(NamedTuple):
+    """A TCP connection that a command is about to make."""
 
+    address: str
+    port: int
+    pid: int
+    inode: int  # of its socket
+    program: str | None
+    # Whether, on loopback, the host listens on that port and nothing inside does. It is slow.
+    only_host_listens: Callable[[], bool]
+
+
+class Observation(NamedTuple):
+    policy: Perimeter  # what accesses are judged by
+    watches_files: bool  # and Unix sockets
+    record: Callable[[Denial], None]
+    on_connect: Callable[[Attempt], None]
+
+
+class Extras(NamedTuple):
+    """What joins a sandbox to the rest of Cerco."""
+
+    on_request: Callable[[bytes], None]  # gets each line that `cerco request` sends
     files: Mapping[str, bytes] = {}  # to be readable inside
     proxy_port: int | None = None  # on the host's loopback, if it has no network of its own
+    observation: Observation | None = None
+    opens_network: bool = False  # without a network of its own, leave the host's wholly open
 
 
 class Event(NamedTuple):
@@ -64,11 +86,15 @@ class Instance(Protocol):
     env: dict[str, str]
     terminal: int | None  # the master side of its terminal
     files_folder: str  # where `Extras.files` are, inside
+    files_on_host: str
 
     def spawn(self, request: Request) -> Command: ...
 
     def make_socket(self, family: int, kind: int) -> int:
         """A new socket in the sandbox's own network."""
+
+    def is_empty(self) -> bool:
+        """Whether no command, and nothing that one started, is alive."""
 
     def pause(self) -> None: ...
 
@@ -86,9 +112,6 @@ class Plan(Protocol):
     def warning(self) -> str | None:
         """Something that the person would otherwise puzzle over."""
 
-    @property
-    def has_own_network(self) -> bool: ...
-
     def describe(self) -> list[tuple[str, str]]:
         """Each step, as an action and what it applies to."""
 
@@ -96,6 +119,8 @@ class Plan(Protocol):
 
 
 class Backend(Protocol):
+    HAS_OWN_NETWORK: bool
+
     def examine(self) -> str:
         """What this machine has for the backend. Raises UnavailableError, with the fix."""
 

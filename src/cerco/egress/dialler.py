@@ -14,6 +14,7 @@ from cerco.egress.messages import next_event
 from cerco.egress.refusal import RefusedError, blocked
 from cerco.egress.stream import Stream, TlsStream
 from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
+from cerco.policy.decision import Decision
 from cerco.policy.network import Network, decide_address, decide_connect
 
 CONNECT_SECONDS = 30
@@ -21,6 +22,8 @@ CONNECT_SECONDS = 30
 _EARLIER_ATTEMPT_SECONDS = 3
 
 Resolver = Callable[[str], Sequence[Address]]
+# Given a refusal, and the address if that was its cause: rules for this one connection, or None.
+Appeal = Callable[[Endpoint, Decision, Address | None], Network | None]
 Connector = Callable[[Address, int, float], socket.socket]
 
 
@@ -71,18 +74,26 @@ class Dialler:
         roots: Roots,
         resolver: Resolver = resolve,
         connector: Connector = connect,
+        *,
+        appeal: Appeal = lambda *_: None,
     ) -> None:
         self.network, self._proxies, self._roots = network, proxies, roots
-        self._resolve, self._connect = resolver, connector
+        self._resolve, self._connect, self._appeal = resolver, connector, appeal
 
     def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> Route:
         """Raises RefusedError. A name that is not allowed is never looked up."""
         network, host = self.network, endpoint.host
         if not (decision := decide_connect(network, endpoint)).allowed:
-            raise blocked(endpoint, decision)
+            network = self._appeal(endpoint, decision, None) or network
+            if not (decision := decide_connect(network, endpoint)).allowed:
+                raise blocked(endpoint, decision)
         fixed = network.fixed_addresses(host)
         addresses = fixed or self._resolve(str(host))
         decisions = {address: decide_address(network, endpoint, address) for address in addresses}
+        if decisions and not any(each.allowed for each in decisions.values()):
+            first = addresses[0]
+            if wider := self._appeal(endpoint, decisions[first], first):
+                decisions = {each: decide_address(wider, endpoint, each) for each in addresses}
         allowed = [address for address in addresses if decisions[address].allowed]
         is_local = any(class_of(address) == "loopback" for address in allowed)
         is_direct = is_local or (bool(fixed) and isinstance(host, str))

@@ -7,7 +7,8 @@ any port there.
 import contextlib
 import errno
 import socket
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from ipaddress import ip_network
 
 from cerco.egress.conversation import Conversation, Services
@@ -20,7 +21,7 @@ from cerco.egress.tunnel import tunnel
 from cerco.errors import SandboxError
 from cerco.host.text import say
 from cerco.policy.addresses import Address, Endpoint, parse_host
-from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule
+from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule, Network
 
 DNS_ADDRESS = ("127.0.0.1", 53)
 _FIRST_UNPRIVILEGED_PORT = 1024
@@ -51,10 +52,23 @@ def bound(listener: socket.socket, address: Address, port: int) -> socket.socket
 
 
 class Entrances:
-    def __init__(self, services: Services, listeners: Listeners, make_socket: MakeSocket) -> None:
+    def __init__(
+        self,
+        services: Services,
+        listeners: Listeners,
+        make_socket: MakeSocket,
+        *,
+        answers_every_name: bool = False,
+    ) -> None:
         self._services, self._listeners, self._make_socket = services, listeners, make_socket
         self._network = services.dialler.network
-        self._names = Names(self._network, self._listen_for_name, services.record)
+        self._names = Names(
+            self._network,
+            self._listen_for_name,
+            services.record,
+            answers_every_name=answers_every_name,
+        )
+        self._opening = threading.Lock()
         self._open: set[tuple[Address, int]] = set()
         self._reported: set[int] = set()
 
@@ -62,18 +76,34 @@ class Entrances:
         responder = self._make_socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._listeners.watch(responder, lambda: self._answer(responder))
         responder.bind(DNS_ADDRESS)
+        self._open_for(self._network.allow)
+
+    def widen(self, network: Network, rule: HostRule) -> None:
+        self._network = self._names.network = network
+        self._names.expected.append(rule)
+        self._open_for([rule])
+
+    def is_listening(self, address: Address, port: int) -> bool:
+        return (address, port) in self._open
+
+    def is_a_name(self, address: Address) -> bool:
+        return self._names.name_at(address) is not None
+
+    def expect(self, address: Address, port: int) -> None:
+        """Have a listener there, so that a connection is judged rather than lost."""
+        if not address.is_loopback:
+            with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+                add_local_route(netlink, _EVERYTHING[address.version == 6])
+        self._listen(address, port)
+
+    def _open_for(self, rules: Sequence[HostRule]) -> None:
         # No server inside can have these ports, so one listener serves every name.
-        low = {
-            port
-            for rule in self._network.allow
-            for port in rule.ports
-            if port < _FIRST_UNPRIVILEGED_PORT
-        }
+        low = {port for rule in rules for port in rule.ports if port < _FIRST_UNPRIVILEGED_PORT}
         wanted = {
             (block.network_address, port) for port in (*low, *WEB_PORTS) for block in _EVERYTHING
         }
         with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
-            for rule in self._network.allow:
+            for rule in rules:
                 for block in _blocks(rule):
                     if not block.is_loopback:
                         with _unless_no_ipv6(block):
@@ -108,6 +138,10 @@ class Entrances:
             raise
 
     def _listen(self, address: Address, port: int) -> None:
+        with self._opening:
+            self._listen_unless_open(address, port)
+
+    def _listen_unless_open(self, address: Address, port: int) -> None:
         everywhere = _EVERYTHING[address.version == 6].network_address
         if self._open.isdisjoint({(address, port), (everywhere, port)}):
             if len(self._open) >= _MOST_LISTENERS:

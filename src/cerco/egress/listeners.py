@@ -16,6 +16,9 @@ MOST_CONNECTIONS = 4096
 _DESCRIPTORS_EACH = 6  # two sockets, and a pipe for each direction
 _RESERVED_DESCRIPTORS = 256
 
+# In a connection's thread, `client_port` is the port from which it came.
+served = threading.local()
+
 
 class Connection(Protocol):
     def serve(self) -> None: ...
@@ -85,7 +88,7 @@ class Listeners:
             time.sleep(0.005)  # it waits in the backlog until another has ended
             return
         try:
-            client, _ = listener.accept()
+            client, peer = listener.accept()
         except OSError:
             time.sleep(0.005)
             return
@@ -97,7 +100,7 @@ class Listeners:
             client.close()
             return
         thread = threading.Thread(
-            target=self._serve, args=(connection,), name="cerco-egress", daemon=True
+            target=self._serve, args=(connection, peer[1]), name="cerco-egress", daemon=True
         )
         self._connections[connection] = thread
         try:
@@ -106,7 +109,8 @@ class Listeners:
             del self._connections[connection]
             client.close()
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: Connection, client_port: int) -> None:
+        served.client_port = client_port
         try:
             connection.serve()
         except Exception as error:

@@ -16,7 +16,7 @@ import dns.rrset
 from cerco.activity.denials import Denial
 from cerco.egress.refusal import blocked
 from cerco.policy.addresses import Endpoint, parse_host
-from cerco.policy.network import Network, decide_connect
+from cerco.policy.network import HostRule, Network, decide_connect
 
 MOST_NAMES = 4096
 # Far from 127.0.0.x and 127.0.1.1, which programs and distributions use.
@@ -30,9 +30,14 @@ class Names:
         network: Network,
         listen: Callable[[IPv4Address, int], None],
         record: Callable[[Denial], None],
+        *,
+        answers_every_name: bool = False,
     ) -> None:
-        """`listen` makes sure that something answers at an address and port."""
-        self._network, self._listen, self._record = network, listen, record
+        """`listen` makes sure that something answers at an address and port. Where connections
+        are observed, every name gets an address, so that the refusal can come with the port."""
+        self.network, self._listen, self._record = network, listen, record
+        self._answers_every_name = answers_every_name
+        self.expected: list[HostRule] = []  # approved for one connection
         self._addresses: dict[str, IPv4Address] = {}
         self._names: dict[IPv4Address, str] = {}
 
@@ -71,9 +76,11 @@ class Names:
             return None
         if not isinstance(name, str):
             return None
-        ports = self._network.open_ports(name)
+        ports = self.network.open_ports(name)
+        ports += [port for rule in self.expected if rule.covers(name) for port in rule.ports]
         is_local = name == "localhost" or name == socket.gethostname().lower()
-        if not ports or is_local:
+        is_answered = ports or (self._answers_every_name and not name.endswith(".localhost"))
+        if not is_answered or is_local:
             if is_local or name.endswith(".localhost"):
                 return IPv4Address("127.0.0.1")
             if wants_address:
@@ -89,7 +96,7 @@ class Names:
         return self._addresses[name]
 
     def _refuse(self, name: str) -> None:
-        ports = [port for rule in self._network.allow if rule.covers(name) for port in rule.ports]
-        decision = decide_connect(self._network, Endpoint(name, ports[0] if ports else 443))
+        ports = [port for rule in self.network.allow if rule.covers(name) for port in rule.ports]
+        decision = decide_connect(self.network, Endpoint(name, ports[0] if ports else 443))
         if denial := blocked(name, decision, "resolve").denial:
             self._record(denial)

@@ -9,12 +9,13 @@ from cerco.activity.denials import Denial
 from cerco.egress.certificates import CA_VARIABLES, Roots
 from cerco.egress.company import CompanyProxies
 from cerco.egress.conversation import PROXY_USER, Conversation, Services
-from cerco.egress.dialler import Dialler
+from cerco.egress.dialler import Appeal, Dialler
 from cerco.egress.entrances import Entrances, MakeSocket, Visit, bound, family_of
 from cerco.egress.listeners import Listeners
 from cerco.egress.vault import Vault
 from cerco.errors import SandboxError
-from cerco.policy.network import LOCALHOST, Network
+from cerco.policy.addresses import Address
+from cerco.policy.network import LOCALHOST, HostRule, Network
 
 _BUNDLE, _JAVA_STORE = "ca-bundle.pem", "truststore.p12"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
@@ -22,7 +23,11 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
 class Proxy:
     def __init__(
-        self, network: Network, environ: Mapping[str, str], record: Callable[[Denial], None]
+        self,
+        network: Network,
+        environ: Mapping[str, str],
+        record: Callable[[Denial], None],
+        appeal: Appeal = lambda *_: None,
     ) -> None:
         self._network = network
         roots, vault = Roots(environ), Vault(network.credentials, environ)
@@ -38,25 +43,51 @@ class Proxy:
                 _BUNDLE: b"\n".join(trusted) + b"\n",
                 _JAVA_STORE: java_trust_store(trusted),
             }
-        dialler = Dialler(network, CompanyProxies(environ), roots)
+        dialler = Dialler(network, CompanyProxies(environ), roots, appeal=appeal)
         self._services = Services(dialler, vault, authority, None, record)
         self._listeners = Listeners()
         self._port: int | None = None
+        self._entrances: Entrances | None = None
 
     def listen_on_host(self) -> int:
         """For a sandbox that shares the host's loopback, as do other users: hence a password."""
         self._services = self._services._replace(password=os.urandom(16).hex())
         return self._listen_as_proxy(socket.socket())
 
-    def listen_inside(self, make_socket: MakeSocket) -> None:
+    def listen_inside(self, make_socket: MakeSocket, *, answers_every_name: bool = False) -> None:
         """For a sandbox with a network of its own."""
         try:
-            Entrances(self._services, self._listeners, make_socket).open()
+            self._entrances = Entrances(
+                self._services, self._listeners, make_socket, answers_every_name=answers_every_name
+            )
+            self._entrances.open()
             self._listen_as_proxy(make_socket(socket.AF_INET, socket.SOCK_STREAM))
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
         for port in self._network.publish:
             self._publish(port, make_socket)
+
+    def widen(self, network: Network, rule: HostRule) -> None:
+        """Take new rules while running, and listen for what `rule` names."""
+        self._services.dialler.network = network
+        try:
+            if self._entrances:
+                self._entrances.widen(network, rule)
+        except OSError as error:
+            raise SandboxError(
+                f"cannot listen for {rule.written} inside: {error.strerror}."
+            ) from None
+
+    def is_listening(self, address: Address, port: int) -> bool:
+        is_proxys = (address, port) == (LOCALHOST[0], self._port)
+        return is_proxys or bool(self._entrances and self._entrances.is_listening(address, port))
+
+    def is_a_name(self, address: Address) -> bool:
+        return bool(self._entrances and self._entrances.is_a_name(address))
+
+    def expect(self, address: Address, port: int) -> None:
+        if self._entrances:
+            self._entrances.expect(address, port)
 
     def start(self) -> None:
         self._listeners.start()

@@ -1,78 +1,189 @@
-"""Joining a sandbox to its proxy. Only a policy that opens the network imports this."""
+"""A cell's connections: its proxy, and what the observer sees of them.
 
+A run in enforce mode with no network rules never imports this.
+"""
+
+import contextlib
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from cerco.activity.denials import Denial, Ledger
-from cerco.backends.protocol import Command, Event, Extras, Instance, Plan
-from cerco.egress.proxy import Proxy
-from cerco.policy.network import Network
+from cerco.activity.denials import Denial
+from cerco.backends.protocol import Attempt, Extras, Instance, Observation
+from cerco.errors import SandboxError
+from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
+from cerco.policy.decision import Decision
+from cerco.policy.network import LOCALHOST, Network, decide_connect, parse_host_rule
+from cerco.policy.perimeter import Perimeter
+
+if TYPE_CHECKING:
+    from cerco.egress.proxy import Proxy
+
+_MOST_REMEMBERED = 1024
+_APPROVED = "an approved request"
 
 
 class Networking:
-    def __init__(self, network: Network, environ: Mapping[str, str], plan: Plan) -> None:
-        self._ledger = Ledger()
-        self._proxy = Proxy(network, environ, self._ledger.record)
+    def __init__(
+        self,
+        policy: Perimeter,
+        network: Network | None,
+        environ: Mapping[str, str],
+        record: Callable[[Denial], None],
+        *,
+        mode: str,
+        ask: Callable[[str], bool] | None,
+        has_own_network: bool,
+    ) -> None:
+        """Without a `network` there is no proxy, and connections are only observed."""
+        self.network, self._policy = network, policy
+        self._record, self._mode, self._ask, self._is_own = record, mode, ask, has_own_network
+        self._once: list[Network] = []
+        self._attempts: dict[int, Attempt] = {}  # by socket, to name the program behind a refusal
         self._first_close = threading.Lock()
-        self._is_own = plan.has_own_network
-        self.extras = Extras(
-            self._proxy.files, None if self._is_own else self._proxy.listen_on_host()
-        )
+        self._proxy: Proxy | None = None
+        if network is not None:
+            from cerco.egress import proxy
+
+            self._proxy = proxy.Proxy(network, environ, self._record_with_program, self._appeal)
+
+    @property
+    def _is_observed(self) -> bool:
+        return self._mode != "enforce" or (self._ask is not None and self._is_own)
+
+    def complete(self, extras: Extras) -> Extras:
+        if self._is_observed:
+            watches_files = self._mode != "enforce"
+            observation = Observation(self._policy, watches_files, self._record, self._on_connect)
+            extras = extras._replace(observation=observation)
+        if self._proxy:
+            port = None if self._is_own else self._proxy.listen_on_host()
+            is_open = self._mode == "permissive" and not self._is_own
+            extras = extras._replace(
+                files=self._proxy.files, proxy_port=port, opens_network=is_open
+            )
+        return extras
 
     def attach(self, instance: Instance) -> dict[str, str]:
         """Returns the variables that lead programs to the proxy."""
+        if self._proxy is None:
+            return {}
         if self._is_own:
             self._proxy.listen_inside(
-                lambda family, kind: socket.socket(fileno=instance.make_socket(family, kind))
+                lambda family, kind: socket.socket(fileno=instance.make_socket(family, kind)),
+                answers_every_name=self._is_observed,
             )
         self._proxy.start()
         return self._proxy.variables(instance.files_folder)
 
-    def observe(self, start: Callable[[], Command]) -> Command:
-        return _Observed(start, self._ledger)
-
-    def close(self) -> list[Denial]:
-        if self._first_close.acquire(blocking=False):
-            self._proxy.close()
-        return self._ledger.rest()
-
-
-class _Observed:
-    """A command whose end also reports what the proxy refused while it ran."""
-
-    def __init__(self, start: Callable[[], Command], ledger: Ledger) -> None:
-        self._ledger, self._tally = ledger, ledger.open()
-        try:
-            self._command = start()
-        except BaseException:
-            self._hand_back()
-            raise
-        self.pid = self._command.pid
-
-    def fileno(self) -> int:
-        return self._command.fileno()
-
-    def next_event(self) -> Event:
-        event = self._command.next_event()
-        self.pid = self._command.pid
-        if event.kind != "exited":
-            return event
-        return event._replace(denials=(*event.denials, *self._ledger.close(self._tally)))
-
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._command.send_signal(number, group=group)
-
-    def bring_to_foreground(self) -> None:
-        self._command.bring_to_foreground()
-
-    def kill(self) -> None:
-        self._command.kill()
+    def allow(self, target: str, *, once: bool) -> None:
+        """`once` is for one connection."""
+        assert self._proxy is not None
+        assert self.network is not None
+        rule = parse_host_rule(target, "network.allow", _APPROVED)
+        if not self._is_own and any(map(rule.covers, LOCALHOST)):
+            raise SandboxError("landlock cannot open a port of the host's in a running sandbox")
+        if once:
+            self._once.append(self.network._replace(allow=(rule,)))
+        else:
+            self.network = self.network._replace(allow=(*self.network.allow, rule))
+        self._proxy.widen(self.network, rule)
 
     def close(self) -> None:
-        self._command.close()
-        self._hand_back()
+        if self._first_close.acquire(blocking=False) and self._proxy:
+            self._proxy.close()
 
-    def _hand_back(self) -> None:
-        for denial in self._ledger.close(self._tally):
-            self._ledger.record(denial)
+    def _appeal(
+        self, endpoint: Endpoint, refusal: Decision, address: Address | None
+    ) -> Network | None:
+        """Rules under which one refused connection may go ahead. `address` is where it leads."""
+        network = self.network
+        assert network is not None
+        if refusal.rule == "ceiling":
+            return None
+        for once in self._once.copy():
+            if decide_connect(once, endpoint).allowed and address is None:
+                with contextlib.suppress(ValueError):  # another connection was quicker
+                    self._once.remove(once)
+                    return network._replace(allow=(*network.allow, *once.allow))
+        targets = [endpoint, *([] if address is None else [Endpoint(address, endpoint.port)])]
+        allow = (*network.allow, *(parse_host_rule(str(each), "network.allow") for each in targets))
+        if self._mode == "permissive":
+            lenient = network._replace(allow=allow, deny=())
+            places = [address] if address else lenient.fixed_addresses(endpoint.host)
+            lenient = lenient._replace(
+                allow=(
+                    *allow,
+                    *(parse_host_rule(str(Endpoint(each, endpoint.port))) for each in places),
+                )
+            )
+            # A cloud's metadata service is a credential store.
+            is_store = any(class_of(each) == "metadata" for each in places)
+            if is_store or not all(decide_connect(lenient, each).allowed for each in targets):
+                return None
+            self._record_with_program(_denial(endpoint, refusal, is_blocked=False))
+            return lenient
+        if self._ask and refusal.rule != "network.deny" and self._ask(str(targets[-1])):
+            return network._replace(allow=allow)
+        return None
+
+    def _on_connect(self, attempt: Attempt) -> None:
+        """Gets the proxy to meet the connection, or says what will become of it without one."""
+        address, port, proxy = parse_host(attempt.address), attempt.port, self._proxy
+        if isinstance(address, str) or not port:
+            return
+        self._attempts[attempt.inode] = attempt
+        if len(self._attempts) > _MOST_REMEMBERED:
+            del self._attempts[next(iter(self._attempts))]
+        address = LOCALHOST[address.version == 6] if address.is_unspecified else address
+        if proxy and proxy.is_listening(address, port):
+            return
+        is_named = proxy is not None and proxy.is_a_name(address)
+        network = self.network or Network(ceiling=self._policy.network_ceiling)
+        if (
+            address.is_loopback
+            and not is_named
+            and (port in network.publish or not attempt.only_host_listens())
+        ):
+            return
+        if proxy and self._is_own:
+            with contextlib.suppress(OSError, SandboxError):
+                proxy.expect(address, port)
+            return
+        endpoint = Endpoint(address, port)
+        if not (decision := decide_connect(network, endpoint)).allowed:
+            denial = _denial(
+                endpoint, decision, is_blocked=proxy is None or self._mode != "permissive"
+            )
+            self._record(denial._replace(program=attempt.program))
+
+    def _record_with_program(self, denial: Denial) -> None:
+        self._record(denial._replace(program=self._program()) if self._attempts else denial)
+
+    def _program(self) -> str | None:
+        """Of the connection that this thread serves. Its port leads to its socket."""
+        from cerco.egress.listeners import served
+
+        port = getattr(served, "client_port", None)
+        attempts = self._attempts.copy()
+        for pid in (
+            list(dict.fromkeys(each.pid for each in reversed(attempts.values())))[:4]
+            if port
+            else ()
+        ):
+            with contextlib.suppress(OSError):
+                for table in ("tcp", "tcp6"):
+                    with open(f"/proc/{pid}/net/{table}") as rows:
+                        for fields in map(str.split, rows):
+                            if fields[1].endswith(f":{port:04X}") and int(fields[9]) in attempts:
+                                return attempts[int(fields[9])].program
+                break
+        return None
+
+
+def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Denial:
+    fix, reason = decision.suggestion, decision.reason
+    return Denial(
+        "network", "connect", str(endpoint), decision.rule, is_blocked, 1, None, fix, reason
+    )

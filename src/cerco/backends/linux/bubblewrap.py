@@ -25,6 +25,8 @@ from cerco.host.paths import ancestors, is_within
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
+HAS_OWN_NETWORK = True
+
 # Never PATH: a virtual environment or node_modules on it is some agent's to write.
 _SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
 _NAMESPACES = (
@@ -53,10 +55,6 @@ class BubblewrapPlan(NamedTuple):
     @property
     def warning(self) -> str | None:
         return gaps.grant_problem(self.perimeter, self.disk)
-
-    @property
-    def has_own_network(self) -> bool:
-        return True
 
     def grants(self) -> list[Grant]:
         """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
@@ -103,7 +101,7 @@ class BubblewrapPlan(NamedTuple):
 
         self._prepare_cache()
         run_files.write_stand_ins(m.source for m in self.mounts if m.action == "given")
-        given = self._give_files(run, extras) if self.perimeter.network else []
+        given = self._give_files(run, extras)
         arguments = bubblewrap_arguments([*self.mounts, *given], as_root=os.geteuid() == 0)
         instance = LinuxInstance(
             self.perimeter, run, wrapper=[program, *_NAMESPACES, *arguments, "--"]
@@ -111,13 +109,23 @@ class BubblewrapPlan(NamedTuple):
         # Worked out while bubblewrap and the init are starting.
         refusals = seccomp.refusals(True, self.abi)
         private = [*self.private_grants(), *(Grant(mount.path, "read") for mount in given)]
-        setup = Setup(self.abi, self.grants(), private, refusals, terminal)
+        private += run_files.grants(run_files.INSIDE)
+        setup = Setup(
+            self.abi, self.grants(), private, refusals, terminal, extras, self._is_writable
+        )
         instance.set_up(setup, self.disk, self._verify)
         return instance
 
+    def _is_writable(self, path: str) -> bool:
+        """A protected name that was not there at the start has no mount."""
+        rules = self.perimeter.rules
+        rule = rules.governing(path)
+        is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
+        return rule.level == "write" or (is_unmounted and rules.above(rule.path).level == "write")
+
     def _give_files(self, run: str, extras: Extras) -> list[Mount]:
-        """The proxy's files, and name settings that lead to its DNS responder."""
-        settings = run_files.name_settings()
+        """The shared folder, and name settings that lead to the proxy's DNS responder."""
+        settings = run_files.name_settings() if self.perimeter.network else {}
         folder = run_files.write(self.perimeter, run, {**extras.files, **settings})
         mounts = [Mount("given", run_files.INSIDE, folder)]
         for name in settings:

@@ -14,7 +14,7 @@ from cerco.policy.rules import Rule, RuleTable
 _SYSTEM_CREDENTIALS = frozenset(SYSTEM_CREDENTIALS.split())
 _USUAL_FOLDERS = (*BASE.shows.split(), runtime.PACKAGE_FOLDER, *runtime.interpreter_paths())
 
-Right = Literal["list", "read", "write", "device", "connect"]
+Right = Literal["list", "read", "write", "device", "connect", "send"]
 
 
 class Grant(NamedTuple):

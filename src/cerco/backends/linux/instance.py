@@ -1,6 +1,7 @@
 """The host's side of one running Linux sandbox, under either backend."""
 
 import _socket
+import errno
 import fcntl
 import os
 import select
@@ -9,13 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
-from cerco.backends.linux import bundle, run_files, seccomp
+from cerco.backends.linux import bundle, inbox, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.init import wire
 from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
-from cerco.backends.protocol import Request
-from cerco.errors import SandboxError
+from cerco.backends.protocol import Extras, Request
+from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
 from cerco.host.folders import INSIDE_VARIABLE
@@ -24,6 +25,7 @@ from cerco.policy.perimeter import Perimeter
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.guard import Guard
+    from cerco.backends.linux.observer.observer import Observer
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -37,7 +39,10 @@ class Setup(NamedTuple):
     private_grants: Sequence[Grant]
     refusals: tuple[seccomp.Refusal, ...]
     terminal: bool
+    extras: Extras
+    is_writable: Callable[[str], bool]  # as the kernel sees it
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
+    decoys: bool = False  # the observer stands between commands and IP sockets
 
 
 class LinuxInstance:
@@ -49,9 +54,12 @@ class LinuxInstance:
     def __init__(
         self, perimeter: Perimeter, run: str, *, wrapper: Sequence[str] = (), scratch: str = ""
     ) -> None:
-        self.env = _environment(perimeter, run, scratch)
         self.terminal: int | None = None
-        self.files_folder = run_files.host_folder(perimeter, run) if scratch else run_files.INSIDE
+        self.files_on_host = run_files.host_folder(perimeter, run)
+        self.files_folder = self.files_on_host if scratch else run_files.INSIDE
+        self.env = _environment(perimeter, run, scratch, self.files_folder)
+        self._observer: Observer | None = None
+        self._inbox: inbox.Inbox | None = None
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
         self._guard: Guard | None = None
         self._init_pidfd: int | None = None
@@ -77,14 +85,24 @@ class LinuxInstance:
             from cerco.backends.linux.guard.guard import Guard
             from cerco.backends.linux.guard.view import MountView
 
-            self._guard = guard = Guard(self._perimeter, disk, self._run, self._scratch)
+            self._guard = guard = Guard(
+                self._perimeter, disk, self._run, self._scratch, setup.is_writable
+            )
             self._send_setup(setup, disk, guard.alive_fd)
+            self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
             message, fds = self._receive(self._control, _START_SECONDS)
-            expected = (2 if verify else 0) + setup.terminal
+            expected = (2 if verify else 0) + setup.terminal + bool(self._observer)
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
+                if self._observer and os.strerror(errno.EBUSY) in words:
+                    raise BackendError(
+                        "something is already watching this process's system calls, and the kernel "
+                        "allows one observer. Use the enforce mode here, without --ask."
+                    )
                 raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
             self._init_pidfd = fds.pop() if len(fds) > expected else None
+            if self._observer:
+                self._observer.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
             guard.start(self, MountView(*fds) if verify else None)
             if verify:
@@ -109,16 +127,41 @@ class LinuxInstance:
             # A forked copy of this process would keep the socket open after its death.
             if (pidfd := _own_pidfd()) is not None:
                 fds["host"] = pidfd
-            details = (list(fds), (private, program, terminal), self._scratch)
+            details = (
+                list(fds),
+                (private, program, self._prepare_observer(setup), terminal),
+                self._scratch,
+            )
             with Descriptor(wire.pack(details)) as packed:
                 wire.send(self._control, b"setup", [packed, *fds.values()])
         finally:
             for fd in fds.values():
                 os.close(fd)
 
+    def _prepare_observer(self, setup: Setup) -> bytes:
+        """Returns its filter."""
+        if setup.extras.observation is None:
+            return b""
+        from cerco.backends.linux.watching import prepare
+
+        own = (self._scratch, self._perimeter.private_cache) if self._scratch else ()
+        self._observer, program = prepare(
+            setup.extras.observation,
+            self._perimeter,
+            has_mounts=not self._scratch,
+            decoys=setup.decoys,
+            own_folders=(self.files_folder, *own),
+            is_writable=setup.is_writable,
+            on_failure=self.end,
+        )
+        return program
+
     def spawn(self, request: Request) -> LinuxCommand:
         assert self._guard is not None
         argv, env, cwd, stdio, foreground, wants_pid = request
+        if self._observer:
+            search = os.fsdecode(env.get(b"PATH", b"")).split(":")
+            self._observer.note_command(os.fsdecode(argv[0]), search, os.fsdecode(cwd))
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
         with Descriptor(wire.pack(details)) as packed:
             ticket = self._guard.command_begins()
@@ -194,6 +237,10 @@ class LinuxInstance:
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
+            if self._observer:
+                self._observer.stop()
+            if self._inbox:
+                self._inbox.close()
             for fd in (self._log, self._init_pidfd, self.terminal):
                 if fd is not None:
                     os.close(fd)
@@ -246,7 +293,7 @@ def _own_pidfd() -> int | None:
         return None
 
 
-def _environment(perimeter: Perimeter, run: str, scratch: str) -> dict[str, str]:
+def _environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
     """Without mounts, the private folders are reached through variables."""
     rules = perimeter.rules
     is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
@@ -260,4 +307,7 @@ def _environment(perimeter: Perimeter, run: str, scratch: str) -> dict[str, str]
         # Git gives up on a config that it can see but not read.
         if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull
-    return {**env, **perimeter.env, INSIDE_VARIABLE: run}
+    env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
+    if inbox.lacks_cerco(perimeter):
+        env["PATH"] += f":{shared}"
+    return env

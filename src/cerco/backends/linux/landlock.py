@@ -18,6 +18,8 @@ from cerco.host.paths import ancestors, is_within
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
+HAS_OWN_NETWORK = False
+
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
@@ -37,13 +39,9 @@ class LandlockPlan(NamedTuple):
             return "a secret is hidden in the workspace, so landlock allows no new file beside it"
         return gaps.grant_problem(self.perimeter, self.disk)
 
-    @property
-    def has_own_network(self) -> bool:
-        return False
-
-    def refusals(self) -> tuple[seccomp.Refusal, ...]:
-        network, sockets = self.perimeter.network, self.perimeter.sockets
-        return seccomp.refusals(False, self.abi, tcp=network is not None, unix=bool(sockets))
+    def refusals(self, ip: "seccomp.IpSockets | None" = None) -> tuple[seccomp.Refusal, ...]:
+        ip = ip or ("tcp" if self.perimeter.network else "none")
+        return seccomp.refusals(False, self.abi, ip=ip, unix=bool(self.perimeter.sockets))
 
     def ports(self, *proxy: int) -> Ports | None:
         """The host's loopback is reached directly, and all else through the proxy."""
@@ -65,14 +63,21 @@ class LandlockPlan(NamedTuple):
         _require_landlock()
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
-        scratch = _scratch_path(run)
+        scratch = _scratch_path()
         grants = [*self.grants, Grant(scratch, "write")]
         run_files.prepare_cache(self.perimeter)
-        if extras.files:
-            grants.append(Grant(run_files.write(self.perimeter, run, extras.files), "read"))
+        grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
         instance = LinuxInstance(self.perimeter, run, scratch=scratch)
-        ports = self.ports(*filter(None, [extras.proxy_port]))
-        instance.set_up(Setup(self.abi, grants, [], self.refusals(), terminal, ports), self.disk)
+        ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
+        decoys = extras.observation is not None and self.perimeter.network is None
+        refusals = self.refusals("any" if extras.opens_network else "observed" if decoys else None)
+        writable = {path for path, right in grants if right == "write"}
+
+        def is_writable(path: str) -> bool:
+            return path in writable or not writable.isdisjoint(ancestors(path))
+
+        setup = Setup(self.abi, grants, [], refusals, terminal, extras, is_writable, ports, decoys)
+        instance.set_up(setup, self.disk)
         return instance
 
 
@@ -208,10 +213,10 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
     return found
 
 
-def _scratch_path(run: str) -> str:
+def _scratch_path() -> str:
     """Short, because a Unix socket's whole path must fit in 108 bytes."""
     nested = os.environ.get("TMPDIR", "") if os.environ.get("CERCO_SANDBOX") else ""
     for folder in (nested, "/tmp", os.environ.get("TMPDIR", "")):
         if folder.startswith("/") and os.access(folder, os.W_OK | os.X_OK):
-            return f"{os.path.realpath(folder)}/cerco-{run[-8:]}"
+            return f"{os.path.realpath(folder)}/cerco-{os.urandom(4).hex()}"
     raise SandboxError("/tmp is not writable. Set TMPDIR to a folder that is.")

@@ -32,6 +32,7 @@ _RIGHTS: dict[Right, int] = {
     "write": _FIRST_ABI_RIGHTS & ~(MAKE_CHAR | MAKE_BLOCK) | REFER | TRUNCATE,
     "device": READ_FILE | WRITE_FILE | READ_DIR | TRUNCATE | IOCTL_DEV,
     "connect": RESOLVE_UNIX,
+    "send": WRITE_FILE | TRUNCATE,
 }
 
 

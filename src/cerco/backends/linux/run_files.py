@@ -4,8 +4,17 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 
+from cerco.backends.linux import inbox
+from cerco.backends.linux.grants import Grant
 from cerco.host.disk import look_at
-from cerco.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.host.files import (
+    Descriptor,
+    open_folder,
+    read_small,
+    remove_tree,
+    replace_file,
+    write_all,
+)
 from cerco.host.folders import make_own_folder
 from cerco.host.paths import ancestors, name_of, parent_of
 from cerco.policy.perimeter import Perimeter
@@ -24,9 +33,16 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
     path = host_folder(perimeter, run)
     make_own_folder(path, "XDG_STATE_HOME")
     with open_folder(path) as folder:
-        for name, content in files.items():
-            replace_file(name, content, dir_fd=folder, mode=0o444)
+        os.mkfifo(inbox.PIPE_NAME, 0o600, dir_fd=folder)
+        for name, content in {**files, inbox.LAUNCHER_NAME: inbox.launcher()}.items():
+            mode = 0o500 if name == inbox.LAUNCHER_NAME else 0o400
+            with Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=folder)) as fd:
+                write_all(fd, content)
     return path
+
+
+def grants(folder: str) -> list[Grant]:
+    return [Grant(folder, "read"), Grant(f"{folder}/{inbox.PIPE_NAME}", "send")]
 
 
 def write_stand_ins(paths: Iterable[str]) -> None:

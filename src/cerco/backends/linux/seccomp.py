@@ -3,19 +3,24 @@
 import errno
 import os
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cerco.backends.protocol import UnavailableError
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.init.kernel import Library
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # AUDIT_ARCH_*, linux/audit.h
 
 # From seccomp.h.
 SCMP_ACT_ALLOW = 0x7FFF0000
 SCMP_ACT_ERRNO = 0x00050000
+SCMP_ACT_NOTIFY = 0x7FC00000
 SCMP_ACT_KILL_PROCESS = 0x80000000
 SCMP_FLTATR_ACT_BADARCH = 2
 SCMP_CMP_NE, SCMP_CMP_EQ, SCMP_CMP_GT, SCMP_CMP_MASKED_EQ = 1, 4, 6, 7
 
+SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
 CLONE_NEWUSER = 0x10000000
 TIOCSTI, TIOCLINUX, TIOCSETD = 0x5412, 0x541C, 0x5423
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
@@ -36,9 +41,16 @@ _HOST_IPC = """
     mq_open mq_unlink msgctl msgget msgrcv msgsnd semctl semget semop semtimedop shmat shmctl shmget
 """
 # Newer than some libseccomp in use. Their numbers are the same on every architecture.
-_BY_NUMBER = {"mount_setattr": 442, "quotactl_fd": 443, "open_tree_attr": 467, "openat2": 437}
+_BY_NUMBER = {
+    "mount_setattr": 442,
+    "quotactl_fd": 443,
+    "open_tree_attr": 467,
+    "openat2": 437,
+    "faccessat2": 439,
+}
 _LIBRARY_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/lib64", "/usr/lib", "/lib")
 
+IpSockets = Literal["none", "tcp", "any", "observed"]
 Test = tuple[int, int, int, int]  # argument, comparison, and its two operands
 
 
@@ -49,39 +61,45 @@ class Refusal(NamedTuple):
     error: int = errno.EPERM
 
 
-def _masked(argument: int, mask: int, value: int) -> Test:
+def masked(argument: int, mask: int, value: int) -> Test:
     return (argument, SCMP_CMP_MASKED_EQ, mask, value)
 
 
 @cache
 def refusals(
-    namespaces: bool, landlock_abi: int, *, tcp: bool = False, unix: bool = False
+    namespaces: bool, landlock_abi: int, *, ip: IpSockets = "none", unix: bool = False
 ) -> tuple[Refusal, ...]:
     """Without namespaces, the filter must also close whatever this Landlock ABI leaves open.
 
-    `tcp` and `unix` leave those sockets open all the same.
+    `ip` and `unix` leave those sockets open all the same; "observed" ones are left to the
+    observer, which never lets one be made.
     """
     rules = [Refusal("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
     rules.append(Refusal("kernel attack surface", "quotactl_fd"))
     mounts = [*_MOUNTS.split(), "mount_setattr", "open_tree_attr"]
     rules += [Refusal("mounts and namespaces", name) for name in mounts]
-    new_user = (_masked(0, CLONE_NEWUSER, CLONE_NEWUSER),)
+    new_user = (masked(0, CLONE_NEWUSER, CLONE_NEWUSER),)
     rules += [Refusal("mounts and namespaces", name, new_user) for name in ("clone", "unshare")]
     # A filter cannot read these calls' arguments. ENOSYS makes programs use the older ones.
     rules.append(Refusal("mounts and namespaces", "clone3", error=errno.ENOSYS))
     for name in ("io_uring_setup", "io_uring_enter", "io_uring_register"):
         rules.append(Refusal("io_uring", name, error=errno.ENOSYS))
     for request in (TIOCSTI, TIOCLINUX, TIOCSETD):
-        rules.append(Refusal("terminal injection", "ioctl", (_masked(1, _INT, request),)))
+        rules.append(Refusal("terminal injection", "ioctl", (masked(1, _INT, request),)))
 
     families = {AF_NETLINK}
     if namespaces:
         families |= {AF_UNIX, AF_INET, AF_INET6}
     elif landlock_abi >= 9 or unix:
         families.add(AF_UNIX)
-    if tcp:
+    if ip != "none":
         families |= {AF_INET, AF_INET6}
+    if ip == "tcp":
         rules += _refusals_beside_tcp()
+    if ip == "observed":
+        # If the observer's listener were closed, a command could install one of its own.
+        listens = (masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_NEW_LISTENER),)
+        rules.append(Refusal("a second observer", "seccomp", listens, errno.EBUSY))
     rules += _socket_refusals(families)
     if not namespaces:
         rules += _refusals_without_namespaces(landlock_abi)
@@ -100,7 +118,7 @@ def _socket_refusals(families: set[int]) -> list[Refusal]:
     if AF_UNIX not in families:
         # One end of a datagram pair can still send to any address.
         kinds = [kind for kind in range(16) if kind not in (SOCK_STREAM, SOCK_SEQPACKET)]
-        rules += [Refusal("sockets", "socketpair", (_masked(1, 0xF, kind),)) for kind in kinds]
+        rules += [Refusal("sockets", "socketpair", (masked(1, 0xF, kind),)) for kind in kinds]
     return rules
 
 
@@ -108,12 +126,12 @@ def _refusals_beside_tcp() -> list[Refusal]:
     """Landlock's port rules see only plain TCP, and only `connect`."""
     rules = []
     for family in ((0, SCMP_CMP_EQ, AF_INET, 0), (0, SCMP_CMP_EQ, AF_INET6, 0)):
-        kinds = [_masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
+        kinds = [masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
         protocols = [(2, SCMP_CMP_EQ, number, 0) for number in range(1, IPPROTO_TCP)]
         others = (*kinds, *protocols, (2, SCMP_CMP_GT, IPPROTO_TCP, 0))
         rules += [Refusal("sockets", "socket", (family, test)) for test in others]
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
-        connects = (_masked(flags, MSG_FASTOPEN, MSG_FASTOPEN),)
+        connects = (masked(flags, MSG_FASTOPEN, MSG_FASTOPEN),)
         rules.append(Refusal("TCP Fast Open", name, connects, errno.EOPNOTSUPP))
     return rules
 
@@ -123,7 +141,7 @@ def _refusals_without_namespaces(abi: int) -> list[Refusal]:
     sets_for_another = ((0, SCMP_CMP_NE, 0, 0), (2, SCMP_CMP_NE, 0, 0))
     rules.append(Refusal("the host's processes", "prlimit64", sets_for_another))
     if abi < 6:
-        rules.append(Refusal("the host's processes", "kill", (_masked(0, _INT, _INT),)))
+        rules.append(Refusal("the host's processes", "kill", (masked(0, _INT, _INT),)))
     if abi < 3:
         rules += [
             Refusal("truncation", "truncate"),
@@ -132,7 +150,7 @@ def _refusals_without_namespaces(abi: int) -> list[Refusal]:
         # O_TRUNC works even with the two access modes that Landlock does not see as writing.
         for name, flags in (("open", 1), ("openat", 2)):
             for mode in (os.O_RDONLY, 3):
-                truncates = (_masked(flags, os.O_TRUNC | 3, os.O_TRUNC | mode),)
+                truncates = (masked(flags, os.O_TRUNC | 3, os.O_TRUNC | mode),)
                 rules.append(Refusal("truncation", name, truncates, errno.EACCES))
     return rules
 
@@ -147,15 +165,18 @@ def describe(rules: tuple[Refusal, ...]) -> list[tuple[str, str]]:
 
 
 @cache
-def compile_filter(rules: tuple[Refusal, ...], machine: str) -> bytes:
-    """The BPF program. Any other ABI, such as i386 or x32, ends the process."""
-    from cerco.backends.linux.init.kernel import Library, Word, words
+def compile_filter(rules: tuple[Refusal, ...], machine: str, *, notify: bool = False) -> bytes:
+    """The BPF program. Any other ABI, such as i386 or x32, ends the process.
+
+    With `notify`, the calls are not refused but sent to a listener.
+    """
+    from cerco.backends.linux.init.kernel import Word, words
 
     if machine not in ARCHITECTURES:
         raise UnavailableError(
             f"Cerco has no system call filter for {machine}", "Use an x86-64 or arm64 machine."
         )
-    library = Library(_find_library())
+    library = _library()
 
     def call(name: str, *arguments: int | bytes) -> None:
         if (result := library.call(name, *arguments)) < 0:
@@ -174,18 +195,33 @@ def compile_filter(rules: tuple[Refusal, ...], machine: str) -> bytes:
             call("seccomp_arch_remove", context, 0)
         call("seccomp_attr_set", context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS)
         for rule in rules:
-            number = library.call("seccomp_syscall_resolve_name", rule.syscall.encode())
-            if number == -1 and machine != os.uname().machine:
+            if machine != os.uname().machine and _resolve(rule.syscall) == -1:
                 continue  # libseccomp can translate only the calls it knows
-            number = _BY_NUMBER.get(rule.syscall, number)
+            number = number_of(rule.syscall)
             tests = b"".join(words(arg, op, size=4) + words(a, b) for arg, op, a, b in rule.tests)
-            action = SCMP_ACT_ERRNO | rule.error
+            action = SCMP_ACT_NOTIFY if notify else SCMP_ACT_ERRNO | rule.error
             call("seccomp_rule_add_array", context, action, number, len(rule.tests), tests)
         call("seccomp_export_bpf", context, output)
         return os.pread(output, 1 << 16, 0)
     finally:
         os.close(output)
         library.call("seccomp_release", context)
+
+
+def number_of(syscall: str) -> int:
+    """On this machine. It is negative for a call that this architecture lacks."""
+    return _BY_NUMBER.get(syscall) or _resolve(syscall)
+
+
+def _resolve(syscall: str) -> int:
+    return _library().call("seccomp_syscall_resolve_name", syscall.encode())
+
+
+@cache
+def _library() -> "Library":
+    from cerco.backends.linux.init.kernel import Library
+
+    return Library(_find_library())
 
 
 def _find_library() -> str:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from cerco.errors import BackendError
@@ -49,8 +49,11 @@ class Baseline(NamedTuple):
         return any(is_within(path, root) for root in self.writable)
 
 
-def take_baseline(perimeter: Perimeter, disk: Disk, store: int | None) -> Baseline:
-    """With a `store`, existing paths are copied to it; without one they are mounted."""
+def take_baseline(
+    perimeter: Perimeter, disk: Disk, store: int | None, is_open: Callable[[str], bool]
+) -> Baseline:
+    """With a `store`, existing paths that Landlock leaves open are copied to it. Without one they
+    are mounted."""
     rules = perimeter.rules
     writable = [rule.path for rule in rules if rule.level == "write"]
     lifted = [rule.path for rule in rules if rule.name == "files.write"]
@@ -58,8 +61,8 @@ def take_baseline(perimeter: Perimeter, disk: Disk, store: int | None) -> Baseli
     for rule in rules:
         if rule.level not in ("read", "deny") or rules.above(rule.path).level != "write":
             continue
-        if store is not None and rule.level == "deny" and rule.is_built_in:
-            continue  # Landlock grants around those
+        if store is not None and not is_open(rule.path):
+            continue
         expect_as_is(baseline, rule.path, Expectation("absent", rule.name, rule.level), disk, store)
     for link, name in perimeter.protected_links.items():
         baseline.expected[link] = Expectation("link", name, text=disk.entry(link).target)

@@ -9,7 +9,7 @@ import contextlib
 import os
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from cerco.activity.denials import Denial, Tally
@@ -44,10 +44,17 @@ class Controls(Protocol):
 
 
 class Guard:
-    def __init__(self, perimeter: Perimeter, disk: Disk, run: str, scratch: str) -> None:
+    def __init__(
+        self,
+        perimeter: Perimeter,
+        disk: Disk,
+        run: str,
+        scratch: str,
+        is_open: Callable[[str], bool],
+    ) -> None:
         self._journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
         try:
-            self._baseline = take_baseline(perimeter, disk, self._journal.store)
+            self._baseline = take_baseline(perimeter, disk, self._journal.store, is_open)
             inherit(self._baseline, self._journal)
             self._journal.write(self._baseline)
         except BaseException:

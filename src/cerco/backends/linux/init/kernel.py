@@ -29,6 +29,9 @@ PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
 SECCOMP_MODE_FILTER = 2
+SECCOMP_SET_MODE_FILTER = 1
+SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
+SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 32
 LINUX_CAPABILITY_VERSION_3 = 0x20080522
 RLIMIT_LOCKS = 10
 
@@ -126,6 +129,19 @@ def landlock_restrict_self(ruleset: int) -> None:
 def load_seccomp(program: bytes) -> None:
     address = bytes(_Pointer(program))
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, words(len(program) // 8) + address)
+
+
+def load_listened_seccomp(program: bytes) -> int:
+    """Returns the listener. Fails with EBUSY where there is one already."""
+    number = {"x86_64": 317, "aarch64": 277}[posix.uname().machine]
+    described = words(len(program) // 8) + bytes(_Pointer(program))
+    flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+    try:
+        return libc("syscall", number, SECCOMP_SET_MODE_FILTER, flags, described)
+    except OSError:  # before Linux 5.19
+        return libc(
+            "syscall", number, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, described
+        )
 
 
 def drop_capabilities() -> None:

@@ -13,6 +13,9 @@ _SIG_BLOCK = 0
 _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
 
+# Landlock grants to add inside, the filter, the observer's filter, and the terminal's rights.
+Setup = tuple[list[tuple[str, int]], bytes, bytes, int | None]
+
 
 def main() -> None:
     posix.closerange(CONTROL_FD + 1, 1 << 20)
@@ -25,7 +28,7 @@ def main() -> None:
     if not message:
         return
     names: list[str]
-    setup: tuple[list[tuple[str, int]], bytes, int | None]
+    setup: Setup
     scratch: str
     names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc]
     given = dict(zip(names, fds[1:], strict=True))
@@ -48,7 +51,7 @@ def main() -> None:
 def _supervise(
     control: _socket.socket,
     given: dict[str, int],
-    setup: tuple[list[tuple[str, int]], bytes, int | None],
+    setup: Setup,
 ) -> None:
     """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
@@ -78,10 +81,10 @@ def _supervise(
 def _serve(
     control: _socket.socket,
     given: dict[str, int],
-    setup: tuple[list[tuple[str, int]], bytes, int | None],
+    setup: Setup,
     view: list[int],
 ) -> None:
-    grants, seccomp, terminal_rights = setup
+    grants, seccomp, observed, terminal_rights = setup
     ruleset = given.get("ruleset")
     if posix.getsid(0) != posix.getpid():
         posix.setsid()
@@ -104,6 +107,8 @@ def _serve(
     kernel.drop_capabilities()
     # Commands can then neither trace it nor take its descriptors.
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    if observed:
+        handed_over = [*handed_over, kernel.load_listened_seccomp(observed)]
     kernel.load_seccomp(seccomp)
 
     send_with_pidfd(control, b"ready", posix.getpid(), handed_over)

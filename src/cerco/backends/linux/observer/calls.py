@@ -1,0 +1,99 @@
+"""The system calls that are watched, and where each has its arguments."""
+
+from functools import cache
+from typing import Literal, NamedTuple
+
+from cerco.backends.linux.seccomp import (
+    AF_INET,
+    AF_INET6,
+    SCMP_CMP_EQ,
+    SCMP_CMP_NE,
+    Refusal,
+    masked,
+)
+
+AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
+
+Kind = Literal[
+    "open", "open_how", "creat", "stat", "exec", "write", "attributes", "create", "delete",
+    "rename", "connect", "bind", "sendto", "socket",
+]  # fmt: skip
+
+
+class Call(NamedTuple):
+    """Each number is an argument's position."""
+
+    kind: Kind
+    path: int = 0
+    folder: int | None = None  # the descriptor from which a relative path starts
+    flags: int | None = None
+    second: tuple[int, int | None] | None = None  # a rename's new path, and its folder
+    follows: bool = True
+
+
+_FILES = {
+    "open": Call("open", 0, None, 1),
+    "openat": Call("open", 1, 0, 2),
+    "openat2": Call("open_how", 1, 0, 2),
+    "creat": Call("creat"),
+    "execve": Call("exec"),
+    "execveat": Call("exec", 1, 0),
+    "truncate": Call("write"),
+    "mkdir": Call("create"),
+    "mkdirat": Call("create", 1, 0),
+    "mknod": Call("create"),
+    "mknodat": Call("create", 1, 0),
+    "symlink": Call("create", 1),
+    "symlinkat": Call("create", 2, 1),
+    "link": Call("create", 1),
+    "linkat": Call("create", 3, 2),
+    "unlink": Call("delete"),
+    "rmdir": Call("delete"),
+    "unlinkat": Call("delete", 1, 0),
+    "rename": Call("rename", second=(1, None)),
+    "renameat": Call("rename", 1, 0, second=(3, 2)),
+    "renameat2": Call("rename", 1, 0, second=(3, 2)),
+    "bind": Call("bind", 1),
+    "sendto": Call("sendto", 4),
+}
+# Mounts refuse these, and Landlock does not. Programs often look before they open, and give up.
+_UNDER_MOUNTS = {
+    "stat": Call("stat"),
+    "lstat": Call("stat", follows=False),
+    "newfstatat": Call("stat", 1, 0, 3),
+    "statx": Call("stat", 1, 0, 2),
+    "access": Call("stat"),
+    "faccessat": Call("stat", 1, 0),
+    "faccessat2": Call("stat", 1, 0, 3),
+    "chdir": Call("stat"),
+    "chmod": Call("attributes"),
+    "fchmodat": Call("attributes", 1, 0),
+    "utimensat": Call("attributes", 1, 0, 3),
+}
+
+
+@cache
+def watched_calls(*, files: bool, mounts: bool, decoys: bool) -> dict[str, Call]:
+    return {
+        "connect": Call("connect", 1),
+        **(_FILES if files else {}),
+        **(_UNDER_MOUNTS if files and mounts else {}),
+        **({"socket": Call("socket")} if decoys else {}),
+    }
+
+
+def notify_rules(calls: dict[str, Call]) -> tuple[Refusal, ...]:
+    """The rules of a filter that sends those calls, and as few others as it can, to the host."""
+    rules = []
+    for name, call in calls.items():
+        if call.kind == "socket":
+            rules += [
+                Refusal("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in (AF_INET, AF_INET6)
+            ]
+        elif call.kind == "sendto":
+            rules.append(Refusal("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
+        elif call.kind == "stat" and call.flags is not None:
+            rules.append(Refusal("", name, (masked(call.flags, AT_EMPTY_PATH, 0),)))  # not fstat
+        else:
+            rules.append(Refusal("", name))
+    return tuple(rules)

@@ -1,0 +1,165 @@
+"""Whether a file access is a denial: the policy refuses it, and the host alone would not have."""
+
+import os
+import stat
+from collections.abc import Callable, Collection
+
+from cerco.activity.denials import Denial
+from cerco.host.disk import Disk, look_at
+from cerco.host.files import Descriptor, open_regular
+from cerco.host.paths import ancestors, is_within, parent_of
+from cerco.policy.decide import Access, decide
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import Rule
+
+_READING = ("read", "stat", "exec")
+_NAMING = ("create", "delete", "rename")
+_O_TMPFILE = 0o20000000
+_OWN_STREAMS = ("/proc/", "/dev/std", "/dev/fd/")
+
+
+class FileJudge:
+    def __init__(
+        self,
+        policy: Perimeter,
+        enforced: Perimeter,
+        *,
+        has_mounts: bool,
+        own_folders: Collection[str],
+        is_writable: Callable[[str], bool],
+    ) -> None:
+        """`enforced` is wider than `policy` in permissive mode. `is_writable` says what the kernel
+        allows, which the guard may still undo."""
+        # A glob holds only for what it matched at the start, and those matches are rules.
+        self._policy, self._enforced = policy._replace(globs=()), enforced
+        self._governing = policy.rules.governing
+        self._has_mounts, self._own, self._is_writable = has_mounts, own_folders, is_writable
+        shown = [rule for rule in policy.rules if rule.level != "deny"]
+        links = [*policy.shown_links, *(link for rule in shown for link in rule.links)]
+        paths = (*links, *(rule.path for rule in shown))
+        self._on_the_way = {*links, *(folder for path in paths for folder in ancestors(path))}
+
+    def opened(self, pid: int, path: str, flags: int) -> Denial | None:
+        follows = not flags & os.O_NOFOLLOW
+        if flags & os.O_PATH:
+            return self.existing(pid, "stat", path, follows=follows) if self._has_mounts else None
+        if flags & _O_TMPFILE:
+            return self.named(pid, "create", f"{path}/a temporary file")
+        if flags & os.O_CREAT and (flags & os.O_EXCL or not os.path.exists(path)):
+            is_dangling = follows and not flags & os.O_EXCL and os.path.islink(path)
+            return self.named(pid, "create", Disk().resolve(path).path if is_dangling else path)
+        is_writing = flags & (os.O_ACCMODE | os.O_TRUNC)
+        return self.existing(pid, "write" if is_writing else "read", path, follows=follows)
+
+    def executed(self, pid: int, path: str) -> Denial | None:
+        """The kernel opens a script's interpreter itself, with no call to watch."""
+        if denial := self.existing(pid, "exec", path):
+            return denial
+        with open_regular(path) as fd:
+            first = os.read(fd, 256).partition(b"\n")[0]
+        words = first[2:].partition(b"\0")[0].split() if first.startswith(b"#!") else []
+        is_script = words and words[0].startswith(b"/") and os.access(path, os.X_OK)
+        return self.existing(pid, "exec", os.fsdecode(words[0])) if is_script else None
+
+    def existing(
+        self, pid: int, operation: str, path: str, *, follows: bool = True
+    ) -> Denial | None:
+        """Raises OSError if the host has no such file."""
+        if path.startswith(_OWN_STREAMS):
+            return None
+        fd = os.open(path, os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW)
+        try:
+            real = os.readlink(f"/proc/self/fd/{fd}")
+            if not real.startswith("/"):
+                return None  # a pipe or a socket, through a link
+            rule = self._governing(real)
+            if rule.level == "write" or (rule.level == "read" and operation in _READING):
+                return None
+            status = os.fstat(fd)
+        finally:
+            os.close(fd)
+        if operation == "stat":
+            # Only a folder is masked, so a hidden file still shows itself to `stat`.
+            is_shown = real in self._on_the_way or (rule.path == real and rule.level == "deny")
+            return None if is_shown else self._denial(pid, operation, real, rule)
+        if not _host_allows(operation, real, status):
+            return None
+        return self._denial(pid, "write" if operation == "attributes" else operation, real, rule)
+
+    def named(
+        self, pid: int, operation: str, path: str, *, must_exist: bool | None = None
+    ) -> Denial | None:
+        """A name is made or taken away. Raises OSError if the host has no such folder."""
+        folder, _, name = path.rstrip("/").rpartition("/")
+        if name in ("", ".", "..") or path.startswith(_OWN_STREAMS):
+            return None
+        with Descriptor(os.open(folder or "/", os.O_PATH | os.O_DIRECTORY)) as fd:
+            real = f"{os.readlink(f'/proc/self/fd/{fd}').rstrip('/')}/{name}"
+        rule = self._governing(real)
+        if rule.path == real and rule.level == "write":
+            rule = self._policy.rules.above(real)  # a granted file's name is still its folder's
+        if rule.level == "write":
+            return None
+        exists = look_at(real).exists
+        if operation == "create" and exists:
+            # It fails anyway, unless only the sandbox lacks it.
+            return self.existing(pid, "stat", real, follows=False) if self._has_mounts else None
+        if (operation == "delete" or must_exist) and not exists:
+            return None
+        return self._denial(pid, operation, real, rule) if _host_allows_naming(real) else None
+
+    def _denial(self, pid: int, operation: str, path: str, rule: Rule) -> Denial | None:
+        if any(is_within(path, folder) for folder in self._own):
+            return None
+        wanted = Access("read" if operation in _READING else "write", path, on_host=True)
+        if rule.level == "private":
+            is_usual_device = rule.name == "system" and decide(self._policy, wanted).allowed
+            if self._has_mounts:
+                seen = parent_of(path) if operation in _NAMING else path
+                if rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}"):
+                    return None  # the sandbox has one of its own
+            elif is_usual_device and not path.endswith("/ptmx"):
+                return None
+        judged = parent_of(path) if self._policy.rules.is_writable(path) else path
+        decision = decide(self._policy, wanted._replace(target=judged))
+        reason, fix = decision.reason, decision.suggestion
+        if decision.allowed:
+            # Landlock has no private folders, so it refuses what the policy would redirect.
+            reason, shared = (
+                "the landlock backend has no private one",
+                "/dev/pts" if rule.name == "system" else rule.path,
+            )
+            fix = f"--write {self._policy.short(shared)}"
+        enforced = self._enforced.rules.governing(path)
+        if operation in _READING:
+            is_blocked = not enforced.is_readable and (
+                self._has_mounts or not self._is_writable(path)
+            )
+        else:
+            is_blocked = not self._is_writable(
+                parent_of(path) if operation in _NAMING and not self._has_mounts else path
+            )
+            if not is_blocked and enforced.level != "write":
+                return None  # the guard undoes it, and says so itself
+        return Denial("file", operation, path, rule.name, is_blocked, 1, None, fix, reason)
+
+
+def _host_allows(operation: str, path: str, status: os.stat_result) -> bool:
+    mode = status.st_mode
+    if operation == "attributes":
+        return os.geteuid() in (0, status.st_uid)
+    if stat.S_ISLNK(mode) or stat.S_ISSOCK(mode) or (operation == "write" and stat.S_ISDIR(mode)):
+        return False
+    if operation == "exec":
+        return stat.S_ISREG(mode) and os.access(path, os.X_OK)
+    return os.access(path, os.R_OK if operation == "read" else os.W_OK)
+
+
+def _host_allows_naming(path: str) -> bool:
+    folder = parent_of(path)
+    if not os.access(folder, os.W_OK | os.X_OK):
+        return False
+    above = os.stat(folder)
+    if not above.st_mode & stat.S_ISVTX or not os.path.lexists(path):
+        return True
+    return os.geteuid() in (0, above.st_uid, os.lstat(path).st_uid)

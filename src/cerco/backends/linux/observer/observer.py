@@ -1,0 +1,188 @@
+"""The thread that takes each notice, judges it, and lets the call go on."""
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from cerco.activity.denials import Denial
+from cerco.backends.linux.observer import sockets
+from cerco.backends.linux.observer.calls import AT_SYMLINK_NOFOLLOW, Call
+from cerco.backends.linux.observer.files import FileJudge
+from cerco.backends.linux.observer.notices import (
+    AT_FDCWD,
+    Memory,
+    Notices,
+    absolute,
+    is_init,
+    program_of,
+)
+from cerco.backends.protocol import Attempt, Observation
+from cerco.host.files import Descriptor
+
+_SOCKET_KIND = 0xF
+_MOST_DECOYS = 4096
+
+
+class Observer:
+    def __init__(
+        self,
+        observation: Observation,
+        calls: Mapping[int, Call],
+        files: FileJudge,
+        *,
+        has_own_network: bool,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._observation, self._calls, self._files = observation, calls, files
+        self._has_own_network, self._on_failure = has_own_network, on_failure
+        self._memory, self._ports = Memory(), sockets.ListeningPorts()
+        self._decoys: dict[int, None] = {}
+        self._thread: threading.Thread | None = None
+
+    def start(self, listener: int) -> None:
+        self._notices, self._stop = Notices(listener), os.eventfd(0, os.EFD_CLOEXEC)
+        self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Call once every process has ended: without an observer, watched calls fail."""
+        if self._thread:
+            os.eventfd_write(self._stop, 1)
+            self._thread.join()
+            os.close(self._stop)
+            os.close(self._notices.fd)
+
+    def note_command(self, name: str, search: Sequence[str], cwd: str) -> None:
+        """The init looks a command up and starts it, and cannot be read while it does."""
+        if not self._observation.watches_files:
+            return
+        paths = [name] if "/" in name else [os.path.join(folder, name) for folder in search]
+        for path in (os.path.join(cwd, each) for each in paths):
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                with contextlib.suppress(OSError):
+                    if denial := self._files.executed(os.getpid(), path):
+                        self._observation.record(denial)
+                return
+
+    def _run(self) -> None:
+        notices, poll = self._notices, select.poll()
+        poll.register(notices.fd, select.POLLIN)
+        poll.register(self._stop, select.POLLIN)
+        is_pending = [(notices.fd, select.POLLIN)]
+        try:
+            while poll.poll() == is_pending:
+                try:
+                    notice, pid, number, *arguments = notices.receive()
+                except (FileNotFoundError, InterruptedError):
+                    continue
+                call = self._calls[number]
+                if call.kind == "socket":
+                    self._give_decoy(notice, pid, arguments[1])
+                    continue
+                try:
+                    error = self._look(call, pid, arguments)
+                except (OSError, ValueError):
+                    error = 0  # the host would refuse it too, or the caller has gone
+                notices.fail(notice, error) if error else notices.let_continue(notice)
+        except Exception as error:
+            self._on_failure(f"the sandbox was stopped, because its observer failed ({error!r})")
+
+    def _look(self, call: Call, pid: int, arguments: list[int]) -> int:
+        """Returns the error with which to answer a call on a decoy; otherwise 0."""
+        kind, files = call.kind, self._files
+        if kind in ("connect", "sendto", "bind"):
+            return self._look_at_address(call, pid, arguments)
+        path = self._path(pid, arguments, call.path, call.folder)
+        flags = 0 if call.flags is None else arguments[call.flags]
+        if kind == "open":
+            denial = files.opened(pid, path, flags)
+        elif kind in ("stat", "attributes", "write"):
+            follows = call.follows and not flags & AT_SYMLINK_NOFOLLOW
+            denial = files.existing(pid, kind, path, follows=follows)
+        elif kind == "open_how":
+            denial = files.opened(
+                pid, path, int.from_bytes(self._memory.read(pid, flags, 8), "little")
+            )
+        elif kind == "creat":
+            denial = files.opened(pid, path, os.O_CREAT | os.O_WRONLY)
+        elif kind == "exec":
+            denial = files.executed(pid, path)
+        elif call.second:
+            if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
+                self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
+            denial = files.named(pid, kind, path, must_exist=True)
+        else:
+            denial = files.named(pid, kind, path)
+        self._record(pid, denial)
+        return 0
+
+    def _path(self, pid: int, arguments: list[int], path: int, folder: int | None) -> str:
+        if not (text := self._memory.text(pid, arguments[path])):
+            raise FileNotFoundError
+        return absolute(pid, text, AT_FDCWD if folder is None else arguments[folder])
+
+    def _record(self, pid: int, denial: Denial | None) -> None:
+        if denial and not is_init(pid):
+            self._observation.record(denial._replace(program=program_of(pid)))
+
+    def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> int:
+        fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
+        raw = self._memory.read(pid, arguments[call.path], min(size, sockets.LONGEST_ADDRESS))
+        address = sockets.parse_address(raw)
+        if isinstance(address, str):
+            if self._observation.watches_files:
+                self._record(pid, self._unix_denial(call, pid, address))
+            return 0
+        if address is None:
+            return 0
+        inode = os.stat(f"/proc/{pid}/fd/{fd}").st_ino
+        is_decoy = inode in self._decoys
+        if call.kind == "connect" and (is_decoy or sockets.protocol_of(pid, fd).startswith(b"TCP")):
+            inside = pid if self._has_own_network else None
+            only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
+            self._observation.on_connect(
+                Attempt(*address, pid, inode, program_of(pid), only_host_has)
+            )
+        return errno.EPERM if is_decoy else 0
+
+    def _unix_denial(self, call: Call, pid: int, address: str) -> Denial | None:
+        path = address if address.startswith("\0") else absolute(pid, address)
+        if call.kind == "bind":
+            return None if address.startswith("\0") else self._files.named(pid, "create", path)
+        policy = self._observation.policy
+        return sockets.unix_denial(policy, pid, path, has_own_network=self._has_own_network)
+
+    def _give_decoy(self, notice: int, pid: int, kind: int) -> None:
+        """Where no IP socket may exist, a dead Unix socket takes its place until `connect` tells
+        where the program was heading. This call never continues, so nothing rests on a race."""
+        try:
+            if kind & _SOCKET_KIND != socket.SOCK_STREAM:
+                reason = "without network rules, landlock allows no datagram socket and so no DNS"
+                fix = "--accept-weaker network, with which learn mode can name the host"
+                self._record(
+                    pid,
+                    Denial(
+                        "network",
+                        "socket",
+                        "an unknown host",
+                        "network",
+                        True,
+                        1,
+                        None,
+                        fix,
+                        reason,
+                    ),
+                )
+                raise PermissionError
+            ends = [end.detach() for end in socket.socketpair()]
+            with Descriptor(ends[0]) as decoy, Descriptor(ends[1]):
+                self._decoys[os.fstat(decoy).st_ino] = None
+                if len(self._decoys) > _MOST_DECOYS:
+                    del self._decoys[next(iter(self._decoys))]
+                self._notices.return_descriptor(notice, decoy, kind & os.O_CLOEXEC)
+        except OSError:
+            self._notices.fail(notice, errno.EPERM)

@@ -1,0 +1,147 @@
+"""One running backend instance under one perimeter, with its proxy."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.activity.denials import Denial
+from cerco.backends import coverage, registry
+from cerco.backends.protocol import Extras, Plan, UnavailableError
+from cerco.errors import BackendError, SandboxError
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+from cerco.sandbox.options import Options
+
+if TYPE_CHECKING:
+    from cerco.sandbox.networking import Networking
+
+_PERMISSIVE_WARNING = (
+    "permissive mode: what the policy would refuse is allowed, and recorded. Only credential "
+    "stores, protected files, the host's sockets, Cerco's state and the ceiling still hold"
+)
+_LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
+
+
+class Wiring(NamedTuple):
+    host: Host
+    record: Callable[[Denial], None]
+    receive: Callable[["Cell", bytes], None]  # a request from inside
+    ask: Callable[["Cell", str], bool]  # about a blocked HOST:PORT
+
+
+class Cell:
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        policy: Perimeter,
+        enforced: Perimeter,
+        disk: Disk,
+        wiring: Wiring,
+        *,
+        terminal: bool,
+    ) -> None:
+        """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
+        self.name, self.policy = name, policy
+        self._options, self._wiring = options, wiring
+        self._networking: Networking | None = None
+        self.is_publishing = bool(enforced.network and enforced.network.publish)
+        self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
+        problems: list[str] = []
+        for self.backend in [options.backend] if options.backend else registry.NAMES:
+            try:
+                self._start(enforced, disk, terminal)
+            except UnavailableError as error:
+                problems.append(error.problem)
+                continue
+            except BackendError as error:
+                raise BackendError(", and ".join([*problems, str(error)])) from None
+            if problems:
+                weaker = f"so this uses the weaker {self.backend} backend; see `cerco doctor`"
+                self.warnings.append(f"{problems[0]}, {weaker}")
+            return
+        raise BackendError(
+            f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
+            "Run `cerco doctor` for the fix."
+        )
+
+    def allow_host(self, target: str, *, once: bool) -> None:
+        if self._networking is None or self._networking.network is None:
+            raise SandboxError(
+                "this sandbox has no proxy; one with a network rule, or with --ask, can take a host"
+            )
+        self._networking.allow(target, once=once)
+        self.policy = self.policy._replace(network=self._networking.network)
+
+    def close(self) -> Sequence[Denial]:
+        denials = self.instance.close()
+        if self._networking:
+            self._networking.close()
+        return denials
+
+    def _compile(self, enforced: Perimeter, disk: Disk) -> tuple[Plan, Perimeter]:
+        options, backend = self._options, registry.backend_named(self.backend)
+        accepted = set(options.accept_weaker)
+        # Without a network of its own, a proxy weakens the sandbox, which must have been accepted.
+        is_open = options.mode == "permissive" and not (
+            enforced.network_ceiling or "accept-weaker" in enforced.forbidden
+        )
+        accepted |= {"network"} if is_open else set()
+        is_affordable = backend.HAS_OWN_NETWORK or "network" in accepted
+        wants_proxy = options.ask or (
+            is_affordable and (options.mode != "enforce" or options.on_request)
+        )
+        if enforced.network is None and wants_proxy:
+            from cerco.policy.network import Network
+
+            enforced = enforced._replace(network=Network(ceiling=enforced.network_ceiling))
+        plan = backend.compile_plan(enforced, disk)
+        if enforced.network_ceiling and plan.coverage["network"].level != "enforced":
+            raise BackendError(
+                f"the {self.backend} backend cannot hold the network to the ceiling. "
+                "Run `cerco doctor` for how to get a stronger one."
+            )
+        coverage.require(self.backend, plan.coverage, accepted)
+        return plan, enforced
+
+    def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
+        options, wiring = self._options, self._wiring
+        plan, enforced = self._compile(enforced, disk)
+        extras = Extras(lambda line: wiring.receive(self, line))
+        with contextlib.ExitStack() as undo:
+            if enforced.network or options.mode != "enforce":
+                from cerco.sandbox.networking import Networking
+
+                self._networking = networking = Networking(
+                    self.policy,
+                    enforced.network,
+                    wiring.host.environ,
+                    wiring.record,
+                    mode=options.mode,
+                    ask=(lambda target: wiring.ask(self, target)) if options.ask else None,
+                    has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
+                )
+                undo.callback(networking.close)
+                extras = networking.complete(extras)
+            self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
+            undo.callback(instance.close)
+            env = dict(instance.env)
+            for name, value in (
+                self._networking.attach(instance) if self._networking else {}
+            ).items():
+                is_list = name == "JAVA_TOOL_OPTIONS" and name in env
+                env[name] = f"{env[name]} {value}" if is_list else value
+            undo.pop_all()
+        self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+        self.coverage = dict(plan.coverage)
+        if options.mode == "permissive":
+            self.coverage |= dict.fromkeys(
+                _LET_THROUGH, coverage.partial("permissive mode only records")
+            )
+        self.observed = ["protected", *(["network"] if self._networking else [])]
+        self.observed += [] if options.mode == "enforce" else ["file", "socket"]
+        if warning := plan.warning:
+            self.warnings.append(printable(warning))

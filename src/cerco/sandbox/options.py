@@ -1,0 +1,44 @@
+"""What a sandbox is asked to be."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.backends import coverage
+from cerco.errors import PolicyError, UsageError
+from cerco.host.text import did_you_mean, quoted
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.settings import Source
+
+if TYPE_CHECKING:
+    from cerco.approvals.request import Callback
+
+MODES = ("enforce", "learn", "permissive")
+
+
+class Options(NamedTuple):
+    workspace: str = "."
+    policy: Source | str | None = None
+    flags: Source | None = None
+    backend: str | None = None
+    mode: str = "enforce"
+    accept_weaker: Collection[str] = ()
+    ask: bool = False  # a blocked connection waits for an answer
+    agent: str | None = None  # a label for the audit log
+    on_request: "Callback | None" = None
+    keeps_running: bool = False  # whether a second command may follow
+
+    def check(self) -> None:
+        if self.mode not in MODES:
+            hint = did_you_mean(str(self.mode), list(MODES))
+            raise UsageError(f"there is no mode {quoted(str(self.mode))}. {hint}")
+        coverage.check_names(self.accept_weaker)
+
+    def check_against_ceiling(self, perimeter: Perimeter) -> None:
+        for name, is_used in (
+            ("permissive", self.mode == "permissive"),
+            ("accept-weaker", bool(self.accept_weaker)),
+        ):
+            if is_used and name in perimeter.forbidden:
+                raise PolicyError(
+                    f"the ceiling that your administrator set forbids {name}. Run without it."
+                )

@@ -1,0 +1,106 @@
+"""Where a sandbox's denials go: to the commands that were running, and to the audit log."""
+
+from collections.abc import Callable, Iterable
+
+from cerco.activity.audit import AuditLog
+from cerco.activity.denials import Denial, Ledger
+from cerco.backends.protocol import Command, Event
+from cerco.errors import CercoError
+from cerco.host.folders import digest
+from cerco.host.text import say
+from cerco.policy.perimeter import Perimeter
+
+# Of one sandbox. More would let an agent push other runs out of the log.
+_MOST_LOGGED = 2000
+
+
+class Recorder:
+    def __init__(self, perimeter: Perimeter, run: str, agent: str) -> None:
+        self.ledger = Ledger()
+        self.policy = policy_digest(perimeter)
+        self._log = AuditLog(perimeter.state_folder)
+        self._who = {"run": run, "workspace": perimeter.workspace, "agent": agent}
+        self._logged: set[tuple[str, str, str]] = set()
+
+    def audit(self, event: str, **fields: object) -> None:
+        self._log.append(event, **{**self._who, "policy": self.policy, **fields})
+
+    def note_policy(self, perimeter: Perimeter) -> None:
+        self.policy = policy_digest(perimeter)
+
+    def record(self, denial: Denial) -> None:
+        self.ledger.record(denial)
+        self.log([denial])
+
+    def log(self, denials: Iterable[Denial]) -> None:
+        """Each is logged when first seen, so that a crash does not lose it."""
+        for denial in denials:
+            key = (denial.operation, denial.target, denial.rule)
+            if key in self._logged or len(self._logged) > _MOST_LOGGED:
+                continue
+            self._logged.add(key)
+            if len(self._logged) > _MOST_LOGGED:
+                denial = denial._replace(target="other targets", reason="too many to log")
+            try:
+                self.audit("denial", **denial._asdict())
+            except CercoError as error:
+                say(str(error))
+
+    def close(self) -> None:
+        self._log.close()
+
+
+class Recorded:
+    """A command whose end also reports what was refused while it ran."""
+
+    def __init__(
+        self, start: Callable[[], Command], recorder: Recorder, on_close: Callable[[], None] | None
+    ) -> None:
+        self._recorder, self._on_close, self._tally = recorder, on_close, recorder.ledger.open()
+        try:
+            self._command = command = start()
+        except BaseException:
+            self._let_go()
+            raise
+        self.pid = command.pid
+
+    def fileno(self) -> int:
+        return self._command.fileno()
+
+    def next_event(self) -> Event:
+        event = self._command.next_event()
+        self.pid = self._command.pid
+        if event.kind != "exited":
+            return event
+        self._recorder.log(event.denials)
+        seen = self._recorder.ledger.close(self._tally)
+        return event._replace(denials=(*event.denials, *seen)) if seen else event
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        self._command.send_signal(number, group=group)
+
+    def bring_to_foreground(self) -> None:
+        self._command.bring_to_foreground()
+
+    def kill(self) -> None:
+        self._command.kill()
+
+    def close(self) -> None:
+        self._command.close()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        ledger = self._recorder.ledger
+        for denial in ledger.close(self._tally):
+            ledger.record(denial)
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close()
+
+
+def policy_digest(perimeter: Perimeter) -> str:
+    """The same for two runs with the same written rules, leading to the same places."""
+    written = [(rule.level, rule.path) for rule in perimeter.rules if not rule.is_built_in]
+    globs = [glob.written for glob in perimeter.globs]
+    parts = (perimeter.presets, written, globs, perimeter.network, perimeter.timeout)
+    return digest(ascii((*parts, sorted(perimeter.env))))
