@@ -6,12 +6,29 @@ from typing import NamedTuple
 
 # An agent chooses the targets, so there is a limit; the rest are counted in one last entry.
 MOST_TARGETS = 1000
-_OTHERS = "other targets"
+OTHERS = "other targets"
+
+_ACTS = {
+    ("file", "read"): "reading",
+    ("file", "stat"): "looking at",
+    ("file", "exec"): "running",
+    ("file", "write"): "writing",
+    ("file", "create"): "creating",
+    ("file", "delete"): "deleting",
+    ("file", "rename"): "renaming",
+    ("network", "connect"): "connection to",
+    ("network", "resolve"): "look-up of",
+    ("network", "request"): "request",
+    ("network", "socket"): "a network socket",
+    ("socket", "connect"): "connection to the socket",
+}
+# Operations that change a folder's list of names.
+NAMING = ("create", "delete", "rename")
 
 
 class Denial(NamedTuple):
-    kind: str  # "file" or "network"
-    operation: str  # "write"; "connect", "resolve" or "request"
+    kind: str  # "file", "network" or "socket"
+    operation: str  # with the kind, a key of `_ACTS`
     target: str
     rule: str
     blocked: bool  # it has no lasting effect
@@ -20,17 +37,27 @@ class Denial(NamedTuple):
     suggestion: str | None  # the smallest change that would allow it
     reason: str = ""
 
+    @property
+    def is_from_guard(self) -> bool:
+        """Whether it is a change to a protected file that was found afterwards."""
+        return (self.kind, self.operation, self.reason) == ("file", "write", "")
+
+    @property
+    def act(self) -> str:
+        """The words that go before the target."""
+        return _ACTS.get((self.kind, self.operation), "access to")
+
     def describe(self, shown_target: str) -> str:
         fix = f" To allow it: {self.suggestion}" if self.suggestion else ""
-        if self.kind == "network":
-            what = {"connect": "connection to", "resolve": "look-up of"}.get(
-                self.operation, "request"
-            )
-            times = f", {self.count} times" if self.count > 1 else ""
-            return f"blocked {what} {shown_target}{times} ({self.rule}: {self.reason}).{fix}"
-        if not self.blocked:
-            return f"WARNING: {shown_target} is protected, but {self.suggestion}"
-        return f"undid a change to {shown_target} (rule: {self.rule}).{fix}"
+        if self.is_from_guard:
+            if not self.blocked:
+                return f"WARNING: {shown_target} is protected, but {self.suggestion}"
+            return f"undid a change to {shown_target} (rule: {self.rule}).{fix}"
+        what = self.act if self.operation == "socket" else f"{self.act} {shown_target}"
+        who = f" by {self.program.rpartition('/')[2]}" if self.program else ""
+        times = f", {self.count} times" if self.count > 1 else ""
+        verdict = "blocked" if self.blocked else "let through"
+        return f"{verdict} {what}{who}{times} ({self.rule}: {self.reason}).{fix}"
 
 
 class Tally:
@@ -46,9 +73,9 @@ class Tally:
                 key = (denial.operation, denial.target, denial.rule, denial.blocked)
                 if key not in self._denials and len(self._denials) >= MOST_TARGETS:
                     denial = denial._replace(
-                        target=_OTHERS, suggestion=None, reason="too many to list"
+                        target=OTHERS, suggestion=None, reason="too many to list"
                     )
-                    key = (denial.operation, _OTHERS, "", denial.blocked)
+                    key = (denial.operation, OTHERS, "", denial.blocked)
                 earlier = self._denials.get(key)
                 count = denial.count + (earlier.count if earlier else 0)
                 self._denials[key] = denial._replace(count=count)

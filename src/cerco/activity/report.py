@@ -1,12 +1,14 @@
-"""The JSON report of one run."""
+"""Writing the report of one run, as JSON or as a page."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 
 from cerco.activity.denials import Denial
+from cerco.activity.origin import Origin, sealed
 from cerco.errors import UsageError
 from cerco.host.files import open_folder, replace_file
+from cerco.host.folders import Host
 from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable
 
@@ -15,8 +17,6 @@ REPORT_VERSION = 1
 
 def check_report_path(path: str) -> None:
     """Fails before the run, not after it. `path` has its folder resolved."""
-    if path.lower().endswith((".html", ".htm")):
-        raise UsageError("this version of Cerco writes reports as JSON only. Name a .json file.")
     is_special = os.path.exists(path) and not os.path.isfile(path)
     if is_special or not os.access(parent_of(path), os.W_OK | os.X_OK):
         raise UsageError(
@@ -36,8 +36,10 @@ def write_report(
     coverage: Mapping[str, Mapping[str, object]],
     observed: Sequence[str],
     denials: Sequence[Denial],
+    origin: Origin,
+    host: Host,
 ) -> None:
-    report = {
+    report: dict[str, object] = {
         "version": REPORT_VERSION,
         "run": run,
         "backend": backend,
@@ -48,7 +50,13 @@ def write_report(
         "observed": observed,
         "denials": [denial._asdict() for denial in denials],
     }
-    content = (json.dumps(report, indent=2) + "\n").encode()
+    if path.lower().endswith((".html", ".htm")):
+        from cerco.activity.page import render
+
+        content = render(report, coverage, observed, denials, origin, host.folders.home).encode()
+    else:
+        report["policy"] = sealed(origin, host)
+        content = (json.dumps(report, indent=2) + "\n").encode()
     try:
         # The report may lie in the workspace, where the agent may have left links.
         with open_folder(parent_of(path)) as folder:

@@ -4,7 +4,7 @@ import argparse
 
 from cerco.backends import coverage
 from cerco.backends.registry import NAMES, backend_named
-from cerco.cli import printing
+from cerco.cli import policy_suggest, printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
@@ -14,7 +14,7 @@ from cerco.policy.rules import Rule
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(required=True, metavar="check|show|schema")
+    actions = parser.add_subparsers(required=True, metavar="check|show|schema|suggest")
     check = actions.add_parser("check", help="validate a file, without running or trusting it")
     check.add_argument("file", nargs="?", default="cerco.toml", help="default: cerco.toml")
     check.set_defaults(action=_check)
@@ -24,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(show)
     show.set_defaults(action=_show)
     actions.add_parser("schema", help="print the JSON Schema").set_defaults(action=_schema)
+    policy_suggest.add_to(actions)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -9,12 +9,16 @@ import os
 from cerco.backends.registry import NAMES
 from cerco.cli.parser import add_policy_flags, flags_of
 from cerco.errors import UsageError
+from cerco.host.folders import Host
 from cerco.host.paths import is_within
-from cerco.host.text import printable, say
+from cerco.host.text import say
+from cerco.policy.loader.workspace import absolute
+from cerco.policy.settings import Settings
 from cerco.sandbox.attached import Outcome, pass_on_interrupt, run_attached, wants_terminal
 from cerco.sandbox.session import Options, Session
 
-_MOST_SHOWN = 20
+# By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
+_ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
 _UNSUPPORTED = ("--checkpoint", "--review")
 
 
@@ -36,8 +40,19 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="run although the backend cannot enforce these",
     )
-    parser.add_argument("--report", metavar="FILE", help="write the outcome and coverage as JSON")
-    parser.add_argument("--mode", default="enforce", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--mode",
+        metavar="MODE",
+        default="enforce",
+        help="enforce (default), learn (also record) or permissive (allow and record)",
+    )
+    parser.add_argument(
+        "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
+    )
+    parser.add_argument(
+        "--ask", action="store_true", help="a blocked connection waits for `cerco approve`"
+    )
+    parser.add_argument("--agent", metavar="LABEL", help="a name for this agent in the audit log")
     for flag in _UNSUPPORTED:
         parser.add_argument(
             flag, dest="unsupported", action=_Refuse, nargs="?", help=argparse.SUPPRESS
@@ -66,25 +81,36 @@ def run_command(command: list[str], arguments: argparse.Namespace) -> int:
         arguments.backend,
         arguments.mode,
         weaker,
+        ask=arguments.ask,
+        agent=arguments.agent,
     )
     session = Session(options, terminal=wants_terminal())
     for warning in session.warnings:
         say(warning)
     outcome = run_attached(session, [os.fsencode(word) for word in command], _start_folder(session))
-    for denial in outcome.denials[:_MOST_SHOWN]:
-        say(denial.describe(printable(session.perimeter.short(denial.target))))
-    if len(outcome.denials) > _MOST_SHOWN:
-        say(f"and {len(outcome.denials) - _MOST_SHOWN} more; --report FILE lists them")
+    if outcome.denials:
+        from cerco.activity.summary import summarise
+
+        for line in summarise(outcome.denials, session.perimeter.short):
+            say(line)
     if outcome.limit_hit:
         say(
             f"the command was ended after {session.perimeter.timeout:g} s. To allow more: --timeout"
         )
     if outcome.error:
         say(str(outcome.error))
+    if options.mode == "enforce" and _may_have_been_refused(outcome) and os.isatty(2):
+        say("if the sandbox caused this failure, --mode learn shows what it blocked")
     if report:
-        _write_report(report, session, arguments.mode, outcome)
+        _write_report(report, session, options, outcome)
     pass_on_interrupt(outcome)
     return outcome.status
+
+
+def _may_have_been_refused(outcome: Outcome) -> bool:
+    return outcome.status not in (0, *_ENDED_FROM_OUTSIDE) and not (
+        outcome.limit_hit or outcome.error
+    )
 
 
 def _start_folder(session: Session) -> str:
@@ -107,17 +133,22 @@ def _report_path(named: str | None) -> str | None:
     return path
 
 
-def _write_report(path: str, session: Session, mode: str, outcome: Outcome) -> None:
+def _write_report(path: str, session: Session, options: Options, outcome: Outcome) -> None:
+    from cerco.activity.origin import Origin
     from cerco.activity.report import write_report
 
+    file = absolute(options.policy) if isinstance(options.policy, str) else None
+    flags = options.flags.settings if options.flags else Settings()
     write_report(
         path,
         run=session.run_id,
         backend=session.backend,
-        mode=mode,
+        mode=options.mode,
         exit_code=outcome.status,
         limit_hit=outcome.limit_hit,
         coverage={name: each._asdict() for name, each in session.coverage.items()},
-        observed=["protected", "network"] if session.perimeter.network else ["protected"],
+        observed=session.observed,
         denials=outcome.denials,
+        origin=Origin(session.perimeter.workspace, file, flags),
+        host=Host.current(),
     )

@@ -1,5 +1,6 @@
-"""Adding a rule to a policy's text, and changing nothing else in it."""
+"""Changing one thing in a policy's text, and nothing else."""
 
+import contextlib
 import json
 import re
 import tomllib
@@ -32,6 +33,7 @@ def add_entry(text: str, key: str, value: str, comment: str) -> str:
     """The same for any list of strings in a section."""
     text = text if text.strip() else f"version = {FORMAT_VERSION}\n"
     section, name = key.split(".")
+    change = f"add {quoted(value)} to {key}"
     try:
         expected = tomllib.loads(text)
         if not _append(expected, key, value):
@@ -41,25 +43,55 @@ def add_entry(text: str, key: str, value: str, comment: str) -> str:
         before = table[name].as_string() if name in table else "[]"
         table[name] = tomlkit.array(_extended(before, toml_string(value), comment))
         edited = tomlkit.dumps(document)
-        # The parser that enforces the policy has the last word on what the edit means.
-        if tomllib.loads(edited) == expected:
-            return edited
     except (ValueError, TOMLKitError):
-        pass
-    raise PolicyError(
-        f"cannot add {quoted(value)} to {key} and keep the rest of the policy as it is. "
-        "Check the file with `cerco policy check`, and add the rule in an editor."
-    )
+        raise _refusal(change) from None
+    return _checked(edited, expected, change)
 
 
 def add_json_rule(text: str, key: str, value: str) -> str:
     """`text` is a valid policy, or empty. JSON has no place for a comment."""
     _check(key, value)
     data = json.loads(text) if text.strip() else {"version": FORMAT_VERSION}
-    if not _append(data, key, value):
+    return _as_json(data, text) if _append(data, key, value) else text
+
+
+def remove_read(text: str, value: str, *, as_json: bool = False) -> str:
+    """A valid policy without this entry of files.read, which would outweigh a write rule."""
+    expected = json.loads(text) if as_json else tomllib.loads(text)
+    entries = expected.get("files", {}).get("read", [])
+    if value not in entries:
         return text
-    indent = re.search(r'\n([ \t]+)"', text)
-    return json.dumps(data, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
+    entries.remove(value)
+    if as_json:
+        return _as_json(expected, text)
+    document: Any = tomlkit.parse(text)
+    document["files"]["read"].remove(value)
+    return _checked(tomlkit.dumps(document), expected, f"remove {quoted(value)} from files.read")
+
+
+def set_timeout(text: str, seconds: float) -> str:
+    expected, document = tomllib.loads(text), tomlkit.parse(text)
+    expected.setdefault("process", {})["timeout"] = seconds
+    document.setdefault("process", tomlkit.table())["timeout"] = seconds
+    return _checked(tomlkit.dumps(document), expected, "set process.timeout")
+
+
+def as_toml(policy: dict[str, Any]) -> str:
+    """A valid policy's data as TOML."""
+
+    def spell(value: Any) -> str:
+        if isinstance(value, dict):
+            pairs = (f"{toml_string(key)} = {spell(each)}" for key, each in value.items())
+            return "{ " + ", ".join(pairs) + " }"
+        if isinstance(value, list):
+            return "[" + ", ".join(map(spell, value)) + "]"
+        return toml_string(value) if isinstance(value, str) else str(value)
+
+    lines = [f"{key} = {spell(each)}" for key, each in policy.items() if not isinstance(each, dict)]
+    for name, section in policy.items():
+        if isinstance(section, dict):
+            lines += [f"\n[{name}]", *(f"{key} = {spell(each)}" for key, each in section.items())]
+    return "\n".join(lines) + "\n"
 
 
 def toml_string(value: str) -> str:
@@ -73,6 +105,26 @@ def toml_string(value: str) -> str:
         return f"\\u{ord(char):04X}" if ord(char) <= 0xFFFF else f"\\U{ord(char):08X}"
 
     return '"' + "".join(map(spell, value)) + '"'
+
+
+def _checked(edited: str, expected: dict[str, Any], change: str) -> str:
+    """The parser that enforces the policy has the last word on what an edit means."""
+    with contextlib.suppress(ValueError):
+        if tomllib.loads(edited) == expected:
+            return edited
+    raise _refusal(change)
+
+
+def _refusal(change: str) -> PolicyError:
+    return PolicyError(
+        f"cannot {change} and keep the rest of the policy as it is. "
+        "Check the file with `cerco policy check`, and make the change in an editor."
+    )
+
+
+def _as_json(data: dict[str, Any], before: str) -> str:
+    indent = re.search(r'\n([ \t]+)"', before)
+    return json.dumps(data, indent=indent[1] if indent else 2, ensure_ascii=False) + "\n"
 
 
 def _check(key: str, value: str) -> None:

@@ -14,7 +14,7 @@ from cerco.host.folders import Host, make_own_folder
 from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable, quoted
 from cerco.policy.document import decode
-from cerco.policy.editing import add_json_rule, add_rule
+from cerco.policy.editing import add_json_rule, add_rule, remove_read
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.loader.trust import TrustStore, trust_command
@@ -25,11 +25,17 @@ from cerco.policy.settings import Settings, Source
 
 
 def save_rules(
-    file: str, rules: Sequence[tuple[str, str, str]], workspace: str, host: Host
+    file: str,
+    rules: Sequence[tuple[str, str, str]],
+    workspace: str,
+    host: Host,
+    *,
+    without: Sequence[str] = (),
 ) -> None:
     """Adds all of the rules, each a key, a value and a comment, or none of them.
 
     `workspace` is resolved. The caller vouches that a person has agreed to each rule.
+    `without` names entries of files.read to take out.
     """
     if host.is_sandboxed:
         raise TrustError("a policy cannot be widened from inside a sandbox. Ask a person to do it.")
@@ -42,7 +48,7 @@ def save_rules(
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             with open_folder(Disk().resolve_outside(parent_of(file), workspace)) as folder:
-                _save(file, folder, rules, workspace, host)
+                _save(file, folder, rules, without, workspace, host)
         except OSError as error:
             is_link = error.errno in (errno.ELOOP, errno.ENOTDIR)
             problem = (
@@ -59,7 +65,12 @@ def is_json(source: Source) -> bool:
 
 
 def _save(
-    file: str, folder: int, rules: Sequence[tuple[str, str, str]], workspace: str, host: Host
+    file: str,
+    folder: int,
+    rules: Sequence[tuple[str, str, str]],
+    without: Sequence[str],
+    workspace: str,
+    host: Host,
 ) -> None:
     disk, name = Disk(), name_of(file)
     store = TrustStore(workspace, host, disk)
@@ -76,7 +87,7 @@ def _save(
     # This refuses whatever a run would. What is recorded below comes from these very bytes.
     load_perimeter(workspace, old, None, host, disk)
 
-    new = parse(old._replace(content=_edited(old, rules)))
+    new = parse(old._replace(content=_edited(old, rules, without)))
     if len(new.content) > LARGEST_POLICY:
         raise OSError(errno.EFBIG, "it would be larger than 1 MiB")
     perimeter = load_perimeter(workspace, new, None, host, disk, as_if_trusted=True)
@@ -93,13 +104,15 @@ def _save(
         store.record(new, written)
 
 
-def _edited(source: Source, rules: Sequence[tuple[str, str, str]]) -> bytes:
+def _edited(source: Source, rules: Sequence[tuple[str, str, str]], without: Sequence[str]) -> bytes:
     """In UTF-8, with the line endings that it had."""
     content, as_json = source.content, is_json(source)
     text = decode(source.label, content)
     if b"\0" not in content:
         # `decode` drops the comments if one of them is in a legacy code page.
         text = re.sub("\r+\n|\r", "\n", content.decode("utf-8", "surrogateescape").lstrip("\ufeff"))
+    for value in without:
+        text = remove_read(text, value, as_json=as_json)
     for key, value, comment in rules:
         text = add_json_rule(text, key, value) if as_json else add_rule(text, key, value, comment)
     if b"\r\n" in content.replace(b"\0", b""):
