@@ -113,6 +113,16 @@ def test_siblings_do_not_collapse_into_the_home_folder(desk):
     assert suggested(desk)[0]["files"] == {"read": [f"~/{n}.txt" for n in range(6)]}
 
 
+def test_hidden_link_is_granted_unless_it_leads_to_credentials(desk):
+    desk.write("cerco.toml", STRICT)
+    (desk.home / "current").symlink_to(desk.sibling)
+    (desk.home / "keys").symlink_to(desk.write(desk.home / ".ssh/id").parent)
+    report(desk, ("stat", desk.home / "current"), ("stat", desk.home / "keys"))
+    assert suggested(desk)[0]["files"] == {"read": ["~/current"]}
+    apply(desk, "y\n")
+    assert desk.sh("cat ~/current/notes.txt").stdout == "keep\n"
+
+
 def test_socket_is_proposed_by_its_path(desk):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(desk.sibling / "db"))

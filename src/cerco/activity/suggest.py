@@ -98,8 +98,10 @@ class _Needs:
         granted = [rule.path for rule in self._perimeter.rules if rule.is_readable]
         self._passed.update(folder for path in granted for folder in ancestors(path))
         for denial in self._looks:
+            if self._disk.entry(denial.target).kind == "link":
+                self._add_link(denial)
             # A folder shows as soon as something in it is granted.
-            if denial.target not in self._passed:
+            elif denial.target not in self._passed:
                 self._add_file(denial)
         writes = self._collapsed("files.write", ())
         reads = self._collapsed("files.read", writes)
@@ -140,6 +142,20 @@ class _Needs:
             self._doubt(denial, why)
         else:
             self._want("files.write" if writing else "files.read", path, denial)
+
+    def _add_link(self, denial: Denial) -> None:
+        """A link in a hidden folder shows only if some rule is written through it."""
+        link, rules = denial.target, self._perimeter.rules
+        path, links = self._disk.resolve(link)
+        if self._is_allowed(link, False) or any(link in rule.links for rule in rules):
+            return
+        why = self._objection(link, False) or self._objection(path, False)
+        if any(map(rules.is_writable, (path, *links))):
+            why = why or "this link leads into a writable folder; use that path instead"
+        if why:
+            self._doubt(denial, why)
+        else:
+            self._want("files.read", link, denial)
 
     def _add_socket(self, denial: Denial) -> None:
         path = self._disk.resolve(denial.target).path
