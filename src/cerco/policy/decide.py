@@ -3,15 +3,18 @@
 from typing import Literal, NamedTuple
 
 from cerco.host.text import shell_word
+from cerco.policy.ceiling import Ceiling, reason_for_limit, refusal_by
 from cerco.policy.decision import Decision
 from cerco.policy.globs import names_contents
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import BUILT_IN, Rule
+from cerco.policy.rules import BUILT_IN, CEILING, Rule
 
 Operation = Literal["read", "write", "exec", "connect"]
 
 # Rules that no grant lifts.
-SEALED = ("state", "policy.outside", "system")
+SEALED = ("state", "policy.outside", "system", "kernel", "launcher")
+# Rules that say where the policy ends, as opposed to protecting something.
+_DEFAULTS = ("default", "strict", "toolchain")
 
 _BUILT_IN_REASONS = {
     "default": "outside the workspace, files are read-only",
@@ -31,6 +34,9 @@ _BUILT_IN_REASONS = {
     "shm": "the sandbox has a /dev/shm of its own",
     "cache": "the sandbox has a cache of its own, kept per workspace",
     "system": "the sandbox sees only harmless devices and its own processes",
+    "permissive": "permissive mode allows whatever is not protected",
+    "kernel": "the kernel's settings are read-only",
+    "launcher": "the program that makes the sandbox is read-only",
 }
 _HARMLESS_DEVICES = frozenset(
     f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom", "tty", "ptmx")
@@ -49,15 +55,33 @@ class Access(NamedTuple):
 def decide(perimeter: Perimeter, access: Access) -> Decision:
     if access.operation == "connect":
         return _decide_connect(perimeter, access.target)
+    decision = _decide_file(perimeter, access)
+    if decision.suggestion and perimeter.ceiling:
+        return _within(perimeter.ceiling, decision, access)
+    return decision
+
+
+def _within(ceiling: Ceiling, refusal: Decision, access: Access) -> Decision:
+    """Takes the suggestion back if the ceiling would refuse the access all the same."""
+    limit = ceiling.file_limit(access.target)
+    if limit is None or _permits(limit, access._replace(on_host=True)):
+        return refusal
+    own = refusal_by(ceiling.rule_at(access.target, limit))
+    if refusal.source == BUILT_IN and refusal.rule not in _DEFAULTS:
+        return refusal._replace(reason=f"{refusal.reason}; {own.reason}", suggestion=None)
+    return own
+
+
+def _decide_file(perimeter: Perimeter, access: Access) -> Decision:
     path = access.target
     for glob in perimeter.globs:
         if glob.covers(path):
-            return _refuse_by(Rule(path, "deny", "files.globs", glob.source, glob.written))
+            return _refuse_by(Rule(path, "deny", glob.name, glob.source, glob.written))
     rule = perimeter.rules.governing(path)
     if _permits(rule, access):
         return Decision(True, rule.name, rule.source, reason_for(rule))
     is_glob = rule.name == "files.globs" or (rule.level == "deny" and names_contents(rule.written))
-    if is_glob or (not rule.is_built_in and rule.path == path):
+    if is_glob or rule.name == CEILING or (not rule.is_built_in and rule.path == path):
         return _refuse_by(rule)
     flag = "--write" if access.operation == "write" else "--read"
     grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"
@@ -71,15 +95,21 @@ def _decide_connect(perimeter: Perimeter, target: str) -> Decision:
             return Decision(
                 True, rule.name, rule.source, f'sockets = "{rule.written}" in {rule.source}'
             )
+        if perimeter.ceiling and (limit := perimeter.ceiling.socket_limit(target)):
+            return refusal_by(limit)
         fix = f'add "{target}" to sockets under [network]'
         return Decision(False, "sockets", BUILT_IN, "the host's sockets are out of reach", fix)
     from cerco.policy.addresses import parse_endpoint
     from cerco.policy.network import Network, decide_connect
 
-    return decide_connect(perimeter.network or Network(), parse_endpoint(target, 443))
+    network = perimeter.network or Network()
+    network = network._replace(ceiling=perimeter.network_ceiling or network.ceiling)
+    return decide_connect(network, parse_endpoint(target, 443))
 
 
 def reason_for(rule: Rule) -> str:
+    if rule.name == CEILING:
+        return reason_for_limit(rule)
     if rule.is_built_in:
         return _BUILT_IN_REASONS[rule.name]
     return f'{rule.level} = "{rule.written}" in {rule.source}'
@@ -97,5 +127,7 @@ def _permits(rule: Rule, access: Access) -> bool:
 
 def _refuse_by(rule: Rule) -> Decision:
     """A refusal that no further grant outweighs."""
+    if rule.name == CEILING:
+        return refusal_by(rule)
     removal = f'remove "{rule.written}" from {rule.level} in {rule.source}'
     return Decision(False, rule.name, rule.source, reason_for(rule), removal)

@@ -17,6 +17,7 @@ class Glob(NamedTuple):
     parts: tuple[str, ...]
     source: str
     written: str
+    name: str = "files.globs"
 
     def covers(self, path: str) -> bool:
         """Whether `path`, or a folder above it, matches."""

@@ -177,6 +177,13 @@ def parse(source: Source) -> Source:
     return Policy._parse(source)._source
 
 
+def adopt(data: Any, source: Source, locate: Callable[[Strings], str]) -> Source:
+    """The same, for content that has been parsed already."""
+    policy = Policy.__new__(Policy)
+    policy._adopt(data, source, locate)
+    return policy._source
+
+
 def json_schema() -> Mapping[str, Any]:
     schema = msgspec.json.schema(Document)
     definitions = schema["$defs"]

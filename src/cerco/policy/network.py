@@ -69,6 +69,8 @@ class Network(NamedTuple):
     hosts: Mapping[str, Address] = {}
     publish: tuple[int, ...] = ()
     credentials: tuple[Credential, ...] = ()
+    ceiling: "Network | None" = None  # judged first and apart, so no rule here can pass it
+    source: str = ""  # of a ceiling, its file
 
     def fixed_addresses(self, host: HostName) -> tuple[Address, ...]:
         """Where a host leads without a look-up; nothing if it needs one."""
@@ -141,6 +143,11 @@ def _block(text: str) -> Block:
 def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
     """All that can be known before a look-up. `decide_address` judges what the look-up gives."""
     host, port = endpoint
+    if network.ceiling is not None:
+        from cerco.policy.network_ceiling import refuse_connect
+
+        if refusal := refuse_connect(network, network.ceiling, endpoint):
+            return refusal
     if refusal := denial_of(network, host, port):
         return refusal
     fixed = network.fixed_addresses(host)
@@ -158,6 +165,11 @@ def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
 def decide_address(network: Network, endpoint: Endpoint, address: Address) -> Decision:
     """Whether an endpoint that a rule allows may lead to this address."""
     host, port = endpoint
+    if network.ceiling is not None:
+        from cerco.policy.network_ceiling import refuse_address
+
+        if refusal := refuse_address(network, network.ceiling, endpoint, address):
+            return refusal
     if refusal := denial_of(network, address, port) or denial_of(network, embedded(address), port):
         return refusal
     kind = class_of(address)
@@ -177,6 +189,10 @@ def decide_address(network: Network, endpoint: Endpoint, address: Address) -> De
 
 def denial_of(network: Network, host: HostName, port: int) -> Decision | None:
     """A deny rule without a port holds for every port."""
+    if network.ceiling is not None and (refusal := denial_of(network.ceiling, host, port)):
+        from cerco.policy.network_ceiling import as_refusal
+
+        return as_refusal(refusal, network.ceiling)
     for rule in network.deny:
         if rule.port in (None, port) and rule.covers(host):
             return rule.decision(allowed=False)

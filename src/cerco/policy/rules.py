@@ -11,6 +11,8 @@ Level = Literal["write", "read", "deny", "private"]
 BUILT_IN = "built in"
 # A granted socket is also a file rule, so that it shows in a hidden folder.
 SOCKETS = "network.sockets"
+# The name of every rule that the administrator's ceiling imposes. Its source is that file.
+CEILING = "ceiling"
 
 
 class Rule(NamedTuple):
@@ -23,7 +25,8 @@ class Rule(NamedTuple):
 
     @property
     def is_built_in(self) -> bool:
-        return self.source == BUILT_IN
+        """Whether no person running Cerco wrote it, so that a backend may never leave it out."""
+        return self.source == BUILT_IN or self.name == CEILING
 
     @property
     def is_readable(self) -> bool:

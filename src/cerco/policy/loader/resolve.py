@@ -1,14 +1,15 @@
-"""From policies and flags to a `Perimeter`: precedence, trust, then globs."""
+"""From policies and flags to a `Perimeter`: precedence, trust, globs, then the ceiling."""
+
+from collections.abc import Sequence
 
 from cerco.errors import PolicyError, TrustError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors
 from cerco.host.text import printable
 from cerco.policy.environment import cache_variables, environment
 from cerco.policy.loader import git
-from cerco.policy.loader.sources import gather
-from cerco.policy.loader.table import TableBuilder
+from cerco.policy.loader.sources import find_ceiling, gather
+from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
 from cerco.policy.loader.trust import TrustStore, first_grant, review
 from cerco.policy.loader.written import Written, resolve_written
 from cerco.policy.perimeter import Perimeter
@@ -25,17 +26,27 @@ def load_perimeter(
     disk: Disk,
     *,
     as_if_trusted: bool = False,
+    permissive: bool = False,
+    extra: Sequence[Source] = (),
 ) -> Perimeter:
     """`workspace` is resolved. `policy` stands in for the project's file.
 
     `as_if_trusted` is for showing a policy to the person who is about to trust it.
+    `permissive` gives the floor that this mode enforces. `extra` sources follow the flags.
     """
+    ceiling = None
+    if ceiling_file := find_ceiling(disk):
+        from cerco.policy.loader.ceiling import read_ceiling
+
+        ceiling = read_ceiling(ceiling_file, disk)
     home = disk.resolve(host.folders.home).path
     trust = TrustStore(workspace, host, disk)
-    sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else [])]
+    sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else []), *extra]
     written = [resolve_written(source, workspace, home, disk) for source in sources]
-    presets = in_force({name for source in sources for name in source.settings.extends})
+    named = {name for source in sources for name in source.settings.extends}
+    presets = in_force(named)
     files = [(each.file, trust.is_in_workspace(each.file)) for each in sources if each.file]
+    files += [(ceiling_file, False)] if ceiling_file else []
     layout = git.discover(workspace, host, disk)
     builder = TableBuilder(workspace, presets, files, layout, host, disk)
 
@@ -45,14 +56,14 @@ def load_perimeter(
         _check_only_tightens(untrusted, written, builder, workspace)
     table = builder.build(rule for each in written for rule in each.rules)
     _check_links([each for each in written if each not in inside], written, table, builder)
-    _beat_every_grant([rule for each in written for rule in each.whole_folders], table)
+    beat_every_grant([rule for each in written for rule in each.whole_folders], table)
     globs = tuple(glob for each in written for glob in each.globs)
     if globs:
         from cerco.policy.loader.walk import expand
 
-        _beat_every_grant(expand(globs, table, disk), table)
-    _hold_locked_folders(table, disk)
-    if not (rule := table.governing(workspace)).is_readable:
+        beat_every_grant(expand(globs, table, disk), table)
+    hold_locked_folders(table, disk)
+    if not (rule := table.governing(workspace)).is_readable and not permissive:
         raise PolicyError(
             f"{printable(str(rule))} hides the whole workspace, so nothing could run. "
             "Deny the paths in it that matter instead."
@@ -82,7 +93,31 @@ def load_perimeter(
     if any(each.opens_network for each in settings):
         from cerco.policy.loader.network import with_network
 
-        return with_network(perimeter, sources, host, disk)
+        perimeter = with_network(perimeter, sources, host, disk)
+    elif any(each.deny_hosts or each.hosts for each in settings):
+        from cerco.policy.loader.network import written_network
+
+        perimeter = perimeter._replace(closed_network=written_network(sources))
+    as_written = perimeter
+    if permissive:
+        from cerco.policy.loader.floor import build_floor
+
+        presets = in_force(named - {"strict"})
+        builder = TableBuilder(workspace, presets, files, layout, host, disk)
+        table = build_floor(table, builder, host.environ, disk)
+        perimeter = perimeter._replace(
+            presets=presets,
+            rules=table,
+            globs=(),
+            protected_links=builder.protected_links(table),
+            shown_links=builder.shown_links(),
+            git_roots=tuple(root for root in layout.roots if table.is_writable(root)),
+            cache_variables={**cache_variables(presets), **perimeter.cache_variables},
+        )
+    if ceiling:
+        from cerco.policy.loader.cap import cap
+
+        return cap(perimeter, ceiling, sources, as_written, layout, host, disk)
     return perimeter
 
 
@@ -125,29 +160,3 @@ def _check_links(
                 f"link that an agent could have made. If you mean {printable(rule.path)}, "
                 "grant that path."
             )
-
-
-def _beat_every_grant(matches: list[Rule], table: RuleTable) -> None:
-    denied = {rule.path for rule in matches}
-    if not denied:
-        return
-    for rule in list(table):
-        if rule.name not in ("runtime", "system") and not denied.isdisjoint(ancestors(rule.path)):
-            table.remove(rule.path)
-    for rule in matches:
-        table.put(rule)
-
-
-def _hold_locked_folders(table: RuleTable, disk: Disk) -> None:
-    """A rule behind a folder that cannot be searched applies to that whole folder.
-
-    Otherwise an agent could `chmod 0` the folder in one run, and open it in the next.
-    """
-    held = []
-    for rule in table:
-        if rule.level in ("read", "deny") and disk.entry(rule.path).kind == "locked":
-            folder = next(path for path in ancestors(rule.path) if disk.entry(path).exists)
-            if table.is_writable(folder):
-                held.append(rule._replace(path=folder))
-    for rule in sorted(held, key=lambda rule: rule.level == "deny"):
-        table.put(rule)

@@ -37,15 +37,24 @@ def read_policy_file(named: str, label: str | None = None) -> Source:
         raise PolicyError(f"the policy {label} {problem}") from None
 
 
+def find_ceiling(disk: Disk) -> str | None:
+    """The ceiling's path, unless it is certain that there is none."""
+    try:
+        os.lstat(CEILING_FILE)
+    except (FileNotFoundError, NotADirectoryError):
+        # A link to a folder that is gone, such as an unmounted share, may have led to one.
+        folder = CEILING_FILE.rpartition("/")[0]
+        if not disk.entry(folder).target or os.path.isdir(folder):
+            return None
+    except OSError:
+        pass
+    return CEILING_FILE
+
+
 def gather(
     workspace: str, policy: Source | str | None, host: Host, disk: Disk, trust: TrustStore
 ) -> list[Source]:
     """The user's own config, then the project's file or the policy given instead of it."""
-    if os.path.lexists(CEILING_FILE):
-        raise PolicyError(
-            f"{CEILING_FILE} exists, but this version of Cerco cannot enforce a ceiling. "
-            "Ask your administrator to upgrade Cerco or remove the file."
-        )
 
     def load(path: str, label: str) -> Source:
         source = read_policy_file(path, label)

@@ -37,13 +37,15 @@ class TableBuilder:
         git: GitLayout,
         host: Host,
         disk: Disk,
+        *,
+        by_variable: bool = True,  # whether variables may name toolchain folders to show
     ) -> None:
         self._workspace, self._presets, self._git = workspace, presets, git
         self._host, self._disk = host, disk
         self._home = disk.resolve(host.folders.home).path
         # Sorted by depth, so that each rule is fitted after all those above it.
         self._built_in = sorted(
-            [*self._hidden(), *self._shown(), *self._read_only(policy_files)],
+            [*self._hidden(), *self._shown(by_variable), *self._read_only(policy_files)],
             key=lambda rule: rule.path.count("/"),
         )
 
@@ -69,6 +71,9 @@ class TableBuilder:
         for rule in self._built_in:
             self._fit(rule, table)
         return table
+
+    def credential_stores(self) -> list[str]:
+        return [rule.path for rule in self._built_in if rule.name == "credentials"]
 
     def protected_links(self, table: RuleTable) -> dict[str, str]:
         """Links that the agent could replace, on the way to something it must not change."""
@@ -205,11 +210,15 @@ class TableBuilder:
                     if self._disk.entry(secret.path).kind == "file":
                         yield secret
 
-    def _shown(self) -> Iterator[Rule]:
+    def _shown(self, by_variable: bool) -> Iterator[Rule]:
         templates = " ".join(
             preset.shows for preset in (BASE, *map(PRESETS.get, self._presets)) if preset
         )
-        paths = list(self._expand(templates, self._host.folders))
+        folders = self._host.folders
+        if not by_variable:
+            templates = " ".join(each for each in templates.split() if not each[1:2].isupper())
+            folders = Folders.of(folders.home, {})
+        paths = list(self._expand(templates, folders))
         if "default" in self._presets:
             paths += [sys.prefix, sys.base_prefix]
         too_wide = {*ancestors(self._home), *(() if "default" in self._presets else (self._home,))}
@@ -240,3 +249,29 @@ class TableBuilder:
         """The links by which programs reach the toolchains, such as /bin to usr/bin."""
         shown = (rule for rule in self._built_in if rule.name in ("toolchain", "runtime"))
         return tuple(dict.fromkeys(link for rule in shown for link in rule.links))
+
+
+def beat_every_grant(matches: list[Rule], table: RuleTable) -> None:
+    denied = {rule.path for rule in matches}
+    if not denied:
+        return
+    for rule in list(table):
+        if rule.name not in ("runtime", "system") and not denied.isdisjoint(ancestors(rule.path)):
+            table.remove(rule.path)
+    for rule in matches:
+        table.put(rule)
+
+
+def hold_locked_folders(table: RuleTable, disk: Disk) -> None:
+    """A rule behind a folder that cannot be searched applies to that whole folder.
+
+    Otherwise an agent could `chmod 0` the folder in one run, and open it in the next.
+    """
+    held = []
+    for rule in table:
+        if rule.level in ("read", "deny") and disk.entry(rule.path).kind == "locked":
+            folder = next(path for path in ancestors(rule.path) if disk.entry(path).exists)
+            if table.is_writable(folder):
+                held.append(rule._replace(path=folder))
+    for rule in sorted(held, key=lambda rule: rule.level == "deny"):
+        table.put(rule)
