@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import cerco
@@ -66,7 +67,19 @@ def command_line(board, home):
 
 
 def work(board, home):
-    workspace = repository(home / "work")
+    workspace = project(home / "work")
+    for title, argv in (
+        ("Compile", ["make", "-sB"]),
+        ("Test suite", [sys.executable, "-m", "unittest", "-q", "test_files"]),
+    ):
+        inside = command(CERCO, "run", "--", *argv, cwd=workspace)
+        times = medians({"outside": command(*argv, cwd=workspace), "inside": inside}, 9)
+        board.ratios(f"{title}, start-up included", times, "outside", {"inside": 1.05})
+
+
+def project(path):
+    """C sources, and a test suite that makes many files and processes."""
+    workspace = repository(path)
     headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string", "math"))
     for unit in range(60):
         body = (
@@ -77,13 +90,7 @@ def work(board, home):
         )
     (workspace / "Makefile").write_text("CFLAGS = -O2\nall: $(patsubst %.c,%.o,$(wildcard *.c))\n")
     (workspace / "test_files.py").write_text(FILE_HEAVY_TESTS)
-    for title, argv in (
-        ("Compile", ["make", "-sB"]),
-        ("Test suite", [sys.executable, "-m", "unittest", "-q", "test_files"]),
-    ):
-        inside = command(CERCO, "run", "--", *argv, cwd=workspace)
-        times = medians({"outside": command(*argv, cwd=workspace), "inside": inside}, 9)
-        board.ratios(f"{title}, start-up included", times, "outside", {"inside": 1.05})
+    return workspace
 
 
 FILE_HEAVY_TESTS = """
@@ -101,6 +108,30 @@ class Files(unittest.TestCase):
 for number in range(150):
     setattr(Files, f"test_{number}", Files.check)
 """
+
+
+def learn(board, home):
+    workspace, calls = project(home / "learn"), 50_000
+    loop = f"import os\nfor _ in range({calls}): os.close(os.open('/usr/include/stdio.h', 0))"
+    for backend in ("bubblewrap", "landlock"):
+        with (
+            cerco.Sandbox(workspace=workspace, backend=backend) as plain,
+            cerco.Sandbox(workspace=workspace, backend=backend, mode="learn") as watched,
+        ):
+            argv = [sys.executable, "-c", loop]
+            boxes = {"enforce": plain, "learn": watched}
+            times = medians(
+                {name: partial(box.run, argv, check=True) for name, box in boxes.items()}, 3
+            )
+        print(f"Learn mode, {backend}")
+        each = (times["learn"] - times["enforce"]) / calls * 1e6
+        board.row("added to an observed call", f"{each:9.1f} us", each, 60)
+        inside = (CERCO, "run", "--backend", backend, "--mode", "learn", "--", "make", "-sB")
+        builds = {
+            "outside": command("make", "-sB", cwd=workspace),
+            "learn": command(*inside, cwd=workspace),
+        }
+        board.ratios("A compile", medians(builds, 3), "outside", {"learn": 1.5})
 
 
 def large_repository(board, home):
@@ -146,7 +177,8 @@ def megabytes(pid, key):
 
 
 MEASURES = {
-    each.__name__: each for each in (warm, cold, command_line, work, large_repository, memory)
+    each.__name__: each
+    for each in (warm, cold, command_line, work, learn, large_repository, memory)
 }
 
 

@@ -10,12 +10,10 @@ from cerco.cli import printing
 from cerco.cli.parser import add_policy_flags, inspect, meanings
 from cerco.errors import UsageError
 from cerco.host.disk import Disk
-from cerco.host.folders import Host
 from cerco.host.paths import is_within, parent_of
 from cerco.host.text import quoted
 from cerco.policy.addresses import split_port
 from cerco.policy.decide import STREAMS, Access, Operation, decide
-from cerco.policy.loader.network import network_to_show
 from cerco.policy.loader.workspace import current_folder
 from cerco.policy.perimeter import Perimeter
 
@@ -35,9 +33,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     perimeter, disk = inspect(arguments)
     access = _access(arguments.operation, arguments.target, perimeter, disk)
-    if access.operation == "connect":
-        network = network_to_show(perimeter, arguments.policy, Host.current(), disk)
-        perimeter = perimeter._replace(network=network)
     # The suggested flag is typed in the current folder, which may lie deeper.
     if is_within(here := current_folder(), perimeter.workspace):
         perimeter = perimeter._replace(workspace=here)

@@ -7,8 +7,6 @@ from cerco.backends.registry import NAMES, backend_named
 from cerco.cli import policy_suggest, printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.network import network_to_show
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -49,8 +47,7 @@ def _show(arguments: argparse.Namespace) -> None:
     backend = backend_named(arguments.backend) if arguments.backend else None
     perimeter, disk = inspect(arguments)
     if backend is None:
-        network = network_to_show(perimeter, arguments.policy, Host.current(), disk)
-        perimeter = perimeter._replace(network=network)
+        perimeter = perimeter._replace(network=perimeter.network or perimeter.closed_network)
         printing.as_json(_as_data(perimeter)) if arguments.json else _show_rules(perimeter, disk)
         return
     plan = backend.compile_plan(perimeter, disk)
@@ -114,6 +111,17 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         ],
         indent="",
     )
+    if perimeter.ceiling:
+        printing.line()
+        printing.line(f"Ceiling ({perimeter.ceiling.file})")
+        limits = perimeter.network_ceiling.allow if perimeter.network_ceiling else ()
+        printing.table(
+            [
+                *(("forbids", name) for name in perimeter.forbidden),
+                *(("at most", rule.written) for rule in limits),
+                *(("cut", warning) for warning in perimeter.warnings),
+            ]
+        )
     printing.line()
     printing.line("Network (deny beats allow)")
     printing.table(_network_rows(perimeter) or [("none",)])

@@ -94,9 +94,10 @@ def run_command(command: list[str], arguments: argparse.Namespace) -> int:
         for line in summarise(outcome.denials, session.perimeter.short):
             say(line)
     if outcome.limit_hit:
-        say(
-            f"the command was ended after {session.perimeter.timeout:g} s. To allow more: --timeout"
-        )
+        seconds, ceiling = session.perimeter.timeout, session.perimeter.ceiling
+        is_ceilings = ceiling is not None and ceiling.timeout == seconds
+        advice = "That is the ceiling's limit." if is_ceilings else "To allow more: --timeout"
+        say(f"the command was ended after {seconds:g} s. {advice}")
     if outcome.error:
         say(str(outcome.error))
     if options.mode == "enforce" and _may_have_been_refused(outcome) and os.isatty(2):

@@ -102,7 +102,7 @@ def _decide_connect(perimeter: Perimeter, target: str) -> Decision:
     from cerco.policy.addresses import parse_endpoint
     from cerco.policy.network import Network, decide_connect
 
-    network = perimeter.network or Network()
+    network = perimeter.network or perimeter.closed_network or Network()
     network = network._replace(ceiling=perimeter.network_ceiling or network.ceiling)
     return decide_connect(network, parse_endpoint(target, 443))
 

@@ -77,7 +77,9 @@ def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
         if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     limit_hit = "timeout" if attached and attached.timed_out else None
-    return Outcome(125 if error else status, limit_hit, denials, error, interrupt)
+    status = 125 if error else status
+    session.note_exit(status, limit_hit)
+    return Outcome(status, limit_hit, denials, error, interrupt)
 
 
 def pass_on_interrupt(outcome: Outcome) -> None:

@@ -104,6 +104,8 @@ def start(
     cwd = options.get("cwd")
     folder = None if cwd is None else path_of(cwd, "cwd")
     timeout = _timeout(options.get("timeout"), session.perimeter.timeout)
+    if timeout and (ceiling := session.perimeter.ceiling) and ceiling.timeout:
+        timeout = min(timeout, ceiling.timeout)
     stdio = Stdio()
     pipes: list[int | None] = []
     try:

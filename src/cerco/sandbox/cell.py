@@ -97,13 +97,19 @@ class Cell:
         if enforced.network is None and wants_proxy:
             from cerco.policy.network import Network
 
-            enforced = enforced._replace(network=Network(ceiling=enforced.network_ceiling))
+            closed = enforced.closed_network or Network()
+            enforced = enforced._replace(network=closed._replace(ceiling=enforced.network_ceiling))
         plan = backend.compile_plan(enforced, disk)
-        if enforced.network_ceiling and plan.coverage["network"].level != "enforced":
-            raise BackendError(
-                f"the {self.backend} backend cannot hold the network to the ceiling. "
-                "Run `cerco doctor` for how to get a stronger one."
-            )
+        limits_sockets = enforced.ceiling is not None and enforced.ceiling.sockets is not None
+        for rule, is_limited in (
+            ("network", enforced.network_ceiling),
+            ("network.sockets", limits_sockets),
+        ):
+            if is_limited and plan.coverage[rule].level != "enforced":
+                raise BackendError(
+                    f"the {self.backend} backend cannot hold {rule} to the ceiling. "
+                    "Run `cerco doctor` for how to get a stronger one."
+                )
         coverage.require(self.backend, plan.coverage, accepted)
         return plan, enforced
 

@@ -140,7 +140,9 @@ class Networking:
         if proxy and proxy.is_listening(address, port):
             return
         is_named = proxy is not None and proxy.is_a_name(address)
-        network = self.network or Network(ceiling=self._policy.network_ceiling)
+        network = self.network or (self._policy.closed_network or Network())._replace(
+            ceiling=self._policy.network_ceiling
+        )
         if (
             address.is_loopback
             and not is_named

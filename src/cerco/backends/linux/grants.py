@@ -25,7 +25,11 @@ class Grant(NamedTuple):
 def holes_in(rules: RuleTable, disk: Disk) -> list[Rule]:
     """The rules that hide something, and would need a grant above them to be split."""
     hiding = (rule for rule in rules if not rule.is_readable and rule.path != "/")
-    return [rule for rule in hiding if not is_kept_by_system(rule, disk)]
+    return [
+        rule
+        for rule in hiding
+        if not is_kept_by_system(rule, disk) or rules.above(rule.path).level == "write"
+    ]
 
 
 def is_kept_by_system(rule: Rule, disk: Disk) -> bool:

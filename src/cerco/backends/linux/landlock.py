@@ -16,7 +16,7 @@ from cerco.errors import SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, is_within
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
+from cerco.policy.rules import CEILING, Rule
 
 HAS_OWN_NETWORK = False
 
@@ -102,15 +102,21 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
         for hole in holes_in(rules, disk)
         if hole.is_built_in or not _is_in_write(hole, perimeter)
     ]
-    split = folders_above(holes)
-    grants = grant_around(rules, holes, disk)
+    # The ceiling is never merely restored.
+    frozen = [
+        r for r in rules if (r.name, r.level) == (CEILING, "read") and _is_in_write(r, perimeter)
+    ]
+    split = folders_above([*holes, *frozen])
+    grants = grant_around(rules, [*holes, *frozen], disk)
     writable = {path for path, right in grants if right == "write"}
     exposed = [
         r for r in rules if r.level != "write" and not writable.isdisjoint(ancestors(r.path))
     ]
 
     # The right to list a folder reaches all beneath it, hidden folders included.
-    secret = [hole for hole in holes if hole.name == "credentials" or not hole.is_built_in]
+    secret = [
+        hole for hole in holes if hole.name in ("credentials", CEILING) or not hole.is_built_in
+    ]
     unlisted = folders_above([hole for hole in secret if disk.entry(hole.path).kind == "folder"])
     grants += [
         Grant(folder, "list")

@@ -8,8 +8,6 @@ from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import native, quoted
 from cerco.policy.addresses import HostName, parse_host
-from cerco.policy.loader.sources import gather
-from cerco.policy.loader.trust import TrustStore
 from cerco.policy.network import ANY, LOCALHOST, Credential, HostRule, Network, parse_host_rule
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.requests import parse_request_rule
@@ -56,14 +54,6 @@ def written_network(sources: Sequence[Source]) -> Network:
         publish=tuple(dict.fromkeys(port for each in sources for port in each.settings.publish)),
         credentials=tuple(credentials),
     )
-
-
-def network_to_show(perimeter: Perimeter, policy: str | None, host: Host, disk: Disk) -> Network:
-    """A perimeter has no network while nothing is allowed, yet denies may have been written."""
-    if perimeter.network is not None:
-        return perimeter.network
-    trust = TrustStore(perimeter.workspace, host, disk)
-    return written_network(gather(perimeter.workspace, policy, host, disk, trust))
 
 
 def _rule(text: str, name: str, source: Source) -> HostRule:

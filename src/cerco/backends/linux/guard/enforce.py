@@ -40,6 +40,8 @@ def put_right(
             except FileNotFoundError:
                 continue
             except OSError as error:
+                if difference.remedy == "discard" and isinstance(error, PermissionError):
+                    continue  # another user's, so not the agent's either
                 advice = f"it could not be undone ({error.strerror}); check it before you use it"
                 denials[path] = protection_denial(path, difference.expected.rule, False, advice)
                 continue

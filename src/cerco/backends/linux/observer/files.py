@@ -8,7 +8,8 @@ from cerco.activity.denials import Denial
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import Descriptor, open_regular
 from cerco.host.paths import ancestors, is_within, parent_of
-from cerco.policy.decide import Access, decide
+from cerco.host.text import shell_word
+from cerco.policy.decide import Access, Operation, decide
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -74,7 +75,7 @@ class FileJudge:
                 return None  # a pipe or a socket, through a link
             rule = self._governing(real)
             if rule.level == "write" or (rule.level == "read" and operation in _READING):
-                return None
+                return self._hidden_link(pid, path) if self._has_mounts and real != path else None
             status = os.fstat(fd)
         finally:
             os.close(fd)
@@ -108,40 +109,51 @@ class FileJudge:
             return None
         return self._denial(pid, operation, real, rule) if _host_allows_naming(real) else None
 
+    def _hidden_link(self, pid: int, path: str) -> Denial | None:
+        """A link in a hidden folder is not there, even if what it leads to is granted."""
+        if self._governing(os.path.normpath(path)).is_readable:
+            return None
+        for link in Disk().resolve(path).links:
+            rule = self._governing(link)
+            if rule.level == "deny" and link not in self._on_the_way:
+                return self._denial(pid, "stat", link, rule)
+        return None
+
     def _denial(self, pid: int, operation: str, path: str, rule: Rule) -> Denial | None:
         if any(is_within(path, folder) for folder in self._own):
             return None
-        wanted = Access("read" if operation in _READING else "write", path, on_host=True)
-        if rule.level == "private":
-            is_usual_device = rule.name == "system" and decide(self._policy, wanted).allowed
-            if self._has_mounts:
-                seen = parent_of(path) if operation in _NAMING else path
-                if rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}"):
-                    return None  # the sandbox has one of its own
-            elif is_usual_device and not path.endswith("/ptmx"):
-                return None
-        judged = parent_of(path) if self._policy.rules.is_writable(path) else path
-        decision = decide(self._policy, wanted._replace(target=judged))
-        reason, fix = decision.reason, decision.suggestion
-        if decision.allowed:
-            # Landlock has no private folders, so it refuses what the policy would redirect.
-            reason, shared = (
-                "the landlock backend has no private one",
-                "/dev/pts" if rule.name == "system" else rule.path,
-            )
-            fix = f"--write {self._policy.short(shared)}"
+        if rule.level == "private" and self._has_its_own(pid, operation, path, rule):
+            return None
         enforced = self._enforced.rules.governing(path)
         if operation in _READING:
-            is_blocked = not enforced.is_readable and (
-                self._has_mounts or not self._is_writable(path)
-            )
+            is_open = enforced.is_readable or (not self._has_mounts and self._is_writable(path))
         else:
-            is_blocked = not self._is_writable(
-                parent_of(path) if operation in _NAMING and not self._has_mounts else path
-            )
-            if not is_blocked and enforced.level != "write":
+            is_folders = operation in _NAMING and not self._has_mounts
+            is_open = self._is_writable(parent_of(path) if is_folders else path)
+            if is_open and enforced.level != "write":
                 return None  # the guard undoes it, and says so itself
-        return Denial("file", operation, path, rule.name, is_blocked, 1, None, fix, reason)
+        reason, fix = self._explain(operation, path, rule)
+        return Denial("file", operation, path, rule.name, not is_open, 1, None, fix, reason)
+
+    def _has_its_own(self, pid: int, operation: str, path: str, rule: Rule) -> bool:
+        if self._has_mounts:
+            seen = parent_of(path) if operation in _NAMING else path
+            return rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}")
+        wanted = Access("read" if operation in _READING else "write", path)
+        return rule.name == "system" and decide(self._policy, wanted).allowed and "ptmx" not in path
+
+    def _explain(self, operation: str, path: str, rule: Rule) -> tuple[str, str | None]:
+        policy, folder = self._policy, parent_of(path)
+        # A name belongs to its folder, so that is what a grant must cover.
+        is_folders = (operation in _NAMING and rule.path != path) or policy.rules.is_writable(path)
+        wanted: Operation = "read" if operation in _READING else "write"
+        decision = decide(policy, Access(wanted, folder if is_folders else path, on_host=True))
+        if decision.allowed:
+            shared = policy.short("/dev/pts" if rule.name == "system" else rule.path)
+            return "the landlock backend has no private one", f"--write {shell_word(shared)}"
+        if is_folders and decision.suggestion and is_within(policy.home, folder):
+            return decision.reason, "do it on the host, as no narrow grant covers it"
+        return decision.reason, decision.suggestion
 
 
 def _host_allows(operation: str, path: str, status: os.stat_result) -> bool:
