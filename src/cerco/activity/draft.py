@@ -14,7 +14,6 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy import editing
 from cerco.policy.document import decode, parse_document
-from cerco.policy.loader.network import network_to_show
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.saving import is_json
 from cerco.policy.loader.sources import read_policy_file
@@ -39,7 +38,7 @@ class Draft:
             source = parse(read_policy_file(self.file, origin.file or PROJECT_FILE))
         flags = Source("the command line", origin.flags)
         perimeter = load_perimeter(origin.workspace, source, flags, host, self._disk)
-        network = network_to_show(perimeter, origin.file, host, self._disk)
+        network = perimeter.network or perimeter.closed_network
         perimeter = perimeter._replace(network=network)
         self._base = _as_toml(source) if source else f"version = {FORMAT_VERSION}\n"
         earlier = Earlier(source.label if source else PROJECT_FILE, _suggested_in(self._base))
