@@ -8,6 +8,7 @@ import functools
 import time
 
 from cerco.approvals import decisions
+from cerco.approvals.grant import Scope
 from cerco.approvals.presence import is_present
 from cerco.approvals.replies import effect_of
 from cerco.approvals.request import Request
@@ -35,7 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if arguments.scope == "sandbox":
             _check_sandbox_can_use(decisions.pending_request(store, arguments.id), store)
         record = functools.partial(record_decision, store.host)
-        scope = arguments.scope or "once"
+        scope: Scope = arguments.scope or "once"
         request = decisions.approve(store, arguments.id, scope, this_user(), record)
         request = _once_acted_on(request, store)
     show(request, store.host)

@@ -1,6 +1,7 @@
 """List the requests for more access that wait for your answer, from all your sandboxes."""
 
 import argparse
+import contextlib
 import datetime
 import os
 import pwd
@@ -67,14 +68,15 @@ def this_user() -> str:
 
 
 def record_decision(host: Host, request: Request) -> None:
-    AuditLog(host.state_folder).append(
-        "decision",
-        run=request.run,
-        workspace=request.workspace,
-        agent=request.agent,
-        policy=request.policy,
-        **decision_fields(request),
-    )
+    with contextlib.closing(AuditLog(host.state_folder)) as log:
+        log.append(
+            "decision",
+            run=request.run,
+            workspace=request.workspace,
+            agent=request.agent,
+            policy=request.policy,
+            **decision_fields(request),
+        )
 
 
 def show(request: Request, host: Host) -> None:

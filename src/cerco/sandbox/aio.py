@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import inspect
 import io
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -19,7 +20,10 @@ from cerco.sandbox.result import Result
 from cerco.sandbox.sync import Path, Sandbox, checked
 
 if TYPE_CHECKING:
+    from cerco.approvals.request import Callback, Request, Verdict
     from cerco.policy.model import Policy
+
+    AsyncCallback = Callable[[Request], Verdict | Awaitable[Verdict]]
 
 Value = TypeVar("Value")
 
@@ -69,7 +73,8 @@ class AsyncProcess(Job):
 class AsyncSandbox:
     """Takes the arguments of `Sandbox`. It starts on `async with`, or with its first command.
 
-    Cancelling a `run` ends that command and everything it started.
+    Cancelling a `run` ends that command and everything it started. What `on_request` returns is
+    awaited on the loop that started the sandbox.
     """
 
     def __init__(
@@ -80,9 +85,21 @@ class AsyncSandbox:
         mode: str = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
+        on_request: "AsyncCallback | None" = None,
+        ask: bool = False,
+        agent: str | None = None,
     ) -> None:
-        self._create = lambda: Sandbox(
-            policy, workspace=workspace, mode=mode, backend=backend, accept_weaker=accept_weaker
+        self._on_request = on_request
+        self._answering: set[Future[Verdict]] = set()
+        self._create: Callable[[Callback | None], Sandbox] = lambda callback: Sandbox(
+            policy,
+            workspace=workspace,
+            mode=mode,
+            backend=backend,
+            accept_weaker=accept_weaker,
+            on_request=callback,
+            ask=ask,
+            agent=agent,
         )
         self._starting: Future[Sandbox] | None = None
         self._is_closed = False
@@ -108,10 +125,30 @@ class AsyncSandbox:
     async def _start(self) -> Sandbox:
         if self._is_closed:
             raise SandboxError("the sandbox was closed. Start a new one.")
-        self._starting = self._starting or _in_thread(self._create)
+        if self._starting is None:
+            callback = self._callback_for(asyncio.get_running_loop())
+            self._starting = _in_thread(lambda: self._create(callback))
         if self._starting.done():
             return self._starting.result()
         return await asyncio.wrap_future(self._starting)
+
+    def _callback_for(self, loop: asyncio.AbstractEventLoop) -> "Callback | None":
+        on_request, answering = self._on_request, self._answering
+        if not callable(on_request):
+            return on_request  # `Sandbox` refuses anything but None
+
+        async def settled(answer: "Awaitable[Verdict]") -> "Verdict":
+            return await answer
+
+        def callback(request: "Request") -> "Verdict":
+            answer = on_request(request)
+            if not inspect.isawaitable(answer):
+                return answer
+            answering.add(future := asyncio.run_coroutine_threadsafe(settled(answer), loop))
+            future.add_done_callback(answering.discard)
+            return future.result()
+
+        return callback
 
     @overload
     async def run(
@@ -168,6 +205,8 @@ class AsyncSandbox:
                     starting.result().close()
 
             await asyncio.wrap_future(_in_thread(close_once_started))
+            for unanswered in list(self._answering):
+                unanswered.cancel()
 
     async def __aenter__(self) -> Self:
         try:

@@ -22,6 +22,7 @@ from cerco.sandbox.result import Result
 from cerco.sandbox.session import Options, Session
 
 if TYPE_CHECKING:
+    from cerco.approvals.request import Callback
     from cerco.policy.model import Policy
     from cerco.sandbox.process import Process
 
@@ -33,7 +34,12 @@ class Sandbox:
 
     Without a `policy` (a `Policy`, or a file's path) it uses the workspace's cerco.toml, if any.
     Background processes, /tmp and loopback last until `close`.
+
+    `on_request` answers requests for more access, on a thread of its own. With `ask`, a blocked
+    connection is such a request. `agent` is a label for requests and the audit log.
     """
+
+    _keeps_running = True
 
     def __init__(
         self,
@@ -43,11 +49,20 @@ class Sandbox:
         mode: str = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
+        on_request: "Callback | None" = None,
+        ask: bool = False,
+        agent: str | None = None,
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
         folder, weaker = call.path_of(workspace, "workspace"), _rule_names(accept_weaker)
-        self._session = Session(Options(folder, _source(policy), None, backend, mode, weaker))
+        _check_asking(on_request, ask, agent)
+        options = Options(folder, _source(policy), None, backend, mode, weaker)
+        self._session = Session(
+            options._replace(
+                on_request=on_request, ask=ask, agent=agent, keeps_running=self._keeps_running
+            )
+        )
         self._finalizer = weakref.finalize(self, _close_abandoned, self._session)
         for warning in self._session.warnings:
             say(warning)
@@ -110,6 +125,12 @@ class Sandbox:
         self.close()
 
 
+class _SingleUse(Sandbox):
+    """With no next command, an approved file goes to the workspace's next run."""
+
+    _keeps_running = False
+
+
 @overload
 def run(
     args: Arguments,
@@ -119,6 +140,9 @@ def run(
     mode: str = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
+    on_request: "Callback | None" = None,
+    ask: bool = False,
+    agent: str | None = None,
     text: Literal[True],
     **options: Unpack[RunOptions],
 ) -> Result[str]: ...
@@ -131,6 +155,9 @@ def run(
     mode: str = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
+    on_request: "Callback | None" = None,
+    ask: bool = False,
+    agent: str | None = None,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]: ...
@@ -142,12 +169,22 @@ def run(
     mode: str = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
+    on_request: "Callback | None" = None,
+    ask: bool = False,
+    agent: str | None = None,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]:
     """Run one command in a sandbox of its own. See `Sandbox` and `Sandbox.run`."""
-    with Sandbox(
-        policy, workspace=workspace, mode=mode, backend=backend, accept_weaker=accept_weaker
+    with _SingleUse(
+        policy,
+        workspace=workspace,
+        mode=mode,
+        backend=backend,
+        accept_weaker=accept_weaker,
+        on_request=on_request,
+        ask=ask,
+        agent=agent,
     ) as box:
         result = Execution(box._session, args, text, options).finish()
         late: list[Denial] = list(box._session.close())
@@ -172,6 +209,20 @@ def _close_abandoned(session: Session) -> None:
         _close_and_tell(session)
     else:
         _thread.start_new_thread(_close_and_tell, (session,))
+
+
+def _check_asking(on_request: object, ask: object, agent: object) -> None:
+    if not isinstance(ask, bool):
+        raise UsageError(f"ask must be True or False, not {ask!r}.")
+    if agent is not None and not (isinstance(agent, str) and agent.isprintable()):
+        raise UsageError(f"agent must be a label of printable text, not {agent!r}.")
+    if on_request is not None:
+        import inspect
+
+        if not callable(on_request):
+            raise UsageError(f"on_request must be a function, not {on_request!r}.")
+        if inspect.iscoroutinefunction(on_request):
+            raise UsageError("an async on_request needs an event loop. Use cerco.AsyncSandbox.")
 
 
 def _rule_names(given: Collection[str]) -> list[str]:

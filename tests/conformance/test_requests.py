@@ -1,0 +1,131 @@
+"""Requests from real sandboxes."""
+
+import asyncio
+import json
+
+import pytest
+
+import cerco
+from desk import wait_until
+from servers import serving
+
+ASK = "cerco request write ../other --why 'to build' --wait 20s"
+
+
+@pytest.fixture
+def on(desk, backend):
+    desk.backend = backend
+    return desk
+
+
+def pending(desk):
+    found = []
+
+    def look():
+        found[:] = json.loads(desk.cerco("requests", "--json").stdout)
+        return found
+
+    assert wait_until(look, 10)
+    return found[0]["id"]
+
+
+def write(box, path):
+    return box.run(["sh", "-c", 'echo x > "$0"', path]).returncode == 0
+
+
+def test_approval_under_cerco_run_serves_the_next_run_only(any_desk):
+    desk = any_desk
+    asking = desk.background(ASK)
+    assert "next run" in desk.cerco("approve", pending(desk)).stdout
+    assert "next run" in asking.communicate(timeout=20)[0]
+    assert asking.returncode == 0
+    desk.sh("touch ../other/first ../beside")
+    desk.sh("touch ../other/second")
+    assert sorted(path.name for path in desk.sibling.iterdir()) == ["first", "notes.txt"]
+    assert not (desk.sibling.parent / "beside").exists()
+
+
+def test_sandbox_cannot_answer_its_own_request(on):
+    on.sh(f"{ASK} --wait 0")
+    identifier = pending(on)
+    script = f"""
+        for command in requests 'approve {identifier}' 'reject {identifier}'; do
+            cerco $command; echo $?
+        done
+        env -u CERCO_SANDBOX cerco approve {identifier}; echo $?
+    """
+    assert on.sh(script).stdout.split() == ["125"] * 4
+    assert pending(on) == identifier
+
+
+def test_saved_approval_lasts(on):
+    asking = on.background(ASK)
+    result = on.cerco("approve", pending(on), "--save")
+    assert result.returncode == 0, result.stderr
+    assert asking.wait(20) == 0
+    assert on.sh("touch ../other/new").returncode == 0, asking.stderr.read()
+    assert "to build" in (on.ws / "cerco.toml").read_text()
+
+
+def test_garbage_on_the_pipe_does_not_stop_a_request(on):
+    flood = '{ head -c 300000 /dev/urandom; yes {} | head -9999; } > "$CERCO_SHARED/requests"'
+    result = on.sh(f"{flood}; {ASK} --wait 0")
+    assert (result.returncode, pending(on) in result.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(("scope", "lasts"), [(True, False), ("sandbox", True)])
+def test_file_grant_applies_from_the_next_command_under_strict(here, backend, scope, lasts):
+    policy, seen = cerco.Policy(extends=["strict"]), []
+
+    def on_request(request):
+        seen.append((request.target, request.why, request.agent))
+        return scope
+
+    with cerco.Sandbox(policy, backend=backend, on_request=on_request, agent="builder") as box:
+        assert not write(box, here.sibling / "new")
+        result = box.run(f"{ASK} && ! touch ../other/new", shell=True, text=True)
+        assert result.returncode == 0, result
+        assert write(box, here.sibling / "new")
+        assert write(box, here.sibling / "newer") == lasts
+        box.run(["touch", here.sibling.parent / "beside"])
+    assert not (here.sibling.parent / "beside").exists()
+    assert seen == [(str(here.sibling), "to build", "builder")]
+
+
+def test_async_callback_runs_on_the_callers_loop(here):
+    async def main():
+        loop = asyncio.get_running_loop()
+
+        async def on_request(_):
+            return asyncio.get_running_loop() is loop
+
+        with pytest.raises(cerco.UsageError, match="AsyncSandbox"):
+            cerco.Sandbox(on_request=on_request)
+        async with cerco.AsyncSandbox(on_request=on_request) as box:
+            return await box.run(ASK, shell=True)
+
+    assert asyncio.run(main()).returncode == 0
+
+
+def with_network(backend, **options):
+    hosts = dict.fromkeys(("svc.test", "other.test"), "127.0.0.1")
+    policy = cerco.Policy(network={"allow": ["other.test"], "hosts": hosts})
+    weaker = ["network"] if backend == "landlock" else []
+    return cerco.Sandbox(policy, backend=backend, accept_weaker=weaker, **options)
+
+
+def test_network_grant_applies_at_once(here, backend, need):
+    with serving() as server, with_network(backend, on_request=lambda _: "sandbox") as box:
+        url = f"http://svc.test:{server.port}/"
+        fetch = f"{need('curl')} -sf {url}"
+        script = f"! {fetch} && cerco request connect {url} --why docs >&2 && {fetch}"
+        result = box.run(script, shell=True, timeout=20)
+    assert (result.stdout, len(server.seen)) == (b"hello", 1), result.stderr
+
+
+def test_blocked_connection_waits_for_its_own_answer(here, backend, need):
+    answers = iter([True, False])
+    options = {"ask": True, "on_request": lambda _: next(answers)}
+    with serving() as server, with_network(backend, **options) as box:
+        fetch = [need("curl"), "-sf", f"http://svc.test:{server.port}/"]
+        assert [box.run(fetch, timeout=20).stdout for _ in range(2)] == [b"hello", b""]
