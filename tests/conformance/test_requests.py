@@ -63,8 +63,33 @@ def test_saved_approval_lasts(on):
     result = on.cerco("approve", pending(on), "--save")
     assert result.returncode == 0, result.stderr
     assert asking.wait(20) == 0
-    assert on.sh("touch ../other/new").returncode == 0, asking.stderr.read()
     assert "to build" in (on.ws / "cerco.toml").read_text()
+    assert on.sh("touch ../other/new").returncode == 0
+
+
+def test_saved_approval_outlasts_a_busy_neighbour(on):
+    on.sh(f"{ASK} --wait 0")
+    neighbour = on.background("read line")
+    assert "will be added" in on.cerco("approve", pending(on), "--save").stdout
+    neighbour.communicate("\n", 20)
+    assert [on.sh("touch ../other/new").returncode for _ in range(2)] == [0, 0]
+
+
+def test_approval_is_saved_at_once_when_nothing_runs(desk):
+    desk.sh(f"{ASK} --wait 0")
+    assert "Added to files.write" in desk.cerco("approve", pending(desk), "--save").stdout
+    assert desk.sh("touch ../other/new").returncode == 0
+
+
+@pytest.mark.parametrize(("answer", "output"), [("approve", "hello"), ("reject", "")])
+def test_ask_flag_holds_a_connection_for_a_person(bubblewrap_desk, need, answer, output):
+    desk = bubblewrap_desk
+    policy = desk.write(desk.root / "p.toml", '[network]\nhosts = { "svc.test" = "127.0.0.1" }')
+    with serving() as server:
+        fetch = f"{need('curl')} -sf http://svc.test:{server.port}/"
+        waiting = desk.background(fetch, "--ask", "--policy", policy)
+        assert desk.cerco(answer, pending(desk)).returncode == 0
+        assert waiting.communicate(timeout=20)[0] == output
 
 
 def test_garbage_on_the_pipe_does_not_stop_a_request(on):

@@ -8,9 +8,9 @@ from cerco.approvals import places
 from cerco.approvals.grant import Scope
 from cerco.approvals.judge import has_moved
 from cerco.approvals.request import Request
+from cerco.approvals.saving import save_or_postpone
 from cerco.approvals.store import Store
 from cerco.errors import CercoError
-from cerco.host.paths import abbreviate
 from cerco.host.text import printable, quoted
 
 # How long an approval waits for the run that will use it.
@@ -35,8 +35,8 @@ def approve(store: Store, identifier: str, scope: Scope, by: str, record: Record
         expires = time.time() + UNUSED_SECONDS
         request = request._replace(status="approved", scope=scope, decided_by=by, expires=expires)
         if scope == "policy":
-            _save(store, request)
-        elif scope == "once":
+            request = save_or_postpone(store.host, request)
+        if scope == "once" or request.is_unsaved:
             mark_for_next_run(store, request)  # in case its sandbox ends before acting on it
         store.put(request)
         record(request)
@@ -80,18 +80,3 @@ def decision_fields(request: Request) -> dict[str, object]:
 
 def _subject(request: Request) -> dict[str, object]:
     return {"id": request.id, "operation": request.operation, "target": request.target}
-
-
-def _save(store: Store, request: Request) -> None:
-    if request.policy_file is None:
-        raise DecisionError(
-            "that sandbox's policy was built in code, so there is no file to save into. "
-            "Approve it once, or for the sandbox."
-        )
-    from cerco.policy.loader.saving import save_rules
-
-    grant, home = request.grant, os.path.realpath(store.host.folders.home)
-    value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
-    comment = printable(f"request {request.id}: {request.why[:100]}")
-    rule = (grant.policy_key, value, comment)
-    save_rules(request.policy_file, [rule], request.workspace, store.host)

@@ -59,7 +59,7 @@ def effect_of(request: Request) -> str:
     """When an approval applies, and for how long."""
     is_saved = request.scope == "policy"
     span = "until the sandbox closes" if request.scope == "sandbox" else "once"
-    span = "and is saved in the policy" if is_saved else span
+    span = "and goes into the policy" if is_saved else span
     match request.effect:
         case "connection":
             return "It applies to the connection that was waiting, and no other."
@@ -73,5 +73,5 @@ def effect_of(request: Request) -> str:
             return f"It does not apply: {request.note}."
     note = f" ({request.note})" if request.note else ""
     if is_saved:
-        return f"It is saved in the policy, and applies from the next run, not to this one{note}."
+        return f"It goes into the policy, and applies from the next run, not to this one{note}."
     return f"It applies to the next run in this workspace, once, and not to this one{note}."

@@ -41,7 +41,9 @@ def execute(arguments: argparse.Namespace) -> int:
         request = _once_acted_on(request, store)
     show(request, store.host)
     if request.scope == "policy":
-        printing.line(f"Added to {request.grant.policy_key} in {request.policy_file}.")
+        place = f"{request.grant.policy_key} in {request.policy_file}"
+        later = f"It will be added to {place} once no sandbox is running in that workspace."
+        printing.line(later if request.is_unsaved else f"Added to {place}.")
     if request.effect is None and is_present(store.host, request.run):
         printing.line("Approved. The sandbox has not acted on it yet; it may be suspended.")
     else:
