@@ -381,3 +381,10 @@ def test_locking_cercos_folders_stops_later_runs_instead_of_widening_them(landlo
     result = d.cerco("run", "--", "cat", "../other/notes.txt")
     assert (result.returncode, result.stdout) == (125, "")
     assert "mode" in result.stderr
+
+
+def test_policy_that_a_person_trusts_during_a_run_stays(any_desk):
+    process = any_desk.background("read go")
+    assert any_desk.cerco("init").returncode == 0
+    assert process.communicate("go\n", 30)[1] == ""
+    assert any_desk.sh("cat cerco.toml").returncode == 0

@@ -70,7 +70,7 @@ def test_saved_approval_lasts(on):
 def test_saved_approval_outlasts_a_busy_neighbour(on):
     on.sh(f"{ASK} --wait 0")
     neighbour = on.background("read line")
-    assert "will be added" in on.cerco("approve", pending(on), "--save").stdout
+    assert "Added to" in on.cerco("approve", pending(on), "--save").stdout
     neighbour.communicate("\n", 20)
     assert [on.sh("touch ../other/new").returncode for _ in range(2)] == [0, 0]
 

@@ -8,7 +8,7 @@ from cerco.approvals import places
 from cerco.approvals.grant import Scope
 from cerco.approvals.judge import has_moved
 from cerco.approvals.request import Request
-from cerco.approvals.saving import save_or_postpone
+from cerco.approvals.saving import save
 from cerco.approvals.store import Store
 from cerco.errors import CercoError
 from cerco.host.text import printable, quoted
@@ -35,8 +35,8 @@ def approve(store: Store, identifier: str, scope: Scope, by: str, record: Record
         expires = time.time() + UNUSED_SECONDS
         request = request._replace(status="approved", scope=scope, decided_by=by, expires=expires)
         if scope == "policy":
-            request = save_or_postpone(store.host, request)
-        if scope == "once" or request.is_unsaved:
+            save(store.host, request)
+        if scope == "once":
             mark_for_next_run(store, request)  # in case its sandbox ends before acting on it
         store.put(request)
         record(request)

@@ -10,18 +10,16 @@ from cerco.host.folders import Host
 
 
 def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
-    """Each is returned to one caller only. This may save rules, so load the policy afterwards."""
+    """Each is returned to one caller only."""
     marker = places.marker(host, workspace)
     if not os.access(marker, os.F_OK):
         return []
     from cerco.approvals.judge import has_moved
     from cerco.approvals.presence import is_present
-    from cerco.approvals.saving import save_postponed
     from cerco.approvals.store import Store
 
-    grants = []
+    grants, is_needed = [], False
     with Store(host) as store, store.transaction():
-        is_needed = save_postponed(store, workspace)
         for request in store.find(workspace=workspace, status="approved"):
             is_unclaimed = request.effect is None and request.scope == "once"
             is_left = request.effect == "next run" and request.scope != "policy"

@@ -15,7 +15,6 @@ from cerco.approvals.judge import Judgement, judge
 from cerco.approvals.presence import Presence
 from cerco.approvals.replies import CARRY_ON, Replies, reply_for
 from cerco.approvals.request import Callback, Effect, Request
-from cerco.approvals.saving import save_postponed
 from cerco.approvals.store import Store
 from cerco.approvals.wire import Reply
 from cerco.errors import CercoError, SandboxError
@@ -125,11 +124,6 @@ class Reception:
                 waiting.answered.set()
             self._open.clear()
             self._wake.notify()
-            store, self._store = self._store, None
-            if store:
-                # If this fails, the workspace's next run tries again.
-                with contextlib.suppress(CercoError, OSError), store.transaction():
-                    save_postponed(store, self._context.workspace)
             self._resources.close()
 
     def _opened_store(self) -> Store:

@@ -32,7 +32,6 @@ class Request(NamedTuple):
     decided_by: str | None = None
     note: str = ""  # the reason for a no, or for a yes that could not apply at once
     effect: Effect | None = None
-    is_unsaved: bool = False  # approved for the policy, and not yet written there
 
     @property
     def grant(self) -> Grant:

@@ -26,7 +26,7 @@ CREATE TABLE requests (
     asked_as BLOB NOT NULL, warnings TEXT NOT NULL, workspace BLOB NOT NULL, run TEXT NOT NULL,
     agent BLOB NOT NULL, policy TEXT NOT NULL, policy_file BLOB, keeps_running INTEGER NOT NULL,
     created REAL NOT NULL, expires REAL NOT NULL, times INTEGER NOT NULL, status TEXT NOT NULL,
-    scope TEXT, decided_by TEXT, note BLOB NOT NULL, effect TEXT, is_unsaved INTEGER NOT NULL
+    scope TEXT, decided_by TEXT, note BLOB NOT NULL, effect TEXT
 )"""
 _BLOBS = ("target", "asked_as", "workspace", "agent", "policy_file", "note")
 _COLUMNS = ", ".join(Request._fields)
@@ -124,8 +124,7 @@ class Store:
         self._execute(
             """DELETE FROM requests WHERE id IN (
                 SELECT id FROM requests
-                WHERE NOT is_unsaved
-                AND (expires <= ? OR status IN ('rejected', 'refused') OR effect != 'next run')
+                WHERE (expires <= ? OR status IN ('rejected', 'refused') OR effect != 'next run')
                 ORDER BY created DESC LIMIT -1 OFFSET ?)""",
             time.time(),
             MOST_CLOSED,
@@ -154,7 +153,7 @@ def _from_row(row: tuple[Any, ...]) -> Request:
         for name, value in zip(Request._fields, row, strict=True)
     }
     fields["warnings"] = tuple(json.loads(fields["warnings"]))
-    fields |= {name: bool(fields[name]) for name in ("keeps_running", "is_unsaved")}
+    fields["keeps_running"] = bool(fields["keeps_running"])
     if fields["status"] == "pending" and fields["expires"] <= time.time():
         fields["status"] = "expired"
     return Request(**fields)

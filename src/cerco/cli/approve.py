@@ -42,8 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
     show(request, store.host)
     if request.scope == "policy":
         place = f"{request.grant.policy_key} in {request.policy_file}"
-        later = f"It will be added to {place} once no sandbox is running in that workspace."
-        printing.line(later if request.is_unsaved else f"Added to {place}.")
+        printing.line(f"Added to {place}.")
     if request.effect is None and is_present(store.host, request.run):
         printing.line("Approved. The sandbox has not acted on it yet; it may be suspended.")
     else:

@@ -11,7 +11,7 @@ from cerco.activity.denials import Denial
 from cerco.approvals.pending import take_pending_grants
 from cerco.backends import registry
 from cerco.backends.protocol import Command, Instance, Request
-from cerco.errors import SandboxError
+from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.text import printable, say
@@ -72,13 +72,14 @@ class Session:
         self.perimeter = self._load(disk, self._granted)
         options.check_against_ceiling(self.perimeter)
         self._recorder = Recorder(self.perimeter, self.run_id, options.agent or "")
+        self.warnings = [printable(each) for each in self.perimeter.warnings]
         try:
-            self._cell = cell = self._start_cell(self.perimeter, disk, self._granted)
+            self._cell = cell = self._start_first_cell(disk)
         except BaseException:
             self._recorder.close()
             raise
         self.backend, self.coverage, self.observed = cell.backend, cell.coverage, cell.observed
-        self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
+        self.warnings += cell.warnings
         self.warnings += [
             f"this run also has an approved request: {each.operation} {printable(each.target)}"
             for each in self._granted
@@ -143,6 +144,8 @@ class Session:
         return [*late, *self._recorder.ledger.rest()]
 
     def _load(self, disk: Disk, grants: Sequence["Grant"], *, floor: bool = False) -> Perimeter:
+        # A person approved a real path. If a link has come since, the grant has lapsed.
+        grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
         options, extra = self._options, [_as_source(grants)] if grants else []
         return load_perimeter(
             self._workspace,
@@ -153,6 +156,17 @@ class Session:
             permissive=floor,
             extra=extra,
         )
+
+    def _start_first_cell(self, disk: Disk) -> Cell:
+        try:
+            return self._start_cell(self.perimeter, disk, self._granted)
+        except BackendError as error:
+            if not self._granted:
+                raise
+            self.warnings.append(f"an approved request is left out: {error}")
+        self._granted, self.perimeter = [], self._load(disk, [])
+        self._recorder.note_policy(self.perimeter)
+        return self._start_cell(self.perimeter, disk, [])
 
     def _start_cell(self, policy: Perimeter, disk: Disk, grants: Sequence["Grant"]) -> Cell:
         is_permissive = self._options.mode == "permissive"

@@ -115,6 +115,17 @@ class TrustStore:
         return self._records[name]
 
 
+def is_vouched_for(state_folder: str, workspace: str, path: str, content: bytes) -> bool:
+    """Whether a person has trusted exactly this content at this resolved path."""
+    import json
+
+    try:
+        record = read_small(f"{state_folder}/trust/{digest(workspace, path)}.json", _LARGEST_RECORD)
+        return bool(json.loads(record)["content"] == fingerprint(content))
+    except (OSError, ValueError, TypeError, KeyError):
+        return False
+
+
 def _read_record(path: str, source: Source, workspace: str) -> dict[str, Any]:
     import json
 

@@ -13,7 +13,12 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from cerco.activity.denials import Denial, Tally
-from cerco.backends.linux.guard.baseline import expect_as_is, expect_settings, take_baseline
+from cerco.backends.linux.guard.baseline import (
+    expect_as_is,
+    expect_settings,
+    read_beneath,
+    take_baseline,
+)
 from cerco.backends.linux.guard.enforce import protection_denial, put_right
 from cerco.backends.linux.guard.journal import Journal
 from cerco.backends.linux.guard.neighbours import busy_neighbours, inherit
@@ -24,6 +29,8 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host.disk import Disk, look_at
 from cerco.host.paths import is_within
 from cerco.host.text import printable
+from cerco.policy.loader.sources import LARGEST_POLICY
+from cerco.policy.loader.trust import is_vouched_for
 from cerco.policy.perimeter import Perimeter
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
@@ -60,6 +67,7 @@ class Guard:
         except BaseException:
             self._journal.discard()
             raise
+        self._state = perimeter.state_folder
         self.alive_fd = self._journal.alive
         self._lock = _thread.allocate_lock()
         self._thread_running = _thread.allocate_lock()
@@ -230,7 +238,7 @@ class Guard:
             journal.store,
             journal.quarantine,
             is_final=is_final,
-            is_hosts=lambda _: False,
+            is_hosts=self._takes_as_trusted,
         )
         self._denials.add(denials)
         self._repairs += len(denials)
@@ -238,6 +246,18 @@ class Guard:
             self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
         self._repairs *= not is_final
         return sweep
+
+    def _takes_as_trusted(self, difference: Difference) -> bool:
+        """A policy that a person has just saved or trusted is theirs, whatever is running."""
+        if difference.expected.rule != "policy":
+            return False
+        content = read_beneath(difference.path, LARGEST_POLICY)
+        workspace = self._baseline.workspace
+        if content is None or not is_vouched_for(self._state, workspace, difference.path, content):
+            return False
+        self._accept(difference)
+        self._journal.write(self._baseline)
+        return True
 
     def _adopt(self) -> Sweep:
         sweep = Sweep(self._baseline, self._journal.store, is_final=True)
