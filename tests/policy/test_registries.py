@@ -240,9 +240,18 @@ def test_a_variable_set_in_the_policy_beats_the_one_found(lab):
 
 @pytest.mark.parametrize(
     ("address", "allowed"),
-    [("10.0.0.1", True), ("127.0.0.1", True), ("169.254.169.254", False), ("169.254.1.1", False)],
+    [
+        ("10.0.0.1", True),
+        ("127.0.0.1", True),
+        ("192.0.2.1", True),
+        ("169.254.169.254", False),
+        ("169.254.1.1", False),
+        ("192.0.0.192", False),
+        ("0.0.0.0", False),
+    ],
 )
 def test_a_mirror_may_be_on_a_private_address_but_not_a_link_local_one(lab, address, allowed):
     configure(lab, "npm")
     network, mirror = load(lab, "npm").network, Endpoint("mirror.test", 443)
     assert decide_address(network, mirror, ip_address(address)).allowed is allowed
+    assert not decide_address(network, Endpoint("other.test", 443), ip_address(address)).allowed

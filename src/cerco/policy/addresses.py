@@ -21,6 +21,7 @@ _RANGES: dict[AddressClass, str] = {
     "public": "0.0.0.0/0 2000::/3",
 }
 _CLASSES = [(ip_network(text), name) for name, texts in _RANGES.items() for text in texts.split()]
+_DOCUMENTATION = [*map(ip_network, ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24"))]
 _NAT64 = ip_network("64:ff9b::/96")
 _NUMBER = re.compile(r"0x[0-9a-f]*|[0-9]+")
 _LABEL = re.compile(r"[a-z0-9_][a-z0-9_-]{0,62}")
@@ -50,6 +51,12 @@ def embedded(address: Address) -> Address:
 def class_of(address: Address) -> AddressClass:
     address = embedded(address)
     return next((name for network, name in _CLASSES if address in network), "reserved")
+
+
+def may_hold_a_mirror(address: Address) -> bool:
+    """Companies use private addresses, and transparent caches borrow the documentation ranges."""
+    is_borrowed = any(address in network for network in _DOCUMENTATION)
+    return is_borrowed or class_of(address) in ("private", "loopback")
 
 
 def parse_host(text: str) -> HostName:

@@ -13,6 +13,7 @@ from cerco.policy.addresses import (
     bracketed,
     class_of,
     embedded,
+    may_hold_a_mirror,
     parse_host,
     split_port,
 )
@@ -165,9 +166,9 @@ def decide_address(network: Network, endpoint: Endpoint, address: Address) -> De
         return Decision(True, "network.allow", BUILT_IN, f"it leads to {address}")
     for rule in network.allow:
         if port in rule.ports and rule.pattern != ANY:
-            # A company's mirror is often on a private address, and the user chose it.
-            is_mirror = rule.name == "network.registries" and kind in ("private", "loopback")
-            if rule.covers(address) or (is_mirror and rule.covers(host)):
+            # The user's own tools already fetch from a registry, wherever its name leads.
+            is_registry = rule.name == "network.registries" and rule.covers(host)
+            if rule.covers(address) or (is_registry and may_hold_a_mirror(address)):
                 return rule.decision(allowed=True)
     reason = f"{address} is a {kind} address, which only a rule for that address allows"
     return Decision(

@@ -147,8 +147,8 @@ def _type_error(message: str) -> InvalidError:
     problem = f"must be {wanted}" if wanted else f"is not valid ({message.partition(' - at ')[0]})"
     if key == ("network", "hosts"):
         problem += ', and a name needs quotes too: { "db.test" = "127.0.0.1" }'
-    elif path == "network.publish":
-        problem = "must be a list of ports, such as [3000]"
+    elif key == ("network", "publish"):
+        subject, problem = '"network.publish"', "must list ports without quotes, such as [3000]"
     return InvalidError(key, f"{subject} {problem}.", entry)
 
 

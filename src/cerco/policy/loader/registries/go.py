@@ -27,6 +27,8 @@ def _settings(user: User) -> dict[str, str]:
     is_used = user.is_safe(file) and user.variable("GOENV") != "off"
     # Left to choose its toolchain, go may download one and run it.
     variables = {**given, "GOENV": file if is_used else "off", "GOTOOLCHAIN": "local"}
+    # Go also keeps its telemetry setting there.
+    variables["XDG_CONFIG_HOME"] = user.path("XDG_CONFIG_HOME", default="")
     answer = user.ask("go", "env", *_SETTINGS, **variables).splitlines()
     return dict(zip(_SETTINGS, answer, strict=True)) if len(answer) == len(_SETTINGS) else given
 
