@@ -167,15 +167,16 @@ def test_npms_default_is_what_npm_says_whatever_the_workspace_sets(lab):
     assert hosts(load(lab, "npm")) == hosts_of(said.stdout.split())
 
 
-def test_npms_scopes_are_kept_and_its_tokens_are_not(lab):
+def test_npms_scopes_and_ca_are_kept_and_its_tokens_are_not(lab):
     lab.env |= {"npm_config_registry": MIRROR, "SCOPED": "acme.test"}
-    lines = ["; registry=https://old.test", '@acme:registry = "https://${SCOPED}/"']
+    lines = ["; registry=https://old.test", '@acme:registry = "https://${SCOPED}/"', "cafile=/ca"]
     lab.write(lab.home / ".npmrc", "\r\n".join([*lines, f"//acme.test/:_authToken={lab.canary}"]))
     perimeter = load(lab, "npm")
     assert hosts(perimeter) == ["acme.test:443", "mirror.test:443"]
     assert perimeter.cache_files["npmrc"].decode().split() == [
         "@acme:registry=https://acme.test/",
         f"registry={MIRROR}",
+        "cafile=/ca",
     ]
 
 

@@ -1,4 +1,4 @@
-"""The registries of npm. Its settings hold tokens, so the sandbox gets a copy with only URLs."""
+"""The registries of npm. Its settings hold tokens, so the sandbox gets a copy without them."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from cerco.policy.loader.registries.user import User
 _SETTING = re.compile(
     r"""^[ \t]*((?:@[\w.~-]+:)?registry)[ \t]*=[ \t]*["']?([^\s"';#]+)""", re.MULTILINE
 )
+_CA_FILE = re.compile(r"^[ \t]*cafile[ \t]*=[^\r\n]*", re.MULTILINE)
 _WITHOUT_A_TRACE = {
     "npm_config_userconfig": os.devnull,
     "npm_config_update_notifier": "false",
@@ -27,6 +28,7 @@ def find(user: User) -> Registry:
         or user.ask("npm", "config", "get", "registry", **_WITHOUT_A_TRACE).strip()
     )
     npmrc = "".join(f"{key}={without_login(url)}\n" for key, url in urls.items() if url)
+    npmrc += "".join(f"{line}\n" for line in _CA_FILE.findall(text))
     return Registry(
         hosts_of(urls.values()),
         cache_variables={"npm_config_userconfig": "npmrc"},
