@@ -14,7 +14,7 @@ from cerco.policy.addresses import class_of, parse_endpoint, parse_host
 from cerco.policy.decide import Access, decide
 from cerco.policy.loader.network import written_network
 from cerco.policy.model import json_schema, source_of
-from cerco.policy.network import decide_address, decide_connect
+from cerco.policy.network import Network, decide_address, decide_connect, parse_host_rule
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 PUBLIC = "1.2.3.4"
@@ -395,3 +395,14 @@ def test_the_schema_and_the_loader_refuse_the_same_network_shapes(data):
     assert not jsonschema.Draft202012Validator(json_schema()).is_valid(data)
     with pytest.raises(PolicyError):
         Policy(**data)
+
+
+def test_only_its_own_address_grants_the_metadata_service():
+    endpoint = parse_endpoint("169.254.169.254", 80)
+    for rule, is_allowed in (
+        ("0.0.0.0/0", False),
+        ("169.254.0.0/16", False),
+        ("169.254.169.254", True),
+    ):
+        network = Network(allow=(parse_host_rule(rule),))
+        assert decide_connect(network, endpoint).allowed == is_allowed

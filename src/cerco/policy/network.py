@@ -180,7 +180,11 @@ def decide_address(network: Network, endpoint: Endpoint, address: Address) -> De
         if port in rule.ports and rule.pattern != ANY:
             # The user's own tools already fetch from a registry, wherever its name leads.
             is_registry = rule.name == "network.registries" and rule.covers(host)
-            if rule.covers(address) or (is_registry and may_hold_a_mirror(address)):
+            # A wide range is not meant to take in the cloud's credentials.
+            is_range = not isinstance(rule.pattern, str) and rule.pattern.num_addresses > 1
+            if (rule.covers(address) and not (is_range and kind == "metadata")) or (
+                is_registry and may_hold_a_mirror(address)
+            ):
                 return rule.decision(allowed=True)
     reason = f"{address} is a {kind} address, which only a rule for that address allows"
     return Decision(

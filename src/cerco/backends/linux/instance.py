@@ -3,6 +3,7 @@
 import _socket
 import errno
 import fcntl
+import marshal
 import os
 import select
 from _thread import allocate_lock
@@ -163,13 +164,17 @@ class LinuxInstance:
             search = os.fsdecode(env.get(b"PATH", b"")).split(":")
             self._observer.note_command(os.fsdecode(argv[0]), search, os.fsdecode(cwd))
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
-        with Descriptor(wire.pack(details)) as packed:
-            ticket = self._guard.command_begins()
-            try:
-                channel = self._request(b"spawn", [packed, *(fd for fd in stdio if fd is not None)])
-            except BaseException:
-                self._guard.command_ends(ticket, others_remain=True)
-                raise
+        fds, packet = [fd for fd in stdio if fd is not None], b"spawn" + marshal.dumps(details)  # type: ignore[arg-type]
+        ticket = self._guard.command_begins()
+        try:
+            if len(packet) <= wire.LONGEST_PACKET:
+                channel = self._request(packet, fds)
+            else:
+                with Descriptor(wire.pack(details)) as packed:
+                    channel = self._request(b"spawn", [*fds, packed])
+        except BaseException:
+            self._guard.command_ends(ticket, others_remain=True)
+            raise
         guard = self._guard
         return LinuxCommand(
             channel,

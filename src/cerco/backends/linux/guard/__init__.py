@@ -2,5 +2,6 @@
 replaces, and under Landlock everything read-only in a writable folder.
 
 `baseline` records how those paths must look, `sweep` finds the differences, `repair` undoes them,
-and `guard` decides when. `journal` lets the next start finish after a crash.
+and `guard` decides when. `mounted` puts back mounts that fell off, and
+`journal` lets the next start finish after a crash.
 """

@@ -10,7 +10,6 @@ import os
 import select
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import (
@@ -19,16 +18,16 @@ from cerco.backends.linux.guard.baseline import (
     read_beneath,
     take_baseline,
 )
-from cerco.backends.linux.guard.enforce import protection_denial, put_right
+from cerco.backends.linux.guard.enforce import put_right
 from cerco.backends.linux.guard.journal import Journal
+from cerco.backends.linux.guard.mounted import Controls, Events, MountedPaths
 from cerco.backends.linux.guard.neighbours import busy_neighbours, inherit
 from cerco.backends.linux.guard.sweep import Difference, Sweep
 from cerco.backends.linux.guard.view import MountView
-from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
+from cerco.backends.linux.guard.watch import Watch
 from cerco.errors import CercoError, SandboxError
-from cerco.host.disk import Disk, look_at
+from cerco.host.disk import Disk
 from cerco.host.paths import is_within
-from cerco.host.text import printable
 from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.loader.trust import is_vouched_for
 from cerco.policy.perimeter import Perimeter
@@ -40,14 +39,6 @@ _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.25
 _MOST_REPAIRS = 1000
-
-
-class Controls(Protocol):
-    def ask(self, verb: bytes) -> object: ...
-
-    def is_empty(self) -> bool: ...
-
-    def end(self, reason: str) -> None: ...
 
 
 class Guard:
@@ -73,19 +64,22 @@ class Guard:
         self._thread_running = _thread.allocate_lock()
         self._stop_fd: int | None = None
         self._controls: Controls | None = None
-        self._view: MountView | None = None
+        self._mounted: MountedPaths | None = None
         self._watch: Watch | None = None
         self._is_stopped = False
         self._due: float | None = None  # when the pending changes are to be swept
         self._needs_final_sweep = False
-        self._missing_since: dict[str, float] = {}
         self._denials = Tally()
         self._repairs = 0
         self._running = self._begun = 0
         self._has_leftovers = False
 
     def start(self, controls: Controls, view: MountView | None) -> None:
-        self._controls, self._view = controls, view
+        self._controls = controls
+        if view:
+            self._mounted = MountedPaths(
+                view, controls, self._baseline, self._journal, self._denials
+            )
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
@@ -129,9 +123,9 @@ class Guard:
             os.close(self._stop_fd)
         with self._lock:
             self._is_stopped = True
-            if self._view:
-                self._view.close()
-                self._view = None
+            if self._mounted:
+                self._mounted.close()
+                self._mounted = None
 
     def finish(self) -> Sequence[Denial]:
         """Call once every process has ended."""
@@ -207,29 +201,20 @@ class Guard:
     def _sweep(self, *, is_final: bool) -> None:
         self._due = None
         self._needs_final_sweep = not is_final
-        self._hide_new_stores()
+        self._mount_again([])
         for _ in range(8):
+            before = dict(self._baseline.expected)
             if self._is_busy:
                 sweep = self._undo(is_final)
             else:
                 sweep = self._adopt()
                 self._needs_final_sweep = False
-            self._mount_again([])
+            if self._baseline.expected != before:
+                self._mount_again([])
             if self._is_stopped or not self._watch or not self._watch.update(sweep.watched):
                 return
+            self._mount_again([])  # it may have been replaced before it was watched
         self._due = time.monotonic() + _SETTLE_SECONDS
-
-    def _hide_new_stores(self) -> None:
-        """A credential store is hidden, never moved: a person may have just logged in."""
-        expected = self._baseline.expected
-        for path in [path for path, each in expected.items() if each.rule == "credentials"]:
-            if expected[path].kind == "absent" and look_at(path).kind in ("file", "folder"):
-                expected[path] = expected[path]._replace(kind="mounted")
-                self._journal.write(self._baseline)
-                if self._is_busy:
-                    advice = "it appeared during the run; check it, unless you made it"
-                    self._denials.add([protection_denial(path, "credentials", False, advice)])
-                self._mount_again([])
 
     def _undo(self, is_final: bool) -> Sweep:
         journal = self._journal
@@ -299,63 +284,12 @@ class Guard:
                 ):
                     expect_as_is(baseline, step, like, disk, self._journal.store)
 
-    def _mount_again(self, events: list[tuple[str, int]]) -> None:
-        """The kernel drops a mount when the host replaces the file beneath it."""
-        if self._view is None or self._controls is None:
-            return
-        mounted = {p: each for p, each in self._baseline.expected.items() if each.kind == "mounted"}
-        exposed = {p: each.level for p, each in mounted.items() if self._view.is_exposed(p)}
-        exposed = {path: level for path, level in exposed.items() if look_at(path).kind != "link"}
-        if exposed:
-            self._protect(exposed, events)
-        self._forget_removed(list(mounted))
-
-    def _protect(self, exposed: dict[str, str], events: list[tuple[str, int]]) -> None:
-        assert self._view is not None
-        assert self._controls is not None
-        try:
-            self._controls.ask(b"pause")
-            self._view.protect(exposed)
-            events = events + (self._watch.events() if self._watch else [])
-            if self._is_busy and (written := _written_after_replacement(events, exposed)):
-                advice = "it was written just as the host replaced it; check it before you use it"
-                self._denials.add([protection_denial(written, "protected", False, advice)])
-                raise SandboxError("it was written before it could be protected again")
-            self._controls.ask(b"resume")
-        except (SandboxError, OSError) as error:
-            which = printable(next(iter(exposed)))
-            self._end(f"the sandbox was stopped, because the host replaced {which}: {error}")
-        # The events just taken may have told of a second replacement.
-        self._due = time.monotonic() + _SETTLE_SECONDS
-        if any(map(self._view.is_exposed, exposed)):
-            self._due = time.monotonic()
-
-    def _forget_removed(self, mounted: list[str]) -> None:
-        """A file that the host removed must not be made anew. Editors remove one only briefly."""
-        now = time.monotonic()
-        missing = [path for path in mounted if not look_at(path).exists]
-        self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
-        for path, since in self._missing_since.items():
-            if now - since >= _SETTLE_SECONDS or not self._is_busy:
-                expected = self._baseline.expected
-                expected[path] = expected[path]._replace(kind="absent")
-                self._journal.write(self._baseline)
-            else:
-                self._due = self._due or since + _SETTLE_SECONDS
+    def _mount_again(self, events: Events) -> None:
+        if self._mounted and (
+            again := self._mounted.check(events, self._watch, is_busy=self._is_busy)
+        ):
+            self._due = min(again, self._due or again)
 
     def _end(self, reason: str) -> None:
         if self._controls:
             self._controls.end(reason)
-
-
-def _written_after_replacement(
-    events: list[tuple[str, int]], exposed: dict[str, str]
-) -> str | None:
-    """Whoever renames a finished file into place does not write to it straight afterwards."""
-    replaced = set()
-    for path, mask in events:
-        if path in exposed and mask & IN_MOVED_TO:
-            replaced.add(path)
-        elif path in replaced and mask & IN_CLOSE_WRITE:
-            return path
-    return None

@@ -1,6 +1,7 @@
 """The init's loop. Each request brings a socket of its own, on which the answers go back."""
 
 import _socket
+import marshal
 import posix
 import select
 
@@ -50,9 +51,12 @@ class Server:
         if not verb:
             return False
         channel = wire.adopt(fds[0])
-        if verb == b"spawn":
-            self._spawn(channel, fds[1], fds[2:])
-            for fd in fds[2:]:
+        if verb.startswith(b"spawn"):
+            inline = verb.removeprefix(b"spawn")
+            self._spawn(
+                channel, marshal.loads(inline) if inline else wire.unpack(fds.pop()), fds[1:]
+            )
+            for fd in fds[1:]:
                 posix.close(fd)
             tree.set_tag(self._next_tag)  # now, while nobody is waiting for it
             return True
@@ -83,14 +87,14 @@ class Server:
                 self._paused = []
         return []
 
-    def _spawn(self, channel: _socket.socket, request: int, fds: list[int]) -> None:
+    def _spawn(self, channel: _socket.socket, request: object, fds: list[int]) -> None:
         argv: list[bytes]
         env: dict[bytes, bytes]
         cwd: bytes
         on_terminal: list[bool]
         foreground: bool
         wants_pid: bool
-        argv, env, cwd, on_terminal, foreground, wants_pid = wire.unpack(request)  # type: ignore[misc]
+        argv, env, cwd, on_terminal, foreground, wants_pid = request  # type: ignore[misc]
         given = iter(fds)
         stdio = [
             (self._terminal or 0) if is_terminal else next(given) for is_terminal in on_terminal

@@ -1,13 +1,14 @@
 """Packets with descriptors attached, between the host and the init.
 
-The host's bulky messages are marshalled into a memfd. The init's are a few ASCII words, because
-the host does not trust it.
+The host's messages are marshalled, into a memfd if they are bulky. The init's are a few ASCII
+words, because the host does not trust it.
 """
 
 import _socket
 import marshal
 import posix
 
+LONGEST_PACKET = 1 << 14
 _MOST_DESCRIPTORS = 8
 _ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
 
@@ -36,7 +37,7 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
     while True:
         try:
             message, ancillary, _, _ = channel.recvmsg(
-                1024, _ANCILLARY_SIZE, _socket.MSG_CMSG_CLOEXEC
+                LONGEST_PACKET, _ANCILLARY_SIZE, _socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionResetError:
             continue  # it left a message of ours unread; its own last words are still queued

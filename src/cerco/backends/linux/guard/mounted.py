@@ -1,0 +1,113 @@
+"""Keeping protected paths mounted. The kernel drops a mount when the host replaces its file."""
+
+import time
+from typing import Protocol
+
+from cerco.activity.denials import Tally
+from cerco.backends.linux.guard.baseline import Baseline
+from cerco.backends.linux.guard.enforce import protection_denial
+from cerco.backends.linux.guard.journal import Journal
+from cerco.backends.linux.guard.view import MountView
+from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
+from cerco.errors import SandboxError
+from cerco.host.disk import look_at
+from cerco.host.text import printable
+
+# An editor that saves a file removes it for less long than this.
+_GONE_SECONDS = 0.2
+
+Events = list[tuple[str, int]]
+
+
+class Controls(Protocol):
+    def ask(self, verb: bytes) -> object: ...
+
+    def is_empty(self) -> bool: ...
+
+    def end(self, reason: str) -> None: ...
+
+
+class MountedPaths:
+    def __init__(
+        self,
+        view: MountView,
+        controls: Controls,
+        baseline: Baseline,
+        journal: Journal,
+        denials: Tally,
+    ) -> None:
+        self._view, self._controls = view, controls
+        self._baseline, self._journal, self._denials = baseline, journal, denials
+        self._missing_since: dict[str, float] = {}
+
+    def check(self, events: Events, watch: Watch | None, *, is_busy: bool) -> float | None:
+        """Returns when to check again, if that cannot wait for the next event."""
+        self._take_in_new_stores(is_busy)
+        levels = {
+            p: each.level for p, each in self._baseline.expected.items() if each.kind == "mounted"
+        }
+        exposed = {
+            path: level
+            for path, level in levels.items()
+            if self._view.is_exposed(path) and look_at(path).kind != "link"
+        }
+        if exposed:
+            self._protect(exposed, events, watch, is_busy)
+        self._forget_removed(list(levels), is_busy)
+        if exposed:
+            return time.monotonic()  # the events taken meanwhile may have told of more
+        return min(self._missing_since.values()) + _GONE_SECONDS if self._missing_since else None
+
+    def close(self) -> None:
+        self._view.close()
+
+    def _take_in_new_stores(self, is_busy: bool) -> None:
+        """A credential store is hidden, never moved: a person may have just logged in."""
+        expected = self._baseline.expected
+        for path in [path for path, each in expected.items() if each.rule == "credentials"]:
+            if expected[path].kind == "absent" and look_at(path).kind in ("file", "folder"):
+                expected[path] = expected[path]._replace(kind="mounted")
+                self._journal.write(self._baseline)
+                if is_busy:
+                    advice = "it appeared during the run; check it, unless you made it"
+                    self._denials.add([protection_denial(path, "credentials", False, advice)])
+
+    def _protect(
+        self, exposed: dict[str, str], events: Events, watch: Watch | None, is_busy: bool
+    ) -> None:
+        try:
+            self._controls.ask(b"pause")
+            self._view.protect(exposed)
+            events = events + (watch.events() if watch else [])
+            if is_busy and (written := _written_after_replacement(events, exposed)):
+                advice = "it was written just as the host replaced it; check it before you use it"
+                self._denials.add([protection_denial(written, "protected", False, advice)])
+                raise SandboxError("it was written before it could be protected again")
+            self._controls.ask(b"resume")
+        except (SandboxError, OSError) as error:
+            which = printable(next(iter(exposed)))
+            self._controls.end(
+                f"the sandbox was stopped, because the host replaced {which}: {error}"
+            )
+
+    def _forget_removed(self, mounted: list[str], is_busy: bool) -> None:
+        """A file that the host removed must not be made anew."""
+        now, expected = time.monotonic(), self._baseline.expected
+        missing = [path for path in mounted if not look_at(path).exists]
+        self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
+        for path in missing:
+            if now - self._missing_since[path] >= _GONE_SECONDS or not is_busy:
+                expected[path] = expected[path]._replace(kind="absent")
+                self._journal.write(self._baseline)
+                del self._missing_since[path]
+
+
+def _written_after_replacement(events: Events, exposed: dict[str, str]) -> str | None:
+    """Whoever renames a finished file into place does not write to it straight afterwards."""
+    replaced = set()
+    for path, mask in events:
+        if path in exposed and mask & IN_MOVED_TO:
+            replaced.add(path)
+        elif path in replaced and mask & IN_CLOSE_WRITE:
+            return path
+    return None
