@@ -11,7 +11,7 @@ from cerco.host.paths import abbreviate
 from cerco.host.text import shell_word
 
 # One repair can uncover another, as when a link stood where a folder is to be restored.
-_MOST_PASSES = 4
+_MOST_PASSES = 5
 
 
 def put_right(
@@ -21,8 +21,12 @@ def put_right(
     *,
     is_final: bool,
     is_hosts: Callable[[Difference], bool],
+    hold_still: Callable[[], None] | None = None,
 ) -> tuple[list[Denial], Sweep]:
-    """`is_hosts` picks the changes that a person made, which are left as they are."""
+    """`is_hosts` picks the changes that a person made, which are left as they are.
+
+    `hold_still` is called before the first repair, which would otherwise race with a git command.
+    """
     denials: dict[str, Denial] = {}
     for _ in range(_MOST_PASSES):
         sweep = Sweep(baseline, store, is_final=is_final)
@@ -33,6 +37,10 @@ def put_right(
             break
         if not differences:
             break
+        if hold_still:
+            hold_still()
+            hold_still = None
+            continue
         for difference in differences:
             path = difference.path
             try:

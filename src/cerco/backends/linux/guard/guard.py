@@ -9,7 +9,7 @@ import contextlib
 import os
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import (
@@ -218,19 +218,34 @@ class Guard:
 
     def _undo(self, is_final: bool) -> Sweep:
         journal = self._journal
-        denials, sweep = put_right(
-            self._baseline,
-            journal.store,
-            journal.quarantine,
-            is_final=is_final,
-            is_hosts=self._takes_as_trusted,
-        )
+        with contextlib.ExitStack() as held:
+            denials, sweep = put_right(
+                self._baseline,
+                journal.store,
+                journal.quarantine,
+                is_final=is_final,
+                is_hosts=self._takes_as_trusted,
+                hold_still=lambda: held.enter_context(self._paused()),
+            )
         self._denials.add(denials)
         self._repairs += len(denials)
         if self._repairs > _MOST_REPAIRS and not is_final:
             self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
         self._repairs *= not is_final
         return sweep
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        def ask(verb: bytes) -> None:
+            with contextlib.suppress(SandboxError, OSError):  # it has ended, which is as good
+                if self._controls and not self._is_stopped:
+                    self._controls.ask(verb)
+
+        ask(b"pause")
+        try:
+            yield
+        finally:
+            ask(b"resume")
 
     def _takes_as_trusted(self, difference: Difference) -> bool:
         """A policy that a person has just saved or trusted is theirs, whatever is running."""
