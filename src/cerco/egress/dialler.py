@@ -10,7 +10,7 @@ import h11
 
 from cerco.egress.certificates import Roots
 from cerco.egress.company import CompanyProxies, CompanyProxy
-from cerco.egress.messages import next_event
+from cerco.egress.messages import Peer
 from cerco.egress.refusal import RefusedError, blocked
 from cerco.egress.stream import Stream, TlsStream
 from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
@@ -139,13 +139,14 @@ class Dialler:
 
 
 def _ask_for_tunnel(stream: Stream, proxy: CompanyProxy, endpoint: Endpoint) -> None:
-    target, parser = str(endpoint).encode(), h11.Connection(h11.CLIENT)
+    target, peer = str(endpoint).encode(), Peer(h11.CLIENT, stream)
     request = h11.Request(
         method=b"CONNECT", target=target, headers=[(b"Host", target), *proxy.headers]
     )
     try:
-        stream.send(parser.send(request) + parser.send(h11.EndOfMessage()))
-        answer = next_event(parser, stream, time.monotonic() + CONNECT_SECONDS)
+        peer.send(request)
+        peer.send(h11.EndOfMessage())
+        answer = peer.receive(time.monotonic() + CONNECT_SECONDS)
     except (OSError, h11.ProtocolError):
         answer = None
     status = answer.status_code if isinstance(answer, h11.Response) else "no answer"
@@ -153,4 +154,4 @@ def _ask_for_tunnel(stream: Stream, proxy: CompanyProxy, endpoint: Endpoint) -> 
         raise RefusedError(
             502, f"the proxy {proxy.endpoint} refused a tunnel to {endpoint} ({status})"
         )
-    stream.unread = parser.trailing_data[0]
+    peer.release()

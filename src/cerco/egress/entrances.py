@@ -10,11 +10,12 @@ import socket
 from collections.abc import Callable, Iterator
 from ipaddress import ip_network
 
-from cerco.egress.conversation import Conversation, Services
+from cerco.egress.conversation import Conversation
 from cerco.egress.dialler import connect_socket
 from cerco.egress.listeners import Listeners
 from cerco.egress.names import Names
 from cerco.egress.routes import add_local_route
+from cerco.egress.services import Services
 from cerco.egress.stream import Stream
 from cerco.egress.tunnel import tunnel
 from cerco.errors import SandboxError
@@ -24,6 +25,7 @@ from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule
 
 DNS_ADDRESS = ("127.0.0.1", 53)
 _FIRST_UNPRIVILEGED_PORT = 1024
+_IP_FREEBIND = 15  # linux/in.h
 _MOST_LISTENERS = 512
 _EVERYTHING = (ip_network("0.0.0.0/0"), ip_network("::/0"))
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.ENODEV, errno.EOPNOTSUPP)
@@ -40,9 +42,7 @@ def bound(listener: socket.socket, address: Address, port: int) -> socket.socket
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if address.version == 6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-            listener.setsockopt(
-                socket.SOL_IP, 15, 1
-            )  # IP_FREEBIND; IPv6 wants it for a local route
+            listener.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # for an address of a local route
         listener.bind((str(address), port))
     except OSError:
         listener.close()

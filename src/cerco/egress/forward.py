@@ -1,127 +1,180 @@
 """Passing one HTTP request upstream and its answer back."""
 
+import threading
 import time
-from collections.abc import Iterator
 
 import h11
 
-from cerco.egress.messages import LARGEST_HEAD, Headers, end_to_end, next_event, value_of, without
+from cerco.egress.messages import Headers, Peer, end_to_end, tokens_of, value_of, without
 from cerco.egress.refusal import RefusedError
-from cerco.egress.stream import Stream
+from cerco.egress.stream import first_readable
 from cerco.egress.tunnel import copy, tunnel
+from cerco.egress.upstream import Link
 from cerco.egress.vault import Mask
 
-BODY_STALL_SECONDS = 120
+_Answer = h11.Response | h11.InformationalResponse
 
 
 class Exchange:
-    """The parsers serve one exchange only, so that a plain body can bypass them."""
+    def __init__(
+        self, client: Peer, request: h11.Request, link: Link, mask: Mask | None, patience: float
+    ) -> None:
+        """`patience` is how many seconds the request's body may stall."""
+        self._client, self._server = client, Peer(h11.CLIENT, link.stream)
+        self._request, self._mask, self._patience = request, mask, patience
+        self._is_reused = link.is_used
+        self._upload: threading.Thread | None = None
+        self._upload_error: Exception | None = None
+        self._is_sent = False
 
-    def __init__(self, client: Stream, parser: h11.Connection, request: h11.Request) -> None:
-        self._client, self._ours, self._request = client, parser, request
-        self._theirs = h11.Connection(h11.CLIENT, LARGEST_HEAD)
-        self.has_answered = False
-
-    def forward(self, upstream: Stream, target: bytes, headers: Headers, mask: Mask | None) -> bool:
+    def forward(self, target: bytes, headers: Headers) -> bool:
         """Whether both connections can take another request."""
-        upgrade = value_of(self._request.headers, b"upgrade") or b""
-        # After an upgrade to HTTP/2, further requests would pass unjudged.
-        if (
-            upgrade
-            and b"h2" not in upgrade.lower()
-            and (mask is None or upgrade.lower() == b"websocket")
-        ):
-            headers = [*headers, (b"Connection", b"Upgrade"), (b"Upgrade", upgrade)]
-        request = h11.Request(method=self._request.method, target=target, headers=headers)
-        is_whole = self._send_request(upstream, request)
         try:
-            response = self._read_response(upstream)
-        except (OSError, h11.ProtocolError):
-            raise RefusedError(502, "the server gave no valid answer") from None
-        if isinstance(response, h11.InformationalResponse):
-            self._switch(upstream, response, mask)
-            return False
-        is_kept = is_whole and self._theirs.our_state is h11.DONE
-        self._send_head(response, mask, is_kept=is_kept)
-        is_complete = self._send_body(upstream, response, mask)
-        self._client.unread = self._ours.trailing_data[0] + self._client.unread
-        return is_kept and is_complete and self._ours.their_state is not h11.MUST_CLOSE
-
-    def _send_request(self, upstream: Stream, request: h11.Request) -> bool:
-        """False if the server stopped listening, as it may after an early refusal."""
-        if self._ours.they_are_waiting_for_100_continue:
-            self._client.send(
-                self._ours.send(h11.InformationalResponse(status_code=100, headers=[]))
-            )
-        for data in self._request_bytes(request):
+            self._send_request(target, headers)
+            response = self._read_response()
             try:
-                upstream.send(data)
-            except OSError:
-                return False
+                if isinstance(response, h11.InformationalResponse):
+                    self._switch(response)
+                    return False
+                return self._send_response(response)
+            except (OSError, h11.ProtocolError):
+                return False  # too late for a refusal; the client sees the answer cut short
+        finally:
+            self._stop_upload()
+
+    def _send_request(self, target: bytes, headers: Headers) -> None:
+        length = int(value_of(headers, b"content-length") or 0)
+        has_body = bool(length or value_of(headers, b"transfer-encoding"))
+        if not has_body and (upgrade := self._allowed_upgrade()):
+            headers = [*headers, (b"Connection", b"Upgrade"), (b"Upgrade", upgrade)]
+        if self._client.parser.they_are_waiting_for_100_continue:
+            self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        self._pass_on(h11.Request(method=self._request.method, target=target, headers=headers))
+        if has_body:
+            # In a thread, because a server may answer before it has read the body.
+            upload = threading.Thread(target=self._send_body, name="cerco-egress", daemon=True)
+            upload.start()
+            self._upload = upload
+        else:
+            self._send_body()
+
+    def _allowed_upgrade(self) -> bytes | None:
+        """None for a protocol that could carry further requests unjudged, such as HTTP/2."""
+        upgrade = value_of(self._request.headers, b"upgrade") or b""
+        if self._mask:
+            return upgrade if upgrade.lower() == b"websocket" else None
+        is_web = any(word in upgrade.lower() for word in (b"h2", b"http/", b"tls/"))
+        return None if is_web else upgrade
+
+    def _send_body(self) -> None:
+        try:
+            while isinstance(
+                event := self._client.receive(time.monotonic() + self._patience), h11.Data
+            ):
+                if not self._pass_on(event):
+                    return
+            self._is_sent = self._pass_on(h11.EndOfMessage())  # trailers could restate a header
+        except (OSError, h11.ProtocolError) as error:
+            self._upload_error = error
+            self._server.stream.abort()
+
+    def _pass_on(self, event: h11.Event) -> bool:
+        """False if the server has stopped listening; it may still have said why."""
+        try:
+            self._server.send(event)
+        except (OSError, h11.LocalProtocolError):
+            return False
         return True
 
-    def _request_bytes(self, request: h11.Request) -> Iterator[bytes]:
-        yield self._theirs.send(request)
-        while isinstance(
-            event := next_event(self._ours, self._client, time.monotonic() + BODY_STALL_SECONDS),
-            h11.Data,
-        ):
-            yield self._theirs.send(event)
-        if ending := self._theirs.send(h11.EndOfMessage()):  # trailers could restate a header
-            yield ending
+    def _stop_upload(self) -> None:
+        if self._upload and self._upload.is_alive():
+            self._server.stream.abort()
+            self._upload.join(1)
+            if self._upload.is_alive():  # it is waiting for the client
+                self._client.stream.stop_receiving()
+                self._upload.join()
 
-    def _read_response(self, upstream: Stream) -> h11.Response | h11.InformationalResponse:
-        while True:
-            event = next_event(self._theirs, upstream, None)
-            if not isinstance(event, h11.Response | h11.InformationalResponse):
-                raise ConnectionError
-            if isinstance(event, h11.Response) or event.status_code == 101:
-                return event
+    def _read_response(self) -> _Answer:
+        has_begun = False
+        try:
+            self._wait_for_server()
+            has_begun = bool(self._server.stream.peek(1, None))
+            while isinstance(event := self._server.receive(None), _Answer):
+                if event.status_code == 101 or isinstance(event, h11.Response):
+                    return event
+        except (OSError, h11.ProtocolError):
+            pass
+        if self._upload_error:
+            raise self._upload_error
+        if self._is_reused and not has_begun:
+            # The server closed an idle connection just now. On a hang-up, clients try again.
+            raise ConnectionResetError
+        raise RefusedError(502, "the server gave no valid answer")
 
-    def _switch(
-        self, upstream: Stream, response: h11.InformationalResponse, mask: Mask | None
-    ) -> None:
-        headers = _masked(response.headers.raw_items(), mask)
-        self.has_answered = True
+    def _wait_for_server(self) -> None:
+        """Tells the server if the client hangs up meanwhile, so that it can stop its work."""
+        client, server = self._client.stream, self._server.stream
+        while self._upload and self._upload.is_alive():
+            if first_readable([server], time.monotonic() + 0.25):
+                return
+        if self._client.has_more or first_readable([server, client], None) is server:
+            return
+        if not client.peek(1, None):
+            server.end_sending()
+
+    def _switch(self, response: h11.InformationalResponse) -> None:
+        headers = self._masked(response.headers.raw_items())
         self._client.send(
-            self._ours.send(h11.InformationalResponse(status_code=101, headers=headers))
+            h11.InformationalResponse(
+                status_code=101, reason=b"Switching Protocols", headers=headers
+            )
         )
-        self._client.unread = self._ours.trailing_data[0]
-        upstream.unread = self._theirs.trailing_data[0]
-        tunnel(self._client, upstream)
+        tunnel(self._client.release(), self._server.release())
 
-    def _send_head(self, response: h11.Response, mask: Mask | None, *, is_kept: bool) -> None:
-        headers = _masked(end_to_end(response), mask)
+    def _send_response(self, response: h11.Response) -> bool:
+        mask, headers = self._mask, self._masked(end_to_end(response))
+        is_empty = self._request.method == b"HEAD" or response.status_code in (204, 304)
+        if mask and not is_empty and tokens_of(response, b"content-encoding") - {b"identity"}:
+            raise RefusedError(502, "the answer is compressed, so a secret in it cannot be masked")
         if value_of(headers, b"transfer-encoding"):
             headers = without(headers, [b"content-length"])
+        is_kept = _keeps_alive(self._request) and _keeps_alive(response)
         if not is_kept:
             headers.append((b"Connection", b"close"))
         reason = mask.whole(response.reason) if mask else response.reason
-        self.has_answered = True
-        head = h11.Response(status_code=response.status_code, reason=reason, headers=headers)
-        self._client.send(self._ours.send(head))
-
-    def _send_body(self, upstream: Stream, response: h11.Response, mask: Mask | None) -> bool:
-        length = value_of(response.headers, b"content-length")
-        is_empty = self._request.method == b"HEAD" or response.status_code in (204, 304)
-        if length and not (mask or is_empty or value_of(response.headers, b"transfer-encoding")):
-            upstream.unread = self._theirs.trailing_data[0]
-            return copy(upstream, self._client, int(length)) == int(length) and not upstream.unread
-        while isinstance(event := next_event(self._theirs, upstream, None), h11.Data):
-            self._send_data(mask.feed(bytes(event.data)) if mask else event.data)
-        self._send_data(mask.finish() if mask else b"")
-        if ending := self._ours.send(h11.EndOfMessage()):
-            self._client.send(ending)
-        return (
-            self._theirs.their_state is h11.DONE
-            and self._ours.our_state is h11.DONE
-            and not self._theirs.trailing_data[0]
+        self._client.send(
+            h11.Response(status_code=response.status_code, reason=reason, headers=headers)
         )
+        length = value_of(headers, b"content-length")
+        if length and not mask and not is_empty:
+            is_whole = copy(self._server.release(), self._client.stream, int(length)) == int(length)
+        else:
+            self._send_parsed_body()
+            is_whole = True
+        if self._upload and is_whole:
+            # After an error, a server may neither read the rest nor hang up.
+            self._upload.join(1 if response.status_code >= 300 else None)
+        if not (is_kept and is_whole and self._is_sent):
+            return False
+        if self._upload:
+            self._upload.join()
+        self._client.release()
+        return True
 
-    def _send_data(self, data: bytes) -> None:
-        if data:
-            self._client.send(self._ours.send(h11.Data(data=data)))
+    def _send_parsed_body(self) -> None:
+        mask = self._mask
+        while isinstance(event := self._server.receive(None), h11.Data):
+            if data := mask.feed(bytes(event.data)) if mask else event.data:
+                self._client.send(h11.Data(data=data))
+        if mask and (data := mask.finish()):
+            self._client.send(h11.Data(data=data))
+        self._client.send(h11.EndOfMessage())
+        self._server.release()
+
+    def _masked(self, headers: Headers) -> Headers:
+        mask = self._mask
+        return [(name, mask.whole(value)) for name, value in headers] if mask else headers
 
 
-def _masked(headers: Headers, mask: Mask | None) -> Headers:
-    return [(name, mask.whole(value)) for name, value in headers] if mask else headers
+def _keeps_alive(message: h11.Request | h11.Response) -> bool:
+    return message.http_version >= b"1.1" and b"close" not in tokens_of(message, b"connection")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import selectors
+import signal
 import socket
 import threading
 import time
@@ -13,8 +14,8 @@ from typing import Protocol
 from cerco.host.text import say
 
 MOST_CONNECTIONS = 4096
-_DESCRIPTORS_EACH = 6  # two sockets, and a pipe for each direction
-_RESERVED_DESCRIPTORS = 256
+_DESCRIPTORS_EACH = 2
+_RESERVED_DESCRIPTORS = 768  # listeners, pipes, and the rest of the process
 
 
 class Connection(Protocol):
@@ -39,7 +40,11 @@ class Listeners:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
 
     def accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
-        listener.listen(MOST_CONNECTIONS)
+        try:
+            listener.listen(MOST_CONNECTIONS)
+        except OSError:
+            listener.close()
+            raise
         self.watch(listener, lambda: self._accept(listener, wrap))
 
     def start(self) -> None:
@@ -55,6 +60,9 @@ class Listeners:
         os.close(self._stopper)
 
     def _run(self) -> None:
+        # `splice` has no MSG_NOSIGNAL, and the program around us may let SIGPIPE kill it.
+        # The connections' threads inherit the mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             while True:
                 for key, _ in self._selector.select():

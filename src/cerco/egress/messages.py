@@ -1,5 +1,6 @@
 """HTTP messages on a stream, by h11."""
 
+import threading
 from collections.abc import Iterable
 from http import HTTPStatus
 
@@ -14,15 +15,42 @@ Headers = list[tuple[bytes, bytes]]
 LARGEST_HEAD = 1 << 16
 # Whatever `Connection` lists is dropped too, except what frames the message.
 _PER_HOP = frozenset(
-    b"connection keep-alive proxy-connection proxy-authorization upgrade expect".split()
+    b"connection keep-alive proxy-connection proxy-authorization upgrade expect te".split()
 )
 _FRAMING = frozenset(b"host content-length transfer-encoding".split())
 
 
-def next_event(parser: h11.Connection, stream: Stream, deadline: float | None) -> object:
-    while (event := parser.next_event()) is h11.NEED_DATA:
-        parser.receive_data(stream.receive(deadline))
-    return event
+class Peer:
+    """One end of one exchange. One thread may receive while another sends."""
+
+    def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
+        self.stream, self.parser = stream, h11.Connection(our_role, LARGEST_HEAD)
+        self._lock = threading.Lock()
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the parser holds bytes beyond what it has given."""
+        return bool(self.parser.trailing_data[0])
+
+    def receive(self, deadline: float | None) -> object:
+        while True:
+            with self._lock:
+                if (event := self.parser.next_event()) is not h11.NEED_DATA:
+                    return event
+            data = self.stream.receive(deadline)
+            with self._lock:
+                self.parser.receive_data(data)
+
+    def send(self, event: h11.Event) -> None:
+        with self._lock:
+            data = self.parser.send(event)
+        if data:
+            self.stream.send(data)
+
+    def release(self) -> Stream:
+        """Ends the parsing, and puts back what was read ahead."""
+        self.stream.unread = self.parser.trailing_data[0] + self.stream.unread
+        return self.stream
 
 
 def value_of(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes | None:
@@ -35,9 +63,13 @@ def without(headers: Iterable[tuple[bytes, bytes]], names: Iterable[bytes]) -> H
     return [(key, value) for key, value in headers if key.lower() not in dropped]
 
 
-def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) -> Headers:
-    listed = (value_of(message.headers, b"connection") or b"").lower().split(b",")
-    per_hop = (_PER_HOP | {name.strip() for name in listed}) - _FRAMING
+def tokens_of(message: h11.Request | h11.Response, name: bytes) -> set[bytes]:
+    listed = (value_of(message.headers, name) or b"").lower().split(b",")
+    return {each.strip() for each in listed} - {b""}
+
+
+def end_to_end(message: h11.Request | h11.Response) -> Headers:
+    per_hop = (_PER_HOP | tokens_of(message, b"connection")) - _FRAMING
     return without(message.headers.raw_items(), per_hop)
 
 

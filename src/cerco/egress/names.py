@@ -47,6 +47,7 @@ class Names:
         except dns.exception.DNSException:
             return None
         if query.opcode() != dns.opcode.QUERY or len(query.question) != 1:
+            response.question = []
             response.set_rcode(dns.rcode.FORMERR)
             return response.to_wire()
         (question,) = query.question

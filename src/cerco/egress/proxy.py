@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from cerco.activity.denials import Denial
 from cerco.egress.certificates import CA_VARIABLES, Roots
 from cerco.egress.company import CompanyProxies
-from cerco.egress.conversation import PROXY_USER, Conversation, Services
+from cerco.egress.conversation import Conversation
 from cerco.egress.dialler import Dialler
 from cerco.egress.entrances import Entrances, MakeSocket, Visit, bound, family_of
 from cerco.egress.listeners import Listeners
+from cerco.egress.services import PROXY_USER, Services
 from cerco.egress.vault import Vault
 from cerco.errors import SandboxError
 from cerco.policy.network import LOCALHOST, Network

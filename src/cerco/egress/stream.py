@@ -26,6 +26,10 @@ class Stream:
         """Whether its bytes are the socket's, so that the kernel can move them."""
         return True
 
+    def holds_data(self) -> bool:
+        """Whether `receive` has something to give that polling the socket would not show."""
+        return bool(self.unread)
+
     def receive(self, deadline: float | None = None) -> bytes:
         """Empty at the end. Raises TimeoutError once `time.monotonic` passes the deadline."""
         if self.unread:
@@ -34,11 +38,11 @@ class Stream:
         return self._receive(deadline)
 
     def _receive(self, deadline: float | None) -> bytes:
-        if deadline is not None and not first_readable([self], deadline):
+        if deadline is not None and not _poll([self], deadline):
             raise TimeoutError
         return self.socket.recv(CHUNK)
 
-    def peek(self, size: int, deadline: float) -> bytes:
+    def peek(self, size: int, deadline: float | None) -> bytes:
         """At least `size` bytes, unless the stream ends first. They stay unread."""
         while len(self.unread) < size and (data := self._receive(deadline)):
             self.unread += data
@@ -51,7 +55,12 @@ class Stream:
         return data
 
     def send(self, data: bytes) -> None:
-        self.socket.sendall(data, socket.MSG_NOSIGNAL)
+        if data:
+            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+
+    def stop_receiving(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)
 
     def end_sending(self) -> None:
         with contextlib.suppress(OSError):
@@ -78,19 +87,32 @@ class TlsStream(Stream):
             self._incoming, self._outgoing, server_name is None, server_name
         )
         self._state, self._sending = threading.Lock(), threading.Lock()
+        self._has_ended = False
         self._drive(self._tls.do_handshake, deadline)
 
     @property
     def is_plain(self) -> bool:
         return False
 
+    def holds_data(self) -> bool:
+        """Decrypts what has arrived, which may be only part of a record, or a session ticket."""
+        try:
+            self.peek(1, 0)
+        except TimeoutError:
+            return False
+        except OSError:
+            self._has_ended = True
+        return True
+
     def _receive(self, deadline: float | None) -> bytes:
         import ssl
 
-        try:
-            return self._drive(lambda: self._tls.read(CHUNK), deadline)
-        except (ssl.SSLZeroReturnError, ssl.SSLEOFError):
-            return b""
+        data = b""
+        if not self._has_ended:
+            with contextlib.suppress(ssl.SSLZeroReturnError, ssl.SSLEOFError):
+                data = self._drive(lambda: self._tls.read(CHUNK), deadline)
+        self._has_ended = not data
+        return data
 
     def send(self, data: bytes) -> None:
         with self._state:
@@ -98,25 +120,34 @@ class TlsStream(Stream):
         self._flush()
 
     def end_sending(self) -> None:
+        with self._state:
+            # `unwrap` also reads, and would fail on data that the other direction still needs.
+            arrived = self._incoming.read()
+            with contextlib.suppress(OSError):
+                self._tls.unwrap()
+            if arrived:
+                self._incoming.write(arrived)
         with contextlib.suppress(OSError):
-            try:
-                with self._state:
-                    self._tls.unwrap()
-            finally:
-                self._flush()
+            self._flush()
         self._inner.end_sending()
 
     def _drive(self, step: Callable[[], Value], deadline: float | None) -> Value:
         import ssl
 
         while True:
+            is_ours = False
             try:
                 with self._state:
-                    return step()
+                    before = self._outgoing.pending
+                    try:
+                        return step()
+                    finally:
+                        is_ours = self._outgoing.pending > before
             except ssl.SSLWantReadError:
                 pass
             finally:
-                self._flush()
+                if is_ours:  # to wait on the sender's data could stall both directions
+                    self._flush()
             data = self._inner.receive(deadline)
             with self._state:
                 self._incoming.write(data) if data else self._incoming.write_eof()
@@ -130,11 +161,21 @@ class TlsStream(Stream):
 
 
 def first_readable(streams: list[Stream], deadline: float | None) -> Stream | None:
-    """The first of them with something on its socket; None once the deadline has passed."""
+    """The first of them that has data or has ended; None once the deadline has passed."""
+    while True:
+        holding = [stream for stream in streams if stream.holds_data()]
+        ready = _poll(streams, 0 if holding else deadline)
+        for stream in streams:
+            if stream in holding or (stream.is_plain and stream in ready):
+                return stream
+        if not ready:
+            return None
+
+
+def _poll(streams: list[Stream], deadline: float | None) -> list[Stream]:
     poll = select.poll()
     for stream in streams:
         poll.register(stream.socket, select.POLLIN)
-    ready = dict(
-        poll.poll(None if deadline is None else max(0, deadline - time.monotonic()) * 1000)
-    )
-    return next((stream for stream in streams if stream.socket.fileno() in ready), None)
+    seconds = None if deadline is None else max(0, deadline - time.monotonic())
+    ready = dict(poll.poll(None if seconds is None else seconds * 1000))
+    return [stream for stream in streams if stream.socket.fileno() in ready]

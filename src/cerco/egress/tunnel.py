@@ -11,6 +11,9 @@ from cerco.egress.stream import CHUNK, Stream
 _PIPE_SIZE = 1 << 20
 # A pipe costs two descriptors, so a connection earns one by moving this much.
 _BULK_FROM = 4 * CHUNK
+# Pipes count against a quota of the user's, past which all their new pipes are tiny.
+MOST_PIPES = 32
+_pipes = threading.BoundedSemaphore(MOST_PIPES)
 _ENDLESS = 1 << 62
 
 
@@ -22,7 +25,7 @@ def tunnel(one: Stream, other: Stream) -> None:
             copy(source, destination)
             destination.end_sending()
         except OSError:
-            source.abort()
+            # Not the source too: it may yet be owed what the destination said before it went.
             destination.abort()
 
     back = threading.Thread(target=direction, args=(other, one), name="cerco-egress", daemon=True)
@@ -36,9 +39,12 @@ def copy(source: Stream, destination: Stream, size: int = _ENDLESS) -> int:
     left = size
     can_splice = source.is_plain and destination.is_plain and hasattr(os, "splice")
     while left:
-        if can_splice and size - left >= _BULK_FROM:
-            with _pipe() as pipe:
-                return size - _splice(source, destination, pipe, left)
+        if can_splice and size - left >= _BULK_FROM and _pipes.acquire(blocking=False):
+            try:
+                with _pipe() as pipe:
+                    return size - _splice(source, destination, pipe, left)
+            finally:
+                _pipes.release()
         data = source.receive()
         if not data:
             break

@@ -13,6 +13,7 @@ from cerco.policy.addresses import Endpoint
 from cerco.policy.decision import Decision
 from cerco.policy.network import Credential
 from cerco.policy.requests import normalise_path
+from cerco.policy.rules import BUILT_IN
 
 # Where clients put a key unasked. In any other header a placeholder stays one: a server might
 # store or repeat it.
@@ -21,6 +22,9 @@ _KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key", b"private-token", b
 _OVERRIDES = (
     b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url".split()
 )
+# These would let a secret in the answer past the mask: in pieces, or in another encoding.
+_RESHAPING = b"accept-encoding accept-charset range if-range request-range".split()
+ECHOING_METHODS = ("TRACE", "TRACK")
 # Masking anything shorter would garble ordinary text.
 _SHORTEST_MASKED = 8
 
@@ -46,7 +50,13 @@ class Vault:
             path = normalise_path(written)
         except ValueError as error:
             raise RefusedError(400, str(error)) from None
-        headers = without(headers, [*_OVERRIDES, b"accept-encoding"])
+        if method.upper() in ECHOING_METHODS:
+            reason = "the answer would repeat the credential"
+            decision = Decision(False, "credentials.echo", BUILT_IN, reason, None)
+            raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
+        # CGI and its heirs read "_" in a header's name as "-".
+        dropped = (*_OVERRIDES, *_RESHAPING)
+        headers = [each for each in headers if each[0].lower().replace(b"_", b"-") not in dropped]
         # A client that shows a placeholder has said which credential it means.
         shown = b" ".join(_decoded(value) for _, value in headers)
         meant = [each for each in credentials if self.placeholders[each.env].encode() in shown]
@@ -82,7 +92,8 @@ class Vault:
             (key for key in _KEY_HEADERS if value_of(headers, key) == placeholder), None
         ):
             name, value = carrier, secret
-        mask = Mask([secret, value.rpartition(b" ")[2]])
+        # Every secret: a server may repeat what an earlier request brought.
+        mask = Mask([*self._secrets.values(), value.rpartition(b" ")[2]])
         return [*without(headers, [name.lower()]), (name, value)], mask
 
 
