@@ -38,7 +38,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         else:
             self.send(route)
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = answer
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_TRACE = answer
 
     def send(self, body, status=200, **headers):
         self.send_response(status)
@@ -80,6 +80,17 @@ class Greeter(socketserver.BaseRequestHandler):
         _pump(self.request, self.request)
 
 
+def scripted(script):
+    """A handler that calls `script(socket)`."""
+
+    class Scripted(socketserver.BaseRequestHandler):
+        def handle(self):
+            self.request.settimeout(30)
+            script(self.request)
+
+    return Scripted
+
+
 class _Server(socketserver.ThreadingTCPServer):
     daemon_threads, block_on_close, request_queue_size = True, False, 2048
 
@@ -96,7 +107,7 @@ def serving(handler=Handler, *, tls=None, host="127.0.0.1", routes=None):
         if tls:
             context: ssl.SSLContext = company_ca().server_context(tls)
             server.socket = context.wrap_socket(server.socket, True, do_handshake_on_connect=False)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.002,), daemon=True).start()
         try:
             yield server
         finally:

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from egress.rig import Rig
 from servers import company_ca, serving
 
 
@@ -10,6 +11,19 @@ from servers import company_ca, serving
 def serve():
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(serving(*args, **options))
+
+
+@pytest.fixture
+def rig(tmp_path):
+    """`rig(server, allow=[...])` starts a proxy in this process."""
+    (tmp_path / "ca.pem").write_bytes(company_ca().pem)
+    with contextlib.ExitStack() as stack:
+
+        def start(server=None, *, env=(), **options):
+            environ = {"SSL_CERT_FILE": str(tmp_path / "ca.pem"), **dict(env)}
+            return stack.enter_context(contextlib.closing(Rig(server, environ, **options)))
+
+        yield start
 
 
 @pytest.fixture

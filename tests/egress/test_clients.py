@@ -13,7 +13,7 @@ import pytest
 
 import cerco
 from desk import wait_until
-from servers import Greeter, free_port
+from servers import Greeter, ProxyHandler, free_port
 
 NO_PROXY = "unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY\n"
 WAYS = {
@@ -183,7 +183,8 @@ def test_granted_unix_socket_is_the_only_one_reached(any_desk, policy, abi):
         d.sibling / "other",
     ]
     servers = [socket.create_server(str(path), family=socket.AF_UNIX) for path in paths]
-    code = f"import socket; print([not socket.socket(1).connect_ex(p) for p in {list(map(str, paths))}])"
+    names = list(map(str, paths))
+    code = f"import socket; print([not socket.socket(1).connect_ex(p) for p in {names}])"
     flags = policy(d, sockets=[str(paths[0]), "../other/granted"])
     coverage = json.loads(
         d.cerco("policy", "show", "--json", "--backend", d.backend, *flags[:2]).stdout
@@ -260,10 +261,10 @@ def test_git_clones_over_ssh(desk, policy, need):
         f"SetEnv=HOME={d.home}",
     ]
     user = pwd.getpwuid(os.getuid())
-    if user.pw_shell.endswith(("nologin", "false")) or (
-        user.pw_uid == 0 and not os.path.isdir("/run/sshd")
-    ):
-        pytest.skip("sshd needs an account that can log in, and as root /run/sshd")
+    is_root = user.pw_uid == 0
+    if user.pw_shell.endswith(("nologin", "false")) or (is_root and not os.path.isdir("/run/sshd")):
+        give_up = pytest.fail if is_root and os.environ.get("CI") else pytest.skip
+        give_up("sshd needs an account that can log in, and as root /run/sshd")
     sshd = d.start(
         [
             need("sshd"),
@@ -277,7 +278,8 @@ def test_git_clones_over_ssh(desk, policy, need):
     )
     assert "listening" in sshd.stderr.readline()
     script = f"""
-        export GIT_SSH_COMMAND='ssh -F /dev/null -i key -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null'
+        trust='-oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null'
+        export GIT_SSH_COMMAND="ssh -F /dev/null -i key -oBatchMode=yes $trust"
         git clone -q ssh://svc.test:{port}{d.ws} copy && cat copy/README
     """
     assert d.sh(script, *policy(d, allow=["svc.test"])).stdout == ""
@@ -322,14 +324,42 @@ def test_npm_installs_from_the_users_mirror_without_seeing_its_token(
     versions = {"1.0.0": {**manifest, "dist": {"tarball": f"{url}/demo.tgz"}}}
     listing = {"name": "demo", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
     server.routes |= {"/demo": json.dumps(listing).encode(), "/demo.tgz": tarball.getvalue()}
-    d.write(
-        d.home / ".npmrc", f"registry={url}/\n//svc.test:{server.port}/:_authToken={d.canary}\n"
-    )
+    token = f"//svc.test:{server.port}/:_authToken={d.canary}"
+    # A `cafile` in the machine's npmrc would override NODE_EXTRA_CA_CERTS; the user's beats both.
+    d.write(d.home / ".npmrc", f"registry={url}/\ncafile={d.root}/ca.pem\n{token}\n")
     d.write("package.json", "{}")
-    script = f"{need('npm')} install --no-audit --no-fund --no-update-notifier demo; cat $npm_config_userconfig"
+    install = f"{need('npm')} install --no-audit --no-fund --no-update-notifier --fetch-retries=0"
+    script = f"{install} demo; cat $npm_config_userconfig"
     result = d.sh(script, *policy(d, registries=["npm"]))
     assert (d.ws / "node_modules/demo/package.json").exists(), result.stderr
     assert d.canary not in result.stdout + str([dict(each[2]) for each in server.seen])
+
+    d.env["TOKEN"] = d.canary
+    credential = {"env": "TOKEN", "host": f"svc.test:{server.port}"}
+    flags = policy(d, registries=["npm"], credentials=[credential])
+    result = d.sh(f"rm -r node_modules; {install} --cache /tmp/fresh demo", *flags)
+    assert result.returncode == 0, result.stderr
+    assert server.seen[-1][2]["Authorization"] == f"Bearer {d.canary}"
+
+
+def test_companys_proxy_carries_what_the_policy_allows(any_desk, serve, policy):
+    d, server, company = any_desk, serve(tls="svc.test"), serve(ProxyHandler)
+    # Looking up the name on the host must find nothing, and ask nobody.
+    launcher = d.write(
+        d.root / "launch.py",
+        f"""
+        import runpy, socket
+        socket.getaddrinfo = lambda *args, **options: []
+        runpy.run_path({d.account.launcher!r}, run_name="__main__")
+        """,
+    )
+    d.account = d.account._replace(launcher=str(launcher))
+    d.env["HTTPS_PROXY"] = f"http://dev:{d.canary}@127.0.0.1:{company.port}"
+    script = f"curl -sS https://svc.test:{server.port}/ https://other.test:{server.port}/; env"
+    result = d.sh(script, *policy(d, fixed=(), allow=[f"svc.test:{server.port}"]))
+    assert result.stdout.startswith("hello"), result.stderr
+    assert [each[:2] for each in company.seen] == [("CONNECT", f"svc.test:{server.port}")]
+    assert d.canary not in result.stdout + result.stderr
 
 
 def test_nodes_fetch_works_without_proxy_variables(bubblewrap_desk, serve, policy, need):
