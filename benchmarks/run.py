@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cerco
 import peers
+from network import network
 from timing import CERCO, Scoreboard, command, medians, repository, scratch_home, working
 
 BARE_BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc /bin/true"
@@ -146,7 +147,8 @@ def megabytes(pid, key):
 
 
 MEASURES = {
-    each.__name__: each for each in (warm, cold, command_line, work, large_repository, memory)
+    each.__name__: each
+    for each in (warm, cold, command_line, work, large_repository, memory, network)
 }
 
 
