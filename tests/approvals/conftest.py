@@ -31,7 +31,7 @@ class Office:
             agent="builder",
             policy="digest",
             policy_file=f"{workspace}/cerco.toml",
-            shared_folder=str(self.shared),
+            shared_folders=lambda: [str(self.shared)],
             perimeter=lambda: perimeter,
             apply=self.applied.append,
             audit=lambda event, **fields: self.audited.append(event),

@@ -244,3 +244,29 @@ def test_link_in_a_hidden_folder_is_recorded(bubblewrap_desk):
 def test_suggested_flag_allows_a_new_file(any_desk):
     (denial,) = denials(any_desk, "echo x > ../other/new", *LEARN).values()
     assert any_desk.sh("echo x > ../other/new", *denial["suggestion"].split()).returncode == 0
+
+
+def test_permissive_lets_no_new_credential_store_stay(any_desk):
+    any_desk.sh("mkdir ~/.aws; echo x > ~/.aws/config; echo x > ~/.netrc", *PERMISSIVE)
+    assert not any((any_desk.home / name).exists() for name in (".aws", ".netrc"))
+
+
+def test_removals_that_the_host_would_refuse_are_not_denials_and_hard_links_are(any_desk):
+    script = "rmdir ../other; unlink ../other; rmdir ../other/notes.txt; ln ../other/notes.txt here"
+    assert set(denials(any_desk, script, *LEARN)) == {("write", "code/other/notes.txt")}
+
+
+def test_suggest_does_not_open_code_for_pythons_bytecode_cache(desk):
+    desk.write(desk.sibling / "module.py", "")
+    found = denials(
+        desk, "PYTHONPATH=../other /usr/bin/python3 -c '__import__(\"module\")'", *LEARN
+    )
+    assert list(found) == [("create", "code/other/__pycache__")]
+    assert "write" not in desk.cerco("policy", "suggest", "report.json").stdout
+
+
+def test_refused_run_and_failed_library_command_are_in_the_audit_log(here):
+    assert here.cerco("run", "--deny", ".", "--", "true").returncode == 125
+    cerco.run(["false"])
+    entries = [json.loads(line) for line in here.cerco("log", "--json").stdout.splitlines()]
+    assert [each["event"] for each in entries] == ["refusal", "run", "exit"]

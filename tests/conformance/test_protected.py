@@ -357,14 +357,14 @@ def test_removed_worktree_is_not_half_restored(landlock_desk):
     assert (d.ws / "inner").exists() == (d.ws / ".git/worktrees").exists() is False
 
 
-def test_store_that_the_host_makes_in_a_writable_home_is_hidden_not_moved(bubblewrap_desk):
+def test_store_that_appears_in_a_writable_home_is_quarantined(bubblewrap_desk):
     d = bubblewrap_desk
     script = "read go; while [ -e ~/.aws/credentials ]; do sleep 0.01; done; ls ~/.aws"
     process = d.background(script, "--write", "~")
-    d.write(d.root / "new/credentials").parent.rename(d.home / ".aws")
+    d.host("mv", d.write(d.root / "new/credentials").parent, d.home / ".aws")
     stdout, stderr = process.communicate("go\n", 30)
-    assert (stdout, "appeared during the run" in stderr) == ("", True)
-    assert (d.home / ".aws/credentials").read_text() == d.canary
+    assert (stdout, "~/.aws" in stderr) == ("", True)
+    assert ((d.home / ".aws").exists(), quarantined(d)) == (False, d.canary)
 
 
 @pytest.mark.parametrize(

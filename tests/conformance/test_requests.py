@@ -154,3 +154,42 @@ def test_blocked_connection_waits_for_its_own_answer(here, backend, need):
     with serving() as server, with_network(backend, **options) as box:
         fetch = [need("curl"), "-sf", f"http://svc.test:{server.port}/"]
         assert [box.run(fetch, timeout=20).stdout for _ in range(2)] == [b"hello", b""]
+
+
+def ask_and_go_on(box, desk, path):
+    """The new request's id."""
+    path.mkdir(exist_ok=True)
+    box.run(["cerco", "request", "write", path, "--why", "to build", "--wait", "0"])
+    listed = json.loads(desk.cerco("requests", "--json").stdout)
+    return next(each["id"] for each in listed if each["target"] == str(path))
+
+
+def test_requests_outlive_the_cell_in_which_they_were_made(here, backend):
+    first, second = here.root / "first", here.root / "second"
+    with cerco.Sandbox(backend=backend) as box:
+        waiting = [ask_and_go_on(box, here, path) for path in (first, second)]
+        for identifier, path in zip(waiting, (first, second), strict=True):
+            with box.popen(["cat"], stdin=-1):
+                assert here.cerco("approve", identifier, "--sandbox").returncode == 0
+                assert box.run(["touch", path / "new"]).returncode == 0
+        box.run(["true"])
+        assert len(list((here.state / "runs").iterdir())) == 1
+
+
+def test_approval_left_for_the_next_sandbox_serves_one_command(here, backend):
+    with cerco.Sandbox(backend=backend) as box:
+        identifier = ask_and_go_on(box, here, here.sibling)
+    here.cerco("approve", identifier, "--once")
+    with cerco.Sandbox(backend=backend) as box:
+        assert [box.run(["mkdir", f"../other/{name}"]).returncode for name in "ab"] == [0, 1]
+
+
+def test_grant_waits_while_the_policy_cannot_be_read(here, backend):
+    policy = here.write(here.root / "p.toml", "version = 1")
+    with cerco.Sandbox(policy, backend=backend) as box:
+        here.cerco("approve", ask_and_go_on(box, here, here.sibling), "--sandbox")
+        policy.write_text("[broken")
+        with pytest.raises(cerco.PolicyError):
+            box.run(["true"])
+        policy.write_text("version = 1")
+        assert box.run(["touch", "../other/new"]).returncode == 0

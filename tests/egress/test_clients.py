@@ -432,3 +432,22 @@ def test_run_without_network_rules_loads_none_of_this(desk):
     result = desk.host(desk.account.python, "-c", code)
     assert "cerco.sandbox.sync" in result.stdout
     assert not any(word in result.stdout for word in ("_proxy=", "egress", "h11", "policy.network"))
+
+
+def test_allowed_name_under_localhost_leads_to_the_host(bubblewrap_desk, serve, policy):
+    d, server = bubblewrap_desk, serve()
+    flags = policy(d, allow=[f"app.localhost:{server.port}"], fixed=["app.localhost"])
+    assert d.sh(f"curl -s http://app.localhost:{server.port}/", *flags).stdout == "hello"
+
+
+def test_abandoned_stream_ends_at_the_server(bubblewrap_desk, serve, policy):
+    def stream(request):
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\na\n\r\n")
+        request.rfile.read()
+        server.seen.append("ended")
+
+    d, server = bubblewrap_desk, serve(routes={"/": stream})
+    script = f"curl -sN -m 1 http://svc.test:{server.port}/; read go"
+    process = d.background(script, *policy(d, allow=[f"svc.test:{server.port}"]))
+    assert wait_until(lambda: "ended" in server.seen)
+    assert process.poll() is None

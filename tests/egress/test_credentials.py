@@ -190,3 +190,13 @@ def test_secret_that_no_header_can_carry_is_refused_and_not_shown():
     with pytest.raises(PolicyError) as caught:
         Vault([credential()], {"TOKEN": f"{SECRET}\r\nX: y"})
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("user", ["a", "me", "dev"])
+def test_secret_that_an_earlier_basic_login_brought_is_masked(guarded, user):
+    login = basic(f"{user}:{SECRET}")
+    _, client, _ = guarded({"/log": login.encode()})
+    client.sendall(request("/log", headers={"Connection": "close"}))
+    answer = read_all(client)
+    assert b"Basic " in answer
+    assert answer.count(b"*") >= 20

@@ -58,6 +58,9 @@ def suggest(
 ) -> tuple[list[Proposal], list[Doubt]]:
     needs = _Needs(perimeter, earlier, caution, disk)
     for denial in denials:
+        # Python does without its bytecode cache, and the host would run what is written there.
+        if denial.operation not in ("read", "stat") and "/__pycache__/" in denial.target + "/":
+            continue
         needs.add(denial)
     proposals = needs.proposals()
     return proposals, list(dict.fromkeys(needs.doubts))

@@ -34,7 +34,7 @@ class Context(NamedTuple):
     agent: str
     policy: str  # the digest
     policy_file: str | None  # None for a policy built in code
-    shared_folder: str
+    shared_folders: Callable[[], list[str]]  # on the host; the asker reads one of them
     perimeter: Callable[[], Perimeter]  # the one in force now
     apply: Callable[[Grant], None]  # raises CercoError if this sandbox cannot take it
     audit: Callable[..., None]
@@ -55,9 +55,9 @@ class _Open:
 class Reception:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._replies = Replies(context.shared_folder)
+        self._replies = Replies(context.shared_folders)
         # Apart, so that a flood cannot push out answers that have not been read yet.
-        self._brush_offs = Replies(context.shared_folder)
+        self._brush_offs = Replies(context.shared_folders)
         self._rate = intake.RateLimit()
         self._lock = threading.RLock()
         self._wake = threading.Condition(self._lock)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 
 from cerco.approvals import wire
 from cerco.approvals.request import Request
@@ -16,21 +17,24 @@ CARRY_ON = "Carry on without it, or tell the user what you need. Do not try to w
 class Replies:
     """Keeps only the newest files, so that asking cannot fill the host's disk."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folders: Callable[[], list[str]]) -> None:
+        self._folders = folders
         self._names: dict[str, None] = {}
         self._lock = threading.Lock()
 
     def send(self, token: str, reply: Reply) -> None:
         name = wire.reply_name(token)
-        # If this fails the asker hears nothing, and silence means no.
-        with self._lock, contextlib.suppress(OSError), open_folder(self._folder) as folder:
-            replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
+        with self._lock:
             self._names.pop(name, None)
             self._names[name] = None
-            if len(self._names) > _MOST_FILES:
-                del self._names[oldest := next(iter(self._names))]
-                os.unlink(oldest, dir_fd=folder)
+            oldest = next(iter(self._names)) if len(self._names) > _MOST_FILES else None
+            self._names.pop(oldest or "", None)
+            for path in self._folders():
+                # If this fails the asker hears nothing, and silence means no.
+                with contextlib.suppress(OSError), open_folder(path) as folder:
+                    replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
+                    if oldest:
+                        os.unlink(oldest, dir_fd=folder)
 
 
 def reply_for(request: Request) -> Reply:

@@ -21,7 +21,7 @@ from cerco.policy.settings import parse_duration
 
 Entry = dict[str, Any]
 
-_EVENTS = ("run", "exit", "denial", "request", "decision", "head-lost")
+_EVENTS = ("run", "exit", "refusal", "denial", "request", "decision", "head-lost")
 _FILTERS = ("run", "workspace", "event", "agent", "since", "limit")
 _MOST_PROBLEMS = 50
 _UNLISTED = (OWN_FIELDS - {"cut"}) | {"run", "agent", "policy", "argv"}

@@ -27,6 +27,7 @@ from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule, Net
 DNS_ADDRESS = ("127.0.0.1", 53)
 _FIRST_UNPRIVILEGED_PORT = 1024
 _IP_FREEBIND = 15  # linux/in.h
+_SSH_PORT = 22  # listened on like the web's ports, so that a refusal there is explained
 _MOST_LISTENERS = 512
 _EVERYTHING = (ip_network("0.0.0.0/0"), ip_network("::/0"))
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.ENODEV, errno.EOPNOTSUPP)
@@ -100,7 +101,9 @@ class Entrances:
         # No server inside can have these ports, so one listener serves every name.
         low = {port for rule in rules for port in rule.ports if port < _FIRST_UNPRIVILEGED_PORT}
         wanted = {
-            (block.network_address, port) for port in (*low, *WEB_PORTS) for block in _EVERYTHING
+            (block.network_address, port)
+            for port in (*low, *WEB_PORTS, _SSH_PORT)
+            for block in _EVERYTHING
         }
         with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
             for rule in rules:
@@ -155,11 +158,12 @@ class Entrances:
     def _converse(self, client: socket.socket) -> Conversation:
         written, port = client.getsockname()[:2]
         address = parse_host(written.partition("%")[0])
-        # A rule for "localhost" stands for both of its addresses, on either side.
-        is_localhost = address in LOCALHOST and any(
-            rule.pattern == "localhost" and port in rule.ports for rule in self._network.allow
+        # Programs inside find such a name at either loopback address, without asking.
+        rules = self._network.allow if address in LOCALHOST else ()
+        local = next(
+            (rule.pattern for rule in rules if port in rule.ports and _is_local_name(rule)), None
         )
-        host = "localhost" if is_localhost else self._names.name_at(address) or address
+        host = str(local) if local else self._names.name_at(address) or address
         return Conversation(self._services, client, Endpoint(host, port))
 
 
@@ -187,10 +191,17 @@ class Visit:
             stream.abort()
 
 
+def _is_local_name(rule: HostRule) -> bool:
+    name = rule.pattern
+    if not isinstance(name, str) or name.startswith("."):
+        return False
+    return name in ("localhost", socket.gethostname().lower()) or name.endswith(".localhost")
+
+
 def _blocks(rule: HostRule) -> tuple[Block, ...]:
     if not isinstance(rule.pattern, str):
         return (rule.pattern,)
-    if rule.pattern == "localhost":
+    if _is_local_name(rule):
         return tuple(map(ip_network, LOCALHOST))
     return _EVERYTHING if rule.pattern == ANY else ()
 

@@ -163,7 +163,8 @@ class Exchange:
 
     def _send_parsed_body(self) -> None:
         mask = self._mask
-        while isinstance(event := self._server.receive(None), h11.Data):
+        # A quiet stream of events must not outlive the client that asked for it.
+        while isinstance(event := self._server.receive(None, self._wait_for_server), h11.Data):
             if data := mask.feed(bytes(event.data)) if mask else event.data:
                 self._client.send(h11.Data(data=data))
         if mask and (data := mask.finish()):
@@ -173,7 +174,9 @@ class Exchange:
 
     def _masked(self, headers: Headers) -> Headers:
         mask = self._mask
-        return [(name, mask.whole(value)) for name, value in headers] if mask else headers
+        return (
+            [(mask.whole(name), mask.whole(value)) for name, value in headers] if mask else headers
+        )
 
 
 def _keeps_alive(message: h11.Request | h11.Response) -> bool:

@@ -1,7 +1,7 @@
 """HTTP messages on a stream, by h11."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 
 import h11
@@ -32,11 +32,14 @@ class Peer:
         """Whether the parser holds bytes beyond what it has given."""
         return bool(self.parser.trailing_data[0])
 
-    def receive(self, deadline: float | None) -> object:
+    def receive(self, deadline: float | None, wait: Callable[[], None] | None = None) -> object:
+        """`wait` stands in for waiting on a plain socket."""
         while True:
             with self._lock:
                 if (event := self.parser.next_event()) is not h11.NEED_DATA:
                     return event
+            if wait and self.stream.is_plain and not self.stream.unread:
+                wait()
             data = self.stream.receive(deadline)
             with self._lock:
                 self.parser.receive_data(data)

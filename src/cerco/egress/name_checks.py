@@ -31,9 +31,11 @@ def check_hello(network: Network, endpoint: Endpoint, client: Stream, deadline: 
 def check_name(network: Network, endpoint: Endpoint, written: bytes, what: str) -> None:
     try:
         # ASCII only: the server gets these bytes, and would not fold them as IDNA does.
-        named = parse_endpoint(written.decode("ascii"), endpoint.port).host
+        named, port = parse_endpoint(written.decode("ascii"), endpoint.port)
     except ValueError:
         raise mismatch(endpoint, f"its {what} is malformed") from None
+    if port != endpoint.port and network.credentials_for(endpoint):
+        raise mismatch(endpoint, f"its {what} names port {port}")
     if named == endpoint.host:
         return
     if refusal := denial_of(network, named, endpoint.port):

@@ -99,5 +99,8 @@ class Names:
     def _refuse(self, name: str) -> None:
         ports = [port for rule in self.network.allow if rule.covers(name) for port in rule.ports]
         decision = decide_connect(self.network, Endpoint(name, ports[0] if ports else 443))
+        if decision.rule == "network":  # a look-up does not tell the port
+            hint = f"{decision.suggestion} (add :PORT, unless it is 80 or 443)"
+            decision = decision._replace(suggestion=hint)
         if denial := blocked(name, decision, "resolve").denial:
             self._record(denial)

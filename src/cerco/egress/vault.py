@@ -12,7 +12,7 @@ from cerco.errors import PolicyError
 from cerco.policy.addresses import Endpoint
 from cerco.policy.decision import Decision
 from cerco.policy.network import Credential
-from cerco.policy.requests import normalise_path
+from cerco.policy.requests import normalise_path, parse_request_rule
 from cerco.policy.rules import BUILT_IN
 
 # Where clients put a key unasked. In any other header a placeholder stays one: a server might
@@ -35,6 +35,7 @@ class Vault:
         self.placeholders = {
             name: f"cerco-placeholder-{os.urandom(12).hex()}" for name in self._secrets
         }
+        self._spellings = [each for secret in self._secrets.values() for each in _spellings(secret)]
 
     def authorise(
         self,
@@ -70,6 +71,9 @@ class Vault:
         first = (meant or credentials)[0]
         fix = f'add "{method} {path[:200]}" to its allow list in {first.host.source}'
         reason = f"the credential {first.env} is not for this method and path"
+        if is_overridden or not parse_request_rule("* /**").covers(method, path):
+            reason = "a server could read another method or path into this request"
+            fix = "send it without _method, and without dots or separators in disguise"
         decision = Decision(False, "credentials.allow", first.host.source, reason, fix)
         raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
 
@@ -93,7 +97,7 @@ class Vault:
         ):
             name, value = carrier, secret
         # Every secret: a server may repeat what an earlier request brought.
-        mask = Mask([*self._secrets.values(), value.rpartition(b" ")[2]])
+        mask = Mask([*self._spellings, value.rpartition(b" ")[2]])
         return [*without(headers, [name.lower()]), (name, value)], mask
 
 
@@ -133,6 +137,12 @@ def _read_secret(credential: Credential, environ: Mapping[str, str]) -> bytes:
             f"{problem}. Export it on the host, or remove the credential."
         )
     return value.encode()
+
+
+def _spellings(secret: bytes) -> list[bytes]:
+    """The secret, and what it becomes in a Basic login, for a user name of any length."""
+    whole_groups = (secret[skip:][: (len(secret) - skip) // 3 * 3] for skip in range(3))
+    return [secret, *map(base64.b64encode, whole_groups)]
 
 
 def _decoded(value: bytes) -> bytes:

@@ -14,22 +14,26 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 from cerco.sandbox.options import Options
+from cerco.sandbox.recording import policy_digest
 
 if TYPE_CHECKING:
     from cerco.sandbox.networking import Networking
 
 _PERMISSIVE_WARNING = (
-    "permissive mode: what the policy would refuse is allowed, and recorded. Only credential "
-    "stores, protected files, the host's sockets, Cerco's state and the ceiling still hold"
+    "permissive mode: what the policy would refuse is allowed, and recorded. Credential stores and "
+    "this workspace's protected files still hold, but the command can change what you, or a later "
+    "run, will execute or trust"
 )
+_SEPARATORS = {"JAVA_TOOL_OPTIONS": " ", "no_proxy": ",", "NO_PROXY": ","}
 _LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
 
 
 class Wiring(NamedTuple):
     host: Host
     record: Callable[[Denial], None]
-    receive: Callable[["Cell", bytes], None]  # a request from inside
-    ask: Callable[["Cell", str], bool]  # about a blocked HOST:PORT
+    receive: Callable[[bytes], None]  # a request from inside
+    ask: Callable[[str], bool]  # about a blocked HOST:PORT
+    hosts_for_once: list[str]  # approved for one connection, from whichever cell
 
 
 class Cell:
@@ -45,7 +49,7 @@ class Cell:
         terminal: bool,
     ) -> None:
         """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
-        self.name, self.policy = name, policy
+        self.name, self.policy, self.digest = name, policy, policy_digest(policy)
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
         self.is_publishing = bool(enforced.network and enforced.network.publish)
@@ -75,6 +79,12 @@ class Cell:
             )
         self._networking.allow(target, once=once)
         self.policy = self.policy._replace(network=self._networking.network)
+
+    def is_idle(self) -> bool:
+        try:
+            return self.instance.is_empty()
+        except SandboxError:
+            return True
 
     def close(self) -> Sequence[Denial]:
         denials = self.instance.close()
@@ -116,7 +126,7 @@ class Cell:
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         plan, enforced = self._compile(enforced, disk)
-        extras = Extras(lambda line: wiring.receive(self, line))
+        extras = Extras(wiring.receive)
         with contextlib.ExitStack() as undo:
             if enforced.network or options.mode != "enforce":
                 from cerco.sandbox.networking import Networking
@@ -127,7 +137,8 @@ class Cell:
                     wiring.host.environ,
                     wiring.record,
                     mode=options.mode,
-                    ask=(lambda target: wiring.ask(self, target)) if options.ask else None,
+                    ask=wiring.ask if options.ask else None,
+                    hosts_for_once=wiring.hosts_for_once,
                     has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
                 )
                 undo.callback(networking.close)
@@ -135,11 +146,10 @@ class Cell:
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
             undo.callback(instance.close)
             env = dict(instance.env)
-            for name, value in (
-                self._networking.attach(instance) if self._networking else {}
-            ).items():
-                is_list = name == "JAVA_TOOL_OPTIONS" and name in env
-                env[name] = f"{env[name]} {value}" if is_list else value
+            added = self._networking.attach(instance) if self._networking else {}
+            for name, value in added.items():
+                is_joined = name in env and name in _SEPARATORS
+                env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
             undo.pop_all()
         self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
         self.coverage = dict(plan.coverage)

@@ -62,6 +62,9 @@ class Execution:
             self._exchange.close()
             command.close()
             lost = stdio.finish(1 if timed_out or self._is_cancelled else seconds_until(deadline))
+        if timed_out or event.number:
+            status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
+            self._session.note_exit(status, "timeout" if timed_out else None)
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
         return Result(

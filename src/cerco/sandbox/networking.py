@@ -34,12 +34,13 @@ class Networking:
         *,
         mode: str,
         ask: Callable[[str], bool] | None,
+        hosts_for_once: list[str],
         has_own_network: bool,
     ) -> None:
         """Without a `network` there is no proxy, and connections are only observed."""
         self.network, self._policy = network, policy
         self._record, self._mode, self._ask, self._is_own = record, mode, ask, has_own_network
-        self._once: list[Network] = []
+        self._once = hosts_for_once
         self._attempts: dict[int, Attempt] = {}  # by socket, to name the program behind a refusal
         self._first_close = threading.Lock()
         self._proxy: Proxy | None = None
@@ -78,15 +79,13 @@ class Networking:
         return self._proxy.variables(instance.files_folder)
 
     def allow(self, target: str, *, once: bool) -> None:
-        """`once` is for one connection."""
+        """With `once` this only listens; `hosts_for_once` says whether the connection may go on."""
         assert self._proxy is not None
         assert self.network is not None
         rule = parse_host_rule(target, "network.allow", _APPROVED)
         if not self._is_own and any(map(rule.covers, LOCALHOST)):
             raise SandboxError("landlock cannot open a port of the host's in a running sandbox")
-        if once:
-            self._once.append(self.network._replace(allow=(rule,)))
-        else:
+        if not once:
             self.network = self.network._replace(allow=(*self.network.allow, rule))
         self._proxy.widen(self.network, rule)
 
@@ -102,11 +101,12 @@ class Networking:
         assert network is not None
         if refusal.rule == "ceiling":
             return None
-        for once in self._once.copy():
-            if decide_connect(once, endpoint).allowed and address is None:
+        for target in self._once.copy() if address is None else ():
+            wider = network._replace(allow=(*network.allow, parse_host_rule(target)))
+            if decide_connect(wider, endpoint).allowed:
                 with contextlib.suppress(ValueError):  # another connection was quicker
-                    self._once.remove(once)
-                    return network._replace(allow=(*network.allow, *once.allow))
+                    self._once.remove(target)
+                    return wider
         targets = [endpoint, *([] if address is None else [Endpoint(address, endpoint.port)])]
         allow = (*network.allow, *(parse_host_rule(str(each), "network.allow") for each in targets))
         if self._mode == "permissive":

@@ -1,5 +1,6 @@
 """Where a sandbox's denials go: to the commands that were running, and to the audit log."""
 
+import os
 from collections.abc import Callable, Iterable
 
 from cerco.activity.audit import AuditLog
@@ -15,18 +16,15 @@ _MOST_LOGGED = 2000
 
 
 class Recorder:
-    def __init__(self, perimeter: Perimeter, run: str, agent: str) -> None:
+    def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
         self.ledger = Ledger()
-        self.policy = policy_digest(perimeter)
-        self._log = AuditLog(perimeter.state_folder)
-        self._who = {"run": run, "workspace": perimeter.workspace, "agent": agent}
+        self.policy = ""  # the digest, once there is one
+        self._log = AuditLog(os.path.realpath(state_folder))
+        self._who = {"run": run, "workspace": workspace, "agent": agent}
         self._logged: set[tuple[str, str, str]] = set()
 
     def audit(self, event: str, **fields: object) -> None:
         self._log.append(event, **{**self._who, "policy": self.policy, **fields})
-
-    def note_policy(self, perimeter: Perimeter) -> None:
-        self.policy = policy_digest(perimeter)
 
     def record(self, denial: Denial) -> None:
         self.ledger.record(denial)

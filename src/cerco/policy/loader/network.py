@@ -8,7 +8,7 @@ from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import native, quoted
 from cerco.policy.addresses import HostName, parse_host
-from cerco.policy.network import ANY, LOCALHOST, Credential, HostRule, Network, parse_host_rule
+from cerco.policy.network import LOCALHOST, Credential, HostRule, Network, parse_host_rule
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.requests import parse_request_rule
 from cerco.policy.settings import Source
@@ -74,9 +74,11 @@ def _credential(entry: Mapping[str, Any], source: Source) -> Credential:
 
 def _check_no_loop(network: Network) -> None:
     for rule in network.allow:
-        if rule.pattern != ANY and any(map(rule.covers, LOCALHOST)):
+        # The proxy meets "*" and ranges by listening on that port at every address inside.
+        is_range = not isinstance(rule.pattern, str) and rule.pattern.num_addresses > 1
+        if is_range or any(map(rule.covers, LOCALHOST)):
             for port in set(rule.ports).intersection(network.publish):
                 raise PolicyError(
                     f"port {port} is published, and {quoted(rule.written)} in {rule.source} also "
-                    "leads it to the host. Keep one of the two."
+                    "takes it inside the sandbox. Keep one of the two."
                 )

@@ -42,7 +42,6 @@ class MountedPaths:
 
     def check(self, events: Events, watch: Watch | None, *, is_busy: bool) -> float | None:
         """Returns when to check again, if that cannot wait for the next event."""
-        self._take_in_new_stores(is_busy)
         levels = {
             p: each.level for p, each in self._baseline.expected.items() if each.kind == "mounted"
         }
@@ -60,17 +59,6 @@ class MountedPaths:
 
     def close(self) -> None:
         self._view.close()
-
-    def _take_in_new_stores(self, is_busy: bool) -> None:
-        """A credential store is hidden, never moved: a person may have just logged in."""
-        expected = self._baseline.expected
-        for path in [path for path, each in expected.items() if each.rule == "credentials"]:
-            if expected[path].kind == "absent" and look_at(path).kind in ("file", "folder"):
-                expected[path] = expected[path]._replace(kind="mounted")
-                self._journal.write(self._baseline)
-                if is_busy:
-                    advice = "it appeared during the run; check it, unless you made it"
-                    self._denials.add([protection_denial(path, "credentials", False, advice)])
 
     def _protect(
         self, exposed: dict[str, str], events: Events, watch: Watch | None, is_busy: bool

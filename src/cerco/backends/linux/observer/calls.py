@@ -12,11 +12,11 @@ from cerco.backends.linux.seccomp import (
     masked,
 )
 
-AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = 0x100, 0x1000
+AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH = 0x100, 0x200, 0x1000
 
 Kind = Literal[
     "open", "open_how", "creat", "stat", "exec", "write", "attributes", "create", "delete",
-    "rename", "connect", "bind", "sendto", "socket",
+    "rmdir", "link", "rename", "connect", "bind", "sendto", "socket",
 ]  # fmt: skip
 
 
@@ -27,7 +27,9 @@ class Call(NamedTuple):
     path: int = 0
     folder: int | None = None  # the descriptor from which a relative path starts
     flags: int | None = None
-    second: tuple[int, int | None] | None = None  # a rename's new path, and its folder
+    second: tuple[int, int | None] | None = (
+        None  # the new path of a rename or a link, and its folder
+    )
     follows: bool = True
 
 
@@ -45,11 +47,11 @@ _FILES = {
     "mknodat": Call("create", 1, 0),
     "symlink": Call("create", 1),
     "symlinkat": Call("create", 2, 1),
-    "link": Call("create", 1),
-    "linkat": Call("create", 3, 2),
+    "link": Call("link", second=(1, None)),
+    "linkat": Call("link", 1, 0, second=(3, 2)),
     "unlink": Call("delete"),
-    "rmdir": Call("delete"),
-    "unlinkat": Call("delete", 1, 0),
+    "rmdir": Call("rmdir"),
+    "unlinkat": Call("delete", 1, 0, 2),
     "rename": Call("rename", second=(1, None)),
     "renameat": Call("rename", 1, 0, second=(3, 2)),
     "renameat2": Call("rename", 1, 0, second=(3, 2)),
@@ -68,6 +70,11 @@ _UNDER_MOUNTS = {
     "chdir": Call("stat"),
     "chmod": Call("attributes"),
     "fchmodat": Call("attributes", 1, 0),
+    "chown": Call("attributes"),
+    "lchown": Call("attributes", follows=False),
+    "fchownat": Call("attributes", 1, 0, 4),
+    "setxattr": Call("attributes"),
+    "removexattr": Call("attributes"),
     "utimensat": Call("attributes", 1, 0, 3),
 }
 

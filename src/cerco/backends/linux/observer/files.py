@@ -109,6 +109,11 @@ class FileJudge:
             return None
         return self._denial(pid, operation, real, rule) if _host_allows_naming(real) else None
 
+    def removed(self, pid: int, path: str, *, as_folder: bool) -> Denial | None:
+        is_folder = stat.S_ISDIR(os.lstat(path).st_mode)
+        denial = self.named(pid, "delete", path) if is_folder == as_folder else None
+        return None if denial and is_folder and os.listdir(path) else denial
+
     def _hidden_link(self, pid: int, path: str) -> Denial | None:
         """A link in a hidden folder is not there, even if what it leads to is granted."""
         if self._governing(os.path.normpath(path)).is_readable:
@@ -132,8 +137,15 @@ class FileJudge:
             is_open = self._is_writable(parent_of(path) if is_folders else path)
             if is_open and enforced.level != "write":
                 return None  # the guard undoes it, and says so itself
-        reason, fix = self._explain(operation, path, rule)
-        return Denial("file", operation, path, rule.name, not is_open, 1, None, fix, reason)
+        name, reason, fix = self._explain(operation, path, rule)
+        if (
+            not is_open
+            and enforced.level == "write"
+            and not self._has_mounts
+            and rule.level != "write"
+        ):
+            reason += "; landlock allows no new name beside or above a hidden folder, in any mode"
+        return Denial("file", operation, path, name, not is_open, 1, None, fix, reason)
 
     def _has_its_own(self, pid: int, operation: str, path: str, rule: Rule) -> bool:
         if self._has_mounts:
@@ -142,7 +154,7 @@ class FileJudge:
         wanted = Access("read" if operation in _READING else "write", path)
         return rule.name == "system" and decide(self._policy, wanted).allowed and "ptmx" not in path
 
-    def _explain(self, operation: str, path: str, rule: Rule) -> tuple[str, str | None]:
+    def _explain(self, operation: str, path: str, rule: Rule) -> tuple[str, str, str | None]:
         policy, folder = self._policy, parent_of(path)
         # A name belongs to its folder, so that is what a grant must cover.
         is_folders = (operation in _NAMING and rule.path != path) or policy.rules.is_writable(path)
@@ -150,10 +162,14 @@ class FileJudge:
         decision = decide(policy, Access(wanted, folder if is_folders else path, on_host=True))
         if decision.allowed:
             shared = policy.short("/dev/pts" if rule.name == "system" else rule.path)
-            return "the landlock backend has no private one", f"--write {shell_word(shared)}"
+            return (
+                rule.name,
+                "the landlock backend has no private one",
+                f"--write {shell_word(shared)}",
+            )
         if is_folders and decision.suggestion and is_within(policy.home, folder):
-            return decision.reason, "do it on the host, as no narrow grant covers it"
-        return decision.reason, decision.suggestion
+            return decision.rule, decision.reason, "do it on the host, as no narrow grant covers it"
+        return decision.rule, decision.reason, decision.suggestion
 
 
 def _host_allows(operation: str, path: str, status: os.stat_result) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cerco.activity.denials import Denial
 from cerco.backends.linux.observer import sockets
-from cerco.backends.linux.observer.calls import AT_SYMLINK_NOFOLLOW, Call
+from cerco.backends.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, Call
 from cerco.backends.linux.observer.files import FileJudge
 from cerco.backends.linux.observer.notices import (
     AT_FDCWD,
@@ -111,6 +111,16 @@ class Observer:
             denial = files.opened(pid, path, os.O_CREAT | os.O_WRONLY)
         elif kind == "exec":
             denial = files.executed(pid, path)
+        elif kind in ("delete", "rmdir"):
+            denial = files.removed(
+                pid, path, as_folder=kind == "rmdir" or bool(flags & AT_REMOVEDIR)
+            )
+        elif kind == "link" and call.second:
+            # A second name for a file outside is refused, as it could be written through.
+            denial = (
+                files.existing(pid, "write", path, follows=False) if os.path.lexists(path) else None
+            )
+            self._record(pid, files.named(pid, "create", self._path(pid, arguments, *call.second)))
         elif call.second:
             if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
                 self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
