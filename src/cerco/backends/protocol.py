@@ -54,6 +54,7 @@ class Extras(NamedTuple):
     proxy_port: int | None = None  # on the host's loopback, if it has no network of its own
     observation: Observation | None = None
     opens_network: bool = False  # without a network of its own, leave the host's wholly open
+    meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
 
 
 class Event(NamedTuple):

@@ -52,6 +52,12 @@ def main() -> "NoReturn":
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[:2] == ["run", "--"] and any(arguments[2:3]):
+        # The usual call has no flag, and argparse would add a tenth to its time.
+        from cerco.cli.running import run
+        from cerco.sandbox.options import Options
+
+        return run(arguments[2:], Options())
     name = arguments[0] if arguments else "--help"
     if name == "--version":
         from cerco.version import __version__

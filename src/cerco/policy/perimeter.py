@@ -10,6 +10,9 @@ from cerco.policy.rules import Rule, RuleTable
 if TYPE_CHECKING:
     from cerco.policy.ceiling import Ceiling
     from cerco.policy.network import Network
+else:
+    # A quoted annotation would start the compiler, which takes a millisecond.
+    Network = Ceiling = object
 
 
 class Perimeter(NamedTuple):
@@ -31,15 +34,15 @@ class Perimeter(NamedTuple):
     cache_variables: Mapping[str, str]  # each with its folder in the cache
     env: Mapping[str, str]
     timeout: float | None
-    network: "Network | None"  # None unless something is allowed or published
+    network: Network | None  # None unless something is allowed or published
     sockets: tuple[Rule, ...]  # the host's Unix sockets that may be reached
     cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
     # With `network` at None: the denies and fixed names that await a first allowed host.
-    closed_network: "Network | None" = None
+    closed_network: Network | None = None
     warnings: tuple[str, ...] = ()  # one for each grant that the ceiling cut
     forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
-    network_ceiling: "Network | None" = None  # set even when `network` is not
-    ceiling: "Ceiling | None" = None
+    network_ceiling: Network | None = None  # set even when `network` is not
+    ceiling: Ceiling | None = None
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

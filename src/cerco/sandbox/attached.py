@@ -36,10 +36,6 @@ class Outcome(NamedTuple):
     interrupt: int | None = None
 
 
-def wants_terminal() -> bool:
-    return any(map(os.isatty, range(3)))
-
-
 def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
     """Closes the session. Only for a program's main thread, as it takes over the signals."""
     stdio, terminal, attached = Stdio(), None, None

@@ -126,7 +126,7 @@ class Cell:
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         plan, enforced = self._compile(enforced, disk)
-        extras = Extras(wiring.receive)
+        extras = Extras(wiring.receive, meanwhile=options.meanwhile)
         with contextlib.ExitStack() as undo:
             if enforced.network or options.mode != "enforce":
                 from cerco.sandbox.networking import Networking

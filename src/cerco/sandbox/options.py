@@ -1,6 +1,6 @@
 """What a sandbox is asked to be."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends import coverage
@@ -11,6 +11,8 @@ from cerco.policy.settings import Source
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback
+else:
+    Callback = object  # a quoted annotation would start the compiler, which takes a millisecond
 
 MODES = ("enforce", "learn", "permissive")
 
@@ -24,8 +26,9 @@ class Options(NamedTuple):
     accept_weaker: Collection[str] = ()
     ask: bool = False  # a blocked connection waits for an answer
     agent: str | None = None  # a label for the audit log
-    on_request: "Callback | None" = None
+    on_request: Callback | None = None
     keeps_running: bool = False  # whether a second command may follow
+    meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
 
     def check(self) -> None:
         if self.mode not in MODES:

@@ -91,6 +91,8 @@ class LinuxInstance:
             )
             self._send_setup(setup, disk, guard.alive_fd)
             self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
+            if setup.extras.meanwhile:
+                setup.extras.meanwhile()
             message, fds = self._receive(self._control, _START_SECONDS)
             expected = (2 if verify else 0) + setup.terminal + bool(self._observer)
             if message != b"ready" or len(fds) < expected:
