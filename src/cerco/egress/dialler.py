@@ -12,7 +12,7 @@ from cerco.egress.certificates import Roots
 from cerco.egress.company import CompanyProxies, CompanyProxy
 from cerco.egress.messages import Peer
 from cerco.egress.refusal import RefusedError, blocked
-from cerco.egress.stream import Stream, TlsStream
+from cerco.egress.stream import Stream, TlsStream, tune_for_loopback
 from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
 from cerco.policy.decision import Decision
 from cerco.policy.network import Network, decide_address, decide_connect
@@ -54,6 +54,8 @@ def connect(address: Address, port: int, seconds: float) -> socket.socket:
 def connect_socket(
     connection: socket.socket, address: Address, port: int, seconds: float
 ) -> socket.socket:
+    if address.is_loopback:
+        tune_for_loopback(connection)
     try:
         connection.settimeout(seconds)
         connection.connect((str(address), port))

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from cerco.egress.stream import tune_for_loopback
 from cerco.host.text import say
 
 MOST_CONNECTIONS = 4096
@@ -43,6 +44,7 @@ class Listeners:
         self._selector.register(source, selectors.EVENT_READ, on_readable)
 
     def accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
+        tune_for_loopback(listener)
         try:
             listener.listen(MOST_CONNECTIONS)
         except OSError:

@@ -12,8 +12,21 @@ if TYPE_CHECKING:
     import ssl
 
 CHUNK = 1 << 16
+_LOOPBACK_BUFFER = 1 << 18
 
 Value = TypeVar("Value")
+
+
+def tune_for_loopback(connection: socket.socket) -> None:
+    """With no distance to cover, large buffers only spill the CPU's cache, and pacing only waits.
+
+    Call it before the socket connects or listens.
+    """
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _LOOPBACK_BUFFER)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LOOPBACK_BUFFER)
+        if hasattr(socket, "TCP_CONGESTION"):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class Stream:

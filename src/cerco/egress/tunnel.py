@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from cerco.egress.stream import CHUNK, Stream
 
-_PIPE_SIZE = 1 << 20
+_PIPE_SIZE = 1 << 18
 # A pipe costs two descriptors, so a connection earns one by moving this much.
 _BULK_FROM = 4 * CHUNK
 # Pipes count against a quota of the user's, past which all their new pipes are tiny.
