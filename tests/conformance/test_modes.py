@@ -265,6 +265,21 @@ def test_suggest_does_not_open_code_for_pythons_bytecode_cache(desk):
     assert "write" not in desk.cerco("policy", "suggest", "report.json").stdout
 
 
+@pytest.mark.parametrize("installer", ["cp -r", "mv"])
+def test_suggest_opens_a_folder_whose_first_installed_entry_is_a_bytecode_cache(desk, installer):
+    (desk.home / "site").mkdir()
+    desk.write("__pycache__/module.pyc", "")
+    assert denials(desk, f"{installer} __pycache__ ~/site", *LEARN)
+    assert '"~/site"' in desk.cerco("policy", "suggest", "report.json").stdout
+
+
+def test_link_into_proc_is_no_denial(any_desk):
+    (any_desk.ws / "mtab").symlink_to("/proc/self/mounts")
+    any_desk.sh("stat -L mtab", *LEARN, "--report", "report.json").check_returncode()
+    found = json.loads((any_desk.ws / "report.json").read_text())["denials"]
+    assert [each for each in found if each["target"].startswith("/proc")] == []
+
+
 def test_refused_run_and_failed_library_command_are_in_the_audit_log(here):
     assert here.cerco("run", "--deny", ".", "--", "true").returncode == 125
     cerco.run(["false"])

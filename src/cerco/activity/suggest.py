@@ -59,11 +59,19 @@ def suggest(
     needs = _Needs(perimeter, earlier, caution, disk)
     for denial in denials:
         # Python does without its bytecode cache, and the host would run what is written there.
-        if denial.operation not in ("read", "stat") and "/__pycache__/" in denial.target + "/":
-            continue
-        needs.add(denial)
+        if not _is_caching_bytecode(denial, disk):
+            needs.add(denial)
     proposals = needs.proposals()
     return proposals, list(dict.fromkeys(needs.doubts))
+
+
+def _is_caching_bytecode(denial: Denial, disk: Disk) -> bool:
+    """An installer also writes such a folder, but moves it whole, or puts it beside no source."""
+    folder, found, within = f"{denial.target}/".partition("/__pycache__/")
+    if not found or denial.operation in ("read", "stat") or not _is_path(denial.target):
+        return False
+    is_moved_whole = denial.operation == "rename" and not within
+    return not is_moved_whole and any(name.endswith(".py") for name in disk.names(folder))
 
 
 class _Needs:

@@ -71,8 +71,8 @@ class FileJudge:
         fd = os.open(path, os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW)
         try:
             real = os.readlink(f"/proc/self/fd/{fd}")
-            if not real.startswith("/"):
-                return None  # a pipe or a socket, through a link
+            if not real.startswith("/") or real.startswith("/proc/"):
+                return None  # a link such as /etc/mtab, which leads elsewhere for the command
             rule = self._governing(real)
             if rule.level == "write" or (rule.level == "read" and operation in _READING):
                 return self._hidden_link(pid, path) if self._has_mounts and real != path else None
