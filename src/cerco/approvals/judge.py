@@ -6,7 +6,14 @@ from urllib.parse import urlsplit
 from cerco.approvals.grant import Operation
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within, parent_of
-from cerco.policy.addresses import Endpoint, bracketed, class_of, parse_host, split_port
+from cerco.policy.addresses import (
+    SCHEME_PORTS,
+    Endpoint,
+    bracketed,
+    class_of,
+    parse_host,
+    split_port,
+)
 from cerco.policy.decide import SEALED, Access, decide
 from cerco.policy.decision import Decision
 from cerco.policy.network import WEB_PORTS, Network
@@ -14,7 +21,6 @@ from cerco.policy.perimeter import Perimeter
 
 # Writing the policy or Cerco's code would let the agent answer its own requests.
 _FINAL = (*SEALED, "ceiling", "policy", "code", "files.globs", "network.deny")
-_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "git": 9418}
 _WARNINGS = {
     "credentials": "OPENS A CREDENTIAL STORE",
     "protected": "LIFTS A PROTECTION: the host runs this file unasked",
@@ -133,6 +139,6 @@ def _judge_host(perimeter: Perimeter, asked: str) -> Judgement:
 def _split_url(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     host, port = split_port(parts.netloc.rpartition("@")[2])
-    if not (port := port or _PORTS.get(parts.scheme)):
+    if not (port := port or SCHEME_PORTS.get(parts.scheme)):
         raise ValueError("that URL names no port; write HOST:PORT")
     return host, port

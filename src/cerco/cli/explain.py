@@ -12,12 +12,10 @@ from cerco.errors import UsageError
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within, parent_of
 from cerco.host.text import quoted
-from cerco.policy.addresses import split_port
+from cerco.policy.addresses import SCHEME_PORTS, split_port
 from cerco.policy.decide import STREAMS, Access, Operation, decide
 from cerco.policy.loader.workspace import current_folder
 from cerco.policy.perimeter import Perimeter
-
-_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "git": 9418}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +74,7 @@ def _endpoint_of(url: str) -> str:
     try:
         parts = urlsplit(url)
         host, port = split_port(parts.netloc.rpartition("@")[2])
-        return f"{host}:{port or _PORTS[parts.scheme]}"
+        return f"{host}:{port or SCHEME_PORTS[parts.scheme]}"
     except (ValueError, KeyError):
         raise UsageError("cannot tell the host and port of that URL. Write HOST:PORT.") from None
 

@@ -20,6 +20,7 @@ _RANGES: dict[AddressClass, str] = {
         203.0.113.0/24 224.0.0.0/3 2001::/23 2001:db8::/32 3fff::/20""",
     "public": "0.0.0.0/0 2000::/3",
 }
+SCHEME_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ssh": 22, "git": 9418}
 _CLASSES = [(ip_network(text), name) for name, texts in _RANGES.items() for text in texts.split()]
 _DOCUMENTATION = [*map(ip_network, ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24"))]
 _NAT64 = ip_network("64:ff9b::/96")

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Collection
 
-from cerco.activity.denials import Denial
+from cerco.activity.denials import NAMING, Denial
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import Descriptor, open_regular
 from cerco.host.paths import ancestors, is_within, parent_of
@@ -14,7 +14,6 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
 _READING = ("read", "stat", "exec")
-_NAMING = ("create", "delete", "rename")
 _O_TMPFILE = 0o20000000
 _OWN_STREAMS = ("/proc/", "/dev/std", "/dev/fd/")
 
@@ -133,7 +132,7 @@ class FileJudge:
         if operation in _READING:
             is_open = enforced.is_readable or (not self._has_mounts and self._is_writable(path))
         else:
-            is_folders = operation in _NAMING and not self._has_mounts
+            is_folders = operation in NAMING and not self._has_mounts
             is_open = self._is_writable(parent_of(path) if is_folders else path)
             if is_open and enforced.level != "write":
                 return None  # the guard undoes it, and says so itself
@@ -149,7 +148,7 @@ class FileJudge:
 
     def _has_its_own(self, pid: int, operation: str, path: str, rule: Rule) -> bool:
         if self._has_mounts:
-            seen = parent_of(path) if operation in _NAMING else path
+            seen = parent_of(path) if operation in NAMING else path
             return rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}")
         wanted = Access("read" if operation in _READING else "write", path)
         return rule.name == "system" and decide(self._policy, wanted).allowed and "ptmx" not in path
@@ -157,7 +156,7 @@ class FileJudge:
     def _explain(self, operation: str, path: str, rule: Rule) -> tuple[str, str, str | None]:
         policy, folder = self._policy, parent_of(path)
         # A name belongs to its folder, so that is what a grant must cover.
-        is_folders = (operation in _NAMING and rule.path != path) or policy.rules.is_writable(path)
+        is_folders = (operation in NAMING and rule.path != path) or policy.rules.is_writable(path)
         wanted: Operation = "read" if operation in _READING else "write"
         decision = decide(policy, Access(wanted, folder if is_folders else path, on_host=True))
         if decision.allowed:
