@@ -1,0 +1,1 @@
+"""Checkpoints and reviewed runs: recording what changed in a workspace, and changing it back."""

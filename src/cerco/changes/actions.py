@@ -1,0 +1,89 @@
+"""Applying, undoing and discarding edits, and the records that this leaves."""
+
+import contextlib
+import os
+import time
+from typing import Literal
+
+from cerco.changes import journal
+from cerco.changes.entries import Edit, in_order, is_same
+from cerco.changes.errors import ChangesError, shown
+from cerco.changes.ledger import boundary_of, waiting
+from cerco.changes.markers import Marker
+from cerco.changes.plan import Conflicts, Plan, make_plan
+from cerco.changes.runs import Run, new_id
+from cerco.changes.store import Store
+from cerco.changes.upkeep import prune
+
+
+def install(
+    store: Store,
+    run: Run,
+    kind: Literal["apply", "undo"],
+    edits: list[Edit],
+    conflicts: Conflicts,
+    *,
+    is_original: bool = False,
+) -> tuple[Run, Plan]:
+    """Make edits that stem from `run`. The record that is returned is saved only if it has any."""
+    is_review = run.kind == "review"
+    record = Run(
+        new_id(),
+        kind,
+        time.time_ns(),
+        run.boundary,
+        run.keep,
+        run.max_size,
+        command=f"cerco {kind} {run.id}",
+        review=run.id if is_review else run.review,
+        installs=(kind == "apply") == (is_review or run.installs),
+    )
+    marker = Marker(store, record.id)
+    try:
+        plan = make_plan(store, edits, boundary_of(store, run), conflicts, is_original=is_original)
+        record = record._replace(edits=store.objects.put_edits(plan.edits), paths=len(plan.edits))
+        review = store.find(record.review) if record.review else None
+        others = [_settled(store, review, record, edits, plan)] if review else []
+        store.objects.seal()
+        if plan.edits:
+            journal.carry_out(store, plan, record, *others)
+        elif others:
+            store.save(*others)
+    finally:
+        marker.release(is_done=not os.listdir(f"{store.folder}/journal"))
+    with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
+        prune(store, max(run.keep, 1), run.max_size)
+    return record, plan
+
+
+def _settled(store: Store, review: Run, record: Run, wanted: list[Edit], plan: Plan) -> Run:
+    applied = {edit.path: edit for edit in store.objects.edits(review.applied)}
+    for edit in (*plan.edits, *(each._replace(before=each.after) for each in plan.done)):
+        earlier = applied.pop(edit.path, edit)
+        if record.installs:
+            applied[edit.path] = Edit(edit.path, earlier.before, edit.after)
+    review = review._replace(applied=store.objects.put_edits(in_order(applied.values())))
+    impossible = {*plan.protected, *plan.occupied} if record.installs else set()
+    return without(store, review, [edit for edit in wanted if edit.path in impossible])
+
+
+def without(store: Store, review: Run, edits: list[Edit]) -> Run:
+    """The review with these edits discarded."""
+    objects = store.objects
+    discarded = {edit.path: edit for edit in (*objects.edits(review.discarded), *edits)}
+    review = review._replace(discarded=objects.put_edits(in_order(discarded.values())))
+    kept = [
+        edit
+        for edit in objects.edits(review.edits)
+        if edit.path not in discarded or not is_same(edit.after, discarded[edit.path].after)
+    ]
+    return review._replace(edits=objects.put_edits(kept), paths=len(waiting(store, review, kept)))
+
+
+def remarks(plan: Plan) -> list[str]:
+    """What was wanted and not done."""
+    return [
+        *(f"left alone, because it is protected: {shown(path)}" for path in plan.protected),
+        *(f"kept, because it holds what is left alone: {shown(path)}" for path in plan.occupied),
+        *(f"skipped, because it was edited since: {shown(path)}" for path in plan.conflicts),
+    ]

@@ -1,0 +1,131 @@
+"""What the policy said about a workspace's paths, kept with a run for the commands that follow."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from cerco.changes.entries import folders_above
+from cerco.errors import PolicyError
+from cerco.host.paths import is_within
+from cerco.host.text import native, quoted
+from cerco.policy import globs
+from cerco.policy.globs import Glob, States
+from cerco.policy.perimeter import Perimeter
+
+# What a rule means for changes. A protected path is "vacant" if nothing was there at the start.
+WRITABLE, LIFTED, FROZEN, VACANT, HIDDEN = "writable", "lifted", "frozen", "vacant", "hidden"
+
+
+def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str, Any]:
+    """As JSON data. Paths in the workspace are relative to it."""
+    workspace, rules = perimeter.workspace, perimeter.rules
+
+    def relative(path: str) -> str:
+        return _portable(path[len(workspace) + 1 :])
+
+    levels = {"": WRITABLE if rules.is_writable(workspace) else FROZEN}
+    for rule in rules:
+        if rule.path == workspace or not is_within(rule.path, workspace):
+            continue
+        if rule.level == "write":
+            level = LIFTED if rule.name == "files.write" else WRITABLE
+        elif rule.level == "read":
+            level = FROZEN if os.path.lexists(rule.path) else VACANT
+        else:
+            level = HIDDEN
+        levels[relative(rule.path)] = level
+    for link in perimeter.protected_links:
+        if is_within(link, workspace):
+            levels.setdefault(relative(link), FROZEN)
+    return {
+        "levels": levels,
+        "git_roots": [relative(each) for each in perimeter.git_roots if is_within(each, workspace)],
+        "exclude": [list(parts) for pattern in exclude for parts in _parts(pattern, workspace)],
+        "secret": [[glob.base, *glob.parts] for glob in perimeter.globs],
+        "writable": [rule.path for rule in rules if rule.level == "write"],
+    }
+
+
+def _portable(path: str) -> str:
+    """The same text in any locale."""
+    return os.fsencode(path).decode("utf-8", "surrogateescape")
+
+
+def _raw(path: str) -> bytes:
+    return path.encode("utf-8", "surrogateescape")
+
+
+def _parts(pattern: str, workspace: str) -> list[tuple[str, ...]]:
+    found = []
+    try:
+        for choice in globs.alternatives(pattern.removeprefix(f"{workspace}/")):
+            base, rest = globs.split(native(choice))
+            parts = (*(globs.composed(part) for part in base.split("/") if part != "."), *rest)
+            if choice.startswith(("/", "~/")) or ".." in parts or not parts:
+                raise ValueError("it must name something inside the workspace")
+            found.append(parts)
+    except ValueError as error:
+        raise PolicyError(f"changes.exclude {quoted(pattern)}: {error}.") from None
+    return found
+
+
+class Boundary:
+    def __init__(self, workspace: str, data: dict[str, Any]) -> None:
+        self.workspace = workspace
+        self.levels = {_raw(path): str(level) for path, level in data["levels"].items()}
+        self.git_roots = [_raw(path) for path in data["git_roots"]]
+        self.writable: list[str] = [workspace, *data["writable"]]
+        self._secret = [Glob(base, tuple(parts), "", "") for base, *parts in data["secret"]]
+        self._excluded = [Glob("/", tuple(parts), "", "") for parts in data["exclude"]]
+        self.excluding: States = frozenset().union(*(globs.start(g.parts) for g in self._excluded))
+        self._hidden: dict[bytes, set[bytes]] = {}
+        for path, level in self.levels.items():
+            if level == HIDDEN:
+                folder, _, name = path.rpartition(b"/")
+                self._hidden.setdefault(folder, set()).add(name)
+        # A hidden folder is entered all the same if something in it is granted.
+        self._on_the_way = {
+            folder
+            for path, level in self.levels.items()
+            if level in (WRITABLE, LIFTED)
+            for folder in folders_above(path)
+        }
+
+    def level(self, path: bytes) -> str:
+        if len(path) > self._longest:
+            path = path[: self._longest + 1].rpartition(b"/")[0]
+        while path not in self.levels:
+            path = path.rpartition(b"/")[0]
+        return self.levels[path]
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.levels))
+
+    def is_hidden(self, path: bytes) -> bool:
+        return self.level(path) == HIDDEN and path not in self._on_the_way
+
+    def is_left_out(self, path: bytes) -> bool:
+        name = "/" + os.fsdecode(path)
+        return self.is_hidden(path) or any(glob.covers(name) for glob in self._excluded)
+
+    def is_secret(self, path: bytes) -> bool:
+        """Whether a deny pattern covers it, although it did not exist when the run began."""
+        return any(glob.covers(f"{self.workspace}/{os.fsdecode(path)}") for glob in self._secret)
+
+    def inside(self, states: States, name: bytes) -> States:
+        """What remains of the exclusions within a folder."""
+        return globs.advance(states, os.fsdecode(name)) if states else states
+
+    def skipped(self, folder: bytes, states: States, names: list[bytes]) -> tuple[bytes, ...]:
+        """Those of a folder's names that are hidden or excluded."""
+        found: set[bytes] = set()
+        if folder in self._hidden or (folder in self._on_the_way and self.level(folder) == HIDDEN):
+            prefix = folder + b"/" if folder else b""
+            found.update(name for name in names if self.is_hidden(prefix + name))
+        if states and names:
+            matches = globs.finisher(states)
+            texts = os.fsdecode(b"/".join(names)).split("/")
+            found.update(name for name, text in zip(names, texts, strict=True) if matches(text))
+        return tuple(sorted(found))

@@ -1,0 +1,71 @@
+"""One changed path, as a person or a program sees it."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from cerco.changes.boundary import Boundary
+from cerco.changes.entries import Edit, Entry, is_link
+from cerco.changes.objects import Objects
+from cerco.changes.protected import held_back
+from cerco.changes.risks import risk_of
+
+Kind = Literal["file", "folder", "link", "fifo", "socket"]
+_KINDS: dict[int, Kind] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "folder",
+    stat.S_IFLNK: "link",
+    stat.S_IFIFO: "fifo",
+    stat.S_IFSOCK: "socket",
+}
+
+
+class Change(NamedTuple):
+    """One changed path, relative to the workspace."""
+
+    path: str
+    status: Literal["added", "modified", "deleted"]
+    kind: Kind  # what it is now, or was until deleted
+    warning: str | None  # why the host may later execute it
+    protected: bool  # `apply` and `undo` leave it alone
+
+
+def kind_of(entry: Entry) -> Kind:
+    return _KINDS[stat.S_IFMT(entry.mode)]
+
+
+def describe(
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, *, is_waiting: bool
+) -> list[Change]:
+    """`is_waiting` says that what may follow is an apply, and not an undo."""
+    next_edits = edits if is_waiting else [edit.reversed() for edit in edits]
+    protected = held_back(next_edits, boundary, objects, is_original=not is_waiting)
+    changes = []
+    for edit in edits:
+        path, before, after, _ = edit
+        entry = after or before
+        assert entry is not None
+        status = "deleted" if after is None else "added" if before is None else "modified"
+        risk = risk_of(edit, objects.get(entry.digest) if is_link(after) else b"")
+        name = os.fsdecode(path) or "."
+        changes.append(Change(name, status, kind_of(entry), risk, path in protected))  # type: ignore[arg-type]
+    return changes
+
+
+def tally(changes: Sequence[Change]) -> str:
+    """For example "2 added, 1 deleted, and 9 in .git"."""
+    counts = Counter(each.status for each in changes if not is_git_data(each))
+    parts = [
+        f"{counts[name]:,} {name}" for name in ("added", "modified", "deleted") if counts[name]
+    ]
+    if in_git := len(changes) - counts.total():
+        parts.append(f"{in_git:,} in .git")
+    return ", ".join(parts)
+
+
+def is_git_data(change: Change) -> bool:
+    """Git's own bookkeeping, which would bury the rest."""
+    is_in_git = "/.git/" in f"/{change.path}/"
+    return is_in_git and not change.warning and not change.protected

@@ -1,0 +1,178 @@
+"""What `Sandbox.checkpoint` and `Sandbox.changes` return."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from cerco.changes import ledger
+from cerco.changes.compare import compare
+from cerco.changes.entries import Edit, is_same
+from cerco.changes.errors import ChangesError
+from cerco.changes.runs import Run, tree_named
+from cerco.changes.store import Store
+from cerco.errors import UsageError
+from cerco.host.text import native, quoted
+
+if TYPE_CHECKING:
+    from cerco.changes.change import Change
+
+Path = str | os.PathLike[str]
+Conflicts = Literal["stop", "skip", "overwrite"]
+
+
+class Changes:
+    """The paths that differ between two moments, as `Change`s. Later edits do not alter it.
+
+    Each method takes paths, relative to the workspace, to act on only those and what is in them.
+    A path that was edited since raises `ConflictError` and nothing changes, unless `conflicts` is
+    "skip" or "overwrite".
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        run: Run,
+        edits: list[Edit],
+        *,
+        is_original: bool = False,
+        remarks: Sequence[str] = (),
+    ) -> None:
+        self.run = run.id
+        self.remarks = tuple(remarks)  # after an apply or undo: what it left out, and why
+        self._store, self._record, self._edits = store, run, edits
+        self._is_original = is_original
+        self._described: list[Change] | None = None
+
+    def __len__(self) -> int:
+        return len(self._edits)
+
+    def __iter__(self) -> Iterator["Change"]:
+        if self._described is None:
+            from cerco.changes.change import describe
+
+            boundary = ledger.boundary_of(self._store, self._record)
+            is_waiting = self._record.kind == "review"
+            with contextlib.closing(self._store.another().objects) as objects:
+                self._described = describe(self._edits, boundary, objects, is_waiting=is_waiting)
+        return iter(self._described)
+
+    def __repr__(self) -> str:
+        return f"<Changes of {self.run}: {len(self)} paths>"
+
+    def patch(self) -> bytes:
+        """A patch for `git apply`, of all that git can express."""
+        from cerco.changes.patch import patch_of
+
+        boundary = ledger.boundary_of(self._store, self._record)
+        with contextlib.closing(self._store.another().objects) as objects:
+            return b"".join(patch_of(self._edits, boundary, objects))
+
+    def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> "Changes":
+        """Make the workspace as these changes leave it. Returns what that changed."""
+        return self._install("apply", paths, conflicts)
+
+    def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> "Changes":
+        """Make the workspace as it was before them. Returns what that changed."""
+        return self._install("undo", paths, conflicts)
+
+    def discard(self, *paths: Path) -> None:
+        """Drop these changes: a review's are never applied, and any others are undone."""
+        if self._record.kind != "review":
+            self.undo(*paths)
+            return
+        from cerco.changes.actions import without
+        from cerco.changes.plan import select
+
+        backward = select([edit.reversed() for edit in self._edits], self._relative(paths))
+        store = self._store.another()
+        with ledger.working_on(store, "discard the changes"):
+            run = store.load(self.run)
+            edits = ledger.waiting(store, run, [edit.reversed() for edit in backward])
+            store.save(without(store, run, edits))
+
+    def _install(
+        self, kind: Literal["apply", "undo"], paths: Sequence[Path], conflicts: Conflicts
+    ) -> "Changes":
+        from cerco.changes.actions import install, remarks
+        from cerco.changes.plan import select
+
+        if conflicts not in ("stop", "skip", "overwrite"):
+            raise UsageError(
+                f'conflicts is {quoted(str(conflicts))}. Choose "stop", "skip" or "overwrite".'
+            )
+        store = self._store.another()
+        with ledger.working_on(store, f"{kind} the changes"):
+            run = store.load(self.run) if self._edits else self._record
+            edits = select(self._wanted(store, run, kind), self._relative(paths))
+            is_original = kind == "undo" and self._is_original
+            record, plan = install(store, run, kind, edits, conflicts, is_original=is_original)
+        return Changes(store, record, plan.edits, remarks=remarks(plan))
+
+    def _wanted(self, store: Store, run: Run, kind: str) -> list[Edit]:
+        if run.kind != "review":
+            if kind == "undo":
+                return [edit.reversed() for edit in self._edits]
+            return [edit._replace(is_contested=False) for edit in self._edits]
+        if kind == "apply":
+            edits = ledger.waiting(store, run, self._edits)
+            if self._edits and not edits and not run.applied:
+                raise ChangesError("these changes were discarded, so they cannot be applied.")
+            return edits
+        mine = {edit.path for edit in self._edits}
+        applied = [edit for edit in store.objects.edits(run.applied) if edit.path in mine]
+        return [edit.reversed() for edit in applied if not is_same(edit.before, edit.after)]
+
+    def _relative(self, paths: Sequence[Path]) -> list[bytes]:
+        return [relative_path(path, self._store.workspace) for path in paths]
+
+
+def relative_path(path: Path, workspace: str) -> bytes:
+    if not isinstance(path, str | os.PathLike) or not (text := native(os.fsdecode(path))):
+        raise UsageError(f"{quoted(repr(path))} is not a path. Give each as its own argument.")
+    relative = os.path.relpath(os.path.join(workspace, text), workspace)
+    if f"{relative}/".startswith("../"):
+        raise UsageError(f"{quoted(text)} is outside the workspace. Name a path inside it.")
+    return b"" if relative == "." else os.fsencode(relative)
+
+
+class Checkpoint:
+    """A moment to which the workspace can return."""
+
+    def __init__(self, store: Store, run_id: str, tree: str) -> None:
+        self.run = run_id
+        self._store, self._tree = store, tree
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint in {self.run}>"
+
+    def changes(self) -> Changes:
+        """From that moment until now, or until the sandbox closed."""
+        store = self._store.another()
+        with ledger.working_on(store, "look for changes"):
+            run = store.load(self.run)
+            if run.state == "running":
+                root = ledger.present_tree(store, run)
+            else:
+                root = tree_named(run.held_trees[-1])
+            return held(store, run, compare(store.objects, tree_named(self._tree), root), False)
+
+    def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
+        """Return to that moment. Returns what that changed, which can be undone in turn."""
+        return self.changes().undo(*paths, conflicts=conflicts)
+
+    def discard(self, *paths: Path) -> None:
+        """Drop the changes made since, as `undo` does."""
+        self.changes().discard(*paths)
+
+    def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
+        """Keep the changes made since. Unless they were undone, they are in place already."""
+        return self.changes().apply(*paths, conflicts=conflicts)
+
+
+def held(store: Store, run: Run, edits: list[Edit], is_original: bool) -> Changes:
+    """Changes whose contents stay in the store for as long as the run does."""
+    name = store.objects.put_edits(edits)
+    if name not in ("", *run.held_edits):
+        store.save(run := run._replace(held_edits=(*run.held_edits, name)))
+    return Changes(store, run, edits, is_original=is_original)

@@ -1,0 +1,211 @@
+"""Contents by their SHA-256: small ones together in packs, large ones each in a file.
+
+A pack is its objects, then an index of them, then their number. It never changes once it has a
+name, so readers need no lock. A file for each object would cost as much as `cp` does.
+"""
+
+import contextlib
+import os
+import struct
+from collections.abc import Callable, Iterator
+from hashlib import sha256
+
+from cerco.changes import system
+from cerco.changes.blocks import BLOCK, digest_blocks
+from cerco.changes.entries import Edit, Entry, pack_edits, unpack_edits, unpack_listing
+from cerco.changes.errors import ChangesError
+from cerco.host.files import Descriptor, write_all
+from cerco.host.text import printable
+
+_ROW = struct.Struct("<32sQQ")
+_COUNT = struct.Struct("<Q")
+_BUFFER = 1 << 20
+_MOST_OPEN = 16
+
+Place = tuple[str, int, int]  # a pack's name, an offset and a length
+
+
+class Objects:
+    def __init__(self, folder: str) -> None:
+        self.packs, self.large = f"{folder}/packs", f"{folder}/large"
+        self._folder = folder
+        self.written = 0  # bytes, since this was opened
+        self._places: dict[bytes, Place] | None = None
+        self._open: dict[str, int] = {}
+        self._draft: _Draft | None = None
+
+    def close(self) -> None:
+        """Whatever was not sealed is dropped."""
+        if self._draft:
+            self._draft.close()
+            with contextlib.suppress(OSError):
+                os.unlink(self._draft.path)
+        while self._open:
+            os.close(self._open.popitem()[1])
+        self._draft = self._places = None
+
+    @property
+    def places(self) -> dict[bytes, Place]:
+        if self._places is None:
+            self._places = {
+                digest: (name, offset, length)
+                for name in os.listdir(self.packs)
+                for digest, offset, length in self.index_of(name)
+            }
+        return self._places
+
+    def index_of(self, pack: str) -> Iterator[tuple[bytes, int, int]]:
+        """Nothing, if the pack is gone or cut short."""
+        try:
+            fd = self._opened(pack)
+        except FileNotFoundError:
+            return iter(())
+        end = os.fstat(fd).st_size - _COUNT.size
+        length = _COUNT.unpack(os.pread(fd, _COUNT.size, end))[0] * _ROW.size if end >= 0 else 0
+        return _ROW.iter_unpack(os.pread(fd, length, end - length) if 0 < length <= end else b"")
+
+    def put(self, data: bytes) -> bytes:
+        digest = sha256(data).digest()
+        if digest not in self.places:
+            self.append(digest, data)
+        return digest
+
+    def append(self, digest: bytes, data: bytes) -> None:
+        if self._draft is None:
+            self._draft = _Draft(self._scratch())
+        self.places[digest] = self._draft.add(digest, data)
+        self.written += len(data)
+
+    def seal(self, *, durably: bool = False) -> None:
+        """Make what was put visible to others."""
+        if draft := self._draft:
+            draft.finish()
+            if durably:
+                os.fsync(draft.fd)
+            os.rename(draft.path, f"{self.packs}/{draft.name}")
+            draft.close()
+            self._draft = None
+
+    def get(self, digest: bytes) -> bytes:
+        data = self.read(self.places.get(digest))
+        if data is None and self._draft is None:
+            self._places = None  # another process may have repacked it
+            data = self.read(self.places.get(digest))
+        if data is None or sha256(data).digest() != digest:
+            raise self._damaged()
+        return data
+
+    def read(self, place: Place | None) -> bytes | None:
+        if place is None:
+            return None
+        pack, offset, length = place
+        if self._draft and self._draft.name == pack:
+            self._draft.flush()
+            return os.pread(self._draft.fd, length, offset)
+        try:
+            return os.pread(self._opened(pack), length, offset)
+        except FileNotFoundError:
+            return None
+
+    def listing(self, folder: Entry) -> dict[bytes, Entry]:
+        return unpack_listing(self.get(folder.digest))
+
+    def put_edits(self, edits: list[Edit]) -> str:
+        return self.put(pack_edits(edits)).hex() if edits else ""
+
+    def edits(self, name: str) -> list[Edit]:
+        return unpack_edits(self.get(bytes.fromhex(name))) if name else []
+
+    def put_large(self, source: int, size: int, tick: Callable[[int], None]) -> bytes:
+        def count(length: int) -> None:
+            self.written += length
+            tick(length)
+
+        scratch, written = self._scratch(), self.written
+        try:
+            with Descriptor(os.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as copy:
+                if system.clone(source, copy):
+                    os.ftruncate(copy, size)
+                    digest = digest_blocks(copy, size, None, tick)
+                else:
+                    digest = digest_blocks(source, size, copy, count)
+            if os.path.exists(path := f"{self.large}/{digest.hex()}"):
+                self.written = written
+            else:
+                os.rename(scratch, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(scratch)
+        return digest
+
+    def copy_to(self, entry: Entry, destination: int, tick: Callable[[int], None]) -> None:
+        if entry.size < BLOCK:
+            write_all(destination, self.get(entry.digest))
+            tick(entry.size)
+            return
+        with self._large_file(entry) as source:
+            copy = None if system.clone(source, destination) else destination
+            if digest_blocks(source, entry.size, copy, tick) != entry.digest:
+                raise self._damaged()
+
+    def chunks(self, entry: Entry) -> Iterator[bytes]:
+        if entry.size < BLOCK:
+            yield self.get(entry.digest)
+            return
+        with self._large_file(entry) as source:
+            while chunk := os.read(source, BLOCK):
+                yield chunk
+
+    def _large_file(self, entry: Entry) -> Descriptor:
+        path = f"{self.large}/{entry.digest.hex()}"
+        with contextlib.suppress(FileNotFoundError):
+            if os.stat(path).st_size == entry.size:
+                return Descriptor(os.open(path, os.O_RDONLY))
+        raise self._damaged()
+
+    def _opened(self, pack: str) -> int:
+        if pack not in self._open:
+            if len(self._open) >= _MOST_OPEN:
+                os.close(self._open.pop(next(iter(self._open))))
+            self._open[pack] = os.open(f"{self.packs}/{pack}", os.O_RDONLY)
+        return self._open[pack]
+
+    def _scratch(self) -> str:
+        return f"{self._folder}/scratch/{os.urandom(8).hex()}"
+
+    def _damaged(self) -> ChangesError:
+        return ChangesError(
+            f"some recorded content is missing or damaged in {printable(self._folder)}. "
+            "Name other paths or another run, or start afresh by deleting that folder."
+        )
+
+
+class _Draft:
+    """A pack that is being written."""
+
+    def __init__(self, path: str) -> None:
+        self.path, self.name = path, os.path.basename(path)
+        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self._rows: list[bytes] = []
+        self._waiting: list[bytes] = []
+        self._end = self._flushed = 0
+
+    def add(self, digest: bytes, data: bytes) -> Place:
+        offset, length = self._end, len(data)
+        self._rows.append(_ROW.pack(digest, offset, length))
+        self._waiting.append(data)
+        self._end += length
+        if self._end - self._flushed > _BUFFER:
+            self.flush()
+        return self.name, offset, length
+
+    def flush(self) -> None:
+        write_all(self.fd, b"".join(self._waiting))
+        self._waiting, self._flushed = [], self._end
+
+    def finish(self) -> None:
+        self._waiting += [*self._rows, _COUNT.pack(len(self._rows))]
+        self.flush()
+
+    def close(self) -> None:
+        os.close(self.fd)

@@ -1,0 +1,161 @@
+"""Which edits are never made, because the host would run the result unasked.
+
+New git data is judged by content, so that what `git init` and `git worktree add` write passes.
+"""
+
+import os
+from collections.abc import Sequence
+
+from cerco.changes.boundary import FROZEN, HIDDEN, LIFTED, VACANT, WRITABLE, Boundary
+from cerco.changes.entries import Edit, Entry, folders_above, is_file, is_folder, is_link
+from cerco.changes.objects import Objects
+from cerco.host.disk import Disk
+from cerco.host.paths import is_within
+from cerco.policy import gitconfig
+from cerco.policy.gitconfig import Setting
+from cerco.policy.loader.git import CONFIG_NAMES, GUARDED_NAMES, LARGEST_CONFIG
+
+_GUARDED = tuple(map(os.fsencode, GUARDED_NAMES))
+_CONFIGS = tuple(map(os.fsencode, CONFIG_NAMES))
+_NESTING = (b"modules", b"worktrees")
+_BARE_SIGNS = (b"objects", b"commondir")
+
+
+def held_back(
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, *, is_original: bool = False
+) -> set[bytes]:
+    """The paths of the edits that must not be made.
+
+    `is_original` says that they lead back to the workspace as it was before any command ran.
+    """
+    judge = _Judge(edits, boundary, objects, is_original)
+    held: set[bytes] = set()
+    unmade: set[bytes] = set()
+    for edit in edits:
+        if edit.path.rpartition(b"/")[0] in unmade or not judge.allows(edit):
+            held.add(edit.path)
+            if edit.makes_folder:
+                unmade.add(edit.path)
+    return held
+
+
+class _Judge:
+    def __init__(
+        self, edits: Sequence[Edit], boundary: Boundary, objects: Objects, is_original: bool
+    ) -> None:
+        self._boundary, self._objects, self._is_original = boundary, objects, is_original
+        self._edits = {edit.path: edit for edit in edits}
+        self._disk = Disk()
+        guarded = [path for path, level in boundary.levels.items() if level not in _OPEN]
+        self._above_guarded = {folder for path in guarded for folder in folders_above(path)}
+
+    def allows(self, edit: Edit) -> bool:
+        path, before, after, _ = edit
+        level, in_git = self._boundary.level(path), self._within_git(path)
+        if level == HIDDEN:
+            return False
+        if self._is_original and (in_git is not None or path.endswith(b"/.git")):
+            # With its checkout, a run can remove what it could not have changed.
+            is_gone = before is None and self._is_remade(path.rpartition(b"/")[0])
+            if level in _OPEN or is_gone:
+                return True
+        if level == FROZEN or (level == VACANT and in_git is None):
+            return False
+        if after is None or self._boundary.levels.get(path) == LIFTED:
+            return True
+        if is_link(after) and path in self._above_guarded:
+            return False
+        if in_git is not None:
+            return self._allows_in_git(in_git, before, after, level)
+        return self._is_original or not self._makes_root_a_repository(edit)
+
+    def _is_remade(self, folder: bytes) -> bool:
+        return folder in self._edits and self._edits[folder].makes_folder
+
+    def _within_git(self, path: bytes) -> list[bytes] | None:
+        for root in self._boundary.git_roots:
+            if path == root:
+                return []
+            if not root or path.startswith(root + b"/"):
+                return path[len(root) :].lstrip(b"/").split(b"/")
+        return None
+
+    def _allows_in_git(
+        self, parts: list[bytes], before: Entry | None, after: Entry, level: str
+    ) -> bool:
+        if not parts:
+            return is_folder(after)
+        if parts[0] in _NESTING:
+            if is_link(after):
+                return False
+            # A submodule's name may have slashes, so any folder down here may be a repository.
+            own = next((parts[n:] for n in range(2, len(parts)) if parts[n] in _GUARDED), None)
+        else:
+            own = parts if parts[0] in _GUARDED else None
+        if own is None:
+            return level in _OPEN
+        if level == LIFTED and self._is_lifted(parts, own):
+            return True
+        if is_folder(after):
+            return own == [b"hooks"] or (parts[0] in _NESTING and own[0] != b"hooks")
+        if not is_file(after) or after.size > LARGEST_CONFIG:
+            return False
+        if own[0] == b"hooks":
+            return len(own) == 2 and own[1].endswith(b".sample")
+        if own == [b"commondir"]:
+            return parts[-3:-2] == [b"worktrees"] and self._text(after) in ("../..\n", "../..")
+        return len(own) == 1 and own[0] in _CONFIGS and self._is_inert(parts, before, after)
+
+    def _is_lifted(self, parts: list[bytes], own: list[bytes]) -> bool:
+        guarded = b"/".join(parts[: len(parts) - len(own) + 1])
+        levels = self._boundary.levels
+        paths = ((root + b"/" + guarded).lstrip(b"/") for root in self._boundary.git_roots)
+        return any(levels.get(path) == LIFTED for path in paths)
+
+    def _makes_root_a_repository(self, edit: Edit) -> bool:
+        """With .git spoilt, git would take a HEAD and a config at the root as the repository."""
+        if edit.path == b"HEAD":
+            return not is_folder(edit.after) and any(map(self._will_exist, _BARE_SIGNS))
+        is_new_sign = edit.path in _BARE_SIGNS and edit.before is None
+        head = self._disk.entry(f"{self._boundary.workspace}/HEAD")
+        return is_new_sign and head.kind in ("file", "link")
+
+    def _will_exist(self, name: bytes) -> bool:
+        is_made = name in self._edits and self._edits[name].after is not None
+        return is_made or self._disk.entry(f"{self._boundary.workspace}/{name.decode()}").exists
+
+    def _text(self, entry: Entry) -> str:
+        return os.fsdecode(b"".join(self._objects.chunks(entry)))
+
+    def _is_inert(self, parts: list[bytes], before: Entry | None, after: Entry) -> bool:
+        try:
+            is_known = before is not None and is_file(before) and before.size <= LARGEST_CONFIG
+            old = set(gitconfig.parse(self._text(before))) if before and is_known else set()
+            new = set(gitconfig.parse(self._text(after)))
+        except ValueError:
+            return False
+        remotes = {each.subsection or "" for each in new if each.name.endswith(".url")}
+        # A remote may go, but a setting that keeps hooks or filters in check must not.
+        gone = {each for each in old - new if each.section not in ("remote", "branch", "submodule")}
+        return all(
+            gitconfig.is_inert(each, remotes, self._is_out_of_reach) or _is_checkout(each, parts)
+            for each in (new - old) | gone
+        )
+
+    def _is_out_of_reach(self, address: str) -> bool:
+        places = [self._disk.resolve(address + suffix) for suffix in ("", ".git", "/.git")]
+        steps = [step for real, links in places for step in (real, *links)]
+        writable = self._boundary.writable
+        return address.startswith("/") and not any(is_within(a, b) for a in steps for b in writable)
+
+
+_OPEN = (WRITABLE, LIFTED)
+
+
+def _is_checkout(setting: Setting, parts: list[bytes]) -> bool:
+    """Whether it is a submodule's `core.worktree`, as git writes it: up to the root, then down."""
+    if setting.name != "core.worktree" or parts[0] != b"modules":
+        return False
+    steps = (setting.value or "").split("/")
+    up, down = steps[: len(parts)], steps[len(parts) :]
+    return set(up) == {".."} and bool(down) and {"", ".", "..", ".git"}.isdisjoint(down)

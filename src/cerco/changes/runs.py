@@ -1,0 +1,60 @@
+"""The record of one run, or of one apply or undo."""
+
+import json
+import os
+import time
+from typing import Any, Literal, NamedTuple
+
+from cerco.changes.entries import ENTRY, Entry
+
+DEFAULT_KEEP = 20
+DEFAULT_MAX_SIZE = 10 << 30
+
+
+class Run(NamedTuple):
+    """Lists of edits and trees are named by text: see `Objects.edits` and `tree_named`."""
+
+    id: str
+    kind: Literal["checkpoint", "review", "apply", "undo"]
+    started: int  # in nanoseconds
+    boundary: dict[str, Any]
+    keep: int
+    max_size: int
+    command: str = ""
+    state: Literal["running", "finished", "interrupted"] = "finished"
+    tree: str = ""  # the checkpoint, until the run ends
+    is_original: bool = False  # whether each `before` predates every command of the run
+    edits: str = ""
+    paths: int = 0  # how many edits there are; for a review, how many still wait
+    applied: str = ""
+    discarded: str = ""
+    review: str = ""  # the review whose edits this installed or took back
+    installs: bool = False  # which of the two
+    # What a program that uses the library may still hold.
+    held_trees: tuple[str, ...] = ()
+    held_edits: tuple[str, ...] = ()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it holds work that exists nowhere else."""
+        return self.state == "running" or (self.kind == "review" and self.paths > 0)
+
+    def as_json(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Run":
+        run = cls(**json.loads(data))
+        return run._replace(held_trees=tuple(run.held_trees), held_edits=tuple(run.held_edits))
+
+
+def new_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+
+
+def name_of_tree(root: Entry) -> str:
+    return ENTRY.pack(*root).hex()
+
+
+def tree_named(name: str) -> Entry:
+    return Entry._make(ENTRY.unpack(bytes.fromhex(name)))

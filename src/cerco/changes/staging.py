@@ -1,0 +1,118 @@
+"""The folders in which new versions wait, and old ones are kept until a change is complete.
+
+Each lies in the nearest folder that outlasts the change, so that a rename never has to cross
+from one file system to another.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Sequence
+
+from cerco.changes.cursor import Cursor
+from cerco.changes.entries import Edit, Entry, folder_of, is_folder
+from cerco.changes.objects import Objects
+from cerco.changes.progress import Progress
+from cerco.host.files import Descriptor, remove_tree
+
+
+def new_name(number: int) -> bytes:
+    return b"%d" % number
+
+
+def old_name(number: int) -> bytes:
+    return b"%d.old" % number
+
+
+class Staging:
+    def __init__(self, cursor: Cursor, edits: Sequence[Edit], run_id: str) -> None:
+        self._cursor, self._edits, self._name = cursor, edits, f".cerco-{run_id}"
+        self._homes: list[bytes] = []
+        passing: dict[bytes, bytes] = {}
+        for edit in edits:
+            above = folder_of(edit.path)
+            self._homes.append(passing.get(above, above))
+            if edit.makes_folder or edit.removes_folder:
+                passing[edit.path] = self._homes[-1]
+        self._open: tuple[bytes, int] | None = None
+
+    def close(self) -> None:
+        if self._open:
+            os.close(self._open[1])
+            self._open = None
+
+    def folder(self, number: int, *, create: bool = False) -> int:
+        """The one for this edit. It is good until the next call, wherever the cursor goes."""
+        home = self._homes[number]
+        if self._open is None or self._open[0] != home:
+            self.close()
+            above = self._cursor.go(home, writing=create)
+            if create:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(self._name, 0o700, dir_fd=above)
+            flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+            self._open = home, os.open(self._name, flags, dir_fd=above)
+        return self._open[1]
+
+    def fill(self, objects: Objects, progress: Progress) -> None:
+        first_names: dict[Entry, int] = {}
+        for number, (_, before, after, _) in enumerate(self._edits):
+            progress.advance()
+            if is_folder(before) and is_folder(after):
+                continue
+            folder = self.folder(number, create=True)
+            if after is None:
+                continue
+            first = first_names.setdefault(after, number) if after.inode else number
+            if first == number:
+                _create(folder, new_name(number), after, objects, progress)
+            elif not self._link(first, number):
+                _create(self.folder(number), new_name(number), after, objects, progress)
+
+    def _link(self, first: int, number: int) -> bool:
+        with Descriptor(os.dup(self.folder(first))) as source, contextlib.suppress(OSError):
+            folders = {"src_dir_fd": source, "dst_dir_fd": self.folder(number)}
+            os.link(new_name(first), new_name(number), **folders, follow_symlinks=False)
+            return True
+        return False
+
+    def clear(self) -> None:
+        self.close()
+        for home in dict.fromkeys(self._homes):
+            if self._cursor.look((home + b"/" + self._name.encode()).lstrip(b"/")):
+                remove_tree(self._name, dir_fd=self._cursor.go(home, writing=True))
+
+
+def _create(folder: int, name: bytes, entry: Entry, objects: Objects, progress: Progress) -> None:
+    times = (entry.mtime, entry.mtime)
+    if stat.S_ISREG(entry.mode):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with Descriptor(os.open(name, flags, 0o600, dir_fd=folder)) as fd:
+            objects.copy_to(entry, fd, lambda size: progress.advance(0, size))
+            os.fchmod(fd, _give(folder, name, entry))
+            os.utime(fd, ns=times)
+    elif stat.S_ISLNK(entry.mode):
+        os.symlink(objects.get(entry.digest), name, dir_fd=folder)
+        _give(folder, name, entry)
+        os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+    elif stat.S_ISDIR(entry.mode):
+        os.mkdir(name, 0o700, dir_fd=folder)  # it gets its own mode once it is filled
+        _give(folder, name, entry)
+    else:
+        os.mknod(name, stat.S_IFMT(entry.mode) | 0o600, dir_fd=folder)
+        os.chmod(name, _give(folder, name, entry), dir_fd=folder, follow_symlinks=False)
+
+
+def _give(folder: int, name: bytes, entry: Entry) -> int:
+    """Hand it to its recorded owner and group, as far as allowed. Returns the mode for it."""
+    status, mode = os.lstat(name, dir_fd=folder), stat.S_IMODE(entry.mode)
+    for is_right, ids, bit in (
+        (status.st_gid == entry.gid, (-1, entry.gid), stat.S_ISGID),
+        (status.st_uid == entry.uid, (entry.uid, -1), stat.S_ISUID),
+    ):
+        try:
+            if not is_right:
+                os.chown(name, *ids, dir_fd=folder, follow_symlinks=False)
+        except OSError:
+            mode &= ~bit  # it would run as somebody that it never ran as
+    return mode

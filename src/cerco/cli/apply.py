@@ -1,0 +1,22 @@
+"""Put the changes of a run under --review into the workspace: all of them, or some paths.
+
+If one of those paths was edited since the run began, nothing changes and the exit status is 1."""
+
+import argparse
+
+from cerco.cli import past
+from cerco.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    past.add_run_and_paths(parser)
+    past.add_conflict_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    chosen = past.choose(arguments, "apply")
+    run = chosen.run
+    past.require_review(run)
+    if run.discarded and not run.applied and not chosen.edits:
+        raise UsageError(f"the changes of {run.id} were discarded, so they cannot be applied.")
+    return past.install(chosen, "apply", arguments.conflicts)

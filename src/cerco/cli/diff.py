@@ -1,0 +1,111 @@
+"""Show what a run changed, or under --review what waits to be applied.
+
+On a terminal the output is for reading. Anywhere else it is a patch for `git apply`."""
+
+import argparse
+import os
+import stat
+import sys
+
+from cerco.changes import ledger
+from cerco.changes.change import Change, describe, kind_of
+from cerco.changes.entries import Edit, Entry
+from cerco.changes.handles import relative_path
+from cerco.changes.objects import Objects
+from cerco.changes.patch import is_in_patch, patch_of
+from cerco.changes.plan import select
+from cerco.cli import past, printing
+from cerco.cli.diff_view import View
+from cerco.host.text import printable, say
+
+_MOST_NAMED = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    past.add_run_and_paths(parser)
+    forms = parser.add_mutually_exclusive_group()
+    for form, meaning in (
+        ("stat", "one line for each path"),
+        ("json", "every path, as JSON"),
+        ("patch", "a patch for `git apply`; the default when piped"),
+    ):
+        forms.add_argument(f"--{form}", dest="form", action="store_const", const=form, help=meaning)
+    parser.add_argument(
+        "--color",
+        metavar="WHEN",
+        choices=("auto", "always", "never"),
+        default="auto",
+        help="auto (default), never, or always, which gives a pager the form for reading",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    store, run, edits, paths = past.choose(arguments, "diff")
+    edits = select(edits, [relative_path(path, store.workspace) for path in paths])
+    boundary, objects = ledger.boundary_of(store, run), store.objects
+    changes = describe(edits, boundary, objects, is_waiting=run.kind == "review")
+    pairs = list(zip(edits, changes, strict=True))
+    is_terminal = os.isatty(1)
+    may_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    is_coloured = arguments.color == "always" or (arguments.color == "auto" and may_colour)
+    view = View(boundary, objects, is_coloured=is_coloured)
+    if arguments.form == "json":
+        listed = [_as_data(edit, change, view, objects) for edit, change in pairs]
+        facts = {"run": run.id, "kind": run.kind, "workspace": store.workspace}
+        printing.as_json({"version": 1, **facts, "changes": listed})
+    elif not edits:
+        say(f"{run.id} {'has no change waiting' if run.kind == 'review' else 'changed no file'}")
+    elif arguments.form == "stat":
+        view.summary(run, pairs)
+    elif arguments.form is None and (is_terminal or is_coloured):
+        view.in_full(run, pairs)
+    else:
+        for chunk in patch_of(edits, boundary, objects):
+            sys.stdout.buffer.write(_harmless(chunk) if is_terminal else chunk)
+        sys.stdout.flush()
+        _say_the_rest(changes, [c for edit, c in pairs if not is_in_patch(edit, boundary)], edits)
+    return 0
+
+
+def _harmless(chunk: bytes) -> bytes:
+    lines = chunk.decode("utf-8", "surrogateescape").split("\n")
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines).encode()
+
+
+def _say_the_rest(changes: list[Change], omitted: list[Change], edits: list[Edit]) -> None:
+    """What a patch has no place for."""
+    for change in changes:
+        if change.warning:
+            say(f"the host may later run {printable(change.path)}: {change.warning}")
+        if change.protected:
+            say(f"protected, so apply and undo leave it alone: {printable(change.path)}")
+    implied = {os.fsdecode(edit.path.rpartition(b"/")[0]) for edit in edits}
+    names = [
+        printable(change.path)
+        for change in omitted
+        if change.path not in implied or change.status == "modified"
+    ]
+    if names:
+        rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        say(f"not in the patch (see --stat): {', '.join(names[:_MOST_NAMED])}{rest}")
+
+
+def _as_data(edit: Edit, change: Change, view: View, objects: Objects) -> dict[str, object]:
+    def side(entry: Entry | None) -> dict[str, object] | None:
+        if entry is None:
+            return None
+        facts: dict[str, object] = {"kind": kind_of(entry), "mode": f"{entry.mode & 0o7777:04o}"}
+        if stat.S_ISREG(entry.mode):
+            facts["size"] = entry.size
+        elif stat.S_ISLNK(entry.mode):
+            facts["target"] = os.fsdecode(objects.get(entry.digest))
+        return facts
+
+    counts = view.line_counts(edit)
+    lines = counts and {"added": counts[0], "removed": counts[1]}
+    return {
+        **change._asdict(),
+        "before": side(edit.before),
+        "after": side(edit.after),
+        "lines": lines,
+    }

@@ -1,0 +1,21 @@
+"""Drop the changes of a run under --review: all of them, or some paths. This is final."""
+
+import argparse
+
+from cerco.cli import past, printing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    past.add_run_and_paths(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    chosen = past.choose(arguments, "discard")
+    past.require_review(chosen.run)
+    chosen.changes.discard(*chosen.paths)
+    if not chosen.edits:
+        printing.line(f"Nothing to discard in {chosen.run.id}.")
+    else:
+        which = "those changes" if chosen.paths else "the changes"
+        printing.line(f"Discarded {which} of {chosen.run.id}.")
+    return 0

@@ -1,0 +1,89 @@
+"""List this workspace's checkpointed and reviewed runs, newest first, or prune them."""
+
+import argparse
+import datetime
+import os
+
+from cerco.changes import ledger
+from cerco.changes.progress import size_in_words
+from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
+from cerco.changes.store import Store, every_store
+from cerco.changes.upkeep import prune, size_of
+from cerco.cli import past, printing
+from cerco.cli.parser import add_workspace
+from cerco.errors import UsageError
+
+_WIDEST_COMMAND = 60
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_workspace(parser)
+    parser.add_argument("--all", action="store_true", help="those of every workspace")
+    parser.add_argument("--json", action="store_true", help="print them as a JSON list")
+    parser.add_argument("--prune", action="store_true", help="first free the space that can be")
+    parser.add_argument(
+        "--keep", metavar="N", type=int, help="with --prune: drop all but the newest N runs"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.keep is not None and (arguments.keep < 0 or not arguments.prune):
+        raise UsageError("--keep takes a number from 0 up, and goes with --prune.")
+    host = past.recovered_host()
+    stores = every_store(host.state_folder) if arguments.all else [past.store_of(arguments, host)]
+    found = []
+    for store in filter(Store.exists, stores):
+        if arguments.prune:
+            outcome = _prune(store, arguments.keep)
+            if not arguments.json:
+                printing.line(outcome)
+        if runs := store.runs():
+            found.append((store, runs))
+    if arguments.json:
+        printing.as_json([_as_data(run, store) for store, runs in found for run in runs])
+        return 0
+    for store, runs in found:
+        printing.line(f"{store.workspace} ({size_in_words(size_of(store))} stored)")
+        printing.table((run.id, run.kind, _status(run), _shortened(run.command)) for run in runs)
+    if not found and not arguments.prune:
+        printing.line("No run is recorded. Run a command with --checkpoint or --review.")
+    return 0
+
+
+def _prune(store: Store, keep: int | None) -> str:
+    with ledger.working_on(store, "prune"):
+        size, runs = size_of(store), store.runs()
+        if keep is None:
+            keep = runs[0].keep if runs else DEFAULT_KEEP
+            keep = keep if os.path.isdir(store.workspace) else 0
+        max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
+        dropped = prune(store, keep, max_size, thoroughly=True)
+        freed = size_in_words(max(0, size - size_of(store)))
+    return f"Dropped {dropped} of {len(runs)} runs in {store.workspace}, and freed {freed}."
+
+
+def _status(run: Run) -> str:
+    if run.state == "running":
+        return "running"
+    if run.kind == "review" and not run.paths and (run.applied or run.discarded):
+        return "applied" if run.applied else "discarded"
+    count = f"{run.paths:,} {'waiting' if run.is_waiting else 'changed'}"
+    return f"{count}, cut short" if run.state == "interrupted" else count
+
+
+def _shortened(command: str) -> str:
+    return command if len(command) <= _WIDEST_COMMAND else command[: _WIDEST_COMMAND - 3] + "..."
+
+
+def _as_data(run: Run, store: Store) -> dict[str, object]:
+    started = datetime.datetime.fromtimestamp(run.started / 1e9).astimezone()
+    return {
+        "run": run.id,
+        "workspace": store.workspace,
+        "kind": run.kind,
+        "state": run.state,
+        "started": started.isoformat(timespec="seconds"),
+        "command": run.command,
+        "changes": None if run.state == "running" else run.paths,
+        "waiting": run.kind == "review" and run.is_waiting,
+    }

@@ -1,0 +1,24 @@
+"""Take back what a run, an apply or an undo changed: all of it, or some paths.
+
+If one of those paths was edited since, nothing changes and the exit status is 1. An undo is a
+run of its own, so a second `cerco undo` takes it back."""
+
+import argparse
+
+from cerco.cli import past
+from cerco.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    past.add_run_and_paths(parser)
+    past.add_conflict_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    chosen = past.choose(arguments, "undo")
+    if chosen.run.kind == "review" and chosen.run.is_waiting and not chosen.edits:
+        raise UsageError(
+            f"the run {chosen.run.id} was under --review, and none of its changes is applied. "
+            "To drop them: cerco discard"
+        )
+    return past.install(chosen, "undo", arguments.conflicts)
