@@ -129,17 +129,17 @@ def test_connection_to_the_host_is_blocked_and_recorded(any_desk):
                     client = socket.socket(family)
                     client.connect(address)
                     print(client.recv(99).decode(), end="")
-            own = socket.create_server("own", family=1)
-            socket.socket(1).connect("own")
+            own = socket.create_server("own{server.port}", family=1)
+            socket.socket(1).connect("own{server.port}")
         """
         found = denials(d, code, *LEARN)
         assert (server.seen, d.result.stdout) == ([], "")
         assert set(found) == {("connect", f"127.0.0.1:{server.port}"), ("connect", "code/other/s")}
         assert all("python" in each["program"] for each in found.values())
-        os.unlink(d.ws / "own")
+        os.unlink(d.ws / f"own{server.port}")
         found = denials(d, code, *PERMISSIVE)
     assert d.result.stdout == "welcome\n"
-    assert [each["blocked"] for each in found.values()] == [False, True]
+    assert [each["blocked"] for each in found.values()] == [False, True], found
 
 
 @pytest.mark.parametrize("client", ["curl", "curl --noproxy '*'"])

@@ -126,6 +126,8 @@ def test_report_gives_the_outcome_and_the_denials(d):
         "mode": "enforce",
         "exit_code": 3,
         "limit_hit": None,
+        "cpu_time": report["cpu_time"],
+        "peak_memory": report["peak_memory"],
         "observed": ["protected"],
     }
 

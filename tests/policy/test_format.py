@@ -97,12 +97,6 @@ def test_a_path_that_would_miss_its_file_is_refused(key, path, fix):
         Policy(files={key: [path]})
 
 
-@pytest.mark.parametrize("sections", [{"ui": {"display": "none"}}, {"process": {"memory": "2GiB"}}])
-def test_what_nothing_enforces_is_refused(sections):
-    with pytest.raises(PolicyError, match="not supported by this version"):
-        Policy(**sections)
-
-
 @pytest.mark.parametrize(
     ("text", "seconds"), [("30", 30), (0.5, 0.5), ("250ms", 0.25), ("1h30m", 5400), ("10 M", 600)]
 )

@@ -10,6 +10,7 @@ from cerco.activity.origin import Origin
 from cerco.activity.summary import summarise
 from cerco.host.paths import abbreviate
 from cerco.host.text import printable
+from cerco.policy.limits import shown_size
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --bad: light-dark(#b3261e, #ff8a80);
@@ -51,6 +52,8 @@ def render(
         "Backend": facts["backend"],
         "Exit status": facts["exit_code"],
         "Limit hit": facts["limit_hit"] or "none",
+        "CPU time": f"{facts['cpu_time']} s",
+        "Peak memory": shown_size(int(str(facts["peak_memory"]))),
         "Watched": ", ".join(observed),
     }
     parts = [

@@ -38,6 +38,8 @@ def write_report(
     denials: Sequence[Denial],
     origin: Origin,
     host: Host,
+    cpu_time: float = 0,
+    peak_memory: int = 0,
 ) -> None:
     report: dict[str, object] = {
         "version": REPORT_VERSION,
@@ -46,6 +48,8 @@ def write_report(
         "mode": mode,
         "exit_code": exit_code,
         "limit_hit": limit_hit,
+        "cpu_time": round(cpu_time, 3),
+        "peak_memory": peak_memory,
         "coverage": coverage,
         "observed": observed,
         "denials": [denial._asdict() for denial in denials],

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from cerco.errors import BackendError, UsageError
 from cerco.host.text import did_you_mean, quoted
 
-RULES = {
+_ALWAYS = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
     "network": "only allowed hosts can be reached",
@@ -31,7 +31,19 @@ RULES = {
     "cache": "a private ~/.cache",
     "loopback": "servers started inside can be reached inside",
     "terminals": "programs can open terminals of their own",
+    "ui.display": "the host's screen, clipboard and input are out of reach",
 }
+# These have a row only when the policy sets them.
+_WHEN_SET = {
+    "process.memory": "all the processes together stay within it",
+    "process.processes": "no more processes and threads than that",
+    "process.cpu": "all the processes together get no more CPU than that",
+    "process.file_size": "no file grows past it",
+    "process.tmp_size": "the private /tmp holds no more than that",
+    "process.deny_exec": "these programs cannot be run",
+    "process.devices": "these devices can be used, and no others",
+}
+RULES = {**_ALWAYS, **_WHEN_SET}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
 
 
@@ -49,7 +61,7 @@ def partial(gap: str) -> Coverage:
 
 def complete(gaps: Mapping[str, Coverage]) -> dict[str, Coverage]:
     """A row for every rule."""
-    return {name: gaps.get(name, ENFORCED) for name in RULES}
+    return {name: gaps.get(name, ENFORCED) for name in RULES if name in _ALWAYS or name in gaps}
 
 
 def check_names(accepted: Collection[str]) -> None:

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     stdio: Sequence[int | None]  # three descriptors; None stands for the sandbox's terminal
     foreground: bool = False  # on that terminal
     wants_pid: bool = False
+    terminal: int | None = None  # one from `open_terminal`, to stand in for the sandbox's
 
 
 class Attempt(NamedTuple):
@@ -55,12 +56,37 @@ class Extras(NamedTuple):
     observation: Observation | None = None
     opens_network: bool = False  # without a network of its own, leave the host's wholly open
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
+    group: str = ""  # the same for all the instances that share one sandbox's limits
+    opens_terminals: bool = False  # whether `open_terminal` will be called
+
+
+class Overlay(NamedTuple):
+    """Host folders that take the workspace's changes in its place."""
+
+    upper: str
+    work: str
+
+
+class OwnTerminal(NamedTuple):
+    """The caller closes the slave side, and calls `release` once nothing has either side open."""
+
+    master: int
+    slave: int
+    release: Callable[[], None]
+
+
+class Usage(NamedTuple):
+    processes: int
+    memory: int  # bytes
 
 
 class Event(NamedTuple):
     kind: Literal["started", "stopped", "exited"]
     number: int = 0  # the signal that stopped it; its exit status, negative for a signal
     denials: tuple[Denial, ...] = ()
+    cpu_time: float = 0  # seconds
+    peak_memory: int = 0  # bytes
+    limit_hit: str | None = None
 
 
 class Command(Protocol):
@@ -75,6 +101,11 @@ class Command(Protocol):
 
     def bring_to_foreground(self) -> None: ...
 
+    def pause(self) -> None:
+        """Stop it and everything it started."""
+
+    def resume(self) -> None: ...
+
     def kill(self) -> None:
         """End it and everything it started."""
 
@@ -88,11 +119,23 @@ class Instance(Protocol):
     terminal: int | None  # the master side of its terminal
     files_folder: str  # where `Extras.files` are, inside
     files_on_host: str
+    coverage: Mapping[str, Coverage]  # where it turned out otherwise than planned
 
     def spawn(self, request: Request) -> Command: ...
 
     def make_socket(self, family: int, kind: int) -> int:
         """A new socket in the sandbox's own network."""
+
+    def open_terminal(self) -> OwnTerminal:
+        """A new one, for a single command."""
+
+    def usage(self) -> Usage: ...
+
+    def terminate(self) -> None:
+        """Ask every process to end."""
+
+    def why_ended(self) -> str | None:
+        """None while it is running."""
 
     def is_empty(self) -> bool:
         """Whether no command, and nothing that one started, is alive."""
@@ -125,4 +168,6 @@ class Backend(Protocol):
     def examine(self) -> str:
         """What this machine has for the backend. Raises UnavailableError, with the fix."""
 
-    def compile_plan(self, perimeter: Perimeter, disk: Disk) -> Plan: ...
+    def compile_plan(
+        self, perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
+    ) -> Plan: ...

@@ -15,6 +15,16 @@ REFUSED = 125
 COMMANDS = {
     "run": "run a command inside the perimeter",
     "shell": "open a shell inside the perimeter",
+    "start": "start a named sandbox, which lasts between commands",
+    "exec": "run a command in a named sandbox",
+    "ps": "list the named sandboxes",
+    "stop": "end a named sandbox",
+    "screenshot": "save a named sandbox's private desktop as a PNG",
+    "diff": "show what a run changed",
+    "undo": "put the workspace back as it was before a run",
+    "apply": "let a reviewed run's changes into the workspace",
+    "discard": "drop a reviewed run's changes",
+    "runs": "list and prune the runs that were recorded",
     "init": "write a cerco.toml for this project, and trust it",
     "trust": "show what the workspace's policy grants, and let it",
     "explain": "say whether an access is allowed, and by which rule",
@@ -25,6 +35,7 @@ COMMANDS = {
     "reject": "refuse a request",
     "log": "show or verify the audit log",
     "doctor": "prove what this machine enforces, and say how to fix the rest",
+    "gateway": "host agents for a company, behind seven limits",
 }
 
 
@@ -58,6 +69,11 @@ def _dispatch(arguments: list[str]) -> int:
         from cerco.sandbox.options import Options
 
         return run(arguments[2:], Options())
+    is_plain_exec = arguments[:1] == ["exec"] and arguments[2:3] == ["--"] and any(arguments[3:4])
+    if is_plain_exec and not arguments[1].startswith("-"):
+        from cerco.cli.visiting import visit
+
+        return visit(arguments[1], arguments[3:])
     name = arguments[0] if arguments else "--help"
     if name == "--version":
         from cerco.version import __version__
@@ -84,7 +100,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: cerco COMMAND [OPTIONS]\n\n"
         "Run an agent's commands inside a perimeter that the operating system enforces.\n\n"

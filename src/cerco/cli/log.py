@@ -21,7 +21,7 @@ from cerco.policy.settings import parse_duration
 
 Entry = dict[str, Any]
 
-_EVENTS = ("run", "exit", "refusal", "denial", "request", "decision", "head-lost")
+_EVENTS = ("run", "exit", "refusal", "denial", "request", "decision", "start", "stop", "head-lost")
 _FILTERS = ("run", "workspace", "event", "agent", "since", "limit")
 _MOST_PROBLEMS = 50
 _UNLISTED = (OWN_FIELDS - {"cut"}) | {"run", "agent", "policy", "argv"}
@@ -142,7 +142,7 @@ def _row(entry: Entry) -> str:
         for name, value in entry.items()
         if name not in _UNLISTED
         and value not in (None, "")
-        and (name != "workspace" or entry.get("event") == "run")
+        and (name != "workspace" or entry.get("event") in ("run", "start"))
     ]
     if isinstance(argv := entry.get("argv"), list):
         details += ["--", *(shell_word(str(word)) for word in argv)]

@@ -72,10 +72,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
     lists = (arguments.read, arguments.write, arguments.deny, arguments.allow_host)
     if not any(lists) and arguments.timeout is None:
         return None
-    try:
-        timeout = None if arguments.timeout is None else parse_duration(arguments.timeout)
-    except ValueError as error:
-        raise UsageError(f"--timeout {quoted(arguments.timeout)}: {error}.") from None
+    timeout = duration_of("--timeout", arguments.timeout)
     for path in (*arguments.read, *arguments.write):
         if "*" in path and not os.path.lexists(path):
             raise UsageError(
@@ -90,6 +87,13 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
         allow_hosts=arguments.allow_host,
     )
     return Source("the command line", settings)
+
+
+def duration_of(flag: str, value: str | None) -> float | None:
+    try:
+        return None if value is None else parse_duration(value)
+    except ValueError as error:
+        raise UsageError(f"{flag} {quoted(str(value))}: {error}.") from None
 
 
 def meanings(path: str, workspace: str) -> list[str]:

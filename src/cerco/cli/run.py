@@ -64,8 +64,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def run_command(command: list[str], arguments: argparse.Namespace) -> int:
+    return run(command, options_of(arguments), arguments.report)
+
+
+def options_of(arguments: argparse.Namespace) -> Options:
     weaker = [name.strip() for names in arguments.accept_weaker for name in names.split(",")]
-    options = Options(
+    return Options(
         arguments.workspace,
         arguments.policy,
         flags_of(arguments),
@@ -75,4 +79,3 @@ def run_command(command: list[str], arguments: argparse.Namespace) -> int:
         ask=arguments.ask,
         agent=arguments.agent,
     )
-    return run(command, options, arguments.report)

@@ -1,5 +1,6 @@
 """The administrator's ceiling, resolved: the most that may be granted, whatever else says more."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cerco.policy.decision import Decision
@@ -15,6 +16,7 @@ class Ceiling(NamedTuple):
     files: RuleTable | None
     sockets: frozenset[str] | None
     timeout: float | None
+    limits: Mapping[str, float] = {}
 
     def file_limit(self, path: str) -> Rule | None:
         """The rule that bounds a grant of this path."""

@@ -7,7 +7,7 @@ from cerco.policy.ceiling import Ceiling, reason_for_limit, refusal_by
 from cerco.policy.decision import Decision
 from cerco.policy.globs import names_contents
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import BUILT_IN, CEILING, Rule
+from cerco.policy.rules import BUILT_IN, CEILING, DENY_EXEC, Rule
 
 Operation = Literal["read", "write", "exec", "connect"]
 
@@ -77,15 +77,27 @@ def _decide_file(perimeter: Perimeter, access: Access) -> Decision:
     for glob in perimeter.globs:
         if glob.covers(path):
             return _refuse_by(Rule(path, "deny", glob.name, glob.source, glob.written))
+    if device := next((each for each in perimeter.devices if each.path == path), None):
+        return Decision(True, device.name, device.source, reason_for(device))
     rule = perimeter.rules.governing(path)
     if _permits(rule, access):
         return Decision(True, rule.name, rule.source, reason_for(rule))
+    if rule.name == DENY_EXEC and perimeter.ceiling and rule.source == perimeter.ceiling.file:
+        return _refuse_by(rule)._replace(suggestion=None)
+    if _may_be_device(path, rule):
+        fix = f'add "{path}" to devices under [process]'
+        return Decision(False, rule.name, rule.source, reason_for(rule), fix)
     is_glob = rule.name == "files.globs" or (rule.level == "deny" and names_contents(rule.written))
     if is_glob or rule.name == CEILING or (not rule.is_built_in and rule.path == path):
         return _refuse_by(rule)
     flag = "--write" if access.operation == "write" else "--read"
     grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"
     return Decision(False, rule.name, rule.source, reason_for(rule), grant)
+
+
+def _may_be_device(path: str, rule: Rule) -> bool:
+    is_terminal = path.startswith(("/dev/pts", "/dev/cerco"))
+    return rule.path == "/dev" and path != "/dev" and not is_terminal
 
 
 def _decide_connect(perimeter: Perimeter, target: str) -> Decision:
@@ -112,7 +124,11 @@ def reason_for(rule: Rule) -> str:
         return reason_for_limit(rule)
     if rule.is_built_in:
         return _BUILT_IN_REASONS[rule.name]
-    return f'{rule.level} = "{rule.written}" in {rule.source}'
+    return f'{_key_of(rule)} = "{rule.written}" in {rule.source}'
+
+
+def _key_of(rule: Rule) -> str:
+    return rule.name.removeprefix("process.") if rule.name.startswith("process.") else rule.level
 
 
 def _permits(rule: Rule, access: Access) -> bool:
@@ -129,5 +145,5 @@ def _refuse_by(rule: Rule) -> Decision:
     """A refusal that no further grant outweighs."""
     if rule.name == CEILING:
         return refusal_by(rule)
-    removal = f'remove "{rule.written}" from {rule.level} in {rule.source}'
+    removal = f'remove "{rule.written}" from {_key_of(rule)} in {rule.source}'
     return Decision(False, rule.name, rule.source, reason_for(rule), removal)

@@ -10,12 +10,22 @@ from msgspec import Meta, Struct, field
 
 from cerco.errors import PolicyError
 from cerco.policy import validation
+from cerco.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.policy.presets import PRESETS
-from cerco.policy.settings import FORMAT_VERSION, REGISTRIES, Settings, Source, parse_duration
+from cerco.policy.settings import (
+    DISPLAYS,
+    FORMAT_VERSION,
+    REGISTRIES,
+    Settings,
+    Source,
+    parse_duration,
+)
 
 Strings = tuple[str, ...]
 PresetName = Annotated[str, Meta(extra_json_schema={"enum": list(PRESETS)})]
 RegistryName = Annotated[str, Meta(extra_json_schema={"enum": list(REGISTRIES)})]
+Display = Annotated[str, Meta(extra_json_schema={"enum": list(DISPLAYS)})]
+Size = str | int | None
 Port = Annotated[int, Meta(extra_json_schema={"minimum": 1, "maximum": 65535})]
 # Left for validation to refuse: msgspec would turn them into base64, which names another file.
 _BYTES = (bytes, bytearray, memoryview)
@@ -66,9 +76,31 @@ class Credential(Section, frozen=True):
 
 
 class Process(Section, frozen=True):
-    """Limits on each command."""
+    """The timeout is each command's. The other limits are shared by all in one sandbox."""
 
     timeout: Annotated[str | float | None, Meta(description='Seconds, or "30s", "10m".')] = None
+    memory: Annotated[Size, Meta(description='Such as "2GiB".')] = None
+    processes: Annotated[int | None, Meta(description="Processes and threads at once.")] = None
+    cpu: Annotated[str | float | None, Meta(description='Cores, or "50%" of one.')] = None
+    file_size: Annotated[Size, Meta(description="The largest file that may be written.")] = None
+    tmp_size: Annotated[Size, Meta(description="Of the private /tmp, and of /dev/shm.")] = None
+    deny_exec: Annotated[Strings, Meta(description="Programs, by name or by path.")] = ()
+    devices: Annotated[Strings, Meta(description='"gpu", or paths under /dev.')] = ()
+
+
+class Ui(Section, frozen=True):
+    """The desktop that programs see."""
+
+    display: Annotated[Display | None, Meta(description="Default: none.")] = None
+    screen: Annotated[str | None, Meta(description='A private one\'s size: "1280x800".')] = None
+
+
+class Changes(Section, frozen=True):
+    """Checkpoints and reviews."""
+
+    exclude: Annotated[Strings, Meta(description="Paths or globs to leave unrecorded.")] = ()
+    keep: Annotated[int | None, Meta(description="How many runs to keep.")] = None
+    max_size: Annotated[Size, Meta(description="The most that they may take on disk.")] = None
 
 
 class Env(Section, frozen=True):
@@ -90,6 +122,8 @@ class Document(Section, frozen=True):
     credentials: tuple[Credential, ...] = ()
     process: Process = Process()
     env: Env = field(default_factory=Env)
+    ui: Ui = Ui()
+    changes: Changes = Changes()
 
 
 class Policy:
@@ -196,7 +230,8 @@ def json_schema() -> Mapping[str, Any]:
 
 
 def _flatten(document: Document) -> Settings:
-    timeout, network = document.process.timeout, document.network
+    timeout, network, changes = document.process.timeout, document.network, document.changes
+    limits = {name: getattr(document.process, name) for name in LIMITS}
     return Settings(
         extends=document.extends,
         write=document.files.write,
@@ -212,4 +247,12 @@ def _flatten(document: Document) -> Settings:
         publish=network.publish,
         sockets=network.sockets,
         credentials=[msgspec.structs.asdict(each) for each in document.credentials],
+        limits={name: parse_limit(name, each) for name, each in limits.items() if each is not None},
+        deny_exec=document.process.deny_exec,
+        devices=document.process.devices,
+        display=document.ui.display,
+        screen=document.ui.screen,
+        exclude=changes.exclude,
+        keep=changes.keep,
+        max_size=None if changes.max_size is None else parse_size(changes.max_size),
     )

@@ -15,6 +15,14 @@ else:
     Network = Ceiling = object
 
 
+class Retention(NamedTuple):
+    """What checkpoints leave out, and how many are kept. None stands for the default."""
+
+    exclude: tuple[str, ...] = ()
+    keep: int | None = None
+    max_size: int | None = None
+
+
 class Perimeter(NamedTuple):
     workspace: str
     home: str
@@ -39,10 +47,16 @@ class Perimeter(NamedTuple):
     cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
     # With `network` at None: the denies and fixed names that await a first allowed host.
     closed_network: Network | None = None
-    warnings: tuple[str, ...] = ()  # one for each grant that the ceiling cut
+    warnings: tuple[str, ...] = ()  # such as one for each grant that the ceiling cut
     forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
     network_ceiling: Network | None = None  # set even when `network` is not
     ceiling: Ceiling | None = None
+    limits: Mapping[str, float] = {}  # by the names in `limits.LIMITS`
+    deny_exec: Mapping[str, str] = {}  # as written, with its source; what was found is in `rules`
+    devices: tuple[Rule, ...] = ()
+    display: str = "none"
+    screen: str = "1280x800"
+    changes: Retention = Retention()
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

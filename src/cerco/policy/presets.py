@@ -47,6 +47,7 @@ PRESETS = {
     ),
     "strict": Preset("read only system folders, the workspace and the toolchains you name"),
     "git-config": Preset("let git write its config; keys that could run a program are removed"),
+    "browser": Preset("Chromium, with Cerco standing in for its own sandbox"),
     "python": Preset(
         "Python: interpreters, virtual environments and their variables",
         shows="""

@@ -11,6 +11,8 @@ Level = Literal["write", "read", "deny", "private"]
 BUILT_IN = "built in"
 # A granted socket is also a file rule, so that it shows in a hidden folder.
 SOCKETS = "network.sockets"
+# A program that may not run is hidden like a denied file.
+DENY_EXEC = "process.deny_exec"
 # The name of every rule that the administrator's ceiling imposes. Its source is that file.
 CEILING = "ceiling"
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 PROJECT_FILE = "cerco.toml"
 REGISTRIES = ("pip", "npm", "cargo", "go")
+DISPLAYS = ("none", "private", "host")  # each grants more than the one before
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LONGEST = 365 * 86400
@@ -26,10 +27,23 @@ class Settings(NamedTuple):
     publish: Sequence[int] = ()
     sockets: Sequence[str] = ()
     credentials: Sequence[Mapping[str, Any]] = ()
+    limits: Mapping[str, float] = {}
+    deny_exec: Sequence[str] = ()
+    devices: Sequence[str] = ()
+    display: str | None = None
+    screen: str | None = None
+    exclude: Sequence[str] = ()
+    keep: int | None = None
+    max_size: int | None = None
 
     @property
     def opens_network(self) -> bool:
         return bool(self.allow_hosts or self.registries or self.publish or self.credentials)
+
+    @property
+    def shapes_processes(self) -> bool:
+        changes = self.exclude or self.keep or self.max_size
+        return bool(self.limits or self.deny_exec or self.devices or changes)
 
 
 class Source(NamedTuple):

@@ -2,30 +2,21 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy import globs, network_checks
-from cerco.policy.presets import PRESETS
-from cerco.policy.settings import FORMAT_VERSION, parse_duration
+from cerco.policy.settings import FORMAT_VERSION
+from cerco.policy.value_checks import CHECKS, LONGEST_PATH
 
 Key = tuple[str, ...]
 Model = TypeVar("Model", bound=msgspec.Struct)
 
-_LONGEST_PATH = 4096
 _MOST_PATTERNS = 1000
 
-# Part of the policy format, but nothing enforces them yet, so they are refused.
-_UNSUPPORTED = {
-    ("ui",): "the sandbox has no display",
-    ("process", "memory"): "only timeout is enforced",
-    ("process", "processes"): "only timeout is enforced",
-    ("process", "deny_exec"): "only timeout is enforced",
-    ("process", "devices"): "only timeout is enforced",
-}
 # A wrong value here is often the secret itself, so it is not repeated.
 _UNSPOKEN = {("credentials", name) for name in ("env", "header", "username")}
 _HOST_KEYS = {("network", "allow"), ("network", "deny"), ("credentials", "host")}
@@ -36,6 +27,8 @@ _TYPE_NAMES = {
     "array | null": 'a list, such as ["a", "b"]',
     "str | null": "text in quotes",
     "str": "text in quotes",
+    "int | null": "a whole number without quotes",
+    "int | str | null": 'a size, such as "2GiB"',
     "float | str | null": 'a duration, such as "30s"',
 }
 
@@ -96,12 +89,6 @@ def _check_keys(
     for name, value in table.items():
         key = (*above, str(name))
         dotted = quoted(".".join(key))
-        if key in _UNSUPPORTED:
-            raise InvalidError(
-                key,
-                f"{dotted} is not supported by this version of Cerco ({_UNSUPPORTED[key]}). "
-                "Remove it.",
-            )
         if name not in fields:
             raise InvalidError(key, f"unknown key {dotted}. {_hint(key, fields, root)}")
         if isinstance(value, dict) and _is_section(fields[name]):
@@ -147,6 +134,8 @@ def _type_error(message: str) -> InvalidError:
     problem = f"must be {wanted}" if wanted else f"is not valid ({message.partition(' - at ')[0]})"
     if key == ("network", "hosts"):
         problem += ', and a name needs quotes too: { "db.test" = "127.0.0.1" }'
+    elif key == ("process", "cpu"):
+        problem = "must be a number of cores, such as 0.5"
     elif key == ("network", "publish"):
         subject, problem = '"network.publish"', "must list ports without quotes, such as [3000]"
     return InvalidError(key, f"{subject} {problem}.", entry)
@@ -156,7 +145,7 @@ def _clean(value: Any, key: Key) -> Any:
     """The value in its normal form, once each entry has passed its key's check."""
     if key == ("credentials",):
         return [_credential(entry, index) for index, entry in enumerate(value)]
-    check = _CHECKS.get(key)
+    check = CHECKS.get(key)
     if check is None:
         return _clean_table(value, key) if isinstance(value, dict) else value
 
@@ -169,7 +158,7 @@ def _clean(value: Any, key: Key) -> Any:
 
     if isinstance(value, dict):
         return dict(checked(item, item[0]) for item in value.items())
-    if key == ("files", "deny"):
+    if key in (("files", "deny"), ("changes", "exclude")):
         _check_pattern_count(value, key)
     if isinstance(value, list | tuple):
         return [checked(entry, entry) for entry in value]
@@ -205,93 +194,10 @@ def _check_pattern_count(paths: list[str], key: Key) -> None:
     for path in paths:
         if globs.is_pattern(path) or "{" in path:
             try:
-                count += len(globs.alternatives(path[:_LONGEST_PATH]))
+                count += len(globs.alternatives(path[:LONGEST_PATH]))
             except ValueError:
                 return  # the entry's own check says what is wrong
         if count > _MOST_PATTERNS:
             raise InvalidError(
-                key, f"files.deny has more than {_MOST_PATTERNS} globs. Use fewer, wider ones."
+                key, f"{'.'.join(key)} has more than {_MOST_PATTERNS} globs. Use fewer, wider ones."
             )
-
-
-def _preset(name: str) -> str:
-    if name not in PRESETS:
-        raise ValueError(f"there is no such preset. {did_you_mean(name, list(PRESETS))}")
-    return name
-
-
-def _text(text: str) -> str:
-    if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError("it holds a NUL or a broken character")
-    return text
-
-
-def _path(path: str) -> str:
-    """Refuses the spellings that would quietly name some other file than the one meant."""
-    if not _text(path).strip():
-        raise ValueError('a path cannot be empty; the workspace is "."')
-    if path != path.strip():
-        raise ValueError("remove the space around the path")
-    if len(path) > _LONGEST_PATH:
-        raise ValueError(f"a path cannot be longer than {_LONGEST_PATH} characters")
-    if re.match(r"\$[A-Za-z_{]|%\w+%", path):
-        raise ValueError("variables are not expanded; write ~ for the home folder")
-    if re.match(r"~[^/]", path):
-        raise ValueError("only ~/ is expanded; write the full path, or ./~name for a file")
-    if re.search(r"[\\\x00-\x1f]", path):
-        raise ValueError("separate folders with /, not with a backslash")
-    if path.startswith("!"):
-        raise ValueError("rules cannot be negated; grant the deeper path instead")
-    return path.rstrip("/") or "/"
-
-
-def _grant(path: str) -> str:
-    if "*" in path or "?" in path:
-        raise ValueError("globs are allowed only under deny; name the folder instead")
-    return _path(path)
-
-
-def _denial(path: str) -> str:
-    path = _path(path)
-    for pattern in globs.alternatives(path):
-        globs.split(pattern)
-    return path
-
-
-def _variable(name: str) -> str:
-    if not re.fullmatch(r"[^=*\s]+\*?|\*", _text(name)):
-        raise ValueError("write a variable's name, which may end in *")
-    return name
-
-
-def _assignment(item: tuple[str, str]) -> tuple[str, str]:
-    if not re.fullmatch(r"[^=*\s]+", _text(item[0])):
-        raise ValueError("that is not a variable's name")
-    return item[0], _text(item[1])
-
-
-def _duration(value: str | float) -> str | float:
-    parse_duration(value)
-    return value
-
-
-_CHECKS: dict[Key, Callable[[Any], Any]] = {
-    ("extends",): _preset,
-    ("files", "write"): _grant,
-    ("files", "read"): _grant,
-    ("files", "deny"): _denial,
-    ("network", "allow"): network_checks.host_rule,
-    ("network", "deny"): network_checks.host_rule,
-    ("network", "registries"): network_checks.registry,
-    ("network", "hosts"): network_checks.fixed_address,
-    ("network", "publish"): network_checks.port,
-    ("network", "sockets"): _grant,
-    ("credentials", "env"): network_checks.variable,
-    ("credentials", "host"): network_checks.single_host,
-    ("credentials", "allow"): network_checks.request_rule,
-    ("credentials", "header"): network_checks.header,
-    ("credentials", "username"): network_checks.username,
-    ("process", "timeout"): _duration,
-    ("env", "pass"): _variable,
-    ("env", "set"): _assignment,
-}

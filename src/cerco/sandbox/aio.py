@@ -196,6 +196,10 @@ class AsyncSandbox:
             raise
         return process
 
+    async def screenshot(self) -> bytes:
+        """See `Sandbox.screenshot`."""
+        return await asyncio.wrap_future(_in_thread((await self._start()).screenshot))
+
     async def close(self) -> None:
         self._is_closed = True
         if starting := self._starting:

@@ -5,19 +5,17 @@ import select
 import signal
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cerco.activity.denials import Denial
-from cerco.backends.protocol import Event
+from cerco.backends.protocol import Command, Event
 from cerco.errors import SandboxError
 from cerco.sandbox.relay import Stdio
-from cerco.sandbox.session import KILL_SECONDS, TIMEOUT_STATUS, Session, exit_status
+from cerco.sandbox.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
 
 if TYPE_CHECKING:
     from cerco.sandbox.terminal import Terminal
 
-# How long a command gets to tidy up after SIGTERM or SIGHUP, before it is killed.
-GRACE_SECONDS = 3
 # A shell's `fg` sends no signal to a job that is running, so look now and then.
 _FOREGROUND_CHECK_SECONDS = 0.2
 
@@ -27,6 +25,25 @@ _TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
+class Stage(Protocol):
+    """Where the command runs: a sandbox made for it, or one that was running already."""
+
+    timeout: float | None
+    terminal: int | None  # the master side of the command's
+
+    def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command: ...
+
+    def pause(self) -> None:
+        """This process is about to stop."""
+
+    def resume(self) -> None: ...
+
+    def leave(self, stdio: Stdio) -> Sequence[Denial]:
+        """The command has ended, or is to be ended now."""
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None: ...
+
+
 class Outcome(NamedTuple):
     status: int
     limit_hit: str | None
@@ -34,24 +51,26 @@ class Outcome(NamedTuple):
     error: SandboxError | None
     #: Who has yet to hear of the Ctrl-C that ended the command, as `kill` names them.
     interrupt: int | None = None
+    cpu_time: float = 0
+    peak_memory: int = 0
 
 
-def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
-    """Closes the session. Only for a program's main thread, as it takes over the signals."""
+def run_attached(stage: Stage) -> Outcome:
+    """Only for a program's main thread, as it takes over the signals."""
     stdio, terminal, attached = Stdio(), None, None
     denials: list[Denial] = []
-    status, error, interrupt = 125, None, None
+    status, error, interrupt, event = 125, None, None, Event("exited")
     try:
         wakeups = _catch_signals()
-        is_terminal = [session.instance.terminal is not None and os.isatty(fd) for fd in range(3)]
+        is_terminal = [stage.terminal is not None and os.isatty(fd) for fd in range(3)]
         for fd in range(3):
             stdio.add_terminal() if is_terminal[fd] else stdio.add_relayed(fd)
-        if session.instance.terminal is not None:
+        if stage.terminal is not None:
             from cerco.sandbox.terminal import Terminal
 
-            master = os.dup(session.instance.terminal)
+            master = os.dup(stage.terminal)
             terminal = Terminal(master, is_terminal, is_wanted=is_terminal[0] and is_terminal[1])
-        attached = _Attached(session, argv, cwd, stdio, terminal)
+        attached = _Attached(stage, stdio, terminal)
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
         denials += event.denials
@@ -59,7 +78,7 @@ def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
     except SandboxError as failure:
         error = failure
     finally:
-        denials += session.close()
+        denials += stage.leave(stdio)
         patience = 1 if attached is None or attached.is_cut_short else None
         if terminal:
             terminal.give_back()
@@ -72,10 +91,10 @@ def run_attached(session: Session, argv: Sequence[bytes], cwd: str) -> Outcome:
                 terminal.drain(patience)
         if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
-    limit_hit = "timeout" if attached and attached.timed_out else None
+    limit_hit = "timeout" if attached and attached.timed_out else event.limit_hit
     status = 125 if error else status
-    session.note_exit(status, limit_hit)
-    return Outcome(status, limit_hit, denials, error, interrupt)
+    stage.note_exit(status, limit_hit)
+    return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 
 
 def pass_on_interrupt(outcome: Outcome) -> None:
@@ -95,25 +114,17 @@ def _catch_signals() -> int:
 
 
 class _Attached:
-    def __init__(
-        self,
-        session: Session,
-        argv: Sequence[bytes],
-        cwd: str,
-        stdio: Stdio,
-        terminal: "Terminal | None",
-    ) -> None:
-        self._instance, self._terminal = session.instance, terminal
+    def __init__(self, stage: Stage, stdio: Stdio, terminal: "Terminal | None") -> None:
+        self._stage, self._terminal = stage, terminal
         self.timed_out = self.is_cut_short = self._is_killed = self._got_interrupt = False
         self._owns_terminal = (
             terminal is not None and terminal.is_wanted and terminal.is_foreground()
         )
         if terminal:
             terminal.take_if_wanted()
-        self._command = session.spawn(argv, stdio.fds, cwd=cwd, foreground=self._owns_terminal)
+        self._command = stage.spawn(stdio.fds, foreground=self._owns_terminal)
         stdio.release()
-        timeout = session.perimeter.timeout
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if stage.timeout is None else time.monotonic() + stage.timeout
 
     def wait(self, wakeups: int) -> Event:
         while True:
@@ -199,11 +210,8 @@ class _Attached:
         self._deadline = time.monotonic() + KILL_SECONDS
 
     def _suspend(self, *, whole_job: bool) -> None:
-        """Nothing runs inside while Cerco, and with it the guard, is stopped.
-
-        Only the person's own Ctrl-Z stops the rest of the job; a command cannot.
-        """
-        self._instance.pause()
+        """Only the person's own Ctrl-Z stops the rest of the job; a command cannot."""
+        self._stage.pause()
         if self._terminal:
             self._terminal.drain(1)
             self._terminal.give_back()
@@ -212,4 +220,4 @@ class _Attached:
         signal.signal(signal.SIGTSTP, handler)
         if self._terminal:
             self._terminal.take_if_wanted()
-        self._instance.resume()
+        self._stage.resume()

@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
 from cerco.backends import coverage, registry
-from cerco.backends.protocol import Extras, Plan, UnavailableError
+from cerco.backends.protocol import Extras, Overlay, Plan, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import DENY_EXEC
 from cerco.sandbox.options import Options
 from cerco.sandbox.recording import policy_digest
 
 if TYPE_CHECKING:
+    from cerco.sandbox.desktop import Desktop
     from cerco.sandbox.networking import Networking
 
 _PERMISSIVE_WARNING = (
@@ -34,6 +36,8 @@ class Wiring(NamedTuple):
     receive: Callable[[bytes], None]  # a request from inside
     ask: Callable[[str], bool]  # about a blocked HOST:PORT
     hosts_for_once: list[str]  # approved for one connection, from whichever cell
+    run: str
+    overlay: Overlay | None = None
 
 
 class Cell:
@@ -52,6 +56,7 @@ class Cell:
         self.name, self.policy, self.digest = name, policy, policy_digest(policy)
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
+        self.desktop: Desktop | None = None
         self.is_publishing = bool(enforced.network and enforced.network.publish)
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
         problems: list[str] = []
@@ -88,6 +93,8 @@ class Cell:
 
     def close(self) -> Sequence[Denial]:
         denials = self.instance.close()
+        if self.desktop:
+            self.desktop.close()
         if self._networking:
             self._networking.close()
         return denials
@@ -109,7 +116,7 @@ class Cell:
 
             closed = enforced.closed_network or Network()
             enforced = enforced._replace(network=closed._replace(ceiling=enforced.network_ceiling))
-        plan = backend.compile_plan(enforced, disk)
+        plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
         limits_sockets = enforced.ceiling is not None and enforced.ceiling.sockets is not None
         for rule, is_limited in (
             ("network", enforced.network_ceiling),
@@ -126,7 +133,12 @@ class Cell:
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         plan, enforced = self._compile(enforced, disk)
-        extras = Extras(wiring.receive, meanwhile=options.meanwhile)
+        extras = Extras(
+            wiring.receive,
+            meanwhile=options.meanwhile,
+            group=wiring.run,
+            opens_terminals=options.opens_terminals,
+        )
         with contextlib.ExitStack() as undo:
             if enforced.network or options.mode != "enforce":
                 from cerco.sandbox.networking import Networking
@@ -150,12 +162,18 @@ class Cell:
             for name, value in added.items():
                 is_joined = name in env and name in _SEPARATORS
                 env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
+            self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+            if enforced.display == "private" and plan.coverage["ui.display"].level != "none":
+                from cerco.sandbox.desktop import Desktop
+
+                self.desktop = Desktop(instance, enforced)
+                self.env |= self.desktop.env
             undo.pop_all()
-        self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-        self.coverage = dict(plan.coverage)
+        self.coverage = {**plan.coverage, **instance.coverage}
         if options.mode == "permissive":
             self.coverage |= dict.fromkeys(
-                _LET_THROUGH, coverage.partial("permissive mode only records")
+                (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
+                coverage.partial("permissive mode only records"),
             )
         self.observed = ["protected", *(["network"] if self._networking else [])]
         self.observed += [] if options.mode == "enforce" else ["file", "socket"]

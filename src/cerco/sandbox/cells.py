@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cerco.activity.denials import Denial
 from cerco.approvals.grant import Grant
+from cerco.backends.protocol import Overlay
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.text import printable, say
@@ -43,9 +44,13 @@ class Cells:
             extra=extra,
         )
 
-    def start(self, policy: Perimeter, disk: Disk, approved: Sequence[Grant]) -> None:
+    def start(
+        self, policy: Perimeter, disk: Disk, approved: Sequence[Grant], overlay: Overlay | None
+    ) -> None:
         """`approved` is for the first command only."""
-        is_only_command = not self._options.keeps_running
+        self._wiring = self._wiring._replace(overlay=overlay)
+        # Two mounts of one overlay corrupt it, so a reviewed sandbox has a single cell.
+        is_only_command = not self._options.keeps_running or self._options.review
         widened = self._try_start(approved) if approved and is_only_command else None
         self.current = widened or self._start(policy, disk, [])
         self._waiting += [] if is_only_command else approved
@@ -53,21 +58,27 @@ class Cells:
 
     def for_next_command(self) -> Cell:
         """Anything but `current` is for that one command, and is to be retired after it."""
+        once = self.catch_up()
+        own = self._try_start(once) if once else None
+        self._drop(once)
+        return own or self.current
+
+    def catch_up(self) -> list[Grant]:
+        """Put the lasting grants in force. Returns those that are for one command."""
         if self._is_closed or (len(self.live) == 1 and not self._waiting):
-            return self.current
+            return []
         for cell in [each for each in self.live if each is not self.current and each.is_idle()]:
             self.retire(cell)
         ready = [grant for grant in self._waiting if not self._would_be_undone(grant)]
         if lasting := [grant for grant in ready if grant.scope != "once"]:
             self._replace_current(lasting)
-        once = [grant for grant in ready if grant.scope == "once"]
-        own = self._try_start(once) if once else None
-        self._drop(once)
-        return own or self.current
+        return [grant for grant in ready if grant.scope == "once"]
 
     def apply(self, grant: Grant) -> None:
         """Raises CercoError if this sandbox cannot take it."""
         with self.lock:
+            if not grant.is_network and self._options.review:
+                raise SandboxError("a sandbox under review takes no file grant; start a new one")
             if not grant.is_network:
                 self._waiting.append(grant)
                 return

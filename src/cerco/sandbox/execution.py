@@ -11,7 +11,8 @@ from cerco.sandbox.call import Arguments, Coding, RunOptions
 from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
 from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.result import Result
-from cerco.sandbox.session import KILL_SECONDS, TIMEOUT_STATUS, Session, exit_status
+from cerco.sandbox.session import Session
+from cerco.sandbox.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
 
 _KNOWN = RunOptions.__optional_keys__ | {"text"}
 
@@ -62,21 +63,24 @@ class Execution:
             self._exchange.close()
             command.close()
             lost = stdio.finish(1 if timed_out or self._is_cancelled else seconds_until(deadline))
-        if timed_out or event.number:
-            status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
-            self._session.note_exit(status, "timeout" if timed_out else None)
+        status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
+        limit_hit = "timeout" if timed_out else event.limit_hit
+        if status or limit_hit:
+            self._session.note_exit(status, limit_hit)
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
         return Result(
             args=self._args,
-            returncode=TIMEOUT_STATUS if timed_out else exit_status(event.number),
+            returncode=status,
             stdout=self._coding.decode(stdout),
             stderr=self._coding.decode(stderr),
             truncated=self._exchange.truncated,
-            limit_hit="timeout" if timed_out else None,
+            limit_hit=limit_hit,
             denials=list(event.denials),
             backend=self._session.backend,
             coverage=self._session.coverage,
+            cpu_time=event.cpu_time,
+            peak_memory=event.peak_memory,
         )
 
     def _wait(self, deadline: float | None) -> Event | None:

@@ -11,7 +11,7 @@ from cerco.backends.protocol import Event
 from cerco.errors import SandboxError, UsageError
 from cerco.sandbox.call import Started, close_all
 from cerco.sandbox.relay import seconds_until
-from cerco.sandbox.session import TIMEOUT_STATUS, exit_status
+from cerco.sandbox.status import TIMEOUT_STATUS, exit_status
 
 
 class Job:
@@ -20,8 +20,9 @@ class Job:
     def __init__(self, sandbox: object, args: object, started: Started) -> None:
         self.args = args
         self._sandbox = sandbox  # which would be closed if it were collected
-        #: "timeout" once the command has been ended for that.
+        #: These three are as in `Result`, once the command has ended.
         self.limit_hit: str | None = None
+        self.cpu_time, self.peak_memory = 0.0, 0
         self.denials: list[Denial] = []
         self._command, self._stdio = started.command, started.stdio
         self._status: Future[int] = Future()
@@ -72,12 +73,14 @@ class Job:
                     self.kill()
             self.denials += event.denials
             status = TIMEOUT_STATUS if self.limit_hit else exit_status(event.number)
+            self.limit_hit = self.limit_hit or event.limit_hit
+            self.cpu_time, self.peak_memory = event.cpu_time, event.peak_memory
         except SandboxError:
             pass  # the sandbox has gone, and the command with it
         finally:
             try:
                 # A destination that has stalled must not hold up a kill or a timeout.
-                is_killed = self.limit_hit or status == 128 + signal.SIGKILL
+                is_killed = self.limit_hit == "timeout" or status == 128 + signal.SIGKILL
                 self._release(1 if is_killed else seconds_until(deadline))
             finally:
                 self._status.set_result(status)

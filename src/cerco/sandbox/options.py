@@ -28,12 +28,19 @@ class Options(NamedTuple):
     agent: str | None = None  # a label for the audit log
     on_request: Callback | None = None
     keeps_running: bool = False  # whether a second command may follow
+    opens_terminals: bool = False  # whether each command may get a terminal of its own
+    checkpoint: bool = False
+    review: bool = False
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
 
     def check(self) -> None:
         if self.mode not in MODES:
             hint = did_you_mean(str(self.mode), list(MODES))
             raise UsageError(f"there is no mode {quoted(str(self.mode))}. {hint}")
+        if self.checkpoint and self.review:
+            raise UsageError(
+                "choose a checkpoint or a review, not both. Applying a review can be undone too."
+            )
         coverage.check_names(self.accept_weaker)
 
     def check_against_ceiling(self, perimeter: Perimeter) -> None:

@@ -80,6 +80,12 @@ class Recorded:
     def bring_to_foreground(self) -> None:
         self._command.bring_to_foreground()
 
+    def pause(self) -> None:
+        self._command.pause()
+
+    def resume(self) -> None:
+        self._command.resume()
+
     def kill(self) -> None:
         self._command.kill()
 
@@ -101,4 +107,7 @@ def policy_digest(perimeter: Perimeter) -> str:
     written = [(rule.level, rule.path) for rule in perimeter.rules if not rule.is_built_in]
     globs = [glob.written for glob in perimeter.globs]
     parts = (perimeter.presets, written, globs, perimeter.network, perimeter.timeout)
-    return digest(ascii((*parts, sorted(perimeter.env))))
+    devices = [rule.path for rule in perimeter.devices]
+    display = perimeter.display != "none" and perimeter.display
+    rest = filter(None, (perimeter.limits, sorted(perimeter.deny_exec), devices, display))
+    return digest(ascii((*parts, sorted(perimeter.env), *rest)))

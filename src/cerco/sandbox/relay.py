@@ -99,6 +99,11 @@ class OutputRelay:
                 return
         self._running.release()
 
+    def copy_of_pipe(self) -> int | None:
+        """None once it has no writer, or nowhere to go."""
+        with self._state:
+            return os.dup(self._pipe) if self._running.locked() else None
+
     def _left(self) -> int:
         with self._state:
             return _unread(self._pipe) if self._running.locked() else 0
@@ -244,6 +249,11 @@ class Stdio:
         """Close the command's ends, once it has its own copies."""
         while self._theirs:
             os.close(self._theirs.pop())
+
+    def open_outputs(self) -> list[int]:
+        """Copies of the pipes that something inside may still write to."""
+        copies = (relay.copy_of_pipe() for relay, _ in self._outputs.values())
+        return [fd for fd in copies if fd is not None]
 
     def finish(self, seconds: float | None = None) -> OSError | None:
         """Returns the error, if output could not be delivered."""

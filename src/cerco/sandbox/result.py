@@ -22,11 +22,15 @@ class Result(Generic[Output]):
     stderr: Output
     #: Whether a stream was cut at `max_output` bytes.
     truncated: bool
-    #: "timeout", or None.
+    #: The key under [process] whose limit it ran into, such as "timeout" or "memory"; or None.
     limit_hit: str | None
     denials: Sequence[Denial]
     backend: str
     coverage: Mapping[str, Coverage] = field(repr=False)
+    #: Seconds, of the command and of all it started that ended before it.
+    cpu_time: float = 0
+    #: Bytes, of those processes together.
+    peak_memory: int = 0
 
     def check_returncode(self) -> None:
         if self.returncode:

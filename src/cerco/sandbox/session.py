@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from cerco.activity.denials import Denial
 from cerco.approvals.pending import take_pending_grants
 from cerco.backends import registry
-from cerco.backends.protocol import Command, Instance, Request
+from cerco.backends.protocol import Command, Instance, OwnTerminal, Request, Usage
 from cerco.errors import CercoError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
@@ -20,21 +20,14 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE
 from cerco.sandbox.cell import Wiring
 from cerco.sandbox.cells import Cells
+from cerco.sandbox.facts import Facts
 from cerco.sandbox.options import Options as Options
 from cerco.sandbox.recording import Recorded, Recorder
 
 if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
     from cerco.approvals.reception import Reception
-
-TIMEOUT_STATUS = 124
-# How long a killed command gets to be reported dead, before the whole sandbox is ended.
-KILL_SECONDS = 5
-
-
-def exit_status(number: int) -> int:
-    """An "exited" event's number, as a shell would give it."""
-    return number if number >= 0 else 128 - number
+    from cerco.policy.ceiling import Ceiling
 
 
 def finish_crashed_runs(host: Host) -> None:
@@ -60,7 +53,7 @@ class Session:
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [])
+        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [], self.run_id)
         self._cells = Cells(self.run_id, workspace, options, wiring, terminal=terminal)
         try:
             approved = self._start()
@@ -80,7 +73,7 @@ class Session:
         policy = self._cells.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         approved = take_pending_grants(self._host, self._workspace)
-        self._cells.start(policy, disk, approved)
+        self._cells.start(policy, disk, approved, None)
         self._recorder.policy = self._cells.current.digest
         return approved
 
@@ -92,6 +85,27 @@ class Session:
     def instance(self) -> Instance:
         return self._cells.current.instance
 
+    def facts(self) -> Facts:
+        perimeter, options = self.perimeter, self._options
+
+        def limits_of(holder: "Perimeter | Ceiling | None") -> dict[str, float]:
+            timeout = {"timeout": holder.timeout} if holder and holder.timeout else {}
+            return {**timeout, **(holder.limits if holder else {})}
+
+        return Facts(
+            self.run_id,
+            self.backend,
+            options.mode,
+            self.coverage,
+            self.observed,
+            self._workspace,
+            perimeter.home,
+            limits_of(perimeter),
+            limits_of(perimeter.ceiling),
+            absolute(options.policy) if isinstance(options.policy, str) else None,
+            options.flags.settings._asdict() if options.flags else {},
+        )
+
     def spawn(
         self,
         argv: Sequence[bytes],
@@ -101,6 +115,7 @@ class Session:
         env: Mapping[bytes, bytes | None] | None = None,
         foreground: bool = False,
         wants_pid: bool = False,
+        terminal: int | None = None,
     ) -> Command:
         """`env` is laid over the policy's; None removes a variable."""
         if os.getpid() != self._owner:
@@ -110,13 +125,15 @@ class Session:
         with (cells := self._cells).lock:
             cell = cells.for_next_command()
             self._recorder.policy = cell.digest
+            if cell.desktop:
+                cell.desktop.keep_running()
             variables = {**cell.env, b"PWD": os.path.normpath(folder)}
             for name, value in (env or {}).items():
                 if value is None:
                     variables.pop(name, None)
                 else:
                     variables[name] = value
-            request = Request(argv, variables, folder, stdio, foreground, wants_pid)
+            request = Request(argv, variables, folder, stdio, foreground, wants_pid, terminal)
             on_close = None if cell is cells.current else lambda: cells.retire(cell)
             try:
                 command = Recorded(lambda: cell.instance.spawn(request), self._recorder, on_close)
@@ -132,9 +149,40 @@ class Session:
             raise
         return command
 
-    def note_exit(self, status: int, limit_hit: str | None) -> None:
+    def open_terminal(self) -> OwnTerminal:
+        with self._cells.lock:
+            self._cells.catch_up()
+            return self.instance.open_terminal()
+
+    def usage(self) -> Usage:
+        usages = [cell.instance.usage() for cell in self._cells.live.copy()]
+        return Usage(sum(each.processes for each in usages), sum(each.memory for each in usages))
+
+    def let_processes_end(self, seconds: float) -> None:
+        """Send SIGTERM to all, and wait for them at most this long."""
+        deadline, cells = time.monotonic() + seconds, self._cells.live.copy()
+        for cell in cells:
+            with contextlib.suppress(SandboxError):
+                cell.instance.terminate()
+        while not all(cell.is_idle() for cell in cells) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def screenshot(self) -> bytes:
+        with self._cells.lock:
+            if (desktop := self._cells.current.desktop) is None:
+                raise SandboxError(
+                    'this sandbox has no desktop of its own. Start it with display = "private" '
+                    "under [ui]."
+                )
+            desktop.keep_running()
+        return desktop.screenshot()
+
+    def audit(self, event: str, **fields: object) -> None:
         with contextlib.closing(self._recorder):
-            self._recorder.audit("exit", exit_code=status, limit_hit=limit_hit)
+            self._recorder.audit(event, **fields)
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None:
+        self.audit("exit", exit_code=status, limit_hit=limit_hit)
 
     def close(self) -> Sequence[Denial]:
         # A forked child must not end its parent's sandbox on the way out.

@@ -113,6 +113,10 @@ class Sandbox:
         started = call.start(self._session, args, options, streams, wants_pid=True)
         return Process(self, args, started, coding, bufsize)
 
+    def screenshot(self) -> bytes:
+        """The private desktop, as a PNG."""
+        return self._session.screenshot()
+
     def close(self) -> None:
         """End every process in the sandbox. Closing twice is harmless."""
         self._finalizer.detach()

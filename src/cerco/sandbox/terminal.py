@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 _IFLAG, _OFLAG, _CFLAG, _LFLAG, _CC = 0, 1, 2, 3, 6
+_MOST_BUFFERED = 1 << 18  # more than the kernel holds for a terminal
 # Modes that a full-screen program sets, and leaves set if it is killed: cursor keys, the hidden
 # cursor, mouse reports, focus reports, the alternate screen and bracketed paste.
 _MODE = re.compile(rb"\x1b\[\?([0-9;]+)([hl])")
@@ -31,6 +32,7 @@ class Terminal:
         self._input = 0 if is_terminal[0] else None
         self._saved: list[object] | None = None
         self._typed = self._unshown = b""
+        self._read = 0
         self._modes: dict[bytes, bytes] = {}
         keys = termios.tcgetattr(self._output)[_CC]
         self._suspend_key, self._interrupt_key = keys[termios.VSUSP], keys[termios.VINTR]
@@ -156,11 +158,14 @@ class Terminal:
             self.saw_interrupt_key |= self._interrupt_key in self._typed
 
     def drain(self, seconds: float | None) -> None:
-        """Show all that has been written. Nothing inside may be running."""
+        """Show all that has been written so far. A background process may go on writing."""
         deadline = None if seconds is None else time.monotonic() + seconds
+        enough = self._read + _MOST_BUFFERED
         while self._show_output() and (deadline is None or time.monotonic() < deadline):
             if self._unshown:
                 select.select([], [self._output], [], 0.1)
+            elif self._read > enough:
+                return
 
     def _show_output(self) -> bool:
         """Whether there was any. It never waits: a stalled terminal must not delay a timeout."""
@@ -182,6 +187,7 @@ class Terminal:
             data = os.read(self.master, 1 << 16)
         except OSError:
             return b""
+        self._read += len(data)
         for modes, state in _MODE.findall(data):
             self._modes |= {mode: state for mode in modes.split(b";") if mode in _USUAL}
         return data

@@ -3,11 +3,17 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux import gaps, run_files, seccomp
+from cerco.backends.linux.bwrap_program import (
+    NAMESPACES,
+    check_namespaces,
+    find_bubblewrap,
+    has_option,
+)
 from cerco.backends.linux.grants import Grant, Right, grant_around, holes_in
 from cerco.backends.linux.mounts import (
     Action,
@@ -17,32 +23,33 @@ from cerco.backends.linux.mounts import (
     wholly_granted,
 )
 from cerco.backends.linux.ruleset import probe_abi
-from cerco.backends.protocol import Extras, Instance, UnavailableError
+from cerco.backends.protocol import Extras, Instance, Overlay
 from cerco.errors import BackendError, SandboxError
+from cerco.host import runtime
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import Descriptor
 from cerco.host.paths import ancestors, is_within
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import DENY_EXEC
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.limiter import Limiter
+else:
+    Limiter = object  # a quoted annotation would start the compiler
 
 HAS_OWN_NETWORK = True
 
-# Never PATH: a virtual environment or node_modules on it is some agent's to write.
-_SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
-_NAMESPACES = (
-    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
-    *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
-)
 _RIGHTS: dict[Action, Right] = {
     "scratch": "write",
     "cache": "write",
+    "overlay": "write",
     "dev": "device",
     "proc": "write",
     "given": "read",
 }
 _MOST_MOUNTS = 1500  # bubblewrap takes at most 9,000 arguments
 _MOST_ATTEMPTS = 5
-_INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
 
 
 class BubblewrapPlan(NamedTuple):
@@ -51,6 +58,9 @@ class BubblewrapPlan(NamedTuple):
     abi: int  # 0 when Landlock is not used
     mounts: list[Mount]
     coverage: Mapping[str, Coverage]
+    overlay: Overlay | None
+    limiter: Limiter | None
+    tmp_size: float  # 0 if bubblewrap is not to set it
 
     @property
     def warning(self) -> str | None:
@@ -60,7 +70,12 @@ class BubblewrapPlan(NamedTuple):
         """Landlock's grants on the host's files. It keeps hiding what a mask has fallen off."""
         rules = self.perimeter.rules
         unbacked = wholly_granted(rules)
-        holes = [hole for hole in holes_in(rules, self.disk) if not hole.path.startswith(unbacked)]
+        holes = [
+            hole
+            for hole in holes_in(rules, self.disk)
+            if not hole.path.startswith(unbacked)
+            and (hole.name != DENY_EXEC or hole.path == runtime.interpreter())
+        ]
         sockets = [Grant(rule.path, "connect") for rule in self.perimeter.sockets]
         return [*grant_around(rules, holes, self.disk), *sockets] if self.abi else []
 
@@ -78,6 +93,7 @@ class BubblewrapPlan(NamedTuple):
         refused = seccomp.describe(seccomp.refusals(True, self.abi))
         if self.perimeter.network:
             mounts.append(("listen", "the proxy, the DNS responder and allowed ports, inside"))
+        mounts += gaps.described_limits(self.perimeter)
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
     def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
@@ -87,7 +103,10 @@ class BubblewrapPlan(NamedTuple):
                 return plan._start(program, run, terminal, extras)
             except SandboxError as error:
                 if attempts < _MOST_ATTEMPTS and plan._is_stale():
-                    plan, attempts = compile_plan(self.perimeter, Disk()), attempts + 1
+                    plan, attempts = (
+                        compile_plan(self.perimeter, Disk(), self.overlay),
+                        attempts + 1,
+                    )
                     continue
                 check_namespaces(program)
                 raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
@@ -102,17 +121,33 @@ class BubblewrapPlan(NamedTuple):
         self._prepare_cache()
         run_files.write_stand_ins(m.source for m in self.mounts if m.action == "given")
         given = self._give_files(run, extras)
-        arguments = bubblewrap_arguments([*self.mounts, *given], as_root=os.geteuid() == 0)
+        arguments = bubblewrap_arguments(
+            [*self.mounts, *given],
+            as_root=os.geteuid() == 0,
+            tmp_size=self.tmp_size,
+            overlay=self.overlay,
+        )
         instance = LinuxInstance(
-            self.perimeter, run, wrapper=[program, *_NAMESPACES, *arguments, "--"]
+            self.perimeter, run, wrapper=[program, *NAMESPACES, *arguments, "--"]
         )
         # Worked out while bubblewrap and the init are starting.
         refusals = seccomp.refusals(True, self.abi)
         private = [*self.private_grants(), *(Grant(mount.path, "read") for mount in given)]
         private += run_files.grants(run_files.INSIDE)
         setup = Setup(
-            self.abi, self.grants(), private, refusals, terminal, extras, self._is_writable
+            self.abi,
+            self.grants(),
+            private,
+            refusals,
+            terminal,
+            extras,
+            self._is_writable,
+            limiter=self.limiter,
         )
+        if self.overlay:
+            from cerco.backends.linux.review import left_to_guard
+
+            setup = setup._replace(guarded=left_to_guard(self.perimeter))
         instance.set_up(setup, self.disk, self._verify)
         return instance
 
@@ -179,12 +214,20 @@ def examine() -> str:
     )
 
 
-def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
+def compile_plan(
+    perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
+) -> BubblewrapPlan:
     abi = probe_abi()
     abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
     granted = {rule.path for rule in perimeter.sockets}
     sockets = () if abi >= 9 else _host_sockets(disk) - granted
-    mounts = compile_mounts(perimeter, disk, has_landlock=bool(abi), sockets=sockets)
+    mounts = compile_mounts(
+        perimeter, disk, has_landlock=bool(abi), sockets=sockets, has_overlay=bool(overlay)
+    )
+    if overlay:
+        from cerco.backends.linux.review import check_reviewable
+
+        check_reviewable(perimeter, mounts)
     if sys.platform == "linux" and os.geteuid() == 0:
         closed = _closed_to_root(mounts)
         mounts = [m for m in mounts if m.action == "write" or not m.path.startswith(closed)]
@@ -199,7 +242,21 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> BubblewrapPlan:
             "before Landlock ABI 9, a socket that the host makes after the start, outside /run "
             "and /tmp, can be reached" + ("" if abi else "; so can its named pipes")
         )
-    return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found))
+    found |= gaps.display_gap(perimeter, found.get("sockets"))
+    interpreter = perimeter.rules.governing(runtime.interpreter())
+    if interpreter.name == DENY_EXEC and (
+        not abi or interpreter.path.startswith(wholly_granted(perimeter.rules))
+    ):
+        found[DENY_EXEC] = Coverage("none", "Cerco's own Python cannot be hidden here")
+    limiter, tmp_size = None, perimeter.limits.get("tmp_size", 0)
+    tmp_size = tmp_size if tmp_size and has_option("--size", perimeter) else 0
+    if perimeter.limits:
+        from cerco.backends.linux.limiter import Limiter
+
+        limiter = Limiter(perimeter, has_mounts=True, sizes_mounts=bool(tmp_size))
+        found |= limiter.coverage()
+    rows = coverage.complete(found)
+    return BubblewrapPlan(perimeter, disk, abi, mounts, rows, overlay, limiter, tmp_size)
 
 
 def _closed_to_root(mounts: list[Mount]) -> tuple[str, ...]:
@@ -226,38 +283,3 @@ def _host_sockets(disk: Disk) -> set[str]:
         return set()
     paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     return {disk.resolve(path).path for path in paths}
-
-
-def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
-    if sys.platform != "linux":
-        raise UnavailableError("bubblewrap runs only on Linux", "Use Linux.")
-    named = os.environ.get("CERCO_BWRAP")
-    for path in [named] if named else [f"{folder}/bwrap" for folder in _SYSTEM_FOLDERS]:
-        if path.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
-            real, links = Disk().resolve(path)
-            if perimeter and any(map(perimeter.rules.is_writable, (real, *links))):
-                raise BackendError(
-                    f"{printable(path)} lies in a folder that the policy makes writable, so an "
-                    "agent could replace it. Narrow that grant, or pass --backend landlock."
-                )
-            return real
-    if named:
-        raise UnavailableError(
-            f"CERCO_BWRAP names {printable(named)}, which is not a program",
-            "Set CERCO_BWRAP to the absolute path of bwrap, or unset it.",
-        )
-    raise UnavailableError("bubblewrap is not installed", _INSTALL)
-
-
-def check_namespaces(program: str) -> str:
-    """Its version. Raises UnavailableError if it cannot work here whatever the policy."""
-    from cerco.backends.linux import bundle
-    from cerco.backends.linux.remedies import namespace_remedy
-
-    argv = [program, *_NAMESPACES, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
-    with Descriptor(bundle.error_log()) as log:
-        if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
-            words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
-            problem = f"bubblewrap cannot make namespaces ({printable(words)})"
-            raise UnavailableError(problem, namespace_remedy(program)) from None
-        return bundle.last_words(log)

@@ -15,7 +15,8 @@ from cerco.backends.linux.init import wire
 from cerco.host import runtime
 
 _INIT = "cerco.backends.linux.init"
-SERVER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "tree", "spawn", "serve", "start"))
+_PARTS = "kernel wire tree spawn meter limits leader jobs serve start"
+SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
 REMOUNT = ("cerco.host.files", f"{_INIT}.kernel", f"{_INIT}.remount")
 

@@ -10,6 +10,7 @@ from cerco.backends.linux.init import wire
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
 from cerco.host.text import printable
+from cerco.policy.limits import LIMITS
 
 
 class LinuxCommand:
@@ -36,17 +37,19 @@ class LinuxCommand:
             os.close(fd)
         verb, *words = message.split() or [b""]
         try:
-            numbers = [int(word) for word in words if abs(int(word)) < 256]
+            numbers = [int(word) for word in words if len(word) < 20]
         except ValueError:
             raise self._gone() from None
         match verb, numbers:
             case b"started", []:
                 return Event("started")
-            case b"stopped", [number]:
+            case b"stopped", [number] if 0 < number < 256:
                 return Event("stopped", number)
-            case b"exited", [status, others_remain]:
-                return Event("exited", status, tuple(self._ended(bool(others_remain))))
-            case b"failed", [error]:
+            case b"exited", [status, others_remain, microseconds, peak, limit] if abs(status) < 256:
+                denials = tuple(self._ended(bool(others_remain)))
+                hit = LIMITS[limit - 1] if 0 < limit <= len(LIMITS) else None
+                return Event("exited", status, denials, microseconds / 1e6, peak, hit)
+            case b"failed", [error] if 0 <= error < 256:
                 raise SandboxError(
                     f"cannot start a command in {printable(os.fsdecode(self._cwd))} "
                     f"({os.strerror(error)}). Choose a folder that the policy shows."
@@ -58,6 +61,12 @@ class LinuxCommand:
 
     def bring_to_foreground(self) -> None:
         self._send(b"foreground")
+
+    def pause(self) -> None:
+        self._send(b"pause")
+
+    def resume(self) -> None:
+        self._send(b"resume")
 
     def kill(self) -> None:
         self._send(b"kill")

@@ -1,11 +1,15 @@
 """The gaps that both Linux backends have."""
 
 import os
+import stat
 
-from cerco.backends.coverage import Coverage, partial
+from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.host.disk import Disk
+from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
+from cerco.policy.rules import DENY_EXEC, Rule
+
+_RAW_DEVICES = ("/dev/mem", "/dev/kmem", "/dev/port", "/dev/sg", "/dev/nvme", "/dev/ng")
 
 
 def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
@@ -26,7 +30,39 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
             )
     if problem := grant_problem(perimeter, disk):
         gaps["files.grants"] = partial(problem)
+    if perimeter.deny_exec:
+        gaps[DENY_EXEC] = partial(
+            "it covers the programs found at the start; a copy from elsewhere, or a new one, runs"
+        )
+    if perimeter.devices:
+        gaps["process.devices"] = ENFORCED
+    if raw := next((each.path for each in perimeter.devices if _is_raw_storage(each.path)), None):
+        gaps["files.write"] = gaps["credentials"] = partial(f"{raw} leads past every file rule")
     return gaps
+
+
+def _is_raw_storage(device: str) -> bool:
+    try:
+        is_disk = stat.S_ISBLK(os.stat(device).st_mode)
+    except OSError:
+        is_disk = False
+    return is_disk or device.startswith(_RAW_DEVICES)
+
+
+def display_gap(perimeter: Perimeter, sockets: Coverage | None) -> dict[str, Coverage]:
+    """A desktop is reached through sockets, so it is hidden as well as they are."""
+    if perimeter.display == "host":
+        from cerco.policy.loader.display import HOST_EXPOSURE
+
+        return {"ui.display": partial(f"the policy grants them: {HOST_EXPOSURE}")}
+    return {"ui.display": sockets} if sockets else {}
+
+
+def described_limits(perimeter: Perimeter) -> list[tuple[str, str]]:
+    rows = [("limit", f"{name} to {shown_limit(name, n)}") for name, n in perimeter.limits.items()]
+    if perimeter.display == "private":
+        rows.append(("start", f"an X server of its own, {perimeter.screen}"))
+    return rows
 
 
 def grant_problem(perimeter: Perimeter, disk: Disk) -> str | None:

@@ -7,26 +7,31 @@ import marshal
 import os
 import select
 from _thread import allocate_lock
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
 from cerco.backends.linux import bundle, inbox, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
+from cerco.backends.linux.environment import environment
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.init import wire
 from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
-from cerco.backends.protocol import Extras, Request
+from cerco.backends.protocol import Extras, OwnTerminal, Request, Usage
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
-from cerco.host.folders import INSIDE_VARIABLE
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.guard import Guard
+    from cerco.backends.linux.limiter import Limiter
     from cerco.backends.linux.observer.observer import Observer
+    from cerco.backends.linux.terminals import SpareTerminals
+else:
+    Limiter = SpareTerminals = object  # a quoted annotation would start the compiler
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -44,6 +49,9 @@ class Setup(NamedTuple):
     is_writable: Callable[[str], bool]  # as the kernel sees it
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: bool = False  # the observer stands between commands and IP sockets
+    limiter: Limiter | None = None
+    guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
+    spare_terminals: SpareTerminals | None = None  # where the init can open none
 
 
 class LinuxInstance:
@@ -58,8 +66,10 @@ class LinuxInstance:
         self.terminal: int | None = None
         self.files_on_host = run_files.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
-        self.env = _environment(perimeter, run, scratch, self.files_folder)
+        self.env = environment(perimeter, run, scratch, self.files_folder)
+        self.coverage: Mapping[str, Coverage] = {}
         self._observer: Observer | None = None
+        self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
         self._guard: Guard | None = None
@@ -81,13 +91,14 @@ class LinuxInstance:
 
     def set_up(self, setup: Setup, disk: Disk, verify: Callable[[int], None] | None = None) -> None:
         """Returns once the init is confined. `verify` gets the root of its mounts."""
+        self._spare_terminals = setup.spare_terminals
         try:
             # Imported only now, while the init starts on another core.
             from cerco.backends.linux.guard.guard import Guard
             from cerco.backends.linux.guard.view import MountView
 
             self._guard = guard = Guard(
-                self._perimeter, disk, self._run, self._scratch, setup.is_writable
+                setup.guarded or self._perimeter, disk, self._run, self._scratch, setup.is_writable
             )
             self._send_setup(setup, disk, guard.alive_fd)
             self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
@@ -110,6 +121,12 @@ class LinuxInstance:
             guard.start(self, MountView(*fds) if verify else None)
             if verify:
                 verify(fds[0])
+            if limiter := setup.limiter:
+                group = setup.extras.group or self._run
+                guard.remove_at_end(limiter.folders(group))
+                init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
+                limiter.apply(init, group, self._scratch, self.ask)
+                self.coverage = limiter.coverage()
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -161,12 +178,13 @@ class LinuxInstance:
 
     def spawn(self, request: Request) -> LinuxCommand:
         assert self._guard is not None
-        argv, env, cwd, stdio, foreground, wants_pid = request
+        argv, env, cwd, stdio, foreground, wants_pid, terminal = request
         if self._observer:
             search = os.fsdecode(env.get(b"PATH", b"")).split(":")
             self._observer.note_command(os.fsdecode(argv[0]), search, os.fsdecode(cwd))
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
-        fds, packet = [fd for fd in stdio if fd is not None], b"spawn" + marshal.dumps(details)  # type: ignore[arg-type]
+        fds = [fd for fd in (*stdio, terminal) if fd is not None]
+        packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type]
         ticket = self._guard.command_begins()
         try:
             if len(packet) <= wire.LONGEST_PACKET:
@@ -196,6 +214,11 @@ class LinuxInstance:
             self._guard.settle()
         self.ask(b"resume")
 
+    def why_ended(self) -> str | None:
+        # The init sends nothing here after "ready", so only its end makes this readable.
+        is_over = self._is_closed or _is_readable(self._control.fileno(), 0)
+        return self._end_reason or ("the sandbox was killed" if is_over else None)
+
     def is_empty(self) -> bool:
         """Whether no process but the init is left."""
         try:
@@ -213,18 +236,38 @@ class LinuxInstance:
             raise SandboxError("the sandbox shares the host's network. Run `cerco doctor`.")
         return fds[0]
 
-    def ask(self, verb: bytes) -> list[int]:
+    def open_terminal(self) -> OwnTerminal:
+        if self._spare_terminals:
+            return self._spare_terminals.take()
+        fds = self.ask(b"terminal")
+        if len(fds) != 2:
+            raise self._gone()
+        return OwnTerminal(fds[0], fds[1], lambda: os.close(fds[0]))
+
+    def usage(self) -> Usage:
+        numbers = self._exchange(b"usage", [])[0]
+        if len(numbers) != 2 or not all(map(bytes.isdigit, numbers)):
+            raise self._gone()
+        return Usage(*map(int, numbers))
+
+    def terminate(self) -> None:
+        self.ask(b"terminate")
+
+    def ask(self, verb: bytes, fds: Sequence[int] = ()) -> list[int]:
         """The descriptors that come with the answer."""
-        channel = self._request(verb, [])
+        return self._exchange(verb, fds)[1]
+
+    def _exchange(self, verb: bytes, given: Sequence[int]) -> tuple[list[bytes], list[int]]:
+        channel = self._request(verb, given)
         try:
             answer, fds = self._receive(channel, _ANSWER_SECONDS)
         finally:
             channel.close()
         if answer.isdigit() and len(answer) < 4:
             raise OSError(int(answer), os.strerror(int(answer)))
-        if answer != b"done":
+        if (words := answer.split())[:1] != [b"done"]:
             raise self._gone()
-        return fds
+        return words[1:], fds
 
     def end(self, reason: str) -> None:
         """End every process, without waiting. Commands then fail with `reason`."""
@@ -248,6 +291,8 @@ class LinuxInstance:
                 self._observer.stop()
             if self._inbox:
                 self._inbox.close()
+            if self._spare_terminals:
+                self._spare_terminals.close()
             for fd in (self._log, self._init_pidfd, self.terminal):
                 if fd is not None:
                     os.close(fd)
@@ -258,7 +303,7 @@ class LinuxInstance:
             os.kill(pid_of(self._init_pidfd) or self._pid, _SIGKILL)
         bundle.reap(self._pid)
 
-    def _request(self, verb: bytes, fds: list[int]) -> _socket.socket:
+    def _request(self, verb: bytes, fds: Sequence[int]) -> _socket.socket:
         ours, theirs = wire.pair()
         try:
             if self._end_reason or not wire.send(self._control, verb, [theirs.fileno(), *fds]):
@@ -298,23 +343,3 @@ def _own_pidfd() -> int | None:
         return os.pidfd_open(os.getpid())
     except (OSError, AttributeError):
         return None
-
-
-def _environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
-    """Without mounts, the private folders are reached through variables."""
-    rules = perimeter.rules
-    is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
-    cache = perimeter.private_cache if is_moved else perimeter.cache_path
-    env = {
-        name: f"{cache}/{folder}".rstrip("/") for name, folder in perimeter.cache_variables.items()
-    }
-    if scratch:
-        env["TMPDIR"] = scratch
-        env["JAVA_TOOL_OPTIONS"] = f'"-Djava.io.tmpdir={scratch}"'  # the JVM ignores TMPDIR
-        # Git gives up on a config that it can see but not read.
-        if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
-            env["GIT_CONFIG_GLOBAL"] = os.devnull
-    env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
-    if inbox.lacks_cerco(perimeter):
-        env["PATH"] += f":{shared}"
-    return env

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage, partial
@@ -11,12 +11,17 @@ from cerco.backends.linux import gaps, run_files, seccomp
 from cerco.backends.linux.grants import Grant, folders_above, grant_around, holes_in
 from cerco.backends.linux.remedies import LANDLOCK_REMEDY
 from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
-from cerco.backends.protocol import Extras, Instance, UnavailableError
-from cerco.errors import SandboxError
+from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
+from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, is_within
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import CEILING, Rule
+from cerco.policy.rules import CEILING, DENY_EXEC, Rule
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.limiter import Limiter
+else:
+    Limiter = object  # a quoted annotation would start the compiler
 
 HAS_OWN_NETWORK = False
 
@@ -29,6 +34,7 @@ class LandlockPlan(NamedTuple):
     abi: int
     grants: list[Grant]
     coverage: Mapping[str, Coverage]
+    limiter: Limiter | None
 
     @property
     def warning(self) -> str | None:
@@ -57,7 +63,7 @@ class LandlockPlan(NamedTuple):
                 ("grant connect", ", ".join(["the proxy's port", *map(str, ports.connect)]))
             )
             grants += [("grant bind", str(port)) for port in ports.bind]
-        return [*grants, *seccomp.describe(self.refusals())]
+        return [*grants, *gaps.described_limits(self.perimeter), *seccomp.describe(self.refusals())]
 
     def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
         _require_landlock()
@@ -67,6 +73,12 @@ class LandlockPlan(NamedTuple):
         grants = [*self.grants, Grant(scratch, "write")]
         run_files.prepare_cache(self.perimeter)
         grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
+        spare = None
+        if extras.opens_terminals:
+            from cerco.backends.linux.terminals import SpareTerminals
+
+            spare = SpareTerminals()
+            grants += spare.grants()
         instance = LinuxInstance(self.perimeter, run, scratch=scratch)
         ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
         decoys = extras.observation is not None and self.perimeter.network is None
@@ -77,7 +89,7 @@ class LandlockPlan(NamedTuple):
             return path in writable or not writable.isdisjoint(ancestors(path))
 
         setup = Setup(self.abi, grants, [], refusals, terminal, extras, is_writable, ports, decoys)
-        instance.set_up(setup, self.disk)
+        instance.set_up(setup._replace(limiter=self.limiter, spare_terminals=spare), self.disk)
         return instance
 
 
@@ -92,7 +104,11 @@ def examine() -> str:
     return f"Landlock ABI {probe_abi()}"
 
 
-def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> LandlockPlan:
+    if overlay:
+        from cerco.backends.linux.review import INSTEAD
+
+        raise BackendError(f"the landlock backend has no mounts, which --review needs. {INSTEAD}")
     abi = probe_abi() or NEWEST_ABI
     rules = perimeter.rules
     # Hiding a path in a writable folder takes away the right to create files beside it. That is
@@ -125,6 +141,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
     ]
     grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
     grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
+    grants += [Grant(rule.path, "device") for rule in perimeter.devices]
     grants += [Grant(rule.path, "connect") for rule in perimeter.sockets]
     if rules.is_writable("/dev/pts"):
         grants += [Grant("/dev/pts", "device"), Grant("/dev/ptmx", "device")]
@@ -132,7 +149,17 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> LandlockPlan:
     found = gaps.common_gaps(perimeter, disk) | _platform_gaps(perimeter, abi)
     found |= _rule_gaps(perimeter, exposed)
     found["files.grants"] = _grant_gaps(perimeter, split, abi, found.get("files.grants"))
-    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found))
+    is_open = abi < 9 and perimeter.sockets
+    found |= gaps.display_gap(perimeter, found["sockets"] if is_open else None)
+    if perimeter.display == "private":
+        found["ui.display"] = Coverage("none", "a private desktop needs a /tmp of its own")
+    limiter = None
+    if perimeter.limits:
+        from cerco.backends.linux.limiter import Limiter
+
+        limiter = Limiter(perimeter, has_mounts=False, sizes_mounts=False)
+        found |= limiter.coverage()
+    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found), limiter)
 
 
 def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:
@@ -142,7 +169,7 @@ def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:
 
 def _rule_gaps(perimeter: Perimeter, exposed: list[Rule]) -> dict[str, Coverage]:
     found = {}
-    for name in ("files.deny", "files.globs", "files.read"):
+    for name in ("files.deny", "files.globs", "files.read", DENY_EXEC):
         if rules := [rule for rule in exposed if rule.name == name]:
             which = f"{gaps.listed(perimeter, rules)} lies in a writable folder"
             found[name] = (

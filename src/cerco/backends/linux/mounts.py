@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from cerco.backends.linux.grants import is_kept_by_system, names_toward
+from cerco.backends.protocol import Overlay
+from cerco.host import runtime
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, name_of, parent_of, top_down
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.protections import STAND_INS
-from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.protections import BANNED, STAND_INS
+from cerco.policy.rules import DENY_EXEC, Rule, RuleTable
 
 Action = Literal[
     "write",  # the host's, writable
@@ -19,11 +21,13 @@ Action = Literal[
     "scratch",  # a private, writable folder in memory
     "cache",  # the workspace's private cache
     "given",  # a file or folder of Cerco's making, read-only
+    "overlay",  # the workspace, with its changes kept elsewhere
+    "device",
     "link",
     "dev",
     "proc",
 ]
-_SHOWS_HOST = ("write", "read", "pin")
+_SHOWS_HOST = ("write", "read", "pin", "overlay")
 _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
 
 
@@ -39,13 +43,20 @@ def wholly_granted(rules: RuleTable) -> tuple[str, ...]:
 
 
 def compile_mounts(
-    perimeter: Perimeter, disk: Disk, *, has_landlock: bool, sockets: Collection[str] = ()
+    perimeter: Perimeter,
+    disk: Disk,
+    *,
+    has_landlock: bool,
+    sockets: Collection[str] = (),
+    has_overlay: bool = False,
 ) -> list[Mount]:
     """`sockets` are the host's, to be masked wherever they would show."""
     wanted = _wanted(perimeter, disk, has_landlock)
     for path in sockets:
         if disk.entry(path).kind == "special":
             wanted[path] = Mount("mask", path)
+    if has_overlay and perimeter.rules.is_writable(perimeter.workspace):
+        wanted[perimeter.workspace] = Mount("overlay", perimeter.workspace)
     mounts: list[Mount] = []
     enclosing: list[Mount] = []
     for path in sorted(wanted, key=top_down):
@@ -65,7 +76,9 @@ def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
         return
     outer_action = "write" if outer.action == "pin" else outer.action
     if mount.action == "link":
-        is_needed = outer_action in ("empty", "scratch")
+        is_needed = outer_action in ("empty", "scratch", "dev")
+    elif outer_action == "overlay" and mount.action == "write":
+        is_needed = False
     elif mount.action == "mask" or (mount.action == "empty" and not mount.source):
         is_needed = outer_action in _SHOWS_HOST
     else:
@@ -85,6 +98,9 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     unbacked = wholly_granted(rules)
     for rule in rules:
         path, entry = rule.path, disk.entry(rule.path)
+        if rule.name == DENY_EXEC:
+            wanted |= _ban(rule, perimeter, disk)
+            continue
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
             if is_kept_by_system(rule, disk):
                 continue
@@ -127,7 +143,19 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     for link in (*perimeter.shown_links, *granted):
         if not is_within(link, "/proc") and parent_of(link) != "/dev":
             wanted.setdefault(link, Mount("link", link, disk.entry(link).target))
+    for device in perimeter.devices:
+        wanted[device.path] = Mount("device", device.path)
+        wanted |= {link: Mount("link", link, disk.entry(link).target) for link in device.links}
     return wanted
+
+
+def _ban(rule: Rule, perimeter: Perimeter, disk: Disk) -> dict[str, Mount]:
+    """A script in the program's place says why it does not run."""
+    if rule.path == runtime.interpreter() or not disk.entry(rule.path).exists:
+        return {}  # the init needs it, so it is left to Landlock
+    if perimeter.rules.above(rule.path).level == "write":
+        return {rule.path: Mount("mask", rule.path)}  # git would take the script for an edit
+    return {rule.path: Mount("given", rule.path, stand_in(perimeter, BANNED))}
 
 
 def stand_in(perimeter: Perimeter, name: str) -> str:
@@ -145,7 +173,9 @@ def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:
     return {folder} if is_shown else set()
 
 
-def bubblewrap_arguments(mounts: list[Mount], *, as_root: bool) -> list[str]:
+def bubblewrap_arguments(
+    mounts: list[Mount], *, as_root: bool, tmp_size: float = 0, overlay: Overlay | None = None
+) -> list[str]:
     arguments, sealed = [], []
     for action, path, source in mounts:
         if action in ("write", "pin"):
@@ -160,7 +190,13 @@ def bubblewrap_arguments(mounts: list[Mount], *, as_root: bool) -> list[str]:
             arguments += ["--ro-bind", "/dev/null", path]  # bound without device access
         elif action == "link":
             arguments += ["--symlink", source, path]
+        elif action == "device":
+            arguments += ["--dev-bind", path, path]
+        elif action == "overlay":
+            assert overlay is not None
+            arguments += ["--overlay-src", path, "--overlay", *overlay, path]
         elif action in ("empty", "scratch"):
+            arguments += ["--size", str(int(tmp_size))] if tmp_size and action == "scratch" else []
             arguments += [] if path == "/" and action == "empty" else ["--tmpfs", path]
         else:
             arguments += [f"--{action}", path]

@@ -35,7 +35,7 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
     with open_folder(path) as folder:
         os.mkfifo(inbox.PIPE_NAME, 0o600, dir_fd=folder)
         for name, content in {**files, inbox.LAUNCHER_NAME: inbox.launcher()}.items():
-            mode = 0o500 if name == inbox.LAUNCHER_NAME else 0o400
+            mode = 0o500 if content.startswith(b"#!") else 0o400
             with Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=folder)) as fd:
                 write_all(fd, content)
     return path
@@ -50,7 +50,9 @@ def write_stand_ins(paths: Iterable[str]) -> None:
         if not os.path.exists(path):
             make_own_folder(parent_of(path), "XDG_STATE_HOME")
             with open_folder(parent_of(path)) as folder:
-                replace_file(name_of(path), STAND_INS[name_of(path)], dir_fd=folder, mode=0o444)
+                content = STAND_INS[name_of(path)]
+                mode = 0o555 if content.startswith(b"#!") else 0o444
+                replace_file(name_of(path), content, dir_fd=folder, mode=mode)
 
 
 def name_settings() -> dict[str, bytes]:

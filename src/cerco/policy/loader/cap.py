@@ -33,6 +33,7 @@ def cap(
         cap_files.limits(file, own, perimeter, layout, host, disk),
         sockets if "network" in file.named else None,
         file.source.settings.timeout,
+        file.source.settings.limits,
     )
     perimeter = perimeter._replace(
         ceiling=ceiling, forbidden=file.forbidden, sources=(*perimeter.sources, ceiling.file)

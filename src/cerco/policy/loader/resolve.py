@@ -42,6 +42,12 @@ def load_perimeter(
     home = disk.resolve(host.folders.home).path
     trust = TrustStore(workspace, host, disk)
     sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else []), *extra]
+    display = None
+    if any(source.settings.display for source in sources):
+        from cerco.policy.loader.display import choose_display
+
+        display = choose_display(sources, ceiling, host, disk)
+        sources += display.grants
     written = [resolve_written(source, workspace, home, disk) for source in sources]
     named = {name for source in sources for name in source.settings.extends}
     presets = in_force(named)
@@ -117,7 +123,15 @@ def load_perimeter(
     if ceiling:
         from cerco.policy.loader.cap import cap
 
-        return cap(perimeter, ceiling, sources, as_written, layout, host, disk)
+        perimeter = cap(perimeter, ceiling, sources, as_written, layout, host, disk)
+    if display:
+        screen = next(filter(None, (each.screen for each in reversed(settings))), perimeter.screen)
+        warnings = (*perimeter.warnings, *display.warnings)
+        perimeter = perimeter._replace(display=display.kind, screen=screen, warnings=warnings)
+    if ceiling or any(each.shapes_processes for each in settings):
+        from cerco.policy.loader.process import with_process
+
+        return with_process(perimeter, sources, ceiling, disk, permissive=permissive)
     return perimeter
 
 
@@ -133,8 +147,8 @@ def _check_only_tightens(
         return
     without = builder.build(r for each in written if each not in untrusted for r in each.rules)
     for each in untrusted:
-        timeout = _timeout(written[: written.index(each)])
-        if grant := first_grant(each.source, each.rules, without, workspace, timeout):
+        earlier = [before.source.settings for before in written[: written.index(each)]]
+        if grant := first_grant(each.source, each.rules, without, workspace, earlier):
             raise TrustError(
                 f"{each.source.label} is not trusted, and it grants {grant}. An agent could have "
                 f"written it. {review(each.source, workspace)}"

@@ -99,8 +99,9 @@ class TableBuilder:
             and not is_within(rule.path, "/dev/shm")
         ):
             raise PolicyError(
-                f"{printable(str(rule))}: rules under /dev and /proc are not supported by this "
-                f"version of Cerco, except for {' and '.join(_GRANTABLE_DEVICES)}. Remove it."
+                f"{printable(str(rule))}: file rules under /dev and /proc are not supported, "
+                f"except for {' and '.join(_GRANTABLE_DEVICES)}. Remove it; to grant a device, "
+                "list it in devices under [process]."
             )
 
     def _fit(self, rule: Rule, table: RuleTable) -> None:

@@ -172,7 +172,11 @@ def review(source: Source, workspace: str) -> str:
 
 
 def first_grant(
-    source: Source, rules: Sequence[Rule], without: RuleTable, workspace: str, timeout: float | None
+    source: Source,
+    rules: Sequence[Rule],
+    without: RuleTable,
+    workspace: str,
+    earlier: Sequence[Settings],
 ) -> str | None:
     """Something in an untrusted source that widens the policy as it stands without it."""
     settings = source.settings
@@ -197,9 +201,19 @@ def first_grant(
         ("network.hosts", settings.hosts),
         ("network.publish", settings.publish),
         ("the credential", [each["env"] for each in settings.credentials]),
+        ("process.devices", settings.devices),
+        ("ui.display", {settings.display} - {None, "none"}),
+        ("changes.exclude", settings.exclude),
+        ("changes.keep", filter(None, [settings.keep])),
+        ("changes.max_size", filter(None, [settings.max_size])),
     ):
         for entry in names:
             return f"{key} {quoted(str(entry))}"
+    timeout = next(filter(None, (each.timeout for each in reversed(earlier))), None)
     if settings.timeout and timeout and settings.timeout > timeout:
         return "a longer process.timeout"
+    limits = {name: value for each in earlier for name, value in each.limits.items()}
+    for name, value in settings.limits.items():
+        if value > limits.get(name, value):
+            return f"a higher process.{name}"
     return None

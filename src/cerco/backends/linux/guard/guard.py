@@ -84,6 +84,9 @@ class Guard:
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
 
+    def remove_at_end(self, cgroups: Sequence[str]) -> None:
+        self._journal.note_cgroups(cgroups)
+
     def command_begins(self) -> int | None:
         """A ticket for `command_ends`; None if other commands are running."""
         with self._lock:

@@ -1,14 +1,16 @@
 """One run's baseline on disk, so that the next start can finish its guard's job after a crash.
 
 A run's folder holds `journal.json`; `copies`, for the landlock backend; `owner`, locked by the
-host process; `alive`, locked until the sandbox's last process has ended; and `busy-WORKSPACE`,
-locked while anything runs in it.
+host process; `alive`, locked until the sandbox's last process has ended; `busy-WORKSPACE`,
+locked while anything runs in it; and `cgroups`, which lists those made for it.
 """
 
+import contextlib
 import fcntl
 import json
 import os
 import time
+from collections.abc import Sequence
 
 from cerco.activity.denials import Denial
 from cerco.backends.linux.guard.baseline import Baseline, Expectation
@@ -20,6 +22,7 @@ from cerco.host.paths import ancestors
 
 JOURNAL_VERSION = 1
 _JOURNAL = "journal.json"
+_CGROUPS = "cgroups"
 _ABANDONED_SECONDS = 600
 _DYING_SECONDS = 5
 _CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
@@ -56,6 +59,10 @@ class Journal:
         with open_folder(self.folder) as folder:
             replace_file(_JOURNAL, json.dumps(record).encode(), dir_fd=folder)
 
+    def note_cgroups(self, folders: Sequence[str]) -> None:
+        with open_folder(self.folder) as folder:
+            replace_file(_CGROUPS, os.fsencode("\0".join(folders)), dir_fd=folder)
+
     def set_busy(self, is_busy: bool) -> None:
         fcntl.flock(self._busy, fcntl.LOCK_EX if is_busy else fcntl.LOCK_UN)
 
@@ -88,6 +95,11 @@ def read_journal(folder: str) -> tuple[Baseline, str]:
 
 
 def _remove(folder: str, scratch: str) -> None:
+    with contextlib.suppress(OSError):
+        listed = os.fsdecode(read_small(f"{folder}/{_CGROUPS}", 1 << 16))
+        from cerco.backends.linux import cgroups
+
+        cgroups.remove(listed.split("\0"))
     for path in filter(None, (scratch, folder)):
         try:
             remove_tree(path)

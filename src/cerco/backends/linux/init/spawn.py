@@ -16,9 +16,13 @@ IGNORED_BY_PYTHON = (13, 25)
 _SETTABLE_SIGNALS = tuple(n for n in range(1, 65) if n not in (9, 19, 32, 33, 34))
 
 
+# Arguments, environment and three descriptors.
+Command = tuple[list[bytes], dict[bytes, bytes], list[int]]
+
+
 class NotStartedError(Exception):
     def __init__(self, argv: list[bytes], error: int) -> None:
-        self.status = 127 if error == errno.ENOENT else 126
+        self.error, self.status = error, 127 if error == errno.ENOENT else 126
         # The init writes the message, so it must fit in a pipe that nobody is reading yet.
         name = ascii(argv[0][:500].decode(errors="replace"))[1:-1].encode()
         problem = posix.strerror(error).encode()
@@ -29,8 +33,9 @@ class NotStartedError(Exception):
         self.message = b"cerco: %s: %s%s\n" % (name, problem, hint)
 
 
-def spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int]) -> int:
+def spawn(command: Command) -> int:
     """In a process group of its own. The init's session has no terminal."""
+    argv, env, stdio = command
     actions = [(posix.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
 
     def start(path: bytes, arguments: list[bytes]) -> int:
@@ -47,15 +52,20 @@ def spawn(argv: list[bytes], env: dict[bytes, bytes], stdio: list[int]) -> int:
     return _search(argv, env, start)
 
 
-def spawn_on_terminal(
-    argv: list[bytes], env: dict[bytes, bytes], stdio: list[int], foreground: int | None
-) -> int:
-    """As a job of the init's session; Ctrl-Z does nothing to the leader of a session.
+def spawn_on_terminal(command: Command, foreground: int | None) -> int:
+    """As a job of this process's session; Ctrl-Z does nothing to the leader of a session.
 
     It must own the terminal before its first instruction, which posix_spawn cannot arrange.
     """
+    argv, env, stdio = command
     done, pending = posix.pipe()  # closed by `exec`, so the job is set up when this returns
-    if pid := posix.fork():
+    try:
+        pid = posix.fork()
+    except OSError:
+        posix.close(done)
+        posix.close(pending)
+        raise
+    if pid:
         posix.close(pending)
         posix.read(done, 1)
         posix.close(done)

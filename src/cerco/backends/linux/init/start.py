@@ -5,10 +5,10 @@ import posix
 import select
 
 from cerco.backends.linux.init import kernel, tree, wire
-from cerco.backends.linux.init.serve import Server, send_with_pidfd
+from cerco.backends.linux.init.jobs import send_with_pidfd
+from cerco.backends.linux.init.serve import Server
 
 CONTROL_FD = 3
-TIOCSCTTY = 0x540E
 _SIG_BLOCK = 0
 _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
@@ -54,7 +54,6 @@ def _supervise(
     setup: Setup,
 ) -> None:
     """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
-    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     gone, held = posix.pipe()
     if not posix.fork():
@@ -69,6 +68,7 @@ def _supervise(
             posix.write(2, f"{error}\n".encode())
         finally:
             posix._exit(status)
+    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     posix.close(held)
     poll = select.poll()
     poll.register(gone, select.POLLIN)
@@ -91,10 +91,11 @@ def _serve(
     handed_over, terminal = view, None
     if terminal_rights is not None:
         master, terminal = posix.openpty()
-        kernel.libc("ioctl", terminal, TIOCSCTTY, 0)
+        kernel.libc("ioctl", terminal, kernel.TIOCSCTTY, 0)
         handed_over = [*view, master]
         grants = [*grants, (f"/proc/self/fd/{terminal}", terminal_rights)]
 
+    oom_score = _open_oom_score()
     kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
     if ruleset is not None:
         for path, rights in grants:
@@ -114,4 +115,12 @@ def _serve(
     send_with_pidfd(control, b"ready", posix.getpid(), handed_over)
     for fd in handed_over:
         posix.close(fd)
-    Server(control, given.get("host"), terminal).serve()
+    Server(control, given.get("host"), terminal, oom_score).serve()
+
+
+def _open_oom_score() -> int | None:
+    """It can be opened only while this process is dumpable. For root, the host opens it."""
+    try:
+        return posix.open("/proc/self/oom_score_adj", posix.O_RDWR)
+    except OSError:
+        return None

@@ -10,7 +10,7 @@ import time
 
 from cerco.backends.linux.init.kernel import RLIMIT_LOCKS, libc, words
 
-SIGKILL, SIGCONT, SIGSTOP = 9, 18, 19
+SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
 
 FIRST_TAG = 1 << 40
 _UNLIMITED = (1 << 64) - 1
@@ -95,18 +95,53 @@ def end_all() -> None:
         time.sleep(0.001)
 
 
-def pause() -> list[int]:
-    """Stop every running process. Returns them, parents first."""
-    stopped: dict[int, None] = {}
-    for _ in range(100):
-        running = [pid for pid, state in descendants() if state not in b"Tt" and pid not in stopped]
-        if not running:
-            break
-        signal_each(running, SIGSTOP)
-        stopped |= dict.fromkeys(running)
-    return list(stopped)
+class Pauses:
+    """Who wants which processes stopped. A process goes on once nobody does."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, dict[int, None]] = {}
+
+    def __contains__(self, pid: int) -> bool:
+        return any(pid in pids for pids in self._held.values())
+
+    def hold(
+        self,
+        holder: object,
+        tag: int = 0,
+        spared: range = range(0),
+        leaders: dict[int, int] | None = None,
+    ) -> None:
+        """Every running process, or those of one command, as `descendants` finds them."""
+        held = self._held.setdefault(holder, {})
+        signalled: set[int] = set()
+        for _ in range(100):
+            found = descendants(tag, spared, leaders)
+            held |= {pid: None for pid, _ in found if pid in self}
+            running = [pid for pid, state in found if state not in b"Tt" and pid not in signalled]
+            if not running:
+                return
+            signal_each(running, SIGSTOP)
+            signalled.update(running)
+            held |= dict.fromkeys(running)
+
+    def release(self, holder: object) -> None:
+        # Children first, so that no shell sees its job as stopped.
+        held = list(self._held.pop(holder, ()))
+        signal_each([pid for pid in reversed(held) if pid not in self], SIGCONT)
 
 
-def resume(stopped: list[int]) -> None:
-    # Children first, so that no shell sees its job as stopped.
-    signal_each(stopped[::-1], SIGCONT)
+def group_of(pid: int) -> int:
+    """Its process group, as `kill` names one; or just the process, if it leads none."""
+    return -pid if posix.getpgid(pid) == pid else pid
+
+
+def obey(message: bytes, pid: int, terminal: int | None) -> None:
+    """Signal a command, or give it the terminal. Only its parent may call this."""
+    verb, _, number = message.partition(b" ")
+    try:
+        if verb == b"foreground":
+            posix.tcsetpgrp(terminal or 0, posix.getpgid(pid))
+        else:
+            posix.kill(group_of(pid) if verb == b"group" else pid, int(number))
+    except OSError:
+        return

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import queue
 import select
 import socket
 import threading
@@ -41,18 +42,25 @@ class Observer:
         self._has_own_network, self._on_failure = has_own_network, on_failure
         self._memory, self._ports = Memory(), sockets.ListeningPorts()
         self._decoys: dict[int, None] = {}
-        self._thread: threading.Thread | None = None
+        self._threads: list[threading.Thread] = []
+        # Meeting a connection may need the init, which may itself be waiting for the observer.
+        self._connecting: queue.SimpleQueue[tuple[int, Attempt] | None] = queue.SimpleQueue()
 
     def start(self, listener: int) -> None:
         self._notices, self._stop = Notices(listener), os.eventfd(0, os.EFD_CLOEXEC)
-        self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
-        self._thread.start()
+        for work in (self._take_notices, self._meet_connections):
+            thread = threading.Thread(target=self._run, args=(work,), name="cerco-observer")
+            thread.daemon = True
+            thread.start()
+            self._threads.append(thread)
 
     def stop(self) -> None:
         """Call once every process has ended: without an observer, watched calls fail."""
-        if self._thread:
+        if self._threads:
             os.eventfd_write(self._stop, 1)
-            self._thread.join()
+            self._connecting.put(None)
+            for thread in self._threads:
+                thread.join()
             os.close(self._stop)
             os.close(self._notices.fd)
 
@@ -68,31 +76,46 @@ class Observer:
                         self._observation.record(denial)
                 return
 
-    def _run(self) -> None:
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._on_failure(f"the sandbox was stopped, because its observer failed ({error!r})")
+
+    def _take_notices(self) -> None:
         notices, poll = self._notices, select.poll()
         poll.register(notices.fd, select.POLLIN)
         poll.register(self._stop, select.POLLIN)
         is_pending = [(notices.fd, select.POLLIN)]
-        try:
-            while poll.poll() == is_pending:
-                try:
-                    notice, pid, number, *arguments = notices.receive()
-                except (FileNotFoundError, InterruptedError):
-                    continue
-                call = self._calls[number]
-                if call.kind == "socket":
-                    self._give_decoy(notice, pid, arguments[1])
-                    continue
-                try:
-                    error = self._look(call, pid, arguments)
-                except (OSError, ValueError):
-                    error = 0  # the host would refuse it too, or the caller has gone
-                notices.fail(notice, error) if error else notices.let_continue(notice)
-        except Exception as error:
-            self._on_failure(f"the sandbox was stopped, because its observer failed ({error!r})")
+        while poll.poll() == is_pending:
+            try:
+                notice, pid, number, *arguments = notices.receive()
+            except (FileNotFoundError, InterruptedError):
+                continue
+            call = self._calls[number]
+            if call.kind == "socket":
+                self._give_decoy(notice, pid, arguments[1])
+                continue
+            try:
+                outcome = self._look(call, pid, arguments)
+            except (OSError, ValueError):
+                outcome = 0  # the host would refuse it too, or the caller has gone
+            if isinstance(outcome, Attempt):
+                self._connecting.put((notice, outcome))
+            else:
+                notices.fail(notice, outcome) if outcome else notices.let_continue(notice)
 
-    def _look(self, call: Call, pid: int, arguments: list[int]) -> int:
-        """Returns the error with which to answer a call on a decoy; otherwise 0."""
+    def _meet_connections(self) -> None:
+        for notice, attempt in iter(self._connecting.get, None):
+            with contextlib.suppress(OSError, ValueError):
+                self._observation.on_connect(attempt)
+            if attempt.inode in self._decoys:
+                self._notices.fail(notice, errno.EPERM)
+            else:
+                self._notices.let_continue(notice)
+
+    def _look(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
+        """Returns a TCP connection, or the error with which to answer a call on a decoy, or 0."""
         kind, files = call.kind, self._files
         if kind in ("connect", "sendto", "bind"):
             return self._look_at_address(call, pid, arguments)
@@ -139,7 +162,7 @@ class Observer:
         if denial and not is_init(pid):
             self._observation.record(denial._replace(program=program_of(pid)))
 
-    def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> int:
+    def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
         fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
         raw = self._memory.read(pid, arguments[call.path], min(size, sockets.LONGEST_ADDRESS))
         address = sockets.parse_address(raw)
@@ -154,9 +177,7 @@ class Observer:
         if call.kind == "connect" and (is_decoy or sockets.protocol_of(pid, fd).startswith(b"TCP")):
             inside = pid if self._has_own_network else None
             only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
-            self._observation.on_connect(
-                Attempt(*address, pid, inode, program_of(pid), only_host_has)
-            )
+            return Attempt(*address, pid, inode, program_of(pid), only_host_has)
         return errno.EPERM if is_decoy else 0
 
     def _unix_denial(self, call: Call, pid: int, address: str) -> Denial | None:

@@ -1,0 +1,72 @@
+"""Finding the bubblewrap program, and what it can do on this machine."""
+
+import os
+import sys
+from functools import cache
+
+from cerco.backends.protocol import UnavailableError
+from cerco.errors import BackendError
+from cerco.host.disk import Disk
+from cerco.host.files import Descriptor
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+# Never PATH: a virtual environment or node_modules on it is some agent's to write.
+_SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
+NAMESPACES = (
+    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
+    *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
+)
+_INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
+
+
+def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
+    if sys.platform != "linux":
+        raise UnavailableError("bubblewrap runs only on Linux", "Use Linux.")
+    named = os.environ.get("CERCO_BWRAP")
+    for path in [named] if named else [f"{folder}/bwrap" for folder in _SYSTEM_FOLDERS]:
+        if path.startswith("/") and os.path.isfile(path) and os.access(path, os.X_OK):
+            real, links = Disk().resolve(path)
+            if perimeter and any(map(perimeter.rules.is_writable, (real, *links))):
+                raise BackendError(
+                    f"{printable(path)} lies in a folder that the policy makes writable, so an "
+                    "agent could replace it. Narrow that grant, or pass --backend landlock."
+                )
+            return real
+    if named:
+        raise UnavailableError(
+            f"CERCO_BWRAP names {printable(named)}, which is not a program",
+            "Set CERCO_BWRAP to the absolute path of bwrap, or unset it.",
+        )
+    raise UnavailableError("bubblewrap is not installed", _INSTALL)
+
+
+def check_namespaces(program: str) -> str:
+    """Its version. Raises UnavailableError if it cannot work here whatever the policy."""
+    from cerco.backends.linux import bundle
+    from cerco.backends.linux.remedies import namespace_remedy
+
+    argv = [program, *NAMESPACES, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    with Descriptor(bundle.error_log()) as log:
+        if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
+            words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
+            problem = f"bubblewrap cannot make namespaces ({printable(words)})"
+            raise UnavailableError(problem, namespace_remedy(program)) from None
+        return bundle.last_words(log)
+
+
+def has_option(option: str, perimeter: Perimeter) -> bool:
+    """Where there is no bubblewrap to ask, a plan is shown as the newest would apply it."""
+    try:
+        return f" {option} " in _help_of(find_bubblewrap(perimeter))
+    except UnavailableError:
+        return True
+
+
+@cache
+def _help_of(program: str) -> str:
+    from cerco.backends.linux import bundle
+
+    with Descriptor(bundle.error_log()) as log:
+        bundle.reap(bundle.start_program([program, "--help"], [log, log]))
+        return os.pread(log, 1 << 16, 0).decode(errors="replace")

@@ -1,0 +1,32 @@
+"""The variables that a Linux sandbox adds to the policy's."""
+
+import os
+
+from cerco.backends.linux import inbox
+from cerco.host.folders import INSIDE_VARIABLE
+from cerco.policy.perimeter import Perimeter
+
+
+def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
+    """Without mounts, the private folders are reached through variables."""
+    rules = perimeter.rules
+    is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
+    cache = perimeter.private_cache if is_moved else perimeter.cache_path
+    env = {
+        name: f"{cache}/{folder}".rstrip("/") for name, folder in perimeter.cache_variables.items()
+    }
+    java = []
+    if memory := perimeter.limits.get("memory"):
+        java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
+    if scratch:
+        env["TMPDIR"] = scratch
+        java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
+        # Git gives up on a config that it can see but not read.
+        if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
+            env["GIT_CONFIG_GLOBAL"] = os.devnull
+    env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
+    if java:
+        env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
+    if inbox.lacks_cerco(perimeter):
+        env["PATH"] += f":{shared}"
+    return env

@@ -1,0 +1,83 @@
+"""What the processes beneath this one use, read from /proc. See proc_pid_stat(5)."""
+
+import posix
+
+from cerco.backends.linux.init import tree
+
+_PAGE = posix.sysconf("SC_PAGE_SIZE")
+_TICKS_A_SECOND = posix.sysconf("SC_CLK_TCK")
+_UNRECLAIMABLE = (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")
+
+
+class Reading:
+    """One process. Raises OSError or IndexError if it has gone."""
+
+    def __init__(self, pid: int, top: int) -> None:
+        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        resident, shared = map(int, _read(f"/proc/{pid}/statm").split()[1:3])
+        self.pid, self.top = pid, top  # `top` is its ancestor among the init's children
+        self.seconds = sum(map(int, fields[11:15])) / _TICKS_A_SECOND  # with its dead children's
+        self.threads, self.started = int(fields[17]), int(fields[19])
+        self.resident, self.private = resident * _PAGE, (resident - shared) * _PAGE
+
+    def share(self) -> int:
+        """Its part of the memory that cannot be dropped. Slow: the kernel walks its pages."""
+        try:
+            rows = [row.split() for row in _read(f"/proc/{self.pid}/smaps_rollup").splitlines()]
+        except OSError:
+            return self.resident  # it has made itself untraceable
+        sizes = [int(row[1]) << 10 for row in rows if row[0] in _UNRECLAIMABLE]
+        return sum(sizes) if len(sizes) == len(_UNRECLAIMABLE) else self.resident
+
+
+def take() -> list[Reading]:
+    """Parents first."""
+    own = posix.getpid()
+    # Where /proc is the host's, reading all of it for each sample would cost too much.
+    everyone = None if posix.access(f"/proc/{own}/task/{own}/children", 0) else tree.snapshot()
+
+    def children(pid: int) -> list[int]:
+        if everyone is not None:
+            return [child for child, _ in everyone.get(pid, ())]
+        tasks = posix.listdir(f"/proc/{pid}/task")
+        return [
+            int(n) for task in tasks for n in _read(f"/proc/{pid}/task/{task}/children").split()
+        ]
+
+    readings, pending = [], [(pid, pid) for pid in children(own)]
+    for pid, top in pending:
+        try:
+            readings.append(Reading(pid, top))
+            pending += [(child, top) for child in children(pid)]
+        except (OSError, IndexError, ValueError):
+            continue
+    return readings
+
+
+def reaped_seconds() -> float:
+    times = posix.times()
+    return times.children_user + times.children_system
+
+
+def mounted_use(folder: str) -> tuple[int, bool]:
+    """The bytes in a file system, and whether it is full."""
+    status = posix.statvfs(folder)
+    return (status.f_blocks - status.f_bfree) * status.f_frsize, not status.f_bavail
+
+
+def folder_use(top: str) -> int:
+    used, pending = 0, [top]
+    while pending:
+        try:
+            with posix.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    used += entry.stat(follow_symlinks=False).st_blocks * 512
+                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+        except OSError:
+            continue
+    return used
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()

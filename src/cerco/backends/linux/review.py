@@ -1,0 +1,39 @@
+"""What an overlay on the workspace needs of a bubblewrap plan."""
+
+from cerco.backends.linux.bwrap_program import has_option
+from cerco.backends.linux.mounts import Mount
+from cerco.errors import BackendError
+from cerco.host.paths import is_within
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import RuleTable
+
+INSTEAD = "Use --checkpoint, which lets you undo the changes afterwards."
+
+
+def check_reviewable(perimeter: Perimeter, mounts: list[Mount]) -> None:
+    if not has_option("--overlay", perimeter):
+        raise BackendError(f"--review needs bubblewrap 0.10 or newer, with overlays. {INSTEAD}")
+    for action, path, _ in mounts:
+        # Bubblewrap binds only from the host, so this would lead past the overlay.
+        if action in ("write", "pin") and is_within(path, perimeter.workspace):
+            raise BackendError(
+                f"--review cannot hold back changes to {printable(perimeter.short(path))}, which "
+                f"is writable within a folder that is not. {INSTEAD}"
+            )
+
+
+def left_to_guard(perimeter: Perimeter) -> Perimeter:
+    """No change reaches the real workspace, so any change there is the person's own.
+
+    A hidden name is still watched: if the host makes it, it shows through the overlay.
+    """
+
+    def is_outside(path: str) -> bool:
+        return not is_within(path, perimeter.workspace)
+
+    return perimeter._replace(
+        rules=RuleTable(r for r in perimeter.rules if r.level != "read" or is_outside(r.path)),
+        protected_links={p: name for p, name in perimeter.protected_links.items() if is_outside(p)},
+        git_roots=tuple(filter(is_outside, perimeter.git_roots)),
+    )

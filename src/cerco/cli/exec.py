@@ -1,0 +1,36 @@
+"""Run a command in a sandbox that `cerco start` made.
+
+The terminal, signals and exit status are as for `cerco run`. What the command leaves running
+stays. The status is 125 if that sandbox is not running."""
+
+import argparse
+
+from cerco.cli.parser import Parser, duration_of
+from cerco.cli.visiting import visit
+from cerco.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="as given to `cerco start`")
+    _configure_after_name(parser)
+
+
+def _configure_after_name(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "cerco exec NAME [OPTIONS] -- COMMAND [ARG...]"
+    parser.add_argument("--timeout", metavar="30s", help="instead of the sandbox's own")
+    parser.add_argument(
+        "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
+    )
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if arguments.command and arguments.command[0].startswith("-"):
+        # All that follows the name was taken for the command.
+        _configure_after_name(rest := Parser(prog="cerco exec", description=__doc__))
+        rest.parse_args(arguments.command, arguments)
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command or not command[0]:
+        raise UsageError("there is no command to run. For example: cerco exec NAME -- ls -l")
+    timeout = duration_of("--timeout", arguments.timeout)
+    return visit(arguments.name, command, timeout, arguments.report)

@@ -1,0 +1,100 @@
+"""What Cerco says, and reports, once a command has ended."""
+
+import os
+from typing import TYPE_CHECKING
+
+from cerco.host.text import say
+from cerco.sandbox.facts import Facts
+
+if TYPE_CHECKING:
+    from cerco.sandbox.attached import Outcome
+
+# By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
+_ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
+_LIMIT_TEXTS = {
+    "memory": "a process was ended, because the sandbox reached its memory limit of {}",
+    "processes": "the sandbox reached its limit of {} processes and threads",
+    "file_size": "a file reached the size limit of {}",
+    "tmp_size": "the sandbox's /tmp or /dev/shm reached its size limit of {}",
+}
+
+
+def report_path(named: str | None) -> str | None:
+    if named is None:
+        return None
+    from cerco.activity.report import check_report_path
+
+    folder, name = os.path.split(named)
+    path = os.path.join(os.path.realpath(folder), name)
+    check_report_path(path)
+    return path
+
+
+def conclude(outcome: "Outcome", facts: Facts, report: str | None) -> int:
+    from cerco.sandbox.attached import pass_on_interrupt
+
+    tell(outcome, facts)
+    if report:
+        write_report(report, outcome, facts)
+    pass_on_interrupt(outcome)
+    return outcome.status
+
+
+def tell(outcome: "Outcome", facts: Facts) -> None:
+    if outcome.denials:
+        from cerco.activity.summary import summarise
+
+        for line in summarise(outcome.denials, facts.short):
+            say(line)
+    if outcome.limit_hit in facts.limits:
+        say(_about_limit(outcome.limit_hit or "", facts))
+    if outcome.error:
+        say(str(outcome.error))
+    if facts.mode == "enforce" and _may_have_been_refused(outcome) and os.isatty(2):
+        say("if the sandbox caused this failure, --mode learn shows what it blocked")
+
+
+def _about_limit(name: str, facts: Facts) -> str:
+    from cerco.policy.limits import shown_limit
+
+    value = facts.limits[name]
+    if name == "timeout":
+        what, advice = f"the command was ended after {value:g} s", "--timeout"
+    else:
+        what = _LIMIT_TEXTS[name].format(shown_limit(name, value))
+        advice = f"raise {name} under [process]"
+    is_ceilings = facts.ceilings_limits.get(name) == value
+    return f"{what}. " + (
+        "That is the ceiling's limit." if is_ceilings else f"To allow more: {advice}"
+    )
+
+
+def _may_have_been_refused(outcome: "Outcome") -> bool:
+    return outcome.status not in (0, *_ENDED_FROM_OUTSIDE) and not (
+        outcome.limit_hit or outcome.error
+    )
+
+
+def write_report(path: str, outcome: "Outcome", facts: Facts) -> None:
+    from cerco.activity import report
+    from cerco.activity.origin import Origin
+    from cerco.host.folders import Host
+    from cerco.policy.settings import Settings
+
+    report.write_report(
+        path,
+        run=facts.run,
+        backend=facts.backend,
+        mode=facts.mode,
+        exit_code=outcome.status,
+        limit_hit=outcome.limit_hit,
+        cpu_time=outcome.cpu_time,
+        peak_memory=outcome.peak_memory,
+        coverage={
+            name: {"level": level, "gap": gap} for name, (level, gap) in facts.coverage.items()
+        },
+        observed=facts.observed,
+        denials=outcome.denials,
+        origin=Origin(facts.workspace, facts.policy_file, Settings(**facts.flags)),
+        host=Host.current(),
+    )

@@ -1,0 +1,100 @@
+"""Start a sandbox that lasts between commands, with its background processes, /tmp and loopback.
+
+Run commands in it with `cerco exec NAME -- COMMAND`, and end it with `cerco stop NAME`. A report
+is written, and a checkpoint or review is closed, when it ends."""
+
+import argparse
+import gc
+import os
+from collections.abc import Sequence
+
+from cerco.activity.denials import Denial
+from cerco.cli import outcome, printing
+from cerco.cli.parser import duration_of
+from cerco.cli.run import add_run_flags, options_of
+from cerco.errors import CercoError
+from cerco.host.folders import Host
+from cerco.host.text import say
+from cerco.named import registry
+from cerco.named.keeper import Keeper
+from cerco.sandbox.attached import Outcome
+from cerco.sandbox.session import Options, Session
+from cerco.sandbox.status import exit_status
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "cerco start NAME [OPTIONS]"
+    parser.add_argument("name", metavar="NAME", help="letters, digits, dots and dashes")
+    parser.add_argument(
+        "--idle",
+        metavar="8h",
+        default="8h",
+        help='end it after this long without a command (default: 8h), or "never"',
+    )
+    add_run_flags(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    host, name = registry.outside_host(), arguments.name
+    idle = None if arguments.idle == "never" else duration_of("--idle", arguments.idle)
+    options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
+    report = outcome.report_path(arguments.report)
+    # Whoever waits for an inherited pipe to close would otherwise wait for the sandbox.
+    os.closerange(3, 1 << 20)
+    ready, announce = os.pipe()
+    if not (keeper := os.fork()):
+        os.close(ready)
+        _keep(host, name, options, idle, report, announce)
+        return 0
+    os.close(announce)
+    if not os.read(ready, 1):
+        return exit_status(os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1]))
+    printing.line(f"{name} is running. Use it with: cerco exec {name} -- COMMAND")
+    return 0
+
+
+def _keep(
+    host: Host, name: str, options: Options, idle: float | None, report: str | None, announce: int
+) -> None:
+    """Until the sandbox is ready, this process shares its parent's terminal and speaks there."""
+    with registry.claim(host, name) as lock:
+        session = Session(options, host=host)
+        try:
+            facts = session.facts()
+            keeper = Keeper(name, registry.folder_of(host, name), lock, session, facts, idle)
+            session.audit("start", name=name, mode=facts.mode, backend=facts.backend)
+        except BaseException:
+            session.close()
+            raise
+        for warning in session.warnings:
+            say(warning)
+
+        def farewell(late: Sequence[Denial]) -> None:
+            outcome.tell(Outcome(0, None, late, None), facts)
+            keeper.denials.add(late)
+            try:
+                if report:
+                    outcome.write_report(
+                        report, Outcome(0, None, keeper.denials.take(), None), facts
+                    )
+            except CercoError as error:
+                say(str(error))
+
+        _detach(announce)
+        keeper.keep(farewell)
+
+
+def _detach(announce: int) -> None:
+    os.setsid()
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in range(3):
+        os.dup2(nothing, fd)
+    os.close(nothing)
+    gc.set_threshold(700)  # the command line's own setting is for a short life
+    try:
+        os.write(announce, b"!")
+    except BrokenPipeError:
+        pass  # whoever started it has gone; it runs all the same
+    finally:
+        os.close(announce)

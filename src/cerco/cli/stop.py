@@ -1,0 +1,25 @@
+"""End a named sandbox. Its processes get SIGTERM, and three seconds before they are killed."""
+
+import argparse
+
+from cerco.cli import printing
+from cerco.errors import CercoError
+from cerco.host.text import say
+from cerco.named import client, registry
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", metavar="NAME", nargs="+", help="as given to `cerco start`")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    host, status = registry.outside_host(), 0
+    for name in dict.fromkeys(arguments.names):
+        try:
+            client.stop(host, name)
+        except CercoError as error:
+            say(str(error))
+            status = 125
+        else:
+            printing.line(f"{name} has stopped")
+    return status

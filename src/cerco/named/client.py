@@ -1,0 +1,89 @@
+"""Calling on a named sandbox's keeper."""
+
+import _socket
+import os
+import select
+import signal
+import sys
+
+from cerco.errors import SandboxError
+from cerco.host.files import Descriptor
+from cerco.host.folders import Host
+from cerco.named import registry
+from cerco.named.line import PROTOCOL, Line, Message
+
+_STOP_SECONDS = 10
+
+
+class NotRunningError(SandboxError):
+    pass
+
+
+def call(host: Host, name: str, verb: str, **details: object) -> Line:
+    connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    try:
+        with (
+            Descriptor(os.open(registry.folder_of(host, name), os.O_PATH)) as folder,
+            Descriptor(os.open(registry.LOCK, os.O_RDWR, dir_fd=folder)) as proof,
+        ):
+            connection.connect(registry.socket_path(folder))
+            line = Line(connection)
+            line.send({"protocol": PROTOCOL, "verb": verb, **details}, [proof])
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        connection.close()
+        raise _not_running(host, name) from None
+    except OSError as error:
+        connection.close()
+        raise SandboxError(
+            f"cannot reach the sandbox {name} ({error.strerror}). Only its owner can, from outside "
+            "any sandbox."
+        ) from None
+    return line
+
+
+def answer(line: Line, name: str, seconds: float | None = None) -> tuple[Message, list[int]]:
+    """What the keeper says on the way goes to stderr, and gives the message {"said": ...}."""
+    if not line.is_ready(select.POLLIN, seconds):
+        raise SandboxError(f"the sandbox {name} does not answer. `cerco stop {name}` ends it.")
+    message, fds = line.receive()
+    if not message:
+        raise NotRunningError(f"the sandbox {name} has ended. Start a new one.")
+    if "error" in message:
+        raise SandboxError(message["error"])
+    if "said" in message:
+        _show(message["said"])
+    return message, fds
+
+
+def stop(host: Host, name: str) -> None:
+    """Returns once its keeper has gone. One that does not answer is killed."""
+    line = call(host, name, "stop")
+    if not line.is_ready(select.POLLIN, _STOP_SECONDS):
+        os.kill(line.peer()[0], signal.SIGKILL)  # the line is open, so the number is still its own
+    try:
+        while True:
+            answer(line, name)
+    except NotRunningError:
+        registry.running(host)
+    finally:
+        line.close()
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except (OSError, ValueError):
+        return
+
+
+def _not_running(host: Host, name: str) -> NotRunningError:
+    names = registry.running(host)
+    if name in names:
+        return NotRunningError(
+            f"the sandbox {name} is starting or stopping. Try again in a moment."
+        )
+    others = f" Running: {', '.join(names[:10])}{', ...' * (len(names) > 10)}." if names else ""
+    return NotRunningError(
+        f"no sandbox named {name} is running.{others} `cerco start {name}` starts it, and "
+        "`cerco log --event stop` says why one has ended."
+    )

@@ -1,0 +1,140 @@
+"""The keeper's side of one `cerco exec`."""
+
+import contextlib
+import os
+import select
+import time
+
+from cerco.activity.denials import Tally
+from cerco.backends.protocol import Command, OwnTerminal
+from cerco.errors import SandboxError
+from cerco.named.line import Line, Message
+from cerco.sandbox.facts import Facts
+from cerco.sandbox.session import Session
+
+_KILLED = 137
+# Discarding costs the keeper time that no limit counts, so a flood is slowed.
+_DISCARD_PAUSE = 0.002
+
+
+class Visit:
+    def __init__(self, line: Line, session: Session, denials: Tally) -> None:
+        self._line, self._session, self._denials = line, session, denials
+        self._terminal: OwnTerminal | None = None
+        self._command: Command | None = None
+        self._left_open: list[int] = []
+        self._status: int | None = None  # until the visitor has noted it
+
+    def run(self, request: Message, facts: Facts, listeners: set[Line]) -> None:
+        """Returns when the visitor has gone."""
+        try:
+            self._start(request, facts)
+            listeners.add(self._line)
+            while self._step():
+                pass
+        finally:
+            listeners.discard(self._line)
+            self._end_command()
+            if self._status is not None:
+                self._session.note_exit(self._status, None)
+
+    def close(self) -> None:
+        """Take over the output of what the command left running, or its next write would end it."""
+        poll, master = select.poll(), self._terminal and self._terminal.master
+        waiting = {*self._left_open, *([master] if master else [])}
+        for fd in waiting:
+            poll.register(fd, select.POLLIN)
+        while waiting:
+            for fd, _ in poll.poll():
+                if not _discard_from(fd):
+                    waiting.remove(fd)
+                    poll.unregister(fd)
+                    self._terminal.release() if self._terminal and fd == master else os.close(fd)
+            time.sleep(_DISCARD_PAUSE * bool(waiting))
+
+    def _start(self, request: Message, facts: Facts) -> None:
+        with contextlib.ExitStack() as theirs:
+            terminal = self._terminal = (
+                self._session.open_terminal() if request["terminal"] else None
+            )
+            if terminal:
+                theirs.callback(os.close, terminal.slave)
+            self._line.send(facts._asdict(), [terminal.master] if terminal else [])
+            order, fds = self._line.receive()
+            for fd in fds:
+                theirs.callback(os.close, fd)
+            if "argv" not in order:
+                return
+            given = iter(fds)
+            self._command = self._session.spawn(
+                [word.encode("latin-1") for word in order["argv"]],
+                [None if is_terminal else next(given) for is_terminal in order["on_terminal"]],
+                cwd=order["cwd"],
+                env=self._visitors_variables(order["env"]),
+                foreground=order["foreground"],
+                terminal=terminal.slave if terminal else None,
+            )
+            self._status = _KILLED
+
+    def _visitors_variables(self, given: dict[str, str | None]) -> dict[bytes, bytes | None]:
+        """Each replaces what was passed at the start, but not what the policy sets."""
+        started_with = self._session.perimeter.env
+        return {
+            os.fsencode(name): None if value is None else os.fsencode(value)
+            for name, value in given.items()
+            if started_with.get(name) == os.environ.get(name)
+        }
+
+    def _step(self) -> bool:
+        poll, command = select.poll(), self._command
+        poll.register(self._line.fileno(), select.POLLIN)
+        if command:
+            poll.register(command.fileno(), select.POLLIN)
+        ready = dict(poll.poll())
+        if command and command.fileno() in ready:
+            self._pass_on_event(command)
+        if self._line.fileno() not in ready:
+            return True
+        order, fds = self._line.receive()
+        self._left_open += fds
+        self._obey(order)
+        return bool(order) and order["order"] != "exit"
+
+    def _pass_on_event(self, command: Command) -> None:
+        try:
+            event = command.next_event()
+        except SandboxError as error:
+            self._end_command()
+            self._line.send({"error": str(error)})
+            return
+        if event.kind == "exited":
+            self._end_command()
+            self._denials.add(event.denials)
+        self._line.send({"event": event})
+
+    def _obey(self, message: Message) -> None:
+        order, command = message.get("order"), self._command
+        if order == "leave":
+            self._end_command()
+        elif order == "exit":
+            self._status = None
+            self._session.note_exit(message["status"], message["limit_hit"])
+        elif command and order == "signal":
+            command.send_signal(message["number"], group=message["group"])
+        elif command and order in ("bring_to_foreground", "pause", "resume", "kill"):
+            getattr(command, order)()
+
+    def _end_command(self) -> None:
+        command, self._command = self._command, None
+        if command:
+            command.close()
+
+
+def _discard_from(fd: int) -> bool:
+    """Whether more may come."""
+    try:
+        return bool(os.read(fd, 1 << 16))
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False  # a terminal that nothing has open

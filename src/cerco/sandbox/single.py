@@ -1,0 +1,33 @@
+"""A sandbox that lasts for one attached command."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from cerco.activity.denials import Denial
+from cerco.backends.protocol import Command
+from cerco.sandbox.session import Session
+
+if TYPE_CHECKING:
+    from cerco.sandbox.relay import Stdio
+
+
+class SingleStage:
+    def __init__(self, session: Session, argv: Sequence[bytes], cwd: str) -> None:
+        self._session, self._argv, self._cwd = session, argv, cwd
+        self.timeout, self.terminal = session.perimeter.timeout, session.instance.terminal
+
+    def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command:
+        return self._session.spawn(self._argv, stdio, cwd=self._cwd, foreground=foreground)
+
+    def pause(self) -> None:
+        """Nothing runs inside while Cerco, and with it the guard, is stopped."""
+        self._session.instance.pause()
+
+    def resume(self) -> None:
+        self._session.instance.resume()
+
+    def leave(self, stdio: "Stdio") -> Sequence[Denial]:
+        return self._session.close()
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None:
+        self._session.note_exit(status, limit_hit)

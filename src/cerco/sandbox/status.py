@@ -1,0 +1,12 @@
+"""Exit statuses, and how long ending a command may take."""
+
+TIMEOUT_STATUS = 124
+# How long a command gets to tidy up after SIGTERM or SIGHUP, before it is killed.
+GRACE_SECONDS = 3
+# How long a killed command gets to be reported dead, before the whole sandbox is ended.
+KILL_SECONDS = 5
+
+
+def exit_status(number: int) -> int:
+    """An "exited" event's number, as a shell would give it."""
+    return number if number >= 0 else 128 - number
