@@ -23,6 +23,7 @@ def environment(
     # These name host folders that the sandbox cannot write, so a wildcard does not bring them.
     replaced = {"TMPDIR", *cache_variables(presets)}
     env = {"PATH": "/usr/local/bin:" + os.defpath, "HOME": home}
+    env |= {name: value for preset in presets for name, value in PRESETS[preset].sets.items()}
     for name, value in environ.items():
         if name in exact or (name.startswith(prefixes) and name not in replaced):
             env[name] = value

@@ -4,6 +4,7 @@ Paths may start with `~`, or with a variable that is skipped when unset. `$confi
 `$state` and `$cache` are the XDG base folders.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -14,6 +15,8 @@ class Preset(NamedTuple):
     passes: str = ""  # variable names; `*` matches any ending
     caches: tuple[tuple[str, str], ...] = ()  # a variable, and its folder in the private cache
     markers: str = ""  # files by which `cerco init` recognises a project
+    sets: Mapping[str, str] = {}
+    temporary: str = ""  # variables that name the private /tmp
 
 
 BASE = Preset(
@@ -47,7 +50,17 @@ PRESETS = {
     ),
     "strict": Preset("read only system folders, the workspace and the toolchains you name"),
     "git-config": Preset("let git write its config; keys that could run a program are removed"),
-    "browser": Preset("Chromium, with Cerco standing in for its own sandbox"),
+    "browser": Preset(
+        "Chromium and Chrome: a private profile, and Cerco in place of the browser's own sandbox",
+        shows="$PLAYWRIGHT_BROWSERS_PATH $cache/ms-playwright $cache/puppeteer /var/cache/fontconfig",
+        passes="CHROME_BIN CHROME_PATH PLAYWRIGHT_BROWSERS_PATH PUPPETEER_EXECUTABLE_PATH",
+        # Its sandbox is made of user namespaces, which no command may create.
+        sets={
+            "CHROME_EXTRA_FLAGS": "--no-sandbox --disable-dev-shm-usage --no-first-run "
+            "--disable-background-networking --disable-component-update --disable-sync"
+        },
+        temporary="CHROME_CONFIG_HOME",
+    ),
     "python": Preset(
         "Python: interpreters, virtual environments and their variables",
         shows="""

@@ -5,6 +5,7 @@ import os
 from cerco.backends.linux import inbox
 from cerco.host.folders import INSIDE_VARIABLE
 from cerco.policy.perimeter import Perimeter
+from cerco.policy.presets import PRESETS
 
 
 def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
@@ -15,6 +16,8 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     env = {
         name: f"{cache}/{folder}".rstrip("/") for name, folder in perimeter.cache_variables.items()
     }
+    for preset in perimeter.presets:
+        env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
     java = []
     if memory := perimeter.limits.get("memory"):
         java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
