@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from cerco.activity.denials import Denial as Denial
     from cerco.approvals.request import Request as Request
     from cerco.backends.coverage import Coverage as Coverage
+    from cerco.changes.change import Change as Change
+    from cerco.changes.errors import ChangesError as ChangesError
+    from cerco.changes.errors import ConflictError as ConflictError
+    from cerco.changes.handles import Changes as Changes
+    from cerco.changes.handles import Checkpoint as Checkpoint
     from cerco.errors import BackendError as BackendError
     from cerco.errors import CercoError as CercoError
     from cerco.errors import PolicyError as PolicyError
@@ -31,7 +36,12 @@ _MODULE_OF = {
     "AsyncSandbox": "sandbox.aio",
     "BackendError": "errors",
     "CercoError": "errors",
+    "Change": "changes.change",
+    "Changes": "changes.handles",
+    "ChangesError": "changes.errors",
+    "Checkpoint": "changes.handles",
     "CommandError": "sandbox.result",
+    "ConflictError": "changes.errors",
     "Coverage": "backends.coverage",
     "Denial": "activity.denials",
     "Policy": "policy.model",

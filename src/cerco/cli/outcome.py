@@ -1,6 +1,7 @@
 """What Cerco says, and reports, once a command has ended."""
 
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cerco.host.text import say
@@ -30,10 +31,14 @@ def report_path(named: str | None) -> str | None:
     return path
 
 
-def conclude(outcome: "Outcome", facts: Facts, report: str | None) -> int:
+def conclude(
+    outcome: "Outcome", facts: Facts, report: str | None, last_words: Sequence[str] = ()
+) -> int:
     from cerco.sandbox.attached import pass_on_interrupt
 
     tell(outcome, facts)
+    for line in last_words:
+        say(line)
     if report:
         write_report(report, outcome, facts)
     pass_on_interrupt(outcome)

@@ -7,6 +7,7 @@ from cerco.backends.registry import NAMES, backend_named
 from cerco.cli import policy_suggest, printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
+from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -88,6 +89,11 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         ],
         "env": sorted(perimeter.env),
         "timeout": perimeter.timeout,
+        "limits": perimeter.limits,
+        "deny_exec": list(perimeter.deny_exec),
+        "devices": [rule.path for rule in perimeter.devices],
+        "display": perimeter.display,
+        "changes": perimeter.changes._asdict(),
     }
 
 
@@ -101,12 +107,22 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         return not rule.is_built_in or disk.entry(rule.path).exists
 
     timeout = f"{perimeter.timeout:g} s" if perimeter.timeout else "none"
+    limits = (f"{name} {shown_limit(name, value)}" for name, value in perimeter.limits.items())
+    optional = [
+        ("Limits", ", ".join(limits)),
+        ("May not run", ", ".join(perimeter.deny_exec)),
+        ("Devices", ", ".join(rule.path for rule in perimeter.devices)),
+        ("Not recorded", ", ".join(perimeter.changes.exclude)),
+        *(("Warning", warning) for warning in (() if perimeter.ceiling else perimeter.warnings)),
+    ]
     printing.table(
         [
             ("Workspace", perimeter.workspace),
             ("Presets", ", ".join(perimeter.presets)),
             ("Sources", ", ".join(perimeter.sources) or "none"),
             ("Timeout", timeout),
+            ("Display", perimeter.display),
+            *(row for row in optional if row[1]),
             ("Variables", " ".join(sorted(perimeter.env))),
         ],
         indent="",
@@ -114,11 +130,11 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
     if perimeter.ceiling:
         printing.line()
         printing.line(f"Ceiling ({perimeter.ceiling.file})")
-        limits = perimeter.network_ceiling.allow if perimeter.network_ceiling else ()
+        hosts = perimeter.network_ceiling.allow if perimeter.network_ceiling else ()
         printing.table(
             [
                 *(("forbids", name) for name in perimeter.forbidden),
-                *(("at most", rule.written) for rule in limits),
+                *(("at most", rule.written) for rule in hosts),
                 *(("cut", warning) for warning in perimeter.warnings),
             ]
         )

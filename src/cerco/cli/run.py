@@ -11,8 +11,6 @@ from cerco.cli.running import run
 from cerco.errors import UsageError
 from cerco.sandbox.session import Options
 
-_UNSUPPORTED = ("--checkpoint", "--review")
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "cerco run [OPTIONS] -- COMMAND [ARG...]"
@@ -45,15 +43,13 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--ask", action="store_true", help="a blocked connection waits for `cerco approve`"
     )
     parser.add_argument("--agent", metavar="LABEL", help="a name for this agent in the audit log")
-    for flag in _UNSUPPORTED:
-        parser.add_argument(
-            flag, dest="unsupported", action=_Refuse, nargs="?", help=argparse.SUPPRESS
-        )
-
-
-class _Refuse(argparse.Action):
-    def __call__(self, *_: object, **__: object) -> None:
-        raise UsageError(f"{self.option_strings[0]} is not supported by this version of Cerco.")
+    keeping = parser.add_mutually_exclusive_group()
+    keeping.add_argument(
+        "--checkpoint", action="store_true", help="record the workspace first, for `cerco undo`"
+    )
+    keeping.add_argument(
+        "--review", action="store_true", help="hold changes to the workspace until `cerco apply`"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -78,4 +74,6 @@ def options_of(arguments: argparse.Namespace) -> Options:
         weaker,
         ask=arguments.ask,
         agent=arguments.agent,
+        checkpoint=arguments.checkpoint,
+        review=arguments.review,
     )

@@ -24,4 +24,5 @@ def run(command: list[str], options: Options, report_name: str | None = None) ->
         say(warning)
     facts, argv = session.facts(), [os.fsencode(word) for word in command]
     outcome = run_attached(SingleStage(session, argv, facts.start_folder()))
-    return conclude(outcome, facts, report)
+    # Recorded first, so that the report is not among the changes.
+    return conclude(outcome, facts, report, session.record_changes())

@@ -65,12 +65,15 @@ def _keep(
             session.audit("start", name=name, mode=facts.mode, backend=facts.backend)
         except BaseException:
             session.close()
+            session.record_changes()
             raise
         for warning in session.warnings:
             say(warning)
 
         def farewell(late: Sequence[Denial]) -> None:
             outcome.tell(Outcome(0, None, late, None), facts)
+            for line in session.record_changes():
+                say(line)
             keeper.denials.add(late)
             try:
                 if report:

@@ -13,6 +13,8 @@ from cerco.errors import TrustError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
+from cerco.policy.limits import shown_limit, shown_size
+from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.sources import read_policy_file
@@ -112,6 +114,15 @@ def _rows(
     rows += [("set", f"{name}={value}", "") for name, value in settings.env_set.items()]
     if settings.timeout:
         rows.append(("timeout", f"{settings.timeout:g} s", ""))
+    rows += [(name, shown_limit(name, value), "") for name, value in settings.limits.items()]
+    rows += [("deny_exec", name, "") for name in settings.deny_exec]
+    rows += [("device", name, "ITS DRIVER IS EXPOSED") for name in settings.devices]
+    if settings.display:
+        exposure = f"OPENS YOUR DESKTOP: {HOST_EXPOSURE}" if settings.display == "host" else ""
+        rows.append(("display", settings.display, exposure))
+    rows += [("exclude", path, "changes there cannot be undone") for path in settings.exclude]
+    rows += [("keep", f"{settings.keep} runs", "")] if settings.keep else []
+    rows += [("max_size", shown_size(settings.max_size), "")] if settings.max_size else []
     return rows
 
 

@@ -52,7 +52,9 @@ PRESETS = {
     "git-config": Preset("let git write its config; keys that could run a program are removed"),
     "browser": Preset(
         "Chromium and Chrome: a private profile, and Cerco in place of the browser's own sandbox",
-        shows="$PLAYWRIGHT_BROWSERS_PATH $cache/ms-playwright $cache/puppeteer /var/cache/fontconfig",
+        shows="""
+            $PLAYWRIGHT_BROWSERS_PATH $cache/ms-playwright $cache/puppeteer /var/cache/fontconfig
+        """,
         passes="CHROME_BIN CHROME_PATH PLAYWRIGHT_BROWSERS_PATH PUPPETEER_EXECUTABLE_PATH",
         # Its sandbox is made of user namespaces, which no command may create.
         sets={

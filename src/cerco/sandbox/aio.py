@@ -21,6 +21,7 @@ from cerco.sandbox.sync import Path, Sandbox, checked
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback, Request, Verdict
+    from cerco.changes.handles import Changes, Checkpoint
     from cerco.policy.model import Policy
 
     AsyncCallback = Callable[[Request], Verdict | Awaitable[Verdict]]
@@ -88,6 +89,8 @@ class AsyncSandbox:
         on_request: "AsyncCallback | None" = None,
         ask: bool = False,
         agent: str | None = None,
+        checkpoint: bool = False,
+        review: bool = False,
     ) -> None:
         self._on_request = on_request
         self._answering: set[Future[Verdict]] = set()
@@ -100,6 +103,8 @@ class AsyncSandbox:
             on_request=callback,
             ask=ask,
             agent=agent,
+            checkpoint=checkpoint,
+            review=review,
         )
         self._starting: Future[Sandbox] | None = None
         self._is_closed = False
@@ -195,6 +200,15 @@ class AsyncSandbox:
                     file.close()
             raise
         return process
+
+    async def checkpoint(self) -> "Checkpoint":
+        """See `Sandbox.checkpoint`. The methods of what it returns block."""
+        return await asyncio.wrap_future(_in_thread((await self._start()).checkpoint))
+
+    async def changes(self) -> "Changes":
+        """See `Sandbox.changes`."""
+        sandbox = self._started if self._is_closed else await self._start()
+        return await asyncio.wrap_future(_in_thread(sandbox.changes))
 
     async def screenshot(self) -> bytes:
         """See `Sandbox.screenshot`."""

@@ -28,7 +28,7 @@ class Cells:
         self._granted: list[Grant] = []
         self._waiting: list[Grant] = []  # for the next command
         self._late: list[Denial] = []
-        self._is_closed, self._made = False, 0
+        self.is_closed, self._made = False, 0
 
     def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:
         # A person approved a real path. If a link has come since, the grant has lapsed.
@@ -65,7 +65,7 @@ class Cells:
 
     def catch_up(self) -> list[Grant]:
         """Put the lasting grants in force. Returns those that are for one command."""
-        if self._is_closed or (len(self.live) == 1 and not self._waiting):
+        if self.is_closed or (len(self.live) == 1 and not self._waiting):
             return []
         for cell in [each for each in self.live if each is not self.current and each.is_idle()]:
             self.retire(cell)
@@ -96,7 +96,7 @@ class Cells:
 
     def close(self) -> list[Denial]:
         """Returns what the guards undid with no command left to tell."""
-        self._is_closed = True
+        self.is_closed = True
         for cell in list(self.live):
             self.retire(cell)
         late, self._late = self._late, []
@@ -149,7 +149,7 @@ class Cells:
             name, self._options, policy, enforced, disk, self._wiring, terminal=self._terminal
         )
         self.live.append(cell)
-        if self._is_closed:
+        if self.is_closed:
             self.retire(cell)
         for target in self._wiring.hosts_for_once.copy():
             with contextlib.suppress(SandboxError):

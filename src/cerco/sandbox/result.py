@@ -3,11 +3,14 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.errors import CercoError
+
+if TYPE_CHECKING:
+    from cerco.changes.handles import Changes
 
 Output = TypeVar("Output", str, bytes)
 
@@ -31,6 +34,8 @@ class Result(Generic[Output]):
     cpu_time: float = 0
     #: Bytes, of those processes together.
     peak_memory: int = 0
+    #: From `cerco.run` with a checkpoint or a review.
+    changes: "Changes | None" = None
 
     def check_returncode(self) -> None:
         if self.returncode:

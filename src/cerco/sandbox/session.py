@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from cerco.activity.denials import Denial
 from cerco.approvals.pending import take_pending_grants
 from cerco.backends import registry
-from cerco.backends.protocol import Command, Instance, OwnTerminal, Request, Usage
+from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Request, Usage
+from cerco.changes.recovery import finish_interrupted
 from cerco.errors import CercoError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
@@ -28,11 +29,14 @@ if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
     from cerco.approvals.reception import Reception
     from cerco.policy.ceiling import Ceiling
+    from cerco.sandbox.keeping import Keeping
 
 
 def finish_crashed_runs(host: Host) -> None:
     for denial in registry.recover(os.path.realpath(host.state_folder)):
         say(f"after a run that was cut short: {denial.describe(printable(denial.target))}")
+    for line in finish_interrupted(host):
+        say(line)
 
 
 class Session:
@@ -50,6 +54,8 @@ class Session:
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
         make_own_folder(host.private_cache(workspace), "XDG_CACHE_HOME")
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self._keeping: Keeping | None = None
+        self._started = time.time_ns()
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
@@ -64,6 +70,7 @@ class Session:
         cell = self._cells.current
         self.backend, self.coverage, self.observed = cell.backend, cell.coverage, cell.observed
         self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
+        self.warnings += self._keeping.notices if self._keeping else []
         self.warnings += [
             f"approved for the next command: {each.operation} {printable(each.target)}"
             for each in approved
@@ -73,9 +80,40 @@ class Session:
         policy = self._cells.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         approved = take_pending_grants(self._host, self._workspace)
-        self._cells.start(policy, disk, approved, None)
+        try:
+            overlay = self._keep(policy).overlay if self._options.review else None
+            self._cells.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
+            # Only now, since it may take long and the backend may yet have refused.
+            if self._options.checkpoint:
+                self._keep(policy)
+        except BaseException:
+            self._cells.close()
+            if self._keeping:
+                self._keeping.abandon()
+            raise
         self._recorder.policy = self._cells.current.digest
         return approved
+
+    def _keep(self, policy: Perimeter, started: int | None = None) -> "Keeping":
+        from cerco.sandbox.keeping import Keeping
+
+        checkpoint, review = self._options.checkpoint, self._options.review
+        self._keeping = Keeping(
+            self._host, policy, self.run_id, checkpoint=checkpoint, review=review, started=started
+        )
+        return self._keeping
+
+    @property
+    def keeping(self) -> "Keeping":
+        with self._cells.lock:
+            keeping = self._keeping or self._keep(self.perimeter, self._started)
+            if self._cells.is_closed:
+                keeping.finish()
+            return keeping
+
+    def record_changes(self) -> list[str]:
+        """Call once it has closed. Returns what to tell the person."""
+        return self._keeping.finish() if self._keeping and os.getpid() == self._owner else []
 
     @property
     def perimeter(self) -> Perimeter:
@@ -144,6 +182,8 @@ class Session:
             words = [os.fsdecode(word) for word in argv]
             mode, backend = self._options.mode, self.backend
             self._recorder.audit("run", argv=words, mode=mode, backend=backend, policy=cell.digest)
+            if self._keeping:
+                self._keeping.describe(words)
         except BaseException:
             command.close()
             raise

@@ -23,6 +23,7 @@ from cerco.sandbox.session import Options, Session
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback
+    from cerco.changes.handles import Changes, Checkpoint
     from cerco.policy.model import Policy
     from cerco.sandbox.process import Process
 
@@ -37,6 +38,9 @@ class Sandbox:
 
     `on_request` answers requests for more access, on a thread of its own. With `ask`, a blocked
     connection is such a request. `agent` is a label for requests and the audit log.
+
+    `checkpoint` records the workspace first, and `review` holds every change to it back; `changes`
+    then tells what the commands did.
     """
 
     _keeps_running = True
@@ -52,12 +56,18 @@ class Sandbox:
         on_request: "Callback | None" = None,
         ask: bool = False,
         agent: str | None = None,
+        checkpoint: bool = False,
+        review: bool = False,
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
         folder, weaker = call.path_of(workspace, "workspace"), _rule_names(accept_weaker)
-        _check_asking(on_request, ask, agent)
+        for name, switch in (("ask", ask), ("checkpoint", checkpoint), ("review", review)):
+            if not isinstance(switch, bool):
+                raise UsageError(f"{name} must be True or False, not {switch!r}.")
+        _check_asking(on_request, agent)
         options = Options(folder, _source(policy), None, backend, mode, weaker)
+        options = options._replace(checkpoint=checkpoint, review=review)
         self._session = Session(
             options._replace(
                 on_request=on_request, ask=ask, agent=agent, keeps_running=self._keeps_running
@@ -113,6 +123,19 @@ class Sandbox:
         started = call.start(self._session, args, options, streams, wants_pid=True)
         return Process(self, args, started, coding, bufsize)
 
+    def checkpoint(self) -> "Checkpoint":
+        """Record the workspace as it is now, to return to later."""
+        keeping = self._session.keeping
+        told = len(keeping.notices)
+        checkpoint = keeping.checkpoint()
+        for notice in keeping.notices[told:]:
+            say(notice)
+        return checkpoint
+
+    def changes(self) -> "Changes":
+        """What has changed since the first checkpoint, or is waiting for review."""
+        return self._session.keeping.changes()
+
     def screenshot(self) -> bytes:
         """The private desktop, as a PNG."""
         return self._session.screenshot()
@@ -147,6 +170,8 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
+    checkpoint: bool = False,
+    review: bool = False,
     text: Literal[True],
     **options: Unpack[RunOptions],
 ) -> Result[str]: ...
@@ -162,6 +187,8 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
+    checkpoint: bool = False,
+    review: bool = False,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]: ...
@@ -176,6 +203,8 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
+    checkpoint: bool = False,
+    review: bool = False,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]:
@@ -189,10 +218,15 @@ def run(
         on_request=on_request,
         ask=ask,
         agent=agent,
+        checkpoint=checkpoint,
+        review=review,
     ) as box:
         result = Execution(box._session, args, text, options).finish()
         late: list[Denial] = list(box._session.close())
-    return checked(replace(result, denials=[*result.denials, *late]) if late else result, options)
+    if late or checkpoint or review:
+        changes = box.changes() if checkpoint or review else None
+        result = replace(result, denials=[*result.denials, *late], changes=changes)
+    return checked(result, options)
 
 
 def checked(result: Result[Any], options: RunOptions) -> Result[Any]:
@@ -205,6 +239,7 @@ def _close_and_tell(session: Session) -> None:
     """No result is left to carry these denials."""
     for denial in session.close():
         say(denial.describe(printable(denial.target)))
+    session.record_changes()
 
 
 def _close_abandoned(session: Session) -> None:
@@ -215,9 +250,7 @@ def _close_abandoned(session: Session) -> None:
         _thread.start_new_thread(_close_and_tell, (session,))
 
 
-def _check_asking(on_request: object, ask: object, agent: object) -> None:
-    if not isinstance(ask, bool):
-        raise UsageError(f"ask must be True or False, not {ask!r}.")
+def _check_asking(on_request: object, agent: object) -> None:
     if agent is not None and not (isinstance(agent, str) and agent.isprintable()):
         raise UsageError(f"agent must be a label of printable text, not {agent!r}.")
     if on_request is not None:

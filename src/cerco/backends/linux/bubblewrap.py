@@ -109,6 +109,10 @@ class BubblewrapPlan(NamedTuple):
                     )
                     continue
                 check_namespaces(program)
+                if self.overlay and "overlay" in str(error):
+                    from cerco.backends.linux.review import not_mounted
+
+                    raise not_mounted(error) from None
                 raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
 
     def _is_stale(self) -> bool:

@@ -23,6 +23,13 @@ def check_reviewable(perimeter: Perimeter, mounts: list[Mount]) -> None:
             )
 
 
+def not_mounted(error: Exception) -> BackendError:
+    return BackendError(
+        "--review cannot have its overlay here: that takes Linux 5.11, a state folder on a local "
+        f"file system and no mounts in the workspace ({error}) {INSTEAD}"
+    )
+
+
 def left_to_guard(perimeter: Perimeter) -> Perimeter:
     """No change reaches the real workspace, so any change there is the person's own.
 
