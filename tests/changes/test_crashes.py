@@ -153,6 +153,7 @@ def test_a_run_whose_end_met_a_full_disk_is_recorded_by_the_next_command(own_sit
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", lambda *_: fill_disk())
         assert "No space left on device). Free some space" in keeping.finish()[0]
+        assert "cannot record the changes" in finish_interrupted(own_site.host)[0]
     assert "was cut short" in finish_interrupted(own_site.host)[0]
     keeping.changes().undo()
     assert os.listdir(own_site.ws) == []

@@ -131,7 +131,7 @@ def test_sockets_fifos_and_hard_links_come_back(site):
     (site.ws / "folder").mkdir()
     os.link(site.write("one"), site.ws / "folder/two")
     original = picture(site.ws)
-    site.run("rm socket fifo; mkfifo socket; echo more >> one").undo()
+    site.run("rm socket fifo; mkfifo socket; echo more >> one; mknod fifo c 0 0 || true").undo()
     assert picture(site.ws) == original
     assert (site.ws / "one").samefile(site.ws / "folder/two")
 
@@ -211,7 +211,7 @@ def test_exclusions_are_shown_and_left_alone(own_site):
         own_site.write(name)
     script = "rm -r cache src y.log; mkdir new; touch new/z.tmp new/file"
     changes = own_site.run(script, '[changes]\nexclude = ["cache/", "**/*.{tmp,log}"]')
-    assert own_site.lines[0].endswith("as the policy excludes them: cache/, **/*.{tmp,log}")
+    assert own_site.lines[0].endswith("as the policy excludes them: cache, **/*.{tmp,log}")
     assert changes.undo().remarks == ("kept, because it holds what is left alone: new",)
     left = [b".", b"./new", b"./new/z.tmp", b"./src", b"./src/cache", b"./src/cache/b"]
     assert sorted(picture(own_site.ws)) == left
@@ -243,7 +243,7 @@ def test_what_the_policy_hides_is_neither_stored_nor_shown(own_site):
 
 def test_a_checkpoint_beyond_the_size_limit_stops_the_run(own_site):
     own_site.write("large", os.urandom(3 << 20))
-    with pytest.raises(ChangesError, match=r"more than 2\.0 MiB.*exclude.*max_size"):
+    with pytest.raises(ChangesError, match=r"more than 2 MiB.*exclude.*max_size"):
         own_site.keeping('[changes]\nmax_size = "2MiB"')
     assert size_of(own_site.store) == 0
 
@@ -276,3 +276,14 @@ def test_each_checkpoint_of_a_run_can_be_returned_to(own_site):
     assert path.read_text() == "one"
     marks[0].apply()
     assert path.read_text() == "three"
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can make a device")
+def test_a_file_replaced_by_what_cannot_be_recorded_is_not_lost(own_site):
+    path = own_site.write("file")
+    changes = own_site.run("rm file; mknod file c 1 3")
+    with pytest.raises(ChangesError, match="edited since"):
+        changes.undo(conflicts="overwrite")
+    path.unlink()
+    changes.undo()
+    assert path.read_text() == "text\n"

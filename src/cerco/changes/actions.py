@@ -63,8 +63,9 @@ def _settled(store: Store, review: Run, record: Run, wanted: list[Edit], plan: P
         if record.installs:
             applied[edit.path] = Edit(edit.path, earlier.before, edit.after)
     review = review._replace(applied=store.objects.put_edits(in_order(applied.values())))
-    impossible = {*plan.protected, *plan.occupied} if record.installs else set()
-    return without(store, review, [edit for edit in wanted if edit.path in impossible])
+    impossible = {*plan.protected, *plan.occupied, *plan.milder}.difference(plan.conflicts)
+    dropped = [edit for edit in wanted if edit.path in impossible and record.installs]
+    return without(store, review, dropped)
 
 
 def without(store: Store, review: Run, edits: list[Edit]) -> Run:
@@ -84,6 +85,7 @@ def remarks(plan: Plan) -> list[str]:
     """What was wanted and not done."""
     return [
         *(f"left alone, because it is protected: {shown(path)}" for path in plan.protected),
+        *(f"without its settings that could run a program: {shown(path)}" for path in plan.milder),
         *(f"kept, because it holds what is left alone: {shown(path)}" for path in plan.occupied),
         *(f"skipped, because it was edited since: {shown(path)}" for path in plan.conflicts),
     ]

@@ -1,6 +1,7 @@
 """One changed path, as a person or a program sees it."""
 
 import os
+import re
 import stat
 from collections import Counter
 from collections.abc import Sequence
@@ -11,51 +12,56 @@ from cerco.changes.entries import Edit, Entry, is_link
 from cerco.changes.objects import Objects
 from cerco.changes.protected import held_back
 from cerco.changes.risks import risk_of
+from cerco.changes.runs import Run
 
-Kind = Literal["file", "folder", "link", "fifo", "socket"]
+Status = Literal["added", "modified", "deleted"]
+Kind = Literal["file", "folder", "link", "fifo", "socket", "device"]
 _KINDS: dict[int, Kind] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",
     stat.S_IFLNK: "link",
     stat.S_IFIFO: "fifo",
     stat.S_IFSOCK: "socket",
+    stat.S_IFCHR: "device",
 }
+_GIT_DATA = re.compile(
+    r"(^|/)\.git(/(modules|worktrees)/[^/]+)?"
+    r"(/(objects|refs|logs|branches|info|rr-cache)(/.*)?|/hooks(/[^/]*\.sample)?"
+    r"|/([A-Z_]+|index|packed-refs|description|shallow))?\Z"
+)
 
 
 class Change(NamedTuple):
     """One changed path, relative to the workspace."""
 
     path: str
-    status: Literal["added", "modified", "deleted"]
+    status: Status
     kind: Kind  # what it is now, or was until deleted
     warning: str | None  # why the host may later execute it
-    protected: bool  # `apply` and `undo` leave it alone
+    protected: bool  # `apply` and `undo` do not make this change
 
 
 def kind_of(entry: Entry) -> Kind:
     return _KINDS[stat.S_IFMT(entry.mode)]
 
 
-def describe(
-    edits: Sequence[Edit], boundary: Boundary, objects: Objects, *, is_waiting: bool
-) -> list[Change]:
-    """`is_waiting` says that what may follow is an apply, and not an undo."""
-    next_edits = edits if is_waiting else [edit.reversed() for edit in edits]
-    protected = held_back(next_edits, boundary, objects, is_original=not is_waiting)
+def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run) -> list[Change]:
+    next_edits = edits if run.kind == "review" else [edit.reversed() for edit in edits]
+    protected = held_back(next_edits, boundary, objects, is_original=run.is_original)
     changes = []
     for edit in edits:
         path, before, after, _ = edit
         entry = after or before
         assert entry is not None
-        status = "deleted" if after is None else "added" if before is None else "modified"
+        status: Status = "deleted" if after is None else "added" if before is None else "modified"
         risk = risk_of(edit, objects.get(entry.digest) if is_link(after) else b"")
         name = os.fsdecode(path) or "."
-        changes.append(Change(name, status, kind_of(entry), risk, path in protected))  # type: ignore[arg-type]
+        changes.append(Change(name, status, kind_of(entry), risk, path in protected))
     return changes
 
 
 def tally(changes: Sequence[Change]) -> str:
-    """For example "2 added, 1 deleted, and 9 in .git"."""
+    """For example "2 added, 1 deleted, 9 in .git"."""
     counts = Counter(each.status for each in changes if not is_git_data(each))
     parts = [
         f"{counts[name]:,} {name}" for name in ("added", "modified", "deleted") if counts[name]
@@ -67,5 +73,4 @@ def tally(changes: Sequence[Change]) -> str:
 
 def is_git_data(change: Change) -> bool:
     """Git's own bookkeeping, which would bury the rest."""
-    is_in_git = "/.git/" in f"/{change.path}/"
-    return is_in_git and not change.warning and not change.protected
+    return bool(_GIT_DATA.search(change.path)) and not change.warning and not change.protected

@@ -5,14 +5,15 @@ from cerco.changes.objects import Objects
 
 
 def compare(objects: Objects, old: Entry, new: Entry) -> list[Edit]:
-    """Nothing is known of a path that either tree left out, so it has no edit."""
+    """What the old tree left out has no edit. What only the new one did counts as deleted."""
     edits, pending = [], [Edit(b"", old, new)]
     while pending:
-        path, before, after, _ = edit = pending.pop()
-        if LEFT_OUT in (before, after):
+        path, before, after, _ = pending.pop()
+        if before == LEFT_OUT:
             continue
+        after = None if after == LEFT_OUT else after
         if not is_same(before, after):
-            edits.append(edit)
+            edits.append(Edit(path, before, after))
         if before and after and before[:3] == after[:3]:
             continue
         was, now = _listing(objects, before), _listing(objects, after)

@@ -30,18 +30,11 @@ class Changes:
     """
 
     def __init__(
-        self,
-        store: Store,
-        run: Run,
-        edits: list[Edit],
-        *,
-        is_original: bool = False,
-        remarks: Sequence[str] = (),
+        self, store: Store, run: Run, edits: list[Edit], remarks: Sequence[str] = ()
     ) -> None:
         self.run = run.id
         self.remarks = tuple(remarks)  # after an apply or undo: what it left out, and why
         self._store, self._record, self._edits = store, run, edits
-        self._is_original = is_original
         self._described: list[Change] | None = None
 
     def __len__(self) -> int:
@@ -52,9 +45,8 @@ class Changes:
             from cerco.changes.change import describe
 
             boundary = ledger.boundary_of(self._store, self._record)
-            is_waiting = self._record.kind == "review"
             with contextlib.closing(self._store.another().objects) as objects:
-                self._described = describe(self._edits, boundary, objects, is_waiting=is_waiting)
+                self._described = describe(self._edits, boundary, objects, self._record)
         return iter(self._described)
 
     def __repr__(self) -> str:
@@ -103,11 +95,11 @@ class Changes:
             )
         store = self._store.another()
         with ledger.working_on(store, f"{kind} the changes"):
-            run = store.load(self.run) if self._edits else self._record
+            run = store.load(self.run) if self._edits else store.find(self.run) or self._record
             edits = select(self._wanted(store, run, kind), self._relative(paths))
-            is_original = kind == "undo" and self._is_original
+            is_original = kind == "undo" and self._record.is_original
             record, plan = install(store, run, kind, edits, conflicts, is_original=is_original)
-        return Changes(store, record, plan.edits, remarks=remarks(plan))
+        return Changes(store, record, plan.edits, remarks(plan))
 
     def _wanted(self, store: Store, run: Run, kind: str) -> list[Edit]:
         if run.kind != "review":
@@ -119,8 +111,9 @@ class Changes:
             if self._edits and not edits and not run.applied:
                 raise ChangesError("these changes were discarded, so they cannot be applied.")
             return edits
+        # With nothing left waiting, an undo can only mean all that was applied.
         mine = {edit.path for edit in self._edits}
-        applied = [edit for edit in store.objects.edits(run.applied) if edit.path in mine]
+        applied = [e for e in store.objects.edits(run.applied) if e.path in mine or not mine]
         return [edit.reversed() for edit in applied if not is_same(edit.before, edit.after)]
 
     def _relative(self, paths: Sequence[Path]) -> list[bytes]:
@@ -155,7 +148,9 @@ class Checkpoint:
                 root = ledger.present_tree(store, run)
             else:
                 root = tree_named(run.held_trees[-1])
-            return held(store, run, compare(store.objects, tree_named(self._tree), root), False)
+            edits = compare(store.objects, tree_named(self._tree), root)
+            ledger.hold(store, run, edits)
+        return Changes(store, run._replace(is_original=False), edits)
 
     def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
         """Return to that moment. Returns what that changed, which can be undone in turn."""
@@ -168,11 +163,3 @@ class Checkpoint:
     def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
         """Keep the changes made since. Unless they were undone, they are in place already."""
         return self.changes().apply(*paths, conflicts=conflicts)
-
-
-def held(store: Store, run: Run, edits: list[Edit], is_original: bool) -> Changes:
-    """Changes whose contents stay in the store for as long as the run does."""
-    name = store.objects.put_edits(edits)
-    if name not in ("", *run.held_edits):
-        store.save(run := run._replace(held_edits=(*run.held_edits, name)))
-    return Changes(store, run, edits, is_original=is_original)

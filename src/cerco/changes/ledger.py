@@ -48,13 +48,26 @@ def _recover(store: Store) -> list[str]:
         lines += journal.recover(store)
     for run_id, ended in markers.abandoned(store).items():
         run = store.find(run_id)
-        if run and run.state == "running":
-            if conclude(store, run, ended).paths:
+        try:
+            if run and run.state == "running" and conclude(store, run, ended).paths:
                 lines.append(f"the run {run_id} was cut short. Its changes: cerco diff {run_id}")
-        else:
             remove_tree(store.overlay(run_id))
-        markers.clear(store, run_id)
+            markers.clear(store, run_id)
+        except OSError as error:
+            # Pruning or discarding may be the way to make room, so this must not stop them.
+            store.objects.close()
+            lines.append(f"cannot record the changes of {run_id} {explain(error)} first.")
     return lines
+
+
+def drop_unread(store: Store, run: Run) -> bool:
+    """Discard a review that has ended, but whose changes there was no room to record."""
+    if run.kind != "review" or run.state != "running" or run.id not in markers.abandoned(store):
+        return False
+    store.remove(f"runs/{run.id}.json")  # first, so that half an overlay is never read
+    remove_tree(store.overlay(run.id))
+    markers.clear(store, run.id)
+    return True
 
 
 def boundary_of(store: Store, run: Run) -> Boundary:
@@ -75,6 +88,13 @@ def edits_so_far(store: Store, run: Run) -> list[Edit]:
     else:
         edits = compare(store.objects, tree_named(run.tree), present_tree(store, run))
     return waiting(store, run, edits)
+
+
+def hold(store: Store, run: Run, edits: list[Edit]) -> None:
+    """Keep what these edits refer to in the store, for as long as the run."""
+    name = store.objects.put_edits(edits)
+    if name not in ("", run.edits, *run.held_edits):
+        store.save(run._replace(held_edits=(*run.held_edits, name)))
 
 
 def waiting(store: Store, run: Run, edits: list[Edit]) -> list[Edit]:

@@ -5,7 +5,6 @@ workspace's instead of adding to it. With `userxattr` the kernel writes neither 
 files without their data, so every other entry is complete.
 """
 
-import stat
 from collections.abc import Mapping
 
 from cerco.changes import system
@@ -21,7 +20,7 @@ from cerco.changes.entries import (
     joined,
 )
 from cerco.changes.progress import Progress
-from cerco.changes.reader import Reader, last_edited
+from cerco.changes.reader import Reader, is_whiteout, last_edited
 from cerco.changes.store import Store
 
 
@@ -50,7 +49,7 @@ def read_overlay(
             if boundary.is_hidden(path):
                 continue
             after, status = new.observe(path)
-            if status and stat.S_ISCHR(status.st_mode) and not status.st_rdev:
+            if status and is_whiteout(status):
                 after = None
             before, status = old.observe(path)
             if LEFT_OUT in (before, after):

@@ -18,6 +18,7 @@ from cerco.changes.entries import (
     joined,
 )
 from cerco.changes.errors import ConflictError
+from cerco.changes.objects import Objects
 from cerco.changes.progress import Progress
 from cerco.changes.protected import held_back
 from cerco.changes.reader import Reader
@@ -36,6 +37,7 @@ class Plan(NamedTuple):
     protected: list[bytes]
     occupied: list[bytes]  # folders that stay, for what they hold and Cerco must not touch
     conflicts: list[bytes]  # skipped
+    milder: Sequence[bytes] = ()  # git configs that get only their inert settings
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -68,10 +70,18 @@ def make_plan(
         if conflicts == "overwrite":
             wanted = fitting.with_whatever_is_in_the_way(wanted)
         protected = held_back(wanted, boundary, store.objects, is_original=is_original)
-        plan = fitting.fit(wanted, protected)
+        milder = {path: content for path, content in protected.items() if content is not None}
+        wanted = [_with_content(edit, milder.get(edit.path), store.objects) for edit in wanted]
+        plan = fitting.fit(wanted, protected.keys() - milder.keys())._replace(milder=sorted(milder))
     if plan.conflicts and conflicts != "skip":
         raise ConflictError([os.fsdecode(path) or "." for path in plan.conflicts])
     return plan
+
+
+def _with_content(edit: Edit, content: bytes | None, objects: Objects) -> Edit:
+    if content is None or edit.after is None:
+        return edit
+    return edit._replace(after=edit.after._replace(size=len(content), digest=objects.put(content)))
 
 
 class _Fitting:
@@ -109,7 +119,7 @@ class _Fitting:
                 ends.update(dict.fromkeys(added))
                 pending += added
         edits = (Edit(path, self._now(path), after) for path, after in ends.items())
-        return in_order(edit for edit in edits if edit.before != LEFT_OUT)
+        return in_order(edit for edit in edits if edit.before != LEFT_OUT or edit.after)
 
     def fit(self, wanted: list[Edit], protected: set[bytes]) -> Plan:
         edits: dict[bytes, Edit] = {}
@@ -121,7 +131,7 @@ class _Fitting:
                 continue
             if is_same(now := self._now(edit.path), edit.after):
                 done.append(edit)
-            elif edit.is_contested or not is_same(now, edit.before):
+            elif edit.is_contested or now == LEFT_OUT or not is_same(now, edit.before):
                 conflicts.add(edit.path)
             else:
                 edits[edit.path] = Edit(edit.path, now, edit.after)

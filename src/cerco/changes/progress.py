@@ -5,6 +5,7 @@ import os
 import time
 
 from cerco.host.files import write_all
+from cerco.policy.limits import shown_size
 
 _DELAY = 0.5
 _INTERVAL = 0.1
@@ -40,7 +41,7 @@ class Progress:
         return " " * (self._frames % (_WIDTH - 2)) + "###"
 
     def _amount(self) -> str:
-        size = f", {size_in_words(self._bytes)}" if self._bytes else ""
+        size = f", {shown_size(self._bytes)}" if self._bytes else ""
         if self._paths <= self.total:
             return f"{100 * self._paths // max(self.total, 1)}%{size}"
         return f"{self._paths:,} paths{size}"
@@ -49,11 +50,3 @@ class Progress:
         with contextlib.suppress(OSError):
             columns = os.get_terminal_size(2).columns or 80
             write_all(2, f"\r{text[: columns - 1]}\x1b[K".encode())
-
-
-def size_in_words(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:.1f} TiB"

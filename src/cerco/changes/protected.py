@@ -5,35 +5,36 @@ New git data is judged by content, so that what `git init` and `git worktree add
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
+from cerco.changes.blocks import BLOCK
 from cerco.changes.boundary import FROZEN, HIDDEN, LIFTED, VACANT, WRITABLE, Boundary
 from cerco.changes.entries import Edit, Entry, folders_above, is_file, is_folder, is_link
+from cerco.changes.git_config import made_inert
 from cerco.changes.objects import Objects
 from cerco.host.disk import Disk
-from cerco.host.paths import is_within
-from cerco.policy import gitconfig
-from cerco.policy.gitconfig import Setting
 from cerco.policy.loader.git import CONFIG_NAMES, GUARDED_NAMES, LARGEST_CONFIG
 
 _GUARDED = tuple(map(os.fsencode, GUARDED_NAMES))
 _CONFIGS = tuple(map(os.fsencode, CONFIG_NAMES))
 _NESTING = (b"modules", b"worktrees")
 _BARE_SIGNS = (b"objects", b"commondir")
+_OPEN = (WRITABLE, LIFTED)
 
 
 def held_back(
     edits: Sequence[Edit], boundary: Boundary, objects: Objects, *, is_original: bool = False
-) -> set[bytes]:
-    """The paths of the edits that must not be made.
+) -> dict[bytes, bytes | None]:
+    """The paths of the edits that must not be made. A git config has what may be written instead.
 
     `is_original` says that they lead back to the workspace as it was before any command ran.
     """
     judge = _Judge(edits, boundary, objects, is_original)
-    held: set[bytes] = set()
+    held: dict[bytes, bytes | None] = {}
     unmade: set[bytes] = set()
     for edit in edits:
         if edit.path.rpartition(b"/")[0] in unmade or not judge.allows(edit):
-            held.add(edit.path)
+            held[edit.path] = judge.milder.get(edit.path)
             if edit.makes_folder:
                 unmade.add(edit.path)
     return held
@@ -46,6 +47,7 @@ class _Judge:
         self._boundary, self._objects, self._is_original = boundary, objects, is_original
         self._edits = {edit.path: edit for edit in edits}
         self._disk = Disk()
+        self.milder: dict[bytes, bytes] = {}
         guarded = [path for path, level in boundary.levels.items() if level not in _OPEN]
         self._above_guarded = {folder for path in guarded for folder in folders_above(path)}
 
@@ -66,7 +68,7 @@ class _Judge:
         if is_link(after) and path in self._above_guarded:
             return False
         if in_git is not None:
-            return self._allows_in_git(in_git, before, after, level)
+            return self._allows_in_git(edit, in_git, after, level)
         return self._is_original or not self._makes_root_a_repository(edit)
 
     def _is_remade(self, folder: bytes) -> bool:
@@ -80,9 +82,7 @@ class _Judge:
                 return path[len(root) :].lstrip(b"/").split(b"/")
         return None
 
-    def _allows_in_git(
-        self, parts: list[bytes], before: Entry | None, after: Entry, level: str
-    ) -> bool:
+    def _allows_in_git(self, edit: Edit, parts: list[bytes], after: Entry, level: str) -> bool:
         if not parts:
             return is_folder(after)
         if parts[0] in _NESTING:
@@ -103,8 +103,10 @@ class _Judge:
         if own[0] == b"hooks":
             return len(own) == 2 and own[1].endswith(b".sample")
         if own == [b"commondir"]:
-            return parts[-3:-2] == [b"worktrees"] and self._text(after) in ("../..\n", "../..")
-        return len(own) == 1 and own[0] in _CONFIGS and self._is_inert(parts, before, after)
+            # With four parts it would lead to `modules` itself, whose names are not judged.
+            is_worktree = parts[-3:-2] == [b"worktrees"] and len(parts) != 4
+            return is_worktree and self._text(after) in ("../..\n", "../..")
+        return len(own) == 1 and own[0] in _CONFIGS and self._is_inert(edit, parts, after)
 
     def _is_lifted(self, parts: list[bytes], own: list[bytes]) -> bool:
         guarded = b"/".join(parts[: len(parts) - len(own) + 1])
@@ -127,35 +129,24 @@ class _Judge:
     def _text(self, entry: Entry) -> str:
         return os.fsdecode(b"".join(self._objects.chunks(entry)))
 
-    def _is_inert(self, parts: list[bytes], before: Entry | None, after: Entry) -> bool:
-        try:
-            is_known = before is not None and is_file(before) and before.size <= LARGEST_CONFIG
-            old = set(gitconfig.parse(self._text(before))) if before and is_known else set()
-            new = set(gitconfig.parse(self._text(after)))
-        except ValueError:
+    def _is_inert(self, edit: Edit, parts: list[bytes], after: Entry) -> bool:
+        before, text = edit.before, self._text(after)
+        is_known = before is not None and is_file(before) and before.size <= LARGEST_CONFIG
+        old = self._text(before) if before and is_known else ""
+        safe = made_inert(old, text, self._boundary.writable, partial(self._is_checkout, parts))
+        if safe not in (None, text, old) and len(content := os.fsencode(safe or "")) < BLOCK:
+            self.milder[edit.path] = content
+        return safe == text
+
+    def _is_checkout(self, parts: list[bytes], worktree: str) -> bool:
+        """As git writes it for a submodule: up to the workspace, then down through no link."""
+        steps = os.fsencode(worktree).split(b"/")
+        up, down = steps[: len(parts)], steps[len(parts) :]
+        if parts[0] != b"modules" or set(up) != {b".."} or not down:
             return False
-        remotes = {each.subsection or "" for each in new if each.name.endswith(".url")}
-        # A remote may go, but a setting that keeps hooks or filters in check must not.
-        gone = {each for each in old - new if each.section not in ("remote", "branch", "submodule")}
-        return all(
-            gitconfig.is_inert(each, remotes, self._is_out_of_reach) or _is_checkout(each, parts)
-            for each in (new - old) | gone
+        ways = (b"/".join(down[: end + 1]) for end in range(len(down)))
+        has_link = any(way in self._edits and is_link(self._edits[way].after) for way in ways)
+        checkout = f"{self._boundary.workspace}/{os.fsdecode(b'/'.join(down))}"
+        return (
+            not has_link and b".git" not in down and self._disk.resolve(checkout).path == checkout
         )
-
-    def _is_out_of_reach(self, address: str) -> bool:
-        places = [self._disk.resolve(address + suffix) for suffix in ("", ".git", "/.git")]
-        steps = [step for real, links in places for step in (real, *links)]
-        writable = self._boundary.writable
-        return address.startswith("/") and not any(is_within(a, b) for a in steps for b in writable)
-
-
-_OPEN = (WRITABLE, LIFTED)
-
-
-def _is_checkout(setting: Setting, parts: list[bytes]) -> bool:
-    """Whether it is a submodule's `core.worktree`, as git writes it: up to the root, then down."""
-    if setting.name != "core.worktree" or parts[0] != b"modules":
-        return False
-    steps = (setting.value or "").split("/")
-    up, down = steps[: len(parts)], steps[len(parts) :]
-    return set(up) == {".."} and bool(down) and {"", ".", "..", ".git"}.isdisjoint(down)

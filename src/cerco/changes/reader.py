@@ -52,7 +52,7 @@ class Reader:
         """For anything but a folder, in the one where the cursor is. None if it has gone."""
         for _ in range(_ATTEMPTS):
             kind = stat.S_IFMT(status.st_mode)
-            if kind in (stat.S_IFIFO, stat.S_IFSOCK):
+            if kind in (stat.S_IFIFO, stat.S_IFSOCK) or is_whiteout(status):
                 return bare(status)
             if kind not in (stat.S_IFREG, stat.S_IFLNK):
                 break
@@ -110,6 +110,11 @@ class Reader:
 
 class _Unreadable(Exception):
     pass
+
+
+def is_whiteout(status: os.stat_result) -> bool:
+    """The one device that anybody may make."""
+    return stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
 def bare(status: os.stat_result, digest: bytes = NO_CONTENT) -> Entry:

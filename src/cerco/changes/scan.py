@@ -18,10 +18,11 @@ from cerco.changes.boundary import Boundary
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import LEFT_OUT, Entry, joined, pack_listing, unpack_listing
 from cerco.changes.errors import ChangesError
-from cerco.changes.progress import Progress, size_in_words
+from cerco.changes.progress import Progress
 from cerco.changes.reader import LONGEST_PATH, Reader, bare
 from cerco.changes.store import Store
 from cerco.policy.globs import States
+from cerco.policy.limits import shown_size
 
 _stamp = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
 # File times come from a clock that moves in ticks, so a write in the same tick would not show.
@@ -200,7 +201,7 @@ class _Walk:
         self._progress.advance(0, size)
         if self._most is not None and self._objects.written > self._most:
             raise ChangesError(
-                f"a checkpoint of this workspace takes more than {size_in_words(self._most)}. "
+                f"a checkpoint of this workspace takes more than {shown_size(self._most)}. "
                 "Under [changes] in the policy, add the large folders to exclude, or raise "
                 "max_size."
             )

@@ -43,12 +43,12 @@ def execute(arguments: argparse.Namespace) -> int:
     store, run, edits, paths = past.choose(arguments, "diff")
     edits = select(edits, [relative_path(path, store.workspace) for path in paths])
     boundary, objects = ledger.boundary_of(store, run), store.objects
-    changes = describe(edits, boundary, objects, is_waiting=run.kind == "review")
+    changes = describe(edits, boundary, objects, run)
     pairs = list(zip(edits, changes, strict=True))
     is_terminal = os.isatty(1)
     may_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     is_coloured = arguments.color == "always" or (arguments.color == "auto" and may_colour)
-    view = View(boundary, objects, is_coloured=is_coloured)
+    view = View(boundary, objects, is_coloured=is_coloured, shows_git=bool(paths))
     if arguments.form == "json":
         listed = [_as_data(edit, change, view, objects) for edit, change in pairs]
         facts = {"run": run.id, "kind": run.kind, "workspace": store.workspace}
@@ -78,7 +78,7 @@ def _say_the_rest(changes: list[Change], omitted: list[Change], edits: list[Edit
         if change.warning:
             say(f"the host may later run {printable(change.path)}: {change.warning}")
         if change.protected:
-            say(f"protected, so apply and undo leave it alone: {printable(change.path)}")
+            say(f"protected, so apply and undo hold it back: {printable(change.path)}")
     implied = {os.fsdecode(edit.path.rpartition(b"/")[0]) for edit in edits}
     names = [
         printable(change.path)

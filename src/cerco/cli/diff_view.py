@@ -11,9 +11,9 @@ from cerco.changes.entries import Edit, Entry, is_file, is_link
 from cerco.changes.lines import differences, hunks
 from cerco.changes.objects import Objects
 from cerco.changes.patch import texts_of
-from cerco.changes.progress import size_in_words
 from cerco.changes.runs import Run
 from cerco.host.text import printable
+from cerco.policy.limits import shown_size
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = "1", "2", "31", "32", "33", "36"
 _BY_MARK = {"+": _GREEN, "-": _RED, "@": _CYAN, "\\": _DIM}
@@ -24,12 +24,14 @@ Pairs = Sequence[tuple[Edit, Change]]
 
 
 class View:
-    def __init__(self, boundary: Boundary, objects: Objects, *, is_coloured: bool) -> None:
+    def __init__(
+        self, boundary: Boundary, objects: Objects, *, is_coloured: bool, shows_git: bool
+    ) -> None:
+        self._shows_git = shows_git
         self._boundary, self._objects, self._is_coloured = boundary, objects, is_coloured
 
     def in_full(self, run: Run, pairs: Pairs) -> None:
-        parents = {edit.path.rpartition(b"/")[0] for edit, _ in pairs}
-        for edit, change in _worth_showing(pairs, parents):
+        for edit, change in self._worth_showing(pairs):
             texts = self._texts(edit)
             details = self._details(edit, is_text=texts is not None)
             self._print(
@@ -44,7 +46,7 @@ class View:
         self._conclude(run, [change for _, change in pairs])
 
     def summary(self, run: Run, pairs: Pairs) -> None:
-        shown = _worth_showing(pairs, {edit.path.rpartition(b"/")[0] for edit, _ in pairs})
+        shown = self._worth_showing(pairs)
         width = min(_WIDEST_NAME, max((len(_name(change)) for _, change in shown), default=0))
         for edit, change in shown:
             counts = self.line_counts(edit)
@@ -67,6 +69,16 @@ class View:
         spans = differences(*texts)
         return sum(span[3] - span[2] for span in spans), sum(span[1] - span[0] for span in spans)
 
+    def _worth_showing(self, pairs: Pairs) -> Pairs:
+        """Not git's bookkeeping, nor a folder that only comes or goes with what it holds."""
+        parents = {edit.path.rpartition(b"/")[0] for edit, _ in pairs}
+        return [
+            (edit, change)
+            for edit, change in pairs
+            if (self._shows_git or not is_git_data(change))
+            and (change.status == "modified" or edit.path not in parents)
+        ]
+
     def _texts(self, edit: Edit) -> tuple[list[bytes], list[bytes]] | None:
         before, after = (side if is_file(side) else None for side in edit[1:3])
         if not (before or after) or self._boundary.is_secret(edit.path):
@@ -83,7 +95,7 @@ class View:
             details += [] if list(kinds) == ["folder"] else [" => ".join(kinds)]
         if before and after and before.mode != after.mode and kind_of(before) == kind_of(after):
             details.append(f"mode {stat.S_IMODE(before.mode):o} => {stat.S_IMODE(after.mode):o}")
-        sizes = [size_in_words(side.size) for side in sides if is_file(side)]
+        sizes = [shown_size(side.size) for side in sides if is_file(side)]
         if sizes and self._boundary.is_secret(edit.path):
             details.append("not shown, as the policy denies it")
         elif sizes and not is_text:
@@ -104,7 +116,7 @@ class View:
             for change in risky:
                 self._print((f"  {_name(change)}", _YELLOW), (f": {change.warning}", ""))
         if protected := [change for change in changes if change.protected]:
-            self._print(("Protected, so apply and undo leave them alone:", _YELLOW))
+            self._print(("Protected, so apply and undo hold these back:", _YELLOW))
             for change in protected:
                 self._print((f"  {_name(change)}", _YELLOW))
 
@@ -117,15 +129,6 @@ class View:
             if text
         )
         sys.stdout.buffer.write(line.encode(sys.stdout.encoding, "backslashreplace") + b"\n")
-
-
-def _worth_showing(pairs: Pairs, parents: set[bytes]) -> Pairs:
-    """Not git's bookkeeping, nor a folder that only comes or goes with what it holds."""
-    return [
-        (edit, change)
-        for edit, change in pairs
-        if not is_git_data(change) and (change.status == "modified" or edit.path not in parents)
-    ]
 
 
 def _name(change: Change) -> str:

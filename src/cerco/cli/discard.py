@@ -12,8 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     chosen = past.choose(arguments, "discard")
     past.require_review(chosen.run)
-    chosen.changes.discard(*chosen.paths)
-    if not chosen.edits:
+    if chosen.edits or chosen.paths:
+        chosen.changes.discard(*chosen.paths)
+    if not chosen.edits and not chosen.run.is_waiting:
         printing.line(f"Nothing to discard in {chosen.run.id}.")
     else:
         which = "those changes" if chosen.paths else "the changes"

@@ -5,13 +5,11 @@ import os
 import re
 from typing import NamedTuple
 
-from cerco.backends import registry
 from cerco.changes import ledger
 from cerco.changes.change import tally
 from cerco.changes.entries import Edit
 from cerco.changes.errors import ConflictError
-from cerco.changes.handles import Changes, Conflicts, held
-from cerco.changes.recovery import finish_interrupted
+from cerco.changes.handles import Changes, Conflicts
 from cerco.changes.runs import Run
 from cerco.changes.store import Store, every_store
 from cerco.cli import printing
@@ -22,6 +20,7 @@ from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within
 from cerco.host.text import printable, quoted, say, shell_word
 from cerco.policy.loader.workspace import current_folder, resolve_workspace
+from cerco.sandbox.session import finish_crashed_runs
 
 CONFLICT = 1
 
@@ -37,7 +36,7 @@ class Chosen(NamedTuple):
 
     @property
     def changes(self) -> Changes:
-        return Changes(self.store, self.run, self.edits, is_original=self.run.is_original)
+        return Changes(self.store, self.run, self.edits)
 
 
 def add_run_and_paths(parser: argparse.ArgumentParser) -> None:
@@ -62,12 +61,8 @@ def add_conflict_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def recovered_host() -> Host:
-    """The guard goes first, so that nothing it would remove is recorded as a run's change."""
     host = Host.current()
-    for denial in registry.recover(os.path.realpath(host.state_folder)):
-        say(f"after a run that was cut short: {denial.describe(printable(denial.target))}")
-    for line in finish_interrupted(host):
-        say(line)
+    finish_crashed_runs(host)
     return host
 
 
@@ -83,19 +78,20 @@ def choose(arguments: argparse.Namespace, verb: str) -> Chosen:
         store, named = store_of(arguments, host), None
     if not store.exists():
         raise _no_runs(store)
-    with ledger.working_on(store, "read the run's changes") as lines:
+    with ledger.working_on(store, "read the run's changes"):
         runs = store.runs()
         if named is None and words:
             named = next((run.id for run in runs if run.id.endswith(f"-{words[0]}")), None)
             words = words[bool(named) :]
         run = store.load(named) if named else _usual(runs, verb, store)
-        edits = ledger.edits_so_far(store, run)
+        if verb == "discard" and not words and ledger.drop_unread(store, run):
+            return Chosen(store, run, [], [])
         if verb == "undo" and run.kind == "review":
             edits = store.objects.edits(run.applied)
+        else:
+            edits = ledger.edits_so_far(store, run)
         if run.state == "running":
-            held(store, run, edits, False)
-    for line in lines:
-        say(line)
+            ledger.hold(store, run, edits)
     return Chosen(store, run, edits, [_absolute(word, store.workspace) for word in words])
 
 

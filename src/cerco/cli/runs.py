@@ -5,13 +5,13 @@ import datetime
 import os
 
 from cerco.changes import ledger
-from cerco.changes.progress import size_in_words
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store, every_store
 from cerco.changes.upkeep import prune, size_of
 from cerco.cli import past, printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
+from cerco.policy.limits import shown_size
 
 _WIDEST_COMMAND = 60
 
@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
         printing.as_json([_as_data(run, store) for store, runs in found for run in runs])
         return 0
     for store, runs in found:
-        printing.line(f"{store.workspace} ({size_in_words(size_of(store))} stored)")
+        printing.line(f"{store.workspace} ({shown_size(size_of(store))} stored)")
         printing.table((run.id, run.kind, _status(run), _shortened(run.command)) for run in runs)
     if not found and not arguments.prune:
         printing.line("No run is recorded. Run a command with --checkpoint or --review.")
@@ -58,7 +58,7 @@ def _prune(store: Store, keep: int | None) -> str:
             keep = keep if os.path.isdir(store.workspace) else 0
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
-        freed = size_in_words(max(0, size - size_of(store)))
+        freed = shown_size(max(0, size - size_of(store)))
     return f"Dropped {dropped} of {len(runs)} runs in {store.workspace}, and freed {freed}."
 
 

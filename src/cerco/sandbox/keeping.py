@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from cerco.changes import ledger
 from cerco.changes.boundary import HIDDEN, describe_boundary
 from cerco.changes.errors import ChangesError, shown
-from cerco.changes.handles import Changes, Checkpoint, held
+from cerco.changes.handles import Changes, Checkpoint
 from cerco.changes.markers import Marker
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run, name_of_tree
 from cerco.changes.scan import scan
@@ -66,8 +66,7 @@ class Keeping:
     @contextlib.contextmanager
     def _working(self, task: str) -> Iterator[Store]:
         store = self._store.another()
-        with ledger.working_on(store, task) as lines:
-            self.notices += lines
+        with ledger.working_on(store, task):
             yield store
 
     def _begin(self, store: Store) -> Run:
@@ -167,7 +166,9 @@ class Keeping:
             )
         with self._working("look for changes") as store:
             run = store.load(self._run.id)
-            return held(store, run, ledger.edits_so_far(store, run), run.is_original)
+            edits = ledger.edits_so_far(store, run)
+            ledger.hold(store, run, edits)
+        return Changes(store, run, edits)
 
     def finish(self) -> list[str]:
         """Raises nothing: what cannot be recorded now, the next command records."""

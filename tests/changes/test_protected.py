@@ -1,0 +1,103 @@
+"""Apply and undo never install what the host would run unasked."""
+
+import os
+
+import pytest
+
+from changes.trees import picture
+
+COMMIT = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m one"
+HOOK = "mkdir -p {0}; echo evil > {0}/pre-commit"
+# What a run left, with the path that must not be installed.
+PLANTED = {
+    "echo evil > .envrc": ".envrc",
+    "echo evil > cerco.toml": "cerco.toml",
+    "mkdir .vscode; echo evil > .vscode/tasks.json": ".vscode/tasks.json",
+    "mkdir x; echo evil > x/tasks.json; ln -s x .vscode": ".vscode",
+    HOOK.format(".husky"): ".husky",
+    HOOK.format(".git/hooks"): ".git/hooks/pre-commit",
+    HOOK.format(".git/modules/a/b/hooks"): ".git/modules/a/b/hooks/pre-commit",
+    "mkdir .git; ln -s ../x .git/hooks": ".git/hooks",
+    "mkdir .git; ln -s ../x .git/config": ".git/config",
+    "mkdir .git; ln -s ../x .git/modules": ".git/modules",
+    "mkdir .git; echo ../x > .git/commondir": ".git/commondir",
+    "mkdir -p .git/worktrees/w; echo ../../../x > .git/worktrees/w/commondir": (
+        ".git/worktrees/w/commondir"
+    ),
+    "mkdir -p .git/modules/worktrees/w; echo ../.. > .git/modules/worktrees/w/commondir": (
+        ".git/modules/worktrees/w/commondir"
+    ),
+    r"mkdir .git; printf '[core]\rpager=evil' > .git/config": ".git/config",
+    "echo 'gitdir: x' > .git": ".git",
+    "ln -s x .git": ".git",
+    "mkdir objects refs; echo 'ref: refs/heads/a' > HEAD": "HEAD",
+}
+
+
+def review(site, script, policy=""):
+    """The script writes the overlay's upper folder, as the kernel would for new names."""
+    keeping = site.keeping(policy, checkpoint=False, review=True)
+    site.sh(f"cd {keeping.overlay[0]}\n{script}")
+    keeping.finish()
+    return keeping.changes()
+
+
+@pytest.mark.parametrize("script", PLANTED)
+def test_apply_holds_back_a_protected_name_even_when_forced(own_site, script):
+    changes = review(own_site, script + "; touch ordinary")
+    assert PLANTED[script] in [change.path for change in changes if change.protected]
+    applied = changes.apply(conflicts="overwrite")
+    assert f"left alone, because it is protected: {PLANTED[script]}" in applied.remarks
+    assert not os.path.lexists(own_site.ws / PLANTED[script])
+    assert (own_site.ws / "ordinary").exists()
+    assert not own_site.store.load(changes.run).is_waiting
+
+
+def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site):
+    changes = review(own_site, "mkdir objects; touch HEAD")
+    changes.apply("HEAD")
+    changes.apply("objects")
+    assert os.listdir(own_site.ws) == ["HEAD"]
+
+
+def test_a_name_that_the_policy_grants_is_applied(own_site):
+    script = "touch .envrc; " + HOOK.format(".git/hooks")
+    changes = review(own_site, script, '[files]\nwrite = [".envrc", ".git/hooks"]')
+    assert changes.apply().remarks == ()
+    assert (own_site.ws / ".git/hooks/pre-commit").exists()
+    assert (own_site.ws / ".envrc").exists()
+
+
+def test_what_git_itself_writes_is_applied(own_site):
+    own_site.sh(f"cd ../outside; git init -q; {COMMIT}")
+    script = f"""
+        git init -q; {COMMIT}; git worktree add -q linked
+        git -c protocol.file.allow=always submodule -q add {own_site.outside} lib/sub
+    """
+    assert review(own_site, script).apply().remarks == ()
+    assert own_site.sh("git -C lib/sub log --format=%s") == "one\n"
+
+
+def test_a_new_config_is_applied_without_what_could_run_a_program(own_site):
+    script = "git init -q; git config core.fsmonitor evil; git config user.name Agent"
+    applied = review(own_site, script).apply()
+    assert applied.remarks == ("without its settings that could run a program: .git/config",)
+    assert "evil" not in (own_site.ws / ".git/config").read_text()
+    assert own_site.sh("git config user.name") == "Agent\n"
+    applied.undo()
+    assert os.listdir(own_site.ws) == []
+
+
+def test_undo_leaves_the_persons_own_changes_to_protected_files(own_site):
+    own_site.sh("git init -q; echo old | tee .envrc .git/hooks/pre-commit")
+    changes = own_site.run("rm .envrc .git/hooks/pre-commit; git config a.b c; touch cerco.toml")
+    edited = picture(own_site.ws)
+    assert len(changes.undo().remarks) == 4
+    assert picture(own_site.ws) == edited
+
+
+def test_undoing_an_undo_installs_no_hook(own_site):
+    undone = own_site.run("git init -q; " + HOOK.format(".git/hooks")).undo()
+    assert os.listdir(own_site.ws) == []
+    assert undone.undo().remarks == ("left alone, because it is protected: .git/hooks/pre-commit",)
+    assert own_site.sh("git status --short") == ""

@@ -1,0 +1,247 @@
+"""A real overlay: the workspace waits, and an apply gives what a direct run would have."""
+
+import os
+import re
+import time
+
+import pytest
+from hypothesis import given
+
+import cerco
+from changes import trees
+from changes.trees import picture
+from desk import Desk
+
+PYTHON = "/usr/bin/python3"
+
+
+@pytest.fixture
+def reviewed(overlay, bubblewrap_desk):
+    return bubblewrap_desk
+
+
+@pytest.fixture
+def box(overlay, here):
+    with cerco.Sandbox(review=True) as box:
+        yield box
+
+
+def sh(box, script):
+    return box.run(["sh", "-ec", script], check=True, text=True).stdout
+
+
+def check_against_a_direct_run(account, tree, steps):
+    def job(steps):
+        return [PYTHON, "-ISc", f"{trees.EDITOR}\nedit({steps!r})"]
+
+    with Desk(account) as direct, Desk(account) as staged:
+        for desk in (direct, staged):
+            assert desk.host(*job(tree)).returncode == 0
+        original = picture(staged.ws)
+        assert direct.cerco("run", "--", *job(steps)).returncode == 0
+        assert staged.cerco("run", "--review", "--", *job(steps)).returncode == 0
+        assert picture(staged.ws) == original
+        assert staged.cerco("apply").returncode == 0
+        assert picture(staged.ws) == picture(direct.ws)
+        assert staged.cerco("undo").returncode == 0
+        assert picture(staged.ws) == original
+
+
+@trees.seeded(15)
+@given(tree=trees.trees(), steps=trees.steps())
+def test_review_then_apply_gives_the_tree_of_a_direct_run(overlay, desk, tree, steps):
+    account, found = desk.account, []
+    for review in (False, True):
+        with Desk(account) as desk, desk.as_this_process():
+            trees.edit(desk.ws, tree)
+            original = picture(desk.ws)
+            with cerco.Sandbox(review=review) as box:
+                box.run([PYTHON, "-ISc", f"{trees.EDITOR}\nedit({steps!r})"], check=True)
+            if review:
+                assert picture(desk.ws) == original
+                box.changes().apply()
+            found.append(picture(desk.ws))
+    assert found[0] == found[1]
+
+
+@pytest.mark.slow
+@trees.seeded(30)
+@given(tree=trees.trees(), steps=trees.steps())
+def test_so_do_the_commands_for_each_user(overlay, account, tree, steps):
+    check_against_a_direct_run(account, tree, steps)
+
+
+def test_whiteouts_and_replaced_folders(reviewed):
+    for name in ("gone/a/file", "again/old", "again/same", "again/sub/old", "moved/file", "flat/x"):
+        reviewed.write(name, "old")
+    reviewed.host("true")
+    original = picture(reviewed.ws)
+    script = """
+        rm -r gone again flat README; mkdir -p again/sub README; printf old > again/same
+        touch flat; mv moved there; chmod 0 again
+    """
+    result = reviewed.sh(script, "--review")
+    assert (result.returncode, picture(reviewed.ws)) == (0, original)
+    assert "waiting for review" in result.stderr
+    assert reviewed.cerco("apply").returncode == 0
+    left = "README again again/same again/sub flat there there/file"
+    assert sorted(picture(reviewed.ws))[1:] == [b"./" + name for name in left.encode().split()]
+
+
+def test_renaming_an_existing_folder_is_refused_by_the_overlay(overlay, here):
+    here.write("old/file")
+    rename = [PYTHON, "-c", "import os; os.mkdir('a'); os.rename('a', 'b'); os.rename('old', 'c')"]
+    with cerco.Sandbox(review=True) as box:
+        assert "cross-device link: 'old'" in box.run(rename, text=True).stderr
+
+
+def test_apply_and_discard_by_path(overlay, desk):
+    desk.write("old/one")
+    desk.write("old/two")
+    desk.sh("mkdir -p new/deep; touch new/deep/a new/deep/b c; rm -r old", "--review")
+    assert desk.cerco("apply", "new/deep/a").returncode == 0
+    assert desk.cerco("discard", "c", "old/two").returncode == 0
+    assert desk.cerco("diff", "--stat").stdout.split()[:4] == [
+        *("added", "new/deep/b", "deleted", "old/one")
+    ]
+    assert desk.cerco("apply", "--workspace", "..", ".", cwd=desk.ws / "new").returncode == 0
+    assert (desk.ws / "old/one").exists()
+    assert desk.cerco("apply").returncode == 0
+    left = "README new new/deep new/deep/a new/deep/b old old/two"
+    assert sorted(picture(desk.ws))[1:] == [b"./" + name for name in left.encode().split()]
+    assert "applied" in desk.cerco("runs").stdout
+
+
+def test_discarded_changes_are_gone_and_no_older_review_takes_their_place(overlay, desk):
+    desk.sh("touch older", "--review")
+    desk.sh("touch newer", "--review")
+    assert "cerco discard" in desk.cerco("undo").stderr
+    assert desk.cerco("discard").returncode == 0
+    result = desk.cerco("apply")
+    assert (result.returncode, "were discarded" in result.stderr) == (125, True)
+    assert os.listdir(desk.ws) == ["README"]
+
+
+def test_an_apply_that_was_undone_waits_again(overlay, desk):
+    desk.sh("echo new > README", "--review")
+    for command, text in (("apply", "new\n"), ("undo", "hello\n"), ("apply", "new\n")):
+        assert desk.cerco(command).returncode == 0
+        assert (desk.ws / "README").read_text() == text
+
+
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_what_the_person_edited_since_the_run_began_is_a_conflict(overlay, here, when):
+    here.write("folder/file")
+    with cerco.Sandbox(review=True) as box:
+        sh(box, "echo agent > README; rm -r folder; touch new")
+        if when == "after":
+            box.close()
+        time.sleep(0.02)
+        here.write("README", "mine")
+        here.write("folder/mine")
+    edited = picture(here.ws)
+    with pytest.raises(cerco.ConflictError) as raised:
+        box.changes().apply()
+    assert raised.value.paths == ("README", "folder", "folder/mine")
+    assert picture(here.ws) == edited
+
+
+def test_changes_can_be_applied_and_discarded_while_the_sandbox_lives(box, here):
+    sh(box, "mkdir new; echo one | tee new/a new/b README")
+    first = box.changes()
+    sh(box, "echo two > new/a")
+    first.apply()
+    assert (here.ws / "new/a").read_text() == "one\n"
+    sh(box, "rm new/b; touch unwanted")
+    box.changes().discard("unwanted")
+    box.close()
+    assert [(c.path, c.status) for c in box.changes()] == [
+        *(("new/a", "modified"), ("new/b", "deleted"))
+    ]
+    box.changes().apply()
+    assert sorted(picture(here.ws)) == [b".", b"./README", b"./new", b"./new/a"]
+    assert (here.ws / "new/a").read_text() == "two\n"
+
+
+def test_a_review_has_no_checkpoints(box):
+    with pytest.raises(cerco.UsageError, match="checkpoint=True"):
+        box.checkpoint()
+
+
+def test_a_commit_waits_too_and_a_protected_name_never_arrives(reviewed):
+    reviewed.make_repository()
+    script = "touch file .envrc; git add file; git commit -qm second; echo x > .git/commondir"
+    assert reviewed.sh(script, "--review").returncode == 0
+    assert reviewed.git("log", "--format=%s") == "first"
+    result = reviewed.cerco("apply")
+    assert "protected: .envrc" in result.stderr
+    assert "protected: .git/commondir" in result.stderr
+    assert reviewed.git("log", "--format=%s") == "second\nfirst"
+    assert reviewed.git("status", "--short") == ""
+
+
+def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overlay, desk, need):
+    def assert_refused(*flags):
+        result = desk.cerco("run", "--review", *flags, "--", "touch", "ran")
+        assert (result.returncode, "--checkpoint" in result.stderr) == (125, True)
+        assert not (desk.ws / "ran").exists()
+        assert desk.cerco("runs", "--json").stdout == "[]\n"
+
+    desk.write("docs/drafts/file")
+    assert_refused("--backend", "landlock")
+    assert_refused("--read", "docs", "--write", "docs/drafts")
+    real = desk.env.get("CERCO_BWRAP") or need("bwrap")
+    script = f'#!/bin/sh\n[ "$1" = --help ] || exec {real} "$@"\n{real} --help | grep -v overlay'
+    desk.write(older := desk.root / "bwrap", script).chmod(0o755)
+    desk.env["CERCO_BWRAP"] = str(older)
+    assert_refused()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [("--mode", "learn"), ("--mode", "permissive"), ("--write", ".."), ("--policy", "../s.toml")],
+    ids=" ".join,
+)
+def test_the_workspace_waits_whatever_else_is_allowed(overlay, desk, flags):
+    desk.write("../s.toml", 'version = 1\nextends = ["strict"]')
+    desk.make_repository()
+    original = picture(desk.ws)
+    script = "echo new > README; touch .git/new; cd ..; touch project/added"
+    assert desk.sh(script, "--review", *flags).returncode == 0
+    assert picture(desk.ws) == original
+    assert desk.cerco("apply").returncode == 0
+    assert picture(desk.ws).keys() - original.keys() == {b"./.git/new", b"./added"}
+
+
+@pytest.mark.parametrize("flag", ["--review", "--checkpoint"])
+def test_a_linked_worktrees_git_data_is_said_not_to_be_covered(overlay, desk, flag):
+    desk.make_repository()
+    desk.git("worktree", "add", "-q", "../linked")
+    result = desk.sh("touch new", flag, cwd=desk.ws / "../linked")
+    assert re.search("writes outside the workspace .*: ~/code/project/.git", result.stderr)
+
+
+def test_hidden_files_stay_hidden_and_in_place(overlay, desk):
+    desk.write("config/secret")
+    desk.write("config/plain", "plain")
+    result = desk.sh("cat config/secret; rm -rf config", "--review", "--deny", "config/secret")
+    assert desk.canary not in result.stdout + desk.cerco("diff").stdout
+    assert desk.cerco("apply").returncode == 0
+    assert os.listdir(desk.ws / "config") == ["secret"]
+
+
+@pytest.mark.parametrize(("flag", "command"), [("--review", "apply"), ("--checkpoint", "undo")])
+def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(overlay, desk, flag, command):
+    assert desk.cerco("start", "box", flag).returncode == 0
+    try:
+        desk.cerco("exec", "box", "--", "touch", "new")
+        assert "added    new" in desk.cerco("diff", "--stat").stdout
+        assert (desk.ws / "new").exists() == (command == "undo")
+        assert desk.cerco(command).returncode == 0
+        assert (desk.ws / "new").exists() == (command == "apply")
+        desk.cerco("exec", "box", "--", "touch", "later")
+        assert "added    later" in desk.cerco("diff", "--stat").stdout
+    finally:
+        desk.cerco("stop", "box")
+    assert desk.cerco(command).returncode == 0
+    assert (desk.ws / "later").exists() == (command == "apply")
