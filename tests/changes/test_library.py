@@ -16,7 +16,7 @@ def test_a_warm_sandbox_returns_to_a_checkpoint_and_carries_on(here, backend):
         mark.undo()
         assert picture(here.ws) == before
         result = box.run(["git", "status", "--short"], text=True)
-        assert (result.stdout, result.denials) == ("?? kept\n", ())
+        assert (result.stdout, result.denials) == ("?? kept\n", [])
 
 
 def test_a_single_run_brings_its_changes(here):

@@ -35,6 +35,7 @@ def install(
         run.keep,
         run.max_size,
         command=f"cerco {kind} {run.id}",
+        source=run.id,
         review=run.id if is_review else run.review,
         installs=(kind == "apply") == (is_review or run.installs),
     )

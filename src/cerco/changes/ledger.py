@@ -18,6 +18,9 @@ from cerco.changes.upkeep import check_after_restart
 from cerco.host.files import remove_tree
 from cerco.host.text import printable
 
+# How long after its last sign of life a change may still be a killed run's, in nanoseconds.
+_GRACE = 1_000_000_000
+
 
 @contextlib.contextmanager
 def working_on(store: Store, task: str) -> Iterator[list[str]]:
@@ -114,7 +117,7 @@ def _read_overlay(store: Store, run: Run) -> list[Edit]:
 
 
 def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
-    """Record what a run changed, once its processes are gone. `ended` is when, if it was killed."""
+    """Record what a run changed, once its processes are gone. If it was killed, `ended` is when."""
     if run.kind == "review":
         edits = _read_overlay(store, run)
         read = {edit.path for edit in edits}
@@ -123,11 +126,12 @@ def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
         root = scan(store, boundary_of(store, run), "looking for changes", busy_since=None).root
         edits = compare(store.objects, tree_named(run.tree), root)
         if ended is not None:
-            edits = _contest_later_than(ended, edits, store)
+            edits = _contest_later_than(ended + _GRACE, edits, store)
         if run.held_trees:
             run = run._replace(held_trees=(*run.held_trees, name_of_tree(root)))
     run = run._replace(
         state="finished" if ended is None else "interrupted",
+        ended=ended or time.time_ns(),
         tree="",
         edits=store.objects.put_edits(in_order(edits)),
         paths=len(waiting(store, run, edits)),

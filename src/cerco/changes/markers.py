@@ -11,8 +11,6 @@ from cerco.host.files import write_all
 from cerco.host.folders import make_own_folder
 
 _BEAT_SECONDS = 0.25
-# How long after the last beat a change may still be the sandbox's, in nanoseconds.
-_GRACE = 1_000_000_000
 
 
 def _prefix(store: Store) -> str:
@@ -56,11 +54,11 @@ class Marker:
 
 
 def abandoned(store: Store) -> dict[str, int]:
-    """Each run whose process is gone, with the time by which its sandbox had ended."""
+    """Each run whose process is gone, with the time of its last beat."""
     folder, prefix = os.path.split(_prefix(store))
     names = os.listdir(folder) if os.path.isdir(folder) else []
     return {
-        name.removeprefix(prefix): os.stat(f"{folder}/{name}").st_mtime_ns + _GRACE
+        name.removeprefix(prefix): os.stat(f"{folder}/{name}").st_mtime_ns
         for name in names
         if name.startswith(prefix) and abandoned_workspace(f"{folder}/{name}") is not None
     }

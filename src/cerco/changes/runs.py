@@ -21,6 +21,7 @@ class Run(NamedTuple):
     keep: int
     max_size: int
     command: str = ""
+    ended: int = 0
     state: Literal["running", "finished", "interrupted"] = "finished"
     tree: str = ""  # the checkpoint, until the run ends
     is_original: bool = False  # whether each `before` predates every command of the run
@@ -28,6 +29,7 @@ class Run(NamedTuple):
     paths: int = 0  # how many edits there are; for a review, how many still wait
     applied: str = ""
     discarded: str = ""
+    source: str = ""  # the run that this applied or undid
     review: str = ""  # the review whose edits this installed or took back
     installs: bool = False  # which of the two
     # What a program that uses the library may still hold.

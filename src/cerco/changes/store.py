@@ -118,10 +118,10 @@ class Store:
         )
 
     def runs(self) -> list[Run]:
-        """Newest first."""
+        """Newest first. One that has ended counts from then."""
         names = os.listdir(f"{self.folder}/runs")
         found = (self.find(name.removesuffix(".json")) for name in names)
-        return sorted(filter(None, found), key=lambda run: run.started, reverse=True)
+        return sorted(filter(None, found), key=lambda run: run.ended or run.started, reverse=True)
 
 
 def workspace_of(folder: str) -> str | None:

@@ -106,6 +106,9 @@ def _usual(runs: list[Run], verb: str, store: Store) -> Run:
     if not runs:
         raise _no_runs(store)
     last = runs[0]
+    source = next((run for run in runs if run.id == last.source), None)
+    if source and source.state == "running" and source.kind == "checkpoint":
+        return source
     review = next((run for run in runs if run.id == last.review), None)
     if review and (verb in ("apply", "discard") or (verb == "diff" and review.is_waiting)):
         return review
@@ -152,7 +155,8 @@ def install(chosen: Chosen, verb: str, conflicts: Conflicts) -> int:
         say(f"and {len(made.remarks) - _MOST_REMARKS:,} more were left")
     if made:
         done = "Applied" if verb == "apply" else "Undid"
-        printing.line(f"{done} {chosen.run.id}: {tally(list(made))}. To take that back: cerco undo")
+        undo = f"cerco undo {made.run}" if chosen.run.state == "running" else "cerco undo"
+        printing.line(f"{done} {chosen.run.id}: {tally(list(made))}. To take that back: {undo}")
     else:
         printing.line(f"Nothing to {verb} in {chosen.run.id}.")
     return 0
