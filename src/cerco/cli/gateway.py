@@ -1,0 +1,144 @@
+"""Put seven limits between a message and your systems, for several agents at once."""
+
+import argparse
+import contextlib
+import importlib.util
+import time
+from pathlib import Path
+
+from cerco.cli.printing import line, table
+from cerco.errors import UsageError
+from cerco.host.text import did_you_mean, quoted, say, shell_word
+from cerco.policy.settings import parse_duration
+
+_EXTRA = ("fastapi", "httpx", "jinja2", "jsonschema", "jwt", "mcp", "uvicorn")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def action(name: str, summary: str, run: object) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=summary, description=summary)
+        added.add_argument("folder", metavar="DIR", type=Path, help="the data folder")
+        added.set_defaults(action=run)
+        return added
+
+    init = action("init", "write a data folder with a working example", _init)
+    init.add_argument("--tenant", metavar="NAME", required=True, help="the customer it is for")
+
+    token = action("token", "issue, list or revoke bearer tokens", _token)
+    what = token.add_mutually_exclusive_group(required=True)
+    what.add_argument("--account", metavar="NAME", help="print a new token for this account")
+    what.add_argument("--list", action="store_true", help="list tokens by their IDs")
+    what.add_argument("--revoke", metavar="ID", help="revoke a token, by its ID or itself")
+    token.add_argument("--expires", metavar="30d", help="how long it lasts; default: until revoked")
+
+    serve = action("serve", "serve the API, webhooks, MCP and the console", _serve)
+    serve.add_argument("--port", metavar="N", type=int, default=8080, help="default: 8080")
+    serve.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="default: loopback")
+    serve.add_argument("--backend", metavar="NAME", help="default: the first that works")
+
+    check = action("check", "validate the configuration, and explain a route", _check)
+    check.add_argument("--account", metavar="NAME", help="explain this account's route")
+    check.add_argument("--channel", metavar="NAME", help="on this channel; default: api")
+    check.add_argument("--sender", metavar="ID", help="for this sender")
+
+    deploy = action("deploy", "write a cloud-init file and a systemd unit", _deploy)
+    deploy.add_argument("--output", metavar="DIR", type=Path, help="default: deploy, in the folder")
+    deploy.add_argument("--domain", metavar="NAME", help="serve HTTPS on this name, with Caddy")
+    deploy.add_argument("--wheel", metavar="URL", help="install Cerco from here at first boot")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
+        raise UsageError(
+            f"the gateway needs its extra ({', '.join(missing)} not installed). "
+            'In a copy of Cerco\'s source, run: pip install ".[gateway]"'
+        )
+    status: int | None = arguments.action(arguments)
+    return status or 0
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    from cerco.gateway.scaffold import write_example
+
+    write_example(arguments.folder, arguments.tenant)
+    folder = shell_word(str(arguments.folder))
+    line(f"Wrote {folder}, with the agents support and billing. Next:")
+    line(f"  cerco gateway token {folder} --account support-user")
+    line(f"  cerco gateway serve {folder} --port 8080")
+
+
+def _token(arguments: argparse.Namespace) -> None:
+    from cerco.gateway.config.settings import load_settings
+    from cerco.gateway.database import Database
+    from cerco.gateway.identity.tokens import Tokens, standing
+    from cerco.gateway.layers.tenant import claim_folder
+
+    settings, account = load_settings(arguments.folder), arguments.account
+    if account is not None and account not in settings.accounts:
+        hint = did_you_mean(account, list(settings.accounts))
+        raise UsageError(f"there is no account {quoted(account)}. {hint}")
+    lifetime = _lifetime(arguments)
+    with contextlib.closing(Database(arguments.folder)) as database:
+        claim_folder(database, settings.tenant)
+        tokens = Tokens(database)
+        if account is not None:
+            line(tokens.issue(settings.tenant, account, lifetime))
+        elif arguments.list:
+            rows = [
+                (x["id"], x["account"], _date(x["created"]), _date(x["expires"]), standing(x))
+                for x in tokens.listed()
+            ]
+            table([("ID", "ACCOUNT", "CREATED (UTC)", "EXPIRES", "STATE"), *rows], indent="")
+        elif tokens.revoke(arguments.revoke.encode(errors="replace").decode()):
+            line("Revoked.")
+        else:
+            raise UsageError("there is no such token. --list shows their IDs.")
+
+
+def _lifetime(arguments: argparse.Namespace) -> float | None:
+    if arguments.expires is None:
+        return None
+    if arguments.account is None:
+        raise UsageError("--expires is for a new token, and goes with --account.")
+    try:
+        return parse_duration(arguments.expires)
+    except ValueError as error:
+        raise UsageError(f"--expires {quoted(arguments.expires)}: {error}.") from None
+
+
+def _date(moment: float | None) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.gmtime(moment)) if moment else "never"
+
+
+def _serve(arguments: argparse.Namespace) -> None:
+    if not 0 <= arguments.port <= 65535:
+        raise UsageError("--port must be from 1 to 65535, or 0 for any free port.")
+    from cerco.gateway.server import serve
+
+    serve(arguments.folder, arguments.host, arguments.port, arguments.backend)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from cerco.cli.gateway_check import check
+
+    return check(arguments.folder, arguments.account, arguments.channel, arguments.sender)
+
+
+def _deploy(arguments: argparse.Namespace) -> None:
+    from cerco.gateway.config.folder import load_config
+    from cerco.gateway.deploy import CLOUD_INIT_FILE, deployment
+
+    files = deployment(load_config(arguments.folder), arguments.domain, arguments.wheel)
+    output = arguments.output or arguments.folder / "deploy"
+    output.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (output / name).write_text(text)
+        line(f"Wrote {output / name}")
+    line(f"Create a Debian server with {CLOUD_INIT_FILE} as its user data.")
+    line("Then put the secrets in /srv/cerco/secrets there, readable by the group cerco.")
+    if arguments.wheel is None:
+        line("Last, copy Cerco's wheel there and run: sudo cerco-gateway-install WHEEL")
+    if len(files[CLOUD_INIT_FILE]) > 16 << 10:
+        say(f"{CLOUD_INIT_FILE} is over 16 KiB, which is more than some providers take")

@@ -1,0 +1,65 @@
+"""A data folder: where its parts are, and its whole configuration."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from cerco.gateway.config import shape, values
+from cerco.gateway.config.agent import AgentSettings, load_agent_settings
+from cerco.gateway.config.settings import Settings, agent_names, load_settings
+from cerco.host.text import printable
+from cerco.policy.model import Policy
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    folder: Path
+    settings: AgentSettings
+    instructions: str
+    policy: Policy
+
+    @property
+    def files(self) -> Path:
+        return self.folder / "files"
+
+
+@dataclass(frozen=True)
+class Config:
+    folder: Path
+    settings: Settings
+    agents: dict[str, Agent]
+
+
+def load_config(folder: Path) -> Config:
+    settings = load_settings(folder)
+    for part in (folder / "agents", folder / "state", folder / "state" / "sessions"):
+        _refuse_link(part)
+    agents = {name: _load_agent(folder / "agents" / name, settings) for name in agent_names(folder)}
+    return Config(folder.resolve(), settings, agents)
+
+
+def _load_agent(folder: Path, settings: Settings) -> Agent:
+    try:
+        values.name(folder.name)
+    except ValueError:
+        raise shape.ConfigError(
+            f"{printable(str(folder))}: an agent's name has only letters, digits, - and _. "
+            "Rename the folder."
+        ) from None
+    for part in ("", "files", "agent.toml", "instructions.md", "policy.toml"):
+        _refuse_link(folder / part)
+    return Agent(
+        folder.name,
+        folder.resolve(),
+        load_agent_settings(folder, settings),
+        shape.read_text(folder / "instructions.md"),
+        Policy.load(folder / "policy.toml"),
+    )
+
+
+def _refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise shape.ConfigError(
+            f"{printable(str(path))} is a link, and sandboxes are kept only from what lies in "
+            "the data folder. Put the real thing there."
+        )

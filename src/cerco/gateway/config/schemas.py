@@ -1,0 +1,129 @@
+"""JSON Schemas that a person wrote. A keyword that would be ignored is an error."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.exceptions import best_match
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from cerco.gateway.refusal import Json
+from cerco.host.text import did_you_mean, quoted
+
+_FORMATS = Draft202012Validator.FORMAT_CHECKER
+_KEYWORDS = [
+    *(name for name in Draft202012Validator.VALIDATORS if name != "$dynamicRef"),
+    *("then", "else", "minContains", "maxContains", "$defs"),
+    *("title", "description", "default", "examples", "$comment"),
+]
+
+
+class Schema:
+    def __init__(self, document: Any) -> None:
+        """Raises ValueError."""
+        if not isinstance(document, dict):
+            raise ValueError("write a JSON Schema as a table")
+        try:
+            json.dumps(document, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("JSON has no dates, inf or nan; put a date in quotes") from None
+        try:
+            Draft202012Validator.check_schema(document)
+        except SchemaError as error:
+            raise ValueError(f"at {error.json_path}, {quoted(error.message)}") from None
+        for part in _parts(document):
+            _check_enforced(part, document)
+        self.document: Json = document
+        # An empty registry, so that no reference is ever fetched.
+        self._validator = Draft202012Validator(
+            document, registry=Registry(), format_checker=_FORMATS
+        )
+
+    @property
+    def properties(self) -> Json:
+        return dict(self.document.get("properties", {}))
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.document.get("required", []))
+
+    def names_mentioned(self) -> Iterator[str]:
+        """Of the value's own properties, in any branch."""
+        for part in _in_place(self.document, self.document):
+            yield from (*part.get("properties", ()), *part.get("required", ()))
+
+    def problem_with(self, value: Any) -> str | None:
+        error = best_match(itertools.islice(self._validator.iter_errors(value), 10))
+        if error is None:
+            return None
+        message = error.message
+        # It starts with the value, which may be as long as the request.
+        return (
+            f"{error.json_path[:200]}: {message if len(message) < 300 else '...' + message[-200:]}"
+        )
+
+
+def arguments_schema(document: Any) -> Schema:
+    """A tool takes an object, and unless its schema says otherwise, only the listed properties."""
+    if not isinstance(document, dict) or document.get("type", "object") != "object":
+        raise ValueError('write a JSON Schema of type "object", as a table')
+    return Schema({"type": "object", "properties": {}, "additionalProperties": False, **document})
+
+
+def _parts(schema: Any) -> Iterator[Json]:
+    if isinstance(schema, dict):
+        yield schema
+        for inner in DRAFT202012.subresources_of(schema):
+            yield from _parts(inner)
+
+
+def _check_enforced(part: Json, root: Json) -> None:
+    for keyword in part:
+        if keyword not in _KEYWORDS:
+            hint = did_you_mean(keyword, _KEYWORDS).rstrip(".")
+            raise ValueError(f"{quoted(keyword)} is not a JSON Schema keyword. {hint}")
+    if "format" in part and part["format"] not in _FORMATS.checkers:
+        raise ValueError(f'the format {quoted(part["format"])} is not checked; use "pattern"')
+    list(_in_place(part, root))
+
+
+def _in_place(part: Any, root: Json, followed: tuple[str, ...] = ()) -> Iterator[Json]:
+    """The schemas that apply to the same value as `part`. Raises ValueError for a bad $ref."""
+    if not isinstance(part, dict):
+        return
+    yield part
+    branches = [each for key in ("allOf", "anyOf", "oneOf") for each in part.get(key, ())]
+    for inner in (*branches, *map(part.get, ("not", "if", "then", "else"))):
+        yield from _in_place(inner, root, followed)
+    if (reference := part.get("$ref")) is not None:
+        if reference in followed:
+            raise ValueError(f"{quoted(reference)} leads back to itself")
+        try:
+            found = (
+                Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference)
+            )
+        except Unresolvable:
+            raise ValueError(f"{quoted(reference)} is not defined in this schema") from None
+        yield from _in_place(found.contents, root, (*followed, reference))
+
+
+def _taking(*required: str, **properties: Json) -> Schema:
+    return arguments_schema({"properties": properties, "required": list(required)})
+
+
+_TEXT = {"type": "string"}
+_PATH = {**_TEXT, "minLength": 1, "maxLength": 4096}
+_KEY = {**_TEXT, "minLength": 1, "maxLength": 200}
+_ARGV = {"type": "array", "items": _TEXT, "minItems": 1, "maxItems": 1024}
+
+BUILT_IN_SCHEMAS = {
+    "run": _taking("argv", argv=_ARGV, stdin=_TEXT),
+    "read_file": _taking("path", path=_PATH),
+    "write_file": _taking("path", "content", path=_PATH, content=_TEXT),
+    "read_memory": _taking(key=_KEY),
+    "write_memory": _taking("key", "text", key=_KEY, text={**_TEXT, "maxLength": 4000}),
+}

@@ -1,0 +1,87 @@
+"""The secrets that the configuration names, and keeping them out of everything else."""
+
+import base64
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from cerco.gateway.config.settings import SETTINGS_FILE, Settings
+from cerco.gateway.config.shape import ConfigError, read_text
+from cerco.gateway.config.values import SecretName
+from cerco.gateway.identity.tokens import TOKEN
+from cerco.host.text import printable
+from cerco.policy.validation import Key
+
+Value = TypeVar("Value")
+
+
+class Secrets:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.files: list[str] = []  # where they really are
+        self._values: dict[str, str] = {}
+        for key, name in _named_in(settings, ()):
+            try:
+                self._values[name] = self._read(folder, name)
+            except ConfigError as error:
+                place = printable(str(folder / SETTINGS_FILE))
+                raise ConfigError(f'{place}: "{".".join(key)}": {error}') from None
+        spellings = {each for value in self._values.values() for each in _spellings(value)}
+        longest_first = sorted(spellings, key=len, reverse=True)
+        self._pattern = re.compile("|".join([*map(re.escape, longest_first), TOKEN.pattern]))
+
+    def __getitem__(self, name: SecretName) -> str:
+        return self._values[name]
+
+    def redact(self, value: Value) -> Value:
+        """Text, or JSON data, with no secret or gateway token left in it."""
+        clean: Any = value
+        if isinstance(value, str):
+            clean = self._pattern.sub("[secret]", value)
+        elif isinstance(value, dict):
+            clean = {self.redact(key): self.redact(each) for key, each in value.items()}
+        elif isinstance(value, list):
+            clean = [self.redact(each) for each in value]
+        return clean  # type: ignore[no-any-return]
+
+    def _read(self, folder: Path, name: SecretName) -> str:
+        source, _, where = name.partition(":")
+        if source == "env":
+            if where not in os.environ:
+                raise ConfigError("its variable is not set. Export it before starting.")
+            value = os.environ[where].strip()
+        else:
+            self.files.append(os.path.realpath(folder / "secrets" / where))
+            if not os.path.isfile(self.files[-1]):
+                raise ConfigError(f"there is no file secrets/{where}. Put the secret in it.")
+            value = read_text(folder / "secrets" / where).strip()
+        # A shorter one could not be taken out of text without garbling it.
+        if not re.fullmatch(r"[ -~]{8,}", value):
+            raise ConfigError("the secret must be one line of at least 8 ASCII characters.")
+        return value
+
+
+def _named_in(value: Any, key: Key) -> Iterator[tuple[Key, SecretName]]:
+    if isinstance(value, SecretName):
+        yield key, value
+    elif isinstance(value, dict) or dataclasses.is_dataclass(value):
+        for name, inner in (value if isinstance(value, dict) else vars(value)).items():
+            yield from _named_in(inner, (*key, name))
+
+
+def _spellings(secret: str) -> set[str]:
+    """How a service that echoes a request may write it. "Basic xyz" is secret without "Basic"."""
+    last_word = secret.rpartition(" ")[2]
+    return {
+        spelling
+        for text in (secret, last_word if len(last_word) >= 8 else secret)
+        for spelling in (
+            text,
+            quote(text, safe=""),
+            text.replace("/", "\\/"),
+            base64.b64encode(text.encode()).decode().rstrip("="),
+        )
+    }

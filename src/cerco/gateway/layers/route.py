@@ -1,0 +1,51 @@
+"""Layer 2: account, channel and sender come from a credential, and they alone choose the agent.
+
+Nothing here ever sees a body or a message. Webhooks prove their sender in `channels`.
+"""
+
+from cerco.gateway.config.settings import Route, Settings
+from cerco.gateway.identity import oidc
+from cerco.gateway.identity.caller import Caller, unauthenticated
+from cerco.gateway.identity.tokens import TOKEN, Tokens
+from cerco.gateway.refusal import Refusal
+
+
+async def authenticate(credential: str, tokens: Tokens, providers: list[oidc.Provider]) -> Caller:
+    if not credential:
+        raise unauthenticated("no_credential", 'send the header "Authorization: Bearer TOKEN".')
+    if TOKEN.fullmatch(credential):
+        return tokens.caller(credential)
+    return await oidc.caller_of(credential, providers)
+
+
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._names = {
+            (route.account, route.channel, sender): name
+            for name, route in settings.routes.items()
+            for sender in route.senders or (None,)
+        }
+
+    def match(self, caller: Caller) -> tuple[str, Route]:
+        """A route that lists the sender comes before one that takes any sender."""
+        for sender in (caller.sender, None):
+            if name := self._names.get((caller.account, caller.channel, sender)):
+                return name, self._settings.routes[name]
+        raise Refusal(
+            "route",
+            "no_route",
+            f'no route takes this sender of the account "{caller.account}" on the channel '
+            f'"{caller.channel}". Add one under [routes] in gateway.toml.',
+        )
+
+    def agent_for(self, caller: Caller) -> str:
+        return self.match(caller)[1].agent
+
+    def approved_by(self, caller: Caller) -> tuple[str, ...]:
+        """The agents whose requests this caller may decide."""
+        account = self._settings.accounts.get(caller.account)
+        if account is None or not account.approves:
+            reason = f'the account "{caller.account}" is not an approver; see its key "approves".'
+            raise Refusal("route", "not_an_approver", reason)
+        return account.approves

@@ -1,0 +1,94 @@
+"""Layer 4: what belongs to one agent and one session, and what of it may enter a request."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from cerco.gateway import jsontext
+from cerco.gateway.config.agent import FILES_LINK
+from cerco.gateway.config.folder import Agent, Config
+from cerco.gateway.database import Database
+from cerco.gateway.identity.caller import Caller
+from cerco.gateway.refusal import Refusal
+from cerco.host.files import open_folder, read_small, remove_tree
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.host.text import native, quoted
+
+_LARGEST_RESOURCE = 256 << 10
+_MOST_MEMORIES = 200
+
+
+class Workspace:
+    """An agent's read-only files, and the folder of one of its sessions."""
+
+    def __init__(self, config: Config, agent: str, session_id: str) -> None:
+        if agent not in config.agents:
+            raise Refusal("workspace", "no_agent", "this session's agent no longer exists.", 410)
+        self.agent: Agent = config.agents[agent]
+        self.folder = session_folder(config, session_id)
+        self.data_folder = config.folder
+
+    def prepare(self) -> None:
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            self.folder.mkdir(mode=0o700)
+            # For the agent's convenience only. The host never follows it.
+            (self.folder / FILES_LINK).symlink_to(self.agent.files)
+
+    def check_path(self, path: str, *, is_write: bool) -> None:
+        """Judges the path as written. Where a link leads is the sandbox's to enforce."""
+        full = "/" + os.path.normpath(os.path.join(self.folder, path)).lstrip("/")
+        if any(is_within(full, str(each)) for each in (self.agent.files, self.folder / FILES_LINK)):
+            if is_write:
+                reason = "an agent's own files are read-only. Write in the session's folder."
+                raise Refusal("workspace", "read_only", reason)
+        elif is_within(full, str(self.data_folder)) and not is_within(full, str(self.folder)):
+            reason = f"{quoted(path)} is not in this session's folder or this agent's files."
+            raise Refusal("workspace", "outside_workspace", reason)
+
+    def resources(self, selected: Iterable[str]) -> dict[str, str]:
+        """The files that the agent always gets, and those that the caller selected."""
+        return {name: self._read(name) for name in (*self.agent.settings.resources, *selected)}
+
+    def _read(self, name: str) -> str:
+        if not name.startswith("/") and ".." not in name.split("/"):
+            folder, _, leaf = native(f"{self.agent.files}/{name}").rpartition("/")
+            with contextlib.suppress(OSError, ValueError), open_folder(folder) as fd:
+                return read_small(leaf, _LARGEST_RESOURCE, dir_fd=fd).decode(errors="replace")
+        reason = f"{quoted(name)} is not one of this agent's files, or is over 256 KiB."
+        raise Refusal("workspace", "no_such_resource", reason)
+
+
+def session_folder(config: Config, session_id: str) -> Path:
+    return config.folder / "state" / "sessions" / session_id
+
+
+def clear_session(config: Config, session_id: str) -> None:
+    folder = str(session_folder(config, session_id))
+    remove_tree(folder)
+    remove_tree(Host.current().private_cache(folder))
+
+
+class Memory:
+    """Notes that outlast a session: one agent's, and unless it shares them, one sender's."""
+
+    def __init__(self, database: Database, agent: Agent, caller: Caller) -> None:
+        sender = [caller.account, caller.channel, caller.sender]
+        owner = "" if agent.settings.memory == "agent" else jsontext.canonical(sender)
+        self._database, self._whose = database, (agent.name, owner)
+
+    def notes(self) -> dict[str, str]:
+        sql = "SELECT key, text FROM memory WHERE (agent, owner) = (?, ?) ORDER BY key"
+        return {row["key"]: row["text"] for row in self._database.all(sql, *self._whose)}
+
+    def write(self, key: str, text: str) -> None:
+        if not text:
+            sql = "DELETE FROM memory WHERE (agent, owner, key) = (?, ?, ?)"
+            self._database.run(sql, *self._whose, key)
+            return
+        if len({*self.notes(), key}) > _MOST_MEMORIES:
+            reason = f"memory holds {_MOST_MEMORIES} notes. Delete one by writing empty text."
+            raise Refusal("workspace", "memory_full", reason, 409)
+        self._database.run("REPLACE INTO memory VALUES (?, ?, ?, ?)", *self._whose, key, text)

@@ -1,0 +1,1 @@
+"""A turn: a message, the model's steps, and the reply."""

@@ -1,0 +1,108 @@
+"""Working through the inbox: each session's turns in order, and each reply sent at most once."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+from cerco.gateway.audit import Trail
+from cerco.gateway.channels.webhook import Webhook, pieces
+from cerco.gateway.identity.caller import Caller
+from cerco.gateway.outbound import Outbound
+from cerco.gateway.pipeline import Pipeline
+from cerco.gateway.refusal import Refusal
+from cerco.gateway.turns.dialogue import Dialogue
+from cerco.gateway.turns.inbox import Inbox, Turn
+
+_MOST_AT_ONCE = 64
+_APOLOGY = "Sorry, I could not answer that. Please try again later."
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        inbox: Inbox,
+        dialogue: Dialogue,
+        webhooks: dict[str, Webhook],
+        outbound: Outbound,
+    ) -> None:
+        self._pipeline, self._inbox, self._dialogue = pipeline, inbox, dialogue
+        self._webhooks, self._outbound = webhooks, outbound
+        self._workers: dict[str, asyncio.Task[None]] = {}
+        self._awaited: dict[int, asyncio.Event] = {}
+        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+
+    def wake(self, session: str) -> None:
+        if session not in self._workers:
+            self._workers[session] = asyncio.create_task(self._work(session))
+
+    async def finished(self, turn: Turn) -> Turn:
+        if turn.state == "queued":
+            await self._awaited.setdefault(turn.id, asyncio.Event()).wait()
+        return self._inbox.get(turn.id)
+
+    async def stop(self, patience: float) -> None:
+        """What is unfinished by then stays in the inbox for the next start."""
+        if self._workers:
+            await asyncio.wait(self._workers.values(), timeout=patience)
+        for worker in (left := list(self._workers.values())):
+            worker.cancel()
+        await asyncio.gather(*left, return_exceptions=True)
+
+    async def _work(self, session_id: str) -> None:
+        try:
+            session = self._pipeline.sessions.find(session_id)
+            while session and (turn := self._inbox.next_in(session_id)):
+                caller = Caller(session.account, session.channel, turn.sender)
+                try:
+                    if turn.state == "queued":
+                        async with self._room:
+                            await self._answer(turn, caller)
+                    if turn.state == "answered":
+                        await self._deliver(turn, caller, session.agent)
+                finally:
+                    self._awaited.pop(turn.id, asyncio.Event()).set()
+        finally:
+            del self._workers[session_id]
+
+    async def _answer(self, turn: Turn, caller: Caller) -> None:
+        try:
+            with self._pipeline.audit.following(Trail("turn", str(turn.id), caller)) as trail:
+                turn.reply = await self._dialogue.answer(turn, trail)
+        except Refusal as refusal:
+            turn.refusal = {**refusal.body(), "status": refusal.status}
+        except Exception:
+            # Left queued, it would fail again at every start and hold up its session.
+            log.exception("turn %d failed", turn.id)
+            failure = Refusal("session", "turn_failed", "the turn failed. See the gateway's log.")
+            turn.refusal = {**failure.body(), "status": 500}
+        turn.state, turn.answered = "answered" if turn.address else "done", time.time()
+        self._inbox.save(turn)
+
+    async def _deliver(self, turn: Turn, caller: Caller, agent: str) -> None:
+        turn.state = "sending"
+        with self._pipeline.database.transaction(synced=True):
+            self._inbox.save(turn)
+        trail = Trail("reply", str(turn.id), caller, agent, turn.session, turn.address)
+        with contextlib.suppress(Refusal), self._pipeline.audit.following(trail):
+            try:
+                await self._send(turn, trail)
+            except Refusal as refusal:
+                turn.state = "unconfirmed" if refusal.may_have_run else "undelivered"
+                raise
+            turn.state = "done"
+        self._inbox.save(turn)
+
+    async def _send(self, turn: Turn, trail: Trail) -> None:
+        self._pipeline.enter(trail, turn.session, live=False)
+        if (webhook := self._webhooks.get(trail.caller.channel)) is None:
+            raise Refusal("route", "no_channel", "the message's channel is no longer a webhook.")
+        for piece in pieces(_APOLOGY if turn.reply is None else turn.reply):
+            request = webhook.reply(turn.address, piece)
+            if not webhook.is_delivered(reply := await self._outbound.deliver(request)):
+                reason = f"{request.service} answered {reply.status}: {reply.body}"
+                raise Refusal("external", "reply_refused", reason, 502)
+        trail.passed.add("external")

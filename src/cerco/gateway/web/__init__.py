@@ -1,0 +1,1 @@
+"""The ways in: the HTTP API, webhooks, MCP and the console."""
