@@ -1,0 +1,122 @@
+"""Bad configuration stops start-up, and the error names the file and the key."""
+
+import pytest
+
+from cerco.gateway.config.folder import load_config
+from cerco.gateway.config.secrets import Secrets
+from cerco.gateway.config.shape import ConfigError
+
+CONNECTION = {"url": "https://shop.test", "scopes": ["a"], "agents": ["billing"]}
+ROUTE = {"account": "support-user", "channel": "api", "agent": "billing"}
+OIDC = {"kind": "oidc", "issuer": "i", "audience": "a", "jwks": "https://login.test/keys"}
+SETTINGS = [
+    ({"version": 2}, '"version" is newer than this Cerco understands'),
+    ({"version": None}, '"version" must be 1'),
+    ({"tenant": None}, 'needs the key "tenant"'),
+    ({"tenant": "a b"}, '"tenant" is not valid'),
+    ({"limit": {}}, '"limit" is not a key. Did you mean "limits"?'),
+    ({"limits": {"steps": "8"}}, '"limits.steps" is not valid'),
+    ({"limits": {"steps": True}}, '"limits.steps" is not valid'),
+    ({"limits": {"body": "lots"}}, '"limits.body" is not valid'),
+    ({"limits": {"sandbox_idle": "soon"}}, '"limits.sandbox_idle" is not valid'),
+    ({"accounts": {"approver": {"approves": "billing"}}}, 'approves" must be a list'),
+    ({"accounts": {"approver": {"approves": ["biling"]}}}, 'Did you mean "billing"?'),
+    ({"routes": {"support": {"agent": "sales"}}}, '"routes.support.agent" names "sales"'),
+    ({"routes": {"support": {"channel": "irc"}}}, "which is not a channel"),
+    ({"routes": {"support": {"senders": []}}}, '"routes.support.senders" is empty'),
+    ({"routes": {"again": ROUTE}}, 'matches the same callers as "support"'),
+    ({"channels": {"x": {"kind": "Slack"}}}, 'Did you mean "slack"?'),
+    ({"channels": {"x": OIDC}}, 'needs "account" or "accounts"'),
+    ({"channels": {"api": OIDC}}, "is the channel of bearer tokens"),
+    ({"connections": {"x": CONNECTION | {"url": "http://shop.test"}}}, "use https"),
+    ({"connections": {"x": CONNECTION | {"url": "https://u:hunter2@shop.test"}}}, "no login"),
+    ({"connections": {"x": CONNECTION | {"token": "hunter2"}}}, "holds no secrets"),
+    ({"connections": {"x": CONNECTION | {"token": "file:../x"}}}, "holds no secrets"),
+    (
+        {"connections": {"x": CONNECTION | {"token": "env:hunter2"}}},
+        'x.token": its variable is not',
+    ),
+    ({"connections": {"x": CONNECTION | {"token": "file:none"}}}, "no file secrets/none"),
+]
+AS_HTTP = {"kind": "http", "argv": None, "connection": "shop", "method": "POST", "scopes": ["a"]}
+REFUND = [
+    ({"kind": "shell"}, '"tools.refund.kind" cannot be "shell"'),
+    ({"effect": None}, '"tools.refund" needs the key "effect"'),
+    ({"aproval": "always"}, 'Did you mean "approval"?'),
+    ({"approval": True}, 'write "always", "never"'),
+    ({"approval": {"when": {"required": ["amout"]}}}, 'Did you mean "amount"?'),
+    ({"approval": {"when": {"anyOf": [{"required": ["amout"]}]}}}, 'Did you mean "amount"?'),
+    ({"schema": {"properties": {"amount": {"maximun": 5}}}}, 'Did you mean "maximum"?'),
+    ({"schema": {"properties": {"amount": {"type": "float"}}}}, "at $.properties.amount.type"),
+    ({"schema": {"properties": {"order": {"pattern": "("}}}}, "at $.properties.order.pattern"),
+    ({"schema": {"properties": {"order": {"format": "iban"}}}}, "is not checked"),
+    ({"schema": {"$ref": "https://schemas.test/x"}}, "is not defined in this schema"),
+    ({"schema": {"$ref": "#"}}, "leads back to itself"),
+    ({"argv": "printf x"}, "must be a list"),
+    ({"argv": ["{order}"]}, "must start with a fixed program"),
+    ({"argv": ["env", "/bin/sh", "-c", "echo {order}"]}, "runs a shell"),
+    ({"argv": ["ls", "-{order}"]}, "name an option"),
+    ({"argv": ["ls", "{ordr}"]}, 'Did you mean "order"?'),
+    ({"argv": ["python3", "files/x.py"]}, "the agent could replace"),
+    ({"schema": {"required": ["order"]}}, '{amount} to be "required"'),
+    (AS_HTTP | {"path": "@other.test/{order}"}, '"tools.refund.path" must be a path'),
+    (AS_HTTP | {"path": "/a/../b"}, '"tools.refund.path" must be a path'),
+    (AS_HTTP | {"path": "/a", "method": "DELETE", "effect": "read"}, 'must be "write"'),
+    (AS_HTTP | {"path": "/a", "connection": "bank"}, "which is not a connection"),
+]
+AGENT = [
+    *(({"tools": {"refund": change}}, complaint) for change, complaint in REFUND),
+    ({"tools": {"shell": {"kind": "builtin"}}}, "which is not a built-in tool"),
+    ({"tools": {"run": {"approval": {"when": {"required": ["arg"]}}}}}, 'Did you mean "argv"?'),
+    ({"resources": ["../../support/files/faq.md"]}, "not a file in the agent's folder"),
+]
+
+
+def complaint_about(office):
+    with pytest.raises(ConfigError) as caught:
+        Secrets(office.folder, load_config(office.folder).settings)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("file", "cases"), [("gateway.toml", SETTINGS), ("agents/billing/agent.toml", AGENT)]
+)
+def test_each_mistake_is_named(office, file, cases):
+    office.configure(connections={"shop": CONNECTION})
+    good = (office.folder / file).read_text()
+    for changes, complaint in cases:
+        office.edit(file, **changes)
+        said = complaint_about(office)
+        assert said.startswith(str(office.folder / file)) and complaint in said, said
+        assert "hunter2" not in said
+        (office.folder / file).write_text(good)
+    assert list(load_config(office.folder).agents) == ["billing", "support"]
+
+
+def test_an_error_gives_its_line_and_never_a_pasted_secret(office):
+    file = office.folder / "gateway.toml"
+    file.write_text('version = 1\ntenant = "acme"\n\n[accounts.a]\n\n[accounts.b]\naproves = []\n')
+    assert 'line 7: "accounts.b.aproves"' in complaint_about(office)
+    file.write_text('version = 1\n[model]\nkey = "hunter2\n')
+    assert "line 3" in complaint_about(office) and "hunter2" not in complaint_about(office)
+    file.write_text("")
+    assert "gateway init" in complaint_about(office)
+
+
+def test_files_saved_on_windows_mean_the_same(office):
+    before = load_config(office.folder)
+    for name, encoding in (
+        ("gateway.toml", "utf-16"),
+        ("agents/support/instructions.md", "utf-8-sig"),
+    ):
+        text = (office.folder / name).read_text()
+        (office.folder / name).write_text(text, encoding, newline="\r\n")
+    after = load_config(office.folder)
+    assert after.settings == before.settings
+    assert after.agents["support"].instructions == before.agents["support"].instructions
+
+
+def test_a_part_that_links_out_of_the_data_folder_is_refused(office):
+    files = office.folder / "agents/billing/files"
+    files.symlink_to(files.rename(office.desk.root / "elsewhere"))
+    assert "files is a link" in complaint_about(office)

@@ -1,0 +1,67 @@
+"""Limits on requests, and the OpenAPI document."""
+
+import http.client
+import re
+
+import jsonschema
+
+from gateway.office import denial
+from gateway.standins import add_model
+
+
+def test_bodies_are_limited_in_size_and_depth_and_must_be_json(office):
+    office.configure(limits={"body": 200_000})
+    user = office.start().visitor("support-user")
+    path = f"/v1/sessions/{user.session}/tools/run"
+    for content in ("{", b"\xff", '{"a": NaN}', '{"a": 1e999}', '"\\ud800"', "9" * 9000,
+                    "[" * 33 + "]" * 33, "[" * 100_000, str([1] * 10_000)):  # fmt: skip
+        assert denial(user.post(path, content=content)) == (400, "route", "bad_body"), content[:9]
+    assert denial(user.post(path, content="[" * 32 + "]" * 32))[1] == "tool"
+    assert user.post(path, content=b'\xef\xbb\xbf{"argv": ["true"]}').status_code == 200
+    assert denial(user.post(path, content=iter([b" " * 150_000] * 2)))[0] == 413
+    for body in ([], {"conversation": 5}, {"conversation": "x" * 201}):
+        assert denial(user.post("/v1/sessions", body)) == (422, "session", "invalid_request")
+    assert denial(user.get(f"/v1/sessions/{user.session}/messages?before=x"))[0] == 422
+    assert denial(user.get("/v1/sessions/%ff%00/tools"))[0] == 404
+    assert denial(user.get("/nothing")) == (404, "route", "no_endpoint")
+
+    unsent = http.client.HTTPConnection(office.url.removeprefix("http://"), timeout=30)
+    headers = {"Authorization": f"Bearer {user.token}", "Content-Length": str(10**12)}
+    unsent.request("POST", path, headers=headers)
+    assert unsent.getresponse().status == 413
+    unsent.close()
+
+
+def test_rates_are_limited_for_each_sender_and_floods_do_not_fill_the_audit(office):
+    office.configure(limits={"requests_per_second": 1})
+    user = office.start().visitor("support-user")
+    answers = [user.post("/v1/sessions") for _ in range(30)]
+    limited = [each for each in answers if each.status_code != 200]
+    assert answers[0].status_code == 200 and limited[0].headers["retry-after"] == "1"
+    assert {denial(each) for each in limited} == {(429, "route", "rate_limited")}
+    assert 0 < len(office.sql("SELECT 1 FROM audit WHERE code = 'rate_limited'")) < len(limited)
+    assert any(office.http.post("/v1/sessions").status_code == 429 for _ in range(2000))
+    assert office.visitor("billing-user").post("/v1/sessions").status_code == 200
+
+
+def test_openapi_describes_the_real_answers_and_every_route_needs_a_credential(office):
+    add_model(office)
+    user, approver = office.start().visitor("billing-user"), office.visitor("approver")
+    document = office.http.get("/openapi.json").json()
+    for path, method, response in (
+        ("/v1/sessions", "post", user.post("/v1/sessions")),
+        ("/v1/sessions/{id}/messages", "post", user.say("hello")),
+        ("/v1/sessions/{id}/messages", "get", user.get(f"/v1/sessions/{user.session}/messages")),
+        ("/v1/sessions/{id}/tools/{name}", "post", user.call("refund", order="1", amount=99)),
+        ("/v1/approvals", "get", approver.get("/v1/approvals")),
+    ):
+        answers = document["paths"][path][method]["responses"]
+        answer = answers.get(str(response.status_code), answers["default"])
+        schema = answer["content"]["application/json"]["schema"]
+        assert "$ref" in schema
+        jsonschema.validate(response.json(), {**schema, "components": document["components"]})
+    guarded = [path for path in document["paths"] if not re.match("/healthz|/v1/channels", path)]
+    assert len(guarded) == 10
+    for path in guarded:
+        for method in document["paths"][path]:
+            assert denial(office.http.request(method, path))[0] == 401

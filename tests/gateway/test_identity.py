@@ -1,0 +1,138 @@
+"""Bearer tokens, OIDC and routes."""
+
+import contextlib
+import time
+
+import jwt
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from jwt.algorithms import ECAlgorithm, RSAAlgorithm
+
+from cerco.gateway.database import Database
+from cerco.gateway.identity import oidc
+from cerco.gateway.identity.tokens import Tokens
+from gateway.office import Visitor, denial
+from gateway.standins import answering
+
+ISSUER = "https://login.example.com/acme/v2.0"
+KEY = rsa.generate_private_key(65537, 2048)
+NEXT_KEY = ec.generate_private_key(ec.SECP256R1())
+
+
+def test_a_token_is_stored_hashed_and_can_expire_or_be_revoked(office):
+    user = office.start().visitor("support-user")
+    assert user.post("/v1/sessions").status_code == 200
+    stored = b"".join(path.read_bytes() for path in office.folder.glob("state/gateway.*"))
+    assert b"support-user" in stored and user.token[-64:].encode() not in stored
+
+    late = Visitor(office, office.token("support-user", 1e-9))
+    assert denial(late.post("/v1/sessions")) == (401, "route", "token_expired")
+    with contextlib.closing(Database(office.folder)) as database:
+        assert Tokens(database).revoke(user.token)
+    assert denial(user.post("/v1/sessions")) == (401, "route", "token_revoked")
+    for wrong in ("nonsense", "a.b.c", user.token[:-8] + "0" * 8):
+        assert denial(Visitor(office, wrong).post("/v1/sessions")) == (
+            401,
+            "route",
+            "token_unknown",
+        )
+    missing = office.http.post("/v1/sessions")
+    assert denial(missing) == (401, "route", "no_credential")
+    assert missing.headers["www-authenticate"] == "Bearer"
+
+
+def test_identity_claimed_in_a_request_changes_nothing(office):
+    user = office.start().visitor("support-user")
+    claims = {"account": "billing-user", "agent": "billing", "sender": "boss", "channel": "slack"}
+    headers = {f"X-{name}": value for name, value in claims.items()}
+    opened = user.post("/v1/sessions", claims, headers=headers, params=claims).json()
+    assert (opened["agent"], opened["account"], opened["channel"], opened["participants"]) == (
+        *("support", "support-user", "api", ["support-user"]),
+    )
+
+
+def test_a_changed_route_closes_the_way_to_older_sessions(office):
+    user = office.start().visitor("support-user")
+    assert user.sh("true")["exit_code"] == 0
+    office.configure(routes={"support": {"agent": "billing"}})
+    office.restart()
+    assert denial(user.call("run", argv=["true"])) == (404, "session", "not_found")
+
+
+def publish(office, *more):
+    # As Entra publishes them: with no "alg".
+    key = RSAAlgorithm.to_jwk(KEY.public_key(), as_dict=True) | {"kid": "one", "use": "sig"}
+    office.world.routes["/keys"] = answering({"keys": [key, *more]})
+
+
+@pytest.fixture
+def company(office):
+    publish(office, {"kty": "oct", "kid": "shared", "k": "cw" + "A" * 41, "alg": "HS256"})
+    channel = {"kind": "oidc", "issuer": ISSUER, "audience": "gateway", "sender_claim": "oid"}
+    channel |= {"jwks": f"{office.outside}/keys", "account_claim": "roles"}
+    channel |= {"accounts": {"Finance": "billing-user", "Staff": "support-user"}}
+    staff = {"account": "support-user", "channel": "company"}
+    routes = {
+        "staff": staff | {"agent": "support"},
+        "controller": staff | {"agent": "billing", "senders": ["controller"]},
+    }
+    office.configure(channels={"company": channel}, routes=routes)
+    return office.start()
+
+
+def holder(office, key=KEY, algorithm="RS256", kid="one", **changes):
+    claims = {"iss": ISSUER, "aud": "gateway", "exp": time.time() + 600, "oid": "u1"}
+    claims = {name: x for name, x in (claims | {"roles": ["Staff"]} | changes).items() if x}
+    return Visitor(office, jwt.encode(claims, key, algorithm, {"kid": kid}))
+
+
+def test_a_jwt_gives_the_account_and_the_sender(company):
+    assert company.world.seen == []
+    opened = holder(company).post("/v1/sessions").json()
+    assert (opened["agent"], opened["channel"], opened["participants"]) == (
+        *("support", "company", ["u1"]),
+    )
+    assert holder(company, oid="controller").post("/v1/sessions").json()["agent"] == "billing"
+    assert denial(holder(company, roles=["Finance"]).post("/v1/sessions"))[2] == "no_route"
+    assert denial(holder(company, roles=["Guest"]).post("/v1/sessions"))[2] == "no_account"
+    assert len(company.world.seen) == 1
+
+
+def test_a_jwt_that_is_wrong_in_any_way_is_refused(company):
+    for changes in (
+        {"iss": "https://login.example.com/other/v2.0"},
+        {"aud": "another-app"},
+        {"exp": time.time() - 600},
+        {"exp": None},
+        {"nbf": time.time() + 600},
+        {"oid": None},
+        {"oid": ["u1"]},
+        {"kid": "unpublished"},
+        {"key": NEXT_KEY, "algorithm": "ES256"},
+        {"key": rsa.generate_private_key(65537, 2048)},
+        {"key": None, "algorithm": "none"},
+        {"key": b"s" + bytes(31), "algorithm": "HS256", "kid": "shared"},
+    ):
+        refused = holder(company, **changes).post("/v1/sessions")
+        assert denial(refused) == (401, "route", "jwt_invalid"), changes
+    assert holder(company).post("/v1/sessions").status_code == 200
+
+
+def test_keys_follow_an_outage_and_a_rotation(company, monkeypatch):
+    monkeypatch.setattr(oidc, "FETCH_INTERVAL", 0)
+    company.world.routes["/keys"] = answering(["not a key set"])
+    assert denial(holder(company).post("/v1/sessions")) == (503, "route", "keys_unavailable")
+    publish(company)
+    assert holder(company).post("/v1/sessions").status_code == 200
+    publish(company, ECAlgorithm.to_jwk(NEXT_KEY.public_key(), as_dict=True) | {"kid": "two"})
+    assert holder(company, NEXT_KEY, "ES256", "two").post("/v1/sessions").status_code == 200
+
+
+def test_two_senders_of_one_account_share_no_session_or_memory(company):
+    first, second = holder(company), holder(company, oid="u2")
+    named = [each.post("/v1/sessions", {"conversation": "x"}).json() for each in (first, second)]
+    assert named[0]["id"] != named[1]["id"]
+    assert denial(second.get(f"/v1/sessions/{named[0]['id']}/messages"))[1] == "session"
+    first.call("write_memory", key="k", text="mine")
+    assert second.call("read_memory").json() == {"notes": {}}
+    assert holder(company).call("read_memory").json() == {"notes": {"k": "mine"}}
