@@ -10,8 +10,18 @@ from pathlib import Path
 
 import cerco
 import peers
+from named import named, soak
 from network import network
-from timing import CERCO, Scoreboard, command, medians, repository, scratch_home, working
+from timing import (
+    CERCO,
+    Scoreboard,
+    command,
+    descendants,
+    medians,
+    repository,
+    scratch_home,
+    working,
+)
 
 BARE_BUBBLEWRAP = "bwrap --unshare-all --ro-bind / / --dev /dev --proc /proc /bin/true"
 TRUE = ["/bin/true"]
@@ -162,12 +172,6 @@ def memory(board, home):
         board.row(backend, figures, resident if backend == "bubblewrap" else own, 15)
 
 
-def descendants(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
-    return [each for child in children for each in (child, *descendants(child))]
-
-
 def megabytes(pid, key):
     """The init cannot be traced, so for other users than root only its resident size shows."""
     try:
@@ -179,7 +183,18 @@ def megabytes(pid, key):
 
 MEASURES = {
     each.__name__: each
-    for each in (warm, cold, command_line, work, learn, large_repository, memory, network)
+    for each in (
+        warm,
+        cold,
+        command_line,
+        work,
+        learn,
+        large_repository,
+        memory,
+        network,
+        named,
+        soak,
+    )
 }
 
 

@@ -87,3 +87,10 @@ def scratch_home():
 def repository(path):
     subprocess.run(["git", "init", "-q", path], check=True)
     return path
+
+
+def descendants(pid):
+    """Parents first."""
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]

@@ -9,11 +9,12 @@ import subprocess
 import pytest
 
 from desk import Desk
+from kept import ExecDesk
 
 
-@pytest.fixture
-def d(desk, backend):
-    with Desk(desk.account, backend) as on_backend:
+@pytest.fixture(params=[Desk, pytest.param(ExecDesk, marks=pytest.mark.slow)], ids=["run", "exec"])
+def d(request, desk, backend):
+    with request.param(desk.account, backend) as on_backend:
         yield on_backend
 
 

@@ -12,15 +12,16 @@ from pathlib import Path
 import pytest
 
 from desk import Desk, wait_until
+from kept import ExecDesk
 from lifelines import await_family, family, is_alive, is_family_gone
 from screen import PROMPT, Screen
 
 READER = "sh -c 'echo up-$((6*7)); while read line; do echo got-$line; done'"
 
 
-@pytest.fixture
-def d(desk, backend):
-    with Desk(desk.account, backend) as on_backend:
+@pytest.fixture(params=[Desk, pytest.param(ExecDesk, marks=pytest.mark.slow)], ids=["run", "exec"])
+def d(request, desk, backend):
+    with request.param(desk.account, backend) as on_backend:
         yield on_backend
 
 
@@ -124,15 +125,16 @@ def test_ctrl_c_breaks_a_loop_in_the_outer_shell(bash, redirection):
 def test_ctrl_z_stops_everything_inside_until_fg(d, bash):
     bash.type(f"run sh -c 'setsid sleep 60 & exec \"$@\"' - {READER}\n")
     bash.expect("up-42")
-    assert wait_until(lambda: states_beneath(bash.process.pid, "sleep") == ["S"])
+    top = d.box.status()["pid"] if isinstance(d, ExecDesk) else bash.process.pid
+    assert wait_until(lambda: states_beneath(top, "sleep") == ["S"])
     bash.type("\x1a")
     bash.expect("Stopped")
-    assert wait_until(lambda: states_beneath(bash.process.pid, "sleep") == ["T"])
+    assert wait_until(lambda: states_beneath(top, "sleep") == ["T"])
     bash.type("fg\n")
     bash.await_raw()
     bash.type("one\n")
     bash.expect("got-one")
-    assert states_beneath(bash.process.pid, "sleep") != ["T"]
+    assert states_beneath(top, "sleep") != ["T"]
     bash.type("\x04")
     assert last_status(bash) == 0
 
@@ -249,7 +251,10 @@ def test_closing_the_terminal_ends_everything(d, run):
     await_family(d, "a")
     screen.close()
     assert screen.process.wait(30) == 128 + signal.SIGHUP
-    assert is_family_gone(d, "a")
+    if isinstance(d, ExecDesk):
+        assert wait_until(lambda: not is_alive(d, "a")) and is_alive(d, "a-daemon")
+    else:
+        assert is_family_gone(d, "a")
 
 
 def test_terminal_that_nobody_reads_does_not_delay_a_timeout(d, run):

@@ -49,6 +49,7 @@ class Setup(NamedTuple):
     is_writable: Callable[[str], bool]  # as the kernel sees it
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: bool = False  # the observer stands between commands and IP sockets
+    opens_abstract: bool = False  # the host's abstract sockets
     limiter: Limiter | None = None
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
@@ -143,7 +144,9 @@ class LinuxInstance:
         fds = {"alive": os.dup(alive)}
         try:
             if abi:
-                fds["ruleset"] = build_ruleset(setup.grants, abi, disk, setup.ports)
+                fds["ruleset"] = build_ruleset(
+                    setup.grants, abi, disk, setup.ports, opens_abstract=setup.opens_abstract
+                )
             # A forked copy of this process would keep the socket open after its death.
             if (pidfd := _own_pidfd()) is not None:
                 fds["host"] = pidfd

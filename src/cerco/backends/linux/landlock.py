@@ -89,8 +89,17 @@ class LandlockPlan(NamedTuple):
             return path in writable or not writable.isdisjoint(ancestors(path))
 
         setup = Setup(self.abi, grants, [], refusals, terminal, extras, is_writable, ports, decoys)
-        instance.set_up(setup._replace(limiter=self.limiter, spare_terminals=spare), self.disk)
+        setup = setup._replace(
+            opens_abstract=_has_hosts_x(self.perimeter), limiter=self.limiter, spare_terminals=spare
+        )
+        instance.set_up(setup, self.disk)
         return instance
+
+
+def _has_hosts_x(perimeter: Perimeter) -> bool:
+    """X clients try the server's abstract socket first, and give up if they are refused."""
+    sockets = (rule.written for rule in perimeter.sockets)
+    return perimeter.display == "host" and any(".X11-unix/" in path for path in sockets)
 
 
 def _require_landlock() -> None:
@@ -241,6 +250,9 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
         found["sockets"] = partial("all are open, because network.sockets cannot be enforced")
     elif abi < 9:
         found["sockets"] = partial("before ABI 9 this closes Unix sockets made inside, too")
+    elif _has_hosts_x(perimeter):
+        gap = partial("the host's X server cannot be opened without all its abstract sockets")
+        found["sockets"] = found["network.sockets"] = gap
     if abi < 6:
         found["cleanup"] = partial("before ABI 6 a command can kill the process that clears up")
     return found

@@ -62,10 +62,18 @@ def rights_for(right: Right, abi: int, *, is_folder: bool = True) -> int:
     return _RIGHTS[right] & handled_rights(abi) & (-1 if is_folder else _FILE_RIGHTS)
 
 
-def build_ruleset(grants: Iterable[Grant], abi: int, disk: Disk, ports: Ports | None) -> int:
+def build_ruleset(
+    grants: Iterable[Grant],
+    abi: int,
+    disk: Disk,
+    ports: Ports | None,
+    *,
+    opens_abstract: bool = False,
+) -> int:
     from cerco.backends.linux.init import kernel
 
-    scopes = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if abi >= 6 else 0
+    scopes = SCOPE_SIGNAL | (0 if opens_abstract else SCOPE_ABSTRACT_UNIX_SOCKET)
+    scopes = scopes if abi >= 6 else 0
     ports = ports if abi >= 4 else None
     net = BIND_TCP | CONNECT_TCP if ports else 0
     ruleset = kernel.landlock_create_ruleset(handled_rights(abi), net, scopes)

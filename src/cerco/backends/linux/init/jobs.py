@@ -85,7 +85,8 @@ class Jobs:
             job.is_alone = other.is_alone = False
         self._by_pid[job.pid] = self.by_fd[job.channel.fileno()] = job
         self._poll.register(job.channel.fileno(), select.POLLIN)
-        self.next_sample = self.next_sample or time.monotonic() + _FIRST_SAMPLE
+        wait = limits.SOONEST if self.limits and self.limits.needs_looking else _FIRST_SAMPLE
+        self.next_sample = self.next_sample or time.monotonic() + wait
         if wants_pid:
             send_with_pidfd(job.channel, b"started", job.pid, [])
 

@@ -11,7 +11,8 @@ MEMORY, PROCESSES, CPU, FILE_SIZE, TMP_SIZE = range(1, 6)
 
 _SIGXFSZ = 25
 _FASTEST_GROWTH = 4 << 30  # bytes a second; the nearer the limit, the sooner the next look
-_SOONEST, _LATEST = 0.01, 0.05
+SOONEST, _LATEST = 0.01, 0.05
+_GIVING_UP = 3
 _LONGEST_THROTTLE = 0.5
 _CPU_CREDIT = 0.1  # seconds of an idle sandbox's share that it may save up
 
@@ -61,8 +62,8 @@ class Limits:
             return TMP_SIZE
         if MEMORY in self._polled and peak > self._most[MEMORY]:
             return MEMORY
-        if PROCESSES in self._polled and status and 1 < self._most[PROCESSES] <= _tasks() + 1:
-            return PROCESSES
+        if PROCESSES in self._polled:
+            self._hold_processes(_count(meter.take()), is_after_command=True)
         risen = (limit for limit, count in self.hits().items() if count > before[limit])
         return min(risen, default=0) if status or was_alone else 0
 
@@ -71,9 +72,10 @@ class Limits:
         wait = _LATEST
         self._look_at_tmp()
         if PROCESSES in self._polled:
-            self._hold_processes(sum(each.threads for each in readings))
+            wait = SOONEST if _count(readings) != self._last[PROCESSES] else wait
+            self._hold_processes(_count(readings))
         if MEMORY in self._polled:
-            wait = min(wait, max(_SOONEST, self._hold_memory(readings) / _FASTEST_GROWTH))
+            wait = min(wait, max(SOONEST, self._hold_memory(readings) / _FASTEST_GROWTH))
         if CPU in self._polled:
             wait = self._hold_cpu(readings) or wait
         return wait
@@ -101,9 +103,12 @@ class Limits:
             self._last[TMP_SIZE] = float("inf")  # it wrote on meanwhile
         return used > self._most[TMP_SIZE]
 
-    def _hold_processes(self, count: int) -> None:
+    def _hold_processes(self, count: int, *, is_after_command: bool = False) -> None:
+        """A fork that the rlimit refuses leaves no trace but a count at the limit, less those few
+        processes that have given up since."""
         most = self._most[PROCESSES]
-        self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count == most
+        full = most - min(_GIVING_UP, most // 3) * is_after_command
+        self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count >= full
         self._last[PROCESSES] = count
         if count <= most:
             return
@@ -144,5 +149,5 @@ class Limits:
         return min(self._debt / cores + 0.001, _LONGEST_THROTTLE)
 
 
-def _tasks() -> int:
-    return sum(each.threads for each in meter.take())
+def _count(readings: list[meter.Reading]) -> int:
+    return sum(each.threads for each in readings)

@@ -18,6 +18,7 @@ class Reading:
         self.pid, self.top = pid, top  # `top` is its ancestor among the init's children
         self.seconds = sum(map(int, fields[11:15])) / _TICKS_A_SECOND  # with its dead children's
         self.threads, self.started = int(fields[17]), int(fields[19])
+        self.threads -= fields[0] == b"Z"  # nothing but its parent can remove a zombie
         self.resident, self.private = resident * _PAGE, (resident - shared) * _PAGE
 
     def share(self) -> int:

@@ -76,7 +76,7 @@ class Server:
         if verb == b"terminal":
             return b"", list(posix.openpty())
         if verb == b"usage":
-            readings = meter.take()
+            readings = [each for each in meter.take() if each.threads]
             return b" %d %d" % (len(readings), sum(each.share() for each in readings)), []
         if verb == b"children":
             posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
