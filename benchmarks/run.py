@@ -10,6 +10,8 @@ from pathlib import Path
 
 import cerco
 import peers
+from changes import changes
+from gateway import gateway
 from named import named, soak
 from network import network
 from timing import (
@@ -194,6 +196,8 @@ MEASURES = {
         network,
         named,
         soak,
+        changes,
+        gateway,
     )
 }
 

@@ -251,8 +251,8 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
     elif abi < 9:
         found["sockets"] = partial("before ABI 9 this closes Unix sockets made inside, too")
     elif _has_hosts_x(perimeter):
-        gap = partial("the host's X server cannot be opened without all its abstract sockets")
-        found["sockets"] = found["network.sockets"] = gap
+        opened = partial("the host's X server cannot be opened without all its abstract sockets")
+        found["sockets"] = found["network.sockets"] = opened
     if abi < 6:
         found["cleanup"] = partial("before ABI 6 a command can kill the process that clears up")
     return found
