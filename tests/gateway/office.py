@@ -182,6 +182,8 @@ class Office:
         """Serves with the real command, as the desk's account."""
         argv = cerco_argv(self.desk, "gateway", "serve", self.folder, "--port", "0", *flags)
         self.process, said = self.desk.start(argv), ""
+        self._running.callback(self.process.wait, PATIENCE)
+        self._running.callback(self.process.terminate)
         while not (found := re.search(r"http://127.0.0.1:(\d+)", said)):
             said += (line := self.process.stderr.readline())
             assert line, said

@@ -53,7 +53,8 @@ def test_slacks_challenge_timestamp_bots_teams_and_threads(office):
     assert slack.post({"type": "url_verification", "challenge": "abc"}).text == "abc"
     assert denial(slack.post(slack.payload("late"), age=400)) == (401, "route", "stale")
     assert denial(slack.post(slack.payload("x") | {"team_id": "T2"}))[2] == "other_team"
-    assert denial(slack.deliver("guest", user_team="T2"))[2] == "other_team"
+    for guest in ({"user_team": "T2", "team": "T1"}, {"team": "T2"}):
+        assert denial(slack.deliver("guest", **guest))[2] == "other_team"
     for ignored in ({"bot_id": "B1"}, {"subtype": "message_changed"}, {"type": "reaction_added"}):
         assert slack.deliver("x", **ignored).json() == {"accepted": 0}
 

@@ -185,6 +185,7 @@ def test_many_sessions_at_once_never_mix(office):
         ({"files": {"read": ["~/gateway/agents/billing"]}}, "opens the gateway's data folder"),
         ({"files": {"write": ["~/code"]}}, "sessions could reach each other"),
         ({"network": {"publish": [3000]}}, "network.publish"),
+        ({"ui": {"display": "host"}}, "display"),
         ({"env": {"pass": ["*"]}}, '"SHOP_TOKEN", which holds one of the gateway\'s secrets'),
     ],
 )

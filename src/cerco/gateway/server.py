@@ -7,13 +7,14 @@ import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 
 from cerco.errors import UsageError
 from cerco.gateway.assembly import PATIENCE, Gateway
-from cerco.gateway.config.folder import load_config
+from cerco.gateway.config.folder import Config, load_config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.layers.tenant import Tenant
@@ -21,6 +22,7 @@ from cerco.gateway.web.app import build_app
 from cerco.host.text import printable, say
 
 _MOST_CONNECTIONS = 4096
+_FILES_PER_SANDBOX = 32  # 15 when idle, and the rest for its calls and their connections
 
 
 class Server(uvicorn.Server):
@@ -63,12 +65,22 @@ def serve(folder: Path, host: str, port: int, backend: str | None) -> None:
     secrets = Secrets(folder, config.settings)
     Tenant(config.settings.tenant).check_host()
     logging.getLogger().addHandler(_Log(secrets))
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
-    server = Server(Gateway(config, secrets, backend))
+    server = Server(Gateway(_within_open_files(config), secrets, backend))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     asyncio.run(server.serve_on(lambda: _listen(host, port, config.settings.tenant)))
+
+
+def _within_open_files(config: Config) -> Config:
+    """Raises the limit on open files, and lowers the cap on sandboxes to what that can hold."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(hard, 1 << 16)), hard))
+    settings, room = config.settings, max(1, files // _FILES_PER_SANDBOX)
+    if settings.limits.sandboxes <= room:
+        return config
+    say(f"{files} open files allow only {room} sandboxes at once; raise `ulimit -Hn` for more")
+    limits = replace(settings.limits, sandboxes=room)
+    return replace(config, settings=replace(settings, limits=limits))
 
 
 def _listen(host: str, port: int, tenant: str) -> socket.socket:

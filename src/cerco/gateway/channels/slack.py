@@ -30,7 +30,9 @@ class _Posted(Struct):
     ts: str
     text: str
     thread_ts: str | None = None
+    # The author's workspace, which in a shared channel may be another company's.
     user_team: str | None = None
+    team: str | None = None
 
 
 class _WithPost(Struct):
@@ -62,7 +64,7 @@ class SlackWebhook:
         if event.get("type") not in ("message", "app_mention") or not is_a_persons:
             return []
         post = webhook.decode(body, _WithPost).event
-        if {envelope.team_id, post.user_team or envelope.team_id} != {self._channel.team}:
+        if {envelope.team_id, post.user_team or post.team or envelope.team_id} != {self._channel.team}:
             reason = 'the sender is in another Slack workspace than the channel\'s "team".'
             raise Refusal("route", "other_team", reason)
         thread = post.thread_ts or (None if post.channel.startswith("D") else post.ts)
