@@ -33,6 +33,15 @@ def denial(response):
     return response.status_code, denied["layer"], denied["code"]
 
 
+def csrf_in(response):
+    return re.search(r'name="csrf" value="(\w+)"', response.text)[1]
+
+
+def sign_in(office, token):
+    csrf = csrf_in(office.http.get("/console/login"))
+    return office.http.post("/console/login", data={"csrf": csrf, "token": token})
+
+
 def cerco_argv(desk, *args):
     """The desk's own launcher has only the libraries that the sandbox needs."""
     folders = [os.path.dirname(desk.account.launcher), sysconfig.get_path("platlib")]

@@ -27,6 +27,7 @@ SETTINGS = [
     ({"routes": {"again": ROUTE}}, 'matches the same callers as "support"'),
     ({"channels": {"x": {"kind": "Slack"}}}, 'Did you mean "slack"?'),
     ({"channels": {"x": OIDC}}, 'needs "account" or "accounts"'),
+    ({"channels": {"x": OIDC | {"audience": ""}}}, '"channels.x.audience" is empty'),
     ({"channels": {"api": OIDC}}, "is the channel of bearer tokens"),
     ({"connections": {"x": CONNECTION | {"url": "http://shop.test"}}}, "use https"),
     ({"connections": {"x": CONNECTION | {"url": "https://u:hunter2@shop.test"}}}, "no login"),

@@ -5,19 +5,11 @@ from pathlib import Path
 import pytest
 
 from desk import PATIENCE, wait_until
+from gateway.office import csrf_in, sign_in
 from gateway.standins import Slack, add_model, do
 
 HOSTILE = "<script>document.title='owned'</script><img src=x>\u202e"
 PAGES = ("/console", "/console/sessions", "/console/audit")
-
-
-def csrf_in(response):
-    return re.search(r'name="csrf" value="(\w+)"', response.text)[1]
-
-
-def sign_in(office, token):
-    csrf = csrf_in(office.http.get("/console/login"))
-    return office.http.post("/console/login", data={"csrf": csrf, "token": token})
 
 
 def test_only_an_approver_with_a_live_credential_is_signed_in(office):

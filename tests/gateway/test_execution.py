@@ -38,13 +38,16 @@ def assert_confined(office):
         assert denial(user.call("read_file", path=str(path)))[1] == "workspace"
         user.sh(f"ln -sf {path} link")
         assert denial(user.call("read_file", path="link"))[1] == "execution"
-    search = f"grep -rls {canary} {office.desk.root} /tmp $XDG_CACHE_HOME/; env | grep {canary}"
+    search = f"grep -rls {canary} {office.desk.root} /tmp $XDG_CACHE_HOME/"
+    assert user.sh("grep -ls MODEL_KEY= /proc/*/environ")["stdout"] == ""
     assert user.sh(search)["stdout"] == ""
     assert peer.session not in user.sh("ls ..")["stdout"]
     assert "Returns" in user.sh("cat files/faq.md")["stdout"]
 
 
 def add_canaries(office):
+    office.desk.env["MODEL_KEY"] = f"key-{office.desk.canary}"
+    office.configure(model={"url": office.outside, "name": "m", "key": "env:MODEL_KEY"})
     office.connect_shop()
     office.desk.write(office.folder / "agents/billing/files/ledger")
 
@@ -57,6 +60,7 @@ def test_a_sandbox_sees_no_state_secret_agent_or_session(accounts, world, place)
         above = desk.home if place == "home" else desk.root / "opt"
         office = Office(desk, world, above / "gateway")
         add_canaries(office)
+        os.environ.update(desk.env)
         if place == "readable":
             office.edit("agents/support/policy.toml", files={"read": [str(above)]})
             desk.write(above / "public", "public")
@@ -163,6 +167,13 @@ def test_an_idle_sandbox_is_reaped(office):
     assert user.sh(f"{HOLD_LOCK}; sleep 0.2; flock -n held true")["exit_code"] == 1
     assert wait_until(lambda: not is_locked(folder_of(user) / "held"))
     assert user.sh("ls held")["exit_code"] == 0
+
+
+def test_a_sandbox_that_broke_is_replaced(office):
+    user = office.start().visitor("support-user")
+    user.sh("echo kept > mine; chmod 0 .")
+    assert denial(user.call("run", argv=["true"])) == (503, "execution", "sandbox_failed")
+    assert user.sh("cat mine")["stdout"] == "kept\n"
 
 
 def test_many_sessions_at_once_never_mix(office):

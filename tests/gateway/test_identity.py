@@ -1,5 +1,6 @@
 """Bearer tokens, OIDC and routes."""
 
+import base64
 import contextlib
 import time
 
@@ -11,7 +12,7 @@ from jwt.algorithms import ECAlgorithm, RSAAlgorithm
 from cerco.gateway.database import Database
 from cerco.gateway.identity import oidc
 from cerco.gateway.identity.tokens import Tokens
-from gateway.office import Visitor, denial
+from gateway.office import Visitor, denial, sign_in
 from gateway.standins import answering
 
 ISSUER = "https://login.example.com/acme/v2.0"
@@ -30,7 +31,8 @@ def test_a_token_is_stored_hashed_and_can_expire_or_be_revoked(office):
     with contextlib.closing(Database(office.folder)) as database:
         assert Tokens(database).revoke(user.token)
     assert denial(user.post("/v1/sessions")) == (401, "route", "token_revoked")
-    for wrong in ("nonsense", "a.b.c", user.token[:-8] + "0" * 8):
+    deep = "e30." + base64.urlsafe_b64encode(b"[" * 9000).decode() + ".AAAA"
+    for wrong in ("nonsense", "a.b.c", deep, user.token[:-8] + "0" * 8):
         assert denial(Visitor(office, wrong).post("/v1/sessions")) == (
             401,
             "route",
@@ -116,6 +118,15 @@ def test_a_jwt_that_is_wrong_in_any_way_is_refused(company):
         refused = holder(company, **changes).post("/v1/sessions")
         assert denial(refused) == (401, "route", "jwt_invalid"), changes
     assert holder(company).post("/v1/sessions").status_code == 200
+
+
+def test_a_console_login_ends_with_its_jwt(company):
+    company.configure(accounts={"billing-user": {"approves": ["support"]}})
+    company.restart()
+    for lifetime, status in ((600, 200), (-10, 303)):  # the second is within the clocks' leeway
+        approver = holder(company, roles=["Finance"], exp=time.time() + lifetime)
+        assert sign_in(company, approver.token).status_code == 303
+        assert company.http.get("/console").status_code == status
 
 
 def test_keys_follow_an_outage_and_a_rotation(company, monkeypatch):

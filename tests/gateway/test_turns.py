@@ -155,3 +155,8 @@ def test_messages_queue_in_order_up_to_a_limit_and_a_key_repeats_none(office):
     assert first == second and len(office.received(COMPLETIONS)) == 21
     assert len(office.received(COMPLETIONS)[-1]["messages"]) == 1 + 2 * 2 + 1
     assert denial(user.post(path, {"text": "other"}, headers=key))[2] == "key_reused"
+    for text in ("a" * 60_000, "b" * 60_000, "c"):
+        user.say(text)
+    assert [x["content"][0] for x in office.received(COMPLETIONS)[-1]["messages"][1:]] == list(
+        "bbc"
+    )

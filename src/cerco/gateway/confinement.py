@@ -35,7 +35,7 @@ def policy_for(workspace: Workspace, secrets: Secrets) -> Policy:
     _check_files(perimeter, workspace)
     if perimeter.network and perimeter.network.publish:
         raise PolicyError(f'{label}: "network.publish" would open a session to others. Remove it.')
-    if perimeter.display == "host":
+    if "host" in (perimeter.display, source.settings.display):
         raise PolicyError(f'{label}: "ui.display" would share one desktop. Write "private".')
     for name, value in perimeter.env.items():
         if secrets.redact(value) != value:

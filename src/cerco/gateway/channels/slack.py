@@ -64,7 +64,9 @@ class SlackWebhook:
         if event.get("type") not in ("message", "app_mention") or not is_a_persons:
             return []
         post = webhook.decode(body, _WithPost).event
-        if {envelope.team_id, post.user_team or post.team or envelope.team_id} != {self._channel.team}:
+        if {envelope.team_id, post.user_team or post.team or envelope.team_id} != {
+            self._channel.team
+        }:
             reason = 'the sender is in another Slack workspace than the channel\'s "team".'
             raise Refusal("route", "other_team", reason)
         thread = post.thread_ts or (None if post.channel.startswith("D") else post.ts)

@@ -133,6 +133,8 @@ def _build_table(table: dict[str, Any], model: Any, key: Key) -> Any:
     for name in table:
         if name not in hints:
             raise InvalidError((*key, name), f"is not a key. {did_you_mean(name, list(hints))}")
+        if table[name] == "":
+            raise InvalidError((*key, name), "is empty. Give it a value.")
     for field in dataclasses.fields(model):
         is_required = field.default is field.default_factory is dataclasses.MISSING
         if is_required and field.name not in table:

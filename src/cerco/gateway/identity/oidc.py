@@ -12,6 +12,7 @@ from cerco.gateway.config.settings import Oidc
 from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
 from cerco.gateway.outbound import Outbound, Request
 from cerco.gateway.refusal import Refusal
+from cerco.host.text import printable
 
 # No HMAC: with it, a public key could be used as the shared secret.
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA")
@@ -47,7 +48,8 @@ class Provider:
                 options={"require": ["exp", "iss", "aud", channel.sender_claim]},
             )
         except jwt.PyJWTError as error:
-            raise unauthenticated("jwt_invalid", f"this JWT is not valid: {error}.") from None
+            reason = f"this JWT is not valid: {printable(str(error))[:200]}."
+            raise unauthenticated("jwt_invalid", reason) from None
         sender = claims[channel.sender_claim]
         if not isinstance(sender, str) or not sender or not sender.isprintable():
             raise unauthenticated("jwt_invalid", f'its "{channel.sender_claim}" is not a name.')
@@ -89,7 +91,7 @@ async def caller_of(token: str, providers: list[Provider]) -> Caller:
     """The unverified claims only choose whose keys to check it with."""
     try:
         claims = jwt.decode(token, options={"verify_signature": False})
-    except jwt.PyJWTError:
+    except (jwt.PyJWTError, RecursionError):
         raise unauthenticated("token_unknown", "this is neither a token nor a JWT.") from None
     for provider in providers:
         if provider.is_named_in(claims):

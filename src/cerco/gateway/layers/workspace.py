@@ -36,6 +36,7 @@ class Workspace:
             self.folder.mkdir(mode=0o700)
             # For the agent's convenience only. The host never follows it.
             (self.folder / FILES_LINK).symlink_to(self.agent.files)
+        self.folder.chmod(0o700)  # an earlier sandbox may have locked itself out
 
     def check_path(self, path: str, *, is_write: bool) -> None:
         """Judges the path as written. Where a link leads is the sandbox's to enforce."""

@@ -9,7 +9,9 @@ from cerco.gateway.refusal import Json, Refusal
 from cerco.gateway.turns.inbox import Inbox, Turn
 from cerco.gateway.turns.model import ChatModel
 
-_LONGEST_RESULT = 32_000  # characters; a model's context is smaller than a command's output
+# In characters. A model's context is smaller than a command's output.
+_LONGEST_RESULT = 32_000
+_LONGEST_HISTORY = 200_000
 
 
 class Dialogue:
@@ -20,9 +22,8 @@ class Dialogue:
     async def answer(self, turn: Turn, trail: Trail) -> str:
         session, workspace = self._pipeline.enter(trail, turn.session)
         tools = self._pipeline.toolboxes[session.agent].tools.values()
-        opening = [_instructions(workspace, turn)]
-        for earlier in self._inbox.history(session.id, self._limits.history_turns, turn.id):
-            opening += _transcript(earlier, is_shared=not session.owner)
+        earlier = self._inbox.history(session.id, self._limits.history_turns, turn.id)
+        opening = [_instructions(workspace, turn), *_recalled(earlier, is_shared=not session.owner)]
         while True:
             for call in _unanswered(turn.steps):
                 result = jsontext.canonical(await self._call(turn, trail.caller, call))
@@ -64,6 +65,18 @@ def _instructions(workspace: Workspace, turn: Turn) -> Json:
     files = workspace.resources(turn.resources).items()
     parts = [workspace.agent.instructions, *(f"# File: {name}\n\n{text}" for name, text in files)]
     return {"role": "system", "content": "\n\n".join(parts)}
+
+
+def _recalled(earlier: list[Turn], *, is_shared: bool) -> list[Json]:
+    """The newest turns that fit, each whole."""
+    messages: list[Json] = []
+    room = _LONGEST_HISTORY
+    for turn in reversed(earlier):
+        transcript = _transcript(turn, is_shared=is_shared)
+        if (room := room - len(jsontext.canonical(transcript))) < 0:
+            break
+        messages[:0] = transcript
+    return messages
 
 
 def _transcript(turn: Turn, *, is_shared: bool) -> list[Json]:

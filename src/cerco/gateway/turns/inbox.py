@@ -12,7 +12,7 @@ from cerco.gateway.layers.session import Session
 from cerco.gateway.refusal import Json, Refusal
 
 _MOST_WAITING = 20  # in one session
-_UNFINISHED = "state IN ('queued', 'answered', 'sending')"
+_UNFINISHED = "state IN ('queued', 'answered')"
 
 # "sending" is written before a reply goes out. Found after a crash, it becomes "unconfirmed".
 State = Literal["queued", "answered", "sending", "done", "undelivered", "unconfirmed"]

@@ -1,7 +1,6 @@
 """Working through the inbox: each session's turns in order, and each reply sent at most once."""
 
 import asyncio
-import contextlib
 import logging
 import time
 
@@ -87,14 +86,15 @@ class Runner:
         with self._pipeline.database.transaction(synced=True):
             self._inbox.save(turn)
         trail = Trail("reply", str(turn.id), caller, agent, turn.session, turn.address)
-        with contextlib.suppress(Refusal), self._pipeline.audit.following(trail):
-            try:
+        turn.state = "unconfirmed"
+        try:
+            with self._pipeline.audit.following(trail):
                 await self._send(turn, trail)
-            except Refusal as refusal:
-                turn.state = "unconfirmed" if refusal.may_have_run else "undelivered"
-                raise
             turn.state = "done"
-        self._inbox.save(turn)
+        except Refusal as refusal:
+            turn.state = "unconfirmed" if refusal.may_have_run else "undelivered"
+        finally:
+            self._inbox.save(turn)
 
     async def _send(self, turn: Turn, trail: Trail) -> None:
         self._pipeline.enter(trail, turn.session, live=False)

@@ -31,6 +31,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         lifespan=lifespan,
         docs_url=None,  # these two pages load scripts from another site
         redoc_url=None,
+        redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
