@@ -16,7 +16,7 @@ from timing import CERCO, command, descendants, medians, repository
 
 SANDBOXES, COMMANDS, KILLED, WAVES = 50, 10_000, 8, 10
 # A background server, a counter in /tmp, and then commands that end in different ways.
-FIRST = "sleep 3600 & echo 0 > ${TMPDIR:-/tmp}/count"
+FIRST = "sleep 3600 & echo 0 > ${TMPDIR:-/tmp}/count; echo $CERCO_SANDBOX $TMPDIR"
 COUNT = "cd ${TMPDIR:-/tmp}; read n < count; echo $((n + 1)) | tee count; "
 ENDINGS = {"": 0, "exit 3": 3, "kill -9 $$": 137, "(sleep 0.05 &)": 0, "cat >&2": 0}
 
@@ -47,7 +47,7 @@ class Box:
             (workspace / "cerco.toml").write_text('process = { memory = "256MiB", processes = 64 }')
         backend = "landlock" if number % 5 == 4 else "bubblewrap"
         cerco("start", self.name, "--backend", backend, "--idle", "20m", cwd=workspace, check=True)
-        cerco("exec", self.name, "--", "sh", "-c", FIRST, check=True)
+        self.run, *self.scratch = cerco("exec", self.name, "--", "sh", "-c", FIRST).stdout.split()
 
     def work(self, commands):
         for _ in range(commands):
@@ -64,7 +64,7 @@ class Box:
 
 def soak(board, home):
     print(f"Soak: {COMMANDS:,} commands in {SANDBOXES} sandboxes, {KILLED} killed on the way")
-    before, chance = leftovers(home), random.Random(0)
+    chance = random.Random(0)
     with ThreadPoolExecutor(SANDBOXES) as pool, contextlib.ExitStack() as stack:
         stack.callback(cerco, "stop", *(f"soak{number}" for number in range(SANDBOXES)))
         boxes = list(pool.map(lambda number: Box(number, home), range(SANDBOXES)))
@@ -104,7 +104,7 @@ def soak(board, home):
         ("descriptors gained, each", fds - first_fds),
         ("processes gained, each", pids - first_pids),
         ("processes left at the end", sum(map(is_alive, handles))),
-        ("folders and cgroups left", len(leftovers(home) - before)),
+        ("folders and cgroups left", len(leftovers(home, boxes))),
     ):
         board.row(name, f"{count:9.3g}", count, 0)
     board.row(
@@ -131,8 +131,10 @@ def is_alive(handle):
     return not poll.poll(5000)
 
 
-def leftovers(home):
-    state = home / ".local/state/cerco"
-    places = ((state, "runs/*"), (state, "sandboxes/*"), (Path("/tmp"), "cerco-????????"))
-    cgroups = Path("/sys/fs/cgroup").glob("**/cerco-*")
-    return {*cgroups, *(path for top, pattern in places for path in top.glob(pattern))}
+def leftovers(home, boxes):
+    state, runs = home / ".local/state/cerco", tuple(f"cerco-{box.run}" for box in boxes)
+    cgroups = [
+        path for path in Path("/sys/fs/cgroup").glob("**/cerco-*") if path.name.startswith(runs)
+    ]
+    scratch = [path for box in boxes for path in box.scratch if os.path.exists(path)]
+    return [*state.glob("runs/*"), *state.glob("sandboxes/*"), *cgroups, *scratch]

@@ -9,6 +9,7 @@ import pytest
 
 import cerco
 from kept import Kept
+from screen import Screen
 
 MIB = 1 << 20
 PYTHON = "/usr/bin/python3 -c"
@@ -55,10 +56,40 @@ def test_sandbox_outlives_a_command_that_ran_out_of_memory(any_desk):
         assert box.sh("true").stderr == ""
 
 
-def test_private_tmp_counts_as_memory(bubblewrap_desk):
-    script = "head -c 150M /dev/zero > /tmp/big && sleep {}".format
-    assert run(bubblewrap_desk, script(0), memory="512MiB").returncode == 0
-    assert run(bubblewrap_desk, script(20), memory="64MiB").limit_hit == "memory"
+def test_private_tmp_counts_as_memory_and_cannot_end_the_sandbox(bubblewrap_desk):
+    bubblewrap_desk.write("cerco.toml", '[process]\nmemory = "64MiB"')
+    with Kept(bubblewrap_desk) as box:
+        for _ in range(3):
+            assert "memory limit" in box.sh("head -c 100M /dev/zero >> /tmp/big").stderr
+        assert 48 * MIB <= box.status()["memory"] < 64 * MIB
+        assert box.sh(holding(30, 20)).returncode == 137
+        assert box.sh(f"rm /tmp/big && {holding(30, 0.2)}").returncode == 0
+
+
+def test_what_stays_within_its_limits_is_left_alone(bubblewrap_desk):
+    code = """
+        import mmap, time
+        from multiprocessing.shared_memory import SharedMemory
+        shared, file = SharedMemory(create=True, size=60 << 20), open("sparse", "w+b")
+        file.truncate(120 << 20)
+        mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        shared.buf[::4096] = mapped[::8192]
+        time.sleep(0.3)
+        shared.unlink()
+    """
+    bubblewrap_desk.write("job.py", code)
+    script = "/usr/bin/python3 job.py && for i in $(seq 7); do sleep 20 & done"
+    result = run(bubblewrap_desk, script, memory="100MiB", processes=10)
+    assert (result.returncode, result.limit_hit) == (0, None), result.stderr
+
+
+def test_shell_keeps_its_job_in_the_foreground_under_a_cpu_limit(any_desk):
+    any_desk.write("cerco.toml", "[process]\ncpu = 0.5")
+    any_desk.write("burn.sh", burning(0.4))
+    screen = Screen(any_desk, any_desk.command("run", "--", "bash", "--norc"))
+    screen.type("sh burn.sh; exit $?\n")
+    assert screen.status() == 0
+    screen.close()
 
 
 def test_processes_are_counted_over_the_whole_tree(any_desk):

@@ -115,7 +115,7 @@ def test_ps_shows_uptime_memory_processes_and_policy(desk):
 def test_idle_sandbox_expires_but_not_while_a_command_runs(desk):
     with Kept(desk, "--idle", "2s") as box:
         assert box.sh("flock server.lock sleep 120 & sleep 2.7").returncode == 0
-        assert wait_until(lambda: left_behind(desk) == [])
+        assert wait_until(lambda: box.status() is None)  # looking is not using
     assert not is_alive(desk, "server")
     assert stop_reasons(desk) == ["idle for 2 s"]
 
@@ -190,12 +190,29 @@ def test_what_the_keeper_says_reaches_the_command_that_it_concerns(desk):
         assert fetch.wait(30) == 0
 
 
-def test_approved_grant_reaches_the_next_command(desk):
+def approve_a_file(desk, box, scope):
+    asking = box.background("cerco request write ../other --why testing")
+    assert wait_until(lambda: "a new /tmp" in desk.cerco("requests").stdout)
+    [request] = json.loads(desk.cerco("requests", "--json").stdout)
+    assert box.sh("touch ../other/new").returncode != 0
+    assert desk.cerco("approve", request["id"], scope).returncode == asking.wait(30) == 0
+
+
+def test_file_grant_says_that_state_is_left_behind_and_keeps_the_limits(desk):
+    policy = desk.write(desk.root / "p.toml", 'process.memory = "64MiB"')
+    with Kept(desk, "--policy", policy) as box:
+        policy.write_text('process.memory = "1GiB"')
+        approve_a_file(desk, box, "--sandbox")
+        result = box.sh("touch ../other/new")
+        assert result.returncode == 0 and "a new /tmp" in result.stderr
+        hog = "/usr/bin/python3 -c \"b = b'x' * (200 << 20); input()\""
+        assert "limit of 64 MiB" in box.sh(f"sleep 1 | {hog}").stderr
+
+
+def test_command_with_a_grant_of_its_own_has_a_whole_terminal(desk):
     with Kept(desk) as box:
-        asking = box.background("cerco request write ../other --why testing")
-        assert wait_until(lambda: json.loads(desk.cerco("requests", "--json").stdout))
-        assert box.sh("touch ../other/new").returncode != 0
-        [request] = json.loads(desk.cerco("requests", "--json").stdout)
-        assert desk.cerco("approve", request["id"]).returncode == 0
-        asking.wait(30)
-        assert wait_until(lambda: box.sh("touch ../other/new").returncode == 0)
+        approve_a_file(desk, box, "--once")
+        screen = Screen(desk, box.command("tty > /dev/stderr && touch ../other/new"))
+        assert screen.status() == 0
+        screen.close()
+        assert box.sh("touch ../other/again").returncode != 0

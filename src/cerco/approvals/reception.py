@@ -40,6 +40,7 @@ class Context(NamedTuple):
     audit: Callable[..., None]
     on_request: Callback | None
     keeps_running: bool  # whether a next command can exist
+    file_warnings: tuple[str, ...] = ()  # for every request that is not for a host
 
 
 class _Open:
@@ -138,13 +139,14 @@ class Reception:
 
     def _submit(self, operation: Operation, asked: str, why: str, judgement: Judgement) -> Request:
         context, now, store = self._context, time.time(), self._opened_store()
+        is_file = judgement.target.startswith("/")
         draft = Request(
             id="",
             operation=operation,
             target=judgement.target,
             why=printable(why[: wire.LONGEST_WHY]),
             asked_as=asked,
-            warnings=judgement.warnings,
+            warnings=(*judgement.warnings, *(context.file_warnings if is_file else ())),
             workspace=context.workspace,
             run=context.run,
             agent=context.agent,

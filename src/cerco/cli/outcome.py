@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
 _LIMIT_TEXTS = {
-    "memory": "a process was ended, because the sandbox reached its memory limit of {}",
+    "memory": "the sandbox, with the files in its /tmp, reached its memory limit of {}",
     "processes": "the sandbox reached its limit of {} processes and threads",
     "file_size": "a file reached the size limit of {}",
     "tmp_size": "the sandbox's /tmp or /dev/shm reached its size limit of {}",

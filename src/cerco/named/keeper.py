@@ -81,7 +81,6 @@ class Keeper:
                 return "its folder was removed"
             if ready:
                 self._let_in()
-                continue
             with self._state:
                 if self._idle is not None and self._idle_seconds() >= self._idle:
                     self._is_ending = True
@@ -137,7 +136,7 @@ class Keeper:
         else:
             with contextlib.closing(Visit(line, self._session, self.denials)) as visit:
                 with self._in_use(line):
-                    visit.run(request, self._facts, self._listeners.lines)
+                    visit.run(request, self._listeners.lines)
                 line.close()
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
 from cerco.host.folders import Host
 from cerco.named import client
+from cerco.named.line import Message
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.relay import Stdio
 
@@ -25,7 +26,9 @@ class NamedStage:
     def __init__(self, host: Host, name: str, argv: Sequence[bytes], *, terminal: bool) -> None:
         self._name, self._argv, self._environ = name, argv, host.environ
         self._line = client.call(host, name, "exec", terminal=terminal)
-        facts, fds = client.answer(self._line, name, _ANSWER_SECONDS)
+        facts: Message = {}
+        while "run" not in facts:  # the keeper may have something to say first
+            facts, fds = client.answer(self._line, name, _ANSWER_SECONDS)
         self.facts = Facts(**facts)
         self.timeout = self.facts.limits.get("timeout")
         self.terminal = fds[0] if fds else None

@@ -9,10 +9,10 @@ from cerco.activity.denials import Tally
 from cerco.backends.protocol import Command, OwnTerminal
 from cerco.errors import SandboxError
 from cerco.named.line import Line, Message
-from cerco.sandbox.facts import Facts
 from cerco.sandbox.session import Session
 
 _KILLED = 137
+_ORDER_SECONDS = 30  # other commands may be waiting meanwhile
 # Discarding costs the keeper time that no limit counts, so a flood is slowed.
 _DISCARD_PAUSE = 0.002
 
@@ -25,11 +25,11 @@ class Visit:
         self._left_open: list[int] = []
         self._status: int | None = None  # until the visitor has noted it
 
-    def run(self, request: Message, facts: Facts, listeners: set[Line]) -> None:
+    def run(self, request: Message, listeners: set[Line]) -> None:
         """Returns when the visitor has gone."""
         try:
-            self._start(request, facts)
             listeners.add(self._line)
+            self._start(request)
             while self._step():
                 pass
         finally:
@@ -52,14 +52,15 @@ class Visit:
                     self._terminal.release() if self._terminal and fd == master else os.close(fd)
             time.sleep(_DISCARD_PAUSE * bool(waiting))
 
-    def _start(self, request: Message, facts: Facts) -> None:
+    def _start(self, request: Message) -> None:
         with contextlib.ExitStack() as theirs:
-            terminal = self._terminal = (
-                self._session.open_terminal() if request["terminal"] else None
-            )
-            if terminal:
-                theirs.callback(os.close, terminal.slave)
-            self._line.send(facts._asdict(), [terminal.master] if terminal else [])
+            if request["terminal"]:
+                self._terminal = theirs.enter_context(self._session.terminal_for_next_command())
+                theirs.callback(os.close, self._terminal.slave)
+            terminal = self._terminal
+            self._line.send(self._session.facts()._asdict(), [terminal.master] if terminal else [])
+            if not self._line.is_ready(select.POLLIN, _ORDER_SECONDS if terminal else None):
+                raise SandboxError("this command was stopped before it began. Run it again.")
             order, fds = self._line.receive()
             for fd in fds:
                 theirs.callback(os.close, fd)

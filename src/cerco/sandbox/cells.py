@@ -2,7 +2,7 @@
 
 import contextlib
 from _thread import RLock
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from cerco.activity.denials import Denial
 from cerco.approvals.grant import Grant
@@ -16,6 +16,10 @@ from cerco.policy.settings import Settings, Source
 from cerco.sandbox.cell import Cell, Wiring
 from cerco.sandbox.options import Options
 
+STARTS_AFRESH = (
+    "Later commands get a new /tmp, loopback and desktop, and cannot reach earlier ones' servers"
+)
+
 
 class Cells:
     def __init__(
@@ -27,6 +31,8 @@ class Cells:
         self.live: list[Cell] = []
         self._granted: list[Grant] = []
         self._waiting: list[Grant] = []  # for the next command
+        self._reserved: Cell | None = None
+        self._first_limits: Mapping[str, float] = {}
         self._late: list[Denial] = []
         self.is_closed, self._made = False, 0
 
@@ -58,12 +64,30 @@ class Cells:
 
     def for_next_command(self) -> Cell:
         """Anything but `current` is for that one command, and is to be retired after it."""
-        once = self.catch_up()
+        if reserved := self._reserved:
+            self._reserved = None
+            return reserved
+        once = self._catch_up()
         own = self._try_start(once) if once else None
         self._drop(once)
         return own or self.current
 
-    def catch_up(self) -> list[Grant]:
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[Cell]:
+        """The next command's cell, kept from other threads if it is its own. Enter it locked."""
+        if (cell := self.for_next_command()) is self.current:
+            yield cell
+            return
+        with self.lock:
+            self._reserved = cell
+            try:
+                yield cell
+            finally:
+                if self._reserved:
+                    self._reserved = None
+                    self.retire(cell)
+
+    def _catch_up(self) -> list[Grant]:
         """Put the lasting grants in force. Returns those that are for one command."""
         if self.is_closed or (len(self.live) == 1 and not self._waiting):
             return []
@@ -118,6 +142,8 @@ class Cells:
             self.retire(old)  # the new cell needs its ports
         if new := self._try_start(lasting):
             self.current, self._granted = new, [*self._granted, *lasting]
+            if self._options.opens_terminals:
+                say(f"an approved request is in force. {STARTS_AFRESH}")
         elif old not in self.live:
             self.current = self._start(
                 self.load(disk := Disk(), self._granted), disk, self._granted
@@ -141,6 +167,10 @@ class Cells:
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> Cell:
         is_permissive = self._options.mode == "permissive"
         enforced = self.load(disk, grants, floor=True) if is_permissive else policy
+        if self._made:  # the cells share a cgroup, whatever the policy's files say by now
+            limits = self._first_limits
+            policy, enforced = policy._replace(limits=limits), enforced._replace(limits=limits)
+        self._first_limits = enforced.limits
         if any(each.is_publishing for each in self.live) and enforced.network:
             enforced = enforced._replace(network=enforced.network._replace(publish=()))
         self._made += 1

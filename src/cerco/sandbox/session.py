@@ -4,12 +4,13 @@ import contextlib
 import os
 import time
 from _thread import allocate_lock
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
 from cerco.approvals.pending import take_pending_grants
 from cerco.backends import registry
+from cerco.backends.coverage import Coverage
 from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Request, Usage
 from cerco.changes.recovery import finish_interrupted
 from cerco.errors import CercoError, SandboxError
@@ -20,7 +21,7 @@ from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE
 from cerco.sandbox.cell import Wiring
-from cerco.sandbox.cells import Cells
+from cerco.sandbox.cells import STARTS_AFRESH, Cells
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.options import Options as Options
 from cerco.sandbox.recording import Recorded, Recorder
@@ -68,7 +69,7 @@ class Session:
                 self._recorder.audit("refusal", mode=options.mode, reason=str(error))
             raise
         cell = self._cells.current
-        self.backend, self.coverage, self.observed = cell.backend, cell.coverage, cell.observed
+        self.backend, self.observed = cell.backend, cell.observed
         self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
         self.warnings += self._keeping.notices if self._keeping else []
         self.warnings += [
@@ -118,6 +119,10 @@ class Session:
     @property
     def perimeter(self) -> Perimeter:
         return self._cells.current.policy
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        return self._cells.current.coverage
 
     @property
     def instance(self) -> Instance:
@@ -189,10 +194,13 @@ class Session:
             raise
         return command
 
-    def open_terminal(self) -> OwnTerminal:
-        with self._cells.lock:
-            self._cells.catch_up()
-            return self.instance.open_terminal()
+    @contextlib.contextmanager
+    def terminal_for_next_command(self) -> Iterator[OwnTerminal]:
+        """For the command that this thread spawns within the block."""
+        with contextlib.ExitStack() as stack:
+            with self._cells.lock:
+                terminal = stack.enter_context(self._cells.reserved()).instance.open_terminal()
+            yield terminal
 
     def usage(self) -> Usage:
         usages = [cell.instance.usage() for cell in self._cells.live.copy()]
@@ -261,6 +269,7 @@ class Session:
                     audit=self._recorder.audit,
                     on_request=options.on_request,
                     keeps_running=options.keeps_running,
+                    file_warnings=(STARTS_AFRESH,) if options.opens_terminals else (),
                 )
                 self._reception = Reception(context)
             return self._reception

@@ -252,11 +252,12 @@ def compile_plan(
         not abi or interpreter.path.startswith(wholly_granted(perimeter.rules))
     ):
         found[DENY_EXEC] = Coverage("none", "Cerco's own Python cannot be hidden here")
-    limiter, tmp_size = None, perimeter.limits.get("tmp_size", 0)
-    tmp_size = tmp_size if tmp_size and has_option("--size", perimeter) else 0
+    limiter, tmp_size = None, 0.0
     if perimeter.limits:
-        from cerco.backends.linux.limiter import Limiter
+        from cerco.backends.linux.limiter import Limiter, mount_size
 
+        tmp_size = mount_size(perimeter.limits)
+        tmp_size = tmp_size if tmp_size and has_option("--size", perimeter) else 0
         limiter = Limiter(perimeter, has_mounts=True, sizes_mounts=bool(tmp_size))
         found |= limiter.coverage()
     rows = coverage.complete(found)

@@ -1,4 +1,4 @@
-"""The variables that a Linux sandbox adds to the policy's."""
+"""The variables and folders that a Linux sandbox adds to the policy's."""
 
 import os
 
@@ -19,7 +19,8 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     for preset in perimeter.presets:
         env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
     java = []
-    if memory := perimeter.limits.get("memory"):
+    memory = perimeter.limits.get("memory")
+    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
     if scratch:
         env["TMPDIR"] = scratch
@@ -33,3 +34,8 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     if inbox.lacks_cerco(perimeter):
         env["PATH"] += f":{shared}"
     return env
+
+
+def memory_folders(perimeter: Perimeter) -> list[str]:
+    """The private /tmp and /dev/shm, where there are mounts."""
+    return [rule.path for rule in perimeter.rules if rule.name in ("tmp", "shm")]

@@ -14,7 +14,7 @@ from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux import bundle, inbox, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
-from cerco.backends.linux.environment import environment
+from cerco.backends.linux.environment import environment, memory_folders
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.init import wire
 from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
@@ -248,7 +248,8 @@ class LinuxInstance:
         return OwnTerminal(fds[0], fds[1], lambda: os.close(fds[0]))
 
     def usage(self) -> Usage:
-        numbers = self._exchange(b"usage", [])[0]
+        folders = [] if self._scratch else memory_folders(self._perimeter)
+        numbers = self._exchange(b"usage " + marshal.dumps(folders), [])[0]
         if len(numbers) != 2 or not all(map(bytes.isdigit, numbers)):
             raise self._gone()
         return Usage(*map(int, numbers))

@@ -7,11 +7,12 @@ import contextlib
 import marshal
 import os
 import resource
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.backends.linux import cgroups, scopes
 from cerco.backends.linux.cgroups import CONTROLLERS, Place
+from cerco.backends.linux.environment import memory_folders
 from cerco.policy.limits import LIMITS
 from cerco.policy.perimeter import Perimeter
 
@@ -74,12 +75,15 @@ class Limiter:
             held = cgroups.enclose(init, group, self._wanted, self._homes)
         self._held = held
         counters = {name: found for name, place in held.items() if (found := place.counter(name))}
-        mounts = self._private_mounts()
+        mounts = memory_folders(self._perimeter) if self._has_mounts else []
         polled = [name for name in self._wanted if name not in held]
         if "tmp_size" in self._limits and not self._sizes_mounts and (mounts or scratch):
             polled.append("tmp_size")
+        limits = dict(self._limits)
+        if self._sizes_mounts and mount_size(self._limits) != limits.get("tmp_size"):
+            limits["tmp_size"] = 0
         orders = (
-            {_number(name): value for name, value in self._limits.items()},
+            {_number(name): value for name, value in limits.items()},
             [_number(name) for name in polled],
             self._rlimits(polled),
             {_number(name): line for name, (_, line) in counters.items()},
@@ -96,12 +100,6 @@ class Limiter:
             for fd in fds:
                 os.close(fd)
 
-    def _private_mounts(self) -> list[str]:
-        rules = self._perimeter.rules
-        private = (rule.path for rule in rules if rule.level == "private")
-        names = [path for path in private if rules.governing(path).name in ("tmp", "shm")]
-        return names if self._has_mounts else []
-
     def _rlimits(self, polled: list[str]) -> dict[int, int]:
         wanted = {}
         if "file_size" in self._limits:
@@ -113,6 +111,12 @@ class Limiter:
             if (soft := resource.getrlimit(number)[0]) != resource.RLIM_INFINITY:
                 wanted[number] = min(value, soft)
         return wanted
+
+
+def mount_size(limits: Mapping[str, float]) -> float:
+    """Or 0. Killing frees no file, so a /tmp as large as the memory would end the whole sandbox."""
+    sizes = (limits.get("tmp_size"), limits.get("memory", 0) * 3 // 4)
+    return min(filter(None, sizes), default=0)
 
 
 def _number(limit: str) -> int:

@@ -160,7 +160,7 @@ class Jobs:
         status = status if job.link is None else leader.status_from(job.link, status)
         hit = 0
         if self.limits:
-            hit = self.limits.blame(job.hits_before, status, job.peak, job.is_alone)
+            hit = self.limits.blame(job.hits_before, status, job.is_alone)
         numbers = (status, others_remain, job.seconds * 1e6, job.peak, hit)
         wire.send(job.channel, b"exited %d %d %d %d %d" % numbers)
         del self._by_pid[job.pid]

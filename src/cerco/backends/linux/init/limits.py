@@ -16,8 +16,8 @@ _GIVING_UP = 3
 _LONGEST_THROTTLE = 0.5
 _CPU_CREDIT = 0.1  # seconds of an idle sandbox's share that it may save up
 
-# Every limit; those to poll; rlimits; the line that counts a cgroup's hits, for each descriptor;
-# the private file systems; and the folder that stands in for /tmp where there are none.
+# Every limit, with 0 for a /tmp that `memory` sizes; those to poll; rlimits; for each descriptor,
+# the line that counts a cgroup's hits; the private file systems; and /tmp's stand-in, if none.
 Orders = tuple[dict[int, float], list[int], dict[int, int], dict[int, bytes], list[str], str]
 
 
@@ -31,6 +31,8 @@ class Limits:
         self._score = self._score if MEMORY in lines else None
         self._usual_score = b"" if self._score is None else posix.pread(self._score, 16, 0)
         self._pauses = pauses
+        # The memory limit sizes /tmp too, unless it has a smaller size of its own.
+        self._behind_tmp = TMP_SIZE if self._most.get(TMP_SIZE) else MEMORY
         self._hits = dict.fromkeys(self._most, 0)
         self._last = dict.fromkeys(self._most, 0.0)
         self._debt, self._looked = 0.0, time.monotonic()
@@ -53,19 +55,18 @@ class Limits:
             counts[limit] += int(cells[cells.index(line) + 1]) if line in cells else 0
         return counts
 
-    def blame(self, before: dict[int, int], status: int, peak: int, was_alone: bool) -> int:
+    def blame(self, before: dict[int, int], status: int, was_alone: bool) -> int:
         """The limit that a command has hit, or 0. Beside others, only a failure is blamed."""
         if FILE_SIZE in self._most and status in (-_SIGXFSZ, 128 + _SIGXFSZ):
             return FILE_SIZE
         # A command can come and go between two looks.
         if self._look_at_tmp() and status:
-            return TMP_SIZE
-        if MEMORY in self._polled and peak > self._most[MEMORY]:
-            return MEMORY
+            return self._behind_tmp
         if PROCESSES in self._polled:
-            self._hold_processes(_count(meter.take()), is_after_command=True)
+            self._hold_processes(_count(meter.take()), gone=_GIVING_UP if status else 1)
         risen = (limit for limit, count in self.hits().items() if count > before[limit])
-        return min(risen, default=0) if status or was_alone else 0
+        hit = min(risen, default=0) if status or was_alone else 0
+        return self._behind_tmp if hit == TMP_SIZE else hit
 
     def look(self, readings: list[meter.Reading]) -> float:
         """Put right what is over a limit. Returns the seconds until the next look."""
@@ -103,11 +104,11 @@ class Limits:
             self._last[TMP_SIZE] = float("inf")  # it wrote on meanwhile
         return used > self._most[TMP_SIZE]
 
-    def _hold_processes(self, count: int, *, is_after_command: bool = False) -> None:
-        """A fork that the rlimit refuses leaves no trace but a count at the limit, less those few
-        processes that have given up since."""
+    def _hold_processes(self, count: int, *, gone: int = 0) -> None:
+        """A fork that the rlimit refuses leaves no trace but a count at the limit, less the few
+        processes that have given up and `gone` since."""
         most = self._most[PROCESSES]
-        full = most - min(_GIVING_UP, most // 3) * is_after_command
+        full = most - min(gone, most // 3)
         self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count >= full
         self._last[PROCESSES] = count
         if count <= most:
@@ -125,14 +126,14 @@ class Limits:
         most = self._most[MEMORY]
         files = sum(meter.mounted_use(folder)[0] for folder in self._mounts)
         if (used := files + sum(each.resident for each in readings)) > most:
-            shares = sorted((each.share(), each.pid) for each in readings)
-            used = files + sum(size for size, _ in shares)
-            is_clearing_up = most < files <= self._last[MEMORY] and used - files < most
-            while used > most and shares and not is_clearing_up:
-                size, pid = shares.pop()
-                tree.signal_each([pid], tree.SIGKILL)
+            shares = {each.pid: each.shares() for each in readings}
+            by_size = sorted(shares, key=lambda pid: sum(shares[pid]))
+            # Files that are over the limit, but not growing, must leave room to delete them.
+            counted = 0 if most < files <= self._last[MEMORY] else files
+            while (used := meter.memory_in(list(shares.values()), counted)) > most and by_size:
+                tree.signal_each(by_size[-1:], tree.SIGKILL)
+                del shares[by_size.pop()]
                 self._hits[MEMORY] += 1
-                used -= size
         self._last[MEMORY] = files
         return most - used
 

@@ -6,7 +6,6 @@ from cerco.backends.linux.init import tree
 
 _PAGE = posix.sysconf("SC_PAGE_SIZE")
 _TICKS_A_SECOND = posix.sysconf("SC_CLK_TCK")
-_UNRECLAIMABLE = (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:")
 
 
 class Reading:
@@ -21,14 +20,19 @@ class Reading:
         self.threads -= fields[0] == b"Z"  # nothing but its parent can remove a zombie
         self.resident, self.private = resident * _PAGE, (resident - shared) * _PAGE
 
-    def share(self) -> int:
-        """Its part of the memory that cannot be dropped. Slow: the kernel walks its pages."""
+    def shares(self) -> tuple[int, int]:
+        """Its part of the private and of the shared memory that cannot be dropped. It is slow."""
         try:
-            rows = [row.split() for row in _read(f"/proc/{self.pid}/smaps_rollup").splitlines()]
-        except OSError:
-            return self.resident  # it has made itself untraceable
-        sizes = [int(row[1]) << 10 for row in rows if row[0] in _UNRECLAIMABLE]
-        return sum(sizes) if len(sizes) == len(_UNRECLAIMABLE) else self.resident
+            rows = map(bytes.split, _read(f"/proc/{self.pid}/smaps_rollup").splitlines()[1:])
+            sizes = {row[0]: int(row[1]) << 10 for row in rows}
+            return sizes[b"Pss_Anon:"] + sizes[b"SwapPss:"], sizes[b"Pss_Shmem:"]
+        except (OSError, KeyError):
+            return self.resident, 0  # it has made itself untraceable
+
+
+def memory_in(shares: list[tuple[int, int]], files: int) -> int:
+    """Shared memory is mostly `files` that are mapped, which must not count twice."""
+    return sum(own for own, _ in shares) + max(files, sum(shared for _, shared in shares))
 
 
 def take() -> list[Reading]:

@@ -77,7 +77,9 @@ class Server:
             return b"", list(posix.openpty())
         if verb == b"usage":
             readings = [each for each in meter.take() if each.threads]
-            return b" %d %d" % (len(readings), sum(each.share() for each in readings)), []
+            files = sum(meter.mounted_use(folder)[0] for folder in marshal.loads(rest))
+            memory = meter.memory_in([each.shares() for each in readings], files)
+            return b" %d %d" % (len(readings), memory), []
         if verb == b"children":
             posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
         elif verb == b"limit":

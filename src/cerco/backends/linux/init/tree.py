@@ -13,6 +13,7 @@ from cerco.backends.linux.init.kernel import RLIMIT_LOCKS, libc, words
 SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
 
 FIRST_TAG = 1 << 40
+_PARENTS_SECONDS = 0.2
 _UNLIMITED = (1 << 64) - 1
 
 
@@ -114,13 +115,16 @@ class Pauses:
         """Every running process, or those of one command, as `descendants` finds them."""
         held = self._held.setdefault(holder, {})
         signalled: set[int] = set()
+        patience = time.monotonic() + _PARENTS_SECONDS
         for _ in range(100):
             found = descendants(tag, spared, leaders)
             held |= {pid: None for pid, _ in found if pid in self}
             running = [pid for pid, state in found if state not in b"Tt" and pid not in signalled]
             if not running:
                 return
-            signal_each(running, SIGSTOP)
+            for pid in running:
+                signal_each([pid], SIGSTOP)
+                _await_stop_of_parent(pid, patience)
             signalled.update(running)
             held |= dict.fromkeys(running)
 
@@ -128,6 +132,19 @@ class Pauses:
         # Children first, so that no shell sees its job as stopped.
         held = list(self._held.pop(holder, ()))
         signal_each([pid for pid in reversed(held) if pid not in self], SIGCONT)
+
+
+def _await_stop_of_parent(pid: int, deadline: float) -> None:
+    """A shell that was still awake would see its job stop, and put it in the background."""
+    try:
+        with open(f"/proc/{pid}/task/{pid}/children", "rb", buffering=0) as children:
+            is_awake = bool(children.read(1))
+        while is_awake and time.monotonic() < deadline:
+            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+                if is_awake := file.read(1024).rpartition(b") ")[2][:1] in (b"R", b"S"):
+                    time.sleep(0.0001)
+    except OSError:
+        return
 
 
 def group_of(pid: int) -> int:
