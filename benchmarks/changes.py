@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import cerco
 from timing import CERCO, command, medians
 
 CHECKPOINT = (CERCO, "run", "--checkpoint", "--", "true")
@@ -70,11 +71,13 @@ def repeat(board, workspace, count):
         "start-up": command(CERCO, "run", "--workspace", ".", "--", "true", cwd=workspace),
         "checkpoint": command(*CHECKPOINT, cwd=workspace),
     }
-    times = medians(contenders, 11)
+    with cerco.Sandbox(workspace=workspace) as box:
+        times = medians(contenders | {"Sandbox.checkpoint": box.checkpoint}, 15)
     name = "cerco run --checkpoint, less start-up"
-    compared = {"find": times["find"], name: times["checkpoint"] - times["start-up"]}
+    compared = {each: times[each] for each in ("find", "Sandbox.checkpoint")}
+    compared[name] = times["checkpoint"] - times["start-up"]
     title = f"Repeat, {count:,} files (start-up: {times['start-up'] * 1000:.0f} ms)"
-    board.ratios(title, compared, "find", {name: 3})
+    board.ratios(title, compared, "find", dict.fromkeys(compared, 3))
 
 
 def large_file(board, home):

@@ -1,10 +1,9 @@
-"""Large files, one block at a time, so that neither their size nor their holes cost memory."""
+"""Hashing. A large file goes a block at a time, so that size costs no memory and holes no time."""
 
 import errno
 import os
 import struct
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 
 # Part of the store's format: a file of this size or more is hashed in blocks, and kept on its own.
 BLOCK = 256 << 10
@@ -13,9 +12,17 @@ _ZEROS = bytes(BLOCK)
 _OFFSET = struct.Struct("<Q")
 
 
+def digest_of(data: bytes) -> bytes:
+    import hashlib  # it loads OpenSSL, which a run that changes nothing does not need
+
+    return hashlib.sha256(data).digest()
+
+
 def digest_blocks(source: int, size: int, copy: int | None, tick: Callable[[int], None]) -> bytes:
     """Hash `size` bytes, and write them to `copy`. Blocks of zeros count as holes for both."""
-    state = sha256(_OFFSET.pack(size))
+    import hashlib
+
+    state = hashlib.sha256(_OFFSET.pack(size))
     for offset, block in _filled_blocks(source, size):
         state.update(_OFFSET.pack(offset))
         state.update(block)

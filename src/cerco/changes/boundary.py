@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
-from cerco.changes.entries import folders_above
+from cerco.changes.entries import folder_of, folders_above
 from cerco.errors import PolicyError
 from cerco.host.paths import is_within
 from cerco.host.text import native, quoted
@@ -79,11 +78,7 @@ class Boundary:
         self._secret = [Glob(base, tuple(parts), "", "") for base, *parts in data["secret"]]
         self._excluded = [Glob("/", tuple(parts), "", "") for parts in data["exclude"]]
         self.excluding: States = frozenset().union(*(globs.start(g.parts) for g in self._excluded))
-        self._hidden: dict[bytes, set[bytes]] = {}
-        for path, level in self.levels.items():
-            if level == HIDDEN:
-                folder, _, name = path.rpartition(b"/")
-                self._hidden.setdefault(folder, set()).add(name)
+        self._longest = max(map(len, self.levels))
         # A hidden folder is entered all the same if something in it is granted.
         self._on_the_way = {
             folder
@@ -91,17 +86,15 @@ class Boundary:
             if level in (WRITABLE, LIFTED)
             for folder in folders_above(path)
         }
+        hidden = (path for path, level in self.levels.items() if level == HIDDEN)
+        self._hiding = {*map(folder_of, hidden), *self._on_the_way}
 
     def level(self, path: bytes) -> str:
         if len(path) > self._longest:
-            path = path[: self._longest + 1].rpartition(b"/")[0]
+            path = folder_of(path[: self._longest + 1])
         while path not in self.levels:
-            path = path.rpartition(b"/")[0]
+            path = folder_of(path)
         return self.levels[path]
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(map(len, self.levels))
 
     def is_hidden(self, path: bytes) -> bool:
         return self.level(path) == HIDDEN and path not in self._on_the_way
@@ -116,12 +109,14 @@ class Boundary:
 
     def inside(self, states: States, name: bytes) -> States:
         """What remains of the exclusions within a folder."""
-        return globs.advance(states, os.fsdecode(name)) if states else states
+        return globs.advance(states, os.fsdecode(name))
 
     def skipped(self, folder: bytes, states: States, names: list[bytes]) -> tuple[bytes, ...]:
         """Those of a folder's names that are hidden or excluded."""
+        if not states and folder not in self._hiding:
+            return ()
         found: set[bytes] = set()
-        if folder in self._hidden or (folder in self._on_the_way and self.level(folder) == HIDDEN):
+        if folder in self._hiding:
             prefix = folder + b"/" if folder else b""
             found.update(name for name in names if self.is_hidden(prefix + name))
         if states and names:

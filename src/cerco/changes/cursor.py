@@ -128,13 +128,13 @@ class Cursor:
 
     def _leave(self) -> None:
         level = self._levels.pop()
-        with Descriptor(level.fd):
-            try:
-                if self._levels and self._levels[-1].fd < 0:
-                    self._reopen(self._levels[-1], level.fd)
-            finally:
-                if level.mode is not None:
-                    os.fchmod(level.fd, level.mode)
+        try:
+            if self._levels and self._levels[-1].fd < 0:
+                self._reopen(self._levels[-1], level.fd)
+            if level.mode is not None:
+                os.fchmod(level.fd, level.mode)
+        finally:
+            os.close(level.fd)
 
     def _reopen(self, parent: _Level, child: int) -> None:
         with contextlib.suppress(OSError):

@@ -8,10 +8,9 @@ import contextlib
 import os
 import struct
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 
 from cerco.changes import system
-from cerco.changes.blocks import BLOCK, digest_blocks
+from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.entries import Edit, Entry, pack_edits, unpack_edits, unpack_listing
 from cerco.changes.errors import ChangesError
 from cerco.host.files import Descriptor, write_all
@@ -65,7 +64,7 @@ class Objects:
         return _ROW.iter_unpack(os.pread(fd, length, end - length) if 0 < length <= end else b"")
 
     def put(self, data: bytes) -> bytes:
-        digest = sha256(data).digest()
+        digest = digest_of(data)
         if digest not in self.places:
             self.append(digest, data)
         return digest
@@ -91,7 +90,7 @@ class Objects:
         if data is None and self._draft is None:
             self._places = None  # another process may have repacked it
             data = self.read(self.places.get(digest))
-        if data is None or sha256(data).digest() != digest:
+        if data is None or digest_of(data) != digest:
             raise self._damaged()
         return data
 

@@ -4,9 +4,8 @@ import errno
 import os
 import stat
 from collections.abc import Callable
-from hashlib import sha256
 
-from cerco.changes.blocks import BLOCK, digest_blocks
+from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import LEFT_OUT, NO_CONTENT, Entry
 from cerco.changes.objects import Objects
@@ -26,7 +25,7 @@ class Reader:
     ) -> None:
         """Contents are kept in `objects`, or else only hashed. `tick` hears of each byte read."""
         self.cursor, self._objects, self._tick = cursor, objects, tick
-        self._put = objects.put if objects else lambda data: sha256(data).digest()
+        self._put = objects.put if objects else digest_of
 
     def observe(self, path: bytes) -> tuple[Entry | None, os.stat_result | None]:
         """A folder's entry has no digest."""

@@ -25,9 +25,12 @@ from cerco.policy.globs import States
 from cerco.policy.limits import shown_size
 
 _stamp = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
+_digest = attrgetter("digest")
 # File times come from a clock that moves in ticks, so a write in the same tick would not show.
 _TICK = 20_000_000
 _COARSE_TICK = 2_000_000_000
+# A memory of another layout is ignored.
+_LAYOUT = (1, sys.hexversion)
 
 
 class _Memory(NamedTuple):
@@ -39,7 +42,6 @@ class _Memory(NamedTuple):
     stamps: bytes  # marshalled, one for each name that was not skipped; None vouches for nothing
     subfolders: tuple[bytes, ...]
     beneath: tuple[bytes, ...]  # the digest of each subfolder
-    unreadable: tuple[bytes, ...]
     digest: bytes
 
 
@@ -65,13 +67,13 @@ def scan(
     paths, memories = 0, {}
     with contextlib.suppress(ValueError, EOFError, TypeError):
         version, paths, memories = marshal.loads(remembered[32:])
-        memories = memories if version == sys.hexversion else {}
+        memories = memories if version == _LAYOUT else {}
     with Progress(title, paths) as progress, store.cursor() as cursor:
         walk = _Walk(store, cursor, boundary, memories, progress, busy_since, most)
         root = walk.run()
     store.objects.seal()
     if walk.memories != memories:
-        store.write_memory(root.digest + marshal.dumps((sys.hexversion, walk.paths, walk.memories)))
+        store.write_memory(root.digest + marshal.dumps((_LAYOUT, walk.paths, walk.memories)))
     return Snapshot(root, walk.unreadable)
 
 
@@ -97,16 +99,17 @@ class _Walk:
         self._settled = busy_since or time.time_ns()
 
     def run(self) -> Entry:
-        self._cursor.go(b"")
-        visits = [self._visit(b"", self._boundary.excluding)]
+        visits = [self._visit(self._cursor.go(b""), b"", self._boundary.excluding)]
         while True:
             visit = visits[-1]
             if len(visit.beneath) < len(visit.memory.subfolders):
                 name = visit.memory.subfolders[len(visit.beneath)]
                 path = joined(visit.path, name)
                 try:
-                    if len(path) <= LONGEST_PATH and self._cursor.find(path) is not None:
-                        visits.append(self._visit(path, self._boundary.inside(visit.states, name)))
+                    fd = self._cursor.find(path) if len(path) <= LONGEST_PATH else None
+                    if fd is not None:
+                        states = visit.states and self._boundary.inside(visit.states, name)
+                        visits.append(self._visit(fd, path, states))
                         continue
                 except PermissionError as error:
                     if isinstance(error.filename, str):
@@ -119,8 +122,8 @@ class _Walk:
                 return entry
             visits[-1].beneath.append(entry)
 
-    def _visit(self, path: bytes, states: States) -> _Visit:
-        fd, status = self._cursor.go(path), self._cursor.status
+    def _visit(self, fd: int, path: bytes, states: States) -> _Visit:
+        status = self._cursor.status
         known = self._earlier.get((status.st_dev, status.st_ino))
         old = _Memory._make(known) if known else None
         if old and old.ctime == status.st_ctime_ns:
@@ -128,15 +131,15 @@ class _Walk:
         else:
             every = self._cursor.names(path)
         skipped = self._boundary.skipped(path, states, every)
-        statuses = _look_at(fd, _without(every, skipped))
-        stamps = marshal.dumps(list(map(_stamp, statuses.values())), 2)
+        names, statuses = _look_at(fd, _without(every, skipped) if skipped else every)
+        stamps = marshal.dumps(list(map(_stamp, statuses)), 2)
         self.paths += len(every)
-        if old and old[:4] == (status.st_ctime_ns, old.names, skipped, stamps):
+        if old and (old.ctime, old.skipped, old.stamps) == (status.st_ctime_ns, skipped, stamps):
             self._progress.advance(len(every))
             visit = _Visit(path, states, status, old)
         else:
-            visit = self._read(_Visit(path, states, status, _BLANK), fd, statuses, skipped, old)
-        self.unreadable += [joined(path, name) for name in visit.memory.unreadable]
+            found = dict(zip(names, statuses, strict=True))
+            visit = self._read(_Visit(path, states, status, _BLANK), fd, found, skipped, old)
         return visit
 
     def _read(
@@ -153,7 +156,7 @@ class _Walk:
             old_stamps = dict(zip(names, marshal.loads(old.stamps), strict=True))
             old_listing = unpack_listing(self._objects.get(old.digest))
         listing = visit.listing = dict.fromkeys(skipped, LEFT_OUT)
-        stamps, subfolders, unreadable = [], [], []
+        stamps, subfolders = [], []
         for name, status in statuses.items():
             stamp = _stamp(status)
             if stat.S_ISDIR(status.st_mode):
@@ -163,7 +166,7 @@ class _Walk:
             elif (entry := self._reader.entry(fd, name, status)) is not None:
                 listing[name] = entry
                 if not entry.mode:
-                    unreadable.append(name)
+                    self.unreadable.append(joined(visit.path, name))
             is_known = name in subfolders[-1:] or listing.get(name, LEFT_OUT).mode
             stamps.append(stamp if is_known and self._has_settled(status) else None)
             self._progress.advance()
@@ -174,14 +177,13 @@ class _Walk:
             marshal.dumps(stamps, 2),
             tuple(subfolders),
             (),
-            tuple(unreadable),
             b"",
         )
         return visit
 
     def _close(self, visit: _Visit) -> Entry:
         memory, listing = visit.memory, visit.listing
-        beneath = tuple([entry.digest for entry in visit.beneath])
+        beneath = tuple(map(_digest, visit.beneath))
         if listing is None and beneath != memory.beneath:
             listing = unpack_listing(self._objects.get(memory.digest))
         if listing is not None:
@@ -207,21 +209,22 @@ class _Walk:
             )
 
 
-_BLANK = _Memory(None, b"", (), b"", (), (), (), b"")
+_BLANK = _Memory(None, b"", (), b"", (), (), b"")
 
 
 def _without(names: list[bytes], skipped: tuple[bytes, ...]) -> list[bytes]:
     unwanted = set(skipped)
-    return [name for name in names if name not in unwanted] if unwanted else names
+    return [name for name in names if name not in unwanted]
 
 
-def _look_at(folder: int, names: list[bytes]) -> dict[bytes, os.stat_result]:
+def _look_at(folder: int, names: list[bytes]) -> tuple[list[bytes], list[os.stat_result]]:
+    """The names that are still there, and their statuses. A repeated scan spends its time here."""
     lstat = os.lstat
     try:
-        return {name: lstat(name, dir_fd=folder) for name in names}
+        return names, [lstat(name, dir_fd=folder) for name in names]
     except FileNotFoundError:
         statuses = {}
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 statuses[name] = lstat(name, dir_fd=folder)
-        return statuses
+        return list(statuses), list(statuses.values())

@@ -5,10 +5,9 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterable
-from hashlib import sha256
 
 from cerco.changes import system
-from cerco.changes.blocks import BLOCK, digest_blocks
+from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.entries import Entry
 from cerco.changes.errors import ChangesError
 from cerco.changes.progress import Progress
@@ -174,7 +173,7 @@ def _salvage(store: Store, pack: str, progress: Progress) -> None:
     size = os.stat(f"{objects.packs}/{pack}").st_size
     for digest, offset, length in rows:
         data = objects.read((pack, offset, length)) if offset + length <= size else None
-        if data is not None and sha256(data).digest() == digest:
+        if data is not None and digest_of(data) == digest:
             sound.append((digest, (pack, offset, length)))
         progress.advance()
     if len(sound) < len(rows) or not rows:
