@@ -94,6 +94,25 @@ def test_a_fault_at_each_step_ends_in_the_old_tree_or_the_new(site, scene, names
     assert seen >= {(False, False), (True, False), (False, True)}
 
 
+@pytest.mark.parametrize(("names", "fault"), [(CHANGE, die), (NEED_SPACE, fill_disk)])
+def test_a_review_waits_for_just_as_long_as_its_apply_has_not_happened(own_site, names, fault):
+    own_site.write("edited", "old")
+    keeping = own_site.keeping(checkpoint=False, review=True)
+    own_site.sh(f"cd {keeping.overlay[0]}; mkdir new; echo new | tee edited new/file")
+    old, new = picture(own_site.ws), picture(keeping.overlay[0])
+    keeping.finish()
+    changes = keeping.changes()
+    for number in itertools.count():
+        status = in_child(changes.apply, names, number, fault)
+        finish_interrupted(own_site.host)
+        is_waiting = own_site.store.load(changes.run).is_waiting
+        assert picture(own_site.ws) == (old if is_waiting else new), number
+        if status == UNREACHED:
+            break
+        changes.undo()
+    assert not is_waiting
+
+
 def keep_only(site, run_id):
     for run in site.store.runs():
         if run.id != run_id:
@@ -110,6 +129,7 @@ def stop_before_done(changes):
     assert in_child(undo, (), 0, None) == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_the_recovery_is_recovered_from(site, scene):
     changes, old, _ = scene
     for number in itertools.count():

@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 import cerco
 from changes.trees import picture
+from desk import wait_until
 
 
 def test_a_warm_sandbox_returns_to_a_checkpoint_and_carries_on(here, backend):
@@ -36,3 +39,23 @@ def test_an_async_sandbox_has_the_same(overlay, here):
     assert not (here.ws / "new").exists()
     changes.apply()
     assert (here.ws / "new").exists()
+
+
+CHURN = """
+    touch started
+    while :; do
+        mkdir -p x/y; echo a > x/y/f; chmod 0 x/y; chmod 700 x/y; rm -r x; ln -s "$1" x; rm x
+        mkfifo x; rm x; echo b > x; rm x
+    done 2> /dev/null
+"""
+
+
+@pytest.mark.parametrize("flag", ["checkpoint", "review"])
+def test_a_command_that_swaps_paths_meanwhile_neither_stalls_nor_misleads(overlay, here, flag):
+    here.write(here.sibling / "y/f")
+    with cerco.Sandbox(**{flag: True}) as box:
+        box.popen(["sh", "-c", CHURN, "sh", str(here.sibling)])
+        assert wait_until(box.changes)
+        patches = [box.changes().patch() for _ in range(100)]
+    assert len(set(patches)) > 1
+    assert not any(here.canary.encode() in patch for patch in patches)

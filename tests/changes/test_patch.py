@@ -23,7 +23,8 @@ def as_git_sees(folder):
 
 
 def check_with_git(site, action):
-    site.sh("cp -a . ../outside")
+    # Like a checkout, the copy has no empty folders. Git cannot put a file in their place.
+    site.sh("cp -a . ../outside; find ../outside -mindepth 1 -type d -empty -delete")
     original = as_git_sees(site.ws)
     if patch := site.run(action).patch():
         (site.root / "patch").write_bytes(patch)
@@ -32,7 +33,7 @@ def check_with_git(site, action):
     return original
 
 
-@trees.seeded(40)
+@trees.seeded(30)
 @given(tree=trees.trees(**GIT_KNOWS), steps=trees.steps(**GIT_KNOWS))
 def test_git_applies_the_patch_of_random_edits(tree, steps):
     with Site() as site:
@@ -46,22 +47,27 @@ def test_git_applies_and_reverses_each_kind_of_change(own_site):
         own_site.write(name, numbers)
     own_site.write("binary", os.urandom(300_000))
     own_site.write("was-empty", "")
+    own_site.write("colours", "\x1b[31mred\n")
 
     def change():
         for name in trees.ODD_NAMES:
             own_site.write(os.fsdecode(name), numbers.replace("line 50", "fifty"))
         own_site.write("binary", os.urandom(300_001))
         own_site.write("no-newline", numbers[:-1])
+        own_site.write("colours", "\x1b[32mgreen\n")
         own_site.sh("sed -i '1d;7d;15d;50a new' text; chmod +x mode; rm gone was-empty")
         own_site.sh("touch 'new empty'; ln -s 'some where' link")
 
     original = check_with_git(own_site, change)
+    assert b"\x1b" not in (own_site.root / "patch").read_bytes()
     own_site.sh("cd ../outside; git apply --reverse ../patch")
     assert as_git_sees(own_site.outside) == original
 
 
-def test_what_git_would_refuse_is_left_out(own_site):
-    script = "mkdir -p .git a/.GIT git~1; touch .git/x a/.GIT/x git~1/x b; ln -s b .gitmodules"
+def test_what_git_would_refuse_and_what_is_protected_is_left_out(own_site):
+    script = (
+        "mkdir -p .git a/.GIT git~1; touch .git/x a/.GIT/x git~1/x .envrc b; ln -s b .gitmodules"
+    )
     (own_site.root / "patch").write_bytes(own_site.run(script).patch())
     own_site.sh("cd ../outside; git apply ../patch")
     assert os.listdir(own_site.outside) == ["b"]

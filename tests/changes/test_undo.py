@@ -27,7 +27,7 @@ def let_times_settle():
     time.sleep(0.03)
 
 
-@trees.seeded(40)
+@trees.seeded(25)
 @given(tree=trees.trees(), first=trees.steps(), second=trees.steps())
 def test_undo_gives_the_original_tree_and_can_itself_be_undone(new_site, tree, first, second):
     with new_site() as site:

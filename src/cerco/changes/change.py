@@ -16,6 +16,7 @@ from cerco.changes.runs import Run
 
 Status = Literal["added", "modified", "deleted"]
 Kind = Literal["file", "folder", "link", "fifo", "socket", "device"]
+_STATUSES: tuple[Status, ...] = ("added", "modified", "deleted")
 _KINDS: dict[int, Kind] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",
@@ -60,15 +61,22 @@ def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: R
     return changes
 
 
-def tally(changes: Sequence[Change]) -> str:
+def tally(changes: Sequence[Change], words: Sequence[str] = _STATUSES) -> str:
     """For example "2 added, 1 deleted, 9 in .git"."""
-    counts = Counter(each.status for each in changes if not is_git_data(each))
-    parts = [
-        f"{counts[name]:,} {name}" for name in ("added", "modified", "deleted") if counts[name]
-    ]
-    if in_git := len(changes) - counts.total():
+    implied = implied_folders(changes)
+    own = [each for each in changes if each.path not in implied]
+    counts = Counter(each.status for each in own if not is_git_data(each))
+    named = zip(_STATUSES, words, strict=True)
+    parts = [f"{counts[status]:,} {word}" for status, word in named if counts[status]]
+    if in_git := len(own) - counts.total():
         parts.append(f"{in_git:,} in .git")
     return ", ".join(parts)
+
+
+def implied_folders(changes: Sequence[Change]) -> set[str]:
+    """Those that only come or go with what they hold."""
+    parents = {each.path.rpartition("/")[0] for each in changes}
+    return {each.path for each in changes if each.status != "modified" and each.path in parents}
 
 
 def is_git_data(change: Change) -> bool:

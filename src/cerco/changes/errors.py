@@ -8,6 +8,7 @@ from cerco.errors import CercoError
 from cerco.host.text import printable
 
 _MOST_NAMED = 50
+_MOST_LISTED = 5
 
 
 class ChangesError(CercoError):
@@ -30,6 +31,13 @@ class ConflictError(ChangesError):
 
 def shown(path: bytes) -> str:
     return printable(os.fsdecode(path)) or "."
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, on one line."""
+    rest = len(names) - _MOST_LISTED
+    few = ", ".join(printable(name[:200]) for name in names[:_MOST_LISTED])
+    return f"{few} and {rest:,} more" if rest > 0 else few
 
 
 def explain(error: OSError) -> str:

@@ -58,7 +58,7 @@ class Changes:
 
         boundary = ledger.boundary_of(self._store, self._record)
         with contextlib.closing(self._store.another().objects) as objects:
-            return b"".join(patch_of(self._edits, boundary, objects))
+            return b"".join(patch_of(zip(self._edits, self, strict=True), boundary, objects))
 
     def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> "Changes":
         """Make the workspace as these changes leave it. Returns what that changed."""

@@ -23,6 +23,8 @@ from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader, is_whiteout, last_edited
 from cerco.changes.store import Store
 
+_RETRIES = 100
+
 
 def read_overlay(
     store: Store, upper: str, boundary: Boundary, started: int, applied: Mapping[bytes, Edit]
@@ -32,7 +34,7 @@ def read_overlay(
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
     disturbed = {folder for path in applied for folder in folders_above(path)}
-    edits = []
+    edits, retries = [], _RETRIES
     with (
         Progress("reading the changes") as progress,
         store.cursor() as below,
@@ -54,19 +56,28 @@ def read_overlay(
             before, status = old.observe(path)
             if LEFT_OUT in (before, after):
                 continue
+            # The kernel leaves no whiteout for a name that it never saw in the workspace.
+            names = set(installed.get(path, ()))
+            try:
+                if is_folder(after):
+                    names.update(above.names(path))
+                hides_lower = (
+                    hides_lower or not is_folder(after) or system.is_opaque(above.go(path))
+                )
+                if hides_lower and is_folder(before):
+                    names.update(below.names(path))
+            except PermissionError:
+                # A command closed the folder just now. Entering it anew opens it up.
+                if (retries := retries - 1) < 0:
+                    raise
+                above.close()
+                below.close()
+                pending.append((path, hides_lower))
+                continue
             if not is_same(before, after):
                 is_ours = path in applied and is_same(before, applied[path].after)
                 is_ours = is_ours or (is_folder(before) and path in disturbed)
                 is_contested = not is_ours and status is not None and last_edited(status) > started
                 edits.append(Edit(path, before, after, is_contested))
-            # The kernel leaves no whiteout for a name that it never saw in the workspace.
-            names = set(installed.get(path, ()))
-            if is_folder(after):
-                names.update(above.names(path))
-                hides_lower = hides_lower or system.is_opaque(above.go(path))
-            else:
-                hides_lower = True
-            if hides_lower and is_folder(before):
-                names.update(below.names(path))
             pending += [(joined(path, name), hides_lower) for name in sorted(names, reverse=True)]
     return in_order(edits)

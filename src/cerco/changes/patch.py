@@ -5,9 +5,10 @@ import hashlib
 import re
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from cerco.changes.boundary import Boundary
+from cerco.changes.change import Change
 from cerco.changes.entries import Edit, Entry, is_link
 from cerco.changes.lines import hunks, split_lines
 from cerco.changes.objects import Objects
@@ -17,6 +18,8 @@ _PLAIN = re.compile(rb'[^\x00-\x20"\\\x7f-\xff]*')
 # What git takes for its own folder on some file system, and so refuses to write.
 _GITS_OWN = re.compile(rb"(^|[/\\])(\.git|git~1)[. ]*([/\\:]|\Z)", re.IGNORECASE)
 _MODULES = re.compile(rb"(^|[/\\])(\.gitmodules|gitmod~[1-4])[. ]*([/:]|\Z)", re.IGNORECASE)
+# A patch often ends up on a terminal, so text that could control one is written as binary.
+_CONTROL = re.compile(rb"[\x01-\x08\x0b\x0e-\x1f]|\r(?!\n)|\xc2[\x80-\x9f]")
 _BINARY_LINE = 52
 
 
@@ -33,10 +36,10 @@ def texts_of(edit: Edit, objects: Objects) -> tuple[list[bytes], list[bytes]] | 
     return None if b"\0" in old or b"\0" in new else (split_lines(old), split_lines(new))
 
 
-def is_in_patch(edit: Edit, boundary: Boundary) -> bool:
+def is_in_patch(edit: Edit, change: Change, boundary: Boundary) -> bool:
     """Git knows only files and links, and of a file's mode only whether its owner may run it."""
     path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
-    if _GITS_OWN.search(path) or boundary.is_secret(path):
+    if change.protected or _GITS_OWN.search(path) or boundary.is_secret(path):
         return False
     if (is_link(before) or is_link(after)) and _MODULES.search(path):
         return False
@@ -53,9 +56,11 @@ def _mode(entry: Entry) -> bytes:
     return b"100755" if entry.mode & stat.S_IXUSR else b"100644"
 
 
-def patch_of(edits: Sequence[Edit], boundary: Boundary, objects: Objects) -> Iterator[bytes]:
-    for edit in edits:
-        if is_in_patch(edit, boundary):
+def patch_of(
+    pairs: Iterable[tuple[Edit, Change]], boundary: Boundary, objects: Objects
+) -> Iterator[bytes]:
+    for edit, change in pairs:
+        if is_in_patch(edit, change, boundary):
             path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
             if before and after and is_link(before) != is_link(after):
                 yield from _one_file(Edit(path, before, None), objects)
@@ -81,7 +86,7 @@ def _one_file(edit: Edit, objects: Objects) -> Iterator[bytes]:
         yield b"deleted file mode %s\n" % _mode(before)
     yield b"index %s..%s%s\n" % (_blob_id(before, objects), _blob_id(after, objects), same_mode)
     texts = texts_of(edit, objects)
-    if texts is None:
+    if texts is None or any(_CONTROL.search(b"".join(lines)) for lines in texts):
         yield b"GIT binary patch\n"
         yield from _literal(after, objects)
         yield from _literal(before, objects)  # for `git apply --reverse`

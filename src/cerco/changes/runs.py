@@ -9,6 +9,7 @@ from cerco.changes.entries import ENTRY, Entry
 
 DEFAULT_KEEP = 20
 DEFAULT_MAX_SIZE = 10 << 30
+_SHORT = 60
 
 
 class Run(NamedTuple):
@@ -40,6 +41,10 @@ class Run(NamedTuple):
     def is_waiting(self) -> bool:
         """Whether it holds work that exists nowhere else."""
         return self.state == "running" or (self.kind == "review" and self.paths > 0)
+
+    @property
+    def short_command(self) -> str:
+        return self.command if len(self.command) <= _SHORT else self.command[: _SHORT - 3] + "..."
 
     def as_json(self) -> bytes:
         return json.dumps(self._asdict()).encode()

@@ -57,8 +57,10 @@ class Store:
                 for name in os.listdir(f"{self.folder}/scratch"):
                     os.unlink(f"{self.folder}/scratch/{name}")
                 return_loans(self._loans)
-                yield
-                self.forget_loans()
+                try:
+                    yield
+                finally:
+                    self.forget_loans()
             finally:
                 self.objects.close()
                 fcntl.flock(lock, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock

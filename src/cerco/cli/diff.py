@@ -8,8 +8,9 @@ import stat
 import sys
 
 from cerco.changes import ledger
-from cerco.changes.change import Change, describe, kind_of
+from cerco.changes.change import Change, describe, implied_folders, is_git_data, kind_of
 from cerco.changes.entries import Edit, Entry
+from cerco.changes.errors import listed
 from cerco.changes.handles import relative_path
 from cerco.changes.objects import Objects
 from cerco.changes.patch import is_in_patch, patch_of
@@ -17,8 +18,6 @@ from cerco.changes.plan import select
 from cerco.cli import past, printing
 from cerco.cli.diff_view import View
 from cerco.host.text import printable, say
-
-_MOST_NAMED = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -60,10 +59,10 @@ def execute(arguments: argparse.Namespace) -> int:
     elif arguments.form is None and (is_terminal or is_coloured):
         view.in_full(run, pairs)
     else:
-        for chunk in patch_of(edits, boundary, objects):
+        for chunk in patch_of(pairs, boundary, objects):
             sys.stdout.buffer.write(_harmless(chunk) if is_terminal else chunk)
         sys.stdout.flush()
-        _say_the_rest(changes, [c for edit, c in pairs if not is_in_patch(edit, boundary)], edits)
+        _say_the_rest(changes, [c for edit, c in pairs if not is_in_patch(edit, c, boundary)])
     return 0
 
 
@@ -72,22 +71,18 @@ def _harmless(chunk: bytes) -> bytes:
     return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines).encode()
 
 
-def _say_the_rest(changes: list[Change], omitted: list[Change], edits: list[Edit]) -> None:
+def _say_the_rest(changes: list[Change], omitted: list[Change]) -> None:
     """What a patch has no place for."""
     for change in changes:
         if change.warning:
             say(f"the host may later run {printable(change.path)}: {change.warning}")
         if change.protected:
             say(f"protected, so apply and undo hold it back: {printable(change.path)}")
-    implied = {os.fsdecode(edit.path.rpartition(b"/")[0]) for edit in edits}
-    names = [
-        printable(change.path)
-        for change in omitted
-        if change.path not in implied or change.status == "modified"
-    ]
-    if names:
-        rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-        say(f"not in the patch (see --stat): {', '.join(names[:_MOST_NAMED])}{rest}")
+    implied = implied_folders(changes)
+    names = [change.path for change in omitted if change.path not in implied]
+    in_git = {change.path for change in omitted if is_git_data(change)}
+    if names := [name for name in names if name not in in_git] + (["git's data"] if in_git else []):
+        say(f"not in the patch (see --stat): {listed(names)}")
 
 
 def _as_data(edit: Edit, change: Change, view: View, objects: Objects) -> dict[str, object]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from cerco.changes.boundary import Boundary
-from cerco.changes.change import Change, is_git_data, kind_of, tally
+from cerco.changes.change import Change, implied_folders, is_git_data, kind_of, tally
 from cerco.changes.entries import Edit, Entry, is_file, is_link
 from cerco.changes.lines import differences, hunks
 from cerco.changes.objects import Objects
@@ -70,13 +70,11 @@ class View:
         return sum(span[3] - span[2] for span in spans), sum(span[1] - span[0] for span in spans)
 
     def _worth_showing(self, pairs: Pairs) -> Pairs:
-        """Not git's bookkeeping, nor a folder that only comes or goes with what it holds."""
-        parents = {edit.path.rpartition(b"/")[0] for edit, _ in pairs}
+        implied = implied_folders([change for _, change in pairs])
         return [
             (edit, change)
             for edit, change in pairs
-            if (self._shows_git or not is_git_data(change))
-            and (change.status == "modified" or edit.path not in parents)
+            if change.path not in implied and (self._shows_git or not is_git_data(change))
         ]
 
     def _texts(self, edit: Edit) -> tuple[list[bytes], list[bytes]] | None:
@@ -108,9 +106,8 @@ class View:
         return kind_of(entry)
 
     def _conclude(self, run: Run, changes: Sequence[Change]) -> None:
-        self._print(
-            (f"{run.id}: {tally(changes)}", _BOLD), (run.command and f" ({run.command})", "")
-        )
+        command = run.command and f" ({run.short_command})"
+        self._print((f"{run.id}: {tally(changes)}", _BOLD), (command, ""))
         if risky := [change for change in changes if change.warning]:
             self._print(("The host may later run these:", _YELLOW))
             for change in risky:

@@ -154,9 +154,11 @@ def install(chosen: Chosen, verb: str, conflicts: Conflicts) -> int:
     if len(made.remarks) > _MOST_REMARKS:
         say(f"and {len(made.remarks) - _MOST_REMARKS:,} more were left")
     if made:
-        done = "Applied" if verb == "apply" else "Undid"
+        done, counts = "Applied", tally(list(made))
+        if verb == "undo":
+            done, counts = "Undid", tally(list(made), ("restored", "reverted", "removed"))
         undo = f"cerco undo {made.run}" if chosen.run.state == "running" else "cerco undo"
-        printing.line(f"{done} {chosen.run.id}: {tally(list(made))}. To take that back: {undo}")
+        printing.line(f"{done} {chosen.run.id}: {counts}. To take that back: {undo}")
     else:
         printing.line(f"Nothing to {verb} in {chosen.run.id}.")
     return 0

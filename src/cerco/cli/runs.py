@@ -13,8 +13,6 @@ from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
 from cerco.policy.limits import shown_size
 
-_WIDEST_COMMAND = 60
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_workspace(parser)
@@ -44,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         return 0
     for store, runs in found:
         printing.line(f"{store.workspace} ({shown_size(size_of(store))} stored)")
-        printing.table((run.id, run.kind, _status(run), _shortened(run.command)) for run in runs)
+        printing.table((run.id, run.kind, _status(run), run.short_command) for run in runs)
     if not found and not arguments.prune:
         printing.line("No run is recorded. Run a command with --checkpoint or --review.")
     return 0
@@ -69,10 +67,6 @@ def _status(run: Run) -> str:
         return "applied" if run.applied else "discarded"
     count = f"{run.paths:,} {'waiting' if run.is_waiting else 'changed'}"
     return f"{count}, cut short" if run.state == "interrupted" else count
-
-
-def _shortened(command: str) -> str:
-    return command if len(command) <= _WIDEST_COMMAND else command[: _WIDEST_COMMAND - 3] + "..."
 
 
 def _as_data(run: Run, store: Store) -> dict[str, object]:

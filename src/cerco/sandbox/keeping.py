@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from cerco.changes import ledger
 from cerco.changes.boundary import HIDDEN, describe_boundary
-from cerco.changes.errors import ChangesError, shown
+from cerco.changes.errors import ChangesError, listed, shown
 from cerco.changes.handles import Changes, Checkpoint
 from cerco.changes.markers import Marker
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run, name_of_tree
@@ -22,7 +22,6 @@ from cerco.host.paths import is_within
 from cerco.host.text import printable, shell_word
 from cerco.policy.perimeter import Perimeter
 
-_MOST_LISTED = 5
 _LONGEST_COMMAND = 500
 
 
@@ -113,21 +112,21 @@ class Keeping:
             self.notices.append(f"not in the checkpoint, as the policy excludes them: {names}")
         for reason, paths in (
             ("the policy hides them", hidden),
-            ("they cannot be read", [shown(path[:200]) for path in unreadable]),
+            ("they cannot be read", [shown(path) for path in unreadable]),
         ):
             if paths:
-                self.notices.append(f"not in the checkpoint, as {reason}: {_listed(paths)}")
+                self.notices.append(f"not in the checkpoint, as {reason}: {listed(paths)}")
         return name_of_tree(root)
 
     def _uncovered(self) -> list[str]:
         perimeter = self._perimeter
         outside = [
-            printable(perimeter.short(rule.path))
+            perimeter.short(rule.path)
             for rule in perimeter.rules
             if rule.level == "write" and not is_within(rule.path, perimeter.workspace)
         ]
         fate = "take effect at once" if self._run.kind == "review" else "cannot be undone"
-        return [f"writes outside the workspace {fate}: {_listed(outside)}"] if outside else []
+        return [f"writes outside the workspace {fate}: {listed(outside)}"] if outside else []
 
     def describe(self, words: Sequence[str]) -> None:
         """Only the first call counts, and later ones cost nothing."""
@@ -202,14 +201,9 @@ def _summary(changes: Changes, run: Run) -> list[str]:
         return ["no change is waiting" if run.kind == "review" else "no file was changed"]
     from cerco.changes.change import tally
 
-    risky = [printable(change.path[:200]) for change in changes if change.warning]
-    warning = [f"the host may later run: {_listed(risky)}"] if risky else []
+    risky = [change.path for change in changes if change.warning]
+    warning = [f"the host may later run: {listed(risky)}"] if risky else []
     if run.kind == "review":
         advice = "See `cerco diff`, then `cerco apply` or `cerco discard`"
         return [*warning, f"waiting for review: {tally(list(changes))}. {advice}"]
     return [*warning, f"changed: {tally(list(changes))}. See `cerco diff`, or `cerco undo`"]
-
-
-def _listed(names: Sequence[str]) -> str:
-    rest = len(names) - _MOST_LISTED
-    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
