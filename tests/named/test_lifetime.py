@@ -195,7 +195,8 @@ def approve_a_file(desk, box, scope):
     assert wait_until(lambda: "a new /tmp" in desk.cerco("requests").stdout)
     [request] = json.loads(desk.cerco("requests", "--json").stdout)
     assert box.sh("touch ../other/new").returncode != 0
-    assert desk.cerco("approve", request["id"], scope).returncode == asking.wait(30) == 0
+    assert desk.cerco("approve", request["id"], scope).returncode == 0
+    return asking.communicate(timeout=30)
 
 
 def test_file_grant_says_that_state_is_left_behind_and_keeps_the_limits(desk):
@@ -216,3 +217,11 @@ def test_command_with_a_grant_of_its_own_has_a_whole_terminal(desk):
         assert screen.status() == 0
         screen.close()
         assert box.sh("touch ../other/again").returncode != 0
+
+
+def test_sandbox_under_review_takes_no_file_grant(desk):
+    with Kept(desk, "--review", "--backend", "bubblewrap") as box:
+        box.sh("touch staged")
+        approve_a_file(desk, box, "--sandbox")
+        assert box.sh("test -e staged && ! touch ../other/new").returncode == 0
+    assert not (desk.ws / "staged").exists()
