@@ -105,8 +105,10 @@ def test_a_missing_extra_gives_the_install_command(desk):
 @pytest.mark.slow
 def test_serve_refuses_a_taken_port_and_a_bad_file_without_a_traceback(office):
     serve = cerco_argv(office.desk, "gateway", "serve", office.folder, "--port", office.world.port)
-    taken = office.desk.host(*serve)
-    assert taken.returncode == 125 and taken.stderr.startswith("cerco: cannot listen on 127.0.0.1")
+    taken = office.desk.host("prlimit", "--nofile=1024", *serve)
+    few_files, refusal = taken.stderr.splitlines()
+    assert "allow only 32 sandboxes" in few_files
+    assert taken.returncode == 125 and refusal.startswith("cerco: cannot listen on 127.0.0.1")
     office.configure(rutes={})
     bad = office.desk.host(*serve)
     assert bad.returncode == 125 and bad.stderr.count("\n") == 1 and '"rutes"' in bad.stderr

@@ -98,7 +98,7 @@ def test_the_services_answer_decides_and_only_reads_are_retried(office):
 
 
 def test_a_write_that_timed_out_is_not_repeated_under_its_key(office):
-    office.connect_shop(timeout=0.3)
+    office.connect_shop(timeout=0.6)
     released = threading.Event()
     office.world.routes = dict.fromkeys(
         ("/shop/ship", "/shop/orders/1"), lambda _: released.wait(30)

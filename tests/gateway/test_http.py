@@ -5,6 +5,7 @@ import re
 
 import jsonschema
 
+from cerco.gateway import audit
 from gateway.office import denial
 from gateway.standins import add_model
 
@@ -42,6 +43,16 @@ def test_rates_are_limited_for_each_sender_and_floods_do_not_fill_the_audit(offi
     assert 0 < len(office.sql("SELECT 1 FROM audit WHERE code = 'rate_limited'")) < len(limited)
     assert any(office.http.post("/v1/sessions").status_code == 429 for _ in range(2000))
     assert office.visitor("billing-user").post("/v1/sessions").status_code == 200
+
+
+def test_strangers_cannot_push_a_known_callers_rows_out_of_the_audit(office, monkeypatch):
+    monkeypatch.setattr(audit, "_MOST_OF_STRANGERS", 2)
+    office.start().visitor("support-user").post("/v1/sessions")
+    for _ in range(5):
+        office.http.post("/v1/sessions")
+    office.restart().http.get("/healthz")
+    rows = office.sql("SELECT account FROM audit ORDER BY id")
+    assert [row["account"] for row in rows] == ["support-user", "", ""]
 
 
 def test_openapi_describes_the_real_answers_and_every_route_needs_a_credential(office):

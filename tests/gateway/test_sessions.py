@@ -24,7 +24,8 @@ def test_a_conversation_keeps_its_session_history_and_files_across_a_restart(off
 
 def test_an_expired_session_is_refused_and_its_files_are_deleted(office):
     office.configure(limits={"sandbox_idle": 0.05})
-    user = office.start().visitor("support-user")
+    user = office.start().visitor("billing-user")
+    asked = user.call("refund", order="1", amount=99).json()["approval"]["id"]
     user.sh("mkdir -p a/b; chmod 0 a; echo x > $XDG_CACHE_HOME/x")
     conversation = user.get(f"/v1/sessions/{user.session}").json()["conversation"]
     office.sql("UPDATE sessions SET active = active - 24 * 3600")
@@ -33,6 +34,7 @@ def test_an_expired_session_is_refused_and_its_files_are_deleted(office):
     assert wait_until(lambda: office.sql("SELECT 1 FROM sessions WHERE state = 'cleared'"))
     assert not list(office.folder.glob("state/sessions/*"))
     assert not list(office.desk.home.glob(".cache/cerco/*"))
+    assert user.get(f"/v1/approvals/{asked}").json()["state"] == "expired"
     assert user.get(f"/v1/sessions/{user.session}").json()["state"] == "ended"
 
 

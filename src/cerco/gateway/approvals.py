@@ -98,6 +98,10 @@ class Approvals:
         self._database.run(sql, state, approver.sender, now, approval.id)
         return approval._replace(state=state, approver=approver.sender, decided=now)
 
+    def expire_in(self, session: Session) -> None:
+        sql = "UPDATE approvals SET expires = min(expires, ?) WHERE session = ?"
+        self._database.run(sql, time.time(), session.id)
+
     def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> Approval:
         """One that the caller asked for, or one of these agents'."""
         row = self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)

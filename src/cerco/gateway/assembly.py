@@ -163,6 +163,7 @@ class Gateway:
 
     async def _clear_ended_sessions(self) -> None:
         for session in self.pipeline.sessions.to_clear():
+            self.pipeline.approvals.expire_in(session)
             await self.pipeline.sandboxes.close(session.id)
             await asyncio.to_thread(clear_session, self.config, session.id)
             self.pipeline.sessions.mark_cleared(session)
