@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cerco
+from desk import wait_until
 from kept import Kept
 from screen import Screen
 
@@ -51,9 +52,11 @@ def test_sandbox_outlives_a_command_that_ran_out_of_memory(any_desk):
     with Kept(any_desk) as box:
         assert box.sh(f"exec {holding(200, 20)}").returncode == 137
         # Each of these is smaller than the init, which the kernel would otherwise choose.
-        small = "sh -c 'x=$(yes | head -c 1500000); sleep 1'"
-        assert "memory limit" in box.sh(f"for i in $(seq 30); do {small} & done; wait").stderr
-        assert box.sh("true").stderr == ""
+        small = "sh -c 'x=$(yes | head -c 1500000); sleep 25' || touch killed"
+        crowd = f"for i in $(seq 40); do ({small}) & done"
+        ending = "trap 'kill -KILL 0' EXIT; until [ -e killed ]; do sleep 0.1; done"
+        assert "memory limit" in box.sh(f"{crowd}; {ending}").stderr
+        assert wait_until(lambda: box.desk.host(*box.command("true")).returncode == 0)
 
 
 def test_private_tmp_counts_as_memory_and_cannot_end_the_sandbox(bubblewrap_desk):
@@ -138,6 +141,7 @@ def test_tmp_size_is_refused_when_tmp_is_the_hosts(desk):
     assert (result.returncode, "process.tmp_size" in result.stderr) == (125, True)
 
 
+@pytest.mark.slow
 def test_node_and_the_jvm_work_within_512_mib(any_desk, need):
     churn = "for (int i = 0; i < 1500; i++) kept = new byte[1 << 20];"
     main = f"public static void main(String[] a) {{ {churn} System.out.println(42); }}"

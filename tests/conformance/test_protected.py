@@ -302,6 +302,7 @@ def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo, 
     os.mkfifo(d.ws / "pipe")
     first = d.background(script, *flags)
     os.kill(first.pid, signal.SIGSTOP)  # so that its guard has not acted when the second starts
+    os.waitpid(first.pid, os.WUNTRACED)
     (d.ws / "pipe").write_text("go\n")
     assert wait_until((d.ws / "made").exists)
     second = d.background("read go", *flags)
