@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cerco.errors import PolicyError
+from cerco.errors import PolicyError, SandboxError
 from desk import SCRATCH, Desk, is_locked, wait_until
 from gateway.office import Office, denial
 
@@ -217,3 +217,11 @@ def test_the_accounts_own_policy_cannot_widen_a_session_later(office):
     assert denial(user.call("run", argv=["true"])) == (503, "execution", "sandbox_unavailable")
     own.unlink()
     assert user.sh("true")["exit_code"] == 0
+
+
+def test_landlock_is_used_only_if_it_is_named(office, capfd):
+    os.environ["CERCO_BWRAP"] = "/bin/false"
+    with pytest.raises(SandboxError, match=r"command lines.*--backend landlock"):
+        office.start()
+    assert office.start("landlock").visitor("support-user").sh("true")["exit_code"] == 0
+    assert "chmod the gateway's files" in capfd.readouterr().err

@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     serve = action("serve", "serve the API, webhooks, MCP and the console", _serve)
     serve.add_argument("--port", metavar="N", type=int, default=8080, help="default: 8080")
     serve.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="default: loopback")
-    serve.add_argument("--backend", metavar="NAME", help="default: the first that works")
+    serve.add_argument("--backend", metavar="NAME", help="landlock is used only if named")
 
     check = action("check", "validate the configuration, and explain a route", _check)
     check.add_argument("--account", metavar="NAME", help="explain this account's route")

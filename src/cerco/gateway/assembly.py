@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 
+from cerco.errors import SandboxError
 from cerco.gateway.approvals import Approval, Approvals
 from cerco.gateway.audit import Audit, Trail
 from cerco.gateway.channels.slack import SlackWebhook
@@ -40,6 +41,9 @@ from cerco.host.text import printable, say
 
 PATIENCE = 5  # seconds that work under way gets when the gateway stops
 _PRUNING_INTERVAL = 600
+_LANDLOCK_GAPS = (
+    "under landlock a session can read the others' command lines, and chmod the gateway's files"
+)
 
 log = logging.getLogger(__name__)
 
@@ -135,16 +139,21 @@ class Gateway:
 
     async def _try_sandboxes(self) -> None:
         """A policy that cannot be enforced stops the start, and not somebody's first call."""
+        sandboxes = self.pipeline.sandboxes
+        asked = sandboxes.backend
         for agent in self.config.agents:
             try:
-                sandbox = await self.pipeline.sandboxes.start(
-                    Workspace(self.config, agent, "trial")
-                )
+                sandbox = await sandboxes.start(Workspace(self.config, agent, "trial"))
                 await sandbox.close()
             finally:
                 clear_session(self.config, "trial")
-        if self.pipeline.sandboxes.backend == "landlock":
-            say("under landlock, sessions can see each other's command lines; install bubblewrap")
+        if sandboxes.backend == asked == "landlock":
+            say(_LANDLOCK_GAPS)
+        elif sandboxes.backend == "landlock":
+            raise SandboxError(
+                f"bubblewrap does not work here, and {_LANDLOCK_GAPS}. `cerco doctor` says how "
+                "to get bubblewrap; to accept the gaps, add --backend landlock."
+            )
 
     async def _keep_tidy(self) -> None:
         limits, pruned = self.limits, 0.0
