@@ -1,11 +1,16 @@
 """Limits on requests, and the OpenAPI document."""
 
+import contextlib
 import http.client
 import re
+import socket
 
 import jsonschema
+import pytest
 
 from cerco.gateway import audit
+from cerco.gateway.web import connection
+from desk import PATIENCE
 from gateway.office import denial
 from gateway.standins import add_model
 
@@ -76,3 +81,27 @@ def test_openapi_describes_the_real_answers_and_every_route_needs_a_credential(o
     for path in guarded:
         for method in document["paths"][path]:
             assert denial(office.http.request(method, path))[0] == 401
+
+
+@pytest.mark.slow
+def test_an_unfinished_request_loses_its_connection_and_a_long_call_does_not(office, monkeypatch):
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 1)
+    user, address = office.start().visitor("support-user"), office.http.base_url
+    with contextlib.ExitStack() as stack:
+        held = []
+        for answered, unfinished in (
+            (b"", b""),
+            (b"", b"GET /healthz HTTP/1.1\r\nHo"),
+            (b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n", b"GET /he"),
+            (b"POST /v1/sessions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n", b"{"),
+        ):
+            peer = socket.create_connection((address.host, address.port), PATIENCE)
+            held.append(stack.enter_context(peer))
+            if answered:
+                peer.sendall(answered)
+                with http.client.HTTPResponse(peer) as answer:
+                    answer.begin()
+                    assert answer.read()
+            peer.sendall(unfinished)
+        assert user.sh("sleep 1.5")["exit_code"] == 0
+        assert [peer.recv(1) for peer in held] == [b""] * 4

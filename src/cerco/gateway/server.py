@@ -19,9 +19,11 @@ from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.layers.tenant import Tenant
 from cerco.gateway.web.app import build_app
+from cerco.gateway.web.connection import TimedConnection
 from cerco.host.text import printable, say
 
 _MOST_CONNECTIONS = 4096
+_UNREAD_MILLISECONDS = 60_000
 _FILES_PER_SANDBOX = 32  # 15 when idle, and the rest for its calls and their connections
 
 
@@ -30,7 +32,7 @@ class Server(uvicorn.Server):
         self._gateway = gateway
         config = uvicorn.Config(
             build_app(gateway),
-            http="h11",
+            http=TimedConnection,
             ws="none",
             log_config=None,
             access_log=False,  # WhatsApp puts a secret in the query
@@ -95,6 +97,9 @@ def _listen(host: str, port: int, tenant: str) -> socket.socket:
         ) from None
     # Connections inherit it. asyncio sets it only where the socket names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Closing waits until the answer is sent, which a peer that never reads would prevent.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     say(f"serving {tenant} on {address} (console: {address}/console)")
     if not is_loopback(host):
