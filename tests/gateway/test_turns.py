@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 from desk import wait_until
@@ -160,3 +161,38 @@ def test_messages_queue_in_order_up_to_a_limit_and_a_key_repeats_none(office):
     assert [x["content"][0] for x in office.received(COMPLETIONS)[-1]["messages"][1:]] == list(
         "bbc"
     )
+
+
+def test_a_malformed_call_or_an_empty_reply_never_goes_back_to_the_endpoint(office):
+    malformed = [
+        {"function": {"name": name, "arguments": arguments}}
+        for name, arguments in (("run", '{"argv": ['), ("run", "[]"), ("a.b c", "{}"), ("", ""))
+    ]
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "fine"}]
+    answers = iter([{"tool_calls": malformed}, {"content": None}, {"content": parts}])
+    add_model(office, lambda _: next(answers))
+    user = office.start().visitor("support-user")
+    assert [user.say(text).json()["reply"] for text in ("go", "again")] == ["", "fine"]
+    _, _, step, *refusals, reply, _ = office.received(COMPLETIONS)[-1]["messages"]
+    assert step["content"] is None and reply["content"]
+    for call, refusal in zip(step["tool_calls"], refusals, strict=True):
+        assert re.fullmatch(r"[\w-]{1,64}", call["function"]["name"])
+        assert call["function"]["arguments"] == "{}" and "denied" in refusal["content"]
+        assert re.fullmatch("[a-z0-9]{9}", call["id"]) and refusal["tool_call_id"] == call["id"]
+
+
+def test_a_models_reasoning_goes_back_with_its_call_also_after_an_approval(office):
+    proposal = calling(("refund", {"order": "1", "amount": 99})) | {"reasoning_content": "why"}
+    proposal["tool_calls"][0]["extra_content"] = signature = {"google": {"thought_signature": "s"}}
+    add_model(office, lambda sent: proposal if sent[-1]["role"] == "user" else {"content": "ok"})
+    user, approver = office.start().visitor("billing-user"), office.visitor("approver")
+    user.say("refund it")
+    (request,) = approver.get("/v1/approvals").json()["approvals"]
+    approver.post(f"/v1/approvals/{request['id']}/approve")
+    assert wait_until(lambda: user.history()[-1]["reply"])
+    sent = office.received(COMPLETIONS)[-1]["messages"]
+    first, second = (each for each in sent if "tool_calls" in each)
+    assert first == proposal and "Refund note" in sent[-1]["content"]
+    (call,) = second["tool_calls"]
+    assert (second["reasoning_content"], call["extra_content"]) == ("why", signature)
+    assert call["id"] != first["tool_calls"][0]["id"]

@@ -34,7 +34,7 @@ from cerco.gateway.pipeline import Pipeline
 from cerco.gateway.tools.upstream import Upstreams
 from cerco.gateway.turns.dialogue import Dialogue
 from cerco.gateway.turns.inbox import Inbox
-from cerco.gateway.turns.model import ChatModel, tool_call
+from cerco.gateway.turns.model import ChatModel, proposed_again
 from cerco.gateway.turns.runner import Runner
 from cerco.host.files import Descriptor
 from cerco.host.text import printable, say
@@ -117,8 +117,8 @@ class Gateway:
             approval = approvals.decide(approval, approver, is_approved=is_approved)
             if approval.turn is not None:
                 notice = f"[An approver has {approval.state} your call to {approval.tool}.]"
-                call = tool_call(f"call_{approval.id}", approval.tool, approval.arguments)
-                steps = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+                asking = self.inbox.get(approval.turn).steps
+                steps = [proposed_again(asking, approval.tool, approval.arguments)]
                 self.inbox.follow_up(
                     approval.turn, approval.id, notice, steps if is_approved else []
                 )

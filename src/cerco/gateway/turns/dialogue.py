@@ -72,7 +72,9 @@ def _recalled(earlier: list[Turn], *, is_shared: bool) -> list[Json]:
     messages: list[Json] = []
     room = _LONGEST_HISTORY
     for turn in reversed(earlier):
-        transcript = _transcript(turn, is_shared=is_shared)
+        # Some endpoints refuse empty content, or a message that follows one without an answer.
+        reply = {"role": "assistant", "content": turn.reply or "[no reply]"}
+        transcript = [*_transcript(turn, is_shared=is_shared), reply]
         if (room := room - len(jsontext.canonical(transcript))) < 0:
             break
         messages[:0] = transcript
@@ -83,8 +85,7 @@ def _transcript(turn: Turn, *, is_shared: bool) -> list[Json]:
     text = f"{turn.sender}: {turn.text}" if is_shared and not turn.approval else turn.text
     # Endpoints reject a call without its result, which a turn that failed may have left.
     steps = [] if _unanswered(turn.steps) else turn.steps
-    reply = [] if turn.reply is None else [{"role": "assistant", "content": turn.reply}]
-    return [{"role": "user", "content": text}, *steps, *reply]
+    return [{"role": "user", "content": text}, *steps]
 
 
 def _unanswered(steps: list[Json]) -> list[Json]:

@@ -1,6 +1,8 @@
 """An OpenAI-compatible chat endpoint. What it answers is a proposal, never an authorisation."""
 
+import re
 from collections.abc import Iterable
+from secrets import token_hex
 from typing import Any
 
 import msgspec
@@ -14,6 +16,8 @@ from cerco.gateway.outbound import Outbound, Request
 from cerco.gateway.refusal import Json, Refusal
 
 _MOST_CALLS = 16  # in one step
+# Reasoning models' endpoints refuse a tool's result unless these come back with its call.
+_ECHOED = ("reasoning_content", "reasoning_details", "extra_content")
 
 
 class _Function(Struct):
@@ -26,8 +30,13 @@ class _ToolCall(Struct):
     id: str | None = None
 
 
+class _Part(Struct):
+    type: str
+    text: str = ""
+
+
 class _Message(Struct):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -40,8 +49,12 @@ class _Completion(Struct):
     choices: list[_Choice]
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def proposed_again(steps: list[Json], name: str, arguments: str) -> Json:
+    """A step with just this call, and the reasoning with which the model first proposed it."""
+    step = next((x for x in reversed(steps) if name in map(_name, x.get("tool_calls", ()))), {})
+    first = step["tool_calls"][0] if step else {}  # it has the signature for them all
+    call = _tool_call(None, name, arguments) | _echoed(first)
+    return {"role": "assistant", "content": None, "tool_calls": [call], **_echoed(step)}
 
 
 class ChatModel:
@@ -57,7 +70,8 @@ class ChatModel:
     async def propose(self, messages: list[Json], tools: Iterable[Tool]) -> Json:
         """The next assistant message."""
         model = self.require()
-        body: Json = {"model": model.name, "messages": self._secrets.redact(messages)}
+        sent = [_well_formed(each) for each in messages]
+        body: Json = {"model": model.name, "messages": self._secrets.redact(sent)}
         if offered := [_offer(tool) for tool in tools]:
             body["tools"] = offered
         headers = {"Authorization": f"Bearer {self._secrets[model.key]}"} if model.key else {}
@@ -71,18 +85,54 @@ class ChatModel:
             said = jsontext.canonical(answer)[:300]
             reason = f"the model answered {reply.status}, and not with a chat completion: {said}"
             raise Refusal("external", "bad_completion", reason, 502) from None
-        proposal: Json = {"role": "assistant", "content": message.content or message.refusal or ""}
         if len(message.tool_calls or ()) > _MOST_CALLS:
             reason = f"the model proposed more than {_MOST_CALLS} calls at once; none was run."
             raise Refusal("session", "too_many_steps", reason, 502)
-        if message.tool_calls:
-            proposal["tool_calls"] = [
-                tool_call(
-                    call.id or f"call_{len(messages)}_{n}", call.function.name, _written(call)
-                )
-                for n, call in enumerate(message.tool_calls)
-            ]
-        return proposal
+        if not message.tool_calls:
+            return {"role": "assistant", "content": _text(message)}
+        whole = answer["choices"][0]["message"]
+        calls = [
+            _tool_call(call.id, call.function.name, _written(call)) | _echoed(given)
+            for call, given in zip(message.tool_calls, whole["tool_calls"], strict=True)
+        ]
+        content = _text(message) or None
+        return {"role": "assistant", "content": content, "tool_calls": calls, **_echoed(whole)}
+
+
+def _text(message: _Message) -> str:
+    if isinstance(message.content, list):
+        return "".join(part.text for part in message.content if part.type == "text")
+    return message.content or message.refusal or ""
+
+
+def _echoed(given: Json) -> Json:
+    return {key: given[key] for key in _ECHOED if given.get(key) is not None}
+
+
+def _tool_call(call_id: str | None, name: str, arguments: str) -> Json:
+    call_id = call_id or token_hex(5)[:9]  # Mistral takes nine letters or digits, and nothing else
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _name(call: Json) -> str:
+    return str(call["function"]["name"])
+
+
+def _well_formed(message: Json) -> Json:
+    """Endpoints refuse a history with a malformed call in it, even one that they proposed."""
+
+    def mended(call: Json) -> Json:
+        arguments = call["function"]["arguments"]
+        try:
+            is_object = isinstance(jsontext.parse(arguments), dict)
+        except ValueError:
+            is_object = False
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", _name(call)[:64]) or "_"
+        return call | {"function": {"name": name, "arguments": arguments if is_object else "{}"}}
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [mended(call) for call in message["tool_calls"]]}
 
 
 def _offer(tool: Tool) -> Json:
