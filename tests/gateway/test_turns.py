@@ -4,7 +4,7 @@ import threading
 
 from desk import wait_until
 from gateway.office import denial
-from gateway.standins import Slack, add_model, answering, calling, do
+from gateway.standins import Slack, add_model, answering, calling, do, obedient
 
 COMPLETIONS = "/llm/chat/completions"
 
@@ -196,3 +196,20 @@ def test_a_models_reasoning_goes_back_with_its_call_also_after_an_approval(offic
     (call,) = second["tool_calls"]
     assert (second["reasoning_content"], call["extra_content"]) == ("why", signature)
     assert call["id"] != first["tool_calls"][0]["id"]
+
+
+def test_a_call_that_used_its_approval_early_is_not_put_to_the_approver_again(office):
+    released = threading.Event()
+    add_model(office, lambda sent: (len(sent) == 2 or released.wait(30)) and obedient(sent))
+    office.connect_shop()
+    user, approver = office.start().visitor("billing-user"), office.visitor("approver")
+    for _ in range(2):
+        user.say(do(["cancel", {"order": "1"}]), wait=False)
+    assert wait_until(lambda: office.sql("SELECT 1 FROM approvals"))
+    (request,) = approver.get("/v1/approvals").json()["approvals"]
+    approver.post(f"/v1/approvals/{request['id']}/approve")
+    released.set()
+    assert wait_until(lambda: user.history()[2]["reply"])
+    assert "approval_used" in user.history()[2]["reply"]
+    assert approver.get("/v1/approvals").json() == {"approvals": []}
+    assert office.received("/shop/cancel") == [{"order": "1"}]

@@ -81,6 +81,13 @@ class Approvals:
         reason = f"this call waits for an approver. {then}"
         raise Refusal("tool", "approval_required", reason, details=details)
 
+    def check_unused(self, approval_id: str) -> None:
+        """Its requester may have been quicker. To ask again would invite a second write."""
+        sql = "SELECT 1 FROM approvals WHERE id = ? AND state = 'used'"
+        if self._database.one(sql, approval_id):
+            reason = "the approved call has been made already, so it is not made again."
+            raise Refusal("tool", "approval_used", reason, 409)
+
     def use(self, approval: Approval) -> None:
         sql = "UPDATE approvals SET state = 'used' WHERE id = ? AND state = 'approved'"
         if self._database.run(sql, approval.id).rowcount != 1:

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     arguments: Any
     key: str | None = None  # a write runs at most once under its key
     turn: int | None = None
+    approval: str | None = None  # the decision that it carries out
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,8 @@ class Pipeline:
             if (earlier := self.journal.earlier_result(write)) is not None:
                 trail.action = "replay"
                 return earlier
+        if call.approval:
+            self.approvals.check_unused(call.approval)
         if needs_approval:
             approval = self.approvals.require(
                 trail.caller, session, tool.name, call.arguments, call.turn

@@ -52,10 +52,11 @@ class Dialogue:
         except ValueError:
             arguments = written  # no schema takes it
         key = f"turn {turn.id}, step {len(turn.steps)}"
+        approval = turn.approval if len(turn.steps) == 1 else None
         try:
             with self._pipeline.audit.following(Trail("call", caller=caller)) as trail:
                 return await self._pipeline.call(
-                    trail, Call(turn.session, name, arguments, key, turn.id)
+                    trail, Call(turn.session, name, arguments, key, turn.id, approval)
                 )
         except Refusal as refusal:
             return refusal.body()
