@@ -43,13 +43,16 @@ def test_a_write_or_reply_in_flight_is_reported_and_not_repeated(company):
     company.start_process()
     user.say(do(["ship", {"order": "1"}]), wait=False)
     slack.deliver("hello")
-    assert wait_until(lambda: company.received("/shop/ship") and slack.replies())
-    kill(company)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(user.call, "ship", order="2")
+        assert wait_until(lambda: len(company.received("/shop/ship")) == 2 and slack.replies())
+        kill(company)
     released.set()
     company.start_process()
     assert wait_until(lambda: user.history()[0]["reply"])
     assert "outcome_unknown" in user.history()[0]["reply"]
-    assert len(company.received("/shop/ship")) == len(slack.replies()) == 1
+    assert denial(user.call("ship", order="2")) == (409, "tool", "outcome_unknown")
+    assert (len(company.received("/shop/ship")), len(slack.replies())) == (2, 1)
     states = company.sql("SELECT state FROM turns ORDER BY id")
     assert states == [{"state": "done"}, {"state": "unconfirmed"}]
 

@@ -2,8 +2,10 @@ import gzip
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
+from desk import wait_until
 from gateway.office import BY_ORDER, denial
 from gateway.standins import add_model, answering, do
 from servers import company_ca, serving
@@ -86,8 +88,10 @@ def test_the_services_answer_decides_and_only_reads_are_retried(office):
         world.routes = {"/shop/orders/1": answer, "/shop/ship": answer}
         for tool, expected, count in (("order", on_read, tries), ("ship", on_write or on_read, 1)):
             world.seen.clear()
+            office.sql("DELETE FROM writes")
             assert denial(user.call(tool, order="1")) == (expected[0], "external", expected[1])
             assert len(world.seen) == count
+    office.sql("DELETE FROM writes")
     world.routes["/shop/ship"] = answering({}, 429, **{"Retry-After": "60"})
     assert user.call("ship", order="1").headers["retry-after"] == "60"
     world.routes["/shop/ship"] = answering({"error": "no such order"}, 404)
@@ -109,6 +113,28 @@ def test_a_write_that_timed_out_is_not_repeated_under_its_key(office):
     released.set()
     assert denial(user.call("ship", once="k", order="1")) == (409, "tool", "outcome_unknown")
     assert len(office.received("/shop/ship")) == 1
+
+
+def test_a_write_without_a_key_is_not_repeated_while_under_way_or_in_doubt(office):
+    office.connect_shop()
+    released, fail = threading.Event(), answering({}, 500)
+    office.world.routes["/shop/ship"] = lambda handler: released.wait(30) and fail(handler)
+    user = office.start().visitor("billing-user")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(user.call, "ship", order="1")
+        assert wait_until(lambda: office.received("/shop/ship"))
+        assert denial(user.call("ship", order="1")) == (409, "tool", "in_progress")
+        released.set()
+        assert denial(first.result()) == (502, "external", "outcome_unknown")
+    office.world.routes["/shop/ship"] = answering({})
+    assert denial(user.call("ship", order="1")) == (409, "tool", "outcome_unknown")
+    assert len(office.received("/shop/ship")) == 1
+
+    assert user.call("ship", order="2").is_success
+    assert user.call("ship", once="checked", order="1").is_success
+    office.sql("UPDATE writes SET doubted = doubted - 600")
+    assert user.call("ship", order="1").is_success and user.call("ship", order="1").is_success
+    assert len(office.received("/shop/ship")) == 5
 
 
 def test_an_idempotency_key_gives_the_first_result_again(office):

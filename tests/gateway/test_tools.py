@@ -77,7 +77,7 @@ def test_an_approval_is_for_one_exact_call_survives_a_restart_and_runs_once(offi
 
     with ThreadPoolExecutor(8) as pool:
         statuses = sorted(pool.map(lambda _: user.call("cancel", order="1").status_code, range(8)))
-    assert statuses == [200] + [403] * 7
+    assert statuses[0] == 200 and set(statuses[1:]) <= {403, 409}
     assert office.received("/shop/cancel") == [{"order": "1"}]
     assert user.get(request).json()["state"] == "used"
     assert denial(approver.post(f"{request}/approve")) == (409, "tool", "approval_used")

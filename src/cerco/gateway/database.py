@@ -64,6 +64,7 @@ MIGRATIONS = (
     CREATE INDEX audit_by_session ON audit (session);
     CREATE INDEX audit_of_strangers ON audit (id) WHERE account = '';
     """,
+    "ALTER TABLE writes ADD COLUMN doubted REAL",
 )
 
 

@@ -1,11 +1,16 @@
 """The journal of writes. Each is noted before it starts, so that no retry or restart repeats it."""
 
 import hashlib
+import time
 from typing import NamedTuple
 
 from cerco.gateway import jsontext
 from cerco.gateway.database import Database
 from cerco.gateway.refusal import Json, Refusal, outcome_unknown
+
+# Longer than clients and agents go on retrying by themselves.
+_DOUBT_SECONDS = 600
+_KEYLESS = "keyless "
 
 
 class Write(NamedTuple):
@@ -15,9 +20,16 @@ class Write(NamedTuple):
     digest: str
 
     @classmethod
-    def of(cls, session: str, key: str, turn: int | None, tool: str, arguments: Json) -> "Write":
-        call = jsontext.canonical([tool, arguments]).encode()
-        return cls(session, key, turn, hashlib.sha256(call).hexdigest())
+    def of(
+        cls, session: str, key: str | None, turn: int | None, tool: str, arguments: Json
+    ) -> "Write":
+        """Without a key, it is known by its arguments, and only while under way or in doubt."""
+        digest = hashlib.sha256(jsontext.canonical([tool, arguments]).encode()).hexdigest()
+        return cls(session, key or _KEYLESS + digest, turn, digest)
+
+    @property
+    def is_keyless(self) -> bool:
+        return self.key.startswith(_KEYLESS)
 
 
 class Journal:
@@ -39,19 +51,38 @@ class Journal:
         if row["state"] == "running":
             raise Refusal("tool", "in_progress", "this call is under way.", 409, retry_after=1)
         if row["state"] == "unknown":
-            raise outcome_unknown("tool", "an earlier attempt at this call was cut short", 409)
+            cause = "an earlier attempt at this call was cut short"
+            if not write.is_keyless:
+                raise outcome_unknown("tool", cause, 409)
+            if time.time() < row["doubted"] + _DOUBT_SECONDS:
+                then = f"If it did not, add an idempotency key, or wait {_DOUBT_SECONDS // 60} min"
+                reason = f"{cause}, so check whether the write happened. {then}."
+                raise Refusal("tool", "outcome_unknown", reason, 409)
+            self._forget(write)
+            return None
         return dict(jsontext.parse_own(row["result"]))
 
     def begin(self, write: Write) -> None:
         self._database.insert("writes", **write._asdict(), state="running")
 
     def finish(self, write: Write, result: Json) -> None:
+        if write.is_keyless:
+            self._forget(write)
+            return
         sql = "UPDATE writes SET state = 'done', result = ? WHERE (session, key) = (?, ?)"
         self._database.run(sql, jsontext.canonical(result), write.session, write.key)
 
     def abandon(self, write: Write, *, may_have_run: bool) -> None:
-        change = "UPDATE writes SET state = 'unknown'" if may_have_run else "DELETE FROM writes"
-        self._database.run(f"{change} WHERE (session, key) = (?, ?)", write.session, write.key)
+        if not may_have_run:
+            self._forget(write)
+            return
+        sql = "UPDATE writes SET state = 'unknown', doubted = ? WHERE (session, key) = (?, ?)"
+        self._database.run(sql, time.time(), write.session, write.key)
 
     def recover(self) -> None:
-        self._database.run("UPDATE writes SET state = 'unknown' WHERE state = 'running'")
+        sql = "UPDATE writes SET state = 'unknown', doubted = ? WHERE state = 'running'"
+        self._database.run(sql, time.time())
+
+    def _forget(self, write: Write) -> None:
+        sql = "DELETE FROM writes WHERE (session, key) = (?, ?)"
+        self._database.run(sql, write.session, write.key)

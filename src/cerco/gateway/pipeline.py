@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cerco.gateway.approvals import Approval, Approvals
 from cerco.gateway.audit import Audit, Trail
-from cerco.gateway.config.agent import Command, Http, Mcp
+from cerco.gateway.config.agent import BuiltIn, Command, Http, Mcp
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import Database
@@ -131,7 +131,9 @@ class Pipeline:
         needs_approval = tool.needs_approval(call.arguments)
         write: Write | None = None
         approval: Approval | None = None
-        if call.key and (tool.effect == "write" or needs_approval):
+        # A sandbox's own files are not worth a wait for the disk, unless the caller says so.
+        is_outward_write = tool.effect == "write" and not isinstance(tool.action, BuiltIn)
+        if is_outward_write or (call.key and (tool.effect == "write" or needs_approval)):
             write = Write.of(session.id, call.key, call.turn, tool.name, call.arguments)
             if (earlier := self.journal.earlier_result(write)) is not None:
                 trail.action = "replay"

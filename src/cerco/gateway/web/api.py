@@ -139,8 +139,4 @@ def row_number(text: str) -> int | None:
 
 
 def _idempotency_key(request: Request) -> str | None:
-    key = request.headers.get("idempotency-key")
-    if key is not None and not 0 < len(key) <= 200:
-        reason = "an Idempotency-Key has 1 to 200 characters."
-        raise Refusal("session", "invalid_request", reason, 422)
-    return key and f"caller {key}"  # apart from the keys of a turn's steps
+    return shapes.idempotency_key(request.headers.get("idempotency-key"))

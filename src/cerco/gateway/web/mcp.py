@@ -84,10 +84,11 @@ class McpEndpoint:
         try:
             with pipeline.audit.following(Trail("call", asked.name, caller)) as trail:
                 session = pipeline.open(trail, conversation)
-                call = Call(session.id, asked.name, asked.arguments or {})
+                key = shapes.idempotency_key((asked.meta or {}).get("cerco/idempotency-key"))
+                call = Call(session.id, asked.name, asked.arguments or {}, key)
                 result = await pipeline.call(trail, call)
         except Refusal as refusal:
-            result, is_refused = refusal.body(), True
+            result, is_refused = pipeline.secrets.redact(refusal.body()), True
         return types.CallToolResult(
             content=[types.TextContent(text=jsontext.canonical(result))],
             structured_content=result,

@@ -106,6 +106,13 @@ def read(value: Any, shape: type[Body]) -> Body:
         raise Refusal("session", "invalid_request", reason, 422) from None
 
 
+def idempotency_key(given: object) -> str | None:
+    if given is not None and not (isinstance(given, str) and 0 < len(given) <= 200):
+        reason = "an idempotency key has 1 to 200 characters."
+        raise Refusal("session", "invalid_request", reason, 422)
+    return None if given is None else f"caller {given}"  # apart from the gateway's own keys
+
+
 def documented(answer: Any = Json, body: Any = None) -> Json:
     """The arguments that describe a route. Its handler reads the body, after authentication."""
 
