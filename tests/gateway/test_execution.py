@@ -94,6 +94,9 @@ def test_file_tools_obey_the_same_policy_as_commands(office):
     assert shown.read_text() == "shown"
     assert denial(user.call("write_file", path=".envrc", content="x"))[1] == "execution"
     assert not (folder_of(user) / ".envrc").exists()
+    assert list(office.desk.state.glob("quarantine/*/*"))
+    office.stop()
+    assert not list(office.desk.state.glob("quarantine/*"))
 
 
 def test_file_tools_take_any_name_and_content(office):
@@ -225,3 +228,30 @@ def test_landlock_is_used_only_if_it_is_named(office, capfd):
         office.start()
     assert office.start("landlock").visitor("support-user").sh("true")["exit_code"] == 0
     assert "chmod the gateway's files" in capfd.readouterr().err
+
+
+def test_a_session_that_outgrows_its_disk_is_ended(office):
+    office.configure(limits={"session_size": "1MiB", "sandbox_idle": 0.05})
+    user = office.start().visitor("support-user")
+    assert user.sh("head -c 600K /dev/urandom > a; ln -s /usr link; sleep 0.2")["exit_code"] == 0
+    user.call("run", argv=["sh", "-c", "cp a $XDG_CACHE_HOME/b; sleep 20"])
+    assert denial(user.call("run", argv=["true"])) == (410, "session", "expired")
+    assert wait_until(lambda: not folder_of(user).exists())
+    assert office.sql("SELECT 1 FROM audit WHERE code = 'session_too_large'")
+
+
+@pytest.mark.slow
+def test_a_session_that_ends_while_it_waits_for_a_sandbox_leaves_no_folder(office):
+    office.configure(limits={"sandboxes": 1, "sandbox_idle": 0.05})
+    first, second = office.start().visitor("support-user"), office.visitor("support-user")
+    busy, waiting = folder_of(first), folder_of(second)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.sh, "touch began; until [ -e go ]; do sleep 0.01; done")
+        assert wait_until((busy / "began").exists)
+        call = pool.submit(second.call, "run", argv=["true"])
+        first.sh("sleep 0.3")  # lets the call get in line
+        second.request("DELETE", f"/v1/sessions/{second.session}")
+        assert wait_until(lambda: office.sql("SELECT 1 FROM sessions WHERE state = 'cleared'"))
+        (busy / "go").touch()
+        assert denial(call.result()) == (410, "session", "expired")
+    assert wait_until(lambda: not waiting.exists())

@@ -19,6 +19,7 @@ from cerco.gateway.config.folder import Config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Oidc, Slack, Telegram
 from cerco.gateway.database import Database, StateError
+from cerco.gateway.identity.caller import Caller
 from cerco.gateway.identity.oidc import Provider
 from cerco.gateway.identity.tokens import Tokens
 from cerco.gateway.journal import Journal
@@ -31,6 +32,8 @@ from cerco.gateway.layers.tool import Toolbox
 from cerco.gateway.layers.workspace import Workspace, clear_session
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.pipeline import Pipeline
+from cerco.gateway.quota import oversized
+from cerco.gateway.refusal import Refusal
 from cerco.gateway.tools.upstream import Upstreams
 from cerco.gateway.turns.dialogue import Dialogue
 from cerco.gateway.turns.inbox import Inbox
@@ -41,6 +44,7 @@ from cerco.host.text import printable, say
 
 PATIENCE = 5  # seconds that work under way gets when the gateway stops
 _PRUNING_INTERVAL = 600
+_MEASURING_INTERVAL = 5
 _LANDLOCK_GAPS = (
     "under landlock a session can read the others' command lines, and chmod the gateway's files"
 )
@@ -156,9 +160,12 @@ class Gateway:
             )
 
     async def _keep_tidy(self) -> None:
-        limits, pruned = self.limits, 0.0
+        limits, pruned, measured = self.limits, 0.0, 0.0
         while True:
             try:
+                if time.monotonic() - measured > min(_MEASURING_INTERVAL, limits.sandbox_idle):
+                    measured = time.monotonic()
+                    await self._end_oversized_sessions()
                 self.pipeline.sandboxes.reap_idle()
                 await self._clear_ended_sessions()
                 if (now := time.time()) - pruned > _PRUNING_INTERVAL:
@@ -169,6 +176,17 @@ class Gateway:
             except Exception:
                 log.exception("tidying up failed")
             await asyncio.sleep(min(2, limits.sandbox_idle, limits.session_expiry))
+
+    async def _end_oversized_sessions(self) -> None:
+        sessions, limit = self.pipeline.sessions, self.limits.session_size
+        for session_id in await oversized(self.pipeline.sandboxes.folders(), limit):
+            if session := sessions.find(session_id):
+                caller = Caller(session.account, session.channel, session.opener)
+                trail = Trail("end", "", caller, session.agent, session.id)
+                with contextlib.suppress(Refusal), self.audit.following(trail):
+                    sessions.end(session)
+                    reason = f"its files took more than {limit} bytes (limits.session_size)."
+                    raise Refusal("workspace", "session_too_large", reason)
 
     async def _clear_ended_sessions(self) -> None:
         for session in self.pipeline.sessions.to_clear():

@@ -94,8 +94,12 @@ class Pipeline:
             if named and named.needs_sandbox:
                 lease = await stack.enter_async_context(self.sandboxes.lease(workspace))
                 trail.passed.add("execution")
-                # It may have ended during the wait for a sandbox.
-                self.sessions.check(trail.caller, session.agent, session.id)
+                try:
+                    self.sessions.check(trail.caller, session.agent, session.id)
+                except Refusal:
+                    # It ended during the wait for a sandbox, whose start made its folder anew.
+                    self.sessions.clear_again(session)
+                    raise
 
             tool = toolbox.check(call.tool, arguments, self.secrets)
             trail.passed.add("tool")

@@ -20,6 +20,7 @@ class Limits:
     output: Size = 1 << 20
     requests_per_second: Count = 1000
     sessions_per_sender: Count = 1000
+    session_size: Size = 1 << 30
     session_expiry: Seconds = 24 * 3600
     approval_expiry: Seconds = 3600
     sandboxes: Count = 256

@@ -11,6 +11,8 @@ from cerco.gateway.config.settings import Limits
 from cerco.gateway.confinement import policy_for
 from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Refusal
+from cerco.host.files import remove_tree
+from cerco.host.folders import Host
 from cerco.host.text import say
 from cerco.sandbox.aio import AsyncSandbox
 from cerco.sandbox.result import Result
@@ -86,6 +88,16 @@ class Sandboxes:
         self.backend = sandbox.backend  # a later failure must not fall back to a weaker one
         return sandbox
 
+    def folders(self) -> dict[str, list[str]]:
+        """For each session with a running sandbox, where on disk its files can end up."""
+        host = Host.current()
+        return {
+            session: [box.workspace, host.private_cache(box.workspace), _quarantine(box)]
+            for session, lease in self._leases.items()
+            if lease.starting.done() and not lease.starting.exception()
+            for box in [lease.sandbox]
+        }
+
     def reap_idle(self) -> None:
         oldest = time.monotonic() - self._limits.sandbox_idle
         for session, lease in list(self._leases.items()):
@@ -129,9 +141,15 @@ class Sandboxes:
         async def close(lease: Lease) -> None:
             try:
                 with contextlib.suppress(CercoError, OSError):
-                    await (await lease.starting).close()
+                    await (sandbox := await lease.starting).close()
+                    await asyncio.to_thread(remove_tree, _quarantine(sandbox))
             finally:
                 del self._closing[session]
                 self._changed.set()
 
         self._closing[session] = asyncio.create_task(close(self._leases.pop(session)))
+
+
+def _quarantine(sandbox: AsyncSandbox) -> str:
+    """Where protected names that it made were moved. Nobody's own work is among them."""
+    return f"{Host.current().state_folder}/quarantine/{sandbox._started._session.run_id}"

@@ -92,6 +92,10 @@ class Sessions:
     def mark_cleared(self, session: Session) -> None:
         self._database.run("UPDATE sessions SET state = 'cleared' WHERE id = ?", session.id)
 
+    def clear_again(self, session: Session) -> None:
+        sql = "UPDATE sessions SET state = 'ended' WHERE id = ? AND state = 'cleared'"
+        self._database.run(sql, session.id)
+
     def forget_before(self, moment: float) -> None:
         self._database.run("DELETE FROM sessions WHERE state = 'cleared' AND active < ?", moment)
 
