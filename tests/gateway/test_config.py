@@ -59,6 +59,7 @@ REFUND = [
     ({"argv": ["ls", "-{order}"]}, "name an option"),
     ({"argv": ["ls", "{ordr}"]}, 'Did you mean "order"?'),
     ({"argv": ["python3", "files/x.py"]}, "the agent could replace"),
+    ({"argv": ["env", "python3.11", "-u", "-X", "utf8", "-Bc", "import json"]}, "Put -I before"),
     ({"schema": {"required": ["order"]}}, '{amount} to be "required"'),
     (AS_HTTP | {"path": "@other.test/{order}"}, '"tools.refund.path" must be a path'),
     (AS_HTTP | {"path": "/a/../b"}, '"tools.refund.path" must be a path'),
@@ -67,6 +68,7 @@ REFUND = [
 ]
 AGENT = [
     *(({"tools": {"refund": change}}, complaint) for change, complaint in REFUND),
+    ({"servers": {"s": {"argv": ["/usr/bin/python3", "-m", "server", "-I"]}}}, "Put -I before"),
     ({"tools": {"shell": {"kind": "builtin"}}}, "which is not a built-in tool"),
     ({"tools": {"run": {"approval": {"when": {"required": ["arg"]}}}}}, 'Did you mean "argv"?'),
     ({"resources": ["../../support/files/faq.md"]}, "not a file in the agent's folder"),

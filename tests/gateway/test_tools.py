@@ -37,7 +37,7 @@ def test_arguments_must_fit_the_schema(office):
 def test_a_value_stays_one_word_and_cannot_become_an_option(office):
     properties = {"a": {}, "b": {}, "more": {"type": "array"}}
     show = {"kind": "command", "effect": "read"}
-    show["argv"] = ["python3", "-c", SHOW, "{a}", "--b={b}", "{a}.txt", "{more}"]
+    show["argv"] = ["python3", "-Ic", SHOW, "{a}", "--b={b}", "{a}.txt", "{more}"]
     show["schema"] = {"required": ["a", "more"], "properties": properties}
     office.add_tools("support", show=show)
     user = office.start().visitor("support-user")

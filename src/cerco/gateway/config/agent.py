@@ -1,5 +1,6 @@
 """The shape of an agent's agent.toml."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 FILES_VARIABLE = "AGENT_FILES"
 FILES_LINK = "files"
 _SHELLS = frozenset(("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "pwsh", "tcsh", "zsh"))
+_PYTHON = re.compile(r"(python|pypy)[\d.]*")
 
 Effect = Literal["read", "write"]
 
@@ -134,6 +136,25 @@ def _check_program(argv: tuple[str, ...], key: Key) -> None:
             "names a path in the session's folder, which the agent could replace. "
             f"For one of the agent's files, write ${FILES_VARIABLE}/NAME.",
         )
+    if _imports_from_working_folder(argv):
+        raise InvalidError(
+            key,
+            "would import modules from the session's folder, where the agent could put its own. "
+            "Put -I before -c or -m, or -P from Python 3.11 on.",
+        )
+
+
+def _imports_from_working_folder(argv: tuple[str, ...]) -> bool:
+    words = itertools.dropwhile(lambda x: not _PYTHON.fullmatch(os.path.basename(x)), argv)
+    next(words, None)
+    for word in words:
+        if not (option := re.match(r"-([A-Za-z]*?)([IPcmWX]|$)", word)) or option[2] in ("I", "P"):
+            break
+        if option[2] in ("c", "m"):
+            return True
+        if option[2] and option.end() == len(word):
+            next(words, None)  # its value
+    return False
 
 
 def _check_template(tool: Command, key: Key) -> None:
