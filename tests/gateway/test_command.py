@@ -82,6 +82,7 @@ def test_mistakes_get_their_cause_and_fix(gateway, office):
     for words, complaint in (
         (("init", folder, "--tenant", "acme"), "is not an empty folder"),
         (("init", "new", "--tenant", 'a"\nb'), "letters, digits"),
+        (("init", "new[1]", "--tenant", "acme"), "take for a pattern"),
         (("token", folder, "--account", "suport-user"), 'Did you mean "support-user"?'),
         (("token", folder, "--account", "approver", "--expires", "0"), "write a duration"),
         (("token", folder, "--revoke", "nothing"), "no such token"),

@@ -53,7 +53,8 @@ def test_arguments_cannot_alter_the_host_or_leave_the_path(office):
     office.edit("agents/billing/agent.toml", tools={"order": {"schema": schema}})
     user = office.start().visitor("billing-user")
     for order in ("..", ".", "", " ", "../admin", "a/b", "%2e%2e", "..;", "a\\b", "a?x=1", "a#",
-                  "//other.test", "1\r\nHost: other.test"):  # fmt: skip
+                  "//other.test", "1\r\nHost: other.test",
+                  "\uff0e\uff0e", "a\uff0fb", "\u2025"):  # fmt: skip
         assert denial(user.call("order", order=order)) == (403, "external", "path_escape"), order
     assert denial(user.call("order", order="x" * 9000))[2] == "url_too_long"
     assert office.world.seen == []

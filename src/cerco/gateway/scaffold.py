@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cerco.errors import UsageError
 from cerco.gateway.config import values
+from cerco.gateway.config.folder import check_place
 from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.database import Database
 from cerco.gateway.layers.tenant import claim_folder
@@ -20,6 +21,7 @@ def write_example(folder: Path, tenant: str) -> None:
         raise UsageError(
             f"--tenant {quoted(tenant)}: write up to 64 letters, digits, - and _, such as acme."
         ) from None
+    check_place(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{printable(str(folder))} is not an empty folder. Name a new one.")
     folder.mkdir(0o700, parents=True, exist_ok=True)

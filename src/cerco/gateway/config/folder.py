@@ -32,10 +32,19 @@ class Config:
 
 def load_config(folder: Path) -> Config:
     settings = load_settings(folder)
+    check_place(folder)
     for part in (folder / "agents", folder / "state", folder / "state" / "sessions"):
         _refuse_link(part)
     agents = {name: _load_agent(folder / "agents" / name, settings) for name in agent_names(folder)}
     return Config(folder.resolve(), settings, agents)
+
+
+def check_place(folder: Path) -> None:
+    if set(path := str(folder.resolve())) & set("*?["):
+        raise shape.ConfigError(
+            f"{printable(path)} has *, ? or [ in its path, which a policy would take for a "
+            "pattern. Choose another place for the data folder."
+        )
 
 
 def _load_agent(folder: Path, settings: Settings) -> Agent:

@@ -1,6 +1,7 @@
 """Layer 7: no more than the connected account may do, at no other place than the tool names."""
 
 import re
+import unicodedata
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -61,7 +62,8 @@ class Connections:
 
 def _segment(name: str, arguments: Json) -> str:
     value = arguments[name]
-    if type(value) not in (str, int) or _LEAVES_SEGMENT.search(str(value)):
+    folded = unicodedata.normalize("NFKC", str(value))  # as a server may, with full-width dots
+    if type(value) not in (str, int) or _LEAVES_SEGMENT.search(folded):
         reason = f'"{name}" must be one segment of a path: not empty, and without .. / \\ % ? # ;'
         raise Refusal("external", "path_escape", reason)
     return quote(str(value), safe="")
