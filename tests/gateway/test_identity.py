@@ -129,6 +129,17 @@ def test_a_console_login_ends_with_its_jwt(company):
         assert company.http.get("/console").status_code == status
 
 
+def test_a_console_login_ends_once_its_channel_no_longer_gives_that_account(company):
+    company.configure(accounts={"billing-user": {"approves": ["support"]}})
+    sign_in(company.restart(), holder(company, roles=["Finance"]).token)
+    cookies = company.http.cookies
+    assert company.http.get("/console").status_code == 200
+    company.configure(channels={"company": {"accounts": {"Finance": None}}})
+    company.restart().http.cookies = cookies
+    assert company.http.get("/console").status_code == 303
+    assert company.last_audit()["code"] == "no_account"
+
+
 def test_keys_follow_an_outage_and_a_rotation(company, monkeypatch):
     monkeypatch.setattr(oidc, "FETCH_INTERVAL", 0)
     company.world.routes["/keys"] = answering(["not a key set"])

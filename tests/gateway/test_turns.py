@@ -213,3 +213,18 @@ def test_a_call_that_used_its_approval_early_is_not_put_to_the_approver_again(of
     assert "approval_used" in user.history()[2]["reply"]
     assert approver.get("/v1/approvals").json() == {"approvals": []}
     assert office.received("/shop/cancel") == [{"order": "1"}]
+
+
+def test_an_approved_call_is_not_made_for_a_sender_who_has_lost_the_account(office):
+    add_model(office)
+    office.connect_shop()
+    slack = Slack(office, "billing-user", "billing")
+    approver = office.start().visitor("approver")
+    slack.deliver(do(["cancel", {"order": "1"}]))
+    assert wait_until(slack.replies)
+    office.configure(channels={"slack": {"accounts": {"101": "support-user"}}})
+    office.restart()
+    (request,) = approver.get("/v1/approvals").json()["approvals"]
+    approver.post(f"/v1/approvals/{request['id']}/approve")
+    assert wait_until(lambda: office.sql("SELECT 1 FROM turns WHERE state = 'undelivered'"))
+    assert office.received("/shop/cancel") == [] and office.last_audit()["code"] == "no_account"

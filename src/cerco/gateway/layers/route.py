@@ -3,9 +3,9 @@
 Nothing here ever sees a body or a message. Webhooks prove their sender in `channels`.
 """
 
-from cerco.gateway.config.settings import Route, Settings
+from cerco.gateway.config.settings import TOKEN_CHANNEL, Oidc, Route, Settings
 from cerco.gateway.identity import oidc
-from cerco.gateway.identity.caller import Caller, unauthenticated
+from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
 from cerco.gateway.identity.tokens import TOKEN, Tokens
 from cerco.gateway.refusal import Refusal
 
@@ -40,12 +40,28 @@ class Router:
         )
 
     def agent_for(self, caller: Caller) -> str:
+        self._check_account(caller)
         return self.match(caller)[1].agent
 
     def approved_by(self, caller: Caller) -> tuple[str, ...]:
         """The agents whose requests this caller may decide."""
+        self._check_account(caller)
         account = self._settings.accounts.get(caller.account)
         if account is None or not account.approves:
             reason = f'the account "{caller.account}" is not an approver; see its key "approves".'
             raise Refusal("route", "not_an_approver", reason)
         return account.approves
+
+    def _check_account(self, caller: Caller) -> None:
+        """A waiting turn or a console login can be older than the configuration."""
+        if caller.channel == TOKEN_CHANNEL:
+            return
+        channel = self._settings.channels.get(caller.channel)
+        if isinstance(channel, Oidc) and channel.account_claim:
+            # The claim is not kept, so only an account that nobody gets any more shows.
+            is_current = caller.account in (channel.account, *channel.accounts.values())
+        else:
+            is_current = bool(channel and account_on(channel, [caller.sender]) == caller.account)
+        if not is_current:
+            reason = f'the channel "{caller.channel}" no longer gives this sender that account.'
+            raise Refusal("route", "no_account", reason)

@@ -46,7 +46,7 @@ class Console:
     def refused(self, request: Request, refusal: Refusal) -> Response:
         if request.url.path == f"{ROOT}/login":
             return self._login_page(request, refusal)
-        if refusal.status == 401:
+        if refusal.status == 401 or refusal.code == "no_account":
             return pages.redirect(f"{ROOT}/login")
         return self._page("refused", refusal.status, refusal=refusal)
 
