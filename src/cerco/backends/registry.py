@@ -1,26 +1,52 @@
-"""The backends by name, in order of preference."""
+"""The backends by name, and each system's order of preference."""
 
 import os
 import sys
+from typing import cast
 
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Backend
 from cerco.errors import SandboxError, UsageError
 from cerco.host.text import did_you_mean, printable, quoted
 
-NAMES = ("bubblewrap", "landlock")
+_MODULES = {
+    "bubblewrap": "linux.bubblewrap",
+    "landlock": "linux.landlock",
+    "seatbelt": "macos.seatbelt",
+    "windows-account": "windows.account",
+    "windows-token": "windows.token",
+    "appcontainer": "windows.appcontainer",
+    "wsl": "wsl.backend",
+}
+_LINUX = ("bubblewrap", "landlock")
+_AUTOMATIC = {"darwin": ("seatbelt",), "win32": ("windows-account", "windows-token")}
+# Never chosen unasked: one suits only a bounded program, and the other runs Linux programs.
+_ON_REQUEST = {"win32": ("appcontainer", "wsl")}
+
+ALL_NAMES = tuple(_MODULES)
+# Their conformance suite has not passed on the real system, so each host must prove them.
+EXPERIMENTAL = tuple(name for name in ALL_NAMES if name not in _LINUX)
+
+
+def automatic_on(platform: str) -> tuple[str, ...]:
+    """What is tried, in order, when no backend is named."""
+    return _AUTOMATIC.get(platform, _LINUX)
+
+
+def native_to(platform: str) -> tuple[str, ...]:
+    return (*automatic_on(platform), *_ON_REQUEST.get(platform, ()))
+
+
+NAMES = automatic_on(sys.platform)
 
 
 def backend_named(name: str) -> Backend:
-    if name == "bubblewrap":
-        from cerco.backends.linux import bubblewrap
-
-        return bubblewrap
-    if name == "landlock":
-        from cerco.backends.linux import landlock
-
-        return landlock
-    raise UsageError(f"there is no backend {quoted(name)}. {did_you_mean(name, list(NAMES))}")
+    if name not in _MODULES:
+        hint = did_you_mean(name, list(ALL_NAMES))
+        raise UsageError(f"there is no backend {quoted(name)}. {hint}")
+    # Not importlib, which `cerco run` would have to load for this alone.
+    module = __import__(f"cerco.backends.{_MODULES[name]}", fromlist=["compile_plan"])
+    return cast(Backend, module)
 
 
 def recover(state_folder: str) -> list[Denial]:
