@@ -16,6 +16,8 @@ import pytest
 import cerco
 from desk import SCRATCH, Account, Desk
 
+collect_ignore = ["wine"]  # scripts/test-wine runs these
+
 BACKENDS = ("bubblewrap", "landlock")
 USERS = ("root", "nobody") if os.getuid() == 0 else ("user",)
 
