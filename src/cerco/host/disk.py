@@ -2,9 +2,11 @@
 
 import os
 import stat
+import sys
 from typing import Literal, NamedTuple
 
-from cerco.host.paths import child_of, is_within, parent_of
+from cerco.host import fs
+from cerco.host.paths import IGNORES_CASE, caseless, child_of, is_within, parent_of
 
 # "locked": a folder above it cannot be searched, so nobody can tell what is there.
 Kind = Literal["folder", "file", "link", "special", "missing", "locked"]
@@ -29,15 +31,29 @@ class Resolved(NamedTuple):
 
 _MISSING = Entry("missing")
 _LOCKED = Entry("locked")
+_DATA_VOLUME = "/System/Volumes/Data"
+
+if sys.platform == "win32":
+    from cerco.host.windows import aliases
+    from cerco.host.windows.aliases import link_target
+else:
+    link_target = os.readlink
 
 
 def look_at(path: str) -> Entry:
     """What is at `path` right now, without following a final link."""
+    if sys.platform == "win32":
+        if aliases.is_above_shares(path):
+            return Entry("folder")
+        if path.count("/") == 1 and not path.endswith(":"):
+            return _MISSING
+        if path.count("/") == 1 and (target := aliases.drive_target(path)):
+            return Entry("link", (0, 0), target)
     try:
-        status = os.lstat(path)
+        status = fs.lstat(path)
         identity = (status.st_dev, status.st_ino)
         if stat.S_ISLNK(status.st_mode):
-            return Entry("link", identity, os.readlink(path))
+            return Entry("link", identity, link_target(path))
     except PermissionError:
         return _LOCKED
     except OSError:
@@ -54,6 +70,8 @@ class Disk:
         self._entries = {"/": look_at("/")}
         self._folders = {"": Resolved("/")}
         self._listings: dict[str, list[str]] = {}
+        self._unborn: dict[tuple[str, str], str] = {}
+        self._step = self._step_as_on_disk if IGNORES_CASE else child_of
 
     def entry(self, path: str) -> Entry:
         entry = self._entries.get(path)
@@ -69,13 +87,13 @@ class Disk:
 
     def is_closed(self, path: str) -> bool:
         """Whether it is missing or refused to this user, who is not root."""
-        return os.geteuid() != 0 and not (os.access(path, os.R_OK) or os.access(path, os.X_OK))
+        return fs.geteuid() != 0 and not (fs.access(path, os.R_OK) or fs.access(path, os.X_OK))
 
     def names(self, folder: str) -> list[str]:
         """The folder's entries; none if it cannot be listed."""
         if folder not in self._listings:
             try:
-                self._listings[folder] = sorted(os.listdir(folder))
+                self._listings[folder] = sorted(fs.listdir(folder))
             except OSError:
                 self._listings[folder] = []
         return self._listings[folder]
@@ -90,7 +108,7 @@ class Disk:
             self._folders[folder] = start
         if (
             name not in ("", ".", "..")
-            and not self.entry(step := child_of(start.path, name)).target
+            and not self.entry(step := self._step(start.path, name)).target
         ):
             return Resolved(step, start.links)
         return self._follow(start, name)
@@ -107,7 +125,7 @@ class Disk:
             if name == "..":
                 path = parent_of(path)
             elif name not in ("", "."):
-                step = child_of(path, name)
+                step = self._step(path, name)
                 target = self.entry(step).target
                 if not target or len(links) >= _MAX_LINKS:
                     path = step
@@ -120,3 +138,18 @@ class Disk:
                 if target.startswith("/"):
                     path = "/"
         return Resolved(path, links)
+
+    def _step_as_on_disk(self, folder: str, name: str) -> str:
+        """One spelling for each file. What does not exist keeps the first that was asked for."""
+        path = child_of(folder, name)
+        if not (entry := self.entry(path)).exists:
+            return child_of(folder, self._unborn.setdefault((folder, caseless(name)), name))
+        if sys.platform == "win32":
+            return child_of(folder, aliases.long_name(folder, name) or name)
+        if name not in (names := self.names(folder)):
+            same = (each for each in names if caseless(each) == caseless(name))
+            path = child_of(folder, next(same, name))
+        # On macOS, /Users and others are "firm links" into this volume, which no call shows.
+        firm = path.removeprefix(_DATA_VOLUME)
+        is_firm = firm != path and firm.startswith("/") and self.entry(firm) == entry
+        return firm if is_firm else path

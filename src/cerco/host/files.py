@@ -7,8 +7,16 @@ import errno
 import os
 import select
 import stat
+import sys
 
-_PATH_ONLY = getattr(os, "O_PATH", os.O_RDONLY)
+# The Linux init loads this file by itself, so there it can import nothing else of Cerco's.
+if sys.platform == "win32":
+    from cerco.host import fs
+    from cerco.host.paths import root_of
+else:
+    import os as fs
+
+_PATH_ONLY = getattr(fs, "O_PATH", os.O_RDONLY)
 
 
 class Descriptor:
@@ -26,25 +34,28 @@ class Descriptor:
 
 def open_folder(path: str, *, create: bool = False, root: int | None = None) -> Descriptor:
     """A handle for `dir_fd` arguments, reached without following any link."""
-    flags = _PATH_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    fd = os.open("/", flags) if root is None else os.dup(root)
+    flags = _PATH_ONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
+    top = "/"
+    if sys.platform == "win32" and root is None:
+        top, path = root_of(path), path.removeprefix(root_of(path))
+    fd = fs.open(top, flags) if root is None else os.dup(root)
     for name in filter(None, path.split("/")):
         with Descriptor(fd) as above:
             try:
-                fd = os.open(name, flags, dir_fd=above)
+                fd = fs.open(name, flags, dir_fd=above)
             except FileNotFoundError:
                 if not create:
                     raise
-                os.mkdir(name, dir_fd=above)
-                fd = os.open(name, flags, dir_fd=above)
+                fs.mkdir(name, dir_fd=above)
+                fd = fs.open(name, flags, dir_fd=above)
     return Descriptor(fd)
 
 
 def open_regular(path: str, *, dir_fd: int | None = None) -> Descriptor:
     """Open a file for reading. With `dir_fd`, a link is refused; a FIFO always is."""
-    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if dir_fd is None else os.O_NOFOLLOW)
-    fd = os.open(path, flags, dir_fd=dir_fd)
-    if not stat.S_ISREG(os.fstat(fd).st_mode):
+    flags = os.O_RDONLY | fs.O_NONBLOCK | fs.O_NOCTTY | (0 if dir_fd is None else fs.O_NOFOLLOW)
+    fd = fs.open(path, flags, dir_fd=dir_fd)
+    if not stat.S_ISREG(fs.fstat(fd).st_mode):
         os.close(fd)
         raise OSError(errno.EINVAL, "Not a regular file", path)
     return Descriptor(fd)
@@ -68,54 +79,73 @@ def write_all(fd: int, data: bytes) -> None:
         try:
             view = view[os.write(fd, view) :]
         except BlockingIOError:
-            poll = select.poll()
-            poll.register(fd, select.POLLOUT)
-            poll.poll()
+            if sys.platform == "linux":
+                poll = select.poll()
+                poll.register(fd, select.POLLOUT)
+                poll.poll()
+            else:
+                select.select([], [fd], [])
 
 
 def replace_file(name: str, data: bytes, *, dir_fd: int, mode: int = 0o600) -> None:
     """Give `name` this content in one step. A link of that name is replaced, not followed."""
     scratch = f".cerco-{os.urandom(6).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with Descriptor(os.open(scratch, flags, 0o600, dir_fd=dir_fd)) as fd:
+    with Descriptor(fs.open(scratch, flags, 0o600, dir_fd=dir_fd)) as fd:
         try:
             write_all(fd, data)
-            os.fchmod(fd, mode)
-            os.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+            fs.fchmod(fd, mode)
+            fs.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
         except OSError:
-            os.unlink(scratch, dir_fd=dir_fd)
+            fs.unlink(scratch, dir_fd=dir_fd)
             raise
 
 
 def unlock(folder: int) -> None:
     """Give its owner full access to a folder that was made unreadable or read-only."""
-    mode = stat.S_IMODE(os.fstat(folder).st_mode)
+    mode = stat.S_IMODE(fs.fstat(folder).st_mode)
     if mode & 0o700 != 0o700:
-        os.chmod(f"/proc/self/fd/{folder}", mode | 0o700)
+        # `fchmod` refuses a descriptor opened with O_PATH.
+        fs.chmod(f"/proc/self/fd/{folder}" if sys.platform == "linux" else folder, mode | 0o700)
 
 
 def remove_tree(name: str, *, dir_fd: int | None = None) -> None:
     """Delete a file or folder, whatever its depth and permissions, following no link."""
-    flags = _PATH_ONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    flags = _PATH_ONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
     try:
-        top = os.open(name, flags, dir_fd=dir_fd)
+        if sys.platform == "darwin" and _unlink(name, dir_fd):
+            return
+        top = fs.open(name, flags, dir_fd=dir_fd)
     except FileNotFoundError:
         return
     except NotADirectoryError:
-        os.unlink(name, dir_fd=dir_fd)
+        fs.unlink(name, dir_fd=dir_fd)
         return
     with Descriptor(top):
         unlock(top)
         pending = list_folder(top)
         while pending:
             child = pending.pop()
-            try:
-                os.unlink(child, dir_fd=top)
-            except IsADirectoryError:
-                with Descriptor(os.open(child, flags, dir_fd=top)) as folder:
+            if not _unlink(child, top):
+                with Descriptor(fs.open(child, flags, dir_fd=top)) as folder:
                     pending += _hoist_folders(folder, top)
-                os.rmdir(child, dir_fd=top)
-    os.rmdir(name, dir_fd=dir_fd)
+                fs.rmdir(child, dir_fd=top)
+    fs.rmdir(name, dir_fd=dir_fd)
+
+
+def _unlink(name: str, folder: int | None) -> bool:
+    """False for a folder, which can then be opened."""
+    try:
+        fs.unlink(name, dir_fd=folder)
+    except IsADirectoryError:
+        return False
+    except PermissionError:
+        # That is what macOS says of a folder. It has no O_PATH, so opening one takes permission.
+        if sys.platform != "darwin" or not stat.S_ISDIR(fs.lstat(name, dir_fd=folder).st_mode):
+            raise
+        fs.chmod(name, 0o700, dir_fd=folder, follow_symlinks=False)
+        return False
+    return True
 
 
 def _hoist_folders(folder: int, top: int) -> list[str]:
@@ -123,16 +153,14 @@ def _hoist_folders(folder: int, top: int) -> list[str]:
     unlock(folder)
     hoisted = []
     for name in list_folder(folder):
-        try:
-            os.unlink(name, dir_fd=folder)
-        except IsADirectoryError:
+        if not _unlink(name, folder):
             with open_folder(name, root=folder) as inner:
                 unlock(inner)  # moving a folder rewrites its ".."
             hoisted.append(os.urandom(8).hex())
-            os.rename(name, hoisted[-1], src_dir_fd=folder, dst_dir_fd=top)
+            fs.rename(name, hoisted[-1], src_dir_fd=folder, dst_dir_fd=top)
     return hoisted
 
 
 def list_folder(folder: int) -> list[str]:
-    with Descriptor(os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=folder)) as readable:
-        return os.listdir(readable)
+    with Descriptor(fs.open(".", os.O_RDONLY | fs.O_DIRECTORY, dir_fd=folder)) as readable:
+        return fs.listdir(readable)

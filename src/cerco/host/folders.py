@@ -1,18 +1,31 @@
 """Where the user's folders are, and where Cerco keeps its own."""
 
 import os
+import sys
 from _blake2 import blake2b  # hashlib would load OpenSSL, which costs 5 ms
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from cerco.errors import SandboxError
+from cerco.host import fs
+from cerco.host.paths import named_by
 from cerco.host.text import printable
 
 INSIDE_VARIABLE = "CERCO_SANDBOX"
+HOME_VARIABLE, _TEMPORARY = (
+    ("USERPROFILE", "TEMP") if sys.platform == "win32" else ("HOME", "TMPDIR")
+)
+
+_XDG = {"config": ".config", "data": ".local/share", "state": ".local/state", "cache": ".cache"}
+_LAYOUT = _XDG | {
+    "win32": {"config": "AppData/Roaming", "data": "AppData/Local", "state": "AppData/Local"},
+    "darwin": {"state": "Library/Application Support", "cache": "Library/Caches"},
+}.get(sys.platform, {})
+_MOVED_BY = {"AppData/Roaming": "APPDATA", "AppData/Local": "LOCALAPPDATA"}
 
 
 class Folders(NamedTuple):
-    """A home folder and its XDG base folders."""
+    """A home folder and its base folders: the system's usual ones, unless XDG says otherwise."""
 
     home: str
     config: str
@@ -21,19 +34,17 @@ class Folders(NamedTuple):
     cache: str
 
     @classmethod
-    def of(cls, home: str, environ: Mapping[str, str]) -> "Folders":
-        def base(variable: str, default: str) -> str:
-            value = environ.get(variable, "")
+    def of(
+        cls, home: str, environ: Mapping[str, str], layout: Mapping[str, str] = _LAYOUT
+    ) -> "Folders":
+        def base(kind: str) -> str:
             # The XDG specification says to ignore relative paths.
-            return os.path.normpath(value if value.startswith("/") else f"{home}/{default}")
+            named = named_by(environ.get(f"XDG_{kind.upper()}_HOME", ""))
+            if not named and layout[kind] in _MOVED_BY:
+                named = named_by(environ.get(_MOVED_BY[layout[kind]], ""))
+            return fs.path.normpath(named or f"{home}/{layout[kind]}")
 
-        return cls(
-            home,
-            base("XDG_CONFIG_HOME", ".config"),
-            base("XDG_DATA_HOME", ".local/share"),
-            base("XDG_STATE_HOME", ".local/state"),
-            base("XDG_CACHE_HOME", ".cache"),
-        )
+        return cls(home, *map(base, _XDG))
 
 
 class Host(NamedTuple):
@@ -48,10 +59,16 @@ class Host(NamedTuple):
     def current(cls, environ: Mapping[str, str] | None = None) -> "Host":
         environ = dict(os.environ if environ is None else environ)
         account = _account_home()
-        named = environ.get("HOME", "")
-        home = os.path.normpath(named) if named.startswith("/") else account or "/nonexistent"
+        named = named_by(environ.get(HOME_VARIABLE, ""))
+        home = fs.path.normpath(named) if named else account or "/nonexistent"
         folders = Folders.of(home, environ)
-        defaults = (Folders.of(each, {}) for each in (home, account) if each)
+        defaults = [Folders.of(each, {}) for each in (home, account) if each]
+        if _LAYOUT != _XDG:
+            # Tools that came from Linux keep to its folders, under Git Bash's $HOME if it has one.
+            homes = (home, account, named_by(environ.get("HOME", "")))
+            defaults += [Folders.of(each, {}, _XDG) for each in homes if each]
+            moved = {name: environ.get(name, "") for name in _MOVED_BY.values()}
+            defaults.append(Folders.of(home, moved))
         return cls(environ, folders, tuple(dict.fromkeys((folders, *defaults))))
 
     @property
@@ -62,8 +79,7 @@ class Host(NamedTuple):
     def state_folder(self) -> str:
         """Trust records, journals and quarantine. No sandbox can reach it."""
         if self.is_sandboxed:
-            named = self.environ.get("TMPDIR", "")
-            return f"{named if named.startswith('/') else '/tmp'}/cerco-state"
+            return f"{named_by(self.environ.get(_TEMPORARY, '')) or '/tmp'}/cerco-state"
         return f"{self.folders.state}/cerco"
 
     def private_cache(self, workspace: str) -> str:
@@ -74,14 +90,28 @@ class Host(NamedTuple):
         return f"{self.folders.config}/cerco"
 
 
-def _account_home() -> str | None:
-    import pwd
+if sys.platform == "win32":
+    from cerco.host.windows.account import profile_folder as _account_home
+    from cerco.host.windows.account import user_name as user_name
+else:
 
-    try:
-        home = pwd.getpwuid(os.getuid()).pw_dir
-    except KeyError:
-        return None
-    return os.path.normpath(home) if home.startswith("/") else None
+    def _account_home() -> str | None:
+        import pwd
+
+        try:
+            home = pwd.getpwuid(os.getuid()).pw_dir
+        except KeyError:
+            return None
+        return os.path.normpath(home) if home.startswith("/") else None
+
+    def user_name() -> str:
+        """From the account, as a variable could name anybody."""
+        import pwd
+
+        try:
+            return pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            return str(os.getuid())
 
 
 def digest(*parts: str) -> str:
@@ -97,11 +127,11 @@ def fingerprint(content: bytes) -> str:
 def make_own_folder(path: str, variable: str) -> None:
     """Create a folder of Cerco's, private to the user. `variable` is how to move it."""
     try:
-        if not os.path.isdir(path):
-            make_own_folder(os.path.dirname(path), variable)
-            os.mkdir(path, 0o700)
+        if not fs.path.isdir(path):
+            make_own_folder(fs.path.dirname(path), variable)
+            fs.mkdir(path, 0o700)
     except OSError as error:
-        if not os.path.isdir(path):
+        if not fs.path.isdir(path):
             raise SandboxError(
                 f"cannot create {printable(path)} ({error.strerror}). "
                 f"Set {variable} to a folder that you can write."

@@ -1,6 +1,56 @@
 """Arithmetic on absolute, normalised paths. Nothing here touches the disk."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
+
+IGNORES_CASE = sys.platform in ("win32", "darwin")
+
+if sys.platform == "win32":
+    from cerco.host import winpaths
+
+    typed, system_path, as_written = winpaths.internal, winpaths.native, winpaths.written
+    root_of = winpaths.root_of
+else:
+
+    def typed(path: str) -> str:
+        """Cerco's form of a path from a person or the system. ValueError if it names no file."""
+        return path
+
+    def system_path(path: str) -> str:
+        """The form that other programs and libraries take."""
+        return path
+
+    def as_written(path: str) -> str:
+        """The form that a person reads, and writes in a policy."""
+        return path
+
+    def root_of(path: str) -> str:
+        """The highest folder above it that can be opened."""
+        return "/"
+
+
+def named_by(value: str) -> str:
+    """The path in a variable's value, which may be anything; empty unless it is absolute."""
+    try:
+        path = typed(value)
+    except ValueError:
+        return ""
+    return path if path.startswith("/") else ""
+
+
+def search_path(environ: Mapping[str, str]) -> list[str]:
+    """The absolute folders on PATH."""
+    listed = environ.get("PATH", "").split(";" if sys.platform == "win32" else ":")
+    return list(filter(None, map(named_by, listed)))
+
+
+def caseless(text: str) -> str:
+    """The same for any two names that Windows or macOS would take for one."""
+    if text.isascii():
+        return text.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFC", text.upper().casefold())
 
 
 def parent_of(path: str) -> str:
@@ -17,6 +67,8 @@ def child_of(folder: str, name: str) -> str:
 
 def is_within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies beneath it."""
+    if IGNORES_CASE:
+        path, folder = caseless(path), caseless(folder)
     return path == folder or folder == "/" or path.startswith(folder + "/")
 
 
@@ -41,4 +93,4 @@ def abbreviate(path: str, workspace: str, home: str) -> str:
         return f"./{relative}" if relative.startswith(("~", "-")) else relative
     if home != "/" and is_within(path, home):
         return "~" + path[len(home) :]
-    return path
+    return as_written(path)

@@ -4,9 +4,14 @@ import contextlib
 import os
 import sys
 
+if sys.platform == "win32":
+    from cerco.host.paths import as_written
+
 
 def printable(text: str) -> str:
     """`text` with control characters and undecodable bytes spelled out."""
+    if sys.platform == "win32":
+        text = as_written(text)
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else _spell(char) for char in text)
@@ -34,6 +39,13 @@ def quoted(text: str) -> str:
 
 def shell_word(text: str) -> str:
     """One word of a command line that a person may paste."""
+    if sys.platform == "win32":
+        # Neither cmd nor PowerShell has a quoting that holds for both, so what either would
+        # expand is spelled out, and the word then names nothing.
+        word = "".join(
+            f"\\x{ord(c):02x}" if c in '"$`%!\u201c\u201d\u201e' else c for c in printable(text)
+        )
+        return word if word and all(c.isalnum() or c in "_-./:~" for c in word) else f'"{word}"'
     import shlex
 
     if text == "~":
