@@ -27,6 +27,8 @@ from cerco.host import winpaths
         (r"C:\.git::$INDEX_ALLOCATION\hooks", "/C:/.git/hooks"),
         (r"..\..\a\b.", "../../a/b"),
         (r"~\.ssh", "~/.ssh"),
+        (r"~\..\other", "~/../other"),
+        (r".\~\x", "./~/x"),
         (r"\Users", "/Users"),
         ("/", "/"),
         (".", "."),

@@ -5,7 +5,6 @@ A kill therefore leaves at most one line, whole or torn, that the head does not 
 """
 
 import contextlib
-import fcntl
 import os
 import time
 from _thread import allocate_lock
@@ -13,8 +12,9 @@ from _thread import allocate_lock
 from cerco.activity import audit_format
 from cerco.activity.audit_format import HEAD_BYTES, Head, link_of, segment_name, segments_in
 from cerco.errors import SandboxError
+from cerco.host import fs, locks
 from cerco.host.files import write_all
-from cerco.host.folders import make_own_folder
+from cerco.host.folders import make_own_folder, user_name
 from cerco.host.text import printable
 
 SEGMENT_BYTES = 4 << 20
@@ -26,13 +26,13 @@ class _Kept:
 
     def __init__(self, flags: int) -> None:
         self.fd = -1
-        self._flags = flags | os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        self._flags = flags | os.O_RDWR | os.O_CREAT | fs.O_NOFOLLOW | fs.O_NONBLOCK
         self._identity = (0, 0)
 
     def size_at(self, path: str) -> int | None:
         """None if this file is not the one at `path`."""
         try:
-            status = os.lstat(path)
+            status = fs.lstat(path)
         except FileNotFoundError:
             return None
         return status.st_size if (status.st_dev, status.st_ino) == self._identity else None
@@ -40,8 +40,8 @@ class _Kept:
     def open(self, path: str) -> int:
         """Returns the file's size."""
         self.close()
-        self.fd = os.open(path, self._flags, 0o600)
-        status = os.fstat(self.fd)
+        self.fd = fs.open(path, self._flags, 0o600)
+        status = fs.fstat(self.fd)
         self._identity = (status.st_dev, status.st_ino)
         return status.st_size
 
@@ -57,7 +57,7 @@ class AuditLog:
     def __init__(self, state_folder: str) -> None:
         self._folder = audit_format.log_folder(state_folder)
         self._head_path = f"{self._folder}/{audit_format.HEAD_FILE}"
-        self._user = _user_name()
+        self._user = user_name()
         self._head, self._segment = _Kept(0), _Kept(os.O_APPEND)
         # By process: a forked child may inherit a lock that is held.
         self._locks = {os.getpid(): allocate_lock()}
@@ -76,7 +76,7 @@ class AuditLog:
                     self._add(self._prepare(), members)
                 finally:
                     if self._head.fd >= 0:
-                        fcntl.flock(self._head.fd, fcntl.LOCK_UN)
+                        locks.flock(self._head.fd, locks.LOCK_UN)
             except OSError as error:
                 raise SandboxError(
                     f"cannot write the audit log in {printable(self._folder)} ({error.strerror}). "
@@ -96,15 +96,15 @@ class AuditLog:
             if self._head.fd < 0:
                 make_own_folder(self._folder, "XDG_STATE_HOME")
                 self._head.open(self._head_path)
-            fcntl.flock(self._head.fd, fcntl.LOCK_EX)
+            locks.flock(self._head.fd, locks.LOCK_EX)
             if self._head.size_at(self._head_path) is not None:
                 return
-            fcntl.flock(self._head.fd, fcntl.LOCK_UN)
+            locks.flock(self._head.fd, locks.LOCK_UN)
             self._head.close()
 
     def _prepare(self) -> Head:
         """The head, with its segment open and ready for another line."""
-        raw = os.pread(self._head.fd, HEAD_BYTES, 0)
+        raw = fs.pread(self._head.fd, HEAD_BYTES, 0)
         head = self._last_head[1] if raw == self._last_head[0] else audit_format.parse_head(raw)
         if head is None:
             head = self._start()
@@ -124,7 +124,7 @@ class AuditLog:
 
     def _save(self, head: Head) -> Head:
         raw = head.encode()
-        os.pwrite(self._head.fd, raw, 0)
+        fs.pwrite(self._head.fd, raw, 0)
         self._last_head = (raw, head)
         return head
 
@@ -141,13 +141,13 @@ class AuditLog:
 
     def _read_segment(self, head: Head) -> bytes:
         size = self._open_segment(head)
-        return os.pread(self._segment.fd, size, 0)
+        return fs.pread(self._segment.fd, size, 0)
 
     def _mend(self, head: Head, size: int) -> Head:
         """Finishes what a killed writer left. Any other damage stays, for `verify` to find."""
         fd = self._segment.fd
-        if size > head.size and (head.size == 0 or os.pread(fd, 1, head.size - 1) == b"\n"):
-            rest = os.pread(fd, size - head.size, head.size)
+        if size > head.size and (head.size == 0 or fs.pread(fd, 1, head.size - 1) == b"\n"):
+            rest = fs.pread(fd, size - head.size, head.size)
             if b"\n" not in rest:
                 os.ftruncate(fd, head.size)
                 return head
@@ -156,7 +156,7 @@ class AuditLog:
         return head._replace(size=self._end_line(size))
 
     def _end_line(self, size: int) -> int:
-        if size == 0 or os.pread(self._segment.fd, 1, size - 1) == b"\n":
+        if size == 0 or fs.pread(self._segment.fd, 1, size - 1) == b"\n":
             return size
         return size + os.write(self._segment.fd, b"\n")
 
@@ -168,7 +168,7 @@ class AuditLog:
         head = self._save(head._replace(first=first, segment=head.seq + 1, size=0))
         for old in (each for each in segments if each < first):
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{self._folder}/{segment_name(old)}")
+                fs.unlink(f"{self._folder}/{segment_name(old)}")
         return head._replace(size=self._open_segment(head))
 
     def _now(self) -> str:
@@ -176,13 +176,3 @@ class AuditLog:
         if second != self._second[0]:
             self._second = (second, time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second)))
         return f"{self._second[1]}.{millisecond:03}Z"
-
-
-def _user_name() -> str:
-    """From the account, as a variable could name anybody."""
-    import pwd
-
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cerco.errors import SandboxError, UsageError
+from cerco.host import fs
 from cerco.host.folders import fingerprint
 
 VERSION = 1
@@ -61,7 +62,7 @@ def segment_name(first: int) -> str:
 
 
 def segments_in(folder: str) -> list[int]:
-    stems = ((name, name.removesuffix(".jsonl")) for name in os.listdir(folder))
+    stems = ((name, name.removesuffix(".jsonl")) for name in fs.listdir(folder))
     return sorted(
         int(stem) for name, stem in stems if stem.isdecimal() and name == segment_name(int(stem))
     )

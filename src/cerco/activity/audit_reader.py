@@ -1,15 +1,14 @@
 """Reading the audit log as it was at one moment, and checking its chain."""
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cerco.activity import audit_format
 from cerco.activity.audit_format import Head, Link, link_of, segment_name
 from cerco.errors import SandboxError
+from cerco.host import fs, locks
 from cerco.host.files import open_regular
 from cerco.host.text import printable
 
@@ -62,12 +61,12 @@ def take_snapshot(state_folder: str) -> Snapshot:
         with contextlib.ExitStack() as held:
             with contextlib.suppress(FileNotFoundError):
                 fd = held.enter_context(open_regular(f"{folder}/{audit_format.HEAD_FILE}"))
-                fcntl.flock(fd, fcntl.LOCK_SH)
-                head = audit_format.parse_head(os.pread(fd, audit_format.HEAD_BYTES, 0))
-            for first in audit_format.segments_in(folder) if os.path.lexists(folder) else ():
+                locks.flock(fd, locks.LOCK_SH)
+                head = audit_format.parse_head(fs.pread(fd, audit_format.HEAD_BYTES, 0))
+            for first in audit_format.segments_in(folder) if fs.path.lexists(folder) else ():
                 if head is None or first >= head.first:
                     with open_regular(f"{folder}/{segment_name(first)}") as fd:
-                        segments[first] = os.pread(fd, os.fstat(fd).st_size, 0)
+                        segments[first] = fs.pread(fd, fs.fstat(fd).st_size, 0)
     except OSError as error:
         raise SandboxError(
             f"cannot read the audit log at {printable(str(error.filename or folder))} "

@@ -1,11 +1,12 @@
 """What is never suggested, however often a program asks for it."""
 
 import re
+import sys
 from collections.abc import Iterator
 
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.host.paths import ancestors, is_within, name_of, parent_of, search_path
 from cerco.policy.addresses import HostName, class_of
 from cerco.policy.decide import reason_for
 from cerco.policy.loader import git
@@ -26,6 +27,10 @@ _RUN_AT_LOGIN = """
     .emacs.d .tmux.conf bin .local/bin .local/lib .local/share/applications .local/share/systemd
     .config/fish .config/nvim .config/autostart .config/systemd .config/environment.d
 """
+if sys.platform in ("win32", "darwin"):
+    from cerco.policy.systems import SYSTEMS
+
+    _RUN_AT_LOGIN += SYSTEMS[sys.platform].run_at_login
 _STARTUP_NAMES = {".git", "cerco.toml", *(name.split("/")[0] for name in STARTUP_FILES.split())}
 _METADATA_NAMES = re.compile(r"(metadata|instance-data)(\.(.+\.)?(internal|goog))?")
 _POWERFUL_SOCKETS = re.compile(
@@ -40,8 +45,9 @@ class Caution:
         self._short = perimeter.short
         self._homes = {disk.resolve(each.home).path for each in host.all_folders}
         self._protections = list(_protections(perimeter, file, host, disk))
-        started = [f"{home}/{name}" for home in self._homes for name in _RUN_AT_LOGIN.split()]
-        on_path = [each for each in host.environ.get("PATH", "").split(":") if each.startswith("/")]
+        names = [name.replace("%20", " ") for name in _RUN_AT_LOGIN.split()]
+        started = [f"{home}/{name}" for home in self._homes for name in names]
+        on_path = search_path(host.environ)
         self._started = {disk.resolve(path).path for path in started}
         self._on_path = {disk.resolve(path).path for path in on_path}
 

@@ -6,6 +6,7 @@ import json
 import os
 from typing import NamedTuple
 
+from cerco.host import fs, locks
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host
 from cerco.policy.settings import Settings
@@ -53,12 +54,10 @@ def _read_key(host: Host) -> bytes | None:
 
 def _make_key(host: Host) -> bytes | None:
     """A report without a seal is better than none, so a failure is not an error."""
-    import fcntl
-
-    with contextlib.suppress(OSError), open_folder(os.path.realpath(host.state_folder)) as folder:
-        lock = os.open(f"{_KEY_FILE}.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=folder)
-        with open(lock, "rb"):
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.suppress(OSError), open_folder(fs.path.realpath(host.state_folder)) as folder:
+        lock = fs.open(f"{_KEY_FILE}.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=folder)
+        with open(lock, "rb", opener=fs.open):
+            locks.flock(lock, locks.LOCK_EX)
             if not _read_key(host):
                 replace_file(_KEY_FILE, os.urandom(_KEY_BYTES), dir_fd=folder)
     return _read_key(host)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from cerco.activity.denials import Denial
 from cerco.activity.origin import Origin, sealed
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.files import open_folder, replace_file
 from cerco.host.folders import Host
 from cerco.host.paths import name_of, parent_of
@@ -17,8 +18,8 @@ REPORT_VERSION = 1
 
 def check_report_path(path: str) -> None:
     """Fails before the run, not after it. `path` has its folder resolved."""
-    is_special = os.path.exists(path) and not os.path.isfile(path)
-    if is_special or not os.access(parent_of(path), os.W_OK | os.X_OK):
+    is_special = fs.path.exists(path) and not fs.path.isfile(path)
+    if is_special or not fs.access(parent_of(path), os.W_OK | os.X_OK):
         raise UsageError(
             f"cannot write the report to {printable(path)}. "
             "Name a file in a folder that exists and that you can write."

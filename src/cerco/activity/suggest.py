@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cerco.activity.caution import Caution, about_host
 from cerco.activity.denials import NAMING, OTHERS, Denial
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, name_of, parent_of
 from cerco.policy.addresses import Endpoint, class_of, parse_endpoint
@@ -136,7 +137,7 @@ class _Needs:
         disk, writing = self._disk, denial.operation in ("write", *NAMING)
         if denial.operation in NAMING:
             folder = disk.resolve(parent_of(denial.target)).path
-            target = os.path.normpath(child_of(folder, name_of(denial.target)))
+            target = fs.path.normpath(child_of(folder, name_of(denial.target)))
             path = parent_of(target)
         else:
             path = target = disk.resolve(denial.target).path
@@ -318,13 +319,13 @@ def _is_path(target: str) -> bool:
         raw = os.fsencode(target)
     except UnicodeError:
         return False
-    is_plain = os.path.normpath(target) == target and not target.startswith("//")
+    is_plain = fs.path.normpath(target) == target and not target.startswith("//")
     return is_plain and raw.startswith(b"/") and b"\0" not in raw and len(raw) <= _LONGEST_PATH
 
 
 def _is_socket(path: str) -> bool:
     try:
-        return stat.S_ISSOCK(os.lstat(path).st_mode)
+        return stat.S_ISSOCK(fs.lstat(path).st_mode)
     except OSError:
         return False
 

@@ -11,6 +11,7 @@ from cerco.approvals.request import Request
 from cerco.approvals.saving import save
 from cerco.approvals.store import Store
 from cerco.errors import CercoError
+from cerco.host import fs
 from cerco.host.text import printable, quoted
 
 # How long an approval waits for the run that will use it.
@@ -64,7 +65,7 @@ def pending_request(store: Store, identifier: str) -> Request:
 def mark_for_next_run(store: Store, request: Request) -> None:
     """Only within a transaction, since a starting run removes the marker within one."""
     path = places.marker(store.host, request.workspace)
-    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+    os.close(fs.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def request_fields(request: Request) -> dict[str, object]:

@@ -1,11 +1,12 @@
 """What a request really asks for, and whether an approval could grant it."""
 
+import sys
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from cerco.approvals.grant import Operation
 from cerco.host.disk import Disk
-from cerco.host.paths import is_within, parent_of
+from cerco.host.paths import is_within, parent_of, search_path
 from cerco.policy.addresses import (
     SCHEME_PORTS,
     Endpoint,
@@ -64,6 +65,8 @@ def _refusal(target: str, decision: Decision) -> Judgement:
 def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
     if not asked.startswith("/") or "\0" in asked:
         raise ValueError("that is not an absolute path")
+    if sys.platform == "win32":
+        asked = _as_windows_reads(asked, perimeter)
     disk = Disk()
     path, links = disk.resolve(asked)
     if "*" in path:
@@ -102,10 +105,24 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
     return Judgement("askable", path, warnings=tuple(warnings))
 
 
+def _as_windows_reads(asked: str, perimeter: Perimeter) -> str:
+    from cerco.host import winpaths
+
+    path = winpaths.internal(winpaths.written(asked))
+    if not winpaths.is_internal(path):
+        raise ValueError("that path names no drive")
+    # To look at it, the host would log in to a server of the agent's choosing.
+    if winpaths.is_share(path) and not is_within(perimeter.workspace, winpaths.root_of(path)):
+        raise ValueError("a network share can be granted only in the policy")
+    return path
+
+
 def _host_may_run(perimeter: Perimeter, path: str) -> bool:
-    programs = [each for each in perimeter.env.get("PATH", "").split(":") if each.startswith("/")]
+    settings = {"win32": "AppData", "darwin": "Library"}.get(sys.platform)
+    folders = [*search_path(perimeter.env), "/etc", "/usr"]
+    folders += [f"{perimeter.home}/{settings}"] if settings else []
     return path.startswith(f"{perimeter.home}/.") or any(
-        is_within(path, folder) or is_within(folder, path) for folder in (*programs, "/etc", "/usr")
+        is_within(path, folder) or is_within(folder, path) for folder in folders
     )
 
 

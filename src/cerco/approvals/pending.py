@@ -6,13 +6,14 @@ import time
 
 from cerco.approvals import places
 from cerco.approvals.grant import Grant
+from cerco.host import fs
 from cerco.host.folders import Host
 
 
 def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
     """Each is returned to one caller only."""
     marker = places.marker(host, workspace)
-    if not os.access(marker, os.F_OK):
+    if not fs.access(marker, os.F_OK):
         return []
     from cerco.approvals.judge import has_moved
     from cerco.approvals.presence import is_present
@@ -36,5 +37,5 @@ def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
                 grants.append(request.grant._replace(scope="once"))
         if not is_needed:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(marker)
+                fs.unlink(marker)
     return list(dict.fromkeys(grants))

@@ -1,13 +1,13 @@
 """The answers that the host leaves in a sandbox's shared folder, and the words in them."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable
 
 from cerco.approvals import wire
 from cerco.approvals.request import Request
 from cerco.approvals.wire import Reply
+from cerco.host import fs
 from cerco.host.files import open_folder, replace_file
 
 _MOST_FILES = 128
@@ -34,7 +34,7 @@ class Replies:
                 with contextlib.suppress(OSError), open_folder(path) as folder:
                     replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
                     if oldest:
-                        os.unlink(oldest, dir_fd=folder)
+                        fs.unlink(oldest, dir_fd=folder)
 
 
 def reply_for(request: Request) -> Reply:

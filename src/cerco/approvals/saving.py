@@ -1,10 +1,9 @@
 """Writing an approved rule into the policy."""
 
-import os
-
 from cerco.approvals.judge import has_moved
 from cerco.approvals.request import Request
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.folders import Host
 from cerco.host.paths import abbreviate
 from cerco.host.text import printable
@@ -20,7 +19,7 @@ def save(host: Host, request: Request) -> None:
         )
     if has_moved(request.target):
         raise PolicyError(f"{printable(request.target)} has become a link. Check it.")
-    grant, home = request.grant, os.path.realpath(host.folders.home)
+    grant, home = request.grant, fs.path.realpath(host.folders.home)
     value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
     comment = printable(f"request {request.id}: {request.why[:100]}")
     save_rules(request.policy_file, [(grant.policy_key, value, comment)], request.workspace, host)

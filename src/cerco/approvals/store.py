@@ -13,6 +13,7 @@ from cerco.approvals import places
 from cerco.approvals.request import Request
 from cerco.errors import CercoError
 from cerco.host.folders import Host, make_own_folder
+from cerco.host.paths import system_path
 from cerco.host.text import printable
 
 FORMAT_VERSION = 1
@@ -46,7 +47,10 @@ class Store:
         make_own_folder(places.folder(host), "XDG_STATE_HOME")
         with self._guarded():
             self._db = sqlite3.connect(
-                self._path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                system_path(self._path),
+                _BUSY_SECONDS,
+                isolation_level=None,
+                check_same_thread=False,
             )
         try:
             self._prepare()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import ssl
+import sys
 import warnings
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -49,13 +50,9 @@ class Authority:
             .add_extension(issuer, critical=False)
             .sign(self._key, hashes.SHA256())
         )
-        private = key.private_bytes(Encoding.PEM, serialization.PrivateFormat.PKCS8, NoEncryption())
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
-        # `ssl` loads keys only from a path.
-        with Descriptor(os.memfd_create("cerco-key", os.MFD_CLOEXEC)) as fd:
-            write_all(fd, private + certificate.public_bytes(Encoding.PEM))
-            context.load_cert_chain(f"/proc/self/fd/{fd}")
+        _load(context, key, certificate.public_bytes(Encoding.PEM))
         return context
 
     def _builder(
@@ -70,6 +67,24 @@ class Authority:
             not_valid_before=now - timedelta(days=1),
             not_valid_after=now + _LIFETIME,
         ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _load(context: ssl.SSLContext, key: ec.EllipticCurvePrivateKey, certificate: bytes) -> None:
+    """`ssl` loads keys only from a path. Where that must be on disk, the key is encrypted."""
+    form = (Encoding.PEM, serialization.PrivateFormat.PKCS8)
+    if sys.platform == "linux":
+        with Descriptor(os.memfd_create("cerco-key", os.MFD_CLOEXEC)) as fd:
+            write_all(fd, key.private_bytes(*form, NoEncryption()) + certificate)
+            context.load_cert_chain(f"/proc/self/fd/{fd}")
+    else:
+        import tempfile
+
+        password = os.urandom(32).hex().encode()
+        sealed = key.private_bytes(*form, serialization.BestAvailableEncryption(password))
+        with tempfile.TemporaryDirectory(prefix="cerco-") as folder:
+            with open(path := os.path.join(folder, "leaf.pem"), "xb") as file:
+                file.write(sealed + certificate)
+            context.load_cert_chain(path, password=password)
 
 
 def java_trust_store(certificates: Iterable[bytes]) -> bytes:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -24,13 +25,31 @@ _SYSTEM_BUNDLES = (
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
+def _spelt(name: str) -> str:
+    return name.upper() if sys.platform == "win32" else name
+
+
+def _windows_roots() -> bytes:
+    """Windows has no bundle. Those of its store that may vouch for a server, as PEM."""
+    assert sys.platform == "win32"
+    import ssl
+
+    return "".join(
+        ssl.DER_cert_to_PEM_cert(certificate)
+        for certificate, form, uses in ssl.enum_certificates("ROOT")
+        if form == "x509_asn" and (uses is True or ssl.Purpose.SERVER_AUTH.oid in (uses or ()))
+    ).encode()
+
+
 class Roots:
     """Reads the files at once, before an agent runs; parses them only when TLS is needed."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        system = next(filter(os.path.exists, _SYSTEM_BUNDLES), "")
-        paths = dict.fromkeys([system, *(environ.get(name, "") for name in CA_VARIABLES)])
-        self._files = []
+        # On Windows those would be in C:\etc, which any user may create.
+        bundles = () if sys.platform == "win32" else _SYSTEM_BUNDLES
+        system = next(filter(os.path.exists, bundles), "")
+        paths = dict.fromkeys([system, *(environ.get(_spelt(name), "") for name in CA_VARIABLES)])
+        self._files = [_windows_roots()] if sys.platform == "win32" else []
         for path in filter(None, paths):
             with contextlib.suppress(OSError):
                 self._files.append(read_small(path, 16 << 20))

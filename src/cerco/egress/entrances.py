@@ -7,6 +7,7 @@ any port there.
 import contextlib
 import errno
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from ipaddress import ip_network
@@ -26,6 +27,7 @@ from cerco.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule, Net
 
 DNS_ADDRESS = ("127.0.0.1", 53)
 _FIRST_UNPRIVILEGED_PORT = 1024
+_AF_NETLINK = 16  # linux/socket.h
 _IP_FREEBIND = 15  # linux/in.h
 _SSH_PORT = 22  # listened on like the web's ports, so that a refusal there is explained
 _MOST_LISTENERS = 512
@@ -41,7 +43,10 @@ def family_of(address: Address | Block) -> int:
 
 def bound(listener: socket.socket, address: Address, port: int) -> socket.socket:
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "win32":  # there SO_REUSEADDR would let another program share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+        else:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if address.version == 6:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
             listener.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # for an address of a local route
@@ -93,7 +98,7 @@ class Entrances:
     def expect(self, address: Address, port: int) -> None:
         """Have a listener there, so that a connection is judged rather than lost."""
         if not address.is_loopback:
-            with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+            with self._make_socket(_AF_NETLINK, socket.SOCK_RAW) as netlink:
                 add_local_route(netlink, _EVERYTHING[address.version == 6])
         self._listen(address, port)
 
@@ -105,7 +110,7 @@ class Entrances:
             for port in (*low, *WEB_PORTS, _SSH_PORT)
             for block in _EVERYTHING
         }
-        with self._make_socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+        with self._make_socket(_AF_NETLINK, socket.SOCK_RAW) as netlink:
             for rule in rules:
                 for block in _blocks(rule):
                     if not block.is_loopback:

@@ -1,11 +1,10 @@
 """One thread that waits on every listener, and starts a thread for each connection."""
 
 import contextlib
-import os
-import resource
 import selectors
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -33,7 +32,7 @@ class Listeners:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._stop, self._stopper = os.pipe()
+        self._stop, self._stopper = socket.socketpair()
         self._selector.register(self._stop, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._run, name="cerco-egress", daemon=True)
         self._connections: dict[Connection, threading.Thread] = {}
@@ -56,18 +55,19 @@ class Listeners:
         self._thread.start()
 
     def close(self) -> None:
-        os.write(self._stopper, b".")  # a forked copy of this process may hold the pipe open
+        self._stopper.send(b".")  # a forked copy of this process may hold it open
         if self._thread.ident is None:
             self._shut()
         else:
             self._thread.join()
-        os.close(self._stop)
-        os.close(self._stopper)
+        self._stop.close()
+        self._stopper.close()
 
     def _run(self) -> None:
         # `splice` has no MSG_NOSIGNAL, and the program around us may let SIGPIPE kill it.
         # The connections' threads inherit the mask.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             while True:
                 for key, _ in self._selector.select():
@@ -81,7 +81,7 @@ class Listeners:
 
     def _shut(self) -> None:
         for key in list(self._selector.get_map().values()):
-            if isinstance(key.fileobj, socket.socket):
+            if isinstance(key.fileobj, socket.socket) and key.data:
                 with contextlib.suppress(OSError):
                     key.fileobj.shutdown(socket.SHUT_RDWR)
                 key.fileobj.close()
@@ -132,6 +132,10 @@ class Listeners:
 
 def _make_room() -> int:
     """How many connections fit, once this process may open as many files as they need."""
+    if sys.platform == "win32":
+        return MOST_CONNECTIONS
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MOST_CONNECTIONS * _DESCRIPTORS_EACH + _RESERVED_DESCRIPTORS
     if 0 <= soft < wanted:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from cerco.activity.denials import Denial
 from cerco.egress.certificates import CA_VARIABLES, Roots
@@ -15,6 +15,7 @@ from cerco.egress.listeners import Listeners
 from cerco.egress.services import PROXY_USER, Services
 from cerco.egress.vault import Vault
 from cerco.errors import SandboxError
+from cerco.host.paths import as_written, system_path
 from cerco.policy.addresses import Address
 from cerco.policy.network import LOCALHOST, HostRule, Network
 
@@ -50,10 +51,18 @@ class Proxy:
         self._port: int | None = None
         self._entrances: Entrances | None = None
 
-    def listen_on_host(self) -> int:
+    def listen_on_host(self, ports: Sequence[int] = (0,)) -> int:
         """For a sandbox that shares the host's loopback, as do other users: hence a password."""
         self._services = self._services._replace(password=os.urandom(16).hex())
-        return self._listen_as_proxy(socket.socket())
+        problem: object = None
+        for port in ports:
+            try:
+                return self._listen_as_proxy(socket.socket(), port)
+            except OSError as error:
+                problem = error.strerror
+        raise SandboxError(
+            f"the proxy found no free port ({problem}). Close another sandbox, and try again."
+        )
 
     def listen_inside(self, make_socket: MakeSocket, *, answers_every_name: bool = False) -> None:
         """For a sandbox with a network of its own."""
@@ -108,16 +117,17 @@ class Proxy:
         if password:
             env["NODE_USE_ENV_PROXY"] = "1"
         if self.files:
-            env |= dict.fromkeys(CA_VARIABLES, f"{files_folder}/{_BUNDLE}")
-            env["JAVA_TOOL_OPTIONS"] = f'"-Djavax.net.ssl.trustStore={files_folder}/{_JAVA_STORE}"'
+            env |= dict.fromkeys(CA_VARIABLES, system_path(f"{files_folder}/{_BUNDLE}"))
+            store = as_written(f"{files_folder}/{_JAVA_STORE}")
+            env["JAVA_TOOL_OPTIONS"] = f'"-Djavax.net.ssl.trustStore={store}"'
         return env | self._services.vault.placeholders
 
     def close(self) -> None:
         self._listeners.close()
 
-    def _listen_as_proxy(self, listener: socket.socket) -> int:
+    def _listen_as_proxy(self, listener: socket.socket, port: int = 0) -> int:
         services = self._services
-        bound(listener, LOCALHOST[0], 0)
+        bound(listener, LOCALHOST[0], port)
         self._listeners.accept(listener, lambda client: Conversation(services, client, None))
         self._port = port = int(listener.getsockname()[1])
         return port

@@ -1,18 +1,21 @@
 """A connection whose first bytes can be looked at and put back, in the clear or under TLS."""
 
 import contextlib
-import select
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
+
+from cerco.host import waiting
 
 if TYPE_CHECKING:
     import ssl
 
 CHUNK = 1 << 16
 _LOOPBACK_BUFFER = 1 << 18
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 Value = TypeVar("Value")
 
@@ -69,11 +72,12 @@ class Stream:
 
     def send(self, data: bytes) -> None:
         if data:
-            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+            self.socket.sendall(data, _NO_SIGNAL)
 
     def stop_receiving(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)
+        self._wake()
 
     def end_sending(self) -> None:
         with contextlib.suppress(OSError):
@@ -83,6 +87,13 @@ class Stream:
         """Wakes every thread that waits on it."""
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+        self._wake()
+
+    def _wake(self) -> None:
+        if sys.platform == "win32":  # where `shutdown` leaves a thread blocked in `recv`
+            from cerco.host.windows.nt import cancel_waits
+
+            cancel_waits(self.socket.fileno())
 
 
 class TlsStream(Stream):
@@ -186,9 +197,9 @@ def first_readable(streams: list[Stream], deadline: float | None) -> Stream | No
 
 
 def _poll(streams: list[Stream], deadline: float | None) -> list[Stream]:
-    poll = select.poll()
+    poll = waiting.poll()
     for stream in streams:
-        poll.register(stream.socket, select.POLLIN)
+        poll.register(stream.socket.fileno(), waiting.POLLIN)
     seconds = None if deadline is None else max(0, deadline - time.monotonic())
     ready = dict(poll.poll(None if seconds is None else seconds * 1000))
     return [stream for stream in streams if stream.socket.fileno() in ready]

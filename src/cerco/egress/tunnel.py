@@ -1,8 +1,8 @@
 """Moving bytes between two streams. Bulk goes through the kernel, with `splice`."""
 
 import contextlib
-import fcntl
 import os
+import sys
 import threading
 from collections.abc import Iterator
 
@@ -39,7 +39,12 @@ def copy(source: Stream, destination: Stream, size: int = _ENDLESS) -> int:
     left = size
     can_splice = source.is_plain and destination.is_plain and hasattr(os, "splice")
     while left:
-        if can_splice and size - left >= _BULK_FROM and _pipes.acquire(blocking=False):
+        if (
+            sys.platform == "linux"
+            and can_splice
+            and size - left >= _BULK_FROM
+            and _pipes.acquire(blocking=False)
+        ):
             try:
                 with _pipe() as pipe:
                     return size - _splice(source, destination, pipe, left)
@@ -54,21 +59,23 @@ def copy(source: Stream, destination: Stream, size: int = _ENDLESS) -> int:
     return size - left
 
 
-def _splice(source: Stream, destination: Stream, pipe: tuple[int, int], left: int) -> int:
-    while left and (held := os.splice(source.socket.fileno(), pipe[1], min(left, _PIPE_SIZE))):
-        left -= held
-        while held:
-            held -= os.splice(pipe[0], destination.socket.fileno(), held)
-    return left
+if sys.platform == "linux":
+    import fcntl
 
+    def _splice(source: Stream, destination: Stream, pipe: tuple[int, int], left: int) -> int:
+        while left and (held := os.splice(source.socket.fileno(), pipe[1], min(left, _PIPE_SIZE))):
+            left -= held
+            while held:
+                held -= os.splice(pipe[0], destination.socket.fileno(), held)
+        return left
 
-@contextlib.contextmanager
-def _pipe() -> Iterator[tuple[int, int]]:
-    read, write = os.pipe()
-    try:
-        with contextlib.suppress(OSError):  # past the user's quota it stays small
-            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-        yield read, write
-    finally:
-        os.close(read)
-        os.close(write)
+    @contextlib.contextmanager
+    def _pipe() -> Iterator[tuple[int, int]]:
+        read, write = os.pipe()
+        try:
+            with contextlib.suppress(OSError):  # past the user's quota it stays small
+                fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+            yield read, write
+        finally:
+            os.close(read)
+            os.close(write)

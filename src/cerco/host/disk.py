@@ -6,7 +6,7 @@ import sys
 from typing import Literal, NamedTuple
 
 from cerco.host import fs
-from cerco.host.paths import IGNORES_CASE, caseless, child_of, is_within, parent_of
+from cerco.host.paths import IGNORES_CASE, caseless, child_of, is_within, parent_of, root_of
 
 # "locked": a folder above it cannot be searched, so nobody can tell what is there.
 Kind = Literal["folder", "file", "link", "special", "missing", "locked"]
@@ -123,7 +123,7 @@ class Disk:
         while pending:
             name = pending.pop()
             if name == "..":
-                path = parent_of(path)
+                path = path if path == root_of(path) else parent_of(path)
             elif name not in ("", "."):
                 step = self._step(path, name)
                 target = self.entry(step).target

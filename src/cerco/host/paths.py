@@ -44,6 +44,14 @@ def search_path(environ: Mapping[str, str]) -> list[str]:
     return list(filter(None, map(named_by, listed)))
 
 
+def program_files(name: str, environ: Mapping[str, str]) -> list[str]:
+    """The names of the files that a shell would take for this command."""
+    if sys.platform != "win32":
+        return [name]
+    endings = environ.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").lower().split(";")
+    return [*(name + ending for ending in endings if ending), name]
+
+
 def caseless(text: str) -> str:
     """The same for any two names that Windows or macOS would take for one."""
     if text.isascii():

@@ -49,12 +49,14 @@ def internal(path: str) -> str:
     root, rest = _split_root(text)
     names: list[str] = []
     for name in rest.split("/"):
-        if name == ".." and (root or names) and names[-1:] != [".."]:
+        if name == ".." and (root or names) and names[-1:] != [".."] and (root or names != ["~"]):
             del names[-1:]  # Windows does this before it looks for links
         elif name == ".." or (
             name := name.partition(":")[0] if is_literal else name.partition(":")[0].rstrip(". ")
         ):
             names.append(name)
+    if names[:1] == ["~"] and not root and not text.startswith("~"):
+        names.insert(0, ".")  # a file of that name, not the home folder
     if root == "/":
         return root + "/".join(names)
     return "/".join([root, *names] if root else names) or ("." if path else "")

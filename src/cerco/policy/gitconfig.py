@@ -3,6 +3,7 @@
 The grammar follows git-config(1). Whatever git might read differently is a ValueError.
 """
 
+import sys
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -99,6 +100,8 @@ def _is_safe_address(address: str, is_safe_folder: Callable[[str], bool]) -> boo
             return rest.startswith("/") and "%" not in rest and is_safe_folder(rest)
         return scheme in _TRANSPORTS and not rest.startswith("-")
     host, colon, rest = address.partition(":")
+    if sys.platform == "win32" and ((colon and len(host) == 1) or "\\" in address):
+        return False  # to git that is a folder, not a host
     if colon and "/" not in host:
         return not rest.startswith(":")  # helper::address starts a program
     return is_safe_folder(address)

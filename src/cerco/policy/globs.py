@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from cerco.host.paths import is_within
+from cerco.host.paths import IGNORES_CASE, caseless, is_within
 
 ANY_DEPTH = "**"
 _MOST_ALTERNATIVES = 256
@@ -24,7 +24,7 @@ class Glob(NamedTuple):
         if not is_within(path, self.base):
             return False
         states = start(self.parts)
-        for name in filter(None, path[len(self.base) :].split("/")):
+        for name in filter(None, path.split("/")[self.base.rstrip("/").count("/") + 1 :]):
             if () in states or not states:
                 break
             states = advance(states, name)
@@ -74,6 +74,8 @@ def _with_skips(states: Iterable[tuple[str, ...]]) -> States:
 
 def composed(name: str) -> str:
     """The name with its accents in one form, as editors and file systems differ on that."""
+    if IGNORES_CASE:
+        return caseless(name)
     if name.isascii():
         return name
     import unicodedata

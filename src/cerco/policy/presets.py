@@ -4,6 +4,7 @@ Paths may start with `~`, or with a variable that is skipped when unset. `$confi
 `$state` and `$cache` are the XDG base folders.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -112,6 +113,18 @@ PRESETS = {
         markers="pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts",
     ),
 }
+
+if sys.platform in ("win32", "darwin"):
+    from cerco.policy.systems import SYSTEMS
+
+    _SYSTEM = SYSTEMS[sys.platform]
+    BASE = BASE._replace(
+        shows=f"{BASE.shows} {_SYSTEM.shows['']}", passes=f"{BASE.passes} {_SYSTEM.passes}"
+    )
+    PRESETS = {
+        name: preset._replace(shows=f"{preset.shows} {_SYSTEM.shows.get(name, '')}")
+        for name, preset in PRESETS.items()
+    }
 
 TOOLCHAINS = tuple(name for name, preset in PRESETS.items() if preset.markers)
 

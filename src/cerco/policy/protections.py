@@ -1,5 +1,7 @@
 """The built-in protections, as lists of paths written the way `presets` describes."""
 
+import sys
+
 USER_CREDENTIALS = """
     ~/.ssh ~/.gnupg ~/.password-store ~/.pki ~/.netrc ~/.authinfo ~/.authinfo.gpg ~/.Xauthority
     ~/.ICEauthority $data/keyrings $data/kwalletd $config/age $config/sops $config/op
@@ -32,6 +34,11 @@ USER_CREDENTIALS = """
     $config/discord $config/Signal $config/Code/User/globalStorage ~/snap/firefox ~/snap/chromium
     ~/snap/thunderbird ~/.var/app
 """
+
+if sys.platform in ("win32", "darwin"):
+    from cerco.policy.systems import SYSTEMS
+
+    USER_CREDENTIALS += SYSTEMS[sys.platform].credentials
 
 BANNED = "banned-program"
 # Stores that are also settings. Their tools fail on an unreadable file, but accept these.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from cerco.host.paths import is_within, top_down
+from cerco.host.paths import IGNORES_CASE, caseless, is_within, top_down
 
 # "private": the sandbox has its own, and does not see the host's.
 Level = Literal["write", "read", "deny", "private"]
@@ -38,11 +38,28 @@ class Rule(NamedTuple):
         return f'{self.name} "{self.written or self.path}" ({self.source})'
 
 
+class _InAnyCase(dict[str, Rule]):
+    """The exact spelling comes first, since a disk may tell apart what its system does not."""
+
+    def __init__(self, rules: dict[str, Rule]) -> None:
+        super().__init__(rules)
+        self._spellings = {caseless(path): path for path in rules}
+
+    def __setitem__(self, path: str, rule: Rule) -> None:
+        super().__setitem__(path, rule)
+        self._spellings[caseless(path)] = path
+
+    def get(self, path: str, _: object = None, /) -> Rule | None:  # type: ignore[override]
+        return super().get(path) or super().get(self._spellings.get(caseless(path), ""))
+
+
 class RuleTable:
     """At most one rule per path. There is always one for "/"."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._by_path = {rule.path: rule for rule in rules}
+        if IGNORES_CASE:
+            self._by_path = _InAnyCase(self._by_path)
         self._in_order: list[Rule] | None = None
 
     def __iter__(self) -> Iterator[Rule]:

@@ -1,10 +1,12 @@
 """The check of each key's values. It returns the normal form, or raises ValueError with the fix."""
 
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from cerco.host.paths import as_written, typed
 from cerco.host.text import did_you_mean
 from cerco.policy import globs, network_checks
 from cerco.policy.limits import LIMITS, parse_limit, parse_size
@@ -26,9 +28,17 @@ def _text(text: str) -> str:
     return text
 
 
+def _with_slashes(path: str) -> str:
+    """Windows' own ways of writing a path are accepted there."""
+    if sys.platform != "win32":
+        return path
+    meant = typed(path)
+    return as_written(meant) if path[:4] in ("\\\\?\\", "//?/") else path.replace("\\", "/")
+
+
 def _path(path: str) -> str:
     """Refuses the spellings that would quietly name some other file than the one meant."""
-    if not _text(path).strip():
+    if not (path := _with_slashes(_text(path))).strip():
         raise ValueError('a path cannot be empty; the workspace is "."')
     if path != path.strip():
         raise ValueError("remove the space around the path")
@@ -46,7 +56,7 @@ def _path(path: str) -> str:
 
 
 def _grant(path: str) -> str:
-    if "*" in path or "?" in path:
+    if "*" in path or "?" in _with_slashes(path):
         raise ValueError("globs are allowed only under deny; name the folder instead")
     return _path(path)
 
@@ -88,7 +98,7 @@ def _size(value: str | int) -> str | int:
 def _program(name: str) -> str:
     if "*" in name or "?" in name:
         raise ValueError("globs are not allowed here; name each program")
-    if "/" not in name and " " in name.strip():
+    if "/" not in _with_slashes(name) and " " in name.strip():
         raise ValueError("name the program alone; its arguments cannot be judged")
     if name.endswith("/") or name in (".", "..", "~"):
         raise ValueError("name a program; to hide a folder, put it under files.deny")
@@ -118,7 +128,7 @@ def _screen(size: str) -> str:
 
 def _exclusion(path: str) -> str:
     path = _denial(path)
-    if path.startswith(("/", "~/")) or path in ("~", ".") or ".." in path.split("/"):
+    if typed(path).startswith(("/", "~/")) or path in ("~", ".") or ".." in path.split("/"):
         raise ValueError("write a path inside the workspace, relative to it")
     return path
 

@@ -21,7 +21,7 @@ from cerco.host.windows.handles import Name, opened
 assert sys.platform == "win32"
 
 path = fspath
-getcwd = handles.current_folder
+absolute = handles.absolute
 
 # Bits that the C runtime leaves free. No name in a folder can stall an open, or be a terminal.
 O_DIRECTORY, O_NOFOLLOW, O_PATH = 1 << 24, 1 << 25, 1 << 26
@@ -38,6 +38,8 @@ _ITSELF = nt.FILE_OPEN_REPARSE_POINT
 def open(name: Name, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
     """A new file takes its folder's access rules, whatever `mode` says."""
     access = 0 if flags & O_PATH else _ACCESS[flags & (os.O_WRONLY | os.O_RDWR)]
+    if flags & os.O_APPEND and flags & os.O_WRONLY:
+        access &= ~nt.FILE_WRITE_DATA  # then the kernel appends, and writers cannot collide
     disposition = nt.FILE_OPEN_IF if flags & os.O_CREAT else nt.FILE_OPEN
     if flags & os.O_EXCL:
         disposition, flags = nt.FILE_CREATE, flags | O_NOFOLLOW
@@ -223,6 +225,11 @@ def _at(fd: int, offset: int) -> Iterator[None]:
         yield
     finally:
         os.lseek(fd, position, os.SEEK_SET)
+
+
+def getcwd() -> str:
+    """Resolved, as on POSIX. Windows remembers it as it was typed."""
+    return fspath.realpath(handles.current_folder())
 
 
 def geteuid() -> int:

@@ -1,16 +1,15 @@
 """The ceiling's file rules: a table of their own, and its intersection with the policy's."""
 
-import os
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import is_within, parent_of, top_down
+from cerco.host.paths import is_within, parent_of, top_down, typed
 from cerco.host.text import printable
 from cerco.policy.ceiling import Ceiling, cut_warning
 from cerco.policy.globs import Glob
-from cerco.policy.loader.ceiling import CeilingFile, is_administrators
+from cerco.policy.loader.ceiling import CeilingFile, is_guarded
 from cerco.policy.loader.git import GitLayout
 from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
 from cerco.policy.loader.walk import expand
@@ -45,7 +44,7 @@ def resolve_own(file: CeilingFile, perimeter: Perimeter, host: Host, disk: Disk)
         """In this run or in an earlier one, whose workspace could have been any of the user's."""
         if perimeter.rules.is_writable(link) or any(is_within(link, top) for top in writable):
             return True
-        return not all(is_administrators(os.lstat(path)) for path in (link, parent_of(link)))
+        return not all(map(is_guarded, (link, parent_of(link))))
 
     doubtful = [rule for rule in rules if rule.is_readable and any(map(is_movable, rule.links))]
     return OwnRules(
@@ -75,7 +74,7 @@ def limits(
 
     # The user chooses the workspace, so nothing that moves with it may outweigh a fixed rule.
     by_strictness = sorted(own.rules, key=lambda rule: _STRICTNESS[rule.level])
-    fixed = [rule for rule in by_strictness if rule.written.startswith(("/", "~"))]
+    fixed = [rule for rule in by_strictness if typed(rule.written).startswith(("/", "~"))]
     fixed_table = RuleTable([root, *fixed])
 
     def under_fixed(rule: Rule) -> Rule:

@@ -2,9 +2,11 @@
 
 import os
 import stat
+import sys
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.paths import ancestors
@@ -14,6 +16,9 @@ from cerco.policy.document import parse_document
 from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.model import adopt
 from cerco.policy.settings import Settings, Source
+
+if sys.platform == "win32":
+    from cerco.host.windows.ownership import flaw_of
 
 ADMINISTRATOR = 0
 
@@ -47,15 +52,28 @@ def read_ceiling(path: str, disk: Disk) -> CeilingFile:
         ) from None
 
 
+def is_guarded(path: str) -> bool:
+    """Whether only an administrator can change it."""
+    if sys.platform == "win32":
+        return flaw_of(path) is None
+    return is_administrators(fs.lstat(path))
+
+
 def is_administrators(status: os.stat_result) -> bool:
-    """Whether nobody else can change it. An ACL that lets others write shows in the group bits."""
+    """On Linux, an ACL that lets others write shows in the group bits."""
     is_shared = bool(status.st_mode & 0o022) and not stat.S_ISLNK(status.st_mode)
     is_sticky = stat.S_ISDIR(status.st_mode) and bool(status.st_mode & stat.S_ISVTX)
     return status.st_uid in (0, ADMINISTRATOR) and (is_sticky or not is_shared)
 
 
 def _check_guarded(path: str, label: str) -> None:
-    if not is_administrators(status := os.lstat(path)):
+    if sys.platform == "win32":
+        if flaw := flaw_of(path):
+            raise PolicyError(
+                f"the ceiling, {label}, cannot be relied on, because {printable(path)} {flaw}. "
+                "Ask your administrator to check it, and to correct that with `icacls`."
+            )
+    elif not is_administrators(status := fs.lstat(path)):
         problem, fix = "can be written by others than root", "chmod go-w"
         if status.st_uid not in (0, ADMINISTRATOR):
             problem, fix = "is not owned by root", "chown -h root"

@@ -1,5 +1,6 @@
 """Resolving [ui]. The host's display is granted as the sockets and variables that reach it."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,11 +38,15 @@ def choose_display(
             kind = most
     if kind != "host":
         return Display(kind, [], warnings)
+    label = f'display = "host" in {source.label}'
+    if (
+        sys.platform != "linux"
+    ):  # no socket or variable leads there, so it is the backend's to grant
+        return Display(kind, [], [f"{label}: {HOST_EXPOSURE}"])
     settings = _host_settings(host, disk)
     if not settings.env_set:
         problem = "neither DISPLAY nor WAYLAND_DISPLAY leads to a display on this machine"
         return Display("none", [], [f'ui.display "host" grants nothing: {problem}'])
-    label = f'display = "host" in {source.label}'
     return Display(kind, [Source(label, settings)], [f"{label}: {HOST_EXPOSURE}"])
 
 

@@ -1,14 +1,16 @@
 """Everything that git on the host would execute, or be redirected by. Git itself is never run."""
 
 import os
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors, child_of, name_of, parent_of
+from cerco.host.paths import ancestors, child_of, name_of, named_by, parent_of
 from cerco.host.text import printable
 from cerco.policy import gitconfig
 from cerco.policy.gitconfig import Setting
@@ -107,9 +109,9 @@ def _add_folder(
     layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
     _add_hooks(f"{folder}/hooks", disk, layout)
     settings = [setting for path in configs for setting in _settings(path, host, layout)]
-    pointers = [os.path.join(folder, tree, ".git") for tree in _worktrees(settings)]
+    pointers = [fs.path.join(folder, tree, ".git") for tree in _worktrees(settings)]
     if back := _first_line(f"{folder}/gitdir"):
-        pointers.append(os.path.join(folder, back))
+        pointers.append(fs.path.join(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
     layout.executed.extend(pointers)
     trees = tops | {parent_of(pointer) for pointer in pointers}
@@ -131,7 +133,7 @@ def _add_programs(
         return
     path = _expand(setting.value, top, host)
     if setting.key == "fsmonitor":
-        if "/" in setting.value:
+        if "/" in setting.value or os.sep in setting.value:
             layout.executed.append(path)
     elif disk.resolve(path).path == workspace:
         layout.executed.extend(f"{path}/{name}" for name in _HOOK_NAMES.split())
@@ -140,9 +142,16 @@ def _add_programs(
 
 
 def _user_configs(host: Host) -> list[str]:
-    named = host.environ.get("GIT_CONFIG_GLOBAL", "")
+    named = named_by(host.environ.get("GIT_CONFIG_GLOBAL", ""))
     usual = [f"{host.folders.home}/.gitconfig", f"{host.folders.config}/git/config"]
-    return [*usual, "/etc/gitconfig", *([named] if named.startswith("/") else [])]
+    if sys.platform == "win32":  # git keeps to its Linux folders there, and prefers $HOME
+        homes = dict.fromkeys(each.home for each in host.all_folders)
+        usual += [
+            f"{home}/{name}" for home in homes for name in (".gitconfig", ".config/git/config")
+        ]
+    else:
+        usual.append("/etc/gitconfig")
+    return [*usual, *([named] if named else [])]
 
 
 def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
@@ -174,7 +183,7 @@ def _worktrees(settings: list[Setting]) -> list[str]:
 
 
 def _expand(path: str, folder: str, host: Host) -> str:
-    return host.folders.home + path[1:] if path.startswith("~/") else os.path.join(folder, path)
+    return host.folders.home + path[1:] if path.startswith("~/") else fs.path.join(folder, path)
 
 
 def _first_line(path: str) -> str:
@@ -189,7 +198,7 @@ def _pointed_at(top: str, disk: Disk) -> str | None:
     line = _first_line(f"{top}/.git")
     if not line.startswith("gitdir: "):
         return None
-    return disk.resolve(os.path.join(top, line.removeprefix("gitdir: "))).path
+    return disk.resolve(fs.path.join(top, line.removeprefix("gitdir: "))).path
 
 
 def _git_folder_of(top: str, disk: Disk) -> str | None:
@@ -207,7 +216,7 @@ def _shared_data(workspace: str, disk: Disk) -> str | None:
         return None
 
     def leads_to(relative: str, expected: str) -> bool:
-        return bool(relative) and disk.resolve(os.path.join(folder, relative)).path == expected
+        return bool(relative) and disk.resolve(fs.path.join(folder, relative)).path == expected
 
     common = parent_of(parent_of(folder))
     if (

@@ -5,12 +5,14 @@ Only a policy that sets one of them imports this.
 
 import os
 import stat
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.paths import child_of, is_within, parent_of
+from cerco.host.paths import child_of, is_within, parent_of, program_files, typed
 from cerco.host.text import native, printable, quoted
 from cerco.policy.ceiling import cut_warning
 from cerco.policy.limits import shown_limit
@@ -75,21 +77,21 @@ def _limits(
 
 
 def _bans(written: str, label: str, perimeter: Perimeter, disk: Disk) -> Iterator[Rule]:
-    name = native(written)
+    name = typed(native(written))
     if "/" in name:
         paths = [perimeter.home + name[1:] if name.startswith("~/") else name]
     else:
-        searched = (*perimeter.env["PATH"].split(":"), *_PROGRAM_FOLDERS.split())
+        searched = (*perimeter.env["PATH"].split(os.pathsep), *_PROGRAM_FOLDERS.split())
         paths = [f"{folder or '.'}/{name}" for folder in (*searched, *_OWN_PROGRAM_FOLDERS)]
-    for path in paths:
-        real = disk.resolve(os.path.join(perimeter.workspace, path)).path
+    for path in (file for each in paths for file in program_files(each, perimeter.env)):
+        real = disk.resolve(fs.path.join(perimeter.workspace, path)).path
         kind = disk.entry(real).kind
         if kind == "folder" and "/" in name:
             raise PolicyError(
                 f"{label}: {DENY_EXEC} has {quoted(written)}, which is a folder. Name a program, "
                 "or hide the folder with files.deny."
             )
-        if kind == "file" and ("/" in name or _mode_of(real) & 0o111):
+        if kind == "file" and ("/" in name or sys.platform == "win32" or _mode_of(real) & 0o111):
             for same in _hard_links(real, disk):
                 yield Rule(same, "deny", DENY_EXEC, label, written)
 
@@ -97,7 +99,7 @@ def _bans(written: str, label: str, perimeter: Perimeter, disk: Disk) -> Iterato
 def _hard_links(path: str, disk: Disk) -> list[str]:
     """Those beside it. Landlock grants inodes, so granting one name would grant them all."""
     try:
-        if os.lstat(path).st_nlink == 1:
+        if fs.lstat(path).st_nlink == 1:
             return [path]
     except OSError:
         return []
@@ -108,7 +110,7 @@ def _hard_links(path: str, disk: Disk) -> list[str]:
 
 def _mode_of(path: str) -> int:
     try:
-        return os.lstat(path).st_mode
+        return fs.lstat(path).st_mode
     except OSError:
         return 0
 

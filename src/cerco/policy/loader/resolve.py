@@ -1,12 +1,13 @@
 """From policies and flags to a `Perimeter`: precedence, trust, globs, then the ceiling."""
 
+import sys
 from collections.abc import Sequence
 
 from cerco.errors import PolicyError, TrustError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import printable
-from cerco.policy.environment import cache_variables, environment
+from cerco.policy.environment import cache_variables, environment, in_upper_case
 from cerco.policy.loader import git
 from cerco.policy.loader.sources import find_ceiling, gather
 from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
@@ -42,6 +43,9 @@ def load_perimeter(
     home = disk.resolve(host.folders.home).path
     trust = TrustStore(workspace, host, disk)
     sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else []), *extra]
+    if sys.platform == "win32":
+        sources = list(map(in_upper_case, sources))
+        ceiling = ceiling and ceiling._replace(source=in_upper_case(ceiling.source))
     display = None
     if any(source.settings.display for source in sources):
         from cerco.policy.loader.display import choose_display

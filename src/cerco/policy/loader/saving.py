@@ -1,13 +1,13 @@
 """Saving rules into a policy file, without lending trust to anything else in it."""
 
 import errno
-import fcntl
 import os
 import re
 import stat
 from collections.abc import Sequence
 
 from cerco.errors import PolicyError, TrustError
+from cerco.host import fs, locks
 from cerco.host.disk import Disk
 from cerco.host.files import Descriptor, open_folder, read_small, replace_file
 from cerco.host.folders import Host, make_own_folder
@@ -44,8 +44,8 @@ def save_rules(
     file = absolute(file)
     make_own_folder(host.state_folder, "XDG_STATE_HOME")
     # The lock is not beside the file, where an agent could hold it for ever.
-    with Descriptor(os.open(f"{host.state_folder}/saving", os.O_CREAT | os.O_RDWR, 0o600)) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with Descriptor(fs.open(f"{host.state_folder}/saving", os.O_CREAT | os.O_RDWR, 0o600)) as lock:
+        locks.flock(lock, locks.LOCK_EX)
         try:
             with open_folder(Disk().resolve_outside(parent_of(file), workspace)) as folder:
                 _save(file, folder, rules, without, workspace, host)
@@ -77,7 +77,7 @@ def _save(
     old, mode = Source(printable(file), Settings(), file), 0o644
     try:
         old = parse(old._replace(content=read_small(name, LARGEST_POLICY, dir_fd=folder)))
-        mode = stat.S_IMODE(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode) & 0o777
+        mode = stat.S_IMODE(fs.stat(name, dir_fd=folder, follow_symlinks=False).st_mode) & 0o777
     except FileNotFoundError:
         if store.has_record(file):
             raise TrustError(

@@ -1,9 +1,10 @@
 """Finding and reading the policies that apply to a workspace."""
 
 import errno
-import os
+import sys
 
 from cerco.errors import PolicyError, TrustError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.folders import Host
@@ -13,7 +14,13 @@ from cerco.policy.loader.workspace import absolute
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 
 LARGEST_POLICY = 1 << 20
-CEILING_FILE = "/etc/cerco/ceiling.toml"
+if sys.platform == "win32":
+    from cerco.host.windows.account import system_drive
+
+    # Not %ProgramData%, which the user could set to a folder that has none.
+    CEILING_FILE = f"{system_drive()}/ProgramData/cerco/ceiling.toml"
+else:
+    CEILING_FILE = "/etc/cerco/ceiling.toml"
 
 _FIXES = {
     errno.ENOENT: "does not exist. Check the path, or run `cerco init` to write a policy.",
@@ -32,7 +39,7 @@ def read_policy_file(named: str, label: str | None = None) -> Source:
         return Source(label, Settings(), path, read_small(path, LARGEST_POLICY))
     except OSError as error:
         problem = _FIXES.get(error.errno or 0, f"cannot be read ({error.strerror}).")
-        if error.errno in (errno.ENOENT, errno.ELOOP) and os.path.islink(path):
+        if error.errno in (errno.ENOENT, errno.ELOOP) and fs.path.islink(path):
             problem = "is a link that leads nowhere. Restore its target, or remove the link."
         raise PolicyError(f"the policy {label} {problem}") from None
 
@@ -40,11 +47,11 @@ def read_policy_file(named: str, label: str | None = None) -> Source:
 def find_ceiling(disk: Disk) -> str | None:
     """The ceiling's path, unless it is certain that there is none."""
     try:
-        os.lstat(CEILING_FILE)
+        fs.lstat(CEILING_FILE)
     except (FileNotFoundError, NotADirectoryError):
         # A link to a folder that is gone, such as an unmounted share, may have led to one.
         folder = CEILING_FILE.rpartition("/")[0]
-        if not disk.entry(folder).target or os.path.isdir(folder):
+        if not disk.entry(folder).target or fs.path.isdir(folder):
             return None
     except OSError:
         pass

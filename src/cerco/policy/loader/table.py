@@ -1,13 +1,14 @@
 """Building the rule table: what a person wrote, with the built-in rules fitted around it."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from cerco.errors import PolicyError, UsageError
-from cerco.host import runtime
+from cerco.host import fs, runtime
 from cerco.host.disk import Disk
 from cerco.host.folders import Folders, Host
-from cerco.host.paths import ancestors, child_of, is_within
+from cerco.host.paths import ancestors, child_of, is_within, named_by, typed
 from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
@@ -21,6 +22,14 @@ _STRICTNESS = {"write": 0, "read": 1, "deny": 2}
 _SOFT = ("strict", "sockets", "tmp", "shm", "cache")
 # Shared folders under /dev that a policy may grant by their exact path.
 _GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
+
+
+if sys.platform == "win32":
+    from cerco.host.windows.account import system_drive, windows_folder
+
+    _SYSTEM_PLACES = {"$windows": windows_folder(), "$drive": system_drive()}
+else:
+    _SYSTEM_PLACES: dict[str, str] = {}
 
 
 def _is_under_written_deny(soft: Rule, table: RuleTable) -> bool:
@@ -52,14 +61,13 @@ class TableBuilder:
     def build(self, written: Iterable[Rule]) -> RuleTable:
         is_strict = "strict" in self._presets
         table = RuleTable(
-            [
-                Rule("/", "deny", "strict") if is_strict else Rule("/", "read", "default"),
-                Rule("/dev", "private", "system"),
-                Rule("/proc", "private", "system"),
-                self._rule("/dev/shm", "private", "shm"),
-                self._rule("/tmp", "private", "tmp"),
-            ]
+            [Rule("/", "deny", "strict") if is_strict else Rule("/", "read", "default")]
         )
+        if sys.platform != "win32":
+            table.put(Rule("/dev", "private", "system"))
+            table.put(Rule("/proc", "private", "system"))
+            table.put(self._rule("/dev/shm", "private", "shm"))
+            table.put(self._rule("/tmp", "private", "tmp"))
         if table.governing(self._workspace).name == "system":
             raise UsageError(f"{printable(self._workspace)} cannot be a workspace. Choose another.")
         table.put(Rule(self._workspace, "write", "workspace"))
@@ -158,18 +166,19 @@ class TableBuilder:
     def _expand(self, templates: str, folders: Folders, *, base: str = "") -> Iterator[str]:
         """A variable that holds a relative path counts only if there is a `base` for it."""
         places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
-        places |= {"$state": folders.state, "$cache": folders.cache}
+        places |= {"$state": folders.state, "$cache": folders.cache, **_SYSTEM_PLACES}
         for template in templates.split():
-            head, slash, tail = template.partition("/")
+            head, slash, tail = template.replace("%20", " ").partition("/")
             if not head:
-                yield template
+                if sys.platform != "win32":
+                    yield slash + tail
                 continue
             value = places.get(head) or self._host.environ.get(head[1:], "")
-            for start in value.split(":") if head == "$KUBECONFIG" else [value]:
-                if start.startswith("/"):
-                    yield start + slash + tail
-                elif start and base and self._disk.entry(f"{base}/{start}").exists:
-                    yield f"{base}/{start}{slash}{tail}"
+            for start in value.split(os.pathsep) if head == "$KUBECONFIG" else [value]:
+                if (place := named_by(start)) or (
+                    start and base and self._disk.entry(place := fs.path.join(base, start)).exists
+                ):
+                    yield place + slash + tail
 
     def _hidden(self) -> Iterator[Rule]:
         host = self._host
@@ -187,10 +196,10 @@ class TableBuilder:
             ]
         ):
             store = self._rule(path, "deny", "credentials")
-            if not is_within(self._home, store.path) and store.path != "/tmp":
+            if not is_within(self._home, store.path) and store.path not in ("/tmp", "/private/tmp"):
                 yield store
                 yield from self._linked_secrets(store.path)
-        for path in protections.SYSTEM_CREDENTIALS.split():
+        for path in self._expand(protections.SYSTEM_CREDENTIALS, host.folders):
             yield self._rule(path, "deny", "credentials")
         own = [f"{base}/cerco" for each in host.all_folders for base in (each.state, each.cache)]
         for path in dict.fromkeys([host.state_folder, *own]):
@@ -221,7 +230,7 @@ class TableBuilder:
             folders = Folders.of(folders.home, {})
         paths = list(self._expand(templates, folders))
         if "default" in self._presets:
-            paths += [sys.prefix, sys.base_prefix]
+            paths += [typed(sys.prefix), typed(sys.base_prefix)]
         too_wide = {*ancestors(self._home), *(() if "default" in self._presets else (self._home,))}
         for name, group in (
             ("toolchain", paths),

@@ -1,10 +1,10 @@
 """Trust records: a person's word that a policy inside the workspace may grant what it does."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from cerco.errors import TrustError
+from cerco.host import fs
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host, digest, fingerprint, make_own_folder
@@ -84,14 +84,14 @@ class TrustStore:
             "seal": _seal(source.settings._asdict()),
         }
         make_own_folder(self._folder, "XDG_STATE_HOME")
-        with open_folder(os.path.realpath(self._folder)) as folder:
+        with open_folder(fs.path.realpath(self._folder)) as folder:
             replace_file(name, json.dumps(record, indent=1).encode(), dir_fd=folder)
 
     def revoke(self, file: str) -> bool:
         """Whether there was a record."""
         if not self.has_record(file):
             return False
-        os.unlink(f"{self._folder}/{self._record_name(file)}")
+        fs.unlink(f"{self._folder}/{self._record_name(file)}")
         return True
 
     def _record_name(self, file: str | None) -> str | None:

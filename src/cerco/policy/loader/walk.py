@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, top_down
 from cerco.host.text import printable, quoted
@@ -53,13 +54,13 @@ class _Walk:
 
     def _scan(self, folder: str, live: _Live) -> list[tuple[str, _Live]]:
         try:
-            with os.scandir(folder) as listing:
+            with fs.scandir(folder) as listing:
                 entries = list(listing)
         except (FileNotFoundError, NotADirectoryError):
             return []
         except PermissionError:
             # What cannot be searched is hidden whole; an agent could unlock it later.
-            if self._table.is_writable(folder) or os.access(folder, os.X_OK):
+            if self._table.is_writable(folder) or fs.access(folder, os.X_OK):
                 self._deny(folder, live[0][0])
             return []
         except OSError as error:

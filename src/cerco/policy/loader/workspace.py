@@ -1,38 +1,49 @@
 """Which folders may be a workspace."""
 
-import os
+import sys
 
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import is_within
+from cerco.host.paths import is_within, typed
 from cerco.host.text import native, printable
 
 
 def current_folder() -> str:
     try:
-        return os.getcwd()
+        return fs.getcwd()
     except OSError:
         raise UsageError("the current folder no longer exists. Change to another.") from None
 
 
 def is_current_folder(path: str) -> bool:
     try:
-        return os.getcwd() == path
+        return fs.getcwd() == path
     except OSError:
         return False
+
+
+def given(path: str) -> str:
+    """A path from the command line or a caller, in Cerco's form."""
+    try:
+        return typed(path)
+    except ValueError as error:
+        raise UsageError(f"cannot use the path {printable(path)}: {error}.") from None
 
 
 def absolute(path: str) -> str:
     """Unlike `os.path.abspath`, this leaves ".." alone: after a link it means something else."""
     if "\0" in path:
         raise UsageError(f"the path {printable(path)} holds a NUL character.")
-    path = native(path)
+    path = given(native(path))
+    if sys.platform == "win32":
+        return fs.absolute(path)
     return path if path.startswith("/") else f"{current_folder()}/{path}"
 
 
 def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
-    if named == "~" or named.startswith("~/"):
+    if (named := given(named)) == "~" or named.startswith("~/"):
         named = host.folders.home + named[1:]
     workspace = disk.resolve(absolute(named)).path
     if not named or disk.entry(workspace).kind != "folder":

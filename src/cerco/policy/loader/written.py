@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
+from cerco.host import fs
 from cerco.host.disk import Disk, Resolved
+from cerco.host.paths import typed
 from cerco.host.text import native, quoted
 from cerco.policy import globs
 from cerco.policy.globs import Glob
@@ -23,7 +25,12 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
     found = Written(source, [], [], [])
 
     def locate(path: str) -> list[Resolved]:
-        path = native(path)
+        try:
+            path = typed(native(path))
+        except ValueError as error:
+            raise PolicyError(f"{source.label}: cannot use {quoted(path)}: {error}.") from None
+        if path.startswith("/") and path != "/":
+            path = fs.path.join(workspace, path)  # on Windows, it may lack a drive
         if path == "~" or path.startswith("~/"):
             return _spellings(home, path[2:], disk)
         return _spellings("" if path.startswith("/") else workspace, path, disk)
@@ -46,7 +53,9 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
         found.rules.append(Rule(path, "read", SOCKETS, source.label, written, links))
     for written in source.settings.deny:
         try:
-            patterns = [(each, *globs.split(each)) for each in globs.alternatives(written)]
+            patterns = [
+                (each, *globs.split(each)) for each in map(typed, globs.alternatives(written))
+            ]
         except ValueError as error:
             raise PolicyError(f"{source.label}: cannot deny {quoted(written)}: {error}.") from None
         for pattern, base, parts in patterns:

@@ -3,10 +3,11 @@
 import contextlib
 import glob
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 
+from cerco.host import fs
+from cerco.host.paths import as_written, system_path, typed
 from cerco.policy.loader.registries.registry import (
     Registry,
     hosts_of,
@@ -23,7 +24,7 @@ Tables = dict[tuple[str, str], dict[str, str]]  # by section and name
 
 
 def find(user: User) -> Registry:
-    home = os.path.normpath(user.path("CARGO_HOME", default=f"{user.folders.home}/.cargo"))
+    home = fs.path.normpath(user.path("CARGO_HOME", default=f"{user.folders.home}/.cargo"))
     tables = _tables(user, home)
     listed = hosts_of(strings_under(tables, _URL_KEYS))
     uses_default = "replace-with" not in tables.get(("source", "crates-io"), {})
@@ -49,7 +50,7 @@ def _tables(user: User, home: str) -> Tables:
         for name, table in _as_table(config.get(section)).items():
             kept = {key: str(text) for key, text in _as_table(table).items() if key in _KEPT_KEYS}
             for key in kept.keys() & _FOLDER_KEYS:
-                kept[key] = os.path.join(os.path.dirname(home), kept[key])
+                kept[key] = as_written(fs.path.join(fs.path.dirname(home), kept[key]))
             tables[section, name] = kept
     for variable, url in user.environ.items():
         if found := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", variable):
@@ -66,7 +67,9 @@ def _as_table(value: object) -> Mapping[str, object]:
 
 def _indexes_used_before(user: User, home: str) -> Iterator[tuple[str, list[str]]]:
     """An index names its download URL, and cargo keeps that in a folder called HOST-HASH."""
-    for path in sorted(glob.glob(f"{glob.escape(home)}/registry/index/*/config.json")):
+    for path in sorted(
+        map(typed, glob.glob(f"{glob.escape(system_path(home))}/registry/index/*/config.json"))
+    ):
         with contextlib.suppress(ValueError):
             downloads = list(strings_under(json.loads(user.read(path)), ("dl",)))
             yield path.split("/")[-2].rpartition("-")[0], downloads

@@ -2,6 +2,7 @@
 
 import re
 
+from cerco.host.paths import system_path
 from cerco.policy.loader.registries.registry import Registry, hosts_of, without_login
 from cerco.policy.loader.registries.user import User
 
@@ -26,7 +27,7 @@ def _settings(user: User) -> dict[str, str]:
     file = user.path("GOENV", default=f"{user.folders.config}/go/env")
     is_used = user.is_safe(file) and user.variable("GOENV") != "off"
     # Left to choose its toolchain, go may download one and run it.
-    variables = {**given, "GOENV": file if is_used else "off", "GOTOOLCHAIN": "local"}
+    variables = {**given, "GOENV": system_path(file) if is_used else "off", "GOTOOLCHAIN": "local"}
     # Go also keeps its telemetry setting there.
     variables["XDG_CONFIG_HOME"] = user.path("XDG_CONFIG_HOME", default="")
     answer = user.ask("go", "env", *_SETTINGS, **variables).splitlines()

@@ -6,7 +6,8 @@ import os
 import re
 import sys
 
-from cerco.host import runtime
+from cerco.host import fs, runtime
+from cerco.host.paths import named_by
 from cerco.policy.loader.registries.registry import (
     Registry,
     hosts_of,
@@ -73,7 +74,13 @@ def _files(user: User) -> list[str]:
     shared = (user.variable("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
     system = [*(f"{folder}/pip/pip.conf" for folder in shared), "/etc/pip.conf"]
     own = [f"{user.folders.home}/.pip/pip.conf", f"{user.folders.config}/pip/pip.conf"]
-    return [*system, *([named] if os.path.exists(named) else own)]
+    if sys.platform == "win32":
+        system = [f"{named_by(user.variable('PROGRAMDATA'))}/pip/pip.ini"]
+        own = [f"{user.folders.home}/pip/pip.ini", f"{user.folders.config}/pip/pip.ini"]
+    elif sys.platform == "darwin":
+        system.append("/Library/Application Support/pip/pip.conf")
+        own.append(f"{user.folders.home}/Library/Application Support/pip/pip.conf")
+    return [*system, *([named] if fs.path.exists(named) else own)]
 
 
 def _default_hosts(user: User) -> list[str]:

@@ -7,11 +7,19 @@ import tomllib
 from collections.abc import Sequence
 from typing import Any
 
-from cerco.host import runtime
+from cerco.host import fs, runtime
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
+from cerco.host.folders import HOME_VARIABLE, Host
+from cerco.host.paths import (
+    is_within,
+    named_by,
+    program_files,
+    root_of,
+    search_path,
+    system_path,
+    typed,
+)
 from cerco.policy.loader.written import resolve_written
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Source
@@ -37,7 +45,7 @@ class User:
         ]
 
     def is_safe(self, path: str) -> bool:
-        if not path.startswith("/"):
+        if not (path := named_by(path)):
             return False
         real, links = self._disk.resolve(path)
         return not any(map(self._is_in_reach, (real, *links)))
@@ -55,7 +63,7 @@ class User:
     def path(self, *names: str, default: str) -> str:
         """Where a variable moves some settings, unless that is within the agent's reach."""
         named = self.variable(*names)
-        return named if self.is_safe(named) else default
+        return typed(named) if self.is_safe(named) else default
 
     def read(self, path: str) -> str:
         with contextlib.suppress(OSError):
@@ -71,16 +79,18 @@ class User:
 
     def ask(self, program: str, *arguments: str, **variables: str) -> str:
         """A tool's answer; empty if there is no such tool, or it fails."""
-        folders = list(filter(self.is_safe, self.environ.get("PATH", os.defpath).split(":")))
-        paths = [program] if "/" in program else [f"{folder}/{program}" for folder in folders]
+        folders = list(filter(self.is_safe, search_path({"PATH": os.defpath, **self.environ})))
+        files = program_files(program, self.environ)
+        paths = [named_by(program), *(f"{folder}/{file}" for folder in folders for file in files)]
         path = next(filter(self._can_run, paths), None)
         if path is None:
             return ""
-        env = {"PATH": ":".join(folders), "HOME": self.folders.home, **runtime.interpreter_env()}
+        searched, home = os.pathsep.join(map(system_path, folders)), system_path(self.folders.home)
+        env = {"PATH": searched, HOME_VARIABLE: home, **runtime.interpreter_env()}
         try:
             return subprocess.run(
-                [path, *arguments],
-                cwd="/",  # tools look for a project's settings in the folders above
+                [system_path(path), *arguments],
+                cwd=system_path(root_of(path)),  # tools look for settings in the folders above
                 env=env | variables,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -91,4 +101,4 @@ class User:
             return ""
 
     def _can_run(self, path: str) -> bool:
-        return os.path.isfile(path) and os.access(path, os.X_OK) and self.is_safe(path)
+        return fs.path.isfile(path) and fs.access(path, os.X_OK) and self.is_safe(path)

@@ -1,0 +1,58 @@
+"""The parts of the Windows layer that are pure, and so run anywhere."""
+
+import pytest
+
+from cerco.host.windows import reparse, sddl
+
+JUNCTION, SYMLINK = reparse.IO_REPARSE_TAG_MOUNT_POINT, reparse.IO_REPARSE_TAG_SYMLINK
+
+
+def wide(text):
+    return text.encode("utf-16-le")
+
+
+def test_a_link_is_read_by_its_real_target_not_by_what_it_prints():
+    header = bytes.fromhex("0c0000a0 2400 0000  0800 1000 0000 0800  00000000")
+    assert reparse.target_in(header + wide("fake") + wide(r"\??\C:\x")) == r"\??\C:\x"
+
+
+def test_a_junction_is_laid_out_as_the_specification_says():
+    header = bytes.fromhex("030000a0 2400 0000  0000 1000 1200 0800")
+    expected = header + wide("\\??\\C:\\x\0C:\\x\0")
+    assert reparse.link_to(r"\??\C:\x", JUNCTION) == expected
+    assert reparse.target_in(expected) == r"\??\C:\x"
+
+
+@pytest.mark.parametrize(("target", "flags"), [(r"..\é", 1), (r"\??\UNC\server\share", 0)])
+def test_a_symbolic_link_says_whether_it_is_relative(target, flags):
+    data = reparse.link_to(target, SYMLINK)
+    assert (reparse.target_in(data), data[16]) == (target, flags)
+
+
+def test_a_cloud_placeholder_is_not_a_link():
+    assert list(map(reparse.is_link, (JUNCTION, SYMLINK, 0x9000001A, 0))) == [1, 1, 0, 0]
+
+
+USUAL = "(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)(A;OICIIO;GA;;;CO)(A;OICI;0x1200a9;;;BU)"
+MAY_ADD = "(A;CI;DCLCRPCR;;;BU)"
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "is_folder", "flaw"),
+    [
+        (f"O:SYD:PAI{USUAL}{MAY_ADD}", True, None),
+        (f"O:BAG:SYD:AI{USUAL}(D;;FA;;;WD)", False, None),
+        (f"O:BAD:{USUAL}{MAY_ADD}", False, "others"),
+        (f"O:S-1-5-21-1-2-3-1001D:{USUAL}", True, "not owned"),
+        (f"O:BAD:{USUAL}(A;ID;0x1301bf;;;AU)", True, "others"),
+        (f"O:BAD:{USUAL}(A;;DT;;;BU)", True, "others"),
+        (f"O:BAD:{USUAL}(A;CIOI;WD;;;BU)", True, "others"),
+        (f"O:BAD:{USUAL}(A;;ZZ;;;BU)", True, "others"),
+        ("O:BAD:NO_ACCESS_CONTROL", False, "no access rules"),
+        ("O:BA", False, "no access rules"),
+        ("O:BAD:(XA;;FA;;;BU;(Member_of {SID(BU)}))", False, "no access rules"),
+    ],
+)
+def test_only_what_administrators_alone_can_change_is_sound(descriptor, is_folder, flaw):
+    found = sddl.flaw_in(descriptor, is_folder=is_folder)
+    assert found is None if flaw is None else flaw in found
