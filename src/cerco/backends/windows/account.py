@@ -1,0 +1,57 @@
+"""`windows-account`: a dedicated account behind the firewall, made by `cerco setup`."""
+
+import sys
+
+from cerco.backends.protocol import Overlay
+from cerco.backends.windows import gaps, grants
+from cerco.backends.windows.plan import (
+    WindowsPlan,
+    assemble,
+    own_programs,
+    refuse_review,
+    require_windows,
+)
+from cerco.host import winpaths
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+
+HAS_OWN_NETWORK = False
+
+
+def examine() -> str:
+    return f"the account {identity()}"
+
+
+def identity() -> str:
+    require_windows("windows-account")
+    from cerco.backends.windows.setup import load_account
+
+    account = load_account()
+    return f"{account.name} ({account.sid})"
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> WindowsPlan:
+    refuse_review("windows-account", overlay)
+    open_places: list[str] = []
+    if sys.platform == "win32":
+        from cerco.backends.windows import survey
+
+        open_places = survey.open_drives_and_top_folders()
+    entries = grants.write_entries(perimeter, disk)
+    entries += grants.account_entries(perimeter, disk, _programs(perimeter, disk))
+    found = gaps.for_account(perimeter, disk, open_places)
+    return assemble("windows-account", perimeter, disk, entries, found)
+
+
+def _programs(perimeter: Perimeter, disk: Disk) -> list[str]:
+    """Many are installed under AppData, which is otherwise left out."""
+    found = own_programs(disk)
+    for folder in perimeter.env.get("PATH", "").split(";"):
+        try:
+            path = winpaths.internal(folder)
+        except ValueError:
+            continue
+        # Through a link that the agent made, any folder could be put on PATH.
+        if path.startswith("/") and not (resolved := disk.resolve(path)).links:
+            found.append(resolved.path)
+    return found

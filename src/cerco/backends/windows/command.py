@@ -1,0 +1,92 @@
+"""One command: a process, and a job that holds all that it starts."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from cerco.activity.denials import Denial
+from cerco.backends.events import Events
+from cerco.backends.protocol import Event
+from cerco.backends.windows.win32 import processes
+from cerco.backends.windows.win32.calls import closing
+from cerco.backends.windows.win32.jobs import Job
+from cerco.backends.windows.win32.processes import Started
+from cerco.errors import SandboxError
+
+KILL = 9
+DYING_SECONDS = 3
+
+# Gives what was put right after a command, and the limit that it reached.
+Aftermath = Callable[[], tuple[Sequence[Denial], str | None]]
+
+
+class WindowsCommand:
+    def __init__(self, job: Job, started: Started | int, aftermath: Aftermath) -> None:
+        """A number in place of a process is the status of a command that could not start."""
+        self.pid = None if isinstance(started, int) else started.pid
+        self._job, self._aftermath, self._events = job, aftermath, Events()
+        self._lock = threading.Lock()  # so that the job's handle is not used once it is closed
+        self._ended_by, self.is_running = 0, not isinstance(started, int)
+        self._watcher = threading.Thread(
+            target=self._watch, args=(started,), name="cerco-command", daemon=True
+        )
+        self._watcher.start()
+
+    def fileno(self) -> int:
+        return self._events.fileno()
+
+    def next_event(self) -> Event:
+        return self._events.take()
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        """Windows has no signals, so any but zero ends the command and all that it started."""
+        with self._lock:
+            if number and self._job.handle:
+                self._ended_by = self._ended_by or number
+                self._job.kill(128 + number)
+
+    def bring_to_foreground(self) -> None:
+        """There is no terminal to share."""
+
+    def pause(self) -> None:
+        with self._lock:
+            if self._job.handle:
+                self._job.pause()
+
+    def resume(self) -> None:
+        with self._lock:
+            if self._job.handle:
+                self._job.resume()
+
+    def kill(self) -> None:
+        self.send_signal(KILL)
+
+    def wait(self) -> None:
+        self._watcher.join(2 * DYING_SECONDS)
+
+    def close(self) -> None:
+        """What it left in the background lives on, in the sandbox's job."""
+        if self.is_running:
+            self.kill()
+        self.wait()
+        with self._lock:
+            self._job.close()
+        self._events.close()
+
+    def _watch(self, started: Started | int) -> None:
+        if isinstance(started, int):
+            self._events.put(Event("exited", started))
+            return
+        self._events.put(Event("started"))
+        try:
+            with closing(started.handle):
+                code = processes.wait_for(started.handle)
+            with self._lock:
+                self.is_running = False
+                if self._ended_by and code == 128 + self._ended_by:
+                    code = -self._ended_by
+                    self._job.wait_until_empty(DYING_SECONDS)
+                used = (self._job.cpu_time(), self._job.peak_memory())
+            denials, limit_hit = self._aftermath()
+            self._events.put(Event("exited", code, tuple(denials), *used, limit_hit))
+        except OSError as error:
+            self._events.put(SandboxError(f"lost track of the command: {error.strerror}."))

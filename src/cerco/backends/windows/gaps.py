@@ -1,0 +1,170 @@
+"""What each Windows backend leaves open, rule by rule."""
+
+from collections.abc import Sequence
+
+from cerco.backends.coverage import ENFORCED, Coverage, partial
+from cerco.backends.windows.grants import is_system, lies_in_write, present
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import CEILING, DENY_EXEC, Rule
+
+_HIDING = ("files.deny", "files.globs", DENY_EXEC)
+_LIMITS = {
+    "memory": ENFORCED,
+    "cpu": ENFORCED,
+    "processes": partial("processes are counted, but not their threads"),
+    "file_size": Coverage("none", "Windows has no limit on a file's size"),
+    "tmp_size": Coverage("none", "the private %TEMP% is an ordinary folder"),
+}
+
+
+def none(gap: str) -> Coverage:
+    return Coverage("none", gap)
+
+
+def first_of(perimeter: Perimeter, rules: Sequence[Rule]) -> str:
+    others = len(rules) - 1
+    return perimeter.short(rules[0].path) + (f" (and {others} more)" if others else "")
+
+
+def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    rules = perimeter.rules
+    found = {
+        "protected.new": partial(
+            "a new protected name is quarantined when a command ends, but not after a crash; a "
+            "file that the host makes or replaces is open until the next sandbox; nested "
+            "repositories are not watched"
+        ),
+        "syscalls": partial("no system call is filtered"),
+        "tmp": partial("only %TEMP% is private and writable"),
+        "shm": partial("named shared memory is not private"),
+        "cache": partial("only the folders that the cache variables name are writable"),
+        "terminals": partial("commands get pipes and a hidden console, not your terminal"),
+    }
+    found |= {f"process.{name}": _LIMITS[name] for name in perimeter.limits}
+    if perimeter.globs:
+        found["files.globs"] = partial("a glob covers the files that were there at the start")
+    if perimeter.deny_exec:
+        found[DENY_EXEC] = partial("it covers the programs found at the start, and not a copy")
+    for name in ("files.read", "files.deny"):
+        late = [r for r in rules if r.name == name and not disk.entry(r.path).exists]
+        if late := [r for r in late if r.level == "deny" or lies_in_write(r.path, rules)]:
+            found[name] = partial(f"{first_of(perimeter, late)} does not exist, so has no ACL")
+    if "git-config" in perimeter.presets:
+        found["protected"] = none("what the git-config preset lets git write is not checked")
+    if perimeter.devices:
+        found["process.devices"] = none("Windows has no device files to grant")
+    if perimeter.sockets:
+        found["network.sockets"] = none("Unix sockets cannot be granted on Windows")
+    if perimeter.display == "private":
+        found["ui.display"] = partial("it has a desktop of its own, but no screenshot or size")
+    elif perimeter.display == "host":
+        found["ui.display"] = partial("the policy grants them: it can read and drive any window")
+    return found
+
+
+def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    is_open = "a write-restricted token does not restrict reading"
+    found = _common(perimeter, disk) | {
+        "files.write": partial(
+            "your files can be deleted anywhere, and folders open to Everyone stay writable"
+        ),
+        "files.metadata": partial("folders open to Everyone stay writable"),
+        "credentials": none(is_open),
+        "network": none("closing it needs a firewall rule, and so `cerco setup`"),
+        "sockets": partial("your services can be reached, and some start programs outside"),
+        "signals": partial("your processes can be read and ended"),
+        "env": partial("the variables of your other processes can be read"),
+        "cleanup": partial("a process that a service starts for it is outside the job"),
+        "loopback": partial("it is the host's"),
+    }
+    deletable = partial("a read-only file cannot be changed, but may be deleted and made anew")
+    found.setdefault("protected", deletable)
+    if any(
+        r.name == "files.read" and lies_in_write(r.path, perimeter.rules) for r in perimeter.rules
+    ):
+        found["files.read"] = deletable
+    hiding = {rule.name for rule in perimeter.rules if not rule.is_readable}
+    hiding |= {"files.deny"} if hiding & {"strict", CEILING} else set()
+    hiding |= {"files.globs"} if perimeter.globs else set()
+    hiding |= {DENY_EXEC} if perimeter.deny_exec else set()
+    found |= {name: none(is_open) for name in _HIDING if name in hiding}
+    if perimeter.network:
+        found["network.allow"] = partial("only programs that obey proxy variables are held to it")
+    return found
+
+
+def _confined_reads(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    """For the two backends that hide by ACL."""
+    rules, found = perimeter.rules, _common(perimeter, disk)
+    fixed = [r for r in present(rules, disk) if not r.is_readable and is_system(r.path)]
+    for name in (*_HIDING, CEILING):
+        if stuck := [rule for rule in fixed if rule.name == name]:
+            gap = f"{first_of(perimeter, stuck)} is in a system folder, whose ACL is not yours"
+            found[name if name in _HIDING else "files.deny"] = none(gap)
+    loose = [
+        rule
+        for rule in rules
+        if rule.name == "credentials"
+        and lies_in_write(rule.path, rules)
+        and disk.entry(rule.path).kind != "folder"
+    ]
+    if loose:
+        found["credentials"] = partial(
+            f"{first_of(perimeter, loose)} lies in a writable folder, and is readable once the "
+            "host makes or replaces it"
+        )
+    return found
+
+
+def for_account(
+    perimeter: Perimeter, disk: Disk, open_places: Sequence[str]
+) -> dict[str, Coverage]:
+    found = _confined_reads(perimeter, disk) | {
+        "files.grants": partial(
+            "AppData, other users' folders and folders that do not inherit their ACL need a rule"
+        ),
+        "sockets": partial(
+            "services open to all users can be reached; the DNS client is one, so any name can be "
+            "looked up, and a look-up can carry data out"
+        ),
+        "signals": partial("your other sandboxes share the account, and can read its memory"),
+        "cleanup": partial("a process that a service starts for it is outside the job"),
+        "loopback": partial("only the proxy can be reached, so Python's asyncio cannot start"),
+        "tmp": partial("only %TEMP% is writable, and your other sandboxes can read it"),
+        "network.allow": partial("it serves only programs that obey proxy variables"),
+    }
+    if exposed := [path for path in open_places if not perimeter.rules.is_writable(path)]:
+        gap = f"{perimeter.short(exposed[0])} is open to Everyone, or keeps no ACLs"
+        found["files.write"] = found["files.metadata"] = partial(gap)
+    if not (root := perimeter.rules.governing("/")).is_readable:
+        gap = "outside your profile, what all users can read stays readable"
+        if root.name != "strict":
+            found["files.deny"] = none(gap)
+        found.setdefault("files.deny", partial(f"despite strict, {gap}"))
+    if perimeter.network and perimeter.network.publish:
+        found["network.allow"] = none("the firewall lets nothing in, so no port can be published")
+    if perimeter.display == "host":
+        found["ui.display"] = none("the account cannot use your desktop")
+    return found
+
+
+def for_container(perimeter: Perimeter, disk: Disk, split: Sequence[str]) -> dict[str, Coverage]:
+    reach = "only the workspace, Python, system folders and what a rule names can be read"
+    if split:
+        reach += f"; {split_problem(perimeter, split[0])}"
+    found = _confined_reads(perimeter, disk) | {
+        "files.grants": partial(reach),
+        "shm": ENFORCED,
+        "loopback": partial("it is shared with this workspace's other containers"),
+    }
+    if perimeter.network:
+        found["network.allow"] = none("a container cannot reach the proxy on loopback")
+    return found
+
+
+def split_problem(perimeter: Perimeter, folder: str) -> str:
+    return (
+        f"{perimeter.short(folder)} holds something protected, so a container cannot make folders "
+        "in it, nor reopen a file that it adds there"
+    )

@@ -1,0 +1,175 @@
+"""One running sandbox on Windows."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
+from cerco.backends.protocol import OwnTerminal, Request, Usage
+from cerco.backends.windows import cmdline
+from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
+from cerco.backends.windows.newcomers import Newcomers
+from cerco.backends.windows.plan import WindowsPlan
+from cerco.backends.windows.starters import Starter
+from cerco.backends.windows.win32 import constants as c
+from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
+from cerco.backends.windows.win32.jobs import Job
+from cerco.backends.windows.win32.processes import Start, Started
+from cerco.errors import SandboxError
+from cerco.host import winpaths
+from cerco.host.disk import Disk
+from cerco.host.text import printable
+from cerco.policy.rules import DENY_EXEC
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    msvcrt: Any = None
+
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+_TERMINATE = 15
+
+
+class WindowsInstance:
+    def __init__(
+        self,
+        plan: WindowsPlan,
+        run: str,
+        starter: Starter,
+        env: dict[str, str],
+        shared: str,
+        held: contextlib.ExitStack,
+    ) -> None:
+        """`held` is released once every process has ended."""
+        self.env, self.files_folder, self.files_on_host = env, shared, shared
+        self.terminal: int | None = None
+        self.coverage: Mapping[str, Coverage] = {}
+        self._plan, self._starter = plan, starter
+        self._newcomers = Newcomers(plan.perimeter, run)
+        self._cmd = known_folder(c.CSIDL_SYSTEM) + "\\cmd.exe"
+        self._lock = threading.RLock()
+        self._commands: list[WindowsCommand] = []
+        self._is_closed = self._may_have_written = False
+        self._job = Job()
+        held.callback(self._job.close)
+        self._job.end_with_this_process(plan.perimeter.limits)
+        self._held = held.pop_all()
+
+    def spawn(self, request: Request) -> WindowsCommand:
+        with self._lock:
+            if self._is_closed:
+                raise SandboxError("this sandbox is closed. Start a new one.")
+            if not self._may_have_written:
+                self._newcomers.accept_present()
+            job = Job()
+            try:
+                job.limit_ui(self._plan.ui_limits)
+                started = self._start(request, job)
+            except BaseException:
+                job.close()
+                raise
+            self._may_have_written = True
+            command = WindowsCommand(job, started, self._aftermath)
+            self._commands = [*(each for each in self._commands if each.is_running), command]
+            return command
+
+    def make_socket(self, family: int, kind: int) -> int:
+        raise SandboxError(f"the {self._plan.kind} backend has no network of its own.")
+
+    def open_terminal(self) -> OwnTerminal:
+        raise SandboxError(f"the {self._plan.kind} backend gives commands pipes, not a terminal.")
+
+    def usage(self) -> Usage:
+        with self._lock:
+            return Usage(0, 0) if self._is_closed else Usage(self._job.count(), self._job.memory())
+
+    def terminate(self) -> None:
+        self._end_all(_TERMINATE)
+
+    def why_ended(self) -> str | None:
+        return "it was closed" if self._is_closed else None
+
+    def is_empty(self) -> bool:
+        with self._lock:
+            return self._is_closed or not self._job.count()
+
+    def pause(self) -> None:
+        with self._lock:
+            if not self._is_closed:
+                self._job.pause()
+
+    def resume(self) -> None:
+        with self._lock:
+            if not self._is_closed:
+                self._job.resume()
+
+    def close(self) -> Sequence[Denial]:
+        with self._lock:
+            if self._is_closed:
+                return ()
+            with self._held:
+                try:
+                    self._end_all(KILL)
+                    self._job.wait_until_empty(DYING_SECONDS)
+                    return self._newcomers.sweep() if self._may_have_written else ()
+                finally:
+                    self._is_closed = True
+
+    def _end_all(self, number: int) -> None:
+        with self._lock:
+            if not self._is_closed:
+                for command in self._commands:
+                    command.send_signal(number)
+                self._job.kill(128 + number)
+
+    def _aftermath(self) -> tuple[Sequence[Denial], str | None]:
+        with self._lock:
+            if self._is_closed:
+                return (), None
+            self._may_have_written = bool(self._job.count())
+            return self._newcomers.sweep(), self._job.limit_hit()
+
+    def _start(self, request: Request, job: Job) -> Started | int:
+        name, *arguments = map(os.fsdecode, request.argv)
+        folder = winpaths.native(winpaths.internal(os.fsdecode(request.cwd)))
+        if not os.path.isdir(folder):
+            raise SandboxError(
+                f"cannot start a command in {printable(folder)}. Choose a folder that exists."
+            )
+        given = {os.fsdecode(key): os.fsdecode(value) for key, value in request.env.items()}
+        env = cmdline.merged(given, {cmdline.PERCENT: "%"})
+        if self._plan.kind == "windows-account":
+            env.pop("NO_PROXY", None)  # the firewall closes loopback too, but the proxy serves it
+        block = cmdline.environment_block(env)
+        if (found := cmdline.find_program(name, folder, env, os.path.isfile)) is None:
+            return _complain(request, _NOT_FOUND, f"{name}: command not found")
+        real = Disk().resolve(winpaths.internal(found)).path
+        if self._plan.perimeter.rules.governing(real).name == DENY_EXEC:
+            fix = "To allow it: remove it from deny_exec"
+            return _complain(request, _CANNOT_RUN, f"blocked running {name} ({DENY_EXEC}). {fix}")
+        program, line = cmdline.command_line(found, arguments, self._cmd)
+        if None in request.stdio:
+            self.open_terminal()
+        target, own = self._starter.process, (msvcrt.get_osfhandle(fd or 0) for fd in request.stdio)
+        stdio = [duplicate(each, THIS_PROCESS, target, inherit=True) for each in own]
+        jobs = [duplicate(each.handle, THIS_PROCESS, target) for each in (self._job, job)]
+        try:
+            return self._starter.start(Start(program, line, block, folder, stdio, jobs))
+        except Win32Error as error:
+            if not error.function.startswith("CreateProcess") or error.code == c.ERROR_DIRECTORY:
+                raise
+            is_full = error.code == c.ERROR_NOT_ENOUGH_QUOTA
+            why = "the sandbox is at a limit under [process]" if is_full else error.strerror
+            return _complain(request, _CANNOT_RUN, f"cannot run {name}: {why}")
+
+
+def _complain(request: Request, status: int, words: str) -> int:
+    if (stderr := request.stdio[2]) is not None:
+        with contextlib.suppress(OSError):
+            # Short, because nothing reads the pipe yet.
+            os.write(stderr, f"cerco: {printable(words)[-600:]}\n".encode(errors="replace"))
+    return status

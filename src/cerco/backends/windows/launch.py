@@ -1,0 +1,169 @@
+"""Carrying out a plan: first the ACL entries, then the token that they are for."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from cerco.approvals import wire
+from cerco.approvals.mailbox import Mailbox
+from cerco.backends.protocol import Extras
+from cerco.backends.windows import acl, cmdline, run_files, sharing
+from cerco.backends.windows import entries as e
+from cerco.backends.windows.entries import ACCOUNT, Entry
+from cerco.backends.windows.grants import ways_to
+from cerco.backends.windows.instance import WindowsInstance
+from cerco.backends.windows.journal import Change, Journal, Named
+from cerco.backends.windows.machine import Account, password_of
+from cerco.backends.windows.plan import WindowsPlan
+from cerco.backends.windows.runner import Runner
+from cerco.backends.windows.setup import load_account
+from cerco.backends.windows.starters import Contained, Restricted, Starter
+from cerco.backends.windows.store import Store, is_gone
+from cerco.backends.windows.win32 import constants as c
+from cerco.backends.windows.win32 import containers, permissions, processes, tokens
+from cerco.backends.windows.win32.calls import known_folder
+from cerco.backends.windows.win32.processes import Start, Started
+from cerco.errors import BackendError
+from cerco.host import runtime, winpaths
+from cerco.host.folders import digest
+from cerco.host.paths import is_within, parent_of
+from cerco.host.text import printable, say
+
+_OWNER_RIGHTS = "S-1-3-4"
+_WORTH_A_WORD = 12  # folders to rewrite
+
+
+def launch(plan: WindowsPlan, run: str, extras: Extras) -> WindowsInstance:
+    account = load_account() if plan.kind == "windows-account" else None
+    if plan.kind == "appcontainer":
+        containers.require_containers()
+    if account and extras.proxy_port and extras.proxy_port not in plan.proxy_ports:
+        raise BackendError(
+            f"the firewall does not open port {extras.proxy_port}, where the proxy is."
+        )
+    try:
+        with contextlib.ExitStack() as held:
+            return _launch(plan, run, extras, account, held)
+    except OSError as error:
+        raise BackendError(
+            f"the {plan.kind} backend could not start: {printable(error.strerror or str(error))}. "
+            "Run `cerco doctor`, or choose another with --backend."
+        ) from None
+
+
+def _launch(
+    plan: WindowsPlan, run: str, extras: Extras, account: Account | None, held: contextlib.ExitStack
+) -> WindowsInstance:
+    store, perimeter = Store(), plan.perimeter
+    folder, container = store.run_folder(run), f"cerco-{digest(perimeter.workspace)}"
+    own = _own_entries(plan, folder)
+    sids = list(dict.fromkeys([*plan.sids, *(each.sid for each in own if each.sid != ACCOUNT)]))
+    wanted: list[Change] = [Named("container", container)] if plan.kind == "appcontainer" else []
+    entries = [
+        each._replace(sid=account.sid) if account and each.sid == ACCOUNT else each
+        for each in (*plan.entries, *own)
+    ]
+
+    def is_shared(entry: Entry) -> bool:
+        places = (store.folder, parent_of(perimeter.private_cache))
+        is_own = entry.effect == "allow" and any(is_within(entry.path, each) for each in places)
+        return account is not None and entry.sid == account.sid and not is_own
+
+    claim = sharing.Claim(perimeter.workspace, perimeter.rules, {*filter(is_shared, entries)})
+    with store.journal() as journal:
+        running = [each for each in store.live_runs().values() if each]
+        journal.forget(is_gone)
+        if account:
+            standing = [
+                each for each in journal.changes if isinstance(each, Entry) and is_shared(each)
+            ]
+            _require(journal.undo(sharing.to_take_back(standing, claim, running)))
+        held.callback(store.remove_run, run)
+        held.enter_context(store.lease(run, claim if account else None))
+        run_files.write(folder, perimeter, extras.files)
+        held.callback(Mailbox(f"{folder}/shared", extras.on_request).close)
+        # Denials first, so that no grant is ever in force without them.
+        _make(journal, [*wanted, *sorted(entries, key=lambda each: each.effect == "allow")])
+
+    owners = [tokens.user_sid(), own[0].sid]
+    starter: Starter
+    if account:
+        starter = Runner(lambda stdio: _log_on(account, folder, stdio), [*sids, e.SEAL], owners)
+    elif plan.kind == "appcontainer":
+        starter = Contained(container, sids, own_desktop=plan.has_own_desktop)
+    else:
+        starter = Restricted(sids, owners, own_desktop=plan.has_own_desktop, keeps_logon=True)
+    held.callback(starter.close)
+    env = run_files.environment(plan, run, folder, system_variables())
+    return WindowsInstance(plan, run, starter, env, f"{folder}/shared", held)
+
+
+def _own_entries(plan: WindowsPlan, folder: str) -> list[Entry]:
+    """The first names a SID that no other sandbox has."""
+    sid_for = e.capability_sid if plan.kind == "appcontainer" else e.restricting_sid
+    cache, sid = plan.perimeter.private_cache, sid_for("run", folder)
+    found = [
+        Entry(f"{folder}/tmp", sid, "allow", e.MODIFY, True),
+        Entry(f"{folder}/shared", sid, "allow", e.READ, True),
+        Entry(f"{folder}/shared/{wire.FIFO}", sid, "allow", e.APPEND, False),
+        Entry(cache, sid_for("cache", cache), "allow", e.MODIFY, True),
+    ]
+    if plan.kind != "windows-account":
+        return found
+    found += [each._replace(sid=ACCOUNT) for each in found]
+    return found + ways_to(found, plan.perimeter.home)
+
+
+def _make(journal: Journal, wanted: Sequence[Change]) -> None:
+    lacking = journal.lacking(wanted)
+    if (
+        count := sum(isinstance(each, Entry) and each.inherits for each in lacking)
+    ) > _WORTH_A_WORD:
+        say(f"setting permissions on {count} folders. This is done once, and can take minutes.")
+    failed = journal.make(lacking)
+    _require({change: error for change, error in failed.items() if not _can_go_without(change)})
+
+
+def _can_go_without(change: Change) -> bool:
+    """A missing read grant opens nothing, and neither does a missing denial on a closed file."""
+    if not isinstance(change, Entry):
+        return False
+    return change.only_shows or (change.mask == e.USE and permissions.is_closed(change.path))
+
+
+def _require(failed: Mapping[Change, OSError]) -> None:
+    for change, error in failed.items():
+        if not isinstance(change, Entry):
+            raise error
+        raise BackendError(
+            f"cannot change the permissions of {printable(winpaths.native(change.path))}: "
+            f"{error.strerror}. A rule needs a path that you own, on NTFS or ReFS. Change the rule."
+        )
+
+
+def system_variables() -> dict[str, str]:
+    """Without these, sockets, cmd.exe or a container fail to start."""
+    windows, system = known_folder(c.CSIDL_WINDOWS), known_folder(c.CSIDL_SYSTEM)
+    return {
+        "SYSTEMROOT": windows,
+        "WINDIR": windows,
+        "SYSTEMDRIVE": windows[:2],
+        "COMSPEC": f"{system}\\cmd.exe",
+        "PATH": system,
+        "PATHEXT": ".COM;.EXE;.BAT;.CMD",
+        "LOCALAPPDATA": known_folder(c.CSIDL_LOCAL_APPDATA),
+    }
+
+
+def runner_start(folder: str, stdio: Sequence[int]) -> Start:
+    env, script = system_variables(), winpaths.native(f"{folder}/shared/{run_files.RUNNER}")
+    python = winpaths.native(runtime.interpreter())
+    program, line = cmdline.command_line(python, ["-I", "-S", "-B", script], env["COMSPEC"])
+    return Start(program, line, cmdline.environment_block(env), env["PATH"], stdio, ())
+
+
+def _log_on(account: Account, folder: str, stdio: Sequence[int]) -> Started:
+    # The runner is not restricted, so the commands, which share its account, must not open it.
+    rights = acl.granting(c.GENERIC_ALL, tokens.SYSTEM, tokens.user_sid())
+    rights = acl.with_entry(rights, Entry("", _OWNER_RIGHTS, "allow", c.READ_CONTROL, False))
+    start = runner_start(folder, stdio)
+    return processes.create_as(account.name, password_of(account), start, acl.descriptor_of(rights))

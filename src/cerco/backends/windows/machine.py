@@ -1,0 +1,99 @@
+"""Making, checking and undoing each kind of change that the journal records."""
+
+import contextlib
+import json
+import os
+from typing import NamedTuple
+
+from cerco.backends.windows import acl
+from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.journal import Change, write_durably
+from cerco.backends.windows.win32 import containers, filtering, permissions, tokens, users
+
+_VERSION = 1
+
+
+class Account(NamedTuple):
+    name: str
+    sid: str
+    sealed_password: str  # hexadecimal
+
+
+class ThisMachine:
+    def __init__(self, account_file: str) -> None:
+        self._account_file = account_file
+
+    def account(self) -> Account | None:
+        """None unless it is on record, and the system has that very account."""
+        try:
+            with open(self._account_file, "rb") as file:
+                record = json.load(file)
+            account = Account(*(str(record[field]) for field in Account._fields))
+            is_current = record["version"] == _VERSION and users.sid_of(account.name) == account.sid
+            return account if is_current and password_of(account) else None
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def has(self, change: Change) -> bool:
+        try:
+            if isinstance(change, Entry):
+                current = permissions.read(change.path)
+                return current is not None and acl.ace_for(change) in acl.split(current)
+            if change.kind == "container":
+                return True
+            if (account := self.account()) is None:
+                return False
+            return change.kind == "account" or filtering.is_installed(account.name, account.sid)
+        except OSError:
+            return False
+
+    def make(self, change: Change) -> None:
+        if isinstance(change, Entry):
+            permissions.edit(change.path, lambda old: _with(old, change), spreads=change.inherits)
+        elif change.kind == "container":
+            containers.create_profile(change.name)
+        elif change.kind == "account":
+            sid, password = users.create(change.name)
+            record = Account(change.name, sid, users.seal(password).hex())._asdict()
+            write_durably(self._account_file, json.dumps({"version": _VERSION, **record}).encode())
+        elif account := self.account():
+            filtering.install(account.name, account.sid, tokens.user_sid())
+        else:
+            raise OSError(0, "there is no account for it")
+
+    def undo(self, change: Change) -> None:
+        if isinstance(change, Entry):
+            self._remove(change)
+        elif change.kind == "container":
+            containers.delete_profile(change.name)
+        elif change.kind == "firewall":
+            filtering.remove(change.name)
+        else:
+            users.delete(change.name)
+            for file in (self._account_file, f"{self._account_file}.new"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(file)
+
+    def _remove(self, entry: Entry) -> None:
+        try:
+            permissions.edit(
+                entry.path,
+                lambda old: old and acl.without_entry(old, entry),
+                spreads=entry.inherits,
+            )
+        except FileNotFoundError:
+            pass
+        except OSError:
+            # Where Cerco may not write an ACL, it never made the entry either.
+            if self.has(entry):
+                raise
+
+
+def _with(old: bytes | None, entry: Entry) -> bytes:
+    if old is None:
+        raise OSError(0, "its drive keeps no ACLs")
+    return acl.with_entry(old, entry)
+
+
+def password_of(account: Account) -> str:
+    return users.unseal(bytes.fromhex(account.sealed_password))

@@ -1,0 +1,86 @@
+"""A run's own folders, and the variables that lead programs to them."""
+
+import os
+from collections.abc import Mapping
+
+from cerco.backends.windows import cmdline
+from cerco.backends.windows.plan import WindowsPlan
+from cerco.host import runtime, winpaths
+from cerco.host.files import open_folder, remove_tree, replace_file
+from cerco.host.folders import INSIDE_VARIABLE
+from cerco.host.paths import name_of, parent_of
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.presets import PRESETS
+
+RUNNER = "serve.py"
+
+_LOAD = """\
+import sys
+from importlib import util
+spec = util.spec_from_file_location("cerco", {init!a})
+sys.modules["cerco"] = util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["cerco"])
+from {module} import {function}
+{function}()
+"""
+# A batch file is read in the console's code page, so the paths come from elsewhere.
+_LAUNCHER = b'@"%CERCO_PYTHON%" -I -S "%~dp0main.py" %*\r\n'
+
+
+def _script(module: str, function: str) -> bytes:
+    """The folder above the package may be out of reach, so it is loaded by its own path."""
+    init = winpaths.native(f"{runtime.PACKAGE_FOLDER}/__init__.py")
+    return _LOAD.format(init=init, module=module, function=function).encode()
+
+
+def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None:
+    own = {"cerco.cmd": _LAUNCHER, "main.py": _script("cerco.cli", "main")}
+    own[RUNNER] = _script("cerco.backends.windows.runner", "serve")
+    for name in ("shared", "tmp"):
+        os.mkdir(winpaths.literal(f"{folder}/{name}"))
+    for name, content in {**files, **own}.items():
+        with open(winpaths.literal(f"{folder}/shared/{name}"), "xb") as file:
+            file.write(content)
+    os.makedirs(winpaths.literal(perimeter.private_cache), exist_ok=True)
+    for relative, content in perimeter.cache_files.items():
+        try:
+            _put(f"{perimeter.private_cache}/{relative}", content)
+        except OSError:  # an earlier run left something in the way, perhaps a link
+            with open_folder(perimeter.private_cache) as cache:
+                remove_tree(relative.partition("/")[0], dir_fd=cache)
+            _put(f"{perimeter.private_cache}/{relative}", content)
+
+
+def _put(path: str, content: bytes) -> None:
+    with open_folder(parent_of(path), create=True) as folder:
+        replace_file(name_of(path), content, dir_fd=folder)
+
+
+def environment(
+    plan: WindowsPlan, run: str, folder: str, system: Mapping[str, str]
+) -> dict[str, str]:
+    perimeter, native = plan.perimeter, winpaths.native
+    temporary, shared = native(f"{folder}/tmp"), native(f"{folder}/shared")
+    caches = {"PIP_CACHE_DIR": "pip", "UV_CACHE_DIR": "uv", **perimeter.cache_variables}
+    moved = {
+        name: native(f"{perimeter.private_cache}/{inner}".rstrip("/"))
+        for name, inner in caches.items()
+    }
+    own = {
+        INSIDE_VARIABLE: run,
+        "CERCO_SHARED": shared,
+        "CERCO_PYTHON": native(runtime.interpreter()),
+    }
+    own |= dict.fromkeys(("TEMP", "TMP", "TMPDIR"), temporary)
+    for preset in perimeter.presets:
+        moved |= dict.fromkeys(PRESETS[preset].temporary.split(), temporary)
+    env = cmdline.merged(system, moved, perimeter.env, own)
+    env["PATH"] = ";".join(filter(None, [env.get("PATH"), shared]))
+    if plan.kind == "windows-account":
+        # Git distrusts a repository that another account owns.
+        count = env.get("GIT_CONFIG_COUNT", "0")
+        at = int(count) if count.isdecimal() else 0
+        env[f"GIT_CONFIG_KEY_{at}"] = "safe.directory"
+        env[f"GIT_CONFIG_VALUE_{at}"] = winpaths.written(perimeter.workspace)
+        env["GIT_CONFIG_COUNT"] = str(at + 1)
+    return env

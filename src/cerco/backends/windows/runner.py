@@ -1,0 +1,92 @@
+"""The dedicated account's own process, which starts commands for the host.
+
+Only an administrator may start a process with another account's token, but any process may start
+one with a restricted copy of its own. The two talk in lines of JSON over unnamed pipes, which no
+other process can open. The runner ends when they close.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cerco.backends.windows.starters import Restricted
+from cerco.backends.windows.win32 import desktops, processes, tokens
+from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, call, close, duplicate
+from cerco.backends.windows.win32.processes import Start, Started
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    msvcrt: Any = None
+
+
+class Runner:
+    """The host's side."""
+
+    def __init__(
+        self, begin: Callable[[Sequence[int]], Started], sids: Sequence[str], owners: Sequence[str]
+    ) -> None:
+        """`begin` starts `serve` on three handles."""
+        (its_input, requests), (answers, its_output) = os.pipe(), os.pipe()
+        self._requests, self._answers = os.fdopen(requests, "wb"), os.fdopen(answers, "rb")
+        self.process = 0
+        try:
+            with contextlib.ExitStack() as theirs:
+                stdio = [its_input, its_output, os.dup(its_output)]
+                for fd in stdio:
+                    theirs.callback(os.close, fd)
+                    os.set_inheritable(fd, True)
+                self.process = begin([msvcrt.get_osfhandle(fd) for fd in stdio]).handle
+            self._ask({"sids": sids, "owners": owners})
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, start: Start) -> Started:
+        pid, handle = self._ask(start._asdict() | {"environment": start.environment.hex()})
+        return Started(pid, duplicate(handle, self.process, THIS_PROCESS, move=True))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        if self.process:
+            with contextlib.suppress(OSError):  # it has ended already
+                call("TerminateProcess", self.process, 0)
+            processes.wait_for(self.process)
+            close(self.process)
+        self._answers.close()
+
+    def _ask(self, request: dict[str, Any]) -> Any:
+        with contextlib.suppress(OSError):  # its last words say more
+            self._requests.write(json.dumps(request).encode() + b"\n")
+            self._requests.flush()
+        line = self._answers.readline(1 << 16)
+        if not line.startswith(b"{"):
+            words = (line + self._answers.read(1 << 16)).decode(errors="replace").strip()
+            raise OSError(0, f"the account's runner ended: {words.splitlines()[-1:] or 'silently'}")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise Win32Error(*answer["error"])
+        return answer["result"]
+
+
+def serve() -> None:
+    starter = None
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        answer: dict[str, object] = {"result": None}
+        try:
+            if starter is None:
+                owners = [tokens.user_sid(), *request["owners"]]
+                desktops.enter_new_station(owners)
+                starter = Restricted(request["sids"], owners, own_desktop=True, keeps_logon=False)
+            else:
+                request["environment"] = bytes.fromhex(request["environment"])
+                answer = {"result": starter.start(Start(**request))}
+        except Win32Error as error:
+            answer = {"error": [error.function, error.code]}
+        sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
+        sys.stdout.buffer.flush()

@@ -1,0 +1,55 @@
+"""Keeping the dedicated account's entries true to each policy that uses it.
+
+Reads are checked against the account alone, and all of a user's sandboxes share it. So an entry
+from an earlier run is taken back when a policy disagrees with it, and two sandboxes that disagree
+cannot run together.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from cerco.backends.windows.entries import LOOK, Entry
+from cerco.errors import BackendError
+from cerco.host.paths import is_within
+from cerco.host.text import printable
+from cerco.policy.rules import RuleTable
+
+
+class Claim(NamedTuple):
+    """One sandbox's use of the account."""
+
+    workspace: str
+    rules: RuleTable
+    entries: Collection[Entry]
+
+    def is_widened_by(self, entry: Entry) -> bool:
+        if entry.effect == "deny" or entry.mask == LOOK or entry in self.entries:
+            return False
+        if not self.rules.governing(entry.path).is_readable:
+            return True
+        # These may have no denial of their own, for want of a file to put it on.
+        return entry.inherits and any(
+            rule.is_built_in and not rule.is_readable and is_within(rule.path, entry.path)
+            for rule in self.rules
+        )
+
+    def is_narrowed_by(self, entry: Entry) -> bool:
+        return entry.effect == "deny" and self.rules.governing(entry.path).is_readable
+
+
+def to_take_back(standing: Iterable[Entry], new: Claim, running: Collection[Claim]) -> list[Entry]:
+    """Raises BackendError if `new` cannot run beside the others."""
+    for other in running:
+        for holder, victim in ((other, new), (new, other)):
+            if entry := next(filter(victim.is_widened_by, holder.entries), None):
+                raise BackendError(
+                    f"a sandbox is running in {printable(other.workspace)}, and only one of the "
+                    f"two policies lets {printable(entry.path)} be read. They would share an "
+                    "account, so wait for it to end, or give both the same rule."
+                )
+    held = {entry for other in running for entry in other.entries}
+    return [
+        entry
+        for entry in standing
+        if entry not in held and (new.is_widened_by(entry) or new.is_narrowed_by(entry))
+    ]

@@ -1,0 +1,54 @@
+"""What turns a request into a confined process: one class for each kind of token."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from cerco.backends.windows.win32 import containers, processes, tokens
+from cerco.backends.windows.win32.calls import THIS_PROCESS, close
+from cerco.backends.windows.win32.desktops import Desktop
+from cerco.backends.windows.win32.processes import Start, Started
+
+
+class Starter(Protocol):
+    process: int  # to which the handles in a `Start` must belong; it closes them
+
+    def start(self, start: Start) -> Started: ...
+
+    def close(self) -> None: ...
+
+
+class _Local:
+    process = THIS_PROCESS
+    _desktop: Desktop | None = None
+    _token: int | None = None
+    _container: object = None
+
+    def start(self, start: Start) -> Started:
+        try:
+            desktop = self._desktop.name if self._desktop else None
+            return processes.create(start, desktop, self._token, self._container)
+        finally:
+            for handle in (*start.stdio, *start.jobs):
+                close(handle)
+
+    def close(self) -> None:
+        if self._token:
+            close(self._token)
+        if self._desktop:
+            self._desktop.close()
+
+
+class Restricted(_Local):
+    def __init__(
+        self, sids: Sequence[str], owners: Sequence[str], *, own_desktop: bool, keeps_logon: bool
+    ) -> None:
+        """`owners` must include one of `sids`, or a command could not write to its own pipes."""
+        self._token = tokens.write_restricted(sids, owners, keeps_logon=keeps_logon)
+        self._desktop = Desktop(owners) if own_desktop else None
+
+
+class Contained(_Local):
+    def __init__(self, name: str, sids: Sequence[str], *, own_desktop: bool) -> None:
+        sid = containers.sid_of(name)
+        self._container = containers.capabilities(sid, sids)
+        self._desktop = Desktop([tokens.user_sid(), sid], is_low=True) if own_desktop else None

@@ -1,0 +1,103 @@
+"""Cerco's folder for these backends: the journal, the account's password, and the live runs.
+
+It is found through the system and not through variables, because the ACLs and the account that it
+describes are the same whatever home folder a run names.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.journal import Journal
+from cerco.backends.windows.machine import ThisMachine
+from cerco.backends.windows.sharing import Claim
+from cerco.backends.windows.win32 import constants as c
+from cerco.backends.windows.win32.calls import known_folder
+from cerco.host import winpaths
+from cerco.host.disk import Disk, look_at
+from cerco.host.files import remove_tree
+from cerco.policy.rules import Rule, RuleTable
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    msvcrt: Any = None
+
+_LEASE = "lease"
+
+
+class Store:
+    def __init__(self) -> None:
+        local = winpaths.internal(known_folder(c.CSIDL_LOCAL_APPDATA))
+        self.folder = Disk().resolve(f"{local}/cerco/windows").path
+        self.machine = ThisMachine(self._file("account.json"))
+
+    @contextlib.contextmanager
+    def journal(self) -> Iterator[Journal]:
+        """Nobody else changes the machine, or starts a run, until the block ends."""
+        os.makedirs(self._file("runs"), exist_ok=True)
+        with open(self._file("lock"), "ab") as lock:
+            while not _try_lock(lock.fileno()):
+                time.sleep(0.02)
+            try:
+                yield Journal(self._file("journal.json"), self.machine)
+            finally:
+                msvcrt.locking(lock.fileno(), msvcrt.LK_UNLCK, 1)
+
+    def run_folder(self, run: str) -> str:
+        return f"{self.folder}/runs/{run}"
+
+    def lease(self, run: str, claim: Claim | None) -> IO[bytes]:
+        """While it is open nobody can delete it, which is how others know that the run lives."""
+        os.mkdir(self._file(f"runs/{run}"))
+        lease = open(self._file(f"runs/{run}/{_LEASE}"), "xb")  # noqa: SIM115
+        held = claim and [claim.workspace, [rule[:4] for rule in claim.rules], list(claim.entries)]
+        lease.write(json.dumps({"version": 1, "claim": held}).encode())
+        lease.flush()
+        return lease
+
+    def live_runs(self) -> dict[str, Claim | None]:
+        """Also clears away what crashed runs left."""
+        live = {}
+        for run in os.listdir(self._file("runs")):
+            lease = self._file(f"runs/{run}/{_LEASE}")
+            try:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(lease)
+            except PermissionError:
+                with open(lease, "rb") as file:
+                    held = json.load(file)["claim"]
+                live[run] = held and Claim(
+                    held[0],
+                    RuleTable(Rule(*rule) for rule in held[1]),
+                    {Entry(*entry) for entry in held[2]},
+                )
+            else:
+                self.remove_run(run)
+        return live
+
+    def remove_run(self, run: str) -> None:
+        with contextlib.suppress(OSError):  # a scanner may hold a file; the next start tries again
+            remove_tree(self.run_folder(run))
+
+    def _file(self, name: str) -> str:
+        return winpaths.literal(f"{self.folder}/{name}")
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+    except PermissionError:
+        return False
+    return True
+
+
+def is_gone(entry: Entry) -> bool:
+    """An entry goes with its file, but not with a drive that is only unplugged."""
+    is_missing = look_at(entry.path).kind == "missing"
+    return is_missing and look_at(winpaths.root_of(entry.path)).exists

@@ -1,0 +1,20 @@
+"""`windows-token`: the user's own token, restricted in what it writes. No administrator."""
+
+from cerco.backends.protocol import Overlay
+from cerco.backends.windows import gaps, grants
+from cerco.backends.windows.plan import WindowsPlan, assemble, refuse_review, require_windows
+from cerco.host.disk import Disk
+from cerco.policy.perimeter import Perimeter
+
+HAS_OWN_NETWORK = False
+
+
+def examine() -> str:
+    require_windows("windows-token")
+    return "a write-restricted token"
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> WindowsPlan:
+    refuse_review("windows-token", overlay)
+    entries = grants.write_entries(perimeter, disk)
+    return assemble("windows-token", perimeter, disk, entries, gaps.for_token(perimeter, disk))

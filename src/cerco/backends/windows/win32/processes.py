@@ -1,0 +1,112 @@
+"""Starting a process that is confined, and in its jobs, from its first instruction."""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from cerco.backends.windows.win32 import constants as c
+from cerco.backends.windows.win32 import structures as s
+from cerco.backends.windows.win32.calls import buffer_of, call, close
+
+# On the person's own console, a command could type into their shell.
+_FLAGS = c.CREATE_UNICODE_ENVIRONMENT | c.CREATE_NO_WINDOW
+
+
+class Start(NamedTuple):
+    program: str
+    line: str
+    environment: bytes
+    folder: str
+    stdio: Sequence[int]  # three distinct, inheritable handles
+    jobs: Sequence[int]  # outermost first
+
+
+class Started(NamedTuple):
+    pid: int
+    handle: int
+
+
+def _startup(stdio: Sequence[int], desktop: str | None) -> Any:
+    info = s.STARTUPINFOW(cb=ctypes.sizeof(s.STARTUPINFOW), lpDesktop=desktop)
+    info.dwFlags = c.STARTF_USESTDHANDLES
+    info.hStdInput, info.hStdOutput, info.hStdError = stdio
+    return info
+
+
+@contextmanager
+def _attribute_list(attributes: Mapping[int, Any]) -> Iterator[int]:
+    size = ctypes.c_size_t()
+    arguments = (len(attributes), 0, ctypes.byref(size))
+    call(
+        "InitializeProcThreadAttributeList", None, *arguments, unless=(c.ERROR_INSUFFICIENT_BUFFER,)
+    )
+    buffer = ctypes.create_string_buffer(size.value)
+    call("InitializeProcThreadAttributeList", buffer, *arguments)
+    try:
+        for key, value in attributes.items():
+            where = (ctypes.byref(value), ctypes.sizeof(value))
+            call("UpdateProcThreadAttribute", buffer, 0, key, *where, None, None)
+        yield ctypes.addressof(buffer)
+    finally:
+        call("DeleteProcThreadAttributeList", buffer)
+
+
+def create(start: Start, desktop: str | None, token: int | None, container: Any = None) -> Started:
+    """`container` is a SECURITY_CAPABILITIES."""
+    attributes = {
+        c.PROC_THREAD_ATTRIBUTE_HANDLE_LIST: (ctypes.c_void_p * 3)(*start.stdio),
+        c.PROC_THREAD_ATTRIBUTE_JOB_LIST: (ctypes.c_void_p * len(start.jobs))(*start.jobs),
+    }
+    if container is not None:
+        attributes[c.PROC_THREAD_ATTRIBUTE_SECURITY_CAPABILITIES] = container
+    made = s.PROCESS_INFORMATION()
+    with _attribute_list(attributes) as address:
+        info = s.STARTUPINFOEXW(_startup(start.stdio, desktop), address)
+        info.StartupInfo.cb = ctypes.sizeof(info)
+        line, flags = (
+            ctypes.create_unicode_buffer(start.line),
+            _FLAGS | c.EXTENDED_STARTUPINFO_PRESENT,
+        )
+        what = (start.program, line, None, None, True, flags, buffer_of(start.environment))
+        rest = (start.folder, ctypes.byref(info), ctypes.byref(made))
+        if token is None:
+            call("CreateProcessW", *what, *rest)
+        else:
+            call("CreateProcessAsUserW", token, *what, *rest)
+    close(made.hThread)
+    return Started(made.dwProcessId, made.hProcess)
+
+
+def create_as(name: str, password: str, start: Start, descriptor: bytes) -> Started:
+    """Log on as a local account. `descriptor` says who may open the process and its thread."""
+    info, made = _startup(start.stdio, None), s.PROCESS_INFORMATION()
+    info.dwFlags |= c.STARTF_USESHOWWINDOW  # hidden, as its console is new whatever the flags
+    who = (name, ".", password, c.LOGON_WITH_PROFILE)
+    what = (start.program, ctypes.create_unicode_buffer(start.line), _FLAGS | c.CREATE_SUSPENDED)
+    where = (buffer_of(start.environment), start.folder)
+    call("CreateProcessWithLogonW", *who, *what, *where, ctypes.byref(info), ctypes.byref(made))
+    try:
+        for handle in (made.hProcess, made.hThread):
+            call(
+                "SetKernelObjectSecurity",
+                handle,
+                c.DACL_SECURITY_INFORMATION,
+                buffer_of(descriptor),
+            )
+        call("ResumeThread", made.hThread)
+    except BaseException:
+        call("TerminateProcess", made.hProcess, 1)
+        close(made.hProcess)
+        raise
+    finally:
+        close(made.hThread)
+    return Started(made.dwProcessId, made.hProcess)
+
+
+def wait_for(process: int) -> int:
+    """Its exit code."""
+    code = ctypes.c_uint32()
+    call("WaitForSingleObject", process, c.INFINITE)
+    call("GetExitCodeProcess", process, ctypes.byref(code))
+    return code.value

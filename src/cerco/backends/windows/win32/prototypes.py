@@ -1,0 +1,88 @@
+"""Each function's library, result and arguments.
+
+Arguments: `p` a pointer or handle, `s` a string, `i` 32 bits, `z` a pointer-sized number.
+Results: `bool`, `count` and `handle` fail with zero and set the last error; `code` is the error
+itself, or an HRESULT; `number` and `void` cannot fail.
+"""
+
+PROTOTYPES = {
+    "kernel32": {
+        "CloseHandle": "bool p",
+        "CreateFileW": "handle siipiip",
+        "CreateIoCompletionPort": "handle ppzi",
+        "CreateJobObjectW": "handle ps",
+        "CreateProcessW": "bool spppiipspp",
+        "DeleteProcThreadAttributeList": "void p",
+        "DuplicateHandle": "bool ppppiii",
+        "GetDriveTypeW": "number s",
+        "GetExitCodeProcess": "bool pp",
+        "GetFinalPathNameByHandleW": "count ppii",
+        "GetLogicalDrives": "number",
+        "GetQueuedCompletionStatus": "bool ppppi",
+        "GetVolumeInformationW": "bool spippppi",
+        "InitializeProcThreadAttributeList": "bool piip",
+        "IsProcessInJob": "bool ppp",
+        "K32GetProcessMemoryInfo": "bool ppi",
+        "LocalFree": "void p",
+        "OpenProcess": "handle iii",
+        "QueryInformationJobObject": "bool pipip",
+        "ResumeThread": "number p",
+        "SetInformationJobObject": "bool pipi",
+        "TerminateJobObject": "bool pi",
+        "TerminateProcess": "bool pi",
+        "UpdateProcThreadAttribute": "bool pizpzpp",
+        "WaitForSingleObject": "number pi",
+    },
+    "advapi32": {
+        "ConvertStringSecurityDescriptorToSecurityDescriptorW": "bool sipp",
+        "CreateProcessAsUserW": "bool pspppiipspp",
+        "CreateProcessWithLogonW": "bool sssispipspp",
+        "CreateRestrictedToken": "bool piipipipp",
+        "FreeSid": "void p",
+        "GetKernelObjectSecurity": "bool pipip",
+        "GetLengthSid": "number p",
+        "GetTokenInformation": "bool pipip",
+        "LookupAccountNameW": "bool ssppppp",
+        "LookupAccountSidW": "bool spppppp",
+        "OpenProcessToken": "bool pip",
+        "SetKernelObjectSecurity": "bool pip",
+        "SetSecurityInfo": "code piipppp",
+        "SetTokenInformation": "bool pipi",
+    },
+    "user32": {
+        "CloseDesktop": "bool p",
+        "CreateDesktopW": "handle sspiip",
+        "CreateWindowStationW": "handle siip",
+        "GetProcessWindowStation": "handle",
+        "GetUserObjectInformationW": "bool pipip",
+        "SetProcessWindowStation": "bool p",
+    },
+    "shell32": {"SHGetFolderPathW": "code pipip"},
+    "crypt32": {"CryptProtectData": "bool pspppip", "CryptUnprotectData": "bool pppppip"},
+    "netapi32": {
+        "NetLocalGroupAddMembers": "code ssipi",
+        "NetUserAdd": "code sipp",
+        "NetUserDel": "code ss",
+        "NetUserSetInfo": "code ssipp",
+    },
+    "userenv": {
+        "CreateAppContainerProfile": "code ssspip",
+        "DeleteAppContainerProfile": "code s",
+        "DeleteProfileW": "bool sss",
+        "DeriveAppContainerSidFromAppContainerName": "code sp",
+    },
+    "fwpuclnt": {
+        "FwpmEngineClose0": "code p",
+        "FwpmEngineOpen0": "code sippp",
+        "FwpmFilterAdd0": "code pppp",
+        "FwpmFilterDeleteByKey0": "code pp",
+        "FwpmFilterGetByKey0": "code ppp",
+        "FwpmFreeMemory0": "void p",
+        "FwpmSubLayerAdd0": "code ppp",
+        "FwpmSubLayerDeleteByKey0": "code pp",
+        "FwpmTransactionBegin0": "code pi",
+        "FwpmTransactionCommit0": "code p",
+    },
+    # Undocumented, and used only to pause a sandbox, never to confine one.
+    "ntdll": {"NtResumeProcess": "number p", "NtSuspendProcess": "number p"},
+}

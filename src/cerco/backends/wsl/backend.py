@@ -1,0 +1,153 @@
+"""From a Windows policy to the rules that the Linux sandbox in the distribution is given."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cerco.backends import coverage
+from cerco.backends.coverage import ENFORCED, Coverage, partial
+from cerco.backends.protocol import Extras, Instance, Overlay
+from cerco.backends.windows.gaps import first_of, none
+from cerco.backends.windows.grants import lies_in_write
+from cerco.backends.windows.plan import refuse_observing, refuse_review, require_windows
+from cerco.backends.wsl import distribution, drives
+from cerco.backends.wsl.distribution import unconfined as unconfined
+from cerco.host.disk import Disk
+from cerco.host.paths import ancestors
+from cerco.policy.limits import shown_limit
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import CEILING, DENY_EXEC, Rule
+
+# Its own network reaches the proxy on Windows as if it shared the host's loopback.
+HAS_OWN_NETWORK = False
+PROBE_PYTHON = "/usr/bin/python3"
+
+# The distribution has its own, or no use for them.
+_WINDOWS_VARIABLES = (
+    "PATH PATHEXT HOME USER LOGNAME SHELL PWD COMSPEC OS TEMP TMP TMPDIR PSMODULEPATH"
+)
+_OTHER_SPELLING = "Windows also opens it by another case or short name, which is not covered"
+
+
+class WslPlan(NamedTuple):
+    perimeter: Perimeter
+    rules: Sequence[Rule]
+    coverage: Mapping[str, Coverage]
+    warning: str | None = None
+
+    @property
+    def presets(self) -> list[str]:
+        is_strict = not self.perimeter.rules.governing("/").is_readable
+        return list(dict.fromkeys([*self.perimeter.presets, *(["strict"] if is_strict else [])]))
+
+    def describe(self) -> list[tuple[str, str]]:
+        usual, limits = drives.usual(), self.perimeter.limits
+        steps = [("start", f"bubblewrap in {distribution.name() or 'the default distribution'}")]
+        steps += [("hide", path) for path in usual.hidden()]
+        steps.append(("hide", "every other mount from Windows"))
+        steps += [
+            (rule.level if rule.is_readable else "hide", usual.translate(rule.path) or rule.path)
+            for rule in self.rules
+        ]
+        steps += [("limit", f"{name} to {shown_limit(name, n)}") for name, n in limits.items()]
+        if self.perimeter.network:
+            steps.append(("relay", "one port inside, to the proxy on Windows"))
+        return steps
+
+    def order(self, extras: Extras) -> dict[str, Any]:
+        """The first message to the distribution."""
+        return {
+            "workspace": self.perimeter.workspace,
+            "presets": self.presets,
+            "rules": [
+                (rule.path, rule.level if rule.is_readable else "deny") for rule in self.rules
+            ],
+            "limits": dict(self.perimeter.limits),
+            "deny_exec": [name for name in self.perimeter.deny_exec if _is_bare(name)],
+            "files": {name: content.hex() for name, content in extras.files.items()},
+            "proxy_port": extras.proxy_port,
+        }
+
+    def env(self) -> dict[str, str]:
+        left_out = _WINDOWS_VARIABLES.split()
+        return {name: value for name, value in self.perimeter.env.items() if name not in left_out}
+
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+        require_windows("wsl")
+        refuse_observing("wsl", extras)
+        from cerco.backends.wsl.instance import WslInstance
+
+        return WslInstance(
+            distribution.guest_command(), self.order(extras), self.env(), self.coverage
+        )
+
+
+def examine() -> str:
+    require_windows("wsl")
+    return distribution.examine()
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> WslPlan:
+    """Drives are hidden whole, and only grants shown: no mask in one holds for every spelling."""
+    refuse_review("wsl", overlay)
+    table = perimeter.rules
+    grants = {
+        rule.path
+        for rule in table
+        if rule.level == "write" or (rule.level == "read" and not rule.is_built_in)
+    }
+    inner = [
+        rule
+        for rule in table
+        if rule.level != "write"
+        and rule.path != "/"
+        and not grants.isdisjoint(ancestors(rule.path))
+    ]
+    # The Linux sandbox watches for the protected names that do not exist yet by itself.
+    kept = {r.path for r in inner if not r.is_readable or disk.entry(r.path).exists}
+    kept |= {r.path for r in table if not r.is_built_in and drives.is_in_a_distribution(r.path)}
+    rules = [rule for rule in table if rule.path in grants | kept and rule.path != "/"]
+    on_windows = [rule for rule in inner if not drives.is_in_a_distribution(rule.path)]
+    return WslPlan(perimeter, rules, coverage.complete(_gaps(perimeter, on_windows)))
+
+
+def _is_bare(program: str) -> bool:
+    return "/" not in program and "\\" not in program
+
+
+def _gaps(perimeter: Perimeter, inner: Sequence[Rule]) -> dict[str, Coverage]:
+    found = {
+        "files.grants": partial(
+            "of the Windows drives, only the workspace and what a rule names show"
+        ),
+        "protected.new": partial("a new protected name is open for a moment, then put right"),
+        "network.allow": partial("it serves only programs that obey proxy variables"),
+        "terminals": partial("commands get pipes, not your terminal"),
+    }
+    found |= {f"process.{name}": ENFORCED for name in perimeter.limits}
+    if perimeter.globs:
+        found["files.globs"] = partial("a glob covers the files that were there at the start")
+    if perimeter.deny_exec:
+        found[DENY_EXEC] = partial("it covers the programs found at the start, and not a copy")
+    for names, row, judge in (
+        (("protected", "policy", "code"), "protected", partial),
+        (("files.read",), "files.read", partial),
+        (("credentials", "state"), "credentials", partial),
+        (("policy.outside",), "files.write", partial),
+        (("files.deny", CEILING), "files.deny", none),
+        (("files.globs",), "files.globs", none),
+    ):
+        exposed = [r for r in inner if r.name in names]
+        if exposed := [
+            r for r in exposed if not r.is_readable or lies_in_write(r.path, perimeter.rules)
+        ]:
+            where = f"{first_of(perimeter, exposed)} is in a granted Windows folder"
+            found[row] = judge(f"{where}, and {_OTHER_SPELLING}")
+    if perimeter.network and perimeter.network.publish:
+        found["network.allow"] = none("no port can be published from the distribution")
+    if perimeter.sockets:
+        found["network.sockets"] = none("a Windows socket cannot be reached from Linux")
+    if perimeter.devices:
+        found["process.devices"] = none("devices cannot be granted from Windows")
+    if perimeter.display != "none":
+        found["ui.display"] = none("there is no display; run Cerco in the distribution for one")
+    return found

@@ -1,0 +1,31 @@
+"""On Windows: make the dedicated account that runs commands, and its firewall filters.
+
+Run it once, in a terminal opened with "Run as administrator". Running it again repairs it."""
+
+import argparse
+import sys
+
+from cerco.cli import printing
+from cerco.errors import UsageError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target", nargs="?", choices=["windows"], default="windows", help="what to set up"
+    )
+    parser.add_argument(
+        "--remove",
+        action="store_true",
+        help="undo it, and every change that any run has made to an ACL",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        from cerco.backends.windows import setup
+
+        (setup.remove if arguments.remove else setup.set_up)(printing.line)
+        return 0
+    raise UsageError(
+        "`cerco setup` is for Windows, and this system needs none. Run `cerco doctor` to check it."
+    )
