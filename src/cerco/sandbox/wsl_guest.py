@@ -99,17 +99,20 @@ class _Guest:
                 file.write(bytes.fromhex(content))
         settings = settings_for(order, drives)
         settings = settings._replace(read=[*settings.read, self.files])
-        if order["proxy_port"]:
-            listener = held.enter_context(socket.create_server(("127.0.0.1", 0)))
-            port = listener.getsockname()[1]
-            self._proxy = (f"127.0.0.1:{order['proxy_port']}", f"127.0.0.1:{port}")
-            settings = settings._replace(allow_hosts=[f"localhost:{port}"])
-            threading.Thread(target=self._relay, args=(listener,), daemon=True).start()
         workspace, policy = _reached(order["workspace"], drives), Source("Windows", settings)
         # An approval given here would go past the policy and the ceiling on Windows.
         options = Options(workspace, policy, backend="bubblewrap", on_request=lambda _: False)
         self.session = Session(options._replace(keeps_running=True))
         held.callback(lambda: link.send(late=self.session.close()))
+        if order["proxy_port"]:
+            fd = self.session.instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
+            listener = held.enter_context(socket.socket(fileno=fd))
+            listener.setblocking(True)
+            listener.bind(("127.0.0.1", 0))
+            listener.listen()
+            port = listener.getsockname()[1]
+            self._proxy = (f"127.0.0.1:{order['proxy_port']}", f"127.0.0.1:{port}")
+            threading.Thread(target=self._relay, args=(listener,), daemon=True).start()
 
     def obey(self, message: dict[str, Any]) -> None:
         if question := message.get("ask"):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from cerco.errors import UsageError
 from cerco.host.text import quoted
 
-# cmd.exe has no escape for % on a command line, but does not rescan what a variable expands to.
-PERCENT = "CERCO_PERCENT"
 _SCRIPTS = (".bat", ".cmd")
 _RUNNABLE = (".com", ".exe", *_SCRIPTS)
 _LONGEST, _LONGEST_FOR_CMD = 32766, 8191
@@ -61,15 +59,16 @@ def _in_quotes(word: str, inner_quote: str) -> str:
 
 def _for_script(word: str, script: str) -> str:
     """cmd.exe knows no \\", so a quote is doubled, and everything stays between quotes."""
-    if "\n" in word or "\r" in word:
+    if any(char in word for char in "%\r\n"):
         raise UsageError(
-            f"{quoted(ntpath.basename(script))} is a batch file, and cmd.exe would cut its "
-            "argument at the line break. Pass that text in a file or on stdin."
+            f"{quoted(ntpath.basename(script))} is a batch file, and cmd.exe cannot pass it a % "
+            f"or a line break, as in {quoted(word)}. Run the program that it wraps, or pass that "
+            "text in a file."
         )
     is_plain = all((char.isascii() and char.isalnum()) or char in _PLAIN_FOR_CMD for char in word)
     if word and is_plain and not word.endswith("\\"):
         return word
-    return _in_quotes(word, '""').replace("%", f"%{PERCENT}%")
+    return _in_quotes(word, '""')
 
 
 def _within(line: str, most: int) -> str:

@@ -141,7 +141,7 @@ class WindowsInstance:
                 f"cannot start a command in {printable(folder)}. Choose a folder that exists."
             )
         given = {os.fsdecode(key): os.fsdecode(value) for key, value in request.env.items()}
-        env = cmdline.merged(given, {cmdline.PERCENT: "%"})
+        env = cmdline.merged(given)
         if self._plan.kind == "windows-account":
             env.pop("NO_PROXY", None)  # the firewall closes loopback too, but the proxy serves it
         block = cmdline.environment_block(env)

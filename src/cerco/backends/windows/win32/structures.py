@@ -147,7 +147,7 @@ FWPM_SUBLAYER0 = _structure(
     "FWPM_SUBLAYER0",
     subLayerKey=GUID,
     displayData=FWPM_DISPLAY_DATA0,
-    flags=DWORD,
+    flags=WORD,  # 32 bits in newer headers, with what is padding here
     providerKey=POINTER,
     providerData=FWP_BYTE_BLOB,
     weight=WORD,

@@ -1,0 +1,127 @@
+"""Changes to the machine, and the refusals that Wine must end in.
+
+Only under Wine, where an account is pretence and the store is in a scratch prefix.
+"""
+
+import ctypes
+import os
+
+import pytest
+
+from cerco.backends.windows import acl, launch, setup
+from cerco.backends.windows.entries import CHANGE, MODIFY, READ, Entry, restricting_sid
+from cerco.backends.windows.journal import Named
+from cerco.backends.windows.sharing import Claim
+from cerco.backends.windows.store import Store, is_gone
+from cerco.backends.windows.win32 import permissions, tokens, users
+from cerco.backends.windows.win32.calls import function
+from cerco.backends.windows.win32.prototypes import PROTOTYPES
+from cerco.errors import BackendError
+from cerco.host import winpaths
+from cerco.policy.rules import Rule, RuleTable
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would change a real machine"
+)
+
+EVERYTHING = "files.write,credentials,network"
+
+
+@pytest.fixture
+def store(profile, monkeypatch):
+    monkeypatch.setattr("cerco.backends.windows.store.known_folder", lambda _: str(profile.local))
+    return Store()
+
+
+def has(entry):
+    return acl.ace_for(entry) in acl.split(permissions.read(entry.path))
+
+
+@pytest.mark.parametrize(
+    ("backend", "words"),
+    [
+        ("windows-token", "files.write"),
+        ("windows-account", "cerco setup"),
+        ("appcontainer", "AppContainer"),
+        ("wsl", "WSL"),
+    ],
+)
+def test_no_command_runs_under_wine(profile, backend, words):
+    flags = ("--backend", backend, "--accept-weaker", EVERYTHING)
+    for _ in ("first use", "second use"):
+        result = profile.cerco("run", *flags, "--", "cmd", "/c", "echo x>ran")
+        assert (result.returncode, words in result.stderr) == (125, True), result.stderr
+        assert not (profile.ws / "ran").exists()
+
+
+def test_entries_reach_the_file_and_remove_takes_them_off(store, profile, folder):
+    sid = restricting_sid("test")
+    file = winpaths.internal(str(profile.ws / "README"))
+    entries = [Entry(folder, sid, "allow", MODIFY, True), Entry(file, sid, "deny", CHANGE, False)]
+    # Wine keeps an ACL only while its file is open.
+    with permissions._opened(folder, READ), permissions._opened(file, READ):
+        with store.journal() as journal:
+            assert journal.make(entries) == {}
+            assert journal.lacking(entries) == []
+        assert all(map(has, entries))
+        said = []
+        setup.remove(said.append)
+        assert not any(map(has, entries))
+    setup.remove(said.append)
+    assert said == ["Changes undone: 2.", "There is nothing to remove."]
+
+
+def test_an_entry_is_forgotten_with_its_file_but_not_with_its_drive(folder):
+    paths = (folder, f"{folder}/deleted", "/Q:/unplugged")
+    assert [is_gone(Entry(path, "", "allow", READ, True)) for path in paths] == [False, True, False]
+
+
+def test_a_denial_that_cannot_be_made_stops_the_launch(store, folder):
+    missing = Entry(f"{folder}/missing", restricting_sid("test"), "allow", READ, False)
+    with store.journal() as journal:
+        launch._make(journal, [missing])
+        with pytest.raises(BackendError, match="cannot change the permissions"):
+            launch._make(journal, [missing._replace(effect="deny", mask=CHANGE)])
+
+
+def test_a_live_run_is_seen_by_others_and_holds_off_removal(store, folder):
+    rules = RuleTable([Rule("/", "read", "default"), Rule(folder, "deny", "files.deny", "flags")])
+    claim = Claim(folder, rules, {Entry(folder, "S-1-1-0", "deny", CHANGE, True)})
+    with store.journal():
+        lease = store.lease("one", claim)
+    with lease:
+        (seen,) = store.live_runs().values()
+        assert (list(seen.rules), seen.entries) == (list(rules), claim.entries)
+        with pytest.raises(BackendError, match="running"):
+            setup.remove(print)
+    assert store.live_runs() == {}
+
+
+def test_set_up_that_fails_half_way_is_on_record_and_is_not_trusted(store):
+    with pytest.raises(BackendError, match="cerco setup --remove"):
+        setup.set_up(print)
+    with store.journal() as journal:
+        ((change, is_whole),) = journal.changes.items()
+    assert (type(change), change.kind, is_whole) == (Named, "account", False)
+    with pytest.raises(BackendError, match="cerco setup"):
+        setup.load_account()
+    setup.remove(print)
+    with store.journal() as journal:
+        assert journal.changes == {}
+
+
+def test_password_is_sealed_and_accounts_are_looked_up():
+    sealed = users.seal("pass-é")
+    assert (b"pass-" in sealed, users.unseal(sealed)) == (False, "pass-é")
+    assert users.sid_of(os.getlogin()) == tokens.user_sid()
+    assert users.sid_of("cerco-nobody") is None
+
+
+def test_functions_are_in_the_libraries_named_for_them():
+    lacking = set()
+    for name in (name for names in PROTOTYPES.values() for name in names):
+        try:
+            function(name)
+        except OSError:
+            lacking.add(name)
+    assert all("AppContainer" in name or name.startswith("Fwpm") for name in lacking), lacking
