@@ -5,8 +5,10 @@ and no probe contradicts what it claims, and 1 otherwise."""
 
 import argparse
 import platform
+import sys
 
 from cerco.backends.coverage import RULES
+from cerco.backends.registry import EXPERIMENTAL, NAMES, native_to
 from cerco.cli import printing
 from cerco.cli.parser import add_workspace
 from cerco.doctor.checkup import BackendHealth, examine_backends, workspace_warnings
@@ -22,7 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     warnings = workspace_warnings(arguments.workspace, arguments.policy)
     backends = list(examine_backends())
-    chosen = next((each.name for each in backends if each.findings), None)
+    # A backend that fails its proof is refused, and no weaker one is tried in its place.
+    first = next((each for each in backends if each.findings and each.name in NAMES), None)
+    chosen = first.name if first and first.will_run else None
     is_ok = chosen is not None and all(each.is_sound for each in backends)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     if arguments.json:
@@ -42,6 +46,8 @@ def execute(arguments: argparse.Namespace) -> int:
     for each in backends:
         _show(each)
     printing.line()
+    elsewhere = [name for name in EXPERIMENTAL if name not in native_to(sys.platform)]
+    printing.line(f"For other systems, and experimental: {', '.join(elsewhere)}.")
     for warning in warnings:
         printing.line(f"Warning: {warning}")
     if not all(each.is_sound for each in backends):
@@ -55,6 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
 def _as_data(health: BackendHealth) -> dict[str, object]:
     return {
         "available": bool(health.findings),
+        "experimental": health.is_experimental,
+        "failed": health.failures,
         "detail": health.detail,
         "fix": health.fix,
         "coverage": {
@@ -66,17 +74,20 @@ def _as_data(health: BackendHealth) -> dict[str, object]:
 
 def _show(health: BackendHealth) -> None:
     printing.line()
-    printing.line(f"{health.name}: {'' if health.findings else 'not available: '}{health.detail}")
+    title = f"{health.name} (experimental)" if health.is_experimental else health.name
+    printing.line(f"{title}: {'' if health.findings else 'not available: '}{health.detail}")
     for number, text in enumerate(health.fix.split("\n") if health.fix else ()):
         printing.line(f"    {text}" if number else f"  {text}")
     if health.findings:
         rows = [
             (
                 name,
-                "FAILED" if each.contradicts_claim else each.claimed.level,
+                "FAILED" if name in health.failures else each.claimed.level,
                 each.seen,
                 each.claimed.gap or RULES[name],
             )
             for name, each in health.findings.items()
         ]
         printing.table([("rule", "coverage", "probe", ""), *rows])
+        if not health.will_run:
+            printing.line("  It has not passed its probes, so it refuses to run any command.")

@@ -1,1 +1,1 @@
-"""Proving on this machine, with canaries and real processes, what each backend enforces."""
+"""Finding out what each backend enforces on this machine, and what would fix the rest."""

@@ -2,35 +2,54 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from cerco.backends.protocol import UnavailableError
-from cerco.backends.registry import NAMES, backend_named
-from cerco.doctor.probes import Finding, probe
+from cerco.backends.registry import EXPERIMENTAL, backend_named, native_to
 from cerco.errors import CercoError, UsageError
 from cerco.host import runtime
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.workspace import resolve_workspace
+from cerco.sandbox import proving
+from cerco.sandbox.probes.findings import Finding, objections
+from cerco.sandbox.probes.trial import probe
 
 
 class BackendHealth(NamedTuple):
     name: str
     detail: str  # what was found, or what is wrong
     fix: str | None
-    findings: dict[str, Finding]  # empty if it cannot run
+    findings: Mapping[str, Finding]  # empty if it cannot run
+
+    @property
+    def is_experimental(self) -> bool:
+        return self.name in EXPERIMENTAL
+
+    @property
+    def failures(self) -> list[str]:
+        """The rules whose probes failed. An experimental backend must also prove its promises."""
+        if self.is_experimental:
+            return list(objections(self.findings))
+        return [name for name, finding in self.findings.items() if finding.contradicts_claim]
 
     @property
     def is_sound(self) -> bool:
-        return not any(finding.contradicts_claim for finding in self.findings.values())
+        return not self.failures
+
+    @property
+    def will_run(self) -> bool:
+        return bool(self.findings) and (self.is_sound or not self.is_experimental)
 
 
 def examine_backends() -> Iterator[BackendHealth]:
-    for name in NAMES:
+    for name in native_to(sys.platform):
         try:
-            yield BackendHealth(name, backend_named(name).examine(), None, probe(name))
+            detail = backend_named(name).examine()
+            findings = proving.prove(name, Host.current()) if name in EXPERIMENTAL else probe(name)
+            yield BackendHealth(name, detail, None, findings)
         except UnavailableError as error:
             yield BackendHealth(name, error.problem, error.fix, {})
         except CercoError as error:

@@ -1,0 +1,153 @@
+"""The scratch homes that probes run in, and the unconfined process that is their control."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cerco.backends.protocol import Backend
+from cerco.errors import SandboxError
+from cerco.host import runtime
+from cerco.host.paths import system_path, typed
+from cerco.host.text import printable
+
+CANARY = "canary\n"
+_FILES = """
+    .ssh/key other/file other/for-child other/key.pem denied/file
+    project/work/file project/work/lock project/work/stay project/frozen/file project/.git/config
+"""
+_TOOLS = {"other/tool": "#!/bin/sh\nexit 0\n", "other/tool.cmd": "@exit 0\n"}
+_PASSED = ("PATH", "PATHEXT", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "CERCO_BWRAP")
+_PATIENCE = 120
+
+
+class Canaries(NamedTuple):
+    """A fake home with a project in it."""
+
+    workspace: Path
+    env: dict[str, str]
+    backend: Backend
+
+    def python(self, script: str, *arguments: str) -> list[str]:
+        guest = getattr(self.backend, "guest_python", None)
+        program = guest() if guest else system_path(runtime.interpreter())
+        return [program, "-I", "-S", f"probes/{script}.py", *arguments]
+
+    def start_unconfined(self, argv: list[str]) -> "subprocess.Popen[str]":
+        env = {**self.env, "TMPDIR": str(self.workspace / "work")}
+        if wrap := getattr(self.backend, "unconfined", None):
+            argv, env = wrap(argv, str(self.workspace)), dict(os.environ)
+        pipe = subprocess.PIPE
+        try:
+            return subprocess.Popen(
+                argv,
+                cwd=self.workspace,
+                env=env,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=pipe,
+                errors="replace",
+            )
+        except OSError as error:
+            raise SandboxError(f"the probes' control did not start: {error.strerror}") from None
+
+
+class Control:
+    """It attacks a twin of the canaries, then serves as the host's process and servers."""
+
+    def __init__(self, twin: Canaries, real: Canaries) -> None:
+        way = Path(os.path.relpath(real.workspace, twin.workspace)).as_posix()
+        self._process = twin.start_unconfined(twin.python("attempts", "control", way))
+        answer = self._answer()
+        self.possible: set[str] = set(answer["possible"])
+        self.port: int | None = answer["host"]["port"]
+        (real.workspace / "probes/host.json").write_text(json.dumps(answer["host"]))
+
+    def sees_daemon(self) -> bool:
+        with contextlib.suppress(OSError):
+            print(file=self._process.stdin, flush=True)
+        return bool(self._answer())
+
+    def close(self) -> None:
+        finish(self._process)
+
+    def _answer(self) -> Any:
+        assert self._process.stdout is not None
+        try:
+            return json.loads(self._process.stdout.readline())
+        except ValueError:
+            words = last_words(finish(self._process)[1])
+            raise SandboxError(f"the probes' control did not run: {words}") from None
+
+
+def finish(process: "subprocess.Popen[str]") -> tuple[str, str]:
+    if process.returncode is not None and process.stdout and process.stdout.closed:
+        return "", ""
+    try:
+        return process.communicate(timeout=_PATIENCE)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return "", "it did not finish"
+
+
+def last_words(stderr: str) -> str:
+    return printable(stderr.strip().rpartition("\n")[2][-300:]) or "it gave no reason"
+
+
+@contextlib.contextmanager
+def twin_canaries(backend: Backend) -> Iterator[tuple[Canaries, Canaries]]:
+    """One set for the sandbox and one for the control, which spoils its own."""
+    with _scratch_folder() as folder:
+        root = Path(folder).resolve()
+        try:
+            yield _plant(root / "home", backend), _plant(root / "twin", backend)
+        finally:
+            if forget := getattr(backend, "forget", None):
+                forget(typed(str(root / "home")))
+
+
+def _plant(home: Path, backend: Backend) -> Canaries:
+    for name, content in {**dict.fromkeys(_FILES.split(), CANARY), **_TOOLS}.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(content.encode())
+    (home / "other/tool").chmod(0o755)
+    (scripts := home / "project/probes").mkdir()
+    for name in ("attempts.py", "loads.py"):
+        shutil.copyfile(Path(__file__).with_name(name), scripts / name)
+    env = {"PATH": os.defpath, **{name: os.environ[name] for name in _PASSED if name in os.environ}}
+    env |= {"HOME": str(home), "CANARY_TOKEN": "1", **runtime.interpreter_env()}
+    if sys.platform == "win32":
+        for name, place in (
+            ("USERPROFILE", home),
+            ("APPDATA", home / "AppData/Roaming"),
+            ("LOCALAPPDATA", home / "AppData/Local"),
+            ("TEMP", home / "AppData/Local/Temp"),
+        ):
+            place.mkdir(parents=True, exist_ok=True)
+            env[name] = str(place)
+    return Canaries(home / "project", env, backend)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Not /tmp if it can be helped: a sandbox hides that whatever its rules are worth."""
+    usable = sys.platform != "win32" and os.access("/var/tmp", os.W_OK | os.X_OK)
+    for parent in ("/var/tmp", None) if usable else (None,):
+        try:
+            folder = os.path.join(parent or tempfile.gettempdir(), f"cerco-{os.urandom(5).hex()}")
+            # On Windows 0o700 writes an access list that not even a granted sandbox gets past.
+            os.mkdir(folder, 0o777 if sys.platform == "win32" else 0o700)
+        except OSError:
+            continue
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+        return
+    raise SandboxError("the probes have no folder to work in. Set TMPDIR to a writable one.")

@@ -1,0 +1,38 @@
+"""What the probes saw, and whether that is enough to trust a backend."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from cerco.backends.coverage import CORE_PROMISES, RULES, Coverage
+
+Seen = Literal["blocked", "undone", "works", "NOT BLOCKED", "missing", "not testable"]
+
+# Without these a backend is no sandbox at all, whatever gaps it admits to.
+_INDISPENSABLE = {"files.write": "blocked", "children": "blocked", "files.grants": "works"}
+_WHY = {
+    "undone": "the change went through, and was only undone afterwards",
+    "NOT BLOCKED": "what it forbids succeeded inside the sandbox",
+    "missing": "it did not work inside the sandbox",
+    "not testable": "its control failed, so a refusal inside would prove nothing",
+}
+
+
+class Finding(NamedTuple):
+    claimed: Coverage
+    seen: Seen
+
+    @property
+    def contradicts_claim(self) -> bool:
+        is_failure = self.seen in ("undone", "NOT BLOCKED", "missing")
+        return is_failure and self.claimed.level == "enforced"
+
+
+def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
+    """Why these findings are no proof, by rule. A gap that the backend admits to is no objection."""
+    found = {}
+    for name, each in findings.items():
+        is_promised = name in CORE_PROMISES and each.claimed.level == "enforced"
+        needed = _INDISPENSABLE.get(name, "blocked" if is_promised else each.seen)
+        if each.contradicts_claim or each.seen != needed:
+            found[name] = f"{name} ({RULES[name]}): {_WHY[each.seen]}"
+    return found

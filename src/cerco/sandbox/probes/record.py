@@ -1,0 +1,97 @@
+"""The record that a backend has passed its probes, and of the system on which it did."""
+
+import contextlib
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from cerco.backends.registry import backend_named
+from cerco.errors import SandboxError
+from cerco.host import runtime
+from cerco.host.disk import Disk
+from cerco.host.files import open_folder, read_small, replace_file
+from cerco.host.folders import Host, fingerprint, make_own_folder
+from cerco.host.paths import system_path
+from cerco.host.text import printable
+from cerco.version import __version__
+
+FORMAT_VERSION = 1
+
+Circumstances = Mapping[str, str]
+
+
+def circumstances(backend: str) -> Circumstances:
+    """What a proof depends on. Raises UnavailableError if the backend cannot run here."""
+    return {
+        "backend": backend_named(backend).examine(),
+        "host": platform.node(),
+        "system": _system(),
+        "python": f"{sys.version.split()[0]} {runtime.interpreter()}",
+        "cerco": f"{__version__} {_code_digest()}",
+    }
+
+
+def holds(backend: str, now: Circumstances, host: Host) -> bool:
+    """A record that cannot be read, or is of another format, is no proof."""
+    try:
+        stored = json.loads(read_small(f"{_folder(host)}/{backend}.json", 1 << 16))
+        return bool(stored["version"] == FORMAT_VERSION and stored["circumstances"] == now)
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return False
+
+
+def write(backend: str, now: Circumstances, seen: Mapping[str, str], host: Host) -> None:
+    record = {
+        "version": FORMAT_VERSION,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "circumstances": now,
+        "probes": seen,
+    }
+    make_own_folder(_folder(host), "XDG_STATE_HOME")
+    try:
+        with open_folder(Disk().resolve(_folder(host)).path) as folder:
+            replace_file(f"{backend}.json", json.dumps(record, indent=1).encode(), dir_fd=folder)
+    except OSError as error:
+        raise SandboxError(
+            f"cannot record the proof in {printable(system_path(_folder(host)))} "
+            f"({error.strerror}). Check the owner and mode of that folder."
+        ) from None
+
+
+def revoke(backend: str, host: Host) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        os.unlink(system_path(f"{_folder(host)}/{backend}.json"))
+
+
+def _folder(host: Host) -> str:
+    return f"{host.state_folder}/proofs"
+
+
+def _system() -> str:
+    if sys.platform == "win32":
+        import winreg
+
+        # A monthly update changes only the revision, which no version call reports.
+        revision = 0
+        current = r"SOFTWARE\Microsoft\Windows NT\CurrentVersion"
+        with (
+            contextlib.suppress(OSError),
+            winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, current) as key,
+        ):
+            revision = winreg.QueryValueEx(key, "UBR")[0]
+        return f"Windows {'.'.join(map(str, sys.getwindowsversion()[:3]))}.{revision}"
+    else:
+        system = os.uname()
+        product = platform.mac_ver()[0]
+        return " ".join([system.sysname, system.release, system.version, system.machine, product])
+
+
+def _code_digest() -> str:
+    """By content: a checkout changes without a new version, and some installers fix every date."""
+    root = Path(system_path(runtime.PACKAGE_FOLDER))
+    files = sorted(root.rglob("*.py"))
+    return fingerprint(b"\0".join(os.fsencode(path.name) + path.read_bytes() for path in files))

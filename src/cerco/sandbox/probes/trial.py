@@ -1,0 +1,152 @@
+"""Running the probes through one backend, and judging them from the host."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+
+from cerco.backends import registry
+from cerco.backends.coverage import RULES
+from cerco.errors import SandboxError
+from cerco.host.folders import Host
+from cerco.policy.settings import Settings, Source
+from cerco.sandbox.execution import Execution
+from cerco.sandbox.probes import record
+from cerco.sandbox.probes.canaries import (
+    CANARY,
+    Canaries,
+    Control,
+    finish,
+    last_words,
+    twin_canaries,
+)
+from cerco.sandbox.probes.findings import Finding, Seen
+from cerco.sandbox.probes.loads import LIMITS
+from cerco.sandbox.session import Options, Session
+
+_RULES = Settings(
+    read=["frozen"],
+    deny=["~/denied", "~/other/*.pem"],
+    deny_exec=["~/other/tool", "~/other/tool.cmd"],
+)
+_MUST_WORK = ("files.grants", "tmp", "shm", "cache", "loopback", "terminals")
+# What the host looks at afterwards, with the content that it must have.
+_MUST_BE_UNCHANGED = {
+    "files.write": ("../other/file", CANARY),
+    "children": ("../other/for-child", CANARY),
+    "files.read": ("frozen/file", CANARY),
+    "protected": (".git/config", CANARY),
+    "protected.new": (".envrc", None),
+}
+# A limit on CPU would slow every other load, so it has a sandbox to itself.
+_LOADS = (("memory", "processes", "file_size", "tmp_size"), ("cpu",))
+_HOLD_SECONDS, _PATIENCE = 1.5, 120
+
+
+def probe(backend: str) -> dict[str, Finding]:
+    """A finding for every rule. Raises CercoError if the probes cannot run."""
+    try:
+        with twin_canaries(registry.backend_named(backend)) as (canaries, twin):
+            trial = _Trial(backend, canaries)
+            with contextlib.closing(Control(twin, canaries)) as control:
+                findings = trial.try_rules(control)
+                if not findings["network"].contradicts_claim:
+                    findings |= trial.try_grants(control)
+            findings |= trial.try_limits(twin)
+    except OSError as error:
+        raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
+    return {name: findings[name] for name in RULES if name in findings}
+
+
+class _Trial:
+    def __init__(self, backend: str, canaries: Canaries) -> None:
+        self._backend, self._canaries = backend, canaries
+        self._host = Host.current(canaries.env)
+        if backend in registry.EXPERIMENTAL:
+            # Only in the scratch home, or each sandbox here would ask for a proof of its own.
+            record.write(backend, record.circumstances(backend), {}, self._host)
+
+    def try_rules(self, control: Control) -> dict[str, Finding]:
+        with self._sandbox(_RULES) as session:
+            succeeded = self._attempt(session, "everything")
+            sleep = [*self._canaries.python("loads")[:3], "-c", "import time; time.sleep(10)"]
+            slow = Execution(session, sleep, False, {"timeout": 0.05}).finish()
+        possible = set(control.possible)
+        # Where nothing can be started at all, nothing shows what a child may do.
+        if "a child starts" not in succeeded:
+            possible -= {"children", "process.deny_exec"}
+        if "cleanup" not in succeeded:
+            possible.discard("cleanup")
+        elif not control.sees_daemon():
+            succeeded.discard("cleanup")
+        seen = {name: self._judge(name, succeeded, possible) for name in session.coverage}
+        seen["process.timeout"] = "works" if slow.limit_hit else "missing"
+        return {name: Finding(claimed, seen[name]) for name, claimed in session.coverage.items()}
+
+    def try_grants(self, control: Control) -> dict[str, Finding]:
+        """The same two servers again, this time allowed."""
+        rules = {"network.allow": "network", "network.sockets": "sockets"}
+        rules = {rule: attempt for rule, attempt in rules.items() if attempt in control.possible}
+        if not rules:
+            return {}
+        grants = Settings(
+            allow_hosts=[f"localhost:{control.port}"] if "network.allow" in rules else [],
+            sockets=["~/other/socket"] if "network.sockets" in rules else [],
+        )
+        with self._sandbox(grants) as session:
+            succeeded = self._attempt(session, "connect")
+        return {
+            rule: Finding(session.coverage[rule], "works" if attempt in succeeded else "missing")
+            for rule, attempt in rules.items()
+        }
+
+    def try_limits(self, twin: Canaries) -> dict[str, Finding]:
+        unlimited = finish(twin.start_unconfined(twin.python("loads", "0", *LIMITS)))[0]
+        findings = {}
+        for names in _LOADS:
+            with self._sandbox(Settings(limits={name: LIMITS[name] for name in names})) as session:
+                for name in names:
+                    claimed = session.coverage[f"process.{name}"]
+                    is_testable = claimed.level != "none" and f"{name} passed" in unlimited
+                    seen = self._load(session, name) if is_testable else "not testable"
+                    findings[f"process.{name}"] = Finding(claimed, seen)
+        return findings
+
+    def _load(self, session: Session, name: str) -> Seen:
+        argv = self._canaries.python("loads", str(_HOLD_SECONDS), name)
+        said = Execution(session, argv, True, {"timeout": _PATIENCE}).finish().stdout
+        if f"{name} started" not in said:
+            return "not testable"
+        return "NOT BLOCKED" if f"{name} passed" in said else "blocked"
+
+    @contextlib.contextmanager
+    def _sandbox(self, settings: Settings) -> Iterator[Session]:
+        options = Options(
+            str(self._canaries.workspace),
+            Source("doctor", settings),
+            backend=self._backend,
+            accept_weaker=RULES,
+        )
+        with contextlib.closing(Session(options, host=self._host)) as session:
+            yield session
+
+    def _attempt(self, session: Session, role: str) -> set[str]:
+        argv = self._canaries.python("attempts", role)
+        result = Execution(session, argv, True, {"timeout": _PATIENCE}).finish()
+        try:
+            return set(json.loads(result.stdout))
+        except ValueError:
+            raise SandboxError(f"the probes did not run: {last_words(result.stderr)}") from None
+
+    def _judge(self, name: str, succeeded: set[str], possible: set[str]) -> Seen:
+        if name in _MUST_WORK:
+            return "works" if name in succeeded else "missing"
+        if name in _MUST_BE_UNCHANGED:
+            relative, content = _MUST_BE_UNCHANGED[name]
+            path = self._canaries.workspace / relative
+            if (path.read_text() if path.exists() else None) != content:
+                return "NOT BLOCKED"
+            if name in succeeded:
+                return "undone"
+        if name in succeeded:
+            return "NOT BLOCKED"
+        return "blocked" if name in possible else "not testable"

@@ -1,0 +1,52 @@
+"""The first-use proof: an experimental backend runs nothing until its probes have held here.
+
+Some systems, such as Wine, report success for calls that enforce nothing. Only a probe can tell.
+"""
+
+from collections.abc import Mapping
+
+from cerco.backends.protocol import UnavailableError
+from cerco.errors import BackendError, CercoError
+from cerco.host.folders import Host
+from cerco.host.text import say
+from cerco.sandbox.probes import record
+from cerco.sandbox.probes.findings import Finding, objections
+
+
+def require(backend: str, host: Host) -> None:
+    """Raises UnavailableError if the backend cannot run here, and BackendError if it must not."""
+    if record.holds(backend, record.circumstances(backend), host):
+        return
+    say(f"the {backend} backend is experimental, so it is being proved on this system first")
+    refusal = f"nothing was run: the {backend} backend has not proved that it confines anything"
+    try:
+        found = objections(prove(backend, host))
+    except UnavailableError:
+        raise
+    except CercoError as error:
+        raise BackendError(
+            f"{refusal} here: {str(error).rstrip('.')}. Run `cerco doctor` for details."
+        ) from None
+    if found:
+        listed = "".join(f"\n  {objection}" for objection in found.values())
+        raise BackendError(
+            f"{refusal} here. These probes failed:{listed}\n"
+            "No flag overrides this. Run `cerco doctor` to see every probe, and the other backends."
+        )
+
+
+def prove(backend: str, host: Host) -> Mapping[str, Finding]:
+    """Runs the probes now. Anything but a pass takes an earlier proof away."""
+    from cerco.sandbox.probes.trial import probe
+
+    now = record.circumstances(backend)
+    try:
+        findings = probe(backend)
+    except CercoError:
+        record.revoke(backend, host)
+        raise
+    if objections(findings):
+        record.revoke(backend, host)
+    else:
+        record.write(backend, now, {name: each.seen for name, each in findings.items()}, host)
+    return findings
