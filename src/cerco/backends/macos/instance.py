@@ -1,0 +1,197 @@
+"""The host's side of one running sandbox. Nothing here confines: that is the command's prefix."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+
+from cerco.approvals.wire import FIFO, LONGEST_LINE
+from cerco.backends.coverage import Coverage
+from cerco.backends.linux import run_files
+from cerco.backends.linux.environment import environment
+from cerco.backends.macos.command import LedCommand
+from cerco.backends.macos.lines import LineReader
+from cerco.backends.macos.link import PROGRAM, Link
+from cerco.backends.macos.profile import Places
+from cerco.backends.macos.supervisor import wire
+from cerco.backends.protocol import Command, Extras, OwnTerminal, Request, Usage
+from cerco.activity.denials import Denial
+from cerco.errors import BackendError, SandboxError
+from cerco.host.files import Descriptor
+from cerco.host.paths import parent_of
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+# The words that confine a command, given its places and the tag for its denials.
+Prefix = Callable[[Places, str], list[str]]
+
+
+class SupervisedInstance:
+    def __init__(
+        self,
+        perimeter: Perimeter,
+        run: str,
+        prefix: Prefix,
+        terminal: bool,
+        extras: Extras,
+        supervisor: str = PROGRAM,
+    ) -> None:
+        self.tag = f"cerco.{os.urandom(12).hex()}"
+        self.files_folder = self.files_on_host = run_files.host_folder(perimeter, run)
+        # Not in the user's own temporary folder: a socket's whole path must fit in 104 bytes.
+        scratch = f"{os.path.realpath('/tmp')}/cerco-{os.urandom(6).hex()}"
+        self.env = _tool_settings(perimeter, scratch)
+        self.env |= environment(perimeter, run, scratch, self.files_folder)
+        self.coverage: Mapping[str, Coverage] = {}
+        self.terminal: int | None = None
+        self.on_command_end: Callable[[], object] = lambda: None
+        self.closing = contextlib.ExitStack()  # unwound once every process has ended
+        self._places = Places(scratch, self.files_folder, extras.proxy_port)
+        self._prefix, self._limits, self._numbers = prefix, perimeter.limits, itertools.count(1)
+        self._terminal_path: str | None = None
+        self._first_close = threading.Lock()
+        self._is_closed = False
+        folders = [scratch, parent_of(self.files_on_host)]
+        self._link = Link(wire.Orders(self.tag, folders, scratch, dict(self._limits)), supervisor)
+        try:
+            self._set_up(perimeter, run, terminal, extras)
+        except BaseException as error:
+            complaint = self._link.close()
+            self.closing.close()
+            if isinstance(error, OSError) or (complaint and isinstance(error, SandboxError)):
+                cause = complaint or printable(str(error))
+                raise SandboxError(f"the sandbox could not start: {cause}") from None
+            raise
+
+    def _set_up(self, perimeter: Perimeter, run: str, terminal: bool, extras: Extras) -> None:
+        os.mkdir(self._places.scratch, 0o700)
+        run_files.prepare_cache(perimeter)
+        run_files.write(perimeter, run, extras.files)
+        pipe = os.open(f"{self.files_on_host}/{FIFO}", os.O_RDWR)
+        self.closing.callback(LineReader(pipe, LONGEST_LINE, extras.on_request).close)
+        if terminal:
+            self.terminal, slave = os.openpty()
+            self._terminal_path = os.ttyname(slave)
+            for fd in (self.terminal, slave):
+                self.closing.callback(os.close, fd)
+        if extras.meanwhile:
+            extras.meanwhile()
+        # Or a profile that the system rejects would look like the command's own failure.
+        if (complaint := self.run_own("/usr/bin/true")).startswith("sandbox-exec:"):
+            raise BackendError(
+                f"macOS refused the profile: {printable(complaint.splitlines()[0])}. If the policy "
+                "hides very many files, deny their folders instead; otherwise run `cerco doctor`."
+            )
+
+    def spawn(self, request: Request) -> Command:
+        with contextlib.ExitStack() as stack:
+            terminal = request.terminal
+            if terminal is None and self._terminal_path:
+                # Anew each time, as macOS revokes a terminal's descriptors when its session ends.
+                opened = os.open(self._terminal_path, os.O_RDWR | os.O_NOCTTY)
+                terminal = stack.enter_context(Descriptor(opened))
+            return self._spawn(request._replace(terminal=terminal), self.on_command_end)
+
+    def run_own(self, *argv: str) -> str:
+        """Runs a program of the system's, confined, to its end. Returns what it complained of."""
+        complaints, complain = os.pipe()
+        with open(complaints, errors="replace") as said:
+            with Descriptor(complain), open(os.devnull, "r+b") as nothing:
+                stdio = (nothing.fileno(), nothing.fileno(), complain)
+                request = Request([*map(os.fsencode, argv)], {}, b"/", stdio)
+                command = self._spawn(request, lambda: None)
+            with contextlib.closing(command):
+                text = said.read()
+                while command.next_event().kind != "exited":
+                    continue
+        return text
+
+    def assist(self, argv: Sequence[str], output: int) -> None:
+        """Starts a program of the system's outside the sandbox, for as long as that lasts."""
+        start = wire.Start([*map(os.fsencode, argv)], {}, b"/", False, f"{self.tag}.assistant")
+        with open(os.devnull, "rb") as nothing:
+            channel, answer = self._link.request(
+                wire.ASSIST, start, [nothing.fileno(), output, output]
+            )
+        self.closing.callback(channel.close)
+        if answer[0] == "failed":
+            raise SandboxError(f"cannot start {argv[0]}: {answer[1]}.")
+
+    def _spawn(self, request: Request, on_end: Callable[[], object]) -> LedCommand:
+        terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
+        path = None if terminal is None else os.ttyname(terminal)
+        prefix = self._prefix(self._places._replace(terminal=path, marks=[self.tag, mark]), self.tag)
+        argv, env = _through_env(request.argv, request.env)
+        argv[:0] = map(os.fsencode, prefix)
+        start = wire.Start(argv, env, request.cwd, request.foreground, mark, request.wants_pid)
+        streams = [terminal if fd is None else fd for fd in request.stdio]
+        fds = [fd for fd in (*streams, terminal) if fd is not None]
+        hits = self._link.ask("hits") if self._limits else {}
+        channel, (verb, *details) = self._link.request(wire.SPAWN, start, fds)
+        if verb == "spawned":
+            return LedCommand(channel, details[0], self._link, self._limits, hits, on_end)
+        channel.close()
+        problem, is_folder = details
+        if is_folder:
+            raise SandboxError(
+                f"cannot start a command in {printable(os.fsdecode(request.cwd))} ({problem}). "
+                "Choose a folder that the policy shows."
+            )
+        raise SandboxError(f"cannot start the command: {printable(problem)}.")
+
+    def make_socket(self, family: int, kind: int) -> int:
+        raise SandboxError("the seatbelt backend has no network of its own to make a socket in.")
+
+    def open_terminal(self) -> OwnTerminal:
+        master, slave = os.openpty()
+        return OwnTerminal(master, slave, lambda: os.close(master))
+
+    def usage(self) -> Usage:
+        return Usage(*self._link.ask("usage"))
+
+    def terminate(self) -> None:
+        self._link.ask("terminate")
+
+    def why_ended(self) -> str | None:
+        return self._link.why_ended()
+
+    def is_empty(self) -> bool:
+        return not self.usage().processes
+
+    def pause(self) -> None:
+        self._link.ask("pause")
+
+    def resume(self) -> None:
+        self._link.ask("resume")
+
+    def close(self) -> Sequence[Denial]:
+        with self._first_close:
+            if not self._is_closed:
+                self._is_closed = True
+                with self.closing:
+                    self._link.close()
+        return ()
+
+
+def _through_env(
+    argv: Sequence[bytes], env: Mapping[bytes, bytes]
+) -> tuple[list[bytes], dict[bytes, bytes]]:
+    """env(1) searches PATH inside the sandbox, and has the exit statuses that Cerco promises.
+
+    It also sets the loader's variables, which must not reach a program that is not yet confined.
+    """
+    loaders = {name: value for name, value in env.items() if name.startswith((b"DYLD_", b"LD_"))}
+    # It would take a program with "=" in its path for one more variable.
+    shell = [b"/bin/sh", b"-c", b'exec "$0" "$@"'] if b"=" in argv[0] else []
+    words = [b"/usr/bin/env", b"--", *map(b"=".join, loaders.items()), *shell, *argv]
+    return words, {name: value for name, value in env.items() if name not in loaders}
+
+
+def _tool_settings(perimeter: Perimeter, scratch: str) -> dict[str, str]:
+    """Apple's tools and zsh have temporary folders of their own, whatever TMPDIR says."""
+    return {
+        "xcrun_db": f"{scratch}/xcrun_db",
+        "TMPPREFIX": f"{scratch}/zsh",
+        "CLANG_MODULE_CACHE_PATH": f"{perimeter.private_cache}/clang-modules",
+    }

@@ -1,0 +1,118 @@
+"""The host's end of the supervisor: starting it, asking it, and waiting for it to clear up."""
+
+import contextlib
+import os
+import socket
+import subprocess
+from collections.abc import Sequence
+from typing import Any
+
+from cerco.backends.macos.supervisor import wire
+from cerco.errors import SandboxError
+from cerco.host import runtime
+from cerco.host.text import printable
+
+# Only the package is loaded, by its path: the folder above it may hold anything.
+LOAD_CERCO = """
+import sys
+from importlib import util
+spec = util.spec_from_file_location("cerco", sys.argv[1] + "/__init__.py")
+spec.loader.exec_module(sys.modules.setdefault("cerco", util.module_from_spec(spec)))
+from cerco.backends.macos.supervisor import marks, serve
+"""
+PROGRAM = LOAD_CERCO + "serve.main(marks.has_mark)"
+_PATIENCE = 60
+
+
+class Link:
+    def __init__(self, orders: wire.Orders, program: str) -> None:
+        self._orders, self._program = orders, program
+        self._end_reason: str | None = None
+        self._start()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair()
+        argv = [runtime.interpreter(), "-I", "-S", "-c", self._program, runtime.PACKAGE_FOLDER]
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    argv,
+                    stdin=theirs,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.PIPE,
+                    cwd="/",
+                    env=runtime.interpreter_env(),
+                    start_new_session=True,
+                )
+            except OSError as error:
+                self._control.close()
+                raise SandboxError(f"the sandbox could not start: {error.strerror}.") from None
+        wire.send(self._control, os.getpid(), *self._orders)
+
+    def request(
+        self, verb: bytes, words: Sequence[object], fds: Sequence[int] = ()
+    ) -> tuple[socket.socket, tuple[Any, ...]]:
+        """A channel, and the first answer on it."""
+        channel, theirs = socket.socketpair()
+        try:
+            # macOS may discard a socket on its way to another process once the sender closes it.
+            with theirs:
+                socket.send_fds(self._control, [verb], [theirs.fileno(), *fds])
+                self._await_receipt(channel)
+            answer = wire.receive(channel) if wire.send(channel, *words) else ()
+        except OSError:
+            answer = ()
+        except BaseException:
+            channel.close()
+            raise
+        if not answer:
+            channel.close()
+            raise self.gone()
+        channel.settimeout(None)
+        return channel, answer
+
+    def _await_receipt(self, channel: socket.socket) -> None:
+        channel.settimeout(0.1)
+        for _ in range(_PATIENCE * 10):
+            with contextlib.suppress(TimeoutError):
+                channel.recv(1)
+                channel.settimeout(_PATIENCE)
+                return
+            if self.why_ended():
+                break
+        raise TimeoutError
+
+    def ask(self, question: str) -> Any:
+        channel, (verdict, answer, *_) = self.request(wire.ASK, [question])
+        channel.close()
+        if verdict != "done":
+            raise SandboxError(f"cannot list the sandbox's processes: {printable(answer)}.")
+        return answer
+
+    def why_ended(self) -> str | None:
+        is_dead = self._process.poll() is not None
+        return self._end_reason or ("the sandbox's supervisor was killed" if is_dead else None)
+
+    def gone(self) -> SandboxError:
+        return SandboxError(f"{self.why_ended() or 'the sandbox was killed'}. Start a new one.")
+
+    def close(self) -> str:
+        """Returns once every process has ended, with the supervisor's last words if it failed."""
+        self._end_reason = "the sandbox was closed"
+        complaint = self._finish()
+        if self._process.returncode:
+            self._start()  # the marks outlive a supervisor, so a new one can clear up after it
+            self._finish()
+        return complaint
+
+    def _finish(self) -> str:
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        try:
+            said = self._process.communicate(timeout=_PATIENCE)[1]
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+            return "it stopped answering"
+        return printable(said.decode(errors="replace").strip().rpartition("\n")[2])

@@ -1,0 +1,93 @@
+"""From a perimeter to a whole Seatbelt profile. Everything that is not named here is denied."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cerco.approvals.wire import FIFO
+from cerco.backends.macos import files
+from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny
+from cerco.policy.perimeter import Perimeter
+
+# Account look-ups, and the names of the user's own temporary folders.
+_SERVICES = """
+    com.apple.system.opendirectoryd.libinfo com.apple.system.opendirectoryd.membership
+    com.apple.bsd.dirhelper
+"""
+# Those that a policy may name in network.services.
+_NAMED_SERVICES = {"trustd": "com.apple.trustd com.apple.trustd.agent"}
+# Not kern.procargs2, which holds another process's environment.
+_SYSCTLS = """
+    kern.argmax kern.bootargs kern.boottime kern.clockrate kern.hostname kern.iossupportversion
+    kern.maxfiles kern.maxfilesperproc kern.maxproc kern.maxprocperuid kern.ngroups
+    kern.secure_kernel kern.usrstack64 kern.version kern.ipc.somaxconn vm.loadavg
+    security.mac.lockdown_mode_state
+"""
+_SYSCTL_FAMILIES = "hw. machdep. kern.os kern.tcsm_ kern.proc.pid. kern.proc.pgrp. sysctl."
+_SAME_SANDBOX = (Filter("(target self)"), Filter("(target same-sandbox)"))
+
+_BASE = (
+    Statement("deny", "default"),
+    # Some of these are allowed in spite of the default, and the last two start programs outside.
+    Statement("deny", "process-info* nvram* mach-priv* file-ioctl appleevent-send lsopen"),
+    # F_MAKECOMPRESSED and F_TRANSFEREXTENTS change a file through a read-only descriptor.
+    *deny("system-fcntl", [Filter("(fcntl-command 80 110)")]),
+    Statement("allow", "process-fork pseudo-tty ipc-posix-sem"),
+    *allow("signal process-info*", _SAME_SANDBOX),
+    *allow("sysctl-read", constants("sysctl-name", _SYSCTLS)),
+    *allow("sysctl-read", constants("sysctl-name-prefix", _SYSCTL_FAMILIES)),
+    # Java passes a query's argument as a write.
+    *allow("sysctl-write", constants("sysctl-name", "kern.grade_cputype")),
+    # OpenMP gives up without its registration.
+    *allow("ipc-posix-shm*", constants("ipc-posix-name-prefix", "/__KMP_REGISTERED_LIB_")),
+    *allow("mach-lookup", constants("global-name", _SERVICES)),
+    *allow("system-socket", [Filter("(socket-domain AF_UNIX)")]),
+)
+
+
+class Places(NamedTuple):
+    """What is known only once a sandbox, and a command in it, are starting."""
+
+    scratch: str
+    shared: str
+    proxy_port: int | str | None = None
+    terminal: str | None = None
+    marks: Sequence[str] = ()  # services that nobody offers, by which its processes are told apart
+
+
+def statements(
+    perimeter: Perimeter, file_rules: Sequence[Statement], places: Places
+) -> list[Statement]:
+    writable = [places.scratch, perimeter.private_cache]
+    named = " ".join(_NAMED_SERVICES[name] for name in perimeter.services)
+    return [
+        *_BASE,
+        *allow("mach-lookup", constants("global-name", named)),
+        *allow("mach-lookup", (Filter("(global-name {})", mark) for mark in places.marks)),
+        *_network(perimeter, places),
+        *file_rules,
+        *files.own_statements(writable, places.shared, f"{places.shared}/{FIFO}", places.terminal),
+    ]
+
+
+def _network(perimeter: Perimeter, places: Places) -> list[Statement]:
+    """Seatbelt knows no address but "localhost", so every name is left to the proxy."""
+    network = perimeter.network
+    published = network.publish if network else ()
+    reached = [places.proxy_port, *published, *(network.loopback_ports() if network else ())]
+    return [
+        *allow(
+            "network-outbound",
+            [
+                *(Filter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
+                Filter("(remote unix-socket (subpath {}))", places.scratch),
+                *(Filter("(remote unix-socket (path-literal {}))", s.path) for s in perimeter.sockets),
+            ],
+        ),
+        *allow(
+            "network-bind network-inbound",
+            [
+                *(Filter("(local tcp {})", f"localhost:{port}") for port in published),
+                Filter("(local unix-socket (subpath {}))", places.scratch),
+            ],
+        ),
+    ]

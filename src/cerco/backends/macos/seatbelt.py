@@ -1,0 +1,102 @@
+"""The macOS backend. Each command runs under sandbox-exec, with a profile made from the policy."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.backends import coverage
+from cerco.backends.coverage import Coverage
+from cerco.backends.linux.gaps import described_limits, grant_problem
+from cerco.backends.macos import files, profile, sbpl
+from cerco.backends.macos.gaps import gaps
+from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
+from cerco.errors import BackendError
+from cerco.host.disk import Disk
+from cerco.host.paths import is_within
+from cerco.host.text import printable
+from cerco.policy.perimeter import Perimeter
+
+HAS_OWN_NETWORK = False
+CONFINES_TO_PROXY = True
+
+_PROGRAM = "/usr/bin/sandbox-exec"
+# A second name for most of the disk, and not the one that the kernel matches rules against.
+_DATA_VOLUME = "/System/Volumes/Data"
+
+
+class SeatbeltPlan(NamedTuple):
+    perimeter: Perimeter
+    file_rules: list[sbpl.Statement]
+    coverage: Mapping[str, Coverage]
+    warning: str | None
+
+    def command_prefix(self, places: profile.Places, tag: str) -> list[str]:
+        statements = profile.statements(self.perimeter, self.file_rules, places)
+        return [_PROGRAM, *sbpl.arguments(statements, tag), "--"]
+
+    def describe(self) -> list[tuple[str, str]]:
+        proxy = "PROXY_PORT" if self.perimeter.network else None
+        places = profile.Places("$TMPDIR", "$CERCO_SHARED", proxy)
+        statements = profile.statements(self.perimeter, self.file_rules, places)
+        limits = described_limits(self.perimeter._replace(display="none"))
+        return [*sbpl.describe(statements), *limits]
+
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+        examine()
+        observation = extras.observation
+        if observation and observation.policy.rules is not self.perimeter.rules:
+            raise BackendError(
+                "the seatbelt backend has no permissive mode, as the system log would not show "
+                "everything that was let through. Use --mode learn."
+            )
+        from cerco.backends.macos.instance import SupervisedInstance
+
+        instance = SupervisedInstance(self.perimeter, run, self.command_prefix, terminal, extras)
+        try:
+            if observation:
+                from cerco.backends.macos.watching import watch
+
+                watch(instance, observation)
+        except BaseException:
+            instance.close()
+            raise
+        return instance
+
+
+def examine() -> str:
+    if sys.platform == "darwin":
+        from cerco.backends.macos.supervisor.marks import is_sandboxed
+
+        if not os.access(_PROGRAM, os.X_OK):
+            raise UnavailableError(f"{_PROGRAM} is missing", "Run Cerco in a Linux virtual machine.")
+        if is_sandboxed(os.getpid()):
+            raise UnavailableError(
+                "Cerco is in a Seatbelt sandbox already, and those do not nest",
+                "Run Cerco from an ordinary terminal.",
+            )
+        return f"{_PROGRAM} on Darwin {os.uname().release}"
+    else:
+        raise UnavailableError(
+            "the seatbelt backend runs only on macOS", "Leave out --backend to use this system's."
+        )
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> SeatbeltPlan:
+    if overlay:
+        raise BackendError(
+            "the seatbelt backend has no mounts, which --review needs. Use --checkpoint, and "
+            "`cerco undo` if you do not like the result."
+        )
+    for path in (*(rule.path for rule in perimeter.rules), *(g.base for g in perimeter.globs)):
+        if is_within(path, _DATA_VOLUME):
+            raise BackendError(
+                f"Seatbelt would never match a rule on {printable(path)}. Write that path, and "
+                f"the workspace's, without {_DATA_VOLUME}."
+            )
+    return SeatbeltPlan(
+        perimeter,
+        files.policy_statements(perimeter, disk),
+        coverage.complete(gaps(perimeter, disk)),
+        grant_problem(perimeter, disk),
+    )

@@ -1,0 +1,137 @@
+"""A fork of the supervisor that leads one command's session, as a shell would.
+
+The command is a job of that session and not its leader, since Ctrl-Z does nothing to a leader.
+"""
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import signal
+import socket
+import subprocess
+import sys
+import termios
+
+from cerco.backends.macos.supervisor import wire
+from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
+
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+def wake_on(*numbers: int) -> int:
+    """A descriptor that these signals make readable. Unlike ignoring, this ends at `exec`."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    return readable
+
+
+class Leader:
+    def __init__(self, channel: socket.socket, fds: list[int], has_mark: HasMark) -> None:
+        self._channel, self._streams = channel, fds[:3]
+        self._terminal = fds[3] if len(fds) > 3 else None
+        self._start = wire.Start(*wire.receive(channel))
+        self._family = Family(self._start.mark, [os.getpid()], has_mark)
+        self._paused: set[int] = set()
+        self._is_killed = False
+
+    def lead(self, lifeline: int, file_size: float | None) -> None:
+        """`lifeline` becomes readable if the supervisor dies."""
+        os.setsid()
+        wakeups = wake_on(signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGTTOU, signal.SIGTTIN, signal.SIGTSTP))
+        try:
+            self._process = self._spawn(file_size)
+        except OSError as error:
+            is_folder = error.filename == self._start.cwd
+            wire.send(self._channel, "failed", error.strerror, is_folder)
+            return
+        for fd in self._streams:
+            os.close(fd)
+        wire.send(self._channel, "spawned", self._process.pid)
+        if self._start.announces:
+            wire.send(self._channel, "started")
+        try:
+            while not self._has_ended():
+                ready = select.select([wakeups, lifeline, self._channel], [], [])[0]
+                if wakeups in ready:
+                    os.read(wakeups, 4096)
+                order = wire.receive(self._channel) if self._channel in ready else ("wait",)
+                if lifeline in ready or not order:
+                    self._kill()
+                    return
+                self._obey(*order)
+        finally:
+            signal_each(self._paused, signal.SIGCONT)
+
+    def _spawn(self, file_size: float | None) -> "subprocess.Popen[bytes]":
+        start, terminal = self._start, self._terminal
+        if terminal is not None:
+            fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+        def prepare() -> None:
+            if terminal is not None and start.foreground:
+                os.tcsetpgrp(terminal, os.getpid())
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            if file_size:
+                soft = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+                most = int(file_size if soft == resource.RLIM_INFINITY else min(soft, file_size))
+                resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+
+        stdin, stdout, stderr = self._streams
+        return subprocess.Popen(
+            start.argv,
+            env=start.env,
+            cwd=start.cwd,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            process_group=0,
+            preexec_fn=prepare,
+        )
+
+    def _has_ended(self) -> bool:
+        pid, status, usage = os.wait4(self._process.pid, os.WNOHANG | os.WUNTRACED)
+        if pid and os.WIFSTOPPED(status):
+            if self._terminal is not None and pid not in self._paused and not self._is_killed:
+                wire.send(self._channel, "stopped", os.WSTOPSIG(status))
+        elif pid:
+            self._process.returncode = code = os.waitstatus_to_exitcode(status)
+            self._leave_terminal()
+            seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * _RSS_UNIT
+            wire.send(self._channel, "exited", code, seconds, peak)
+        return self._process.returncode is not None
+
+    def _leave_terminal(self) -> None:
+        """When a leader goes, its foreground job is hung up on, and macOS drops unread output."""
+        if self._terminal is not None:
+            with contextlib.suppress(OSError, termios.error):
+                os.tcsetpgrp(self._terminal, os.getpid())
+                if not self._is_killed:
+                    termios.tcdrain(self._terminal)
+
+    def _obey(self, verb: str, number: int = 0) -> None:
+        pid = self._process.pid
+        if verb == "kill":
+            self._kill()
+        elif verb == "pause":
+            self._paused |= self._family.stop()
+        elif verb == "resume":
+            signal_each(self._paused, signal.SIGCONT)
+            self._paused = set()
+        elif verb in ("signal", "group"):
+            signal_each([pid if verb == "signal" else -pid], number)
+        elif verb == "foreground" and self._terminal is not None:
+            with contextlib.suppress(OSError):
+                os.tcsetpgrp(self._terminal, pid)
+
+    def _kill(self) -> None:
+        self._is_killed, self._paused = True, set()
+        try:
+            self._family.end()
+        except OSError:  # no listing can be had, perhaps for want of processes
+            signal_each([-self._process.pid, self._process.pid], signal.SIGKILL)

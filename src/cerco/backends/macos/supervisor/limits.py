@@ -1,0 +1,67 @@
+"""Holding a sandbox to the limits that macOS has no mechanism for, by looking now and then."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Mapping
+
+from cerco.backends.macos.supervisor.family import Family, Process, signal_each
+
+POLLED = ("memory", "processes", "tmp_size")
+
+
+class Limits:
+    def __init__(self, limits: Mapping[str, float], scratch: str) -> None:
+        self._most = {name: limits[name] for name in POLLED if name in limits}
+        self._scratch = scratch
+        self.hits = dict.fromkeys(self._most, 0)
+        self._known: set[int] = set()
+        self._tmp_before = 0.0
+
+    def look(self, family: Family) -> bool:
+        """Put right what is over a limit. Returns whether there is a reason to look again."""
+        if not self._most:
+            return False
+        members = family.members()
+        if "processes" in self._most and len(members) > self._most["processes"]:
+            self._hold_processes(family)
+        if "memory" in self._most:
+            self._hold_memory(members)
+        if "tmp_size" in self._most:
+            self._hold_tmp(family)
+        self._known = {each.pid for each in members}
+        return bool(members)
+
+    def _hold_processes(self, family: Family) -> None:
+        self.hits["processes"] += 1
+        stopped = family.stop()  # or they would multiply faster than they are counted
+        pids = [each.pid for each in family.members()]
+        oldest_first = sorted(pids, key=lambda pid: (pid not in self._known, pid))
+        signal_each(oldest_first[int(self._most["processes"]) :], signal.SIGKILL)
+        signal_each(stopped, signal.SIGCONT)
+
+    def _hold_memory(self, members: list[Process]) -> None:
+        by_size = sorted(members, key=lambda each: each.memory)
+        while sum(each.memory for each in by_size) > self._most["memory"]:
+            self.hits["memory"] += 1
+            signal_each([by_size.pop().pid], signal.SIGKILL)
+
+    def _hold_tmp(self, family: Family) -> None:
+        """What is over but not growing is left, so that a command can still clear the folder."""
+        used = _bytes_in(self._scratch)
+        if used > max(self._most["tmp_size"], self._tmp_before):
+            self.hits["tmp_size"] += 1
+            family.end()  # nothing tells which process is the writer
+            used = _bytes_in(self._scratch)
+        self._tmp_before = used
+
+
+def _bytes_in(top: str) -> int:
+    used, pending = 0, [top]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    used += entry.stat(follow_symlinks=False).st_blocks * 512
+                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+    return used

@@ -1,0 +1,139 @@
+"""The supervisor's loop. Each request brings a socket of its own, on which the answers go back."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+
+from cerco.backends.macos.supervisor import wire
+from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
+from cerco.backends.macos.supervisor.leader import Leader, wake_on
+from cerco.backends.macos.supervisor.limits import Limits
+from cerco.host.files import remove_tree
+
+_LOOK_SECONDS, _IDLE_SECONDS = 0.1, 0.5
+_ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def main(has_mark: HasMark) -> None:
+    """The control socket is standard input."""
+    for number in signal.valid_signals():
+        with contextlib.suppress(OSError, ValueError):
+            if number not in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)  # what the host ignores, commands must not
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    control = socket.socket(fileno=0)
+    if first := wire.receive(control):
+        supervisor = Supervisor(control, first[0], wire.Orders(*first[1:]), has_mark)
+        try:
+            supervisor.serve()
+        finally:
+            supervisor.clear_up()
+
+
+class Supervisor:
+    def __init__(
+        self, control: socket.socket, host: int, orders: wire.Orders, has_mark: HasMark
+    ) -> None:
+        self._control, self._host, self._orders = control, host, orders
+        self._leaders: set[int] = set()
+        self._assistants: set[int] = set()  # the leaders of Cerco's own, unconfined programs
+        self._family = Family(orders.mark, self._leaders, has_mark)
+        self._limits = Limits(orders.limits, orders.scratch)
+        self._next_look: float | None = None
+        self._paused: set[int] = set()
+        self._pauses = 0
+        self._lifeline, self._lifeline_end = os.pipe()
+        self._wakeups = wake_on(signal.SIGCHLD, *_ENDING)
+
+    def serve(self) -> None:
+        """Returns when the host closes the socket, or dies while a fork of it holds the socket."""
+        while os.getppid() == self._host:
+            wait = _IDLE_SECONDS if self._next_look is None else self._next_look - time.monotonic()
+            ready = select.select([self._control, self._wakeups], [], [], max(0, wait))[0]
+            if self._wakeups in ready and not set(_ENDING).isdisjoint(os.read(self._wakeups, 4096)):
+                return
+            self._reap()
+            if self._control in ready and not self._take_request():
+                return
+            if self._next_look is not None and self._next_look <= time.monotonic():
+                goes_on = self._limits.look(self._family)
+                self._next_look = time.monotonic() + _LOOK_SECONDS if goes_on else None
+
+    def clear_up(self) -> None:
+        os.close(self._lifeline_end)
+        self._family.end()
+        deadline = time.monotonic() + 2
+        while (self._leaders or self._assistants) and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self._reap()
+        signal_each(self._leaders | self._assistants, signal.SIGKILL)
+        self._family.end()  # a command that was only just starting
+        for folder in self._orders.folders:
+            with contextlib.suppress(OSError):
+                remove_tree(folder)
+
+    def _reap(self) -> None:
+        for group in (self._leaders, self._assistants):
+            group -= {pid for pid in group if os.waitpid(pid, os.WNOHANG)[0]}
+
+    def _take_request(self) -> bool:
+        try:
+            verb, fds, _, _ = socket.recv_fds(self._control, 1, wire.MOST_DESCRIPTORS)
+        except ConnectionError:
+            return False
+        if not fds:
+            return bool(verb)
+        with socket.socket(fileno=fds[0]) as channel:
+            try:
+                channel.setblocking(True)
+                channel.sendall(verb)  # a receipt
+                if verb == wire.ASK:
+                    wire.send(channel, "done", self._answer(*wire.receive(channel)))
+                else:
+                    self._fork_leader(channel, fds[1:], is_command=verb == wire.SPAWN)
+            except OSError as error:
+                wire.send(channel, "failed", error.strerror or str(error), False)
+        for fd in fds[1:]:
+            os.close(fd)
+        return True
+
+    def _fork_leader(self, channel: socket.socket, fds: list[int], *, is_command: bool) -> None:
+        if pid := os.fork():
+            (self._leaders if is_command else self._assistants).add(pid)
+            self._next_look = self._next_look or time.monotonic() + _LOOK_SECONDS
+            return
+        try:
+            signal.set_wakeup_fd(-1)
+            os.close(self._lifeline_end)
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), self._control.fileno())
+            file_size = self._orders.limits.get("file_size") if is_command else None
+            Leader(channel, fds, self._family.has_mark).lead(self._lifeline, file_size)
+        finally:
+            os._exit(0)
+
+    def _answer(self, question: str = "") -> object:
+        if question == "hits":
+            return self._limits.hits
+        if question == "usage":
+            members = self._family.members()
+            return len(members), sum(each.memory for each in members)
+        if question == "terminate":
+            pids = [each.pid for each in self._family.members()]
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                signal_each(pids, number)
+        elif question == "pause":
+            self._pauses += 1
+            self._paused |= self._family.stop()
+        elif question == "resume":
+            self._pauses = max(0, self._pauses - 1)
+            if not self._pauses:
+                signal_each(self._paused, signal.SIGCONT)
+                self._paused = set()
+        elif question == "stopped":
+            stopped = {each.pid for each in self._family.members() if each.is_stopped}
+            return stopped - self._paused
+        return None
