@@ -18,6 +18,9 @@ from cerco.changes.upkeep import check_after_restart
 from cerco.host.files import remove_tree
 from cerco.host.text import printable
 
+# How long after its last sign of life a change may still be a killed run's, in nanoseconds.
+_GRACE = 1_000_000_000
+
 
 @contextlib.contextmanager
 def working_on(store: Store, task: str) -> Iterator[list[str]]:
@@ -48,13 +51,26 @@ def _recover(store: Store) -> list[str]:
         lines += journal.recover(store)
     for run_id, ended in markers.abandoned(store).items():
         run = store.find(run_id)
-        if run and run.state == "running":
-            if conclude(store, run, ended).paths:
+        try:
+            if run and run.state == "running" and conclude(store, run, ended).paths:
                 lines.append(f"the run {run_id} was cut short. Its changes: cerco diff {run_id}")
-        else:
             remove_tree(store.overlay(run_id))
-        markers.clear(store, run_id)
+            markers.clear(store, run_id)
+        except OSError as error:
+            # Pruning or discarding may be the way to make room, so this must not stop them.
+            store.objects.close()
+            lines.append(f"cannot record the changes of {run_id} {explain(error)} first.")
     return lines
+
+
+def drop_unread(store: Store, run: Run) -> bool:
+    """Discard a review that has ended, but whose changes there was no room to record."""
+    if run.kind != "review" or run.state != "running" or run.id not in markers.abandoned(store):
+        return False
+    store.remove(f"runs/{run.id}.json")  # first, so that half an overlay is never read
+    remove_tree(store.overlay(run.id))
+    markers.clear(store, run.id)
+    return True
 
 
 def boundary_of(store: Store, run: Run) -> Boundary:
@@ -77,6 +93,13 @@ def edits_so_far(store: Store, run: Run) -> list[Edit]:
     return waiting(store, run, edits)
 
 
+def hold(store: Store, run: Run, edits: list[Edit]) -> None:
+    """Keep what these edits refer to in the store, for as long as the run."""
+    name = store.objects.put_edits(edits)
+    if name not in ("", run.edits, *run.held_edits):
+        store.save(run._replace(held_edits=(*run.held_edits, name)))
+
+
 def waiting(store: Store, run: Run, edits: list[Edit]) -> list[Edit]:
     settled = [*store.objects.edits(run.discarded), *store.objects.edits(run.applied)]
     ends: dict[bytes, list[Entry | None]] = {}
@@ -94,7 +117,7 @@ def _read_overlay(store: Store, run: Run) -> list[Edit]:
 
 
 def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
-    """Record what a run changed, once its processes are gone. `ended` is when, if it was killed."""
+    """Record what a run changed, once its processes are gone. If it was killed, `ended` is when."""
     if run.kind == "review":
         edits = _read_overlay(store, run)
         read = {edit.path for edit in edits}
@@ -103,11 +126,12 @@ def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
         root = scan(store, boundary_of(store, run), "looking for changes", busy_since=None).root
         edits = compare(store.objects, tree_named(run.tree), root)
         if ended is not None:
-            edits = _contest_later_than(ended, edits, store)
+            edits = _contest_later_than(ended + _GRACE, edits, store)
         if run.held_trees:
             run = run._replace(held_trees=(*run.held_trees, name_of_tree(root)))
     run = run._replace(
         state="finished" if ended is None else "interrupted",
+        ended=ended or time.time_ns(),
         tree="",
         edits=store.objects.put_edits(in_order(edits)),
         paths=len(waiting(store, run, edits)),
