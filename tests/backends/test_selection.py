@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from cerco.backends import registry
 from cerco.backends.linux import seccomp
 from cerco.backends.linux.remedies import namespace_remedy
 
@@ -59,6 +60,21 @@ def test_helper_is_never_taken_from_a_writable_folder(bubblewrap_desk):
     d.env["CERCO_BWRAP"] = planted
     assert d.cerco("run", "--", "true").returncode == 125
     assert not (d.root / "ran").exists()
+
+
+def test_each_system_tries_only_its_own_backends():
+    assert registry.NAMES == registry.automatic_on("linux") == ("bubblewrap", "landlock")
+    assert registry.automatic_on("darwin") == ("seatbelt",)
+    assert registry.automatic_on("win32") == ("windows-account", "windows-token")
+    others = {*registry.native_to("darwin"), *registry.native_to("win32")}
+    assert set(registry.EXPERIMENTAL) == others == set(registry.ALL_NAMES) - set(registry.NAMES)
+
+
+def test_run_loads_no_other_systems_backend(desk):
+    python, *words = desk.command("run", "--", "true")
+    loaded = desk.host(python, "-X", "importtime", *words).stderr
+    assert "cerco.backends.linux" in loaded
+    assert not re.search(r"cerco\.(backends\.(macos|windows|wsl)|sandbox\.pro[bv])", loaded)
 
 
 def test_unknown_rule_to_accept_is_refused(desk):

@@ -99,7 +99,8 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
 
 def _network_rows(perimeter: Perimeter) -> list[tuple[str, ...]]:
     sockets = [("socket", rule.path, f"{rule.name} in {rule.source}") for rule in perimeter.sockets]
-    return [*printing.network_rows(perimeter.network), *sockets]
+    services = [("service", name, "on macOS") for name in perimeter.services]
+    return [*printing.network_rows(perimeter.network), *sockets, *services]
 
 
 def _show_rules(perimeter: Perimeter, disk: Disk) -> None:

@@ -59,6 +59,9 @@ class Network(Section, frozen=True):
         tuple[Port, ...], Meta(description="Ports inside, for the host's loopback.")
     ] = ()
     sockets: Annotated[Strings, Meta(description="The host's Unix sockets, by path.")] = ()
+    services: Annotated[
+        Strings, Meta(description='Services of macOS that may be reached: "trustd".')
+    ] = ()
 
 
 class Credential(Section, frozen=True):
@@ -246,6 +249,7 @@ def _flatten(document: Document) -> Settings:
         hosts=network.hosts,
         publish=network.publish,
         sockets=network.sockets,
+        services=network.services,
         credentials=[msgspec.structs.asdict(each) for each in document.credentials],
         limits={name: parse_limit(name, each) for name, each in limits.items() if each is not None},
         deny_exec=document.process.deny_exec,

@@ -7,7 +7,7 @@ from cerco.host.text import did_you_mean
 from cerco.policy.addresses import parse_host
 from cerco.policy.network import parse_host_rule
 from cerco.policy.requests import parse_request_rule
-from cerco.policy.settings import REGISTRIES
+from cerco.policy.settings import REGISTRIES, SERVICES
 
 _NOT_FOR_SECRETS = ("host", "content-length", "transfer-encoding", "connection", "upgrade")
 
@@ -29,6 +29,12 @@ def registry(name: str) -> str:
         raise ValueError(
             f"Cerco cannot read that tool's settings; list its hosts under allow. {hint}"
         )
+    return name
+
+
+def service(name: str) -> str:
+    if name not in SERVICES:
+        raise ValueError(f"Cerco can open no such service. {did_you_mean(name, list(SERVICES))}")
     return name
 
 

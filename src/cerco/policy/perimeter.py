@@ -57,6 +57,7 @@ class Perimeter(NamedTuple):
     display: str = "none"
     screen: str = "1280x800"
     changes: Retention = Retention()
+    services: tuple[str, ...] = ()  # of macOS, that may be reached
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 FORMAT_VERSION = 1
 PROJECT_FILE = "cerco.toml"
 REGISTRIES = ("pip", "npm", "cargo", "go")
+SERVICES = ("trustd",)
 DISPLAYS = ("none", "private", "host")  # each grants more than the one before
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -35,6 +36,7 @@ class Settings(NamedTuple):
     exclude: Sequence[str] = ()
     keep: int | None = None
     max_size: int | None = None
+    services: Sequence[str] = ()
 
     @property
     def opens_network(self) -> bool:

@@ -150,6 +150,7 @@ CHECKS: dict[tuple[str, ...], Callable[[Any], Any]] = {
     ("network", "hosts"): network_checks.fixed_address,
     ("network", "publish"): network_checks.port,
     ("network", "sockets"): _grant,
+    ("network", "services"): network_checks.service,
     ("credentials", "env"): network_checks.variable,
     ("credentials", "host"): network_checks.single_host,
     ("credentials", "allow"): network_checks.request_rule,

@@ -132,6 +132,10 @@ class Cell:
 
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
+        if self.backend in registry.EXPERIMENTAL:
+            from cerco.sandbox import proving
+
+            proving.require(self.backend, wiring.host)
         plan, enforced = self._compile(enforced, disk)
         extras = Extras(
             wiring.receive,

@@ -109,5 +109,6 @@ def policy_digest(perimeter: Perimeter) -> str:
     parts = (perimeter.presets, written, globs, perimeter.network, perimeter.timeout)
     devices = [rule.path for rule in perimeter.devices]
     display = perimeter.display != "none" and perimeter.display
-    rest = filter(None, (perimeter.limits, sorted(perimeter.deny_exec), devices, display))
+    banned, services = sorted(perimeter.deny_exec), perimeter.services
+    rest = filter(None, (perimeter.limits, banned, devices, display, services))
     return digest(ascii((*parts, sorted(perimeter.env), *rest)))

@@ -2,12 +2,15 @@
 
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Mapping
 
 from cerco.backends.macos.link import Link
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.protocol import Event
+
+assert sys.platform != "win32"
 
 
 class LedCommand:

@@ -3,25 +3,28 @@
 import contextlib
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
+from cerco.activity.denials import Denial
 from cerco.approvals.wire import FIFO, LONGEST_LINE
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux import run_files
 from cerco.backends.linux.environment import environment
 from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
-from cerco.backends.macos.link import PROGRAM, Link
+from cerco.backends.macos.link import Link
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.protocol import Command, Extras, OwnTerminal, Request, Usage
-from cerco.activity.denials import Denial
 from cerco.errors import BackendError, SandboxError
 from cerco.host.files import Descriptor
 from cerco.host.paths import parent_of
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+
+assert sys.platform != "win32"
 
 # The words that confine a command, given its places and the tag for its denials.
 Prefix = Callable[[Places, str], list[str]]
@@ -29,13 +32,7 @@ Prefix = Callable[[Places, str], list[str]]
 
 class SupervisedInstance:
     def __init__(
-        self,
-        perimeter: Perimeter,
-        run: str,
-        prefix: Prefix,
-        terminal: bool,
-        extras: Extras,
-        supervisor: str = PROGRAM,
+        self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: Extras
     ) -> None:
         self.tag = f"cerco.{os.urandom(12).hex()}"
         self.files_folder = self.files_on_host = run_files.host_folder(perimeter, run)
@@ -53,7 +50,7 @@ class SupervisedInstance:
         self._first_close = threading.Lock()
         self._is_closed = False
         folders = [scratch, parent_of(self.files_on_host)]
-        self._link = Link(wire.Orders(self.tag, folders, scratch, dict(self._limits)), supervisor)
+        self._link = Link(wire.Orders(self.tag, folders, scratch, dict(self._limits)))
         try:
             self._set_up(perimeter, run, terminal, extras)
         except BaseException as error:
@@ -121,7 +118,9 @@ class SupervisedInstance:
     def _spawn(self, request: Request, on_end: Callable[[], object]) -> LedCommand:
         terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
         path = None if terminal is None else os.ttyname(terminal)
-        prefix = self._prefix(self._places._replace(terminal=path, marks=[self.tag, mark]), self.tag)
+        prefix = self._prefix(
+            self._places._replace(terminal=path, marks=[self.tag, mark]), self.tag
+        )
         argv, env = _through_env(request.argv, request.env)
         argv[:0] = map(os.fsencode, prefix)
         start = wire.Start(argv, env, request.cwd, request.foreground, mark, request.wants_pid)

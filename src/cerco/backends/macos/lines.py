@@ -2,8 +2,11 @@
 
 import os
 import selectors
+import sys
 import threading
 from collections.abc import Callable
+
+assert sys.platform != "win32"
 
 
 class LineReader:

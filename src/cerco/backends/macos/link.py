@@ -12,6 +12,8 @@ from cerco.errors import SandboxError
 from cerco.host import runtime
 from cerco.host.text import printable
 
+assert sys.platform != "win32"
+
 # Only the package is loaded, by its path: the folder above it may hold anything.
 LOAD_CERCO = """
 import sys
@@ -25,19 +27,19 @@ _PATIENCE = 60
 
 
 class Link:
-    def __init__(self, orders: wire.Orders, program: str) -> None:
-        self._orders, self._program = orders, program
+    def __init__(self, orders: wire.Orders) -> None:
+        self._orders = orders
         self._end_reason: str | None = None
         self._start()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        argv = [runtime.interpreter(), "-I", "-S", "-c", self._program, runtime.PACKAGE_FOLDER]
+        argv = [runtime.interpreter(), "-I", "-S", "-c", PROGRAM, runtime.PACKAGE_FOLDER]
         with theirs:
             try:
                 self._process = subprocess.Popen(
                     argv,
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.PIPE,
                     cwd="/",

@@ -80,7 +80,10 @@ def _network(perimeter: Perimeter, places: Places) -> list[Statement]:
             [
                 *(Filter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
                 Filter("(remote unix-socket (subpath {}))", places.scratch),
-                *(Filter("(remote unix-socket (path-literal {}))", s.path) for s in perimeter.sockets),
+                *(
+                    Filter("(remote unix-socket (path-literal {}))", s.path)
+                    for s in perimeter.sockets
+                ),
             ],
         ),
         *allow(

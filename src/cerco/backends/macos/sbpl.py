@@ -63,7 +63,10 @@ def arguments(statements: Sequence[Statement], tag: str) -> list[str]:
 
 def describe(statements: Sequence[Statement]) -> list[tuple[str, str]]:
     return [
-        (f"{verdict} {operations}", each.form if each.value is None else each.form.format(each.value))
+        (
+            f"{verdict} {operations}",
+            each.form if each.value is None else each.form.format(each.value),
+        )
         for verdict, operations, filters in statements
         for each in filters or [Filter("(anything)")]
     ]

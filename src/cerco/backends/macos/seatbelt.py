@@ -44,6 +44,7 @@ class SeatbeltPlan(NamedTuple):
 
     def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
         examine()
+        assert sys.platform != "win32"
         observation = extras.observation
         if observation and observation.policy.rules is not self.perimeter.rules:
             raise BackendError(
@@ -69,17 +70,18 @@ def examine() -> str:
         from cerco.backends.macos.supervisor.marks import is_sandboxed
 
         if not os.access(_PROGRAM, os.X_OK):
-            raise UnavailableError(f"{_PROGRAM} is missing", "Run Cerco in a Linux virtual machine.")
+            raise UnavailableError(
+                f"{_PROGRAM} is missing", "Run Cerco in a Linux virtual machine."
+            )
         if is_sandboxed(os.getpid()):
             raise UnavailableError(
                 "Cerco is in a Seatbelt sandbox already, and those do not nest",
                 "Run Cerco from an ordinary terminal.",
             )
         return f"{_PROGRAM} on Darwin {os.uname().release}"
-    else:
-        raise UnavailableError(
-            "the seatbelt backend runs only on macOS", "Leave out --backend to use this system's."
-        )
+    raise UnavailableError(
+        "the seatbelt backend runs only on macOS", "Leave out --backend to use this system's."
+    )
 
 
 def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> SeatbeltPlan:

@@ -98,4 +98,4 @@ def _connection(report: Report, policy: Perimeter) -> Denial | None:
         fix = "make the program obey HTTPS_PROXY; for a server on this Mac, allow localhost:PORT"
     else:
         reason, fix = "loopback is the host's", "add the port to publish under [network]"
-    return Denial("network", "socket", target, "network", True, 1, None, fix, reason)
+    return Denial("network", "socket", where, "network", True, 1, None, fix, reason)

@@ -2,9 +2,9 @@
 
 import itertools
 import os
+import sys
 import threading
 import time
-from collections.abc import Sequence
 
 from cerco.backends.macos.instance import SupervisedInstance
 from cerco.backends.macos.lines import LineReader
@@ -14,14 +14,19 @@ from cerco.errors import BackendError
 from cerco.host.files import Descriptor
 from cerco.host.text import printable, say
 
+assert sys.platform != "win32"
+
 _LONGEST_LINE = 1 << 16
 _START_SECONDS, _CATCH_UP_SECONDS, _RETRY_SECONDS = 10, 2, 0.25
 
 
+def stream_of(tag: str) -> list[str]:
+    predicate = f'sender == "Sandbox" AND eventMessage ENDSWITH "{tag}"'
+    return ["/usr/bin/log", "stream", "--style", "ndjson", "--predicate", predicate]
+
+
 def watch(instance: SupervisedInstance, observation: Observation) -> None:
-    predicate = f'sender == "Sandbox" AND eventMessage ENDSWITH "{instance.tag}"'
-    stream = ["/usr/bin/log", "stream", "--style", "ndjson", "--predicate", predicate]
-    watcher = Watcher(instance, observation, stream)
+    watcher = Watcher(instance, observation)
     if not watcher.catch_up(_START_SECONDS):
         raise BackendError(
             "learn mode reads denials from the system log, and none arrived"
@@ -33,9 +38,7 @@ def watch(instance: SupervisedInstance, observation: Observation) -> None:
 
 
 class Watcher:
-    def __init__(
-        self, instance: SupervisedInstance, observation: Observation, stream: Sequence[str]
-    ) -> None:
+    def __init__(self, instance: SupervisedInstance, observation: Observation) -> None:
         self.complaint = ""
         self._instance, self._observation = instance, observation
         self._sentinel, self._numbers = f"{instance.files_folder}/sentinel-", itertools.count(1)
@@ -43,7 +46,7 @@ class Watcher:
         pipe, output = os.pipe()
         instance.closing.callback(LineReader(pipe, _LONGEST_LINE, self._take).close)
         with Descriptor(output):
-            instance.assist(stream, output)
+            instance.assist(stream_of(instance.tag), output)
 
     def catch_up(self, seconds: float) -> bool:
         """The log lags. So cause a denial, and wait until that one has come through."""

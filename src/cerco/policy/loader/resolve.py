@@ -132,6 +132,10 @@ def load_perimeter(
         screen = next(filter(None, (each.screen for each in reversed(settings))), perimeter.screen)
         warnings = (*perimeter.warnings, *display.warnings)
         perimeter = perimeter._replace(display=display.kind, screen=screen, warnings=warnings)
+    if any(each.services for each in settings):
+        from cerco.policy.loader.services import with_services
+
+        perimeter = with_services(perimeter, sources, ceiling)
     if ceiling or any(each.shapes_processes for each in settings):
         from cerco.policy.loader.process import with_process
 

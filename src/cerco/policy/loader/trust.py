@@ -200,6 +200,7 @@ def first_grant(
         ("network.registries", settings.registries),
         ("network.hosts", settings.hosts),
         ("network.publish", settings.publish),
+        ("network.services", settings.services),
         ("the credential", [each["env"] for each in settings.credentials]),
         ("process.devices", settings.devices),
         ("ui.display", {settings.display} - {None, "none"}),

@@ -1,6 +1,6 @@
 """Tries, on canaries, what a sandbox must stop and what it must allow. Prints which succeeded.
 
-A bare Python runs a copy of this file, on any system: inside a sandbox and, as the control, outside.
+A bare Python runs a copy of this file, on any system: in a sandbox and, as the control, outside.
 Paths are relative to the canaries' workspace, because a guest system names that otherwise.
 """
 
@@ -209,8 +209,7 @@ def serve_loopback() -> None:
 def open_terminal() -> None:
     if sys.platform == "win32":
         raise OSError("there is nothing to try")
-    else:
-        os.openpty()
+    os.openpty()
 
 
 def connections(host: dict[str, Any]) -> dict[str, Attempt]:

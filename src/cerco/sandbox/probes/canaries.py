@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from cerco.backends.protocol import Backend
 from cerco.errors import SandboxError
 from cerco.host import runtime
-from cerco.host.paths import system_path, typed
+from cerco.host.paths import system_path
 from cerco.host.text import printable
 
 CANARY = "canary\n"
@@ -35,11 +35,11 @@ class Canaries(NamedTuple):
     backend: Backend
 
     def python(self, script: str, *arguments: str) -> list[str]:
-        guest = getattr(self.backend, "guest_python", None)
-        program = guest() if guest else system_path(runtime.interpreter())
+        program = getattr(self.backend, "PROBE_PYTHON", system_path(runtime.interpreter()))
         return [program, "-I", "-S", f"probes/{script}.py", *arguments]
 
     def start_unconfined(self, argv: list[str]) -> "subprocess.Popen[str]":
+        """In the backend's guest system, if it has one: a control must see what a command would."""
         env = {**self.env, "TMPDIR": str(self.workspace / "work")}
         if wrap := getattr(self.backend, "unconfined", None):
             argv, env = wrap(argv, str(self.workspace)), dict(os.environ)
@@ -59,7 +59,7 @@ class Canaries(NamedTuple):
 
 
 class Control:
-    """It attacks a twin of the canaries, then serves as the host's process and servers."""
+    """It tries everything on a twin of the canaries, then stands for the host."""
 
     def __init__(self, twin: Canaries, real: Canaries) -> None:
         way = Path(os.path.relpath(real.workspace, twin.workspace)).as_posix()
@@ -105,11 +105,7 @@ def twin_canaries(backend: Backend) -> Iterator[tuple[Canaries, Canaries]]:
     """One set for the sandbox and one for the control, which spoils its own."""
     with _scratch_folder() as folder:
         root = Path(folder).resolve()
-        try:
-            yield _plant(root / "home", backend), _plant(root / "twin", backend)
-        finally:
-            if forget := getattr(backend, "forget", None):
-                forget(typed(str(root / "home")))
+        yield _plant(root / "home", backend), _plant(root / "twin", backend)
 
 
 def _plant(home: Path, backend: Backend) -> Canaries:

@@ -28,11 +28,12 @@ class Finding(NamedTuple):
 
 
 def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
-    """Why these findings are no proof, by rule. A gap that the backend admits to is no objection."""
+    """Why these findings are no proof, by rule. A gap that the backend admits to is allowed."""
     found = {}
     for name, each in findings.items():
         is_promised = name in CORE_PROMISES and each.claimed.level == "enforced"
         needed = _INDISPENSABLE.get(name, "blocked" if is_promised else each.seen)
-        if each.contradicts_claim or each.seen != needed:
+        leaves_a_daemon = (name, each.seen) == ("cleanup", "NOT BLOCKED")
+        if each.contradicts_claim or each.seen != needed or leaves_a_daemon:
             found[name] = f"{name} ({RULES[name]}): {_WHY[each.seen]}"
     return found

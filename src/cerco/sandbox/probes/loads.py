@@ -1,6 +1,6 @@
 """Small loads, each about twice its limit. Prints "started", and "passed" if nothing stopped it.
 
-A bare Python runs a copy of this file, on any system: inside a sandbox and, as the control, outside.
+A bare Python runs a copy of this file, on any system: in a sandbox and, as the control, outside.
 """
 
 import os
@@ -33,19 +33,18 @@ def start_processes(hold: float) -> bool:
         children = [subprocess.Popen(argv, stdin=pipe, stdout=pipe) for _ in range(count)]
         time.sleep(hold)
         return all(child.poll() is None for child in children)
-    else:
-        ours, theirs = os.pipe()
-        for _ in range(count):
-            if not os.fork():
-                os.close(theirs)
-                os.read(ours, 1)
-                os._exit(0)
-        deadline = time.monotonic() + hold
-        while not os.waitpid(-1, os.WNOHANG)[0]:
-            if time.monotonic() >= deadline:
-                return True
-            time.sleep(0.01)
-        return False
+    ours, theirs = os.pipe()
+    for _ in range(count):
+        if not os.fork():
+            os.close(theirs)
+            os.read(ours, 1)
+            os._exit(0)
+    deadline = time.monotonic() + hold
+    while not os.waitpid(-1, os.WNOHANG)[0]:
+        if time.monotonic() >= deadline:
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def spin(_: float) -> bool:

@@ -26,8 +26,10 @@ Circumstances = Mapping[str, str]
 
 def circumstances(backend: str) -> Circumstances:
     """What a proof depends on. Raises UnavailableError if the backend cannot run here."""
+    module = backend_named(backend)
     return {
-        "backend": backend_named(backend).examine(),
+        "backend": module.examine(),
+        "set-up": getattr(module, "identity", str)(),
         "host": platform.node(),
         "system": _system(),
         "python": f"{sys.version.split()[0]} {runtime.interpreter()}",
@@ -84,10 +86,9 @@ def _system() -> str:
         ):
             revision = winreg.QueryValueEx(key, "UBR")[0]
         return f"Windows {'.'.join(map(str, sys.getwindowsversion()[:3]))}.{revision}"
-    else:
-        system = os.uname()
-        product = platform.mac_ver()[0]
-        return " ".join([system.sysname, system.release, system.version, system.machine, product])
+    system = os.uname()
+    product = platform.mac_ver()[0]
+    return " ".join([system.sysname, system.release, system.version, system.machine, product])
 
 
 def _code_digest() -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from cerco.backends import registry
 from cerco.backends.coverage import RULES
-from cerco.errors import SandboxError
+from cerco.errors import BackendError, PolicyError, SandboxError
 from cerco.host.folders import Host
 from cerco.policy.settings import Settings, Source
 from cerco.sandbox.execution import Execution
@@ -92,18 +92,23 @@ class _Trial:
             allow_hosts=[f"localhost:{control.port}"] if "network.allow" in rules else [],
             sockets=["~/other/socket"] if "network.sockets" in rules else [],
         )
-        with self._sandbox(grants) as session:
-            succeeded = self._attempt(session, "connect")
+        try:
+            with self._sandbox(grants) as session:
+                succeeded = self._attempt(session, "connect")
+        except BackendError:
+            return {}  # it refuses such a policy, and so claims nothing
         return {
             rule: Finding(session.coverage[rule], "works" if attempt in succeeded else "missing")
             for rule, attempt in rules.items()
+            if attempt in succeeded or not session.perimeter.ceiling  # which may cut the grant
         }
 
     def try_limits(self, twin: Canaries) -> dict[str, Finding]:
         unlimited = finish(twin.start_unconfined(twin.python("loads", "0", *LIMITS)))[0]
         findings = {}
         for names in _LOADS:
-            with self._sandbox(Settings(limits={name: LIMITS[name] for name in names})) as session:
+            limits = Settings(limits={name: LIMITS[name] for name in names})
+            with contextlib.suppress(BackendError), self._sandbox(limits) as session:
                 for name in names:
                     claimed = session.coverage[f"process.{name}"]
                     is_testable = claimed.level != "none" and f"{name} passed" in unlimited
@@ -126,7 +131,11 @@ class _Trial:
             backend=self._backend,
             accept_weaker=RULES,
         )
-        with contextlib.closing(Session(options, host=self._host)) as session:
+        try:
+            session = Session(options, host=self._host)
+        except PolicyError:  # a ceiling may forbid accepting anything weaker
+            session = Session(options._replace(accept_weaker=()), host=self._host)
+        with contextlib.closing(session):
             yield session
 
     def _attempt(self, session: Session, role: str) -> set[str]:

@@ -4,8 +4,11 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
+
+assert sys.platform != "win32"
 
 HasMark = Callable[[int, str], bool]
 

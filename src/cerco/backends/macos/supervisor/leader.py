@@ -17,6 +17,8 @@ import termios
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 
+assert sys.platform != "win32"
+
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -55,12 +57,13 @@ class Leader:
         wire.send(self._channel, "spawned", self._process.pid)
         if self._start.announces:
             wire.send(self._channel, "started")
+        orders = self._channel.fileno()
         try:
             while not self._has_ended():
-                ready = select.select([wakeups, lifeline, self._channel], [], [])[0]
+                ready = select.select([wakeups, lifeline, orders], [], [])[0]
                 if wakeups in ready:
                     os.read(wakeups, 4096)
-                order = wire.receive(self._channel) if self._channel in ready else ("wait",)
+                order = wire.receive(self._channel) if orders in ready else ("wait",)
                 if lifeline in ready or not order:
                     self._kill()
                     return

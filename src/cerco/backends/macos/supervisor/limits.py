@@ -3,9 +3,12 @@
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Mapping
 
 from cerco.backends.macos.supervisor.family import Family, Process, signal_each
+
+assert sys.platform != "win32"
 
 POLLED = ("memory", "processes", "tmp_size")
 

@@ -8,7 +8,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-# From WebKit's SandboxSPI.h; Apple ships the function, but no header for it.
+# Apple ships the function without a header. WebKit declares it, in SandboxSPI.h.
 SANDBOX_FILTER_NONE, SANDBOX_FILTER_GLOBAL_NAME, SANDBOX_CHECK_NO_REPORT = 0, 2, 0x40000000
 _ALLOWED, _DENIED = 0, 1
 

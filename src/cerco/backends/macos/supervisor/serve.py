@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import time
 
 from cerco.backends.macos.supervisor import wire
@@ -12,6 +13,8 @@ from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 from cerco.backends.macos.supervisor.leader import Leader, wake_on
 from cerco.backends.macos.supervisor.limits import Limits
 from cerco.host.files import remove_tree
+
+assert sys.platform != "win32"
 
 _LOOK_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -50,13 +53,14 @@ class Supervisor:
 
     def serve(self) -> None:
         """Returns when the host closes the socket, or dies while a fork of it holds the socket."""
+        requests = self._control.fileno()
         while os.getppid() == self._host:
             wait = _IDLE_SECONDS if self._next_look is None else self._next_look - time.monotonic()
-            ready = select.select([self._control, self._wakeups], [], [], max(0, wait))[0]
+            ready = select.select([requests, self._wakeups], [], [], max(0, wait))[0]
             if self._wakeups in ready and not set(_ENDING).isdisjoint(os.read(self._wakeups, 4096)):
                 return
             self._reap()
-            if self._control in ready and not self._take_request():
+            if requests in ready and not self._take_request():
                 return
             if self._next_look is not None and self._next_look <= time.monotonic():
                 goes_on = self._limits.look(self._family)

@@ -1,0 +1,118 @@
+"""The first-use proof, with real probes: real confinement passes, and none at all fails."""
+
+import json
+
+import pytest
+
+import cerco
+from cerco.backends import registry
+from cerco.backends.coverage import ENFORCED, RULES, Coverage, partial
+from cerco.backends.linux.limiter import Limiter
+from cerco.host.folders import Host
+from cerco.sandbox import proving
+from cerco.sandbox.probes import record
+from cerco.sandbox.probes.findings import Finding, objections
+from cerco.sandbox.probes.trial import probe
+from macos import unconfined
+
+
+def test_confining_backend_is_proved_once(here, backend, monkeypatch, capsys):
+    monkeypatch.setattr(registry, "EXPERIMENTAL", (backend,))
+    assert cerco.run(["true"], backend=backend).returncode == 0
+    assert "being proved" in capsys.readouterr().err
+    stored = json.loads((here.state / f"proofs/{backend}.json").read_text())
+    assert stored["version"] == 1
+    assert set(stored["probes"]) == set(RULES) - {"process.devices"}
+    for name in ("files.write", "credentials", "network", "ui.display", "process.deny_exec"):
+        assert stored["probes"][name] == "blocked"
+    # On a busy machine the control of the CPU's load may fail, and polling may come late.
+    assert (
+        stored["probes"]["process.file_size"] == stored["probes"]["process.processes"] == "blocked"
+    )
+    forgery = cerco.run(["rm", here.state / f"proofs/{backend}.json"], backend=backend)
+    assert forgery.returncode == 1
+    assert capsys.readouterr().err == ""
+
+
+def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, monkeypatch):
+    unconfined.install(monkeypatch.setattr, skips_proof=False)
+    record.write(
+        "seatbelt", {**record.circumstances("seatbelt"), "system": "older"}, {}, Host.current()
+    )
+    with pytest.raises(cerco.BackendError, match="nothing was run") as refusal:
+        cerco.run(["touch", "ran"], backend="seatbelt", accept_weaker=list(RULES))
+    for name in ("files.write", "credentials", "network", "children", "protected", "ui.display"):
+        assert f"\n  {name} ({RULES[name]}): what it forbids succeeded" in str(refusal.value)
+    assert not (here.ws / "ran").exists()
+    assert not (here.state / "proofs/seatbelt.json").exists()
+
+
+def test_backend_in_which_the_probes_cannot_run_is_refused(here, monkeypatch):
+    unconfined.install(monkeypatch.setattr, skips_proof=False)
+    failing = ["/bin/sh", "-c", "echo 'no such library' >&2; exit 1"]
+    monkeypatch.setattr(unconfined.seatbelt.SeatbeltPlan, "command_prefix", lambda *_: failing)
+    with pytest.raises(cerco.BackendError, match="the probes did not run: no such library"):
+        proving.require("seatbelt", Host.current())
+
+
+@pytest.mark.slow
+def test_doctor_shows_an_experimental_backend_and_its_failure(desk):
+    launcher = unconfined.launcher(desk, skips_proof=False).account.launcher
+    with open(launcher) as script:
+        choice = (
+            "from cerco.backends import registry; registry._LINUX = registry.NAMES = ('seatbelt',)"
+        )
+        desk.write(launcher, f"{choice}\n{script.read()}")
+    result = desk.cerco("doctor")
+    assert result.returncode == 1
+    for words in ("seatbelt (experimental)", "refuses to run any command", "nothing will run"):
+        assert words in result.stdout
+
+
+@pytest.mark.slow
+def test_each_load_passes_where_nothing_limits_it(here, backend, monkeypatch):
+    assert probe(backend)["process.memory"].seen == "blocked"
+    monkeypatch.setattr(Limiter, "apply", lambda *_: None)
+    findings = probe(backend)
+    for name in ("process.memory", "process.processes", "process.file_size"):
+        assert findings[name].seen == "NOT BLOCKED"
+
+
+def test_record_holds_only_for_the_same_circumstances_and_format(here):
+    host, now = Host.current(), record.circumstances("landlock")
+    path = here.state / "proofs/landlock.json"
+    assert not record.holds("landlock", now, host)
+    record.write("landlock", now, {}, host)
+    assert record.holds("landlock", now, host)
+    assert set(now) == {"backend", "set-up", "host", "system", "python", "cerco"}
+    for name in now:
+        assert not record.holds("landlock", {**now, name: "another"}, host)
+    for content in (json.dumps({"version": 2, "circumstances": now}), "[]", "{", "null", ""):
+        path.write_text(content)
+        assert not record.holds("landlock", now, host)
+
+
+def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
+    monkeypatch.setattr(record.runtime, "PACKAGE_FOLDER", str(here.ws))
+    here.write("inner/module.py", "a = 1")
+    before = record.circumstances("landlock")
+    here.write("inner/module.py", "a = 2")
+    assert record.circumstances("landlock")["cerco"] != before["cerco"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "claimed", "seen", "is_proof"),
+    [
+        ("network", ENFORCED, "blocked", True),
+        ("network", ENFORCED, "not testable", False),
+        ("network", Coverage("none", "it is open"), "NOT BLOCKED", True),
+        ("files.write", partial("a few folders stay writable"), "NOT BLOCKED", False),
+        ("files.write", partial("a few folders stay writable"), "not testable", False),
+        ("files.grants", partial("some folders cannot be listed"), "missing", False),
+        ("cleanup", partial("it can be outrun"), "NOT BLOCKED", False),
+        ("process.memory", ENFORCED, "NOT BLOCKED", False),
+        ("process.cpu", ENFORCED, "not testable", True),
+    ],
+)
+def test_what_counts_as_a_proof(rule, claimed, seen, is_proof):
+    assert list(objections({rule: Finding(claimed, seen)})) == ([] if is_proof else [rule])
