@@ -32,6 +32,7 @@ class Profile:
         self.parameters = dict(each.split("=", 1) for each in definitions[1::2])
         version, *forms = _forms(self.text)
         assert version == ["version", "1"]
+        self._matching = {}
         self.rules = [
             (
                 {"allow": True, "deny": False}[verdict],
@@ -46,20 +47,30 @@ class Profile:
         the order. A profile must mean the same either way."""
         matches = [
             (name == operation, verdict)
-            for verdict, names, filters in self.rules
+            for verdict, names in self._rules_for(target)
             for name in names
             if name in (operation, "default")
             or (name[-1] == "*" and operation.startswith(name[:-1]))
-            if not filters or any(self._matches(each, target) for each in filters)
         ]
         by_order, by_precision = matches[-1][1], sorted(matches, key=lambda m: m[0])[-1][1]
         assert by_order == by_precision, (operation, target)
         return by_order
 
+    def _rules_for(self, target):
+        if target not in self._matching:
+            self._matching[target] = [
+                (verdict, names)
+                for verdict, names, filters in self.rules
+                if not filters or any(self._matches(each, target) for each in filters)
+            ]
+        return self._matching[target]
+
     def _value(self, form):
         return self.parameters[form[1][1:-1]] if form[0] == "param" else form.lstrip("#")[1:-1]
 
     def _matches(self, form, target):
+        if form[0] == "subpath":
+            return f"{target}/".startswith(self._value(form[1]).rstrip("/") + "/")
         match form:
             case ["require-all", *parts]:
                 return all(self._matches(part, target) for part in parts)
@@ -67,8 +78,6 @@ class Profile:
                 return target.startswith("/") and self._matches(inner, target)
             case ["remote" | "local", "tcp", value]:
                 return target == f"tcp {self._value(value)}"
-            case ["subpath", value]:
-                return f"{target}/".startswith(self._value(value).rstrip("/") + "/")
             case ["literal" | "path-literal" | "global-name" | "sysctl-name", value]:
                 return target == self._value(value)
             case ["sysctl-name-prefix" | "ipc-posix-name-prefix", value]:

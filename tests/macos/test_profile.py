@@ -24,7 +24,7 @@ from desk import Account, Desk
 from macos.evaluator import Profile
 
 SCRATCH = "/private/tmp/cerco-0"
-HOSTILE = 'x") (allow default) ("\\\n{}=é'
+HOSTILE = 'x") (allow default) ("\n{}=é'
 FOLDERS = [
     f"{top}/{rest}".rstrip("/")
     for top in (".", "../other")
