@@ -16,6 +16,9 @@ from cerco.sandbox.probes.trial import probe
 from macos import unconfined
 
 
+@pytest.mark.parametrize(
+    "backend", ["bubblewrap", pytest.param("landlock", marks=pytest.mark.slow)], indirect=True
+)
 def test_confining_backend_is_proved_once(here, backend, monkeypatch, capsys):
     monkeypatch.setattr(registry, "EXPERIMENTAL", (backend,))
     assert cerco.run(["true"], backend=backend).returncode == 0

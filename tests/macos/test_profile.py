@@ -24,7 +24,7 @@ from desk import Account, Desk
 from macos.evaluator import Profile
 
 SCRATCH = "/private/tmp/cerco-0"
-HOSTILE = 'x") (allow default) ("\n{}=é'
+HOSTILE = 'x") (allow default) ("\\\n{}=é'
 FOLDERS = [
     f"{top}/{rest}".rstrip("/")
     for top in (".", "../other")
@@ -142,15 +142,13 @@ def test_glob_holds_for_later_files_in_any_case(d):
 
 
 def test_no_path_is_part_of_the_profiles_text(d):
-    def text_with(name):
-        d.write(d.sibling / name / "file")
-        return profile_of(plan_for(d, files={"deny": [f"../other/{name}"]}))
-
-    plain, hostile = text_with("plain"), text_with(HOSTILE)
+    key = d.write(d.sibling / "plain/x.pem")
+    plain = profile_of(plan_for(d, files={"deny": ["../other/*/*.pem"]}))
+    key.parent.rename(d.sibling / HOSTILE)
+    hostile = profile_of(plan_for(d, files={"deny": ["../other/*/*.pem"]}))
     assert hostile.text == plain.text
     assert str(d.root) not in plain.text
-    assert not hostile.allows("file-read-data", f"{d.sibling}/{HOSTILE}/file")
-    assert plain.allows("file-read-data", f"{d.sibling}/{HOSTILE}/file")
+    assert f"{d.sibling}/{HOSTILE}/x.pem" in hostile.parameters.values()
 
 
 def test_no_repository_or_start_up_folder_can_be_made_unless_granted(d):

@@ -10,7 +10,8 @@ from cerco.backends.macos.link import Link
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.protocol import Event
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 
 class LedCommand:

@@ -24,7 +24,8 @@ from cerco.host.paths import parent_of
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 # The words that confine a command, given its places and the tag for its denials.
 Prefix = Callable[[Places, str], list[str]]

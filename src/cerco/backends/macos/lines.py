@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 
 class LineReader:

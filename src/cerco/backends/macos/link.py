@@ -13,7 +13,8 @@ from cerco.errors import SandboxError
 from cerco.host import runtime
 from cerco.host.text import printable
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 # Only the package is loaded, by its path: the folder above it may hold anything.
 LOAD_CERCO = """

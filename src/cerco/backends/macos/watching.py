@@ -14,7 +14,8 @@ from cerco.errors import BackendError
 from cerco.host.files import Descriptor
 from cerco.host.text import printable, say
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 _LONGEST_LINE = 1 << 16
 _START_SECONDS, _CATCH_UP_SECONDS, _RETRY_SECONDS = 10, 2, 0.25

@@ -51,7 +51,9 @@ def probe(backend: str) -> dict[str, Finding]:
                 findings = trial.try_rules(control)
                 if not findings["network"].contradicts_claim:
                     findings |= trial.try_grants(control)
-            findings |= trial.try_limits(twin)
+            # What cannot keep a write in has failed already, and no load need be let loose on it.
+            if findings["files.write"].seen == "blocked":
+                findings |= trial.try_limits(twin)
     except OSError as error:
         raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
     return {name: findings[name] for name in RULES if name in findings}

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 HasMark = Callable[[int, str], bool]
 

@@ -17,7 +17,8 @@ import termios
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

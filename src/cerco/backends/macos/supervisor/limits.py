@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from cerco.backends.macos.supervisor.family import Family, Process, signal_each
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 POLLED = ("memory", "processes", "tmp_size")
 

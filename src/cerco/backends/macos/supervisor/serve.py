@@ -14,7 +14,8 @@ from cerco.backends.macos.supervisor.leader import Leader, wake_on
 from cerco.backends.macos.supervisor.limits import Limits
 from cerco.host.files import remove_tree
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("the seatbelt launcher needs a POSIX system")
 
 _LOOK_SECONDS, _IDLE_SECONDS = 0.1, 0.5
 _ENDING = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
