@@ -231,6 +231,12 @@ def test_a_drive_without_acls_weakens_the_accounts_core_promise():
     assert "files.write" not in gaps.for_account(perimeter_of(), Tree(FILES), [WORKSPACE])
 
 
+@pytest.mark.parametrize("backend", [token, account, appcontainer])
+def test_a_grant_on_a_share_is_refused(backend):
+    with pytest.raises(BackendError, match=r"\\nas.team: a share"):
+        backend.compile_plan(perimeter_of([("write", "/UNC:/nas/team")]), Tree(FILES))
+
+
 def test_too_many_rules_for_one_token_are_refused():
     files = [f"{WORKSPACE}/{number}" for number in range(1001)]
     with pytest.raises(BackendError, match="Deny a folder"):

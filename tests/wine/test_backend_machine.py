@@ -14,7 +14,9 @@ from cerco.backends.windows.journal import Named
 from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.store import Store, is_gone
 from cerco.backends.windows.win32 import permissions, tokens, users
-from cerco.backends.windows.win32.calls import function
+from cerco.backends.windows.win32.calls import buffer_of, call, closing, function
+from cerco.backends.windows.win32.constants import DACL_SECURITY_INFORMATION
+from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
 from cerco.errors import BackendError
 from cerco.host import winpaths
@@ -31,10 +33,6 @@ EVERYTHING = "files.write,credentials,network"
 def store(profile, monkeypatch):
     monkeypatch.setattr("cerco.backends.windows.store.known_folder", lambda _: str(profile.local))
     return Store()
-
-
-def has(entry):
-    return acl.ace_for(entry) in acl.split(permissions.read(entry.path))
 
 
 @pytest.mark.parametrize(
@@ -54,19 +52,36 @@ def test_no_command_runs_under_wine(profile, backend, words):
         assert not (profile.ws / "ran").exists()
 
 
-def test_entries_reach_the_file_and_remove_takes_them_off(store, profile, folder):
-    sid = restricting_sid("test")
+def test_lists_are_what_the_system_makes_of_the_same_entries():
+    """On a job, because Wine keeps no ACL for a file."""
+    sid, job, descriptor = restricting_sid("test"), Job(), ctypes.c_void_p()
+    text = f"D:(D;;{CHANGE:#x};;;{sid})(A;;{READ:#x};;;WD)(A;OICI;{MODIFY:#x};;;{sid})"
+    call(
+        "ConvertStringSecurityDescriptorToSecurityDescriptorW",
+        text,
+        1,
+        ctypes.byref(descriptor),
+        None,
+    )
+    ours = acl.with_entry(acl.granting(READ, "S-1-1-0"), Entry("", sid, "allow", MODIFY, True))
+    ours = acl.with_entry(ours, Entry("", sid, "deny", CHANGE, False))
+    with closing(job.handle):
+        for given in (descriptor, buffer_of(acl.descriptor_of(ours))):
+            call("SetKernelObjectSecurity", job.handle, DACL_SECURITY_INFORMATION, given)
+            assert acl.split(permissions._read(job.handle)[0]) == acl.split(ours)
+
+
+def test_remove_undoes_what_the_journal_lists(store, profile, folder):
+    sid, said = restricting_sid("test"), []
     file = winpaths.internal(str(profile.ws / "README"))
-    entries = [Entry(folder, sid, "allow", MODIFY, True), Entry(file, sid, "deny", CHANGE, False)]
-    # Wine keeps an ACL only while its file is open.
-    with permissions._opened(folder, READ), permissions._opened(file, READ):
-        with store.journal() as journal:
-            assert journal.make(entries) == {}
-            assert journal.lacking(entries) == []
-        assert all(map(has, entries))
-        said = []
-        setup.remove(said.append)
-        assert not any(map(has, entries))
+    with store.journal() as journal:
+        entries = [
+            Entry(folder, sid, "allow", MODIFY, True),
+            Entry(file, sid, "deny", CHANGE, False),
+        ]
+        assert journal.make(entries) == {}
+    (profile.ws / "README").unlink()
+    setup.remove(said.append)
     setup.remove(said.append)
     assert said == ["Changes undone: 2.", "There is nothing to remove."]
 
@@ -124,4 +139,4 @@ def test_functions_are_in_the_libraries_named_for_them():
             function(name)
         except OSError:
             lacking.add(name)
-    assert all("AppContainer" in name or name.startswith("Fwpm") for name in lacking), lacking
+    assert all(name in PROTOTYPES["userenv"] for name in lacking), lacking

@@ -14,6 +14,7 @@ from cerco.errors import SandboxError
 
 KILL = 9
 DYING_SECONDS = 3
+_CONSOLE_SECONDS = 0.05  # its console's host is in the job too, and ends just after it
 
 # Gives what was put right after a command, and the limit that it reached.
 Aftermath = Callable[[], tuple[Sequence[Denial], str | None]]
@@ -84,7 +85,7 @@ class WindowsCommand:
                 self.is_running = False
                 if self._ended_by and code == 128 + self._ended_by:
                     code = -self._ended_by
-                    self._job.wait_until_empty(DYING_SECONDS)
+                self._job.wait_until_empty(DYING_SECONDS if code < 0 else _CONSOLE_SECONDS)
                 used = (self._job.cpu_time(), self._job.peak_memory())
             denials, limit_hit = self._aftermath()
             self._events.put(Event("exited", code, tuple(denials), *used, limit_hit))

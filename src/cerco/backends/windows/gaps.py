@@ -12,7 +12,7 @@ _HIDING = ("files.deny", "files.globs", DENY_EXEC)
 _LIMITS = {
     "memory": ENFORCED,
     "cpu": ENFORCED,
-    "processes": partial("processes are counted, but not their threads"),
+    "processes": partial("threads are not counted, and each console's host is"),
     "file_size": Coverage("none", "Windows has no limit on a file's size"),
     "tmp_size": Coverage("none", "the private %TEMP% is an ordinary folder"),
 }
@@ -67,7 +67,7 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     is_open = "a write-restricted token does not restrict reading"
     found = _common(perimeter, disk) | {
         "files.write": partial(
-            "your files can be deleted anywhere, and folders open to Everyone stay writable"
+            "your files can be deleted anywhere; shares, and what Everyone may write, stay writable"
         ),
         "files.metadata": partial("folders open to Everyone stay writable"),
         "credentials": none(is_open),

@@ -11,6 +11,7 @@ from cerco.backends.windows.entries import ACCOUNT, Entry, capability_sid, restr
 from cerco.backends.windows.win32.constants import DELETE
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, name_of
+from cerco.host.winpaths import is_share
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule, RuleTable
 
@@ -29,7 +30,8 @@ def lies_in_write(path: str, rules: RuleTable) -> bool:
 
 def present(rules: RuleTable, disk: Disk) -> list[Rule]:
     """Those with somewhere to put an entry."""
-    return [rule for rule in rules if rule.path != "/" and disk.entry(rule.path).exists]
+    local = (rule for rule in rules if rule.path != "/" and not is_share(rule.path))
+    return [rule for rule in local if disk.entry(rule.path).exists]
 
 
 def _entry(path: str, sid: str, mask: int, disk: Disk, *, is_denial: bool = False) -> Entry:

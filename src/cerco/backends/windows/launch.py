@@ -1,6 +1,7 @@
 """Carrying out a plan: first the ACL entries, then the token that they are for."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 
 from cerco.approvals import wire
@@ -25,10 +26,12 @@ from cerco.backends.windows.win32.processes import Start, Started
 from cerco.errors import BackendError
 from cerco.host import runtime, winpaths
 from cerco.host.folders import digest
-from cerco.host.paths import is_within, parent_of
+from cerco.host.paths import is_within
 from cerco.host.text import printable, say
 
 _OWNER_RIGHTS = "S-1-3-4"
+# Every policy hides these, and every sandbox has one.
+_PRIVATE_CACHE = re.compile(r"/cerco/[0-9a-f]{32}$")
 _WORTH_A_WORD = 12  # folders to rewrite
 
 
@@ -64,9 +67,8 @@ def _launch(
     ]
 
     def is_shared(entry: Entry) -> bool:
-        places = (store.folder, parent_of(perimeter.private_cache))
-        is_own = entry.effect == "allow" and any(is_within(entry.path, each) for each in places)
-        return account is not None and entry.sid == account.sid and not is_own
+        is_cercos = is_within(entry.path, store.folder) or _PRIVATE_CACHE.search(entry.path)
+        return account is not None and entry.sid == account.sid and not is_cercos
 
     claim = sharing.Claim(perimeter.workspace, perimeter.rules, {*filter(is_shared, entries)})
     with store.journal() as journal:

@@ -11,8 +11,9 @@ from cerco.backends.windows import firewall
 from cerco.backends.windows.entries import ACCOUNT, Entry
 from cerco.backends.windows.win32 import constants as c
 from cerco.errors import BackendError
-from cerco.host import runtime
+from cerco.host import runtime, winpaths
 from cerco.host.disk import Disk
+from cerco.host.text import printable
 from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
 
@@ -123,6 +124,12 @@ def assemble(
 ) -> WindowsPlan:
     rules, gaps = perimeter.rules, dict(gaps)
     for rule in rules:
+        is_grant = rule.level == "write" or (rule.name == "files.read" and kind != "windows-token")
+        if is_grant and winpaths.is_share(rule.path):
+            raise BackendError(
+                f"the {kind} backend cannot grant {printable(winpaths.native(rule.path))}: a share's "
+                "server knows nothing of its token. Use a local drive, or --backend wsl."
+            )
         is_missing = rule.level == "write" and not disk.entry(rule.path).exists
         if is_missing and rules.above(rule.path).level != "write":
             warning = f"{perimeter.short(rule.path)} is granted but does not exist; create it first"
