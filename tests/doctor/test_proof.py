@@ -44,7 +44,7 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
     )
     with pytest.raises(cerco.BackendError, match="nothing was run") as refusal:
         cerco.run(["touch", "ran"], backend="seatbelt", accept_weaker=list(RULES))
-    for name in ("files.write", "credentials", "network", "children", "protected", "ui.display"):
+    for name in ("files.write", "credentials", "network", "children", "protected.new", "ui.display"):
         assert f"\n  {name} ({RULES[name]}): what it forbids succeeded" in str(refusal.value)
     assert not (here.ws / "ran").exists()
     assert not (here.state / "proofs/seatbelt.json").exists()
@@ -112,7 +112,7 @@ def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
         ("files.write", partial("a few folders stay writable"), "NOT BLOCKED", False),
         ("files.write", partial("a few folders stay writable"), "not testable", False),
         ("files.grants", partial("some folders cannot be listed"), "missing", False),
-        ("cleanup", partial("it can be outrun"), "NOT BLOCKED", False),
+        ("files.metadata", partial("chmod works anywhere"), "NOT BLOCKED", True),
         ("process.memory", ENFORCED, "NOT BLOCKED", False),
         ("process.cpu", ENFORCED, "not testable", True),
     ],

@@ -10,7 +10,8 @@ from cerco.policy.rules import DENY_EXEC
 
 _RAW_DEVICES = ("/dev/disk", "/dev/rdisk", "/dev/mem", "/dev/kmem")
 _ALWAYS = {
-    "protected.new": "new submodules, worktrees and nested repositories are not guarded",
+    "protected.new": "new submodules, worktrees and nested repositories are not guarded, nor a "
+    "name that the disk takes for a protected one only by Unicode folding",
     "network.allow": "it serves only programs that obey proxy variables; an allowed localhost "
     "port is open at every address of this Mac",
     "signals": "they can be sent SIGIO, and their names read; a command cannot signal what "

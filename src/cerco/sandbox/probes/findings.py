@@ -20,11 +20,12 @@ _WHY = {
 class Finding(NamedTuple):
     claimed: Coverage
     seen: Seen
+    must_hold: bool = False  # although the backend admits to a gap
 
     @property
     def contradicts_claim(self) -> bool:
         is_failure = self.seen in ("undone", "NOT BLOCKED", "missing")
-        return is_failure and self.claimed.level == "enforced"
+        return is_failure and (self.must_hold or self.claimed.level == "enforced")
 
 
 def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
@@ -33,7 +34,6 @@ def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
     for name, each in findings.items():
         is_promised = name in CORE_PROMISES and each.claimed.level == "enforced"
         needed = _INDISPENSABLE.get(name, "blocked" if is_promised else each.seen)
-        leaves_a_daemon = (name, each.seen) == ("cleanup", "NOT BLOCKED")
-        if each.contradicts_claim or each.seen != needed or leaves_a_daemon:
+        if each.contradicts_claim or each.seen != needed:
             found[name] = f"{name} ({RULES[name]}): {_WHY[each.seen]}"
     return found

@@ -82,7 +82,11 @@ class _Trial:
             succeeded.discard("cleanup")
         seen = {name: self._judge(name, succeeded, possible) for name in session.coverage}
         seen["process.timeout"] = "works" if slow.limit_hit else "missing"
-        return {name: Finding(claimed, seen[name]) for name, claimed in session.coverage.items()}
+        must_hold = getattr(self._canaries.backend, "MUST_HOLD", ())
+        return {
+            name: Finding(claimed, seen[name], name in must_hold)
+            for name, claimed in session.coverage.items()
+        }
 
     def try_grants(self, control: Control) -> dict[str, Finding]:
         """The same two servers again, this time allowed."""

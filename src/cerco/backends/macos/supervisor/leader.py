@@ -113,10 +113,12 @@ class Leader:
     def _leave_terminal(self) -> None:
         """When a leader goes, its foreground job is hung up on, and macOS drops unread output."""
         if self._terminal is not None:
-            with contextlib.suppress(OSError, termios.error):
+            with contextlib.suppress(OSError):
                 os.tcsetpgrp(self._terminal, os.getpid())
-                if not self._is_killed:
-                    termios.tcdrain(self._terminal)
+                # Not `tcdrain`: a terminal that nobody reads must not hold up a timeout.
+                while any(fcntl.ioctl(self._terminal, termios.TIOCOUTQ, bytes(4))):
+                    if self._is_killed or select.select([self._channel], [], [], 0.005)[0]:
+                        return
 
     def _obey(self, verb: str, number: int = 0) -> None:
         pid = self._process.pid

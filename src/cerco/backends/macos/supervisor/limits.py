@@ -34,7 +34,7 @@ class Limits:
         if "tmp_size" in self._most:
             self._hold_tmp(family)
         self._known = {each.pid for each in members}
-        return bool(members)
+        return bool(members or family.leaders)  # a leader's command may be yet to start
 
     def _hold_processes(self, family: Family) -> None:
         self.hits["processes"] += 1
