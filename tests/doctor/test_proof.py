@@ -44,7 +44,14 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
     )
     with pytest.raises(cerco.BackendError, match="nothing was run") as refusal:
         cerco.run(["touch", "ran"], backend="seatbelt", accept_weaker=list(RULES))
-    for name in ("files.write", "credentials", "network", "children", "protected.new", "ui.display"):
+    for name in (
+        "files.write",
+        "credentials",
+        "network",
+        "children",
+        "protected.new",
+        "ui.display",
+    ):
         assert f"\n  {name} ({RULES[name]}): what it forbids succeeded" in str(refusal.value)
     assert not (here.ws / "ran").exists()
     assert not (here.state / "proofs/seatbelt.json").exists()
