@@ -155,7 +155,7 @@ def for_container(perimeter: Perimeter, disk: Disk, split: Sequence[str]) -> dic
         reach += f"; {split_problem(perimeter, split[0])}"
     found = _confined_reads(perimeter, disk) | {
         "files.grants": partial(reach),
-        "shm": ENFORCED,
+        "sockets": partial("the services that Windows opens to every container can be reached"),
         "loopback": partial("it is shared with this workspace's other containers"),
     }
     if perimeter.network:

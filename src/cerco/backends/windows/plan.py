@@ -127,8 +127,8 @@ def assemble(
         is_grant = rule.level == "write" or (rule.name == "files.read" and kind != "windows-token")
         if is_grant and winpaths.is_share(rule.path):
             raise BackendError(
-                f"the {kind} backend cannot grant {printable(winpaths.native(rule.path))}: a share's "
-                "server knows nothing of its token. Use a local drive, or --backend wsl."
+                f"the {kind} backend cannot grant {printable(winpaths.native(rule.path))}: a "
+                "share's server knows nothing of its token. Use a local drive, or --backend wsl."
             )
         is_missing = rule.level == "write" and not disk.entry(rule.path).exists
         if is_missing and rules.above(rule.path).level != "write":

@@ -121,6 +121,7 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule]) -> dict[str, Coverage]:
         ),
         "protected.new": partial("a new protected name is open for a moment, then put right"),
         "network.allow": partial("it serves only programs that obey proxy variables"),
+        "cache": partial("it stands in for the distribution's ~/.cache, not the one on Windows"),
         "terminals": partial("commands get pipes, not your terminal"),
     }
     found |= {f"process.{name}": ENFORCED for name in perimeter.limits}
