@@ -1,7 +1,6 @@
 """A scratch home and workspace, and ways to run the real `cerco` command there."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import shutil
@@ -12,6 +11,8 @@ import textwrap
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+from cerco.host import locks
 
 PATIENCE = 30
 # Not /tmp: the sandbox has its own, so a folder there would be hidden whatever the policy.
@@ -40,7 +41,7 @@ def is_locked(path):
     """Whether a process holds this file's lock: a sign of life that needs no PID."""
     with open(path) as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locks.flock(file, locks.LOCK_EX | locks.LOCK_NB)
         except BlockingIOError:
             return True
     return False

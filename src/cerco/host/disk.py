@@ -45,10 +45,11 @@ def look_at(path: str) -> Entry:
     if sys.platform == "win32":
         if aliases.is_above_shares(path):
             return Entry("folder")
-        if path.count("/") == 1 and not path.endswith(":"):
-            return _MISSING
-        if path.count("/") == 1 and (target := aliases.drive_target(path)):
-            return Entry("link", (0, 0), target)
+        if path.count("/") == 1:
+            if not (path.endswith(":") and fs.path.exists(path)):
+                return _MISSING
+            target = aliases.drive_target(path)
+            return Entry("link" if target else "folder", (0, 0), target)
     try:
         status = fs.lstat(path)
         identity = (status.st_dev, status.st_ino)
