@@ -16,6 +16,7 @@ from cerco.host.text import say
 MOST_CONNECTIONS = 4096
 _DESCRIPTORS_EACH = 2
 _RESERVED_DESCRIPTORS = 768  # listeners, pipes, and the rest of the process
+_STOP, _LOOK_AGAIN = b".", b"+"
 
 # In a connection's thread, `client_port` is the port from which it came.
 served = threading.local()
@@ -41,6 +42,8 @@ class Listeners:
     def watch(self, source: socket.socket, on_readable: Callable[[], None]) -> None:
         source.setblocking(False)
         self._selector.register(source, selectors.EVENT_READ, on_readable)
+        if isinstance(self._selector, selectors.SelectSelector):
+            self._stopper.send(_LOOK_AGAIN)  # a `select` under way knows nothing of this one
 
     def accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
         tune_for_loopback(listener)
@@ -55,7 +58,7 @@ class Listeners:
         self._thread.start()
 
     def close(self) -> None:
-        self._stopper.send(b".")  # a forked copy of this process may hold it open
+        self._stopper.send(_STOP)  # a forked copy of this process may hold it open
         if self._thread.ident is None:
             self._shut()
         else:
@@ -71,9 +74,10 @@ class Listeners:
         try:
             while True:
                 for key, _ in self._selector.select():
-                    if key.data is None:
+                    if key.data:
+                        key.data()
+                    elif _STOP in self._stop.recv(4096):
                         return
-                    key.data()
         except Exception as error:
             say(f"the proxy failed ({type(error).__name__}), so the network is now closed")
         finally:
