@@ -33,6 +33,15 @@ def denial(response):
     return response.status_code, denied["layer"], denied["code"]
 
 
+def csrf_in(response):
+    return re.search(r'name="csrf" value="(\w+)"', response.text)[1]
+
+
+def sign_in(office, token):
+    csrf = csrf_in(office.http.get("/console/login"))
+    return office.http.post("/console/login", data={"csrf": csrf, "token": token})
+
+
 def cerco_argv(desk, *args):
     """The desk's own launcher has only the libraries that the sandbox needs."""
     folders = [os.path.dirname(desk.account.launcher), sysconfig.get_path("platlib")]
@@ -182,6 +191,8 @@ class Office:
         """Serves with the real command, as the desk's account."""
         argv = cerco_argv(self.desk, "gateway", "serve", self.folder, "--port", "0", *flags)
         self.process, said = self.desk.start(argv), ""
+        self._running.callback(self.process.wait, PATIENCE)
+        self._running.callback(self.process.terminate)
         while not (found := re.search(r"http://127.0.0.1:(\d+)", said)):
             said += (line := self.process.stderr.readline())
             assert line, said
