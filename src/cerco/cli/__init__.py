@@ -35,8 +35,10 @@ COMMANDS = {
     "reject": "refuse a request",
     "log": "show or verify the audit log",
     "doctor": "prove what this machine enforces, and say how to fix the rest",
+    "setup": "on Windows, make or remove the account that commands run as",
     "gateway": "host agents for a company, behind seven limits",
 }
+_LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway")
 
 
 def main() -> "NoReturn":
@@ -44,6 +46,10 @@ def main() -> "NoReturn":
     from cerco.host.text import say
 
     _fill_closed_streams()
+    if sys.platform == "win32":
+        from cerco.host.windows.console import allow_colours
+
+        allow_colours()
     try:
         status = _dispatch(sys.argv[1:])
         if sys.stdout:
@@ -59,7 +65,7 @@ def main() -> "NoReturn":
         say(f"{error.filename or 'the system refused'}: {error.strerror or error}")
         status = REFUSED
     # Nothing is left to tidy, and the interpreter's own shutdown takes several milliseconds.
-    os._exit(status)
+    os._exit(status if status < 1 << 31 else status - (1 << 32))  # Windows' codes have 32 bits
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -69,6 +75,11 @@ def _dispatch(arguments: list[str]) -> int:
         from cerco.sandbox.options import Options
 
         return run(arguments[2:], Options())
+    if sys.platform != "linux" and arguments and arguments[0] in _LINUX_ONLY:
+        raise UsageError(
+            f"`cerco {arguments[0]}` works only on Linux. Here, use `cerco run`, or keep a "
+            "cerco.Sandbox open from Python."
+        )
     is_plain_exec = arguments[:1] == ["exec"] and arguments[2:3] == ["--"] and any(arguments[3:4])
     if is_plain_exec and not arguments[1].startswith("-"):
         from cerco.cli.visiting import visit

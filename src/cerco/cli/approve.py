@@ -14,8 +14,9 @@ from cerco.approvals.replies import effect_of
 from cerco.approvals.request import Request
 from cerco.approvals.store import Store
 from cerco.cli import printing
-from cerco.cli.requests import record_decision, show, store_with, this_user
+from cerco.cli.requests import record_decision, show, store_with
 from cerco.errors import UsageError
+from cerco.host.folders import user_name
 
 _PATIENCE_SECONDS = 10
 
@@ -37,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
             _check_sandbox_can_use(decisions.pending_request(store, arguments.id), store)
         record = functools.partial(record_decision, store.host)
         scope: Scope = arguments.scope or "once"
-        request = decisions.approve(store, arguments.id, scope, this_user(), record)
+        request = decisions.approve(store, arguments.id, scope, user_name(), record)
         request = _once_acted_on(request, store)
     show(request, store.host)
     if request.scope == "policy":

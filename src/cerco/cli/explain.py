@@ -9,12 +9,13 @@ from urllib.parse import urlsplit
 from cerco.cli import printing
 from cerco.cli.parser import add_policy_flags, inspect, meanings
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.paths import is_within, parent_of
+from cerco.host.paths import as_written, is_within, parent_of, program_files
 from cerco.host.text import quoted
 from cerco.policy.addresses import SCHEME_PORTS, split_port
 from cerco.policy.decide import STREAMS, Access, Operation, decide
-from cerco.policy.loader.workspace import current_folder
+from cerco.policy.loader.workspace import current_folder, given
 from cerco.policy.perimeter import Perimeter
 
 
@@ -40,11 +41,15 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"cannot connect to {quoted(access.target)}: {error}.") from None
     if arguments.json:
         printing.as_json(
-            {"operation": access.operation, "target": access.target, **decision._asdict()}
+            {
+                "operation": access.operation,
+                "target": as_written(access.target),
+                **decision._asdict(),
+            }
         )
     else:
         verdict = "allowed" if decision.allowed else "denied"
-        printing.line(f"{verdict}: {access.operation} {access.target}")
+        printing.line(f"{verdict}: {access.operation} {as_written(access.target)}")
         printing.line(f"  rule: {decision.rule} ({decision.reason})")
         if decision.suggestion:
             printing.line(f"  to allow it: {decision.suggestion}")
@@ -58,12 +63,12 @@ def _access(operation: Operation, target: str, perimeter: Perimeter, disk: Disk)
         return Access(operation, _endpoint_of(target))
     if target in STREAMS or (operation == "connect" and not target.startswith(("/", ".", "~"))):
         return Access(operation, target)
-    if operation == "exec" and "/" not in target:
+    if operation == "exec" and "/" not in target and os.sep not in target:
         target = _find_program(target, perimeter)
-    written = meanings(target, perimeter.workspace)[0]
+    written = given(meanings(target, perimeter.workspace)[0])
     if written == "~" or written.startswith("~/"):
         written = perimeter.home + written[1:]
-    path = disk.resolve(os.path.join(perimeter.workspace, written)).path
+    path = disk.resolve(fs.path.join(perimeter.workspace, written)).path
     folder = parent_of(path)
     is_in_host_folder = perimeter.rules.at(folder) is None and disk.entry(folder).exists
     is_hosts = perimeter.rules.at(path) is None and (disk.entry(path).exists or is_in_host_folder)
@@ -80,8 +85,9 @@ def _endpoint_of(url: str) -> str:
 
 
 def _find_program(name: str, perimeter: Perimeter) -> str:
-    for folder in perimeter.env["PATH"].split(":"):
-        path = os.path.join(perimeter.workspace, folder, name)
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return path
+    for folder in perimeter.env["PATH"].split(os.pathsep):
+        for file in program_files(name, perimeter.env):
+            path = fs.path.join(perimeter.workspace, folder, file)
+            if fs.path.isfile(path) and fs.access(path, os.X_OK):
+                return path
     raise UsageError(f"there is no program {quoted(name)} on PATH. Give its path instead.")

@@ -1,13 +1,14 @@
 """Write a short cerco.toml for this project's toolchains, and trust it."""
 
 import argparse
-import os
 
 from cerco.cli import printing
 from cerco.cli.parser import add_workspace
 from cerco.cli.trust import outside_host, trust_file
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.disk import Disk
+from cerco.host.paths import system_path
 from cerco.policy.loader.workspace import resolve_workspace
 from cerco.policy.presets import PRESETS, TOOLCHAINS
 from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE
@@ -42,13 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     host = outside_host()
     workspace = resolve_workspace(arguments.workspace, host, Disk())
-    present = set(os.listdir(workspace))
+    present = set(fs.listdir(workspace))
     detected = [name for name in TOOLCHAINS if present.intersection(PRESETS[name].markers.split())]
     presets = ", ".join(f'"{name}"' for name in ("default", *detected))
     registries = ", ".join(f'"{_REGISTRY_OF[name]}"' for name in detected if name in _REGISTRY_OF)
     path = f"{workspace}/{PROJECT_FILE}"
     try:
-        with open(path, "x", encoding="utf-8") as file:
+        with open(system_path(path), "x", encoding="utf-8") as file:
             file.write(
                 _TEMPLATE.format(version=FORMAT_VERSION, presets=presets, registries=registries)
             )

@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from cerco.host import fs
 from cerco.host.text import say
+from cerco.policy.loader.workspace import given
 from cerco.sandbox.facts import Facts
 
 if TYPE_CHECKING:
-    from cerco.sandbox.attached import Outcome
+    from cerco.sandbox.stage import Outcome
 
 # By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
@@ -25,8 +27,8 @@ def report_path(named: str | None) -> str | None:
         return None
     from cerco.activity.report import check_report_path
 
-    folder, name = os.path.split(named)
-    path = os.path.join(os.path.realpath(folder), name)
+    folder, name = fs.path.split(given(named))
+    path = fs.path.join(fs.path.realpath(folder), name)
     check_report_path(path)
     return path
 
@@ -34,7 +36,7 @@ def report_path(named: str | None) -> str | None:
 def conclude(
     outcome: "Outcome", facts: Facts, report: str | None, last_words: Sequence[str] = ()
 ) -> int:
-    from cerco.sandbox.attached import pass_on_interrupt
+    from cerco.sandbox.stage import pass_on_interrupt
 
     tell(outcome, facts)
     for line in last_words:

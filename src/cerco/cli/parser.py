@@ -1,16 +1,16 @@
 """Argument parsing, and the flags that several commands share."""
 
 import argparse
-import os
 from typing import Any, NoReturn
 
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import is_within
+from cerco.host.paths import as_written, is_within
 from cerco.host.text import did_you_mean, printable, quoted
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import current_folder, resolve_workspace
+from cerco.policy.loader.workspace import current_folder, given, resolve_workspace
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Settings, Source, parse_duration
 
@@ -74,11 +74,11 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
         return None
     timeout = duration_of("--timeout", arguments.timeout)
     for path in (*arguments.read, *arguments.write):
-        if "*" in path and not os.path.lexists(path):
+        if "*" in path and not fs.path.lexists(path):
             raise UsageError(
                 f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
             )
-    workspace = os.path.realpath(os.path.expanduser(arguments.workspace))
+    workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
     settings = Settings(
         write=[meanings(path, workspace)[0] for path in arguments.write],
         read=[meanings(path, workspace)[0] for path in arguments.read],
@@ -103,16 +103,20 @@ def meanings(path: str, workspace: str) -> list[str]:
     """
     if not path:
         raise UsageError('a path cannot be empty. The current folder is ".".')
-    if path.startswith(("/", "~/")) or path == "~" or (here := current_folder()) == workspace:
+    if (
+        given(path).startswith(("/", "~/"))
+        or path == "~"
+        or (here := current_folder()) == workspace
+    ):
         return [path]
     from_here = f"{_relative(here, workspace)}/{path}"
     if is_within(here, workspace):
         return [from_here]
-    return [from_here, path] if os.path.lexists(path) else [path, from_here]
+    return [from_here, path] if fs.path.lexists(path) else [path, from_here]
 
 
 def _relative(folder: str, workspace: str) -> str:
-    return "." + folder[len(workspace) :] if is_within(folder, workspace) else folder
+    return "." + folder[len(workspace) :] if is_within(folder, workspace) else as_written(folder)
 
 
 def inspect(arguments: argparse.Namespace) -> tuple[Perimeter, Disk]:

@@ -1,7 +1,6 @@
 """Choosing a past run, for the commands that show its changes or act on them."""
 
 import argparse
-import os
 import re
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from cerco.changes.store import Store, every_store
 from cerco.cli import printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within
@@ -129,7 +129,7 @@ def _no_runs(store: Store) -> UsageError:
 def _absolute(path: str, workspace: str) -> str:
     """Relative to the current folder, or from outside the workspace to that."""
     here = current_folder()
-    return os.path.join(here if is_within(here, workspace) else workspace, path) if path else ""
+    return fs.path.join(here if is_within(here, workspace) else workspace, path) if path else ""
 
 
 def require_review(run: Run) -> None:

@@ -3,10 +3,11 @@
 import argparse
 
 from cerco.backends import coverage
-from cerco.backends.registry import NAMES, backend_named
+from cerco.backends.registry import ALL_NAMES, backend_named
 from cerco.cli import policy_suggest, printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
+from cerco.host.paths import as_written
 from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     check.add_argument("file", nargs="?", default="cerco.toml", help="default: cerco.toml")
     check.set_defaults(action=_check)
     show = actions.add_parser("show", help="print the rules in force, or a backend's plan")
-    show.add_argument("--backend", metavar="NAME", help=f"compile for {' or '.join(NAMES)}")
+    show.add_argument("--backend", metavar="NAME", help=f"compile for {', '.join(ALL_NAMES)}")
     show.add_argument("--json", action="store_true", help="print JSON")
     add_policy_flags(show)
     show.set_defaults(action=_show)
@@ -75,11 +76,16 @@ def _show(arguments: argparse.Namespace) -> None:
 
 def _as_data(perimeter: Perimeter) -> dict[str, object]:
     return {
-        "workspace": perimeter.workspace,
+        "workspace": as_written(perimeter.workspace),
         "presets": perimeter.presets,
         "sources": perimeter.sources,
         "files": [
-            {"path": rule.path, "access": rule.level, "rule": rule.name, "source": rule.source}
+            {
+                "path": as_written(rule.path),
+                "access": rule.level,
+                "rule": rule.name,
+                "source": rule.source,
+            }
             for rule in perimeter.rules
         ],
         "globs": [glob.written for glob in perimeter.globs],

@@ -5,7 +5,8 @@ import functools
 
 from cerco.approvals import decisions, wire
 from cerco.cli import printing
-from cerco.cli.requests import record_decision, store_with, this_user
+from cerco.cli.requests import record_decision, store_with
+from cerco.host.folders import user_name
 from cerco.host.text import printable
 
 
@@ -18,6 +19,6 @@ def execute(arguments: argparse.Namespace) -> int:
     with store_with(arguments.id) as store:
         record = functools.partial(record_decision, store.host)
         note = printable(arguments.why[: wire.LONGEST_WHY])
-        request = decisions.reject(store, arguments.id, note, this_user(), record)
+        request = decisions.reject(store, arguments.id, note, user_name(), record)
     printing.line(f"Rejected {request.id}: {request.operation} {request.target}")
     return 0

@@ -6,13 +6,16 @@ import argparse
 import errno
 import os
 import select
+import sys
 import time
 
 from cerco.approvals import wire
 from cerco.approvals.grant import OPERATIONS
 from cerco.approvals.wire import Message, Reply
 from cerco.errors import UsageError
+from cerco.host import fs, waiting
 from cerco.host.files import Descriptor, read_small
+from cerco.host.paths import parent_of
 from cerco.host.text import printable, quoted, say
 from cerco.policy.loader.workspace import absolute
 from cerco.policy.settings import parse_duration
@@ -43,7 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
             f"`cerco request` works only inside a sandbox, which sets {wire.FOLDER_VARIABLE}. "
             "Out here, change the policy or pass a flag to `cerco run`."
         )
-    reply = _exchange(folder, _message(arguments), _seconds(arguments.wait))
+    reply = _exchange(absolute(folder), _message(arguments), _seconds(arguments.wait))
     words = reply.words
     if reply.answer == "waiting":
         words = (
@@ -69,7 +72,7 @@ def _message(arguments: argparse.Namespace) -> Message:
     if not why:
         raise UsageError("--why is empty. Say what you need the access for: a person reads it.")
     if arguments.operation != "connect" or target.startswith(("/", ".", "~")):
-        is_home = target == "~" or target.startswith("~/")
+        is_home = target == "~" or target.startswith(("~/", "~" + os.sep))
         target = absolute(os.path.expanduser(target) if is_home else target)
     message = Message(os.urandom(16).hex(), arguments.operation, target, why)
     while len(wire.encode(message)) > wire.LONGEST_LINE:
@@ -81,7 +84,7 @@ def _message(arguments: argparse.Namespace) -> Message:
 
 def _exchange(folder: str, message: Message, seconds: float) -> Reply:
     try:
-        fifo = os.open(f"{folder}/{wire.FIFO}", os.O_WRONLY | os.O_NONBLOCK)
+        fifo = fs.open(f"{folder}/{wire.FIFO}", os.O_WRONLY | os.O_APPEND | fs.O_NONBLOCK)
     except OSError as error:
         if error.errno in (errno.ENXIO, errno.ENOENT):
             return _UNHEARD
@@ -109,13 +112,23 @@ def _send(fifo: int, line: bytes, deadline: float) -> bool:
     return False
 
 
+def _has_host_gone(fifo: int, folder: str) -> bool:
+    """Takes a moment, unless it has."""
+    if sys.platform == "win32":
+        from cerco.approvals.mailbox import has_listener
+
+        time.sleep(_POLL_MILLISECONDS / 1000)
+        return not has_listener(folder)
+    # On Linux, a FIFO reports an error to its writers once it has no reader.
+    poll = waiting.poll()
+    poll.register(fifo, 0)
+    return bool(poll.poll(_POLL_MILLISECONDS))
+
+
 def _await(fifo: int, path: str, known: Reply | None, deadline: float) -> Reply | None:
     """The next reply, or None if the time runs out."""
-    # A FIFO reports an error to its writers once it has no reader: the host has gone.
-    host_gone = select.poll()
-    host_gone.register(fifo, 0)
     while True:
-        has_gone = host_gone.poll(_POLL_MILLISECONDS)
+        has_gone = _has_host_gone(fifo, parent_of(path))
         try:
             if (reply := wire.decode_reply(read_small(path, 1 << 16))) != known:
                 return reply

@@ -3,8 +3,6 @@
 import argparse
 import contextlib
 import datetime
-import os
-import pwd
 
 from cerco.activity.audit import AuditLog
 from cerco.approvals import places
@@ -14,6 +12,7 @@ from cerco.approvals.request import Request
 from cerco.approvals.store import Store
 from cerco.cli import printing
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.folders import Host
 from cerco.host.text import quoted
 
@@ -25,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     host, requests = outside_host(), []
-    if os.path.exists(places.database(host)):
+    if fs.path.exists(places.database(host)):
         with Store(host) as store:
             requests = store.find() if arguments.all else store.find(status="pending")
     if arguments.json:
@@ -55,16 +54,9 @@ def outside_host() -> Host:
 
 def store_with(identifier: str) -> Store:
     host = outside_host()
-    if not os.path.exists(places.database(host)):
+    if not fs.path.exists(places.database(host)):
         raise UsageError(f"there is no request {quoted(identifier)}. See `cerco requests`.")
     return Store(host)
-
-
-def this_user() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
 
 
 def record_decision(host: Host, request: Request) -> None:

@@ -5,7 +5,7 @@ refuses or fails; 126 or 127 when the command cannot be started."""
 
 import argparse
 
-from cerco.backends.registry import NAMES
+from cerco.backends.registry import ALL_NAMES
 from cerco.cli.parser import add_policy_flags, flags_of
 from cerco.cli.running import run
 from cerco.errors import UsageError
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add_policy_flags(parser)
     parser.add_argument(
-        "--backend", metavar="NAME", help=f"{' or '.join(NAMES)}; default: the best that works"
+        "--backend", metavar="NAME", help=f"{', '.join(ALL_NAMES)}; default: the best that works"
     )
     parser.add_argument(
         "--accept-weaker",

@@ -8,7 +8,6 @@ from cerco.sandbox.session import Options, Session
 
 
 def _import_the_rest() -> None:
-    import cerco.sandbox.attached
     import cerco.sandbox.single  # noqa: F401
 
 
@@ -17,8 +16,7 @@ def run(command: list[str], options: Options, report_name: str | None = None) ->
     session = Session(
         options._replace(meanwhile=_import_the_rest), terminal=any(map(os.isatty, range(3)))
     )
-    from cerco.sandbox.attached import run_attached
-    from cerco.sandbox.single import SingleStage
+    from cerco.sandbox.single import SingleStage, run_attached
 
     for warning in session.warnings:
         say(warning)

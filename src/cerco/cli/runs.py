@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import os
 
 from cerco.changes import ledger
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
@@ -11,6 +10,7 @@ from cerco.changes.upkeep import prune, size_of
 from cerco.cli import past, printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.policy.limits import shown_size
 
 
@@ -53,7 +53,7 @@ def _prune(store: Store, keep: int | None) -> str:
         size, runs = size_of(store), store.runs()
         if keep is None:
             keep = runs[0].keep if runs else DEFAULT_KEEP
-            keep = keep if os.path.isdir(store.workspace) else 0
+            keep = keep if fs.path.isdir(store.workspace) else 0
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
         freed = shown_size(max(0, size - size_of(store)))

@@ -15,4 +15,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if os.isatty(0) and os.isatty(2):
         say("starting a confined shell, in which $CERCO_SANDBOX is set; `exit` leaves it")
-    return run_command([os.environ.get("SHELL") or "/bin/sh"], arguments)
+    variable, usual = ("COMSPEC", "cmd.exe") if os.name == "nt" else ("SHELL", "/bin/sh")
+    return run_command([os.environ.get(variable) or usual], arguments)

@@ -17,8 +17,8 @@ from cerco.host.folders import Host
 from cerco.host.text import say
 from cerco.named import registry
 from cerco.named.keeper import Keeper
-from cerco.sandbox.attached import Outcome
 from cerco.sandbox.session import Options, Session
+from cerco.sandbox.stage import Outcome
 from cerco.sandbox.status import exit_status
 
 

@@ -12,7 +12,7 @@ from cerco.cli.parser import add_workspace
 from cerco.errors import TrustError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import is_within
+from cerco.host.paths import as_written, is_within
 from cerco.policy.limits import shown_limit, shown_size
 from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
@@ -75,7 +75,7 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
         settings=source.settings._replace(write=(), read=(), deny=(), sockets=(), registries=())
     )
     usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
-    printing.line(f"In {workspace}, {label} says:")
+    printing.line(f"In {as_written(workspace)}, {label} says:")
     printing.table(
         _rows(written, perimeter, usual, disk) or [("nothing beyond the default policy",)]
     )

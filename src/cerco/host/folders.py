@@ -128,7 +128,8 @@ def make_own_folder(path: str, variable: str) -> None:
     """Create a folder of Cerco's, private to the user. `variable` is how to move it."""
     try:
         if not fs.path.isdir(path):
-            make_own_folder(fs.path.dirname(path), variable)
+            if (above := fs.path.dirname(path)) != path:
+                make_own_folder(above, variable)
             fs.mkdir(path, 0o700)
     except OSError as error:
         if not fs.path.isdir(path):

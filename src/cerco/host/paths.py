@@ -8,8 +8,11 @@ IGNORES_CASE = sys.platform in ("win32", "darwin")
 if sys.platform == "win32":
     from cerco.host import winpaths
 
-    typed, system_path, as_written = winpaths.internal, winpaths.native, winpaths.written
-    root_of = winpaths.root_of
+    typed, as_written, root_of = winpaths.internal, winpaths.written, winpaths.root_of
+
+    def system_path(path: str) -> str:
+        return winpaths.native(path) if winpaths.is_internal(path) else path
+
 else:
 
     def typed(path: str) -> str:

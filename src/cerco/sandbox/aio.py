@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import io
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
@@ -253,17 +254,21 @@ def _in_thread(work: Callable[[], Value]) -> Future[Value]:
     return future
 
 
-async def _reader(file: io.FileIO) -> asyncio.StreamReader:
-    reader = asyncio.StreamReader()
-    await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), file
-    )
-    return reader
+if sys.platform == "win32":
+    from cerco.sandbox.windows.streams import reader_of as _reader
+    from cerco.sandbox.windows.streams import writer_of as _writer
+else:
 
+    async def _reader(file: io.FileIO) -> asyncio.StreamReader:
+        reader = asyncio.StreamReader()
+        await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(reader), file
+        )
+        return reader
 
-async def _writer(file: io.FileIO) -> asyncio.StreamWriter:
-    loop = asyncio.get_running_loop()
-    transport, protocol = await loop.connect_write_pipe(
-        lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), file
-    )
-    return asyncio.StreamWriter(transport, protocol, None, loop)
+    async def _writer(file: io.FileIO) -> asyncio.StreamWriter:
+        loop = asyncio.get_running_loop()
+        transport, protocol = await loop.connect_write_pipe(
+            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), file
+        )
+        return asyncio.StreamWriter(transport, protocol, None, loop)

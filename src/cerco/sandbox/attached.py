@@ -1,17 +1,20 @@
 """Running one command in this process's place, with its stdio, signals and job control."""
 
 import os
-import select
 import signal
+import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
-from cerco.backends.protocol import Command, Event
+from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
+from cerco.host import waiting
 from cerco.sandbox.relay import Stdio
+from cerco.sandbox.stage import Outcome, Stage
 from cerco.sandbox.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
+
+assert sys.platform != "win32"
 
 if TYPE_CHECKING:
     from cerco.sandbox.terminal import Terminal
@@ -23,36 +26,6 @@ _ENDING = (signal.SIGTERM, signal.SIGHUP)
 _TO_GROUP = (*_ENDING, signal.SIGINT, signal.SIGQUIT)
 _TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
-
-
-class Stage(Protocol):
-    """Where the command runs: a sandbox made for it, or one that was running already."""
-
-    timeout: float | None
-    terminal: int | None  # the master side of the command's
-
-    def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command: ...
-
-    def pause(self) -> None:
-        """This process is about to stop."""
-
-    def resume(self) -> None: ...
-
-    def leave(self, stdio: Stdio) -> Sequence[Denial]:
-        """The command has ended, or is to be ended now."""
-
-    def note_exit(self, status: int, limit_hit: str | None) -> None: ...
-
-
-class Outcome(NamedTuple):
-    status: int
-    limit_hit: str | None
-    denials: Sequence[Denial]
-    error: SandboxError | None
-    #: Who has yet to hear of the Ctrl-C that ended the command, as `kill` names them.
-    interrupt: int | None = None
-    cpu_time: float = 0
-    peak_memory: int = 0
 
 
 def run_attached(stage: Stage) -> Outcome:
@@ -97,15 +70,11 @@ def run_attached(stage: Stage) -> Outcome:
     return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 
 
-def pass_on_interrupt(outcome: Outcome) -> None:
-    """Die of the person's Ctrl-C, as the command did: a shell leaves a loop only for that."""
-    if outcome.interrupt is not None and not outcome.error:
-        os.kill(outcome.interrupt, signal.SIGINT)
-
-
 def _catch_signals() -> int:
     """A descriptor from which each signal's number can be read."""
-    read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    read, write = os.pipe()
+    os.set_blocking(read, False)
+    os.set_blocking(write, False)
     signal.set_wakeup_fd(write, warn_on_full_buffer=False)
     for number in _HANDLED:
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -152,8 +121,8 @@ class _Attached:
         return os.getpid() if self._got_interrupt else None
 
     def _poll(self, wakeups: int) -> dict[int, int]:
-        poll = select.poll()
-        wanted = {wakeups: select.POLLIN, self._command.fileno(): select.POLLIN}
+        poll = waiting.poll()
+        wanted = {wakeups: waiting.POLLIN, self._command.fileno(): waiting.POLLIN}
         waits = [3600.0] if self._deadline is None else [3600, self._deadline - time.monotonic()]
         if self._terminal:
             wanted |= self._terminal.interests()

@@ -1,9 +1,9 @@
 """The arguments that `run` and `popen` share with `subprocess`, checked and put to use."""
 
 import codecs
-import fcntl
 import os
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import IO, Any, NamedTuple, TypedDict
 
@@ -11,7 +11,7 @@ from cerco.backends.protocol import Command
 from cerco.errors import SandboxError, UsageError
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy.settings import parse_duration
-from cerco.sandbox.relay import Stdio, is_null
+from cerco.sandbox.relay import Stdio, pipes
 from cerco.sandbox.session import Session
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -107,19 +107,19 @@ def start(
     if timeout and (ceiling := session.perimeter.ceiling) and ceiling.timeout:
         timeout = min(timeout, ceiling.timeout)
     stdio = Stdio()
-    pipes: list[int | None] = []
+    ends: list[int | None] = []
     try:
         for number, stream in enumerate(streams):
-            pipes.append(_connect(stdio, number, stream))
+            ends.append(_connect(stdio, number, stream))
         command = session.spawn(argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid)
     except BaseException as error:
         stdio.finish(0)
-        close_all(pipes)
+        close_all(ends)
         if isinstance(error, OSError):
             raise SandboxError(f"cannot connect the command's streams: {error.strerror}.") from None
         raise
     stdio.release()
-    return Started(command, stdio, pipes, timeout)
+    return Started(command, stdio, ends, timeout)
 
 
 def path_of(path: Word, what: str) -> str:
@@ -148,12 +148,12 @@ def _descriptor(stream: int | IO[Any], number: int) -> int:
     name = ("stdin", "stdout", "stderr")[number]
     try:
         fd = stream if isinstance(stream, int) else stream.fileno()
-        access = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+        is_fit = pipes.is_open_for(fd, writing=number > 0)
     except (AttributeError, OSError, OverflowError, TypeError, ValueError):
-        access = None
-    if access is None or isinstance(stream, bool):
+        is_fit = None
+    if is_fit is None or isinstance(stream, bool):
         raise UsageError(f"{name} must be PIPE, DEVNULL, a descriptor or an open file with one.")
-    if access == (os.O_RDONLY if number else os.O_WRONLY) and not is_null(fd):
+    if not is_fit and not pipes.is_null(fd):
         raise UsageError(f"{name} is not open for {'writing' if number else 'reading'}.")
     return fd
 
@@ -161,7 +161,8 @@ def _descriptor(stream: int | IO[Any], number: int) -> int:
 def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
     if isinstance(args, str | bytes | os.PathLike):
         words = [_word(args, "the command")]
-        if not is_shell and b" " in words[0] and b"/" not in words[0].split(b" ")[0]:
+        first = words[0].split(b" ")[0].replace(os.sep.encode(), b"/")
+        if not is_shell and b" " in words[0] and b"/" not in first:
             raise UsageError(
                 f"{quoted(os.fsdecode(words[0]))} is one string. Pass a list, or shell=True."
             )
@@ -173,7 +174,24 @@ def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
         raise UsageError(f"the command must be a list of arguments, not {type(args).__name__}.")
     if not words or not words[0]:
         raise UsageError('the command is empty. Pass a list such as ["ls", "-l"].')
-    return [b"/bin/sh", b"-c", *words] if is_shell else words
+    return _in_shell(words) if is_shell else words
+
+
+def _in_shell(words: list[bytes]) -> list[bytes]:
+    if sys.platform != "win32":
+        return [b"/bin/sh", b"-c", *words]
+    from cerco.host.paths import system_path
+    from cerco.host.windows.account import windows_folder
+
+    if len(words) > 1:
+        raise UsageError("with shell=True on Windows, pass the whole command as one string.")
+    return [
+        os.fsencode(system_path(f"{windows_folder()}/System32/cmd.exe")),
+        b"/d",
+        b"/s",
+        b"/c",
+        *words,
+    ]
 
 
 def _env(env: Mapping[str, str | None]) -> dict[bytes, bytes | None]:

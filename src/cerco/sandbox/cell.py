@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -107,7 +108,8 @@ class Cell:
             enforced.network_ceiling or "accept-weaker" in enforced.forbidden
         )
         accepted |= {"network"} if is_open else set()
-        is_affordable = backend.HAS_OWN_NETWORK or "network" in accepted
+        is_confined = backend.HAS_OWN_NETWORK or getattr(backend, "CONFINES_TO_PROXY", False)
+        is_affordable = is_confined or "network" in accepted
         wants_proxy = options.ask or (
             is_affordable and (options.mode != "enforce" or options.on_request)
         )
@@ -158,7 +160,7 @@ class Cell:
                     has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
                 )
                 undo.callback(networking.close)
-                extras = networking.complete(extras)
+                extras = networking.complete(extras, getattr(plan, "proxy_ports", None) or (0,))
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
             undo.callback(instance.close)
             env = dict(instance.env)
@@ -167,7 +169,10 @@ class Cell:
                 is_joined = name in env and name in _SEPARATORS
                 env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
             self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-            if enforced.display == "private" and plan.coverage["ui.display"].level != "none":
+            is_private = (
+                enforced.display == "private" and plan.coverage["ui.display"].level != "none"
+            )
+            if sys.platform == "linux" and is_private:  # elsewhere a desktop is the backend's own
                 from cerco.sandbox.desktop import Desktop
 
                 self.desktop = Desktop(instance, enforced)

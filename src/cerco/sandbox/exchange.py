@@ -1,11 +1,11 @@
 """Feeding and draining a command's pipes, with bounded memory."""
 
 import os
-import select
+import sys
 import time
 from collections.abc import Sequence
 
-from cerco.sandbox.relay import OutputRelay
+from cerco.sandbox.relay import OutputRelay, pipes
 
 MAX_OUTPUT = 64 << 20
 # After a command ends, how long its background processes get to finish writing.
@@ -16,33 +16,34 @@ _CHUNK = 1 << 16
 class Exchange:
     """Owns the caller's ends of up to three pipes."""
 
-    def __init__(self, pipes: Sequence[int | None], data: bytes, limit: int) -> None:
+    def __init__(self, ends: Sequence[int | None], data: bytes, limit: int) -> None:
         self.truncated = False
         self._limit, self._data = limit, memoryview(data)
-        self._stdin = pipes[0]
+        self._stdin = ends[0]
         self._captured = (bytearray(), bytearray())
         self._open = {
-            fd: kept for fd, kept in zip(pipes[1:], self._captured, strict=True) if fd is not None
+            fd: kept for fd, kept in zip(ends[1:], self._captured, strict=True) if fd is not None
         }
-        self._poll = select.poll()
+        self._poll = pipes.PipePoll()
         for fd in self._open:
-            self._poll.register(fd, select.POLLIN)
-        if self._stdin is not None:
-            os.set_blocking(self._stdin, False)
-            self._poll.register(self._stdin, select.POLLOUT)
+            self._poll.add_readable(fd)
+        if self._stdin is None:
+            return
+        if sys.platform == "win32":
+            pipes.feed(self._stdin, data)
+            self._stdin = None
+        else:
+            pipes.stop_blocking(self._stdin)
+            self._poll.add_writable(self._stdin)
 
-    def pump_until(self, fd: int, deadline: float | None) -> bool:
-        """Whether `fd` became readable before the deadline."""
-        self._poll.register(fd, select.POLLIN)
-        try:
-            while True:
-                left = 3600 if deadline is None else min(3600, deadline - time.monotonic())
-                if fd in self._pump(left):
-                    return True
-                if left <= 0:
-                    return False
-        finally:
-            self._poll.unregister(fd)
+    def pump_until(self, socket: int, deadline: float | None) -> bool:
+        """Whether `socket` became readable before the deadline."""
+        while True:
+            left = 3600 if deadline is None else min(3600, deadline - time.monotonic())
+            if self._pump(left, socket):
+                return True
+            if left <= 0:
+                return False
 
     def drain(self) -> tuple[bytes, bytes]:
         """What was written, once the command has ended."""
@@ -63,14 +64,14 @@ class Exchange:
         while self._open:
             os.close(self._open.popitem()[0])
 
-    def _pump(self, seconds: float) -> list[int]:
-        ready = [fd for fd, _ in self._poll.poll(max(0, seconds) * 1000)]
+    def _pump(self, seconds: float, socket: int | None = None) -> bool:
+        ready, is_readable = self._poll.wait(seconds, socket)
         for fd in ready:
             if fd == self._stdin:
                 self._feed(fd)
             elif fd in self._open:
                 self._read(fd)
-        return ready
+        return is_readable
 
     def _feed(self, fd: int) -> None:
         try:
@@ -83,17 +84,17 @@ class Exchange:
             self._close_stdin()
 
     def _read(self, fd: int) -> None:
-        chunk, kept = os.read(fd, _CHUNK), self._open[fd]
+        chunk, kept = pipes.read_now(fd, _CHUNK), self._open[fd]
         room = self._limit - len(kept)
         kept += chunk[:room]
         self.truncated |= len(chunk) > room
         if not chunk:
-            self._poll.unregister(fd)
+            self._poll.remove(fd)
             del self._open[fd]
             os.close(fd)
 
     def _close_stdin(self) -> None:
         if self._stdin is not None:
-            self._poll.unregister(self._stdin)
+            self._poll.remove(self._stdin)
             os.close(self._stdin)
             self._stdin = None

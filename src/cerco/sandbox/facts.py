@@ -1,9 +1,9 @@
 """What is told about a sandbox after a command, as plain data that another process can be sent."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cerco.host import fs
 from cerco.host.paths import abbreviate, is_within
 
 
@@ -26,7 +26,7 @@ class Facts(NamedTuple):
     def start_folder(self) -> str:
         """The current folder, if it is in the workspace."""
         try:
-            here = os.getcwd()
+            here = fs.getcwd()
         except OSError:
             return self.workspace
         return here if is_within(here, self.workspace) else self.workspace

@@ -1,6 +1,5 @@
 """A command in the background, watched by a thread of its own."""
 
-import select
 import signal
 import threading
 import time
@@ -9,9 +8,10 @@ from concurrent.futures import Future
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError, UsageError
+from cerco.host import waiting
 from cerco.sandbox.call import Started, close_all
 from cerco.sandbox.relay import seconds_until
-from cerco.sandbox.status import TIMEOUT_STATUS, exit_status
+from cerco.sandbox.status import KILLED_STATUS, TIMEOUT_STATUS, exit_status
 
 
 class Job:
@@ -60,9 +60,9 @@ class Job:
 
     def _watch(self, event: Event, timeout: float | None) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
-        poll = select.poll()
-        poll.register(self._command.fileno(), select.POLLIN)
-        status = 128 + signal.SIGKILL
+        poll = waiting.poll()
+        poll.register(self._command.fileno(), waiting.POLLIN)
+        status = KILLED_STATUS
         try:
             while event.kind != "exited":
                 left = 3600 if deadline is None else min(3600, deadline - time.monotonic())
@@ -80,7 +80,7 @@ class Job:
         finally:
             try:
                 # A destination that has stalled must not hold up a kill or a timeout.
-                is_killed = self.limit_hit == "timeout" or status == 128 + signal.SIGKILL
+                is_killed = self.limit_hit == "timeout" or status == KILLED_STATUS
                 self._release(1 if is_killed else seconds_until(deadline))
             finally:
                 self._status.set_result(status)

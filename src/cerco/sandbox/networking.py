@@ -6,7 +6,7 @@ A run in enforce mode with no network rules never imports this.
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
@@ -53,13 +53,14 @@ class Networking:
     def _is_observed(self) -> bool:
         return self._mode != "enforce" or (self._ask is not None and self._is_own)
 
-    def complete(self, extras: Extras) -> Extras:
+    def complete(self, extras: Extras, ports: Sequence[int]) -> Extras:
+        """On the host's loopback, the proxy takes the first of `ports` that is free."""
         if self._is_observed:
             watches_files = self._mode != "enforce"
             observation = Observation(self._policy, watches_files, self._record, self._on_connect)
             extras = extras._replace(observation=observation)
         if self._proxy:
-            port = None if self._is_own else self._proxy.listen_on_host()
+            port = None if self._is_own else self._proxy.listen_on_host(ports)
             is_open = self._mode == "permissive" and not self._is_own
             extras = extras._replace(
                 files=self._proxy.files, proxy_port=port, opens_network=is_open
@@ -84,7 +85,7 @@ class Networking:
         assert self.network is not None
         rule = parse_host_rule(target, "network.allow", _APPROVED)
         if not self._is_own and any(map(rule.covers, LOCALHOST)):
-            raise SandboxError("landlock cannot open a port of the host's in a running sandbox")
+            raise SandboxError("this backend cannot open a port of the host's in a running sandbox")
         if not once:
             self.network = self.network._replace(allow=(*self.network.allow, rule))
         self._proxy.widen(self.network, rule)

@@ -1,5 +1,6 @@
 """What a sandbox is asked to be."""
 
+import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -40,6 +41,10 @@ class Options(NamedTuple):
         if self.checkpoint and self.review:
             raise UsageError(
                 "choose a checkpoint or a review, not both. Applying a review can be undone too."
+            )
+        if self.review and sys.platform != "linux":
+            raise UsageError(
+                "a review needs Linux's overlay file system. Use a checkpoint instead."
             )
         coverage.check_names(self.accept_weaker)
 

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import socket
 import threading
 import time
 import weakref
@@ -68,9 +69,10 @@ class Process(Job):
         self._buffered = [_take_buffered(file) or self._coding.decode(b"") for file in files[1:]]
         self._close_files()
         exchange = Exchange(pipes, data, MAX_OUTPUT)
-        self._ended, writer = os.pipe()
-        self._status.add_done_callback(lambda _: os.close(writer))
-        self._close_exchange = weakref.finalize(self, _close, exchange, self._ended)
+        ended, writer = socket.socketpair()
+        self._ended = ended.fileno()
+        self._status.add_done_callback(lambda _: writer.close())
+        self._close_exchange = weakref.finalize(self, _close, exchange, ended)
         return exchange
 
     def _close_files(self) -> None:
@@ -110,9 +112,9 @@ def _take_buffered(file: IO[Any] | None) -> Any:
     return file.read()
 
 
-def _close(exchange: Exchange, ended: int) -> None:
+def _close(exchange: Exchange, ended: socket.socket) -> None:
     exchange.close()
-    os.close(ended)
+    ended.close()
 
 
 def _open(fd: int, mode: str, coding: Coding, bufsize: int) -> IO[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from _thread import allocate_lock
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from cerco.backends.coverage import Coverage
 from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Request, Usage
 from cerco.changes.recovery import finish_interrupted
 from cerco.errors import CercoError, SandboxError
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.text import printable, say
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 
 def finish_crashed_runs(host: Host) -> None:
-    for denial in registry.recover(os.path.realpath(host.state_folder)):
+    for denial in registry.recover(fs.path.realpath(host.state_folder)):
         say(f"after a run that was cut short: {denial.describe(printable(denial.target))}")
     for line in finish_interrupted(host):
         say(line)
@@ -164,13 +166,16 @@ class Session:
         if os.getpid() != self._owner:
             # The parent's guard would take this command's changes for the host's, and keep them.
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
-        folder = os.fsencode(os.path.join(self._workspace, cwd) if cwd else self._workspace)
+        folder = os.fsencode(fs.path.join(self._workspace, cwd) if cwd else self._workspace)
         with (cells := self._cells).lock:
             cell = cells.for_next_command()
             self._recorder.policy = cell.digest
             if cell.desktop:
                 cell.desktop.keep_running()
             variables = {**cell.env, b"PWD": os.path.normpath(folder)}
+            if sys.platform == "win32":
+                variables = {name.upper(): value for name, value in cell.env.items()}
+                env = {name.upper(): value for name, value in (env or {}).items()}
             for name, value in (env or {}).items():
                 if value is None:
                     variables.pop(name, None)

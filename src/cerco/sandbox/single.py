@@ -1,11 +1,17 @@
 """A sandbox that lasts for one attached command."""
 
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Command
 from cerco.sandbox.session import Session
+
+if sys.platform == "win32":
+    from cerco.sandbox.windows.attached import run_attached as run_attached
+else:
+    from cerco.sandbox.attached import run_attached as run_attached
 
 if TYPE_CHECKING:
     from cerco.sandbox.relay import Stdio

@@ -1,6 +1,7 @@
 """Exit statuses, and how long ending a command may take."""
 
 TIMEOUT_STATUS = 124
+KILLED_STATUS = 137
 # How long a command gets to tidy up after SIGTERM or SIGHUP, before it is killed.
 GRACE_SECONDS = 3
 # How long a killed command gets to be reported dead, before the whole sandbox is ended.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.errors import UsageError
+from cerco.host.paths import system_path
 from cerco.host.text import printable, say
 from cerco.policy.settings import Source
 from cerco.sandbox import call
@@ -79,7 +80,7 @@ class Sandbox:
 
     @property
     def workspace(self) -> str:
-        return self._session.perimeter.workspace
+        return system_path(self._session.perimeter.workspace)
 
     @property
     def backend(self) -> str:

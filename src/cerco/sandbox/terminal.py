@@ -5,9 +5,12 @@ import fcntl
 import os
 import re
 import select
+import sys
 import termios
 import time
 from collections.abc import Iterator
+
+assert sys.platform != "win32"
 
 _IFLAG, _OFLAG, _CFLAG, _LFLAG, _CC = 0, 1, 2, 3, 6
 _MOST_BUFFERED = 1 << 18  # more than the kernel holds for a terminal

@@ -6,7 +6,7 @@ from cerco.errors import UsageError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import is_within, typed
+from cerco.host.paths import is_within, root_of, typed
 from cerco.host.text import native, printable
 
 
@@ -55,5 +55,10 @@ def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
         raise UsageError(
             f"{printable(workspace)} cannot be the workspace: your whole home folder would be "
             "writable. Change to a project's folder, or pass --workspace DIR."
+        )
+    if workspace == root_of(workspace):
+        raise UsageError(
+            f"{printable(workspace)} cannot be the workspace: it is a whole drive or share. "
+            "Change to a project's folder, or pass --workspace DIR."
         )
     return workspace

@@ -1,0 +1,1 @@
+"""A command's streams and Ctrl-C on Windows, where only a socket can be waited for."""
