@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import os
 
 from cerco.changes import ledger
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
@@ -11,9 +10,8 @@ from cerco.changes.upkeep import prune, size_of
 from cerco.cli import past, printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.policy.limits import shown_size
-
-_WIDEST_COMMAND = 60
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         return 0
     for store, runs in found:
         printing.line(f"{store.workspace} ({shown_size(size_of(store))} stored)")
-        printing.table((run.id, run.kind, _status(run), _shortened(run.command)) for run in runs)
+        printing.table((run.id, run.kind, _status(run), run.short_command) for run in runs)
     if not found and not arguments.prune:
         printing.line("No run is recorded. Run a command with --checkpoint or --review.")
     return 0
@@ -55,7 +53,7 @@ def _prune(store: Store, keep: int | None) -> str:
         size, runs = size_of(store), store.runs()
         if keep is None:
             keep = runs[0].keep if runs else DEFAULT_KEEP
-            keep = keep if os.path.isdir(store.workspace) else 0
+            keep = keep if fs.path.isdir(store.workspace) else 0
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
         freed = shown_size(max(0, size - size_of(store)))
@@ -69,10 +67,6 @@ def _status(run: Run) -> str:
         return "applied" if run.applied else "discarded"
     count = f"{run.paths:,} {'waiting' if run.is_waiting else 'changed'}"
     return f"{count}, cut short" if run.state == "interrupted" else count
-
-
-def _shortened(command: str) -> str:
-    return command if len(command) <= _WIDEST_COMMAND else command[: _WIDEST_COMMAND - 3] + "..."
 
 
 def _as_data(run: Run, store: Store) -> dict[str, object]:
