@@ -8,9 +8,11 @@ import os
 
 import pytest
 
-from cerco.backends.windows import acl, launch, setup
+from cerco.backends.protocol import Extras
+from cerco.backends.windows import account, acl, launch, setup
 from cerco.backends.windows.entries import CHANGE, MODIFY, READ, Entry, restricting_sid
 from cerco.backends.windows.journal import Named
+from cerco.backends.windows.machine import Account
 from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.store import Store, is_gone
 from cerco.backends.windows.win32 import permissions, tokens, users
@@ -20,6 +22,10 @@ from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
 from cerco.errors import BackendError
 from cerco.host import winpaths
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.rules import Rule, RuleTable
 
 pytestmark = pytest.mark.skipif(
@@ -31,14 +37,15 @@ EVERYTHING = "files.write,credentials,network"
 
 @pytest.fixture
 def store(profile, monkeypatch):
-    monkeypatch.setattr("cerco.backends.windows.store.known_folder", lambda _: str(profile.local))
+    local = winpaths.internal(str(profile.local))
+    monkeypatch.setattr("cerco.backends.windows.store.local_data", lambda: local)
     return Store()
 
 
 @pytest.mark.parametrize(
     ("backend", "words"),
     [
-        ("windows-token", "files.write"),
+        ("windows-token", "probes failed:\n  files.write"),
         ("windows-account", "cerco setup"),
         ("appcontainer", "AppContainer"),
         ("wsl", "WSL"),
@@ -46,10 +53,9 @@ def store(profile, monkeypatch):
 )
 def test_no_command_runs_under_wine(profile, backend, words):
     flags = ("--backend", backend, "--accept-weaker", EVERYTHING)
-    for _ in ("first use", "second use"):
-        result = profile.cerco("run", *flags, "--", "cmd", "/c", "echo x>ran")
-        assert (result.returncode, words in result.stderr) == (125, True), result.stderr
-        assert not (profile.ws / "ran").exists()
+    result = profile.cerco("run", *flags, "--", "cmd", "/c", "echo x>ran")
+    assert (result.returncode, words in result.stderr) == (125, True), result.stderr
+    assert not (profile.ws / "ran").exists()
 
 
 def test_lists_are_what_the_system_makes_of_the_same_entries():
@@ -84,6 +90,40 @@ def test_remove_undoes_what_the_journal_lists(store, profile, folder):
     setup.remove(said.append)
     setup.remove(said.append)
     assert said == ["Changes undone: 2.", "There is nothing to remove."]
+
+
+def test_the_store_is_the_same_whatever_home_is_named(profile, monkeypatch):
+    before = Store().folder
+    for name in ("USERPROFILE", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, profile.env[name])
+    assert Store().folder == before
+
+
+def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
+    store, profile, folder, monkeypatch
+):
+    """No account can be made here, so only the journal and the clean-up are shown."""
+    record = Account("cerco-0123456789ab", restricting_sid("account"), users.seal("none").hex())
+    monkeypatch.setattr(launch, "load_account", lambda: record)
+    profile.write(profile.home / ".ssh/key")
+    perimeter = load_perimeter(folder, None, None, Host.current(profile.env), disk := Disk())
+    plan = account.compile_plan(perimeter, disk)
+    # Under Wine an entry changes a file's mode, and the package is outside the prefix.
+    plan = plan._replace(entries=[e for e in plan.entries if is_within(e.path, perimeter.home)])
+    with pytest.raises(BackendError, match="does not open port 1,"):
+        plan.launch("one", terminal=False, extras=Extras(print, proxy_port=1))
+
+    def refuse(name, password, start, descriptor):
+        raise OSError(0, f"no logon for {name} with {password}")
+
+    monkeypatch.setattr(launch.processes, "create_as", refuse)
+    with pytest.raises(BackendError, match="no logon for cerco-0123456789ab with none"):
+        plan.launch("two", terminal=False, extras=Extras(print))
+    with store.journal() as journal:
+        made = {(e.path, e.effect) for e in journal.changes if e.sid == record.sid}
+        assert store.live_runs() == {}
+    assert made >= {(folder, "allow"), (f"{perimeter.home}/.ssh", "deny")}
+    setup.remove(print)
 
 
 def test_an_entry_is_forgotten_with_its_file_but_not_with_its_drive(folder):

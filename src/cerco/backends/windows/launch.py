@@ -18,7 +18,7 @@ from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.setup import load_account
 from cerco.backends.windows.starters import Contained, Restricted, Starter
-from cerco.backends.windows.store import Store, is_gone
+from cerco.backends.windows.store import Store, is_gone, local_data
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import containers, permissions, processes, tokens
 from cerco.backends.windows.win32.calls import known_folder
@@ -152,7 +152,7 @@ def system_variables() -> dict[str, str]:
         "COMSPEC": f"{system}\\cmd.exe",
         "PATH": system,
         "PATHEXT": ".COM;.EXE;.BAT;.CMD",
-        "LOCALAPPDATA": known_folder(c.CSIDL_LOCAL_APPDATA),
+        "LOCALAPPDATA": winpaths.native(local_data()),
     }
 
 

@@ -16,8 +16,7 @@ from cerco.backends.windows.entries import Entry
 from cerco.backends.windows.journal import Journal
 from cerco.backends.windows.machine import ThisMachine
 from cerco.backends.windows.sharing import Claim
-from cerco.backends.windows.win32 import constants as c
-from cerco.backends.windows.win32.calls import known_folder
+from cerco.errors import BackendError
 from cerco.host import winpaths
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import remove_tree
@@ -31,10 +30,19 @@ else:
 _LEASE = "lease"
 
 
+def local_data() -> str:
+    """The shell's own answer would follow %USERPROFILE%."""
+    if sys.platform == "win32":
+        from cerco.host.windows.account import profile_folder
+
+        if profile := profile_folder():
+            return f"{profile}/AppData/Local"
+    raise BackendError("this Windows user has no profile folder. Sign in as that user once.")
+
+
 class Store:
     def __init__(self) -> None:
-        local = winpaths.internal(known_folder(c.CSIDL_LOCAL_APPDATA))
-        self.folder = Disk().resolve(f"{local}/cerco/windows").path
+        self.folder = Disk().resolve(f"{local_data()}/cerco/windows").path
         self.machine = ThisMachine(self._file("account.json"))
 
     @contextlib.contextmanager

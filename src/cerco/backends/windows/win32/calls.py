@@ -94,7 +94,6 @@ def sized(name: str, *arguments: object) -> "ctypes.Array[ctypes.c_char]":
 
 
 def known_folder(which: int) -> str:
-    """From the system rather than from variables, which may name a scratch home."""
     path = ctypes.create_unicode_buffer(260)
     call("SHGetFolderPathW", None, which, None, 0, path)
     return path.value
