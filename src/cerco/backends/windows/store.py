@@ -16,10 +16,10 @@ from cerco.backends.windows.entries import Entry
 from cerco.backends.windows.journal import Journal
 from cerco.backends.windows.machine import ThisMachine
 from cerco.backends.windows.sharing import Claim
-from cerco.errors import BackendError
 from cerco.host import winpaths
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import remove_tree
+from cerco.host.folders import Host
 from cerco.policy.rules import Rule, RuleTable
 
 if sys.platform == "win32":
@@ -37,7 +37,7 @@ def local_data() -> str:
 
         if profile := profile_folder():
             return f"{profile}/AppData/Local"
-    raise BackendError("this Windows user has no profile folder. Sign in as that user once.")
+    return Host.current().folders.state  # for a user with no profile
 
 
 class Store:
