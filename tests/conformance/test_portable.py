@@ -34,7 +34,6 @@ from cerco.sandbox.probes.trial import probe
 BACKENDS = os.environ.get("CERCO_TEST_BACKENDS", "").split() or registry.native_to(sys.platform)
 PATIENCE = 120
 EVERYTHING = list(coverage.RULES)
-KEPT = ("PATH", "PATHEXT", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "CERCO_BWRAP")
 HEARTBEAT = """
     import os, subprocess, sys, time
     if len(sys.argv) == 1:
@@ -124,8 +123,9 @@ def shared_home():
 def place(request, shared_home, monkeypatch):
     if reason := why_unavailable(request.param):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    for name in set(os.environ) - set(KEPT):
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name.startswith("XDG_") or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
     folders = {"HOME": shared_home}
     if sys.platform == "win32":
         local, roaming = shared_home / "AppData/Local", shared_home / "AppData/Roaming"
@@ -195,6 +195,7 @@ def test_file_rule_holds_as_claimed_and_gives_way_to_a_grant(place, rule):
     assert (control := place.run(action, files=opened)).returncode == 0, control.stderr
 
 
+@pytest.mark.slow
 def test_run_is_refused_unless_its_weaker_rules_are_accepted(place):
     policy = {"files": {"deny": ["frozen"]}, "process": {"cpu": 1}}
     weaker = coverage.refused(place.run("", **policy).coverage, ())

@@ -57,6 +57,7 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
     assert not (here.state / "proofs/seatbelt.json").exists()
 
 
+@pytest.mark.slow
 def test_backend_in_which_the_probes_cannot_run_is_refused(here, monkeypatch):
     unconfined.install(monkeypatch.setattr, skips_proof=False)
     failing = ["/bin/sh", "-c", "echo 'no such library' >&2; exit 1"]

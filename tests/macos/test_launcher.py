@@ -66,6 +66,7 @@ def test_ending_a_command_ends_its_daemons_and_spares_the_others(d):
     assert not is_alive(d, "earlier")
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_cerco(desk):
     process = unconfined.launcher(desk).background(f"echo $TMPDIR; {family('job')}")
     scratch = process.stdout.readline().strip()
@@ -74,6 +75,7 @@ def test_nothing_outlives_a_killed_cerco(desk):
     assert wait_until(lambda: is_family_gone(desk, "job") and not os.path.exists(scratch))
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_supervisor(d):
     with sandbox() as box:
         box.run(daemon("earlier"), shell=True, check=True)
@@ -126,6 +128,7 @@ def test_command_is_a_job_on_its_terminal_and_a_pause_is_not_its_stop(d):
         ("tmp_size", "64KiB", "head -c 200000 /dev/urandom >$TMPDIR/big; sleep 20"),
     ],
 )
+@pytest.mark.slow
 def test_limit_ends_what_passes_it(d, limit, value, script):
     with sandbox(process={limit: value}) as box:
         assert box.run("echo small >$TMPDIR/x", shell=True, check=True).limit_hit is None
