@@ -45,13 +45,12 @@ def store(profile, monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "words"),
     [
-        ("windows-token", "probes failed:\n  files.write"),
         ("windows-account", "cerco setup"),
         ("appcontainer", "AppContainer"),
         ("wsl", "WSL"),
     ],
 )
-def test_no_command_runs_under_wine(profile, backend, words):
+def test_a_backend_that_wine_lacks_says_what_is_missing(profile, backend, words):
     flags = ("--backend", backend, "--accept-weaker", EVERYTHING)
     result = profile.cerco("run", *flags, "--", "cmd", "/c", "echo x>ran")
     assert (result.returncode, words in result.stderr) == (125, True), result.stderr
