@@ -1,7 +1,6 @@
 """Applying, undoing and discarding edits, and the records that this leaves."""
 
 import contextlib
-import os
 import time
 from typing import Literal
 
@@ -14,6 +13,7 @@ from cerco.changes.plan import Conflicts, Plan, make_plan
 from cerco.changes.runs import Run, new_id
 from cerco.changes.store import Store
 from cerco.changes.upkeep import prune
+from cerco.host import fs
 
 
 def install(
@@ -51,7 +51,7 @@ def install(
         elif others:
             store.save(*others)
     finally:
-        marker.release(is_done=not os.listdir(f"{store.folder}/journal"))
+        marker.release(is_done=not fs.listdir(f"{store.folder}/journal"))
     with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
         prune(store, max(run.keep, 1), run.max_size)
     return record, plan

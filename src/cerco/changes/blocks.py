@@ -3,7 +3,10 @@
 import errno
 import os
 import struct
+import sys
 from collections.abc import Callable, Iterator
+
+from cerco.host import fs
 
 # Part of the store's format: a file of this size or more is hashed in blocks, and kept on its own.
 BLOCK = 256 << 10
@@ -39,7 +42,7 @@ def _filled_blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
     while offset < size:
         length = min(BLOCK, size - offset)
         # A file that shrinks meanwhile reads as zeros, so that the copy still fits its digest.
-        block = os.pread(fd, length, offset).ljust(length, b"\0")
+        block = fs.pread(fd, length, offset).ljust(length, b"\0")
         if _ZEROS.startswith(block):
             offset = max(offset + BLOCK, _next_data(fd, offset, size) // BLOCK * BLOCK)
         else:
@@ -48,6 +51,8 @@ def _filled_blocks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
 
 
 def _next_data(fd: int, offset: int, size: int) -> int:
+    if sys.platform == "win32":
+        return offset
     try:
         return os.lseek(fd, offset, os.SEEK_DATA)
     except OSError as error:
@@ -56,5 +61,5 @@ def _next_data(fd: int, offset: int, size: int) -> int:
 
 def _write_at(fd: int, block: bytes, offset: int) -> None:
     while block:
-        written = os.pwrite(fd, block, offset)
+        written = fs.pwrite(fd, block, offset)
         block, offset = block[written:], offset + written

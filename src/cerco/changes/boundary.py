@@ -6,7 +6,8 @@ from typing import Any
 
 from cerco.changes.entries import folder_of, folders_above
 from cerco.errors import PolicyError
-from cerco.host.paths import is_within
+from cerco.host import fs
+from cerco.host.paths import IGNORES_CASE, caseless, is_within
 from cerco.host.text import native, quoted
 from cerco.policy import globs
 from cerco.policy.globs import Glob, States
@@ -30,7 +31,7 @@ def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str,
         if rule.level == "write":
             level = LIFTED if rule.name == "files.write" else WRITABLE
         elif rule.level == "read":
-            level = FROZEN if os.path.lexists(rule.path) else VACANT
+            level = FROZEN if fs.path.lexists(rule.path) else VACANT
         else:
             level = HIDDEN
         levels[relative(rule.path)] = level
@@ -79,6 +80,8 @@ class Boundary:
         self._excluded = [Glob("/", tuple(parts), "", "") for parts in data["exclude"]]
         self.excluding: States = frozenset().union(*(globs.start(g.parts) for g in self._excluded))
         self._longest = max(map(len, self.levels))
+        folded = ((caseless(os.fsdecode(path)), level) for path, level in self.levels.items())
+        self._in_any_case = dict(folded) if IGNORES_CASE else {}
         # A hidden folder is entered all the same if something in it is granted.
         self._on_the_way = {
             folder
@@ -93,6 +96,8 @@ class Boundary:
         if len(path) > self._longest:
             path = folder_of(path[: self._longest + 1])
         while path not in self.levels:
+            if IGNORES_CASE and (level := self._in_any_case.get(caseless(os.fsdecode(path)))):
+                return level
             path = folder_of(path)
         return self.levels[path]
 

@@ -10,11 +10,14 @@ import os
 import stat
 import struct
 
+from cerco.changes import system
 from cerco.changes.entries import folder_of, joined
+from cerco.host import fs
 from cerco.host.files import Descriptor, open_folder, write_all
+from cerco.host.paths import IGNORES_CASE
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
+_FILE = os.O_RDONLY | fs.O_NOFOLLOW | fs.O_NONBLOCK | fs.O_NOCTTY
 _MOST_OPEN = 32
 # The inode, its own mode and the one it was given, then the lengths of the root and of the path.
 _LOAN = struct.Struct("<QIIII")
@@ -36,7 +39,7 @@ class Cursor:
         """`root` is a resolved path, and `loans` the file in which to note them."""
         self._root, self._loans = root, loans
         self._levels: list[_Level] = []
-        self._uid = os.geteuid()
+        self._uid = fs.geteuid()
 
     def __enter__(self) -> "Cursor":
         return self
@@ -59,7 +62,7 @@ class Cursor:
         while levels and not _leads_to(levels[-1].path, path):
             self._leave()
         if not levels:
-            above, name = os.path.split(self._root)
+            above, name = fs.path.split(self._root)
             with open_folder(above) as parent:
                 self._enter(parent, os.fsencode(name), b"")
         if rest := path[len(levels[-1].path) :].lstrip(b"/"):
@@ -79,16 +82,18 @@ class Cursor:
             raise
 
     def names(self, path: bytes) -> list[bytes]:
-        return sorted(map(os.fsencode, os.listdir(self.go(path))))
+        return sorted(map(os.fsencode, fs.listdir(self.go(path))))
 
     def look(self, path: bytes) -> os.stat_result | None:
         if not path:
             self.close()
-            return os.lstat(self._root)
+            return fs.lstat(self._root)
         folder, _, name = path.rpartition(b"/")
         fd = self.find(folder)
         try:
-            return None if fd is None else os.lstat(name, dir_fd=fd)
+            if fd is not None and IGNORES_CASE and not system.holds_exactly(fd, name):
+                return None  # or undoing a rename from "a" to "A" would delete the one file
+            return None if fd is None else fs.lstat(name, dir_fd=fd)
         except FileNotFoundError:
             return None
 
@@ -101,18 +106,20 @@ class Cursor:
         """Open what is in the current folder, without waiting for a FIFO's writer."""
         level = self._levels[-1]
         try:
-            return os.open(name, _FILE, dir_fd=level.fd)
+            return fs.open(name, _FILE, dir_fd=level.fd)
         except PermissionError:
             fd, status = self._force_open(level.fd, name, joined(level.path, name), _FILE, 0o400)
-        os.fchmod(fd, stat.S_IMODE(status.st_mode))
+        fs.fchmod(fd, stat.S_IMODE(status.st_mode))
         return fd
 
     def _enter(self, parent: int, name: bytes, path: bytes) -> None:
         if name in (b"", b".", b".."):
             raise OSError(errno.EINVAL, os.strerror(errno.EINVAL), path)
+        if IGNORES_CASE and path and not system.holds_exactly(parent, name):
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         try:
-            fd = os.open(name, _FOLDER, dir_fd=parent)
-            level = _Level(path, fd, os.fstat(fd))
+            fd = fs.open(name, _FOLDER, dir_fd=parent)
+            level = _Level(path, fd, fs.fstat(fd))
         except PermissionError:
             level = _Level(path, *self._force_open(parent, name, path, _FOLDER, 0o700))
             level.mode = stat.S_IMODE(level.status.st_mode)
@@ -132,14 +139,14 @@ class Cursor:
             if self._levels and self._levels[-1].fd < 0:
                 self._reopen(self._levels[-1], level.fd)
             if level.mode is not None:
-                os.fchmod(level.fd, level.mode)
+                fs.fchmod(level.fd, level.mode)
         finally:
             os.close(level.fd)
 
     def _reopen(self, parent: _Level, child: int) -> None:
         with contextlib.suppress(OSError):
-            parent.fd = os.open("..", _FOLDER, dir_fd=child)
-            if os.path.samestat(os.fstat(parent.fd), parent.status):
+            parent.fd = fs.open("..", _FOLDER, dir_fd=child)
+            if fs.path.samestat(fs.fstat(parent.fd), parent.status):
                 return
             os.close(parent.fd)
         self._levels.clear()  # it was moved meanwhile, so the next `go` starts from the top
@@ -149,17 +156,17 @@ class Cursor:
         is_open = level.mode is not None or status.st_mode & needed == needed
         if not is_open and self._uid and status.st_uid == self._uid:
             level.mode = stat.S_IMODE(status.st_mode)
-            os.fchmod(level.fd, self._note(level.path, status, 0o700))
+            fs.fchmod(level.fd, self._note(level.path, status, 0o700))
 
     def _force_open(
         self, folder: int, name: bytes, path: bytes, flags: int, needed: int
     ) -> tuple[int, os.stat_result]:
-        status = os.lstat(name, dir_fd=folder)
+        status = fs.lstat(name, dir_fd=folder)
         if status.st_uid != self._uid or status.st_mode & 0o400:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         _chmod(folder, name, self._note(path, status, needed))
         try:
-            return os.open(name, flags, dir_fd=folder), status
+            return fs.open(name, flags, dir_fd=folder), status
         except OSError:
             _chmod(folder, name, stat.S_IMODE(status.st_mode))
             raise
@@ -169,7 +176,7 @@ class Cursor:
         note = _LOAN.pack(status.st_ino, mode, mode | needed, len(root), len(path)) + root + path
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         # On a full disk, going on without the note is what lets a half-made change be taken back.
-        with contextlib.suppress(OSError), Descriptor(os.open(self._loans, flags, 0o600)) as fd:
+        with contextlib.suppress(OSError), Descriptor(fs.open(self._loans, flags, 0o600)) as fd:
             write_all(fd, note)
         return mode | needed
 
@@ -180,7 +187,7 @@ def _leads_to(folder: bytes, path: bytes) -> bool:
 
 def _chmod(folder: int, name: bytes, mode: int) -> None:
     try:
-        os.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
+        fs.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
     except (NotImplementedError, ValueError):  # it has become a link
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name) from None
 
@@ -188,13 +195,13 @@ def _chmod(folder: int, name: bytes, mode: int) -> None:
 def forget_loans(loans: str) -> None:
     """Once every cursor is closed."""
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(loans)
+        fs.unlink(loans)
 
 
 def return_loans(loans: str) -> None:
     """Put back each mode that a killed process left opened up."""
     try:
-        with open(loans, "rb") as file:
+        with open(loans, "rb", opener=fs.open) as file:
             data = file.read()
     except FileNotFoundError:
         return

@@ -12,6 +12,7 @@ from cerco.changes.errors import ChangesError
 from cerco.changes.runs import Run, tree_named
 from cerco.changes.store import Store
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.text import native, quoted
 
 if TYPE_CHECKING:
@@ -123,7 +124,7 @@ class Changes:
 def relative_path(path: Path, workspace: str) -> bytes:
     if not isinstance(path, str | os.PathLike) or not (text := native(os.fsdecode(path))):
         raise UsageError(f"{quoted(repr(path))} is not a path. Give each as its own argument.")
-    relative = os.path.relpath(os.path.join(workspace, text), workspace)
+    relative = fs.path.relpath(fs.path.join(workspace, text), workspace)
     if f"{relative}/".startswith("../"):
         raise UsageError(f"{quoted(text)} is outside the workspace. Name a path inside it.")
     return b"" if relative == "." else os.fsencode(relative)

@@ -26,6 +26,7 @@ from cerco.changes.reader import Reader
 from cerco.changes.runs import Run
 from cerco.changes.staging import Staging, new_name, old_name
 from cerco.changes.store import Store
+from cerco.host import fs
 from cerco.host.files import list_folder, open_folder
 
 STAGING, SWAPPING, DONE = "staging", "swapping", "done"
@@ -52,13 +53,13 @@ def carry_out(store: Store, plan: Plan, record: Run, *others: Run) -> None:
 
 def _advance(store: Store, phase: str, to: str) -> None:
     store.forget_loans()  # from here on, a mode that looks lent may be the new one
-    os.rename(f"{store.folder}/journal/{phase}", f"{store.folder}/journal/{to}")
+    fs.rename(f"{store.folder}/journal/{phase}", f"{store.folder}/journal/{to}")
 
 
 def recover(store: Store) -> list[str]:
     """End the change in the journal, if there is one, in the old tree or the new one."""
     folder = f"{store.folder}/journal"
-    names = os.listdir(folder)
+    names = fs.listdir(folder)
     phase = next((name for name in names if name in (STAGING, SWAPPING, DONE)), None)
     lines = []
     try:
@@ -71,12 +72,12 @@ def recover(store: Store) -> list[str]:
                 swap.staging.clear()
         for name in [name for name in names if name.endswith(".json")]:
             if phase == DONE:
-                os.rename(f"{folder}/{name}", f"{store.folder}/runs/{name}")
+                fs.rename(f"{folder}/{name}", f"{store.folder}/runs/{name}")
             else:
-                os.unlink(f"{folder}/{name}")
+                fs.unlink(f"{folder}/{name}")
         if phase is None:
             return []
-        os.unlink(f"{folder}/{phase}")
+        fs.unlink(f"{folder}/{phase}")
     except OSError as error:
         state = "the files are changed, but tidying up" if phase == DONE else "taking a change back"
         raise ChangesError(
@@ -147,7 +148,7 @@ class _Swap:
             if is_folder(before):
                 with open_folder(name.decode(), root=stage) as folder:
                     return not list_folder(folder)
-            return stamp_of(os.lstat(name, dir_fd=stage)) == stamps[path]
+            return stamp_of(fs.lstat(name, dir_fd=stage)) == stamps[path]
         return True
 
     def backward(self) -> list[bytes]:
@@ -194,7 +195,7 @@ class _Swap:
     def _is_staged(self, number: int, naming: Callable[[int], bytes]) -> bool:
         stage = self.staging.folder(number)
         with contextlib.suppress(FileNotFoundError):
-            return bool(os.lstat(naming(number), dir_fd=stage))
+            return bool(fs.lstat(naming(number), dir_fd=stage))
         return False
 
     def _move_in(self, number: int, staged: bytes) -> None:

@@ -1,7 +1,6 @@
 """What is done with a store under its lock: looking at a run, ending it, applying and undoing."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterator
 
@@ -15,6 +14,7 @@ from cerco.changes.runs import Run, name_of_tree, tree_named
 from cerco.changes.scan import scan
 from cerco.changes.store import Store
 from cerco.changes.upkeep import check_after_restart
+from cerco.host import fs
 from cerco.host.files import remove_tree
 from cerco.host.text import printable
 
@@ -45,7 +45,7 @@ def recover_workspace(state_folder: str, workspace: str) -> list[str]:
 
 def _recover(store: Store) -> list[str]:
     lines = []
-    if os.listdir(f"{store.folder}/journal"):
+    if fs.listdir(f"{store.folder}/journal"):
         from cerco.changes import journal
 
         lines += journal.recover(store)

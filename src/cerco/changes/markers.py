@@ -1,12 +1,12 @@
 """The file that says that work on a workspace is under way, and when it was last alive."""
 
 import contextlib
-import fcntl
 import os
 from _thread import allocate_lock, start_new_thread
 
 from cerco.changes.recovery import UNFINISHED, abandoned_workspace
 from cerco.changes.store import Store
+from cerco.host import fs, locks
 from cerco.host.files import write_all
 from cerco.host.folders import make_own_folder
 
@@ -14,22 +14,22 @@ _BEAT_SECONDS = 0.25
 
 
 def _prefix(store: Store) -> str:
-    return f"{store.state_folder}/{UNFINISHED}/{os.path.basename(store.folder)}."
+    return f"{store.state_folder}/{UNFINISHED}/{fs.path.basename(store.folder)}."
 
 
 class Marker:
     def __init__(self, store: Store, run_id: str) -> None:
         """The store must be locked."""
         self._path = _prefix(store) + run_id
-        make_own_folder(os.path.dirname(self._path), "XDG_STATE_HOME")
+        make_own_folder(fs.path.dirname(self._path), "XDG_STATE_HOME")
         scratch = f"{store.folder}/scratch/{run_id}"
-        self._fd = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._fd = fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self._ended = allocate_lock()
         self._ended.acquire()
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            locks.flock(self._fd, locks.LOCK_EX)
             write_all(self._fd, os.fsencode(store.workspace))
-            os.rename(scratch, self._path)
+            fs.rename(scratch, self._path)
         except OSError:
             self.release(is_done=True)
             raise
@@ -40,29 +40,29 @@ class Marker:
     def _beat(self) -> None:
         while not self._ended.acquire(timeout=_BEAT_SECONDS):
             with contextlib.suppress(OSError):
-                os.utime(self._path)
+                fs.utime(self._path)
 
     def release(self, *, is_done: bool) -> None:
         """Unless the work is done, the next command takes it up."""
         if self._fd >= 0:
             self._ended.release()
             with contextlib.suppress(OSError):
-                (os.unlink if is_done else os.utime)(self._path)
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+                (fs.unlink if is_done else fs.utime)(self._path)
+            locks.flock(self._fd, locks.LOCK_UN)
             os.close(self._fd)
             self._fd = -1
 
 
 def abandoned(store: Store) -> dict[str, int]:
     """Each run whose process is gone, with the time of its last beat."""
-    folder, prefix = os.path.split(_prefix(store))
-    names = os.listdir(folder) if os.path.isdir(folder) else []
+    folder, prefix = fs.path.split(_prefix(store))
+    names = fs.listdir(folder) if fs.path.isdir(folder) else []
     return {
-        name.removeprefix(prefix): os.stat(f"{folder}/{name}").st_mtime_ns
+        name.removeprefix(prefix): fs.stat(f"{folder}/{name}").st_mtime_ns
         for name in names
         if name.startswith(prefix) and abandoned_workspace(f"{folder}/{name}") is not None
     }
 
 
 def clear(store: Store, run_id: str) -> None:
-    os.unlink(_prefix(store) + run_id)
+    fs.unlink(_prefix(store) + run_id)

@@ -13,6 +13,7 @@ from cerco.changes import system
 from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.entries import Edit, Entry, pack_edits, unpack_edits, unpack_listing
 from cerco.changes.errors import ChangesError
+from cerco.host import fs
 from cerco.host.files import Descriptor, write_all
 from cerco.host.text import printable
 
@@ -38,7 +39,7 @@ class Objects:
         if self._draft:
             self._draft.close()
             with contextlib.suppress(OSError):
-                os.unlink(self._draft.path)
+                fs.unlink(self._draft.path)
         while self._open:
             os.close(self._open.popitem()[1])
         self._draft = self._places = None
@@ -48,7 +49,7 @@ class Objects:
         if self._places is None:
             self._places = {
                 digest: (name, offset, length)
-                for name in os.listdir(self.packs)
+                for name in fs.listdir(self.packs)
                 for digest, offset, length in self.index_of(name)
             }
         return self._places
@@ -59,9 +60,9 @@ class Objects:
             fd = self._opened(pack)
         except FileNotFoundError:
             return iter(())
-        end = os.fstat(fd).st_size - _COUNT.size
-        length = _COUNT.unpack(os.pread(fd, _COUNT.size, end))[0] * _ROW.size if end >= 0 else 0
-        return _ROW.iter_unpack(os.pread(fd, length, end - length) if 0 < length <= end else b"")
+        end = fs.fstat(fd).st_size - _COUNT.size
+        length = _COUNT.unpack(fs.pread(fd, _COUNT.size, end))[0] * _ROW.size if end >= 0 else 0
+        return _ROW.iter_unpack(fs.pread(fd, length, end - length) if 0 < length <= end else b"")
 
     def put(self, data: bytes) -> bytes:
         digest = digest_of(data)
@@ -81,7 +82,7 @@ class Objects:
             draft.finish()
             if durably:
                 os.fsync(draft.fd)
-            os.rename(draft.path, f"{self.packs}/{draft.name}")
+            fs.rename(draft.path, f"{self.packs}/{draft.name}")
             draft.close()
             self._draft = None
 
@@ -100,9 +101,9 @@ class Objects:
         pack, offset, length = place
         if self._draft and self._draft.name == pack:
             self._draft.flush()
-            return os.pread(self._draft.fd, length, offset)
+            return fs.pread(self._draft.fd, length, offset)
         try:
-            return os.pread(self._opened(pack), length, offset)
+            return fs.pread(self._opened(pack), length, offset)
         except FileNotFoundError:
             return None
 
@@ -122,19 +123,19 @@ class Objects:
 
         scratch, written = self._scratch(), self.written
         try:
-            with Descriptor(os.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as copy:
+            with Descriptor(fs.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as copy:
                 if system.clone(source, copy):
                     os.ftruncate(copy, size)
                     digest = digest_blocks(copy, size, None, tick)
                 else:
                     digest = digest_blocks(source, size, copy, count)
-            if os.path.exists(path := f"{self.large}/{digest.hex()}"):
+            if fs.path.exists(path := f"{self.large}/{digest.hex()}"):
                 self.written = written
             else:
-                os.rename(scratch, path)
+                fs.rename(scratch, path)
         finally:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(scratch)
+                fs.unlink(scratch)
         return digest
 
     def copy_to(self, entry: Entry, destination: int, tick: Callable[[int], None]) -> None:
@@ -158,15 +159,15 @@ class Objects:
     def _large_file(self, entry: Entry) -> Descriptor:
         path = f"{self.large}/{entry.digest.hex()}"
         with contextlib.suppress(FileNotFoundError):
-            if os.stat(path).st_size == entry.size:
-                return Descriptor(os.open(path, os.O_RDONLY))
+            if fs.stat(path).st_size == entry.size:
+                return Descriptor(fs.open(path, os.O_RDONLY))
         raise self._damaged()
 
     def _opened(self, pack: str) -> int:
         if pack not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 os.close(self._open.pop(next(iter(self._open))))
-            self._open[pack] = os.open(f"{self.packs}/{pack}", os.O_RDONLY)
+            self._open[pack] = fs.open(f"{self.packs}/{pack}", os.O_RDONLY)
         return self._open[pack]
 
     def _scratch(self) -> str:
@@ -183,8 +184,8 @@ class _Draft:
     """A pack that is being written."""
 
     def __init__(self, path: str) -> None:
-        self.path, self.name = path, os.path.basename(path)
-        self.fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self.path, self.name = path, fs.path.basename(path)
+        self.fd = fs.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self._rows: list[bytes] = []
         self._waiting: list[bytes] = []
         self._end = self._flushed = 0

@@ -24,6 +24,7 @@ from cerco.changes.protected import held_back
 from cerco.changes.reader import Reader
 from cerco.changes.store import Store
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.text import quoted
 
 Conflicts = Literal["stop", "skip", "overwrite"]
@@ -110,7 +111,7 @@ class _Fitting:
             for folder in folders_above(edit.path) if edit.after else ():
                 if folder in ends or is_folder(self._now(folder)):
                     break
-                ends[folder] = Entry(stat.S_IFDIR | 0o755, uid=os.geteuid(), gid=os.getegid())
+                ends[folder] = Entry(stat.S_IFDIR | 0o755, uid=fs.geteuid(), gid=fs.getegid())
         pending = list(reversed(ends))
         while pending:
             path = pending.pop()

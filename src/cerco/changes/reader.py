@@ -3,12 +3,14 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable
 
 from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import LEFT_OUT, NO_CONTENT, Entry
 from cerco.changes.objects import Objects
+from cerco.host import fs
 
 # Four times what the kernel takes in one call. Without a limit, depth would cost its square.
 LONGEST_PATH = 16384
@@ -43,7 +45,7 @@ class Reader:
     def can_enter(self, path: bytes) -> bool:
         try:
             fd = self.cursor.find(path) if len(path) <= LONGEST_PATH else None
-            return fd is not None and bool(os.lstat(".", dir_fd=fd))
+            return fd is not None and bool(fs.lstat(".", dir_fd=fd))
         except PermissionError:
             return False
 
@@ -59,7 +61,7 @@ class Reader:
                 found = self._file(name) if kind == stat.S_IFREG else self._link(folder, name)
                 if found:
                     return found
-                status = os.lstat(name, dir_fd=folder)
+                status = fs.lstat(name, dir_fd=folder)
             except _Unreadable:
                 break
             except FileNotFoundError as error:
@@ -78,7 +80,7 @@ class Reader:
                 raise _Unreadable from None
             raise
         try:
-            status = os.fstat(fd)
+            status = fs.fstat(fd)
             size = status.st_size
             if not stat.S_ISREG(status.st_mode):
                 return None
@@ -98,7 +100,7 @@ class Reader:
 
     def _link(self, folder: int, name: bytes) -> Entry | None:
         try:
-            target, status = os.readlink(name, dir_fd=folder), os.lstat(name, dir_fd=folder)
+            target, status = fs.readlink(name, dir_fd=folder), fs.lstat(name, dir_fd=folder)
         except OSError as error:
             if error.errno in _CHANGED:
                 return None
@@ -113,7 +115,7 @@ class _Unreadable(Exception):
 
 def is_whiteout(status: os.stat_result) -> bool:
     """The one device that anybody may make."""
-    return stat.S_ISCHR(status.st_mode) and not status.st_rdev
+    return sys.platform == "linux" and stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
 def bare(status: os.stat_result, digest: bytes = NO_CONTENT) -> Entry:
@@ -131,5 +133,5 @@ def _with_content(status: os.stat_result, size: int, digest: bytes) -> Entry:
 def last_edited(status: os.stat_result) -> int:
     """Reading what is closed to its owner moves the change time, so that cannot be used."""
     needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
-    is_closed = os.geteuid() and status.st_mode & needed != needed
+    is_closed = fs.geteuid() and status.st_mode & needed != needed
     return status.st_mtime_ns if is_closed else status.st_ctime_ns

@@ -5,6 +5,7 @@ Work under way has a file in one folder, locked by its process and holding the w
 
 import os
 
+from cerco.host import fs
 from cerco.host.folders import Host
 
 UNFINISHED = "changes/unfinished"
@@ -14,13 +15,13 @@ def finish_interrupted(host: Host) -> list[str]:
     """Returns lines for stderr."""
     folder = f"{host.state_folder}/{UNFINISHED}"
     try:
-        names = os.listdir(folder)
+        names = fs.listdir(folder)
     except OSError:
         return []
     workspaces = {abandoned_workspace(f"{folder}/{name}") for name in names}
     lines = []
     # One that is missing may be on a drive that will be back.
-    for workspace in sorted(filter(os.path.isdir, filter(None, workspaces))):
+    for workspace in sorted(filter(fs.path.isdir, filter(None, workspaces))):
         from cerco.changes.ledger import recover_workspace
 
         lines += recover_workspace(host.state_folder, workspace)
@@ -29,11 +30,11 @@ def finish_interrupted(host: Host) -> list[str]:
 
 def abandoned_workspace(marker: str) -> str | None:
     """None while the marker's process lives."""
-    import fcntl
+    from cerco.host import locks
 
     try:
-        with open(marker, "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with open(marker, "rb", opener=fs.open) as file:
+            locks.flock(file, locks.LOCK_SH | locks.LOCK_NB)
             return os.fsdecode(file.read())
     except OSError:
         return None

@@ -21,6 +21,7 @@ from cerco.changes.errors import ChangesError
 from cerco.changes.progress import Progress
 from cerco.changes.reader import LONGEST_PATH, Reader, bare
 from cerco.changes.store import Store
+from cerco.host import fs
 from cerco.policy.globs import States
 from cerco.policy.limits import shown_size
 
@@ -219,7 +220,7 @@ def _without(names: list[bytes], skipped: tuple[bytes, ...]) -> list[bytes]:
 
 def _look_at(folder: int, names: list[bytes]) -> tuple[list[bytes], list[os.stat_result]]:
     """The names that are still there, and their statuses. A repeated scan spends its time here."""
-    lstat = os.lstat
+    lstat = fs.lstat
     try:
         return names, [lstat(name, dir_fd=folder) for name in names]
     except FileNotFoundError:

@@ -7,12 +7,14 @@ from one file system to another.
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Sequence
 
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import Edit, Entry, folder_of, is_folder
 from cerco.changes.objects import Objects
 from cerco.changes.progress import Progress
+from cerco.host import fs
 from cerco.host.files import Descriptor, remove_tree
 
 
@@ -49,9 +51,9 @@ class Staging:
             above = self._cursor.go(home, writing=create)
             if create:
                 with contextlib.suppress(FileExistsError):
-                    os.mkdir(self._name, 0o700, dir_fd=above)
-            flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-            self._open = home, os.open(self._name, flags, dir_fd=above)
+                    fs.mkdir(self._name, 0o700, dir_fd=above)
+            flags = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
+            self._open = home, fs.open(self._name, flags, dir_fd=above)
         return self._open[1]
 
     def fill(self, objects: Objects, progress: Progress) -> None:
@@ -70,9 +72,11 @@ class Staging:
                 _create(self.folder(number), new_name(number), after, objects, progress)
 
     def _link(self, first: int, number: int) -> bool:
+        if sys.platform == "win32":
+            return False
         with Descriptor(os.dup(self.folder(first))) as source, contextlib.suppress(OSError):
             folders = {"src_dir_fd": source, "dst_dir_fd": self.folder(number)}
-            os.link(new_name(first), new_name(number), **folders, follow_symlinks=False)
+            fs.link(new_name(first), new_name(number), **folders, follow_symlinks=False)
             return True
         return False
 
@@ -87,32 +91,37 @@ def _create(folder: int, name: bytes, entry: Entry, objects: Objects, progress: 
     times = (entry.mtime, entry.mtime)
     if stat.S_ISREG(entry.mode):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        with Descriptor(os.open(name, flags, 0o600, dir_fd=folder)) as fd:
+        with Descriptor(fs.open(name, flags, 0o600, dir_fd=folder)) as fd:
             objects.copy_to(entry, fd, lambda size: progress.advance(0, size))
-            os.fchmod(fd, _give(folder, name, entry))
-            os.utime(fd, ns=times)
+            fs.fchmod(fd, _give(folder, name, entry))
+            fs.utime(fd, ns=times)
     elif stat.S_ISLNK(entry.mode):
-        os.symlink(objects.get(entry.digest), name, dir_fd=folder)
+        if sys.platform == "win32":
+            fs.make_link(objects.get(entry.digest), name, entry.mode, dir_fd=folder)
+        else:
+            os.symlink(objects.get(entry.digest), name, dir_fd=folder)
         _give(folder, name, entry)
-        os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+        fs.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
     elif stat.S_ISDIR(entry.mode):
-        os.mkdir(name, 0o700, dir_fd=folder)  # it gets its own mode once it is filled
+        fs.mkdir(name, 0o700, dir_fd=folder)  # it gets its own mode once it is filled
         _give(folder, name, entry)
-    else:
+    elif sys.platform != "win32":  # which has no other kind
         os.mknod(name, stat.S_IFMT(entry.mode) | 0o600, dir_fd=folder)
-        os.chmod(name, _give(folder, name, entry), dir_fd=folder, follow_symlinks=False)
+        fs.chmod(name, _give(folder, name, entry), dir_fd=folder, follow_symlinks=False)
 
 
 def _give(folder: int, name: bytes, entry: Entry) -> int:
     """Hand it to its recorded owner and group, as far as allowed. Returns the mode for it."""
-    status, mode = os.lstat(name, dir_fd=folder), stat.S_IMODE(entry.mode)
+    if sys.platform == "win32":
+        return stat.S_IMODE(entry.mode)
+    status, mode = fs.lstat(name, dir_fd=folder), stat.S_IMODE(entry.mode)
     for is_right, ids, bit in (
         (status.st_gid == entry.gid, (-1, entry.gid), stat.S_ISGID),
         (status.st_uid == entry.uid, (entry.uid, -1), stat.S_ISUID),
     ):
         try:
             if not is_right:
-                os.chown(name, *ids, dir_fd=folder, follow_symlinks=False)
+                fs.chown(name, *ids, dir_fd=folder, follow_symlinks=False)
         except OSError:
             mode &= ~bit  # it would run as somebody that it never ran as
     return mode

@@ -9,15 +9,16 @@ memory          what the last scan saw; losing it costs only time
 """
 
 import contextlib
-import fcntl
 import json
 import os
+import sys
 from collections.abc import Iterator
 
 from cerco.changes.cursor import Cursor, forget_loans, return_loans
 from cerco.changes.errors import ChangesError
 from cerco.changes.objects import Objects
 from cerco.changes.runs import Run
+from cerco.host import fs, locks
 from cerco.host.files import Descriptor, write_all
 from cerco.host.folders import digest, make_own_folder
 from cerco.host.text import printable, quoted
@@ -28,7 +29,7 @@ _PARTS = ("runs", "packs", "large", "overlays", "journal", "scratch")
 
 class Store:
     def __init__(self, state_folder: str, workspace: str) -> None:
-        self.state_folder, self.workspace = os.path.realpath(state_folder), workspace
+        self.state_folder, self.workspace = fs.path.realpath(state_folder), workspace
         self.folder = f"{self.state_folder}/changes/{digest(workspace)}"
         self.objects = Objects(self.folder)
         self._loans = f"{self.folder}/loans"
@@ -45,17 +46,19 @@ class Store:
     def locked(self) -> Iterator[None]:
         """For whoever writes to the store or to the workspace. Creates the store."""
         make_own_folder(self.folder, "XDG_STATE_HOME")
-        with Descriptor(os.open(self.folder, os.O_RDONLY)) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        # Windows cannot lock a folder.
+        name, flags = ("/lock", os.O_CREAT) if sys.platform == "win32" else ("", 0)
+        with Descriptor(fs.open(self.folder + name, os.O_RDONLY | flags)) as lock:
+            locks.flock(lock, locks.LOCK_EX)
             try:
                 is_new = not self.exists()
-                for part in set(_PARTS).difference(os.listdir(self.folder)):
-                    os.mkdir(f"{self.folder}/{part}", 0o700)
+                for part in set(_PARTS).difference(fs.listdir(self.folder)):
+                    fs.mkdir(f"{self.folder}/{part}", 0o700)
                 if is_new:
                     facts = {"version": VERSION, "workspace": self.workspace}
                     self.write("store.json", json.dumps(facts).encode(), durably=True)
-                for name in os.listdir(f"{self.folder}/scratch"):
-                    os.unlink(f"{self.folder}/scratch/{name}")
+                for name in fs.listdir(f"{self.folder}/scratch"):
+                    fs.unlink(f"{self.folder}/scratch/{name}")
                 return_loans(self._loans)
                 try:
                     yield
@@ -63,7 +66,7 @@ class Store:
                     self.forget_loans()
             finally:
                 self.objects.close()
-                fcntl.flock(lock, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
+                locks.flock(lock, locks.LOCK_UN)  # a child forked meanwhile shares the lock
 
     def cursor(self, root: str | None = None) -> Cursor:
         return Cursor(root or self.workspace, self._loans)
@@ -75,20 +78,20 @@ class Store:
         return f"{self.folder}/overlays/{run_id}"
 
     def read(self, name: str) -> bytes:
-        with open(f"{self.folder}/{name}", "rb") as file:
+        with open(f"{self.folder}/{name}", "rb", opener=fs.open) as file:
             return file.read()
 
     def write(self, name: str, data: bytes, *, durably: bool = False) -> None:
         scratch = f"{self.folder}/scratch/{os.urandom(8).hex()}"
-        with Descriptor(os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+        with Descriptor(fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
             write_all(fd, data)
             if durably:
                 os.fsync(fd)
-        os.rename(scratch, f"{self.folder}/{name}")
+        fs.rename(scratch, f"{self.folder}/{name}")
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{self.folder}/{name}")
+            fs.unlink(f"{self.folder}/{name}")
 
     def read_memory(self) -> bytes:
         """It starts with the digest of the root's listing."""
@@ -121,7 +124,7 @@ class Store:
 
     def runs(self) -> list[Run]:
         """Newest first. One that has ended counts from then."""
-        names = os.listdir(f"{self.folder}/runs")
+        names = fs.listdir(f"{self.folder}/runs")
         found = (self.find(name.removesuffix(".json")) for name in names)
         return sorted(filter(None, found), key=lambda run: run.ended or run.started, reverse=True)
 
@@ -129,7 +132,7 @@ class Store:
 def workspace_of(folder: str) -> str | None:
     """The workspace that a store is for, or None if there is no store."""
     try:
-        with open(f"{folder}/store.json", "rb") as file:
+        with open(f"{folder}/store.json", "rb", opener=fs.open) as file:
             facts = json.load(file)
         if facts["version"] == VERSION:
             return str(facts["workspace"])
@@ -147,6 +150,6 @@ def workspace_of(folder: str) -> str | None:
 
 def every_store(state_folder: str) -> list[Store]:
     top = f"{state_folder}/changes"
-    names = sorted(os.listdir(top)) if os.path.isdir(top) else []
+    names = sorted(fs.listdir(top)) if fs.path.isdir(top) else []
     workspaces = filter(None, (workspace_of(f"{top}/{name}") for name in names))
     return [Store(state_folder, workspace) for workspace in workspaces]

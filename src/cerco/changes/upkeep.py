@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import sys
 from collections import Counter
 from collections.abc import Iterable
 
@@ -13,6 +14,7 @@ from cerco.changes.errors import ChangesError
 from cerco.changes.progress import Progress
 from cerco.changes.runs import Run, tree_named
 from cerco.changes.store import Store
+from cerco.host import fs
 from cerco.host.files import Descriptor
 
 # Finding what is unused reads every listing, so it waits until there is this much to gain.
@@ -28,13 +30,15 @@ def size_of(store: Store) -> int:
 
 
 def _sizes(folder: str) -> dict[str, int]:
-    statuses = {name: os.stat(f"{folder}/{name}") for name in os.listdir(folder)}
+    statuses = {name: fs.stat(f"{folder}/{name}") for name in fs.listdir(folder)}
+    if sys.platform == "win32":
+        return {name: each.st_size for name, each in statuses.items()}
     return {name: min(each.st_size, each.st_blocks * 512) for name, each in statuses.items()}
 
 
 def prune(store: Store, keep: int, max_size: int, *, thoroughly: bool = False) -> int:
     """Drop the oldest runs beyond either limit, but none that is waiting. Returns how many."""
-    runs = store.runs() if thoroughly or len(os.listdir(f"{store.folder}/runs")) > keep else []
+    runs = store.runs() if thoroughly or len(fs.listdir(f"{store.folder}/runs")) > keep else []
     dropped = [run for run in runs[keep:] if not run.is_waiting]
     for run in dropped:
         store.remove(f"runs/{run.id}.json")
@@ -48,7 +52,7 @@ def prune(store: Store, keep: int, max_size: int, *, thoroughly: bool = False) -
     elif (
         thoroughly
         or size > min(2 * settled + _SLACK, max(max_size, settled))
-        or len(os.listdir(store.objects.packs)) > _MOST_PACKS
+        or len(fs.listdir(store.objects.packs)) > _MOST_PACKS
     ):
         return len(dropped) + _collect(store, max_size)
     return len(dropped)
@@ -72,9 +76,9 @@ def _collect(store: Store, max_size: int) -> int:
         del optional[0]
     for run in optional:
         store.remove(f"runs/{run.id}.json")
-    for name in os.listdir(store.objects.large):
+    for name in fs.listdir(store.objects.large):
         if bytes.fromhex(name) not in used.sizes:
-            os.unlink(f"{store.objects.large}/{name}")
+            fs.unlink(f"{store.objects.large}/{name}")
     _repack(store, used.sizes.keys(), is_tight=size_of(store) > max_size or not runs)
     store.write("size", b"%d" % size_of(store))
     return len(optional)
@@ -123,13 +127,13 @@ def _repack(store: Store, used: Iterable[bytes], *, is_tight: bool) -> None:
     for pack, _, length in places.values():
         useful[pack] += length
     old = set()
-    for pack in os.listdir(objects.packs):
+    for pack in fs.listdir(objects.packs):
         size = sum(length for _, _, length in objects.index_of(pack))
         if size < _SMALL_PACK or useful[pack] < size * (1 if is_tight else 0.9):
             old.add(pack)
     moving = sorted((place, digest) for digest, place in places.items() if place[0] in old)
     for pack in old - {place[0] for place, _ in moving}:
-        os.unlink(f"{objects.packs}/{pack}")  # first, since this needs no space
+        fs.unlink(f"{objects.packs}/{pack}")  # first, since this needs no space
         old.remove(pack)
     with Progress("pruning", len(moving)) as progress:
         for place, digest in moving:
@@ -137,7 +141,7 @@ def _repack(store: Store, used: Iterable[bytes], *, is_tight: bool) -> None:
             progress.advance()
     objects.seal(durably=True)
     for pack in old:
-        os.unlink(f"{objects.packs}/{pack}")
+        fs.unlink(f"{objects.packs}/{pack}")
     objects.close()
 
 
@@ -145,32 +149,32 @@ def check_after_restart(store: Store) -> None:
     """A checkpoint is not forced to disk, so after a restart none is reused unchecked."""
     boot, checked, since = system.boot_id().encode(), b"", 0
     with contextlib.suppress(FileNotFoundError):
-        checked, since = store.read("boot"), os.stat(f"{store.folder}/boot").st_mtime_ns
+        checked, since = store.read("boot"), fs.stat(f"{store.folder}/boot").st_mtime_ns
     if checked == boot:
         return
     store.remove("memory")  # devices may have other numbers now, too
     objects = store.objects
     with Progress("checking the store") as progress:
         for name in _written_since(objects.large, since):
-            with Descriptor(os.open(f"{objects.large}/{name}", os.O_RDONLY)) as fd:
-                size = os.fstat(fd).st_size
+            with Descriptor(fs.open(f"{objects.large}/{name}", os.O_RDONLY)) as fd:
+                size = fs.fstat(fd).st_size
                 digest = digest_blocks(fd, size, None, lambda size: progress.advance(0, size))
             if size < BLOCK or digest.hex() != name:
-                os.unlink(f"{objects.large}/{name}")
+                fs.unlink(f"{objects.large}/{name}")
         for pack in _written_since(objects.packs, since):
             _salvage(store, pack, progress)
     store.write("boot", boot)
 
 
 def _written_since(folder: str, moment: int) -> list[str]:
-    names = os.listdir(folder)
-    return [name for name in names if os.stat(f"{folder}/{name}").st_mtime_ns >= moment]
+    names = fs.listdir(folder)
+    return [name for name in names if fs.stat(f"{folder}/{name}").st_mtime_ns >= moment]
 
 
 def _salvage(store: Store, pack: str, progress: Progress) -> None:
     objects, sound = store.objects, []
     rows = list(objects.index_of(pack))
-    size = os.stat(f"{objects.packs}/{pack}").st_size
+    size = fs.stat(f"{objects.packs}/{pack}").st_size
     for digest, offset, length in rows:
         data = objects.read((pack, offset, length)) if offset + length <= size else None
         if data is not None and digest_of(data) == digest:
@@ -180,5 +184,5 @@ def _salvage(store: Store, pack: str, progress: Progress) -> None:
         for digest, place in sound:
             objects.append(digest, objects.read(place) or b"")
         objects.seal(durably=True)
-        os.unlink(f"{objects.packs}/{pack}")
+        fs.unlink(f"{objects.packs}/{pack}")
         objects.close()

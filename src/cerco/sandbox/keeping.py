@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -16,6 +17,7 @@ from cerco.changes.scan import scan
 from cerco.changes.store import Store
 from cerco.changes.upkeep import prune
 from cerco.errors import UsageError
+from cerco.host import fs
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
@@ -86,14 +88,15 @@ class Keeping:
         return run
 
     def _make_overlay(self, folder: str) -> tuple[str, str]:
+        assert sys.platform == "linux"
         upper, work = f"{folder}/upper", f"{folder}/work"
         for path in (folder, upper, work):
-            os.mkdir(path, 0o700)
+            fs.mkdir(path, 0o700)
         # The overlay's root shows the upper folder's mode and group.
-        status = os.stat(self._store.workspace)
+        status = fs.stat(self._store.workspace)
         with contextlib.suppress(OSError):
-            os.chown(upper, -1, status.st_gid)
-        os.chmod(upper, stat.S_IMODE(status.st_mode))
+            fs.chown(upper, -1, status.st_gid)
+        fs.chmod(upper, stat.S_IMODE(status.st_mode))
         return upper, work
 
     def _first_tree(self, store: Store) -> str:
@@ -105,7 +108,7 @@ class Keeping:
         hidden = [
             shown(path)
             for path, level in boundary.levels.items()
-            if level == HIDDEN and os.path.lexists(f"{store.workspace}/{os.fsdecode(path)}")
+            if level == HIDDEN and fs.path.lexists(f"{store.workspace}/{os.fsdecode(path)}")
         ]
         if exclude := self._perimeter.changes.exclude:
             names = ", ".join(map(printable, exclude))

@@ -32,15 +32,7 @@ def drive_target(drive: str) -> str:
 
 
 def long_name(folder: str, name: str) -> str | None:
-    """The name on disk, for one in another case or in its 8.3 form."""
-    if not winpaths.is_internal(folder) or is_above_shares(folder):
-        return None
-    if any(char in name for char in '*?<>"'):  # wildcards to the kernel, and in no file's name
-        return None
-    with (
-        contextlib.suppress(OSError),
-        handles.opened(folder, None, nt.FILE_LIST_DIRECTORY, nt.FILE_DIRECTORY_FILE) as handle,
-    ):
-        found = nt.names_in(handle, name)
-        return name if name in found else next(iter(found), None)
+    if winpaths.is_internal(folder) and not is_above_shares(folder):
+        with contextlib.suppress(OSError):
+            return fs.spelling_of(f"{folder}/{name}")
     return None

@@ -101,6 +101,17 @@ def listdir(folder: str | int) -> list[str]:
         return nt.names_in(handle)
 
 
+def spelling_of(name: Name, *, dir_fd: int | None = None) -> str | None:
+    """Its name on disk, for one in another case or in its 8.3 form. None if there is none."""
+    folder, _, last = os.fsdecode(name).rpartition("/")
+    if any(char in last for char in '*?<>"'):  # wildcards to the kernel, and in no file's name
+        return None
+    options = nt.FILE_DIRECTORY_FILE | (0 if dir_fd is None else _ITSELF)
+    with opened(folder or ".", dir_fd, nt.FILE_LIST_DIRECTORY, options) as handle:
+        found = nt.names_in(handle, last)
+    return last if last in found else next(iter(found), None)
+
+
 class DirEntry:
     def __init__(self, entry: os.DirEntry[str]) -> None:
         self.name, self._entry = entry.name, entry
