@@ -14,7 +14,7 @@ from cerco.host import fs, winpaths
 from cerco.host.files import remove_tree
 
 PATIENCE = 120
-_KEPT = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PATH")
+_KEPT = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PATH", "PROGRAMDATA")
 
 
 class Profile:

@@ -15,6 +15,9 @@ from egress.test_detours import *  # noqa: F403
 from egress.test_http import *  # noqa: F403
 from egress.test_robustness import *  # noqa: F403
 
+# It makes thousands of connections, and nothing in it depends on the system.
+del test_denials_take_bounded_room_and_are_all_counted  # noqa: F821
+
 
 def test_proxy_takes_the_first_free_port_and_shares_it_with_nobody():
     first, second = (Proxy(network(), {}, print) for _ in range(2))

@@ -34,7 +34,7 @@ def abandoned_workspace(marker: str) -> str | None:
 
     try:
         with open(marker, "rb", opener=fs.open) as file:
-            locks.flock(file, locks.LOCK_SH | locks.LOCK_NB)
+            locks.flock(file.fileno(), locks.LOCK_SH | locks.LOCK_NB)
             return os.fsdecode(file.read())
     except OSError:
         return None

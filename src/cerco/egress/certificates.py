@@ -31,7 +31,8 @@ def _spelt(name: str) -> str:
 
 def _windows_roots() -> bytes:
     """Windows has no bundle. Those of its store that may vouch for a server, as PEM."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        return b""
     import ssl
 
     return "".join(
@@ -49,7 +50,7 @@ class Roots:
         bundles = () if sys.platform == "win32" else _SYSTEM_BUNDLES
         system = next(filter(os.path.exists, bundles), "")
         paths = dict.fromkeys([system, *(environ.get(_spelt(name), "") for name in CA_VARIABLES)])
-        self._files = [_windows_roots()] if sys.platform == "win32" else []
+        self._files = [_windows_roots()]
         for path in filter(None, paths):
             with contextlib.suppress(OSError):
                 self._files.append(read_small(path, 16 << 20))

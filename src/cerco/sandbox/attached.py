@@ -14,7 +14,8 @@ from cerco.sandbox.relay import Stdio
 from cerco.sandbox.stage import Outcome, Stage
 from cerco.sandbox.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("this module needs a POSIX system")
 
 if TYPE_CHECKING:
     from cerco.sandbox.terminal import Terminal

@@ -9,7 +9,8 @@ import sys
 
 from cerco.host.waiting import POLLIN, POLLOUT, poll
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("this module needs a POSIX system")
 
 if sys.platform == "linux":
     from cerco.backends.linux.init.kernel import libc, words

@@ -10,7 +10,8 @@ import termios
 import time
 from collections.abc import Iterator
 
-assert sys.platform != "win32"
+if sys.platform == "win32":
+    raise ImportError("this module needs a POSIX system")
 
 _IFLAG, _OFLAG, _CFLAG, _LFLAG, _CC = 0, 1, 2, 3, 6
 _MOST_BUFFERED = 1 << 18  # more than the kernel holds for a terminal

@@ -7,7 +7,8 @@ from ctypes import byref, wintypes
 from cerco.host import winpaths
 from cerco.host.windows.nt import failure, kernel32
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
 

@@ -8,7 +8,8 @@ import sys
 from cerco.host import winpaths
 from cerco.host.windows import fs, handles, nt
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 
 def is_above_shares(path: str) -> bool:

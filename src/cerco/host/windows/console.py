@@ -6,7 +6,8 @@ import sys
 
 from cerco.host.windows.nt import kernel32
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 _ENABLE_VIRTUAL_TERMINAL_PROCESSING = 0x4
 

@@ -18,7 +18,8 @@ from cerco.host import winpaths
 from cerco.host.windows import fspath, handles, nt, reparse
 from cerco.host.windows.handles import Name, opened
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 path = fspath
 absolute = handles.absolute

@@ -10,7 +10,8 @@ from posixpath import basename, dirname, normpath, relpath, split
 from cerco.host import winpaths
 from cerco.host.windows import handles, nt
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 __all__ = ["basename", "dirname", "normpath", "relpath", "split"]
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from cerco.host import winpaths
 from cerco.host.windows import nt, reparse
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 Name = str | bytes
 

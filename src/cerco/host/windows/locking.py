@@ -8,7 +8,8 @@ import sys
 
 from cerco.host.windows import nt
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 LOCK_SH, LOCK_EX, LOCK_NB, LOCK_UN = 1, 2, 4, 8
 

@@ -11,7 +11,8 @@ import sys
 from ctypes import byref, c_void_p, sizeof, wintypes
 from typing import NamedTuple
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 FILE_LIST_DIRECTORY = 0x1
 FILE_WRITE_DATA = 0x2

@@ -9,7 +9,8 @@ from cerco.host.windows import handles, nt, sddl
 from cerco.host.windows.account import advapi32
 from cerco.host.windows.aliases import is_above_shares
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 _READ_CONTROL = 0x20000
 _SE_FILE_OBJECT = _SDDL_REVISION_1 = 1

@@ -13,7 +13,8 @@ from cerco.sandbox.relay import Stdio
 from cerco.sandbox.stage import Outcome, Stage
 from cerco.sandbox.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 _HANDLED = (signal.SIGINT, signal.SIGBREAK)
 

@@ -17,7 +17,8 @@ from cerco.host import fs
 from cerco.host.files import Descriptor, write_all
 from cerco.host.windows import console, nt
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 # Large, so that a fast writer seldom waits for the next look.
 _CAPACITY = 1 << 20
