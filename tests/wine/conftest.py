@@ -75,7 +75,7 @@ def profile():
 @pytest.fixture
 def inside(profile, monkeypatch):
     """A profile whose environment and folder this process has, for using the library."""
-    for name in list(os.environ):
+    for name in [name for name in os.environ if not name.startswith("WINE")]:
         monkeypatch.delenv(name)
     for name, value in profile.env.items():
         monkeypatch.setenv(name, value)

@@ -72,6 +72,7 @@ def test_init_writes_a_policy_that_show_prints(profile):
 
 @pytest.mark.parametrize("backend", ALL_NAMES)
 def test_every_backends_plan_is_shown(profile, backend):
+    profile.write("cerco.toml", "[process]\nmemory = '1GiB'\n")
     result = profile.cerco("policy", "show", "--backend", backend, "--json")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["plan"]

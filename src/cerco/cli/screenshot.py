@@ -10,6 +10,9 @@ from cerco.host.files import open_folder, replace_file
 from cerco.host.text import printable
 from cerco.named import client, registry
 
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", help='a sandbox with display = "private"')

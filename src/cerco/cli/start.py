@@ -6,6 +6,7 @@ is written, and a checkpoint or review is closed, when it ends."""
 import argparse
 import gc
 import os
+import sys
 from collections.abc import Sequence
 
 from cerco.activity.denials import Denial
@@ -20,6 +21,9 @@ from cerco.named.keeper import Keeper
 from cerco.sandbox.session import Options, Session
 from cerco.sandbox.stage import Outcome
 from cerco.sandbox.status import exit_status
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,15 @@
 """Carrying out `cerco exec`, once its arguments are known."""
 
 import os
+import sys
 
 from cerco.cli.outcome import conclude, report_path
 from cerco.named.registry import outside_host
 from cerco.named.stage import NamedStage
 from cerco.sandbox.attached import run_attached
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def visit(

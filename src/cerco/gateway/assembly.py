@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 import time
@@ -35,6 +34,7 @@ from cerco.gateway.turns.dialogue import Dialogue
 from cerco.gateway.turns.inbox import Inbox
 from cerco.gateway.turns.model import ChatModel, tool_call
 from cerco.gateway.turns.runner import Runner
+from cerco.host import locks
 from cerco.host.files import Descriptor
 from cerco.host.text import printable, say
 
@@ -126,7 +126,7 @@ class Gateway:
         """Recovery takes whatever is under way for the remains of a crash."""
         lock = os.open(self.config.folder / "state" / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locks.flock(lock, locks.LOCK_EX | locks.LOCK_NB)
         except BlockingIOError:
             os.close(lock)
             folder = printable(str(self.config.folder))

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,10 @@ from cerco.gateway.config.values import is_loopback
 from cerco.gateway.layers.tenant import Tenant
 from cerco.gateway.web.app import build_app
 from cerco.host.text import printable, say
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _MOST_CONNECTIONS = 4096
 _FILES_PER_SANDBOX = 32  # 15 when idle, and the rest for its calls and their connections

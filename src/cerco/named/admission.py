@@ -6,9 +6,13 @@ another, and can still reach the socket.
 
 import fcntl
 import os
+import sys
 
 from cerco.host.files import read_small
 from cerco.named.line import Line
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def refusal(line: Line, proof: list[int], lock: int) -> str | None:

@@ -12,6 +12,10 @@ from cerco.host.folders import Host
 from cerco.named import registry
 from cerco.named.line import PROTOCOL, Line, Message
 
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
 _STOP_SECONDS = 10
 
 

@@ -21,6 +21,10 @@ from cerco.sandbox.facts import Facts
 from cerco.sandbox.session import Session
 from cerco.sandbox.status import GRACE_SECONDS
 
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
 _CHECK_SECONDS = 0.5
 _GREETING_SECONDS = 10
 _FAREWELL_SECONDS = 1
@@ -88,7 +92,7 @@ class Keeper:
 
     def _let_in(self) -> None:
         try:
-            fd = self._door._accept()[0]  # type: ignore[attr-defined]
+            fd = self._door._accept()[0]  # type: ignore[attr-defined, unused-ignore]
             line = Line(_socket.socket(fileno=fd))
             threading.Thread(target=self._attend, args=(line,), daemon=True).start()
         except (OSError, RuntimeError):

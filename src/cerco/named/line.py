@@ -11,6 +11,10 @@ from typing import Any
 from cerco.backends.linux.init import wire
 from cerco.host.files import write_all
 
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
 PROTOCOL = 1
 
 Message = dict[str, Any]

@@ -7,12 +7,17 @@ holds. A folder whose lock is free is a crashed one's.
 import contextlib
 import fcntl
 import os
+import sys
 from collections.abc import Iterator
 
 from cerco.errors import SandboxError, UsageError
 from cerco.host.files import Descriptor, remove_tree
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.text import quoted, say
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 LOCK, SOCKET = "lock", "control"
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import sys
 import time
 
 from cerco.activity.denials import Tally
@@ -10,6 +11,10 @@ from cerco.backends.protocol import Command, OwnTerminal
 from cerco.errors import SandboxError
 from cerco.named.line import Line, Message
 from cerco.sandbox.session import Session
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _KILLED = 137
 _ORDER_SECONDS = 30  # other commands may be waiting meanwhile

@@ -4,12 +4,17 @@ import contextlib
 import os
 import select
 import socket
+import sys
 
 from cerco.backends.protocol import Command, Instance, Request
 from cerco.errors import BackendError, SandboxError
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _SERVERS = ("/usr/bin/Xvfb", "/usr/local/bin/Xvfb", "/run/current-system/sw/bin/Xvfb")
 _NUMBER = 77

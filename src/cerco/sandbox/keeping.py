@@ -88,14 +88,14 @@ class Keeping:
         return run
 
     def _make_overlay(self, folder: str) -> tuple[str, str]:
-        assert sys.platform == "linux"
         upper, work = f"{folder}/upper", f"{folder}/work"
         for path in (folder, upper, work):
             fs.mkdir(path, 0o700)
         # The overlay's root shows the upper folder's mode and group.
         status = fs.stat(self._store.workspace)
         with contextlib.suppress(OSError):
-            fs.chown(upper, -1, status.st_gid)
+            if sys.platform == "linux":
+                os.chown(upper, -1, status.st_gid)
         fs.chmod(upper, stat.S_IMODE(status.st_mode))
         return upper, work
 

@@ -6,10 +6,15 @@ reads them. The layouts are those of the X11 protocol's Appendix B.
 
 import socket
 import struct
+import sys
 import time
 import zlib
 
 from cerco.errors import SandboxError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _PATIENCE = 15
 _LONGEST_SIDE = 4096

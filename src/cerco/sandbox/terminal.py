@@ -115,7 +115,7 @@ class Terminal:
         is_ours = saved != self._raw and self.is_foreground()
         if saved is not None and self._input is not None and is_ours:
             with self._noticing_hangup():
-                termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type]
+                termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type, unused-ignore]
 
     def reset_modes(self) -> None:
         changed = [mode for mode, state in self._modes.items() if state != _USUAL[mode]]

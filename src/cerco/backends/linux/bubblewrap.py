@@ -127,7 +127,7 @@ class BubblewrapPlan(NamedTuple):
         given = self._give_files(run, extras)
         arguments = bubblewrap_arguments(
             [*self.mounts, *given],
-            as_root=os.geteuid() == 0,
+            as_root=os.geteuid() == 0,  # type: ignore[attr-defined, unused-ignore]
             tmp_size=self.tmp_size,
             overlay=self.overlay,
         )
@@ -195,13 +195,13 @@ class BubblewrapPlan(NamedTuple):
             if action in ("read", "write", "pin", "empty", "mask") and path != "/":
                 try:
                     with Descriptor(
-                        os.open(path[1:], os.O_PATH | os.O_NOFOLLOW, dir_fd=root)
+                        os.open(path[1:], os.O_PATH | os.O_NOFOLLOW, dir_fd=root)  # type: ignore[attr-defined, unused-ignore]
                     ) as fd:
-                        status, flags = os.fstat(fd), os.fstatvfs(fd).f_flag
+                        status, flags = os.fstat(fd), os.fstatvfs(fd).f_flag  # type: ignore[attr-defined, unused-ignore]
                 except PermissionError:
                     continue
                 is_same = (status.st_dev, status.st_ino) == self.disk.entry(path).identity
-                is_sealed = action in ("write", "pin") or flags & os.ST_RDONLY
+                is_sealed = action in ("write", "pin") or flags & os.ST_RDONLY  # type: ignore[attr-defined, unused-ignore]
                 if is_same != (action in ("read", "write", "pin")) or not is_sealed:
                     raise SandboxError(
                         f"{printable(path)} changed while the sandbox was starting. Try again."
@@ -212,7 +212,7 @@ def examine() -> str:
     program = find_bubblewrap()
     version = check_namespaces(program)
     abi = probe_abi()
-    seccomp.compile_filter(seccomp.refusals(True, abi), os.uname().machine)
+    seccomp.compile_filter(seccomp.refusals(True, abi), os.uname().machine)  # type: ignore[attr-defined, unused-ignore]
     return f"{version} at {program}, " + (
         f"with Landlock ABI {abi}" if abi > 1 else "without Landlock"
     )
@@ -253,7 +253,7 @@ def compile_plan(
     ):
         found[DENY_EXEC] = Coverage("none", "Cerco's own Python cannot be hidden here")
     limiter, tmp_size = None, 0.0
-    if perimeter.limits:
+    if perimeter.limits and sys.platform == "linux":
         from cerco.backends.linux.limiter import Limiter, mount_size
 
         tmp_size = mount_size(perimeter.limits)
@@ -266,7 +266,7 @@ def compile_plan(
 
 def _closed_to_root(mounts: list[Mount]) -> tuple[str, ...]:
     """Prefixes that root, which has no privileges inside, can neither reach nor mount under."""
-    groups, closed = (os.getegid(), *os.getgroups()), []
+    groups, closed = (os.getegid(), *os.getgroups()), []  # type: ignore[attr-defined, unused-ignore]
     for folder in {folder for mount in mounts for folder in ancestors(mount.path)}:
         try:
             status = os.stat(folder)

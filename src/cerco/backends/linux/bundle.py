@@ -6,6 +6,7 @@ needs no writable bytecode cache, and is read before any agent has run.
 
 import fcntl
 import os
+import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.machinery import SourceFileLoader
@@ -13,6 +14,10 @@ from types import CodeType
 
 from cerco.backends.linux.init import wire
 from cerco.host import runtime
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _INIT = "cerco.backends.linux.init"
 _PARTS = "kernel wire tree spawn meter limits leader jobs serve start"

@@ -69,4 +69,4 @@ def _help_of(program: str) -> str:
 
     with Descriptor(bundle.error_log()) as log:
         bundle.reap(bundle.start_program([program, "--help"], [log, log]))
-        return os.pread(log, 1 << 16, 0).decode(errors="replace")
+        return os.pread(log, 1 << 16, 0).decode(errors="replace")  # type: ignore[attr-defined, no-any-return, unused-ignore]

@@ -20,7 +20,7 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
         env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
     java = []
     memory = perimeter.limits.get("memory")
-    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):  # type: ignore[attr-defined, unused-ignore]
         java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
     if scratch:
         env["TMPDIR"] = scratch

@@ -40,21 +40,21 @@ def lacks_cerco(perimeter: Perimeter) -> bool:
 
 class Inbox:
     def __init__(self, folder: str, on_line: Callable[[bytes], None]) -> None:
-        self._pipe = os.open(f"{folder}/{PIPE_NAME}", os.O_RDWR | os.O_NONBLOCK)
-        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._pipe = os.open(f"{folder}/{PIPE_NAME}", os.O_RDWR | os.O_NONBLOCK)  # type: ignore[attr-defined, unused-ignore]
+        self._stop = os.eventfd(0, os.EFD_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
         self._running = _thread.allocate_lock()
         self._running.acquire()
         _thread.start_new_thread(self._read, (on_line,))
 
     def close(self) -> None:
-        os.eventfd_write(self._stop, 1)
+        os.eventfd_write(self._stop, 1)  # type: ignore[attr-defined, unused-ignore]
         self._running.acquire()
         os.close(self._stop)
 
     def _read(self, on_line: Callable[[bytes], None]) -> None:
-        poll, partial = select.poll(), b""
-        poll.register(self._pipe, select.POLLIN)
-        poll.register(self._stop, select.POLLIN)
+        poll, partial = select.poll(), b""  # type: ignore[attr-defined, unused-ignore]
+        poll.register(self._pipe, select.POLLIN)  # type: ignore[attr-defined, unused-ignore]
+        poll.register(self._stop, select.POLLIN)  # type: ignore[attr-defined, unused-ignore]
         try:
             while True:
                 is_last = self._stop in dict(poll.poll())

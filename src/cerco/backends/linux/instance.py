@@ -6,6 +6,7 @@ import fcntl
 import marshal
 import os
 import select
+import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,6 +25,10 @@ from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.guard import Guard
@@ -187,7 +192,7 @@ class LinuxInstance:
             self._observer.note_command(os.fsdecode(argv[0]), search, os.fsdecode(cwd))
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
-        packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type]
+        packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type, unused-ignore]
         ticket = self._guard.command_begins()
         try:
             if len(packet) <= wire.LONGEST_PACKET:

@@ -109,7 +109,7 @@ def _require_landlock() -> None:
 
 def examine() -> str:
     _require_landlock()
-    seccomp.compile_filter(seccomp.refusals(False, probe_abi()), os.uname().machine)
+    seccomp.compile_filter(seccomp.refusals(False, probe_abi()), os.uname().machine)  # type: ignore[attr-defined, unused-ignore]
     return f"Landlock ABI {probe_abi()}"
 
 
@@ -163,7 +163,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     if perimeter.display == "private":
         found["ui.display"] = Coverage("none", "a private desktop needs a /tmp of its own")
     limiter = None
-    if perimeter.limits:
+    if perimeter.limits and sys.platform == "linux":
         from cerco.backends.linux.limiter import Limiter
 
         limiter = Limiter(perimeter, has_mounts=False, sizes_mounts=False)

@@ -7,6 +7,7 @@ import contextlib
 import marshal
 import os
 import resource
+import sys
 from collections.abc import Callable, Collection, Mapping
 
 from cerco.backends.coverage import ENFORCED, Coverage, partial
@@ -15,6 +16,10 @@ from cerco.backends.linux.cgroups import CONTROLLERS, Place
 from cerco.backends.linux.environment import memory_folders
 from cerco.policy.limits import LIMITS
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _POLLED = {
     "memory": "it is polled, so it can be passed for a moment, and the kernel's use is not seen",

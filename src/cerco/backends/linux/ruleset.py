@@ -88,7 +88,7 @@ def build_ruleset(
                 kernel.landlock_add_port(ruleset, port, access)
         for path, right in grants:
             try:
-                fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+                fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # type: ignore[attr-defined, unused-ignore]
             except OSError:
                 continue  # gone or unreachable; leaving it out only takes access away
             try:

@@ -33,7 +33,7 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
     path = host_folder(perimeter, run)
     make_own_folder(path, "XDG_STATE_HOME")
     with open_folder(path) as folder:
-        os.mkfifo(inbox.PIPE_NAME, 0o600, dir_fd=folder)
+        os.mkfifo(inbox.PIPE_NAME, 0o600, dir_fd=folder)  # type: ignore[attr-defined, unused-ignore]
         for name, content in {**files, inbox.LAUNCHER_NAME: inbox.launcher()}.items():
             mode = 0o500 if content.startswith(b"#!") else 0o400
             with Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=folder)) as fd:

@@ -4,6 +4,7 @@ The calls are those of org.freedesktop.systemd1(5). Systemd removes a scope once
 """
 
 import os
+import sys
 import time
 from collections.abc import Mapping
 
@@ -11,6 +12,10 @@ from cerco.backends.linux import bundle, cgroups
 from cerco.backends.linux.cgroups import Place
 from cerco.host.files import Descriptor
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _BUSCTL = ("/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl")
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1")

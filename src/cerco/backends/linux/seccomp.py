@@ -188,21 +188,21 @@ def compile_filter(rules: tuple[Refusal, ...], machine: str, *, notify: bool = F
     create = library.function("seccomp_init")
     create.restype = Word
     context = create(Word(SCMP_ACT_ALLOW))
-    output = os.memfd_create("cerco-filter", os.MFD_CLOEXEC)
+    output = os.memfd_create("cerco-filter", os.MFD_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
     try:
-        if machine != os.uname().machine:
+        if machine != os.uname().machine:  # type: ignore[attr-defined, unused-ignore]
             call("seccomp_arch_add", context, ARCHITECTURES[machine])
             call("seccomp_arch_remove", context, 0)
         call("seccomp_attr_set", context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS)
         for rule in rules:
-            if machine != os.uname().machine and _resolve(rule.syscall) == -1:
+            if machine != os.uname().machine and _resolve(rule.syscall) == -1:  # type: ignore[attr-defined, unused-ignore]
                 continue  # libseccomp can translate only the calls it knows
             number = number_of(rule.syscall)
             tests = b"".join(words(arg, op, size=4) + words(a, b) for arg, op, a, b in rule.tests)
             action = SCMP_ACT_NOTIFY if notify else SCMP_ACT_ERRNO | rule.error
             call("seccomp_rule_add_array", context, action, number, len(rule.tests), tests)
         call("seccomp_export_bpf", context, output)
-        return os.pread(output, 1 << 16, 0)
+        return os.pread(output, 1 << 16, 0)  # type: ignore[attr-defined, no-any-return, unused-ignore]
     finally:
         os.close(output)
         library.call("seccomp_release", context)
@@ -227,7 +227,7 @@ def _library() -> "Library":
 def _find_library() -> str:
     """By absolute path: the loader's own search obeys LD_LIBRARY_PATH, which may be writable."""
     for folder in (*_LIBRARY_FOLDERS, "/usr/local/lib", "/run/current-system/sw/lib"):
-        path = f"{folder.format(os.uname().machine)}/libseccomp.so.2"
+        path = f"{folder.format(os.uname().machine)}/libseccomp.so.2"  # type: ignore[attr-defined, unused-ignore]
         if os.path.exists(path):
             return path
     raise UnavailableError(

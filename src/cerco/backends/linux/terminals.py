@@ -4,11 +4,16 @@ A rule cannot be added later, and without one a command cannot reopen its termin
 """
 
 import os
+import sys
 import termios
 from _thread import allocate_lock
 
 from cerco.backends.linux.grants import Grant
 from cerco.backends.protocol import OwnTerminal
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _COUNT = 8
 

@@ -1,6 +1,7 @@
 """Fitting an observer to a sandbox. Only a run that is observed imports this."""
 
 import os
+import sys
 from collections.abc import Callable, Collection
 
 from cerco.backends.linux import seccomp
@@ -9,6 +10,9 @@ from cerco.backends.linux.observer.files import FileJudge
 from cerco.backends.linux.observer.observer import Observer
 from cerco.backends.protocol import Observation
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def prepare(

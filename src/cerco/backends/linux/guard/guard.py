@@ -8,6 +8,7 @@ import _thread
 import contextlib
 import os
 import select
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -31,6 +32,10 @@ from cerco.host.paths import is_within
 from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.loader.trust import is_vouched_for
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
 _WATCH_AFTER = 0.01

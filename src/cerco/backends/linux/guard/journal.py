@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import json
 import os
+import sys
 import time
 from collections.abc import Sequence
 
@@ -19,6 +20,10 @@ from cerco.backends.linux.guard.sweep import Difference
 from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import digest, make_own_folder
 from cerco.host.paths import ancestors
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 JOURNAL_VERSION = 1
 _JOURNAL = "journal.json"

@@ -1,5 +1,6 @@
 """Keeping protected paths mounted. The kernel drops a mount when the host replaces its file."""
 
+import sys
 import time
 from typing import Protocol
 
@@ -12,6 +13,10 @@ from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
 from cerco.errors import SandboxError
 from cerco.host.disk import look_at
 from cerco.host.text import printable
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2

@@ -5,12 +5,16 @@ While one is, what is on the disk may be its agent's work, and must not become a
 
 import fcntl
 import os
+import sys
 from collections.abc import Iterator
 
 from cerco.backends.linux.guard.baseline import Baseline, Expectation
 from cerco.backends.linux.guard.journal import Journal, busy_name, read_journal, try_lock
 from cerco.host.files import Descriptor, write_all
 from cerco.host.paths import ancestors, parent_of
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def busy_neighbours(journal: Journal) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 
 from cerco.backends.linux.guard.baseline import Expectation
 from cerco.backends.linux.guard.sweep import Difference
@@ -19,6 +20,10 @@ from cerco.host.files import (
 )
 from cerco.host.folders import make_own_folder
 from cerco.host.paths import name_of, parent_of
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _LARGEST_COPY = 64 << 20
 _DEEPEST_COPY = 32

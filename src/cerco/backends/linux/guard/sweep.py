@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -17,6 +18,10 @@ from cerco.host.disk import Disk
 from cerco.host.files import open_folder, unlock
 from cerco.host.paths import ancestors, name_of, parent_of, top_down
 from cerco.policy.loader.git import CONFIG_NAMES, GUARDED_NAMES, looks_bare, walk_git_folders
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _ABSENT = Expectation("absent", "protected")
 
@@ -134,7 +139,7 @@ class Sweep:
             for child in (f"{path}/{name}" for name in self._disk.names(path)):
                 if child not in self._baseline.expected and child not in self._baseline.lifted:
                     remedy = "discard" if is_bytecode_cache(child, expected) else "quarantine"
-                    yield Difference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type]
+                    yield Difference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type, unused-ignore]
 
     def _went_with_its_checkout(self, path: str) -> bool:
         """After `git worktree remove`, pointers and config put back would only dangle."""

@@ -1,6 +1,7 @@
 """The host's window on a bubblewrap sandbox's mounts."""
 
 import os
+import sys
 from collections.abc import Mapping
 
 from cerco.backends.linux import bundle
@@ -8,6 +9,9 @@ from cerco.errors import SandboxError
 from cerco.host.files import Descriptor, open_folder
 from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 class MountView:

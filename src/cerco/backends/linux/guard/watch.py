@@ -2,9 +2,14 @@
 
 import os
 import struct
+import sys
 from collections.abc import Mapping
 
 from cerco.backends.linux.init.kernel import libc
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO = 0x4, 0x8, 0x40, 0x80
 IN_CREATE, IN_DELETE, IN_DELETE_SELF, IN_MOVE_SELF = 0x100, 0x200, 0x400, 0x800

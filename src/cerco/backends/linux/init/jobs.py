@@ -4,9 +4,14 @@ import _socket
 import errno
 import posix
 import select
+import sys
 import time
 
 from cerco.backends.linux.init import leader, limits, meter, spawn, tree, wire
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _FIRST_SAMPLE = 0.05
 # Of the time, sampling may take this part: more where a limit depends on it.
@@ -23,7 +28,7 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, poll: select.poll, terminal: int | None) -> None:
+    def __init__(self, poll: select.poll, terminal: int | None) -> None:  # type: ignore[name-defined, unused-ignore]
         self._poll, self._terminal = poll, terminal
         self._by_pid: dict[int, Job] = {}
         self.by_fd: dict[int, Job] = {}
@@ -44,7 +49,7 @@ class Jobs:
         on_terminal: list[bool]
         foreground: bool
         wants_pid: bool
-        argv, env, cwd, on_terminal, foreground, wants_pid = request  # type: ignore[misc]
+        argv, env, cwd, on_terminal, foreground, wants_pid = request  # type: ignore[misc, unused-ignore]
         own = fds[-1] if len(fds) > on_terminal.count(False) else None
         given, terminal = iter(fds), own or self._terminal or 0
         stdio = [terminal if is_terminal else next(given) for is_terminal in on_terminal]

@@ -6,6 +6,11 @@ and asm-generic/unistd.h. System calls from 424 up have one number on every arch
 
 import _ctypes  # `ctypes` itself would add a quarter to the init's start-up
 import posix
+import sys
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 SYS_OPEN_TREE = 428
 SYS_MOVE_MOUNT = 429
@@ -37,15 +42,15 @@ RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_LOCKS = 1, 6, 10
 TIOCSCTTY = 0x540E
 
 
-class Word(_ctypes._SimpleCData):  # type: ignore[type-arg]
+class Word(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]
     _type_ = "l"
 
 
-class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
+class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]
     _type_ = "i"
 
 
-class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg]
+class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]
     _type_ = "z"
 
 
@@ -58,7 +63,7 @@ class Library:
     """A shared library whose functions return an int. None is the C library."""
 
     def __init__(self, path: str | None) -> None:
-        self._handle = _ctypes.dlopen(path, posix.RTLD_NOW)  # type: ignore[arg-type]
+        self._handle = _ctypes.dlopen(path, posix.RTLD_NOW)  # type: ignore[arg-type, unused-ignore]
         self._functions: dict[str, _Function] = {}
 
     def function(self, name: str) -> _Function:

@@ -7,8 +7,12 @@ as a shell would, and tells the init how the command ended.
 import _socket
 import posix
 import select
+import sys
 
 from cerco.backends.linux.init import kernel, spawn, tree, wire
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 def start(

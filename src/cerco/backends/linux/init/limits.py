@@ -1,10 +1,15 @@
 """Holding the sandbox to its limits where no cgroup does, and telling which one was hit."""
 
 import posix
+import sys
 import time
 
 from cerco.backends.linux.init import meter, tree
 from cerco.backends.linux.init.kernel import libc, words
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 # Numbered as in `policy.limits.LIMITS`, from 1.
 MEMORY, PROCESSES, CPU, FILE_SIZE, TMP_SIZE = range(1, 6)

@@ -1,8 +1,13 @@
 """What the processes beneath this one use, read from /proc. See proc_pid_stat(5)."""
 
 import posix
+import sys
 
 from cerco.backends.linux.init import tree
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _PAGE = posix.sysconf("SC_PAGE_SIZE")
 _TICKS_A_SECOND = posix.sysconf("SC_CLK_TCK")

@@ -12,6 +12,10 @@ from cerco.backends.linux.init import kernel
 from cerco.backends.linux.init.kernel import libc, words
 from cerco.host.files import Descriptor, open_folder
 
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
 NAMESPACE_FD = 3
 
 NS_GET_USERNS = 0xB701

@@ -4,11 +4,15 @@ import _socket
 import marshal
 import posix
 import select
+import sys
 import time
 
 from cerco.backends.linux.init import kernel, meter, tree, wire
 from cerco.backends.linux.init.jobs import Jobs
 from cerco.backends.linux.init.limits import Limits
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 
 class Server:

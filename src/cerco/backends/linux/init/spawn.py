@@ -2,8 +2,13 @@
 
 import errno
 import posix
+import sys
 
 from cerco.backends.linux.init.kernel import libc
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

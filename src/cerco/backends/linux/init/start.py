@@ -3,10 +3,15 @@
 import _socket
 import posix
 import select
+import sys
 
 from cerco.backends.linux.init import kernel, tree, wire
 from cerco.backends.linux.init.jobs import send_with_pidfd
 from cerco.backends.linux.init.serve import Server
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 CONTROL_FD = 3
 _SIG_BLOCK = 0
@@ -30,7 +35,7 @@ def main() -> None:
     names: list[str]
     setup: Setup
     scratch: str
-    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc]
+    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
     try:
         if scratch:

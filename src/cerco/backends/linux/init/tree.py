@@ -6,9 +6,14 @@ process group and its session, and costs no extra process per command.
 """
 
 import posix
+import sys
 import time
 
 from cerco.backends.linux.init.kernel import RLIMIT_LOCKS, libc, words
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
 

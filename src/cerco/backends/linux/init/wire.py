@@ -7,6 +7,11 @@ words, because the host does not trust it.
 import _socket
 import marshal
 import posix
+import sys
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 LONGEST_PACKET = 1 << 14
 _MOST_DESCRIPTORS = 8
@@ -51,7 +56,7 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 def pack(value: object) -> int:
     fd = posix.memfd_create("cerco", posix.MFD_CLOEXEC)
-    posix.write(fd, marshal.dumps(value))  # type: ignore[arg-type]
+    posix.write(fd, marshal.dumps(value))  # type: ignore[arg-type, unused-ignore]
     return fd
 
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 from collections.abc import Callable, Collection
 
 from cerco.activity.denials import NAMING, Denial
@@ -12,6 +13,10 @@ from cerco.host.text import shell_word
 from cerco.policy.decide import Access, Operation, decide
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _READING = ("read", "stat", "exec")
 _O_TMPFILE = 0o20000000

@@ -4,8 +4,13 @@ import contextlib
 import fcntl
 import os
 import struct
+import sys
 
 from cerco.backends.linux.init.kernel import Library, Word
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 SECCOMP_IOCTL_NOTIF_RECV = 0xC0502100
 SECCOMP_IOCTL_NOTIF_SEND = 0xC0182101
@@ -69,7 +74,7 @@ class Memory:
         """Empty if the process is gone, or has made itself unreadable."""
         vectors = _VECTORS.pack(self._address, size, address, size)
         got = self._read(pid, vectors, self._one, vectors[16:], self._one, self._zero)
-        return self._buffer[: max(got, 0)]  # type: ignore[return-value]
+        return self._buffer[: max(got, 0)]  # type: ignore[return-value, unused-ignore]
 
     def text(self, pid: int, address: int) -> str:
         data = self.read(pid, address, _USUAL_PATH)

@@ -6,6 +6,7 @@ import os
 import queue
 import select
 import socket
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
@@ -23,6 +24,10 @@ from cerco.backends.linux.observer.notices import (
 )
 from cerco.backends.protocol import Attempt, Observation
 from cerco.host.files import Descriptor
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _SOCKET_KIND = 0xF
 _MOST_DECOYS = 4096

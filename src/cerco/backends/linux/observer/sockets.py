@@ -3,12 +3,17 @@
 import os
 import socket
 import stat
+import sys
 import time
 
 from cerco.activity.denials import Denial
 from cerco.host.disk import Disk
 from cerco.policy.decide import Access, decide
 from cerco.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 LONGEST_ADDRESS = 128
 _LISTEN = "0A"
