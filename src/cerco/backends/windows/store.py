@@ -16,11 +16,10 @@ from cerco.backends.windows.entries import Entry
 from cerco.backends.windows.journal import Journal
 from cerco.backends.windows.machine import ThisMachine
 from cerco.backends.windows.sharing import Claim
-from cerco.backends.windows.win32 import constants as c
-from cerco.backends.windows.win32.calls import known_folder
 from cerco.host import winpaths
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import remove_tree
+from cerco.host.folders import Host
 from cerco.policy.rules import Rule, RuleTable
 
 if sys.platform == "win32":
@@ -31,10 +30,19 @@ else:
 _LEASE = "lease"
 
 
+def local_data() -> str:
+    """The shell's own answer would follow %USERPROFILE%."""
+    if sys.platform == "win32":
+        from cerco.host.windows.account import profile_folder
+
+        if profile := profile_folder():
+            return f"{profile}/AppData/Local"
+    return Host.current().folders.state  # for a user with no profile
+
+
 class Store:
     def __init__(self) -> None:
-        local = winpaths.internal(known_folder(c.CSIDL_LOCAL_APPDATA))
-        self.folder = Disk().resolve(f"{local}/cerco/windows").path
+        self.folder = Disk().resolve(f"{local_data()}/cerco/windows").path
         self.machine = ThisMachine(self._file("account.json"))
 
     @contextlib.contextmanager
