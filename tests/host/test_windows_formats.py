@@ -1,5 +1,9 @@
 """The parts of the Windows layer that are pure, and so run anywhere."""
 
+import ast
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from cerco.host.windows import reparse, sddl
@@ -56,3 +60,38 @@ MAY_ADD = "(A;CI;DCLCRPCR;;;BU)"
 def test_only_what_administrators_alone_can_change_is_sound(descriptor, is_folder, flaw):
     found = sddl.flaw_in(descriptor, is_folder=is_folder)
     assert found is None if flaw is None else flaw in found
+
+
+def constants_in(name):
+    """Read from the source, since only Windows can import it."""
+    body = ast.parse(Path(reparse.__file__).with_name(name).read_text()).body
+    for node in (each for each in body if isinstance(each, ast.Assign)):
+        pairs = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+        for target, value in zip(*pairs, strict=False):
+            if isinstance(value, ast.Constant) and isinstance(value.value, int):
+                yield target.id.lstrip("_"), value.value
+
+
+def test_constants_and_layouts_are_those_of_the_windows_headers(need):
+    ours = dict(
+        pair for name in ("nt.py", "locking.py", "reparse.py") for pair in constants_in(name)
+    )
+    shared = ("FILE_", "FSCTL_", "IO_", "LOCKFILE_", "OBJ_", "ERROR_", "DELETE", "SYNC", "MAXIMUM_")
+    claims = []
+    for name, value in ours.items():
+        if name.endswith("_EX") or name == "DELETE_AS_POSIX":
+            continue  # newer than these headers
+        if name.endswith("_INFORMATION"):
+            claims.append(f"{name.title().replace('_', '')} == {value}")
+        elif name.startswith(shared):
+            claims.append(f"(DWORD) {name} == {value}")
+    assert len(claims) > 25
+    claims += [
+        f"offsetof(FILE_BOTH_DIR_INFORMATION, FileNameLength) == {ours['NAME_LENGTH_AT']}",
+        f"offsetof(FILE_BOTH_DIR_INFORMATION, FileName) == {ours['NAME_AT']}",
+    ]
+    lines = [f"#include <{name}.h>" for name in ("windows", "winternl", "winioctl", "stddef")]
+    lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
+    command = [need("x86_64-w64-mingw32-gcc"), "-fsyntax-only", "-x", "c", "-"]
+    done = subprocess.run(command, input="\n".join(lines), text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr

@@ -121,10 +121,12 @@ def test_proxy_lets_through_only_what_is_allowed(options):
 
 
 def test_command_line_relays_streams_and_the_whole_exit_code(profile):
-    code = "import os, sys; print(input().upper(), flush=True); os.write(2, b'E'); os._exit(-5)"
+    code = "import os, sys; print(sys.stdin.buffer.readline().upper().hex(), flush=True); os.write(2, b'E'); os._exit(-5)"
     flags = run_flags("--report", "..\\report.json")
     result = profile.python("-c", UNPROVEN, *flags, *python(code), input="héllo\n")
-    assert (result.returncode, result.stdout) == (2**32 - 5, "HéLLO\n".replace("é", "é")), result
+    assert (result.returncode, result.stdout) == (2**32 - 5, "HéLLO\r\n".encode().hex() + "\n"), (
+        result
+    )
     assert result.stderr.endswith("E")
     assert json.loads((profile.ws.parent / "report.json").read_text())["exit_code"] == 2**32 - 5
 
@@ -173,7 +175,10 @@ def test_a_request_is_judged_by_its_real_path_and_saved_as_a_policy_writes_it(bo
 
 
 def test_a_callback_answers_a_request_but_never_for_cercos_state(options, inside):
-    with cerco.Sandbox(on_request=lambda request: True, **options) as box:
+    def agree(request):
+        return request.target == inside.ws.parent.as_posix()
+
+    with cerco.Sandbox(on_request=agree, **options) as box:
         assert box.run(ask(inside.root)).returncode == 1  # it holds the home folder
         assert "refused" in box.run(ask(str(inside.state).upper()), text=True).stdout
         assert "approved" in box.run(ask(inside.ws.parent), text=True).stdout

@@ -14,11 +14,12 @@ from cerco.approvals.grant import Grant as Grant
 from cerco.approvals.judge import Judgement, judge
 from cerco.approvals.presence import Presence
 from cerco.approvals.replies import CARRY_ON, Replies, reply_for
-from cerco.approvals.request import Callback, Effect, Request
+from cerco.approvals.request import Callback, Effect, Request, with_written_paths
 from cerco.approvals.store import Store
 from cerco.approvals.wire import Reply
 from cerco.errors import CercoError, SandboxError
 from cerco.host.folders import Host
+from cerco.host.paths import as_written
 from cerco.host.text import printable, say
 from cerco.policy.perimeter import Perimeter
 
@@ -84,7 +85,9 @@ class Reception:
 
     def _take_in(self, message: wire.Message, judgement: Judgement) -> Reply:
         if judgement.outcome == "allowed":
-            return Reply("yes", f"already allowed: {message.operation} {message.target}")
+            return Reply(
+                "yes", f"already allowed: {message.operation} {as_written(message.target)}"
+            )
         request = self._submit(message.operation, message.target, message.why, judgement)
         request = request._replace(asked_as=message.target)
         if waiting := self._open.get(request.id):
@@ -177,7 +180,7 @@ class Reception:
     def _consult(self, store: Store, callback: Callback, request: Request) -> None:
         note = ""
         try:
-            verdict = callback(request)
+            verdict = callback(with_written_paths(request))
             if verdict is None:
                 return
             if verdict is not False:

@@ -9,6 +9,7 @@ from cerco.approvals.request import Request
 from cerco.approvals.wire import Reply
 from cerco.host import fs
 from cerco.host.files import open_folder, replace_file
+from cerco.host.paths import as_written
 
 _MOST_FILES = 128
 CARRY_ON = "Carry on without it, or tell the user what you need. Do not try to work around it."
@@ -39,14 +40,16 @@ class Replies:
 
 def reply_for(request: Request) -> Reply:
     """Only a yes names the real path: a no must not tell where a hidden link leads."""
-    asked = f"{request.operation} {request.asked_as}"
+    asked = f"{request.operation} {as_written(request.asked_as)}"
     note = f" ({request.note})" if request.note else ""
     match request.status:
         case "pending":
             words = f"request {request.id} to {asked} waits for a person's answer."
             return Reply("waiting", words, request.id)
         case "approved" if request.effect != "never":
-            words = f"approved: {request.operation} {request.target}. {effect_of(request)}"
+            words = (
+                f"approved: {request.operation} {as_written(request.target)}. {effect_of(request)}"
+            )
             return Reply("yes", words, request.id)
         case "approved":
             words = f"approved, but not granted: {asked}{note}."

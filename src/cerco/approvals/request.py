@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from cerco.approvals.grant import Grant, Operation, Scope
+from cerco.host.paths import as_written
 
 # A person or a callback rejects; Cerco refuses what no approval could grant.
 Status = Literal["pending", "approved", "rejected", "refused", "expired"]
@@ -36,6 +37,16 @@ class Request(NamedTuple):
     @property
     def grant(self) -> Grant:
         return Grant(self.operation, self.target, self.scope or "once")
+
+
+def with_written_paths(request: Request) -> Request:
+    """For a person or a callback. Only on Windows do the stored paths differ."""
+    return request._replace(
+        target=as_written(request.target),
+        asked_as=as_written(request.asked_as),
+        workspace=as_written(request.workspace),
+        policy_file=request.policy_file and as_written(request.policy_file),
+    )
 
 
 Verdict = bool | Scope | None

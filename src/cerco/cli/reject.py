@@ -7,6 +7,7 @@ from cerco.approvals import decisions, wire
 from cerco.cli import printing
 from cerco.cli.requests import record_decision, store_with
 from cerco.host.folders import user_name
+from cerco.host.paths import as_written
 from cerco.host.text import printable
 
 
@@ -20,5 +21,5 @@ def execute(arguments: argparse.Namespace) -> int:
         record = functools.partial(record_decision, store.host)
         note = printable(arguments.why[: wire.LONGEST_WHY])
         request = decisions.reject(store, arguments.id, note, user_name(), record)
-    printing.line(f"Rejected {request.id}: {request.operation} {request.target}")
+    printing.line(f"Rejected {request.id}: {request.operation} {as_written(request.target)}")
     return 0

@@ -8,12 +8,13 @@ from cerco.activity.audit import AuditLog
 from cerco.approvals import places
 from cerco.approvals.decisions import decision_fields
 from cerco.approvals.presence import is_present
-from cerco.approvals.request import Request
+from cerco.approvals.request import Request, with_written_paths
 from cerco.approvals.store import Store
 from cerco.cli import printing
 from cerco.errors import UsageError
 from cerco.host import fs
 from cerco.host.folders import Host
+from cerco.host.paths import as_written
 from cerco.host.text import quoted
 
 
@@ -75,7 +76,7 @@ def show(request: Request, host: Host) -> None:
     """The agent's own words come last and in quotes, so that they cannot pose as Cerco's."""
     is_bare_host = request.grant.is_network and not request.target.rpartition(":")[2].isdigit()
     ports = " (ports 80 and 443)" if is_bare_host and request.status != "refused" else ""
-    printing.line(f"{request.id}  {request.operation} {request.target}{ports}")
+    printing.line(f"{request.id}  {request.operation} {as_written(request.target)}{ports}")
     rows = [("warning", warning) for warning in request.warnings]
     if request.asked_as != request.target:
         rows.append(("asked as", request.asked_as))
@@ -97,4 +98,8 @@ def _moment(seconds: float) -> str:
 
 def _as_data(request: Request, host: Host) -> dict[str, object]:
     moments = {"created": _moment(request.created), "expires": _moment(request.expires)}
-    return {**request._asdict(), **moments, "running": is_present(host, request.run)}
+    return {
+        **with_written_paths(request)._asdict(),
+        **moments,
+        "running": is_present(host, request.run),
+    }

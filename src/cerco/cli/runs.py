@@ -11,6 +11,7 @@ from cerco.cli import past, printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
 from cerco.host import fs
+from cerco.host.paths import as_written
 from cerco.policy.limits import shown_size
 
 
@@ -41,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         printing.as_json([_as_data(run, store) for store, runs in found for run in runs])
         return 0
     for store, runs in found:
-        printing.line(f"{store.workspace} ({shown_size(size_of(store))} stored)")
+        printing.line(f"{as_written(store.workspace)} ({shown_size(size_of(store))} stored)")
         printing.table((run.id, run.kind, _status(run), run.short_command) for run in runs)
     if not found and not arguments.prune:
         printing.line("No run is recorded. Run a command with --checkpoint or --review.")
@@ -57,7 +58,7 @@ def _prune(store: Store, keep: int | None) -> str:
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
         freed = shown_size(max(0, size - size_of(store)))
-    return f"Dropped {dropped} of {len(runs)} runs in {store.workspace}, and freed {freed}."
+    return f"Dropped {dropped} of {len(runs)} runs in {as_written(store.workspace)}, and freed {freed}."
 
 
 def _status(run: Run) -> str:
@@ -73,7 +74,7 @@ def _as_data(run: Run, store: Store) -> dict[str, object]:
     started = datetime.datetime.fromtimestamp(run.started / 1e9).astimezone()
     return {
         "run": run.id,
-        "workspace": store.workspace,
+        "workspace": as_written(store.workspace),
         "kind": run.kind,
         "state": run.state,
         "started": started.isoformat(timespec="seconds"),

@@ -19,9 +19,10 @@ def is_above_shares(path: str) -> bool:
 
 def link_target(path: str) -> str:
     try:
-        return winpaths.internal(os.fsdecode(fs.readlink(os.fsencode(path))))
+        target = winpaths.internal(os.fsdecode(fs.readlink(os.fsencode(path))))
     except ValueError:
         raise PermissionError(errno.EACCES, "It leads to a volume with no letter", path) from None
+    return fs.path.join(path, target) if target.startswith("/") else target  # it may lack a drive
 
 
 def drive_target(drive: str) -> str:
