@@ -14,7 +14,7 @@ from cerco.host import fs, winpaths
 from cerco.host.files import remove_tree
 
 PATIENCE = 120
-_KEPT = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PATH")
+_KEPT = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PATH", "PROGRAMDATA")
 
 
 class Profile:
@@ -75,7 +75,7 @@ def profile():
 @pytest.fixture
 def inside(profile, monkeypatch):
     """A profile whose environment and folder this process has, for using the library."""
-    for name in list(os.environ):
+    for name in [name for name in os.environ if not name.startswith("WINE")]:
         monkeypatch.delenv(name)
     for name, value in profile.env.items():
         monkeypatch.setenv(name, value)

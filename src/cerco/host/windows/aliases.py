@@ -8,7 +8,8 @@ import sys
 from cerco.host import winpaths
 from cerco.host.windows import fs, handles, nt
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 
 def is_above_shares(path: str) -> bool:
@@ -18,9 +19,10 @@ def is_above_shares(path: str) -> bool:
 
 def link_target(path: str) -> str:
     try:
-        return winpaths.internal(os.fsdecode(fs.readlink(os.fsencode(path))))
+        target = winpaths.internal(os.fsdecode(fs.readlink(os.fsencode(path))))
     except ValueError:
         raise PermissionError(errno.EACCES, "It leads to a volume with no letter", path) from None
+    return fs.path.join(path, target) if target.startswith("/") else target  # it may lack a drive
 
 
 def drive_target(drive: str) -> str:
@@ -32,15 +34,7 @@ def drive_target(drive: str) -> str:
 
 
 def long_name(folder: str, name: str) -> str | None:
-    """The name on disk, for one in another case or in its 8.3 form."""
-    if not winpaths.is_internal(folder) or is_above_shares(folder):
-        return None
-    if any(char in name for char in '*?<>"'):  # wildcards to the kernel, and in no file's name
-        return None
-    with (
-        contextlib.suppress(OSError),
-        handles.opened(folder, None, nt.FILE_LIST_DIRECTORY, nt.FILE_DIRECTORY_FILE) as handle,
-    ):
-        found = nt.names_in(handle, name)
-        return name if name in found else next(iter(found), None)
+    if winpaths.is_internal(folder) and not is_above_shares(folder):
+        with contextlib.suppress(OSError):
+            return fs.spelling_of(f"{folder}/{name}")
     return None

@@ -18,7 +18,8 @@ from cerco.host import winpaths
 from cerco.host.windows import fspath, handles, nt, reparse
 from cerco.host.windows.handles import Name, opened
 
-assert sys.platform == "win32"
+if sys.platform != "win32":
+    raise ImportError("this module needs Windows")
 
 path = fspath
 absolute = handles.absolute
@@ -99,6 +100,17 @@ def listdir(folder: str | int) -> list[str]:
     options = nt.FILE_DIRECTORY_FILE | (0 if dir_fd is None else _ITSELF)
     with opened(name, dir_fd, nt.FILE_LIST_DIRECTORY, options) as handle:
         return nt.names_in(handle)
+
+
+def spelling_of(name: Name, *, dir_fd: int | None = None) -> str | None:
+    """Its name on disk, for one in another case or in its 8.3 form. None if there is none."""
+    folder, _, last = os.fsdecode(name).rpartition("/")
+    if any(char in last for char in '*?<>"'):  # wildcards to the kernel, and in no file's name
+        return None
+    options = nt.FILE_DIRECTORY_FILE | (0 if dir_fd is None else _ITSELF)
+    with opened(folder or ".", dir_fd, nt.FILE_LIST_DIRECTORY, options) as handle:
+        found = nt.names_in(handle, last)
+    return last if last in found else next(iter(found), None)
 
 
 class DirEntry:
