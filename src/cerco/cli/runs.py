@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import os
 
 from cerco.changes import ledger
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
@@ -11,6 +10,8 @@ from cerco.changes.upkeep import prune, size_of
 from cerco.cli import past, printing
 from cerco.cli.parser import add_workspace
 from cerco.errors import UsageError
+from cerco.host import fs
+from cerco.host.paths import as_written
 from cerco.policy.limits import shown_size
 
 
@@ -41,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         printing.as_json([_as_data(run, store) for store, runs in found for run in runs])
         return 0
     for store, runs in found:
-        printing.line(f"{store.workspace} ({shown_size(size_of(store))} stored)")
+        printing.line(f"{as_written(store.workspace)} ({shown_size(size_of(store))} stored)")
         printing.table((run.id, run.kind, _status(run), run.short_command) for run in runs)
     if not found and not arguments.prune:
         printing.line("No run is recorded. Run a command with --checkpoint or --review.")
@@ -53,11 +54,11 @@ def _prune(store: Store, keep: int | None) -> str:
         size, runs = size_of(store), store.runs()
         if keep is None:
             keep = runs[0].keep if runs else DEFAULT_KEEP
-            keep = keep if os.path.isdir(store.workspace) else 0
+            keep = keep if fs.path.isdir(store.workspace) else 0
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
         freed = shown_size(max(0, size - size_of(store)))
-    return f"Dropped {dropped} of {len(runs)} runs in {store.workspace}, and freed {freed}."
+    return f"Dropped {dropped} of {len(runs)} runs in {as_written(store.workspace)}, and freed {freed}."
 
 
 def _status(run: Run) -> str:
@@ -73,7 +74,7 @@ def _as_data(run: Run, store: Store) -> dict[str, object]:
     started = datetime.datetime.fromtimestamp(run.started / 1e9).astimezone()
     return {
         "run": run.id,
-        "workspace": store.workspace,
+        "workspace": as_written(store.workspace),
         "kind": run.kind,
         "state": run.state,
         "started": started.isoformat(timespec="seconds"),

@@ -1,11 +1,10 @@
 """One thread that waits on every listener, and starts a thread for each connection."""
 
 import contextlib
-import os
-import resource
 import selectors
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from cerco.host.text import say
 MOST_CONNECTIONS = 4096
 _DESCRIPTORS_EACH = 2
 _RESERVED_DESCRIPTORS = 768  # listeners, pipes, and the rest of the process
+_STOP, _LOOK_AGAIN = b".", b"+"
 
 # In a connection's thread, `client_port` is the port from which it came.
 served = threading.local()
@@ -33,7 +33,7 @@ class Listeners:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._stop, self._stopper = os.pipe()
+        self._stop, self._stopper = socket.socketpair()
         self._selector.register(self._stop, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._run, name="cerco-egress", daemon=True)
         self._connections: dict[Connection, threading.Thread] = {}
@@ -42,6 +42,8 @@ class Listeners:
     def watch(self, source: socket.socket, on_readable: Callable[[], None]) -> None:
         source.setblocking(False)
         self._selector.register(source, selectors.EVENT_READ, on_readable)
+        if isinstance(self._selector, selectors.SelectSelector):
+            self._stopper.send(_LOOK_AGAIN)  # a `select` under way knows nothing of this one
 
     def accept(self, listener: socket.socket, wrap: Callable[[socket.socket], Connection]) -> None:
         tune_for_loopback(listener)
@@ -56,24 +58,26 @@ class Listeners:
         self._thread.start()
 
     def close(self) -> None:
-        os.write(self._stopper, b".")  # a forked copy of this process may hold the pipe open
+        self._stopper.send(_STOP)  # a forked copy of this process may hold it open
         if self._thread.ident is None:
             self._shut()
         else:
             self._thread.join()
-        os.close(self._stop)
-        os.close(self._stopper)
+        self._stop.close()
+        self._stopper.close()
 
     def _run(self) -> None:
         # `splice` has no MSG_NOSIGNAL, and the program around us may let SIGPIPE kill it.
         # The connections' threads inherit the mask.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         try:
             while True:
                 for key, _ in self._selector.select():
-                    if key.data is None:
+                    if key.data:
+                        key.data()
+                    elif _STOP in self._stop.recv(4096):
                         return
-                    key.data()
         except Exception as error:
             say(f"the proxy failed ({type(error).__name__}), so the network is now closed")
         finally:
@@ -81,7 +85,7 @@ class Listeners:
 
     def _shut(self) -> None:
         for key in list(self._selector.get_map().values()):
-            if isinstance(key.fileobj, socket.socket):
+            if isinstance(key.fileobj, socket.socket) and key.data:
                 with contextlib.suppress(OSError):
                     key.fileobj.shutdown(socket.SHUT_RDWR)
                 key.fileobj.close()
@@ -132,6 +136,10 @@ class Listeners:
 
 def _make_room() -> int:
     """How many connections fit, once this process may open as many files as they need."""
+    if sys.platform == "win32":
+        return MOST_CONNECTIONS
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MOST_CONNECTIONS * _DESCRIPTORS_EACH + _RESERVED_DESCRIPTORS
     if 0 <= soft < wanted:

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,10 @@ from cerco.gateway.layers.tenant import Tenant
 from cerco.gateway.web.app import build_app
 from cerco.gateway.web.connection import TimedConnection
 from cerco.host.text import printable, say
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
 
 _MOST_CONNECTIONS = 4096
 _UNREAD_MILLISECONDS = 60_000

@@ -5,9 +5,13 @@ import fcntl
 import os
 import re
 import select
+import sys
 import termios
 import time
 from collections.abc import Iterator
+
+if sys.platform == "win32":
+    raise ImportError("this module needs a POSIX system")
 
 _IFLAG, _OFLAG, _CFLAG, _LFLAG, _CC = 0, 1, 2, 3, 6
 _MOST_BUFFERED = 1 << 18  # more than the kernel holds for a terminal
@@ -111,7 +115,7 @@ class Terminal:
         is_ours = saved != self._raw and self.is_foreground()
         if saved is not None and self._input is not None and is_ours:
             with self._noticing_hangup():
-                termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type]
+                termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type, unused-ignore]
 
     def reset_modes(self) -> None:
         changed = [mode for mode, state in self._modes.items() if state != _USUAL[mode]]

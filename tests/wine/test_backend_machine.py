@@ -1,0 +1,181 @@
+"""Changes to the machine, and the refusals that Wine must end in.
+
+Only under Wine, where an account is pretence and the store is in a scratch prefix.
+"""
+
+import ctypes
+import os
+
+import pytest
+
+from cerco.backends.protocol import Extras
+from cerco.backends.windows import account, acl, launch, setup
+from cerco.backends.windows.entries import CHANGE, MODIFY, READ, Entry, restricting_sid
+from cerco.backends.windows.journal import Named
+from cerco.backends.windows.machine import Account
+from cerco.backends.windows.sharing import Claim
+from cerco.backends.windows.store import Store, is_gone
+from cerco.backends.windows.win32 import permissions, tokens, users
+from cerco.backends.windows.win32.calls import buffer_of, call, closing, function
+from cerco.backends.windows.win32.constants import DACL_SECURITY_INFORMATION
+from cerco.backends.windows.win32.jobs import Job
+from cerco.backends.windows.win32.prototypes import PROTOTYPES
+from cerco.errors import BackendError
+from cerco.host import winpaths
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import is_within
+from cerco.policy.loader.resolve import load_perimeter
+from cerco.policy.rules import Rule, RuleTable
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would change a real machine"
+)
+
+EVERYTHING = "files.write,credentials,network"
+
+
+@pytest.fixture
+def store(profile, monkeypatch):
+    local = winpaths.internal(str(profile.local))
+    monkeypatch.setattr("cerco.backends.windows.store.local_data", lambda: local)
+    return Store()
+
+
+@pytest.mark.parametrize(
+    ("backend", "words"),
+    [
+        ("windows-account", "cerco setup"),
+        ("appcontainer", "AppContainer"),
+        ("wsl", "WSL"),
+    ],
+)
+def test_a_backend_that_wine_lacks_says_what_is_missing(profile, backend, words):
+    flags = ("--backend", backend, "--accept-weaker", EVERYTHING)
+    result = profile.cerco("run", *flags, "--", "cmd", "/c", "echo x>ran")
+    assert (result.returncode, words in result.stderr) == (125, True), result.stderr
+    assert not (profile.ws / "ran").exists()
+
+
+def test_lists_are_what_the_system_makes_of_the_same_entries():
+    """On a job, because Wine keeps no ACL for a file."""
+    sid, job, descriptor = restricting_sid("test"), Job(), ctypes.c_void_p()
+    text = f"D:(D;;{CHANGE:#x};;;{sid})(A;;{READ:#x};;;WD)(A;OICI;{MODIFY:#x};;;{sid})"
+    call(
+        "ConvertStringSecurityDescriptorToSecurityDescriptorW",
+        text,
+        1,
+        ctypes.byref(descriptor),
+        None,
+    )
+    ours = acl.with_entry(acl.granting(READ, "S-1-1-0"), Entry("", sid, "allow", MODIFY, True))
+    ours = acl.with_entry(ours, Entry("", sid, "deny", CHANGE, False))
+    with closing(job.handle):
+        for given in (descriptor, buffer_of(acl.descriptor_of(ours))):
+            call("SetKernelObjectSecurity", job.handle, DACL_SECURITY_INFORMATION, given)
+            assert acl.split(permissions._read(job.handle)[0]) == acl.split(ours)
+
+
+def test_remove_undoes_what_the_journal_lists(store, profile, folder):
+    sid, said = restricting_sid("test"), []
+    file = winpaths.internal(str(profile.ws / "README"))
+    with store.journal() as journal:
+        entries = [
+            Entry(folder, sid, "allow", MODIFY, True),
+            Entry(file, sid, "deny", CHANGE, False),
+        ]
+        assert journal.make(entries) == {}
+    (profile.ws / "README").unlink()
+    setup.remove(said.append)
+    setup.remove(said.append)
+    assert said == ["Changes undone: 2.", "There is nothing to remove."]
+
+
+def test_the_store_is_the_same_whatever_home_is_named(profile, monkeypatch):
+    before = Store().folder
+    for name in ("USERPROFILE", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, profile.env[name])
+    assert Store().folder == before
+
+
+def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
+    store, profile, folder, monkeypatch
+):
+    """No account can be made here, so only the journal and the clean-up are shown."""
+    record = Account("cerco-0123456789ab", restricting_sid("account"), users.seal("none").hex())
+    monkeypatch.setattr(launch, "load_account", lambda: record)
+    profile.write(profile.home / ".ssh/key")
+    perimeter = load_perimeter(folder, None, None, Host.current(profile.env), disk := Disk())
+    plan = account.compile_plan(perimeter, disk)
+    # Under Wine an entry changes a file's mode, and the package is outside the prefix.
+    plan = plan._replace(entries=[e for e in plan.entries if is_within(e.path, perimeter.home)])
+    with pytest.raises(BackendError, match="does not open port 1,"):
+        plan.launch("one", terminal=False, extras=Extras(print, proxy_port=1))
+
+    def refuse(name, password, start, descriptor):
+        raise OSError(0, f"no logon for {name} with {password}")
+
+    monkeypatch.setattr(launch.processes, "create_as", refuse)
+    with pytest.raises(BackendError, match="no logon for cerco-0123456789ab with none"):
+        plan.launch("two", terminal=False, extras=Extras(print))
+    with store.journal() as journal:
+        made = {(e.path, e.effect) for e in journal.changes if e.sid == record.sid}
+        assert store.live_runs() == {}
+    assert made >= {(folder, "allow"), (f"{perimeter.home}/.ssh", "deny")}
+    setup.remove(print)
+
+
+def test_an_entry_is_forgotten_with_its_file_but_not_with_its_drive(folder):
+    paths = (folder, f"{folder}/deleted", "/Q:/unplugged")
+    assert [is_gone(Entry(path, "", "allow", READ, True)) for path in paths] == [False, True, False]
+
+
+def test_a_denial_that_cannot_be_made_stops_the_launch(store, folder):
+    missing = Entry(f"{folder}/missing", restricting_sid("test"), "allow", READ, False)
+    with store.journal() as journal:
+        launch._make(journal, [missing])
+        with pytest.raises(BackendError, match="cannot change the permissions"):
+            launch._make(journal, [missing._replace(effect="deny", mask=CHANGE)])
+
+
+def test_a_live_run_is_seen_by_others_and_holds_off_removal(store, folder):
+    rules = RuleTable([Rule("/", "read", "default"), Rule(folder, "deny", "files.deny", "flags")])
+    claim = Claim(folder, rules, {Entry(folder, "S-1-1-0", "deny", CHANGE, True)})
+    with store.journal():
+        lease = store.lease("one", claim)
+    with lease:
+        (seen,) = store.live_runs().values()
+        assert (list(seen.rules), seen.entries) == (list(rules), claim.entries)
+        with pytest.raises(BackendError, match="running"):
+            setup.remove(print)
+    assert store.live_runs() == {}
+
+
+def test_set_up_that_fails_half_way_is_on_record_and_is_not_trusted(store):
+    with pytest.raises(BackendError, match="cerco setup --remove"):
+        setup.set_up(print)
+    with store.journal() as journal:
+        ((change, is_whole),) = journal.changes.items()
+    assert (type(change), change.kind, is_whole) == (Named, "account", False)
+    with pytest.raises(BackendError, match="cerco setup"):
+        setup.load_account()
+    setup.remove(print)
+    with store.journal() as journal:
+        assert journal.changes == {}
+
+
+def test_password_is_sealed_and_accounts_are_looked_up():
+    sealed = users.seal("pass-é")
+    assert (b"pass-" in sealed, users.unseal(sealed)) == (False, "pass-é")
+    assert users.sid_of(os.getlogin()) == tokens.user_sid()
+    assert users.sid_of("cerco-nobody") is None
+
+
+def test_functions_are_in_the_libraries_named_for_them():
+    lacking = set()
+    for name in (name for names in PROTOTYPES.values() for name in names):
+        try:
+            function(name)
+        except OSError:
+            lacking.add(name)
+    assert all(name in PROTOTYPES["userenv"] for name in lacking), lacking
