@@ -230,6 +230,7 @@ def test_landlock_is_used_only_if_it_is_named(office, capfd):
     assert "chmod the gateway's files" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_session_that_outgrows_its_disk_is_ended(office):
     office.configure(limits={"session_size": "1MiB", "sandbox_idle": 0.05})
     user = office.start().visitor("support-user")

@@ -129,6 +129,7 @@ def test_a_console_login_ends_with_its_jwt(company):
         assert company.http.get("/console").status_code == status
 
 
+@pytest.mark.slow
 def test_a_console_login_ends_once_its_channel_no_longer_gives_that_account(company):
     company.configure(accounts={"billing-user": {"approves": ["support"]}})
     sign_in(company.restart(), holder(company, roles=["Finance"]).token)

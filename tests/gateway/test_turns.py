@@ -2,6 +2,8 @@ import json
 import re
 import threading
 
+import pytest
+
 from desk import wait_until
 from gateway.office import denial
 from gateway.standins import Slack, add_model, answering, calling, do, obedient
@@ -181,6 +183,7 @@ def test_a_malformed_call_or_an_empty_reply_never_goes_back_to_the_endpoint(offi
         assert re.fullmatch("[a-z0-9]{9}", call["id"]) and refusal["tool_call_id"] == call["id"]
 
 
+@pytest.mark.slow
 def test_a_models_reasoning_goes_back_with_its_call_also_after_an_approval(office):
     proposal = calling(("refund", {"order": "1", "amount": 99})) | {"reasoning_content": "why"}
     proposal["tool_calls"][0]["extra_content"] = signature = {"google": {"thought_signature": "s"}}
@@ -215,6 +218,7 @@ def test_a_call_that_used_its_approval_early_is_not_put_to_the_approver_again(of
     assert office.received("/shop/cancel") == [{"order": "1"}]
 
 
+@pytest.mark.slow
 def test_an_approved_call_is_not_made_for_a_sender_who_has_lost_the_account(office):
     add_model(office)
     office.connect_shop()
