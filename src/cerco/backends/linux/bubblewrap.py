@@ -102,11 +102,9 @@ class BubblewrapPlan(NamedTuple):
             try:
                 return plan._start(program, run, terminal, extras)
             except SandboxError as error:
-                if attempts < _MOST_ATTEMPTS and plan._is_stale():
-                    plan, attempts = (
-                        compile_plan(self.perimeter, Disk(), self.overlay),
-                        attempts + 1,
-                    )
+                fresh = compile_plan(self.perimeter, Disk(), self.overlay)
+                if attempts < _MOST_ATTEMPTS and (plan._is_stale() or fresh.mounts != plan.mounts):
+                    plan, attempts = fresh, attempts + 1
                     continue
                 check_namespaces(program)
                 if self.overlay and "overlay" in str(error):

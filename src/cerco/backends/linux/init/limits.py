@@ -40,6 +40,7 @@ class Limits:
         self._behind_tmp = TMP_SIZE if self._most.get(TMP_SIZE) else MEMORY
         self._hits = dict.fromkeys(self._most, 0)
         self._last = dict.fromkeys(self._most, 0.0)
+        self._left = 0  # processes, when the last command ended
         self._debt, self._looked = 0.0, time.monotonic()
         for resource, value in rlimits.items():
             libc("setrlimit", resource, words(value, value))
@@ -68,7 +69,7 @@ class Limits:
         if self._look_at_tmp() and status:
             return self._behind_tmp
         if PROCESSES in self._polled:
-            self._hold_processes(_count(meter.take()), gone=_GIVING_UP if status else 1)
+            self._look_at_what_is_left(_GIVING_UP if status else 1)
         risen = (limit for limit, count in self.hits().items() if count > before[limit])
         hit = min(risen, default=0) if status or was_alone else 0
         return self._behind_tmp if hit == TMP_SIZE else hit
@@ -109,12 +110,17 @@ class Limits:
             self._last[TMP_SIZE] = float("inf")  # it wrote on meanwhile
         return used > self._most[TMP_SIZE]
 
-    def _hold_processes(self, count: int, *, gone: int = 0) -> None:
+    def _look_at_what_is_left(self, gone: int) -> None:
         """A fork that the rlimit refuses leaves no trace but a count at the limit, less the few
         processes that have given up and `gone` since."""
+        most, count = self._most[PROCESSES], _count(meter.take())
+        self._hits[PROCESSES] += self._left < count >= most - min(gone, most // 3)
+        self._left = count
+        self._hold_processes(count)
+
+    def _hold_processes(self, count: int) -> None:
         most = self._most[PROCESSES]
-        full = most - min(gone, most // 3)
-        self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count >= full
+        self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count == most
         self._last[PROCESSES] = count
         if count <= most:
             return
