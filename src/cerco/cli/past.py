@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from cerco.changes import ledger
+from cerco.changes.audit import log_action
 from cerco.changes.change import tally
 from cerco.changes.entries import Edit
 from cerco.changes.errors import ConflictError
@@ -85,6 +86,7 @@ def choose(arguments: argparse.Namespace, verb: str) -> Chosen:
             words = words[bool(named) :]
         run = store.load(named) if named else _usual(runs, verb, store)
         if verb == "discard" and not words and ledger.drop_unread(store, run):
+            log_action(store, "discard", run.id)
             return Chosen(store, run, [], [])
         if verb == "undo" and run.kind == "review":
             edits = store.objects.edits(run.applied)
@@ -108,12 +110,17 @@ def _usual(runs: list[Run], verb: str, store: Store) -> Run:
     last = runs[0]
     source = next((run for run in runs if run.id == last.source), None)
     if source and source.state == "running" and source.kind == "checkpoint":
-        return source
+        last = source
     review = next((run for run in runs if run.id == last.review), None)
     if review and (verb in ("apply", "discard") or (verb == "diff" and review.is_waiting)):
         return review
     if verb in ("apply", "discard") and last.kind != "review":
-        return next((run for run in runs if run.kind == "review" and run.is_waiting), last)
+        older = next((run for run in runs if run.kind == "review" and run.is_waiting), None)
+        if older:
+            raise UsageError(
+                f"the last run, {last.id}, was not under --review, but an earlier review waits. "
+                f"To see it: cerco diff {older.id}. To {verb} it: cerco {verb} {older.id}"
+            )
     return last
 
 
@@ -136,7 +143,7 @@ def require_review(run: Run) -> None:
     if run.kind != "review":
         raise UsageError(
             f"the run {run.id} was not under --review, so its changes are in the workspace "
-            "already. To take them back: cerco undo"
+            f"already. To take them back: cerco undo {run.id}"
         )
 
 

@@ -19,6 +19,6 @@ def execute(arguments: argparse.Namespace) -> int:
     if chosen.run.kind == "review" and chosen.run.is_waiting and not chosen.edits:
         raise UsageError(
             f"the run {chosen.run.id} was under --review, and none of its changes is applied. "
-            "To drop them: cerco discard"
+            f"To drop them: cerco discard {chosen.run.id}"
         )
     return past.install(chosen, "undo", arguments.conflicts)
