@@ -101,3 +101,11 @@ class Site:
             )
         assert done.returncode == 0, done.stderr
         return done.stdout.decode()
+
+
+def review(site, script, policy=""):
+    """The script writes the overlay's upper folder, as the kernel would for new names."""
+    keeping = site.keeping(policy, checkpoint=False, review=True)
+    site.sh(f"cd {keeping.overlay[0]}\n{script}")
+    keeping.finish()
+    return keeping.changes()

@@ -99,3 +99,24 @@ def test_names_in_a_conflict_cannot_control_the_terminal(own_site):
     own_site.write("a\x1b[2J\nb", "mine")
     with pytest.raises(ConflictError, match=r"  a\\x1b\[2J\\nb$"):
         changes.undo()
+
+
+@pytest.mark.parametrize(
+    ("script", "copy"),
+    [
+        ("mv data data2", "data2/only"),
+        ("cp data/only copy; rm -r data", "copy"),
+        ("mv data/only old", "old"),
+        ("mv data data2; mkdir data", "data2/only"),
+    ],
+)
+def test_what_may_be_the_only_copy_of_an_excluded_path_is_not_undone(own_site, script, copy):
+    os.utime(own_site.write("data/only", "precious"), (0, 0))
+    own_site.write("old")
+    edited = own_site.write("edited")
+    changes = own_site.run(f"{script}; echo agent >> edited", '[changes]\nexclude = ["data"]')
+    assert any("An undo cannot bring that back" in line for line in own_site.lines)
+    with pytest.raises(ConflictError, match="only copy"):
+        changes.undo()
+    changes.undo(conflicts="skip")
+    assert ((own_site.ws / copy).read_text(), edited.read_text()) == ("precious", "text\n")

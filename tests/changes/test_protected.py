@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from changes.sites import review
 from changes.trees import picture
 
 COMMIT = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m one"
@@ -16,7 +17,13 @@ PLANTED = {
     "mkdir x; echo evil > x/tasks.json; ln -s x .vscode": ".vscode",
     HOOK.format(".husky"): ".husky",
     HOOK.format(".git/hooks"): ".git/hooks/pre-commit",
-    HOOK.format(".git/modules/a/b/hooks"): ".git/modules/a/b/hooks/pre-commit",
+    HOOK.format(".git/modules/a/b/hooks") + "; touch .git/modules/a/HEAD .git/modules/a/b/HEAD": (
+        ".git/modules/a/b/hooks/pre-commit"
+    ),
+    HOOK.format(".git/modules/a/refs/b/hooks")
+    + "; (cd .git/modules/a/refs/b; touch HEAD objects)": (
+        ".git/modules/a/refs/b/hooks/pre-commit"
+    ),
     "mkdir .git; ln -s ../x .git/hooks": ".git/hooks",
     "mkdir .git; ln -s ../x .git/config": ".git/config",
     "mkdir .git; ln -s ../x .git/modules": ".git/modules",
@@ -24,7 +31,7 @@ PLANTED = {
     "mkdir -p .git/worktrees/w; echo ../../../x > .git/worktrees/w/commondir": (
         ".git/worktrees/w/commondir"
     ),
-    "mkdir -p .git/modules/worktrees/w; echo ../.. > .git/modules/worktrees/w/commondir": (
+    "w=.git/modules/worktrees/w; mkdir -p $w; echo ../.. | tee $w/HEAD $w/commondir": (
         ".git/modules/worktrees/w/commondir"
     ),
     r"mkdir .git; printf '[core]\rpager=evil' > .git/config": ".git/config",
@@ -32,14 +39,6 @@ PLANTED = {
     "ln -s x .git": ".git",
     "mkdir objects refs; echo 'ref: refs/heads/a' > HEAD": "HEAD",
 }
-
-
-def review(site, script, policy=""):
-    """The script writes the overlay's upper folder, as the kernel would for new names."""
-    keeping = site.keeping(policy, checkpoint=False, review=True)
-    site.sh(f"cd {keeping.overlay[0]}\n{script}")
-    keeping.finish()
-    return keeping.changes()
 
 
 @pytest.mark.parametrize("script", PLANTED)
@@ -101,3 +100,88 @@ def test_undoing_an_undo_installs_no_hook(own_site):
     assert os.listdir(own_site.ws) == []
     assert undone.undo().remarks == ("left alone, because it is protected: .git/hooks/pre-commit",)
     assert own_site.sh("git status --short") == ""
+
+
+def test_a_submodule_and_its_branches_may_have_guarded_names(own_site):
+    own_site.sh(f"cd ../outside; git init -q; {COMMIT}; git branch config; git branch hooks")
+    script = f"""
+        git init -q
+        git -c protocol.file.allow=always submodule -q add {own_site.outside} app/config
+        cd app/config; git checkout -qb fix/config; {COMMIT}; git branch old/hooks/x
+        git update-ref refs/remotes/origin/config HEAD
+    """
+    assert review(own_site, script).apply().remarks == ()
+    assert own_site.sh("git -C app/config log --format=%s fix/config") == "one\none\n"
+
+
+@pytest.mark.parametrize(
+    "planted", [HOOK.format("hooks"), r"printf '[core]\npager=evil' > config", "echo x > commondir"]
+)
+def test_a_submodules_git_folder_cannot_be_put_together_in_two_steps(own_site, planted):
+    folder = ".git/modules/a/b"
+    enter = f"mkdir -p {folder}; cd {folder}"
+    name = {"m": "hooks", "p": "config", "e": "commondir"}[planted[0]]
+    assert review(own_site, f"{enter}; touch HEAD; {planted}").apply(f"{folder}/{name}").remarks
+    review(own_site, f"{enter}; {planted}").apply()
+    remarks = review(own_site, f"{enter}; touch HEAD").apply().remarks
+    assert remarks == (f"left alone, because it is protected: {folder}/HEAD",)
+
+
+def test_the_persons_hook_and_alias_come_back_after_a_forced_undo(site):
+    changes = site.run("git init -q")
+    site.sh("echo mine > .git/hooks/pre-commit; git config alias.x '!mine'")
+    edited = picture(site.ws)
+    for _ in range(2):
+        changes = changes.undo(conflicts="overwrite")
+        assert os.listdir(site.ws) == []
+        changes = changes.undo()
+        assert (changes.remarks, picture(site.ws)) == ((), edited)
+
+
+def test_while_the_sandbox_lives_force_leaves_what_it_could_not_put_back(own_site):
+    keeping = own_site.keeping()
+    own_site.sh("git init -q")
+    changes = keeping.changes()
+    hook = own_site.write(".git/hooks/pre-commit")
+    changes.undo(conflicts="overwrite")
+    assert hook.exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "script", "held"),
+    [
+        ("core.hooksPath .githooks", HOOK.format(".githooks"), ".githooks"),
+        ("core.hooksPath tools/hooks", HOOK.format("x/hooks") + "; ln -s x tools", "tools"),
+        ("include.path ../shared.conf", "touch shared.conf", "shared.conf"),
+        ("core.fsmonitor ./watch", "touch watch", "watch"),
+    ],
+)
+def test_what_git_was_since_told_to_run_is_held_back(own_site, setting, script, held):
+    own_site.sh("git init -q")
+    changes = review(own_site, script + "; touch ordinary")
+    own_site.sh(f"git config {setting}")
+    assert f"left alone, because it is protected: {held}" in changes.apply().remarks
+    assert not os.path.lexists(own_site.ws / held)
+    assert (own_site.ws / "ordinary").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "earlier", "is_restored"),
+    [
+        ({"checkpoint": False, "has_run": False}, "true", True),
+        ({"checkpoint": False}, "true", False),
+        ({}, "touch ordinary", True),
+        ({}, "echo evil > .git/modules/sm/hooks/pre-commit", False),
+    ],
+)
+def test_a_checkpoint_restores_a_submodules_hooks_unless_a_command_may_have_written_them(
+    own_site, flags, earlier, is_restored
+):
+    own_site.sh("git init -q; git init -q --bare .git/modules/sm")
+    hook = own_site.write(".git/modules/sm/hooks/pre-commit")
+    keeping = own_site.keeping(**flags)
+    own_site.sh(earlier)
+    mark = keeping.checkpoint()
+    own_site.sh("rm -rf .git/modules")
+    mark.undo()
+    assert hook.exists() == (own_site.ws / ".git/modules/sm/config").exists() == is_restored

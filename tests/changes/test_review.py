@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 
 import cerco
+from cerco.changes import outset
 from changes import trees
 from changes.trees import picture
 from desk import Desk
@@ -245,3 +246,45 @@ def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(overlay, desk, f
         desk.cerco("stop", "box")
     assert desk.cerco(command).returncode == 0
     assert (desk.ws / "later").exists() == (command == "apply")
+
+
+@pytest.mark.parametrize("folders", [outset.MOST_FOLDERS, 0], ids=["listed", "unlisted"])
+def test_what_the_person_moved_or_removed_meanwhile_is_a_conflict(
+    overlay, here, monkeypatch, folders
+):
+    monkeypatch.setattr(outset, "MOST_FOLDERS", folders)
+    for name in ("conf/deep/x", "conf.new/deep/x", "build/o", "../notes/n", "gone", "calm/x"):
+        here.write(name, name)
+    time.sleep(0.02)
+    with cerco.Sandbox(review=True) as box:
+        sh(box, "echo agent | tee -a conf/deep/x gone calm/x new; rm -r build")
+        for old, new in (("conf", "conf.old"), ("conf.new", "conf"), ("../notes", "build/notes")):
+            os.rename(here.ws / old, here.ws / new)
+        os.unlink(here.ws / "gone")
+    made = box.changes().apply(conflicts="skip")
+    assert {change.path for change in made} - {"build/o"} == {"calm/x", "new"}
+
+
+def test_a_new_file_beside_the_agents_is_no_conflict(overlay, here):
+    here.write("src/x")
+    time.sleep(0.02)
+    with cerco.Sandbox(review=True) as box:
+        sh(box, "echo agent >> src/x; mv README src/README")
+        here.write("mine")
+        here.write("src/mine")
+    assert len(box.changes().apply()) == 3
+
+
+@pytest.mark.slow
+def test_git_status_and_a_new_branch_survive_a_reviewed_commit_and_gc(overlay, here):
+    here.make_repository()
+    loose = here.git("commit-tree", "-m", "mine", "HEAD^{tree}")
+    time.sleep(0.02)
+    with cerco.Sandbox(review=True) as box:
+        sh(box, "touch new; git add new; git commit -qm second; git gc -q --prune=now")
+        os.utime(here.ws / "README", (1, 1))
+        here.git("status")
+        here.git("branch", "keep", loose)
+    box.changes().apply()
+    assert here.git("log", "--format=%s") == "second\nfirst"
+    assert here.git("log", "--format=%s", "keep") == "mine"

@@ -5,11 +5,14 @@ import time
 from typing import Literal
 
 from cerco.changes import journal
+from cerco.changes.audit import log_action
 from cerco.changes.entries import Edit, in_order, is_same
 from cerco.changes.errors import ChangesError, shown
-from cerco.changes.ledger import boundary_of, waiting
+from cerco.changes.fitting import Plan
+from cerco.changes.ledger import waiting
 from cerco.changes.markers import Marker
-from cerco.changes.plan import Conflicts, Plan, make_plan
+from cerco.changes.plan import Conflicts, make_plan
+from cerco.changes.protected import Origin
 from cerco.changes.runs import Run, new_id
 from cerco.changes.store import Store
 from cerco.changes.upkeep import prune
@@ -22,8 +25,7 @@ def install(
     kind: Literal["apply", "undo"],
     edits: list[Edit],
     conflicts: Conflicts,
-    *,
-    is_original: bool = False,
+    origin: Origin,
 ) -> tuple[Run, Plan]:
     """Make edits that stem from `run`. The record that is returned is saved only if it has any."""
     is_review = run.kind == "review"
@@ -41,8 +43,12 @@ def install(
     )
     marker = Marker(store, record.id)
     try:
-        plan = make_plan(store, edits, boundary_of(store, run), conflicts, is_original=is_original)
-        record = record._replace(edits=store.objects.put_edits(plan.edits), paths=len(plan.edits))
+        plan = make_plan(store, run, edits, origin, conflicts)
+        record = record._replace(
+            edits=store.objects.put_edits(plan.edits),
+            paths=len(plan.edits),
+            vouched=tuple(sorted({*origin.vouched, *plan.vouched})),
+        )
         review = store.find(record.review) if record.review else None
         others = [_settled(store, review, record, edits, plan)] if review else []
         store.objects.seal()
@@ -52,6 +58,8 @@ def install(
             store.save(*others)
     finally:
         marker.release(is_done=not fs.listdir(f"{store.folder}/journal"))
+    if plan.edits:
+        log_action(store, kind, run.id, record=record.id, paths=record.paths, conflicts=conflicts)
     with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
         prune(store, max(run.keep, 1), run.max_size)
     return record, plan
@@ -64,7 +72,8 @@ def _settled(store: Store, review: Run, record: Run, wanted: list[Edit], plan: P
         if record.installs:
             applied[edit.path] = Edit(edit.path, earlier.before, edit.after)
     review = review._replace(applied=store.objects.put_edits(in_order(applied.values())))
-    impossible = {*plan.protected, *plan.occupied, *plan.milder}.difference(plan.conflicts)
+    impossible = {*plan.protected, *plan.occupied, *plan.milder, *plan.spared}
+    impossible.difference_update(plan.conflicts)
     dropped = [edit for edit in wanted if edit.path in impossible and record.installs]
     return without(store, review, dropped)
 
@@ -84,9 +93,18 @@ def without(store: Store, review: Run, edits: list[Edit]) -> Run:
 
 def remarks(plan: Plan) -> list[str]:
     """What was wanted and not done."""
+    doubted = set(plan.doubted)
+    edited = (path for path in plan.conflicts if path not in doubted)
+    objects = ["kept git's objects, because other work in the repository may need them"]
     return [
+        *(f"skipped whole, because git needs all or none: {shown(p)}" for p in plan.untouched),
+        *(objects if plan.spared else ()),
         *(f"left alone, because it is protected: {shown(path)}" for path in plan.protected),
         *(f"without its settings that could run a program: {shown(path)}" for path in plan.milder),
         *(f"kept, because it holds what is left alone: {shown(path)}" for path in plan.occupied),
-        *(f"skipped, because it was edited since: {shown(path)}" for path in plan.conflicts),
+        *(f"skipped, because it was edited since: {shown(path)}" for path in edited),
+        *(
+            f"kept, as it may be all that is left of an excluded path: {shown(p)}"
+            for p in plan.doubted
+        ),
     ]

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from cerco.changes.boundary import Boundary
 from cerco.changes.entries import Edit, Entry, is_link
 from cerco.changes.objects import Objects
-from cerco.changes.protected import held_back
+from cerco.changes.protected import Origin, held_back
 from cerco.changes.risks import risk_of
 from cerco.changes.runs import Run
 
@@ -48,7 +48,7 @@ def kind_of(entry: Entry) -> Kind:
 
 def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run) -> list[Change]:
     next_edits = edits if run.kind == "review" else [edit.reversed() for edit in edits]
-    protected = held_back(next_edits, boundary, objects, is_original=run.is_original)
+    protected = held_back(next_edits, boundary, objects, Origin(run.is_original, run.vouched))
     changes = []
     for edit in edits:
         path, before, after, _ = edit

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from cerco.errors import CercoError
 from cerco.host.text import printable
 
+VANISHED = "the run may have moved or removed something that is not in the checkpoint"
+
 _MOST_NAMED = 50
 _MOST_LISTED = 5
 
@@ -18,15 +20,18 @@ class ChangesError(CercoError):
 class ConflictError(ChangesError):
     """Some paths were edited since the run, so nothing was changed. `paths` names them."""
 
-    def __init__(self, paths: Sequence[str]) -> None:
-        super().__init__(paths)
-        self.paths = tuple(paths)
+    def __init__(self, paths: Sequence[str], may_be_left_out: bool = False) -> None:
+        super().__init__(paths, may_be_left_out)
+        self.paths, self._may_be_left_out = tuple(paths), may_be_left_out
 
     def __str__(self) -> str:
         names = [printable(path) for path in self.paths[:_MOST_NAMED]]
         if rest := len(self.paths) - len(names):
             names.append(f"and {rest} more")
-        return "\n  ".join(["nothing was changed, because these were edited since:", *names])
+        reason = "these were edited since"
+        if self._may_be_left_out:
+            reason = f"{VANISHED}, and these may be its only copy, or were edited since"
+        return "\n  ".join([f"nothing was changed, because {reason}:", *names])
 
 
 def shown(path: bytes) -> str:

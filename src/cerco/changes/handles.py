@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
 
@@ -75,6 +76,7 @@ class Changes:
             self.undo(*paths)
             return
         from cerco.changes.actions import without
+        from cerco.changes.audit import log_action
         from cerco.changes.plan import select
 
         backward = select([edit.reversed() for edit in self._edits], self._relative(paths))
@@ -83,12 +85,15 @@ class Changes:
             run = store.load(self.run)
             edits = ledger.waiting(store, run, [edit.reversed() for edit in backward])
             store.save(without(store, run, edits))
+            if edits:
+                log_action(store, "discard", run.id, paths=len(edits))
 
     def _install(
         self, kind: Literal["apply", "undo"], paths: Sequence[Path], conflicts: Conflicts
     ) -> "Changes":
         from cerco.changes.actions import install, remarks
         from cerco.changes.plan import select
+        from cerco.changes.protected import Origin
 
         if conflicts not in ("stop", "skip", "overwrite"):
             raise UsageError(
@@ -97,9 +102,12 @@ class Changes:
         store = self._store.another()
         with ledger.working_on(store, f"{kind} the changes"):
             run = store.load(self.run) if self._edits else store.find(self.run) or self._record
-            edits = select(self._wanted(store, run, kind), self._relative(paths))
-            is_original = kind == "undo" and self._record.is_original
-            record, plan = install(store, run, kind, edits, conflicts, is_original=is_original)
+            whole = self._wanted(store, run, kind)
+            edits = select(whole, self._relative(paths))
+            origin = Origin(kind == "undo" and self._record.is_original, run.vouched, whole)
+            # The run may have ended since these edits were read.
+            run = run if run.kind == "review" else run._replace(ended=self._record.ended)
+            record, plan = install(store, run, kind, edits, conflicts, origin)
         return Changes(store, record, plan.edits, remarks(plan))
 
     def _wanted(self, store: Store, run: Run, kind: str) -> list[Edit]:
@@ -133,9 +141,10 @@ def relative_path(path: Path, workspace: str) -> bytes:
 class Checkpoint:
     """A moment to which the workspace can return."""
 
-    def __init__(self, store: Store, run_id: str, tree: str) -> None:
+    def __init__(self, store: Store, run_id: str, tree: str, original: str) -> None:
+        """`original` is the tree from before any command ran, if one was recorded."""
         self.run = run_id
-        self._store, self._tree = store, tree
+        self._store, self._tree, self._original = store, tree, original
 
     def __repr__(self) -> str:
         return f"<Checkpoint in {self.run}>"
@@ -145,13 +154,25 @@ class Checkpoint:
         store = self._store.another()
         with ledger.working_on(store, "look for changes"):
             run = store.load(self.run)
+            ended = run.ended or time.time_ns()
             if run.state == "running":
                 root = ledger.present_tree(store, run)
             else:
                 root = tree_named(run.held_trees[-1])
-            edits = compare(store.objects, tree_named(self._tree), root)
+            edits = compare(store.objects, tree_named(self._tree), root, run)
             ledger.hold(store, run, edits)
-        return Changes(store, run._replace(is_original=False), edits)
+            is_original = bool(edits) and self._is_as_safe_as_the_original(store, run)
+        return Changes(store, run._replace(is_original=is_original, ended=ended), edits)
+
+    def _is_as_safe_as_the_original(self, store: Store, run: Run) -> bool:
+        """Whether the commands before it left nothing that an apply would hold back."""
+        from cerco.changes.protected import Origin, held_back
+
+        if not self._original:
+            return False
+        trees = tree_named(self._original), tree_named(self._tree)
+        earlier = compare(store.objects, *trees, run)
+        return not held_back(earlier, ledger.boundary_of(store, run), store.objects, Origin())
 
     def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
         """Return to that moment. Returns what that changed, which can be undone in turn."""

@@ -20,7 +20,7 @@ from cerco.changes import system
 from cerco.changes.cursor import NO_FOLDER, Cursor
 from cerco.changes.entries import Edit, is_folder, is_same
 from cerco.changes.errors import ChangesError, ConflictError, explain, shown
-from cerco.changes.plan import Plan, Stamp, stamp_of
+from cerco.changes.fitting import Plan, Stamp, stamp_of
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader
 from cerco.changes.runs import Run

@@ -89,7 +89,7 @@ def edits_so_far(store: Store, run: Run) -> list[Edit]:
     elif run.kind == "review":
         edits = _read_overlay(store, run)
     else:
-        edits = compare(store.objects, tree_named(run.tree), present_tree(store, run))
+        edits = compare(store.objects, tree_named(run.tree), present_tree(store, run), run)
     return waiting(store, run, edits)
 
 
@@ -112,26 +112,26 @@ def _read_overlay(store: Store, run: Run) -> list[Edit]:
     from cerco.changes.overlay import read_overlay
 
     applied = {edit.path: edit for edit in store.objects.edits(run.applied)}
-    upper = f"{store.overlay(run.id)}/upper"
-    return read_overlay(store, upper, boundary_of(store, run), run.started, applied)
+    return read_overlay(store, run, boundary_of(store, run), applied)
 
 
 def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
     """Record what a run changed, once its processes are gone. If it was killed, `ended` is when."""
+    now = time.time_ns()  # before the look, which may miss what is written during it
     if run.kind == "review":
         edits = _read_overlay(store, run)
         read = {edit.path for edit in edits}
         edits += [each for each in store.objects.edits(run.applied) if each.path not in read]
     else:
         root = scan(store, boundary_of(store, run), "looking for changes", busy_since=None).root
-        edits = compare(store.objects, tree_named(run.tree), root)
+        edits = compare(store.objects, tree_named(run.tree), root, run)
         if ended is not None:
             edits = _contest_later_than(ended + _GRACE, edits, store)
         if run.held_trees:
             run = run._replace(held_trees=(*run.held_trees, name_of_tree(root)))
     run = run._replace(
         state="finished" if ended is None else "interrupted",
-        ended=ended or time.time_ns(),
+        ended=ended or now,
         tree="",
         edits=store.objects.put_edits(in_order(edits)),
         paths=len(waiting(store, run, edits)),
@@ -149,6 +149,6 @@ def _contest_later_than(ended: int, edits: list[Edit], store: Store) -> list[Edi
     with store.cursor() as cursor:
         statuses = [cursor.look(edit.path) for edit in edits]
     return [
-        edit._replace(is_contested=status is not None and last_edited(status) > ended)
+        edit._replace(is_contested=True) if status and last_edited(status) > ended else edit
         for edit, status in zip(edits, statuses, strict=True)
     ]

@@ -6,47 +6,63 @@ files without their data, so every other entry is complete.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from cerco.changes import system
 from cerco.changes.boundary import Boundary
+from cerco.changes.cursor import Cursor
 from cerco.changes.entries import (
     LEFT_OUT,
     Edit,
+    Entry,
     folder_of,
     folders_above,
     in_order,
+    is_file,
     is_folder,
     is_same,
     joined,
 )
+from cerco.changes.git_index import staged_by
+from cerco.changes.outset import Outset
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader, is_whiteout, last_edited
+from cerco.changes.runs import Run
 from cerco.changes.store import Store
+from cerco.host.files import Descriptor
 
 _RETRIES = 100
 
 
+class _Above(NamedTuple):
+    """What holds for the folder that a path is in."""
+
+    hides_lower: bool = False
+    is_written: bool = False  # in the workspace, since the run began
+    has_moved: bool = False  # it may have, which changes no time of what it holds
+
+
 def read_overlay(
-    store: Store, upper: str, boundary: Boundary, started: int, applied: Mapping[bytes, Edit]
+    store: Store, run: Run, boundary: Boundary, applied: Mapping[bytes, Edit]
 ) -> list[Edit]:
     """`applied` is what was put into the workspace while the overlay was still mounted."""
     installed: dict[bytes, list[bytes]] = {}
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
     disturbed = {folder for path in applied for folder in folders_above(path)}
-    edits, retries = [], _RETRIES
+    edits, retries, outset = [], _RETRIES, Outset(store, run.id)
     with (
         Progress("reading the changes") as progress,
         store.cursor() as below,
-        store.cursor(upper) as above,
+        store.cursor(f"{store.overlay(run.id)}/upper") as above,
     ):
         old, new = (
             Reader(cursor, store.objects, lambda size: progress.advance(0, size))
             for cursor in (below, above)
         )
-        pending = [(b"", False)]
+        pending = [(b"", _Above())]
         while pending:
-            path, hides_lower = pending.pop()
+            path, outer = pending.pop()
             progress.advance()
             if boundary.is_hidden(path):
                 continue
@@ -62,7 +78,7 @@ def read_overlay(
                 if is_folder(after):
                     names.update(above.names(path))
                 hides_lower = (
-                    hides_lower or not is_folder(after) or system.is_opaque(above.go(path))
+                    outer.hides_lower or not is_folder(after) or system.is_opaque(above.go(path))
                 )
                 if hides_lower and is_folder(before):
                     names.update(below.names(path))
@@ -72,12 +88,50 @@ def read_overlay(
                     raise
                 above.close()
                 below.close()
-                pending.append((path, hides_lower))
+                pending.append((path, outer))
                 continue
-            if not is_same(before, after):
-                is_ours = path in applied and is_same(before, applied[path].after)
-                is_ours = is_ours or (is_folder(before) and path in disturbed)
-                is_contested = not is_ours and status is not None and last_edited(status) > started
+            is_ours = path in applied and is_same(before, applied[path].after)
+            is_written = status is not None and last_edited(status) > run.started
+            listing, name = outset.listings.get(folder_of(path)), path.rpartition(b"/")[2]
+            if status is None:
+                has_moved = outer.has_moved
+                if listing is not None:
+                    is_foreign = name in listing
+                else:
+                    is_near = outer.is_written or outer.has_moved
+                    is_foreign = is_near and _was_copied_up(above, path, after)
+                is_written = is_foreign
+            else:
+                is_foreign = outer.has_moved or is_written
+                if listing is not None:
+                    has_moved = listing.get(name) != status.st_ino
+                else:
+                    has_moved = outer.is_written and path not in disturbed
+                has_moved = outer.has_moved or bool(
+                    path and is_written and has_moved and not is_ours
+                )
+                if is_folder(before) and path in disturbed:
+                    is_foreign = has_moved
+            is_contested, is_needless = is_foreign and not is_ours, is_same(before, after)
+            if is_contested and name == b"index" and (staged := outset.staged(path)):
+                is_contested = staged != staged_by(before, store.objects)
+                is_needless = is_needless or staged == staged_by(after, store.objects)
+            if not is_needless:
                 edits.append(Edit(path, before, after, is_contested))
-            pending += [(joined(path, name), hides_lower) for name in sorted(names, reverse=True)]
+            inner = _Above(hides_lower, is_written, has_moved)
+            pending += [(joined(path, each), inner) for each in sorted(names, reverse=True)]
     return in_order(edits)
+
+
+def _was_copied_up(upper: Cursor, path: bytes, entry: Entry | None) -> bool:
+    """Whether it began as something in the workspace, if perhaps under another name."""
+    try:
+        if is_folder(entry):
+            return system.has_origin(upper.go(path))
+        if not is_file(entry):
+            return False
+        upper.go(folder_of(path))
+        with Descriptor(upper.open_file(path.rpartition(b"/")[2])) as fd:
+            return system.has_origin(fd)
+    except OSError:
+        return True

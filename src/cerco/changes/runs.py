@@ -33,6 +33,7 @@ class Run(NamedTuple):
     source: str = ""  # the run that this applied or undid
     review: str = ""  # the review whose edits this installed or took back
     installs: bool = False  # which of the two
+    vouched: tuple[str, ...] = ()  # protected versions that were the person's until overwritten
     # What a program that uses the library may still hold.
     held_trees: tuple[str, ...] = ()
     held_edits: tuple[str, ...] = ()
@@ -41,6 +42,11 @@ class Run(NamedTuple):
     def is_waiting(self) -> bool:
         """Whether it holds work that exists nowhere else."""
         return self.state == "running" or (self.kind == "review" and self.paths > 0)
+
+    @property
+    def known_until(self) -> int:
+        """Its edits take account of nothing that was done to the workspace after this."""
+        return self.started if self.kind == "review" else self.ended or self.started
 
     @property
     def short_command(self) -> str:
@@ -52,7 +58,11 @@ class Run(NamedTuple):
     @classmethod
     def from_json(cls, data: bytes) -> "Run":
         run = cls(**json.loads(data))
-        return run._replace(held_trees=tuple(run.held_trees), held_edits=tuple(run.held_edits))
+        return run._replace(
+            vouched=tuple(run.vouched),
+            held_trees=tuple(run.held_trees),
+            held_edits=tuple(run.held_edits),
+        )
 
 
 def new_id() -> str:

@@ -84,6 +84,11 @@ def is_opaque(folder: int) -> bool:
         return False
 
 
+def has_origin(fd: int) -> bool:
+    """Whether this entry of an overlay's upper layer was copied from the one beneath it."""
+    return sys.platform == "linux" and "user.overlay.origin" in os.listxattr(fd)
+
+
 class _AllBut:
     def __init__(self, *devices: int) -> None:
         self._devices = devices

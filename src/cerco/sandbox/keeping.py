@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from cerco.changes import ledger
 from cerco.changes.boundary import HIDDEN, describe_boundary
-from cerco.changes.errors import ChangesError, listed, shown
+from cerco.changes.errors import VANISHED, ChangesError, listed, shown
 from cerco.changes.handles import Changes, Checkpoint
 from cerco.changes.markers import Marker
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run, name_of_tree
@@ -37,10 +37,12 @@ class Keeping:
         checkpoint: bool,
         review: bool,
         started: int | None = None,
+        has_run: bool = True,
     ) -> None:
         """With neither flag, nothing is recorded until `checkpoint` is called.
 
         `started` is `time.time_ns()` from when the sandbox started, if that was earlier.
+        `has_run` says whether it may have run a command since.
         """
         if checkpoint and review:
             raise UsageError("a run cannot have both a checkpoint and a review. Choose one.")
@@ -58,7 +60,7 @@ class Keeping:
             DEFAULT_KEEP if settings.keep is None else settings.keep,
             DEFAULT_MAX_SIZE if settings.max_size is None else settings.max_size,
             state="running",
-            is_original=checkpoint,
+            is_original=checkpoint or not (review or has_run),
         )
         if checkpoint or review:
             with self._working("prepare the review" if review else "take a checkpoint") as store:
@@ -74,9 +76,14 @@ class Keeping:
         run, marker = self._run, Marker(store, self._run.id)
         try:
             if run.kind == "review":
+                from cerco.changes.outset import note_outset
+
                 self.overlay = self._make_overlay(store.overlay(run.id))
+                note_outset(store, run.id, ledger.boundary_of(store, run))
             else:
                 run = run._replace(tree=self._first_tree(store))
+                # Another thread may have started a command meanwhile.
+                run = run._replace(is_original=run.is_original and not self._run.command)
             store.save(run)
         except BaseException:
             marker.release(is_done=False)
@@ -156,9 +163,11 @@ class Keeping:
             else:
                 run = store.load(self._run.id)
                 tree = name_of_tree(ledger.present_tree(store, run, "taking a checkpoint"))
-            if tree not in run.held_trees:
-                store.save(run._replace(held_trees=(*run.held_trees, tree)))
-        return Checkpoint(self._store, run.id, tree)
+            original = run.tree if run.is_original else ""
+            held = tuple(dict.fromkeys(filter(None, (*run.held_trees, original, tree))))
+            if held != run.held_trees:
+                store.save(run._replace(held_trees=held))
+        return Checkpoint(self._store, run.id, tree, original)
 
     def changes(self) -> Changes:
         if self._marker is None:
@@ -181,7 +190,10 @@ class Keeping:
             with self._working("record the run's changes") as store:
                 run = ledger.conclude(store, store.load(self._run.id))
                 self._marker.release(is_done=True)
-                lines = _summary(Changes(store, run, ledger.edits_so_far(store, run)), run)
+                edits = ledger.edits_so_far(store, run)
+                lines = _summary(Changes(store, run, edits), run)
+                if run.kind == "checkpoint" and any(edit.is_contested for edit in edits):
+                    lines.insert(0, f"{VANISHED}. An undo cannot bring that back")
                 with contextlib.suppress(OSError):
                     prune(store, max(run.keep, 1), run.max_size)
         except ChangesError as error:

@@ -1,0 +1,92 @@
+"""A glance at the workspace as a review begins, for what change times cannot tell afterwards.
+
+They do not say that a name is gone, nor whether a folder was moved or only written in, nor what
+git's index held. A review must start at once, so only the upper part of a large tree is listed.
+"""
+
+import contextlib
+import marshal
+import os
+import sys
+from collections import deque
+from itertools import islice
+
+from cerco.changes.blocks import digest_of
+from cerco.changes.boundary import Boundary
+from cerco.changes.cursor import Cursor
+from cerco.changes.entries import joined
+from cerco.changes.git_index import LARGEST_INDEX, staged_in
+from cerco.changes.store import Store
+from cerco.host import fs
+from cerco.host.disk import Disk
+from cerco.host.files import read_small
+from cerco.policy.loader.git import git_folders
+
+MOST_FOLDERS = 200
+MOST_NAMES = 5000
+
+Listing = dict[bytes, int]  # each name, with its inode if it is a folder
+
+
+def note_outset(store: Store, run_id: str, boundary: Boundary) -> None:
+    with store.cursor() as cursor:
+        store.write(f"overlays/{run_id}/listings", marshal.dumps(_listings(cursor, boundary)))
+    for root in boundary.git_roots:
+        top = f"{store.workspace}/{os.fsdecode(root)}".rstrip("/")
+        for index in (f"{folder}/index" for folder in git_folders(top, Disk())):
+            path = os.fsencode(index.removeprefix(f"{store.workspace}/"))
+            with contextlib.suppress(OSError):  # without it, any write to the index is a conflict
+                if not boundary.is_hidden(path):
+                    store.write(_copy_of(run_id, path), read_small(index, LARGEST_INDEX))
+
+
+def _copy_of(run_id: str, index: bytes) -> str:
+    return f"overlays/{run_id}/{digest_of(index).hex()}"
+
+
+def _listings(cursor: Cursor, boundary: Boundary) -> dict[bytes, Listing]:
+    listings: dict[bytes, Listing] = {}
+    pending, room = deque([b""]), MOST_NAMES
+    while pending and room > 0 and len(listings) < MOST_FOLDERS:
+        folder = pending.popleft()
+        with contextlib.suppress(OSError):
+            most = min(room, MOST_NAMES // 2)  # so that one huge folder leaves room for others
+            listing = _listing(cursor.go(folder), most + 1)
+            room -= len(listing)
+            if len(listing) <= most:
+                listings[folder] = listing
+                inner = (joined(folder, name) for name, inode in listing.items() if inode)
+                pending += (path for path in sorted(inner) if _is_worth_listing(path, boundary))
+    return listings
+
+
+def _is_worth_listing(path: bytes, boundary: Boundary) -> bool:
+    is_bulk = (b"/" + path).endswith((b"/.git/objects", b"/node_modules", b"/.venv"))
+    return not is_bulk and not boundary.is_hidden(path)
+
+
+def _listing(folder: int, most: int) -> Listing:
+    if sys.platform != "linux":
+        raise OSError("only Linux has overlays")
+    with os.scandir(folder) as entries:
+        return {
+            os.fsencode(each.name): (
+                each.is_dir(follow_symlinks=False) and fs.lstat(each.name, dir_fd=folder).st_ino
+            )
+            for each in islice(entries, most)
+        }
+
+
+class Outset:
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store, self._run_id = store, run_id
+        self.listings: dict[bytes, Listing] = {}
+        with contextlib.suppress(FileNotFoundError, ValueError, EOFError, TypeError):
+            self.listings = marshal.loads(store.read(f"overlays/{run_id}/listings"))
+
+    def staged(self, index: bytes) -> bytes | None:
+        """None unless this path was one of git's indexes."""
+        try:
+            return staged_in(self._store.read(_copy_of(self._run_id, index)))
+        except FileNotFoundError:
+            return None
