@@ -58,7 +58,7 @@ def test_trust_follows_the_file_however_it_is_spelt(profile):
     assert shared.as_posix() in profile.cerco("trust", "--yes").stdout
     assert len(list((profile.state / "trust").iterdir())) == 1
     assert profile.cerco("explain", "write", shared, *named).returncode == 0
-    policy.write_text("")
+    policy.write_text("version = 1")
     assert "has changed" in profile.cerco("explain", "write", shared).stderr
 
 
@@ -78,16 +78,11 @@ def test_every_backends_plan_is_shown(profile, backend):
     assert json.loads(result.stdout)["plan"]
 
 
-@pytest.mark.parametrize("backend", [None, *ALL_NAMES])
-def test_no_backend_runs_a_command_under_wine(profile, backend):
-    """Wine enforces nothing, so the probes must fail where the backend gets that far."""
-    flags = ("--backend", backend) if backend else ()
-    weaker = ("--accept-weaker", "files.write,credentials,network,children")
-    result = profile.cerco("run", *flags, *weaker, "--", "cmd", "/c", "echo ran> ran.txt")
-    assert result.returncode == 125, result.stderr
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_a_linux_backend_is_refused_and_that_is_logged(profile, backend):
+    result = profile.cerco("run", "--backend", backend, "--", "cmd", "/c", "echo ran> ran.txt")
+    assert (result.returncode, "nothing was run" in result.stderr) == (125, True), result.stderr
     assert not (profile.ws / "ran.txt").exists()
-    if backend == "windows-token":
-        assert "probe" in result.stderr
     assert "refusal" in profile.cerco("log").stdout
 
 

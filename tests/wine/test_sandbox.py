@@ -121,12 +121,10 @@ def test_proxy_lets_through_only_what_is_allowed(options):
 
 
 def test_command_line_relays_streams_and_the_whole_exit_code(profile):
-    code = "import os, sys; print(sys.stdin.buffer.readline().upper().hex(), flush=True); os.write(2, b'E'); os._exit(-5)"
+    code = "import os; os.write(1, os.read(0, 99).upper()); os.write(2, b'E'); os._exit(-5)"
     flags = run_flags("--report", "..\\report.json")
     result = profile.python("-c", UNPROVEN, *flags, *python(code), input="héllo\n")
-    assert (result.returncode, result.stdout) == (2**32 - 5, "HéLLO\r\n".encode().hex() + "\n"), (
-        result
-    )
+    assert (result.returncode, result.stdout) == (2**32 - 5, "HéLLO\n"), result
     assert result.stderr.endswith("E")
     assert json.loads((profile.ws.parent / "report.json").read_text())["exit_code"] == 2**32 - 5
 

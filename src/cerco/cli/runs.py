@@ -58,7 +58,8 @@ def _prune(store: Store, keep: int | None) -> str:
         max_size = runs[0].max_size if runs else DEFAULT_MAX_SIZE
         dropped = prune(store, keep, max_size, thoroughly=True)
         freed = shown_size(max(0, size - size_of(store)))
-    return f"Dropped {dropped} of {len(runs)} runs in {as_written(store.workspace)}, and freed {freed}."
+    workspace = as_written(store.workspace)
+    return f"Dropped {dropped} of {len(runs)} runs in {workspace}, and freed {freed}."
 
 
 def _status(run: Run) -> str:
