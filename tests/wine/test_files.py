@@ -99,3 +99,8 @@ def test_a_lock_keeps_others_out_but_not_readers_and_ends_with_its_process(profi
             assert os.read(fd, 100) == b"hello\n"
             holder.kill()
         locks.flock(fd, locks.LOCK_EX)
+
+
+def test_dots_do_not_lead_off_the_drive(folder):
+    assert fs.path.isdir(f"/C:/..{folder.removeprefix('/C:')}")
+    assert not fs.path.exists(f"/C:/..{folder}")

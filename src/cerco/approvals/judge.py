@@ -111,9 +111,8 @@ def _as_windows_reads(asked: str, perimeter: Perimeter) -> str:
     path = winpaths.internal(winpaths.written(asked))
     if not winpaths.is_internal(path):
         raise ValueError("that path names no drive")
-    # To look at it, the host would log in to a server of the agent's choosing.
-    if winpaths.is_share(path) and not is_within(perimeter.workspace, winpaths.root_of(path)):
-        raise ValueError("a network share can be granted only in the policy")
+    if winpaths.is_another_share(path, perimeter.workspace):
+        raise ValueError("a network share cannot be requested")
     return path
 
 

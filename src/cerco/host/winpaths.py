@@ -26,6 +26,11 @@ def is_share(path: str) -> bool:
     return path.startswith(_SHARES + "/")
 
 
+def is_another_share(path: str, than: str) -> bool:
+    """To look at such a path, Windows logs in to its server with the user's credentials."""
+    return is_share(path) and root_of(path).lower() != root_of(than).lower()
+
+
 def root_of(path: str) -> str:
     """The drive or share that an internal path is on."""
     return "/".join(path.split("/")[: 4 if is_share(path) else 2])

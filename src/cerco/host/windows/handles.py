@@ -43,7 +43,9 @@ def place_of(name: Name, dir_fd: int | None) -> tuple[int | None, str]:
             raise OSError(errno.EINVAL, "Not a file's name")
         return msvcrt.get_osfhandle(dir_fd), "" if text == "." else text
     with contextlib.suppress(ValueError):
-        if text and winpaths.is_internal(path := posixpath.normpath(absolute(text))):
+        if text and winpaths.is_internal(path := absolute(text)):
+            root = winpaths.root_of(path)  # which ".." must not leave
+            path = root + posixpath.normpath("/" + path[len(root) :].lstrip("/")).rstrip("/")
             return None, "\\??" + winpaths.literal(path)[3:]
     raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
 

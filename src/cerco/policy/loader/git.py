@@ -109,9 +109,9 @@ def _add_folder(
     layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
     _add_hooks(f"{folder}/hooks", disk, layout)
     settings = [setting for path in configs for setting in _settings(path, host, layout)]
-    pointers = [fs.path.join(folder, tree, ".git") for tree in _worktrees(settings)]
+    pointers = [_from(_from(folder, tree), ".git") for tree in _worktrees(settings)]
     if back := _first_line(f"{folder}/gitdir"):
-        pointers.append(fs.path.join(folder, back))
+        pointers.append(_from(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
     layout.executed.extend(pointers)
     trees = tops | {parent_of(pointer) for pointer in pointers}
@@ -182,8 +182,17 @@ def _worktrees(settings: list[Setting]) -> list[str]:
     return [each.value for each in settings if each.value and each.name == "core.worktree"]
 
 
+def _from(folder: str, written: str) -> str:
+    """Where a path in one of git's files leads."""
+    if sys.platform == "win32":
+        from cerco.policy.loader.shares import refuse_for_git
+
+        refuse_for_git(written, folder)
+    return fs.path.join(folder, written)
+
+
 def _expand(path: str, folder: str, host: Host) -> str:
-    return host.folders.home + path[1:] if path.startswith("~/") else fs.path.join(folder, path)
+    return host.folders.home + path[1:] if path.startswith("~/") else _from(folder, path)
 
 
 def _first_line(path: str) -> str:
@@ -198,7 +207,7 @@ def _pointed_at(top: str, disk: Disk) -> str | None:
     line = _first_line(f"{top}/.git")
     if not line.startswith("gitdir: "):
         return None
-    return disk.resolve(fs.path.join(top, line.removeprefix("gitdir: "))).path
+    return disk.resolve(_from(top, line.removeprefix("gitdir: "))).path
 
 
 def _git_folder_of(top: str, disk: Disk) -> str | None:
@@ -216,7 +225,7 @@ def _shared_data(workspace: str, disk: Disk) -> str | None:
         return None
 
     def leads_to(relative: str, expected: str) -> bool:
-        return bool(relative) and disk.resolve(fs.path.join(folder, relative)).path == expected
+        return bool(relative) and disk.resolve(_from(folder, relative)).path == expected
 
     common = parent_of(parent_of(folder))
     if (

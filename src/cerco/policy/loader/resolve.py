@@ -44,6 +44,10 @@ def load_perimeter(
     trust = TrustStore(workspace, host, disk)
     sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else []), *extra]
     if sys.platform == "win32":
+        from cerco.policy.loader.shares import refuse_other_shares
+
+        for source in (each for each in sources if trust.is_in_workspace(each.file)):
+            refuse_other_shares(source, workspace)
         sources = list(map(in_upper_case, sources))
         ceiling = ceiling and ceiling._replace(source=in_upper_case(ceiling.source))
     display = None
