@@ -86,6 +86,10 @@ class Profile:
                 return bool(re.search(self._value(value).replace("|$)", r"|\Z)"), target))
             case ["target" | "ioctl-command" | "fcntl-command" | "socket-domain", *words]:
                 return target in words
+            case ["xpc-service-name-prefix", value]:
+                return target.startswith(f"xpc {self._value(value)}")
+            case ["vnode-type", "DIRECTORY"]:
+                return target.endswith("/")
             case ["extension", _]:
                 return False  # only the kernel gives one
         raise AssertionError(f"unknown filter: {form}")

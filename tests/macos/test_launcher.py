@@ -136,8 +136,9 @@ def test_limit_ends_what_passes_it(d, limit, value, script):
     assert (result.limit_hit, result.returncode > 128) == (limit, True)
 
 
-def test_request_from_inside_is_heard(d):
-    heard = []
+def test_request_from_inside_is_heard(d, monkeypatch):
+    heard, mkfifo = [], os.mkfifo
+    monkeypatch.setattr(os, "mkfifo", lambda path, mode: mkfifo(path, mode))  # without dir_fd
     with cerco.Sandbox(
         backend="seatbelt", on_request=lambda each: heard.append(each) or True
     ) as box:

@@ -23,6 +23,7 @@ from cerco.policy.model import source_of
 from desk import Account, Desk
 from macos.evaluator import Profile
 
+IOC_IN = 0x80000000
 SCRATCH = "/private/tmp/cerco-0"
 HOSTILE = 'x") (allow default) ("\\\n{}=é'
 FOLDERS = [
@@ -47,6 +48,11 @@ seeded = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+
+
+def ioctl_number(direction, group, number, size):
+    """As sys/ioccom.h builds them."""
+    return direction | size << 16 | ord(group) << 8 | number
 
 
 def scratch_desk():
@@ -160,6 +166,31 @@ def test_no_repository_or_start_up_folder_can_be_made_unless_granted(d):
     assert granted.allows("file-write-create", f"{d.ws}/.git")
 
 
+def test_files_can_be_cloned_but_no_folder_can(d):
+    profile = profile_of(plan_for(d))
+    for place in (d.ws, SCRATCH):
+        assert profile.allows("file-clone", f"{place}/file")
+        assert not profile.allows("file-clone", f"{place}/folder/")
+
+
+def test_ioctls_go_by_number_and_a_descriptor_can_be_made_non_blocking(d):
+    profile = profile_of(plan_for(d))
+    assert all(map(str.isdecimal, re.findall(r"ioctl-command ([^)]*)", profile.text)))
+    for number in (126, 125):  # FIONBIO, FIOASYNC
+        assert profile.allows("file-ioctl", str(ioctl_number(IOC_IN, "f", number, 4)))
+    assert profile.allows("file-write-data", "/dev/fd/1")
+
+
+def test_namesake_of_a_grant_in_another_case_must_be_accepted(d):
+    d.write("inner/file")
+    d.write("INNER/file")
+    assert plan_for(d, files={"write": ["inner"]}).coverage["files.write"] == coverage.ENFORCED
+    (namesake := d.ws.with_name(d.ws.name.upper())).mkdir()
+    found = plan_for(d).coverage
+    assert coverage.refused(found, ()) == ["files.write"]
+    assert str(namesake) in found["files.write"].gap
+
+
 def test_link_to_a_protected_file_cannot_be_replaced(d):
     (d.ws / ".envrc").symlink_to(d.write("env/settings"))
     profile = profile_of(plan_for(d))
@@ -223,7 +254,9 @@ def test_default_policy_leaves_no_way_out(d):
         ("process-info-pidinfo", "others"),
         ("signal", "others"),
         ("system-fcntl", "80"),
-        ("file-ioctl", "TIOCSTI"),
+        ("file-ioctl", str(ioctl_number(IOC_IN, "t", 114, 1))),  # TIOCSTI
+        ("mach-lookup", "xpc com.example.helper"),
+        ("file-write-mode", "/dev/fd/3"),
         ("appleevent-send", ""),
         ("lsopen", ""),
     ):

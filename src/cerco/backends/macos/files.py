@@ -21,6 +21,11 @@ WRITE = "file-write* file-link file-clone"
 RENAME = "file-write-create file-write-unlink"
 _DEVICE = "file-read* file-write* file-ioctl"
 
+# Numbers from sys/ttycom.h and sys/filio.h: a name that an older compiler lacks fails the profile.
+_TIOCSTI = 0x80017472
+# FIONBIO and FIOASYNC, which fcntl(F_SETFL) issues on any file; FIONREAD; FIODTYPE, for isatty.
+_ON_ANY_FILE = (0x8004667E, 0x8004667D, 0x4004667F, 0x4004667A)
+
 _DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty /dev/ptmx"
 # The kernel gives this extension for the terminals that the sandbox itself has opened.
 _OWN_TERMINALS = '(require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty"))'
@@ -53,7 +58,9 @@ def policy_statements(perimeter: Perimeter, disk: Disk) -> list[Statement]:
             found += deny(f"{READ} {WRITE}", paths)
     # The loader opens the root, and `ttyname` lists /dev.
     found += allow("file-read*", constants("literal", "/ /dev"))
-    found += allow(_DEVICE, [*constants("literal", _DEVICES), *constants("subpath", "/dev/fd")])
+    found += allow(_DEVICE, constants("literal", _DEVICES))
+    # Not file-write*: a change of mode there could reach a file that was opened only to be read.
+    found += allow("file-read* file-write-data", constants("subpath", "/dev/fd"))
     found += allow(_DEVICE, [Filter(_OWN_TERMINALS), *(exactly(d.path) for d in perimeter.devices)])
     globs = [Filter("(regex {})", expression(glob)) for glob in perimeter.globs]
     found += deny(f"{READ} {WRITE}", globs)
@@ -72,7 +79,10 @@ def own_statements(
         *allow(_DEVICE, [exactly(terminal)] if terminal else []),
         # Looking up a path needs these on each folder and link along it. They show no content.
         Statement("allow", "file-read-metadata file-test-existence"),
-        *deny("file-ioctl", [Filter("(ioctl-command TIOCSTI)")]),
+        *allow("file-ioctl", map(_ioctl, _ON_ANY_FILE)),
+        *deny("file-ioctl", [_ioctl(_TIOCSTI)]),
+        # The clone of a folder takes all that it holds, with no check of the files in it.
+        *deny("file-clone", [Filter("(vnode-type DIRECTORY)")]),
     ]
 
 
@@ -95,6 +105,10 @@ def _repositories_to_be(perimeter: Perimeter, disk: Disk) -> Iterator[str]:
     for path in (*perimeter.git_roots, child_of(perimeter.workspace, "HEAD")):
         if not disk.entry(path).exists and not perimeter.rules.at(path):
             yield path
+
+
+def _ioctl(number: int) -> Filter:
+    return Filter(f"(ioctl-command {number})")
 
 
 def _rank(rule: Rule) -> tuple[int, int]:

@@ -4,7 +4,8 @@ from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.backends.linux.gaps import grant_problem
 from cerco.backends.macos.files import pinned_names
 from cerco.host.disk import Disk
-from cerco.host.paths import is_within
+from cerco.host.paths import child_of, is_within, parent_of
+from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC
 
@@ -62,7 +63,7 @@ def gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         found["ui.display"] = Coverage("none", "no desktop is granted, the host's or a private one")
     if ways_out := _ways_out(perimeter):
         found["network"] = partial("; ".join(ways_out))
-    return found | _devices(perimeter)
+    return found | _namesakes(perimeter, disk) | _devices(perimeter)
 
 
 def _grants(perimeter: Perimeter, disk: Disk) -> Coverage:
@@ -83,6 +84,29 @@ def _ways_out(perimeter: Perimeter) -> list[str]:
     if "trustd" in perimeter.services:
         notes.append("trustd fetches whatever address a certificate names, past the proxy")
     return notes
+
+
+def _namesakes(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    """Seatbelt ignores case even on a volume that does not, so a grant reaches these as well."""
+    rules = perimeter.rules
+    for rule in rules:
+        for other in _in_other_cases(rule.path, disk) if rule.level == "write" else ():
+            if not rules.is_writable(parent_of(other)):
+                gap = f"to Seatbelt, a grant of {rule.path} is also one of {other}"
+                return {"files.write": partial(printable(gap))}
+    return {}
+
+
+def _in_other_cases(path: str, disk: Disk) -> list[str]:
+    found = ["/"]
+    for wanted in path.casefold().split("/")[1:]:
+        found = [
+            child_of(folder, name)
+            for folder in found
+            for name in disk.names(folder)
+            if name.casefold() == wanted
+        ]
+    return [each for each in found if each != path]
 
 
 def _devices(perimeter: Perimeter) -> dict[str, Coverage]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from cerco.activity.denials import Denial
 from cerco.approvals.wire import FIFO, LONGEST_LINE
 from cerco.backends.coverage import Coverage
-from cerco.backends.linux import run_files
+from cerco.backends.linux import inbox, run_files
 from cerco.backends.linux.environment import environment
 from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
@@ -19,7 +19,8 @@ from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.protocol import Command, Extras, OwnTerminal, Request, Usage
 from cerco.errors import BackendError, SandboxError
-from cerco.host.files import Descriptor
+from cerco.host.files import Descriptor, open_folder, replace_file
+from cerco.host.folders import make_own_folder
 from cerco.host.paths import parent_of
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
@@ -53,7 +54,7 @@ class SupervisedInstance:
         folders = [scratch, parent_of(self.files_on_host)]
         self._link = Link(wire.Orders(self.tag, folders, scratch, dict(self._limits)))
         try:
-            self._set_up(perimeter, run, terminal, extras)
+            self._set_up(perimeter, terminal, extras)
         except BaseException as error:
             complaint = self._link.close()
             self.closing.close()
@@ -62,10 +63,10 @@ class SupervisedInstance:
                 raise SandboxError(f"the sandbox could not start: {cause}") from None
             raise
 
-    def _set_up(self, perimeter: Perimeter, run: str, terminal: bool, extras: Extras) -> None:
+    def _set_up(self, perimeter: Perimeter, terminal: bool, extras: Extras) -> None:
         os.mkdir(self._places.scratch, 0o700)
         run_files.prepare_cache(perimeter)
-        run_files.write(perimeter, run, extras.files)
+        _share(self.files_on_host, {**extras.files, inbox.LAUNCHER_NAME: inbox.launcher()})
         pipe = os.open(f"{self.files_on_host}/{FIFO}", os.O_RDWR)
         self.closing.callback(LineReader(pipe, LONGEST_LINE, extras.on_request).close)
         if terminal:
@@ -172,6 +173,15 @@ class SupervisedInstance:
                 with self.closing:
                     self._link.close()
         return ()
+
+
+def _share(folder: str, files: Mapping[str, bytes]) -> None:
+    make_own_folder(folder, "XDG_STATE_HOME")
+    # By its path: only a Python built for macOS 13 or later has `mkfifoat`.
+    os.mkfifo(f"{folder}/{FIFO}", 0o600)
+    with open_folder(folder) as fd:
+        for name, content in files.items():
+            replace_file(name, content, dir_fd=fd, mode=0o500 if content[:2] == b"#!" else 0o400)
 
 
 def _through_env(

@@ -1,6 +1,6 @@
 """Deny globs as Seatbelt's regular expressions, which also hold for files that appear later.
 
-Volumes ignore case and these expressions do not, so each letter is spelled both ways. Where the
+Reports differ on whether these ignore case, so each letter is spelled both ways. Where the
 dialect is in doubt, the expression matches more than the glob does.
 """
 

@@ -29,6 +29,8 @@ _BASE = (
     Statement("deny", "default"),
     # Some of these are allowed in spite of the default, and the last two start programs outside.
     Statement("deny", "process-info* nvram* mach-priv* file-ioctl appleevent-send lsopen"),
+    # A service in an app's bundle is started by launchd, and so outside.
+    *deny("mach-lookup", [Filter('(xpc-service-name-prefix "")')]),
     # F_MAKECOMPRESSED and F_TRANSFEREXTENTS change a file through a read-only descriptor.
     *deny("system-fcntl", [Filter("(fcntl-command 80 110)")]),
     Statement("allow", "process-fork pseudo-tty ipc-posix-sem"),
