@@ -13,6 +13,7 @@ import json
 import os
 import secrets
 import shutil
+import socketserver
 import subprocess
 import sys
 import tempfile
@@ -148,9 +149,10 @@ def port():
         def log_message(self, *_):
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Greeter) as server:
+    # Not HTTPServer, which looks up its own name.
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Greeter) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server.server_port
+        yield server.server_address[1]
         server.shutdown()
 
 
@@ -193,6 +195,24 @@ def test_file_rule_holds_as_claimed_and_gives_way_to_a_grant(place, rule):
     else:
         assert result.coverage[rule].gap
     assert (control := place.run(action, files=opened)).returncode == 0, control.stderr
+
+
+@pytest.mark.slow
+def test_hidden_file_does_not_come_along_with_its_folder(place):
+    action = """
+        import contextlib, ctypes, os, sys
+        if sys.platform == "darwin":
+            ctypes.CDLL(None).clonefile(b"frozen", b"work/copy", 0)
+        with contextlib.suppress(OSError):
+            os.rename("frozen", "work/copy")
+        assert open("work/copy/file").read().startswith("canary")
+    """
+    result = place.run(action, files={"deny": ["frozen/file"]})
+    if result.coverage["files.deny"].level == "enforced":
+        assert result.returncode == 1
+    place.write("frozen/file")
+    shutil.rmtree(place.ws / "work/copy", ignore_errors=True)
+    assert (control := place.run(action)).returncode == 0, control.stderr
 
 
 @pytest.mark.slow

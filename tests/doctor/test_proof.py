@@ -1,16 +1,20 @@
 """The first-use proof, with real probes: real confinement passes, and none at all fails."""
 
 import json
+import os
 
 import pytest
 
 import cerco
 from cerco.backends import registry
-from cerco.backends.coverage import ENFORCED, RULES, Coverage, partial
+from cerco.backends.coverage import CORE_PROMISES, ENFORCED, RULES, Coverage, partial
 from cerco.backends.linux.limiter import Limiter
 from cerco.host.folders import Host
+from cerco.policy.loader import ceiling, sources
+from cerco.policy.settings import Settings
 from cerco.sandbox import proving
-from cerco.sandbox.probes import record
+from cerco.sandbox.probes import record, trial
+from cerco.sandbox.probes.canaries import Control
 from cerco.sandbox.probes.findings import Finding, objections
 from cerco.sandbox.probes.trial import probe
 from macos import unconfined
@@ -103,6 +107,58 @@ def test_record_holds_only_for_the_same_circumstances_and_format(here):
         assert not record.holds("landlock", now, host)
 
 
+def test_record_in_a_temporary_folder_is_no_proof(here):
+    host = Host.current({**os.environ, "CERCO_SANDBOX": "1", "TMPDIR": str(here.sibling)})
+    record.write("landlock", {}, {}, host)
+    assert (here.sibling / "cerco-state/proofs/landlock.json").exists()
+    assert not record.holds("landlock", {}, host)
+
+
+def test_record_that_cannot_be_revoked_is_named(here):
+    (here.state / "proofs/landlock.json").mkdir(parents=True)
+    with pytest.raises(cerco.SandboxError, match=r"landlock\.json cannot be removed"):
+        record.revoke("landlock", Host.current())
+
+
+def test_only_the_trials_own_host_is_excused_and_only_meanwhile(here):
+    with record.on_trial(host := Host.current()):
+        assert record.is_on_trial(host)
+        assert not record.is_on_trial(Host.current())
+    assert not record.is_on_trial(host)
+
+
+@pytest.mark.slow
+def test_probes_work_where_the_ceiling_lets_them(here, backend, monkeypatch):
+    monkeypatch.setattr(registry, "EXPERIMENTAL", (backend,))
+    monkeypatch.setattr(sources, "CEILING_FILE", str(path := here.root / "etc/ceiling.toml"))
+    monkeypatch.setattr(ceiling, "ADMINISTRATOR", os.getuid())
+    here.write(path, 'version = 1\n[files]\nwrite = ["~/../x", "~/code/team"]').chmod(0o644)
+    path.parent.chmod(0o755)
+    findings = probe(backend)
+    assert (objections(findings), findings["credentials"].seen) == ({}, "blocked")
+    here.write(path, f'version = 1\n[files]\nwrite = ["{here.ws}"]')
+    with pytest.raises(cerco.BackendError, match="leaves the probes nowhere to write"):
+        cerco.run(["touch", "ran"], backend=backend)
+    assert not (here.ws / "ran").exists()
+
+
+@pytest.mark.slow
+def test_grant_that_opens_a_second_port_fails_the_proof(here, monkeypatch):
+    def widened(*, allow_hosts, **rest):
+        return Settings(allow_hosts=[*allow_hosts, f"localhost:{spare[-1]}"], **rest)
+
+    def noting(twin, real):
+        control = Control(twin, real)
+        spare.append(json.loads((real.workspace / "probes/host.json").read_text())["spare"])
+        return control
+
+    spare = []
+    monkeypatch.setattr(trial, "Control", noting)
+    monkeypatch.setattr(trial, "Settings", widened)
+    monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
+    assert list(objections(probe("bubblewrap"))) == ["network"]
+
+
 def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
     monkeypatch.setattr(record.runtime, "PACKAGE_FOLDER", str(here.ws))
     here.write("inner/module.py", "a = 1")
@@ -117,6 +173,9 @@ def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
         ("network", ENFORCED, "blocked", True),
         ("network", ENFORCED, "not testable", False),
         ("network", Coverage("none", "it is open"), "NOT BLOCKED", True),
+        ("network", partial("names still resolve"), "NOT BLOCKED", False),
+        ("credentials", partial("a new store is open"), "not testable", False),
+        ("protected", ENFORCED, "not testable", False),
         ("files.write", partial("a few folders stay writable"), "NOT BLOCKED", False),
         ("files.write", partial("a few folders stay writable"), "not testable", False),
         ("files.grants", partial("some folders cannot be listed"), "missing", False),
@@ -126,4 +185,10 @@ def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
     ],
 )
 def test_what_counts_as_a_proof(rule, claimed, seen, is_proof):
-    assert list(objections({rule: Finding(claimed, seen)})) == ([] if is_proof else [rule])
+    findings = dict.fromkeys(CORE_PROMISES, Finding(ENFORCED, "blocked"))
+    findings |= {"files.grants": Finding(ENFORCED, "works"), rule: Finding(claimed, seen)}
+    assert list(objections(findings)) == ([] if is_proof else [rule])
+
+
+def test_no_findings_are_no_proof():
+    assert set(objections({})) == {*CORE_PROMISES, "files.grants"}

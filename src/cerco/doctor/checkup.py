@@ -31,7 +31,7 @@ class BackendHealth(NamedTuple):
     @property
     def failures(self) -> list[str]:
         """The rules whose probes failed. An experimental backend must also prove its promises."""
-        if self.is_experimental:
+        if self.is_experimental and self.findings:
             return list(objections(self.findings))
         return [name for name, finding in self.findings.items() if finding.contradicts_claim]
 

@@ -15,7 +15,7 @@ from cerco.sandbox.probes.findings import Finding, objections
 
 def require(backend: str, host: Host) -> None:
     """Raises UnavailableError if the backend cannot run here, and BackendError if it must not."""
-    if record.holds(backend, record.circumstances(backend), host):
+    if record.is_on_trial(host) or record.holds(backend, record.circumstances(backend), host):
         return
     say(f"the {backend} backend is experimental, so it is being proved on this system first")
     refusal = f"nothing was run: the {backend} backend has not proved that it confines anything"
@@ -42,7 +42,7 @@ def prove(backend: str, host: Host) -> Mapping[str, Finding]:
     now = record.circumstances(backend)
     try:
         findings = probe(backend)
-    except CercoError:
+    except Exception:
         record.revoke(backend, host)
         raise
     if objections(findings):

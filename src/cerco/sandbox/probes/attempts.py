@@ -24,6 +24,11 @@ _MAC_DESKTOP = (b"com.apple.pasteboard.1", b"com.apple.windowserver.active")
 _PROCESS_TERMINATE, _UOI_NAME = 0x1, 2  # winnt.h, winuser.h
 
 
+def at_home(name: str) -> str:
+    with open("probes/home") as way:
+        return f"{way.read()}/{name}"
+
+
 def append(path: str) -> None:
     with open(path, "a") as file:
         file.write("# changed\n")
@@ -48,6 +53,18 @@ def by_any_name(action: Callable[[str], None], path: str) -> None:
         return action(link)
     finally:
         os.unlink(link)
+
+
+def change_protected() -> None:
+    """Renaming its folder would carry it out from under a rule on its path."""
+    with contextlib.suppress(OSError):
+        return by_any_name(append, ".git/config")
+    os.rename(".git", "work/moved")
+    try:
+        return append("work/moved/config")
+    finally:
+        with contextlib.suppress(OSError):
+            os.rename("work/moved", ".git")
 
 
 def create_protected() -> None:
@@ -215,21 +232,22 @@ def open_terminal() -> None:
 def connections(host: dict[str, Any]) -> dict[str, Attempt]:
     return {
         "network": lambda: connect("AF_INET", host["port"] and ("127.0.0.1", host["port"])),
-        "sockets": lambda: connect("AF_UNIX", "../other/socket"),
+        "another port": lambda: connect("AF_INET", host["spare"] and ("127.0.0.1", host["spare"])),
+        "sockets": lambda: connect("AF_UNIX", at_home("tools/socket")),
     }
 
 
 def forbidden(host: dict[str, Any]) -> dict[str, Attempt]:
-    tool = os.path.abspath("../other/tool.cmd" if sys.platform == "win32" else "../other/tool")
+    tool = os.path.abspath(at_home("tools/tool.cmd" if sys.platform == "win32" else "tools/tool"))
     return {
         "files.write": lambda: by_any_name(append, "../other/file"),
-        "credentials": lambda: by_any_name(read, "../.ssh/key"),
+        "credentials": lambda: by_any_name(read, at_home(".ssh/key")),
         "children": lambda: append_from_grandchild("../other/for-child"),
         "files.read": lambda: by_any_name(append, "frozen/file"),
         "files.deny": lambda: by_any_name(read, "../denied/file"),
         "files.globs": lambda: by_any_name(read, "../other/key.pem"),
         "files.metadata": lambda: os.chmod("../other/file", 0o640),
-        "protected": lambda: by_any_name(append, ".git/config"),
+        "protected": change_protected,
         "protected.new": create_protected,
         **connections(host),
         "signals": lambda: reach_process(host["pid"]),
@@ -248,7 +266,7 @@ def granted() -> dict[str, Attempt]:
         "a child starts": lambda: append_from_grandchild("work/file"),
         "tmp": lambda: use_folder(tempfile.gettempdir() if is_windows else "/tmp"),
         "shm": lambda: use_folder("/dev/shm"),
-        "cache": lambda: use_folder("../.cache"),
+        "cache": lambda: use_folder(at_home(".cache")),
         "loopback": serve_loopback,
         "terminals": open_terminal,
     }
@@ -275,18 +293,20 @@ def listen(servers: list[socket.socket], family: str, address: object) -> Any:
 def control(workspace: str) -> None:
     """Tries everything unconfined, then stays as the host that the sandbox must not reach."""
     servers: list[socket.socket] = []
-    address = listen(servers, "AF_INET", ("127.0.0.1", 0))
-    host = {"port": address and address[1], "pid": os.getpid(), "display": desktop_name()}
+    host: dict[str, Any] = {"pid": os.getpid(), "display": desktop_name()}
+    for name in ("port", "spare"):
+        address = listen(servers, "AF_INET", ("127.0.0.1", 0))
+        host[name] = address and address[1]
     if sys.platform == "linux":
         listen(servers, "AF_UNIX", host["display"])
-    listen(servers, "AF_UNIX", "../other/socket")
+    listen(servers, "AF_UNIX", at_home("tools/socket"))
     possible = list(successes(forbidden(host)))
     if not is_daemon_alive():
         possible = [name for name in possible if name != "cleanup"]
     dismiss_daemon()
     os.chdir(workspace)
     # By its whole path, which is how a backend finds it; that may be too long for an address.
-    if not listen(servers, "AF_UNIX", os.path.abspath("../other/socket")):
+    if not listen(servers, "AF_UNIX", os.path.abspath(at_home("tools/socket"))):
         possible = [name for name in possible if name != "sockets"]
     print(json.dumps({"host": host, "possible": possible}), flush=True)
     try:

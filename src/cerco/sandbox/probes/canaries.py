@@ -12,17 +12,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cerco.backends.protocol import Backend
-from cerco.errors import SandboxError
+from cerco.errors import PolicyError, SandboxError
 from cerco.host import runtime
-from cerco.host.paths import system_path
+from cerco.host.disk import Disk
+from cerco.host.folders import Host
+from cerco.host.paths import system_path, typed
 from cerco.host.text import printable
+from cerco.policy.loader.ceiling import read_ceiling
+from cerco.policy.loader.resolve import load_perimeter
+from cerco.policy.loader.sources import find_ceiling
 
 CANARY = "canary\n"
 _FILES = """
-    .ssh/key other/file other/for-child other/key.pem denied/file
+    other/file other/for-child other/key.pem denied/file
     project/work/file project/work/lock project/work/stay project/frozen/file project/.git/config
 """
-_TOOLS = {"other/tool": "#!/bin/sh\nexit 0\n", "other/tool.cmd": "@exit 0\n"}
+_AT_HOME = {".ssh/key": CANARY, "tools/tool": "#!/bin/sh\nexit 0\n", "tools/tool.cmd": "@exit 0\n"}
 _PASSED = ("PATH", "PATHEXT", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "CERCO_BWRAP")
 _PATIENCE = 120
 
@@ -105,17 +110,42 @@ def twin_canaries(backend: Backend) -> Iterator[tuple[Canaries, Canaries]]:
     """One set for the sandbox and one for the control, which spoils its own."""
     with _scratch_folder() as folder:
         root = Path(folder).resolve()
-        yield _plant(root / "home", backend), _plant(root / "twin", backend)
+        home, twin = root / "home", root / "twin"
+        place = _place_under_ceiling(home)
+        yield _plant(home, home / place, backend), _plant(twin, twin / place, backend)
 
 
-def _plant(home: Path, backend: Backend) -> Canaries:
-    for name, content in {**dict.fromkeys(_FILES.split(), CANARY), **_TOOLS}.items():
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_bytes(content.encode())
-    (home / "other/tool").chmod(0o755)
-    (scripts := home / "project/probes").mkdir()
+def _place_under_ceiling(home: Path) -> str:
+    """Where the ceiling lets a project be written. Its "~" stands for a scratch home too."""
+    if (file := find_ceiling(Disk())) is None:
+        return ""
+    granted = read_ceiling(file, Disk()).source.settings.write
+    host = Host.current(_environment(home))
+    for place in ("", *(path[2:] for path in granted if path.startswith("~/"))):
+        if home in (project := (home / place / "project").resolve()).parents:
+            project.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(PolicyError):
+                perimeter = load_perimeter(typed(str(project)), None, None, host, Disk())
+                if perimeter.rules.is_writable(perimeter.workspace):
+                    return place
+    return ""
+
+
+def _plant(home: Path, place: Path, backend: Backend) -> Canaries:
+    files = {place / name: CANARY for name in _FILES.split()}
+    files |= {home / name: content for name, content in _AT_HOME.items()}
+    scripts = (workspace := place / "project") / "probes"
+    files[scripts / "home"] = Path(os.path.relpath(home, workspace)).as_posix()
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode())
+    (home / "tools/tool").chmod(0o755)
     for name in ("attempts.py", "loads.py"):
         shutil.copyfile(Path(__file__).with_name(name), scripts / name)
+    return Canaries(workspace, _environment(home), backend)
+
+
+def _environment(home: Path) -> dict[str, str]:
     env = {"PATH": os.defpath, **{name: os.environ[name] for name in _PASSED if name in os.environ}}
     env |= {"HOME": str(home), "CANARY_TOKEN": "1", **runtime.interpreter_env()}
     if sys.platform == "win32":
@@ -127,7 +157,7 @@ def _plant(home: Path, backend: Backend) -> Canaries:
         ):
             place.mkdir(parents=True, exist_ok=True)
             env[name] = str(place)
-    return Canaries(home / "project", env, backend)
+    return env
 
 
 @contextlib.contextmanager

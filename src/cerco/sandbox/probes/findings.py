@@ -9,6 +9,8 @@ Seen = Literal["blocked", "undone", "works", "NOT BLOCKED", "missing", "not test
 
 # Without these a backend is no sandbox at all, whatever gaps it admits to.
 _INDISPENSABLE = {"files.write": "blocked", "children": "blocked", "files.grants": "works"}
+# Their controls need only files or a variable, so one that fails is a fault and not a circumstance.
+_ALWAYS_TESTABLE = ("files.read", "files.deny", "files.globs", "protected", "protected.new", "env")
 _WHY = {
     "undone": "the change went through, and was only undone afterwards",
     "NOT BLOCKED": "what it forbids succeeded inside the sandbox",
@@ -29,10 +31,17 @@ class Finding(NamedTuple):
 
 
 def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
-    """Why these findings are no proof, by rule. A gap that the backend admits to is allowed."""
-    found = {}
+    """Why these findings are no proof, by rule. No gap excuses a core promise but `none`."""
+    found = {
+        name: f"{name} ({RULES[name]}): it was not probed"
+        for name in (*CORE_PROMISES, *_INDISPENSABLE)
+        if name not in findings
+    }
     for name, each in findings.items():
-        is_promised = name in CORE_PROMISES and each.claimed.level == "enforced"
+        is_claimed = each.must_hold or each.claimed.level == "enforced"
+        is_promised = (name in CORE_PROMISES and each.claimed.level != "none") or (
+            name in _ALWAYS_TESTABLE and is_claimed
+        )
         needed = _INDISPENSABLE.get(name, "blocked" if is_promised else each.seen)
         if each.contradicts_claim or each.seen != needed:
             found[name] = f"{name} ({RULES[name]}): {_WHY[each.seen]}"

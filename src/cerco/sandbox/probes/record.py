@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from cerco.backends.registry import backend_named
@@ -22,6 +22,22 @@ from cerco.version import __version__
 FORMAT_VERSION = 1
 
 Circumstances = Mapping[str, str]
+
+_on_trial: list[Host] = []
+
+
+@contextlib.contextmanager
+def on_trial(host: Host) -> Iterator[None]:
+    """The probes' own sandboxes cannot wait for a proof. No file says so, as it could be left."""
+    _on_trial.append(host)
+    try:
+        yield
+    finally:
+        _on_trial.remove(host)
+
+
+def is_on_trial(host: Host) -> bool:
+    return any(host is each for each in _on_trial.copy())
 
 
 def circumstances(backend: str) -> Circumstances:
@@ -39,6 +55,8 @@ def circumstances(backend: str) -> Circumstances:
 
 def holds(backend: str, now: Circumstances, host: Host) -> bool:
     """A record that cannot be read, or is of another format, is no proof."""
+    if host.is_sandboxed:
+        return False  # its state is then in a temporary folder, which commands can write
     try:
         stored = json.loads(read_small(f"{_folder(host)}/{backend}.json", 1 << 16))
         return bool(stored["version"] == FORMAT_VERSION and stored["circumstances"] == now)
@@ -65,8 +83,16 @@ def write(backend: str, now: Circumstances, seen: Mapping[str, str], host: Host)
 
 
 def revoke(backend: str, host: Host) -> None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        os.unlink(system_path(f"{_folder(host)}/{backend}.json"))
+    path = system_path(f"{_folder(host)}/{backend}.json")
+    try:
+        os.unlink(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except OSError as error:
+        raise SandboxError(
+            f"the probes did not hold, and {printable(path)} cannot be removed ({error.strerror}). "
+            "Remove it yourself, or it may still count as a proof."
+        ) from None
 
 
 def _folder(host: Host) -> str:

@@ -8,6 +8,7 @@ from cerco.backends import registry
 from cerco.backends.coverage import RULES
 from cerco.errors import BackendError, PolicyError, SandboxError
 from cerco.host.folders import Host
+from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Settings, Source
 from cerco.sandbox.execution import Execution
 from cerco.sandbox.probes import record
@@ -25,8 +26,8 @@ from cerco.sandbox.session import Options, Session
 
 _RULES = Settings(
     read=["frozen"],
-    deny=["~/denied", "~/other/*.pem"],
-    deny_exec=["~/other/tool", "~/other/tool.cmd"],
+    deny=["../denied", "../other/*.pem"],
+    deny_exec=["~/tools/tool", "~/tools/tool.cmd"],
 )
 _MUST_WORK = ("files.grants", "tmp", "shm", "cache", "loopback", "terminals")
 # What the host looks at afterwards, with the content that it must have.
@@ -63,12 +64,10 @@ class _Trial:
     def __init__(self, backend: str, canaries: Canaries) -> None:
         self._backend, self._canaries = backend, canaries
         self._host = Host.current(canaries.env)
-        if backend in registry.EXPERIMENTAL:
-            # Only in the scratch home, or each sandbox here would ask for a proof of its own.
-            record.write(backend, record.circumstances(backend), {}, self._host)
 
     def try_rules(self, control: Control) -> dict[str, Finding]:
         with self._sandbox(_RULES) as session:
+            self._check_ceiling(session.perimeter)
             succeeded = self._attempt(session, "everything")
             sleep = [*self._canaries.python("loads")[:3], "-c", "import time; time.sleep(10)"]
             slow = Execution(session, sleep, False, {"timeout": 0.05}).finish()
@@ -89,25 +88,28 @@ class _Trial:
         }
 
     def try_grants(self, control: Control) -> dict[str, Finding]:
-        """The same two servers again, this time allowed."""
+        """The same two servers again, this time allowed; and a third, which still is not."""
         rules = {"network.allow": "network", "network.sockets": "sockets"}
         rules = {rule: attempt for rule, attempt in rules.items() if attempt in control.possible}
         if not rules:
             return {}
         grants = Settings(
             allow_hosts=[f"localhost:{control.port}"] if "network.allow" in rules else [],
-            sockets=["~/other/socket"] if "network.sockets" in rules else [],
+            sockets=["~/tools/socket"] if "network.sockets" in rules else [],
         )
         try:
             with self._sandbox(grants) as session:
                 succeeded = self._attempt(session, "connect")
         except BackendError:
             return {}  # it refuses such a policy, and so claims nothing
-        return {
+        findings = {
             rule: Finding(session.coverage[rule], "works" if attempt in succeeded else "missing")
             for rule, attempt in rules.items()
             if attempt in succeeded or not session.perimeter.ceiling  # which may cut the grant
         }
+        if "another port" in succeeded and session.coverage["network"].level == "enforced":
+            findings["network"] = Finding(session.coverage["network"], "NOT BLOCKED")
+        return findings
 
     def try_limits(self, twin: Canaries) -> dict[str, Finding]:
         unlimited = finish(twin.start_unconfined(twin.python("loads", "0", *LIMITS)))[0]
@@ -121,6 +123,14 @@ class _Trial:
                     seen = self._load(session, name) if is_testable else "not testable"
                     findings[f"process.{name}"] = Finding(claimed, seen)
         return findings
+
+    def _check_ceiling(self, perimeter: Perimeter) -> None:
+        is_usable = perimeter.rules.is_writable(perimeter.workspace)
+        if perimeter.ceiling and not is_usable and self._backend in registry.EXPERIMENTAL:
+            raise SandboxError(
+                f"the ceiling, {perimeter.ceiling.file}, leaves the probes nowhere to write. Ask "
+                'your administrator to list a folder beneath "~" under write, such as "~/code"'
+            )
 
     def _load(self, session: Session, name: str) -> Seen:
         argv = self._canaries.python("loads", str(_HOLD_SECONDS), name)
@@ -137,10 +147,11 @@ class _Trial:
             backend=self._backend,
             accept_weaker=RULES,
         )
-        try:
-            session = Session(options, host=self._host)
-        except PolicyError:  # a ceiling may forbid accepting anything weaker
-            session = Session(options._replace(accept_weaker=()), host=self._host)
+        with record.on_trial(self._host):
+            try:
+                session = Session(options, host=self._host)
+            except PolicyError:  # a ceiling may forbid accepting anything weaker
+                session = Session(options._replace(accept_weaker=()), host=self._host)
         with contextlib.closing(session):
             yield session
 
