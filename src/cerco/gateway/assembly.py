@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 
+from cerco.errors import SandboxError
 from cerco.gateway.approvals import Approval, Approvals
 from cerco.gateway.audit import Audit, Trail
 from cerco.gateway.channels.slack import SlackWebhook
@@ -17,6 +18,7 @@ from cerco.gateway.config.folder import Config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Oidc, Slack, Telegram
 from cerco.gateway.database import Database, StateError
+from cerco.gateway.identity.caller import Caller
 from cerco.gateway.identity.oidc import Provider
 from cerco.gateway.identity.tokens import Tokens
 from cerco.gateway.journal import Journal
@@ -29,10 +31,12 @@ from cerco.gateway.layers.tool import Toolbox
 from cerco.gateway.layers.workspace import Workspace, clear_session
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.pipeline import Pipeline
+from cerco.gateway.quota import oversized
+from cerco.gateway.refusal import Refusal
 from cerco.gateway.tools.upstream import Upstreams
 from cerco.gateway.turns.dialogue import Dialogue
 from cerco.gateway.turns.inbox import Inbox
-from cerco.gateway.turns.model import ChatModel, tool_call
+from cerco.gateway.turns.model import ChatModel, proposed_again
 from cerco.gateway.turns.runner import Runner
 from cerco.host import locks
 from cerco.host.files import Descriptor
@@ -40,6 +44,10 @@ from cerco.host.text import printable, say
 
 PATIENCE = 5  # seconds that work under way gets when the gateway stops
 _PRUNING_INTERVAL = 600
+_MEASURING_INTERVAL = 5
+_LANDLOCK_GAPS = (
+    "under landlock a session can read the others' command lines, and chmod the gateway's files"
+)
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +121,8 @@ class Gateway:
             approval = approvals.decide(approval, approver, is_approved=is_approved)
             if approval.turn is not None:
                 notice = f"[An approver has {approval.state} your call to {approval.tool}.]"
-                call = tool_call(f"call_{approval.id}", approval.tool, approval.arguments)
-                steps = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+                asking = self.inbox.get(approval.turn).steps
+                steps = [proposed_again(asking, approval.tool, approval.arguments)]
                 self.inbox.follow_up(
                     approval.turn, approval.id, notice, steps if is_approved else []
                 )
@@ -135,21 +143,29 @@ class Gateway:
 
     async def _try_sandboxes(self) -> None:
         """A policy that cannot be enforced stops the start, and not somebody's first call."""
+        sandboxes = self.pipeline.sandboxes
+        asked = sandboxes.backend
         for agent in self.config.agents:
             try:
-                sandbox = await self.pipeline.sandboxes.start(
-                    Workspace(self.config, agent, "trial")
-                )
+                sandbox = await sandboxes.start(Workspace(self.config, agent, "trial"))
                 await sandbox.close()
             finally:
                 clear_session(self.config, "trial")
-        if self.pipeline.sandboxes.backend == "landlock":
-            say("under landlock, sessions can see each other's command lines; install bubblewrap")
+        if sandboxes.backend == asked == "landlock":
+            say(_LANDLOCK_GAPS)
+        elif sandboxes.backend == "landlock":
+            raise SandboxError(
+                f"bubblewrap does not work here, and {_LANDLOCK_GAPS}. `cerco doctor` says how "
+                "to get bubblewrap; to accept the gaps, add --backend landlock."
+            )
 
     async def _keep_tidy(self) -> None:
-        limits, pruned = self.limits, 0.0
+        limits, pruned, measured = self.limits, 0.0, 0.0
         while True:
             try:
+                if time.monotonic() - measured > min(_MEASURING_INTERVAL, limits.sandbox_idle):
+                    measured = time.monotonic()
+                    await self._end_oversized_sessions()
                 self.pipeline.sandboxes.reap_idle()
                 await self._clear_ended_sessions()
                 if (now := time.time()) - pruned > _PRUNING_INTERVAL:
@@ -160,6 +176,17 @@ class Gateway:
             except Exception:
                 log.exception("tidying up failed")
             await asyncio.sleep(min(2, limits.sandbox_idle, limits.session_expiry))
+
+    async def _end_oversized_sessions(self) -> None:
+        sessions, limit = self.pipeline.sessions, self.limits.session_size
+        for session_id in await oversized(self.pipeline.sandboxes.folders(), limit):
+            if session := sessions.find(session_id):
+                caller = Caller(session.account, session.channel, session.opener)
+                trail = Trail("end", "", caller, session.agent, session.id)
+                with contextlib.suppress(Refusal), self.audit.following(trail):
+                    sessions.end(session)
+                    reason = f"its files took more than {limit} bytes (limits.session_size)."
+                    raise Refusal("workspace", "session_too_large", reason)
 
     async def _clear_ended_sessions(self) -> None:
         for session in self.pipeline.sessions.to_clear():

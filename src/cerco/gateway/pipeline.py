@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cerco.gateway.approvals import Approval, Approvals
 from cerco.gateway.audit import Audit, Trail
-from cerco.gateway.config.agent import Command, Http, Mcp
+from cerco.gateway.config.agent import BuiltIn, Command, Http, Mcp
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import Database
@@ -34,6 +34,7 @@ class Call(NamedTuple):
     arguments: Any
     key: str | None = None  # a write runs at most once under its key
     turn: int | None = None
+    approval: str | None = None  # the decision that it carries out
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,12 @@ class Pipeline:
             if named and named.needs_sandbox:
                 lease = await stack.enter_async_context(self.sandboxes.lease(workspace))
                 trail.passed.add("execution")
-                # It may have ended during the wait for a sandbox.
-                self.sessions.check(trail.caller, session.agent, session.id)
+                try:
+                    self.sessions.check(trail.caller, session.agent, session.id)
+                except Refusal:
+                    # It ended during the wait for a sandbox, whose start made its folder anew.
+                    self.sessions.clear_again(session)
+                    raise
 
             tool = toolbox.check(call.tool, arguments, self.secrets)
             trail.passed.add("tool")
@@ -130,11 +135,15 @@ class Pipeline:
         needs_approval = tool.needs_approval(call.arguments)
         write: Write | None = None
         approval: Approval | None = None
-        if call.key and (tool.effect == "write" or needs_approval):
+        # A sandbox's own files are not worth a wait for the disk, unless the caller says so.
+        is_outward_write = tool.effect == "write" and not isinstance(tool.action, BuiltIn)
+        if is_outward_write or (call.key and (tool.effect == "write" or needs_approval)):
             write = Write.of(session.id, call.key, call.turn, tool.name, call.arguments)
             if (earlier := self.journal.earlier_result(write)) is not None:
                 trail.action = "replay"
                 return earlier
+        if call.approval:
+            self.approvals.check_unused(call.approval)
         if needs_approval:
             approval = self.approvals.require(
                 trail.caller, session, tool.name, call.arguments, call.turn
