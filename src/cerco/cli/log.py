@@ -21,7 +21,10 @@ from cerco.policy.settings import parse_duration
 
 Entry = dict[str, Any]
 
-_EVENTS = ("run", "exit", "refusal", "denial", "request", "decision", "start", "stop", "head-lost")
+_EVENTS = (
+    *("run", "exit", "refusal", "denial", "request", "decision", "start", "stop"),
+    *("apply", "undo", "discard", "head-lost"),
+)
 _FILTERS = ("run", "workspace", "event", "agent", "since", "limit")
 _MOST_PROBLEMS = 50
 _UNLISTED = (OWN_FIELDS - {"cut"}) | {"run", "agent", "policy", "argv"}

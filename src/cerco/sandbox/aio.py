@@ -115,6 +115,10 @@ class AsyncSandbox:
         return self._started.workspace
 
     @property
+    def run_id(self) -> str:
+        return self._started.run_id
+
+    @property
     def backend(self) -> str:
         return self._started.backend
 

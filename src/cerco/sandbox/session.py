@@ -58,7 +58,7 @@ class Session:
         make_own_folder(host.private_cache(workspace), "XDG_CACHE_HOME")
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._keeping: Keeping | None = None
-        self._started = time.time_ns()
+        self._started, self._has_run = time.time_ns(), False
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
@@ -102,7 +102,13 @@ class Session:
 
         checkpoint, review = self._options.checkpoint, self._options.review
         self._keeping = Keeping(
-            self._host, policy, self.run_id, checkpoint=checkpoint, review=review, started=started
+            self._host,
+            policy,
+            self.run_id,
+            checkpoint=checkpoint,
+            review=review,
+            started=started,
+            has_run=self._has_run,
         )
         return self._keeping
 
@@ -168,7 +174,7 @@ class Session:
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
         folder = os.fsencode(fs.path.join(self._workspace, cwd) if cwd else self._workspace)
         with (cells := self._cells).lock:
-            cell = cells.for_next_command()
+            cell, self._has_run = cells.for_next_command(), True
             self._recorder.policy = cell.digest
             if cell.desktop:
                 cell.desktop.keep_running()

@@ -83,6 +83,11 @@ class Sandbox:
         return system_path(self._session.perimeter.workspace)
 
     @property
+    def run_id(self) -> str:
+        """Its name in the audit log, in requests and in `$CERCO_SANDBOX`."""
+        return self._session.run_id
+
+    @property
     def backend(self) -> str:
         return self._session.backend
 

@@ -152,4 +152,4 @@ class Sandboxes:
 
 def _quarantine(sandbox: AsyncSandbox) -> str:
     """Where protected names that it made were moved. Nobody's own work is among them."""
-    return f"{Host.current().state_folder}/quarantine/{sandbox._started._session.run_id}"
+    return f"{Host.current().state_folder}/quarantine/{sandbox.run_id}"
