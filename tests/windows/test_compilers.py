@@ -11,6 +11,7 @@ from cerco.backends import coverage
 from cerco.backends.protocol import Overlay
 from cerco.backends.windows import account, appcontainer, firewall, gaps, sharing, token
 from cerco.backends.windows.entries import ACCOUNT as PLACEHOLDER
+from cerco.backends.windows.entries import Entry
 from cerco.backends.wsl import backend as wsl
 from cerco.errors import BackendError
 from cerco.host.paths import ancestors, is_within, parent_of
@@ -23,6 +24,7 @@ from windows.ntfs import (
     EVERYONE,
     HOME,
     READ,
+    SYNCHRONIZE,
     USER,
     USERS,
     WORKSPACE,
@@ -224,6 +226,38 @@ def test_a_rule_that_a_backend_lacks_stops_the_run(
         assert set(coverage.refused(found, ())) == set(names.split()), backend
         assert {f"process.{name}" for name in perimeter.limits} <= found.keys()
         assert all(gap for level, gap in found.values() if level != "enforced")
+
+
+@pytest.mark.parametrize(
+    ("backend", "rows"),
+    [
+        (token, {"network.dns", "files.shared"}),
+        (account, {"network.dns", "files.shared"}),
+        (appcontainer, {"files.shared"}),
+        (wsl, set()),
+    ],
+)
+def test_side_doors_have_rows_only_where_they_are_open_and_stop_no_run(backend, rows):
+    found = backend.compile_plan(perimeter_of(), Tree(FILES)).coverage
+    assert found.keys() - coverage.complete({}).keys() == rows
+    assert all(found[name].level == "partial" for name in rows)
+    assert rows.isdisjoint(coverage.refused(found, ()))
+
+
+@pytest.mark.parametrize("backend", [token, account, appcontainer])
+def test_a_limit_is_called_enforced_only_if_one_job_can_span_the_sandbox(backend):
+    plan = backend.compile_plan(perimeter_of(limits={"memory": 1 << 30}), Tree(FILES))
+    assert (plan.coverage["process.memory"].level == "enforced") == (not plan.ui_limits)
+    assert bool(plan.ui_limits) == (backend is not account)
+
+
+def test_the_account_admits_that_a_files_own_grant_outranks_a_folders_denial():
+    plan = account.compile_plan(perimeter_of([("deny", "/C:/data")]), Tree(FILES))
+    volume = after([plan])
+    volume.add(Entry("/C:/data/f", USERS, "allow", READ | SYNCHRONIZE, False))
+    holder = Token({ACCOUNT, USERS}, set())
+    assert [volume.allows(holder, f"/C:/data/{name}", READ) for name in "fg"] == [True, False]
+    assert plan.coverage["files.deny"].level == "partial"
 
 
 def test_a_drive_without_acls_weakens_the_accounts_core_promise():

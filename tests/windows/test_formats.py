@@ -84,6 +84,8 @@ def test_read_back_tells_a_filter_from_the_others_and_from_an_earlier_accounts()
             planned
         ]
         assert not filtering.matches(built, planned, SID[:-1] + "3")
+    built.flags |= 0x20  # disabled
+    assert not filtering.matches(built, planned, SID)
     conditions = (structures.FWPM_FILTER_CONDITION0 * 4).from_address(built.filterCondition)
     _, protocol, address, ports = (each.conditionValue.uint64 for each in conditions)
     span = ctypes.cast(ports, ctypes.POINTER(structures.FWP_RANGE0)).contents

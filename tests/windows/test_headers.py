@@ -9,7 +9,7 @@ from cerco.backends.windows import acl, entries
 from cerco.backends.windows.win32 import constants, structures
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
 
-HEADERS = "winsock2 windows aclapi sddl shlobj lm userenv psapi fwpmu stddef"
+HEADERS = "winsock2 windows winternl aclapi sddl shlobj lm userenv psapi fwpmu stddef"
 FLAGS = "-fsyntax-only -Werror=int-conversion -Werror=conversion -Werror=implicit -Wno-nonnull"
 # A pointer of any type, a 32-bit number, and one that does not fit in 32 bits.
 ARGUMENTS = {"p": "(void *)1", "s": "(wchar_t *)1", "i": "1", "z": "wide"}

@@ -112,6 +112,19 @@ def test_nothing_is_changed_if_the_journal_cannot_be_written(tmp_path):
     assert machine.count() == 0
 
 
+def test_journal_is_not_written_through_a_link(tmp_path):
+    (tmp_path / "precious").write_text("kept")
+    (tmp_path / "journal.json.new").hardlink_to(tmp_path / "precious")
+    opened(tmp_path)[0].make(CHANGES)
+    assert (tmp_path / "precious").read_text() == "kept"
+    assert list(opened(tmp_path)[0].changes) == CHANGES
+
+
+def with_entry(**fields):
+    row = {"kind": "entry", **CHANGES[2]._asdict(), "state": "whole", **fields}
+    return {"version": 1, "changes": [row]}
+
+
 def test_version_1_is_still_read(tmp_path):
     journal = Journal(str(Path(__file__).with_name("journal-v1.json")), TwoSteps(tmp_path))
     assert journal.changes == dict(zip(CHANGES, [True, True, False], strict=True))
@@ -127,6 +140,9 @@ def test_version_1_is_still_read(tmp_path):
             "damaged",
         ),
         ({"version": 1, "changes": [{"kind": "entry", "path": "/C:"}]}, "damaged"),
+        (with_entry(sid="S-1-5-32-544"), "damaged"),
+        (with_entry(sid="S-1-5-21-1-2-3-9999999999"), "damaged"),
+        (with_entry(mask=0x1F01FF), "damaged"),
     ],
 )
 def test_a_journal_that_cannot_be_trusted_is_refused(tmp_path, content, words):

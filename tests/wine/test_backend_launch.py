@@ -14,6 +14,8 @@ import pytest
 from cerco.backends.protocol import Extras, Request
 from cerco.backends.windows import launch, token
 from cerco.backends.windows.entries import restricting_sid
+from cerco.backends.windows.job_set import JobSet
+from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.store import Store
 from cerco.backends.windows.win32 import processes, tokens
@@ -112,6 +114,7 @@ def either_box(request, open_box, monkeypatch):
         monkeypatch.setattr(
             launch, "Restricted", lambda sids, owners, **_: Runner(begin, sids, owners)
         )
+        monkeypatch.setattr(WindowsPlan, "ui_limits", 0)  # so its jobs nest, as the account's do
     return open_box()
 
 
@@ -183,12 +186,14 @@ def test_kill_ends_the_whole_tree_and_spares_other_commands(either_box, lifeline
     doomed.close(), spared.close()
 
 
-def test_background_process_lives_until_the_sandbox_closes(box, lifelines):
+def test_background_process_lives_until_the_sandbox_closes(either_box, lifelines):
+    box = either_box
     port, accept = lifelines
     with contextlib.closing(box.start(*PYTHON, FAMILY, port)) as command:
         parent, daemon = accept()
         parent.send(b"!")
         assert ending(command).number == 0
+    assert box.run(*PYTHON, "")[0].number == 0
     assert not box.instance.is_empty()
     assert not has_ended(daemon, 0)
     box.instance.close()
@@ -251,6 +256,15 @@ def test_banned_program_is_not_started(open_box, profile):
     assert open_box().run(tool)[0].number == 5
     event, _, stderr = open_box(deny_exec=["./tool.bat"]).run("./TOOL")
     assert (event.number, b"deny_exec" in stderr) == (126, True)
+
+
+@pytest.mark.parametrize(("ui_limits", "depth"), [(0, 2), (0xFF, 1)])
+def test_a_job_with_ui_limits_is_never_nested_and_empty_ones_do_not_pile_up(ui_limits, depth):
+    with contextlib.closing(JobSet({"processes": 5}, ui_limits)) as jobs:
+        for _ in range(3):
+            job, chain = jobs.add()
+            job.close()
+            assert (len(chain), len(jobs.outermost)) == (depth, 1)
 
 
 def test_limits_are_accepted_by_the_job(open_box):

@@ -4,20 +4,25 @@ Only under Wine, where an account is pretence and the store is in a scratch pref
 """
 
 import ctypes
+import json
 import os
 
 import pytest
 
 from cerco.backends.protocol import Extras
 from cerco.backends.windows import account, acl, launch, setup
-from cerco.backends.windows.entries import CHANGE, MODIFY, READ, Entry, restricting_sid
+from cerco.backends.windows.entries import CHANGE, MODIFY, READ, SEAL, Entry, restricting_sid
 from cerco.backends.windows.journal import Named
-from cerco.backends.windows.machine import Account
+from cerco.backends.windows.machine import Account, account_name
 from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.store import Store, is_gone
-from cerco.backends.windows.win32 import permissions, tokens, users
+from cerco.backends.windows.win32 import namespace, permissions, tokens, users
 from cerco.backends.windows.win32.calls import buffer_of, call, closing, function
-from cerco.backends.windows.win32.constants import DACL_SECURITY_INFORMATION
+from cerco.backends.windows.win32.constants import (
+    DACL_SECURITY_INFORMATION,
+    READ_CONTROL,
+    WRITE_DAC,
+)
 from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
 from cerco.errors import BackendError
@@ -70,10 +75,12 @@ def test_lists_are_what_the_system_makes_of_the_same_entries():
     )
     ours = acl.with_entry(acl.granting(READ, "S-1-1-0"), Entry("", sid, "allow", MODIFY, True))
     ours = acl.with_entry(ours, Entry("", sid, "deny", CHANGE, False))
+    owned = buffer_of(acl.descriptor_of(ours, owner=tokens.SYSTEM))
+    assert ctypes.windll.advapi32.IsValidSecurityDescriptor(owned)
     with closing(job.handle):
-        for given in (descriptor, buffer_of(acl.descriptor_of(ours))):
+        for given in (descriptor, buffer_of(acl.descriptor_of(ours)), owned):
             call("SetKernelObjectSecurity", job.handle, DACL_SECURITY_INFORMATION, given)
-            assert acl.split(permissions._read(job.handle)[0]) == acl.split(ours)
+            assert acl.split(permissions.list_of(job.handle)[0]) == acl.split(ours)
 
 
 def test_remove_undoes_what_the_journal_lists(store, profile, folder):
@@ -102,7 +109,7 @@ def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
     store, profile, folder, monkeypatch
 ):
     """No account can be made here, so only the journal and the clean-up are shown."""
-    record = Account("cerco-0123456789ab", restricting_sid("account"), users.seal("none").hex())
+    record = Account(account_name(), restricting_sid("account"), users.seal("none").hex())
     monkeypatch.setattr(launch, "load_account", lambda: record)
     profile.write(profile.home / ".ssh/key")
     perimeter = load_perimeter(folder, None, None, Host.current(profile.env), disk := Disk())
@@ -116,10 +123,12 @@ def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
         raise OSError(0, f"no logon for {name} with {password}")
 
     monkeypatch.setattr(launch.processes, "create_as", refuse)
-    with pytest.raises(BackendError, match="no logon for cerco-0123456789ab with none"):
+    with pytest.raises(BackendError, match=f"no logon for {record.name} with none"):
         plan.launch("two", terminal=False, extras=Extras(print))
     with store.journal() as journal:
-        made = {(e.path, e.effect) for e in journal.changes if e.sid == record.sid}
+        entries = [each for each in journal.changes if isinstance(each, Entry)]
+        made = {(each.path, each.effect) for each in entries if each.sid == record.sid}
+        assert Named("namespace", record.name) in journal.changes
         assert store.live_runs() == {}
     assert made >= {(folder, "allow"), (f"{perimeter.home}/.ssh", "deny")}
     setup.remove(print)
@@ -132,10 +141,49 @@ def test_an_entry_is_forgotten_with_its_file_but_not_with_its_drive(folder):
 
 def test_a_denial_that_cannot_be_made_stops_the_launch(store, folder):
     missing = Entry(f"{folder}/missing", restricting_sid("test"), "allow", READ, False)
+    grant = missing._replace(path=folder, mask=MODIFY)
     with store.journal() as journal:
         launch._make(journal, [missing])
         with pytest.raises(BackendError, match="cannot change the permissions"):
-            launch._make(journal, [missing._replace(effect="deny", mask=CHANGE)])
+            launch._make(journal, [grant, missing._replace(effect="deny", mask=CHANGE)])
+        assert grant not in journal.changes
+
+
+def test_named_objects_are_opened_to_the_account_and_closed_again(store):
+    def current():
+        with namespace.opened(READ_CONTROL) as handle:
+            return acl.split(permissions.list_of(handle)[0])
+
+    # Wine leaves the folder without a list.
+    everyone = buffer_of(acl.descriptor_of(acl.granting(0xF000F, "S-1-1-0")))
+    with namespace.opened(WRITE_DAC) as handle:
+        call("SetKernelObjectSecurity", handle, DACL_SECURITY_INFORMATION, everyone)
+    before, change = current(), Named("namespace", account_name())
+    with store.journal() as journal:
+        assert not store.machine.has(change)
+        assert (journal.make([change]), store.machine.has(change)) == ({}, True)
+    assert current() == [*before, acl.ace_for(Entry("", SEAL, "allow", 0xF, False))]
+    setup.remove(print)
+    assert current() == before
+
+
+@pytest.mark.parametrize("kind", ["account", "firewall", "entry"])
+def test_remove_does_not_act_on_what_is_somebody_elses(store, folder, kind):
+    row = {"kind": kind, "name": "cerco-0123456789ab", "state": "whole"}
+    row |= Entry(folder, tokens.user_sid(), "deny", CHANGE, True)._asdict()
+    with store.journal(), open(winpaths.native(f"{store.folder}/journal.json"), "w") as file:
+        json.dump({"version": 1, "changes": [row]}, file)
+    with pytest.raises(BackendError, match="did not make for you"):
+        setup.remove(print)
+
+
+def test_a_record_that_names_another_account_is_not_believed(store, monkeypatch):
+    record = Account(os.getlogin(), tokens.user_sid(), users.seal("any").hex())
+    with store.journal(), open(winpaths.native(f"{store.folder}/account.json"), "w") as file:
+        json.dump({"version": 1, **record._asdict()}, file)
+    assert store.machine.account() is None
+    monkeypatch.setattr("cerco.backends.windows.machine.account_name", os.getlogin)
+    assert store.machine.account() == record
 
 
 def test_a_live_run_is_seen_by_others_and_holds_off_removal(store, folder):

@@ -43,7 +43,12 @@ _WHEN_SET = {
     "process.deny_exec": "these programs cannot be run",
     "process.devices": "these devices can be used, and no others",
 }
-RULES = {**_ALWAYS, **_WHEN_SET}
+# Side doors in a core promise. These have a row only from a backend that leaves one open.
+_WHEN_OPEN = {
+    "network.dns": "no name look-up leaves the sandbox",
+    "files.shared": "places that anyone may write are closed too",
+}
+RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
 
 

@@ -17,7 +17,7 @@ from cerco.policy.perimeter import Perimeter
 
 HAS_OWN_NETWORK = False
 # The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "signals")
+MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals")
 
 
 def examine() -> str:

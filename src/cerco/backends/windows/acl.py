@@ -76,10 +76,11 @@ def granting(mask: int, *sids: str) -> bytes:
     return join([ace_for(Entry("", sid, "allow", mask, False)) for sid in sids])
 
 
-def descriptor_of(acl: bytes, control: int = 0) -> bytes:
-    """A self-relative security descriptor that holds nothing but this list."""
+def descriptor_of(acl: bytes, control: int = 0, owner: str | None = None) -> bytes:
+    """A self-relative security descriptor. `owner` is its group too."""
     control |= c.SE_SELF_RELATIVE | c.SE_DACL_PRESENT
-    return _DESCRIPTOR.pack(1, control, 0, 0, 0, _DESCRIPTOR.size) + acl
+    at, sid = (_DESCRIPTOR.size + len(acl), sid_bytes(owner)) if owner else (0, b"")
+    return _DESCRIPTOR.pack(1, control, at, at, 0, _DESCRIPTOR.size) + acl + sid
 
 
 def list_in(descriptor: bytes) -> tuple[bytes | None, int]:

@@ -15,7 +15,7 @@ from cerco.policy.perimeter import Perimeter
 
 HAS_OWN_NETWORK = False
 # The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec")
+MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "process.memory", "process.cpu")
 
 
 def examine() -> str:

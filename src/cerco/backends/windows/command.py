@@ -10,7 +10,7 @@ from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
 from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.processes import Started
-from cerco.errors import SandboxError
+from cerco.errors import CercoError, SandboxError
 
 KILL = 9
 DYING_SECONDS = 3
@@ -65,7 +65,7 @@ class WindowsCommand:
         self._watcher.join(2 * DYING_SECONDS)
 
     def close(self) -> None:
-        """What it left in the background lives on, in the sandbox's job."""
+        """What it left in the background lives on until the sandbox closes."""
         if self.is_running:
             self.kill()
         self.wait()
@@ -87,7 +87,10 @@ class WindowsCommand:
                     code = -self._ended_by
                 self._job.wait_until_empty(DYING_SECONDS if code < 0 else _CONSOLE_SECONDS)
                 used = (self._job.cpu_time(), self._job.peak_memory())
+                own_hit = self._job.limit_hit()
             denials, limit_hit = self._aftermath()
-            self._events.put(Event("exited", code, tuple(denials), *used, limit_hit))
+            self._events.put(Event("exited", code, tuple(denials), *used, own_hit or limit_hit))
         except OSError as error:
             self._events.put(SandboxError(f"lost track of the command: {error.strerror}."))
+        except CercoError as error:  # or whoever waits for the command would wait for ever
+            self._events.put(SandboxError(str(error)))

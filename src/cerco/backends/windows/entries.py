@@ -26,7 +26,7 @@ USERS = "S-1-5-32-545"
 # Stands for the dedicated account until the launch, so that a plan compiles anywhere.
 ACCOUNT = "account"
 
-_VERBS = {
+VERBS = {
     LOOK: "look",
     READ: "read",
     MODIFY: "write",
@@ -50,7 +50,7 @@ class Entry(NamedTuple):
         return self.effect == "allow" and not self.mask & CHANGE
 
     def describe(self) -> tuple[str, str]:
-        verb = f"{self.effect} {_VERBS[self.mask]}"
+        verb = f"{self.effect} {VERBS[self.mask]}"
         return (f"{verb} (account)" if self.sid == ACCOUNT else verb), self.path
 
 

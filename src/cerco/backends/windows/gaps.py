@@ -63,6 +63,16 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     return found
 
 
+def _per_command(perimeter: Perimeter) -> dict[str, Coverage]:
+    """For the backends whose jobs have UI limits, and so cannot nest."""
+    gap = "it holds for each command and all that it starts, not for several commands together"
+    return {
+        f"process.{name}": partial("; ".join(filter(None, (gap, _LIMITS[name].gap))))
+        for name in perimeter.limits
+        if _LIMITS[name].level != "none"
+    }
+
+
 def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     is_open = "a write-restricted token does not restrict reading"
     found = _common(perimeter, disk) | {
@@ -70,7 +80,9 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
             "your files can be deleted anywhere; shares, and what Everyone may write, stay writable"
         ),
         "files.metadata": partial("folders open to Everyone stay writable"),
+        "files.shared": partial("whatever Everyone may write, and any share, stays writable"),
         "credentials": none(is_open),
+        "network.dns": partial("any name can be looked up, and a look-up can carry data out"),
         "network": none("closing it needs a firewall rule, and so `cerco setup`"),
         "sockets": partial("your services can be reached, and some start programs outside"),
         "signals": partial("your processes can be read and ended"),
@@ -78,6 +90,12 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         "cleanup": partial("a process that a service starts for it is outside the job"),
         "loopback": partial("it is the host's"),
     }
+    found |= _per_command(perimeter)
+    if perimeter.display != "host":
+        found["ui.display"] = partial(
+            "it has a desktop of its own, with no screenshot or size, but can start a program on "
+            "yours, where only the job's UI limits hold"
+        )
     deletable = partial("a read-only file cannot be changed, but may be deleted and made anew")
     found.setdefault("protected", deletable)
     if any(
@@ -125,12 +143,24 @@ def for_account(
             "AppData, other users' folders and folders that do not inherit their ACL need a rule"
         ),
         "sockets": partial(
-            "services open to all users can be reached; the DNS client is one, so any name can be "
-            "looked up, and a look-up can carry data out"
+            "services open to all users can be reached, and the firewall may not bind one that "
+            "connects out for it, such as file sharing or BITS"
+        ),
+        "network.dns": partial(
+            "Windows resolves names outside the firewall, so any name can be looked up, and a "
+            "look-up can carry data out"
+        ),
+        "files.shared": partial(
+            "only the top of each drive and the system's folders are surveyed: a deeper folder or "
+            "a share that Everyone may write stays writable, and files can be deleted where all "
+            "users have full control"
         ),
         "signals": partial("your other sandboxes share the account, and can read its memory"),
         "cleanup": partial("a process that a service starts for it is outside the job"),
-        "loopback": partial("only the proxy can be reached, so Python's asyncio cannot start"),
+        "loopback": partial(
+            "there is none: the firewall leaves only the proxy, so no server started inside can "
+            "be reached, and Python's asyncio cannot start"
+        ),
         "tmp": partial("only %TEMP% is writable, and your other sandboxes can read it"),
         "network.allow": partial("it serves only programs that obey proxy variables"),
     }
@@ -142,6 +172,11 @@ def for_account(
         if root.name != "strict":
             found["files.deny"] = none(gap)
         found.setdefault("files.deny", partial(f"despite strict, {gap}"))
+    denied = [rule for rule in perimeter.rules if rule.name == "files.deny"]
+    if folders := [rule for rule in denied if disk.entry(rule.path).kind == "folder"]:
+        where = first_of(perimeter, folders)
+        gap = f"beneath {where}, a file whose own ACL lets all users read it stays readable"
+        found.setdefault("files.deny", partial(gap))
     if perimeter.network and perimeter.network.publish:
         found["network.allow"] = none("the firewall lets nothing in, so no port can be published")
     if perimeter.display == "host":
@@ -157,7 +192,11 @@ def for_container(perimeter: Perimeter, disk: Disk, split: Sequence[str]) -> dic
         "files.grants": partial(reach),
         "sockets": partial("the services that Windows opens to every container can be reached"),
         "loopback": partial("it is shared with this workspace's other containers"),
+        "files.shared": partial(
+            "its own profile folder, and whatever all application packages may write, stay writable"
+        ),
     }
+    found |= _per_command(perimeter)
     if perimeter.network:
         found["network.allow"] = none("a container cannot reach the proxy on loopback")
     return found

@@ -12,12 +12,12 @@ from cerco.backends.coverage import Coverage
 from cerco.backends.protocol import OwnTerminal, Request, Usage
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
+from cerco.backends.windows.job_set import JobSet
 from cerco.backends.windows.newcomers import Newcomers
 from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.starters import Starter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
-from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.processes import Start, Started
 from cerco.errors import SandboxError
 from cerco.host import winpaths
@@ -54,9 +54,8 @@ class WindowsInstance:
         self._lock = threading.RLock()
         self._commands: list[WindowsCommand] = []
         self._is_closed = self._may_have_written = False
-        self._job = Job()
-        held.callback(self._job.close)
-        self._job.end_with_this_process(plan.perimeter.limits)
+        self._jobs = JobSet(plan.perimeter.limits, plan.ui_limits)
+        held.callback(self._jobs.close)
         self._held = held.pop_all()
 
     def spawn(self, request: Request) -> WindowsCommand:
@@ -65,13 +64,17 @@ class WindowsInstance:
                 raise SandboxError("this sandbox is closed. Start a new one.")
             if not self._may_have_written:
                 self._newcomers.accept_present()
-            job = Job()
             try:
-                job.limit_ui(self._plan.ui_limits)
-                started = self._start(request, job)
-            except BaseException:
-                job.close()
-                raise
+                with contextlib.ExitStack() as on_failure:
+                    job, chain = self._jobs.add()
+                    on_failure.callback(job.close)
+                    started = self._start(request, chain)
+                    on_failure.pop_all()
+            except OSError as error:
+                raise SandboxError(
+                    f"the {self._plan.kind} backend could not start a command: "
+                    f"{printable(error.strerror or str(error))}. Run `cerco doctor`."
+                ) from None
             self._may_have_written = True
             command = WindowsCommand(job, started, self._aftermath)
             self._commands = [*(each for each in self._commands if each.is_running), command]
@@ -85,7 +88,7 @@ class WindowsInstance:
 
     def usage(self) -> Usage:
         with self._lock:
-            return Usage(0, 0) if self._is_closed else Usage(self._job.count(), self._job.memory())
+            return Usage(self._jobs.count(), sum(job.memory() for job in self._jobs.outermost))
 
     def terminate(self) -> None:
         self._end_all(_TERMINATE)
@@ -95,17 +98,17 @@ class WindowsInstance:
 
     def is_empty(self) -> bool:
         with self._lock:
-            return self._is_closed or not self._job.count()
+            return not self._jobs.count()
 
     def pause(self) -> None:
         with self._lock:
-            if not self._is_closed:
-                self._job.pause()
+            for job in self._jobs.outermost:
+                job.pause()
 
     def resume(self) -> None:
         with self._lock:
-            if not self._is_closed:
-                self._job.resume()
+            for job in self._jobs.outermost:
+                job.resume()
 
     def close(self) -> Sequence[Denial]:
         with self._lock:
@@ -114,7 +117,8 @@ class WindowsInstance:
             with self._held:
                 try:
                     self._end_all(KILL)
-                    self._job.wait_until_empty(DYING_SECONDS)
+                    for job in self._jobs.outermost:
+                        job.wait_until_empty(DYING_SECONDS)
                     return self._newcomers.sweep() if self._may_have_written else ()
                 finally:
                     self._is_closed = True
@@ -124,16 +128,17 @@ class WindowsInstance:
             if not self._is_closed:
                 for command in self._commands:
                     command.send_signal(number)
-                self._job.kill(128 + number)
+                for job in self._jobs.outermost:
+                    job.kill(128 + number)
 
     def _aftermath(self) -> tuple[Sequence[Denial], str | None]:
         with self._lock:
             if self._is_closed:
                 return (), None
-            self._may_have_written = bool(self._job.count())
-            return self._newcomers.sweep(), self._job.limit_hit()
+            self._may_have_written = bool(self._jobs.count())
+            return self._newcomers.sweep(), self._jobs.limit_hit()
 
-    def _start(self, request: Request, job: Job) -> Started | int:
+    def _start(self, request: Request, chain: Sequence[int]) -> Started | int:
         name, *arguments = map(os.fsdecode, request.argv)
         folder = winpaths.native(winpaths.internal(os.fsdecode(request.cwd)))
         if not os.path.isdir(folder):
@@ -156,12 +161,17 @@ class WindowsInstance:
             self.open_terminal()
         target, own = self._starter.process, (msvcrt.get_osfhandle(fd or 0) for fd in request.stdio)
         stdio = [duplicate(each, THIS_PROCESS, target, inherit=True) for each in own]
-        jobs = [duplicate(each.handle, THIS_PROCESS, target) for each in (self._job, job)]
+        jobs = [duplicate(each, THIS_PROCESS, target) for each in chain]
         try:
             return self._starter.start(Start(program, line, block, folder, stdio, jobs))
         except Win32Error as error:
             if not error.function.startswith("CreateProcess") or error.code == c.ERROR_DIRECTORY:
                 raise
+            if error.code == c.ERROR_NOT_SUPPORTED and self._plan.ui_limits:
+                raise SandboxError(
+                    f"cannot run {printable(name)}: {error.strerror}. Cerco may be in a job that "
+                    "rules out UI limits. Start it from another terminal, or use windows-account."
+                ) from None
             is_full = error.code == c.ERROR_NOT_ENOUGH_QUOTA
             why = "the sandbox is at a limit under [process]" if is_full else error.strerror
             return _complain(request, _CANNOT_RUN, f"cannot run {name}: {why}")

@@ -4,20 +4,22 @@ A change is `begun` until it is known to be whole. Making and undoing are both r
 a crash at any point the next start redoes what was begun, and `cerco setup --remove` undoes it.
 """
 
+import contextlib
 import json
 import os
 import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.entries import VERBS, Entry
 from cerco.errors import SandboxError
 from cerco.host.text import printable
 
 VERSION = 1
-KINDS = ("account", "firewall", "container")
+KINDS = ("account", "firewall", "namespace", "container")
 _NAME = re.compile(r"cerco-[0-9a-f]{8,32}")
-_SID = re.compile(r"S-1(-[0-9]{1,10}){2,16}")
+# Those of an account, and the two shapes that `entries` makes up. No built-in group has them.
+_SID = re.compile(r"S-1-5-21(-[0-9]{1,10}){4}|S-1-15-3-1024(-[0-9]{1,10}){8}")
 
 
 class Named(NamedTuple):
@@ -100,7 +102,9 @@ class Journal:
 
 
 def write_durably(file: str, content: bytes) -> None:
-    with open(f"{file}.new", "wb") as scratch:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(f"{file}.new")  # it may be a link, which an administrator must not write through
+    with open(f"{file}.new", "xb") as scratch:
         scratch.write(content)
         scratch.flush()
         os.fsync(scratch.fileno())
@@ -131,7 +135,10 @@ def _change(row: dict[str, object]) -> Change:
         case {"kind": str(kind), "name": str(name)} if kind in KINDS and _NAME.fullmatch(name):
             return Named(kind, name)
         case {"kind": "entry", "path": str(path), "sid": str(sid), "mask": int(mask)} if (
-            _SID.fullmatch(sid) and row["effect"] in ("allow", "deny")
+            _SID.fullmatch(sid)
+            and all(int(part) < 1 << 32 for part in sid.split("-")[1:])
+            and mask in VERBS
+            and row["effect"] in ("allow", "deny")
         ):
             is_grant = row["effect"] == "allow"
             return Entry(path, sid, "allow" if is_grant else "deny", mask, bool(row["inherits"]))

@@ -61,6 +61,7 @@ def _launch(
     own = _own_entries(plan, folder)
     sids = list(dict.fromkeys([*plan.sids, *(each.sid for each in own if each.sid != ACCOUNT)]))
     wanted: list[Change] = [Named("container", container)] if plan.kind == "appcontainer" else []
+    wanted += [Named("namespace", account.name)] if account else []
     entries = [
         each._replace(sid=account.sid) if account and each.sid == ACCOUNT else each
         for each in (*plan.entries, *own)
@@ -83,8 +84,7 @@ def _launch(
         held.enter_context(store.lease(run, claim if account else None))
         run_files.write(folder, perimeter, extras.files)
         held.callback(Mailbox(f"{folder}/shared", extras.on_request).close)
-        # Denials first, so that no grant is ever in force without them.
-        _make(journal, [*wanted, *sorted(entries, key=lambda each: each.effect == "allow")])
+        _make(journal, [*wanted, *entries])
 
     owners = [tokens.user_sid(), own[0].sid]
     starter: Starter
@@ -121,14 +121,17 @@ def _make(journal: Journal, wanted: Sequence[Change]) -> None:
         count := sum(isinstance(each, Entry) and each.inherits for each in lacking)
     ) > _WORTH_A_WORD:
         say(f"setting permissions on {count} folders. This is done once, and can take minutes.")
-    failed = journal.make(lacking)
-    _require({change: error for change, error in failed.items() if not _can_go_without(change)})
+    # A grant outlasts a refused launch, so none is made until every denial is in force.
+    grants = [each for each in lacking if isinstance(each, Entry) and each.effect == "allow"]
+    for step in ([each for each in lacking if each not in grants], grants):
+        failed = journal.make(step)
+        _require({change: error for change, error in failed.items() if not _can_go_without(change)})
 
 
 def _can_go_without(change: Change) -> bool:
     """A missing read grant opens nothing, and neither does a missing denial on a closed file."""
     if not isinstance(change, Entry):
-        return False
+        return change.kind == "namespace"
     return change.only_shows or (change.mask == e.USE and permissions.is_closed(change.path))
 
 

@@ -6,9 +6,17 @@ import os
 from typing import NamedTuple
 
 from cerco.backends.windows import acl
-from cerco.backends.windows.entries import Entry
-from cerco.backends.windows.journal import Change, write_durably
-from cerco.backends.windows.win32 import containers, filtering, permissions, tokens, users
+from cerco.backends.windows.entries import SEAL, Entry
+from cerco.backends.windows.journal import Change, Named, write_durably
+from cerco.backends.windows.win32 import (
+    containers,
+    filtering,
+    namespace,
+    permissions,
+    tokens,
+    users,
+)
+from cerco.host.folders import digest
 
 _VERSION = 1
 
@@ -17,6 +25,11 @@ class Account(NamedTuple):
     name: str
     sid: str
     sealed_password: str  # hexadecimal
+
+
+def account_name() -> str:
+    """Never taken from a file: any of this user's programs could have written that."""
+    return f"cerco-{digest(tokens.user_sid())[:12]}"
 
 
 class ThisMachine:
@@ -29,7 +42,8 @@ class ThisMachine:
             with open(self._account_file, "rb") as file:
                 record = json.load(file)
             account = Account(*(str(record[field]) for field in Account._fields))
-            is_current = record["version"] == _VERSION and users.sid_of(account.name) == account.sid
+            is_ours = record["version"] == _VERSION and account.name == account_name()
+            is_current = is_ours and users.sid_of(account.name) == account.sid
             return account if is_current and password_of(account) else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
@@ -41,6 +55,8 @@ class ThisMachine:
                 return current is not None and acl.ace_for(change) in acl.split(current)
             if change.kind == "container":
                 return True
+            if change.kind == "namespace":
+                return namespace.admits(_command_sids(change.name))
             if (account := self.account()) is None:
                 return False
             return change.kind == "account" or filtering.is_installed(account.name, account.sid)
@@ -52,6 +68,8 @@ class ThisMachine:
             permissions.edit(change.path, lambda old: _with(old, change), spreads=change.inherits)
         elif change.kind == "container":
             containers.create_profile(change.name)
+        elif change.kind == "namespace":
+            namespace.admit(_command_sids(change.name))
         elif change.kind == "account":
             sid, password = users.create(change.name)
             record = Account(change.name, sid, users.seal(password).hex())._asdict()
@@ -66,6 +84,8 @@ class ThisMachine:
             self._remove(change)
         elif change.kind == "container":
             containers.delete_profile(change.name)
+        elif change.kind == "namespace":
+            self._shut_out(change)
         elif change.kind == "firewall":
             filtering.remove(change.name)
         else:
@@ -73,6 +93,13 @@ class ThisMachine:
             for file in (self._account_file, f"{self._account_file}.new"):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(file)
+
+    def _shut_out(self, change: Named) -> None:
+        try:
+            namespace.shut_out(_command_sids(change.name))
+        except OSError:
+            if self.has(change):
+                raise
 
     def _remove(self, entry: Entry) -> None:
         try:
@@ -87,6 +114,11 @@ class ThisMachine:
             # Where Cerco may not write an ACL, it never made the entry either.
             if self.has(entry):
                 raise
+
+
+def _command_sids(name: str) -> list[str]:
+    """One for each of the two checks that a write-restricted token must pass."""
+    return [*filter(None, [users.sid_of(name)]), SEAL]
 
 
 def _with(old: bytes | None, entry: Entry) -> bytes:

@@ -26,7 +26,6 @@ _TOKENS = {
     "windows-account": "the dedicated account's, write-restricted to {} SIDs and Everyone",
     "appcontainer": "an AppContainer's, with {} capabilities and none for the network",
 }
-_CLIPBOARD = c.JOB_OBJECT_UILIMIT_READCLIPBOARD | c.JOB_OBJECT_UILIMIT_WRITECLIPBOARD
 _SYSTEM_SETTINGS = (
     c.JOB_OBJECT_UILIMIT_SYSTEMPARAMETERS
     | c.JOB_OBJECT_UILIMIT_DISPLAYSETTINGS
@@ -56,11 +55,10 @@ class WindowsPlan(NamedTuple):
 
     @property
     def ui_limits(self) -> int:
-        if not self.has_own_desktop:
-            return _SYSTEM_SETTINGS
-        # A clipboard belongs to a window station, and only the account has one of its own.
-        has_clipboard = self.kind == "windows-account"
-        return c.JOB_OBJECT_UILIMIT_ALL & ~(_CLIPBOARD if has_clipboard else 0)
+        """The account needs none, in a window station of its own, and its jobs must nest."""
+        if self.kind == "windows-account":
+            return 0
+        return c.JOB_OBJECT_UILIMIT_ALL if self.has_own_desktop else _SYSTEM_SETTINGS
 
     def describe(self) -> list[tuple[str, str]]:
         steps = [each.describe() for each in self.entries]
@@ -75,6 +73,7 @@ class WindowsPlan(NamedTuple):
         ]
         if self.kind == "windows-account":
             steps.append(("desktop", "its own, with its own clipboard"))
+            steps.append(("allow (account)", "naming events and shared memory, until you sign out"))
             return steps + [each.describe() for each in firewall.FILTERS]
         desktop = "its own, with no clipboard" if self.has_own_desktop else "yours"
         return [*steps, ("desktop", desktop)]

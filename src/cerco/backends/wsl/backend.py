@@ -129,6 +129,11 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule]) -> dict[str, Coverage]:
         found["files.globs"] = partial("a glob covers the files that were there at the start")
     if perimeter.deny_exec:
         found[DENY_EXEC] = partial("it covers the programs found at the start, and not a copy")
+    if not drives.is_in_a_distribution(perimeter.workspace):
+        found["protected.new"] = partial(
+            "a new protected name is open for a moment, then put right; one in another case, "
+            "which Windows takes for the same, may not be noticed"
+        )
     for names, row, judge in (
         (("protected", "policy", "code"), "protected", partial),
         (("files.read",), "files.read", partial),

@@ -42,7 +42,7 @@ def _open_to(sids: Sequence[str], mask: int, label: str = "") -> Iterator[Any]:
 
 def enter_new_station(sids: Sequence[str]) -> None:
     """It has a clipboard of its own. Only an administrator may name one."""
-    access = c.WINSTA_ALL_ACCESS | c.READ_CONTROL
+    access = c.WINSTA_ALL_ACCESS & ~c.WINSTA_EXITWINDOWS | c.READ_CONTROL
     with _open_to(sids, access) as security:
         call("SetProcessWindowStation", call("CreateWindowStationW", None, 0, access, security))
 

@@ -26,6 +26,7 @@ _IP_PROTOCOL = uuid.UUID("3971ef2b-623e-4f9a-8cb1-6e79b806b9a7")
 _IP_REMOTE_ADDRESS = uuid.UUID("b235ae9a-1d64-49b8-a44c-5ff3d9095045")
 _IP_REMOTE_PORT = uuid.UUID("c35a604d-d22b-4e1a-91b4-68f674ee674b")
 _PERSISTENT = 1  # for filters and sublayers alike
+_DISABLED = 0x20
 _FWPM_ACTRL_READ = 0x80
 
 _ACTIONS = {"permit": c.FWP_ACTION_PERMIT, "block": c.FWP_ACTION_BLOCK}
@@ -50,7 +51,9 @@ def _engine() -> Iterator[ctypes.c_void_p]:
 
 def native_filter(planned: Filter, name: str, sid: str) -> Any:
     # The match is an access check, and a restricted token may have to pass it twice.
-    who = buffer_of(acl.descriptor_of(acl.granting(c.FWP_ACTRL_MATCH_FILTER, sid, SEAL)))
+    # A descriptor with no owner and group may be refused for one.
+    rights = acl.granting(c.FWP_ACTRL_MATCH_FILTER, sid, SEAL)
+    who = buffer_of(acl.descriptor_of(rights, owner=SYSTEM))
     blob, span = s.FWP_BYTE_BLOB(len(who), ctypes.addressof(who)), s.FWP_RANGE0()
     rows = [
         (_ALE_USER_ID, c.FWP_MATCH_EQUAL, c.FWP_SECURITY_DESCRIPTOR_TYPE, ctypes.addressof(blob))
@@ -92,6 +95,7 @@ def matches(found: Any, planned: Filter, sid: str) -> bool:
     ]
     return (
         bytes(found.layerKey) == _LAYERS[planned.layer].bytes_le
+        and not found.flags & _DISABLED
         and found.action.type == _ACTIONS[planned.action]
         and len(conditions) == (4 if planned.ports else 1)
         and any(acl.sid_bytes(sid) in ctypes.string_at(blob.data, blob.size) for blob in blobs)

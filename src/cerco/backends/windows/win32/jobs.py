@@ -9,7 +9,15 @@ from typing import Any
 
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import structures as s
-from cerco.backends.windows.win32.calls import INVALID_HANDLE, Win32Error, call, close, closing
+from cerco.backends.windows.win32.calls import (
+    INVALID_HANDLE,
+    THIS_PROCESS,
+    Win32Error,
+    call,
+    close,
+    closing,
+    duplicate,
+)
 
 _HITS = {
     c.JOB_OBJECT_MSG_JOB_MEMORY_LIMIT: "memory",
@@ -20,12 +28,28 @@ _TICKS = 1e7  # in a second
 
 
 class Job:
-    def __init__(self) -> None:
-        self.handle = call("CreateJobObjectW", None, None)
+    def __init__(self, handle: int = 0) -> None:
+        self.handle = handle or call("CreateJobObjectW", None, None)
         self._port = 0
 
-    def end_with_this_process(self, limits: Mapping[str, float]) -> None:
-        """And hold all its processes together to `limits`."""
+    @classmethod
+    def limited(cls, limits: Mapping[str, float], ui_limits: int = 0) -> "Job":
+        """Its processes share `limits`, and end when its last handle closes."""
+        job = cls()
+        try:
+            job._limit(limits)
+            if ui_limits:
+                restrictions = s.JOBOBJECT_BASIC_UI_RESTRICTIONS(ui_limits)
+                job._set(c.JobObjectBasicUIRestrictions, restrictions)
+        except BaseException:
+            job.close()
+            raise
+        return job
+
+    def copy(self) -> "Job":
+        return Job(duplicate(self.handle, THIS_PROCESS, THIS_PROCESS))
+
+    def _limit(self, limits: Mapping[str, float]) -> None:
         extended = s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION()
         basic = extended.BasicLimitInformation
         basic.LimitFlags = c.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
@@ -46,9 +70,6 @@ class Job:
             self._port = call("CreateIoCompletionPort", INVALID_HANDLE, None, 0, 1)
             link = s.JOBOBJECT_ASSOCIATE_COMPLETION_PORT(None, self._port)
             self._set(c.JobObjectAssociateCompletionPortInformation, link)
-
-    def limit_ui(self, flags: int) -> None:
-        self._set(c.JobObjectBasicUIRestrictions, s.JOBOBJECT_BASIC_UI_RESTRICTIONS(flags))
 
     def limit_hit(self) -> str | None:
         """The last one reached since this was asked."""

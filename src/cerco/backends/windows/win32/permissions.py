@@ -32,13 +32,13 @@ def _opened(path: str, access: int) -> Iterator[int]:
         yield handle
 
 
-def _read(handle: int) -> tuple[bytes | None, int]:
+def list_of(handle: int) -> tuple[bytes | None, int]:
     return acl.list_in(sized("GetKernelObjectSecurity", handle, c.DACL_SECURITY_INFORMATION).raw)
 
 
 def read(path: str) -> bytes | None:
     with _opened(path, c.READ_CONTROL) as handle:
-        return _read(handle)[0]
+        return list_of(handle)[0]
 
 
 def is_closed(path: str) -> bool:
@@ -53,7 +53,7 @@ def is_closed(path: str) -> bool:
 def edit(path: str, change: Callable[[bytes | None], bytes | None], *, spreads: bool) -> None:
     """With `spreads`, Windows rewrites all beneath it, even if the list is as it was."""
     with _opened(path, c.READ_CONTROL | c.WRITE_DAC | c.FILE_READ_ATTRIBUTES) as handle:
-        old, control = _read(handle)
+        old, control = list_of(handle)
         if (new := change(old)) is None:
             return
         what = c.DACL_SECURITY_INFORMATION

@@ -25,6 +25,7 @@ PROTOTYPES = {
         "K32GetProcessMemoryInfo": "bool ppi",
         "LocalFree": "void p",
         "OpenProcess": "handle iii",
+        "ProcessIdToSessionId": "bool ip",
         "QueryInformationJobObject": "bool pipip",
         "ResumeThread": "number p",
         "SetInformationJobObject": "bool pipi",
@@ -83,6 +84,10 @@ PROTOTYPES = {
         "FwpmTransactionBegin0": "code pi",
         "FwpmTransactionCommit0": "code p",
     },
-    # Undocumented, and used only to pause a sandbox, never to confine one.
-    "ntdll": {"NtResumeProcess": "number p", "NtSuspendProcess": "number p"},
+    # The last two are undocumented, and used only to pause a sandbox, never to confine one.
+    "ntdll": {
+        "NtOpenDirectoryObject": "code pip",
+        "NtResumeProcess": "number p",
+        "NtSuspendProcess": "number p",
+    },
 }

@@ -20,6 +20,16 @@ GUID = _structure("GUID", Data1=DWORD, Data2=WORD, Data3=WORD, Data4=BYTE * 8)
 SECURITY_ATTRIBUTES = _structure(
     "SECURITY_ATTRIBUTES", nLength=DWORD, lpSecurityDescriptor=POINTER, bInheritHandle=DWORD
 )
+UNICODE_STRING = _structure("UNICODE_STRING", Length=WORD, MaximumLength=WORD, Buffer=STRING)
+OBJECT_ATTRIBUTES = _structure(
+    "OBJECT_ATTRIBUTES",
+    Length=DWORD,
+    RootDirectory=POINTER,
+    ObjectName=POINTER,
+    Attributes=DWORD,
+    SecurityDescriptor=POINTER,
+    SecurityQualityOfService=POINTER,
+)
 SID_AND_ATTRIBUTES = _structure("SID_AND_ATTRIBUTES", Sid=POINTER, Attributes=DWORD)
 TOKEN_GROUPS = _structure("TOKEN_GROUPS", GroupCount=DWORD, Groups=SID_AND_ATTRIBUTES * 1)
 TOKEN_DEFAULT_DACL = _structure("TOKEN_DEFAULT_DACL", DefaultDacl=POINTER)

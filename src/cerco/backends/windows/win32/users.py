@@ -46,6 +46,14 @@ def _name_of(sid: str) -> str:
     return name.value
 
 
+def is_somebodys(sid: str) -> bool:
+    """The SIDs that Cerco makes up name no account or group."""
+    try:
+        return bool(_name_of(sid))
+    except OSError:
+        return False
+
+
 def create(name: str) -> tuple[str, str]:
     """Its SID and its new password. One that exists already only gets that password."""
     password = os.urandom(24).hex() + "-Aa1"  # every class that a password policy may demand
