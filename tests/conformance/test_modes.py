@@ -213,6 +213,15 @@ def test_death_of_the_observer_allows_nothing(here, backend, monkeypatch):
     assert "cerco-observer" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_death_of_the_observer_ends_an_init_that_is_waiting_for_it(here, backend, monkeypatch):
+    from cerco.backends.linux.observer.observer import Observer
+
+    with cerco.Sandbox(mode="learn", backend=backend) as box:
+        sleeper = box.popen(["sleep", "60"])
+        monkeypatch.setattr(Observer, "_look", lambda *_: 1 / 0)  # the init's next sample meets it
+        assert sleeper.wait(30) == 137
+
+
 def test_learn_inside_learn_is_refused(any_desk):
     d = any_desk
     inner = (d.account.python, "-I", d.account.launcher, "run")

@@ -1,6 +1,7 @@
 """The host's side of one running Linux sandbox, under either backend."""
 
 import _socket
+import contextlib
 import errno
 import fcntl
 import marshal
@@ -180,7 +181,7 @@ class LinuxInstance:
             decoys=setup.decoys,
             own_folders=(self.files_folder, *own),
             is_writable=setup.is_writable,
-            on_failure=self.end,
+            on_failure=self._kill,
         )
         return program
 
@@ -285,6 +286,13 @@ class LinuxInstance:
             self._control.shutdown(_socket.SHUT_RDWR)
         except OSError:
             return
+
+    def _kill(self, reason: str) -> None:
+        """The init may be waiting for an observer that has failed, and so never hear of the end."""
+        self.end(reason)
+        if self._init_pidfd is not None and (init := pid_of(self._init_pidfd)):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(init, _SIGKILL)
 
     def close(self) -> Sequence[Denial]:
         with self._closing:
