@@ -22,8 +22,8 @@ from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.policy.loader.git import git_folders
 
-MOST_FOLDERS = 200
-MOST_NAMES = 5000
+MOST_FOLDERS = 50
+MOST_NAMES = 1000
 
 Listing = dict[bytes, int]  # each name, with its inode if it is a folder
 

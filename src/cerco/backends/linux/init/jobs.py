@@ -7,7 +7,7 @@ import select
 import sys
 import time
 
-from cerco.backends.linux.init import leader, limits, meter, spawn, tree, wire
+from cerco.backends.linux.init import kernel, leader, limits, meter, spawn, tree, wire
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -34,7 +34,8 @@ class Jobs:
         self.by_fd: dict[int, Job] = {}
         self.pauses = tree.Pauses()
         self.limits: limits.Limits | None = None
-        self.next_sample: float | None = None
+        # Not a timeout on `poll`, which would arm a timer twice for each command.
+        self.timer, self._is_sampling = kernel.timerfd(), False
         self._next_tag = tree.FIRST_TAG
         self.prepare_tag()
 
@@ -90,8 +91,9 @@ class Jobs:
             job.is_alone = other.is_alone = False
         self._by_pid[job.pid] = self.by_fd[job.channel.fileno()] = job
         self._poll.register(job.channel.fileno(), select.POLLIN)
-        wait = limits.SOONEST if self.limits and self.limits.needs_looking else _FIRST_SAMPLE
-        self.next_sample = self.next_sample or time.monotonic() + wait
+        if not self._is_sampling:
+            self._is_sampling, is_polled = True, self.limits and self.limits.needs_looking
+            kernel.set_timer(self.timer, limits.SOONEST if is_polled else _FIRST_SAMPLE)
         if wants_pid:
             send_with_pidfd(job.channel, b"started", job.pid, [])
 
@@ -130,8 +132,9 @@ class Jobs:
             wait, share, goes_on = self.limits.look(readings), _POLLING_SHARE, bool(readings)
         else:
             wait, share, goes_on = _FIRST_SAMPLE, _SAMPLING_SHARE, bool(self._by_pid)
-        now = time.monotonic()
-        self.next_sample = now + max(wait, min(1, (now - began) / share)) if goes_on else None
+        self._is_sampling = goes_on
+        if goes_on:
+            kernel.set_timer(self.timer, max(wait, min(1, (time.monotonic() - began) / share)))
 
     def _owner_of(self, child: int) -> Job | None:
         if child in self._by_pid:

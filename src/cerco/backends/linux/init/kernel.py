@@ -40,6 +40,7 @@ SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 32
 LINUX_CAPABILITY_VERSION_3 = 0x20080522
 RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_LOCKS = 1, 6, 10
 TIOCSCTTY = 0x540E
+CLOCK_MONOTONIC = 1
 
 
 class Word(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]
@@ -163,3 +164,12 @@ def drop_capabilities() -> None:
 def signalfd(number: int) -> int:
     mask = words(1 << (number - 1)) + bytes(120)
     return libc("signalfd", -1, mask, posix.O_CLOEXEC | posix.O_NONBLOCK)
+
+
+def timerfd() -> int:
+    return libc("timerfd_create", CLOCK_MONOTONIC, posix.O_CLOEXEC)
+
+
+def set_timer(fd: int, seconds: float) -> None:
+    whole, nanoseconds = divmod(int(seconds * 1e9), 1_000_000_000)
+    libc("timerfd_settime", fd, 0, words(0, 0, whole, nanoseconds), None)

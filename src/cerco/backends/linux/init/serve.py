@@ -5,7 +5,6 @@ import marshal
 import posix
 import select
 import sys
-import time
 
 from cerco.backends.linux.init import kernel, meter, tree, wire
 from cerco.backends.linux.init.jobs import Jobs
@@ -24,7 +23,7 @@ class Server:
         self._hosts_pauses = 0
         self._poll = select.poll()
         self._jobs = Jobs(self._poll, terminal)
-        for fd in (control.fileno(), self._child_signals, host):
+        for fd in (control.fileno(), self._child_signals, self._jobs.timer, host):
             if fd is not None:
                 self._poll.register(fd, select.POLLIN)
 
@@ -32,10 +31,7 @@ class Server:
         """Returns when the host closes the socket, or dies."""
         jobs = self._jobs
         while True:
-            if jobs.next_sample and jobs.next_sample <= time.monotonic():
-                jobs.sample()
-            wait = jobs.next_sample and max(0, jobs.next_sample - time.monotonic()) * 1000
-            ready = [fd for fd, _ in self._poll.poll(wait)]
+            ready = [fd for fd, _ in self._poll.poll()]
             if self._host in ready:
                 return
             # Requests come last: they open descriptors, which could reuse a number in `ready`.
@@ -45,6 +41,9 @@ class Server:
             if self._child_signals in ready:
                 posix.read(self._child_signals, 4096)
                 jobs.reap()
+            if jobs.timer in ready:
+                posix.read(jobs.timer, 8)
+                jobs.sample()
             if self._control.fileno() in ready and not self._take_request():
                 return
 
