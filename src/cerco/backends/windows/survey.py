@@ -8,6 +8,7 @@ from cerco.backends.windows.entries import CHANGE, SEAL, Entry
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import permissions
 from cerco.backends.windows.win32.calls import known_folder
+from cerco.errors import BackendError
 from cerco.host import winpaths
 from cerco.host.disk import look_at
 
@@ -20,9 +21,15 @@ def seal_for(path: str) -> Entry:
 
 def open_drives_and_top_folders() -> list[str]:
     """Quick enough for every start."""
+    try:
+        drives = permissions.local_drives()
+    except OSError as error:
+        raise BackendError(
+            f"cannot list the drives: {error.strerror}. Try again, or choose another --backend."
+        ) from None
     return [
         path
-        for root, keeps_acls in permissions.local_drives().items()
+        for root, keeps_acls in drives.items()
         for path in (_open_folders(root, 1) if keeps_acls else [root])
     ]
 

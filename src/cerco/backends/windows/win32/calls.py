@@ -20,6 +20,7 @@ _ARGUMENTS: dict[str, Any] = {
     "i": ctypes.c_uint32,
     "z": ctypes.c_size_t,
 }
+_FAILURES = {"bool": (0,), "count": (0,), "handle": (0, INVALID_HANDLE), "state": (0xFFFFFFFF,)}
 
 
 class Win32Error(OSError):
@@ -50,7 +51,7 @@ def call(name: str, *arguments: object, unless: tuple[int, ...] = ()) -> int:
     value: int = found(*arguments) or 0
     if result == "code" and value:
         error = Win32Error(name, value)
-    elif result in ("bool", "count", "handle") and value in (0, INVALID_HANDLE):
+    elif value in _FAILURES.get(result, ()):
         error = Win32Error(name, _windows.get_last_error() & 0xFFFFFFFF)
     else:
         return value

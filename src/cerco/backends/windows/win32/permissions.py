@@ -73,14 +73,18 @@ def local_drives() -> dict[str, bool]:
     """The root of each that can be written, and whether it keeps ACLs."""
     drives, letters = {}, call("GetLogicalDrives")
     for root in (f"{chr(65 + bit)}:\\" for bit in range(26) if letters >> bit & 1):
-        if call("GetDriveTypeW", root) in (c.DRIVE_FIXED, c.DRIVE_REMOVABLE):
-            flags = ctypes.c_uint32()
+        if call("GetDriveTypeW", root) in (c.DRIVE_FIXED, c.DRIVE_REMOVABLE, c.DRIVE_RAMDISK):
+            flags, mode = ctypes.c_uint32(), ctypes.c_uint32()
+            # Or Windows would ask for a disk, in a dialog, if the drive is empty.
+            call("SetThreadErrorMode", c.SEM_FAILCRITICALERRORS, ctypes.byref(mode))
             try:
                 call(
                     "GetVolumeInformationW", root, None, 0, None, None, ctypes.byref(flags), None, 0
                 )
             except Win32Error:
                 continue  # no medium, or locked
+            finally:
+                call("SetThreadErrorMode", mode, None)
             if not flags.value & c.FILE_READ_ONLY_VOLUME:
                 drives[winpaths.internal(root)] = bool(flags.value & c.FILE_PERSISTENT_ACLS)
     return drives

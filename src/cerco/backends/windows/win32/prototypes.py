@@ -1,8 +1,9 @@
 """Each function's library, result and arguments.
 
 Arguments: `p` a pointer or handle, `s` a string, `i` 32 bits, `z` a pointer-sized number.
-Results: `bool`, `count` and `handle` fail with zero and set the last error; `code` is the error
-itself, or an HRESULT; `number` and `void` cannot fail.
+Results: `bool`, `count` and `handle` fail with zero and set the last error; `state` does so with
+all bits set; `code` is the error itself, an HRESULT or an NTSTATUS; `number` and `void` are not
+checked.
 """
 
 PROTOTYPES = {
@@ -17,7 +18,7 @@ PROTOTYPES = {
         "GetDriveTypeW": "number s",
         "GetExitCodeProcess": "bool pp",
         "GetFinalPathNameByHandleW": "count ppii",
-        "GetLogicalDrives": "number",
+        "GetLogicalDrives": "count",
         "GetQueuedCompletionStatus": "bool ppppi",
         "GetVolumeInformationW": "bool spippppi",
         "InitializeProcThreadAttributeList": "bool piip",
@@ -27,12 +28,13 @@ PROTOTYPES = {
         "OpenProcess": "handle iii",
         "ProcessIdToSessionId": "bool ip",
         "QueryInformationJobObject": "bool pipip",
-        "ResumeThread": "number p",
+        "ResumeThread": "state p",
         "SetInformationJobObject": "bool pipi",
+        "SetThreadErrorMode": "bool ip",
         "TerminateJobObject": "bool pi",
         "TerminateProcess": "bool pi",
         "UpdateProcThreadAttribute": "bool pizpzpp",
-        "WaitForSingleObject": "number pi",
+        "WaitForSingleObject": "state pi",
     },
     "advapi32": {
         "ConvertStringSecurityDescriptorToSecurityDescriptorW": "bool sipp",
