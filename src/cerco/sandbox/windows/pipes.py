@@ -115,18 +115,17 @@ class InputRelay:
         is_file = stat.S_ISREG(os.fstat(source).st_mode)
         self._start = os.lseek(source, 0, os.SEEK_CUR) if is_file else None
         self._sent, self._is_closed = 0, False
-        self._state = threading.Lock()
         self._thread = threading.Thread(
             target=self._copy, args=(feeding, os.dup(source)), name="cerco-stdin", daemon=True
         )
         self._thread.start()
 
     def close(self) -> None:
-        with self._state:
-            self._is_closed = True
-            if self._start is not None:
-                read = max(0, self._sent - unread(self.pipe))
-                os.lseek(self._source, self._start + read, os.SEEK_SET)
+        self._is_closed = True
+        if self._start is not None:
+            # Emptying the pipe lets the thread finish its write, and the pipe ends once it has.
+            left = sum(map(len, iter(lambda: os.read(self.pipe, _CHUNK), b"")))
+            os.lseek(self._source, self._start + max(0, self._sent - left), os.SEEK_SET)
         os.close(self.pipe)
         # The thread may be just about to read. If it cannot be woken, it ends with the next input.
         for _ in range(_CANCEL_ATTEMPTS):
@@ -144,15 +143,7 @@ class InputRelay:
                 write_all(feeding, chunk)
 
     def _copy_file(self, feeding: int, source: int, start: int) -> None:
-        """It writes only what fits, and under the lock, so that `close` can count what was read."""
-        while True:
-            with self._state:
-                if self._is_closed:
-                    return
-                if has_room := unread(self.pipe) + _CHUNK <= _CAPACITY // 2:
-                    if not (chunk := fs.pread(source, _CHUNK, start + self._sent)):
-                        return
-                    write_all(feeding, chunk)
-                    self._sent += len(chunk)
-            if not has_room:
-                time.sleep(_LONGEST_PAUSE)
+        """It must not peek at the pipe: that would wait behind the command's own read, for ever."""
+        while not self._is_closed and (chunk := fs.pread(source, _CHUNK, start + self._sent)):
+            write_all(feeding, chunk)
+            self._sent += len(chunk)
