@@ -25,6 +25,7 @@ _CAPACITY = 1 << 20
 _CHUNK = 1 << 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 _CANCEL_ATTEMPTS = 20
+_ERROR_ACCESS_DENIED = 5
 
 _kernelbase = ctypes.WinDLL("kernelbase")
 
@@ -36,7 +37,9 @@ def make_pipe() -> tuple[int, int]:
 
 def is_null(fd: int) -> bool:
     """NUL is the one character device in use that is not a console."""
-    return stat.S_ISCHR(os.fstat(fd).st_mode) and console.mode_of(fd) is None
+    if not stat.S_ISCHR(os.fstat(fd).st_mode) or console.mode_of(fd) is not None:
+        return False
+    return ctypes.get_last_error() != _ERROR_ACCESS_DENIED  # a console open only for writing
 
 
 def is_open_for(fd: int, *, writing: bool) -> bool:
