@@ -25,6 +25,7 @@ _CAPACITY = 1 << 20
 _CHUNK = 1 << 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
 _CANCEL_ATTEMPTS = 20
+_ERROR_ACCESS_DENIED = 5
 
 _kernelbase = ctypes.WinDLL("kernelbase")
 
@@ -36,7 +37,9 @@ def make_pipe() -> tuple[int, int]:
 
 def is_null(fd: int) -> bool:
     """NUL is the one character device in use that is not a console."""
-    return stat.S_ISCHR(os.fstat(fd).st_mode) and console.mode_of(fd) is None
+    if not stat.S_ISCHR(os.fstat(fd).st_mode) or console.mode_of(fd) is not None:
+        return False
+    return ctypes.get_last_error() != _ERROR_ACCESS_DENIED  # a console open only for writing
 
 
 def is_open_for(fd: int, *, writing: bool) -> bool:
@@ -115,18 +118,17 @@ class InputRelay:
         is_file = stat.S_ISREG(os.fstat(source).st_mode)
         self._start = os.lseek(source, 0, os.SEEK_CUR) if is_file else None
         self._sent, self._is_closed = 0, False
-        self._state = threading.Lock()
         self._thread = threading.Thread(
             target=self._copy, args=(feeding, os.dup(source)), name="cerco-stdin", daemon=True
         )
         self._thread.start()
 
     def close(self) -> None:
-        with self._state:
-            self._is_closed = True
-            if self._start is not None:
-                read = max(0, self._sent - unread(self.pipe))
-                os.lseek(self._source, self._start + read, os.SEEK_SET)
+        self._is_closed = True
+        if self._start is not None:
+            # Emptying the pipe lets the thread finish its write, and the pipe ends once it has.
+            left = sum(map(len, iter(lambda: os.read(self.pipe, _CHUNK), b"")))
+            os.lseek(self._source, self._start + max(0, self._sent - left), os.SEEK_SET)
         os.close(self.pipe)
         # The thread may be just about to read. If it cannot be woken, it ends with the next input.
         for _ in range(_CANCEL_ATTEMPTS):
@@ -144,15 +146,7 @@ class InputRelay:
                 write_all(feeding, chunk)
 
     def _copy_file(self, feeding: int, source: int, start: int) -> None:
-        """It writes only what fits, and under the lock, so that `close` can count what was read."""
-        while True:
-            with self._state:
-                if self._is_closed:
-                    return
-                if has_room := unread(self.pipe) + _CHUNK <= _CAPACITY // 2:
-                    if not (chunk := fs.pread(source, _CHUNK, start + self._sent)):
-                        return
-                    write_all(feeding, chunk)
-                    self._sent += len(chunk)
-            if not has_room:
-                time.sleep(_LONGEST_PAUSE)
+        """It must not peek at the pipe: that would wait behind the command's own read, for ever."""
+        while not self._is_closed and (chunk := fs.pread(source, _CHUNK, start + self._sent)):
+            write_all(feeding, chunk)
+            self._sent += len(chunk)
