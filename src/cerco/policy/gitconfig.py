@@ -197,3 +197,40 @@ def _spell(setting: Setting) -> str:
     subsection = "" if setting.subsection is None else " " + quote(setting.subsection)
     value = "" if setting.value is None else " = " + quote(setting.value)
     return f"[{setting.section}{subsection}]\n\t{setting.key}{value}\n"
+
+
+def without_active_changes(
+    old: list[Setting],
+    text: str,
+    is_safe_folder: Callable[[str], bool],
+    is_checkout: Callable[[str], bool],
+) -> str:
+    """`text`, with each change from `old` undone that could run a program.
+
+    `is_checkout` says whether a value of `core.worktree` is a submodule's own. Raises ValueError
+    if git may read the result otherwise.
+    """
+    new = set(parse(text))
+    remotes = {
+        each.subsection or ""
+        for each in new
+        if (each.family, each.key) == ("remote.*", "url")
+        and (each in old or is_inert(each, (), is_safe_folder))
+    }
+
+    def is_harmless(setting: Setting) -> bool:
+        if setting.name == "core.worktree":
+            return is_checkout(setting.value or "")
+        return is_inert(setting, remotes, is_safe_folder)
+
+    added = {each for each in new.difference(old) if not is_harmless(each)}
+    # A remote may go, but a setting that keeps hooks or filters in check must not.
+    removable = ("remote", "branch", "submodule")
+    gone = (each for each in old if each not in new and each.section not in removable)
+    removed = [each for each in gone if not is_harmless(each)]
+    if not added and not removed:
+        return text
+    safe = rewrite(text, added, removed)
+    if not added.isdisjoint(parse(safe)):
+        raise ValueError("a setting survived its removal")
+    return safe

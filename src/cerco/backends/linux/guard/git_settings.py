@@ -6,7 +6,6 @@ from cerco.backends.linux.guard.baseline import Baseline
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within, parent_of
 from cerco.policy import gitconfig
-from cerco.policy.gitconfig import Setting
 
 
 def inert_version(path: str, text: str | None, before: str, baseline: Baseline, disk: Disk) -> str:
@@ -26,15 +25,14 @@ def inert_version(path: str, text: str | None, before: str, baseline: Baseline, 
             baseline.is_writable(step) for real, links in places for step in (real, *links)
         )
 
-    def is_harmless(setting: Setting) -> bool:
-        if setting.name == "core.worktree" and is_submodules:
-            tree = disk.resolve(os.path.join(parent_of(path), setting.value or "")).path
-            return (
-                tree != baseline.workspace
-                and is_within(tree, baseline.workspace)
-                and "/.git/" not in f"{tree}/"
-            )
-        return gitconfig.is_inert(setting, remotes, is_safe_folder)
+    def is_checkout(worktree: str) -> bool:
+        tree = disk.resolve(os.path.join(parent_of(path), worktree)).path
+        return (
+            is_submodules
+            and tree != baseline.workspace
+            and is_within(tree, baseline.workspace)
+            and "/.git/" not in f"{tree}/"
+        )
 
     try:
         old = gitconfig.parse(before)
@@ -43,25 +41,6 @@ def inert_version(path: str, text: str | None, before: str, baseline: Baseline, 
     try:
         if text is None:
             return before
-        new = gitconfig.parse(text)
-        remotes = {
-            each.subsection or ""
-            for each in new
-            if (each.family, each.key) == ("remote.*", "url")
-            and (each in old or gitconfig.is_inert(each, (), is_safe_folder))
-        }
-        added = {each for each in new if each not in old and not is_harmless(each)}
-        # A remote may go, but a setting that keeps hooks or filters in check must not.
-        removed = [
-            each
-            for each in old
-            if each not in new
-            and each.section not in ("remote", "branch", "submodule")
-            and not is_harmless(each)
-        ]
-        if not added and not removed:
-            return text
-        safe = gitconfig.rewrite(text, added, removed)
-        return before if added & set(gitconfig.parse(safe)) else safe
+        return gitconfig.without_active_changes(old, text, is_safe_folder, is_checkout)
     except ValueError:
         return before
