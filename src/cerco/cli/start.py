@@ -65,7 +65,7 @@ def _keep(
         session = Session(options, host=host)
         try:
             facts = session.facts()
-            keeper = Keeper(name, registry.folder_of(host, name), lock, session, facts, idle)
+            keeper = Keeper(name, registry.folder_of(host, name), lock, session, idle)
             session.audit("start", name=name, mode=facts.mode, backend=facts.backend)
         except BaseException:
             session.close()

@@ -41,3 +41,9 @@ if sys.platform == "linux":
     poll = select.poll
 else:
     poll = SelectPoll
+
+
+def is_ready(fd: int, seconds: float | None, event: int = POLLIN) -> bool:
+    one = poll()
+    one.register(fd, event)
+    return bool(one.poll(None if seconds is None else seconds * 1000))

@@ -17,7 +17,6 @@ from cerco.host.files import Descriptor
 from cerco.named import admission, registry
 from cerco.named.line import PROTOCOL, Line, Message
 from cerco.named.visit import Visit
-from cerco.sandbox.facts import Facts
 from cerco.sandbox.session import Session
 from cerco.sandbox.status import GRACE_SECONDS
 
@@ -32,10 +31,10 @@ _FAREWELL_SECONDS = 1
 
 class Keeper:
     def __init__(
-        self, name: str, folder: str, lock: int, session: Session, facts: Facts, idle: float | None
+        self, name: str, folder: str, lock: int, session: Session, idle: float | None
     ) -> None:
         self._name, self._folder, self._lock, self._idle = name, folder, lock, idle
-        self._session, self._facts = session, facts
+        self._session = session
         self._started, self._last_used = time.time(), time.monotonic()
         self._users: set[Line] = set()
         self._listeners = _Listeners()
@@ -162,9 +161,10 @@ class Keeper:
 
     def _status(self) -> Message:
         perimeter, usage = self._session.perimeter, self._session.usage()
+        facts = self._session.facts()
         return {
             "pid": os.getpid(),
-            "run": self._facts.run,
+            "run": facts.run,
             "uptime": round(time.time() - self._started, 1),
             "idle": round(self._idle_seconds(), 1),
             "idle_limit": self._idle,
@@ -174,8 +174,8 @@ class Keeper:
             "policy": list(perimeter.sources),
             "presets": list(perimeter.presets),
             "display": perimeter.display,
-            "mode": self._facts.mode,
-            "backend": self._facts.backend,
+            "mode": facts.mode,
+            "backend": facts.backend,
             "workspace": perimeter.workspace,
         }
 

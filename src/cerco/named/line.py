@@ -3,13 +3,13 @@
 import _socket
 import json
 import os
-import select
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from cerco.backends.linux.init import wire
 from cerco.host.files import write_all
+from cerco.host.waiting import is_ready
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -35,9 +35,7 @@ class Line:
         return int.from_bytes(raw[:4], sys.byteorder), int.from_bytes(raw[4:8], sys.byteorder)
 
     def is_ready(self, event: int, seconds: float | None) -> bool:
-        poll = select.poll()
-        poll.register(self.fileno(), event)
-        return bool(poll.poll(None if seconds is None else seconds * 1000))
+        return is_ready(self.fileno(), seconds, event)
 
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """If the other side has gone, the next `receive` tells."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import socket
 import sys
 
@@ -10,6 +9,7 @@ from cerco.backends.protocol import Command, Instance, Request
 from cerco.errors import BackendError, SandboxError
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
+from cerco.host.waiting import is_ready
 from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -41,7 +41,7 @@ class Desktop:
 
     def keep_running(self) -> None:
         """A command may have killed the server, or a limit may have."""
-        if self._server is None or _is_readable(self._server.fileno(), 0):
+        if self._server is None or is_ready(self._server.fileno(), 0):
             self.close()
             self._server = self._start()
 
@@ -70,18 +70,12 @@ class Desktop:
                     Request(self._argv, {b"PATH": b"/usr/bin:/bin"}, b"/", stdio)
                 )
             said = b""
-            while _is_readable(ready, _START_SECONDS) and (part := os.read(ready, 16)):
+            while is_ready(ready, _START_SECONDS) and (part := os.read(ready, 16)):
                 if (said := said + part).endswith(b"\n") or len(said) > 16:
                     return server
-            words = os.read(complaints, 4096) if _is_readable(complaints, 1) else b""
-        limit = server.next_event().limit_hit if _is_readable(server.fileno(), 1) else None
+            words = os.read(complaints, 4096) if is_ready(complaints, 1) else b""
+        limit = server.next_event().limit_hit if is_ready(server.fileno(), 1) else None
         server.close()
         told = " ".join(words.decode(errors="replace").replace("(EE)", "").split())[-300:]
         cause = f"it does not fit in process.{limit}" if limit else printable(told)
         raise SandboxError(f"the private desktop could not start: {cause or 'Xvfb gave no reason'}")
-
-
-def _is_readable(fd: int, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))

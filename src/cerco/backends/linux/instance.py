@@ -6,7 +6,6 @@ import errno
 import fcntl
 import marshal
 import os
-import select
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +24,7 @@ from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
+from cerco.host.waiting import is_ready
 from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -225,7 +225,7 @@ class LinuxInstance:
 
     def why_ended(self) -> str | None:
         # The init sends nothing here after "ready", so only its end makes this readable.
-        is_over = self._is_closed or _is_readable(self._control.fileno(), 0)
+        is_over = self._is_closed or is_ready(self._control.fileno(), 0)
         return self._end_reason or ("the sandbox was killed" if is_over else None)
 
     def is_empty(self) -> bool:
@@ -316,7 +316,7 @@ class LinuxInstance:
             return self._guard.finish() if self._guard else ()
 
     def _await_exit(self) -> None:
-        if self._init_pidfd is not None and not _is_readable(self._init_pidfd, _ANSWER_SECONDS):
+        if self._init_pidfd is not None and not is_ready(self._init_pidfd, _ANSWER_SECONDS):
             os.kill(pid_of(self._init_pidfd) or self._pid, _SIGKILL)
         bundle.reap(self._pid)
 
@@ -334,16 +334,10 @@ class LinuxInstance:
 
     @staticmethod
     def _receive(channel: _socket.socket, seconds: float) -> tuple[bytes, list[int]]:
-        return wire.receive(channel) if _is_readable(channel.fileno(), seconds) else (b"", [])
+        return wire.receive(channel) if is_ready(channel.fileno(), seconds) else (b"", [])
 
     def _gone(self) -> SandboxError:
         return SandboxError(f"{self._end_reason or 'the sandbox was killed'}. Start a new one.")
-
-
-def _is_readable(fd: int, seconds: float) -> bool:
-    poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))
 
 
 def _is_in_other_network(fd: int) -> bool:
