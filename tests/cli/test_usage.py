@@ -133,3 +133,9 @@ def test_control_characters_never_reach_the_terminal(desk, policy, args):
 def test_a_closed_stdout_is_not_a_crash(desk):
     result = desk.host("sh", "-c", '"$@" >&-', "sh", *desk.command("explain", "read", "README"))
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_grant_that_this_backend_cannot_give_is_said_to_grant_nothing(desk):
+    policy = desk.write(desk.root / "p.toml", 'network.services = ["trustd"]')
+    assert "network.services grants nothing" in desk.sh("true", "--policy", policy).stderr
+    assert "grants nothing" not in desk.sh("true").stderr

@@ -188,3 +188,7 @@ class Cell:
         self.observed += [] if options.mode == "enforce" else ["file", "socket"]
         if warning := plan.warning:
             self.warnings.append(printable(warning))
+        if enforced.services and self.backend != "seatbelt":
+            self.warnings.append(
+                f"network.services grants nothing under {self.backend}: it names services of macOS"
+            )
