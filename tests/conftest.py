@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 import cerco
-from desk import LIBRARIES, SCRATCH, Account, Desk
+from desk import KVM, LIBRARIES, SCRATCH, Account, Desk
 
 collect_ignore = ["wine"]  # scripts/test-wine runs these
+
+os.environ["CERCO_KVM"] = KVM
 
 BACKENDS = ("bubblewrap", "landlock")
 USERS = ("root", "nobody") if os.getuid() == 0 else ("user",)

@@ -18,6 +18,8 @@ from cerco.host import locks
 PATIENCE = 30
 # Not /tmp: the sandbox has its own, so a folder there would be hidden whatever the policy.
 SCRATCH = "/var/tmp"
+# Starting a guest with KVM can bring a nested machine down, so no test does unless asked.
+KVM = "1" if os.environ.get("CERCO_TEST_KVM") == "1" else "0"
 LIBRARIES = ("msgspec", "h11", "dns", "idna", "tomlkit", "cryptography", "_cffi_backend*")
 
 
@@ -68,6 +70,7 @@ class Desk:
             "HOME": str(self.home),
             "PATH": "/usr/local/bin:/usr/bin:/bin",
             "LANG": "C.UTF-8",
+            "CERCO_KVM": KVM,
         }
         self.env |= {name: os.environ[name] for name in ("CERCO_BWRAP",) if name in os.environ}
         self._processes = []

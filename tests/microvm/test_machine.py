@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import uuid
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +83,10 @@ def test_root_in_the_guest_is_held_to_the_file_rules_and_its_panic_is_reported(i
         assert sh(box, "ls /tmp/raw/proc/1/stat").returncode == 0
         assert sh(box, f"for m in {memory}; do (: 1<> $m) && echo open; done").stdout == ""
         assert sh(box, "echo x > .envrc").denials and not (d.ws / ".envrc").exists()
+        # The next command crashes the kernel that runs it, which must not be this one.
+        boot_id = Path("/proc/sys/kernel/random/boot_id")
+        guests = uuid.UUID(sh(box, f"cat {boot_id}").stdout.strip())
+        assert guests != uuid.UUID(boot_id.read_text().strip())
         with pytest.raises(cerco.SandboxError, match=r"(?s)panicked.*Kernel panic.*sysrq"):
             sh(box, "umount /proc/sysrq-trigger; echo c > /proc/sysrq-trigger")
 

@@ -12,7 +12,7 @@ import pytest
 from cerco.backends.microvm import accelerator, image, kernels, qemu
 from cerco.backends.microvm.backend import compile_plan
 from cerco.backends.microvm.image import Image
-from cerco.errors import BackendError
+from cerco.errors import BackendError, UsageError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
@@ -101,7 +101,7 @@ def test_set_up_takes_the_hosts_own_kernel_and_shows_its_progress(desk, package,
     unshare = ["unshare", "--mount", *["--map-root-user"] * bool(os.getuid())]
     argv = [*unshare, "sh", "-c", install, "-", *desk.command("setup", "microvm")]
     with contextlib.closing(Screen(desk, argv)) as screen:
-        for step in ("1/4] Unpacking Linux 6.10.0 (", "2/4] Building", "3/4] Trying KVM", "4/4] "):
+        for step in ("1/4] Unpacking Linux 6.10.0 (", "2/4] Building", "3/4] Checking", "4/4] "):
             screen.expect(f"\r[{step}")
             screen.expect(" s)\x1b[K\r\n")
         assert screen.expect("no guest here").startswith("cerco: ")
@@ -166,11 +166,44 @@ def test_probe_of_a_guest_that_hangs_is_bounded(stand_in, here):
     assert "within 0.2 s" in accelerator.why_no_boot(found, str(stand_in), 0.2)
 
 
-def test_probe_is_repeated_only_when_qemu_has_changed(stand_in, here, monkeypatch):
-    probes = []
+@pytest.fixture
+def probes(stand_in, here, monkeypatch):
+    """Counts the boots with KVM, none of which takes place."""
+    made = []
     monkeypatch.setattr(accelerator, "KVM", "/dev/null")
-    monkeypatch.setattr(accelerator, "why_no_boot", lambda *_: probes.append(1) or "")
+    monkeypatch.setattr(accelerator, "why_no_boot", lambda *_: made.append(1) or "")
     image.store(Image("6.1", "digest"), dict.fromkeys(image.FILES, b""))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("flags", "asked", "reason"),
+    [
+        ("fpu vmx sse", "", ""),
+        ("fpu svm", "", ""),
+        ("fpu hypervisor svm_lock", "", "the processor shows neither vmx nor svm"),
+        ("fpu hypervisor", "1", ""),
+        ("fpu vmx", "0", "CERCO_KVM=0 turns KVM off"),
+    ],
+)
+def test_kvm_is_tried_unasked_only_where_the_processor_offers_it(
+    probes, stand_in, here, monkeypatch, flags, asked, reason
+):
+    monkeypatch.setattr(accelerator, "CPU_INFO", here.write("cpuinfo", f"flags\t: {flags}\n"))
+    os.environ["CERCO_KVM"] = asked
+    found = accelerator.up_to_date(image.load(), str(stand_in))
+    assert (len(probes), found.without_kvm.partition(" (")[0]) == (0 if reason else 1, reason)
+
+
+def test_other_value_of_the_kvm_variable_is_refused(probes, stand_in):
+    os.environ["CERCO_KVM"] = "no"
+    with pytest.raises(UsageError, match="Set it to 1"):
+        accelerator.up_to_date(image.load(), str(stand_in))
+    assert not probes
+
+
+def test_probe_is_repeated_only_when_qemu_has_changed(probes, stand_in):
+    os.environ["CERCO_KVM"] = "1"
     for count in (1, 1, 2):
         if count == 2:
             os.utime(stand_in, (1, 1))

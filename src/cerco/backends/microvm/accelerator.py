@@ -1,4 +1,8 @@
-"""Whether KVM really boots the guest. In a nested machine /dev/kvm may open, and then hang."""
+"""Whether KVM really boots the guest.
+
+In a nested machine /dev/kvm may open although the processor offers no virtualisation. A guest
+started there may hang, or bring the machine down, so the device is left alone unless asked for.
+"""
 
 import os
 import socket
@@ -10,7 +14,8 @@ from cerco.backends.linux.bwrap_program import NAMESPACES, find_bubblewrap
 from cerco.backends.microvm import image, initramfs, qemu
 from cerco.backends.microvm.image import Image
 from cerco.backends.microvm.qemu import KVM
-from cerco.host.text import printable
+from cerco.errors import UsageError
+from cerco.host.text import printable, quoted
 from cerco.host.waiting import is_ready
 
 if sys.platform != "linux":
@@ -18,23 +23,46 @@ if sys.platform != "linux":
 
 
 PROBE_SECONDS = 10
+CPU_INFO = "/proc/cpuinfo"
 _BOOTED = "cerco-guest-booted"
 _RDTSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
 
 
 def up_to_date(found: Image, program: str) -> Image:
     """Probes only if the host, QEMU or the access to KVM has changed since the last time."""
-    status, system, has_access = os.stat(program), os.uname(), os.access(KVM, os.R_OK | os.W_OK)
-    now = f"{system.nodename} {system.release} {program} {status.st_mtime_ns} {has_access}"
+    status, system, reason = os.stat(program), os.uname(), _why_not_try()
+    now = f"{system.nodename} {system.release} {program} {status.st_mtime_ns} {reason}"
     if found.probed_on != now:
-        if has_access:
+        if not reason:
             problem = why_no_boot(found._replace(without_kvm=""), program, PROBE_SECONDS)
             reason = problem and f"with KVM {problem}"
-        else:
-            reason = f"this user cannot open {KVM}" if os.path.exists(KVM) else f"there is no {KVM}"
         found = found._replace(probed_on=now, without_kvm=reason, tsc_khz=_tsc_khz())
         image.store(found)
     return found
+
+
+def _why_not_try() -> str:
+    """Empty if a guest may be started with KVM. This does not open the device."""
+    asked = os.environ.get("CERCO_KVM", "")
+    if asked not in ("", "0", "1"):
+        raise UsageError(
+            f"CERCO_KVM is {quoted(asked)}. Set it to 1 to try KVM or 0 never to, or unset it."
+        )
+    if asked == "0":
+        return "CERCO_KVM=0 turns KVM off"
+    if not os.path.exists(KVM):
+        return f"there is no {KVM}"
+    if not os.access(KVM, os.R_OK | os.W_OK):
+        return f"this user cannot open {KVM}"
+    if not asked and not _processor_virtualises():
+        return "the processor shows neither vmx nor svm (CERCO_KVM=1 tries KVM all the same)"
+    return ""
+
+
+def _processor_virtualises() -> bool:
+    with open(CPU_INFO, "rb") as lines:
+        flags = next((line.split() for line in lines if line.startswith(b"flags")), [])
+    return b"vmx" in flags or b"svm" in flags
 
 
 def why_no_boot(found: Image, program: str, seconds: float) -> str:

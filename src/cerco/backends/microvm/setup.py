@@ -25,7 +25,7 @@ def prepare(root: str | None, begin: Callable[[str], None]) -> Image:
     files[image.INITRAMFS] = initramfs.prepared(kernels.modules_for(kernel))
     made = Image(kernel.release, fingerprint(b"".join(files.values())))
     image.store(made, files)
-    begin(f"Trying KVM, for at most {accelerator.PROBE_SECONDS} s")
+    begin(f"Checking for KVM, for at most {accelerator.PROBE_SECONDS} s")
     return accelerator.up_to_date(made, program)
 
 
