@@ -90,7 +90,11 @@ class Sandboxes:
             workspace.prepare()
             policy = await asyncio.to_thread(policy_for, workspace, self._secrets)
             sandbox = AsyncSandbox(
-                policy, workspace=workspace.folder, backend=self.backend, agent=workspace.agent.name
+                policy,
+                workspace=workspace.folder,
+                backend=self.backend,
+                agent=workspace.agent.name,
+                checkpoint=False,  # the folder is thrown away with its session
             )
             await sandbox.__aenter__()
         self.backend = sandbox.backend  # a later failure must not fall back to a weaker one
