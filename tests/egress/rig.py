@@ -1,11 +1,14 @@
 """The proxy in this process, with a made-up resolver and connections that stay on loopback."""
 
 import http.client
+import select
 import socket
 import ssl
+import struct
 from ipaddress import ip_address
 
 from cerco.activity.denials import Ledger
+from cerco.egress import stream
 from cerco.egress.authority import Authority
 from cerco.egress.certificates import Roots
 from cerco.egress.company import CompanyProxies
@@ -153,3 +156,22 @@ def read_head(client):
 
 def read_all(client):
     return b"".join(iter(lambda: client.recv(1 << 20), b""))
+
+
+def end(connection, how):
+    """Once everything has been sent."""
+    if how == "reset":
+        connection.setsockopt(socket.IPPROTO_TCP, stream._TCP_NOTSENT_LOWAT, 1)
+        select.select([], [connection], [], 30)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def to_the_end(connection):
+    data = bytearray()
+    try:
+        while more := connection.recv(1 << 20):
+            data += more
+    except ConnectionResetError:
+        return bytes(data), "reset"
+    return bytes(data), "clean"

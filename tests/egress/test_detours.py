@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from egress.rig import PUBLIC, WAYS, ask, read_all, read_exactly, request
+from egress.rig import PUBLIC, WAYS, ask, read_all, read_exactly, request, to_the_end
 from servers import Greeter, scripted
 
 INNER = """127.0.0.1 127.9.9.9 ::1 0.0.0.0 :: 10.0.0.1 172.16.0.1 192.168.0.1 100.64.0.1 fd00::1
@@ -54,7 +54,7 @@ def test_name_that_is_not_allowed_is_never_looked_up(rig):
     for target in ("other.test:80", "admin.svc.test:80", "a.svc.test:81"):
         assert proxy.get(f"http://{target}/").status == 403
         assert ask(proxy.client(), target, "CONNECT", target).status == 403
-        assert b"hello" not in read_all(proxy.tunnel(target, "direct"))
+        assert b"hello" not in to_the_end(proxy.tunnel(target, "direct"))[0]
     client = proxy.client()
     client.sendall(b"\5\1\0\5\1\0\3\x0aother.test\0\x50")
     assert read_all(client)[:4] == b"\5\0\5\2"
@@ -138,4 +138,4 @@ def test_ssh_on_a_web_port_passes_only_to_an_ssh_server(rig, serve):
     proxy = rig(serve(Greeter))
     client = proxy.tunnel()
     client.sendall(b"SSH-2.0-a")
-    assert (read_all(client), proxy.refused()) == (b"", ["network.names"])
+    assert (to_the_end(client), proxy.refused()) == ((b"", "reset"), ["network.names"])

@@ -76,7 +76,7 @@ def test_body_that_ends_with_the_connection_arrives_whole(rig, serve):
     "rest", [b"Content-Length: 9\r\n\r\nhalf", b"Transfer-Encoding: chunked\r\n\r\n4\r\nhalf\r\n"]
 )
 def test_answer_that_is_cut_short_looks_cut_short(rig, serve, rest):
-    with pytest.raises(http.client.IncompleteRead):
+    with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
         rig(serve(replying(b"HTTP/1.1 200 OK\r\n" + rest))).get()
 
 

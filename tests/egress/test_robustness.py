@@ -49,12 +49,14 @@ def test_stalled_clients_are_dropped(rig, serve):
         (proxy.client(), stalled_body, b"HTTP/1.1 408"),
         (proxy.client(), b"\5\1\0\5", b"\5\0\5\1"),
         (proxy.tunnel(way="direct"), b"\x16\x03\x01\x01\x00", b"\x15\x03"),
-        (proxy.tunnel(way="direct"), b"", b""),
     ]
+    silent = proxy.tunnel(way="direct")
     for client, sent, _ in cases:
         client.sendall(sent)
     for client, _, expected in cases:
         assert read_all(client).startswith(expected)
+    with pytest.raises(ConnectionResetError):
+        read_all(silent)
 
 
 def test_stalled_clients_hold_up_nobody(rig, serve):
@@ -83,7 +85,8 @@ def test_network_is_closed_if_the_proxy_dies(rig, serve, capfd):
     with ours:
         proxy.listeners.watch(theirs, lambda: 1 / 0)
         ours.send(b".")
-        assert read_all(client) == b""
+        with pytest.raises(ConnectionResetError):
+            read_all(client)
     with pytest.raises(ConnectionRefusedError):
         proxy.client()
     assert "the network is now closed" in capfd.readouterr().err

@@ -4,6 +4,7 @@ import os
 import queue
 import random
 import socket
+import threading
 
 import pytest
 
@@ -17,6 +18,7 @@ from cerco.backends.protocol import Request
 from cerco.errors import SandboxError
 from cerco.host.waiting import is_ready
 from desk import PATIENCE, wait_until
+from egress.rig import end, to_the_end
 
 COMMAND, STDIN, STDOUT = 1, 2, 3  # as the host numbers its first command and that one's streams
 
@@ -85,6 +87,31 @@ def test_end_is_told_after_all_the_output_has_been_written(host):
     with open(host.output, "rb", closefd=False) as output:
         assert output.read() == b"x" * 180_000
     assert host.command.next_event()[:2] == ("exited", 3)
+
+
+@pytest.mark.parametrize("how", ["reset", "clean"])
+def test_connection_arrives_whole_and_ends_as_it_was_ended(how):
+    wires, data, peers, is_over = socket.socketpair(), os.urandom(1 << 20), [], threading.Event()
+    ends = [link.Link(wire.fileno(), lambda *_: None, 1 << 20) for wire in wires]
+    with wires[0], wires[1], socket.create_server(("127.0.0.1", 0)) as listener:
+        for each in ends:
+            peers.append(socket.create_connection(listener.getsockname(), PATIENCE))
+            link.Stream(each, 1, listener.accept()[0].detach(), "socket")
+
+        def turn():
+            while not is_over.is_set():
+                for each in ends:
+                    each.turn(0.001)
+
+        (turning := threading.Thread(target=turn)).start()
+        threading.Thread(target=lambda: (peers[0].sendall(data), end(peers[0], how))).start()
+        try:
+            with peers[1]:
+                assert to_the_end(peers[1]) == (data, how)
+            assert wait_until(lambda: not any(each.streams for each in ends))
+        finally:
+            is_over.set()
+            turning.join()
 
 
 def test_stalled_reader_does_not_hold_up_a_kill(host):

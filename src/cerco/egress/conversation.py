@@ -14,7 +14,7 @@ from cerco.egress.messages import refusal_response
 from cerco.egress.name_checks import check_hello, is_strict, mismatch
 from cerco.egress.refusal import RefusedError
 from cerco.egress.services import Services
-from cerco.egress.stream import Stream, TlsStream, first_readable
+from cerco.egress.stream import Stream, TlsStream, await_last_words, first_readable
 from cerco.egress.tunnel import tunnel
 from cerco.egress.upstream import Upstream
 from cerco.egress.web import WebServer
@@ -50,25 +50,40 @@ class Conversation:
         except h11.RemoteProtocolError as error:
             status = error.error_status_hint
             self._refuse(RefusedError(status, "the request is malformed or too large"))
-        except (OSError, EOFError, h11.LocalProtocolError):
-            pass  # one side has gone, and closing tells the other
+        except EOFError:
+            pass  # one side has hung up, and closing tells the other
+        except Exception as error:
+            self._raw.break_off()
+            self._upstream.abort()
+            if not isinstance(error, OSError | h11.LocalProtocolError):
+                raise
         finally:
             self._close()
 
-    def abort(self) -> None:
+    def abort(self, deadline: float) -> None:
+        if link := self._upstream.link:
+            await_last_words(self._raw, link.stream, deadline)
         self._raw.abort()
         self._upstream.abort()
 
     def _refuse(self, error: RefusedError) -> None:
         if error.denial:
             self._services.record(error.denial)
-        with contextlib.suppress(OSError):
-            self._client.send(self._explain(error))
+        if words := self._explain(error):
+            with contextlib.suppress(OSError):
+                self._client.send(words)
+        else:
+            self._raw.break_off()  # a clean end would pass for the server's empty answer
 
     def _close(self) -> None:
         with self._raw.socket, contextlib.suppress(OSError):
+            link = self._upstream.link
+            if self._raw.is_broken:
+                self._upstream.abort()
             self._upstream.close()
-            self._client.end_sending()
+            if self._raw.is_broken:
+                return
+            self._client.end_sending(like=link.stream if link else None)
             # Closing on unread data would reset the connection, and lose what was sent last.
             deadline = time.monotonic() + _LINGER_SECONDS
             while time.monotonic() < deadline and self._raw.receive(deadline):

@@ -18,7 +18,7 @@ from cerco.egress.listeners import Listeners
 from cerco.egress.names import Names
 from cerco.egress.routes import add_local_route
 from cerco.egress.services import Services
-from cerco.egress.stream import Stream
+from cerco.egress.stream import Stream, await_last_words
 from cerco.egress.tunnel import tunnel
 from cerco.errors import SandboxError
 from cerco.host.text import say
@@ -187,13 +187,17 @@ class Visit:
                     self._streams.append(Stream(connect_socket(inside, address, self._port, 10)))
                     tunnel(*self._streams)
                     return
+            self._streams[0].abort()  # nothing listens inside, which is not an empty answer
         finally:
             for stream in self._streams:
                 stream.socket.close()
 
-    def abort(self) -> None:
-        for stream in list(self._streams):
+    def abort(self, deadline: float) -> None:
+        visitor, *inside = self._streams
+        for stream in inside:
+            await_last_words(stream, visitor, deadline)
             stream.abort()
+        visitor.abort()
 
 
 def _is_local_name(rule: HostRule) -> bool:

@@ -38,7 +38,8 @@ class Exchange:
                     return False
                 return self._send_response(response)
             except (OSError, h11.ProtocolError):
-                return False  # too late for a refusal; the client sees the answer cut short
+                # It is too late for a refusal, so a reset tells the client that the answer is cut.
+                raise ConnectionAbortedError from None
         finally:
             self._stop_upload()
 
@@ -108,7 +109,7 @@ class Exchange:
             raise self._upload_error
         if self._is_reused and not has_begun:
             # The server closed an idle connection just now. On a hang-up, clients try again.
-            raise ConnectionResetError
+            raise EOFError
         raise RefusedError(502, "the server gave no valid answer")
 
     def _wait_for_server(self) -> None:
@@ -138,18 +139,22 @@ class Exchange:
             raise RefusedError(502, "the answer is compressed, so a secret in it cannot be masked")
         if value_of(headers, b"transfer-encoding"):
             headers = without(headers, [b"content-length"])
-        is_kept = _keeps_alive(self._request) and _keeps_alive(response)
+        length = value_of(headers, b"content-length")
+        is_framed = is_empty or length or value_of(headers, b"transfer-encoding")
+        # Under TLS, only the closing alert shows that such a body is whole. Were it sent in
+        # chunks, the last chunk would vouch for it.
+        ends_with_tls = not is_framed and not self._client.stream.is_plain
+        is_kept = _keeps_alive(self._request) and _keeps_alive(response) and not ends_with_tls
         if not is_kept:
             headers.append((b"Connection", b"close"))
         reason = mask.whole(response.reason) if mask else response.reason
-        self._client.send(
-            h11.Response(status_code=response.status_code, reason=reason, headers=headers)
-        )
-        length = value_of(headers, b"content-length")
+        # A parser that has seen no request takes its peer for one that knows no chunks.
+        writer = Peer(h11.SERVER, self._client.stream) if ends_with_tls else self._client
+        writer.send(h11.Response(status_code=response.status_code, reason=reason, headers=headers))
         if length and not mask and not is_empty:
             is_whole = copy(self._server.release(), self._client.stream, int(length)) == int(length)
         else:
-            self._send_parsed_body()
+            self._send_parsed_body(writer)
             is_whole = True
         if self._upload and is_whole:
             # After an error, a server may neither read the rest nor hang up.
@@ -161,15 +166,15 @@ class Exchange:
         self._client.release()
         return True
 
-    def _send_parsed_body(self) -> None:
+    def _send_parsed_body(self, writer: Peer) -> None:
         mask = self._mask
         # A quiet stream of events must not outlive the client that asked for it.
         while isinstance(event := self._server.receive(None, self._wait_for_server), h11.Data):
             if data := mask.feed(bytes(event.data)) if mask else event.data:
-                self._client.send(h11.Data(data=data))
+                writer.send(h11.Data(data=data))
         if mask and (data := mask.finish()):
-            self._client.send(h11.Data(data=data))
-        self._client.send(h11.EndOfMessage())
+            writer.send(h11.Data(data=data))
+        writer.send(h11.EndOfMessage())
         self._server.release()
 
     def _masked(self, headers: Headers) -> Headers:

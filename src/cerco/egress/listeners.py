@@ -16,6 +16,7 @@ from cerco.host.text import say
 MOST_CONNECTIONS = 4096
 _DESCRIPTORS_EACH = 2
 _RESERVED_DESCRIPTORS = 768  # listeners, pipes, and the rest of the process
+_LAST_WORDS_SECONDS = 0.5
 _STOP, _LOOK_AGAIN = b".", b"+"
 
 # In a connection's thread, `client_port` is the port from which it came.
@@ -25,7 +26,8 @@ served = threading.local()
 class Connection(Protocol):
     def serve(self) -> None: ...
 
-    def abort(self) -> None: ...
+    def abort(self, deadline: float) -> None:
+        """Reset it. Until the deadline, what the sandbox said last may still be passed on."""
 
 
 class Listeners:
@@ -91,8 +93,9 @@ class Listeners:
                 key.fileobj.close()
         self._selector.close()
         connections = self._connections.copy()
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
         for connection in connections:
-            connection.abort()
+            connection.abort(deadline)
         deadline = time.monotonic() + 1  # one that is still dialling ends by itself
         for thread in connections.values():
             thread.join(max(0, deadline - time.monotonic()))

@@ -1,11 +1,16 @@
-"""A connection whose first bytes can be looked at and put back, in the clear or under TLS."""
+"""A connection whose first bytes can be looked at and put back, in the clear or under TLS.
+
+How a stream ends is part of what it says: a clean end means that the data is whole, and a reset
+that it may be cut. So a stream remembers that it broke, and can be ended in either way.
+"""
 
 import contextlib
 import socket
+import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from cerco.host import waiting
@@ -16,6 +21,9 @@ if TYPE_CHECKING:
 CHUNK = 1 << 16
 _LOOPBACK_BUFFER = 1 << 18
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+_TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}.get(sys.platform)  # netinet/tcp.h
+_DELIVERY_SECONDS = 120
 
 Value = TypeVar("Value")
 
@@ -36,6 +44,11 @@ class Stream:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.unread = b""
+        self.is_broken = False  # what it receives has ended, and not cleanly
+        self.lacks_close_notify = False  # its TLS ended without the closing alert
+        self.is_done_sending = False
+        self._was_reset = False  # as the thread that sends found out
+        self._in_send = threading.Lock()
 
     @property
     def is_plain(self) -> bool:
@@ -56,7 +69,40 @@ class Stream:
     def _receive(self, deadline: float | None) -> bytes:
         if deadline is not None and not _poll([self], deadline):
             raise TimeoutError
-        return self.socket.recv(CHUNK)
+        return self.receive_with(lambda: self.socket.recv(CHUNK))
+
+    def receive_with(self, read: Callable[[], Value]) -> Value:
+        """Call `read` on the socket, and raise OSError for an end that is not a clean one."""
+        try:
+            if not self.is_broken:
+                received = read()
+                if received or self._has_ended_cleanly():
+                    return received
+        except OSError:
+            self.is_broken = True
+            raise
+        self.is_broken = True
+        raise ConnectionResetError
+
+    def _has_ended_cleanly(self) -> bool:
+        """The kernel reports a reset once. If a sender was told, a receiver sees a plain end."""
+        try:
+            self.socket.getpeername()
+        except OSError:
+            with self._in_send:  # nothing can block on a dead connection, so this is brief
+                return not (self._was_reset or self.is_broken)
+        return not self.is_broken
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """Every write to the socket is made within this."""
+        with self._in_send:
+            try:
+                yield
+            except OSError as error:
+                # EPIPE follows a clean end, after which the peer's data is whole.
+                self._was_reset |= not isinstance(error, BrokenPipeError)
+                raise
 
     def peek(self, size: int, deadline: float | None) -> bytes:
         """At least `size` bytes, unless the stream ends first. They stay unread."""
@@ -72,21 +118,43 @@ class Stream:
 
     def send(self, data: bytes) -> None:
         if data:
-            self.socket.sendall(data, _NO_SIGNAL)
+            with self.sending():
+                self.socket.sendall(data, _NO_SIGNAL)
 
     def stop_receiving(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)
         self._wake()
 
-    def end_sending(self) -> None:
+    def end_sending(self, like: "Stream | None" = None) -> None:
+        """A clean end. `like` is the stream whose end this passes on."""
+        self.is_done_sending = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
+    def break_off(self) -> None:
+        """A reset, once the peer has been given what was sent: a reset discards what is queued."""
+        if _TCP_NOTSENT_LOWAT and not self.is_broken:
+            with contextlib.suppress(OSError, ValueError):
+                self.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 1)
+                poll = waiting.poll()
+                poll.register(self.socket.fileno(), waiting.POLLOUT)
+                poll.poll(_DELIVERY_SECONDS * 1000)
+        self.abort()
+
     def abort(self) -> None:
-        """Wakes every thread that waits on it."""
+        """A reset at once, which wakes every thread that waits on it. Safe from any thread."""
+        self.is_broken = True
+        # After a clean end there is nothing to take back, and what is queued must still go out.
+        if not self.is_done_sending:
+            with contextlib.suppress(OSError):  # closing then sends the reset
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            if _disconnect(self.socket):
+                return
+        # Only SHUT_WR wakes a blocked sender. The end that it queues waits behind unsent data.
+        how = socket.SHUT_RDWR if self._in_send.locked() else socket.SHUT_RD
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(how)
         self._wake()
 
     def _wake(self) -> None:
@@ -94,6 +162,16 @@ class Stream:
             from cerco.host.windows.nt import cancel_waits
 
             cancel_waits(self.socket.fileno())
+
+
+def _disconnect(connection: socket.socket) -> bool:
+    """Reset it now, even if a forked copy of this process holds it too. Only Linux can."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    unspecified = bytes(16)  # AF_UNSPEC, which the socket module cannot spell; see connect(2)
+    return not ctypes.CDLL(None).connect(connection.fileno(), unspecified, len(unspecified))
 
 
 class TlsStream(Stream):
@@ -125,16 +203,25 @@ class TlsStream(Stream):
         except TimeoutError:
             return False
         except OSError:
-            self._has_ended = True
+            pass  # `receive` raises it again
         return True
 
     def _receive(self, deadline: float | None) -> bytes:
         import ssl
 
+        if self.is_broken:
+            raise ConnectionResetError
         data = b""
-        if not self._has_ended:
-            with contextlib.suppress(ssl.SSLZeroReturnError, ssl.SSLEOFError):
+        try:
+            if not self._has_ended:
                 data = self._drive(lambda: self._tls.read(CHUNK), deadline)
+        except ssl.SSLZeroReturnError:
+            pass
+        except ssl.SSLEOFError:
+            self.lacks_close_notify = True
+        except OSError as error:
+            self.is_broken = self._inner.is_broken or isinstance(error, ssl.SSLError)
+            raise
         self._has_ended = not data
         return data
 
@@ -143,7 +230,22 @@ class TlsStream(Stream):
             self._tls.write(data)
         self._flush()
 
-    def end_sending(self) -> None:
+    def end_sending(self, like: Stream | None = None) -> None:
+        # Whether data is whole without the closing alert is for the peer to judge, not for us.
+        if not (like and like.lacks_close_notify):
+            self._send_close_notify()
+        self.is_done_sending = True
+        self._inner.end_sending()
+
+    def break_off(self) -> None:
+        self._inner.break_off()
+        self.is_broken = True
+
+    def abort(self) -> None:
+        self.is_broken = True
+        self._inner.abort()
+
+    def _send_close_notify(self) -> None:
         with self._state:
             # `unwrap` also reads, and would fail on data that the other direction still needs.
             arrived = self._incoming.read()
@@ -153,7 +255,6 @@ class TlsStream(Stream):
                 self._incoming.write(arrived)
         with contextlib.suppress(OSError):
             self._flush()
-        self._inner.end_sending()
 
     def _drive(self, step: Callable[[], Value], deadline: float | None) -> Value:
         import ssl
@@ -173,8 +274,10 @@ class TlsStream(Stream):
                 if is_ours:  # to wait on the sender's data could stall both directions
                     self._flush()
             data = self._inner.receive(deadline)
+            if not data:  # some versions of Python would have OpenSSL take this for the alert
+                raise ssl.SSLEOFError
             with self._state:
-                self._incoming.write(data) if data else self._incoming.write_eof()
+                self._incoming.write(data)
 
     def _flush(self) -> None:
         if self._outgoing.pending:
@@ -194,6 +297,15 @@ def first_readable(streams: list[Stream], deadline: float | None) -> Stream | No
                 return stream
         if not ready:
             return None
+
+
+def await_last_words(inside: Stream, outside: Stream, deadline: float) -> None:
+    """As the sandbox closes, give what it said last, and its clean end, time to be passed on."""
+    with contextlib.suppress(OSError, ValueError):  # its own thread has closed it meanwhile
+        while not (outside.is_done_sending or outside.is_broken) and _poll([inside], 0):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.001)
 
 
 def _poll(streams: list[Stream], deadline: float | None) -> list[Stream]:

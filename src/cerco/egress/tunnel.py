@@ -18,15 +18,17 @@ _ENDLESS = 1 << 62
 
 
 def tunnel(one: Stream, other: Stream) -> None:
-    """Returns when both directions have ended."""
+    """Returns when both directions have ended. Each end is passed on as what it was."""
 
     def direction(source: Stream, destination: Stream) -> None:
         try:
             copy(source, destination)
-            destination.end_sending()
+            destination.end_sending(like=source)
         except OSError:
-            # Not the source too: it may yet be owed what the destination said before it went.
-            destination.abort()
+            # If it is the destination that has gone, the other direction finds that out, once
+            # it has passed on what the destination said before.
+            if source.is_broken:
+                destination.break_off()
 
     back = threading.Thread(target=direction, args=(other, one), name="cerco-egress", daemon=True)
     back.start()
@@ -63,10 +65,14 @@ if sys.platform == "linux":
     import fcntl
 
     def _splice(source: Stream, destination: Stream, pipe: tuple[int, int], left: int) -> int:
-        while left and (held := os.splice(source.socket.fileno(), pipe[1], min(left, _PIPE_SIZE))):
+        def fill() -> int:
+            return os.splice(source.socket.fileno(), pipe[1], min(left, _PIPE_SIZE))
+
+        while left and (held := source.receive_with(fill)):
             left -= held
-            while held:
-                held -= os.splice(pipe[0], destination.socket.fileno(), held)
+            with destination.sending():
+                while held:
+                    held -= os.splice(pipe[0], destination.socket.fileno(), held)
         return left
 
     @contextlib.contextmanager

@@ -63,7 +63,8 @@ class Upstream:
     def close(self) -> None:
         raw, self._raw, self.link = self._raw, None, None
         if raw:
-            raw.abort()  # a forked copy of this process may hold the socket too
+            if not raw.is_broken:
+                raw.end_sending()  # a forked copy of this process may hold the socket too
             raw.socket.close()
 
     def _dial(self, route: Route, *, tunnel: bool) -> Link:

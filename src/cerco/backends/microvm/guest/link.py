@@ -17,16 +17,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-# A frame is a kind, a number and a length, then that many bytes. These four belong to streams.
-DATA, ROOM, END, ENOUGH = range(4)
-ORDER = 4  # from the host, marshalled
-READY, ALIVE, ANSWER, CONNECTION, DATAGRAM, FILES_SIZE = range(5, 11)  # from the guest
+# A frame is a kind, a number and a length, then that many bytes. These five belong to streams.
+DATA, ROOM, END, RESET, ENOUGH = range(5)  # RESET stands for END where a socket's data may be cut
+ORDER = 5  # from the host, marshalled
+READY, ALIVE, ANSWER, CONNECTION, DATAGRAM, FILES_SIZE = range(6, 12)  # from the guest
 
 HEADER = 9
 PAGE, PIECE = 1 << 12, 1 << 16
 WINDOW = 1 << 17
 FULL_PIPE = 1 << 20  # /proc/sys/fs/pipe-max-size
 FIRST_OF_GUEST = 1 << 31  # the host numbers its streams below this
+_TCP_NOTSENT_LOWAT = 25  # linux/tcp.h
 _BUSY, _MOST_UNSENT = 1 << 20, 1 << 26
 
 
@@ -129,6 +130,7 @@ class Stream:
         self.is_reading, self._is_writing = shape != "sink", shape != "source"
         self._room, self._most_held = WINDOW, WINDOW + slack
         self._held, self._is_ending = bytearray(), False
+        self._was_reset = self._owes_reset = False
         self.received = self._written = self._told = 0
         self.on_room: Callable[[], None] | None = None  # once, when it can be written
         link.streams[number] = self
@@ -138,7 +140,7 @@ class Stream:
 
     def interest(self, may_read: bool) -> int | None:
         events = select.POLLIN if self.is_reading and may_read and self._room > 0 else 0
-        events |= select.POLLOUT if self._held or self.on_room else 0
+        events |= select.POLLOUT if self._held or self.on_room or self._owes_reset else 0
         # With no events, a pipe still reports that its reader has gone.
         return events if events or self.shape == "sink" else None
 
@@ -154,6 +156,8 @@ class Stream:
             self._write()
         elif self.shape == "sink":
             self._stop_writing()
+        elif self._owes_reset and events & ~select.POLLIN:
+            self._reset()
         if self.is_reading and self._room > 0 and events & ~select.POLLOUT:
             self._read(min(self._room, PIECE))
 
@@ -171,7 +175,11 @@ class Stream:
             self.is_reading = False
             self._close_if_done()
         elif self._is_writing and not self._is_ending:
-            self._is_ending = kind == END
+            self._is_ending = kind in (END, RESET)
+            if kind == RESET and self.shape == "socket":
+                # A reset discards what is unsent. With this, there is room only once nothing is.
+                _set_option(self.fd, _socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 1)
+                self._owes_reset = True
             self._held += data
             self.received += len(data)
             if len(self._held) > self._most_held:
@@ -191,9 +199,9 @@ class Stream:
         except BlockingIOError:
             return False
         except OSError:
-            data = b""
+            data, self._was_reset = b"", self.shape == "socket"
         self._room -= len(data)
-        self._link.send(DATA if data else END, self._number, data)
+        self._link.send(DATA if data else RESET if self._was_reset else END, self._number, data)
         if not data:
             self.is_reading = False
             self._close_if_done()
@@ -204,7 +212,9 @@ class Stream:
             count = posix.write(self.fd, self._held) if self._held else 0
         except BlockingIOError:
             return
-        except OSError:
+        except OSError as error:
+            # The kernel reports a reset once, so reading will now find a plain end.
+            self._was_reset |= isinstance(error, ConnectionResetError)
             self._stop_writing()
             return
         del self._held[:count]
@@ -212,15 +222,20 @@ class Stream:
         if self._written - self._told >= WINDOW // 4:
             self._link.send(ROOM, self._number, (self._written - self._told).to_bytes(4, "little"))
             self._told = self._written
-        if self._is_ending and not self._held:
+        if self._is_ending and not self._held and not self._owes_reset:
             self._is_writing = False
             if self.shape == "socket":
                 _shut_for_writing(self.fd)
             self.is_reading &= self.shape != "terminal"
             self._close_if_done()
 
+    def _reset(self) -> None:
+        _set_option(self.fd, _socket.SOL_SOCKET, _socket.SO_LINGER, 1, 0)
+        refuse_stream(self._link, self._number)
+        self.close()
+
     def _stop_writing(self) -> None:
-        self._is_writing = False
+        self._is_writing = self._owes_reset = False
         self._held.clear()
         self._link.send(ENOUGH, self._number)
         self._close_if_done()
@@ -231,8 +246,19 @@ class Stream:
 
 
 def refuse_stream(link: Link, number: int) -> None:
-    link.send(END, number)
+    link.send(RESET, number)
     link.send(ENOUGH, number)
+
+
+def _set_option(fd: int, level: int, option: int, *values: int) -> None:
+    connection = _socket.socket(fileno=fd)
+    try:
+        packed = b"".join([value.to_bytes(4, sys.byteorder) for value in values])
+        connection.setsockopt(level, option, packed)
+    except OSError:
+        return
+    finally:
+        connection.detach()
 
 
 def _shut_for_writing(fd: int) -> None:
