@@ -9,6 +9,7 @@ from typing import Any
 
 from cerco.errors import PolicyError
 from cerco.host.text import quoted
+from cerco.policy.value_checks import huge_number, too_large
 
 _DEEPEST = 16
 _LONGEST_KEY = 200  # searching for a longer one would take seconds
@@ -43,6 +44,8 @@ def parse_document(label: str, content: bytes) -> tuple[Any, Locator]:
     _check_nesting(label, skeleton)
     is_json = label.lower().endswith(".json") or skeleton.lstrip().startswith("{")
     data = _parse_json(label, text) if is_json else _parse_toml(label, text)
+    if (key := huge_number(data)) is not None:
+        raise PolicyError(f"{_locate(label, text, key)}: {too_large(key)}")
     return data, lambda key: _locate(label, text, key)
 
 
@@ -84,6 +87,9 @@ def _parse_toml(label: str, text: str) -> Any:
         return tomllib.loads(text)
     except ValueError as error:
         problem, _, position = str(error).partition(" (at ")
+        if not position and (digits := re.search(r"[0-9_]{600}", text)):
+            number = text.count("\n", 0, digits.start()) + 1
+            raise PolicyError(f"{label}, line {number}: {too_large(())}") from None
         lines = text.rstrip("\n").split("\n")
         found = re.match(r"line (\d+)", position)
         number = min(int(found[1]), len(lines)) if found else len(lines)

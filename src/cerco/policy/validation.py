@@ -10,7 +10,7 @@ import msgspec
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy import globs, network_checks
 from cerco.policy.settings import FORMAT_VERSION
-from cerco.policy.value_checks import CHECKS, LONGEST_PATH
+from cerco.policy.value_checks import CHECKS, LONGEST_PATH, huge_number, too_large
 
 Key = tuple[str, ...]
 Model = TypeVar("Model", bound=msgspec.Struct)
@@ -52,6 +52,8 @@ def _in_entry(index: int) -> Iterator[None]:
 def validate(data: Any, model: type[Model]) -> Model:
     if not isinstance(data, dict):
         raise InvalidError((), 'a policy is a table of keys, such as {"version": 1}.')
+    if (key := huge_number(data)) is not None:
+        raise InvalidError(key, too_large(key))
     _check_version(data.get("version", FORMAT_VERSION))
     _check_keys(data, model, model, ())
     try:

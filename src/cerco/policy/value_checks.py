@@ -7,13 +7,31 @@ from functools import partial
 from typing import Any
 
 from cerco.host.paths import as_written, typed
-from cerco.host.text import did_you_mean
-from cerco.policy import globs, network_checks
+from cerco.host.text import did_you_mean, quoted
+from cerco.policy import globs, lists, network_checks
 from cerco.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.policy.presets import PRESETS
 from cerco.policy.settings import DISPLAYS, parse_duration
 
 LONGEST_PATH = 4096
+
+
+def huge_number(value: object) -> tuple[str, ...] | None:
+    """The key of a number that no setting needs. Python refuses even to print a long one."""
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            if huge_number(name) is not None:
+                return ()
+            if (key := huge_number(inner)) is not None:
+                return (str(name), *key)
+    elif isinstance(value, list | tuple):
+        return next((key for key in map(huge_number, value) if key is not None), None)
+    return () if isinstance(value, int) and value.bit_length() > 64 else None
+
+
+def too_large(key: tuple[str, ...]) -> str:
+    subject = quoted(".".join(key)) if key else "this"
+    return f"{subject} has a number that is far too large. Write a smaller one."
 
 
 def _preset(name: str) -> str:
@@ -48,6 +66,8 @@ def _path(path: str) -> str:
         raise ValueError("variables are not expanded; write ~ for the home folder")
     if re.match(r"~[^/]", path):
         raise ValueError("only ~/ is expanded; write the full path, or ./~name for a file")
+    if re.search(r"[\n\t]", path):
+        lists.check_word(path)
     if re.search(r"[\\\x00-\x1f]", path):
         raise ValueError("separate folders with /, not with a backslash")
     if path.startswith("!"):
@@ -63,13 +83,14 @@ def _grant(path: str) -> str:
 
 def _denial(path: str) -> str:
     path = _path(path)
+    lists.check_path(path, None, hides=True)
     for pattern in globs.alternatives(path):
         globs.split(pattern)
     return path
 
 
 def _variable(name: str) -> str:
-    if not re.fullmatch(r"[^=*\s]+\*?|\*", _text(name)):
+    if not re.fullmatch(r"[^=*\s,;:]+\*?|\*", _text(name)):
         raise ValueError("write a variable's name, which may end in *")
     return name
 
@@ -98,8 +119,10 @@ def _size(value: str | int) -> str | int:
 def _program(name: str) -> str:
     if "*" in name or "?" in name:
         raise ValueError("globs are not allowed here; name each program")
+    if "/" not in _with_slashes(name) and re.search("[,;|]", name):
+        lists.check_word(name)
     if "/" not in _with_slashes(name) and " " in name.strip():
-        raise ValueError("name the program alone; its arguments cannot be judged")
+        raise ValueError("name one program in each entry; its arguments cannot be judged")
     if name.endswith("/") or name in (".", "..", "~"):
         raise ValueError("name a program; to hide a folder, put it under files.deny")
     return _path(name)
@@ -139,32 +162,48 @@ def _count(count: int) -> int:
     return count
 
 
+def _word(check: Callable[[str], str]) -> Callable[[str], str]:
+    """For a list whose entries hold no comma or space."""
+
+    def checked(text: str) -> str:
+        lists.check_word(text)
+        return check(text)
+
+    return checked
+
+
+def _request_rule(text: str) -> str:
+    if re.search(r"[,;]\s*(/|(\*|[A-Za-z]+) +/)", text):
+        raise ValueError('that is several entries in one. Write ["GET /a", "POST /b"]')
+    return network_checks.request_rule(text)
+
+
 CHECKS: dict[tuple[str, ...], Callable[[Any], Any]] = {
-    ("extends",): _preset,
+    ("extends",): _word(_preset),
     ("files", "write"): _grant,
     ("files", "read"): _grant,
     ("files", "deny"): _denial,
     ("network", "allow"): network_checks.host_rule,
     ("network", "deny"): network_checks.host_rule,
-    ("network", "registries"): network_checks.registry,
+    ("network", "registries"): _word(network_checks.registry),
     ("network", "hosts"): network_checks.fixed_address,
     ("network", "publish"): network_checks.port,
     ("network", "sockets"): _grant,
-    ("network", "services"): network_checks.service,
+    ("network", "services"): _word(network_checks.service),
     ("credentials", "env"): network_checks.variable,
     ("credentials", "host"): network_checks.single_host,
-    ("credentials", "allow"): network_checks.request_rule,
+    ("credentials", "allow"): _request_rule,
     ("credentials", "header"): network_checks.header,
     ("credentials", "username"): network_checks.username,
     ("process", "timeout"): _duration,
     **{("process", name): partial(_limit, name) for name in LIMITS},
     ("process", "deny_exec"): _program,
-    ("process", "devices"): _device,
+    ("process", "devices"): _word(_device),
     ("ui", "display"): _display,
     ("ui", "screen"): _screen,
     ("changes", "exclude"): _exclusion,
     ("changes", "keep"): _count,
     ("changes", "max_size"): _size,
-    ("env", "pass"): _variable,
+    ("env", "pass"): _word(_variable),
     ("env", "set"): _assignment,
 }

@@ -16,6 +16,7 @@ from cerco.host.paths import child_of, is_within, parent_of, program_files, type
 from cerco.host.text import native, printable, quoted
 from cerco.policy.ceiling import cut_warning
 from cerco.policy.limits import shown_limit
+from cerco.policy.loader.written import refuse_lists
 from cerco.policy.perimeter import Perimeter, Retention
 from cerco.policy.rules import DENY_EXEC, Rule
 from cerco.policy.settings import Source
@@ -45,6 +46,13 @@ def with_process(
     permissive: bool,
 ) -> Perimeter:
     """Permissive mode keeps the limits, and of `deny_exec` only the ceiling's."""
+
+    def exists(path: str) -> bool:
+        return disk.entry(_resolved(typed(native(path)), perimeter, disk)).exists
+
+    for source in (*sources, *([ceiling.source] if ceiling else [])):
+        refuse_lists(source, "changes.exclude", source.settings.exclude, exists)
+        refuse_lists(source, DENY_EXEC, source.settings.deny_exec, exists)
     warnings = list(perimeter.warnings)
     banning = [*(() if permissive else sources), *([ceiling.source] if ceiling else [])]
     banned = {name: source.label for source in banning for name in source.settings.deny_exec}
@@ -74,6 +82,11 @@ def _limits(
             warnings.append(cut_warning(asked, ceiling.source.label, outcome))
         limits[name] = min(limits.get(name, most), most)
     return limits
+
+
+def _resolved(path: str, perimeter: Perimeter, disk: Disk) -> str:
+    path = perimeter.home + path[1:] if path.startswith("~/") else path
+    return disk.resolve(fs.path.join(perimeter.workspace, path)).path
 
 
 def _bans(written: str, label: str, perimeter: Perimeter, disk: Disk) -> Iterator[Rule]:

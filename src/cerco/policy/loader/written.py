@@ -1,5 +1,6 @@
 """Resolving the file rules that a person wrote."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
@@ -11,6 +12,8 @@ from cerco.policy import globs
 from cerco.policy.globs import Glob
 from cerco.policy.rules import SOCKETS, Level, Rule
 from cerco.policy.settings import Source
+
+_SEPARATORS = frozenset(" ,;:|\uff0c\u3001\n\t")
 
 
 class Written(NamedTuple):
@@ -39,6 +42,12 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
         rule = Rule(place.path, level, f"files.{level}", source.label, written, place.links)
         found.rules.append(rule)
 
+    def exists(path: str) -> bool:
+        return any(disk.entry(place.path).exists for place in locate(path))
+
+    for key in ("write", "read", "deny"):
+        refuse_lists(source, f"files.{key}", getattr(source.settings, key), exists)
+    refuse_lists(source, SOCKETS, source.settings.sockets, exists)
     for written in source.settings.write:
         add("write", written, locate(written)[0])
     for written in source.settings.read:
@@ -72,6 +81,22 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
                 if disk.entry(place.path).exists:
                     add("deny", written, place)
     return found
+
+
+def refuse_lists(
+    source: Source, key: str, paths: Sequence[str], exists: Callable[[str], bool]
+) -> None:
+    """Several paths typed as one would name no file, and so protect none."""
+    for path in (each for each in paths if not _SEPARATORS.isdisjoint(each)):
+        from cerco.policy import lists
+
+        try:
+            lists.check_path(path, exists, hides=key in ("files.deny", "changes.exclude"))
+        except ValueError as error:
+            # A flag's path may stand here twice: from the workspace, and from the current folder.
+            twins = (p for p in paths if p.endswith(f"/{path}") or path.endswith(f"/{p}"))
+            if not any(map(exists, twins)):
+                raise PolicyError(f"{source.label}: {key} has {quoted(path)}: {error}.") from None
 
 
 def _spellings(folder: str, relative: str, disk: Disk) -> list[Resolved]:
