@@ -98,13 +98,15 @@ def test_a_path_that_would_miss_its_file_is_refused(key, path, fix):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("30", 30), (0.5, 0.5), ("250ms", 0.25), ("1h30m", 5400), ("10 M", 600)]
+    ("text", "seconds"), [("30", 30), (0.5, 0.5), ("250ms", 0.25), ("1h30m", 5400), ("1 W", 604800)]
 )
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("value", ["", "0s", "-1", "1,5s", "soon", "400d", float("nan"), True])
+@pytest.mark.parametrize(
+    "value", ["", "0s", "-1", "1,5s", "soon", "400d", "1M", "1mo", float("nan"), True]
+)
 def test_bad_durations_are_refused(value):
     with pytest.raises(PolicyError, match=r"process\.timeout"):
         Policy(process={"timeout": value})

@@ -9,7 +9,7 @@ import ssl
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import httpx
+import httpx2
 
 from cerco.gateway import jsontext
 from cerco.gateway.refusal import Refusal, outcome_unknown
@@ -39,7 +39,7 @@ class Reply(NamedTuple):
 class Outbound:
     def __init__(self, largest_reply: int) -> None:
         self._largest = largest_reply
-        self._transports: dict[bool, httpx.AsyncHTTPTransport] = {}
+        self._transports: dict[bool, httpx2.AsyncHTTPTransport] = {}
 
     async def read(self, request: Request) -> Reply:
         return await self._repeat(request, (*_NOT_RECEIVED, "unavailable"), is_write=False)
@@ -77,20 +77,20 @@ class Outbound:
                     content = await self._receive(response, service, is_write=is_write)
                 finally:
                     await response.aclose()
-        except (httpx.ConnectError, httpx.ConnectTimeout):
+        except (httpx2.ConnectError, httpx2.ConnectTimeout):
             reason = f"{service} cannot be reached, or its certificate is not valid."
             raise Refusal("external", "unreachable", reason, 502) from None
         except TimeoutError:
             cause = f"{service} did not answer within {request.timeout:g} s"
             raise _failure("timeout", cause, 504, is_write=is_write) from None
-        except (httpx.HTTPError, ssl.SSLError):
+        except (httpx2.HTTPError, ssl.SSLError):
             raise _failure("unavailable", f"{service} broke off", 502, is_write=is_write) from None
         try:
             return Reply(response.status_code, jsontext.parse(content, any_number=True))
         except ValueError:
             return Reply(response.status_code, content.decode(errors="replace"))
 
-    async def _receive(self, response: httpx.Response, service: str, *, is_write: bool) -> bytes:
+    async def _receive(self, response: httpx2.Response, service: str, *, is_write: bool) -> bytes:
         def unusable(code: str, problem: str) -> Refusal:
             reason = f"{service} answered {response.status_code}, but its reply {problem}."
             return Refusal("external", code, reason, 502, may_have_run=is_write)
@@ -104,12 +104,14 @@ class Outbound:
                 raise unusable("reply_too_large", f"is over {self._largest} bytes (limits.output)")
         return bytes(content)
 
-    def _transport(self, is_write: bool) -> httpx.AsyncHTTPTransport:
+    def _transport(self, is_write: bool) -> httpx2.AsyncHTTPTransport:
         if is_write not in self._transports:
             # A kept connection may have been closed meanwhile, which would leave a write in doubt.
             kept = 0 if is_write else 20
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=kept)
-            self._transports[is_write] = httpx.AsyncHTTPTransport(verify=self._trust, limits=limits)
+            limits = httpx2.Limits(max_connections=None, max_keepalive_connections=kept)
+            self._transports[is_write] = httpx2.AsyncHTTPTransport(
+                verify=self._trust, limits=limits
+            )
         return self._transports[is_write]
 
     @functools.cached_property
@@ -117,7 +119,7 @@ class Outbound:
         return ssl.create_default_context()
 
 
-def _build(request: Request) -> httpx.Request:
+def _build(request: Request) -> httpx2.Request:
     headers = {
         "Accept": "application/json",
         "Accept-Encoding": "identity",
@@ -127,7 +129,7 @@ def _build(request: Request) -> httpx.Request:
     if request.body is not None:
         headers["Content-Type"] = "application/json; charset=utf-8"
         content = jsontext.canonical(request.body).encode()
-    return httpx.Request(
+    return httpx2.Request(
         request.method,
         request.url,
         headers=headers | request.headers,
@@ -136,7 +138,7 @@ def _build(request: Request) -> httpx.Request:
     )
 
 
-def _check_status(response: httpx.Response, service: str, *, is_write: bool) -> None:
+def _check_status(response: httpx2.Response, service: str, *, is_write: bool) -> None:
     status = response.status_code
     cause = f"{service} answered {status}"
     if status == 401:

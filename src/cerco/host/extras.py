@@ -7,7 +7,10 @@ from cerco.errors import UsageError
 
 _MODULES = {
     "cluster": ("ray",),
-    "gateway": ("fastapi", "httpx", "jinja2", "jsonschema", "jwt", "mcp", "uvicorn"),
+    "gateway": (
+        *("anthropic", "fastapi", "httpx2", "jinja2", "jsonschema", "jwt", "mcp", "openai"),
+        *("prometheus_client", "uvicorn", "websockets"),
+    ),
     "mcp": ("mcp",),
 }
 

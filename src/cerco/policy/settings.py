@@ -9,8 +9,8 @@ REGISTRIES = ("pip", "npm", "cargo", "go")
 SERVICES = ("trustd",)
 DISPLAYS = ("none", "private", "host")  # each grants more than the one before
 
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_LONGEST = 365 * 86400
+_YEAR = 365 * 86400
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": _YEAR}
 
 
 class Settings(NamedTuple):
@@ -58,21 +58,29 @@ class Source(NamedTuple):
     has_its_keys: bool = False  # a proxy further out holds those of the agents that it names
 
 
-def parse_duration(value: str | float) -> float:
+def parse_duration(value: str | float, *, years: int = 1) -> float:
     """Seconds in a number, or in text such as "30s" or "1h30m". Raises ValueError."""
     seconds = _add_up(value) if isinstance(value, str) else value
-    if not 0 < seconds <= _LONGEST:
-        raise ValueError('write a duration above zero and within a year, such as "30s" or "10m"')
+    if not 0 < seconds <= years * _YEAR:
+        longest = "a year" if years == 1 else f"{years} years"
+        raise ValueError(
+            f'write a duration above zero and within {longest}, such as "30s", "10m" or "7d"'
+        )
     return float(seconds)
 
 
 def _add_up(text: str) -> float:
     import re
 
+    if re.search(r"[0-9] ?(M(?![a-zA-Z])|[mM][oO])", text):
+        raise ValueError(
+            'write a duration with "m" for minutes, or in days for months, such as "30d": "M" '
+            "could mean either, and months differ in length"
+        )
     text = text.strip().lower()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
         return float(text)
-    part = r"([0-9]+(?:\.[0-9]+)?) ?(ms|[smhd]) ?"
+    part = r"([0-9]+(?:\.[0-9]+)?) ?(ms|[smhdwy]) ?"
     if not re.fullmatch(f"(?:{part})+", text):
         return 0
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
