@@ -18,7 +18,7 @@ from cerco.policy.loader.agents import possible_credentials
 from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import read_policy_file
+from cerco.policy.loader.sources import nearest_project, read_policy_file
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.loader.written import Written, resolve_written
@@ -45,6 +45,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.policy and arguments.file:
         raise UsageError("name the policy once, with or without --policy.")
     named = arguments.policy or arguments.file
+    if not named and arguments.workspace == ".":
+        workspace = nearest_project(workspace, host, Disk())
     file, label = absolute(named or f"{workspace}/{PROJECT_FILE}"), named or PROJECT_FILE
     if arguments.revoke:
         had_record = TrustStore(workspace, host, Disk()).revoke(file)

@@ -56,6 +56,7 @@ class Source(NamedTuple):
     file: str | None = None  # absolute, as it was named
     content: bytes = b""
     has_its_keys: bool = False  # a proxy further out holds those of the agents that it names
+    folder: str = ""  # for a project's file above the workspace: where its relative paths start
 
 
 def parse_duration(value: str | float, *, years: int = 1) -> float:

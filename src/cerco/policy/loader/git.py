@@ -6,18 +6,26 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
-from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.files import read_small
 from cerco.host.folders import Host
 from cerco.host.paths import ancestors, child_of, name_of, named_by, parent_of
 from cerco.host.text import printable
-from cerco.policy import gitconfig
 from cerco.policy.gitconfig import Setting
+from cerco.policy.loader.checkouts import LARGEST_CONFIG as LARGEST_CONFIG
+from cerco.policy.loader.checkouts import (
+    first_line,
+    git_folder_of,
+    joined,
+    read_config,
+    shared_data,
+    tops_above,
+    tracks,
+    work_trees_in,
+)
+from cerco.policy.loader.workspace import is_current_folder
 
 CONFIG_NAMES = ("config", "config.worktree")
 GUARDED_NAMES = (*CONFIG_NAMES, "commondir", "hooks")
-LARGEST_CONFIG = 4 << 20
 
 _MOST_FOLDERS = 5000
 _HOOK_NAMES = """
@@ -33,6 +41,7 @@ class GitLayout(NamedTuple):
     configs: list[str]  # the repository's own config files
     executed: list[str]  # hooks, pointers and included files; they need not exist
     passed_through: list[str]  # paths whose links must stay as they are
+    top: str | None = None  # of the work tree, if the workspace is a subfolder of it
 
 
 def discover(
@@ -40,7 +49,11 @@ def discover(
 ) -> GitLayout:
     """With `known`, a worktree or submodule counts only if its pointer file is in there."""
     dot_git = f"{workspace}/.git"
-    layout = GitLayout(_shared_data(workspace, disk), [disk.resolve(dot_git).path], [], [], [])
+    top = _top_to_show(workspace, host, disk)
+    shared = shared_data(top or workspace, disk)
+    if top and not shared and disk.entry(f"{top}/.git").kind == "folder":
+        shared = f"{top}/.git"
+    layout = GitLayout(shared, [disk.resolve(dot_git).path], [], [], [], top)
     if layout.shared:
         layout.roots.append(layout.shared)
     if looks_bare(workspace, disk):
@@ -48,7 +61,7 @@ def discover(
 
     tops = {workspace}
     above = next((top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists), None)
-    pointed = [_git_folder_of(top, disk) for top in (workspace, above) if top]
+    pointed = [git_folder_of(top, disk) for top in (workspace, above) if top]
     # A pointer may lead to any folder, and an enclosing repository may keep its hooks here.
     for folder in filter(None, pointed):
         if folder not in layout.roots and parent_of(parent_of(folder)) not in layout.roots:
@@ -70,13 +83,20 @@ def discover(
             settings_of[folder] = own
             # A linked worktree also obeys the config of the repository that it belongs to.
             is_linked = name_of(parent_of(folder)) == "worktrees"
-            shared = settings_of.get(parent_of(parent_of(folder)), []) if is_linked else []
+            common = settings_of.get(parent_of(parent_of(folder)), []) if is_linked else []
             hook_paths += [(top, setting) for top in tops for setting in own]
-            applied = (*everywhere, *shared, *own)
+            applied = (*everywhere, *common, *own)
             hook_paths += [(tree, setting) for tree in trees - tops for setting in applied]
-    for top, setting in hook_paths:
-        _add_programs(top, setting, workspace, host, disk, layout)
+    for tree, setting in hook_paths:
+        _add_programs(tree, setting, workspace, host, disk, layout)
     return layout
+
+
+def _top_to_show(workspace: str, host: Host, disk: Disk) -> str | None:
+    """A harness's scratch folder may lie in a repository without being a part of it."""
+    top = next(iter(tops_above(workspace, host, disk)), workspace)
+    is_part = top != workspace and (is_current_folder(workspace) or tracks(top, workspace, disk))
+    return top if is_part else None
 
 
 def looks_bare(folder: str, disk: Disk) -> bool:
@@ -120,9 +140,9 @@ def _add_folder(
     layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
     _add_hooks(f"{folder}/hooks", disk, layout)
     settings = [setting for path in configs for setting in _settings(path, host, layout)]
-    pointers = [_from(_from(folder, tree), ".git") for tree in _worktrees(settings)]
-    if back := _first_line(f"{folder}/gitdir"):
-        pointers.append(_from(folder, back))
+    pointers = [joined(joined(folder, tree), ".git") for tree in work_trees_in(settings)]
+    if back := first_line(f"{folder}/gitdir"):
+        pointers.append(joined(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
     if known is not None:
         pointers = [path for path in pointers if disk.resolve(path).path in known]
@@ -172,7 +192,7 @@ def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
     pending, budget = [path], 100
     while pending and (budget := budget - 1):
         path = pending.pop()
-        settings = _read_config(path)
+        settings = read_config(path)
         found += settings
         for setting in settings:
             if setting.value and setting.key == "path" and setting.section.startswith("include"):
@@ -181,76 +201,5 @@ def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
     return found
 
 
-def _read_config(path: str) -> list[Setting]:
-    try:
-        text = os.fsdecode(read_small(path, LARGEST_CONFIG))
-        # The parser refuses these, but git reads on, and what it finds must be protected.
-        return gitconfig.parse(text.replace("\r\n", "\n").replace("\r", " ").replace("\0", ""))
-    except (OSError, ValueError):
-        return []  # git cannot use it either
-
-
-def _worktrees(settings: list[Setting]) -> list[str]:
-    return [each.value for each in settings if each.value and each.name == "core.worktree"]
-
-
-def _from(folder: str, written: str) -> str:
-    """Where a path in one of git's files leads."""
-    if sys.platform == "win32":
-        from cerco.policy.loader.shares import refuse_for_git
-
-        refuse_for_git(written, folder)
-    return fs.path.join(folder, written)
-
-
 def _expand(path: str, folder: str, host: Host) -> str:
-    return host.folders.home + path[1:] if path.startswith("~/") else _from(folder, path)
-
-
-def _first_line(path: str) -> str:
-    try:
-        line = os.fsdecode(read_small(path, 8192)).rstrip("\r\n")
-    except OSError:
-        return ""
-    return "" if "\0" in line else line
-
-
-def _pointed_at(top: str, disk: Disk) -> str | None:
-    line = _first_line(f"{top}/.git")
-    if not line.startswith("gitdir: "):
-        return None
-    return disk.resolve(_from(top, line.removeprefix("gitdir: "))).path
-
-
-def _git_folder_of(top: str, disk: Disk) -> str | None:
-    folder = _pointed_at(top, disk) or disk.resolve(f"{top}/.git").path
-    return folder if disk.entry(folder).kind == "folder" else None
-
-
-def _shared_data(workspace: str, disk: Disk) -> str | None:
-    """The git data of a linked worktree or a submodule, if that data points back here.
-
-    The pointer in the workspace proves nothing, as an agent may have written it.
-    """
-    folder = _pointed_at(workspace, disk)
-    if folder is None:
-        return None
-
-    def leads_to(relative: str, expected: str) -> bool:
-        return bool(relative) and disk.resolve(_from(folder, relative)).path == expected
-
-    common = parent_of(parent_of(folder))
-    if (
-        name_of(parent_of(folder)) == "worktrees"
-        and leads_to(_first_line(f"{folder}/gitdir"), f"{workspace}/.git")
-        and leads_to(_first_line(f"{folder}/commondir"), common)
-        and disk.entry(f"{common}/HEAD").exists
-        and disk.entry(f"{common}/objects").exists
-        and not f"{folder}/".startswith(f"{workspace}/")
-    ):
-        return common
-    if "/modules/" in folder and not f"{folder}/".startswith(f"{workspace}/"):
-        trees = _worktrees(_read_config(f"{folder}/config"))
-        if any(leads_to(tree, workspace) for tree in trees):
-            return folder
-    return None
+    return host.folders.home + path[1:] if path.startswith("~/") else joined(folder, path)

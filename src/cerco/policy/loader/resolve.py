@@ -46,7 +46,7 @@ def load_perimeter(
     if sys.platform == "win32":
         from cerco.policy.loader.shares import refuse_other_shares
 
-        for source in (each for each in sources if trust.is_in_workspace(each.file)):
+        for source in (each for each in sources if trust.is_needed_for(each)):
             refuse_other_shares(source, workspace)
         sources = list(map(in_upper_case, sources))
         ceiling = ceiling and ceiling._replace(source=in_upper_case(ceiling.source))
@@ -59,14 +59,18 @@ def load_perimeter(
     written = [resolve_written(source, workspace, home, disk) for source in sources]
     named = {name for source in sources for name in source.settings.extends}
     presets = in_force(named)
-    files = [(each.file, trust.is_in_workspace(each.file)) for each in sources if each.file]
+    files = [(each.file, trust.is_needed_for(each)) for each in sources if each.file]
     files += [(ceiling_file, False)] if ceiling_file else []
     layout = git.discover(workspace, host, disk)
     builder = TableBuilder(workspace, presets, files, layout, host, disk)
 
-    inside = [each for each in written if trust.is_in_workspace(each.source.file)]
+    inside = [each for each in written if trust.is_needed_for(each.source)]
     if not as_if_trusted:
-        untrusted = [each for each in inside if not trust.is_trusted(each.source, each.rules)]
+        untrusted = [
+            each
+            for each in inside
+            if not trust.for_source(each.source).is_trusted(each.source, each.rules)
+        ]
         _check_only_tightens(untrusted, written, builder, workspace)
     table = builder.build(rule for each in written for rule in each.rules)
     _check_links([each for each in written if each not in inside], written, table, builder)
@@ -166,10 +170,11 @@ def _check_only_tightens(
     without = builder.build(r for each in written if each not in untrusted for r in each.rules)
     for each in untrusted:
         earlier = [before.source.settings for before in written[: written.index(each)]]
-        if grant := first_grant(each.source, each.rules, without, workspace, earlier):
+        folder = each.source.folder or workspace
+        if grant := first_grant(each.source, each.rules, without, folder, earlier):
             raise TrustError(
                 f"{each.source.label} is not trusted, and it grants {grant}. An agent could have "
-                f"written it. {review(each.source, workspace)}"
+                f"written it. {review(each.source, folder)}"
             )
 
 

@@ -80,9 +80,18 @@ class TableBuilder:
         for rule in sorted(written, key=lambda rule: _STRICTNESS[rule.level]):
             self._check_written(rule)
             table.put(rule)
+        self._fit_repository(table)
         for rule in self._built_in:
             self._fit(rule, table)
         return table
+
+    def _fit_repository(self, table: RuleTable) -> None:
+        """What lies outside the workspace is never more open than the workspace itself."""
+        top, data = self._git.top, table.at(self._git.shared or "")
+        if top and (around := table.governing(top)).is_built_in and around.level != "write":
+            table.put(Rule(top, "read", "default"))
+        if data and data.name == "git" and not table.is_writable(self._workspace):
+            table.put(data._replace(level="read"))
 
     def credential_stores(self) -> list[str]:
         return [rule.path for rule in self._built_in if rule.name == "credentials"]

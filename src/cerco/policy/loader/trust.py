@@ -10,6 +10,7 @@ from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.host.paths import is_within
 from cerco.host.text import printable, quoted, shell_word
+from cerco.policy.loader.checkouts import tops_above, twins_of
 from cerco.policy.loader.workspace import is_current_folder
 from cerco.policy.rules import SOCKETS, Rule, RuleTable
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
@@ -26,6 +27,15 @@ class TrustStore:
         self._workspace, self._host, self._disk = workspace, host, disk
         self._folder = f"{host.state_folder}/trust"
         self._records: dict[str, dict[str, Any] | None] = {}
+
+    def for_source(self, source: Source) -> "TrustStore":
+        """A project's file above the workspace has the records of its own folder."""
+        if source.folder in ("", self._workspace):
+            return self
+        return TrustStore(source.folder, self._host, self._disk)
+
+    def is_needed_for(self, source: Source) -> bool:
+        return self.for_source(source).is_in_workspace(source.file)
 
     def is_in_workspace(self, file: str | None) -> bool:
         return self._record_name(file) is not None
@@ -52,6 +62,8 @@ class TrustStore:
     def is_trusted(self, source: Source, rules: Sequence[Rule]) -> bool:
         """Raises TrustError if it was trusted in some other form."""
         record = self._read(source)
+        if record is None or record["content"] != fingerprint(source.content):
+            record = self._twins_record(source) or record
         if record is None:
             return False
         if record["content"] != fingerprint(source.content):
@@ -93,6 +105,26 @@ class TrustStore:
             return False
         fs.unlink(f"{self._folder}/{self._record_name(file)}")
         return True
+
+    def _twins_record(self, source: Source) -> dict[str, Any] | None:
+        """The trust that another work tree of the repository gave to this very content."""
+        disk, top = self._disk, next(iter(tops_above(self._workspace, self._host, self._disk)), "")
+        if not top or not source.file:
+            return None
+        inner, file = (
+            self._workspace[len(top) :],
+            disk.resolve_outside(source.file, top)[len(top) :],
+        )
+        for twin in twins_of(top, disk):
+            store = TrustStore(twin + inner, self._host, disk)
+            record = store._read(source._replace(file=twin + file))
+            if record and record["content"] == fingerprint(source.content):
+                grants = record["grants"]
+                moved = [
+                    (*g[:-1], top + g[-1][len(twin) :]) for g in grants if is_within(g[-1], twin)
+                ]
+                return {**record, "grants": [*grants, *moved]}
+        return None
 
     def _record_name(self, file: str | None) -> str | None:
         """None for a file that the agent can neither write nor redirect.

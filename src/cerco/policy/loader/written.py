@@ -25,7 +25,7 @@ class Written(NamedTuple):
 
 
 def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Written:
-    found = Written(source, [], [], [])
+    found, workspace = Written(source, [], [], []), source.folder or workspace
 
     def locate(path: str) -> list[Resolved]:
         try:
