@@ -1,7 +1,6 @@
 """A real overlay: the workspace waits, and an apply gives what a direct run would have."""
 
 import os
-import re
 import time
 from subprocess import PIPE
 
@@ -182,7 +181,7 @@ def test_a_commit_waits_too_and_a_protected_name_never_arrives(reviewed):
     assert reviewed.git("status", "--short") == ""
 
 
-def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overlay, desk, need):
+def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overlay, desk):
     def assert_refused(*flags):
         result = desk.cerco("run", "--review", *flags, "--", "touch", "ran")
         assert (result.returncode, "--checkpoint" in result.stderr) == (125, True)
@@ -192,35 +191,6 @@ def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overla
     desk.write("docs/drafts/file")
     assert_refused("--backend", "landlock")
     assert_refused("--read", "docs", "--write", "docs/drafts")
-    real = desk.env.get("CERCO_BWRAP") or need("bwrap")
-    script = f'#!/bin/sh\n[ "$1" = --help ] || exec {real} "$@"\n{real} --help | grep -v overlay'
-    desk.write(older := desk.root / "bwrap", script).chmod(0o755)
-    desk.env["CERCO_BWRAP"] = str(older)
-    assert_refused()
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [("--mode", "learn"), ("--mode", "permissive"), ("--write", ".."), ("--policy", "../s.toml")],
-    ids=" ".join,
-)
-def test_the_workspace_waits_whatever_else_is_allowed(overlay, desk, flags):
-    desk.write("../s.toml", 'version = 1\nextends = ["strict"]')
-    desk.make_repository()
-    original = picture(desk.ws)
-    script = "echo new > README; touch .git/new; cd ..; touch project/added"
-    assert desk.sh(script, "--review", *flags).returncode == 0
-    assert picture(desk.ws) == original
-    assert desk.cerco("apply").returncode == 0
-    assert picture(desk.ws).keys() - original.keys() == {b"./.git/new", b"./added"}
-
-
-@pytest.mark.parametrize("flag", ["--review", "--checkpoint"])
-def test_a_linked_worktrees_git_data_is_said_not_to_be_covered(overlay, desk, flag):
-    desk.make_repository()
-    desk.git("worktree", "add", "-q", "../linked")
-    result = desk.sh("touch new", flag, cwd=desk.ws / "../linked")
-    assert re.search("writes outside the workspace .*: ~/code/project/.git", result.stderr)
 
 
 def test_hidden_files_stay_hidden_and_in_place(overlay, desk):

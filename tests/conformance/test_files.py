@@ -269,12 +269,12 @@ def test_grant_through_a_link_that_an_agent_made_is_refused(any_desk):
     assert not (d.sibling / "new").exists()
 
 
-def test_hidden_settings_read_as_empty_so_that_their_tools_start(bubblewrap_desk):
+def test_hidden_settings_are_absent_so_that_their_tools_start(bubblewrap_desk):
     d = bubblewrap_desk
-    d.write(d.home / ".npmrc")
-    d.write(d.home / ".m2/settings.xml")
-    result = d.sh("cat ~/.npmrc ~/.m2/settings.xml && ! echo x > ~/.npmrc")
-    assert (result.stdout, result.returncode) == ("<settings/>\n", 0)
+    for name in (".npmrc", ".m2/settings.xml", ".m2/other"):
+        d.write(d.home / name)
+    result = d.sh("test ! -e ~/.npmrc && ls ~/.m2 && ! echo x > ~/.npmrc", "--read", "/")
+    assert (result.stdout, result.returncode) == ("other\n", 0)
 
 
 def test_store_named_by_a_relative_path_is_hidden(any_desk):

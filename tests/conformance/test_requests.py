@@ -33,8 +33,18 @@ def write(box, path):
     return box.run(["sh", "-c", 'echo x > "$0"', path]).returncode == 0
 
 
-def test_approval_under_cerco_run_serves_the_next_run_only(any_desk):
-    desk = any_desk
+def test_approval_reaches_the_running_command_and_no_later_run(bubblewrap_desk):
+    desk = bubblewrap_desk
+    asking = desk.background(f"echo kept > /tmp/mine; {ASK} && cat /tmp/mine > ../other/first")
+    assert "now" in desk.cerco("approve", pending(desk)).stdout
+    asking.communicate(timeout=20)
+    assert (desk.sibling / "first").read_text() == "kept\n"
+    desk.sh("touch ../other/second")
+    assert not (desk.sibling / "second").exists()
+
+
+def test_without_mounts_an_approval_under_cerco_run_serves_the_next_run_only(landlock_desk):
+    desk = landlock_desk
     asking = desk.background(ASK)
     assert "next run" in desk.cerco("approve", pending(desk)).stdout
     assert "next run" in asking.communicate(timeout=20)[0]
@@ -99,7 +109,7 @@ def test_garbage_on_the_pipe_does_not_stop_a_request(on):
 
 
 @pytest.mark.parametrize(("scope", "lasts"), [(True, False), ("sandbox", True)])
-def test_file_grant_applies_from_the_next_command_under_strict(here, backend, scope, lasts):
+def test_file_grant_lasts_for_the_next_command_or_the_sandbox(here, backend, scope, lasts):
     policy, seen = cerco.Policy(extends=["strict"]), []
 
     def on_request(request):
@@ -108,8 +118,9 @@ def test_file_grant_applies_from_the_next_command_under_strict(here, backend, sc
 
     with cerco.Sandbox(policy, backend=backend, on_request=on_request, agent="builder") as box:
         assert not write(box, here.sibling / "new")
-        result = box.run(f"{ASK} && ! touch ../other/new", shell=True, text=True)
-        assert result.returncode == 0, result
+        result = box.run(f"{ASK} && touch ../other/at-once", shell=True, text=True)
+        assert "approved" in result.stdout
+        assert (here.sibling / "at-once").exists() == (backend == "bubblewrap")
         assert write(box, here.sibling / "new")
         assert write(box, here.sibling / "newer") == lasts
         box.run(["touch", here.sibling.parent / "beside"])
@@ -164,15 +175,15 @@ def ask_and_go_on(box, desk, path):
     return next(each["id"] for each in listed if each["target"] == str(path))
 
 
-def test_requests_outlive_the_cell_in_which_they_were_made(here, backend):
+def test_without_mounts_a_grant_waits_for_the_running_processes(here):
     first, second = here.root / "first", here.root / "second"
-    with cerco.Sandbox(backend=backend) as box:
+    with cerco.Sandbox(backend="landlock") as box:
         waiting = [ask_and_go_on(box, here, path) for path in (first, second)]
         for identifier, path in zip(waiting, (first, second), strict=True):
             with box.popen(["cat"], stdin=-1):
                 assert here.cerco("approve", identifier, "--sandbox").returncode == 0
-                assert box.run(["touch", path / "new"]).returncode == 0
-        box.run(["true"])
+                assert box.run(["touch", path / "new"]).returncode != 0
+            assert box.run(["touch", path / "new"]).returncode == 0
         assert len(list((here.state / "runs").iterdir())) == 1
 
 
@@ -187,8 +198,9 @@ def test_approval_left_for_the_next_sandbox_serves_one_command(here, backend):
 def test_grant_waits_while_the_policy_cannot_be_read(here, backend):
     policy = here.write(here.root / "p.toml", "version = 1")
     with cerco.Sandbox(policy, backend=backend) as box:
-        here.cerco("approve", ask_and_go_on(box, here, here.sibling), "--sandbox")
+        asked = ask_and_go_on(box, here, here.sibling)
         policy.write_text("[broken")
+        here.cerco("approve", asked, "--sandbox")
         with pytest.raises(cerco.PolicyError):
             box.run(["true"])
         policy.write_text("version = 1")

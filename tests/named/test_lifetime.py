@@ -192,20 +192,20 @@ def test_what_the_keeper_says_reaches_the_command_that_it_concerns(desk):
 
 def approve_a_file(desk, box, scope):
     asking = box.background("cerco request write ../other --why testing")
-    assert wait_until(lambda: "a new /tmp" in desk.cerco("requests").stdout)
+    assert wait_until(lambda: "code/other" in desk.cerco("requests").stdout)
     [request] = json.loads(desk.cerco("requests", "--json").stdout)
     assert box.sh("touch ../other/new").returncode != 0
     assert desk.cerco("approve", request["id"], scope).returncode == 0
     return asking.communicate(timeout=30)
 
 
-def test_file_grant_says_that_state_is_left_behind_and_keeps_the_limits(desk):
+def test_file_grant_keeps_the_sandboxs_state_and_limits(desk):
     policy = desk.write(desk.root / "p.toml", 'process.memory = "64MiB"')
     with Kept(desk, "--policy", policy) as box:
         policy.write_text('process.memory = "1GiB"')
+        box.sh("touch /tmp/state")
         approve_a_file(desk, box, "--sandbox")
-        result = box.sh("touch ../other/new")
-        assert result.returncode == 0 and "a new /tmp" in result.stderr
+        assert box.sh("mv /tmp/state ../other/new").returncode == 0
         hog = "/usr/bin/python3 -c \"b = b'x' * (200 << 20); input()\""
         assert "limit of 64 MiB" in box.sh(f"sleep 1 | {hog}").stderr
 
@@ -219,9 +219,9 @@ def test_command_with_a_grant_of_its_own_has_a_whole_terminal(desk):
         assert box.sh("touch ../other/again").returncode != 0
 
 
-def test_sandbox_under_review_takes_no_file_grant(desk):
+def test_sandbox_under_review_takes_a_grant_outside_its_workspace(desk):
     with Kept(desk, "--review", "--backend", "bubblewrap") as box:
         box.sh("touch staged")
         approve_a_file(desk, box, "--sandbox")
-        assert box.sh("test -e staged && ! touch ../other/new").returncode == 0
+        assert box.sh("test -e staged && touch ../other/new").returncode == 0
     assert not (desk.ws / "staged").exists()

@@ -57,7 +57,7 @@ def admit(monkeypatch):
         )
         cell = Cell.__new__(Cell)
         cell.backend, cell._options = backend, Options(accept_weaker=flag)
-        cell._wiring = Wiring(None, print, print, print, [], "run")
+        cell._wiring = Wiring(None, print, print, print, [])
         return cell._compile(perimeter_of(**fields), TREE)[0]
 
     return compile_cell

@@ -35,13 +35,13 @@ class Context(NamedTuple):
     agent: str
     policy: str  # the digest
     policy_file: str | None  # None for a policy built in code
-    shared_folders: Callable[[], list[str]]  # on the host; the asker reads one of them
+    shared_folder: Callable[[], str]  # on the host
     perimeter: Callable[[], Perimeter]  # the one in force now
-    apply: Callable[[Grant], None]  # raises CercoError if this sandbox cannot take it
+    # False if it waits for the next command. Raises CercoError if this sandbox cannot take it.
+    apply: Callable[[Grant], bool]
     audit: Callable[..., None]
     on_request: Callback | None
     keeps_running: bool  # whether a next command can exist
-    file_warnings: tuple[str, ...] = ()  # for every request that is not for a host
 
 
 class _Open:
@@ -57,9 +57,9 @@ class _Open:
 class Reception:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._replies = Replies(context.shared_folders)
+        self._replies = Replies(context.shared_folder)
         # Apart, so that a flood cannot push out answers that have not been read yet.
-        self._brush_offs = Replies(context.shared_folders)
+        self._brush_offs = Replies(context.shared_folder)
         self._rate = intake.RateLimit()
         self._lock = threading.RLock()
         self._wake = threading.Condition(self._lock)
@@ -163,14 +163,13 @@ class Reception:
 
     def _submit(self, operation: Operation, asked: str, why: str, judgement: Judgement) -> Request:
         context, now, store = self._context, time.time(), self._opened_store()
-        is_file = judgement.target.startswith("/")
         draft = Request(
             id="",
             operation=operation,
             target=judgement.target,
             why=printable(why[: wire.LONGEST_WHY]),
             asked_as=asked,
-            warnings=(*judgement.warnings, *(context.file_warnings if is_file else ())),
+            warnings=judgement.warnings,
             workspace=context.workspace,
             run=context.run,
             agent=context.agent,
@@ -269,13 +268,10 @@ class Reception:
             return "never", now.reason
         if is_awaited and grant.scope == "once":
             return "connection", ""
-        if not grant.is_network and not self._context.keeps_running:
-            return "next run", "a running command cannot be given more files"
         try:
-            self._context.apply(grant)
+            return "now" if self._context.apply(grant) else "next command", ""
         except CercoError as error:
             return "next run", str(error).rstrip(".")
-        return "now" if grant.is_network else "next command", ""
 
 
 def _in_background(work: Callable[..., None], *arguments: object) -> None:

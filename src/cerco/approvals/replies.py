@@ -18,8 +18,8 @@ CARRY_ON = "Carry on without it, or tell the user what you need. Do not try to w
 class Replies:
     """Keeps only the newest files, so that asking cannot fill the host's disk."""
 
-    def __init__(self, folders: Callable[[], list[str]]) -> None:
-        self._folders = folders
+    def __init__(self, folder: Callable[[], str]) -> None:
+        self._folder = folder
         self._names: dict[str, None] = {}
         self._lock = threading.Lock()
 
@@ -30,12 +30,11 @@ class Replies:
             self._names[name] = None
             oldest = next(iter(self._names)) if len(self._names) > _MOST_FILES else None
             self._names.pop(oldest or "", None)
-            for path in self._folders():
-                # If this fails the asker hears nothing, and silence means no.
-                with contextlib.suppress(OSError), open_folder(path) as folder:
-                    replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
-                    if oldest:
-                        fs.unlink(oldest, dir_fd=folder)
+            # If this fails the asker hears nothing, and silence means no.
+            with contextlib.suppress(OSError), open_folder(self._folder()) as folder:
+                replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)
+                if oldest:
+                    fs.unlink(oldest, dir_fd=folder)
 
 
 def reply_for(request: Request) -> Reply:
@@ -70,6 +69,9 @@ def effect_of(request: Request) -> str:
     match request.effect:
         case "connection":
             return "It applies to the connection that was waiting, and no other."
+        case "now" if request.scope == "once" and not request.grant.is_network:
+            end = "the sandbox's next command" if request.keeps_running else "this run"
+            return f"It applies now, until the end of {end}."
         case "now":
             return f"It applies now, {span}."
         case "next command":

@@ -60,7 +60,6 @@ class Extras(NamedTuple):
     observation: Observation | None = None
     opens_network: bool = False  # without a network of its own, leave the host's wholly open
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
-    group: str = ""  # the same for all the instances that share one sandbox's limits
     opens_terminals: bool = False  # whether `open_terminal` will be called
 
 
@@ -116,6 +115,14 @@ class Command(Protocol):
     def close(self) -> None: ...
 
 
+class FileChanger(Protocol):
+    def __call__(self, plan: "Plan", policy: Perimeter) -> bool:
+        """Make a paused sandbox follow `plan`, and judge its accesses by `policy` from now on.
+
+        False if that takes a new sandbox.
+        """
+
+
 class Instance(Protocol):
     """One running sandbox."""
 
@@ -124,6 +131,7 @@ class Instance(Protocol):
     files_folder: str  # where `Extras.files` are, inside
     files_on_host: str
     coverage: Mapping[str, Coverage]  # where it turned out otherwise than planned
+    change_files: FileChanger | None  # None where files are fixed at the start
 
     def spawn(self, request: Request) -> Command: ...
 

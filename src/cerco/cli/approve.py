@@ -1,6 +1,6 @@
 """Grant a request. The command that uses the grant still runs confined.
 
-A connection is allowed at once, and a file or socket from the sandbox's next command. If the
+It applies at once; a backend with no mounts gives a file from the sandbox's next command. If the
 sandbox cannot use the grant, it goes to the next run in that workspace."""
 
 import argparse
@@ -53,12 +53,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _check_sandbox_can_use(request: Request, store: Store) -> None:
     if not is_present(store.host, request.run):
-        problem = "that sandbox has ended"
-    elif not request.keeps_running and not request.grant.is_network:
-        problem = "that sandbox runs one command, which cannot be given more files"
-    else:
-        return
-    raise UsageError(f"{problem}. Use --once for the workspace's next run, or --save.")
+        raise UsageError(
+            "that sandbox has ended. Use --once for the workspace's next run, or --save."
+        )
 
 
 def _once_acted_on(request: Request, store: Store) -> Request:

@@ -13,7 +13,6 @@ from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Explain, Explained, RequestAccess, Requested
 from cerco.policy.loader import access
-from cerco.sandbox.cells import STARTS_AFRESH
 
 _POLL_SECONDS = 0.1
 
@@ -78,23 +77,18 @@ async def _look_up(box: Box, identifier: str) -> Request:
 def _answer_for(request: Request) -> Requested:
     words = printable(reply_for(request).words)
     is_granted = request.status == "approved" and request.effect in ("now", "next command")
+    if request.effect == "next command":
+        words += " It opens once no process is running, and /tmp then starts empty."
     if request.status == "pending":
         words += (
             f" Tell the user, who can run `cerco approve {request.id}` (for one use; with "
             f"--sandbox, until this server ends) or `cerco reject {request.id}` in a terminal. "
             f'For the answer, call request_access with {{"id": "{request.id}", "wait": 30}}.'
         )
-    elif request.effect == "next command" and request.scope == "once":
-        words += (
-            " Your next run, read_file or write_file call uses it up. That call has a /tmp and "
-            "loopback of its own."
-        )
-    elif request.effect == "next command":
-        words += f" {STARTS_AFRESH}."
+    elif is_granted and request.scope == "once" and not request.grant.is_network:
+        words += " Your next run, read_file or write_file call uses it up."
     elif request.effect == "next run":
         words += f" This server's sandbox does not have it. {CARRY_ON}"
-    if is_granted and request.operation == "write" and request.warnings:
-        words += " If the path is protected, it opens only once no earlier process is running."
     return Requested(request.status, is_granted, request.id, words)
 
 

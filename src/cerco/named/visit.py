@@ -60,7 +60,7 @@ class Visit:
     def _start(self, request: Message) -> None:
         with contextlib.ExitStack() as theirs:
             if request["terminal"]:
-                self._terminal = theirs.enter_context(self._session.terminal_for_next_command())
+                self._terminal = self._session.open_terminal()
                 theirs.callback(os.close, self._terminal.slave)
             terminal = self._terminal
             self._line.send(self._session.facts()._asdict(), [terminal.master] if terminal else [])

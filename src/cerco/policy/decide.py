@@ -7,7 +7,7 @@ from cerco.policy.ceiling import Ceiling, reason_for_limit, refusal_by
 from cerco.policy.decision import Decision
 from cerco.policy.globs import names_contents
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import BUILT_IN, CEILING, DENY_EXEC, Rule
+from cerco.policy.rules import APPROVED, BUILT_IN, CEILING, DENY_EXEC, Rule
 
 Operation = Literal["read", "write", "exec", "connect"]
 
@@ -88,7 +88,8 @@ def _decide_file(perimeter: Perimeter, access: Access) -> Decision:
         fix = f'add "{path}" to devices under [process]'
         return Decision(False, rule.name, rule.source, reason_for(rule), fix)
     is_glob = rule.name == "files.globs" or (rule.level == "deny" and names_contents(rule.written))
-    if is_glob or rule.name == CEILING or (not rule.is_built_in and rule.path == path):
+    wins_tie = rule.path == path and not rule.is_built_in and rule.source != APPROVED
+    if is_glob or rule.name == CEILING or wins_tie:
         return _refuse_by(rule)
     flag = "--write" if access.operation == "write" else "--read"
     grant = None if rule.name in SEALED else f"{flag} {shell_word(perimeter.short(path))}"

@@ -42,21 +42,6 @@ if sys.platform in ("win32", "darwin"):
 
     USER_CREDENTIALS += SYSTEMS[sys.platform].credentials
 
-BANNED = "banned-program"
-# Stores that are also settings. Their tools fail on an unreadable file, but accept these.
-STAND_INS = {
-    **dict.fromkeys((".npmrc", ".yarnrc", ".yarnrc.yml", ".bunfig.toml", "gradle.properties"), b""),
-    "settings.xml": b"<settings/>\n",
-    ".aider.conf.yml": b"{}\n",
-    ".env": b"",
-    # And what takes the place of a program under `deny_exec`.
-    BANNED: b"""#!/bin/sh
-printf 'cerco: blocked running %s (process.deny_exec). To allow it: remove it from deny_exec\\n' \\
-    "${0##*/}" >&2
-exit 126
-""",
-}
-
 # Variables that move a credential store somewhere else.
 MOVED_CREDENTIALS = """
     $GNUPGHOME $PASSWORD_STORE_DIR $NETRC $XAUTHORITY $SSH_AUTH_SOCK $AWS_SHARED_CREDENTIALS_FILE

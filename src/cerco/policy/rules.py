@@ -9,6 +9,7 @@ from cerco.host.paths import IGNORES_CASE, caseless, is_within, top_down
 Level = Literal["write", "read", "deny", "private"]
 
 BUILT_IN = "built in"
+APPROVED = "an approved request"
 # A granted socket is also a file rule, so that it shows in a hidden folder.
 SOCKETS = "network.sockets"
 # A program that may not run is hidden like a denied file.

@@ -37,7 +37,6 @@ class Wiring(NamedTuple):
     receive: Callable[[bytes], None]  # a request from inside
     ask: Callable[[str], bool]  # about a blocked HOST:PORT
     hosts_for_once: list[str]  # approved for one connection, from whichever cell
-    run: str
     overlay: Overlay | None = None
 
 
@@ -58,7 +57,6 @@ class Cell:
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
         self.desktop: Desktop | None = None
-        self.is_publishing = bool(enforced.network and enforced.network.publish)
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
         problems: list[str] = []
         for self.backend in [options.backend] if options.backend else registry.NAMES:
@@ -92,6 +90,18 @@ class Cell:
             )
         self._networking.allow(target, once=once)
         self.policy = self.policy._replace(network=self._networking.network)
+
+    def follow(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
+        """Take these perimeters' files, while paused. False if that takes a new cell."""
+        first = self._enforced
+        # Only files can change, whatever else the policy's own file may say by now.
+        enforced = enforced._replace(network=first.network, limits=first.limits)
+        policy = policy._replace(network=self.policy.network, limits=self.policy.limits)
+        plan = self._compile(enforced, disk)[0]
+        if not self.instance.change_files or not self.instance.change_files(plan, policy):
+            return False
+        self.policy, self.digest = policy, policy_digest(policy)
+        return True
 
     def is_idle(self) -> bool:
         try:
@@ -144,10 +154,10 @@ class Cell:
                 check(options.mode, options.accept_weaker)
             proving.require(self.backend, wiring.host)
         plan, enforced = self._compile(enforced, disk)
+        self._enforced = enforced
         extras = Extras(
             wiring.receive,
             meanwhile=options.meanwhile,
-            group=wiring.run,
             opens_terminals=options.opens_terminals,
         )
         with contextlib.ExitStack() as undo:

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from _thread import allocate_lock
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
@@ -22,8 +22,8 @@ from cerco.host.text import printable, say
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE
+from cerco.sandbox.approved import ApprovedAccess
 from cerco.sandbox.cell import Wiring
-from cerco.sandbox.cells import STARTS_AFRESH, Cells
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.options import Options as Options
 from cerco.sandbox.recording import Recorded, Recorder
@@ -62,15 +62,15 @@ class Session:
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [], self.run_id)
-        self._cells = Cells(self.run_id, workspace, options, wiring, terminal=terminal)
+        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [])
+        self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
         try:
             approved = self._start()
         except CercoError as error:
             with contextlib.suppress(CercoError), contextlib.closing(self._recorder):
                 self._recorder.audit("refusal", mode=options.mode, reason=str(error))
             raise
-        cell = self._cells.current
+        cell = self._access.cell
         self.backend, self.observed = cell.backend, cell.observed
         self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
         self.warnings += self._keeping.notices if self._keeping else []
@@ -80,21 +80,21 @@ class Session:
         ]
 
     def _start(self) -> Sequence["Grant"]:
-        policy = self._cells.load(disk := Disk())
+        policy = self._access.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         approved = take_pending_grants(self._host, self._workspace)
         try:
             overlay = self._keep(policy).overlay if self._options.review else None
-            self._cells.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
+            self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
             # Only now, since it may take long and the backend may yet have refused.
             if self._options.checkpoint:
                 self._keep(policy)
         except BaseException:
-            self._cells.close()
+            self._access.close()
             if self._keeping:
                 self._keeping.abandon()
             raise
-        self._recorder.policy = self._cells.current.digest
+        self._recorder.policy = self._access.cell.digest
         return approved
 
     def _keep(self, policy: Perimeter, started: int | None = None) -> "Keeping":
@@ -114,9 +114,9 @@ class Session:
 
     @property
     def keeping(self) -> "Keeping":
-        with self._cells.lock:
+        with self._access.lock:
             keeping = self._keeping or self._keep(self.perimeter, self._started)
-            if self._cells.is_closed:
+            if self._access.is_closed:
                 keeping.finish()
             return keeping
 
@@ -126,32 +126,32 @@ class Session:
 
     @property
     def perimeter(self) -> Perimeter:
-        return self._cells.current.policy
+        return self._access.cell.policy
 
     @property
     def coverage(self) -> Mapping[str, Coverage]:
-        return self._cells.current.coverage
+        return self._access.cell.coverage
 
     @property
     def instance(self) -> Instance:
-        return self._cells.current.instance
+        return self._access.cell.instance
 
     @property
     def is_closed(self) -> bool:
-        return self._cells.is_closed
+        return self._access.is_closed
 
     @property
     def has_proxy(self) -> bool:
         """Without one, no host can be approved for it."""
-        return self._cells.current.has_proxy
+        return self._access.cell.has_proxy
 
     def upcoming_perimeter(self) -> Perimeter:
         """With the approved files that the next command will get."""
-        return self._cells.upcoming_policy()
+        return self._access.upcoming_policy()
 
     def restart(self) -> None:
         """After its instance died. The run goes on, with its requests and recorded changes."""
-        self._cells.restart()
+        self._access.restart()
 
     def facts(self) -> Facts:
         perimeter, options = self.perimeter, self._options
@@ -190,8 +190,8 @@ class Session:
             # The parent's guard would take this command's changes for the host's, and keep them.
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
         folder = os.fsencode(fs.path.join(self._workspace, cwd) if cwd else self._workspace)
-        with (cells := self._cells).lock:
-            cell, self._has_run = cells.for_next_command(), True
+        with self._access.lock:
+            cell, self._has_run = self._access.ready_cell(), True
             self._recorder.policy = cell.digest
             if cell.desktop:
                 cell.desktop.keep_running()
@@ -205,7 +205,7 @@ class Session:
                 else:
                     variables[name] = value
             request = Request(argv, variables, folder, stdio, foreground, wants_pid, terminal)
-            on_close = None if cell is cells.current else lambda: cells.retire(cell)
+            on_close = self._access.use_grants_for_once()
             try:
                 command = Recorded(lambda: cell.instance.spawn(request), self._recorder, on_close)
             except OSError as error:
@@ -222,30 +222,25 @@ class Session:
             raise
         return command
 
-    @contextlib.contextmanager
-    def terminal_for_next_command(self) -> Iterator[OwnTerminal]:
-        """For the command that this thread spawns within the block."""
-        with contextlib.ExitStack() as stack:
-            with self._cells.lock:
-                terminal = stack.enter_context(self._cells.reserved()).instance.open_terminal()
-            yield terminal
+    def open_terminal(self) -> OwnTerminal:
+        """For the next command."""
+        with self._access.lock:
+            return self._access.ready_cell().instance.open_terminal()
 
     def usage(self) -> Usage:
-        usages = [cell.instance.usage() for cell in self._cells.live.copy()]
-        return Usage(sum(each.processes for each in usages), sum(each.memory for each in usages))
+        return self.instance.usage()
 
     def let_processes_end(self, seconds: float) -> None:
         """Send SIGTERM to all, and wait for them at most this long."""
-        deadline, cells = time.monotonic() + seconds, self._cells.live.copy()
-        for cell in cells:
-            with contextlib.suppress(SandboxError):
-                cell.instance.terminate()
-        while not all(cell.is_idle() for cell in cells) and time.monotonic() < deadline:
+        deadline, cell = time.monotonic() + seconds, self._access.cell
+        with contextlib.suppress(SandboxError):
+            cell.instance.terminate()
+        while not cell.is_idle() and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def screenshot(self) -> bytes:
-        with self._cells.lock:
-            if (desktop := self._cells.current.desktop) is None:
+        with self._access.lock:
+            if (desktop := self._access.cell.desktop) is None:
                 raise SandboxError(
                     'this sandbox has no desktop of its own. Start it with display = "private" '
                     "under [ui]."
@@ -264,7 +259,7 @@ class Session:
         # A forked child must not end its parent's sandbox on the way out.
         if os.getpid() != self._owner:
             return ()
-        late = self._cells.close()
+        late = self._access.close()
         with self._receiving:
             if self._reception:
                 self._reception.close()
@@ -281,7 +276,7 @@ class Session:
     def reception(self) -> "Reception":
         from cerco.approvals.reception import Context, Reception
 
-        options, cells = self._options, self._cells
+        options = self._options
         with self._receiving:
             if self._reception is None:
                 context = Context(
@@ -291,13 +286,12 @@ class Session:
                     agent=options.agent or "",
                     policy=self._recorder.policy,
                     policy_file=self._policy_file(),
-                    shared_folders=lambda: [cell.instance.files_on_host for cell in cells.live],
+                    shared_folder=lambda: self.instance.files_on_host,
                     perimeter=lambda: self.perimeter,
-                    apply=cells.apply,
+                    apply=self._access.apply,
                     audit=self._recorder.audit,
                     on_request=options.on_request,
                     keeps_running=options.keeps_running,
-                    file_warnings=(STARTS_AFRESH,) if options.opens_terminals else (),
                 )
                 self._reception = Reception(context)
             return self._reception

@@ -159,7 +159,7 @@ class Sandbox:
 
 
 class _SingleUse(Sandbox):
-    """With no next command, an approved file goes to the workspace's next run."""
+    """For one command, so a grant that cannot reach it goes to the workspace's next run."""
 
     _keeps_running = False
 

@@ -23,7 +23,7 @@ _INIT = "cerco.backends.linux.init"
 _PARTS = "kernel wire tree spawn meter limits leader jobs serve start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
-REMOUNT = ("cerco.host.files", f"{_INIT}.kernel", f"{_INIT}.remount")
+MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
 
 BUNDLE_FD = 4
 _LOADER = f"""# cerco

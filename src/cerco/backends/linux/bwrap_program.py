@@ -2,7 +2,6 @@
 
 import os
 import sys
-from functools import cache
 
 from cerco.backends.protocol import UnavailableError
 from cerco.errors import BackendError
@@ -17,6 +16,8 @@ NAMESPACES = (
     *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
     *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
 )
+# What the init starts on. The mount helper then gives it a new root, and keeps /dev and /proc.
+FIRST_MOUNTS = ("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc")
 _INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
 
 
@@ -46,27 +47,10 @@ def check_namespaces(program: str) -> str:
     from cerco.backends.linux import bundle
     from cerco.backends.linux.remedies import namespace_remedy
 
-    argv = [program, *NAMESPACES, "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+    argv = [program, *NAMESPACES, *FIRST_MOUNTS]
     with Descriptor(bundle.error_log()) as log:
         if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
             words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
             problem = f"bubblewrap cannot make namespaces ({printable(words)})"
             raise UnavailableError(problem, namespace_remedy(program)) from None
         return bundle.last_words(log)
-
-
-def has_option(option: str, perimeter: Perimeter) -> bool:
-    """Where there is no bubblewrap to ask, a plan is shown as the newest would apply it."""
-    try:
-        return f" {option} " in _help_of(find_bubblewrap(perimeter))
-    except UnavailableError:
-        return True
-
-
-@cache
-def _help_of(program: str) -> str:
-    from cerco.backends.linux import bundle
-
-    with Descriptor(bundle.error_log()) as log:
-        bundle.reap(bundle.start_program([program, "--help"], [log, log]))
-        return os.pread(log, 1 << 16, 0).decode(errors="replace")  # type: ignore[attr-defined, no-any-return, unused-ignore]

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
-from cerco.backends.linux import bundle, inbox, run_files, seccomp
+from cerco.backends.linux import bundle, inbox, mounter, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.init import wire
 from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
 from cerco.backends.posix import provisions
 from cerco.backends.posix.environment import environment
-from cerco.backends.protocol import Extras, OwnTerminal, Request, Usage
+from cerco.backends.protocol import Extras, FileChanger, OwnTerminal, Request, Usage
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
@@ -34,6 +34,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.guard import Guard
+    from cerco.backends.linux.guard.view import MountView
     from cerco.backends.linux.limiter import Limiter
     from cerco.backends.linux.observer.observer import Observer
     from cerco.backends.linux.terminals import SpareTerminals
@@ -60,6 +61,7 @@ class Setup(NamedTuple):
     limiter: Limiter | None = None
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
+    mounts: Sequence[mounter.Step] = ()
 
 
 class LinuxInstance:
@@ -76,6 +78,10 @@ class LinuxInstance:
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
         self.env = environment(perimeter, run, scratch, self.files_folder)
         self.coverage: Mapping[str, Coverage] = {}
+        self.change_files: FileChanger | None = None
+        self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        self._mounter: mounter.Mounter | None = None
+        self._view: MountView | None = None
         self._observer: Observer | None = None
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
@@ -97,11 +103,13 @@ class LinuxInstance:
         finally:
             theirs.close()
 
-    def set_up(self, setup: Setup, disk: Disk, verify: Callable[[int], None] | None = None) -> None:
-        """Returns once the init is confined. `verify` gets the root of its mounts."""
-        self._spare_terminals = setup.spare_terminals
+    def set_up(self, make_setup: Callable[[], Setup], disk: Disk) -> None:
+        """Returns once the init is confined."""
         try:
-            # Imported only now, while the init starts on another core.
+            self._mounter = None if self._scratch else mounter.Mounter()
+            # Worked out and imported only now, while the init starts on another core.
+            setup = make_setup()
+            self._spare_terminals = setup.spare_terminals
             from cerco.backends.linux.guard.guard import Guard
             from cerco.backends.linux.guard.view import MountView
 
@@ -118,7 +126,9 @@ class LinuxInstance:
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
             message, fds = self._receive(self._control, _START_SECONDS)
-            expected = (2 if verify else 0) + setup.terminal + bool(self._observer)
+            if self._mounter:
+                self.unstacked = self._mounter.outcome(has_init_failed=message != b"ready")
+            expected = (2 if self._mounter else 0) + setup.terminal + bool(self._observer)
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
                 if self._observer and os.strerror(errno.EBUSY) in words:
@@ -131,15 +141,14 @@ class LinuxInstance:
             if self._observer:
                 self._observer.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
-            guard.start(self, MountView(*fds) if verify else None)
-            if verify:
-                verify(fds[0])
+            self._view = MountView(*fds) if self._mounter else None
+            guard.start(self, self._view)
             if limiter := setup.limiter:
-                group = setup.extras.group or self._run
-                guard.remove_at_end(limiter.folders(group))
+                guard.remove_at_end(limiter.folders(self._run))
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
-                limiter.apply(init, group, self._scratch, self.ask)
+                limiter.apply(init, self._run, self._scratch, self.ask)
                 self.coverage = limiter.coverage()
+            self._reap_mounter()
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -148,6 +157,11 @@ class LinuxInstance:
                 ) from None
             raise
 
+    def _reap_mounter(self) -> None:
+        if self._mounter:
+            self._mounter.close()
+            self._mounter = None
+
     def _send_setup(self, setup: Setup, disk: Disk, alive: int) -> None:
         abi = setup.abi
         program = seccomp.compile_filter(setup.refusals, os.uname().machine)
@@ -155,6 +169,8 @@ class LinuxInstance:
         terminal = rights_for("device", abi) if setup.terminal else None
         fds = {"alive": os.dup(alive)}
         try:
+            if self._mounter:
+                fds["mounter"] = self._mounter.order_start(setup.mounts)
             if abi:
                 fds["ruleset"] = build_ruleset(
                     setup.grants, abi, disk, setup.ports, opens_abstract=setup.opens_abstract
@@ -190,6 +206,28 @@ class LinuxInstance:
             on_failure=self._kill,
         )
         return program
+
+    def remount(
+        self,
+        steps: Sequence[mounter.Step],
+        disk: Disk,
+        *,
+        policy: Perimeter,
+        enforced: Perimeter,
+        guarded: Perimeter,
+        is_writable: Callable[[str], bool],
+    ) -> None:
+        """Give a paused sandbox other files. One that is left between two plans is ended."""
+        assert self._guard is not None and self._view is not None
+        with self._guard.changing_to(guarded, disk, is_writable):
+            try:
+                if steps:
+                    self._view.change(steps)
+            except BaseException as error:
+                self._kill(f"the sandbox was stopped, because its files could not change: {error}")
+                raise
+        if self._observer:
+            self._observer.follow(policy, enforced, is_writable)
 
     def spawn(self, request: Request) -> LinuxCommand:
         assert self._guard is not None
@@ -323,6 +361,7 @@ class LinuxInstance:
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
+            self._reap_mounter()
             if self._observer:
                 self._observer.stop()
             if self._inbox:

@@ -113,7 +113,7 @@ class LandlockPlan(NamedTuple):
         setup = setup._replace(
             opens_abstract=_has_hosts_x(self.perimeter), limiter=self.limiter, spare_terminals=spare
         )
-        instance.set_up(setup, self.disk)
+        instance.set_up(lambda: setup, self.disk)
         return instance
 
 

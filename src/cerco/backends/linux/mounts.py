@@ -1,15 +1,12 @@
-"""Compiling file rules to the list of mounts that bubblewrap makes, in order."""
+"""Compiling file rules to a list of mounts, each after the one that it lies in."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from cerco.backends.linux.grants import is_kept_by_system, names_toward
-from cerco.backends.protocol import Overlay
-from cerco.host import runtime
 from cerco.host.disk import Disk
-from cerco.host.paths import ancestors, child_of, is_within, name_of, parent_of, top_down
+from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.protections import BANNED, STAND_INS
 from cerco.policy.rules import DENY_EXEC, Rule, RuleTable
 
 Action = Literal[
@@ -18,45 +15,51 @@ Action = Literal[
     "pin",  # a writable folder bound onto itself, so that it cannot be renamed
     "empty",  # a read-only folder that holds only what is mounted in it
     "mask",  # a file that cannot be opened
-    "scratch",  # a private, writable folder in memory
-    "cache",  # the workspace's private cache
-    "given",  # a file or folder of Cerco's making, read-only
+    "scratch",  # a private, writable folder in memory; the source holds its size
+    "own",  # a private, writable folder that is kept for the workspace: its home or cache
+    "given",  # a folder of Cerco's making, read-only
+    "text",  # a read-only file, whose content is the source
     "overlay",  # the workspace, with its changes kept elsewhere
+    "store",  # a toolchain's store, likewise
     "device",
     "link",
     "dev",
     "proc",
 ]
-_SHOWS_HOST = ("write", "read", "pin", "overlay")
+# Those in which Cerco may make mount points and links, since the host's files stay as they are.
+OWN_FOLDERS = ("empty", "scratch", "own", "store", "dev")
+_WRITABLE = ("write", "pin")
+_SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store")
 _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
+_BANNED_PROGRAM = """#!/bin/sh
+printf 'cerco: blocked running %s (process.deny_exec). To allow it: remove it from deny_exec\\n' \\
+    "${0##*/}" >&2
+exit 126
+"""
 
 
 class Mount(NamedTuple):
     action: Action
     path: str
-    source: str = ""  # on the host, or a link's target
-
-
-def wholly_granted(rules: RuleTable) -> tuple[str, ...]:
-    """Prefixes under which Landlock hides nothing: a grant to write reaches all beneath it."""
-    return tuple(child_of(rule.path, "") for rule in rules if rule.level in ("write", "private"))
+    # A folder on the host, or a link's target. For an overlay: its work folder, its upper folder
+    # and any layers between that and the host's, with NUL between them.
+    source: str = ""
 
 
 def compile_mounts(
     perimeter: Perimeter,
     disk: Disk,
     *,
-    has_landlock: bool,
     sockets: Collection[str] = (),
-    has_overlay: bool = False,
+    extra: Iterable[Mount] = (),
+    tmp_size: float = 0,
 ) -> list[Mount]:
-    """`sockets` are the host's, to be masked wherever they would show."""
-    wanted = _wanted(perimeter, disk, has_landlock)
+    """`sockets` are the host's, to be masked wherever they would show. `extra` beats any rule."""
+    wanted = _wanted(perimeter, disk, tmp_size)
     for path in sockets:
         if disk.entry(path).kind == "special":
             wanted[path] = Mount("mask", path)
-    if has_overlay and perimeter.rules.is_writable(perimeter.workspace):
-        wanted[perimeter.workspace] = Mount("overlay", perimeter.workspace)
+    wanted |= {mount.path: mount for mount in extra}
     mounts: list[Mount] = []
     enclosing: list[Mount] = []
     for path in sorted(wanted, key=top_down):
@@ -69,6 +72,16 @@ def compile_mounts(
     return mounts
 
 
+def with_outer(mounts: Iterable[Mount]) -> Iterator[tuple[Mount, Mount | None]]:
+    """Each mount, with the one that it lies in."""
+    enclosing: list[Mount] = []
+    for mount in mounts:
+        while enclosing and not is_within(mount.path, enclosing[-1].path):
+            enclosing.pop()
+        yield mount, enclosing[-1] if enclosing else None
+        enclosing.append(mount)
+
+
 def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
     """What it takes to get `mount` inside `outer`: nothing, if that is how it looks already."""
     if outer is None:
@@ -76,13 +89,13 @@ def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
         return
     outer_action = "write" if outer.action == "pin" else outer.action
     if mount.action == "link":
-        is_needed = outer_action in ("empty", "scratch", "dev")
+        is_needed = outer_action in OWN_FOLDERS and outer_action != "store"
     elif outer_action == "overlay" and mount.action == "write":
         is_needed = False
     elif mount.action == "mask" or (mount.action == "empty" and not mount.source):
         is_needed = outer_action in _SHOWS_HOST
     else:
-        is_needed = mount.action != outer_action or mount.action in ("empty", "scratch", "cache")
+        is_needed = mount.action != outer_action or mount.action in OWN_FOLDERS
     if not is_needed:
         return
     if outer_action == "write":
@@ -91,37 +104,29 @@ def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
     yield mount
 
 
-def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, Mount]:
+def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Mount]:
     rules = perimeter.rules
     wanted: dict[str, Mount] = {}
     rebuilt = set()
-    unbacked = wholly_granted(rules)
     for rule in rules:
         path, entry = rule.path, disk.entry(rule.path)
         if rule.name == DENY_EXEC:
-            wanted |= _ban(rule, perimeter, disk)
+            wanted |= _ban(rule, rules, disk)
             continue
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
             if is_kept_by_system(rule, disk):
                 continue
-            if not has_landlock or path.startswith(unbacked):
-                rebuilt |= _folder_to_rebuild(rule, rules, disk)
-            elif entry.kind == "file":
-                # Landlock refuses it just as a mask would; only a folder's names need one.
-                if rule.name == "credentials" and name_of(path) in STAND_INS:
-                    wanted[path] = Mount("given", path, stand_in(perimeter, name_of(path)))
-                continue
-        if rule.name == "cache":
+            rebuilt |= _folder_to_rebuild(rule, rules, disk)
+        if rule.level == "private":
+            # No mount point can be made among the host's files.
             if entry.kind == "folder" or not rules.above(path).is_readable:
-                wanted[path] = Mount("cache", path, perimeter.private_cache)
-        elif rule.level == "private":
-            wanted[path] = Mount(_PRIVATE.get(path, "scratch"), path)
+                wanted[path] = _private(rule, perimeter, tmp_size)
         elif path == "/dev/pts" or entry.kind == "link":
             continue  # the sandbox has terminals of its own; a link here is a loop
         elif entry.exists and rule.level != "deny":
             wanted[path] = Mount("write" if rule.level == "write" else "read", path)
         elif entry.exists:
-            # A rule on a private folder itself must cover what bubblewrap would put there.
+            # A source forces the mount, even where the folder around it shows nothing either.
             is_forced = path in ("/", "/tmp", "/dev/shm")
             action: Action = "empty" if entry.kind == "folder" else "mask"
             wanted[path] = Mount(action, path, path if is_forced else "")
@@ -149,58 +154,81 @@ def _wanted(perimeter: Perimeter, disk: Disk, has_landlock: bool) -> dict[str, M
     return wanted
 
 
-def _ban(rule: Rule, perimeter: Perimeter, disk: Disk) -> dict[str, Mount]:
+def _private(rule: Rule, perimeter: Perimeter, tmp_size: float) -> Mount:
+    if rule.name == "cache":
+        return Mount("own", rule.path, perimeter.private_cache)
+    if rule.path in _PRIVATE:
+        return Mount(_PRIVATE[rule.path], rule.path)
+    return Mount("scratch", rule.path, f"size={int(tmp_size)}" if tmp_size else "")
+
+
+def _ban(rule: Rule, rules: RuleTable, disk: Disk) -> dict[str, Mount]:
     """A script in the program's place says why it does not run."""
-    if rule.path == runtime.interpreter() or not disk.entry(rule.path).exists:
-        return {}  # the init needs it, so it is left to Landlock
-    if perimeter.rules.above(rule.path).level == "write":
+    if not disk.entry(rule.path).exists or not rules.above(rule.path).is_readable:
+        return {}
+    if rules.above(rule.path).level == "write":
         return {rule.path: Mount("mask", rule.path)}  # git would take the script for an edit
-    return {rule.path: Mount("given", rule.path, stand_in(perimeter, BANNED))}
-
-
-def stand_in(perimeter: Perimeter, name: str) -> str:
-    return f"{perimeter.state_folder}/stand-ins/{name}"
+    return {rule.path: Mount("text", rule.path, _BANNED_PROGRAM)}
 
 
 def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:
-    """The folder above a hole, which is to show its other entries one by one.
+    """The read-only folder above a hole, which is to show its other entries one by one.
 
-    A mask covers only what exists, and falls off when the host replaces it. This is for where
-    Landlock cannot close those two gaps, as it takes a mount for every entry.
+    A mask would cover only what exists, and would fall off when the host replaces the file.
     """
     folder = next(path for path in ancestors(hole.path) if disk.entry(path).exists)
     is_shown = disk.entry(folder).kind == "folder" and rules.governing(folder).level == "read"
     return {folder} if is_shown else set()
 
 
-def bubblewrap_arguments(
-    mounts: list[Mount], *, as_root: bool, tmp_size: float = 0, overlay: Overlay | None = None
-) -> list[str]:
-    arguments, sealed = [], []
-    for action, path, source in mounts:
-        if action in ("write", "pin"):
-            arguments += ["--bind", path, path]
-        elif action == "read":
-            arguments += ["--ro-bind", path, path]
-        elif action == "cache":
-            arguments += ["--bind", source, path]
-        elif action == "given":
-            arguments += ["--ro-bind", source, path]
-        elif action == "mask":
-            arguments += ["--ro-bind", "/dev/null", path]  # bound without device access
-        elif action == "link":
-            arguments += ["--symlink", source, path]
-        elif action == "device":
-            arguments += ["--dev-bind", path, path]
-        elif action == "overlay":
-            assert overlay is not None
-            arguments += ["--overlay-src", path, "--overlay", *overlay, path]
-        elif action in ("empty", "scratch"):
-            arguments += ["--size", str(int(tmp_size))] if tmp_size and action == "scratch" else []
-            arguments += [] if path == "/" and action == "empty" else ["--tmpfs", path]
-        else:
-            arguments += [f"--{action}", path]
-        # Root needs no capability to write /proc/sys, whose settings are the host's.
-        if action in ("empty", "dev") or (action == "proc" and as_root):
-            sealed += ["--remount-ro", path]
-    return arguments + sealed
+class Change(NamedTuple):
+    mounts: list[Mount]  # all that the sandbox has afterwards
+    lifted: list[str]  # protected paths in writable folders, to be unmounted
+
+
+def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Disk) -> Change:
+    """How a running sandbox comes to follow a new plan.
+
+    A mount that the plan no longer has is covered with what belongs there. Unmounting it would
+    leave a process that stands in it with the whole tree, and without the masks in that tree.
+    """
+    old = {mount.path: mount for mount in existing}
+    new = {mount.path: mount for mount in planned}
+    holders = {outer.path for _, outer in with_outer(existing) if outer}
+    change = Change([], [])
+    enclosing: list[Mount] = []
+    for path in sorted(old.keys() | new.keys(), key=top_down):
+        while enclosing and not is_within(path, enclosing[-1].path):
+            enclosing.pop()
+        was, mount = old.get(path), new.get(path)
+        if was and not mount:
+            outer = enclosing[-1]
+            mount = _in_place_of(was, outer, outer != old.get(outer.path), disk)
+        if was and mount and mount.action in _WRITABLE:
+            if was.action in _WRITABLE:
+                mount = was
+            elif path not in new and path not in holders:
+                change.lifted.append(path)
+                continue
+        if mount:
+            change.mounts.append(mount)
+            enclosing.append(mount)
+    return change
+
+
+def _in_place_of(was: Mount, outer: Mount, is_covered: bool, disk: Disk) -> Mount | None:
+    entry = disk.entry(was.path)
+    if outer.action in _WRITABLE and entry.kind in ("folder", "file"):
+        # A writable mount is kept, since processes stand in it and the guard looks after it.
+        is_kept = was.action in _WRITABLE or not is_covered
+        return Mount("write", was.path) if is_kept else None
+    if is_covered:
+        return None
+    if was.action == "link":
+        return was
+    if outer.action in _SHOWS_HOST:
+        return Mount("read", was.path) if entry.kind in ("folder", "file") else None
+    if was.action in ("empty", "mask") or (was.action in ("read", "write") and not entry.exists):
+        return was
+    is_folder = entry.kind == "folder" or was.action in OWN_FOLDERS
+    return Mount("empty" if is_folder else "mask", was.path)

@@ -1,6 +1,5 @@
 """What an overlay on the workspace needs of a bubblewrap plan."""
 
-from cerco.backends.linux.bwrap_program import has_option
 from cerco.backends.linux.mounts import Mount
 from cerco.errors import BackendError
 from cerco.host.paths import is_within
@@ -12,10 +11,8 @@ INSTEAD = "Use --checkpoint, which lets you undo the changes afterwards."
 
 
 def check_reviewable(perimeter: Perimeter, mounts: list[Mount]) -> None:
-    if not has_option("--overlay", perimeter):
-        raise BackendError(f"--review needs bubblewrap 0.10 or newer, with overlays. {INSTEAD}")
     for action, path, _ in mounts:
-        # Bubblewrap binds only from the host, so this would lead past the overlay.
+        # This comes from the host, and so would lead past the overlay.
         if action in ("write", "pin") and is_within(path, perimeter.workspace):
             raise BackendError(
                 f"--review cannot hold back changes to {printable(perimeter.short(path))}, which "
@@ -25,7 +22,7 @@ def check_reviewable(perimeter: Perimeter, mounts: list[Mount]) -> None:
 
 def not_mounted(error: Exception) -> BackendError:
     return BackendError(
-        "--review cannot have its overlay here: that takes Linux 5.11, a state folder on a local "
+        "--review cannot have its overlay here: that takes a state folder on a local "
         f"file system and no mounts in the workspace ({error}) {INSTEAD}"
     )
 

@@ -1,25 +1,21 @@
 """Files that the host puts where a sandbox will find them."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Mapping
 
 from cerco.backends.linux.grants import Grant
+from cerco.backends.linux.mounts import Mount
 from cerco.backends.posix import provisions
-from cerco.host.files import (
-    Descriptor,
-    open_folder,
-    read_small,
-    replace_file,
-    write_all,
-)
+from cerco.host.disk import Disk
+from cerco.host.files import Descriptor, open_folder, read_small, write_all
 from cerco.host.folders import make_own_folder
-from cerco.host.paths import name_of, parent_of
+from cerco.host.paths import parent_of
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.protections import STAND_INS
 
 # Under bubblewrap, /dev is the one folder that is the sandbox's own whatever the policy.
 INSIDE = "/dev/cerco"
+_SSH_CONFIG = "/etc/ssh/ssh_config"
 
 
 def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
@@ -38,23 +34,54 @@ def grants(folder: str) -> list[Grant]:
     return [Grant(folder, "read"), Grant(f"{folder}/{provisions.PIPE_NAME}", "send")]
 
 
-def write_stand_ins(paths: Iterable[str]) -> None:
-    for path in paths:
-        if not os.path.exists(path):
-            make_own_folder(parent_of(path), "XDG_STATE_HOME")
-            with open_folder(parent_of(path)) as folder:
-                content = STAND_INS[name_of(path)]
-                mode = 0o555 if content.startswith(b"#!") else 0o444
-                replace_file(name_of(path), content, dir_fd=folder, mode=mode)
+def replaced_settings(perimeter: Perimeter, disk: Disk) -> list[Mount]:
+    """System files of which a sandbox with mounts gets a version of its own."""
+    texts = _name_settings() if perimeter.network else {}
+    if sys.platform == "linux" and os.geteuid() != 0:
+        texts |= _ssh_includes(_SSH_CONFIG, disk, {})
+    real = {disk.resolve(path).path: text for path, text in texts.items()}
+    return [
+        Mount("text", path, text)
+        for path, text in real.items()
+        if disk.entry(path).kind == "file" and perimeter.rules.governing(path).is_readable
+    ]
 
 
-def name_settings() -> dict[str, bytes]:
-    """Of the host's own names only those for loopback stay; the proxy resolves the others."""
-    lines = [b"127.0.0.1 localhost"]
-    with contextlib.suppress(OSError):
-        hosts = read_small("/etc/hosts", 1 << 20).splitlines()
-        lines = [line for line in hosts if line.lstrip().startswith((b"127.", b"::1"))] or lines
-    return {"resolv.conf": b"nameserver 127.0.0.1\n", "hosts": b"\n".join(lines) + b"\n"}
+def _name_settings() -> dict[str, str]:
+    """They lead to the proxy's DNS responder, as the C library does anyway without them.
+
+    Of the host's own names only those for loopback stay; the proxy resolves the others.
+    """
+    hosts = _text_of("/etc/hosts").splitlines()
+    lines = [line for line in hosts if line.lstrip().startswith(("127.", "::1"))]
+    return {
+        "/etc/resolv.conf": "nameserver 127.0.0.1\n",
+        "/etc/hosts": "\n".join(lines or ["127.0.0.1 localhost"]) + "\n",
+    }
+
+
+def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, str]:
+    """ssh refuses an included file that is neither root's nor the user's, and inside, root's files
+    seem to be nobody's. A copy is the user's."""
+    for line in (found.get(config) or _text_of(config)).splitlines():
+        keyword, *patterns = line.replace("=", " ", 1).replace('"', "").split() or [""]
+        for pattern in patterns if keyword.lower() == "include" else ():
+            folder, name = os.path.split(os.path.join(parent_of(_SSH_CONFIG), pattern))
+            for each in disk.names(folder):
+                from fnmatch import fnmatchcase
+
+                path = f"{folder}/{each}"
+                if path not in found and fnmatchcase(each, name) and (text := _text_of(path)):
+                    found[path] = text
+                    _ssh_includes(path, disk, found)
+    return found
+
+
+def _text_of(path: str) -> str:
+    try:
+        return read_small(path, 1 << 24).decode(errors="surrogateescape")
+    except OSError:
+        return ""
 
 
 def mount_size(limits: Mapping[str, float]) -> float:

@@ -17,7 +17,7 @@ from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.posix import provisions
 from cerco.backends.posix.environment import environment
-from cerco.backends.protocol import Command, Extras, OwnTerminal, Request, Usage
+from cerco.backends.protocol import Command, Extras, FileChanger, OwnTerminal, Request, Usage
 from cerco.errors import BackendError, SandboxError
 from cerco.host.files import Descriptor, open_folder, replace_file
 from cerco.host.folders import make_own_folder
@@ -43,6 +43,7 @@ class SupervisedInstance:
         self.env = _tool_settings(perimeter, scratch)
         self.env |= environment(perimeter, run, scratch, self.files_folder)
         self.coverage: Mapping[str, Coverage] = {}
+        self.change_files: FileChanger | None = None
         self.terminal: int | None = None
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended

@@ -18,7 +18,7 @@ from cerco.backends.microvm.machine import Machine
 from cerco.backends.microvm.network import Bridge
 from cerco.backends.microvm.switchboard import Switchboard
 from cerco.backends.posix.provisions import PIPE_NAME
-from cerco.backends.protocol import OwnTerminal, Request, Usage
+from cerco.backends.protocol import FileChanger, OwnTerminal, Request, Usage
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":
@@ -37,6 +37,7 @@ class MicrovmInstance:
         self.env = env
         self.files_folder, self.files_on_host = self._outer.files_folder, self._outer.files_on_host
         self.coverage: Mapping[str, Coverage] = {}
+        self.change_files: FileChanger | None = None
         self.terminal: int | None = None
         self._slave: int | None = None
         if terminal:

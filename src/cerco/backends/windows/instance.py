@@ -9,7 +9,7 @@ from typing import Any
 
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
-from cerco.backends.protocol import OwnTerminal, Request, Usage
+from cerco.backends.protocol import FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
 from cerco.backends.windows.job_set import JobSet
@@ -48,6 +48,7 @@ class WindowsInstance:
         self.env, self.files_folder, self.files_on_host = env, shared, shared
         self.terminal: int | None = None
         self.coverage: Mapping[str, Coverage] = {}
+        self.change_files: FileChanger | None = None
         self._plan, self._starter = plan, starter
         self._newcomers = Newcomers(plan.perimeter, run)
         self._cmd = known_folder(c.CSIDL_SYSTEM) + "\\cmd.exe"

@@ -16,7 +16,7 @@ from typing import Any
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.backends.events import Events
-from cerco.backends.protocol import Event, OwnTerminal, Request, Usage
+from cerco.backends.protocol import Event, FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import PIECE, Link
 from cerco.errors import BackendError, SandboxError
@@ -97,6 +97,7 @@ class WslInstance:
                 raise BackendError(f"in WSL: {ready['error']}")
             self._held = held.pop_all()
         self.files_folder: str = ready["files"]
+        self.change_files: FileChanger | None = None
         self.coverage: Mapping[str, Coverage] = {
             name: Coverage(level, gap)
             for name, (level, gap) in ready["coverage"].items()

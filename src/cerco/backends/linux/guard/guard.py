@@ -93,6 +93,22 @@ class Guard:
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
 
+    @contextlib.contextmanager
+    def changing_to(
+        self, perimeter: Perimeter, disk: Disk, is_open: Callable[[str], bool]
+    ) -> Iterator[None]:
+        """Guard another perimeter once the block has mounted it. The sandbox is paused and settled,
+        so what is on the disk now is nothing that this guard would undo."""
+        with self._lock:
+            baseline = take_baseline(perimeter, disk, self._journal.store, is_open)
+            inherit(baseline, self._journal)
+            yield
+            self._baseline, self._rules = baseline, perimeter.rules
+            self._journal.write(baseline)
+            if self._mounted:
+                self._mounted.baseline = baseline
+            self._sweep(is_final=False)
+
     def remove_at_end(self, cgroups: Sequence[str]) -> None:
         self._journal.note_cgroups(cgroups)
 

@@ -42,13 +42,13 @@ class MountedPaths:
         denials: Tally,
     ) -> None:
         self._view, self._controls = view, controls
-        self._baseline, self._journal, self._denials = baseline, journal, denials
+        self.baseline, self._journal, self._denials = baseline, journal, denials
         self._missing_since: dict[str, float] = {}
 
     def check(self, events: Events, watch: Watch | None, *, is_busy: bool) -> float | None:
         """Returns when to check again, if that cannot wait for the next event."""
         levels = {
-            p: each.level for p, each in self._baseline.expected.items() if each.kind == "mounted"
+            p: each.level for p, each in self.baseline.expected.items() if each.kind == "mounted"
         }
         exposed = {
             path: level
@@ -85,13 +85,13 @@ class MountedPaths:
 
     def _forget_removed(self, mounted: list[str], is_busy: bool) -> None:
         """A file that the host removed must not be made anew."""
-        now, expected = time.monotonic(), self._baseline.expected
+        now, expected = time.monotonic(), self.baseline.expected
         missing = [path for path in mounted if not look_at(path).exists]
         self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
         for path in missing:
             if now - self._missing_since[path] >= _GONE_SECONDS or not is_busy:
                 expected[path] = expected[path]._replace(kind="absent")
-                self._journal.write(self._baseline)
+                self._journal.write(self.baseline)
                 del self._missing_since[path]
 
 

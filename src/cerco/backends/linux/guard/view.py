@@ -2,13 +2,11 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from cerco.backends.linux import bundle
-from cerco.errors import SandboxError
+from cerco.backends.linux import mounter
 from cerco.host.files import Descriptor, open_folder
 from cerco.host.paths import name_of, parent_of
-from cerco.host.text import printable
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -30,11 +28,10 @@ class MountView:
 
     def protect(self, levels: Mapping[str, str]) -> None:
         """Mount each path again, as "read" or "deny"."""
-        arguments = [word for path, level in levels.items() for word in (level, path)]
-        with Descriptor(bundle.error_log()) as log:
-            helper = bundle.start_python(bundle.REMOUNT, self._namespace, log, arguments=arguments)
-            if bundle.reap(helper):
-                raise SandboxError(printable(bundle.last_words(log)))
+        self.change(mounter.protecting(levels))
+
+    def change(self, steps: Sequence[mounter.Step]) -> None:
+        mounter.perform(steps, self._namespace)
 
     def close(self) -> None:
         os.close(self._root)

@@ -17,6 +17,7 @@ SYS_MOVE_MOUNT = 429
 SYS_FSOPEN = 430
 SYS_FSCONFIG = 431
 SYS_FSMOUNT = 432
+SYS_OPENAT2 = 437
 SYS_MOUNT_SETATTR = 442
 SYS_LANDLOCK_CREATE_RULESET = 444
 SYS_LANDLOCK_ADD_RULE = 445
@@ -106,6 +107,10 @@ def words(*values: int, size: int = 8) -> bytes:
 
 def prctl(option: int, value: int | bytes, second: bytes | None = None) -> None:
     libc("prctl", option, value, second, 0, 0)
+
+
+def pivot_root_number() -> int:
+    return {"x86_64": 155, "aarch64": 41}[posix.uname().machine]
 
 
 def landlock_abi() -> int:

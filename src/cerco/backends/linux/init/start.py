@@ -41,8 +41,9 @@ def main() -> None:
         if scratch:
             _supervise(control, given, setup)
         else:
-            view = [posix.open("/", posix.O_PATH), posix.open("/proc/self/ns/mnt", posix.O_RDONLY)]
-            _serve(control, given, setup, view)
+            namespace = posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
+            if _await_mounts(given["mounter"], namespace):
+                _serve(control, given, setup, [posix.open("/", posix.O_PATH), namespace])
     finally:
         tree.end_all()
         # The file's time now tells a later start which changes could be this sandbox's.
@@ -51,6 +52,15 @@ def main() -> None:
             from cerco.host.files import remove_tree
 
             remove_tree(scratch)
+
+
+def _await_mounts(fd: int, namespace: int) -> bool:
+    """Until the helper has given it a new root, the init sees all of the host's files."""
+    mounter = wire.adopt(fd)
+    wire.send(mounter, b"mount", [namespace])
+    answer = wire.receive(mounter)[0]
+    mounter.close()
+    return answer == b"mounted"
 
 
 def _supervise(

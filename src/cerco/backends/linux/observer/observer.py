@@ -24,6 +24,7 @@ from cerco.backends.linux.observer.notices import (
 )
 from cerco.backends.protocol import Attempt, Observation
 from cerco.host.files import Descriptor
+from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -68,6 +69,13 @@ class Observer:
             thread.daemon = True
             thread.start()
             self._threads.append(thread)
+
+    def follow(
+        self, policy: Perimeter, enforced: Perimeter, is_writable: Callable[[str], bool]
+    ) -> None:
+        """Judge by these from now on."""
+        self._observation = self._observation._replace(policy=policy)
+        self._files = self._files.following(policy, enforced, is_writable)
 
     def stop(self) -> None:
         """Call once every process has ended: without an observer, watched calls fail."""

@@ -1,0 +1,135 @@
+"""An approved file reaches a sandbox that is running, and takes no protection away."""
+
+import subprocess
+
+import pytest
+
+import cerco
+
+
+@pytest.fixture
+def answers():
+    return ["sandbox"]
+
+
+@pytest.fixture
+def start(here, answers):
+    def start(*policy, **options):
+        return cerco.Sandbox(
+            *policy, backend="bubblewrap", on_request=lambda _: answers[-1], **options
+        )
+
+    return start
+
+
+class Shell:
+    """One process that lives through the grants, in the folder where it was told to stand."""
+
+    def __init__(self, box):
+        pipe = subprocess.PIPE
+        self.process = box.popen(["sh"], stdin=pipe, stdout=pipe, text=True)
+
+    def can(self, script):
+        self.process.stdin.write(f"{{ {script}; }} >/dev/null 2>&1; echo $?\n")
+        self.process.stdin.flush()
+        return self.process.stdout.readline() == "0\n"
+
+    def ask(self, operation, path):
+        assert self.can(f"cerco request {operation} {path} --why test --wait 20s")
+
+
+def test_running_shell_keeps_its_tmp_and_its_server(start, here):
+    serve = "/usr/bin/python3 -m http.server -b 127.0.0.1 -d /tmp 8123"
+    fetch = "curl -sf --noproxy '*' --retry 20 --retry-connrefused http://127.0.0.1:8123/kept"
+    with start() as box:
+        shell = Shell(box)
+        assert shell.can(f"echo x > /tmp/kept; {serve} & {fetch}")
+        assert not shell.can("touch ../other/new")
+        shell.ask("write", here.sibling)
+        assert shell.can(f"{fetch} > ../other/new")
+    assert (here.sibling / "new").read_text() == "x\n"
+
+
+@pytest.mark.parametrize("read", [[], ["/"], ["~"]])
+def test_grant_above_the_workspace_keeps_what_is_hidden_and_protected(start, here, read):
+    here.make_repository()
+    here.write(".env"), here.write(here.sibling / ".env")
+    with start(cerco.Policy(files={"deny": [".env", "../other/.env"], "read": read})) as box:
+        inside, above = Shell(box), Shell(box)
+        assert above.can("cd ..")
+        inside.ask("write", here.ws.parent)
+        assert inside.can("touch ../new here")
+        for shell, project in ((inside, "."), (above, "project"), (above, here.ws)):
+            assert not shell.can(f"grep canary {project}/.env")
+            assert not shell.can(f"grep canary {project}/../other/.env")
+            assert not shell.can(f"touch {project}/.git/hooks/pre-commit")
+        assert not inside.can(f"mv {here.ws} {here.ws}.moved")
+    assert (here.ws.parent / "new").exists() and (here.ws / "here").exists()
+
+
+def test_grant_for_once_is_taken_back_and_uncovers_nothing(start, here, answers):
+    here.write(here.sibling / ".env")
+    answers.append("once")
+    with start(cerco.Policy(extends=["strict"], files={"deny": ["../other/.env"]})) as box:
+        shell = Shell(box)
+        shell.ask("write", here.sibling)
+        assert shell.can("cd ../other && touch first")
+        assert box.run(["touch", "../other/second"]).returncode == 0
+        assert box.run(["touch", "../other/third"]).returncode != 0
+        assert box.run(["cat", "../other/notes.txt"]).returncode != 0
+        assert not shell.can("grep canary .env")
+        shell.ask("read", here.sibling)
+        assert box.run(["cat", "../other/notes.txt"]).stdout == b"keep\n"
+
+
+@pytest.mark.parametrize("is_there_at_start", [True, False])
+def test_protected_path_opens_while_a_process_runs_and_closes_again(
+    start, here, answers, is_there_at_start
+):
+    answers.append("once")
+    (here.ws / "docs").mkdir()
+    if is_there_at_start:
+        here.write("docs/plan", "old")
+    with start(cerco.Policy(files={"read": ["docs"]})) as box:
+        here.write("docs/plan", "old")
+        shell = Shell(box)
+        assert not shell.can("echo new > docs/plan")
+        shell.ask("write", here.ws / "docs/plan")
+        assert box.run("echo new > docs/plan", shell=True).returncode == 0
+        assert box.run("echo newer > docs/plan", shell=True).returncode != 0
+    assert (here.ws / "docs/plan").read_text() == "new\n"
+
+
+def test_folder_that_was_granted_for_reading_can_be_granted_for_writing(start, here):
+    with start(cerco.Policy(extends=["strict"])) as box:
+        shell = Shell(box)
+        shell.ask("read", here.sibling)
+        assert shell.can("cat ../other/notes.txt && ! touch ../other/new")
+        shell.ask("write", here.sibling)
+        assert shell.can("touch ../other/new")
+
+
+def test_granted_hooks_can_be_written_and_are_not_put_back(start, here):
+    here.make_repository()
+    with start() as box:
+        shell = Shell(box)
+        shell.ask("write", here.ws / ".git/hooks")
+        assert shell.can("echo true > .git/hooks/pre-commit")
+    assert (here.ws / ".git/hooks/pre-commit").exists()
+
+
+def test_learn_mode_stops_reporting_what_was_granted(start, here):
+    with start(mode="learn") as box:
+        assert box.run(["touch", "../other/notes.txt"]).denials
+        Shell(box).ask("write", here.sibling)
+        result = box.run(["touch", "../other/notes.txt"])
+        assert (result.returncode, result.denials) == (0, [])
+
+
+@pytest.mark.slow
+def test_thousands_of_glob_matches_are_all_hidden(bubblewrap_desk):
+    desk = bubblewrap_desk
+    for number in range(5000):
+        desk.write(f"{number % 50}/{number}/.env")
+    result = desk.sh("find . -name .env | wc -l; cat */*/.env 2>/dev/null", "--deny", "**/.env")
+    assert result.stdout == "5000\n"
