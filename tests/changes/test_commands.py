@@ -138,19 +138,13 @@ def test_mistakes_are_explained(desk):
         assert result.returncode == 125
         return result.stderr
 
-    assert "--checkpoint or --review first" in refusal("undo")
+    assert "no run is recorded" in refusal("undo")
     desk.sh("mkdir sub", "--checkpoint")
     assert f"--workspace {desk.ws}?" in refusal("diff", cwd=desk.ws / "sub")
     assert "cerco undo" in refusal("apply")
     assert "there is no run" in refusal("diff", "20200101-000000-00000000")
     assert 'no change at "README"' in refusal("undo", "README")
     assert "goes with --prune" in refusal("runs", "--keep", "1")
-
-
-def test_a_plain_run_imports_only_the_check_for_interrupted_work(desk):
-    python, *rest = desk.command("run", "--", "true")
-    imported = re.findall(r"cerco\.changes\.\w+", desk.host(python, "-Ximporttime", *rest).stderr)
-    assert imported == ["cerco.changes.recovery"]
 
 
 def test_long_work_shows_a_bar_on_a_terminal_only(desk):

@@ -81,8 +81,8 @@ def test_after_a_restart_what_a_power_cut_lost_is_recorded_again(own_site, size)
 
 def test_a_newer_format_is_refused(own_site):
     own_site.run("true")
-    Path(own_site.store.folder, "store.json").write_text('{"version": 2}')
-    with pytest.raises(ChangesError, match=r"have format 2.*Upgrade Cerco"):
+    Path(own_site.store.folder, "store.json").write_text('{"version": 3}')
+    with pytest.raises(ChangesError, match=r"have format 3.*Upgrade Cerco"):
         own_site.keeping()
 
 

@@ -90,6 +90,7 @@ class Event(NamedTuple):
     cpu_time: float = 0  # seconds
     peak_memory: int = 0  # bytes
     limit_hit: str | None = None
+    others_remain: bool = True  # False only if the sandbox is known to have no process left
 
 
 class Command(Protocol):

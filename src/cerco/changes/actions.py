@@ -2,10 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Literal
 
 from cerco.changes import journal
 from cerco.changes.audit import log_action
+from cerco.changes.authors import Yours
+from cerco.changes.edits import Edits
 from cerco.changes.entries import Edit, in_order, is_same
 from cerco.changes.errors import ChangesError, shown
 from cerco.changes.fitting import Plan
@@ -15,7 +18,7 @@ from cerco.changes.plan import Conflicts, make_plan
 from cerco.changes.protected import Origin
 from cerco.changes.runs import Run, new_id
 from cerco.changes.store import Store
-from cerco.changes.upkeep import prune
+from cerco.changes.upkeep import fit
 from cerco.host import fs
 
 
@@ -23,9 +26,10 @@ def install(
     store: Store,
     run: Run,
     kind: Literal["apply", "undo"],
-    edits: list[Edit],
+    edits: Edits,
     conflicts: Conflicts,
     origin: Origin,
+    yours: Yours,
 ) -> tuple[Run, Plan]:
     """Make edits that stem from `run`. The record that is returned is saved only if it has any."""
     is_review = run.kind == "review"
@@ -43,7 +47,10 @@ def install(
     )
     marker = Marker(store, record.id)
     try:
-        plan = make_plan(store, run, edits, origin, conflicts)
+        plan = make_plan(store, run, edits, origin, conflicts, yours)
+        for edit in plan.edits if store.objects.elsewhere else ():
+            for side in filter(None, edit[1:3]):
+                store.objects.adopt(side)
         record = record._replace(
             edits=store.objects.put_edits(plan.edits),
             paths=len(plan.edits),
@@ -61,11 +68,11 @@ def install(
     if plan.edits:
         log_action(store, kind, run.id, record=record.id, paths=record.paths, conflicts=conflicts)
     with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
-        prune(store, max(run.keep, 1), run.max_size)
+        fit(store, run.max_size)
     return record, plan
 
 
-def _settled(store: Store, review: Run, record: Run, wanted: list[Edit], plan: Plan) -> Run:
+def _settled(store: Store, review: Run, record: Run, wanted: Edits, plan: Plan) -> Run:
     applied = {edit.path: edit for edit in store.objects.edits(review.applied)}
     for edit in (*plan.edits, *(each._replace(before=each.after) for each in plan.done)):
         earlier = applied.pop(edit.path, edit)
@@ -78,7 +85,7 @@ def _settled(store: Store, review: Run, record: Run, wanted: list[Edit], plan: P
     return without(store, review, dropped)
 
 
-def without(store: Store, review: Run, edits: list[Edit]) -> Run:
+def without(store: Store, review: Run, edits: Sequence[Edit]) -> Run:
     """The review with these edits discarded."""
     objects = store.objects
     discarded = {edit.path: edit for edit in (*objects.edits(review.discarded), *edits)}
@@ -97,6 +104,7 @@ def remarks(plan: Plan) -> list[str]:
     edited = (path for path in plan.conflicts if path not in doubted)
     objects = ["kept git's objects, because other work in the repository may need them"]
     return [
+        *(f"kept, because you changed it while no command ran: {shown(p)}" for p in plan.yours),
         *(f"skipped whole, because git needs all or none: {shown(p)}" for p in plan.untouched),
         *(objects if plan.spared else ()),
         *(f"left alone, because it is protected: {shown(path)}" for path in plan.protected),

@@ -47,6 +47,14 @@ def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str,
     }
 
 
+def scope_of(data: dict[str, Any], *, has_budget: bool) -> object:
+    """All that decides what a scan records, apart from the workspace itself."""
+    levels = data["levels"]
+    hidden = sorted(path for path, level in levels.items() if level == HIDDEN)
+    granted = sorted(path for path, level in levels.items() if level in (WRITABLE, LIFTED))
+    return [hidden, granted if hidden else [], data["exclude"], has_budget]
+
+
 def _portable(path: str) -> str:
     """The same text in any locale."""
     return os.fsencode(path).decode("utf-8", "surrogateescape")
@@ -72,7 +80,7 @@ def _parts(pattern: str, workspace: str) -> list[tuple[str, ...]]:
 
 class Boundary:
     def __init__(self, workspace: str, data: dict[str, Any]) -> None:
-        self.workspace = workspace
+        self.workspace, self._data = workspace, data
         self.levels = {_raw(path): str(level) for path, level in data["levels"].items()}
         self.git_roots = [_raw(path) for path in data["git_roots"]]
         self.writable: list[str] = [workspace, *data["writable"]]
@@ -100,6 +108,9 @@ class Boundary:
                 return level
             path = folder_of(path)
         return self.levels[path]
+
+    def scope(self, *, has_budget: bool) -> object:
+        return scope_of(self._data, has_budget=has_budget)
 
     def is_hidden(self, path: bytes) -> bool:
         return self.level(path) == HIDDEN and path not in self._on_the_way

@@ -4,10 +4,12 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple
 
 from cerco.changes.boundary import Boundary
+from cerco.changes.edits import Edits
 from cerco.changes.entries import Edit, Entry, is_link
 from cerco.changes.objects import Objects
 from cerco.changes.protected import Origin, held_back
@@ -47,9 +49,15 @@ def kind_of(entry: Entry) -> Kind:
 
 
 def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run) -> list[Change]:
-    next_edits = edits if run.kind == "review" else [edit.reversed() for edit in edits]
+    return list(describe_each(edits, boundary, objects, run))
+
+
+def describe_each(
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run
+) -> Iterator[Change]:
+    next_edits = edits if run.kind == "review" else Edits.of(edits).backward()
     protected = held_back(next_edits, boundary, objects, Origin(run.is_original, run.vouched))
-    changes = []
+    del next_edits
     for edit in edits:
         path, before, after, _ = edit
         entry = after or before
@@ -57,20 +65,25 @@ def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: R
         status: Status = "deleted" if after is None else "added" if before is None else "modified"
         risk = risk_of(edit, objects.get(entry.digest) if is_link(after) else b"")
         name = os.fsdecode(path) or "."
-        changes.append(Change(name, status, kind_of(entry), risk, path in protected))
-    return changes
+        yield Change(name, status, kind_of(entry), risk, path in protected)
 
 
-def tally(changes: Sequence[Change], words: Sequence[str] = _STATUSES) -> str:
+def tally(changes: Iterable[Change], words: Sequence[str] = _STATUSES) -> str:
     """For example "2 added, 1 deleted, 9 in .git"."""
-    implied = implied_folders(changes)
-    own = [each for each in changes if each.path not in implied]
-    counts = Counter(each.status for each in own if not is_git_data(each))
+    counts = Counter("git" if is_git_data(each) else each.status for each in unimplied(changes))
     named = zip(_STATUSES, words, strict=True)
     parts = [f"{counts[status]:,} {word}" for status, word in named if counts[status]]
-    if in_git := len(own) - counts.total():
+    if in_git := counts["git"]:
         parts.append(f"{in_git:,} in .git")
     return ", ".join(parts)
+
+
+def unimplied(changes: Iterable[Change]) -> Iterator[Change]:
+    """Without the `implied_folders`. Each of those comes right before something that it holds."""
+    for change, following in pairwise(chain(changes, [None])):
+        is_parent = change and following and following.path.rpartition("/")[0] == change.path
+        if change and (change.status == "modified" or not is_parent):
+            yield change
 
 
 def implied_folders(changes: Sequence[Change]) -> set[str]:

@@ -35,8 +35,8 @@ class _Level:
 
 
 class Cursor:
-    def __init__(self, root: str, loans: str) -> None:
-        """`root` is a resolved path, and `loans` the file in which to note them."""
+    def __init__(self, root: str, loans: str | None) -> None:
+        """`root` is a resolved path. Without a file to note `loans` in, none is made."""
         self._root, self._loans = root, loans
         self._levels: list[_Level] = []
         self._uid = fs.geteuid()
@@ -154,7 +154,7 @@ class Cursor:
     def _borrow(self, level: _Level, needed: int) -> None:
         status = level.status
         is_open = level.mode is not None or status.st_mode & needed == needed
-        if not is_open and self._uid and status.st_uid == self._uid:
+        if not is_open and self._loans and self._uid and status.st_uid == self._uid:
             level.mode = stat.S_IMODE(status.st_mode)
             fs.fchmod(level.fd, self._note(level.path, status, 0o700))
 
@@ -162,7 +162,7 @@ class Cursor:
         self, folder: int, name: bytes, path: bytes, flags: int, needed: int
     ) -> tuple[int, os.stat_result]:
         status = fs.lstat(name, dir_fd=folder)
-        if status.st_uid != self._uid or status.st_mode & 0o400:
+        if not self._loans or status.st_uid != self._uid or status.st_mode & 0o400:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
         _chmod(folder, name, self._note(path, status, needed))
         try:
@@ -175,6 +175,7 @@ class Cursor:
         mode, root = stat.S_IMODE(status.st_mode), os.fsencode(self._root)
         note = _LOAN.pack(status.st_ino, mode, mode | needed, len(root), len(path)) + root + path
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        assert self._loans
         # On a full disk, going on without the note is what lets a half-made change be taken back.
         with contextlib.suppress(OSError), Descriptor(fs.open(self._loans, flags, 0o600)) as fd:
             write_all(fd, note)
@@ -190,12 +191,6 @@ def _chmod(folder: int, name: bytes, mode: int) -> None:
         fs.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
     except (NotImplementedError, ValueError):  # it has become a link
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name) from None
-
-
-def forget_loans(loans: str) -> None:
-    """Once every cursor is closed."""
-    with contextlib.suppress(FileNotFoundError):
-        fs.unlink(loans)
 
 
 def return_loans(loans: str) -> None:
@@ -220,4 +215,4 @@ def return_loans(loans: str) -> None:
                 cursor.set_mode(path, own)
             else:
                 _chmod(cursor.go(folder_of(path)), path.rpartition(b"/")[2], own)
-    forget_loans(loans)
+    fs.unlink(loans)

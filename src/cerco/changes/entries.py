@@ -19,13 +19,17 @@ class Entry(NamedTuple):
     uid: int = 0
     gid: int = 0
     inode: int = 0  # of a file that has several names
+    attributes: bytes | None = b""  # ACLs and extended attributes; format 1 does not know them
 
     @property
     def has_content(self) -> bool:
         return stat.S_ISREG(self.mode) or stat.S_ISLNK(self.mode)
 
 
-LEFT_OUT = Entry(0)
+LEFT_OUT = Entry(0)  # it is hidden, excluded or unreadable
+# Only trees hold these two, for what the budget left out.
+REMAKEABLE = Entry(0, 0, b"\1" * 32)
+TOO_LARGE = Entry(0, 0, b"\2" * 32)
 
 
 class Edit(NamedTuple):
@@ -36,7 +40,7 @@ class Edit(NamedTuple):
     is_contested: bool = False
 
     def reversed(self) -> "Edit":
-        return self._replace(before=self.after, after=self.before)
+        return Edit(self.path, self.after, self.before, self.is_contested)
 
     @property
     def makes_folder(self) -> bool:
@@ -63,6 +67,8 @@ def is_same(one: Entry | None, other: Entry | None) -> bool:
     """Times and owners do not count, nor does what a folder holds."""
     if one is None or other is None:
         return one is other
+    if one.attributes != other.attributes and None not in (one.attributes, other.attributes):
+        return False
     return one.mode == other.mode and (stat.S_ISDIR(one.mode) or one[1:3] == other[1:3])
 
 
@@ -81,54 +87,105 @@ def folders_above(path: bytes) -> Iterator[bytes]:
         yield path
 
 
+def order_of(path: bytes) -> bytes:
+    """A key by which each folder comes right before what is in it."""
+    return path.replace(b"/", b"\0")
+
+
 def in_order(edits: Iterable[Edit]) -> list[Edit]:
-    """Each folder right before what is in it."""
-    return sorted(edits, key=lambda edit: edit.path.replace(b"/", b"\0"))
+    return sorted(edits, key=lambda edit: order_of(edit.path))
 
 
-ENTRY = struct.Struct("<IQ32sqIIQ")
+# A table is the number of its rows, the rows, and their names. If the number has `_EXTENDED` set,
+# as from format 2 on, the names have their length before them and attributes after them.
+_ENTRY = struct.Struct("<IQ32sqIIQ")
 _COUNT = struct.Struct("<Q")
+_EXTENDED = 1 << 63
+_ATTRIBUTES = struct.Struct("<Qi")  # whose they are, and their length; -1 if they are not known
 _EDIT = struct.Struct("<???")
 
 
-def _pack_table(rows: list[bytes], names: Iterable[bytes]) -> bytes:
-    return b"".join([_COUNT.pack(len(rows)), *rows, b"\0".join(names)])
+def _pack_table(rows: list[bytes], names: Iterable[bytes], entries: Iterable[Entry]) -> bytes:
+    joined_names = b"\0".join(names)
+    parts = [
+        _COUNT.pack(len(rows) | _EXTENDED),
+        *rows,
+        _COUNT.pack(len(joined_names)),
+        joined_names,
+    ]
+    for number, entry in enumerate(entries):
+        if (packed := entry.attributes) != b"":
+            parts += (_ATTRIBUTES.pack(number, len(packed) if packed else -1), packed or b"")
+    return b"".join(parts)
 
 
-def _unpack_table(data: bytes, width: int) -> Iterator[tuple[bytes, int]]:
-    """Each name, with the offset of its row."""
-    end = _COUNT.size + _COUNT.unpack_from(data)[0] * width
-    return zip(data[end:].split(b"\0"), range(_COUNT.size, end, width), strict=False)
+def _unpack_table(
+    data: bytes, width: int, entries_in_a_row: int
+) -> tuple[Iterator[tuple[bytes, int]], Iterator[bytes | None]]:
+    """Each name with the offset of its row, and each entry's attributes."""
+    (header,) = _COUNT.unpack_from(data)
+    count = header & ~_EXTENDED
+    start = end = _COUNT.size + count * width
+    attributes: list[bytes | None] = [None if header == count else b""] * count * entries_in_a_row
+    stop = at = len(data)
+    if header != count:
+        start += _COUNT.size
+        stop = at = start + _COUNT.unpack_from(data, end)[0]
+    while at < len(data):
+        number, length = _ATTRIBUTES.unpack_from(data, at)
+        at += _ATTRIBUTES.size + max(length, 0)
+        attributes[number] = data[at - length : at] if length > 0 else None
+    names = data[start:stop].split(b"\0")
+    return zip(names, range(_COUNT.size, end, width), strict=False), iter(attributes)
 
 
 def pack_listing(listing: Mapping[bytes, Entry]) -> bytes:
     names = sorted(listing)
-    return _pack_table([ENTRY.pack(*listing[name]) for name in names], names)
+    entries = [listing[name] for name in names]
+    return _pack_table([_ENTRY.pack(*entry[:-1]) for entry in entries], names, entries)
 
 
 def unpack_listing(data: bytes) -> dict[bytes, Entry]:
-    return {name: _entry_at(data, at) for name, at in _unpack_table(data, ENTRY.size)}
+    rows, attributes = _unpack_table(data, _ENTRY.size, 1)
+    return {name: _entry_at(data, at, next(attributes)) for name, at in rows}
 
 
 def pack_edits(edits: list[Edit]) -> bytes:
     rows = [
         _EDIT.pack(before is not None, after is not None, is_contested)
-        + ENTRY.pack(*(before or LEFT_OUT))
-        + ENTRY.pack(*(after or LEFT_OUT))
+        + _ENTRY.pack(*(before or LEFT_OUT)[:-1])
+        + _ENTRY.pack(*(after or LEFT_OUT)[:-1])
         for _, before, after, is_contested in edits
     ]
-    return _pack_table(rows, (edit.path for edit in edits))
+    sides = (side or LEFT_OUT for edit in edits for side in edit[1:3])
+    return _pack_table(rows, (edit.path for edit in edits), sides)
 
 
 def unpack_edits(data: bytes) -> list[Edit]:
     edits = []
-    for path, at in _unpack_table(data, _EDIT.size + 2 * ENTRY.size):
+    rows, attributes = _unpack_table(data, _EDIT.size + 2 * _ENTRY.size, 2)
+    for path, at in rows:
         has_before, has_after, is_contested = _EDIT.unpack_from(data, at)
-        before = _entry_at(data, at + _EDIT.size) if has_before else None
-        after = _entry_at(data, at + _EDIT.size + ENTRY.size) if has_after else None
+        old, new = next(attributes), next(attributes)
+        before = _entry_at(data, at + _EDIT.size, old) if has_before else None
+        after = _entry_at(data, at + _EDIT.size + _ENTRY.size, new) if has_after else None
         edits.append(Edit(path, before, after, is_contested))
     return edits
 
 
-def _entry_at(data: bytes, offset: int) -> Entry:
-    return Entry._make(ENTRY.unpack_from(data, offset))
+def _entry_at(data: bytes, offset: int, attributes: bytes | None) -> Entry:
+    fields = _ENTRY.unpack_from(data, offset)
+    return Entry._make((*fields, attributes if fields[0] else b""))
+
+
+def name_of_tree(root: Entry) -> str:
+    """How a record refers to a whole workspace."""
+    name = _ENTRY.pack(*root[:-1]).hex()
+    return name if root.attributes is None else f"{name}:{root.attributes.hex()}"
+
+
+def tree_named(name: str) -> Entry:
+    fields, has_attributes, attributes = name.partition(":")
+    return _entry_at(
+        bytes.fromhex(fields), 0, bytes.fromhex(attributes) if has_attributes else None
+    )

@@ -9,6 +9,8 @@ from cerco.host.text import printable
 
 VANISHED = "the run may have moved or removed something that is not in the checkpoint"
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 _MOST_NAMED = 50
 _MOST_LISTED = 5
 
@@ -48,8 +50,8 @@ def listed(names: Sequence[str]) -> str:
 def explain(error: OSError) -> str:
     """The system's reason, with the usual fix."""
     where = f": {printable(os.fsdecode(error.filename))}" if _names_a_path(error) else ""
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    fix = "Free some space" if is_full else "Put that right"
+    fix = "Free some space" if error.errno in NO_ROOM else "Put that right"
+    fix = "Let that finish" if isinstance(error, TimeoutError) else fix
     return f"({error.strerror or error}{where}). {fix}"
 
 

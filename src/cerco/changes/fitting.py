@@ -1,11 +1,16 @@
 """Fitting recorded edits to the workspace as it is now."""
 
+import heapq
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
+from cerco.changes import budget
 from cerco.changes.boundary import Boundary
+from cerco.changes.edits import Edits
 from cerco.changes.entries import (
     LEFT_OUT,
     Edit,
@@ -17,21 +22,24 @@ from cerco.changes.entries import (
     is_folder,
     is_same,
     joined,
+    order_of,
 )
 from cerco.changes.git_index import staged_by
 from cerco.changes.objects import Objects
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader
+from cerco.changes.remakeable import Remakeable
 from cerco.changes.repositories import Repositories, loses_an_object
+from cerco.changes.runs import Run
 from cerco.host import fs
 
-Stamp = tuple[int, int, int, int]
+_MOST_REMEMBERED = 10_000
 
 
 class Plan(NamedTuple):
-    edits: list[Edit]  # each `before` is what is there now
-    stamps: dict[bytes, Stamp]  # to notice an edit that comes after this look
-    done: list[Edit]  # the workspace already is as these would leave it
+    edits: Edits  # each `before` is what is there now
+    stamps: Sequence[int]  # one for each edit, to notice a change that comes after this look
+    done: Sequence[Edit]  # the workspace already is as these would leave it
     protected: list[bytes]
     occupied: list[bytes]  # folders that stay, for what they hold and Cerco must not touch
     conflicts: list[bytes]  # skipped
@@ -39,30 +47,39 @@ class Plan(NamedTuple):
     spared: Sequence[bytes] = ()  # git objects that stay, as later work may need them
     untouched: Sequence[bytes] = ()  # git folders that are skipped whole
     doubted: Sequence[bytes] = ()  # conflicts that may be the only copy of what was left out
+    yours: Sequence[bytes] = ()  # kept, as the person changed them
     vouched: Sequence[str] = ()  # marks of the person's protected versions that this overwrites
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
+def stamp_of(status: os.stat_result) -> int:
     """Without the change time, which a rename moves."""
-    return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns
+    return hash((status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns))
 
 
 class Fitting:
-    def __init__(self, reader: Reader, boundary: Boundary, progress: Progress) -> None:
+    def __init__(self, reader: Reader, boundary: Boundary, run: Run, progress: Progress) -> None:
+        self._has_budget, self._unrecorded = run.has_budget, set(map(os.fsencode, run.unrecorded))
         self._reader, self._boundary, self._progress = reader, boundary, progress
-        self._seen: dict[bytes, Entry | None] = {}
-        self._stamps: dict[bytes, Stamp] = {}
+        self._seen: dict[bytes, tuple[Entry | None, int]] = {}  # each with its stamp
         self._refreshes: set[bytes] = set()  # indexes whose edits would stage nothing new
 
     def _now(self, path: bytes) -> Entry | None:
+        return self._look(path)[0]
+
+    def _look(self, path: bytes) -> tuple[Entry | None, int]:
+        if self._boundary.is_left_out(path):
+            return LEFT_OUT, 0
         if path not in self._seen:
-            if self._boundary.is_left_out(path):
-                self._seen[path] = LEFT_OUT
-            else:
-                self._seen[path], status = self._reader.observe(path)
-                if status:
-                    self._stamps[path] = stamp_of(status)
+            if len(self._seen) > _MOST_REMEMBERED:
+                self._seen.clear()
+            entry, status = self._reader.observe(path)
+            self._seen[path] = entry, stamp_of(status) if status else 0
         return self._seen[path]
+
+    def _is_left_out(self, path: bytes) -> bool:
+        status = self._reader.cursor.look(path) if self._has_budget else None
+        is_large = path in self._unrecorded or (status and status.st_size > budget.LARGEST_FILE)
+        return bool(is_large) or self._now(path) == LEFT_OUT
 
     def _inside(self, folder: bytes) -> list[bytes]:
         return [joined(folder, name) for name in self._reader.cursor.names(folder)]
@@ -78,7 +95,7 @@ class Fitting:
         now, status = Reader(self._reader.cursor, objects, lambda size: None).observe(path)
         if status is None or (staged := staged_by(edit.before, objects)) is None:
             return edit
-        self._seen[path], self._stamps[path] = now, stamp_of(status)
+        self._seen[path] = now, stamp_of(status)
         present, wanted = staged_by(now, objects), staged_by(edit.after, objects)
         if present == staged:
             return edit._replace(before=now)
@@ -87,10 +104,11 @@ class Fitting:
         return edit
 
     def moved_on(
-        self, wanted: list[Edit], whole: Sequence[Edit], git: Repositories, since: int
+        self, wanted: Sequence[Edit], whole: Sequence[Edit], git: Repositories, since: int
     ) -> set[bytes]:
         """The git folders that would lose objects, and hold more than these edits account for."""
-        homes = {edit.path: git.home_of(edit.path) for edit in whole}
+        homes = {e.path: home for e in whole if (home := git.home_of(e.path)) is not None}
+        wanted = [edit for edit in wanted if edit.path in homes] if homes else []
         losing = {
             home
             for edit in wanted
@@ -110,7 +128,9 @@ class Fitting:
             if home in found or not chosen.issuperset(git.written_since(home, since))
         }
 
-    def without_torn_repositories(self, plan: Plan, wanted: list[Edit], git: Repositories) -> Plan:
+    def without_torn_repositories(
+        self, plan: Plan, wanted: Sequence[Edit], git: Repositories
+    ) -> Plan:
         """Half of the changes to a git folder would corrupt it."""
         torn = {home for path in plan.conflicts if (home := git.home_of(path)) is not None}
         if not torn:
@@ -119,7 +139,7 @@ class Fitting:
         def elsewhere(paths: Iterable[bytes]) -> list[bytes]:
             return [path for path in paths if git.home_of(path) not in torn]
 
-        rest = [edit for edit in wanted if git.home_of(edit.path) not in torn]
+        rest = Edits(edit for edit in wanted if git.home_of(edit.path) not in torn)
         smaller = self.fit(rest, set(elsewhere(plan.protected)))
         return smaller._replace(
             conflicts=sorted({*plan.conflicts, *smaller.conflicts}),
@@ -128,7 +148,33 @@ class Fitting:
             untouched=sorted(torn),
         )
 
-    def with_whatever_is_in_the_way(self, wanted: list[Edit]) -> list[Edit]:
+    def with_what_can_be_made_again(self, wanted: Edits, objects: Objects) -> Edits:
+        """A folder that goes takes its caches and build folders along, which are then recorded."""
+        remakeable, cursor = Remakeable(self._boundary.workspace), self._reader.cursor
+        pending = [
+            path
+            for edit in wanted
+            if edit.removes_folder and is_folder(self._now(edit.path))
+            for path in self._inside(edit.path)
+            if not wanted.at(path) and is_folder(self._now(path))
+            if remakeable.covers(path, cursor.names(path))
+        ]
+        if not pending:
+            return wanted
+        keeper = Reader(cursor, objects, lambda size: self._progress.advance(0, size))
+
+        def removals() -> Iterator[Edit]:
+            pending.sort(key=order_of, reverse=True)
+            while pending:
+                path = pending.pop()
+                now = None if self._boundary.is_left_out(path) else keeper.observe(path)[0]
+                if now and now != LEFT_OUT:
+                    yield Edit(path, now, None)
+                    pending.extend(reversed(self._inside(path)) if is_folder(now) else ())
+
+        return Edits(heapq.merge(wanted, removals(), key=lambda edit: order_of(edit.path)))
+
+    def with_whatever_is_in_the_way(self, wanted: Sequence[Edit]) -> Edits:
         """The same ends from the present state, with missing folders and new files seen to."""
         ends = {edit.path: edit.after for edit in wanted}
         for edit in wanted:
@@ -144,45 +190,78 @@ class Fitting:
                 ends.update(dict.fromkeys(added))
                 pending += added
         edits = (Edit(path, self._now(path), after) for path, after in ends.items())
-        return in_order(edit for edit in edits if edit.before != LEFT_OUT or edit.after)
+        return Edits(in_order(edit for edit in edits if edit.before != LEFT_OUT or edit.after))
 
-    def fit(self, wanted: list[Edit], protected: set[bytes]) -> Plan:
-        edits: dict[bytes, Edit] = {}
-        occupied: set[bytes] = set()
-        done, conflicts = [], set()
-        for edit in wanted:
-            self._progress.advance()
-            if edit.path in protected:
-                continue
-            if is_same(now := self._now(edit.path), edit.after) or edit.path in self._refreshes:
-                done.append(edit)
-            elif edit.is_contested or now == LEFT_OUT or not is_same(now, edit.before):
-                conflicts.add(edit.path)
-            else:
-                edits[edit.path] = Edit(edit.path, now, edit.after)
-        for edit in [edit for edit in reversed(edits.values()) if edit.removes_folder]:
-            staying = [path for path in self._inside(edit.path) if path not in edits]
-            strangers = {
-                path
-                for path in staying
-                if path not in protected and path not in occupied and self._now(path) != LEFT_OUT
-            }
-            if staying:
-                del edits[edit.path]
-                conflicts |= strangers
-                (conflicts if strangers or edit.after else occupied).add(edit.path)
-        for edit in list(edits.values()):
-            above = folder_of(edit.path)
-            if edit.after and not is_folder(
-                edits[above].after if above in edits else self._now(above)
-            ):
-                del edits[edit.path]
-                conflicts.add(edit.path)
+    def fit(self, wanted: Sequence[Edit], protected: set[bytes]) -> Plan:
+        """`protected` are the paths that stay as they are."""
+        stamps = array("q")
+        conflicts: set[bytes] = set()
+        done = bytearray(len(wanted))
+
+        def possible() -> Iterator[Edit]:
+            for number, (path, before, after, is_contested) in enumerate(wanted):
+                self._progress.advance()
+                if path in protected:
+                    continue
+                now, stamp = self._look(path)
+                if is_same(now, after) or path in self._refreshes:
+                    done[number] = True
+                elif is_contested or now == LEFT_OUT or not is_same(now, before):
+                    conflicts.add(path)
+                else:
+                    if (
+                        now
+                        and after
+                        and after.attributes is None
+                        and is_file(now)
+                        and is_file(after)
+                    ):
+                        after = after._replace(attributes=now.attributes)  # format 1 has none
+                    stamps.append(stamp)
+                    yield Edit(path, now, after)
+
+        edits = Edits(possible())
+        dropped, occupied = self._blocked(edits, protected, conflicts)
+        if dropped:
+            pairs = zip(edits, stamps, strict=True)
+            stamps = array("q", (stamp for edit, stamp in pairs if edit.path not in dropped))
+            edits = Edits(edit for edit in edits if edit.path not in dropped)
         return Plan(
-            list(edits.values()),
-            self._stamps,
-            done,
+            edits,
+            stamps,
+            Edits(compress(wanted, done)) if any(done) else (),
             sorted(protected),
             sorted(occupied),
             sorted(conflicts),
         )
+
+    def _blocked(
+        self, edits: Edits, protected: set[bytes], conflicts: set[bytes]
+    ) -> tuple[set[bytes], set[bytes]]:
+        """The edits that their folders rule out, and those of them that are no conflict."""
+        dropped: set[bytes] = set()
+        occupied: set[bytes] = set()
+        for edit in reversed(edits):
+            inside = self._inside(edit.path) if edit.removes_folder else ()
+            staying = [path for path in inside if path in dropped or not edits.at(path)]
+            strangers = {
+                path
+                for path in staying
+                if path not in protected and path not in occupied and not self._is_left_out(path)
+            }
+            if staying:
+                dropped.add(edit.path)
+                conflicts |= strangers
+                (conflicts if strangers or edit.after else occupied).add(edit.path)
+        will_be_a_folder: dict[bytes, bool] = {}
+        for path, before, after, _ in edits:
+            above = folder_of(path)
+            if after and path not in dropped:
+                if above not in will_be_a_folder:
+                    will_be_a_folder[above] = is_folder(self._now(above))
+                if not will_be_a_folder[above]:
+                    dropped.add(path)
+                    conflicts.add(path)
+            if is_folder(before) or is_folder(after):
+                will_be_a_folder[path] = is_folder(before if path in dropped else after)
+        return dropped, occupied

@@ -3,6 +3,7 @@
 The layout is that of gitformat-index(5).
 """
 
+import contextlib
 import struct
 
 from cerco.changes.blocks import digest_of
@@ -16,6 +17,7 @@ _EXTENSION = struct.Struct(">4sI")
 _STATUS, _MODE = 40, 24  # the length of an entry's status, and where its mode is
 _EXTENDED = 0x40
 _HASH_LENGTHS = (20, 32)  # only the repository's config says which
+_LONGEST_PATH = 4096
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")
 
 
@@ -35,7 +37,17 @@ def staged_in(data: bytes) -> bytes | None:
     return None
 
 
-def _essence(data: bytes, hash_length: int) -> bytes:
+def paths_in(data: bytes) -> list[bytes] | None:
+    """None if this is not an index that can be read."""
+    for hash_length in _HASH_LENGTHS:
+        paths: list[bytes] = []
+        with contextlib.suppress(ValueError, IndexError, struct.error):
+            _essence(data, hash_length, paths)
+            return paths
+    return None
+
+
+def _essence(data: bytes, hash_length: int, paths: list[bytes] | None = None) -> bytes:
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError
@@ -43,10 +55,13 @@ def _essence(data: bytes, hash_length: int) -> bytes:
     for _ in range(count):
         flags = at + _STATUS + hash_length
         name = flags + (4 if data[flags] & _EXTENDED else 2)
+        shared = b""
         if version == 4:
-            # First, how much of the previous name to drop.
-            name += next((n for n in range(4) if data[name + n] < 0x80), len(data)) + 1
+            dropped, name = _number_at(data, name)
+            shared = paths[-1][: len(paths[-1]) - dropped] if paths else b""
         end = data.index(b"\0", name) + 1
+        if paths is not None:
+            paths.append((shared + data[name : end - 1])[:_LONGEST_PATH])
         kept += data[at + _MODE : at + _MODE + 4] + data[at + _STATUS : end]
         at = end if version == 4 else end + (at - end) % 8
     while at < len(data) - hash_length:
@@ -59,3 +74,13 @@ def _essence(data: bytes, hash_length: int) -> bytes:
     if at != len(data) - hash_length:
         raise ValueError
     return bytes(kept)
+
+
+def _number_at(data: bytes, at: int) -> tuple[int, int]:
+    """How much of the previous name to drop, and where the rest of this one starts."""
+    number = -1
+    for end in range(at, at + 4):
+        number = (number + 1) << 7 | data[end] & 0x7F
+        if data[end] < 0x80:
+            return number, end + 1
+    raise ValueError

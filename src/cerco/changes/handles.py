@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal
 
 from cerco.changes import ledger
 from cerco.changes.compare import compare
-from cerco.changes.entries import Edit, is_same
+from cerco.changes.edits import Edits
+from cerco.changes.entries import Edit, is_file, is_same, tree_named
 from cerco.changes.errors import ChangesError
-from cerco.changes.runs import Run, tree_named
+from cerco.changes.runs import Run
 from cerco.changes.store import Store
 from cerco.errors import UsageError
 from cerco.host import fs
@@ -32,11 +33,19 @@ class Changes:
     """
 
     def __init__(
-        self, store: Store, run: Run, edits: list[Edit], remarks: Sequence[str] = ()
+        self,
+        store: Store,
+        run: Run,
+        edits: Sequence[Edit],
+        remarks: Sequence[str] = (),
+        *,
+        spares_yours: bool = False,
     ) -> None:
+        """With `spares_yours`, an undo leaves what is known to be the person's work."""
         self.run = run.id
         self.remarks = tuple(remarks)  # after an apply or undo: what it left out, and why
-        self._store, self._record, self._edits = store, run, edits
+        self._store, self._record, self._edits = store, run, Edits.of(edits)
+        self._spares_yours = spares_yours and run.kind == "checkpoint"
         self._described: list[Change] | None = None
 
     def __len__(self) -> int:
@@ -44,11 +53,7 @@ class Changes:
 
     def __iter__(self) -> Iterator["Change"]:
         if self._described is None:
-            from cerco.changes.change import describe
-
-            boundary = ledger.boundary_of(self._store, self._record)
-            with contextlib.closing(self._store.another().objects) as objects:
-                self._described = describe(self._edits, boundary, objects, self._record)
+            self._described = list(one_by_one(self))
         return iter(self._described)
 
     def __repr__(self) -> str:
@@ -79,12 +84,21 @@ class Changes:
         from cerco.changes.audit import log_action
         from cerco.changes.plan import select
 
-        backward = select([edit.reversed() for edit in self._edits], self._relative(paths))
+        backward = select(self._edits.backward(), self._relative(paths))
         store = self._store.another()
         with ledger.working_on(store, "discard the changes"):
             run = store.load(self.run)
-            edits = ledger.waiting(store, run, [edit.reversed() for edit in backward])
-            store.save(without(store, run, edits))
+            edits = ledger.waiting(store, run, backward.backward())
+            if ledger.is_unread(store, run):
+                from cerco.changes.overlay import take_out
+
+                # Once a file is gone from the overlay, that shows the old one or else a deletion.
+                files = [edit for edit in edits if is_file(edit.after)]
+                ends = [*edits, *(edit._replace(after=None) for edit in files)]
+                store.save(without(store, run, ends))
+                take_out(store, run, files)
+            else:
+                store.save(without(store, run, edits))
             if edits:
                 log_action(store, "discard", run.id, paths=len(edits))
 
@@ -92,6 +106,7 @@ class Changes:
         self, kind: Literal["apply", "undo"], paths: Sequence[Path], conflicts: Conflicts
     ) -> "Changes":
         from cerco.changes.actions import install, remarks
+        from cerco.changes.authors import Yours, find_yours
         from cerco.changes.plan import select
         from cerco.changes.protected import Origin
 
@@ -103,18 +118,20 @@ class Changes:
         with ledger.working_on(store, f"{kind} the changes"):
             run = store.load(self.run) if self._edits else store.find(self.run) or self._record
             whole = self._wanted(store, run, kind)
-            edits = select(whole, self._relative(paths))
+            edits, yours = select(whole, named := self._relative(paths)), Yours()
+            if self._spares_yours and kind == "undo" and conflicts != "overwrite":
+                yours = Yours(*(each - {*named} for each in find_yours(store, run, self._edits)))
             origin = Origin(kind == "undo" and self._record.is_original, run.vouched, whole)
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
-            record, plan = install(store, run, kind, edits, conflicts, origin)
+            record, plan = install(store, run, kind, edits, conflicts, origin, yours)
         return Changes(store, record, plan.edits, remarks(plan))
 
-    def _wanted(self, store: Store, run: Run, kind: str) -> list[Edit]:
+    def _wanted(self, store: Store, run: Run, kind: str) -> Edits:
         if run.kind != "review":
             if kind == "undo":
-                return [edit.reversed() for edit in self._edits]
-            return [edit._replace(is_contested=False) for edit in self._edits]
+                return self._edits.backward()
+            return Edits(edit._replace(is_contested=False) for edit in self._edits)
         if kind == "apply":
             edits = ledger.waiting(store, run, self._edits)
             if self._edits and not edits and not run.applied:
@@ -123,10 +140,19 @@ class Changes:
         # With nothing left waiting, an undo can only mean all that was applied.
         mine = {edit.path for edit in self._edits}
         applied = [e for e in store.objects.edits(run.applied) if e.path in mine or not mine]
-        return [edit.reversed() for edit in applied if not is_same(edit.before, edit.after)]
+        return Edits(edit.reversed() for edit in applied if not is_same(edit.before, edit.after))
 
     def _relative(self, paths: Sequence[Path]) -> list[bytes]:
         return [relative_path(path, self._store.workspace) for path in paths]
+
+
+def one_by_one(changes: Changes) -> Iterator["Change"]:
+    """As iterating does, but without keeping them, for a list that may be long."""
+    from cerco.changes.change import describe_each
+
+    store, run = changes._store.another(), changes._record
+    with contextlib.closing(store.objects) as objects:
+        yield from describe_each(changes._edits, ledger.boundary_of(store, run), objects, run)
 
 
 def relative_path(path: Path, workspace: str) -> bytes:
@@ -141,10 +167,9 @@ def relative_path(path: Path, workspace: str) -> bytes:
 class Checkpoint:
     """A moment to which the workspace can return."""
 
-    def __init__(self, store: Store, run_id: str, tree: str, original: str) -> None:
-        """`original` is the tree from before any command ran, if one was recorded."""
-        self.run = run_id
-        self._store, self._tree, self._original = store, tree, original
+    def __init__(self, store: Store, run: Run, tree: str) -> None:
+        self.run = run.id
+        self._store, self._tree = store, tree
 
     def __repr__(self) -> str:
         return f"<Checkpoint in {self.run}>"
@@ -156,23 +181,13 @@ class Checkpoint:
             run = store.load(self.run)
             ended = run.ended or time.time_ns()
             if run.state == "running":
-                root = ledger.present_tree(store, run)
+                edits = ledger.edits_since(store, run, self._tree)
             else:
-                root = tree_named(run.held_trees[-1])
-            edits = compare(store.objects, tree_named(self._tree), root, run)
+                trees = tree_named(self._tree), tree_named(run.last_tree)
+                edits = compare(store.objects, *trees, run).edits
             ledger.hold(store, run, edits)
-            is_original = bool(edits) and self._is_as_safe_as_the_original(store, run)
+            is_original = bool(edits) and ledger.is_as_safe_as_the_start(store, run, self._tree)
         return Changes(store, run._replace(is_original=is_original, ended=ended), edits)
-
-    def _is_as_safe_as_the_original(self, store: Store, run: Run) -> bool:
-        """Whether the commands before it left nothing that an apply would hold back."""
-        from cerco.changes.protected import Origin, held_back
-
-        if not self._original:
-            return False
-        trees = tree_named(self._original), tree_named(self._tree)
-        earlier = compare(store.objects, *trees, run)
-        return not held_back(earlier, ledger.boundary_of(store, run), store.objects, Origin())
 
     def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
         """Return to that moment. Returns what that changed, which can be undone in turn."""

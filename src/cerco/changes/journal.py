@@ -14,22 +14,24 @@ import errno
 import json
 import os
 import stat
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cerco.changes import system
+from cerco.changes import attributes, system
 from cerco.changes.cursor import NO_FOLDER, Cursor
-from cerco.changes.entries import Edit, is_folder, is_same
+from cerco.changes.entries import Edit, Entry, is_folder, is_same
 from cerco.changes.errors import ChangesError, ConflictError, explain, shown
-from cerco.changes.fitting import Plan, Stamp, stamp_of
+from cerco.changes.fitting import Plan, stamp_of
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader
 from cerco.changes.runs import Run
-from cerco.changes.staging import Staging, new_name, old_name
+from cerco.changes.staging import Staging, new_name, old_name, only_for_its_group
 from cerco.changes.store import Store
 from cerco.host import fs
 from cerco.host.files import list_folder, open_folder
 
 STAGING, SWAPPING, DONE = "staging", "swapping", "done"
+_STEPS = ("loosen", "out", "in", "mode")
 
 
 def carry_out(store: Store, plan: Plan, record: Run, *others: Run) -> None:
@@ -87,6 +89,10 @@ def recover(store: Store) -> list[str]:
     return [f"an apply or undo that was cut short has been {outcome}", *lines]
 
 
+def _named(steps: Iterable[int]) -> Iterator[tuple[str, int]]:
+    return ((_STEPS[step % len(_STEPS)], step // len(_STEPS)) for step in steps)
+
+
 class _Swap:
     def __init__(self, store: Store, run_id: str, edits: Sequence[Edit]) -> None:
         self._store, self._edits = store, edits
@@ -105,25 +111,31 @@ class _Swap:
             self.staging.fill(self._store.objects, progress)
         self._cursor.close()
 
-    def _steps(self) -> list[tuple[str, int]]:
-        downward = list(enumerate(self._edits))
-        steps = []
-        for number, edit in reversed(downward):
-            if edit.removes_folder:
-                steps += [("loosen", number), ("out", number)]
-            elif edit.after is None:
-                steps.append(("out", number))
-        for number, (_, before, after, _) in downward:
-            if before and after and not is_folder(before):
-                steps.append(("out", number))
-            if after and not (is_folder(before) and is_folder(after)):
-                steps.append(("in", number))
-        return steps + [("mode", n) for n, edit in reversed(downward) if is_folder(edit.after)]
+    def _steps(self) -> Sequence[int]:
+        """Removals from the bottom up, the rest from the top down, and then the folders' modes.
 
-    def forward(self, stamps: dict[bytes, Stamp]) -> None:
+        Each step is one number, to save memory, and `_named` reads it.
+        """
+        loosen, out, into, mode = range(len(_STEPS))
+        removals, others, modes = array("Q"), array("Q"), array("Q")
+        for number, (_, before, after, _) in enumerate(self._edits):
+            base = number * len(_STEPS)
+            if is_folder(before) and not is_folder(after):
+                removals.extend((base + out, base + loosen))
+            elif after is None:
+                removals.append(base + out)
+            elif before and not is_folder(before):
+                others.append(base + out)
+            if after and not (is_folder(before) and is_folder(after)):
+                others.append(base + into)
+            if is_folder(after):
+                modes.append(base + mode)
+        return removals[::-1] + others + modes[::-1]
+
+    def forward(self, stamps: Sequence[int]) -> None:
         steps = self._steps()
         with Progress("putting in place", len(steps)) as progress:
-            for step, number in steps:
+            for step, number in _named(steps):
                 progress.advance()
                 path = self._edits[number].path
                 try:
@@ -135,10 +147,10 @@ class _Swap:
                 if not is_undisturbed:
                     raise ConflictError([os.fsdecode(path)])
 
-    def _take(self, step: str, number: int, stamps: dict[bytes, Stamp]) -> bool:
+    def _take(self, step: str, number: int, stamps: Sequence[int]) -> bool:
         path, before, after, _ = self._edits[number]
         if step == "mode" and after:
-            self._cursor.set_mode(path, after.mode)
+            self._finish_folder(path, after, is_new=not is_folder(before))
         elif step == "loosen" and before and before.mode & 0o700 != 0o700:
             self._cursor.set_mode(path, before.mode | 0o700)  # moving a folder rewrites its ".."
         elif step == "in":
@@ -148,13 +160,21 @@ class _Swap:
             if is_folder(before):
                 with open_folder(name.decode(), root=stage) as folder:
                     return not list_folder(folder)
-            return stamp_of(fs.lstat(name, dir_fd=stage)) == stamps[path]
+            return stamp_of(fs.lstat(name, dir_fd=stage)) == stamps[number]
         return True
+
+    def _finish_folder(self, path: bytes, entry: Entry, *, is_new: bool) -> None:
+        mode, fd = entry.mode, self._cursor.go(path, writing=True)
+        if is_new and fs.fstat(fd).st_gid != entry.gid:
+            mode &= ~only_for_its_group(mode)
+        if entry.attributes is not None and entry.attributes != attributes.read(fd):
+            mode &= ~attributes.write(fd, entry.attributes)
+        self._cursor.set_mode(path, mode)
 
     def backward(self) -> list[bytes]:
         """Returns the paths that someone has changed since, which stay as they are."""
         left = set()
-        for step, number in reversed(self._steps()):
+        for step, number in _named(reversed(self._steps())):
             try:
                 is_reversed = self._take_back(step, number)
             except OSError as error:
@@ -170,7 +190,9 @@ class _Swap:
         path, before, after, _ = self._edits[number]
         if step == "mode" and after:
             mode = before.mode if before and is_folder(before) else 0o700
-            if is_folder(before) or not self._is_staged(number, new_name):
+            if before and is_folder(before) and before.attributes != after.attributes:
+                self._finish_folder(path, before, is_new=False)
+            elif is_folder(before) or not self._is_staged(number, new_name):
                 self._swap_mode(path, after.mode, mode)
         elif step == "loosen" and before:
             self._swap_mode(path, before.mode | 0o700, before.mode)

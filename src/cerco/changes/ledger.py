@@ -1,73 +1,48 @@
-"""What is done with a store under its lock: looking at a run, ending it, applying and undoing."""
+"""What is done with a store under its lock: looking at a run, adding a point, and ending it."""
 
-import contextlib
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 
-from cerco.changes import markers
+from cerco.changes import markers, points
 from cerco.changes.boundary import Boundary
+from cerco.changes.budget import Budget
 from cerco.changes.compare import compare
-from cerco.changes.entries import Edit, Entry, in_order, is_same
-from cerco.changes.errors import ChangesError, explain
+from cerco.changes.edits import Edits, by_path
+from cerco.changes.entries import (
+    REMAKEABLE,
+    TOO_LARGE,
+    Edit,
+    Entry,
+    in_order,
+    is_same,
+    name_of_tree,
+    tree_named,
+)
+from cerco.changes.errors import NO_ROOM
+from cerco.changes.idle import OPEN_ENDED, idle_periods
+from cerco.changes.locking import working_on as working_on
+from cerco.changes.memory import Folder, recall
 from cerco.changes.reader import last_edited
-from cerco.changes.runs import Run, name_of_tree, tree_named
-from cerco.changes.scan import scan
-from cerco.changes.store import Store
-from cerco.changes.upkeep import check_after_restart
-from cerco.host import fs
+from cerco.changes.remakeable import is_in_git, is_only_a_cache
+from cerco.changes.runs import GRACE, Run
+from cerco.changes.scan import Snapshot, Terms, scan
+from cerco.changes.store import RESERVE, Store
 from cerco.host.files import remove_tree
-from cerco.host.text import printable
 
-# How long after its last sign of life a change may still be a killed run's, in nanoseconds.
-_GRACE = 1_000_000_000
-
-
-@contextlib.contextmanager
-def working_on(store: Store, task: str) -> Iterator[list[str]]:
-    """Lock the store and finish what was cut short. Yields what to say about that."""
-    try:
-        with store.locked():
-            check_after_restart(store)
-            yield _recover(store)
-    except OSError as error:
-        raise ChangesError(f"cannot {task} {explain(error)}, and try again.") from None
+_MOST_NAMED = 20
+_A_LOSS = 20  # files deleted between two points
 
 
-def recover_workspace(state_folder: str, workspace: str) -> list[str]:
-    """One workspace's trouble must not stop a command in another, so this raises nothing."""
-    try:
-        with working_on(Store(state_folder, workspace), "finish what was cut short") as lines:
-            pass
-    except ChangesError as error:
-        lines = [str(error)]
-    return [f"in {printable(workspace)}: {line}" for line in lines[:1]] + lines[1:]
-
-
-def _recover(store: Store) -> list[str]:
-    lines = []
-    if fs.listdir(f"{store.folder}/journal"):
-        from cerco.changes import journal
-
-        lines += journal.recover(store)
-    for run_id, ended in markers.abandoned(store).items():
-        run = store.find(run_id)
-        try:
-            if run and run.state == "running" and conclude(store, run, ended).paths:
-                lines.append(f"the run {run_id} was cut short. Its changes: cerco diff {run_id}")
-            remove_tree(store.overlay(run_id))
-            markers.clear(store, run_id)
-        except OSError as error:
-            # Pruning or discarding may be the way to make room, so this must not stop them.
-            store.objects.close()
-            lines.append(f"cannot record the changes of {run_id} {explain(error)} first.")
-    return lines
+def is_unread(store: Store, run: Run) -> bool:
+    """Whether it is a review that has ended, but whose changes there was no room to record."""
+    return run.kind == "review" and run.state == "running" and run.id in markers.abandoned(store)
 
 
 def drop_unread(store: Store, run: Run) -> bool:
-    """Discard a review that has ended, but whose changes there was no room to record."""
-    if run.kind != "review" or run.state != "running" or run.id not in markers.abandoned(store):
+    if not is_unread(store, run):
         return False
-    store.remove(f"runs/{run.id}.json")  # first, so that half an overlay is never read
+    store.forget(run.id)  # first, so that half an overlay is never read
     remove_tree(store.overlay(run.id))
     markers.clear(store, run.id)
     return True
@@ -77,78 +52,164 @@ def boundary_of(store: Store, run: Run) -> Boundary:
     return Boundary(store.workspace, run.boundary)
 
 
-def present_tree(store: Store, run: Run, title: str = "looking for changes") -> Entry:
-    """The workspace, while the run's sandbox may be at work."""
-    return scan(store, boundary_of(store, run), title, busy_since=run.started).root
+def look(store: Store, run: Run, terms: Terms, base: str = "") -> Snapshot:
+    """The workspace as it is now, to be compared with the tree `base`, or else the run's first."""
+    boundary, base = boundary_of(store, run), base or run.tree
+    if run.has_budget:
+        budget = Budget(store, boundary, run.max_size, tree_named(base) if base else None)
+        terms = terms._replace(budget=budget)
+    return scan(store, boundary, terms)
 
 
-def edits_so_far(store: Store, run: Run) -> list[Edit]:
+def edits_since(store: Store, run: Run, tree: str) -> Edits:
+    """From one of the run's trees until now."""
+    terms = Terms("looking for changes", run.started)
+    now = look(store, run, terms, tree).root
+    return compare(store.objects, tree_named(tree), now, run).edits
+
+
+def edits_so_far(store: Store, run: Run) -> Edits:
     """For a review, those that are neither applied nor discarded."""
     if run.state != "running":
         edits = store.objects.edits(run.edits)
     elif run.kind == "review":
-        edits = _read_overlay(store, run)
+        edits = _read_overlay_somehow(store, run)
     else:
-        edits = compare(store.objects, tree_named(run.tree), present_tree(store, run), run)
+        edits = edits_since(store, run, run.tree)
     return waiting(store, run, edits)
 
 
-def hold(store: Store, run: Run, edits: list[Edit]) -> None:
+def hold(store: Store, run: Run, edits: Sequence[Edit]) -> None:
     """Keep what these edits refer to in the store, for as long as the run."""
-    name = store.objects.put_edits(edits)
-    if name not in ("", run.edits, *run.held_edits):
-        store.save(run._replace(held_edits=(*run.held_edits, name)))
+    if store.objects.elsewhere or (run.state != "running" and not run.last_tree):
+        return  # there is no room, or the record holds them itself
+    if (name := store.objects.put_edits(edits)) not in ("", run.edits):
+        points.add(store, run.id, points.HELD_EDITS, name)
 
 
-def waiting(store: Store, run: Run, edits: list[Edit]) -> list[Edit]:
+def has_worked_since(store: Store, run: Run, moment: int) -> bool:
+    """Whether a live run had a process after this moment, and the workspace has changed since."""
+    start, end = (idle_periods(store, run.id) or [(0, 0)])[-1]
+    if end == OPEN_ENDED and start < moment:
+        return False
+    look(store, run, Terms("looking for changes", run.started))
+    memory = recall(store)
+    times = (Folder._make(folder).ctime or OPEN_ENDED for folder in memory.folders.values())
+    return max(memory.newest, *times) > moment
+
+
+def waiting(store: Store, run: Run, edits: Sequence[Edit]) -> Edits:
     settled = [*store.objects.edits(run.discarded), *store.objects.edits(run.applied)]
+    if not settled:
+        return Edits.of(edits)
     ends: dict[bytes, list[Entry | None]] = {}
     for edit in settled:
         ends.setdefault(edit.path, []).append(edit.after)
-    return [e for e in edits if not any(is_same(e.after, end) for end in ends.get(e.path, ()))]
+    return Edits(e for e in edits if not any(is_same(e.after, end) for end in ends.get(e.path, ())))
 
 
-def _read_overlay(store: Store, run: Run) -> list[Edit]:
+def _read_overlay(store: Store, run: Run, *, stores: bool = True) -> list[Edit]:
     from cerco.changes.overlay import read_overlay
 
     applied = {edit.path: edit for edit in store.objects.edits(run.applied)}
-    return read_overlay(store, run, boundary_of(store, run), applied)
+    return read_overlay(store, run, boundary_of(store, run), applied, stores=stores)
 
 
-def conclude(store: Store, run: Run, ended: int | None = None) -> Run:
+def _read_overlay_somehow(store: Store, run: Run) -> Edits:
+    """If the agent has filled the disk, its files are read where they are, and not copied."""
+    if not is_unread(store, run):
+        try:
+            edits = _read_overlay(store, run)
+            store.objects.seal()
+            return Edits(edits)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+        store.objects.close()
+        store.remove(f"overlays/{run.id}/{RESERVE}")
+    return Edits(_read_overlay(store, run, stores=False))
+
+
+def take_point(store: Store, run: Run, previous: str) -> str:
+    """In the background, if anything differs from the tree `previous`. Returns the present tree."""
+    root = look(store, run, Terms("")).root
+    edits = compare(store.objects, tree_named(previous), root, run).edits
+    if not edits:
+        return name_of_tree(root)
+    deleted = [edit.path for edit in edits if edit.after is None]
+    is_loss = sum(not is_in_git(path) for path in deleted) >= _A_LOSS or any(
+        path.endswith((b"/HEAD", b".pack")) or b"/refs/heads/" in path for path in deleted
+    )
+    point = points.add(
+        store, run.id, points.AFTER_A_LOSS if is_loss else points.TIMED, name_of_tree(root)
+    )
+    points.thin(store, run.id)
+    return point.name
+
+
+def is_as_safe_as_the_start(store: Store, run: Run, tree: str) -> bool:
+    """Whether the commands before one of its points left nothing that an apply would hold back."""
+    from cerco.changes.protected import Origin, held_back
+
+    if not run.is_original:
+        return False
+    earlier = compare(store.objects, tree_named(run.tree), tree_named(tree), run).edits
+    return not held_back(earlier, boundary_of(store, run), store.objects, Origin())
+
+
+def conclude(
+    store: Store, run: Run, ended: int | None = None, busy_since: int | None = None
+) -> Run:
     """Record what a run changed, once its processes are gone. If it was killed, `ended` is when."""
     now = time.time_ns()  # before the look, which may miss what is written during it
     if run.kind == "review":
-        edits = _read_overlay(store, run)
-        read = {edit.path for edit in edits}
-        edits += [each for each in store.objects.edits(run.applied) if each.path not in read]
+        store.remove(f"overlays/{run.id}/{RESERVE}")
+        read = by_path(_read_overlay(store, run))
+        applied = (each for each in store.objects.edits(run.applied) if each.path not in read)
+        edits = Edits(in_order([*read.values(), *applied]))
     else:
-        root = scan(store, boundary_of(store, run), "looking for changes", busy_since=None).root
-        edits = compare(store.objects, tree_named(run.tree), root, run)
+        run, edits = _compare_with_the_start(store, run, busy_since or run.started)
         if ended is not None:
-            edits = _contest_later_than(ended + _GRACE, edits, store)
-        if run.held_trees:
-            run = run._replace(held_trees=(*run.held_trees, name_of_tree(root)))
+            edits = _contest_later_than(ended + GRACE, edits, store)
     run = run._replace(
         state="finished" if ended is None else "interrupted",
         ended=ended or now,
-        tree="",
-        edits=store.objects.put_edits(in_order(edits)),
+        edits=store.objects.put_edits(edits),
         paths=len(waiting(store, run, edits)),
     )
     # Once the overlay is removed, the store holds the only copy of a reviewed run's work.
     store.objects.seal(durably=run.kind == "review")
-    store.save(run)
+    store.close_record(run)
     remove_tree(store.overlay(run.id))
     return run
 
 
-def _contest_later_than(ended: int, edits: list[Edit], store: Store) -> list[Edit]:
+def _compare_with_the_start(store: Store, run: Run, busy_since: int) -> tuple[Run, Edits]:
+    root = look(store, run, Terms("looking for changes", busy_since)).root
+    edits, gone, unrecorded = compare(store.objects, tree_named(run.tree), root, run)
+    lost = [path for path, entry in gone.items() if entry == TOO_LARGE]
+    remade = [p for p, entry in gone.items() if entry == REMAKEABLE and not is_only_a_cache(p)]
+    has_points = bool(points.points_of(store, run.id))
+    run = run._replace(
+        tree=run.tree if has_points else "",
+        last_tree=name_of_tree(root) if has_points else "",
+        lost=_some_of(lost),
+        to_remake=_some_of(remade),
+        unrecorded=_some_of(unrecorded),
+    )
+    return run, edits
+
+
+def _some_of(paths: list[bytes]) -> tuple[str, ...]:
+    return tuple(map(os.fsdecode, paths[:_MOST_NAMED]))
+
+
+def _contest_later_than(ended: int, edits: Edits, store: Store) -> Edits:
     if ended > time.time_ns():
         return edits
     with store.cursor() as cursor:
-        statuses = [cursor.look(edit.path) for edit in edits]
-    return [
-        edit._replace(is_contested=True) if status and last_edited(status) > ended else edit
-        for edit, status in zip(edits, statuses, strict=True)
-    ]
+        statuses = ((edit, cursor.look(edit.path)) for edit in edits)
+        return Edits(
+            edit._replace(is_contested=True) if status and last_edited(status) > ended else edit
+            for edit, status in statuses
+        )

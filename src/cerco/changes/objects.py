@@ -7,30 +7,34 @@ name, so readers need no lock. A file for each object would cost as much as `cp`
 import contextlib
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from cerco.changes import system
 from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
-from cerco.changes.entries import Edit, Entry, pack_edits, unpack_edits, unpack_listing
+from cerco.changes.edits import Edits
+from cerco.changes.entries import Edit, Entry, unpack_listing
 from cerco.changes.errors import ChangesError
+from cerco.changes.places import ROW, Place, Places
 from cerco.host import fs
 from cerco.host.files import Descriptor, write_all
 from cerco.host.text import printable
 
-_ROW = struct.Struct("<32sQQ")
 _COUNT = struct.Struct("<Q")
 _BUFFER = 1 << 20
 _MOST_OPEN = 16
 
-Place = tuple[str, int, int]  # a pack's name, an offset and a length
+# Contents that there was no room to store. Each is given whole, or as a way to open its file.
+Elsewhere = dict[bytes, bytes | Callable[[], int]]
 
 
 class Objects:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, elsewhere: Elsewhere) -> None:
+        self.elsewhere = elsewhere
         self.packs, self.large = f"{folder}/packs", f"{folder}/large"
         self._folder = folder
         self.written = 0  # bytes, since this was opened
-        self._places: dict[bytes, Place] | None = None
+        self._places: Places | None = None
+        self._new_large: list[str] = []
         self._open: dict[str, int] = {}
         self._draft: _Draft | None = None
 
@@ -42,38 +46,40 @@ class Objects:
                 fs.unlink(self._draft.path)
         while self._open:
             os.close(self._open.popitem()[1])
+        while self._new_large:
+            with contextlib.suppress(OSError):
+                fs.unlink(self._new_large.pop())
         self._draft = self._places = None
 
     @property
-    def places(self) -> dict[bytes, Place]:
+    def places(self) -> Places:
         if self._places is None:
-            self._places = {
-                digest: (name, offset, length)
-                for name in fs.listdir(self.packs)
-                for digest, offset, length in self.index_of(name)
-            }
+            self._places = Places((name, self._rows_of(name)) for name in fs.listdir(self.packs))
         return self._places
 
     def index_of(self, pack: str) -> Iterator[tuple[bytes, int, int]]:
+        return ROW.iter_unpack(self._rows_of(pack))
+
+    def _rows_of(self, pack: str) -> bytes:
         """Nothing, if the pack is gone or cut short."""
         try:
             fd = self._opened(pack)
         except FileNotFoundError:
-            return iter(())
+            return b""
         end = fs.fstat(fd).st_size - _COUNT.size
-        length = _COUNT.unpack(fs.pread(fd, _COUNT.size, end))[0] * _ROW.size if end >= 0 else 0
-        return _ROW.iter_unpack(fs.pread(fd, length, end - length) if 0 < length <= end else b"")
+        length = _COUNT.unpack(fs.pread(fd, _COUNT.size, end))[0] * ROW.size if end >= 0 else 0
+        return fs.pread(fd, length, end - length) if 0 < length <= end else b""
 
     def put(self, data: bytes) -> bytes:
         digest = digest_of(data)
-        if digest not in self.places:
+        if not self.places.get(digest):
             self.append(digest, data)
         return digest
 
     def append(self, digest: bytes, data: bytes) -> None:
         if self._draft is None:
             self._draft = _Draft(self._scratch())
-        self.places[digest] = self._draft.add(digest, data)
+        self.places.add(digest, self._draft.add(digest, data))
         self.written += len(data)
 
     def seal(self, *, durably: bool = False) -> None:
@@ -85,15 +91,35 @@ class Objects:
             fs.rename(draft.path, f"{self.packs}/{draft.name}")
             draft.close()
             self._draft = None
+        self._new_large.clear()
 
     def get(self, digest: bytes) -> bytes:
         data = self.read(self.places.get(digest))
         if data is None and self._draft is None:
             self._places = None  # another process may have repacked it
             data = self.read(self.places.get(digest))
+        if data is None and digest in self.elsewhere:
+            data = self._from_elsewhere(digest)
         if data is None or digest_of(data) != digest:
             raise self._damaged()
         return data
+
+    def _from_elsewhere(self, digest: bytes) -> bytes:
+        if isinstance(source := self.elsewhere[digest], bytes):
+            return source
+        with Descriptor(source()) as fd:
+            return fs.pread(fd, BLOCK, 0)
+
+    def adopt(self, entry: Entry) -> None:
+        """Store its content, if that is only elsewhere."""
+        if not entry.has_content or entry.digest not in self.elsewhere:
+            return
+        if entry.size < BLOCK:
+            self.put(self.get(entry.digest))
+            return
+        with self._large_file(entry) as source:
+            if self.put_large(source, entry.size, lambda size: None) != entry.digest:
+                raise self._damaged()
 
     def read(self, place: Place | None) -> bytes | None:
         if place is None:
@@ -110,11 +136,11 @@ class Objects:
     def listing(self, folder: Entry) -> dict[bytes, Entry]:
         return unpack_listing(self.get(folder.digest))
 
-    def put_edits(self, edits: list[Edit]) -> str:
-        return self.put(pack_edits(edits)).hex() if edits else ""
+    def put_edits(self, edits: Sequence[Edit]) -> str:
+        return self.put(Edits.of(edits).as_bytes()).hex() if edits else ""
 
-    def edits(self, name: str) -> list[Edit]:
-        return unpack_edits(self.get(bytes.fromhex(name))) if name else []
+    def edits(self, name: str) -> Edits:
+        return Edits.from_bytes(self.get(bytes.fromhex(name))) if name else Edits()
 
     def put_large(self, source: int, size: int, tick: Callable[[int], None]) -> bytes:
         def count(length: int) -> None:
@@ -133,6 +159,7 @@ class Objects:
                 self.written = written
             else:
                 fs.rename(scratch, path)
+                self._new_large.append(path)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 fs.unlink(scratch)
@@ -161,6 +188,8 @@ class Objects:
         with contextlib.suppress(FileNotFoundError):
             if fs.stat(path).st_size == entry.size:
                 return Descriptor(fs.open(path, os.O_RDONLY))
+        if callable(source := self.elsewhere.get(entry.digest)):
+            return Descriptor(source())
         raise self._damaged()
 
     def _opened(self, pack: str) -> int:
@@ -186,13 +215,15 @@ class _Draft:
     def __init__(self, path: str) -> None:
         self.path, self.name = path, fs.path.basename(path)
         self.fd = fs.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        self._rows: list[bytes] = []
+        self._rows = bytearray()
         self._waiting: list[bytes] = []
         self._end = self._flushed = 0
 
     def add(self, digest: bytes, data: bytes) -> Place:
         offset, length = self._end, len(data)
-        self._rows.append(_ROW.pack(digest, offset, length))
+        self._rows += ROW.pack(digest, offset, length)
+        if length > _BUFFER:
+            self.flush()  # joining it to others would copy it
         self._waiting.append(data)
         self._end += length
         if self._end - self._flushed > _BUFFER:
@@ -204,8 +235,8 @@ class _Draft:
         self._waiting, self._flushed = [], self._end
 
     def finish(self) -> None:
-        self._waiting += [*self._rows, _COUNT.pack(len(self._rows))]
         self.flush()
+        write_all(self.fd, bytes(self._rows + _COUNT.pack(len(self._rows) // ROW.size)))
 
     def close(self) -> None:
         os.close(self.fd)

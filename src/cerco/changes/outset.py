@@ -1,4 +1,4 @@
-"""A glance at the workspace as a review begins, for what change times cannot tell afterwards.
+"""Beginning a review: its overlay, and a glance at what change times cannot tell afterwards.
 
 They do not say that a name is gone, nor whether a folder was moved or only written in, nor what
 git's index held. A review must start at once, so only the upper part of a large tree is listed.
@@ -7,28 +7,52 @@ git's index held. A review must start at once, so only the upper part of a large
 import contextlib
 import marshal
 import os
+import stat
 import sys
 from collections import deque
 from itertools import islice
 
+from cerco.changes import attributes, system
 from cerco.changes.blocks import digest_of
 from cerco.changes.boundary import Boundary
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import joined
 from cerco.changes.git_index import LARGEST_INDEX, staged_in
-from cerco.changes.store import Store
+from cerco.changes.runs import Run
+from cerco.changes.store import RESERVE, Store
 from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.files import read_small
+from cerco.host.files import Descriptor, read_small
 from cerco.policy.loader.git import git_folders
 
 MOST_FOLDERS = 50
 MOST_NAMES = 1000
+_RESERVE_SIZE = 32 << 20
 
 Listing = dict[bytes, int]  # each name, with its inode if it is a folder
 
 
-def note_outset(store: Store, run_id: str, boundary: Boundary) -> None:
+def make_overlay(store: Store, run: Run) -> tuple[str, str]:
+    """Returns its upper and work folders."""
+    folder = store.overlay(run.id)
+    upper, work = f"{folder}/upper", f"{folder}/work"
+    for path in (folder, upper, work):
+        fs.mkdir(path, 0o700)
+    # The overlay's root shows the upper folder's mode, group and attributes.
+    status = fs.stat(store.workspace)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.chown(upper, -1, status.st_gid)
+        attributes.write(os.fsencode(upper), attributes.read(os.fsencode(store.workspace)))
+        flags = os.O_WRONLY | os.O_CREAT
+        with contextlib.suppress(OSError), Descriptor(os.open(f"{folder}/{RESERVE}", flags)) as fd:
+            os.posix_fallocate(fd, 0, min(_RESERVE_SIZE, system.free_space(folder) // 8))
+    fs.chmod(upper, stat.S_IMODE(status.st_mode))
+    _note_outset(store, run.id, Boundary(store.workspace, run.boundary))
+    return upper, work
+
+
+def _note_outset(store: Store, run_id: str, boundary: Boundary) -> None:
     with store.cursor() as cursor:
         store.write(f"overlays/{run_id}/listings", marshal.dumps(_listings(cursor, boundary)))
     for root in boundary.git_roots:

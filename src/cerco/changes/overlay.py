@@ -5,7 +5,8 @@ workspace's instead of adding to it. With `userxattr` the kernel writes neither 
 files without their data, so every other entry is complete.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cerco.changes import system
@@ -29,6 +30,7 @@ from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader, is_whiteout, last_edited
 from cerco.changes.runs import Run
 from cerco.changes.store import Store
+from cerco.host import fs
 from cerco.host.files import Descriptor
 
 _RETRIES = 100
@@ -43,9 +45,13 @@ class _Above(NamedTuple):
 
 
 def read_overlay(
-    store: Store, run: Run, boundary: Boundary, applied: Mapping[bytes, Edit]
+    store: Store, run: Run, boundary: Boundary, applied: Mapping[bytes, Edit], *, stores: bool
 ) -> list[Edit]:
-    """`applied` is what was put into the workspace while the overlay was still mounted."""
+    """`applied` is what was put into the workspace while the overlay was still mounted.
+
+    Unless it `stores` the contents, it only notes where they are.
+    """
+    upper = f"{store.overlay(run.id)}/upper"
     installed: dict[bytes, list[bytes]] = {}
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
@@ -54,10 +60,12 @@ def read_overlay(
     with (
         Progress("reading the changes") as progress,
         store.cursor() as below,
-        store.cursor(f"{store.overlay(run.id)}/upper") as above,
+        store.cursor(upper) as above,
     ):
         old, new = (
-            Reader(cursor, store.objects, lambda size: progress.advance(0, size))
+            Reader(
+                cursor, store.objects if stores else None, lambda size: progress.advance(0, size)
+            )
             for cursor in (below, above)
         )
         pending = [(b"", _Above())]
@@ -72,6 +80,9 @@ def read_overlay(
             before, status = old.observe(path)
             if LEFT_OUT in (before, after):
                 continue
+            if not stores:
+                _note_place(store, below, store.workspace, path, before)
+                _note_place(store, above, upper, path, after)
             # The kernel leaves no whiteout for a name that it never saw in the workspace.
             names = set(installed.get(path, ()))
             try:
@@ -121,6 +132,29 @@ def read_overlay(
             inner = _Above(hides_lower, is_written, has_moved)
             pending += [(joined(path, each), inner) for each in sorted(names, reverse=True)]
     return in_order(edits)
+
+
+def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Entry | None) -> None:
+    folder, _, name = path.rpartition(b"/")
+
+    def opener() -> int:
+        with store.cursor(root) as own:
+            own.go(folder)
+            return own.open_file(name)
+
+    if entry and is_file(entry):
+        store.objects.elsewhere[entry.digest] = opener
+    elif entry and entry.has_content:
+        store.objects.elsewhere[entry.digest] = fs.readlink(name, dir_fd=cursor.go(folder))
+
+
+def take_out(store: Store, run: Run, edits: Iterable[Edit]) -> None:
+    """Delete these files from the upper folder of a review that has ended, to free their space."""
+    with store.cursor(f"{store.overlay(run.id)}/upper") as upper:
+        for edit in edits:
+            folder, _, name = edit.path.rpartition(b"/")
+            with contextlib.suppress(FileNotFoundError):
+                fs.unlink(name, dir_fd=upper.go(folder, writing=True))
 
 
 def _was_copied_up(upper: Cursor, path: bytes, entry: Entry | None) -> bool:

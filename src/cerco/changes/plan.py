@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from cerco.changes.authors import Yours
 from cerco.changes.boundary import Boundary
+from cerco.changes.edits import Edits
 from cerco.changes.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
 from cerco.changes.errors import ConflictError
 from cerco.changes.fitting import Fitting, Plan
@@ -21,22 +23,29 @@ from cerco.host.text import quoted
 Conflicts = Literal["stop", "skip", "overwrite"]
 
 
-def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> list[Edit]:
+def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
     """Those at or beneath the paths, with the new folders that they need. No path means all."""
-    chosen: set[bytes] = set()
-    for path in paths:
-        found = [e for e in edits if not path or (e.path + b"/").startswith(path + b"/")]
-        if not found:
+    named = dict.fromkeys(paths)
+    if not named:
+        return Edits.of(edits)
+    above = {folder for path in named for folder in folders_above(path)}
+    found: set[bytes] = set()
+
+    def is_chosen(edit: Edit) -> bool:
+        covering = named.keys() & (edit.path, *folders_above(edit.path))
+        found.update(covering)
+        return bool(covering) or (edit.path in above and edit.makes_folder)
+
+    chosen = Edits(filter(is_chosen, edits))
+    for path in named:
+        if path not in found:
             name = quoted(os.fsdecode(path) or ".")
             raise UsageError(f"there is no change at {name}. See `cerco diff --stat`.")
-        above = set(folders_above(path))
-        needed = (edit for edit in edits if edit.path in above and edit.makes_folder)
-        chosen.update(edit.path for edit in (*found, *needed))
-    return [edit for edit in edits if edit.path in chosen or not chosen]
+    return chosen
 
 
 def make_plan(
-    store: Store, run: Run, wanted: list[Edit], origin: Origin, conflicts: Conflicts
+    store: Store, run: Run, wanted: Edits, origin: Origin, conflicts: Conflicts, yours: Yours
 ) -> Plan:
     boundary = Boundary(store.workspace, run.boundary)
     # Only in other runs does a contested edit mean that the person wrote there.
@@ -45,16 +54,22 @@ def make_plan(
         # What is overwritten must be kept, so that this too can be undone.
         objects = store.objects if conflicts == "overwrite" else None
         reader = Reader(cursor, objects, lambda size: progress.advance(0, size))
-        fitting = Fitting(reader, boundary, progress)
+        fitting = Fitting(reader, boundary, run, progress)
         git = Repositories(origin.whole, boundary, cursor)
-        wanted = [fitting.past_a_refresh(edit, git, store.objects) for edit in wanted]
+        kept = {edit.path for edit in wanted if yours.covers(edit.path)} if any(yours) else set()
+        wanted = Edits(
+            fitting.past_a_refresh(e, git, store.objects) for e in wanted if e.path not in kept
+        )
         in_use = fitting.moved_on(wanted, origin.whole, git, run.known_until)
         # The versions that stem from the run. Any other is the person's.
-        theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
+        theirs = {}
         if conflicts == "overwrite":
+            theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
             wanted = fitting.with_whatever_is_in_the_way(wanted)
-        spared = _needed_objects(wanted, git, in_use)
-        wanted = [edit for edit in wanted if edit.path not in spared]
+        elif run.kind == "checkpoint":
+            wanted = fitting.with_what_can_be_made_again(wanted, store.objects)
+        if spared := _needed_objects(wanted, git, in_use):
+            wanted = Edits(edit for edit in wanted if edit.path not in spared)
         protected = held_back(wanted, boundary, store.objects, origin)
         displaced = {}
         if conflicts == "overwrite":
@@ -62,8 +77,9 @@ def make_plan(
         if run.state == "running":  # its commands may have written those, so none is vouched for
             protected.update(dict.fromkeys(displaced))
         milder = {path: content for path, content in protected.items() if content is not None}
-        wanted = [_with_content(edit, milder.get(edit.path), store.objects) for edit in wanted]
-        plan = fitting.fit(wanted, protected.keys() - milder.keys())._replace(
+        if milder:
+            wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
+        plan = fitting.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
             milder=sorted(milder),
             spared=sorted(spared),
             vouched=[
@@ -72,7 +88,12 @@ def make_plan(
         )
         if conflicts == "skip":
             plan = fitting.without_torn_repositories(plan, wanted, git)
-    if doubts_copies:
+    plan = plan._replace(
+        protected=[path for path in plan.protected if path not in kept],
+        yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})
+        + sorted(home for home in yours.repositories if kept and home not in kept),
+    )
+    if doubts_copies and plan.conflicts:
         contested = {edit.path for edit in wanted if edit.is_contested}
         plan = plan._replace(doubted=[path for path in plan.conflicts if path in contested])
     if plan.conflicts and conflicts != "skip":
@@ -81,9 +102,11 @@ def make_plan(
     return plan
 
 
-def _needed_objects(wanted: list[Edit], git: Repositories, in_use: set[bytes]) -> set[bytes]:
+def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:
+    if not in_use:
+        return set()
     removed = {edit.path for edit in wanted if edit.removes_folder}
-    homes = ((edit, git.home_of(edit.path)) for edit in wanted if in_use)
+    homes = ((edit, git.home_of(edit.path)) for edit in wanted)
     return {
         edit.path
         for edit, home in homes
@@ -92,7 +115,7 @@ def _needed_objects(wanted: list[Edit], git: Repositories, in_use: set[bytes]) -
 
 
 def _displaced(
-    forced: list[Edit], theirs: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
+    forced: Edits, theirs: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
 ) -> dict[bytes, str]:
     """The marks of what the person put in the way, where an undo would hold it back."""
     foreign = {

@@ -12,10 +12,10 @@ _WIDTH = 20
 
 class Progress:
     def __init__(self, title: str, total: int = 0) -> None:
-        """Without a total, the bar only shows that work goes on."""
+        """Without a total, the bar only shows that work goes on. Without a title there is none."""
         self._title, self.total = title, total
         self._paths = self._bytes = self._frames = 0
-        self._due = time.monotonic() + _DELAY if status_line.can_draw() else None
+        self._due = time.monotonic() + _DELAY if title and status_line.can_draw() else None
 
     def __enter__(self) -> "Progress":
         return self

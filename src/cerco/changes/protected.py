@@ -6,10 +6,12 @@ New git data is judged by content, so that what `git init` and `git worktree add
 import os
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from cerco.changes.blocks import BLOCK, digest_of
 from cerco.changes.boundary import FROZEN, HIDDEN, LIFTED, VACANT, WRITABLE, Boundary
+from cerco.changes.edits import by_path
 from cerco.changes.entries import (
     Edit,
     Entry,
@@ -69,8 +71,10 @@ class _Judge:
     ) -> None:
         self._boundary, self._objects, self._is_original = boundary, objects, origin.is_original
         self._vouched = set(origin.vouched)
-        self._made = {_folded(edit.path) for edit in (*origin.whole, *edits) if edit.after}
-        self._edits = {edit.path: edit for edit in edits}
+        made = (_folded(edit.path) for edit in chain(origin.whole, edits) if edit.after)
+        signs = tuple(map(_folded, (b"HEAD", *_BARE_SIGNS)))
+        self._made_signs = {path for path in made if path.endswith(signs)}
+        self._edits = by_path(edits)
         self._disk = Disk()
         self.milder: dict[bytes, bytes] = {}
         guarded = [path for path, level in boundary.levels.items() if level not in _OPEN]
@@ -211,8 +215,9 @@ class _Judge:
         return is_new_sign and head.kind in ("file", "link")
 
     def _will_exist(self, path: bytes) -> bool:
+        """Of one of the names by which git knows a repository."""
         is_there = self._disk.entry(self._absolute(path)).kind != "missing"
-        return is_there or _folded(path) in self._made
+        return is_there or _folded(path) in self._made_signs
 
     def _absolute(self, path: bytes) -> str:
         return f"{self._boundary.workspace}/{os.fsdecode(path)}"

@@ -6,6 +6,7 @@ import stat
 import sys
 from collections.abc import Callable
 
+from cerco.changes import attributes
 from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import LEFT_OUT, NO_CONTENT, Entry
@@ -38,7 +39,9 @@ class Reader:
         if status is None:
             return None, None
         if stat.S_ISDIR(status.st_mode):
-            return (bare(status) if self.can_enter(path) else LEFT_OUT), status
+            if not self.can_enter(path):
+                return LEFT_OUT, status
+            return bare(status, attributes.read(self.cursor.go(path))), status
         folder, _, name = path.rpartition(b"/")
         return self.entry(self.cursor.go(folder), name, status), status
 
@@ -54,7 +57,7 @@ class Reader:
         for _ in range(_ATTEMPTS):
             kind = stat.S_IFMT(status.st_mode)
             if kind in (stat.S_IFIFO, stat.S_IFSOCK) or is_whiteout(status):
-                return bare(status)
+                return bare(status, attributes.read(attributes.in_folder(folder, name)))
             if kind not in (stat.S_IFREG, stat.S_IFLNK):
                 break
             try:
@@ -84,6 +87,7 @@ class Reader:
             size = status.st_size
             if not stat.S_ISREG(status.st_mode):
                 return None
+            packed = _attributes_of(fd, status)
             if size < BLOCK:
                 data = os.read(fd, size)
                 while len(data) < size and (more := os.read(fd, size - len(data))):
@@ -96,7 +100,7 @@ class Reader:
                 digest = digest_blocks(fd, size, None, self._tick)
         finally:
             os.close(fd)
-        return _with_content(status, size, digest)
+        return _with_content(status, size, digest, packed)
 
     def _link(self, folder: int, name: bytes) -> Entry | None:
         try:
@@ -106,11 +110,23 @@ class Reader:
                 return None
             raise
         is_link = stat.S_ISLNK(status.st_mode)
-        return _with_content(status, len(target), self._put(target)) if is_link else None
+        return _with_content(status, len(target), self._put(target), b"") if is_link else None
 
 
 class _Unreadable(Exception):
     pass
+
+
+def _attributes_of(fd: int, status: os.stat_result) -> bytes:
+    try:
+        return attributes.read(fd)
+    except PermissionError:
+        # Only a loan can have opened this file, so one is noted for exactly this mode.
+        fs.fchmod(fd, stat.S_IMODE(status.st_mode) | 0o400)
+        try:
+            return attributes.read(fd)
+        finally:
+            fs.fchmod(fd, stat.S_IMODE(status.st_mode))
 
 
 def is_whiteout(status: os.stat_result) -> bool:
@@ -118,16 +134,16 @@ def is_whiteout(status: os.stat_result) -> bool:
     return sys.platform == "linux" and stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
-def bare(status: os.stat_result, digest: bytes = NO_CONTENT) -> Entry:
-    return Entry(status.st_mode, 0, digest, 0, status.st_uid, status.st_gid)
+def bare(status: os.stat_result, packed: bytes, digest: bytes = NO_CONTENT) -> Entry:
+    return Entry(status.st_mode, 0, digest, 0, status.st_uid, status.st_gid, 0, packed)
 
 
-def _with_content(status: os.stat_result, size: int, digest: bytes) -> Entry:
+def _with_content(status: os.stat_result, size: int, digest: bytes, packed: bytes) -> Entry:
     mtime = status.st_mtime_ns
     if not -_LATEST < mtime < _LATEST:
         mtime = _LATEST if mtime > 0 else -_LATEST
     inode = status.st_ino if status.st_nlink > 1 else 0
-    return Entry(status.st_mode, size, digest, mtime, status.st_uid, status.st_gid, inode)
+    return Entry(status.st_mode, size, digest, mtime, status.st_uid, status.st_gid, inode, packed)
 
 
 def last_edited(status: os.stat_result) -> int:

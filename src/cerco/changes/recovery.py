@@ -22,7 +22,7 @@ def finish_interrupted(host: Host) -> list[str]:
     lines = []
     # One that is missing may be on a drive that will be back.
     for workspace in sorted(filter(fs.path.isdir, filter(None, workspaces))):
-        from cerco.changes.ledger import recover_workspace
+        from cerco.changes.locking import recover_workspace
 
         lines += recover_workspace(host.state_folder, workspace)
     return lines

@@ -8,13 +8,14 @@ from cerco.changes.cursor import Cursor
 from cerco.changes.entries import Edit, folder_of, folders_above, joined
 from cerco.changes.reader import LONGEST_PATH, last_edited
 
+_SIGNS = (b"HEAD", b"objects", b"refs")
 _NAMED_FREELY = frozenset((b"refs", b"logs"))
 
 
 class Repositories:
     def __init__(self, edits: Sequence[Edit], boundary: Boundary, cursor: Cursor) -> None:
         self._cursor, self._boundary = cursor, boundary
-        self._edited = {edit.path for edit in edits}
+        self._edited = {edit.path for edit in edits if edit.path.endswith(_SIGNS)}
         self._homes: dict[bytes, bytes | None] = {}
 
     def home_of(self, path: bytes) -> bytes | None:
@@ -33,7 +34,7 @@ class Repositories:
     def _is_git(self, folder: bytes) -> bool:
         if _is_dot_git(folder) or folder in self._boundary.git_roots:
             return True
-        signs = (joined(folder, name) for name in (b"HEAD", b"objects", b"refs"))
+        signs = (joined(folder, name) for name in _SIGNS)
         try:
             return all(path in self._edited or self._cursor.look(path) for path in signs)
         except PermissionError:

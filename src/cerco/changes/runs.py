@@ -1,14 +1,15 @@
 """The record of one run, or of one apply or undo."""
 
+import contextlib
 import json
 import os
 import time
 from typing import Any, Literal, NamedTuple
 
-from cerco.changes.entries import ENTRY, Entry
-
 DEFAULT_KEEP = 20
 DEFAULT_MAX_SIZE = 10 << 30
+# How long after its last sign of life a change may still be a killed run's, in nanoseconds.
+GRACE = 1_000_000_000
 _SHORT = 60
 
 
@@ -24,7 +25,7 @@ class Run(NamedTuple):
     command: str = ""
     ended: int = 0
     state: Literal["running", "finished", "interrupted"] = "finished"
-    tree: str = ""  # the checkpoint, until the run ends
+    tree: str = ""  # the checkpoint; it outlasts the run only if that has points
     is_original: bool = False  # whether each `before` predates every command of the run
     edits: str = ""
     paths: int = 0  # how many edits there are; for a review, how many still wait
@@ -34,9 +35,24 @@ class Run(NamedTuple):
     review: str = ""  # the review whose edits this installed or took back
     installs: bool = False  # which of the two
     vouched: tuple[str, ...] = ()  # protected versions that were the person's until overwritten
-    # What a program that uses the library may still hold.
-    held_trees: tuple[str, ...] = ()
-    held_edits: tuple[str, ...] = ()
+    last_tree: str = ""  # the workspace as the run left it, if that has points
+    is_default: bool = False  # nobody asked for its checkpoint
+    is_by_hand: bool = False  # it is only a point, from `cerco checkpoint`
+    has_budget: bool = False
+    # A few of the paths that the budget left out: those that are gone, and those that are new.
+    lost: tuple[str, ...] = ()
+    to_remake: tuple[str, ...] = ()
+    unrecorded: tuple[str, ...] = ()
+
+    @property
+    def has_changed_nothing(self) -> bool:
+        """Of a run that has ended."""
+        return not (self.edits or self.applied or self.discarded)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no points either."""
+        return self.has_changed_nothing and not self.last_tree
 
     @property
     def is_waiting(self) -> bool:
@@ -57,21 +73,16 @@ class Run(NamedTuple):
 
     @classmethod
     def from_json(cls, data: bytes) -> "Run":
-        run = cls(**json.loads(data))
-        return run._replace(
-            vouched=tuple(run.vouched),
-            held_trees=tuple(run.held_trees),
-            held_edits=tuple(run.held_edits),
-        )
+        """A second line, if there is one, names the command."""
+        first, _, command = data.partition(b"\n")
+        fields = dict(json.loads(first))
+        with contextlib.suppress(ValueError):
+            fields |= {"command": json.loads(command)} if command else {}
+        # Format 1 has further fields, which only the process that wrote them had a use for.
+        known = ((name, fields[name]) for name in cls._fields if name in fields)
+        values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in known}
+        return cls(**values)
 
 
 def new_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-
-
-def name_of_tree(root: Entry) -> str:
-    return ENTRY.pack(*root).hex()
-
-
-def tree_named(name: str) -> Entry:
-    return Entry._make(ENTRY.unpack(bytes.fromhex(name)))

@@ -1,7 +1,8 @@
 """Recording a whole workspace, and reading only what has changed since the last time.
 
-A file counts as unchanged if its inode, size and both times are. No program can set the change
-time, so keeping the size and the modification time hides nothing.
+A file counts as unchanged if its stamp is: its inode, its size and both times. There is one
+exception. Only the first write through a mapping moves the times, so a file that changed while a
+sandbox's process was alive is read again, until a scan has been made with none alive.
 """
 
 import contextlib
@@ -13,11 +14,21 @@ import time
 from operator import attrgetter
 from typing import NamedTuple
 
-from cerco.changes import system
+from cerco.changes import attributes, system
 from cerco.changes.boundary import Boundary
+from cerco.changes.budget import Budget, Reconsider
 from cerco.changes.cursor import Cursor
-from cerco.changes.entries import LEFT_OUT, Entry, joined, pack_listing, unpack_listing
+from cerco.changes.entries import (
+    LEFT_OUT,
+    TOO_LARGE,
+    Entry,
+    joined,
+    name_of_tree,
+    pack_listing,
+    unpack_listing,
+)
 from cerco.changes.errors import ChangesError
+from cerco.changes.memory import TICK, Folder, Memory, recall, remember, split, stamp_of
 from cerco.changes.progress import Progress
 from cerco.changes.reader import LONGEST_PATH, Reader, bare
 from cerco.changes.store import Store
@@ -25,57 +36,49 @@ from cerco.host import fs
 from cerco.policy.globs import States
 from cerco.policy.limits import shown_size
 
-_stamp = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
 _digest = attrgetter("digest")
-# File times come from a clock that moves in ticks, so a write in the same tick would not show.
-_TICK = 20_000_000
 _COARSE_TICK = 2_000_000_000
-# A memory of another layout is ignored.
-_LAYOUT = (1, sys.hexversion)
 
 
-class _Memory(NamedTuple):
-    """Of one folder, from the last scan."""
+class Terms(NamedTuple):
+    title: str  # of the progress bar; a scan with none is in the background, and disturbs nothing
+    busy_since: int | None = None  # a file that changed after this may be mapped
+    most: int | None = None  # adding more bytes than this is an error
+    budget: Budget | None = None
 
-    ctime: int | None  # None unless it vouches for `names`
-    names: bytes
-    skipped: tuple[bytes, ...]
-    stamps: bytes  # marshalled, one for each name that was not skipped; None vouches for nothing
-    subfolders: tuple[bytes, ...]
-    beneath: tuple[bytes, ...]  # the digest of each subfolder
-    digest: bytes
+
+class Snapshot(NamedTuple):
+    root: Entry
+    left_out: dict[bytes, Entry]  # what cannot be read, can be made again, or is too large
 
 
 class _Visit:
     """A folder whose files are done, and whose subfolders are not."""
 
-    def __init__(self, path: bytes, states: States, status: os.stat_result, memory: _Memory):
-        self.path, self.states, self.status, self.memory = path, states, status, memory
+    def __init__(self, states: States, status: os.stat_result, folder: Folder) -> None:
+        self.states, self.status, self.folder = states, status, folder
         self.listing: dict[bytes, Entry] | None = None  # None while it is as remembered
         self.beneath: list[Entry] = []
 
 
-class Snapshot(NamedTuple):
-    root: Entry
-    unreadable: list[bytes]
-
-
-def scan(
-    store: Store, boundary: Boundary, title: str, *, busy_since: int | None, most: int | None = None
-) -> Snapshot:
-    """`busy_since` is when a sandbox that is still alive began. `most` limits the bytes added."""
-    remembered = store.read_memory()
-    paths, memories = 0, {}
-    with contextlib.suppress(ValueError, EOFError, TypeError):
-        version, paths, memories = marshal.loads(remembered[32:])
-        memories = memories if version == _LAYOUT else {}
-    with Progress(title, paths) as progress, store.cursor() as cursor:
-        walk = _Walk(store, cursor, boundary, memories, progress, busy_since, most)
-        root = walk.run()
+def scan(store: Store, boundary: Boundary, terms: Terms) -> Snapshot:
+    earlier = recall(store)
+    while True:
+        with (
+            contextlib.suppress(Reconsider),
+            Progress(terms.title, earlier.paths) as progress,
+            store.cursor(lends=bool(terms.title)) as cursor,
+        ):
+            walk = _Walk(store, cursor, boundary, earlier, progress, terms)
+            root = walk.run()
+            break
     store.objects.seal()
-    if walk.memories != memories:
-        store.write_memory(root.digest + marshal.dumps((_LAYOUT, walk.paths, walk.memories)))
-    return Snapshot(root, walk.unreadable)
+    is_repeatable = walk.is_repeatable and (not terms.budget or terms.budget.is_repeatable)
+    scope = boundary.scope(has_budget=bool(terms.budget)) if is_repeatable else None
+    memory = Memory(walk.folders, name_of_tree(root), walk.paths, walk.newest, scope)
+    if memory != earlier:
+        remember(store, root.digest, memory)
+    return Snapshot(root, walk.left_out)
 
 
 class _Walk:
@@ -84,121 +87,156 @@ class _Walk:
         store: Store,
         cursor: Cursor,
         boundary: Boundary,
-        memories: dict[tuple[int, int], tuple[object, ...]],
+        earlier: Memory,
         progress: Progress,
-        busy_since: int | None,
-        most: int | None,
+        terms: Terms,
     ) -> None:
-        self.memories: dict[tuple[int, int], tuple[object, ...]] = {}
-        self.unreadable: list[bytes] = []
-        self.paths = 0
+        self.folders: dict[tuple[int, int], tuple[object, ...]] = {}
+        self.left_out: dict[bytes, Entry] = {}
+        self.paths = self.newest = 0
+        self.is_repeatable = True
         self._objects, self._cursor, self._boundary = store.objects, cursor, boundary
-        self._earlier, self._progress, self._most = memories, progress, most
+        self._earlier, self._progress = earlier.folders, progress
+        self._most, self._budget = terms.most, terms.budget
         self._reader = Reader(cursor, store.objects, self._tick)
         self._timeless = system.devices_without_change_times()
-        # A live process may hold a file mapped, and only its first write there moves the times.
-        self._settled = busy_since or time.time_ns()
+        if sys.platform == "win32" and terms.budget:
+            self._timeless = ()  # reading every file twice in each run would be a stall
+        self._now = time.time_ns()
+        self._trusted_before = (terms.busy_since or 2 * self._now) - TICK
 
     def run(self) -> Entry:
-        visits = [self._visit(self._cursor.go(b""), b"", self._boundary.excluding)]
+        root = self._visit(b"", self._boundary.excluding)
+        if not isinstance(root, _Visit):
+            raise ChangesError("the workspace is gone, or cannot be read.")
+        visits = [root]
         while True:
             visit = visits[-1]
-            if len(visit.beneath) < len(visit.memory.subfolders):
-                name = visit.memory.subfolders[len(visit.beneath)]
-                path = joined(visit.path, name)
-                try:
-                    fd = self._cursor.find(path) if len(path) <= LONGEST_PATH else None
-                    if fd is not None:
-                        states = visit.states and self._boundary.inside(visit.states, name)
-                        visits.append(self._visit(fd, path, states))
-                        continue
-                except PermissionError as error:
-                    if isinstance(error.filename, str):
-                        raise  # the store's, not the workspace's
-                self.unreadable.append(path)
-                visit.beneath.append(LEFT_OUT)
+            if len(visit.beneath) < len(visit.folder.subfolders):
+                name = visit.folder.subfolders[len(visit.beneath)]
+                path = joined(visit.folder.path, name)
+                inner = self._visit(
+                    path, visit.states and self._boundary.inside(visit.states, name)
+                )
+                if isinstance(inner, _Visit):
+                    visits.append(inner)
+                else:
+                    self.left_out[path] = inner
+                    visit.beneath.append(inner)
                 continue
             entry = self._close(visits.pop())
             if not visits:
                 return entry
             visits[-1].beneath.append(entry)
 
-    def _visit(self, fd: int, path: bytes, states: States) -> _Visit:
-        status = self._cursor.status
+    def _visit(self, path: bytes, states: States) -> _Visit | Entry:
+        """An entry stands for a folder that is left out."""
+        if self._budget and self._budget.leaves_out_unlisted(path):
+            return TOO_LARGE
+        try:
+            fd = self._cursor.find(path) if len(path) <= LONGEST_PATH else None
+            if fd is not None:
+                return self._look(fd, path, states)
+        except PermissionError as error:
+            if isinstance(error.filename, str):
+                raise  # the store's, not the workspace's
+        self.is_repeatable = False
+        return LEFT_OUT
+
+    def _look(self, fd: int, path: bytes, states: States) -> _Visit | Entry:
+        status, budget = self._cursor.status, self._budget
         known = self._earlier.get((status.st_dev, status.st_ino))
-        old = _Memory._make(known) if known else None
-        if old and old.ctime == status.st_ctime_ns:
-            every = old.names.split(b"/") if old.names else []
+        old = Folder._make(known) if known else None
+        if status.st_dev in self._timeless:
+            old, self.is_repeatable = None, False
+        is_listed = old is not None and old.ctime == status.st_ctime_ns
+        if old and is_listed:
+            every = sorted([*split(old.names), *old.skipped]) if old.skipped else split(old.names)
         else:
             every = self._cursor.names(path)
+        if budget and (verdict := budget.verdict(path, every)):
+            return verdict
         skipped = self._boundary.skipped(path, states, every)
+        if budget:
+            budget.spend(0 if old else 1, 0)
+            if newcomers := budget.skipped(path, every):
+                skipped = tuple(sorted({*skipped, *newcomers}))
         names, statuses = _look_at(fd, _without(every, skipped) if skipped else every)
-        stamps = marshal.dumps(list(map(_stamp, statuses)), 2)
+        stamps = marshal.dumps(list(map(stamp_of, statuses)), 2)
         self.paths += len(every)
-        if old and (old.ctime, old.skipped, old.stamps) == (status.st_ctime_ns, skipped, stamps):
+        if (
+            old
+            and is_listed
+            and (old.skipped, old.stamps) == (skipped, stamps)
+            and old.newest < self._trusted_before
+            and not old.too_large
+        ):
             self._progress.advance(len(every))
-            visit = _Visit(path, states, status, old)
-        else:
-            found = dict(zip(names, statuses, strict=True))
-            visit = self._read(_Visit(path, states, status, _BLANK), fd, found, skipped, old)
+            return _Visit(states, status, old if old.path == path else old._replace(path=path))
+        ctime = status.st_ctime_ns if self._has_settled(status) else None
+        folder = Folder(path, ctime, b"/".join(names), b"", skipped, attributes=attributes.read(fd))
+        visit = _Visit(states, status, folder)
+        self._read(visit, fd, dict(zip(names, statuses, strict=True)), old)
         return visit
 
     def _read(
-        self,
-        visit: _Visit,
-        fd: int,
-        statuses: dict[bytes, os.stat_result],
-        skipped: tuple[bytes, ...],
-        old: _Memory | None,
-    ) -> _Visit:
+        self, visit: _Visit, fd: int, statuses: dict[bytes, os.stat_result], old: Folder | None
+    ) -> None:
         old_stamps, old_listing = {}, {}
         if old and old.names:
-            names = _without(old.names.split(b"/"), old.skipped)
-            old_stamps = dict(zip(names, marshal.loads(old.stamps), strict=True))
+            old_stamps = dict(zip(split(old.names), marshal.loads(old.stamps), strict=True))
             old_listing = unpack_listing(self._objects.get(old.digest))
-        listing = visit.listing = dict.fromkeys(skipped, LEFT_OUT)
-        stamps, subfolders = [], []
+        listing = visit.listing = dict.fromkeys(visit.folder.skipped, LEFT_OUT)
+        stamps, subfolders, newest = [], [], 0
         for name, status in statuses.items():
-            stamp = _stamp(status)
+            stamp, is_known = stamp_of(status), True
             if stat.S_ISDIR(status.st_mode):
                 subfolders.append(name)
-            elif old_stamps.get(name) == stamp:
-                listing[name] = old_listing[name]
-            elif (entry := self._reader.entry(fd, name, status)) is not None:
-                listing[name] = entry
-                if not entry.mode:
-                    self.unreadable.append(joined(visit.path, name))
-            is_known = name in subfolders[-1:] or listing.get(name, LEFT_OUT).mode
+            else:
+                newest = max(newest, status.st_ctime_ns)
+                is_same = old_stamps.get(name) == stamp and old_listing[name].mode
+                if is_same and status.st_ctime_ns < self._trusted_before:
+                    listing[name] = old_listing[name]
+                elif entry := self._entry(fd, joined(visit.folder.path, name), status):
+                    listing[name] = entry
+                is_known = listing.get(name, LEFT_OUT) != LEFT_OUT
             stamps.append(stamp if is_known and self._has_settled(status) else None)
             self._progress.advance()
-        visit.memory = _Memory(
-            visit.status.st_ctime_ns if self._has_settled(visit.status) else None,
-            b"/".join(sorted([*statuses, *skipped])),
-            skipped,
-            marshal.dumps(stamps, 2),
-            tuple(subfolders),
-            (),
-            b"",
+        visit.folder = visit.folder._replace(
+            stamps=marshal.dumps(stamps, 2),
+            # Git writes an object before anything that names it, so a scan of a repository at work
+            # finds all that it needs if it takes the objects last.
+            subfolders=tuple(sorted(subfolders, key=b"objects".__eq__)),
+            too_large=tuple(name for name, entry in listing.items() if entry is TOO_LARGE),
+            newest=newest,
         )
-        return visit
+
+    def _entry(self, folder: int, path: bytes, status: os.stat_result) -> Entry | None:
+        entry: Entry | None = TOO_LARGE
+        if not self._budget or self._budget.admits(path, status):
+            entry = self._reader.entry(folder, path.rpartition(b"/")[2], status)
+        if entry and not entry.mode:
+            self.left_out[path] = entry
+        return entry
 
     def _close(self, visit: _Visit) -> Entry:
-        memory, listing = visit.memory, visit.listing
+        folder, listing = visit.folder, visit.listing
         beneath = tuple(map(_digest, visit.beneath))
-        if listing is None and beneath != memory.beneath:
-            listing = unpack_listing(self._objects.get(memory.digest))
+        if listing is None and beneath != folder.beneath:
+            listing = unpack_listing(self._objects.get(folder.digest))
         if listing is not None:
-            listing.update(zip(memory.subfolders, visit.beneath, strict=True))
+            listing.update(zip(folder.subfolders, visit.beneath, strict=True))
             digest = self._objects.put(pack_listing(listing))
-            memory = memory._replace(beneath=beneath, digest=digest)
-        self.memories[visit.status.st_dev, visit.status.st_ino] = tuple(memory)
-        return bare(visit.status, memory.digest)
+            folder = folder._replace(beneath=beneath, digest=digest)
+        self.newest = max(self.newest, folder.newest)
+        identity = visit.status.st_dev, visit.status.st_ino
+        self.folders[identity] = tuple(folder)
+        return bare(visit.status, folder.attributes, folder.digest)
 
     def _has_settled(self, status: os.stat_result) -> bool:
         """Whether any later change is sure to give it another change time."""
         ctime = status.st_ctime_ns
-        tick = _TICK if ctime % 1_000_000_000 else _COARSE_TICK
-        return ctime + tick < self._settled and status.st_dev not in self._timeless
+        return ctime + (TICK if ctime % 1_000_000_000 else _COARSE_TICK) < self._now
 
     def _tick(self, size: int) -> None:
         self._progress.advance(0, size)
@@ -208,9 +246,6 @@ class _Walk:
                 "Under [changes] in the policy, add the large folders to exclude, or raise "
                 "max_size."
             )
-
-
-_BLANK = _Memory(None, b"", (), b"", (), (), b"")
 
 
 def _without(names: list[bytes], skipped: tuple[bytes, ...]) -> list[bytes]:

@@ -10,6 +10,7 @@ import stat
 import sys
 from collections.abc import Sequence
 
+from cerco.changes import attributes
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import Edit, Entry, folder_of, is_folder
 from cerco.changes.objects import Objects
@@ -93,7 +94,8 @@ def _create(folder: int, name: bytes, entry: Entry, objects: Objects, progress: 
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with Descriptor(fs.open(name, flags, 0o600, dir_fd=folder)) as fd:
             objects.copy_to(entry, fd, lambda size: progress.advance(0, size))
-            fs.fchmod(fd, _give(folder, name, entry))
+            mode = _give(folder, name, entry)
+            fs.fchmod(fd, mode & ~attributes.write(fd, entry.attributes or b""))
             fs.utime(fd, ns=times)
     elif stat.S_ISLNK(entry.mode):
         if sys.platform == "win32":
@@ -103,11 +105,13 @@ def _create(folder: int, name: bytes, entry: Entry, objects: Objects, progress: 
         _give(folder, name, entry)
         fs.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
     elif stat.S_ISDIR(entry.mode):
-        fs.mkdir(name, 0o700, dir_fd=folder)  # it gets its own mode once it is filled
+        fs.mkdir(name, 0o700, dir_fd=folder)  # its mode and attributes wait until it is filled
         _give(folder, name, entry)
     elif sys.platform != "win32":  # which has no other kind
         os.mknod(name, stat.S_IFMT(entry.mode) | 0o600, dir_fd=folder)
-        fs.chmod(name, _give(folder, name, entry), dir_fd=folder, follow_symlinks=False)
+        mode = _give(folder, name, entry)
+        mode &= ~attributes.write(attributes.in_folder(folder, name), entry.attributes or b"")
+        fs.chmod(name, mode, dir_fd=folder, follow_symlinks=False)
 
 
 def _give(folder: int, name: bytes, entry: Entry) -> int:
@@ -115,13 +119,18 @@ def _give(folder: int, name: bytes, entry: Entry) -> int:
     if sys.platform == "win32":
         return stat.S_IMODE(entry.mode)
     status, mode = fs.lstat(name, dir_fd=folder), stat.S_IMODE(entry.mode)
-    for is_right, ids, bit in (
-        (status.st_gid == entry.gid, (-1, entry.gid), stat.S_ISGID),
+    for is_right, ids, bits in (
+        (status.st_gid == entry.gid, (-1, entry.gid), only_for_its_group(mode)),
         (status.st_uid == entry.uid, (entry.uid, -1), stat.S_ISUID),
     ):
         try:
             if not is_right:
                 fs.chown(name, *ids, dir_fd=folder, follow_symlinks=False)
         except OSError:
-            mode &= ~bit  # it would run as somebody that it never ran as
+            mode &= ~bits  # they would be given to somebody who never had them
     return mode
+
+
+def only_for_its_group(mode: int) -> int:
+    """The bits of a mode that grant the group more than everybody has."""
+    return mode & (stat.S_ISGID | stat.S_IRWXG & ~(mode << 3))

@@ -2,111 +2,182 @@
 
 store.json      the format's version, and the workspace
 runs/           a record for each run
+logs/           a run's restore points, and the periods in which it had no process
 packs/, large/  contents, listings and lists of edits
 overlays/       the upper and work folders of reviewed runs that have not ended
 journal/        the apply or undo under way
-memory          what the last scan saw; losing it costs only time
+memory, heavy   what the last scan saw, and found too large; losing them costs only time
+told            what the person has been told is left out
+
+Format 2 adds `logs/`, attributes in tables, and chunked lists of edits. All that format 1 wrote is
+read as it is, so a store is upgraded by changing its number.
 """
 
 import contextlib
+import errno
+import functools
 import json
 import os
 import sys
+import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from cerco.changes.cursor import Cursor, forget_loans, return_loans
 from cerco.changes.errors import ChangesError
-from cerco.changes.objects import Objects
 from cerco.changes.runs import Run
 from cerco.host import fs, locks
-from cerco.host.files import Descriptor, write_all
+from cerco.host.files import Descriptor, remove_tree, write_all
 from cerco.host.folders import digest, make_own_folder
 from cerco.host.text import printable, quoted
 
-VERSION = 1
-_PARTS = ("runs", "packs", "large", "overlays", "journal", "scratch")
+if TYPE_CHECKING:
+    from cerco.changes.cursor import Cursor
+    from cerco.changes.objects import Elsewhere, Objects
+
+VERSION = 2
+# In a review's folder, space that is set aside in case the agent fills the disk.
+RESERVE = "reserve"
+# In the state folder. It holds how long the last search for workspaces that are gone took.
+SWEPT = "changes/swept"
+
+_PARTS = ("runs", "logs", "packs", "large", "overlays", "journal", "scratch")
+_LOGS = ("points", "idle")
+_SWEEP_SECONDS = 3600
+_SWEEP_SHARE = 0.02  # of the time, at most
 
 
 class Store:
     def __init__(self, state_folder: str, workspace: str) -> None:
         self.state_folder, self.workspace = fs.path.realpath(state_folder), workspace
         self.folder = f"{self.state_folder}/changes/{digest(workspace)}"
-        self.objects = Objects(self.folder)
+        self.is_new = False  # whether `locked` has created it
         self._loans = f"{self.folder}/loans"
+        self._elsewhere: Elsewhere = {}
+
+    @functools.cached_property
+    def objects(self) -> "Objects":
+        from cerco.changes.objects import Objects
+
+        return Objects(self.folder, self._elsewhere)
 
     def another(self) -> "Store":
         """The same store, for another thread."""
-        return Store(self.state_folder, self.workspace)
+        other = Store(self.state_folder, self.workspace)
+        other._elsewhere = self._elsewhere
+        return other
 
     def exists(self) -> bool:
         """Raises if it does, but cannot be read by this version."""
-        return workspace_of(self.folder) is not None
+        return _facts_of(self.folder) is not None
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, patience: float | None = None) -> Iterator[None]:
         """For whoever writes to the store or to the workspace. Creates the store."""
-        make_own_folder(self.folder, "XDG_STATE_HOME")
-        # Windows cannot lock a folder.
-        name, flags = ("/lock", os.O_CREAT) if sys.platform == "win32" else ("", 0)
-        with Descriptor(fs.open(self.folder + name, os.O_RDONLY | flags)) as lock:
-            locks.flock(lock, locks.LOCK_EX)
+        with self._lock(patience) as lock:
             try:
-                is_new = not self.exists()
-                for part in set(_PARTS).difference(fs.listdir(self.folder)):
-                    fs.mkdir(f"{self.folder}/{part}", 0o700)
-                if is_new:
-                    facts = {"version": VERSION, "workspace": self.workspace}
-                    self.write("store.json", json.dumps(facts).encode(), durably=True)
-                for name in fs.listdir(f"{self.folder}/scratch"):
-                    fs.unlink(f"{self.folder}/scratch/{name}")
-                return_loans(self._loans)
+                self._prepare()
                 try:
                     yield
                 finally:
                     self.forget_loans()
             finally:
-                self.objects.close()
+                if "objects" in vars(self):
+                    self.objects.close()
                 locks.flock(lock, locks.LOCK_UN)  # a child forked meanwhile shares the lock
 
-    def cursor(self, root: str | None = None) -> Cursor:
-        return Cursor(root or self.workspace, self._loans)
+    def _lock(self, patience: float | None) -> Descriptor:
+        # Windows cannot lock a folder.
+        name, flags = ("/lock", os.O_CREAT) if sys.platform == "win32" else ("", 0)
+        while True:
+            make_own_folder(self.folder, "XDG_STATE_HOME")
+            with contextlib.ExitStack() as stack:
+                lock = stack.enter_context(Descriptor(fs.open(self.folder + name, flags)))
+                _wait_for(lock, patience)
+                if fs.fstat(lock).st_nlink:  # or else it was swept away meanwhile
+                    stack.pop_all()
+                    return Descriptor(lock)
+
+    def _prepare(self) -> None:
+        facts, names = _facts_of(self.folder), fs.listdir(self.folder)
+        self.is_new = "packs" not in names
+        for part in set(_PARTS).difference(names):
+            fs.mkdir(f"{self.folder}/{part}", 0o700)
+        if facts is None or facts[0] != VERSION:
+            present = {"version": VERSION, "workspace": self.workspace}
+            self.write("store.json", json.dumps(present).encode())
+        for name in fs.listdir(f"{self.folder}/scratch"):
+            fs.unlink(f"{self.folder}/scratch/{name}")
+        if "loans" in names:
+            from cerco.changes.cursor import return_loans
+
+            return_loans(self._loans)
+
+    def destroy(self) -> None:
+        """It must be locked. What refers to contents goes first, in case this is cut short."""
+        for name in ("memory", *_PARTS, "store.json"):
+            remove_tree(f"{self.folder}/{name}")
+        remove_tree(self.folder)
+
+    def is_sweep_due(self, *, is_first: bool) -> bool:
+        """Stores pile up only as new ones are made, so a workspace's first run looks sooner."""
+        try:
+            with open(f"{self.state_folder}/{SWEPT}", "rb", opener=fs.open) as file:
+                age, cost = time.time() - fs.fstat(file.fileno()).st_mtime, float(file.read())
+        except (OSError, ValueError):
+            return True
+        return abs(age) > (cost / _SWEEP_SHARE if is_first else _SWEEP_SECONDS)
+
+    def cursor(self, root: str | None = None, *, lends: bool = True) -> "Cursor":
+        from cerco.changes.cursor import Cursor
+
+        return Cursor(root or self.workspace, self._loans if lends else None)
 
     def forget_loans(self) -> None:
-        forget_loans(self._loans)
+        self.remove("loans")
+
+    def log(self, run_id: str, kind: str) -> str:
+        return f"{self.folder}/logs/{run_id}.{kind}"
 
     def overlay(self, run_id: str) -> str:
         return f"{self.folder}/overlays/{run_id}"
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, most: int = -1) -> bytes:
         with open(f"{self.folder}/{name}", "rb", opener=fs.open) as file:
-            return file.read()
+            return file.read(most)
 
-    def write(self, name: str, data: bytes, *, durably: bool = False) -> None:
+    def write(self, name: str, data: bytes) -> None:
         scratch = f"{self.folder}/scratch/{os.urandom(8).hex()}"
         with Descriptor(fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
             write_all(fd, data)
-            if durably:
-                os.fsync(fd)
         fs.rename(scratch, f"{self.folder}/{name}")
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             fs.unlink(f"{self.folder}/{name}")
 
-    def read_memory(self) -> bytes:
-        """It starts with the digest of the root's listing."""
-        with contextlib.suppress(FileNotFoundError):
-            return self.read("memory")
-        return b""
-
-    def write_memory(self, data: bytes) -> None:
-        # Renaming over a file makes ext4 write the new one out, and wait for that.
-        self.remove("memory")
-        self.write("memory", data)
-
     def save(self, run: Run) -> None:
-        self.objects.seal()
+        if "objects" in vars(self):
+            self.objects.seal()
         self.write(f"runs/{run.id}.json", run.as_json())
+
+    def name_command(self, run: Run) -> None:
+        """This needs no lock, so the command that has just started waits for nothing."""
+        with Descriptor(
+            fs.open(f"{self.folder}/runs/{run.id}.json", os.O_WRONLY | os.O_APPEND)
+        ) as fd:
+            write_all(fd, b"\n" + json.dumps(run.command).encode())
+
+    def close_record(self, run: Run) -> None:
+        """Of a run that has ended. One that nobody asked for is kept only if it has anything."""
+        if run.is_default and run.is_empty and not fs.path.exists(self.log(run.id, "points")):
+            self.forget(run.id)
+        else:
+            self.save(run)
+
+    def forget(self, run_id: str) -> None:
+        self.remove(f"runs/{run_id}.json")
+        for kind in _LOGS:
+            self.remove(f"logs/{run_id}.{kind}")
 
     def find(self, run_id: str) -> Run | None:
         """A record that a power cut left unreadable counts as gone."""
@@ -129,13 +200,30 @@ class Store:
         return sorted(filter(None, found), key=lambda run: run.ended or run.started, reverse=True)
 
 
-def workspace_of(folder: str) -> str | None:
-    """The workspace that a store is for, or None if there is no store."""
+def _wait_for(lock: int, patience: float | None) -> None:
+    if patience is None:
+        locks.flock(lock, locks.LOCK_EX)
+        return
+    deadline, pause = time.monotonic() + patience, 0.0005
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            locks.flock(lock, locks.LOCK_EX | locks.LOCK_NB)
+            return
+        if time.monotonic() >= deadline:
+            raise OSError(errno.ETIMEDOUT, "another Cerco is at work on this workspace's history")
+        time.sleep(pause := min(2 * pause, 0.02))
+
+
+def _facts_of(folder: str) -> tuple[int, str] | None:
+    """A store's format and workspace, or None if there is no store."""
     try:
         with open(f"{folder}/store.json", "rb", opener=fs.open) as file:
-            facts = json.load(file)
-        if facts["version"] == VERSION:
-            return str(facts["workspace"])
+            text = file.read().strip(b"\0")
+        if not text:
+            return None  # a power cut has emptied it, and the next run writes it again
+        facts = json.loads(text)
+        if facts["version"] in (1, VERSION):
+            return facts["version"], str(facts["workspace"])
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError):
@@ -144,12 +232,14 @@ def workspace_of(folder: str) -> str | None:
         ) from None
     raise ChangesError(
         f"the checkpoints in {printable(folder)} have format {printable(str(facts['version']))}, "
-        f"and this Cerco reads only format {VERSION}. Upgrade Cerco, or delete that folder."
+        f"and this Cerco reads only up to format {VERSION}. Upgrade Cerco, or delete that folder."
     )
 
 
-def every_store(state_folder: str) -> list[Store]:
-    top = f"{state_folder}/changes"
-    names = sorted(fs.listdir(top)) if fs.path.isdir(top) else []
-    workspaces = filter(None, (workspace_of(f"{top}/{name}") for name in names))
-    return [Store(state_folder, workspace) for workspace in workspaces]
+def every_store(state_folder: str, *, skips_unreadable: bool = False) -> list[Store]:
+    top, stores = f"{state_folder}/changes", []
+    for name in sorted(fs.listdir(top)) if fs.path.isdir(top) else []:
+        with contextlib.suppress(*([ChangesError] if skips_unreadable else [])):
+            if facts := _facts_of(f"{top}/{name}"):
+                stores.append(Store(state_folder, facts[1]))
+    return stores

@@ -9,6 +9,9 @@ from collections.abc import Callable, Container
 
 from cerco.host import fs
 
+if sys.platform == "win32":
+    from cerco.host.paths import system_path
+
 FICLONE = 0x40049409  # linux/fs.h
 RENAME_NOREPLACE = 1  # linux/fs.h
 RENAME_EXCL = 4  # macOS's sys/stdio.h
@@ -109,6 +112,23 @@ def devices_without_change_times() -> Container[int]:
         if source.partition(b" ")[0] in _WITHOUT_CHANGE_TIMES:
             devices.add(os.makedev(*map(int, mount.split(b" ")[2].split(b":"))))
     return devices
+
+
+def size_on_disk(status: os.stat_result) -> int:
+    """Without its holes."""
+    if sys.platform == "win32":
+        return status.st_size
+    return min(status.st_size, status.st_blocks * 512)
+
+
+def free_space(folder: str) -> int:
+    if sys.platform == "win32":
+        import shutil
+
+        return shutil.disk_usage(system_path(folder)).free
+    status = os.statvfs(folder)
+    # Some file systems give no size at all.
+    return status.f_bavail * status.f_frsize if status.f_blocks else sys.maxsize
 
 
 def boot_id() -> str:

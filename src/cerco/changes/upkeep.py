@@ -1,85 +1,111 @@
-"""Keeping a store within its limits, and free of what a power cut damaged."""
+"""Which runs a store keeps, and for how long a store outlasts its workspace.
+
+`keep` and `max_size` limit ordinary history. They never cost:
+
+- a run that is under way, or a review that waits;
+- the last run that changed something, and the last checkpoint that was taken by hand;
+- for a week, an apply or an undo, which holds what it overwrote, and the run that it came from.
+
+Runs that changed nothing, and checkpoints taken by hand, are each counted apart from the rest, so
+that they push out only their own kind.
+"""
 
 import contextlib
-import os
 import stat
-import sys
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from cerco.changes import system
-from cerco.changes.blocks import BLOCK, digest_blocks, digest_of
-from cerco.changes.entries import Entry
+from cerco.changes import markers, packing, points
+from cerco.changes.entries import Entry, tree_named
 from cerco.changes.errors import ChangesError
-from cerco.changes.progress import Progress
-from cerco.changes.runs import Run, tree_named
-from cerco.changes.store import Store
+from cerco.changes.memory import remembered_root
+from cerco.changes.packing import size_of as size_of
+from cerco.changes.runs import Run
+from cerco.changes.store import SWEPT, Store, every_store
 from cerco.host import fs
-from cerco.host.files import Descriptor
+from cerco.host.paths import is_within
+
+WEEK = 7 * 86400 * 1_000_000_000
 
 # Finding what is unused reads every listing, so it waits until there is this much to gain.
 _SLACK = 64 << 20
-_MOST_PACKS = 100
-_SMALL_PACK = 4 << 20
+# History may take this share of `max_size` even when what must stay has taken all of it.
+_LEAST_HISTORY = 0.1
 
 
-def size_of(store: Store) -> int:
-    return sum(
-        sum(_sizes(folder).values()) for folder in (store.objects.packs, store.objects.large)
-    )
+def promised(runs: Sequence[Run]) -> set[str]:
+    """The runs that no limit may cost. `runs` are newest first."""
+    recent = [run for run in runs if _is_recent_action(run)]
+    ids = {each for run in recent for each in (run.id, run.source, run.review)}
+    ids.update(run.id for run in runs if run.is_waiting)
+    last = {_counted_as(run): run.id for run in reversed(runs) if not run.source}
+    return ids | {last.get("changed", ""), last.get("by hand", "")}
 
 
-def _sizes(folder: str) -> dict[str, int]:
-    statuses = {name: fs.stat(f"{folder}/{name}") for name in fs.listdir(folder)}
-    if sys.platform == "win32":
-        return {name: each.st_size for name, each in statuses.items()}
-    return {name: min(each.st_size, each.st_blocks * 512) for name, each in statuses.items()}
+def _is_recent_action(run: Run) -> bool:
+    return bool(run.source) and time.time_ns() - run.started < WEEK
+
+
+def _counted_as(run: Run) -> str:
+    if run.state == "running" or _is_recent_action(run):
+        return "apart"
+    return "by hand" if run.is_by_hand else "unchanged" if run.is_empty else "changed"
 
 
 def prune(store: Store, keep: int, max_size: int, *, thoroughly: bool = False) -> int:
-    """Drop the oldest runs beyond either limit, but none that is waiting. Returns how many."""
+    """Drop the oldest runs beyond either limit. Returns how many.
+
+    A `keep` of 0, which only a person's command can give, drops all that is not waiting.
+    """
     runs = store.runs() if thoroughly or len(fs.listdir(f"{store.folder}/runs")) > keep else []
-    dropped = [run for run in runs[keep:] if not run.is_waiting]
-    for run in dropped:
-        store.remove(f"runs/{run.id}.json")
+    spared = promised(runs) if keep else {run.id for run in runs if run.is_waiting}
+    counts: Counter[str] = Counter()
+    dropped = 0
+    for run in runs:
+        counts[_counted_as(run)] += 1
+        if counts[_counted_as(run)] > keep and run.id not in spared:
+            store.forget(run.id)
+            dropped += 1
     if not keep:
         store.remove("memory")
+    return dropped + (_collect(store, max_size) if thoroughly else fit(store, max_size))
+
+
+def fit(store: Store, max_size: int) -> int:
+    """Free what is unused, if there may be enough of it. Returns how many runs that dropped."""
     size, settled = size_of(store), 0
     with contextlib.suppress(FileNotFoundError, ValueError):
         settled = int(store.read("size"))
-    if not settled and size <= max_size and not thoroughly:
+    if not settled and size <= max_size:
         store.write("size", b"%d" % size)  # a first checkpoint has nothing unused
-    elif (
-        thoroughly
-        or size > min(2 * settled + _SLACK, max(max_size, settled))
-        or len(fs.listdir(store.objects.packs)) > _MOST_PACKS
-    ):
-        return len(dropped) + _collect(store, max_size)
-    return len(dropped)
+    elif size > min(2 * settled + _SLACK, max_size if settled <= max_size else 1.1 * settled):
+        return _collect(store, max_size)
+    packing.merge_small_packs(store)
+    return 0
 
 
 def _collect(store: Store, max_size: int) -> int:
-    runs, used = store.runs(), _Used(store)
-    if root := store.read_memory()[:32]:
-        used.add([Entry(stat.S_IFDIR, 0, root)])
-    needed = [run for run in runs if run.is_waiting or run is runs[0]]
-    for run in needed:
-        used.add_run(run)
-    optional = [run for run in runs if run not in needed]
+    runs = store.runs()
+    spared = promised(runs)
+    used = _Used(store, [run for run in runs if run.id in spared])
+    if used.total > max_size and (live := [run for run in runs if run.state == "running"]):
+        for run in live:
+            points.thin(store, run.id, is_tight=True)
+        used = _Used(store, [run for run in runs if run.id in spared])
+    most = max(max_size, used.total + _LEAST_HISTORY * max_size)
+    optional = [run for run in runs if run.id not in spared]
     while optional:
-        known = len(used.sizes)
+        known = len(used.digests)
         used.add_run(optional[0])
-        if used.total > max_size:
-            while len(used.sizes) > known:
-                used.sizes.popitem()
+        if used.total > most:
+            while len(used.digests) > known:
+                used.digests.popitem()
             break
         del optional[0]
     for run in optional:
-        store.remove(f"runs/{run.id}.json")
-    for name in fs.listdir(store.objects.large):
-        if bytes.fromhex(name) not in used.sizes:
-            fs.unlink(f"{store.objects.large}/{name}")
-    _repack(store, used.sizes.keys(), is_tight=size_of(store) > max_size or not runs)
+        store.forget(run.id)
+    packing.keep_only(store, used.digests, is_tight=size_of(store) > max_size or not runs)
     store.write("size", b"%d" % size_of(store))
     return len(optional)
 
@@ -87,22 +113,31 @@ def _collect(store: Store, max_size: int) -> int:
 class _Used:
     """The objects that something refers to, in the order found."""
 
-    def __init__(self, store: Store) -> None:
-        self.sizes: dict[bytes, int] = {}
+    def __init__(self, store: Store, runs: Iterable[Run]) -> None:
+        self.digests: dict[bytes, None] = {}
         self.total = 0
-        self._objects, self._large = store.objects, _sizes(store.objects.large)
+        self._store, self._objects = store, store.objects
+        self._large = packing.sizes_in(store.objects.large)
         self._listed: set[bytes] = set()
+        if root := remembered_root(store):
+            self._add([Entry(stat.S_IFDIR, 0, root)])
+        for run in runs:
+            self.add_run(run)
 
     def add_run(self, run: Run) -> None:
-        self.add(tree_named(name) for name in (run.tree, *run.held_trees) if name)
-        for name in filter(None, (run.edits, run.applied, run.discarded, *run.held_edits)):
+        lines = points.every_line(self._store, run.id)
+        held = {line.name for line in lines if line.kind == points.HELD_EDITS}
+        trees = (run.tree, run.last_tree, *(each.name for each in lines if each.name not in held))
+        self._add(tree_named(name) for name in trees if name)
+        if run.discarded:
+            self._note(bytes.fromhex(run.discarded))
+        for name in filter(None, (run.edits, run.applied, *held)):
             self._note(bytes.fromhex(name))
-            if name != run.discarded or name in run.held_edits:
-                with contextlib.suppress(ChangesError):
-                    sides = (side for edit in self._objects.edits(name) for side in edit[1:3])
-                    self.add(side for side in sides if side and side.has_content)
+            with contextlib.suppress(ChangesError):
+                for edit in self._objects.edits(name):
+                    self._add(side for side in edit[1:3] if side and side.has_content)
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def _add(self, entries: Iterable[Entry]) -> None:
         pending = list(entries)
         while pending:
             entry = pending.pop()
@@ -113,76 +148,52 @@ class _Used:
                     pending += self._objects.listing(entry).values()
 
     def _note(self, digest: bytes) -> None:
-        if digest not in self.sizes:
+        if digest not in self.digests:
             place = self._objects.places.get(digest)
-            self.sizes[digest] = place[2] if place else self._large.get(digest.hex(), 0)
-            self.total += self.sizes[digest]
+            self.digests[digest] = None
+            self.total += place[2] if place else self._large.get(digest.hex(), 0)
 
 
-def _repack(store: Store, used: Iterable[bytes], *, is_tight: bool) -> None:
-    """Merge the packs that are small, or that hold enough of what is unused."""
-    objects = store.objects
-    places = {digest: objects.places[digest] for digest in used if digest in objects.places}
-    useful: Counter[str] = Counter()
-    for pack, _, length in places.values():
-        useful[pack] += length
-    old = set()
-    for pack in fs.listdir(objects.packs):
-        size = sum(length for _, _, length in objects.index_of(pack))
-        if size < _SMALL_PACK or useful[pack] < size * (1 if is_tight else 0.9):
-            old.add(pack)
-    moving = sorted((place, digest) for digest, place in places.items() if place[0] in old)
-    for pack in old - {place[0] for place, _ in moving}:
-        fs.unlink(f"{objects.packs}/{pack}")  # first, since this needs no space
-        old.remove(pack)
-    with Progress("pruning", len(moving)) as progress:
-        for place, digest in moving:
-            objects.append(digest, objects.read(place) or b"")
-            progress.advance()
-    objects.seal(durably=True)
-    for pack in old:
-        fs.unlink(f"{objects.packs}/{pack}")
-    objects.close()
+def sweep(state_folder: str, temporary: Sequence[str]) -> None:
+    """Shrink or remove the stores of workspaces that are gone.
+
+    One that was moved, or is on a drive that is not mounted, may be back, so its runs stay for a
+    week. That is not expected of one in the `temporary` folders.
+    """
+    start = time.monotonic()
+    for store in every_store(state_folder, skips_unreadable=True):
+        with contextlib.suppress(OSError, ChangesError):
+            if _is_gone(store.workspace):
+                is_temporary = any(is_within(store.workspace, folder) for folder in temporary)
+                _wind_up(store, patience=0 if is_temporary else WEEK)
+    with open(f"{state_folder}/{SWEPT}", "w", opener=fs.open) as file:
+        file.write(str(time.monotonic() - start))
 
 
-def check_after_restart(store: Store) -> None:
-    """A checkpoint is not forced to disk, so after a restart none is reused unchecked."""
-    boot, checked, since = system.boot_id().encode(), b"", 0
-    with contextlib.suppress(FileNotFoundError):
-        checked, since = store.read("boot"), fs.stat(f"{store.folder}/boot").st_mtime_ns
-    if checked == boot:
-        return
-    store.remove("memory")  # devices may have other numbers now, too
-    objects = store.objects
-    with Progress("checking the store") as progress:
-        for name in _written_since(objects.large, since):
-            with Descriptor(fs.open(f"{objects.large}/{name}", os.O_RDONLY)) as fd:
-                size = fs.fstat(fd).st_size
-                digest = digest_blocks(fd, size, None, lambda size: progress.advance(0, size))
-            if size < BLOCK or digest.hex() != name:
-                fs.unlink(f"{objects.large}/{name}")
-        for pack in _written_since(objects.packs, since):
-            _salvage(store, pack, progress)
-    store.write("boot", boot)
+def _is_gone(workspace: str) -> bool:
+    try:
+        fs.lstat(workspace)
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+    return False
 
 
-def _written_since(folder: str, moment: int) -> list[str]:
-    names = fs.listdir(folder)
-    return [name for name in names if fs.stat(f"{folder}/{name}").st_mtime_ns >= moment]
-
-
-def _salvage(store: Store, pack: str, progress: Progress) -> None:
-    objects, sound = store.objects, []
-    rows = list(objects.index_of(pack))
-    size = fs.stat(f"{objects.packs}/{pack}").st_size
-    for digest, offset, length in rows:
-        data = objects.read((pack, offset, length)) if offset + length <= size else None
-        if data is not None and digest_of(data) == digest:
-            sound.append((digest, (pack, offset, length)))
-        progress.advance()
-    if len(sound) < len(rows) or not rows:
-        for digest, place in sound:
-            objects.append(digest, objects.read(place) or b"")
-        objects.seal(durably=True)
-        fs.unlink(f"{objects.packs}/{pack}")
-        objects.close()
+def _wind_up(store: Store, patience: int) -> None:
+    has_copy = fs.path.exists(f"{store.folder}/memory")
+    is_recent = time.time_ns() - fs.stat(f"{store.folder}/runs").st_mtime_ns < WEEK
+    if is_recent and not has_copy and fs.listdir(f"{store.folder}/runs"):
+        return  # an earlier sweep has done all that can be done yet
+    with store.locked(patience=0):
+        runs, abandoned = store.runs(), markers.abandoned(store)
+        if fs.listdir(f"{store.folder}/journal") or any(
+            run.is_waiting and (run.kind == "review" or run.id not in abandoned) for run in runs
+        ):
+            return
+        age = time.time_ns() - max((run.ended or run.started for run in runs), default=0)
+        if age < patience or any(map(_is_recent_action, runs)):
+            store.remove("memory")
+            _collect(store, runs[0].max_size)
+            return
+        for run_id in abandoned:
+            markers.clear(store, run_id)
+        store.destroy()

@@ -26,7 +26,8 @@ _GROUPS = {
     },
     "Review and undo": {
         "diff": "show what a run changed",
-        "undo": "put the workspace back as it was before a run",
+        "undo": "put the workspace back as it was before a run, or at a point",
+        "checkpoint": "take a restore point now",
         "apply": "let a reviewed run's changes into the workspace",
         "discard": "drop a reviewed run's changes",
         "runs": "list and prune the runs that were recorded",

@@ -22,6 +22,7 @@ from cerco.host.text import printable, say
 
 def configure(parser: argparse.ArgumentParser) -> None:
     past.add_run_and_paths(parser)
+    past.add_point(parser, "compare the workspace as it is now with")
     forms = parser.add_mutually_exclusive_group()
     for form, meaning in (
         ("stat", "one line for each path"),
@@ -39,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    store, run, edits, paths = past.choose(arguments, "diff")
+    store, run, edits, paths, point = past.choose(arguments, "diff")
     edits = select(edits, [relative_path(path, store.workspace) for path in paths])
     boundary, objects = ledger.boundary_of(store, run), store.objects
     changes = describe(edits, boundary, objects, run)
@@ -50,8 +51,10 @@ def execute(arguments: argparse.Namespace) -> int:
     view = View(boundary, objects, is_coloured=is_coloured, shows_git=bool(paths))
     if arguments.form == "json":
         listed = [_as_data(edit, change, view, objects) for edit, change in pairs]
-        facts = {"run": run.id, "kind": run.kind, "workspace": store.workspace}
+        facts = {"run": run.id or None, "kind": run.kind, "workspace": store.workspace}
         printing.as_json({"version": 1, **facts, "changes": listed})
+    elif not edits and (point or not run.id):
+        say(f"nothing has changed since {point.id}" if point else "no run has changed anything")
     elif not edits:
         say(f"{run.id} {'has no change waiting' if run.kind == 'review' else 'changed no file'}")
     elif arguments.form == "stat":

@@ -93,6 +93,8 @@ class View:
             details += [] if list(kinds) == ["folder"] else [" => ".join(kinds)]
         if before and after and before.mode != after.mode and kind_of(before) == kind_of(after):
             details.append(f"mode {stat.S_IMODE(before.mode):o} => {stat.S_IMODE(after.mode):o}")
+        if before and after and None not in (before.attributes, after.attributes):
+            details += ["ACL or extended attributes"] * (before.attributes != after.attributes)
         sizes = [shown_size(side.size) for side in sides if is_file(side)]
         if sizes and self._boundary.is_secret(edit.path):
             details.append("not shown, as the policy denies it")

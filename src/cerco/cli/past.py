@@ -1,15 +1,18 @@
 """Choosing a past run, for the commands that show its changes or act on them."""
 
 import argparse
+import datetime
 import re
+import time
 from typing import NamedTuple
 
-from cerco.changes import ledger
+from cerco.changes import ledger, notices, points
 from cerco.changes.audit import log_action
-from cerco.changes.change import tally
-from cerco.changes.entries import Edit
+from cerco.changes.change import Change, is_git_data, tally
+from cerco.changes.edits import Edits
 from cerco.changes.errors import ConflictError
-from cerco.changes.handles import Changes, Conflicts
+from cerco.changes.handles import Changes, Conflicts, one_by_one
+from cerco.changes.remakeable import is_in_git
 from cerco.changes.runs import Run
 from cerco.changes.store import Store, every_store
 from cerco.cli import printing
@@ -26,18 +29,38 @@ from cerco.sandbox.session import finish_crashed_runs
 CONFLICT = 1
 
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]+")
+_POINT_ID = re.compile(r"[0-9a-f]{8}")
+_BACKWARD = ("diff", "undo")
 _MOST_REMARKS = 50
+# It stands in when every run has changed nothing, and so left no record.
+_NO_BOUNDARY = {
+    "levels": {"": "writable"},
+    "git_roots": [],
+    "exclude": [],
+    "secret": [],
+    "writable": [],
+}
+_NO_RUN = Run("", "checkpoint", 0, _NO_BOUNDARY, 0, 0)
 
 
 class Chosen(NamedTuple):
     store: Store
     run: Run
-    edits: list[Edit]  # for a review, those still waiting
+    edits: Edits  # for a review, those still waiting
     paths: list[str]
+    point: points.Point | None = None  # if the edits lead from that until now
 
     @property
     def changes(self) -> Changes:
-        return Changes(self.store, self.run, self.edits)
+        # Whoever took a point by hand means all of the workspace as it was then.
+        is_exact = self.point is not None and self.point.kind == points.BY_HAND
+        return Changes(self.store, self.run, self.edits, spares_yours=not is_exact)
+
+    @property
+    def where(self) -> str:
+        if self.point:
+            return f"since {self.point.id}"
+        return f"in {self.run.id}" if self.run.id else "here: no run has changed anything"
 
 
 def add_run_and_paths(parser: argparse.ArgumentParser) -> None:
@@ -46,9 +69,16 @@ def add_run_and_paths(parser: argparse.ArgumentParser) -> None:
         "words",
         metavar="RUN, PATH",
         nargs="*",
-        help="a run from `cerco runs` (default: the last), and the paths to keep to",
+        help="a run from `cerco runs` (default: the last that changed something), "
+        "and the paths to keep to",
     )
     add_workspace(parser)
+
+
+def add_point(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument(
+        "--to", metavar="POINT", help=f"{meaning} a restore point from `cerco runs`"
+    )
 
 
 def add_conflict_flags(parser: argparse.ArgumentParser) -> None:
@@ -80,21 +110,62 @@ def choose(arguments: argparse.Namespace, verb: str) -> Chosen:
     if not store.exists():
         raise _no_runs(store)
     with ledger.working_on(store, "read the run's changes"):
-        runs = store.runs()
+        runs, to = store.runs(), getattr(arguments, "to", None)
         if named is None and words:
             named = next((run.id for run in runs if run.id.endswith(f"-{words[0]}")), None)
             words = words[bool(named) :]
-        run = store.load(named) if named else _usual(runs, verb, store)
+        if named is None and to is None and words and verb in _BACKWARD:
+            to = words.pop(0) if _point_named(words[0], store, runs) else None
+        paths = [_absolute(word, store.workspace) for word in words]
+        if to is not None:
+            return _since_point(to, store, [store.load(named)] if named else runs, paths)
+        run, edits = (store.load(named), None) if named else _usual(runs, verb, store)
+        if run is None:
+            return Chosen(store, _NO_RUN, Edits(), paths)
         if verb == "discard" and not words and ledger.drop_unread(store, run):
             log_action(store, "discard", run.id)
-            return Chosen(store, run, [], [])
+            return Chosen(store, run, Edits(), [])
         if verb == "undo" and run.kind == "review":
             edits = store.objects.edits(run.applied)
-        else:
+        elif edits is None:
             edits = ledger.edits_so_far(store, run)
         if run.state == "running":
             ledger.hold(store, run, edits)
-    return Chosen(store, run, edits, [_absolute(word, store.workspace) for word in words])
+    return Chosen(store, run, edits, paths)
+
+
+def _point_named(word: str, store: Store, runs: list[Run]) -> tuple[Run, points.Point] | None:
+    if not _POINT_ID.fullmatch(word):
+        return None
+    every = ((run, point) for run in runs for point in points.points_of(store, run.id))
+    return next((pair for pair in every if pair[1].id == word), None)
+
+
+def _since_point(word: str, store: Store, runs: list[Run], paths: list[str]) -> Chosen:
+    if not (found := _point_named(word.strip().lower(), store, runs)):
+        raise UsageError(
+            f"there is no point {quoted(word)} in {printable(store.workspace)}. Older points are "
+            "thinned as a run goes on. See `cerco runs` for those that there are."
+        )
+    run, point = found
+    now = time.time_ns()
+    # A lock that git held just then would block it for good.
+    edits = Edits(
+        edit
+        for edit in ledger.edits_since(store, run, point.name)
+        if edit.after or not (is_in_git(edit.path) and edit.path.endswith(b".lock"))
+    )
+    ledger.hold(store, run, edits)
+    is_original = bool(edits) and ledger.is_as_safe_as_the_start(store, run, point.name)
+    return Chosen(store, run._replace(is_original=is_original, ended=now), edits, paths, point)
+
+
+def point_as_data(point: points.Point) -> dict[str, str]:
+    return {"id": point.id, "time": moment(point.time).isoformat(timespec="seconds")}
+
+
+def moment(nanoseconds: int) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(nanoseconds / 1e9).astimezone()
 
 
 def _store_with(run_id: str, host: Host) -> Store:
@@ -104,30 +175,51 @@ def _store_with(run_id: str, host: Host) -> Store:
     raise UsageError(f"there is no run {quoted(run_id)}. See `cerco runs --all`.")
 
 
-def _usual(runs: list[Run], verb: str, store: Store) -> Run:
-    if not runs:
-        raise _no_runs(store)
-    last = runs[0]
-    source = next((run for run in runs if run.id == last.source), None)
-    if source and source.state == "running" and source.kind == "checkpoint":
-        last = source
+def _usual(runs: list[Run], verb: str, store: Store) -> tuple[Run | None, Edits | None]:
+    """The last run that changed something, with its edits if it took a look to tell."""
+    live = [run for run in runs if (run.kind, run.state) == ("checkpoint", "running")]
+    ended = next((run for run in runs if run not in live and not run.has_changed_nothing), None)
+    if ended and not ended.source:
+        # A sandbox that began before that run may have gone on after it.
+        runs = [*(run for run in live if ledger.has_worked_since(store, run, ended.ended)), *runs]
+    for last in runs:
+        source = next((run for run in runs if run.id == last.source), None)
+        if source and source.state == "running" and source.kind == "checkpoint":
+            if edits := ledger.edits_so_far(store, source):
+                return source, edits
+            break
+        if last.state == "running" and last.kind == "checkpoint":
+            if edits := ledger.edits_so_far(store, last):
+                _refuse_to_guess(runs, last, verb)
+                return last, edits
+        elif (
+            last.state == "running"
+            or not last.has_changed_nothing
+            or (last.kind == "review" and verb not in _BACKWARD)
+        ):
+            break
+    else:
+        return (runs[0] if runs else None), None
     review = next((run for run in runs if run.id == last.review), None)
-    if review and (verb in ("apply", "discard") or (verb == "diff" and review.is_waiting)):
-        return review
-    if verb in ("apply", "discard") and last.kind != "review":
-        older = next((run for run in runs if run.kind == "review" and run.is_waiting), None)
-        if older:
-            raise UsageError(
-                f"the last run, {last.id}, was not under --review, but an earlier review waits. "
-                f"To see it: cerco diff {older.id}. To {verb} it: cerco {verb} {older.id}"
-            )
-    return last
+    if review and (verb not in _BACKWARD or (verb == "diff" and review.is_waiting)):
+        return review, None
+    _refuse_to_guess(runs, last, verb)
+    return last, None
+
+
+def _refuse_to_guess(runs: list[Run], last: Run, verb: str) -> None:
+    older = next((run for run in runs if run.kind == "review" and run.is_waiting), None)
+    if older and verb not in _BACKWARD and last.kind != "review":
+        raise UsageError(
+            f"the last run, {last.id}, was not under --review, but an earlier review waits. "
+            f"To see it: cerco diff {older.id}. To {verb} it: cerco {verb} {older.id}"
+        )
 
 
 def _no_runs(store: Store) -> UsageError:
     above = (Store(store.state_folder, folder) for folder in ancestors(store.workspace))
     other = next((each.workspace for each in above if each.exists()), None)
-    advice = "Run a command with --checkpoint or --review first."
+    advice = "Each is, unless --no-checkpoint or the policy says otherwise."
     if other:
         advice = f"Did you mean --workspace {shell_word(other)}?"
     return UsageError(f"no run is recorded for {printable(store.workspace)}. {advice}")
@@ -140,6 +232,8 @@ def _absolute(path: str, workspace: str) -> str:
 
 
 def require_review(run: Run) -> None:
+    if not run.id:
+        raise UsageError("no review is waiting. Run a command with --review first.")
     if run.kind != "review":
         raise UsageError(
             f"the run {run.id} was not under --review, so its changes are in the workspace "
@@ -149,6 +243,9 @@ def require_review(run: Run) -> None:
 
 def install(chosen: Chosen, verb: str, conflicts: Conflicts) -> int:
     """Apply or undo, and say what came of it."""
+    if not chosen.run.id:
+        printing.line(f"Nothing to {verb} {chosen.where}.")
+        return 0
     act = chosen.changes.apply if verb == "apply" else chosen.changes.undo
     try:
         made = act(*chosen.paths, conflicts=conflicts)
@@ -160,12 +257,39 @@ def install(chosen: Chosen, verb: str, conflicts: Conflicts) -> int:
         say(remark)
     if len(made.remarks) > _MOST_REMARKS:
         say(f"and {len(made.remarks) - _MOST_REMARKS:,} more were left")
-    if made:
-        done, counts = "Applied", tally(list(made))
-        if verb == "undo":
-            done, counts = "Undid", tally(list(made), ("restored", "reverted", "removed"))
-        undo = f"cerco undo {made.run}" if chosen.run.state == "running" else "cerco undo"
-        printing.line(f"{done} {chosen.run.id}: {counts}. To take that back: {undo}")
+    if verb == "undo" and not chosen.paths:
+        for line in notices.beyond_undoing(chosen.run):
+            say(line)
+    if not made:
+        printing.line(f"Nothing to {verb} {chosen.where}.")
+        return 0
+    if verb == "apply":
+        done = f"Applied {chosen.run.id}: {tally(one_by_one(made))}"
     else:
-        printing.line(f"Nothing to {verb} in {chosen.run.id}.")
+        what = f"Went back to {chosen.point.id}" if chosen.point else f"Undid {chosen.run.id}"
+        done = f"{what}: {_name_what_went(made, chosen)}"
+    undo = f"cerco undo {made.run}" if chosen.run.state == "running" else "cerco undo"
+    printing.line(f"{done}. To take that back: {undo}")
     return 0
+
+
+def _name_what_went(made: Changes, chosen: Chosen) -> str:
+    """Any of it may have been the person's own work. Returns the counts."""
+    names, count = [], 0
+
+    def noting(change: Change) -> Change:
+        nonlocal count
+        if change.status != "added" and change.kind != "folder" and not is_git_data(change):
+            count += 1
+            if count <= _MOST_REMARKS:
+                names.append(printable(change.path))
+        return change
+
+    counts = tally(map(noting, one_by_one(made)), ("restored", "reverted", "removed"))
+    if count > len(names):
+        names.append(f"and {count - len(names):,} more: cerco diff --stat {made.run}")
+    if names and chosen.run.kind == "checkpoint" and not chosen.paths:
+        heading = "taken back, with any edits of yours to them in that time:"
+        say("\n  ".join([heading, *names]))
+        say(f"to get one again: cerco undo {made.run} PATH")
+    return counts

@@ -129,6 +129,7 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         ("Limits", ", ".join(limits)),
         ("May not run", ", ".join(perimeter.deny_exec)),
         ("Devices", ", ".join(rule.path for rule in perimeter.devices)),
+        ("Undo", "off" if perimeter.changes.checkpoint is False else ""),
         ("Not recorded", ", ".join(perimeter.changes.exclude)),
         *(("Warning", warning) for warning in (() if perimeter.ceiling else perimeter.warnings)),
     ]

@@ -8,13 +8,15 @@ from cerco.sandbox.session import Options, Session
 
 
 def _import_the_rest() -> None:
+    import cerco.sandbox.keeping
     import cerco.sandbox.single  # noqa: F401
 
 
 def run(command: list[str], options: Options, report_name: str | None = None) -> int:
     report = report_path(report_name)
     session = Session(
-        options._replace(meanwhile=_import_the_rest), terminal=any(map(os.isatty, range(3)))
+        options._replace(meanwhile=_import_the_rest, may_fork=True),
+        terminal=any(map(os.isatty, range(3))),
     )
     from cerco.sandbox.single import SingleStage, run_attached
 

@@ -1,9 +1,9 @@
-"""List this workspace's checkpointed and reviewed runs, newest first, or prune them."""
+"""List this workspace's runs, newest first, with their restore points; or prune them."""
 
 import argparse
-import datetime
+from collections.abc import Iterator
 
-from cerco.changes import ledger
+from cerco.changes import ledger, points
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store, every_store
 from cerco.changes.upkeep import prune, size_of
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print them as a JSON list")
     parser.add_argument("--prune", action="store_true", help="first free the space that can be")
     parser.add_argument(
-        "--keep", metavar="N", type=int, help="with --prune: drop all but the newest N runs"
+        "--keep", metavar="N", type=int, help="with --prune: keep N runs; 0 drops all that can go"
     )
 
 
@@ -43,9 +43,9 @@ def execute(arguments: argparse.Namespace) -> int:
         return 0
     for store, runs in found:
         printing.line(f"{as_written(store.workspace)} ({shown_size(size_of(store))} stored)")
-        printing.table((run.id, run.kind, _status(run), run.short_command) for run in runs)
+        printing.table(row for run in runs for row in _rows(run, store))
     if not found and not arguments.prune:
-        printing.line("No run is recorded. Run a command with --checkpoint or --review.")
+        printing.line("No run is recorded. One that changes nothing leaves no record.")
     return 0
 
 
@@ -62,7 +62,17 @@ def _prune(store: Store, keep: int | None) -> str:
     return f"Dropped {dropped} of {len(runs)} runs in {workspace}, and freed {freed}."
 
 
+def _rows(run: Run, store: Store) -> Iterator[tuple[str, ...]]:
+    yield run.id, run.kind, _status(run), run.short_command
+    for point in reversed(points.points_of(store, run.id)):
+        note = "by hand" if point.kind == points.BY_HAND and not run.is_by_hand else ""
+        note = "files were deleted before this" if point.kind == points.AFTER_A_LOSS else note
+        yield f"  {point.id}", "point", f"{past.moment(point.time):%b %d %H:%M:%S}", note
+
+
 def _status(run: Run) -> str:
+    if run.is_by_hand:
+        return "by hand"
     if run.state == "running":
         return "running"
     if run.kind == "review" and not run.paths and (run.applied or run.discarded):
@@ -72,7 +82,7 @@ def _status(run: Run) -> str:
 
 
 def _as_data(run: Run, store: Store) -> dict[str, object]:
-    started = datetime.datetime.fromtimestamp(run.started / 1e9).astimezone()
+    started = past.moment(run.started)
     return {
         "run": run.id,
         "workspace": as_written(store.workspace),
@@ -82,4 +92,5 @@ def _as_data(run: Run, store: Store) -> dict[str, object]:
         "command": run.command,
         "changes": None if run.state == "running" else run.paths,
         "waiting": run.kind == "review" and run.is_waiting,
+        "points": [past.point_as_data(point) for point in points.points_of(store, run.id)],
     }

@@ -1,7 +1,7 @@
 """Take back what a run, an apply or an undo changed: all of it, or some paths.
 
 If one of those paths was edited since, nothing changes and the exit status is 1. An undo is a
-run of its own, so a second `cerco undo` takes it back."""
+run of its own, so a second `cerco undo` takes it back; what it overwrote is kept for a week."""
 
 import argparse
 
@@ -11,6 +11,7 @@ from cerco.errors import UsageError
 
 def configure(parser: argparse.ArgumentParser) -> None:
     past.add_run_and_paths(parser)
+    past.add_point(parser, "go back to")
     past.add_conflict_flags(parser)
 
 

@@ -61,7 +61,7 @@ def open_sandbox(
             own = own._replace(settings=own.settings._replace(deny_hosts=rules))
     options = Options(workspace, policy, own, BACKEND, job.mode, agent=f"job {job.id}")
     # An approval would not pass the checks below, and nobody sits at a node to give one.
-    session = Session(options._replace(on_request=lambda _: False), host=host)
+    session = Session(options._replace(on_request=lambda _: False, checkpoint=False), host=host)
     try:
         # The resolved rules are judged, since links and the account's own cerco.toml shape them.
         _check(session.perimeter, closed)

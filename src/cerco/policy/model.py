@@ -101,6 +101,7 @@ class Ui(Section, frozen=True):
 class Changes(Section, frozen=True):
     """Checkpoints and reviews."""
 
+    checkpoint: Annotated[bool | None, Meta(description="Record each run. Default: true.")] = None
     exclude: Annotated[Strings, Meta(description="Paths or globs to leave unrecorded.")] = ()
     keep: Annotated[int | None, Meta(description="How many runs to keep.")] = None
     max_size: Annotated[Size, Meta(description="The most that they may take on disk.")] = None
@@ -256,6 +257,7 @@ def _flatten(document: Document) -> Settings:
         devices=document.process.devices,
         display=document.ui.display,
         screen=document.ui.screen,
+        checkpoint=changes.checkpoint,
         exclude=changes.exclude,
         keep=changes.keep,
         max_size=None if changes.max_size is None else parse_size(changes.max_size),

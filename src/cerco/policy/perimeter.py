@@ -21,6 +21,7 @@ class Retention(NamedTuple):
     exclude: tuple[str, ...] = ()
     keep: int | None = None
     max_size: int | None = None
+    checkpoint: bool | None = None
 
 
 class Perimeter(NamedTuple):

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     keep: int | None = None
     max_size: int | None = None
     services: Sequence[str] = ()
+    checkpoint: bool | None = None
 
     @property
     def opens_network(self) -> bool:
@@ -44,7 +45,7 @@ class Settings(NamedTuple):
 
     @property
     def shapes_processes(self) -> bool:
-        changes = self.exclude or self.keep or self.max_size
+        changes = self.exclude or self.keep or self.max_size or self.checkpoint is not None
         return bool(self.limits or self.deny_exec or self.devices or changes)
 
 

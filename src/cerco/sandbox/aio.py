@@ -90,7 +90,7 @@ class AsyncSandbox:
         on_request: "AsyncCallback | None" = None,
         ask: bool = False,
         agent: str | None = None,
-        checkpoint: bool = False,
+        checkpoint: bool | None = None,
         review: bool = False,
     ) -> None:
         self._on_request = on_request

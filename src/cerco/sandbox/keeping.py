@@ -1,30 +1,50 @@
-"""One sandbox's checkpoints or overlay, from before it starts until its changes are recorded."""
+"""One sandbox's checkpoints or overlay, from before it starts until its changes are recorded.
+
+Nearly every run has a checkpoint, and most find the workspace as the last one left it and leave it
+so. Such a run only compares the workspace with the store's memory, before and after. The code that
+scans, compares and prunes is imported where it turns out to be needed.
+"""
 
 import contextlib
 import os
-import stat
-import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from cerco.changes import ledger
-from cerco.changes.boundary import HIDDEN, describe_boundary
-from cerco.changes.errors import VANISHED, ChangesError, listed, shown
-from cerco.changes.handles import Changes, Checkpoint
+from cerco.changes.boundary import describe_boundary, scope_of
+from cerco.changes.errors import ChangesError
+from cerco.changes.locking import PATIENCE, working_on
 from cerco.changes.markers import Marker
-from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run, name_of_tree
-from cerco.changes.scan import scan
+from cerco.changes.memory import TICK, Memory, recall
+from cerco.changes.pacing import Pacing
+from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store
-from cerco.changes.upkeep import prune
 from cerco.errors import UsageError
 from cerco.host import fs
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.host.text import printable, shell_word
+from cerco.host.text import shell_word
 from cerco.policy.perimeter import Perimeter
 
+if TYPE_CHECKING:
+    from cerco.changes.handles import Changes, Checkpoint
+    from cerco.changes.idle import Idleness
+    from cerco.changes.lookout import Lookout
+
 _LONGEST_COMMAND = 500
+
+
+def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> Run:
+    settings = perimeter.changes
+    return Run(
+        run_id,
+        "review" if review else "checkpoint",
+        time.time_ns(),
+        describe_boundary(perimeter, () if review else settings.exclude),
+        DEFAULT_KEEP if settings.keep is None else settings.keep,
+        DEFAULT_MAX_SIZE if settings.max_size is None else settings.max_size,
+        state="running",
+    )
 
 
 class Keeping:
@@ -34,109 +54,107 @@ class Keeping:
         perimeter: Perimeter,
         run_id: str,
         *,
-        checkpoint: bool,
+        checkpoint: bool | None,
         review: bool,
         started: int | None = None,
         has_run: bool = True,
+        lookout: "Lookout | None" = None,
     ) -> None:
-        """With neither flag, nothing is recorded until `checkpoint` is called.
+        """A `checkpoint` of None is the default one, which has a budget and never fails.
 
-        `started` is `time.time_ns()` from when the sandbox started, if that was earlier.
-        `has_run` says whether it may have run a command since.
+        With neither it nor `review`, nothing is recorded until `checkpoint` is called. `started` is
+        then `time.time_ns()` from when the sandbox started, and `has_run` says whether it may have
+        run a command since.
         """
-        if checkpoint and review:
-            raise UsageError("a run cannot have both a checkpoint and a review. Choose one.")
         self.overlay: tuple[str, str] | None = None
         self.notices: list[str] = []
-        self._store, self._perimeter = Store(host.state_folder, perimeter.workspace), perimeter
+        self.idleness: Idleness | None = None
+        self._host, self._perimeter, self._lookout = host, perimeter, lookout
+        self._store = Store(host.state_folder, perimeter.workspace)
         self._marker: Marker | None = None
-        self._is_over = False
-        settings = perimeter.changes
-        self._run = Run(
-            run_id,
-            "review" if review else "checkpoint",
-            started or time.time_ns(),
-            describe_boundary(perimeter, () if review else settings.exclude),
-            DEFAULT_KEEP if settings.keep is None else settings.keep,
-            DEFAULT_MAX_SIZE if settings.max_size is None else settings.max_size,
-            state="running",
-            is_original=checkpoint or not (review or has_run),
+        self._pacing: Pacing | None = None
+        self._is_over = self._is_first = False
+        is_default = checkpoint is None and not review
+        run = new_run(perimeter, run_id, review=review)
+        self._run = run._replace(
+            started=started or run.started,
+            is_original=not review and (checkpoint is not False or not has_run),
+            is_default=is_default,
+            has_budget=is_default,
         )
-        if checkpoint or review:
+        # A file that changed after this may have been written through a mapping since.
+        self._busy_since = self._run.started
+        self._last_point = self._last_mark = ""
+        self._first_mark: Checkpoint | None = None
+        if checkpoint is False and not review:
+            return
+        try:
             with self._working("prepare the review" if review else "take a checkpoint") as store:
                 self._begin(store)
+        except ChangesError as error:
+            if not is_default:
+                raise
+            self.notices.append(f"this run cannot be undone: {error}")
 
     @contextlib.contextmanager
     def _working(self, task: str) -> Iterator[Store]:
         store = self._store.another()
-        with ledger.working_on(store, task):
+        with working_on(store, task, PATIENCE if self._run.has_budget else None):
             yield store
 
-    def _begin(self, store: Store) -> Run:
-        run, marker = self._run, Marker(store, self._run.id)
+    def _begin(self, store: Store) -> None:
+        marker, self._is_first = Marker(store, self._run.id), store.is_new
         try:
-            if run.kind == "review":
-                from cerco.changes.outset import note_outset
+            if self._run.kind == "review":
+                from cerco.changes import notices, outset
 
-                self.overlay = self._make_overlay(store.overlay(run.id))
-                note_outset(store, run.id, ledger.boundary_of(store, run))
+                self.overlay = outset.make_overlay(store, self._run)
+                self.notices += notices.in_full(self._run, self._perimeter, {})
             else:
-                run = run._replace(tree=self._first_tree(store))
+                tree = self._last_point = self._first_tree(store)
                 # Another thread may have started a command meanwhile.
-                run = run._replace(is_original=run.is_original and not self._run.command)
-            store.save(run)
+                is_original = self._run.is_original and not self._run.command
+                self._run = self._run._replace(tree=tree, is_original=is_original)
+            store.save(self._run)
         except BaseException:
             marker.release(is_done=False)
             raise
         self._marker = marker
-        if run.kind == "checkpoint":
+        if self._run.kind == "checkpoint":
             marker.keep_beating()
-        self.notices += self._uncovered()
-        return run
-
-    def _make_overlay(self, folder: str) -> tuple[str, str]:
-        upper, work = f"{folder}/upper", f"{folder}/work"
-        for path in (folder, upper, work):
-            fs.mkdir(path, 0o700)
-        # The overlay's root shows the upper folder's mode and group.
-        status = fs.stat(self._store.workspace)
-        with contextlib.suppress(OSError):
-            if sys.platform == "linux":
-                os.chown(upper, -1, status.st_gid)
-        fs.chmod(upper, stat.S_IMODE(status.st_mode))
-        return upper, work
+            self._pacing = Pacing(self.take_point)
 
     def _first_tree(self, store: Store) -> str:
-        run, busy_since = self._run, None if self._run.is_original else self._run.started
-        boundary = ledger.boundary_of(store, run)
-        root, unreadable = scan(
-            store, boundary, "taking a checkpoint", busy_since=busy_since, most=run.max_size
-        )
-        hidden = [
-            shown(path)
-            for path, level in boundary.levels.items()
-            if level == HIDDEN and fs.path.lexists(f"{store.workspace}/{os.fsdecode(path)}")
-        ]
-        if exclude := self._perimeter.changes.exclude:
-            names = ", ".join(map(printable, exclude))
-            self.notices.append(f"not in the checkpoint, as the policy excludes them: {names}")
-        for reason, paths in (
-            ("the policy hides them", hidden),
-            ("they cannot be read", [shown(path) for path in unreadable]),
-        ):
-            if paths:
-                self.notices.append(f"not in the checkpoint, as {reason}: {listed(paths)}")
+        run = self._run
+        if run.has_budget and self._is_current(memory := recall(store)):
+            return memory.tree
+        from cerco.changes import ledger, notices
+        from cerco.changes.entries import name_of_tree
+        from cerco.changes.scan import Terms
+
+        busy_since = None if run.is_original else run.started
+        terms = Terms("taking a checkpoint", busy_since, None if run.has_budget else run.max_size)
+        root, left_out = ledger.look(store, run, terms)
+        if run.has_budget:
+            self.notices += notices.once(store, left_out)
+        else:
+            self.notices += notices.in_full(run, self._perimeter, left_out)
         return name_of_tree(root)
 
-    def _uncovered(self) -> list[str]:
-        perimeter = self._perimeter
-        outside = [
-            perimeter.short(rule.path)
-            for rule in perimeter.rules
-            if rule.level == "write" and not is_within(rule.path, perimeter.workspace)
-        ]
-        fate = "take effect at once" if self._run.kind == "review" else "cannot be undone"
-        return [f"writes outside the workspace {fate}: {listed(outside)}"] if outside else []
+    def _is_current(self, memory: Memory) -> bool:
+        if memory.scope != scope_of(self._run.boundary, has_budget=self._run.has_budget):
+            return False
+        if self._lookout:
+            return self._lookout.is_current(memory)
+        return memory.is_current(self._store.workspace)
+
+    def watch_for_idleness(self) -> None:
+        """Call before the first command, and then tell `idleness` of each."""
+        if self._pacing:
+            from cerco.changes.idle import Idleness
+
+            with contextlib.suppress(OSError):
+                self.idleness = Idleness(self._store, self._run.id)
 
     def describe(self, words: Sequence[str]) -> None:
         """Only the first call counts, and later ones cost nothing."""
@@ -145,10 +163,36 @@ class Keeping:
         command = " ".join(shell_word(word[:_LONGEST_COMMAND]) for word in words[:_LONGEST_COMMAND])
         self._run = self._run._replace(command=command[:_LONGEST_COMMAND])
         if self._marker and not self._is_over:
-            with contextlib.suppress(ChangesError), self._working("name the run") as store:
-                store.save(store.load(self._run.id)._replace(command=self._run.command))
+            with contextlib.suppress(OSError):
+                self._store.name_command(self._run)
 
-    def checkpoint(self) -> Checkpoint:
+    def take_point(self) -> None:
+        """If the workspace has changed since the last one."""
+        store = self._store.another()
+        memory = recall(store)
+        if memory.tree == self._last_point and memory.scope and memory.is_current(store.workspace):
+            return
+        from cerco.changes import ledger, upkeep
+
+        with working_on(store, "take a restore point", patience=1):
+            if not self._is_over:
+                self._last_point = ledger.take_point(store, self._run, self._last_point)
+                upkeep.fit(store, self._run.max_size)
+
+    def pause(self) -> None:
+        """Before this process is stopped."""
+        if self._pacing:
+            self._pacing.pause()
+
+    def resume(self) -> None:
+        if self._pacing:
+            self._pacing.resume()
+
+    def checkpoint(self) -> "Checkpoint":
+        """It was asked for, so it covers everything, and so does the run from here on."""
+        from cerco.changes import packing, points
+        from cerco.changes.handles import Checkpoint
+
         if self._run.kind == "review":
             raise UsageError(
                 "a sandbox under review has no checkpoints, as its workspace does not change. "
@@ -156,69 +200,116 @@ class Keeping:
             )
         if self._is_over:
             raise UsageError("the sandbox has closed. Take a checkpoint before it does.")
-        with self._working("take a checkpoint") as store:
+        with working_on(store := self._store.another(), "take a checkpoint"):
             if self._marker is None:
-                run = self._begin(store)
-                tree = run.tree
+                self._run = self._run._replace(has_budget=False)
+                self._begin(store)
+                tree = self._run.tree
             else:
-                run = store.load(self._run.id)
-                tree = name_of_tree(ledger.present_tree(store, run, "taking a checkpoint"))
-            original = run.tree if run.is_original else ""
-            held = tuple(dict.fromkeys(filter(None, (*run.held_trees, original, tree))))
-            if held != run.held_trees:
-                store.save(run._replace(held_trees=held))
-        return Checkpoint(self._store, run.id, tree, original)
+                tree = self._whole_tree(store)
+            if tree != self._last_mark:
+                points.add(store, self._run.id, points.BY_HAND, tree)
+                packing.merge_small_packs(store)
+            self._last_point = self._last_mark = tree
+            mark = Checkpoint(self._store, self._run, tree)
+            self._first_mark = self._first_mark or mark
+        return mark
 
-    def changes(self) -> Changes:
+    def _whole_tree(self, store: Store) -> str:
+        from cerco.changes import ledger, notices
+        from cerco.changes.entries import name_of_tree
+        from cerco.changes.scan import Terms
+
+        had_budget, idleness = self._run.has_budget, self.idleness
+        start, idle_since = time.time_ns(), idleness.since if idleness else None
+        most = self._run.max_size if had_budget else None
+        terms = Terms("taking a checkpoint", self._busy_since, most)
+        root, left_out = ledger.look(store, self._run._replace(has_budget=False), terms)
+        if idleness and idle_since is not None and idleness.since == idle_since:
+            self._busy_since = start
+        if had_budget:
+            self._run = self._run._replace(has_budget=False)
+            store.save(self._run)
+            self.notices += notices.in_full(self._run, self._perimeter, left_out)
+        return name_of_tree(root)
+
+    def changes(self) -> "Changes":
+        from cerco.changes import ledger
+        from cerco.changes.handles import Changes
+
         if self._marker is None:
             raise UsageError(
                 "nothing is recorded to compare with. Start the sandbox with checkpoint=True or "
                 "review=True, or call checkpoint() first."
             )
-        with self._working("look for changes") as store:
+        if self._run.is_default and self._first_mark:
+            return self._first_mark.changes()
+        if self._run.state != "running" and self._run.is_empty:
+            return Changes(self._store, self._run, ())  # its record may not have been kept
+        with working_on(store := self._store.another(), "look for changes"):
             run = store.load(self._run.id)
             edits = ledger.edits_so_far(store, run)
             ledger.hold(store, run, edits)
-        return Changes(store, run, edits)
+        return Changes(store, run, edits, spares_yours=True)
 
-    def finish(self) -> list[str]:
+    def finish(self, *, tells: bool = True) -> list[str]:
         """Raises nothing: what cannot be recorded now, the next command records."""
-        was_over, self._is_over = self._is_over, True
-        if was_over or self._marker is None:
+        if not self._end() or self._marker is None:
             return []
         try:
             with self._working("record the run's changes") as store:
-                run = ledger.conclude(store, store.load(self._run.id))
-                self._marker.release(is_done=True)
-                edits = ledger.edits_so_far(store, run)
-                lines = _summary(Changes(store, run, edits), run)
-                if run.kind == "checkpoint" and any(edit.is_contested for edit in edits):
-                    lines.insert(0, f"{VANISHED}. An undo cannot bring that back")
-                with contextlib.suppress(OSError):
-                    prune(store, max(run.keep, 1), run.max_size)
+                lines = self._record(store, self._marker, tells)
         except ChangesError as error:
             return [str(error), f"nothing is lost: `cerco diff {self._run.id}` tries again"]
         finally:
             self._marker.release(is_done=False)
+        if self._store.is_sweep_due(is_first=self._is_first):
+            from cerco.changes.upkeep import sweep
+
+            with contextlib.suppress(OSError):
+                sweep(self._store.state_folder, _temporary_folders(self._host))
         return lines
 
+    def _record(self, store: Store, marker: Marker, tells: bool) -> list[str]:
+        if self._run.is_default and self._has_left_no_trace(store):
+            self._run = self._run._replace(state="finished", ended=time.time_ns(), tree="")
+            store.close_record(self._run)
+            marker.release(is_done=True)
+            return []
+        from cerco.changes import ledger, notices, upkeep
+
+        run = store.load(self._run.id)._replace(command=self._run.command)
+        self._run = run = ledger.conclude(store, run, busy_since=self._busy_since)
+        marker.release(is_done=True)
+        lines = notices.after(store, run, is_terminal=os.isatty(2)) if tells else []
+        with contextlib.suppress(OSError):
+            upkeep.prune(store, max(run.keep, 1), run.max_size)
+        return lines
+
+    def _has_left_no_trace(self, store: Store) -> bool:
+        if fs.path.exists(store.log(self._run.id, "points")):
+            return False
+        memory = recall(store)
+        is_as_it_was = memory.tree == self._run.tree and memory.newest < self._busy_since - TICK
+        return is_as_it_was and self._is_current(memory)
+
     def abandon(self) -> None:
-        was_over, self._is_over = self._is_over, True
-        if self._marker and not was_over:
+        if self._end() and self._marker:
             with contextlib.suppress(OSError):
-                self._store.remove(f"runs/{self._run.id}.json")
+                self._store.forget(self._run.id)
                 remove_tree(self._store.overlay(self._run.id))
             self._marker.release(is_done=True)
 
+    def _end(self) -> bool:
+        """Whether this is the first call."""
+        was_over, self._is_over = self._is_over, True
+        if self._pacing:
+            self._pacing.stop()
+        if self.idleness:
+            self.idleness.close()
+        return not was_over
 
-def _summary(changes: Changes, run: Run) -> list[str]:
-    if not changes:
-        return ["no change is waiting" if run.kind == "review" else "no file was changed"]
-    from cerco.changes.change import tally
 
-    risky = [change.path for change in changes if change.warning]
-    warning = [f"the host may later run: {listed(risky)}"] if risky else []
-    if run.kind == "review":
-        advice = "See `cerco diff`, then `cerco apply` or `cerco discard`"
-        return [*warning, f"waiting for review: {tally(list(changes))}. {advice}"]
-    return [*warning, f"changed: {tally(list(changes))}. See `cerco diff`, or `cerco undo`"]
+def _temporary_folders(host: Host) -> list[str]:
+    named = (host.environ.get(name) for name in ("TMPDIR", "TEMP"))
+    return [fs.path.realpath(folder) for folder in ("/tmp", "/var/tmp", *filter(None, named))]

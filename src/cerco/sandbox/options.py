@@ -30,9 +30,10 @@ class Options(NamedTuple):
     on_request: Callback | None = None
     keeps_running: bool = False  # whether a second command may follow
     opens_terminals: bool = False  # whether each command may get a terminal of its own
-    checkpoint: bool = False
+    checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
+    may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
 
     def check(self) -> None:

@@ -52,8 +52,14 @@ class Recorded:
     """A command whose end also reports what was refused while it ran."""
 
     def __init__(
-        self, start: Callable[[], Command], recorder: Recorder, on_close: Callable[[], None] | None
+        self,
+        start: Callable[[], Command],
+        recorder: Recorder,
+        on_close: Callable[[], None] | None,
+        on_end: Callable[[bool], None] | None = None,
     ) -> None:
+        """`on_end` hears once whether other processes may remain."""
+        self._on_end = on_end
         self._recorder, self._on_close, self._tally = recorder, on_close, recorder.ledger.open()
         try:
             self._command = command = start()
@@ -70,6 +76,7 @@ class Recorded:
         self.pid = self._command.pid
         if event.kind != "exited":
             return event
+        self._ended(event.others_remain)
         self._recorder.log(event.denials)
         seen = self._recorder.ledger.close(self._tally)
         return event._replace(denials=(*event.denials, *seen)) if seen else event
@@ -93,7 +100,13 @@ class Recorded:
         self._command.close()
         self._let_go()
 
+    def _ended(self, others_remain: bool) -> None:
+        on_end, self._on_end = self._on_end, None
+        if on_end:
+            on_end(others_remain)
+
     def _let_go(self) -> None:
+        self._ended(True)
         ledger = self._recorder.ledger
         for denial in ledger.close(self._tally):
             ledger.record(denial)

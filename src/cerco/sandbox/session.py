@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from _thread import allocate_lock
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
@@ -18,6 +18,7 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
+from cerco.host.paths import is_within
 from cerco.host.text import printable, say
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.perimeter import Perimeter
@@ -31,6 +32,7 @@ from cerco.sandbox.recording import Recorded, Recorder
 if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
     from cerco.approvals.reception import Reception
+    from cerco.changes.lookout import Lookout
     from cerco.policy.ceiling import Ceiling
     from cerco.sandbox.keeping import Keeping
 
@@ -64,12 +66,16 @@ class Session:
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
         wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [])
         self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
+        self._lookout = self._post_lookout()
         try:
             approved = self._start()
         except CercoError as error:
             with contextlib.suppress(CercoError), contextlib.closing(self._recorder):
                 self._recorder.audit("refusal", mode=options.mode, reason=str(error))
             raise
+        finally:
+            if self._lookout:
+                self._lookout.dismiss()
         cell = self._access.cell
         self.backend, self.observed = cell.backend, cell.observed
         self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
@@ -79,16 +85,37 @@ class Session:
             for each in approved
         ]
 
+    def _post_lookout(self) -> "Lookout | None":
+        options = self._options
+        if not options.may_fork or options.checkpoint is not None or options.review:
+            return None
+        from cerco.changes.lookout import Lookout
+
+        return Lookout(self._host.state_folder, self._workspace)
+
+    def _checkpoint_under(self, policy: Perimeter) -> bool | None:
+        """None stands for the default checkpoint."""
+        if self._options.checkpoint is not None or self._options.review:
+            return bool(self._options.checkpoint)
+        # Within another sandbox the store would be in memory, and that one has a checkpoint itself.
+        is_wanted = policy.changes.checkpoint is True and not self._host.is_sandboxed
+        is_writable = policy.rules.is_writable(self._workspace) or any(
+            rule.level == "write" and is_within(rule.path, self._workspace) for rule in policy.rules
+        )
+        return None if is_wanted and is_writable else False
+
     def _start(self) -> Sequence["Grant"]:
         policy = self._access.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         approved = take_pending_grants(self._host, self._workspace)
         try:
-            overlay = self._keep(policy).overlay if self._options.review else None
+            overlay = self._keep(policy, False).overlay if self._options.review else None
             self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
             # Only now, since it may take long and the backend may yet have refused.
-            if self._options.checkpoint:
-                self._keep(policy)
+            if (checkpoint := self._checkpoint_under(policy)) is not False:
+                keeping = self._keep(policy, checkpoint)
+                if self._options.keeps_running:
+                    keeping.watch_for_idleness()
         except BaseException:
             self._access.close()
             if self._keeping:
@@ -97,32 +124,43 @@ class Session:
         self._recorder.policy = self._access.cell.digest
         return approved
 
-    def _keep(self, policy: Perimeter, started: int | None = None) -> "Keeping":
+    def _keep(
+        self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
+    ) -> "Keeping":
         from cerco.sandbox.keeping import Keeping
 
-        checkpoint, review = self._options.checkpoint, self._options.review
         self._keeping = Keeping(
             self._host,
             policy,
             self.run_id,
             checkpoint=checkpoint,
-            review=review,
+            review=self._options.review,
             started=started,
             has_run=self._has_run,
+            lookout=self._lookout,
         )
         return self._keeping
 
     @property
     def keeping(self) -> "Keeping":
         with self._access.lock:
-            keeping = self._keeping or self._keep(self.perimeter, self._started)
+            keeping = self._keeping or self._keep(self.perimeter, False, self._started)
             if self._access.is_closed:
                 keeping.finish()
             return keeping
 
-    def record_changes(self) -> list[str]:
-        """Call once it has closed. Returns what to tell the person."""
-        return self._keeping.finish() if self._keeping and os.getpid() == self._owner else []
+    def record_changes(self, *, tells: bool = True) -> list[str]:
+        """Call once it has closed. Returns what to tell the person, if anybody `tells` them."""
+        is_own = os.getpid() == self._owner
+        return self._keeping.finish(tells=tells) if self._keeping and is_own else []
+
+    def pause_points(self) -> None:
+        if self._keeping:
+            self._keeping.pause()
+
+    def resume_points(self) -> None:
+        if self._keeping:
+            self._keeping.resume()
 
     @property
     def perimeter(self) -> Perimeter:
@@ -207,7 +245,12 @@ class Session:
             request = Request(argv, variables, folder, stdio, foreground, wants_pid, terminal)
             on_close = self._access.use_grants_for_once()
             try:
-                command = Recorded(lambda: cell.instance.spawn(request), self._recorder, on_close)
+                command = Recorded(
+                    lambda: cell.instance.spawn(request),
+                    self._recorder,
+                    on_close,
+                    self._note_busy(),
+                )
             except OSError as error:
                 raise SandboxError(f"cannot start the command: {error.strerror}.") from None
         try:
@@ -221,6 +264,13 @@ class Session:
             command.close()
             raise
         return command
+
+    def _note_busy(self) -> Callable[[bool], None] | None:
+        """Returns what to call at the command's end."""
+        if not (idleness := self._keeping.idleness if self._keeping else None):
+            return None
+        ticket = idleness.command_begins()
+        return lambda others_remain: idleness.command_ends(ticket, others_remain=others_remain)
 
     def open_terminal(self) -> OwnTerminal:
         """For the next command."""

@@ -28,8 +28,10 @@ class SingleStage:
     def pause(self) -> None:
         """Nothing runs inside while Cerco, and with it the guard, is stopped."""
         self._session.instance.pause()
+        self._session.pause_points()
 
     def resume(self) -> None:
+        self._session.resume_points()
         self._session.instance.resume()
 
     def leave(self, stdio: "Stdio") -> Sequence[Denial]:

@@ -40,8 +40,9 @@ class Sandbox:
     `on_request` answers requests for more access, on a thread of its own. With `ask`, a blocked
     connection is such a request. `agent` is a label for requests and the audit log.
 
-    `checkpoint` records the workspace first, and `review` holds every change to it back; `changes`
-    then tells what the commands did.
+    The workspace is recorded first, so that `changes` can tell what the commands did, and undo it.
+    `checkpoint=True` also records what is large or can be made again, and False records nothing.
+    `review` instead holds every change to the workspace back.
     """
 
     _keeps_running = True
@@ -57,13 +58,17 @@ class Sandbox:
         on_request: "Callback | None" = None,
         ask: bool = False,
         agent: str | None = None,
-        checkpoint: bool = False,
+        checkpoint: bool | None = None,
         review: bool = False,
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
         folder, weaker = call.path_of(workspace, "workspace"), _rule_names(accept_weaker)
-        for name, switch in (("ask", ask), ("checkpoint", checkpoint), ("review", review)):
+        for name, switch in (
+            ("ask", ask),
+            ("checkpoint", False if checkpoint is None else checkpoint),
+            ("review", review),
+        ):
             if not isinstance(switch, bool):
                 raise UsageError(f"{name} must be True or False, not {switch!r}.")
         _check_asking(on_request, agent)
@@ -176,7 +181,7 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
-    checkpoint: bool = False,
+    checkpoint: bool | None = None,
     review: bool = False,
     text: Literal[True],
     **options: Unpack[RunOptions],
@@ -193,7 +198,7 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
-    checkpoint: bool = False,
+    checkpoint: bool | None = None,
     review: bool = False,
     text: bool = False,
     **options: Unpack[RunOptions],
@@ -209,7 +214,7 @@ def run(
     on_request: "Callback | None" = None,
     ask: bool = False,
     agent: str | None = None,
-    checkpoint: bool = False,
+    checkpoint: bool | None = None,
     review: bool = False,
     text: bool = False,
     **options: Unpack[RunOptions],
@@ -245,7 +250,7 @@ def _close_and_tell(session: Session) -> None:
     """No result is left to carry these denials."""
     for denial in session.close():
         say(denial.describe(printable(denial.target)))
-    session.record_changes()
+    session.record_changes(tells=False)
 
 
 def _close_abandoned(session: Session) -> None:

@@ -103,7 +103,7 @@ class _Guest:
         policy = Source("Windows", settings, has_its_keys=True)
         # An approval given here would go past the policy and the ceiling on Windows.
         options = Options(workspace, policy, backend="bubblewrap", on_request=lambda _: False)
-        self.session = Session(options._replace(keeps_running=True))
+        self.session = Session(options._replace(keeps_running=True, checkpoint=False))
         held.callback(lambda: link.send(late=self.session.close()))
         if order["proxy_port"]:
             fd = self.session.instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)

@@ -48,7 +48,9 @@ class LinuxCommand:
             case b"exited", [status, others_remain, microseconds, peak, limit] if abs(status) < 256:
                 denials = tuple(self._ended(bool(others_remain)))
                 hit = LIMITS[limit - 1] if 0 < limit <= len(LIMITS) else None
-                return Event("exited", status, denials, microseconds / 1e6, peak, hit)
+                return Event(
+                    "exited", status, denials, microseconds / 1e6, peak, hit, bool(others_remain)
+                )
             case b"failed", [error] if 0 <= error < 256:
                 raise SandboxError(
                     f"cannot start a command in {printable(os.fsdecode(self._cwd))} "

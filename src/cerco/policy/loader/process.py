@@ -188,14 +188,21 @@ def _retention(
     exclude = tuple(dict.fromkeys(path for each in settings for path in each.exclude))
     keep = next(filter(None, (each.keep for each in reversed(settings))), None)
     size = next(filter(None, (each.max_size for each in reversed(settings))), None)
+    is_on = next(
+        (each.checkpoint for each in reversed(settings) if each.checkpoint is not None), None
+    )
     if ceiling is None or "changes" not in ceiling.named:
-        return Retention(exclude, keep, size)
+        return Retention(exclude, keep, size, is_on)
     most, label = ceiling.source.settings, ceiling.source.label
     for path in exclude:
         if path not in most.exclude:
             warnings.append(cut_warning(f"changes.exclude {quoted(path)}", label, "it is recorded"))
+    if is_on is False and most.checkpoint is not False:
+        warnings.append(cut_warning("changes.checkpoint = false", label, "runs are recorded"))
+        is_on = None
     return Retention(
         tuple(path for path in exclude if path in most.exclude),
         min(filter(None, (keep, most.keep)), default=None),
         min(filter(None, (size, most.max_size)), default=None),
+        is_on,
     )

@@ -242,6 +242,8 @@ def first_grant(
     ):
         for entry in names:
             return f"{key} {quoted(str(entry))}"
+    if settings.checkpoint is False:
+        return "changes.checkpoint = false"
     timeout = next(filter(None, (each.timeout for each in reversed(earlier))), None)
     if settings.timeout and timeout and settings.timeout > timeout:
         return "a longer process.timeout"

@@ -148,6 +148,7 @@ class _Trial:
             Source("doctor", settings),
             backend=self._backend,
             accept_weaker=RULES,
+            checkpoint=False,
         )
         with record.on_trial(self._host):
             try:

@@ -1,0 +1,91 @@
+"""When a sandbox had no process, so that what changed then is known not to be its work.
+
+The periods are kept in a file beside the run's record, for an undo in another process to read. A
+command waits for the write that ends a period, so that is one call on a file that stays open.
+"""
+
+import contextlib
+import os
+import struct
+import sys
+import time
+from _thread import allocate_lock
+
+from cerco.changes.memory import TICK
+from cerco.changes.store import Store
+from cerco.host import fs
+
+OPEN_ENDED = 2**63 - 1
+
+_PERIOD = struct.Struct("<qq")
+CLOCK_REALTIME_COARSE = 5  # linux/time.h
+
+
+def _earliest_file_time() -> int:
+    """No change from now on gets a time before this."""
+    if sys.platform == "linux":
+        return time.clock_gettime_ns(CLOCK_REALTIME_COARSE)
+    return time.time_ns() - TICK
+
+
+class Idleness:
+    def __init__(self, store: Store, run_id: str) -> None:
+        """The sandbox must not have run anything yet."""
+        self._fd = fs.open(store.log(run_id, "idle"), os.O_WRONLY | os.O_CREAT, 0o600)
+        self._lock = allocate_lock()
+        self._offset = self._running = self._begun = 0
+        self._has_leftovers = False
+        self.since: int | None = None  # None while a process may be alive
+        self._rest()
+
+    def command_begins(self) -> int | None:
+        """Returns a ticket for `command_ends`."""
+        with self._lock:
+            if self.since is not None:
+                end = _earliest_file_time()
+                self._write(self.since, end)
+                self._offset += _PERIOD.size if end > self.since else 0
+                self.since = None
+            self._running += 1
+            self._begun += 1
+            return self._begun if self._running == 1 else None
+
+    def command_ends(self, ticket: int | None, *, others_remain: bool) -> None:
+        with self._lock:
+            self._running -= 1
+            # "None remain" is old news unless this command had the sandbox to itself.
+            if others_remain or ticket == self._begun:
+                self._has_leftovers = others_remain
+            if not self._running and not self._has_leftovers:
+                self._rest()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._fd >= 0:
+                os.close(self._fd)
+            self._fd = -1
+
+    def _rest(self) -> None:
+        self.since = time.time_ns()
+        self._write(self.since, OPEN_ENDED)
+
+    def _write(self, start: int, end: int) -> None:
+        if self._fd < 0:
+            return
+        try:
+            fs.pwrite(self._fd, _PERIOD.pack(start, end), self._offset)
+        except OSError:
+            # A period that stayed open would pass the agent's changes off as the person's.
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._fd, self._offset)
+
+
+def idle_periods(store: Store, run_id: str) -> list[tuple[int, int]]:
+    """Oldest first."""
+    try:
+        with open(store.log(run_id, "idle"), "rb", opener=fs.open) as file:
+            data = file.read()
+    except FileNotFoundError:
+        return []
+    rows = _PERIOD.iter_unpack(data[: len(data) - len(data) % _PERIOD.size])
+    return [(start, end) for start, end in rows if start < end]

@@ -1,0 +1,65 @@
+"""Take a restore point of the workspace now, for `cerco undo --to POINT`.
+
+Like a run's checkpoint, it leaves out what can be made again and what is too large."""
+
+import argparse
+
+from cerco.changes import ledger, notices, points, upkeep
+from cerco.changes.entries import name_of_tree
+from cerco.changes.runs import Run, new_id
+from cerco.changes.scan import Terms
+from cerco.changes.store import Store
+from cerco.cli import past, printing
+from cerco.cli.parser import add_workspace
+from cerco.errors import UsageError
+from cerco.host.disk import Disk
+from cerco.host.text import say
+from cerco.policy.loader.resolve import load_perimeter
+from cerco.sandbox.keeping import new_run
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_workspace(parser)
+    parser.add_argument(
+        "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
+    )
+    parser.add_argument("--all", action="store_true", help="leave nothing out for its size or kind")
+    parser.add_argument("--json", action="store_true", help="print the point as JSON")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    host = past.recovered_host()
+    if host.is_sandboxed:
+        raise UsageError(
+            "a point taken inside a sandbox would be lost with it. Run `cerco checkpoint` outside."
+        )
+    store = past.store_of(arguments, host)
+    perimeter = load_perimeter(store.workspace, arguments.policy, None, host, Disk())
+    own = new_run(perimeter, new_id())._replace(
+        command="cerco checkpoint", is_by_hand=True, is_original=True, has_budget=True
+    )
+    with ledger.working_on(store, "take a checkpoint"):
+        # Only a live run's own start can tell which hooks and settings are the person's.
+        live = (run for run in store.runs() if (run.kind, run.state) == ("checkpoint", "running"))
+        run = next(live, own)
+        point = _take(store, run, is_whole=arguments.all)
+    if arguments.json:
+        printing.as_json({"version": 1, "run": run.id, **past.point_as_data(point)})
+    else:
+        printing.line(f"Took the point {point.id}. To go back: cerco undo --to {point.id}")
+    return 0
+
+
+def _take(store: Store, run: Run, *, is_whole: bool) -> points.Point:
+    busy_since = None if run.is_by_hand else run.started
+    terms = Terms("taking a checkpoint", busy_since, run.max_size if is_whole else None)
+    looking = run._replace(has_budget=run.has_budget and not is_whole)
+    root, left_out = ledger.look(store, looking, terms)
+    tree = name_of_tree(root)
+    if run.is_by_hand:
+        store.save(run._replace(state="finished", ended=run.started, tree=tree, last_tree=tree))
+    point = points.add(store, run.id, points.BY_HAND, tree)
+    for line in notices.once(store, left_out, "--all"):
+        say(line)
+    upkeep.prune(store, max(run.keep, 1), run.max_size)
+    return point
