@@ -29,8 +29,8 @@ _MANY = 5
 _MANY_OVER_ROUNDS = 3
 _LONGEST_PATH = 4096
 # Rules that only say what is granted so far. Any other was meant to refuse.
-_HIDING = ("strict", "tmp", "shm", "cache")
-_OPEN_ENDED = (*_HIDING, "default", "toolchain")
+_HIDING = ("default", "strict", "home", "tmp", "shm", "cache")
+_OPEN_ENDED = (*_HIDING, "toolchain", "store", "repository")
 
 
 class Proposal(NamedTuple):

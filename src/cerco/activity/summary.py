@@ -11,7 +11,16 @@ _MANY = 4
 _LONGEST_NAME = 200
 _LONGEST_LINE = 1000
 # For any other rule, a grant of the folder would not help.
-_LIFTED_BY_FOLDER = ("default", "strict", "toolchain", "tmp", "cache")
+_LIFTED_BY_FOLDER = (
+    "default",
+    "strict",
+    "toolchain",
+    "store",
+    "repository",
+    "home",
+    "tmp",
+    "cache",
+)
 
 _Group = tuple[str, str, bool, str]  # operation, rule, blocked, folder
 

@@ -49,8 +49,13 @@ _WHEN_OPEN = {
     "network.dns": "no name look-up leaves the sandbox",
     "files.shared": "places that anyone may write are closed too",
 }
+# These have a row only from a backend that falls short of them.
+_WHEN_SHORT = {
+    "home": "a private home and /var/tmp, at their usual paths",
+    "stores": "toolchains' stores show the host's entries and take new ones",
+}
 _OF_A_MACHINE = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
-RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_OF_A_MACHINE}
+RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_WHEN_SHORT, **_OF_A_MACHINE}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
 # Each needs acceptance as its promise does. Who accepts the promise as weaker accepts this too.
 _DOOR_IN = {"network.dns": "network", "files.shared": "files.write"}

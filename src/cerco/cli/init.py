@@ -28,9 +28,9 @@ _TEMPLATE = """\
 # What an agent may do in this project. After a change, run `cerco trust`.
 version = {version}
 
-# "default" writes this folder and reads all but credentials. "strict" in its place reads only
-# system folders, this folder and the toolchains named here. To run a whole coding agent inside,
-# name it too: {agents}.
+# "default" writes this folder, and reads system folders, toolchains and your settings without
+# their secrets. "strict" in its place leaves out the settings, and any toolchain not named here.
+# To run a whole coding agent inside, name it too: {agents}.
 extends = [{presets}]
 
 [files]                         # relative to this folder; the deepest rule wins

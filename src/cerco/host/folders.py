@@ -85,6 +85,10 @@ class Host(NamedTuple):
     def private_cache(self, workspace: str) -> str:
         return f"{self.folders.cache}/cerco/{digest(workspace)}"
 
+    def kept_folder(self, workspace: str) -> str:
+        """It holds the workspace's private home."""
+        return f"{self.state_folder}/homes/{digest(workspace)}"
+
     @property
     def config_folder(self) -> str:
         return f"{self.folders.config}/cerco"

@@ -25,7 +25,7 @@ from cerco.sandbox.call import RunOptions
 _SECONDS = 60
 _LONGEST_CHARACTER = 4
 # For a path under these rules, the host has one file and the sandbox another.
-_PRIVATE = ("tmp", "shm", "cache", "system")
+_PRIVATE = ("tmp", "shm", "home", "cache", "system")
 # Beneath a writable folder, where a backend may only undo a change, or miss a new name.
 _GUARDED = ("protected", "policy", "files.globs", "files.read", "files.deny")
 

@@ -14,12 +14,15 @@ Operation = Literal["read", "write", "exec", "connect"]
 # Rules that no grant lifts.
 SEALED = ("state", "policy.outside", "system", "kernel", "launcher")
 # Rules that say where the policy ends, as opposed to protecting something.
-_DEFAULTS = ("default", "strict", "toolchain")
+_DEFAULTS = ("default", "strict", "toolchain", "store", "home", "repository")
 
 _BUILT_IN_REASONS = {
-    "default": "outside the workspace, files are read-only",
+    "default": "only system folders, toolchains and the workspace are shown",
+    "home": "the sandbox has a home of its own, kept per workspace",
+    "store": "a toolchain's store is read-only on the host",
     "strict": "the strict preset shows only system folders and the workspace",
     "workspace": "the workspace is writable",
+    "repository": "the rest of the workspace's repository is read-only",
     "git": "the git data of this worktree is writable",
     "toolchain": "system folders and toolchains are read-only",
     "runtime": "the Python that runs Cerco is read-only",
@@ -30,7 +33,7 @@ _BUILT_IN_REASONS = {
     "policy": "the policy is read-only",
     "policy.outside": "the policy is read-only",
     "state": "Cerco's own state is out of reach",
-    "tmp": "the sandbox has a /tmp of its own",
+    "tmp": "the sandbox has a /tmp and a /var/tmp of its own",
     "shm": "the sandbox has a /dev/shm of its own",
     "cache": "the sandbox has a cache of its own, kept per workspace",
     "system": "the sandbox sees only harmless devices and its own processes",
@@ -123,6 +126,8 @@ def _decide_connect(perimeter: Perimeter, target: str) -> Decision:
 def reason_for(rule: Rule) -> str:
     if rule.name == CEILING:
         return reason_for_limit(rule)
+    if rule.name == "default" and rule.is_readable:
+        return "outside the workspace, files are read-only"
     if rule.is_built_in:
         return _BUILT_IN_REASONS[rule.name]
     return f'{_key_of(rule)} = "{rule.written}" in {rule.source}'

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.host.paths import abbreviate
+from cerco.policy.dotfiles import Dotfile
 from cerco.policy.globs import Glob
 from cerco.policy.rules import Rule, RuleTable
 
@@ -40,6 +41,7 @@ class Perimeter(NamedTuple):
     state_folder: str
     cache_path: str  # where programs look for the user's cache
     private_cache: str  # the host folder that stands in for it
+    kept_folder: str  # the host folder that holds the private home
     cache_variables: Mapping[str, str]  # each with its folder in the cache
     env: Mapping[str, str]
     timeout: float | None
@@ -59,8 +61,18 @@ class Perimeter(NamedTuple):
     screen: str = "1280x800"
     changes: Retention = Retention()
     services: tuple[str, ...] = ()  # of macOS, that may be reached
+    dotfiles: tuple[Dotfile, ...] = ()  # the person's settings, to copy into the private home
     is_screen_set: bool = False
     set_variables: tuple[str, ...] = ()  # those of `env` that a policy gave their value
+
+    def private_home(self, *, has_mounts: bool) -> str:
+        """On the host; empty if the real home is shown instead. A strict sandbox has one of its
+        own, since it must not find the settings that were copied for another."""
+        rule = self.rules.at(self.home)
+        if rule is None or rule.name != "home":
+            return ""
+        name = "strict" if "strict" in self.presets else "home"
+        return f"{self.kept_folder}/{name}{'' if has_mounts else '-linked'}"
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

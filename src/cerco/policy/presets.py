@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 class Preset(NamedTuple):
     summary: str
-    # Made readable where `strict` or a private folder would hide them; never read-only.
+    # Made readable where they would be hidden by default; never made read-only by that.
     shows: str = ""
+    # Shown too. Where the backend can, they also take new entries, which the host never sees.
+    stores: str = ""
+    environments: str = ""  # Python's, shown without what lies beside them
     passes: str = ""  # variable names; `*` matches any ending
     caches: tuple[tuple[str, str], ...] = ()  # a variable, and its folder in the private cache
     markers: str = ""  # files by which `cerco init` recognises a project
@@ -44,8 +47,13 @@ BASE = Preset(
 
 PRESETS = {
     "default": Preset(
-        "write the workspace; read everything but credentials; every toolchain",
-        shows="~ /run/media /run/opengl-driver",
+        "write the workspace; read system folders, toolchains and settings without secrets",
+        shows="""
+            /run/opengl-driver /var/lib/alternatives /var/lib/apt /var/lib/ca-certificates
+            /var/lib/dpkg /var/lib/gems /var/lib/pacman /var/lib/rpm /var/lib/sss/mc /var/lib/texmf
+            /var/cache/fontconfig $config/git/ignore $config/git/attributes
+        """,
+        stores="$cache/pre-commit",
         passes="""
             CC CXX AR LD CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH LIBRARY_PATH LD_LIBRARY_PATH
             PKG_CONFIG_PATH CMAKE_PREFIX_PATH CMAKE_GENERATOR SOURCE_DATE_EPOCH MANPATH
@@ -53,7 +61,7 @@ PRESETS = {
         """,
         caches=(("CCACHE_DIR", "ccache"),),
     ),
-    "strict": Preset("read only system folders, the workspace and the toolchains you name"),
+    "strict": Preset("the default without your settings, and only the toolchains you name"),
     "git-config": Preset("let git write its config; keys that could run a program are removed"),
     "browser": Preset(
         "Chromium and Chrome: a private profile, and Cerco in place of the browser's own sandbox",
@@ -70,10 +78,12 @@ PRESETS = {
     ),
     "python": Preset(
         "Python: interpreters, virtual environments and their variables",
-        shows="""
-            $VIRTUAL_ENV $CONDA_PREFIX $PYENV_ROOT ~/.pyenv ~/.local/bin ~/.local/lib
-            $data/uv/python $data/uv/tools $data/pipx $cache/pypoetry/virtualenvs
+        shows="$PYENV_ROOT ~/.pyenv ~/.local/bin",
+        stores="""
+            ~/.local/lib $data/uv/python $data/uv/tools $data/pipx/venvs $data/pipx/shared
+            $cache/uv $cache/pypoetry/virtualenvs
         """,
+        environments="$VIRTUAL_ENV $CONDA_PREFIX",
         passes="""
             VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYENV_ROOT PYENV_VERSION PYTHONPATH
             PYTHONHASHSEED PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONWARNINGS PYTHONUTF8
@@ -84,18 +94,19 @@ PRESETS = {
         markers="pyproject.toml setup.py setup.cfg requirements.txt Pipfile tox.ini",
     ),
     "node": Preset(
-        "Node.js: version managers and a private npm cache",
-        shows="""
-            $NVM_DIR ~/.nvm ~/.volta ~/.bun/bin ~/.deno/bin $data/fnm $data/pnpm
-            $cache/node/corepack $cache/ms-playwright
-        """,
+        "Node.js: version managers, and the stores of npm and pnpm",
+        shows="$NVM_DIR ~/.nvm ~/.volta ~/.bun/bin ~/.deno/bin $data/fnm",
+        stores="~/.npm/_cacache $data/pnpm $cache/pnpm $cache/node/corepack $cache/ms-playwright",
         passes="NODE_ENV NODE_OPTIONS NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME PNPM_HOME",
         caches=(("npm_config_cache", "npm"), ("BUN_INSTALL_CACHE_DIR", "bun")),
         markers="package.json",
     ),
     "rust": Preset(
         "Rust: rustup's toolchains and the crates already downloaded",
-        shows="$CARGO_HOME ~/.cargo $RUSTUP_HOME ~/.rustup",
+        stores="""
+            $CARGO_HOME/bin $CARGO_HOME/registry $CARGO_HOME/git $RUSTUP_HOME
+            ~/.cargo/bin ~/.cargo/registry ~/.cargo/git ~/.rustup
+        """,
         passes="""
             CARGO_HOME CARGO_INCREMENTAL CARGO_BUILD_JOBS CARGO_TERM_COLOR RUSTUP_HOME
             RUSTUP_TOOLCHAIN RUSTUP_AUTO_INSTALL RUSTFLAGS RUSTDOCFLAGS RUST_BACKTRACE RUST_LOG
@@ -104,14 +115,16 @@ PRESETS = {
     ),
     "go": Preset(
         "Go: toolchains, the modules already downloaded and a private build cache",
-        shows="$GOROOT $GOMODCACHE ~/go/bin ~/go/pkg/mod ~/sdk $config/go",
+        shows="$GOROOT ~/sdk",
+        stores="$GOMODCACHE $GOPATH/pkg/mod ~/go/bin ~/go/pkg/mod",
         passes="GOROOT GOPATH GOMODCACHE GOFLAGS GOOS GOARCH GOTOOLCHAIN GOPRIVATE CGO_ENABLED",
         caches=(("GOCACHE", "go-build"),),
         markers="go.mod go.work",
     ),
     "java": Preset(
-        "Java: JDKs, the Maven artifacts already downloaded and a private Gradle home",
-        shows="$JAVA_HOME $MAVEN_HOME ~/.sdkman ~/.jdks ~/.m2/repository ~/.m2/wrapper",
+        "Java: JDKs, and what Maven and Gradle have already downloaded",
+        shows="$JAVA_HOME $MAVEN_HOME ~/.sdkman ~/.jdks",
+        stores="~/.m2/repository ~/.m2/wrapper ~/.gradle/caches/modules-2 ~/.gradle/wrapper",
         passes="JAVA_HOME MAVEN_HOME M2_HOME GRADLE_HOME CLASSPATH",
         caches=(("GRADLE_USER_HOME", "gradle"),),
         markers="pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts",
@@ -150,11 +163,7 @@ PRESETS = {
     ),
     "aider": Preset(
         "Aider: the APIs for which you have a key, with the keys kept outside",
-        # It crashes unless git knows the person's name.
-        shows="""
-            ~/.local/bin/aider $data/uv/tools/aider-chat $data/uv/python $data/pipx ~/.gitconfig
-            $config/git/config
-        """,
+        shows="~/.local/bin/aider $data/uv/tools/aider-chat $data/uv/python $data/pipx/venvs",
         passes="AIDER_MODEL",
         caches=(
             ("AIDER_INPUT_HISTORY_FILE", "aider/input.history"),
@@ -184,6 +193,8 @@ if sys.platform in ("win32", "darwin"):
         for name, preset in PRESETS.items()
     }
 
+# Aider crashes unless git knows the person's name.
+WITH_SETTINGS = ("default", "aider")
 TOOLCHAINS = tuple(name for name, preset in PRESETS.items() if preset.markers)
 AGENT_PRESETS = tuple(name for name, preset in PRESETS.items() if preset.protects)
 

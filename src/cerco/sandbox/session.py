@@ -18,6 +18,7 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
+from cerco.host.homes import free_abandoned
 from cerco.host.paths import is_within
 from cerco.host.text import printable, say
 from cerco.policy.loader.workspace import absolute, resolve_workspace
@@ -313,6 +314,7 @@ class Session:
         with self._receiving:
             if self._reception:
                 self._reception.close()
+        free_abandoned(self._host)
         self._recorder.log(late)
         self._recorder.close()
         return [*late, *self._recorder.ledger.rest()]

@@ -15,9 +15,10 @@ from cerco.backends.linux.bwrap_program import (
     find_bubblewrap,
 )
 from cerco.backends.linux.grants import Grant
-from cerco.backends.linux.mounts import Mount, change_between, compile_mounts
+from cerco.backends.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.backends.linux.ruleset import probe_abi
 from cerco.backends.posix import provisions, remarks
+from cerco.backends.posix.home import PrivateHome
 from cerco.backends.protocol import Extras, Overlay, Plan
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
@@ -115,7 +116,7 @@ class BubblewrapPlan(NamedTuple):
         live = _LiveMounts(instance, self)
 
         def make_setup() -> Setup:
-            provisions.prepare_cache(self.perimeter)
+            live.prepare()
             if self.overlay:
                 remove_tree(f"{self.overlay.work}/work")  # or a volatile overlay mounts only once
             run_files.write(self.perimeter, run, extras.files)
@@ -136,6 +137,7 @@ class BubblewrapPlan(NamedTuple):
             )
 
         instance.set_up(make_setup, self.disk)
+        live.note_unstacked()
         instance.change_files = live.follow
         return instance
 
@@ -145,11 +147,50 @@ class _LiveMounts:
 
     def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
         self._instance, self._first = instance, plan
-        self.mounts = self._wanted_by(plan)
+        self.mounts: list[Mount] = []
+        self._layers: dict[str, str] = {}  # of each store that has an overlay
+
+    def prepare(self) -> None:
+        """Make the host's folders for the first mounts."""
+        perimeter, mounts = self._first.perimeter, self._first.mounts
+        provisions.prepare_cache(perimeter)
+        self._home = PrivateHome(perimeter, has_mounts=True)
+        self._instance.at_close.append(self._home.close)
+        self._note_mount_points(mounts)
+        if stores := [mount.path for mount in mounts if mount.action == "store"]:
+            from cerco.backends.linux.stores import StoreSlot
+
+            slot = StoreSlot(perimeter.kept_folder)
+            self._instance.at_close.append(slot.close)
+            self._layers = {path: "\0".join(slot.layers(path)) for path in stores}
+        self.mounts = self._wanted_by(self._first)
+
+    def note_unstacked(self) -> None:
+        if unstacked := self._instance.unstacked:
+            self.mounts = [mount for mount in self.mounts if mount.path not in unstacked]
+            which = self._first.perimeter.short(unstacked[0])
+            gap = coverage.partial(
+                f"the host's {which} is left out, as the kernel gave it no overlay: that takes a "
+                "state folder on a local file system, and no mounts in the store"
+            )
+            self._instance.coverage = {**self._instance.coverage, "stores": gap}
+
+    def _note_mount_points(self, mounts: list[Mount]) -> None:
+        pairs = with_outer(mounts)
+        self._home.prepare(
+            m.path for m, outer in pairs if outer and outer.source == self._home.folder
+        )
 
     def _wanted_by(self, plan: BubblewrapPlan) -> list[Mount]:
-        shared = Mount("given", run_files.INSIDE, self._instance.files_on_host)
-        return sorted([*plan.mounts, shared], key=lambda mount: top_down(mount.path))
+        mounts = [Mount("given", run_files.INSIDE, self._instance.files_on_host)]
+        for mount in plan.mounts:
+            if mount.action != "store":
+                mounts.append(mount)
+            elif mount.path in self._layers:
+                mounts.append(mount._replace(source=self._layers[mount.path]))
+            elif mount.path not in self._instance.unstacked:
+                mounts.append(Mount("read", mount.path))
+        return sorted(mounts, key=lambda mount: top_down(mount.path))
 
     def follow(self, plan: Plan, policy: Perimeter) -> bool:
         """False if that takes a new sandbox: for another root, or for more of Landlock."""
@@ -158,6 +199,9 @@ class _LiveMounts:
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
             return False
+        # An overlay that was covered is still there, so its folders cannot serve another.
+        self._layers = {m.path: m.source for m in self.mounts if m.action == "store"}
+        self._note_mount_points(plan.mounts)
         change = change_between(self.mounts, self._wanted_by(plan), plan.disk)
         # The guard may have protected a path that no plan had a mount for.
         rules = plan.perimeter.rules

@@ -80,6 +80,7 @@ class LinuxInstance:
         self.coverage: Mapping[str, Coverage] = {}
         self.change_files: FileChanger | None = None
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._mounter: mounter.Mounter | None = None
         self._view: MountView | None = None
         self._observer: Observer | None = None
@@ -195,7 +196,9 @@ class LinuxInstance:
             return b""
         from cerco.backends.linux.watching import prepare
 
-        own = (self._scratch, self._perimeter.private_cache) if self._scratch else ()
+        perimeter = self._perimeter
+        home = perimeter.private_home(has_mounts=False)
+        own = filter(None, (self._scratch, perimeter.private_cache, home)) if self._scratch else ()
         self._observer, program = prepare(
             setup.extras.observation,
             self._perimeter,
@@ -371,6 +374,8 @@ class LinuxInstance:
             for fd in (self._log, self._init_pidfd, self.terminal):
                 if fd is not None:
                     os.close(fd)
+            for release in self.at_close:
+                release()
             return self._guard.finish() if self._guard else ()
 
     def _await_exit(self) -> None:

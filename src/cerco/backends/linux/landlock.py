@@ -12,6 +12,7 @@ from cerco.backends.linux.grants import Grant, folders_above, grant_around, hole
 from cerco.backends.linux.remedies import LANDLOCK_REMEDY
 from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
 from cerco.backends.posix import provisions, remarks
+from cerco.backends.posix.home import PrivateHome
 from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
@@ -100,7 +101,14 @@ class LandlockPlan(NamedTuple):
 
             spare = SpareTerminals()
             grants += spare.grants()
-        instance = LinuxInstance(self.perimeter, run, scratch=scratch)
+        home = PrivateHome(self.perimeter, has_mounts=False)
+        try:
+            home.prepare()
+            instance = LinuxInstance(self.perimeter, run, scratch=scratch)
+        except BaseException:
+            home.close()
+            raise
+        instance.at_close.append(home.close)
         ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
         decoys = self.decoys(extras)
         refusals = self.refusals(extras.opens_network, decoys)
@@ -170,6 +178,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
         if rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
     ]
     grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
+    grants += [Grant(home, "write")] if (home := perimeter.private_home(has_mounts=False)) else []
     grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
     grants += [Grant(rule.path, "device") for rule in perimeter.devices]
     grants += [Grant(rule.path, "connect") for rule in perimeter.sockets]
@@ -256,6 +265,7 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
             if perimeter.rules.is_writable(path)
             else f"{gap}; --write {perimeter.short(path)} shares the host's"
         )
+    found |= remarks.gaps_without_mounts(perimeter)
     if perimeter.network:
         found["loopback"] = partial("it is the host's, and only published ports can be bound")
         found["network"] = (

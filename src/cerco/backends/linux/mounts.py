@@ -121,6 +121,10 @@ def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Moun
             # No mount point can be made among the host's files.
             if entry.kind == "folder" or not rules.above(path).is_readable:
                 wanted[path] = _private(rule, perimeter, tmp_size)
+        elif rule.name in ("default", "strict") and rule.level == "deny":
+            wanted[path] = Mount("empty", path, path)
+        elif rule.name == "store":
+            wanted[path] = Mount("store", path)
         elif path == "/dev/pts" or entry.kind == "link":
             continue  # the sandbox has terminals of its own; a link here is a loop
         elif entry.exists and rule.level != "deny":
@@ -147,7 +151,7 @@ def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Moun
     granted = (link for rule in rules if rule.level != "deny" for link in rule.links)
     for link in (*perimeter.shown_links, *granted):
         if not is_within(link, "/proc") and parent_of(link) != "/dev":
-            wanted.setdefault(link, Mount("link", link, disk.entry(link).target))
+            wanted[link] = Mount("link", link, disk.entry(link).target)
     for device in perimeter.devices:
         wanted[device.path] = Mount("device", device.path)
         wanted |= {link: Mount("link", link, disk.entry(link).target) for link in device.links}
@@ -157,6 +161,8 @@ def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Moun
 def _private(rule: Rule, perimeter: Perimeter, tmp_size: float) -> Mount:
     if rule.name == "cache":
         return Mount("own", rule.path, perimeter.private_cache)
+    if rule.name == "home":
+        return Mount("own", rule.path, perimeter.private_home(has_mounts=True))
     if rule.path in _PRIVATE:
         return Mount(_PRIVATE[rule.path], rule.path)
     return Mount("scratch", rule.path, f"size={int(tmp_size)}" if tmp_size else "")

@@ -3,9 +3,13 @@
 import os
 
 from cerco.backends.posix.provisions import lacks_cerco
+from cerco.host.disk import Disk
 from cerco.host.folders import INSIDE_VARIABLE
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import PRESETS
+from cerco.policy.presets import PRESETS, TOOLCHAINS
+
+_TOOLCHAIN_CACHES = {name for each in TOOLCHAINS for name, _ in PRESETS[each].caches}
+_NAMING_HOME = ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "GIT_CONFIG_GLOBAL")
 
 
 def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
@@ -13,8 +17,13 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     rules = perimeter.rules
     is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
     cache = perimeter.private_cache if is_moved else perimeter.cache_path
+    home = perimeter.private_home(has_mounts=not scratch)
+    # With a home and stores that they can write, toolchains need no pointing elsewhere.
+    needless = _TOOLCHAIN_CACHES if home and not scratch else ()
     env = {
-        name: f"{cache}/{folder}".rstrip("/") for name, folder in perimeter.cache_variables.items()
+        name: f"{cache}/{folder}".rstrip("/")
+        for name, folder in perimeter.cache_variables.items()
+        if name not in needless
     }
     for preset in perimeter.presets:
         env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
@@ -25,12 +34,32 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     if scratch:
         env["TMPDIR"] = scratch
         java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
+        java += [f'"-Duser.home={home}"'] if home else []
         # Git gives up on a config that it can see but not read.
-        if not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
+        if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull
     env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
+    if home:
+        _point_at_home(env, perimeter, home if scratch else None)
     if java:
         env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
     if lacks_cerco(perimeter):
         env["PATH"] += f":{shared}"
     return env
+
+
+def _point_at_home(env: dict[str, str], perimeter: Perimeter, moved_to: str | None) -> None:
+    """A variable that names a hidden place is dropped, so that tools use the private home."""
+    for name in _NAMING_HOME:
+        if name in perimeter.set_variables or not env.get(name, "").startswith("/"):
+            continue
+        path = Disk().resolve(env[name]).path
+        rule = perimeter.rules.governing(path)
+        if rule.is_readable or rule.name == "system":
+            continue
+        if rule.name != "home" or name == "GIT_CONFIG_GLOBAL":
+            del env[name]
+        elif moved_to:
+            env[name] = moved_to + path[len(perimeter.home) :]
+        elif name != "HOME":
+            env[name] = path  # a link on the way there may be hidden

@@ -2,6 +2,7 @@
 
 import os
 
+from cerco.backends.coverage import Coverage, partial
 from cerco.host.disk import Disk
 from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
@@ -13,6 +14,15 @@ def described_limits(perimeter: Perimeter) -> list[tuple[str, str]]:
     if perimeter.display == "private":
         rows.append(("start", f"an X server of its own, {perimeter.screen}"))
     return rows
+
+
+def gaps_without_mounts(perimeter: Perimeter) -> dict[str, Coverage]:
+    found = {}
+    if perimeter.rules.governing(perimeter.home).name == "home":
+        found["home"] = partial("it is at another path, which HOME names, and /var/tmp is closed")
+    if any(rule.name == "store" for rule in perimeter.rules):
+        found["stores"] = partial("the host's are read-only, and some tools use the private cache")
+    return found
 
 
 def grant_problem(perimeter: Perimeter, disk: Disk) -> str | None:

@@ -12,6 +12,7 @@ from cerco.policy.loader import git
 from cerco.policy.loader.sources import find_ceiling, gather
 from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
 from cerco.policy.loader.trust import TrustStore, first_grant, review
+from cerco.policy.loader.view import hidden_editables, refuse_stray_writes
 from cerco.policy.loader.written import Written, resolve_written
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import AGENT_PRESETS, in_force
@@ -81,6 +82,7 @@ def load_perimeter(
 
         beat_every_grant(expand(globs, table, disk), table)
     hold_locked_folders(table, disk)
+    refuse_stray_writes(table, workspace, host, disk)
     if not (rule := table.governing(workspace)).is_readable and not permissive:
         raise PolicyError(
             f"{printable(str(rule))} hides the whole workspace, so nothing could run. "
@@ -101,6 +103,8 @@ def load_perimeter(
         state_folder=disk.resolve(host.state_folder).path,
         cache_path=disk.resolve(host.folders.cache).path,
         private_cache=disk.resolve(host.private_cache(workspace)).path,
+        kept_folder=disk.resolve(host.kept_folder(workspace)).path,
+        dotfiles=builder.dotfiles(table),
         cache_variables=cache_variables(presets),
         env=environment(presets, settings, host.environ, host.folders.home),
         timeout=_timeout(written),
@@ -110,6 +114,7 @@ def load_perimeter(
         is_screen_set=any(each.screen for each in settings),
         set_variables=tuple(name for each in settings for name in each.env_set),
     )
+    perimeter = perimeter._replace(warnings=tuple(hidden_editables(perimeter, disk)))
     if not named.isdisjoint(AGENT_PRESETS):
         from cerco.policy.loader.agents import with_agents
 

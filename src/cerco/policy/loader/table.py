@@ -8,18 +8,22 @@ from cerco.errors import PolicyError, UsageError
 from cerco.host import fs, runtime
 from cerco.host.disk import Disk
 from cerco.host.folders import Folders, Host
-from cerco.host.paths import ancestors, child_of, is_within, named_by, typed
+from cerco.host.paths import ancestors, child_of, is_within, named_by
 from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
+from cerco.policy.dotfiles import SOURCES, Dotfile
 from cerco.policy.loader.git import GitLayout
-from cerco.policy.presets import BASE, PRESETS
+from cerco.policy.loader.toolchains import Toolchains
+from cerco.policy.loader.view import PROJECT_ENVIRONMENTS
+from cerco.policy.presets import BASE, PRESETS, WITH_SETTINGS
 from cerco.policy.rules import BUILT_IN, Level, Rule, RuleTable
 from cerco.policy.settings import PROJECT_FILE
 
 _STRICTNESS = {"write": 0, "read": 1, "deny": 2}
 # Built-in rules that hide by default, and give way to a toolchain's folder.
-_SOFT = ("strict", "sockets", "tmp", "shm", "cache")
+_SOFT = ("default", "strict", "home", "sockets", "tmp", "shm", "cache")
+_SHOWING = ("toolchain", "store", "runtime")
 # Shared folders under /dev that a policy may grant by their exact path.
 _GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
 
@@ -34,7 +38,9 @@ else:
 
 def _is_under_written_deny(soft: Rule, table: RuleTable) -> bool:
     """A private folder within a denied one must not bring the host's files back."""
-    return table.above(soft.path).name == "files.deny"
+    while soft.name in _SOFT and soft.path != "/":
+        soft = table.above(soft.path)
+    return soft.name == "files.deny"
 
 
 class TableBuilder:
@@ -52,21 +58,28 @@ class TableBuilder:
         self._workspace, self._presets, self._git = workspace, presets, git
         self._host, self._disk = host, disk
         self._home = disk.resolve(host.folders.home).path
+        self._by_variable = by_variable
+        self._local_programs = f"{host.folders.home}/.local/bin"
+        self._shown_paths = self._named_by_presets(
+            " ".join([BASE.shows, self._of("shows"), self._of("programs")])
+        )
+        self._installations_links: tuple[str, ...] = ()
         self._programs, self._agent_homes = (
             {disk.resolve(path).path for path in self._expand(self._of(field), host.folders)}
             for field in ("programs", "hides")
         )
         # Sorted by depth, so that each rule is fitted after all those above it.
         self._built_in = sorted(
-            [*self._hidden(), *self._shown(by_variable), *self._read_only(policy_files)],
+            [*self._hidden(), *self._shown(), *self._read_only(policy_files)],
             key=lambda rule: rule.path.count("/"),
         )
 
     def build(self, written: Iterable[Rule]) -> RuleTable:
-        is_strict = "strict" in self._presets
-        table = RuleTable(
-            [Rule("/", "deny", "strict") if is_strict else Rule("/", "read", "default")]
-        )
+        if "strict" in self._presets:
+            table = RuleTable([Rule("/", "deny", "strict")])
+        else:
+            # Windows has no way to hide a whole disk from an account.
+            table = RuleTable([Rule("/", "read" if sys.platform == "win32" else "deny", "default")])
         if sys.platform != "win32":
             table.put(Rule("/dev", "private", "system"))
             table.put(Rule("/proc", "private", "system"))
@@ -81,15 +94,74 @@ class TableBuilder:
             self._check_written(rule)
             table.put(rule)
         self._fit_repository(table)
+        if sys.platform != "win32":
+            self._add_private_folders(table)
         for rule in self._built_in:
             self._fit(rule, table)
+        self._add_installations(table)
         return table
+
+    def _add_private_folders(self, table: RuleTable) -> None:
+        """Whoever grants the real /var/tmp or home, or a folder above it, gets that instead."""
+        shows_all = table.governing("/").is_readable
+        var_tmp = self._rule("/var/tmp", "private", "tmp")
+        if table.governing(var_tmp.path).name in ("default", "strict") and not shows_all:
+            table.put(var_tmp)
+        around = table.governing(self._home)
+        if around.is_readable or not around.is_built_in or around.path == self._home:
+            return
+        if shows_all and "strict" not in self._presets:
+            table.put(Rule(self._home, "read", "toolchain"))  # it lies in /tmp
+        elif around.name != "system":
+            table.put(self._rule(self._host.folders.home, "private", "home"))
+
+    def _add_installations(self, table: RuleTable) -> None:
+        """What the programs on PATH and Python's environments need."""
+        if sys.platform == "win32":
+            return
+        found = Toolchains(
+            self._host,
+            self._disk,
+            is_shown=lambda path: table.governing(path).is_readable,
+            is_writable=table.is_writable,
+        )
+        if self._local_programs in self._shown_paths:
+            found.add_programs_in(self._local_programs)
+        if self._by_variable:
+            for prefix in self._expand(self._of("environments"), self._host.folders):
+                found.add_environment(prefix)
+        if "default" in self._presets:
+            for prefix in dict.fromkeys((sys.prefix, sys.base_prefix)):
+                found.add_environment(prefix)
+            for name in PROJECT_ENVIRONMENTS:
+                found.add_base_python(f"{self._workspace}/{name}")
+            found.add_search_path()
+        for path in sorted(found.paths, key=len):
+            self._fit(Rule(path, "read", "toolchain"), table)
+        self._installations_links = tuple(found.links)
+
+    def dotfiles(self, table: RuleTable) -> tuple[Dotfile, ...]:
+        """The person's settings. One that is shown as it is needs no copy."""
+        if set(WITH_SETTINGS).isdisjoint(self._presets):
+            return ()
+        found = []
+        for kind, templates in SOURCES.items():
+            paths = dict.fromkeys(self._expand(templates, self._host.folders))
+            real = {path: self._disk.resolve(path).path for path in paths}
+            sources = tuple(
+                path
+                for path in paths
+                if self._disk.entry(real[path]).kind == "file"
+                and not table.governing(path).is_readable
+            )
+            found += [Dotfile(kind, sources)] if sources else []
+        return tuple(found)
 
     def _fit_repository(self, table: RuleTable) -> None:
         """What lies outside the workspace is never more open than the workspace itself."""
         top, data = self._git.top, table.at(self._git.shared or "")
         if top and (around := table.governing(top)).is_built_in and around.level != "write":
-            table.put(Rule(top, "read", "default"))
+            table.put(Rule(top, "read", "repository"))
         if data and data.name == "git" and not table.is_writable(self._workspace):
             table.put(data._replace(level="read"))
 
@@ -102,7 +174,7 @@ class TableBuilder:
         return {
             link: rule.name
             for rule in (*passed, *self._built_in, *table)
-            if rule.level in ("read", "deny") and rule.name not in ("toolchain", "runtime")
+            if rule.level in ("read", "deny") and rule.name not in _SHOWING
             for link in rule.links
             if table.is_writable(link) and not self._is_lifted(rule, table)
         }
@@ -132,30 +204,35 @@ class TableBuilder:
             return  # a dotfile that links to /dev/null, say
         if rule.name in SEALED:
             self._check_sealed(rule, table)
-        if rule.name in ("toolchain", "runtime"):
-            if rule.name == "runtime":
-                is_hidden = current.name in _SOFT or current.level == "deny"
-            else:
-                is_agent = current.name == "credentials" and rule.path in self._programs
-                is_soft = current.name in _SOFT or (is_agent and current.path in self._agent_homes)
-                is_hidden = is_soft and not _is_under_written_deny(current, table)
+        if rule.name in _SHOWING:
             is_redirectable = any(table.is_writable(link) for link in rule.links)
-            fits = is_hidden and not is_exact and not is_redirectable
+            is_same = is_exact and current.name == "toolchain" and rule.name == "store"
+            fits = self._gives_way(current, rule, table) and not is_redirectable
+            fits = fits and (is_same or not is_exact)
         elif rule.level == "read":
             fits = current.level == "write" and not is_exact
         elif rule.name == "credentials":
             self._check_workspace_outside(rule, table)
-            fits = not is_exact or current.name in ("toolchain", "cache", "sockets")
+            fits = not is_exact or current.name in ("toolchain", "store", "cache", "sockets")
         elif rule.name == "state":
             fits = True
-        elif rule.name == "strict":
-            fits = current.name == "toolchain"
         else:
             fits = not is_exact and not is_within(rule.path, self._workspace)
             fits = fits and not is_within(self._home, rule.path)
             fits = fits and (rule.level == "private" or current.is_readable)
         if fits:
             table.put(rule)
+
+    def _gives_way(self, current: Rule, shown: Rule, table: RuleTable) -> bool:
+        if current.is_readable:
+            # Only a store has more to add: it takes new entries.
+            return shown.name == "store" and current.level == "read" and current.name != "store"
+        if shown.name == "runtime":
+            return current.name in _SOFT or current.level == "deny"
+        is_agent = current.name == "credentials" and shown.path in self._programs
+        if is_agent and current.path in self._agent_homes:
+            return not _is_under_written_deny(table.above(current.path), table)
+        return current.name in _SOFT and not _is_under_written_deny(current, table)
 
     def _check_sealed(self, sealed: Rule, table: RuleTable) -> None:
         for rule in table.granted_within(sealed.path):
@@ -227,8 +304,6 @@ class TableBuilder:
             yield self._rule(path, "deny", "sockets")
         for path in dict.fromkeys((host.folders.cache, f"{host.folders.home}/.cache")):
             yield self._rule(path, "private", "cache")
-        if "strict" in self._presets:
-            yield Rule(self._home, "deny", "strict")  # it may lie in a system folder
 
     def _linked_secrets(self, store: str) -> Iterator[Rule]:
         """Dotfile managers fill a store with links to files that are kept elsewhere."""
@@ -239,25 +314,29 @@ class TableBuilder:
                     if self._disk.entry(secret.path).kind == "file":
                         yield secret
 
-    def _shown(self, by_variable: bool) -> Iterator[Rule]:
-        templates = " ".join([BASE.shows, self._of("shows"), self._of("programs")])
+    def _named_by_presets(self, templates: str) -> list[str]:
         folders = self._host.folders
-        if not by_variable:
+        if not self._by_variable:
             templates = " ".join(each for each in templates.split() if not each[1:2].isupper())
             folders = Folders.of(folders.home, {})
-        paths = list(self._expand(templates, folders))
-        if "default" in self._presets:
-            paths += [typed(sys.prefix), typed(sys.base_prefix)]
-        too_wide = {*ancestors(self._home), *(() if "default" in self._presets else (self._home,))}
+        return list(self._expand(templates, folders))
+
+    def _shown(self) -> Iterator[Rule]:
+        # People keep all sorts in ~/.local/bin, so `_add_installations` picks out its programs.
+        toolchains = [path for path in self._shown_paths if path != self._local_programs]
+        if sys.platform == "win32":
+            toolchains = [*self._shown_paths, *self._named_by_presets(self._of("environments"))]
+        too_wide = {self._home, *ancestors(self._home)}
         for name, group in (
-            ("toolchain", paths),
+            ("toolchain", toolchains),
+            ("store", self._named_by_presets(self._of("stores"))),
             ("runtime", [*runtime.interpreter_paths(), runtime.PACKAGE_FOLDER]),
         ):
             for path in group:
                 rule = self._rule(path, "read", name)
-                if self._disk.entry(rule.path).exists and (
-                    rule.path not in too_wide or path in BASE.shows.split()
-                ):
+                kind = self._disk.entry(rule.path).kind
+                is_there = kind == "folder" or (name != "store" and kind in ("file", "special"))
+                if is_there and (rule.path not in too_wide or path in BASE.shows.split()):
                     yield rule
 
     def _read_only(self, policy_files: Sequence[tuple[str, bool]]) -> Iterator[Rule]:
@@ -275,8 +354,8 @@ class TableBuilder:
 
     def shown_links(self) -> tuple[str, ...]:
         """The links by which programs reach the toolchains, such as /bin to usr/bin."""
-        shown = (rule for rule in self._built_in if rule.name in ("toolchain", "runtime"))
-        return tuple(dict.fromkeys(link for rule in shown for link in rule.links))
+        links = (link for rule in self._built_in if rule.name in _SHOWING for link in rule.links)
+        return tuple(dict.fromkeys((*links, *self._installations_links)))
 
 
 def beat_every_grant(matches: list[Rule], table: RuleTable) -> None:

@@ -142,7 +142,7 @@ class FileJudge:
     def _denial(self, pid: int, operation: str, path: str, rule: Rule) -> Denial | None:
         if any(is_within(path, folder) for folder in self._own):
             return None
-        if rule.level == "private" and self._has_its_own(pid, operation, path, rule):
+        if self._has_its_own(pid, operation, path, rule):
             return None
         enforced = self._enforced.rules.governing(path)
         if operation in _READING:
@@ -163,6 +163,13 @@ class FileJudge:
         return Denial("file", operation, path, name, not is_open, 1, None, fix, reason)
 
     def _has_its_own(self, pid: int, operation: str, path: str, rule: Rule) -> bool:
+        # A deny in a private folder is about the host's file. The sandbox may have its own.
+        while self._has_mounts and rule.level == "deny" and rule.name not in ("default", "strict"):
+            if rule.path == "/":
+                return False
+            rule = self._policy.rules.above(rule.path)
+        if rule.level != "private":
+            return self._has_mounts and rule.name == "store" and operation not in _READING
         if self._has_mounts:
             seen = parent_of(path) if operation in NAMING else path
             return rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}")

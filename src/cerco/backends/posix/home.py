@@ -1,0 +1,178 @@
+"""Getting a workspace's private home ready for a sandbox.
+
+With mounts it appears at the real home's path. Without them HOME names it, and links in it lead to
+whatever of the real home is shown. An agent has written all of it, so no link there is followed.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+from cerco.backends.posix.provisions import clear_way
+from cerco.host import homes, locks
+from cerco.host.disk import Disk, look_at
+from cerco.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.host.folders import make_own_folder
+from cerco.host.paths import ancestors, name_of, parent_of
+from cerco.policy.dotfiles import Dotfile
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import CEILING
+
+RECORD_VERSION = 1
+_RECORD = "record.json"
+_LARGEST_SETTINGS = 1 << 20
+
+
+class PrivateHome:
+    """Holds the workspace's kept folder until it is closed."""
+
+    def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
+        self._perimeter = perimeter
+        self.folder = perimeter.private_home(has_mounts=has_mounts)
+        self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
+
+    def prepare(self, mount_points: Iterable[str] | None = None) -> None:
+        """Without `mount_points`, it gets links instead."""
+        if self.folder:
+            make_own_folder(self.folder, "XDG_STATE_HOME")
+            os.chmod(self.folder, 0o700)  # an agent may have locked itself out
+            links = self._links() if mount_points is None else {}
+            self._update(links if mount_points is None else mount_points)
+            for path, target in links.items():
+                self._link(path, target)
+        self._is_alone = False
+        locks.flock(self._lock, locks.LOCK_SH)
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _update(self, places: Iterable[str]) -> None:
+        whole = self._read_record()
+        old = whole.get(name_of(self.folder), {"places": [], "settings": {}})
+        home = self._perimeter.home
+        wanted = {path[len(home) :] for path in places if path.startswith(f"{home}/")}
+        # Removing a mount point would take the mount from another sandbox that is running.
+        for stale in set(old["places"]) - wanted if self._is_alone else ():
+            self._remove_if_blank(stale)
+        kinds = {each.kind: each for each in self._perimeter.dotfiles}
+        new = {
+            "places": sorted(wanted if self._is_alone else {*wanted, *old["places"]}),
+            "settings": {
+                kind: self._copy(kinds.get(kind, Dotfile(kind, ())), old["settings"].get(kind))
+                for kind in sorted({*kinds, *old["settings"]})
+            },
+        }
+        if new != old:
+            whole |= {"version": RECORD_VERSION, name_of(self.folder): new}
+            with open_folder(self._perimeter.kept_folder) as folder:
+                replace_file(_RECORD, json.dumps(whole).encode(), dir_fd=folder)
+
+    def _read_record(self) -> dict[str, Any]:
+        try:
+            whole = json.loads(read_small(f"{self._perimeter.kept_folder}/{_RECORD}", 1 << 26))
+        except (OSError, ValueError):
+            return {}  # the settings are then copied again
+        return whole if whole.get("version") == RECORD_VERSION else {}
+
+    def _remove_if_blank(self, relative: str) -> None:
+        name = name_of(relative)
+        with contextlib.suppress(OSError), open_folder(parent_of(self.folder + relative)) as folder:
+            entry = look_at(self.folder + relative)
+            if entry.kind == "folder":
+                os.rmdir(name, dir_fd=folder)
+            elif entry.kind == "link" or not os.stat(name, dir_fd=folder).st_size:
+                os.unlink(name, dir_fd=folder)
+
+    def _copy(self, dotfile: Dotfile, before: dict[str, Any] | None) -> dict[str, Any]:
+        """Copy one kind of settings, unless all that went into the last copy is as it was."""
+        sources = list(dotfile.sources)
+        if before and before["sources"] == sources:
+            read_then = before["stamps"].items()
+            if all(self._stamp(path, path in sources) == stamp for path, stamp in read_then):
+                return before
+        stamps: dict[str, list[int] | None] = {}
+
+        def read(path: str) -> str | None:
+            stamps[path] = self._stamp(path, path in sources)
+            try:
+                return os.fsdecode(read_small(path, _LARGEST_SETTINGS)) if stamps[path] else None
+            except OSError:
+                return None
+
+        module = import_module(f"cerco.policy.dotfiles.{dotfile.kind}")
+        old_files: dict[str, str] = before["files"] if before else {}
+        files = module.copies(sources, self._perimeter.home, read)
+        for path in {*old_files, *files}:
+            text = files.get(path, "")
+            if hasattr(module, "merged"):
+                text = module.merged(path, old_files.get(path, ""), self._own_text(path), text)
+            self._write(f"/{path}", text)
+        return {"sources": sources, "stamps": stamps, "files": files}
+
+    def _stamp(self, path: str, is_source: bool) -> list[int] | None:
+        """None for a file that is missing or is not to be copied."""
+        perimeter, (real, links) = self._perimeter, Disk().resolve(path)
+        if any(map(perimeter.rules.is_writable, (real, *links))):
+            return None  # an agent could make it name any other file
+        for step in (real, *links):
+            rule = perimeter.rules.governing(step)
+            is_secret = rule.name == "state" or (rule.name == "credentials" and not is_source)
+            is_denied = rule.level == "deny" and (rule.name == CEILING or not rule.is_built_in)
+            limit = perimeter.ceiling and perimeter.ceiling.file_limit(step)
+            is_capped = limit and limit.level == "deny" and limit.name != "credentials"
+            if is_secret or is_denied or is_capped or any(g.covers(step) for g in perimeter.globs):
+                return None
+        try:
+            status = os.stat(real)
+        except OSError:
+            return None
+        return [status.st_ino, status.st_ctime_ns, status.st_size]
+
+    def _own_text(self, relative: str) -> str:
+        path = f"{self.folder}/{relative}"
+        try:
+            with open_folder(parent_of(path)) as folder:
+                return os.fsdecode(read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder))
+        except OSError:
+            return ""
+
+    def _write(self, relative: str, text: str) -> None:
+        path = self.folder + relative
+        if not text and not look_at(path).exists:
+            return
+        with contextlib.suppress(PermissionError):  # the agent has locked it, and goes without
+            clear_way(self.folder, relative, is_folder=False)
+            with open_folder(parent_of(path), create=True) as folder:
+                if text:
+                    replace_file(name_of(path), os.fsencode(text), dir_fd=folder)
+                else:
+                    remove_tree(name_of(path), dir_fd=folder)
+
+    def _links(self) -> dict[str, str]:
+        """A link to a folder that is hidden makes a write there fail, as it should."""
+        perimeter = self._perimeter
+        links = {path: path for path in perimeter.shown_links}
+        for rule in perimeter.rules:
+            if rule.name == "cache":
+                links[rule.path] = perimeter.private_cache
+            elif rule.is_readable or rule.name in ("default", "strict"):
+                links |= {path: path for path in (rule.path, *rule.links)}
+        links = {p: target for p, target in links.items() if p.startswith(f"{perimeter.home}/")}
+        return {p: target for p, target in links.items() if links.keys().isdisjoint(ancestors(p))}
+
+    def _link(self, path: str, target: str) -> None:
+        relative = path[len(self._perimeter.home) :]
+        place, name = self.folder + relative, name_of(path)
+        if (entry := look_at(place)).target == target:
+            return
+        with contextlib.suppress(FileExistsError, PermissionError):
+            if parent_of(relative) != "/":
+                clear_way(self.folder, parent_of(relative), is_folder=True)
+            with open_folder(parent_of(place), create=True) as folder:
+                if entry.exists:
+                    aside = f"{name[:100]}.moved-{os.urandom(3).hex()}"
+                    os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+                os.symlink(target, name, dir_fd=folder)

@@ -1,0 +1,89 @@
+"""The folders in which each workspace's private home is kept, and freeing them.
+
+One holds the homes themselves; `stores`; `record.json`, which says what Cerco put there; `lock`,
+which every sandbox that uses it holds; and two links, which name its workspace and that
+workspace's disk.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cerco.host import locks
+from cerco.host.files import Descriptor, remove_tree
+from cerco.host.folders import Host, make_own_folder
+from cerco.host.paths import ancestors
+
+
+class KeptHome(NamedTuple):
+    workspace: str
+    folder: str
+    cache: str
+
+
+def hold(folder: str, workspace: str) -> tuple[int, bool]:
+    """Makes it if need be. Returns its lock, and whether that is exclusive or shared."""
+    while True:
+        make_own_folder(folder, "XDG_STATE_HOME")
+        with contextlib.suppress(FileNotFoundError):
+            lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+            is_alone = try_lock(lock)
+            if not is_alone:
+                locks.flock(lock, locks.LOCK_SH)
+            if os.fstat(lock).st_nlink:
+                break
+            os.close(lock)  # it was freed just now
+    if not os.path.islink(f"{folder}/workspace"):
+        disk = next(path for path in (workspace, *ancestors(workspace)) if os.path.ismount(path))
+        for name, target in (("disk", disk), ("workspace", workspace)):
+            with contextlib.suppress(FileExistsError):
+                os.symlink(target, f"{folder}/{name}")
+    return lock, is_alone
+
+
+def try_lock(fd: int) -> bool:
+    try:
+        locks.flock(fd, locks.LOCK_EX | locks.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def kept_homes(host: Host) -> Iterator[KeptHome]:
+    try:
+        names = os.listdir(f"{host.state_folder}/homes")
+    except OSError:
+        return
+    for name in names:
+        folder = f"{host.state_folder}/homes/{name}"
+        with contextlib.suppress(OSError):
+            workspace = os.readlink(f"{folder}/workspace")
+            yield KeptHome(workspace, folder, host.private_cache(workspace))
+
+
+def free_abandoned(host: Host) -> None:
+    """A workspace on a disk that is not mounted just now has not gone."""
+    for home in kept_homes(host):
+        try:
+            os.stat(home.workspace)
+        except (FileNotFoundError, NotADirectoryError):
+            with contextlib.suppress(OSError):
+                if os.path.ismount(os.readlink(f"{home.folder}/disk")):
+                    free(home)
+        except OSError:
+            continue
+
+
+def free(home: KeptHome) -> bool:
+    """False if a sandbox is using it."""
+    with Descriptor(os.open(f"{home.folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+        if not try_lock(lock):
+            return False
+        remove_tree(home.cache)
+        # What names it goes last, so that a removal that is cut short is taken up again.
+        for name in sorted(os.listdir(home.folder), key=("disk", "workspace", "lock").__contains__):
+            remove_tree(f"{home.folder}/{name}")
+        with contextlib.suppress(OSError):
+            os.rmdir(home.folder)
+    return True
