@@ -81,6 +81,33 @@ def command_line(board, home):
         board.row("cerco run, against srt", f"{share:20.2f}x", share, 0.25)
 
 
+def mounts(board, home):
+    """A start must grow no faster than the number of paths that it protects or hides."""
+    empty, nested, hidden = (repository(home / name) for name in ("empty", "nested", "hidden"))
+    for number in range(300):
+        data = nested / f".git/modules/m{number}"
+        for folder in ("objects", "refs", "hooks"):
+            (data / folder).mkdir(parents=True)
+        (data / "HEAD").write_text("ref: refs/heads/main\n")
+        (data / "config").write_text(f"[core]\nworktree = ../../../m{number}\n")
+        (nested / f"m{number}").mkdir()
+        (nested / f"m{number}/.git").write_text(f"gitdir: ../.git/modules/m{number}\n")
+    for number in range(5000):
+        (folder := hidden / f"{number % 10}/{number}").mkdir(parents=True)
+        (folder / ".env").touch()
+
+    def start(workspace, *flags):
+        return command(CERCO, "run", "--no-checkpoint", *flags, "--", "true", cwd=workspace)
+
+    contenders = {
+        "empty": start(empty),
+        "300 submodules": start(nested),
+        "500 glob matches": start(hidden, "--deny", "0/**/.env"),
+        "5,000 glob matches": start(hidden, "--deny", "**/.env"),
+    }
+    board.ratios("Many mounts", medians(contenders, 9), "empty", {"300 submodules": 2})
+
+
 def work(board, home):
     workspace = project(home / "work")
     for title, argv in (
@@ -192,6 +219,7 @@ MEASURES = {
         cold,
         command_line,
         work,
+        mounts,
         learn,
         large_repository,
         memory,

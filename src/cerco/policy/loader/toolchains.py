@@ -159,13 +159,18 @@ class Toolchains:
     def _add_modules_in(self, written: str) -> None:
         """Only the Python code: the folder is often a project's root."""
         if (folder := self._follow(written)) and not self._is_shown(folder):
-            is_package = self._disk.entry(f"{folder}/__init__.py").exists
             names = self._disk.names(folder)[:_MOST_ENTRIES]
-            for path in [folder] if is_package else [child_of(folder, name) for name in names]:
-                is_module = path.endswith(".py") and self._disk.entry(path).kind == "file"
-                is_folder = self._disk.entry(path).kind == "folder"
-                if is_module or (is_folder and self._disk.entry(f"{path}/__init__.py").exists):
-                    self._show(path)
+            modules = [name for name in names if self._is_module(child_of(folder, name))]
+            others = (name for name in names if not name.endswith(("__pycache__", ".egg-info")))
+            if "__init__.py" in names or (modules and set(others) <= set(modules)):
+                self._show(folder)
+            for name in modules:
+                self._show(child_of(folder, name))
+
+    def _is_module(self, path: str) -> bool:
+        if self._disk.entry(path).kind == "folder":
+            return self._disk.entry(f"{path}/__init__.py").exists
+        return self._disk.entry(path).kind == "file" and path.endswith(".py")
 
     def _show(self, written: str) -> bool:
         path = self._follow(written)

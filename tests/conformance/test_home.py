@@ -1,0 +1,181 @@
+"""The private home: kept per workspace, apart from the real one, with stores and settings."""
+
+import json
+import shutil
+
+import pytest
+
+import cerco
+from desk import wait_until
+
+JAR = ".m2/repository/old/a.jar"
+
+
+def test_tools_state_lasts_for_the_workspace_and_never_reaches_the_real_home(any_desk):
+    desk = any_desk
+    desk.write(desk.home / ".bashrc", "# mine\n")
+    script = "mkdir -p ~/.tool ~/.config/x && echo kept > ~/.tool/state && echo y >> ~/.bashrc"
+    assert desk.sh(script).returncode == 0
+    assert desk.sh("cat ~/.tool/state").stdout == "kept\n"
+    assert desk.sh("cat ~/.tool/state", cwd=desk.sibling).stdout == ""
+    assert (desk.home / ".bashrc").read_text() == "# mine\n"
+    assert not (desk.home / ".tool").exists()
+
+
+def test_home_and_var_tmp_are_at_their_usual_paths(bubblewrap_desk):
+    desk = bubblewrap_desk
+    result = desk.sh(f"echo $HOME; touch /var/tmp/{desk.canary}")
+    assert (result.stdout, result.returncode) == (f"{desk.home}\n", 0)
+    assert desk.sh(f"test -e /var/tmp/{desk.canary}").returncode == 1
+
+
+@pytest.mark.parametrize("target", ["../new", "../other/new", "~/Documents/new", "~/linked/new"])
+def test_write_meant_for_the_host_fails(any_desk, target):
+    desk = any_desk
+    (desk.home / "Documents").mkdir()
+    (desk.home / "linked").symlink_to(desk.sibling)
+    script = f'mkdir -p "$(dirname {target})"; echo x > {target}'
+    assert desk.sh(script).returncode != 0
+    folder = target.removesuffix("/new")
+    assert desk.sh(script, "--write", folder).returncode == 0
+
+
+def test_folders_above_a_workspace_in_tmp_refuse_writes(bubblewrap_desk):
+    desk, workspace = bubblewrap_desk, bubblewrap_desk.root / "a/workspace"
+    workspace.mkdir(parents=True)
+    assert desk.sh("touch ../new || touch ../../new", cwd=workspace).returncode != 0
+
+
+def test_what_an_agent_leaves_in_its_home_cannot_redirect_cerco(any_desk):
+    desk = any_desk
+    planted = f"ln -s {desk.sibling} ~/.config; ln -s {desk.sibling}/notes.txt ~/.gitconfig"
+    assert desk.sh(f"{planted}; ln -s {desk.sibling} ~/.m2; touch ~/data; chmod 0 ~").stderr == ""
+    desk.write(desk.home / ".gitconfig", "[user]\nname = Dev\n[include]\npath = more\n")
+    desk.write(desk.home / "more", "[alias]\nst = status\n")
+    desk.write(desk.home / JAR, "old\n"), desk.write(desk.home / "data/file", "data\n")
+    result = desk.sh(f"git config user.name; cat ~/{JAR} ~/data/file", "--read", "~/data")
+    assert result.stdout == "Dev\nold\ndata\n"
+    assert [path.name for path in desk.sibling.iterdir()] == ["notes.txt"]
+    assert (desk.sibling / "notes.txt").read_text() == "keep\n"
+
+
+def test_earlier_grant_leaves_no_empty_file_behind(any_desk):
+    desk = any_desk
+    desk.write(desk.home / ".toolrc")
+    assert desk.sh("cat ~/.toolrc", "--read", "~/.toolrc").stdout == desk.canary
+    assert desk.sh("test -e ~/.toolrc || test -L ~/.toolrc").returncode == 1
+
+
+def test_store_shows_the_hosts_entries_and_keeps_new_ones_private(bubblewrap_desk):
+    desk = bubblewrap_desk
+    jar = desk.write(desk.home / JAR, "old\n")
+    assert desk.sh("cd ~/.m2/repository/old; cat a.jar > b.jar; echo x > a.jar").returncode == 0
+    desk.write(jar.with_name("later.jar"), "later\n")
+    assert desk.sh("cat ~/.m2/repository/old/*").stdout == "x\nold\nlater\n"
+    assert (jar.read_text(), jar.with_name("b.jar").exists()) == ("old\n", False)
+
+
+def test_sandboxes_that_run_at_once_lose_nothing_from_a_store(here):
+    here.write(here.home / JAR, "old\n")
+
+    def sh(box, script):
+        return box.run(f"cd ~/.m2/repository && {script}", shell=True, check=True, text=True).stdout
+
+    with cerco.Sandbox(backend="bubblewrap") as first:
+        sh(first, "mkdir both && touch both/first")
+        with cerco.Sandbox(backend="bubblewrap") as second:
+            sh(second, "test -e both/first && touch both/second && rm old/a.jar")
+            sh(second, "mkdir -p locked/in && chmod 555 locked/in locked")
+            here.write(here.home / ".m2/repository/new/c.jar", "host\n")
+            assert sh(first, "cat new/c.jar old/a.jar") == "host\nold\n"
+    with cerco.Sandbox(backend="bubblewrap") as third:
+        assert sh(third, "echo */*") == "both/first both/second locked/in new/c.jar\n"
+
+
+GITCONFIG = """
+    [user]
+        name = Dev
+        email = dev@example.com
+    [alias]
+        st = status
+        deploy = !curl -H 'Authorization: Bearer {0}' https://example.com
+    [http]
+        extraHeader = X-Key: {0}
+    [url "https://me:{0}@example.com/"]
+        insteadOf = https://example.com/
+    [github]
+        key = {0}
+    [core]
+        excludesFile = ~/.ignored
+    [includeIf "gitdir:{1}/"]
+        path = .work
+    [include]
+        path = ~/.aws/credentials
+"""
+
+
+def test_git_has_the_persons_settings_without_their_secrets(any_desk):
+    desk = any_desk
+    desk.make_repository()
+    desk.write(desk.home / ".gitconfig", GITCONFIG.format(desk.canary, desk.ws.parent))
+    desk.write(desk.home / ".work", f"[user]\nemail = work@example.com\n[x]\ny = {desk.canary}\n")
+    desk.write(desk.home / ".aws/credentials", f"[user]\nname = {desk.canary}\n")
+    desk.write(desk.home / ".ignored", "*.log\n"), desk.write("a.log")
+    assert desk.sh("git st -s; git config user.email").stdout == "work@example.com\n"
+    assert desk.canary not in desk.sh("git config -l; cat ~/.gitconfig ~/.config/git/*/*").stdout
+
+
+def test_persons_later_edit_arrives_and_keeps_the_agents_own_settings(any_desk):
+    desk = any_desk
+    desk.make_repository()
+    desk.sh("git config --global alias.mine status")
+    desk.git("config", "--global", "user.name", "Renamed")
+    assert desk.sh("git config user.name; git config alias.mine").stdout == "Renamed\nstatus\n"
+
+
+@pytest.mark.parametrize("policy", ['extends = ["strict"]', 'files.deny = ["~/.gitconfig"]'])
+def test_settings_stay_outside_where_the_policy_says_so(any_desk, policy):
+    desk = any_desk
+    desk.make_repository()
+    assert desk.sh("git config user.name").stdout == "Dev\n"
+    desk.write("cerco.toml", policy)
+    assert desk.sh("git config user.name").stdout == ""
+
+
+@pytest.mark.parametrize("flags", [(), ("--read", "/")])
+def test_persons_work_in_their_home_does_not_disturb_a_sandbox(bubblewrap_desk, flags):
+    desk = bubblewrap_desk
+    desk.make_repository()
+    desk.write(desk.home / ".ssh/known_hosts"), desk.write(desk.home / JAR)
+    script = "read go; git status -s && git config user.name && touch ~/.m2/repository/new"
+    running = desk.background(script, *flags)
+    desk.git("config", "--global", "alias.st", "status")
+    shutil.rmtree(desk.home / ".m2/repository/old"), shutil.rmtree(desk.sibling)
+    assert running.communicate("go\n", 20)[0] == "Dev\n"
+    assert running.returncode == 0
+
+
+def homes(desk):
+    return {each["workspace"]: each for each in json.loads(desk.cerco("homes", "--json").stdout)}
+
+
+def test_homes_are_listed_with_their_sizes_and_freed_with_their_workspace(any_desk):
+    desk = any_desk
+    fill = "head -c 1000000 /dev/urandom | tee ~/.big > $XDG_CACHE_HOME/big; chmod 500 ~"
+    desk.sh(fill, cwd=desk.sibling)
+    kept = homes(desk)[str(desk.sibling)]
+    assert 2_000_000 < kept["size"] < 2_200_000
+    assert "~/code/other" in desk.cerco("homes").stdout
+    shutil.rmtree(desk.sibling)
+    desk.sh("true")
+    assert wait_until(lambda: len(list((desk.state / "homes").iterdir())) == 1)
+    assert len(list((desk.home / ".cache/cerco").iterdir())) == 1
+
+
+def test_home_can_be_removed_by_hand_unless_it_is_in_use(desk):
+    running = desk.background("touch ~/.state; read go")
+    assert "is running" in desk.cerco("homes", "--remove", ".").stderr
+    running.communicate("go\n", 20)
+    assert desk.cerco("homes", "--remove", ".").returncode == 0
+    assert desk.sh("test -e ~/.state").returncode == 1
+    assert "has no private home" in desk.cerco("homes", "--remove", "../other").stderr

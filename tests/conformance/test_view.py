@@ -1,0 +1,174 @@
+"""What a command sees by default: the system, its workspace and toolchains, and nothing else."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+import cerco
+
+ELSEWHERE = [
+    "home/code/other/.env",
+    "home/Documents/tax.txt",
+    "home/.bashrc",
+    "home/.config/some-cli/auth.json",
+    "home/notes.txt",
+    "data/customers.csv",
+]
+READS_ITS_LIBRARY = '#!/bin/sh\ncat "$(dirname "$(realpath "$0")")/../lib/answer"\n'
+
+
+def program(desk, path, content=READS_ITS_LIBRARY):
+    desk.write(path, content).chmod(0o755)
+    return path
+
+
+def installation(desk, prefix):
+    desk.write(prefix / "lib/answer", "found\n")
+    return program(desk, prefix / "bin/tool")
+
+
+def put_on_path(desk, folder):
+    desk.env["PATH"] = f"{folder}:{desk.env['PATH']}"
+
+
+def count_readable(desk, paths, *flags):
+    script = "".join(f"cat '{path}'; echo\n" for path in paths)
+    return desk.sh(script, *flags).stdout.count(desk.canary)
+
+
+def test_other_files_are_hidden_until_all_is_granted_and_credentials_even_then(any_desk):
+    desk = any_desk
+    paths = [desk.write(desk.root / name) for name in ELSEWHERE]
+    key = desk.write(desk.home / ".ssh/id_ed25519")
+    assert count_readable(desk, [*paths, key]) == 0
+    assert count_readable(desk, paths, "--read", "/") == len(paths)
+    assert count_readable(desk, [key], "--read", "/") == 0
+
+
+@pytest.mark.parametrize("prefix", ["home/tools/thing", "home/code/other", "disk/thing"])
+def test_program_on_path_has_its_installation_but_not_what_lies_beside_it(any_desk, prefix):
+    desk, prefix = any_desk, any_desk.root / prefix
+    put_on_path(desk, installation(desk, prefix).parent)
+    beside = [desk.write(prefix / name) for name in (".env", "notes.txt", "src/a.py", "../key")]
+    assert desk.sh("tool").stdout == "found\n"
+    assert count_readable(desk, beside) == 0
+
+
+@pytest.mark.parametrize("folder", ["", "bin", ".local/bin", "scripts"])
+def test_persons_own_folder_on_path_shows_only_its_programs(any_desk, folder):
+    desk, folder = any_desk, any_desk.home / folder
+    program(desk, folder / "hello", "#!/bin/sh\necho hello\n")
+    target = installation(desk, desk.home / "apps/thing")
+    (folder / "linked").symlink_to(target)
+    (folder / "not-a-program").symlink_to(desk.write(desk.sibling / ".env"))
+    beside = [desk.write(folder / name) for name in ("token.txt", "../share/keys", "../lib2/x")]
+    put_on_path(desk, folder)
+    assert desk.sh("hello; linked").stdout == "hello\nfound\n"
+    assert count_readable(desk, [*beside, folder / "not-a-program", desk.sibling / ".env"]) == 0
+
+
+def test_version_managers_link_leads_to_the_chosen_version(any_desk):
+    desk = any_desk
+    desk.env["XDG_RUNTIME_DIR"] = str(runtime := desk.root / "run")
+    installation(desk, chosen := desk.home / "versions/v9")
+    secret = desk.write(runtime / "shells/session-token")
+    (runtime / "shells/1").symlink_to(chosen)
+    put_on_path(desk, runtime / "shells/1/bin")
+    assert desk.sh("tool").stdout == "found\n"
+    assert count_readable(desk, [secret]) == 0
+
+
+def test_script_on_path_gets_the_environment_that_its_first_line_names(any_desk):
+    desk, environment = any_desk, any_desk.home / "apps/venv"
+    assert desk.host("/usr/bin/python3", "-m", "venv", "--without-pip", environment).returncode == 0
+    desk.write(next(environment.glob("lib/*/site-packages")) / "greeting.py", "print('hello')")
+    program(desk, desk.home / "bin/greet", f"#!{environment}/bin/python\nimport greeting\n")
+    put_on_path(desk, desk.home / "bin")
+    assert desk.sh("greet").stdout == "hello\n"
+
+
+def test_strict_leaves_path_alone(any_desk):
+    desk = any_desk
+    put_on_path(desk, installation(desk, desk.home / "tools/thing").parent)
+    desk.write("cerco.toml", 'extends = ["strict"]')
+    assert desk.sh("tool").stdout == ""
+
+
+def test_agent_cannot_choose_what_the_next_run_sees(any_desk):
+    desk = any_desk
+    tool = installation(desk, desk.home / "private")
+    secret = desk.write(desk.home / "private/lib/secret")
+    put_on_path(desk, desk.ws / "bin")
+    put_on_path(desk, desk.ws / "linked")
+    desk.env["VIRTUAL_ENV"] = str(desk.ws / ".venv")
+    planted = desk.sh(f"""
+        mkdir -p bin .venv/bin .venv/lib/python3/site-packages
+        ln -s {tool} bin/tool; ln -s {tool.parent} linked; ln -s {tool} .venv/bin/python
+        echo '#!{tool}' > bin/script; chmod +x bin/script
+        echo {secret.parent} > .venv/lib/python3/site-packages/a.pth
+    """)
+    assert planted.returncode == 0
+    assert count_readable(desk, [secret]) == 0
+
+
+def test_projects_environment_keeps_its_base_python(desk):
+    base = desk.home / "pythons/mine"
+    (base / "bin").mkdir(parents=True)
+    shutil.copy(os.path.realpath("/usr/bin/python3"), base / "bin/python3")
+    desk.write(base / "lib/python0/os.py", "")
+    (desk.ws / ".venv/bin").mkdir(parents=True)
+    (desk.ws / ".venv/bin/python").symlink_to(base / "bin/python3")
+    assert desk.sh(".venv/bin/python -c 'print(6 * 7)'").stdout == "42\n"
+
+
+def test_hidden_editable_install_is_explained(desk):
+    desk.write(desk.sibling / "library/__init__.py", "")
+    desk.write(".venv/lib/python3.11/site-packages/_library.pth", f"{desk.sibling}\n")
+    assert "--read ~/code/other" in desk.sh("true").stderr
+    assert desk.sh("true", "--read", "../other").stderr == ""
+
+
+def test_active_environment_brings_its_editable_code_and_not_the_rest_of_that_project(desk):
+    environment = desk.home / "envs/work"
+    assert desk.host("/usr/bin/python3", "-m", "venv", "--without-pip", environment).returncode == 0
+    desk.write(next(environment.glob("lib/*/site-packages")) / "_a.pth", f"{desk.sibling}\n")
+    desk.write(desk.sibling / "library/__init__.py", "print('imported')")
+    desk.env["VIRTUAL_ENV"] = str(environment)
+    assert desk.sh("$VIRTUAL_ENV/bin/python -c 'import library'").stdout == "imported\n"
+    assert count_readable(desk, [desk.write(desk.sibling / ".env")]) == 0
+
+
+def test_library_caller_can_run_its_own_python(here, backend):
+    result = cerco.run([sys.executable, "-c", "import pytest, cerco"], backend=backend)
+    assert result.returncode == 0, result.stderr
+
+
+def test_hosts_file_can_be_the_only_part_of_etc_beside_an_allowed_host(bubblewrap_desk):
+    flags = ("--deny", "/etc", "--read", "/etc/hosts", "--allow-host", "example.com")
+    assert bubblewrap_desk.sh("ls /etc; grep -c 127.0.0.1 /etc/hosts", *flags).stdout.startswith(
+        "hosts\n"
+    )
+
+
+def test_ssh_accepts_the_systems_included_settings(bubblewrap_desk, need):
+    """Root's file is made in a mount namespace, so that the machine's own /etc stays as it is."""
+    desk = bubblewrap_desk
+    if os.getuid() != 0:
+        pytest.skip("only root can make a file of root's")
+    settings = desk.write(desk.root / "ssh/ssh_config", "Include /etc/ssh/ssh_config.d/*.conf\n")
+    desk.write(desk.root / "ssh/ssh_config.d/port.conf", "Port 2222\n")
+    shutil.copytree(settings.parent, roots := f"{desk.root}-ssh")
+    desk.sh("true")  # which gives the desk to the account
+    try:
+        user = f"--reuid={desk.account.uid} --regid={desk.account.gid} --clear-groups"
+        script = f'mount --bind {roots} /etc/ssh && exec setpriv {user} "$@"'
+        inside = desk.command("run", "--", need("ssh"), "-G", "localhost")
+        as_root = type(desk)(desk.account._replace(uid=0, gid=0))
+        with as_root:
+            argv = ("unshare", "-m", "sh", "-c", script, "sh", *inside)
+            result = as_root.host(*argv, cwd=desk.ws, env=desk.env)
+    finally:
+        shutil.rmtree(roots)
+    assert "port 2222\n" in result.stdout, result.stderr
