@@ -42,6 +42,7 @@ BY_BACKEND = {
     "process.cpu": (1, "pppprp"),
     "process.file_size": ("1MiB", "rrrppp"),
     "process.tmp_size": ("8MiB", "rrrppp"),
+    "process.disk_reserve": ("2GiB", "rrrprr"),
     "process.deny_exec": (["src/file"], "prpppp"),
     "process.devices": (["/dev/null"], "rrrrpr"),
     "env.pass": (["A_TOKEN"], "pppppp"),

@@ -31,6 +31,7 @@ USES = {
     "`process.cpu`": {"process": {"cpu": 1}},
     "`process.file_size`": {"process": {"file_size": "1MiB"}},
     "`process.tmp_size`": {"process": {"tmp_size": "8MiB"}},
+    "`process.disk_reserve`": {"process": {"disk_reserve": "2GiB"}},
     "`process.deny_exec`": {"process": {"deny_exec": ["git"]}},
     "`process.devices`": {"process": {"devices": ["/dev/null"]}},
     "`ui.display`, private": {"ui": {"display": "private"}},

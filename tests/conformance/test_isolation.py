@@ -142,7 +142,7 @@ def test_init_cannot_be_traced_or_robbed(any_desk):
                     found += [name] * bool(look())
                 except PermissionError:
                     pass
-            found += ["getfd"] * (libc.syscall(438, os.pidfd_open(pid), 0, 0) >= 0)
+            found += ["getfd"] * (libc.syscall(438, libc.syscall(434, pid, 0), 0, 0) >= 0)
             return found + ["ptrace"] * (libc.ptrace(0x4206, pid, 0, 0) == 0)
         print(reached(os.getppid()), reached(subprocess.Popen(["sleep", "30"]).pid))
     """

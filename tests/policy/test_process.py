@@ -31,7 +31,7 @@ def test_limit_is_read_in_its_unit(lab, key, written, meant):
         ("process", "memory", 512, "at least 16 MiB, with its unit"),
         ("process", "memory", "1,5GB", "with its unit"),
         ("process", "memory", 1.5, "must be a size"),
-        ("process", "processes", 0, "leave the key out"),
+        ("process", "processes", 0, "from 1 to"),
         ("process", "processes", "512", "whole number"),
         ("process", "processes", True, "whole number"),
         ("process", "cpu", "nan", "number of cores"),

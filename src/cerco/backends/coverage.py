@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from cerco.errors import BackendError, UsageError
 from cerco.host.text import did_you_mean, quoted
 
+DEFAULT_LIMITS = "process.defaults"
 _ALWAYS = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
@@ -26,6 +27,7 @@ _ALWAYS = {
     "cleanup": "no process outlives the sandbox",
     "env": "only allowed variables are passed",
     "process.timeout": "a command ends at its timeout",
+    DEFAULT_LIMITS: "memory, processes and the use of disks are bounded with no setting",
     "tmp": "a private /tmp",
     "shm": "a private /dev/shm",
     "cache": "a private ~/.cache",
@@ -40,6 +42,7 @@ _WHEN_SET = {
     "process.cpu": "all the processes together get no more CPU than that",
     "process.file_size": "no file grows past it",
     "process.tmp_size": "the private /tmp holds no more than that",
+    "process.disk_reserve": "that much of each disk stays free",
     "process.deny_exec": "these programs cannot be run",
     "process.devices": "these devices can be used, and no others",
     "ui.screen": "the private desktop has this size",
@@ -77,6 +80,7 @@ def partial(gap: str) -> Coverage:
 
 def complete(gaps: Mapping[str, Coverage]) -> dict[str, Coverage]:
     """A row for every rule."""
+    gaps = {DEFAULT_LIMITS: Coverage("none", "only the limits that a policy sets hold"), **gaps}
     return {name: gaps.get(name, ENFORCED) for name in RULES if name in _ALWAYS or name in gaps}
 
 
@@ -88,11 +92,15 @@ def check_names(accepted: Collection[str]) -> None:
 
 
 def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list[str]:
-    """The rules that stop a run. A backend reports `none` only where it holds nothing of a rule."""
+    """The rules that stop a run. A backend reports `none` only where it holds nothing of a rule.
+
+    Nobody asked for the default limits, so a backend runs without them.
+    """
     weaker = [
         name
         for name, (level, _) in coverage.items()
-        if level == "none" or (level == "partial" and name in (*CORE_PROMISES, *_DOOR_IN))
+        if (level == "none" and name != DEFAULT_LIMITS)
+        or (level == "partial" and name in (*CORE_PROMISES, *_DOOR_IN))
     ]
     wider = {*weaker, *accepted}
     return [name for name in weaker if name not in accepted and _DOOR_IN.get(name) not in wider]

@@ -47,8 +47,8 @@ def tell(outcome: "Outcome", facts: Facts) -> None:
 
         for line in summarise(outcome.denials, facts.short):
             say(line)
-    if outcome.limit_hit in facts.limits:
-        say(facts.about_limit(outcome.limit_hit or ""))
+    if about_limit := facts.about_limit(outcome.limit_hit):
+        say(about_limit)
     if outcome.error:
         say(str(outcome.error))
     if facts.mode == "enforce" and _may_have_been_refused(outcome) and os.isatty(2):

@@ -9,7 +9,7 @@ from cerco.cli import policy_convert, policy_suggest, printing
 from cerco.cli.parser import add_policy_flags, inspect
 from cerco.host.disk import Disk
 from cerco.host.paths import as_written
-from cerco.policy.limits import shown_limit
+from cerco.policy.limits import in_force, shown_limit
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -106,6 +106,7 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         "env": sorted(perimeter.env),
         "timeout": perimeter.timeout,
         "limits": perimeter.limits,
+        "limits_in_force": in_force(perimeter),
         "deny_exec": list(perimeter.deny_exec),
         "devices": [rule.path for rule in perimeter.devices],
         "display": perimeter.display,
@@ -124,7 +125,10 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         return not rule.is_built_in or disk.entry(rule.path).exists
 
     timeout = f"{perimeter.timeout:g} s" if perimeter.timeout else "none"
-    limits = (f"{name} {shown_limit(name, value)}" for name, value in perimeter.limits.items())
+    limits = (
+        f"{name} {shown_limit(name, value)}{'' if name in perimeter.limits else ' (default)'}"
+        for name, value in in_force(perimeter).items()
+    )
     optional = [
         ("Limits", ", ".join(limits)),
         ("May not run", ", ".join(perimeter.deny_exec)),

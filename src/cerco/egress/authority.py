@@ -72,7 +72,7 @@ class Authority:
 def _load(context: ssl.SSLContext, key: ec.EllipticCurvePrivateKey, certificate: bytes) -> None:
     """`ssl` loads keys only from a path. Where that must be on disk, the key is encrypted."""
     form = (Encoding.PEM, serialization.PrivateFormat.PKCS8)
-    if sys.platform == "linux":
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
         with Descriptor(os.memfd_create("cerco-key", os.MFD_CLOEXEC)) as fd:
             write_all(fd, key.private_bytes(*form, NoEncryption()) + certificate)
             context.load_cert_chain(f"/proc/self/fd/{fd}")

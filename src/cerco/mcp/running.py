@@ -98,6 +98,6 @@ async def run(box: Box, asked: Run) -> Ran:
         more = "That is the most that the policy allows."
         more = more if timeout == perimeter.timeout else "Pass a longer timeout if it needs one."
         answer.notes.append(f"The command was ended after {timeout:g} s. {more}")
-    elif result.limit_hit in (facts := box.session.facts()).limits:
-        answer.notes.append(f"For the user: {facts.about_limit(result.limit_hit or '')}")
+    elif result.limit_advice:
+        answer.notes.append(f"For the user: {result.limit_advice}")
     return answer

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from cerco.activity.denials import Denial, Tally
+from cerco.backends.linux.init.kernel import memfd_create
 from cerco.errors import CercoError
 from cerco.host.files import Descriptor
 from cerco.named import admission, registry
@@ -133,7 +134,7 @@ class Keeper:
             line.send({"stopping": True})
             os.write(self._wake, b"!")
         elif request["verb"] == "screenshot":
-            with self._in_use(line), Descriptor(os.memfd_create("screenshot")) as picture:
+            with self._in_use(line), Descriptor(memfd_create(b"screenshot")) as picture:
                 os.write(picture, self._session.screenshot())
                 line.send({"picture": True}, [picture])
         else:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from cerco.backends.linux.init import wire
+from cerco.backends.linux.init import kernel, wire
 from cerco.host.files import write_all
 from cerco.host.waiting import is_ready
 
@@ -43,7 +43,7 @@ class Line:
         if len(data) <= wire.LONGEST_PACKET:
             wire.send(self._connection, data, list(fds))
             return
-        bulk = os.memfd_create("cerco", os.MFD_CLOEXEC)
+        bulk = kernel.memfd_create(b"cerco")
         try:
             write_all(bulk, data)
             wire.send(self._connection, _IN_LAST_DESCRIPTOR, [*fds, bulk])

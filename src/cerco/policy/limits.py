@@ -1,10 +1,39 @@
-"""The limits under [process] that hold for a whole sandbox: their names, units and wording."""
+"""The limits under [process] that hold for a whole sandbox: their names, units and defaults."""
+
+import sys
+
+from cerco.policy.perimeter import Perimeter
 
 # In this order the init numbers them.
-LIMITS = ("memory", "processes", "cpu", "file_size", "tmp_size")
+LIMITS = ("memory", "processes", "cpu", "file_size", "tmp_size", "disk_reserve")
 
+_LEAST_SIZES = {"memory": 16 << 20, "tmp_size": 64 << 10}
+_FEWEST_PROCESSES, _PROCESSES_A_CORE = 4096, 1024
+_DISK_RESERVE = 1 << 30
 _PREFIXES = "kmgt"
 _LARGEST = 1 << 50
+
+
+def defaults() -> dict[str, float]:
+    """What holds where no policy says otherwise: far above honest work, below a frozen machine."""
+    if sys.platform != "linux":
+        return {}
+    from cerco.host import capacity
+
+    processes = max(_FEWEST_PROCESSES, _PROCESSES_A_CORE * capacity.cores())
+    return {
+        "memory": capacity.memory() * 3 // 4,
+        "processes": min(processes, capacity.tasks() * 3 // 4),
+        "disk_reserve": _DISK_RESERVE,
+    }
+
+
+def in_force(perimeter: Perimeter) -> dict[str, float]:
+    return {**(defaults() if perimeter.has_default_limits else {}), **perimeter.limits}
+
+
+def is_looser(name: str, value: float, other: float) -> bool:
+    return value < other if name == "disk_reserve" else value > other
 
 
 def parse_size(value: str | float, least: int = 1) -> int:
@@ -42,10 +71,12 @@ def parse_cpu(value: str | float) -> float:
 def parse_limit(name: str, value: str | float) -> float:
     if name == "cpu":
         return parse_cpu(value)
+    if name == "disk_reserve" and value in (0, "0"):
+        return 0
     if name != "processes":
-        return parse_size(value, {"memory": 16 << 20, "tmp_size": 64 << 10}.get(name, 1))
+        return parse_size(value, _LEAST_SIZES.get(name, 1))
     if not 1 <= int(value) <= 4_000_000:
-        raise ValueError("write a count from 1 to 4,000,000; leave the key out for no limit")
+        raise ValueError("write a count from 1 to 4,000,000")
     return int(value)
 
 

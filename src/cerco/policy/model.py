@@ -86,7 +86,8 @@ class Process(Section, frozen=True):
     processes: Annotated[int | None, Meta(description="Processes and threads at once.")] = None
     cpu: Annotated[str | float | None, Meta(description='Cores, or "50%" of one.')] = None
     file_size: Annotated[Size, Meta(description="The largest file that may be written.")] = None
-    tmp_size: Annotated[Size, Meta(description="Of the private /tmp, and of /dev/shm.")] = None
+    tmp_size: Annotated[Size, Meta(description="Of /tmp, /var/tmp and /dev/shm, each.")] = None
+    disk_reserve: Annotated[Size, Meta(description="The space to keep free on each disk.")] = None
     deny_exec: Annotated[Strings, Meta(description="Programs, by name or by path.")] = ()
     devices: Annotated[Strings, Meta(description='"gpu", or paths under /dev.')] = ()
 

@@ -54,7 +54,8 @@ class Perimeter(NamedTuple):
     forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
     network_ceiling: Network | None = None  # set even when `network` is not
     ceiling: Ceiling | None = None
-    limits: Mapping[str, float] = {}  # by the names in `limits.LIMITS`
+    limits: Mapping[str, float] = {}  # those that are set, by the names in `limits.LIMITS`
+    has_default_limits: bool = True  # for the others
     deny_exec: Mapping[str, str] = {}  # as written, with its source; what was found is in `rules`
     devices: tuple[Rule, ...] = ()
     display: str = "none"

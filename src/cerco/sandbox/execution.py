@@ -76,6 +76,7 @@ class Execution:
             self._session.note_exit(status, limit_hit)
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
+        is_limited = limit_hit and not timed_out
         return Result(
             args=self._args,
             returncode=status,
@@ -83,6 +84,7 @@ class Execution:
             stderr=self._coding.decode(stderr),
             truncated=self._exchange.truncated,
             limit_hit=limit_hit,
+            limit_advice=self._session.facts().about_limit(limit_hit) if is_limited else None,
             denials=list(event.denials),
             backend=self._session.backend,
             coverage=self._session.coverage,

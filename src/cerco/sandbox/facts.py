@@ -7,10 +7,11 @@ from cerco.host import fs
 from cerco.host.paths import abbreviate, is_within
 
 _LIMIT_TEXTS = {
-    "memory": "the sandbox, with the files in its /tmp, reached its memory limit of {}",
-    "processes": "the sandbox reached its limit of {} processes and threads",
-    "file_size": "a file reached the size limit of {}",
-    "tmp_size": "the sandbox's /tmp or /dev/shm reached its size limit of {}",
+    "memory": "the sandbox, with the files in its /tmp, reached its {1}memory limit{0}",
+    "processes": "the sandbox reached its {1}limit{0} processes and threads",
+    "file_size": "a file reached the size limit{0}",
+    "tmp_size": "the sandbox's /tmp, /var/tmp or /dev/shm reached its size limit{0}",
+    "disk_reserve": "the sandbox was filling a disk, and reached the {1}reserve{0}",
 }
 
 
@@ -30,16 +31,27 @@ class Facts(NamedTuple):
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)
 
-    def about_limit(self, name: str) -> str:
-        from cerco.policy.limits import shown_limit
+    def about_limit(self, name: str | None) -> str | None:
+        """What was reached, and how to allow more."""
+        if name is None:
+            return None
+        from cerco.policy.limits import defaults, shown_limit
 
-        value = self.limits[name]
+        value, is_default = self.limits.get(name), name not in self.limits
         if name == "timeout":
+            if value is None:
+                return None  # it was the caller's own
             what, advice = f"the command was ended after {value:g} s", "--timeout"
         else:
-            what = _LIMIT_TEXTS[name].format(shown_limit(name, value))
+            value = defaults().get(name) if is_default else value
+            # A small disk has a smaller default reserve. Under WSL, only the guest has the figures.
+            up_to = "up to " if is_default and name == "disk_reserve" else ""
+            figure = "" if value is None else f" of {up_to}{shown_limit(name, value)}"
+            what = _LIMIT_TEXTS[name].format(figure, "default " * is_default)
             advice = f"raise {name} under [process]"
-        is_ceilings = self.ceilings_limits.get(name) == value
+            if name == "disk_reserve":
+                advice = f"free some space, or lower {name} under [process]"
+        is_ceilings = not is_default and self.ceilings_limits.get(name) == value
         return f"{what}. " + (
             "That is the ceiling's limit." if is_ceilings else f"To allow more: {advice}"
         )

@@ -36,6 +36,8 @@ class Result(Generic[Output]):
     peak_memory: int = 0
     #: From `cerco.run` with a checkpoint or a review.
     changes: "Changes | None" = None
+    #: With a `limit_hit` other than "timeout": what was reached, and how to allow more.
+    limit_advice: str | None = None
 
     def check_returncode(self) -> None:
         if self.returncode:
@@ -54,6 +56,7 @@ class CommandError(CercoError, subprocess.CalledProcessError):
 
     def __str__(self) -> str:
         limit = f" ({self.result.limit_hit})" if self.result.limit_hit else ""
+        limit += f": {self.result.limit_advice}" if self.result.limit_advice else ""
         return f"the command {self.cmd!r} ended with status {self.returncode}{limit}"
 
 

@@ -24,6 +24,7 @@ from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import remove_tree
 from cerco.host.paths import top_down
+from cerco.policy.limits import in_force
 from cerco.policy.perimeter import Perimeter
 
 if TYPE_CHECKING:
@@ -242,7 +243,7 @@ def compile_plan(
     extra = run_files.replaced_settings(perimeter, disk)
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
-    tmp_size = run_files.mount_size(perimeter.limits)
+    tmp_size = run_files.mount_size(in_force(perimeter))
     mounts = compile_mounts(perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size)
     if overlay:
         from cerco.backends.linux.review import check_reviewable
@@ -266,7 +267,7 @@ def compile_plan(
     if perimeter.limits and sys.platform == "linux":
         from cerco.backends.linux.limiter import Limiter
 
-        limiter = Limiter(perimeter, has_mounts=True, sizes_mounts=bool(tmp_size))
+        limiter = Limiter(perimeter, has_mounts=True)
         found |= limiter.coverage()
     return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found), overlay, limiter)
 

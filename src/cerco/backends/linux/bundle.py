@@ -8,11 +8,11 @@ import fcntl
 import os
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
-from cerco.backends.linux.init import wire
+from cerco.backends.linux.init import kernel, wire
 from cerco.host import runtime
 
 if sys.platform != "linux":
@@ -20,7 +20,7 @@ if sys.platform != "linux":
 
 
 _INIT = "cerco.backends.linux.init"
-_PARTS = "kernel wire tree spawn meter limits leader jobs serve start"
+_PARTS = "kernel wire tree spawn meter space limits leader jobs serve start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
 MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
@@ -75,18 +75,23 @@ def start_program(argv: Sequence[str], fds: Sequence[int]) -> int:
     """Start a helper, away from the terminal, with `fds` as its descriptors from 1 up."""
     # Copies above the targets, or one dup2 could overwrite the source of the next.
     copies = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, len(fds) + 1) for fd in fds]
+    spawn = partial(
+        os.posix_spawn,
+        argv[0],
+        list(argv),
+        runtime.interpreter_env(),
+        file_actions=[
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(copies, 1)),
+        ],
+        setsigdef=_ORDINARY_SIGNALS,
+    )
     try:
-        return os.posix_spawn(
-            argv[0],
-            list(argv),
-            runtime.interpreter_env(),
-            file_actions=[
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                *((os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(copies, 1)),
-            ],
-            setsid=True,
-            setsigdef=_ORDINARY_SIGNALS,
-        )
+        return spawn(setsid=True)
+    except NotImplementedError:
+        # Conda's Python cannot. A group keeps the terminal's signals away too, and the init
+        # leaves the session by itself before any command starts.
+        return spawn(setpgroup=0)
     finally:
         for fd in copies:
             os.close(fd)
@@ -102,7 +107,7 @@ def reap(pid: int) -> int:
 
 def error_log() -> int:
     """A file for a helper's complaints. Unlike a pipe, it never blocks the helper."""
-    return os.memfd_create("cerco-errors", os.MFD_CLOEXEC)
+    return kernel.memfd_create(b"cerco-errors")
 
 
 def last_words(log: int) -> str:

@@ -3,7 +3,7 @@
 import os
 import stat
 
-from cerco.backends.coverage import ENFORCED, Coverage, partial
+from cerco.backends.coverage import DEFAULT_LIMITS, ENFORCED, Coverage, partial
 from cerco.backends.posix.remarks import grant_problem, listed
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
@@ -17,7 +17,8 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         "protected.new": partial(
             "a protected or hidden name in a writable folder that is new, a link, or just replaced "
             "by the host is open for a moment, then put right; nested repositories are not watched"
-        )
+        ),
+        DEFAULT_LIMITS: partial("they are polled, so they can be passed for a moment"),
     }
     if perimeter.globs:
         gaps["files.globs"] = partial("a glob covers the files that were there at the start")

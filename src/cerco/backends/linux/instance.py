@@ -16,7 +16,7 @@ from cerco.backends.coverage import Coverage
 from cerco.backends.linux import bundle, inbox, mounter, run_files, seccomp
 from cerco.backends.linux.command import LinuxCommand, pid_of
 from cerco.backends.linux.grants import Grant
-from cerco.backends.linux.init import wire
+from cerco.backends.linux.init import kernel, wire
 from cerco.backends.linux.ruleset import Ports, build_ruleset, rights_for
 from cerco.backends.posix import provisions
 from cerco.backends.posix.environment import environment
@@ -58,7 +58,7 @@ class Setup(NamedTuple):
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
-    limiter: Limiter | None = None
+    limiter: Limiter | None = None  # if the policy sets a limit
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
@@ -126,6 +126,10 @@ class LinuxInstance:
             self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
+            from cerco.backends.linux.limiter import Limiter
+
+            limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
+            orders = limiter.orders(self._scratch)
             message, fds = self._receive(self._control, _START_SECONDS)
             if self._mounter:
                 self.unstacked = self._mounter.outcome(has_init_failed=message != b"ready")
@@ -144,7 +148,9 @@ class LinuxInstance:
             self.terminal = fds.pop() if setup.terminal else None
             self._view = MountView(*fds) if self._mounter else None
             guard.start(self, self._view)
-            if limiter := setup.limiter:
+            if orders:
+                self._request(orders, []).close()
+            else:
                 guard.remove_at_end(limiter.folders(self._run))
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
                 limiter.apply(init, self._run, self._scratch, self.ask)
@@ -229,6 +235,9 @@ class LinuxInstance:
             except BaseException as error:
                 self._kill(f"the sandbox was stopped, because its files could not change: {error}")
                 raise
+        from cerco.backends.linux.limiter import request_for_grants
+
+        self.ask(request_for_grants(enforced))
         if self._observer:
             self._observer.follow(policy, enforced, is_writable)
 
@@ -414,6 +423,6 @@ def _is_in_other_network(fd: int) -> bool:
 
 def _own_pidfd() -> int | None:
     try:
-        return os.pidfd_open(os.getpid())
-    except (OSError, AttributeError):
+        return kernel.pidfd_open(os.getpid())
+    except OSError:
         return None

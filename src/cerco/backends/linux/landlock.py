@@ -196,7 +196,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     if perimeter.limits and sys.platform == "linux":
         from cerco.backends.linux.limiter import Limiter
 
-        limiter = Limiter(perimeter, has_mounts=False, sizes_mounts=False)
+        limiter = Limiter(perimeter, has_mounts=False)
         found |= limiter.coverage()
     return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found), limiter)
 

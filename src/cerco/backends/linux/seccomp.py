@@ -176,7 +176,7 @@ def compile_filter(rules: tuple[Refusal, ...], machine: str, *, notify: bool = F
 
     With `notify`, the calls are not refused but sent to a listener.
     """
-    from cerco.backends.linux.init.kernel import Word, words
+    from cerco.backends.linux.init.kernel import Word, memfd_create, words
 
     if machine not in ARCHITECTURES:
         raise UnavailableError(
@@ -194,7 +194,7 @@ def compile_filter(rules: tuple[Refusal, ...], machine: str, *, notify: bool = F
     create = library.function("seccomp_init")
     create.restype = Word
     context = create(Word(SCMP_ACT_ALLOW))
-    output = os.memfd_create("cerco-filter", os.MFD_CLOEXEC)  # type: ignore[attr-defined, unused-ignore]
+    output = memfd_create(b"cerco-filter")
     try:
         if machine != os.uname().machine:  # type: ignore[attr-defined, unused-ignore]
             call("seccomp_arch_add", context, ARCHITECTURES[machine])

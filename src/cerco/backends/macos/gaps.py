@@ -29,6 +29,7 @@ _LIMITS = {
     "processes": partial("it is polled, so it can be passed for a moment; threads do not count"),
     "cpu": Coverage("none", "macOS has no quota for a group of processes"),
     "file_size": ENFORCED,
+    "disk_reserve": Coverage("none", "nothing watches the free space here"),
     "tmp_size": partial("it is polled, so it can be passed for a moment; that ends every process"),
 }
 

@@ -49,10 +49,12 @@ def _limits(limits: Mapping[str, float], private: list[str]) -> Limits:
     request = (
         {LIMITS.index(name) + 1: value for name, value in told.items()},
         list[int](),
+        list[int](),
         {resource.RLIMIT_FSIZE: int(limits["file_size"])} if "file_size" in limits else {},
         {number: line for number, (_, line) in counted.items()},
         private,
         "",
+        list[str](),
     )
     return settings, [file for file, _ in counted.values()], b"limit " + marshal.dumps(request)
 

@@ -132,6 +132,7 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
     tmp_size = mount_size(perimeter.limits)
     around = perimeter._replace(
         limits={"tmp_size": tmp_size} if tmp_size else {},
+        has_default_limits=False,  # the only process that they could end is the whole machine
         sockets=(),
         devices=() if found.without_kvm else (Rule(KVM, "write", "process.devices", "microvm"),),
         display="none",
@@ -154,6 +155,11 @@ def _guests_rows(perimeter: Perimeter) -> dict[str, Coverage]:
     """Where the guest does better than bubblewrap alone, or worse."""
     rows = {f"process.{name}": ENFORCED for name in perimeter.limits if name != "tmp_size"}
     rows |= dict.fromkeys(("sockets", "ui.display"), ENFORCED)
+    rows[coverage.DEFAULT_LIMITS] = coverage.partial(
+        "the machine's size bounds memory and processes; nothing stops it from filling a disk"
+    )
+    if "disk_reserve" in perimeter.limits:
+        rows["process.disk_reserve"] = Coverage("none", "nothing watches the free space here")
     if perimeter.sockets:
         rows["network.sockets"] = Coverage("none", "a Unix socket does not lead out of a guest")
     if perimeter.devices:

@@ -15,6 +15,7 @@ _LIMITS = {
     "processes": partial("threads are not counted, and each console's host is"),
     "file_size": Coverage("none", "Windows has no limit on a file's size"),
     "tmp_size": Coverage("none", "the private %TEMP% is an ordinary folder"),
+    "disk_reserve": Coverage("none", "nothing watches the free space here"),
 }
 ACCOUNT_SIDE_DOORS = {
     "network.dns": "Windows resolves names outside the firewall, so any name can be looked up, "

@@ -141,6 +141,11 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
         "terminals": partial("commands get pipes, not your terminal"),
     }
     found |= {f"process.{name}": ENFORCED for name in perimeter.limits}
+    found[coverage.DEFAULT_LIMITS] = partial("they are polled, and are shares of what WSL has")
+    if "disk_reserve" in perimeter.limits:
+        found["process.disk_reserve"] = partial(
+            "it is polled, and misses a Windows drive and the one that holds WSL's own disk"
+        )
     if perimeter.globs:
         found["files.globs"] = partial("a glob covers the files that were there at the start")
     if perimeter.deny_exec:

@@ -15,7 +15,7 @@ from cerco.host.disk import Disk
 from cerco.host.paths import child_of, is_within, parent_of, program_files, typed
 from cerco.host.text import native, printable, quoted
 from cerco.policy.ceiling import cut_warning
-from cerco.policy.limits import shown_limit
+from cerco.policy.limits import defaults, is_looser, shown_limit
 from cerco.policy.loader.written import refuse_lists
 from cerco.policy.perimeter import Perimeter, Retention
 from cerco.policy.rules import DENY_EXEC, Rule
@@ -76,11 +76,13 @@ def _limits(
     if ceiling is None:
         return limits
     for name, most in ceiling.source.settings.limits.items():
-        if limits.get(name, 0) > most:
+        if name in limits and is_looser(name, limits[name], most):
             asked = f"process.{name} of {shown_limit(name, limits[name])}"
             outcome = f"it is {shown_limit(name, most)}"
             warnings.append(cut_warning(asked, ceiling.source.label, outcome))
-        limits[name] = min(limits.get(name, most), most)
+        # A ceiling takes away. It does not lift a default that is tighter.
+        wanted = limits.get(name, defaults().get(name, most))
+        limits[name] = most if is_looser(name, wanted, most) else wanted
     return limits
 
 

@@ -10,6 +10,7 @@ from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.host.paths import is_within
 from cerco.host.text import printable, quoted, shell_word
+from cerco.policy.limits import defaults, is_looser
 from cerco.policy.loader.checkouts import tops_above, twins_of
 from cerco.policy.loader.workspace import is_current_folder
 from cerco.policy.rules import SOCKETS, Rule, RuleTable
@@ -249,6 +250,6 @@ def first_grant(
         return "a longer process.timeout"
     limits = {name: value for each in earlier for name, value in each.limits.items()}
     for name, value in settings.limits.items():
-        if value > limits.get(name, value):
-            return f"a higher process.{name}"
+        if is_looser(name, value, {**defaults(), **limits}.get(name, value)):
+            return f"a {'lower' if name == 'disk_reserve' else 'higher'} process.{name}"
     return None

@@ -92,8 +92,8 @@ class Jobs:
         self._by_pid[job.pid] = self.by_fd[job.channel.fileno()] = job
         self._poll.register(job.channel.fileno(), select.POLLIN)
         if not self._is_sampling:
-            self._is_sampling, is_polled = True, self.limits and self.limits.needs_looking
-            kernel.set_timer(self.timer, limits.SOONEST if is_polled else _FIRST_SAMPLE)
+            self._is_sampling = True
+            kernel.set_timer(self.timer, self.limits.first_wait if self.limits else _FIRST_SAMPLE)
         if wants_pid:
             send_with_pidfd(job.channel, b"started", job.pid, [])
 
@@ -118,7 +118,7 @@ class Jobs:
 
     def sample(self) -> None:
         """The kernel keeps only each process's peak, so a command's sum has to be sampled."""
-        began, readings = time.monotonic(), meter.take()
+        began, readings = time.process_time(), meter.take()
         sums = dict.fromkeys([each.top for each in readings], 0)
         for each in readings:
             sums[each.top] += each.private
@@ -128,13 +128,16 @@ class Jobs:
             totals[owner] = totals.get(owner, 0) + size
         for job in self._by_pid.values():
             job.peak = max(job.peak, totals.get(job, 0))
+        due = []  # the least wait for the next sample, and the part of the time that it may take
+        if self._by_pid:
+            due.append((_FIRST_SAMPLE, _SAMPLING_SHARE))
         if self.limits and self.limits.needs_looking:
-            wait, share, goes_on = self.limits.look(readings), _POLLING_SHARE, bool(readings)
-        else:
-            wait, share, goes_on = _FIRST_SAMPLE, _SAMPLING_SHARE, bool(self._by_pid)
-        self._is_sampling = goes_on
-        if goes_on:
-            kernel.set_timer(self.timer, max(wait, min(1, (time.monotonic() - began) / share)))
+            wait = self.limits.look(readings)
+            due += [(wait, _POLLING_SHARE)] if readings else []
+        self._is_sampling, cost = bool(self._by_pid), time.process_time() - began
+        if due:
+            wait = min(max(least, min(1, cost / share)) for least, share in due)
+            kernel.set_timer(self.timer, wait)
 
     def _owner_of(self, child: int) -> Job | None:
         if child in self._by_pid:
@@ -180,8 +183,8 @@ class Jobs:
 def send_with_pidfd(channel: _socket.socket, message: bytes, pid: int, fds: list[int]) -> None:
     """A PID means something else on the host; a pidfd does not."""
     try:
-        own = [posix.pidfd_open(pid)]
-    except (OSError, AttributeError):
+        own = [kernel.pidfd_open(pid)]
+    except OSError:
         own = []
     wire.send(channel, message, fds + own)
     for fd in own:

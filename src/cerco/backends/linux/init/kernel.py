@@ -17,6 +17,7 @@ SYS_MOVE_MOUNT = 429
 SYS_FSOPEN = 430
 SYS_FSCONFIG = 431
 SYS_FSMOUNT = 432
+SYS_PIDFD_OPEN = 434
 SYS_OPENAT2 = 437
 SYS_MOUNT_SETATTR = 442
 SYS_LANDLOCK_CREATE_RULESET = 444
@@ -42,6 +43,7 @@ LINUX_CAPABILITY_VERSION_3 = 0x20080522
 RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_LOCKS = 1, 6, 10
 TIOCSCTTY = 0x540E
 CLOCK_MONOTONIC = 1
+MFD_CLOEXEC = 1
 
 
 class Word(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]
@@ -169,6 +171,15 @@ def drop_capabilities() -> None:
     except OSError:
         pass  # past the last one, or there were none to drop
     libc("capset", words(LINUX_CAPABILITY_VERSION_3, 0, size=4), bytes(24))
+
+
+def memfd_create(name: bytes) -> int:
+    """Pythons that are built for an old C library, as conda's are, lack this and `pidfd_open`."""
+    return libc("memfd_create", name, MFD_CLOEXEC)
+
+
+def pidfd_open(pid: int) -> int:
+    return libc("syscall", SYS_PIDFD_OPEN, pid, 0)
 
 
 def signalfd(number: int) -> int:

@@ -87,6 +87,9 @@ class Server:
             posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
         elif verb == b"limit":
             self._jobs.limits = Limits(marshal.loads(rest), fds, self._oom_score, pauses)
+        elif verb == b"disks":
+            if self._jobs.limits:
+                self._jobs.limits.reserve.add(marshal.loads(rest))
         elif verb == b"terminate":
             everyone = [pid for pid, _ in tree.descendants()]
             for number in (tree.SIGTERM, tree.SIGCONT):

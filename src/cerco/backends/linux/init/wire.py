@@ -9,6 +9,8 @@ import marshal
 import posix
 import sys
 
+from cerco.backends.linux.init import kernel
+
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
@@ -55,7 +57,7 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def pack(value: object) -> int:
-    fd = posix.memfd_create("cerco", posix.MFD_CLOEXEC)
+    fd = kernel.memfd_create(b"cerco")
     posix.write(fd, marshal.dumps(value))  # type: ignore[arg-type, unused-ignore]
     return fd
 
