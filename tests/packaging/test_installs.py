@@ -1,5 +1,7 @@
 """Each form of the package installs far from the checkout, and does the main job there."""
 
+import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -61,3 +63,28 @@ def test_an_install_confines_and_undoes(desk, built, pip_settings, form):
     for extra, *arguments in (("gateway", "check", "."), ("mcp",), ("cluster", "run", "jobs")):
         missing = cerco(extra, *arguments)
         assert missing.returncode == 125 and f'pip install ".[{extra}]"' in missing.stderr
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("installer", ["pipx", "uv tool"])
+def test_an_installer_of_tools_gives_a_working_command(desk, built, pip_settings, installer, form):
+    name, *words = installer.split()
+    if not (program := shutil.which(name)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    # uv reads none of pip's settings, so it is told where pip finds its packages.
+    index = desk.host(sys.executable, "-m", "pip", "config", "get", "global.index-url").stdout
+    index = pip_settings.get("PIP_INDEX_URL", index.strip())
+    env = desk.env | pip_settings | {"UV_PYTHON_DOWNLOADS": "never", "UV_NATIVE_TLS": "1"}
+    env |= {"UV_DEFAULT_INDEX": index} if index else {}
+    process = desk.start([program, *words, "install", built[form]], env=env)
+    errors = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0, errors
+
+    cerco = desk.home / ".local/bin/cerco"
+    job = "echo started; echo new > ../other/new; cerco --version"
+    refused = desk.host(cerco, "run", "--", "sh", "-c", job)
+    assert refused.stdout.startswith("started\ncerco "), refused.stderr
+    assert not (desk.sibling / "new").exists()
+    assert desk.host(cerco, "run", "--write", "../other", "--", "sh", "-c", job).returncode == 0
+    assert (desk.sibling / "new").read_text() == "new\n"
+    assert f'{installer} install --force ".[mcp]"' in desk.host(cerco, "mcp").stderr

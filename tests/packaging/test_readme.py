@@ -25,7 +25,7 @@ def steps():
             for piece in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
                 yield tuple(piece.split("\n", 1))
         elif language == "python":
-            yield f"python - <<'END'\n{text}END", None
+            yield f"$PIPX_HOME/venvs/cerco/bin/python - <<'END'\n{text}END", None
         else:
             assert language == "toml"
             yield f"cat > cerco.toml <<'END'\n{text}END\ncerco trust && cerco policy show", None
@@ -34,7 +34,7 @@ def steps():
 
 def test_the_first_screen_installs_runs_refuses_and_undoes():
     screen = "\n".join(README.splitlines()[:40])
-    for part in ("pip install", "cerco run", "cerco: blocked", "To allow it", "cerco undo"):
+    for part in ("pipx install", "cerco run", "cerco: blocked", "To allow it", "cerco undo"):
         assert part in screen
 
 
@@ -56,6 +56,8 @@ def test_every_command_does_what_the_readme_shows(
         shutil.copytree(repository, desk.root / "cerco.git")
         desk.git("clone", "-q", desk.root / "cerco.git", desk.home / "cerco")
         desk.env |= pip_settings | {"EXAMPLE_TOKEN": desk.canary, "SHELL": "/bin/sh"}
+        desk.env["PIPX_HOME"] = str(desk.home / ".local/share/pipx")
+        desk.env["PATH"] += f":{desk.home}/.local/bin"
         desk.env["PYTEST_ADDOPTS"] = "tests/host/test_text.py"  # or it would run this test again
         if not has_bubblewrap:
             desk.env["CERCO_BWRAP"] = str(desk.root / "missing")

@@ -1,7 +1,9 @@
 """The optional parts of Cerco, and how to install one that is missing."""
 
 import importlib.util
+import os
 import re
+import sys
 
 from cerco.errors import UsageError
 
@@ -28,8 +30,16 @@ def require_extra(extra: str, user: str) -> None:
         return
     raise _MissingExtraError(
         f"{user} needs the {extra} extra ({problem}). "
-        f'In a copy of Cerco\'s source, run: pip install ".[{extra}]"'
+        f'In a copy of Cerco\'s source, run: {_installer()} ".[{extra}]"'
     )
+
+
+def _installer() -> str:
+    """pipx and uv each leave a record in the environment that they make for a tool."""
+    for record, tool in (("pipx_metadata.json", "pipx"), ("uv-receipt.toml", "uv tool")):
+        if os.path.exists(os.path.join(sys.prefix, record)):
+            return f"{tool} install --force"
+    return "pip install"
 
 
 def _has_usable_sdk() -> bool:
