@@ -32,7 +32,9 @@ def execute(arguments: argparse.Namespace) -> int:
     sizes = {home: _size(home.folder) + _size(home.cache) for home in homes.kept_homes(host)}
     found = sorted(sizes, key=lambda home: (-sizes[home], home.workspace))
     if arguments.json:
-        printing.as_json([{**home._asdict(), "size": sizes[home]} for home in found])
+        printing.as_json(
+            [{"workspace": h.workspace, "folder": h.folder, "size": sizes[h]} for h in found]
+        )
     elif found:
         rows = [
             (shown_size(sizes[home]), abbreviate(home.workspace, "\0", host.folders.home))

@@ -1,8 +1,8 @@
 """The folders in which each workspace's private home is kept, and freeing them.
 
 One holds the homes themselves; `stores`; `record.json`, which says what Cerco put there; `lock`,
-which every sandbox that uses it holds; and two links, which name its workspace and that
-workspace's disk.
+which every sandbox that uses it holds; and `workspace`, which has the paths of its workspace and of
+that one's mount point, with a NUL between them.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cerco.host import locks
-from cerco.host.files import Descriptor, remove_tree
+from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.paths import ancestors
 
@@ -20,6 +20,7 @@ class KeptHome(NamedTuple):
     workspace: str
     folder: str
     cache: str
+    mount_point: str  # of the workspace's disk
 
 
 def hold(folder: str, workspace: str) -> tuple[int, bool]:
@@ -34,11 +35,10 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
             if os.fstat(lock).st_nlink:
                 break
             os.close(lock)  # it was freed just now
-    if not os.path.islink(f"{folder}/workspace"):
+    if not os.path.exists(f"{folder}/workspace"):
         disk = next(path for path in (workspace, *ancestors(workspace)) if os.path.ismount(path))
-        for name, target in (("disk", disk), ("workspace", workspace)):
-            with contextlib.suppress(FileExistsError):
-                os.symlink(target, f"{folder}/{name}")
+        with open_folder(folder) as fd:
+            replace_file("workspace", os.fsencode(f"{workspace}\0{disk}"), dir_fd=fd)
     return lock, is_alone
 
 
@@ -57,9 +57,9 @@ def kept_homes(host: Host) -> Iterator[KeptHome]:
         return
     for name in names:
         folder = f"{host.state_folder}/homes/{name}"
-        with contextlib.suppress(OSError):
-            workspace = os.readlink(f"{folder}/workspace")
-            yield KeptHome(workspace, folder, host.private_cache(workspace))
+        with contextlib.suppress(OSError, ValueError):
+            workspace, disk = os.fsdecode(read_small(f"{folder}/workspace", 1 << 16)).split("\0")
+            yield KeptHome(workspace, folder, host.private_cache(workspace), disk)
 
 
 def free_abandoned(host: Host) -> None:
@@ -69,7 +69,7 @@ def free_abandoned(host: Host) -> None:
             os.stat(home.workspace)
         except (FileNotFoundError, NotADirectoryError):
             with contextlib.suppress(OSError):
-                if os.path.ismount(os.readlink(f"{home.folder}/disk")):
+                if os.path.ismount(home.mount_point):
                     free(home)
         except OSError:
             continue
@@ -82,7 +82,7 @@ def free(home: KeptHome) -> bool:
             return False
         remove_tree(home.cache)
         # What names it goes last, so that a removal that is cut short is taken up again.
-        for name in sorted(os.listdir(home.folder), key=("disk", "workspace", "lock").__contains__):
+        for name in sorted(os.listdir(home.folder), key=("workspace", "lock").__contains__):
             remove_tree(f"{home.folder}/{name}")
         with contextlib.suppress(OSError):
             os.rmdir(home.folder)
