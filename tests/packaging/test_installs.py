@@ -21,7 +21,7 @@ def built(repository, tmp_path_factory):
     build = [sys.executable, "-m", "build", "--outdir", folder, folder / "clone"]
     subprocess.run(build, check=True, capture_output=True)
     [wheel], [sdist] = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{repository}"}
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+file://localhost{repository}"}
 
 
 def test_the_wheel_is_pure_and_holds_every_source_file(built):
