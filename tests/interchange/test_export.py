@@ -20,9 +20,16 @@ def test_the_default_policy_exports_without_loss(bench):
     assert lists["readwritePaths"] == [str(bench.ws), f"{bench.ws}/.git"]
     assert {"/usr", f"{bench.ws}/.git/hooks"} <= set(lists["readonlyPaths"])
     assert not {"/", "/dev", "/proc", "/tmp", "/run"} & set(lists["readonlyPaths"])
-    assert f"{bench.home}/.ssh" in lists["deniedPaths"]
+    granted = (*lists["readonlyPaths"], *lists["readwritePaths"])
+    assert not any(bench.home.is_relative_to(path) for path in granted)
     assert all(os.path.exists(path) for each in lists.values() for path in each)
     assert config["network"]["egress"] == {"default": "deny"}
+
+
+def test_a_broad_read_exports_without_the_credential_stores(bench):
+    bench.write(bench.home / ".ssh/key")
+    back = bench.convert(bench.export(files={"read": ["/"]})[0]).policy
+    assert bench.levels(back, "../other/notes.txt", "~/.ssh/key") == ["read", "deny"]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +63,7 @@ def test_an_agents_preset_exports_its_protections_but_no_key_host_or_state(bench
     bench.env[AGENTS[name].keys[0].env] = bench.canary
     own = bench.write(bench.home / PRESETS[name].hides.split()[0][2:] / "settings").parent
     projects = bench.write(PRESETS[name].protects.split()[0])
-    config, losses = bench.export(extends=[name])
+    config, losses = bench.export(extends=[name], files={"read": ["~"]})
     assert [line.split()[0] for line in losses.splitlines()] == ["credentials", "extends"]
     assert str(own) in config["filesystem"]["deniedPaths"]
     assert str(projects) in config["filesystem"]["readonlyPaths"]

@@ -54,6 +54,16 @@ def test_a_worktrees_git_data_is_not_granted_with_it(bench):
     assert bench.levels(policy, main / ".git/HEAD", "README") == ["deny", "write"]
 
 
+def test_the_repository_around_the_workspace_is_not_granted_with_it(bench):
+    bench.make_repository()
+    top, bench.ws = bench.ws, bench.write("web/page").parent
+    policy = bench.mxc(filesystem={"readwritePaths": [str(bench.ws)]}).policy
+    bench.git("add", ".")
+    paths = (top / "README", top / ".git/HEAD", "page")
+    assert bench.levels(None, *paths) == ["read", "write", "write"]
+    assert bench.levels(policy, *paths) == ["deny", "deny", "write"]
+
+
 @pytest.mark.parametrize(("containment", "level"), [("bubblewrap", "write"), ("seatbelt", "deny")])
 def test_a_grant_beneath_a_deny_follows_the_backend(bench, containment, level):
     lists = {"readwritePaths": [f"{bench.sibling}/out"], "deniedPaths": [str(bench.sibling)]}

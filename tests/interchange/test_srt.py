@@ -12,8 +12,13 @@ def files(bench, **lists):
 def test_everything_is_readable_and_nothing_writable_by_default(bench):
     result = files(bench)
     assert bench.levels(result.policy, "README", "../other/notes.txt") == ["read", "read"]
-    assert result["env.pass"] == ["*"]
+    assert (result["env.pass"], result["files.read"]) == (["*"], ["/", "."])
     assert not result.losses
+
+
+def test_a_deny_of_everything_is_not_undone_by_the_broad_read(bench):
+    policy = files(bench, denyRead=["/"], allowRead=["."]).policy
+    assert bench.levels(policy, "README", "../other/notes.txt") == ["read", "deny"]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from cerco.interchange.places import Place, Places
 from cerco.policy import globs
 from cerco.policy.globs import Glob
 from cerco.policy.loader import git
+from cerco.policy.loader.checkouts import shared_data, tops_above
 from cerco.policy.loader.table import TableBuilder
 from cerco.policy.rules import Level
 from cerco.policy.value_checks import CHECKS
@@ -125,11 +126,7 @@ class FileRules:
 
         places, draft = self._places, self._draft
         layout = git.discover(places.workspace_on_disk, places.host, places.disk)
-        if layout.shared and level_at((shared := places.at(layout.shared)).path) != "write":
-            shared = shared._replace(written=as_written(layout.shared))
-            is_shown = level_at(shared.path) == "read"
-            remark = "Cerco would make this worktree's git data writable:"
-            self._named.append(_Named("files", shared, is_shown, remark))
+        self._limit_repository(layout, level_at)
         builder = TableBuilder(places.workspace_on_disk, (), (), layout, places.host, places.disk)
         stores = {places.at(each).path for each in builder.credential_stores()}
         granted = {each.place.path for each in self._named if each.is_grant}
@@ -151,6 +148,21 @@ class FileRules:
                 draft.add("files.deny", place.written, remark)
         self._write_workspace(level_at)
         self._check_what_stays_shown(level_at)
+
+    def _limit_repository(self, layout: git.GitLayout, level_at: Callable[[str], Level]) -> None:
+        """Whether a subfolder gets its repository depends on each run, so assume that it does."""
+        places, data = self._places, layout.shared
+        workspace = places.workspace_on_disk
+        top = next(iter(tops_above(workspace, places.host, places.disk)), workspace)
+        if top != workspace:
+            data = data or shared_data(top, places.disk) or f"{top}/.git"
+            if level_at((tree := places.at(top)).path) == "deny":
+                tree = tree._replace(written=as_written(top))
+                self._named.append(_Named("files", tree, False, "Cerco would show the repository:"))
+        if data and (level := level_at((shared := places.at(data)).path)) != "write":
+            shared = shared._replace(written=as_written(data))
+            remark = "Cerco would make the repository's git data writable:"
+            self._named.append(_Named("files", shared, level == "read", remark))
 
     def _check_what_stays_shown(self, level_at: Callable[[str], Level]) -> None:
         """No rule hides all of the workspace, or any of what the sandbox's init needs."""

@@ -18,6 +18,12 @@ from cerco.policy.rules import DENY_EXEC, Level, Rule
 NOT_UNICODE = re.compile("[\ud800-\udfff]")
 # Cerco watches for these rather than mounting them. MXC has nothing like it.
 _WATCHED = ("protected", "policy", "cache")
+# Conveniences that MXC goes without, which opens nothing.
+_NOT_KEPT = {
+    "cache": "MXC does not keep the private cache between runs",
+    "home": "MXC keeps no private home, and gets no copy of your settings, such as git's",
+    "store": "in MXC, the toolchains' stores take no new entries",
+}
 
 
 class FileLists:
@@ -83,10 +89,10 @@ class FileLists:
         level: Level = rule.level if rule.is_readable else "deny"
         if above is None and not (level == "deny" and _is_in_baseline(path)):
             above = "deny"
+        if rule.name in _NOT_KEPT:
+            self._findings.note(rule.name, _NOT_KEPT[rule.name])
         if level == above:
             return
-        if rule.name == "cache":
-            self._findings.note("cache", "MXC does not keep the private cache between runs")
         if rule.name == DENY_EXEC:
             self._findings.note(DENY_EXEC, "MXC hides the programs that were found now")
         if not self._disk.entry(path).exists:

@@ -145,6 +145,7 @@ def _list_the_rest(perimeter: Perimeter, findings: Findings) -> None:
         findings.lose("extends", reason, name)
     for name in perimeter.limits:
         findings.lose(f"process.{name}", "MXC has no such limit, so there is none")
+    findings.note("process", "MXC has none of Cerco's default limits")
     for rule in perimeter.devices:
         findings.lose("process.devices", "MXC cannot grant a device", rule.path)
     for name in perimeter.services:

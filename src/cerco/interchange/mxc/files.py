@@ -54,6 +54,8 @@ def convert_files(section: Table, containment: str, places: Places, draft: Draft
             rules.limit("filesystem", path, "Shown by the strict preset, but not by MXC:")
     rules.write(level_at)
     draft.note("files", "the system's folders and the Python that runs Cerco stay readable")
+    if not is_windows:
+        draft.note("files", "unless a rule covers them, the home and /var/tmp are private")
 
 
 def _is_rooted(text: str) -> bool:

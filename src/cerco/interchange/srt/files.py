@@ -51,6 +51,8 @@ class SrtFiles:
             depth = settings.get("mandatoryDenySearchDepth", _SEARCH_DEPTH)
             self._protect(depth, section.get("allowGitConfig", False))
         self._check_grants()
+        if self._level_at("/") == "read":
+            self._draft.add("files.read", "/", "As in srt. Without it, other projects are hidden:")
         self._rules.write(self._level_at)
 
     def _add(self, name: str, key: str, text: str) -> None:
