@@ -55,11 +55,13 @@ def results_of(desk):
     return results
 
 
-def held(desk):
-    """A command that marks its workspace, and lasts until `release`."""
-    return (
-        f"echo > {desk.canary}; until [ -e {desk.sibling}/gate ]; do sleep 0.05; done; echo passed"
-    )
+def held(desk, first="true"):
+    """The keys of a job that marks its workspace, and lasts until `release`."""
+    wait = f"until [ -e {desk.sibling}/gate ]; do sleep 0.05; done"
+    return {
+        "command": f"{first}; echo > {desk.canary}; {wait}; echo passed",
+        "policy": {"files": {"read": [str(desk.sibling)]}},
+    }
 
 
 def release(desk):

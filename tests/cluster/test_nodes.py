@@ -66,7 +66,8 @@ def test_every_job_has_one_result_when_a_node_is_killed(desk):
     ):
         # On the second node, a job stays once the test has marked that node.
         script = f"{WHERE}; sleep 0.05; [ ! -e ~/code/other/doomed ] || exec sleep 600"
-        jobs = [{"id": number, "command": script} for number in range(80)]
+        policy = {"files": {"read": ["~/code/other"]}}
+        jobs = [{"id": number, "command": script, "policy": policy} for number in range(80)]
         process = start_run(desk, jobs, "--address", head.address)
         home = str(second.desk.home)
         assert wait_until(lambda: home in "".join(clusters.lines_of(desk)), SLOW_START)
@@ -85,7 +86,7 @@ def test_every_job_has_one_result_when_a_node_is_killed(desk):
 def test_killed_driver_resumes_past_a_torn_line(desk):
     with Node(desk.account, give_token(desk), workers=2) as node:
         # The first job outlasts the others, and those with errors lie among the finished.
-        jobs = [{"id": 0, "command": held(desk)}]
+        jobs = [{"id": 0, **held(desk)}]
         jobs += [{"id": n, "command": "date +%N | tee out", "tenant": None} for n in range(1, 40)]
         for job in jobs[5::5]:
             job["tenant"] = "absent"
@@ -109,7 +110,7 @@ def test_killed_driver_resumes_past_a_torn_line(desk):
 def test_waiting_job_avoids_a_tenant_that_joins_later(desk):
     token = give_token(desk)
     with Node(desk.account, token) as head:
-        jobs = [{"id": number, "command": f"{WHERE}; {held(desk)}"} for number in range(3)]
+        jobs = [{"id": number, **held(desk, WHERE)} for number in range(3)]
         process = start_run(desk, jobs, "--address", head.address)
         assert wait_until(lambda: marks(desk), SLOW_START)
         with Node(desk.account, token, head=head, tenant="acme"):
@@ -174,7 +175,7 @@ def test_jobs_run_only_on_their_tenants_nodes(desk):
 def test_job_reaches_neither_ray_nor_another_job(ray_desk):
     desk, token = ray_desk, give_token(ray_desk)
     with Node(desk.account, token, workers=2) as node:
-        desk.write("holder.jsonl", json.dumps({"id": 1, "command": held(desk)}))
+        desk.write("holder.jsonl", json.dumps({"id": 1, **held(desk)}))
         desk.start(desk.command("cluster", "run", "holder.jsonl", "--address", node.address))
         assert wait_until(lambda: marks(desk), SLOW_START)
         raylet = named(node.process.pid, r"\S*/raylet ")[0]
@@ -191,7 +192,7 @@ def test_job_reaches_neither_ray_nor_another_job(ray_desk):
             ports = [f"{host}:{each}" for each in (*own, port) for host in hosts]
             targets = [[*map(str, paths)], [*map(str, session.glob("sockets/*"))], ports]
             wide = {
-                "files": {"read": ["/tmp"]},
+                "files": {"read": ["/", "/tmp"]},
                 "network": {"allow": ports, "hosts": {"alias.test": "127.0.0.1"}},
                 "env": {"pass": ["RAY_*"]},
             }
@@ -204,7 +205,7 @@ def test_job_reaches_neither_ray_nor_another_job(ray_desk):
         assert targets[1] and json.loads(outside.stdout) == [
             each for kind in targets for each in kind
         ]
-    assert json.loads(results["plain"]["stdout"]) == [str(note)], words
+    assert json.loads(results["plain"]["stdout"]) == [], words
     assert json.loads(results["wide"]["stdout"]) == [str(note), *(f"{h}:{port}" for h in hosts)]
     assert {denial["rule"] for denial in results["wide"]["denials"]} == {"network.deny"}
 
@@ -258,7 +259,7 @@ def test_wrong_address_token_or_port_is_explained(desk):
 def test_node_that_joins_in_mid_run_takes_jobs(desk):
     token = give_token(desk)
     with Node(desk.account, token) as head:
-        jobs = [{"id": number, "command": f"{WHERE}; {held(desk)}"} for number in range(2)]
+        jobs = [{"id": number, **held(desk, WHERE)} for number in range(2)]
         process = start_run(desk, jobs, "--address", head.address)
         assert wait_until(lambda: marks(desk), SLOW_START)
         with Node(desk.account, token, head=head):

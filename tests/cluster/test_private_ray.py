@@ -48,7 +48,7 @@ def test_jobs_run_and_resume(ray_desk):
         {"id": "a/1", "command": ["./tool"], "files": files, "stdin": "in", "env": {"A": "é"}},
         {"id": "fails", "command": "touch f; chmod 0 f .; exit 3"},
         {"id": "slow", "command": "sleep 600", "timeout": 0.2},
-        {"id": "learns", "command": "touch ~/new", "mode": "learn"},
+        {"id": "learns", "command": "touch ~/code/new", "mode": "learn"},
         {"id": "missing", "command": ["no-such-program"]},
     ]
     status, words, first = run(desk, jobs, "--workers", "2")
@@ -59,7 +59,7 @@ def test_jobs_run_and_resume(ray_desk):
     assert (desk.ws / "jobs.out" / first["a/1"]["files"] / "d/copy").read_bytes() == b"\xff\0"
     assert [change["path"] for change in first["fails"]["changes"]] == ["f"]
     assert first["slow"]["limit_hit"] == "timeout"
-    assert first["learns"]["denials"][0]["target"] == f"{desk.home}/new"
+    assert first["learns"]["denials"][0]["target"] == f"{desk.home}/code/new"
 
     _, words, second = run(desk, jobs)
     assert second == first and "5 from an earlier run" in words
@@ -97,7 +97,7 @@ def test_ray_dials_nothing_but_itself(desk, need):
 
 def test_ray_listens_on_loopback_and_wants_its_token(desk):
     desk.env["RAY_AUTH_MODE"] = "disabled"
-    process = start_run(desk, [{"id": 1, "command": held(desk)}], "--workers", "1")
+    process = start_run(desk, [{"id": 1, **held(desk)}], "--workers", "1")
     assert wait_until(lambda: marks(desk), SLOW_START)
     assert {address for address, _ in clusters.listening()} <= LOOPBACKS
     address, folder = (clusters.setting(process.pid, key) for key in ("gcs-address", "temp_dir"))
@@ -112,7 +112,8 @@ def test_ray_listens_on_loopback_and_wants_its_token(desk):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_stopped_run_leaves_nothing_and_resumes(desk, number):
-    jobs = [{"id": n, "command": "echo $CERCO_SANDBOX" if n < 3 else held(desk)} for n in range(6)]
+    quick = {"command": "echo $CERCO_SANDBOX"}
+    jobs = [{"id": n, **(quick if n < 3 else held(desk))} for n in range(6)]
     process = start_run(desk, jobs, "--workers", "2")
     assert wait_until(lambda: marks(desk) and clusters.lines_of(desk), SLOW_START)
     assert "another run" in desk.cerco("cluster", "run", "jobs.jsonl").stderr
@@ -126,6 +127,7 @@ def test_stopped_run_leaves_nothing_and_resumes(desk, number):
     assert wait_until(lambda: not any(map(command_line, members)))
     assert wait_until(lambda: not any(folder.exists() for folder in folders))
     assert not [*desk.home.glob(".cache/cerco/*"), *desk.state.glob("runs/*")]
+    assert not list(desk.state.glob("homes/*"))
     before = clusters.results_of(desk)
     release(desk)
     status, _, after = run(desk, jobs, "--workers", "2")
@@ -134,7 +136,7 @@ def test_stopped_run_leaves_nothing_and_resumes(desk, number):
 
 def test_killed_worker_is_retried_a_bounded_number_of_times(ray_desk):
     desk = ray_desk
-    jobs = [{"id": "a", "command": held(desk)}]
+    jobs = [{"id": "a", **held(desk)}]
 
     def kill_worker(process):
         assert wait_until(lambda: marks(desk), SLOW_START)
@@ -149,6 +151,7 @@ def test_killed_worker_is_retried_a_bounded_number_of_times(ray_desk):
     lost = clusters.results_of(desk)["a"]
     assert (status, lost["error"]["code"], lost["attempts"]) == (125, "lost", 2), words
     assert not [*desk.home.glob(".cache/cerco/*"), *desk.state.glob("runs/*")]
+    assert not list(desk.state.glob("homes/*"))
 
     process = start_run(desk, jobs, "--workers", "1")
     kill_worker(process)
@@ -207,8 +210,9 @@ def test_library_takes_jobs_only_as_fast_as_they_finish(here):
 def test_examples_run(desk):
     shutil.copytree(EXAMPLE, desk.ws, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.out"))
     printed = desk.start([sys.executable, "evaluate.py"]).communicate(timeout=SLOW_START)[0]
-    assert sorted(printed.splitlines()) == [
-        f"careless was refused: create {desk.home}/answers.txt",
+    careless, *others = sorted(printed.splitlines())
+    assert re.fullmatch(r"careless was refused: create /tmp/\S+/answers\.txt", careless)
+    assert others == [
         "endless ran into its timeout",
         "right scored 3/3",
         "wrong scored 2/3",

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,12 +78,28 @@ def test_limits_of_zero_keep_nothing(work):
 
 
 def test_job_starts_fresh_and_leaves_nothing(work, here):
-    script = "ls -A . ~/.cache /tmp/t; pwd >&2; touch w /tmp/t ~/.cache/c .envrc && echo wrote"
+    here.write(here.home / ".cargo/registry/old")
+    made = "w /tmp/t ~/.cache/c ~/.state ~/.cargo/registry/new"
+    script = f"ls -d {made}; pwd >&2; touch {made} .envrc && echo wrote"
     first, second = work(script), work(script)
-    assert first.stdout == second.stdout and first.stdout.endswith(b"wrote\n")
+    assert first.stdout == second.stdout == b"wrote\n"
     assert [denial.target for denial in first.denials] == [".envrc"]
     assert not list(Path(first.stderr.decode().split()[-1]).parent.iterdir())
-    assert not [*here.home.glob(".cache/cerco/*"), *here.state.glob("quarantine/*")]
+    assert not [*here.home.glob(".cache/cerco/*"), *here.state.glob("*/*/*")]
+
+
+def test_data_on_the_node_is_hidden_until_a_policy_grants_it(work, here):
+    data = here.write(here.root / "data/set")
+    assert work(f"echo ran; cat {data}").stdout == b"ran\n"
+    for granted in (str(data.parent), "/"):
+        result = work(["cat", str(data)], policy={"files": {"read": [granted]}})
+        assert result.stdout.decode() == here.canary
+    here.write(here.home / ".config/cerco/cerco.toml", f'[files]\nread = ["{data.parent}"]')
+    assert work(["cat", str(data)]).stdout.decode() == here.canary
+
+
+def test_job_can_use_the_python_that_runs_its_node(work):
+    assert work([sys.executable, "-c", "import msgspec"]).returncode == 0
 
 
 @pytest.mark.parametrize(

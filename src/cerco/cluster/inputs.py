@@ -163,7 +163,7 @@ class Inputs:
         if self._size > LARGEST_INPUT or self._count > MOST_INPUTS:
             raise ValueError(
                 f"a job's input may be {shown_size(LARGEST_INPUT)} and {MOST_INPUTS:,} files at "
-                "most. Put large data on the nodes, where jobs can read it"
+                "most. Put large data on the nodes, and grant it with read in the job's policy"
             )
 
 
