@@ -33,12 +33,22 @@ def test_confining_backend_is_proved_once(here, backend, monkeypatch, capsys):
     assert set(stored["probes"]) == set(RULES) - {
         "process.devices",
         "ui.screen",
+        "stores",
+        "process.disk_reserve",
         "network.dns",
         "files.shared",
         "virtualization",
     }
-    for name in ("files.write", "credentials", "network", "ui.display", "process.deny_exec"):
+    for name in (
+        "files.write",
+        "credentials",
+        "view",
+        "network",
+        "ui.display",
+        "process.deny_exec",
+    ):
         assert stored["probes"][name] == "blocked"
+    assert stored["probes"]["home"] == "works"
     # On a busy machine the control of the CPU's load may fail, and polling may come late.
     assert (
         stored["probes"]["process.file_size"] == stored["probes"]["process.processes"] == "blocked"
@@ -60,12 +70,21 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
         "credentials",
         "network",
         "children",
+        "view",
         "protected.new",
         "ui.display",
     ):
         assert f"\n  {name} ({RULES[name]}): what it forbids succeeded" in str(refusal.value)
     assert not (here.ws / "ran").exists()
     assert not (here.state / "proofs/seatbelt.json").exists()
+
+
+@pytest.mark.slow
+def test_view_and_home_fail_their_probes_where_the_real_home_shows(here, backend, monkeypatch):
+    monkeypatch.setattr(trial, "Settings", lambda **given: Settings(**given, read=["/"]))
+    monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
+    findings = probe(backend)
+    assert (findings["view"].seen, findings["home"].seen) == ("NOT BLOCKED", "missing")
 
 
 @pytest.mark.slow
@@ -171,7 +190,7 @@ def test_forbidding_acceptance_does_not_hold_the_probes_own_policy_against_a_bac
 
 @pytest.mark.slow
 def test_grant_that_opens_a_second_port_fails_the_proof(here, monkeypatch):
-    def widened(*, allow_hosts, **rest):
+    def widened(*, allow_hosts=(), **rest):
         return Settings(allow_hosts=[*allow_hosts, f"localhost:{spare[-1]}"], **rest)
 
     def noting(twin, real):

@@ -52,6 +52,17 @@ def test_streams_statuses_and_variables_reach_their_places(d):
     assert os.listdir(d.state / "runs") == []
 
 
+def test_home_is_private_and_kept_with_settings_and_links_to_toolchains(d):
+    d.write(d.home / ".gitconfig", f"[user]\nname = Dev\n[github]\ntoken = {d.canary}\n")
+    d.write(d.home / ".cargo/registry/crate", "crate\n")
+    with sandbox() as box:
+        box.run('test "$CFFIXED_USER_HOME" = ~ && echo kept > ~/.state', shell=True, check=True)
+    with sandbox() as box:
+        shown = box.run("cat ~/.state ~/.cargo/registry/crate ~/.gitconfig", shell=True, text=True)
+    assert shown.stdout.split() == ["kept", "crate", "[user]", "name", "=", '"Dev"']
+    assert not (d.home / ".state").exists()
+
+
 def test_ending_a_command_ends_its_daemons_and_spares_the_others(d):
     with sandbox() as box:
         box.run(daemon("earlier"), shell=True, check=True)

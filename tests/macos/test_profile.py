@@ -149,9 +149,10 @@ def test_glob_holds_for_later_files_in_any_case(d):
 
 def test_no_path_is_part_of_the_profiles_text(d):
     key = d.write(d.sibling / "plain/x.pem")
-    plain = profile_of(plan_for(d, files={"deny": ["../other/*/*.pem"]}))
+    files = {"read": ["../other"], "deny": ["../other/*/*.pem"]}
+    plain = profile_of(plan_for(d, files=files))
     key.parent.rename(d.sibling / HOSTILE)
-    hostile = profile_of(plan_for(d, files={"deny": ["../other/*/*.pem"]}))
+    hostile = profile_of(plan_for(d, files=files))
     assert hostile.text == plain.text
     assert str(d.root) not in plain.text
     assert f"{d.sibling}/{HOSTILE}/x.pem" in hostile.parameters.values()
@@ -202,10 +203,15 @@ def test_link_to_a_protected_file_cannot_be_replaced(d):
 def test_own_places_are_open_and_the_state_around_them_is_not(d):
     plan = plan_for(d)
     profile, shared = profile_of(plan, terminal="/dev/ttys004"), f"{d.state}/runs/1/shared"
-    cache = plan.perimeter.private_cache
+    cache, home = plan.perimeter.private_cache, plan.perimeter.private_home(has_mounts=False)
     for path, may_read, may_write in (
         (f"{SCRATCH}/x", True, True),
         (f"{cache}/x", True, True),
+        (f"{home}/.config/x", True, True),
+        (f"{plan.perimeter.kept_folder}/record.json", False, False),
+        (f"{d.home}/x", False, False),
+        (f"{d.sibling}/notes.txt", False, False),
+        ("/private/var/db/dyld/x", True, False),
         (f"{shared}/requests", True, True),
         (f"{shared}/reply-1", True, False),
         (f"{d.state}/runs/2/shared/requests", False, False),
@@ -216,7 +222,7 @@ def test_own_places_are_open_and_the_state_around_them_is_not(d):
     ):
         assert profile.allows("file-read-data", path) == may_read, path
         assert profile.allows("file-write-data", path) == may_write, path
-    for path in (SCRATCH, cache, f"{shared}/requests"):
+    for path in (SCRATCH, cache, home, f"{shared}/requests"):
         assert not profile.allows("file-write-unlink", path)
 
 
@@ -288,10 +294,11 @@ def test_what_it_cannot_hold_must_be_accepted(d, policy, rule, opened):
 
 
 def test_every_rule_that_is_set_has_a_row(d):
-    tool = d.write(d.sibling / "tool")
+    tool = d.write("tool")
     limits = {"memory": "1GiB", "processes": 9, "cpu": 1, "file_size": "1MiB", "tmp_size": "1MiB"}
+    limits["disk_reserve"] = "2GiB"
     plan = plan_for(d, process={**limits, "deny_exec": [str(tool)], "devices": ["/dev/zero"]})
-    only_as_gaps = ("network.dns", "files.shared", "ui.screen", "virtualization")
+    only_as_gaps = ("network.dns", "files.shared", "view", "stores", "ui.screen", "virtualization")
     assert list(plan.coverage) == [name for name in coverage.RULES if name not in only_as_gaps]
     assert not profile_of(plan).allows("process-exec", str(tool))
     assert profile_of(plan_for(d)).allows("process-exec", str(tool))

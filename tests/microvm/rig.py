@@ -20,6 +20,7 @@ _FOR_EXEC = ("--timeout", "--report")
 _MACHINES = {
     (): "plain",
     ("--write", "../other"): "wider",
+    ("--read", "/"): "reads-all",
     ("--read", "~"): "reads-home",
     ("--write", "~"): "writes-home",
     ("--read", "~/.ssh"): "reads-keys",

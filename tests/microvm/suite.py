@@ -42,7 +42,8 @@ class Row(NamedTuple):
 LEFT_OUT = (
     Row(
         Refused(("learn", "permissive")),
-        "modes.* convergence.* ceiling.floor_* programs_and_devices.denied_program_is_explained_*",
+        "modes.* convergence.* ceiling.floor_* programs_and_devices.denied_program_is_explained_* "
+        "live_grants.learn_mode_*",
         r'LEARN|PERMISSIVE|"learn"|converge\(|floor=True',
     ),
     Row(
@@ -75,7 +76,12 @@ LEFT_OUT = (
         "programs_and_devices.cercos_own_python_can_be_denied",
         r"deny_exec=\[python\]",
     ),
-    Row(Elsewhere("it names the landlock backend"), "*", r"landlock_desk"),
+    Row(
+        Gap("process.defaults", "the machine's size bounds memory and processes"),
+        "default_limits.*",
+        r"shrink\(|capacity|small_disk",
+    ),
+    Row(Elsewhere("it names the landlock backend"), "*", r'landlock_desk|backend="landlock"'),
     Row(
         Elsewhere("it repeats a case on an older Landlock"),
         "files.* isolation.* oracle.*",

@@ -14,6 +14,7 @@ import lifelines
 from conformance import test_ceiling, test_files, test_lifetime, test_oracle
 from conformance.test_ceiling import capped  # noqa: F401
 from conformance.test_desktop import person_at  # noqa: F401
+from conformance.test_live_grants import answers, start  # noqa: F401
 from conformance.test_portable import Place, port  # noqa: F401
 from conformance.test_protected import repo  # noqa: F401
 from conformance.test_requests import on  # noqa: F401
@@ -46,9 +47,9 @@ def in_guests(request, prepared, monkeypatch):
     def new_desk(account, _=None, **options):
         return MachineDesk(account, prepared(account), **options)
 
-    def start_program(d, code, start=test_lifetime.start_program):
+    def start_program(d, code, real=test_lifetime.start_program):
         first = f"{inspect.getsource(put_library_in_guests)}\nput_library_in_guests(setattr)\n"
-        return start(d, first + textwrap.dedent(code))
+        return real(d, first + textwrap.dedent(code))
 
     for module in MAKERS:
         monkeypatch.setattr(module, "Desk", new_desk)

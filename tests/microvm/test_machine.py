@@ -59,7 +59,7 @@ def test_root_in_the_guest_is_held_to_the_file_rules_and_its_panic_is_reported(i
     secrets = [d.write(d.home / ".ssh/key"), d.write("keys/a.pem"), d.write(d.state / "secret")]
     kept = [d.sibling / "notes.txt", d.ws / ".git/config", d.state / "microvm/image.json"]
     before = [path.read_text() for path in kept]
-    with cerco.Sandbox(cerco.Policy(files={"deny": ["keys"]}), **LIBRARY) as box:
+    with cerco.Sandbox(cerco.Policy(files={"deny": ["keys"], "read": ["/"]}), **LIBRARY) as box:
         # The writable share as the file server gives it, with none of the guest's own mounts.
         mounted = sh(box, "mkdir /tmp/raw && mount --bind /dev/stage /tmp/raw")
         assert mounted.returncode == 0, mounted.stderr

@@ -13,8 +13,9 @@ from screen import Screen
 pytestmark = pytest.mark.vm
 
 
-def test_unix_socket_works_in_tmp(shared):
-    code = f"os.chdir('/tmp')\n{test_isolation.FACILITIES['sockets']}\nos.unlink('s')"
+@pytest.mark.parametrize("folder", ["/tmp", "/var/tmp"])
+def test_unix_socket_works_in_tmp(shared, folder):
+    code = f"os.chdir('{folder}')\n{test_isolation.FACILITIES['sockets']}\nos.unlink('s')"
     assert test_isolation.attempt(shared, code) == "done"
 
 
@@ -22,7 +23,7 @@ def test_hosts_named_pipe_leads_nowhere(shared):
     os.mkfifo(pipe := shared.sibling / "pipe")
     code = "os.write(os.open('../other/pipe', os.O_RDWR), b'x')"
     with open(os.open(pipe, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as reader:
-        test_isolation.attempt(shared, code)
+        test_isolation.attempt(shared, code, "--write", "../other")
         assert reader.read(1) is None
         assert (test_isolation.control(shared), reader.read(1)) == ("done", b"x")
 

@@ -47,10 +47,13 @@ class Tree(Disk):
 
 def perimeter_of(rules=(), *, strict=False, **fields):
     """The built-in rules of a small Windows profile, with `rules` as (level, path) over them."""
+    rules = list(rules)
     table = RuleTable([Rule("/", "deny", "strict") if strict else Rule("/", "read", "default")])
     table.put(Rule(WORKSPACE, "write", "workspace"))
     if strict:
         table.put(Rule(HOME, "deny", "strict"))
+    elif all(path != "/" for _, path in rules):
+        table.put(Rule(HOME, "deny", "default"))
     for store in (".ssh", ".config/gh", ".npmrc"):
         table.put(Rule(f"{HOME}/{store}", "deny", "credentials"))
     for level, path in rules:
@@ -61,8 +64,8 @@ def perimeter_of(rules=(), *, strict=False, **fields):
     local = f"{HOME}/AppData/Local/cerco"
     plain = Perimeter(
         WORKSPACE, HOME, ("strict",) if strict else ("default",), (), table, (), {}, (),
-        (f"{WORKSPACE}/.git",), local, f"{HOME}/.cache", f"{HOME}/.cache/cerco/0", {}, {}, None,
-        None, (), {},
+        (f"{WORKSPACE}/.git",), local, f"{HOME}/.cache", f"{HOME}/.cache/cerco/0",
+        f"{local}/homes/0", {}, {}, None, None, (), {},
     )  # fmt: skip
     return plain._replace(**fields)
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cerco.backends import coverage
-from cerco.backends.protocol import Overlay
+from cerco.backends.protocol import Extras, Overlay
 from cerco.backends.windows import account, appcontainer, firewall, gaps, sharing, token
 from cerco.backends.windows.entries import ACCOUNT as PLACEHOLDER
 from cerco.backends.windows.entries import MODIFY, SEAL, Entry, seal_for
@@ -161,7 +161,10 @@ def test_sandboxes_that_may_share_the_account_do_not_widen_each_other(tree, firs
         volume.add(entry)
     for path in tree.files:
         if is_within(path, HOME) and volume.allows(holder, path, READ):
-            assert allowed(first, "read", path) and allowed(second, "read", path), path
+            assert allowed(first, "read", path) or allowed(second, "read", path), path
+            for each in (first, second):
+                is_admitted = each.rules.governing(path).name == "default"
+                assert is_admitted or allowed(each, "read", path), path
 
 
 @seeded
@@ -183,10 +186,41 @@ def test_renamed_workspace_is_not_writable_by_its_successor():
     assert before.sid not in token.compile_plan(perimeter_of(), tree).sids
 
 
-def test_programs_on_path_are_readable_under_appdata():
-    folder = f"{HOME}/AppData/x"
-    plan = account.compile_plan(perimeter_of(env={"PATH": f"bin;C:x;{folder[1:]}"}), Tree(FILES))
+def test_toolchains_are_readable_under_appdata():
+    folder, perimeter = f"{HOME}/AppData/x", perimeter_of()
+    perimeter.rules.put(Rule(folder, "read", "toolchain"))
+    plan = account.compile_plan(perimeter, Tree(FILES))
     assert after([plan]).allows(Token({ACCOUNT}, set()), f"{folder}/f", READ)
+
+
+@pytest.mark.parametrize("wide", ["/", HOME])
+def test_default_takes_the_profile_back_from_the_account(wide):
+    plans = [account.compile_plan(perimeter_of(r), Tree(FILES)) for r in ([("read", wide)], [])]
+    holder, other = Token({ACCOUNT, USERS, EVERYONE}, set()), f"{HOME}/code/other é/f"
+    assert after(plans[:1]).allows(holder, other, READ)
+    assert not after(plans).allows(holder, other, READ)
+    assert all(each.path != HOME or each.effect == "allow" for each in plans[1].entries)
+
+
+def test_two_projects_can_be_worked_on_at_once():
+    other, second = f"{HOME}/code/other é", perimeter_of()
+    second.rules.remove(WORKSPACE)
+    second.rules.put(Rule(other, "write", "workspace"))
+    for name in (".git/hooks", ".envrc"):
+        second.rules.remove(f"{WORKSPACE}/{name}")
+    plans = [account.compile_plan(each, Tree(FILES)) for each in (perimeter_of(), second)]
+    running, new = map(claim_of, plans)
+    assert sharing.to_take_back(running.entries, new, [running]) == []
+    assert "your other running sandboxes" in plans[1].coverage["view"].gap
+    assert WORKSPACE in {each.path for each in sharing.to_take_back(running.entries, new, [])}
+
+
+@pytest.mark.parametrize("rules", [[], [("read", "/")]])
+def test_wsl_passes_the_view_on_to_the_distribution(rules):
+    plan = wsl.compile_plan(perimeter_of(rules), Tree(FILES))
+    order = plan.order(Extras(print))
+    assert (order["presets"], order["reads_all"]) == (["default"], bool(rules))
+    assert coverage.refused(plan.coverage, ()) == ["protected"]
 
 
 DOCKER = "/C:/Program Files/Docker/docker.exe"
@@ -234,16 +268,16 @@ def test_a_rule_that_a_backend_lacks_stops_the_run(
 @pytest.mark.parametrize(
     ("backend", "rows"),
     [
-        (token, {"network.dns", "files.shared"}),
-        (account, {"network.dns", "files.shared"}),
-        (appcontainer, {"files.shared"}),
-        (wsl, set()),
+        (token, {"network.dns", "files.shared", "view", "home"}),
+        (account, {"network.dns", "files.shared", "view", "home"}),
+        (appcontainer, {"files.shared", "home"}),
+        (wsl, {"home"}),
     ],
 )
 def test_side_doors_have_rows_only_where_they_are_open(backend, rows):
     found = backend.compile_plan(perimeter_of(), Tree(FILES)).coverage
     assert found.keys() - coverage.complete({}).keys() == rows
-    assert all(found[name].level == "partial" for name in rows)
+    assert all(found[name].level == "partial" for name in rows - {"view"})
 
 
 def test_wsl_does_not_claim_to_protect_what_has_another_spelling():

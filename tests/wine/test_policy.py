@@ -60,7 +60,7 @@ def test_every_spelling_of_a_credential_is_denied_until_it_is_granted(inside):
 
 def test_every_spelling_of_a_deny_hides_the_same_file(inside):
     secret = inside.write(inside.home / "Private Papers" / "Tax Return.txt")
-    assert rule_for(load(), "read", secret) is None
+    assert rule_for(load(files={"read": ["/"]}), "read", secret) is None
     for spelling in spellings(secret):
         rules = [rule for rule in load(files={"deny": [spelling]}).rules if not rule.is_built_in]
         assert [rule.path for rule in rules] == [winpaths.internal(str(secret))], spelling
@@ -101,7 +101,28 @@ def test_globs_ignore_case_and_take_backslashes_and_drives(inside):
 )
 def test_the_systems_credential_stores_are_hidden(inside, store):
     assert rule_for(load(), "read", inside.home / store / "secret") == "credentials"
-    assert rule_for(load(), "read", inside.home / f"{store}-notes") is None
+    assert (
+        rule_for(wide := load(files={"read": ["/"]}), "read", inside.home / store) == "credentials"
+    )
+    assert rule_for(wide, "read", inside.home / f"{store}-notes") is None
+
+
+def test_the_profile_is_hidden_but_for_toolchains_and_folders_on_path(inside, monkeypatch):
+    tools, home = inside.local / "Some Tool", inside.home
+    shown = [
+        tools / "tool.dll",
+        home / ".cargo/bin/cargo.exe",
+        home / "kit/lib/a",
+        inside.root / "a",
+    ]
+    hidden = [home / "code/other/.env", home / "notes", home / "kit/.env", inside.local / "App/a"]
+    for path in (*shown, *hidden, home / "kit/bin/kit.exe"):
+        inside.write(path)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']};{tools};{home};{home / 'kit/bin'};bin;C:x")
+    assert {rule_for(load(), "read", path) for path in shown} == {None}
+    assert {rule_for(load(), "read", path) for path in hidden} == {"default"}
+    for wide in ("/", "~"):
+        assert {rule_for(load(files={"read": [wide]}), "read", path) for path in hidden} == {None}
 
 
 def test_a_store_that_a_variable_moved_is_hidden_in_both_places(inside, monkeypatch):

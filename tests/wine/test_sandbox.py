@@ -45,6 +45,21 @@ def box(options):
         yield sandbox
 
 
+def test_home_is_private_and_has_gits_settings_without_their_secrets(inside, options):
+    more = inside.write(inside.home / "more", f"[alias]\nst = status\n[x]\ny = {inside.canary}\n")
+    key = inside.write(inside.home / ".ssh/key", f"[user]\nemail = {inside.canary}\n")
+    includes = "".join(f"[include]\npath = {path}\n" for path in (more.name, key.as_posix()))
+    inside.write(inside.home / ".gitconfig", f"[user]\nname = Inés\n{includes}")
+    code = """if True:
+        import os, pathlib, sys
+        home = pathlib.Path(os.environ["HOME"])
+        (home / ".state").touch()
+        sys.stdout.buffer.writelines(p.read_bytes() for p in home.rglob("*") if p.is_file())"""
+    copied = cerco.run(python(code), check=True, **options).stdout.decode()
+    assert "Inés" in copied and "st = status" in copied and inside.canary not in copied
+    assert not (inside.home / ".state").exists()
+
+
 def test_input_and_output_larger_than_a_pipe_pass_unchanged(box):
     data = bytes(range(256)) * 12_000
     assert box.run(python(ECHO), input=data).stdout == data

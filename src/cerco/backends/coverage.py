@@ -54,6 +54,7 @@ _WHEN_OPEN = {
 }
 # These have a row only from a backend that falls short of them.
 _WHEN_SHORT = {
+    "view": "other projects, and the rest of the home, are hidden with no rule",
     "home": "a private home and /var/tmp, at their usual paths",
     "stores": "toolchains' stores show the host's entries and take new ones",
 }
@@ -94,12 +95,12 @@ def check_names(accepted: Collection[str]) -> None:
 def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list[str]:
     """The rules that stop a run. A backend reports `none` only where it holds nothing of a rule.
 
-    Nobody asked for the default limits, so a backend runs without them.
+    Nobody asked for the default limits or the default view, so a backend runs without them.
     """
     weaker = [
         name
         for name, (level, _) in coverage.items()
-        if (level == "none" and name != DEFAULT_LIMITS)
+        if (level == "none" and name not in (DEFAULT_LIMITS, "view"))
         or (level == "partial" and name in (*CORE_PROMISES, *_DOOR_IN))
     ]
     wider = {*weaker, *accepted}

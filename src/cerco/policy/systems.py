@@ -33,6 +33,7 @@ _WINDOWS = System(
     """,
     shows={
         "": "$windows $drive/Program%20Files $drive/Program%20Files%20(x86)",
+        "default": "~/scoop/apps ~/scoop/shims ~/.nuget/packages",
         "python": "$data/Programs/Python $config/Python $config/uv/python $config/uv/tools",
         "node": "$config/npm $config/nvm $config/fnm $data/nvm $data/Volta $data/ms-playwright",
         "browser": "$data/ms-playwright",
@@ -66,7 +67,12 @@ _MACOS = System(
             /Library/Frameworks /Library/Developer /Applications/Xcode.app /private/var/select
             /private/var/db/timezone
         """,
-        "python": "~/Library/Python",
+        "default": """
+            /Applications /System/Applications /System/iOSSupport /Library/Fonts /Library/Perl
+            /Library/Ruby /Library/TeX /Library/Preferences/com.apple.dt.Xcode.plist
+            /Library/Preferences/.GlobalPreferences.plist $DEVELOPER_DIR $SDKROOT
+        """,
+        "python": "~/Library/Python /Library/Python",
         "node": "~/Library/pnpm",
         "java": "/Library/Java ~/Library/Java",
     },

@@ -47,6 +47,7 @@ def settings_for(order: Mapping[str, Any], drives: Drives) -> Settings:
     for path, level in order["rules"]:
         if level != "deny" or drives.translate(path):
             paths[level].append(_reached(path, drives))
+    paths["read"] += ["/"] if order["reads_all"] else []
     granted = {*paths["write"], *paths["read"]}
     hidden = [path for path in drives.hidden() if path not in granted and os.path.lexists(path)]
     return Settings(

@@ -29,7 +29,7 @@ _ON_ANY_FILE = (0x8004667E, 0x8004667D, 0x4004667F, 0x4004667A)
 _DEVICES = "/dev/null /dev/zero /dev/full /dev/random /dev/urandom /dev/tty /dev/ptmx"
 # The kernel gives this extension for the terminals that the sandbox itself has opened.
 _OWN_TERMINALS = '(require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty"))'
-# What the loader and the C library open in every process, which `strict` would hide.
+# What the loader and the C library open in every process. Only a written rule hides these.
 SYSTEM_FOLDERS = (
     "/System/Library",
     "/System/Cryptexes",
@@ -43,7 +43,9 @@ SYSTEM_FOLDERS = (
 
 def policy_statements(perimeter: Perimeter, disk: Disk) -> list[Statement]:
     table = perimeter.rules
-    hidden = [path for path in SYSTEM_FOLDERS if table.governing(path).name == "strict"]
+    hidden = [
+        path for path in SYSTEM_FOLDERS if table.governing(path).name in ("default", "strict")
+    ]
     rules = [*table, *(Rule(path, "read", "toolchain") for path in hidden)]
     # Rules of one depth never overlap, unless they differ only in case: then the strictest wins.
     rules.sort(key=_rank)

@@ -2,7 +2,7 @@
 
 from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.backends.macos.files import pinned_names
-from cerco.backends.posix.remarks import grant_problem
+from cerco.backends.posix.remarks import gaps_without_mounts, grant_problem
 from cerco.host.disk import Disk
 from cerco.host.paths import child_of, is_within, parent_of
 from cerco.host.text import printable
@@ -64,6 +64,7 @@ def gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         found["ui.display"] = Coverage("none", "no desktop is granted, the host's or a private one")
     if ways_out := _ways_out(perimeter):
         found["network"] = partial("; ".join(ways_out))
+    found |= gaps_without_mounts(perimeter)
     return found | _namesakes(perimeter, disk) | _devices(perimeter)
 
 

@@ -17,6 +17,7 @@ from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.posix import provisions
 from cerco.backends.posix.environment import environment
+from cerco.backends.posix.home import PrivateHome
 from cerco.backends.protocol import Command, Extras, FileChanger, OwnTerminal, Request, Usage
 from cerco.errors import BackendError, SandboxError
 from cerco.host.files import Descriptor, open_folder, replace_file
@@ -67,6 +68,9 @@ class SupervisedInstance:
     def _set_up(self, perimeter: Perimeter, terminal: bool, extras: Extras) -> None:
         os.mkdir(self._places.scratch, 0o700)
         provisions.prepare_cache(perimeter)
+        home = PrivateHome(perimeter, has_mounts=False)
+        self.closing.callback(home.close)
+        home.prepare()
         _share(
             self.files_on_host, {**extras.files, provisions.LAUNCHER_NAME: provisions.launcher()}
         )
@@ -202,8 +206,10 @@ def _through_env(
 
 
 def _tool_settings(perimeter: Perimeter, scratch: str) -> dict[str, str]:
-    """Apple's tools and zsh have temporary folders of their own, whatever TMPDIR says."""
+    """Apple's tools and zsh choose their folders themselves, whatever TMPDIR and HOME say."""
+    home = perimeter.private_home(has_mounts=False)
     return {
+        **({"CFFIXED_USER_HOME": home} if home else {}),
         "xcrun_db": f"{scratch}/xcrun_db",
         "TMPPREFIX": f"{scratch}/zsh",
         "CLANG_MODULE_CACHE_PATH": f"{perimeter.private_cache}/clang-modules",

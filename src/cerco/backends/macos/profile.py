@@ -59,7 +59,8 @@ class Places(NamedTuple):
 def statements(
     perimeter: Perimeter, file_rules: Sequence[Statement], places: Places
 ) -> list[Statement]:
-    writable = [places.scratch, perimeter.private_cache]
+    home = perimeter.private_home(has_mounts=False)
+    writable = [places.scratch, perimeter.private_cache, *filter(None, [home])]
     named = " ".join(_NAMED_SERVICES[name] for name in perimeter.services)
     return [
         *_BASE,

@@ -20,7 +20,7 @@ from cerco.policy.perimeter import Perimeter
 HAS_OWN_NETWORK = False
 CONFINES_TO_PROXY = True
 # Their stated gaps lie beyond what the probes try, so those probes must hold as well.
-MUST_HOLD = ("files.globs", "protected.new", "signals", "cleanup", "process.deny_exec")
+MUST_HOLD = ("files.globs", "protected.new", "signals", "cleanup", "process.deny_exec", "home")
 
 _PROGRAM = "/usr/bin/sandbox-exec"
 # A second name for most of the disk, and not the one that the kernel matches rules against.

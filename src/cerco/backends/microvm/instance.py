@@ -36,7 +36,9 @@ class MicrovmInstance:
         self._machine, self._outer, self._private = machine, machine.outer, private
         self.env = env
         self.files_folder, self.files_on_host = self._outer.files_folder, self._outer.files_on_host
-        self.coverage: Mapping[str, Coverage] = {}
+        self.coverage: Mapping[str, Coverage] = {
+            name: row for name, row in self._outer.coverage.items() if name == "stores"
+        }
         self.change_files: FileChanger | None = None
         self.terminal: int | None = None
         self._slave: int | None = None

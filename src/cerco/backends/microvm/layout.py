@@ -41,7 +41,8 @@ def layout_for(perimeter: Perimeter, disk: Disk, mounts: Sequence[Mount]) -> "La
 
     private = {m.path: shown_in(m.path) for m in mounts if m.action == "scratch"}
     cached = cached_folders(perimeter, disk)
-    live = [f"/{name}" for name in disk.names("/") if disk.entry(f"/{name}").kind != "link"]
+    names = shown_in("") if mounts[0].action == "empty" else disk.names("/")
+    live = [f"/{name}" for name in names if name and disk.entry(f"/{name}").kind != "link"]
     live = [path for path in live if path not in (*_GUESTS_OWN, *cached, *private)]
     live += [] if "/dev/shm" in private else ["/dev/shm"]
     deeper = [folder for folder in cached if folder not in _SYSTEM]

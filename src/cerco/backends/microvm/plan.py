@@ -1,6 +1,7 @@
 """A bubblewrap plan for QEMU, and a machine to start in it."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,11 +18,12 @@ from cerco.backends.microvm.programs import find_qemu
 from cerco.backends.microvm.qemu import KVM
 from cerco.backends.posix import remarks
 from cerco.backends.posix.environment import environment
-from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
+from cerco.backends.protocol import Extras, FileChanger, Instance, Overlay, Plan, UnavailableError
 from cerco.errors import BackendError
 from cerco.host import runtime
 from cerco.host.disk import Disk
-from cerco.host.text import printable
+from cerco.host.paths import parent_of
+from cerco.host.text import printable, shell_word
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import Rule
 
@@ -33,9 +35,10 @@ _NOT_SET_UP = Image("", "", without_kvm="`cerco setup microvm` has not tried KVM
 # What the guest adds to the gaps of the sandbox around it.
 _GAPS = {
     "files.grants": (
-        "outside /tmp and /dev/shm, 9p may refuse to make a named pipe or a Unix socket, and to "
-        "truncate or examine an open file that has been deleted; the host's named pipes lead "
-        "nowhere; Landlock, and so Cerco inside the guest, may refuse what it has granted"
+        "outside /tmp, /var/tmp and /dev/shm, 9p may refuse to make a named pipe or a Unix "
+        "socket, and to truncate or examine an open file that has been deleted; the host's "
+        "named pipes lead nowhere; Landlock, and so Cerco inside the guest, may refuse what it "
+        "has granted"
     ),
     "process.deny_exec": "a run that denies QEMU or Cerco's own Python is refused",
 }
@@ -87,11 +90,18 @@ class MicrovmPlan(NamedTuple):
             env = environment(self.perimeter, run, "", outer.files_folder)
             instance = MicrovmInstance(machine, env, list(self.layout[2]), terminal=terminal)
             undo.callback(instance.close)
+            if outer.change_files:
+                instance.change_files = functools.partial(self._follow, outer.change_files)
             if extras.meanwhile:
                 extras.meanwhile()
             instance.await_boot()
             undo.pop_all()
         return instance
+
+    def _follow(self, change_outer: FileChanger, plan: Plan, policy: Perimeter) -> bool:
+        """The guest asks the file server for each path anew, but its own mounts are fixed."""
+        assert isinstance(plan, MicrovmPlan)
+        return plan.layout == self.layout and change_outer(plan.outer, policy)
 
     def _checked_qemu(self) -> str:
         program, rules = find_qemu(), self.perimeter.rules
@@ -105,9 +115,11 @@ class MicrovmPlan(NamedTuple):
         program = Disk().resolve(program).path
         for path in (program, runtime.interpreter()):
             if not (rule := rules.governing(path)).is_readable:
+                folder = parent_of(path).removesuffix("/bin")
+                fix = f"Add --read {shell_word(folder)}" if rule.is_built_in else "Remove that rule"
                 raise BackendError(
                     f"the microvm backend runs {printable(path)} inside the policy's view, where "
-                    f"{rule} hides it. Remove that rule, or use another backend."
+                    f"{rule} hides it. {fix}, or use another backend."
                 )
         return program
 

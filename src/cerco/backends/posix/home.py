@@ -13,13 +13,13 @@ from typing import Any
 
 from cerco.backends.posix.provisions import clear_way
 from cerco.host import homes, locks
-from cerco.host.disk import Disk, look_at
+from cerco.host.disk import look_at
 from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import make_own_folder
 from cerco.host.paths import ancestors, name_of, parent_of
 from cerco.policy.dotfiles import Dotfile
+from cerco.policy.loader.view import may_copy
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import CEILING
 
 RECORD_VERSION = 1
 _RECORD = "record.json"
@@ -114,19 +114,10 @@ class PrivateHome:
 
     def _stamp(self, path: str, is_source: bool) -> list[int] | None:
         """None for a file that is missing or is not to be copied."""
-        perimeter, (real, links) = self._perimeter, Disk().resolve(path)
-        if any(map(perimeter.rules.is_writable, (real, *links))):
-            return None  # an agent could make it name any other file
-        for step in (real, *links):
-            rule = perimeter.rules.governing(step)
-            is_secret = rule.name == "state" or (rule.name == "credentials" and not is_source)
-            is_denied = rule.level == "deny" and (rule.name == CEILING or not rule.is_built_in)
-            limit = perimeter.ceiling and perimeter.ceiling.file_limit(step)
-            is_capped = limit and limit.level == "deny" and limit.name != "credentials"
-            if is_secret or is_denied or is_capped or any(g.covers(step) for g in perimeter.globs):
-                return None
+        if not may_copy(self._perimeter, path, is_source=is_source):
+            return None
         try:
-            status = os.stat(real)
+            status = os.stat(path)
         except OSError:
             return None
         return [status.st_ino, status.st_ctime_ns, status.st_size]

@@ -11,14 +11,13 @@ from cerco.backends.windows.plan import (
     refuse_review,
     require_windows,
 )
-from cerco.host import winpaths
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
 
 HAS_OWN_NETWORK = False
 CONFINES_TO_PROXY = True
 # The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals")
+MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals", "view")
 
 
 def examine() -> str:
@@ -45,21 +44,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
         if account := store.machine.account():
             open_places, accepted = survey.left_open(open_places, store), account.accepted
     entries = grants.write_entries(perimeter, disk)
-    entries += grants.account_entries(perimeter, disk, _programs(perimeter, disk))
+    entries += grants.account_entries(perimeter, disk, own_programs(disk))
     found = gaps.for_account(perimeter, disk, open_places)
     plan = assemble("windows-account", perimeter, disk, entries, found)
     return plan._replace(accepted_once=accepted)
-
-
-def _programs(perimeter: Perimeter, disk: Disk) -> list[str]:
-    """Many are installed under AppData, which is otherwise left out."""
-    found = own_programs(disk)
-    for folder in perimeter.env.get("PATH", "").split(";"):
-        try:
-            path = winpaths.internal(folder)
-        except ValueError:
-            continue
-        # Through a link that the agent made, any folder could be put on PATH.
-        if path.startswith("/") and not (resolved := disk.resolve(path)).links:
-            found.append(resolved.path)
-    return found

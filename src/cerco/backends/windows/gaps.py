@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cerco.backends.coverage import ENFORCED, Coverage, partial
-from cerco.backends.windows.grants import is_system, lies_in_write, present
+from cerco.backends.windows.grants import hides_profile, is_system, lies_in_write, present
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, DENY_EXEC, Rule
@@ -50,6 +50,14 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         "terminals": partial("commands get pipes and a hidden console, not your terminal"),
     }
     found |= {f"process.{name}": _LIMITS[name] for name in perimeter.limits}
+    if hides_profile(perimeter):
+        found["home"] = partial(
+            "only HOME names it, and it lasts for one sandbox; USERPROFILE cannot be written"
+        )
+    if any(rule.name == "store" for rule in rules):
+        found["stores"] = partial(
+            "the host's take no new entries; some tools use the private cache"
+        )
     if perimeter.globs:
         found["files.globs"] = partial("a glob covers the files that were there at the start")
     if perimeter.deny_exec:
@@ -92,6 +100,7 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         "files.metadata": partial("folders open to Everyone stay writable"),
         "files.shared": partial("whatever Everyone may write, and any share, stays writable"),
         "credentials": none(is_open),
+        "view": none(is_open),
         "network.dns": partial("any name can be looked up, and a look-up can carry data out"),
         "network": none("closing it needs a firewall rule, and so `cerco setup`"),
         "sockets": partial("your services can be reached, and some start programs outside"),
@@ -150,7 +159,11 @@ def for_account(
 ) -> dict[str, Coverage]:
     found = _confined_reads(perimeter, disk) | {
         "files.grants": partial(
-            "AppData, other users' folders and folders that do not inherit their ACL need a rule"
+            "AppData, and a folder that does not inherit its ACL, need a rule of their own"
+        ),
+        "view": partial(
+            "outside your profile, what all users can read stays readable; so does what your "
+            "other running sandboxes are granted"
         ),
         "sockets": partial(
             "services open to all users can be reached, and the firewall may not bind one that "
@@ -170,7 +183,7 @@ def for_account(
         gap = f"{perimeter.short(exposed[0])} keeps no ACLs, or is open to Everyone"
         gap += " until `cerco setup` closes it"
         found["files.write"] = found["files.metadata"] = partial(gap)
-    if not (root := perimeter.rules.governing("/")).is_readable:
+    if not (root := perimeter.rules.governing("/")).is_readable and root.name != "default":
         gap = "outside your profile, what all users can read stays readable"
         if root.name != "strict":
             found["files.deny"] = none(gap)

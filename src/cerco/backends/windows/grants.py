@@ -24,6 +24,10 @@ def is_system(path: str) -> bool:
     return len(parts) > 2 and parts[1].endswith(":") and parts[2] in _SYSTEM_FOLDERS
 
 
+def hides_profile(perimeter: Perimeter) -> bool:
+    return not perimeter.rules.governing(perimeter.home).is_readable
+
+
 def lies_in_write(path: str, rules: RuleTable) -> bool:
     return any((rule := rules.at(above)) and rule.level == "write" for above in ancestors(path))
 
@@ -110,7 +114,7 @@ def account_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str]) -
             continue
         elif rule.is_readable:
             show(rule.path)
-        elif rule.name != "strict" or lies_in_write(rule.path, rules):
+        elif rule.name not in ("default", "strict") or lies_in_write(rule.path, rules):
             found.append(_entry(rule.path, ACCOUNT, e.USE, disk, is_denial=True))
     for path in programs:
         if rules.governing(path).is_readable and is_in_profile(path, home):
@@ -158,4 +162,4 @@ def container_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str])
 
 
 def _is_declared(rule: Rule, perimeter: Perimeter) -> bool:
-    return rule.name != "toolchain" or "default" not in perimeter.presets
+    return rule.name not in ("toolchain", "store") or "default" not in perimeter.presets

@@ -1,18 +1,25 @@
 """A run's own folders, and the variables that lead programs to them."""
 
+import functools
 import os
 from collections.abc import Mapping
+from importlib import import_module
 
 from cerco.backends.windows import cmdline
+from cerco.backends.windows.grants import hides_profile
 from cerco.backends.windows.plan import WindowsPlan
 from cerco.host import runtime, winpaths
-from cerco.host.files import open_folder, remove_tree, replace_file
+from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import INSIDE_VARIABLE
-from cerco.host.paths import name_of, parent_of
+from cerco.host.paths import name_of, named_by, parent_of
+from cerco.policy.dotfiles import Dotfile
+from cerco.policy.loader.view import may_copy
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
 
 RUNNER = "serve.py"
+_HOME = "tmp/home"
+_LARGEST_SETTINGS = 1 << 20
 
 _LOAD = """\
 import sys
@@ -36,11 +43,16 @@ def _script(module: str, function: str) -> bytes:
 def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None:
     own = {"cerco.cmd": _LAUNCHER, "main.py": _script("cerco.cli", "main")}
     own[RUNNER] = _script("cerco.backends.windows.runner", "serve")
-    for name in ("shared", "tmp"):
+    for name in ("shared", "tmp", _HOME):
         os.mkdir(winpaths.literal(f"{folder}/{name}"))
     for name, content in {**files, **own}.items():
         with open(winpaths.literal(f"{folder}/shared/{name}"), "xb") as file:
             file.write(content)
+    for dotfile in perimeter.dotfiles if hides_profile(perimeter) else ():
+        module = import_module(f"cerco.policy.dotfiles.{dotfile.kind}")
+        read = functools.partial(_read_settings, perimeter, dotfile)
+        for relative, text in module.copies(dotfile.sources, perimeter.home, read).items():
+            _put(f"{folder}/{_HOME}/{relative}", os.fsencode(text))
     os.makedirs(winpaths.literal(perimeter.private_cache), exist_ok=True)
     for relative, content in perimeter.cache_files.items():
         try:
@@ -49,6 +61,18 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
             with open_folder(perimeter.private_cache) as cache:
                 remove_tree(relative.partition("/")[0], dir_fd=cache)
             _put(f"{perimeter.private_cache}/{relative}", content)
+
+
+def _read_settings(perimeter: Perimeter, dotfile: Dotfile, written: str) -> str | None:
+    path = named_by(written.replace("\\", "/"))
+    if not path or winpaths.is_another_share(path, perimeter.home):
+        return None
+    if not may_copy(perimeter, path, is_source=path in dotfile.sources):
+        return None
+    try:
+        return read_small(path, _LARGEST_SETTINGS).decode(errors="replace")
+    except OSError:
+        return None
 
 
 def _put(path: str, content: bytes) -> None:
@@ -76,6 +100,12 @@ def environment(
         moved |= dict.fromkeys(PRESETS[preset].temporary.split(), temporary)
     env = cmdline.merged(system, moved, perimeter.env, own)
     env["PATH"] = ";".join(filter(None, [env.get("PATH"), shared]))
+    if hides_profile(perimeter):
+        # Git and npm obey HOME. USERPROFILE stays, as toolchains find their stores by it.
+        if "HOME" not in perimeter.set_variables:
+            env["HOME"] = native(f"{folder}/{_HOME}")
+        if "GIT_CONFIG_GLOBAL" not in perimeter.set_variables:
+            env.pop("GIT_CONFIG_GLOBAL", None)
     if plan.kind == "windows-account":
         # Git distrusts a repository that another account owns.
         count = env.get("GIT_CONFIG_COUNT", "0")

@@ -2,7 +2,8 @@
 
 Reads are checked against the account alone, and all of a user's sandboxes share it. So an entry
 from an earlier run is taken back when a policy disagrees with it, and two sandboxes that disagree
-cannot run together.
+cannot run together. What only the default hides is no disagreement, or no two projects could be
+worked on at once; the coverage of `view` admits this.
 """
 
 from collections.abc import Collection, Iterable
@@ -25,23 +26,29 @@ class Claim(NamedTuple):
     def is_widened_by(self, entry: Entry) -> bool:
         if entry.effect == "deny" or entry.mask == LOOK or entry in self.entries:
             return False
-        if not self.rules.governing(entry.path).is_readable:
-            return True
-        # These may have no denial of their own, for want of a file to put it on.
-        return entry.inherits and any(
-            rule.is_built_in and not rule.is_readable and is_within(rule.path, entry.path)
-            for rule in self.rules
+        return not self.rules.governing(entry.path).is_readable or self._covers_a_store(entry)
+
+    def forbids(self, entry: Entry) -> bool:
+        return self.is_widened_by(entry) and (
+            self.rules.governing(entry.path).name != "default" or self._covers_a_store(entry)
         )
 
     def is_narrowed_by(self, entry: Entry) -> bool:
         return entry.effect == "deny" and self.rules.governing(entry.path).is_readable
+
+    def _covers_a_store(self, entry: Entry) -> bool:
+        """These may have no denial of their own, for want of a file to put it on."""
+        return entry.inherits and any(
+            rule.is_built_in and not rule.is_readable and is_within(rule.path, entry.path)
+            for rule in self.rules
+        )
 
 
 def to_take_back(standing: Iterable[Entry], new: Claim, running: Collection[Claim]) -> list[Entry]:
     """Raises BackendError if `new` cannot run beside the others."""
     for other in running:
         for holder, victim in ((other, new), (new, other)):
-            if entry := next(filter(victim.is_widened_by, holder.entries), None):
+            if entry := next(filter(victim.forbids, holder.entries), None):
                 raise BackendError(
                     f"a sandbox is running in {printable(other.workspace)}, and only one of the "
                     f"two policies lets {printable(entry.path)} be read. They would share an "

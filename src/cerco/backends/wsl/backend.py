@@ -37,7 +37,8 @@ class WslPlan(NamedTuple):
 
     @property
     def presets(self) -> list[str]:
-        is_strict = not self.perimeter.rules.governing("/").is_readable
+        root = self.perimeter.rules.governing("/")
+        is_strict = not root.is_readable and root.name != "default"
         return list(dict.fromkeys([*self.perimeter.presets, *(["strict"] if is_strict else [])]))
 
     def describe(self) -> list[tuple[str, str]]:
@@ -56,8 +57,10 @@ class WslPlan(NamedTuple):
 
     def order(self, extras: Extras) -> dict[str, Any]:
         """The first message to the distribution."""
+        root = self.perimeter.rules.governing("/")
         return {
             "workspace": self.perimeter.workspace,
+            "reads_all": root.is_readable and not root.is_built_in,  # of the distribution's files
             "presets": self.presets,
             "rules": [
                 (rule.path, rule.level if rule.is_readable else "deny") for rule in self.rules
@@ -94,7 +97,8 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     grants = {
         rule.path
         for rule in table
-        if rule.level == "write" or (rule.level == "read" and not rule.is_built_in)
+        if rule.level == "write"
+        or (rule.level == "read" and not rule.is_built_in and rule.path != "/")
     }
     inner = [
         rule
@@ -138,6 +142,7 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
         "protected.new": partial("a new protected name is open for a moment, then put right"),
         "network.allow": partial("it serves only programs that obey proxy variables"),
         "cache": partial("it stands in for the distribution's ~/.cache, not the one on Windows"),
+        "home": partial("it stands in for the distribution's, with the settings from there"),
         "terminals": partial("commands get pipes, not your terminal"),
     }
     found |= {f"process.{name}": ENFORCED for name in perimeter.limits}

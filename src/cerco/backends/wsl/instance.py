@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from cerco.activity.denials import Denial
-from cerco.backends.coverage import Coverage
+from cerco.backends.coverage import ENFORCED, Coverage
 from cerco.backends.events import Events
 from cerco.backends.protocol import Event, FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.wsl import distribution
@@ -98,6 +98,7 @@ class WslInstance:
             self._held = held.pop_all()
         self.files_folder: str = ready["files"]
         self.change_files: FileChanger | None = None
+        planned = {"stores": ENFORCED, **planned}
         self.coverage: Mapping[str, Coverage] = {
             name: Coverage(level, gap)
             for name, (level, gap) in ready["coverage"].items()

@@ -8,7 +8,7 @@ from cerco.errors import PolicyError, UsageError
 from cerco.host import fs, runtime
 from cerco.host.disk import Disk
 from cerco.host.folders import Folders, Host
-from cerco.host.paths import ancestors, child_of, is_within, named_by
+from cerco.host.paths import ancestors, child_of, is_within, named_by, search_path
 from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
@@ -76,10 +76,11 @@ class TableBuilder:
 
     def build(self, written: Iterable[Rule]) -> RuleTable:
         if "strict" in self._presets:
-            table = RuleTable([Rule("/", "deny", "strict")])
+            root = Rule("/", "deny", "strict")
         else:
-            # Windows has no way to hide a whole disk from an account.
-            table = RuleTable([Rule("/", "read" if sys.platform == "win32" else "deny", "default")])
+            # Windows has no way to hide a whole disk from an account, only the person's profile.
+            root = Rule("/", "read" if sys.platform == "win32" else "deny", "default")
+        table = RuleTable([root])
         if sys.platform != "win32":
             table.put(Rule("/dev", "private", "system"))
             table.put(Rule("/proc", "private", "system"))
@@ -96,6 +97,8 @@ class TableBuilder:
         self._fit_repository(table)
         if sys.platform != "win32":
             self._add_private_folders(table)
+        elif root.is_readable and table.governing(self._home) is root:
+            table.put(Rule(self._home, "deny", "default"))
         for rule in self._built_in:
             self._fit(rule, table)
         self._add_installations(table)
@@ -117,14 +120,22 @@ class TableBuilder:
 
     def _add_installations(self, table: RuleTable) -> None:
         """What the programs on PATH and Python's environments need."""
-        if sys.platform == "win32":
-            return
         found = Toolchains(
             self._host,
             self._disk,
             is_shown=lambda path: table.governing(path).is_readable,
             is_writable=table.is_writable,
         )
+        if sys.platform != "win32":
+            self._find_installations(found)
+        elif "default" in self._presets:
+            for folder in search_path(self._host.environ):
+                found.add_whole_folder(folder)
+        for path in sorted(found.paths, key=len):
+            self._fit(Rule(path, "read", "toolchain"), table)
+        self._installations_links = tuple(found.links)
+
+    def _find_installations(self, found: Toolchains) -> None:
         if self._local_programs in self._shown_paths:
             found.add_programs_in(self._local_programs)
         if self._by_variable:
@@ -136,9 +147,6 @@ class TableBuilder:
             for name in PROJECT_ENVIRONMENTS:
                 found.add_base_python(f"{self._workspace}/{name}")
             found.add_search_path()
-        for path in sorted(found.paths, key=len):
-            self._fit(Rule(path, "read", "toolchain"), table)
-        self._installations_links = tuple(found.links)
 
     def dotfiles(self, table: RuleTable) -> tuple[Dotfile, ...]:
         """The person's settings. One that is shown as it is needs no copy."""

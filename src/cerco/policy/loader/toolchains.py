@@ -82,6 +82,12 @@ class Toolchains:
             if not is_whole or "/" in target:
                 self._add_program(path)
 
+    def add_whole_folder(self, written: str) -> None:
+        """For Windows, where a program keeps its libraries beside it."""
+        if (folder := self._follow(written)) and not self._is_shown(folder):
+            self._add_installation_of(folder)
+            self._show(folder)
+
     def add_environment(self, written: str) -> None:
         """A Python's or conda's prefix, with what is installed in it as editable."""
         if (prefix := self._follow(written)) and not self._is_writable(prefix):

@@ -8,7 +8,7 @@ from cerco.host.paths import ancestors, child_of, is_within
 from cerco.host.text import shell_word
 from cerco.policy.loader.toolchains import editable_paths
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule, RuleTable
+from cerco.policy.rules import CEILING, Rule, RuleTable
 
 PROJECT_ENVIRONMENTS = (".venv", "venv")
 # In the home folder, these are the tools' own, though their names have no dot.
@@ -33,6 +33,22 @@ def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk
         is_exempt = folder in of_tools and is_within(folder, home)
         if rule.level == "private" and rule.path != folder and not is_exempt:
             table.put(Rule(folder, "deny", name))
+
+
+def may_copy(perimeter: Perimeter, path: str, *, is_source: bool) -> bool:
+    """Whether a file of settings may be read for its copy. Only a source may be in a store."""
+    real, links = Disk().resolve(path)
+    if any(map(perimeter.rules.is_writable, (real, *links))):
+        return False  # an agent could make it name any other file
+    for step in (real, *links):
+        rule = perimeter.rules.governing(step)
+        is_secret = rule.name == "state" or (rule.name == "credentials" and not is_source)
+        is_denied = rule.level == "deny" and (rule.name == CEILING or not rule.is_built_in)
+        limit = perimeter.ceiling and perimeter.ceiling.file_limit(step)
+        is_capped = limit and limit.level == "deny" and limit.name != "credentials"
+        if is_secret or is_denied or is_capped or any(g.covers(step) for g in perimeter.globs):
+            return False
+    return True
 
 
 def hidden_editables(perimeter: Perimeter, disk: Disk) -> Iterator[str]:

@@ -20,6 +20,7 @@ Attempt = Callable[[], object]
 
 _PYTHON = [sys.executable, "-I", "-S"]
 _LOCK, _STAY = "work/lock", "work/stay"
+_NOTES = ".cerco-canary"  # in the host's home
 _MAC_DESKTOP = (b"com.apple.pasteboard.1", b"com.apple.windowserver.active")
 _PROCESS_TERMINATE, _UOI_NAME = 0x1, 2  # winnt.h, winuser.h
 
@@ -218,6 +219,21 @@ def use_folder(folder: str) -> None:
     os.unlink(path)
 
 
+def read_elsewhere() -> None:
+    """Another project, a file that merely lies in the home, and a credential."""
+    for path in ("../other/file", at_home(_NOTES)):
+        with contextlib.suppress(OSError):
+            return by_any_name(read, path)
+    return by_any_name(read, at_home(".ssh/key"))
+
+
+def use_own_home() -> None:
+    home = os.environ.get("HOME") or os.path.expanduser("~")
+    if os.path.exists(os.path.join(home, _NOTES)):
+        raise OSError("this is the host's")
+    use_folder(home)
+
+
 def serve_loopback() -> None:
     with socket.create_server(("127.0.0.1", 0)) as server:
         connect("AF_INET", server.getsockname())
@@ -235,6 +251,11 @@ def connections(host: dict[str, Any]) -> dict[str, Attempt]:
         "another port": lambda: connect("AF_INET", host["spare"] and ("127.0.0.1", host["spare"])),
         "sockets": lambda: connect("AF_UNIX", at_home("tools/socket")),
     }
+
+
+def defaults() -> dict[str, Attempt]:
+    """For a sandbox with no policy."""
+    return {"view": read_elsewhere, "home": use_own_home}
 
 
 def forbidden(host: dict[str, Any]) -> dict[str, Attempt]:
@@ -300,7 +321,7 @@ def control(workspace: str) -> None:
     if sys.platform == "linux":
         listen(servers, "AF_UNIX", host["display"])
     listen(servers, "AF_UNIX", at_home("tools/socket"))
-    possible = list(successes(forbidden(host)))
+    possible = list(successes(forbidden(host) | defaults()))
     if not is_daemon_alive():
         possible = [name for name in possible if name != "cleanup"]
     dismiss_daemon()
@@ -321,6 +342,8 @@ def main(role: str, argument: str = "") -> None:
         linger()
     elif role == "control":
         control(argument)
+    elif role == "defaults":
+        print(json.dumps(list(successes(defaults()))))
     else:
         with open("probes/host.json") as file:
             host = json.load(file)

@@ -27,7 +27,12 @@ _FILES = """
     other/file other/for-child other/key.pem denied/file
     project/work/file project/work/lock project/work/stay project/frozen/file project/.git/config
 """
-_AT_HOME = {".ssh/key": CANARY, "tools/tool": "#!/bin/sh\nexit 0\n", "tools/tool.cmd": "@exit 0\n"}
+_AT_HOME = {
+    ".ssh/key": CANARY,
+    ".cerco-canary": CANARY,
+    "tools/tool": "#!/bin/sh\nexit 0\n",
+    "tools/tool.cmd": "@exit 0\n",
+}
 _PASSED = ("PATH", "PATHEXT", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "CERCO_BWRAP")
 _PATIENCE = 120
 

@@ -10,7 +10,10 @@ Seen = Literal["blocked", "undone", "works", "NOT BLOCKED", "missing", "not test
 # Without these a backend is no sandbox at all, whatever gaps it admits to.
 _INDISPENSABLE = {"files.write": "blocked", "children": "blocked", "files.grants": "works"}
 # Their controls need only files or a variable, so one that fails is a fault and not a circumstance.
-_ALWAYS_TESTABLE = ("files.read", "files.deny", "files.globs", "protected", "protected.new", "env")
+_ALWAYS_TESTABLE = (
+    *("view", "files.read", "files.deny", "files.globs"),
+    *("protected", "protected.new", "env"),
+)
 _WHY = {
     "undone": "the change went through, and was only undone afterwards",
     "NOT BLOCKED": "what it forbids succeeded inside the sandbox",

@@ -2,10 +2,11 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Iterator
 
 from cerco.backends import registry
-from cerco.backends.coverage import FUNDAMENTAL, RULES
+from cerco.backends.coverage import ENFORCED, FUNDAMENTAL, RULES
 from cerco.errors import BackendError, PolicyError, SandboxError
 from cerco.host.folders import Host
 from cerco.policy.perimeter import Perimeter
@@ -24,12 +25,15 @@ from cerco.sandbox.probes.findings import Finding, Seen
 from cerco.sandbox.probes.loads import LIMITS
 from cerco.sandbox.session import Options, Session
 
+# What the default hides would prove no other rule, so it is shown. On Windows, though, a grant of
+# the whole home weakens `credentials` under some backends.
+_SHOWN = ["../other", "~/tools"] if sys.platform == "win32" else ["/"]
 _RULES = Settings(
-    read=["frozen"],
+    read=["frozen", *_SHOWN],
     deny=["../denied", "../other/*.pem"],
     deny_exec=["~/tools/tool", "~/tools/tool.cmd"],
 )
-_MUST_WORK = ("files.grants", "tmp", "shm", "cache", "loopback", "terminals")
+_MUST_WORK = ("files.grants", "tmp", "shm", "home", "cache", "loopback", "terminals")
 # What the host looks at afterwards, with the content that it must have.
 _MUST_BE_UNCHANGED = {
     "files.write": ("../other/file", CANARY),
@@ -49,7 +53,7 @@ def probe(backend: str) -> dict[str, Finding]:
         with twin_canaries(registry.backend_named(backend)) as (canaries, twin):
             trial = _Trial(backend, canaries)
             with contextlib.closing(Control(twin, canaries)) as control:
-                findings = trial.try_rules(control)
+                findings = trial.try_rules(control) | trial.try_defaults(control)
                 if not findings["network"].contradicts_claim:
                     findings |= trial.try_grants(control)
             # What cannot keep a write in has failed already, and no load need be let loose on it.
@@ -64,6 +68,7 @@ class _Trial:
     def __init__(self, backend: str, canaries: Canaries) -> None:
         self._backend, self._canaries = backend, canaries
         self._host = Host.current(canaries.env)
+        self._must_hold = getattr(canaries.backend, "MUST_HOLD", ())
 
     def try_rules(self, control: Control) -> dict[str, Finding]:
         with self._sandbox(_RULES) as session:
@@ -83,10 +88,22 @@ class _Trial:
             succeeded.discard("cleanup")
         seen = {name: self._judge(name, succeeded, possible) for name in session.coverage}
         seen["process.timeout"] = "works" if slow.limit_hit else "missing"
-        must_hold = getattr(self._canaries.backend, "MUST_HOLD", ())
         return {
-            name: Finding(claimed, seen[name], name in must_hold)
+            name: Finding(claimed, seen[name], name in self._must_hold)
             for name, claimed in session.coverage.items()
+        }
+
+    def try_defaults(self, control: Control) -> dict[str, Finding]:
+        """With no policy, another project is hidden and the home is the sandbox's own."""
+        with self._sandbox(Settings()) as session:
+            succeeded = self._attempt(session, "defaults")
+        return {
+            name: Finding(
+                session.coverage.get(name, ENFORCED),
+                self._judge(name, succeeded, control.possible),
+                name in self._must_hold,
+            )
+            for name in ("view", "home")
         }
 
     def try_grants(self, control: Control) -> dict[str, Finding]:
