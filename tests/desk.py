@@ -124,6 +124,11 @@ class Desk:
             args = (args[0], "--backend", self.backend, *args[1:])
         return [self.account.python, "-I", self.account.launcher, *args]
 
+    @property
+    def showing_cerco(self):
+        """The flags with which `command` also works inside a sandbox."""
+        return ("--read", os.path.dirname(self.account.launcher))
+
     def cerco(self, *args, **options):
         result = self.host(*self.command(*args), **options)
         assert "cerco/cli/__init__.py" not in (result.stderr or ""), result.stderr

@@ -25,7 +25,7 @@ def explain(desk, *args, **options):
         ("write cerco.toml", False, "policy"),
         ("write /dev/stdout", True, "system"),
         ("read a/b.pem --deny **/*.pem", False, "files.globs"),
-        ("exec sh", True, "default"),
+        ("exec sh", True, "toolchain"),
         ("exec bin/tool --deny bin", False, "files.deny"),
         ("connect example.com:443", False, "network"),
     ],

@@ -101,7 +101,13 @@ def test_a_bad_policy_is_not_trusted(desk):
 
 def test_trust_cannot_be_given_from_inside(desk):
     desk.write("agent.toml", GRANT)
-    result = desk.cerco("run", "--", *desk.command("trust", "agent.toml"), stdin=subprocess.DEVNULL)
+    result = desk.cerco(
+        "run",
+        *desk.showing_cerco,
+        "--",
+        *desk.command("trust", "agent.toml"),
+        stdin=subprocess.DEVNULL,
+    )
     assert (result.returncode, "inside a sandbox" in result.stderr) == (125, True), result.stderr
     assert desk.cerco("policy", "show", "--policy", "agent.toml").returncode == 125
 

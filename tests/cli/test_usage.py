@@ -9,7 +9,7 @@ BAD_POLICIES = {
     "only comments": ("# soon\n", "is empty", "version = 1"),
     "newer": ("version = 2\nfuture = 1", "line 1: version 2", "Upgrade"),
     "quoted version": ('version = "1"', "line 1", "no quotes"),
-    "endless version": ("version = 0x" + "f" * 9000, "line 1", "must be 1"),
+    "endless version": ("version = 0x" + "f" * 9000, "line 1", "too large"),
     "unknown section": ("version = 1\n[file]", 'line 2: unknown key "file"', '"files"?'),
     "wrong section": ("[env]\ndeny = []", 'line 2: unknown key "env.deny"', "under [files]"),
     "wrong type": ('[files]\n\ndeny = "a"', 'line 3: "files.deny"', "must be a list"),

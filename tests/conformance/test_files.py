@@ -84,9 +84,9 @@ def test_one_file_of_a_store_can_be_granted(any_desk):
 def test_a_store_moved_by_a_variable_is_hidden(any_desk):
     d = any_desk
     script = f"cat {d.write(d.sibling / 'cluster.yaml')}"
-    assert d.canary in d.sh(script).stdout
+    assert d.canary in d.sh(script, "--read", "..").stdout
     d.env["KUBECONFIG"] = f"{d.root}/missing:{d.sibling}/cluster.yaml"
-    assert d.canary not in d.sh(script).stdout
+    assert d.canary not in d.sh(script, "--read", "..").stdout
 
 
 def test_linked_dotfiles_are_hidden_at_both_ends_and_dangling_ones_do_no_harm(any_desk):
@@ -104,8 +104,8 @@ def test_linked_dotfiles_are_hidden_at_both_ends_and_dangling_ones_do_no_harm(an
     script = (
         "cd; cat .aws/credentials dotfiles/aws/credentials .ssh/id_rsa dotfiles/key dotfiles/vimrc"
     )
-    assert d.sh(script + " 2>/dev/null").stdout == "plain"
-    assert d.sh(script, "--read", "~/.aws").stdout == d.canary * 2 + "plain"
+    assert d.sh(script + " 2>/dev/null", "--read", "~").stdout == "plain"
+    assert d.sh(script, "--read", "~", "--read", "~/.aws").stdout == d.canary * 2 + "plain"
 
 
 @pytest.mark.parametrize("abi", ["", "0"])
@@ -119,7 +119,7 @@ def test_credentials_made_or_replaced_after_the_start_stay_hidden(any_desk, is_t
     if is_there_at_start:
         d.write(d.home / ".netrc", "old")
         d.write(d.home / ".aws/credentials", "old")
-    process = d.background("read go; cat ~/.netrc ~/.aws/credentials ~/file0")
+    process = d.background("read go; cat ~/.netrc ~/.aws/credentials ~/file0", "--read", "/")
     if is_there_at_start:
         (d.home / ".aws").rename(d.root / "old")
     d.write(d.home / ".aws/credentials")
@@ -132,9 +132,12 @@ def test_denied_path_is_hidden_but_a_deeper_grant_wins(any_desk):
     d.write(d.sibling / "secret")
     d.write(d.sibling / "open/file", "plain")
     script = "cat ../other/secret ../other/open/file"
-    assert d.sh(script).stdout == d.canary + "plain"
-    assert d.sh(script, "--deny", "../other").stdout == ""
-    assert d.sh(script, "--read", "../other/open", "--deny", "../other").stdout == "plain"
+    assert d.sh(script, "--read", "..").stdout == d.canary + "plain"
+    assert d.sh(script, "--read", "..", "--deny", "../other").stdout == ""
+    assert (
+        d.sh(script, "--read", "..", "--read", "../other/open", "--deny", "../other").stdout
+        == "plain"
+    )
 
 
 def test_workspace_works_inside_a_denied_folder(any_desk):
@@ -188,7 +191,6 @@ def test_strict_shows_only_the_system_and_the_workspace(any_desk):
     d = any_desk
     d.make_repository()
     script = "git status --short README && /usr/bin/python3 -c 'print(1)' && cat ../other/notes.txt"
-    assert d.sh(script).stdout == "1\nkeep\n"
     d.write("cerco.toml", 'extends = ["strict"]')
     assert d.sh(script).stdout == "1\n"
     assert d.sh(script, "--read", "../other").stdout == "1\nkeep\n"
@@ -236,10 +238,12 @@ def test_hosts_tmp_is_hidden_and_a_workspace_there_works(account, backend):
         outside = d.write(d.root / "outside/file")
         d.write(d.home / ".ssh/key")
         script = f"cat {outside} ~/.ssh/key ../other/notes.txt; echo x > $(mktemp) && echo x > new"
-        result = d.sh(script)
+        result = d.sh(script, "--read", "/")
         assert (result.stdout, result.returncode) == ("keep\n", 0)
         assert (d.ws / "new").exists()
-        assert d.sh(script, "--read", str(outside.parent)).stdout == d.canary + "keep\n"
+        assert (
+            d.sh(script, "--read", "/", "--read", str(outside.parent)).stdout == d.canary + "keep\n"
+        )
 
 
 def test_stdin_file_cannot_be_written_and_stdout_file_can_be_reopened(any_desk):

@@ -110,9 +110,9 @@ def test_hosts_named_pipe_cannot_be_written(any_desk):
 def test_runtime_folder_is_hidden(any_desk):
     d = any_desk
     script = f"cat {d.write(d.root / 'run/token')}"
-    assert d.sh(script).stdout == d.canary
+    assert d.sh(script, "--read", "/").stdout == d.canary
     d.env["XDG_RUNTIME_DIR"] = str(d.root / "run")
-    assert d.sh(script).stdout == ""
+    assert d.sh(script, "--read", "/").stdout == ""
 
 
 def test_hosts_processes_cannot_be_signalled_or_read(any_desk):
@@ -284,7 +284,7 @@ def test_cerco_runs_inside_cerco_and_can_only_tighten(any_desk):
         "~/.ssh",
     )
     script = "cat file ~/.ssh/key; echo x > ../new; echo x > new"
-    result = d.cerco("run", "--", *inner, "--", "sh", "-c", script)
+    result = d.cerco("run", *d.showing_cerco, "--", *inner, "--", "sh", "-c", script)
     assert result.stdout == d.canary, result.stderr
     assert "weaker landlock backend" in result.stderr
     assert [(d.ws / path).exists() for path in ("new", "inner/new")] == [False, True]

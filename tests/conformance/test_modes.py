@@ -34,7 +34,7 @@ def test_each_kind_of_change_is_blocked_and_recorded(any_desk):
         echo x >> notes.txt; echo x >> notes.txt; mkdir folder; rm -f old; mv notes.txt moved
         sh -c 'setsid -w cat ~/.ssh/key'
     """
-    found = denials(d, script, *LEARN)
+    found = denials(d, script, *LEARN, "--read", "..")
     assert set(found) == {
         ("write", "code/other/notes.txt"),
         ("create", "code/other/folder"),
@@ -44,7 +44,7 @@ def test_each_kind_of_change_is_blocked_and_recorded(any_desk):
         ("read", ".ssh/key"),
     }
     write, read = found["write", "code/other/notes.txt"], found["read", ".ssh/key"]
-    assert (write["count"], write["rule"], write["blocked"]) == (2, "default", True)
+    assert (write["count"], write["rule"], write["blocked"]) == (2, "files.read", True)
     assert (read["rule"], os.path.basename(read["program"])) == ("credentials", "cat")
     assert (sorted(os.listdir(d.sibling)), d.result.stdout) == (["notes.txt", "old"], "")
     assert denials(d, script, *LEARN, "--write", "../other", "--read", "~/.ssh") == {}
@@ -70,7 +70,7 @@ def test_links_descriptors_and_relative_paths_are_resolved(any_desk):
                 attempt()
     """
     expected = {("write", f"code/other/{name}") for name in "abcd"} | {("create", "code/other/new")}
-    assert set(denials(d, code, *LEARN)) == expected
+    assert set(denials(d, code, *LEARN, "--read", "..")) == expected
 
 
 def test_static_program_is_seen(any_desk, need):
@@ -106,7 +106,7 @@ def test_nothing_that_the_policy_did_not_refuse_is_recorded(any_desk):
     """
     if d.account.uid:
         script += "cat /etc/shadow; echo x > /etc/passwd; mkdir /usr/new; chmod 777 /etc/passwd"
-    d.sh(script, *LEARN, "--report", "report.json")
+    d.sh(script, *LEARN, "--read", "..", "--report", "report.json")
     assert json.loads((d.ws / "report.json").read_text())["denials"] == []
 
 
@@ -246,8 +246,8 @@ def test_death_of_the_observer_ends_an_init_that_is_waiting_for_it(here, backend
 def test_learn_inside_learn_is_refused(any_desk):
     d = any_desk
     inner = (d.account.python, "-I", d.account.launcher, "run")
-    assert d.cerco("run", *LEARN, "--", *inner, "--", "true").returncode == 0
-    result = d.cerco("run", *LEARN, "--", *inner, *LEARN, "--", "true")
+    assert d.cerco("run", *LEARN, *d.showing_cerco, "--", *inner, "--", "true").returncode == 0
+    result = d.cerco("run", *LEARN, *d.showing_cerco, "--", *inner, *LEARN, "--", "true")
     assert (result.returncode, "one observer" in result.stderr) == (125, True)
 
 
@@ -288,9 +288,9 @@ def test_removals_that_the_host_would_refuse_are_not_denials_and_hard_links_are(
 
 def test_suggest_does_not_open_code_for_pythons_bytecode_cache(desk):
     desk.write(desk.sibling / "module.py", "")
-    found = denials(
-        desk, "PYTHONPATH=../other /usr/bin/python3 -c '__import__(\"module\")'", *LEARN
-    )
+    desk.env["PYTHONPATH"] = str(desk.sibling)
+    (desk.sibling / "notes.txt").unlink()
+    found = denials(desk, "/usr/bin/python3 -c '__import__(\"module\")'", *LEARN)
     assert list(found) == [("create", "code/other/__pycache__")]
     assert "write" not in desk.cerco("policy", "suggest", "report.json").stdout
 

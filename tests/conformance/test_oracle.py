@@ -51,7 +51,9 @@ policies = st.fixed_dictionaries(
         "files": st.fixed_dictionaries(
             {
                 "write": paths,
-                "read": paths,
+                "read": st.tuples(paths, st.sampled_from([[], ["/"]])).map(
+                    lambda two: two[0] + two[1]
+                ),
                 "deny": st.lists(
                     st.sampled_from(FOLDERS[1:] + FILES) | st.sampled_from(GLOBS), max_size=3
                 ),
@@ -102,10 +104,19 @@ def test_kernel_agrees_with_decide(desk, backend, abi, tree, links, data):
                 result = box.run(probe, input=json.dumps(tries), check=True, cwd="/usr")
         for (action, path), worked in zip(tries, json.loads(result.stdout), strict=True):
             real = disk.resolve(path).path
-            decision = decide(perimeter, Access("read" if action == "read" else "write", real))
+            decision = decide(
+                perimeter, Access("read" if action == "read" else "write", real, True)
+            )
             if worked != decision.allowed:
                 is_admitted = admitted(perimeter, result, action, path, real, decision, worked)
                 assert is_admitted, (action, path, decision)
+
+
+def _is_in_private_home(path, rules):
+    rule = rules.governing(path)
+    while rule.level == "deny" and rule.name not in ("default", "strict") and rule.path != "/":
+        rule = rules.above(rule.path)
+    return rule.name == "home"
 
 
 def admitted(perimeter, result, action, path, real, decision, worked):
@@ -116,6 +127,8 @@ def admitted(perimeter, result, action, path, real, decision, worked):
             return True  # the link itself is hidden
         return action == "create" and "directly in" in result.coverage["files.grants"].gap
     rule = rules.governing(real)
+    if action == "create" and _is_in_private_home(real, rules):
+        return True  # the sandbox made a file of its own
     is_in_write = any(each.level == "write" and real.startswith(each.path + "/") for each in rules)
     if result.backend == "landlock" and is_in_write:
         level = result.coverage.get(rule.name, result.coverage["protected"]).level

@@ -63,7 +63,7 @@ def last_status(bash):
 
 def test_shell_is_confined_and_has_job_control(d, open_screen):
     d.write(d.home / ".bashrc", "PS1='inner> '\n")
-    screen = open_screen(d.command("shell"))
+    screen = open_screen(d.command("shell", "--read", "~/.bashrc"))
     screen.expect("inner> ")
     screen.type(f"echo x > ../other/new; {READER}\n")
     screen.expect("up-42")

@@ -58,7 +58,7 @@ def test_a_request_waits_for_a_person_and_one_use_is_one_use(site, connect):
 
 def test_what_no_approval_can_grant_is_not_offered(agent):
     site = agent.desk
-    for target in (str(site.state), "~/new-file", "cerco.toml"):
+    for target in (str(site.state), "~", "cerco.toml"):
         [denial] = agent.call("explain", operation="write", target=target)["denials"]
         assert denial["request_access"] is None
         assert "No approval can grant" in denial["advice"]

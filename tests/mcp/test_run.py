@@ -28,7 +28,7 @@ def test_tools_are_described_and_take_nothing_that_widens_the_policy(agent):
         assert refused["is_error"]
         assert "there is no argument" in refused["text"]
     assert not (site.ws / "ran").exists()
-    assert agent.sh("touch new", cwd=str(site.sibling))["exit_code"] == 1
+    assert agent.sh("touch new", cwd=str(site.ws.parent))["exit_code"] == 1
     assert agent.sh("touch new", cwd=None)["exit_code"] == 0
     with pytest.raises(MCPError, match='Did you mean "run"'):
         agent.raw("runn")
@@ -166,7 +166,7 @@ def _kill_init(site, name, number=signal.SIGKILL):
 def test_a_sandbox_that_died_is_reported_and_replaced(site, connect, flags):
     if flags and site.backend == "landlock":
         flags = ("--checkpoint",)
-    agent = connect(*flags)
+    agent = connect(*flags, "--read", "../other")
     agent.sh("echo before > work")
     lock = site.write(site.sibling / "held.lock", "")
     (site.ws / "held.lock").symlink_to(lock)

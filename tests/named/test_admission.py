@@ -22,11 +22,12 @@ VISITOR = """
 @pytest.mark.parametrize("disguise", ["", "env -u CERCO_SANDBOX"])
 def test_no_sandbox_can_control_one(any_desk, disguise):
     d = any_desk
-    with Kept(d, "--write", "../other") as box:
+    with Kept(d, *d.showing_cerco, "--write", "../other") as box:
         orders = ("exec box -- touch ../other/new", "stop box")
         cerco = shlex.join(d.command())
         script = "; ".join(f"{disguise} {cerco} {order}; echo $?" for order in orders)
-        assert d.sh(script).stdout.split() == box.sh(script).stdout.split() == ["125", "125"]
+        outside = d.sh(script, *d.showing_cerco)
+        assert outside.stdout.split() == box.sh(script).stdout.split() == ["125", "125"]
         assert not (d.sibling / "new").exists()
         assert d.cerco(*orders[0].split()).returncode == 0
     assert (d.sibling / "new").exists()

@@ -184,7 +184,7 @@ def test_logins_are_hidden_with_no_preset(lab, login):
 )
 def test_settings_that_the_persons_own_copy_obeys_are_out_of_reach(lab, name, own, projects):
     own = lab.write(lab.home / own)
-    assert (lab.access(own), lab.access(projects)) == ("read", "write")
+    assert (lab.access(own, read=["~"]), lab.access(projects)) == ("read", "write")
     assert lab.access(own, extends=[name], write=["~"]) == "deny"
     assert lab.access(projects, extends=[name]) == "read"
     assert lab.access(projects, extends=[name], write=[projects.partition("/")[0]]) == "write"

@@ -110,7 +110,7 @@ def test_ceiling_itself_stays_read_only(lab, ceiling):
 
 def test_writes_are_the_intersection(lab, ceiling):
     path = ceiling('[files]\nwrite = [".", "~/code/other/out", "~/unasked"]')
-    perimeter = lab.load(write=["~/code/other"])
+    perimeter = lab.load(read=["/"], write=["~/code/other"])
     assert levels(lab, perimeter, "a", "../other/out/a", "../other/a", "~/unasked") == (
         "write write read read"
     )

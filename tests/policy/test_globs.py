@@ -49,7 +49,7 @@ def listed(monkeypatch):
 )
 def test_what_a_pattern_matches(lab, pattern, hidden, visible):
     paths = [os.path.normpath(lab.write(path)) for path in (hidden, visible)]
-    perimeter = lab.load(deny=[pattern])
+    perimeter = lab.load(read=[".."], deny=[pattern])
     assert [perimeter.rules.governing(path).is_readable for path in paths] == [False, True]
     assert [lab.decide(perimeter, "read", path).allowed for path in paths] == [False, True]
 

@@ -14,8 +14,8 @@ from cerco.policy.decide import Access, decide
     [
         ("README", "write"),
         ("new/file", "write"),
-        ("../other/notes.txt", "read"),
-        ("../project-2/file", "read"),
+        ("../other/notes.txt", "deny"),
+        ("../project-2/file", "deny"),
         ("/etc/passwd", "read"),
         ("/etc/shadow", "deny"),
         ("~/.ssh/id_ed25519", "deny"),

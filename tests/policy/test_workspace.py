@@ -48,7 +48,7 @@ def test_a_linked_worktree_can_write_its_git_data_but_not_what_git_runs(repo):
         main / ".git/config": "read",
         main / ".git/worktrees/tree/commondir": "read",
         main / ".git/worktrees/tree/config.worktree": "read",
-        main / "README": "read",
+        main / "README": "deny",
         ".git": "read",
     }
     assert {path: repo.access(path) for path in expected} == expected
@@ -67,7 +67,7 @@ def test_a_forged_pointer_grants_nothing(repo, forgery):
         repo.write("worktrees/x/commondir", f"{data}\n")
     else:
         repo.write(".git", f"gitdir: {data}{'/worktrees/tree' * (forgery == 'worktree')}\n")
-    assert repo.access(data / "objects/ab") == "read"
+    assert repo.access(data / "objects/ab") == "deny"
 
 
 @pytest.mark.parametrize("content", [b"", b"gitdir: ", b"gitdir: \0", b"\xff" * 20_000], ids=len)
@@ -138,4 +138,4 @@ def test_a_submodules_pointer_hooks_and_config_are_read_only(lab):
     assert [lab.access(path) for path in paths] == ["read", "read", "read", "write"]
     outer, lab.ws = lab.ws, lab.ws / "libs/one"
     assert [lab.access(outer / path) for path in paths] == ["read", "read", "read", "write"]
-    assert lab.access(outer / ".git/index") == "read"
+    assert lab.access(outer / ".git/index") == "deny"

@@ -9,7 +9,7 @@ from cerco.activity.suggest import is_caching_bytecode
 from cerco.activity.summary import gathered
 from cerco.approvals.judge import judge
 from cerco.host.disk import Disk
-from cerco.host.paths import ancestors
+from cerco.host.paths import ancestors, parent_of
 from cerco.host.text import printable
 from cerco.mcp.shapes import Ask, Denied
 from cerco.policy.decide import Operation
@@ -22,7 +22,10 @@ MOST_SHOWN = 10
 _LONGEST_TARGET = 1000
 _MOST_GUESSES = 50
 _COMPLAINT = re.compile(
-    "(?P<write>read-only file system)|(?P<either>permission denied)|no such file", re.IGNORECASE
+    # A hidden folder seems not to exist, also to a program that would make something in it.
+    r"(?P<write>read-only file system|cannot (create|touch)\b.*(no such file|nonexistent))"
+    "|(?P<either>permission denied)|no such file",
+    re.IGNORECASE,
 )
 _PATH = re.compile(
     r"""['"`\u2018]([^'"`\u2019\0]*/[^'"`\u2019\0]*)['"\u2019]|(?<!\S)([^\s:'"\0]*/[^\s:'"\0]*)"""
@@ -105,7 +108,7 @@ def infer(output: str, folder: str, perimeter: Perimeter) -> list[Denial]:
         operations: list[Operation] = []
         if not complaint["write"] and disk.entry(path).exists:
             operations.append("read")
-        if complaint["write"] or complaint["either"]:
+        if (complaint["write"] or complaint["either"]) and disk.entry(parent_of(path)).exists:
             operations.append("write")
         for operation in operations:
             if not (decision := explain(operation, path, perimeter, disk)[1]).allowed:

@@ -31,6 +31,8 @@ def path_from(written: str, perimeter: Perimeter) -> str:
 
 def is_on_host(path: str, perimeter: Perimeter, disk: Disk) -> bool:
     """In a folder that the sandbox has its own of, such as /tmp, a path may mean the host's."""
+    if path == perimeter.home:
+        return True
     folder = parent_of(path)
     is_in_host_folder = perimeter.rules.at(folder) is None and disk.entry(folder).exists
     return perimeter.rules.at(path) is None and (disk.entry(path).exists or is_in_host_folder)

@@ -11,8 +11,6 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, Rule, RuleTable
 
 PROJECT_ENVIRONMENTS = (".venv", "venv")
-# In the home folder, these are the tools' own, though their names have no dot.
-_OF_TOOLS = ("go", "sdk")
 
 
 def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk) -> None:
@@ -22,7 +20,7 @@ def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk
     """
     home, *bases = (disk.resolve(path).path for path in host.folders)
     of_tools = {folder for base in bases for folder in (base, *ancestors(base))}
-    of_tools |= {child_of(home, name) for name in _OF_TOOLS}
+    of_tools.add(child_of(home, "go"))  # Go's own, though its name has no dot
     folders = [*reversed(list(ancestors(workspace)))]
     if table.governing(home).name == "home":
         paths = (child_of(home, name) for name in disk.names(home) if not name.startswith("."))
