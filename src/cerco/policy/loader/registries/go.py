@@ -1,12 +1,16 @@
 """The module proxies and checksum database of go."""
 
 import re
+import sys
 
 from cerco.host.paths import system_path
 from cerco.policy.loader.registries.registry import Registry, hosts_of, without_login
 from cerco.policy.loader.registries.user import User
 
 _SETTINGS = ("GOPROXY", "GOSUMDB", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOINSECURE")
+# It redirects large archives to its bucket, on a host where anyone can have one.
+_DEFAULT_PROXY = "proxy.golang.org:443"
+_ITS_ARCHIVES = {"storage.googleapis.com:443": "GET /proxy-golang-org-prod/**"}
 
 
 def find(user: User) -> Registry:
@@ -15,10 +19,14 @@ def find(user: User) -> Registry:
     name, _, url = settings["GOSUMDB"].partition(" ")  # NAME[+KEY] [URL]
     if settings["GOPROXY"] != "off":
         urls.append(_with_scheme(url or name.partition("+")[0]))
+    hosts = hosts_of(urls)
+    # Judging a path means ending its TLS, and only on Linux does Go take a CA from a variable.
+    is_redirected = _DEFAULT_PROXY in hosts and sys.platform == "linux"
     return Registry(
-        hosts_of(urls),
+        hosts,
         {name: without_login(value) for name, value in settings.items() if value},
         cache_variables={"GOPATH": "go", "GOMODCACHE": "go/pkg/mod"},
+        shared_hosts=_ITS_ARCHIVES if is_redirected else {},
     )
 
 

@@ -15,6 +15,8 @@ class Registry(NamedTuple):
     env: Mapping[str, str] = {}
     cache_variables: Mapping[str, str] = {}
     cache_files: Mapping[str, bytes] = {}
+    # Hosts that also serve strangers, as HOST:PORT, each with the only request that may go there.
+    shared_hosts: Mapping[str, str] = {}
 
 
 def hosts_of(urls: Iterable[str]) -> list[str]:
