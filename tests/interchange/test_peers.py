@@ -289,8 +289,8 @@ def test_a_host_without_a_port_imports_and_allows_less(arena):
     assert (in_srt - in_cerco, in_cerco - in_srt) == ({"connect localhost:8001"}, set())
 
 
-def test_a_lossy_import_allows_less(arena):
+def test_a_glob_under_deny_write_holds_although_srt_ignores_it_on_linux(arena):
     lists = {"allowWrite": ["."], "denyWrite": ["keys/*.pem"]}
-    in_cerco, in_srt = arena.imported_from_srt(lists, {}, "--lossy")
-    lost = {"read keys/a.pem", "write keys/a.pem"}
+    in_cerco, in_srt = arena.imported_from_srt(lists, {})
+    lost = {"write keys/a.pem"}
     assert (in_srt - in_cerco, in_cerco - in_srt) == (lost, set())

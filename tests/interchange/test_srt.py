@@ -84,7 +84,7 @@ def test_globs_mean_what_they_do_in_srt(bench, pattern, hidden, shown):
     ("lists", "key", "level"),
     [
         ({"allowWrite": ["a/*.txt"]}, "allowWrite", "read"),
-        ({"allowWrite": ["."], "denyWrite": ["a/*.txt"]}, "denyWrite", "deny"),
+        ({"allowWrite": ["."], "denyWrite": ["a/[b].txt"]}, "denyWrite", "deny"),
         ({"denyRead": ["a"], "allowRead": ["a/*.txt"]}, "allowRead", "deny"),
         ({"denyRead": ["**/*.txt"], "allowRead": ["a/b.txt"]}, "denyRead", "deny"),
         ({"denyRead": ["~/*"], "allowWrite": ["."]}, "denyRead", "deny"),
@@ -171,8 +171,31 @@ def test_a_network_rule_that_cannot_be_kept_leaves_less_access(bench, network):
 
 def test_sockets_that_srt_ignores_on_linux_are_not_opened(bench):
     result = bench.srt(network={"allowUnixSockets": ["/run/example.sock"]})
-    assert result.losses.startswith("network.allowUnixSockets")
-    assert not result["network.sockets"]
+    assert "network.allowUnixSockets" in result.notes
+    assert (result.losses, result["network.sockets"]) == ("", None)
+
+
+def test_glob_under_deny_write_is_read_only_and_a_literal_path_is_no_glob(bench):
+    for name in (".env.example", "app/[id]/page", "app/i/page"):
+        bench.write(name)
+    frozen = [".env.*", "~/elsewhere/*.txt", {"path": "app/[id]", "literal": True}]
+    result = files(bench, allowWrite=["."], denyWrite=frozen)
+    levels = bench.levels(result.policy, ".env.example", "app/[id]/page", "app/i/page")
+    assert (levels, result.losses) == (["read", "read", "write"], "")
+
+
+def test_rules_on_requests_never_allow_more_than_in_srt(bench):
+    network = {
+        "allowedDomains": ["*.example.org"],
+        "allowWrite": ["a.example.com/**", "b.example.com/api/**"],
+        "allowRead": ["c.example.com"],
+        "denyWrite": [{"path": ["d.example.org/admin"], "reason": "no"}],
+        "askRead": ["e.example.org"],
+    }
+    result = bench.srt(network=network)
+    hosts = [f"{name}.example.{'com' if name < 'd' else 'org'}:443" for name in "abcdef"]
+    assert bench.reachable(result.policy, *hosts) == [hosts[0], hosts[-1]]
+    assert len(result.losses.splitlines()) == 4
 
 
 def with_secret(bench, **entry):

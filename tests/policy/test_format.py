@@ -89,7 +89,7 @@ def test_a_policy_in_code_refuses_what_is_not_a_list_of_paths(value):
         ("deny", "*/../a", "cannot follow a wildcard"),
         ("deny", "{a,b}" * 20, "alternatives"),
         ("write", "*.log", "only under deny"),
-        ("read", "a?", "only under deny"),
+        ("read", "*/../a", "cannot follow a wildcard"),
     ],
 )
 def test_a_path_that_would_miss_its_file_is_refused(key, path, fix):

@@ -29,9 +29,11 @@ _UNREADABLE = {
 
 
 def add_to(actions: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = actions.add_parser("import", help="print the policy for an MXC or srt file")
-    parser.add_argument("file", help="an MXC configuration or srt's settings; - for stdin")
-    parser.add_argument("--from", dest="format", choices=("mxc", "srt"), help="default: detected")
+    parser = actions.add_parser("import", help="print the policy for another sandbox's file")
+    parser.add_argument("file", help="settings of MXC, srt or Claude Code; - for stdin")
+    parser.add_argument(
+        "--from", dest="format", choices=("mxc", "srt", "claude-code"), help="default: detected"
+    )
     parser.add_argument("--lossy", action="store_true", help=_LOSSY)
     add_workspace(parser)
     parser.set_defaults(action=_import)

@@ -112,6 +112,7 @@ def _rows(
     ]
     rows += [(rule.name.rpartition(".")[2], rule.path, remark(rule)) for rule in written.rules]
     rows += dict.fromkeys(("deny", glob.written, "") for glob in written.globs)
+    rows += dict.fromkeys(("read", glob.written, "read-only") for glob in written.read_globs)
     rows += _network_rows(written.source, perimeter)
     rows += [("service", name, "A WAY PAST THE PROXY, on macOS") for name in settings.services]
     rows += [("pass", name, "from your environment") for name in settings.env_pass]

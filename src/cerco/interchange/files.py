@@ -111,6 +111,20 @@ class FileRules:
             self._hidden_whole.add(place.path)
             self._named.append(_Named(key, place, False, ""))
 
+    def freeze(self, key: str, text: str, pattern: str, is_writable: Callable[[str], bool]) -> None:
+        """Takes write away from a pattern's matches. `is_writable` asks about a whole tree."""
+        try:
+            if _UNSPELLABLE.search(pattern) or not ("*" in pattern or "?" in pattern):
+                raise ValueError("it has no spelling as a read-only glob")
+            CHECKS["files", "read"](pattern)
+            bases = [self._locate(globs.split(each)[0]) for each in globs.alternatives(pattern)]
+        except ValueError as error:
+            self._draft.lose(key, f"its matches are hidden, as {error}", text)
+            self.hide(key, text, pattern)
+            return
+        if any(is_writable(base.path) for base in bases):
+            self._draft.add("files.read", pattern)
+
     def _locate(self, written: str) -> Place:
         place = self._places.at(written)
         is_system = is_within(place.path, "/dev") or is_within(place.path, "/proc")

@@ -1,6 +1,7 @@
 """From the bytes of another sandbox's settings to a policy."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from cerco.errors import PolicyError
 from cerco.host import winpaths
 from cerco.host.text import quoted
+from cerco.interchange import claude_code
 from cerco.interchange.draft import Draft
 from cerco.interchange.findings import Findings
 from cerco.interchange.keys import Keys, Table
@@ -31,6 +33,7 @@ class Format(NamedTuple):
 FORMATS = {
     "mxc": Format("MXC configuration", MXC_KEYS, mxc.convert, False),
     "srt": Format("srt settings", SRT_KEYS, srt.convert, True),
+    "claude-code": Format("Claude Code settings", SRT_KEYS, srt.convert, True),
 }
 
 
@@ -46,13 +49,18 @@ def import_policy(
             if not source.last_key_wins:
                 raise PolicyError(f"the key {quoted(key)} appears twice. Merge them.")
             draft.note("repeated keys", "only the last counts, as in the source's own tool", key)
+        if source is FORMATS["claude-code"]:
+            folder = places.at(os.path.dirname(os.path.abspath(label))).path
+            data = claude_code.as_srt(data, folder == places.at("~/.claude").path, draft)
         data = source.keys.check(data, draft)
         lists = [each for each in data.get("filesystem", {}).values() if isinstance(each, list)]
         if sum(map(len, lists)) > _MOST_PATHS:
             raise PolicyError(
                 f"it has more than {_MOST_PATHS:,} paths. Name their folders instead."
             )
-        places.for_windows |= any(is_windows_path(path) for each in lists for path in each)
+        places.for_windows |= any(
+            is_windows_path(path) for each in lists for path in each if type(path) is str
+        )
         source.convert(data, places, draft)
         draft.note(
             "built in",
@@ -111,11 +119,13 @@ def _hint(error: json.JSONDecodeError) -> str:
 
 
 def _detect(data: Table) -> Format:
-    counts = {name: each.keys.recognises(data) for name, each in FORMATS.items()}
+    if claude_code.recognises(data):
+        return FORMATS["claude-code"]
+    counts = {name: FORMATS[name].keys.recognises(data) for name in ("mxc", "srt")}
     best, *others = sorted(counts, key=lambda name: -counts[name])
     if any(counts[best] == counts[other] for other in others):
         raise PolicyError(
-            "cannot tell whether this is an MXC configuration or srt's settings. "
-            "Check that it is one, and name it: --from mxc or --from srt."
+            "cannot tell whether this is an MXC configuration or srt's settings. Check that it is "
+            "one, and name it: --from mxc or --from srt, or --from claude-code."
         )
     return FORMATS[best]

@@ -40,7 +40,7 @@ class Files(Section, frozen=True):
     """Paths are relative to the workspace, and ~ is the home folder. The deepest rule wins."""
 
     write: Annotated[Strings, Meta(description="Readable and writable.")] = ()
-    read: Annotated[Strings, Meta(description="Read-only, even beneath a write rule.")] = ()
+    read: Annotated[Strings, Meta(description="Read-only; a glob only takes write away.")] = ()
     deny: Annotated[Strings, Meta(description="Hidden. May hold globs.")] = ()
 
 

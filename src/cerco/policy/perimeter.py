@@ -75,5 +75,7 @@ class Perimeter(NamedTuple):
         name = "strict" if "strict" in self.presets else "home"
         return f"{self.kept_folder}/{name}{'' if has_mounts else '-linked'}"
 
+    read_globs: tuple[Glob, ...] = ()  # what matched them at the start is in `rules`
+
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

@@ -160,7 +160,7 @@ def _clean(value: Any, key: Key) -> Any:
 
     if isinstance(value, dict):
         return dict(checked(item, item[0]) for item in value.items())
-    if key in (("files", "deny"), ("changes", "exclude")):
+    if key in (("files", "deny"), ("files", "read"), ("changes", "exclude")):
         _check_pattern_count(value, key)
     if isinstance(value, list | tuple):
         return [checked(entry, entry) for entry in value]

@@ -77,8 +77,12 @@ def _path(path: str) -> str:
 
 def _grant(path: str) -> str:
     if "*" in path or "?" in _with_slashes(path):
-        raise ValueError("globs are allowed only under deny; name the folder instead")
+        raise ValueError("globs are allowed only under deny and read; name the folder instead")
     return _path(path)
+
+
+def _reading(path: str) -> str:
+    return _denial(path) if "*" in path or "?" in _with_slashes(path) else _path(path)
 
 
 def _denial(path: str) -> str:
@@ -181,7 +185,7 @@ def _request_rule(text: str) -> str:
 CHECKS: dict[tuple[str, ...], Callable[[Any], Any]] = {
     ("extends",): _word(_preset),
     ("files", "write"): _grant,
-    ("files", "read"): _grant,
+    ("files", "read"): _reading,
     ("files", "deny"): _denial,
     ("network", "allow"): network_checks.host_rule,
     ("network", "deny"): network_checks.host_rule,

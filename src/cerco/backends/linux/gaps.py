@@ -22,6 +22,8 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     }
     if perimeter.globs:
         gaps["files.globs"] = partial("a glob covers the files that were there at the start")
+    if perimeter.read_globs:
+        gaps["files.read"] = partial("a glob covers the files that were there at the start")
     rules = perimeter.rules
     absent = [r for r in rules if r.name.startswith("files.") and not disk.entry(r.path).exists]
     for name in ("files.read", "files.deny"):

@@ -48,6 +48,9 @@ class FileLists:
         for glob in perimeter.globs:
             reason = "MXC has no globs, so only what matches now is denied"
             findings.lose("files.deny", reason, glob.written)
+        for glob in perimeter.read_globs:
+            reason = "MXC has no globs, so only what matches now is read-only"
+            findings.lose("files.read", reason, glob.written)
         for link in perimeter.protected_links:
             reason = "MXC protects a link's target, but lets the link be replaced"
             findings.lose("files", reason, perimeter.short(link))

@@ -4,7 +4,8 @@ import re
 import sys
 from collections.abc import Iterator
 
-from cerco.host.paths import ancestors, child_of
+from cerco.errors import PolicyError
+from cerco.host.paths import ancestors, child_of, is_within
 from cerco.interchange.draft import Draft
 from cerco.interchange.files import FileRules, deepest, with_plain_braces
 from cerco.interchange.keys import Table, each_of
@@ -28,6 +29,9 @@ class SrtFiles:
         self._places, self._draft = places, draft
         self._rules = FileRules(draft, places)
         self._grants: list[tuple[str, Place]] = []
+        self._frozen: list[
+            tuple[str, str, str]
+        ] = []  # denyWrite's globs, until the grants are known
         self._paths: dict[str, set[str]] = {name: set() for name in (*_LISTS, _MASKED)}
 
     def convert(self, settings: Table) -> None:
@@ -35,9 +39,12 @@ class SrtFiles:
         if is_disabled := section.get("disabled"):
             self._draft.note("filesystem.disabled", "everything is writable; the lists are unused")
             section = {"allowWrite": ["/"]}
+        elif is_disabled := section.get("default", settings.get("default")) == "allow":
+            self._draft.note("filesystem.default", "whatever no list names is writable")
+            section = {**section, "allowWrite": ["/", *section.get("allowWrite", ())]}
         for name in _LISTS:
-            for text in section.get(name, ()):
-                self._add(name, f"filesystem.{name}", text)
+            for entry in section.get(name, ()):
+                self._add(name, f"filesystem.{name}", *_path_in(entry, name))
         files = settings.get("credentials", {}).get("files", [])
         for key, entry in each_of("credentials.files", files):
             if entry["mode"] == "mask":
@@ -50,15 +57,19 @@ class SrtFiles:
         if not is_disabled:
             depth = settings.get("mandatoryDenySearchDepth", _SEARCH_DEPTH)
             self._protect(depth, section.get("allowGitConfig", False))
+        for frozen in self._frozen:
+            self._rules.freeze(*frozen, self._holds_writable)
         self._check_grants()
         if self._level_at("/") == "read":
             self._draft.add("files.read", "/", "As in srt. Without it, other projects are hidden:")
         self._rules.write(self._level_at)
 
-    def _add(self, name: str, key: str, text: str) -> None:
+    def _add(self, name: str, key: str, text: str, is_literal: bool = False) -> None:
         path = re.sub(r"(?<=.)[/\\]\*\*$", "", text) if text != "/**" else "/"
-        is_windows = self._places.is_windows(path)
-        if re.search("[*?]" if is_windows else r"[][*?]", path.removeprefix("\\\\?\\")):
+        wildcards = "[*?]" if self._places.is_windows(path) else r"[][*?]"
+        if is_literal:
+            path = text
+        elif re.search(wildcards, path.removeprefix("\\\\?\\")):
             self._add_glob(name, key, text, path)
             return
         if path.startswith("$"):
@@ -85,13 +96,20 @@ class SrtFiles:
         if name.startswith("allow"):
             self._draft.lose(key, "Cerco grants no globs, so it is left out", text)
             return
-        if name == "denyWrite":
-            self._draft.lose(key, "a glob cannot be read-only in Cerco, so it is hidden", text)
         self._draft.note(key, "Cerco's search for matches does not enter links to folders", text)
         try:
-            self._rules.hide(key, text, _in_cercos_syntax(self._places.spelled(pattern)))
+            pattern = _in_cercos_syntax(self._places.spelled(pattern))
         except ValueError as error:
             self._draft.lose(key, f"a policy cannot name it ({error})", text)
+            return
+        if name == "denyWrite":
+            self._frozen.append((key, text, pattern))
+        else:
+            self._rules.hide(key, text, pattern)
+
+    def _holds_writable(self, folder: str) -> bool:
+        within = [path for path in self._paths["allowWrite"] if is_within(path, folder)]
+        return any(self._level_at(path) == "write" for path in (folder, *within))
 
     def _protect(self, depth: int, allows_git_config: bool) -> None:
         names = [
@@ -148,6 +166,19 @@ class SrtFiles:
             elif level == "deny" and not deepest(place.path, self._paths[_MASKED]):
                 reason = "Cerco cannot grant writing without reading, so it stays hidden"
                 self._draft.lose(key, reason, place.written)
+
+
+def _path_in(entry: object, name: str) -> tuple[str, bool]:
+    """An entry's path, and whether it is marked as no glob."""
+    match entry:
+        case str():
+            return entry, False
+        case {"path": str(path), "literal": True, **rest} if not rest:
+            return path, True
+    raise PolicyError(
+        f'filesystem.{name} must be a list, with text in quotes or {{"path": "...", "literal": '
+        "true} for each entry."
+    )
 
 
 def _in_cercos_syntax(pattern: str) -> str:

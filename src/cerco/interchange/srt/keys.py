@@ -1,9 +1,11 @@
-"""Every key of srt's settings, as of 0.0.78, and what an import does with it."""
+"""Every key of srt's settings, as of 0.0.84, and what an import does with it."""
 
 from cerco.interchange.keys import NOT_A_RULE, PORT, STRINGS, Key, Keys
 
 _TEXT = Key(str, NOT_A_RULE)
 _OWN_CA = "Cerco ends TLS only for hosts with a credential, and with a CA of its own"
+_DEFAULTS = ("deny", "allow")
+_OF_A_FILTER = "it serves only filterRequest"
 _SIGNING = "Cerco does not sign AWS requests"
 
 _CREDENTIAL = {
@@ -18,13 +20,30 @@ _CREDENTIAL = {
 SRT_KEYS = Keys(
     {
         "$schema": _TEXT,
+        "default": Key(
+            _DEFAULTS, loss="Cerco's limits on services and signals still hold", harmless="deny"
+        ),
+        "filesystem.default": Key(_DEFAULTS),
         "filesystem.disabled": Key(bool),
-        "filesystem.denyRead": Key(STRINGS),
-        "filesystem.allowRead": Key(STRINGS),
-        "filesystem.allowWrite": Key(STRINGS),
-        "filesystem.denyWrite": Key(STRINGS),
+        "filesystem.denyRead": Key(list),
+        "filesystem.allowRead": Key(list),
+        "filesystem.allowWrite": Key(list),
+        "filesystem.denyWrite": Key(list),
         "filesystem.allowGitConfig": Key(bool),
         "mandatoryDenySearchDepth": Key(range(1, 11)),
+        "network.default": Key(("deny",)),
+        **{
+            f"network.{verb}{access}": Key(list)
+            for verb in ("allow", "ask", "deny")
+            for access in ("Read", "Write")
+        },
+        "network.ruleCallbacks": Key(object, NOT_A_RULE),
+        "network.allowPlaintextHeaderSet": Key(bool, _OF_A_FILTER),
+        "network.ambiguousRequestTarget": Key(("refuse", "asSpelled", "normalize"), _OF_A_FILTER),
+        "network.stripResponseHeaders": Key(STRINGS),
+        "network.refuseOpaqueTunnels": Key(bool),
+        "network.requireHostMatch": Key(bool, "Cerco checks the names that it can see"),
+        "network.allowLocalPorts": Key([int]),
         "network.allowedDomains": Key(STRINGS),
         "network.deniedDomains": Key(STRINGS),
         "network.deniedDomainReasons": Key(dict, NOT_A_RULE),
@@ -34,11 +53,7 @@ SRT_KEYS = Keys(
         "network.allowAllUnixSockets": Key(
             bool, loss="Cerco opens only the sockets listed in network.sockets", harmless=False
         ),
-        "network.allowLocalBinding": Key(
-            bool,
-            loss="Cerco opens loopback port by port: allow localhost:PORT, or publish it",
-            harmless=False,
-        ),
+        "network.allowLocalBinding": Key(bool),
         "network.allowMachLookup": Key(STRINGS),
         "network.httpProxyPort": Key(PORT),
         "network.socksProxyPort": Key(PORT),
@@ -49,6 +64,8 @@ SRT_KEYS = Keys(
         "network.parentProxy.https": Key(str),
         "network.parentProxy.noProxy": Key(str, "Cerco reads NO_PROXY on the host"),
         "network.tlsTerminate.caCertPath": Key(str, _OWN_CA),
+        "network.tlsTerminate.maxTunnels": Key(int, NOT_A_RULE),
+        "network.tlsTerminate.handshakeTimeoutMs": Key(int, NOT_A_RULE),
         "network.tlsTerminate.caKeyPath": _TEXT,
         "network.tlsTerminate.excludeDomains": Key(STRINGS, _OWN_CA),
         "network.tlsTerminate.extraCaCertPaths": Key(STRINGS, "name CAs in SSL_CERT_FILE instead"),
@@ -69,6 +86,9 @@ SRT_KEYS = Keys(
         },
         "enableWeakerNetworkIsolation": Key(bool),
         "enableWeakerNestedSandbox": Key(bool, "Cerco picks a backend that works in a container"),
+        "allowNestedUserNamespaces": Key(
+            bool, loss="Cerco lets no command make a user namespace", harmless=False
+        ),
         "allowAppleEvents": Key(bool, loss="Cerco lets no Apple Events out", harmless=False),
         "allowPty": Key(bool, "Cerco always lets a command make terminals of its own"),
         "git.safeDirectories": Key(STRINGS, NOT_A_RULE),
@@ -81,6 +101,7 @@ SRT_KEYS = Keys(
         "bwrapPath": _TEXT,
         "socatPath": _TEXT,
         "javaAgentJarPath": _TEXT,
+        "windows.backend": Key(("mxc", "srt-win"), NOT_A_RULE),
         "windows.sandboxUser": _TEXT,
         "windows.sublayerGuid": _TEXT,
         "windows.wfpSublayerGuid": _TEXT,

@@ -3,6 +3,7 @@
 import re
 import sys
 
+from cerco.errors import PolicyError
 from cerco.interchange.blocks import overlap, parse_block, spelled
 from cerco.interchange.draft import Draft
 from cerco.interchange.hosts import HostRules
@@ -15,6 +16,8 @@ from cerco.policy.value_checks import CHECKS
 
 # srt refuses "*", "*.com", ranges and names without a dot, which Cerco would grant.
 _DOMAIN = re.compile(r"(localhost|\[[^]/]+\]|(\*\.)?[^*/:.]+(\.[^*/:.]+)+)(:[0-9]+)?")
+_IS_MACOS = sys.platform == "darwin"
+_ONLY_ON_MACOS = "srt heeds it only on macOS, so it is left out"
 _OTHER_PROXY = "that proxy has rules of its own, which Cerco cannot know"
 
 
@@ -28,6 +31,11 @@ def convert_network(network: Table, places: Places, draft: Draft) -> HostRules:
             draft.lose("network.allowedDomains", reason, without_login(text))
     for text in network.get("deniedDomains", ()):
         hosts.deny_as_written("network.deniedDomains", text)
+    _request_rules(network, hosts, draft)
+    _loopback(network, hosts, draft)
+    for name in ("stripResponseHeaders", "refuseOpaqueTunnels"):
+        if network.get(name):
+            hosts.close(f"network.{name}", "Cerco does not look into a host's traffic")
     _resolved_addresses(network.get("deniedResolvedAddresses", []), hosts, draft)
     for name in ("httpProxyPort", "socksProxyPort"):
         if name in network:
@@ -48,6 +56,43 @@ def convert_network(network: Table, places: Places, draft: Draft) -> HostRules:
     return hosts
 
 
+def _request_rules(network: Table, hosts: HostRules, draft: Draft) -> None:
+    """srt can judge a request's method and path. A policy allows or denies a whole host."""
+    for name in ("allowRead", "allowWrite", "askRead", "askWrite", "denyRead", "denyWrite"):
+        key = f"network.{name}"
+        for entry in network.get(name, ()):
+            paths = entry.get("path") if type(entry) is dict else entry
+            paths = paths if type(paths) is list else [paths]
+            if not all(type(each) is str for each in paths):
+                raise PolicyError(f'each entry of {key} must be text, or an object with a "path".')
+            is_plain = type(entry) is str or entry.keys() <= {"path", "reason"}
+            for text in paths:
+                host, _, path = text.partition("/")
+                is_whole = is_plain and (path == "**" or text == host)
+                if name == "allowWrite" and is_whole and _DOMAIN.fullmatch(host):
+                    hosts.allow_as_written(key, host)
+                elif name.startswith("allow"):
+                    reason = "Cerco allows only whole hosts, so it is left out"
+                    draft.lose(key, reason, without_login(text))
+                else:
+                    hosts.deny_as_written(key, host)
+                    if name != "denyRead" or not is_whole:
+                        draft.lose(key, "the whole host is denied", without_login(text))
+
+
+def _loopback(network: Table, hosts: HostRules, draft: Draft) -> None:
+    if _IS_MACOS:
+        for port in network.get("allowLocalPorts", ()):
+            hosts.allow_as_written("network.allowLocalPorts", f"localhost:{port}")
+    elif network.get("allowLocalPorts"):
+        draft.note("network.allowLocalPorts", _ONLY_ON_MACOS)
+    if network.get("allowLocalBinding") and sys.platform == "linux":
+        draft.note("network.allowLocalBinding", "as in srt, the sandbox has a loopback of its own")
+    elif network.get("allowLocalBinding"):
+        reason = "Cerco opens loopback port by port: allow localhost:PORT, or publish it"
+        draft.lose("network.allowLocalBinding", reason)
+
+
 def _resolved_addresses(texts: list[str], hosts: HostRules, draft: Draft) -> None:
     key = "network.deniedResolvedAddresses"
     patterns = [parse_host_rule(each).pattern for each in hosts.allowed]
@@ -64,9 +109,10 @@ def _resolved_addresses(texts: list[str], hosts: HostRules, draft: Draft) -> Non
 
 def _socket(text: str, places: Places, draft: Draft) -> None:
     key = "network.allowUnixSockets"
+    if not _IS_MACOS:
+        draft.note(key, f"{_ONLY_ON_MACOS}. To open it here, use network.sockets", text)
+        return
     try:
-        if sys.platform != "darwin":
-            raise ValueError("srt opens it only on macOS; to open it here, use network.sockets")
         written = CHECKS["network", "sockets"](places.spelled(text))
         if places.disk.entry(places.at(written).path).kind in ("folder", "file"):
             raise ValueError("Cerco opens single sockets; name each")

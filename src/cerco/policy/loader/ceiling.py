@@ -96,6 +96,10 @@ def _parse(source: Source) -> CeilingFile:
         if isinstance(section, dict) and "forbid" in section:
             raise PolicyError(f'{locate(("forbid",))}: move "forbid" above the first [section].')
     source = adopt(data, source, locate)
+    if any("*" in path or "?" in path for path in source.settings.read):
+        raise PolicyError(
+            f"{locate(('files', 'read'))}: a ceiling's read takes no globs. Name each."
+        )
     named = {*data, *(f"files.{key}" for key in data.get("files", ()))}
     if "strict" in source.settings.extends:
         named.add("files")

@@ -81,6 +81,11 @@ def load_perimeter(
         from cerco.policy.loader.walk import expand
 
         beat_every_grant(expand(globs, table, disk), table)
+    read_globs = tuple(glob for each in written for glob in each.read_globs)
+    if read_globs:
+        from cerco.policy.loader.walk import make_read_only
+
+        make_read_only(read_globs, table, disk)
     hold_locked_folders(table, disk)
     refuse_stray_writes(table, workspace, host, disk)
     if not (rule := table.governing(workspace)).is_readable and not permissive:
@@ -97,6 +102,7 @@ def load_perimeter(
         sources=tuple(source.label for source in sources),
         rules=table,
         globs=globs,
+        read_globs=read_globs,
         protected_links=builder.protected_links(table),
         shown_links=builder.shown_links(),
         git_roots=tuple(root for root in layout.roots if table.is_writable(root)),

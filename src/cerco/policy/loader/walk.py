@@ -29,6 +29,31 @@ def expand(patterns: Sequence[Glob], table: RuleTable, disk: Disk) -> list[Rule]
     return list(walk.matches.values())
 
 
+def make_read_only(patterns: Sequence[Glob], table: RuleTable, disk: Disk) -> None:
+    """Take write away from everything that matches now. Nothing is shown that was not."""
+    writable = [rule.path for rule in table if rule.level == "write"]
+    for glob in patterns:
+        is_literal = any(rule.written == glob.written for rule in table)
+        is_above_grant = any(is_within(path, glob.base) for path in writable)
+        if not (table.is_writable(glob.base) or is_above_grant or is_literal):
+            raise PolicyError(
+                f"{glob.source}: files.read has {quoted(glob.written)}, but a glob only takes "
+                "write away, and nothing there is writable. To grant reading, name the folder."
+            )
+    whole = [
+        Rule(glob.base, "read", glob.name, glob.source, glob.written)
+        for glob in patterns
+        if not glob.parts
+    ]
+    found = expand([glob for glob in patterns if glob.parts], table, disk)
+    matches = {r.path: r._replace(level="read", name="files.read") for r in (*found, *whole)}
+    for path in writable:
+        if above := next((each for each in ancestors(path) if each in matches), None):
+            matches[path] = matches[above]._replace(path=path)
+    for rule in [each for each in matches.values() if table.is_writable(each.path)]:
+        table.put(rule)
+
+
 class _Walk:
     def __init__(self, patterns: Sequence[Glob], table: RuleTable, disk: Disk) -> None:
         self.matches: dict[str, Rule] = {}

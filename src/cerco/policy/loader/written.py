@@ -22,10 +22,11 @@ class Written(NamedTuple):
     globs: list[Glob]
     # Of `rules`, those written as `folder/**`: they need no walk, yet beat every grant.
     whole_folders: list[Rule]
+    read_globs: list[Glob]
 
 
 def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Written:
-    found, workspace = Written(source, [], [], []), source.folder or workspace
+    found, workspace = Written(source, [], [], [], []), source.folder or workspace
 
     def locate(path: str) -> list[Resolved]:
         try:
@@ -51,7 +52,16 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
     for written in source.settings.write:
         add("write", written, locate(written)[0])
     for written in source.settings.read:
-        add("read", written, locate(written)[0])
+        is_glob = "*" in written or "?" in written.removeprefix("\\\\?")
+        # A flag or an approval may name a file that has a wildcard in its name.
+        if not is_glob or (source.file is None and exists(written)):
+            add("read", written, locate(written)[0])
+        if is_glob:
+            for base, parts in _patterns(source, written):
+                found.read_globs.extend(
+                    Glob(place.path, parts, source.label, written, "files.read")
+                    for place in locate(base)
+                )
     for written in source.settings.sockets:
         path, links = locate(written)[0]
         if disk.entry(path).kind in ("folder", "file"):
@@ -81,6 +91,13 @@ def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> Wr
                 if disk.entry(place.path).exists:
                     add("deny", written, place)
     return found
+
+
+def _patterns(source: Source, written: str) -> list[tuple[str, tuple[str, ...]]]:
+    try:
+        return [globs.split(typed(each)) for each in globs.alternatives(written)]
+    except ValueError as error:
+        raise PolicyError(f"{source.label}: cannot use {quoted(written)}: {error}.") from None
 
 
 def refuse_lists(
