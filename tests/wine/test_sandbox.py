@@ -56,7 +56,7 @@ def test_home_is_private_and_has_gits_settings_without_their_secrets(inside, opt
         (home / ".state").touch()
         sys.stdout.buffer.writelines(p.read_bytes() for p in home.rglob("*") if p.is_file())"""
     copied = cerco.run(python(code), check=True, **options).stdout.decode()
-    assert "Inés" in copied and "st = status" in copied and inside.canary not in copied
+    assert "Inés" in copied and 'st = "status"' in copied and inside.canary not in copied
     assert not (inside.home / ".state").exists()
 
 
