@@ -133,3 +133,23 @@ def test_thousands_of_glob_matches_are_all_hidden(bubblewrap_desk):
         desk.write(f"{number % 50}/{number}/.env")
     result = desk.sh("find . -name .env | wc -l; cat */*/.env 2>/dev/null", "--deny", "**/.env")
     assert result.stdout == "5000\n"
+
+
+def test_where_the_init_gets_no_capability_the_host_mounts_for_it(bubblewrap_desk, need):
+    """Ubuntu's AppArmor profile for bubblewrap has that effect."""
+    desk = bubblewrap_desk
+    real = desk.env.get("CERCO_BWRAP") or need("bwrap")
+    swap = (
+        'for word; do shift; [ "$word" = --cap-add ] && word=--cap-drop; set -- "$@" "$word"; done'
+    )
+    desk.write(wrapper := desk.root / "bwrap", f'#!/bin/sh\n{swap}\nexec {real} "$@"').chmod(0o755)
+    desk.env["CERCO_BWRAP"] = str(wrapper)
+    result = desk.sh("touch new ~/.state && ! cat ../other/notes.txt && ! touch /sys/usr/new")
+    assert (result.returncode, (desk.ws / "new").exists()) == (0, True), result.stderr
+
+
+def test_inits_own_program_cannot_be_changed_through_proc(bubblewrap_desk):
+    desk = bubblewrap_desk
+    desk.env["CERCO_LANDLOCK_ABI"] = "0"  # which would not even let it start
+    code = "import os; print(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)"
+    assert desk.cerco("run", "--", "/proc/self/exe", "-c", code).stdout == "1\n"

@@ -1,13 +1,18 @@
 """What the sandbox needs from a backend."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.errors import BackendError
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.head_start import HeadStart
+else:
+    HeadStart = object  # a quoted annotation would start the compiler
 
 
 class UnavailableError(BackendError):
@@ -60,6 +65,7 @@ class Extras(NamedTuple):
     observation: Observation | None = None
     opens_network: bool = False  # without a network of its own, leave the host's wholly open
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
+    head_start: HeadStart | None = None
     opens_terminals: bool = False  # whether `open_terminal` will be called
 
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import NoReturn
 
+    from cerco.backends.linux.head_start import HeadStart
+
 REFUSED = 125
 
 _GROUPS = {
@@ -89,12 +91,13 @@ def main() -> "NoReturn":
 
 
 def _dispatch(arguments: list[str]) -> int:
+    head_start = _head_start(arguments)
     if arguments[:2] == ["run", "--"] and any(arguments[2:3]):
         # The usual call has no flag, and argparse would add a tenth to its time.
         from cerco.cli.running import run
         from cerco.sandbox.options import Options
 
-        return run(arguments[2:], Options())
+        return run(arguments[2:], Options(head_start=head_start))
     is_plain_exec = arguments[:1] == ["exec"] and arguments[2:3] == ["--"] and any(arguments[3:4])
     if is_plain_exec and not arguments[1].startswith("-") and sys.platform == "linux":
         from cerco.cli.visiting import visit
@@ -110,8 +113,20 @@ def _dispatch(arguments: list[str]) -> int:
         print(_overview(), file=sys.stdout if arguments else sys.stderr, flush=True)
         return 0 if arguments else REFUSED
     module, parser = command_named(name)
+    parser.set_defaults(head_start=head_start)
     status: int = module.execute(parser.parse_args(arguments[1:]))
     return status
+
+
+def _head_start(arguments: list[str]) -> "HeadStart | None":
+    """The sandbox boots while the rest of Cerco is imported."""
+    flags = arguments[: arguments.index("--")] if "--" in arguments else []
+    is_usual_run = flags[:1] == ["run"] and not any(each.startswith("--backend") for each in flags)
+    if sys.platform != "linux" or not is_usual_run:
+        return None
+    from cerco.backends.linux.head_start import HeadStart
+
+    return HeadStart()
 
 
 def command_named(name: str) -> "tuple[ModuleType, ArgumentParser]":

@@ -66,7 +66,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def run_command(command: list[str], arguments: argparse.Namespace) -> int:
-    return run(command, options_of(arguments), arguments.report)
+    return run(
+        command, options_of(arguments)._replace(head_start=arguments.head_start), arguments.report
+    )
 
 
 def options_of(arguments: argparse.Namespace) -> Options:

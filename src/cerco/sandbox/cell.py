@@ -158,6 +158,7 @@ class Cell:
         extras = Extras(
             wiring.receive,
             meanwhile=options.meanwhile,
+            head_start=options.head_start,
             opens_terminals=options.opens_terminals,
         )
         with contextlib.ExitStack() as undo:

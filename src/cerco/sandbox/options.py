@@ -12,8 +12,10 @@ from cerco.policy.settings import Source
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback
+    from cerco.backends.linux.head_start import HeadStart
 else:
-    Callback = object  # a quoted annotation would start the compiler, which takes a millisecond
+    # A quoted annotation would start the compiler, which takes a millisecond.
+    Callback = HeadStart = object
 
 MODES = ("enforce", "learn", "permissive")
 
@@ -33,6 +35,7 @@ class Options(NamedTuple):
     checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
+    head_start: HeadStart | None = None
     may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
 

@@ -50,6 +50,18 @@ class Session:
         self, options: Options, *, terminal: bool = False, host: Host | None = None
     ) -> None:
         options.check()
+        is_bubblewrap = options.backend in (None, "bubblewrap")
+        if sys.platform == "linux" and is_bubblewrap and not options.head_start:
+            from cerco.backends.linux.head_start import HeadStart
+
+            options = options._replace(head_start=HeadStart())
+        try:
+            self._open(options, terminal, host)
+        finally:
+            if sys.platform == "linux" and options.head_start:
+                options.head_start.abandon()
+
+    def _open(self, options: Options, terminal: bool, host: Host | None) -> None:
         self._host = host = host or Host.current()
         self._workspace = workspace = resolve_workspace(options.workspace, host, Disk())
         if isinstance(options.policy, str) and options.policy and options.keeps_running:

@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux import gaps, run_files, seccomp
-from cerco.backends.linux.bwrap_program import (
-    FIRST_MOUNTS,
-    NAMESPACES,
-    check_namespaces,
-    find_bubblewrap,
-)
+from cerco.backends.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.backends.linux.grants import Grant
 from cerco.backends.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.backends.linux.ruleset import probe_abi
@@ -110,10 +105,14 @@ class BubblewrapPlan(NamedTuple):
 
     def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
         from cerco.backends.linux import mounter
+        from cerco.backends.linux.head_start import boot
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
-        wrapper = [program, *NAMESPACES, *FIRST_MOUNTS, "--"]
-        instance = LinuxInstance(self.perimeter, run, wrapper=wrapper)
+        try:
+            init = (extras.head_start and extras.head_start.take(program)) or boot(program)
+        except OSError as error:
+            raise SandboxError(f"the sandbox could not start: {error}") from None
+        instance = LinuxInstance(self.perimeter, run, init)
         live = _LiveMounts(instance, self)
 
         def make_setup() -> Setup:

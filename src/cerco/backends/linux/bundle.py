@@ -4,6 +4,7 @@ The code travels compiled, in a memfd. So it starts under `strict` wherever Cerc
 needs no writable bytecode cache, and is read before any agent has run.
 """
 
+import _socket
 import fcntl
 import os
 import sys
@@ -20,7 +21,7 @@ if sys.platform != "linux":
 
 
 _INIT = "cerco.backends.linux.init"
-_PARTS = "kernel wire tree spawn meter space limits leader jobs serve start"
+_PARTS = "kernel wire mount tree spawn meter space limits leader jobs serve start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
 MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
@@ -69,6 +70,29 @@ def start_python(
         return start_program(argv, [errors, errors, handed, bundle])
     finally:
         os.close(bundle)
+
+
+class Helper:
+    """A Python of Cerco's that waits for orders on `channel`, and ends when that closes."""
+
+    def __init__(self, modules: Sequence[str], *, wrapper: Sequence[str] = ()) -> None:
+        self.log = error_log()
+        self.channel, theirs = wire.pair()
+        try:
+            self.pid = start_python(modules, theirs.fileno(), self.log, wrapper=wrapper)
+        except OSError:
+            os.close(self.log)
+            self.channel.close()
+            raise
+        finally:
+            theirs.close()
+
+    def close(self) -> None:
+        # Closing alone would not reach it while a forked copy of this process has the socket.
+        self.channel.shutdown(_socket.SHUT_RDWR)
+        self.channel.close()
+        reap(self.pid)
+        os.close(self.log)
 
 
 def start_program(argv: Sequence[str], fds: Sequence[int]) -> int:

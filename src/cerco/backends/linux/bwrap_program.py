@@ -3,6 +3,7 @@
 import os
 import sys
 
+from cerco.backends.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
 from cerco.backends.protocol import UnavailableError
 from cerco.errors import BackendError
 from cerco.host.disk import Disk
@@ -10,14 +11,6 @@ from cerco.host.files import Descriptor
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
-# Never PATH: a virtual environment or node_modules on it is some agent's to write.
-SYSTEM_FOLDERS = ("/usr/bin", "/bin", "/usr/local/bin", "/run/current-system/sw/bin")
-NAMESPACES = (
-    *("--unshare-user", "--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts"),
-    *("--unshare-cgroup-try", "--cap-drop", "ALL", "--as-pid-1", "--chdir", "/"),
-)
-# What the init starts on. The mount helper then gives it a new root, and keeps /dev and /proc.
-FIRST_MOUNTS = ("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc")
 _INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
 
 
@@ -47,7 +40,7 @@ def check_namespaces(program: str) -> str:
     from cerco.backends.linux import bundle
     from cerco.backends.linux.remedies import namespace_remedy
 
-    argv = [program, *NAMESPACES, *FIRST_MOUNTS]
+    argv = [program, *NAMESPACES, *FOR_INIT]
     with Descriptor(bundle.error_log()) as log:
         if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
             words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]

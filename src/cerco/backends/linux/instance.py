@@ -65,13 +65,13 @@ class Setup(NamedTuple):
 
 
 class LinuxInstance:
-    """Starts the init at once; it waits, doing nothing, for `set_up`.
+    """Its init has just been started, and waits for `set_up`.
 
-    With a `wrapper` it runs under bubblewrap. Otherwise `scratch` becomes its TMPDIR.
+    Without a `scratch` folder, which becomes its TMPDIR, that init runs under bubblewrap.
     """
 
     def __init__(
-        self, perimeter: Perimeter, run: str, *, wrapper: Sequence[str] = (), scratch: str = ""
+        self, perimeter: Perimeter, run: str, init: bundle.Helper, *, scratch: str = ""
     ) -> None:
         self.terminal: int | None = None
         self.files_on_host = provisions.host_folder(perimeter, run)
@@ -81,7 +81,6 @@ class LinuxInstance:
         self.change_files: FileChanger | None = None
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
-        self._mounter: mounter.Mounter | None = None
         self._view: MountView | None = None
         self._observer: Observer | None = None
         self._spare_terminals: SpareTerminals | None = None
@@ -92,22 +91,11 @@ class LinuxInstance:
         self._end_reason: str | None = None
         self._closing = allocate_lock()
         self._is_closed = False
-        self._log = bundle.error_log()
-        self._control, theirs = wire.pair()
-        modules = bundle.SUPERVISED_SERVER if scratch else bundle.SERVER
-        try:
-            self._pid = bundle.start_python(modules, theirs.fileno(), self._log, wrapper=wrapper)
-        except OSError as error:
-            os.close(self._log)
-            self._control.close()
-            raise SandboxError(f"the sandbox could not start: {error}") from None
-        finally:
-            theirs.close()
+        self._pid, self._control, self._log = init.pid, init.channel, init.log
 
     def set_up(self, make_setup: Callable[[], Setup], disk: Disk) -> None:
         """Returns once the init is confined."""
         try:
-            self._mounter = None if self._scratch else mounter.Mounter()
             # Worked out and imported only now, while the init starts on another core.
             setup = make_setup()
             self._spare_terminals = setup.spare_terminals
@@ -130,10 +118,10 @@ class LinuxInstance:
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
             orders = limiter.orders(self._scratch)
+            if setup.mounts:
+                self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
-            if self._mounter:
-                self.unstacked = self._mounter.outcome(has_init_failed=message != b"ready")
-            expected = (2 if self._mounter else 0) + setup.terminal + bool(self._observer)
+            expected = (2 if setup.mounts else 0) + setup.terminal + bool(self._observer)
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
                 if self._observer and os.strerror(errno.EBUSY) in words:
@@ -146,7 +134,7 @@ class LinuxInstance:
             if self._observer:
                 self._observer.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
-            self._view = MountView(*fds) if self._mounter else None
+            self._view = MountView(*fds) if setup.mounts else None
             guard.start(self, self._view)
             if orders:
                 self._request(orders, []).close()
@@ -155,7 +143,6 @@ class LinuxInstance:
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
                 limiter.apply(init, self._run, self._scratch, self.ask)
                 self.coverage = limiter.coverage()
-            self._reap_mounter()
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -164,10 +151,17 @@ class LinuxInstance:
                 ) from None
             raise
 
-    def _reap_mounter(self) -> None:
-        if self._mounter:
-            self._mounter.close()
-            self._mounter = None
+    def _await_mounts(self, steps: Sequence[mounter.Step]) -> None:
+        """No command has run yet, so the init's words can be trusted."""
+        message, fds = self._receive(self._control, _START_SECONDS)
+        if message == b"mount":
+            with Descriptor(fds[0]) as namespace:
+                self.unstacked = mounter.perform(steps, namespace)
+        elif message:
+            self.unstacked = mounter.read_outcome(message)
+        else:
+            self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
+        wire.send(self._control, b"go on")
 
     def _send_setup(self, setup: Setup, disk: Disk, alive: int) -> None:
         abi = setup.abi
@@ -176,8 +170,6 @@ class LinuxInstance:
         terminal = rights_for("device", abi) if setup.terminal else None
         fds = {"alive": os.dup(alive)}
         try:
-            if self._mounter:
-                fds["mounter"] = self._mounter.order_start(setup.mounts)
             if abi:
                 fds["ruleset"] = build_ruleset(
                     setup.grants, abi, disk, setup.ports, opens_abstract=setup.opens_abstract
@@ -189,6 +181,7 @@ class LinuxInstance:
                 list(fds),
                 (private, program, self._prepare_observer(setup), terminal),
                 self._scratch,
+                list(setup.mounts),
             )
             with Descriptor(wire.pack(details)) as packed:
                 wire.send(self._control, b"setup", [packed, *fds.values()])
@@ -373,7 +366,6 @@ class LinuxInstance:
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
-            self._reap_mounter()
             if self._observer:
                 self._observer.stop()
             if self._inbox:

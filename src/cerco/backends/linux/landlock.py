@@ -17,6 +17,7 @@ from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, is_within
+from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, DENY_EXEC, Rule
 
@@ -89,6 +90,7 @@ class LandlockPlan(NamedTuple):
 
     def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
         _require_landlock()
+        from cerco.backends.linux import bundle
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
         scratch = _scratch_path()
@@ -104,10 +106,11 @@ class LandlockPlan(NamedTuple):
         home = PrivateHome(self.perimeter, has_mounts=False)
         try:
             home.prepare()
-            instance = LinuxInstance(self.perimeter, run, scratch=scratch)
-        except BaseException:
+            init = bundle.Helper(bundle.SUPERVISED_SERVER)
+        except OSError as error:
             home.close()
-            raise
+            raise SandboxError(f"the sandbox could not start: {printable(str(error))}") from None
+        instance = LinuxInstance(self.perimeter, run, init, scratch=scratch)
         instance.at_close.append(home.close)
         ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
         decoys = self.decoys(extras)

@@ -2,7 +2,6 @@
 
 import errno
 import marshal
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -15,7 +14,6 @@ from cerco.errors import SandboxError
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
-from cerco.host.waiting import is_ready
 
 if TYPE_CHECKING:
     from cerco.backends.linux.init.mount import Step as Step
@@ -42,75 +40,41 @@ class MountError(SandboxError):
         )
 
 
-class Mounter:
-    """One run of the helper. It starts at once, so as to be ready by the time its order is."""
-
-    def __init__(self) -> None:
-        self._log = bundle.error_log()
-        self._channel, theirs = wire.pair()
-        try:
-            self._pid = bundle.start_python(bundle.MOUNTER, theirs.fileno(), self._log)
-        finally:
-            theirs.close()
-
-    def order_start(self, steps: Sequence[Step]) -> int:
-        """Returns the socket on which the init is to send its namespace, and wait."""
-        ours, inits = wire.pair()
-        with Descriptor(ours.detach()) as fd:
-            self._order(b"start", steps, fd)
-        return inits.detach()
-
-    def order_change(self, steps: Sequence[Step], namespace: int) -> None:
-        self._order(b"change", steps, namespace)
-
-    def _order(self, verb: bytes, steps: Sequence[Step], fd: int) -> None:
-        with Descriptor(wire.pack(list(steps))) as packed:
-            wire.send(self._channel, verb, [packed, fd])
-
-    def outcome(self, *, has_init_failed: bool = False) -> list[str]:
-        """The stores that got no overlay. Raises if the mounts were not made."""
-        if has_init_failed and not is_ready(self._channel.fileno(), 1):
-            return []
-        answer = wire.receive(self._channel)[0]
-        if not answer:
-            if has_init_failed and not os.fstat(self._log).st_size:
-                return []  # it had nothing to mount in, and the init's own words say why
-            raise SandboxError(f"mounting failed: {printable(bundle.last_words(self._log))}")
-        number, reason, paths = marshal.loads(answer)
-        if number and not paths:
-            raise UnavailableError(
-                f"Cerco cannot mount in bubblewrap's namespaces ({reason})",
-                "That takes Linux 5.12, and a bubblewrap that is not setuid.",
-            )
-        if number:
-            raise MountError(paths, number, reason)
-        return list(paths)
-
-    def close(self) -> None:
-        self._channel.close()
-        bundle.reap(self._pid)
-        os.close(self._log)
-
-
-def perform(steps: Sequence[Step], namespace: int) -> None:
-    """Change the mounts of a sandbox that is paused. If this fails, the sandbox must end."""
-    mounter = Mounter()
+def perform(steps: Sequence[Step], namespace: int) -> list[str]:
+    """Run a helper on a sandbox in which nothing runs. If this fails, the sandbox must end."""
+    helper = bundle.Helper(bundle.MOUNTER)
     try:
-        mounter.order_change(steps, namespace)
-        mounter.outcome()
+        with Descriptor(wire.pack(list(steps))) as packed:
+            wire.send(helper.channel, b"mount", [packed, namespace])
+        if not (outcome := wire.receive(helper.channel)[0]):
+            raise SandboxError(f"mounting failed: {printable(bundle.last_words(helper.log))}")
+        return read_outcome(outcome)
     finally:
-        mounter.close()
+        helper.close()
+
+
+def read_outcome(outcome: bytes) -> list[str]:
+    """The stores that got no overlay. Raises if the mounts were not made."""
+    number, reason, paths = marshal.loads(outcome)
+    if number and not paths:
+        raise UnavailableError(
+            f"Cerco cannot mount in bubblewrap's namespaces ({reason})",
+            "That takes Linux 5.12, and a bubblewrap that is not setuid.",
+        )
+    if number:
+        raise MountError(paths, number, reason)
+    return list(paths)
 
 
 def steps_for(
     mounts: Sequence[Mount], disk: Disk, existing: Mapping[str, Mount] | None = None
 ) -> list[Step]:
-    """What makes `mounts`, given those that exist. Bubblewrap has made /dev and /proc."""
+    """What makes `mounts`, given those that exist."""
     steps: list[Step] = []
     fresh: set[str] = set()
     for mount, outer in with_outer(mounts):
         holder = outer.path if outer and outer.action in OWN_FOLDERS else ""
-        is_there = mount.action in ("dev", "proc") or (existing or {}).get(mount.path) == mount
+        is_there = (existing or {}).get(mount.path) == mount
         is_covered = outer is not None and outer.path in fresh
         if not is_there or (is_covered and mount.action not in _MOVED):
             fresh.add(mount.path)
@@ -132,6 +96,8 @@ def _step(mount: Mount, outer: Mount | None, holder: str, disk: Disk) -> Step:
         return (action, path, (path,), is_folder, identity, holder)
     if action in ("own", "given"):
         return ("write" if action == "own" else "read", path, (source,), is_folder, None, holder)
+    if action in ("dev", "proc"):
+        return ("carry", path, (), True, None, holder)  # bubblewrap has made them
     if action in ("empty", "mask"):
         return ("blank", path, (), is_folder, identity, holder)
     if action in ("overlay", "store"):

@@ -10,7 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from cerco.backends.linux.bwrap_program import NAMESPACES, find_bubblewrap
+from cerco.backends.linux.bwrap_arguments import NAMESPACES
+from cerco.backends.linux.bwrap_program import find_bubblewrap
 from cerco.backends.microvm import image, initramfs, qemu
 from cerco.backends.microvm.image import Image
 from cerco.backends.microvm.qemu import KVM
@@ -76,7 +77,16 @@ def why_no_boot(found: Image, program: str, seconds: float) -> str:
         first.write(Path(folder, image.INITRAMFS).read_bytes())
         first.write(initramfs.for_script(f"echo {_BOOTED}"))
         first.flush()
-        wrapper = [find_bubblewrap(), *NAMESPACES, "--die-with-parent", "--ro-bind", "/", "/"]
+        wrapper = [
+            find_bubblewrap(),
+            *NAMESPACES,
+            "--cap-drop",
+            "ALL",
+            "--die-with-parent",
+            "--ro-bind",
+            "/",
+            "/",
+        ]
         wrapper += ["--dev", "/dev", *([] if found.without_kvm else ["--dev-bind", KVM, KVM])]
         size = qemu.Size(256, 1)
         arguments = qemu.machine_arguments(found, size, image.kernel_for(found), first.name)

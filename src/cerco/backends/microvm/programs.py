@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cerco.backends.linux.bwrap_program import SYSTEM_FOLDERS
+from cerco.backends.linux.bwrap_arguments import SYSTEM_FOLDERS
 from cerco.backends.protocol import UnavailableError
 from cerco.host.text import printable
 

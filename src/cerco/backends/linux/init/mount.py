@@ -1,9 +1,10 @@
 """The short-lived helper that makes every mount of a sandbox, at its start or while it runs.
 
-It runs outside the sandbox, as the owner of the sandbox's namespaces. The kernel clones a mount
-only for a process in that mount's own namespace, and attaches one only for a process in the
-target's. So the helper goes back and forth: it clones a batch in its own copy of the host's
-mounts, and then attaches that batch inside.
+It acts as the owner of the sandbox's mount namespace: at the start usually as a fork of the init,
+before that gives up its capabilities, and otherwise as a process of the host's. The kernel clones a
+mount only for a process in that mount's own namespace, and attaches one only for a process in the
+target's. So the helper goes back and forth: it clones a batch in its own copy of the host's mounts,
+and then attaches that batch inside.
 
 Nothing runs in the sandbox meanwhile. Another sandbox may be at work in the same folders, though,
 so no link is ever followed, and a file that matters must still be the one that was planned.
@@ -57,34 +58,33 @@ _NO_TREE = -1
 
 
 def main() -> None:
-    """The order comes with the sandbox's mount namespace, or with a socket to its waiting init."""
+    """The host's process, which gets the steps and the sandbox's mount namespace."""
     host = wire.adopt(_CHANNEL_FD)
     verb, fds = wire.receive(host)
-    if not verb:
-        return
-    steps: list[Step] = wire.unpack(fds[0])  # type: ignore[assignment, unused-ignore]
-    init = wire.adopt(fds[1]) if verb == b"start" else None
-    namespaces = wire.receive(init)[1] if init else fds[1:]
-    if not namespaces:
-        return  # the init did not start, and the host will hear why
+    if verb:
+        steps: list[Step] = wire.unpack(fds[0])  # type: ignore[assignment, unused-ignore]
+        wire.send(host, mount_all(steps, fds[1], is_init=False))
+
+
+def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> bytes:
+    """Returns the outcome for the host. The caller must then exit: it holds the host's files."""
     try:
-        mounter = Mounter(namespaces[0])
+        if not is_init:
+            libc("setns", libc("ioctl", namespace, NS_GET_USERNS), 0)
+        mounter = Mounter(namespace, "/sys" if is_init else "/")
         mounter.perform(steps)
     except OSError as error:
-        wire.send(host, marshal.dumps((error.errno, error.strerror, error.filename)))
-        return
-    wire.send(host, marshal.dumps((0, "", mounter.unstacked)))
-    if init:
-        wire.send(init, b"mounted")
+        return marshal.dumps((error.errno, error.strerror, error.filename))
+    return marshal.dumps((0, "", mounter.unstacked))
 
 
 class Mounter:
-    def __init__(self, sandbox: int) -> None:
+    def __init__(self, sandbox: int, hosts_root: str) -> None:
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
-        libc("setns", libc("ioctl", sandbox, NS_GET_USERNS), 0)
         libc("unshare", CLONE_NEWNS)
         libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
         self._outside, self._inside = posix.open("/proc/self/ns/mnt", posix.O_RDONLY), sandbox
+        self._host = _open(hosts_root)
         posix.umask(0)
         # Empty folders and files of Cerco's making are cut from this. It must be mounted somewhere
         # to be cloned, and no rule can name a path in /proc.
@@ -127,7 +127,7 @@ class Mounter:
         action, path, details, is_folder, identity, _ = step
         if action in _ATTRIBUTES:
             try:
-                source = _open(details[0])
+                source = self._on_host(details[0])
             except OSError as error:
                 if _is_harmless(error, step):
                     return None
@@ -142,7 +142,7 @@ class Mounter:
             return _new_file_system("tmpfs", "mode=755", *details)
         if action in ("overlay", "store"):
             try:
-                return _new_overlay(details, identity)
+                return _new_overlay([self._on_host(each) for each in details], identity)
             except OSError:
                 if action == "overlay":
                     raise
@@ -151,6 +151,9 @@ class Mounter:
         if action in ("blank", "hide", "move"):
             return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)
         return _NO_TREE
+
+    def _on_host(self, path: str) -> int:
+        return _open(path[1:] or ".", self._host)
 
     def _blank(self, text: str | None) -> int:
         """A read-only file with this text, or an empty folder that is yet to be sealed."""
@@ -176,7 +179,7 @@ class Mounter:
         try:
             target = self._mount_point(step)
         except OSError as error:
-            if not _is_harmless(error, step) or action == "move":
+            if not _is_harmless(error, step) or action in ("move", "carry"):
                 raise
         else:
             if action == "move" and moving:
@@ -184,6 +187,10 @@ class Mounter:
                 # the host's files where this one was.
                 _attach(moving[0], target)
                 _attach(tree, posix.open(path.rpartition("/")[2], _PATH_ONLY, dir_fd=moving[1]))
+            elif action == "carry":
+                _attach(
+                    tree := _clone(_open(path[1:], self._old_root), _ATTRIBUTES["device"]), target
+                )
             elif action == "seal":
                 self._to_seal.append(path)
             elif action == "freeze":
@@ -343,12 +350,11 @@ def _new_file_system(kind: str, *options: str) -> int:
         posix.close(context)
 
 
-def _new_overlay(layers: tuple[str, ...], identity: tuple[int, int] | None) -> int:
-    """`layers` are the work folder, and then each layer from the top down.
+def _new_overlay(fds: list[int], identity: tuple[int, int] | None) -> int:
+    """`fds` are the work folder, and then each layer from the top down.
 
     Without `volatile`, unmounting it would wait for every unwritten byte on the same disk.
     """
-    fds = [_open(path) for path in layers]
     try:
         _check(fds[-1], identity)
         work, upper, *lower = (f"/proc/self/fd/{fd}" for fd in fds)

@@ -5,7 +5,7 @@ import posix
 import select
 import sys
 
-from cerco.backends.linux.init import kernel, tree, wire
+from cerco.backends.linux.init import kernel, mount, tree, wire
 from cerco.backends.linux.init.jobs import send_with_pidfd
 from cerco.backends.linux.init.serve import Server
 
@@ -35,14 +35,16 @@ def main() -> None:
     names: list[str]
     setup: Setup
     scratch: str
-    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
+    steps: list[mount.Step]
+    names, setup, scratch, steps = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
     try:
         if scratch:
             _supervise(control, given, setup)
         else:
-            namespace = posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
-            if _await_mounts(given["mounter"], namespace):
+            # A guest of the microvm has made its own mounts.
+            namespace = _mount(control, steps) if steps else _own_namespace()
+            if namespace is not None:
                 _serve(control, given, setup, [posix.open("/", posix.O_PATH), namespace])
     finally:
         tree.end_all()
@@ -54,13 +56,34 @@ def main() -> None:
             remove_tree(scratch)
 
 
-def _await_mounts(fd: int, namespace: int) -> bool:
-    """Until the helper has given it a new root, the init sees all of the host's files."""
-    mounter = wire.adopt(fd)
-    wire.send(mounter, b"mount", [namespace])
-    answer = wire.receive(mounter)[0]
-    mounter.close()
-    return answer == b"mounted"
+def _mount(control: _socket.socket, steps: list[mount.Step]) -> int | None:
+    """Returns the mount namespace once the init has its own root; until then it has the host's.
+
+    Where AppArmor leaves it no capability, it asks the host for a helper. Either way it goes on
+    only when the host has seen the outcome, and says so.
+    """
+    try:
+        is_able = kernel.libc("unshare", mount.CLONE_NEWNS) == 0
+    except OSError:
+        is_able = False
+    namespace = _own_namespace()
+    if not is_able:
+        wire.send(control, b"mount", [namespace])
+    elif helper := posix.fork():
+        if posix.waitpid(helper, 0)[1]:
+            return None
+    else:
+        status = 1
+        try:
+            wire.send(control, mount.mount_all(steps, namespace, is_init=True))
+            status = 0
+        finally:
+            posix._exit(status)
+    return namespace if wire.receive(control)[0] == b"go on" else None
+
+
+def _own_namespace() -> int:
+    return posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
 
 
 def _supervise(

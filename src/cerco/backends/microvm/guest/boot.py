@@ -87,7 +87,7 @@ def _start_init(account: Account, cgroup: int | None, seccomp: bytes) -> _socket
         start.main()
         posix._exit(0)
     theirs.close()
-    setup = wire.pack((["alive"], ([], seccomp, b"", None), ""))
+    setup = wire.pack((["alive"], ([], seccomp, b"", None), "", []))
     wire.send(control, b"setup", [setup, posix.open("/dev/null", posix.O_WRONLY)])
     _expect(control, b"ready")
     return control
