@@ -172,3 +172,23 @@ def test_ssh_accepts_the_systems_included_settings(bubblewrap_desk, need):
     finally:
         shutil.rmtree(roots)
     assert "port 2222\n" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("has_mount_in_etc", [False, True])
+def test_roots_secrets_in_etc_stay_hidden_when_the_host_replaces_them(desk, has_mount_in_etc):
+    """All on a copy of /etc, in a mount namespace."""
+    if os.getuid() != 0:
+        pytest.skip("only root can read them")
+    etc = desk.root / "etc"
+    desk.write(etc / "shadow"), desk.write(etc / "ssl/private/key"), desk.write(etc / "hosts", "x")
+    script = f"mount --bind {etc} /etc && "
+    script += "mount --bind /etc/hosts /etc/hosts && " * has_mount_in_etc + 'exec "$@"'
+    inside = "echo up; read go; cat /etc/hosts /etc/*shadow /etc/ssl/*/* /etc/pki/*/*/*"
+    argv = ["unshare", "-m", "sh", "-c", script, "sh"]
+    running = desk.start([*argv, *desk.command("run", "--", "sh", "-c", inside)])
+    assert running.stdout.readline() == "up\n", running.communicate()[1]
+    desk.write(etc / "next").replace(etc / "shadow")
+    desk.write(etc / "gshadow"), desk.write(etc / "pki/tls/private/key")
+    assert running.communicate("go\n", 20)[0] == "x"
+    granted = desk.command("run", "--read", "/etc/shadow", "--", "cat", "/etc/shadow")
+    assert desk.host(*argv, *granted).stdout == desk.canary

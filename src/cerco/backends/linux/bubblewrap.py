@@ -35,6 +35,7 @@ HAS_OWN_NETWORK = True
 _LANDLOCK_GRANTS = (Grant("/", "write"), Grant("/dev", "device"))
 _MOST_MOUNTS = 50_000  # the kernel allows a namespace 100,000
 _MOST_ATTEMPTS = 5
+_without_overlay: set[str] = set()  # the folders on which this kernel has refused one
 
 
 class BubblewrapPlan(NamedTuple):
@@ -82,15 +83,17 @@ class BubblewrapPlan(NamedTuple):
             try:
                 return plan._start(program, run, terminal, extras)
             except SandboxError as error:
-                if isinstance(error, MountError) and error.is_stale and attempts < _MOST_ATTEMPTS:
+                failed = error.path if isinstance(error, MountError) else None
+                is_stale = isinstance(error, MountError) and error.is_stale
+                if any((m.action, m.path) == ("veil", failed) for m in plan.mounts):
+                    _without_overlay.add("/etc")
+                    is_stale = True
+                if is_stale and attempts < _MOST_ATTEMPTS:
                     plan = compile_plan(self.perimeter, Disk(), self.overlay)
                     plan, attempts = plan._replace(seals_proc=self.seals_proc), attempts + 1
                     continue
                 check_namespaces(program)
-                is_workspace = (
-                    isinstance(error, MountError) and error.path == self.perimeter.workspace
-                )
-                if self.overlay and is_workspace:
+                if self.overlay and failed == self.perimeter.workspace:
                     from cerco.backends.linux.review import not_mounted
 
                     raise not_mounted(error) from None
@@ -243,7 +246,9 @@ def compile_plan(
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
     tmp_size = run_files.mount_size(in_force(perimeter))
-    mounts = compile_mounts(perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size)
+    mounts = compile_mounts(
+        perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size, may_veil=_may_veil()
+    )
     if overlay:
         from cerco.backends.linux.review import check_reviewable
 
@@ -269,6 +274,14 @@ def compile_plan(
         limiter = Limiter(perimeter, has_mounts=True)
         found |= limiter.coverage()
     return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found), overlay, limiter)
+
+
+def _may_veil() -> bool:
+    """A folder with mounts in it, as /etc has in a container, can have no overlay."""
+    if sys.platform != "linux" or os.geteuid() != 0 or "/etc" in _without_overlay:
+        return False
+    with open("/proc/self/mounts", "rb") as table:
+        return b" /etc/" not in table.read()
 
 
 def _host_sockets(disk: Disk) -> set[str]:

@@ -102,6 +102,8 @@ def _step(mount: Mount, outer: Mount | None, holder: str, disk: Disk) -> Step:
         return ("blank", path, (), is_folder, identity, holder)
     if action in ("overlay", "store"):
         return (action, path, (*source.split("\0"), path), True, disk.entry(path).identity, holder)
+    if action == "veil":
+        return (action, path, tuple(source.split("\0")), True, None, holder)
     details = (source,) if source or action == "text" else ()
     return (action, path, details, is_folder, identity, holder)
 

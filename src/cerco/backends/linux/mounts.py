@@ -21,6 +21,7 @@ Action = Literal[
     "text",  # a read-only file, whose content is the source
     "overlay",  # the workspace, with its changes kept elsewhere
     "store",  # a toolchain's store, likewise
+    "veil",  # the host's, read-only, as an overlay without the names in the source
     "device",
     "link",
     "dev",
@@ -29,7 +30,7 @@ Action = Literal[
 # Those in which Cerco may make mount points and links, since the host's files stay as they are.
 OWN_FOLDERS = ("empty", "scratch", "own", "store", "dev")
 _WRITABLE = ("write", "pin")
-_SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store")
+_SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store", "veil")
 _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
 _BANNED_PROGRAM = """#!/bin/sh
 printf 'cerco: blocked running %s (process.deny_exec). To allow it: remove it from deny_exec\\n' \\
@@ -53,9 +54,11 @@ def compile_mounts(
     sockets: Collection[str] = (),
     extra: Iterable[Mount] = (),
     tmp_size: float = 0,
+    may_veil: bool = False,
 ) -> list[Mount]:
     """`sockets` are the host's, to be masked wherever they would show. `extra` beats any rule."""
-    wanted = _wanted(perimeter, disk, tmp_size)
+    veiled = _secrets_in_etc(perimeter.rules, disk) if may_veil else []
+    wanted = _wanted(perimeter, disk, tmp_size, veiled)
     for path in sockets:
         if disk.entry(path).kind == "special":
             wanted[path] = Mount("mask", path)
@@ -104,7 +107,29 @@ def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
     yield mount
 
 
-def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Mount]:
+def _secrets_in_etc(rules: RuleTable, disk: Disk) -> list[Rule]:
+    """Those that only root can read. One overlay hides them all, where showing /etc entry by entry
+    would add a quarter to the start. It is not for folders that people work in, since an overlay
+    may miss the host's changes."""
+    within = [rule for rule in rules if rule.path.startswith("/etc/")]
+    if rules.governing("/etc").level != "read" or any(r.name != "credentials" for r in within):
+        return []
+    return [rule for rule in within if not is_kept_by_system(rule, disk)]
+
+
+def _veil(secrets: list[Rule], disk: Disk) -> Mount:
+    """Of a secret that is missing, the first folder that is missing is left out."""
+    names = set()
+    for rule in secrets:
+        steps = (rule.path, *ancestors(rule.path))
+        names.add(next(path for path in steps if disk.entry(parent_of(path)).kind == "folder"))
+    tops = (path for path in sorted(names) if names.isdisjoint(ancestors(path)))
+    return Mount("veil", "/etc", "\0".join(path.removeprefix("/etc/") for path in tops))
+
+
+def _wanted(
+    perimeter: Perimeter, disk: Disk, tmp_size: float, veiled: list[Rule]
+) -> dict[str, Mount]:
     rules = perimeter.rules
     wanted: dict[str, Mount] = {}
     rebuilt = set()
@@ -114,7 +139,7 @@ def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Moun
             wanted |= _ban(rule, rules, disk)
             continue
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
-            if is_kept_by_system(rule, disk):
+            if rule in veiled or is_kept_by_system(rule, disk):
                 continue
             rebuilt |= _folder_to_rebuild(rule, rules, disk)
         if rule.level == "private":
@@ -135,6 +160,8 @@ def _wanted(perimeter: Perimeter, disk: Disk, tmp_size: float) -> dict[str, Moun
             action: Action = "empty" if entry.kind == "folder" else "mask"
             wanted[path] = Mount(action, path, path if is_forced else "")
 
+    if veiled:
+        wanted["/etc"] = _veil(veiled, disk)
     for folder in rebuilt:
         wanted[folder] = Mount("empty", folder, folder)
     for folder in rebuilt:

@@ -40,6 +40,7 @@ FSCONFIG_SET_FLAG, FSCONFIG_SET_STRING, FSCONFIG_CMD_CREATE = 0, 1, 6
 STATX_ATTR_MOUNT_ROOT = 0x2000
 RESOLVE_NO_SYMLINKS = 4
 S_IFMT, S_IFDIR, S_IFREG, S_IFLNK = 0o170000, 0o040000, 0o100000, 0o120000
+S_IFCHR = 0o020000
 
 _PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 # A disk that the host mounts later would arrive writable, so a read-only tree hears of none.
@@ -138,6 +139,8 @@ class Mounter:
             return tree
         if action == "text":
             return self._blank(details[0])
+        if action == "veil":
+            return self._veil(path, details)
         if action == "scratch":
             return _new_file_system("tmpfs", "mode=755", *details)
         if action in ("overlay", "store"):
@@ -151,6 +154,18 @@ class Mounter:
         if action in ("blank", "hide", "move"):
             return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)
         return _NO_TREE
+
+    def _veil(self, path: str, names: tuple[str, ...]) -> int:
+        """In an overlay, a device numbered 0:0 in a higher layer takes a name away."""
+        top = _ensure(self._blanks, "veil", S_IFDIR)
+        for name in names:
+            *between, last = name.split("/")
+            folder = top
+            for each in between:
+                folder = _ensure(folder, each, S_IFDIR)
+            posix.mknod(last, S_IFCHR, 0, dir_fd=folder)
+        layers = f"lowerdir=/proc/self/fd/{top}:/proc/self/fd/{self._on_host(path)}"
+        return _new_file_system("overlay", layers, "userxattr")
 
     def _on_host(self, path: str) -> int:
         return _open(path[1:] or ".", self._host)
