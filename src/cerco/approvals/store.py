@@ -48,7 +48,7 @@ class Store:
         with self._guarded():
             self._db = sqlite3.connect(
                 system_path(self._path),
-                _BUSY_SECONDS,
+                timeout=_BUSY_SECONDS,
                 isolation_level=None,
                 check_same_thread=False,
             )
