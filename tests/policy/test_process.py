@@ -5,6 +5,7 @@ import os
 import pytest
 
 from cerco.errors import PolicyError, TrustError
+from cerco.policy.limits import defaults
 from cerco.policy.loader import ceiling, sources
 from cerco.policy.model import Policy
 
@@ -64,6 +65,8 @@ def test_path_of_the_wrong_kind_is_refused(lab, process):
     "grant",
     [
         'process.memory = "2GiB"',
+        "process.processes = 4000000",
+        "process.disk_reserve = 0",
         'process.devices = ["gpu"]',
         'ui.display = "private"',
         'ui.display = "host"',
@@ -96,6 +99,18 @@ def test_ceiling_cuts_limits_devices_and_display_and_adds_its_bans(lab, monkeypa
     assert (perimeter.devices, perimeter.display, len(perimeter.warnings)) == ((), "private", 3)
     decision = lab.decide(perimeter, "exec", "/usr/bin/id")
     assert (decision.allowed, decision.suggestion) == (False, None)
+
+
+def test_ceiling_holds_the_reserve_up_and_lifts_no_default(lab, monkeypatch):
+    text = 'process = { memory = "900TiB", disk_reserve = "5GiB" }'
+    file = lab.write(lab.root / "etc/ceiling.toml", text)
+    file.chmod(0o644)
+    file.parent.chmod(0o755)
+    monkeypatch.setattr(sources, "CEILING_FILE", str(file))
+    monkeypatch.setattr(ceiling, "ADMINISTRATOR", os.getuid())
+    for asked, held in ((0, 5 << 30), ("9GiB", 9 << 30)):
+        limits = lab.load(Policy(process={"disk_reserve": asked})).limits
+        assert limits == {"disk_reserve": held, "memory": defaults()["memory"]}
 
 
 def test_device_is_refused_with_the_grant_that_allows_it(lab):

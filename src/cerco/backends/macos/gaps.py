@@ -46,6 +46,8 @@ def gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         found[name] = partial("the host's is shared, as the policy asks" if is_shared else gap)
         if name == "tmp" and is_shared and "tmp_size" in perimeter.limits:
             found["process.tmp_size"] = Coverage("none", "the policy shares the host's /tmp")
+    if perimeter.read_globs:
+        found["files.read"] = partial("a glob covers the files that were there at the start")
     if perimeter.globs:
         found["files.globs"] = partial(
             "a match that appears later can be moved away with its folder, or missed if its name "

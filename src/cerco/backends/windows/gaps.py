@@ -58,6 +58,8 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         found["stores"] = partial(
             "the host's take no new entries; some tools use the private cache"
         )
+    if perimeter.read_globs:
+        found["files.read"] = partial("a glob covers the files that were there at the start")
     if perimeter.globs:
         found["files.globs"] = partial("a glob covers the files that were there at the start")
     if perimeter.deny_exec:

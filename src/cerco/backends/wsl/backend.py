@@ -151,6 +151,8 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
         found["process.disk_reserve"] = partial(
             "it is polled, and misses a Windows drive and the one that holds WSL's own disk"
         )
+    if perimeter.read_globs:
+        found["files.read"] = partial("a glob covers the files that were there at the start")
     if perimeter.globs:
         found["files.globs"] = partial("a glob covers the files that were there at the start")
     if perimeter.deny_exec:
