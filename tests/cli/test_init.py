@@ -47,5 +47,5 @@ def test_init_offers_the_toolchains_registries_but_opens_no_network(desk):
     for name in ("pyproject.toml", "Cargo.toml", "pom.xml"):
         desk.write(name)
     desk.cerco("init")
-    assert '# registries = ["pip", "cargo"]' in (desk.ws / "cerco.toml").read_text()
+    assert '# registries = ["pip", "cargo", "maven"]' in (desk.ws / "cerco.toml").read_text()
     assert re.search(r"Network .*\n +none", desk.cerco("policy", "show").stdout)

@@ -23,7 +23,7 @@ from cerco.policy.loader.workspace import is_current_folder, resolve_workspace
 from cerco.policy.presets import PRESETS, TOOLCHAINS
 from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE
 
-_REGISTRY_OF = {"python": "pip", "node": "npm", "rust": "cargo", "go": "go"}
+_REGISTRY_OF = {"python": "pip", "node": "npm", "rust": "cargo", "go": "go", "java": "maven"}
 _TEMPLATE = """\
 # What an agent may do in this project. After a change, run `cerco trust`.
 version = {version}

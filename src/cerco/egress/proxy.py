@@ -36,15 +36,15 @@ class Proxy:
         #: To be readable inside, by name. None of them holds a secret.
         self.files: dict[str, bytes] = {}
         authority = None
-        if network.credentials:
+        if network.credentials or network.java_roots is not None:
             from cerco.egress.authority import Authority, java_trust_store
 
-            authority = Authority()
-            trusted = [authority.pem, *roots.certificates()]
-            self.files = {
-                _BUNDLE: b"\n".join(trusted) + b"\n",
-                _JAVA_STORE: java_trust_store(trusted),
-            }
+            trusted = roots.certificates()
+            if network.credentials:
+                authority = Authority()
+                trusted.insert(0, authority.pem)
+                self.files[_BUNDLE] = b"\n".join(trusted) + b"\n"
+            self.files[_JAVA_STORE] = java_trust_store([*trusted, *(network.java_roots or ())])
         dialler = Dialler(network, CompanyProxies(environ), roots, appeal=appeal)
         self._services = Services(dialler, vault, authority, None, record)
         self._listeners = Listeners()
@@ -114,12 +114,18 @@ class Proxy:
         if not (password and has_local_credential):
             env["no_proxy"] = "localhost,127.0.0.1,::1"
         env |= {name.upper(): value for name, value in env.items()}
+        java = []
         if password:
             env["NODE_USE_ENV_PROXY"] = "1"
-        if self.files:
+        if password and self._network.java_roots is not None:  # the JVM reads no proxy variable
+            parts = {"Host": "127.0.0.1", "Port": self._port, "User": PROXY_USER}
+            for part, value in {**parts, "Password": password}.items():
+                java += [f"-D{scheme}.proxy{part}={value}" for scheme in ("http", "https")]
+        if _BUNDLE in self.files:
             env |= dict.fromkeys(CA_VARIABLES, system_path(f"{files_folder}/{_BUNDLE}"))
+        if _JAVA_STORE in self.files:
             store = as_written(f"{files_folder}/{_JAVA_STORE}")
-            env["JAVA_TOOL_OPTIONS"] = f'"-Djavax.net.ssl.trustStore={store}"'
+            env["JAVA_TOOL_OPTIONS"] = " ".join([*java, f'"-Djavax.net.ssl.trustStore={store}"'])
         return env | self._services.vault.placeholders
 
     def close(self) -> None:

@@ -58,7 +58,7 @@ class Host(NamedTuple):
     @classmethod
     def current(cls, environ: Mapping[str, str] | None = None) -> "Host":
         environ = dict(os.environ if environ is None else environ)
-        account = _account_home()
+        account = account_home()
         named = named_by(environ.get(HOME_VARIABLE, ""))
         home = fs.path.normpath(named) if named else account or "/nonexistent"
         folders = Folders.of(home, environ)
@@ -95,11 +95,11 @@ class Host(NamedTuple):
 
 
 if sys.platform == "win32":
-    from cerco.host.windows.account import profile_folder as _account_home
+    from cerco.host.windows.account import profile_folder as account_home
     from cerco.host.windows.account import user_name as user_name
 else:
 
-    def _account_home() -> str | None:
+    def account_home() -> str | None:
         import pwd
 
         try:

@@ -6,13 +6,18 @@ from collections.abc import Mapping, Sequence
 
 from cerco.host.paths import system_path
 from cerco.host.text import native
-from cerco.policy.presets import BASE, PRESETS
+from cerco.policy.presets import BASE, PRESETS, TOOLCHAINS
 from cerco.policy.settings import Settings, Source
 
 
 def cache_variables(presets: Sequence[str]) -> dict[str, str]:
     """Each variable that points a tool at the private cache, with its folder there."""
     return {"XDG_CACHE_HOME": "", **dict(pair for name in presets for pair in PRESETS[name].caches)}
+
+
+def toolchain_caches(presets: Sequence[str]) -> list[str]:
+    """Those of `cache_variables` that only stand in for a home that can be written."""
+    return [name for each in presets if each in TOOLCHAINS for name, _ in PRESETS[each].caches]
 
 
 def in_upper_case(source: Source) -> Source:

@@ -75,6 +75,8 @@ class Network(NamedTuple):
     credentials: tuple[Credential, ...] = ()
     ceiling: "Network | None" = None  # judged first and apart, so no rule here can pass it
     source: str = ""  # of a ceiling, its file
+    # If set, the JVM inside trusts these certificates, as PEM, and those that the host does.
+    java_roots: tuple[bytes, ...] | None = None
 
     def fixed_addresses(self, host: HostName) -> tuple[Address, ...]:
         """Where a host leads without a look-up; nothing if it needs one."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from cerco.host.folders import digest
 from cerco.host.paths import abbreviate
 from cerco.policy.dotfiles import Dotfile
 from cerco.policy.globs import Glob
@@ -63,6 +64,10 @@ class Perimeter(NamedTuple):
     changes: Retention = Retention()
     services: tuple[str, ...] = ()  # of macOS, that may be reached
     dotfiles: tuple[Dotfile, ...] = ()  # the person's settings, to copy into the private home
+    # Where the private home is mounted, these take the place of the `cache_variables` of the same
+    # names. One with no value is left unset.
+    home_variables: Mapping[str, str] = {}
+    read_globs: tuple[Glob, ...] = ()  # what matched them at the start is in `rules`
     is_screen_set: bool = False
     set_variables: tuple[str, ...] = ()  # those of `env` that a policy gave their value
 
@@ -75,7 +80,11 @@ class Perimeter(NamedTuple):
         name = "strict" if "strict" in self.presets else "home"
         return f"{self.kept_folder}/{name}{'' if has_mounts else '-linked'}"
 
-    read_globs: tuple[Glob, ...] = ()  # what matched them at the start is in `rules`
+    def private_folders(self, *, has_mounts: bool) -> dict[str, str]:
+        """The home and the tools' folders that were moved out of it, each with its stand-in."""
+        home = self.private_home(has_mounts=has_mounts)
+        places = (rule.path for rule in self.rules if home and rule.name == "home")
+        return {path: home if path == self.home else f"{home}-{digest(path)}" for path in places}
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

@@ -15,6 +15,8 @@ class Preset(NamedTuple):
     shows: str = ""
     # Shown too. Where the backend can, they also take new entries, which the host never sees.
     stores: str = ""
+    # Variables that move a tool's folder. Its stores are shown there, and the rest is private.
+    moves: str = ""
     environments: str = ""  # Python's, shown without what lies beside them
     passes: str = ""  # variable names; `*` matches any ending
     caches: tuple[tuple[str, str], ...] = ()  # a variable, and its folder in the private cache
@@ -33,7 +35,7 @@ BASE = Preset(
         /usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /etc/resolv.conf /opt /sys /snap /nix
         /gnu/store /run/current-system /home/linuxbrew/.linuxbrew
         $SSL_CERT_FILE $CURL_CA_BUNDLE $GIT_SSL_CAINFO $REQUESTS_CA_BUNDLE
-        $NODE_EXTRA_CA_CERTS $PIP_CERT
+        $NODE_EXTRA_CA_CERTS $PIP_CERT $CARGO_HTTP_CAINFO
     """,
     passes="""
         PATH HOME USER LOGNAME SHELL HOSTNAME LANG LANGUAGE LC_* LOCALE_ARCHIVE TZ TERM TERMINFO
@@ -52,12 +54,15 @@ PRESETS = {
             /run/opengl-driver /var/lib/alternatives /var/lib/apt /var/lib/ca-certificates
             /var/lib/dpkg /var/lib/gems /var/lib/pacman /var/lib/rpm /var/lib/sss/mc /var/lib/texmf
             /var/cache/fontconfig $config/git/ignore $config/git/attributes
+            $MISE_DATA_DIR/plugins $data/mise/plugins
         """,
-        stores="$cache/pre-commit",
+        stores="$PRE_COMMIT_HOME $cache/pre-commit $MISE_DATA_DIR/installs $data/mise/installs",
+        moves="$PRE_COMMIT_HOME",
         passes="""
             CC CXX AR LD CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH LIBRARY_PATH LD_LIBRARY_PATH
             PKG_CONFIG_PATH CMAKE_PREFIX_PATH CMAKE_GENERATOR SOURCE_DATE_EPOCH MANPATH
             OMP_NUM_THREADS OPENBLAS_CORETYPE OPENBLAS_NUM_THREADS ASDF_DIR ASDF_DATA_DIR
+            MISE_DATA_DIR
         """,
         caches=(("CCACHE_DIR", "ccache"),),
     ),
@@ -81,23 +86,32 @@ PRESETS = {
         shows="$PYENV_ROOT ~/.pyenv ~/.local/bin",
         stores="""
             ~/.local/lib $data/uv/python $data/uv/tools $data/pipx/venvs $data/pipx/shared
-            $cache/uv $cache/pypoetry/virtualenvs
+            $cache/uv $cache/pip $cache/pypoetry/virtualenvs $UV_CACHE_DIR $PIP_CACHE_DIR
+            $UV_TOOL_DIR $UV_PYTHON_INSTALL_DIR
         """,
+        moves="$UV_CACHE_DIR $PIP_CACHE_DIR $UV_TOOL_DIR $UV_PYTHON_INSTALL_DIR",
         environments="$VIRTUAL_ENV $CONDA_PREFIX",
         passes="""
             VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYENV_ROOT PYENV_VERSION PYTHONPATH
             PYTHONHASHSEED PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONWARNINGS PYTHONUTF8
             PYTHONIOENCODING PYTHONNOUSERSITE PYTHONSAFEPATH PYTHONDEVMODE PYTHONFAULTHANDLER
             PYTEST_ADDOPTS PYTEST_DISABLE_PLUGIN_AUTOLOAD REQUESTS_CA_BUNDLE PIP_CERT UV_PYTHON
-            PIP_DISABLE_PIP_VERSION_CHECK
+            PIP_DISABLE_PIP_VERSION_CHECK UV_NATIVE_TLS UV_SYSTEM_CERTS
         """,
         markers="pyproject.toml setup.py setup.cfg requirements.txt Pipfile tox.ini",
     ),
     "node": Preset(
-        "Node.js: version managers, and the stores of npm and pnpm",
-        shows="$NVM_DIR ~/.nvm ~/.volta ~/.bun/bin ~/.deno/bin $data/fnm",
-        stores="~/.npm/_cacache $data/pnpm $cache/pnpm $cache/node/corepack $cache/ms-playwright",
-        passes="NODE_ENV NODE_OPTIONS NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME PNPM_HOME",
+        "Node.js: version managers, and the stores of npm, pnpm and Yarn",
+        shows="$NVM_DIR ~/.nvm ~/.volta ~/.bun/bin ~/.deno/bin $FNM_DIR $data/fnm ~/.fnm",
+        stores="""
+            ~/.npm/_cacache ~/.npm/_npx $npm_config_cache/_cacache $PNPM_HOME $data/pnpm
+            ~/.pnpm-store $cache/pnpm $cache/yarn ~/.yarn/berry $cache/node/corepack
+            $cache/ms-playwright
+        """,
+        moves="$npm_config_cache $PNPM_HOME",
+        passes="""
+            NODE_ENV NODE_OPTIONS NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR FNM_DIR VOLTA_HOME PNPM_HOME
+        """,
         caches=(("npm_config_cache", "npm"), ("BUN_INSTALL_CACHE_DIR", "bun")),
         markers="package.json",
     ),
@@ -107,16 +121,19 @@ PRESETS = {
             $CARGO_HOME/bin $CARGO_HOME/registry $CARGO_HOME/git $RUSTUP_HOME
             ~/.cargo/bin ~/.cargo/registry ~/.cargo/git ~/.rustup
         """,
+        moves="$CARGO_HOME",
         passes="""
             CARGO_HOME CARGO_INCREMENTAL CARGO_BUILD_JOBS CARGO_TERM_COLOR RUSTUP_HOME
             RUSTUP_TOOLCHAIN RUSTUP_AUTO_INSTALL RUSTFLAGS RUSTDOCFLAGS RUST_BACKTRACE RUST_LOG
+            CARGO_HTTP_CAINFO
         """,
         markers="Cargo.toml",
     ),
     "go": Preset(
         "Go: toolchains, the modules already downloaded and a private build cache",
         shows="$GOROOT ~/sdk",
-        stores="$GOMODCACHE $GOPATH/pkg/mod ~/go/bin ~/go/pkg/mod",
+        stores="$GOMODCACHE $GOPATH/bin $GOPATH/pkg/mod ~/go/bin ~/go/pkg/mod",
+        moves="$GOMODCACHE $GOPATH/pkg",
         passes="GOROOT GOPATH GOMODCACHE GOFLAGS GOOS GOARCH GOTOOLCHAIN GOPRIVATE CGO_ENABLED",
         caches=(("GOCACHE", "go-build"),),
         markers="go.mod go.work",
@@ -124,7 +141,12 @@ PRESETS = {
     "java": Preset(
         "Java: JDKs, and what Maven and Gradle have already downloaded",
         shows="$JAVA_HOME $MAVEN_HOME ~/.sdkman ~/.jdks",
-        stores="~/.m2/repository ~/.m2/wrapper ~/.gradle/caches/modules-2 ~/.gradle/wrapper",
+        stores="""
+            ~/.m2/repository ~/.m2/wrapper ~/.gradle/caches/modules-2 ~/.gradle/wrapper
+            ~/.gradle/jdks $GRADLE_USER_HOME/caches/modules-2 $GRADLE_USER_HOME/wrapper
+            $GRADLE_USER_HOME/jdks
+        """,
+        moves="$GRADLE_USER_HOME",
         passes="JAVA_HOME MAVEN_HOME M2_HOME GRADLE_HOME CLASSPATH",
         caches=(("GRADLE_USER_HOME", "gradle"),),
         markers="pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts",

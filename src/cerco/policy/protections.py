@@ -42,6 +42,9 @@ if sys.platform in ("win32", "darwin"):
 
     USER_CREDENTIALS += SYSTEMS[sys.platform].credentials
 
+# In a toolchain's store, but the person's own: pre-commit saves every project's unstaged changes.
+PERSONAL_IN_STORES = "$cache/pre-commit/patch* $PRE_COMMIT_HOME/patch*"
+
 # Variables that move a credential store somewhere else.
 MOVED_CREDENTIALS = """
     $GNUPGHOME $PASSWORD_STORE_DIR $NETRC $XAUTHORITY $SSH_AUTH_SOCK $AWS_SHARED_CREDENTIALS_FILE
@@ -49,7 +52,7 @@ MOVED_CREDENTIALS = """
     $KUBECONFIG $DOCKER_CONFIG $GH_CONFIG_DIR $NPM_CONFIG_USERCONFIG $CARGO_HOME/credentials
     $CARGO_HOME/credentials.toml $PGPASSFILE $HF_HOME/token $KRB5_KTNAME $RAY_AUTH_TOKEN_PATH
     $CLAUDE_CONFIG_DIR/.credentials.json $CODEX_HOME/auth.json
-    $GEMINI_CLI_HOME/.gemini/oauth_creds.json
+    $GEMINI_CLI_HOME/.gemini/oauth_creds.json $GRADLE_USER_HOME/gradle.properties
 """
 
 SYSTEM_CREDENTIALS = """

@@ -35,6 +35,11 @@ class Rule(NamedTuple):
     def is_readable(self) -> bool:
         return self.level in ("read", "write")
 
+    @property
+    def takes_writes(self) -> bool:
+        """Where there are mounts, whether a write succeeds, even if only the sandbox sees it."""
+        return self.level in ("write", "private") or self.name == "store"
+
     def __str__(self) -> str:
         return f'{self.name} "{self.written or self.path}" ({self.source})'
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 PROJECT_FILE = "cerco.toml"
-REGISTRIES = ("pip", "npm", "cargo", "go")
+REGISTRIES = ("pip", "npm", "cargo", "go", "maven")
 SERVICES = ("trustd",)
 DISPLAYS = ("none", "private", "host")  # each grants more than the one before
 

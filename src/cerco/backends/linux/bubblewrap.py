@@ -179,10 +179,9 @@ class _LiveMounts:
             self._instance.coverage = {**self._instance.coverage, "stores": gap}
 
     def _note_mount_points(self, mounts: list[Mount]) -> None:
+        folders = self._first.perimeter.private_folders(has_mounts=True).values()
         pairs = with_outer(mounts)
-        self._home.prepare(
-            m.path for m, outer in pairs if outer and outer.source == self._home.folder
-        )
+        self._home.prepare([m.path for m, outer in pairs if outer and outer.source in folders])
 
     def _wanted_by(self, plan: BubblewrapPlan) -> list[Mount]:
         mounts = [Mount("given", run_files.INSIDE, self._instance.files_on_host)]

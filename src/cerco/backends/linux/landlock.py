@@ -18,6 +18,7 @@ from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, is_within
 from cerco.host.text import printable
+from cerco.policy.loader.tool_settings import harmless_above_workspace
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, DENY_EXEC, Rule
 
@@ -181,7 +182,14 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
         if rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
     ]
     grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
-    grants += [Grant(home, "write")] if (home := perimeter.private_home(has_mounts=False)) else []
+    grants += [Grant(own, "write") for own in perimeter.private_folders(has_mounts=False).values()]
+    if found_above := harmless_above_workspace(perimeter):
+        grants += [Grant(disk.resolve(path).path, "read") for path in found_above]
+        # Cargo would read both the file and its copy, and double each list.
+        copied = (
+            d for d in perimeter.dotfiles if d.kind != "cargo" or d.sources[-1] not in found_above
+        )
+        perimeter = perimeter._replace(dotfiles=tuple(copied))
     grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
     grants += [Grant(rule.path, "device") for rule in perimeter.devices]
     grants += [Grant(rule.path, "connect") for rule in perimeter.sockets]

@@ -189,7 +189,7 @@ def _private(rule: Rule, perimeter: Perimeter, tmp_size: float) -> Mount:
     if rule.name == "cache":
         return Mount("own", rule.path, perimeter.private_cache)
     if rule.name == "home":
-        return Mount("own", rule.path, perimeter.private_home(has_mounts=True))
+        return Mount("own", rule.path, perimeter.private_folders(has_mounts=True)[rule.path])
     if rule.path in _PRIVATE:
         return Mount(_PRIVATE[rule.path], rule.path)
     return Mount("scratch", rule.path, f"size={int(tmp_size)}" if tmp_size else "")
@@ -210,7 +210,10 @@ def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:
     A mask would cover only what exists, and would fall off when the host replaces the file.
     """
     folder = next(path for path in ancestors(hole.path) if disk.entry(path).exists)
-    is_shown = disk.entry(folder).kind == "folder" and rules.governing(folder).level == "read"
+    around = rules.governing(folder)
+    if around.name == "store" and hole.is_built_in:
+        return set()  # it would no longer take new entries
+    is_shown = disk.entry(folder).kind == "folder" and around.level == "read"
     return {folder} if is_shown else set()
 
 

@@ -59,8 +59,8 @@ class Places(NamedTuple):
 def statements(
     perimeter: Perimeter, file_rules: Sequence[Statement], places: Places
 ) -> list[Statement]:
-    home = perimeter.private_home(has_mounts=False)
-    writable = [places.scratch, perimeter.private_cache, *filter(None, [home])]
+    homes = perimeter.private_folders(has_mounts=False).values()
+    writable = [places.scratch, perimeter.private_cache, *homes]
     named = " ".join(_NAMED_SERVICES[name] for name in perimeter.services)
     return [
         *_BASE,

@@ -4,12 +4,14 @@ import os
 
 from cerco.backends.posix.provisions import lacks_cerco
 from cerco.host.disk import Disk
-from cerco.host.folders import INSIDE_VARIABLE
+from cerco.host.folders import INSIDE_VARIABLE, account_home
+from cerco.host.paths import parent_of
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import PRESETS, TOOLCHAINS
+from cerco.policy.presets import PRESETS
 
-_TOOLCHAIN_CACHES = {name for each in TOOLCHAINS for name, _ in PRESETS[each].caches}
-_NAMING_HOME = ("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "GIT_CONFIG_GLOBAL")
+_NAMING_HOME = """
+    HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME
+"""
 
 
 def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
@@ -19,12 +21,13 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     cache = perimeter.private_cache if is_moved else perimeter.cache_path
     home = perimeter.private_home(has_mounts=not scratch)
     # With a home and stores that they can write, toolchains need no pointing elsewhere.
-    needless = _TOOLCHAIN_CACHES if home and not scratch else ()
+    at_home = perimeter.home_variables if home and not scratch else {}
     env = {
         name: f"{cache}/{folder}".rstrip("/")
         for name, folder in perimeter.cache_variables.items()
-        if name not in needless
+        if name not in at_home
     }
+    env |= {name: value for name, value in at_home.items() if value}
     for preset in perimeter.presets:
         env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
     java = []
@@ -34,13 +37,19 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     if scratch:
         env["TMPDIR"] = scratch
         java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
-        java += [f'"-Duser.home={home}"'] if home else []
         # Git gives up on a config that it can see but not read.
         if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull
+        if rules.governing("/etc/gitconfig").name == "credentials":
+            env["GIT_CONFIG_NOSYSTEM"] = "1"
+    # The JVM ignores HOME too, and asks the account.
+    if "MAVEN_USER_HOME" in env:
+        java.append(f'"-Duser.home={parent_of(env["MAVEN_USER_HOME"])}"')
+    elif home and (scratch or Disk().resolve(account_home() or "/").path != perimeter.home):
+        java.append(f'"-Duser.home={home if scratch else perimeter.home}"')
     env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
     if home:
-        _point_at_home(env, perimeter, home if scratch else None)
+        _point_at_home(env, perimeter, has_mounts=not scratch)
     if java:
         env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
     if lacks_cerco(perimeter):
@@ -48,18 +57,20 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     return env
 
 
-def _point_at_home(env: dict[str, str], perimeter: Perimeter, moved_to: str | None) -> None:
+def _point_at_home(env: dict[str, str], perimeter: Perimeter, *, has_mounts: bool) -> None:
     """A variable that names a hidden place is dropped, so that tools use the private home."""
-    for name in _NAMING_HOME:
+    for name in _NAMING_HOME.split():
         if name in perimeter.set_variables or not env.get(name, "").startswith("/"):
             continue
         path = Disk().resolve(env[name]).path
         rule = perimeter.rules.governing(path)
-        if rule.is_readable or rule.name == "system":
+        is_cached = name in perimeter.cache_variables
+        if rule.is_readable or rule.name == "system" or (is_cached and rule.name != "home"):
             continue
         if rule.name != "home" or name == "GIT_CONFIG_GLOBAL":
             del env[name]
-        elif moved_to:
-            env[name] = moved_to + path[len(perimeter.home) :]
+        elif not has_mounts:
+            folder = perimeter.private_folders(has_mounts=False)[rule.path]
+            env[name] = folder + path[len(rule.path) :]
         elif name != "HOME":
             env[name] = path  # a link on the way there may be hidden

@@ -7,8 +7,7 @@ whatever of the real home is shown. An agent has written all of it, so no link t
 import contextlib
 import json
 import os
-from collections.abc import Iterable
-from importlib import import_module
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from cerco.backends.posix.provisions import clear_way
@@ -30,38 +29,53 @@ class PrivateHome:
     """Holds the workspace's kept folder until it is closed."""
 
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
-        self._perimeter = perimeter
-        self.folder = perimeter.private_home(has_mounts=has_mounts)
+        self._perimeter, self._has_mounts = perimeter, has_mounts
         self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
 
-    def prepare(self, mount_points: Iterable[str] | None = None) -> None:
-        """Without `mount_points`, it gets links instead."""
-        if self.folder:
-            make_own_folder(self.folder, "XDG_STATE_HOME")
-            os.chmod(self.folder, 0o700)  # an agent may have locked itself out
-            links = self._links() if mount_points is None else {}
-            self._update(links if mount_points is None else mount_points)
-            for path, target in links.items():
-                self._link(path, target)
+    def prepare(self, mount_points: Collection[str] = ()) -> None:
+        for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
+            stand_in = _StandIn(self._perimeter, place, folder, self._is_alone)
+            stand_in.prepare(mount_points if self._has_mounts else None)
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)
 
     def close(self) -> None:
         os.close(self._lock)
 
-    def _update(self, places: Iterable[str]) -> None:
+
+class _StandIn:
+    """The `folder` that a sandbox has for the host's `place`: the home, or a tool's own."""
+
+    def __init__(self, perimeter: Perimeter, place: str, folder: str, is_alone: bool) -> None:
+        self._perimeter, self._place, self._is_alone = perimeter, place, is_alone
+        self.folder = folder
+
+    def prepare(self, mount_points: Iterable[str] | None) -> None:
+        """Without `mount_points`, it gets links instead."""
+        make_own_folder(self.folder, "XDG_STATE_HOME")
+        os.chmod(self.folder, 0o700)  # an agent may have locked itself out
+        if mount_points is None:
+            links = self._links()
+            self._update(links, self.folder)
+            for path, target in links.items():
+                self._link(path, target)
+        else:
+            self._update(mount_points, self._place)
+
+    def _update(self, places: Iterable[str], seen_at: str) -> None:
         whole = self._read_record()
         old = whole.get(name_of(self.folder), {"places": [], "settings": {}})
-        home = self._perimeter.home
+        home, rules = self._place, self._perimeter.rules
         wanted = {path[len(home) :] for path in places if path.startswith(f"{home}/")}
         # Removing a mount point would take the mount from another sandbox that is running.
         for stale in set(old["places"]) - wanted if self._is_alone else ():
             self._remove_if_blank(stale)
-        kinds = {each.kind: each for each in self._perimeter.dotfiles}
+        own = (d for d in self._perimeter.dotfiles if rules.governing(d.folder).path == home)
+        kinds = {each.kind: each for each in own}
         new = {
             "places": sorted(wanted if self._is_alone else {*wanted, *old["places"]}),
             "settings": {
-                kind: self._copy(kinds.get(kind, Dotfile(kind, ())), old["settings"].get(kind))
+                kind: self._copy(kinds.get(kind, Dotfile(kind)), old["settings"].get(kind), seen_at)
                 for kind in sorted({*kinds, *old["settings"]})
             },
         }
@@ -86,31 +100,39 @@ class PrivateHome:
             elif entry.kind == "link" or not os.stat(name, dir_fd=folder).st_size:
                 os.unlink(name, dir_fd=folder)
 
-    def _copy(self, dotfile: Dotfile, before: dict[str, Any] | None) -> dict[str, Any]:
+    def _copy(
+        self, dotfile: Dotfile, before: dict[str, Any] | None, seen_at: str
+    ) -> dict[str, Any]:
         """Copy one kind of settings, unless all that went into the last copy is as it was."""
-        sources = list(dotfile.sources)
-        if before and before["sources"] == sources:
+        sources, order = dotfile.sources, repr(dotfile)
+        if before and before.get("order") == order:
             read_then = before["stamps"].items()
             if all(self._stamp(path, path in sources) == stamp for path, stamp in read_then):
                 return before
         stamps: dict[str, list[int] | None] = {}
 
-        def read(path: str) -> str | None:
+        def read(path: str) -> bytes | None:
             stamps[path] = self._stamp(path, path in sources)
             try:
-                return os.fsdecode(read_small(path, _LARGEST_SETTINGS)) if stamps[path] else None
+                return read_small(path, _LARGEST_SETTINGS) if stamps[path] else None
             except OSError:
                 return None
 
-        module = import_module(f"cerco.policy.dotfiles.{dotfile.kind}")
+        from cerco.policy.dotfiles.copying import Copy
+
+        below, files = dotfile.folder[len(self._place) :], {}
+        if dotfile.folder:
+            made = Copy(dotfile, self._perimeter.home, seen_at + below, read).make()
+            files = {f"{below}/{name}"[1:]: text for name, text in made.items() if text}
         old_files: dict[str, str] = before["files"] if before else {}
-        files = module.copies(sources, self._perimeter.home, read)
         for path in {*old_files, *files}:
             text = files.get(path, "")
-            if hasattr(module, "merged"):
-                text = module.merged(path, old_files.get(path, ""), self._own_text(path), text)
+            if path == ".gitconfig":
+                from cerco.policy.dotfiles.git import merged
+
+                text = merged(old_files.get(path, ""), self._own_text(path), text)
             self._write(f"/{path}", text)
-        return {"sources": sources, "stamps": stamps, "files": files}
+        return {"order": order, "stamps": stamps, "files": files}
 
     def _stamp(self, path: str, is_source: bool) -> list[int] | None:
         """None for a file that is missing or is not to be copied."""
@@ -126,7 +148,8 @@ class PrivateHome:
         path = f"{self.folder}/{relative}"
         try:
             with open_folder(parent_of(path)) as folder:
-                return os.fsdecode(read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder))
+                content = read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder)
+            return content.decode(errors="surrogateescape")
         except OSError:
             return ""
 
@@ -138,7 +161,9 @@ class PrivateHome:
             clear_way(self.folder, relative, is_folder=False)
             with open_folder(parent_of(path), create=True) as folder:
                 if text:
-                    replace_file(name_of(path), os.fsencode(text), dir_fd=folder)
+                    replace_file(
+                        name_of(path), text.encode(errors="surrogateescape"), dir_fd=folder
+                    )
                 else:
                     remove_tree(name_of(path), dir_fd=folder)
 
@@ -151,11 +176,11 @@ class PrivateHome:
                 links[rule.path] = perimeter.private_cache
             elif rule.is_readable or rule.name in ("default", "strict"):
                 links |= {path: path for path in (rule.path, *rule.links)}
-        links = {p: target for p, target in links.items() if p.startswith(f"{perimeter.home}/")}
+        links = {p: target for p, target in links.items() if p.startswith(f"{self._place}/")}
         return {p: target for p, target in links.items() if links.keys().isdisjoint(ancestors(p))}
 
     def _link(self, path: str, target: str) -> None:
-        relative = path[len(self._perimeter.home) :]
+        relative = path[len(self._place) :]
         place, name = self.folder + relative, name_of(path)
         if (entry := look_at(place)).target == target:
             return

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Mapping
-from importlib import import_module
 
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.grants import hides_profile
@@ -13,6 +12,7 @@ from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import INSIDE_VARIABLE
 from cerco.host.paths import name_of, named_by, parent_of
 from cerco.policy.dotfiles import Dotfile
+from cerco.policy.dotfiles.copying import Copy
 from cerco.policy.loader.view import may_copy
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
@@ -49,10 +49,11 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
         with open(winpaths.literal(f"{folder}/shared/{name}"), "xb") as file:
             file.write(content)
     for dotfile in perimeter.dotfiles if hides_profile(perimeter) else ():
-        module = import_module(f"cerco.policy.dotfiles.{dotfile.kind}")
         read = functools.partial(_read_settings, perimeter, dotfile)
-        for relative, text in module.copies(dotfile.sources, perimeter.home, read).items():
-            _put(f"{folder}/{_HOME}/{relative}", os.fsencode(text))
+        home = f"{folder}/{_HOME}"
+        copy = Copy(dotfile, perimeter.home, winpaths.written(home), read)
+        for relative, text in copy.make().items():
+            _put(f"{home}/{relative}", text.encode(errors="surrogateescape"))
     os.makedirs(winpaths.literal(perimeter.private_cache), exist_ok=True)
     for relative, content in perimeter.cache_files.items():
         try:
@@ -63,14 +64,14 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
             _put(f"{perimeter.private_cache}/{relative}", content)
 
 
-def _read_settings(perimeter: Perimeter, dotfile: Dotfile, written: str) -> str | None:
+def _read_settings(perimeter: Perimeter, dotfile: Dotfile, written: str) -> bytes | None:
     path = named_by(written.replace("\\", "/"))
     if not path or winpaths.is_another_share(path, perimeter.home):
         return None
     if not may_copy(perimeter, path, is_source=path in dotfile.sources):
         return None
     try:
-        return read_small(path, _LARGEST_SETTINGS).decode(errors="replace")
+        return read_small(path, _LARGEST_SETTINGS)
     except OSError:
         return None
 

@@ -1,22 +1,105 @@
 """The person's settings that tools need, as copies without their secrets.
 
-Each kind is a module here with a function `copies(sources, home, read)`. It returns the text of
-each file for the private home, by its path there. `read` gives a host file's text, or None if it is
-missing or the policy denies it. A module keeps only what it knows to be harmless. It may also have
-`merged(path, old, own, new)`, to keep what was changed inside when the person's file changes.
+Each kind has a function of its name in a module here, which is given a `copying.Copy` and adds the
+files that the sandbox gets. It keeps only what it knows to be harmless. The modules are imported
+only when a source has changed, so this one must stay light.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-Reader = Callable[[str], str | None]
 
-# Each kind's files, written as `presets` describes, in the order in which its tool reads them.
-SOURCES = {
-    "git": "$config/git/config ~/.gitconfig $GIT_CONFIG_GLOBAL",
+class Kind(NamedTuple):
+    """Paths are written as `presets` describes."""
+
+    module: str
+    sources: str  # in the order in which the tool reads them, so that the last one wins
+    folders: str  # where the copy may go; the first that is private inside is taken
+    system: str = ""  # read before `sources`; shown as they are, unless they hold a secret
+    registry: str = ""  # the name in `network.registries` that needs it, even under `strict`
+    stores: str = ""  # for a tool that must be told where its store is, chosen like `folders`
+
+
+KINDS = {
+    "git": Kind("git", "$config/git/config ~/.gitconfig $GIT_CONFIG_GLOBAL", "~", "/etc/gitconfig"),
+    "pip": Kind(
+        "python",
+        "~/.pip/pip.conf $config/pip/pip.conf $PIP_CONFIG_FILE",
+        "$config/pip ~/.config/pip",
+        "/etc/xdg/pip/pip.conf /etc/pip.conf $VIRTUAL_ENV/pip.conf $CONDA_PREFIX/pip.conf",
+        "pip",
+    ),
+    "uv": Kind(
+        "python",
+        "$config/uv/uv.toml $UV_CONFIG_FILE",
+        "$config/uv ~/.config/uv",
+        "/etc/uv/uv.toml /etc/xdg/uv/uv.toml",
+        "pip",
+    ),
+    "conda": Kind(
+        "python",
+        "$config/conda/.condarc $config/conda/condarc ~/.conda/.condarc ~/.condarc $CONDARC",
+        "~",
+        "/etc/conda/.condarc /etc/conda/condarc /opt/conda/.condarc $CONDA_PREFIX/.condarc",
+    ),
+    "npm": Kind(
+        "node",
+        "~/.npmrc $NPM_CONFIG_USERCONFIG $npm_config_userconfig",
+        "~",
+        "/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc $NVM_BIN/../etc/npmrc",
+        "npm",
+    ),
+    "pnpm": Kind(
+        "node",
+        "$config/pnpm/rc $config/pnpm/auth.ini $config/pnpm/config.yaml",
+        "$config/pnpm ~/.config/pnpm",
+        registry="npm",
+        stores="$PNPM_HOME/store $data/pnpm/store ~/.local/share/pnpm/store",
+    ),
+    "yarn": Kind("node", "~/.yarnrc ~/.yarnrc.yml", "~", registry="npm"),
+    "cargo": Kind(
+        "cargo",
+        "~/.cargo/config.toml ~/.cargo/config $CARGO_HOME/config.toml $CARGO_HOME/config",
+        "$CARGO_HOME ~/.cargo",
+        registry="cargo",
+    ),
+    "go": Kind("go", "$config/go/env $GOENV", "$config/go ~/.config/go", registry="go"),
+    "maven": Kind(
+        "java",
+        "~/.m2/settings.xml",
+        "~/.m2",
+        """
+        /etc/maven/settings.xml /usr/share/maven/conf/settings.xml /opt/maven/conf/settings.xml
+        $MAVEN_HOME/conf/settings.xml $M2_HOME/conf/settings.xml
+        """,
+        "maven",
+    ),
+    "gradle": Kind(
+        "java",
+        """
+        ~/.gradle/gradle.properties ~/.gradle/init.gradle* ~/.gradle/init.d/*
+        $GRADLE_USER_HOME/gradle.properties $GRADLE_USER_HOME/init.gradle*
+        $GRADLE_USER_HOME/init.d/*
+        """,
+        "$GRADLE_USER_HOME ~/.gradle",
+        "$GRADLE_HOME/gradle.properties",
+        "maven",
+    ),
+    "versions": Kind(
+        "versions", "~/.tool-versions ~/.asdfrc ~/.python-version ~/.nvmrc ~/.node-version", "~"
+    ),
+    "mise": Kind(
+        "versions",
+        "$config/mise/config.toml $MISE_GLOBAL_CONFIG_FILE",
+        "$config/mise ~/.config/mise",
+        "/etc/mise/config.toml",
+    ),
 }
 
 
 class Dotfile(NamedTuple):
     kind: str
-    sources: tuple[str, ...]  # those that exist
+    sources: tuple[str, ...] = ()  # those that exist
+    folder: str = ""
+    store: str = ""
+    # `network.registries` hands the sandbox this tool's URLs whole, but for their logins.
+    is_for_registry: bool = False

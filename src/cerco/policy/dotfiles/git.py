@@ -1,11 +1,10 @@
 """Git's global config: who the person is, their aliases, and how they like git to behave."""
 
 import os
-from collections.abc import Sequence
 
 from cerco.host.folders import digest
 from cerco.policy import gitconfig
-from cerco.policy.dotfiles import Reader
+from cerco.policy.dotfiles.copying import Copy
 from cerco.policy.dotfiles.secrets import holds_secret
 from cerco.policy.gitconfig import Setting
 
@@ -15,7 +14,7 @@ _WHOLE_SECTIONS = """
     notes pack pager pretty protocol pull push rebase receive rerere revert safe sequence stash
     status submodule tag transfer url user author committer versionsort worktree delta core
 """
-_SINGLE_KEYS = ("http.sslcainfo", "http.sslcapath", "http.sslverify", "http.version")
+_SINGLE_KEYS = ("http.sslcapath", "http.sslverify", "http.version")
 # These name a log-in helper, a key or a daemon of the host's.
 _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
 _TEXT_FILES = ("core.excludesfile", "core.attributesfile", "commit.template")
@@ -23,12 +22,12 @@ _MOST_INCLUDES = 10  # deep, as in git
 _FOLDER = ".config/git/from-host"
 
 
-def copies(sources: Sequence[str], home: str, read: Reader) -> dict[str, str]:
-    files: dict[str, str] = {}
+def git(copy: Copy) -> None:
+    files, home, read = copy.files, copy.home, copy.text
 
     def harmless_part(source: str, depth: int) -> str:
         kept = []
-        for setting in _parsed(read(source) or ""):
+        for setting in _parsed(read(source)):
             name = f"{setting.section}.{setting.key}"
             is_include = name in ("include.path", "includeif.path")
             if holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
@@ -36,31 +35,30 @@ def copies(sources: Sequence[str], home: str, read: Reader) -> dict[str, str]:
             if setting.value and (name in _TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
                 path = home + setting.value[1:] if setting.value[:2] == "~/" else setting.value
                 if is_include or path.startswith("/"):
-                    setting = setting._replace(value=copy(source, path, is_include, depth))
+                    setting = setting._replace(value=bring(source, path, is_include, depth))
                 kept.append(setting)
+            elif setting.value and name == "http.sslcainfo":
+                kept.append(setting._replace(value=copy.certificates(setting.value)))
             elif name in _SINGLE_KEYS or (
                 setting.section in _WHOLE_SECTIONS.split() and name not in _LEFT_OUT
             ):
                 kept.append(setting)
         return gitconfig.rewrite("", (), kept).lstrip()
 
-    def copy(source: str, path: str, is_config: bool, depth: int) -> str:
+    def bring(source: str, path: str, is_config: bool, depth: int) -> str:
         """Git itself then decides whether the condition of an include holds."""
         path = os.path.join(os.path.dirname(source), path)
         inside = f"{_FOLDER}/{digest(path)[:12]}"
         if inside not in files:
             files[inside] = ""
-            files[inside] = harmless_part(path, depth + 1) if is_config else read(path) or ""
+            files[inside] = harmless_part(path, depth + 1) if is_config else read(path)
         return f"~/{inside}"
 
-    files[".gitconfig"] = "".join(harmless_part(source, 0) for source in sources)
-    return files
+    files[".gitconfig"] = "".join(harmless_part(source, 0) for source in copy.sources())
 
 
-def merged(path: str, old: str, own: str, new: str) -> str:
-    """`own` is the copy as it is now, which began as `old`."""
-    if path != ".gitconfig":
-        return new
+def merged(old: str, own: str, new: str) -> str:
+    """Keeps what was changed inside: `own` is the copy as it is now, which began as `old`."""
     given = set(_parsed(old))
     return gitconfig.rewrite(new, (), [each for each in _parsed(own) if each not in given]).lstrip()
 

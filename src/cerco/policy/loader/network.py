@@ -1,7 +1,7 @@
 """Adding the network's rules to a perimeter."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
@@ -12,6 +12,9 @@ from cerco.policy.network import LOCALHOST, Credential, HostRule, Network, parse
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.requests import parse_request_rule
 from cerco.policy.settings import Source
+
+if TYPE_CHECKING:
+    from cerco.policy.loader.registries.registry import Registry
 
 
 def with_network(
@@ -31,12 +34,9 @@ def with_network(
         network = network._replace(allow=(*network.allow, *found))
         for text, request in registry.shared_hosts.items():
             network = _with_shared_host(network, _rule(text, "network.registries", source), request)
-        env = {k: v for k, v in perimeter.env.items() if k not in registry.cache_variables}
-        perimeter = perimeter._replace(
-            env={**env, **registry.env, **{key: perimeter.env[key] for key in by_hand}},
-            cache_variables={**perimeter.cache_variables, **registry.cache_variables},
-            cache_files={**perimeter.cache_files, **registry.cache_files},
-        )
+        if registry.java_roots is not None:
+            network = network._replace(java_roots=registry.java_roots)
+        perimeter = _with_settings(perimeter, registry, by_hand)
     _check_no_loop(network)
     secrets = {each.env for each in network.credentials}
     env = {name: value for name, value in perimeter.env.items() if name not in secrets}
@@ -50,6 +50,21 @@ def _with_shared_host(network: Network, rule: HostRule, request: str) -> Network
         return network
     limit = Credential("", rule, (parse_request_rule(request),), None, None)
     return network._replace(allow=(*network.allow, rule), credentials=(*network.credentials, limit))
+
+
+def _with_settings(perimeter: Perimeter, registry: "Registry", by_hand: set[str]) -> Perimeter:
+    """A tool keeps to its usual folders if it can write them, and else gets some in the cache."""
+    moved, given, usual = registry.cache_variables, perimeter.env, perimeter.home_variables
+    env = {name: value for name, value in given.items() if name not in moved}
+    at_home = {name: value for name, value in usual.items() if name not in moved}
+    if all(perimeter.rules.governing(path).takes_writes for path in registry.folders):
+        at_home |= {name: given.get(name, usual.get(name, "")) for name in moved}
+    return perimeter._replace(
+        env={**env, **registry.env, **{name: given[name] for name in by_hand}},
+        home_variables=at_home,
+        cache_variables={**perimeter.cache_variables, **moved},
+        cache_files={**perimeter.cache_files, **registry.cache_files},
+    )
 
 
 def written_network(sources: Sequence[Source], of_presets: Sequence[Credential] = ()) -> Network:

@@ -7,7 +7,7 @@ from cerco.errors import PolicyError, TrustError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import printable
-from cerco.policy.environment import cache_variables, environment, in_upper_case
+from cerco.policy.environment import cache_variables, environment, in_upper_case, toolchain_caches
 from cerco.policy.loader import git
 from cerco.policy.loader.sources import find_ceiling, gather
 from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
@@ -110,7 +110,9 @@ def load_perimeter(
         cache_path=disk.resolve(host.folders.cache).path,
         private_cache=disk.resolve(host.private_cache(workspace)).path,
         kept_folder=disk.resolve(host.kept_folder(workspace)).path,
-        dotfiles=builder.dotfiles(table),
+        dotfiles=builder.dotfiles(table, {name for each in settings for name in each.registries}),
+        home_variables=dict.fromkeys(toolchain_caches(presets), "")
+        | builder.moved_variables(table),
         cache_variables=cache_variables(presets),
         env=environment(presets, settings, host.environ, host.folders.home),
         timeout=_timeout(written),

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from cerco.errors import PolicyError, UsageError
 from cerco.host import fs, runtime
@@ -12,8 +12,13 @@ from cerco.host.paths import ancestors, child_of, is_within, named_by, search_pa
 from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
-from cerco.policy.dotfiles import SOURCES, Dotfile
+from cerco.policy.dotfiles import Dotfile
 from cerco.policy.loader.git import GitLayout
+from cerco.policy.loader.tool_settings import (
+    existing_files,
+    find_dotfiles,
+    system_files_with_secrets,
+)
 from cerco.policy.loader.toolchains import Toolchains
 from cerco.policy.loader.view import PROJECT_ENVIRONMENTS
 from cerco.policy.presets import BASE, PRESETS, WITH_SETTINGS
@@ -24,6 +29,7 @@ _STRICTNESS = {"write": 0, "read": 1, "deny": 2}
 # Built-in rules that hide by default, and give way to a toolchain's folder.
 _SOFT = ("default", "strict", "home", "sockets", "tmp", "shm", "cache")
 _SHOWING = ("toolchain", "store", "runtime")
+_LISTS = ("$KUBECONFIG", "$GOPATH")
 # Shared folders under /dev that a policy may grant by their exact path.
 _GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
 
@@ -70,7 +76,7 @@ class TableBuilder:
         )
         # Sorted by depth, so that each rule is fitted after all those above it.
         self._built_in = sorted(
-            [*self._hidden(), *self._shown(), *self._read_only(policy_files)],
+            [*self._hidden(), *self._shown(), *self._moved(), *self._read_only(policy_files)],
             key=lambda rule: rule.path.count("/"),
         )
 
@@ -147,23 +153,44 @@ class TableBuilder:
             for name in PROJECT_ENVIRONMENTS:
                 found.add_base_python(f"{self._workspace}/{name}")
             found.add_search_path()
+            found.add_version_files_above(self._workspace)
 
-    def dotfiles(self, table: RuleTable) -> tuple[Dotfile, ...]:
-        """The person's settings. One that is shown as it is needs no copy."""
-        if set(WITH_SETTINGS).isdisjoint(self._presets):
+    def dotfiles(self, table: RuleTable, registries: Collection[str]) -> tuple[Dotfile, ...]:
+        moved = self.moved_variables(table)
+        passed = {*self._of("passes").split(), *moved}
+
+        def inside(templates: str) -> Iterator[str]:
+            words = templates.split()
+            known = (w for w in words if not w[1:2].isupper() or w[1:].split("/")[0] in passed)
+            return self._expand(" ".join(known), self._host.folders)
+
+        def is_in_use(program: str) -> bool:
+            folders = search_path(self._host.environ)
+            signs = (f"{self._workspace}/package.json", *(f"{f}/{program}" for f in folders))
+            return any(self._disk.entry(path).exists for path in signs)
+
+        if table.governing(self._home).is_readable:
             return ()
-        found = []
-        for kind, templates in SOURCES.items():
-            paths = dict.fromkeys(self._expand(templates, self._host.folders))
-            real = {path: self._disk.resolve(path).path for path in paths}
-            sources = tuple(
-                path
-                for path in paths
-                if self._disk.entry(real[path]).kind == "file"
-                and not table.governing(path).is_readable
-            )
-            found += [Dotfile(kind, sources)] if sources else []
+        found = find_dotfiles(
+            table,
+            self._disk,
+            on_host=lambda templates: self._expand(templates, self._host.folders),
+            inside=inside,
+            registries=registries,
+            takes_all=not set(WITH_SETTINGS).isdisjoint(self._presets),
+            is_in_use=is_in_use,
+        )
         return tuple(found)
+
+    def moved_variables(self, table: RuleTable) -> dict[str, str]:
+        """The variables that move a tool's folder to a place that takes its writes inside."""
+        found = {}
+        for template in self._of("moves").split():
+            for path in self._expand(template, self._host.folders):
+                if table.governing(self._disk.resolve(path).path).takes_writes:
+                    name = template[1:].partition("/")[0]
+                    found[name] = self._host.environ[name]
+        return found
 
     def _fit_repository(self, table: RuleTable) -> None:
         """What lies outside the workspace is never more open than the workspace itself."""
@@ -217,6 +244,8 @@ class TableBuilder:
             is_same = is_exact and current.name == "toolchain" and rule.name == "store"
             fits = self._gives_way(current, rule, table) and not is_redirectable
             fits = fits and (is_same or not is_exact)
+        elif rule.name == "home":
+            fits = not is_exact and self._can_be_private(rule, current, table)
         elif rule.level == "read":
             fits = current.level == "write" and not is_exact
         elif rule.name == "credentials":
@@ -230,6 +259,14 @@ class TableBuilder:
             fits = fits and (rule.level == "private" or current.is_readable)
         if fits:
             table.put(rule)
+
+    def _can_be_private(self, moved: Rule, current: Rule, table: RuleTable) -> bool:
+        if table.governing(self._home).name != "home" or any(map(table.is_writable, moved.links)):
+            return False
+        if current.is_readable:  # no mount point can be made among the host's files
+            return current.name == "toolchain" and self._disk.entry(moved.path).kind == "folder"
+        is_private = current.name == "cache" or moved.path.startswith(f"{self._home}/.")
+        return not is_private and self._gives_way(current, moved, table)
 
     def _gives_way(self, current: Rule, shown: Rule, table: RuleTable) -> bool:
         if current.is_readable:
@@ -278,7 +315,7 @@ class TableBuilder:
                     yield slash + tail
                 continue
             value = places.get(head) or self._host.environ.get(head[1:], "")
-            for start in value.split(os.pathsep) if head == "$KUBECONFIG" else [value]:
+            for start in value.split(os.pathsep) if head in _LISTS else [value]:
                 if (place := named_by(start)) or (
                     start and base and self._disk.entry(place := fs.path.join(base, start)).exists
                 ):
@@ -305,6 +342,11 @@ class TableBuilder:
                 yield from self._linked_secrets(store.path)
         for path in self._expand(protections.SYSTEM_CREDENTIALS, host.folders):
             yield self._rule(path, "deny", "credentials")
+        if sys.platform != "win32":
+            personal = self._expand(protections.PERSONAL_IN_STORES, host.folders)
+            with_secrets = system_files_with_secrets(self._named_by_presets, self._disk)
+            for path in (*existing_files(personal, self._disk), *with_secrets):
+                yield self._rule(path, "deny", "credentials")
         own = [f"{base}/cerco" for each in host.all_folders for base in (each.state, each.cache)]
         for path in dict.fromkeys([host.state_folder, *own]):
             yield self._rule(path, "deny", "state")
@@ -346,6 +388,15 @@ class TableBuilder:
                 is_there = kind == "folder" or (name != "store" and kind in ("file", "special"))
                 if is_there and (rule.path not in too_wide or path in BASE.shows.split()):
                     yield rule
+
+    def _moved(self) -> Iterator[Rule]:
+        """A tool's folder that a variable takes out of the home is as private as the home."""
+        for path in self._named_by_presets(self._of("moves")):
+            rule = self._rule(path, "private", "home")
+            is_prefix = self._disk.entry(f"{rule.path}/lib").exists  # as in CARGO_HOME=/usr/local
+            holds_work = is_within(self._home, rule.path) or is_within(self._workspace, rule.path)
+            if not (is_prefix or holds_work):
+                yield rule
 
     def _read_only(self, policy_files: Sequence[tuple[str, bool]]) -> Iterator[Rule]:
         for file, is_in_workspace in policy_files:

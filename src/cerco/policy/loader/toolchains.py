@@ -32,6 +32,10 @@ _LIBRARY_VARIABLES = """
     LD_LIBRARY_PATH LIBRARY_PATH CPATH PKG_CONFIG_PATH NODE_PATH CLASSPATH SSL_CERT_DIR TERMINFO
 """
 _LIBRARY_NAMES = ("lib", "include", "pkgconfig", "node_modules", "certs", "terminfo", ".terminfo")
+_VERSION_FILES = """
+    .tool-versions .python-version .nvmrc .node-version .java-version .ruby-version rust-toolchain
+    rust-toolchain.toml
+"""
 # The package manager's own, whose hundreds of links all stay within the system.
 _PACKAGED = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
 _MOST_ENTRIES = 5000
@@ -81,6 +85,14 @@ class Toolchains:
             target = self._disk.entry(path).target
             if not is_whole or "/" in target:
                 self._add_program(path)
+
+    def add_version_files_above(self, workspace: str) -> None:
+        """Without them a version manager would quietly choose another version. Those in the home
+        folder come as copies."""
+        for folder in ancestors(workspace):
+            for name in _VERSION_FILES.split() if folder not in self._personal else ():
+                if self._disk.entry(child_of(folder, name)).kind == "file":
+                    self._show(child_of(folder, name))
 
     def add_whole_folder(self, written: str) -> None:
         """For Windows, where a program keeps its libraries beside it."""

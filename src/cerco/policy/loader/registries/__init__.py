@@ -9,13 +9,19 @@ from collections.abc import Sequence
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.policy.loader.registries import cargo, go, npm, pip
+from cerco.policy.loader.registries import cargo, go, maven, npm, pip
 from cerco.policy.loader.registries.registry import Registry
 from cerco.policy.loader.registries.user import User
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Source
 
-_FINDERS = {"pip": pip.find, "npm": npm.find, "cargo": cargo.find, "go": go.find}
+_FINDERS = {
+    "pip": pip.find,
+    "npm": npm.find,
+    "cargo": cargo.find,
+    "go": go.find,
+    "maven": maven.find,
+}
 
 
 def find_registry(

@@ -1,4 +1,4 @@
-"""The registries of cargo. It downloads into its home folder, so the sandbox gets its own."""
+"""The registries of cargo."""
 
 import contextlib
 import glob
@@ -8,24 +8,23 @@ from collections.abc import Iterator, Mapping
 
 from cerco.host import fs
 from cerco.host.paths import as_written, system_path, typed
-from cerco.policy.loader.registries.registry import (
-    Registry,
-    hosts_of,
-    strings_under,
-    without_login,
-)
+from cerco.policy.dotfiles.copying import Table
+from cerco.policy.dotfiles.secrets import without_login
+from cerco.policy.loader.registries.registry import Registry, hosts_of, strings_under
 from cerco.policy.loader.registries.user import User
 
 _URL_KEYS = ("index", "registry")
 _FOLDER_KEYS = ("directory", "local-registry")
 _KEPT_KEYS = (*_URL_KEYS, *_FOLDER_KEYS, "replace-with")
+_VARIABLE = re.compile(r"CARGO_REGISTRIES_(\w+)_INDEX$")
 
 Tables = dict[tuple[str, str], dict[str, str]]  # by section and name
 
 
 def find(user: User) -> Registry:
     home = fs.path.normpath(user.path("CARGO_HOME", default=f"{user.folders.home}/.cargo"))
-    tables = _tables(user, home)
+    config = user.toml(f"{home}/config") or user.toml(f"{home}/config.toml")
+    tables = _tables(user, home, config)
     listed = hosts_of(strings_under(tables, _URL_KEYS))
     uses_default = "replace-with" not in tables.get(("source", "crates-io"), {})
     hosts = list(listed)
@@ -37,14 +36,24 @@ def find(user: User) -> Registry:
             hosts += hosts_of([f"https://{index}", *downloads])
     return Registry(
         list(dict.fromkeys(hosts)),
+        {name: without_login(url) for name, url in user.environ.items() if _VARIABLE.match(name)},
         cache_variables={"CARGO_HOME": "cargo"},
-        cache_files={"cargo/config.toml": _as_toml(tables).encode(errors="replace")},
+        cache_files=_cache_files(user, home, config, tables),
+        folders=[user.inside("CARGO_HOME", default=f"{user.folders.home}/.cargo")],
     )
 
 
-def _tables(user: User, home: str) -> Tables:
+def _cache_files(user: User, home: str, config: Table, tables: Tables) -> dict[str, bytes]:
+    copy, text = user.copy("cargo", seen_at="cargo"), _as_toml(tables)
+    if isinstance(path := _as_table(config.get("http")).get("cainfo"), str):
+        path = copy.certificates(path, fs.path.dirname(home))
+        text += f"[http]\ncainfo = {json.dumps(path, ensure_ascii=False)}\n"
+    files = {"config.toml": text, **copy.files}
+    return {f"cargo/{name}": text.encode(errors="replace") for name, text in files.items()}
+
+
+def _tables(user: User, home: str, config: Table) -> Tables:
     """Where each source and registry is, without tokens."""
-    config = user.toml(f"{home}/config") or user.toml(f"{home}/config.toml")
     tables: Tables = {}
     for section in ("source", "registries"):
         for name, table in _as_table(config.get(section)).items():
@@ -53,7 +62,7 @@ def _tables(user: User, home: str) -> Tables:
                 kept[key] = as_written(fs.path.join(fs.path.dirname(home), kept[key]))
             tables[section, name] = kept
     for variable, url in user.environ.items():
-        if found := re.fullmatch(r"CARGO_REGISTRIES_(\w+)_INDEX", variable):
+        if found := _VARIABLE.match(variable):
             # The variable spells "-" as "_".
             name = found[1].lower()
             dashed = ("registries", name.replace("_", "-"))

@@ -4,7 +4,8 @@ import re
 import sys
 
 from cerco.host.paths import system_path
-from cerco.policy.loader.registries.registry import Registry, hosts_of, without_login
+from cerco.policy.dotfiles.secrets import without_login
+from cerco.policy.loader.registries.registry import Registry, hosts_of
 from cerco.policy.loader.registries.user import User
 
 _SETTINGS = ("GOPROXY", "GOSUMDB", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOINSECURE")
@@ -22,11 +23,13 @@ def find(user: User) -> Registry:
     hosts = hosts_of(urls)
     # Judging a path means ending its TLS, and only on Linux does Go take a CA from a variable.
     is_redirected = _DEFAULT_PROXY in hosts and sys.platform == "linux"
+    packages = user.inside("GOPATH", default=f"{user.folders.home}/go") + "/pkg"
     return Registry(
         hosts,
         {name: without_login(value) for name, value in settings.items() if value},
         cache_variables={"GOPATH": "go", "GOMODCACHE": "go/pkg/mod"},
         shared_hosts=_ITS_ARCHIVES if is_redirected else {},
+        folders=[packages, user.inside("GOMODCACHE", default=f"{packages}/mod")],
     )
 
 

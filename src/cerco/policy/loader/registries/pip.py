@@ -1,19 +1,15 @@
 """The indexes of pip, and of uv."""
 
-import configparser
-import contextlib
 import os
 import re
 import sys
 
 from cerco.host import fs, runtime
 from cerco.host.paths import named_by
-from cerco.policy.loader.registries.registry import (
-    Registry,
-    hosts_of,
-    strings_under,
-    without_login,
-)
+from cerco.policy.dotfiles.copying import parsed
+from cerco.policy.dotfiles.python import parse_pip
+from cerco.policy.dotfiles.secrets import without_login
+from cerco.policy.loader.registries.registry import Registry, hosts_of, strings_under
 from cerco.policy.loader.registries.user import User
 
 # No command of pip's prints the host from which its default index serves files.
@@ -40,7 +36,8 @@ def find(user: User) -> Registry:
     saved = _saved_settings(user)
     env = {name: user.variable(name) or saved.get(key, "") for key, name in _PIP_VARIABLES.items()}
     env |= {name: user.variable(name) for name in _UV_VARIABLES}
-    uv = user.toml(f"{user.folders.config}/uv/uv.toml")
+    uv = user.toml(user.path("UV_CONFIG_FILE", default=f"{user.folders.config}/uv/uv.toml"))
+    uv = uv or user.toml("/etc/uv/uv.toml")
     if not (uv or env["UV_DEFAULT_INDEX"] or env["UV_INDEX_URL"]):
         env["UV_DEFAULT_INDEX"] = env["PIP_INDEX_URL"]  # uv does not read pip's settings
     # uv allows NAME=URL.
@@ -52,6 +49,7 @@ def find(user: User) -> Registry:
     return Registry(
         hosts,
         {name: without_login(" ".join(value.split())) for name, value in env.items() if value},
+        cache_variables={"UV_TOOL_DIR": "uv-tools"},  # uvx keeps a lock there
     )
 
 
@@ -59,11 +57,9 @@ def _saved_settings(user: User) -> dict[str, str]:
     """As for `pip install`: a later file beats an earlier one, and [install] beats [global]."""
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
     for path in _files(user):
-        parser = configparser.RawConfigParser(strict=False)
-        with contextlib.suppress(configparser.Error):
-            parser.read_string(user.read(path))
-            for name in filter(parser.has_section, sections):
-                sections[name] |= {key.replace("_", "-"): text for key, text in parser.items(name)}
+        saved = parsed(parse_pip, user.read(path))
+        for name, settings in sections.items():
+            settings |= saved.get(name, {})
     return sections["global"] | sections["install"]
 
 

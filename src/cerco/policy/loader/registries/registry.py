@@ -1,8 +1,7 @@
 """What is found for one tool, and reading the URLs in its settings."""
 
 import contextlib
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,10 +12,13 @@ class Registry(NamedTuple):
     hosts: list[str]  # as HOST:PORT
     # These tell the tool inside of the same hosts, where its own settings are hidden.
     env: Mapping[str, str] = {}
+    # Unless its `folders` are mounted and take writes inside, it gets these in the private cache.
     cache_variables: Mapping[str, str] = {}
     cache_files: Mapping[str, bytes] = {}
     # Hosts that also serve strangers, as HOST:PORT, each with the only request that may go there.
     shared_hosts: Mapping[str, str] = {}
+    folders: Sequence[str] = ()
+    java_roots: tuple[bytes, ...] | None = None
 
 
 def hosts_of(urls: Iterable[str]) -> list[str]:
@@ -28,10 +30,6 @@ def hosts_of(urls: Iterable[str]) -> list[str]:
             usual_port = {"http": 80, "https": 443}[parts.scheme]
             hosts.append(str(Endpoint(parse_host(parts.hostname or ""), parts.port or usual_port)))
     return list(dict.fromkeys(hosts))
-
-
-def without_login(urls: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", urls)
 
 
 def strings_under(data: object, keys: tuple[str, ...], *, is_wanted: bool = False) -> Iterator[str]:

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import subprocess
-import tomllib
 from collections.abc import Sequence
-from typing import Any
 
 from cerco.host import fs, runtime
 from cerco.host.disk import Disk
@@ -20,6 +18,8 @@ from cerco.host.paths import (
     system_path,
     typed,
 )
+from cerco.policy.dotfiles import Dotfile
+from cerco.policy.dotfiles.copying import Copy, Table, decoded, parse_toml, parsed
 from cerco.policy.loader.written import resolve_written
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Source
@@ -33,7 +33,8 @@ class User:
         self, perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
     ) -> None:
         self.environ, self.folders = host.environ, host.folders
-        self._rules, self._disk = perimeter.rules, disk
+        self.workspace, self.rules = perimeter.workspace, perimeter.rules
+        self._passed, self._disk = perimeter.env, disk
         # Whole trees, whatever rules lie in them: an untrusted policy may make a folder
         # read-only after the agent has filled it.
         self._agents_own = [perimeter.workspace, perimeter.private_cache, *perimeter.git_roots]
@@ -52,9 +53,9 @@ class User:
 
     def _is_in_reach(self, path: str) -> bool:
         # A grant of the home folder leaves ~/.npmrc hidden.
-        is_store = self._rules.governing(path).name == "credentials"
+        is_store = self.rules.governing(path).name == "credentials"
         trees = self._agents_own if is_store else [*self._agents_own, *self._granted]
-        return self._rules.is_writable(path) or any(is_within(path, tree) for tree in trees)
+        return self.rules.is_writable(path) or any(is_within(path, tree) for tree in trees)
 
     def variable(self, *names: str) -> str:
         """The first of these that is set."""
@@ -65,27 +66,43 @@ class User:
         named = self.variable(*names)
         return typed(named) if self.is_safe(named) else default
 
-    def read(self, path: str) -> str:
+    def inside(self, *names: str, default: str) -> str:
+        """The real path of a folder that a variable may move, for a tool in the sandbox."""
+        named = next(filter(None, map(self._passed.get, names)), "").split(os.pathsep)[0]
+        return self._disk.resolve(named_by(named) or default).path
+
+    def read_bytes(self, path: str) -> bytes:
         with contextlib.suppress(OSError):
             if self.is_safe(path):
-                return read_small(path, _LARGEST_FILE).decode("utf-8-sig", "replace")
-        return ""
+                return read_small(path, _LARGEST_FILE)
+        return b""
 
-    def toml(self, path: str) -> dict[str, Any]:
-        try:
-            return tomllib.loads(self.read(path))
-        except ValueError:
-            return {}
+    def read(self, path: str) -> str:
+        return decoded(self.read_bytes(path))
+
+    def toml(self, path: str) -> Table:
+        return parsed(parse_toml, self.read(path))
+
+    def copy(self, kind: str, *sources: str, seen_at: str = "") -> Copy:
+        """For settings that go to the private cache."""
+        dotfile = Dotfile(kind, sources, is_for_registry=True)
+        return Copy(dotfile, self.folders.home, seen_at, self.read_bytes)
+
+    def program(self, name: str) -> str:
+        """Its path; empty if there is none that is safe to run."""
+        files = program_files(name, self.environ)
+        paths = [named_by(name), *(f"{each}/{file}" for each in self._searched() for file in files)]
+        return next(filter(self._can_run, paths), "")
+
+    def _searched(self) -> list[str]:
+        return list(filter(self.is_safe, search_path({"PATH": os.defpath, **self.environ})))
 
     def ask(self, program: str, *arguments: str, **variables: str) -> str:
         """A tool's answer; empty if there is no such tool, or it fails."""
-        folders = list(filter(self.is_safe, search_path({"PATH": os.defpath, **self.environ})))
-        files = program_files(program, self.environ)
-        paths = [named_by(program), *(f"{folder}/{file}" for folder in folders for file in files)]
-        path = next(filter(self._can_run, paths), None)
-        if path is None:
+        if not (path := self.program(program)):
             return ""
-        searched, home = os.pathsep.join(map(system_path, folders)), system_path(self.folders.home)
+        searched = os.pathsep.join(map(system_path, self._searched()))
+        home = system_path(self.folders.home)
         env = {"PATH": searched, HOME_VARIABLE: home, **runtime.interpreter_env()}
         try:
             return subprocess.run(

@@ -1,0 +1,120 @@
+"""Finding the files in which tools keep their settings, and where their copies go."""
+
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from cerco.host.disk import Disk
+from cerco.host.files import read_small
+from cerco.host.paths import ancestors, child_of, name_of, parent_of
+from cerco.policy.dotfiles import KINDS, Dotfile
+from cerco.policy.loader.view import may_copy
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.rules import RuleTable
+
+Expand = Callable[[str], Iterable[str]]  # from templates, as `presets` describes them, to paths
+
+# No tool needs a copy of these, but a proxy's password is often in them.
+_OTHER_SYSTEM_FILES = "/etc/environment"
+_SIGNS_OF_SECRETS = (b"@", b"token", b"passw", b"passphrase", b"secret", b"auth", b"key", b"/t/")
+_LARGEST_FILE = 1 << 20
+
+
+def system_files_with_secrets(expand: Expand, disk: Disk) -> Iterator[str]:
+    templates = " ".join([_OTHER_SYSTEM_FILES, *(kind.system for kind in KINDS.values())])
+    return filter(_holds_secret, existing_files(expand(templates), disk))
+
+
+def _holds_secret(path: str) -> bool:
+    """This runs at every start, so the patterns are compiled only for a file that may match."""
+    try:
+        content = read_small(path, _LARGEST_FILE).replace(b"\0", b"")
+    except OSError:
+        return False
+    # The comments that Maven's file comes with are full of example passwords.
+    first, *rest = content.split(b"<!--")
+    content = b"".join([first, *(each.partition(b"-->")[2] for each in rest)]).lower()
+    if not any(sign in content for sign in _SIGNS_OF_SECRETS):
+        return False
+    from cerco.policy.dotfiles.secrets import holds_secret
+
+    return any(map(holds_secret, os.fsdecode(content).splitlines()))
+
+
+def harmless_above_workspace(perimeter: Perimeter) -> list[str]:
+    """Cargo and version managers search the folders above the workspace. Without mounts they come
+    upon the person's own files there, and give up if those cannot be read."""
+    above = set(ancestors(perimeter.workspace))
+    return [
+        path
+        for dotfile in perimeter.dotfiles
+        if dotfile.kind in ("cargo", "versions")
+        for path in dotfile.sources
+        if parent_of(path).removesuffix("/.cargo") in above
+        and may_copy(perimeter, path, is_source=False)
+        and _is_plainly_harmless(path)
+    ]
+
+
+def _is_plainly_harmless(path: str) -> bool:
+    try:
+        content = read_small(path, _LARGEST_FILE).lower()
+    except OSError:
+        return False
+    return not any(sign in content for sign in (*_SIGNS_OF_SECRETS, b"env", b"proxy", b"\0"))
+
+
+def find_dotfiles(
+    table: RuleTable,
+    disk: Disk,
+    *,
+    on_host: Expand,
+    inside: Expand,  # knows only the variables that the sandbox gets
+    registries: Collection[str],
+    takes_all: bool,
+    is_in_use: Callable[[str], bool],
+) -> Iterator[Dotfile]:
+    """A file that is shown as it is needs no copy."""
+
+    def first(templates: str, *rules: str) -> str:
+        paths = (disk.resolve(path).path for path in inside(templates))
+        return next((path for path in paths if table.governing(path).name in rules), "")
+
+    for name, kind in KINDS.items():
+        is_for_registry = kind.registry in registries
+        if not (takes_all or is_for_registry):
+            continue
+        found = existing_files(on_host(f"{kind.system} {kind.sources}"), disk)
+        sources = tuple(path for path in found if not _is_shown(path, table, disk))
+        store = first(kind.stores, "home", "store") if kind.stores and is_in_use(name) else ""
+        if not (sources or store):
+            continue
+        if sys.platform == "win32":  # only HOME leads to the private home there
+            folder = first("~", "default", "strict") if kind.folders == "~" else ""
+        else:
+            folder = first(kind.folders, "home")
+        if folder:
+            yield Dotfile(name, sources, folder, store, is_for_registry)
+
+
+def _is_shown(path: str, table: RuleTable, disk: Disk) -> bool:
+    real, links = disk.resolve(path)
+    return all(table.governing(step).is_readable for step in (real, *links))
+
+
+def existing_files(paths: Iterable[str], disk: Disk) -> list[str]:
+    """A final `*` stands for any ending."""
+    found = []
+    for path in paths:
+        if path.endswith("*"):
+            found += _starting_with(path[:-1], disk)
+        else:
+            found.append(path)
+    return [p for p in dict.fromkeys(found) if disk.entry(disk.resolve(p).path).kind == "file"]
+
+
+def _starting_with(start: str, disk: Disk) -> list[str]:
+    folder, beginning = parent_of(start + "*"), name_of(start + "*")[:-1]
+    if disk.entry(disk.resolve(folder).path).kind != "folder":
+        return []
+    return [child_of(folder, name) for name in disk.names(folder) if name.startswith(beginning)]
