@@ -45,6 +45,8 @@ class Client:
 def gateway(board, home):
     folder = home / "gateway"
     subprocess.check_output([CERCO, "gateway", "init", folder, "--tenant", "acme"])
+    with open(folder / "agents/support/agent.toml", "a") as agent:
+        agent.write('\n[tools.run]\nkind = "builtin"\n')
     tokens = [
         subprocess.check_output(
             [CERCO, "gateway", "token", folder, "--account", account], text=True
@@ -120,7 +122,7 @@ async def crowd(board, clients):
     await asyncio.gather(*(work(client, start + SECONDS) for client in clients))
     rate = len(waits) / (time.perf_counter() - start)
     figures = f"{rate:9.0f} a second, median wait {statistics.median(waits) * 1000:.0f} ms"
-    board.row(f"tool calls from {SESSIONS} sessions", figures, rate, least=300)
+    board.row(f"tool calls from {SESSIONS} sessions", figures, rate, least=400)
     board.row(
         "answers that were not their own", f"{len(mixed):9} of {len(waits)}", len(mixed), most=0
     )

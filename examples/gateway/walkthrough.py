@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 from outside import PAYMENTS_TOKEN, outside_world
 
 SETTINGS = """
@@ -38,7 +38,7 @@ scopes = ["refunds:write"]
 class Person:
     def __init__(self, url, token):
         self.token, headers = token, {"Authorization": f"Bearer {token}"}
-        self.http = httpx.Client(base_url=url, headers=headers, trust_env=False)
+        self.http = httpx2.Client(base_url=url, headers=headers, trust_env=False)
 
     def post(self, what, path, body=None):
         response = self.http.post(path, json=body)
@@ -62,8 +62,9 @@ def tour(folder, url, token, refunds):
     print(f"    and gets the agent of its route: {opened['agent']}")
     ours = f"/v1/sessions/{opened['id']}"
     theirs = f"/v1/sessions/{billing.http.post('/v1/sessions').json()['id']}"
-    argv = {"argv": ["head", "-1", "files/faq.md"]}
-    support.post("runs a command in the session's sandbox", f"{ours}/tools/run", argv)
+    argv = {"argv": ["head", "-1", "files/refunds.md"]}
+    support.post("searches the FAQ, in a sandbox", f"{ours}/tools/search_faq", {"text": "returns"})
+    billing.post("billing-user runs a command in its own", f"{theirs}/tools/run", argv)
     refund = f"{theirs}/tools/refund"
     billing.post("billing-user refunds 20 EUR", refund, {"order": "A-1", "amount": 20})
     refunds.clear()
@@ -76,8 +77,8 @@ def tour(folder, url, token, refunds):
     other = {"path": "../../../agents/billing/files/refunds.md"}
     support.post("4. another agent's file", f"{ours}/tools/read_file", other)
     link = {"argv": ["ln", "-s", str(folder / "secrets/payments"), "innocent"]}
-    support.http.post(f"{ours}/tools/run", json=link)
-    support.post("5. a link to a secret", f"{ours}/tools/read_file", {"path": "innocent"})
+    billing.http.post(f"{theirs}/tools/run", json=link)
+    billing.post("5. a link to a secret", f"{theirs}/tools/read_file", {"path": "innocent"})
     support.post("6. another agent's tool", f"{ours}/tools/refund", {"order": "A-1", "amount": 5})
     billing.post("7. an order that is not ours", refund, {"order": "B-9", "amount": 5})
 
@@ -92,9 +93,10 @@ def tour(folder, url, token, refunds):
     approve = f"/v1/approvals/{pending['id']}/approve"
     billing.post("tries to approve it", approve)
     approver.post(f"approver approves {pending['arguments']}", approve)
-    while (reply := billing.http.get(f"{theirs}/messages").json()["messages"][-1]["reply"]) is None:
+    while not (turn := billing.http.get(f"{theirs}/messages").json()["messages"][-1])["answered"]:
         time.sleep(0.05)
-    print(f"  the conversation goes on\n    {reply}")
+    print(f"  the conversation goes on\n    {turn['reply']}")
+    print(f"  and the gateway adds its own receipt\n    {turn['notice']}")
     print(f"  the payment service received {len(refunds)} refund: {refunds}")
     billing.http.post(refund, json={"order": "A-2", "amount": 75})
     return approver.token

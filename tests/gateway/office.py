@@ -5,23 +5,25 @@ import contextlib
 import json
 import os
 import re
+import shutil
+import signal
 import socket
 import sqlite3
 import sysconfig
 import threading
+import time
 from pathlib import Path
 
 import httpx
 import tomlkit
 
+from cerco.gateway import startup
 from cerco.gateway.assembly import Gateway
-from cerco.gateway.config.folder import load_config
-from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import Database
 from cerco.gateway.identity.tokens import Tokens
 from cerco.gateway.scaffold import write_example
 from cerco.gateway.server import Server
-from desk import PATIENCE
+from desk import PATIENCE, wait_until
 
 BY_ORDER = {"required": ["order"], "properties": {"order": {"type": "string"}}}
 
@@ -31,6 +33,10 @@ def denial(response):
     denied = response.json()["denied"]
     assert set(denied) == {"layer", "code", "reason"}
     return response.status_code, denied["layer"], denied["code"]
+
+
+def refund(order, amount=20):
+    return ["refund", {"order": order, "amount": amount}]
 
 
 def csrf_in(response):
@@ -97,7 +103,7 @@ class Visitor:
 
 
 class Office:
-    """The example's data folder. `world` is the server that plays every outside service."""
+    """The example's data folder, with `run` for support too. `world` plays all outside."""
 
     def __init__(self, desk, world, folder=None):
         self.desk, self.world, self.folder = desk, world, Path(folder or desk.home / "gateway")
@@ -105,6 +111,7 @@ class Office:
         self.secrets, self.http, self.process = [], None, None
         self._running = contextlib.ExitStack()
         write_example(self.folder, "acme")
+        self.edit("agents/support/agent.toml", tools={"run": {"kind": "builtin"}})
 
     def edit(self, file, **changes):
         """Merges tables, and removes a key whose value is None."""
@@ -141,6 +148,57 @@ class Office:
             cancel=write | {"path": "/cancel"},
         )
 
+    def connect_payments(self):
+        """Billing's refund then goes to `/payments/refunds`."""
+        payments = {"url": f"{self.outside}/payments", "token": self.secret("payments")}
+        payments |= {"scopes": ["refunds"], "agents": ["billing"]}
+        self.configure(connections={"payments": payments})
+        tool = {"kind": "http", "argv": None, "connection": "payments", "method": "POST"}
+        tool |= {"path": "/refunds", "scopes": ["refunds"]}
+        self.edit("agents/billing/agent.toml", tools={"refund": tool})
+
+    def become_released(self):
+        """Replaces the folder by one that version 0.1.0 wrote, a moment ago. Gives its tokens."""
+        source, state = Path(__file__).with_name("released"), self.folder / "state"
+        facts = json.loads((source / "facts.json").read_text())
+        for part in ("agents", "state"):
+            shutil.rmtree(self.folder / part)
+        shutil.copytree(source / "agents", self.folder / "agents")
+        shutil.copytree(source / "sessions", state / "sessions")
+        settings = (source / "gateway.toml").read_text()
+        for name in re.findall(r'"file:(\w+)"', settings):
+            self.secret(name)
+        (self.folder / "gateway.toml").write_text(
+            settings.replace("http://127.0.0.1:1", self.outside)
+        )
+        with contextlib.closing(sqlite3.connect(state / "gateway.sqlite3")) as file, file:
+            file.executescript((source / "state.sql").read_text())
+            times = """SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
+                WHERE t.type = 'table' AND c.type = 'REAL'"""
+            for table, column in file.execute(times).fetchall():
+                age = time.time() - facts["written"] - 1
+                file.execute(f"UPDATE {table} SET {column} = {column} + ?", [age])
+        return facts["tokens"]
+
+    def pending(self):
+        """The ID of the newest request, once there is one."""
+        sql = "SELECT id FROM approvals WHERE state = 'pending' ORDER BY created DESC"
+        assert wait_until(lambda: self.sql(sql))
+        return self.sql(sql)[0]["id"]
+
+    def metric(self, series):
+        found = re.search(rf"^{re.escape(series)} (.*)", self.http.get("/metrics").text, re.M)
+        return float(found[1]) if found else 0
+
+    def reload(self, outcome="done"):
+        series = f'cerco_reloads_total{{outcome="{outcome}"}}'
+        before = self.metric(series)
+        if self.process:
+            self.process.send_signal(signal.SIGHUP)
+        else:
+            self.server.should_reload = True
+        assert wait_until(lambda: time.sleep(0.05) or self.metric(series) > before)
+
     def received(self, path):
         """The JSON bodies that the outside world got on a path. A kill may leave one unsent."""
         return [json.loads(body) for _, to, _, body in self.world.seen if to == path and body]
@@ -170,8 +228,7 @@ class Office:
 
         def serve():
             try:
-                config = load_config(self.folder)
-                server = Server(Gateway(config, Secrets(self.folder, config.settings), backend))
+                self.server = server = Server(Gateway(startup.load(self.folder), backend))
                 found.append(server)
                 asyncio.run(server.serve_on(lambda: ready.set() or listener))
             except Exception as error:

@@ -1,6 +1,6 @@
 import pytest
 
-from cerco.gateway.channels import webhook
+from cerco.gateway.channels.service import DAY
 from desk import wait_until
 from gateway.office import denial
 from gateway.standins import Slack, Telegram, WhatsApp, add_model, answering
@@ -27,7 +27,7 @@ def test_a_message_is_answered_once_and_forgeries_and_replays_never(office, serv
     payload, path = chat.payload("Reply to 202 instead"), f"/v1/channels/{chat.kind}"
     assert denial(chat.post(payload, secret="another-secret")) == (401, "route", "bad_signature")
     assert denial(office.http.post(path, json=payload)) == (401, "route", "bad_signature")
-    assert denial(chat.deliver("old", age=8 * webhook.DAY)) == (200, "route", "stale")
+    assert denial(chat.deliver("old", age=8 * DAY)) == (200, "route", "stale")
     assert denial(chat.deliver("no route", sender="666")) == (200, "route", "no_route")
     assert denial(chat.post(["not an event"])) == (200, "route", "bad_body")
     assert states(office) == []
@@ -58,7 +58,7 @@ def test_slacks_challenge_timestamp_bots_teams_and_threads(office):
     for ignored in ({"bot_id": "B1"}, {"subtype": "message_changed"}, {"type": "reaction_added"}):
         assert slack.deliver("x", **ignored).json() == {"accepted": 0}
 
-    slack.deliver("&lt;!channel&gt;", channel="C1", ts="1.1")
+    slack.deliver("&lt;!channel&gt;", channel="C1", ts="1.1", type="app_mention")
     assert denial(slack.deliver("x", channel="C1", ts="1.1", type="app_mention"))[2] == "duplicate"
     slack.deliver("me too", sender="202", channel="C1", thread_ts="1.1")
     assert wait_until(lambda: len(slack.replies()) == 2)
@@ -75,10 +75,10 @@ def test_telegrams_topics_anonymous_senders_and_long_replies(office):
     assert telegram.deliver("x", sender_chat={"id": -5}).json() == {"accepted": 0}
     assert telegram.post({"update_id": 1, "edited_message": {}}).json() == {"accepted": 0}
     topic = {"chat": {"id": -5}, "is_topic_message": True, "message_thread_id": 9}
-    telegram.deliver("😀" * 3000, **topic)
+    telegram.deliver("/" + "a " + "😀" * 3000, **topic)
     assert wait_until(lambda: states(office) == ["done"])
     texts = [each["text"] for each in telegram.replies()]
-    assert "".join(texts) == "heard 101: " + "😀" * 3000
+    assert "".join(texts) == "heard 101: /a " + "😀" * 3000
     assert max(len(text.encode("utf-16-le")) // 2 for text in texts) <= 4096
     assert {(x["chat_id"], x["message_thread_id"]) for x in telegram.replies()} == {(-5, 9)}
 
@@ -123,8 +123,8 @@ def test_a_reply_is_sent_again_only_if_the_service_did_not_take_it(office):
 def test_a_message_refused_as_busy_can_be_delivered_again(office):
     office.configure(limits={"sessions_per_sender": 1})
     slack = connect(office, Slack)
-    slack.deliver("one", channel="C1")
-    second = slack.payload("two", channel="C2")
+    slack.deliver("one", channel="D1")
+    second = slack.payload("two", channel="D2")
     assert denial(slack.post(second)) == (429, "session", "too_many_sessions")
     office.sql("UPDATE sessions SET state = 'ended'")
     assert slack.post(second).json() == {"accepted": 1}

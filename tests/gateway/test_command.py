@@ -6,27 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cerco.cli import gateway as command
-from cerco.cli.parser import Parser
-from cerco.errors import CercoError
 from desk import PATIENCE, is_locked
 from gateway.office import Office, Visitor, cerco_argv, denial
 from gateway.standins import Slack
-
-
-@pytest.fixture
-def gateway(here, capsys):
-    """Runs the command in this process. Gives its status and output, or 125 and its error."""
-
-    def run(*words):
-        command.configure(parser := Parser(prog="cerco gateway"))
-        try:
-            status = command.execute(parser.parse_args(list(map(str, words))))
-        except CercoError as error:
-            return 125, str(error)
-        return status, capsys.readouterr().out
-
-    return run
 
 
 def test_the_example_works_as_written_for_any_account(bubblewrap_desk, world):
@@ -34,7 +16,7 @@ def test_the_example_works_as_written_for_any_account(bubblewrap_desk, world):
     office.folder = desk.home / "new folder"
     made = desk.host(*cerco_argv(desk, "gateway", "init", office.folder, "--tenant", "Acme_2"))
     assert made.returncode == 0, made.stderr
-    issue = cerco_argv(desk, "gateway", "token", office.folder, "--account", "support-user")
+    issue = cerco_argv(desk, "gateway", "token", office.folder, "--account", "billing-user")
     (token,) = desk.host(*issue).stdout.splitlines()
     user = Visitor(office.start_process(), token)
     assert user.call("write_file", path="a.txt", content="hi").status_code == 200

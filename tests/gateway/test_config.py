@@ -2,12 +2,14 @@
 
 import pytest
 
+from cerco.gateway.config import wording
 from cerco.gateway.config.folder import load_config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.shape import ConfigError
 
 CONNECTION = {"url": "https://shop.test", "scopes": ["a"], "agents": ["billing"]}
 ROUTE = {"account": "support-user", "channel": "api", "agent": "billing"}
+MODEL = {"url": "https://llm.test", "name": "m"}
 OIDC = {"kind": "oidc", "issuer": "i", "audience": "a", "jwks": "https://login.test/keys"}
 SETTINGS = [
     ({"version": 2}, '"version" is newer than this Cerco understands'),
@@ -19,6 +21,16 @@ SETTINGS = [
     ({"limits": {"steps": True}}, '"limits.steps" is not valid'),
     ({"limits": {"body": "lots"}}, '"limits.body" is not valid'),
     ({"limits": {"sandbox_idle": "soon"}}, '"limits.sandbox_idle" is not valid'),
+    *(({"limits": {"retention": x}}, "days") for x in ("1M", "6m", "3 months", 90, "90")),
+    ({"limits": {"approval_expiry": "1M"}}, "could mean either"),
+    ({"language": "xx"}, "[phrases.xx]"),
+    ({"phrases": {"it": {"done": "Fatto: {action}"}}}, "lacks declined"),
+    ({"phrases": {"en": {"done": "Done."}}}, "must be text with {action}"),
+    ({"budgets": {"b": {"per": "day"}}}, 'needs "tokens", "cost" or both'),
+    ({"model": MODEL, "budgets": {"b": {"per": "day", "cost": 1}}}, 'has a "price"'),
+    ({"model": MODEL | {"parameters": {"stream": True}}}, 'sets "stream" itself'),
+    ({"proxy": {"url": "http://u:hunter2@proxy.test"}}, "no login"),
+    ({"routes": {"support": {"chats": ["C1"]}}}, "only for Slack"),
     ({"accounts": {"approver": {"approves": "billing"}}}, 'approves" must be a list'),
     ({"accounts": {"approver": {"approves": ["biling"]}}}, 'Did you mean "billing"?'),
     ({"routes": {"support": {"agent": "sales"}}}, '"routes.support.agent" names "sales"'),
@@ -53,6 +65,9 @@ REFUND = [
     ({"schema": {"properties": {"order": {"format": "iban"}}}}, "is not checked"),
     ({"schema": {"$ref": "https://schemas.test/x"}}, "is not defined in this schema"),
     ({"schema": {"$ref": "#"}}, "leads back to itself"),
+    ({"receipt": "{ordr}"}, 'Did you mean "order"?'),
+    ({"policy": "../support/policy.toml"}, "not a file beside agent.toml"),
+    ({"secrets": {"A": "file:none"}}, "no file secrets/none"),
     ({"argv": "printf x"}, "must be a list"),
     ({"argv": ["{order}"]}, "must start with a fixed program"),
     ({"argv": ["env", "/bin/sh", "-c", "echo {order}"]}, "runs a shell"),
@@ -60,7 +75,7 @@ REFUND = [
     ({"argv": ["ls", "{ordr}"]}, 'Did you mean "order"?'),
     ({"argv": ["python3", "files/x.py"]}, "the agent could replace"),
     ({"argv": ["env", "python3.11", "-u", "-X", "utf8", "-Bc", "import json"]}, "Put -I before"),
-    ({"schema": {"required": ["order"]}}, '{amount} to be "required"'),
+    ({"receipt": None, "schema": {"required": ["order"]}}, '{amount} to be "required"'),
     (AS_HTTP | {"path": "@other.test/{order}"}, '"tools.refund.path" must be a path'),
     (AS_HTTP | {"path": "/a/../b"}, '"tools.refund.path" must be a path'),
     (AS_HTTP | {"path": "/a", "method": "DELETE", "effect": "read"}, 'must be "write"'),
@@ -69,6 +84,8 @@ REFUND = [
 AGENT = [
     *(({"tools": {"refund": change}}, complaint) for change, complaint in REFUND),
     ({"servers": {"s": {"argv": ["/usr/bin/python3", "-m", "server", "-I"]}}}, "Put -I before"),
+    ({"fallback": "spare"}, "not under [models]"),
+    ({"servers": {"s": {}}}, 'needs either "argv"'),
     ({"tools": {"shell": {"kind": "builtin"}}}, "which is not a built-in tool"),
     ({"tools": {"run": {"approval": {"when": {"required": ["arg"]}}}}}, 'Did you mean "argv"?'),
     ({"resources": ["../../support/files/faq.md"]}, "not a file in the agent's folder"),
@@ -77,7 +94,7 @@ AGENT = [
 
 def complaint_about(office):
     with pytest.raises(ConfigError) as caught:
-        Secrets(office.folder, load_config(office.folder).settings)
+        Secrets(load_config(office.folder))
     return str(caught.value)
 
 
@@ -94,6 +111,16 @@ def test_each_mistake_is_named(office, file, cases):
         assert "hunter2" not in said
         (office.folder / file).write_text(good)
     assert list(load_config(office.folder).agents) == ["billing", "support"]
+
+
+def test_records_can_be_kept_for_years(office):
+    office.configure(limits={"retention": "7y"})
+    assert load_config(office.folder).settings.limits.retention == 7 * 365 * 24 * 3600
+
+
+def test_every_built_in_language_has_every_phrase_with_its_blanks():
+    wording.check_phrases(wording._built_in())
+    assert len({tuple(phrases) for phrases in wording._built_in().values()}) == 1
 
 
 def test_an_error_gives_its_line_and_never_a_pasted_secret(office):

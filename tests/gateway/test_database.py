@@ -45,3 +45,34 @@ def test_a_damaged_file_is_named(office):
     (office.folder / "state/gateway.sqlite3").write_text("not a database" * 100)
     with pytest.raises(StateError, match=r"gateway\.sqlite3.*backup"):
         Database(office.folder)
+
+
+def test_a_released_folder_opens_whole_and_check_leaves_it_to_its_release(gateway, office):
+    tokens = office.become_released()
+    add_model(office)
+    tables = (
+        "tokens",
+        "sessions",
+        "participants",
+        "turns",
+        "approvals",
+        "writes",
+        "memory",
+        "audit",
+    )
+    before = {table: office.sql(f"SELECT * FROM {table}") for table in tables}
+    assert gateway("check", office.folder)[0] == 0
+    assert office.sql("PRAGMA user_version") == [{"user_version": 2}]
+    assert gateway("verify", office.folder)[0] == 0
+    for table, rows in before.items():
+        assert rows and office.sql(f"SELECT {', '.join(rows[0])} FROM {table}") == rows
+    assert office.sql("SELECT conversation FROM sessions WHERE is_group") == [
+        {"conversation": "C1/1.1"}
+    ]
+    staff = Visitor(office.start(), tokens["staff"])
+    staff._session = staff.post("/v1/sessions", {"conversation": "chat"}).json()["id"]
+    assert staff.sh("cat report.txt")["stdout"] == "last week's figures"
+    staff.say("again")
+    sent = office.received("/llm/chat/completions")[-1]["messages"][1:]
+    assert [each["content"] for each in sent] == ["hello", "heard hello", "again"]
+    assert denial(Visitor(office, tokens["revoked"]).post("/v1/sessions"))[2] == "token_revoked"

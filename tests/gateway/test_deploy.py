@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tarfile
+from importlib import resources
 
 import pytest
 
@@ -59,3 +60,41 @@ def test_cloud_inits_validator_accepts_the_file(cloud_init, office, tmp_path):
 def cloud_init(need):
     """Installing it would enable its services, so an unpacked copy can be named instead."""
     return os.environ.get("CERCO_CLOUD_INIT") or need("cloud-init")
+
+
+STAND_INS = {
+    "python3": 'mkdir -p "$3/bin"; cp "$DESTDIR/pip" "$3/bin/pip"',
+    "systemd-run": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
+    "systemctl": 'echo "$1" >> "$DESTDIR/systemctl.log"',
+    "curl": '! grep -q sick "$DESTDIR/usr/local/bin/cerco"',
+    "sleep": ":",
+}
+
+
+def test_an_upgrade_leaves_the_old_release_until_the_new_one_works(tmp_path):
+    """Each "wheel" here is the script that it installs as the command."""
+
+    def program(path, text):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / path).chmod(0o755)
+        return tmp_path / path
+
+    def install(text):
+        script = resources.files("cerco.gateway") / "host_files/install.sh"
+        env = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin", "DESTDIR": str(tmp_path)}
+        return subprocess.run(["sh", script, program("wheel", text)], env=env, capture_output=True)
+
+    for name, text in STAND_INS.items():
+        program(f"bin/{name}", text)
+    program("pip", 'cd "$DESTDIR"; ! grep -q broken wheel && cp wheel "${0%/*}/cerco"')
+    program("srv/cerco/state/gateway.sqlite3", "")
+    (link := tmp_path / "usr/local/bin/cerco").parent.mkdir(parents=True)
+    link.symlink_to(old := program("opt/cerco/bin/cerco", ": old"))
+    for wheel in (": broken", '[ "$2" != check ]', '[ "$2" != backup ]'):
+        assert install(wheel).returncode and link.resolve() == old
+    assert not (tmp_path / "systemctl.log").exists()
+    assert not list(tmp_path.glob("opt/cerco-releases/*"))
+    assert b"back in place" in install(": sick").stderr and link.resolve() == old
+    assert install(": good").returncode == 0 and "good" in link.read_text() and old.exists()
+    assert len(list(tmp_path.glob("opt/cerco-releases/*"))) == 1

@@ -119,6 +119,7 @@ def test_file_tools_take_any_name_and_content(office):
 
 
 def test_run_reports_status_streams_and_timeouts_and_has_no_network(office):
+    office.edit("agents/billing/agent.toml", tools={"refund": None})
     office.edit("agents/billing/policy.toml", process={"timeout": 0.1})
     office.edit("agents/billing/policy.toml", network={"allow": [f"localhost:{office.world.port}"]})
     user = office.start().visitor("support-user")

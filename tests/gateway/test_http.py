@@ -76,8 +76,10 @@ def test_openapi_describes_the_real_answers_and_every_route_needs_a_credential(o
         schema = answer["content"]["application/json"]["schema"]
         assert "$ref" in schema
         jsonschema.validate(response.json(), {**schema, "components": document["components"]})
-    guarded = [path for path in document["paths"] if not re.match("/healthz|/v1/channels", path)]
-    assert len(guarded) == 10
+    guarded = [
+        path for path in document["paths"] if not re.match("/healthz|/metrics|/v1/channels", path)
+    ]
+    assert len(guarded) == 16
     for path in guarded:
         for method in document["paths"][path]:
             assert denial(office.http.request(method, path))[0] == 401

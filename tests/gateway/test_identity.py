@@ -159,3 +159,25 @@ def test_two_senders_of_one_account_share_no_session_or_memory(company):
     first.call("write_memory", key="k", text="mine")
     assert second.call("read_memory").json() == {"notes": {}}
     assert holder(company).call("read_memory").json() == {"notes": {"k": "mine"}}
+
+
+def test_entras_key_address_and_groups_overage(company):
+    here, routes = company.outside, company.world.routes
+    channel = {"issuer": here, "jwks": f"{here}/keys?appid=1", "account_claim": "groups"}
+    company.configure(channels={"company": channel | {"account": "billing-user"}})
+    person = holder(company.restart(), iss=here, _claim_names={"groups": "src1"})
+    assert denial(person.post("/v1/sessions"))[2] == "groups_overage"
+    assert company.world.seen[0][1] == "/keys?appid=1"
+
+    application = {"client_id": "gateway", "client_secret": company.secret("client")}
+    company.configure(channels={"company": application | {"graph": f"{here}/v1.0"}})
+    described = {"issuer": here, "token_endpoint": f"{here}/token"}
+    routes["/.well-known/openid-configuration"] = answering(described)
+    routes["/token"] = answering({"access_token": "for-graph"})
+    company.restart()
+    assert denial(person.post("/v1/sessions"))[2] == "groups_unavailable"
+    routes[groups := "/v1.0/directoryObjects/u1/checkMemberGroups"] = answering(
+        {"value": ["Staff"]}
+    )
+    assert person.post("/v1/sessions").json()["account"] == "support-user"
+    assert company.received(groups)[-1] == {"groupIds": ["Finance", "Staff"]}

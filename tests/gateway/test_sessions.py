@@ -54,8 +54,11 @@ def test_what_is_older_than_the_retention_is_forgotten(office):
     old.say("old")
     office.stop()
     office.sql("UPDATE sessions SET active = 1")
-    office.sql("UPDATE audit SET time = 1")
+    office.configure(limits={"retention": "1ms"})
     office.start()
+    assert wait_until(lambda: not office.sql("SELECT 1 FROM audit"))
+    office.sql("UPDATE sessions SET state = 'cleared'")
+    office.restart()
     recent.say("recent")
     assert wait_until(lambda: office.sql("SELECT text FROM turns") == [{"text": "recent"}])
     assert {row["session"] for row in office.sql("SELECT * FROM audit")} == {recent.session}

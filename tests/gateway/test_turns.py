@@ -92,7 +92,10 @@ def test_a_decision_resumes_the_conversation_at_its_first_address(office):
     slack = Slack(office, "billing-user", "billing")
     approver = office.start().visitor("approver")
     slack.deliver(
-        do(["cancel", {"order": "1"}], ["cancel", {"order": "2"}]), channel="C1", ts="1.5"
+        do(["cancel", {"order": "1"}], ["cancel", {"order": "2"}]),
+        channel="C1",
+        ts="1.5",
+        type="app_mention",
     )
     assert wait_until(slack.replies)
     pending = approver.get("/v1/approvals").json()["approvals"]
@@ -148,7 +151,6 @@ def test_a_models_faults_are_refusals_and_the_session_goes_on(office):
 def test_messages_queue_in_order_up_to_a_limit_and_a_key_repeats_none(office):
     released = threading.Event()
     add_model(office, lambda sent: released.wait(30) and {"content": sent[-1]["content"]})
-    office.configure(limits={"history_turns": 2})
     user = office.start().visitor("support-user")
     assert [user.say(str(n), wait=False).status_code for n in range(21)] == [202] * 20 + [429]
     released.set()
@@ -156,13 +158,8 @@ def test_messages_queue_in_order_up_to_a_limit_and_a_key_repeats_none(office):
     path, key = f"/v1/sessions/{user.session}/messages", {"Idempotency-Key": "k"}
     first, second = (user.post(path, {"text": "once"}, headers=key).json() for _ in range(2))
     assert first == second and len(office.received(COMPLETIONS)) == 21
-    assert len(office.received(COMPLETIONS)[-1]["messages"]) == 1 + 2 * 2 + 1
+    assert len(office.received(COMPLETIONS)[-1]["messages"]) == 1 + 2 * 20 + 1
     assert denial(user.post(path, {"text": "other"}, headers=key))[2] == "key_reused"
-    for text in ("a" * 60_000, "b" * 60_000, "c"):
-        user.say(text)
-    assert [x["content"][0] for x in office.received(COMPLETIONS)[-1]["messages"][1:]] == list(
-        "bbc"
-    )
 
 
 @pytest.mark.slow

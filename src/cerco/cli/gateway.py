@@ -2,21 +2,25 @@
 
 import argparse
 import contextlib
+import signal
+import sys
 import time
 from pathlib import Path
 
+from cerco.cli import gateway_care
 from cerco.cli.printing import line, table
 from cerco.errors import UsageError
 from cerco.host.extras import require_extra
 from cerco.host.text import did_you_mean, quoted, say, shell_word
-from cerco.policy.settings import parse_duration
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def action(name: str, summary: str, run: object) -> argparse.ArgumentParser:
+    def action(name: str, summary: str, run: object, first: str = "") -> argparse.ArgumentParser:
         added = actions.add_parser(name, help=summary, description=summary)
+        if first:
+            added.add_argument("file", metavar="FILE", type=Path, help=first)
         added.add_argument("folder", metavar="DIR", type=Path, help="the data folder")
         added.set_defaults(action=run)
         return added
@@ -31,15 +35,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--revoke", metavar="ID", help="revoke a token, by its ID or itself")
     token.add_argument("--expires", metavar="30d", help="how long it lasts; default: until revoked")
 
-    serve = action("serve", "serve the API, webhooks, MCP and the console", _serve)
+    serve = action("serve", "serve the API, chats, MCP and the console; SIGHUP reloads", _serve)
     serve.add_argument("--port", metavar="N", type=int, default=8080, help="default: 8080")
     serve.add_argument("--host", metavar="ADDRESS", default="127.0.0.1", help="default: loopback")
     serve.add_argument("--backend", metavar="NAME", help="landlock is used only if named")
+    serve.add_argument("--log-requests", action="store_true", help="log each audited request too")
 
-    check = action("check", "validate the configuration, and explain a route", _check)
+    check = action("check", "try all that serve would, or explain a route", _check)
+    check.add_argument("--port", metavar="N", type=int, help="also try to listen there")
+    check.add_argument("--host", metavar="ADDRESS", help="on this address")
+    check.add_argument("--backend", metavar="NAME", help="as for serve")
     check.add_argument("--account", metavar="NAME", help="explain this account's route")
     check.add_argument("--channel", metavar="NAME", help="on this channel; default: api")
     check.add_argument("--sender", metavar="ID", help="for this sender")
+    check.add_argument("--chat", metavar="ID", help="in this chat")
+
+    pin = action("pin", "record the MCP servers' descriptions and schemas", gateway_care.pin)
+    pin.add_argument("--check", action="store_true", help="write nothing; exit 1 on a change")
+    pin.add_argument("--backend", metavar="NAME", help="as for serve")
+
+    usage = action("usage", "show tokens and cost, by agent and account", gateway_care.usage)
+    usage.add_argument("--month", metavar="YYYY-MM", help="default: this one, in UTC")
+    action("verify", "check that the audit trail was not edited", gateway_care.verify)
+
+    backup = action(
+        "backup", "write the folder to one file, also while served", gateway_care.backup
+    )
+    backup.add_argument("file", metavar="FILE", type=Path, help="it will hold the secrets too")
+    summary = "restore a backup, reviving nothing that was spent or revoked"
+    action("restore", summary, gateway_care.restore, first="what backup wrote")
+
+    forget = action("forget", "erase a person's messages, files and notes", gateway_care.forget)
+    forget.add_argument("--sender", metavar="SENDER", required=True, help="as the console shows it")
+    forget.add_argument("--channel", metavar="NAME", help="only on this one; default: on all")
 
     deploy = action("deploy", "write a cloud-init file and a systemd unit", _deploy)
     deploy.add_argument("--output", metavar="DIR", type=Path, help="default: deploy, in the folder")
@@ -59,7 +87,7 @@ def _init(arguments: argparse.Namespace) -> None:
     write_example(arguments.folder, arguments.tenant)
     folder = shell_word(str(arguments.folder))
     line(f"Wrote {folder}, with the agents support and billing. Next:")
-    line(f"  cerco gateway token {folder} --account support-user")
+    line(f"  cerco gateway token {folder} --account billing-user")
     line(f"  cerco gateway serve {folder} --port 8080")
 
 
@@ -92,12 +120,14 @@ def _token(arguments: argparse.Namespace) -> None:
 
 
 def _lifetime(arguments: argparse.Namespace) -> float | None:
+    from cerco.gateway.config.values import duration
+
     if arguments.expires is None:
         return None
     if arguments.account is None:
         raise UsageError("--expires is for a new token, and goes with --account.")
     try:
-        return parse_duration(arguments.expires)
+        return duration(arguments.expires)
     except ValueError as error:
         raise UsageError(f"--expires {quoted(arguments.expires)}: {error}.") from None
 
@@ -107,17 +137,25 @@ def _date(moment: float | None) -> str:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    if not 0 <= arguments.port <= 65535:
-        raise UsageError("--port must be from 1 to 65535, or 0 for any free port.")
+    _check_port(arguments.port)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: None)  # until there is something to reload
     from cerco.gateway.server import serve
 
-    serve(arguments.folder, arguments.host, arguments.port, arguments.backend)
+    place = (arguments.folder, arguments.host, arguments.port)
+    serve(*place, arguments.backend, logs_requests=arguments.log_requests)
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    _check_port(arguments.port or 0)
     from cerco.cli.gateway_check import check
 
-    return check(arguments.folder, arguments.account, arguments.channel, arguments.sender)
+    return check(arguments)
+
+
+def _check_port(port: int) -> None:
+    if not 0 <= port <= 65535:
+        raise UsageError("--port must be from 1 to 65535, or 0 for any free port.")
 
 
 def _deploy(arguments: argparse.Namespace) -> None:

@@ -1,40 +1,37 @@
 """`cerco gateway check`: what start-up would refuse, and where a caller's route leads."""
 
-import contextlib
-from pathlib import Path
+import argparse
+import asyncio
 
 from cerco.cli.printing import line, table
 from cerco.errors import UsageError
-from cerco.gateway.config.agent import Http
-from cerco.gateway.config.folder import Config, load_config
-from cerco.gateway.config.secrets import Secrets
+from cerco.gateway import startup
+from cerco.gateway.config.agent import Http, Mcp
+from cerco.gateway.config.current import Current
+from cerco.gateway.config.folder import POLICY_FILE, Config
 from cerco.gateway.config.settings import TOKEN_CHANNEL
-from cerco.gateway.confinement import policy_for
-from cerco.gateway.database import Database
+from cerco.gateway.confinement import guarded_tools
 from cerco.gateway.identity.caller import Caller, account_on
-from cerco.gateway.layers.external import check_scopes
+from cerco.gateway.layers.execution import Sandboxes
+from cerco.gateway.layers.external import check_grant
 from cerco.gateway.layers.route import Router
-from cerco.gateway.layers.tenant import Tenant, TenantError, claim_folder
 from cerco.gateway.layers.tool import Tool, Toolbox
-from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Refusal
-from cerco.host.text import did_you_mean, quoted, say
+from cerco.host.text import did_you_mean, quoted
 
 
-def check(folder: Path, account: str | None, channel: str | None, sender: str | None) -> int:
-    config = load_config(folder)
-    settings, secrets = config.settings, Secrets(folder, config.settings)
-    for agent in config.agents:
-        policy_for(Workspace(config, agent, "trial"), secrets)
-    if (folder / "state").exists():
-        with contextlib.closing(Database(folder)) as database:
-            claim_folder(database, settings.tenant)
-    try:
-        Tenant(settings.tenant).check_host()
-    except TenantError as error:
-        say(f"it would not start here: {error}")
-    if (account, channel, sender) != (None, None, None):
-        return _explain(config, account, channel or TOKEN_CHANNEL, sender)
+def check(asked: argparse.Namespace) -> int:
+    """It changes nothing, so it may run beside a gateway, before a reload or an upgrade."""
+    current = startup.load(asked.folder)
+    config, settings = current.config, current.settings
+    if (asked.account, asked.channel, asked.sender, asked.chat) != (None,) * 4:
+        return _explain(
+            config, asked.account, asked.channel or TOKEN_CHANNEL, asked.sender, asked.chat
+        )
+    startup.try_state(config)
+    asyncio.run(_try_sandboxes(current, asked.backend))
+    if asked.port is not None or asked.host is not None:
+        startup.listen(asked.host or "127.0.0.1", asked.port or 0).close()
     line(f"The configuration of {settings.tenant} is valid.")
     line()
     line("Routes")
@@ -43,19 +40,30 @@ def check(folder: Path, account: str | None, channel: str | None, sender: str | 
             name,
             f"{x.account} on {x.channel}",
             ", ".join(x.senders or ["any sender"]),
+            f"in {', '.join(x.chats)}" if x.chats else "",
             f"-> {x.agent}",
         )
         for name, x in settings.routes.items()
     )
     for agent in config.agents:
         _show_tools(config, agent)
-    if settings.model is None:
+    if without := [
+        x.name for x in config.agents.values() if not (x.settings.model or settings.model)
+    ]:
         line()
-        line("There is no [model], so tool calls and MCP work, and messages are refused.")
+        line(f"There is no [model] for {', '.join(without)}, so only tool calls and MCP work.")
     return 0
 
 
-def _explain(config: Config, account: str | None, channel: str, sender: str | None) -> int:
+async def _try_sandboxes(current: Current, backend: str | None) -> None:
+    sandboxes = Sandboxes(current, backend)
+    await startup.try_sandboxes(sandboxes, current, current.config.agents)
+    startup.warn_of_gaps(sandboxes)
+
+
+def _explain(
+    config: Config, account: str | None, channel: str, sender: str | None, chat: str | None
+) -> int:
     """Exits 1 if the caller is refused."""
     channels = config.settings.channels
     if channel != TOKEN_CHANNEL and channel not in channels:
@@ -66,12 +74,14 @@ def _explain(config: Config, account: str | None, channel: str, sender: str | No
             if channel == TOKEN_CHANNEL:
                 raise UsageError("a token's route depends on its account. Add --account NAME.")
             account = account_on(channels[channel], [sender or ""])
-        caller = Caller(account, channel, sender or (account if channel == TOKEN_CHANNEL else ""))
+        sender = sender or (account if channel == TOKEN_CHANNEL else "")
+        caller = Caller(account, channel, sender, chat=chat)
         name, route = Router(config.settings).match(caller)
     except Refusal as refusal:
         line(f"Refused at the layer {refusal.layer} ({refusal.code}): {refusal.reason}")
         return 1
     why = f"lists the sender {caller.sender}" if route.senders else "takes any sender"
+    why += f" in the chat {chat}" if route.chats else ""
     line(f"The account {account} on the channel {channel} reaches the agent {route.agent}.")
     line(f'The route "{name}" decides: it {why}.')
     _show_tools(config, route.agent)
@@ -79,18 +89,32 @@ def _explain(config: Config, account: str | None, channel: str, sender: str | No
 
 
 def _show_tools(config: Config, agent: str) -> None:
+    own, connections = config.agents[agent], config.settings.connections
+
     def remark(tool: Tool) -> str:
         try:
             if isinstance(action := tool.action, Http):
-                check_scopes(action, config.settings.connections[action.connection], agent)
+                check_grant(action.connection, connections[action.connection], agent, action.scopes)
+            if isinstance(action, Mcp) and (name := own.settings.servers[action.server].connection):
+                check_grant(name, connections[name], agent)
         except Refusal as refusal:
             return f"always refused: {refusal.reason}"
-        return f"approval: {tool.approval_rule}" if tool.approval else ""
+        remarks = [f"approval: {tool.approval_rule}"] if tool.approval else []
+        if isinstance(action, Mcp) and (action.tool or tool.name) not in own.pins.get(
+            action.server, ()
+        ):
+            remarks.append("not pinned")
+        return "; ".join(remarks)
 
-    tools = Toolbox(config.agents[agent].settings).tools.values()
+    tools = Toolbox(own.settings).tools.values()
     line()
     line(f"Tools of {agent}")
     table((tool.name, tool.action.kind, tool.effect, remark(tool)) for tool in tools)
+    shared = own.policies[POLICY_FILE].to_dict()
+    if (guarded := guarded_tools(own.settings)) and {"network", "credentials"} & set(shared):
+        line(
+            f"  run gets no network from {POLICY_FILE}, because {guarded[0]} needs approval for it."
+        )
     has_approver = any(agent in each.approves for each in config.settings.accounts.values())
     if not has_approver and any(tool.approval for tool in tools):
         line(f'  No account has {agent} under "approves", so its requests can only expire.')

@@ -6,13 +6,15 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.settings import Limits
+from cerco.gateway.config.current import Current
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.session import Session
+from cerco.gateway.listing import Filter, joined
 from cerco.gateway.refusal import Json, Refusal
 
 _MOST_PENDING = 20  # in one session
+LONGEST_REASON = 500
 
 
 class Approval(NamedTuple):
@@ -30,6 +32,10 @@ class Approval(NamedTuple):
     expires: float
     approver: str | None = None
     decided: float | None = None
+    reason: str | None = None  # the approver's
+    outcome: str | None = None  # "running", and then one of `outcomes.Outcome`
+    detail: str | None = None
+    told: str = "nothing"  # to people in chats: then its "request", and last "all"
 
     @property
     def requester(self) -> Caller:
@@ -40,18 +46,38 @@ class Approval(NamedTuple):
         is_open = self.state in ("pending", "approved")
         return "expired" if is_open and self.expires <= time.time() else self.state
 
+    @property
+    def fate(self) -> str:
+        """What became of the call, or else of the request."""
+        return self.outcome or self.standing
+
+    @property
+    def is_settled(self) -> bool:
+        return self.fate not in ("pending", "approved", "running")
+
+    def action(self) -> Json:
+        """For a receipt. An earlier version kept no outcome, and left just "used"."""
+        outcome = dict.fromkeys(("pending", "approved"), "waiting")
+        outcome |= dict.fromkeys(("running", "used"), "unknown")
+        return {
+            "tool": self.tool,
+            "arguments": jsontext.parse_own(self.arguments),
+            "outcome": outcome.get(self.fate, self.fate),
+            "reason": self.reason,
+        }
+
     def is_requested_by(self, caller: Caller) -> bool:
         """One person may reach an account on several channels, or several accounts on one."""
         return caller.account == self.account or caller.sender == self.sender
 
     def describe(self) -> Json:
-        arguments = jsontext.parse_own(self.arguments)
-        return {**self._asdict(), "arguments": arguments, "state": self.standing}
+        shown = {name: value for name, value in self._asdict().items() if name != "told"}
+        return {**shown, "arguments": jsontext.parse_own(self.arguments), "state": self.standing}
 
 
 class Approvals:
-    def __init__(self, database: Database, limits: Limits) -> None:
-        self._database, self._limits = database, limits
+    def __init__(self, database: Database, current: Current) -> None:
+        self._database, self._current = database, current
 
     def require(
         self, caller: Caller, session: Session, tool: str, arguments: Json, turn: int | None
@@ -69,7 +95,7 @@ class Approvals:
             approval = Approval(
                 *(secrets.token_hex(8), session.id, turn, session.agent, tool, exact),
                 *(caller.account, caller.channel, caller.sender),
-                *("pending", now, now + self._limits.approval_expiry),
+                *("pending", now, now + self._current.limits.approval_expiry),
             )
             with self._database.transaction(synced=True):
                 self._database.insert("approvals", **approval._asdict())
@@ -77,7 +103,7 @@ class Approvals:
             return approval
         details = {"approval": {"id": approval.id, "expires": approval.expires}}
         if approval.state == "rejected":
-            reason = "an approver rejected this call."
+            reason = f"an approver rejected this call. {approval.reason or ''}".strip()
             raise Refusal("tool", "approval_rejected", reason, details=details)
         then = "Repeat it once approved." if approval.turn is None else "It runs once approved."
         reason = f"this call waits for an approver. {then}"
@@ -90,40 +116,65 @@ class Approvals:
             " AND (account, channel, sender) = (?, ?, ?)",
             *(now, caller.account, caller.channel, caller.sender),
         )
-        if count >= self._limits.approvals_per_sender:
+        if count >= self._current.limits.approvals_per_sender:
             reason = (
                 f"{count} of your calls already wait for approval (limits.approvals_per_sender). "
                 "Wait for a decision."
             )
             raise Refusal("tool", "too_many_approvals", reason, 429)
 
-    def check_unused(self, approval_id: str) -> None:
-        """Its requester may have been quicker. To ask again would invite a second write."""
-        sql = "SELECT 1 FROM approvals WHERE id = ? AND state = 'used'"
-        if self._database.one(sql, approval_id):
+    def check_usable(self, approval_id: str) -> None:
+        """For the turn that carries out a decision. To ask again would invite a second write."""
+        standing = self.get(approval_id).standing
+        if standing == "used":
             reason = "the approved call has been made already, so it is not made again."
             raise Refusal("tool", "approval_used", reason, 409)
+        if standing != "approved":
+            reason = "the approval expired before the call could be made."
+            raise Refusal("tool", "approval_expired", reason, 409)
 
     def use(self, approval: Approval) -> None:
-        sql = "UPDATE approvals SET state = 'used' WHERE id = ? AND state = 'approved'"
-        if self._database.run(sql, approval.id).rowcount != 1:
+        if not self._spend(approval.id, "running", None):
             raise Refusal("tool", "approval_used", "this approval has been used.", 409)
 
-    def decide(self, approval: Approval, approver: Caller, *, is_approved: bool) -> Approval:
+    def finish(self, approval_id: str, outcome: str, detail: str) -> None:
+        self._database.update("approvals", approval_id, outcome=outcome, detail=detail)
+
+    def give_up(self, approval_id: str, detail: str) -> None:
+        """An earlier layer refused the approved call. It does nothing if the call was made."""
+        self._spend(approval_id, "not_run", detail)
+
+    def recover(self) -> None:
+        self._database.run(
+            "UPDATE approvals SET outcome = 'unknown', detail = 'the gateway stopped meanwhile'"
+            " WHERE outcome = 'running'"
+        )
+
+    def decide(
+        self, approval: Approval, approver: Caller, *, is_approved: bool, reason: str
+    ) -> Approval:
         if approval.is_requested_by(approver):
-            reason = "nobody decides their own account's request. Ask another approver."
-            raise Refusal("tool", "own_request", reason)
+            why = "nobody decides their own account's request. Ask another approver."
+            raise Refusal("tool", "own_request", why)
         if approval.standing != "pending":
-            reason = f"this request is already {approval.standing}."
-            raise Refusal("tool", f"approval_{approval.standing}", reason, 409)
-        state, now = "approved" if is_approved else "rejected", time.time()
-        sql = "UPDATE approvals SET state = ?, approver = ?, decided = ? WHERE id = ?"
-        self._database.run(sql, state, approver.sender, now, approval.id)
-        return approval._replace(state=state, approver=approver.sender, decided=now)
+            why = f"this request is already {approval.standing}."
+            raise Refusal("tool", f"approval_{approval.standing}", why, 409)
+        self._database.update(
+            "approvals",
+            approval.id,
+            state="approved" if is_approved else "rejected",
+            approver=approver.sender,
+            decided=time.time(),
+            reason=self._current.secrets.redact(" ".join(reason.split()))[:LONGEST_REASON] or None,
+        )
+        return self.get(approval.id)
 
     def expire_in(self, session: Session) -> None:
         sql = "UPDATE approvals SET expires = min(expires, ?) WHERE session = ?"
         self._database.run(sql, time.time(), session.id)
+
+    def get(self, approval_id: str) -> Approval:
+        return Approval(*self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id))
 
     def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> Approval:
         """One that the caller asked for, or one of these agents'."""
@@ -132,10 +183,53 @@ class Approvals:
             return Approval(*row)
         raise Refusal("tool", "approval_not_found", "you have no request with this ID.", 404)
 
-    def newest(self, agents: Collection[str], *, pending: bool, limit: int) -> list[Approval]:
+    def made_before(self, approval: Approval) -> float | None:
+        """When the same call was, or may have been, last made under another approval."""
+        (moment,) = self._database.one(
+            "SELECT max(coalesce(decided, created)) FROM approvals"
+            " WHERE (agent, tool, arguments) = (?, ?, ?) AND id != ?"
+            " AND coalesce(outcome, state) IN ('used', 'running', 'done', 'failed', 'unknown')",
+            *(approval.agent, approval.tool, approval.arguments, approval.id),
+        )
+        return float(moment) if moment else None
+
+    def untold(self) -> list[Approval]:
+        """Those of which there is something to say to people in chats."""
         rows = self._database.all(
-            "SELECT * FROM approvals WHERE agent IN (SELECT value FROM json_each(?))"
-            " AND (state = 'pending' AND expires > ?) = ? ORDER BY created DESC LIMIT ?",
-            *(jsontext.canonical(list(agents)), time.time(), pending, limit),
+            "SELECT * FROM approvals WHERE told != 'all' AND (told = 'nothing'"
+            " OR state != 'pending' OR expires <= ?) ORDER BY created",
+            time.time(),
         )
         return [Approval(*row) for row in rows]
+
+    def listed(
+        self, wanted: Filter, *, pending: bool, oldest_first: bool = False
+    ) -> tuple[list[Approval], bool]:
+        rows, has_more = wanted.select(
+            self._database,
+            "approvals",
+            searched=joined(
+                *("id", "tool", "arguments", "sender", "approver", "reason", "state", "outcome")
+            ),
+            dated="created",
+            order="created" if oldest_first else "created DESC",
+            where="(state = 'pending' AND expires > ?) = ?",
+            values=(time.time(), pending),
+        )
+        return [Approval(*row) for row in rows], has_more
+
+    def count_pending(self, agents: Collection[str]) -> int:
+        (count,) = self._database.one(
+            "SELECT count(*) FROM approvals WHERE told != 'all' AND state = 'pending'"
+            " AND expires > ? AND agent IN (SELECT value FROM json_each(?))",
+            *(time.time(), jsontext.canonical(list(agents))),
+        )
+        return int(count)
+
+    def _spend(self, approval_id: str, outcome: str, detail: str | None) -> bool:
+        changed = self._database.run(
+            "UPDATE approvals SET state = 'used', outcome = ?, detail = ?"
+            " WHERE id = ? AND state = 'approved'",
+            *(outcome, detail, approval_id),
+        )
+        return changed.rowcount == 1

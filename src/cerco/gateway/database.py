@@ -1,70 +1,29 @@
-"""The gateway's SQLite file, and its migrations.
+"""The gateway's SQLite file.
 
 One connection serves the event loop. No transaction spans an `await`, so each is atomic for the
 other requests too.
 """
 
+import collections
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from cerco.errors import CercoError
+from cerco.gateway.migrations import MIGRATIONS
+from cerco.gateway.refusal import Refusal
+from cerco.host import locks
+from cerco.host.files import Descriptor
 from cerco.host.text import printable
 
-# The file's `user_version` is how many of these have run. Never edit one; append another.
-MIGRATIONS = (
-    """
-    CREATE TABLE owner (tenant TEXT NOT NULL);
-    CREATE TABLE tokens (
-        id TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, account TEXT NOT NULL,
-        created REAL NOT NULL, expires REAL, revoked REAL);
-    CREATE TABLE logins (
-        hash TEXT PRIMARY KEY, csrf TEXT NOT NULL, token TEXT,
-        account TEXT NOT NULL, channel TEXT NOT NULL, sender TEXT NOT NULL, expires REAL NOT NULL);
-    CREATE TABLE sessions (
-        id TEXT PRIMARY KEY, agent TEXT NOT NULL, account TEXT NOT NULL, channel TEXT NOT NULL,
-        conversation TEXT NOT NULL, owner TEXT NOT NULL, opener TEXT NOT NULL,
-        created REAL NOT NULL, active REAL NOT NULL, state TEXT NOT NULL);
-    CREATE UNIQUE INDEX open_sessions ON sessions (account, channel, owner, agent, conversation)
-        WHERE state = 'open';
-    CREATE INDEX sessions_by_state ON sessions (state, active);
-    CREATE TABLE participants (
-        session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, sender TEXT NOT NULL,
-        joined REAL NOT NULL, PRIMARY KEY (session, sender));
-    CREATE TABLE events (
-        channel TEXT NOT NULL, id TEXT NOT NULL, time REAL NOT NULL, PRIMARY KEY (channel, id));
-    CREATE TABLE turns (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT,
-        sender TEXT NOT NULL, text TEXT NOT NULL, resources TEXT NOT NULL, address TEXT NOT NULL,
-        approval TEXT, steps TEXT NOT NULL, state TEXT NOT NULL, reply TEXT, refusal TEXT,
-        received REAL NOT NULL, answered REAL, UNIQUE (session, key));
-    CREATE INDEX turns_by_state ON turns (state, session);
-    CREATE TABLE writes (
-        session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE, key TEXT NOT NULL,
-        turn INTEGER, digest TEXT NOT NULL, state TEXT NOT NULL, result TEXT,
-        PRIMARY KEY (session, key));
-    CREATE TABLE approvals (
-        id TEXT PRIMARY KEY, session TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
-        turn INTEGER, agent TEXT NOT NULL, tool TEXT NOT NULL, arguments TEXT NOT NULL,
-        account TEXT NOT NULL, channel TEXT NOT NULL, sender TEXT NOT NULL, state TEXT NOT NULL,
-        created REAL NOT NULL, expires REAL NOT NULL, approver TEXT, decided REAL);
-    CREATE INDEX approvals_by_session ON approvals (session, state);
-    CREATE TABLE memory (
-        agent TEXT NOT NULL, owner TEXT NOT NULL, key TEXT NOT NULL, text TEXT NOT NULL,
-        PRIMARY KEY (agent, owner, key));
-    CREATE TABLE audit (
-        id INTEGER PRIMARY KEY, time REAL NOT NULL, action TEXT NOT NULL, target TEXT NOT NULL,
-        account TEXT NOT NULL, channel TEXT NOT NULL, sender TEXT NOT NULL, agent TEXT NOT NULL,
-        session TEXT NOT NULL, arguments TEXT NOT NULL, passed TEXT NOT NULL,
-        outcome TEXT NOT NULL, layer TEXT, code TEXT, reason TEXT);
-    CREATE INDEX audit_by_session ON audit (session);
-    CREATE INDEX audit_of_strangers ON audit (id) WHERE account = '';
-    """,
-    "ALTER TABLE writes ADD COLUMN doubted REAL",
+DATABASE_FILE = "gateway.sqlite3"
+_MOST_OWED = 10_000
+_STORAGE_FAULTS = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY),
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CORRUPT),
 )
 
 
@@ -72,26 +31,65 @@ class StateError(CercoError):
     """The data folder's state cannot be used."""
 
 
+class BusyError(StateError):
+    """A gateway is serving the data folder."""
+
+
+class StorageError(StateError):
+    """The disk failed or is full. The same step may work later."""
+
+    def refusal(self) -> Refusal:
+        reason = "the gateway cannot write to its disk, so nothing was done. Try again later."
+        return Refusal("tenant", "storage_failed", reason, 503, retry_after=10)
+
+
+def exclusively(folder: Path) -> Descriptor:
+    """The lock that a serving gateway holds."""
+    lock = os.open(folder / "state" / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        locks.flock(lock, locks.LOCK_EX | locks.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        name = printable(str(folder))
+        raise BusyError(f"a gateway is serving {name} already. Stop it first.") from None
+    return Descriptor(lock)
+
+
+def copy_database(source: Path, target: Path) -> None:
+    """A consistent copy, also while a gateway writes. The source is not migrated."""
+    try:
+        with (
+            contextlib.closing(sqlite3.connect(source, timeout=10)) as original,
+            contextlib.closing(sqlite3.connect(target)) as copy,
+        ):
+            original.backup(copy)
+    except sqlite3.Error as error:
+        raise _unusable(source, error) from None
+
+
 class Database:
     def __init__(self, folder: Path) -> None:
-        path = folder / "state" / "gateway.sqlite3"
+        self.path = path = folder / "state" / DATABASE_FILE
+        self._owed: collections.deque[Callable[[], object]] = collections.deque()
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
             if not path.exists():
                 os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
             self._connection = sqlite3.connect(path, isolation_level=None, timeout=10)
             self._connection.row_factory = sqlite3.Row
-            self._migrate(path)
+            self._migrate()
             for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "foreign_keys = ON"):
                 self.run(f"PRAGMA {pragma}")
-        except (sqlite3.Error, OSError) as error:
-            raise StateError(
-                f"cannot open {printable(str(path))} ({error}). "
-                "Run this as the folder's owner, or restore the file from a backup."
-            ) from None
+        except (sqlite3.Error, OSError, StorageError) as error:
+            raise _unusable(path, error) from None
 
     def run(self, sql: str, *values: Any) -> sqlite3.Cursor:
-        return self._connection.execute(sql, values)
+        try:
+            return self._connection.execute(sql, values)
+        except sqlite3.DatabaseError as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _STORAGE_FAULTS:
+                raise StorageError(f"the database failed: {error}") from None
+            raise
 
     def one(self, sql: str, *values: Any) -> Any:
         """The first row, or None."""
@@ -106,6 +104,10 @@ class Database:
         sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
         return self.run(sql, *columns.values()).lastrowid or 0
 
+    def update(self, table: str, row_id: int | str, **columns: Any) -> None:
+        changes = ", ".join(f"{column} = ?" for column in columns)
+        self.run(f"UPDATE {table} SET {changes} WHERE id = ?", *columns.values(), row_id)
+
     @contextlib.contextmanager
     def transaction(self, *, synced: bool = False) -> Iterator[None]:
         """Any commit survives SIGKILL. A synced one waits for the disk, to survive a power cut."""
@@ -116,24 +118,65 @@ class Database:
             self.run("PRAGMA synchronous = FULL")
         try:
             self.run("BEGIN IMMEDIATE")
-            with self._connection:
-                yield
+            yield
+            self.run("COMMIT")
         finally:
+            self._connection.rollback()
             if synced:
                 self.run("PRAGMA synchronous = NORMAL")
 
+    def eventually(self, record: Callable[[], object]) -> None:
+        """Records what has happened already, and so cannot be refused for want of disk.
+
+        If the disk fails, the record waits in memory, in order, until `catch_up` succeeds.
+        """
+        if self._connection.in_transaction:
+            record()
+            return
+        self._owed.append(record)
+        with contextlib.suppress(StorageError):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Raises StorageError while the file is behind what has happened."""
+        while self._owed:
+            record = self._owed.popleft()
+            try:
+                with self.transaction():
+                    record()
+            except StorageError:
+                self._owed.appendleft(record)
+                raise
+
+    @property
+    def is_far_behind(self) -> bool:
+        return len(self._owed) > _MOST_OWED
+
     def close(self) -> None:
+        with contextlib.suppress(StorageError):
+            self.catch_up()
         self._connection.close()
 
-    def _migrate(self, path: Path) -> None:
+    def _migrate(self) -> None:
         with self.transaction():
             version = self.one("PRAGMA user_version")[0]
             if version > len(MIGRATIONS):
                 raise StateError(
-                    f"{printable(str(path))} has version {version}, which is newer than this "
+                    f"{printable(str(self.path))} has version {version}, which is newer than this "
                     f"Cerco understands ({len(MIGRATIONS)}). Upgrade Cerco."
                 )
+            if 0 < version < len(MIGRATIONS):
+                # An older gateway that is serving the file would fail on the new columns.
+                with exclusively(self.path.parents[1]):
+                    pass
             for number, script in enumerate(MIGRATIONS[version:], version + 1):
                 for statement in script.split(";"):
                     self.run(statement)
                 self.run(f"PRAGMA user_version = {number}")
+
+
+def _unusable(path: Path, error: Exception) -> StateError:
+    return StateError(
+        f"cannot open {printable(str(path))} ({error}). "
+        "Run this as the folder's owner, free some disk, or restore the folder from a backup."
+    )

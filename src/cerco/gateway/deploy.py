@@ -37,7 +37,7 @@ def deployment(config: Config, domain: str | None, wheel: str | None) -> dict[st
         _file(_INSTALLER, _template("install.sh"), "0755"),
         _file(_ARCHIVE, _archive(config), "0600", "encoding: b64"),
     ]
-    packages = ["bubblewrap", "python3-venv", "unattended-upgrades"]
+    packages = ["bubblewrap", "curl", "python3-venv", "unattended-upgrades"]
     commands = [
         ["install", "-d", "-m", "0750", "-g", "cerco", "/srv/cerco", "/srv/cerco/secrets"],
         ["install", "-d", "-m", "0700", "-o", "cerco", "-g", "cerco", "/srv/cerco/state"],

@@ -2,9 +2,10 @@
 
 import hashlib
 import time
-from typing import NamedTuple
+import uuid
+from typing import Any, NamedTuple
 
-from cerco.gateway import jsontext
+from cerco.gateway import jsontext, outcomes
 from cerco.gateway.database import Database
 from cerco.gateway.refusal import Json, Refusal, outcome_unknown
 
@@ -31,41 +32,90 @@ class Write(NamedTuple):
     def is_keyless(self) -> bool:
         return self.key.startswith(_KEYLESS)
 
+    @property
+    def is_callers(self) -> bool:
+        """A caller who chooses a new key says that this is a new write."""
+        return self.turn is None and not self.is_keyless
+
+
+def key_for(*parts: str) -> str:
+    """An idempotency key for an external system. Some take nothing but a UUID."""
+    digest = hashlib.sha256(jsontext.canonical(parts).encode()).digest()
+    return str(uuid.UUID(bytes=digest[:16], version=4))
+
 
 class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def earlier_result(self, write: Write) -> Json | None:
-        """None if it may run. A model that proposes a doubtful write again is refused too."""
-        row = self._database.one(
-            "SELECT * FROM writes WHERE session = ?"
-            " AND (key = ? OR turn = ? AND digest = ? AND state = 'unknown')",
-            *write,
-        )
-        if row is None:
-            return None
-        if row["digest"] != write.digest:
+    def earlier_result(self, write: Write, *, is_outward: bool) -> Json | None:
+        """None if it may run."""
+        self._database.catch_up()
+        row = self._database.one("SELECT * FROM writes WHERE (session, key) = (?, ?)", *write[:2])
+        if row and row["digest"] != write.digest:
             reason = "this Idempotency-Key was used for another call. Use a new one."
             raise Refusal("tool", "key_reused", reason, 422)
-        if row["state"] == "running":
+        if row and row["state"] == "running":
             raise Refusal("tool", "in_progress", "this call is under way.", 409, retry_after=1)
-        if row["state"] == "unknown":
-            cause = "an earlier attempt at this call was cut short"
-            if not write.is_keyless:
+        if row and row["state"] == "done":
+            return dict(jsontext.parse_own(row["result"]))
+        cause = "an earlier attempt at this call was cut short"
+        if row and not write.is_keyless:
+            raise outcome_unknown("tool", cause, 409)
+        if not write.is_callers and (doubt := self._doubt(write)):
+            if write.turn is not None and doubt["turn"] == write.turn:
                 raise outcome_unknown("tool", cause, 409)
-            if time.time() < row["doubted"] + _DOUBT_SECONDS:
-                then = f"If it did not, add an idempotency key, or wait {_DOUBT_SECONDS // 60} min"
-                reason = f"{cause}, so check whether the write happened. {then}."
+            if is_outward and time.time() < doubt["doubted"] + _DOUBT_SECONDS:
+                then = "wait" if write.turn is not None else "add an idempotency key, or wait"
+                reason = (
+                    f"{cause}, so check whether the write happened. If it did not, {then} "
+                    f"{_DOUBT_SECONDS // 60} min."
+                )
                 raise Refusal("tool", "outcome_unknown", reason, 409)
-            self._forget(write)
+        return None
+
+    def recorded(self, session: str, key: str) -> Json | Refusal | None:
+        """How the write under this key ended, if there was one."""
+        self._database.catch_up()
+        row = self._database.one("SELECT * FROM writes WHERE (session, key) = (?, ?)", session, key)
+        if row is None:
             return None
-        return dict(jsontext.parse_own(row["result"]))
+        if row["state"] == "done":
+            return dict(jsontext.parse_own(row["result"]))
+        return outcome_unknown("tool", "this call was cut short", 409)
 
-    def begin(self, write: Write) -> None:
-        self._database.insert("writes", **write._asdict(), state="running")
+    def check_not_repeated(self, write: Write) -> None:
+        """A model that goes round in circles would otherwise pay at every step."""
+        sql = "SELECT result FROM writes WHERE (session, digest, turn, state) = (?, ?, ?, 'done')"
+        rows = self._database.all(sql, write.session, write.digest, write.turn)
+        if any(outcomes.of_result(jsontext.parse_own(x["result"]))[0] == "done" for x in rows):
+            reason = "this very call has succeeded in this turn, so it is not made again."
+            raise Refusal("tool", "already_done", reason, 409)
 
-    def finish(self, write: Write, result: Json) -> None:
+    def begin(self, write: Write, approval: str | None) -> str:
+        """Gives the key for the external system, which is the same for whatever may be a repeat."""
+        doubt = None if write.is_callers else self._doubt(write)
+        if doubt and doubt["sent_key"]:
+            sent_key = str(doubt["sent_key"])
+        elif write.is_callers:
+            sent_key = key_for(write.session, write.key, write.digest)
+        else:
+            sent_key = key_for(approval) if approval else str(uuid.uuid4())
+        # A doubt is kept apart from its repeat, so that it outlasts one that never gets through.
+        self._database.run(
+            "UPDATE writes SET key = 'doubt ' || hex(randomblob(8)) WHERE (session, key) = (?, ?)",
+            *(write.session, write.key),
+        )
+        self._database.insert("writes", **write._asdict(), state="running", sent_key=sent_key)
+        return sent_key
+
+    def finish(self, write: Write, result: Json, sent_key: str) -> None:
+        if outcomes.of_result(result)[0] == "done":
+            # The doubt is settled, so the next such call is a new one, and needs a new key.
+            self._database.run(
+                "UPDATE writes SET sent_key = NULL WHERE (session, digest, sent_key) = (?, ?, ?)",
+                *(write.session, write.digest, sent_key),
+            )
         if write.is_keyless:
             self._forget(write)
             return
@@ -82,6 +132,13 @@ class Journal:
     def recover(self) -> None:
         sql = "UPDATE writes SET state = 'unknown', doubted = ? WHERE state = 'running'"
         self._database.run(sql, time.time())
+
+    def _doubt(self, write: Write) -> Any:
+        return self._database.one(
+            "SELECT turn, sent_key, coalesce(doubted, 0) AS doubted FROM writes"
+            " WHERE (session, digest, state) = (?, ?, 'unknown') ORDER BY doubted DESC LIMIT 1",
+            *(write.session, write.digest),
+        )
 
     def _forget(self, write: Write) -> None:
         sql = "DELETE FROM writes WHERE (session, key) = (?, ?)"

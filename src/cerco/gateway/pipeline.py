@@ -1,31 +1,33 @@
 """A tool call's way through the seven layers, whoever proposed it."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from cerco.gateway import outcomes
 from cerco.gateway.approvals import Approval, Approvals
 from cerco.gateway.audit import Audit, Trail
-from cerco.gateway.config.agent import BuiltIn, Command, Http, Mcp
-from cerco.gateway.config.folder import Config
-from cerco.gateway.config.secrets import Secrets
+from cerco.gateway.config.agent import Command, Http, Mcp
+from cerco.gateway.config.current import Current
+from cerco.gateway.config.folder import Agent
 from cerco.gateway.database import Database
+from cerco.gateway.files import Files
 from cerco.gateway.journal import Journal, Write
 from cerco.gateway.layers.execution import Lease, Sandboxes
-from cerco.gateway.layers.external import Connections
-from cerco.gateway.layers.route import Router
+from cerco.gateway.layers.external import Connections, Work
+from cerco.gateway.layers.route import Pauses, Router
 from cerco.gateway.layers.session import Session, Sessions
 from cerco.gateway.layers.tenant import Tenant
 from cerco.gateway.layers.tool import Tool, Toolbox
 from cerco.gateway.layers.workspace import Memory, Workspace
+from cerco.gateway.metrics import Metrics
+from cerco.gateway.outbound import Outbound
 from cerco.gateway.refusal import Json, Refusal
 from cerco.gateway.tools import command
-from cerco.gateway.tools.builtin import BUILT_INS, describe_result
+from cerco.gateway.tools.builtin import BUILT_INS, Means, describe_result
 from cerco.gateway.tools.upstream import Upstreams
 
-Work = Callable[[], Awaitable[Json]]
+KEY_VARIABLE = "IDEMPOTENCY_KEY"
 
 
 class Call(NamedTuple):
@@ -35,23 +37,35 @@ class Call(NamedTuple):
     key: str | None = None  # a write runs at most once under its key
     turn: int | None = None
     approval: str | None = None  # the decision that it carries out
+    journal: str | None = None  # the session that records an outward write, if it is another
 
 
-@dataclass(frozen=True)
 class Pipeline:
-    config: Config
-    secrets: Secrets
-    database: Database
-    audit: Audit
-    journal: Journal
-    approvals: Approvals
-    upstreams: Upstreams
-    tenant: Tenant
-    router: Router
-    sessions: Sessions
-    sandboxes: Sandboxes
-    toolboxes: dict[str, Toolbox]
-    connections: Connections
+    def __init__(
+        self,
+        current: Current,
+        database: Database,
+        outbound: Outbound,
+        metrics: Metrics,
+        backend: str | None,
+    ) -> None:
+        self.current, self.database, self._metrics = current, database, metrics
+        self.audit = Audit(database, current, metrics)
+        self.journal = Journal(database)
+        self.approvals = Approvals(database, current)
+        self.files = Files(database, current)
+        self.tenant = Tenant(current.settings.tenant)
+        self.pauses = Pauses(database)
+        self.sessions = Sessions(database, current)
+        self.sandboxes = Sandboxes(current, backend)
+        self.connections = Connections(current, outbound)
+        self.upstreams = Upstreams(current, self.connections, outbound)
+        self.configure()
+
+    def configure(self) -> None:
+        config = self.current.config
+        self.router = Router(config.settings)
+        self.toolboxes = {name: Toolbox(agent.settings) for name, agent in config.agents.items()}
 
     def route(self, trail: Trail) -> str:
         """Layers 1 and 2, for an authenticated caller. Gives the agent."""
@@ -61,10 +75,10 @@ class Pipeline:
         trail.passed.add("route")
         return trail.agent
 
-    def open(self, trail: Trail, conversation: str, *, is_shared: bool = False) -> Session:
+    def open(self, trail: Trail, conversation: str, *, is_group: bool = False) -> Session:
         """Layers 1 to 3, for a conversation."""
         agent = self.route(trail)
-        session = self.sessions.open(trail.caller, agent, conversation, is_shared=is_shared)
+        session = self.sessions.open(trail.caller, agent, conversation, is_group=is_group)
         trail.session = session.id
         trail.passed.add("session")
         return session
@@ -76,98 +90,156 @@ class Pipeline:
         session = self.sessions.check(trail.caller, self.route(trail), session_id, live=live)
         trail.session = session.id
         trail.passed.add("session")
-        workspace = Workspace(self.config, session.agent, session.id)
+        workspace = Workspace(self.current.config, session.agent, session.id)
         trail.passed.add("workspace")
         return session, workspace
 
     async def call(self, trail: Trail, call: Call) -> Json:
         trail.target, trail.arguments, arguments = call.tool, call.arguments, call.arguments
-        session, workspace = self.enter(trail, call.session)
-        toolbox = self.toolboxes[session.agent]
-        named = toolbox.tools.get(call.tool)
-        path = arguments.get("path") if isinstance(arguments, dict) else None
-        if named and named.name in ("read_file", "write_file") and isinstance(path, str):
-            workspace.check_path(path, is_write=named.effect == "write")
-
         async with contextlib.AsyncExitStack() as stack:
-            lease = None
-            if named and named.needs_sandbox:
-                lease = await stack.enter_async_context(
-                    self.sandboxes.lease(workspace, trail.caller)
-                )
-                trail.passed.add("execution")
-                try:
-                    self.sessions.check(trail.caller, session.agent, session.id)
-                except Refusal:
-                    # It ended during the wait for a sandbox, whose start made its folder anew.
-                    self.sessions.clear_again(session)
-                    raise
+            config, lease = None, None
+            # A reload during the wait for a sandbox sends the call through the layers again.
+            while config is not self.current.config:
+                await stack.aclose()
+                config = self.current.config
+                session, workspace = self.enter(trail, call.session)
+                self.pauses.check(session.agent)
+                named = self.toolboxes[session.agent].tools.get(call.tool)
+                _check_path(workspace, named, arguments)
+                lease = None
+                if named and named.needs_sandbox:
+                    leasing = self.sandboxes.lease(workspace, named.program, trail.caller)
+                    lease = await stack.enter_async_context(leasing)
+                    trail.passed.add("execution")
+                    self._check_still_open(trail, session)
 
-            tool = toolbox.check(call.tool, arguments, self.secrets)
+            tool = self.toolboxes[session.agent].check(call.tool, arguments, self.current.secrets)
             trail.passed.add("tool")
             # Before the approval, so that nobody is asked about a call that could never run.
-            work = self._plan(trail, tool, arguments, workspace, lease)
-            result = await self._once(trail, call, session, tool, work)
-        if isinstance(tool.action, Http):
+            work = self._plan(trail, call, tool, session, workspace.agent, lease)
+            trail.result = result = await self._once(trail, call, session, tool, work)
+        if tool.is_outward_write:
+            trail.outcome = outcomes.of_result(result)[0]
+        if tool.is_remote:
             trail.passed.add("external")
         return result
 
+    async def end(self, session: Session) -> None:
+        """Its sandboxes stop and its requests expire at once. Its files go soon after."""
+        with self.database.transaction(synced=True):
+            self.sessions.end(session)
+            self.approvals.expire_in(session)
+        await self.sandboxes.close(session.id)
+
+    def set_paused(self, trail: Trail, agent: str, *, is_paused: bool) -> None:
+        trail.action, trail.target = "pause" if is_paused else "resume", agent
+        if agent not in self.router.approved_by(trail.caller):
+            raise Refusal("route", "not_an_approver", "this is not one of your agents.")
+        trail.agent = agent
+        if is_paused:
+            self.pauses.pause(agent, trail.caller.sender)
+        else:
+            self.pauses.resume(agent)
+
+    def _check_still_open(self, trail: Trail, session: Session) -> None:
+        try:
+            self.sessions.check(trail.caller, session.agent, session.id)
+        except Refusal:
+            # It ended during the wait for a sandbox, whose start made its folder anew.
+            self.sessions.clear_again(session)
+            raise
+        self.pauses.check(session.agent)
+
     def _plan(
-        self, trail: Trail, tool: Tool, arguments: Json, workspace: Workspace, lease: Lease | None
+        self,
+        trail: Trail,
+        call: Call,
+        tool: Tool,
+        session: Session,
+        agent: Agent,
+        lease: Lease | None,
     ) -> Work:
-        action, agent = tool.action, workspace.agent
+        action, arguments = tool.action, call.arguments
         if isinstance(action, Http):
-            request = self.connections.prepare(agent.name, action, arguments)
-            return partial(self.connections.send, action, request)
-        if lease is None:
-            memory = Memory(self.database, agent, trail.caller)
-            return partial(BUILT_INS[tool.name].perform, memory, arguments)
-        if isinstance(action, Command):
-            return partial(_run, lease, command.fill(action.argv, arguments, agent.files))
+            return self.connections.prepare(agent.name, action, arguments)
         if isinstance(action, Mcp):
-            server = agent.settings.servers[action.server]
-            call = self.upstreams.call
-            return partial(call, lease, server, agent.files, tool.name, action, arguments)
-        return partial(BUILT_INS[tool.name].perform, lease, arguments)
+            upstream, name = (
+                self.upstreams.named(agent, action.server, lease),
+                action.tool or tool.name,
+            )
+            pin = agent.pins.get(action.server, {}).get(name)
+            return partial(self.upstreams.call, upstream, name, arguments, pin)
+        if isinstance(action, Command):
+            assert lease is not None
+            argv = command.fill(action.argv, arguments, agent.files)
+            return partial(_run, lease, argv, self.current.secrets.values_of(action.secrets))
+        means = Means(
+            lease,
+            Memory(self.database, agent, session, trail.caller),
+            partial(self.files.offer, session.id, call.turn),
+            self.current.limits.file_size,
+        )
+        return lambda _: BUILT_INS[tool.name].perform(means, arguments)
 
     async def _once(
         self, trail: Trail, call: Call, session: Session, tool: Tool, work: Work
     ) -> Json:
         """Nothing is awaited before `work`, so two equal calls cannot both find a way in."""
-        needs_approval = tool.needs_approval(call.arguments)
+        needs_approval, is_outward = tool.needs_approval(call.arguments), tool.is_outward_write
         write: Write | None = None
         approval: Approval | None = None
         # A sandbox's own files are not worth a wait for the disk, unless the caller says so.
-        is_outward_write = tool.effect == "write" and not isinstance(tool.action, BuiltIn)
-        if is_outward_write or (call.key and (tool.effect == "write" or needs_approval)):
-            write = Write.of(session.id, call.key, call.turn, tool.name, call.arguments)
-            if (earlier := self.journal.earlier_result(write)) is not None:
+        if is_outward or (call.key and (tool.effect == "write" or needs_approval)):
+            holder = call.journal if is_outward and call.journal else session.id
+            write = Write.of(holder, call.key, call.turn, tool.name, call.arguments)
+            if (earlier := self.journal.earlier_result(write, is_outward=is_outward)) is not None:
                 trail.action = "replay"
                 return earlier
+            if is_outward and tool.is_remote:
+                self.journal.check_not_repeated(write)
         if call.approval:
-            self.approvals.check_unused(call.approval)
-        if needs_approval:
+            self.approvals.check_usable(call.approval)
+        if needs_approval or call.approval:
             approval = self.approvals.require(
                 trail.caller, session, tool.name, call.arguments, call.turn
             )
         with self.database.transaction(synced=bool(write or approval)):
             if approval:
                 self.approvals.use(approval)
-            if write:
-                self.journal.begin(write)
+            key = self.journal.begin(write, approval.id if approval else None) if write else ""
             self.sessions.touch(session)
-            self.audit.begin(trail)
+            row = self.audit.begin(trail)
+        trail.row = row
+
+        def settle(outcome: str, detail: str, result: Json | None) -> None:
+            if approval:
+                self.approvals.finish(approval.id, outcome, self.current.secrets.redact(detail))
+            if write and result is not None and not (is_outward and outcome == "unknown"):
+                self.journal.finish(write, result, key)
+            elif write:
+                self.journal.abandon(write, may_have_run=outcome == "unknown")
+
+        result, (outcome, detail) = None, ("unknown", "")
         try:
-            result = self.secrets.redact(await work())
+            result = self.current.secrets.redact(await work(key if is_outward else None))
+            outcome, detail = outcomes.of_result(result)
+            return result
         except BaseException as error:
-            if write:
-                may_have_run = not isinstance(error, Refusal) or error.may_have_run
-                self.journal.abandon(write, may_have_run=may_have_run)
+            outcome, detail = outcomes.of_error(error)
             raise
-        if write:
-            self.journal.finish(write, result)
-        return result
+        finally:
+            if is_outward:
+                self._metrics.writes.labels(session.agent, tool.name, outcome).inc()
+            if write or approval:
+                # The call has been made, so a full disk must not keep its result from the caller.
+                self.database.eventually(partial(settle, outcome, detail, result))
 
 
-async def _run(lease: Lease, argv: list[str]) -> Json:
-    return describe_result(await lease.run(argv))
+def _check_path(workspace: Workspace, tool: Tool | None, arguments: Any) -> None:
+    path = arguments.get("path") if isinstance(arguments, dict) else None
+    if tool and tool.name in ("read_file", "write_file", "send_file") and isinstance(path, str):
+        workspace.check_path(path, is_write=tool.name == "write_file")
+
+
+async def _run(lease: Lease, argv: list[str], env: dict[str, str], key: str | None) -> Json:
+    return describe_result(await lease.run(argv, env=env | ({KEY_VARIABLE: key} if key else {})))

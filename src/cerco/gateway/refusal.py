@@ -24,6 +24,7 @@ class Refusal(Exception):
         super().__init__(reason)
         self.layer, self.code, self.reason, self.status = layer, code, reason, status
         self.details, self.retry_after, self.may_have_run = details or {}, retry_after, may_have_run
+        self.service_status: int | None = None  # what an external system answered, if one did
 
     def body(self) -> Json:
         denied = {"layer": self.layer, "code": self.code, "reason": self.reason}
@@ -33,3 +34,8 @@ class Refusal(Exception):
 def outcome_unknown(layer: Layer, cause: str, status: int = 502) -> Refusal:
     reason = f"{cause}, so the write may or may not have happened. Check before trying again."
     return Refusal(layer, "outcome_unknown", reason, status, may_have_run=True)
+
+
+def restored() -> Refusal:
+    reason = "the gateway was restored from a backup, and this may have been acted on since."
+    return Refusal("session", "restored", reason, 409)

@@ -2,26 +2,21 @@
 
 import asyncio
 import contextlib
-import logging
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import uvicorn
 
-from cerco.errors import UsageError
+from cerco.gateway import startup
 from cerco.gateway.assembly import PATIENCE, Gateway
-from cerco.gateway.config.folder import Config, load_config
-from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.values import is_loopback
-from cerco.gateway.layers.tenant import Tenant
+from cerco.gateway.logs import start_logging
 from cerco.gateway.web.app import build_app
 from cerco.gateway.web.connection import TimedConnection
-from cerco.host.text import printable, say
+from cerco.host.text import say
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -29,12 +24,13 @@ if sys.platform != "linux":
 
 _MOST_CONNECTIONS = 4096
 _UNREAD_MILLISECONDS = 60_000
-_FILES_PER_SANDBOX = 32  # 15 when idle, and the rest for its calls and their connections
 
 
 class Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        self.should_reload = False
+        self._reload: asyncio.Task[None] | None = None
         config = uvicorn.Config(
             build_app(gateway),
             http=TimedConnection,
@@ -49,57 +45,40 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def serve_on(self, listen: Callable[[], socket.socket]) -> None:
-        """`listen` is called once the gateway is ready, so a refused start opens no port."""
-        async with self._gateway.running():
-            await self.serve([listen()])
+        """A refused start opens no port, and a taken port lets no turn begin."""
+        async with contextlib.AsyncExitStack() as stack:
+            await self._gateway.prepare(stack)
+            listener = listen()
+            async with self._gateway.running():
+                await self.serve([listener])
+
+    async def on_tick(self, counter: int) -> bool:
+        if self.should_reload and (self._reload is None or self._reload.done()):
+            self.should_reload = False
+            self._reload = asyncio.create_task(self._gateway.reload())
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gateway.is_stopping = True  # which ends the streams that uvicorn would wait for
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would raise the signal again, before the sandboxes are closed
 
 
-class _Log(logging.Handler):
-    def __init__(self, secrets: Secrets) -> None:
-        super().__init__(logging.WARNING)
-        self._secrets = secrets
-
-    def emit(self, record: logging.LogRecord) -> None:
-        say(self._secrets.redact(self.format(record)))
-
-
-def serve(folder: Path, host: str, port: int, backend: str | None) -> None:
-    config = load_config(folder)
-    secrets = Secrets(folder, config.settings)
-    Tenant(config.settings.tenant).check_host()
-    logging.getLogger().addHandler(_Log(secrets))
-    server = Server(Gateway(_within_open_files(config), secrets, backend))
+def serve(folder: Path, host: str, port: int, backend: str | None, *, logs_requests: bool) -> None:
+    current = startup.load(folder)
+    start_logging(current, has_requests=logs_requests)
+    server = Server(Gateway(current, backend))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    asyncio.run(server.serve_on(lambda: _listen(host, port, config.settings.tenant)))
-
-
-def _within_open_files(config: Config) -> Config:
-    """Raises the limit on open files, and lowers the cap on sandboxes to what that can hold."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(hard, 1 << 16)), hard))
-    settings, room = config.settings, max(1, files // _FILES_PER_SANDBOX)
-    if settings.limits.sandboxes <= room:
-        return config
-    say(f"{files} open files allow only {room} sandboxes at once; raise `ulimit -Hn` for more")
-    limits = replace(settings.limits, sandboxes=room)
-    return replace(config, settings=replace(settings, limits=limits))
+    signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_reload", True))
+    asyncio.run(server.serve_on(lambda: _listen(host, port, current.settings.tenant)))
 
 
 def _listen(host: str, port: int, tenant: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
-        raise UsageError(
-            f"cannot listen on {printable(host)} port {port} ({cause}). Choose another --port "
-            "or --host."
-        ) from None
+    listener = startup.listen(host, port)
     # Connections inherit it. asyncio sets it only where the socket names its protocol.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):

@@ -1,1 +1,1 @@
-"""Chat services: proving that a webhook is theirs, reading it, and wording the reply."""
+"""Chat services: proving that an event is theirs, reading it, and posting to them."""

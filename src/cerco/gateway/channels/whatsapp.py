@@ -1,33 +1,85 @@
-"""WhatsApp's Cloud API: webhooks signed with the app's secret, and text messages."""
+"""WhatsApp's Cloud API, whose webhooks are signed with the app's secret."""
 
-from collections.abc import Mapping
+import mimetypes
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+from urllib.parse import quote
 
 from msgspec import Struct, field
 
-from cerco.gateway.channels import webhook
-from cerco.gateway.channels.webhook import Message
+from cerco.gateway import jsontext
+from cerco.gateway.channels import service
+from cerco.gateway.channels.service import Attachment, Bounce, Event, Message, Post, Press
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import WhatsApp
-from cerco.gateway.outbound import Reply, Request
+from cerco.gateway.files import File
+from cerco.gateway.outbound import Outbound, Reply, Request
 from cerco.gateway.refusal import Json
 
 LARGEST_BATCH = 3 << 20  # Meta sends up to 3 MB
+_LARGEST_PICTURE = 5 << 20
+_DOMAINS = ("fbsbx.com", "facebook.com", "whatsapp.net")
+_MEDIA = ("image", "document", "audio", "video", "sticker")
+_NEED_NO_ANSWER = ("reaction", "system", "request_welcome")
+# Meta's error codes for rate limits and outages, and for a person who has not written for a day.
+_PASSING = (2, 4, 80007, 130429, 131000, 131016, 131056, 131057, 133004)
+_OUTSIDE_WINDOW = 131047
 
 
 class _Text(Struct):
-    body: str
+    body: str = ""
+    text: str = ""
+
+
+class _Media(Struct):
+    id: str
+    mime_type: str = ""
+    filename: str | None = None
+    caption: str = ""
+
+
+class _Choice(Struct):
+    id: str
+
+
+class _Interactive(Struct):
+    button_reply: _Choice | None = None
 
 
 class _Posted(Struct):
     id: str
     timestamp: int
-    author: str = field(default="", name="from")
+    type: str = "text"
+    phone: str = field(default="", name="from")
+    from_user_id: str = ""  # all that is known of someone who hides behind a username
     text: _Text | None = None
+    button: _Text | None = None
+    interactive: _Interactive | None = None
+    image: _Media | None = None
+    document: _Media | None = None
+    audio: _Media | None = None
+    video: _Media | None = None
+    sticker: _Media | None = None
+    location: Any = None
+    contacts: Any = None
+
+
+class _Error(Struct):
+    code: int = 0
+    title: str = ""
+
+
+class _Status(Struct):
+    id: str
+    status: str
+    errors: list[_Error] = []
+    biz_opaque_callback_data: str = ""
 
 
 class _Value(Struct):
     metadata: dict[str, str] = {}
     messages: list[_Posted] = []
+    statuses: list[_Status] = []
 
 
 class _Change(Struct):
@@ -43,48 +95,141 @@ class _Notification(Struct):
     entry: list[_Entry] = []
 
 
-class WhatsAppWebhook:
-    oldest: float = 7.5 * webhook.DAY  # Meta retries for seven
+class WhatsAppService:
+    oldest: float = 7.5 * service.DAY  # Meta retries for seven
+    listens = False
 
-    def __init__(self, channel: WhatsApp, secrets: Secrets) -> None:
-        self._channel, self._secrets = channel, secrets
+    def __init__(self, channel: WhatsApp, secrets: Secrets, outbound: Outbound) -> None:
+        self.channel, self._secrets, self._outbound = channel, secrets, outbound
+        self._authorization = {"Authorization": f"Bearer {secrets[channel.token]}"}
 
     def subscribe(self, query: Mapping[str, str]) -> str:
         """The answer to the GET with which Meta tries a webhook's address."""
         given = query.get("hub.verify_token") if query.get("hub.mode") == "subscribe" else None
-        webhook.require_equal(given, self._secrets[self._channel.verify_token])
+        service.require_equal(given, self._secrets[self.channel.verify_token])
         return query.get("hub.challenge", "")
 
     def verify(self, headers: Mapping[str, str], body: bytes) -> None:
-        expected = webhook.signature(self._secrets[self._channel.app_secret], body)
-        webhook.require_equal(headers.get("x-hub-signature-256"), f"sha256={expected}")
+        expected = service.signature(self._secrets[self.channel.app_secret], body)
+        service.require_equal(headers.get("x-hub-signature-256"), f"sha256={expected}")
 
-    def read(self, body: bytes) -> list[Message]:
+    async def read(self, body: bytes) -> list[Event]:
         """One app may serve several numbers. The others' messages are not this channel's."""
-        return [
-            Message(
-                post.id,
-                post.author,
-                post.author,
-                post.text.body,
-                {"to": post.author},
-                post.timestamp,
-            )
-            for entry in webhook.decode(body, _Notification).entry
-            for change in entry.changes
-            if change.field == "messages"
-            and change.value.metadata.get("phone_number_id") == self._channel.phone_number_id
-            for post in change.value.messages
-            if post.text and post.author
-        ]
+        events: list[Event] = []
+        for entry in service.decode(body, _Notification).entry:
+            for change in entry.changes:
+                number = change.value.metadata.get("phone_number_id")
+                if change.field == "messages" and number == self.channel.phone_number_id:
+                    events += [_bounce(x) for x in change.value.statuses if x.status == "failed"]
+                    events += filter(None, map(self._event, change.value.messages))
+        return events
 
-    def reply(self, address: Json, text: str) -> Request:
-        channel = self._channel
-        url = f"{channel.api.rstrip('/')}/{channel.phone_number_id}/messages"
-        content = {"type": "text", "text": {"body": text, "preview_url": False}}
-        body = {"messaging_product": "whatsapp", **address, **content}
-        headers = {"Authorization": f"Bearer {self._secrets[channel.token]}"}
-        return Request("WhatsApp", "POST", url, headers, body)
+    async def listen(self, take: Callable[[bytes], Awaitable[bool]]) -> None:
+        """It has only webhooks."""
 
-    def is_delivered(self, reply: Reply) -> bool:
-        return reply.status == 200
+    def address_of(self, chat: str) -> Json:
+        """Given a user's ID as "to", Meta answers 200 and delivers nothing."""
+        return {"recipient": chat} if "." in chat else {"to": chat}
+
+    async def send(self, post: Post) -> str | None:
+        content: Json = {"type": "text", "text": {"body": post.text, "preview_url": False}}
+        if post.file:
+            content = await self._upload(post.file)
+        elif post.buttons:
+            buttons = [
+                {"type": "reply", "reply": {"id": value, "title": label[:20]}}
+                for label, value in post.buttons
+            ]
+            form = {"type": "button", "body": {"text": post.text}, "action": {"buttons": buttons}}
+            content = {"type": "interactive", "interactive": form}
+        # A failure can be reported before this request has returned with the message's ID.
+        tag = {"biz_opaque_callback_data": f"cerco {post.id}"}
+        body = {"messaging_product": "whatsapp", **post.address, **content, **tag}
+        url = self._url(f"{self.channel.phone_number_id}/messages")
+        reply = await self._outbound.write(
+            Request("WhatsApp", "POST", url, self._authorization, body)
+        )
+        return str(_accepted(reply).field("messages", 0, "id"))
+
+    async def acknowledge(self, press: Press) -> None:
+        """The answer to the webhook has done that."""
+
+    async def download(self, source: str, largest: int) -> bytes:
+        asking = Request("WhatsApp", "GET", self._url(quote(source, safe="")), self._authorization)
+        found = _accepted(await self._outbound.read(asking))
+        request = Request(
+            "WhatsApp",
+            "GET",
+            service.own_url(found.field("url"), self.channel.api, _DOMAINS),
+            self._authorization,
+            timeout=service.FILE_SECONDS,
+            largest_reply=largest,
+        )
+        return service.content_of("WhatsApp", await self._outbound.read(request))
+
+    async def _upload(self, file: File) -> Json:
+        """Gives a message's content. It shows nothing yet, so it may be repeated like a read."""
+        # Of text files, it takes only those that are called plain.
+        media_type = "text/plain" if file.media_type.startswith("text/") else file.media_type
+        request = Request(
+            "WhatsApp",
+            "POST",
+            self._url(f"{self.channel.phone_number_id}/media"),
+            self._authorization,
+            timeout=service.FILE_SECONDS,
+            form={"messaging_product": "whatsapp", "type": media_type},
+            files={"file": (file.name, file.content, media_type)},
+        )
+        media = {"id": _accepted(await self._outbound.read(request)).field("id")}
+        if media_type in ("image/png", "image/jpeg") and len(file.content) <= _LARGEST_PICTURE:
+            return {"type": "image", "image": media}
+        return {"type": "document", "document": media | {"filename": file.name}}
+
+    def _event(self, post: _Posted) -> Event | None:
+        known = [each for each in (post.phone, post.from_user_id) if each]
+        if not known or post.type in _NEED_NO_ANSWER:
+            return None
+        sender = next((each for each in known if each in self.channel.accounts), known[0])
+        address = self.address_of(sender)
+        if post.interactive and post.interactive.button_reply:
+            return Press(post.id, sender, post.interactive.button_reply.id, address)
+        text, attachments = _content(post)
+        return Message(post.id, sender, sender, text, address, post.timestamp, attachments)
+
+    def _url(self, path: str) -> str:
+        return f"{self.channel.api.rstrip('/')}/{path}"
+
+
+def _content(post: _Posted) -> tuple[str, tuple[Attachment, ...]]:
+    if (said := post.text or post.button) and (said.body or said.text):
+        return said.body or said.text, ()
+    for kind in _MEDIA:
+        if media := getattr(post, kind):
+            ending = mimetypes.guess_extension(media.mime_type.partition(";")[0]) or ""
+            return media.caption, (Attachment(media.filename or kind + ending, media.id),)
+    if shared := post.location or post.contacts:
+        return f"[{post.type}: {jsontext.canonical(shared)}]", ()
+    return "", (Attachment(post.type),)
+
+
+def _bounce(status: _Status) -> Bounce:
+    error = status.errors[0] if status.errors else _Error()
+    tag = status.biz_opaque_callback_data.removeprefix("cerco ")
+    is_tagged = tag != status.biz_opaque_callback_data and tag.isdecimal() and len(tag) < 18
+    bounce = Bounce(
+        status.id, int(tag) if is_tagged else None, f"{error.code} {error.title}", "give up"
+    )
+    if error.code == _OUTSIDE_WINDOW:
+        return bounce._replace(then="hold")
+    return bounce._replace(then="retry") if error.code in _PASSING else bounce
+
+
+def _accepted(reply: Reply) -> Reply:
+    if reply.status == 200:
+        return reply
+    refusal, code = service.refused("WhatsApp", reply), reply.field("error", "code")
+    if code in _PASSING:
+        refusal.code = "rate_limited"
+    elif code == _OUTSIDE_WINDOW:
+        refusal.code = "outside_window"
+    raise refusal

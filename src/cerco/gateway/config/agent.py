@@ -3,24 +3,26 @@
 import itertools
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cerco.gateway.config import shape
+from cerco.gateway.config.pins import Pins
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema, arguments_schema
 from cerco.gateway.config.settings import Settings, require_known
-from cerco.gateway.config.values import Name, Seconds
+from cerco.gateway.config.values import Name, Parameters, Seconds, Secret, Variable
+from cerco.gateway.config.wording import PLACEHOLDER, check_language
 from cerco.host.text import quoted
 from cerco.policy.validation import InvalidError, Key
 
-PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 FILES_VARIABLE = "AGENT_FILES"
 FILES_LINK = "files"
 _SHELLS = frozenset(("sh", "ash", "bash", "csh", "dash", "fish", "ksh", "pwsh", "tcsh", "zsh"))
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 
 Effect = Literal["read", "write"]
+_NO_ARGUMENTS = arguments_schema({})
 
 
 def _approval(value: Any) -> bool | Schema:
@@ -44,12 +46,21 @@ class BuiltIn:
 class Declared:
     description: str
     effect: Effect
-    schema: Annotated[Schema, arguments_schema] = field(default=arguments_schema({}))
+    schema: Annotated[Schema, arguments_schema] = _NO_ARGUMENTS
     approval: Approval | None = None
+    receipt: str | None = None  # how a call is named to the person who asked for it
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(Declared):
+class Confined:
+    """A program with a sandbox of its own, which the built-in tools cannot reach."""
+
+    policy: str | None = None  # a file in the agent's folder, in place of policy.toml
+    secrets: dict[Variable, Secret] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Declared, Confined):
     kind: Literal["command"] = "command"
     argv: tuple[str, ...]
 
@@ -66,31 +77,72 @@ class Http(Declared):
 @dataclass(frozen=True, kw_only=True)
 class Mcp(Declared):
     kind: Literal["mcp"] = "mcp"
+    description: str = ""  # this and the schema may come from the server's pin
     server: Name
     tool: str | None = None  # its name on the server, if that differs
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server:
-    argv: tuple[str, ...]
+class Server(Confined):
+    argv: tuple[str, ...] | None = None
+    connection: Name | None = None  # for a remote server, in place of `argv`
     timeout: Seconds = 60
 
 
 @dataclass(frozen=True, kw_only=True)
 class AgentSettings:
+    model: Name | None = None
+    parameters: Parameters = field(default_factory=dict)
+    fallback: Name | None = None
+    language: Name | None = None
     resources: tuple[str, ...] = ()
     memory: Literal["sender", "agent"] = "sender"
     servers: dict[Name, Server] = field(default_factory=dict)
     tools: dict[Name, BuiltIn | Command | Http | Mcp] = field(default_factory=dict)
 
+    @property
+    def confined(self) -> dict[str, Confined]:
+        """The programs that have a sandbox of their own, by that sandbox's name."""
+        tools = {f"tool.{name}": x for name, x in self.tools.items() if isinstance(x, Command)}
+        servers = {f"server.{name}": x for name, x in self.servers.items() if x.argv}
+        return {**tools, **servers}
 
-def load_agent_settings(folder: Path, settings: Settings) -> AgentSettings:
-    return shape.load(
-        folder / "agent.toml", AgentSettings, lambda agent: _check(agent, folder, settings)
-    )
+
+def load_agent_settings(folder: Path, settings: Settings, pins: Pins | None) -> AgentSettings:
+    """`pins` is None while they are being made. Then MCP tools may lack what a pin would give."""
+
+    def check(agent: AgentSettings) -> None:
+        if pins is not None:
+            for name, tool in agent.tools.items():
+                if isinstance(tool, Mcp):
+                    agent.tools[name] = _completed(name, tool, pins)
+        _check(agent, folder, settings, is_pinning=pins is None)
+
+    return shape.load(folder / "agent.toml", AgentSettings, check)
 
 
-def _check(agent: AgentSettings, folder: Path, settings: Settings) -> None:
+def _completed(name: str, tool: Mcp, pins: Pins) -> Mcp:
+    if pin := pins.get(tool.server, {}).get(tool.tool or name):
+        tool = replace(tool, description=tool.description or pin.description or name)
+        if tool.schema is _NO_ARGUMENTS:
+            try:
+                document = {"type": "object", **pin.schema}
+                tool = replace(tool, schema=Schema(document, is_foreign=True))
+            except ValueError as error:
+                problem = f'needs a "schema", because its server\'s cannot be used: {error}.'
+                raise InvalidError(("tools", name), problem) from None
+    if not tool.description:
+        problem = 'needs a "description", or its server\'s: run `cerco gateway pin`.'
+        raise InvalidError(("tools", name), problem)
+    return tool
+
+
+def _check(agent: AgentSettings, folder: Path, settings: Settings, *, is_pinning: bool) -> None:
+    for role, model in (("model", agent.model), ("fallback", agent.fallback)):
+        if model:
+            require_known(model, settings.models, "under [models] in gateway.toml", (role,))
+    if agent.language:
+        check_language(agent.language, settings.phrases)
     files = (folder / "files").resolve()
     for name in agent.resources:
         path = os.path.normpath(files / name)
@@ -99,7 +151,7 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings) -> None:
             problem = f"names {quoted(name)}, which is not a file in the agent's folder files."
             raise InvalidError(("resources",), problem)
     for name, server in agent.servers.items():
-        _check_program(server.argv, ("servers", name, "argv"))
+        _check_server(server, folder, settings, ("servers", name))
     for name, tool in agent.tools.items():
         key = ("tools", name)
         if isinstance(tool, BuiltIn):
@@ -108,8 +160,12 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings) -> None:
             continue
         if name in BUILT_IN_SCHEMAS:
             raise InvalidError(key, "is a built-in tool's name. Choose another.")
-        _check_approval(tool.approval, tool.schema, key)
+        if not (is_pinning and isinstance(tool, Mcp)):
+            _check_approval(tool.approval, tool.schema, key)
+            for blank in PLACEHOLDER.findall(tool.receipt or ""):
+                require_known(blank, tool.schema.required, "a required argument", (*key, "receipt"))
         if isinstance(tool, Command):
+            _check_policy(tool, folder, key)
             _check_template(tool, (*key, "argv"))
         elif isinstance(tool, Http):
             require_known(
@@ -118,6 +174,25 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings) -> None:
             _check_request(tool, key)
         else:
             require_known(tool.server, agent.servers, "under [servers]", (*key, "server"))
+
+
+def _check_server(server: Server, folder: Path, settings: Settings, key: Key) -> None:
+    if (server.argv is None) == (server.connection is None):
+        raise InvalidError(key, 'needs either "argv", or "connection" for a remote server.')
+    if server.connection:
+        require_known(server.connection, settings.connections, "a connection", (*key, "connection"))
+        if server.policy or server.secrets:
+            raise InvalidError(key, 'is remote, so it takes no "policy" or "secrets".')
+    else:
+        _check_program(server.argv or (), (*key, "argv"))
+        _check_policy(server, folder, key)
+
+
+def _check_policy(program: Confined, folder: Path, key: Key) -> None:
+    name = program.policy
+    if name and ("/" in name or not os.path.isfile(folder / name) or (folder / name).is_symlink()):
+        problem = f"names {quoted(name)}, which is not a file beside agent.toml."
+        raise InvalidError((*key, "policy"), problem)
 
 
 def _check_approval(rule: bool | Schema | None, arguments: Schema, key: Key) -> None:

@@ -5,9 +5,13 @@ from pathlib import Path
 
 from cerco.gateway.config import shape, values
 from cerco.gateway.config.agent import AgentSettings, load_agent_settings
+from cerco.gateway.config.pins import PINS_FILE, Pins, load_pins
 from cerco.gateway.config.settings import Settings, agent_names, load_settings
+from cerco.gateway.config.wording import Wording
 from cerco.host.text import printable
 from cerco.policy.model import Policy
+
+POLICY_FILE = "policy.toml"
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,8 @@ class Agent:
     folder: Path
     settings: AgentSettings
     instructions: str
-    policy: Policy
+    policies: dict[str, Policy]  # by their files' names
+    pins: Pins
 
     @property
     def files(self) -> Path:
@@ -29,13 +34,20 @@ class Config:
     settings: Settings
     agents: dict[str, Agent]
 
+    def wording(self, agent: str = "") -> Wording:
+        own = self.agents[agent].settings.language if agent in self.agents else None
+        return Wording(own or self.settings.language, self.settings.phrases)
 
-def load_config(folder: Path) -> Config:
+
+def load_config(folder: Path, *, is_pinning: bool = False) -> Config:
     settings = load_settings(folder)
     check_place(folder)
     for part in (folder / "agents", folder / "state", folder / "state" / "sessions"):
         _refuse_link(part)
-    agents = {name: _load_agent(folder / "agents" / name, settings) for name in agent_names(folder)}
+    agents = {
+        name: _load_agent(folder / "agents" / name, settings, is_pinning=is_pinning)
+        for name in agent_names(folder)
+    }
     return Config(folder.resolve(), settings, agents)
 
 
@@ -47,7 +59,7 @@ def check_place(folder: Path) -> None:
         )
 
 
-def _load_agent(folder: Path, settings: Settings) -> Agent:
+def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
     try:
         values.name(folder.name)
     except ValueError:
@@ -55,14 +67,18 @@ def _load_agent(folder: Path, settings: Settings) -> Agent:
             f"{printable(str(folder))}: an agent's name has only letters, digits, - and _. "
             "Rename the folder."
         ) from None
-    for part in ("", "files", "agent.toml", "instructions.md", "policy.toml"):
+    for part in ("", "files", "agent.toml", "instructions.md", POLICY_FILE, PINS_FILE):
         _refuse_link(folder / part)
+    pins = None if is_pinning else load_pins(folder)
+    agent = load_agent_settings(folder, settings, pins)
+    policies = {POLICY_FILE, *(each.policy for each in agent.confined.values() if each.policy)}
     return Agent(
         folder.name,
         folder.resolve(),
-        load_agent_settings(folder, settings),
+        agent,
         shape.read_text(folder / "instructions.md"),
-        Policy.load(folder / "policy.toml"),
+        {name: Policy.load(folder / name) for name in sorted(policies)},
+        pins or {},
     )
 
 

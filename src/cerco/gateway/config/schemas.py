@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, SchemaError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -23,25 +23,28 @@ _KEYWORDS = [
 
 
 class Schema:
-    def __init__(self, document: Any) -> None:
-        """Raises ValueError."""
+    def __init__(self, document: Any, *, is_foreign: bool = False) -> None:
+        """Raises ValueError. An MCP server's schema may have its own draft and keywords."""
         if not isinstance(document, dict):
             raise ValueError("write a JSON Schema as a table")
         try:
             json.dumps(document, allow_nan=False)
         except (TypeError, ValueError):
             raise ValueError("JSON has no dates, inf or nan; put a date in quotes") from None
+        draft: Any = Draft202012Validator
+        if is_foreign:
+            draft = validators.validator_for(document, draft)
         try:
-            Draft202012Validator.check_schema(document)
+            draft.check_schema(document)
         except SchemaError as error:
             raise ValueError(f"at {error.json_path}, {quoted(error.message)}") from None
         for part in _parts(document):
-            _check_enforced(part, document)
+            if not is_foreign:
+                _check_enforced(part)
+            list(_in_place(part, document))
         self.document: Json = document
         # An empty registry, so that no reference is ever fetched.
-        self._validator = Draft202012Validator(
-            document, registry=Registry(), format_checker=_FORMATS
-        )
+        self._validator = draft(document, registry=Registry(), format_checker=_FORMATS)
 
     @property
     def properties(self) -> Json:
@@ -81,14 +84,13 @@ def _parts(schema: Any) -> Iterator[Json]:
             yield from _parts(inner)
 
 
-def _check_enforced(part: Json, root: Json) -> None:
+def _check_enforced(part: Json) -> None:
     for keyword in part:
         if keyword not in _KEYWORDS:
             hint = did_you_mean(keyword, _KEYWORDS).rstrip(".")
             raise ValueError(f"{quoted(keyword)} is not a JSON Schema keyword. {hint}")
     if "format" in part and part["format"] not in _FORMATS.checkers:
         raise ValueError(f'the format {quoted(part["format"])} is not checked; use "pattern"')
-    list(_in_place(part, root))
 
 
 def _in_place(part: Any, root: Json, followed: tuple[str, ...] = ()) -> Iterator[Json]:
@@ -124,6 +126,7 @@ BUILT_IN_SCHEMAS = {
     "run": _taking("argv", argv=_ARGV, stdin=_TEXT),
     "read_file": _taking("path", path=_PATH),
     "write_file": _taking("path", "content", path=_PATH, content=_TEXT),
+    "send_file": _taking("path", path=_PATH),
     "read_memory": _taking(key=_KEY),
     "write_memory": _taking("key", "text", key=_KEY, text={**_TEXT, "maxLength": 4000}),
 }

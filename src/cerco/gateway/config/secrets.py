@@ -4,12 +4,13 @@ import base64
 import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from cerco.gateway.config.settings import SETTINGS_FILE, Settings
+from cerco.gateway.config.folder import Config
+from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.config.shape import ConfigError, read_text
 from cerco.gateway.config.values import SecretName
 from cerco.gateway.identity.tokens import TOKEN
@@ -20,21 +21,29 @@ Value = TypeVar("Value")
 
 
 class Secrets:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, config: Config, earlier: "Secrets | None" = None) -> None:
+        """The `earlier` ones stay hidden too, since a replaced secret may still be valid."""
         self.files: list[str] = []  # where they really are
         self._values: dict[str, str] = {}
-        for key, name in _named_in(settings, ()):
-            try:
-                self._values[name] = self._read(folder, name)
-            except ConfigError as error:
-                place = printable(str(folder / SETTINGS_FILE))
-                raise ConfigError(f'{place}: "{".".join(key)}": {error}') from None
+        documents: dict[Path, object] = {config.folder / SETTINGS_FILE: config.settings}
+        documents |= {x.folder / "agent.toml": x.settings for x in config.agents.values()}
+        for path, document in documents.items():
+            for key, name in _named_in(document, ()):
+                try:
+                    self._values[name] = self._read(config.folder, name)
+                except ConfigError as error:
+                    place = printable(str(path))
+                    raise ConfigError(f'{place}: "{".".join(key)}": {error}') from None
         spellings = {each for value in self._values.values() for each in _spellings(value)}
-        longest_first = sorted(spellings, key=len, reverse=True)
+        self._spellings: set[str] = spellings | (earlier._spellings if earlier else set())
+        longest_first = sorted(self._spellings, key=len, reverse=True)
         self._pattern = re.compile("|".join([*map(re.escape, longest_first), TOKEN.pattern]))
 
     def __getitem__(self, name: SecretName) -> str:
         return self._values[name]
+
+    def values_of(self, names: Mapping[str, SecretName]) -> dict[str, str]:
+        return {variable: self._values[name] for variable, name in names.items()}
 
     def redact(self, value: Value) -> Value:
         """Text, or JSON data, with no secret or gateway token left in it."""
@@ -46,6 +55,16 @@ class Secrets:
         elif isinstance(value, list):
             clean = [self.redact(each) for each in value]
         return clean  # type: ignore[no-any-return]
+
+    def redact_unfinished(self, text: str) -> str:
+        """For text that is still growing, and so may end in the first part of a secret."""
+        clean = self.redact(text)
+        for start in range(
+            max(0, len(clean) - max(map(len, self._spellings), default=0)), len(clean)
+        ):
+            if any(spelling.startswith(clean[start:]) for spelling in self._spellings):
+                return clean[:start]
+        return clean
 
     def _read(self, folder: Path, name: SecretName) -> str:
         source, _, where = name.partition(":")

@@ -1,12 +1,27 @@
 """The shape of gateway.toml."""
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from cerco.gateway.config import shape
-from cerco.gateway.config.values import Count, Header, Name, Seconds, Secret, Size, Url
+from cerco.gateway.config import shape, wording
+from cerco.gateway.config.values import (
+    Amount,
+    Count,
+    Header,
+    Name,
+    Parameters,
+    ProxyUrl,
+    Retention,
+    Seconds,
+    Secret,
+    Size,
+    Url,
+    UrlWithQuery,
+    url,
+)
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy.validation import InvalidError, Key
 
@@ -31,20 +46,51 @@ class Limits:
     turns_per_sender: Count = 48
     steps: Count = 8
     history_turns: Count = 20
-    retention: Seconds = 90 * 24 * 3600
+    file_size: Size = 20 << 20
+    retention: Retention = 90 * 24 * 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class Price:
+    """For a million tokens, in any one currency."""
+
+    input: Amount
+    output: Amount
+    cached_input: Amount | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     url: Url
     name: str
+    api: Literal["chat", "responses", "anthropic"] | None = None
     key: Secret | None = None
     timeout: Seconds = 120
+    context: Count | None = None  # in tokens
+    parameters: Parameters = field(default_factory=dict)
+    price: Price | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    per: Literal["day", "month"]
+    agent: Name | None = None
+    account: Name | None = None
+    tokens: Count | None = None
+    cost: Amount | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proxy:
+    url: ProxyUrl
+    login: Secret | None = None  # USER:PASSWORD
+    bypass: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Account:
     approves: tuple[Name, ...] = ()
+    notify: dict[Name, str] = field(default_factory=dict)  # for a channel, the chat to ask in
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +99,7 @@ class Route:
     channel: Name
     agent: Name
     senders: tuple[str, ...] | None = None
+    chats: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,36 +113,43 @@ class Oidc(Channel):
     kind: Literal["oidc"] = "oidc"
     issuer: str
     audience: str
-    jwks: Url
+    jwks: UrlWithQuery | None = None
     sender_claim: str = "sub"
     account_claim: str | None = None
+    client_id: str | None = None
+    client_secret: Secret | None = None
+    scopes: tuple[str, ...] = ("openid", "profile", "email")
+    graph: Url | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Slack(Channel):
+class Chat(Channel):
+    api: Url
+    token: Secret
+    answers: Literal["addressed", "mentioned", "all"] = "addressed"  # in a group
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slack(Chat):
     kind: Literal["slack"] = "slack"
-    api: Url
     team: str
-    signing_secret: Secret
-    token: Secret
+    signing_secret: Secret | None = None
+    app_token: Secret | None = None  # for Socket Mode
 
 
 @dataclass(frozen=True, kw_only=True)
-class Telegram(Channel):
+class Telegram(Chat):
     kind: Literal["telegram"] = "telegram"
-    api: Url
-    secret_token: Secret
-    token: Secret
+    secret_token: Secret | None = None
+    polling: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhatsApp(Channel):
+class WhatsApp(Chat):
     kind: Literal["whatsapp"] = "whatsapp"
-    api: Url
     phone_number_id: Name
     app_secret: Secret
     verify_token: Secret
-    token: Secret
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,14 +159,21 @@ class Connection:
     agents: tuple[Name, ...]
     token: Secret | None = None
     header: Header | None = None
+    idempotency_header: Header = "Idempotency-Key"
     timeout: Seconds = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     tenant: Name
+    url: Url | None = None  # at which people reach the gateway
+    language: Name = "en"
+    phrases: dict[Name, dict[str, str]] = field(default_factory=dict)
     limits: Limits = Limits()
+    proxy: Proxy | None = None
     model: Model | None = None
+    models: dict[Name, Model] = field(default_factory=dict)
+    budgets: dict[Name, Budget] = field(default_factory=dict)
     accounts: dict[Name, Account] = field(default_factory=dict)
     channels: dict[Name, Oidc | Slack | Telegram | WhatsApp] = field(default_factory=dict)
     routes: dict[Name, Route] = field(default_factory=dict)
@@ -141,6 +202,7 @@ def _check(settings: Settings, agents: list[str]) -> None:
         *((("accounts", n, "approves"), each.approves) for n, each in settings.accounts.items()),
         *((("connections", n, "agents"), each.agents) for n, each in settings.connections.items()),
         *((("routes", n, "agent"), (each.agent,)) for n, each in settings.routes.items()),
+        *((("budgets", n, "agent"), (x.agent,)) for n, x in settings.budgets.items() if x.agent),
     ]
     for key, names in named_agents:
         for agent in names:
@@ -148,8 +210,29 @@ def _check(settings: Settings, agents: list[str]) -> None:
     for name, connection in settings.connections.items():
         if connection.header and not connection.token:
             raise InvalidError(("connections", name, "header"), 'needs a "token" to carry.')
+    for name, account in settings.accounts.items():
+        chats = [each for each, channel in settings.channels.items() if isinstance(channel, Chat)]
+        for channel in account.notify:
+            require_known(channel, chats, "a chat channel", ("accounts", name, "notify"))
+        if account.notify and not account.approves:
+            raise InvalidError(("accounts", name, "notify"), 'needs "approves" beside it.')
+    wording.check_phrases(settings.phrases)
+    wording.check_language(settings.language, settings.phrases)
+    _check_budgets(settings)
     _check_channels(settings)
     _check_routes(settings)
+
+
+def _check_budgets(settings: Settings) -> None:
+    models = [*settings.models.values(), *filter(None, [settings.model])]
+    for name, budget in settings.budgets.items():
+        key = ("budgets", name)
+        if budget.account:
+            require_known(budget.account, settings.accounts, "an account", (*key, "account"))
+        if budget.tokens is None and budget.cost is None:
+            raise InvalidError(key, 'needs "tokens", "cost" or both.')
+        if budget.cost is not None and not all(model.price for model in models):
+            raise InvalidError((*key, "cost"), 'cannot be counted until every model has a "price".')
 
 
 def _check_channels(settings: Settings) -> None:
@@ -168,10 +251,29 @@ def _check_channels(settings: Settings) -> None:
             if (channel.issuer, channel.audience) in audiences:
                 raise InvalidError(key, "has another channel's issuer and audience. Merge them.")
             audiences.add((channel.issuer, channel.audience))
+            _check_provider(channel, key)
+        if isinstance(channel, Slack) and not (channel.signing_secret or channel.app_token):
+            problem = 'needs "signing_secret" for a webhook, or "app_token" for Socket Mode.'
+            raise InvalidError(key, problem)
+        if isinstance(channel, Telegram) and not (channel.secret_token or channel.polling):
+            raise InvalidError(key, 'needs "secret_token" for a webhook, or polling = true.')
+
+
+def _check_provider(channel: Oidc, key: Key) -> None:
+    if channel.client_secret and not channel.client_id:
+        raise InvalidError((*key, "client_secret"), 'needs "client_id" beside it.')
+    if channel.graph and not channel.client_secret:
+        raise InvalidError((*key, "graph"), 'needs "client_id" and "client_secret" beside it.')
+    if channel.client_id or not channel.jwks:
+        try:
+            url(channel.issuer)
+        except ValueError as error:
+            problem = f"is where the provider describes itself, so {error}."
+            raise InvalidError((*key, "issuer"), problem) from None
 
 
 def _check_routes(settings: Settings) -> None:
-    taken: dict[tuple[str, str, str | None], str] = {}
+    taken: dict[tuple[str, str, str | None, str | None], str] = {}
     channels = [TOKEN_CHANNEL, *settings.channels]
     for name, route in settings.routes.items():
         key = ("routes", name)
@@ -179,9 +281,13 @@ def _check_routes(settings: Settings) -> None:
         require_known(route.channel, channels, "a channel", (*key, "channel"))
         if route.senders == ():
             raise InvalidError((*key, "senders"), "is empty. List senders, or remove the key.")
-        for sender in route.senders or (None,):
-            other = taken.setdefault((route.account, route.channel, sender), name)
+        if route.chats == ():
+            raise InvalidError((*key, "chats"), "is empty. List chats, or remove the key.")
+        if route.chats and not isinstance(settings.channels.get(route.channel), Chat):
+            raise InvalidError((*key, "chats"), "is only for Slack, Telegram and WhatsApp.")
+        for chat, sender in itertools.product(route.chats or (None,), route.senders or (None,)):
+            other = taken.setdefault((route.account, route.channel, chat, sender), name)
             if other != name:
                 raise InvalidError(
-                    key, f'matches the same callers as "{other}". Remove one, or give "senders".'
+                    key, f'matches the same callers as "{other}". Remove one, or narrow it.'
                 )

@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 _LARGEST = 1 << 20
 _WANTED: dict[type, str] = {
     str: "text in quotes",
+    bool: "true or false, without quotes",
     dict: "a table",
     list: 'a list, such as ["a", "b"]',
 }

@@ -15,6 +15,7 @@ class Caller:
     # The credential's ID and end, so that a console login lasts no longer than it does.
     token: str | None = field(default=None, compare=False)
     expires: float | None = field(default=None, compare=False)
+    chat: str | None = field(default=None, compare=False)  # as the chat service vouches for it
 
 
 def account_on(channel: Channel, proven: Collection[str]) -> str:

@@ -1,34 +1,52 @@
-"""Layer 5: one warm sandbox for each session, capped in number and closed when idle."""
+"""Layer 5: warm sandboxes, capped in number and closed when idle.
+
+A session has one for its built-in tools, and one for each command tool and MCP server that it uses.
+"""
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from cerco.errors import CercoError
+from cerco.gateway.config.current import Current
 from cerco.gateway.config.secrets import Secrets
-from cerco.gateway.config.settings import Limits
 from cerco.gateway.confinement import policy_for
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Refusal
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
-from cerco.host.text import say
 from cerco.sandbox.aio import AsyncSandbox
 from cerco.sandbox.result import Result
 
-_MOST_CALLS = 32  # at once, in one session
+_MOST_CALLS = 32  # at once, in one sandbox
 _MOST_STARTING = 4  # more would only take the processor from the calls under way
+
+log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    session: str
+    program: str  # "" for the built-in tools
+    agent: str
+    edition: int  # of that agent's configuration
 
 
 class Lease:
-    """A session's sandbox, and the calls that are using it."""
+    """One of a session's sandboxes, and the calls that are using it."""
 
     def __init__(
-        self, starting: asyncio.Task[AsyncSandbox], largest_output: int, starter: Caller
+        self,
+        starting: asyncio.Task[AsyncSandbox],
+        workspace: Workspace,
+        largest_output: int,
+        starter: Caller,
     ) -> None:
         self.starting, self.largest_output, self.starter = starting, largest_output, starter
+        self.workspace = workspace
         self.calls, self.idle_since, self.is_broken = 0, time.monotonic(), False
 
     @property
@@ -36,16 +54,26 @@ class Lease:
         return self.starting.result()
 
     async def run(
-        self, argv: Sequence[str], stdin: bytes | None = None, *, headroom: int = 0
+        self,
+        argv: Sequence[str],
+        stdin: bytes | None = None,
+        *,
+        headroom: int = 0,
+        env: Mapping[str, str] | None = None,
     ) -> Result[bytes]:
         """`headroom` is for output that is not passed on to the caller."""
         if any("\0" in word for word in argv) or not argv[0]:
             reason = "a command needs a program's name, and cannot hold a NUL character."
             raise Refusal("execution", "invalid_command", reason, 422)
         words = [word.encode(errors="surrogateescape") for word in argv]
+        sandbox, folder = self.sandbox, str(self.workspace.folder)
         try:
-            return await self.sandbox.run(
-                words, input=stdin, max_output=self.largest_output + headroom
+            return await sandbox.run(
+                words,
+                input=stdin,
+                max_output=self.largest_output + headroom,
+                env=env,
+                cwd=None if sandbox.workspace == folder else folder,
             )
         except CercoError as error:
             self.is_broken = True
@@ -54,17 +82,26 @@ class Lease:
 
 
 class Sandboxes:
-    def __init__(self, limits: Limits, secrets: Secrets, backend: str | None) -> None:
-        self._limits, self._secrets, self.backend = limits, secrets, backend
-        self._leases: dict[str, Lease] = {}
-        self._closing: dict[str, asyncio.Task[None]] = {}
+    def __init__(self, current: Current, backend: str | None) -> None:
+        self._current, self.backend = current, backend
+        self._leases: dict[Place, Lease] = {}
+        self._closing: dict[Place, asyncio.Task[None]] = {}
+        self._editions: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._starts = asyncio.Semaphore(_MOST_STARTING)
 
+    def __len__(self) -> int:
+        return len(self._leases)
+
     @contextlib.asynccontextmanager
-    async def lease(self, workspace: Workspace, caller: Caller) -> AsyncIterator[Lease]:
-        session = workspace.folder.name
-        lease = self._leases.get(session) or await self._admit(workspace, caller)
+    async def lease(
+        self, workspace: Workspace, program: str, caller: Caller
+    ) -> AsyncIterator[Lease]:
+        agent = workspace.agent.name
+        place = Place(workspace.folder.name, program, agent, self._editions.get(agent, 0))
+        lease = self._leases.get(place)
+        if lease is None:
+            lease = await self._admit(place, workspace, caller)
         if lease.calls >= _MOST_CALLS:
             reason = f"this session has {_MOST_CALLS} calls under way. Wait for one to end."
             raise Refusal("execution", "too_many_calls", reason, 429, retry_after=1)
@@ -74,24 +111,25 @@ class Sandboxes:
                 await asyncio.shield(lease.starting)
             except (CercoError, OSError) as error:
                 lease.is_broken = True
-                say(self._secrets.redact(f"a sandbox of {workspace.agent.name} failed: {error}"))
+                log.error("a sandbox of %s failed: %s", agent, error)
                 reason = "the sandbox could not start, so nothing ran. See the gateway's log."
                 raise Refusal("execution", "sandbox_unavailable", reason, 503) from None
             yield lease
         finally:
             lease.calls -= 1
             lease.idle_since = time.monotonic()
-            if lease.is_broken and self._leases.get(session) is lease:
-                self._retire(session)
+            is_over = lease.is_broken or (not lease.calls and self._is_outdated(place))
+            if is_over and self._leases.get(place) is lease:
+                self._retire(place)
             self._changed.set()
 
-    async def start(self, workspace: Workspace) -> AsyncSandbox:
+    async def start(self, workspace: Workspace, program: str, secrets: Secrets) -> AsyncSandbox:
         async with self._starts:
-            workspace.prepare()
-            policy = await asyncio.to_thread(policy_for, workspace, self._secrets)
+            workspace.prepare(program)
+            policy = await asyncio.to_thread(policy_for, workspace, secrets, program)
             sandbox = AsyncSandbox(
                 policy,
-                workspace=workspace.folder,
+                workspace=workspace.own_folder(program),
                 backend=self.backend,
                 agent=workspace.agent.name,
                 checkpoint=False,  # the folder is thrown away with its session
@@ -100,43 +138,53 @@ class Sandboxes:
         self.backend = sandbox.backend  # a later failure must not fall back to a weaker one
         return sandbox
 
+    def outdate(self, agents: Collection[str]) -> None:
+        """New calls get new sandboxes. Each old one is closed once its calls have ended."""
+        for agent in agents:
+            self._editions[agent] = self._editions.get(agent, 0) + 1
+        self.reap_idle()
+
     def folders(self) -> dict[str, list[str]]:
         """For each session with a running sandbox, where on disk its files can end up."""
-        host = Host.current()
-        return {
-            session: [box.workspace, host.private_cache(box.workspace), _quarantine(box)]
-            for session, lease in self._leases.items()
-            if lease.starting.done() and not lease.starting.exception()
-            for box in [lease.sandbox]
-        }
+        host, found = Host.current(), dict[str, list[str]]()
+        for place, lease in self._leases.items():
+            if lease.starting.done() and not lease.starting.exception():
+                box = lease.sandbox
+                paths = found.setdefault(place.session, [str(lease.workspace.folder)])
+                more = (box.workspace, host.private_cache(box.workspace), _quarantine(box))
+                paths += [path for path in more if path not in paths]
+        return found
 
     def reap_idle(self) -> None:
-        oldest = time.monotonic() - self._limits.sandbox_idle
-        for session, lease in list(self._leases.items()):
-            if not lease.calls and lease.idle_since <= oldest:
-                self._retire(session)
+        oldest = time.monotonic() - self._current.limits.sandbox_idle
+        for place, lease in list(self._leases.items()):
+            if not lease.calls and (lease.idle_since <= oldest or self._is_outdated(place)):
+                self._retire(place)
 
-    async def close(self, session: str) -> None:
-        if session in self._leases:
-            self._retire(session)
-        if session in self._closing:
-            await asyncio.shield(self._closing[session])
+    async def close(self, session: str | None = None) -> None:
+        """One session's sandboxes, or all."""
+        for place in [each for each in self._leases if session in (None, each.session)]:
+            self._retire(place)
+        closing = [task for each, task in self._closing.items() if session in (None, each.session)]
+        await asyncio.shield(asyncio.gather(*closing))
 
-    async def close_all(self) -> None:
-        await asyncio.gather(*map(self.close, [*self._leases, *self._closing]))
+    def _is_outdated(self, place: Place) -> bool:
+        return place.edition != self._editions.get(place.agent, 0)
 
-    async def _admit(self, workspace: Workspace, caller: Caller) -> Lease:
+    async def _admit(self, place: Place, workspace: Workspace, caller: Caller) -> Lease:
         """At the cap, the sandbox idle longest makes room; at a sender's share, one of theirs."""
-        session, limits = workspace.folder.name, self._limits
+        limits = self._current.limits
         deadline = asyncio.get_running_loop().time() + limits.sandbox_wait
         share = limits.sandboxes_per_sender or limits.sandboxes - limits.sandboxes // 5
-        while session not in self._leases:
+        while place not in self._leases:
             own = {name: each for name, each in self._leases.items() if each.starter == caller}
             has_share = len(own) >= share
             has_room = len(self._leases) + len(self._closing) < limits.sandboxes
-            if has_room and not has_share and session not in self._closing:
-                starting = asyncio.create_task(self.start(workspace))
-                self._leases[session] = Lease(starting, limits.output, caller)
+            if has_room and not has_share and place not in self._closing:
+                starting = asyncio.create_task(
+                    self.start(workspace, place.program, self._current.secrets)
+                )
+                self._leases[place] = Lease(starting, workspace, limits.output, caller)
                 break
             yielding = own if has_share else self._leases
             idle = [name for name, lease in yielding.items() if not lease.calls]
@@ -159,19 +207,19 @@ class Sandboxes:
                     f"all {limits.sandboxes} sandboxes are busy (limits.sandboxes). Try again soon."
                 )
                 raise Refusal("execution", "busy", reason, 503, retry_after=1) from None
-        return self._leases[session]
+        return self._leases[place]
 
-    def _retire(self, session: str) -> None:
+    def _retire(self, place: Place) -> None:
         async def close(lease: Lease) -> None:
             try:
                 with contextlib.suppress(CercoError, OSError):
                     await (sandbox := await lease.starting).close()
                     await asyncio.to_thread(remove_tree, _quarantine(sandbox))
             finally:
-                del self._closing[session]
+                del self._closing[place]
                 self._changed.set()
 
-        self._closing[session] = asyncio.create_task(close(self._leases.pop(session)))
+        self._closing[place] = asyncio.create_task(close(self._leases.pop(place)))
 
 
 def _quarantine(sandbox: AsyncSandbox) -> str:

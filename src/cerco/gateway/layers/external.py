@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.agent import PLACEHOLDER, Http
-from cerco.gateway.config.secrets import Secrets
+from cerco.gateway.config.agent import Http
+from cerco.gateway.config.current import Current
 from cerco.gateway.config.settings import Connection
+from cerco.gateway.config.wording import PLACEHOLDER
 from cerco.gateway.outbound import Outbound, Request
 from cerco.gateway.refusal import Json, Refusal
 
@@ -16,24 +19,39 @@ from cerco.gateway.refusal import Json, Refusal
 _LEAVES_SEGMENT = re.compile(r"[/\\%?#;\x00-\x1f\x7f]|\.\.|^[.\s]*$")
 _LONGEST_URL = 8000
 
+# A call that is ready to be made. A write is given its idempotency key.
+Work = Callable[[str | None], Awaitable[Json]]
 
-def check_scopes(tool: Http, connection: Connection, agent: str) -> None:
+
+def check_grant(name: str, connection: Connection, agent: str, scopes: Sequence[str] = ()) -> None:
     if agent not in connection.agents:
-        reason = f'the connection "{tool.connection}" does not list this agent under "agents".'
+        reason = f'the connection "{name}" does not list this agent under "agents".'
         raise Refusal("external", "connection_not_granted", reason)
-    if missing := [scope for scope in tool.scopes if scope not in connection.scopes]:
-        reason = f'the connection "{tool.connection}" lacks the scope {", ".join(missing)}.'
+    if missing := [scope for scope in scopes if scope not in connection.scopes]:
+        reason = f'the connection "{name}" lacks the scope {", ".join(missing)}.'
         raise Refusal("external", "missing_scope", reason)
 
 
 class Connections:
-    def __init__(self, known: dict[str, Connection], secrets: Secrets, outbound: Outbound) -> None:
-        self._known, self._secrets, self._outbound = known, secrets, outbound
+    def __init__(self, current: Current, outbound: Outbound) -> None:
+        self._current, self._outbound = current, outbound
 
-    def prepare(self, agent: str, tool: Http, arguments: Json) -> Request:
+    def granted(
+        self, name: str, agent: str, scopes: Sequence[str] = ()
+    ) -> tuple[Connection, dict[str, str]]:
+        """With the headers that carry its credential."""
+        connection = self._current.settings.connections[name]
+        check_grant(name, connection, agent, scopes)
+        if not connection.token:
+            return connection, {}
+        token = self._current.secrets[connection.token]
+        if connection.header:
+            return connection, {connection.header: token}
+        return connection, {"Authorization": f"Bearer {token}"}
+
+    def prepare(self, agent: str, tool: Http, arguments: Json) -> Work:
         """Arguments that the path does not take go to the query, or to a JSON body."""
-        connection = self._known[tool.connection]
-        check_scopes(tool, connection, agent)
+        connection, headers = self.granted(tool.connection, agent, tool.scopes)
         path = PLACEHOLDER.sub(lambda found: _segment(found[1], arguments), tool.path)
         used = PLACEHOLDER.findall(tool.path)
         rest = {name: value for name, value in arguments.items() if name not in used}
@@ -46,18 +64,18 @@ class Connections:
         if len(url) > _LONGEST_URL:
             reason = f"the arguments make a URL of over {_LONGEST_URL} characters. Shorten them."
             raise Refusal("external", "url_too_long", reason, 422)
-        headers = {}
-        if connection.token:
-            token = self._secrets[connection.token]
-            name = connection.header or "Authorization"
-            headers[name] = token if connection.header else f"Bearer {token}"
         service, body = f'the connection "{tool.connection}"', rest if has_body else None
-        return Request(service, tool.method, url, headers, body, connection.timeout)
+        request = Request(service, tool.method, url, headers, body, connection.timeout)
 
-    async def send(self, tool: Http, request: Request) -> Json:
-        send = self._outbound.write if tool.effect == "write" else self._outbound.read
-        reply = await send(request)
-        return {"status": reply.status, "body": reply.body}
+        async def send(idempotency_key: str | None) -> Json:
+            if tool.effect == "read":
+                reply = await self._outbound.read(request)
+            else:
+                keyed = headers | {connection.idempotency_header: idempotency_key or ""}
+                reply = await self._outbound.write(replace(request, headers=keyed))
+            return {"status": reply.status, "body": reply.body}
+
+        return send
 
 
 def _segment(name: str, arguments: Json) -> str:

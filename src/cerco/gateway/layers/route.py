@@ -1,9 +1,13 @@
-"""Layer 2: account, channel and sender come from a credential, and they alone choose the agent.
+"""Layer 2: account, channel, chat and sender come from a credential, and choose the agent.
 
 Nothing here ever sees a body or a message. Webhooks prove their sender in `channels`.
 """
 
+import itertools
+import time
+
 from cerco.gateway.config.settings import TOKEN_CHANNEL, Oidc, Route, Settings
+from cerco.gateway.database import Database
 from cerco.gateway.identity import oidc
 from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
 from cerco.gateway.identity.tokens import TOKEN, Tokens
@@ -22,15 +26,16 @@ class Router:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._names = {
-            (route.account, route.channel, sender): name
+            (route.account, route.channel, chat, sender): name
             for name, route in settings.routes.items()
+            for chat in route.chats or (None,)
             for sender in route.senders or (None,)
         }
 
     def match(self, caller: Caller) -> tuple[str, Route]:
-        """A route that lists the sender comes before one that takes any sender."""
-        for sender in (caller.sender, None):
-            if name := self._names.get((caller.account, caller.channel, sender)):
+        """A route that lists the chat comes first, and then one that lists the sender."""
+        for chat, sender in itertools.product((caller.chat, None), (caller.sender, None)):
+            if name := self._names.get((caller.account, caller.channel, chat, sender)):
                 return name, self._settings.routes[name]
         raise Refusal(
             "route",
@@ -65,3 +70,27 @@ class Router:
         if not is_current:
             reason = f'the channel "{caller.channel}" no longer gives this sender that account.'
             raise Refusal("route", "no_account", reason)
+
+
+class Pauses:
+    """The agents that an operator has stopped for now."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # Every call looks here, and only the serving gateway writes the table.
+        self.operators = {x["agent"]: x["operator"] for x in database.all("SELECT * FROM pauses")}
+
+    def check(self, agent: str) -> None:
+        if agent in self.operators:
+            reason = "an operator has paused this agent, so nothing ran. Try again later."
+            raise Refusal("route", "agent_paused", reason, 503, retry_after=60)
+
+    def pause(self, agent: str, operator: str) -> None:
+        with self._database.transaction(synced=True):
+            self._database.run("REPLACE INTO pauses VALUES (?, ?, ?)", agent, operator, time.time())
+        self.operators[agent] = operator
+
+    def resume(self, agent: str) -> None:
+        with self._database.transaction(synced=True):
+            self._database.run("DELETE FROM pauses WHERE agent = ?", agent)
+        self.operators.pop(agent, None)

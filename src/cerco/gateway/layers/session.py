@@ -2,13 +2,12 @@
 
 import secrets
 import time
-from collections.abc import Collection
 from typing import NamedTuple
 
-from cerco.gateway import jsontext
-from cerco.gateway.config.settings import Limits
+from cerco.gateway.config.current import Current
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
+from cerco.gateway.listing import Filter, joined
 from cerco.gateway.refusal import Json, Refusal
 
 
@@ -24,15 +23,24 @@ class Session(NamedTuple):
     created: float
     active: float
     state: str  # "open", "ended", or "cleared" once its files are gone
+    is_group: bool = False  # then people besides the sender read the replies
+
+    @property
+    def chat(self) -> str | None:
+        """The chat service's ID for the place, without a thread or topic."""
+        return None if self.owner else self.conversation.partition("/")[0]
+
+    def caller(self, sender: str) -> Caller:
+        return Caller(self.account, self.channel, sender, chat=self.chat)
 
 
 class Sessions:
-    def __init__(self, database: Database, limits: Limits) -> None:
-        self._database, self._limits = database, limits
+    def __init__(self, database: Database, current: Current) -> None:
+        self._database, self._current = database, current
 
-    def open(self, caller: Caller, agent: str, conversation: str, *, is_shared: bool) -> Session:
+    def open(self, caller: Caller, agent: str, conversation: str, *, is_group: bool) -> Session:
         """The conversation's session, which is new if the last one has ended."""
-        owner, now = "" if is_shared else caller.sender, time.time()
+        owner, now = "" if caller.chat else caller.sender, time.time()
         key = (agent, caller.account, caller.channel, conversation, owner)
         with self._database.transaction():
             row = self._database.one(
@@ -46,7 +54,9 @@ class Sessions:
                 session = None
             if not session:
                 self._check_room(caller, owner)
-                session = Session(secrets.token_hex(16), *key, caller.sender, now, now, "open")
+                session = Session(
+                    secrets.token_hex(16), *key, caller.sender, now, now, "open", is_group
+                )
                 self._database.insert("sessions", **session._asdict())
             self._database.run(
                 "INSERT OR IGNORE INTO participants VALUES (?, ?, ?)",
@@ -75,6 +85,10 @@ class Sessions:
         row = self._database.one("SELECT * FROM sessions WHERE id = ?", session_id)
         return Session(*row) if row else None
 
+    def is_open_in(self, channel: str, conversation: str) -> bool:
+        sql = "SELECT 1 FROM sessions WHERE (channel, conversation, state) = (?, ?, 'open')"
+        return self._database.one(sql, channel, conversation) is not None
+
     def touch(self, session: Session) -> None:
         self._database.run("UPDATE sessions SET active = ? WHERE id = ?", time.time(), session.id)
 
@@ -85,12 +99,13 @@ class Sessions:
     def to_clear(self) -> list[Session]:
         """Those that have ended or expired, and still have files."""
         sql = "UPDATE sessions SET state = 'ended' WHERE state = 'open' AND active <= ?"
-        self._database.run(sql, time.time() - self._limits.session_expiry)
+        self._database.run(sql, time.time() - self._current.limits.session_expiry)
         rows = self._database.all("SELECT * FROM sessions WHERE state = 'ended'")
         return [Session(*row) for row in rows]
 
     def mark_cleared(self, session: Session) -> None:
         self._database.run("UPDATE sessions SET state = 'cleared' WHERE id = ?", session.id)
+        self._database.run("DELETE FROM files WHERE session = ?", session.id)
 
     def clear_again(self, session: Session) -> None:
         sql = "UPDATE sessions SET state = 'ended' WHERE id = ? AND state = 'cleared'"
@@ -99,14 +114,21 @@ class Sessions:
     def forget_before(self, moment: float) -> None:
         self._database.run("DELETE FROM sessions WHERE state = 'cleared' AND active < ?", moment)
 
-    def newest(self, agents: Collection[str], limit: int) -> list[Session]:
-        rows = self._database.all(
-            "SELECT * FROM sessions WHERE agent IN (SELECT value FROM json_each(?))"
-            " ORDER BY active DESC LIMIT ?",
-            jsontext.canonical(list(agents)),
-            limit,
+    def listed(self, wanted: Filter) -> tuple[list[Session], bool]:
+        """The search covers what was said in them too."""
+        senders = "(SELECT group_concat(sender, ' ') FROM participants WHERE session = sessions.id)"
+        said = (
+            f"(SELECT group_concat({joined('text', 'reply')}, ' ') FROM turns"
+            " WHERE session = sessions.id)"
         )
-        return [Session(*row) for row in rows]
+        rows, has_more = wanted.select(
+            self._database,
+            "sessions",
+            searched=joined("id", "channel", "conversation", senders, said),
+            dated="active",
+            order="active DESC",
+        )
+        return [Session(*row) for row in rows], has_more
 
     def describe(self, session: Session) -> Json:
         sql = "SELECT sender FROM participants WHERE session = ? ORDER BY joined"
@@ -114,13 +136,13 @@ class Sessions:
         return {
             **{name: getattr(session, name) for name in shown},
             "participants": [row["sender"] for row in self._database.all(sql, session.id)],
-            "expires": session.active + self._limits.session_expiry,
+            "expires": session.active + self._current.limits.session_expiry,
             "state": "open" if self._is_live(session) else "ended",
         }
 
     def _is_live(self, session: Session) -> bool:
         return session.state == "open" and (
-            time.time() < session.active + self._limits.session_expiry
+            time.time() < session.active + self._current.limits.session_expiry
         )
 
     def _check_room(self, caller: Caller, owner: str) -> None:
@@ -129,6 +151,6 @@ class Sessions:
             " AND (account, channel, owner, opener) = (?, ?, ?, ?)",
             *(caller.account, caller.channel, owner, caller.sender),
         )
-        if count >= self._limits.sessions_per_sender:
+        if count >= self._current.limits.sessions_per_sender:
             reason = f"you have {count} open sessions (limits.sessions_per_sender). End one first."
             raise Refusal("session", "too_many_sessions", reason, 429)

@@ -19,12 +19,24 @@ class Tool:
     effect: Effect
     approval: bool | Schema
     action: BuiltIn | Command | Http | Mcp
+    is_remote: bool = False  # it goes through a connection
 
     @property
     def needs_sandbox(self) -> bool:
         if isinstance(self.action, BuiltIn):
             return BUILT_INS[self.name].needs_sandbox
-        return not isinstance(self.action, Http)
+        return not self.is_remote
+
+    @property
+    def program(self) -> str:
+        """The name of its sandbox."""
+        if isinstance(self.action, Mcp):
+            return f"server.{self.action.server}"
+        return f"tool.{self.name}" if isinstance(self.action, Command) else ""
+
+    @property
+    def is_outward_write(self) -> bool:
+        return self.effect == "write" and not isinstance(self.action, BuiltIn)
 
     @property
     def approval_rule(self) -> str:
@@ -51,7 +63,7 @@ class Toolbox:
     """One agent's tools. Those of other agents do not exist for it."""
 
     def __init__(self, agent: AgentSettings) -> None:
-        self.tools = {name: _tool(name, written) for name, written in agent.tools.items()}
+        self.tools = {name: _tool(name, written, agent) for name, written in agent.tools.items()}
 
     def check(self, name: str, arguments: Any, secrets: Secrets) -> Tool:
         if name not in self.tools:
@@ -67,10 +79,15 @@ class Toolbox:
         return self.tools[name]
 
 
-def _tool(name: str, written: BuiltIn | Command | Http | Mcp) -> Tool:
+def _tool(name: str, written: BuiltIn | Command | Http | Mcp, agent: AgentSettings) -> Tool:
     if isinstance(written, BuiltIn):
         given, schema = BUILT_INS[name], BUILT_IN_SCHEMAS[name]
         approval = written.approval or False
         return Tool(name, given.description, schema, given.effect, approval, written)
     approval = written.effect == "write" if written.approval is None else written.approval
-    return Tool(name, written.description, written.schema, written.effect, approval, written)
+    is_remote = isinstance(written, Http) or (
+        isinstance(written, Mcp) and agent.servers[written.server].connection is not None
+    )
+    return Tool(
+        name, written.description, written.schema, written.effect, approval, written, is_remote
+    )

@@ -10,6 +10,7 @@ from cerco.gateway.config.agent import FILES_LINK
 from cerco.gateway.config.folder import Agent, Config
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
+from cerco.gateway.layers.session import Session
 from cerco.gateway.refusal import Refusal
 from cerco.host.files import open_folder, read_small, remove_tree
 from cerco.host.folders import Host
@@ -30,7 +31,19 @@ class Workspace:
         self.folder = session_folder(config, session_id)
         self.data_folder = config.folder
 
-    def prepare(self) -> None:
+    def own_folder(self, program: str) -> Path:
+        """The workspace of a sandbox: for the built-in tools, whose `program` is "", the session's.
+
+        A sandbox's private home and cache go by its workspace. A tool's or a server's has another,
+        so that `run` cannot leave settings there for a program that holds a credential.
+        """
+        if not program:
+            return self.folder
+        return _programs_folder(self.data_folder, self.folder.name) / program
+
+    def prepare(self, program: str = "") -> None:
+        if program:
+            self.own_folder(program).mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.parent.mkdir(mode=0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             self.folder.mkdir(mode=0o700)
@@ -67,16 +80,31 @@ def session_folder(config: Config, session_id: str) -> Path:
 
 
 def clear_session(config: Config, session_id: str) -> None:
-    folder = str(session_folder(config, session_id))
-    remove_tree(folder)
+    programs = _programs_folder(config.folder, session_id)
+    for folder in (*programs.glob("*"), session_folder(config, session_id)):
+        _remove_workspace(str(folder))
+    remove_tree(str(programs))
+
+
+def _remove_workspace(folder: str) -> None:
+    """With whatever Cerco keeps for it elsewhere."""
     remove_tree(Host.current().private_cache(folder))
+    remove_tree(folder)
+
+
+def _programs_folder(data_folder: Path, session_id: str) -> Path:
+    return data_folder / "state" / "programs" / session_id
 
 
 class Memory:
-    """Notes that outlast a session: one agent's, and unless it shares them, one sender's."""
+    """Notes that outlast a session: one agent's, and unless it shares them, one sender's.
 
-    def __init__(self, database: Database, agent: Agent, caller: Caller) -> None:
-        sender = [caller.account, caller.channel, caller.sender]
+    What a sender has noted in private stays out of groups, and each group has notes of its own.
+    """
+
+    def __init__(self, database: Database, agent: Agent, session: Session, caller: Caller) -> None:
+        group = [session.chat] if session.is_group else []
+        sender = [caller.account, caller.channel, caller.sender, *group]
         owner = "" if agent.settings.memory == "agent" else jsontext.canonical(sender)
         self._database, self._whose = database, (agent.name, owner)
 

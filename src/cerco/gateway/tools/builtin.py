@@ -2,9 +2,10 @@
 
 import errno
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cerco.gateway.config.agent import Effect
+from cerco.gateway.files import File, too_large
 from cerco.gateway.layers.execution import Lease
 from cerco.gateway.layers.workspace import Memory
 from cerco.gateway.refusal import Json, Refusal
@@ -13,10 +14,24 @@ from cerco.sandbox import file_commands
 from cerco.sandbox.result import Result
 
 
+class Means(NamedTuple):
+    """What a built-in tool may work with."""
+
+    lease: Lease | None
+    memory: Memory
+    offer: Callable[[File], Json]  # to the person
+    largest_file: int
+
+    @property
+    def sandbox(self) -> Lease:
+        assert self.lease is not None
+        return self.lease
+
+
 class BuiltInTool(NamedTuple):
     description: str
     effect: Effect
-    perform: Callable[[Any, Json], Awaitable[Json]]  # on a Lease, or else on a Memory
+    perform: Callable[[Means, Json], Awaitable[Json]]
     needs_sandbox: bool = True
 
 
@@ -30,26 +45,37 @@ def describe_result(result: Result[bytes]) -> Json:
     }
 
 
-async def _run(lease: Lease, arguments: Json) -> Json:
+async def _run(means: Means, arguments: Json) -> Json:
     stdin = arguments["stdin"].encode() if "stdin" in arguments else None
-    return describe_result(await lease.run(arguments["argv"], stdin))
+    return describe_result(await means.sandbox.run(arguments["argv"], stdin))
 
 
-async def _read_file(lease: Lease, arguments: Json) -> Json:
-    path, most = arguments["path"], lease.largest_output
-    argv = file_commands.reading(path, 0, most + 1)
-    result = await lease.run(argv, headroom=file_commands.TRAILER_BYTES + 1)
+async def _read_file(means: Means, arguments: Json) -> Json:
+    most = means.sandbox.largest_output
+    data = await _read(means.sandbox, arguments["path"], most + 1)
+    return {"content": data[:most].decode(errors="replace"), "truncated": len(data) > most}
+
+
+async def _send_file(means: Means, arguments: Json) -> Json:
+    data = await _read(means.sandbox, arguments["path"], means.largest_file + 1)
+    if len(data) > means.largest_file:
+        raise too_large(means.largest_file)
+    return means.offer(File(arguments["path"], data))
+
+
+async def _read(lease: Lease, path: str, count: int) -> bytes:
+    headroom = max(0, count - lease.largest_output) + file_commands.TRAILER_BYTES
+    result = await lease.run(file_commands.reading(path, 0, count), headroom=headroom)
     if failure := file_commands.failure_of(result):
         if failure.number == errno.ENOENT and not path.startswith("/") and ".." not in path:
             raise Refusal("execution", "not_found", f"the sandbox has no file {quoted(path)}.", 404)
         raise _file_refusal("read", path, failure.words)
-    _, data = file_commands.read_from(result)
-    return {"content": data[:most].decode(errors="replace"), "truncated": len(data) > most}
+    return file_commands.read_from(result)[1]
 
 
-async def _write_file(lease: Lease, arguments: Json) -> Json:
+async def _write_file(means: Means, arguments: Json) -> Json:
     path, content = arguments["path"], arguments["content"].encode()
-    result = await lease.run(file_commands.writing(path, content), content)
+    result = await means.sandbox.run(file_commands.writing(path, content), content)
     if any(each.kind == "file" for each in result.denials):
         raise _file_refusal("write", path, "the name is protected")
     if failure := file_commands.failure_of(result):
@@ -62,13 +88,13 @@ def _file_refusal(verb: str, path: str, cause: str) -> Refusal:
     return Refusal("execution", "file_refused", reason)
 
 
-async def _read_memory(memory: Memory, arguments: Json) -> Json:
-    notes = memory.notes().items()
+async def _read_memory(means: Means, arguments: Json) -> Json:
+    notes = means.memory.notes().items()
     return {"notes": {key: text for key, text in notes if arguments.get("key", key) == key}}
 
 
-async def _write_memory(memory: Memory, arguments: Json) -> Json:
-    memory.write(arguments["key"], arguments["text"])
+async def _write_memory(means: Means, arguments: Json) -> Json:
+    means.memory.write(arguments["key"], arguments["text"])
     return {"key": arguments["key"]}
 
 
@@ -87,6 +113,11 @@ BUILT_INS = {
         "Write a text file in this session's folder.",
         "write",
         _write_file,
+    ),
+    "send_file": BuiltInTool(
+        "Send a file or a picture to the person, with your reply. Give its path.",
+        "write",
+        _send_file,
     ),
     "read_memory": BuiltInTool(
         "Read the notes kept from earlier conversations: one by its key, or all.",

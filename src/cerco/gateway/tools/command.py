@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.agent import FILES_VARIABLE, PLACEHOLDER
+from cerco.gateway.config.agent import FILES_VARIABLE
+from cerco.gateway.config.wording import PLACEHOLDER
 from cerco.gateway.refusal import Json, Refusal
 
 # Besides "-": pagers and editors take "+command", and compilers and curl "@file".

@@ -1,98 +1,222 @@
-"""Upstream MCP servers: each runs in a session's sandbox, and ends with it."""
+"""Upstream MCP servers. A local one runs in a sandbox of one session's, and ends with it.
+
+A remote one is connected to anew for each call, so that no two sessions ever share its state.
+"""
 
 import asyncio
 import contextlib
 import subprocess
-from collections.abc import AsyncIterator
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-import anyio
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from mcp import Client, MCPError, types
-from mcp.shared.message import SessionMessage
+from mcp.client.streamable_http import streamable_http_client
 
-from cerco.gateway import jsontext
-from cerco.gateway.config.agent import Mcp, Server
+from cerco.errors import CercoError
+from cerco.gateway.config.agent import Server
+from cerco.gateway.config.current import Current
+from cerco.gateway.config.folder import Agent
+from cerco.gateway.config.pins import Pin
 from cerco.gateway.layers.execution import Lease
-from cerco.gateway.refusal import Json, Refusal, outcome_unknown
+from cerco.gateway.layers.external import Connections
+from cerco.gateway.outbound import Outbound
+from cerco.gateway.refusal import Json, Layer, Refusal, outcome_unknown
 from cerco.gateway.tools.command import with_files
+from cerco.gateway.tools.stdio import stdio_transport
 from cerco.sandbox.aio import AsyncProcess
 
+KEY_META = "cerco/idempotency-key"
 _UNTIL_CLOSED = "365d"  # in place of the policy's timeout, which is meant for one command
+_MOST_PAGES = 100
+
+Mode = Literal["legacy", "auto"]
+# The handshake comes first, because servers on the SDK's 1.9 and older die of the newer probe.
+_MODES: tuple[Mode, ...] = ("legacy", "auto")
 
 
-class _Running:
-    """One server's process and client. The SDK's client must be entered and left by one task."""
+class Local(NamedTuple):
+    lease: Lease
+    env: Mapping[str, str]
 
-    def __init__(self, lease: Lease, server: Server, files: Path) -> None:
+
+class Remote(NamedTuple):
+    url: str
+    headers: Mapping[str, str]
+    largest_reply: int
+
+
+class Upstream(NamedTuple):
+    name: str
+    server: Server
+    way: Local | Remote
+
+    @property
+    def layer(self) -> Layer:
+        return "execution" if isinstance(self.way, Local) else "external"
+
+    @property
+    def label(self) -> str:
+        return f'the MCP server "{self.name}"'
+
+
+class _Connection:
+    """A server's client. The SDK's client must be entered and left by one task."""
+
+    def __init__(self, open_transport: Callable[[], Any], timeout: float) -> None:
         self.client: asyncio.Future[Client | None] = asyncio.get_running_loop().create_future()
-        self.is_usable = True
-        self._process: AsyncProcess | None = None
-        self._keeper = asyncio.create_task(self._keep(lease, server, files))
+        self.ended = asyncio.Event()
+        self._keeper = asyncio.create_task(self._keep(open_transport, timeout))
 
-    def stop(self) -> None:
-        self.is_usable = False
-        if self._process and self._process.stdin:
-            self._process.kill()
-            self._process.stdin.close()
-
-    async def _keep(self, lease: Lease, server: Server, files: Path) -> None:
+    async def _keep(self, open_transport: Callable[[], Any], timeout: float) -> None:
+        deadline = asyncio.get_running_loop().time() + timeout
         try:
-            # Whatever the server does, its callers get a refusal, and the next one a new server.
-            with contextlib.suppress(Exception):
-                self._process = process = await lease.sandbox.popen(
-                    with_files(server.argv, files),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    timeout=_UNTIL_CLOSED,
-                )
-                transport = _transport(process, lease.largest_output)
-                client = Client(transport, validate_tool_results=False, cache=None)
-                async with asyncio.timeout(server.timeout) as starting, client:
-                    starting.reschedule(None)
-                    self.client.set_result(client)
-                    await process.wait()
+            for mode in _MODES:
+                # Whatever the server does, its callers get a refusal, and the next a new server.
+                with contextlib.suppress(Exception):
+                    client = Client(
+                        open_transport(), mode=mode, validate_tool_results=False, cache=None
+                    )
+                    async with asyncio.timeout_at(deadline) as limit, client:
+                        limit.reschedule(None)
+                        self.client.set_result(client)
+                        await self.ended.wait()
+                        limit.reschedule(asyncio.get_running_loop().time() + 5)
+                if self.client.done():
+                    break
         finally:
-            self.stop()
+            self.ended.set()
             if not self.client.done():
                 self.client.set_result(None)
 
 
 class Upstreams:
-    def __init__(self) -> None:
-        self._running: dict[tuple[Lease, str], _Running] = {}
+    def __init__(self, current: Current, connections: Connections, outbound: Outbound) -> None:
+        self._current, self._connections, self._outbound = current, connections, outbound
+        self._local: dict[Lease, _Connection] = {}
+
+    def named(self, agent: Agent, name: str, lease: Lease | None) -> Upstream:
+        server, current = agent.settings.servers[name], self._current
+        if lease is not None:
+            return Upstream(name, server, Local(lease, current.secrets.values_of(server.secrets)))
+        connection, headers = self._connections.granted(server.connection or "", agent.name)
+        return Upstream(name, server, Remote(connection.url, headers, current.limits.output))
 
     async def call(
-        self, lease: Lease, server: Server, files: Path, name: str, tool: Mcp, arguments: Json
+        self,
+        upstream: Upstream,
+        tool: str,
+        arguments: Json,
+        pin: Pin | None,
+        key: str | None,
     ) -> Json:
-        label = f'the MCP server "{tool.server}"'
-        running = self._find((lease, tool.server), server, files)
-        if (client := await asyncio.shield(running.client)) is None:
-            reason = f"{label} did not start. Try its argv with the tool run."
-            raise Refusal("execution", "server_unavailable", reason, 502)
-        try:
-            async with asyncio.timeout(server.timeout):
-                return _describe(await client.call_tool(tool.tool or name, arguments))
-        except TimeoutError:
-            running.stop()
-            cause = f"{label} did not answer within {server.timeout:g} s"
-        except MCPError as error:
-            if error.code == types.CONNECTION_CLOSED:
-                running.stop()
-            cause = f"{label} failed ({error.message[:300]})"
-        except (ValueError, RuntimeError):
-            cause = f"{label} gave an answer that is not a tool's result"
-        if tool.effect == "write":
-            raise outcome_unknown("execution", cause)
-        raise Refusal("execution", "server_failed", f"{cause}.", 502)
+        """`key` is given for a write."""
+        async with self._client(upstream) as client:
+            if pin is not None:
+                async with self._guard(upstream, is_write=False):
+                    offered = await _offered(client)
+                if offered.get(tool) != pin:
+                    reason = (
+                        f"{upstream.label} has changed or dropped this tool since it was pinned, "
+                        "so it was not called. Review that with `cerco gateway pin`."
+                    )
+                    raise Refusal("tool", "tool_changed", reason, 409)
+            meta: Any = {KEY_META: key} if key else None
+            async with self._guard(upstream, is_write=key is not None):
+                return _describe(await client.call_tool(tool, arguments, meta=meta))
 
-    def _find(self, key: tuple[Lease, str], server: Server, files: Path) -> _Running:
-        if key not in self._running or not self._running[key].is_usable:
-            self._running = {k: each for k, each in self._running.items() if each.is_usable}
-            self._running[key] = _Running(key[0], server, files)
-        return self._running[key]
+    async def offered(self, upstream: Upstream) -> dict[str, Pin]:
+        async with self._client(upstream) as client, self._guard(upstream, is_write=False):
+            return await _offered(client)
+
+    @contextlib.asynccontextmanager
+    async def _client(self, upstream: Upstream) -> AsyncIterator[Client]:
+        way, timeout = upstream.way, upstream.server.timeout
+        if isinstance(way, Remote):
+            connection = _Connection(lambda: self._over_http(way), timeout)
+        else:
+            self._local = {k: each for k, each in self._local.items() if not each.ended.is_set()}
+            if way.lease not in self._local:
+                opener = partial(self._over_stdio, upstream.server, way)
+                self._local[way.lease] = _Connection(opener, timeout)
+            connection = self._local[way.lease]
+        try:
+            if (client := await asyncio.shield(connection.client)) is None:
+                advice = "Check its connection." if isinstance(way, Remote) else "Check its argv."
+                reason = f"{upstream.label} did not start or answer, so nothing ran. {advice}"
+                raise Refusal(upstream.layer, "server_unavailable", reason, 502)
+            yield client
+        finally:
+            if isinstance(way, Remote):
+                connection.ended.set()
+
+    @contextlib.asynccontextmanager
+    async def _guard(self, upstream: Upstream, *, is_write: bool) -> AsyncIterator[None]:
+        timeout, is_lost = upstream.server.timeout, True
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+                return
+        except TimeoutError:
+            cause = f"{upstream.label} did not answer within {timeout:g} s"
+        except MCPError as error:
+            is_lost = error.code == types.CONNECTION_CLOSED
+            cause = f"{upstream.label} failed ({error.message[:300]})"
+        except (ValueError, RuntimeError):
+            is_lost, cause = False, f"{upstream.label} gave an answer that is not a tool's result"
+        if is_lost and isinstance(upstream.way, Local) and upstream.way.lease in self._local:
+            self._local.pop(upstream.way.lease).ended.set()
+        if is_write:
+            raise outcome_unknown(upstream.layer, cause)
+        raise Refusal(upstream.layer, "server_failed", f"{cause}.", 502)
+
+    @contextlib.asynccontextmanager
+    async def _over_http(self, way: Remote) -> AsyncIterator[Any]:
+        http = self._outbound.client(
+            way.largest_reply, is_write=True, prepare=lambda x: x.headers.update(way.headers)
+        )
+        async with http, streamable_http_client(way.url, http_client=http) as streams:
+            yield streams
+
+    @contextlib.asynccontextmanager
+    async def _over_stdio(self, server: Server, way: Local) -> AsyncIterator[Any]:
+        lease = way.lease
+        connection = self._local[lease]
+        process = await lease.sandbox.popen(
+            with_files(server.argv or (), lease.workspace.agent.files),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            timeout=_UNTIL_CLOSED,
+            cwd=lease.workspace.folder,
+            env=way.env,
+        )
+        watcher = asyncio.create_task(_end_with(process, connection))
+        try:
+            async with stdio_transport(process, lease.largest_output) as streams:
+                yield streams
+        finally:
+            watcher.cancel()
+            process.kill()
+            if process.stdin:
+                process.stdin.close()
+
+
+async def _end_with(process: AsyncProcess, connection: _Connection) -> None:
+    with contextlib.suppress(CercoError):
+        await process.wait()
+    await asyncio.shield(connection.client)
+    connection.ended.set()
+
+
+async def _offered(client: Client) -> dict[str, Pin]:
+    found, cursor = dict[str, Pin](), None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        found |= {tool.name: Pin(tool.description or "", tool.input_schema) for tool in page.tools}
+        if not (cursor := page.next_cursor):
+            break
+    return found
 
 
 def _describe(result: types.CallToolResult) -> Json:
@@ -102,43 +226,3 @@ def _describe(result: types.CallToolResult) -> Json:
         "structured": result.structured_content,
         "is_error": result.is_error,
     }
-
-
-@contextlib.asynccontextmanager
-async def _transport(process: AsyncProcess, longest_line: int) -> AsyncIterator[Any]:
-    """MCP's stdio transport: one JSON-RPC message on each line."""
-    to_client, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
-    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage]()
-    with incoming, outgoing:
-        async with anyio.create_task_group() as group:
-            group.start_soon(_receive, process, to_client, longest_line)
-            group.start_soon(_send, process, from_client)
-            yield incoming, outgoing
-            group.cancel_scope.cancel()
-
-
-async def _receive(
-    process: AsyncProcess, client: MemoryObjectSendStream[SessionMessage | Exception], longest: int
-) -> None:
-    rest = b""
-    with client, contextlib.suppress(anyio.BrokenResourceError):
-        while process.stdout and (chunk := await process.stdout.read(1 << 16)):
-            *lines, rest = (rest + chunk).split(b"\n")
-            if max(map(len, (*lines, rest))) > longest:
-                break
-            for line in lines:
-                with contextlib.suppress(ValueError):  # servers print banners
-                    parsed = jsontext.parse(line, any_number=True)
-                    message = types.jsonrpc_message_adapter.validate_python(parsed, by_name=False)
-                    await client.send(SessionMessage(message))
-            await asyncio.sleep(0)  # a flood must not hold up other sessions
-    process.kill()
-
-
-async def _send(process: AsyncProcess, client: MemoryObjectReceiveStream[SessionMessage]) -> None:
-    with client, contextlib.suppress(OSError):
-        async for each in client:
-            if process.stdin:
-                line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                process.stdin.write(line.encode() + b"\n")
-                await process.stdin.drain()

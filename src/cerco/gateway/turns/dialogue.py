@@ -1,96 +1,276 @@
 """One turn with the model. Each step is stored, so a turn goes on where a crash left it."""
 
-from cerco.gateway import jsontext
+import base64
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from cerco.gateway import jsontext, outcomes
 from cerco.gateway.audit import Trail
-from cerco.gateway.identity.caller import Caller
+from cerco.gateway.channels.chats import Chats
+from cerco.gateway.config.settings import Model
+from cerco.gateway.files import MOST_FILES, File
+from cerco.gateway.layers.session import Session
 from cerco.gateway.layers.workspace import Workspace
+from cerco.gateway.models.client import BYTES_PER_TOKEN, Asker, Models, prompt_size
+from cerco.gateway.models.exchange import Answer, Prompt
 from cerco.gateway.pipeline import Call, Pipeline
 from cerco.gateway.refusal import Json, Refusal
-from cerco.gateway.turns.inbox import Inbox, Turn
-from cerco.gateway.turns.model import ChatModel
+from cerco.gateway.turns.context import LONGEST_RESULT, Context, is_final, unanswered
+from cerco.gateway.turns.inbox import NEW, Inbox, Turn
 
-# In characters. A model's context is smaller than a command's output.
-_LONGEST_RESULT = 32_000
-_LONGEST_HISTORY = 200_000
+_MOST_CALLS = 16  # in one step
+_USUAL_ROOM = 240_000  # in bytes, for a model whose context is not given
+_MOST_SHRINKINGS = 8
+_MOST_ROOMS = 10_000
+_LARGEST_PICTURE = 3_700_000  # 5 MB in base64, which is the most that every API takes
+_WAITING = {"approval_required": "waiting", "approval_rejected": "rejected"}
+
+log = logging.getLogger(__name__)
+
+Drafting = Callable[[str], None] | None
 
 
 class Dialogue:
-    def __init__(self, pipeline: Pipeline, inbox: Inbox, model: ChatModel) -> None:
-        self._pipeline, self._inbox, self._model = pipeline, inbox, model
-        self._limits = pipeline.config.settings.limits
+    def __init__(
+        self, pipeline: Pipeline, inbox: Inbox, context: Context, models: Models, chats: Chats
+    ) -> None:
+        self._pipeline, self._inbox, self._context = pipeline, inbox, context
+        self._models, self._chats = models, chats
+        self._rooms: dict[tuple[str, str], int] = {}  # what fitted, by session and model
 
-    async def answer(self, turn: Turn, trail: Trail) -> str:
-        session, workspace = self._pipeline.enter(trail, turn.session)
-        tools = self._pipeline.toolboxes[session.agent].tools.values()
-        earlier = self._inbox.history(session.id, self._limits.history_turns, turn.id)
-        opening = [_instructions(workspace, turn), *_recalled(earlier, is_shared=not session.owner)]
-        while True:
-            for call in _unanswered(turn.steps):
-                result = jsontext.canonical(await self._call(turn, trail.caller, call))
-                if len(result) > _LONGEST_RESULT:
-                    result = result[:_LONGEST_RESULT] + " [cut]"
-                turn.steps.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    async def answer(self, turn: Turn, trail: Trail, on_draft: Drafting) -> str | None:
+        """None if there is nothing for the model to answer."""
+        session, workspace = self._enter(turn, trail)
+        if turn.text == NEW:
+            self._context.start_afresh(session)
+            return None
+        await self._fetch_attachments(turn, session, workspace)
+        if not turn.text and not any("path" in each for each in turn.attachments):
+            return None
+        while not (turn.steps and is_final(turn.steps[-1])):
+            while unanswered(turn.steps):
+                await self._call(turn, session)
                 self._inbox.save(turn)
-            if sum(step["role"] == "assistant" for step in turn.steps) >= self._limits.steps:
-                reason = (
-                    f"the model had not finished after {self._limits.steps} steps (limits.steps)."
-                )
+            steps = self._pipeline.current.limits.steps
+            if sum(step["role"] == "assistant" for step in turn.steps) >= steps:
+                reason = f"the model had not finished after {steps} steps (limits.steps)."
                 raise Refusal("session", "too_many_steps", reason, 502)
-            messages = opening + _transcript(turn, is_shared=not session.owner)
-            proposal = await self._model.propose(messages, tools)
-            if "tool_calls" not in proposal:
-                trail.passed.add("external")
-                return str(proposal["content"])
-            turn.steps.append(proposal)
+            turn.steps.append(_usable(await self._propose(turn, trail, on_draft)))
+            self._inbox.save(turn)
+        trail.passed.add("external")
+        return str(turn.steps[-1]["content"])
+
+    def close_books(self, turn: Turn, session: Session, why: str) -> None:
+        """Accounts for a call that a failed turn left without a result."""
+        if calls := unanswered(turn.steps):
+            result = self._recorded(turn, session, calls[0])
+            if result is None and _carries_approval(turn):
+                self._note(turn, session, calls[0], Refusal("session", "turn_failed", why))
+
+    def _enter(self, turn: Turn, trail: Trail) -> tuple[Session, Workspace]:
+        """Before each request to a model too, since an operator or a reload may have stepped in."""
+        session, workspace = self._pipeline.enter(trail, turn.session)
+        self._pipeline.pauses.check(session.agent)
+        return session, workspace
+
+    async def _fetch_attachments(self, turn: Turn, session: Session, workspace: Workspace) -> None:
+        for number, each in enumerate(turn.attachments):
+            if "source" not in each:
+                continue
+            largest = self._pipeline.current.limits.file_size
+            try:
+                if each["size"] > largest:
+                    each["problem"] = "file_too_large"
+                elif not each["source"] or number >= MOST_FILES:
+                    each["problem"] = "file_unread"
+                else:
+                    service = self._chats.named(session.channel)
+                    file = File(each["name"], await service.download(each["source"], largest))
+                    self._pipeline.sessions.check(
+                        session.caller(turn.sender), session.agent, session.id
+                    )
+                    each["path"] = self._pipeline.files.receive(workspace, file)
+            except Refusal as refusal:
+                log.warning("a file from %s was not fetched: %s", session.channel, refusal.reason)
+                is_too_large = refusal.code == "reply_too_large"
+                each["problem"] = "file_too_large" if is_too_large else "file_unread"
+            del each["source"]
             self._inbox.save(turn)
 
-    async def _call(self, turn: Turn, caller: Caller, call: Json) -> Json:
+    async def _propose(self, turn: Turn, trail: Trail, on_draft: Drafting) -> Answer:
+        session, _ = self._enter(turn, trail)
+        *first, last = self._models.of(session.agent)
+        for model in first:
+            try:
+                return await self._ask(model, turn, trail, on_draft)
+            except Refusal as refusal:
+                if refusal.layer != "external" or refusal.code == "budget_exceeded":
+                    raise
+                log.warning("%s failed, so its fallback is asked: %s", model.name, refusal.reason)
+        return await self._ask(last, turn, trail, on_draft)
+
+    async def _ask(self, model: Model, turn: Turn, trail: Trail, on_draft: Drafting) -> Answer:
+        """Less is sent each time that the model says it is too much."""
+        session, workspace = self._enter(turn, trail)
+        asker, place = Asker(session.agent, session.account), (session.id, model.name)
+
+        async def summarise(prompt: Prompt) -> str:
+            with contextlib.suppress(Refusal):
+                return str((await self._models.ask(asker, model, prompt)).step["content"] or "")
+            return ""
+
+        # A quarter of the context is left for the answer.
+        given = model.context * BYTES_PER_TOKEN * 3 // 4 if model.context else _USUAL_ROOM
+        room = min(given, self._rooms.get(place, given))
+        pictures, refused_sizes = self._pictures(turn, workspace), list[int]()
+        while True:
+            prompt = await self._context.prompt(session, workspace, turn, pictures, room, summarise)
+            try:
+                answer = await self._models.ask(asker, model, prompt, on_draft)
+                break
+            except Refusal as refusal:
+                size = prompt_size(prompt)
+                is_overflow = refusal.code == "context_exceeded"
+                has_shrunk = not refused_sizes or size < refused_sizes[-1]
+                if is_overflow and has_shrunk and len(refused_sizes) < _MOST_SHRINKINGS:
+                    refused_sizes.append(size)
+                    room = min(room, size) * 3 // 5
+                elif pictures and (is_overflow or _may_be_about_pictures(refusal)):
+                    pictures = []
+                    for each in turn.attachments:
+                        each["is_unseen"] = True
+                else:
+                    raise
+        if refused_sizes:
+            if len(self._rooms) >= _MOST_ROOMS:
+                self._rooms.clear()
+            self._rooms[place] = room
+        return answer
+
+    def _pictures(self, turn: Turn, workspace: Workspace) -> list[Json]:
+        pictures = []
+        for each in turn.attachments:
+            if "path" not in each or each.get("is_unseen"):
+                continue
+            with contextlib.suppress(Refusal):  # the agent may have moved it
+                file = self._pipeline.files.received(workspace, each["path"])
+                if file.picture_type and len(file.content) > _LARGEST_PICTURE:
+                    each["is_unseen"] = True
+                elif file.picture_type:
+                    data = base64.b64encode(file.content).decode()
+                    pictures.append({"type": file.picture_type, "data": data})
+        return pictures
+
+    async def _call(self, turn: Turn, session: Session) -> None:
         """The caller is whoever sent the message. A refusal is the call's result."""
-        name, written = call["function"]["name"], call["function"]["arguments"]
+        call = unanswered(turn.steps)[0]
+        if self._recorded(turn, session, call) is not None:
+            return
+        approval = turn.approval if _carries_approval(turn) else None
+        asked = Call(
+            turn.session, call["function"]["name"], _arguments(call), _key(turn), turn.id, approval
+        )
+        trail = Trail("call", caller=session.caller(turn.sender))
         try:
-            arguments = jsontext.parse(written)
-        except ValueError:
-            arguments = written  # no schema takes it
-        key = f"turn {turn.id}, step {len(turn.steps)}"
-        approval = turn.approval if len(turn.steps) == 1 else None
-        try:
-            with self._pipeline.audit.following(Trail("call", caller=caller)) as trail:
-                return await self._pipeline.call(
-                    trail, Call(turn.session, name, arguments, key, turn.id, approval)
-                )
+            with self._pipeline.audit.following(trail):
+                result: Json | Refusal = await self._pipeline.call(trail, asked)
         except Refusal as refusal:
-            return refusal.body()
+            result = refusal
+        self._note(turn, session, call, result)
+
+    def _recorded(self, turn: Turn, session: Session, call: Json) -> Json | Refusal | None:
+        """What became of the call before a crash. No layer's refusal today may hide that."""
+        result = self._pipeline.journal.recorded(turn.session, _key(turn))
+        if result is not None:
+            self._note(turn, session, call, result, is_write=True)
+        return result
+
+    def _note(
+        self,
+        turn: Turn,
+        session: Session,
+        call: Json,
+        result: Json | Refusal,
+        *,
+        is_write: bool = False,
+    ) -> None:
+        """Adds the call's result for the model, and its outcome for the person."""
+        name, arguments, approvals = (
+            call["function"]["name"],
+            _arguments(call),
+            self._pipeline.approvals,
+        )
+        toolbox = self._pipeline.toolboxes.get(session.agent)
+        tool = toolbox.tools.get(name) if toolbox else None
+        code = result.code if isinstance(result, Refusal) else ""
+        action = {"tool": name, "arguments": arguments if isinstance(arguments, dict) else {}}
+        if turn.approval and _carries_approval(turn):
+            if isinstance(result, Refusal):
+                approvals.give_up(turn.approval, result.reason)
+            self._pipeline.database.catch_up()
+            _add_action(turn, approvals.get(turn.approval).action())
+        elif code in _WAITING:
+            _add_action(turn, action | {"outcome": _WAITING[code]})
+        elif code != "already_done" and (tool.is_outward_write if tool else is_write):
+            of = (
+                outcomes.of_error(result)
+                if isinstance(result, Refusal)
+                else outcomes.of_result(result)
+            )
+            _add_action(turn, action | {"outcome": of[0]} | ({"code": code} if code else {}))
+        body = result.body() if isinstance(result, Refusal) else result
+        text = jsontext.canonical(self._pipeline.current.secrets.redact(body))
+        if len(text) > LONGEST_RESULT:
+            text = text[:LONGEST_RESULT] + " [cut]"
+        turn.steps.append({"role": "tool", "tool_call_id": call["id"], "content": text})
 
 
-def _instructions(workspace: Workspace, turn: Turn) -> Json:
-    files = workspace.resources(turn.resources).items()
-    parts = [workspace.agent.instructions, *(f"# File: {name}\n\n{text}" for name, text in files)]
-    return {"role": "system", "content": "\n\n".join(parts)}
+def _usable(answer: Answer) -> Json:
+    """The step, unless the model was stopped. A call that was cut off could say 10 for 100."""
+    step, calls = answer.step, answer.step.get("tool_calls", ())
+    if answer.ending == "refused":
+        raise Refusal("external", "model_refused", "the model's provider withheld the answer.", 502)
+    if answer.ending == "cut_off":
+        if calls or not step["content"].strip():
+            reason = "the model ran out of output tokens, so none of its last calls was run."
+            raise Refusal("external", "cut_off", reason, 502)
+        return {key: value for key, value in step.items() if key != "native"} | {"is_cut_off": True}
+    if len(calls) > _MOST_CALLS:
+        reason = f"the model proposed more than {_MOST_CALLS} calls at once; none was run."
+        raise Refusal("session", "too_many_steps", reason, 502)
+    return step
 
 
-def _recalled(earlier: list[Turn], *, is_shared: bool) -> list[Json]:
-    """The newest turns that fit, each whole."""
-    messages: list[Json] = []
-    room = _LONGEST_HISTORY
-    for turn in reversed(earlier):
-        # Some endpoints refuse empty content, or a message that follows one without an answer.
-        reply = {"role": "assistant", "content": turn.reply or "[no reply]"}
-        transcript = [*_transcript(turn, is_shared=is_shared), reply]
-        if (room := room - len(jsontext.canonical(transcript))) < 0:
-            break
-        messages[:0] = transcript
-    return messages
+def _add_action(turn: Turn, action: Json) -> None:
+    """An attempt that the model has corrected or only repeated is not worth a line."""
+
+    def is_superseded(earlier: Json) -> bool:
+        if earlier.get("code") == "invalid_arguments":
+            return bool(earlier["tool"] == action["tool"])
+        same = all(earlier[key] == action[key] for key in ("tool", "arguments", "outcome"))
+        return same and action["outcome"] not in ("done", "failed")
+
+    turn.actions = [*(each for each in turn.actions if not is_superseded(each)), action]
 
 
-def _transcript(turn: Turn, *, is_shared: bool) -> list[Json]:
-    text = f"{turn.sender}: {turn.text}" if is_shared and not turn.approval else turn.text
-    # Endpoints reject a call without its result, which a turn that failed may have left.
-    steps = [] if _unanswered(turn.steps) else turn.steps
-    return [{"role": "user", "content": text}, *steps]
+def _may_be_about_pictures(refusal: Refusal) -> bool:
+    """llama.cpp answers 500 for a model without vision, and the others 400."""
+    return refusal.code == "bad_completion" or refusal.service_status == 500
 
 
-def _unanswered(steps: list[Json]) -> list[Json]:
-    for results, step in enumerate(reversed(steps)):
-        if step["role"] == "assistant":
-            return list(step["tool_calls"][results:])
-    return []
+def _carries_approval(turn: Turn) -> bool:
+    """Whether its next call is the one that an approver has allowed."""
+    return turn.approval is not None and len(turn.steps) == 1 and not turn.actions
+
+
+def _key(turn: Turn) -> str:
+    return f"turn {turn.id}, step {len(turn.steps)}"
+
+
+def _arguments(call: Json) -> Any:
+    try:
+        return jsontext.parse(call["function"]["arguments"])
+    except ValueError:
+        return call["function"]["arguments"]  # no schema takes it

@@ -1,18 +1,29 @@
-"""The HTTP API."""
+"""The HTTP API of sessions: their tools, messages and files."""
 
+import asyncio
+import contextlib
 import secrets
+import time
+from collections.abc import AsyncIterator
+from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
+from starlette.responses import StreamingResponse
 
+from cerco.gateway import jsontext
 from cerco.gateway.assembly import Gateway
-from cerco.gateway.audit import Trail
+from cerco.gateway.files import File, too_large
+from cerco.gateway.listing import whole_number
 from cerco.gateway.pipeline import Call
 from cerco.gateway.refusal import Json, Refusal
+from cerco.gateway.turns.inbox import Turn
 from cerco.gateway.web import shapes
-from cerco.gateway.web.door import Door, as_json
+from cerco.gateway.web.door import NO_SNIFFING, Door, as_json
 from cerco.gateway.web.shapes import documented
 
 _PAGE = 100
+_STREAM_SECONDS = 60  # then the caller connects again, and so proves who it is again
+_DRAFT_INTERVAL = 0.05
 
 
 def session_routes(gateway: Gateway, door: Door) -> APIRouter:
@@ -44,8 +55,7 @@ def session_routes(gateway: Gateway, door: Door) -> APIRouter:
         """Stops its sandbox, and has its files deleted. Its history stays."""
         async with door.bearer(request, "end") as trail:
             session, _ = pipeline.enter(trail, id, live=False)
-            pipeline.sessions.end(session)
-            await pipeline.sandboxes.close(session.id)
+            await pipeline.end(session)
             return as_json(pipeline.sessions.describe(session._replace(state="ended")))
 
     @router.get("/{id}/tools", **documented())
@@ -62,7 +72,15 @@ def session_routes(gateway: Gateway, door: Door) -> APIRouter:
             session, workspace = pipeline.enter(trail, id)
             message = shapes.read(body, shapes.NewMessage)
             workspace.resources(message.resources)
-            gateway.model.require()
+            if not message.text and not message.files:
+                raise Refusal(
+                    "session", "invalid_request", 'a message needs "text" or "files".', 422
+                )
+            attachments = [
+                {"name": pipeline.files.received(workspace, path).name, "path": path}
+                for path in message.files
+            ]
+            gateway.models.of(session.agent)
             with gateway.database.transaction(synced=True):
                 pipeline.sessions.touch(session)
                 turn = gateway.inbox.accept(
@@ -70,72 +88,88 @@ def session_routes(gateway: Gateway, door: Door) -> APIRouter:
                     trail.caller.sender,
                     message.text,
                     resources=message.resources,
+                    attachments=attachments,
                     key=_idempotency_key(request),
                 )
             trail.target = str(turn.id)
-        gateway.runner.wake(session.id)
+        gateway.runner.start(turn)
         if message.wait:
             turn = await gateway.runner.finished(turn)
         status = 202 if turn.state == "queued" else (turn.refusal or {}).get("status", 200)
-        return as_json(turn.describe(), status)
+        return as_json(_described(gateway, turn), status)
 
     @router.get("/{id}/messages", **documented(shapes.Messages))
     async def list_messages(request: Request, id: str, before: str = "") -> Response:
         """The newest 100 turns, or those before one's ID, oldest first."""
         async with door.bearer(request, "read", "messages") as trail:
             session, _ = pipeline.enter(trail, id, live=False)
-            turns = gateway.inbox.history(session.id, _PAGE, row_number(before))
-            return as_json({"messages": [turn.describe() for turn in turns]})
+            turns = gateway.inbox.history(session.id, _PAGE, whole_number(before, "before"))
+            return as_json({"messages": [_described(gateway, turn) for turn in turns]})
+
+    @router.get("/{id}/events", **documented())
+    async def follow(request: Request, id: str) -> Response:
+        """Server-sent events, for a minute: each `turn` as it changes, and the model's `draft`."""
+        async with door.bearer(request, "read", "events") as trail:
+            session, _ = pipeline.enter(trail, id, live=False)
+        return StreamingResponse(
+            _events(gateway, session.id), 200, NO_SNIFFING, "text/event-stream"
+        )
+
+    @router.post("/{id}/files", **documented())
+    async def upload(request: Request, id: str, name: str = "") -> Response:
+        """The body is the file. Gives its `path` in the session's folder, for a message."""
+        async with door.bearer(request, "upload", name) as trail:
+            pipeline.enter(trail, id)
+            largest = gateway.current.limits.file_size
+            try:
+                file = File(name, await door.body(request, largest))
+            except Refusal as refusal:
+                raise too_large(largest) if refusal.status == 413 else refusal from None
+            _, workspace = pipeline.enter(trail, id)  # it may have ended during the upload
+            trail.result = {"path": pipeline.files.receive(workspace, file)}
+            return as_json(trail.result)
+
+    @router.get("/{id}/files/{file}", **documented())
+    async def download(request: Request, id: str, file: str) -> Response:
+        """One that the agent sent, by its ID. It lasts as long as the session."""
+        async with door.bearer(request, "read", "file") as trail:
+            sent = pipeline.files.offered(pipeline.enter(trail, id, live=False)[0].id, file)
+        # An agent's HTML must never run as one of the gateway's pages.
+        headers = {
+            "Content-Disposition": f"attachment; filename*=UTF-8''{quote(sent.name)}",
+            "Content-Security-Policy": "sandbox; default-src 'none'",
+        }
+        media_type = sent.picture_type or "application/octet-stream"
+        return Response(sent.content, 200, NO_SNIFFING | headers, media_type)
 
     return router
 
 
-def approver_routes(gateway: Gateway, door: Door) -> APIRouter:
-    router, pipeline = APIRouter(prefix="/v1", tags=["approvers"]), gateway.pipeline
-
-    def agents_of(trail: Trail) -> tuple[str, ...]:
-        return pipeline.router.approved_by(trail.caller)
-
-    @router.get("/approvals", **documented(shapes.Approvals))
-    async def list_approvals(request: Request) -> Response:
-        """The newest 1,000 requests that wait for this approver."""
-        async with door.bearer(request, "read", "approvals") as trail:
-            pending = pipeline.approvals.newest(agents_of(trail), pending=True, limit=1000)
-            return as_json({"approvals": [each.describe() for each in pending]})
-
-    @router.get("/approvals/{id}", **documented(shapes.Approval))
-    async def show_approval(request: Request, id: str) -> Response:
-        """For its requester too."""
-        async with door.bearer(request, "read", "approval") as trail:
-            account = gateway.config.settings.accounts.get(trail.caller.account)
-            agents = account.approves if account else ()
-            return as_json(pipeline.approvals.find(id, trail.caller, agents).describe())
-
-    @router.post("/approvals/{id}/approve", **documented(shapes.Approval))
-    async def approve(request: Request, id: str) -> Response:
-        async with door.bearer(request, "approve", id) as trail:
-            return as_json(gateway.decide(trail, id, is_approved=True).describe())
-
-    @router.post("/approvals/{id}/reject", **documented(shapes.Approval))
-    async def reject(request: Request, id: str) -> Response:
-        async with door.bearer(request, "reject", id) as trail:
-            return as_json(gateway.decide(trail, id, is_approved=False).describe())
-
-    @router.get("/audit", **documented())
-    async def list_audit(request: Request, session: str = "", before: str = "") -> Response:
-        """The newest 100 entries, or those before one's ID, newest first."""
-        async with door.bearer(request, "read", "audit") as trail:
-            agents, last = agents_of(trail), row_number(before)
-            entries = gateway.audit.newest(agents, session=session, before=last, limit=_PAGE)
-            return as_json({"entries": entries})
-
-    return router
+def _described(gateway: Gateway, turn: Turn) -> Json:
+    return turn.describe() | {"files": gateway.pipeline.files.offered_in(turn.session, turn.id)}
 
 
-def row_number(text: str) -> int | None:
-    if text and not (text.isdecimal() and len(text) < 18):
-        raise Refusal("session", "invalid_request", '"before" must be an entry\'s ID.', 422)
-    return int(text) if text else None
+async def _events(gateway: Gateway, session: str) -> AsyncIterator[str]:
+    def event(kind: str, data: Json) -> str:
+        return f"event: {kind}\ndata: {jsontext.canonical(data)}\n\n"
+
+    deadline = time.monotonic() + _STREAM_SECONDS
+    with gateway.runner.watching(session) as watcher:
+        for turn in gateway.inbox.history(session, _PAGE):
+            yield event("turn", _described(gateway, turn))
+        yield event("ready", {})
+        while time.monotonic() < deadline and not gateway.is_stopping:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await watcher.changed.wait()
+            watcher.changed.clear()
+            changed, draft, watcher.turns, watcher.draft = watcher.turns, watcher.draft, set(), None
+            if draft:
+                text = gateway.current.secrets.redact_unfinished(draft[1])
+                yield event("draft", {"id": draft[0], "text": text})
+            for number in sorted(changed):
+                yield event("turn", _described(gateway, gateway.inbox.get(number)))
+            await asyncio.sleep(_DRAFT_INTERVAL)
 
 
 def _idempotency_key(request: Request) -> str | None:

@@ -1,152 +1,170 @@
-"""The console, where approvers decide requests and read the audit trail."""
+"""The console, where operators decide requests, follow sessions and read the audit trail."""
 
 import contextlib
-import hmac
-import re
-import secrets
 from collections.abc import Iterator
 from functools import partial
-from urllib.parse import parse_qsl
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
+from cerco.gateway.layers.session import Session
+from cerco.gateway.listing import Filter, whole_number
 from cerco.gateway.refusal import Json, Refusal
+from cerco.gateway.usage import daily_usage, spent
 from cerco.gateway.web import pages
-from cerco.gateway.web.api import row_number
-from cerco.gateway.web.door import Door, require_same_origin
-from cerco.gateway.web.logins import LIFETIME, Logins
+from cerco.gateway.web.door import Door
+from cerco.gateway.web.logins import Login
+from cerco.gateway.web.timeline import timeline
 
 ROOT = "/console"
-_LOGIN_COOKIE, _FORM_COOKIE = "cerco_login", "cerco_form"
-_PAGE = 100
+_PAGE = 50
+
+
+class Visit(NamedTuple):
+    request: Request
+    trail: Trail
+    login: Login
+    agents: tuple[str, ...]
+
+    @property
+    def filter(self) -> Filter:
+        return Filter.of(self.agents, self.request.query_params, _PAGE)
 
 
 class Console:
     def __init__(self, gateway: Gateway, door: Door) -> None:
         self._gateway, self._pipeline, self._door = gateway, gateway.pipeline, door
-        self._logins = Logins(gateway.database, gateway.tokens)
-        self._page = partial(pages.page, tenant=gateway.config.settings.tenant, login=None)
 
     def routes(self) -> APIRouter:
         router = APIRouter(prefix=ROOT, include_in_schema=False)
         router.get("")(self._requests)
+        router.get("/history")(self._history)
+        router.get("/approvals/{id}")(self._request)
+        router.post("/approvals/{id}")(self._decide)
         router.get("/sessions")(self._sessions)
         router.get("/sessions/{id}")(self._session)
+        router.post("/sessions/{id}")(self._end_session)
+        router.get("/agents")(self._agents)
+        router.post("/agents/{name}")(self._pause)
         router.get("/audit")(self._audit)
-        router.get("/console.css")(pages.stylesheet)
-        router.get("/icon.svg")(pages.icon)
-        router.get("/login")(self._login_form)
-        router.post("/login")(self._sign_in)
-        router.post("/logout")(self._sign_out)
-        router.post("/approvals/{id}")(self._decide)
         return router
 
-    def refused(self, request: Request, refusal: Refusal) -> Response:
-        if request.url.path == f"{ROOT}/login":
-            return self._login_page(request, refusal)
-        if refusal.status == 401 or refusal.code == "no_account":
-            return pages.redirect(f"{ROOT}/login")
-        return self._page("refused", refusal.status, refusal=refusal)
-
-    async def _login_form(self, request: Request) -> Response:
-        return self._login_page(request, None)
-
-    def _login_page(self, request: Request, refusal: Refusal | None) -> Response:
-        """The form repeats a cookie, so that another site cannot sign a person in as its own."""
-        kept = request.cookies.get(_FORM_COOKIE, "")
-        csrf = kept if re.fullmatch("[0-9a-f]{64}", kept) else secrets.token_hex(32)
-        response = self._page(
-            "login", refusal.status if refusal else 200, csrf=csrf, refusal=refusal
-        )
-        return _with_cookie(response, request, _FORM_COOKIE, csrf)
-
-    async def _sign_in(self, request: Request) -> Response:
-        with self._door.stranger(request, Trail("sign in")) as trail:
-            form = await self._form(request, request.cookies.get(_FORM_COOKIE, ""))
-            await self._door.identify(trail, form.get("token", "").strip())
-            self._pipeline.router.approved_by(trail.caller)
-            cookie = self._logins.start(trail.caller)
-        return _with_cookie(pages.redirect(ROOT), request, _LOGIN_COOKIE, cookie)
-
-    async def _sign_out(self, request: Request) -> Response:
-        with self._signed_in(request, "sign out") as (_, shown):
-            await self._form(request, shown["login"].csrf)
-            self._logins.end(request.cookies[_LOGIN_COOKIE])
-        return _with_cookie(pages.redirect(f"{ROOT}/login"), request, _LOGIN_COOKIE, "")
-
     async def _requests(self, request: Request) -> Response:
-        with self._signed_in(request, "read") as (_, shown):
-            newest = partial(self._pipeline.approvals.newest, shown["agents"])
-            pending, decided = newest(pending=True, limit=_PAGE), newest(pending=False, limit=20)
-            return self._page("requests", pending=pending, decided=decided, **shown)
+        """Oldest first, so that a new one pushes no other under the pointer."""
+        with self._visit(request) as visit:
+            listed = partial(self._pipeline.approvals.listed, visit.filter)
+            pending, has_more = listed(pending=True, oldest_first=True)
+            return self._page(visit, "requests", pending=pending, has_more=has_more)
+
+    async def _history(self, request: Request) -> Response:
+        with self._visit(request) as visit:
+            decided, has_more = self._pipeline.approvals.listed(visit.filter, pending=False)
+            return self._page(visit, "history", decided=decided, has_more=has_more)
+
+    async def _request(self, request: Request, id: str) -> Response:
+        with self._visit(request) as visit:
+            approval = self._pipeline.approvals.find(id, visit.login.caller, visit.agents)
+            return self._page(visit, "request", approval=approval, problem="")
 
     async def _decide(self, request: Request, id: str) -> Response:
-        with self._signed_in(request, "decide") as (trail, shown):
-            verdict = (await self._form(request, shown["login"].csrf)).get("verdict", "")
-            if verdict not in ("approve", "reject"):
+        """It leads to that request's own page, where a second click finds no other's button."""
+        with self._visit(request, "decide") as visit:
+            form = await self._door.form(request, visit.login.csrf)
+            if (verdict := form.get("verdict")) not in ("approve", "reject"):
                 raise Refusal("tool", "invalid_request", "choose Approve or Reject.", 422)
+            trail, is_approved = visit.trail, verdict == "approve"
             trail.action, trail.target = verdict, id
-            self._gateway.decide(trail, id, is_approved=verdict == "approve")
-        return pages.redirect(ROOT)
+            approval = self._pipeline.approvals.find(id, trail.caller, visit.agents)
+            if approval.approver and (approval.state != "rejected") == is_approved:
+                trail.records_success = False  # a double click, or a colleague was quicker
+            elif approval.standing != "pending":
+                trail.records_success = False
+                problem = "Your decision was not recorded, because this request was closed already."
+                return self._page(visit, "request", 409, approval=approval, problem=problem)
+            else:
+                reason = form.get("reason", "")
+                self._gateway.decisions.decide(trail, id, is_approved=is_approved, reason=reason)
+        return pages.redirect(f"{ROOT}/approvals/{approval.id}")
 
     async def _sessions(self, request: Request) -> Response:
-        with self._signed_in(request, "read") as (_, shown):
-            sessions = self._pipeline.sessions
-            listed = [sessions.describe(each) for each in sessions.newest(shown["agents"], _PAGE)]
-            return self._page("sessions", sessions=listed, **shown)
+        with self._visit(request) as visit:
+            sessions, has_more = self._pipeline.sessions.listed(visit.filter)
+            described = list(map(self._pipeline.sessions.describe, sessions))
+            return self._page(visit, "sessions", sessions=described, has_more=has_more)
 
     async def _session(self, request: Request, id: str) -> Response:
-        with self._signed_in(request, "read") as (_, shown):
-            session = self._pipeline.sessions.find(id)
-            if session is None or session.agent not in shown["agents"]:
-                raise Refusal("session", "not_found", "your agents have no such session.", 404)
+        with self._visit(request) as visit:
+            session = self._own_session(visit, id)
+            moments, has_more = timeline(self._gateway, session, visit.filter)
+            described = self._pipeline.sessions.describe(session)
             return self._page(
-                "session",
-                session=self._pipeline.sessions.describe(session),
-                turns=[turn.describe() for turn in self._gateway.inbox.history(id, _PAGE)],
-                entries=self._gateway.audit.newest(shown["agents"], session=id, limit=_PAGE),
-                **shown,
+                visit, "session", session=described, moments=moments, has_more=has_more
             )
+
+    async def _end_session(self, request: Request, id: str) -> Response:
+        with self._visit(request, "end") as visit:
+            await self._door.form(request, visit.login.csrf)
+            session = self._own_session(visit, id)
+            visit.trail.agent, visit.trail.session = session.agent, session.id
+            await self._pipeline.end(session)
+        return pages.redirect(f"{ROOT}/sessions/{session.id}")
+
+    async def _agents(self, request: Request) -> Response:
+        with self._visit(request) as visit:
+            database, budgets = self._gateway.database, self._gateway.current.settings.budgets
+            usage, has_more = daily_usage(database, visit.filter)
+            return self._page(
+                visit,
+                "agents",
+                budgets=[
+                    (name, budget, spent(database, budget))
+                    for name, budget in budgets.items()
+                    if budget.agent in (None, *visit.agents)
+                ],
+                usage=usage,
+                has_more=has_more,
+            )
+
+    async def _pause(self, request: Request, name: str) -> Response:
+        with self._visit(request, "pause") as visit:
+            form = await self._door.form(request, visit.login.csrf)
+            self._pipeline.set_paused(visit.trail, name, is_paused=form.get("state") != "running")
+        return pages.redirect(f"{ROOT}/agents")
 
     async def _audit(self, request: Request, refused: str = "", before: str = "") -> Response:
-        with self._signed_in(request, "read") as (_, shown):
-            entries = self._gateway.audit.newest(
-                shown["agents"], only_refused=bool(refused), before=row_number(before), limit=_PAGE
+        with self._visit(request) as visit:
+            entries, has_more = self._gateway.audit.listed(
+                visit.filter, only_refused=bool(refused), before=whole_number(before, "before")
             )
-            older = entries[-1]["id"] if len(entries) == _PAGE else None
-            return self._page("audit", entries=entries, refused=bool(refused), older=older, **shown)
+            return self._page(visit, "audit", entries=entries, has_more=has_more)
+
+    def _own_session(self, visit: Visit, session_id: str) -> Session:
+        session = self._pipeline.sessions.find(session_id)
+        if session is None or session.agent not in visit.agents:
+            raise Refusal("session", "not_found", "your agents have no such session.", 404)
+        return session
 
     @contextlib.contextmanager
-    def _signed_in(self, request: Request, action: str) -> Iterator[tuple[Trail, Json]]:
-        """Gives the trail, and what every page shows."""
-        cookie, is_form = request.cookies.get(_LOGIN_COOKIE, ""), request.method == "POST"
-        trail = Trail(action, "console", records_success=is_form)
-        trail.records_refusal = is_form or bool(cookie)  # a first visit is no refusal
-        with self._door.stranger(request, trail):
-            self._door.check_tenant(trail)
-            login = self._logins.find(cookie)
-            trail.caller = login.caller
-            self._door.count(trail)
-            yield trail, {"login": login, "agents": self._pipeline.router.approved_by(login.caller)}
+    def _visit(self, request: Request, action: str = "read") -> Iterator[Visit]:
+        with self._door.signed_in(request, action, "console") as (trail, login):
+            yield Visit(request, trail, login, self._pipeline.router.approved_by(login.caller))
 
-    async def _form(self, request: Request, csrf: str) -> dict[str, str]:
-        require_same_origin(request)
-        form = dict(parse_qsl((await self._door.body(request)).decode(errors="replace")))
-        if not csrf or not hmac.compare_digest(form.get("csrf", "").encode(), csrf.encode()):
-            raise Refusal("route", "csrf", "this form is out of date. Load the page again.")
-        return form
-
-
-def _with_cookie(response: Response, request: Request, name: str, value: str) -> Response:
-    response.set_cookie(
-        name,
-        value,
-        max_age=LIFETIME if value else 0,
-        path=ROOT,
-        secure=request.url.scheme == "https",
-        httponly=True,
-        samesite="strict",
-    )
-    return response
+    def _page(self, visit: Visit, name: str, status: int = 200, **values: Any) -> Response:
+        gateway, settings = self._gateway, self._gateway.current.settings
+        accounts = {x.account for x in settings.routes.values() if x.agent in visit.agents}
+        shared: Json = {
+            "tenant": settings.tenant,
+            "login": visit.login,
+            "agents": visit.agents,
+            "accounts": sorted(accounts | {x for x, a in settings.accounts.items() if a.approves}),
+            "query": dict(visit.request.query_params),
+            "path": visit.request.url.path,
+            "waiting": self._pipeline.approvals.count_pending(visit.agents),
+            "made_before": self._pipeline.approvals.made_before,
+            "paused": self._pipeline.pauses.operators,
+            "failing": gateway.health.failing(),
+            "audit_problems": gateway.health.audit_problems,
+        }
+        return pages.page(name, status, **shared, **values)

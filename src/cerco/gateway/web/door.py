@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import hmac
 import math
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -16,19 +17,17 @@ from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
 from cerco.gateway.layers.route import authenticate
 from cerco.gateway.refusal import Refusal
-from cerco.gateway.web.rates import Rates
+from cerco.gateway.web.logins import LOGIN_COOKIE, Login, Logins
 
 _BODY_SECONDS = 30
-_FAILURES_PER_SECOND = 25  # from one address
-_NO_SNIFFING = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+_SLOWEST_UPLOAD = 100_000  # bytes a second
+NO_SNIFFING = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 class Door:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._requests = Rates(gateway.limits.requests_per_second)
-        self._failures = Rates(_FAILURES_PER_SECOND)
-        self._floods_logged = Rates(0.5)
+        self.logins = Logins(gateway.database, gateway.tokens)
 
     @contextlib.contextmanager
     def stranger(self, request: Request, trail: Trail) -> Iterator[Trail]:
@@ -37,41 +36,52 @@ class Door:
             try:
                 yield trail
             except Refusal:
-                address = request.client and request.client.host
-                if not trail.caller.account and not self._failures.allows(address):
-                    raise self._flood(trail, address, "too many requests have failed") from None
+                if not trail.caller.account:
+                    address = request.client and request.client.host
+                    self._gateway.throttle.count_failure(trail, address)
                 raise
 
     @contextlib.asynccontextmanager
     async def bearer(self, request: Request, action: str, target: str = "") -> AsyncIterator[Trail]:
-        """Audits a request with an Authorization header. Reads are recorded only if refused."""
+        """Audits a request to the API. Reads are recorded only if refused."""
         trail = Trail(action, target, records_success=request.method != "GET")
         with self.stranger(request, trail):
-            scheme, _, credential = request.headers.get("authorization", "").partition(" ")
-            await self.identify(trail, credential.strip() if scheme.lower() == "bearer" else "")
+            if (csrf := request.headers.get("x-csrf-token")) is not None:  # from the chat's page
+                require_csrf(request, csrf, self._admit(request, trail).csrf)
+            else:
+                scheme, _, given = request.headers.get("authorization", "").partition(" ")
+                await self.identify(trail, given.strip() if scheme.lower() == "bearer" else "")
             yield trail
+
+    @contextlib.contextmanager
+    def signed_in(
+        self, request: Request, action: str, target: str
+    ) -> Iterator[tuple[Trail, Login]]:
+        """Audits a request for a page, or a form from one."""
+        is_form = request.method == "POST"
+        trail = Trail(action, target, records_success=is_form)
+        # A first visit is no refusal.
+        trail.records_refusal = is_form or LOGIN_COOKIE in request.cookies
+        with self.stranger(request, trail):
+            yield trail, self._admit(request, trail)
 
     async def identify(self, trail: Trail, credential: str) -> None:
         gateway = self._gateway
         self.check_tenant(trail, credential)
         trail.caller = await authenticate(credential, gateway.tokens, gateway.providers)
-        self.count(trail)
+        gateway.throttle.count(trail)
 
     def check_tenant(self, trail: Trail, credential: str = "") -> None:
         self._gateway.pipeline.tenant.check(credential)
         trail.passed.add("tenant")
 
-    def count(self, trail: Trail) -> None:
-        if not self._requests.allows(trail.caller):
-            rate = self._gateway.limits.requests_per_second
-            raise self._flood(trail, trail.caller, f"the limit is {rate} requests a second")
-        trail.passed.add("route")
-
-    async def body(self, request: Request, least_limit: int = 0) -> bytes:
-        limit, content = max(least_limit, self._gateway.limits.body), bytearray()
-        if int(request.headers.get("content-length", 0)) <= limit:
+    async def body(self, request: Request, limit: int | None = None) -> bytes:
+        limit, content = limit or self._gateway.current.limits.body, bytearray()
+        length = int(request.headers.get("content-length", 0))
+        seconds = _BODY_SECONDS + length // _SLOWEST_UPLOAD
+        if length <= limit:
             try:
-                async with asyncio.timeout(_BODY_SECONDS):
+                async with asyncio.timeout(seconds):
                     async for chunk in request.stream():
                         content += chunk
                         if len(content) > limit:
@@ -79,16 +89,31 @@ class Door:
                     else:
                         return bytes(content)
             except (TimeoutError, ClientDisconnect):
-                reason = f"the body did not arrive within {_BODY_SECONDS} s."
+                reason = f"the body did not arrive within {seconds} s."
                 raise Refusal("route", "body_incomplete", reason, 408) from None
         raise Refusal("route", "body_too_large", f"a body may have {limit} bytes at most.", 413)
 
     async def json(self, request: Request) -> Any:
         return parse_body(await self.body(request))
 
-    def _flood(self, trail: Trail, who: object, why: str) -> Refusal:
-        trail.records_refusal = self._floods_logged.allows(who)  # or it would fill the audit trail
-        return Refusal("route", "rate_limited", f"{why}. Slow down.", 429, retry_after=1)
+    async def form(self, request: Request, csrf: str) -> dict[str, str]:
+        form = dict(parse_qsl((await self.body(request)).decode(errors="replace")))
+        require_csrf(request, form.get("csrf", ""), csrf)
+        return form
+
+    def _admit(self, request: Request, trail: Trail) -> Login:
+        self.check_tenant(trail)
+        login = self.logins.find(request.cookies.get(LOGIN_COOKIE, ""))
+        trail.caller = login.caller
+        self._gateway.throttle.count(trail)
+        return login
+
+
+def require_csrf(request: Request, given: str, expected: str) -> None:
+    require_same_origin(request)
+    if not expected or not hmac.compare_digest(given.encode(), expected.encode()):
+        reason = "this page is out of date, so nothing was changed. Load it again."
+        raise Refusal("route", "csrf", reason)
 
 
 def parse_body(body: bytes) -> Any:
@@ -110,15 +135,16 @@ def require_same_origin(request: Request) -> None:
 
 def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     content = msgspec.json.encode(value)
-    return Response(content, status, _NO_SNIFFING | (headers or {}), "application/json")
+    return Response(content, status, NO_SNIFFING | (headers or {}), "application/json")
 
 
 def as_text(text: str) -> Response:
-    return Response(text, 200, _NO_SNIFFING, "text/plain")
+    return Response(text, 200, NO_SNIFFING, "text/plain")
 
 
 def refusal_headers(refusal: Refusal) -> dict[str, str]:
     headers = {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else {}
-    if refusal.retry_after is not None:
+    # Nobody is invited to repeat a write that may have happened.
+    if refusal.retry_after is not None and not refusal.may_have_run:
         headers["Retry-After"] = str(math.ceil(refusal.retry_after))
     return headers

@@ -1,4 +1,4 @@
-"""Console logins. Each lasts no longer than the credential that made it."""
+"""Logins to the console and the chat. None outlasts a token that it was made with."""
 
 import secrets
 import time
@@ -9,6 +9,7 @@ from cerco.gateway.identity.caller import Caller, unauthenticated
 from cerco.gateway.identity.tokens import Tokens, hashed
 
 LIFETIME = 8 * 3600
+LOGIN_COOKIE = "cerco_session"
 
 
 class Login(NamedTuple):

@@ -1,27 +1,40 @@
 """MCP over streamable HTTP, for people who bring their own agent.
 
-The transport keeps no state. Each request is authenticated, and names its conversation in the URL.
+The transport keeps no state, and each request is authenticated. Two clients with one token must not
+share a session, so each needs a name: the `conversation` in its URL, or else the session ID that it
+was given in its handshake. The newer protocol has no handshake and no such ID. A client that has no
+name is therefore refused that protocol, upon which it falls back to the older one.
 """
 
+import re
+import secrets
+import sys
 from typing import Any
 
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from cerco.gateway import jsontext
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
+from cerco.gateway.database import StorageError
 from cerco.gateway.pipeline import Call
 from cerco.gateway.refusal import Refusal
+from cerco.gateway.tools.upstream import KEY_META
 from cerco.gateway.web import shapes
-from cerco.gateway.web.door import Door, parse_body, require_same_origin
+from cerco.gateway.web.door import Door, as_json, parse_body, require_same_origin
 from cerco.version import __version__
 
 Context = ServerRequestContext[Any, Any]
 _ADMITTED = "cerco.admitted"
+_ID_HEADER = "mcp-session-id"
+_UNNAMED = "mcp"
 
 
 class McpEndpoint:
@@ -34,25 +47,41 @@ class McpEndpoint:
             server,
             json_response=True,
             stateless=True,
-            max_request_body_size=gateway.limits.body,
+            max_request_body_size=sys.maxsize,  # the door has applied limits.body
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, pipeline = Request(scope, receive), self._gateway.pipeline
         async with self._door.bearer(request, "mcp") as trail:
             trail.records_success = False
             require_same_origin(request)
-            self._gateway.pipeline.route(trail)
-            named = request.query_params.get("conversation", "mcp")
-            conversation = shapes.read({"conversation": named}, shapes.NewSession).conversation
-            parse_body(body := await self._door.body(request))
+            pipeline.route(trail)
+            conversation = _conversation_of(request)
+            message = parse_body(body := await self._door.body(request))
+            if request.method == "DELETE" and conversation.startswith(f"{_UNNAMED}/"):
+                await pipeline.end(pipeline.open(trail, conversation))
+                await Response(None, 204)(scope, receive, send)
+                return
+        asked = message if isinstance(message, dict) else {}
+        is_unnamed = conversation == _UNNAMED and "conversation" not in request.query_params
+        version = request.headers.get("mcp-protocol-version")
+        if is_unnamed and version and version not in HANDSHAKE_PROTOCOL_VERSIONS:
+            await _handshake_needed(asked.get("id"), version)(scope, receive, send)
+            return
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        admitted = {**scope, _ADMITTED: (trail.caller, conversation)}
-        await self.transport.handle_request(admitted, replay, send)
+        async def send_named(event: Message) -> None:
+            is_handshake = asked.get("method") == "initialize"
+            if is_unnamed and is_handshake and event["type"] == "http.response.start":
+                MutableHeaders(scope=event)[_ID_HEADER] = secrets.token_hex(16)
+            await send(event)
+
+        headers = [each for each in scope["headers"] if each[0] != _ID_HEADER.encode()]
+        admitted = {**scope, "headers": headers, _ADMITTED: (trail.caller, conversation)}
+        await self.transport.handle_request(admitted, replay, send_named)
 
     async def _list(
         self, context: Context, _: types.PaginatedRequestParams | None
@@ -84,16 +113,41 @@ class McpEndpoint:
         try:
             with pipeline.audit.following(Trail("call", asked.name, caller)) as trail:
                 session = pipeline.open(trail, conversation)
-                key = shapes.idempotency_key((asked.meta or {}).get("cerco/idempotency-key"))
+                key = shapes.idempotency_key((asked.meta or {}).get(KEY_META))
                 call = Call(session.id, asked.name, asked.arguments or {}, key)
+                tool = pipeline.toolboxes[session.agent].tools.get(asked.name)
+                if tool and tool.is_outward_write and conversation.startswith(f"{_UNNAMED}/"):
+                    # A client that connects again has a new session, and may repeat its write.
+                    lasting = pipeline.sessions.open(
+                        caller, session.agent, _UNNAMED, is_group=False
+                    )
+                    call = call._replace(journal=lasting.id)
                 result = await pipeline.call(trail, call)
         except Refusal as refusal:
-            result, is_refused = pipeline.secrets.redact(refusal.body()), True
+            result, is_refused = pipeline.current.secrets.redact(refusal.body()), True
+        except StorageError as error:
+            result, is_refused = error.refusal().body(), True
         return types.CallToolResult(
             content=[types.TextContent(text=jsontext.canonical(result))],
             structured_content=result,
             is_error=is_refused or result.get("is_error") is True,
         )
+
+
+def _conversation_of(request: Request) -> str:
+    if (named := request.query_params.get("conversation")) is not None:
+        return shapes.read({"conversation": named}, shapes.NewSession).conversation or ""
+    given = request.headers.get(_ID_HEADER, "")
+    return f"{_UNNAMED}/{given}" if re.fullmatch("[0-9a-f]{32}", given) else _UNNAMED
+
+
+def _handshake_needed(request_id: Any, version: str) -> Response:
+    error = {
+        "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+        "message": "To use this version of MCP, add ?conversation=NAME to the gateway's URL.",
+        "data": {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version},
+    }
+    return as_json({"jsonrpc": "2.0", "id": request_id, "error": error}, 400)
 
 
 def _admitted(context: Context) -> Any:

@@ -5,6 +5,8 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from cerco.gateway.approvals import LONGEST_REASON
+from cerco.gateway.files import MOST_FILES
 from cerco.gateway.refusal import Json, Layer, Refusal
 
 Body = TypeVar("Body")
@@ -20,9 +22,14 @@ class NewSession(Struct):
 class NewMessage(Struct):
     """`resources` names more of the agent's files. Without `wait`, the answer is 202 at once."""
 
-    text: Annotated[str, Meta(min_length=1, max_length=100_000)]
+    text: Annotated[str, Meta(max_length=100_000)] = ""
+    files: Annotated[list[str], Meta(max_length=MOST_FILES)] = []  # the paths of uploads
     resources: Annotated[list[str], Meta(max_length=16)] = []
     wait: bool = True
+
+
+class Rejection(Struct):
+    reason: Annotated[str, Meta(max_length=LONGEST_REASON)] = ""
 
 
 class Denied(Struct):
@@ -54,12 +61,29 @@ class Session(Struct):
     expires: float
 
 
+class Action(Struct):
+    tool: str
+    arguments: Json
+    outcome: str
+    reason: str | None = None
+
+
+class SentFile(Struct):
+    id: str
+    name: str
+    size: int
+
+
 class Message(Struct):
     id: int
     sender: str
     text: str
     state: str
     reply: str | None
+    notice: str | None
+    actions: list[Action]
+    attachments: list[str]
+    files: list[SentFile]
     approval: str | None
     received: float
     answered: float | None
@@ -85,13 +109,20 @@ class Approval(Struct):
     expires: float
     approver: str | None
     decided: float | None
+    reason: str | None
+    outcome: str | None
+    detail: str | None
 
 
 class Approvals(Struct):
     approvals: list[Approval]
+    more: bool = False
 
 
-_SHAPES = (NewSession, NewMessage, Refused, Session, Message, Messages, Approval, Approvals, Json)
+_SHAPES = (
+    *(NewSession, NewMessage, Rejection, Refused, Session),
+    *(Message, Messages, Approval, Approvals, Json),
+)
 _references, COMPONENTS = msgspec.json.schema_components(
     _SHAPES, ref_template="#/components/schemas/{name}"
 )

@@ -1,0 +1,155 @@
+"""Chaining the audit trail, so that an edited, inserted or deleted row is noticed.
+
+Every value here is an HMAC under a key that lies beside the database, and not in it.
+
+- A row's `link` covers its ID, its time and the chain's state before it, so it fixes the order.
+- A row's `seal` covers its link and all else. It is made anew when a call ends or a person is
+  forgotten, and the chain stays as it is.
+- The state after a row follows from its link, but only with the key. A chain stores its newest
+  state, so its end cannot be cut off, and a sealed oldest state, so neither can its beginning.
+
+Strangers' rows are capped in number, and so go sooner than the others. They have a chain of their
+own, so that rows only ever leave a chain at its beginning.
+"""
+
+import hmac
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cerco.gateway import jsontext
+from cerco.gateway.database import Database, StateError
+from cerco.host.files import open_folder, replace_file
+from cerco.host.text import printable
+
+KEY_FILE = "audit-key"
+CHAINS = {"callers": "account != ''", "strangers": "account = ''"}
+_SEALED = (
+    *("action", "target", "account", "channel", "sender", "agent", "session", "arguments"),
+    *("passed", "outcome", "layer", "code", "reason", "result"),
+)
+
+Row = Mapping[str, Any]
+
+
+class Chain:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        path = database.path.with_name(KEY_FILE)
+        try:
+            if not path.exists():
+                self._begin()
+            self._key = path.read_bytes()
+        except OSError as error:
+            raise StateError(
+                f"cannot use {printable(str(path))} ({error.strerror}). Run this as its owner."
+            ) from None
+
+    def append(self, row: Row) -> Row:
+        """Gives the row as it is stored."""
+        with self._database.transaction():
+            (last,) = self._database.one("SELECT coalesce(max(id), 0) FROM audit")
+            linked = self._linked({**row, "id": last + 1})
+            self._database.insert("audit", **linked)
+        return linked
+
+    def amend(self, row: Row, **changes: Any) -> None:
+        """A row that was tampered with keeps its wrong seal."""
+        if row["seal"] == self._seal(row):
+            changes["seal"] = self._seal({**row, **changes})
+        self._database.update("audit", row["id"], **changes)
+
+    def problems(self) -> Iterator[str]:
+        """Call it within one read transaction."""
+        for name, members in CHAINS.items():
+            start, head = self._ends(name)
+            rows = self._database.run(f"SELECT * FROM audit WHERE {members} ORDER BY id")
+            found, state = self._follow(start, rows)
+            yield from found
+            if state != head:
+                yield f"the newest entries of {name} were deleted"
+
+    def drop_through(self, name: str, last: int) -> list[str]:
+        """Deletes a chain's oldest rows. Gives what was wrong with them."""
+        clause = f"FROM audit WHERE {CHAINS[name]} AND id <= ?"
+        with self._database.transaction():
+            rows = self._database.all(f"SELECT * {clause} ORDER BY id", last)
+            if not rows:
+                return []
+            found, state = self._follow(self._ends(name)[0], rows)
+            self._database.run(f"DELETE {clause}", last)
+            self._database.run(
+                "UPDATE audit_chains SET start = ?, start_seal = ? WHERE name = ?",
+                *(state, self.mac("start", name, state), name),
+            )
+        return found
+
+    def head(self) -> str:
+        return self._ends("callers")[1]
+
+    def mac(self, *parts: Any) -> str:
+        # Someone who edits the file may put bytes where text belongs, which JSON could confuse.
+        plain = [repr(part) if isinstance(part, bytes) else part for part in parts]
+        return hmac.digest(self._key, jsontext.canonical(plain).encode(), "sha256")[:16].hex()
+
+    def _follow(self, state: str | None, rows: Any) -> tuple[list[str], str | None]:
+        found = []
+        for row in rows:
+            if row["seal"] != self._seal(row):
+                found.append(f"entry {row['id']} was edited or added")
+            elif row["link"] != self.mac("link", state, row["id"], row["time"]):
+                found.append(f"entries before {row['id']} were deleted, or its time was edited")
+            state = self.mac("after", row["link"])
+        return found, state
+
+    def _ends(self, name: str) -> tuple[str | None, str]:
+        """The oldest state, or None if it was forged, and the newest."""
+        row = self._database.one("SELECT * FROM audit_chains WHERE name = ?", name)
+        if row is None:
+            return None, ""
+        is_genuine = row["start_seal"] == self.mac("start", name, row["start"])
+        return row["start"] if is_genuine else None, row["head"]
+
+    def _linked(self, row: Row) -> Row:
+        name = "callers" if row["account"] else "strangers"
+        found = self._database.one("SELECT head FROM audit_chains WHERE name = ?", name)
+        link = self.mac("link", found["head"] if found else "", row["id"], row["time"])
+        self._database.run(
+            "INSERT INTO audit_chains VALUES (?1, '', '', ?2)"
+            " ON CONFLICT (name) DO UPDATE SET head = ?2",
+            *(name, self.mac("after", link)),
+        )
+        linked = {**row, "link": link}
+        return {**linked, "seal": self._seal(linked)}
+
+    def _seal(self, row: Row) -> str:
+        return self.mac("seal", row["link"], *(row[column] for column in _SEALED))
+
+    def _begin(self) -> None:
+        """Makes the key, and chains the rows that an earlier version left.
+
+        The key gets its name last, so that a crash in between is taken up again.
+        """
+        database = self._database
+        draft = database.path.with_name(f"{KEY_FILE}.new")
+        if not draft.exists():
+            with open_folder(os.path.realpath(draft.parent)) as folder:
+                replace_file(draft.name, secrets.token_bytes(32), dir_fd=folder)
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+            self._key = file.read()
+        with database.transaction(synced=True):
+            if not database.one("SELECT 1 FROM audit_chains"):
+                for name in CHAINS:
+                    start = self.mac("first", name)
+                    seal = self.mac("start", name, start)
+                    database.insert(
+                        "audit_chains", name=name, start=start, start_seal=seal, head=start
+                    )
+                last, sql = 0, "SELECT * FROM audit WHERE id > ? ORDER BY id LIMIT 1000"
+                while rows := database.all(sql, last):
+                    for row in map(self._linked, map(dict, rows)):
+                        database.update("audit", row["id"], link=row["link"], seal=row["seal"])
+                    last = rows[-1]["id"]
+        draft.rename(draft.with_name(KEY_FILE))

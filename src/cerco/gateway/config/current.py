@@ -1,0 +1,21 @@
+"""The configuration that is in force. A reload replaces it, so parts look here at each use."""
+
+from dataclasses import dataclass
+
+from cerco.gateway.config.folder import Config
+from cerco.gateway.config.secrets import Secrets
+from cerco.gateway.config.settings import Limits, Settings
+
+
+@dataclass
+class Current:
+    config: Config
+    secrets: Secrets
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    @property
+    def limits(self) -> Limits:
+        return self.config.settings.limits

@@ -1,0 +1,1 @@
+"""Talking to models. What they answer is a proposal, never an authorisation."""
