@@ -1,4 +1,4 @@
-"""Checkpoints and reviews, as whole `cerco run` commands: each scans the workspace twice."""
+"""Checkpoints and reviews: `undo` measures the default, and `changes` the flags."""
 
 import os
 import random
@@ -9,8 +9,10 @@ import sys
 import time
 
 import cerco
-from timing import CERCO, command, medians
+from timing import CERCO, command, medians, repository
 
+DEFAULT = (CERCO, "run", "--", "true")
+WITHOUT = (CERCO, "run", "--no-checkpoint", "--", "true")
 CHECKPOINT = (CERCO, "run", "--checkpoint", "--", "true")
 REVIEW = (CERCO, "run", "--review", "--", "true")
 FILES_IN_A_FOLDER = 10
@@ -21,7 +23,7 @@ def changes(board, home, counts=(10_000, 100_000)):
         scratch = home / f"changes-{count}"
         workspace, empty = source_tree(scratch / "tree", count), scratch / "empty"
         empty.mkdir()
-        first_checkpoint(board, home, workspace, count)
+        first_run(board, home, f"First checkpoint, {count:,} files", CHECKPOINT, workspace, ["."])
         repeat(board, workspace, count)
         contenders = {
             "an empty workspace": command(*REVIEW, cwd=empty),
@@ -31,6 +33,91 @@ def changes(board, home, counts=(10_000, 100_000)):
         board.ratios("A run under --review", times, "an empty workspace", dict.fromkeys(times, 1.2))
         shutil.rmtree(scratch)
     large_file(board, home)
+
+
+def undo(board, home):
+    small = committed(source_tree(home / "small", 100))
+    contenders = {
+        "python -c pass": command(sys.executable, "-c", "pass"),
+        "cerco run --no-checkpoint": command(*WITHOUT, cwd=small),
+        "cerco run": command(*DEFAULT, cwd=small),
+    }
+    board.ratios(
+        "A small repository", medians(contenders, 40), "python -c pass", {"cerco run": 6.5}
+    )
+    large = committed(source_tree(home / "large/tree", 12_000))
+    unchanged(board, large)
+    tracked = os.listdir(large)
+    source_tree(large / "node_modules", 50_000)
+    first_run(board, home, "First run, with node_modules", DEFAULT, large, tracked)
+    shutil.rmtree(large.parent)
+    warm(board, small)
+    many_checkpoints(board, small)
+
+
+def committed(path):
+    """Packed, as a clone is."""
+    (repository(path) / ".gitignore").write_text("node_modules/\n")
+    author = ("-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "gc.auto=0")
+    for words in (("add", "."), ("commit", "-qm", "first"), ("gc", "-q")):
+        command("git", *author, "-c", "core.compression=0", *words, cwd=path)()
+    return path
+
+
+def unchanged(board, workspace):
+    contenders = {
+        "git status": command("git", "status", cwd=workspace),
+        "without": command(*WITHOUT, cwd=workspace),
+        "with": command(*DEFAULT, cwd=workspace),
+    }
+    time.sleep(1)  # git rewrites its index for as long as a file is as new as that
+    times = medians(contenders, 30)
+    times = {"git status": times["git status"], "added to a run": times["with"] - times["without"]}
+    board.ratios("12,000 unchanged files", times, "git status", {"added to a run": 2.5})
+
+
+def warm(board, workspace):
+    with (
+        cerco.Sandbox(workspace=workspace, checkpoint=False) as plain,
+        cerco.Sandbox(workspace=workspace) as box,
+    ):
+        contenders = {
+            "without a checkpoint": lambda: plain.run(["/bin/true"]),
+            "by default": lambda: box.run(["/bin/true"]),
+        }
+        times = medians(contenders, 1500)
+    # Two sandboxes of the same kind differ by about this much.
+    board.ratios("Warm run", times, "without a checkpoint", {"by default": 1.03})
+
+
+def many_checkpoints(board, workspace):
+    seconds = []
+    with cerco.Sandbox(workspace=workspace) as box:
+        for number in range(2000):
+            box.run(["sh", "-c", f"echo {number} > counter"])
+            start = time.perf_counter()
+            box.checkpoint()
+            seconds.append(time.perf_counter() - start)
+    first, last = statistics.median(seconds[:100]), statistics.median(seconds[-100:])
+    times = {"calls 1 to 100": first, "calls 1,901 to 2,000": last}
+    board.ratios("Sandbox.checkpoint", times, "calls 1 to 100", dict.fromkeys(times, 1.5))
+
+
+def undo_memory(board, home, count=300_000):
+    workspace = home / "many"
+    for number in range(count):
+        folder = workspace / f"package{number // 3000}/module{number // 100 % 30}"
+        if number % 100 == 0:
+            folder.mkdir(parents=True)
+        (folder / f"file{number}.py").write_text(str(number))
+    print(f"Peak memory, with {count:,} files")
+    delete = (*DEFAULT[:-1], "find", ".", "-mindepth", "1", "-delete")
+    for name, argv in (("a run that deletes them", delete), ("the undo", (CERCO, "undo"))):
+        peak = peak_megabytes(argv, workspace)
+        board.row(name, f"{peak:9.1f} MB", peak, 150)
+    if sum(len(names) for _, _, names in os.walk(workspace)) != count:
+        raise RuntimeError("the undo did not bring every file back")
+    shutil.rmtree(workspace)
 
 
 def source_tree(path, count):
@@ -44,31 +131,30 @@ def source_tree(path, count):
     return path
 
 
-def first_checkpoint(board, home, workspace, count):
+def first_run(board, home, title, argv, workspace, copied):
     """Nothing is deleted between rounds: ext4 is slow to reuse inodes, which would slow `cp`."""
-    times = {"cp -a": [], "cerco run --checkpoint": []}
+    times = {"cp -a": [], "cerco run": []}
     store = home / ".local/state/cerco/changes"
     for number in range(3):
         if store.exists():
             store.rename(workspace.with_name(f"store{number}"))
-        copy = command("cp", "-a", workspace, workspace.with_name(f"copy{number}"))
-        for each, run in zip(
-            times.values(), (copy, command(*CHECKPOINT, cwd=workspace)), strict=True
-        ):
+        (destination := workspace.with_name(f"copy{number}")).mkdir()
+        copy = command("cp", "-a", *copied, destination, cwd=workspace)
+        for each, run in zip(times.values(), (copy, command(*argv, cwd=workspace)), strict=True):
             os.sync()
             start = time.perf_counter()
             run()
             each.append(time.perf_counter() - start)
     os.sync()
     middle = {name: statistics.median(each) for name, each in times.items()}
-    board.ratios(f"First checkpoint, {count:,} files", middle, "cp -a", dict.fromkeys(times, 1.5))
+    board.ratios(title, middle, "cp -a", dict.fromkeys(times, 1.5))
 
 
 def repeat(board, workspace, count):
     find = ("find", "-printf", r"%s %C@\n")
     contenders = {
         "find": lambda: subprocess.run(find, cwd=workspace, stdout=subprocess.DEVNULL, check=True),
-        "start-up": command(CERCO, "run", "--workspace", ".", "--", "true", cwd=workspace),
+        "start-up": command(*WITHOUT, cwd=workspace),
         "checkpoint": command(*CHECKPOINT, cwd=workspace),
     }
     with cerco.Sandbox(workspace=workspace) as box:

@@ -25,7 +25,7 @@ from desk import SCRATCH
 # Another user may be unable to read the code, so nothing is left to import later.
 for module in pkgutil.iter_modules(cerco.changes.__path__):
     importlib.import_module(f"cerco.changes.{module.name}")
-for name in ("ctypes", "shlex", "unicodedata", "fnmatch"):
+for name in ("ctypes", "shlex", "unicodedata", "fnmatch", "hashlib"):
     importlib.import_module(name)
 
 
@@ -85,9 +85,14 @@ class Site:
         self._keepings.append(Keeping(self.host, perimeter, new_id(), **flags))
         return self._keepings[-1]
 
-    def run(self, action, policy=""):
+    def lose(self, keeping):
+        """Let go of a run as a killed process does."""
+        keeping._end()
+        keeping._marker.release(is_done=False)
+
+    def run(self, action, policy="", **flags):
         """The changes of a checkpointed run in which `action`, or a script, takes place."""
-        keeping = self.keeping(policy)
+        keeping = self.keeping(policy, **flags)
         self.sh(action) if isinstance(action, str) else action()
         self.lines = [*keeping.notices, *keeping.finish()]
         return keeping.changes()

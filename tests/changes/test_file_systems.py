@@ -73,6 +73,35 @@ def test_large_files_share_their_blocks_where_the_file_system_can(apart, desk):
     assert after - before < 5
 
 
+def test_the_default_goes_on_without_what_does_not_fit(apart, desk):
+    desk.write("large", os.urandom(1 << 20))
+    result = apart(f"""
+        mkdir -p {desk.state}; mount -t tmpfs -o size=512k none {desk.state}
+        cerco run -- rm README; cerco undo > /dev/null; cat README
+    """)
+    assert (result.stdout, "too large (large)" in result.stderr) == ("hello\n", True)
+
+
+@pytest.mark.parametrize(
+    "filling",
+    [
+        "cat /dev/urandom > junk/all",
+        "while head -c 9000 /dev/urandom > junk/$((n += 1)); do :; done",
+    ],
+)
+def test_the_good_work_of_a_review_that_filled_the_disk_can_be_saved(overlay, apart, desk, filling):
+    result = apart(f"""
+        mkdir -p {desk.state}; mount -t tmpfs -o size=2m none {desk.state}
+        cerco run --review -- sh -c 'echo good | tee README also; mkdir junk; {filling}' || true
+        cerco diff README | tail -1
+        cerco apply README > /dev/null; cat README
+        cerco discard junk > /dev/null
+        cerco apply > /dev/null; ls
+        cerco runs --json | grep -c running || true
+    """)
+    assert result.stdout.split() == ["good", "+good", "good", "README", "also", "0"]
+
+
 def test_a_review_that_filled_the_disk_can_be_discarded(overlay, apart, desk):
     result = apart(f"""
         mkdir -p {desk.state}; mount -t tmpfs -o size=1m none {desk.state}

@@ -27,9 +27,11 @@ class Entry(NamedTuple):
 
 
 LEFT_OUT = Entry(0)  # it is hidden, excluded or unreadable
-# Only trees hold these two, for what the budget left out.
+# Only trees hold these: two for what the budget left out, and one for what is closed to its owner,
+# which a point in the background does not open up.
 REMAKEABLE = Entry(0, 0, b"\1" * 32)
 TOO_LARGE = Entry(0, 0, b"\2" * 32)
+CLOSED = Entry(0, 0, b"\3" * 32)
 
 
 class Edit(NamedTuple):

@@ -17,9 +17,10 @@ from cerco.host.files import Descriptor, write_all
 # What kind of line it is. Only the first two are ever thinned.
 TIMED, AFTER_A_LOSS, BY_HAND, HELD_EDITS = "timed", "after-a-loss", "by-hand", "edits"
 
-# A point stays if it is this share of its age apart from the one before it. With one every 20
-# seconds, that keeps about 25 of the first hour and 45 of a day.
-_SPACING = 0.125
+# A point goes only if the gap that this leaves is within this share of its age. So one stays for
+# long if the workspace stayed like that for long, and at most about 70 are left of a day.
+_SPACING = 0.2
+_LEAST_AGE = 300_000_000_000  # in nanoseconds; somebody may just have read its ID
 _MOST_LOSSES = 20
 
 
@@ -74,8 +75,9 @@ def worth_keeping(lines: Sequence[Point], now: int, spacing: float = _SPACING) -
     dropped: set[Point] = set()
     previous: Point | None = None
     for number, point in enumerate(points[:-1]):
-        is_close = previous and point.time - previous.time < spacing * (now - point.time)
-        if is_close and point.kind != BY_HAND and number not in spared:
+        age = now - point.time
+        is_close = previous and points[number + 1].time - previous.time < spacing * age
+        if is_close and age > _LEAST_AGE and point.kind != BY_HAND and number not in spared:
             dropped.add(point)
         else:
             previous = point

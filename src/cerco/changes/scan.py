@@ -19,6 +19,7 @@ from cerco.changes.boundary import Boundary
 from cerco.changes.budget import Budget, Reconsider
 from cerco.changes.cursor import Cursor
 from cerco.changes.entries import (
+    CLOSED,
     LEFT_OUT,
     TOO_LARGE,
     Entry,
@@ -102,6 +103,7 @@ class _Walk:
         self._timeless = system.devices_without_change_times()
         if sys.platform == "win32" and terms.budget:
             self._timeless = ()  # reading every file twice in each run would be a stall
+        self._unreadable = LEFT_OUT if terms.title else CLOSED
         self._now = time.time_ns()
         self._trusted_before = (terms.busy_since or 2 * self._now) - TICK
 
@@ -141,7 +143,7 @@ class _Walk:
             if isinstance(error.filename, str):
                 raise  # the store's, not the workspace's
         self.is_repeatable = False
-        return LEFT_OUT
+        return self._unreadable
 
     def _look(self, fd: int, path: bytes, states: States) -> _Visit | Entry:
         status, budget = self._cursor.status, self._budget
@@ -199,7 +201,7 @@ class _Walk:
                     listing[name] = old_listing[name]
                 elif entry := self._entry(fd, joined(visit.folder.path, name), status):
                     listing[name] = entry
-                is_known = listing.get(name, LEFT_OUT) != LEFT_OUT
+                is_known = listing.get(name, self._unreadable) != self._unreadable
             stamps.append(stamp if is_known and self._has_settled(status) else None)
             self._progress.advance()
         visit.folder = visit.folder._replace(
@@ -215,6 +217,7 @@ class _Walk:
         entry: Entry | None = TOO_LARGE
         if not self._budget or self._budget.admits(path, status):
             entry = self._reader.entry(folder, path.rpartition(b"/")[2], status)
+        entry = self._unreadable if entry == LEFT_OUT else entry
         if entry and not entry.mode:
             self.left_out[path] = entry
         return entry

@@ -50,11 +50,17 @@ class Staging:
         if self._open is None or self._open[0] != home:
             self.close()
             above = self._cursor.go(home, writing=create)
+            is_new = False
             if create:
                 with contextlib.suppress(FileExistsError):
                     fs.mkdir(self._name, 0o700, dir_fd=above)
+                    is_new = True
             flags = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
             self._open = home, fs.open(self._name, flags, dir_fd=above)
+            if is_new and attributes.read(self._open[1]):
+                # An inherited ACL may close it to its owner, and would pass to all that is staged.
+                attributes.write(self._open[1], b"")
+                fs.fchmod(self._open[1], 0o700)
         return self._open[1]
 
     def fill(self, objects: Objects, progress: Progress) -> None:

@@ -6,8 +6,8 @@
 - the last run that changed something, and the last checkpoint that was taken by hand;
 - for a week, an apply or an undo, which holds what it overwrote, and the run that it came from.
 
-Runs that changed nothing, and checkpoints taken by hand, are each counted apart from the rest, so
-that they push out only their own kind.
+Runs that changed nothing, those that have only points, and checkpoints taken by hand are each
+counted apart from the rest, so that they push out only their own kind.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def promised(runs: Sequence[Run]) -> set[str]:
     ids = {each for run in recent for each in (run.id, run.source, run.review)}
     ids.update(run.id for run in runs if run.is_waiting)
     last = {_counted_as(run): run.id for run in reversed(runs) if not run.source}
-    return ids | {last.get("changed", ""), last.get("by hand", "")}
+    return ids | {last.get(kind, "") for kind in ("changed", "only points", "by hand")}
 
 
 def _is_recent_action(run: Run) -> bool:
@@ -50,7 +50,9 @@ def _is_recent_action(run: Run) -> bool:
 def _counted_as(run: Run) -> str:
     if run.state == "running" or _is_recent_action(run):
         return "apart"
-    return "by hand" if run.is_by_hand else "unchanged" if run.is_empty else "changed"
+    if not run.has_changed_nothing:
+        return "changed"
+    return "by hand" if run.is_by_hand else "unchanged" if run.is_empty else "only points"
 
 
 def prune(store: Store, keep: int, max_size: int, *, thoroughly: bool = False) -> int:

@@ -111,7 +111,7 @@ class Session:
         if self._options.checkpoint is not None or self._options.review:
             return bool(self._options.checkpoint)
         # Within another sandbox the store would be in memory, and that one has a checkpoint itself.
-        is_wanted = policy.changes.checkpoint is True and not self._host.is_sandboxed
+        is_wanted = policy.changes.checkpoint is not False and not self._host.is_sandboxed
         is_writable = policy.rules.is_writable(self._workspace) or any(
             rule.level == "write" and is_within(rule.path, self._workspace) for rule in policy.rules
         )
