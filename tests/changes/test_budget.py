@@ -124,6 +124,27 @@ def test_the_heaviest_parts_go_and_the_source_stays(small_budget, own_site):
     assert own_site.lines[1].endswith("too large to have been recorded: data/images, film, models")
 
 
+def test_too_many_bytes_do_not_cost_a_folder_of_many_small_files(small_budget, own_site):
+    source = {own_site.write(f"src/{number}").name for number in range(150)}
+    for number in range(6):
+        own_site.write(f"blob{number}", os.urandom(200_000))
+    found = survivors(own_site)
+    assert {f"src/{name}" for name in source} <= found
+    assert len(found) == 155
+
+
+def test_a_workspace_of_too_many_loose_files_keeps_what_fits(monkeypatch, own_site):
+    monkeypatch.setattr(budget, "MOST_PATHS", 1100)
+    own_site.sh("seq 1500 | xargs touch")
+    assert 1090 < len(survivors(own_site)) <= 1100
+
+
+def test_a_folder_that_has_shrunk_is_covered_again(small_budget, own_site):
+    own_site.sh("mkdir data; cd data; seq 300 | xargs touch")
+    assert not own_site.run("rm data/??*; sleep 0.03", checkpoint=None)
+    assert len(survivors(own_site)) == 9
+
+
 def test_what_git_ignores_has_less_room(small_budget, own_site):
     own_site.write(".gitignore", "logs\n")
     for number in range(50):

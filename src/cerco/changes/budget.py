@@ -46,11 +46,19 @@ class Budget:
         self._listings: dict[bytes, dict[bytes, Entry]] = {}
         self._spent, self._is_weighed = 0.0, False
         self._heavy: set[bytes] = set()
+        self._once_heavy: set[bytes] = set()
         # Whether a scan with no base would choose the same, for as long as no stamp changes.
         self.is_repeatable = True
         self._recall_heavy()
 
     def leaves_out_unlisted(self, folder: bytes) -> bool:
+        """May raise `Reconsider`."""
+        if folder in self._once_heavy and folder not in self._heavy:
+            if self._in_base(folder) == TOO_LARGE:
+                self.is_repeatable = False
+                return True
+            if not self._is_weighed:
+                self._weigh()
         return folder in self._heavy and not is_folder(self._in_base(folder))
 
     def verdict(self, folder: bytes, names: Sequence[bytes]) -> Entry | None:
@@ -94,16 +102,17 @@ class Budget:
             self._heavy = too_heavy(
                 at, self._boundary, self._remakeable, self._most_bytes, progress
             )
-        if self._heavy or earlier:
+        if self._heavy or self._once_heavy:
             stamps = {path: self._stamp(path) for path in self._heavy}
             self._store.write("heavy", marshal.dumps((time.time(), self._most_bytes, stamps)))
         if self._heavy != earlier:
             raise Reconsider
 
     def _recall_heavy(self) -> None:
-        """If the last weighing is out of date, the scan meets those parts anew and weighs again."""
+        """If the last weighing is out of date, a scan that meets those parts weighs again."""
         with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
             when, most_bytes, stamps = marshal.loads(self._store.read("heavy"))
+            self._once_heavy = set(stamps)
             is_recent = abs(time.time() - when) < _WEIGH_AGAIN_SECONDS
             if is_recent and self._most_bytes < 1.5 * most_bytes:
                 self._heavy = {path for path, stamp in stamps.items() if self._stamp(path) == stamp}

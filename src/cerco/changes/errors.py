@@ -19,6 +19,10 @@ class ChangesError(CercoError):
     """Changes could not be recorded, applied or undone."""
 
 
+class BusyError(ChangesError):
+    """Another process has held the store's lock for too long."""
+
+
 class ConflictError(ChangesError):
     """Some paths were edited since the run, so nothing was changed. `paths` names them."""
 
@@ -51,7 +55,6 @@ def explain(error: OSError) -> str:
     """The system's reason, with the usual fix."""
     where = f": {printable(os.fsdecode(error.filename))}" if _names_a_path(error) else ""
     fix = "Free some space" if error.errno in NO_ROOM else "Put that right"
-    fix = "Let that finish" if isinstance(error, TimeoutError) else fix
     return f"({error.strerror or error}{where}). {fix}"
 
 

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cerco.changes import markers, system
-from cerco.changes.errors import ChangesError, explain
+from cerco.changes.errors import BusyError, ChangesError, explain
 from cerco.changes.store import Store
 from cerco.host import fs
 from cerco.host.files import remove_tree
@@ -33,6 +33,8 @@ def recover_workspace(state_folder: str, workspace: str) -> list[str]:
     try:
         with working_on(Store(state_folder, workspace), "finish what was cut short", 1) as lines:
             pass
+    except BusyError:
+        return []  # whoever has the lock sees to it
     except ChangesError as error:
         lines = [str(error)]
     return [f"in {printable(workspace)}: {line}" for line in lines[:1]] + lines[1:]

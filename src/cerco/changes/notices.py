@@ -47,14 +47,16 @@ def in_full(run: Run, perimeter: Perimeter, left_out: Mapping[bytes, Entry]) -> 
 def once(store: Store, left_out: Mapping[bytes, Entry], flag: str = "--checkpoint") -> list[str]:
     """One line on what the budget left out, unless that has been said of this workspace."""
     made = [path for path in _those(left_out, REMAKEABLE) if not is_only_a_cache(os.fsencode(path))]
-    large = _those(left_out, TOO_LARGE)
+    large, closed = _those(left_out, TOO_LARGE), _those(left_out, LEFT_OUT)
     # That folders are made again is one fact, however many of them there come to be.
-    untold = _untold(store, [*large, *(["/"] if made else [])])
+    untold = set(_untold(store, [*large, *closed, *(["/"] if made else [])]))
     parts = [f"can be made again ({listed(made)})"] if "/" in untold else []
-    if large := [path for path in untold if path != "/"]:
+    if large := [path for path in large if path in untold]:
         parts.append(f"is too large ({listed(large)})")
-    line = f"undo leaves out what {' and what '.join(parts)}. {flag} covers everything"
-    return [line] if parts else []
+    advice = f". {flag} covers all that it can read" if parts else ""
+    if closed := [path for path in closed if path in untold]:
+        parts.append(f"cannot be read ({listed(closed)})")
+    return [f"undo leaves out what {' and what '.join(parts)}{advice}"] if parts else []
 
 
 def _untold(store: Store, facts: list[str]) -> list[str]:

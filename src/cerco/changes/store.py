@@ -14,7 +14,6 @@ read as it is, so a store is upgraded by changing its number.
 """
 
 import contextlib
-import errno
 import functools
 import json
 import os
@@ -23,7 +22,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from cerco.changes.errors import ChangesError
+from cerco.changes.errors import BusyError, ChangesError
 from cerco.changes.runs import Run
 from cerco.host import fs, locks
 from cerco.host.files import Descriptor, remove_tree, write_all
@@ -210,7 +209,7 @@ def _wait_for(lock: int, patience: float | None) -> None:
             locks.flock(lock, locks.LOCK_EX | locks.LOCK_NB)
             return
         if time.monotonic() >= deadline:
-            raise OSError(errno.ETIMEDOUT, "another Cerco is at work on this workspace's history")
+            raise BusyError("another Cerco holds this workspace's history. Let it finish.")
         time.sleep(pause := min(2 * pause, 0.02))
 
 

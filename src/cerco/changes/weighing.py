@@ -7,6 +7,8 @@ paths or in bytes, whichever is more. No folder is looked at further once it is 
 
 import contextlib
 import stat
+from collections.abc import Callable
+from operator import attrgetter
 
 from cerco.changes import budget, system
 from cerco.changes.boundary import Boundary
@@ -31,6 +33,7 @@ class _Part:
     def __init__(self, path: bytes, paths: float = 0, size: float = 0) -> None:
         self.path, self.paths, self.size = path, paths, size  # as shares of the budget
         self.parts: list[_Part] = []
+        self.trifles: list[_Part] = []  # only of the workspace itself, which cannot go whole
         self.unvisited: list[tuple[bytes, States]] = []
         self.is_ignored: bool | None = None
 
@@ -40,13 +43,24 @@ class _Part:
 
     def add(self, part: "_Part") -> None:
         self.paths, self.size = self.paths + part.paths, self.size + part.size
-        if part.weight >= _TRIFLE or not self.path:
+        if part.weight >= _TRIFLE:
             self.parts.append(part)
+        elif not self.path:
+            self.trifles.append(part)
+
+    @property
+    def measure(self) -> Callable[["_Part"], float]:
+        """Too many bytes are no reason to drop a part that only has many paths."""
+        return attrgetter("paths" if self.paths > self.size else "size")
+
+    def has_a_part_over(self, share: float) -> bool:
+        return any(self.measure(part) > share * self.weight for part in self.parts)
 
     def shed(self) -> bytes:
         """Drop the heaviest part, or what within that makes up most of it. Returns its path."""
-        way = [self, max(self.parts, key=lambda part: part.weight)]
-        while inner := [part for part in way[-1].parts if part.weight > way[-1].weight / 2]:
+        measure = self.measure
+        way = [self, max(self.parts, key=measure)]
+        while inner := [part for part in way[-1].parts if measure(part) > measure(way[-1]) / 2]:
             way.append(inner[0])
         dropped = way.pop()
         way[-1].parts.remove(dropped)
@@ -86,8 +100,12 @@ class _Weighing:
             else:
                 way.pop()
                 way[-1].add(folder)
-        while root.weight > 1 and root.parts:
+        while root.weight > 1 and root.has_a_part_over(_TRIFLE / root.weight):
             self._heavy.add(root.shed())
+        for part in sorted(root.trifles, key=root.measure, reverse=True):
+            if root.weight > 1:
+                self._heavy.add(part.path)
+                root.paths, root.size = root.paths - part.paths, root.size - part.size
         return self._heavy
 
     def _can_stay(self, folder: _Part) -> bool:
@@ -96,12 +114,12 @@ class _Weighing:
             folder.is_ignored = is_ignored and not self._remakeable.is_tracked(folder.path)
         most = _IGNORED if folder.is_ignored else 1
         most = _LIGHT if self._seen > _PATIENCE * budget.MOST_PATHS else most
-        while folder.weight > most and any(p.weight > folder.weight / 4 for p in folder.parts):
+        while folder.weight > most and folder.has_a_part_over(0.25):
             self._heavy.add(folder.shed())
         return folder.weight <= most
 
     def _open(self, path: bytes, states: States) -> _Part:
-        folder = _Part(path)
+        folder = _Part(path, 1 / budget.MOST_PATHS)
         with contextlib.suppress(OSError):
             names = self._cursor.names(path) if len(path) <= LONGEST_PATH else []
             if self._remakeable.covers(path, names):
@@ -116,11 +134,11 @@ class _Weighing:
             for name in names:
                 with contextlib.suppress(FileNotFoundError):
                     status = fs.lstat(name, dir_fd=fd)
-                    size = 0 if stat.S_ISDIR(status.st_mode) else system.size_on_disk(status)
-                    if size <= min(budget.LARGEST_FILE, self._most_bytes):
-                        shares = 1 / budget.MOST_PATHS, size / self._most_bytes
-                        folder.add(_Part(joined(path, name), *shares))
+                    size = system.size_on_disk(status)
                     if stat.S_ISDIR(status.st_mode):
                         inner = states and self._boundary.inside(states, name)
                         folder.unvisited.append((joined(path, name), inner))
+                    elif size <= min(budget.LARGEST_FILE, self._most_bytes):
+                        shares = 1 / budget.MOST_PATHS, size / self._most_bytes
+                        folder.add(_Part(joined(path, name), *shares))
         return folder

@@ -19,7 +19,7 @@ from cerco.changes.memory import TICK, Memory, recall
 from cerco.changes.pacing import Pacing
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store
-from cerco.errors import UsageError
+from cerco.errors import CercoError, UsageError
 from cerco.host import fs
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
@@ -91,7 +91,7 @@ class Keeping:
         try:
             with self._working("prepare the review" if review else "take a checkpoint") as store:
                 self._begin(store)
-        except ChangesError as error:
+        except CercoError as error:
             if not is_default:
                 raise
             self.notices.append(f"this run cannot be undone: {error}")
