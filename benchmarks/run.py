@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cerco
 import peers
-from changes import changes
+from changes import changes, undo, undo_memory
 from cluster import cluster
 from gateway import gateway
 from microvm import microvm
@@ -226,6 +226,8 @@ MEASURES = {
         network,
         named,
         soak,
+        undo,
+        undo_memory,
         changes,
         gateway,
         cluster,
