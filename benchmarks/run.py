@@ -184,7 +184,7 @@ def large_repository(board, home):
             os.mknod(folder / f"file{number}.py")
     os.sync()
     contenders = {
-        name: lambda path=path: cerco.run(TRUE, workspace=path, check=True)
+        name: lambda path=path: cerco.run(TRUE, workspace=path, check=True, checkpoint=False)
         for name, path in (("empty", empty), ("300,000 files", large))
     }
     board.ratios("Start in a repository", medians(contenders, 60), "empty", {"300,000 files": 1.2})
