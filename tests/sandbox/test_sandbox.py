@@ -10,7 +10,7 @@ from subprocess import PIPE
 import pytest
 
 import cerco
-from desk import matches, wait_until
+from desk import wait_until
 from lifelines import await_family, daemon, family, is_alive, is_family_gone
 
 
@@ -156,7 +156,9 @@ def test_many_runs_leave_nothing_in_the_host(here, backend):
     def holdings():
         tasks = set(os.listdir("/proc/self/task"))
         children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-        stored = set(matches(here.state, "**/*"))
+        # A private home has a link to the root folder, which a glob would follow.
+        found = os.walk(here.state)
+        stored = {f"{top}/{name}" for top, folders, files in found for name in (*folders, *files)}
         return len(os.listdir("/proc/self/fd")), tasks, set(children), stored
 
     cerco.run(["true"], backend=backend)

@@ -21,6 +21,7 @@ from cerco.host.text import printable
 
 _COUNT = struct.Struct("<Q")
 _BUFFER = 1 << 20
+_MOST_WAITING = 4096
 _MOST_OPEN = 16
 
 # Contents that there was no room to store. Each is given whole, or as a way to open its file.
@@ -226,7 +227,7 @@ class _Draft:
             self.flush()  # joining it to others would copy it
         self._waiting.append(data)
         self._end += length
-        if self._end - self._flushed > _BUFFER:
+        if self._end - self._flushed > _BUFFER or len(self._waiting) > _MOST_WAITING:
             self.flush()
         return self.name, offset, length
 
