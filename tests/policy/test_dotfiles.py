@@ -185,3 +185,10 @@ def test_strict_gets_only_the_settings_of_its_registries(lab):
     assert [each.kind for each in lab.load(extends=["strict"], registries=["npm"]).dotfiles] == [
         "npm"
     ]
+
+
+def test_a_file_in_the_projects_own_environment_is_not_hidden(lab):
+    for folder, access in ((lab.ws, "write"), (lab.sibling, "deny")):
+        lab.env["VIRTUAL_ENV"] = str(folder / ".venv")
+        file = lab.write(folder / ".venv/pip.conf", f"[global]\nindex-url = {LOGIN}")
+        assert lab.access(file, read=[str(lab.sibling)]) == access

@@ -265,3 +265,13 @@ def test_a_mirror_may_be_on_a_private_address_but_not_a_link_local_one(lab, addr
     network, mirror = load(lab, "npm").network, Endpoint("mirror.test", 443)
     assert decide_address(network, mirror, ip_address(address)).allowed is allowed
     assert not decide_address(network, Endpoint("other.test", 443), ip_address(address)).allowed
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="it gives a folder away")
+def test_cargo_keeps_its_home_unless_it_could_not_add_to_the_store_there(lab):
+    store = configure(lab, "cargo").parent / "registry"
+    store.mkdir()
+    assert "CARGO_HOME" in load(lab, "cargo").home_variables
+    assert "CARGO_HOME" not in load(lab, "cargo", files={"read": ["~/.cargo"]}).home_variables
+    os.chown(store, 65534, 65534)
+    assert "CARGO_HOME" not in load(lab, "cargo").home_variables

@@ -1,5 +1,8 @@
 """Adding the network's rules to a perimeter."""
 
+import contextlib
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +60,7 @@ def _with_settings(perimeter: Perimeter, registry: "Registry", by_hand: set[str]
     moved, given, usual = registry.cache_variables, perimeter.env, perimeter.home_variables
     env = {name: value for name, value in given.items() if name not in moved}
     at_home = {name: value for name, value in usual.items() if name not in moved}
-    if all(perimeter.rules.governing(path).takes_writes for path in registry.folders):
+    if all(_takes_new_entries(path, perimeter) for path in registry.folders):
         at_home |= {name: given.get(name, usual.get(name, "")) for name in moved}
     return perimeter._replace(
         env={**env, **registry.env, **{name: given[name] for name in by_hand}},
@@ -65,6 +68,16 @@ def _with_settings(perimeter: Perimeter, registry: "Registry", by_hand: set[str]
         cache_variables={**perimeter.cache_variables, **moved},
         cache_files={**perimeter.cache_files, **registry.cache_files},
     )
+
+
+def _takes_new_entries(folder: str, perimeter: Perimeter) -> bool:
+    """An overlay cannot add to another user's folders, such as root's in a container image."""
+    rule = perimeter.rules.governing(folder)
+    if rule.name == "store" and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            status = os.stat(folder)
+            return (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
+    return rule.takes_writes
 
 
 def written_network(sources: Sequence[Source], of_presets: Sequence[Credential] = ()) -> Network:

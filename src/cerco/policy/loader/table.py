@@ -42,6 +42,13 @@ else:
     _SYSTEM_PLACES: dict[str, str] = {}
 
 
+def _variable_in(template: str) -> str:
+    """Empty if it starts with one of the usual places instead."""
+    head = template.partition("/")[0]
+    is_place = head in ("$config", "$data", "$state", "$cache", *_SYSTEM_PLACES)
+    return head[1:] if head.startswith("$") and not is_place else ""
+
+
 def _is_under_written_deny(soft: Rule, table: RuleTable) -> bool:
     """A private folder within a denied one must not bring the host's files back."""
     while soft.name in _SOFT and soft.path != "/":
@@ -156,12 +163,11 @@ class TableBuilder:
             found.add_version_files_above(self._workspace)
 
     def dotfiles(self, table: RuleTable, registries: Collection[str]) -> tuple[Dotfile, ...]:
-        moved = self.moved_variables(table)
-        passed = {*self._of("passes").split(), *moved}
+        passed = {"", *self._of("passes").split(), *self.moved_variables(table)}
 
         def inside(templates: str) -> Iterator[str]:
             words = templates.split()
-            known = (w for w in words if not w[1:2].isupper() or w[1:].split("/")[0] in passed)
+            known = (word for word in words if _variable_in(word) in passed)
             return self._expand(" ".join(known), self._host.folders)
 
         def is_in_use(program: str) -> bool:
@@ -184,12 +190,12 @@ class TableBuilder:
 
     def moved_variables(self, table: RuleTable) -> dict[str, str]:
         """The variables that move a tool's folder to a place that takes its writes inside."""
-        found = {}
+        found, environ = {}, self._host.environ
         for template in self._of("moves").split():
-            for path in self._expand(template, self._host.folders):
+            name = _variable_in(template)
+            for path in self._expand(template, self._host.folders) if name in environ else ():
                 if table.governing(self._disk.resolve(path).path).takes_writes:
-                    name = template[1:].partition("/")[0]
-                    found[name] = self._host.environ[name]
+                    found[name] = environ[name]
         return found
 
     def _fit_repository(self, table: RuleTable) -> None:
@@ -346,7 +352,10 @@ class TableBuilder:
             personal = self._expand(protections.PERSONAL_IN_STORES, host.folders)
             with_secrets = system_files_with_secrets(self._named_by_presets, self._disk)
             for path in (*existing_files(personal, self._disk), *with_secrets):
-                yield self._rule(path, "deny", "credentials")
+                rule = self._rule(path, "deny", "credentials")
+                # What the project's own environment holds is the project's.
+                if not any(is_within(step, self._workspace) for step in (rule.path, *rule.links)):
+                    yield rule
         own = [f"{base}/cerco" for each in host.all_folders for base in (each.state, each.cache)]
         for path in dict.fromkeys([host.state_folder, *own]):
             yield self._rule(path, "deny", "state")
@@ -367,7 +376,7 @@ class TableBuilder:
     def _named_by_presets(self, templates: str) -> list[str]:
         folders = self._host.folders
         if not self._by_variable:
-            templates = " ".join(each for each in templates.split() if not each[1:2].isupper())
+            templates = " ".join(each for each in templates.split() if not _variable_in(each))
             folders = Folders.of(folders.home, {})
         return list(self._expand(templates, folders))
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.paths import ancestors, child_of, name_of, parent_of
@@ -110,11 +111,9 @@ def existing_files(paths: Iterable[str], disk: Disk) -> list[str]:
             found += _starting_with(path[:-1], disk)
         else:
             found.append(path)
-    return [p for p in dict.fromkeys(found) if disk.entry(disk.resolve(p).path).kind == "file"]
+    return list(filter(fs.path.isfile, dict.fromkeys(found)))
 
 
 def _starting_with(start: str, disk: Disk) -> list[str]:
     folder, beginning = parent_of(start + "*"), name_of(start + "*")[:-1]
-    if disk.entry(disk.resolve(folder).path).kind != "folder":
-        return []
     return [child_of(folder, name) for name in disk.names(folder) if name.startswith(beginning)]

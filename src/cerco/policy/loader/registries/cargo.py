@@ -34,12 +34,13 @@ def find(user: User) -> Registry:
         elif uses_default and re.search(r"\.[a-z]+$", index):
             # Cargo does not tell its default index, so the cache has to.
             hosts += hosts_of([f"https://{index}", *downloads])
+    inside = user.inside("CARGO_HOME", default=f"{user.folders.home}/.cargo")
     return Registry(
         list(dict.fromkeys(hosts)),
         {name: without_login(url) for name, url in user.environ.items() if _VARIABLE.match(name)},
         cache_variables={"CARGO_HOME": "cargo"},
         cache_files=_cache_files(user, home, config, tables),
-        folders=[user.inside("CARGO_HOME", default=f"{user.folders.home}/.cargo")],
+        folders=[inside, f"{inside}/registry"],
     )
 
 
