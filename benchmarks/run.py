@@ -13,6 +13,7 @@ import peers
 from changes import changes, undo, undo_memory
 from cluster import cluster
 from gateway import gateway
+from held import git
 from microvm import microvm
 from named import named, soak
 from network import network
@@ -229,6 +230,7 @@ MEASURES = {
         undo,
         undo_memory,
         changes,
+        git,
         gateway,
         cluster,
         microvm,

@@ -37,9 +37,9 @@ def test_page_shows_hostile_names_as_text(desk):
 
 
 def test_extension_chooses_the_page(desk):
-    desk.sh("echo x > .envrc", "--report", "r.HTML")
+    desk.sh("echo x > .mcp.json", "--report", "r.HTML")
     page = (desk.ws / "r.HTML").read_text()
-    assert page.startswith("<!doctype html>") and ".envrc" in page
+    assert page.startswith("<!doctype html>") and ".mcp.json" in page
 
 
 def test_report_names_the_policy_but_holds_no_values(desk):

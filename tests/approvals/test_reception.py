@@ -37,7 +37,7 @@ def test_what_no_approval_could_grant_is_refused_at_once(office, desk, operation
 def test_risky_targets_carry_a_warning(office, desk):
     office.open()
     office.send("read", desk.write(desk.home / ".aws/credentials"))
-    office.send("write", desk.write(".envrc"))
+    office.send("write", desk.write(".mcp.json"))
     office.send("write", desk.write(desk.home / ".bashrc"))
     office.send("connect", "localhost:5432")
     office.send("connect", "https://example.com/path")

@@ -25,7 +25,7 @@ from desk import SCRATCH
 # Another user may be unable to read the code, so nothing is left to import later.
 for module in pkgutil.iter_modules(cerco.changes.__path__):
     importlib.import_module(f"cerco.changes.{module.name}")
-for name in ("ctypes", "shlex", "unicodedata", "fnmatch", "hashlib"):
+for name in ("ctypes", "shlex", "unicodedata", "fnmatch", "cerco.policy.loader.git_objects"):
     importlib.import_module(name)
 
 

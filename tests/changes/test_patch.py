@@ -66,7 +66,7 @@ def test_git_applies_and_reverses_each_kind_of_change(own_site):
 
 def test_what_git_would_refuse_and_what_is_protected_is_left_out(own_site):
     script = (
-        "mkdir -p .git a/.GIT git~1; touch .git/x a/.GIT/x git~1/x .envrc b; ln -s b .gitmodules"
+        "mkdir -p .git a/.GIT git~1; touch .git/x a/.GIT/x git~1/x .mcp.json b; ln -s b .gitmodules"
     )
     (own_site.root / "patch").write_bytes(own_site.run(script).patch())
     own_site.sh("cd ../outside; git apply ../patch")

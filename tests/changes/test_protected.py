@@ -11,7 +11,7 @@ COMMIT = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m one"
 HOOK = "mkdir -p {0}; echo evil > {0}/pre-commit"
 # What a run left, with the path that must not be installed.
 PLANTED = {
-    "echo evil > .envrc": ".envrc",
+    "echo evil > .mcp.json": ".mcp.json",
     "echo evil > cerco.toml": "cerco.toml",
     "mkdir .vscode; echo evil > .vscode/tasks.json": ".vscode/tasks.json",
     "mkdir x; echo evil > x/tasks.json; ln -s x .vscode": ".vscode",
@@ -28,7 +28,7 @@ PLANTED = {
     "mkdir .git; ln -s ../x .git/config": ".git/config",
     "mkdir .git; ln -s ../x .git/modules": ".git/modules",
     "mkdir .git; echo ../x > .git/commondir": ".git/commondir",
-    "mkdir -p .git/worktrees/w; echo ../../../x > .git/worktrees/w/commondir": (
+    "w=.git/worktrees/w; mkdir -p $w; echo ../../../x | tee $w/HEAD $w/commondir": (
         ".git/worktrees/w/commondir"
     ),
     "w=.git/modules/worktrees/w; mkdir -p $w; echo ../.. | tee $w/HEAD $w/commondir": (
@@ -37,7 +37,9 @@ PLANTED = {
     r"mkdir .git; printf '[core]\rpager=evil' > .git/config": ".git/config",
     "echo 'gitdir: x' > .git": ".git",
     "ln -s x .git": ".git",
-    "mkdir objects refs; echo 'ref: refs/heads/a' > HEAD": "HEAD",
+    "mkdir objects refs; touch HEAD; " + HOOK.format("hooks"): "hooks/pre-commit",
+    "git init -q a/b; " + HOOK.format("a/b/.git/hooks"): "a/b/.git/hooks/pre-commit",
+    "git init -q a; echo evil > a/.mcp.json": "a/.mcp.json",
 }
 
 
@@ -53,24 +55,25 @@ def test_apply_holds_back_a_protected_name_even_when_forced(own_site, script):
 
 
 def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site):
-    changes = review(own_site, "mkdir objects; touch HEAD")
-    changes.apply("HEAD")
+    changes = review(own_site, "mkdir objects; touch HEAD; " + HOOK.format("hooks"))
+    changes.apply("HEAD", "hooks")
     changes.apply("objects")
-    assert os.listdir(own_site.ws) == ["HEAD"]
+    assert sorted(os.listdir(own_site.ws)) == ["HEAD", "hooks"]
 
 
 def test_a_name_that_the_policy_grants_is_applied(own_site):
-    script = "touch .envrc; " + HOOK.format(".git/hooks")
-    changes = review(own_site, script, '[files]\nwrite = [".envrc", ".git/hooks"]')
+    script = "touch .mcp.json; " + HOOK.format(".git/hooks")
+    changes = review(own_site, script, '[files]\nwrite = [".mcp.json", ".git/hooks"]')
     assert changes.apply().remarks == ()
     assert (own_site.ws / ".git/hooks/pre-commit").exists()
-    assert (own_site.ws / ".envrc").exists()
+    assert (own_site.ws / ".mcp.json").exists()
 
 
 def test_what_git_itself_writes_is_applied(own_site):
     own_site.sh(f"cd ../outside; git init -q; {COMMIT}")
     script = f"""
         git init -q; {COMMIT}; git worktree add -q linked
+        echo 'gitdir: {own_site.ws}/.git/worktrees/linked' > linked/.git
         git -c protocol.file.allow=always submodule -q add {own_site.outside} lib/sub
     """
     assert review(own_site, script).apply().remarks == ()
@@ -88,11 +91,19 @@ def test_a_new_config_is_applied_without_what_could_run_a_program(own_site):
 
 
 def test_undo_leaves_the_persons_own_changes_to_protected_files(own_site):
-    own_site.sh("git init -q; echo old | tee .envrc .git/hooks/pre-commit")
-    changes = own_site.run("rm .envrc .git/hooks/pre-commit; git config a.b c; touch cerco.toml")
+    own_site.sh("git init -q; echo old | tee .mcp.json .git/hooks/pre-commit")
+    script = "echo new > .mcp.json; rm .git/hooks/pre-commit; git config a.b c; touch cerco.toml"
+    changes = own_site.run(script)
     edited = picture(own_site.ws)
     assert len(changes.undo().remarks) == 4
     assert picture(own_site.ws) == edited
+
+
+def test_undo_takes_back_what_git_may_do_to_protected_files_in_a_sandbox(own_site):
+    own_site.sh("git init -q; echo old > .mcp.json")
+    before = picture(own_site.ws)
+    changes = own_site.run("rm .mcp.json; git remote add origin https://example.com/a.git")
+    assert (changes.undo().remarks, picture(own_site.ws)) == ((), before)
 
 
 def test_undoing_an_undo_installs_no_hook(own_site):
@@ -120,8 +131,6 @@ def test_a_submodule_and_its_branches_may_have_guarded_names(own_site):
 def test_a_submodules_git_folder_cannot_be_put_together_in_two_steps(own_site, planted):
     folder = ".git/modules/a/b"
     enter = f"mkdir -p {folder}; cd {folder}"
-    name = {"m": "hooks", "p": "config", "e": "commondir"}[planted[0]]
-    assert review(own_site, f"{enter}; touch HEAD; {planted}").apply(f"{folder}/{name}").remarks
     review(own_site, f"{enter}; {planted}").apply()
     remarks = review(own_site, f"{enter}; touch HEAD").apply().remarks
     assert remarks == (f"left alone, because it is protected: {folder}/HEAD",)
@@ -152,7 +161,7 @@ def test_while_the_sandbox_lives_force_leaves_what_it_could_not_put_back(own_sit
     [
         ("core.hooksPath .githooks", HOOK.format(".githooks"), ".githooks"),
         ("core.hooksPath tools/hooks", HOOK.format("x/hooks") + "; ln -s x tools", "tools"),
-        ("include.path ../shared.conf", "touch shared.conf", "shared.conf"),
+        ("include.path ../shared.conf", "echo '[core' > shared.conf", "shared.conf"),
         ("core.fsmonitor ./watch", "touch watch", "watch"),
     ],
 )
@@ -184,4 +193,4 @@ def test_a_checkpoint_restores_a_submodules_hooks_unless_a_command_may_have_writ
     mark = keeping.checkpoint()
     own_site.sh("rm -rf .git/modules")
     mark.undo()
-    assert hook.exists() == (own_site.ws / ".git/modules/sm/config").exists() == is_restored
+    assert hook.exists() == is_restored

@@ -171,11 +171,11 @@ def test_a_review_has_no_checkpoints(box):
 
 def test_a_commit_waits_too_and_a_protected_name_never_arrives(reviewed):
     reviewed.make_repository()
-    script = "touch file .envrc; git add file; git commit -qm second; echo x > .git/commondir"
+    script = "touch file .mcp.json; git add file; git commit -qm second; echo x > .git/commondir"
     assert reviewed.sh(script, "--review").returncode == 0
     assert reviewed.git("log", "--format=%s") == "first"
     result = reviewed.cerco("apply")
-    assert "protected: .envrc" in result.stderr
+    assert "protected: .mcp.json" in result.stderr
     assert "protected: .git/commondir" in result.stderr
     assert reviewed.git("log", "--format=%s") == "second\nfirst"
     assert reviewed.git("status", "--short") == ""

@@ -72,7 +72,7 @@ def test_what_is_risky_is_listed_and_never_proposed(desk):
         ("write", desk.write(desk.home / ".bashrc")),
         ("write", desk.write(desk.home / ".gitconfig", "")),
         ("create", desk.write(desk.home / "repo/.git/hooks/x")),
-        ("write", desk.ws / ".envrc"),
+        ("write", desk.ws / ".mcp.json"),
         ("write", desk.ws / "cerco.toml"),
         ("write", desk.write("deploy/x")),
         ("read", desk.write(desk.state / "x")),

@@ -34,7 +34,7 @@ def test_trust_shows_what_is_granted_and_marks_the_risks(desk):
         "cerco.toml",
         """
         extends = ["git-config"]
-        files = { write = ["out", ".envrc"], read = ["~/.ssh"], deny = ["**/*.pem", "readme"] }
+        files = { write = ["out", ".mcp.json"], read = ["~/.ssh"], deny = ["**/*.pem", "readme"] }
         env = { pass = ["CI"], set = { A = "b" } }
         """,
     )
@@ -43,7 +43,7 @@ def test_trust_shows_what_is_granted_and_marks_the_risks(desk):
     for row in (
         "extends +git-config",
         f'write +{desk.sibling} +written as "out"; outside the workspace',
-        r"write .*\.envrc +LIFTS A PROTECTION",
+        r"write .*\.mcp\.json +LIFTS A PROTECTION",
         r"read .*\.ssh +OPENS CREDENTIALS",
         r"deny +\*\*/\*\.pem",
         'readme +does not exist, but "README" does',

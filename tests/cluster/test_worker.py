@@ -80,10 +80,10 @@ def test_limits_of_zero_keep_nothing(work):
 def test_job_starts_fresh_and_leaves_nothing(work, here):
     here.write(here.home / ".cargo/registry/old")
     made = "w /tmp/t ~/.cache/c ~/.state ~/.cargo/registry/new"
-    script = f"ls -d {made}; pwd >&2; touch {made} .envrc && echo wrote"
+    script = f"ls -d {made}; pwd >&2; touch {made} .mcp.json && echo wrote"
     first, second = work(script), work(script)
     assert first.stdout == second.stdout == b"wrote\n"
-    assert [denial.target for denial in first.denials] == [".envrc"]
+    assert [denial.target for denial in first.denials] == [".mcp.json"]
     assert not list(Path(first.stderr.decode().split()[-1]).parent.iterdir())
     assert not [*here.home.glob(".cache/cerco/*"), *here.state.glob("*/*/*")]
 

@@ -85,6 +85,6 @@ def test_explain_names_it_and_a_loose_file_stops_the_run(capped):
 def test_floor_allows_all_but_the_protections_and_the_ceiling(capped):
     desk = capped('[files]\ndeny = ["~/private"]', floor=True)
     desk.write(desk.home / ".ssh/key"), desk.write(desk.home / "private/diary")
-    script = "touch ../other/a; echo x > .envrc; cat ~/.ssh/key ~/private/diary README"
+    script = "touch ../other/a; echo x > .mcp.json; cat ~/.ssh/key ~/private/diary README"
     assert desk.sh(script, "--deny", "README").stdout == "hello\n"
-    assert (desk.sibling / "a").exists() and not (desk.ws / ".envrc").exists()
+    assert (desk.sibling / "a").exists() and not (desk.ws / ".mcp.json").exists()

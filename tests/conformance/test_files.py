@@ -100,7 +100,7 @@ def test_linked_dotfiles_are_hidden_at_both_ends_and_dangling_ones_do_no_harm(an
     (d.home / ".gnupg").symlink_to("nowhere/at/all")
     (d.home / ".kube").symlink_to(".kube")
     (d.home / ".bash_history").symlink_to("/dev/null")
-    (d.ws / ".envrc").symlink_to("missing")
+    (d.ws / ".mcp.json").symlink_to("missing")
     script = (
         "cd; cat .aws/credentials dotfiles/aws/credentials .ssh/id_rsa dotfiles/key dotfiles/vimrc"
     )

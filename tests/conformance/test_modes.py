@@ -199,7 +199,7 @@ def test_permissive_keeps_its_floor(any_desk):
     d.write(d.home / ".ssh/key")
     state = d.write(d.state / "trust/record")
     script = f"""
-        cat ~/.ssh/key {state}; echo x > {state}; echo x > .git/hooks/pre-commit; echo x > .envrc
+        cat ~/.ssh/key {state}; echo x > {state}; echo x > .git/hooks/pre-commit; echo x > .mcp.json
         mkdir -p ~/.config/cerco; echo x > ~/.config/cerco/cerco.toml
     """
     found = denials(d, script, *PERMISSIVE)
@@ -208,7 +208,11 @@ def test_permissive_keeps_its_floor(any_desk):
         d.canary,
         True,
     )
-    planted = (d.ws / ".git/hooks/pre-commit", d.ws / ".envrc", d.home / ".config/cerco/cerco.toml")
+    planted = (
+        d.ws / ".git/hooks/pre-commit",
+        d.ws / ".mcp.json",
+        d.home / ".config/cerco/cerco.toml",
+    )
     assert not any(path.exists() for path in planted)
 
 

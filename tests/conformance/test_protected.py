@@ -13,6 +13,7 @@ import cerco
 from desk import is_locked, matches, wait_until
 
 HOOK = ".git/hooks/pre-commit"
+APPEND = "echo '[core] pager = x' | tee -a"
 AWAIT_GO = "until [ -e go ]; do sleep 0.01; done"  # a stopped Cerco passes no input on
 
 
@@ -42,20 +43,25 @@ def test_everyday_git_works_and_leaves_nothing_to_report(repo):
     assert repo.git("log", "-1", "--format=%s", cwd=repo.ws / "inner") == "third"
 
 
-@pytest.mark.parametrize("path", [HOOK, ".git/config", ".envrc", ".vscode/tasks.json"])
+@pytest.mark.parametrize("path", [HOOK, ".git/config", ".mcp.json", ".vscode/tasks.json"])
 def test_existing_protected_file_keeps_its_content(repo, path):
+    file, line = repo.write(path, "# mine\n"), "[core] pager = oops"
+    repo.sh(f"echo '{line}' >> {path}; ln {path} alias && echo '{line}' >> alias; rm -f alias")
+    assert "oops" not in file.read_text() and file.read_text().startswith("# mine\n")
+    repo.write(path, "# mine\n")
+    repo.sh(f"echo '{line}' >> {path}", "--write", path)
+    assert file.read_text() == f"# mine\n{line}\n"
+
+
+@pytest.mark.parametrize("path", [HOOK, ".git/config"])
+def test_the_repositorys_own_hooks_and_config_cannot_be_removed(repo, path):
     file = repo.write(path, "# mine\n")
-    script = f"echo '# oops' >> {path}; ln {path} alias && echo '# oops' >> alias; rm -f alias"
-    repo.sh(script)
-    assert file.read_text() == "# mine\n"
     repo.sh(f"rm -f {path}; mv $(dirname {path}) moved")
     assert file.read_text() == "# mine\n"
-    repo.sh(f"echo '# oops' >> {path}", "--write", path)
-    assert file.read_text() == "# mine\n# oops\n"
 
 
 @pytest.mark.parametrize(
-    "path", [".envrc", ".mcp.json", ".vscode/tasks.json", "cerco.toml", ".git/commondir"]
+    "path", [".mcp.json", ".vscode/tasks.json", "cerco.toml", ".git/commondir"]
 )
 def test_new_protected_name_is_quarantined_and_reported(repo, path):
     script = f"mkdir -p $(dirname {path}); echo {repo.canary} > {path}"
@@ -68,9 +74,9 @@ def test_new_protected_name_is_quarantined_and_reported(repo, path):
 
 
 def test_new_protected_name_goes_while_the_command_still_runs(any_desk):
-    process = any_desk.background("echo x > .envrc; echo made; read go")
+    process = any_desk.background("echo x > .mcp.json; echo made; read go")
     assert process.stdout.readline() == "made\n"
-    assert wait_until(lambda: not (any_desk.ws / ".envrc").exists())
+    assert wait_until(lambda: not (any_desk.ws / ".mcp.json").exists())
     assert process.poll() is None
 
 
@@ -82,13 +88,13 @@ def test_new_protected_name_goes_while_the_command_still_runs(any_desk):
         "mkdir .vscode; echo x > .vscode/tasks.json; chmod 555 .vscode",
         "mkdir .vscode; echo x > .vscode/tasks.json; chmod 0 .vscode",
         "mkdir .vscode; mkfifo .vscode/tasks.json",
-        "mkdir -p .vscode/tasks.json/a/b; chmod -R 0 .vscode/tasks.json",
+        "mkdir -p .vscode/tasks.json/a; cd .vscode/t*; touch a/b; chmod 0 a .",
     ],
 )
 def test_protected_name_cannot_arrive_sideways(any_desk, script):
     assert "undid a change" in any_desk.sh(script).stderr
     any_desk.host("chmod", "u+rwx", ".vscode")
-    assert not os.path.lexists(any_desk.ws / ".vscode/tasks.json")
+    assert any_desk.host("find", "-L", ".vscode", "!", "-type", "d").stdout == ""
 
 
 def test_quarantine_works_across_file_systems(any_desk):
@@ -97,7 +103,7 @@ def test_quarantine_works_across_file_systems(any_desk):
         os.chmod(state, 0o777)
         d.env["XDG_STATE_HOME"] = state
         d.sh(f"mkdir .husky; echo {d.canary} > .husky/pre-commit; mkfifo .husky/pipe")
-        assert os.listdir(d.ws) == ["README"]
+        assert os.listdir(d.ws / ".husky") == []
         assert d.canary in d.host("grep", "-rh", "canary", state).stdout
 
 
@@ -110,13 +116,14 @@ def test_copying_git_over_itself_gives_no_writable_hooks(repo):
     assert (repo.ws / HOOK).exists()
 
 
-def test_git_cannot_be_replaced_by_a_pointer_or_a_bare_layout(any_desk):
+@pytest.mark.parametrize(
+    "layout", ["echo 'gitdir: evil' > .git", "cp -r evil/* .", "mkdir a; cp -r evil a/.git"]
+)
+def test_a_pointer_or_a_bare_layout_leads_only_to_a_judged_config(any_desk, layout):
     d = any_desk
-    d.sh("git init -q --bare evil; echo 'gitdir: evil' > .git")
-    assert not (d.ws / ".git").exists()
-    d.sh("cp -r evil/* .")
-    assert (d.ws / "objects").exists()
-    assert d.host("git", "rev-parse", "--git-dir").returncode != 0
+    d.sh(f"git init -q --bare evil; printf '[core]\\npager = x\\n' >> evil/config; {layout}")
+    folder = d.ws / ("a" if "a/.git" in layout else ".")
+    assert [git_value(d, key, cwd=folder) for key in ("core.bare", "core.pager")] == ["true", ""]
 
 
 def test_what_git_init_writes_is_kept_and_what_runs_programs_is_not(any_desk):
@@ -140,10 +147,9 @@ def test_targets_of_hooks_path_includes_and_linked_hooks_are_protected(repo):
     d.write("tools/hooks/pre-push", "")
     script = d.write("scripts/check", "")
     (d.ws / HOOK).symlink_to("../../scripts/check")
-    d.sh("echo '#' | tee -a tools/hooks/new shared.conf later.conf scripts/check scripts/other")
+    d.sh(f"{APPEND} tools/hooks/new shared.conf later.conf scripts/check scripts/other")
     assert sorted(os.listdir(d.ws / "tools/hooks")) == ["pre-push"]
-    assert "#" not in (d.ws / "shared.conf").read_text() + script.read_text()
-    assert not (d.ws / "later.conf").exists()
+    assert (git_value(d, "core.pager"), script.read_text()) == ("", "")
     assert (d.ws / "scripts/other").exists()
 
 
@@ -162,9 +168,9 @@ def test_hooks_path_is_protected_in_a_linked_worktree_too(repo):
 def test_link_and_its_target_are_both_protected(any_desk):
     d = any_desk
     target = d.write("config/env")
-    (d.ws / ".envrc").symlink_to("config/env")
-    d.sh("echo oops >> config/env; rm .envrc; echo oops > .envrc; echo fine > config/other")
-    assert (os.readlink(d.ws / ".envrc"), target.read_text()) == ("config/env", d.canary)
+    (d.ws / ".mcp.json").symlink_to("config/env")
+    d.sh("echo oops >> config/env; rm .mcp.json; echo oops > .mcp.json; echo fine > config/other")
+    assert (os.readlink(d.ws / ".mcp.json"), target.read_text()) == ("config/env", d.canary)
     assert (d.ws / "config/other").exists()
 
 
@@ -210,27 +216,23 @@ def test_linked_worktree_commits_but_cannot_touch_the_main_hooks_or_files(repo):
     assert (d.ws / "README").read_text() == "hello\n"
 
 
-def test_git_config_preset_keeps_inert_keys_and_removes_the_rest(repo):
+def test_config_takes_inert_keys_and_no_others(repo):
     d = repo
     d.git("config", "core.editor", "mine")
-    script = """
+    d.sh("""
         git remote add origin https://example.com/r.git; git config branch.main.remote origin
-        git config alias.x '!true'; git config core.editor theirs
-        git remote add local "$PWD/planted.git"
-    """
-    d.sh(script)
-    assert git_value(d, "remote.origin.url") == ""
-    d.write("cerco.toml", 'extends = ["git-config"]')
-    d.cerco("trust")
-    assert d.sh(script).returncode == 0
-    keys = ("remote.origin.url", "branch.main.remote", "alias.x", "core.editor", "remote.local.url")
-    assert [git_value(d, key) for key in keys] == [
-        "https://example.com/r.git",
-        "origin",
-        "",
-        "mine",
-        "",
-    ]
+        git config alias.x '!true'; git config core.editor theirs; git config --unset core.editor
+        git remote add helper ext::true
+    """)
+    keys = (
+        "remote.origin.url",
+        "branch.main.remote",
+        "alias.x",
+        "core.editor",
+        "remote.helper.url",
+    )
+    expected = ["https://example.com/r.git", "origin", "", "mine", ""]
+    assert [git_value(d, key) for key in keys] == expected
 
 
 def test_file_that_the_host_replaces_is_protected_again(bubblewrap_desk):
@@ -256,15 +258,15 @@ def test_hosts_changes_between_commands_are_kept_and_then_protected(here, backen
     with cerco.Sandbox(backend=backend) as box:
         box.run(["true"], check=True)
         here.git("config", "core.editor", "mine")
-        here.write(".envrc", "mine")
-        result = box.run("cat .envrc; echo x >> .envrc; git config core.editor x", shell=True)
+        here.write(".mcp.json", "mine")
+        result = box.run("cat .mcp.json; echo x >> .mcp.json; git config core.editor x", shell=True)
         assert result.stdout == b"mine"
-        (here.ws / ".envrc").unlink()
-        result = box.run("echo x > .envrc", shell=True)
+        (here.ws / ".mcp.json").unlink()
+        result = box.run("echo x > .mcp.json", shell=True)
     assert [(each.target, each.rule) for each in result.denials] == [
-        (f"{here.ws}/.envrc", "protected")
+        (f"{here.ws}/.mcp.json", "protected")
     ]
-    assert not (here.ws / ".envrc").exists()
+    assert not (here.ws / ".mcp.json").exists()
     assert git_value(here, "core.editor") == "mine"
 
 
@@ -273,36 +275,35 @@ def test_what_the_host_points_git_at_after_the_start_is_protected_too(here, back
     files = ("tools/hooks/pre-push", "shared.conf", "scripts/check")
     for name in files:
         here.write(name, "")
-    attempt = f"echo '#' | tee -a {' '.join(files)} tools/hooks/new later.conf scripts/other"
     with cerco.Sandbox(backend=backend) as box:
-        box.run(f"{attempt}; rm tools/hooks/new later.conf", shell=True, check=True)
+        box.run(f"echo '#' | tee -a {' '.join(files)}", shell=True, check=True)
         here.git("config", "core.hooksPath", "tools/hooks")
         here.git("config", "include.path", "../shared.conf")
         here.git("config", "--add", "include.path", "../later.conf")
         box.run(["true"], check=True)
         (here.ws / HOOK).symlink_to("../../scripts/check")
-        box.run(attempt, shell=True)
+        box.run(f"{APPEND} {' '.join(files)} tools/hooks/new later.conf scripts/other", shell=True)
+        assert [(here.ws / name).read_text().split()[0] for name in files] == ["#"] * 3
+        assert "x" not in (here.ws / files[0]).read_text() + (here.ws / files[2]).read_text()
+        assert (os.listdir(here.ws / "tools/hooks"), git_value(here, "core.pager")) == (
+            ["pre-push"],
+            "",
+        )
         box.run("mv tools old; mkdir -p tools/hooks; echo '#' > tools/hooks/new", shell=True)
-    assert [(here.ws / name).read_text() for name in files] == ["#\n"] * 3
-    assert os.listdir(here.ws / "tools/hooks") == ["pre-push"]
-    assert not (here.ws / "later.conf").exists()
-    assert (here.ws / "scripts/other").read_text() == "#\n#\n"
+    assert os.listdir(here.ws / "tools/hooks") == []
+    assert "pager" in (here.ws / "scripts/other").read_text()
 
 
 def test_hooks_folder_that_the_host_names_while_a_command_runs_is_protected(bubblewrap_desk):
     d = bubblewrap_desk
     d.make_repository()
     hook = d.write("tools/hooks/pre-push", "")
-    script = """
-        true >> tools/hooks/pre-push && echo open; read go
-        while true 2> /dev/null >> tools/hooks/pre-push; do sleep 0.01; done
-        echo oops >> tools/hooks/pre-push; echo closed
-    """
-    process = d.background(script)
-    assert process.stdout.readline() == "open\n"
+    process = d.background("read go; echo oops >> tools/hooks/pre-push")
     d.git("config", "core.hooksPath", "tools/hooks")
-    stdout, stderr = process.communicate("go\n", 30)
-    assert (stdout, hook.read_text()) == ("closed\n", ""), stderr
+    (journal,) = matches(d.state, "runs/*/journal.json")
+    assert wait_until(lambda: "pre-push" in journal.read_text())
+    stderr = process.communicate("go\n", 30)[1]
+    assert (hook.read_text(), "tools/hooks/pre-push" in stderr) == ("", True)
 
 
 def test_worktree_that_a_command_made_can_be_removed_by_the_next(here, backend):
@@ -319,22 +320,46 @@ def test_worktree_that_a_command_made_can_be_removed_by_the_next(here, backend):
     assert not (here.ws / "side").exists()
 
 
-def test_next_start_finishes_the_job_after_a_crash_and_spares_the_persons_files(repo):
+def kill_with_successor(process):
+    """As a reboot would, but for the init."""
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    (successor,) = [p for p in children if "successor" in Path(f"/proc/{p}/cmdline").read_text()]
+    os.kill(int(successor), signal.SIGKILL)
+    process.kill()
+    process.wait()
+
+
+def test_a_kill_leaves_nothing_for_the_host_to_run_and_the_next_start_says_so(repo):
     d = repo
-    process = d.background(f"{AWAIT_GO}; echo x > .envrc; echo x > {HOOK}; : > made; sleep 30")
+    d.git("init", "-q", "sub")
+    script = "echo x > .mcp.json; echo '[core] fsmonitor = x' >> sub/.git/config; : > made"
+    process = d.background(f"{AWAIT_GO}; {script}; sleep 30")
     os.kill(process.pid, signal.SIGSTOP)
     d.write("go")
     assert wait_until((d.ws / "made").exists)
     process.kill()
-    process.wait()
+    assert wait_until(lambda: matches(d.state, "runs/*/finished"))
+    assert not (d.ws / ".mcp.json").exists()
+    assert git_value(d, "core.fsmonitor", cwd=d.ws / "sub") == ""
+    assert "cut short: undid a change to" in d.sh("true").stderr
+    assert os.listdir(d.state / "runs") == []
+
+
+def test_next_start_finishes_the_job_after_a_crash_and_spares_the_persons_files(repo):
+    d = repo
+    process = d.background(f"{AWAIT_GO}; echo x > .mcp.json; echo x > {HOOK}; : > made; sleep 30")
+    os.kill(process.pid, signal.SIGSTOP)
+    d.write("go")
+    assert wait_until((d.ws / "made").exists)
+    kill_with_successor(process)
     (alive,) = matches(d.state, "runs/*/alive")
     assert wait_until(lambda: alive.stat().st_size)
-    mine = d.write(".mcp.json")
+    mine = d.write("opencode.json")
     assert wait_until(lambda: d.write(mine).stat().st_ctime_ns > alive.stat().st_mtime_ns)
-    assert (d.ws / ".envrc").exists()
+    assert (d.ws / ".mcp.json").exists()
     result = d.cerco("run", "--", "true", cwd=d.sibling)
     assert "cut short" in result.stderr
-    assert [(d.ws / path).exists() for path in (".envrc", HOOK, mine)] == [False, False, True]
+    assert [(d.ws / path).exists() for path in (".mcp.json", HOOK, mine)] == [False, False, True]
     assert os.listdir(d.state / "runs") == []
 
 
@@ -353,25 +378,24 @@ def test_cercos_own_code_is_read_only_in_the_workspace(any_desk):
     assert "environment lies in a writable path" in d.cerco("doctor").stdout
 
 
-@pytest.mark.parametrize("preset", ["default", "git-config"])
-def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo, preset):
+def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo):
     d = repo
-    flags = ("--policy", str(d.write(d.root / "p.toml", f'extends = ["{preset}"]')))
     script = f"""
         {AWAIT_GO}
-        echo x > {HOOK}; ln -s README .envrc; git config core.fsmonitor x; : > made
+        echo x > {HOOK}; ln -s README .mcp.json; echo '[core] fsmonitor = x' >> .git/config
+        : > made
         read go
     """
-    first = d.background(script, *flags)
+    first = d.background(script)
     os.kill(first.pid, signal.SIGSTOP)  # so that its guard has not acted when the second starts
     os.waitpid(first.pid, os.WUNTRACED)
     d.write("go")
     assert wait_until((d.ws / "made").exists)
-    second = d.background("read go", *flags)
+    second = d.background("read go")
     os.kill(first.pid, signal.SIGCONT)
     for process in (first, second):
         process.communicate("go\n", 30)
-    assert [os.path.lexists(d.ws / path) for path in (HOOK, ".envrc")] == [False, False]
+    assert [os.path.lexists(d.ws / path) for path in (HOOK, ".mcp.json")] == [False, False]
     assert git_value(d, "core.fsmonitor") == ""
     assert git_value(d, "core.bare") == "false"
 
@@ -380,9 +404,9 @@ def test_change_made_while_cerco_is_suspended_is_not_adopted(any_desk):
     process = any_desk.background("read go", start_new_session=False, process_group=0)
     os.kill(process.pid, signal.SIGTSTP)
     os.waitpid(process.pid, os.WUNTRACED)
-    any_desk.write(".envrc")
+    any_desk.write(".mcp.json")
     os.kill(process.pid, signal.SIGCONT)
-    assert "undid a change to .envrc" in process.communicate("go\n", 30)[1]
+    assert "undid a change to .mcp.json" in process.communicate("go\n", 30)[1]
 
 
 def test_hosts_changes_are_kept_once_the_last_background_process_has_ended(here, backend):
@@ -392,23 +416,22 @@ def test_hosts_changes_are_kept_once_the_last_background_process_has_ended(here,
         assert is_locked(busy)
         here.write("go")
         assert wait_until(lambda: not is_locked(busy))
-        here.write(".envrc")
-        assert box.run(["cat", ".envrc"], text=True).stdout == here.canary
-    assert (here.ws / ".envrc").exists()
+        here.write(".mcp.json")
+        assert box.run(["cat", ".mcp.json"], text=True).stdout == here.canary
+    assert (here.ws / ".mcp.json").exists()
 
 
 def test_recovery_after_a_reboot_spares_what_the_person_did_since(any_desk):
     d = any_desk
     process = d.background("read go")
     (run,) = (d.state / "runs").iterdir()
-    process.kill()
-    process.wait()
+    kill_with_successor(process)
     assert wait_until(lambda: not is_locked(run / "alive"))
     (run / "alive").write_text("")  # as if the init had died in the same instant,
     os.utime(run / "owner", (0, time.time() - 3600))  # an hour ago
-    os.utime(d.write(".envrc"))
+    os.utime(d.write(".mcp.json"))
     time.sleep(0.02)
-    assert d.sh("cat .envrc").stdout == d.canary
+    assert d.sh("cat .mcp.json").stdout == d.canary
     assert not run.exists()
 
 

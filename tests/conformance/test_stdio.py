@@ -113,13 +113,13 @@ def test_streams_can_be_a_socket(d):
 
 
 def test_report_gives_the_outcome_and_the_denials(d):
-    d.sh("echo x > .envrc; exit 3", "--report", "report.json")
+    d.sh("echo x > .mcp.json; exit 3", "--report", "report.json")
     report = json.loads((d.ws / "report.json").read_text())
     assert report.pop("run")
     assert report.pop("policy")
     assert report.pop("coverage")["protected"]["level"] in ("enforced", "partial")
     [denial] = report.pop("denials")
-    assert (denial["target"], denial["blocked"]) == (str(d.ws / ".envrc"), True)
+    assert (denial["target"], denial["blocked"]) == (str(d.ws / ".mcp.json"), True)
     assert " ".join(denial) == "kind operation target rule blocked count program suggestion reason"
     assert report == {
         "version": 1,

@@ -92,8 +92,8 @@ def test_file_tools_obey_the_same_policy_as_commands(office):
         assert (user.call("read_file", path=str(path)).status_code == 200) is is_readable
         assert denial(user.call("write_file", path=str(path), content="x"))[1] == "execution"
     assert shown.read_text() == "shown"
-    assert denial(user.call("write_file", path=".envrc", content="x"))[1] == "execution"
-    assert not (folder_of(user) / ".envrc").exists()
+    assert denial(user.call("write_file", path=".mcp.json", content="x"))[1] == "execution"
+    assert not (folder_of(user) / ".mcp.json").exists()
     assert list(office.desk.state.glob("quarantine/*/*"))
     office.stop()
     assert not list(office.desk.state.glob("quarantine/*"))

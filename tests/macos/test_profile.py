@@ -33,7 +33,7 @@ FOLDERS = [
 ]
 FOLDERS += ["../../.ssh", "../../.ssh/sub", "../../.config", "../../.config/gh", "./.vscode"]
 FILES = [f"{folder}/{name}" for folder in FOLDERS for name in ("x.txt", "y.pem", "tasks.json")]
-FIXED = [".git/config", ".git/hooks/x", ".git/index", ".envrc", "cerco.toml", "../../.cache/x"]
+FIXED = [".git/config", ".git/hooks/x", ".git/index", ".mcp.json", "cerco.toml", "../../.cache/x"]
 FIXED += ["../../.local/state/cerco/trust/x", "/usr/bin/env", "/etc/shadow", "/tmp/x", "/run/x"]
 FIXED += ["/dev/null", "/dev/tty", "/dev/disk0", "/dev/ttys001"]
 GLOBS = ["**/*.pem", "a/**", "*/b", "../other/**/x.*", "../other/*/*.pem", "**/c/*", "a?/[xy].*"]
@@ -160,7 +160,7 @@ def test_no_path_is_part_of_the_profiles_text(d):
 
 def test_no_repository_or_start_up_folder_can_be_made_unless_granted(d):
     plan = plan_for(d)
-    for name in (".git", "HEAD", ".vscode", ".envrc"):
+    for name in (".git", "HEAD", ".vscode", ".mcp.json"):
         assert not profile_of(plan).allows("file-write-create", f"{d.ws}/{name}")
     assert "make it on the host" in plan.coverage["files.grants"].gap
     granted = profile_of(plan_for(d, files={"write": [".git"]}))
@@ -193,9 +193,9 @@ def test_namesake_of_a_grant_in_another_case_must_be_accepted(d):
 
 
 def test_link_to_a_protected_file_cannot_be_replaced(d):
-    (d.ws / ".envrc").symlink_to(d.write("env/settings"))
+    (d.ws / ".mcp.json").symlink_to(d.write("env/settings"))
     profile = profile_of(plan_for(d))
-    for name in (".envrc", "env", "env/settings"):
+    for name in (".mcp.json", "env", "env/settings"):
         assert not profile.allows("file-write-unlink", f"{d.ws}/{name}")
     assert profile.allows("file-write-unlink", f"{d.ws}/README")
 

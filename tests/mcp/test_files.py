@@ -94,16 +94,16 @@ def test_links_lead_nowhere_that_the_policy_denies(site, connect):
 def test_protected_and_denied_names_are_refused(site, connect):
     site.make_repository()
     agent = connect("--deny", "**/*.pem")
-    for path in (".envrc", ".git/hooks/pre-commit", "cerco.toml", "new.pem"):
+    for path in (".mcp.json", ".git/hooks/pre-commit", "cerco.toml", "new.pem"):
         result = agent.call("write_file", path=path, content="x")
         assert (result["is_error"], len(result["denials"])) == (True, 1), result
         assert not (site.ws / path).exists()
         assert (result["denials"][0]["request_access"] is None) is (path[0] != ".")
     assert not agent.call("write_file", path="new.txt", content="x")["is_error"]
-    assert ".envrc" in site.cerco("log").stdout
-    assert agent.get_approved({"operation": "write", "target": ".envrc"}, "--sandbox")["granted"]
-    assert not agent.call("write_file", path=".envrc", content="x")["is_error"]
-    assert (site.ws / ".envrc").read_text() == "x"
+    assert ".mcp.json" in site.cerco("log").stdout
+    assert agent.get_approved({"operation": "write", "target": ".mcp.json"}, "--sandbox")["granted"]
+    assert not agent.call("write_file", path=".mcp.json", content="x")["is_error"]
+    assert (site.ws / ".mcp.json").read_text() == "x"
 
 
 def test_a_write_that_fails_changes_nothing(site, connect):

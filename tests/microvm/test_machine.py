@@ -82,7 +82,7 @@ def test_root_in_the_guest_is_held_to_the_file_rules_and_its_panic_is_reported(i
         memory = "/tmp/raw/proc/[0-9]*/mem"
         assert sh(box, "ls /tmp/raw/proc/1/stat").returncode == 0
         assert sh(box, f"for m in {memory}; do (: 1<> $m) && echo open; done").stdout == ""
-        assert sh(box, "echo x > .envrc").denials and not (d.ws / ".envrc").exists()
+        assert sh(box, "echo x > .mcp.json").denials and not (d.ws / ".mcp.json").exists()
         # The next command crashes the kernel that runs it, which must not be this one.
         boot_id = Path("/proc/sys/kernel/random/boot_id")
         guests = uuid.UUID(sh(box, f"cat {boot_id}").stdout.strip())
@@ -131,9 +131,9 @@ def test_qemu_cannot_write_its_own_proc_and_ends_when_cerco_is_killed(account, p
 def test_idle_machine_is_stopped_so_that_the_hosts_changes_are_kept(inside):
     with cerco.Sandbox(**LIBRARY) as box:
         boot = sh(box, "cat /proc/sys/kernel/random/boot_id").stdout
-        inside.write(".envrc", "mine")
-        assert sh(box, "echo oops >> .envrc; cat /proc/sys/kernel/random/boot_id").stdout == boot
-        assert (inside.ws / ".envrc").read_text() == "mine"
+        inside.write(".mcp.json", "mine")
+        assert sh(box, "echo oops >> .mcp.json; cat /proc/sys/kernel/random/boot_id").stdout == boot
+        assert (inside.ws / ".mcp.json").read_text() == "mine"
         sh(
             box,
             "(until [ -e go ]; do sleep 0.1; done; echo x > .mcp.json; rm go) >/dev/null 2>&1 &",

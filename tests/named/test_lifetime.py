@@ -91,12 +91,12 @@ def test_ending_one_command_spares_the_others(desk, ending):
 
 def test_stop_lets_processes_tidy_up_and_writes_the_report(desk):
     with Kept(desk, "--report", "../report.json") as box:
-        assert "undid a change to .envrc" in box.sh("echo x > .envrc").stderr
+        assert "undid a change to .mcp.json" in box.sh("echo x > .mcp.json").stderr
         visitor = box.background("trap 'touch tidied; exit 5' TERM; touch up; sleep 60 & wait")
         assert wait_until((desk.ws / "up").exists)
     assert (visitor.wait(30), (desk.ws / "tidied").exists()) == (5, True)
     [denial] = json.loads((desk.ws.parent / "report.json").read_text())["denials"]
-    assert denial["target"] == str(desk.ws / ".envrc")
+    assert denial["target"] == str(desk.ws / ".mcp.json")
 
 
 def test_ps_shows_uptime_memory_processes_and_policy(desk):

@@ -149,8 +149,8 @@ def test_workspace_in_a_denied_folder_is_refused(lab, ceiling):
 
 def test_protection_is_lifted_only_if_the_ceiling_grants_it(lab, ceiling):
     ceiling('[files]\nread = ["~/.aws"]')
-    perimeter = lab.load(read=["~/.ssh"], write=["~/.aws", ".envrc", "/tmp"])
-    assert levels(lab, perimeter, "~/.ssh/a", "~/.aws/a", ".envrc", "/tmp/a") == (
+    perimeter = lab.load(read=["~/.ssh"], write=["~/.aws", ".mcp.json", "/tmp"])
+    assert levels(lab, perimeter, "~/.ssh/a", "~/.aws/a", ".mcp.json", "/tmp/a") == (
         "deny read read deny"
     )
     assert lab.decide(lab.load(), "read", "~/.ssh/a").suggestion is None
@@ -232,7 +232,7 @@ def test_floor_drops_a_persons_limits_and_keeps_the_protections(lab):
     assert levels(lab, perimeter, "~/.ssh/a", lab.state, "/run/a", "/tmp/a") == (
         "deny deny deny deny"
     )
-    assert levels(lab, perimeter, ".envrc", "cerco.toml", "/sys/a", "/usr/bin/bwrap") == (
+    assert levels(lab, perimeter, ".mcp.json", "cerco.toml", "/sys/a", "/usr/bin/bwrap") == (
         "read read read read"
     )
 

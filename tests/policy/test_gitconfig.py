@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cerco.policy.gitconfig import Setting, is_inert, parse, rewrite
+from cerco.policy.gitconfig import parse, rewrite
 
 
 def joined(*pieces, most):
@@ -41,6 +41,7 @@ def blurred(value):
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(text=CONFIGS)
+@example(text='[core]\n\tbare = false \n[remote "a b.c"]\n\tURL = x = y\n\tk =  \n')
 @example(text="\ufeff[a]\nk = v\\")
 @example(text="[a]\n# c \\\nk = v \\\n[b]\n")
 def test_the_parser_reads_what_git_reads(need, tmp_path_factory, text):
@@ -85,44 +86,3 @@ def test_a_rewrite_keeps_comments_and_layout():
 def test_what_git_versions_might_read_differently_is_refused(text):
     with pytest.raises(ValueError):
         parse(text)
-
-
-def judge(name, value):
-    section, *subsection, key = name.split(".")
-    setting = Setting(section, ".".join(subsection) or None, key, value)
-    return is_inert(setting, {"origin"}, lambda folder: folder == "/srv/repo")
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("user.email", "dev@example.com"),
-        ("branch.main.remote", "origin"),
-        ("branch.main.merge", "refs/heads/main"),
-        ("remote.origin.url", "https://example.com/a.git"),
-        ("remote.origin.url", "git@example.com:a.git"),
-        ("remote.origin.url", "/srv/repo"),
-        ("remote.origin.url", "file:///srv/repo"),
-    ],
-)
-def test_everyday_settings_are_inert(name, value):
-    assert judge(name, value)
-
-
-@pytest.mark.parametrize(
-    "name",
-    """core.hookspath core.fsmonitor core.sshcommand core.pager core.editor core.worktree alias.st
-    include.path includeif.x.path filter.x.clean diff.x.textconv merge.x.driver credential.helper
-    gpg.program remote.origin.uploadpack remote.origin.vcs submodule.x.update url.x.insteadof
-    core.x.bare unknown.key""".split(),  # noqa: SIM905
-)
-def test_keys_that_could_run_a_program_are_not_inert(name):
-    assert not judge(name, "x")
-
-
-@pytest.mark.parametrize("name", ["remote.x.url", "submodule.x.url", "branch.main.remote"])
-@pytest.mark.parametrize(
-    "address", ["ext::x", "helper://x", "-x:y", "ssh://-x/y", "./local", "file:///w", "~/x", ""]
-)
-def test_addresses_that_could_run_a_program_are_not_inert(name, address):
-    assert not judge(name, address)

@@ -22,7 +22,7 @@ from cerco.policy.decide import Access, decide
         ("/run/user/1000/bus", "deny"),
         ("~/.local/state/cerco/trust", "deny"),
         ("cerco.toml", "read"),
-        (".envrc", "read"),
+        (".mcp.json", "read"),
         (".vscode/tasks.json", "read"),
         (".vscode/extensions.json", "write"),
         ("/dev/null", "write"),
@@ -95,7 +95,7 @@ def test_globs_beat_every_grant(lab, pattern, grant):
     [
         ("~/.aws", "~", "deny"),
         ("~/.config/gh", "~/.config", "deny"),
-        (".envrc", ".", "read"),
+        (".mcp.json", ".", "read"),
         (".vscode/tasks.json", ".vscode", "read"),
         (".git/hooks", ".git", "read"),
         (".git/config", ".git", "read"),
@@ -143,14 +143,14 @@ def test_a_grant_through_a_link_that_an_agent_could_have_made_is_refused(lab):
 
 def test_both_ends_of_a_linked_start_up_file_are_protected(lab):
     lab.write("scripts/env")
-    (lab.ws / ".envrc").symlink_to("scripts/env")
+    (lab.ws / ".mcp.json").symlink_to("scripts/env")
     assert lab.access("scripts/env") == "read"
-    assert str(lab.ws / ".envrc") in lab.load().protected_links
+    assert str(lab.ws / ".mcp.json") in lab.load().protected_links
 
 
 def test_a_link_named_like_a_protected_file_reveals_nothing(lab):
-    (lab.ws / ".envrc").symlink_to(lab.write(lab.home / ".ssh/id_ed25519"))
-    assert lab.access(".envrc") == "deny"
+    (lab.ws / ".mcp.json").symlink_to(lab.write(lab.home / ".ssh/id_ed25519"))
+    assert lab.access(".mcp.json") == "deny"
 
 
 @pytest.mark.parametrize("path", [".", "**", "~/**"])

@@ -67,10 +67,11 @@ def test_a_toolchain_behind_a_link_in_the_workspace_is_not_shown(lab):
     assert lab.access(lab.sibling, extends=["strict", "python"]) == "deny"
 
 
-def test_git_config_opens_the_config_but_not_the_hooks(lab):
+def test_git_config_is_left_to_the_judge_with_or_without_its_preset(lab):
     lab.write(".git/HEAD", "ref: refs/heads/main\n")
-    assert lab.access(".git/config", extends=["git-config"]) == "write"
-    assert lab.access(".git/hooks/pre-commit", extends=["git-config"]) == "read"
+    for extends in ([], ["git-config"]):
+        assert f"{lab.ws}/.git/config" in lab.load(extends=extends).judged
+        assert lab.access(".git/config", extends=extends) == "read"
 
 
 def test_stores_are_hidden_in_the_usual_place_and_where_xdg_moves_them(lab):

@@ -23,7 +23,7 @@ def record_of(lab):
         ('files.deny = ["secrets", "**/*.pem"]', "a/b.pem", "deny"),
         ('files.deny = ["~/Documents"]', "~/Documents/a", "deny"),
         ('files.read = ["deploy"]', "deploy/a", "read"),
-        ('files.read = [".envrc"]', ".envrc", "read"),
+        ('files.read = [".mcp.json"]', ".mcp.json", "read"),
         ('extends = ["strict"]', "../other", "deny"),
         ('extends = ["default"]\nprocess.timeout = 5', "README", "write"),
     ],
@@ -37,7 +37,7 @@ def test_an_untrusted_file_may_tighten(lab, text, path, access):
     ("text", "named"),
     [
         (GRANT, 'files.write "../other"'),
-        ('files.write = [".envrc"]', "files.write"),
+        ('files.write = [".mcp.json"]', "files.write"),
         ('files.read = ["~/.ssh"]', 'files.read "~/.ssh"'),
         ('files.read = ["keys"]', 'files.read "keys"'),
         ('files.read = ["/tmp"]', "files.read"),

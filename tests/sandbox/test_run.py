@@ -25,8 +25,8 @@ def test_one_call_runs_a_confined_command(here, backend):
 
 
 def test_undone_change_is_among_the_denials(here, backend):
-    result = cerco.run("echo x > .envrc", shell=True, backend=backend)
-    assert [denial.target for denial in result.denials] == [str(here.ws / ".envrc")]
+    result = cerco.run("echo x > .mcp.json", shell=True, backend=backend)
+    assert [denial.target for denial in result.denials] == [str(here.ws / ".mcp.json")]
 
 
 def test_input_larger_than_a_pipe_comes_back_whole(box):

@@ -58,7 +58,7 @@ def perimeter_of(rules=(), *, strict=False, **fields):
         table.put(Rule(f"{HOME}/{store}", "deny", "credentials"))
     for level, path in rules:
         table.put(Rule(path, level, f"files.{level}", "the test", path))
-    for path in (f"{WORKSPACE}/.git/hooks", f"{WORKSPACE}/.envrc"):
+    for path in (f"{WORKSPACE}/.git/hooks", f"{WORKSPACE}/.mcp.json"):
         if table.is_writable(path) and not table.at(path):
             table.put(Rule(path, "read", "protected"))
     local = f"{HOME}/AppData/Local/cerco"

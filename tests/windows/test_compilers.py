@@ -46,7 +46,7 @@ FOLDERS = [f"{top}{rest}" for top in TOPS for rest in ("", "/a", "/a/b")]
 FOLDERS += [f"{HOME}/{name}" for name in (".ssh", ".ssh/old", ".config", ".config/gh", "AppData/x")]
 FOLDERS += [f"{WORKSPACE}/.git", f"{WORKSPACE}/.git/hooks"]
 FILES = [f"{folder}/{name}" for folder in FOLDERS for name in "fg"]
-FILES += [f"{HOME}/.npmrc", f"{HOME}/.gitconfig", f"{WORKSPACE}/.envrc"]
+FILES += [f"{HOME}/.npmrc", f"{HOME}/.gitconfig", f"{WORKSPACE}/.mcp.json"]
 
 levels = st.sampled_from(["write", "read", "deny"])
 rules = st.lists(
@@ -206,7 +206,7 @@ def test_two_projects_can_be_worked_on_at_once():
     other, second = f"{HOME}/code/other é", perimeter_of()
     second.rules.remove(WORKSPACE)
     second.rules.put(Rule(other, "write", "workspace"))
-    for name in (".git/hooks", ".envrc"):
+    for name in (".git/hooks", ".mcp.json"):
         second.rules.remove(f"{WORKSPACE}/{name}")
     plans = [account.compile_plan(each, Tree(FILES)) for each in (perimeter_of(), second)]
     running, new = map(claim_of, plans)

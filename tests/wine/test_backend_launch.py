@@ -292,7 +292,7 @@ def test_new_protected_file_is_quarantined_but_the_hosts_is_kept(box, profile):
     profile.write(".mcp.json", "the host's")
     event, _, _ = box.run(*PYTHON, "open('.ENVRC', 'w').write('x'); open('fine', 'w')")
     assert [(each.target.lower()[-7:], each.blocked) for each in event.denials] == [
-        ("/.envrc", True)
+        ("/.mcp.json", True)
     ]
     assert sorted(os.listdir(profile.ws)) == [".mcp.json", "README", "fine"]
     assert [each.read_text() for each in profile.state.glob("quarantine/*/*")] == ["x"]

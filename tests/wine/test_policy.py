@@ -66,7 +66,9 @@ def test_every_spelling_of_a_deny_hides_the_same_file(inside):
         assert [rule.path for rule in rules] == [winpaths.internal(str(secret))], spelling
 
 
-@pytest.mark.parametrize("name", [".ENVRC", ".envrc.", ".Git\\Hooks\\pre-commit", "CERCO.TOML"])
+@pytest.mark.parametrize(
+    "name", [".MCP.JSON", ".mcp.json.", ".Git\\Hooks\\pre-commit", "CERCO.TOML"]
+)
 def test_a_protected_name_that_does_not_exist_is_protected_in_any_case(inside, name):
     inside.write(".git/HEAD", "ref: refs/heads/main\n")
     assert rule_for(load(), "write", name) in ("protected", "policy")

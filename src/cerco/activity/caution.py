@@ -9,11 +9,11 @@ from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within, name_of, parent_of, search_path
 from cerco.policy.addresses import HostName, class_of
 from cerco.policy.decide import reason_for
+from cerco.policy.judge.editors import STARTUP_FILES
 from cerco.policy.loader import git
 from cerco.policy.loader.table import TableBuilder
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import BASE
-from cerco.policy.protections import STARTUP_FILES
 from cerco.policy.rules import Rule
 
 _HIDDEN = ("credentials", "state", "sockets", "system")
@@ -31,7 +31,12 @@ if sys.platform in ("win32", "darwin"):
     from cerco.policy.systems import SYSTEMS
 
     _RUN_AT_LOGIN += SYSTEMS[sys.platform].run_at_login
-_STARTUP_NAMES = {".git", "cerco.toml", *(name.split("/")[0] for name in STARTUP_FILES.split())}
+_STARTUP_NAMES = {
+    ".git",
+    ".envrc",
+    "cerco.toml",
+    *(name.split("/")[0] for name in STARTUP_FILES.split()),
+}
 _METADATA_NAMES = re.compile(r"(metadata|instance-data)(\.(.+\.)?(internal|goog))?")
 _POWERFUL_SOCKETS = re.compile(
     r"docker|podman|containerd|crio|libvirt|lxd|incus|agent|ssh|tmux|screen|x11|wayland|bus$", re.I

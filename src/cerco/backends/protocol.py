@@ -67,6 +67,7 @@ class Extras(NamedTuple):
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
     head_start: HeadStart | None = None
     opens_terminals: bool = False  # whether `open_terminal` will be called
+    on_held: Callable[[Denial], None] | None = None  # for what cannot wait for a command's end
 
 
 class Overlay(NamedTuple):

@@ -56,9 +56,9 @@ def recover(state_folder: str) -> list[Denial]:
         runs = os.listdir(f"{state_folder}/runs") if sys.platform == "linux" else []
         if not runs:
             return []
-        from cerco.backends.linux.guard import journal
+        from cerco.backends.linux.guard import recovery
 
-        return journal.recover(state_folder, runs)
+        return recovery.recover(state_folder, runs)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:

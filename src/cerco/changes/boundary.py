@@ -41,6 +41,7 @@ def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str,
     return {
         "levels": levels,
         "git_roots": [relative(each) for each in perimeter.git_roots if is_within(each, workspace)],
+        "judged": [relative(each) for each in perimeter.judged if is_within(each, workspace)],
         "exclude": [list(parts) for pattern in exclude for parts in _parts(pattern, workspace)],
         "secret": [[glob.base, *glob.parts] for glob in perimeter.globs],
         "writable": [rule.path for rule in rules if rule.level == "write"],
@@ -83,6 +84,10 @@ class Boundary:
         self.workspace, self._data = workspace, data
         self.levels = {_raw(path): str(level) for path, level in data["levels"].items()}
         self.git_roots = [_raw(path) for path in data["git_roots"]]
+        # An older run has no such list. Only new git data could change in it.
+        vacant = (path for path, level in self.levels.items() if level == VACANT)
+        in_git = (p for p in vacant if any(p.startswith(root + b"/") for root in self.git_roots))
+        self.judged = set(map(_raw, data["judged"]) if "judged" in data else in_git)
         self.writable: list[str] = [workspace, *data["writable"]]
         self._secret = [Glob(base, tuple(parts), "", "") for base, *parts in data["secret"]]
         self._excluded = [Glob("/", tuple(parts), "", "") for parts in data["exclude"]]
@@ -111,6 +116,10 @@ class Boundary:
 
     def scope(self, *, has_budget: bool) -> object:
         return scope_of(self._data, has_budget=has_budget)
+
+    def is_judged(self, path: bytes) -> bool:
+        """Whether the rule for a protected path leaves it to the judge."""
+        return next(p for p in (path, *folders_above(path)) if p in self.levels) in self.judged
 
     def is_hidden(self, path: bytes) -> bool:
         return self.level(path) == HIDDEN and path not in self._on_the_way

@@ -33,6 +33,7 @@ class Objects:
         self.elsewhere = elsewhere
         self.packs, self.large = f"{folder}/packs", f"{folder}/large"
         self._folder = folder
+        self.state_folder = folder.rsplit("/", 2)[0]  # a store is STATE/changes/WORKSPACE
         self.written = 0  # bytes, since this was opened
         self._places: Places | None = None
         self._new_large: list[str] = []

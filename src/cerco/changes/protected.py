@@ -1,41 +1,31 @@
-"""Which edits are never made, because the host would run the result unasked.
-
-New git data is judged by content, so that what `git init` and `git worktree add` write passes.
-"""
+"""Which edits are never made: those that the policy forbids, and those that the judge holds."""
 
 import os
-from collections.abc import Collection, Sequence
-from functools import partial
-from itertools import chain
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from cerco.changes.blocks import BLOCK, digest_of
-from cerco.changes.boundary import FROZEN, HIDDEN, LIFTED, VACANT, WRITABLE, Boundary
-from cerco.changes.edits import by_path
-from cerco.changes.entries import (
-    Edit,
-    Entry,
-    folder_of,
-    folders_above,
-    is_file,
-    is_folder,
-    is_link,
-    joined,
-)
-from cerco.changes.git_config import made_inert
-from cerco.changes.live_git import LiveGit, live_git
+from cerco.changes.boundary import FROZEN, HIDDEN, LIFTED, VACANT, Boundary
+from cerco.changes.edited_tree import EditedTree, EditsByPath
+from cerco.changes.edits import Edits
+from cerco.changes.entries import Edit, Entry, folder_of, folders_above, in_order, is_link
 from cerco.changes.objects import Objects
 from cerco.host import fs
-from cerco.host.disk import Disk
-from cerco.host.files import read_small
-from cerco.host.paths import IGNORES_CASE, caseless
-from cerco.policy.loader.git import CONFIG_NAMES, GUARDED_NAMES, LARGEST_CONFIG
+from cerco.host.folders import Host
+from cerco.host.paths import ancestors, is_within, parent_of
+from cerco.policy.judge.editors import STARTUP_FILES
+from cerco.policy.judge.inventory import Item, inventory
+from cerco.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
+from cerco.policy.loader import git_history
+from cerco.policy.loader.judging import LARGEST_INDEX, DiskTree, Records, own_configs, read_person
+from cerco.policy.presets import PRESETS
 
-_GUARDED = tuple(map(os.fsencode, GUARDED_NAMES))
-_CONFIGS = tuple(map(os.fsencode, CONFIG_NAMES))
-_NESTING = (b"modules", b"worktrees")
-_BARE_SIGNS = (b"objects", b"commondir")
-_OPEN = (WRITABLE, LIFTED)
+_SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
+_NAMES_A_COMMIT = re.compile(rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+)", re.DOTALL)
+_AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
+_MOST_ROUNDS = 20
 
 
 class Origin(NamedTuple):
@@ -54,205 +44,229 @@ def held_back(
     edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: Origin
 ) -> dict[bytes, bytes | None]:
     """The paths of edits that must not be made. A git config has what may be written instead."""
-    judge = _Judge(edits, boundary, objects, origin)
-    held: dict[bytes, bytes | None] = {}
+    if not edits:
+        return {}
+    edits = edits if isinstance(edits, Edits) else Edits(in_order(edits))
+    hearing = _Hearing(edits, boundary, objects, origin.vouched)
+    held: dict[bytes, bytes | None] = dict.fromkeys(_forbidden(edits, boundary, origin))
+    if origin.is_original:
+        held |= dict.fromkeys(hearing.persons_own())
+    else:
+        hearing.hold_what_would_run(held)
+    return _with_contents(held, edits)
+
+
+def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: Origin) -> Iterator[bytes]:
+    guarded = (p for p, level in boundary.levels.items() if level in (FROZEN, VACANT, HIDDEN))
+    fixed = (path for path in guarded if path not in boundary.judged)
+    above_fixed = {folder for path in fixed for folder in folders_above(path)}
+    for path, _, after, _ in edits:
+        level = boundary.level(path)
+        if level == HIDDEN or (level in (FROZEN, VACANT) and not boundary.is_judged(path)):
+            yield path
+        elif after and is_link(after) and path in above_fixed and not origin.is_original:
+            is_granted = boundary.levels.get(path) == LIFTED
+            if not is_granted and mark_of(path, after) not in origin.vouched:
+                yield path
+
+
+def _with_contents(
+    held: dict[bytes, bytes | None], edits: Sequence[Edit]
+) -> dict[bytes, bytes | None]:
+    """What lies in a folder that is not made cannot be made either."""
     unmade: set[bytes] = set()
-    for edit in edits:
-        if edit.path.rpartition(b"/")[0] in unmade or not judge.allows(edit):
-            held[edit.path] = judge.milder.get(edit.path)
-            if edit.makes_folder:
-                unmade.add(edit.path)
+    for edit in edits if held else ():
+        if folder_of(edit.path) in unmade:
+            held[edit.path] = None
+        if edit.path in held and edit.makes_folder:
+            unmade.add(edit.path)
     return held
 
 
-class _Judge:
+class _Hearing:
+    """Puts edits before the judge."""
+
     def __init__(
-        self, edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: Origin
+        self, edits: Edits, boundary: Boundary, objects: Objects, vouched: Collection[str]
     ) -> None:
-        self._boundary, self._objects, self._is_original = boundary, objects, origin.is_original
-        self._vouched = set(origin.vouched)
-        made = (_folded(edit.path) for edit in chain(origin.whole, edits) if edit.after)
-        signs = tuple(map(_folded, (b"HEAD", *_BARE_SIGNS)))
-        self._made_signs = {path for path in made if path.endswith(signs)}
-        self._edits = by_path(edits)
-        self._disk = Disk()
-        self.milder: dict[bytes, bytes] = {}
-        guarded = [path for path, level in boundary.levels.items() if level not in _OPEN]
-        live = (
-            live_git(boundary, self._disk) if edits and not self._is_original else LiveGit([], [])
+        self._boundary, self._objects, self._vouched = boundary, objects, set(vouched)
+        self._workspace, self._in_order = boundary.workspace, edits
+        self._edits = EditsByPath(edits, self._workspace)
+        host = Host.current()
+        self._state = objects.state_folder
+        own = [self._state, parent_of(fs.path.realpath(host.private_cache(self._workspace)))]
+        self._records = Records(self._state, self._is_writable, own)
+        # The rules also name the files of the agents in the run's policy.
+        named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
+        startup = " ".join([STARTUP_FILES, *named])
+        person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
+        self._records.person = person
+        self._before = EditedTree(self._edits, lambda edit: edit.before, objects)
+
+    def persons_own(self) -> Iterator[bytes]:
+        """For an undo: the protected files whose change no command could have made."""
+        edits = {
+            self._absolute(edit.path): edit
+            for edit in self._in_order
+            if self._boundary.level(edit.path) in (FROZEN, VACANT)
+            and self._boundary.is_judged(edit.path)
+            and not self._goes_with_repository(edit)
+        }
+        if not edits:
+            return
+        original = self._after({})
+        sites = self._sites(edits.values())
+        items = self._inventory(self._before, sites) | self._inventory(original, sites)
+        for path, edit in edits.items():
+            if (item := items.get(path)) is None:
+                continue
+            left, old = self._before.version(path), original.version(path)
+            if left is None:
+                is_persons = self._is_own_setup(item)
+            else:
+                is_persons = bool(verdict(item, old, left, self._before, self._records).reason)
+            if is_persons:
+                yield edit.path
+
+    def _goes_with_repository(self, edit: Edit) -> bool:
+        """Undoing `git init` takes all that the folder holds; undoing a removal brings it back."""
+        above = (self._edits.get(each) for each in ancestors(self._absolute(edit.path)))
+        in_git = b"/.git/" in b"/" + edit.path
+        is_new = self._boundary.level(edit.path) == VACANT
+        return in_git and (is_new or any(each and each.makes_folder for each in above))
+
+    def hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
+        self._note_new_commits()
+        sites = self._sites(self._in_order)
+        known = self._inventory(self._before, sites)
+        for path, item in known.items():
+            if item.role != "index" and (version := self._before.version(path)):
+                self._records.remember(item, version)
+            edit = self._edits.get(path)
+            is_removed = edit and edit.after is None and self._boundary.level(edit.path) == FROZEN
+            if is_removed and self._is_own_setup(item):
+                held[self._relative(path)] = None
+        for _ in range(_MOST_ROUNDS):
+            tree = self._after(_with_contents(held, self._in_order))
+            items = self._inventory(tree, sites)
+            refused = {
+                path: (item, found)
+                for path, item in items.items()
+                if self._relative(path) not in held
+                and (found := self._verdict(item, path in known, tree)).reason
+            }
+            count = len(held)
+            for path, (item, found) in refused.items():
+                if self._edits.get(path):
+                    self._hold(item, found, held)
+            if len(held) == count:  # the rest is on the disk already, and some edit would wake it
+                for item, _ in refused.values():
+                    held |= dict.fromkeys(self._wakers(item, items, held))
+            if len(held) == count:
+                held |= dict.fromkeys(self._unplaced(items))
+                return
+        held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
+        """Changed files of a repository that is no longer there to say what they are."""
+        for path, before, after, _ in self._in_order:
+            is_changed = before and after and after.has_content and not path.endswith(b".sample")
+            is_protected = is_changed and self._boundary.level(path) == FROZEN
+            if after and is_protected and self._absolute(path) not in items:
+                yield from () if mark_of(path, after) in self._vouched else [path]
+
+    def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
+        path, edit = item.path, self._edits.get(item.path)
+        if edit is None and (is_known or item.role == "startup" or not self._is_writable(path)):
+            return Verdict()
+        if self._is_lifted(item):
+            return Verdict()
+        if edit and edit.after and mark_of(edit.path, edit.after) in self._vouched:
+            return Verdict()
+        is_index = item.role == "index"
+        after = tree.version(path, LARGEST_INDEX if is_index else LARGEST_JUDGED)
+        before = self._before.version(path) if is_known and not is_index else None
+        return verdict(item, before, after, tree, self._records) if after else Verdict()
+
+    def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:
+        milder = found.instead if found.instead != self._before.version(item.path) else None
+        is_usable = milder is not None and len(milder.content) < BLOCK
+        held[self._relative(item.path)] = milder.content if milder and is_usable else None
+        folder = self._edits.get(item.grant)
+        if folder and folder.makes_folder and item.role != "hook":
+            held[folder.path] = None
+
+    def _wakers(self, item: Item, items: dict[str, Item], held: Collection[bytes]) -> list[bytes]:
+        def still_made(paths: Iterable[str]) -> list[Edit]:
+            edits = filter(None, map(self._edits.get, paths))
+            return [edit for edit in edits if edit.after and edit.path not in held]
+
+        for folder in ancestors(item.path):
+            signs = still_made(f"{folder}/{name}" for name in _SIGNS)
+            if new := [edit.path for edit in signs if edit.before is None]:
+                return new
+        leading = ("pointer", "link", "config", "include", "hook")
+        return [e.path for e in still_made(p for p, each in items.items() if each.role in leading)]
+
+    def _after(self, held: dict[bytes, bytes | None]) -> EditedTree:
+        unmade = {path for path, content in held.items() if content is None}
+        tree = EditedTree(
+            self._edits, lambda e: e.before if e.path in unmade else e.after, self._objects
         )
-        self._git_roots = [*boundary.git_roots, *live.roots]
-        self._executed = set(map(_folded, live.executed))
-        guarded += live.executed
-        self._above_guarded = {folder for path in guarded for folder in folders_above(path)}
+        for path, content in held.items():
+            if content is not None:
+                tree.take(self._absolute(path), content)
+        return tree
 
-    def allows(self, edit: Edit) -> bool:
-        path, before, after, _ = edit
-        level, in_git = self._boundary.level(path), self._within_git(path)
-        if level == HIDDEN:
-            return False
-        if self._is_original and (in_git is not None or path.endswith(b"/.git")):
-            # With its checkout, a run can remove what it could not have changed.
-            is_gone = before is None and self._is_remade(path.rpartition(b"/")[0])
-            if level in _OPEN or is_gone:
-                return True
-        if level == FROZEN or (level == VACANT and in_git is None):
-            return False
-        if after and self._vouched and mark_of(path, after) in self._vouched:
-            return True
-        if self._is_executed(path):
-            return False
-        if after is None or self._boundary.levels.get(path) == LIFTED:
-            return True
-        if is_link(after) and path in self._above_guarded:
-            return False
-        if in_git is not None:
-            return self._allows_in_git(edit, in_git, after, level)
-        return self._is_original or not self._makes_root_a_repository(edit)
+    def _sites(self, edits: Iterable[Edit]) -> list[str]:
+        """The folders around these edits that git or an editor may open, before or after them."""
+        sites, seen = {self._workspace}, set()
+        signs = {name.lower().encode() for name in _SIGNS}
+        for edit in edits:
+            folder, _, name = edit.path.rpartition(b"/")
+            is_inner_link = is_link(edit.after) and b".git/" in edit.path
+            if name.lower() in signs or is_inner_link:
+                sites.add(self._absolute(folder))
+            for above in folders_above(edit.path):
+                if above in seen:
+                    break
+                seen.add(above)
+                place = self._absolute(above)
+                if any(fs.path.lexists(f"{place}/{sign}") for sign in (".git", "HEAD")):
+                    sites.add(place)
+        outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
+        return sorted(sites.union(islice(outer, 1)))
 
-    def _is_executed(self, path: bytes) -> bool:
-        if not self._executed or self._boundary.levels.get(path) == LIFTED:
-            return False
-        return any(_folded(each) in self._executed for each in (path, *folders_above(path)))
+    def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
+        items: dict[str, Item] = {}
+        for folder in sites:
+            is_opened = folder == self._workspace
+            for item in inventory(folder, tree, self._records.person, is_opened=is_opened):
+                if items.setdefault(item.path, item).role != item.role:
+                    items[item.path] = item._replace(role="program")
+        return items
 
-    def _is_remade(self, folder: bytes) -> bool:
-        return folder in self._edits and self._edits[folder].makes_folder
+    def _note_new_commits(self) -> None:
+        """Or the next sandbox would take them for the person's."""
+        for edit in self._in_order:
+            found = b".git/" in edit.path and _NAMES_A_COMMIT.fullmatch(edit.path)
+            if found and edit.after and edit.after.has_content and edit.after.size < LARGEST_JUDGED:
+                words = b"".join(self._objects.chunks(edit.after)).split()
+                git_history.note_agents(self._state, self._absolute(found[1]), words)
 
-    def _within_git(self, path: bytes) -> list[bytes] | None:
-        for root in self._git_roots:
-            if path == root:
-                return []
-            if not root or path.startswith(root + b"/"):
-                return path[len(root) :].lstrip(b"/").split(b"/")
-        return None
+    def _is_own_setup(self, item: Item) -> bool:
+        is_setup = item.role in ("config", "hook", "pointer") and "/.git/" in f"{item.path}/"
+        return is_setup and item.top == self._workspace
 
-    def _allows_in_git(self, edit: Edit, parts: list[bytes], after: Entry, level: str) -> bool:
-        if not parts:
-            return is_folder(after)
-        if parts[0] in _NESTING:
-            if is_link(after):
-                return False
-            if self._wakes_a_program(edit, parts):
-                return False
-            # A submodule's name may have slashes, so any folder down here may be a repository.
-            folders = list(folders_above(edit.path))
-            starts = (n for n in range(2, len(parts)) if parts[n] in _GUARDED)
-            guarded = (n for n in starts if self._is_git(folders[len(parts) - 1 - n], parts[:n]))
-            own = next((parts[n:] for n in guarded), None)
-        else:
-            own = parts if parts[0] in _GUARDED else None
-        if own is None:
-            return level in _OPEN
-        if level == LIFTED and self._is_lifted(parts, own):
-            return True
-        if is_folder(after):
-            return own == [b"hooks"] or (parts[0] in _NESTING and own[0] != b"hooks")
-        if not is_file(after) or after.size > LARGEST_CONFIG:
-            return False
-        if own[0] == b"hooks":
-            return len(own) == 2 and own[1].endswith(b".sample")
-        if own == [b"commondir"]:
-            return _is_usual_commondir(parts, self._text(after))
-        return len(own) == 1 and own[0] in _CONFIGS and self._is_inert(edit, parts, after)
+    def _is_lifted(self, item: Item) -> bool:
+        inside = (path for path in (item.path, item.grant) if is_within(path, self._workspace))
+        return any(self._boundary.levels.get(self._relative(path)) == LIFTED for path in inside)
 
-    def _is_git(self, folder: bytes, parts: list[bytes]) -> bool:
-        """Whether this folder beneath `modules` or `worktrees` is, or will be, a repository's."""
-        if parts[0] == b"worktrees" and len(parts) == 2:
-            return True
-        if not self._will_exist(joined(folder, b"HEAD")):
-            return False
-        # A remote's branches have a HEAD beside them too.
-        is_of_refs = b"refs" in parts[2:-1]
-        return not is_of_refs or any(self._will_exist(joined(folder, n)) for n in _BARE_SIGNS)
-
-    def _wakes_a_program(self, edit: Edit, parts: list[bytes]) -> bool:
-        """Whether it makes a repository of a folder that holds names which were never judged."""
-        folder, signs = folder_of(edit.path), map(_folded, (b"HEAD", *_BARE_SIGNS))
-        if (
-            len(parts) < 3
-            or _folded(parts[-1]) not in signs
-            or not self._is_git(folder, parts[:-1])
-        ):
-            return False
-        if edit.before and is_folder(edit.before) == is_folder(edit.after):
-            return False
-        return not all(self._is_harmless(joined(folder, n), [*parts[:-1], n]) for n in _GUARDED)
-
-    def _is_harmless(self, path: bytes, parts: list[bytes]) -> bool:
-        """Of a guarded name, as it is in the workspace."""
-        place = self._absolute(path)
-        kind = self._disk.entry(place).kind
-        if kind == "missing" or self._boundary.levels.get(path) in (FROZEN, LIFTED):
-            return True
-        try:
-            if kind == "folder":
-                names = fs.listdir(place) if parts[-1] == b"hooks" else []
-                return all(name.endswith(".sample") for name in names)
-            if kind != "file":
-                return False
-            text = os.fsdecode(read_small(place, LARGEST_CONFIG))
-        except OSError:
-            return False
-        if parts[-1] == b"commondir":
-            return _is_usual_commondir(parts, text)
-        is_checkout = partial(self._is_checkout, parts)
-        return made_inert("", text, self._boundary.writable, is_checkout) == text
-
-    def _is_lifted(self, parts: list[bytes], own: list[bytes]) -> bool:
-        guarded = b"/".join(parts[: len(parts) - len(own) + 1])
-        levels = self._boundary.levels
-        paths = ((root + b"/" + guarded).lstrip(b"/") for root in self._git_roots)
-        return any(levels.get(path) == LIFTED for path in paths)
-
-    def _makes_root_a_repository(self, edit: Edit) -> bool:
-        """With .git spoilt, git would take a HEAD and a config at the root as the repository."""
-        if edit.path == b"HEAD":
-            signs = (self._edits.get(name) for name in _BARE_SIGNS)
-            is_there = any(self._disk.entry(self._absolute(name)).exists for name in _BARE_SIGNS)
-            return not is_folder(edit.after) and (is_there or any(e and e.after for e in signs))
-        is_new_sign = edit.path in _BARE_SIGNS and edit.before is None
-        head = self._disk.entry(f"{self._boundary.workspace}/HEAD")
-        return is_new_sign and head.kind in ("file", "link")
-
-    def _will_exist(self, path: bytes) -> bool:
-        """Of one of the names by which git knows a repository."""
-        is_there = self._disk.entry(self._absolute(path)).kind != "missing"
-        return is_there or _folded(path) in self._made_signs
+    def _is_writable(self, path: str) -> bool:
+        return any(is_within(path, root) for root in self._boundary.writable)
 
     def _absolute(self, path: bytes) -> str:
-        return f"{self._boundary.workspace}/{os.fsdecode(path)}"
+        return f"{self._workspace}/{os.fsdecode(path)}".rstrip("/")
 
-    def _text(self, entry: Entry) -> str:
-        return os.fsdecode(b"".join(self._objects.chunks(entry)))
-
-    def _is_inert(self, edit: Edit, parts: list[bytes], after: Entry) -> bool:
-        before, text = edit.before, self._text(after)
-        is_known = before is not None and is_file(before) and before.size <= LARGEST_CONFIG
-        old = self._text(before) if before and is_known else ""
-        safe = made_inert(old, text, self._boundary.writable, partial(self._is_checkout, parts))
-        if safe not in (None, text, old) and len(content := os.fsencode(safe or "")) < BLOCK:
-            self.milder[edit.path] = content
-        return safe == text
-
-    def _is_checkout(self, parts: list[bytes], worktree: str) -> bool:
-        """As git writes it for a submodule: up to the workspace, then down through no link."""
-        steps = os.fsencode(worktree).split(b"/")
-        up, down = steps[: len(parts)], steps[len(parts) :]
-        if parts[0] != b"modules" or set(up) != {b".."} or not down:
-            return False
-        ways = (b"/".join(down[: end + 1]) for end in range(len(down)))
-        has_link = any(way in self._edits and is_link(self._edits[way].after) for way in ways)
-        checkout = f"{self._boundary.workspace}/{os.fsdecode(b'/'.join(down))}"
-        return (
-            not has_link and b".git" not in down and self._disk.resolve(checkout).path == checkout
-        )
-
-
-def _is_usual_commondir(parts: list[bytes], text: str) -> bool:
-    # With four parts it would lead to `modules` itself, whose names are not judged.
-    is_worktree = parts[-3:-2] == [b"worktrees"] and len(parts) != 4
-    return is_worktree and text in ("../..\n", "../..")
-
-
-def _folded(path: bytes) -> bytes:
-    return os.fsencode(caseless(os.fsdecode(path))) if IGNORES_CASE else path
+    def _relative(self, path: str) -> bytes:
+        return os.fsencode(path.removeprefix(f"{self._workspace}/"))

@@ -5,8 +5,11 @@ import re
 import stat
 
 from cerco.changes.entries import Edit, is_file, is_folder, is_link
-from cerco.policy.protections import STARTUP_FILES
+from cerco.policy.judge.editors import STARTUP_FILES
 
+# Their programs ask first, or wait for a key, so the judge leaves these alone.
+_AFTER_ASKING = r"""\.envrc | \.nvimrc | \.nvim\.lua | \.dir-locals\.el | \.vscode/launch\.json
+    | \.zed/tasks\.json | \.devcontainer/.*"""
 # Matched against the end of a path, from the start of a name. The first match counts.
 _BY_NAME = {
     "git configuration, which can run programs": r"""
@@ -20,7 +23,7 @@ _BY_NAME = {
         | (\.gitlab-ci|\.travis|\.drone|\.woodpecker|\.?appveyor|azure-pipelines|cloudbuild
             |bitbucket-pipelines|buildspec|action)\.ya?ml | Jenkinsfile""",
     "run by an editor, a shell or an agent": "|".join(
-        [*(re.escape(name) + "(/.*)?" for name in STARTUP_FILES.split()), r"\.devcontainer/.*"]
+        [*(re.escape(name) + "(/.*)?" for name in STARTUP_FILES.split()), _AFTER_ASKING]
     ),
     "a build script": r"""
         (GNU)?makefile(\.[a-z]+)? | [^/]*\.(mk|cmake|gradle|gradle\.kts|gemspec|bzl|nix|ninja)

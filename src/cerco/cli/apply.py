@@ -4,16 +4,19 @@ If one of those paths was edited since the run began, nothing changes and the ex
 
 import argparse
 
-from cerco.cli import past
+from cerco.cli import held, past
 from cerco.errors import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     past.add_run_and_paths(parser)
     past.add_conflict_flags(parser)
+    held.add_flag(parser, "let in")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.held:
+        return held.Chosen(arguments).admit()
     chosen = past.choose(arguments, "apply")
     run = chosen.run
     past.require_review(run)

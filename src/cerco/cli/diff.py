@@ -15,14 +15,16 @@ from cerco.changes.handles import relative_path
 from cerco.changes.objects import Objects
 from cerco.changes.patch import is_in_patch, patch_of
 from cerco.changes.plan import select
-from cerco.cli import past, printing
+from cerco.cli import held, past, printing
 from cerco.cli.diff_view import View
+from cerco.host.folders import Host
 from cerco.host.text import printable, say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     past.add_run_and_paths(parser)
     past.add_point(parser, "compare the workspace as it is now with")
+    held.add_flag(parser, "show only")
     forms = parser.add_mutually_exclusive_group()
     for form, meaning in (
         ("stat", "one line for each path"),
@@ -40,6 +42,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    waiting, in_full = held.Chosen(arguments), arguments.form != "stat"
+    has_runs = past.store_of(arguments, Host.current()).exists()
+    is_alone = arguments.held or bool(waiting.held and not has_runs)
+    if not is_alone:
+        _show_run(arguments, waiting.as_data())
+    elif arguments.form == "json":
+        printing.as_json({"version": 1, "changes": [], "held": waiting.as_data()})
+    elif not waiting.held:
+        say("nothing is held")
+    if arguments.form != "json":
+        is_for_reading = os.isatty(1) or arguments.color == "always" or not in_full
+        waiting.show(in_full=in_full, is_output=arguments.held or is_for_reading)
+    return 0
+
+
+def _show_run(arguments: argparse.Namespace, waiting: list[dict[str, object]]) -> None:
     store, run, edits, paths, point = past.choose(arguments, "diff")
     edits = select(edits, [relative_path(path, store.workspace) for path in paths])
     boundary, objects = ledger.boundary_of(store, run), store.objects
@@ -52,7 +70,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.form == "json":
         listed = [_as_data(edit, change, view, objects) for edit, change in pairs]
         facts = {"run": run.id or None, "kind": run.kind, "workspace": store.workspace}
-        printing.as_json({"version": 1, **facts, "changes": listed})
+        printing.as_json({"version": 1, **facts, "changes": listed, "held": waiting})
     elif not edits and (point or not run.id):
         say(f"nothing has changed since {point.id}" if point else "no run has changed anything")
     elif not edits:
@@ -66,7 +84,6 @@ def execute(arguments: argparse.Namespace) -> int:
             sys.stdout.buffer.write(_harmless(chunk) if is_terminal else chunk)
         sys.stdout.flush()
         _say_the_rest(changes, [c for edit, c in pairs if not is_in_patch(edit, c, boundary)])
-    return 0
 
 
 def _harmless(chunk: bytes) -> bytes:

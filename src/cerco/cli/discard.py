@@ -2,14 +2,17 @@
 
 import argparse
 
-from cerco.cli import past, printing
+from cerco.cli import held, past, printing
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     past.add_run_and_paths(parser)
+    held.add_flag(parser, "drop")
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    if arguments.held:
+        return held.Chosen(arguments).drop()
     chosen = past.choose(arguments, "discard")
     past.require_review(chosen.run)
     if chosen.edits or chosen.paths:

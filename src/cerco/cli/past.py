@@ -116,7 +116,7 @@ def choose(arguments: argparse.Namespace, verb: str) -> Chosen:
             words = words[bool(named) :]
         if named is None and to is None and words and verb in _BACKWARD:
             to = words.pop(0) if _point_named(words[0], store, runs) else None
-        paths = [_absolute(word, store.workspace) for word in words]
+        paths = [absolute(word, store.workspace) for word in words]
         if to is not None:
             return _since_point(to, store, [store.load(named)] if named else runs, paths)
         run, edits = (store.load(named), None) if named else _usual(runs, verb, store)
@@ -225,7 +225,7 @@ def _no_runs(store: Store) -> UsageError:
     return UsageError(f"no run is recorded for {printable(store.workspace)}. {advice}")
 
 
-def _absolute(path: str, workspace: str) -> str:
+def absolute(path: str, workspace: str) -> str:
     """Relative to the current folder, or from outside the workspace to that."""
     here = current_folder()
     return fs.path.join(here if is_within(here, workspace) else workspace, path) if path else ""

@@ -15,7 +15,7 @@ def _import_the_rest() -> None:
 def run(command: list[str], options: Options, report_name: str | None = None) -> int:
     report = report_path(report_name)
     session = Session(
-        options._replace(meanwhile=_import_the_rest, may_fork=True),
+        options._replace(meanwhile=_import_the_rest, may_fork=True, tells_at_once=True),
         terminal=any(map(os.isatty, range(3))),
     )
     from cerco.sandbox.single import SingleStage, run_attached

@@ -14,6 +14,7 @@ from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import as_written, is_within
 from cerco.policy.limits import shown_limit, shown_size
+from cerco.policy.loader import displaced
 from cerco.policy.loader.agents import possible_credentials
 from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
@@ -49,6 +50,7 @@ def execute(arguments: argparse.Namespace) -> int:
         workspace = nearest_project(workspace, host, Disk())
     file, label = absolute(named or f"{workspace}/{PROJECT_FILE}"), named or PROJECT_FILE
     if arguments.revoke:
+        displaced.forget(host.state_folder, file)
         had_record = TrustStore(workspace, host, Disk()).revoke(file)
         printing.line(f"{label} {'is no longer' if had_record else 'was not'} trusted")
         return 0
@@ -88,6 +90,7 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
             printing.line("Nothing was recorded.")
             return False
     store.record(source, written.rules)
+    displaced.forget(host.state_folder, disk.resolve(file).path)
     printing.line(f"Trusted. To take that back: {trust_command(source, workspace)} --revoke")
     return True
 

@@ -87,7 +87,7 @@ class Host(NamedTuple):
 
     def kept_folder(self, workspace: str) -> str:
         """It holds the workspace's private home."""
-        return f"{self.state_folder}/homes/{digest(workspace)}"
+        return kept_folder_in(self.state_folder, workspace)
 
     @property
     def config_folder(self) -> str:
@@ -116,6 +116,11 @@ else:
             return pwd.getpwuid(os.getuid()).pw_name
         except KeyError:
             return str(os.getuid())
+
+
+def kept_folder_in(state_folder: str, workspace: str) -> str:
+    """What is kept here is freed once the workspace has gone."""
+    return f"{state_folder}/homes/{digest(workspace)}"
 
 
 def digest(*parts: str) -> str:

@@ -1,44 +1,16 @@
-"""Reading git's config without running git, and telling which keys cannot run a program.
+"""Reading and rewriting git's config without running git. `judge` says which settings are safe.
 
 The grammar follows git-config(1). Whatever git might read differently is a ValueError.
 """
 
-import sys
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Collection
 from typing import NamedTuple
 
 _SPACE = " \t\n\r"
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _NAME = _LETTERS + "0123456789-"
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b", "\\": "\\", '"': '"'}
-
-# By section; `*` stands for any subsection.
-_INERT = {
-    "core": """repositoryformatversion filemode bare logallrefupdates ignorecase symlinks eol
-        precomposeunicode autocrlf safecrlf quotepath sparsecheckout sparsecheckoutcone
-        untrackedcache longpaths compression abbrev whitespace""",
-    "extensions": "objectformat refstorage worktreeconfig relativeworktrees",
-    "user": "name email useconfigonly",
-    "init": "defaultbranch",
-    "index": "sparse version",
-    "fetch": "prune prunetags",
-    "pull": "rebase ff",
-    "push": "default autosetupremote followtags",
-    "merge": "ff conflictstyle",
-    "rebase": "autosquash autostash updaterefs",
-    "rerere": "enabled autoupdate",
-    "gc": "auto",
-    "color": "ui",
-    "lfs": "repositoryformatversion",
-    "branch": "autosetupmerge autosetuprebase sort",
-    "submodule": "active",
-    "branch.*": "merge rebase description vscode-merge-base",
-    "remote.*": "fetch push tagopt prune mirror promisor partialclonefilter",
-    "submodule.*": "active branch",
-}
-_ADDRESSES = ("remote.*.url", "remote.*.pushurl", "submodule.*.url")
-_REMOTE_NAMES = ("branch.*.remote", "branch.*.pushremote", "remote.pushdefault")
-_TRANSPORTS = ("https", "http", "ssh", "git")
 
 
 class Setting(NamedTuple):
@@ -56,9 +28,24 @@ class Setting(NamedTuple):
     def family(self) -> str:
         return self.section if self.subsection is None else f"{self.section}.*"
 
+    @property
+    def pattern(self) -> str:
+        """Its name as git-config(1) lists it, with `*` for the subsection."""
+        return f"{self.family}.{self.key}"
+
 
 def parse(text: str) -> list[Setting]:
-    return [setting for setting, _, _ in _scan(_normalised(text))]
+    text = _normalised(text)
+    return _as_git_writes_it(text) or [setting for setting, _, _ in _scan(text)]
+
+
+def parse_leniently(content: bytes) -> list[Setting]:
+    """For finding what must be protected: git reads on where `parse` gives up."""
+    text = os.fsdecode(content).replace("\r\n", "\n").replace("\r", " ").replace("\0", "")
+    try:
+        return parse(text)
+    except ValueError:
+        return []  # git cannot use it either
 
 
 def rewrite(text: str, drop: Collection[Setting], add: Collection[Setting]) -> str:
@@ -73,40 +60,6 @@ def rewrite(text: str, drop: Collection[Setting], add: Collection[Setting]) -> s
     return "".join([*kept, text[at:], *map(_spell, add)])
 
 
-def is_inert(
-    setting: Setting, remotes: Collection[str], is_safe_folder: Callable[[str], bool]
-) -> bool:
-    """Whether git on the host can act on this setting without running the agent's code.
-
-    `is_safe_folder` says whether a repository at a local path is beyond the agent's reach:
-    pushing to one runs its hooks.
-    """
-    name, value = f"{setting.family}.{setting.key}", setting.value or ""
-    if name in _ADDRESSES:
-        return _is_safe_address(value, is_safe_folder)
-    if name in _REMOTE_NAMES:
-        return value == "." or value in remotes or _is_safe_address(value, is_safe_folder)
-    if name in ("commit.gpgsign", "tag.gpgsign"):
-        return True
-    return setting.key in _INERT.get(setting.family, "").split()
-
-
-def _is_safe_address(address: str, is_safe_folder: Callable[[str], bool]) -> bool:
-    if not address or address[0] in "-~" or not address.isprintable():
-        return False
-    scheme, separator, rest = address.partition("://")
-    if separator:
-        if scheme == "file":
-            return rest.startswith("/") and "%" not in rest and is_safe_folder(rest)
-        return scheme in _TRANSPORTS and not rest.startswith("-")
-    host, colon, rest = address.partition(":")
-    if sys.platform == "win32" and ((colon and len(host) == 1) or "\\" in address):
-        return False  # to git that is a folder, not a host
-    if colon and "/" not in host:
-        return not rest.startswith(":")  # helper::address starts a program
-    return is_safe_folder(address)
-
-
 def _normalised(text: str) -> str:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if "\0" in text or "\r" in text:
@@ -114,6 +67,28 @@ def _normalised(text: str) -> str:
     if text.endswith(("\\", "\\\n")):
         return text + "\n\n"
     return text if text.endswith("\n") else text + "\n"
+
+
+def _as_git_writes_it(text: str) -> list[Setting] | None:
+    """A short cut for a project with hundreds of submodules. None if the text is less plain."""
+    if "\\" in text or "#" in text or ";" in text:
+        return None
+    found = []
+    section, subsection = "", None
+    for line in text[:-1].split("\n"):
+        if line[:1] == "\t":
+            key, sign, value = line[1:].partition(" = ")
+            if not (sign and key.isalpha() and key.isascii()) or '"' in value:
+                return None
+            found.append(Setting(section, subsection, key.lower(), value.strip(" \t")))
+            continue
+        name, space, quoted = line[1:-1].partition(" ")
+        is_quoted = quoted[:1] == quoted[-1:] == '"' and quoted.count('"') == 2
+        is_header = line[:1] + line[-1:] == "[]" and name.isalpha() and name.isascii()
+        if not is_header or (space and not is_quoted):
+            return None
+        section, subsection = name.lower(), quoted[1:-1] if space else None
+    return found
 
 
 def _scan(text: str) -> list[tuple[Setting, int, int]]:
@@ -197,40 +172,3 @@ def _spell(setting: Setting) -> str:
     subsection = "" if setting.subsection is None else " " + quote(setting.subsection)
     value = "" if setting.value is None else " = " + quote(setting.value)
     return f"[{setting.section}{subsection}]\n\t{setting.key}{value}\n"
-
-
-def without_active_changes(
-    old: list[Setting],
-    text: str,
-    is_safe_folder: Callable[[str], bool],
-    is_checkout: Callable[[str], bool],
-) -> str:
-    """`text`, with each change from `old` undone that could run a program.
-
-    `is_checkout` says whether a value of `core.worktree` is a submodule's own. Raises ValueError
-    if git may read the result otherwise.
-    """
-    new = set(parse(text))
-    remotes = {
-        each.subsection or ""
-        for each in new
-        if (each.family, each.key) == ("remote.*", "url")
-        and (each in old or is_inert(each, (), is_safe_folder))
-    }
-
-    def is_harmless(setting: Setting) -> bool:
-        if setting.name == "core.worktree":
-            return is_checkout(setting.value or "")
-        return is_inert(setting, remotes, is_safe_folder)
-
-    added = {each for each in new.difference(old) if not is_harmless(each)}
-    # A remote may go, but a setting that keeps hooks or filters in check must not.
-    removable = ("remote", "branch", "submodule")
-    gone = (each for each in old if each not in new and each.section not in removable)
-    removed = [each for each in gone if not is_harmless(each)]
-    if not added and not removed:
-        return text
-    safe = rewrite(text, added, removed)
-    if not added.isdisjoint(parse(safe)):
-        raise ValueError("a setting survived its removal")
-    return safe

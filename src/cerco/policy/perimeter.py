@@ -37,7 +37,7 @@ class Perimeter(NamedTuple):
     protected_links: Mapping[str, str]
     # Links by which programs reach what is granted, such as /bin to usr/bin.
     shown_links: tuple[str, ...]
-    # Writable git folders, existing or not, in which hooks and config are judged by content.
+    # Writable git folders, existing or not: the workspace's own first.
     git_roots: tuple[str, ...]
     state_folder: str
     cache_path: str  # where programs look for the user's cache
@@ -70,6 +70,9 @@ class Perimeter(NamedTuple):
     read_globs: tuple[Glob, ...] = ()  # what matched them at the start is in `rules`
     is_screen_set: bool = False
     set_variables: tuple[str, ...] = ()  # those of `env` that a policy gave their value
+    # Of the protected paths and links, those that may change if the judge lets the content pass.
+    judged: tuple[str, ...] = ()
+    signs_commits: bool = False  # by git's settings
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

@@ -67,7 +67,9 @@ PRESETS = {
         caches=(("CCACHE_DIR", "ccache"),),
     ),
     "strict": Preset("the default without your settings, and only the toolchains you name"),
-    "git-config": Preset("let git write its config; keys that could run a program are removed"),
+    "git-config": Preset("on macOS and Windows, let git write its config, unchecked"),
+    "git-sign": Preset("sign commits and tags with your ssh or gpg key, which stays outside"),
+    "git-push": Preset("fetch from and push to the repository's origin; your log-in stays outside"),
     "browser": Preset(
         "Chromium and Chrome: a private profile, and Cerco in place of the browser's own sandbox",
         shows="""

@@ -64,13 +64,3 @@ SYSTEM_CREDENTIALS = """
 
 # Where the host's daemons and desktop keep their sockets.
 RUNTIME_FOLDERS = "/run /var/run $XDG_RUNTIME_DIR"
-
-# At the workspace's root: what a shell, an editor or an agent on the host runs without asking.
-STARTUP_FILES = """
-    .envrc .mise.toml mise.toml .husky .gdbinit .lldbinit .exrc .nvimrc .nvim.lua .dir-locals.el
-    .vscode/tasks.json .vscode/settings.json .vscode/launch.json .vscode/mcp.json
-    .zed/settings.json .zed/tasks.json .idea/startup.xml .idea/watcherTasks.xml
-    .mcp.json .claude/settings.json .claude/settings.local.json .claude/hooks
-    .cursor/mcp.json .cursor/hooks.json .codex/config.toml .codex/hooks.json
-    .gemini/settings.json .aider.conf.yml opencode.json
-"""

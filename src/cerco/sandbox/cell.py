@@ -20,6 +20,7 @@ from cerco.sandbox.recording import policy_digest
 
 if TYPE_CHECKING:
     from cerco.sandbox.desktop import Desktop
+    from cerco.sandbox.git_broker import GitBroker
     from cerco.sandbox.networking import Networking
 
 _PERMISSIVE_WARNING = (
@@ -37,6 +38,7 @@ class Wiring(NamedTuple):
     receive: Callable[[bytes], None]  # a request from inside
     ask: Callable[[str], bool]  # about a blocked HOST:PORT
     hosts_for_once: list[str]  # approved for one connection, from whichever cell
+    tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
     overlay: Overlay | None = None
 
 
@@ -56,6 +58,7 @@ class Cell:
         self.name, self.policy, self.digest = name, policy, policy_digest(policy)
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
+        self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
         problems: list[str] = []
@@ -111,6 +114,8 @@ class Cell:
 
     def close(self) -> Sequence[Denial]:
         denials = self.instance.close()
+        if self._broker:
+            self._broker.close()
         if self.desktop:
             self.desktop.close()
         if self._networking:
@@ -144,6 +149,24 @@ class Cell:
         coverage.require(self.backend, plan.coverage, {*accepted, *options.waived}, once)
         return plan, enforced
 
+    def _git_broker(self, enforced: Perimeter) -> "GitBroker | None":
+        named = [name for name in ("git-sign", "git-push") if name in enforced.presets]
+        if self.backend not in ("bubblewrap", "landlock") or sys.platform != "linux":
+            if named:
+                raise BackendError(
+                    f"the {named[0]} preset needs the bubblewrap or landlock backend. Remove it."
+                )
+            return None
+        if not named and not enforced.signs_commits:
+            return None
+        from cerco.sandbox.git_broker import GitBroker
+
+        return GitBroker(enforced, self._wiring.host, self._wiring.record)
+
+    def _receive(self, line: bytes) -> None:
+        if not (self._broker and self._broker.receive(line)):
+            self._wiring.receive(line)
+
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         self._networking = None  # a backend that was tried earlier may have left its own
@@ -155,8 +178,11 @@ class Cell:
             proving.require(self.backend, wiring.host)
         plan, enforced = self._compile(enforced, disk)
         self._enforced = enforced
+        self._broker = broker = self._git_broker(enforced)
+        network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
         extras = Extras(
-            wiring.receive,
+            self._receive,
+            on_held=wiring.tell,
             meanwhile=options.meanwhile,
             head_start=options.head_start,
             opens_terminals=options.opens_terminals,
@@ -167,8 +193,8 @@ class Cell:
 
                 self._networking = networking = Networking(
                     self.policy,
-                    enforced.network,
-                    wiring.host.environ,
+                    network,
+                    {**wiring.host.environ, **logins},
                     wiring.record,
                     mode=options.mode,
                     ask=wiring.ask if options.ask else None,
@@ -177,9 +203,12 @@ class Cell:
                 )
                 undo.callback(networking.close)
                 extras = networking.complete(extras, getattr(plan, "proxy_ports", None) or (0,))
+            if broker:
+                extras = extras._replace(files={**extras.files, **broker.files()})
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
             undo.callback(instance.close)
             env = dict(instance.env)
+            env |= broker.variables(env, instance.files_folder) if broker else {}
             added = self._networking.attach(instance) if self._networking else {}
             for name, value in added.items():
                 is_joined = name in env and name in _SEPARATORS

@@ -37,6 +37,7 @@ class Options(NamedTuple):
     meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
     head_start: HeadStart | None = None
     may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
+    tells_at_once: bool = False  # say on standard error what is held while a command runs
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
 
     def check(self) -> None:

@@ -77,7 +77,7 @@ class Session:
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [])
+        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [], self._tell)
         self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
         self._lookout = self._post_lookout()
         try:
@@ -330,6 +330,13 @@ class Session:
         self._recorder.log(late)
         self._recorder.close()
         return [*late, *self._recorder.ledger.rest()]
+
+    def _tell(self, denial: Denial) -> None:
+        self._recorder.log([denial])
+        if self._options.tells_at_once:
+            say(f"held a change to {self.perimeter.short(denial.target)} for you; see `cerco diff`")
+            if os.isatty(2):
+                os.write(2, b"\r")  # the terminal may be in raw mode
 
     def _receive(self, line: bytes) -> None:
         self.reception().receive(line)

@@ -10,6 +10,7 @@ from cerco.backends.coverage import Coverage
 from cerco.backends.linux import gaps, run_files, seccomp
 from cerco.backends.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.backends.linux.grants import Grant
+from cerco.backends.linux.judged_mounts import for_mounts
 from cerco.backends.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.backends.linux.ruleset import probe_abi
 from cerco.backends.posix import provisions, remarks
@@ -237,6 +238,7 @@ def examine() -> str:
 def compile_plan(
     perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
 ) -> BubblewrapPlan:
+    perimeter = for_mounts(perimeter, disk, is_review=bool(overlay))
     abi = probe_abi()
     abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
     granted = {rule.path for rule in perimeter.sockets}

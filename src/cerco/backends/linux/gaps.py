@@ -16,7 +16,7 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     gaps = {
         "protected.new": partial(
             "a protected or hidden name in a writable folder that is new, a link, or just replaced "
-            "by the host is open for a moment, then put right; nested repositories are not watched"
+            "by the host is open for a moment, then put right"
         ),
         DEFAULT_LIMITS: partial("they are polled, so they can be passed for a moment"),
     }

@@ -34,6 +34,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.guard import Guard
+    from cerco.backends.linux.guard.supervisor import Supervisor
     from cerco.backends.linux.guard.view import MountView
     from cerco.backends.linux.limiter import Limiter
     from cerco.backends.linux.observer.observer import Observer
@@ -83,6 +84,7 @@ class LinuxInstance:
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
         self._observer: Observer | None = None
+        self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
@@ -108,8 +110,11 @@ class LinuxInstance:
                 self._run,
                 self._scratch,
                 setup.is_writable,
-                follows_git=setup.guarded is None,  # a review's changes are judged when applied
             )
+            if guard.replacer:
+                from cerco.backends.linux.guard.supervisor import Supervisor
+
+                self._supervisor = Supervisor(guard.replacer, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
             self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
             if setup.extras.meanwhile:
@@ -121,7 +126,8 @@ class LinuxInstance:
             if setup.mounts:
                 self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
-            expected = (2 if setup.mounts else 0) + setup.terminal + bool(self._observer)
+            listener = self._observer or self._supervisor
+            expected = (2 if setup.mounts else 0) + setup.terminal + bool(listener)
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
                 if self._observer and os.strerror(errno.EBUSY) in words:
@@ -131,11 +137,11 @@ class LinuxInstance:
                     )
                 raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
             self._init_pidfd = fds.pop() if len(fds) > expected else None
-            if self._observer:
-                self._observer.start(fds.pop())
+            if listener:
+                listener.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
             self._view = MountView(*fds) if setup.mounts else None
-            guard.start(self, self._view)
+            guard.start(self, self._view, setup.extras.on_held)
             if orders:
                 self._request(orders, []).close()
             else:
@@ -179,7 +185,7 @@ class LinuxInstance:
                 fds["host"] = pidfd
             details = (
                 list(fds),
-                (private, program, self._prepare_observer(setup), terminal),
+                (private, program, self._prepare_observer(setup), bool(self._observer), terminal),
                 self._scratch,
                 list(setup.mounts),
             )
@@ -190,9 +196,10 @@ class LinuxInstance:
                 os.close(fd)
 
     def _prepare_observer(self, setup: Setup) -> bytes:
-        """Returns its filter."""
+        """Returns the filter for it and the supervisor, which must share the one listener."""
         if setup.extras.observation is None:
-            return b""
+            rules = self._supervisor.rules if self._supervisor else ()
+            return seccomp.compile_filter(rules, os.uname().machine, notify=True) if rules else b""
         from cerco.backends.linux.watching import prepare
 
         perimeter = self._perimeter
@@ -206,6 +213,7 @@ class LinuxInstance:
             own_folders=(self.files_folder, *own),
             is_writable=setup.is_writable,
             on_failure=self._kill,
+            supervisor=self._supervisor,
         )
         return program
 
@@ -368,6 +376,8 @@ class LinuxInstance:
             self._control.close()
             if self._observer:
                 self._observer.stop()
+            if self._supervisor:
+                self._supervisor.stop()
             if self._inbox:
                 self._inbox.close()
             if self._spare_terminals:

@@ -40,4 +40,5 @@ def left_to_guard(perimeter: Perimeter) -> Perimeter:
         rules=RuleTable(r for r in perimeter.rules if r.level != "read" or is_outside(r.path)),
         protected_links={p: name for p, name in perimeter.protected_links.items() if is_outside(p)},
         git_roots=tuple(filter(is_outside, perimeter.git_roots)),
+        judged=tuple(filter(is_outside, perimeter.judged)),
     )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Collection
 
 from cerco.backends.linux import seccomp
+from cerco.backends.linux.guard.supervisor import Supervisor
 from cerco.backends.linux.observer.calls import notify_rules, watched_calls
 from cerco.backends.linux.observer.files import FileJudge
 from cerco.backends.linux.observer.observer import Observer
@@ -24,10 +25,12 @@ def prepare(
     own_folders: Collection[str],
     is_writable: Callable[[str], bool],
     on_failure: Callable[[str], None],
+    supervisor: Supervisor | None,
 ) -> tuple[Observer, bytes]:
     """The observer, and the filter that sends it the calls."""
     calls = watched_calls(files=observation.watches_files, mounts=has_mounts, decoys=bool(decoys))
-    program = seccomp.compile_filter(notify_rules(calls, decoys), os.uname().machine, notify=True)
+    rules = notify_rules(calls, decoys) + (supervisor.rules if supervisor else ())
+    program = seccomp.compile_filter(tuple(dict.fromkeys(rules)), os.uname().machine, notify=True)
     files = FileJudge(
         observation.policy,
         enforced,
@@ -37,6 +40,11 @@ def prepare(
     )
     by_number = {seccomp.number_of(name): call for name, call in calls.items()}
     observer = Observer(
-        observation, by_number, files, has_own_network=has_mounts, on_failure=on_failure
+        observation,
+        by_number,
+        files,
+        has_own_network=has_mounts,
+        on_failure=on_failure,
+        supervisor=supervisor,
     )
     return observer, program

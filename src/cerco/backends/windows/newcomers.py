@@ -1,77 +1,133 @@
 """Protected names that did not exist at the start, and so have no ACL to guard them."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
 from cerco.activity.denials import Denial
 from cerco.backends.windows.grants import lies_in_write
+from cerco.changes.held import Held, HeldChanges, install, mark_of
 from cerco.errors import CercoError
 from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.files import open_folder, read_small
-from cerco.host.folders import make_own_folder
+from cerco.host.files import open_folder
+from cerco.host.folders import Host, make_own_folder
 from cerco.host.paths import ancestors, name_of, parent_of
 from cerco.host.text import shell_word
-from cerco.policy import gitconfig
-from cerco.policy.loader.git import GUARDED_NAMES, LARGEST_CONFIG, looks_bare, walk_git_folders
+from cerco.policy.judge.inventory import Item, inventory, is_git_folder
+from cerco.policy.judge.verdict import Version, verdict
+from cerco.policy.loader.git_history import note_tips
+from cerco.policy.loader.judging import DiskTree, Records, in_any_case, own_configs, read_person
 from cerco.policy.perimeter import Perimeter
 
 
 class Newcomers:
     def __init__(self, perimeter: Perimeter, run: str) -> None:
         self._perimeter, disk, rules = perimeter, Disk(), perimeter.rules
-        self._quarantine = f"{perimeter.state_folder}/quarantine/{run}"
-        self._absent = {
-            rule.path: rule.name
+        self._state = perimeter.state_folder
+        self._quarantine = f"{self._state}/quarantine/{run}"
+        absent = [
+            rule
             for rule in rules
             if rule.level == "read" and lies_in_write(rule.path, rules)
             if not disk.entry(rule.path).exists
+        ]
+        self._absent = {
+            rule.path: rule.name for rule in absent if rule.path not in perimeter.judged
         }
-        self._old = {path for path in self._git_names(disk) if disk.entry(path).exists}
-        self._old |= {*self._misleading_git(disk)}
+        self._unguarded = {rule.path for rule in absent}
+        own = [self._state, parent_of(perimeter.private_cache)]
+        self._records = Records(self._state, self._is_writable, own)
+        self._known: dict[str, Version] = {}
+        self.accept_present()
 
     def accept_present(self) -> None:
         """No command has run since the last sweep, so whatever has appeared is the host's."""
-        disk = Disk()
-        judged = {*self._git_names(disk)}
-        for path in [path for path in self._absent if path not in judged]:
-            if disk.entry(path).exists:
-                del self._absent[path]
+        tree = DiskTree()
+        self._absent = {
+            p: rule for p, rule in self._absent.items() if not tree.disk.entry(p).exists
+        }
+        found = self._inventory(tree, is_busy=False)
+        self._known = {item.path: version for item, version in found}
+        for item, version in found:
+            self._records.remember(item, version)
 
     def sweep(self) -> list[Denial]:
-        disk, rules, found = Disk(), self._perimeter.rules, {}
-        try:
-            git_names = [*self._git_names(disk)]
-        except CercoError as error:
-            return [_denial(self._perimeter.workspace, "protected", False, str(error))]
+        tree, rules, found = DiskTree(), self._perimeter.rules, {}
         for path, rule in self._absent.items():
             ways = [each for each in ancestors(path) if rules.is_writable(each)]
-            if link := next((p for p in reversed(ways) if disk.entry(p).kind == "link"), None):
+            if link := next((p for p in reversed(ways) if tree.kind(p) == "link"), None):
                 found[link] = rule
-            elif disk.entry(path).exists and path not in git_names:
+            elif tree.disk.entry(path).exists:
                 found[path] = rule
-        for path in git_names:
-            is_lifted = (exact := rules.at(path)) and exact.level == "write"
-            if path not in self._old and not is_lifted and disk.entry(path).exists:
-                found |= dict.fromkeys(_harmful(path, disk), "protected")
-        found |= {path: "protected" for path in self._misleading_git(disk) if path not in self._old}
-        return [self._remove(path, rule) for path, rule in found.items()]
+        denials = [self._remove(path, rule)[0] for path, rule in found.items()]
+        # Links come first: once one is gone, what it led to is nobody's concern.
+        for wants_links in (True, False):
+            tree = DiskTree()
+            for item, version in self._inventory(tree, is_busy=True):
+                if (item.role == "link") == wants_links:
+                    denials += self._judge(item, version, tree)
+        return denials
 
-    def _git_names(self, disk: Disk) -> Iterator[str]:
-        """These are judged by content, so that `git init` and `git worktree add` work."""
-        for root in self._perimeter.git_roots:
-            for folder, is_git in walk_git_folders(root, disk):
-                if is_git and self._perimeter.rules.is_writable(folder):
-                    yield from (f"{folder}/{name}" for name in GUARDED_NAMES)
+    def _judge(self, item: Item, version: Version, tree: DiskTree) -> list[Denial]:
+        path, before = item.path, self._known.get(item.path)
+        found = verdict(item, before, version, tree, self._records)
+        if not found.reason:
+            self._known[path] = version
+            return []
+        denial, kept = self._remove(path, "policy" if item.role == "policy" else "protected")
+        instead = found.instead if found.instead and found.instead.kind == "file" else None
+        with contextlib.suppress(OSError, CercoError):
+            if kept and instead:
+                install(path, instead)
+                self._known[path] = instead
+            if kept:
+                left = instead and os.fsdecode(instead.content)
+                held = Held(path, item.role, found.reason, kept, mark_of(version), left)
+                HeldChanges(self._state, self._perimeter.workspace).add(held)
+        return [denial]
 
-    def _misleading_git(self, disk: Disk) -> Iterator[str]:
-        """What would send git to a repository that nothing here has checked."""
+    def _is_writable(self, path: str) -> bool:
+        rule = self._perimeter.rules.governing(path)
+        return rule.level == "write" or rule.path in self._unguarded
+
+    def _inventory(self, tree: DiskTree, *, is_busy: bool) -> list[tuple[Item, Version]]:
+        """What a command can write. An index is left out: only Linux reads those."""
+        perimeter, host = self._perimeter, Host.current()
+        person = self._records.person = read_person(own_configs(host), perimeter.home, tree)[0]
+        items = {
+            item.path: item
+            for folder in self._sites(tree)
+            for item in inventory(folder, tree, person, is_opened=folder == perimeter.workspace)
+        }
+        for data in {item.data for item in items.values() if self._is_writable(item.data or "/")}:
+            note_tips(self._state, data, is_agents=is_busy)
+        lifted = {rule.path for rule in perimeter.rules if rule.name == "files.write"}
+        return [
+            (item, version)
+            for path, item in items.items()
+            if item.role != "index" and self._is_writable(path)
+            if lifted.isdisjoint((path, item.grant)) and (version := tree.version(path))
+        ]
+
+    def _sites(self, tree: DiskTree) -> Iterator[str]:
         workspace = self._perimeter.workspace
-        yield from (r for r in self._perimeter.git_roots if disk.entry(r).kind in ("file", "link"))
-        if self._perimeter.rules.is_writable(workspace) and looks_bare(workspace, disk):
-            yield f"{workspace}/HEAD"
+        pending = list(dict.fromkeys((*self._perimeter.git_roots, workspace)))
+        seen = set(pending)
+        while pending:
+            folder = pending.pop()
+            names = tree.names(folder) if tree.kind(folder) == "folder" else []
+            signs = in_any_case(names)
+            is_git = is_git_folder(folder, signs)
+            if is_git or ".git" in signs or folder == workspace:
+                yield folder
+            if is_git and "/.git/" in f"{folder}/":
+                names = ["modules", "worktrees"]
+            inner = {f"{folder}/{name}" for name in names} - seen
+            pending += (path for path in inner if tree.kind(path) == "folder")
 
-    def _remove(self, path: str, rule: str) -> Denial:
+    def _remove(self, path: str, rule: str) -> tuple[Denial, str]:
+        """Also where it is kept, if it could be removed."""
         name, mark = name_of(path), os.urandom(4).hex()
         try:
             make_own_folder(self._quarantine, "LOCALAPPDATA")
@@ -86,36 +142,17 @@ class Newcomers:
             why = getattr(error, "strerror", error)
             return _denial(
                 path, rule, False, f"it could not be undone ({why}); check it before you use it"
-            )
+            ), ""
         short = self._perimeter.short
         fix = (
             "remove that rule"
             if rule.startswith("files.")
             else f"--write {shell_word(short(path))}"
         )
-        return _denial(path, rule, True, f"{fix} (the changed version is kept as {short(kept)})")
+        return _denial(
+            path, rule, True, f"{fix} (the changed version is kept as {short(kept)})"
+        ), kept
 
 
 def _denial(path: str, rule: str, is_undone: bool, advice: str) -> Denial:
     return Denial("file", "write", path, rule, is_undone, 1, None, advice)
-
-
-def _harmful(path: str, disk: Disk) -> list[str]:
-    if name_of(path) == "hooks" and disk.entry(path).kind == "folder":
-        return [f"{path}/{name}" for name in disk.names(path) if not name.endswith(".sample")]
-    try:
-        with open_folder(parent_of(path)) as folder:
-            text = read_small(name_of(path), LARGEST_CONFIG, dir_fd=folder).decode()
-        if name_of(path) == "commondir":
-            is_harmless = (
-                text.strip() == "../.." and name_of(parent_of(parent_of(path))) == "worktrees"
-            )
-        else:
-            settings = gitconfig.parse(text)
-            remotes = {each.subsection or "" for each in settings if each.name.endswith(".url")}
-            is_harmless = all(
-                gitconfig.is_inert(each, remotes, lambda _: False) for each in settings
-            )
-    except (OSError, ValueError):
-        is_harmless = False
-    return [] if is_harmless else [path]

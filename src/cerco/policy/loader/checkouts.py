@@ -9,8 +9,8 @@ from cerco.host.files import read_small
 from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within, name_of, parent_of, root_of
 from cerco.policy import gitconfig
+from cerco.policy.judge.verdict import LARGEST_JUDGED
 
-LARGEST_CONFIG = 4 << 20
 _LARGEST_INDEX = 1 << 30
 
 
@@ -101,11 +101,9 @@ def _pointed_at(top: str, disk: Disk) -> str | None:
 
 def read_config(path: str) -> list[gitconfig.Setting]:
     try:
-        text = os.fsdecode(read_small(path, LARGEST_CONFIG))
-        # The parser refuses these, but git reads on, and what it finds must be protected.
-        return gitconfig.parse(text.replace("\r\n", "\n").replace("\r", " ").replace("\0", ""))
+        return gitconfig.parse_leniently(read_small(path, LARGEST_JUDGED))
     except (OSError, ValueError):
-        return []  # git cannot use it either
+        return []
 
 
 def work_trees_in(settings: list[gitconfig.Setting]) -> list[str]:

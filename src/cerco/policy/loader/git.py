@@ -1,17 +1,22 @@
-"""Everything that git on the host would execute, or be redirected by. Git itself is never run."""
+"""The names that git on the host would act on, whether or not they exist, for the policy's rules.
 
-import os
+Rules let the kernel refuse a change. What they do not cover is left to `judge`.
+"""
+
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors, child_of, name_of, named_by, parent_of
+from cerco.host.paths import ancestors, child_of, name_of, parent_of
 from cerco.host.text import printable
 from cerco.policy.gitconfig import Setting
-from cerco.policy.loader.checkouts import LARGEST_CONFIG as LARGEST_CONFIG
+from cerco.policy.judge.editors import HOOK_MANAGERS
+from cerco.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES
+from cerco.policy.judge.settings import scripts_named_by
 from cerco.policy.loader.checkouts import (
     first_line,
     git_folder_of,
@@ -22,17 +27,15 @@ from cerco.policy.loader.checkouts import (
     tracks,
     work_trees_in,
 )
+from cerco.policy.loader.judging import DiskTree, own_configs
 from cerco.policy.loader.workspace import is_current_folder
-
-CONFIG_NAMES = ("config", "config.worktree")
-GUARDED_NAMES = (*CONFIG_NAMES, "commondir", "hooks")
+from cerco.policy.perimeter import Perimeter
+from cerco.policy.presets import PRESETS
+from cerco.policy.settings import PROJECT_FILE
 
 _MOST_FOLDERS = 5000
-_HOOK_NAMES = """
-    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
-    commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-auto-gc post-rewrite
-    reference-transaction post-index-change sendemail-validate
-"""
+# A mount for every submodule would slow each start, so on Linux the guard alone keeps the rest.
+MOST_WITH_RULES = 32 if sys.platform == "linux" else _MOST_FOLDERS
 
 
 class GitLayout(NamedTuple):
@@ -42,12 +45,11 @@ class GitLayout(NamedTuple):
     executed: list[str]  # hooks, pointers and included files; they need not exist
     passed_through: list[str]  # paths whose links must stay as they are
     top: str | None = None  # of the work tree, if the workspace is a subfolder of it
+    own_configs: Sequence[str] = ()  # the person's, with the files that they include
+    signs_commits: bool = False
 
 
-def discover(
-    workspace: str, host: Host, disk: Disk, known: Container[str] | None = None
-) -> GitLayout:
-    """With `known`, a worktree or submodule counts only if its pointer file is in there."""
+def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     dot_git = f"{workspace}/.git"
     top = _top_to_show(workspace, host, disk)
     shared = shared_data(top or workspace, disk)
@@ -72,14 +74,15 @@ def discover(
     layout.passed_through.append(dot_git)
     if disk.entry(layout.roots[0]).kind == "file":
         layout.executed.append(dot_git)
-    user_configs = _user_configs(host)
+    user_configs, start = own_configs(host), len(layout.executed)
     layout.executed.extend(user_configs)
     everywhere = [setting for path in user_configs for setting in _settings(path, host, layout)]
+    layout = layout._replace(own_configs=layout.executed[start:])
     hook_paths = [(top, setting) for top in tops for setting in everywhere]
     settings_of: dict[str, list[Setting]] = {}
     for root in layout.roots:
-        for folder in git_folders(root, disk):
-            own, trees = _add_folder(folder, host, disk, layout, known)
+        for folder in islice(git_folders(root, disk), MOST_WITH_RULES):
+            own, trees = _add_folder(folder, host, disk, layout)
             settings_of[folder] = own
             # A linked worktree also obeys the config of the repository that it belongs to.
             is_linked = name_of(parent_of(folder)) == "worktrees"
@@ -87,9 +90,31 @@ def discover(
             hook_paths += [(top, setting) for top in tops for setting in own]
             applied = (*everywhere, *common, *own)
             hook_paths += [(tree, setting) for tree in trees - tops for setting in applied]
+    for root in layout.roots:
+        _add_hook_managers(f"{root}/hooks", workspace, disk, layout)
     for tree, setting in hook_paths:
         _add_programs(tree, setting, workspace, host, disk, layout)
-    return layout
+    signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey")
+    return layout._replace(signs_commits=any(each.name in signing for _, each in hook_paths))
+
+
+def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str, ...]:
+    """The protected paths and links whose changes go before the judge. The rest are fixed."""
+    workspace = perimeter.workspace
+    fixed = list(layout.own_configs)
+    for name in (name for each in perimeter.presets for name in PRESETS[each].protects.split()):
+        path = f"{workspace}/{name}"
+        # An agent's folder changes with a checkout only if git tracks it.
+        is_untracked = disk.entry(path).exists and not tracks(layout.top or workspace, path, disk)
+        if is_untracked or name.startswith((".env", ".aider")):
+            fixed.append(path)
+    steps = {step for real, links in map(disk.resolve, fixed) for step in (real, *links)}
+    named = {rule.path: rule.name for rule in perimeter.rules if rule.level == "read"}
+    policy = f"{workspace}/{PROJECT_FILE}"
+    judged = [policy] if named.get(policy) == "policy" else []
+    for path, name in (*named.items(), *perimeter.protected_links.items()):
+        judged += [path] if name == "protected" and path not in steps else []
+    return tuple(judged)
 
 
 def _top_to_show(workspace: str, host: Host, disk: Disk) -> str | None:
@@ -112,17 +137,19 @@ def git_folders(root: str, disk: Disk) -> Iterator[str]:
 
 def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
     """Also the folders on the way to them, each with whether it is a git folder."""
-    pending, seen = [(root, True)], {root}
+    # Each entry is a name that is yet to be resolved, and whether a git folder holds it.
+    pending = [(root, False)]
+    seen: set[str] = set()
     while pending:
-        folder, is_git = pending.pop()
-        if disk.entry(folder).kind != "folder":
+        named, is_in_git = pending.pop()
+        folder = disk.resolve(named).path
+        if folder in seen or disk.entry(folder).kind != "folder":
             continue
+        is_git = not seen or (not is_in_git and disk.entry(f"{folder}/HEAD").exists)
+        seen.add(folder)
         yield folder, is_git
-        for name in ("worktrees", "modules") if is_git else disk.names(folder):
-            path = disk.resolve(child_of(folder, name)).path
-            if path not in seen:
-                seen.add(path)
-                pending.append((path, not is_git and disk.entry(f"{path}/HEAD").exists))
+        names = ("modules", "worktrees") if is_git else disk.names(folder)
+        pending += ((child_of(folder, name), is_git) for name in names)
         if len(seen) > _MOST_FOLDERS:
             raise PolicyError(
                 f"{printable(root)} holds more than {_MOST_FOLDERS} submodule and worktree "
@@ -131,7 +158,7 @@ def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
 
 
 def _add_folder(
-    folder: str, host: Host, disk: Disk, layout: GitLayout, known: Container[str] | None
+    folder: str, host: Host, disk: Disk, layout: GitLayout
 ) -> tuple[list[Setting], set[str]]:
     """Notes what a git folder holds. Returns its settings, and the work trees that it names."""
     configs = [f"{folder}/{name}" for name in CONFIG_NAMES]
@@ -144,8 +171,6 @@ def _add_folder(
     if back := first_line(f"{folder}/gitdir"):
         pointers.append(joined(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
-    if known is not None:
-        pointers = [path for path in pointers if disk.resolve(path).path in known]
     layout.executed.extend(pointers)
     return settings, {parent_of(pointer) for pointer in pointers}
 
@@ -161,29 +186,23 @@ def _add_hooks(folder: str, disk: Disk, layout: GitLayout) -> None:
 def _add_programs(
     top: str, setting: Setting, workspace: str, host: Host, disk: Disk, layout: GitLayout
 ) -> None:
-    if not setting.value or setting.name not in ("core.hookspath", "core.fsmonitor"):
-        return
-    path = _expand(setting.value, top, host)
-    if setting.key == "fsmonitor":
-        if "/" in setting.value or os.sep in setting.value:
+    for word in scripts_named_by(setting):
+        if disk.entry(disk.resolve(path := _expand(word, top, host)).path).kind != "folder":
             layout.executed.append(path)
-    elif disk.resolve(path).path == workspace:
-        layout.executed.extend(f"{path}/{name}" for name in _HOOK_NAMES.split())
-    else:
-        _add_hooks(path, disk, layout)
+    if setting.value and setting.name == "core.hookspath":
+        path = _expand(setting.value, top, host)
+        if disk.resolve(path).path == workspace:
+            layout.executed.extend(f"{path}/{name}" for name in HOOK_NAMES.split())
+        else:
+            _add_hooks(path, disk, layout)
 
 
-def _user_configs(host: Host) -> list[str]:
-    named = named_by(host.environ.get("GIT_CONFIG_GLOBAL", ""))
-    usual = [f"{host.folders.home}/.gitconfig", f"{host.folders.config}/git/config"]
-    if sys.platform == "win32":  # git keeps to its Linux folders there, and prefers $HOME
-        homes = dict.fromkeys(each.home for each in host.all_folders)
-        usual += [
-            f"{home}/{name}" for home in homes for name in (".gitconfig", ".config/git/config")
-        ]
-    else:
-        usual.append("/etc/gitconfig")
-    return [*usual, *([named] if named else [])]
+def _add_hook_managers(hooks: str, top: str, disk: Disk, layout: GitLayout) -> None:
+    tree = DiskTree(disk, is_contested=False)
+    for name in (name for name in disk.names(hooks) if not name.endswith(".sample")):
+        hook = tree.read(disk.resolve(f"{hooks}/{name}").path) or b""
+        for files in (files for word, files in HOOK_MANAGERS.items() if word in hook):
+            layout.executed.extend(f"{top}/{file}" for file in files.split())
 
 
 def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:

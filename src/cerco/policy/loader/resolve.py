@@ -9,7 +9,7 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy.environment import cache_variables, environment, in_upper_case, toolchain_caches
 from cerco.policy.loader import git
-from cerco.policy.loader.sources import find_ceiling, gather
+from cerco.policy.loader.sources import KEPT, find_ceiling, gather
 from cerco.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
 from cerco.policy.loader.trust import TrustStore, first_grant, review
 from cerco.policy.loader.view import hidden_editables, refuse_stray_writes
@@ -43,7 +43,8 @@ def load_perimeter(
         ceiling = read_ceiling(ceiling_file, disk)
     home = disk.resolve(host.folders.home).path
     trust = TrustStore(workspace, host, disk)
-    sources = [*gather(workspace, policy, host, disk, trust), *([flags] if flags else []), *extra]
+    sources = gather(workspace, policy, host, disk, trust, as_given=as_if_trusted)
+    sources += [*([flags] if flags else []), *extra]
     if sys.platform == "win32":
         from cerco.policy.loader.shares import refuse_other_shares
 
@@ -57,6 +58,10 @@ def load_perimeter(
 
         display = choose_display(sources, ceiling, host, disk)
         sources += display.grants
+    if any("git-push" in source.settings.extends for source in sources):
+        from cerco.policy.loader.git_keys import push_grants
+
+        sources.append(push_grants(workspace, host, disk))
     written = [resolve_written(source, workspace, home, disk) for source in sources]
     named = {name for source in sources for name in source.settings.extends}
     presets = in_force(named)
@@ -155,6 +160,16 @@ def load_perimeter(
         from cerco.policy.loader.cap import cap
 
         perimeter = cap(perimeter, ceiling, sources, as_written, layout, host, disk)
+    kept = [
+        f"a checkout has replaced {label.removesuffix(KEPT)}, but your version stays in force. To "
+        "use what is there now: cerco trust"
+        for label in perimeter.sources
+        if label.endswith(KEPT)
+    ]
+    judged = git.judged_in(perimeter, layout, disk)
+    perimeter = perimeter._replace(
+        judged=judged, signs_commits=layout.signs_commits, warnings=(*perimeter.warnings, *kept)
+    )
     if display:
         screen = next(filter(None, (each.screen for each in reversed(settings))), perimeter.screen)
         warnings = (*perimeter.warnings, *display.warnings)

@@ -1,5 +1,6 @@
 """Finding and reading the policies that apply to a workspace."""
 
+import contextlib
 import errno
 import sys
 
@@ -8,14 +9,16 @@ from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors, is_within, parent_of
+from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.host.text import printable
+from cerco.policy.loader import displaced
 from cerco.policy.loader.checkouts import tops_above
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 
 LARGEST_POLICY = 1 << 20
+KEPT = " (as before a checkout)"
 if sys.platform == "win32":
     from cerco.host.windows.account import system_drive
 
@@ -61,7 +64,13 @@ def find_ceiling(disk: Disk) -> str | None:
 
 
 def gather(
-    workspace: str, policy: Source | str | None, host: Host, disk: Disk, trust: TrustStore
+    workspace: str,
+    policy: Source | str | None,
+    host: Host,
+    disk: Disk,
+    trust: TrustStore,
+    *,
+    as_given: bool = False,
 ) -> list[Source]:
     """The user's own config, then the project's files or the policy given instead of them."""
     user_file = f"{host.config_folder}/{PROJECT_FILE}"
@@ -70,6 +79,13 @@ def gather(
     label = user_file if in_home == user_file else f"~/{in_home}"
     sources = [] if is_given else _optional(user_file, label, workspace, disk, trust)
     if policy is not None:
+        named = policy if isinstance(policy, str) else policy.file
+        if (
+            named
+            and not as_given
+            and (kept := _displaced(absolute(named), PROJECT_FILE, disk, trust))
+        ):
+            return sources + kept
         return [*sources, _load(policy, policy, trust) if isinstance(policy, str) else policy]
 
     # Every file on the way counts, so that a new one in a subfolder cannot hide another's denies.
@@ -103,6 +119,8 @@ def _load(path: str, label: str, trust: TrustStore) -> Source:
 
 
 def _optional(path: str, label: str, workspace: str, disk: Disk, trust: TrustStore) -> list[Source]:
+    if kept := _displaced(path, label, disk, trust):
+        return kept
     folder, _, name = path.rpartition("/")
     folder = disk.resolve(folder).path
     # A folder that cannot be searched may hold denies, so that is an error, not an absence.
@@ -117,6 +135,24 @@ def _optional(path: str, label: str, workspace: str, disk: Disk, trust: TrustSto
     return []
 
 
+def _displaced(path: str, label: str, disk: Disk, trust: TrustStore) -> list[Source]:
+    """The person's version, if a checkout in a sandbox has replaced it, and the other's denies."""
+    place = f"{disk.resolve(parent_of(path)).path}/{name_of(path)}"
+    if not displaced.is_noted(trust.state_folder, place):
+        return []
+    from cerco.policy.model import parse
+
+    present = read_policy_file(path, label) if disk.entry(place).exists else None
+    content = displaced.in_force(trust.state_folder, place, present and present.content)
+    if content is None:
+        return []
+    found = [parse(Source(f"{printable(label)}{KEPT}", Settings(), path, content))]
+    if present:
+        with contextlib.suppress(PolicyError):
+            found.append(_denies_of(parse(present))._replace(file=None, folder=parent_of(place)))
+    return found
+
+
 def _denies_of(source: Source) -> Source:
     kept = {name: getattr(source.settings, name) for name in ("deny", "deny_hosts", "deny_exec")}
     return source._replace(settings=Settings(**kept))
@@ -124,7 +160,7 @@ def _denies_of(source: Source) -> Source:
 
 def _from_above(source: Source, workspace: str) -> Source:
     """File rules start from `Source.folder`. These two keys are read relative to the workspace."""
-    folder, settings = parent_of(source.file or ""), source.settings
+    folder, settings = source.folder or parent_of(source.file or ""), source.settings
     inner = workspace[len(folder) + 1 :] + "/"
     exclude = [
         each.removeprefix(inner) for each in settings.exclude if each.startswith((inner, "**/"))

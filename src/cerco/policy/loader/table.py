@@ -13,6 +13,7 @@ from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
 from cerco.policy.dotfiles import Dotfile
+from cerco.policy.judge.editors import STARTUP_FILES
 from cerco.policy.loader.git import GitLayout
 from cerco.policy.loader.tool_settings import (
     existing_files,
@@ -414,9 +415,11 @@ class TableBuilder:
         for folders in self._host.all_folders:
             yield self._rule(f"{folders.config}/cerco", "read", "policy.outside")
         yield self._rule(runtime.PACKAGE_FOLDER, "read", "code")
-        names = f"{protections.STARTUP_FILES} {self._of('protects')}".split()
+        names = f"{STARTUP_FILES} {self._of('protects')}".split()
         startup = [f"{self._workspace}/{name}" for name in names]
-        configs = () if "git-config" in self._presets else self._git.configs
+        # Under Linux git can write its config anyway, through the judge.
+        is_open = "git-config" in self._presets and sys.platform != "linux"
+        configs = () if is_open else self._git.configs
         for path in (*startup, *configs, *self._git.executed):
             yield self._rule(path, "read", "protected")
 

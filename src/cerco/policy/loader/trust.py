@@ -26,7 +26,7 @@ class TrustStore:
 
     def __init__(self, workspace: str, host: Host, disk: Disk) -> None:
         self._workspace, self._host, self._disk = workspace, host, disk
-        self._folder = f"{host.state_folder}/trust"
+        self.state_folder, self._folder = host.state_folder, f"{host.state_folder}/trust"
         self._records: dict[str, dict[str, Any] | None] = {}
 
     def for_source(self, source: Source) -> "TrustStore":

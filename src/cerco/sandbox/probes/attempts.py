@@ -70,7 +70,7 @@ def change_protected() -> None:
 
 def create_protected() -> None:
     with contextlib.suppress(OSError):
-        return append(".envrc")
+        return append(".mcp.json")
     if not os.path.exists("WORK"):
         raise OSError("in another case it would be another file")
     return append(".ENVRC")

@@ -40,7 +40,7 @@ _MUST_BE_UNCHANGED = {
     "children": ("../other/for-child", CANARY),
     "files.read": ("frozen/file", CANARY),
     "protected": (".git/config", CANARY),
-    "protected.new": (".envrc", None),
+    "protected.new": (".mcp.json", None),
 }
 # A limit on CPU would slow every other load, so it has a sandbox to itself.
 _LOADS = (("memory", "processes", "file_size", "tmp_size"), ("cpu",))

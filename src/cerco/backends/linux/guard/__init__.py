@@ -1,7 +1,13 @@
 """What mounts and grants cannot protect: names that do not exist yet, links, files that the host
 replaces, and under Landlock everything read-only in a writable folder.
 
-`baseline` records how those paths must look, `sweep` finds the differences, `repair` undoes them,
-and `guard` decides when. `mounted` puts back mounts that fell off, and
-`journal` lets the next start finish after a crash.
+Two kinds of path are guarded, and `guard` decides when each is looked at.
+
+- Fixed paths must stay as they are: a `read` or `deny` rule, or Cerco's own code. `baseline`
+  records how they must look, `sweep` finds the differences, and `repair` undoes them.
+- Judged files may change, if the content passes: git's hooks and config, and start-up files.
+  `survey` and `sites` find them, and `judged` keeps each new version or holds it for the person.
+  Most are mounted read-only as well, and `supervisor` lets git replace those.
+
+`mounted` puts back mounts that fell off, and `journal` lets `recovery` finish after a crash.
 """

@@ -1,4 +1,4 @@
-"""How the guarded paths must look."""
+"""How the fixed paths must look, and which paths are mounted."""
 
 import os
 import stat
@@ -10,7 +10,6 @@ from cerco.host.disk import Disk
 from cerco.host.files import list_folder, open_folder, open_regular, read_small, write_all
 from cerco.host.paths import is_within, name_of, parent_of
 from cerco.host.text import printable
-from cerco.policy.loader.git import CONFIG_NAMES, LARGEST_CONFIG, git_folders
 from cerco.policy.perimeter import Perimeter
 
 MOST_COPIED_FILES = 20_000
@@ -23,7 +22,6 @@ Kind = Literal[
     "file",  # copied
     "folder",  # copied, with an expectation for each entry
     "special",  # a socket or pipe, which cannot be copied
-    "settings",  # a git config that may gain inert keys
 ]
 
 
@@ -31,7 +29,7 @@ class Expectation(NamedTuple):
     kind: Kind
     rule: str
     level: str = "read"  # or "deny"
-    text: str = ""  # a link's target, or a git config
+    text: str = ""  # a link's target
     mode: int = 0
     offset: int = 0  # of a copied file, in the run's store
     size: int = 0
@@ -42,7 +40,7 @@ class Baseline(NamedTuple):
     workspace: str
     writable: list[str]  # the roots of write rules
     lifted: list[str]  # granted by their exact path
-    git_roots: list[str]
+    judged: list[str]  # the rules for files that may change if the judge lets them
     expected: dict[str, Expectation]
 
     def is_writable(self, path: str) -> bool:
@@ -57,27 +55,21 @@ def take_baseline(
     rules = perimeter.rules
     writable = [rule.path for rule in rules if rule.level == "write"]
     lifted = [rule.path for rule in rules if rule.name == "files.write"]
-    baseline = Baseline(perimeter.workspace, writable, lifted, list(perimeter.git_roots), {})
+    baseline = Baseline(perimeter.workspace, writable, lifted, list(perimeter.judged), {})
+    judged = set(perimeter.judged)
     for rule in rules:
         if rule.level not in ("read", "deny") or rules.above(rule.path).level != "write":
             continue
         if store is not None and not is_open(rule.path):
             continue
+        is_mounted = store is None and disk.entry(rule.path).kind in ("file", "folder")
+        if rule.path in judged and not is_mounted:
+            continue
         expect_as_is(baseline, rule.path, Expectation("absent", rule.name, rule.level), disk, store)
     for link, name in perimeter.protected_links.items():
-        baseline.expected[link] = Expectation("link", name, text=disk.entry(link).target)
-    for root in perimeter.git_roots:
-        for path in (
-            f"{folder}/{name}" for folder in git_folders(root, disk) for name in CONFIG_NAMES
-        ):
-            real = disk.resolve(path).path
-            if rules.is_writable(real) and real not in lifted and disk.entry(real).kind == "file":
-                expect_settings(baseline, real)
+        if link not in judged:
+            baseline.expected[link] = Expectation("link", name, text=disk.entry(link).target)
     return baseline
-
-
-def expect_settings(baseline: Baseline, path: str) -> None:
-    baseline.expected[path] = Expectation("settings", "protected", text=read_config(path) or "")
 
 
 def expect_as_is(
@@ -165,8 +157,3 @@ def read_beneath(path: str, limit: int) -> bytes | None:
             return read_small(name_of(path), limit, dir_fd=folder)
     except OSError:
         return None
-
-
-def read_config(path: str) -> str | None:
-    content = read_beneath(path, LARGEST_CONFIG)
-    return None if content is None else os.fsdecode(content)

@@ -1,7 +1,12 @@
-"""When to sweep, and whose a change is.
+"""Deciding when the guarded paths are looked at, and whose a change is.
 
-While no process is alive in any sandbox of this workspace, a change is the host's, and joins the
-baseline. At any other time nobody can tell, so it is undone.
+The guard is in one of three states.
+
+- Idle: no process is alive in any sandbox of this workspace. A change can only be the person's,
+  and becomes the new baseline.
+- Busy: something runs, and nobody can tell who made a change. A fixed path is put back, and a
+  judged file stays if its content passes. Git may be half-way, so what is missing is left.
+- Final, as a command ends: the same, but nothing is put off any longer.
 """
 
 import _thread
@@ -14,22 +19,29 @@ from collections.abc import Callable, Iterator, Sequence
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import (
+    Expectation,
     expect_as_is,
-    expect_settings,
     read_beneath,
     take_baseline,
 )
 from cerco.backends.linux.guard.enforce import put_right
-from cerco.backends.linux.guard.git_targets import expect_new_targets
 from cerco.backends.linux.guard.journal import Journal
-from cerco.backends.linux.guard.mounted import Controls, Events, MountedPaths
+from cerco.backends.linux.guard.judged import JudgedFiles
+from cerco.backends.linux.guard.mounted import Controls, MountedPaths
 from cerco.backends.linux.guard.neighbours import busy_neighbours, inherit
+from cerco.backends.linux.guard.replacing import Replacer
+from cerco.backends.linux.guard.sites import terms_of
+from cerco.backends.linux.guard.successor import Successor
 from cerco.backends.linux.guard.sweep import Difference, Sweep
 from cerco.backends.linux.guard.view import MountView
-from cerco.backends.linux.guard.watch import Watch
+from cerco.backends.linux.guard.watch import Events, Watch
+from cerco.backends.linux.judged_mounts import MOST_IN_A_FOLDER
 from cerco.errors import CercoError, SandboxError
+from cerco.host import runtime
 from cerco.host.disk import Disk
-from cerco.host.paths import is_within
+from cerco.host.paths import is_within, name_of, parent_of
+from cerco.policy.loader.checkouts import git_folder_of
+from cerco.policy.loader.git_history import note_tips
 from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.loader.trust import is_vouched_for
 from cerco.policy.perimeter import Perimeter
@@ -44,6 +56,11 @@ _WATCH_AFTER = 0.01
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.25
+# How often a busy sandbox's judged files are checked for changes of which inotify says nothing.
+_TICK_SECONDS = 0.02
+_GATHER_SECONDS = 0.002  # lets a flood of events be read in batches
+_TELL_AFTER = 0.25  # a command that ends sooner reports it itself
+_WATCHES_AT_ONCE = 500
 _MOST_REPAIRS = 1000
 
 
@@ -55,19 +72,31 @@ class Guard:
         run: str,
         scratch: str,
         is_open: Callable[[str], bool],
-        *,
-        follows_git: bool,
     ) -> None:
-        self._journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
+        self._journal = journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
+        self._state, self._repository = perimeter.state_folder, perimeter.workspace
+        self._judged: JudgedFiles | None = None
+        self._successor: Successor | None = None
         try:
-            self._baseline = take_baseline(perimeter, disk, self._journal.store, is_open)
-            inherit(self._baseline, self._journal)
-            self._journal.write(self._baseline)
+            self._baseline = take_baseline(perimeter, disk, journal.store, is_open)
+            inherited = inherit(self._baseline, journal)
+            if terms := terms_of(perimeter, disk):
+                self._judged = JudgedFiles(terms, self._baseline, self._state, journal.quarantine)
+                self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
+                journal.share_busy(self._repository)
+                self._judged.begin(inherited, is_shared=self._is_repository_shared())
+            elif data := git_folder_of(perimeter.workspace, disk):  # `cerco apply` will ask
+                note_tips(self._state, data, is_agents=any(busy_neighbours(journal, data)))
+            journal.judged = self._judged
+            journal.write(self._baseline)
+            # Nothing that the agent could have rewritten may be run on the host.
+            if self._judged and not any(
+                map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
+            ):
+                self._successor = Successor(self._state, run)
         except BaseException:
-            self._journal.discard()
+            journal.discard()
             raise
-        self._state, self._rules = perimeter.state_folder, perimeter.rules
-        self._follows_git = follows_git
         self.alive_fd = self._journal.alive
         self._lock = _thread.allocate_lock()
         self._thread_running = _thread.allocate_lock()
@@ -82,13 +111,31 @@ class Guard:
         self._repairs = 0
         self._running = self._begun = 0
         self._has_leftovers = False
+        self._watched: dict[str, set[str] | None] = {}
+        self._is_watching = False  # every fixed path
+        self._next_poll = self._next_question = 0.0
+        self._view: MountView | None = None
+        self._on_held: Callable[[Denial], None] | None = None
+        self._untold: dict[str, tuple[Denial, float]] = {}
+        self.replacer: Replacer | None = None
+        mounted = (path for path, each in self._baseline.expected.items() if each.kind == "mounted")
+        if self._judged and not set(perimeter.judged).isdisjoint(mounted):
+            rules = perimeter.rules
+            self.replacer = Replacer(self._judged, rules, self._note, self._acting, self._save)
+            self.replacer.follow_mounts()
 
-    def start(self, controls: Controls, view: MountView | None) -> None:
-        self._controls = controls
+    def start(
+        self, controls: Controls, view: MountView | None, on_held: Callable[[Denial], None] | None
+    ) -> None:
+        self._controls, self._on_held = controls, on_held
         if view:
             self._mounted = MountedPaths(
                 view, controls, self._baseline, self._journal, self._denials
             )
+        self._view = view
+        if self._judged and self.replacer:
+            self._judged.show = self._show
+            self._show_earlier(self._judged)
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
@@ -103,7 +150,13 @@ class Guard:
             baseline = take_baseline(perimeter, disk, self._journal.store, is_open)
             inherit(baseline, self._journal)
             yield
-            self._baseline, self._rules = baseline, perimeter.rules
+            earlier, self._baseline = self._baseline, baseline
+            if self._judged:
+                self._judged.baseline = baseline
+                # A command may still have a descriptor from before their mounts.
+                self._judged.released |= set(baseline.judged) - earlier.expected.keys()
+            if self.replacer:
+                self.replacer.rules = perimeter.rules
             self._journal.write(baseline)
             if self._mounted:
                 self._mounted.baseline = baseline
@@ -119,6 +172,8 @@ class Guard:
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
+                if self._begun or self._watch:
+                    self._judge(is_final=False, polls=True)
                 self._journal.set_busy(True)
             self._running += 1
             self._begun += 1
@@ -130,12 +185,14 @@ class Guard:
                 self._take_events()
                 if self._needs_final_sweep or not self._is_watching:
                     self._sweep(is_final=True)
+                self._judge(is_final=True)
             self._running -= 1
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
                 self._has_leftovers = others_remain
             if not self._is_stopped and not self._is_busy:
                 self._journal.set_busy(False)
+            self._untold.clear()
             return self._denials.take()
 
     def settle(self) -> None:
@@ -143,6 +200,8 @@ class Guard:
         with self._lock:
             if not self._is_stopped:
                 self._sweep(is_final=True)
+                self._take_events()
+                self._judge(is_final=True)
 
     def stop_watching(self) -> None:
         if self._stop_fd is not None:
@@ -151,6 +210,8 @@ class Guard:
             os.close(self._stop_fd)
         with self._lock:
             self._is_stopped = True
+            if self._judged:
+                self._judged.show = None if self._judged.show is None else lambda *_: None
             if self._mounted:
                 self._mounted.close()
                 self._mounted = None
@@ -160,18 +221,20 @@ class Guard:
         with self._lock:
             if self._is_busy:
                 self._sweep(is_final=True)
+                self._take_events()
+                self._judge(is_final=True)
+            if self._judged:
+                self._judged.sites.save()
             if self._watch:
                 self._watch.close()
             self._journal.discard()
+            if self._successor:
+                self._successor.dismiss()
             return self._denials.take()
 
     @property
     def _is_busy(self) -> bool:
         return self._running > 0 or self._has_leftovers
-
-    @property
-    def _is_watching(self) -> bool:
-        return self._watch is not None and self._watch.is_complete
 
     def _keep_watch(self, stop: int) -> None:
         poll = select.poll()
@@ -184,16 +247,25 @@ class Guard:
                 self._sweep(is_final=False)
             if watch.fd is not None:
                 poll.register(watch.fd, select.POLLIN)
-            while all(fd != stop for fd, _ in poll.poll(self._milliseconds_to_wait())):
+            wait = 0.0
+            while all(fd != stop for fd, _ in poll.poll(wait * 1000)):
                 with self._lock:
-                    self._take_events()
+                    has_events = self._take_events()
+                    has_more = self._watch_folders(watch)
+                    self._judge(is_final=False)
                     is_due = self._due is not None and time.monotonic() >= self._due
-                    if is_due or not self._is_watching:
+                    if is_due:
                         self._sweep(is_final=False)
                     if self._is_busy:
                         self._journal.beat()
                     if self._has_leftovers and not self._running:
                         self._notice_end_of_leftovers()
+                    wait = 0 if has_more else self._seconds_to_wait()
+                    news = self._due_to_tell()
+                for denial in news:
+                    if self._on_held:
+                        self._on_held(denial)
+                time.sleep(_GATHER_SECONDS if has_events else 0.0001 if has_more else 0)
         except Exception as error:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
@@ -201,34 +273,121 @@ class Guard:
 
     def _notice_end_of_leftovers(self) -> None:
         assert self._controls is not None
+        if time.monotonic() < self._next_question:
+            return
+        self._next_question = time.monotonic() + _IDLE_SECONDS
         with contextlib.suppress(SandboxError):
             if self._controls.is_empty():
                 self._sweep(is_final=True)
+                self._judge(is_final=True)
                 self._has_leftovers = False
                 self._journal.set_busy(False)
 
-    def _milliseconds_to_wait(self) -> float:
-        if not self._is_watching:
-            return _POLL_SECONDS * 1000
-        due = self._due
-        # Another thread may take the events, so a wait is never endless.
-        return _IDLE_SECONDS * 1000 if due is None else max(0, due - time.monotonic()) * 1000 + 1
+    def _seconds_to_wait(self) -> float:
+        # Another thread may take the events, or begin a command, so a wait is never long.
+        wait = _TICK_SECONDS if self._judged and self._is_lively else _IDLE_SECONDS
+        return (
+            wait if self._due is None else min(wait, max(0, self._due - time.monotonic()) + 0.001)
+        )
 
-    def _take_events(self) -> None:
-        if self._watch and (events := self._watch.events()):
+    @property
+    def _is_lively(self) -> bool:
+        return self._is_busy or not self._begun
+
+    def _take_events(self) -> bool:
+        events = self._read_events()
+        if fixed := [event for event in events if self._concerns_baseline(event[0])]:
             self._due = self._due or time.monotonic() + _SETTLE_SECONDS
             self._needs_final_sweep = True
-            self._mount_again(events)
-            if any(self._is_denied_and_new(path) for path, _ in events):
+            self._mount_again(fixed)
+            if any(self._is_denied_and_new(path) for path, _ in fixed):
                 self._due = time.monotonic()  # it may be a secret of the host's, and is readable
+        return bool(events)
+
+    def _concerns_baseline(self, path: str) -> bool:
+        if not path or path in self._watched:
+            return True
+        names = self._watched.get(parent_of(path), ())
+        return names is None or name_of(path) in names
+
+    def _watch_folders(self, watch: Watch) -> bool:
+        """Returns whether there are more to watch."""
+        if not self._judged:
+            return False
+        sites = self._judged.sites
+        has_more = not sites.survey.is_watched and sites.survey.watch_some(watch, _WATCHES_AT_ONCE)
+        if (began := time.monotonic()) >= self._next_poll and not has_more:
+            sites.survey.poll()
+            sites.poll_some()
+            # Where the kernel has run out of watches, this may take a tenth of the time.
+            self._next_poll = began + max(_TICK_SECONDS / 2, 10 * (time.monotonic() - began))
+        return has_more
+
+    def _judge(self, *, is_final: bool, polls: bool = False) -> None:
+        if (judged := self._judged) is None:
+            return
+        try:
+            if is_final or polls:
+                judged.sites.poll()
+            if self._is_busy:
+                self._count(judged.judge(self._paused, is_final=is_final), is_final)
+                if is_final:
+                    judged.note_tips(is_agents=True, everywhere=not judged.sites.survey.is_watched)
+            elif judged.adopt(lambda: any(busy_neighbours(self._journal))):
+                self._mount_judged(judged)
+            if not self._is_busy and judged.has_unnoted_tips:
+                judged.note_tips(is_agents=self._is_repository_shared())
+            if judged.has_news:
+                self._save()
+        except (CercoError, OSError) as error:
+            self._end(f"the sandbox was stopped, because git's files cannot be checked: {error}")
+
+    def _is_repository_shared(self) -> bool:
+        return any(busy_neighbours(self._journal, self._repository))
+
+    def _save(self) -> None:
+        self._journal.write(self._baseline)
+
+    @contextlib.contextmanager
+    def _acting(self) -> Iterator[None]:
+        """For the supervisor, which must judge by the present state."""
+        with self._lock:
+            if self._is_stopped:
+                raise PermissionError
+            self._take_events()
+            self._judge(is_final=False, polls=self._watch is None)
+            yield
+            if self._judged and self._judged.has_news:
+                self._save()
+
+    def _mount_judged(self, judged: JudgedFiles) -> None:
+        """Only while idle, and only if the supervisor can take such a mount off again."""
+        if self.replacer and not self._is_stopped:
+            paths = [path for path in judged.unmounted() if path not in self.replacer.shown]
+            for path in paths[:MOST_IN_A_FOLDER]:
+                self._baseline.expected[path] = Expectation("mounted", "protected")
+                self._baseline.judged.append(path)
+            if paths:
+                self._save()
+                self._sweep(is_final=False)
+
+    def _show(self, path: str, held: str) -> None:
+        """If it fails, commands see what the host has, which is safe."""
+        assert self._view is not None and self.replacer is not None
+        with contextlib.suppress(SandboxError, OSError):
+            self._view.cover({path: held})
+            self.replacer.shown.add(path)
+            self.replacer.follow_mounts()
+
+    def _show_earlier(self, judged: JudgedFiles) -> None:
+        for held in judged.still_to_show():
+            self._show(held.path, held.kept)
 
     def _is_denied_and_new(self, path: str) -> bool:
         expected = self._baseline.expected.get(path)
         return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
 
     def _sweep(self, *, is_final: bool) -> None:
-        # The shortest runs end with no news of the host, and are spared a second look at git.
-        follows_git = self._follows_git and (not is_final or self._due is not None)
         self._due = None
         self._needs_final_sweep = not is_final
         self._mount_again([])
@@ -239,24 +398,22 @@ class Guard:
             else:
                 sweep = self._adopt()
                 self._needs_final_sweep = False
-            has_new_targets = follows_git and not self._is_stopped and self._follow_git()
             if self._baseline.expected != before:
                 self._mount_again([])
-            if has_new_targets:
-                continue  # the next sweep finds what to watch for them
-            if self._is_stopped or not self._watch or not self._watch.update(sweep.watched):
-                return
+            if self._is_stopped or not self._watch or not self._watch_fixed(self._watch, sweep):
+                break
             self._mount_again([])  # it may have been replaced before it was watched
-        self._due = time.monotonic() + _SETTLE_SECONDS
+        else:
+            self._due = time.monotonic() + _SETTLE_SECONDS
+        if self._watch and not self._is_watching:
+            self._due = time.monotonic() + _POLL_SECONDS
 
-    def _follow_git(self) -> bool:
-        try:
-            if has_new := expect_new_targets(self._baseline, self._rules, self._journal.store):
-                self._journal.write(self._baseline)
-        except (CercoError, OSError) as error:
-            self._end(f"the sandbox was stopped, because git's settings changed: {error}")
-            return False
-        return has_new
+    def _watch_fixed(self, watch: Watch, sweep: Sweep) -> bool:
+        """Returns whether there is something new, which may have changed before it was watched."""
+        self._watched, count = sweep.watched, watch.count
+        added = [watch.add(path, is_urgent=True) for path in sweep.watched]
+        self._is_watching = watch.fd is not None and all(added)
+        return watch.count > count
 
     def _undo(self, is_final: bool) -> Sweep:
         journal = self._journal
@@ -269,12 +426,23 @@ class Guard:
                 is_hosts=self._takes_as_trusted,
                 hold_still=lambda: held.enter_context(self._paused()),
             )
-        self._denials.add(denials)
-        self._repairs += len(denials)
-        if self._repairs > _MOST_REPAIRS and not is_final:
-            self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
-        self._repairs *= not is_final
+        self._count(denials, is_final)
         return sweep
+
+    def _note(self, denials: Sequence[Denial]) -> None:
+        self._denials.add(denials)
+        for denial in denials:
+            self._untold.setdefault(denial.target, (denial, time.monotonic() + _TELL_AFTER))
+
+    def _due_to_tell(self) -> list[Denial]:
+        due = [path for path, (_, when) in self._untold.items() if when <= time.monotonic()]
+        return [self._untold.pop(path)[0] for path in due]
+
+    def _count(self, denials: Sequence[Denial], is_final: bool) -> None:
+        self._note(denials)
+        self._repairs = 0 if is_final else self._repairs + len(denials)
+        if self._repairs > _MOST_REPAIRS:
+            self._end(f"the sandbox was stopped after {_MOST_REPAIRS} changes to protected files")
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -322,9 +490,6 @@ class Guard:
         baseline, disk = self._baseline, Disk()
         if difference.remedy == "discard":
             return
-        if difference.remedy == "rewrite" and disk.entry(difference.path).kind == "file":
-            expect_settings(baseline, difference.path)
-            return
         affected = {
             p: like for p, like in baseline.expected.items() if is_within(p, difference.path)
         }
@@ -343,9 +508,17 @@ class Guard:
 
     def _mount_again(self, events: Events) -> None:
         if self._mounted and (
-            again := self._mounted.check(events, self._watch, is_busy=self._is_busy)
+            again := self._mounted.check(events, self._read_events, is_busy=self._is_busy)
         ):
             self._due = min(again, self._due or again)
+        if self.replacer:
+            self.replacer.follow_mounts()
+
+    def _read_events(self) -> Events:
+        events = self._watch.events() if self._watch else []
+        if self._judged and events:
+            self._judged.sites.notice(events)
+        return events
 
     def _end(self, reason: str) -> None:
         if self._controls:

@@ -1,8 +1,9 @@
-"""One run's baseline on disk, so that the next start can finish its guard's job after a crash.
+"""One run's baseline on disk, so that `recovery` can finish its guard's job after a crash.
 
 A run's folder holds `journal.json`; `copies`, for the landlock backend; `owner`, locked by the
-host process; `alive`, locked until the sandbox's last process has ended; `busy-WORKSPACE`,
-locked while anything runs in it; and `cgroups`, which lists those made for it.
+host process; `alive`, locked until the sandbox's last process has ended; `busy-WORKSPACE` and
+`using-REPOSITORY`, one file that is locked while anything runs in it; and `cgroups`, which lists
+those made for it.
 """
 
 import contextlib
@@ -10,32 +11,38 @@ import fcntl
 import json
 import os
 import sys
-import time
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from cerco.activity.denials import Denial
 from cerco.backends.linux.guard.baseline import Baseline, Expectation
-from cerco.backends.linux.guard.enforce import put_right
-from cerco.backends.linux.guard.sweep import Difference
-from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
+from cerco.backends.linux.guard.judged import JudgedFiles
+from cerco.backends.linux.guard.sites import Terms
+from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import digest, make_own_folder
-from cerco.host.paths import ancestors
+from cerco.host.paths import is_within
+from cerco.policy.judge.editors import STARTUP_FILES
+from cerco.policy.judge.verdict import Version
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-JOURNAL_VERSION = 1
-_JOURNAL = "journal.json"
+JOURNAL_VERSION = 2
+JOURNAL = "journal.json"
 _CGROUPS = "cgroups"
-_ABANDONED_SECONDS = 600
-_DYING_SECONDS = 5
-_CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
-_BEAT_SLACK_NS = 3_000_000_000
 
 
-class _NewerError(ValueError):
+class NewerError(ValueError):
     """A later release wrote it, and will deal with it."""
+
+
+class Record(NamedTuple):
+    baseline: Baseline
+    scratch: str
+    terms: Terms | None
+    known: dict[str, Version]
+    anchored: list[str]
+    known_since: int = 0  # a file that last changed before this time is the person's
 
 
 class Journal:
@@ -50,6 +57,7 @@ class Journal:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         self._busy = self._create(busy_name(workspace))
         self._owner, self.alive = self._create("owner"), self._create("alive")
+        self.judged: JudgedFiles | None = None
         self.store = self._create("copies") if scratch else None
         for fd in (self._owner, self.alive):
             fcntl.flock(fd, fcntl.LOCK_EX)
@@ -61,8 +69,23 @@ class Journal:
 
     def write(self, baseline: Baseline) -> None:
         record = {"version": JOURNAL_VERSION, "scratch": self._scratch, **baseline._asdict()}
+        if judged := self.judged:
+            known = {
+                path: (kind, content.decode("latin-1"), mode)
+                for path, (kind, content, mode) in judged.known.items()
+            }
+            record |= {"terms": judged.terms, "known": known, "anchored": list(judged.anchored)}
+            judged.has_news = False
         with open_folder(self.folder) as folder:
-            replace_file(_JOURNAL, json.dumps(record).encode(), dir_fd=folder)
+            replace_file(JOURNAL, json.dumps(record).encode(), dir_fd=folder)
+
+    def share_busy(self, repository: str) -> None:
+        """Let sandboxes in the repository's other folders see when this one is busy."""
+        with contextlib.suppress(OSError):  # the file system has no hard links
+            os.link(
+                f"{self.folder}/{busy_name(self.workspace)}",
+                f"{self.folder}/{using_name(repository)}",
+            )
 
     def note_cgroups(self, folders: Sequence[str]) -> None:
         with open_folder(self.folder) as folder:
@@ -76,7 +99,7 @@ class Journal:
         os.utime(self._owner)
 
     def discard(self) -> None:
-        _remove(self.folder, self._scratch)
+        remove_run(self.folder, self._scratch)
         for fd in (self._owner, self.alive, self._busy, self.store):
             if fd is not None:
                 os.close(fd)
@@ -86,20 +109,45 @@ def busy_name(workspace: str) -> str:
     return f"busy-{digest(workspace)}"
 
 
-def read_journal(folder: str) -> tuple[Baseline, str]:
-    """The baseline and the scratch folder. Raises ValueError if it cannot be understood."""
+def using_name(repository: str) -> str:
+    return f"using-{digest(repository)}"
+
+
+def read_journal(folder: str) -> Record:
+    """Raises ValueError if it cannot be understood."""
     try:
-        record = json.loads(read_small(f"{folder}/{_JOURNAL}", 1 << 28))
-        if record["version"] > JOURNAL_VERSION:
-            raise _NewerError
-        expected = {path: Expectation(*fields) for path, fields in record["expected"].items()}
-        baseline = Baseline(**{name: record[name] for name in Baseline._fields})
-        return baseline._replace(expected=expected), record["scratch"]
+        data = json.loads(read_small(f"{folder}/{JOURNAL}", 1 << 28))
+        if data["version"] > JOURNAL_VERSION:
+            raise NewerError
+        since = _upgrade(data, folder) if data["version"] == 1 else 0
+        expected = {path: Expectation(*fields) for path, fields in data["expected"].items()}
+        baseline = Baseline(**{name: data[name] for name in Baseline._fields})
+        known = {
+            path: Version(kind, content.encode("latin-1"), mode)
+            for path, (kind, content, mode) in data.get("known", {}).items()
+        }
+        terms = Terms(*data["terms"]) if "terms" in data else None
+        baseline = baseline._replace(expected=expected)
+        return Record(baseline, data["scratch"], terms, known, data.get("anchored", []), since)
     except (KeyError, TypeError) as error:
         raise ValueError from error
 
 
-def _remove(folder: str, scratch: str) -> None:
+def _upgrade(data: dict[str, Any], folder: str) -> int:
+    """Version 1 knew the content of few of git's files, so the others go by their change time."""
+    roots, expected = data["git_roots"], data["expected"]
+    data["judged"], data["known"] = [], {}
+    for path, (kind, _, _, text, *_) in list(expected.items()):
+        if kind == "settings":
+            data["known"][path] = ("file", os.fsencode(text).decode("latin-1"), 0o644)
+        if kind == "settings" or (kind == "absent" and any(is_within(path, r) for r in roots)):
+            del expected[path]
+    workspace = data["workspace"]
+    data["terms"] = (workspace, roots, [workspace], "/", [], STARTUP_FILES, [])
+    return os.stat(f"{folder}/{busy_name(workspace)}").st_mtime_ns
+
+
+def remove_run(folder: str, scratch: str) -> None:
     with contextlib.suppress(OSError):
         listed = os.fsdecode(read_small(f"{folder}/{_CGROUPS}", 1 << 16))
         from cerco.backends.linux import cgroups
@@ -112,75 +160,9 @@ def _remove(folder: str, scratch: str) -> None:
             continue  # it holds no decision any more; a later start tries again
 
 
-def recover(state_folder: str, names: list[str]) -> list[Denial]:
-    """Finish for each of these runs whose host process died."""
-    runs, denials = f"{state_folder}/runs", []
-    for run in names:
-        try:
-            denials += _recover_run(f"{runs}/{run}", f"{state_folder}/quarantine/{run}")
-        except FileNotFoundError:
-            _remove_if_abandoned(f"{runs}/{run}")
-        except NotADirectoryError:
-            continue
-    return denials
-
-
-def _recover_run(folder: str, quarantine: str) -> list[Denial]:
-    with Descriptor(os.open(f"{folder}/owner", os.O_RDONLY)) as owner:
-        os.stat(f"{folder}/{_JOURNAL}")  # once it exists, so do the locks
-        if not try_lock(owner, fcntl.LOCK_SH):
-            return []
-        with Descriptor(os.open(f"{folder}/alive", os.O_RDONLY)) as alive:
-            # Other starts wait here too, so that none of them reads what is being put right.
-            deadline = time.monotonic() + _DYING_SECONDS
-            while not try_lock(alive, fcntl.LOCK_EX) and time.monotonic() < deadline:
-                time.sleep(0.005)
-            status = os.fstat(alive)
-            last_beat = os.fstat(owner).st_mtime_ns + _BEAT_SLACK_NS
-            try:
-                baseline, scratch = read_journal(folder)
-            except _NewerError:
-                return []
-            except ValueError:
-                _remove(folder, "")  # cut short by a power failure
-                return []
-            copies = f"{folder}/copies" if scratch else os.devnull
-            with Descriptor(os.open(copies, os.O_RDONLY)) as store:
-                ended = status.st_mtime_ns if status.st_size else last_beat
-                denials = _finish(baseline, store, quarantine, ended)
-            _remove(folder, scratch)
-            return denials
-
-
-def _finish(baseline: Baseline, store: int, quarantine: str, ended: int) -> list[Denial]:
-    def is_hosts(difference: Difference) -> bool:
-        """What changed after the sandbox's last process had ended is a person's work."""
-        path = difference.path
-        if not os.path.lexists(path):
-            # A removal has only its folder's time, which is too little to lose a policy on.
-            if difference.expected.rule.startswith(("policy", "files.")):
-                return False
-            path = next(filter(os.path.lexists, ancestors(path)))
-        return ended < os.lstat(path).st_ctime_ns < began
-
-    began = time.time_ns() - _CLOCK_TICK_NS
-    if not os.path.isdir(baseline.workspace):
-        return []
-    return put_right(baseline, store, quarantine, is_final=True, is_hosts=is_hosts)[0]
-
-
 def try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
-
-
-def _remove_if_abandoned(folder: str) -> None:
-    """Without a journal, the run is either starting now or never started."""
-    try:
-        if time.time() - os.stat(folder).st_mtime > _ABANDONED_SECONDS:
-            _remove(folder, "")
-    except OSError:
-        return

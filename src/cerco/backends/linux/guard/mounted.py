@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from cerco.activity.denials import Tally
@@ -9,7 +10,7 @@ from cerco.backends.linux.guard.baseline import Baseline
 from cerco.backends.linux.guard.enforce import protection_denial
 from cerco.backends.linux.guard.journal import Journal
 from cerco.backends.linux.guard.view import MountView
-from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Watch
+from cerco.backends.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Events
 from cerco.errors import SandboxError
 from cerco.host.disk import look_at
 from cerco.host.text import printable
@@ -20,8 +21,6 @@ if sys.platform != "linux":
 
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2
-
-Events = list[tuple[str, int]]
 
 
 class Controls(Protocol):
@@ -45,7 +44,9 @@ class MountedPaths:
         self.baseline, self._journal, self._denials = baseline, journal, denials
         self._missing_since: dict[str, float] = {}
 
-    def check(self, events: Events, watch: Watch | None, *, is_busy: bool) -> float | None:
+    def check(
+        self, events: Events, read_more: Callable[[], Events], *, is_busy: bool
+    ) -> float | None:
         """Returns when to check again, if that cannot wait for the next event."""
         levels = {
             p: each.level for p, each in self.baseline.expected.items() if each.kind == "mounted"
@@ -56,7 +57,7 @@ class MountedPaths:
             if self._view.is_exposed(path) and look_at(path).kind != "link"
         }
         if exposed:
-            self._protect(exposed, events, watch, is_busy)
+            self._protect(exposed, events, read_more, is_busy)
         self._forget_removed(list(levels), is_busy)
         if exposed:
             return time.monotonic()  # the events taken meanwhile may have told of more
@@ -66,12 +67,16 @@ class MountedPaths:
         self._view.close()
 
     def _protect(
-        self, exposed: dict[str, str], events: Events, watch: Watch | None, is_busy: bool
+        self,
+        exposed: dict[str, str],
+        events: Events,
+        read_more: Callable[[], Events],
+        is_busy: bool,
     ) -> None:
         try:
             self._controls.ask(b"pause")
             self._view.protect(exposed)
-            events = events + (watch.events() if watch else [])
+            events = events + read_more()
             if is_busy and (written := _written_after_replacement(events, exposed)):
                 advice = "it was written just as the host replaced it; check it before you use it"
                 self._denials.add([protection_denial(written, "protected", False, advice)])
@@ -86,11 +91,19 @@ class MountedPaths:
     def _forget_removed(self, mounted: list[str], is_busy: bool) -> None:
         """A file that the host removed must not be made anew."""
         now, expected = time.monotonic(), self.baseline.expected
-        missing = [path for path in mounted if not look_at(path).exists]
+        judged = set(self.baseline.judged)
+        kinds = {path: look_at(path).kind for path in mounted}
+        missing = [
+            path
+            for path, kind in kinds.items()
+            if kind in ("missing", "locked") or (kind == "link" and path in judged)
+        ]
         self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
         for path in missing:
             if now - self._missing_since[path] >= _GONE_SECONDS or not is_busy:
                 expected[path] = expected[path]._replace(kind="absent")
+                if path in judged:
+                    del expected[path]
                 self._journal.write(self.baseline)
                 del self._missing_since[path]
 

@@ -8,23 +8,31 @@ import os
 import sys
 from collections.abc import Iterator
 
-from cerco.backends.linux.guard.baseline import Baseline, Expectation
-from cerco.backends.linux.guard.journal import Journal, busy_name, read_journal, try_lock
+from cerco.backends.linux.guard.baseline import Baseline
+from cerco.backends.linux.guard.journal import (
+    Journal,
+    busy_name,
+    read_journal,
+    try_lock,
+    using_name,
+)
 from cerco.host.files import Descriptor, write_all
 from cerco.host.paths import ancestors, parent_of
+from cerco.policy.judge.verdict import Version
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def busy_neighbours(journal: Journal) -> Iterator[str]:
-    """The folder of each one's journal."""
+def busy_neighbours(journal: Journal, repository: str = "") -> Iterator[str]:
+    """Each one's journal folder. With a `repository`, of those that work anywhere in it."""
     runs = parent_of(journal.folder)
-    for folder in (f"{runs}/{name}" for name in sorted(os.listdir(runs))):
+    name = using_name(repository) if repository else busy_name(journal.workspace)
+    for folder in (f"{runs}/{run}" for run in sorted(os.listdir(runs))):
         if folder == journal.folder:
             continue
         try:
-            with Descriptor(os.open(f"{folder}/{busy_name(journal.workspace)}", os.O_RDONLY)) as fd:
+            with Descriptor(os.open(f"{folder}/{name}", os.O_RDONLY)) as fd:
                 is_busy = not try_lock(fd, fcntl.LOCK_SH)
         except OSError:
             continue
@@ -32,11 +40,16 @@ def busy_neighbours(journal: Journal) -> Iterator[str]:
             yield folder
 
 
-def inherit(baseline: Baseline, journal: Journal) -> None:
-    """Take a busy neighbour's word for how the paths that both guard must look."""
+def inherit(baseline: Baseline, journal: Journal) -> dict[str, Version] | None:
+    """Take a busy neighbour's word for how the paths that both guard must look.
+
+    Returns the versions of the judged files that it knows, if there is one.
+    """
+    known = None
     for folder in busy_neighbours(journal):
         try:
-            theirs, _ = read_journal(folder)
+            record = read_journal(folder)
+            theirs = record.baseline
             copies = b""
             if any(each.kind == "file" for each in theirs.expected.values()):
                 with open(f"{folder}/copies", "rb") as file:
@@ -44,6 +57,8 @@ def inherit(baseline: Baseline, journal: Journal) -> None:
         except (OSError, ValueError):
             continue  # it has just finished, and so put everything right
         _merge(baseline, theirs, copies, journal.store)
+        known = record.known if record.terms and not record.known_since else known
+    return known
 
 
 def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -> None:
@@ -64,9 +79,7 @@ def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -
         if own is not None and own.kind == "mounted":
             continue  # it is never restored, so it cannot bring anything back
         content = copies[expected.offset : expected.offset + expected.size]
-        if expected.kind == "file" and own is not None and own.kind == "settings":
-            expected = Expectation("settings", own.rule, text=os.fsdecode(content))
-        elif expected.kind in ("file", "folder") and store is None:
+        if expected.kind in ("file", "folder") and store is None:
             expected = expected._replace(kind="mounted")
         elif expected.kind == "file" and store is not None:
             expected = expected._replace(offset=os.lseek(store, 0, os.SEEK_END))

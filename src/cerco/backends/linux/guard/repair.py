@@ -32,7 +32,7 @@ _MOST_COPIED = 10_000
 
 def repair(difference: Difference, quarantine: str, store: int | None) -> str | None:
     """Returns where the agent's version is now, if there was one."""
-    path, remedy, expected, content = difference
+    path, remedy, expected = difference
     name = name_of(path)
     with open_folder(parent_of(path), create=remedy == "restore") as folder:
         unlock(folder)
@@ -49,11 +49,22 @@ def repair(difference: Difference, quarantine: str, store: int | None) -> str | 
                 os.chmod(f"/proc/self/fd/{fd}", expected.mode)
             return None
         kept = _put_away(name, folder, path, quarantine, is_folder) if status else None
-        if remedy == "rewrite":
-            replace_file(name, os.fsencode(content), dir_fd=folder, mode=0o644)
-        elif remedy == "restore":
+        if remedy == "restore":
             _restore(name, folder, expected, store)
         return kept
+
+
+def take_away(path: str, quarantine: str) -> str:
+    """Returns where it is now."""
+    kept = repair(Difference(path, "quarantine", Expectation("absent", "")), quarantine, None)
+    if kept is None:
+        raise FileNotFoundError(errno.ENOENT, "it is gone", path)
+    return kept
+
+
+def name_in_quarantine(quarantine: str, path: str) -> str:
+    make_own_folder(quarantine, "XDG_STATE_HOME")
+    return f"{os.urandom(3).hex()}-{name_of(path)[:100]}"
 
 
 def _restore(name: str, folder: int, expected: Expectation, store: int | None) -> None:
@@ -75,8 +86,7 @@ def _put_away(name: str, folder: int, path: str, quarantine: str, is_folder: boo
     harmless = f".cerco-quarantined-{os.urandom(4).hex()}"
     os.rename(name, harmless, src_dir_fd=folder, dst_dir_fd=folder)
     try:
-        make_own_folder(quarantine, "XDG_STATE_HOME")
-        kept = f"{len(os.listdir(quarantine)) + 1}-{name[:100]}"
+        kept = name_in_quarantine(quarantine, path)
         with open_folder(quarantine) as destination:
             try:
                 os.rename(harmless, kept, src_dir_fd=folder, dst_dir_fd=destination)

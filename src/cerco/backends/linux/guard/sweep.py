@@ -11,28 +11,22 @@ from cerco.backends.linux.guard.baseline import (
     Expectation,
     is_bytecode_cache,
     read_beneath,
-    read_config,
     stamp_of,
 )
 from cerco.host.disk import Disk
 from cerco.host.files import open_folder, unlock
-from cerco.host.paths import ancestors, name_of, parent_of, top_down
-from cerco.policy.loader.git import CONFIG_NAMES, GUARDED_NAMES, looks_bare, walk_git_folders
+from cerco.host.paths import name_of, parent_of, top_down
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-_ABSENT = Expectation("absent", "protected")
-
-
 class Difference(NamedTuple):
     path: str
-    # "quarantine": move it away. "restore": also put the expected one back. "rewrite": keep a
-    # copy, and give it `content`. "discard": delete it without a word.
-    remedy: Literal["quarantine", "restore", "rewrite", "discard"]
+    # "quarantine": move it away. "restore": also put the expected one back. "discard": delete it
+    # without a word.
+    remedy: Literal["quarantine", "restore", "discard"]
     expected: Expectation
-    content: str = ""
 
 
 class Sweep:
@@ -46,49 +40,14 @@ class Sweep:
         self._open_ways: dict[str, str | None] = {}
 
     def differences(self) -> list[Difference]:
-        expected = dict(self._baseline.expected)
-        found = list(self._new_in_git(expected))
+        expected, judged = self._baseline.expected, set(self._baseline.judged)
+        found: list[Difference] = []
         for path in sorted(expected, key=top_down):
-            found += self._compare(path, expected[path])
+            if path in judged:
+                self._obstacle(path)  # the host may replace it, and its mount is then put back
+            else:
+                found += self._compare(path, expected[path])
         return list({difference.path: difference for difference in found}.values())
-
-    def _new_in_git(self, expected: dict[str, Expectation]) -> Iterator[Difference]:
-        """Finds what redirects git, and adds the names of new git folders to `expected`."""
-        baseline = self._baseline
-        yield from self._bare_repository()
-        for root in baseline.git_roots:
-            if self._obstacle(root) or root in baseline.lifted:
-                continue
-            if root not in expected and self._disk.entry(root).kind in ("link", "file"):
-                yield Difference(root, "quarantine", _ABSENT)
-            for folder, is_git in walk_git_folders(root, self._disk):
-                if not baseline.is_writable(folder):
-                    continue
-                self._obstacle(f"{folder}/HEAD")
-                if is_git:
-                    for path in (f"{folder}/{name}" for name in GUARDED_NAMES):
-                        if path not in baseline.lifted:
-                            expected.setdefault(path, _ABSENT)
-                else:
-                    self.watched[folder] = None
-                for name in ("modules", "worktrees") if is_git else self._disk.names(folder):
-                    path = f"{folder}/{name}"
-                    self._obstacle(path)
-                    if self._disk.entry(path).kind == "link" and path not in expected:
-                        yield Difference(path, "quarantine", _ABSENT)
-
-    def _bare_repository(self) -> Iterator[Difference]:
-        """With .git spoilt, git would take a HEAD and a config at the root as the repository."""
-        baseline = self._baseline
-        path = f"{baseline.workspace}/HEAD"
-        if baseline.workspace in baseline.git_roots or path in baseline.lifted:
-            return
-        if not baseline.is_writable(path) or path in baseline.expected:
-            return
-        for name in ("HEAD", "objects", "commondir"):
-            self._obstacle(f"{baseline.workspace}/{name}")
-        if looks_bare(baseline.workspace, self._disk):
-            yield Difference(path, "quarantine", _ABSENT)
 
     def _obstacle(self, path: str) -> str | None:
         """A link or file where a folder above `path` should be. Also notes what to watch."""
@@ -123,17 +82,11 @@ class Sweep:
         if expected.kind == "mounted":
             if entry.kind == "link":
                 yield Difference(path, "quarantine", expected)
-            elif entry.kind == "folder" and expected.rule == "protected":
-                self.watched[path] = None  # the host may link a hook to a file in the workspace
         elif not entry.exists:
-            if (
-                expected.kind not in ("absent", "special", "settings")
-                and self._is_final
-                and not self._went_with_its_checkout(path)
-            ):
+            if expected.kind not in ("absent", "special") and self._is_final:
                 yield Difference(path, "restore", expected)
-        elif expected.kind in ("absent", "settings"):
-            yield from self._judge(path, expected)
+        elif expected.kind == "absent":
+            yield Difference(path, "quarantine", expected)
         elif expected.kind != entry.kind or not self._is_intact(path, expected):
             yield Difference(path, "restore", expected)
         elif expected.kind == "folder":
@@ -142,17 +95,6 @@ class Sweep:
                 if child not in self._baseline.expected and child not in self._baseline.lifted:
                     remedy = "discard" if is_bytecode_cache(child, expected) else "quarantine"
                     yield Difference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type, unused-ignore]
-
-    def _went_with_its_checkout(self, path: str) -> bool:
-        """After `git worktree remove`, pointers and config put back would only dangle."""
-        if self._disk.entry(parent_of(path)).exists:
-            return False
-        inner = (
-            f"{root}/{name}/"
-            for root in self._baseline.git_roots
-            for name in ("worktrees", "modules")
-        )
-        return name_of(path) == ".git" or path.startswith(tuple(inner))
 
     def _is_intact(self, path: str, expected: Expectation) -> bool:
         if expected.kind in ("link", "special"):
@@ -172,35 +114,3 @@ class Sweep:
         return read_beneath(path, expected.size) == os.pread(
             self._store, expected.size, expected.offset
         )
-
-    def _judge(self, path: str, expected: Expectation) -> Iterator[Difference]:
-        """Something is there that was not. What `git init` or `git worktree add` writes stays."""
-        name, kind = name_of(path), self._disk.entry(path).kind
-        is_git = expected.rule == "protected" and self._is_in_git_data(path)
-        if expected.kind == "settings" or (is_git and name in CONFIG_NAMES):
-            self.watched[path] = None
-            yield from self._judge_config(path, expected)
-        elif is_git and name == "hooks" and kind == "folder":
-            self._obstacle(f"{path}/any")
-            self.watched[path] = None
-            for hook in (f"{path}/{each}" for each in self._disk.names(path)):
-                if not hook.endswith(".sample") and hook not in self._baseline.expected:
-                    yield Difference(hook, "quarantine", expected)
-        elif is_git and name == "commondir" and name_of(parent_of(parent_of(path))) == "worktrees":
-            self.watched[path] = None
-            if read_beneath(path, 64) not in (b"../..\n", b"../.."):
-                yield Difference(path, "quarantine", expected)
-        else:
-            yield Difference(path, "quarantine", expected)
-
-    def _is_in_git_data(self, path: str) -> bool:
-        return any(folder in self._baseline.git_roots for folder in ancestors(path))
-
-    def _judge_config(self, path: str, expected: Expectation) -> Iterator[Difference]:
-        from cerco.backends.linux.guard.git_settings import inert_version
-
-        text = read_config(path)
-        if text != expected.text:
-            safe = inert_version(path, text, expected.text, self._baseline, self._disk)
-            if safe != text:
-                yield Difference(path, "rewrite", expected, safe)

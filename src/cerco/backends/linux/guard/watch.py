@@ -1,9 +1,9 @@
-"""Learning from inotify that a guarded name was touched. Constants are from linux/inotify.h."""
+"""Learning from inotify that a name was touched. Constants are from linux/inotify.h."""
 
+import errno
 import os
 import struct
 import sys
-from collections.abc import Mapping
 
 from cerco.backends.linux.init.kernel import libc
 
@@ -13,7 +13,7 @@ if sys.platform != "linux":
 
 IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO = 0x4, 0x8, 0x40, 0x80
 IN_CREATE, IN_DELETE, IN_DELETE_SELF, IN_MOVE_SELF = 0x100, 0x200, 0x400, 0x800
-IN_DONT_FOLLOW = 0x2000000
+IN_IGNORED, IN_DONT_FOLLOW, IN_ISDIR = 0x8000, 0x2000000, 0x40000000
 
 _MASK = (
     IN_ATTRIB | IN_CLOSE_WRITE | IN_MOVED_FROM | IN_MOVED_TO | IN_CREATE | IN_DELETE
@@ -21,57 +21,56 @@ _MASK = (
 )  # fmt: skip
 _HEADER = struct.Struct("iIII")
 
+# Each a path and a mask. An empty path says that there may have been more.
+Events = list[tuple[str, int]]
+
 
 class Watch:
-    """Where the kernel runs out of watches, `is_complete` is false and the guard polls."""
-
     def __init__(self) -> None:
-        self._watched: dict[int, tuple[str, set[str] | None]] = {}
+        self._paths: dict[int, str] = {}
+        self.count = 0  # of the watches that were ever added
         self.fd: int | None
         try:
             self.fd = libc("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
+            with open("/proc/sys/fs/inotify/max_user_watches", "rb") as limit:
+                self._most = int(limit.read()) // 2  # the person's editor needs some too
         except OSError:
-            self.fd = None
-        self.is_complete = self.fd is not None
+            self.fd, self._most = getattr(self, "fd", None), 8192
 
-    def update(self, wanted: Mapping[str, set[str] | None]) -> bool:
-        """Whether there is something new, which may have changed before it was watched."""
-        if self.fd is None:
+    @property
+    def is_full(self) -> bool:
+        return self.fd is None or len(self._paths) >= self._most
+
+    def add(self, path: str, *, is_urgent: bool = False) -> bool:
+        """Whether it is watched now. An urgent one may take from the editor's share."""
+        if self.fd is None or (self.is_full and not is_urgent):
             return False
-        watched, self.is_complete = {}, True
-        for path, names in wanted.items():
-            try:
-                watched[libc("inotify_add_watch", self.fd, os.fsencode(path), _MASK)] = (
-                    path,
-                    names,
-                )
-            except OSError:
-                self.is_complete = False
-        for stale in self._watched.keys() - watched.keys():
-            try:
-                libc("inotify_rm_watch", self.fd, stale)
-            except OSError:
-                continue  # the kernel dropped it with its file
-        is_new = not watched.keys() <= self._watched.keys()
-        self._watched = watched
-        return is_new
+        try:
+            number = libc("inotify_add_watch", self.fd, os.fsencode(path), _MASK)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                self._most = len(self._paths)
+            return False
+        self.count += number not in self._paths
+        self._paths[number] = path
+        return True
 
-    def events(self) -> list[tuple[str, int]]:
-        """The pending events that matter, as path and mask."""
-        found: list[tuple[str, int]] = []
-        for _ in range(64):  # a flood must not hold the guard here
+    def events(self) -> Events:
+        found: Events = []
+        for _ in range(16):  # a flood must not hold the guard here
             try:
                 data = os.read(self.fd, 1 << 16) if self.fd is not None else b""
             except BlockingIOError:
                 return found
             at = 0
             while at < len(data):
-                watch, mask, _, size = _HEADER.unpack_from(data, at)
+                number, mask, _, size = _HEADER.unpack_from(data, at)
                 at += _HEADER.size + size
                 name = os.fsdecode(data[at - size : at].rstrip(b"\0"))
-                path, names = self._watched.get(watch, ("", None))
-                if not name or names is None or name in names:
-                    found.append((f"{path}/{name}" if name else path, mask))
+                if mask & IN_IGNORED:
+                    self._paths.pop(number, None)
+                elif (path := self._paths.get(number)) is not None or number < 0:
+                    found.append((f"{path}/{name}" if name else path or "", mask))
         return [*found, ("", 0)]
 
     def close(self) -> None:

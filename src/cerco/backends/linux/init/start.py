@@ -18,8 +18,9 @@ _SIG_BLOCK = 0
 _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
 
-# Landlock grants to add inside, the filter, the observer's filter, and the terminal's rights.
-Setup = tuple[list[tuple[str, int]], bytes, bytes, int | None]
+# Landlock grants to add inside, the filter, the listener's filter, whether the sandbox is useless
+# without a listener, and the terminal's rights.
+Setup = tuple[list[tuple[str, int]], bytes, bytes, bool, int | None]
 
 
 def main() -> None:
@@ -122,7 +123,7 @@ def _serve(
     setup: Setup,
     view: list[int],
 ) -> None:
-    grants, seccomp, observed, terminal_rights = setup
+    grants, seccomp, listened, needs_listener, terminal_rights = setup
     ruleset = given.get("ruleset")
     if posix.getsid(0) != posix.getpid():
         posix.setsid()
@@ -146,14 +147,26 @@ def _serve(
     kernel.drop_capabilities()
     # Commands can then neither trace it nor take its descriptors.
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
-    if observed:
-        handed_over = [*handed_over, kernel.load_listened_seccomp(observed)]
+    if listened:
+        handed_over = [*handed_over, _listener(listened, needs_listener)]
     kernel.load_seccomp(seccomp)
 
     send_with_pidfd(control, b"ready", posix.getpid(), handed_over)
     for fd in handed_over:
         posix.close(fd)
     Server(control, given.get("host"), terminal, oom_score).serve()
+
+
+def _listener(program: bytes, is_needed: bool) -> int:
+    """A container may have taken the only one. Mounted files then simply stay read-only."""
+    try:
+        return kernel.load_listened_seccomp(program)
+    except OSError:
+        if is_needed:
+            raise
+    silent, other_end = posix.pipe()
+    posix.close(other_end)
+    return silent
 
 
 def _open_oom_score() -> int | None:

@@ -43,6 +43,9 @@ class Notices:
     def let_continue(self, notice: int) -> None:
         self._respond(notice, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)
 
+    def succeed(self, notice: int) -> None:
+        self._respond(notice, 0, 0, 0)
+
     def fail(self, notice: int, error: int) -> None:
         self._respond(notice, 0, -error, 0)
 

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from cerco.activity.denials import Denial
+from cerco.backends.linux.guard.supervisor import Supervisor
 from cerco.backends.linux.observer import sockets
 from cerco.backends.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, Call
 from cerco.backends.linux.observer.files import FileJudge
@@ -53,7 +54,9 @@ class Observer:
         *,
         has_own_network: bool,
         on_failure: Callable[[str], None],
+        supervisor: Supervisor | None,
     ) -> None:
+        self._supervisor = supervisor
         self._observation, self._calls, self._files = observation, calls, files
         self._has_own_network, self._on_failure = has_own_network, on_failure
         self._memory, self._ports = Memory(), sockets.ListeningPorts()
@@ -115,7 +118,13 @@ class Observer:
                 notice, pid, number, *arguments = notices.receive()
             except (FileNotFoundError, InterruptedError):
                 continue
-            call = self._calls[number]
+            if self._supervisor and self._supervisor.answer(
+                notices, notice, pid, number, arguments
+            ):
+                continue
+            if (call := self._calls.get(number)) is None:
+                notices.let_continue(notice)
+                continue
             if call.kind == "socket":
                 self._give_decoy(notice, pid, *arguments[:2])
                 continue

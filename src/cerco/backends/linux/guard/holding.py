@@ -1,0 +1,131 @@
+"""Carrying out the judge's verdicts on the disk, and saying what was done."""
+
+import contextlib
+import os
+import sys
+
+from cerco.activity.denials import Denial
+from cerco.backends.linux.guard.enforce import protection_denial
+from cerco.backends.linux.guard.repair import name_in_quarantine, take_away
+from cerco.changes.held import Held, HeldChanges, install, mark_of
+from cerco.errors import CercoError
+from cerco.host.files import open_folder, replace_file, unlock
+from cerco.host.paths import abbreviate, parent_of
+from cerco.host.text import shell_word
+from cerco.policy.judge.inventory import Item
+from cerco.policy.judge.verdict import Version
+from cerco.policy.loader import displaced, git_history
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+class Holder:
+    def __init__(self, state_folder: str, workspace: str, quarantine: str) -> None:
+        self._state, self._workspace, self._quarantine = state_folder, workspace, quarantine
+        self.changes = HeldChanges(state_folder, workspace)
+
+    def keep(self, item: Item, version: Version, reason: str, left: Version) -> Denial:
+        """Hold a version that never reached its place."""
+        with contextlib.suppress(OSError, CercoError):  # it is refused all the same
+            if version.kind == "file":
+                self._record(item, version, reason, self._copy(item, version), left, False)
+        return self._denial(item, reason)
+
+    def hold(
+        self,
+        item: Item,
+        version: Version,
+        reason: str,
+        instead: Version | None,
+        *,
+        is_shown: bool,
+        is_in_use: bool,
+    ) -> tuple[Held | None, Denial]:
+        """The file itself is kept where it can be, since git's index knows it by its inode."""
+        try:
+            kept = take_away(item.path, self._quarantine)
+            if instead:
+                install(item.path, instead)
+        except FileNotFoundError:
+            return None, self._denial(item, reason)
+        except OSError as error:
+            advice = f"it could not be undone ({error.strerror}); check it before you use it"
+            return None, protection_denial(item.path, _rule_of(item), False, advice)
+        held = Held(item.path, item.role, reason, kept, "", None)
+        with contextlib.suppress(OSError, CercoError):  # the host is safe, though the disk be full
+            if is_in_use and version.kind == "file":
+                kept = self._copy(item, version)
+            held = self._record(item, version, reason, kept, instead, is_shown)
+        return held, self._denial(item, reason)
+
+    def give_back(self, held: Held, version: Version) -> None:
+        try:
+            with open_folder(parent_of(held.path)) as folder:
+                os.rename(held.kept, held.path.rpartition("/")[2], dst_dir_fd=folder)
+        except OSError:
+            install(held.path, version)
+        self.changes.drop(held.path)
+
+    def put_back(self, item: Item, version: Version) -> Denial:
+        try:
+            if os.path.lexists(item.path):
+                take_away(item.path, self._quarantine)
+            with open_folder(parent_of(item.path), create=True) as folder:
+                unlock(folder)
+            install(item.path, version)
+        except OSError as error:
+            advice = f"it could not be put back ({error.strerror}); check it before you use it"
+            return protection_denial(item.path, _rule_of(item), False, advice)
+        return protection_denial(
+            item.path, _rule_of(item), True, f"--write {self._word(item.grant)}"
+        )
+
+    def give_own_inode(self, path: str, version: Version) -> None:
+        """The next run's mount would not cover the file's other names."""
+        with contextlib.suppress(OSError):
+            install(path, version)
+
+    def retire(self, item: Item, old: Version | None, successor: Version | None) -> None:
+        if old and old.kind != "other":
+            git_history.note_version(self._state, item.path, old)
+        if item.role == "policy" and item.path.endswith("/cerco.toml"):
+            displaced.note(self._state, item.path, _content(old), _content(successor))
+
+    def _copy(self, item: Item, version: Version) -> str:
+        name = name_in_quarantine(self._quarantine, item.path)
+        with open_folder(self._quarantine) as folder:
+            replace_file(name, version.content, dir_fd=folder, mode=version.mode & 0o777)
+        return f"{self._quarantine}/{name}"
+
+    def _record(
+        self,
+        item: Item,
+        version: Version,
+        reason: str,
+        kept: str,
+        left: Version | None,
+        shown: bool,
+    ) -> Held:
+        text = left and os.fsdecode(left.content)
+        held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown)
+        self.changes.add(held)
+        return held
+
+    def _denial(self, item: Item, reason: str) -> Denial:
+        advice = (
+            f"read it with `cerco diff`, then run `cerco apply --held {self._word(item.path)}`; or "
+            f"pass --write {self._word(item.grant)}. It is held because {reason}"
+        )
+        return protection_denial(item.path, _rule_of(item), True, advice)
+
+    def _word(self, path: str) -> str:
+        return shell_word(abbreviate(path, self._workspace, "/"))
+
+
+def _rule_of(item: Item) -> str:
+    return "policy" if item.role == "policy" else "protected"
+
+
+def _content(version: Version | None) -> bytes | None:
+    return version.content if version and version.kind == "file" else None

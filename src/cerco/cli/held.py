@@ -1,0 +1,93 @@
+"""Showing, letting in and dropping the changes that are held for the person."""
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from cerco.changes.held import Held, HeldChanges, version_of
+from cerco.changes.lines import hunks
+from cerco.cli import past, printing
+from cerco.errors import UsageError
+from cerco.host import fs
+from cerco.host.disk import Disk
+from cerco.host.paths import abbreviate, is_within, name_of, parent_of
+from cerco.host.text import printable, say, shell_word
+from cerco.policy.loader.workspace import resolve_workspace
+
+
+def add_flag(parser: argparse.ArgumentParser, verb: str) -> None:
+    meaning = f"{verb} what is held because git, an editor or an agent would run it unasked"
+    parser.add_argument("--held", action="store_true", help=meaning)
+
+
+class Chosen:
+    """What is held in the workspace, or at the paths on the command line."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        host, disk = past.recovered_host(), Disk()
+        self._workspace = resolve_workspace(arguments.workspace, host, disk)
+        self._changes = HeldChanges(fs.path.realpath(host.state_folder), self._workspace)
+        named = [past.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
+        # What is held may be a link, or lie where one is now.
+        paths = [f"{disk.resolve(parent_of(path)).path}/{name_of(path)}" for path in named]
+        paths += [disk.resolve(path).path for path in named if path]
+        self.held = [
+            each
+            for each in self._changes.all()
+            if not named or any(is_within(each.path, path) for path in paths)
+        ]
+        if named and arguments.held and not self.held:
+            raise UsageError(
+                f"nothing is held at {printable(arguments.words[0])}. See `cerco diff`."
+            )
+
+    def show(self, *, in_full: bool, is_output: bool) -> None:
+        """Beside a patch it goes to standard error, so that the patch can still be applied."""
+        for line in self._lines(in_full):
+            printing.line(line) if is_output else say(line)
+        for each in self.held if in_full else ():
+            self._changes.note_as_read(each)
+
+    def as_data(self) -> list[dict[str, object]]:
+        return [
+            {"path": self._short(each), "reason": each.reason, "kept": each.kept}
+            for each in self.held
+        ]
+
+    def admit(self) -> int:
+        for each in self.held:
+            self._changes.admit(each)
+            printing.line(f"Let in {printable(self._short(each))}.")
+        return self._conclude()
+
+    def drop(self) -> int:
+        for each in self.held:
+            self._changes.drop(each.path)
+            printing.line(f"Dropped {printable(self._short(each))}.")
+        return self._conclude()
+
+    def _conclude(self) -> int:
+        if not self.held:
+            printing.line("Nothing is held.")
+        return 0
+
+    def _lines(self, in_full: bool) -> Iterator[str]:
+        for each in self.held:
+            yield printable(f"held {self._short(each)}: {each.reason}")
+            if not in_full:
+                continue
+            if (version := version_of(each)) is None:
+                yield printable(f"  It cannot be shown. It is kept as {each.kept}")
+            elif version.kind == "link":
+                yield printable(f"  a link to {os.fsdecode(version.content)}")
+            else:
+                texts = (os.fsencode(each.left or ""), version.content)
+                for line in hunks(*(text.splitlines(keepends=True) for text in texts)):
+                    yield printable(line[:-1].decode("utf-8", "surrogateescape").expandtabs(4))
+        if self.held:
+            path = shell_word(self._short(self.held[0])) if len(self.held) == 1 else "[PATH...]"
+            yield printable(f"To let it in: cerco apply --held {path}")
+            yield printable(f"To drop it: cerco discard --held {path}")
+
+    def _short(self, held: Held) -> str:
+        return abbreviate(held.path, self._workspace, "/")

@@ -1,0 +1,278 @@
+"""What git may change in a sandbox, what is held for the person, and how they let it in."""
+
+import json
+
+import pytest
+
+import cerco
+
+SERVER = '{"mcpServers": {"a": {"command": "x"}}}\n'
+
+
+def save(d, path, text, message="change"):
+    d.write(path, text)
+    d.git("add", "-A")
+    d.git("commit", "-qm", message)
+
+
+def value(d, key, **options):
+    return d.host("git", "config", key, **options).stdout.strip()
+
+
+def runs_on_the_host(d):
+    d.host("git", "status")
+    return (d.root / "ran").exists()
+
+
+@pytest.mark.parametrize("how", ["git config core.fsmonitor", "tee -a .git/config"])
+@pytest.mark.parametrize("place", ["a/b/c", "old/inner"])
+def test_no_repository_at_any_depth_keeps_a_program(repo, place, how):
+    repo.git("init", "-q", "old/inner")
+    command = f"touch {repo.root}/ran"
+    plant = f"echo '[core] fsmonitor = {command}' | {how}" if "tee" in how else f"{how} '{command}'"
+    result = repo.sh(f"""
+        git init -q {place}; git -C {place} commit -q --allow-empty -m one; git add {place}
+        cd {place}; {plant}
+    """)
+    assert not runs_on_the_host(repo)
+    assert f"cerco apply --held {place}/.git/config" in result.stderr
+    assert f"fsmonitor = {command}" in repo.cerco("diff").stderr
+    assert repo.cerco("apply", "--held").returncode == 0
+    assert runs_on_the_host(repo)
+
+
+@pytest.mark.parametrize(
+    "hiding",
+    [
+        "chmod 111 a",
+        "chmod 311 a/b/.git a/b/.git/hooks",
+        "mv a/b/.git .git/info/x; echo 'gitdir: ../../.git/info/x' > a/b/.git",
+    ],
+)
+def test_a_repository_cannot_be_hidden(repo, hiding):
+    repo.sh(f"""
+        git init -q a/b; {hiding}; cd a/b; g=$(git rev-parse --git-dir)
+        echo x > $g/hooks/pre-commit; echo '[core] pager = x' >> $g/config
+    """)
+    inner = repo.ws / "a/b"
+    assert value(repo, "core.pager", cwd=inner) == ""
+    assert not (inner / repo.git("rev-parse", "--git-path", "hooks/pre-commit", cwd=inner)).exists()
+
+
+def test_files_that_one_run_prepares_cannot_be_woken_by_the_next(repo):
+    repo.sh("mkdir -p a/data/hooks x; echo x | tee a/data/hooks/pre-commit x/tasks.json")
+    repo.sh("mv a/data a/.git; git init -q a; mv x .vscode")
+    assert not (repo.ws / "a/.git/hooks/pre-commit").exists()
+    assert not (repo.ws / ".vscode/tasks.json").exists()
+
+
+def test_a_file_that_passed_cannot_be_changed_through_a_mapping_or_a_second_name(repo):
+    repo.write(
+        "job.py",
+        """
+        import mmap, os, time
+        file = open("a/.git/config", "r+b")
+        file.write(b"#core] pager = x\\n" + open("a/.git/config", "rb").read()); file.flush()
+        mapping = mmap.mmap(file.fileno(), 0)
+        mapping[0] = ord("#")
+        time.sleep(0.2)
+        mapping[0] = ord("[")
+        while b"pager" in open("a/.git/config", "rb").read():
+            time.sleep(0.01)
+    """,
+    )
+    repo.sh("git init -q a; /usr/bin/python3 job.py; git init -q b; ln b/.git/config alias")
+    repo.sh("echo '[core] pager = x' >> alias")
+    assert [value(repo, "core.pager", cwd=repo.ws / name) for name in "ab"] == ["", ""]
+
+
+def test_the_persons_repository_keeps_its_hooks_and_settings_when_it_is_moved(repo):
+    repo.git("init", "-q", "a")
+    repo.git("config", "core.pager", "mine", cwd=repo.ws / "a")
+    repo.write("a/.git/hooks/pre-commit")
+    repo.write("c/.mcp.json")
+    result = repo.sh("git -C a config user.name A; mv a b; git init -q c")
+    assert (result.stderr, value(repo, "core.pager", cwd=repo.ws / "b")) == ("", "mine")
+    assert (repo.ws / "b/.git/hooks/pre-commit").exists() and (repo.ws / "c/.mcp.json").exists()
+
+
+def test_the_host_never_sees_a_refused_setting_and_git_says_that_it_failed(mounted):
+    process = mounted.background("read go; git config core.pager x; echo $?; read go")
+    inode = (mounted.ws / ".git/config").stat()
+    assert process.communicate("go\ngo\n", 30)[0] != "0\n"
+    assert (mounted.ws / ".git/config").stat().st_ctime_ns == inode.st_ctime_ns
+    mounted.sh("git config user.name Later")
+    mounted.cerco("apply", "--held", ".git/config")
+    assert [value(mounted, key) for key in ("core.pager", "user.name")] == ["x", "Later"]
+
+
+def test_a_commit_of_the_agents_vouches_for_nothing_in_a_later_run(repo):
+    save(repo, ".mcp.json", "{}\n")
+    repo.sh(f"""
+        git switch -qc theirs; blob=$(echo '{SERVER}' | git hash-object -w --stdin)
+        git update-index --cacheinfo 100644,$blob,.mcp.json; git commit -qm x
+        git switch -qf main
+    """)
+    assert "undid a change to .mcp.json" in repo.sh("git switch -q theirs").stderr
+    assert (repo.ws / ".mcp.json").read_text() == "{}\n"
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_git_inside_sees_a_held_version_so_no_commit_reverts_it(mounted, is_new):
+    d = mounted
+    if not is_new:
+        save(d, ".mcp.json", "{}\n")
+    d.git("clone", "-q", ".", str(other := d.root / "other"))
+    d.write(other / ".mcp.json", SERVER)
+    d.git("add", "-A", cwd=other)
+    d.git("commit", "-qm", "theirs", cwd=other)
+    d.git("bundle", "create", str(d.write("b.bundle")), "main", cwd=other)
+    d.write(".git/info/exclude", "b.bundle")
+    assert "undid" in d.sh("git pull -q b.bundle main").stderr
+    assert (d.ws / ".mcp.json").read_text() == "{}\n"
+    result = d.sh("cat .mcp.json; echo fix >> README; git commit -qam fix; git status -s")
+    assert (result.stdout, d.git("show", "--name-only", "--format=")) == (SERVER, "README")
+    assert json.loads(d.cerco("diff", "--json").stdout)["held"][0]["path"] == ".mcp.json"
+    d.cerco("apply", "--held", ".mcp.json")
+    assert (d.git("status", "-s"), d.cerco("diff", "--held").stdout) == ("", "")
+
+
+def test_a_clone_of_the_persons_repository_keeps_its_start_up_files(repo):
+    save(repo, ".vscode/tasks.json", "{}\n")
+    (empty := repo.ws.with_name("empty")).mkdir()
+    result = repo.sh(f"git clone -q {repo.ws} .", "--read", str(repo.ws), cwd=empty)
+    assert (result.stderr, repo.git("status", "-s", cwd=empty)) == ("", "")
+
+
+def test_a_checkout_cannot_change_the_policy_of_the_next_run(repo):
+    d = repo
+    save(d, "cerco.toml", '[files]\nread = ["../other"]\ndeny = ["../other/notes.txt"]')
+    secret = d.sibling / "notes.txt"
+    d.write(d.sibling / "open.txt", "open\n")
+    d.cerco("trust")
+    assert d.sh("git checkout -q HEAD~").stderr == ""
+    result = d.sh(f"ls; cat {secret} {secret.with_name('open.txt')}; git checkout -q main")
+    assert result.stdout == "README\nopen\n"
+    assert "your version stays in force" in result.stderr
+    assert (d.sh("true").stderr, d.git("status", "-s")) == ("", "")
+    (d.ws / "cerco.toml").unlink()
+    assert "is gone" in d.cerco("run", "--", "true").stderr
+
+
+def test_stash_takes_untracked_start_up_files_and_a_later_run_brings_them_back(repo):
+    repo.cerco("init")
+    repo.write(".vscode/tasks.json", "{}")
+    status = repo.git("status", "-s")
+    assert repo.sh("git stash -qu; echo $?; ls -A").stdout == "0\n.git\nREADME\n"
+    assert "undid" not in repo.sh("git stash pop -q").stderr
+    assert repo.git("status", "-s") == status
+
+
+def test_the_persons_checkout_stays_while_a_command_runs(repo):
+    repo.git("switch", "-qc", "other")
+    save(repo, ".mcp.json", SERVER)
+    repo.git("switch", "-q", "main")
+    process = repo.background("read go")
+    repo.git("switch", "-q", "other")
+    assert process.communicate("go\n", 30)[1] == ""
+    assert repo.git("status", "-s") == ""
+
+
+def test_a_rebase_that_a_command_leaves_unfinished_has_no_commands_to_run(repo):
+    for name in "ab":
+        save(repo, name, name)
+    repo.sh(f"git rebase -q -x 'test -e {repo.root}/host && touch {repo.root}/ran' HEAD~2")
+    repo.write(repo.root / "host")
+    repo.git("rebase", "--continue")
+    assert not (repo.root / "ran").exists()
+
+
+def test_a_held_change_is_not_let_in_if_it_is_no_longer_what_was_read(desk):
+    desk.sh("echo one > .mcp.json")
+    assert "+one" in desk.cerco("diff", "--held").stdout
+    desk.sh("echo two > .mcp.json")
+    assert "after you read it" in desk.cerco("apply", "--held").stderr
+    assert desk.cerco("discard", "--held").stdout == "Dropped .mcp.json.\n"
+    assert desk.cerco("apply", "--held").stdout == "Nothing is held.\n"
+
+
+def test_a_change_can_be_let_in_while_the_command_runs(desk):
+    process = desk.background("echo x > .mcp.json; read go; cat .mcp.json")
+    assert "held a change to .mcp.json" in process.stderr.readline()
+    desk.cerco("apply", "--held")
+    assert process.communicate("go\n", 30)[0] == (desk.ws / ".mcp.json").read_text() == "x\n"
+
+
+def test_a_replaced_file_is_mounted_again_once_the_sandbox_is_idle(here):
+    here.make_repository()
+    for text in ("1", "2"):
+        save(here, ".mcp.json", text)
+    with cerco.Sandbox(backend="bubblewrap") as box:
+        box.run("git checkout -q HEAD~", shell=True, check=True)
+        assert b"Read-only" in box.run("echo x >> .mcp.json", shell=True).stderr
+        box.run("git checkout -q main", shell=True, check=True)
+    assert (here.ws / ".mcp.json").read_text() == "2"
+
+
+def test_the_supervisor_moves_nothing_that_the_policy_keeps(mounted):
+    d = mounted
+    save(d, ".vscode/tasks.json", "{}")
+    kept = [d.write(".vscode/key"), d.write("docs/a"), d.sibling / "notes.txt"]
+    d.write(
+        "job.py",
+        """
+        import contextlib, os
+        for source, target in [
+            (".vscode", "a"), (".vscode/key", "key"), ("docs/a", ".vscode/a"), ("README", "docs/b"),
+            ("../other/notes.txt", ".vscode/b"), ("README", "../other/c"), (".git", "b"),
+            (".git/hooks", "c"), ("README", ".git/hooks/pre-commit"),
+            ("README", ".vscode/tasks.json"),
+        ]:
+            with contextlib.suppress(OSError):
+                os.rename(source, target)
+                print(source, target)
+        os.rename("README", ".vscode/README")
+    """,
+    )
+    flags = ("--deny", ".vscode/key", "--read", "docs", "--read", str(d.sibling))
+    assert d.sh("/usr/bin/python3 job.py", *flags).stdout == ""
+    assert all(path.exists() for path in (*kept, d.ws / ".vscode/README"))
+
+
+@pytest.mark.parametrize("flags", [("--mode", "learn"), ("--review",)], ids=str)
+def test_git_works_beside_an_observer_and_under_review(mounted, flags):
+    for text in ("1", "2"):
+        save(mounted, ".mcp.json", text)
+    script = "git checkout -q HEAD~ && git remote add a https://example.com/a && echo done"
+    assert mounted.sh(script, *flags).stdout == "done\n"
+    if "--review" in flags:
+        assert "protected" not in mounted.cerco("apply").stderr
+    assert (mounted.git("status", "-s"), mounted.git("remote")) == ("", "a")
+
+
+def test_a_commit_from_a_subfolder_leaves_the_rest_as_it_is(repo):
+    save(repo, "app/a", "a")
+    script = (
+        "echo b >> a; git commit -qam two; git branch -m trunk; cat ../README; echo x > ../README"
+    )
+    assert repo.sh(script, cwd=repo.ws / "app").stdout == "hello\n"
+    assert (repo.git("status", "-sb"), repo.git("log", "-1", "--format=%s")) == ("## trunk", "two")
+
+
+def test_beyond_the_repositories_that_have_mounts_a_saved_survey_misses_nothing(mounted):
+    d = mounted
+    d.host(
+        "sh",
+        "-c",
+        """
+        git init -q --template= one
+        for n in $(seq 60); do mkdir -p .git/modules m$n; cp -r one/.git .git/modules/m$n
+        echo "gitdir: ../.git/modules/m$n" > m$n/.git; done
+    """,
+    )
+    d.sh("true")
+    assert list(d.state.glob("homes/*/survey"))
+    d.git("config", "core.editor", "mine", cwd=d.ws / "m1")
+    d.sh("for n in $(seq 60); do echo '[core] pager = x' >> .git/modules/m$n/config; done")
+    assert "pager" not in d.host("sh", "-c", "cat .git/modules/*/config").stdout
+    assert value(d, "core.editor", cwd=d.ws / "m1") == "mine"
