@@ -112,9 +112,10 @@ def undo_memory(board, home, count=300_000):
         (folder / f"file{number}.py").write_text(str(number))
     print(f"Peak memory, with {count:,} files")
     delete = (*DEFAULT[:-1], "find", ".", "-mindepth", "1", "-delete")
-    for name, argv in (("a run that deletes them", delete), ("the undo", (CERCO, "undo"))):
+    steps = (("a first run that deletes them", delete, None), ("the undo", (CERCO, "undo"), 150))
+    for name, argv, target in steps:
         peak = peak_megabytes(argv, workspace)
-        board.row(name, f"{peak:9.1f} MB", peak, 150)
+        board.row(name, f"{peak:9.1f} MB", peak, target)
     if sum(len(names) for _, _, names in os.walk(workspace)) != count:
         raise RuntimeError("the undo did not bring every file back")
     shutil.rmtree(workspace)

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from cerco.changes import budget
+from cerco.changes.memory import recall
 from cerco.changes.remakeable import Remakeable
 from cerco.changes.upkeep import size_of
 from changes.trees import picture
@@ -77,6 +78,31 @@ def test_folders_are_ignored_as_git_ignores_them(own_site, text):
     by_git = own_site.sh(f"git check-ignore {' '.join(folders[:-1])} || true").split()
     judge = Remakeable(str(own_site.ws))
     assert [each for each in folders if judge.is_ignored(each.encode())] == by_git
+
+
+@pytest.mark.parametrize(
+    ("script", "is_current"),
+    [
+        ("touch a/b/lock; rm a/b/lock", True),
+        ("touch a/b/new", False),
+        ("rm a/b/file", False),
+        ("chmod 700 a/b", False),
+        ("chmod 711 .", False),
+        ("mv a/b a/c; ln -s c a/b; mv a/c ../c; ln -sfn ../../c a/b", False),
+        ("mv a/b ../old; cp -a ../old a/b", False),
+        ("touch -r a/b/file ../t; echo TEXT > a/b/file; touch -r ../t a/b/file", False),
+        ("touch env/main.py", False),
+    ],
+)
+def test_the_quick_check_passes_over_a_touched_folder_and_nothing_else(
+    own_site, script, is_current
+):
+    for name in ("a/b/file", "env/pyvenv.cfg"):
+        own_site.write(name)
+    own_site.sh("sleep 0.03")
+    own_site.run("true", checkpoint=None)
+    own_site.sh(script)
+    assert recall(own_site.store).is_current(str(own_site.ws)) == is_current
 
 
 def test_a_run_cannot_change_what_is_covered(own_site):

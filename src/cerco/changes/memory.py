@@ -17,11 +17,12 @@ from cerco.host import fs
 
 # No program can set the change time, so keeping the size and the other time hides nothing.
 stamp_of = attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
+access_of = attrgetter("st_mode", "st_uid", "st_gid")
 # File times come from a clock that moves in ticks, and lags by up to this many nanoseconds.
 TICK = 20_000_000
 
 # A memory of another layout is ignored.
-_LAYOUT = (2, sys.hexversion)
+_LAYOUT = (3, sys.hexversion)
 _DIGEST = 32
 _FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
 
@@ -38,6 +39,8 @@ class Folder(NamedTuple):
     attributes: bytes = b""
     beneath: tuple[bytes, ...] = ()  # the digest of each subfolder
     digest: bytes = b""
+    left_out: tuple[bytes, ...] = ()  # those of the subfolders
+    access: tuple[int, ...] = ()
 
 
 class Memory(NamedTuple):
@@ -66,14 +69,35 @@ def _are_unchanged(top: bytes, folders: Iterable[tuple[tuple[int, int], tuple[An
         fd = fs.open(top + path, _FOLDER)
         try:
             status = fs.fstat(fd)
-            if status.st_ctime_ns != ctime or (status.st_dev, status.st_ino) != identity:
+            if (status.st_dev, status.st_ino) != identity:
+                return False
+            if status.st_ctime_ns != ctime and not _is_only_touched(fd, Folder._make(folder)):
                 return False
             found = [stamp_of(lstat(name, dir_fd=fd)) for name in split(names)]
-            if dumps(found, 2) != stamps:
+            if dumps(found, 2) != stamps and not _has_same_files(found, Folder._make(folder)):
                 return False
         finally:
             os.close(fd)
     return True
+
+
+def _is_only_touched(fd: int, folder: Folder) -> bool:
+    """As when `git status` has made a lock file in it, and removed that again."""
+    from cerco.changes import attributes
+
+    names = set(map(os.fsencode, fs.listdir(fd)))
+    return (
+        names == {*split(folder.names), *folder.skipped}
+        and access_of(fs.fstat(fd)) == folder.access
+        and attributes.read(fd) == folder.attributes
+    )
+
+
+def _has_same_files(found: list[object], folder: Folder) -> bool:
+    """A subfolder that was recorded has a check of its own, so its stamp does not count."""
+    recorded = set(folder.subfolders).difference(folder.left_out)
+    rows = zip(split(folder.names), found, marshal.loads(folder.stamps), strict=True)
+    return all(now == then or name in recorded for name, now, then in rows)
 
 
 def split(names: bytes) -> list[bytes]:

@@ -29,7 +29,7 @@ from cerco.changes.entries import (
     unpack_listing,
 )
 from cerco.changes.errors import ChangesError
-from cerco.changes.memory import TICK, Folder, Memory, recall, remember, split, stamp_of
+from cerco.changes.memory import TICK, Folder, Memory, access_of, recall, remember, split, stamp_of
 from cerco.changes.progress import Progress
 from cerco.changes.reader import LONGEST_PATH, Reader, bare
 from cerco.changes.store import Store
@@ -230,7 +230,10 @@ class _Walk:
         if listing is not None:
             listing.update(zip(folder.subfolders, visit.beneath, strict=True))
             digest = self._objects.put(pack_listing(listing))
-            folder = folder._replace(beneath=beneath, digest=digest)
+            left_out = tuple(name for name in folder.subfolders if not listing[name].mode)
+            folder = folder._replace(
+                beneath=beneath, digest=digest, left_out=left_out, access=access_of(visit.status)
+            )
         self.newest = max(self.newest, folder.newest)
         identity = visit.status.st_dev, visit.status.st_ino
         self.folders[identity] = tuple(folder)
