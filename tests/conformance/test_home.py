@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,68 @@ def test_write_meant_for_the_host_fails(any_desk, target):
     assert desk.sh(script, "--write", folder).returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("target", "flags"),
+    [
+        ("~/Documents/new", ("--deny", "~/Documents")),
+        ("../new", ("--deny", "~/code")),
+        ("~/absent/new", ("--write", "~/absent")),
+    ],
+)
+def test_rule_does_not_send_a_write_to_the_private_home(any_desk, target, flags):
+    (any_desk.home / "Documents").mkdir()
+    script = f'mkdir -p "$(dirname {target})"; echo x > {target}'
+    assert any_desk.sh(script, *flags).returncode != 0
+    assert any_desk.sh("echo x > ~/.elsewhere", *flags).returncode == 0
+
+
+def test_file_that_is_left_at_the_top_of_the_home_is_pointed_out_once(any_desk):
+    desk = any_desk
+    told = desk.sh("echo done > ~/report.txt; touch ~/.state").stderr
+    assert told.startswith("cerco: ~/report.txt went to the sandbox's private home")
+    assert Path(told.split()[-1], "report.txt").read_text() == "done\n"
+    assert desk.sh("true").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {".config": "dotfiles/config"},
+        {".config/git": "../dotfiles/config/git", ".config/pip": "../dotfiles/config/pip"},
+        {".config": "../disk/config", "../disk/config/git": "../../home/dotfiles/config/git"}
+        | {"../disk/config/pip": "../../home/dotfiles/config/pip"},
+    ],
+    ids=["whole", "each", "chain"],
+)
+def test_linked_settings_folders_bring_their_settings_and_take_writes(any_desk, links):
+    desk, kept = any_desk, any_desk.home / "dotfiles/config"
+    desk.write(kept / "git/config", "[include]\npath = me\n")
+    desk.write(kept / "git/me", "[user]\nname = Dev\n"), desk.write(kept / "git/ignore", "*.log\n")
+    desk.write(kept / "pip/pip.conf", "[global]\nindex-url = https://example.com/simple\n")
+    desk.write(kept / "git/other"), desk.write(desk.root / "disk/m2/repository/a.jar", "old\n")
+    for link, target in {**links, ".m2": "../disk/m2"}.items():
+        (desk.home / link).parent.resolve().mkdir(parents=True, exist_ok=True)
+        (desk.home / link).symlink_to(target)
+    desk.env["XDG_CONFIG_HOME"] = str(desk.home / ".config")
+    script = """
+        set -e; cd "${XDG_CONFIG_HOME:-$HOME/.config}"; git config user.name
+        cat git/ignore ~/.m2/repository/a.jar; grep -o example.com pip/pip.conf
+        echo more | tee -a state git/state >> ~/.m2/state
+        cat git/other ~/dotfiles/config/git/other || touch ~/dotfiles/new || wc -l < git/state
+    """
+    for count in (1, 2):
+        result = desk.sh(script)
+        assert result.stdout == f"Dev\n*.log\nold\nexample.com\n{count}\n", result.stderr
+
+
+def test_what_an_agent_deletes_or_locks_in_its_home_is_back_at_the_next_start(any_desk):
+    desk = any_desk
+    desk.make_repository(), desk.write(desk.home / JAR, "old\n")
+    assert desk.sh("rm ~/.gitconfig && chmod 0 ~/.m2 $XDG_CACHE_HOME").returncode == 0
+    script = f"touch $XDG_CACHE_HOME/new && git config user.name && cat ~/{JAR}"
+    assert desk.sh(script).stdout == "Dev\nold\n"
+
+
 def test_folders_above_a_workspace_in_tmp_refuse_writes(bubblewrap_desk):
     desk, workspace = bubblewrap_desk, bubblewrap_desk.root / "a/workspace"
     workspace.mkdir(parents=True)
@@ -49,7 +112,9 @@ def test_folders_above_a_workspace_in_tmp_refuse_writes(bubblewrap_desk):
 def test_what_an_agent_leaves_in_its_home_cannot_redirect_cerco(any_desk):
     desk = any_desk
     planted = f"ln -s {desk.sibling} ~/.config; ln -s {desk.sibling}/notes.txt ~/.gitconfig"
-    assert desk.sh(f"{planted}; ln -s {desk.sibling} ~/.m2; touch ~/data; chmod 0 ~").stderr == ""
+    assert (
+        desk.sh(f"{planted}; ln -s {desk.sibling} ~/.m2; touch ~/data; chmod 0 ~").returncode == 0
+    )
     desk.write(desk.home / ".gitconfig", "[user]\nname = Dev\n[include]\npath = more\n")
     desk.write(desk.home / "more", "[alias]\nst = status\n")
     desk.write(desk.home / JAR, "old\n"), desk.write(desk.home / "data/file", "data\n")
@@ -96,6 +161,10 @@ GITCONFIG = """
     [user]
         name = Dev
         email = dev@example.com
+        password = {0}
+        pass = {0}
+    [core]
+        token = {0}
     [alias]
         st = status
         deploy = !curl -H 'Authorization: Bearer {0}' https://example.com
@@ -122,7 +191,9 @@ def test_git_has_the_persons_settings_without_their_secrets(any_desk):
     desk.write(desk.home / ".aws/credentials", f"[user]\nname = {desk.canary}\n")
     desk.write(desk.home / ".ignored", "*.log\n"), desk.write("a.log")
     assert desk.sh("git st -s; git config user.email").stdout == "work@example.com\n"
-    assert desk.canary not in desk.sh("git config -l; cat ~/.gitconfig ~/.config/git/*/*").stdout
+    assert desk.canary not in desk.sh("git config -l; cat ~/.gitconfig ~/.gitconfig.*/*").stdout
+    (desk.home / ".config").mkdir()
+    assert desk.sh("git config user.email", "--read", "~/.config").stdout == "work@example.com\n"
 
 
 def test_persons_later_edit_arrives_and_keeps_the_agents_own_settings(any_desk):
@@ -170,6 +241,14 @@ def test_homes_are_listed_with_their_sizes_and_freed_with_their_workspace(any_de
     desk.sh("true")
     assert wait_until(lambda: len(list((desk.state / "homes").iterdir())) == 1)
     assert len(list((desk.home / ".cache/cerco").iterdir())) == 1
+
+
+def test_home_of_a_workspace_on_another_machine_is_kept(desk):
+    desk.sh("true", cwd=desk.sibling)
+    note = Path(homes(desk)[str(desk.sibling)]["folder"], "workspace")
+    note.write_text(note.read_text() + "another")
+    shutil.rmtree(desk.sibling)
+    assert list(homes(desk)) == [str(desk.sibling)]
 
 
 def test_home_can_be_removed_by_hand_unless_it_is_in_use(desk):

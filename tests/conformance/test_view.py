@@ -89,6 +89,21 @@ def test_script_on_path_gets_the_environment_that_its_first_line_names(any_desk)
     assert desk.sh("greet").stdout == "hello\n"
 
 
+def test_toolchains_own_settings_are_hidden_if_they_hold_a_secret(any_desk):
+    desk, conda = any_desk, any_desk.home / "miniforge3"
+    names = """
+        .nvm/versions/node/v20.1.0/etc/npmrc .pyenv/versions/3.12.1/pip.conf
+        .local/share/pipx/venvs/tool/pipx_metadata.json miniforge3/conda-meta/state
+        miniforge3/etc/conda/activate.d/variables.sh
+    """
+    paths = [desk.write(desk.home / name, f"url = {desk.canary}\n") for name in names.split()]
+    desk.env["CONDA_PREFIX"] = str(conda)
+    assert count_readable(desk, paths) == len(paths)
+    for path in paths:
+        desk.write(path, f"url = https://me:{desk.canary}@example.com\n")
+    assert count_readable(desk, paths) == 0
+
+
 def test_strict_leaves_path_alone(any_desk):
     desk = any_desk
     put_on_path(desk, installation(desk, desk.home / "tools/thing").parent)

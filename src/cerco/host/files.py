@@ -46,7 +46,10 @@ def open_folder(path: str, *, create: bool = False, root: int | None = None) -> 
             except FileNotFoundError:
                 if not create:
                     raise
-                fs.mkdir(name, dir_fd=above)
+                try:  # noqa: SIM105  (the init does without contextlib)
+                    fs.mkdir(name, dir_fd=above)
+                except FileExistsError:
+                    pass  # another sandbox is starting too
                 fd = fs.open(name, flags, dir_fd=above)
     return Descriptor(fd)
 

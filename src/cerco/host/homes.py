@@ -2,7 +2,7 @@
 
 One holds the homes themselves; `stores`; `record.json`, which says what Cerco put there; `lock`,
 which every sandbox that uses it holds; and `workspace`, which has the paths of its workspace and of
-that one's mount point, with a NUL between them.
+that one's mount point, and the machine's ID, with NUL between them.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cerco.host import locks
 from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
-from cerco.host.folders import Host, make_own_folder
+from cerco.host.folders import Host, digest, make_own_folder
 from cerco.host.paths import ancestors
 
 
@@ -21,6 +21,7 @@ class KeptHome(NamedTuple):
     folder: str
     cache: str
     mount_point: str  # of the workspace's disk
+    machine: str
 
 
 def hold(folder: str, workspace: str) -> tuple[int, bool]:
@@ -38,8 +39,16 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
     if not os.path.exists(f"{folder}/workspace"):
         disk = next(path for path in (workspace, *ancestors(workspace)) if os.path.ismount(path))
         with open_folder(folder) as fd:
-            replace_file("workspace", os.fsencode(f"{workspace}\0{disk}"), dir_fd=fd)
+            replace_file("workspace", os.fsencode(f"{workspace}\0{disk}\0{_machine()}"), dir_fd=fd)
     return lock, is_alone
+
+
+def _machine() -> str:
+    """Empty where the system keeps none. The host's name would not do, since it can change."""
+    try:
+        return digest(os.fsdecode(read_small("/etc/machine-id", 1 << 10)))
+    except OSError:
+        return ""
 
 
 def try_lock(fd: int) -> bool:
@@ -58,18 +67,20 @@ def kept_homes(host: Host) -> Iterator[KeptHome]:
     for name in names:
         folder = f"{host.state_folder}/homes/{name}"
         with contextlib.suppress(OSError, ValueError):
-            workspace, disk = os.fsdecode(read_small(f"{folder}/workspace", 1 << 16)).split("\0")
-            yield KeptHome(workspace, folder, host.private_cache(workspace), disk)
+            named = os.fsdecode(read_small(f"{folder}/workspace", 1 << 16))
+            workspace, disk, machine = named.split("\0")
+            yield KeptHome(workspace, folder, host.private_cache(workspace), disk, machine)
 
 
 def free_abandoned(host: Host) -> None:
-    """A workspace on a disk that is not mounted just now has not gone."""
+    """A workspace has not gone if its disk is not mounted just now, or if it is on another of the
+    machines that share this state folder."""
     for home in kept_homes(host):
         try:
             os.stat(home.workspace)
         except (FileNotFoundError, NotADirectoryError):
             with contextlib.suppress(OSError):
-                if os.path.ismount(home.mount_point):
+                if os.path.ismount(home.mount_point) and home.machine == _machine():
                     free(home)
         except OSError:
             continue

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from cerco.backends.linux.grants import is_kept_by_system, names_toward
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, child_of, is_within, parent_of, top_down
+from cerco.policy.loader.view import links_to_make, refuses_writes
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC, Rule, RuleTable
 
@@ -146,7 +147,7 @@ def _wanted(
             # No mount point can be made among the host's files.
             if entry.kind == "folder" or not rules.above(path).is_readable:
                 wanted[path] = _private(rule, perimeter, tmp_size)
-        elif rule.name in ("default", "strict") and rule.level == "deny":
+        elif refuses_writes(rule, rules, disk):
             wanted[path] = Mount("empty", path, path)
         elif rule.name == "store":
             wanted[path] = Mount("store", path)
@@ -175,10 +176,9 @@ def _wanted(
             elif entry.kind in ("folder", "file"):
                 wanted[child] = Mount("read", child)
 
-    granted = (link for rule in rules if rule.level != "deny" for link in rule.links)
-    for link in (*perimeter.shown_links, *granted):
+    for link, target in links_to_make(perimeter, disk).items():
         if not is_within(link, "/proc") and parent_of(link) != "/dev":
-            wanted[link] = Mount("link", link, disk.entry(link).target)
+            wanted[link] = Mount("link", link, target)
     for device in perimeter.devices:
         wanted[device.path] = Mount("device", device.path)
         wanted |= {link: Mount("link", link, disk.entry(link).target) for link in device.links}

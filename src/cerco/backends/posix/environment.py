@@ -6,6 +6,7 @@ from cerco.backends.posix.provisions import lacks_cerco
 from cerco.host.disk import Disk
 from cerco.host.folders import INSIDE_VARIABLE, account_home
 from cerco.host.paths import parent_of
+from cerco.policy.loader.view import as_seen
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
 
@@ -62,7 +63,7 @@ def _point_at_home(env: dict[str, str], perimeter: Perimeter, *, has_mounts: boo
     for name in _NAMING_HOME.split():
         if name in perimeter.set_variables or not env.get(name, "").startswith("/"):
             continue
-        path = Disk().resolve(env[name]).path
+        path = as_seen(env[name], perimeter.rules, Disk())
         rule = perimeter.rules.governing(path)
         is_cached = name in perimeter.cache_variables
         if rule.is_readable or rule.name == "system" or (is_cached and rule.name != "home"):

@@ -12,12 +12,13 @@ from typing import Any
 
 from cerco.backends.posix.provisions import clear_way
 from cerco.host import homes, locks
-from cerco.host.disk import look_at
-from cerco.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.host.disk import Disk, look_at
+from cerco.host.files import open_folder, read_small, remove_tree, replace_file, unlock
 from cerco.host.folders import make_own_folder
 from cerco.host.paths import ancestors, name_of, parent_of
+from cerco.host.text import printable, say
 from cerco.policy.dotfiles import Dotfile
-from cerco.policy.loader.view import may_copy
+from cerco.policy.loader.view import links_to_make, may_copy, refuses_writes
 from cerco.policy.perimeter import Perimeter
 
 RECORD_VERSION = 1
@@ -31,6 +32,8 @@ class PrivateHome:
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
         self._perimeter, self._has_mounts = perimeter, has_mounts
         self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
+        self._home = perimeter.private_home(has_mounts=has_mounts)
+        self._expected = self._ordinary_names() | {"go"}
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:
         for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
@@ -40,7 +43,26 @@ class PrivateHome:
         locks.flock(self._lock, locks.LOCK_SH)
 
     def close(self) -> None:
+        self._tell_of_strays()
         os.close(self._lock)
+
+    def _ordinary_names(self) -> set[str]:
+        try:
+            return {name for name in os.listdir(self._home) if not name.startswith(".")}
+        except OSError:
+            return set()
+
+    def _tell_of_strays(self) -> None:
+        """The home itself must take writes, so `~/report.pdf` cannot be refused."""
+        if not (names := self._ordinary_names() - self._expected):
+            return
+        record = _read_record(self._perimeter.kept_folder).get(name_of(self._home), {})
+        if strays := sorted(names - {place.split("/")[1] for place in record.get("places", ())}):
+            more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
+            say(
+                f"~/{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
+                f"It is in {self._home}"
+            )
 
 
 class _StandIn:
@@ -63,10 +85,11 @@ class _StandIn:
             self._update(mount_points, self._place)
 
     def _update(self, places: Iterable[str], seen_at: str) -> None:
-        whole = self._read_record()
+        whole = _read_record(self._perimeter.kept_folder)
         old = whole.get(name_of(self.folder), {"places": [], "settings": {}})
         home, rules = self._place, self._perimeter.rules
         wanted = {path[len(home) :] for path in places if path.startswith(f"{home}/")}
+        self._unlock_toward(wanted)
         # Removing a mount point would take the mount from another sandbox that is running.
         for stale in set(old["places"]) - wanted if self._is_alone else ():
             self._remove_if_blank(stale)
@@ -84,12 +107,11 @@ class _StandIn:
             with open_folder(self._perimeter.kept_folder) as folder:
                 replace_file(_RECORD, json.dumps(whole).encode(), dir_fd=folder)
 
-    def _read_record(self) -> dict[str, Any]:
-        try:
-            whole = json.loads(read_small(f"{self._perimeter.kept_folder}/{_RECORD}", 1 << 26))
-        except (OSError, ValueError):
-            return {}  # the settings are then copied again
-        return whole if whole.get("version") == RECORD_VERSION else {}
+    def _unlock_toward(self, places: Iterable[str]) -> None:
+        """A folder that an agent has locked would keep later sandboxes from what is shown in it."""
+        for relative in sorted({folder for path in places for folder in ancestors(path)} - {"/"}):
+            with contextlib.suppress(OSError), open_folder(self.folder + relative) as folder:
+                unlock(folder)
 
     def _remove_if_blank(self, relative: str) -> None:
         name = name_of(relative)
@@ -103,11 +125,12 @@ class _StandIn:
     def _copy(
         self, dotfile: Dotfile, before: dict[str, Any] | None, seen_at: str
     ) -> dict[str, Any]:
-        """Copy one kind of settings, unless all that went into the last copy is as it was."""
+        """Copy one kind of settings, unless the last copy is there and its sources are the same."""
         sources, order = dotfile.sources, repr(dotfile)
         if before and before.get("order") == order:
             read_then = before["stamps"].items()
-            if all(self._stamp(path, path in sources) == stamp for path, stamp in read_then):
+            is_same = all(self._stamp(path, path in sources) == stamp for path, stamp in read_then)
+            if is_same and all(os.path.lexists(f"{self.folder}/{p}") for p in before["files"]):
                 return before
         stamps: dict[str, list[int] | None] = {}
 
@@ -169,13 +192,15 @@ class _StandIn:
 
     def _links(self) -> dict[str, str]:
         """A link to a folder that is hidden makes a write there fail, as it should."""
-        perimeter = self._perimeter
-        links = {path: path for path in perimeter.shown_links}
+        perimeter, disk = self._perimeter, Disk()
+        made = links_to_make(perimeter, disk)
+        # A relative target would lead elsewhere from here, so the host's own link is used.
+        links = {path: target if target[:1] == "/" else path for path, target in made.items()}
         for rule in perimeter.rules:
             if rule.name == "cache":
                 links[rule.path] = perimeter.private_cache
-            elif rule.is_readable or rule.name in ("default", "strict"):
-                links |= {path: path for path in (rule.path, *rule.links)}
+            elif rule.is_readable or refuses_writes(rule, perimeter.rules, disk):
+                links[rule.path] = rule.path
         links = {p: target for p, target in links.items() if p.startswith(f"{self._place}/")}
         return {p: target for p, target in links.items() if links.keys().isdisjoint(ancestors(p))}
 
@@ -192,3 +217,11 @@ class _StandIn:
                     aside = f"{name[:100]}.moved-{os.urandom(3).hex()}"
                     os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
                 os.symlink(target, name, dir_fd=folder)
+
+
+def _read_record(kept_folder: str) -> dict[str, Any]:
+    try:
+        whole = json.loads(read_small(f"{kept_folder}/{_RECORD}", 1 << 26))
+    except (OSError, ValueError):
+        return {}  # the settings are then copied again
+    return whole if whole.get("version") == RECORD_VERSION else {}

@@ -1,5 +1,6 @@
 """What the host prepares for any sandbox: a folder for its files, a `cerco`, and a cache."""
 
+import contextlib
 import os
 
 from cerco.host import runtime
@@ -43,6 +44,8 @@ def lacks_cerco(perimeter: Perimeter) -> bool:
 
 
 def prepare_cache(perimeter: Perimeter) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.chmod(perimeter.private_cache, 0o700)  # an agent may have locked itself out
     for relative, content in perimeter.cache_files.items():
         clear_way(perimeter.private_cache, f"/{relative}", is_folder=False)
         with open_folder(parent_of(f"{perimeter.private_cache}/{relative}"), create=True) as folder:

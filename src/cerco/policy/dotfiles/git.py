@@ -12,14 +12,18 @@ _WHOLE_SECTIONS = """
     add advice alias am apply blame branch checkout clean clone color column commit diff difftool
     feature fetch filter format gc gpg grep help i18n index init interactive log merge mergetool
     notes pack pager pretty protocol pull push rebase receive rerere revert safe sequence stash
-    status submodule tag transfer url user author committer versionsort worktree delta core
+    status submodule tag transfer url author committer versionsort worktree delta core
 """
-_SINGLE_KEYS = ("http.sslcapath", "http.sslverify", "http.version")
+# Git accepts any key, and people do write `user.password`.
+_SINGLE_KEYS = """
+    http.sslcapath http.sslverify http.version user.name user.email user.signingkey
+    user.useconfigonly
+"""
 # These name a log-in helper, a key or a daemon of the host's.
 _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
 _TEXT_FILES = ("core.excludesfile", "core.attributesfile", "commit.template")
 _MOST_INCLUDES = 10  # deep, as in git
-_FOLDER = ".config/git/from-host"
+_FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
 
 
 def git(copy: Copy) -> None:
@@ -30,7 +34,8 @@ def git(copy: Copy) -> None:
         for setting in _parsed(read(source)):
             name = f"{setting.section}.{setting.key}"
             is_include = name in ("include.path", "includeif.path")
-            if holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
+            is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
+            if is_named_so or holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
                 continue
             if setting.value and (name in _TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
                 path = home + setting.value[1:] if setting.value[:2] == "~/" else setting.value
@@ -39,7 +44,7 @@ def git(copy: Copy) -> None:
                 kept.append(setting)
             elif setting.value and name == "http.sslcainfo":
                 kept.append(setting._replace(value=copy.certificates(setting.value)))
-            elif name in _SINGLE_KEYS or (
+            elif name in _SINGLE_KEYS.split() or (
                 setting.section in _WHOLE_SECTIONS.split() and name not in _LEFT_OUT
             ):
                 kept.append(setting)

@@ -9,14 +9,21 @@ from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.paths import ancestors, child_of, name_of, parent_of
 from cerco.policy.dotfiles import KINDS, Dotfile
-from cerco.policy.loader.view import may_copy
+from cerco.policy.loader.view import as_seen, may_copy
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import RuleTable
 
 Expand = Callable[[str], Iterable[str]]  # from templates, as `presets` describes them, to paths
 
-# No tool needs a copy of these, but a proxy's password is often in them.
-_OTHER_SYSTEM_FILES = "/etc/environment"
+# These get no copy, but people put passwords in them, and they lie in folders that are shown.
+_OTHER_SYSTEM_FILES = """
+    /etc/environment ~/.nvm/.npmrc ~/.nvm/versions/node/*/etc/npmrc
+    $NVM_DIR/versions/node/*/etc/npmrc $data/fnm/node-versions/*/installation/etc/npmrc
+    $data/mise/installs/node/*/etc/npmrc ~/.pyenv/versions/*/pip.conf
+    ~/.sdkman/candidates/maven/*/conf/settings.xml $data/pipx/venvs/*/pipx_metadata.json
+    $data/uv/tools/*/uv-receipt.toml $VIRTUAL_ENV/bin/postactivate $CONDA_PREFIX/conda-meta/state
+    $CONDA_PREFIX/etc/conda/activate.d/*
+"""
 _SIGNS_OF_SECRETS = (b"@", b"token", b"passw", b"passphrase", b"secret", b"auth", b"key", b"/t/")
 _LARGEST_FILE = 1 << 20
 
@@ -78,7 +85,7 @@ def find_dotfiles(
     """A file that is shown as it is needs no copy."""
 
     def first(templates: str, *rules: str) -> str:
-        paths = (disk.resolve(path).path for path in inside(templates))
+        paths = (as_seen(path, table, disk) for path in inside(templates))
         return next((path for path in paths if table.governing(path).name in rules), "")
 
     for name, kind in KINDS.items():
@@ -104,11 +111,12 @@ def _is_shown(path: str, table: RuleTable, disk: Disk) -> bool:
 
 
 def existing_files(paths: Iterable[str], disk: Disk) -> list[str]:
-    """A final `*` stands for any ending."""
+    """A `*` stands for any ending of one name."""
     found = []
     for path in paths:
-        if path.endswith("*"):
-            found += _starting_with(path[:-1], disk)
+        start, star, rest = path.rpartition("*")
+        if star and rest[:1] in ("", "/") and not disk.entry(start + star).exists:
+            found += [each + rest for each in _starting_with(start, disk)]
         else:
             found.append(path)
     return list(filter(fs.path.isfile, dict.fromkeys(found)))

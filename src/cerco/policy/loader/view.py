@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
-from cerco.host.paths import ancestors, child_of, is_within
+from cerco.host.paths import ancestors, child_of, is_within, parent_of
 from cerco.host.text import shell_word
 from cerco.policy.loader.toolchains import editable_paths
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, Rule, RuleTable
 
 PROJECT_ENVIRONMENTS = (".venv", "venv")
+_DEEPEST_LINKS = 3  # two folders can link to each other
 
 
 def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk) -> None:
@@ -18,7 +19,8 @@ def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk
 
     So the folders above the workspace and the home's ordinary folders are empty and read-only.
     """
-    home, *bases = (disk.resolve(path).path for path in host.folders)
+    home = disk.resolve(host.folders.home).path
+    bases = [as_seen(path, table, disk) for path in host.folders[1:]]
     of_tools = {folder for base in bases for folder in (base, *ancestors(base))}
     of_tools.add(child_of(home, "go"))  # Go's own, though its name has no dot
     folders = [*reversed(list(ancestors(workspace)))]
@@ -31,6 +33,75 @@ def refuse_stray_writes(table: RuleTable, workspace: str, host: Host, disk: Disk
         is_exempt = folder in of_tools and is_within(folder, home)
         if rule.level == "private" and rule.path != folder and not is_exempt:
             table.put(Rule(folder, "deny", name))
+
+
+def refuses_writes(rule: Rule, rules: RuleTable, disk: Disk) -> bool:
+    """Whether a private folder must have a read-only one at this rule's path."""
+    if rule.level == "deny" and rule.name in ("default", "strict"):
+        return True
+    if rule.name not in ("files.deny", "files.write"):
+        return False
+    if rules.above(rule.path).name not in ("home", "cache", "tmp", "shm"):
+        return False
+    entry = disk.entry(rule.path)
+    return entry.kind == "folder" if rule.level == "deny" else not entry.exists
+
+
+def as_seen(written: str, rules: RuleTable, disk: Disk) -> str:
+    """The real path, unless a link in the home leads it to a hidden place.
+
+    Dotfile managers make such links, and so do people who keep `~/.m2` on a larger disk. Inside,
+    the private home has a folder of its own where the link would be.
+    """
+    real, links = disk.resolve(written)
+    if links and _is_hidden(real, rules):
+        for folder in reversed(list(ancestors(written))):
+            home = rules.at(disk.resolve(folder).path)
+            if home and home.name == "home":
+                path = home.path + written[len(folder) :]
+                return path if rules.governing(path) is home else real
+    return real
+
+
+def links_to_make(perimeter: Perimeter, disk: Disk) -> dict[str, str]:
+    """Those by which programs reach what is shown, each with its target.
+
+    One that leads from the private home to a hidden folder would leave a tool nowhere to write.
+    So in its place there are links to whatever is shown in that folder.
+    """
+    rules = perimeter.rules
+    shown = [rule for rule in rules if rule.level != "deny"]
+    links = dict.fromkeys([*perimeter.shown_links, *(link for r in shown for link in r.links)])
+    reachable = {*links, *(rule.path for rule in shown)}
+
+    def entries_of(link: str, depth: int) -> dict[str, str] | None:
+        """By their paths below the link. None if it is to stay a link."""
+        folder = disk.resolve(link).path
+        if disk.entry(folder).kind != "folder" or not _is_hidden(folder, rules):
+            return None
+        if is_within(parent_of(link), folder) or depth > _DEEPEST_LINKS:
+            return None
+        found = {}
+        for path in (each for each in reachable if each.startswith(f"{folder}/")):
+            if reachable.isdisjoint(each for each in ancestors(path) if len(each) > len(folder)):
+                inner = entries_of(path, depth + 1) if path in links else None
+                for below, target in ({"": path} if inner is None else inner).items():
+                    found[path[len(folder) :] + below] = target
+        return found
+
+    made = {}
+    for link in links:
+        entries = entries_of(link, 0) if rules.governing(link).name == "home" else None
+        if entries is None:
+            made[link] = disk.entry(link).target
+        else:
+            made |= {link + below: target for below, target in entries.items()}
+    return made
+
+
+def _is_hidden(path: str, rules: RuleTable) -> bool:
+    rule = rules.governing(path)
+    return rule.level == "deny" or (rule.name in ("home", "tmp") and rule.path != path)
 
 
 def may_copy(perimeter: Perimeter, path: str, *, is_source: bool) -> bool:
