@@ -1,6 +1,7 @@
 """The console and the chat in Chromium, and signing in through a real OIDC provider."""
 
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gateway.standins import PNG, add_model, answering, calling, chunk, do, stre
 from servers import free_port
 
 pytestmark = pytest.mark.slow
+PROVIDER, NODE = os.environ.get("CERCO_OIDC_PROVIDER"), shutil.which("node")
 HOSTILE = "<script>document.title='owned'</script><img src=x>\u202e"
 
 
@@ -103,7 +105,7 @@ def test_the_chat_streams_and_carries_files(browser, office):
 
 def test_the_chat_and_the_console_sign_in_through_a_real_provider(browser, office, need):
     """It is on another site than the gateway, so the cookies meet the rules that real ones do."""
-    if not (package := os.environ.get("CERCO_OIDC_PROVIDER")):
+    if not PROVIDER:
         need("CERCO_OIDC_PROVIDER, a folder with npm's oidc-provider,")
     add_model(office)
     port = free_port()
@@ -120,7 +122,7 @@ def test_the_chat_and_the_console_sign_in_through_a_real_provider(browser, offic
         f"{office.start().url}/login/callback",
     )
     provider = office.desk.start(
-        [need("node"), script, package, str(port), callback, office.value_of("client")]
+        [NODE or need("node"), script, PROVIDER, str(port), callback, office.value_of("client")]
     )
     assert "ready\n" in iter(provider.stdout.readline, ""), provider.stderr.read()
 
