@@ -13,7 +13,7 @@ PNG = bytes.fromhex(
     "89504e470d0a1a0a0000000d4948445200000001000000010802000000907753de"
     "0000000c49444154789c63f8cfc0000003010100c9fe92ef0000000049454e44ae426082"
 )
-_NUMBERS = itertools.count(1000)
+_NUMBERS = itertools.count(2000)  # after those in the released folder
 
 
 def answering(value, status=200, **headers):

@@ -31,6 +31,7 @@ def after_the_backup(gateway, office):
     gateway("token", office.folder, "--revoke", leaver.token)
     assert "Stop it first" in gateway("restore", file, office.folder)[1]
     user.sh("echo spoiled > work")
+    office.visitor("billing-user").sh("touch $XDG_CACHE_HOME/of-a-later-session")
     office.stop()
     return file, slack, user, leaver
 
@@ -39,7 +40,9 @@ def test_a_restore_in_place_takes_over_what_happened_since(gateway, office):
     file, slack, user, leaver = after_the_backup(gateway, office)
     with tarfile.open(file) as archive:
         assert "notes.txt" not in " ".join(archive.getnames()) and file.stat().st_mode & 0o077 == 0
+    assert list(office.desk.home.rglob("of-a-later-session"))
     assert gateway("restore", file, office.folder)[0] == 0
+    assert not list(office.desk.home.rglob("of-a-later-session"))
     office.start()
     assert user.sh("cat work")["stdout"] == "kept\n"
     assert denial(leaver.post("/v1/sessions"))[2] == "token_revoked"

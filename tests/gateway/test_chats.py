@@ -59,6 +59,7 @@ def test_approvers_are_asked_and_decide_with_buttons(office, service):
     office.sql("UPDATE approvals SET expires = 1 WHERE state = 'pending'")
     for person in ("101", "900"):
         chat.heard(person, "The request expired, and was not done: refund of 99 EUR on order C")
+    assert len(chat.posts("900", "Reason: The parcel arrived.")) == 1
     assert len(office.received("/payments/refunds")) == 1
 
 
@@ -256,6 +257,20 @@ def test_telegram_is_polled_without_a_public_address(office):
     telegram.heard("101", "hello")
     assert wait_until(lambda: len(office.received(path)) > 2) and len(telegram.replies()) == 1
     assert denial(telegram.deliver("forged"))[2] == "no_channel"
+
+
+def test_one_senders_excess_does_not_hold_up_the_polling(office):
+    telegram = finance(office, Telegram, polling=True)
+    office.configure(limits={"sessions_per_sender": 1})
+    excess = telegram.payload("/more", chat={"id": -5})
+    batches = [[telegram.payload("one"), excess, telegram.payload("mine", sender="202")]]
+    path = telegram.reply_path.replace("sendMessage", "getUpdates")
+    office.world.routes[path] = lambda handler: answering(
+        {"result": batches.pop() if batches else []}
+    )(handler)
+    office.start()
+    telegram.heard("202", "mine")
+    telegram.heard("-5", "try again later")
 
 
 def test_slacks_socket_mode_acknowledges_and_reconnects(office):

@@ -206,7 +206,9 @@ class SlackService:
     def _presses(self, interaction: _Interaction) -> list[Event]:
         user = interaction.user
         self._check_team(interaction.team.id, user.team_id)
-        address = self.address_of((interaction.channel or user).id)
+        # A direct message is addressed as the request was, or the outcome would be told twice.
+        room = interaction.channel
+        address = self.address_of(room.id if room and not room.id.startswith("D") else user.id)
         return [
             Press(f"{user.id}/{action.action_ts}/{action.value}", user.id, action.value, address)
             for action in interaction.actions

@@ -86,6 +86,14 @@ def clear_session(config: Config, session_id: str) -> None:
     remove_tree(str(programs))
 
 
+def clear_moved_sessions(data_folder: Path, moved: Path) -> None:
+    """After a restore has moved the state aside: what is kept elsewhere for folders that went."""
+    for folder in (*moved.glob("sessions/*"), *moved.glob("programs/*/*")):
+        place = data_folder / "state" / folder.relative_to(moved)
+        if not place.exists():
+            _remove_workspace(str(place))
+
+
 def _remove_workspace(folder: str) -> None:
     """With whatever Cerco keeps for it elsewhere."""
     remove_tree(Host.current().private_cache(folder))

@@ -23,6 +23,7 @@ from cerco.gateway.config.folder import check_place
 from cerco.gateway.config.settings import SETTINGS_FILE, load_settings
 from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database, exclusively
 from cerco.gateway.journal import Write, key_for
+from cerco.gateway.layers.workspace import clear_moved_sessions
 from cerco.gateway.maintenance.backup import Manifest, unpack
 from cerco.gateway.maintenance.forget import forget_again
 from cerco.gateway.refusal import restored
@@ -61,7 +62,8 @@ def restore(file: Path, folder: Path) -> Restored:
             if has_configuration and load_settings(folder).tenant != manifest.tenant:
                 raise StateError(f"this backup is of another tenant, {quoted(manifest.tenant)}.")
             knew, tokens, approvals = _bring_up_to_date(draft, folder, manifest)
-            replaced = _swap(draft, folder, has_configuration)
+            if replaced := _swap(draft, folder, has_configuration):
+                clear_moved_sessions(folder, replaced)
         finally:
             remove_tree(str(draft))
     return Restored(manifest.time, has_configuration, replaced, knew, tokens, approvals)

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+import anyio
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
@@ -162,6 +163,8 @@ class Upstreams:
         except MCPError as error:
             is_lost = error.code == types.CONNECTION_CLOSED
             cause = f"{upstream.label} failed ({error.message[:300]})"
+        except (anyio.ClosedResourceError, anyio.BrokenResourceError):
+            cause = f"{upstream.label} broke off"
         except (ValueError, RuntimeError):
             is_lost, cause = False, f"{upstream.label} gave an answer that is not a tool's result"
         if is_lost and isinstance(upstream.way, Local) and upstream.way.lease in self._local:

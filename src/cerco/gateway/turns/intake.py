@@ -59,8 +59,11 @@ class Intake:
         self._listeners: list[asyncio.Task[None]] = []
         self.deaf_since: dict[str, float] = {}  # for each channel whose connection is failing
 
-    async def take(self, name: str, body: bytes) -> Taken | str:
-        """Each event is on disk when this returns. Text is the answer to a challenge."""
+    async def take(self, name: str, body: bytes, *, may_defer: bool = True) -> Taken | str:
+        """Each event is on disk when this returns. Text is the answer to a challenge.
+
+        Without `may_defer`, a sender who is over a limit is told so, and not left to a redelivery.
+        """
         trail = Trail("webhook", name, records_success=False, passed={"tenant"})
         try:
             with self._pipeline.audit.following(trail):
@@ -83,6 +86,11 @@ class Intake:
                 else:
                     accepted += self._receive(name, service, event)
             except Refusal as refusal:
+                if refusal.status == 429 and not may_defer:
+                    apology = self._pipeline.current.config.wording()("unanswered")
+                    if refusal.code != "rate_limited" and isinstance(event, Message):
+                        self._outbox.say(name, event.address, apology)
+                    refusal.status = 403
                 refusals.append(refusal)
         return Taken(accepted, refusals)
 
@@ -122,10 +130,14 @@ class Intake:
             await asyncio.sleep(max(pause, started + _SHORTEST_ROUND - time.monotonic()))
 
     async def _is_taken(self, name: str, body: bytes) -> bool:
+        """Events come in one line here, so one that is put off would hold up everyone's."""
         try:
-            taken = await self.take(name, body)
+            taken = await self.take(name, body, may_defer=False)
         except StorageError:
             return False
+        except Exception:
+            log.exception("an event from %s was passed over", name)
+            return True
         return isinstance(taken, str) or taken.busy is None
 
     def _receive(self, name: str, service: Service, message: Message) -> bool:
@@ -133,7 +145,8 @@ class Intake:
         pipeline, text = self._pipeline, self._pipeline.current.secrets.redact(message.text)
         if _VERDICT.fullmatch(text):
             require_recent(message.sent, service.oldest)
-            self._decide(name, service, Press(message.id, message.sender, text, message.address))
+            address = message.address if message.is_group else service.address_of(message.sender)
+            self._decide(name, service, Press(message.id, message.sender, text, address))
             return True
         line = partial(self._threads.add, name, message.conversation, message.id, message.sender)
         if not self._is_addressed(name, service, message):
@@ -188,9 +201,10 @@ class Intake:
                     trail, number, is_approved=action == "approve", reason=verdict[3] or ""
                 )
                 about = {"session": approval.session, "approval": number}
+                told = self._outbox.addresses_told_of(number, approval.session)
                 if action == "approve":
                     answer(say("you_approved", id=number), **about)
-                elif not self._outbox.addresses_told_of(number, approval.session):
+                elif (name, press.address) not in told:
                     answer(self._announcer.standing_of(approval))
                 self._outbox.release(name, press.address)
         except Refusal as refusal:
