@@ -140,6 +140,14 @@ def test_store_shows_the_hosts_entries_and_keeps_new_ones_private(bubblewrap_des
     assert (jar.read_text(), jar.with_name("b.jar").exists()) == ("old\n", False)
 
 
+def test_what_was_installed_inside_stays_when_the_host_gets_that_store(bubblewrap_desk):
+    desk = bubblewrap_desk
+    desk.sh(f"mkdir -p ~/.m2/repository/old ~/.local; echo mine > ~/{JAR}.own")
+    desk.sh(f"ln -s {desk.sibling} ~/.local/lib")
+    desk.write(desk.home / JAR, "old\n"), desk.write(desk.home / ".local/lib/a.py")
+    assert desk.sh(f"cat ~/{JAR}*; ls ~/.local/lib").stdout == "old\nmine\na.py\n"
+
+
 def test_sandboxes_that_run_at_once_lose_nothing_from_a_store(here):
     here.write(here.home / JAR, "old\n")
 

@@ -161,12 +161,16 @@ class _LiveMounts:
         self._home = PrivateHome(perimeter, has_mounts=True)
         self._instance.at_close.append(self._home.close)
         self._note_mount_points(mounts)
-        if stores := [mount.path for mount in mounts if mount.action == "store"]:
+        if stores := [(m.path, outer) for m, outer in with_outer(mounts) if m.action == "store"]:
             from cerco.backends.linux.stores import StoreSlot
 
             slot = StoreSlot(perimeter.kept_folder)
             self._instance.at_close.append(slot.close)
-            self._layers = {path: "\0".join(slot.layers(path)) for path in stores}
+            for path, outer in stores:
+                covered = ""
+                if outer and outer.action == "own":
+                    covered = outer.source + path.removeprefix(outer.path)
+                self._layers[path] = "\0".join(slot.layers(path, covered))
         self.mounts = self._wanted_by(self._first)
 
     def note_unstacked(self) -> None:

@@ -30,15 +30,23 @@ class StoreSlot:
                 with Descriptor(other), contextlib.suppress(OSError):
                     self._take_over(f"{self._slots}/{name}")
 
-    def layers(self, store: str) -> list[str]:
-        """The work folder, and the layers above the host's from the top down."""
+    def layers(self, store: str, covered: str) -> list[str]:
+        """The work folder, and the layers above the host's from the top down.
+
+        `covered` is the folder of the private home that the store is mounted on. It holds whatever
+        was installed before the host had such a store.
+        """
         name = digest(store)
         own, first = (f"{self._slots}/{number}/{name}" for number in (self._number, 0))
         for folder in (f"{own}/upper", f"{own}/work"):
             make_own_folder(folder, "XDG_STATE_HOME")
         remove_tree(f"{own}/work/work")  # or a volatile overlay mounts only once
-        is_stacked = own != first and os.path.isdir(f"{first}/upper")
-        return [f"{own}/work", f"{own}/upper", *([f"{first}/upper"] if is_stacked else [])]
+        layers = [f"{own}/work", f"{own}/upper"]
+        if own != first and os.path.isdir(f"{first}/upper"):
+            layers.append(f"{first}/upper")
+        if covered and _has_entries(covered):
+            layers.append(covered)
+        return layers
 
     def close(self) -> None:
         os.close(self._lock)
@@ -77,6 +85,14 @@ def _merge(source: str, target: str) -> None:
                         unlock(moving)  # moving a folder rewrites its ".."
                 remove_tree(name, dir_fd=below)
                 os.rename(name, name, src_dir_fd=above, dst_dir_fd=below)
+
+
+def _has_entries(path: str) -> bool:
+    try:
+        with open_folder(path) as folder:
+            return bool(list_folder(folder))
+    except OSError:
+        return False
 
 
 def _is_folder(name: str, folder: int) -> bool:
