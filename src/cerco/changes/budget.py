@@ -28,7 +28,7 @@ MOST_PATHS = 400_000
 
 # Weighing a workspace takes a walk of its own, which waits until a scan has met this share of the
 # budget in what it had not seen before.
-_UNWEIGHED = 0.05
+_UNWEIGHED = 0.125
 _WEIGH_AGAIN_SECONDS = 86400
 
 

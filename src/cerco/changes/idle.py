@@ -1,7 +1,7 @@
 """When a sandbox had no process, so that what changed then is known not to be its work.
 
-The periods are kept in a file beside the run's record, for an undo in another process to read. A
-command waits for the write that ends a period, so that is one call on a file that stays open.
+The periods are kept in a file beside the run's record, for an undo in another process to read. While
+commands follow each other too closely for any file time to fall between them, nothing is written.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from cerco.host import fs
 OPEN_ENDED = 2**63 - 1
 
 _PERIOD = struct.Struct("<qq")
+_HURRIED = 2_000_000  # a period shorter than this, in nanoseconds, is not worth keeping
 CLOCK_REALTIME_COARSE = 5  # linux/time.h
 
 
@@ -34,7 +35,7 @@ class Idleness:
         self._fd = fs.open(store.log(run_id, "idle"), os.O_WRONLY | os.O_CREAT, 0o600)
         self._lock = allocate_lock()
         self._offset = self._running = self._begun = 0
-        self._has_leftovers = False
+        self._has_leftovers = self._is_published = self._is_hurried = False
         self.since: int | None = None  # None while a process may be alive
         self._rest()
 
@@ -43,9 +44,11 @@ class Idleness:
         with self._lock:
             if self.since is not None:
                 end = _earliest_file_time()
-                self._write(self.since, end)
-                self._offset += _PERIOD.size if end > self.since else 0
-                self.since = None
+                self._is_hurried = end < self.since + _HURRIED
+                if self._is_published or not self._is_hurried:
+                    self._write(self.since, end)
+                    self._offset += 0 if self._is_hurried else _PERIOD.size
+                self.since, self._is_published = None, False
             self._running += 1
             self._begun += 1
             return self._begun if self._running == 1 else None
@@ -59,7 +62,13 @@ class Idleness:
             if not self._running and not self._has_leftovers:
                 self._rest()
 
+    def publish(self) -> None:
+        """Write the present period, if that was put off."""
+        with self._lock:
+            self._publish()
+
     def close(self) -> None:
+        self.publish()
         with self._lock:
             if self._fd >= 0:
                 os.close(self._fd)
@@ -67,7 +76,13 @@ class Idleness:
 
     def _rest(self) -> None:
         self.since = time.time_ns()
-        self._write(self.since, OPEN_ENDED)
+        if not self._is_hurried:
+            self._publish()
+
+    def _publish(self) -> None:
+        if self.since is not None and not self._is_published:
+            self._write(self.since, OPEN_ENDED)
+            self._is_published = True
 
     def _write(self, start: int, end: int) -> None:
         if self._fd < 0:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from _thread import allocate_lock, start_new_thread
+from collections.abc import Callable
 
 from cerco.changes.recovery import UNFINISHED, abandoned_workspace
 from cerco.changes.store import Store
@@ -24,6 +25,7 @@ class Marker:
         make_own_folder(fs.path.dirname(self._path), "XDG_STATE_HOME")
         scratch = f"{store.folder}/scratch/{run_id}"
         self._fd = fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self.on_beat: Callable[[], None] = lambda: None
         self._ended = allocate_lock()
         self._ended.acquire()
         try:
@@ -41,6 +43,7 @@ class Marker:
         while not self._ended.acquire(timeout=_BEAT_SECONDS):
             with contextlib.suppress(OSError):
                 fs.utime(self._path)
+            self.on_beat()
 
     def release(self, *, is_done: bool) -> None:
         """Unless the work is done, the next command takes it up."""

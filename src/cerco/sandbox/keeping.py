@@ -150,11 +150,12 @@ class Keeping:
 
     def watch_for_idleness(self) -> None:
         """Call before the first command, and then tell `idleness` of each."""
-        if self._pacing:
+        if self._pacing and self._marker:
             from cerco.changes.idle import Idleness
 
             with contextlib.suppress(OSError):
                 self.idleness = Idleness(self._store, self._run.id)
+                self._marker.on_beat = self.idleness.publish
 
     def describe(self, words: Sequence[str]) -> None:
         """Only the first call counts, and later ones cost nothing."""
@@ -242,6 +243,8 @@ class Keeping:
                 "nothing is recorded to compare with. Start the sandbox with checkpoint=True or "
                 "review=True, or call checkpoint() first."
             )
+        if self.idleness:
+            self.idleness.publish()
         if self._run.is_default and self._first_mark:
             return self._first_mark.changes()
         if self._run.state != "running" and self._run.is_empty:
