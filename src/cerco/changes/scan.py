@@ -175,7 +175,9 @@ class _Walk:
         ):
             self._progress.advance(len(every))
             return _Visit(states, status, old if old.path == path else old._replace(path=path))
-        ctime = status.st_ctime_ns if self._has_settled(status) else None
+        # Not every file system of Windows moves a folder's time when a name is added to it.
+        is_dated = sys.platform != "win32" and self._has_settled(status)
+        ctime = status.st_ctime_ns if is_dated else None
         folder = Folder(path, ctime, b"/".join(names), b"", skipped, attributes=attributes.read(fd))
         visit = _Visit(states, status, folder)
         self._read(visit, fd, dict(zip(names, statuses, strict=True)), old)
