@@ -1,7 +1,7 @@
 """When a sandbox had no process, so that what changed then is known not to be its work.
 
-The periods are kept in a file beside the run's record, for an undo in another process to read. While
-commands follow each other too closely for any file time to fall between them, nothing is written.
+The periods are kept in a file beside the run's record, for an undo in another process to read.
+While commands follow each other too closely for a file time to fall between, nothing is written.
 """
 
 import contextlib

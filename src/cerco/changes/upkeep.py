@@ -11,6 +11,7 @@ counted apart from the rest, so that they push out only their own kind.
 """
 
 import contextlib
+import os
 import stat
 import time
 from collections import Counter
@@ -24,6 +25,7 @@ from cerco.changes.packing import size_of as size_of
 from cerco.changes.runs import Run
 from cerco.changes.store import SWEPT, Store, every_store
 from cerco.host import fs
+from cerco.host.files import Descriptor, write_all
 from cerco.host.paths import is_within
 
 WEEK = 7 * 86400 * 1_000_000_000
@@ -168,8 +170,8 @@ def sweep(state_folder: str, temporary: Sequence[str]) -> None:
             if _is_gone(store.workspace):
                 is_temporary = any(is_within(store.workspace, folder) for folder in temporary)
                 _wind_up(store, patience=0 if is_temporary else WEEK)
-    with open(f"{state_folder}/{SWEPT}", "w", opener=fs.open) as file:
-        file.write(str(time.monotonic() - start))
+    with Descriptor(fs.open(f"{state_folder}/{SWEPT}", os.O_WRONLY | os.O_CREAT, 0o600)) as fd:
+        write_all(fd, b"%012.6f" % (time.monotonic() - start))
 
 
 def _is_gone(workspace: str) -> bool:
