@@ -13,7 +13,7 @@ README = (Path(__file__).parents[2] / "README.md").read_text()
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```$", README, re.DOTALL | re.MULTILINE)
 PATIENCE = 900
 STEP = "::step::"
-WITHOUT_MOUNTS = ("Permission denied", "Read-only file system")
+WITHOUT_MOUNTS = ("Permission denied", "No such file or directory")
 
 
 def steps():

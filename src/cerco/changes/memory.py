@@ -8,7 +8,7 @@ import contextlib
 import marshal
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ def _is_only_touched(fd: int, folder: Folder) -> bool:
     )
 
 
-def _has_same_files(found: list[object], folder: Folder) -> bool:
+def _has_same_files(found: Sequence[object], folder: Folder) -> bool:
     """A subfolder that was recorded has a check of its own, so its stamp does not count."""
     recorded = set(folder.subfolders).difference(folder.left_out)
     rows = zip(split(folder.names), found, marshal.loads(folder.stamps), strict=True)

@@ -23,7 +23,7 @@ if sys.platform != "linux":
 _INIT = "cerco.backends.linux.init"
 _PARTS = "kernel wire mount tree spawn meter space limits leader jobs serve start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
-SUPERVISED_SERVER = ("cerco.host.files", *SERVER)
+SUPERVISED_SERVER: tuple[str, ...] = ("cerco.host.files", *SERVER)
 MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
 
 BUNDLE_FD = 4

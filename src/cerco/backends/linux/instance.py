@@ -75,7 +75,7 @@ class LinuxInstance:
         self, perimeter: Perimeter, run: str, init: bundle.Helper, *, scratch: str = ""
     ) -> None:
         self.terminal: int | None = None
-        self.files_on_host = provisions.host_folder(perimeter, run)
+        self.files_on_host: str = provisions.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
         self.env = environment(perimeter, run, scratch, self.files_folder)
         self.coverage: Mapping[str, Coverage] = {}

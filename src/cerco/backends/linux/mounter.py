@@ -31,6 +31,9 @@ _CHANGED = (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 
 class MountError(SandboxError):
+    path: str
+    is_stale: bool  # whether a new plan may succeed
+
     def __init__(self, path: str, number: int, reason: str) -> None:
         self.path, self.is_stale = path, number in _CHANGED
         super().__init__(

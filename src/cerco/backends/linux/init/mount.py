@@ -278,7 +278,7 @@ class Mounter:
                 return
 
 
-def _naming(path: str, work, *arguments: object) -> int | None:  # type: ignore[no-untyped-def]
+def _naming(path: str, work, *arguments: object) -> int | None:  # type: ignore[no-untyped-def, unused-ignore]
     """Call `work`, and name the path in its error. (`typing` is too slow to import here.)"""
     try:
         result: int | None = work(*arguments)
