@@ -95,8 +95,10 @@ class Host(NamedTuple):
 
 
 if sys.platform == "win32":
-    from cerco.host.windows.account import profile_folder as account_home
+    from cerco.host.windows.account import profile_folder
     from cerco.host.windows.account import user_name as user_name
+
+    account_home = profile_folder
 else:
 
     def account_home() -> str | None:

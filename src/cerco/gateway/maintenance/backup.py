@@ -143,7 +143,7 @@ def _add_tree(
 
 def _is_mostly_holes(found: os.stat_result) -> bool:
     """Such a file costs its session nothing, and could make the backup take days."""
-    return found.st_size > (64 << 20) + 100 * 512 * found.st_blocks
+    return found.st_size > (64 << 20) + 100 * 512 * getattr(found, "st_blocks", 0)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ worst is assumed: every token is revoked, and whatever was open may have happene
 """
 
 import contextlib
-import os
 import shutil
 import sqlite3
 import tempfile
@@ -27,6 +26,7 @@ from cerco.gateway.layers.workspace import clear_moved_sessions
 from cerco.gateway.maintenance.backup import Manifest, unpack
 from cerco.gateway.maintenance.forget import forget_again
 from cerco.gateway.refusal import restored
+from cerco.host import fs
 from cerco.host.files import remove_tree
 from cerco.host.text import printable, quoted
 
@@ -53,7 +53,7 @@ def restore(file: Path, folder: Path) -> Restored:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     folder, state = folder.resolve(), folder.resolve() / "state"
     state.mkdir(0o700, exist_ok=True)
-    if state.stat().st_uid != os.geteuid():
+    if state.stat().st_uid != fs.geteuid():
         raise StateError(f"another account owns {printable(str(state))}. Run this as that one.")
     with exclusively(folder):
         draft = Path(tempfile.mkdtemp(prefix="restoring-", dir=state))
