@@ -168,7 +168,8 @@ class Audit:
             "layer": refusal and refusal.layer,
             "code": refusal and refusal.code,
             "reason": refusal and self._fit(refusal.reason),
-            "result": self._fit_json(trail.result),
+            # The pipeline has redacted a tool's result value by value, so one pass will do here.
+            "result": "" if trail.result is None else self._fit(jsontext.canonical(trail.result)),
         }
 
     def _fit(self, text: str) -> str:

@@ -18,7 +18,8 @@ import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cerco.gateway import jsontext
+import msgspec
+
 from cerco.gateway.database import Database, StateError
 from cerco.host.files import open_folder, replace_file
 from cerco.host.text import printable
@@ -89,9 +90,7 @@ class Chain:
         return self._ends("callers")[1]
 
     def mac(self, *parts: Any) -> str:
-        # Someone who edits the file may put bytes where text belongs, which JSON could confuse.
-        plain = [repr(part) if isinstance(part, bytes) else part for part in parts]
-        return hmac.digest(self._key, jsontext.canonical(plain).encode(), "sha256")[:16].hex()
+        return hmac.digest(self._key, msgspec.msgpack.encode(parts), "sha256")[:16].hex()
 
     def _follow(self, state: str | None, rows: Any) -> tuple[list[str], str | None]:
         found = []

@@ -128,7 +128,9 @@ def _items(step: Json, model: str) -> list[Json]:
         return [{"role": "user", "content": [text, *parts]}]
     if items := native_items(step, "responses", model):
         return items
-    items = [{"role": step["role"], "content": step["content"]}] if step["content"] else []
+    # The API can do without the type, but llama.cpp's server cannot.
+    message = {"type": "message", "role": step["role"], "content": step["content"]}
+    items = [message] if step["content"] else []
     for call in step.get("tool_calls", ()):
         name, arguments = mended(call)
         function = {"call_id": call["id"], "name": name, "arguments": arguments}

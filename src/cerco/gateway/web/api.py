@@ -29,9 +29,11 @@ _DRAFT_INTERVAL = 0.05
 def session_routes(gateway: Gateway, door: Door) -> APIRouter:
     router, pipeline = APIRouter(prefix="/v1/sessions", tags=["sessions"]), gateway.pipeline
 
-    @router.post("/{id}/tools/{name}", **documented(body=Json))
-    async def call_tool(request: Request, id: str, name: str) -> Response:
+    @router.post("/{id}/tools/{name}", **documented(body=Json, path=("id", "name")))
+    async def call_tool(request: Request) -> Response:
         """The body is the tool's arguments. With an Idempotency-Key, a write runs at most once."""
+        # As parameters, FastAPI would validate these, at a twentieth of the whole call's cost.
+        id, name = request.path_params["id"], request.path_params["name"]
         async with door.bearer(request, "call", name) as trail:
             call = Call(id, name, await door.json(request), _idempotency_key(request))
             return as_json(await pipeline.call(trail, call))
