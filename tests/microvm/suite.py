@@ -108,7 +108,7 @@ SHARING = """
     isolation.facility_* isolation.no_capability_*
     lifetime.command_may_tidy_*
     protected.new_protected_name_* protected.protected_name_*
-    protected.git_cannot_* protected.what_git_init_* protected.link_and_*
+    protected.a_pointer_* protected.what_git_init_* protected.link_and_*
     protected.everyday_git_* protected.copying_git_*
 """
 # As root too, where that costs no boot.
