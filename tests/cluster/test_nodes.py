@@ -75,7 +75,7 @@ def test_every_job_has_one_result_when_a_node_is_killed(desk):
         assert wait_until(lambda: named(second.process.pid, "sleep 600"))
         clusters.kill(family(second.process.pid))
         status, words = finish(process)
-        assert wait_until(lambda: not list(second.desk.home.glob(".cache/cerco/*")))
+        assert wait_until(lambda: not list(second.desk.home.glob(".local/state/cerco/homes/*")))
     results = clusters.results_of(desk)
     assert status == 0 and sorted(map(int, results)) == list(range(80)), words
     assert {each["stdout"] for each in results.values()} == {f"{home}\n", f"{head.desk.home}\n"}

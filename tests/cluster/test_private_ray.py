@@ -126,7 +126,7 @@ def test_stopped_run_leaves_nothing_and_resumes(desk, number):
         assert status == 128 + number and "Run the same command to go on" in words
     assert wait_until(lambda: not any(map(command_line, members)))
     assert wait_until(lambda: not any(folder.exists() for folder in folders))
-    assert not [*desk.home.glob(".cache/cerco/*"), *desk.state.glob("runs/*")]
+    assert not [*desk.home.glob(".local/state/cerco/homes/*"), *desk.state.glob("runs/*")]
     assert not list(desk.state.glob("homes/*"))
     before = clusters.results_of(desk)
     release(desk)
@@ -150,7 +150,7 @@ def test_killed_worker_is_retried_a_bounded_number_of_times(ray_desk):
     status, words = finish(process)
     lost = clusters.results_of(desk)["a"]
     assert (status, lost["error"]["code"], lost["attempts"]) == (125, "lost", 2), words
-    assert not [*desk.home.glob(".cache/cerco/*"), *desk.state.glob("runs/*")]
+    assert not [*desk.home.glob(".local/state/cerco/homes/*"), *desk.state.glob("runs/*")]
     assert not list(desk.state.glob("homes/*"))
 
     process = start_run(desk, jobs, "--workers", "1")

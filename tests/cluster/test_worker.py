@@ -85,7 +85,7 @@ def test_job_starts_fresh_and_leaves_nothing(work, here):
     assert first.stdout == second.stdout == b"wrote\n"
     assert [denial.target for denial in first.denials] == [".mcp.json"]
     assert not list(Path(first.stderr.decode().split()[-1]).parent.iterdir())
-    assert not [*here.home.glob(".cache/cerco/*"), *here.state.glob("*/*/*")]
+    assert not list(here.state.glob("*/*/*"))
 
 
 def test_data_on_the_node_is_hidden_until_a_policy_grants_it(work, here):

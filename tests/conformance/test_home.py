@@ -1,7 +1,9 @@
 """The private home: kept per workspace, apart from the real one, with stores and settings."""
 
+import hashlib
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -248,7 +250,6 @@ def test_homes_are_listed_with_their_sizes_and_freed_with_their_workspace(any_de
     shutil.rmtree(desk.sibling)
     desk.sh("true")
     assert wait_until(lambda: len(list((desk.state / "homes").iterdir())) == 1)
-    assert len(list((desk.home / ".cache/cerco").iterdir())) == 1
 
 
 def test_home_of_a_workspace_on_another_machine_is_kept(desk):
@@ -266,3 +267,21 @@ def test_home_can_be_removed_by_hand_unless_it_is_in_use(desk):
     assert desk.cerco("homes", "--remove", ".").returncode == 0
     assert desk.sh("test -e ~/.state").returncode == 1
     assert "has no private home" in desk.cerco("homes", "--remove", "../other").stderr
+
+
+def test_emptying_the_real_cache_leaves_a_running_sandbox_its_own(any_desk):
+    desk = any_desk
+    desk.write(desk.home / ".cache/tool/entry")
+    running = desk.background('cd "$XDG_CACHE_HOME"; echo kept > a; read go; touch b && cat a')
+    shutil.rmtree(desk.home / ".cache")
+    assert running.communicate("go\n", 20)[0] == "kept\n"
+
+
+@pytest.mark.parametrize("parent", ["/var/tmp", "/dev/shm"], ids=["same disk", "another"])
+def test_cache_from_its_first_place_is_taken_over(desk, parent):
+    with tempfile.TemporaryDirectory(prefix="cerco-test-", dir=parent) as caches:
+        desk.env["XDG_CACHE_HOME"] = caches
+        name = hashlib.blake2b(bytes(desk.ws), digest_size=16).hexdigest()
+        earlier = desk.write(f"{caches}/cerco/{name}/codex/history")
+        assert desk.sh('cat "$XDG_CACHE_HOME/codex/history"').stdout == desk.canary
+        assert not earlier.exists()

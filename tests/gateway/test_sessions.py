@@ -33,7 +33,7 @@ def test_an_expired_session_is_refused_and_its_files_are_deleted(office):
     assert user.post("/v1/sessions", {"conversation": conversation}).json()["id"] != user.session
     assert wait_until(lambda: office.sql("SELECT 1 FROM sessions WHERE state = 'cleared'"))
     assert not list(office.folder.glob("state/sessions/*"))
-    assert not list(office.desk.home.glob(".cache/cerco/*"))
+    assert not list(office.desk.home.glob(".local/state/cerco/homes/*"))
     assert user.get(f"/v1/approvals/{asked}").json()["state"] == "expired"
     assert user.get(f"/v1/sessions/{user.session}").json()["state"] == "ended"
 

@@ -94,7 +94,7 @@ class _Hearing:
         self._edits = EditsByPath(edits, self._workspace)
         host = Host.current()
         self._state = objects.state_folder
-        own = [self._state, parent_of(fs.path.realpath(host.private_cache(self._workspace)))]
+        own = [self._state, parent_of(fs.path.realpath(host.plain_cache(self._workspace)))]
         self._records = Records(self._state, self._is_writable, own)
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)

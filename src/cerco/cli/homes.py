@@ -29,7 +29,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _remove(host, Disk().resolve(absolute(arguments.remove)).path)
         return 0
     homes.free_abandoned(host)
-    sizes = {home: _size(home.folder) + _size(home.cache) for home in homes.kept_homes(host)}
+    sizes = {home: _size(home.folder) for home in homes.kept_homes(host)}
     found = sorted(sizes, key=lambda home: (-sizes[home], home.workspace))
     if arguments.json:
         printing.as_json(

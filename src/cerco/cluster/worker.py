@@ -57,7 +57,7 @@ def run_job(job: Job, terms: Terms, ray: Ray) -> JobResult:
 
 def _run(job: Job, terms: Terms, ray: Ray, host: Host, scratch: Scratch) -> JobResult:
     workspace = f"{scratch.path}/{os.urandom(6).hex()}"
-    scratch.also_remove([host.private_cache(workspace), host.kept_folder(workspace)])
+    scratch.also_remove([host.kept_folder(workspace)])
     files.fill(workspace, job.files)
     session = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
     try:

@@ -83,6 +83,13 @@ class Host(NamedTuple):
         return f"{self.folders.state}/cerco"
 
     def private_cache(self, workspace: str) -> str:
+        """It lies with the private home, so that emptying ~/.cache leaves it alone."""
+        if sys.platform == "win32":
+            return self.plain_cache(workspace)
+        return f"{self.kept_folder(workspace)}/cache"
+
+    def plain_cache(self, workspace: str) -> str:
+        """Where it is on Windows, and where the first version of the stored data had it."""
         return f"{self.folders.cache}/cerco/{digest(workspace)}"
 
     def kept_folder(self, workspace: str) -> str:

@@ -1,8 +1,8 @@
 """The folders in which each workspace's private home is kept, and freeing them.
 
-One holds the homes themselves; `stores`; `record.json`, which says what Cerco put there; `lock`,
-which every sandbox that uses it holds; and `workspace`, which has the paths of its workspace and of
-that one's mount point, and the machine's ID, with NUL between them.
+One holds the homes themselves; `cache`; `stores`; `record.json`, which says what Cerco put there;
+`lock`, which every sandbox that uses it holds; and `workspace`, which has the paths of its
+workspace and of that one's mount point, and the machine's ID, with NUL between them.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ from cerco.host.paths import ancestors
 class KeptHome(NamedTuple):
     workspace: str
     folder: str
-    cache: str
     mount_point: str  # of the workspace's disk
     machine: str
 
@@ -41,6 +40,24 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
         with open_folder(folder) as fd:
             replace_file("workspace", os.fsencode(f"{workspace}\0{disk}\0{_machine()}"), dir_fd=fd)
     return lock, is_alone
+
+
+def make_cache(host: Host, workspace: str) -> None:
+    """One that the workspace has in the earlier place is moved, with the agents' state in it."""
+    cache, earlier = host.private_cache(workspace), host.plain_cache(workspace)
+    if cache != earlier and not os.path.isdir(cache) and os.path.isdir(earlier):
+        import shutil
+
+        make_own_folder(host.kept_folder(workspace), "XDG_STATE_HOME")
+        with contextlib.suppress(OSError):  # another sandbox was quicker, or it stays where it is
+            try:
+                os.rename(earlier, cache)
+            except OSError:
+                # It is on another disk. The name comes last, so a copy that is cut short is unused.
+                copy = f"{cache}.{os.getpid()}"
+                os.rename(shutil.copytree(earlier, copy, symlinks=True), cache)
+                remove_tree(earlier)
+    make_own_folder(cache, "XDG_CACHE_HOME" if cache == earlier else "XDG_STATE_HOME")
 
 
 def _machine() -> str:
@@ -69,7 +86,7 @@ def kept_homes(host: Host) -> Iterator[KeptHome]:
         with contextlib.suppress(OSError, ValueError):
             named = os.fsdecode(read_small(f"{folder}/workspace", 1 << 16))
             workspace, disk, machine = named.split("\0")
-            yield KeptHome(workspace, folder, host.private_cache(workspace), disk, machine)
+            yield KeptHome(workspace, folder, disk, machine)
 
 
 def free_abandoned(host: Host) -> None:
@@ -91,7 +108,6 @@ def free(home: KeptHome) -> bool:
     with Descriptor(os.open(f"{home.folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
         if not try_lock(lock):
             return False
-        remove_tree(home.cache)
         # What names it goes last, so that a removal that is cut short is taken up again.
         for name in sorted(os.listdir(home.folder), key=("workspace", "lock").__contains__):
             remove_tree(f"{home.folder}/{name}")

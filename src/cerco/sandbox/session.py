@@ -18,7 +18,7 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
-from cerco.host.homes import free_abandoned
+from cerco.host.homes import free_abandoned, make_cache
 from cerco.host.paths import is_within
 from cerco.host.text import printable, say
 from cerco.policy.loader.workspace import absolute, resolve_workspace
@@ -70,7 +70,7 @@ class Session:
         # These change the disk, so they come before the look at it that the plan rests on.
         finish_crashed_runs(host)
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
-        make_own_folder(host.private_cache(workspace), "XDG_CACHE_HOME")
+        make_cache(host, workspace)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._keeping: Keeping | None = None
         self._started, self._has_run = time.time_ns(), False

@@ -151,7 +151,7 @@ class Sandboxes:
             if lease.starting.done() and not lease.starting.exception():
                 box = lease.sandbox
                 paths = found.setdefault(place.session, [str(lease.workspace.folder)])
-                more = (box.workspace, host.private_cache(box.workspace), _quarantine(box))
+                more = (box.workspace, host.kept_folder(box.workspace), _quarantine(box))
                 paths += [path for path in more if path not in paths]
         return found
 

@@ -96,7 +96,9 @@ def clear_moved_sessions(data_folder: Path, moved: Path) -> None:
 
 def _remove_workspace(folder: str) -> None:
     """With whatever Cerco keeps for it elsewhere."""
-    remove_tree(Host.current().private_cache(folder))
+    host = Host.current()
+    remove_tree(host.kept_folder(folder))
+    remove_tree(host.plain_cache(folder))
     remove_tree(folder)
 
 
