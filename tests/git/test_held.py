@@ -1,10 +1,12 @@
 """What git may change in a sandbox, what is held for the person, and how they let it in."""
 
 import json
+import time
 
 import pytest
 
 import cerco
+from cerco.host.folders import digest
 
 SERVER = '{"mcpServers": {"a": {"command": "x"}}}\n'
 
@@ -276,3 +278,33 @@ def test_beyond_the_repositories_that_have_mounts_a_saved_survey_misses_nothing(
     d.sh("for n in $(seq 60); do echo '[core] pager = x' >> .git/modules/m$n/config; done")
     assert "pager" not in d.host("sh", "-c", "cat .git/modules/*/config").stdout
     assert value(d, "core.editor", cwd=d.ws / "m1") == "mine"
+
+
+def test_the_journal_of_a_run_that_version_1_left_is_finished(desk):
+    d = desk
+    d.make_repository()
+    d.write(".git/hooks/pre-push")
+    time.sleep(0.05)
+    config = (d.ws / ".git/config").read_text()
+    run = d.state / "runs/20260101-000000-00000000"
+    expected = {
+        f"{d.ws}/.git/config": ["settings", "protected", "read", config, 0, 0, 0, []],
+        f"{d.ws}/.git/config.worktree": ["absent", "protected", "read", "", 0, 0, 0, []],
+        f"{d.ws}/.envrc": ["absent", "protected", "read", "", 0, 0, 0, []],
+    }
+    journal = {"version": 1, "scratch": "", "workspace": str(d.ws), "writable": [str(d.ws)]}
+    journal |= {"lifted": [], "git_roots": [f"{d.ws}/.git"], "expected": expected}
+    d.write(run / "journal.json", json.dumps(journal))
+    for name in ("owner", f"busy-{digest(str(d.ws))}"):
+        d.write(run / name, "")
+    time.sleep(0.05)
+    d.write(".envrc")
+    d.write(".git/hooks/pre-commit")
+    d.write(".git/config.worktree", "[core]\nsparseCheckout = true\n")
+    d.write(".git/config", f"{config}[core]\npager = x\n[user]\nname = Kept\n")
+    time.sleep(0.05)
+    d.write(run / "alive", "ended")
+    assert "cut short" in d.sh("true").stderr
+    paths = (".envrc", ".git/hooks/pre-commit", ".git/hooks/pre-push", ".git/config.worktree")
+    assert [(d.ws / path).exists() for path in paths] == [False, False, True, True]
+    assert [value(d, key) for key in ("core.pager", "user.name")] == ["", "Kept"]

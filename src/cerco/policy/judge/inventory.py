@@ -100,6 +100,12 @@ def leads_to_git_folders(folder: str) -> bool:
     )
 
 
+def telling_names(person: Person) -> set[str]:
+    """In lower case, the entries of a folder that `inventory` may ask `Tree.present` about."""
+    names = (*_by_first_name(person.startup)[1], *_IN_GIT_FOLDER, *HOOK_NAMES.split())
+    return set(map(str.lower, names))
+
+
 @cache
 def _by_first_name(startup: str) -> tuple[list[tuple[str, str]], frozenset[str]]:
     pairs = [(name.partition("/")[0], name) for name in startup.split()]

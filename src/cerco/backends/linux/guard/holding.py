@@ -10,11 +10,12 @@ from cerco.backends.linux.guard.repair import name_in_quarantine, take_away
 from cerco.changes.held import Held, HeldChanges, install, mark_of
 from cerco.errors import CercoError
 from cerco.host.files import open_folder, replace_file, unlock
-from cerco.host.paths import abbreviate, parent_of
+from cerco.host.paths import abbreviate, name_of, parent_of
 from cerco.host.text import shell_word
 from cerco.policy.judge.inventory import Item
 from cerco.policy.judge.verdict import Version
 from cerco.policy.loader import displaced, git_history
+from cerco.policy.loader.judging import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -42,11 +43,18 @@ class Holder:
         is_shown: bool,
         is_in_use: bool,
     ) -> tuple[Held | None, Denial]:
-        """The file itself is kept where it can be, since git's index knows it by its inode."""
+        """Git must never find a config missing, so one version takes the other's place at once."""
         try:
-            kept = take_away(item.path, self._quarantine)
-            if instead:
-                install(item.path, instead)
+            if instead and version.kind == "file":
+                kept = self._second_name(item, version, shares_inode=is_shown and not is_in_use)
+            else:
+                kept = take_away(item.path, self._quarantine)
+            try:
+                if instead:
+                    install(item.path, instead)
+            except OSError:  # on a full disk it can still be renamed
+                take_away(item.path, self._quarantine)
+                raise
         except FileNotFoundError:
             return None, self._denial(item, reason)
         except OSError as error:
@@ -54,15 +62,15 @@ class Holder:
             return None, protection_denial(item.path, _rule_of(item), False, advice)
         held = Held(item.path, item.role, reason, kept, "", None)
         with contextlib.suppress(OSError, CercoError):  # the host is safe, though the disk be full
-            if is_in_use and version.kind == "file":
+            if is_in_use and version.kind == "file" and not instead:
                 kept = self._copy(item, version)
-            held = self._record(item, version, reason, kept, instead, is_shown)
+            held = self._record(item, version, reason, kept, instead, is_shown and bool(kept))
         return held, self._denial(item, reason)
 
     def give_back(self, held: Held, version: Version) -> None:
         try:
             with open_folder(parent_of(held.path)) as folder:
-                os.rename(held.kept, held.path.rpartition("/")[2], dst_dir_fd=folder)
+                os.rename(held.kept, name_of(held.path), dst_dir_fd=folder)
         except OSError:
             install(held.path, version)
         self.changes.drop(held.path)
@@ -88,9 +96,24 @@ class Holder:
 
     def retire(self, item: Item, old: Version | None, successor: Version | None) -> None:
         if old and old.kind != "other":
-            git_history.note_version(self._state, item.path, old)
+            with contextlib.suppress(OSError, CercoError):  # it would only be held on its return
+                git_history.note_version(self._state, item.path, old)
         if item.role == "policy" and item.path.endswith("/cerco.toml"):
             displaced.note(self._state, item.path, _content(old), _content(successor))
+
+    def _second_name(self, item: Item, version: Version, *, shares_inode: bool) -> str:
+        """Git's index knows a file by its inode. Empty if nothing could be kept."""
+        with open_folder(parent_of(item.path)) as folder:
+            unlock(folder)
+            with contextlib.suppress(OSError, CercoError):
+                if shares_inode:
+                    kept = f"{self._quarantine}/{name_in_quarantine(self._quarantine, item.path)}"
+                    os.link(name_of(item.path), kept, src_dir_fd=folder, follow_symlinks=False)
+                    if DiskTree(is_contested=False).version(kept) == version:
+                        return kept
+        with contextlib.suppress(OSError, CercoError):
+            return self._copy(item, version)
+        return ""
 
     def _copy(self, item: Item, version: Version) -> str:
         name = name_in_quarantine(self._quarantine, item.path)

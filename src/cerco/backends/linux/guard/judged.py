@@ -2,8 +2,8 @@
 
 Every such file has a known version: the last that was the person's, or that passed the judge. One
 that differs from it is the person's if no sandbox is busy, or if a mount keeps the sandbox from
-writing the file. Any other goes before the judge. If it does not pass, the sandbox is paused, the
-known version is put back, and the agent's is held for the person.
+writing the file. Any other goes before the judge. If it does not pass, the known version is put
+back, and the agent's is held for the person.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from cerco.activity.denials import Denial
 from cerco.backends.linux.guard.baseline import Baseline
 from cerco.backends.linux.guard.sites import Sites, StampingTree, Terms
 from cerco.backends.linux.guard.survey import MISSING, stamp_of
+from cerco.errors import CercoError
 from cerco.host.files import open_regular
 from cerco.host.folders import kept_folder_in
 from cerco.host.paths import ancestors
@@ -56,6 +57,13 @@ class Change(NamedTuple):
     version: Version
 
 
+class Refusal(NamedTuple):
+    item: Item
+    version: Version | None  # None for a file that is gone and must come back
+    verdict: Verdict = PASSES
+    was_cut_short: bool = False  # the search of the history
+
+
 class JudgedFiles:
     def __init__(
         self, terms: Terms, baseline: Baseline, state_folder: str, quarantine: str
@@ -72,6 +80,7 @@ class JudgedFiles:
         self._state, self._quarantine = state_folder, quarantine
         self._records = Records(state_folder, self._is_writable, terms.cercos_own)
         self._holder: Holder | None = None
+        self._to_show: dict[str, str] = {}
         self._has_accepted = False
         self._items: dict[str, Item] = {}
         self._gone: dict[str, tuple[Version, float]] = {}
@@ -158,17 +167,21 @@ class JudgedFiles:
             self.sites.survey.look_into_closed()
             self.sites.doubt(self._postponed)
             self._postponed = set()
-        if not self._look(is_final, has_new_settings, is_hosts, _QUICK_SEARCH):
-            return []
-        denials = []
+        refused = self._look(is_final, has_new_settings, is_hosts, _QUICK_SEARCH)
+        # Pausing takes longer than a repair, so it comes first only if git may be at work there.
+        urgent = [each for each in refused if not self._may_be_gits(each)]
+        denials = [denial for each in urgent for denial in self._repair(each)]
+        if len(urgent) == len(refused) and not self._to_show and not (is_final and refused):
+            return denials
         with pause():
             # The first look raced with the command. One repair can also uncover another.
             for _ in range(8):
-                self.sites.survey.poll()
+                self.sites.poll()
                 if not (refused := self._look(is_final, False, is_hosts, 0)):
                     break
-                denials += [each for args in refused for each in self._repair(*args)]
-                self.sites.poll()
+                denials += [denial for each in refused for denial in self._repair(each)]
+            while self._to_show and self.show:
+                self.show(*self._to_show.popitem())
         return denials
 
     def offer(self, path: str, version: Version) -> tuple[Verdict, list[Denial]]:
@@ -238,8 +251,8 @@ class JudgedFiles:
         has_new_settings: bool,
         is_hosts: Callable[[str], bool] | None,
         patience: float,
-    ) -> list[tuple[Item, Version | None, Verdict, bool]]:
-        """Accepts what passes. Returns the rest, each with whether its search was cut short."""
+    ) -> list[Refusal]:
+        """Accepts what passes. Returns the rest."""
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
         done = self.sites.refresh(tree)
         changes = self._changes(done)
@@ -272,17 +285,20 @@ class JudgedFiles:
                 self._records.patience, self._records.ran_out_of_time = patience, False
                 found = self._verdict(change.items, version, tree)
                 if not found.reason:
-                    self._know(path, version, item, is_persons=False)
-                    continue
+                    try:
+                        self._know(path, version, item, is_persons=False)
+                        continue
+                    except (OSError, CercoError):
+                        found = Verdict("Cerco could not record the change", self._before(path))
                 self.sites.doubt(change.sites)
                 if is_final or not self._is_unfinished(item, version, tree):
-                    refused.append((item, version, found, self._records.ran_out_of_time))
+                    refused.append(Refusal(item, version, found, self._records.ran_out_of_time))
         self._look_after_open_files(done, tree, is_final)
         self._follow_histories(done)
         missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
         if missing and is_final:
             self.sites.doubt(self.terms.tops)
-        return [*refused, *((item, None, PASSES, False) for item in missing if is_final)]
+        return [*refused, *(Refusal(item, None) for item in missing if is_final)]
 
     def _verdict(self, items: list[Item], version: Version, tree: DiskTree) -> Verdict:
         self._records.person = self.sites.person
@@ -349,9 +365,15 @@ class JudgedFiles:
                     if is_final:
                         self.holder.give_own_inode(path, site.versions[path])
 
-    def _repair(
-        self, item: Item, version: Version | None, found: Verdict, was_cut_short: bool
-    ) -> list[Denial]:
+    def _may_be_gits(self, refusal: Refusal) -> bool:
+        item, version = refusal.item, refusal.version
+        if version is None or refusal.was_cut_short or item.role == "pointer":
+            return True
+        is_tracked = _is_in_work_tree(item) and bool(item.data)
+        return is_tracked and git_history.is_stored(item.data, version)
+
+    def _repair(self, refusal: Refusal) -> list[Denial]:
+        item, version, found, was_cut_short = refusal
         path = item.path
         if version is None:
             return [self.holder.put_back(item, self.known[path])]
@@ -373,8 +395,8 @@ class JudgedFiles:
                 return []
         if held and instead:
             self.known[path], self._items[path], self.has_news = instead, item, True
-        if held and held.is_shown and self.show:
-            self.show(path, held.kept)
+        if held and held.is_shown:
+            self._to_show[path] = held.kept
         self._writing_since.pop(path, None)
         return [denial]
 

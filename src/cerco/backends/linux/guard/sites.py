@@ -18,9 +18,9 @@ from cerco.errors import CercoError
 from cerco.host.disk import Disk, Resolved
 from cerco.host.files import open_folder, read_small, replace_file, unlock
 from cerco.host.folders import Host, kept_folder_in, make_own_folder
-from cerco.host.paths import ancestors, is_within, parent_of
+from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.policy.judge.editors import STARTUP_FILES
-from cerco.policy.judge.inventory import Item, Person, inventory
+from cerco.policy.judge.inventory import Item, Person, inventory, telling_names
 from cerco.policy.judge.verdict import LARGEST_JUDGED, Version
 from cerco.policy.loader.judging import DiskTree, own_configs, read_person
 from cerco.policy.perimeter import Perimeter
@@ -157,7 +157,12 @@ class Sites:
 
     def notice(self, events: Events) -> None:
         self.survey.notice(events)
-        paths = {each for path, _ in events if path for each in (path, parent_of(path))}
+        paths, telling = {path for path, _ in events}, telling_names(self.person)
+        for path in list(paths):
+            # Most of what happens at the top of a work tree is of no interest.
+            is_at_top = (folder := parent_of(path)) in self.by_folder and not _is_in_git(folder)
+            if not is_at_top or name_of(path).lower() in telling:
+                paths.add(folder)
         self._poll(
             f for f, site in self.by_folder.items() if not site.stamps.keys().isdisjoint(paths)
         )
