@@ -176,15 +176,16 @@ def test_each_session_has_its_own_confined_server(office):
     assert denial(first.call("add"))[2] == "not_granted"
 
 
-def test_a_server_that_dies_or_floods_is_refused_and_replaced(office):
+def test_a_server_that_dies_or_floods_is_refused_and_replaced(office, caplog):
     add_server(office, PLAIN_SERVER)
     user = office.start().visitor("support-user")
     assert denial(user.call("ask", code="os._exit(1)")) == (502, "execution", "server_failed")
     assert text(user.call("ask")) == "1"
     assert denial(user.call("tell", code="'x' * 2**21")) == (502, "execution", "outcome_unknown")
     assert text(user.call("ask")) == "1"
-    (office.folder / "agents/support/files/server.py").write_text("raise SystemExit")
+    (office.folder / "agents/support/files/server.py").write_text("raise SystemExit('no key')")
     assert denial(office.visitor("support-user").call("ask"))[2] == "server_unavailable"
+    assert "ended with: no key" in caplog.text
 
 
 @pytest.mark.slow

@@ -107,10 +107,12 @@ def pin(arguments: argparse.Namespace) -> int:
     from cerco.gateway.config.folder import load_config
     from cerco.gateway.config.pins import PINS_FILE, pins_as_text
     from cerco.gateway.config.secrets import Secrets
+    from cerco.gateway.logs import start_logging
     from cerco.gateway.maintenance.pin import offered_pins
 
     config = load_config(arguments.folder, is_pinning=True)
     current, changed = Current(config, Secrets(config)), {}
+    start_logging(current, has_requests=False)
     for agent in config.agents.values():
         pins, path = (
             asyncio.run(offered_pins(current, agent, arguments.backend)),

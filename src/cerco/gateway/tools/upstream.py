@@ -5,6 +5,7 @@ A remote one is connected to anew for each call, so that no two sessions ever sh
 
 import asyncio
 import contextlib
+import logging
 import subprocess
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -30,6 +31,9 @@ from cerco.sandbox.aio import AsyncProcess
 KEY_META = "cerco/idempotency-key"
 _UNTIL_CLOSED = "365d"  # in place of the policy's timeout, which is meant for one command
 _MOST_PAGES = 100
+_LAST_WORDS = 1000
+
+log = logging.getLogger(__name__)
 
 Mode = Literal["legacy", "auto"]
 # The handshake comes first, because servers on the SDK's 1.9 and older die of the newer probe.
@@ -143,7 +147,7 @@ class Upstreams:
             connection = self._local[way.lease]
         try:
             if (client := await asyncio.shield(connection.client)) is None:
-                advice = "Check its connection." if isinstance(way, Remote) else "Check its argv."
+                advice = "Check its connection." if isinstance(way, Remote) else "See the log."
                 reason = f"{upstream.label} did not start or answer, so nothing ran. {advice}"
                 raise Refusal(upstream.layer, "server_unavailable", reason, 502)
             yield client
@@ -189,12 +193,13 @@ class Upstreams:
             with_files(server.argv or (), lease.workspace.agent.files),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             timeout=_UNTIL_CLOSED,
             cwd=lease.workspace.folder,
             env=way.env,
         )
         watcher = asyncio.create_task(_end_with(process, connection))
+        last_words = asyncio.create_task(_last_words(process))
         try:
             async with stdio_transport(process, lease.largest_output) as streams:
                 yield streams
@@ -203,6 +208,14 @@ class Upstreams:
             process.kill()
             if process.stdin:
                 process.stdin.close()
+            # They are all that tells an operator why a server does not start.
+            if not connection.client.done():
+                await asyncio.wait([last_words], timeout=2)
+                if last_words.done() and (words := last_words.result()):
+                    log.warning(
+                        "an MCP server of %s ended with: %s", lease.workspace.agent.name, words
+                    )
+            last_words.cancel()
 
 
 async def _end_with(process: AsyncProcess, connection: _Connection) -> None:
@@ -210,6 +223,15 @@ async def _end_with(process: AsyncProcess, connection: _Connection) -> None:
         await process.wait()
     await asyncio.shield(connection.client)
     connection.ended.set()
+
+
+async def _last_words(process: AsyncProcess) -> str:
+    last = b""
+    with contextlib.suppress(CercoError, OSError):
+        while process.stderr and (chunk := await process.stderr.read(1 << 16)):
+            last = (last + chunk)[-_LAST_WORDS:]
+            await asyncio.sleep(0)  # a flood must not hold up other sessions
+    return last.decode(errors="replace").strip()
 
 
 async def _offered(client: Client) -> dict[str, Pin]:
