@@ -113,7 +113,7 @@ def test_anthropic_gets_its_signed_thoughts_back_and_alternating_roles(office):
         "url": f"{office.outside}/v1",
         "api": "anthropic",
         "name": "m",
-        "key": office.secret("k"),
+        "key": office.secret("vendor"),
     }
     office.configure(models={"big": model})
     thinking = {"thinking": {"type": "adaptive"}, "max_tokens": 500}
@@ -121,7 +121,7 @@ def test_anthropic_gets_its_signed_thoughts_back_and_alternating_roles(office):
     user = approve_a_refund(office)
     last = office.received("/v1/messages")[-1]
     assert last["max_tokens"] == 500 and "Refund note" in json.dumps(last["messages"][-1])
-    assert office.world.seen[0][2]["x-api-key"] == office.value_of("k")
+    assert office.world.seen[0][2]["x-api-key"] == office.value_of("vendor")
     assert office.sql("SELECT input, output FROM usage") == [{"input": 36, "output": 9}]
     drafts, turn = events_of(user, "hello")
     assert (drafts[-1], turn["reply"]) == ("ok", "ok")
