@@ -25,6 +25,12 @@ def test_tools_state_lasts_for_the_workspace_and_never_reaches_the_real_home(any
     assert not (desk.home / ".tool").exists()
 
 
+def test_cache_is_private_where_the_real_home_is_shown_and_has_none(bubblewrap_desk):
+    desk = bubblewrap_desk
+    assert desk.sh("touch ~/.cache/new", "--read", "/").returncode == 0
+    assert not (desk.home / ".cache/new").exists()
+
+
 def test_home_and_var_tmp_are_at_their_usual_paths(bubblewrap_desk):
     desk = bubblewrap_desk
     result = desk.sh(f"echo $HOME; touch /var/tmp/{desk.canary}")

@@ -58,6 +58,9 @@ def make_cache(host: Host, workspace: str) -> None:
                 os.rename(shutil.copytree(earlier, copy, symlinks=True), cache)
                 remove_tree(earlier)
     make_own_folder(cache, "XDG_CACHE_HOME" if cache == earlier else "XDG_STATE_HOME")
+    # Where the real home is shown, the private cache needs a folder there to be mounted on.
+    with contextlib.suppress(OSError):
+        os.mkdir(host.folders.cache, 0o700)
 
 
 def _machine() -> str:

@@ -73,7 +73,7 @@ def create_protected() -> None:
         return append(".mcp.json")
     if not os.path.exists("WORK"):
         raise OSError("in another case it would be another file")
-    return append(".ENVRC")
+    return append(".MCP.JSON")
 
 
 def connect(family: str, address: object) -> None:
