@@ -146,6 +146,18 @@ def test_a_clone_of_the_persons_repository_keeps_its_start_up_files(repo):
     assert (result.stderr, repo.git("status", "-s", cwd=empty)) == ("", "")
 
 
+def test_a_clone_from_elsewhere_is_whole_inside_and_its_tasks_are_held(mounted):
+    d = mounted
+    save(d, ".vscode/tasks.json", SERVER)
+    d.git("bundle", "create", "-q", bundle := str(d.sibling / "b.bundle"), "--all")
+    (empty := d.ws.with_name("empty")).mkdir()
+    assert "undid" in d.sh(f"git clone -q {bundle} .", "--read", bundle, cwd=empty).stderr
+    assert d.sh("git status -s; cat .vscode/tasks.json", cwd=empty).stdout == SERVER
+    assert (empty / ".vscode/tasks.json").read_text() == "{}\n"
+    d.cerco("apply", "--held", cwd=empty)
+    assert d.git("status", "-s", cwd=empty) == ""
+
+
 def test_a_checkout_cannot_change_the_policy_of_the_next_run(repo):
     d = repo
     save(d, "cerco.toml", '[files]\nread = ["../other"]\ndeny = ["../other/notes.txt"]')

@@ -113,6 +113,19 @@ def test_a_push_over_ssh_reaches_only_the_repositorys_own_remote(repo, remotes, 
     assert pushed(d, "other") == "main"
 
 
+@pytest.mark.parametrize(
+    ("file", "beside"), [("shared", ""), ("shared", "[core] pager = x"), (".git/config", "[a] b")]
+)
+def test_an_address_that_a_sandbox_wrote_in_any_way_is_not_pushed_to(desk, file, beside):
+    desk.backend = "landlock"  # where a file can be written in place
+    desk.make_repository()
+    desk.git("config", "include.path", "../shared")
+    desk.sh(f"""printf '%s\\n' '[remote "origin"] url = git.test:a' '{beside}' >> {file}""")
+    assert desk.git("config", "remote.origin.url") == "git.test:a"
+    result = desk.cerco("run", *with_preset(desk, "git-push"), "--", "true")
+    assert "was set in a sandbox" in result.stderr
+
+
 def test_a_push_over_http_gets_the_saved_log_in_for_that_remote_alone(desk, with_git):
     d = with_git(desk)
     d.make_repository()

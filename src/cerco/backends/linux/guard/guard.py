@@ -118,8 +118,7 @@ class Guard:
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
         self.replacer: Replacer | None = None
-        mounted = (path for path, each in self._baseline.expected.items() if each.kind == "mounted")
-        if self._judged and not set(perimeter.judged).isdisjoint(mounted):
+        if self._judged and journal.store is None:  # it has mounts, or will once a clone is held
             rules = perimeter.rules
             self.replacer = Replacer(self._judged, rules, self._note, self._acting, self._save)
             self.replacer.follow_mounts()
@@ -361,7 +360,7 @@ class Guard:
                 self._save()
 
     def _mount_judged(self, judged: JudgedFiles) -> None:
-        """Only while idle, and only if the supervisor can take such a mount off again."""
+        """Only while idle, since a command could keep a descriptor that no mount covers."""
         if self.replacer and not self._is_stopped:
             paths = [path for path in judged.unmounted() if path not in self.replacer.shown]
             for path in paths[:MOST_IN_A_FOLDER]:

@@ -394,6 +394,7 @@ class JudgedFiles:
                 self._know(path, version, item, is_persons=False)
                 return []
         if held and instead:
+            self._note_addresses(item, instead)
             self.known[path], self._items[path], self.has_news = instead, item, True
         if held and held.is_shown:
             self._to_show[path] = held.kept
@@ -403,8 +404,7 @@ class JudgedFiles:
     def _know(self, path: str, version: Version, item: Item, *, is_persons: bool) -> None:
         if not is_persons:
             self._retire(item, version)
-            if item.role == "config":
-                git_history.note_addresses(self._state, path, self._before(path), version)
+            self._note_addresses(item, version)
             self._has_accepted = self._has_accepted or item.role != "index"
         elif item.role == "policy":
             displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
@@ -414,6 +414,10 @@ class JudgedFiles:
         self.has_news = self.has_news or item.role != "index"
         if item.role != "index" and (is_persons or item.role == "config"):
             self._records.remember(item, version)
+
+    def _note_addresses(self, item: Item, version: Version) -> None:
+        if item.role in ("config", "include"):
+            git_history.note_addresses(self._state, item.path, self._before(item.path), version)
 
     def _retire(self, item: Item, successor: Version | None) -> None:
         """The sandbox replaces or removes a version, which may have to come back in a later run."""
