@@ -90,7 +90,10 @@ class Sessions:
         return self._database.one(sql, channel, conversation) is not None
 
     def touch(self, session: Session) -> None:
-        self._database.run("UPDATE sessions SET active = ? WHERE id = ?", time.time(), session.id)
+        """A burst of calls is not worth a write to the table and its index for each."""
+        now = time.time()
+        if now - session.active > min(1, self._current.limits.session_expiry / 1000):
+            self._database.run("UPDATE sessions SET active = ? WHERE id = ?", now, session.id)
 
     def end(self, session: Session) -> None:
         sql = "UPDATE sessions SET state = 'ended' WHERE id = ? AND state = 'open'"
