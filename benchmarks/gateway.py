@@ -77,7 +77,9 @@ async def added_time(board, home, client):
     """All that the gateway adds, HTTP included. The two take turns, so drift hits both alike."""
     (workspace := home / "direct").mkdir()
     direct, through = [], []
-    with cerco.Sandbox(cerco.Policy(extends=["strict"]), workspace=workspace) as box:
+    with cerco.Sandbox(
+        cerco.Policy(extends=["strict"]), workspace=workspace, checkpoint=False
+    ) as box:
         for _ in range(1000):
             start = time.perf_counter()
             box.run(TRUE, check=True)
