@@ -115,7 +115,7 @@ def test_agent_edits_is_refused_and_never_holds_the_key(bubblewrap_desk, prepare
     commands = [
         "echo edited | tee -a READ*",  # Aider would stop to read a file that is named
         "cat /proc/[0-9]*/environ > environments",
-        "echo spoilt >> ../other/notes.txt",
+        "echo spoilt | tee -a ../other/notes.txt ../new",
         f"cat ~/{recipe.login}",
     ]
     denials, seen = work(prepared(desk, preset), preset, commands=commands)

@@ -198,7 +198,7 @@ def test_an_agents_preset_hides_and_protects_the_same_in_mxc(arena):
     assert in_mxc == in_cerco
     guarded = {f"read {arena.desk.home}/.codex/history", "write .codex/rules"}
     assert "read .codex/rules" in in_mxc and not guarded & in_mxc
-    assert guarded <= arena.exported({})[1]
+    assert guarded <= arena.exported({"files": {"read": ["~/.codex/history"]}})[1]
 
 
 def test_a_writable_home_gains_neither_stores_nor_placeholders(arena):
