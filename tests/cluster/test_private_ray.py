@@ -211,7 +211,7 @@ def test_examples_run(desk):
     shutil.copytree(EXAMPLE, desk.ws, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.out"))
     printed = desk.start([sys.executable, "evaluate.py"]).communicate(timeout=SLOW_START)[0]
     careless, *others = sorted(printed.splitlines())
-    assert re.fullmatch(r"careless was refused: create /tmp/\S+/answers\.txt", careless)
+    assert re.fullmatch(r"careless was refused: \w+ \.mcp\.json", careless)
     assert others == [
         "endless ran into its timeout",
         "right scored 3/3",
