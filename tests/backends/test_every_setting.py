@@ -58,6 +58,7 @@ ABOVE_BACKENDS = {
     "network.services": "seatbelt's profile; under any other backend the cell warns",
     "process.timeout": "the execution, which kills the command",
     **{f"changes.{key}": "the checkpoint" for key in ("exclude", "keep", "max_size")},
+    "changes.checkpoint": "the session",
 }
 FLAGS = {
     "a key of the policy": "read write deny allow_host timeout",
