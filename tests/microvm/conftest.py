@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import zlib
 
 import pytest
 
@@ -12,6 +13,15 @@ from desk import Desk
 from microvm.rig import MachineDesk, SharedDesk
 
 PATIENCE = 600
+
+
+def pytest_collection_modifyitems(config, items):
+    """CERCO_TEST_SAMPLE=N runs about one conformance case in N, and the same ones every time."""
+    one_in = int(os.environ.get("CERCO_TEST_SAMPLE", 1))
+    cases = (item for item in items if "microvm/test_conformance.py" in item.nodeid)
+    left_out = {item for item in cases if zlib.crc32(item.name.encode()) % one_in}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)
