@@ -62,8 +62,8 @@ def last_status(bash):
 
 
 def test_shell_is_confined_and_has_job_control(d, open_screen):
-    d.write(d.home / ".bashrc", "PS1='inner> '\n")
-    screen = open_screen(d.command("shell", "--read", "~/.bashrc"))
+    d.sh("""echo "PS1='inner> '" > ~/.bashrc""")
+    screen = open_screen(d.command("shell"))
     screen.expect("inner> ")
     screen.type(f"echo x > ../other/new; {READER}\n")
     screen.expect("up-42")

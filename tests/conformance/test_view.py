@@ -104,6 +104,15 @@ def test_toolchains_own_settings_are_hidden_if_they_hold_a_secret(any_desk):
     assert count_readable(desk, paths) == 0
 
 
+def test_program_named_by_its_path_runs_with_its_packages(any_desk):
+    desk, packages = any_desk, any_desk.sibling / "node_modules"
+    tool = installation(desk, packages / "thing")
+    (packages / ".bin").mkdir()
+    (packages / ".bin/tool").symlink_to(tool)
+    program(desk, tool, f"{READS_ITS_LIBRARY}cat {desk.write(desk.sibling / '.env')}\n")
+    assert desk.cerco("run", "--", str(packages / ".bin/tool")).stdout == "found\n"
+
+
 def test_strict_leaves_path_alone(any_desk):
     desk = any_desk
     put_on_path(desk, installation(desk, desk.home / "tools/thing").parent)

@@ -22,7 +22,7 @@ def test_an_imported_policy_is_enforced(any_desk):
     assert desk.sh(script, "--policy", policy).stdout == ""
     assert (out / "file").read_text() == "new\n"
     assert not (desk.ws / "made").exists()
-    assert desk.sh(script).stdout == "hello\nkeep\n"
+    assert desk.sh(script, "--read", "../other").stdout == "hello\nkeep\n"
     assert (desk.ws / "made").exists()
 
 

@@ -80,11 +80,11 @@ class Launcher:
     """Starts programs for the SDK's client, as a desk's account."""
 
     def __init__(self, stack, libraries):
-        self._stack, self._libraries = stack, libraries
+        self._stack, self.libraries = stack, libraries
 
     def python(self, desk, script):
         """The argv of a Python that has the SDK."""
-        prelude = f"import runpy, sys; sys.path.append({self._libraries(desk)!r}); del sys.argv[0]"
+        prelude = f"import runpy, sys; sys.path.append({self.libraries(desk)!r}); del sys.argv[0]"
         run = "runpy.run_path(sys.argv[0], run_name='__main__')"
         return [desk.account.python, "-I", "-c", f"{prelude}; {run}", str(script)]
 

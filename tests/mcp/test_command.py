@@ -125,9 +125,9 @@ def test_a_checkpoint_and_a_report_cover_the_servers_whole_life(sample_site, lau
 def test_where_files_cannot_be_watched_the_default_is_enforce(desk, launcher):
     """The kernel allows one observer, and the outer sandbox has it."""
     desk.env["XDG_STATE_HOME"] = str(desk.home / "outer")
-    inner = ["env", f"XDG_STATE_HOME={desk.home}/inner", *launcher.server(desk)]
-    (desk.home / "inner").mkdir()
-    outer = desk.command("run", "--mode", "learn", "--write", f"{desk.home}/inner", "--")
+    (inner_state := desk.home / "inner").mkdir()
+    inner = ["env", f"XDG_STATE_HOME={inner_state}", *launcher.server(desk)]
+    outer = desk.command("run", "--mode", "learn", "--read", "/", "--write", inner_state, "--")
     agent = launcher.connect(desk, [*outer, *inner])
     assert agent.sh("touch ../other/new")["denials"][0]["inferred"]
     launcher.close()

@@ -34,11 +34,12 @@ def test_a_wrapped_server_works_and_is_confined(remote_site, launcher):
     site = remote_site
     key, outside = site.write(site.home / ".ssh/key"), site.sibling / "copy"
     server = launcher.python(site, site.write("server.py", SERVER))
+    sdk = ("--read", launcher.libraries(site))
 
     def copy(agent, source, destination):
         return agent.call("copy", source=str(source), destination=str(destination))["result"]
 
-    agent = launcher.connect(site, site.command("run", "--", *server))
+    agent = launcher.connect(site, site.command("run", *sdk, "--", *server))
     assert agent.client.server_info.name == "trusting"
     assert copy(agent, "README", "copy") == "copied"
     assert copy(agent, key, "stolen") != "copied"
@@ -51,6 +52,6 @@ def test_a_wrapped_server_works_and_is_confined(remote_site, launcher):
     assert wait_until(lambda: not is_alive(site, "left"))
 
     grants = ("--read", str(key), "--write", str(site.sibling))
-    agent = launcher.connect(site, site.command("run", *grants, "--", *server), mode="legacy")
+    agent = launcher.connect(site, site.command("run", *sdk, *grants, "--", *server), mode="legacy")
     assert copy(agent, key, outside) == "copied"
     assert outside.read_text() == site.canary

@@ -79,9 +79,14 @@ LEFT_OUT = (
     Row(
         Gap("process.defaults", "the machine's size bounds memory and processes"),
         "default_limits.*",
-        r"shrink\(|capacity|small_disk",
+        r"shrink\(|capacity|small_disk|default reserve",
     ),
     Row(Elsewhere("it names the landlock backend"), "*", r'landlock_desk|backend="landlock"'),
+    Row(
+        Elsewhere("it tests how bubblewrap's mounts are made"),
+        "live_grants.* view.roots_secrets_* view.ssh_accepts_*",
+        r'range\(5000\)|CERCO_BWRAP|/proc/self/exe|"unshare"',
+    ),
     Row(
         Elsewhere("it repeats a case on an older Landlock"),
         "files.* isolation.* oracle.*",

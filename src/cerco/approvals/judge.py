@@ -67,9 +67,7 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
         raise ValueError("that is not an absolute path")
     if sys.platform == "win32":
         asked = _as_windows_reads(asked, perimeter)
-    # Without mounts, the agent's ~ is at another path, but it is the person's that is meant.
-    if (moved := perimeter.private_home(has_mounts=False)) and is_within(asked, moved):
-        asked = perimeter.home + asked[len(moved) :]
+    asked = perimeter.meant_by(asked)
     disk = Disk()
     path, links = disk.resolve(asked)
     if "*" in path:

@@ -3,6 +3,7 @@
 import os
 
 from cerco.cli.outcome import conclude, report_path
+from cerco.host.folders import Host
 from cerco.host.text import say
 from cerco.sandbox.session import Options, Session
 
@@ -14,9 +15,11 @@ def _import_the_rest() -> None:
 
 def run(command: list[str], options: Options, report_name: str | None = None) -> int:
     report = report_path(report_name)
+    program = os.path.abspath(command[0]) if "/" in command[0] else ""
     session = Session(
         options._replace(meanwhile=_import_the_rest, may_fork=True, tells_at_once=True),
         terminal=any(map(os.isatty, range(3))),
+        host=Host.current()._replace(named_program=program),
     )
     from cerco.sandbox.single import SingleStage, run_attached
 

@@ -54,6 +54,7 @@ class Host(NamedTuple):
     folders: Folders
     # $HOME and the XDG variables may point away from the places that hold the real secrets.
     all_folders: tuple[Folders, ...]
+    named_program: str = ""  # the one that `cerco run` was given by its path
 
     @classmethod
     def current(cls, environ: Mapping[str, str] | None = None) -> "Host":

@@ -104,7 +104,7 @@ def infer(output: str, folder: str, perimeter: Perimeter) -> list[Denial]:
     ]
     for complaint, written in complaints[:_MOST_GUESSES]:
         path = path_from(written if written[0] in "/~" else f"{folder}/{written}", perimeter)
-        path = name_for(path, perimeter, disk)
+        path = name_for(perimeter.meant_by(path), perimeter, disk)
         operations: list[Operation] = []
         if not complaint["write"] and disk.entry(path).exists:
             operations.append("read")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.host.folders import digest
-from cerco.host.paths import abbreviate
+from cerco.host.paths import abbreviate, is_within
 from cerco.policy.dotfiles import Dotfile
 from cerco.policy.globs import Glob
 from cerco.policy.rules import Rule, RuleTable
@@ -88,6 +88,11 @@ class Perimeter(NamedTuple):
         home = self.private_home(has_mounts=has_mounts)
         places = (rule.path for rule in self.rules if home and rule.name == "home")
         return {path: home if path == self.home else f"{home}-{digest(path)}" for path in places}
+
+    def meant_by(self, path: str) -> str:
+        """Without mounts the agent's home is at another path, but it thinks of the person's."""
+        moved = self.private_home(has_mounts=False)
+        return self.home + path[len(moved) :] if moved and is_within(path, moved) else path
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

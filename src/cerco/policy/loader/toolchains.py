@@ -62,6 +62,8 @@ class Toolchains:
 
     def add_search_path(self) -> None:
         environ = self._host.environ
+        if self._host.named_program:
+            self._add_program(self._host.named_program)
         for folder in search_path(environ):
             # Under WSL these are Windows' own: slow to list, and none of them can run inside.
             if not ("WSL_DISTRO_NAME" in environ and folder.startswith("/mnt/")):

@@ -39,7 +39,6 @@ class FileJudge:
         self._policy, self._enforced = policy._replace(globs=()), enforced
         self._governing = policy.rules.governing
         self._has_mounts, self._own, self._is_writable = has_mounts, own_folders, is_writable
-        self._moved_home = "" if has_mounts else enforced.private_home(has_mounts=False)
         shown = [rule for rule in policy.rules if rule.level != "deny"]
         links = [*policy.shown_links, *(link for rule in shown for link in rule.links)]
         paths = (*links, *(rule.path for rule in shown))
@@ -84,8 +83,9 @@ class FileJudge:
         """Raises OSError if the host has no such file."""
         if path.startswith(_OWN_STREAMS):
             return None
-        if self._moved_home and is_within(path, self._moved_home) and not os.path.lexists(path):
-            path = self._policy.home + path[len(self._moved_home) :]  # the person's may be meant
+        if not self._has_mounts:
+            meant = self._policy.meant_by(path)
+            path = path if meant == path or os.path.lexists(path) else meant
         fd = os.open(path, os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW)
         try:
             real = os.readlink(f"/proc/self/fd/{fd}")
