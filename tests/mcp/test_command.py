@@ -127,7 +127,7 @@ def test_where_files_cannot_be_watched_the_default_is_enforce(desk, launcher):
     desk.env["XDG_STATE_HOME"] = str(desk.home / "outer")
     (inner_state := desk.home / "inner").mkdir()
     inner = ["env", f"XDG_STATE_HOME={inner_state}", *launcher.server(desk)]
-    outer = desk.command("run", "--mode", "learn", "--read", "/", "--write", inner_state, "--")
+    outer = desk.command("run", "--mode", "learn", "--read", "/", "--write", str(inner_state), "--")
     agent = launcher.connect(desk, [*outer, *inner])
     assert agent.sh("touch ../other/new")["denials"][0]["inferred"]
     launcher.close()
