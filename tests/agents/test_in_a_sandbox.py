@@ -16,13 +16,13 @@ def test_state_is_private_and_lasts_and_the_persons_own_is_out_of_reach(bubblewr
     """
     shown = desk.sh(script, "--policy", policy).stdout
     assert shown == "the program\ncerco-placeholder-for-OPENAI_API_KEY\n1\n"
-    assert not (desk.ws / ".codex").exists()
+    assert not (desk.ws / ".codex/rules/all.rules").exists()
     assert own.read_text() == desk.canary
 
-    script = 'cat "$CODEX_HOME/config.toml" ~/.codex/config.toml; mkdir -p .codex/rules'
+    script = 'cat "$CODEX_HOME/config.toml" ~/.codex/config.toml; echo allow > .codex/all.rules'
     grants = ("--read", "~/.codex/config.toml", "--write", ".codex")
     assert desk.sh(script, "--policy", policy, *grants).stdout == f"mine\n{desk.canary}"
-    assert (desk.ws / ".codex/rules").exists()
+    assert (desk.ws / ".codex/all.rules").exists()
 
 
 def test_first_settings_are_not_written_through_a_link(own_desk):

@@ -224,7 +224,7 @@ def test_default_reserve_holds_for_the_home_and_leaves_room_on_a_full_disk(desk,
     script = f"""
         mkdir -p {desk.state}; mount -t tmpfs -o size=64m none {desk.state}
         fallocate -l 40M {desk.state}/taken
-        {inside} '{PYTHON} write.py ~/small 19' && {inside} '{PYTHON} write.py ~/big 100'
+        {inside} '{PYTHON} write.py ~/.small 19' && {inside} '{PYTHON} write.py ~/.big 100'
     """
     result = desk.host(*unshare, "sh", "-ec", script)
     assert result.returncode and "default reserve of up to 1 GiB" in result.stderr

@@ -241,7 +241,7 @@ def test_file_that_the_host_replaces_is_protected_again(bubblewrap_desk):
     secret = d.write("secret/key")
     script = """
         read go
-        while true 2> /dev/null >> .git/config || [ -e secret/key ]; do sleep 0.01; done
+        while [ -w .git/config ] || [ -e secret/key ]; do sleep 0.01; done
         echo '# oops' >> .git/config; cat secret/key; git config user.name
     """
     process = d.background(script, "--deny", "secret")

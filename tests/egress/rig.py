@@ -5,6 +5,7 @@ import select
 import socket
 import ssl
 import struct
+import sys
 from ipaddress import ip_address
 
 from cerco.activity.denials import Ledger
@@ -165,6 +166,10 @@ def end(connection, how):
         select.select([], [connection], [], 30)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
+
+
+# Under Wine a reset arrives as a clean end.
+BROKEN_OFF = ("reset", "clean") if sys.platform == "win32" else ("reset",)
 
 
 def to_the_end(connection):

@@ -4,7 +4,7 @@ import ssl
 
 import pytest
 
-from egress.rig import PUBLIC, WAYS, ask, read_all, read_exactly, request, to_the_end
+from egress.rig import BROKEN_OFF, PUBLIC, WAYS, ask, read_all, read_exactly, request, to_the_end
 from servers import Greeter, scripted
 
 INNER = """127.0.0.1 127.9.9.9 ::1 0.0.0.0 :: 10.0.0.1 172.16.0.1 192.168.0.1 100.64.0.1 fd00::1
@@ -138,4 +138,5 @@ def test_ssh_on_a_web_port_passes_only_to_an_ssh_server(rig, serve):
     proxy = rig(serve(Greeter))
     client = proxy.tunnel()
     client.sendall(b"SSH-2.0-a")
-    assert (to_the_end(client), proxy.refused()) == ((b"", "reset"), ["network.names"])
+    assert to_the_end(client) in [(b"", end) for end in BROKEN_OFF]
+    assert proxy.refused() == ["network.names"]

@@ -10,7 +10,7 @@ from cerco.activity.denials import MOST_TARGETS
 from cerco.egress import listeners
 from cerco.egress.services import Patience
 from desk import wait_until
-from egress.rig import answer, ask, read_all, read_exactly, request
+from egress.rig import BROKEN_OFF, answer, ask, read_all, read_exactly, request, to_the_end
 from servers import Greeter, scripted
 
 URL = "http://svc.test/"
@@ -55,8 +55,7 @@ def test_stalled_clients_are_dropped(rig, serve):
         client.sendall(sent)
     for client, _, expected in cases:
         assert read_all(client).startswith(expected)
-    with pytest.raises(ConnectionResetError):
-        read_all(silent)
+    assert to_the_end(silent)[1] in BROKEN_OFF
 
 
 def test_stalled_clients_hold_up_nobody(rig, serve):
@@ -85,8 +84,7 @@ def test_network_is_closed_if_the_proxy_dies(rig, serve, capfd):
     with ours:
         proxy.listeners.watch(theirs, lambda: 1 / 0)
         ours.send(b".")
-        with pytest.raises(ConnectionResetError):
-            read_all(client)
+        assert to_the_end(client)[1] in BROKEN_OFF
     with pytest.raises(ConnectionRefusedError):
         proxy.client()
     assert "the network is now closed" in capfd.readouterr().err

@@ -290,9 +290,9 @@ def test_run_has_its_own_files_which_go_with_it(box):
 
 def test_new_protected_file_is_quarantined_but_the_hosts_is_kept(box, profile):
     profile.write(".mcp.json", "the host's")
-    event, _, _ = box.run(*PYTHON, "open('.ENVRC', 'w').write('x'); open('fine', 'w')")
-    assert [(each.target.lower()[-7:], each.blocked) for each in event.denials] == [
-        ("/.mcp.json", True)
+    event, _, _ = box.run(*PYTHON, "open('OPENCODE.JSON', 'w').write('x'); open('fine', 'w')")
+    assert [(each.target.lower()[-14:], each.blocked) for each in event.denials] == [
+        ("/opencode.json", True)
     ]
     assert sorted(os.listdir(profile.ws)) == [".mcp.json", "README", "fine"]
     assert [each.read_text() for each in profile.state.glob("quarantine/*/*")] == ["x"]

@@ -8,7 +8,7 @@ from cerco.host.files import open_regular
 
 
 def test_an_answer_arrives_though_the_asker_is_reading_the_receipt(profile):
-    replies, token = Replies(lambda: [profile.ws.as_posix()]), "0" * 32
+    replies, token = Replies(profile.ws.as_posix), "0" * 32
     file, answer = profile.ws / wire.reply_name(token), wire.Reply("yes", "approved")
     replies.send(token, wire.Reply("waiting", "it waits"))
     sender = threading.Thread(target=replies.send, args=(token, answer))

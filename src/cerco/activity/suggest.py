@@ -238,7 +238,7 @@ class _Needs:
 
     def _unspelt(self, path: str) -> str | None:
         try:
-            Policy(files={"read": [spelling(self._perimeter.short(path))]})
+            Policy(files={"write": [spelling(self._perimeter.short(path))]})
         except PolicyError:
             return "a policy cannot spell this name; consider its folder"
         return None

@@ -345,7 +345,8 @@ class JudgedFiles:
             target = target_of(item, version, tree)
             if target is None or tree.kind(f"{target}/HEAD") == "missing":
                 return True
-        if not has_writer(item.path):
+        # Its writer may also have finished since this version was read.
+        if not has_writer(item.path) and DiskTree().version(item.path) == version:
             return False
         since = self._writing_since.setdefault(item.path, time.monotonic())
         return not version.content or time.monotonic() - since < _WRITING_SECONDS
