@@ -136,10 +136,10 @@ def test_idle_machine_is_stopped_so_that_the_hosts_changes_are_kept(inside):
         assert (inside.ws / ".mcp.json").read_text() == "mine"
         sh(
             box,
-            "(until [ -e go ]; do sleep 0.1; done; echo x > .mcp.json; rm go) >/dev/null 2>&1 &",
+            "(until [ -e go ]; do sleep 0.1; done; echo x > opencode.json; rm go) >&- 2>&- &",
         )
         go = inside.write("go")
-        assert wait_until(lambda: not go.exists() and not (inside.ws / ".mcp.json").exists())
+        assert wait_until(lambda: not go.exists() and not (inside.ws / "opencode.json").exists())
 
 
 def test_limits_size_the_machine_and_are_named_when_hit(inside):
