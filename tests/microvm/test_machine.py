@@ -263,7 +263,8 @@ def test_kernel_and_options_meant_for_kvm_randomise_addresses(inside, monkeypatc
 def test_cerco_inside_the_guest_can_only_tighten(fresh):
     fresh.write("inner/file")
     inner = [fresh.account.python, "-I", fresh.account.launcher, "run", "--workspace", "inner"]
-    result = fresh.sh(f": > outer; {shlex.join(inner)} -- sh -c 'echo up; echo x > ../new'")
+    script = f": > outer; {shlex.join(inner)} -- sh -c 'echo up; echo x > ../new'"
+    result = fresh.sh(script, *fresh.showing_cerco)
     assert result.stdout == "up\n", result.stderr
     assert [(fresh.ws / name).exists() for name in ("outer", "new")] == [True, False]
 
