@@ -212,6 +212,14 @@ def test_git_has_the_persons_settings_without_their_secrets(any_desk):
     assert desk.sh("git config user.email", "--read", "~/.config").stdout == "work@example.com\n"
 
 
+def test_persons_global_hooks_run_inside(any_desk):
+    desk = any_desk
+    desk.make_repository()
+    desk.write(desk.home / ".hooks/pre-commit", "#!/bin/sh\necho checked\n").chmod(0o755)
+    desk.git("config", "--global", "core.hooksPath", "~/.hooks")
+    assert desk.sh("git commit -q --allow-empty -m more").stderr == "checked\n"
+
+
 def test_persons_later_edit_arrives_and_keeps_the_agents_own_settings(any_desk):
     desk = any_desk
     desk.make_repository()

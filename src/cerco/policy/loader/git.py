@@ -47,6 +47,7 @@ class GitLayout(NamedTuple):
     top: str | None = None  # of the work tree, if the workspace is a subfolder of it
     own_configs: Sequence[str] = ()  # the person's, with the files that they include
     signs_commits: bool = False
+    own_hooks: Sequence[str] = ()  # the folders that the person's config gives every repository
 
 
 def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
@@ -77,7 +78,9 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     user_configs, start = own_configs(host), len(layout.executed)
     layout.executed.extend(user_configs)
     everywhere = [setting for path in user_configs for setting in _settings(path, host, layout)]
-    layout = layout._replace(own_configs=layout.executed[start:])
+    hooks = [each.value or "" for each in everywhere if each.name == "core.hookspath"]
+    hooks = [host.folders.home + each[1:] if each.startswith("~/") else each for each in hooks]
+    layout = layout._replace(own_configs=layout.executed[start:], own_hooks=hooks)
     hook_paths = [(top, setting) for top in tops for setting in everywhere]
     settings_of: dict[str, list[Setting]] = {}
     for root in layout.roots:
