@@ -200,22 +200,3 @@ def test_secret_that_an_earlier_basic_login_brought_is_masked(guarded, user):
     answer = read_all(client)
     assert b"Basic " in answer
     assert answer.count(b"*") >= 20
-
-
-def test_registrys_shared_host_takes_only_its_downloads(rig, serve):
-    server = serve(tls="svc.test")
-    proxy = rig(server, allow=[], credentials=[credential("", allow=["GET /bucket/**"])])
-
-    def status(*request, **options):
-        return ask(proxy.tls(terminated=True), *request, **options).status
-
-    assert status("/bucket/a.zip?Signature=x") == 200
-    assert "Authorization" not in server.seen[0][2]
-    refused = [
-        status("/other/a"),
-        status("/bucket/../other/a"),
-        status("/bucket/a", "PUT"),
-        status("/bucket/a", body=b"data"),
-        status("/bucket/a", "GET", "other.svc.test"),
-    ]
-    assert (refused, len(server.seen)) == ([403] * 5, 1)

@@ -182,16 +182,7 @@ def test_npms_scopes_and_ca_are_kept_and_its_tokens_are_not(lab):
 
 def test_gos_default_is_what_go_says(lab):
     proxies, checksums = lab.host(installed(lab, "go"), "env", "GOPROXY", "GOSUMDB").stdout.split()
-    assert hosts(load(lab, "go"))[:2] == hosts_of([*proxies.split(","), f"https://{checksums}"])
-
-
-def test_gos_default_proxy_brings_its_bucket_and_no_more_of_that_host(lab):
-    lab.env |= {"GOPROXY": "https://proxy.golang.org,direct", "GOSUMDB": "off"}
-    [limit] = load(lab, "go").network.credentials
-    assert (limit.env, limit.host.written) == ("", "storage.googleapis.com:443")
-    assert list(map(str, limit.requests)) == ["GET /proxy-golang-org-prod/**"]
-    wider = Policy(network={"registries": ["go"], "allow": ["*.googleapis.com"]})
-    assert lab.load(wider).network.credentials == ()
+    assert hosts(load(lab, "go")) == hosts_of([*proxies.split(","), f"https://{checksums}"])
 
 
 def test_gos_lists_of_proxies_and_its_checksum_database_are_read(lab):

@@ -51,17 +51,10 @@ def network_rows(
     if network is None:
         return []
     allowed = [rule for rule in network.allow if rule.name != "credentials"]
-    secrets = [each for each in network.credentials if each.env]
     return [
         *(("allow host", rule.written, remark(rule)) for rule in allowed),
         *(("deny host", rule.written, remark(rule)) for rule in network.deny),
-        *(("credential", f"${each.env}", _use_of(each)) for each in secrets),
-        *(
-            ("only", str(request), f"at {each.host.written}")
-            for each in network.credentials
-            if not each.env
-            for request in each.requests or ()
-        ),
+        *(("credential", f"${each.env}", _use_of(each)) for each in network.credentials),
         *(("resolve", name, f"as {address}") for name, address in network.hosts.items()),
         *(("publish", str(port), "on the host's loopback") for port in network.publish),
     ]

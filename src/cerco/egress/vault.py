@@ -31,7 +31,6 @@ _SHORTEST_MASKED = 8
 
 class Vault:
     def __init__(self, credentials: Sequence[Credential], environ: Mapping[str, str]) -> None:
-        credentials = [each for each in credentials if each.env]
         self._secrets = {each.env: _read_secret(each, environ) for each in credentials}
         self.placeholders = {
             each.env: each.placeholder or f"cerco-placeholder-{os.urandom(12).hex()}"
@@ -46,7 +45,7 @@ class Vault:
         method: str,
         target: str,
         headers: Headers,
-    ) -> tuple[str, Headers, "Mask | None"]:
+    ) -> tuple[str, Headers, "Mask"]:
         """The request's target and headers as they are to be sent. Raises RefusedError."""
         written, mark, query = target.partition("?")
         try:
@@ -60,13 +59,10 @@ class Vault:
         # CGI and its heirs read "_" in a header's name as "-".
         dropped = (*_OVERRIDES, *_RESHAPING)
         headers = [each for each in headers if each[0].lower().replace(b"_", b"-") not in dropped]
-        is_overridden = re.search(r"(^|[&;])(_|%5f)method=", query, re.IGNORECASE)
-        if not credentials[0].env:
-            _check_download(credentials[0], endpoint, method, path, headers, bool(is_overridden))
-            return path + mark + query, headers, None
         # A client that shows a placeholder has said which credential it means.
         shown = b" ".join(_decoded(value) for _, value in headers)
         meant = [each for each in credentials if self.placeholders[each.env].encode() in shown]
+        is_overridden = re.search(r"(^|[&;])(_|%5f)method=", query, re.IGNORECASE)
         for each in meant or credentials:
             if each.requests is None or (
                 not is_overridden and any(rule.covers(method, path) for rule in each.requests)
@@ -137,26 +133,6 @@ class Mask:
     def finish(self) -> bytes:
         held, self._held = self._held, b""
         return held
-
-
-def _check_download(
-    limit: Credential,
-    endpoint: Endpoint,
-    method: str,
-    path: str,
-    headers: Headers,
-    is_overridden: bool,
-) -> None:
-    """For a host that a registry shares with strangers, to whom nothing may be sent."""
-    has_body = value_of(headers, b"content-length") not in (None, b"0") or value_of(
-        headers, b"transfer-encoding"
-    )
-    is_listed = any(rule.covers(method, path) for rule in limit.requests or ())
-    if has_body or is_overridden or not is_listed:
-        reason = "only the registry's own downloads are allowed at this host"
-        fix = f"add {endpoint.host} to network.allow"
-        decision = Decision(False, limit.host.name, limit.host.source, reason, fix)
-        raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
 
 
 def _read_secret(credential: Credential, environ: Mapping[str, str]) -> bytes:

@@ -57,7 +57,7 @@ class HostRule(NamedTuple):
 
 
 class Credential(NamedTuple):
-    env: str  # empty if there is no secret, and the requests alone are limited
+    env: str
     host: HostRule
     requests: tuple[RequestRule, ...] | None  # None for any
     header: str | None

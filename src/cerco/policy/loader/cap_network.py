@@ -45,7 +45,7 @@ def cap_network(
     limits_hosts = "network" in file.named
     cuts: Cuts = []
     if (network := perimeter.network) is not None:
-        network = _cap_credentials(network, ceiling, cuts, limits_hosts)
+        network = _cap_credentials(network, ceiling, cuts)
         if limits_hosts:
             network = _cap_hosts(network, ceiling, cuts)
     warnings = (cut_warning(grant, label, outcome) for grant, outcome in cuts)
@@ -92,15 +92,9 @@ def _includes(wide: HostRule, narrow: HostRule) -> bool:
     return wide.pattern == pattern or (pattern != ANY and wide.covers(pattern))
 
 
-def _cap_credentials(network: Network, ceiling: Network, cuts: Cuts, limits_hosts: bool) -> Network:
+def _cap_credentials(network: Network, ceiling: Network, cuts: Cuts) -> Network:
     kept, allow = [], list(network.allow)
     for asked in network.credentials:
-        if not asked.env:  # a registry's shared host, which nobody asked for by name
-            if not limits_hosts or any(_includes(rule, asked.host) for rule in ceiling.allow):
-                kept.append(asked)
-            else:
-                allow.remove(asked.host)
-            continue
         grant = f"the credential {quoted(asked.env)} for {asked.host.written}"
         requests = _requests(asked, [each for each in ceiling.credentials if _admits(each, asked)])
         if requests == ():

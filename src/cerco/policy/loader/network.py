@@ -35,8 +35,6 @@ def with_network(
         registry = find_registry(name, perimeter, sources, host, disk)
         found = (_rule(text, "network.registries", source) for text in registry.hosts)
         network = network._replace(allow=(*network.allow, *found))
-        for text, request in registry.shared_hosts.items():
-            network = _with_shared_host(network, _rule(text, "network.registries", source), request)
         if registry.java_roots is not None:
             network = network._replace(java_roots=registry.java_roots)
         perimeter = _with_settings(perimeter, registry, by_hand)
@@ -44,15 +42,6 @@ def with_network(
     secrets = {each.env for each in network.credentials}
     env = {name: value for name, value in perimeter.env.items() if name not in secrets}
     return perimeter._replace(network=network, env=env)
-
-
-def _with_shared_host(network: Network, rule: HostRule, request: str) -> Network:
-    """Allow one kind of request there, unless the whole host is allowed already."""
-    name = str(rule.pattern)
-    if any(each.covers(name) and rule.port in each.ports for each in network.allow):
-        return network
-    limit = Credential("", rule, (parse_request_rule(request),), None, None)
-    return network._replace(allow=(*network.allow, rule), credentials=(*network.credentials, limit))
 
 
 def _with_settings(perimeter: Perimeter, registry: "Registry", by_hand: set[str]) -> Perimeter:

@@ -1,7 +1,6 @@
 """The module proxies and checksum database of go."""
 
 import re
-import sys
 
 from cerco.host.paths import system_path
 from cerco.policy.dotfiles.secrets import without_login
@@ -9,9 +8,6 @@ from cerco.policy.loader.registries.registry import Registry, hosts_of
 from cerco.policy.loader.registries.user import User
 
 _SETTINGS = ("GOPROXY", "GOSUMDB", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOINSECURE")
-# It redirects large archives to its bucket, on a host where anyone can have one.
-_DEFAULT_PROXY = "proxy.golang.org:443"
-_ITS_ARCHIVES = {"storage.googleapis.com:443": "GET /proxy-golang-org-prod/**"}
 
 
 def find(user: User) -> Registry:
@@ -20,15 +16,11 @@ def find(user: User) -> Registry:
     name, _, url = settings["GOSUMDB"].partition(" ")  # NAME[+KEY] [URL]
     if settings["GOPROXY"] != "off":
         urls.append(_with_scheme(url or name.partition("+")[0]))
-    hosts = hosts_of(urls)
-    # Judging a path means ending its TLS, and only on Linux does Go take a CA from a variable.
-    is_redirected = _DEFAULT_PROXY in hosts and sys.platform == "linux"
     packages = user.inside("GOPATH", default=f"{user.folders.home}/go") + "/pkg"
     return Registry(
-        hosts,
+        hosts_of(urls),
         {name: without_login(value) for name, value in settings.items() if value},
         cache_variables={"GOPATH": "go", "GOMODCACHE": "go/pkg/mod"},
-        shared_hosts=_ITS_ARCHIVES if is_redirected else {},
         folders=[packages, user.inside("GOMODCACHE", default=f"{packages}/mod")],
     )
 

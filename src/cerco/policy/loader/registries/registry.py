@@ -15,8 +15,6 @@ class Registry(NamedTuple):
     # Unless its `folders` are mounted and take writes inside, it gets these in the private cache.
     cache_variables: Mapping[str, str] = {}
     cache_files: Mapping[str, bytes] = {}
-    # Hosts that also serve strangers, as HOST:PORT, each with the only request that may go there.
-    shared_hosts: Mapping[str, str] = {}
     folders: Sequence[str] = ()
     java_roots: tuple[bytes, ...] | None = None
 
