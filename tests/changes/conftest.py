@@ -5,7 +5,7 @@ import os
 import pytest
 
 from changes.sites import Site
-from desk import SCRATCH, Desk
+from desk import SCRATCH
 
 
 @pytest.fixture(params=(None, "nobody") if os.getuid() == 0 else (None,), ids=lambda u: u or "self")
@@ -24,10 +24,3 @@ def own_site():
     """Only as this user, for what does not depend on who runs it."""
     with Site() as site:
         yield site
-
-
-@pytest.fixture(scope="session")
-def overlay(accounts):
-    with Desk(accounts("self")) as desk:
-        if "bubblewrap 0.10" in desk.cerco("run", "--review", "--", "true").stderr:
-            pytest.skip("this bubblewrap has no overlays")

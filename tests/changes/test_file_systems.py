@@ -89,7 +89,7 @@ def test_the_default_goes_on_without_what_does_not_fit(apart, desk):
         "while head -c 9000 /dev/urandom > junk/$((n += 1)); do :; done",
     ],
 )
-def test_the_good_work_of_a_review_that_filled_the_disk_can_be_saved(overlay, apart, desk, filling):
+def test_the_good_work_of_a_review_that_filled_the_disk_can_be_saved(apart, desk, filling):
     result = apart(f"""
         mkdir -p {desk.state}; mount -t tmpfs -o size=2m none {desk.state}
         cerco run --review -- sh -c 'echo good | tee README also; mkdir junk; {filling}' || true
@@ -102,7 +102,7 @@ def test_the_good_work_of_a_review_that_filled_the_disk_can_be_saved(overlay, ap
     assert result.stdout.split() == ["good", "+good", "good", "README", "also", "0"]
 
 
-def test_a_review_that_filled_the_disk_can_be_discarded(overlay, apart, desk):
+def test_a_review_that_filled_the_disk_can_be_discarded(apart, desk):
     result = apart(f"""
         mkdir -p {desk.state}; mount -t tmpfs -o size=1m none {desk.state}
         cerco run --review -- sh -c 'head -c 700000 /dev/urandom > large'

@@ -29,7 +29,7 @@ def test_a_single_run_brings_its_changes(here):
     assert (here.ws / "README").read_text() == "hello\n"
 
 
-def test_an_async_sandbox_has_the_same(overlay, here):
+def test_an_async_sandbox_has_the_same(here):
     async def main():
         async with cerco.AsyncSandbox(review=True) as box:
             await box.run(["touch", "new"])
@@ -51,7 +51,7 @@ CHURN = """
 
 
 @pytest.mark.parametrize("flag", ["checkpoint", "review"])
-def test_a_command_that_swaps_paths_meanwhile_neither_stalls_nor_misleads(overlay, here, flag):
+def test_a_command_that_swaps_paths_meanwhile_neither_stalls_nor_misleads(here, flag):
     here.write(here.sibling / "y/f")
     with cerco.Sandbox(**{flag: True}) as box:
         box.popen(["sh", "-c", CHURN, "sh", str(here.sibling)])

@@ -17,12 +17,12 @@ PYTHON = "/usr/bin/python3"
 
 
 @pytest.fixture
-def reviewed(overlay, bubblewrap_desk):
+def reviewed(bubblewrap_desk):
     return bubblewrap_desk
 
 
 @pytest.fixture
-def box(overlay, here):
+def box(here):
     with cerco.Sandbox(review=True) as box:
         yield box
 
@@ -50,7 +50,7 @@ def check_against_a_direct_run(account, tree, steps):
 
 @trees.seeded(15)
 @given(tree=trees.trees(), steps=trees.steps())
-def test_review_then_apply_gives_the_tree_of_a_direct_run(overlay, desk, tree, steps):
+def test_review_then_apply_gives_the_tree_of_a_direct_run(desk, tree, steps):
     account, found = desk.account, []
     for review in (False, True):
         with Desk(account) as desk, desk.as_this_process():
@@ -68,7 +68,7 @@ def test_review_then_apply_gives_the_tree_of_a_direct_run(overlay, desk, tree, s
 @pytest.mark.slow
 @trees.seeded(30)
 @given(tree=trees.trees(), steps=trees.steps())
-def test_so_do_the_commands_for_each_user(overlay, account, tree, steps):
+def test_so_do_the_commands_for_each_user(account, tree, steps):
     check_against_a_direct_run(account, tree, steps)
 
 
@@ -89,14 +89,14 @@ def test_whiteouts_and_replaced_folders(reviewed):
     assert sorted(picture(reviewed.ws))[1:] == [b"./" + name for name in left.encode().split()]
 
 
-def test_renaming_an_existing_folder_is_refused_by_the_overlay(overlay, here):
+def test_renaming_an_existing_folder_is_refused_by_the_overlay(here):
     here.write("old/file")
     rename = [PYTHON, "-c", "import os; os.mkdir('a'); os.rename('a', 'b'); os.rename('old', 'c')"]
     with cerco.Sandbox(review=True) as box:
         assert "cross-device link: 'old'" in box.run(rename, text=True).stderr
 
 
-def test_apply_and_discard_by_path(overlay, desk):
+def test_apply_and_discard_by_path(desk):
     desk.write("old/one")
     desk.write("old/two")
     desk.sh("mkdir -p new/deep; touch new/deep/a new/deep/b c; rm -r old", "--review")
@@ -113,7 +113,7 @@ def test_apply_and_discard_by_path(overlay, desk):
     assert "applied" in desk.cerco("runs").stdout
 
 
-def test_discarded_changes_are_gone_and_no_older_review_takes_their_place(overlay, desk):
+def test_discarded_changes_are_gone_and_no_older_review_takes_their_place(desk):
     desk.sh("touch older", "--review")
     desk.sh("touch newer", "--review")
     assert "cerco discard" in desk.cerco("undo").stderr
@@ -123,7 +123,7 @@ def test_discarded_changes_are_gone_and_no_older_review_takes_their_place(overla
     assert os.listdir(desk.ws) == ["README"]
 
 
-def test_an_apply_that_was_undone_waits_again(overlay, desk):
+def test_an_apply_that_was_undone_waits_again(desk):
     desk.sh("echo new > README", "--review")
     for command, text in (("apply", "new\n"), ("undo", "hello\n"), ("apply", "new\n")):
         assert desk.cerco(command).returncode == 0
@@ -131,7 +131,7 @@ def test_an_apply_that_was_undone_waits_again(overlay, desk):
 
 
 @pytest.mark.parametrize("when", ["during", "after"])
-def test_what_the_person_edited_since_the_run_began_is_a_conflict(overlay, here, when):
+def test_what_the_person_edited_since_the_run_began_is_a_conflict(here, when):
     here.write("folder/file")
     with cerco.Sandbox(review=True) as box:
         sh(box, "echo agent > README; rm -r folder; touch new")
@@ -181,7 +181,7 @@ def test_a_commit_waits_too_and_a_protected_name_never_arrives(reviewed):
     assert reviewed.git("status", "--short") == ""
 
 
-def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overlay, desk):
+def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(desk):
     def assert_refused(*flags):
         result = desk.cerco("run", "--review", *flags, "--", "touch", "ran")
         assert (result.returncode, "--checkpoint" in result.stderr) == (125, True)
@@ -193,7 +193,7 @@ def test_review_is_refused_where_it_cannot_hold_and_points_to_checkpoints(overla
     assert_refused("--read", "docs", "--write", "docs/drafts")
 
 
-def test_hidden_files_stay_hidden_and_in_place(overlay, desk):
+def test_hidden_files_stay_hidden_and_in_place(desk):
     desk.write("config/secret")
     desk.write("config/plain", "plain")
     result = desk.sh("cat config/secret; rm -rf config", "--review", "--deny", "config/secret")
@@ -203,7 +203,7 @@ def test_hidden_files_stay_hidden_and_in_place(overlay, desk):
 
 
 @pytest.mark.parametrize(("flag", "command"), [("--review", "apply"), ("--checkpoint", "undo")])
-def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(overlay, desk, flag, command):
+def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(desk, flag, command):
     assert desk.cerco("start", "box", flag).returncode == 0
     try:
         desk.cerco("exec", "box", "--", "touch", "new")
@@ -220,9 +220,7 @@ def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(overlay, desk, f
 
 
 @pytest.mark.parametrize("folders", [outset.MOST_FOLDERS, 0], ids=["listed", "unlisted"])
-def test_what_the_person_moved_or_removed_meanwhile_is_a_conflict(
-    overlay, here, monkeypatch, folders
-):
+def test_what_the_person_moved_or_removed_meanwhile_is_a_conflict(here, monkeypatch, folders):
     monkeypatch.setattr(outset, "MOST_FOLDERS", folders)
     for name in ("conf/deep/x", "conf.new/deep/x", "build/o", "../notes/n", "gone", "calm/x"):
         here.write(name, name)
@@ -236,7 +234,7 @@ def test_what_the_person_moved_or_removed_meanwhile_is_a_conflict(
     assert {change.path for change in made} - {"build/o"} == {"calm/x", "new"}
 
 
-def test_a_new_file_beside_the_agents_is_no_conflict(overlay, here):
+def test_a_new_file_beside_the_agents_is_no_conflict(here):
     here.write("src/x")
     time.sleep(0.02)
     with cerco.Sandbox(review=True) as box:
@@ -247,7 +245,7 @@ def test_a_new_file_beside_the_agents_is_no_conflict(overlay, here):
 
 
 @pytest.mark.slow
-def test_git_status_and_a_new_branch_survive_a_reviewed_commit_and_gc(overlay, here):
+def test_git_status_and_a_new_branch_survive_a_reviewed_commit_and_gc(here):
     here.make_repository()
     loose = here.git("commit-tree", "-m", "mine", "HEAD^{tree}")
     time.sleep(0.02)
@@ -261,7 +259,7 @@ def test_git_status_and_a_new_branch_survive_a_reviewed_commit_and_gc(overlay, h
     assert here.git("log", "--format=%s", "keep") == "mine"
 
 
-def test_a_hook_that_the_person_adds_during_a_review_stays(overlay, here):
+def test_a_hook_that_the_person_adds_during_a_review_stays(here):
     here.make_repository()
     here.git("config", "core.hooksPath", "tools/hooks")
     with cerco.Sandbox(review=True) as box:
