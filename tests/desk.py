@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cerco.host import locks
 
-PATIENCE = 30
+PATIENCE = int(os.environ.get("CERCO_TEST_PATIENCE", 30))  # seconds
 # Not /tmp: the sandbox has its own, so a folder there would be hidden whatever the policy.
 SCRATCH = "/var/tmp"
 # Starting a guest with KVM can bring a nested machine down, so no test does unless asked.

@@ -4,6 +4,7 @@ import base64
 import getpass
 import http.server
 import os
+import pwd
 import subprocess
 import threading
 
@@ -92,6 +93,8 @@ def pushed(d, name):
 
 
 def test_a_push_over_ssh_reaches_only_the_repositorys_own_remote(repo, remotes, need):
+    if pwd.getpwuid(os.getuid()).pw_shell.endswith(("nologin", "false")):
+        pytest.skip("sshd runs no command for an account without a shell")
     d, public = repo, ssh_key(repo, need)
     d.host("ssh-keygen", "-qt", "ed25519", "-N", "", "-f", d.root / "host")
     if os.getuid() == 0:

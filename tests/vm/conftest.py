@@ -79,7 +79,7 @@ def in_guest(need):
                 [need("qemu-system-x86_64"), *machine],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=1800,
+                timeout=2400,
             ).stdout.decode(errors="replace")
 
         yield run

@@ -10,7 +10,7 @@ FILES = "test_files.py test_isolation.py test_protected.py test_modes.py"
 # The cases that pretend to be on an old ABI add nothing here, and the guest has no compiler.
 CHOSEN = "nobody-landlock and not (every_landlock_abi or other_system_call_abi or static_program)"
 SCRIPT = f"""
-export CI=true HOME=/root
+export CI=true HOME=/root CERCO_TEST_PATIENCE=120
 mv /usr/bin/bwrap /root  # or `doctor` probes that backend too, which is slow when emulated
 python3 -c 'from cerco.backends.linux import landlock; print(landlock.examine())'
 cd tests/conformance
