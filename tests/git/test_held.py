@@ -93,7 +93,8 @@ def test_the_persons_repository_keeps_its_hooks_and_settings_when_it_is_moved(re
     repo.git("config", "core.pager", "mine", cwd=repo.ws / "a")
     repo.write("a/.git/hooks/pre-commit")
     repo.write("c/.mcp.json")
-    result = repo.sh("git -C a config user.name A; mv a b; git init -q c")
+    assert repo.sh("git -C a config user.name A").stderr == ""
+    result = repo.sh("mv a b; git init -q c")
     assert (result.stderr, value(repo, "core.pager", cwd=repo.ws / "b")) == ("", "mine")
     assert (repo.ws / "b/.git/hooks/pre-commit").exists() and (repo.ws / "c/.mcp.json").exists()
 
