@@ -29,7 +29,7 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
         make_own_folder(folder, "XDG_STATE_HOME")
         with contextlib.suppress(FileNotFoundError):
             lock = os.open(f"{folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)
-            is_alone = try_lock(lock)
+            is_alone = locks.try_lock(lock)
             if not is_alone:
                 locks.flock(lock, locks.LOCK_SH)
             if os.fstat(lock).st_nlink:
@@ -71,14 +71,6 @@ def _machine() -> str:
         return ""
 
 
-def try_lock(fd: int) -> bool:
-    try:
-        locks.flock(fd, locks.LOCK_EX | locks.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def kept_homes(host: Host) -> Iterator[KeptHome]:
     try:
         names = os.listdir(f"{host.state_folder}/homes")
@@ -109,7 +101,7 @@ def free_abandoned(host: Host) -> None:
 def free(home: KeptHome) -> bool:
     """False if a sandbox is using it."""
     with Descriptor(os.open(f"{home.folder}/lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
-        if not try_lock(lock):
+        if not locks.try_lock(lock):
             return False
         # What names it goes last, so that a removal that is cut short is taken up again.
         for name in sorted(os.listdir(home.folder), key=("workspace", "lock").__contains__):

@@ -9,7 +9,16 @@ if sys.platform == "win32":
 else:
     from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
 
-__all__ = ["LOCK_EX", "LOCK_NB", "LOCK_SH", "LOCK_UN", "flock", "is_held"]
+__all__ = ["LOCK_EX", "LOCK_NB", "LOCK_SH", "LOCK_UN", "flock", "is_held", "try_lock"]
+
+
+def try_lock(fd: int, kind: int = LOCK_EX) -> bool:
+    """False if another holder stands in the way."""
+    try:
+        flock(fd, kind | LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def is_held(path: str) -> bool:

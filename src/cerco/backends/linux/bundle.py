@@ -61,10 +61,9 @@ def start_python(
     errors: int,
     *,
     wrapper: Sequence[str] = (),
-    arguments: Sequence[str] = (),
 ) -> int:
     """Run the last module's `main`, with `handed` as descriptor 3. Returns the PID."""
-    argv = [*wrapper, *python_command(), *arguments]
+    argv = [*wrapper, *python_command()]
     bundle = wire.pack(compiled(modules))
     try:
         return start_program(argv, [errors, errors, handed, bundle])

@@ -13,7 +13,7 @@ import sys
 
 from cerco.host.files import Descriptor, list_folder, open_folder, remove_tree, unlock
 from cerco.host.folders import digest, make_own_folder
-from cerco.host.homes import try_lock
+from cerco.host.locks import try_lock
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

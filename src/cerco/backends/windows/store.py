@@ -20,7 +20,7 @@ from cerco.host import winpaths
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
-from cerco.host.locks import LOCK_EX, LOCK_NB, LOCK_UN, flock
+from cerco.host.locks import LOCK_UN, flock, try_lock
 from cerco.host.text import say
 from cerco.policy.rules import Rule, RuleTable
 
@@ -49,7 +49,7 @@ class Store:
         os.makedirs(self._file("runs"), exist_ok=True)
         with open(self._file("lock"), "ab") as lock:
             tries = 0
-            while not _try_lock(lock.fileno()):
+            while not try_lock(lock.fileno()):
                 if (tries := tries + 1) == _TRIES_IN_SILENCE:
                     say("waiting for another `cerco`, which is changing permissions")
                 time.sleep(0.02)
@@ -96,14 +96,6 @@ class Store:
 
     def _file(self, name: str) -> str:
         return winpaths.literal(f"{self.folder}/{name}")
-
-
-def _try_lock(fd: int) -> bool:
-    try:
-        flock(fd, LOCK_EX | LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def is_gone(entry: Entry) -> bool:

@@ -158,11 +158,3 @@ def remove_run(folder: str, scratch: str) -> None:
             remove_tree(path)
         except OSError:
             continue  # it holds no decision any more; a later start tries again
-
-
-def try_lock(fd: int, kind: int) -> bool:
-    try:
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

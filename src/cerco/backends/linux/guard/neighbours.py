@@ -13,10 +13,10 @@ from cerco.backends.linux.guard.journal import (
     Journal,
     busy_name,
     read_journal,
-    try_lock,
     using_name,
 )
 from cerco.host.files import Descriptor, write_all
+from cerco.host.locks import try_lock
 from cerco.host.paths import ancestors, parent_of
 from cerco.policy.judge.verdict import Version
 

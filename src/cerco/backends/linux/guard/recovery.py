@@ -19,10 +19,10 @@ from cerco.backends.linux.guard.journal import (
     Record,
     read_journal,
     remove_run,
-    try_lock,
 )
 from cerco.backends.linux.guard.judged import JudgedFiles
 from cerco.host.files import Descriptor, open_folder, read_small, replace_file
+from cerco.host.locks import try_lock
 from cerco.host.paths import ancestors
 
 if sys.platform != "linux":
