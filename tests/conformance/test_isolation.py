@@ -103,7 +103,7 @@ def test_socket_made_after_the_start_is_out_of_reach_where_coverage_says_so(any_
 def test_hosts_named_pipe_cannot_be_written(any_desk):
     os.mkfifo(any_desk.sibling / "pipe")
     code = "os.open('../other/pipe', os.O_RDWR)"
-    assert attempt(any_desk, code, "--deny", "../other") in ("EACCES", "ENOENT")
+    assert attempt(any_desk, code) == ("EACCES" if any_desk.backend == "landlock" else "ENOENT")
     assert attempt(any_desk, code, "--write", "../other") == "done"
 
 
