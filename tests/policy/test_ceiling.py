@@ -5,6 +5,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from cerco.cli.parser import Parser, add_policy_flags, flags_of
 from cerco.errors import PolicyError, TrustError
 from cerco.host.disk import Disk
 from cerco.policy.addresses import Endpoint
@@ -253,3 +254,16 @@ def test_ceiling_caps_the_floor_and_extra_sources(lab, ceiling):
     assert levels(lab, floor(lab, extra), "~/.ssh/a") == "read"
     ceiling('[files]\nwrite = ["~/code"]')
     assert levels(lab, floor(lab, extra), "../other/a", "~/a", "~/.ssh/a") == "write read deny"
+
+
+def test_flags_stay_under_the_ceiling(lab, ceiling):
+    ceiling('network.publish = [3000]\nenv.pass = ["CI"]')
+    lab.user.environ.update(CI="1", TOKEN="a", ANTHROPIC_API_KEY="b")
+    add_policy_flags(parser := Parser())
+    words = "--publish 3000,4000 --env CI --env TOKEN --env A=b --preset claude-code"
+    perimeter = load_perimeter(
+        str(lab.ws), None, flags_of(parser.parse_args(words.split())), lab.user, Disk()
+    )
+    network = perimeter.network
+    assert (network.publish, network.allow, network.credentials) == ((3000,), (), ())
+    assert {"CI", "TOKEN", "A"} & perimeter.env.keys() == {"CI"}

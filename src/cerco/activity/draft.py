@@ -78,10 +78,14 @@ class Draft:
     def _with(self, proposals: Sequence[Proposal]) -> str:
         text, flags = self._base, self._origin.flags
         for key, flag, values in (
+            ("extends", "--preset", flags.extends),
             ("files.read", "--read", map(spelling, flags.read)),
             ("files.write", "--write", map(spelling, flags.write)),
             ("files.deny", "--deny", map(spelling, flags.deny)),
             ("network.allow", "--allow-host", flags.allow_hosts),
+            ("network.registries", "--registry", flags.registries),
+            ("network.publish", "--publish", flags.publish),
+            ("env.pass", "--env", flags.env_pass),
         ):
             for value in values:
                 text = editing.add_entry(text, key, value, f"from {flag}")

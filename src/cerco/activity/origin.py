@@ -14,6 +14,7 @@ from cerco.policy.settings import Settings
 _KEY_FILE = "report-key"
 _KEY_BYTES = 32
 _FLAGS = ("read", "write", "deny", "allow_hosts", "timeout")
+_FLAGS_IF_USED = ("extends", "registries", "publish", "env_pass")
 
 
 class Origin(NamedTuple):
@@ -23,8 +24,9 @@ class Origin(NamedTuple):
 
 
 def sealed(origin: Origin, host: Host) -> dict[str, object]:
-    """Holds nothing from the policy's content or the environment."""
-    flags = {name: getattr(origin.flags, name) for name in _FLAGS}
+    """Holds nothing from the policy's content or the environment, and no variable's value."""
+    names = (*_FLAGS, *(name for name in _FLAGS_IF_USED if getattr(origin.flags, name)))
+    flags = {name: getattr(origin.flags, name) for name in names}
     data = {"workspace": origin.workspace, "file": origin.file, "flags": flags}
     key = _read_key(host) or _make_key(host)
     return {**data, "seal": _seal(data, key) if key else None}

@@ -4,12 +4,15 @@ File names are left to the shell, which knows how to quote what an agent may hav
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from cerco.cli import COMMANDS, command_named
 from cerco.errors import CercoError
+from cerco.policy.presets import PRESETS
+from cerco.policy.settings import REGISTRIES
 
 
 class Offer(NamedTuple):
@@ -88,6 +91,12 @@ def _names(command: str, argument: str) -> Iterable[str] | None:
         from cerco.backends.coverage import RULES
 
         return RULES
+    if argument == "preset":
+        return PRESETS
+    if argument == "registry":
+        return REGISTRIES
+    if argument == "env":
+        return sorted(name for name in os.environ if name.isidentifier())
     if argument == "mode":
         from cerco.sandbox.options import MODES
 

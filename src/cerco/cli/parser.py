@@ -1,6 +1,8 @@
 """Argument parsing, and the flags that several commands share."""
 
 import argparse
+import re
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 from cerco.errors import UsageError
@@ -12,7 +14,8 @@ from cerco.host.text import did_you_mean, printable, quoted
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.workspace import current_folder, given, resolve_workspace
 from cerco.policy.perimeter import Perimeter
-from cerco.policy.settings import Settings, Source, parse_duration
+from cerco.policy.presets import PRESETS
+from cerco.policy.settings import REGISTRIES, Settings, Source, parse_duration
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -52,41 +55,85 @@ def add_policy_flags(parser: argparse.ArgumentParser) -> None:
         "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
     )
     add_workspace(parser)
-    for flag, meaning in (
-        ("--read", "make this readable, and no more"),
-        ("--write", "make this writable"),
-        ("--deny", "hide this; may be a glob"),
+    for flag, value, meaning in (
+        ("--preset", "NAME", "add a preset, such as claude-code, git-push or strict"),
+        ("--read", "PATH", "make this readable, and no more"),
+        ("--write", "PATH", "make this writable"),
+        ("--deny", "PATH", "hide this; may be a glob"),
+        ("--allow-host", "HOST[:PORT]", "allow connections to this"),
+        ("--registry", "NAME", f"allow this tool's downloads: {', '.join(REGISTRIES)}"),
+        ("--publish", "PORT", "let this machine reach a server on this port inside"),
+        ("--env", "NAME[=VALUE]", "pass this variable in, or set it"),
     ):
-        parser.add_argument(flag, metavar="PATH", action="append", default=[], help=meaning)
-    parser.add_argument(
-        "--allow-host",
-        metavar="HOST[:PORT]",
-        action="append",
-        default=[],
-        help="allow connections to this",
-    )
+        parser.add_argument(flag, metavar=value, action="append", default=[], help=meaning)
     parser.add_argument("--timeout", metavar="30s", help="end a command after this long")
 
 
 def flags_of(arguments: argparse.Namespace) -> Source | None:
-    lists = (arguments.read, arguments.write, arguments.deny, arguments.allow_host)
-    if not any(lists) and arguments.timeout is None:
-        return None
-    timeout = duration_of("--timeout", arguments.timeout)
     for path in (*arguments.read, *arguments.write):
         if "*" in path and not fs.path.lexists(path):
             raise UsageError(
                 f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
             )
     workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
+    passed, values = _variables(arguments.env)
     settings = Settings(
+        extends=_chosen("preset", arguments.preset, PRESETS),
         write=[meanings(path, workspace)[0] for path in arguments.write],
         read=[meanings(path, workspace)[0] for path in arguments.read],
         deny=[meaning for path in arguments.deny for meaning in meanings(path, workspace)],
-        timeout=timeout,
+        timeout=duration_of("--timeout", arguments.timeout),
+        env_pass=passed,
+        env_set=values,
         allow_hosts=arguments.allow_host,
+        registries=_chosen("registry", arguments.registry, REGISTRIES),
+        publish=list(map(_port, _split(arguments.publish))),
     )
-    return Source("the command line", settings)
+    return Source("the command line", settings) if any(settings) else None
+
+
+def _split(values: list[str]) -> list[str]:
+    return list(dict.fromkeys(word.strip() for value in values for word in value.split(",")))
+
+
+def _chosen(kind: str, values: list[str], choices: Collection[str]) -> list[str]:
+    names = _split(values)
+    for name in names:
+        if name not in choices:
+            hint = did_you_mean(name, list(choices))
+            if kind == "registry":
+                # It may be a registry's address, with a password in it.
+                raise UsageError(
+                    f"--registry takes a package manager's name. {hint} For a host, use "
+                    "--allow-host."
+                )
+            raise UsageError(f"there is no {kind} {quoted(name)}. {hint}")
+    return names
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or not 0 < int(text) < 65536:
+        raise UsageError(
+            f"--publish {quoted(text)}: write one number from 1 to 65535, such as 3000. The port "
+            "has the same number on this machine's loopback."
+        )
+    return int(text)
+
+
+def _variables(values: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The names to pass in, and the variables to set. For one name, the last flag counts."""
+    last: dict[str, str | None] = {}
+    for text in values:
+        name, sign, value = text.partition("=")
+        if not re.fullmatch(r"[^*\s,;:$]+" if sign else r"[^*\s,;:$]+\*?|\*", name):
+            # The text is not repeated, since `--env $TOKEN` would put a secret in it.
+            raise UsageError(
+                "--env takes one variable's name without a $, as in --env CI, --env 'AWS_*' or "
+                "--env PORT=3000. Repeat it for each."
+            )
+        last[name] = value if sign else None
+    passed = [name for name, value in last.items() if value is None]
+    return passed, {name: value for name, value in last.items() if value is not None}
 
 
 def duration_of(flag: str, value: str | None) -> float | None:

@@ -25,19 +25,20 @@ def add_rule(text: str, key: str, value: str, comment: str) -> str:
     return add_entry(text, key, value, comment)
 
 
-def add_entry(text: str, key: str, value: str, comment: str) -> str:
-    """The same for any list of strings in a section."""
+def add_entry(text: str, key: str, value: str | int, comment: str) -> str:
+    """The same for any list of strings or numbers."""
     text = text if text.strip() else f"version = {FORMAT_VERSION}\n"
-    section, name = key.split(".")
-    change = f"add {quoted(value)} to {key}"
+    section, _, name = key.rpartition(".")
+    change = f"add {quoted(str(value))} to {key}"
+    entry = toml_string(value) if isinstance(value, str) else str(value)
     try:
         expected = tomllib.loads(text)
         if not _append(expected, key, value):
             return text
         document = tomlkit.parse(text if text.endswith("\n") else text + "\n")
-        table = document.setdefault(section, tomlkit.table())
+        table = document.setdefault(section, tomlkit.table()) if section else document
         before = table[name].as_string() if name in table else "[]"
-        table[name] = tomlkit.array(_extended(before, toml_string(value), comment))
+        table[name] = tomlkit.array(_extended(before, entry, comment))
         edited = tomlkit.dumps(document)
     except (ValueError, TOMLKitError):
         raise _refusal(change) from None
@@ -132,10 +133,10 @@ def _check(key: str, value: str) -> None:
         )
 
 
-def _append(data: dict[str, Any], key: str, value: str) -> bool:
+def _append(data: dict[str, Any], key: str, value: str | int) -> bool:
     """False if it was there already."""
-    section, name = key.split(".")
-    table = data.setdefault(section, {})
+    section, _, name = key.rpartition(".")
+    table = data.setdefault(section, {}) if section else data
     entries = table.setdefault(name, []) if isinstance(table, dict) else None
     if not isinstance(entries, list):
         raise PolicyError(f"{key} is not a list. Check the file with `cerco policy check`.")
