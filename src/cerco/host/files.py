@@ -94,14 +94,17 @@ def replace_file(name: str, data: bytes, *, dir_fd: int, mode: int = 0o600) -> N
     """Give `name` this content in one step. A link of that name is replaced, not followed."""
     scratch = f".cerco-{os.urandom(6).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with Descriptor(fs.open(scratch, flags, 0o600, dir_fd=dir_fd)) as fd:
-        try:
+    opened = Descriptor(fs.open(scratch, flags, 0o600, dir_fd=dir_fd))
+    try:
+        with opened as fd:
             write_all(fd, data)
             fs.fchmod(fd, mode)
-            fs.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
-        except OSError:
-            fs.unlink(scratch, dir_fd=dir_fd)
-            raise
+        # It is closed first, because a running sandbox's guard takes a file that is closed under
+        # its new name for one that a command has written to.
+        fs.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+    except OSError:
+        fs.unlink(scratch, dir_fd=dir_fd)
+        raise
 
 
 def unlock(folder: int) -> None:
