@@ -321,3 +321,23 @@ def test_the_journal_of_a_run_that_version_1_left_is_finished(desk):
     paths = (".envrc", ".git/hooks/pre-commit", ".git/hooks/pre-push", ".git/config.worktree")
     assert [(d.ws / path).exists() for path in paths] == [False, False, True, True]
     assert [value(d, key) for key in ("core.pager", "user.name")] == ["", "Kept"]
+
+
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_a_sandbox_that_has_been_quiet_misses_no_change(here, backend):
+    here.make_repository()
+    here.git("init", "-q", "a")
+    plant = "echo '[core] pager = x' >>"
+    with cerco.Sandbox(backend=backend) as box:
+        for script in (
+            f"{plant} a/.git/config",
+            f"ln a/.git/config a/.git/objects/alias; {plant} a/.git/objects/alias",
+            f"git init -q b; {plant} b/.git/config",
+        ):
+            for _ in range(40):
+                box.run(["true"], check=True)
+            assert box.run(script, shell=True, check=True).denials
+            assert "pager" not in here.host("sh", "-c", "cat */.git/config").stdout
+        here.git("config", "core.pager", "mine", cwd=here.ws / "a")
+        assert not box.run(["true"]).denials
+    assert value(here, "core.pager", cwd=here.ws / "a") == "mine"

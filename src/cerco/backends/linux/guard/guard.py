@@ -171,7 +171,8 @@ class Guard:
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
-                if self._begun or self._watch:
+                if (self._begun or self._watch) and not self._is_quiet:
+                    self._set_alarms()
                     self._judge(is_final=False, polls=True)
                 self._journal.set_busy(True)
             self._running += 1
@@ -184,7 +185,8 @@ class Guard:
                 self._take_events()
                 if self._needs_final_sweep or not self._is_watching:
                     self._sweep(is_final=True)
-                self._judge(is_final=True)
+                if others_remain or not self._is_quiet:
+                    self._judge(is_final=True)
             self._running -= 1
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
@@ -235,6 +237,19 @@ class Guard:
     def _is_busy(self) -> bool:
         return self._running > 0 or self._has_leftovers
 
+    @property
+    def _is_quiet(self) -> bool:
+        """Whether no judged file can have changed since the last command began."""
+        if self._judged is None or self._watch is None:
+            return False
+        return not self._watch.has_stirred and self._judged.is_at_rest
+
+    def _set_alarms(self) -> None:
+        """Only for a second command, and only while no process can have a file open already."""
+        if self._judged and self._watch and self._begun and not self._is_busy:
+            self._judged.sites.set_alarms(self._watch)
+            self._watch.has_stirred = False
+
     def _keep_watch(self, stop: int) -> None:
         poll = select.poll()
         poll.register(stop, select.POLLIN)
@@ -247,9 +262,9 @@ class Guard:
             if watch.fd is not None:
                 poll.register(watch.fd, select.POLLIN)
             wait = 0.0
-            while all(fd != stop for fd, _ in poll.poll(wait * 1000)):
+            while stop not in (ready := dict(poll.poll(wait * 1000))):
                 with self._lock:
-                    has_events = self._take_events()
+                    self._take_events()
                     has_more = self._watch_folders(watch)
                     self._judge(is_final=False)
                     is_due = self._due is not None and time.monotonic() >= self._due
@@ -264,7 +279,7 @@ class Guard:
                 for denial in news:
                     if self._on_held:
                         self._on_held(denial)
-                time.sleep(_GATHER_SECONDS if has_events else 0.0001 if has_more else 0)
+                time.sleep(_GATHER_SECONDS if ready else 0.0001 if has_more else 0)
         except Exception as error:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
@@ -293,7 +308,7 @@ class Guard:
     def _is_lively(self) -> bool:
         return self._is_busy or not self._begun
 
-    def _take_events(self) -> bool:
+    def _take_events(self) -> None:
         events = self._read_events()
         if fixed := [event for event in events if self._concerns_baseline(event[0])]:
             self._due = self._due or time.monotonic() + _SETTLE_SECONDS
@@ -301,7 +316,6 @@ class Guard:
             self._mount_again(fixed)
             if any(self._is_denied_and_new(path) for path, _ in fixed):
                 self._due = time.monotonic()  # it may be a secret of the host's, and is readable
-        return bool(events)
 
     def _concerns_baseline(self, path: str) -> bool:
         if not path or path in self._watched:

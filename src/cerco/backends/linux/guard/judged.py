@@ -215,6 +215,12 @@ class JudgedFiles:
         return bool(self._unnoted or self.sites.survey.touched)
 
     @property
+    def is_at_rest(self) -> bool:
+        """Whether there is nothing to judge or adopt until the watch stirs."""
+        is_due = self._postponed or self.released or self._has_accepted or self.has_unnoted_tips
+        return self.sites.is_at_rest and not is_due
+
+    @property
     def holder(self) -> "Holder":
         if self._holder is None:
             from cerco.backends.linux.guard.holding import Holder

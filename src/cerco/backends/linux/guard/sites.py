@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cerco.backends.linux.guard.survey import MISSING, Stamp, Survey, have_changed, stamp_of
-from cerco.backends.linux.guard.watch import Events
+from cerco.backends.linux.guard.watch import Events, Watch
 from cerco.errors import CercoError
 from cerco.host.disk import Disk, Resolved
 from cerco.host.files import open_folder, read_small, replace_file, unlock
@@ -146,6 +146,7 @@ class Sites:
         self._stale: set[str] = set()
         self._round: list[str] = []
         self._has_news = False
+        self._without_alarms: set[str] = set()  # sites, and "" for the person's own configs
 
     def begin(self) -> None:
         self._read_person()
@@ -170,6 +171,21 @@ class Sites:
     def poll(self) -> None:
         self.survey.poll()
         self._poll(self.by_folder)
+
+    def set_alarms(self, watch: Watch) -> None:
+        """A `poll` must follow, for what changed before."""
+        while self._without_alarms and not watch.is_full:
+            folder = self._without_alarms.pop()
+            site = self.by_folder.get(folder)
+            if not all(map(watch.add_alarm, site.stamps if site else self._own_stamps)):
+                self._without_alarms.add(folder)
+                return
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether all is known, and no stamp can change without stirring the watch."""
+        survey = self.survey
+        return survey.is_watched and not (self._stale or self._without_alarms or survey.closed)
 
     def poll_some(self) -> None:
         """For changes of which inotify says nothing, such as a write to a mapped file."""
@@ -201,6 +217,7 @@ class Sites:
         terms, tree = self._terms, StampingTree(is_contested=False)
         self.person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
         self._own_stamps = tree.stamps
+        self._without_alarms.add("")
 
     def refresh(self, tree: StampingTree) -> list[str]:
         """Returns the sites that were looked at again, or are gone."""
@@ -225,6 +242,7 @@ class Sites:
             sites[folder] = Site({}, {}, {}) if folder in seen else self._take(folder, tree)
             done += [] if folder in seen else [folder]
         self._has_news = True
+        self._without_alarms = (self._without_alarms | todo) - gone
         return done
 
     def _take(self, folder: str, tree: StampingTree) -> Site:
@@ -260,6 +278,7 @@ class Sites:
         if key != self._key():
             return
         self.survey.resume(stamps)
+        self._without_alarms.update(taken)
         self.survey.subfolders, self.survey.sites, self.survey.closed = subfolders, sites, closed
         for folder, (items, versions, seen) in taken.items():
             by_path = {item[0]: Item._make(item) for item in items}
