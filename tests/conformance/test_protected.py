@@ -239,9 +239,10 @@ def test_file_that_the_host_replaces_is_protected_again(bubblewrap_desk):
     d = bubblewrap_desk
     d.make_repository()
     secret = d.write("secret/key")
+    # The secret is replaced last, so once that is hidden again the config is protected too.
     script = """
         read go
-        while [ -w .git/config ] || [ -e secret/key ]; do sleep 0.01; done
+        while [ -e secret/key ]; do sleep 0.01; done
         echo '# oops' >> .git/config; cat secret/key; git config user.name
     """
     process = d.background(script, "--deny", "secret")
