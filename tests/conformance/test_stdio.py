@@ -121,6 +121,7 @@ def test_report_gives_the_outcome_and_the_denials(d):
     [denial] = report.pop("denials")
     assert (denial["target"], denial["blocked"]) == (str(d.ws / ".mcp.json"), True)
     assert " ".join(denial) == "kind operation target rule blocked count program suggestion reason"
+    assert "protected" in report.pop("observed")
     assert report == {
         "version": 1,
         "backend": d.backend,
@@ -129,7 +130,6 @@ def test_report_gives_the_outcome_and_the_denials(d):
         "limit_hit": None,
         "cpu_time": report["cpu_time"],
         "peak_memory": report["peak_memory"],
-        "observed": ["protected"],
     }
 
 

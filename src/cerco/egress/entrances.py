@@ -78,10 +78,12 @@ class Entrances:
         self._open: set[tuple[Address, int]] = set()
         self._reported: set[int] = set()
 
-    def open(self) -> None:
-        responder = self._make_socket(socket.AF_INET, socket.SOCK_DGRAM)
+    def open(self, resolver: socket.socket | None = None) -> None:
+        """`resolver` is a socket that is bound to the resolver's address already."""
+        responder = resolver or self._make_socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._listeners.watch(responder, lambda: self._answer(responder))
-        responder.bind(DNS_ADDRESS)
+        if resolver is None:
+            responder.bind(DNS_ADDRESS)
         self._open_for(self._network.allow)
 
     def widen(self, network: Network, rule: HostRule) -> None:

@@ -57,21 +57,31 @@ class Proxy:
         problem: object = None
         for port in ports:
             try:
-                return self._listen_as_proxy(socket.socket(), port)
+                return self._listen_as_proxy(bound(socket.socket(), LOCALHOST[0], port))
             except OSError as error:
                 problem = error.strerror
         raise SandboxError(
             f"the proxy found no free port ({problem}). Close another sandbox, and try again."
         )
 
-    def listen_inside(self, make_socket: MakeSocket, *, answers_every_name: bool = False) -> None:
-        """For a sandbox with a network of its own."""
+    def listen_inside(
+        self,
+        make_socket: MakeSocket,
+        *,
+        answers_every_name: bool = False,
+        opened: Sequence[socket.socket] = (),
+    ) -> None:
+        """For a sandbox with a network of its own. `opened` has the proxy's socket and the
+        resolver's, if they are bound already."""
+        listener, resolver = opened or (None, None)
         try:
             self._entrances = Entrances(
                 self._services, self._listeners, make_socket, answers_every_name=answers_every_name
             )
-            self._entrances.open()
-            self._listen_as_proxy(make_socket(socket.AF_INET, socket.SOCK_STREAM))
+            self._entrances.open(resolver)
+            self._listen_as_proxy(
+                listener or bound(make_socket(socket.AF_INET, socket.SOCK_STREAM), LOCALHOST[0], 0)
+            )
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
         for port in self._network.publish:
@@ -131,9 +141,8 @@ class Proxy:
     def close(self) -> None:
         self._listeners.close()
 
-    def _listen_as_proxy(self, listener: socket.socket, port: int = 0) -> int:
+    def _listen_as_proxy(self, listener: socket.socket) -> int:
         services = self._services
-        bound(listener, LOCALHOST[0], port)
         self._listeners.accept(listener, lambda client: Conversation(services, client, None))
         self._port = port = int(listener.getsockname()[1])
         return port

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,9 +20,11 @@ from cerco.sandbox.options import Options
 from cerco.sandbox.recording import policy_digest
 
 if TYPE_CHECKING:
+    from cerco.policy.network import Network
     from cerco.sandbox.desktop import Desktop
     from cerco.sandbox.git_broker import GitBroker
     from cerco.sandbox.networking import Networking
+    from cerco.sandbox.standby import Standby
 
 _PERMISSIVE_WARNING = (
     "permissive mode: what the policy would refuse is allowed, and recorded. Credential stores and "
@@ -58,6 +61,8 @@ class Cell:
         self.name, self.policy, self.digest = name, policy, policy_digest(policy)
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
+        self._standby: Standby | None = None  # with no network rule, the proxy starts on first use
+        self._waking = allocate_lock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
@@ -84,9 +89,11 @@ class Cell:
 
     @property
     def has_proxy(self) -> bool:
-        return self._networking is not None and self._networking.network is not None
+        is_running = self._networking is not None and self._networking.network is not None
+        return is_running or self._standby is not None
 
     def allow_host(self, target: str, *, once: bool) -> None:
+        self._wake_proxy()
         if self._networking is None or not self.has_proxy:
             raise SandboxError(
                 "this sandbox has no proxy; one with a network rule, or with --ask, can take a host"
@@ -118,9 +125,41 @@ class Cell:
             self._broker.close()
         if self.desktop:
             self.desktop.close()
-        if self._networking:
-            self._networking.close()
+        if self._standby:
+            self._standby.close()
+        with self._waking:
+            if self._networking:
+                self._networking.close()
         return denials
+
+    def _new_networking(self, network: "Network | None", logins: dict[str, str]) -> "Networking":
+        from cerco.sandbox.networking import Networking
+
+        options, wiring = self._options, self._wiring
+        return Networking(
+            self.policy,
+            network,
+            {**wiring.host.environ, **logins},
+            wiring.record,
+            mode=options.mode,
+            ask=wiring.ask if options.ask else None,
+            hosts_for_once=wiring.hosts_for_once,
+            has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
+        )
+
+    def _wake_proxy(self) -> None:
+        with self._waking:
+            if self._networking or self._standby is None or self.instance.why_ended():
+                return
+            networking = self._new_networking(_without_allowed_hosts(self._enforced), {})
+            try:
+                networking.attach(self.instance, self._standby.hand_over())
+            except SandboxError:
+                networking.close()
+                if self.instance.why_ended():
+                    return
+                raise
+            self._networking = networking
 
     def _compile(self, enforced: Perimeter, disk: Disk) -> tuple[Plan, Perimeter]:
         options, backend = self._options, registry.backend_named(self.backend)
@@ -136,10 +175,7 @@ class Cell:
             is_affordable and (options.mode != "enforce" or options.on_request)
         )
         if enforced.network is None and wants_proxy:
-            from cerco.policy.network import Network
-
-            closed = enforced.closed_network or Network()
-            enforced = enforced._replace(network=closed._replace(ceiling=enforced.network_ceiling))
+            enforced = enforced._replace(network=_without_allowed_hosts(enforced))
         plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
         if enforced.ceiling:
             from cerco.backends import ceiling
@@ -189,18 +225,7 @@ class Cell:
         )
         with contextlib.ExitStack() as undo:
             if enforced.network or options.mode != "enforce":
-                from cerco.sandbox.networking import Networking
-
-                self._networking = networking = Networking(
-                    self.policy,
-                    network,
-                    {**wiring.host.environ, **logins},
-                    wiring.record,
-                    mode=options.mode,
-                    ask=wiring.ask if options.ask else None,
-                    hosts_for_once=wiring.hosts_for_once,
-                    has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
-                )
+                self._networking = networking = self._new_networking(network, logins)
                 undo.callback(networking.close)
                 extras = networking.complete(extras, getattr(plan, "proxy_ports", None) or (0,))
             if broker:
@@ -208,8 +233,14 @@ class Cell:
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
             undo.callback(instance.close)
             env = dict(instance.env)
-            env |= broker.variables(env, instance.files_folder) if broker else {}
             added = self._networking.attach(instance) if self._networking else {}
+            if sys.platform == "linux" and self.backend == "bubblewrap" and not self._networking:
+                from cerco.sandbox.standby import Standby
+
+                self._standby = Standby(instance.make_socket, self._wake_proxy)
+                undo.callback(self._standby.close)
+                env = self._standby.variables() | env
+            env |= broker.variables(env, instance.files_folder) if broker else {}
             for name, value in added.items():
                 is_joined = name in env and name in _SEPARATORS
                 env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
@@ -229,7 +260,7 @@ class Cell:
                 (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
                 coverage.partial("permissive mode only records"),
             )
-        self.observed = ["protected", *(["network"] if self._networking else [])]
+        self.observed = ["protected", *(["network"] if self._networking or self._standby else [])]
         self.observed += [] if options.mode == "enforce" else ["file", "socket"]
         if warning := plan.warning:
             self.warnings.append(printable(warning))
@@ -237,3 +268,10 @@ class Cell:
             self.warnings.append(
                 f"network.services grants nothing under {self.backend}: it names services of macOS"
             )
+
+
+def _without_allowed_hosts(perimeter: Perimeter) -> "Network":
+    """The rules for a proxy that a policy with no network rule gets all the same."""
+    from cerco.policy.network import Network
+
+    return (perimeter.closed_network or Network())._replace(ceiling=perimeter.network_ceiling)

@@ -1,6 +1,6 @@
 """A cell's connections: its proxy, and what the observer sees of them.
 
-A run in enforce mode with no network rules never imports this.
+A run in enforce mode with no network rules imports this only once it tries to connect.
 """
 
 import contextlib
@@ -67,8 +67,9 @@ class Networking:
             )
         return extras
 
-    def attach(self, instance: Instance) -> dict[str, str]:
-        """Returns the variables that lead programs to the proxy."""
+    def attach(self, instance: Instance, opened: Sequence[int] = ()) -> dict[str, str]:
+        """Returns the variables that lead programs to the proxy. `opened` has the sockets of
+        a `Standby`, if the proxy takes over from one."""
         if self._proxy is None:
             return {}
         if self._is_own:
@@ -76,6 +77,7 @@ class Networking:
             self._proxy.listen_inside(
                 lambda family, kind: adopt(instance.make_socket(family, kind)),
                 answers_every_name=self._is_observed,
+                opened=[adopt(fd) for fd in opened],
             )
         self._proxy.start()
         return self._proxy.variables(instance.files_folder)

@@ -16,6 +16,7 @@ from cerco.policy.perimeter import Perimeter
 # Under bubblewrap, /dev is the one folder that is the sandbox's own whatever the policy.
 INSIDE = "/dev/cerco"
 _SSH_CONFIG = "/etc/ssh/ssh_config"
+_RESOLVER = {"/etc/resolv.conf": "nameserver 127.0.0.1\n"}
 
 
 def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
@@ -36,7 +37,7 @@ def grants(folder: str) -> list[Grant]:
 
 def replaced_settings(perimeter: Perimeter, disk: Disk) -> list[Mount]:
     """System files of which a sandbox with mounts gets a version of its own."""
-    texts = _name_settings() if perimeter.network else {}
+    texts = _name_settings() if perimeter.network else _RESOLVER.copy()
     if sys.platform == "linux" and os.geteuid() != 0:
         texts |= _ssh_includes(_SSH_CONFIG, disk, {})
     real = {disk.resolve(path).path: text for path, text in texts.items()}
@@ -54,10 +55,7 @@ def _name_settings() -> dict[str, str]:
     """
     hosts = _text_of("/etc/hosts").splitlines()
     lines = [line for line in hosts if line.lstrip().startswith(("127.", "::1"))]
-    return {
-        "/etc/resolv.conf": "nameserver 127.0.0.1\n",
-        "/etc/hosts": "\n".join(lines or ["127.0.0.1 localhost"]) + "\n",
-    }
+    return {**_RESOLVER, "/etc/hosts": "\n".join(lines or ["127.0.0.1 localhost"]) + "\n"}
 
 
 def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, str]:
