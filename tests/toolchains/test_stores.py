@@ -82,6 +82,19 @@ def test_pnpm_inside_and_on_the_host_go_on_with_each_others_node_modules(shop, m
     shop.on_host("pnpm remove old; test -f node_modules/new/index.js")
 
 
+@pytest.mark.parametrize("program", ["pnpm", "uv"])
+def test_edit_of_what_the_host_installed_does_not_reach_its_store(shop, program):
+    if program == "uv":
+        install, files = set_up_uv(shop), ".venv/lib/*/site-packages"
+        shop.desk.env["UV_LINK_MODE"] = "hardlink"
+    else:
+        install, files = set_up_node(shop, program), "node_modules/.pnpm"
+    assert shop.on_host(f"name=old offline=\n{install}\nfind {files} -type f -links +1").strip()
+    before = shop.hosts_files()
+    shop.inside(f"for file in $(find {files} -type f); do echo >> $file; done")
+    assert shop.hosts_files() == before
+
+
 def set_up_cargo(shop, home):
     """With rustup's proxies in its `bin`, where this machine has rustup."""
     d, cargo = shop.desk, shop.need("cargo")

@@ -10,10 +10,13 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cerco.errors import SandboxError
 from cerco.host import locks
+from cerco.host.disk import look_at
 from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import Host, digest, make_own_folder
 from cerco.host.paths import ancestors
+from cerco.host.text import printable
 
 
 class KeptHome(NamedTuple):
@@ -46,21 +49,40 @@ def make_cache(host: Host, workspace: str) -> None:
     """One that the workspace has in the earlier place is moved, with the agents' state in it."""
     cache, earlier = host.private_cache(workspace), host.plain_cache(workspace)
     if cache != earlier and not os.path.isdir(cache) and os.path.isdir(earlier):
-        import shutil
-
         make_own_folder(host.kept_folder(workspace), "XDG_STATE_HOME")
-        with contextlib.suppress(OSError):  # another sandbox was quicker, or it stays where it is
-            try:
-                os.rename(earlier, cache)
-            except OSError:
-                # It is on another disk. The name comes last, so a copy that is cut short is unused.
-                copy = f"{cache}.{os.getpid()}"
-                os.rename(shutil.copytree(earlier, copy, symlinks=True), cache)
-                remove_tree(earlier)
+        _move_cache(earlier, cache)
     make_own_folder(cache, "XDG_CACHE_HOME" if cache == earlier else "XDG_STATE_HOME")
     # Where the real home is shown, the private cache needs a folder there to be mounted on.
     with contextlib.suppress(OSError):
         os.mkdir(host.folders.cache, 0o700)
+
+
+def _move_cache(earlier: str, cache: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rename(earlier, cache)
+        return
+    import shutil
+
+    # It is on another disk. The name comes last, so a copy that is cut short is never used.
+    copy = f"{cache}.{os.getpid()}"
+    try:
+        os.rename(shutil.copytree(earlier, copy, symlinks=True, ignore=_special_files), cache)
+    except OSError as error:
+        remove_tree(copy)
+        if os.path.isdir(cache):
+            return  # another sandbox was quicker
+        reason = error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror
+        raise SandboxError(
+            f"cannot move this workspace's private cache to {printable(cache)}: "
+            f"{printable(reason)}. Mend that, or delete {printable(earlier)} to start afresh."
+        ) from None
+    with contextlib.suppress(OSError):
+        remove_tree(earlier)
+
+
+def _special_files(folder: str, names: list[str]) -> list[str]:
+    """Sockets and pipes hold nothing, and cannot be copied."""
+    return [name for name in names if look_at(f"{folder}/{name}").kind == "special"]
 
 
 def _machine() -> str:

@@ -42,8 +42,12 @@ if sys.platform in ("win32", "darwin"):
 
     USER_CREDENTIALS += SYSTEMS[sys.platform].credentials
 
-# In a toolchain's store, but the person's own: pre-commit saves every project's unstaged changes.
-PERSONAL_IN_STORES = "$cache/pre-commit/patch* $PRE_COMMIT_HOME/patch*"
+# In a toolchain's store, but the person's own: pre-commit saves every project's unstaged changes,
+# and the output of its last failure.
+PERSONAL_IN_STORES = """
+    $cache/pre-commit/patch* $cache/pre-commit/pre-commit.log
+    $PRE_COMMIT_HOME/patch* $PRE_COMMIT_HOME/pre-commit.log
+"""
 
 # Variables that move a credential store somewhere else.
 MOVED_CREDENTIALS = """

@@ -45,6 +45,7 @@ else:
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
 _SIGKILL = 9
+_INSTALLED_PACKAGES = ("/node_modules", "/site-packages", "/conda-meta")
 _SIOCGSKNS = 0x894C  # linux/sockios.h
 
 
@@ -117,6 +118,10 @@ class LinuxInstance:
                 self._supervisor = Supervisor(guard.replacer, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
             self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
+            if marks := {each for each in guard.folders if each.endswith(_INSTALLED_PACKAGES)}:
+                from cerco.backends.linux.hard_links import copy_linked_packages
+
+                copy_linked_packages(self._perimeter, marks, guard.folders)
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
             from cerco.backends.linux.limiter import Limiter

@@ -67,9 +67,7 @@ def compile_mounts(
     mounts: list[Mount] = []
     enclosing: list[Mount] = []
     for path in sorted(wanted, key=top_down):
-        while enclosing and not is_within(path, enclosing[-1].path):
-            enclosing.pop()
-        for mount in _needed(wanted[path], enclosing[-1] if enclosing else None):
+        for mount in _needed(wanted[path], _innermost(enclosing, path)):
             mounts.append(mount)
             if mount.action not in ("link", "mask"):
                 enclosing.append(mount)
@@ -80,10 +78,15 @@ def with_outer(mounts: Iterable[Mount]) -> Iterator[tuple[Mount, Mount | None]]:
     """Each mount, with the one that it lies in."""
     enclosing: list[Mount] = []
     for mount in mounts:
-        while enclosing and not is_within(mount.path, enclosing[-1].path):
-            enclosing.pop()
-        yield mount, enclosing[-1] if enclosing else None
+        yield mount, _innermost(enclosing, mount.path)
         enclosing.append(mount)
+
+
+def _innermost(enclosing: list[Mount], path: str) -> Mount | None:
+    """Paths come from the top down, so a mount that does not hold this one is dropped for good."""
+    while enclosing and not is_within(path, enclosing[-1].path):
+        enclosing.pop()
+    return enclosing[-1] if enclosing else None
 
 
 def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
@@ -234,11 +237,8 @@ def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Di
     change = Change([], [])
     enclosing: list[Mount] = []
     for path in sorted(old.keys() | new.keys(), key=top_down):
-        while enclosing and not is_within(path, enclosing[-1].path):
-            enclosing.pop()
-        was, mount = old.get(path), new.get(path)
-        if was and not mount:
-            outer = enclosing[-1]
+        was, mount, outer = old.get(path), new.get(path), _innermost(enclosing, path)
+        if was and outer and not mount:
             mount = _in_place_of(was, outer, outer != old.get(outer.path), disk)
         if was and mount and mount.action in _WRITABLE:
             if was.action in _WRITABLE:

@@ -15,7 +15,7 @@ from cerco.host import homes, locks
 from cerco.host.disk import Disk, look_at
 from cerco.host.files import open_folder, read_small, remove_tree, replace_file, unlock
 from cerco.host.folders import make_own_folder
-from cerco.host.paths import ancestors, name_of, parent_of
+from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.host.text import printable, say
 from cerco.policy.dotfiles import Dotfile
 from cerco.policy.loader.view import links_to_make, may_copy, refuses_writes
@@ -33,7 +33,7 @@ class PrivateHome:
         self._perimeter, self._has_mounts = perimeter, has_mounts
         self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
         self._home = perimeter.private_home(has_mounts=has_mounts)
-        self._expected = self._ordinary_names() | {"go"}
+        self._expected = self._possible_strays() | {"/go"}
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:
         for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
@@ -46,21 +46,30 @@ class PrivateHome:
         self._tell_of_strays()
         os.close(self._lock)
 
-    def _ordinary_names(self) -> set[str]:
-        try:
-            return {name for name in os.listdir(self._home) if not name.startswith(".")}
-        except OSError:
-            return set()
+    def _possible_strays(self) -> set[str]:
+        """The home must take writes, so `~/report.pdf` cannot be refused. Nor can `../notes` in a
+        workspace such as `~/.config/nvim`. Tools keep their state in folders, and in dotfiles."""
+        home, found = self._perimeter.home, set()
+        above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
+        for folder in {"", *(each[len(home) :] for each in above)}:
+            with contextlib.suppress(OSError), os.scandir(self._home + folder) as entries:
+                for entry in entries:
+                    if not entry.name.startswith(".") and not (folder and entry.is_dir()):
+                        found.add(f"{folder}/{entry.name}")
+        return found
 
     def _tell_of_strays(self) -> None:
-        """The home itself must take writes, so `~/report.pdf` cannot be refused."""
-        if not (names := self._ordinary_names() - self._expected):
+        if not (paths := self._possible_strays() - self._expected):
             return
         record = _read_record(self._perimeter.kept_folder).get(name_of(self._home), {})
-        if strays := sorted(names - {place.split("/")[1] for place in record.get("places", ())}):
+        own = {step for place in record.get("places", ()) for step in (place, *ancestors(place))}
+        own |= {
+            f"/{file}" for each in record.get("settings", {}).values() for file in each["files"]
+        }
+        if strays := sorted(paths - own):
             more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
             say(
-                f"~/{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
+                f"~{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
                 f"It is in {self._home}"
             )
 

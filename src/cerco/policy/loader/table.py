@@ -18,6 +18,7 @@ from cerco.policy.loader.git import GitLayout
 from cerco.policy.loader.tool_settings import (
     existing_files,
     find_dotfiles,
+    remembers_login,
     system_files_with_secrets,
 )
 from cerco.policy.loader.toolchains import Toolchains
@@ -398,6 +399,8 @@ class TableBuilder:
                 rule = self._rule(path, "read", name)
                 kind = self._disk.entry(rule.path).kind
                 is_there = kind == "folder" or (name != "store" and kind in ("file", "special"))
+                if is_there and name == "store" and remembers_login(rule.path):
+                    continue
                 if is_there and (rule.path not in too_wide or path in BASE.shows.split()):
                     yield rule
 

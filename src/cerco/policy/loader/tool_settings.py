@@ -49,6 +49,16 @@ def _holds_secret(path: str) -> bool:
     return any(map(holds_secret, os.fsdecode(content).splitlines()))
 
 
+def remembers_login(store: str) -> bool:
+    """pre-commit keeps the whole URL of each hook's repository, in its index and in each clone."""
+    try:
+        index = read_small(f"{store}/db.db", 16 * _LARGEST_FILE)
+    except OSError:
+        return False
+    urls = index.replace(b"https://", b"http://").split(b"http://")[1:]
+    return any(b"@" in url.partition(b"/")[0] for url in urls)
+
+
 def harmless_above_workspace(perimeter: Perimeter) -> list[str]:
     """Cargo and version managers search the folders above the workspace. Without mounts they come
     upon the person's own files there, and give up if those cannot be read."""

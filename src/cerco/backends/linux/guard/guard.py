@@ -15,7 +15,7 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import (
@@ -160,6 +160,11 @@ class Guard:
             if self._mounted:
                 self._mounted.baseline = baseline
             self._sweep(is_final=False)
+
+    @property
+    def folders(self) -> Collection[str]:
+        """All those in which a command could make a repository. Read them before `start`."""
+        return self._judged.sites.survey.stamps.keys() if self._judged else ()
 
     def remove_at_end(self, cgroups: Sequence[str]) -> None:
         self._journal.note_cgroups(cgroups)
