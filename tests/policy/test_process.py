@@ -70,6 +70,7 @@ def test_path_of_the_wrong_kind_is_refused(lab, process):
         'process.devices = ["gpu"]',
         'ui.display = "private"',
         'ui.display = "host"',
+        'ui.terminal = ["clipboard-write"]',
         'changes.exclude = ["src"]',
         "changes.keep = 1",
         'extends = ["browser"]',
@@ -84,6 +85,25 @@ def test_untrusted_file_may_lower_a_limit_but_not_grant(lab, grant):
         lab.load()
     lab.trust()
     assert "cerco.toml" in lab.load().sources
+
+
+@pytest.mark.parametrize(
+    ("most", "asked", "expected"),
+    [
+        ([], ["notifications"], ()),
+        (["notifications"], ["notifications", "clipboard-read"], ("notifications",)),
+        (["notifications"], ["all"], ("notifications",)),
+        (["all"], ["notifications"], ("notifications",)),
+    ],
+)
+def test_ceiling_cuts_what_a_terminal_may_do(lab, monkeypatch, most, asked, expected):
+    file = lab.write(lab.root / "etc/ceiling.toml", f"ui.terminal = {most}")
+    file.chmod(0o644)
+    file.parent.chmod(0o755)
+    monkeypatch.setattr(sources, "CEILING_FILE", str(file))
+    monkeypatch.setattr(ceiling, "ADMINISTRATOR", os.getuid())
+    perimeter = lab.load(Policy(ui={"terminal": asked}))
+    assert (perimeter.terminal, len(perimeter.warnings)) == (expected, int(most != ["all"]))
 
 
 def test_ceiling_cuts_limits_devices_and_display_and_adds_its_bans(lab, monkeypatch):

@@ -110,6 +110,7 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         "deny_exec": list(perimeter.deny_exec),
         "devices": [rule.path for rule in perimeter.devices],
         "display": perimeter.display,
+        "terminal": list(perimeter.terminal),
         "changes": perimeter.changes._asdict(),
     }
 
@@ -133,6 +134,7 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         ("Limits", ", ".join(limits)),
         ("May not run", ", ".join(perimeter.deny_exec)),
         ("Devices", ", ".join(rule.path for rule in perimeter.devices)),
+        ("Terminal", ", ".join(perimeter.terminal)),
         ("Undo", "off" if perimeter.changes.checkpoint is False else ""),
         ("Not recorded", ", ".join(perimeter.changes.exclude)),
         *(("Warning", warning) for warning in (() if perimeter.ceiling else perimeter.warnings)),

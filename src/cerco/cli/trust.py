@@ -28,7 +28,7 @@ from cerco.policy.network import ANY, LOCALHOST, HostRule
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
 from cerco.policy.rules import Rule, RuleTable
-from cerco.policy.settings import PROJECT_FILE, Source
+from cerco.policy.settings import PROJECT_FILE, TERMINAL_GRANTS, Source
 from cerco.sandbox.session import finish_crashed_runs
 
 
@@ -128,6 +128,7 @@ def _rows(
     if settings.display:
         exposure = f"OPENS YOUR DESKTOP: {HOST_EXPOSURE}" if settings.display == "host" else ""
         rows.append(("display", settings.display, exposure))
+    rows += [("terminal", name, f"may {TERMINAL_GRANTS[name]}") for name in settings.terminal]
     rows += [("checkpoint", "off", "NO RUN CAN BE UNDONE")] if settings.checkpoint is False else []
     rows += [("exclude", path, "changes there cannot be undone") for path in settings.exclude]
     rows += [("keep", f"{settings.keep} runs", "")] if settings.keep else []

@@ -32,6 +32,7 @@ class NamedStage:
         self.facts = Facts(**facts)
         self.timeout = self.facts.limits.get("timeout")
         self.terminal = fds[0] if fds else None
+        self.terminal_grants = self.facts.terminal_grants
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> "NamedStage":
         order = {

@@ -16,6 +16,7 @@ from cerco.policy.settings import (
     DISPLAYS,
     FORMAT_VERSION,
     REGISTRIES,
+    TERMINAL_GRANTS,
     Settings,
     Source,
     parse_duration,
@@ -25,6 +26,7 @@ Strings = tuple[str, ...]
 PresetName = Annotated[str, Meta(extra_json_schema={"enum": list(PRESETS)})]
 RegistryName = Annotated[str, Meta(extra_json_schema={"enum": list(REGISTRIES)})]
 Display = Annotated[str, Meta(extra_json_schema={"enum": list(DISPLAYS)})]
+TerminalGrant = Annotated[str, Meta(extra_json_schema={"enum": list(TERMINAL_GRANTS)})]
 Size = str | int | None
 Port = Annotated[int, Meta(extra_json_schema={"minimum": 1, "maximum": 65535})]
 # Left for validation to refuse: msgspec would turn them into base64, which names another file.
@@ -93,10 +95,13 @@ class Process(Section, frozen=True):
 
 
 class Ui(Section, frozen=True):
-    """The desktop that programs see."""
+    """The desktop that programs see, and the terminal that they write to."""
 
     display: Annotated[Display | None, Meta(description="Default: none.")] = None
     screen: Annotated[str | None, Meta(description='A private one\'s size: "1280x800".')] = None
+    terminal: Annotated[
+        tuple[TerminalGrant, ...], Meta(description="What output may do beyond the screen.")
+    ] = ()
 
 
 class Changes(Section, frozen=True):
@@ -258,6 +263,7 @@ def _flatten(document: Document) -> Settings:
         devices=document.process.devices,
         display=document.ui.display,
         screen=document.ui.screen,
+        terminal=document.ui.terminal,
         checkpoint=changes.checkpoint,
         exclude=changes.exclude,
         keep=changes.keep,

@@ -8,6 +8,13 @@ PROJECT_FILE = "cerco.toml"
 REGISTRIES = ("pip", "npm", "cargo", "go", "maven")
 SERVICES = ("trustd",)
 DISPLAYS = ("none", "private", "host")  # each grants more than the one before
+# What a command's output may do through the person's terminal, besides drawing on it.
+TERMINAL_GRANTS = {
+    "clipboard-write": "set your clipboard",
+    "clipboard-read": "read your clipboard",
+    "notifications": "raise a desktop notification",
+    "all": "use all that your terminal can do, which may include reading files and typing",
+}
 
 _YEAR = 365 * 86400
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": _YEAR}
@@ -38,6 +45,7 @@ class Settings(NamedTuple):
     max_size: int | None = None
     services: Sequence[str] = ()
     checkpoint: bool | None = None
+    terminal: Sequence[str] = ()
 
     @property
     def opens_network(self) -> bool:

@@ -11,7 +11,7 @@ from cerco.host.text import did_you_mean, quoted
 from cerco.policy import globs, lists, network_checks
 from cerco.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.policy.presets import PRESETS
-from cerco.policy.settings import DISPLAYS, parse_duration
+from cerco.policy.settings import DISPLAYS, TERMINAL_GRANTS, parse_duration
 
 LONGEST_PATH = 4096
 
@@ -146,6 +146,12 @@ def _display(name: str) -> str:
     return name
 
 
+def _terminal_grant(name: str) -> str:
+    if name not in TERMINAL_GRANTS:
+        raise ValueError(f"there is no such grant. Choose from: {', '.join(TERMINAL_GRANTS)}.")
+    return name
+
+
 def _screen(size: str) -> str:
     found = re.fullmatch(r"([0-9]{3,4}) ?[xX\xd7] ?([0-9]{3,4})", size.strip())
     if not found or not all(100 <= int(side) <= 4096 for side in found.groups()):
@@ -205,6 +211,7 @@ CHECKS: dict[tuple[str, ...], Callable[[Any], Any]] = {
     ("process", "devices"): _word(_device),
     ("ui", "display"): _display,
     ("ui", "screen"): _screen,
+    ("ui", "terminal"): _word(_terminal_grant),
     ("changes", "exclude"): _exclusion,
     ("changes", "keep"): _count,
     ("changes", "max_size"): _size,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
-from cerco.host import waiting
+from cerco.host import interjections, waiting
 from cerco.sandbox.relay import Stdio
 from cerco.sandbox.stage import Outcome, Stage
 from cerco.sandbox.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
@@ -31,7 +31,7 @@ _HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIG
 
 def run_attached(stage: Stage) -> Outcome:
     """Only for a program's main thread, as it takes over the signals."""
-    stdio, terminal, attached = Stdio(), None, None
+    stdio, terminal, attached = Stdio(stage.terminal_grants), None, None
     denials: list[Denial] = []
     status, error, interrupt, event = 125, None, None, Event("exited")
     try:
@@ -43,7 +43,9 @@ def run_attached(stage: Stage) -> Outcome:
             from cerco.sandbox.terminal import Terminal
 
             master = os.dup(stage.terminal)
-            terminal = Terminal(master, is_terminal, is_wanted=is_terminal[0] and is_terminal[1])
+            is_wanted = is_terminal[0] and is_terminal[1]
+            terminal = Terminal(master, is_terminal, stdio.filter_for, is_wanted=is_wanted)
+            interjections.route_to(terminal.interject)
         attached = _Attached(stage, stdio, terminal)
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
@@ -59,14 +61,13 @@ def run_attached(stage: Stage) -> Outcome:
         for number in _TO_GROUP:
             signal.signal(number, signal.SIG_DFL)  # a reader that has stalled must not hold us
         if terminal:
-            terminal.drain(patience)
-            if status >= TIMEOUT_STATUS:
-                terminal.reset_modes()
-                terminal.drain(patience)
+            interjections.route_to(None)
+            terminal.finish(patience, resets_modes=status >= TIMEOUT_STATUS)
         if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     limit_hit = "timeout" if attached and attached.timed_out else event.limit_hit
     status = 125 if error else status
+    stdio.tell_what_was_dropped()
     stage.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 

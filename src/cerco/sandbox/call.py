@@ -106,7 +106,7 @@ def start(
     timeout = _timeout(options.get("timeout"), session.perimeter.timeout)
     if timeout and (ceiling := session.perimeter.ceiling) and ceiling.timeout:
         timeout = min(timeout, ceiling.timeout)
-    stdio = Stdio()
+    stdio = Stdio(session.perimeter.terminal)
     ends: list[int | None] = []
     try:
         for number, stream in enumerate(streams):

@@ -27,6 +27,7 @@ class Facts(NamedTuple):
     ceilings_limits: Mapping[str, float]
     policy_file: str | None  # what --policy named
     flags: Mapping[str, Any]  # as settings
+    terminal_grants: Sequence[str] = ()
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)

@@ -123,5 +123,5 @@ def policy_digest(perimeter: Perimeter) -> str:
     devices = [rule.path for rule in perimeter.devices]
     display = perimeter.display != "none" and perimeter.display
     banned, services = sorted(perimeter.deny_exec), perimeter.services
-    rest = filter(None, (perimeter.limits, banned, devices, display, services))
+    rest = filter(None, (perimeter.limits, banned, devices, display, services, perimeter.terminal))
     return digest(ascii((*parts, sorted(perimeter.env), *rest)))

@@ -2,7 +2,7 @@
 
 A command never gets the caller's descriptor. Through /proc/self/fd it could reopen a read-only
 file for writing, or write into the pipe that feeds the caller's shell; it could aim a socket
-elsewhere.
+elsewhere. Output is copied byte for byte, unless it goes to a terminal.
 """
 
 import _thread
@@ -10,8 +10,15 @@ import errno
 import os
 import sys
 import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from cerco.host.files import write_all
+from cerco.host.text import say
+from cerco.policy.settings import TERMINAL_GRANTS
+
+if TYPE_CHECKING:
+    from cerco.sandbox.escapes import EscapeFilter
 
 if sys.platform == "win32":
     from cerco.sandbox.windows import pipes as pipes
@@ -27,8 +34,10 @@ def seconds_until(deadline: float | None) -> float | None:
 class OutputRelay:
     """Copies a pipe to `destination`, or to nowhere, until its last writer closes it."""
 
-    def __init__(self, pipe: int, destination: int | None) -> None:
-        self._pipe = pipe
+    def __init__(
+        self, pipe: int, destination: int | None, escapes: "EscapeFilter | None" = None
+    ) -> None:
+        self._pipe, self._escapes = pipe, escapes
         try:
             self._destination = None if destination is None else os.dup(destination)
         except OSError:
@@ -45,9 +54,10 @@ class OutputRelay:
     def _copy(self) -> None:
         try:
             while chunk := self._take():
-                if self._destination is not None:
-                    write_all(self._destination, chunk)
+                self._deliver(self._escapes.feed(chunk) if self._escapes else chunk)
                 self._copied = self._taken
+            if self._escapes:
+                self._deliver(self._escapes.finish())
         except BrokenPipeError:
             pass  # closing our end passes the news on, as SIGPIPE
         except OSError as error:
@@ -60,6 +70,10 @@ class OutputRelay:
                 if self._destination is not None:
                     os.close(self._destination)
                 self._running.release()
+
+    def _deliver(self, data: bytes) -> None:
+        if self._destination is not None:
+            write_all(self._destination, data)
 
     def _take(self) -> bytes:
         """Under the lock, so that `flush` finds every byte either in the pipe or counted."""
@@ -100,7 +114,9 @@ class OutputRelay:
 class Stdio:
     """A command's three descriptors, and the relays behind them."""
 
-    def __init__(self) -> None:
+    def __init__(self, terminal_grants: Sequence[str]) -> None:
+        self._terminal_grants = terminal_grants
+        self._filters: list[EscapeFilter] = []
         self.fds: list[int | None] = []
         self._theirs: list[int] = []
         self._input: pipes.InputRelay | None = None
@@ -132,8 +148,23 @@ class Stdio:
             # One pipe for `2>&1` keeps the order of the lines.
             self.fds.append(self._outputs[same[0]][1])
         else:
-            relay = OutputRelay(self.add_pipe(), fd)
+            escapes = self.filter_for(fd) if os.isatty(fd) else None
+            relay = OutputRelay(self.add_pipe(), fd, escapes)
             self._outputs[fd] = (relay, self._theirs[-1])
+
+    def filter_for(self, terminal: int) -> "EscapeFilter":
+        from cerco.sandbox.escapes import EscapeFilter
+
+        self._filters.append(EscapeFilter(self._terminal_grants, os.device_encoding(terminal)))
+        return self._filters[-1]
+
+    def tell_what_was_dropped(self) -> None:
+        """Only what a grant of its own would allow, since the person may have missed it."""
+        for name in sorted({name for each in self._filters for name in each.lacked}):
+            say(
+                f"blocked an attempt to {TERMINAL_GRANTS[name]} through the terminal. To allow "
+                f'it: terminal = ["{name}"] under [ui]'
+            )
 
     def _hand_over(self, fd: int) -> None:
         self.fds.append(fd)

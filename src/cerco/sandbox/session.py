@@ -223,6 +223,7 @@ class Session:
             limits_of(perimeter.ceiling),
             absolute(options.policy) if isinstance(options.policy, str) else None,
             options.flags.settings._asdict() if options.flags else {},
+            perimeter.terminal,
         )
 
     def spawn(

@@ -21,6 +21,7 @@ class SingleStage:
     def __init__(self, session: Session, argv: Sequence[bytes], cwd: str) -> None:
         self._session, self._argv, self._cwd = session, argv, cwd
         self.timeout, self.terminal = session.perimeter.timeout, session.instance.terminal
+        self.terminal_grants: Sequence[str] = session.perimeter.terminal
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command:
         return self._session.spawn(self._argv, stdio, cwd=self._cwd, foreground=foreground)

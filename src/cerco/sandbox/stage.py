@@ -16,6 +16,7 @@ class Stage(Protocol):
 
     timeout: float | None
     terminal: int | None  # the master side of the command's
+    terminal_grants: Sequence[str]
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> Command: ...
 

@@ -8,7 +8,11 @@ import select
 import sys
 import termios
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cerco.sandbox.escapes import EscapeFilter
 
 if sys.platform == "win32":
     raise ImportError("this module needs a POSIX system")
@@ -29,7 +33,14 @@ class Terminal:
     In a pipeline it is left alone until the command needs it, because a pager may be using it.
     """
 
-    def __init__(self, master: int, is_terminal: list[bool], *, is_wanted: bool) -> None:
+    def __init__(
+        self,
+        master: int,
+        is_terminal: list[bool],
+        filter_for: "Callable[[int], EscapeFilter]",
+        *,
+        is_wanted: bool,
+    ) -> None:
         self.master, self.is_wanted = master, is_wanted
         self.is_hung_up = self.saw_suspend_key = self.saw_interrupt_key = False
         self._output = _reopen(next(fd for fd in (1, 2, 0) if is_terminal[fd]))
@@ -37,6 +48,11 @@ class Terminal:
         self._saved: list[object] | None = None
         self._typed = self._unshown = b""
         self._read = 0
+        self._filter_for = filter_for
+        self._escapes: EscapeFilter | None = None  # made at the first output
+        self._interjections: list[bytes] = []
+        self._wakeups, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
         self._modes: dict[bytes, bytes] = {}
         keys = termios.tcgetattr(self._output)[_CC]
         self._suspend_key, self._interrupt_key = keys[termios.VSUSP], keys[termios.VINTR]
@@ -117,13 +133,25 @@ class Terminal:
             with self._noticing_hangup():
                 termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type, unused-ignore]
 
-    def reset_modes(self) -> None:
-        changed = [mode for mode, state in self._modes.items() if state != _USUAL[mode]]
-        self._unshown += b"".join(b"\x1b[?" + mode + _USUAL[mode] for mode in changed)
+    def interject(self, sequence: bytes) -> None:
+        """Show a sequence of Cerco's own, after what is being written now. For any thread."""
+        self._interjections.append(sequence)
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b".")
+
+    def finish(self, seconds: float | None, *, resets_modes: bool) -> None:
+        self.drain(seconds)
+        last = self._escapes.finish() if self._escapes else b""
+        for mode, state in self._modes.items():
+            if resets_modes and state != _USUAL[mode]:
+                last += b"\x1b[?" + mode + _USUAL[mode]
+        if last:
+            self._unshown += last
+            self.drain(seconds)
 
     def interests(self) -> dict[int, int]:
         """What to poll for."""
-        wanted = {self.master: select.POLLOUT if self._typed else 0}
+        wanted = {self.master: select.POLLOUT if self._typed else 0, self._wakeups: select.POLLIN}
         if self._unshown:
             wanted[self._output] = select.POLLOUT
         else:
@@ -141,7 +169,9 @@ class Terminal:
         return False
 
     def pump(self, ready: dict[int, int]) -> None:
-        if self.master in ready or self._output in ready:
+        if self._wakeups in ready:
+            os.read(self._wakeups, 4096)
+        if self.master in ready or self._output in ready or self._interjections:
             self._show_output()
         has_keys = self._input is not None and ready.get(self._input, 0) & ~select.POLLOUT
         if has_keys and not self._typed and self._may_read():
@@ -173,7 +203,10 @@ class Terminal:
 
     def _show_output(self) -> bool:
         """Whether there was any. It never waits: a stalled terminal must not delay a timeout."""
+        read_before = self._read
         data, self._unshown = self._unshown or self._read_output(), b""
+        while self._interjections:
+            data += self._interjections.pop(0)
         if data:
             with self._noticing_hangup():
                 # Decided as it is written: the terminal may have been given back since it was read.
@@ -184,7 +217,7 @@ class Terminal:
                     self._unshown = data[os.write(self._output, data) :]
                 except BlockingIOError:
                     self._unshown = data
-        return bool(data)
+        return bool(data) or self._read > read_before
 
     def _read_output(self) -> bytes:
         try:
@@ -192,6 +225,8 @@ class Terminal:
         except OSError:
             return b""
         self._read += len(data)
+        self._escapes = self._escapes or self._filter_for(self._output)
+        data = self._escapes.feed(data)
         for modes, state in _MODE.findall(data):
             self._modes |= {mode: state for mode in modes.split(b";") if mode in _USUAL}
         return data

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.policy.ceiling import cut_warning
+from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import DISPLAYS, Settings, Source
 
 if TYPE_CHECKING:
@@ -48,6 +49,20 @@ def choose_display(
         problem = "neither DISPLAY nor WAYLAND_DISPLAY leads to a display on this machine"
         return Display("none", [], [f'ui.display "host" grants nothing: {problem}'])
     return Display(kind, [Source(label, settings)], [f"{label}: {HOST_EXPOSURE}"])
+
+
+def with_terminal(
+    perimeter: Perimeter, sources: Sequence[Source], ceiling: "CeilingFile | None"
+) -> Perimeter:
+    wanted = {name: source.label for source in sources for name in source.settings.terminal}
+    kept, warnings = set(wanted), list(perimeter.warnings)
+    if ceiling and "ui" in ceiling.named and "all" not in ceiling.source.settings.terminal:
+        most = set(ceiling.source.settings.terminal)
+        kept = most if "all" in wanted else kept & most
+        for name in sorted(wanted.keys() - kept):
+            grant = f'ui.terminal "{name}" ({wanted[name]})'
+            warnings.append(cut_warning(grant, ceiling.source.label, "it is left out"))
+    return perimeter._replace(terminal=tuple(sorted(kept)), warnings=tuple(warnings))
 
 
 def _host_settings(host: Host, disk: Disk) -> Settings:

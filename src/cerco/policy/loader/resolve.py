@@ -174,6 +174,10 @@ def load_perimeter(
         screen = next(filter(None, (each.screen for each in reversed(settings))), perimeter.screen)
         warnings = (*perimeter.warnings, *display.warnings)
         perimeter = perimeter._replace(display=display.kind, screen=screen, warnings=warnings)
+    if any(each.terminal for each in settings):
+        from cerco.policy.loader.display import with_terminal
+
+        perimeter = with_terminal(perimeter, sources, ceiling)
     if any(each.services for each in settings):
         from cerco.policy.loader.services import with_services
 

@@ -237,6 +237,7 @@ def first_grant(
         ("the credential", [each["env"] for each in settings.credentials]),
         ("process.devices", settings.devices),
         ("ui.display", {settings.display} - {None, "none"}),
+        ("ui.terminal", settings.terminal),
         ("changes.exclude", settings.exclude),
         ("changes.keep", filter(None, [settings.keep])),
         ("changes.max_size", filter(None, [settings.max_size])),

@@ -21,7 +21,8 @@ _HANDLED = (signal.SIGINT, signal.SIGBREAK)
 
 def run_attached(stage: Stage) -> Outcome:
     """Only for a program's main thread, as it takes over Ctrl-C and Ctrl-Break."""
-    stdio, event, watch = Stdio(), Event("exited"), _Watch(stage.timeout)
+    stdio = Stdio(stage.terminal_grants)
+    event, watch = Event("exited"), _Watch(stage.timeout)
     denials: list[Denial] = []
     error = None
     try:
@@ -39,6 +40,7 @@ def run_attached(stage: Stage) -> Outcome:
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     status = TIMEOUT_STATUS if watch.timed_out else exit_status(event.number)
     status, limit_hit = 125 if error else status, "timeout" if watch.timed_out else event.limit_hit
+    stdio.tell_what_was_dropped()
     stage.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, None, event.cpu_time, event.peak_memory)
 
