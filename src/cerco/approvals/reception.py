@@ -21,11 +21,16 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host.folders import Host
 from cerco.host.paths import as_written
 from cerco.host.text import printable, say
+from cerco.policy.network import WEB_PORTS
 from cerco.policy.perimeter import Perimeter
 
 ASK_SECONDS = 120
 _POLL_SECONDS = 0.1
 _MOST_ASKERS = 32
+_MOST_BLOCKED = 1000
+_HOLDING = "a connection is waiting"
+# Time alone makes a request expire, so the store is read this often even if nobody writes to it.
+_EXPIRY_SECONDS = 30
 
 
 class Context(NamedTuple):
@@ -42,12 +47,15 @@ class Context(NamedTuple):
     audit: Callable[..., None]
     on_request: Callback | None
     keeps_running: bool  # whether a next command can exist
+    # Tells the person of a request. The flag says whether a connection is held for the answer.
+    announce: Callable[[Request, bool], None] = lambda request, is_holding: None
 
 
 class _Open:
     """A request without an answer, and who waits for one."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request) -> None:
+        self.request = request
         self.tokens: collections.deque[str] = collections.deque(maxlen=_MOST_ASKERS)
         self.connections = 0
         self.answered = threading.Event()
@@ -60,7 +68,8 @@ class Reception:
         self._replies = Replies(context.shared_folder)
         # Apart, so that a flood cannot push out answers that have not been read yet.
         self._brush_offs = Replies(context.shared_folder)
-        self._rate = intake.RateLimit()
+        self._rate, self._blocked_rate = intake.RateLimit(), intake.RateLimit()
+        self._blocked: set[str] = set()  # targets whose repeats need no further thought
         self._lock = threading.RLock()
         self._wake = threading.Condition(self._lock)
         self._open: dict[str, _Open] = {}
@@ -86,7 +95,7 @@ class Reception:
         if judgement.outcome == "allowed":
             return None
         with self._lock:
-            request = self._submit(operation, target, why, judgement)
+            request = self._submit_asked(operation, target, why, judgement)
             return self._as_acted_on(request)._replace(asked_as=target)
 
     def look_up(self, identifier: str) -> Request | None:
@@ -110,11 +119,52 @@ class Reception:
             return Reply(
                 "yes", f"already allowed: {message.operation} {as_written(message.target)}"
             )
-        request = self._submit(message.operation, message.target, message.why, judgement)
+        request = self._submit_asked(message.operation, message.target, message.why, judgement)
         request = request._replace(asked_as=message.target)
         if waiting := self._open.get(request.id):
             waiting.tokens.append(message.token)
         return reply_for(self._as_acted_on(request))
+
+    def _submit_asked(
+        self, operation: Operation, asked: str, why: str, judgement: Judgement
+    ) -> Request:
+        """An agent usually asks for a host just after it was blocked, which has left a request
+        already. The person should see one request, with the agent's reason."""
+        blocked = [
+            each.request
+            for each in self._open.values()
+            if each.request.is_automatic and operation == "connect"
+        ]
+        if judgement.outcome != "askable" or judgement.target.startswith("/"):
+            blocked = []
+        for earlier in reversed(blocked):
+            if _covers(judgement.target, earlier.target):
+                judgement = judgement._replace(target=earlier.target, warnings=earlier.warnings)
+                break
+        request = self._submit(operation, asked, why or "no reason was given", judgement)
+        store = self._opened_store()
+        for earlier in blocked:
+            # A blocked look-up gave no port, and now the agent has named one.
+            if earlier.id != request.id and earlier.target == _host_of(request.target):
+                with store.transaction():
+                    intake.withdraw(store, earlier.id, f"request {request.id} took its place")
+        return request
+
+    def note_blocked(self, target: str) -> None:
+        """Leaves a request for a HOST[:PORT] that has been refused. Nothing waits for it."""
+        with self._lock, contextlib.suppress(CercoError, OSError):
+            if target in self._blocked or len(self._blocked) >= _MOST_BLOCKED:
+                return
+            self._blocked_rate.take()
+            judgement = judge(self._context.perimeter(), "connect", target)
+            is_asked_for = any(
+                _covers(each.request.target, judgement.target)
+                or _host_of(each.request.target) == judgement.target
+                for each in self._open.values()
+            )
+            if judgement.outcome == "askable" and not is_asked_for:
+                self._submit("connect", target, "", judgement)
+            self._blocked.add(target)
 
     def ask(self, target: str) -> bool:
         """Whether a blocked connection to HOST:PORT may go ahead. Waits for the answer."""
@@ -124,18 +174,12 @@ class Reception:
                 return judgement.outcome == "allowed"
             with self._lock:
                 self._rate.take()
-                request = self._submit("connect", target, "a connection is waiting", judgement)
+                request = self._submit("connect", target, _HOLDING, judgement)
                 if (waiting := self._open.get(request.id)) is None:
                     return False
                 waiting.connections += 1
-                is_first = waiting.connections == 1
         except (CercoError, OSError):
             return False
-        if is_first and self._context.on_request is None:
-            say(
-                f"a connection to {request.target} waits for you. In another terminal: "
-                f"cerco approve {request.id}, or cerco reject {request.id}"
-            )
         waiting.answered.wait(ASK_SECONDS)
         with self._lock:
             waiting.connections -= 1
@@ -182,11 +226,16 @@ class Reception:
         if judgement.outcome == "refused":
             draft = draft._replace(status="refused", decided_by="cerco", note=judgement.reason)
         request = intake.submit(store, draft, self._record_request)
-        if request.status == "pending" and request.id not in self._open:
-            self._open[request.id] = _Open()
-            self._wake.notify()
-            if context.on_request:
-                _in_background(self._consult, store, context.on_request, request)
+        if request.status != "pending":
+            return request
+        waiting = self._open.get(request.id)
+        is_new = waiting is None or waiting.request.why != request.why
+        self._open.setdefault(request.id, _Open(request)).request = request
+        self._wake.notify()
+        if is_new and context.on_request:
+            _in_background(self._consult, store, context.on_request, request)
+        elif is_new and intake.is_news(store, request):
+            context.announce(request, why == _HOLDING)
         return request
 
     def _record_request(self, request: Request) -> None:
@@ -221,19 +270,20 @@ class Reception:
 
     def _watch(self, store: Store) -> None:
         """Answers come from other processes, so the store is polled while any is awaited."""
+        last_seen = None
         while True:
             with self._lock:
                 if self._is_closed:
                     return
                 self._wake.wait(_POLL_SECONDS if self._open else None)
                 awaited = list(self._open.items())
-            for identifier, waiting in awaited:
-                try:
+            with contextlib.suppress(CercoError):
+                seen = (store.revision(), awaited, time.monotonic() // _EXPIRY_SECONDS)
+                for identifier, waiting in awaited if seen != last_seen else ():
                     request = store.get(identifier)
-                except CercoError:
-                    break
-                if request is None or request.status != "pending":
-                    self._settle(store, identifier, request, waiting)
+                    if request is None or request.status != "pending":
+                        self._settle(store, identifier, request, waiting)
+                last_seen = seen
 
     def _settle(
         self, store: Store, identifier: str, request: Request | None, waiting: _Open
@@ -246,6 +296,7 @@ class Reception:
             request, reply = None, reply._replace(words=f"not granted: {error} {CARRY_ON}")
         with self._lock:
             self._open.pop(identifier, None)
+            self._blocked.clear()  # a host that was approved once can be blocked anew
             if request:
                 reply = reply_for(request)
                 waiting.lets_through = request.effect in ("connection", "now")
@@ -272,6 +323,17 @@ class Reception:
             return "now" if self._context.apply(grant) else "next command", ""
         except CercoError as error:
             return "next run", str(error).rstrip(".")
+
+
+def _host_of(target: str) -> str:
+    """A HOST[:PORT] without its port. A path is left as it is."""
+    host, _, port = target.rpartition(":")
+    return host if port.isdigit() and not target.startswith("/") else target
+
+
+def _covers(wide: str, narrow: str) -> bool:
+    """Whether a grant of one HOST[:PORT] includes another."""
+    return narrow in (wide, *(f"{wide}:{port}" for port in WEB_PORTS))
 
 
 def _in_background(work: Callable[..., None], *arguments: object) -> None:

@@ -16,7 +16,7 @@ class Request(NamedTuple):
     id: str
     operation: Operation
     target: str  # as the host resolved it
-    why: str  # the agent's words, made printable
+    why: str  # the agent's words, made printable; empty if it was blocked and did not ask
     asked_as: str  # the target as the agent wrote it
     warnings: tuple[str, ...]
     workspace: str
@@ -37,6 +37,11 @@ class Request(NamedTuple):
     @property
     def grant(self) -> Grant:
         return Grant(self.operation, self.target, self.scope or "once")
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether it stands for a blocked connection, about which the agent has said nothing."""
+        return not self.why
 
 
 def with_written_paths(request: Request) -> Request:

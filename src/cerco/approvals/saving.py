@@ -21,5 +21,5 @@ def save(host: Host, request: Request) -> None:
         raise PolicyError(f"{printable(request.target)} has become a link. Check it.")
     grant, home = request.grant, fs.path.realpath(host.folders.home)
     value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
-    comment = printable(f"request {request.id}: {request.why[:100]}")
+    comment = printable(f"request {request.id}: {request.why[:100] or 'it was blocked'}")
     save_rules(request.policy_file, [(grant.policy_key, value, comment)], request.workspace, host)

@@ -109,8 +109,22 @@ class Store:
         found = map(_from_row, rows)
         return [each for each in found if each.status == wanted.get("status", each.status)]
 
+    def pending(self) -> list[Request]:
+        """Those that wait, oldest first, without reading the many that do not."""
+        rows = self._execute(
+            f"SELECT {_COLUMNS} FROM requests WHERE status = 'pending' AND expires > ? "
+            "ORDER BY created",
+            time.time(),
+        )
+        return list(map(_from_row, rows))
+
     def get(self, identifier: str) -> Request | None:
         return next(iter(self.find(id=printable(identifier))), None)
+
+    def revision(self) -> tuple[int, int]:
+        """Differs after any process has written, and is far cheaper than reading requests."""
+        with self._guarded():
+            return self._execute("PRAGMA data_version")[0][0], self._db.total_changes
 
     def put(self, request: Request) -> Request:
         marks = ", ".join("?" * len(request))

@@ -42,6 +42,7 @@ _GROUPS = {
     },
     "Requests and the log": {
         "request": "from inside a sandbox, ask a person for more access",
+        "watch": "see the sandboxes live, and answer a request with one key",
         "requests": "list the requests that wait for you",
         "approve": "grant a request",
         "reject": "refuse a request",

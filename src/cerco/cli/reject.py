@@ -1,14 +1,11 @@
 """Refuse a request. The same sandbox gets the same answer if it asks again."""
 
 import argparse
-import functools
 
-from cerco.approvals import decisions, wire
+from cerco.approvals import answering
 from cerco.cli import printing
-from cerco.cli.requests import record_decision, store_with
-from cerco.host.folders import user_name
+from cerco.cli.requests import store_with
 from cerco.host.paths import as_written
-from cerco.host.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     with store_with(arguments.id) as store:
-        record = functools.partial(record_decision, store.host)
-        note = printable(arguments.why[: wire.LONGEST_WHY])
-        request = decisions.reject(store, arguments.id, note, user_name(), record)
+        request = answering.reject(store, arguments.id, arguments.why)
     printing.line(f"Rejected {request.id}: {request.operation} {as_written(request.target)}")
     return 0

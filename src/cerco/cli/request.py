@@ -51,8 +51,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if reply.answer == "waiting":
         words = (
             f"no answer yet to request {reply.id}, so the access is still denied. The request "
-            f"stays open: tell the user, who can run `cerco approve {reply.id}` outside the "
-            "sandbox. Meanwhile carry on without it."
+            f"stays open: tell the user, who can answer in `cerco watch`, or run "
+            f"`cerco approve {reply.id}`, outside the sandbox. Meanwhile carry on without it."
         )
     os.write(1, printable(words).encode("utf-8", "backslashreplace") + b"\n")
     return 0 if reply.answer == "yes" else 1

@@ -1,20 +1,16 @@
 """List the requests for more access that wait for your answer, from all your sandboxes."""
 
 import argparse
-import contextlib
-import datetime
 
-from cerco.activity.audit import AuditLog
 from cerco.approvals import places
-from cerco.approvals.decisions import decision_fields
 from cerco.approvals.presence import is_present
 from cerco.approvals.request import Request, with_written_paths
+from cerco.approvals.showing import details_of, moment, subject_of
 from cerco.approvals.store import Store
 from cerco.cli import printing
 from cerco.errors import UsageError
 from cerco.host import fs
 from cerco.host.folders import Host
-from cerco.host.paths import as_written
 from cerco.host.text import quoted
 
 
@@ -35,6 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         printing.line(
             "Answer with: cerco approve ID [--once | --sandbox | --save], cerco reject ID"
         )
+        printing.line("Or with one key, in `cerco watch`.")
     else:
         printing.line("No request is waiting.")
     return 0
@@ -65,44 +62,13 @@ def store_with(identifier: str) -> Store:
     return Store(host)
 
 
-def record_decision(host: Host, request: Request) -> None:
-    with contextlib.closing(AuditLog(host.state_folder)) as log:
-        log.append(
-            "decision",
-            run=request.run,
-            workspace=request.workspace,
-            agent=request.agent,
-            policy=request.policy,
-            **decision_fields(request),
-        )
-
-
 def show(request: Request, host: Host) -> None:
-    """The agent's own words come last and in quotes, so that they cannot pose as Cerco's."""
-    is_bare_host = request.grant.is_network and not request.target.rpartition(":")[2].isdigit()
-    ports = " (ports 80 and 443)" if is_bare_host and request.status != "refused" else ""
-    printing.line(f"{request.id}  {request.operation} {as_written(request.target)}{ports}")
-    rows = [("warning", warning) for warning in request.warnings]
-    if request.asked_as != request.target:
-        rows.append(("asked as", request.asked_as))
-    life = "running" if is_present(host, request.run) else "ended"
-    rows += [("workspace", request.workspace), ("run", f"{request.run} ({life})")]
-    if request.agent:
-        rows.append(("agent", request.agent))
-    repeats = f", {request.times} times" if request.times > 1 else ""
-    rows.append(("asked", _moment(request.created) + repeats))
-    if request.status != "pending":
-        details = (request.scope, request.decided_by and f"by {request.decided_by}", request.note)
-        rows.append(("status", ", ".join(filter(None, (request.status, *details)))))
-    printing.table([*rows, ("it says", f'"{" ".join(request.why.split())}"')])
-
-
-def _moment(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+    printing.line(f"{request.id}  {subject_of(request)}")
+    printing.table(details_of(request, is_running=is_present(host, request.run)))
 
 
 def _as_data(request: Request, host: Host) -> dict[str, object]:
-    moments = {"created": _moment(request.created), "expires": _moment(request.expires)}
+    moments = {"created": moment(request.created), "expires": moment(request.expires)}
     return {
         **with_written_paths(request)._asdict(),
         **moments,

@@ -1,0 +1,198 @@
+"""The screen of `cerco watch`, as lines of styled text.
+
+Every piece of text becomes part of a line through `_fitted` or `_wrapped`, which make it printable.
+None is ever read as markup.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from prompt_toolkit.utils import get_cwidth
+
+from cerco.approvals.showing import details_of, subject_of
+from cerco.host.paths import abbreviate, as_written
+from cerco.host.text import printable
+from cerco.watch.cursor import Waiting
+from cerco.watch.progress import Progress
+from cerco.watch.sandboxes import Refusal, Sandbox
+
+BOLD, DIM, SELECTED = "bold", "fg:ansibrightblack", "reverse"
+ALARM, CAUTION = "bold fg:ansired", "fg:ansiyellow"
+
+_LABEL = 13  # columns, before the value of a detail
+_MOST_ROWS = 6  # of the list of requests
+
+
+class Line(NamedTuple):
+    style: str
+    text: str
+
+
+class Scene(NamedTuple):
+    home: str
+    waiting: Sequence[Waiting]
+    selected: Waiting | None
+    sandboxes: Sequence[Sandbox]
+    progress: Mapping[str, Progress]
+    message: Line
+    is_ready: bool  # whether a key would answer
+
+
+class Picture(NamedTuple):
+    lines: list[Line]
+    is_whole: bool  # whether the selected request's target and warnings are all in it
+
+
+def draw(scene: Scene, width: int, height: int) -> Picture:
+    if width <= 2 * _LABEL:
+        return Picture([Line("", "Too narrow")], False)
+    width -= 1  # some terminals wrap as soon as the last column is written
+    top = [Line(BOLD, _title(scene)), Line("", "")]
+    message = _wrapped(scene.message.text, width)[:3]
+    bottom = [*(Line(scene.message.style, text) for text in message), _keys(scene)]
+    # The message's place is kept free, so that one does not push a request off the screen.
+    room = height - len(top) - 4
+    requests, needed = _requests(scene, width, room)
+    is_whole = needed <= room
+    if not is_whole:
+        bottom[-1] = Line(ALARM, "This request does not fit. Enlarge the window, or press n or q.")
+    lines = [*top, *requests[: max(room, 0)]]
+    lines += _sandboxes(scene, height - len(lines) - len(bottom))
+    lines += [Line("", "")] * (height - len(lines) - len(bottom))
+    return Picture([Line(s, _fitted(text, width)) for s, text in (*lines, *bottom)], is_whole)
+
+
+def _title(scene: Scene) -> str:
+    running, waiting = len(scene.sandboxes), len(scene.waiting)
+    sandboxes = "1 sandbox is" if running == 1 else f"{running} sandboxes are"
+    requests = "1 request waits" if waiting == 1 else f"{waiting} requests wait"
+    return f"cerco watch: {sandboxes} running, and {requests}"
+
+
+def _keys(scene: Scene) -> Line:
+    if scene.selected is None:
+        return Line(DIM, "q quit")
+    if not scene.is_ready:
+        return Line(DIM, "Read the request first...   up/down choose   q quit")
+    request, is_running = scene.selected
+    once = "o one connection" if request.grant.is_network else "o once"
+    keys = [once, "s this sandbox"] if is_running else ["o the next run"]
+    keys += ["g for good"] if request.policy_file else []
+    return Line(BOLD, "  ".join([*keys, "n reject", "up/down choose", "q quit"]))
+
+
+def _requests(scene: Scene, width: int, room: int) -> tuple[list[Line], int]:
+    """The lines, and how many of them a person must see before answering."""
+    if scene.selected is None:
+        return [], min(room, 0)
+    request, is_running = scene.selected
+    rows = [("grants", subject_of(request))]
+    rows += details_of(request._replace(asked_as=request.target), is_running=is_running)
+    details, essential = [], 0
+    for label, value in rows:
+        style = {"grants": BOLD, "warning": ALARM}.get(label, "")
+        if label in ("run", "asked"):
+            continue  # the list and the sandboxes say as much
+        for number, text in enumerate(_wrapped(value, width - _LABEL)):
+            details.append(Line(style, f"  {'' if number else label}".ljust(_LABEL) + text))
+        if label in ("grants", "warning", "workspace"):
+            essential = len(details)
+    most = max(1, min(_MOST_ROWS, room - essential - 3))
+    first = max(0, scene.waiting.index(scene.selected) - most + 1)
+    listed = [_row(each, scene) for each in scene.waiting[first : first + most]]
+    if unlisted := len(scene.waiting) - len(listed):
+        listed.append(Line(DIM, f"  and {unlisted} more"))
+    return [*listed, Line("", ""), *details, Line("", "")], len(listed) + 1 + essential
+
+
+def _row(waiting: Waiting, scene: Scene) -> Line:
+    request, is_selected = waiting.request, waiting == scene.selected
+    state = "ended" if not waiting.is_running else "blocked" if request.is_automatic else "asks"
+    mark = "!" if request.warnings else " "
+    target = _short(request.target, "\0", scene.home)
+    text = f"{request.id} {_age(request.created):>4}  {state:7} {mark} {request.operation} {target}"
+    style = SELECTED if is_selected else "" if waiting.is_running else DIM
+    return Line(style, f"{'>' if is_selected else ' '} {text}")
+
+
+def _sandboxes(scene: Scene, room: int) -> list[Line]:
+    """They share the room. The one whose request is selected comes first."""
+    if room <= 0:
+        return []
+    if not scene.sandboxes:
+        return [Line(DIM, "No sandbox is running. Start one with `cerco run -- COMMAND`.")]
+    asking = scene.selected.request.run if scene.selected else None
+    sandboxes = sorted(scene.sandboxes, key=lambda each: each.run != asking)
+    lines: list[Line] = []
+    for number, sandbox in enumerate(sandboxes):
+        rest, left = len(sandboxes) - number, room - len(lines)
+        if left == 1 < rest:
+            return [*lines, Line(DIM, f"and {rest} more sandboxes")]
+        lines += _sandbox(sandbox, scene, max(1, left // rest))
+    return lines
+
+
+def _sandbox(sandbox: Sandbox, scene: Scene, room: int) -> list[Line]:
+    progress = scene.progress.get(sandbox.run, Progress())
+    place = _short(sandbox.workspace, "\0", scene.home) or sandbox.run
+    words = (place, _age(sandbox.started), sandbox.agent, sandbox.command or "no command yet")
+    review = " (under review)" if progress.is_review else ""
+    counts = f"  refused: {sandbox.refused}   changes{review}: {progress.summary or 'none'}"
+    held = [
+        Line(
+            CAUTION, f"  held      {_short(path, sandbox.workspace, scene.home)}: see `cerco diff`"
+        )
+        for path in progress.held
+    ]
+    changes = [
+        Line(CAUTION, f"  {each.status:9} {each.path} ({each.warning})")
+        if each.warning
+        else Line("", f"  {each.status:9} {each.path}")
+        for each in progress.changes
+    ]
+    changes, spare = [*held, *changes], max(0, room - 3)
+    shown = max(spare - len(changes), (spare + 1) // 2)
+    refusals = [_refusal(each, sandbox, scene.home) for each in sandbox.refusals[::-1][:shown]]
+    lines = [Line(BOLD, "  ".join(filter(None, words))), Line(DIM, counts), *refusals]
+    return [*lines, *changes[: spare - len(refusals)], Line("", "")][:room]
+
+
+def _refusal(refusal: Refusal, sandbox: Sandbox, home: str) -> Line:
+    denial, moment = refusal.denial, time.strftime("%H:%M:%S", time.localtime(refusal.time))
+    words = denial._replace(suggestion=None) if denial.blocked else denial
+    target = _short(denial.target, sandbox.workspace, home)
+    return Line(CAUTION, f"  {moment}  {words.describe(target)}")
+
+
+def _short(target: str, workspace: str, home: str) -> str:
+    return as_written(abbreviate(target, workspace, home)) if target.startswith("/") else target
+
+
+def _age(since: float) -> str:
+    seconds = max(0, int(time.time() - since))
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= length:
+            return f"{seconds // length}{unit}"
+    return f"{seconds}s"
+
+
+def _fitted(text: str, width: int) -> str:
+    """A sandbox chooses the length, so no more is looked at than could be shown."""
+    if len(_wrapped(text[: width + 1], width)) == 1 and len(text) <= width:
+        return printable(text)
+    return _wrapped(text[:width], width - 3)[0] + "..."
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Broken anywhere, and with no space dropped, since a path must be shown exactly."""
+    lines, used = [""], 0
+    for character in printable(text):
+        # One that takes no column could otherwise be piled up without limit.
+        columns = max(1, get_cwidth(character))
+        if used + columns > width:
+            lines.append("")
+            used = 0
+        lines[-1] += character
+        used += columns
+    return lines

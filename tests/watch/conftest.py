@@ -1,0 +1,1 @@
+from approvals.conftest import office  # noqa: F401
