@@ -19,6 +19,7 @@ from desk import KVM, LIBRARIES, SCRATCH, Account, Desk
 collect_ignore = ["wine"]  # scripts/test-wine runs these
 
 os.environ["CERCO_KVM"] = KVM
+os.environ["CERCO_NOTIFY"] = "off"  # no test may reach the desktop of whoever runs it
 
 BACKENDS = ("bubblewrap", "landlock")
 USERS = ("root", "nobody") if os.getuid() == 0 else ("user",)

@@ -71,6 +71,7 @@ class Desk:
             "PATH": "/usr/local/bin:/usr/bin:/bin",
             "LANG": "C.UTF-8",
             "CERCO_KVM": KVM,
+            "CERCO_NOTIFY": "off",
         }
         self.env |= {name: os.environ[name] for name in ("CERCO_BWRAP",) if name in os.environ}
         self._processes = []

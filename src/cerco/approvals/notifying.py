@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 
 from cerco.approvals.request import Request
+from cerco.host import interjections
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.paths import as_written, name_of
@@ -31,13 +32,9 @@ _SERVICE = "org.freedesktop.Notifications"
 
 
 class Notifier:
-    def __init__(
-        self,
-        host: Host,
-        perimeter: Callable[[], Perimeter],
-        to_terminal: Callable[[bytes], None],
-    ) -> None:
-        self._environ, self._perimeter, self._to_terminal = host.environ, perimeter, to_terminal
+    def __init__(self, host: Host, perimeter: Callable[[], Perimeter], *, rings: bool) -> None:
+        """`rings` says whether the terminal may stand in for a desktop."""
+        self._environ, self._perimeter, self._rings = host.environ, perimeter, rings
         self._next_for = {True: 0.0, False: 0.0}  # by whether the request is automatic
 
     def notify(self, request: Request) -> None:
@@ -79,8 +76,8 @@ class Notifier:
 
     def _ring(self, text: str) -> None:
         """OSC 9 is a notification in many terminals, and the others at least know the bell."""
-        if self._environ.get("TERM", "dumb") != "dumb":
-            self._to_terminal(f"\x1b]9;Cerco: {text}\x07\x07".encode())
+        if self._rings and self._environ.get("TERM", "dumb") != "dumb":
+            interjections.interject(f"\x1b]9;Cerco: {text}\x07\x07".encode())
 
     def _desktop_variables(self) -> dict[str, str]:
         """No other is passed, since some name folders from which a program loads code."""

@@ -12,6 +12,7 @@ from cerco.approvals import decisions, intake, wire
 from cerco.approvals.grant import SCOPES, Operation
 from cerco.approvals.grant import Grant as Grant
 from cerco.approvals.judge import Judgement, judge
+from cerco.approvals.notifying import Notifier
 from cerco.approvals.presence import Presence
 from cerco.approvals.replies import CARRY_ON, Replies, reply_for
 from cerco.approvals.request import Callback, Effect, Request, with_written_paths
@@ -47,8 +48,8 @@ class Context(NamedTuple):
     audit: Callable[..., None]
     on_request: Callback | None
     keeps_running: bool  # whether a next command can exist
-    # Tells the person of a request. The flag says whether a connection is held for the answer.
-    announce: Callable[[Request, bool], None] = lambda request, is_holding: None
+    say: Callable[[str], None] = say  # on standard error, if that spoils no command's screen
+    has_terminal: bool = False  # whether this process's terminal, if any, is Cerco's to write to
 
 
 class _Open:
@@ -70,6 +71,7 @@ class Reception:
         self._brush_offs = Replies(context.shared_folder)
         self._rate, self._blocked_rate = intake.RateLimit(), intake.RateLimit()
         self._blocked: set[str] = set()  # targets whose repeats need no further thought
+        self._notifier = Notifier(context.host, context.perimeter, rings=context.has_terminal)
         self._lock = threading.RLock()
         self._wake = threading.Condition(self._lock)
         self._open: dict[str, _Open] = {}
@@ -235,7 +237,12 @@ class Reception:
         if is_new and context.on_request:
             _in_background(self._consult, store, context.on_request, request)
         elif is_new and intake.is_news(store, request):
-            context.announce(request, why == _HOLDING)
+            self._notifier.notify(request)
+            if why == _HOLDING:
+                context.say(
+                    f"a connection to {request.target} waits for you. In another terminal, run "
+                    f"`cerco watch` or `cerco approve {request.id}`."
+                )
         return request
 
     def _record_request(self, request: Request) -> None:

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     head_start: HeadStart | None = None
     may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
     tells_at_once: bool = False  # say on standard error what is held while a command runs
+    has_person: bool = True  # whether a blocked host becomes a request
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
 
     def check(self) -> None:

@@ -77,7 +77,7 @@ class Session:
         self._reception: Reception | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._recorder.record, self._receive, self._ask, [], self._tell)
+        wiring = Wiring(host, self._record, self._receive, self._ask, [], self._tell)
         self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
         self._lookout = self._post_lookout()
         try:
@@ -335,9 +335,27 @@ class Session:
     def _tell(self, denial: Denial) -> None:
         self._recorder.log([denial])
         if self._options.tells_at_once:
-            say(f"held a change to {self.perimeter.short(denial.target)} for you; see `cerco diff`")
-            if os.isatty(2):
-                os.write(2, b"\r")  # the terminal may be in raw mode
+            shown = self.perimeter.short(denial.target)
+            self._say_meanwhile(f"held a change to {shown} for you; see `cerco diff`")
+
+    def _say_meanwhile(self, message: str) -> None:
+        from cerco.sandbox.telling import say_meanwhile
+
+        say_meanwhile(message, self.instance.terminal)
+
+    def _record(self, denial: Denial) -> None:
+        self._recorder.record(denial)
+        is_host = denial.kind == "network" and denial.operation in ("connect", "resolve")
+        if is_host and denial.blocked and self._asks_for_blocked_hosts():
+            self.reception().note_blocked(denial.target)
+
+    def _asks_for_blocked_hosts(self) -> bool:
+        """With `ask` the connection has made a request already. A callback hears only of what was
+        asked for, and within another sandbox no person could answer."""
+        options = self._options
+        is_left_to_others = options.ask or options.on_request or self._host.is_sandboxed
+        is_open = self._has_run and not self.is_closed
+        return options.has_person and not is_left_to_others and is_open and self.has_proxy
 
     def _receive(self, line: bytes) -> None:
         self.reception().receive(line)
@@ -364,6 +382,8 @@ class Session:
                     audit=self._recorder.audit,
                     on_request=options.on_request,
                     keeps_running=options.keeps_running,
+                    say=self._say_meanwhile,
+                    has_terminal=options.tells_at_once,
                 )
                 self._reception = Reception(context)
             return self._reception

@@ -165,6 +165,7 @@ class _Trial:
             Source("doctor", settings),
             backend=self._backend,
             accept_weaker=RULES,
+            has_person=False,
             checkpoint=False,
         )
         with record.on_trial(self._host):
