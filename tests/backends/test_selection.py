@@ -54,7 +54,7 @@ def test_nothing_runs_when_no_backend_works(desk):
     assert "cerco doctor" in result.stderr
     doctor = desk.cerco("doctor")
     assert doctor.returncode == 1
-    assert "lsm=" in doctor.stdout
+    assert doctor.stdout.startswith("No backend works") and "lsm=" in doctor.stdout
 
 
 def test_helper_is_never_taken_from_a_writable_folder(bubblewrap_desk):
@@ -137,6 +137,19 @@ def test_doctor_catches_a_bubblewrap_that_leaves_the_network_open(bubblewrap_des
     result = d.cerco("doctor")
     assert result.returncode == 1
     assert re.search(r"network +FAILED +NOT BLOCKED", result.stdout)
+    assert (
+        result.stdout.startswith("Do not rely on bubblewrap") and "works here" not in result.stdout
+    )
+
+
+def test_doctor_leads_with_its_verdict_and_lists_the_gaps_of_the_backend_in_use(desk):
+    desk.env["CERCO_BWRAP"] = str(desk.root / "missing")
+    verdict, _, details = desk.cerco("doctor").stdout.partition("\n\n")
+    works, weaker, counts = verdict.split("\n")
+    assert works == "Cerco works here. `cerco run` uses landlock." and "bubblewrap" in weaker
+    assert f", {len(re.findall(' partial ', details))} in part" in counts
+    assert " enforced " not in details
+    assert re.search("files.write +enforced +blocked", desk.cerco("doctor", "--all").stdout)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """`cerco init`."""
 
+import contextlib
 import re
 
 import pytest
 
 from cerco import Policy
+from screen import Screen
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,29 @@ def test_init_offers_the_toolchains_registries_but_opens_no_network(desk):
     desk.cerco("init")
     assert '# registries = ["pip", "cargo", "maven"]' in (desk.ws / "cerco.toml").read_text()
     assert re.search(r"Network .*\n +none", desk.cerco("policy", "show").stdout)
+
+
+def project_with_pip_and_cargo(desk):
+    """Cargo has never been used, so its registry is not known."""
+    desk.env["PIP_INDEX_URL"] = "https://mirror.test/simple"
+    for name in ("services/api/pyproject.toml", "Cargo.toml", "node_modules/a/package.json"):
+        desk.write(name)
+
+
+@pytest.mark.parametrize(("answer", "status"), [("y\n", 0), ("\n", 1), ("\x04", 1)])
+def test_on_a_terminal_init_asks_about_each_registry_that_it_finds(desk, answer, status):
+    project_with_pip_and_cargo(desk)
+    with contextlib.closing(Screen(desk, desk.command("init"))) as screen:
+        assert "mirror.test" in screen.expect("Allow that?")
+        screen.type(answer)
+        assert screen.status() == 0
+        assert "cargo, but its registry was not found" in screen.unread
+    assert "node" not in (desk.ws / "cerco.toml").read_text()
+    assert desk.cerco("explain", "connect", "mirror.test:443").returncode == status
+
+
+def test_without_a_terminal_init_names_the_flag_and_takes_it(desk):
+    project_with_pip_and_cargo(desk)
+    assert desk.cerco("init", "--registry", "cargo").returncode == 125
+    assert "--registry cargo -- " in desk.cerco("init", "--registry", "pip").stdout
+    assert desk.cerco("explain", "connect", "mirror.test:443").returncode == 0

@@ -165,8 +165,15 @@ def test_published_port_is_reachable_from_the_host_until_the_run_ends(any_desk, 
     process = d.background(script, *policy(d, publish=[port]))
     assert wait_until(lambda: page() == b"hello\n")
     if d.backend == "bubblewrap":
-        taken = d.cerco("run", *policy(d, publish=[port]), "--", "true")
+        taken = d.cerco("run", f"--publish={port}", "--", "true")
         assert (taken.returncode, f"cannot publish port {port}" in taken.stderr) == (125, True)
+        second = d.background(script, *policy(d, publish=[port]))
+        first_port, port = port, int(second.stderr.readline().rpartition("is at localhost:")[2])
+        assert wait_until(lambda: page() == b"hello\n")
+        second.communicate("go\n")
+        assert (page(), second.returncode) == (None, 0)
+        port = first_port
+        assert page() == b"hello\n"
     process.communicate("go\n")
     assert page() is None
 

@@ -160,4 +160,4 @@ def test_doctor_names_a_backend_that_works_only_on_request(here, monkeypatch, ca
     for found, words in (([refused], "nothing will run"), ([refused, proved], "--backend wsl")):
         monkeypatch.setattr(module, "examine_backends", found.copy)
         assert module.execute(parser.parse_args([])) == 1
-        assert words in capsys.readouterr().out.splitlines()[-1]
+        assert words in capsys.readouterr().out.splitlines()[0]

@@ -6,6 +6,7 @@ and no probe contradicts what it claims, and 1 otherwise."""
 import argparse
 import platform
 import sys
+from collections.abc import Iterator
 
 from cerco.backends.coverage import RULES
 from cerco.backends.registry import EXPERIMENTAL, NAMES, native_to
@@ -16,6 +17,7 @@ from cerco.version import __version__
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="list every rule of every backend")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--policy", metavar="FILE", help="judge writable paths by this policy")
     add_workspace(parser)
@@ -42,24 +44,52 @@ def execute(arguments: argparse.Namespace) -> int:
             }
         )
         return 0 if is_ok else 1
-    printing.line(f"Cerco {__version__} on {system}")
-    for each in backends:
-        _show(each)
-    printing.line()
-    elsewhere = [name for name in EXPERIMENTAL if name not in native_to(sys.platform)]
-    printing.line(f"For other systems, and experimental: {', '.join(elsewhere)}.")
+    for line in _verdict(backends, first if chosen else None):
+        printing.line(line)
     for warning in warnings:
         printing.line(f"Warning: {warning}")
-    if not all(each.is_sound for each in backends):
-        printing.line("A probe contradicts what its backend claims. Do not rely on that backend.")
-    named = [each.name for each in backends if each.will_run and each.name not in NAMES]
-    if chosen:
-        printing.line(f"`cerco run` uses {chosen}.")
-    elif named:
-        printing.line(f"`cerco run` works only with --backend {' or '.join(named)}.")
+    printing.line()
+    printing.line(f"Cerco {__version__} on {system}")
+    for each in backends:
+        _show(each, _worth_showing(each, is_chosen=each is first, shows_all=arguments.all))
+    printing.line()
+    if arguments.all:
+        elsewhere = [name for name in EXPERIMENTAL if name not in native_to(sys.platform)]
+        printing.line(f"For other systems, and experimental: {', '.join(elsewhere)}.")
     else:
-        printing.line("No backend works; nothing will run.")
+        printing.line("To see every rule and its probe: cerco doctor --all")
     return 0 if is_ok else 1
+
+
+def _verdict(backends: list[BackendHealth], chosen: BackendHealth | None) -> Iterator[str]:
+    for each in backends:
+        if not each.is_sound:
+            yield f"Do not rely on {each.name}: it FAILED the probe of {', '.join(each.failures)}."
+    if chosen is None:
+        if named := [each.name for each in backends if each.will_run and each.name not in NAMES]:
+            yield f"`cerco run` works only with --backend {' or '.join(named)}."
+        else:
+            yield "No backend works; nothing will run. The reasons and fixes are below."
+        return
+    if not chosen.is_sound:
+        yield f"`cerco run` uses {chosen.name}."
+        return
+    yield f"Cerco works here. `cerco run` uses {chosen.name}."
+    for better in backends[: backends.index(chosen)]:
+        yield f"The stronger {better.name} backend is not available; see below."
+    levels = [each.claimed.level for each in chosen.findings.values()]
+    rest = f"{levels.count('partial')} in part"
+    rest += f", {levels.count('none')} not at all" if "none" in levels else ""
+    yield f"It enforces {levels.count('enforced')} of {len(levels)} rules in full, {rest}."
+
+
+def _worth_showing(health: BackendHealth, *, is_chosen: bool, shows_all: bool) -> list[str]:
+    """By default, what failed, and the gaps of the backend that is used."""
+    return [
+        name
+        for name, each in health.findings.items()
+        if shows_all or name in health.failures or (is_chosen and each.claimed.level != "enforced")
+    ]
 
 
 def _as_data(health: BackendHealth) -> dict[str, object]:
@@ -76,13 +106,13 @@ def _as_data(health: BackendHealth) -> dict[str, object]:
     }
 
 
-def _show(health: BackendHealth) -> None:
+def _show(health: BackendHealth, rules: list[str]) -> None:
     printing.line()
     title = f"{health.name} (experimental)" if health.is_experimental else health.name
     printing.line(f"{title}: {'' if health.findings else 'not available: '}{health.detail}")
     for number, text in enumerate(health.fix.split("\n") if health.fix else ()):
         printing.line(f"    {text}" if number else f"  {text}")
-    if health.findings:
+    if rules:
         rows = [
             (
                 name,
@@ -91,6 +121,7 @@ def _show(health: BackendHealth) -> None:
                 each.claimed.gap or RULES[name],
             )
             for name, each in health.findings.items()
+            if name in rules
         ]
         printing.table([("rule", "coverage", "probe", ""), *rows])
         if not health.will_run:

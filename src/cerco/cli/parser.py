@@ -78,7 +78,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
     workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
     passed, values = _variables(arguments.env)
     settings = Settings(
-        extends=_chosen("preset", arguments.preset, PRESETS),
+        extends=chosen_names("preset", arguments.preset, PRESETS),
         write=[meanings(path, workspace)[0] for path in arguments.write],
         read=[meanings(path, workspace)[0] for path in arguments.read],
         deny=[meaning for path in arguments.deny for meaning in meanings(path, workspace)],
@@ -86,7 +86,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
         env_pass=passed,
         env_set=values,
         allow_hosts=arguments.allow_host,
-        registries=_chosen("registry", arguments.registry, REGISTRIES),
+        registries=chosen_names("registry", arguments.registry, REGISTRIES),
         publish=list(map(_port, _split(arguments.publish))),
     )
     return Source("the command line", settings) if any(settings) else None
@@ -96,7 +96,7 @@ def _split(values: list[str]) -> list[str]:
     return list(dict.fromkeys(word.strip() for value in values for word in value.split(",")))
 
 
-def _chosen(kind: str, values: list[str], choices: Collection[str]) -> list[str]:
+def chosen_names(kind: str, values: list[str], choices: Collection[str]) -> list[str]:
     names = _split(values)
     for name in names:
         if name not in choices:

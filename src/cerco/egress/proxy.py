@@ -1,6 +1,7 @@
 """One sandbox's way out: what it is given at the start, and the listeners that serve it."""
 
 import contextlib
+import errno
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +49,8 @@ class Proxy:
         dialler = Dialler(network, CompanyProxies(environ), roots, appeal=appeal)
         self._services = Services(dialler, vault, authority, None, record)
         self._listeners = Listeners()
+        # For each published port that is taken on the host, the one that leads to it instead.
+        self.moved_ports: dict[int, int] = {}
         self._port: int | None = None
         self._entrances: Entrances | None = None
 
@@ -148,17 +151,21 @@ class Proxy:
         return port
 
     def _publish(self, port: int, make_socket: MakeSocket) -> None:
-        def listen(index: int) -> None:
-            address = LOCALHOST[index]
-            listener = bound(socket.socket(family_of(address)), address, port)
+        def listen(address: Address, on_host: int) -> int:
+            listener = bound(socket.socket(family_of(address)), address, on_host)
             self._listeners.accept(listener, lambda visitor: Visit(visitor, port, make_socket))
+            return int(listener.getsockname()[1])
 
         try:
-            listen(0)
+            try:
+                listen(LOCALHOST[0], port)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                self.moved_ports[port] = listen(LOCALHOST[0], 0)
         except OSError as error:
             raise SandboxError(
-                f"cannot publish port {port} on the host ({error.strerror}). Stop what is using "
-                "it, or publish another."
+                f"cannot publish port {port} on the host ({error.strerror}). Publish another."
             ) from None
         with contextlib.suppress(OSError):  # the host may have no IPv6
-            listen(1)
+            listen(LOCALHOST[1], self.moved_ports.get(port, port))

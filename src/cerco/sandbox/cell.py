@@ -16,6 +16,7 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC
+from cerco.policy.settings import Source
 from cerco.sandbox.options import Options
 from cerco.sandbox.recording import policy_digest
 
@@ -203,6 +204,24 @@ class Cell:
         if not (self._broker and self._broker.receive(line)):
             self._wiring.receive(line)
 
+    def _tell_of_moved_ports(self) -> None:
+        """A policy file serves every run in a project, and only one of them can have its port.
+
+        Whoever names a port for this one sandbox is about to connect to it, and must not reach
+        another server there.
+        """
+        given = (self._options.flags, self._options.policy)
+        own = [each.settings for each in given if isinstance(each, Source) and not each.file]
+        for port, other in (self._networking.moved_ports if self._networking else {}).items():
+            if any(port in each.publish for each in own):
+                raise SandboxError(
+                    f"cannot publish port {port}, which is in use on the host. Stop what is using "
+                    "it, or publish another."
+                )
+            self.warnings.append(
+                f"port {port} is in use on the host, so this sandbox's is at localhost:{other}"
+            )
+
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         self._networking = None  # a backend that was tried earlier may have left its own
@@ -234,6 +253,7 @@ class Cell:
             undo.callback(instance.close)
             env = dict(instance.env)
             added = self._networking.attach(instance) if self._networking else {}
+            self._tell_of_moved_ports()
             if sys.platform == "linux" and self.backend == "bubblewrap" and not self._networking:
                 from cerco.sandbox.standby import Standby
 

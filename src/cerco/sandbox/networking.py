@@ -82,6 +82,10 @@ class Networking:
         self._proxy.start()
         return self._proxy.variables(instance.files_folder)
 
+    @property
+    def moved_ports(self) -> Mapping[int, int]:
+        return self._proxy.moved_ports if self._proxy else {}
+
     def allow(self, target: str, *, once: bool) -> None:
         """With `once` this only listens; `hosts_for_once` says whether the connection may go on."""
         assert self._proxy is not None
