@@ -7,9 +7,12 @@ import shutil
 
 import pytest
 
-from cerco.backends import registry
+from cerco.backends import coverage, registry
 from cerco.backends.linux import seccomp
 from cerco.backends.linux.remedies import namespace_remedy
+from cerco.cli import command_named
+from cerco.doctor.checkup import BackendHealth
+from cerco.sandbox.probes.findings import Finding
 
 
 def fake_bubblewrap(desk, path):
@@ -136,10 +139,21 @@ def test_doctor_catches_a_bubblewrap_that_leaves_the_network_open(bubblewrap_des
     d.env["CERCO_BWRAP"] = str(d.root / "bwrap")
     result = d.cerco("doctor")
     assert result.returncode == 1
-    assert re.search(r"network +FAILED +NOT BLOCKED", result.stdout)
-    assert (
-        result.stdout.startswith("Do not rely on bubblewrap") and "works here" not in result.stdout
+    assert result.stdout.startswith("`cerco run` works only with --backend landlock")
+    assert re.search("bubblewrap: .*shares the host's network", result.stdout)
+    assert d.cerco("run", "--", "true").returncode == 125
+
+
+def test_doctor_says_first_that_a_probe_contradicts_a_claim(here, monkeypatch, capsys):
+    module, parser = command_named("doctor")
+    found = {"network": Finding(coverage.ENFORCED, "NOT BLOCKED")}
+    monkeypatch.setattr(
+        module, "examine_backends", [BackendHealth("landlock", "", None, found)].copy
     )
+    assert module.execute(parser.parse_args([])) == 1
+    shown = capsys.readouterr().out
+    assert shown.startswith("Do not rely on landlock") and "works here" not in shown
+    assert re.search(r"network +FAILED +NOT BLOCKED", shown)
 
 
 def test_doctor_leads_with_its_verdict_and_lists_the_gaps_of_the_backend_in_use(desk):

@@ -27,7 +27,8 @@ def execute(arguments: argparse.Namespace) -> int:
     warnings = workspace_warnings(arguments.workspace, arguments.policy)
     backends = list(examine_backends())
     # A backend that fails its proof is refused, and no weaker one is tried in its place.
-    first = next((each for each in backends if each.findings and each.name in NAMES), None)
+    present = (each for each in backends if each.findings or each.is_broken)
+    first = next((each for each in present if each.name in NAMES), None)
     chosen = first.name if first and first.will_run else None
     is_ok = chosen is not None and all(each.is_sound for each in backends)
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
@@ -66,8 +67,8 @@ def _verdict(backends: list[BackendHealth], chosen: BackendHealth | None) -> Ite
         if not each.is_sound:
             yield f"Do not rely on {each.name}: it FAILED the probe of {', '.join(each.failures)}."
     if chosen is None:
-        if named := [each.name for each in backends if each.will_run and each.name not in NAMES]:
-            yield f"`cerco run` works only with --backend {' or '.join(named)}."
+        if named := [each.name for each in backends if each.will_run]:
+            yield f"`cerco run` works only with --backend {' or '.join(named)}; see below."
         else:
             yield "No backend works; nothing will run. The reasons and fixes are below."
         return

@@ -23,6 +23,7 @@ class BackendHealth(NamedTuple):
     detail: str  # what was found, or what is wrong
     fix: str | None
     findings: Mapping[str, Finding]  # empty if it cannot run
+    is_broken: bool = False  # it is there but fails, so `cerco run` tries no other in its place
 
     @property
     def is_experimental(self) -> bool:
@@ -53,7 +54,7 @@ def examine_backends() -> Iterator[BackendHealth]:
         except UnavailableError as error:
             yield BackendHealth(name, error.problem, error.fix, {})
         except CercoError as error:
-            yield BackendHealth(name, str(error), None, {})
+            yield BackendHealth(name, str(error), None, {}, is_broken=True)
 
 
 def workspace_warnings(named: str, policy: str | None) -> list[str]:
