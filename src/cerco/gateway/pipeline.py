@@ -69,8 +69,9 @@ class Pipeline:
 
     def route(self, trail: Trail) -> str:
         """Layers 1 and 2, for an authenticated caller. Gives the agent."""
-        self.tenant.check()
-        trail.passed.add("tenant")
+        if "tenant" not in trail.passed:
+            self.tenant.check()
+            trail.passed.add("tenant")
         trail.agent = self.router.agent_for(trail.caller)
         trail.passed.add("route")
         return trail.agent

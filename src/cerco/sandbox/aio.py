@@ -5,7 +5,6 @@ import contextlib
 import inspect
 import io
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
@@ -19,6 +18,7 @@ from cerco.sandbox.execution import Execution
 from cerco.sandbox.job import Job
 from cerco.sandbox.result import Result
 from cerco.sandbox.sync import Path, Sandbox, checked
+from cerco.sandbox.threads import in_thread
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback, Request, Verdict
@@ -137,7 +137,7 @@ class AsyncSandbox:
             raise SandboxError("the sandbox was closed. Start a new one.")
         if self._starting is None:
             callback = self._callback_for(asyncio.get_running_loop())
-            self._starting = _in_thread(lambda: self._create(callback))
+            self._starting = in_thread(lambda: self._create(callback))
         if self._starting.done():
             return self._starting.result()
         return await asyncio.wrap_future(self._starting)
@@ -201,16 +201,16 @@ class AsyncSandbox:
 
     async def checkpoint(self) -> "Checkpoint":
         """See `Sandbox.checkpoint`. The methods of what it returns block."""
-        return await asyncio.wrap_future(_in_thread((await self._start()).checkpoint))
+        return await asyncio.wrap_future(in_thread((await self._start()).checkpoint))
 
     async def changes(self) -> "Changes":
         """See `Sandbox.changes`."""
         sandbox = self._started if self._is_closed else await self._start()
-        return await asyncio.wrap_future(_in_thread(sandbox.changes))
+        return await asyncio.wrap_future(in_thread(sandbox.changes))
 
     async def screenshot(self) -> bytes:
         """See `Sandbox.screenshot`."""
-        return await asyncio.wrap_future(_in_thread((await self._start()).screenshot))
+        return await asyncio.wrap_future(in_thread((await self._start()).screenshot))
 
     async def close(self) -> None:
         self._is_closed = True
@@ -220,7 +220,7 @@ class AsyncSandbox:
                 if not starting.exception():
                     starting.result().close()
 
-            await asyncio.wrap_future(_in_thread(close_once_started))
+            await asyncio.wrap_future(in_thread(close_once_started))
             for unanswered in list(self._answering):
                 unanswered.cancel()
 
@@ -238,7 +238,7 @@ class AsyncSandbox:
 
 async def until_done(finish: Callable[[], Value], cancel: Callable[[], None]) -> Value:
     """Waits for a command that has started, and ends it if the task is cancelled."""
-    finishing = _in_thread(finish)
+    finishing = in_thread(finish)
     try:
         return await asyncio.wrap_future(finishing)
     except asyncio.CancelledError:
@@ -246,21 +246,6 @@ async def until_done(finish: Callable[[], Value], cancel: Callable[[], None]) ->
         with contextlib.suppress(SandboxError):
             await asyncio.wrap_future(finishing)
         raise
-
-
-def _in_thread(work: Callable[[], Value]) -> Future[Value]:
-    """A thread each: the loop's executor has so few that commands would wait for one another."""
-    future: Future[Value] = Future()
-    future.set_running_or_notify_cancel()
-
-    def settle() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=settle, name="cerco-async", daemon=True).start()
-    return future
 
 
 if sys.platform == "win32":

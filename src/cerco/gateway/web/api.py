@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.responses import StreamingResponse
 
 from cerco.gateway import jsontext
@@ -26,17 +26,23 @@ _STREAM_SECONDS = 60  # then the caller connects again, and so proves who it is 
 _DRAFT_INTERVAL = 0.05
 
 
-def session_routes(gateway: Gateway, door: Door) -> APIRouter:
-    router, pipeline = APIRouter(prefix="/v1/sessions", tags=["sessions"]), gateway.pipeline
-
-    @router.post("/{id}/tools/{name}", **documented(body=Json, path=("id", "name")))
+def add_tool_calls(app: FastAPI, gateway: Gateway, door: Door) -> None:
     async def call_tool(request: Request) -> Response:
         """The body is the tool's arguments. With an Idempotency-Key, a write runs at most once."""
-        # As parameters, FastAPI would validate these, at a twentieth of the whole call's cost.
-        id, name = request.path_params["id"], request.path_params["name"]
+        session, name = request.path_params["id"], request.path_params["name"]
         async with door.bearer(request, "call", name) as trail:
-            call = Call(id, name, await door.json(request), _idempotency_key(request))
-            return as_json(await pipeline.call(trail, call))
+            call = Call(session, name, await door.json(request), _idempotency_key(request))
+            return as_json(await gateway.pipeline.call(trail, call))
+
+    # FastAPI's handling would be a tenth of a call's cost. So the plain route serves it, and the
+    # second only describes it.
+    path = "/v1/sessions/{id}/tools/{name}"
+    app.add_route(path, call_tool, ["POST"])
+    app.post(path, tags=["sessions"], **documented(body=Json, path=("id", "name")))(call_tool)
+
+
+def session_routes(gateway: Gateway, door: Door) -> APIRouter:
+    router, pipeline = APIRouter(prefix="/v1/sessions", tags=["sessions"]), gateway.pipeline
 
     @router.post("", **documented(shapes.Session, shapes.NewSession))
     async def open_session(request: Request) -> Response:

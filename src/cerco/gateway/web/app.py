@@ -43,6 +43,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
+    api.add_tool_calls(app, gateway, door)
     app.include_router(api.session_routes(gateway, door))
     app.include_router(api_operators.operator_routes(gateway, door))
     app.include_router(webhook_routes(gateway, door))

@@ -249,6 +249,14 @@ class Guard:
             return False
         return not self._watch.has_stirred and self._judged.is_at_rest
 
+    @property
+    def _has_nothing_to_do(self) -> bool:
+        """A server keeps hundreds of idle sandboxes, whose rounds would slow its calls.
+
+        It is read without the lock, since a wrong answer only waits for the next round.
+        """
+        return not (self._is_busy or self._due or self._untold) and self._is_quiet
+
     def _set_alarms(self) -> None:
         """Only for a second command, and only while no process can have a file open already."""
         if self._judged and self._watch and self._begun and not self._is_busy:
@@ -268,6 +276,9 @@ class Guard:
                 poll.register(watch.fd, select.POLLIN)
             wait = 0.0
             while stop not in (ready := dict(poll.poll(wait * 1000))):
+                if not ready and self._has_nothing_to_do:
+                    wait = _IDLE_SECONDS
+                    continue
                 with self._lock:
                     self._take_events()
                     has_more = self._watch_folders(watch)
@@ -311,7 +322,7 @@ class Guard:
 
     @property
     def _is_lively(self) -> bool:
-        return self._is_busy or not self._begun
+        return (self._is_busy or not self._begun) and not self._is_quiet
 
     def _take_events(self) -> None:
         events = self._read_events()
