@@ -4,6 +4,7 @@ Every piece of text becomes part of a line through `_fitted` or `_wrapped`, whic
 None is ever read as markup.
 """
 
+import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -21,6 +22,7 @@ BOLD, DIM, SELECTED = "bold", "fg:ansibrightblack", "reverse"
 ALARM, CAUTION = "bold fg:ansired", "fg:ansiyellow"
 
 _LABEL = 13  # columns, before the value of a detail
+_LEAST_HEIGHT = 8
 _MOST_ROWS = 6  # of the list of requests
 
 
@@ -45,11 +47,11 @@ class Picture(NamedTuple):
 
 
 def draw(scene: Scene, width: int, height: int) -> Picture:
-    if width <= 2 * _LABEL:
-        return Picture([Line("", "Too narrow")], False)
+    if width <= 2 * _LABEL or height < _LEAST_HEIGHT:
+        return Picture([Line("", "The window is too small"[:width])], False)
     width -= 1  # some terminals wrap as soon as the last column is written
     top = [Line(BOLD, _title(scene)), Line("", "")]
-    message = _wrapped(scene.message.text, width)[:3]
+    message = textwrap.wrap(printable(scene.message.text), width, max_lines=3, placeholder="...")
     bottom = [*(Line(scene.message.style, text) for text in message), _keys(scene)]
     # The message's place is kept free, so that one does not push a request off the screen.
     room = height - len(top) - 4
@@ -57,7 +59,7 @@ def draw(scene: Scene, width: int, height: int) -> Picture:
     is_whole = needed <= room
     if not is_whole:
         bottom[-1] = Line(ALARM, "This request does not fit. Enlarge the window, or press n or q.")
-    lines = [*top, *requests[: max(room, 0)]]
+    lines = [*top, *requests[:room]]
     lines += _sandboxes(scene, height - len(lines) - len(bottom))
     lines += [Line("", "")] * (height - len(lines) - len(bottom))
     return Picture([Line(s, _fitted(text, width)) for s, text in (*lines, *bottom)], is_whole)
@@ -85,7 +87,7 @@ def _keys(scene: Scene) -> Line:
 def _requests(scene: Scene, width: int, room: int) -> tuple[list[Line], int]:
     """The lines, and how many of them a person must see before answering."""
     if scene.selected is None:
-        return [], min(room, 0)
+        return [], 0
     request, is_running = scene.selected
     rows = [("grants", subject_of(request))]
     rows += details_of(request._replace(asked_as=request.target), is_running=is_running)
@@ -124,13 +126,15 @@ def _sandboxes(scene: Scene, room: int) -> list[Line]:
         return [Line(DIM, "No sandbox is running. Start one with `cerco run -- COMMAND`.")]
     asking = scene.selected.request.run if scene.selected else None
     sandboxes = sorted(scene.sandboxes, key=lambda each: each.run != asking)
-    lines: list[Line] = []
-    for number, sandbox in enumerate(sandboxes):
-        rest, left = len(sandboxes) - number, room - len(lines)
-        if left == 1 < rest:
-            return [*lines, Line(DIM, f"and {rest} more sandboxes")]
-        lines += _sandbox(sandbox, scene, max(1, left // rest))
-    return lines
+    if len(sandboxes) > room:
+        titles = [_sandbox(each, scene, 1)[0] for each in sandboxes[: room - 1]]
+        return [*titles, Line(DIM, f"and {len(sandboxes) - len(titles)} more sandboxes")]
+    blocks = {each.run: _sandbox(each, scene, room) for each in sandboxes}
+    # The shortest first, so that what they leave goes to the others.
+    for number, sandbox in enumerate(sorted(sandboxes, key=lambda each: len(blocks[each.run]))):
+        blocks[sandbox.run] = _sandbox(sandbox, scene, room // (len(sandboxes) - number))
+        room -= len(blocks[sandbox.run])
+    return [line for block in blocks.values() for line in block]
 
 
 def _sandbox(sandbox: Sandbox, scene: Scene, room: int) -> list[Line]:
