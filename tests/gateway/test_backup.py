@@ -77,6 +77,27 @@ def test_a_restore_after_the_disk_is_lost_assumes_the_worst(gateway, office):
     assert keys[2] == keys[0] != keys[1]
 
 
+def test_links_among_the_agents_files_come_back_as_links(gateway, office):
+    links = ("agents/.notes", "agents/billing/README.md", "agents/billing/files/more.md")
+    for link in links:
+        (office.folder / link).symlink_to("elsewhere")
+    office.token("approver")
+    file, folder = office.desk.root / "backup", office.desk.home / "restored"
+    assert gateway("backup", office.folder, file)[0] == 0
+    assert "file first" in gateway("restore", office.folder, file)[1]
+    assert gateway("restore", file, folder)[0] == 0
+    assert [str((folder / link).readlink()) for link in links] == ["elsewhere"] * 3
+
+
+def test_a_restore_counts_no_request_of_someone_who_is_forgotten(gateway, office):
+    office.start().visitor("billing-user").call("refund", order="1", amount=99)
+    office.stop()
+    gateway("backup", office.folder, file := office.desk.root / "backup")
+    gateway("forget", office.folder, "--sender", "billing-user")
+    assert "outcome unknown" not in gateway("restore", file, office.folder)[1]
+    assert "outcome unknown': 1" in gateway("restore", file, office.desk.home / "new")[1]
+
+
 def test_a_file_that_is_no_whole_backup_changes_nothing(gateway, office):
     office.token("approver")
     gateway("backup", office.folder, good := office.desk.root / "good")

@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 import time
+from functools import partial
 
 import pytest
 from websockets.sync.server import serve
@@ -211,6 +212,20 @@ def test_a_reply_waits_as_long_as_it_is_told_and_outlasts_a_restart(office):
     office.sql("UPDATE outbox SET due = 0")
     slack.heard("101", "second")
     assert slack.posts("101")[1:] == ["heard 101: first", "heard 101: second"]
+
+
+def test_slacks_errors_that_come_with_status_200_lose_and_repeat_no_reply(office):
+    slack = finance(office, Slack)
+    office.start()
+    for sender, error, state in (
+        ("101", "service_unavailable", "queued"),
+        ("102", "internal_error", "unconfirmed"),
+        ("103", "channel_not_found", "undelivered"),
+    ):
+        office.world.routes[slack.reply_path] = answering({"ok": False, "error": error})
+        slack.deliver("hello", sender=sender)
+        sql = "SELECT 1 FROM outbox WHERE instr(address, ?) AND instr(problem, ?) AND state = ?"
+        assert wait_until(partial(office.sql, sql, sender, error, state))
 
 
 def test_whatsapps_failed_statuses_retry_hold_or_end_a_reply(office):

@@ -55,6 +55,7 @@ def test_a_write_or_reply_in_flight_is_reported_and_not_repeated(company):
     assert (len(company.received("/shop/ship")), len(slack.replies())) == (2, 1)
     states = company.sql("SELECT state FROM turns ORDER BY id")
     assert states == [{"state": "done"}, {"state": "unconfirmed"}]
+    assert company.metric('cerco_writes_total{agent="billing",outcome="unknown",tool="ship"}') == 2
 
 
 def test_kills_under_load(company):

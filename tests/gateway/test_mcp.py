@@ -67,7 +67,7 @@ def test_the_official_client_passes_the_same_layers(office, mode):
         assert refused.is_error and refused.structured_content["denied"]["code"] == "not_granted"
         asked = await client.call_tool("refund", {"order": "1", "amount": 99})
         approver.post(f"/v1/approvals/{asked.structured_content['approval']['id']}/approve")
-        assert not (await client.call_tool("refund", {"order": "1", "amount": 99})).is_error
+        assert not (await client.call_tool("refund", {"order": "1", "amount": 99.0})).is_error
         append, key = {"argv": ["sh", "-c", "echo >> log; wc -l < log"]}, "cerco/idempotency-key"
         counts = [await client.call_tool("run", append, meta={key: each}) for each in "aab"]
         assert [int(each.structured_content["stdout"]) for each in counts] == [1, 1, 2]

@@ -82,6 +82,50 @@ def test_a_write_in_doubt_is_held_back_and_then_repeated_under_the_same_key(offi
     assert doubted == repeated != another
 
 
+def test_a_declined_repeat_does_not_say_that_the_write_in_doubt_was_not_done(office):
+    add_model(office)
+    office.connect_payments()
+    user = office.start().visitor("billing-user")
+    unknown = 'cerco_writes_total{agent="billing",outcome="unknown",tool="refund"}'
+    assert f"{unknown} 0" in office.http.get("/metrics").text
+    for status in (500, 409):
+        office.world.routes[REFUNDS] = answering({"error": "refunded already"}, status)
+        answer = user.say(do(refund("1"))).json()
+        assert "may or may not" in answer["notice"]
+        office.sql("UPDATE writes SET doubted = doubted - 600")
+    assert "refunded already" in answer["reply"] and office.metric(unknown) == 2
+    assert "declined" in user.say(do(refund("another"))).json()["notice"]
+
+
+def test_20_and_20_point_0_are_one_payment(office):
+    add_model(office)
+    office.connect_payments()
+    office.world.routes[REFUNDS] = answering({})
+    user, approver = office.start().visitor("billing-user"), office.visitor("approver")
+    answer = user.say(do(refund("1", 20.0), refund("1", 20), refund("1", 20.5))).json()
+    assert [each["arguments"]["amount"] for each in answer["actions"]] == [20, 20.5]
+    assert "of 20 EUR" in answer["notice"] and len(keys(office)) == 2
+
+    # An earlier version stored a request as the model wrote it.
+    user.say(do(refund("2", 99.0)))
+    office.sql("UPDATE approvals SET arguments = replace(arguments, '99', '99.0')")
+    approver.post(f"/v1/approvals/{office.pending()}/approve")
+    assert wait_until(lambda: "Done" in (user.history()[-1]["notice"] or ""))
+    assert len(keys(office)) == 3
+
+
+def test_a_receipt_keeps_right_to_left_text_apart_however_long_it_is(office):
+    add_model(office)
+    office.edit(
+        "agents/billing/agent.toml",
+        tools={"refund": {"schema": {"properties": {"order": {"maxLength": 200}}}}},
+    )
+    user = office.start().visitor("billing-user")
+    for order, shown in (("שלום", "שלום"), ("ש" * 100, "ש" * 80 + "...")):
+        notice = user.say(do(refund(order))).json()["notice"]
+        assert notice == f"Done: refund of 20 EUR on order \u2068{shown}\u2069."
+
+
 def test_a_write_made_before_a_stop_is_reported_even_if_the_turn_cannot_go_on(office):
     add_model(office)
     office.connect_payments()

@@ -138,8 +138,8 @@ class Gateway:
 
     def _recover(self) -> None:
         pipeline = self.pipeline
-        for part in (pipeline.audit, pipeline.journal, pipeline.approvals, self._outbox):
-            part.recover()
+        pipeline.recover()
+        self._outbox.recover()
         for turn in self.inbox.recover():
             if session := pipeline.sessions.find(turn.session):
                 self.runner.conclude(turn, session)

@@ -78,9 +78,13 @@ class Audit:
         """
         return self._chain.append(self._beginning(trail) | self._ending(trail, "started"))
 
-    def recover(self) -> None:
-        for row in self._database.all("SELECT * FROM audit WHERE outcome = 'started'"):
-            self._chain.amend(dict(row), outcome="interrupted")
+    def recover(self) -> list[Row]:
+        """Gives the calls that were under way."""
+        sql = "SELECT * FROM audit WHERE outcome = 'started'"
+        rows: list[Row] = [dict(row) for row in self._database.all(sql)]
+        for row in rows:
+            self._chain.amend(row, outcome="interrupted")
+        return rows
 
     def forget_before(self, moment: float) -> bool:
         """Says whether to call again. Nobody can push a known caller's rows out."""

@@ -92,11 +92,15 @@ class Journal:
             reason = "this very call has succeeded in this turn, so it is not made again."
             raise Refusal("tool", "already_done", reason, 409)
 
+    def key_in_doubt(self, write: Write) -> str | None:
+        """What was sent with an earlier attempt at this write, if that may have succeeded."""
+        doubt = None if write.is_callers else self._doubt(write)
+        return doubt["sent_key"] if doubt else None
+
     def begin(self, write: Write, approval: str | None) -> str:
         """Gives the key for the external system, which is the same for whatever may be a repeat."""
-        doubt = None if write.is_callers else self._doubt(write)
-        if doubt and doubt["sent_key"]:
-            sent_key = str(doubt["sent_key"])
+        if doubted := self.key_in_doubt(write):
+            sent_key = doubted
         elif write.is_callers:
             sent_key = key_for(write.session, write.key, write.digest)
         else:

@@ -32,6 +32,16 @@ def canonical(value: Any) -> str:
     return msgspec.json.encode(value, order="sorted").decode()
 
 
+def with_whole_numbers(value: Any) -> Any:
+    """For a model's arguments. It writes 20 or 20.0 as it pleases, and a repeat must be noticed."""
+    if isinstance(value, dict):
+        return {name: with_whole_numbers(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [with_whole_numbers(each) for each in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
 def parse_own(text: str) -> Any:
     """What `canonical` wrote, which may wrap a value of the deepest kind."""
     return msgspec.json.decode(text)

@@ -52,9 +52,16 @@ def runs(text: str, *, is_exact: bool) -> Iterator[tuple[str, bool]]:
 
 def exactly(value: Any) -> str:
     """An argument as one line of plain text, for a chat."""
+    return isolated(one_line(value))
+
+
+def one_line(value: Any) -> str:
     written = json.dumps(value, ensure_ascii=False)
-    line = "".join(piece for piece, _ in runs(written, is_exact=True))
-    # Isolated, its right-to-left letters cannot rearrange what stands around it.
+    return "".join(piece for piece, _ in runs(written, is_exact=True))
+
+
+def isolated(line: str) -> str:
+    """So that its right-to-left letters cannot rearrange what stands around it."""
     return f"\u2068{line}\u2069" if has_right_to_left(line) else line
 
 

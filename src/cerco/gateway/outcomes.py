@@ -58,7 +58,7 @@ def _label(config: Config, agent: str, name: str, arguments: Json) -> str:
 
 def _short(value: object) -> str:
     """On one line, so that an argument cannot pass for another receipt."""
-    text = legible.exactly(value)
-    if isinstance(value, str) and text.startswith('"'):
+    text = legible.one_line(value)
+    if isinstance(value, str):
         text = text[1:-1]
-    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+    return legible.isolated(text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "...")

@@ -22,7 +22,7 @@ from cerco.gateway.layers.tool import Tool, Toolbox
 from cerco.gateway.layers.workspace import Memory, Workspace
 from cerco.gateway.metrics import Metrics
 from cerco.gateway.outbound import Outbound
-from cerco.gateway.refusal import Json, Refusal
+from cerco.gateway.refusal import Json, Refusal, outcome_unknown
 from cerco.gateway.tools import command
 from cerco.gateway.tools.builtin import BUILT_INS, Means, describe_result
 from cerco.gateway.tools.upstream import Upstreams
@@ -66,6 +66,18 @@ class Pipeline:
         config = self.current.config
         self.router = Router(config.settings)
         self.toolboxes = {name: Toolbox(agent.settings) for name, agent in config.agents.items()}
+        # Prometheus sees no increase in a series that begins at 1, so no alert would fire.
+        for agent, tool in self._outward_writes():
+            self._metrics.writes.labels(agent, tool, "unknown")
+
+    def recover(self) -> None:
+        """Whatever was under way when the gateway last stopped is now in doubt."""
+        writes = self._outward_writes()
+        for entry in self.audit.recover():
+            if (call := (entry["agent"], entry["target"])) in writes:
+                self._metrics.writes.labels(*call, "unknown").inc()
+        self.journal.recover()
+        self.approvals.recover()
 
     def route(self, trail: Trail) -> str:
         """Layers 1 and 2, for an authenticated caller. Gives the agent."""
@@ -142,6 +154,14 @@ class Pipeline:
         else:
             self.pauses.resume(agent)
 
+    def _outward_writes(self) -> set[tuple[str, str]]:
+        return {
+            (agent, name)
+            for agent, toolbox in self.toolboxes.items()
+            for name, tool in toolbox.tools.items()
+            if tool.is_outward_write
+        }
+
     def _check_still_open(self, trail: Trail, session: Session) -> None:
         try:
             self.sessions.check(trail.caller, session.agent, session.id)
@@ -204,6 +224,8 @@ class Pipeline:
             approval = self.approvals.require(
                 trail.caller, session, tool.name, call.arguments, call.turn
             )
+        if write and self.journal.key_in_doubt(write):
+            work = partial(_repeat, work)
         with self.database.transaction(synced=bool(write or approval)):
             if approval:
                 self.approvals.use(approval)
@@ -240,6 +262,16 @@ def _check_path(workspace: Workspace, tool: Tool | None, arguments: Any) -> None
     path = arguments.get("path") if isinstance(arguments, dict) else None
     if tool and tool.name in ("read_file", "write_file", "send_file") and isinstance(path, str):
         workspace.check_path(path, is_write=tool.name == "write_file")
+
+
+async def _repeat(work: Work, key: str | None) -> Json:
+    """A service may decline a repeat just because the first attempt succeeded."""
+    result = await work(key)
+    outcome, detail = outcomes.of_result(result)
+    if outcome == "declined":
+        cause = f"an earlier attempt was cut short, and the service declines this one ({detail})"
+        raise outcome_unknown("external", cause)
+    return result
 
 
 async def _run(lease: Lease, argv: list[str], env: dict[str, str], key: str | None) -> Json:

@@ -22,7 +22,13 @@ from cerco.gateway.refusal import Json, Refusal
 _SIGNATURE_LIFETIME = 300
 _DOMAINS = ("slack.com", "slack-gov.com")
 _MENTION = re.compile(r"<@(\w+)(?:\|[^>]*)?>")
-_CREDENTIAL_ERRORS = ("invalid_auth", "token_revoked", "token_expired")
+# Slack's errors after which a post is sent again, with the gateway's code for each.
+_PASSING = {
+    **dict.fromkeys(("ratelimited", "rate_limited"), "rate_limited"),
+    **dict.fromkeys(("invalid_auth", "token_revoked", "token_expired"), "unauthorized"),
+    "service_unavailable": "unavailable",
+}
+_MAY_HAVE_POSTED = ("internal_error", "fatal_error")
 
 
 class _Bot(Struct):
@@ -261,9 +267,7 @@ def _accepted(reply: Reply) -> Reply:
     """Slack refuses with status 200."""
     if reply.field("ok") is True:
         return reply
-    refusal = service.refused("Slack", reply)
-    if reply.field("error") == "ratelimited":
-        refusal.code = "rate_limited"
-    elif reply.field("error") in _CREDENTIAL_ERRORS:
-        refusal.code = "unauthorized"
+    refusal, error = service.refused("Slack", reply), str(reply.field("error"))
+    refusal.code = _PASSING.get(error, refusal.code)
+    refusal.may_have_run = error in _MAY_HAVE_POSTED
     raise refusal

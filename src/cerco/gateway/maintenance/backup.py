@@ -169,10 +169,12 @@ def _read_manifest(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Manifes
 def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
     above, _, name = member.name.rpartition("/")
     parts = member.name.split("/")
+    # Where a link among the agents would do harm, the configuration's own check refuses it.
+    may_be_link = len(parts) > (1 if parts[0] == "agents" else 3)
     if (
         parts[0] not in _PARTS
         or {"", ".", ".."} & set(parts)
-        or (member.issym() and len(parts) < 4)
+        or (member.issym() and not may_be_link)
     ):
         raise ValueError(f"{member.name} does not belong in a data folder")
     with open_folder(above, create=True, root=root) as parent:

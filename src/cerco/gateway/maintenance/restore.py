@@ -45,6 +45,8 @@ class Restored(NamedTuple):
 def restore(file: Path, folder: Path) -> Restored:
     """A folder that has a configuration keeps it and its secrets, and gets only the state."""
     check_place(folder)
+    if file.is_dir() or folder.is_file():
+        raise StateError("name the backup's file first, and then the data folder.")
     has_configuration = (folder / SETTINGS_FILE).exists()
     if not has_configuration and folder.exists() and {x.name for x in folder.glob("*")} - {"state"}:
         raise StateError(
@@ -82,11 +84,15 @@ def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bo
                 _take_over(database)
             else:
                 database.run("UPDATE owner SET amnesia_until = ?", int(time.time()))
-            tokens, approvals = _assume_the_worst(database, knows)
+            tokens, closed = _assume_the_worst(database, knows)
             when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.time))
             note(chain, "restore", f"the backup of {when}")
         for session in forget_again(database, chain, manifest.time):
             remove_tree(str(draft / "state" / "sessions" / session))
+        # Those of a person who was forgotten again are gone.
+        approvals = sum(
+            bool(database.one("SELECT 1 FROM main.approvals WHERE id = ?", x)) for x in closed
+        )
         for row in database.all("SELECT id, agent FROM sessions WHERE state = 'open'"):
             link = draft / "state" / "sessions" / row["id"] / FILES_LINK
             if link.is_symlink():  # the folder may have moved
@@ -138,8 +144,11 @@ def _take_over(database: Database) -> None:
     database.run("INSERT INTO main.sqlite_sequence SELECT * FROM present.sqlite_sequence")
 
 
-def _assume_the_worst(database: Database, knows: bool) -> tuple[int, int]:
-    """Of all that the present database has not vouched for. Gives how many tokens and approvals."""
+def _assume_the_worst(database: Database, knows: bool) -> tuple[int, list[str]]:
+    """Of all that the present database has not vouched for.
+
+    Gives how many tokens it revoked, and which approvals it closed.
+    """
     now = time.time()
 
     def unvouched(table: str) -> str:
@@ -176,7 +185,7 @@ def _assume_the_worst(database: Database, knows: bool) -> tuple[int, int]:
             "REPLACE INTO main.writes VALUES (?, ?, ?, ?, 'unknown', NULL, ?, ?)",
             *(*write, now, key_for(approval.id)),
         )
-    return tokens, len(rows)
+    return tokens, [row["id"] for row in rows]
 
 
 def _swap(draft: Path, folder: Path, has_configuration: bool) -> Path | None:

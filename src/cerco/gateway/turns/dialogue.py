@@ -169,8 +169,11 @@ class Dialogue:
         if self._recorded(turn, session, call) is not None:
             return
         approval = turn.approval if _carries_approval(turn) else None
+        arguments = _arguments(call)
+        if approval:  # which holds for its own spelling alone
+            arguments = jsontext.parse_own(self._pipeline.approvals.get(approval).arguments)
         asked = Call(
-            turn.session, call["function"]["name"], _arguments(call), _key(turn), turn.id, approval
+            turn.session, call["function"]["name"], arguments, _key(turn), turn.id, approval
         )
         trail = Trail("call", caller=session.caller(turn.sender))
         try:
@@ -271,6 +274,6 @@ def _key(turn: Turn) -> str:
 
 def _arguments(call: Json) -> Any:
     try:
-        return jsontext.parse(call["function"]["arguments"])
+        return jsontext.with_whole_numbers(jsontext.parse(call["function"]["arguments"]))
     except ValueError:
         return call["function"]["arguments"]  # no schema takes it

@@ -114,7 +114,10 @@ class McpEndpoint:
             with pipeline.audit.following(Trail("call", asked.name, caller)) as trail:
                 session = pipeline.open(trail, conversation)
                 key = shapes.idempotency_key((asked.meta or {}).get(KEY_META))
-                call = Call(session.id, asked.name, asked.arguments or {}, key)
+                arguments = asked.arguments or {}
+                if key is None:  # then only its arguments tell a repeat
+                    arguments = jsontext.with_whole_numbers(arguments)
+                call = Call(session.id, asked.name, arguments, key)
                 tool = pipeline.toolboxes[session.agent].tools.get(asked.name)
                 if tool and tool.is_outward_write and conversation.startswith(f"{_UNNAMED}/"):
                     # A client that connects again has a new session, and may repeat its write.
