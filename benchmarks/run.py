@@ -17,6 +17,7 @@ from held import git
 from microvm import microvm
 from named import named, soak
 from network import network
+from terminal import terminal
 from timing import (
     CERCO,
     Scoreboard,
@@ -225,6 +226,7 @@ MEASURES = {
         large_repository,
         memory,
         network,
+        terminal,
         named,
         soak,
         undo,

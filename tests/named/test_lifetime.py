@@ -225,3 +225,13 @@ def test_sandbox_under_review_takes_a_grant_outside_its_workspace(desk):
         approve_a_file(desk, box, "--sandbox")
         assert box.sh("test -e staged && touch ../other/new").returncode == 0
     assert not (desk.ws / "staged").exists()
+
+
+def test_exec_says_that_the_workspace_was_replaced(any_desk):
+    d = any_desk
+    with Kept(d):
+        d.ws.rename(d.ws.with_name("old"))
+        d.ws.mkdir()
+        assert wait_until(lambda: not left_behind(d))
+        result = d.cerco("exec", "box", "--", "touch", "new")
+    assert (result.returncode, f"{d.ws}, was replaced" in result.stderr) == (125, True)

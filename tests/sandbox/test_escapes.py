@@ -26,6 +26,7 @@ KEPT = {
     "titles": f"\x1b[22;0;0t\x1b]0;\u2733 a\a\x1b]2;b{ST}\x1bkc{ST}\x1b[23;0t",
     "links": f"\x1b]8;id=1;https://example.com/a;b{ST}a\x1b]8;;{ST}\x1b]8;;file://pc/a\a",
     "prompts and progress": "\x1b]133;A;click_events=1\a\x1b]133;D;0\a\x1b]9;4;1;50\a\x1b]9;4;0;\a",
+    "status": f"\x1b]7501;?\a\x1b]7501;state=idle:app=codex{ST}",
     "sixel": f"\x1bP0;1q#0;2;0;0;0~~$-\r\n~~{ST}",
     "kitty's images": f"\x1b_Ga=T,t=d,f=100,m=1;AAAA{ST}\x1b_Gm=0;{ST}\x1b_Ga=d{ST}",
     "iTerm2's images": "\x1b]1337;File=name=YQ==;inline=1;width=50%:AAAA\a",

@@ -1,7 +1,9 @@
 """The filter on every way from a command to a real terminal."""
 
+import re
 import shlex
 
+import pyte
 import pytest
 
 from screen import Screen
@@ -100,3 +102,38 @@ def test_cercos_own_sequence_comes_between_the_commands(desk, on_terminal):
     assert screen.expect("\x1b]9;own\a") == ""
     screen.type("\n")
     assert screen.expect("the-end") == "\x1b]0;title\a"
+
+
+# Each with its keys, and what shows that it has drawn its answer to them.
+FULL_SCREEN = {
+    "vim": (
+        "-n -u DEFAULTS -c 'vsplit | set number cursorline' a.py",
+        ":$|redraw|echo 6*7000\r",
+        "42000",
+    ),
+    "less": ("-N a.py", "/line_90\r", "line_99"),
+}
+
+
+@pytest.mark.parametrize("program", FULL_SCREEN)
+def test_a_full_screen_program_looks_as_it_does_unfiltered(desk, on_terminal, need, program):
+    flags, keys, sign = FULL_SCREEN[program]
+    desk.write(
+        "a.py", "".join(f'line_{n} = "caf\u00e9 \u201d"  # \u045d\n' for n in range(60, 140))
+    )
+
+    def picture(policy):
+        desk.write(desk.home / ".config/cerco/cerco.toml", policy)
+        screen = on_terminal(f"{{run}} -- {need(program)} {flags}")
+        drawn = screen.expect("line_61") + "line_61"
+        screen.type(keys)
+        drawn += screen.expect(sign) + sign
+        # These draw nothing, but this emulator does not know them.
+        pyte.Stream(cells := pyte.Screen(80, 24)).feed(
+            re.sub(r"\x1bP.*?\x1b\\|\x1b\[(0%|[?>][0-9;]*)m", "", drawn)
+        )
+        return [[cells.buffer[y][x] for x in range(80)] for y in range(24)]
+
+    filtered = picture("version = 1")
+    assert filtered == picture('ui.terminal = ["all"]')
+    assert any(cell.reverse for row in filtered for cell in row)

@@ -1,6 +1,7 @@
 """Calling on a named sandbox's keeper."""
 
 import _socket
+import contextlib
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ import sys
 from cerco.errors import SandboxError
 from cerco.host.files import Descriptor
 from cerco.host.folders import Host
+from cerco.host.text import printable
 from cerco.named import registry
 from cerco.named.line import PROTOCOL, Line, Message
 
@@ -87,7 +89,21 @@ def _not_running(host: Host, name: str) -> NotRunningError:
             f"the sandbox {name} is starting or stopping. Try again in a moment."
         )
     others = f" Running: {', '.join(names[:10])}{', ...' * (len(names) > 10)}." if names else ""
+    reason = _why_last_ended(host, name)
+    ending = f" The last one ended: {printable(reason)}." if reason not in ("", "stopped") else ""
     return NotRunningError(
-        f"no sandbox named {name} is running.{others} `cerco start {name}` starts it, and "
-        "`cerco log --event stop` says why one has ended."
+        f"no sandbox named {name} is running.{ending}{others} `cerco start {name}` starts it."
     )
+
+
+def _why_last_ended(host: Host, name: str) -> str:
+    """Empty if the audit log does not say, as after a crash."""
+    from cerco.activity.audit_reader import take_snapshot
+
+    reason = ""
+    with contextlib.suppress(SandboxError):
+        for line in take_snapshot(host.state_folder).lines():
+            entry = line.entry() if f'"name":"{name}"'.encode() in line.raw else None
+            if entry and entry.get("event") in ("start", "stop"):
+                reason = str(entry.get("reason", ""))
+    return reason

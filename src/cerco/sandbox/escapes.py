@@ -43,7 +43,7 @@ _CSI = (
     r"(?:4|20|34)[hl]",  # insertion, newline, and screen's cursor
     r"(?:5|6|\?6|\?996)n",  # status, the cursor's place, and light or dark
     r"(?:1[468](?:;[02])?|2[23](?:;[012]){0,2})t",  # the window's size, and the stack of titles
-    rf"[<=>?]{_NUMBERS}u|>{_NUMBERS}[mns]|\?{_NUMBERS}m",  # keyboard protocols
+    rf"[<=>?]{_NUMBERS}u|>{_NUMBERS}[mns]|\?{_NUMBERS}m|>4;\?m",  # keyboard protocols
     rf"[=>]0?c|>0?q|\??{_NUMBERS}\$p",  # which terminal this is, and which modes it has
     rf"\?{_NUMBERS}[JKSc]|!p",  # selective erasing, sixel's limits, Linux's cursor, soft reset
     # The cursor's shape, columns, rectangles, stacks of colours, and kitty's unscrolling.
@@ -57,6 +57,7 @@ _OSC = (
     r"(?:4|1[0-2]|17|19);[-0-9A-Za-z#:/.;? ]*+",  # setting and asking for colours
     r"(?:104|11[0-2]|117|119)(?:;[0-9;]*+)?|30[01]01",  # restoring them
     r"9;4(?:;[0-9]{0,3}){1,2}",  # the progress bar
+    r"7501;(?:\?|[-A-Za-z0-9_.,+/=:]++)",  # whether a program is working or waiting, for its tab
     r"22;[-a-z_<=>,]*+",  # the pointer's shape
     rf"66;[a-z0-9=:]*+;{_WORDS}*+",  # kitty's text sizes
     # Where prompts start and end, but not which command was run.
@@ -92,10 +93,11 @@ _GRANTED = {
 class _Patterns:
     def __init__(self, grants: frozenset[str]) -> None:
         osc = "|".join([*_OSC, *(_GRANTED[name] for name in sorted(grants))])
+        text = rf"[^\x1b{_CONTROLS}]*+"
         # The last repeat is not possessive, since Python before 3.11.5 gets that wrong for a group.
         self.allowed = re.compile(
-            rf"(?:[^\x1b{_CONTROLS}]++|\x1b(?:\[(?:{'|'.join(_CSI)})|{_SHORT}"
-            rf"|\](?:{osc})(?:\x07|\x1b\\)|(?:{'|'.join(_OTHER_STRINGS)})\x1b\\))*"
+            rf"{text}(?:\x1b(?:\[(?:{'|'.join(_CSI)})|{_SHORT}"
+            rf"|\](?:{osc})(?:\x07|\x1b\\)|(?:{'|'.join(_OTHER_STRINGS)})\x1b\\){text})*"
         )
         # The Linux console's palette sequences look like strings, but have no terminator.
         self.string_start = re.compile(r"\x1b(?:[PX^_k]|\](?!R|P[0-9A-Fa-f]{7}))")

@@ -40,6 +40,7 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host import runtime
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within, name_of, parent_of
+from cerco.host.text import printable
 from cerco.policy.loader.checkouts import git_folder_of
 from cerco.policy.loader.git_history import note_tips
 from cerco.policy.loader.sources import LARGEST_POLICY
@@ -75,6 +76,7 @@ class Guard:
     ) -> None:
         self._journal = journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
         self._state, self._repository = perimeter.state_folder, perimeter.workspace
+        self._workspace = perimeter.workspace
         self._judged: JudgedFiles | None = None
         self._successor: Successor | None = None
         try:
@@ -94,6 +96,8 @@ class Guard:
                 map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
             ):
                 self._successor = Successor(self._state, run)
+            # While it is open, no new folder can get its inode's number.
+            self._workspace_fd = os.open(self._workspace, os.O_PATH)
         except BaseException:
             journal.discard()
             raise
@@ -177,6 +181,7 @@ class Guard:
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
                 if (self._begun or self._watch) and not self._is_quiet:
+                    self._check_workspace()
                     self._set_alarms()
                     self._judge(is_final=False, polls=True)
                 self._journal.set_busy(True)
@@ -233,6 +238,7 @@ class Guard:
                 self._judged.sites.save()
             if self._watch:
                 self._watch.close()
+            os.close(self._workspace_fd)
             self._journal.discard()
             if self._successor:
                 self._successor.dismiss()
@@ -280,6 +286,7 @@ class Guard:
                     wait = _IDLE_SECONDS
                     continue
                 with self._lock:
+                    self._check_workspace()  # no event tells that a folder above it has moved
                     self._take_events()
                     has_more = self._watch_folders(watch)
                     self._judge(is_final=False)
@@ -416,7 +423,22 @@ class Guard:
         expected = self._baseline.expected.get(path)
         return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
 
+    def _check_workspace(self) -> None:
+        """Mounts and grants stay with the old folder, wherever it goes, and this guard does not."""
+        try:
+            is_gone = not os.path.samestat(os.lstat(self._workspace), os.fstat(self._workspace_fd))
+        except OSError as error:
+            is_gone = isinstance(error, FileNotFoundError | NotADirectoryError)
+        if is_gone:
+            self._end(
+                f"the sandbox was stopped, because its workspace, {printable(self._workspace)}, "
+                "was replaced, moved or removed. A sandbox can follow a change of what is in that "
+                "folder, but not of the folder itself"
+            )
+
     def _sweep(self, *, is_final: bool) -> None:
+        if not self._is_stopped:
+            self._check_workspace()
         self._due = None
         self._needs_final_sweep = not is_final
         self._mount_again([])
