@@ -4,6 +4,7 @@ Both sides start from the same bytes at the same path, with the clock fixed, so 
 the commits must agree. `CERCO_TEST_EXAMPLES` asks for more sequences.
 """
 
+import difflib
 import os
 import random
 import shutil
@@ -137,3 +138,82 @@ def test_a_sequence_of_git_commands_ends_the_same_inside_as_outside(
         d.host("cp", "-a", d.root / "start", d.ws, cwd=d.root)
         library = str(d.ws.with_name("library"))
         assert outcome(d, scripts, lambda script: d.sh(script, "--read", library)) == outside
+
+
+# A colleague changes, adds and nests files that the host would run. Their commits arrive in a
+# bundle, so none of these versions is the person's, and each is held.
+COLLEAGUE = r"""
+set -e
+put() { mkdir -p "$(dirname "$1")"; printf '%s\n' "$2" > "$1"; }
+save() { git add -A; git commit -qm "$1"; }
+for name in a b c; do put src/$name $name; done
+put .mcp.json '{"v": 1}'; put .githooks/pre-commit '#!/bin/sh'; chmod +x .githooks/*; save start
+git config core.hooksPath .githooks
+git clone -q . ../theirs; cd ../theirs
+put .mcp.json '{"version": 2}'; put .vscode/tasks.json '{"new": 1}'; save one; git branch one
+put .claude/hooks/deep/check 'true'; chmod +x .claude/hooks/deep/check
+put cerco.toml 'files = { deny = ["../nothing"] }'
+put .githooks/pre-commit '#!/bin/sh -e'; put .mcp.json '{"v": 3}'; save two; git branch two
+ln -s README .gdbinit; save link; git branch link
+git bundle create -q ../project/.git/theirs one two link
+"""
+BRINGING = (
+    "git pull --no-rebase --no-edit .git/theirs {tip}", "git pull --rebase .git/theirs {tip}",
+    "git pull --rebase --autostash .git/theirs {tip}", "git merge --no-edit theirs/{tip}",
+    "git rebase theirs/{tip}", "git checkout --detach theirs/{tip}", "git checkout main",
+    "git reset --hard theirs/{tip}", "git reset --hard main", "git cherry-pick theirs/one",
+    "git checkout theirs/{tip} -- .mcp.json .vscode; git stash; git stash pop --index",
+    "git checkout -b b{n} theirs/{tip}", "git merge --no-edit theirs/link",
+)  # fmt: skip
+COMMITTING = (
+    "git commit -am {n}", "git add -A; git commit -m {n}", "git commit -m {n} .",
+    "git stash -u; git stash pop; git commit -am {n}", "touch .mcp.json; git commit -am {n}",
+)  # fmt: skip
+HISTORY = "git status --porcelain; git rev-parse HEAD; git stash list; git ls-files -s"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_colleagues_start_up_files_are_held_and_no_commit_reverts_them(
+    desk_on, accounts, backend, with_git, seed
+):
+    chance = random.Random(seed)
+
+    def step(n):
+        bring = chance.choice(BRINGING).format(tip=chance.choice(("one", "two")), n=n)
+        if "cherry-pick" in bring or "merge" in bring or "rebase" in bring:
+            bring += " || git rebase --abort || git reset --hard"
+        commit = chance.choice(COMMITTING).format(n=n)
+        # Nothing comes between the two that would give the guard time.
+        own = f"echo {n} > src/{n}; git add src; git commit -m s{n}"
+        line = f"{own}; {bring}; echo >> src/{n}; {commit}"
+        return f"({line}) > /dev/null 2>&1; echo '{line}:' $?; {HISTORY}"
+
+    fetch = "git fetch -q .git/theirs 'refs/heads/*:refs/remotes/theirs/*'\n"
+    scripts = [fetch + "\n".join(step(run * 4 + n) for n in range(4)) for run in range(2)]
+    scripts.append("git reset -q --hard theirs/link")
+
+    def lines_of(run):
+        lines = []
+        for n, script in enumerate(scripts):
+            lines += run(script).stdout.splitlines()
+            on_host = f"echo {n} >> src/b; git commit -qam host; {HISTORY}; git ls-files -v src"
+            lines += d.host("sh", "-c", on_host).stdout.splitlines()
+        return lines
+
+    with desk_on(accounts(USERS[seed % len(USERS)]), backend) as d:
+        with_git(d).env |= dict.fromkeys(
+            ("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "1700000000 +0000"
+        )
+        d.make_repository()
+        made = d.host("sh", "-c", COLLEAGUE)
+        assert made.returncode == 0, made.stderr
+        d.host("cp", "-a", d.ws, d.root / "start")
+        outside = lines_of(lambda script: d.host("sh", "-c", script))
+        tree = d.host("sh", "-c", f"git status -s\n{TREE}git ls-files -v").stdout
+        shutil.rmtree(d.ws)
+        d.host("cp", "-a", d.root / "start", d.ws, cwd=d.root)
+        inside = lines_of(d.sh)
+        assert inside == outside, "\n".join(difflib.unified_diff(outside, inside))
+        assert (d.ws / ".mcp.json").read_text() == '{"v": 1}\n'
+        assert d.cerco("apply", "--held").returncode == 0
+        assert d.host("sh", "-c", f"git status -s\n{TREE}git ls-files -v").stdout == tree

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -93,10 +94,22 @@ def test_the_persons_repository_keeps_its_hooks_and_settings_when_it_is_moved(re
     repo.git("config", "core.pager", "mine", cwd=repo.ws / "a")
     repo.write("a/.git/hooks/pre-commit")
     repo.write("c/.mcp.json")
-    assert repo.sh("git -C a config user.name A").stderr == ""
-    result = repo.sh("mv a b; git init -q c")
+    result = repo.sh("git -C a config user.name A; mv a b; git init -q c")
     assert (result.stderr, value(repo, "core.pager", cwd=repo.ws / "b")) == ("", "mine")
     assert (repo.ws / "b/.git/hooks/pre-commit").exists() and (repo.ws / "c/.mcp.json").exists()
+
+
+@pytest.mark.parametrize("added", ["[user] name = A", "[core] editor = x"])
+def test_a_copied_config_loses_only_what_the_command_added(repo, added):
+    repo.git("init", "-q", "a")
+    repo.git("config", "core.pager", "mine", cwd=repo.ws / "a")
+    result = repo.sh(f"""
+        mkdir -p b/data; cp -r a/.git/* b/data; echo '{added}' >> b/data/config; mv b/data b/.git
+        rm -rf a; git init -q c
+    """)
+    assert ("undid" in result.stderr) == ("editor" in added)
+    asked = (("b", "core.pager"), ("b", "core.editor"), ("c", "core.pager"))
+    assert [value(repo, key, cwd=repo.ws / name) for name, key in asked] == ["mine", "", ""]
 
 
 def test_the_host_never_sees_a_refused_setting_and_git_says_that_it_failed(mounted):
@@ -293,34 +306,36 @@ def test_beyond_the_repositories_that_have_mounts_a_saved_survey_misses_nothing(
     assert value(d, "core.editor", cwd=d.ws / "m1") == "mine"
 
 
-def test_the_journal_of_a_run_that_version_1_left_is_finished(desk):
-    d = desk
-    d.make_repository()
-    d.write(".git/hooks/pre-push")
-    time.sleep(0.05)
+@pytest.mark.parametrize("killed", ["bubblewrap", "landlock"])
+def test_the_journal_of_a_run_that_version_1_left_is_finished(desk, killed):
+    """Version 1 wrote these files, in a workspace with the two files below, and was killed."""
+    d, written = desk, Path(__file__).with_name("runs-v1") / killed
+    d.git("init", "-q", "--template=")
+    d.write(".git/hooks/pre-push", "mine\n")
+    d.write(".mcp.json", '{"mine": 1}\n')
     config = (d.ws / ".git/config").read_text()
-    run = d.state / "runs/20260101-000000-00000000"
-    expected = {
-        f"{d.ws}/.git/config": ["settings", "protected", "read", config, 0, 0, 0, []],
-        f"{d.ws}/.git/config.worktree": ["absent", "protected", "read", "", 0, 0, 0, []],
-        f"{d.ws}/.envrc": ["absent", "protected", "read", "", 0, 0, 0, []],
-    }
-    journal = {"version": 1, "scratch": "", "workspace": str(d.ws), "writable": [str(d.ws)]}
-    journal |= {"lifted": [], "git_roots": [f"{d.ws}/.git"], "expected": expected}
-    d.write(run / "journal.json", json.dumps(journal))
+    time.sleep(0.05)
+    run, scratch = d.state / "runs/20260101-000000-00000000", d.root / "scratch"
+    for file in written.iterdir():
+        text = file.read_text().replace("/var/tmp/cerco-v1/home", str(d.home))
+        d.write(run / file.name, text.replace("/tmp/cerco-14b3e8a5", str(scratch)).encode())
     for name in ("owner", f"busy-{digest(str(d.ws))}"):
         d.write(run / name, "")
     time.sleep(0.05)
-    d.write(".envrc")
-    d.write(".git/hooks/pre-commit")
-    d.write(".git/config.worktree", "[core]\nsparseCheckout = true\n")
-    d.write(".git/config", f"{config}[core]\npager = x\n[user]\nname = Kept\n")
+    planted = [d.write(".envrc"), d.write(".vscode/tasks.json")]
+    planted.append(d.write(".git/modules/a/hooks/pre-commit"))
+    d.write(".git/modules/a/HEAD", "ref: refs/heads/main\n")
+    if killed == "landlock":  # nothing was mounted
+        planted.append(d.write(".git/hooks/pre-commit"))
+        d.write(".mcp.json", SERVER)
+        d.write(".git/config", f"{config}[core]\npager = x\n")
     time.sleep(0.05)
     d.write(run / "alive", "ended")
     assert "cut short" in d.sh("true").stderr
-    paths = (".envrc", ".git/hooks/pre-commit", ".git/hooks/pre-push", ".git/config.worktree")
-    assert [(d.ws / path).exists() for path in paths] == [False, False, True, True]
-    assert [value(d, key) for key in ("core.pager", "user.name")] == ["", "Kept"]
+    assert not any(path.exists() for path in (*planted, run))
+    kept = [(d.ws / path).read_text() for path in (".git/hooks/pre-push", ".mcp.json")]
+    assert kept == ["mine\n", '{"mine": 1}\n']
+    assert [value(d, key) for key in ("core.pager", "core.bare")] == ["", "false"]
 
 
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])

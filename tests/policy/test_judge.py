@@ -72,6 +72,9 @@ class Scope:
     def is_persons(self, item, version):
         return version.content == MINE.encode()
 
+    def configs_like(self, item):
+        return []
+
 
 def held(changes, files=REPOSITORY, own=""):
     """What does not pass, with the content that takes its place."""

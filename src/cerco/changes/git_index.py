@@ -8,6 +8,7 @@ import struct
 
 from cerco.changes.blocks import digest_of
 from cerco.changes.entries import Entry, is_file
+from cerco.changes.index_marks import SIGNATURE
 from cerco.changes.objects import Objects
 
 LARGEST_INDEX = 64 << 20
@@ -15,7 +16,8 @@ LARGEST_INDEX = 64 << 20
 _HEADER = struct.Struct(">4sII")
 _EXTENSION = struct.Struct(">4sI")
 _STATUS, _MODE = 40, 24  # the length of an entry's status, and where its mode is
-_EXTENDED = 0x40
+_DEVICE = 16
+_VALID, _EXTENDED = 0x80, 0x40
 _HASH_LENGTHS = (20, 32)  # only the repository's config says which
 _LONGEST_PATH = 4096
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")
@@ -51,7 +53,7 @@ def _essence(data: bytes, hash_length: int, paths: list[bytes] | None = None) ->
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError
-    kept, at = bytearray(data[: _HEADER.size]), _HEADER.size
+    kept, at = bytearray(), _HEADER.size
     for _ in range(count):
         flags = at + _STATUS + hash_length
         name = flags + (4 if data[flags] & _EXTENDED else 2)
@@ -62,7 +64,13 @@ def _essence(data: bytes, hash_length: int, paths: list[bytes] | None = None) ->
         end = data.index(b"\0", name) + 1
         if paths is not None:
             paths.append((shared + data[name : end - 1])[:_LONGEST_PATH])
-        kept += data[at + _MODE : at + _MODE + 4] + data[at + _STATUS : end]
+        kept += data[at + _MODE : at + _MODE + 4]
+        if int.from_bytes(data[at + _DEVICE : at + _DEVICE + 4]) == SIGNATURE:
+            kept += data[at + _STATUS : flags]  # its flags are Cerco's, and come and go
+            kept += bytes((data[flags] & ~(_VALID | _EXTENDED), data[flags + 1]))
+            kept += data[flags + (4 if data[flags] & _EXTENDED else 2) : end]
+        else:
+            kept += data[at + _STATUS : end]
         at = end if version == 4 else end + (at - end) % 8
     while at < len(data) - hash_length:
         signature, length = _EXTENSION.unpack_from(data, at)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -107,6 +108,7 @@ class Changes:
     ) -> "Changes":
         from cerco.changes.actions import install, remarks
         from cerco.changes.authors import Yours, find_yours
+        from cerco.changes.index_marks import stop_skipping_in
         from cerco.changes.plan import select
         from cerco.changes.protected import Origin
 
@@ -125,6 +127,9 @@ class Changes:
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours)
+        for edit in plan.edits if sys.platform == "linux" else ():
+            if edit.path.endswith(b"/index"):
+                stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")
         return Changes(store, record, plan.edits, remarks(plan))
 
     def _wanted(self, store: Store, run: Run, kind: str) -> Edits:

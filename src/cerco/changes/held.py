@@ -108,7 +108,15 @@ class HeldChanges:
             )
         note_version(self._state, held.path, wanted)  # first, or a running guard would hold it
         install(held.path, wanted)
-        self.drop(held.path)
+        self.dismiss(held.path)
+
+    def dismiss(self, path: str) -> None:
+        """Drop it at the person's word. Git then sees the file as it is."""
+        self.drop(path)
+        if sys.platform == "linux":
+            from cerco.changes.index_marks import unmark
+
+            unmark(path)
 
 
 def version_of(held: Held) -> Version | None:

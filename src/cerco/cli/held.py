@@ -62,7 +62,7 @@ class Chosen:
 
     def drop(self) -> int:
         for each in self.held:
-            self._changes.drop(each.path)
+            self._changes.dismiss(each.path)
             printing.line(f"Dropped {printable(self._short(each))}.")
         return self._conclude()
 

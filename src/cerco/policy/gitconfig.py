@@ -4,7 +4,7 @@ The grammar follows git-config(1). Whatever git might read differently is a Valu
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 _SPACE = " \t\n\r"
@@ -172,3 +172,12 @@ def _spell(setting: Setting) -> str:
     subsection = "" if setting.subsection is None else " " + quote(setting.subsection)
     value = "" if setting.value is None else " = " + quote(setting.value)
     return f"[{setting.section}{subsection}]\n\t{setting.key}{value}\n"
+
+
+def as_variables(env: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """The variables that add these to git's settings, where they outweigh those of every file."""
+    first = int(count) if (count := env.get("GIT_CONFIG_COUNT", "")).isdecimal() else 0
+    added = {"GIT_CONFIG_COUNT": str(first + len(settings))}
+    for number, (name, value) in enumerate(settings.items(), first):
+        added |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+    return added

@@ -31,6 +31,7 @@ from cerco.host.folders import Host
 from cerco.host.paths import search_path
 from cerco.host.text import printable
 from cerco.policy.decide import Access, decide
+from cerco.policy.gitconfig import as_variables
 from cerco.policy.loader.git_keys import GitSettings, Remote, over_http
 from cerco.policy.network import Network
 from cerco.policy.perimeter import Perimeter
@@ -119,7 +120,6 @@ class GitBroker:
         return dict.fromkeys(("git-gpg", "git-ssh-keygen", "git-ssh"), os.fsencode(script))
 
     def variables(self, env: Mapping[str, str], shared: str) -> dict[str, str]:
-        """Settings in the environment outweigh those of every file."""
         settings = {
             "gpg.program": f"{shared}/git-gpg",
             "gpg.ssh.program": f"{shared}/git-ssh-keygen",
@@ -127,10 +127,7 @@ class GitBroker:
         keys = self._settings.values("user.signingkey")
         if self._signs and keys and (len(set(keys)) == 1 or " " in keys[-1]):
             settings["user.signingkey"] = keys[-1]  # the private home may have no copy of it
-        first = int(count) if (count := env.get("GIT_CONFIG_COUNT", "")).isdecimal() else 0
-        added = {"GIT_CONFIG_COUNT": str(first + len(settings))}
-        for number, (name, value) in enumerate(settings.items(), first):
-            added |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+        added = as_variables(env, settings)
         if self._over_ssh:
             added |= {"GIT_SSH_COMMAND": shlex.quote(f"{shared}/git-ssh"), "GIT_SSH_VARIANT": "ssh"}
         return added | {"CERCO_GIT_PIPES": env.get("XDG_CACHE_HOME", self._perimeter.cache_path)}

@@ -43,6 +43,9 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
             env["GIT_CONFIG_GLOBAL"] = os.devnull
         if rules.governing("/etc/gitconfig").name == "credentials":
             env["GIT_CONFIG_NOSYSTEM"] = "1"
+    elif any(rule.name in ("git", "repository") for rule in rules):
+        # To hide a file in the rest of the repository, its folder is rebuilt in memory.
+        env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
     # The JVM ignores HOME too, and asks the account.
     if "MAVEN_USER_HOME" in env:
         java.append(f'"-Duser.home={parent_of(env["MAVEN_USER_HOME"])}"')

@@ -1,7 +1,7 @@
 """Whether a version of a file in the inventory may stay. It goes by content, not by author."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -46,6 +46,9 @@ class Scope(Protocol):
     def is_persons(self, item: Item, version: Version) -> bool:
         """Whether their commits hold it, or another of their repositories does."""
 
+    def configs_like(self, item: Item) -> Iterable[Version]:
+        """Those that have passed, or were the person's, under this name in any repository."""
+
 
 PASSES = Verdict()
 _REASONS = {
@@ -76,6 +79,31 @@ def verdict(
     is_portable = item.role != "pointer" and not _leads_astray(item, after, tree, scope)
     if scope.was_there(item.path, after) or (is_portable and scope.is_persons(item, after)):
         return PASSES
+    is_new = before is None or not before.content  # a copy begins as an empty file
+    if is_new and item.role == "config" and is_portable and found.instead:
+        return _as_moved(item, after, found, tree, scope)
+    return found
+
+
+def _as_moved(item: Item, after: Version, found: Verdict, tree: Tree, scope: Scope) -> Verdict:
+    """A repository may have been moved or copied, and its config changed, before anyone looked.
+
+    So a config with no earlier version is also compared with those of the other repositories. One
+    counts only if this config has all of its risky settings, so nothing is ever added from it.
+    """
+
+    def settings_in(version: Version | None) -> set[Setting]:
+        return set(gitconfig.parse_leniently(version.content if version else b""))
+
+    wanted = settings_in(after)
+    keys = [os.fsencode(each.key) for each in wanted - settings_in(found.instead)]
+    for other in scope.configs_like(item):
+        if any(key in other.content.lower() for key in keys):
+            theirs = _by_content(item, other, after, tree, scope)
+            if not theirs.reason:
+                return PASSES
+            if settings_in(found.instead) < settings_in(theirs.instead) <= wanted:
+                found = theirs
     return found
 
 
@@ -175,7 +203,8 @@ def _stays_in_work_tree(index: bytes) -> bool:
     readings = []
     for hash_length in (20, 32):  # only the repository's config says which
         try:
-            readings.append(b"\0/" + b"/\0/".join(_names_in(index, hash_length)).lower() + b"/")
+            listed = (name for name, _, _ in index_entries(index, hash_length) if name)
+            readings.append(b"\0/" + b"/\0/".join(listed).lower() + b"/")
         except (ValueError, IndexError):
             continue
     ways_out = (b"/../", b"/.git/", b"\0//")
@@ -184,8 +213,8 @@ def _stays_in_work_tree(index: bytes) -> bool:
     )
 
 
-def _names_in(index: bytes, hash_length: int) -> Iterator[bytes]:
-    """The layout is that of gitformat-index(5). A split index leaves some names empty."""
+def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's name, start and end, by gitformat-index(5). A split index has empty names."""
     version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
     at, name = 12, b""
     for _ in range(count):
@@ -199,9 +228,9 @@ def _names_in(index: bytes, hash_length: int) -> Iterator[bytes]:
         name = kept + index[start:end]
         if b"\0" in name or index[end] or length < len(kept):
             raise ValueError("a name whose length is wrong")
-        if name:
-            yield name
-        at = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
+        following = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
+        yield name, at, following
+        at = following
 
 
 def read_offset(data: bytes, at: int) -> tuple[int, int]:

@@ -120,6 +120,19 @@ def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str,
     return tuple(judged)
 
 
+def denied_in_work_tree(perimeter: Perimeter, disk: Disk) -> list[str]:
+    """What git would stumble over, in the workspace and the rest of its repository."""
+    rules, workspace = perimeter.rules, perimeter.workspace
+    tops = (top for top in (workspace, *ancestors(workspace)) if disk.entry(f"{top}/.git").exists)
+    inside = f"{next(tops, workspace)}/"
+    return [
+        rule.path
+        for rule in rules
+        if rule.level == "deny" and rule.path.startswith(inside)
+        if rules.above(rule.path).is_readable and disk.entry(rule.path).exists
+    ]
+
+
 def _top_to_show(workspace: str, host: Host, disk: Disk) -> str | None:
     """A harness's scratch folder may lie in a repository without being a part of it."""
     top = next(iter(tops_above(workspace, host, disk)), workspace)

@@ -84,7 +84,7 @@ def is_stored(data: str, version: Version) -> bool:
     from cerco.policy.loader.git_objects import Objects
 
     objects = Objects(data)
-    return any(objects.read(name) for name in _blob_names(version))
+    return any(objects.read(name) for name in blob_names(version))
 
 
 def is_committed(state_folder: str, data: str, path: str, version: Version, seconds: float) -> bool:
@@ -99,7 +99,7 @@ class _Search:
     def __init__(self, objects: "Objects", path: bytes, version: Version, deadline: float) -> None:
         self._objects, self._path, self._version = objects, path, version
         self._deadline = deadline
-        self._blobs = _blob_names(version)
+        self._blobs = blob_names(version)
 
     def run(self, lines: list[bytes]) -> bool:
         if not any(self._objects.read(blob) for blob in self._blobs):
@@ -147,7 +147,7 @@ class _Search:
         return blob in self._blobs and (mode == _LINK) == is_link and not gains_power
 
 
-def _blob_names(version: Version) -> set[bytes]:
+def blob_names(version: Version) -> set[bytes]:
     from cerco.policy.loader.git_objects import object_name
 
     contents = {version.content}

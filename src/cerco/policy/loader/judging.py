@@ -174,6 +174,10 @@ class Records:
             self.ran_out_of_time = True
             return False
 
+    def configs_like(self, item: Item) -> list[Version]:
+        like = (item.role, name_of(item.path))
+        return [each for role, place, each in self._elsewhere if (role, name_of(place)) == like]
+
     def _is_template(self, item: Item, version: Version) -> bool:
         """`git init` and `git clone` copy the hooks that the person keeps for that purpose."""
         tree = DiskTree()

@@ -28,7 +28,7 @@ from cerco.backends.linux.guard.enforce import put_right
 from cerco.backends.linux.guard.journal import Journal
 from cerco.backends.linux.guard.judged import JudgedFiles
 from cerco.backends.linux.guard.mounted import Controls, MountedPaths
-from cerco.backends.linux.guard.neighbours import busy_neighbours, inherit
+from cerco.backends.linux.guard.neighbours import busy_neighbours, has_open_neighbour, inherit
 from cerco.backends.linux.guard.replacing import Replacer
 from cerco.backends.linux.guard.sites import terms_of
 from cerco.backends.linux.guard.successor import Successor
@@ -122,9 +122,10 @@ class Guard:
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
         self.replacer: Replacer | None = None
-        if self._judged and journal.store is None:  # it has mounts, or will once a clone is held
-            rules = perimeter.rules
-            self.replacer = Replacer(self._judged, rules, self._note, self._acting, self._save)
+        if self._judged:
+            self.replacer = Replacer(
+                self._judged, perimeter.rules, self._note, self._acting, self._save, not scratch
+            )
             self.replacer.follow_mounts()
 
     def start(
@@ -136,9 +137,10 @@ class Guard:
                 view, controls, self._baseline, self._journal, self._denials
             )
         self._view = view
-        if self._judged and self.replacer:
+        if self._judged and view:
             self._judged.show = self._show
             self._show_earlier(self._judged)
+        self._update_marks()
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
@@ -240,6 +242,9 @@ class Guard:
                 self._watch.close()
             os.close(self._workspace_fd)
             self._journal.discard()
+            marks = self._judged and self._judged.marks
+            if marks and not has_open_neighbour(self._journal.folder, self._journal.workspace):
+                marks.release()
             if self._successor:
                 self._successor.dismiss()
             return self._denials.take()
@@ -373,10 +378,16 @@ class Guard:
                 self._mount_judged(judged)
             if not self._is_busy and judged.has_unnoted_tips:
                 judged.note_tips(is_agents=self._is_repository_shared())
+            if judged.has_news or is_final or (polls and not self._is_busy):
+                self._update_marks()
             if judged.has_news:
                 self._save()
         except (CercoError, OSError) as error:
             self._end(f"the sandbox was stopped, because git's files cannot be checked: {error}")
+
+    def _update_marks(self) -> None:
+        if self._judged and self.replacer and (marks := self._judged.marks):
+            marks.update(self.replacer.shown)
 
     def _is_repository_shared(self) -> bool:
         return any(busy_neighbours(self._journal, self._repository))
@@ -385,20 +396,20 @@ class Guard:
         self._journal.write(self._baseline)
 
     @contextlib.contextmanager
-    def _acting(self) -> Iterator[None]:
+    def _acting(self, polls: bool) -> Iterator[None]:
         """For the supervisor, which must judge by the present state."""
         with self._lock:
             if self._is_stopped:
                 raise PermissionError
             self._take_events()
-            self._judge(is_final=False, polls=self._watch is None)
+            self._judge(is_final=False, polls=polls or self._watch is None)
             yield
             if self._judged and self._judged.has_news:
                 self._save()
 
     def _mount_judged(self, judged: JudgedFiles) -> None:
         """Only while idle, since a command could keep a descriptor that no mount covers."""
-        if self.replacer and not self._is_stopped:
+        if self.replacer and self._view and not self._is_stopped:
             paths = [path for path in judged.unmounted() if path not in self.replacer.shown]
             for path in paths[:MOST_IN_A_FOLDER]:
                 self._baseline.expected[path] = Expectation("mounted", "protected")

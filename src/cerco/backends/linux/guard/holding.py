@@ -21,10 +21,35 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+# No format can be read past the first line.
+CONFLICT = b"""\
+<<<<<<< This file has a conflict, which Cerco holds. See cerco diff --held.
+=======
+>>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
+"""
+_NO_POLICY = b"# Git brought a policy here, which is held. See `cerco diff --held`.\nversion = 1\n"
+_NOWHERE = b"/dev/null/held-by-cerco"
+
+
 class Holder:
     def __init__(self, state_folder: str, workspace: str, quarantine: str) -> None:
         self._state, self._workspace, self._quarantine = state_folder, workspace, quarantine
         self.changes = HeldChanges(state_folder, workspace)
+
+    @staticmethod
+    def stand_in(item: Item, brought: Version, earlier: Version | None) -> Version:
+        """What the host has for a version that git brought. A mount needs something to cover."""
+        if brought.kind == "link":
+            return earlier or Version("link", _NOWHERE)
+        lines = b"\n" + brought.content
+        has_conflict = b"\n<<<<<<< " in lines and b"\n>>>>>>> " in lines
+        # The earlier version would look like a resolution, and drop the other side's change. But
+        # git and Cerco would not start with their own settings broken.
+        if has_conflict and item.role not in ("include", "policy"):
+            return Version("file", CONFLICT, brought.mode)
+        blank = b"{}\n" if item.path.endswith(".json") else b"\n"
+        blank = _NO_POLICY if item.role == "policy" else blank
+        return earlier or Version("file", blank, brought.mode)
 
     def keep(self, item: Item, version: Version, reason: str, left: Version) -> Denial:
         """Hold a version that never reached its place."""
@@ -75,9 +100,11 @@ class Holder:
             install(held.path, version)
         self.changes.drop(held.path)
 
-    def put_back(self, item: Item, version: Version) -> Denial:
+    def put_back(self, item: Item, version: Version, *, is_stand_in: bool = False) -> Denial:
         try:
-            if os.path.lexists(item.path):
+            if is_stand_in and (edited := DiskTree().version(item.path)) and edited.kind == "file":
+                self._second_name(item, edited, shares_inode=False)
+            elif os.path.lexists(item.path):
                 take_away(item.path, self._quarantine)
             with open_folder(parent_of(item.path), create=True) as folder:
                 unlock(folder)
@@ -85,9 +112,10 @@ class Holder:
         except OSError as error:
             advice = f"it could not be put back ({error.strerror}); check it before you use it"
             return protection_denial(item.path, _rule_of(item), False, advice)
-        return protection_denial(
-            item.path, _rule_of(item), True, f"--write {self._word(item.grant)}"
-        )
+        advice = f"--write {self._word(item.grant)}"
+        if is_stand_in:
+            advice = f"first let in what git brought: `cerco apply --held {self._word(item.path)}`"
+        return protection_denial(item.path, _rule_of(item), True, advice)
 
     def give_own_inode(self, path: str, version: Version) -> None:
         """The next run's mount would not cover the file's other names."""
@@ -98,7 +126,8 @@ class Holder:
         if old and old.kind != "other":
             with contextlib.suppress(OSError, CercoError):  # it would only be held on its return
                 git_history.note_version(self._state, item.path, old)
-        if item.role == "policy" and item.path.endswith("/cerco.toml"):
+        is_policy = item.role == "policy" and item.path.endswith("/cerco.toml")
+        if is_policy and _content(old) != _NO_POLICY:
             displaced.note(self._state, item.path, _content(old), _content(successor))
 
     def _second_name(self, item: Item, version: Version, *, shares_inode: bool) -> str:

@@ -36,6 +36,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.backends.linux.guard.holding import Holder
+    from cerco.backends.linux.guard.marks import Marks
     from cerco.changes.held import Held
 
 
@@ -78,8 +79,10 @@ class JudgedFiles:
         self.show: Callable[[str, str], None] | None = None
         self.has_news = False  # for the journal
         self._state, self._quarantine = state_folder, quarantine
+        self._held_folder = f"{kept_folder_in(state_folder, terms.workspace)}/held"
         self._records = Records(state_folder, self._is_writable, terms.cercos_own)
         self._holder: Holder | None = None
+        self._marks: Marks | None = None
         self._to_show: dict[str, str] = {}
         self._has_accepted = False
         self._items: dict[str, Item] = {}
@@ -113,7 +116,7 @@ class JudgedFiles:
 
     def still_to_show(self) -> list["Held"]:
         """The versions that earlier sandboxes held, if the host's files are as those left them."""
-        if not os.path.isdir(f"{kept_folder_in(self._state, self.terms.workspace)}/held"):
+        if not self._has_held:
             return []
         return [
             held
@@ -228,6 +231,19 @@ class JudgedFiles:
             self._holder = Holder(self._state, self.terms.workspace, self._quarantine)
         return self._holder
 
+    @property
+    def marks(self) -> "Marks | None":
+        """None while no index needs any."""
+        if self._marks is None and (self.terms.denied or self._has_held):
+            from cerco.backends.linux.guard.marks import Marks
+
+            self._marks = Marks(self.holder.changes, self.terms.denied, self._is_writable)
+        return self._marks
+
+    @property
+    def _has_held(self) -> bool:
+        return os.path.isdir(self._held_folder)
+
     def _is_writable(self, path: str) -> bool:
         return self.baseline.is_writable(path)
 
@@ -308,6 +324,8 @@ class JudgedFiles:
 
     def _verdict(self, items: list[Item], version: Version, tree: DiskTree) -> Verdict:
         self._records.person = self.sites.person
+        if self._edits_stand_in(items[0], version):
+            return Verdict("a version that git brought is held there", self.known[items[0].path])
         for item in items:
             path = item.path
             before = None if item.role == "index" else self._before(path)
@@ -322,6 +340,11 @@ class JudgedFiles:
             if found.reason:
                 return found
         return PASSES
+
+    def _edits_stand_in(self, item: Item, version: Version) -> bool:
+        """Committing that would revert the held version. Git itself may bring another."""
+        is_stand_in = self._marks and item.path in self._marks.brought and item.path in self.known
+        return bool(is_stand_in) and not _is_from_git(item, version)
 
     def _was_always_there(self, item: Item) -> bool:
         """`git init` in a folder does not make its start-up files the agent's."""
@@ -343,7 +366,8 @@ class JudgedFiles:
         """Whether it does no harm as it is, and git is about to complete it."""
         if version.kind != "file":
             return False
-        if item.role == "policy" and self._before(item.path) is None:
+        is_new_policy = item.role == "policy" and self._before(item.path) is None
+        if is_new_policy and not _is_from_git(item, version):
             # Nothing runs it, and `cerco init` trusts it a moment after writing it.
             since = self._writing_since.setdefault(item.path, time.monotonic())
             return time.monotonic() - since < _REPLACING_SECONDS
@@ -376,21 +400,23 @@ class JudgedFiles:
         item, version = refusal.item, refusal.version
         if version is None or refusal.was_cut_short or item.role == "pointer":
             return True
-        is_tracked = _is_in_work_tree(item) and bool(item.data)
-        return is_tracked and git_history.is_stored(item.data, version)
+        return _is_from_git(item, version)
 
     def _repair(self, refusal: Refusal) -> list[Denial]:
         item, version, found, was_cut_short = refusal
         path = item.path
         if version is None:
             return [self.holder.put_back(item, self.known[path])]
+        if self._edits_stand_in(item, version):
+            return [self.holder.put_back(item, self.known[path], is_stand_in=True)]
         instead = found.instead if found.instead and found.instead.kind != "other" else None
-        can_show = self.show is not None and _is_in_work_tree(item) and version.kind == "file"
-        needs_cover = can_show and not instead and item.data and item.role != "policy"
-        if needs_cover and git_history.is_stored(item.data, version):
-            # Git put it there. A mount needs something to cover, or git would see a deletion.
-            instead = Version("file", b"{}\n" if path.endswith(".json") else b"")
-        can_show = can_show and instead is not None and instead.kind == "file"
+        is_from_git = _is_from_git(item, version)
+        if is_from_git:
+            instead = self.holder.stand_in(item, version, instead)
+            if instead != self.known.get(path):
+                self._retire(item, instead)
+        can_show = (self.show is not None or is_from_git) and _is_in_work_tree(item)
+        can_show = can_show and instead is not None and instead.kind == version.kind == "file"
         held, denial = self.holder.hold(
             item, version, found.reason, instead, is_shown=can_show, is_in_use=has_writer(path)
         )
@@ -402,10 +428,11 @@ class JudgedFiles:
                 return []
         if held and instead:
             self._note_addresses(item, instead)
-            self.known[path], self._items[path], self.has_news = instead, item, True
-        if held and held.is_shown:
+            self.known[path], self._items[path] = instead, item
+        if held and held.is_shown and self.show:
             self._to_show[path] = held.kept
         self._writing_since.pop(path, None)
+        self.has_news = True
         return [denial]
 
     def _know(self, path: str, version: Version, item: Item, *, is_persons: bool) -> None:
@@ -492,6 +519,11 @@ def _is_in_work_tree(item: Item) -> bool:
     """Whether a checkout may be what changes it."""
     is_gits_own = item.role in ("config", "pointer", "remote", *_AT_THE_END)
     return not is_gits_own and "/.git/" not in f"{item.path}/" and item.top != item.data
+
+
+def _is_from_git(item: Item, version: Version) -> bool:
+    is_tracked = _is_in_work_tree(item) and bool(item.data)
+    return is_tracked and git_history.is_stored(item.data, version)
 
 
 def has_writer(path: str) -> bool:

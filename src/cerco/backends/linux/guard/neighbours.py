@@ -3,6 +3,7 @@
 While one is, what is on the disk may be its agent's work, and must not become a baseline.
 """
 
+import contextlib
 import fcntl
 import os
 import sys
@@ -38,6 +39,18 @@ def busy_neighbours(journal: Journal, repository: str = "") -> Iterator[str]:
             continue
         if is_busy:
             yield folder
+
+
+def has_open_neighbour(own: str, workspace: str) -> bool:
+    """Whether another sandbox of the workspace, busy or idle, has a living owner."""
+    runs = parent_of(own)
+    for folder in (f"{runs}/{run}" for run in os.listdir(runs)):
+        if folder != own and os.path.exists(f"{folder}/{busy_name(workspace)}"):
+            owner = f"{folder}/owner"
+            with contextlib.suppress(OSError), Descriptor(os.open(owner, os.O_RDONLY)) as fd:
+                if not try_lock(fd, fcntl.LOCK_SH):
+                    return True
+    return False
 
 
 def inherit(baseline: Baseline, journal: Journal) -> dict[str, Version] | None:

@@ -21,6 +21,7 @@ from cerco.backends.linux.guard.journal import (
     remove_run,
 )
 from cerco.backends.linux.guard.judged import JudgedFiles
+from cerco.backends.linux.guard.neighbours import has_open_neighbour
 from cerco.host.files import Descriptor, open_folder, read_small, replace_file
 from cerco.host.locks import try_lock
 from cerco.host.paths import ancestors
@@ -123,7 +124,13 @@ def _finish(record: Record, state_folder: str, run: str, ended: int) -> list[Den
     judged = JudgedFiles(record.terms, baseline, state_folder, quarantine)
     judged.begin(record.known, is_shared=True)
     judged.anchored = set(record.anchored)
-    return denials + judged.judge(contextlib.nullcontext, is_final=True, is_hosts=is_hosts)
+    restored = baseline.expected if record.known_since else ()  # version 1 judged no file
+    denials += judged.judge(
+        contextlib.nullcontext, is_final=True, is_hosts=lambda p: p in restored or is_hosts(p)
+    )
+    if judged.marks and not has_open_neighbour(folder, baseline.workspace):
+        judged.marks.release()
+    return denials
 
 
 def _remove_if_abandoned(folder: str) -> None:

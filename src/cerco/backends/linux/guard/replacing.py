@@ -3,6 +3,8 @@
 It acts from the host, where they are no mount points. The kernel drops the mount of a file that
 goes. A file that has lost its mount that way is judged like a new one until the sandbox is idle,
 since a command may keep a descriptor that no later mount would cover.
+
+With or without mounts, it also refuses a config that does not pass, and has a new index marked.
 """
 
 import errno
@@ -35,16 +37,20 @@ class Replacer:
         judged: JudgedFiles,
         rules: RuleTable,
         report: Callable[[Sequence[Denial]], None],
-        acting: Callable[[], AbstractContextManager[object]],
+        acting: Callable[[bool], AbstractContextManager[object]],
         save: Callable[[], None],
+        has_mounts: bool,
     ) -> None:
-        """`acting` keeps the guard still, and up to date. `save` writes its journal."""
+        """`acting` keeps the guard still, and up to date: with True, whatever inotify has said.
+
+        `save` writes its journal.
+        """
         self._judged, self._report, self._acting, self._save = judged, report, acting, save
-        self.rules = rules
+        self.rules, self.has_mounts = rules, has_mounts
         self.shown: set[str] = set()  # covered with a held version
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
-        self._names = set(CONFIG_NAMES)
+        self._names = {*CONFIG_NAMES, "index"}
 
     def follow_mounts(self) -> None:
         """Call after each change to the mounts."""
@@ -64,7 +70,7 @@ class Replacer:
         path = _real(path)
         if not self._is_in_the_way(path):
             return None
-        with self._acting():
+        with self._acting(False):
             if not self._may_go(path) or (look_at(path).kind == "folder") != is_folder:
                 return None
             with _writable_folder(parent_of(path)) as folder:
@@ -81,11 +87,16 @@ class Replacer:
         if flags & ~RENAME_NOREPLACE:
             return None
         source, target = _real(source), _real(target)
+        if source == f"{target}.lock" and name_of(target) == "index":
+            # Git has written the work tree by now, and no other git has seen this index.
+            with self._acting(True):
+                if marks := self._judged.marks:
+                    marks.update_next(parent_of(target), self.shown)
         is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
         is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
         if not is_blocked and name_of(target) not in CONFIG_NAMES:
             return None
-        with self._acting():
+        with self._acting(False):
             if not self._may_go(source) or (flags and look_at(target).exists):
                 return None
             if self._judged.item_at(target) and self._may_change(target):

@@ -22,6 +22,7 @@ from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.policy.judge.editors import STARTUP_FILES
 from cerco.policy.judge.inventory import Item, Person, inventory, telling_names
 from cerco.policy.judge.verdict import LARGEST_JUDGED, Version
+from cerco.policy.loader.git import denied_in_work_tree
 from cerco.policy.loader.judging import DiskTree, own_configs, read_person
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.presets import PRESETS
@@ -45,6 +46,7 @@ class Terms(NamedTuple):
     configs: Sequence[str]  # the person's own
     startup: str
     cercos_own: Sequence[str]
+    denied: Sequence[str] = ()  # what exists in those tops, and cannot be read
 
 
 def terms_of(perimeter: Perimeter, disk: Disk) -> Terms | None:
@@ -65,6 +67,7 @@ def terms_of(perimeter: Perimeter, disk: Disk) -> Terms | None:
         own_configs(host),
         " ".join([*STARTUP_FILES.split(), *judged]),
         [perimeter.state_folder, parent_of(perimeter.private_cache)],
+        denied_in_work_tree(perimeter, disk),
     )
 
 

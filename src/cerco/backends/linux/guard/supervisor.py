@@ -41,6 +41,8 @@ _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
 class Performer(Protocol):
     """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
 
+    has_mounts: bool  # without them, only renames are of interest
+
     def may_concern(self, name: str) -> bool: ...
 
     def remove(self, path: str, *, is_folder: bool) -> bool | None: ...
@@ -49,9 +51,9 @@ class Performer(Protocol):
 
 
 class Supervisor:
-    rules = tuple(Refusal("", name) for name in _PATHS)
-
     def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
+        calls = (name for name in _PATHS if performer.has_mounts or "rename" in name)
+        self.rules = tuple(Refusal("", name) for name in calls)
         self._performer, self._on_failure = performer, on_failure
         self._names = {seccomp.number_of(name): name for name in _PATHS}
         self._memory: Memory | None = None
