@@ -57,6 +57,25 @@ def is_locked(path):
     return False
 
 
+def unobserved():
+    """Options that start a program as a container would that holds the only seccomp listener.
+
+    A sandbox's writes then wait for nobody, and so go on while Cerco is stopped.
+    """
+    from cerco.backends.linux import seccomp
+    from cerco.backends.linux.init import kernel
+
+    program = seccomp.compile_filter(
+        (seccomp.Refusal("", "acct"),), os.uname().machine, notify=True
+    )
+
+    def take_the_listener():
+        kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+        os.set_inheritable(kernel.load_listened_seccomp(program), True)
+
+    return {"preexec_fn": take_the_listener, "close_fds": False}
+
+
 class Desk:
     def __init__(self, account, backend=None, parent=SCRATCH):
         self.account, self.backend = account, backend

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import cerco
-from desk import is_locked, matches, wait_until
+from desk import is_locked, matches, unobserved, wait_until
 
 HOOK = ".git/hooks/pre-commit"
 APPEND = "echo '[core] pager = x' | tee -a"
@@ -334,7 +334,7 @@ def test_a_kill_leaves_nothing_for_the_host_to_run_and_the_next_start_says_so(re
     d = repo
     d.git("init", "-q", "sub")
     script = "echo x > .mcp.json; echo '[core] fsmonitor = x' >> sub/.git/config; : > made"
-    process = d.background(f"{AWAIT_GO}; {script}; sleep 30")
+    process = d.background(f"{AWAIT_GO}; {script}; sleep 30", **unobserved())
     os.kill(process.pid, signal.SIGSTOP)
     d.write("go")
     assert wait_until((d.ws / "made").exists)
@@ -348,7 +348,8 @@ def test_a_kill_leaves_nothing_for_the_host_to_run_and_the_next_start_says_so(re
 
 def test_next_start_finishes_the_job_after_a_crash_and_spares_the_persons_files(repo):
     d = repo
-    process = d.background(f"{AWAIT_GO}; echo x > .mcp.json; echo x > {HOOK}; : > made; sleep 30")
+    script = f"{AWAIT_GO}; echo x > .mcp.json; echo x > {HOOK}; : > made; sleep 30"
+    process = d.background(script, **unobserved())
     os.kill(process.pid, signal.SIGSTOP)
     d.write("go")
     assert wait_until((d.ws / "made").exists)
@@ -387,7 +388,7 @@ def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo):
         : > made
         read go
     """
-    first = d.background(script)
+    first = d.background(script, **unobserved())
     os.kill(first.pid, signal.SIGSTOP)  # so that its guard has not acted when the second starts
     os.waitpid(first.pid, os.WUNTRACED)
     d.write("go")

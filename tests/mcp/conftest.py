@@ -116,7 +116,7 @@ class Launcher:
         self._stack.enter_context(desk.as_this_process())
         command.configure(parser := Parser())
         arguments = parser.parse_args(["--backend", desk.backend, *map(str, flags)])
-        self.box = box = Box(command._options_of(arguments), prefers_learn=arguments.mode is None)
+        self.box = box = Box(command._options_of(arguments))
         self._stack.callback(box.close)
         return self.attach(desk, Client(server_for(box)))
 

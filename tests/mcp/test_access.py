@@ -13,7 +13,7 @@ def call_in(text):
     return {name: value for name, value in call.items() if name != "why"}
 
 
-@pytest.mark.parametrize("flags", [(), ("--mode", "enforce")], ids=["watched", "inferred"])
+@pytest.mark.parametrize("flags", [("--mode", "learn"), ()], ids=["watched", "inferred"])
 def test_a_denial_names_the_request_that_makes_the_command_work(site, connect, flags):
     key = site.write(site.home / ".ssh/key")
     agent = connect(*flags)
@@ -23,7 +23,8 @@ def test_a_denial_names_the_request_that_makes_the_command_work(site, connect, f
     ):
         result = agent.sh(script)
         [denial] = result["denials"]
-        assert (result["exit_code"], denial["rule"], denial["inferred"]) == (1, rule, bool(flags))
+        is_inferred = not flags and ask["operation"] == "read"
+        assert (result["exit_code"], denial["rule"], denial["inferred"]) == (1, rule, is_inferred)
         assert denial["request_access"] == call_in(result["text"]) == ask
         assert f"rule {rule}" in result["text"]
         assert agent.get_approved(ask, "--sandbox")["granted"]
@@ -75,7 +76,7 @@ def test_many_denials_take_few_lines_and_odd_names_stay_text(agent):
     assert result["denials"][0]["target"].endswith(r"a\xff\n\x1b")
 
 
-@pytest.mark.parametrize("flags", [(), ("--mode", "enforce")], ids=["watched", "inferred"])
+@pytest.mark.parametrize("flags", [("--mode", "learn"), ()], ids=["watched", "inferred"])
 def test_an_approved_host_is_reached_at_once(site, connect, need, flags):
     policy = site.write(site.home / "p.toml", 'network.hosts = { "api.test" = "127.0.0.1" }')
     weaker = ("--accept-weaker", "network") if site.backend == "landlock" else ()

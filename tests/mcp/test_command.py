@@ -122,7 +122,7 @@ def test_a_checkpoint_and_a_report_cover_the_servers_whole_life(sample_site, lau
 
 
 @pytest.mark.slow
-def test_where_files_cannot_be_watched_the_default_is_enforce(desk, launcher):
+def test_where_files_cannot_be_watched_denials_are_inferred(desk, launcher):
     """The kernel allows one observer, and the outer sandbox has it."""
     desk.env["XDG_STATE_HOME"] = str(desk.home / "outer")
     (inner_state := desk.home / "inner").mkdir()
@@ -131,5 +131,4 @@ def test_where_files_cannot_be_watched_the_default_is_enforce(desk, launcher):
     agent = launcher.connect(desk, [*outer, *inner])
     assert agent.sh("touch ../other/new")["denials"][0]["inferred"]
     launcher.close()
-    assert "will be inferred" in (desk.root / "stderr").read_text()
     assert desk.host(*outer, *inner, "--mode", "learn").returncode == 125

@@ -37,8 +37,13 @@ class Request(NamedTuple):
     terminal: int | None = None  # one from `open_terminal`, to stand in for the sandbox's
 
 
+DNS_ADDRESS = ("127.0.0.1", 53)  # in a sandbox with a network of its own
+# In a sandbox that has no IP sockets, the observer answers here as a proxy that refuses everything.
+DECOY_PROXY = ("127.0.0.1", 1)
+
+
 class Attempt(NamedTuple):
-    """A TCP connection that a command is about to make."""
+    """A TCP connection that a command is about to make, or one to `DNS_ADDRESS`."""
 
     address: str
     port: int
@@ -47,13 +52,19 @@ class Attempt(NamedTuple):
     program: str | None
     # Whether, on loopback, the host listens on that port and nothing inside does. It is slow.
     only_host_listens: Callable[[], bool]
+    fd: int = -1  # the socket's number in that process
 
 
 class Observation(NamedTuple):
     policy: Perimeter  # what accesses are judged by
-    watches_files: bool  # and Unix sockets
+    watches_files: bool  # every use of one; otherwise, on Linux, only writes
     record: Callable[[Denial], None]
     on_connect: Callable[[Attempt], None]
+    # Hears of a failed write to a hidden path, whether or not the host has anything there.
+    on_hidden_write: Callable[[str], None] = lambda _: None
+    # Takes over a descriptor that is connected to a client of `DECOY_PROXY`.
+    on_decoy_client: Callable[[int, Attempt], None] | None = None
+    is_needed: bool = True  # otherwise the sandbox may run without it
 
 
 class Extras(NamedTuple):

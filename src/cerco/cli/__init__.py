@@ -41,6 +41,7 @@ _GROUPS = {
         "policy": "check, show, suggest, import or export a policy",
     },
     "Requests and the log": {
+        "why": "from inside a sandbox, list what was refused, and how to ask",
         "request": "from inside a sandbox, ask a person for more access",
         "watch": "see the sandboxes live, and answer a request with one key",
         "requests": "list the requests that wait for you",

@@ -27,10 +27,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_run_flags(
-        parser, modes="learn (default where it works: block, and tell the model) or enforce"
-    )
-    parser.set_defaults(mode=None)
+    add_run_flags(parser, modes="enforce (default), or learn (also watch every read, slowly)")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -42,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     options, report = _options_of(arguments), report_path(arguments.report)
     from cerco.mcp.box import Box
 
-    box = Box(options, prefers_learn=arguments.mode is None)
+    box = Box(options)
     try:
         status = _serve(box)
     finally:
@@ -67,9 +64,7 @@ def _options_of(arguments: argparse.Namespace) -> Options:
                 f"{error}\nAn MCP client chooses the folder that a server starts in. In its "
                 'configuration, add "--workspace", "/path/to/project" to this server\'s arguments.'
             ) from None
-    return options_of(arguments)._replace(
-        mode="enforce" if arguments.mode is None else arguments.mode
-    )
+    return options_of(arguments)
 
 
 def _serve(box: "Box") -> int:

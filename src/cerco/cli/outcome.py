@@ -57,7 +57,7 @@ def tell(outcome: "Outcome", facts: Facts) -> None:
 
 def _may_have_been_refused(outcome: "Outcome") -> bool:
     return outcome.status not in (0, *_ENDED_FROM_OUTSIDE) and not (
-        outcome.limit_hit or outcome.error
+        outcome.limit_hit or outcome.error or outcome.denials
     )
 
 

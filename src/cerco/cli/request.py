@@ -46,7 +46,8 @@ def execute(arguments: argparse.Namespace) -> int:
             f"`cerco request` works only inside a sandbox, which sets {wire.FOLDER_VARIABLE}. "
             "Out here, change the policy or pass a flag to `cerco run`."
         )
-    reply = _exchange(absolute(folder), _message(arguments), _seconds(arguments.wait))
+    message, seconds = _message(arguments), _seconds(arguments.wait)
+    reply = exchange(absolute(folder), message.token, wire.encode(message), seconds)
     words = reply.words
     if reply.answer == "waiting":
         words = (
@@ -82,7 +83,8 @@ def _message(arguments: argparse.Namespace) -> Message:
     return message
 
 
-def _exchange(folder: str, message: Message, seconds: float) -> Reply:
+def exchange(folder: str, token: str, line: bytes, seconds: float) -> Reply:
+    """Send a line to the host, and wait this long for an answer that is more than a receipt."""
     try:
         fifo = fs.open(f"{folder}/{wire.FIFO}", os.O_WRONLY | os.O_APPEND | fs.O_NONBLOCK)
     except OSError as error:
@@ -90,9 +92,9 @@ def _exchange(folder: str, message: Message, seconds: float) -> Reply:
             return _UNHEARD
         raise
     with Descriptor(fifo):
-        path = f"{folder}/{wire.reply_name(message.token)}"
+        path = f"{folder}/{wire.reply_name(token)}"
         deadline = time.monotonic() + _RECEIPT_SECONDS
-        if not _send(fifo, wire.encode(message), deadline):
+        if not _send(fifo, line, deadline):
             return _UNHEARD
         receipt = _await(fifo, path, None, deadline) or _UNHEARD
         if receipt.answer != "waiting" or not seconds:

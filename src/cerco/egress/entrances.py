@@ -76,6 +76,7 @@ class Entrances:
         )
         self._opening = threading.Lock()
         self._open: set[tuple[Address, int]] = set()
+        self._routed: set[Block] = set()
         self._reported: set[int] = set()
 
     def open(self, resolver: socket.socket | None = None) -> None:
@@ -94,8 +95,13 @@ class Entrances:
     def is_listening(self, address: Address, port: int) -> bool:
         return (address, port) in self._open
 
-    def is_a_name(self, address: Address) -> bool:
-        return self._names.name_at(address) is not None
+    def will_meet(self, address: Address, port: int) -> bool:
+        """Whether a connection there arrives at a listener for every address."""
+        is_local = address.is_loopback or any(address in block for block in self._routed.copy())
+        return is_local and (_EVERYTHING[address.version == 6].network_address, port) in self._open
+
+    def name_at(self, address: Address) -> str | None:
+        return self._names.name_at(address)
 
     def expect(self, address: Address, port: int) -> None:
         """Have a listener there, so that a connection is judged rather than lost."""
@@ -118,6 +124,7 @@ class Entrances:
                     if not block.is_loopback:
                         with _unless_no_ipv6(block):
                             add_local_route(netlink, block)
+                            self._routed.add(block)
                     is_one = block.num_addresses == 1
                     address = (
                         block.network_address if is_one else _EVERYTHING[block.version == 6][0]

@@ -105,8 +105,11 @@ class Proxy:
         is_proxys = (address, port) == (LOCALHOST[0], self._port)
         return is_proxys or bool(self._entrances and self._entrances.is_listening(address, port))
 
-    def is_a_name(self, address: Address) -> bool:
-        return bool(self._entrances and self._entrances.is_a_name(address))
+    def will_meet(self, address: Address, port: int) -> bool:
+        return bool(self._entrances and self._entrances.will_meet(address, port))
+
+    def name_at(self, address: Address) -> str | None:
+        return self._entrances.name_at(address) if self._entrances else None
 
     def expect(self, address: Address, port: int) -> None:
         if self._entrances:

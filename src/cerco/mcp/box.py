@@ -1,7 +1,6 @@
 """The server's one sandbox: starting it, running commands in it, and replacing it if it dies."""
 
 import contextlib
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +8,7 @@ import anyio
 import anyio.to_thread
 
 from cerco.activity.denials import Denial, Tally
-from cerco.errors import BackendError, CercoError, SandboxError
+from cerco.errors import CercoError, SandboxError
 from cerco.host.text import say
 from cerco.policy.perimeter import Perimeter
 from cerco.sandbox.aio import until_done
@@ -24,8 +23,7 @@ _LOST = "Background processes and temporary files are gone."
 
 
 class Box:
-    def __init__(self, options: Options, *, prefers_learn: bool) -> None:
-        """`learn` blocks all that `enforce` does, and can also tell the model what it blocked."""
+    def __init__(self, options: Options) -> None:
         # The callback leaves each request to a person. Having one gives the sandbox a proxy, which
         # can take an approved host.
         self._options = options._replace(keeps_running=True, on_request=lambda _: None)
@@ -33,24 +31,11 @@ class Box:
         self._notices: list[str] = []
         self._lock, self._is_closed = threading.Lock(), False
         self._slots = anyio.Semaphore(MOST_COMMANDS)
-        # Elsewhere, watching is lossy or impossible.
-        is_learning = prefers_learn and sys.platform == "linux"
-        self.session = self._start_learning() if is_learning else Session(self._options)
+        self.session = Session(self._options)
         # A replacement must not fall back to a weaker backend.
         self._options = self._options._replace(backend=self.session.backend)
         for warning in self.session.warnings:
             say(warning)
-
-    def _start_learning(self) -> Session:
-        learning = self._options._replace(mode="learn")
-        try:
-            session = Session(learning)
-        except BackendError as error:
-            session = Session(self._options)
-            say(f"refused files will be inferred from error messages, because {error}")
-            return session
-        self._options = learning
-        return session
 
     async def perimeter(self) -> Perimeter:
         """The one that the next command will have."""

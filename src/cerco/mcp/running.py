@@ -2,9 +2,11 @@
 
 import errno
 import os
+from collections.abc import Sequence
 
 import anyio.to_thread
 
+from cerco.activity.denials import Denial
 from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
@@ -60,6 +62,10 @@ def shell_for(perimeter: Perimeter) -> str:
     return "/bin/bash" if is_usable else "/bin/sh"
 
 
+def _is_inferred(denial: Denial, observed: Sequence[str]) -> bool:
+    return (denial.kind, denial.operation) == ("file", "read") and "file" not in observed
+
+
 async def run(box: Box, asked: Run) -> Ran:
     perimeter, command = await box.perimeter(), asked.command
     if not command or not command[0]:
@@ -77,15 +83,21 @@ async def run(box: Box, asked: Run) -> Ran:
     answer = Ran(result.returncode, stdout, stderr, stdout_cut, stderr_cut, result.limit_hit)
 
     def add_denials() -> None:
-        answer.denials, left_out = denials.present(
-            result.denials, perimeter, has_proxy=box.session.has_proxy
-        )
+        session = box.session
+        seen = [each for each in result.denials if not _is_inferred(each, session.observed)]
+        answer.denials, left_out = denials.present(seen, perimeter, has_proxy=session.has_proxy)
         if left_out:
             answer.notes.append(f"{left_out} more denials are not shown.")
-        if "file" not in box.session.observed:
-            output = f"{stderr}\n{stdout}" if result.returncode else stderr
-            likely = denials.infer(output, folder, perimeter)
-            answer.denials += denials.present(likely, perimeter, inferred=True)[0]
+        # A model's shell line often goes on after an error, so even a success is looked at.
+        outputs = [stdout, stderr] if result.returncode else [stderr]
+        likely = []
+        if "write" in session.observed:
+            likely = session.explain_failure([each.encode() for each in outputs], folder)
+        elif "file" not in session.observed:
+            likely = denials.infer("\n".join(outputs), folder, perimeter)
+        written = {each.target for each in seen}
+        likely = [each for each in likely if each.target not in written]
+        answer.denials += denials.present(likely, perimeter, inferred=True)[0]
 
     await anyio.to_thread.run_sync(add_denials)
     if stdout_cut or stderr_cut:

@@ -114,7 +114,5 @@ def instructions(box: Box) -> str:
     if session.coverage["loopback"].level != "enforced":
         lines.append("This sandbox has no loopback of its own, so a TCP server may not start.")
     if "file" not in session.observed:
-        lines.append(
-            "A refused file may show only as a program's own error. Use explain to check a path."
-        )
+        lines.append("A file that seems to be missing may be hidden. Use explain to check a path.")
     return "\n".join(lines)

@@ -74,6 +74,17 @@ class NamedStage:
             os.close(fd)
         return ()
 
+    def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:
+        if not any(outputs):
+            return ()
+        texts = [each.decode("latin-1") for each in outputs]
+        self._line.send({"order": "explain", "outputs": texts, "cwd": self.facts.start_folder()})
+        answer: Message = {}
+        with contextlib.suppress(SandboxError):
+            while "denials" not in answer:
+                answer = client.answer(self._line, self._name, 5)[0]
+        return [Denial(*each) for each in answer.get("denials", ())]
+
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         """Returns once it is in the audit log."""
         self._line.send({"order": "exit", "status": status, "limit_hit": limit_hit})

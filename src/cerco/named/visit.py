@@ -122,6 +122,10 @@ class Visit:
         order, command = message.get("order"), self._command
         if order == "leave":
             self._end_command()
+        elif order == "explain":
+            outputs = [each.encode("latin-1") for each in message["outputs"]]
+            self._denials.add(found := self._session.explain_failure(outputs, message["cwd"]))
+            self._line.send({"denials": found})
         elif order == "exit":
             self._status = None
             self._session.note_exit(message["status"], message["limit_hit"])

@@ -73,6 +73,7 @@ class Perimeter(NamedTuple):
     # Of the protected paths and links, those that may change if the judge lets the content pass.
     judged: tuple[str, ...] = ()
     signs_commits: bool = False  # by git's settings
+    registries: tuple[str, ...] = ()  # by name; their hosts are in `network`
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
 
     def private_home(self, *, has_mounts: bool) -> str:

@@ -68,6 +68,8 @@ def run_attached(stage: Stage) -> Outcome:
     limit_hit = "timeout" if attached and attached.timed_out else event.limit_hit
     status = 125 if error else status
     stdio.tell_what_was_dropped()
+    if status and not (error or limit_hit):
+        denials += stage.explain([*stdio.last_words(), terminal.last_words if terminal else b""])
     stage.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 

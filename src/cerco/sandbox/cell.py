@@ -3,13 +3,21 @@
 import contextlib
 import os
 import sys
-from _thread import allocate_lock
+from _thread import RLock
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.activity.denials import Denial
 from cerco.backends import coverage, registry
-from cerco.backends.protocol import Extras, Overlay, Plan, RuledOutError, UnavailableError
+from cerco.backends.protocol import (
+    DECOY_PROXY,
+    Extras,
+    Observation,
+    Overlay,
+    Plan,
+    RuledOutError,
+    UnavailableError,
+)
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
@@ -32,6 +40,7 @@ _PERMISSIVE_WARNING = (
     "this workspace's protected files still hold, but the command can change what you, or a later "
     "run, will execute or trust"
 )
+LINUX_BACKENDS = ("bubblewrap", "landlock")
 _SEPARATORS = {"JAVA_TOOL_OPTIONS": " ", "no_proxy": ",", "NO_PROXY": ","}
 _LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
 
@@ -44,6 +53,7 @@ class Wiring(NamedTuple):
     hosts_for_once: list[str]  # approved for one connection, from whichever cell
     tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
     overlay: Overlay | None = None
+    on_hidden_write: Callable[[str], None] = lambda _: None
 
 
 class Cell:
@@ -63,7 +73,7 @@ class Cell:
         self._options, self._wiring = options, wiring
         self._networking: Networking | None = None
         self._standby: Standby | None = None  # with no network rule, the proxy starts on first use
-        self._waking = allocate_lock()
+        self._waking = RLock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
@@ -150,17 +160,38 @@ class Cell:
 
     def _wake_proxy(self) -> None:
         with self._waking:
-            if self._networking or self._standby is None or self.instance.why_ended():
+            if self._standby is None or self.instance.why_ended():
                 return
-            networking = self._new_networking(_without_allowed_hosts(self._enforced), {})
+            networking = self._loaded_networking()
+            if networking.network is not None:
+                return
             try:
-                networking.attach(self.instance, self._standby.hand_over())
+                networking.take_over(self.instance, self._standby.hand_over())
             except SandboxError:
-                networking.close()
-                if self.instance.why_ended():
-                    return
-                raise
-            self._networking = networking
+                if not self.instance.why_ended():
+                    raise
+
+    def _loaded_networking(self) -> "Networking":
+        with self._waking:
+            self._networking = self._networking or self._new_networking(None, {})
+            return self._networking
+
+    def _observation(self) -> Observation | None:
+        options, wiring = self._options, self._wiring
+        watches_files = options.mode != "enforce"
+        has_own_network = registry.backend_named(self.backend).HAS_OWN_NETWORK
+        is_needed = watches_files or (options.ask and has_own_network)
+        if not is_needed and self.backend not in LINUX_BACKENDS:
+            return None
+        return Observation(
+            self.policy,
+            watches_files,
+            wiring.record,
+            lambda attempt: self._loaded_networking().on_connect(attempt),
+            wiring.on_hidden_write,
+            lambda fd, attempt: self._loaded_networking().refuse_client(fd, attempt),
+            is_needed,
+        )
 
     def _compile(self, enforced: Perimeter, disk: Disk) -> tuple[Plan, Perimeter]:
         options, backend = self._options, registry.backend_named(self.backend)
@@ -176,7 +207,9 @@ class Cell:
             is_affordable and (options.mode != "enforce" or options.on_request)
         )
         if enforced.network is None and wants_proxy:
-            enforced = enforced._replace(network=_without_allowed_hosts(enforced))
+            from cerco.sandbox.networking import without_allowed_hosts
+
+            enforced = enforced._replace(network=without_allowed_hosts(enforced))
         plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
         if enforced.ceiling:
             from cerco.backends import ceiling
@@ -188,7 +221,7 @@ class Cell:
 
     def _git_broker(self, enforced: Perimeter) -> "GitBroker | None":
         named = [name for name in ("git-sign", "git-push") if name in enforced.presets]
-        if self.backend not in ("bubblewrap", "landlock") or sys.platform != "linux":
+        if self.backend not in LINUX_BACKENDS or sys.platform != "linux":
             if named:
                 raise BackendError(
                     f"the {named[0]} preset needs the bubblewrap or landlock backend. Remove it."
@@ -237,6 +270,7 @@ class Cell:
         network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
         extras = Extras(
             self._receive,
+            observation=self._observation(),
             on_held=wiring.tell,
             meanwhile=options.meanwhile,
             head_start=options.head_start,
@@ -254,12 +288,16 @@ class Cell:
             env = dict(instance.env)
             added = self._networking.attach(instance) if self._networking else {}
             self._tell_of_moved_ports()
-            if sys.platform == "linux" and self.backend == "bubblewrap" and not self._networking:
-                from cerco.sandbox.standby import Standby
+            is_observed = getattr(instance, "is_observed", False)
+            if sys.platform == "linux" and self.backend in LINUX_BACKENDS and not self.has_proxy:
+                from cerco.sandbox import standby
 
-                self._standby = Standby(instance.make_socket, self._wake_proxy)
-                undo.callback(self._standby.close)
-                env = self._standby.variables() | env
+                if self.backend == "bubblewrap":
+                    self._standby = standby.Standby(instance.make_socket, self._wake_proxy)
+                    undo.callback(self._standby.close)
+                    env = standby.variables(self._standby.port) | env
+                elif is_observed:
+                    env = standby.variables(DECOY_PROXY[1]) | env
             env |= broker.variables(env, instance.files_folder) if broker else {}
             for name, value in added.items():
                 is_joined = name in env and name in _SEPARATORS
@@ -280,18 +318,15 @@ class Cell:
                 (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
                 coverage.partial("permissive mode only records"),
             )
-        self.observed = ["protected", *(["network"] if self._networking or self._standby else [])]
-        self.observed += [] if options.mode == "enforce" else ["file", "socket"]
+        sees_hosts = self._networking or self._standby or is_observed
+        self.observed = ["protected", *(["network"] if sees_hosts else [])]
+        if options.mode != "enforce":
+            self.observed += ["file", "socket"]
+        elif is_observed:
+            self.observed += ["write", "socket"]
         if warning := plan.warning:
             self.warnings.append(printable(warning))
         if enforced.services and self.backend != "seatbelt":
             self.warnings.append(
                 f"network.services grants nothing under {self.backend}: it names services of macOS"
             )
-
-
-def _without_allowed_hosts(perimeter: Perimeter) -> "Network":
-    """The rules for a proxy that a policy with no network rule gets all the same."""
-    from cerco.policy.network import Network
-
-    return (perimeter.closed_network or Network())._replace(ceiling=perimeter.network_ceiling)

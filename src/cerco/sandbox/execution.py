@@ -46,6 +46,7 @@ class Execution:
         self._started = call.start(session, args, options, streams, wants_pid=False)
         self._exchange = Exchange(self._started.pipes, data, limit, overflow)
         self._is_cancelled = False
+        self._cwd = options.get("cwd")
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -72,6 +73,10 @@ class Execution:
             lost = stdio.finish(1 if timed_out or self._is_cancelled else seconds_until(deadline))
         status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
         limit_hit = "timeout" if timed_out else event.limit_hit
+        denials = list(event.denials)
+        if status and not limit_hit:
+            folder = None if self._cwd is None else call.path_of(self._cwd, "cwd")
+            denials += self._session.explain_failure([stdout, *stdio.last_words(), stderr], folder)
         if status or limit_hit:
             self._session.note_exit(status, limit_hit)
         if lost:
@@ -85,7 +90,7 @@ class Execution:
             truncated=self._exchange.truncated,
             limit_hit=limit_hit,
             limit_advice=self._session.facts().about_limit(limit_hit) if is_limited else None,
-            denials=list(event.denials),
+            denials=denials,
             backend=self._session.backend,
             coverage=self._session.coverage,
             cpu_time=event.cpu_time,

@@ -7,15 +7,17 @@ import contextlib
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
-from cerco.backends.protocol import Attempt, Extras, Instance, Observation
+from cerco.backends.protocol import DNS_ADDRESS, Attempt, Extras, Instance
 from cerco.errors import SandboxError
 from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
 from cerco.policy.decision import Decision
 from cerco.policy.network import LOCALHOST, Network, decide_connect, parse_host_rule
 from cerco.policy.perimeter import Perimeter
+from cerco.sandbox.installers import registry_of
 
 if TYPE_CHECKING:
     from cerco.egress.proxy import Proxy
@@ -42,23 +44,25 @@ class Networking:
         self._record, self._mode, self._ask, self._is_own = record, mode, ask, has_own_network
         self._once = hosts_for_once
         self._attempts: dict[int, Attempt] = {}  # by socket, to name the program behind a refusal
+        self._last_look_up: Attempt | None = None
         self._first_close = threading.Lock()
         self._proxy: Proxy | None = None
+        self._environ = environ
         if network is not None:
-            from cerco.egress import proxy
+            self._proxy = self._new_proxy(network)
 
-            self._proxy = proxy.Proxy(network, environ, self._record_with_program, self._appeal)
+    def _new_proxy(self, network: Network) -> "Proxy":
+        from cerco.egress.proxy import Proxy
+
+        return Proxy(network, self._environ, self._record_with_program, self._appeal)
 
     @property
-    def _is_observed(self) -> bool:
+    def _meets_every_connection(self) -> bool:
+        """Then `connect` succeeds wherever it leads, and the refusal comes from the proxy."""
         return self._mode != "enforce" or (self._ask is not None and self._is_own)
 
     def complete(self, extras: Extras, ports: Sequence[int]) -> Extras:
         """On the host's loopback, the proxy takes the first of `ports` that is free."""
-        if self._is_observed:
-            watches_files = self._mode != "enforce"
-            observation = Observation(self._policy, watches_files, self._record, self._on_connect)
-            extras = extras._replace(observation=observation)
         if self._proxy:
             port = None if self._is_own else self._proxy.listen_on_host(ports)
             is_open = self._mode == "permissive" and not self._is_own
@@ -76,7 +80,7 @@ class Networking:
             adopt = getattr(instance, "adopt_socket", lambda fd: socket.socket(fileno=fd))
             self._proxy.listen_inside(
                 lambda family, kind: adopt(instance.make_socket(family, kind)),
-                answers_every_name=self._is_observed,
+                answers_every_name=self._meets_every_connection,
                 opened=[adopt(fd) for fd in opened],
             )
         self._proxy.start()
@@ -85,6 +89,12 @@ class Networking:
     @property
     def moved_ports(self) -> Mapping[int, int]:
         return self._proxy.moved_ports if self._proxy else {}
+
+    def take_over(self, instance: Instance, opened: Sequence[int]) -> None:
+        """Start a proxy in a running sandbox, on the sockets of a `Standby`."""
+        network = without_allowed_hosts(self._policy)
+        self.network, self._proxy = network, self._new_proxy(network)
+        self.attach(instance, opened)
 
     def allow(self, target: str, *, once: bool) -> None:
         """With `once` this only listens; `hosts_for_once` says whether the connection may go on."""
@@ -136,10 +146,13 @@ class Networking:
             return network._replace(allow=allow)
         return None
 
-    def _on_connect(self, attempt: Attempt) -> None:
+    def on_connect(self, attempt: Attempt) -> None:
         """Gets the proxy to meet the connection, or says what will become of it without one."""
         address, port, proxy = parse_host(attempt.address), attempt.port, self._proxy
         if isinstance(address, str) or not port:
+            return
+        if (attempt.address, port) == DNS_ADDRESS:
+            self._last_look_up = attempt
             return
         self._attempts[attempt.inode] = attempt
         if len(self._attempts) > _MOST_REMEMBERED:
@@ -147,31 +160,47 @@ class Networking:
         address = LOCALHOST[address.version == 6] if address.is_unspecified else address
         if proxy and proxy.is_listening(address, port):
             return
-        is_named = proxy is not None and proxy.is_a_name(address)
-        network = self.network or (self._policy.closed_network or Network())._replace(
-            ceiling=self._policy.network_ceiling
-        )
+        name = proxy.name_at(address) if proxy else None
+        network = self.network or without_allowed_hosts(self._policy)
         if (
             address.is_loopback
-            and not is_named
+            and name is None
             and (port in network.publish or not attempt.only_host_listens())
         ):
             return
-        if proxy and self._is_own:
+        if proxy and self._is_own and self._meets_every_connection:
             with contextlib.suppress(OSError, SandboxError):
                 proxy.expect(address, port)
             return
-        endpoint = Endpoint(address, port)
+        if proxy and proxy.will_meet(address, port):
+            return
+        endpoint = Endpoint(name or address, port)
         if not (decision := decide_connect(network, endpoint)).allowed:
-            denial = _denial(
-                endpoint, decision, is_blocked=proxy is None or self._mode != "permissive"
-            )
-            self._record(denial._replace(program=attempt.program))
+            is_blocked = proxy is None or self._mode != "permissive"
+            self._record_by(attempt, _denial(endpoint, decision, is_blocked=is_blocked))
+
+    def refuse_client(self, fd: int, attempt: Attempt) -> None:
+        """For a sandbox that can have no proxy: learn the host from a client, and refuse it."""
+        from cerco.egress.closed import refuse
+
+        network = without_allowed_hosts(self._policy)
+        refuse(socket.socket(fileno=fd), network, partial(self._record_by, attempt))
 
     def _record_with_program(self, denial: Denial) -> None:
-        self._record(denial._replace(program=self._program()) if self._attempts else denial)
+        is_look_up = denial.operation == "resolve"
+        self._record_by(self._last_look_up if is_look_up else self._served_attempt(), denial)
 
-    def _program(self) -> str | None:
+    def _record_by(self, attempt: Attempt | None, denial: Denial) -> None:
+        if attempt is None:
+            self._record(denial)
+            return
+        fix = denial.suggestion
+        registry = registry_of(attempt.pid) if fix and denial.rule == "network" else None
+        if registry and registry not in self._policy.registries:
+            fix = f"--registry {registry}, or for this host alone {fix}"
+        self._record(denial._replace(program=attempt.program, suggestion=fix))
+
+    def _served_attempt(self) -> Attempt | None:
         """Of the connection that this thread serves. Its port leads to its socket."""
         from cerco.egress.listeners import served
 
@@ -187,9 +216,14 @@ class Networking:
                     with open(f"/proc/{pid}/net/{table}") as rows:
                         for fields in map(str.split, rows):
                             if fields[1].endswith(f":{port:04X}") and int(fields[9]) in attempts:
-                                return attempts[int(fields[9])].program
+                                return attempts[int(fields[9])]
                 break
         return None
+
+
+def without_allowed_hosts(perimeter: Perimeter) -> Network:
+    """The rules for a proxy that a policy with no network rule gets all the same."""
+    return (perimeter.closed_network or Network())._replace(ceiling=perimeter.network_ceiling)
 
 
 def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Denial:

@@ -1,6 +1,8 @@
 """Where a sandbox's denials go: to the commands that were running, and to the audit log."""
 
+from _thread import allocate_lock
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from cerco.activity.audit import AuditLog
 from cerco.activity.denials import Denial, Ledger
@@ -13,6 +15,7 @@ from cerco.policy.perimeter import Perimeter
 
 # Of one sandbox. More would let an agent push other runs out of the log.
 _MOST_LOGGED = 2000
+_MOST_RECENT = 100
 
 
 class Recorder:
@@ -22,6 +25,10 @@ class Recorder:
         self._log = AuditLog(fs.path.realpath(state_folder))
         self._who = {"run": run, "workspace": workspace, "agent": agent}
         self._logged: set[tuple[str, str, str]] = set()
+        # For `cerco why`.
+        self._recent: dict[Denial, None] = {}
+        self._hidden_writes: dict[str, None] = {}
+        self._remembering = allocate_lock()
 
     def audit(self, event: str, **fields: object) -> None:
         self._log.append(event, **{**self._who, "policy": self.policy, **fields})
@@ -33,6 +40,7 @@ class Recorder:
     def log(self, denials: Iterable[Denial]) -> None:
         """Each is logged when first seen, so that a crash does not lose it."""
         for denial in denials:
+            self._remember(self._recent, denial._replace(count=1))
             key = (denial.operation, denial.target, denial.rule)
             if key in self._logged or len(self._logged) > _MOST_LOGGED:
                 continue
@@ -43,6 +51,21 @@ class Recorder:
                 self.audit("denial", **denial._asdict())
             except CercoError as error:
                 say(str(error))
+
+    def note_hidden_write(self, path: str) -> None:
+        self._remember(self._hidden_writes, path)
+
+    def recent(self) -> tuple[list[Denial], list[str]]:
+        """The denials, and the hidden paths where a write failed; the latest first."""
+        with self._remembering:
+            return [*reversed(self._recent)], [*reversed(self._hidden_writes)]
+
+    def _remember(self, recent: dict[Any, None], entry: object) -> None:
+        with self._remembering:
+            recent.pop(entry, None)
+            recent[entry] = None
+            if len(recent) > _MOST_RECENT:
+                del recent[next(iter(recent))]
 
     def close(self) -> None:
         self._log.close()

@@ -19,6 +19,7 @@ from cerco.policy.settings import TERMINAL_GRANTS
 
 if TYPE_CHECKING:
     from cerco.sandbox.escapes import EscapeFilter
+from cerco.sandbox.status import LAST_WORDS_BYTES
 
 if sys.platform == "win32":
     from cerco.sandbox.windows import pipes as pipes
@@ -29,6 +30,11 @@ else:
 def seconds_until(deadline: float | None) -> float | None:
     """How long to wait for output to be delivered: at least a second."""
     return None if deadline is None else max(1, deadline - time.monotonic())
+
+
+def with_latest(earlier: bytes, chunk: bytes) -> bytes:
+    """The end of a stream, in which to look for the reason of a failure."""
+    return (earlier + chunk[-LAST_WORDS_BYTES:])[-LAST_WORDS_BYTES:]
 
 
 class OutputRelay:
@@ -45,6 +51,7 @@ class OutputRelay:
             raise
         pipes.stop_blocking(pipe)
         self._taken = self._copied = 0
+        self.last_words = b""
         self.error: OSError | None = None
         self._state = _thread.allocate_lock()
         self._running = _thread.allocate_lock()
@@ -54,6 +61,7 @@ class OutputRelay:
     def _copy(self) -> None:
         try:
             while chunk := self._take():
+                self.last_words = with_latest(self.last_words, chunk)
                 self._deliver(self._escapes.feed(chunk) if self._escapes else chunk)
                 self._copied = self._taken
             if self._escapes:
@@ -179,6 +187,9 @@ class Stdio:
         """Copies of the pipes that something inside may still write to."""
         copies = (relay.copy_of_pipe() for relay, _ in self._outputs.values())
         return [fd for fd in copies if fd is not None]
+
+    def last_words(self) -> list[bytes]:
+        return [relay.last_words for relay, _ in self._outputs.values()]
 
     def finish(self, seconds: float | None = None) -> OSError | None:
         """Returns the error, if output could not be delivered."""

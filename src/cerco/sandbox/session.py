@@ -25,10 +25,11 @@ from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE
 from cerco.sandbox.approved import ApprovedAccess
-from cerco.sandbox.cell import Wiring
+from cerco.sandbox.cell import LINUX_BACKENDS, Wiring
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.options import Options as Options
 from cerco.sandbox.recording import Recorded, Recorder
+from cerco.sandbox.status import LAST_WORDS_BYTES
 
 if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from cerco.changes.lookout import Lookout
     from cerco.policy.ceiling import Ceiling
     from cerco.sandbox.keeping import Keeping
+    from cerco.sandbox.why import Explainer
 
 
 def finish_crashed_runs(host: Host) -> None:
@@ -75,9 +77,11 @@ class Session:
         self._keeping: Keeping | None = None
         self._started, self._has_run = time.time_ns(), False
         self._reception: Reception | None = None
+        self._explainer: Explainer | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
         wiring = Wiring(host, self._record, self._receive, self._ask, [], self._tell)
+        wiring = wiring._replace(on_hidden_write=self._recorder.note_hidden_write)
         self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
         self._lookout = self._post_lookout()
         try:
@@ -316,6 +320,19 @@ class Session:
         with contextlib.closing(self._recorder):
             self._recorder.audit(event, **fields)
 
+    def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
+        """The hidden paths that the end of a command's output complains of."""
+        if self.backend not in LINUX_BACKENDS or "file" in self.observed or not any(outputs):
+            return []
+        from cerco.activity.complaints import hidden_paths
+
+        text = os.fsdecode(b"\n".join(each[-LAST_WORDS_BYTES:] for each in outputs))
+        folder = fs.path.join(self._workspace, cwd or "")
+        found = hidden_paths(text, folder, self.perimeter, has_mounts=self.backend == "bubblewrap")
+        with contextlib.closing(self._recorder):
+            self._recorder.log(found)
+        return found
+
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         self.audit("exit", exit_code=status, limit_hit=limit_hit)
 
@@ -358,7 +375,14 @@ class Session:
         return options.has_person and not is_left_to_others and is_open and self.has_proxy
 
     def _receive(self, line: bytes) -> None:
-        self.reception().receive(line)
+        if not line.startswith(b"why "):
+            self.reception().receive(line)
+            return
+        from cerco.sandbox.why import Explainer
+
+        self._explainer = self._explainer or Explainer(lambda: self.instance.files_on_host)
+        recent = self._recorder.recent()
+        self._explainer.receive(line, *recent, self.perimeter, has_proxy=self.has_proxy)
 
     def _ask(self, target: str) -> bool:
         return self.reception().ask(target)

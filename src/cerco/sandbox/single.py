@@ -38,5 +38,8 @@ class SingleStage:
     def leave(self, stdio: "Stdio") -> Sequence[Denial]:
         return self._session.close()
 
+    def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:
+        return self._session.explain_failure(outputs, self._cwd)
+
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         self._session.note_exit(status, limit_hit)

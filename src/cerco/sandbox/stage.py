@@ -28,6 +28,9 @@ class Stage(Protocol):
     def leave(self, stdio: Stdio) -> Sequence[Denial]:
         """The command has ended, or is to be ended now."""
 
+    def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:
+        """The hidden paths for want of which the command failed, by the ends of its streams."""
+
     def note_exit(self, status: int, limit_hit: str | None) -> None: ...
 
 

@@ -14,6 +14,7 @@ import select
 import sys
 from collections.abc import Callable
 
+from cerco.backends.protocol import DNS_ADDRESS
 from cerco.errors import CercoError, SandboxError
 from cerco.host.text import say
 
@@ -25,11 +26,18 @@ _OWN_NAMES = "localhost,127.0.0.1,::1,0.0.0.0,.localhost,127.0.0.0/8"
 _BACKLOG = 4096
 
 
+def variables(port: int) -> dict[str, str]:
+    """They lead to a proxy at this port."""
+    env = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{port}")
+    env["no_proxy"] = f"{_OWN_NAMES},{os.uname().nodename}"
+    return env | {name.upper(): value for name, value in env.items()}
+
+
 class Standby:
     def __init__(self, make_socket: Callable[[int, int], int], wake: Callable[[], None]) -> None:
         self._sockets: list[_socket.socket] = []
         try:
-            for kind, port in ((_socket.SOCK_STREAM, 0), (_socket.SOCK_DGRAM, 53)):
+            for kind, port in ((_socket.SOCK_STREAM, 0), (_socket.SOCK_DGRAM, DNS_ADDRESS[1])):
                 self._sockets.append(_socket.socket(fileno=make_socket(_socket.AF_INET, kind)))
                 self._sockets[-1].bind(("127.0.0.1", port))
             self._sockets[0].listen(_BACKLOG)
@@ -40,11 +48,6 @@ class Standby:
         self._first_close, self._waiting = _thread.allocate_lock(), _thread.allocate_lock()
         self._waiting.acquire()
         _thread.start_new_thread(self._wait, (wake,))
-
-    def variables(self) -> dict[str, str]:
-        env = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{self.port}")
-        env["no_proxy"] = f"{_OWN_NAMES},{os.uname().nodename}"
-        return env | {name.upper(): value for name, value in env.items()}
 
     def hand_over(self) -> list[int]:
         """The proxy's socket and the resolver's, which the caller must close."""

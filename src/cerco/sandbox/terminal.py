@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cerco.sandbox.escapes import EscapeFilter
 
+from cerco.sandbox.relay import with_latest
+
 if sys.platform == "win32":
     raise ImportError("this module needs a POSIX system")
 
@@ -46,7 +48,7 @@ class Terminal:
         self._output = _reopen(next(fd for fd in (1, 2, 0) if is_terminal[fd]))
         self._input = 0 if is_terminal[0] else None
         self._saved: list[object] | None = None
-        self._typed = self._unshown = b""
+        self._typed = self._unshown = self.last_words = b""
         self._read = 0
         self._filter_for = filter_for
         self._escapes: EscapeFilter | None = None  # made at the first output
@@ -225,6 +227,7 @@ class Terminal:
         except OSError:
             return b""
         self._read += len(data)
+        self.last_words = with_latest(self.last_words, data)
         self._escapes = self._escapes or self._filter_for(self._output)
         data = self._escapes.feed(data)
         for modes, state in _MODE.findall(data):

@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from cerco.backends.linux.guard.supervisor import Supervisor
     from cerco.backends.linux.guard.view import MountView
     from cerco.backends.linux.limiter import Limiter
-    from cerco.backends.linux.observer.observer import Observer
     from cerco.backends.linux.terminals import SpareTerminals
+    from cerco.backends.linux.watching import Watcher
 else:
     Limiter = SpareTerminals = object  # a quoted annotation would start the compiler
 
@@ -81,10 +81,11 @@ class LinuxInstance:
         self.env = environment(perimeter, run, scratch, self.files_folder)
         self.coverage: Mapping[str, Coverage] = {}
         self.change_files: FileChanger | None = None
+        self.is_observed = False
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
-        self._observer: Observer | None = None
+        self._watcher: Watcher | None = None
         self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
@@ -131,19 +132,22 @@ class LinuxInstance:
             if setup.mounts:
                 self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
-            listener = self._observer or self._supervisor
-            expected = (2 if setup.mounts else 0) + setup.terminal + bool(listener)
+            has_listener = bool(self._watcher or self._supervisor)
+            expected = (2 if setup.mounts else 0) + setup.terminal + has_listener
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
-                if self._observer and os.strerror(errno.EBUSY) in words:
+                if self._watcher and os.strerror(errno.EBUSY) in words:
                     raise BackendError(
                         "something is already watching this process's system calls, and the kernel "
                         "allows one observer. Use the enforce mode here, without --ask."
                     )
                 raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
             self._init_pidfd = fds.pop() if len(fds) > expected else None
-            if listener:
-                listener.start(fds.pop())
+            if self._watcher:
+                self._watcher.start(fds.pop(), fds[0] if setup.mounts else None)
+                self.is_observed = self._watcher.is_listening
+            elif self._supervisor:
+                self._supervisor.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
             self._view = MountView(*fds) if setup.mounts else None
             guard.start(self, self._view, setup.extras.on_held)
@@ -179,6 +183,8 @@ class LinuxInstance:
         program = seccomp.compile_filter(setup.refusals, os.uname().machine)
         private = [(path, rights_for(right, abi)) for path, right in setup.private_grants]
         terminal = rights_for("device", abi) if setup.terminal else None
+        listened = self._prepare_observer(setup)
+        unlistened = self._watcher.compile_fallback() if self._watcher else b""
         fds = {"alive": os.dup(alive)}
         try:
             if abi:
@@ -190,7 +196,7 @@ class LinuxInstance:
                 fds["host"] = pidfd
             details = (
                 list(fds),
-                (private, program, self._prepare_observer(setup), bool(self._observer), terminal),
+                (private, program, listened, unlistened, terminal),
                 self._scratch,
                 list(setup.mounts),
             )
@@ -205,12 +211,12 @@ class LinuxInstance:
         if setup.extras.observation is None:
             rules = self._supervisor.rules if self._supervisor else ()
             return seccomp.compile_filter(rules, os.uname().machine, notify=True) if rules else b""
-        from cerco.backends.linux.watching import prepare
+        from cerco.backends.linux.watching import Watcher
 
         perimeter = self._perimeter
         home = perimeter.private_home(has_mounts=False)
         own = filter(None, (self._scratch, perimeter.private_cache, home)) if self._scratch else ()
-        self._observer, program = prepare(
+        self._watcher = Watcher(
             setup.extras.observation,
             self._perimeter,
             has_mounts=not self._scratch,
@@ -220,7 +226,7 @@ class LinuxInstance:
             on_failure=self._kill,
             supervisor=self._supervisor,
         )
-        return program
+        return self._watcher.compile_filter()
 
     def remount(
         self,
@@ -244,28 +250,27 @@ class LinuxInstance:
         from cerco.backends.linux.limiter import request_for_grants
 
         self.ask(request_for_grants(enforced))
-        if self._observer:
-            self._observer.follow(policy, enforced, is_writable)
+        if self._watcher:
+            self._watcher.follow(policy, enforced, is_writable)
 
     def spawn(self, request: Request) -> LinuxCommand:
         assert self._guard is not None
-        if self._observer:
-            search = os.fsdecode(request.env.get(b"PATH", b"")).split(":")
-            program, cwd = os.fsdecode(request.argv[0]), os.fsdecode(request.cwd)
-            self._observer.note_command(program, search, cwd)
-        guard = self._guard
+        guard, watcher = self._guard, self._watcher
+        if watcher:
+            watcher.note_command(request.argv[0], request.env.get(b"PATH", b""), request.cwd)
         ticket = guard.command_begins()
         try:
             channel = self._request_spawn(request)
         except BaseException:
             guard.command_ends(ticket, others_remain=True)
             raise
-        return LinuxCommand(
-            channel,
-            request.cwd,
-            lambda others: guard.command_ends(ticket, others_remain=others),
-            self._gone,
-        )
+
+        def at_end(others_remain: bool) -> Sequence[Denial]:
+            if watcher:
+                watcher.settle()
+            return guard.command_ends(ticket, others_remain=others_remain)
+
+        return LinuxCommand(channel, request.cwd, at_end, self._gone)
 
     def spawn_unguarded(self, request: Request) -> LinuxCommand:
         """The caller must keep whatever untrusted work it does within a `guarded_period`."""
@@ -379,8 +384,8 @@ class LinuxInstance:
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
-            if self._observer:
-                self._observer.stop()
+            if self._watcher:
+                self._watcher.stop()
             if self._supervisor:
                 self._supervisor.stop()
             if self._inbox:

@@ -25,6 +25,7 @@ CLONE_NEWUSER = 0x10000000
 TIOCSTI, TIOCLINUX, TIOCSETD = 0x5412, 0x541C, 0x5423
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_SEQPACKET = 1, 5
+SOL_IP, SOL_IPV6 = 0, 41
 IPPROTO_TCP, MSG_FASTOPEN = 6, 0x20000000
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
@@ -105,6 +106,10 @@ def refusals(
         # If the observer's listener were closed, a command could install one of its own.
         listens = (masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_NEW_LISTENER),)
         rules.append(Refusal("a second observer", "seccomp", listens, errno.EBUSY))
+    if AF_INET in decoys:
+        # Clients give up on a socket that takes none of TCP's options, before they name the host.
+        levels = (((1, SCMP_CMP_EQ, level, 0),) for level in (SOL_IP, IPPROTO_TCP, SOL_IPV6))
+        rules += [Refusal("options of a decoy", "setsockopt", each, error=0) for each in levels]
     rules += _socket_refusals(families, decoys)
     if not namespaces:
         rules += _refusals_without_namespaces(landlock_abi)

@@ -38,6 +38,7 @@ def with_network(
         if registry.java_roots is not None:
             network = network._replace(java_roots=registry.java_roots)
         perimeter = _with_settings(perimeter, registry, by_hand)
+        perimeter = perimeter._replace(registries=(*perimeter.registries, name))
     _check_no_loop(network)
     secrets = {each.env for each in network.credentials}
     env = {name: value for name, value in perimeter.env.items() if name not in secrets}

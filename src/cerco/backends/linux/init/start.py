@@ -18,9 +18,9 @@ _SIG_BLOCK = 0
 _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
 
-# Landlock grants to add inside, the filter, the listener's filter, whether the sandbox is useless
-# without a listener, and the terminal's rights.
-Setup = tuple[list[tuple[str, int]], bytes, bytes, bool, int | None]
+# Landlock grants to add inside, the filter, the listener's filter, the one to load in its place if
+# no listener can be had (None if the sandbox is then useless), and the terminal's rights.
+Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None]
 
 
 def main() -> None:
@@ -123,7 +123,7 @@ def _serve(
     setup: Setup,
     view: list[int],
 ) -> None:
-    grants, seccomp, listened, needs_listener, terminal_rights = setup
+    grants, seccomp, listened, unlistened, terminal_rights = setup
     ruleset = given.get("ruleset")
     if posix.getsid(0) != posix.getpid():
         posix.setsid()
@@ -148,7 +148,7 @@ def _serve(
     # Commands can then neither trace it nor take its descriptors.
     kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
     if listened:
-        handed_over = [*handed_over, _listener(listened, needs_listener)]
+        handed_over = [*handed_over, _listener(listened, unlistened)]
     kernel.load_seccomp(seccomp)
 
     send_with_pidfd(control, b"ready", posix.getpid(), handed_over)
@@ -157,13 +157,15 @@ def _serve(
     Server(control, given.get("host"), terminal, oom_score).serve()
 
 
-def _listener(program: bytes, is_needed: bool) -> int:
+def _listener(program: bytes, instead: bytes | None) -> int:
     """A container may have taken the only one. Mounted files then simply stay read-only."""
     try:
         return kernel.load_listened_seccomp(program)
     except OSError:
-        if is_needed:
+        if instead is None:
             raise
+    if instead:
+        kernel.load_seccomp(instead)
     silent, other_end = posix.pipe()
     posix.close(other_end)
     return silent

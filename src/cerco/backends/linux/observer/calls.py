@@ -1,5 +1,6 @@
 """The system calls that are watched, and where each has its arguments."""
 
+import os
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -14,7 +15,7 @@ AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH = 0x100, 0x200, 0x1000
 
 Kind = Literal[
     "open", "open_how", "creat", "stat", "exec", "write", "attributes", "create", "delete",
-    "rmdir", "link", "rename", "connect", "bind", "sendto", "socket",
+    "rmdir", "link", "rename", "connect", "bind", "sendto", "socket", "symlink", "chdir", "fchdir",
 ]  # fmt: skip
 
 
@@ -43,8 +44,8 @@ _FILES = {
     "mkdirat": Call("create", 1, 0),
     "mknod": Call("create"),
     "mknodat": Call("create", 1, 0),
-    "symlink": Call("create", 1),
-    "symlinkat": Call("create", 2, 1),
+    "symlink": Call("symlink", 1),
+    "symlinkat": Call("symlink", 2, 1),
     "link": Call("link", second=(1, None)),
     "linkat": Call("link", 1, 0, second=(3, 2)),
     "unlink": Call("delete"),
@@ -65,7 +66,6 @@ _UNDER_MOUNTS = {
     "access": Call("stat"),
     "faccessat": Call("stat", 1, 0),
     "faccessat2": Call("stat", 1, 0, 3),
-    "chdir": Call("stat"),
     "chmod": Call("attributes"),
     "fchmodat": Call("attributes", 1, 0),
     "chown": Call("attributes"),
@@ -77,26 +77,41 @@ _UNDER_MOUNTS = {
 }
 
 
+# What only reads, or is too rarely refused to be worth a wait in every run.
+_ONLY_WITH_READS = ("stat", "exec", "bind", "sendto")
+_WRITING_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
+
+
 @cache
-def watched_calls(*, files: bool, mounts: bool, decoys: bool) -> dict[str, Call]:
+def watched_calls(*, reads: bool, mounts: bool, decoys: bool) -> dict[str, Call]:
+    files = {**_FILES, **(_UNDER_MOUNTS if mounts else {})}
     return {
         "connect": Call("connect", 1),
-        **(_FILES if files else {}),
-        **(_UNDER_MOUNTS if files and mounts else {}),
-        **({"socket": Call("socket")} if decoys else {}),
+        # The screen remembers each caller's working folder.
+        "chdir": Call("chdir"),
+        "fchdir": Call("fchdir"),
+        **{
+            name: call for name, call in files.items() if reads or call.kind not in _ONLY_WITH_READS
+        },
+        **({"socket": Call("socket"), "bind": _FILES["bind"]} if decoys else {}),
     }
 
 
-def notify_rules(calls: dict[str, Call], decoys: tuple[int, ...]) -> tuple[Refusal, ...]:
+@cache
+def notify_rules(*, reads: bool, mounts: bool, decoys: tuple[int, ...]) -> tuple[Refusal, ...]:
     """The rules of a filter that sends those calls, and as few others as it can, to the host."""
     rules = []
-    for name, call in calls.items():
+    for name, call in watched_calls(reads=reads, mounts=mounts, decoys=bool(decoys)).items():
         if call.kind == "socket":
             rules += [Refusal("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in decoys]
-        elif call.kind == "sendto":
+        elif call.kind == "sendto" or name == "utimensat":  # each is often given no path
             rules.append(Refusal("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
         elif call.kind == "stat" and call.flags is not None:
             rules.append(Refusal("", name, (masked(call.flags, AT_EMPTY_PATH, 0),)))  # not fstat
+        elif call.kind == "open" and call.flags is not None and not reads:
+            rules += [
+                Refusal("", name, (masked(call.flags, each, each),)) for each in _WRITING_FLAGS
+            ]
         else:
             rules.append(Refusal("", name))
     return tuple(rules)

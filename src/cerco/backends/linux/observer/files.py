@@ -44,17 +44,6 @@ class FileJudge:
         paths = (*links, *(rule.path for rule in shown))
         self._on_the_way = {*links, *(folder for path in paths for folder in ancestors(path))}
 
-    def following(
-        self, policy: Perimeter, enforced: Perimeter, is_writable: Callable[[str], bool]
-    ) -> "FileJudge":
-        return FileJudge(
-            policy,
-            enforced,
-            has_mounts=self._has_mounts,
-            own_folders=self._own,
-            is_writable=is_writable,
-        )
-
     def opened(self, pid: int, path: str, flags: int) -> Denial | None:
         follows = not flags & os.O_NOFOLLOW
         if flags & os.O_PATH:

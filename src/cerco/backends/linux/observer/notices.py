@@ -1,5 +1,6 @@
 """Seccomp's user notifications, and a look at the process behind one. See linux/seccomp.h."""
 
+import _ctypes
 import contextlib
 import fcntl
 import os
@@ -18,13 +19,14 @@ SECCOMP_IOCTL_NOTIF_ADDFD = 0x40182103
 SECCOMP_IOCTL_NOTIF_SET_FLAGS = 0x40082104
 SECCOMP_USER_NOTIF_FLAG_CONTINUE = 1
 SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP = 1
+SECCOMP_ADDFD_FLAG_SETFD = 1
 AT_FDCWD = 0xFFFFFF9C
 PATH_MAX = 4096
 
 _NOTICE = struct.Struct("=QI4xi12x6Q")  # id, pid, number and arguments
 _RESPONSE = struct.Struct("=QqiI")
 _ADDFD = struct.Struct("=QIIII")
-_VECTORS = struct.Struct("=4Q")
+_VECTOR = struct.Struct("=2Q")
 _BLANK = bytes(_NOTICE.size)
 _USUAL_PATH = 256
 
@@ -53,6 +55,11 @@ class Notices:
         request = bytearray(_ADDFD.pack(notice, 0, fd, 0, flags))
         self._respond(notice, fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_ADDFD, request), 0, 0)
 
+    def replace_descriptor(self, notice: int, fd: int, theirs: int, flags: int) -> None:
+        """The call is still to be answered."""
+        request = bytearray(_ADDFD.pack(notice, SECCOMP_ADDFD_FLAG_SETFD, fd, theirs, flags))
+        fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_ADDFD, request)
+
     def _respond(self, notice: int, value: int, error: int, flags: int) -> None:
         try:
             fcntl.ioctl(
@@ -66,25 +73,28 @@ class Memory:
     """Reads other processes. For one thread."""
 
     def __init__(self) -> None:
-        import ctypes
-
-        self._buffer = ctypes.create_string_buffer(PATH_MAX)
-        self._address = ctypes.addressof(self._buffer)
+        self._buffer = bytearray(PATH_MAX)
+        self._address = _ctypes.addressof(Word.from_buffer(self._buffer))
         self._read = Library(None).function("process_vm_readv")
         self._one, self._zero = Word(1), Word(0)
+        self._usual = _VECTOR.pack(self._address, _USUAL_PATH)
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """Empty if the process is gone, or has made itself unreadable."""
-        vectors = _VECTORS.pack(self._address, size, address, size)
-        got = self._read(pid, vectors, self._one, vectors[16:], self._one, self._zero)
-        return self._buffer[: max(got, 0)]  # type: ignore[return-value, unused-ignore]
+        here, there = _VECTOR.pack(self._address, size), _VECTOR.pack(address, size)
+        got = self._read(pid, here, self._one, there, self._one, self._zero)
+        return bytes(self._buffer[: max(got, 0)])
+
+    def raw_text(self, pid: int, address: int) -> bytes:
+        there = _VECTOR.pack(address, _USUAL_PATH)
+        got = self._read(pid, self._usual, self._one, there, self._one, self._zero)
+        if got > 0 and (end := self._buffer.find(0, 0, got)) >= 0:
+            return bytes(self._buffer[:end])
+        text, terminator, _ = self.read(pid, address, PATH_MAX).partition(b"\0")
+        return text if terminator else b""
 
     def text(self, pid: int, address: int) -> str:
-        data = self.read(pid, address, _USUAL_PATH)
-        if b"\0" not in data:
-            data = self.read(pid, address, PATH_MAX)
-        text, terminator, _ = data.partition(b"\0")
-        return os.fsdecode(text) if terminator else ""
+        return os.fsdecode(self.raw_text(pid, address))
 
 
 def absolute(pid: int, path: str, folder: int = AT_FDCWD) -> str:

@@ -1,17 +1,16 @@
-"""The thread that takes each notice, judges it, and lets the call go on."""
+"""Judging a call that did not pass the screen, and letting it go on."""
 
 import contextlib
 import errno
 import os
 import queue
-import select
 import socket
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from cerco.activity.denials import Denial
-from cerco.backends.linux.guard.supervisor import Supervisor
 from cerco.backends.linux.observer import sockets
 from cerco.backends.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, Call
 from cerco.backends.linux.observer.files import FileJudge
@@ -23,9 +22,10 @@ from cerco.backends.linux.observer.notices import (
     is_init,
     program_of,
 )
-from cerco.backends.protocol import Attempt, Observation
+from cerco.backends.linux.observer.screen import WRITING, Notice
+from cerco.backends.linux.observer.writes import FailedWrites
+from cerco.backends.protocol import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
 from cerco.host.files import Descriptor
-from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -34,7 +34,7 @@ if sys.platform != "linux":
 _SOCKET_KIND = 0xF
 _NO_DATAGRAMS = Denial(
     *("network", "socket", "an unknown host", "network", True, 1, None),
-    suggestion="--accept-weaker network, with which learn mode can name the host",
+    suggestion="--allow-host HOST --accept-weaker network",
     reason="without network rules, landlock allows no datagram socket and so no DNS",
 )
 _NO_UNIX_SERVER = Denial(
@@ -51,49 +51,33 @@ class Observer:
         observation: Observation,
         calls: Mapping[int, Call],
         files: FileJudge,
-        *,
-        has_own_network: bool,
+        listener: int,
+        root: int | None,
         on_failure: Callable[[str], None],
-        supervisor: Supervisor | None,
     ) -> None:
-        self._supervisor = supervisor
+        """`root` is the sandbox's root folder, if it has mounts and a network of its own."""
         self._observation, self._calls, self._files = observation, calls, files
-        self._has_own_network, self._on_failure = has_own_network, on_failure
+        self._notices, self._on_failure = Notices(listener), on_failure
+        self._has_own_network, self._writes = root is not None, FailedWrites(root)
         self._memory, self._ports = Memory(), sockets.ListeningPorts()
         self._decoys: dict[int, None] = {}
-        self._threads: list[threading.Thread] = []
         # Meeting a connection may need the init, which may itself be waiting for the observer.
         self._connecting: queue.SimpleQueue[tuple[int, Attempt] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
+        self._thread.start()
 
-    def start(self, listener: int) -> None:
-        self._notices, self._stop = Notices(listener), os.eventfd(0, os.EFD_CLOEXEC)
-        for work in (self._take_notices, self._meet_connections):
-            thread = threading.Thread(target=self._run, args=(work,), name="cerco-observer")
-            thread.daemon = True
-            thread.start()
-            self._threads.append(thread)
+    def follow(self, observation: Observation, files: FileJudge) -> None:
+        self._observation, self._files = observation, files
 
-    def follow(
-        self, policy: Perimeter, enforced: Perimeter, is_writable: Callable[[str], bool]
-    ) -> None:
-        """Judge by these from now on."""
-        self._observation = self._observation._replace(policy=policy)
-        self._files = self._files.following(policy, enforced, is_writable)
+    def settle(self) -> None:
+        self._writes.settle()
 
     def stop(self) -> None:
-        """Call once every process has ended: without an observer, watched calls fail."""
-        if self._threads:
-            os.eventfd_write(self._stop, 1)
-            self._connecting.put(None)
-            for thread in self._threads:
-                thread.join()
-            os.close(self._stop)
-            os.close(self._notices.fd)
+        self._connecting.put(None)
+        self._thread.join()
+        self.settle()
 
     def note_command(self, name: str, search: Sequence[str], cwd: str) -> None:
-        """The init looks a command up and starts it, and cannot be read while it does."""
-        if not self._observation.watches_files:
-            return
         paths = [name] if "/" in name else [os.path.join(folder, name) for folder in search]
         for path in (os.path.join(cwd, each) for each in paths):
             if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -102,49 +86,58 @@ class Observer:
                         self._observation.record(denial)
                 return
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def take(self, taken: Notice) -> None:
+        """Judge the call, and answer it. For one thread."""
+        notices = self._notices
+        notice, pid, number, *arguments = taken
+        if (call := self._calls.get(number)) is None:
+            notices.let_continue(notice)
+            return
+        if call.kind == "socket":
+            self._give_decoy(notice, pid, *arguments[:2])
+            return
         try:
-            work()
+            outcome = self._look(call, pid, arguments)
+        except (OSError, ValueError):
+            outcome = 0  # the host would refuse it too, or the caller has gone
+        if isinstance(outcome, Attempt):
+            self._connecting.put((notice, outcome))
+        elif outcome:
+            notices.fail(notice, outcome)
+        else:
+            notices.let_continue(notice)
+
+    def _run(self) -> None:
+        try:
+            self._meet_connections()
         except Exception as error:
             self._on_failure(f"the sandbox was stopped, because its observer failed ({error!r})")
-
-    def _take_notices(self) -> None:
-        notices, poll = self._notices, select.poll()
-        poll.register(notices.fd, select.POLLIN)
-        poll.register(self._stop, select.POLLIN)
-        is_pending = [(notices.fd, select.POLLIN)]
-        while poll.poll() == is_pending:
-            try:
-                notice, pid, number, *arguments = notices.receive()
-            except (FileNotFoundError, InterruptedError):
-                continue
-            if self._supervisor and self._supervisor.answer(
-                notices, notice, pid, number, arguments
-            ):
-                continue
-            if (call := self._calls.get(number)) is None:
-                notices.let_continue(notice)
-                continue
-            if call.kind == "socket":
-                self._give_decoy(notice, pid, *arguments[:2])
-                continue
-            try:
-                outcome = self._look(call, pid, arguments)
-            except (OSError, ValueError):
-                outcome = 0  # the host would refuse it too, or the caller has gone
-            if isinstance(outcome, Attempt):
-                self._connecting.put((notice, outcome))
-            else:
-                notices.fail(notice, outcome) if outcome else notices.let_continue(notice)
 
     def _meet_connections(self) -> None:
         for notice, attempt in iter(self._connecting.get, None):
             with contextlib.suppress(OSError, ValueError):
+                if attempt.inode in self._decoys and attempt[:2] == DECOY_PROXY:
+                    self._connect_to_decoy_proxy(notice, attempt)
+                    continue
                 self._observation.on_connect(attempt)
             if attempt.inode in self._decoys:
                 self._notices.fail(notice, errno.EPERM)
             else:
                 self._notices.let_continue(notice)
+
+    def _connect_to_decoy_proxy(self, notice: int, attempt: Attempt) -> None:
+        """The dead socket is exchanged for a live one, whose other end is the host's."""
+        if (serve := self._observation.on_decoy_client) is None:
+            raise PermissionError
+        flags = sockets.flags_of(attempt.pid, attempt.fd)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            theirs.setblocking(not flags & os.O_NONBLOCK)
+            self._notices.replace_descriptor(
+                notice, theirs.fileno(), attempt.fd, flags & os.O_CLOEXEC
+            )
+            self._notices.succeed(notice)
+            serve(ours.detach(), attempt)
 
     def _look(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
         """Returns a TCP connection, or the error with which to answer a call on a decoy, or 0."""
@@ -153,17 +146,20 @@ class Observer:
             return self._look_at_address(call, pid, arguments)
         path = self._path(pid, arguments, call.path, call.folder)
         flags = 0 if call.flags is None else arguments[call.flags]
+        if kind == "open_how":
+            kind, flags = "open", int.from_bytes(self._memory.read(pid, flags, 8), "little")
+        elif kind == "creat":
+            kind, flags = "open", os.O_CREAT | os.O_WRONLY
+        if kind not in ("stat", "chdir", "exec") and (kind != "open" or flags & WRITING):
+            second = self._path(pid, arguments, *call.second) if call.second else None
+            self._note_if_hidden(second or path)
+        elif not self._observation.watches_files:
+            return 0
         if kind == "open":
             denial = files.opened(pid, path, flags)
-        elif kind in ("stat", "attributes", "write"):
+        elif kind in ("stat", "chdir", "attributes", "write"):
             follows = call.follows and not flags & AT_SYMLINK_NOFOLLOW
-            denial = files.existing(pid, kind, path, follows=follows)
-        elif kind == "open_how":
-            denial = files.opened(
-                pid, path, int.from_bytes(self._memory.read(pid, flags, 8), "little")
-            )
-        elif kind == "creat":
-            denial = files.opened(pid, path, os.O_CREAT | os.O_WRONLY)
+            denial = files.existing(pid, "stat" if kind == "chdir" else kind, path, follows=follows)
         elif kind == "exec":
             denial = files.executed(pid, path)
         elif kind in ("delete", "rmdir"):
@@ -181,7 +177,7 @@ class Observer:
                 self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
             denial = files.named(pid, kind, path, must_exist=True)
         else:
-            denial = files.named(pid, kind, path)
+            denial = files.named(pid, "create", path)
         self._record(pid, denial)
         return 0
 
@@ -191,8 +187,20 @@ class Observer:
         return absolute(pid, text, AT_FDCWD if folder is None else arguments[folder])
 
     def _record(self, pid: int, denial: Denial | None) -> None:
-        if denial and not is_init(pid):
-            self._observation.record(denial._replace(program=program_of(pid)))
+        if not denial or is_init(pid):
+            return
+        record = partial(self._observation.record, denial._replace(program=program_of(pid)))
+        if denial.kind == "file" and not self._observation.watches_files:
+            self._writes.report(denial.target, record)
+        else:
+            record()
+
+    def _note_if_hidden(self, path: str) -> None:
+        """By the name that was given, and whether or not the host has anything there."""
+        path = os.path.normpath(path)
+        rule = self._observation.policy.rules.governing(path)
+        if not rule.is_readable and rule.name != "system":
+            self._writes.report(path, partial(self._observation.on_hidden_write, path))
 
     def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
         fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
@@ -203,14 +211,14 @@ class Observer:
         inode = os.stat(f"/proc/{pid}/fd/{fd}").st_ino
         is_decoy = inode in self._decoys
         if isinstance(address, str):
-            if self._observation.watches_files:
-                with contextlib.suppress(OSError):  # the host has no such socket
-                    self._record(pid, self._unix_denial(call, pid, address, is_decoy))
+            with contextlib.suppress(OSError):  # the host has no such socket
+                self._record(pid, self._unix_denial(call, pid, address, is_decoy))
             return errno.EPERM if is_decoy else 0
-        if call.kind == "connect" and (is_decoy or sockets.protocol_of(pid, fd).startswith(b"TCP")):
+        is_met = is_decoy or address == DNS_ADDRESS or sockets.protocol_of(pid, fd)[:3] == b"TCP"
+        if call.kind == "connect" and is_met:
             inside = pid if self._has_own_network else None
             only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
-            return Attempt(*address, pid, inode, program_of(pid), only_host_has)
+            return Attempt(*address, pid, inode, program_of(pid), only_host_has, fd)
         return errno.EPERM if is_decoy else 0
 
     def _unix_denial(self, call: Call, pid: int, address: str, is_decoy: bool) -> Denial | None:
@@ -227,10 +235,13 @@ class Observer:
         where the program was heading. This call never continues, so nothing rests on a race."""
         try:
             if kind & _SOCKET_KIND != socket.SOCK_STREAM:
-                self._record(pid, None if family == socket.AF_UNIX else _NO_DATAGRAMS)
+                # The C library also makes one to sort addresses, but its resolver's never blocks.
+                matters = self._observation.watches_files or kind & os.O_NONBLOCK
+                self._record(pid, _NO_DATAGRAMS if matters and family != socket.AF_UNIX else None)
                 raise PermissionError
             ends = [end.detach() for end in socket.socketpair()]
             with Descriptor(ends[0]) as decoy, Descriptor(ends[1]):
+                os.set_blocking(decoy, not kind & os.O_NONBLOCK)
                 self._decoys[os.fstat(decoy).st_ino] = None
                 if len(self._decoys) > _MOST_DECOYS:
                     del self._decoys[next(iter(self._decoys))]

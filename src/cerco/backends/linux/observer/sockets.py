@@ -37,6 +37,11 @@ def protocol_of(pid: int, fd: int) -> bytes:
     return os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").rstrip(b"\0")
 
 
+def flags_of(pid: int, fd: int) -> int:
+    with open(f"/proc/{pid}/fdinfo/{fd}") as rows:
+        return next((int(row.split()[1], 8) for row in rows if row.startswith("flags:")), 0)
+
+
 class ListeningPorts:
     def __init__(self) -> None:
         self._on_host: tuple[float, set[int]] = (0, set())

@@ -1,0 +1,99 @@
+"""From inside a sandbox, list what it has refused lately, and how to ask a person for it.
+
+About a hidden path it says what the policy does, and never whether the host has such a file."""
+
+import argparse
+import os
+import sys
+
+from cerco.activity.complaints import complaints_in
+from cerco.approvals import wire
+from cerco.approvals.grant import Operation
+from cerco.cli.request import exchange
+from cerco.errors import SandboxError, UsageError
+from cerco.host import fs
+from cerco.host.text import quoted
+from cerco.policy.loader.workspace import absolute, given
+from cerco.sandbox.why import MOST_SHOWN, Question, encode
+
+_LAST_BYTES = 1 << 16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "cerco why [--new] [--output FILE] [PATH...]"
+    parser.add_argument(
+        "paths", metavar="PATH", nargs="*", help="say what the policy allows there, instead"
+    )
+    parser.add_argument(
+        "--new", action="store_true", help="only what it has not printed before; perhaps nothing"
+    )
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="also explain the paths in a failed command's output; - for stdin",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    folder = os.environ.get(wire.FOLDER_VARIABLE)
+    if not folder:
+        raise UsageError(
+            f"`cerco why` works only inside a sandbox, which sets {wire.FOLDER_VARIABLE}. Out "
+            "here, `cerco log` lists what was refused, and `cerco explain` asks the policy."
+        )
+    if arguments.paths and (arguments.new or arguments.output):
+        raise UsageError("pass either paths, or --new and --output.")
+    if "" in arguments.paths:
+        raise UsageError("a path is empty. Name a file or a folder.")
+    failed = _failed_paths(_end_of(arguments.output)) if arguments.output else []
+    named = [_real(path) for path in arguments.paths]
+    question = Question(os.urandom(16).hex(), arguments.new, named, failed)
+    while len(encode(question)) > wire.LONGEST_LINE or len(named) > MOST_SHOWN:
+        if not failed:
+            raise UsageError(f"that is too much to ask at once. Name at most {MOST_SHOWN} paths.")
+        failed.pop()
+    reply = exchange(absolute(folder), question.token, encode(question), 0)
+    if reply.answer != "yes":
+        raise SandboxError("Cerco is not answering outside this sandbox. Tell the user.")
+    if reply.words:
+        sys.stdout.buffer.write(reply.words.encode("utf-8", "backslashreplace") + b"\n")
+    return 0
+
+
+def _end_of(name: str) -> str:
+    kept = b""
+    try:
+        with open(0 if name == "-" else name, "rb") as file:
+            while chunk := file.read(_LAST_BYTES):
+                kept = (kept + chunk)[-_LAST_BYTES:]
+    except OSError as error:
+        raise UsageError(f"--output {quoted(name)}: {error.strerror}.") from None
+    return kept.decode(errors="replace")
+
+
+def _real(name: str) -> str:
+    """With links followed as far as they can be seen from in here."""
+    return fs.path.realpath(absolute(given(os.path.expanduser(name))))
+
+
+def _failed_paths(output: str) -> list[tuple[Operation, str]]:
+    """The policy is asked about each, and those that it allows are left out."""
+    found: dict[tuple[Operation, str], None] = {}
+    for error, name in complaints_in(output):
+        path = _real(name)
+        if "/" not in name and not fs.path.lexists(path):
+            continue  # an ordinary word
+        if error == "unwritable":
+            found["write", path] = None
+        elif not _can_be_read(path):
+            found["read", path] = None
+    return list(found)
+
+
+def _can_be_read(path: str) -> bool:
+    """Landlock answers only an attempt truly."""
+    try:
+        os.close(fs.open(path, os.O_RDONLY | fs.O_NONBLOCK | fs.O_NOCTTY))
+    except OSError:
+        return False
+    return True
