@@ -52,6 +52,8 @@ class PrivateHome:
         home, found = self._perimeter.home, set()
         above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
         for folder in {"", *(each[len(home) :] for each in above)}:
+            if folder and Disk().resolve(f"{self._home}{folder}").links:
+                continue  # without mounts, a link leads to the repository around the workspace
             with contextlib.suppress(OSError), os.scandir(self._home + folder) as entries:
                 for entry in entries:
                     if not entry.name.startswith(".") and not (folder and entry.is_dir()):
