@@ -62,10 +62,6 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command or not command[0]:
         raise UsageError("there is no command to run. For example: cerco run -- ls -l")
-    return run_command(command, arguments)
-
-
-def run_command(command: list[str], arguments: argparse.Namespace) -> int:
     return run(
         command, options_of(arguments)._replace(head_start=arguments.head_start), arguments.report
     )

@@ -1,6 +1,7 @@
 """Carrying out `cerco run`, once its arguments are known."""
 
 import os
+from collections.abc import Callable
 
 from cerco.cli.outcome import conclude, report_path
 from cerco.host.folders import Host
@@ -13,7 +14,13 @@ def _import_the_rest() -> None:
     import cerco.sandbox.single  # noqa: F401
 
 
-def run(command: list[str], options: Options, report_name: str | None = None) -> int:
+def run(
+    command: list[str],
+    options: Options,
+    report_name: str | None = None,
+    complete: Callable[[list[str], Session], list[str]] | None = None,
+) -> int:
+    """`complete` adds to the command what is known only once the sandbox has started."""
     report = report_path(report_name)
     program = os.path.abspath(command[0]) if "/" in command[0] else ""
     session = Session(
@@ -25,6 +32,7 @@ def run(command: list[str], options: Options, report_name: str | None = None) ->
 
     for warning in session.warnings:
         say(warning)
+    command = complete(command, session) if complete else command
     facts, argv = session.facts(), [os.fsencode(word) for word in command]
     outcome = run_attached(SingleStage(session, argv, facts.start_folder()))
     # Recorded first, so that the report is not among the changes.

@@ -281,8 +281,8 @@ class Cell:
                 self._networking = networking = self._new_networking(network, logins)
                 undo.callback(networking.close)
                 extras = networking.complete(extras, getattr(plan, "proxy_ports", None) or (0,))
-            if broker:
-                extras = extras._replace(files={**extras.files, **broker.files()})
+            files = {**extras.files, **options.files, **(broker.files() if broker else {})}
+            extras = extras._replace(files=files)
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
             undo.callback(instance.close)
             env = dict(instance.env)

@@ -1,7 +1,7 @@
 """What a sandbox is asked to be."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends import coverage
@@ -39,6 +39,7 @@ class Options(NamedTuple):
     may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
     tells_at_once: bool = False  # say on standard error what is held while a command runs
     has_person: bool = True  # whether a blocked host becomes a request
+    files: Mapping[str, bytes] = {}  # put in the instance's `files_folder`, read-only
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
 
     def check(self) -> None:
