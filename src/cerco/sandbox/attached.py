@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
-from cerco.host import interjections, waiting
+from cerco.host import waiting
 from cerco.sandbox.relay import Stdio
 from cerco.sandbox.stage import Outcome, Stage
 from cerco.sandbox.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
@@ -45,7 +45,6 @@ def run_attached(stage: Stage) -> Outcome:
             master = os.dup(stage.terminal)
             is_wanted = is_terminal[0] and is_terminal[1]
             terminal = Terminal(master, is_terminal, stdio.filter_for, is_wanted=is_wanted)
-            interjections.route_to(terminal.interject)
         attached = _Attached(stage, stdio, terminal)
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
@@ -61,7 +60,6 @@ def run_attached(stage: Stage) -> Outcome:
         for number in _TO_GROUP:
             signal.signal(number, signal.SIG_DFL)  # a reader that has stalled must not hold us
         if terminal:
-            interjections.route_to(None)
             terminal.finish(patience, resets_modes=status >= TIMEOUT_STATUS)
         if lost := stdio.finish(patience):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")

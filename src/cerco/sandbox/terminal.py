@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from cerco.host import interjections
+
 if TYPE_CHECKING:
     from cerco.sandbox.escapes import EscapeFilter
 
@@ -62,6 +64,7 @@ class Terminal:
         os.set_blocking(master, False)
         self._copy_settings()
         self.resize()
+        interjections.route_to(self._interject)
 
     def _copy_settings(self) -> None:
         settings = termios.tcgetattr(self._output)
@@ -135,13 +138,14 @@ class Terminal:
             with self._noticing_hangup():
                 termios.tcsetattr(self._input, termios.TCSADRAIN, saved)  # type: ignore[arg-type, unused-ignore]
 
-    def interject(self, sequence: bytes) -> None:
+    def _interject(self, sequence: bytes) -> None:
         """Show a sequence of Cerco's own, after what is being written now. For any thread."""
         self._interjections.append(sequence)
         with contextlib.suppress(BlockingIOError):
             os.write(self._waker, b".")
 
     def finish(self, seconds: float | None, *, resets_modes: bool) -> None:
+        interjections.route_to(None)
         self.drain(seconds)
         last = self._escapes.finish() if self._escapes else b""
         for mode, state in self._modes.items():
