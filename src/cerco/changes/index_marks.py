@@ -28,6 +28,7 @@ CE_SKIP_WORKTREE = 0x4000  # in the second word of flags
 SIGNATURE = 0xCE5C0001
 _STAT = struct.Struct(">10I")
 _DEVICE, _MODE = 4, 6  # among those ten
+_GITLINK = 0o160000
 _SECOND = 1_000_000_000
 
 
@@ -53,6 +54,14 @@ class Entry:
     @property
     def is_skipped(self) -> bool:
         return bool(self._more_flags & CE_SKIP_WORKTREE)
+
+    @property
+    def is_submodule(self) -> bool:
+        return self._stat[_MODE] == _GITLINK
+
+    @property
+    def has_status(self) -> bool:
+        return any(self._stat[:_DEVICE])
 
     def take_for_clean(self, status: os.stat_result | None, *, whatever_is_there: bool) -> None:
         """Git can then also replace the file with this `status`, which a flag alone forbids."""
@@ -124,6 +133,29 @@ def stop_skipping_in(git_folder: str) -> None:
     with contextlib.suppress(OSError), open_folder(git_folder) as folder:
         if SIGNATURE.to_bytes(4) in _read("index", folder)[0]:
             edit(git_folder, lambda _: stop_skipping)
+
+
+def differences(old: bytes, new: bytes) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+    """Each name whose entry differs between two indexes. None, if either is split or damaged."""
+    for hash_length in (20, 32):
+        with contextlib.suppress(ValueError, IndexError):
+            before, after = (_by_name(index, hash_length) for index in (old, new))
+            break
+    else:
+        return
+    for name in sorted({name for name, _ in before.items() ^ after.items()}):
+        earlier, later = (
+            Entry(name, each[name], hash_length, False) if name in each else None
+            for each in (before, after)
+        )
+        yield name, earlier, later
+
+
+def _by_name(index: bytes, hash_length: int) -> dict[bytes, bytes]:
+    places = list(index_entries(index, hash_length))
+    if b"link" in _extensions(index[places[-1][2] if places else 12 : -hash_length]):
+        raise ValueError("a split index")
+    return {name: index[start:end] for name, start, end in places}
 
 
 def edit(git_folder: str, editor: Editor) -> bool:

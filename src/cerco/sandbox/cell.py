@@ -22,6 +22,8 @@ from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.host.text import printable
+from cerco.policy.gitconfig import as_variables
+from cerco.policy.loader.git import denied_in_work_tree
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC
 from cerco.policy.settings import Source
@@ -233,6 +235,15 @@ class Cell:
 
         return GitBroker(enforced, self._wiring.host, self._wiring.record)
 
+    def _git_excludes(self, env: dict[str, str], enforced: Perimeter, disk: Disk) -> dict[str, str]:
+        is_linux = self.backend in LINUX_BACKENDS
+        if not is_linux or not (denied := denied_in_work_tree(enforced, disk)):
+            return {}
+        from cerco.backends.linux.git_excludes import provide
+
+        folders = self.instance.files_on_host, self.instance.files_folder
+        return as_variables(env, provide(denied, enforced, disk, *folders))
+
     def _receive(self, line: bytes) -> None:
         if not (self._broker and self._broker.receive(line)):
             self._wiring.receive(line)
@@ -298,6 +309,7 @@ class Cell:
                     env = standby.variables(self._standby.port) | env
                 elif is_observed:
                     env = standby.variables(DECOY_PROXY[1]) | env
+            env |= self._git_excludes(env, enforced, disk)
             env |= broker.variables(env, instance.files_folder) if broker else {}
             for name, value in added.items():
                 is_joined = name in env and name in _SEPARATORS

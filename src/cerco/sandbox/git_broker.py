@@ -156,7 +156,7 @@ class GitBroker:
                 Denial(
                     "socket",
                     "connect",
-                    "your key agent",
+                    "of your key agent",
                     "credentials",
                     True,
                     1,

@@ -1,5 +1,6 @@
 """The commits that a repository's references name, in either of git's two formats."""
 
+import os
 from collections.abc import Iterator
 
 from cerco.host import fs
@@ -32,6 +33,17 @@ def tips_of(data: str) -> set[bytes]:
         except (ValueError, IndexError):
             continue
     return set(filter(is_object_name, tips))
+
+
+def head_of(git_folder: str, data: str) -> bytes | None:
+    """The commit that is checked out, unless a reftable holds it."""
+    head = _read(f"{git_folder}/HEAD").strip()
+    if head.startswith(b"ref: refs/"):
+        name = head.removeprefix(b"ref: ")
+        lines = (line.partition(b" ") for line in _read(f"{data}/packed-refs").split(b"\n"))
+        packed = next((tip for tip, _, each in lines if each == name), b"")
+        head = _read(f"{data}/{os.fsdecode(name)}").strip() or packed
+    return bytes.fromhex(head.decode()) if is_object_name(head) else None
 
 
 def is_object_name(word: bytes) -> bool:

@@ -8,7 +8,7 @@ Two kinds of path are guarded, and `guard` decides when each is looked at.
 - Judged files may change, if the content passes: git's hooks and config, and start-up files.
   `survey` and `sites` find them, and `judged` keeps each new version or holds it for the person.
   Most are mounted read-only as well, and `supervisor` lets git replace those. `marks` keeps git
-  from committing what the guard has done.
+  from committing what the guard has done, and `partial` what it could not check out.
 
 `mounted` puts back mounts that fell off, and `journal` lets `recovery` finish after a crash.
 """

@@ -493,7 +493,7 @@ class Guard:
 
     def _note(self, denials: Sequence[Denial]) -> None:
         self._denials.add(denials)
-        for denial in denials:
+        for denial in (each for each in denials if each.is_from_guard):
             self._untold.setdefault(denial.target, (denial, time.monotonic() + _TELL_AFTER))
 
     def _due_to_tell(self) -> list[Denial]:

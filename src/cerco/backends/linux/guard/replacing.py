@@ -21,6 +21,7 @@ from cerco.host.files import Descriptor, open_folder, write_all
 from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.policy.judge.inventory import CONFIG_NAMES
 from cerco.policy.judge.verdict import Version
+from cerco.policy.loader.checkouts import git_folder_of
 from cerco.policy.loader.judging import DiskTree
 from cerco.policy.rules import RuleTable
 
@@ -89,6 +90,7 @@ class Replacer:
         source, target = _real(source), _real(target)
         if source == f"{target}.lock" and name_of(target) == "index":
             # Git has written the work tree by now, and no other git has seen this index.
+            self._refuse_partial(parent_of(target))
             with self._acting(True):
                 if marks := self._judged.marks:
                     marks.update_next(parent_of(target), self.shown)
@@ -104,6 +106,22 @@ class Replacer:
             if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
                 return None
             return self._move(source, target)
+
+    def _refuse_partial(self, git_folder: str) -> None:
+        disk, judged = Disk(), set(self._judged.baseline.judged)
+        for top in self._judged.terms.tops:
+            inner = (rule for rule in self.rules if is_within(rule.path, top))
+            if self._may_change(top) and all(r.level == "write" or r.path in judged for r in inner):
+                continue
+            if git_folder_of(top, disk) == git_folder:
+                from cerco.backends.linux.guard.partial import left_behind
+
+                if path := left_behind(top, git_folder, self._may_change):
+                    rule = self.rules.governing(path).name
+                    fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
+                    reason = "git must change it to finish"
+                    self._report([Denial("file", "write", path, rule, True, 1, "git", fix, reason)])
+                    raise PermissionError(errno.EPERM, reason)
 
     def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
         if (version := DiskTree().version(source)) is None:

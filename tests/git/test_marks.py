@@ -1,0 +1,131 @@
+"""No commit, inside or on the host, takes in what Cerco has done to a file: held or denied it."""
+
+import os
+import signal
+
+import pytest
+
+from desk import wait_until
+
+MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'
+PULL = "git pull -q --no-rebase --no-edit .git/theirs main"
+COMMIT = "echo fix >> README; git commit -qam fix"
+LAST = ("show", "--name-only", "--format=")
+
+
+def save(d, path, text, **options):
+    d.write(path, text)
+    d.git("add", "-A", **options)
+    d.git("commit", "-qm", "change", **options)
+
+
+def with_colleague(d):
+    save(d, ".mcp.json", MINE)
+    d.git("clone", "-q", ".", str(other := d.root / "other"))
+    save(d, other / ".mcp.json", THEIRS, cwd=other)
+    d.git("bundle", "create", "-q", str(d.ws / ".git/theirs"), "main", cwd=other)
+
+
+def flags(d):
+    return {line[0] for line in d.git("ls-files", "-v").splitlines()}
+
+
+@pytest.mark.parametrize("setting", ["index.version 4", "core.splitIndex true", "index.threads 2"])
+def test_each_form_of_the_index_is_marked(mounted, setting):
+    d = mounted
+    with_colleague(d)
+    d.host("sh", "-c", f"git config {setting}; rm .git/index; git reset -q")
+    assert d.sh(f"{PULL}; {COMMIT}; git status -s", "--backend", "landlock").stdout == ""
+    assert (d.git(*LAST), d.git("status", "-s"), flags(d)) == ("README", "", {"H"})
+    d.git("fsck")
+
+
+def test_the_person_can_commit_while_a_command_runs_and_after_it_is_killed(repo):
+    with_colleague(repo)
+    process = repo.background(f"{PULL}; echo pulled; read go")
+    assert process.stdout.readline() == "pulled\n"
+    repo.host("sh", "-c", COMMIT)
+    assert repo.git(*LAST) == "README"
+    os.kill(process.pid, signal.SIGKILL)
+    assert wait_until(lambda: flags(repo) == {"H"})
+    repo.host("sh", "-c", COMMIT)
+    assert (repo.git(*LAST), (repo.ws / ".mcp.json").read_text()) == ("README", MINE)
+    repo.git("checkout", "-q", "HEAD~3")
+
+
+def test_a_command_cannot_edit_a_stand_in_but_the_person_can(repo):
+    with_colleague(repo)
+    repo.sh(f"{PULL}; echo x >> .mcp.json; {COMMIT}")
+    assert (repo.git(*LAST), repo.git("status", "-s")) == ("README", "")
+    assert f"+{THEIRS}" in repo.cerco("diff", "--held").stdout
+    repo.write(".mcp.json", "{}")
+    assert repo.git("status", "-s") == "M .mcp.json"
+
+
+def test_git_shows_the_difference_once_the_person_has_dropped_the_version(repo):
+    with_colleague(repo)
+    repo.sh(PULL)
+    repo.cerco("discard", "--held")
+    assert repo.git("status", "-s") == "M .mcp.json"
+
+
+def test_a_conflict_does_not_look_resolved(repo):
+    with_colleague(repo)
+    save(repo, ".mcp.json", "{}\n")
+    script = f"{PULL} > /dev/null; grep -c '^<<<<<<< ' .mcp.json"
+    assert repo.sh(f"{script}; git merge --abort; git status -s").stdout == "1\n"
+    assert (repo.ws / ".mcp.json").read_text() == "{}\n"
+    staged = repo.sh(f"{script}; git add .mcp.json; git show :.mcp.json; git reset -q --hard")
+    assert "Cerco" not in staged.stdout
+    repo.sh(f"{script}; git checkout --theirs .mcp.json; git commit -qam merged")
+    assert repo.git("show", "HEAD:.mcp.json") == THEIRS.strip()
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_denied_file_is_left_out_of_adding_and_stashing(mounted, is_tracked):
+    d = mounted
+    d.write(d.home / "ignored", "*.log")
+    d.git("config", "--global", "core.excludesFile", "~/ignored")
+    denied = [".env", "a b/[1].key", "secrets/deep/key"]
+    for path in denied if is_tracked else ():
+        save(d, path, "committed\n")
+    for path in (*denied, "x.log"):
+        d.write(path)
+    before = d.git("status", "-s"), d.git("ls-files", "-s", "-v")
+    script = """
+        set -e; echo 1 >> README; echo 1 > new; git stash -qu; test ! -e new; git stash pop -q
+        git add -A; git commit -qm all; git reset -q --hard; git status -s
+        git init -q inner; touch inner/.env; git -C inner status -s; rm -rf inner
+    """
+    result = d.sh(script, "--deny", ".env", "--deny", "**/*.key", "--deny", "secrets")
+    assert (result.returncode, result.stdout) == (0, "?? .env\n"), result.stderr
+    assert d.git(*LAST).split() == ["README", "new"]
+    assert (d.git("status", "-s"), flags(d)) == (before[0], {"H"})
+    assert all((d.ws / path).read_text() == d.canary for path in denied)
+    assert d.cerco("undo").returncode == 0
+    assert (d.git("status", "-s"), d.git("ls-files", "-s", "-v")) == before
+
+
+def test_a_denied_file_above_a_subfolder_is_not_committed_and_the_persons_flag_stays(mounted):
+    d = mounted
+    for path in (".env", "local", "app/a"):
+        save(d, path, "committed\n")
+    d.git("update-index", "--skip-worktree", "local")
+    script = "echo 1 >> a; git add -A && git commit -qam a"
+    result = d.sh(script, "--deny", "../.env", "--deny", "../local", cwd=d.ws / "app")
+    assert (result.returncode, d.git(*LAST)) == (0, "app/a"), result.stderr
+    assert d.git("ls-files", "-v", ".env", "local") == "H .env\nS local"
+
+
+@pytest.mark.parametrize("change", ["echo x > README", "git rm -q README", "echo x > new"])
+def test_a_checkout_that_cannot_write_above_the_subfolder_fails(repo, change):
+    save(repo, "app/a", "a")
+    repo.host("sh", "-c", f"git switch -qc other; {change}; git add -A; git commit -qm other")
+    repo.git("switch", "-q", "main")
+    result = repo.sh("git checkout -q other", cwd=repo.ws / "app")
+    assert result.returncode and f"run Cerco in {repo.ws}" in result.stderr
+    assert repo.git("status", "-sb") == "## main"
+    repo.host("sh", "-c", change)
+    script = "git add -A && git reset -q && git add -A && git commit -qm mine && git status -s"
+    result = repo.sh(script, cwd=repo.ws / "app")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
