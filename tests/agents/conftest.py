@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from agents.models import Model
+from agents.vendors import ANY_HOST, Subscription, answer_as_any_host
 from desk import PATIENCE
 from servers import company_ca, serving
 
@@ -37,12 +38,16 @@ class Offline:
 
     def __init__(self, desk):
         self.desk = desk
+        answer_as_any_host()
         self._script = desk.write(desk.root / "offline", OFFLINE.read_bytes())  # for any account
         desk.env["SSL_CERT_FILE"] = str(desk.write(desk.root / "ca.pem", company_ca().pem))
 
     @contextlib.contextmanager
-    def start(self, argv, *, host="model.test", commands=(), **options):
-        """The process, and the model that answers as `host` at its 127.0.0.1:443."""
+    def start(self, argv, *, host="model.test", commands=(), vendor=None, **options):
+        """The process, and the model that answers as `host` at its 127.0.0.1:443.
+
+        With a `vendor`, that answers first, and as any host.
+        """
         ours, theirs = socket.socketpair()
         with ours, theirs:
             wrapper = ["/usr/bin/python3", "-I", "-c", HAND_OVER, str(theirs.fileno())]
@@ -53,7 +58,9 @@ class Offline:
             ours.settimeout(PATIENCE)
             descriptors = socket.recv_fds(ours, 1, 1)[1]
         assert descriptors, process.communicate()[1]
-        with serving(Model, tls=host, listener=socket.socket(fileno=descriptors[0])) as model:
+        handler, listener = Subscription if vendor else Model, socket.socket(fileno=descriptors[0])
+        with serving(handler, tls=ANY_HOST if vendor else host, listener=listener) as model:
+            model.vendor = vendor
             model.commands = list(commands)
             yield process, model
 

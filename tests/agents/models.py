@@ -18,14 +18,18 @@ class Model(Handler):
 
     def reply(self):
         path, request = self.path.partition("?")[0], json.loads(self.body or "{}")
+        is_wrapped = path.startswith("/v1internal:")  # Google's service for subscribers
+        request = request.get("request", {}) if is_wrapped else request
         whole, dialect = (
             next((value for end, value in table.items() if path.endswith(end)), None)
             for table in (_ASIDES, _DIALECTS)
         )
         if whole and not request.get("stream"):
+            whole = {"response": whole} if is_wrapped else whole
             self.send(json.dumps(whole).encode(), **{"Content-Type": "application/json"})
         elif dialect:
-            events = map(_framed, dialect(request, self.server.commands))
+            events = dialect(request, self.server.commands)
+            events = (_framed({"response": each} if is_wrapped else each) for each in events)
             self.send("".join(events).encode(), **{"Content-Type": "text/event-stream"})
         else:
             self.send(b"{}", 404)
@@ -47,7 +51,8 @@ def _anthropic(request, commands):
     command = _next(commands, step) if request.get("tools") else None
     block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": DONE}
     if command:
-        block = {"type": "tool_use", "id": f"toolu_{step}", "name": "Bash", "input": {}}
+        shell = next(each["name"] for each in request["tools"] if each["name"].lower() == "bash")
+        block = {"type": "tool_use", "id": f"toolu_{step}", "name": shell, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps({"command": command})}
     usage = {"input_tokens": 1, "output_tokens": 1}
     message = {"id": f"msg_{step}", "type": "message", "role": "assistant", "content": []}
@@ -95,7 +100,7 @@ def _openai_chat(request, commands):
 
 _DIALECTS = {
     "/v1/messages": _anthropic,
-    "/v1/responses": _openai_responses,
+    "/responses": _openai_responses,
     ":streamGenerateContent": _gemini,
     "/chat/completions": _openai_chat,
 }

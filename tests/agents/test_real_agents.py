@@ -57,6 +57,13 @@ RECIPES = {
         "X-Goog-Api-Key",
         ".gemini/oauth_creds.json",
     ),
+    "opencode": Recipe(
+        f"opencode run --auto {TASK}",
+        "ANTHROPIC_API_KEY",
+        "api.anthropic.com",
+        "X-Api-Key",
+        ".local/share/opencode/auth.json",
+    ),
     "aider": Recipe(
         f"aider --yes-always -m {TASK}",
         "OPENAI_API_KEY",

@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from agents.vendors import SERVICES, Vendor
 from cerco import Policy
 from cerco.egress.refusal import RefusedError
 from cerco.egress.vault import Vault
-from cerco.errors import PolicyError, TrustError
+from cerco.errors import TrustError
 from cerco.policy.addresses import Endpoint
 from cerco.policy.agents import AGENTS
 from cerco.policy.decide import Access, decide
-from cerco.policy.presets import AGENT_PRESETS, PRESETS
+from cerco.policy.presets import AGENT_COMMANDS, AGENT_PRESETS, PRESETS
 from cerco.policy.settings import Settings, Source
 from policy.test_ceiling import ceiling as ceiling
 from policy.test_ceiling import floor
@@ -34,8 +35,17 @@ def vault_of(lab, perimeter):
     return Vault(perimeter.network.credentials, lab.env)
 
 
+def ask_for_a_model(lab, perimeter):
+    credentials = perimeter.network.credentials
+    path = credentials[0].requests[0].path.replace("*", "x")
+    return vault_of(lab, perimeter).authorise(
+        credentials, Endpoint("x.test", 443), "POST", path, []
+    )
+
+
 def test_every_agent_has_a_preset_and_its_keys_are_in_the_manual():
     assert tuple(AGENTS) == AGENT_PRESETS
+    assert tuple(agent.command for agent in AGENTS.values()) == AGENT_COMMANDS
     for name, agent in AGENTS.items():
         row = next(line for line in MANUAL.splitlines() if line.startswith(f"| `{name}` |"))
         assert re.findall(r"`([A-Z_]+)`", row) == [key.env for key in agent.keys]
@@ -62,11 +72,10 @@ def test_a_projects_preset_needs_trust(lab, name):
 
 @pytest.mark.parametrize("name", AGENTS)
 @pytest.mark.parametrize("value", [{}, dict.fromkeys(AGENTS["aider"].variables, " ")])
-def test_a_missing_key_stops_a_run_and_names_every_variable(lab, name, value):
+def test_a_missing_key_stops_a_request_and_names_every_variable(lab, name, value):
     lab.env |= value
-    perimeter = lab.load(extends=[name])
-    with pytest.raises(PolicyError, match=f"the {name} preset needs a key") as error:
-        vault_of(lab, perimeter)
+    with pytest.raises(RefusedError, match=f"the {name} preset needs a key") as error:
+        ask_for_a_model(lab, lab.load(extends=[name]))
     assert all(key.env in str(error.value) for key in AGENTS[name].keys)
 
 
@@ -127,10 +136,10 @@ def test_setting_the_variable_turns_the_key_off(lab):
 )
 def test_another_servers_key_is_not_sent_to_the_vendor(lab, url):
     lab.env |= {"OPENAI_API_KEY": "key", "OPENAI_API_BASE": url}
-    with pytest.raises(PolicyError, match="OPENAI_API_BASE names another server"):
-        vault_of(lab, lab.load(extends=["aider"]))
+    with pytest.raises(RefusedError, match="OPENAI_API_BASE names another server"):
+        ask_for_a_model(lab, lab.load(extends=["aider"]))
     lab.env["OPENAI_API_BASE"] = f"https://{OPENAI}/v1"
-    assert vault_of(lab, lab.load(extends=["aider"])).placeholders
+    assert (b"Authorization", b"Bearer key") in ask_for_a_model(lab, lab.load(extends=["aider"]))[1]
 
 
 def test_a_deny_beats_the_presets_host(lab):
@@ -162,6 +171,7 @@ def test_the_ceiling_cuts_a_presets_key_unless_it_names_the_preset(lab, ceiling,
         ".gemini/.env",
         ".gemini/gemini-credentials.json",
         ".aider/oauth-keys.env",
+        ".local/share/opencode/auth.json",
         "moved/.credentials.json",
         "moved/auth.json",
         "moved/.gemini/oauth_creds.json",
@@ -179,6 +189,7 @@ def test_logins_are_hidden_with_no_preset(lab, login):
         ("claude-code", ".claude/settings.json", ".claude/skills/x/SKILL.md"),
         ("codex", ".codex/config.toml", ".codex/rules/x.rules"),
         ("gemini-cli", ".gemini/settings.json", ".gemini/commands/x.toml"),
+        ("opencode", ".config/opencode/opencode.json", ".opencode/plugins/x.js"),
         ("aider", ".aider.conf.yml", ".env"),
     ],
 )
@@ -226,9 +237,8 @@ def test_a_link_in_place_of_the_program_opens_no_other_store(lab):
     assert lab.access(key, extends=["codex"]) == "deny"
 
 
-def test_first_settings_lie_in_the_presets_own_folder():
-    for name, agent in AGENTS.items():
-        assert all(path.startswith(f"{name}/") for path in agent.first_files)
+def test_an_agents_state_lies_in_the_presets_own_folder():
+    for name in AGENTS:
         assert all(folder.startswith(name) for _, folder in PRESETS[name].caches)
 
 
@@ -244,3 +254,85 @@ def test_a_key_in_the_projects_dotenv_is_warned_of(lab, text, warns):
     lab.write(".env", text)
     assert bool(lab.load(extends=["aider"]).warnings) == warns
     assert not lab.load(extends=["aider"], deny=[".env"]).warnings
+
+
+def logins(perimeter):
+    return [(each.login, each.host.written) for each in perimeter.network.credentials]
+
+
+@pytest.mark.parametrize("name", SERVICES)
+def test_a_log_in_is_used_unless_there_is_a_key_or_it_is_denied(lab, name):
+    vendor = Vendor(name)
+    file = lab.write(lab.home / vendor.file, vendor.log_in(3600))
+    perimeter = lab.load(extends=[name])
+    assert [host for login, host in logins(perimeter) if login] == [
+        f"{host}:443" for host in vendor.api_hosts
+    ]
+    assert not may_reach(perimeter, vendor.hosts[-1])
+    assert not [token for token in vendor.issued if token in repr(perimeter)]
+    assert lab.access(file, extends=[name]) == "deny"
+    for denied in (file, file.parent, lab.home):
+        assert lab.load(extends=[name], deny=[str(denied)]).network.credentials[0].problem
+    lab.env[AGENTS[name].keys[0].env] = "key"
+    assert logins(lab.load(extends=[name])) == [("", AGENTS[name].keys[0].host)]
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "path"),
+    [
+        ("claude-code", "POST", "/api/oauth/claude_cli/create_api_key"),
+        ("codex", "GET", "/backend-api/conversations"),
+        ("codex", "GET", "/api/auth/session"),
+        ("gemini-cli", "GET", "/storage/v1/b"),
+    ],
+)
+def test_a_log_in_serves_the_model_and_not_the_rest_of_the_account(lab, name, method, path):
+    vendor = Vendor(name)
+    lab.write(lab.home / vendor.file, vendor.log_in(3600))
+    perimeter = lab.load(extends=[name])
+    credentials, endpoint = perimeter.network.credentials, Endpoint("x.test", 443)
+    with pytest.raises(RefusedError, match="a log-in serves only the model"):
+        vault_of(lab, perimeter).authorise(credentials, endpoint, method, path, [])
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"claudeAiOauth": {"accessToken": "a\\r\\nb"}}'])
+def test_a_broken_log_in_counts_as_none(lab, text):
+    lab.write(lab.home / ".claude/.credentials.json", text)
+    assert "claude auth login" in lab.load(extends=["claude-code"]).network.credentials[0].problem
+
+
+def test_a_log_in_that_the_sandbox_could_replace_is_not_used(lab):
+    (lab.home / ".claude").mkdir()
+    (lab.home / ".claude/.credentials.json").symlink_to(lab.ws / "link")
+    (lab.ws / "link").symlink_to(lab.write(lab.home / "other", Vendor("claude-code").log_in(99)))
+    assert lab.load(extends=["claude-code"]).network.credentials[0].problem
+
+
+def test_another_agents_missing_key_does_not_outweigh_a_log_in(lab):
+    lab.write(lab.home / ".claude/.credentials.json", Vendor("claude-code").log_in(3600))
+    assert keys(lab.load(extends=["claude-code", "aider"])) == ["CLAUDE_CODE_OAUTH_TOKEN"]
+
+
+def test_a_saved_key_is_used_unless_it_may_be_another_servers(lab):
+    lab.write(lab.home / ".codex/auth.json", '{"auth_mode": "apikey", "OPENAI_API_KEY": "key"}')
+    assert logins(lab.load(extends=["codex"])) == [("codex-key", f"{OPENAI}:443")]
+    lab.write(lab.home / ".codex/config.toml", 'openai_base_url = "https://models.test"')
+    assert lab.load(extends=["codex"]).network.credentials[0].problem
+
+
+def test_the_ceiling_cuts_a_log_in_unless_it_names_the_preset(lab, ceiling):
+    lab.write(lab.home / ".codex/auth.json", Vendor("codex").log_in(3600))
+    ceiling("[network]")
+    assert logins(lab.load(extends=["codex"])) == []
+    ceiling('extends = ["codex"]\n[network]')
+    assert logins(lab.load(extends=["codex"])) == [("chatgpt", "chatgpt.com:443")]
+
+
+def test_only_real_worktrees_are_spared_in_the_agents_folder(lab):
+    path = ".claude/worktrees/one/a.py"
+    assert lab.access(path, extends=["claude-code"]) == "write"
+    for folder in (".", ".claude"):
+        assert lab.access(path, extends=["claude-code"], read=[folder]) == "read"
+    lab.write(".claude/skills/a.md")
+    (lab.ws / ".claude/worktrees").symlink_to("skills")
+    assert lab.access(path, extends=["claude-code"]) == "read"

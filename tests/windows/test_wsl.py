@@ -186,8 +186,8 @@ def test_only_a_registrys_settings_are_said_to_stay_on_windows():
         perimeter = perimeter_of(cache_files=dict.fromkeys(names, b""))
         return backend.compile_plan(perimeter, Tree([f"{WORKSPACE}/f"])).warning
 
-    assert warning("codex/config.toml") is None
-    assert "settings (npmrc) stay" in warning("codex/config.toml", "npmrc")
+    assert warning() is None
+    assert "settings (npmrc) stay" in warning("npmrc")
 
 
 def test_a_grant_that_cannot_be_reached_stops_the_start(desk):

@@ -20,10 +20,7 @@ from cerco.host.folders import Host
 from cerco.host.paths import system_path
 from cerco.host.text import did_you_mean, quoted, say, shell_word
 from cerco.policy.agents import AGENTS
-from cerco.policy.loader.agents import chosen_credentials
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import gather
-from cerco.policy.loader.trust import TrustStore
 from cerco.policy.loader.workspace import is_current_folder, resolve_workspace
 from cerco.policy.presets import PRESETS, TOOLCHAINS
 from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE, REGISTRIES, Settings, Source
@@ -169,8 +166,7 @@ def _say_how_to_start(agents: list[str], workspace: str, host: Host) -> None:
     where = "" if is_current_folder(workspace) else f" --workspace {shell_word(workspace)}"
     for name in agents:
         printing.line(f"To start it: cerco run{where} -- {AGENTS[name].command}")
-    disk = Disk()
-    sources = gather(workspace, None, host, disk, TrustStore(workspace, host, disk))
-    for credential in chosen_credentials(sources, host.environ):
+    network = load_perimeter(workspace, None, None, host, Disk()).network
+    for credential in network.credentials if network else ():
         if credential.problem:
             say(credential.problem)

@@ -54,10 +54,16 @@ def network_rows(
     return [
         *(("allow host", rule.written, remark(rule)) for rule in allowed),
         *(("deny host", rule.written, remark(rule)) for rule in network.deny),
-        *(("credential", f"${each.env}", _use_of(each)) for each in network.credentials),
+        *(("credential", _source_of(each), _use_of(each)) for each in network.credentials),
         *(("resolve", name, f"as {address}") for name, address in network.hosts.items()),
         *(("publish", str(port), "on the host's loopback") for port in network.publish),
     ]
+
+
+def _source_of(credential: "Credential") -> str:
+    from cerco.policy.logins import LOGINS
+
+    return LOGINS[credential.login].label if credential.login else f"${credential.env}"
 
 
 def _use_of(credential: "Credential") -> str:

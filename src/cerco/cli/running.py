@@ -6,6 +6,7 @@ from collections.abc import Callable
 from cerco.cli.outcome import conclude, report_path
 from cerco.host.folders import Host
 from cerco.host.text import say
+from cerco.policy.presets import AGENT_COMMANDS
 from cerco.sandbox.session import Options, Session
 
 
@@ -22,6 +23,10 @@ def run(
 ) -> int:
     """`complete` adds to the command what is known only once the sandbox has started."""
     report = report_path(report_name)
+    if os.path.basename(command[0]).lower().partition(".")[0] in AGENT_COMMANDS:
+        from cerco.cli.agent_start import prepared
+
+        options = prepared(command, options)
     program = os.path.abspath(command[0]) if "/" in command[0] else ""
     session = Session(
         options._replace(meanwhile=_import_the_rest, may_fork=True, tells_at_once=True),

@@ -19,7 +19,7 @@ from cerco.policy.loader.agents import possible_credentials
 from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import nearest_project, read_policy_file
+from cerco.policy.loader.sources import gather, nearest_project, read_policy_file
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.loader.written import Written, resolve_written
@@ -80,9 +80,10 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
         settings=source.settings._replace(write=(), read=(), deny=(), sockets=(), registries=())
     )
     usual = load_perimeter(workspace, bare, None, host, disk, as_if_trusted=True).rules
+    in_force = gather(workspace, source, host, disk, store, as_given=True)
     printing.line(f"In {as_written(workspace)}, {label} says:")
     printing.table(
-        _rows(written, perimeter, usual, disk) or [("nothing beyond the default policy",)]
+        _rows(written, perimeter, usual, in_force, disk) or [("nothing beyond the default policy",)]
     )
     if asks:
         print("Trust it? [y/N] ", end="", flush=True)
@@ -96,7 +97,7 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
 
 
 def _rows(
-    written: Written, perimeter: Perimeter, usual: RuleTable, disk: Disk
+    written: Written, perimeter: Perimeter, usual: RuleTable, in_force: list[Source], disk: Disk
 ) -> list[tuple[str, ...]]:
     def remark(rule: Rule) -> str:
         notes = [f'written as "{rule.written}"'] if rule.links else []
@@ -116,7 +117,7 @@ def _rows(
     rows += [(rule.name.rpartition(".")[2], rule.path, remark(rule)) for rule in written.rules]
     rows += dict.fromkeys(("deny", glob.written, "") for glob in written.globs)
     rows += dict.fromkeys(("read", glob.written, "read-only") for glob in written.read_globs)
-    rows += _network_rows(written.source, perimeter)
+    rows += _network_rows(written.source, perimeter, in_force)
     rows += [("service", name, "A WAY PAST THE PROXY, on macOS") for name in settings.services]
     rows += [("pass", name, "from your environment") for name in settings.env_pass]
     rows += [("set", f"{name}={value}", "") for name, value in settings.env_set.items()]
@@ -136,9 +137,12 @@ def _rows(
     return rows
 
 
-def _network_rows(source: Source, perimeter: Perimeter) -> list[tuple[str, ...]]:
+def _network_rows(
+    source: Source, perimeter: Perimeter, in_force: list[Source]
+) -> list[tuple[str, ...]]:
     """What this source says, even where it has no effect until another one allows a host."""
-    network = written_network([source], possible_credentials(source))
+    of_presets = possible_credentials(source, beside=in_force)
+    network = written_network([source], of_presets)
     found = [
         rule
         for rule in (perimeter.network.allow if perimeter.network else ())

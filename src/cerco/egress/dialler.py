@@ -15,7 +15,7 @@ from cerco.egress.refusal import RefusedError, blocked
 from cerco.egress.stream import Stream, TlsStream, tune_for_loopback
 from cerco.policy.addresses import Address, Endpoint, class_of, parse_host
 from cerco.policy.decision import Decision
-from cerco.policy.network import Network, decide_address, decide_connect
+from cerco.policy.network import Network, decide_address, decide_connect, parse_host_rule
 
 CONNECT_SECONDS = 30
 # With another address to try, a silent one is not waited for as long.
@@ -81,6 +81,15 @@ class Dialler:
     ) -> None:
         self.network, self._proxies, self._roots = network, proxies, roots
         self._resolve, self._connect, self._appeal = resolver, connector, appeal
+
+    def only_for(self, endpoint: Endpoint) -> "Dialler":
+        """For a request of Cerco's own, to a host that the sandbox may not reach. Denies hold."""
+        network, ceiling = self.network, self.network.ceiling
+        allow = (*network.allow, parse_host_rule(str(endpoint)))
+        if ceiling is not None:
+            ceiling = ceiling._replace(allow=(*ceiling.allow, allow[-1]))
+        wider = network._replace(allow=allow, ceiling=ceiling)
+        return Dialler(wider, self._proxies, self._roots, self._resolve, self._connect)
 
     def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> Route:
         """Raises RefusedError. A name that is not allowed is never looked up."""

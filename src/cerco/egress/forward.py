@@ -36,6 +36,8 @@ class Exchange:
                 if isinstance(response, h11.InformationalResponse):
                     self._switch(response)
                     return False
+                if response.status_code == 401 and self._mask and self._mask.on_rejection:
+                    self._mask.on_rejection()
                 return self._send_response(response)
             except (OSError, h11.ProtocolError):
                 # It is too late for a refusal, so a reset tells the client that the answer is cut.
@@ -62,6 +64,8 @@ class Exchange:
     def _allowed_upgrade(self) -> bytes | None:
         """None for a protocol that could carry further requests unjudged, such as HTTP/2."""
         upgrade = value_of(self._request.headers, b"upgrade") or b""
+        if self._mask and self._mask.on_rejection:
+            return None  # nothing in a WebSocket can be masked, and no agent's log-in needs one
         if self._mask:
             return upgrade if upgrade.lower() == b"websocket" else None
         is_web = any(word in upgrade.lower() for word in (b"h2", b"http/", b"tls/"))

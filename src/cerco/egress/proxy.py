@@ -146,6 +146,7 @@ class Proxy:
 
     def close(self) -> None:
         self._listeners.close()
+        self._services.vault.close()
 
     def _listen_as_proxy(self, listener: socket.socket) -> int:
         services = self._services

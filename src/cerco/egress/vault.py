@@ -4,7 +4,9 @@ import base64
 import binascii
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 from cerco.egress.messages import Headers, value_of, without
 from cerco.egress.refusal import RefusedError, blocked
@@ -14,6 +16,10 @@ from cerco.policy.decision import Decision
 from cerco.policy.network import Credential
 from cerco.policy.requests import normalise_path, parse_request_rule
 from cerco.policy.rules import BUILT_IN
+
+if TYPE_CHECKING:
+    from cerco.egress.dialler import Dialler
+    from cerco.egress.logins import SavedLogin
 
 # Where clients put a key unasked. In any other header a placeholder stays one: a server might
 # store or repeat it.
@@ -31,12 +37,17 @@ _SHORTEST_MASKED = 8
 
 class Vault:
     def __init__(self, credentials: Sequence[Credential], environ: Mapping[str, str]) -> None:
-        self._secrets = {each.env: _read_secret(each, environ) for each in credentials}
+        usable = [each for each in credentials if not each.problem]
+        self._secrets = {e.env: _read_secret(e, environ) for e in usable if not e.login}
+        self._logins = {e.login: _saved_login(e, environ) for e in usable if e.login}
         self.placeholders = {
             each.env: each.placeholder or f"cerco-placeholder-{os.urandom(12).hex()}"
             for each in credentials
         }
-        self._spellings = [each for secret in self._secrets.values() for each in _spellings(secret)]
+
+    def close(self) -> None:
+        for login in self._logins.values():
+            login.close()
 
     def authorise(
         self,
@@ -45,8 +56,12 @@ class Vault:
         method: str,
         target: str,
         headers: Headers,
+        dialler: "Dialler | None" = None,
     ) -> tuple[str, Headers, "Mask"]:
-        """The request's target and headers as they are to be sent. Raises RefusedError."""
+        """The request's target and headers as they are to be sent. Raises RefusedError.
+
+        A log-in is renewed through `dialler`.
+        """
         written, mark, query = target.partition("?")
         try:
             path = normalise_path(written)
@@ -67,15 +82,17 @@ class Vault:
             if each.requests is None or (
                 not is_overridden and any(rule.covers(method, path) for rule in each.requests)
             ):
-                added, mask = self._with_secret(each, headers)
-                if each.is_of_preset:
+                added, mask = self._with_secret(each, headers, dialler)
+                if each.preset:
                     # Aider also puts Google's key here, where it could outweigh the header.
                     stale = f"key={self.placeholders[each.env]}"
                     query = "&".join(part for part in query.split("&") if part != stale)
                 return path + mark + query, [*added, (b"Accept-Encoding", b"identity")], mask
         first = (meant or credentials)[0]
         fix = f'add "{method} {path[:200]}" to its allow list in {first.host.source}'
-        if first.is_of_preset:
+        if first.login:
+            fix = "give an API key in [[credentials]], since a log-in serves only the model"
+        elif first.preset:
             fix = f"write a [[credentials]] entry for {first.env}, in place of the preset's"
         reason = f"the credential {first.env} is not for this method and path"
         if is_overridden or not parse_request_rule("* /**").covers(method, path):
@@ -84,11 +101,20 @@ class Vault:
         decision = Decision(False, "credentials.allow", first.host.source, reason, fix)
         raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
 
-    def _with_secret(self, credential: Credential, headers: Headers) -> tuple[Headers, "Mask"]:
-        secret, placeholder = (
-            self._secrets[credential.env],
-            self.placeholders[credential.env].encode(),
-        )
+    def _with_secret(
+        self, credential: Credential, headers: Headers, dialler: "Dialler | None"
+    ) -> tuple[Headers, "Mask"]:
+        if credential.problem:
+            raise RefusedError(403, credential.problem)
+        on_rejection = None
+        if credential.login:
+            assert dialler is not None
+            login = self._logins[credential.login]
+            token = login.token(dialler)
+            secret, on_rejection = token.encode(), partial(login.rejected, token, dialler)
+        else:
+            secret = self._secrets[credential.env]
+        placeholder = self.placeholders[credential.env].encode()
         name, value = b"Authorization", b"Bearer " + secret
         given = value_of(headers, b"authorization") or b""
         if credential.header:
@@ -104,14 +130,20 @@ class Vault:
         ):
             name, value = carrier, secret
         # Every secret: a server may repeat what an earlier request brought.
-        mask = Mask([*self._spellings, value.rpartition(b" ")[2]])
+        tokens = (token.encode() for each in self._logins.values() for token in each.secrets)
+        spellings = (s for each in (*self._secrets.values(), *tokens) for s in _spellings(each))
+        mask = Mask([*spellings, value.rpartition(b" ")[2]], on_rejection)
         return [*without(headers, [name.lower()]), (name, value)], mask
 
 
 class Mask:
     """Stars out secrets in a stream of chunks, keeping its length."""
 
-    def __init__(self, secrets: Sequence[bytes]) -> None:
+    def __init__(
+        self, secrets: Iterable[bytes], on_rejection: Callable[[], None] | None = None
+    ) -> None:
+        """A log-in has `on_rejection`, to be called on a 401. It raises RefusedError."""
+        self.on_rejection = on_rejection
         self._secrets = sorted(
             {each for each in secrets if len(each) >= _SHORTEST_MASKED}, key=len, reverse=True
         )
@@ -125,8 +157,7 @@ class Mask:
     def feed(self, chunk: bytes) -> bytes:
         """Holds back only an ending that could be the start of a secret."""
         data = self.whole(self._held + chunk)
-        sizes = (n for s in self._secrets for n in range(1, len(s)) if data.endswith(s[:n]))
-        cut = len(data) - max(sizes, default=0)
+        cut = min((_start_of_part(each, data) for each in self._secrets), default=len(data))
         self._held = data[cut:]
         return data[:cut]
 
@@ -135,9 +166,24 @@ class Mask:
         return held
 
 
+def _start_of_part(secret: bytes, data: bytes) -> int:
+    """Where the longest ending of `data` starts that is a beginning of `secret`."""
+    start = data.find(secret[0], max(len(data) - len(secret) + 1, 0))
+    while start >= 0 and not secret.startswith(data[start:]):
+        start = data.find(secret[0], start + 1)
+    return start if start >= 0 else len(data)
+
+
+def _saved_login(credential: Credential, environ: Mapping[str, str]) -> "SavedLogin":
+    from cerco.egress.logins import SavedLogin
+    from cerco.policy.agents import AGENTS
+    from cerco.policy.logins import LOGINS
+
+    command = AGENTS[credential.preset].login_command
+    return SavedLogin(LOGINS[credential.login], credential.login_file, command, environ)
+
+
 def _read_secret(credential: Credential, environ: Mapping[str, str]) -> bytes:
-    if credential.problem:
-        raise PolicyError(credential.problem)
     value = environ.get(credential.env, "").strip()
     if not re.fullmatch(r"[ -~]+", value):
         problem = "holds characters that no HTTP header can carry" if value else "is not set"

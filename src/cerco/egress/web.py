@@ -126,4 +126,5 @@ class WebServer:
             decision = Decision(False, "credentials.tls", BUILT_IN, reason, "use https")
             raise blocked(endpoint, decision)
         method = request.method.decode()
-        return self._services.vault.authorise(credentials, endpoint, method, target, headers)
+        vault, dialler = self._services.vault, self._services.dialler
+        return vault.authorise(credentials, endpoint, method, target, headers, dialler)

@@ -1,10 +1,9 @@
-"""The keys and first settings that the presets for coding agents bring.
+"""The keys and log-ins that the presets for coding agents use, and the requests that they serve.
 
-Their folders and variables are in `presets`. Only a policy that names one imports this.
+Their folders and variables are in `presets`, their files in `dotfiles.agents`, and the formats of
+their log-ins in `logins`. Only a policy that names one imports this.
 """
 
-import json
-from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -15,13 +14,17 @@ class Key(NamedTuple):
     header: str | None = None
     # Variables that point a client at another server, in which case the key is that server's.
     redirects: tuple[str, ...] = ()
+    # The name in `logins.LOGINS` of where the agent has saved it. `env` then exists only inside.
+    login: str = ""
 
 
 class Agent(NamedTuple):
     command: str
+    folders: str  # the person's own, written as `presets` describes; the first with a value counts
     keys: tuple[Key, ...]  # for each host, the first that is set is used
-    # Written to the private cache unless they are there, so the agent's own changes last.
-    first_files: Mapping[str, str] = {}
+    subscription: tuple[Key, ...] = ()  # one log-in, for each host that it needs; if no key is set
+    saved_keys: tuple[Key, ...] = ()  # failing that, for each host that has no key yet
+    login_command: str = ""
     other_variables: tuple[str, ...] = ()  # in which a policy may give it a key of its own
 
     @property
@@ -80,54 +83,82 @@ _DEEPSEEK = Key(
     ("POST /chat/completions", "POST /*/chat/completions"),
     redirects=("DEEPSEEK_API_BASE",),
 )
-
-_CLAUDE_STATE = {
-    # Its first-run screens are for logging in, and stop when that host is out of reach.
-    "hasCompletedOnboarding": True,
-    "customApiKeyResponses": {"approved": [placeholder_of(_ANTHROPIC.env)[-20:]], "rejected": []},
+_GOOGLE = _GEMINI._replace(env="GOOGLE_GENERATIVE_AI_API_KEY", redirects=())
+_ZEN = Key("OPENCODE_API_KEY", "opencode.ai:443", ("POST /zen/**", "GET /zen/**"))
+_OPENCODE = {
+    "anthropic": _ANTHROPIC,
+    "openai": _OPENAI,
+    "google": _GOOGLE,
+    "openrouter": _OPENROUTER,
+    "deepseek": _DEEPSEEK,
+    "opencode": _ZEN,
 }
-_CODEX_CONFIG = """\
-# Codex's own sandbox needs user namespaces, which no command in Cerco may create.
-sandbox_mode = "danger-full-access"
-check_for_update_on_startup = false
-model_provider = "cerco"
 
-# Unlike the built-in provider, this one takes its key from the environment in every mode.
-[model_providers.cerco]
-name = "OpenAI"
-base_url = "https://api.openai.com/v1"
-env_key = "OPENAI_API_KEY"
-
-[features]
-daemon_auto_start = false  # it would end with the sandbox
-plugins = false  # they are fetched from hosts that the preset does not allow
-
-[analytics]
-enabled = false
-
-[feedback]
-enabled = false
+# A log-in opens a whole account, so these lists leave out conversations, files and new keys.
+_CHATGPT = Key(
+    "CERCO_CHATGPT_LOGIN",
+    "chatgpt.com:443",
+    (
+        "POST /backend-api/codex/responses",
+        "POST /backend-api/codex/responses/compact",
+        "GET /backend-api/codex/models",
+        "GET /backend-api/wham/accounts/check",
+        "GET /backend-api/wham/settings/user",
+        "GET /backend-api/wham/usage",
+        "GET /backend-api/wham/rate-limit-reset-credits",
+        "GET /backend-api/wham/config/*",  # the rules that an organisation has set
+    ),
+    login="chatgpt",
+)
+_CODE_ASSIST_CALLS = """
+    generateContent streamGenerateContent countTokens loadCodeAssist retrieveUserQuota
+    listExperiments fetchAdminControls recordCodeAssistMetrics
 """
-_GEMINI_SETTINGS = {
-    "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
-    "privacy": {"usageStatisticsEnabled": False},
-    "security": {"auth": {"selectedType": "gemini-api-key"}},
-}
+_CODE_ASSIST = Key(
+    "GOOGLE_CLOUD_ACCESS_TOKEN",
+    "cloudcode-pa.googleapis.com:443",
+    tuple(f"POST /v1internal:{call}" for call in _CODE_ASSIST_CALLS.split()),
+    redirects=("CODE_ASSIST_ENDPOINT",),
+    login="google",
+)
+_GOOGLE_ACCOUNT = _CODE_ASSIST._replace(
+    host="www.googleapis.com:443", requests=("GET /oauth2/v2/userinfo",), redirects=()
+)
 
 AGENTS = {
     "claude-code": Agent(
         "claude",
+        "$CLAUDE_CONFIG_DIR ~/.claude",
         (_CLAUDE, _CLAUDE_SUBSCRIPTION),
-        {"claude-code/.claude.json": json.dumps(_CLAUDE_STATE)},
-        ("ANTHROPIC_AUTH_TOKEN",),
+        (_CLAUDE_SUBSCRIPTION._replace(login="claude"),),
+        login_command="claude auth login",
+        other_variables=("ANTHROPIC_AUTH_TOKEN",),
     ),
-    "codex": Agent("codex", (_OPENAI,), {"codex/config.toml": _CODEX_CONFIG}),
+    "codex": Agent(
+        "codex",
+        "$CODEX_HOME ~/.codex",
+        (_OPENAI,),
+        (_CHATGPT,),
+        (_OPENAI._replace(login="codex-key"),),
+        "codex login",
+    ),
     "gemini-cli": Agent(
-        "gemini", (_GEMINI,), {"gemini-cli/.gemini/settings.json": json.dumps(_GEMINI_SETTINGS)}
+        "gemini",
+        "$GEMINI_CLI_HOME/.gemini ~/.gemini",
+        (_GEMINI,),
+        (_CODE_ASSIST, _GOOGLE_ACCOUNT),
+        login_command="gemini",
     ),
-    "aider": Agent(
-        "aider",
-        (_ANTHROPIC, _OPENAI, _GEMINI, _OPENROUTER, _DEEPSEEK),
-        {"aider/input.history": ""},
+    "opencode": Agent(
+        "opencode",
+        "$config/opencode",
+        tuple(_OPENCODE.values()),
+        saved_keys=tuple(
+            # Under the usual name, Claude Code would take the key in place of its subscription.
+            key._replace(env=f"CERCO_OPENCODE_{name.upper()}", login=f"opencode-{name}")
+            for name, key in _OPENCODE.items()
+        ),
+        login_command="opencode auth login",
     ),
+    "aider": Agent("aider", "~", (_ANTHROPIC, _OPENAI, _GEMINI, _OPENROUTER, _DEEPSEEK)),
 }

@@ -62,9 +62,11 @@ class Credential(NamedTuple):
     requests: tuple[RequestRule, ...] | None  # None for any
     header: str | None
     username: str | None
-    is_of_preset: bool = False
+    preset: str = ""  # the agent's that brought it
     placeholder: str = ""  # by default, a new one in each run
-    problem: str = ""  # stops a run, but not the showing or trusting of its policy
+    problem: str = ""  # why it cannot be used; that stops only the agent, and its requests
+    login: str = ""  # its kind in `logins.LOGINS`, if the secret is in a file and not in `env`
+    login_file: str = ""
 
 
 class Network(NamedTuple):

@@ -75,6 +75,7 @@ class Perimeter(NamedTuple):
     signs_commits: bool = False  # by git's settings
     registries: tuple[str, ...] = ()  # by name; their hosts are in `network`
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
+    agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

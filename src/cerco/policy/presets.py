@@ -154,7 +154,7 @@ PRESETS = {
         markers="pom.xml build.gradle build.gradle.kts settings.gradle settings.gradle.kts",
     ),
     "claude-code": Preset(
-        "Claude Code: its API, with the key kept outside, and settings of its own",
+        "Claude Code: its API and your settings; your key or log-in stays outside",
         shows="~/.local/bin/claude $data/claude",
         passes="ANTHROPIC_MODEL",
         caches=(("CLAUDE_CONFIG_DIR", "claude-code"),),
@@ -170,7 +170,7 @@ PRESETS = {
         protects=".claude",
     ),
     "codex": Preset(
-        "Codex: its API, with the key kept outside, and settings of its own",
+        "Codex: its API and your settings; your key or log-in stays outside",
         shows="~/.local/bin/codex",
         caches=(("CODEX_HOME", "codex"),),
         hides="~/.codex $CODEX_HOME",
@@ -178,12 +178,23 @@ PRESETS = {
         protects=".codex .agents",
     ),
     "gemini-cli": Preset(
-        "Gemini CLI: its API, with the key kept outside, and settings of its own",
-        passes="GEMINI_MODEL",
+        "Gemini CLI: its API and your settings; your key or log-in stays outside",
+        passes="GEMINI_MODEL GOOGLE_CLOUD_PROJECT GOOGLE_CLOUD_PROJECT_ID",
         caches=(("GEMINI_CLI_HOME", "gemini-cli"),),
         sets={"GEMINI_SANDBOX": "false", "GEMINI_TELEMETRY_ENABLED": "false"},
         hides="~/.gemini $GEMINI_CLI_HOME/.gemini ~/.env",
         protects=".gemini .agents .env",
+    ),
+    "opencode": Preset(
+        "OpenCode: your settings, and the APIs for which you have a key; the keys stay outside",
+        shows="~/.opencode/bin",
+        sets={
+            "OPENCODE_DISABLE_AUTOUPDATE": "1",
+            "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
+            "OPENCODE_DISABLE_MODELS_FETCH": "1",
+        },
+        hides="$config/opencode $data/opencode",
+        protects=".opencode opencode.jsonc .agents",
     ),
     "aider": Preset(
         "Aider: the APIs for which you have a key, with the keys kept outside",
@@ -221,6 +232,7 @@ if sys.platform in ("win32", "darwin"):
 WITH_SETTINGS = ("default", "aider")
 TOOLCHAINS = tuple(name for name, preset in PRESETS.items() if preset.markers)
 AGENT_PRESETS = tuple(name for name, preset in PRESETS.items() if preset.protects)
+AGENT_COMMANDS = ("claude", "codex", "gemini", "opencode", "aider")  # in the same order
 
 
 def in_force(named: set[str]) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ USER_CREDENTIALS = """
     ~/.claude/.credentials.json ~/.claude.json ~/.codex/auth.json ~/.gemini/oauth_creds.json
     ~/.claude/backups ~/.codex/.credentials.json ~/.gemini/.env ~/.gemini/gemini-credentials.json
     ~/.gemini/mcp-oauth-tokens.json ~/.aider/oauth-keys.env ~/.claude.json.backup
+    $data/opencode/auth.json $data/opencode/mcp-auth.json
 
     ~/.bash_history ~/.zsh_history ~/.python_history ~/.psql_history ~/.mysql_history
     $data/fish/fish_history

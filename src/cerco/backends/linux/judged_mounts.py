@@ -5,6 +5,7 @@ from itertools import islice
 
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within, name_of, parent_of
+from cerco.policy.judge.editors import AGENTS_WORKTREES, is_agents_scratch
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import RuleTable
 
@@ -15,6 +16,10 @@ def for_mounts(perimeter: Perimeter, disk: Disk, *, is_review: bool) -> Perimete
     """The same perimeter, with rules that leave git able to do its work."""
     workspace, rules = perimeter.workspace, RuleTable(perimeter.rules)
     judged = list(perimeter.judged)
+    for name in AGENTS_WORKTREES:
+        # Its folder is left writable below, so it needs no mount, which would pin it.
+        if (rule := rules.at(f"{workspace}/{name}")) and rule.name == "workspace":
+            rules.remove(rule.path)
     for rule in filter(None, map(rules.at, perimeter.judged)):
         path = rule.path
         if is_review and is_within(path, workspace):
@@ -41,5 +46,5 @@ def _files_in(top: str, disk: Disk) -> Iterator[str]:
         path = pending.pop()
         if disk.entry(path).kind == "file":
             yield path
-        elif disk.entry(path).kind == "folder":
+        elif disk.entry(path).kind == "folder" and not is_agents_scratch(path):
             pending += (f"{path}/{name}" for name in disk.names(path))

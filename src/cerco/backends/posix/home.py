@@ -39,6 +39,10 @@ class PrivateHome:
         for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
             stand_in = _StandIn(self._perimeter, place, folder, self._is_alone)
             stand_in.prepare(mount_points if self._has_mounts else None)
+        if self._perimeter.agents:
+            from cerco.backends import agent_files
+
+            agent_files.prepare(self._perimeter, home=self._home, has_mounts=self._has_mounts)
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)
 

@@ -62,6 +62,10 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
             with open_folder(perimeter.private_cache) as cache:
                 remove_tree(relative.partition("/")[0], dir_fd=cache)
             _put(f"{perimeter.private_cache}/{relative}", content)
+    if perimeter.agents:
+        from cerco.backends import agent_files
+
+        agent_files.prepare(perimeter, home="", has_mounts=False)
 
 
 def _read_settings(perimeter: Perimeter, dotfile: Dotfile, written: str) -> bytes | None:

@@ -13,7 +13,6 @@ from cerco.backends.wsl import distribution, drives
 from cerco.backends.wsl.distribution import unconfined as unconfined
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors
-from cerco.policy.agents import AGENTS
 from cerco.policy.limits import shown_limit
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, DENY_EXEC, Rule
@@ -123,9 +122,7 @@ def _may_be_linux(program: str) -> bool:
 
 
 def _left_behind(perimeter: Perimeter) -> str | None:
-    # An agent's preset goes to the distribution, which writes its first files itself.
-    of_agents = {name for agent in AGENTS.values() for name in agent.first_files}
-    if not (files := perimeter.cache_files.keys() - of_agents):
+    if not (files := perimeter.cache_files):
         return None
     tools = " and ".join(sorted({name.partition("/")[0] for name in files}))
     return (

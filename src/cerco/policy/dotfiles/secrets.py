@@ -14,6 +14,20 @@ _SECRET = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+# Instructions and scripts speak of tokens all the time, so there only a value's shape counts.
+_TOKEN = r"""(?x)
+    \b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sk-|[sr]k_live_|npm_|pypi-|hf_|AIza|ya29\.)
+        (?=[\w-]{0,60}[0-9A-Z])[\w-]{16,}
+    | \bAKIA[0-9A-Z]{16}\b
+    | (?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*
+    | (?<=PRIVATE\ KEY-----)(?:[A-Za-z0-9+/=\s]|\\n){40,}
+    | (?P<before> ://[^/\s:@]{0,200}: )[^/\s@$<{]{1,200}(?=@)
+    | (?P<name> (?i:token|passw(?:or)?d|secret|(?:api|access|secret)[-_\ ]?key)["'`*]{0,2}\ ?[=:]\ ?
+        | (?i:bearer|authorization:\ basic)\ )
+      (?P<quote> ["'`]? ) (?! = | [a-z]+\d? (?:_[a-z]+\d?){1,9} \b )  # a comparison, or a name
+      (?=[\w+/=~!@%^-]{0,200}[0-9]) (?=[\w+/=~!@%^-]{0,200}[A-Za-z])
+      [\w+/=~!@%^-]{7,}+ (?![.(\[])
+"""
 _LONGEST = 4096  # nothing harmless is longer, and the search stays quick
 _URL = re.compile(r"(?<=://)([^/?\s,|]*)([^?\s,|]*)(\?[^\s,|]*)?")
 _HIDDEN = "hidden-by-cerco"
@@ -21,6 +35,28 @@ _HIDDEN = "hidden-by-cerco"
 
 def holds_secret(text: str) -> bool:
     return len(text) > _LONGEST or bool(_SECRET.search(text))
+
+
+def redacted(text: str) -> str:
+    """Prose or a script, without whatever has the shape of a token or of a password's value."""
+
+    def hidden(found: re.Match[str]) -> str:
+        return "".join(filter(None, found.groups())) + _HIDDEN
+
+    return re.sub(_TOKEN, hidden, text)
+
+
+def may_hold_secret(text: str) -> bool:
+    """For a command line or an address, where a secret need not look like one."""
+    flag = r"(?i)(?<!\w)--?[\w-]{0,40}(key|token|pass|pw|secret|auth|cred)[\w-]{0,40}[ =]"
+    variable = r"\b[A-Z_]{0,40}(KEY|PASS|PWD|AUTH)[A-Z_]{0,40}="
+    return (
+        holds_secret(text)
+        or redacted(text) != text
+        or _is_random(text)
+        or bool(re.search(rf"{flag}|://\S*\?|\b[0-9a-f]{{8}}-[0-9a-f-]{{27}}", text))
+        or bool(re.search(variable, text))
+    )
 
 
 def without_login(urls: str) -> str:

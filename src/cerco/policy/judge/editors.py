@@ -13,6 +13,8 @@ STARTUP_FILES = """
     .cursor/mcp.json .cursor/hooks.json .codex/config.toml .codex/hooks.json
     .gemini/settings.json .aider.conf.yml opencode.json
 """
+# An agent makes its work trees here. Each is judged as a work tree, not as the agent's settings.
+AGENTS_WORKTREES = (".claude/worktrees", ".gemini/worktrees")
 # A hook that holds one of these words does whatever the files say.
 HOOK_MANAGERS = {
     b"pre_commit": ".pre-commit-config.yaml",
@@ -26,12 +28,21 @@ _INERT_IN_VSCODE = (
 )
 
 
+def is_agents_scratch(path: str) -> bool:
+    """Whether an entry of an agent's folder is one from which the agent takes no settings."""
+    above, _, name = path.rpartition("/")
+    place = f"{above.rpartition('/')[2]}/{name}"
+    is_opencodes = place in (".opencode/.gitignore", ".opencode/plans")
+    is_being_saved = place.startswith(".claude/settings.local.json.tmp.")
+    return place in AGENTS_WORKTREES or is_opencodes or is_being_saved
+
+
 def changes_only_inert_keys(path: str, before: bytes, after: bytes) -> bool:
     """VS Code's settings are the one start-up file that is mostly about other things."""
     if not path.endswith("/.vscode/settings.json"):
         return False
     try:
-        return _active(_read(after)) == _active(_read(before or b"{}"))
+        return _active(read_jsonc(after)) == _active(read_jsonc(before or b"{}"))
     except (ValueError, RecursionError):
         return False
 
@@ -47,7 +58,7 @@ def _active(settings: dict[str, object]) -> dict[str, object]:
     return found
 
 
-def _read(content: bytes) -> dict[str, object]:
+def read_jsonc(content: bytes) -> dict[str, object]:
     """JSON with comments and trailing commas, as VS Code writes it."""
     import json
     import re

@@ -15,7 +15,7 @@ from cerco.host.disk import Resolved
 from cerco.host.paths import child_of, name_of, parent_of
 from cerco.policy import gitconfig
 from cerco.policy.gitconfig import Setting
-from cerco.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES
+from cerco.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
 from cerco.policy.judge.settings import ADDRESSES, REMOTE_NAMES, folder_named_by, scripts_named_by
 from cerco.policy.settings import PROJECT_FILE
 
@@ -288,9 +288,10 @@ class _Search:
             kind = self._tree.kind(each)
             if kind == "folder" and each != like.top:
                 like = like._replace(grant=like.grant or path)
-                inner = {
-                    self._follow(child_of(each, name), like) for name in self._tree.names(each)
-                }
+                entries = (child_of(each, name) for name in self._tree.names(each))
+                if like.role == "startup" and each == named:
+                    entries = (entry for entry in entries if not is_agents_scratch(entry))
+                inner = {self._follow(entry, like) for entry in entries}
                 pending += inner - seen
                 seen |= inner
             elif kind not in ("missing", "locked", "folder"):

@@ -109,7 +109,11 @@ def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str,
         path = f"{workspace}/{name}"
         # An agent's folder changes with a checkout only if git tracks it.
         is_untracked = disk.entry(path).exists and not tracks(layout.top or workspace, path, disk)
-        if is_untracked or name.startswith((".env", ".aider")):
+        # No read-only mount can cover a folder in which the agent must write to do its work.
+        is_in_use = perimeter.rules.is_writable(f"{path}/worktrees") or (
+            name == ".opencode" and not disk.entry(f"{path}/.gitignore").exists
+        )
+        if (is_untracked and not is_in_use) or name.startswith((".env", ".aider")):
             fixed.append(path)
     steps = {step for real, links in map(disk.resolve, fixed) for step in (real, *links)}
     named = {rule.path: rule.name for rule in perimeter.rules if rule.level == "read"}

@@ -13,7 +13,7 @@ from cerco.host.text import printable
 from cerco.policy import protections
 from cerco.policy.decide import SEALED, reason_for
 from cerco.policy.dotfiles import Dotfile
-from cerco.policy.judge.editors import STARTUP_FILES
+from cerco.policy.judge.editors import AGENTS_WORKTREES, STARTUP_FILES
 from cerco.policy.loader.git import GitLayout
 from cerco.policy.loader.tool_settings import (
     existing_files,
@@ -117,7 +117,16 @@ class TableBuilder:
         for rule in self._built_in:
             self._fit(rule, table)
         self._add_installations(table)
+        self._spare_worktrees(table)
         return table
+
+    def _spare_worktrees(self, table: RuleTable) -> None:
+        """An agent's folder in the project is protected, but not the work trees that it makes."""
+        for name in AGENTS_WORKTREES if sys.platform != "win32" else ():
+            path = f"{self._workspace}/{name}"
+            is_protected = table.governing(path).name == "protected" and not table.at(path)
+            if is_protected and not self._disk.resolve(path).links:
+                table.put(Rule(path, "write", "workspace"))
 
     def _add_private_folders(self, table: RuleTable) -> None:
         """Whoever grants the real /var/tmp or home, or a folder above it, gets that instead."""

@@ -120,6 +120,19 @@ def may_copy(perimeter: Perimeter, path: str, *, is_source: bool) -> bool:
     return True
 
 
+def may_take(perimeter: Perimeter, path: str) -> bool:
+    """Whether an agent's own file, a log-in or a setting, may be read on the sandbox's behalf."""
+    real, links = Disk().resolve(path)
+    for step in (real, *links):
+        # The built-in rule for a credential store may lie beneath one that a person wrote.
+        rule = perimeter.rules.governing(step)
+        while rule.is_built_in and not rule.is_readable and rule.path != "/":
+            rule = perimeter.rules.above(rule.path)
+        if rule.level == "deny" and not rule.is_built_in:
+            return False
+    return may_copy(perimeter, path, is_source=True)
+
+
 def hidden_editables(perimeter: Perimeter, disk: Disk) -> Iterator[str]:
     """An agent can write the project's environment, so what that names is not shown unasked."""
     for name in PROJECT_ENVIRONMENTS:

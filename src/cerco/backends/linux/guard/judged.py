@@ -204,6 +204,17 @@ class JudgedFiles:
             else:
                 self._retire(items[0], None)
 
+    def keeps_inside(self, item: Item, version: Version) -> bool:
+        """Whether this is Claude Code saving an answer, which has now gone to its own settings."""
+        is_its_file = item.path.endswith("/.claude/settings.local.json")
+        if not is_its_file or ".claude" not in self.terms.startup.split():
+            return False
+        if not self._is_judged(item.path, item.grant) or _is_from_git(item, version):
+            return False
+        from cerco.backends.linux.guard.answers import keep_inside
+
+        return keep_inside(self._state, self.terms.workspace, self._before(item.path), version)
+
     def note_tips(self, *, is_agents: bool, everywhere: bool = False) -> None:
         """Call as the sandbox becomes busy or idle, to tell whose the new commits are."""
         touched, self.sites.survey.touched = self.sites.survey.touched, set()
@@ -417,6 +428,8 @@ class JudgedFiles:
                 self._retire(item, instead)
         can_show = (self.show is not None or is_from_git) and _is_in_work_tree(item)
         can_show = can_show and instead is not None and instead.kind == version.kind == "file"
+        is_kept_inside = self.keeps_inside(item, version)
+        can_show = can_show and not is_kept_inside
         held, denial = self.holder.hold(
             item, version, found.reason, instead, is_shown=can_show, is_in_use=has_writer(path)
         )
@@ -433,6 +446,9 @@ class JudgedFiles:
             self._to_show[path] = held.kept
         self._writing_since.pop(path, None)
         self.has_news = True
+        if held and is_kept_inside:
+            self.holder.changes.drop(path)
+            return []
         return [denial]
 
     def _know(self, path: str, version: Version, item: Item, *, is_persons: bool) -> None:

@@ -126,6 +126,10 @@ class Replacer:
     def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
         if (version := DiskTree().version(source)) is None:
             return None
+        if self._judged.keeps_inside(self._judged.item_at(target)[0], version):
+            with _writable_folder(parent_of(source)) as folder:
+                os.unlink(name_of(source), dir_fd=folder)
+            return True
         is_gits_to_finish = self._judged.item_at(target)[0].role in ("index", "todo")
         if is_gits_to_finish:
             return self._move(source, target) if is_blocked else None
