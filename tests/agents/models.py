@@ -74,7 +74,7 @@ def _openai_responses(request, commands):
     item = {"type": "message", "role": "assistant", "content": [text]}
     if command := _next(commands, step):
         item = {"type": "function_call", "call_id": f"call_{step}", "name": "exec_command"}
-        item["arguments"] = json.dumps({"cmd": command, "login": False})
+        item["arguments"] = json.dumps({"cmd": command, "login": False, "yield_time_ms": 30_000})
     yield {"type": "response.created", "response": {"id": f"resp_{step}"}}
     yield {"type": "response.output_item.done", "item": item}
     yield {"type": "response.completed", "response": {"id": f"resp_{step}"}}

@@ -122,7 +122,9 @@ def test_an_answer_is_kept_inside_and_a_hook_is_held(bubblewrap_desk, before):
         inside = desk.sh('cat "$CLAUDE_CONFIG_DIR/settings.json"', "--preset", "claude-code")
         return "held" in said, json.loads(inside.stdout)
 
-    answer = {"permissions": {"allow": ["Bash(make:*)"]}}
+    answer = {
+        "permissions": {"allow": ["Bash(cerco why:*)", "Bash(cerco request:*)", "Bash(make:*)"]}
+    }
     is_held, inside = save({"permissions": {"allow": ["Own"] * bool(before) + ["Bash(make:*)"]}})
     assert (is_held, inside["permissions"], "model" in inside) == (
         False,

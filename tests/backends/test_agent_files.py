@@ -15,6 +15,12 @@ from policy.conftest import lab as lab
 TOKEN = "ghp_" + "a1B2" * 9
 
 
+@pytest.fixture(autouse=True)
+def without_the_briefing(monkeypatch):
+    """It adds to the same files, and has tests of its own."""
+    monkeypatch.setattr(agent_files.briefing, "add_to", lambda *_: None)
+
+
 def start(lab, *presets, **settings):
     """Readies the files as a sandbox's start does. Returns the private cache."""
     perimeter = lab.load(extends=list(presets), **settings)

@@ -18,7 +18,7 @@ from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import fingerprint
 from cerco.host.paths import as_written, name_of, parent_of
 from cerco.host.text import printable, say
-from cerco.policy.dotfiles import agents, secrets
+from cerco.policy.dotfiles import agents, briefing, secrets
 from cerco.policy.dotfiles.agents import Copied, Setup
 from cerco.policy.dotfiles.copying import Table, parse_toml
 from cerco.policy.perimeter import Perimeter
@@ -37,7 +37,9 @@ def prepare(perimeter: Perimeter, *, home: str, has_mounts: bool) -> None:
     old = old if old.get("version") == RECORD_VERSION else {}
     new = {**old, "version": RECORD_VERSION}
     for preset in perimeter.agents:
-        folder = _Folder(agents.setup_of(preset, perimeter), home, has_mounts)
+        setup = agents.setup_of(preset, perimeter)
+        briefing.add_to(setup, preset)
+        folder = _Folder(setup, home, has_mounts)
         key = f"{preset} {name_of(home)}" if folder.uses_home else preset
         new[key] = folder.update(old.get(key))
     if new != old:

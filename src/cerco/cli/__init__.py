@@ -43,6 +43,7 @@ _GROUPS = {
     "Requests and the log": {
         "why": "from inside a sandbox, list what was refused, and how to ask",
         "request": "from inside a sandbox, ask a person for more access",
+        "hook": "from inside, tell an agent's hook what was refused; the presets set it up",
         "watch": "see the sandboxes live, and answer a request with one key",
         "requests": "list the requests that wait for you",
         "approve": "grant a request",

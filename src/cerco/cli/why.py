@@ -5,6 +5,7 @@ About a hidden path it says what the policy does, and never whether the host has
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 
 from cerco.activity.complaints import complaints_in
 from cerco.approvals import wire
@@ -35,29 +36,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    _shared_folder()
+    if arguments.paths and (arguments.new or arguments.output):
+        raise UsageError("pass either paths, or --new and --output.")
+    if "" in arguments.paths:
+        raise UsageError("a path is empty. Name a file or a folder.")
+    output = _end_of(arguments.output) if arguments.output else ""
+    if words := explanation(output, arguments.paths, only_new=arguments.new):
+        sys.stdout.buffer.write(words.encode("utf-8", "backslashreplace") + b"\n")
+    return 0
+
+
+def explanation(output: str, paths: Sequence[str] = (), *, only_new: bool) -> str:
+    """The host's answer, about a failed command's `output` or else about `paths`."""
+    failed, named = _failed_paths(output[-_LAST_BYTES:]), [_real(path) for path in paths]
+    question = Question(os.urandom(16).hex(), only_new, named, failed)
+    while len(encode(question)) > wire.LONGEST_LINE or len(named) > MOST_SHOWN:
+        if not failed:
+            raise UsageError(f"that is too much to ask at once. Name at most {MOST_SHOWN} paths.")
+        failed.pop()
+    reply = exchange(_shared_folder(), question.token, encode(question), 0)
+    if reply.answer != "yes":
+        raise SandboxError("Cerco is not answering outside this sandbox. Tell the user.")
+    return reply.words
+
+
+def _shared_folder() -> str:
     folder = os.environ.get(wire.FOLDER_VARIABLE)
     if not folder:
         raise UsageError(
             f"`cerco why` works only inside a sandbox, which sets {wire.FOLDER_VARIABLE}. Out "
             "here, `cerco log` lists what was refused, and `cerco explain` asks the policy."
         )
-    if arguments.paths and (arguments.new or arguments.output):
-        raise UsageError("pass either paths, or --new and --output.")
-    if "" in arguments.paths:
-        raise UsageError("a path is empty. Name a file or a folder.")
-    failed = _failed_paths(_end_of(arguments.output)) if arguments.output else []
-    named = [_real(path) for path in arguments.paths]
-    question = Question(os.urandom(16).hex(), arguments.new, named, failed)
-    while len(encode(question)) > wire.LONGEST_LINE or len(named) > MOST_SHOWN:
-        if not failed:
-            raise UsageError(f"that is too much to ask at once. Name at most {MOST_SHOWN} paths.")
-        failed.pop()
-    reply = exchange(absolute(folder), question.token, encode(question), 0)
-    if reply.answer != "yes":
-        raise SandboxError("Cerco is not answering outside this sandbox. Tell the user.")
-    if reply.words:
-        sys.stdout.buffer.write(reply.words.encode("utf-8", "backslashreplace") + b"\n")
-    return 0
+    return absolute(folder)
 
 
 def _end_of(name: str) -> str:

@@ -1,0 +1,53 @@
+"""From inside a sandbox, add what has just been refused to the result of an agent's tool.
+
+The agent presets set this up as a hook. It reads the JSON that Claude Code, Codex and Gemini CLI
+give a hook after a tool has run, and prints nothing unless there is something new to tell."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any
+
+from cerco.cli.why import explanation
+from cerco.errors import UsageError
+
+# A command that has not failed outright may have printed anything, such as a log or source code.
+# Its own complaint, if it has one, is at the end.
+_LAST_LINES = 8
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "cerco hook < EVENT.json"
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    event = _read_event()
+    if isinstance(folder := event.get("cwd"), str) and os.path.isdir(folder):
+        os.chdir(folder)  # relative paths in the output start there
+    if words := explanation(_output_of(event), only_new=True):
+        output = {"hookEventName": event["hook_event_name"], "additionalContext": words}
+        print(json.dumps({"hookSpecificOutput": output}))
+    return 0
+
+
+def _read_event() -> dict[str, Any]:
+    try:
+        event = None if os.isatty(0) else json.loads(sys.stdin.buffer.read())
+    except (ValueError, RecursionError):
+        event = None
+    if not isinstance(event, dict) or "hook_event_name" not in event:
+        raise UsageError(
+            "`cerco hook` is for an agent's hooks, and reads their JSON from stdin. To see what "
+            "was refused, run `cerco why`."
+        )
+    return event
+
+
+def _output_of(event: dict[str, Any]) -> str:
+    response = event.get("tool_response")
+    fields = ("stdout", "stderr", "llmContent")
+    parts = [response.get(name) for name in fields] if isinstance(response, dict) else [response]
+    ends = ["\n".join(part.splitlines()[-_LAST_LINES:]) for part in parts if isinstance(part, str)]
+    error = event.get("error")
+    return "\n".join([*ends, error] if isinstance(error, str) else ends)
