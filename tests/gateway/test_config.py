@@ -11,7 +11,20 @@ CONNECTION = {"url": "https://shop.test", "scopes": ["a"], "agents": ["billing"]
 ROUTE = {"account": "support-user", "channel": "api", "agent": "billing"}
 MODEL = {"url": "https://llm.test", "name": "m"}
 OIDC = {"kind": "oidc", "issuer": "i", "audience": "a", "jwks": "https://login.test/keys"}
+CHAT = {"api": "https://chat.test", "token": "env:A", "account": "support-user"}
+SLACK = CHAT | {"kind": "slack", "team": "T1", "app_token": "env:A"}
+TELEGRAM = CHAT | {"kind": "telegram", "polling": True}
+WHATSAPP = CHAT | {"kind": "whatsapp", "phone_number_id": "1"}
+WHATSAPP |= {"app_secret": "env:A", "verify_token": "env:A"}
 SETTINGS = [
+    *(
+        ({"channels": {"x": channel | {"accounts": {name: "approver"}}}}, "can never match")
+        for channel, name in ((SLACK, "ana"), (TELEGRAM, "@ana"), (WHATSAPP, "+34 600 123 456"))
+    ),
+    *(
+        ({"channels": {"x": SLACK}, "routes": {"x": ROUTE | {"channel": "x", key: [name]}}}, key)
+        for key, name in (("chats", "#finance"), ("senders", "U024BE7LH "))
+    ),
     ({"version": 2}, '"version" is newer than this Cerco understands'),
     ({"version": None}, '"version" must be 1'),
     ({"tenant": None}, 'needs the key "tenant"'),

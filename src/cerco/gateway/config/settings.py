@@ -1,7 +1,8 @@
 """The shape of gateway.toml."""
 
 import itertools
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -27,6 +28,15 @@ from cerco.policy.validation import InvalidError, Key
 
 SETTINGS_FILE = "gateway.toml"
 TOKEN_CHANNEL = "api"
+# How each chat service writes the IDs of people and chats.
+_ID_FORMS = {
+    "slack": (r"[A-Z0-9]+", 'an ID such as "U024BE7LH" or "C0123ABCD", and not a name'),
+    "telegram": (r"-?[0-9]+", 'a number such as "12345678", and not a name'),
+    "whatsapp": (
+        r"[1-9][0-9]*|[A-Z]{2}\.[A-Za-z0-9.]+",
+        'a number such as "34600123456", with its country and no + or spaces, or a user ID',
+    ),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,6 +257,7 @@ def _check_channels(settings: Settings) -> None:
             require_known(channel.account, settings.accounts, "an account", (*key, "account"))
         for account in channel.accounts.values():
             require_known(account, settings.accounts, "an account", (*key, "accounts"))
+        _check_ids(channel, channel.accounts, (*key, "accounts"))
         if isinstance(channel, Oidc):
             if (channel.issuer, channel.audience) in audiences:
                 raise InvalidError(key, "has another channel's issuer and audience. Merge them.")
@@ -257,6 +268,17 @@ def _check_channels(settings: Settings) -> None:
             raise InvalidError(key, problem)
         if isinstance(channel, Telegram) and not (channel.secret_token or channel.polling):
             raise InvalidError(key, 'needs "secret_token" for a webhook, or polling = true.')
+
+
+def _check_ids(channel: Oidc | Slack | Telegram | WhatsApp, ids: Iterable[str], key: Key) -> None:
+    """One in another form would never match, and its person would get another account or agent."""
+    if channel.kind in _ID_FORMS:
+        pattern, wanted = _ID_FORMS[channel.kind]
+        for each in ids:
+            if not re.fullmatch(pattern, each):
+                raise InvalidError(
+                    key, f"has {quoted(each)}, which can never match. Write {wanted}."
+                )
 
 
 def _check_provider(channel: Oidc, key: Key) -> None:
@@ -285,6 +307,9 @@ def _check_routes(settings: Settings) -> None:
             raise InvalidError((*key, "chats"), "is empty. List chats, or remove the key.")
         if route.chats and not isinstance(settings.channels.get(route.channel), Chat):
             raise InvalidError((*key, "chats"), "is only for Slack, Telegram and WhatsApp.")
+        if channel := settings.channels.get(route.channel):
+            _check_ids(channel, route.senders or (), (*key, "senders"))
+            _check_ids(channel, route.chats or (), (*key, "chats"))
         for chat, sender in itertools.product(route.chats or (None,), route.senders or (None,)):
             other = taken.setdefault((route.account, route.channel, chat, sender), name)
             if other != name:
