@@ -13,7 +13,7 @@ from cerco.sandbox.cell import Cell
 from timing import medians, repository
 
 FILES = 10_000
-SOURCE = "#include <stdio.h>\n#include <stdlib.h>\nint f{0}(void) {{ return puts(\"{0}\"); }}\n"
+SOURCE = '#include <stdio.h>\n#include <stdlib.h>\nint f{0}(void) {{ return puts("{0}"); }}\n'
 # Each with the target for the default, and the rounds that it needs for a steady median.
 WORK = {
     "git status": ("git status --short", 1.1, 15),
@@ -37,7 +37,9 @@ def project(path):
         (workspace / f"c/unit{number}.c").write_text(SOURCE.format(number))
     (workspace / ".gitignore").write_text("out\n*.tar\n*.o\n")
     commit = "git -c user.name=a -c user.email=a@example.com -c gc.auto=0 commit -qm first"
-    subprocess.run(f"tar xf tree.tar && git add . && {commit}", shell=True, cwd=workspace, check=True)
+    subprocess.run(
+        f"tar xf tree.tar && git add . && {commit}", shell=True, cwd=workspace, check=True
+    )
     return workspace
 
 

@@ -130,3 +130,20 @@ def test_a_bad_host_is_an_error_and_not_a_verdict(desk, args, fix):
     result = desk.cerco("explain", "connect", *args)
     assert (result.returncode, fix in result.stderr) == (125, True), result.stderr
     assert "secret" not in result.stderr
+
+
+def test_withheld_variable_is_found_and_its_fix_works(desk):
+    desk.env["SERVICE_TOKEN"] = desk.canary
+    decision = explain(desk, "env", "SERVICE_TOKEN")
+    assert (decision["allowed"], desk.sh("echo $SERVICE_TOKEN").stdout) == (False, "\n")
+    listed = desk.cerco("explain", "env").stdout
+    assert ("SERVICE_TOKEN" in listed, "LANG" in listed, desk.canary in listed) == (
+        True,
+        False,
+        False,
+    )
+    fix = shlex.split(decision["suggestion"])
+    assert explain(desk, "env", "SERVICE_TOKEN", *fix)["allowed"]
+    assert desk.sh("echo $SERVICE_TOKEN", *fix).stdout == f"{desk.canary}\n"
+    assert "not set here" in explain(desk, "env", "LC_ALL")["reason"]
+    assert desk.cerco("explain", "read").returncode == 125

@@ -207,7 +207,8 @@ def test_job_reaches_neither_ray_nor_another_job(ray_desk):
         ]
     assert json.loads(results["plain"]["stdout"]) == [], words
     assert json.loads(results["wide"]["stdout"]) == [str(note), *(f"{h}:{port}" for h in hosts)]
-    assert {denial["rule"] for denial in results["wide"]["denials"]} == {"network.deny"}
+    refused = [each for each in results["wide"]["denials"] if each["kind"] == "network"]
+    assert {denial["rule"] for denial in refused} == {"network.deny"}
 
 
 def test_ceiling_and_credentials_are_the_nodes(desk, need):

@@ -77,6 +77,13 @@ def test_limits_of_zero_keep_nothing(work):
     assert [each.content for each in result.changes] == [b"", None]
 
 
+@pytest.mark.parametrize("mode", ["enforce", "learn"])
+def test_write_beside_the_workspace_is_refused_and_reported(work, mode):
+    result = work("echo x > ../x", mode=mode)
+    assert result.returncode == 2
+    assert [(each.operation, each.target[-2:]) for each in result.denials] == [("create", "/x")]
+
+
 def test_job_starts_fresh_and_leaves_nothing(work, here):
     here.write(here.home / ".cargo/registry/old")
     made = "w /tmp/t ~/.cache/c ~/.state ~/.cargo/registry/new"

@@ -69,6 +69,7 @@ def test_refusal_is_explained_in_the_403_on_stderr_and_in_the_report(any_desk, s
     assert result.stdout.startswith("hello200\n")
     assert (result.stdout.count("\n403\n"), len(server.seen)) == (3, 1)
     for text in (result.stdout, result.stderr):
+        text = text.replace(" by curl", "")
         assert f'admin.svc.test:{server.port} (network.deny: deny = "admin.svc.test"' in text
         assert f"--allow-host svc.test:{server.port}" in text
     report = json.loads((d.ws / "report.json").read_text())

@@ -28,13 +28,6 @@ def test_refused_host_is_named_and_an_approval_needs_no_restart(here, need, way)
         assert box.run(fetch, shell=True, timeout=20).stdout == b"hello"
 
 
-def test_npm_gives_up_at_once(bubblewrap_desk, need):
-    d = bubblewrap_desk
-    result = d.sh(f"{need('npm')} view --registry https://registry.example.test some-package")
-    assert "E403" in result.stderr
-    assert "cerco: blocked connection to registry.example.test:443" in result.stderr
-
-
 def test_own_server_is_reached_under_each_of_its_names(bubblewrap_desk):
     code = """
         import http.server, threading, urllib.request

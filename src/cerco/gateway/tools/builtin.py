@@ -76,7 +76,7 @@ async def _read(lease: Lease, path: str, count: int) -> bytes:
 async def _write_file(means: Means, arguments: Json) -> Json:
     path, content = arguments["path"], arguments["content"].encode()
     result = await means.sandbox.run(file_commands.writing(path, content), content)
-    if any(each.kind == "file" for each in result.denials):
+    if any(each.is_from_guard for each in result.denials):
         raise _file_refusal("write", path, "the name is protected")
     if failure := file_commands.failure_of(result):
         raise _file_refusal("write", path, failure.words)

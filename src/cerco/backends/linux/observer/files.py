@@ -163,8 +163,11 @@ class FileJudge:
         if rule.level != "private":
             return self._has_mounts and rule.name == "store" and operation not in _READING
         if self._has_mounts:
-            seen = parent_of(path) if operation in NAMING else path
-            return rule.name == "cache" or os.path.lexists(f"/proc/{pid}/root{seen}")
+            seen = f"/proc/{pid}/root{parent_of(path) if operation in NAMING else path}"
+            if not os.path.lexists(seen):
+                return rule.name == "cache"
+            # A hidden folder that leads to a shown one is there, but takes no writes.
+            return operation in _READING or not os.statvfs(seen).f_flag & os.ST_RDONLY
         wanted = Access("read" if operation in _READING else "write", path)
         return rule.name == "system" and decide(self._policy, wanted).allowed and "ptmx" not in path
 
