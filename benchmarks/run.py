@@ -12,6 +12,7 @@ import cerco
 import peers
 from changes import changes, undo, undo_memory
 from cluster import cluster
+from explaining import explaining
 from gateway import gateway
 from held import git
 from microvm import microvm
@@ -222,6 +223,7 @@ MEASURES = {
         command_line,
         work,
         mounts,
+        explaining,
         learn,
         large_repository,
         memory,

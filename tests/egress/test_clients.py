@@ -439,7 +439,8 @@ def test_run_without_network_rules_loads_none_of_this(desk):
     code = "import cerco, sys; print(cerco.run(['env'], text=True).stdout.lower(), *sys.modules)"
     result = desk.host(desk.account.python, "-c", code)
     assert "cerco.sandbox.sync" in result.stdout
-    assert not any(word in result.stdout for word in ("_proxy=", "egress", "h11", "policy.network"))
+    unneeded = ("egress", "h11", "policy.network", "observer.dispatch", "complaints")
+    assert not any(word in result.stdout for word in unneeded)
 
 
 def test_allowed_name_under_localhost_leads_to_the_host(bubblewrap_desk, serve, policy):

@@ -57,7 +57,7 @@ class Jobs:
         job = Job(self._next_tag, channel, self.limits.hits() if self.limits else {})
         self._next_tag += 1
         try:
-            posix.chdir(cwd)
+            kernel.libc("chdir", cwd, kernel.UNWATCHED)
             self._spawn(job, (argv, env, stdio), own, foreground)
         except spawn.NotStartedError as error:
             _write_if_open(stdio[2], error.message)

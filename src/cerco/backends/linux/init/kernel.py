@@ -44,6 +44,9 @@ RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_LOCKS = 1, 6, 10
 TIOCSCTTY = 0x540E
 CLOCK_MONOTONIC = 1
 MFD_CLOEXEC = 1
+# As a second argument of `chdir`, which the kernel ignores, it spares the call the observer. The
+# init's own would otherwise delay every command.
+UNWATCHED = 0x636572636F
 
 
 class Word(_ctypes._SimpleCData):  # type: ignore[type-arg, unused-ignore]

@@ -1,15 +1,20 @@
 """The system calls that are watched, and where each has its arguments."""
 
 import os
+import sys
 from functools import cache
 from typing import Literal, NamedTuple
 
+from cerco.backends.linux.init.kernel import UNWATCHED
 from cerco.backends.linux.seccomp import (
     SCMP_CMP_EQ,
     SCMP_CMP_NE,
     Refusal,
     masked,
 )
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH = 0x100, 0x200, 0x1000
 
@@ -104,6 +109,8 @@ def notify_rules(*, reads: bool, mounts: bool, decoys: tuple[int, ...]) -> tuple
     for name, call in watched_calls(reads=reads, mounts=mounts, decoys=bool(decoys)).items():
         if call.kind == "socket":
             rules += [Refusal("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in decoys]
+        elif call.kind == "chdir":
+            rules.append(Refusal("", name, ((1, SCMP_CMP_NE, UNWATCHED, 0),)))
         elif call.kind == "sendto" or name == "utimensat":  # each is often given no path
             rules.append(Refusal("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
         elif call.kind == "stat" and call.flags is not None:
