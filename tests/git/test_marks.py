@@ -79,6 +79,7 @@ def test_a_conflict_does_not_look_resolved(repo):
     assert "Cerco" not in staged.stdout
     repo.sh(f"{script}; git checkout --theirs .mcp.json; git commit -qam merged")
     assert repo.git("show", "HEAD:.mcp.json") == THEIRS.strip()
+    assert (repo.ws / ".mcp.json").read_text() == "{}\n"
 
 
 @pytest.mark.parametrize("is_tracked", [False, True])

@@ -10,6 +10,7 @@ from cerco.backends.linux.guard.repair import name_in_quarantine, take_away
 from cerco.changes.held import Held, HeldChanges, install, mark_of
 from cerco.errors import CercoError
 from cerco.host.files import open_folder, replace_file, unlock
+from cerco.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.host.paths import abbreviate, name_of, parent_of
 from cerco.host.text import shell_word
 from cerco.policy.judge.inventory import Item
@@ -36,20 +37,32 @@ class Holder:
         self._state, self._workspace, self._quarantine = state_folder, workspace, quarantine
         self.changes = HeldChanges(state_folder, workspace)
 
-    @staticmethod
-    def stand_in(item: Item, brought: Version, earlier: Version | None) -> Version:
+    def stand_in(self, item: Item, brought: Version, earlier: Version | None) -> Version:
         """What the host has for a version that git brought. A mount needs something to cover."""
+        aside = f"{kept_folder_in(self._state, self._workspace)}/conflicts/{digest(item.path)}"
+        if earlier and earlier.content == CONFLICT:
+            earlier = DiskTree(is_contested=False).version(aside)
         if brought.kind == "link":
             return earlier or Version("link", _NOWHERE)
+        text = b"{}\n" if item.path.endswith(".json") else b"\n"
+        blank = Version("file", _NO_POLICY if item.role == "policy" else text, brought.mode)
         lines = b"\n" + brought.content
         has_conflict = b"\n<<<<<<< " in lines and b"\n>>>>>>> " in lines
         # The earlier version would look like a resolution, and drop the other side's change. But
         # git and Cerco would not start with their own settings broken.
         if has_conflict and item.role not in ("include", "policy"):
+            with contextlib.suppress(OSError, CercoError):  # a commit has it too
+                self._set_aside(
+                    earlier or blank, os.path.realpath(parent_of(aside)), name_of(aside)
+                )
             return Version("file", CONFLICT, brought.mode)
-        blank = b"{}\n" if item.path.endswith(".json") else b"\n"
-        blank = _NO_POLICY if item.role == "policy" else blank
-        return earlier or Version("file", blank, brought.mode)
+        return earlier or blank
+
+    @staticmethod
+    def _set_aside(version: Version, folder: str, name: str) -> None:
+        """It is the stand-in again once the conflict is over."""
+        make_own_folder(folder, "XDG_STATE_HOME")
+        install(f"{folder}/{name}", version)
 
     def keep(self, item: Item, version: Version, reason: str, left: Version) -> Denial:
         """Hold a version that never reached its place."""
