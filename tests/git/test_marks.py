@@ -130,3 +130,13 @@ def test_a_checkout_that_cannot_write_above_the_subfolder_fails(repo, change):
     script = "git add -A && git reset -q && git add -A && git commit -qm mine && git status -s"
     result = repo.sh(script, cwd=repo.ws / "app")
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_a_rebase_can_change_a_held_file_again_and_again(repo):
+    with_colleague(repo)
+    other = repo.root / "other"
+    save(repo, other / ".mcp.json", '{"third": 3}\n', cwd=other)
+    repo.git("bundle", "create", "-q", str(repo.ws / ".git/theirs"), "main", cwd=other)
+    script = f"git branch base; {PULL}; git switch -q base; {COMMIT}; git switch -q main"
+    result = repo.sh(f"{script}; git rebase -q base; echo $?; git status -s")
+    assert (result.stdout, repo.git("show", "HEAD:.mcp.json")) == ("0\n", '{"third": 3}')

@@ -160,6 +160,8 @@ def _by_name(index: bytes, hash_length: int) -> dict[bytes, bytes]:
 
 def edit(git_folder: str, editor: Editor) -> bool:
     """Takes git's lock only if something changes. Returns False if that could not be done."""
+    if fs.path.lexists(f"{git_folder}/index.lock"):
+        return False  # git is changing the work tree, so the index says nothing of it
     try:
         with open_folder(git_folder) as folder:
             content, _ = _read("index", folder)
