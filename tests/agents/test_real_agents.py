@@ -138,7 +138,9 @@ def test_agent_edits_is_refused_and_never_holds_the_key(bubblewrap_desk, prepare
     assert not [path for path in files if desk.canary.encode() in path.read_bytes()]
     assert os.listdir((desk.home / recipe.login).parent) == [Path(recipe.login).name]
     refused = {each["target"].rpartition("/")[2] for each in denials}
-    assert refused == EXPECTED_REFUSALS.get(preset, set())
+    # A hidden path is listed only if Cerco saw the failed command name it.
+    refused.discard(Path(recipe.login).name)
+    assert refused == {"notes.txt", "new", *EXPECTED_REFUSALS.get(preset, ())}
 
 
 @pytest.mark.parametrize("preset", RECIPES)

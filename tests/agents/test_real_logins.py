@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import threading
 
 import pytest
 
@@ -9,6 +11,7 @@ from agents.models import DONE
 from agents.test_real_agents import RECIPES, told, work
 from agents.test_real_agents import prepared as prepared
 from agents.vendors import SERVICES, Vendor
+from desk import PATIENCE, wait_until
 
 pytestmark = pytest.mark.peers
 
@@ -157,3 +160,22 @@ def test_claude_code_remembers_an_answer_inside_and_works_in_its_worktree(
     assert [name for name in ("unasked", "first") if os.path.lexists(desk.ws / name)] == ["first"]
     assert (desk.ws / ".claude/worktrees/one/second").is_fifo()
     assert (local.read_text() if local.exists() else None) == before
+
+
+@pytest.mark.parametrize("ending", ["exit", "signal"])
+def test_a_run_that_ends_during_a_renewal_still_saves_it(own_desk, prepared, ending):
+    desk = own_desk
+    rig, vendor = log_in(desk, prepared, "claude-code", -100)
+    may_answer = threading.Event()
+    vendor.before_answering = lambda: may_answer.wait(PATIENCE)
+    script = "read go; curl -s -X POST https://api.anthropic.com/v1/messages & read end"
+    with rig.start(desk.command("run", "--", "sh", "-c", script), vendor=vendor) as (process, _):
+        print(file=process.stdin, flush=True)
+        wait_until(lambda: vendor.renewals)
+        process.terminate() if ending == "signal" else print(file=process.stdin, flush=True)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(3)
+        may_answer.set()
+        process.wait(PATIENCE)
+    assert vendor.refresh in (desk.home / vendor.file).read_text()
+    assert not list(desk.home.glob(".claude*/*.lock"))

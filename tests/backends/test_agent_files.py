@@ -39,13 +39,14 @@ def own(lab, path, content):
     return lab.write(lab.home / path, json.dumps(content) if isinstance(content, dict) else content)
 
 
-def test_harmless_settings_come_inside_and_secrets_do_not(lab):
+def test_harmless_settings_come_inside_and_secrets_do_not(lab, capfd):
     secret = "swordfish"
     hooks = [
         {"hooks": [{"type": "command", "command": command}]}
         for command in ("~/.claude/hooks/check.sh", f"notify --token {secret}")
     ]
     allow = ["Bash(npm test:*)", f"Bash(PGPASSWORD={secret} psql:*)", f"Bash(curl -u me:{secret})"]
+    allow.append(f"Bash(mysql -p{secret} shop)")
     settings = {
         "model": "opus",
         "apiKeyHelper": f"echo {secret}",
@@ -70,7 +71,9 @@ def test_harmless_settings_come_inside_and_secrets_do_not(lab):
     }
     assert json.loads((cache / "claude-code/.claude.json").read_text())["theme"] == "light"
     assert os.access(cache / "claude-code/hooks/check.sh", os.X_OK)
-    assert secret not in everything(cache)
+    said = capfd.readouterr().err
+    assert "1 of the entries in your setting hooks.Stop" in said
+    assert secret not in everything(cache) + said
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,26 @@ class Setup:
             self.notices.append(f"{self.perimeter.short(path)} stays outside: {problem}")
         return {}
 
+    def harmless(self, table: Table, allowlist: str, path: tuple[str, ...] = ()) -> Table:
+        """The settings that are listed, each whole. A list loses only its entries with a secret."""
+        kept: Table = {}
+        for key, value in table.items():
+            place = (*path, str(key))
+            if is_listed(place, allowlist) and secrets.redacted(place[-1]) == key:
+                is_lenient, is_list = is_listed(place, _LENIENT), isinstance(value, list)
+                parts = value if is_list else [value]
+                plain = [each for each in parts if not _holds_secret(each, is_lenient)]
+                if plain or is_list:
+                    kept[key] = plain if is_list else value
+                if len(plain) < len(parts):
+                    what = f"{len(parts) - len(plain)} of the entries in " if is_list else ""
+                    name = ".".join(place)[:80]
+                    self.notices.append(f"left out {what}your setting {name}: it may hold a secret")
+            elif is_listed(place, allowlist, or_above=True):
+                inner = self.harmless(_table(value), allowlist, place)
+                kept |= {key: inner} if inner else {}
+        return kept
+
     def bring(self, target: str, source: str) -> None:
         """A file, or all that is in a folder. An earlier call for the same path wins."""
         if not self._may_bring(source):
@@ -171,23 +191,6 @@ class Setup:
         rule = rules.governing(real)
         is_store = rule.name == "credentials" and rule != rules.governing(top)
         return not is_store and may_take(self.perimeter, real)
-
-
-def harmless(table: Table, allowlist: str, path: tuple[str, ...] = ()) -> Table:
-    """The settings that are listed, each whole. A list loses only its entries with a secret."""
-    kept: Table = {}
-    for key, value in table.items():
-        place = (*path, str(key))
-        if is_listed(place, allowlist):
-            is_lenient = is_listed(place, _LENIENT)
-            if isinstance(value, list):
-                kept[key] = [each for each in value if not _holds_secret(each, is_lenient)]
-            elif not _holds_secret(value, is_lenient) and secrets.redacted(place[-1]) == key:
-                kept[key] = value
-        elif is_listed(place, allowlist, or_above=True):
-            inner = harmless(_table(value), allowlist, place)
-            kept |= {key: inner} if inner else {}
-    return kept
 
 
 def joined(earlier: Any, later: Any) -> Any:
@@ -300,14 +303,16 @@ _OF_CLAUDES_STATE = "theme editorMode verbose autoCompactEnabled preferredNotifC
 
 def _claude_code(setup: Setup) -> None:
     setup.folder, own = "claude-code", setup.own
-    setup.set(CLAUDE_SETTINGS, harmless(setup.read(f"{own}/settings.json", parse_json), _OF_CLAUDE))
+    setup.set(
+        CLAUDE_SETTINGS, setup.harmless(setup.read(f"{own}/settings.json", parse_json), _OF_CLAUDE)
+    )
     # This file lies beside the folder, unless a variable has moved that.
     is_moved = name_of(own) != ".claude" or Disk().entry(f"{own}/.claude.json").exists
     state = setup.read(f"{own if is_moved else parent_of(own)}/.claude.json", parse_json)
-    kept = harmless(state, _OF_CLAUDES_STATE) | setup.servers(state, "mcpServers")
+    kept = setup.harmless(state, _OF_CLAUDES_STATE) | setup.servers(state, "mcpServers")
     workspace = setup.perimeter.workspace
     project = _table(_table(state.get("projects")).get(workspace))
-    answers = harmless(project, "hasTrustDialogAccepted allowedTools *McpjsonServers")
+    answers = setup.harmless(project, "hasTrustDialogAccepted allowedTools *McpjsonServers")
     if answers := answers | setup.servers(project, "mcpServers"):
         kept["projects"] = {workspace: answers}
     setup.set("claude-code/.claude.json", kept)
@@ -325,9 +330,11 @@ def _codex(setup: Setup) -> None:
     setup.folder, config = "codex", "codex/config.toml"
     own = setup.read(f"{setup.own}/config.toml", parse_toml)
     models = "model review_model" if own.get("model_provider", "openai") == "openai" else ""
-    setup.set(config, harmless(own, f"{_OF_CODEX} {models}") | setup.servers(own, "mcp_servers"))
+    setup.set(
+        config, setup.harmless(own, f"{_OF_CODEX} {models}") | setup.servers(own, "mcp_servers")
+    )
     workspace = setup.perimeter.workspace
-    if trust := harmless(_table(_table(own.get("projects")).get(workspace)), "trust_level"):
+    if trust := setup.harmless(_table(_table(own.get("projects")).get(workspace)), "trust_level"):
         setup.set(config, {"projects": {workspace: trust}})
     setup.bring_own("skills prompts rules")
     setup.bring("codex/skills", f"{setup.perimeter.home}/.agents/skills")
@@ -371,7 +378,7 @@ def _gemini_cli(setup: Setup) -> None:
         f"{setup.folder}/settings.json",
         setup.read(f"{setup.own}/settings.json", parse_json),
     )
-    setup.set(settings, harmless(own, _OF_GEMINI) | setup.servers(own, "mcpServers"))
+    setup.set(settings, setup.harmless(own, _OF_GEMINI) | setup.servers(own, "mcpServers"))
     trusted = {
         path: level
         for path, level in setup.read(f"{setup.own}/trustedFolders.json", parse_json).items()
@@ -410,9 +417,9 @@ def _opencode(setup: Setup) -> None:
     setup.set(f"{folder}/opencode.json", settings)
     for name in ("config.json", "opencode.json", "opencode.jsonc"):
         table = setup.read(f"{own}/{name}", parse_json)
-        kept = harmless(table, _OF_OPENCODE) | setup.servers(table, "mcp")
+        kept = setup.harmless(table, _OF_OPENCODE) | setup.servers(table, "mcp")
         setup.set(f"{folder}/opencode.json", kept)
-    if looks := harmless(
+    if looks := setup.harmless(
         setup.read(f"{own}/tui.json", parse_json), "theme keybinds.* scroll* diff*"
     ):
         setup.set(f"{folder}/tui.json", looks)
@@ -440,7 +447,7 @@ _OF_AIDER = """
 
 def _aider(setup: Setup) -> None:
     setup.files["aider/input.history"] = b""
-    if kept := harmless(setup.read(f"{setup.own}/.aider.conf.yml", parse_yaml), _OF_AIDER):
+    if kept := setup.harmless(setup.read(f"{setup.own}/.aider.conf.yml", parse_yaml), _OF_AIDER):
         setup.set("~/.aider.conf.yml", kept)
 
 

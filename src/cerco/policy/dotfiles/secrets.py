@@ -50,12 +50,13 @@ def may_hold_secret(text: str) -> bool:
     """For a command line or an address, where a secret need not look like one."""
     flag = r"(?i)(?<!\w)--?[\w-]{0,40}(key|token|pass|pw|secret|auth|cred)[\w-]{0,40}[ =]"
     variable = r"\b[A-Z_]{0,40}(KEY|PASS|PWD|AUTH)[A-Z_]{0,40}="
+    short_flag = r"\bsshpass\b|\b(mysql|mariadb|mongo|redis-cli|login|sqlcmd).{0,200} -[pPa]"
     return (
         holds_secret(text)
         or redacted(text) != text
         or _is_random(text)
         or bool(re.search(rf"{flag}|://\S*\?|\b[0-9a-f]{{8}}-[0-9a-f-]{{27}}", text))
-        or bool(re.search(variable, text))
+        or bool(re.search(f"{variable}|{short_flag}", text))
     )
 
 
