@@ -178,7 +178,7 @@ def main() -> None:
     channel = wire.adopt(3)
     wire.send(channel, b"ready")
     listener, root, packed = wire.receive(channel)[1]
-    notices, screen = Notices(listener), Screen(root, wire.unpack(packed))  # type: ignore[arg-type]
+    notices, screen = Notices(listener), Screen(root, wire.unpack(packed))  # type: ignore[arg-type, unused-ignore]
     poll = select.poll()
     poll.register(listener, select.POLLIN)
     poll.register(channel.fileno(), select.POLLIN)
