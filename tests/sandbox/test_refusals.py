@@ -76,6 +76,8 @@ def test_hidden_path_that_made_a_command_fail_is_explained(any_desk):
     assert reported(d, "cat ~/.ssh/key") == {("read", ".ssh/key")}
     assert "blocked reading ~/.ssh/key (credentials" in d.result.stderr
     assert reported(d, "import os; open('../other/a b.txt')") == {("read", "code/other/a b.txt")}
+    writing = "import os; open('../other/notes.txt', 'a')"
+    assert reported(d, writing) == {("write", "code/other/notes.txt")}
     assert reported(d, "cat ../other/notes.txt", "--read", "../other") == set()
 
 

@@ -60,6 +60,12 @@ class Denial(NamedTuple):
         return f"{verdict} {what}{who}{times} ({self.rule}: {self.reason}).{fix}"
 
 
+def besides(inferred: Iterable[Denial], seen: Iterable[Denial]) -> list[Denial]:
+    """A write to a hidden file fails with the same words as a read, and is told only once."""
+    known = {each.target for each in seen}
+    return [each for each in inferred if each.target not in known]
+
+
 class Tally:
     """Denials with their repeats counted, in bounded memory. Safe from any thread."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import anyio.to_thread
 
-from cerco.activity.denials import Denial
+from cerco.activity.denials import Denial, besides
 from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
@@ -95,9 +95,7 @@ async def run(box: Box, asked: Run) -> Ran:
             likely = session.explain_failure([each.encode() for each in outputs], folder)
         elif "file" not in session.observed:
             likely = denials.infer("\n".join(outputs), folder, perimeter)
-        written = {each.target for each in seen}
-        likely = [each for each in likely if each.target not in written]
-        answer.denials += denials.present(likely, perimeter, inferred=True)[0]
+        answer.denials += denials.present(besides(likely, seen), perimeter, inferred=True)[0]
 
     await anyio.to_thread.run_sync(add_denials)
     if stdout_cut or stderr_cut:

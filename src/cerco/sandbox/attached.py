@@ -6,7 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from cerco.activity.denials import Denial
+from cerco.activity.denials import Denial, besides
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError
 from cerco.host import waiting
@@ -67,7 +67,8 @@ def run_attached(stage: Stage) -> Outcome:
     status = 125 if error else status
     stdio.tell_what_was_dropped()
     if status and not (error or limit_hit):
-        denials += stage.explain([*stdio.last_words(), terminal.last_words if terminal else b""])
+        outputs = [*stdio.last_words(), terminal.last_words if terminal else b""]
+        denials += besides(stage.explain(outputs), denials)
     stage.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 

@@ -4,6 +4,7 @@ import subprocess
 import time
 from typing import Any
 
+from cerco.activity.denials import besides
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError, UsageError
 from cerco.sandbox import call
@@ -76,7 +77,8 @@ class Execution:
         denials = list(event.denials)
         if status and not limit_hit:
             folder = None if self._cwd is None else call.path_of(self._cwd, "cwd")
-            denials += self._session.explain_failure([stdout, *stdio.last_words(), stderr], folder)
+            outputs = [stdout, *stdio.last_words(), stderr]
+            denials += besides(self._session.explain_failure(outputs, folder), denials)
         if status or limit_hit:
             self._session.note_exit(status, limit_hit)
         if lost:
