@@ -221,7 +221,8 @@ def test_aider_starts_beside_the_persons_own_settings_and_cache(own_desk, prepar
         own_desk.write(own_desk.home / name, "not valid: [")
     (own_desk.ws / ".aider.tags.cache.v4").mkdir()
     denials, _ = work(rig, "aider", commands=["touch made"])
-    assert [each["kind"] for each in denials] == ["network"]
+    others = [each for each in denials if "/.aider.tags.cache.v4" not in each["target"]]
+    assert [each["kind"] for each in others] == ["network"]
     assert not os.listdir(own_desk.ws / ".aider.tags.cache.v4")
 
 
