@@ -27,6 +27,14 @@ def test_request_that_it_names_makes_the_write_work(box, here):
     assert "no write or connection" in say(box, "echo x > ../other/new && cerco why")
 
 
+def test_work_that_succeeds_leaves_nothing_to_tell(box):
+    script = """
+        set -e; mkdir -p "$PWD/a/b" ~/.tool/state "$XDG_CACHE_HOME/a/b"; folder=$(mktemp -d)
+        ln -s "$PWD/a/c" "$folder/link"; echo x > "$folder/link"; rm -r "$folder"; cerco why --new
+    """
+    assert say(box, script.strip()) == ""
+
+
 def test_new_tells_each_refusal_once(box, need):
     assert say(box, "cerco why --new") == ""
     script = f"{need('curl')} -s https://api.example.test; cerco why --new"

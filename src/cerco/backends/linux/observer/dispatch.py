@@ -64,13 +64,14 @@ class Dispatcher:
         try:
             while poll.poll() == is_pending:
                 try:
-                    in_a_row = in_a_row + 1 if self._take(notices.receive()) else 0
+                    notice = notices.receive()
                 except (FileNotFoundError, InterruptedError):
                     continue
+                in_a_row = in_a_row + 1 if self._take(notice) else 0
                 if in_a_row >= (_CALLS_BEFORE_RESUMING if self._helper else _CALLS_BEFORE_STARTING):
                     in_a_row = 0
-                    if notice := self._let_helper_screen():
-                        self._take(notice)
+                    if handed_back := self._let_helper_screen():
+                        self._take(handed_back)
         finally:
             self._dismiss_helper()
 

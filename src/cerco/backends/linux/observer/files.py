@@ -44,6 +44,13 @@ class FileJudge:
         paths = (*links, *(rule.path for rule in shown))
         self._on_the_way = {*links, *(folder for path in paths for folder in ancestors(path))}
 
+    def is_hidden(self, path: str) -> bool:
+        """With mounts, this tells nothing of what the host has."""
+        rule = self._governing(path)
+        if rule.is_readable or rule.name == "system":
+            return False
+        return self._has_mounts or not self._is_writable(os.path.realpath(path))
+
     def opened(self, pid: int, path: str, flags: int) -> Denial | None:
         follows = not flags & os.O_NOFOLLOW
         if flags & os.O_PATH:

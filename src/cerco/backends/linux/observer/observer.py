@@ -152,7 +152,7 @@ class Observer:
             kind, flags = "open", os.O_CREAT | os.O_WRONLY
         if kind not in ("stat", "chdir", "exec") and (kind != "open" or flags & WRITING):
             second = self._path(pid, arguments, *call.second) if call.second else None
-            self._note_if_hidden(second or path)
+            self._note_if_hidden(pid, kind, second or path)
         elif not self._observation.watches_files:
             return 0
         if kind == "open":
@@ -195,11 +195,12 @@ class Observer:
         else:
             record()
 
-    def _note_if_hidden(self, path: str) -> None:
+    def _note_if_hidden(self, pid: int, kind: str, path: str) -> None:
         """By the name that was given, and whether or not the host has anything there."""
         path = os.path.normpath(path)
-        rule = self._observation.policy.rules.governing(path)
-        if not rule.is_readable and rule.name != "system":
+        # `mkdir -p` tries to make every folder on the way.
+        is_there_already = kind == "create" and os.path.lexists(f"/proc/{pid}/root{path}")
+        if self._files.is_hidden(path) and not is_there_already:
             self._writes.report(path, partial(self._observation.on_hidden_write, path))
 
     def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
