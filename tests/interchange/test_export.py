@@ -61,7 +61,8 @@ def test_a_loss_is_listed_by_its_key_and_opens_nothing(bench, sections, key):
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agents_preset_exports_its_protections_but_no_key_host_or_state(bench, name):
     bench.env[AGENTS[name].keys[0].env] = bench.canary
-    own = bench.write(bench.home / PRESETS[name].hides.split()[0][2:] / "settings").parent
+    hidden = PRESETS[name].hides.split()[0].replace("$config", "~/.config")
+    own = bench.write(bench.home / hidden[2:] / "settings").parent
     projects = bench.write(PRESETS[name].protects.split()[0])
     config, losses = bench.export(extends=[name], files={"read": ["~"]})
     assert [line.split()[0] for line in losses.splitlines()] == ["credentials", "extends"]
