@@ -1,5 +1,6 @@
 """What git may change in a sandbox, what is held for the person, and how they let it in."""
 
+import contextlib
 import json
 import time
 from pathlib import Path
@@ -356,3 +357,20 @@ def test_a_sandbox_that_has_been_quiet_misses_no_change(here, backend):
         here.git("config", "core.pager", "mine", cwd=here.ws / "a")
         assert not box.run(["true"]).denials
     assert value(here, "core.pager", cwd=here.ws / "a") == "mine"
+
+
+def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_is_read(here):
+    from cerco.backends.linux.guard.sites import Sites, Terms
+    from cerco.backends.linux.guard.watch import Watch
+
+    config = here.write(here.home / ".gitconfig", "")
+    terms = Terms(str(here.ws), [], [], str(here.home), [str(config)], "", [])
+    sites = Sites(terms, str(here.state))
+    sites.begin()
+    with contextlib.closing(Watch()) as watch:
+        sites.set_alarms(watch)
+        for use, stirs in ((config.read_text, False), (lambda: config.write_text("[a]"), True)):
+            watch.has_stirred = False
+            use()
+            watch.events()
+            assert watch.has_stirred == stirs

@@ -180,7 +180,9 @@ class Sites:
         while self._without_alarms and not watch.is_full:
             folder = self._without_alarms.pop()
             site = self.by_folder.get(folder)
-            if not all(map(watch.add_alarm, site.stamps if site else self._own_stamps)):
+            # Every git on the host opens the person's own configs, and would wake every sandbox.
+            paths = site.stamps if site else self._own_stamps
+            if not all(watch.add_alarm(path, counts_opening=bool(site)) for path in paths):
                 self._without_alarms.add(folder)
                 return
 

@@ -58,17 +58,19 @@ class Watch:
         self._paths[number] = path
         return True
 
-    def add_alarm(self, path: str) -> bool:
+    def add_alarm(self, path: str, *, counts_opening: bool) -> bool:
         """Have `has_stirred` set by whatever may change this path. Returns whether that is so.
 
         A file is watched itself, since its folder hears nothing of a write under a second name.
-        Opening it counts, since a write to a mapping makes no event.
+        A write to a mapping makes no event until it is closed, which `counts_opening` makes up for.
         """
         while not os.path.lexists(path):
             path = os.path.dirname(path)
         if self.fd is None or self.is_full:
             return False
-        mask = _MASK if os.path.isdir(path) else _MASK | IN_MODIFY | IN_OPEN
+        mask = _MASK
+        if not os.path.isdir(path):
+            mask |= IN_MODIFY | (IN_OPEN if counts_opening else 0)
         try:
             number = libc("inotify_add_watch", self.fd, os.fsencode(path), mask)
         except OSError:
