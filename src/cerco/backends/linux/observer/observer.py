@@ -167,10 +167,10 @@ class Observer:
                 pid, path, as_folder=kind == "rmdir" or bool(flags & AT_REMOVEDIR)
             )
         elif kind == "link" and call.second:
-            # A second name for a file outside is refused, as it could be written through.
-            denial = (
-                files.existing(pid, "write", path, follows=False) if os.path.lexists(path) else None
-            )
+            # A second name for a file outside is refused, as it could be written through. Git and
+            # the package managers then make a copy, so by default that is not worth a word.
+            is_told = self._observation.watches_files and os.path.lexists(path)
+            denial = files.existing(pid, "write", path, follows=False) if is_told else None
             self._record(pid, files.named(pid, "create", self._path(pid, arguments, *call.second)))
         elif call.second:
             if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
