@@ -38,6 +38,49 @@ def test_bodies_are_limited_in_size_and_depth_and_must_be_json(office):
     unsent.close()
 
 
+def answers_to(office, request):
+    """All that comes back until the gateway closes the connection."""
+    address, received = office.http.base_url, b""
+    with socket.create_connection((address.host, address.port), PATIENCE) as peer:
+        with contextlib.suppress(ConnectionError):
+            peer.sendall(request)
+        with contextlib.suppress(ConnectionError):
+            while chunk := peer.recv(1 << 16):
+                received += chunk
+    return received
+
+
+def test_a_head_that_is_too_long_or_malformed_is_refused(office):
+    office.start()
+    start, end = b"GET /healthz HTTP/1.1\r\nHost: x\r\n", b"Connection: close\r\n\r\n"
+    assert b" 200 " in answers_to(office, start + b"A: %b\r\n" % (b"a" * 60_000) + end)
+    assert answers_to(office, (start + b"\r\n") * 3 + start + end).count(b" 200 ") == 4
+    assert b" 200 " in answers_to(office, b"GET /healthz HTTP/1.0\r\n\r\n")
+    for request in (
+        start + b"A: %b\r\n" % (b"a" * 70_000) + end,
+        start + b"A: " + b"a" * 70_000,
+        start + b"Host: y\r\n" + end,
+        start + b"Content-Length: 1\r\nTransfer-Encoding: chunked\r\n" + end,
+        b"GET /healthz HTTP/1.1\r\n" + end,
+        b"CONNECT x:1 HTTP/1.1\r\nHost: x\r\n" + end,
+        (start + b"\r\n") * 100,
+    ):
+        assert answers_to(office, request).startswith(b"HTTP/1.1 400 "), request[:70]
+
+
+def test_a_body_arrives_though_an_upgrade_is_offered_and_a_trailer_is_no_header(office):
+    user = office.start().visitor("support-user")
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for name in ("first", "second"):
+        opened = user.post("/v1/sessions", {"conversation": name}, headers=offer)
+        assert opened.json()["conversation"] == name
+    head = "POST /v1/sessions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
+    chunked, key = "Transfer-Encoding: chunked\r\n", f"Authorization: Bearer {user.token}\r\n"
+    for before, after, status in ((key, "", b" 200 "), ("", key, b" 401 ")):
+        request = f"{head}{chunked}{before}\r\n2\r\n{{}}\r\n0\r\n{after}\r\n"
+        assert status in answers_to(office, request.encode())
+
+
 def test_rates_are_limited_for_each_sender_and_floods_do_not_fill_the_audit(office):
     office.configure(limits={"requests_per_second": 1})
     user = office.start().visitor("support-user")

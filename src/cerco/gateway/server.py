@@ -15,7 +15,7 @@ from cerco.gateway.assembly import PATIENCE, Gateway
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.logs import start_logging
 from cerco.gateway.web.app import build_app
-from cerco.gateway.web.connection import TimedConnection
+from cerco.gateway.web.connection import BoundedConnection
 from cerco.host.text import say
 
 if sys.platform != "linux":
@@ -33,7 +33,7 @@ class Server(uvicorn.Server):
         self._reload: asyncio.Task[None] | None = None
         config = uvicorn.Config(
             build_app(gateway),
-            http=TimedConnection,
+            http=BoundedConnection,
             ws="none",
             log_config=None,
             access_log=False,  # WhatsApp puts a secret in the query

@@ -11,7 +11,7 @@ _MODULES = {
     "cluster": ("ray",),
     "gateway": (
         *("anthropic", "fastapi", "httpx2", "jinja2", "jsonschema", "jwt", "mcp", "openai"),
-        *("prometheus_client", "uvicorn", "websockets"),
+        *("httptools", "prometheus_client", "uvicorn", "websockets"),
     ),
     "mcp": ("mcp",),
 }
