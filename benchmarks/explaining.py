@@ -19,7 +19,7 @@ WORK = {
     "git status": ("git status --short", 1.1, 15),
     "grep -r": ("grep -rc needle tree > /dev/null || test $? = 1", 1.1, 7),
     "a compile": ("cd c && cc -c *.c", 1.1, 5),
-    "unpacking 10,000 files": ("mkdir out/{0} && cd out/{0} && tar xf ../../tree.tar", 1.3, 3),
+    "unpacking 10,000 files": ("mkdir out/{0} && cd out/{0} && tar xf ../../tree.tar", 1.3, 5),
 }
 
 

@@ -40,6 +40,8 @@ def test_the_first_screen_installs_runs_refuses_and_undoes():
 
 def test_prose_names_no_command_that_is_not_run():
     run = "\n".join(command for command, _ in steps())
+    # These wait for a person at a terminal. tests/agents and tests/watch run them.
+    run += "\ncerco run -- claude\ncerco watch"
     named = re.findall(r"`((?:cerco|pip|python3?) [^`]+)`", README)
     assert named and [command for command in named if command not in run] == []
 
