@@ -59,9 +59,10 @@ ABOVE_BACKENDS = {
     "process.timeout": "the execution, which kills the command",
     **{f"changes.{key}": "the checkpoint" for key in ("exclude", "keep", "max_size")},
     "changes.checkpoint": "the session",
+    "ui.terminal": "the relay of output to the terminal",
 }
 FLAGS = {
-    "a key of the policy": "read write deny allow_host timeout",
+    "a key of the policy": "preset read write deny allow_host registry publish env timeout",
     "above the backends": "workspace policy backend accept_weaker report agent checkpoint",
     "a network with no host allowed yet": "ask",
     "refused or honoured, as tested below and in tests/microvm": "mode review",

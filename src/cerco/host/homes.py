@@ -71,7 +71,7 @@ def _move_cache(earlier: str, cache: str) -> None:
         remove_tree(copy)
         if os.path.isdir(cache):
             return  # another sandbox was quicker
-        reason = error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror
+        reason = str(error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror)
         raise SandboxError(
             f"cannot move this workspace's private cache to {printable(cache)}: "
             f"{printable(reason)}. Mend that, or delete {printable(earlier)} to start afresh."
