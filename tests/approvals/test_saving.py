@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from desk import wait_until
+from desk import PATIENCE, wait_until
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,24 @@ def test_saving_leaves_the_sandbox_running_and_its_policy_protected(desk, need, 
     assert (asking.returncode, stdout.split()[-1]) == (0, "alive"), stderr
     assert (desk.ws / "cerco.toml").read_text() == saved
     assert desk.cerco("explain", *asked.split()).returncode == 0
+
+
+@pytest.mark.parametrize("has_policy", [True, False])
+def test_each_of_several_saves_applies_at_once_and_the_next_run_has_them_all(
+    desk, need, has_policy
+):
+    need("bwrap")
+    desk.backend = "bubblewrap"
+    if has_policy:
+        desk.write("cerco.toml", "version = 1\n")
+        assert desk.cerco("trust").returncode == 0
+    folders = [desk.write(desk.home / "code" / name / "file").parent for name in "abc"]
+    script = "for n in a b c; do cerco request write ../$n --why needed; touch ../$n/$0; done"
+    asking = desk.background(script.replace("$0", "first"))
+    for _ in folders:
+        assert wait_until(lambda: json.loads(desk.cerco("requests", "--json").stdout))
+        (request,) = json.loads(desk.cerco("requests", "--json").stdout)
+        assert "It applies now" in desk.cerco("approve", request["id"], "--save").stdout
+    assert "held" not in asking.communicate("", PATIENCE)[1]
+    assert "checkout" not in desk.sh(script.replace("$0", "second")).stderr
+    assert all((each / name).exists() for each in folders for name in ("first", "second"))

@@ -99,9 +99,18 @@ def _save(
                 f"{quoted(rule.written)} goes through a link that an agent could have made. "
                 f"If you mean {printable(rule.path)}, grant that path."
             )
-    replace_file(name, new.content, dir_fd=folder, mode=mode)
+    # Trust comes first, or a running sandbox's guard could take the new file for the agent's.
+    was_trusted = store.has_record(file)
     if store.is_in_workspace(file):
         store.record(new, written)
+    try:
+        replace_file(name, new.content, dir_fd=folder, mode=mode)
+    except BaseException:
+        if was_trusted:
+            store.record(old, resolve_written(old, workspace, perimeter.home, disk).rules)
+        else:
+            store.revoke(file)
+        raise
 
 
 def _edited(source: Source, rules: Sequence[tuple[str, str, str]], without: Sequence[str]) -> bytes:

@@ -148,13 +148,16 @@ class TrustStore:
         return self._records[name]
 
 
-def is_vouched_for(state_folder: str, workspace: str, path: str, content: bytes) -> bool:
-    """Whether a person has trusted exactly this content at this resolved path."""
+def is_vouched_for(
+    state_folder: str, workspace: str, path: str, content: bytes, *, since: float = 0
+) -> bool:
+    """Whether a person has trusted exactly this content at this resolved path, since that time."""
     import json
 
+    file = f"{state_folder}/trust/{digest(workspace, path)}.json"
     try:
-        record = read_small(f"{state_folder}/trust/{digest(workspace, path)}.json", _LARGEST_RECORD)
-        return bool(json.loads(record)["content"] == fingerprint(content))
+        trusted = json.loads(read_small(file, _LARGEST_RECORD))["content"]
+        return bool(trusted == fingerprint(content)) and fs.stat(file).st_mtime >= since
     except (OSError, ValueError, TypeError, KeyError):
         return False
 

@@ -91,6 +91,8 @@ class JudgedFiles:
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
         self._with_history: set[str] = set()
         self._unnoted: set[str] = set()
+        self._began = time.time()
+        self._policy_since: dict[str, float] = {}  # when each one's known version became that
 
     def begin(self, inherited: dict[str, Version] | None, *, is_shared: bool) -> None:
         """`inherited` is what a busy neighbour knows. `is_shared`: one is using this repository."""
@@ -295,6 +297,7 @@ class JudgedFiles:
             if not self._is_judged(path, change.items[0].grant)
             or self._is_mounted(path)
             or (is_hosts and is_hosts(path))
+            or (change.items[0].role == "policy" and self._is_newly_trusted(path, change.version))
         }
         # What the host has just pointed git at is taken as it is.
         repointed = {
@@ -367,6 +370,12 @@ class JudgedFiles:
 
     def _is_trusted(self, path: str, version: Version) -> bool:
         return is_vouched_for(self._state, self.terms.workspace, path, version.content)
+
+    def _is_newly_trusted(self, path: str, version: Version) -> bool:
+        """A person saved it, as `cerco approve --save` does. A sandbox can only bring back a
+        version that was trusted before the one that it replaces."""
+        since = self._policy_since.get(path, self._began)
+        return is_vouched_for(self._state, self.terms.workspace, path, version.content, since=since)
 
     def _before(self, path: str) -> Version | None:
         version, since = self._gone.get(path, (None, 0.0))
@@ -458,6 +467,8 @@ class JudgedFiles:
             self._has_accepted = self._has_accepted or item.role != "index"
         elif item.role == "policy":
             displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
+        if item.role == "policy":
+            self._policy_since[path] = time.time()
         self.known[path], self._items[path] = version, item
         self._gone.pop(path, None)
         self._writing_since.pop(path, None)
