@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -185,8 +186,8 @@ def test_state_folder_may_be_longer_than_a_sockets_path(desk):
 def test_what_the_keeper_says_reaches_the_command_that_it_concerns(desk):
     with serving() as server, Kept(desk, "--ask", "--backend", "bubblewrap") as box:
         fetch = box.background(f"curl -sf --noproxy '' localhost:{server.port}")
-        words = fetch.stderr.readline().replace(",", "").split()
-        assert desk.cerco(*words[words.index("approve") :][:2]).returncode == 0
+        [request] = re.findall(r"cerco approve (\w+)", fetch.stderr.readline())
+        assert desk.cerco("approve", request).returncode == 0
         assert fetch.wait(30) == 0
 
 

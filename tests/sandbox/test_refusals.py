@@ -46,6 +46,20 @@ def test_write_to_a_hidden_folder_is_explained(any_desk):
     assert reported(any_desk, script) == expected
 
 
+def test_making_a_hidden_folder_that_the_host_has_asks_for_a_write(bubblewrap_desk):
+    d, script = bubblewrap_desk, "mkdir -p ../other/a/b"
+    assert reported(d, script) == {("write", "code/other")}
+    assert "To allow it: --write ~/code/other" in d.result.stderr
+    assert (reported(d, script, "--write", "../other"), d.result.returncode) == (set(), 0)
+
+
+def test_background_job_that_ends_does_not_fail_a_cd(box, need):
+    """dash's handler of SIGCHLD does not restart calls, so `cd` must not wait for Cerco."""
+    script = "for round in $(seq 100); do /bin/true & cd . || exit; done"
+    result = box.run([need("dash"), "-c", script])
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
 def test_refusal_amid_many_writes_is_not_missed(box, here):
     """By then another process screens the calls."""
     code = """if True:
@@ -85,6 +99,11 @@ def test_library_finds_a_hidden_path_from_the_commands_own_folder(box, here):
     (here.ws / "sub").mkdir()
     [denial] = box.run(["cat", "../../other/notes.txt"], cwd="sub").denials
     assert (denial.target, denial.rule) == (f"{here.sibling}/notes.txt", "default")
+
+
+def test_hidden_path_is_found_after_the_command_has_entered_a_folder(box, here):
+    result = box.run("mkdir -p a/b; cd a/b; cat ../../../other/notes.txt", shell=True)
+    assert [each.target for each in result.denials] == [f"{here.sibling}/notes.txt"]
 
 
 def test_named_sandbox_explains_too(desk):

@@ -71,10 +71,10 @@ def _complaints_on(line: str) -> Iterator[Complaint]:
 def hidden_paths(
     output: str, folder: str, perimeter: Perimeter, *, has_mounts: bool
 ) -> list[Denial]:
-    """Relative paths start at `folder`."""
+    """Relative paths start at `folder`, or beneath it."""
     disk, found = Disk(), {}
     for error, name in complaints_in(output):
-        named = path_from(name if name[0] in "/~" else f"{folder}/{name}", perimeter)
+        named = path_from(name if name[0] in "/~" else _from_within(folder, name), perimeter)
         meant = perimeter.meant_by(named)
         path = disk.resolve(meant).path
         if error == "unwritable" or path.startswith("/proc/") or not os.access(path, os.R_OK):
@@ -86,6 +86,16 @@ def hidden_paths(
             fix, reason = decision.suggestion, decision.reason
             found[path] = Denial("file", "read", path, decision.rule, True, 1, None, fix, reason)
     return list(found.values())
+
+
+def _from_within(folder: str, name: str) -> str:
+    """After `cd sub`, a name climbs further than it would have to from the first folder."""
+    rest = name
+    while rest.startswith("../"):
+        if os.path.lexists(f"{folder}/{rest}"):
+            return f"{folder}/{rest}"
+        rest = rest.removeprefix("../")
+    return f"{folder}/{name}"
 
 
 def _errors_for(

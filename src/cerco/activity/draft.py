@@ -25,7 +25,7 @@ _MOST_RULES = 100
 _MOST_DOUBTS = 100
 _HEADING = "# These need a person's judgement, and were not added:"
 _OLD_DOUBTS = re.compile(rf"\n*^{re.escape(_HEADING)}\n(?:#   .*\n)*", re.MULTILINE)
-_SUGGESTED = re.compile(rf'^\s*("(?:[^"\\\n]|\\.)*+"),\s*# {MARK} ', re.MULTILINE)
+_SUGGESTED = re.compile(rf'^\s*("(?:[^"\\\n]|\\.)*"),\s*# {MARK} ', re.MULTILINE)
 
 
 class Draft:

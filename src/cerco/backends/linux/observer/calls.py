@@ -61,6 +61,9 @@ _FILES = {
     "renameat2": Call("rename", 1, 0, second=(3, 2)),
     "bind": Call("bind", 1),
     "sendto": Call("sendto", 4),
+    # Where these are watched, the screen can remember each caller's working folder.
+    "chdir": Call("chdir"),
+    "fchdir": Call("fchdir"),
 }
 # Mounts refuse these, and Landlock does not. Programs often look before they open, and give up.
 _UNDER_MOUNTS = {
@@ -82,8 +85,9 @@ _UNDER_MOUNTS = {
 }
 
 
-# What only reads, or is too rarely refused to be worth a wait in every run.
-_ONLY_WITH_READS = ("stat", "exec", "bind", "sendto")
+# What only reads, or is too rarely refused to be worth a wait in every run. A signal can interrupt
+# the wait, and dash does not try `cd` again: a background job that ended would make it fail.
+_ONLY_WITH_READS = ("stat", "exec", "bind", "sendto", "chdir", "fchdir")
 _WRITING_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 
 
@@ -92,9 +96,6 @@ def watched_calls(*, reads: bool, mounts: bool, decoys: bool) -> dict[str, Call]
     files = {**_FILES, **(_UNDER_MOUNTS if mounts else {})}
     return {
         "connect": Call("connect", 1),
-        # The screen remembers each caller's working folder.
-        "chdir": Call("chdir"),
-        "fchdir": Call("fchdir"),
         **{
             name: call for name, call in files.items() if reads or call.kind not in _ONLY_WITH_READS
         },

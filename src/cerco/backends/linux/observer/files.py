@@ -128,6 +128,11 @@ class FileJudge:
         denial = self.named(pid, "delete", path) if is_folder == as_folder else None
         return None if denial and is_folder and os.listdir(path) else denial
 
+    def refused_write(self, pid: int, path: str) -> Denial | None:
+        """Of a file, or in a folder, that the host has."""
+        rule = self._governing(path)
+        return self._denial(pid, "write", path, rule) if os.access(path, os.W_OK) else None
+
     def _hidden_link(self, pid: int, path: str) -> Denial | None:
         """A link in a hidden folder is not there, even if what it leads to is granted."""
         if self._governing(os.path.normpath(path)).is_readable:

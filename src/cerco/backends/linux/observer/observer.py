@@ -178,6 +178,9 @@ class Observer:
             denial = files.named(pid, kind, path, must_exist=True)
         else:
             denial = files.named(pid, "create", path)
+        if denial and denial.operation == "stat" and not self._observation.watches_files:
+            # It tried to make what the host has already. Only to show that would not be enough.
+            denial = files.refused_write(pid, denial.target)
         self._record(pid, denial)
         return 0
 

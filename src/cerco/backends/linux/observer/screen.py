@@ -69,6 +69,7 @@ class Screen:
     def __init__(self, root: int, orders: Orders) -> None:
         self._root, self._read_text = root, Memory().raw_text
         self._calls, self._levels, self._is_lenient = orders
+        self._sees_moves = any(how == MOVES_CALLER for how, *_ in self._calls.values())
         self._branches: dict[bytes, set[bytes]] = {}
         for path in self._levels:
             while path:
@@ -115,7 +116,9 @@ class Screen:
             if start != AT_FDCWD:
                 base = os.readlink(b"/proc/%d/fd/%d" % (pid, start))
             elif not (base := self._working_folders.get(pid, b"")):
-                base = self._working_folders[pid] = os.readlink(b"/proc/%d/cwd" % pid)
+                base = os.readlink(b"/proc/%d/cwd" % pid)
+                if self._sees_moves:
+                    self._working_folders[pid] = base
             path = base + b"/" + path
         folder, _, name = path.rpartition(b"/")
         if name in _DOTS:
