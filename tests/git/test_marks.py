@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from cerco.changes.index_marks import differences
 from desk import wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'
@@ -19,10 +20,10 @@ def save(d, path, text, **options):
     d.git("commit", "-qm", "change", **options)
 
 
-def with_colleague(d):
-    save(d, ".mcp.json", MINE)
+def with_colleague(d, path=".mcp.json"):
+    save(d, path, MINE)
     d.git("clone", "-q", ".", str(other := d.root / "other"))
-    save(d, other / ".mcp.json", THEIRS, cwd=other)
+    save(d, other / path, THEIRS, cwd=other)
     d.git("bundle", "create", "-q", str(d.ws / ".git/theirs"), "main", cwd=other)
 
 
@@ -118,8 +119,12 @@ def test_a_denied_file_above_a_subfolder_is_not_committed_and_the_persons_flag_s
     assert d.git("ls-files", "-v", ".env", "local") == "H .env\nS local"
 
 
-@pytest.mark.parametrize("change", ["echo x > README", "git rm -q README", "echo x > new"])
-def test_a_checkout_that_cannot_write_above_the_subfolder_fails(repo, change):
+@pytest.mark.parametrize(
+    ("change", "is_split"),
+    [("echo x > README", True), ("git rm -q README", False), ("echo x > new", False)],
+)
+def test_a_checkout_that_cannot_write_above_the_subfolder_fails(repo, change, is_split):
+    repo.git("config", "core.splitIndex", str(is_split))
     save(repo, "app/a", "a")
     repo.host("sh", "-c", f"git switch -qc other; {change}; git add -A; git commit -qm other")
     repo.git("switch", "-q", "main")
@@ -140,3 +145,63 @@ def test_a_rebase_can_change_a_held_file_again_and_again(repo):
     script = f"git branch base; {PULL}; git switch -q base; {COMMIT}; git switch -q main"
     result = repo.sh(f"{script}; git rebase -q base; echo $?; git status -s")
     assert (result.stdout, repo.git("show", "HEAD:.mcp.json")) == ("0\n", '{"third": 3}')
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git add --renormalize .",
+        "git rm -q --cached .mcp.json",
+        "git -C . reset -q HEAD~",
+        "git restore -S -s HEAD~ .",
+    ],
+)
+def test_no_command_takes_a_stand_in_for_the_held_version(mounted, command):
+    d = mounted
+    with_colleague(d)
+    script = f"{PULL}; {command}; echo $?; git add -A; {COMMIT}"
+    refused = d.sh(script, "--backend", "landlock")
+    assert refused.stdout != "0\n" and "first let in what git brought" in refused.stderr
+    assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
+    d.git("reset", "-q", "--hard", "HEAD~")
+    assert d.sh(script).stdout == "0\n"  # here, commands see the held version
+    assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
+
+
+def test_a_stand_in_cannot_be_moved_until_the_version_is_let_in(repo):
+    with_colleague(repo, ".vscode/tasks.json")
+    moves = "git mv .vscode/tasks.json .vscode/a || git mv .vscode b || mv .vscode/tasks.json c"
+    refused = repo.sh(f"{PULL}; {moves}")
+    assert refused.returncode and "first let in what git brought" in refused.stderr
+    assert (repo.git("status", "-s"), flags(repo)) == ("", {"H"})
+    repo.cerco("apply", "--held")
+    assert repo.sh(moves).returncode == 0
+    assert (repo.ws / ".vscode/a").read_text() == THEIRS
+
+
+@pytest.mark.parametrize("change", ["echo x > docs/a", "git rm -q docs/a", "echo x > docs/new"])
+def test_a_checkout_that_changes_a_read_only_folder_fails(repo, change):
+    save(repo, "docs/a", "a")
+    repo.host("sh", "-c", f"git switch -qc other; {change}; git add -A; git commit -qm other")
+    repo.git("switch", "-q", "main")
+    result = repo.sh("git switch -q other", "--read", "docs")
+    assert result.returncode and repo.git("status", "-sb") == "## main"
+    repo.host("sh", "-c", change)
+    script = "git add -A && git commit -qm mine && git status -s"
+    assert repo.sh(script, "--read", "docs").returncode == 0
+
+
+def test_a_split_index_is_read_as_git_reads_it(repo):
+    d, folder = repo, str(repo.ws / ".git")
+    setup = "git config splitIndex.maxPercentChange 100; seq 100 399 | xargs touch; git add -A"
+    d.host("sh", "-c", f"{setup}; git update-index --split-index")
+    old = (d.ws / ".git/index").read_bytes()
+    d.host("sh", "-c", "rm 2?? 301; echo 1 | tee 105 399 new; git add -A")
+    new = (d.ws / ".git/index").read_bytes()
+    changed = {
+        name.decode(): later and later.blob.hex()
+        for name, earlier, later in differences(folder, old, new)
+        if (earlier and earlier.blob) != (later and later.blob)
+    }
+    written = dict.fromkeys(("105", "399", "new"), d.git("hash-object", "new"))
+    assert changed == dict.fromkeys(map(str, (*range(200, 300), 301))) | written

@@ -11,7 +11,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 
 from cerco.host import fs
@@ -135,11 +135,13 @@ def stop_skipping_in(git_folder: str) -> None:
             edit(git_folder, lambda _: stop_skipping)
 
 
-def differences(old: bytes, new: bytes) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
-    """Each name whose entry differs between two indexes. None, if either is split or damaged."""
+def differences(
+    git_folder: str, old: bytes, new: bytes
+) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+    """Each name whose entry differs between two of its indexes. None, if either is damaged."""
     for hash_length in (20, 32):
-        with contextlib.suppress(ValueError, IndexError):
-            before, after = (_by_name(index, hash_length) for index in (old, new))
+        with contextlib.suppress(ValueError, IndexError, OSError):
+            before, after = (dict(_listed(git_folder, each, hash_length)) for each in (old, new))
             break
     else:
         return
@@ -151,11 +153,41 @@ def differences(old: bytes, new: bytes) -> Iterator[tuple[bytes, Entry | None, E
         yield name, earlier, later
 
 
-def _by_name(index: bytes, hash_length: int) -> dict[bytes, bytes]:
+def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
+    """Each entry's name and bytes. A split index is joined with its shared part."""
     places = list(index_entries(index, hash_length))
-    if b"link" in _extensions(index[places[-1][2] if places else 12 : -hash_length]):
-        raise ValueError("a split index")
-    return {name: index[start:end] for name, start, end in places}
+    own = [(name, index[start:end]) for name, start, end in places]
+    link = _extensions(index[places[-1][2] if places else 12 : -hash_length]).get(b"link", b"")
+    if not any(link[:hash_length]):
+        return own
+    with open_folder(git_folder) as folder:
+        shared = _read(f"sharedindex.{link[:hash_length].hex()}", folder)[0]
+    joined = [(name, shared[start:end]) for name, start, end in index_entries(shared, hash_length)]
+    deleted, rest = _bitmap(link[hash_length:], len(joined))
+    replaced = sorted(_bitmap(rest, len(joined))[0])
+    for position, (_, data) in zip(replaced, own, strict=False):
+        joined[position] = (joined[position][0], data)
+    return [each for at, each in enumerate(joined) if at not in deleted] + own[len(replaced) :]
+
+
+def _bitmap(data: bytes, most: int) -> tuple[set[int], bytes]:
+    """The positions of the ones in an EWAH bitmap, and the data after it.
+
+    Each run of equal words is one word, which also counts the literal words that follow it.
+    """
+    end = 8 + 8 * int.from_bytes(data[4:8])
+    words = (int.from_bytes(data[at : at + 8]) for at in range(8, min(end, len(data)), 8))
+    ones: set[int] = set()
+    position = 0
+    for word in words:
+        run = 64 * (word >> 1 & 0xFFFFFFFF)
+        if word & 1:
+            ones.update(range(position, min(position + run, most)))
+        position += run
+        for literal in islice(words, word >> 33):
+            ones.update(position + bit for bit in range(64) if literal >> bit & 1)
+            position += 64
+    return ones, data[end + 4 :]
 
 
 def edit(git_folder: str, editor: Editor) -> bool:

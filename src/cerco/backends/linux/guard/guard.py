@@ -386,8 +386,8 @@ class Guard:
             self._end(f"the sandbox was stopped, because git's files cannot be checked: {error}")
 
     def _update_marks(self) -> None:
-        if self._judged and self.replacer and (marks := self._judged.marks):
-            marks.update(self.replacer.shown)
+        if self.replacer:
+            self.replacer.update_marks()
 
     def _is_repository_shared(self) -> bool:
         return any(busy_neighbours(self._journal, self._repository))
@@ -402,6 +402,9 @@ class Guard:
             if self._is_stopped:
                 raise PermissionError
             self._take_events()
+            # Without mounts, git may have written a fixed path, which its index must not record.
+            if polls and not self._view and (self._needs_final_sweep or not self._is_watching):
+                self._sweep(is_final=True)
             self._judge(is_final=False, polls=polls or self._watch is None)
             yield
             if self._judged and self._judged.has_news:
@@ -489,6 +492,8 @@ class Guard:
                 hold_still=lambda: held.enter_context(self._paused()),
             )
         self._count(denials, is_final)
+        if self.replacer:
+            self.replacer.undone.update(each.target for each in denials)
         return sweep
 
     def _note(self, denials: Sequence[Denial]) -> None:

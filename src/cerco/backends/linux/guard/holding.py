@@ -127,8 +127,11 @@ class Holder:
             return protection_denial(item.path, _rule_of(item), False, advice)
         advice = f"--write {self._word(item.grant)}"
         if is_stand_in:
-            advice = f"first let in what git brought: `cerco apply --held {self._word(item.path)}`"
+            advice = self.advice_for_stand_in(item.path)
         return protection_denial(item.path, _rule_of(item), True, advice)
+
+    def advice_for_stand_in(self, path: str) -> str:
+        return f"first let in what git brought: `cerco apply --held {self._word(path)}`"
 
     def give_own_inode(self, path: str, version: Version) -> None:
         """The next run's mount would not cover the file's other names."""

@@ -25,7 +25,7 @@ from cerco.changes.held import Held, HeldChanges, version_of
 from cerco.changes.index_marks import Entry
 from cerco.host.disk import Disk
 from cerco.host.files import open_folder
-from cerco.host.paths import name_of, parent_of
+from cerco.host.paths import is_within, name_of, parent_of
 from cerco.policy.judge.verdict import Version
 from cerco.policy.loader.git_history import blob_names
 from cerco.policy.loader.judging import DiskTree
@@ -46,7 +46,8 @@ class Marks:
         self, changes: HeldChanges, denied: Sequence[str], is_writable: Callable[[str], bool]
     ) -> None:
         self._changes, self._is_writable = changes, is_writable
-        self.brought: set[str] = set()  # the paths at which an index has a held version
+        # The paths at which an index has a held version, each with that index's git folder.
+        self.brought: dict[str, str] = {}
         self._denied: dict[str, set[bytes]] = {}  # names, by git folder
         self._stages_conflict = False
         self._skipped: set[tuple[str, bytes]] = set()
@@ -68,6 +69,32 @@ class Marks:
         if self._stages_conflict:
             raise PermissionError(errno.EPERM, "the stand-in for a conflict is no resolution")
 
+    def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
+        """A path whose held version this process is about to lose from the index."""
+        disk = Disk()
+        unseen = {
+            name: (held.path, blob_names(version))
+            for held in self._changes.all()
+            if self.brought.get(held.path) == git_folder and held.path not in shown
+            if _has_stand_in(held) and (version := version_of(held))
+            for folder, name in index_marks.indexes_of(held.path, disk)
+            if folder == git_folder
+        }
+        if not unseen:
+            return None
+        from cerco.backends.linux.guard.staging import dropped_by
+
+        lost = dropped_by(pid, git_folder, {name: blobs for name, (_, blobs) in unseen.items()})
+        return unseen[lost][0] if lost else None
+
+    def moved_with(self, source: str) -> str | None:
+        """A stand-in that would become another file of its work tree, if this path were renamed."""
+        disk = Disk()
+        for path, git_folder in self.brought.items():
+            if is_within(path, source) and git_folder in dict(index_marks.indexes_of(source, disk)):
+                return path
+        return None
+
     def release(self) -> None:
         """Call once the workspace's last sandbox has ended."""
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -78,7 +105,8 @@ class Marks:
     def _editors(self, shown: Collection[str], *, is_open: bool) -> dict[str, index_marks.Editor]:
         by_name: dict[str, dict[bytes, Change]] = {folder: {} for folder in self._denied}
         disk, all_held = Disk(), self._changes.all()
-        self.brought &= {held.path for held in all_held}
+        paths = {held.path for held in all_held}
+        self.brought = {path: folder for path, folder in self.brought.items() if path in paths}
         for held in all_held:
             if "/.git/" not in held.path and (version := version_of(held)):
                 for folder, name in index_marks.indexes_of(held.path, disk):
@@ -107,13 +135,12 @@ class Marks:
         is_ours = entry.blob in blobs and (entry.is_merged or bool(entry.name))
         if not is_ours and not entry.name:
             return
-        present = DiskTree().version(held.path)
-        if is_ours and (present and os.fsdecode(present.content)) == held.left:
-            self.brought.add(held.path)
+        if is_ours and _has_stand_in(held):
+            self.brought[held.path] = folder
             entry.resolve()  # after `git checkout --theirs`, `git add` would stage the stand-in
             entry.take_for_clean(_status(seen, held, folder), whatever_is_there=is_open)
             return
-        self.brought.discard(held.path)
+        self.brought.pop(held.path, None)
         if entry.is_merged and entry.blob in blob_names(Version("file", CONFLICT)):
             self._stages_conflict = True
         if entry.is_marked:
@@ -127,6 +154,11 @@ class Marks:
             entry.skip()
         elif is_ours:
             entry.stop_skipping()
+
+
+def _has_stand_in(held: Held) -> bool:
+    present = DiskTree().version(held.path)
+    return (present and os.fsdecode(present.content)) == held.left
 
 
 def _each(changes: list[Change], entry: Entry) -> None:

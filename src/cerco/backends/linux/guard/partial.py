@@ -2,14 +2,17 @@
 
 If a file is read-only, as those above a subfolder are, `git checkout` prints an error and succeeds
 all the same. The file then looks modified, and the next `commit -a` reverts the branch's change. So
-such an index is refused, and git fails before it moves HEAD.
+such an index is refused, and git fails before it moves HEAD. The same goes for a read-only file
+that Landlock lets git write, and that the guard puts back.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from cerco.changes.index_marks import Entry, differences
 from cerco.host.files import read_small
+from cerco.host.paths import ancestors
 from cerco.policy.judge.inventory import pointed_at
 from cerco.policy.loader.checkouts import first_line
 from cerco.policy.loader.git_objects import Objects
@@ -19,23 +22,52 @@ from cerco.policy.loader.judging import LARGEST_INDEX
 _NO_STATUS = bytes(24)  # how an entry begins if git has not seen its file
 
 
-def left_behind(top: str, git_folder: str, may_change: Callable[[str], bool]) -> str | None:
-    """A file that the next index changes, and that git could not change."""
+class Snapshot(NamedTuple):
+    """What a repository had checked out."""
+
+    index: bytes
+    head: bytes | None
+
+
+def snapshot_of(git_folder: str) -> Snapshot:
+    return Snapshot(read_index(git_folder), head_of(git_folder, _data_of(git_folder)))
+
+
+def read_index(git_folder: str, name: str = "index") -> bytes:
     try:
-        old, new = (
-            read_small(f"{git_folder}/{name}", LARGEST_INDEX) for name in ("index", "index.lock")
-        )
+        return read_small(f"{git_folder}/{name}", LARGEST_INDEX)
     except OSError:
-        return None
-    if _NO_STATUS not in new and (old[:12], len(old)) == (new[:12], len(new)):
-        return None  # the usual refresh, which must stay cheap
-    for name, earlier, later in differences(old, new):
-        path = f"{top}/{os.fsdecode(name)}"
-        if may_change(path) or not _is_unwritten(path, earlier, later):
+        return b""
+
+
+def left_behind(
+    top: str,
+    git_folder: str,
+    before: Snapshot,
+    new: bytes,
+    may_change: Callable[[str], bool],
+    undone: Collection[str] = (),
+) -> Iterator[str]:
+    """The files that a new index changes, and that git could not change.
+
+    `undone` has the files and folders that git could change, and that have been put back since.
+    """
+    old = before.index
+    is_alike = _NO_STATUS not in new and (old[:12], len(old)) == (new[:12], len(new))
+    if not old or not new or (is_alike and not undone and not _may_be_split(git_folder)):
+        return  # the usual refresh must stay cheap
+    for name, earlier, later in differences(git_folder, old, new):
+        path, blob = f"{top}/{os.fsdecode(name)}", later and later.blob
+        if may_change(path) or blob == (earlier and earlier.blob):
             continue
-        if (later and later.blob) != _committed(git_folder, name):  # unstaging needs no write
-            return path
-    return None
+        is_undone = any(each in undone for each in (path, *ancestors(path)))
+        is_behind = is_undone or _is_unwritten(path, earlier, later)
+        if is_behind and blob != _committed(git_folder, before.head, name):  # or it is unstaged
+            yield path
+
+
+def _may_be_split(git_folder: str) -> bool:
+    return any(name.startswith("sharedindex.") for name in os.listdir(git_folder))
 
 
 def _is_unwritten(path: str, earlier: Entry | None, later: Entry | None) -> bool:
@@ -43,13 +75,16 @@ def _is_unwritten(path: str, earlier: Entry | None, later: Entry | None) -> bool
         return False
     if later is None or earlier is None:
         return os.path.lexists(path) == (later is None)
-    return earlier.blob != later.blob and not later.has_status
+    return not later.has_status
 
 
-def _committed(git_folder: str, name: bytes) -> bytes | None:
+def _data_of(git_folder: str) -> str:
     common = pointed_at(os.fsencode(first_line(f"{git_folder}/commondir"))) or "."
-    data = os.path.join(git_folder, common)
-    objects, head = Objects(data), head_of(git_folder, data)
+    return os.path.join(git_folder, common)
+
+
+def _committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
+    objects = Objects(_data_of(git_folder))
     try:
         commit = head and objects.commit(head)
         entry = objects.entry(commit[0], name) if commit else (0, b"unknown")

@@ -11,7 +11,7 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 
 from cerco.activity.denials import Denial
@@ -49,6 +49,7 @@ class Replacer:
         self._judged, self._report, self._acting, self._save = judged, report, acting, save
         self.rules, self.has_mounts = rules, has_mounts
         self.shown: set[str] = set()  # covered with a held version
+        self.undone: set[str] = set()  # the fixed paths put back since their index was written
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
         self._names = {*CONFIG_NAMES, "index"}
@@ -63,6 +64,14 @@ class Replacer:
         self._covered = mounted | self.shown
         known = self._judged.known
         self._names.update(name_of(path) for path in known if parent_of(path) in mounted)
+
+    def update_marks(self) -> None:
+        if marks := self._judged.marks:
+            marks.update(self.shown)
+            self._follow_stand_ins(marks.brought)
+
+    def _follow_stand_ins(self, paths: Iterable[str]) -> None:
+        self._names.update(name_of(each) for path in paths for each in (path, *ancestors(path)))
 
     def may_concern(self, name: str) -> bool:
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
@@ -84,16 +93,19 @@ class Replacer:
             self._pinned.discard(path)
             return True
 
-    def rename(self, source: str, target: str, flags: int) -> bool | None:
+    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None:
         if flags & ~RENAME_NOREPLACE:
             return None
         source, target = _real(source), _real(target)
         if source == f"{target}.lock" and name_of(target) == "index":
             # Git has written the work tree by now, and no other git has seen this index.
-            self._refuse_partial(parent_of(target))
             with self._acting(True):
-                if marks := self._judged.marks:
-                    marks.update_next(parent_of(target), self.shown)
+                self._refuse_partial(parent_of(target))
+                self._mark_next(parent_of(target), pid)
+        elif name_of(source) in self._names and (marks := self._judged.marks):
+            with self._acting(False):
+                if path := marks.moved_with(source):
+                    self._refuse_for_stand_in(path, "rename", pid)
         is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
         is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
         if not is_blocked and name_of(target) not in CONFIG_NAMES:
@@ -107,6 +119,22 @@ class Replacer:
                 return None
             return self._move(source, target)
 
+    def _mark_next(self, git_folder: str, pid: int) -> None:
+        if marks := self._judged.marks:
+            if path := marks.dropped_by(pid, git_folder, self.shown):
+                self._refuse_for_stand_in(path, "write", pid)
+            marks.update_next(git_folder, self.shown)
+            self._follow_stand_ins(marks.brought)
+
+    def _refuse_for_stand_in(self, path: str, operation: str, pid: int) -> None:
+        from cerco.backends.linux.observer.notices import program_of
+
+        reason = "the version that git brought is held, and this would take its stand-in for it"
+        fix = self._judged.holder.advice_for_stand_in(path)
+        program = program_of(pid)
+        self._report([Denial("file", operation, path, "protected", True, 1, program, fix, reason)])
+        raise PermissionError(errno.EPERM, reason)
+
     def _refuse_partial(self, git_folder: str) -> None:
         disk, judged = Disk(), set(self._judged.baseline.judged)
         for top in self._judged.terms.tops:
@@ -114,9 +142,11 @@ class Replacer:
             if self._may_change(top) and all(r.level == "write" or r.path in judged for r in inner):
                 continue
             if git_folder_of(top, disk) == git_folder:
-                from cerco.backends.linux.guard.partial import left_behind
+                from cerco.backends.linux.guard.partial import left_behind, read_index, snapshot_of
 
-                if path := left_behind(top, git_folder, self._may_change):
+                undone, self.undone = self.undone, set()
+                indexes = snapshot_of(git_folder), read_index(git_folder, "index.lock")
+                for path in left_behind(top, git_folder, *indexes, self._may_change, undone):
                     rule = self.rules.governing(path).name
                     fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
                     reason = "git must change it to finish"

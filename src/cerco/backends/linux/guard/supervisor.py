@@ -47,7 +47,7 @@ class Performer(Protocol):
 
     def remove(self, path: str, *, is_folder: bool) -> bool | None: ...
 
-    def rename(self, source: str, target: str, flags: int) -> bool | None: ...
+    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None: ...
 
 
 class Supervisor:
@@ -109,7 +109,7 @@ class Supervisor:
         try:
             if len(paths) == 2:
                 flags = arguments[4] & 0xFFFFFFFF if name == "renameat2" else 0
-                is_done = self._performer.rename(paths[0], paths[1], flags)
+                is_done = self._performer.rename(paths[0], paths[1], flags, pid)
             else:
                 is_folder = name == "rmdir" or (name == "unlinkat" and arguments[2] & AT_REMOVEDIR)
                 is_done = self._performer.remove(paths[0], is_folder=bool(is_folder))
