@@ -76,7 +76,8 @@ def test_a_conflict_does_not_look_resolved(repo):
     script = f"{PULL} > /dev/null; grep -c '^<<<<<<< ' .mcp.json"
     assert repo.sh(f"{script}; git merge --abort; git status -s").stdout == "1\n"
     assert (repo.ws / ".mcp.json").read_text() == "{}\n"
-    staged = repo.sh(f"{script}; git add .mcp.json; git show :.mcp.json; git reset -q --hard")
+    look = "git show :.mcp.json; git commit -qam a; git show @:.mcp.json"
+    staged = repo.sh(f"git tag a; {script}; git add .mcp.json; {look}; git reset -q --hard a")
     assert "Cerco" not in staged.stdout
     repo.sh(f"{script}; git checkout --theirs .mcp.json; git commit -qam merged")
     assert repo.git("show", "HEAD:.mcp.json") == THEIRS.strip()
@@ -205,3 +206,27 @@ def test_a_split_index_is_read_as_git_reads_it(repo):
     }
     written = dict.fromkeys(("105", "399", "new"), d.git("hash-object", "new"))
     assert changed == dict.fromkeys(map(str, (*range(200, 300), 301))) | written
+
+
+@pytest.mark.parametrize("how", ["mv", "cp -r"])
+def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo, how):
+    with_colleague(repo)
+    repo.sh(f"git clone -qb main .git/theirs a; {how} a b; cd b; git status -s; {COMMIT}")
+    assert repo.git(*LAST, cwd=repo.ws / "b") == "README"
+    if how == "mv":
+        assert repo.cerco("apply", "--held").stdout == "Let in b/.mcp.json.\n"
+        assert (repo.ws / "b/.mcp.json").read_text() == THEIRS
+
+
+@pytest.mark.parametrize("stage", ["git add .mcp.json; git commit", "git commit -a"])
+def test_a_command_resolves_a_held_conflict_by_editing_it(mounted, stage):
+    d = mounted
+    with_colleague(d)
+    save(d, ".mcp.json", "{}\n")
+    d.sh(f"{PULL}; sed -i '/^[<=>]/d' .mcp.json")
+    assert "Cerco" in (d.ws / ".mcp.json").read_text()
+    assert f"+{{}}\n+{THEIRS}" in d.cerco("diff", "--held").stdout
+    result = d.sh(f"echo more >> .mcp.json; {stage} -qm merged; git status -s; {COMMIT}")
+    assert (result.stdout, d.git("show", "HEAD:.mcp.json")) == ("", f"{{}}\n{THEIRS}more")
+    assert (d.git("status", "-s"), (d.ws / ".mcp.json").read_text()) == ("", "{}\n")
+    assert "Read-only" in d.sh("echo more >> .mcp.json").stderr

@@ -16,6 +16,7 @@ import select
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.guard.baseline import (
@@ -49,6 +50,9 @@ from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.changes.held import Held
 
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
@@ -197,7 +201,8 @@ class Guard:
                 self._take_events()
                 if self._needs_final_sweep or not self._is_watching:
                     self._sweep(is_final=True)
-                if others_remain or not self._is_quiet:
+                is_showing = self.replacer and self.replacer.shown  # those files have no watch
+                if others_remain or is_showing or not self._is_quiet:
                     self._judge(is_final=True)
             self._running -= 1
             # "None remain" is old news unless this command had the sandbox to itself.
@@ -369,6 +374,8 @@ class Guard:
             return
         try:
             if is_final or polls:
+                if self.replacer and self.replacer.shown and self._is_busy:
+                    self.replacer.take_resolutions()
                 judged.sites.poll()
             if self._is_busy:
                 self._count(judged.judge(self._paused, is_final=is_final), is_final)
@@ -421,17 +428,21 @@ class Guard:
                 self._save()
                 self._sweep(is_final=False)
 
-    def _show(self, path: str, held: str) -> None:
+    def _show(self, held: "Held") -> None:
         """If it fails, commands see what the host has, which is safe."""
+        from cerco.backends.linux.guard.holding import is_conflict
+
         assert self._view is not None and self.replacer is not None
         with contextlib.suppress(SandboxError, OSError):
-            self._view.cover({path: held})
-            self.replacer.shown.add(path)
+            self._view.cover(held.path, held.kept, is_writable=is_conflict(held))
+            if is_conflict(held):  # or it would be made read-only again
+                self._baseline.expected.pop(held.path, None)
+            self.replacer.shown.add(held.path)
             self.replacer.follow_mounts()
 
     def _show_earlier(self, judged: JudgedFiles) -> None:
         for held in judged.still_to_show():
-            self._show(held.path, held.kept)
+            self._show(held)
 
     def _is_denied_and_new(self, path: str) -> bool:
         expected = self._baseline.expected.get(path)

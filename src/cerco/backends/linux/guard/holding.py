@@ -29,7 +29,8 @@ CONFLICT = b"""\
 >>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
 """
 _NO_POLICY = b"# Git brought a policy here, which is held. See `cerco diff --held`.\nversion = 1\n"
-_NOWHERE = b"/dev/null/held-by-cerco"
+_NO_KEYS, _NO_LINES, _NOWHERE = b"{}\n", b"\n", b"/dev/null/held-by-cerco"
+BLANKS = (_NO_POLICY, _NO_KEYS, _NO_LINES, _NOWHERE)  # the stand-ins for new files
 
 
 class Holder:
@@ -44,13 +45,11 @@ class Holder:
             earlier = DiskTree(is_contested=False).version(aside)
         if brought.kind == "link":
             return earlier or Version("link", _NOWHERE)
-        text = b"{}\n" if item.path.endswith(".json") else b"\n"
+        text = _NO_KEYS if item.path.endswith(".json") else _NO_LINES
         blank = Version("file", _NO_POLICY if item.role == "policy" else text, brought.mode)
-        lines = b"\n" + brought.content
-        has_conflict = b"\n<<<<<<< " in lines and b"\n>>>>>>> " in lines
         # The earlier version would look like a resolution, and drop the other side's change. But
         # git and Cerco would not start with their own settings broken.
-        if has_conflict and item.role not in ("include", "policy"):
+        if has_conflict(brought) and item.role not in ("include", "policy"):
             with contextlib.suppress(OSError, CercoError):  # a commit has it too
                 self._set_aside(
                     earlier or blank, os.path.realpath(parent_of(aside)), name_of(aside)
@@ -189,6 +188,16 @@ class Holder:
 
     def _word(self, path: str) -> str:
         return shell_word(abbreviate(path, self._workspace, "/"))
+
+
+def has_conflict(version: Version) -> bool:
+    lines = b"\n" + version.content
+    return b"\n<<<<<<< " in lines and b"\n>>>>>>> " in lines
+
+
+def is_conflict(held: Held) -> bool:
+    """Whether git has yet to be given a resolution."""
+    return held.left == CONFLICT.decode()
 
 
 def _rule_of(item: Item) -> str:

@@ -22,7 +22,7 @@ from cerco.backends.linux.guard.survey import MISSING, stamp_of
 from cerco.errors import CercoError
 from cerco.host.files import open_regular
 from cerco.host.folders import kept_folder_in
-from cerco.host.paths import ancestors
+from cerco.host.paths import ancestors, is_within
 from cerco.policy.judge.inventory import Item, Role
 from cerco.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.policy.loader import displaced, git_history
@@ -75,15 +75,16 @@ class JudgedFiles:
         # The config, hooks and pointer of the workspace's own repository, which must not go.
         self.anchored: set[str] = set()
         self.released: set[str] = set()  # from their mounts, since the sandbox was last idle
-        # Mounts a held version, the second path, over the first. None if nothing can.
-        self.show: Callable[[str, str], None] | None = None
+        # Mounts a held version over its stand-in. None if nothing can.
+        self.show: Callable[[Held], None] | None = None
         self.has_news = False  # for the journal
         self._state, self._quarantine = state_folder, quarantine
         self._held_folder = f"{kept_folder_in(state_folder, terms.workspace)}/held"
         self._records = Records(state_folder, self._is_writable, terms.cercos_own)
         self._holder: Holder | None = None
         self._marks: Marks | None = None
-        self._to_show: dict[str, str] = {}
+        self._to_show: dict[str, Held] = {}
+        self._moving: dict[str, tuple[Held, Version, float]] = {}  # by the new path
         self._has_accepted = False
         self._items: dict[str, Item] = {}
         self._gone: dict[str, tuple[Version, float]] = {}
@@ -186,7 +187,7 @@ class JudgedFiles:
                     break
                 denials += [denial for each in refused for denial in self._repair(each)]
             while self._to_show and self.show:
-                self.show(*self._to_show.popitem())
+                self.show(self._to_show.popitem()[1])
         return denials
 
     def offer(self, path: str, version: Version) -> tuple[Verdict, list[Denial]]:
@@ -205,6 +206,33 @@ class JudgedFiles:
                 self._know(path, version, items[0], is_persons=False)
             else:
                 self._retire(items[0], None)
+
+    def will_move(self, source: str, target: str) -> None:
+        """A folder is about to be renamed. What git brought to a work tree in it must go along."""
+        brought = self._marks.brought if self._marks else {}
+        if any(is_within(path, source) for path in brought):
+            for held in self.holder.changes.all():
+                if (
+                    held.path in brought
+                    and held.path in self.known
+                    and is_within(held.path, source)
+                ):
+                    path = target + held.path[len(source) :]
+                    self._moving[path] = (held, self.known[held.path], time.monotonic())
+
+    def _follow_moves(self, changes: dict[str, Change]) -> None:
+        """A stand-in that has arrived is no new version, and stands for the same one as before."""
+        for path, (held, stand_in, since) in list(self._moving.items()):
+            change = changes.get(path)
+            if change and change.version == stand_in and not os.path.lexists(held.path):
+                del changes[path], self._moving[path]
+                self._know(path, stand_in, change.items[0], is_persons=False)
+                self.holder.changes.add(moved := held._replace(path=path))
+                self.holder.changes.drop(held.path)
+                if moved.is_shown and self.show:
+                    self._to_show[path] = moved
+            elif not change and time.monotonic() - since > _REPLACING_SECONDS:
+                del self._moving[path]
 
     def keeps_inside(self, item: Item, version: Version) -> bool:
         """Whether this is Claude Code saving an answer, which has now gone to its own settings."""
@@ -291,6 +319,7 @@ class JudgedFiles:
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
         done = self.sites.refresh(tree)
         changes = self._changes(done)
+        self._follow_moves(changes)
         hosts = {
             path
             for path, change in changes.items()
@@ -452,7 +481,7 @@ class JudgedFiles:
             self._note_addresses(item, instead)
             self.known[path], self._items[path] = instead, item
         if held and held.is_shown and self.show:
-            self._to_show[path] = held.kept
+            self._to_show[path] = held
         self._writing_since.pop(path, None)
         self.has_news = True
         if held and is_kept_inside:

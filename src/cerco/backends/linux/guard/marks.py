@@ -12,14 +12,13 @@ never finds a stand-in without its mark.
 """
 
 import contextlib
-import errno
 import os
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from cerco.backends.linux.guard.holding import CONFLICT
+from cerco.backends.linux.guard.holding import BLANKS, CONFLICT, is_conflict
 from cerco.changes import index_marks
 from cerco.changes.held import Held, HeldChanges, version_of
 from cerco.changes.index_marks import Entry
@@ -49,7 +48,8 @@ class Marks:
         # The paths at which an index has a held version, each with that index's git folder.
         self.brought: dict[str, str] = {}
         self._denied: dict[str, set[bytes]] = {}  # names, by git folder
-        self._stages_conflict = False
+        # The paths that have the stand-in for a conflict where commands see it, by git folder.
+        self.conflicts: dict[str, str] = {}
         self._skipped: set[tuple[str, bytes]] = set()
         disk = Disk()
         for path in denied:
@@ -62,12 +62,19 @@ class Marks:
             index_marks.edit(folder, editor)
 
     def update_next(self, git_folder: str, shown: Collection[str]) -> None:
-        """Raises OSError if git must not go on."""
-        self._stages_conflict = False
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor)
-        if self._stages_conflict:
-            raise PermissionError(errno.EPERM, "the stand-in for a conflict is no resolution")
+
+    def staged_conflict(self) -> str | None:
+        """A path at which a next index has the stand-in for a conflict."""
+        from cerco.backends.linux.guard.partial import read_index
+
+        blobs = blob_names(Version("file", CONFLICT))
+        for folder, path in self.conflicts.items():
+            old, new = read_index(folder), read_index(folder, "index.lock")
+            if any(new.count(blob) > old.count(blob) for blob in blobs):
+                return path
+        return None
 
     def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
         """A path whose held version this process is about to lose from the index."""
@@ -107,11 +114,17 @@ class Marks:
         disk, all_held = Disk(), self._changes.all()
         paths = {held.path for held in all_held}
         self.brought = {path: folder for path, folder in self.brought.items() if path in paths}
+        self.conflicts = {
+            folder: held.path
+            for held in all_held
+            if is_conflict(held) and held.path not in shown
+            for folder, _ in index_marks.indexes_of(held.path, disk)
+        }
         for held in all_held:
             if "/.git/" not in held.path and (version := version_of(held)):
                 for folder, name in index_marks.indexes_of(held.path, disk):
                     seen = held.kept if held.path in shown else held.path
-                    change = partial(self._mark, held, blob_names(version), seen, folder, is_open)
+                    change = partial(self._mark, held, version, seen, folder, is_open)
                     by_name.setdefault(folder, {})[name] = change
         return {
             folder: partial(self._change_for, folder, changes, is_open)
@@ -130,10 +143,11 @@ class Marks:
         return changes.get(name) if name else partial(_each, list(changes.values()))
 
     def _mark(
-        self, held: Held, blobs: set[bytes], seen: str, folder: str, is_open: bool, entry: Entry
+        self, held: Held, version: Version, seen: str, folder: str, is_open: bool, entry: Entry
     ) -> None:
-        is_ours = entry.blob in blobs and (entry.is_merged or bool(entry.name))
-        if not is_ours and not entry.name:
+        is_ours = entry.blob in blob_names(version) and (entry.is_merged or bool(entry.name))
+        # A copy of a work tree has a stand-in, which is held in turn, and a mark that must stay.
+        if not is_ours and (not entry.name or version.content in BLANKS):
             return
         if is_ours and _has_stand_in(held):
             self.brought[held.path] = folder
@@ -141,8 +155,6 @@ class Marks:
             entry.take_for_clean(_status(seen, held, folder), whatever_is_there=is_open)
             return
         self.brought.pop(held.path, None)
-        if entry.is_merged and entry.blob in blob_names(Version("file", CONFLICT)):
-            self._stages_conflict = True
         if entry.is_marked:
             entry.compare_again()
 

@@ -11,8 +11,9 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from cerco.activity.denials import Denial
 from cerco.backends.linux.guard.judged import JudgedFiles
@@ -22,11 +23,16 @@ from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.policy.judge.inventory import CONFIG_NAMES
 from cerco.policy.judge.verdict import Version
 from cerco.policy.loader.checkouts import git_folder_of
+from cerco.policy.loader.git_history import is_stored
 from cerco.policy.loader.judging import DiskTree
 from cerco.policy.rules import RuleTable
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.backends.linux.guard.marks import Marks
+    from cerco.changes.held import Held
 
 
 RENAME_NOREPLACE = 1
@@ -50,6 +56,7 @@ class Replacer:
         self.rules, self.has_mounts = rules, has_mounts
         self.shown: set[str] = set()  # covered with a held version
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
+        self._has_conflicts = False  # whose stand-ins commands see
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
         self._names = {*CONFIG_NAMES, "index"}
@@ -68,12 +75,40 @@ class Replacer:
     def update_marks(self) -> None:
         if marks := self._judged.marks:
             marks.update(self.shown)
-            self._follow_stand_ins(marks.brought)
+            self._follow_stand_ins(marks)
 
-    def _follow_stand_ins(self, paths: Iterable[str]) -> None:
-        self._names.update(name_of(each) for path in paths for each in (path, *ancestors(path)))
+    def _follow_stand_ins(self, marks: "Marks") -> None:
+        for path in marks.brought:
+            self._names.update(map(name_of, (path, *ancestors(path))))
+        self._has_conflicts = bool(marks.conflicts)
+
+    def take_resolutions(self) -> None:
+        """Commands edit a held conflict in its copy. Once git has stored the result, it is a
+        version like any other that git brings, and is put in its place to be judged."""
+        from cerco.backends.linux.guard.holding import has_conflict
+        from cerco.changes.held import install, mark_of
+
+        for held in self._conflicts():
+            version, items = DiskTree().version(held.kept), self._judged.item_at(held.path)
+            if not items or version is None or version.kind != "file":
+                continue
+            if not has_conflict(version) and is_stored(items[0].data, version):
+                self._release(held.path)
+                install(held.path, version)
+            elif mark_of(version) != held.mark:
+                self._judged.holder.changes.add(held._replace(mark=mark_of(version)))
+
+    def _conflicts(self) -> list["Held"]:
+        if not self.shown:
+            return []
+        from cerco.backends.linux.guard.holding import is_conflict
+
+        all_held = self._judged.holder.changes.all()
+        return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
     def may_concern(self, name: str) -> bool:
+        if self._has_conflicts and name.endswith(".lock"):
+            return True
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
     def remove(self, path: str, *, is_folder: bool) -> bool | None:
@@ -97,6 +132,10 @@ class Replacer:
         if flags & ~RENAME_NOREPLACE:
             return None
         source, target = _real(source), _real(target)
+        if source == f"{target}.lock" and self._has_conflicts:
+            # `git commit -a` moves the branch before it puts its index in place.
+            with self._acting(False):
+                self._refuse_staged_conflict()
         if source == f"{target}.lock" and name_of(target) == "index":
             # Git has written the work tree by now, and no other git has seen this index.
             with self._acting(True):
@@ -106,6 +145,7 @@ class Replacer:
             with self._acting(False):
                 if path := marks.moved_with(source):
                     self._refuse_for_stand_in(path, "rename", pid)
+                self._judged.will_move(source, target)
         is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
         is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
         if not is_blocked and name_of(target) not in CONFIG_NAMES:
@@ -124,7 +164,14 @@ class Replacer:
             if path := marks.dropped_by(pid, git_folder, self.shown):
                 self._refuse_for_stand_in(path, "write", pid)
             marks.update_next(git_folder, self.shown)
-            self._follow_stand_ins(marks.brought)
+            self._follow_stand_ins(marks)
+
+    def _refuse_staged_conflict(self) -> None:
+        if (marks := self._judged.marks) and (path := marks.staged_conflict()):
+            reason = "its conflict is held, and the markers on the disk are no resolution"
+            fix = "take one side with `git checkout --ours` or `--theirs`, or resolve it outside"
+            self._report([Denial("file", "write", path, "protected", True, 1, "git", fix, reason)])
+            raise PermissionError(errno.EPERM, reason)
 
     def _refuse_for_stand_in(self, path: str, operation: str, pid: int) -> None:
         from cerco.backends.linux.observer.notices import program_of
@@ -156,6 +203,12 @@ class Replacer:
     def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
         if (version := DiskTree().version(source)) is None:
             return None
+        conflict = next((held for held in self._conflicts() if held.path == target), None)
+        if conflict and version.kind == "file":
+            with _writable_folder(parent_of(source)) as folder:
+                _overwrite(conflict.kept, version)
+                os.unlink(name_of(source), dir_fd=folder)
+            return True
         if self._judged.keeps_inside(self._judged.item_at(target)[0], version):
             with _writable_folder(parent_of(source)) as folder:
                 os.unlink(name_of(source), dir_fd=folder)

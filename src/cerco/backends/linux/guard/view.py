@@ -30,9 +30,9 @@ class MountView:
         """Mount each path again, as "read" or "deny"."""
         self.change(mounter.protecting(levels))
 
-    def cover(self, files: Mapping[str, str]) -> None:
-        """Show each of these files of the host's, read-only, in the place of its key."""
-        self.change([("read", path, (file,), False, None, "") for path, file in files.items()])
+    def cover(self, path: str, file: str, *, is_writable: bool) -> None:
+        """Show a file of the host's in this path's place."""
+        self.change([("write" if is_writable else "read", path, (file,), False, None, "")])
 
     def change(self, steps: Sequence[mounter.Step]) -> None:
         mounter.perform(steps, self._namespace)
