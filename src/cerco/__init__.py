@@ -18,12 +18,16 @@ if TYPE_CHECKING:
     from cerco.errors import BackendError as BackendError
     from cerco.errors import CercoError as CercoError
     from cerco.errors import PolicyError as PolicyError
+    from cerco.errors import SandboxClosedError as SandboxClosedError
     from cerco.errors import SandboxError as SandboxError
     from cerco.errors import TrustError as TrustError
     from cerco.errors import UsageError as UsageError
     from cerco.policy.model import Policy as Policy
     from cerco.sandbox.aio import AsyncProcess as AsyncProcess
     from cerco.sandbox.aio import AsyncSandbox as AsyncSandbox
+    from cerco.sandbox.aio_files import AsyncFiles as AsyncFiles
+    from cerco.sandbox.files import FileInfo as FileInfo
+    from cerco.sandbox.files import Files as Files
     from cerco.sandbox.process import Process as Process
     from cerco.sandbox.result import CommandError as CommandError
     from cerco.sandbox.result import Result as Result
@@ -32,6 +36,7 @@ if TYPE_CHECKING:
     from cerco.sandbox.sync import run as run
 
 _MODULE_OF = {
+    "AsyncFiles": "sandbox.aio_files",
     "AsyncProcess": "sandbox.aio",
     "AsyncSandbox": "sandbox.aio",
     "BackendError": "errors",
@@ -44,12 +49,15 @@ _MODULE_OF = {
     "ConflictError": "changes.errors",
     "Coverage": "backends.coverage",
     "Denial": "activity.denials",
+    "FileInfo": "sandbox.files",
+    "Files": "sandbox.files",
     "Policy": "policy.model",
     "PolicyError": "errors",
     "Process": "sandbox.process",
     "Request": "approvals.request",
     "Result": "sandbox.result",
     "Sandbox": "sandbox.sync",
+    "SandboxClosedError": "errors",
     "SandboxError": "errors",
     "TimeoutExpired": "sandbox.result",
     "TrustError": "errors",

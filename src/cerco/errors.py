@@ -22,4 +22,8 @@ class BackendError(CercoError):
 
 
 class SandboxError(CercoError):
-    """The sandbox could not start a command, or is no longer running."""
+    """The sandbox could not start a command, or do what was asked of it."""
+
+
+class SandboxClosedError(SandboxError):
+    """The sandbox was closed or has died, so only a new one can run a command."""

@@ -1,8 +1,6 @@
 import os
 import shutil
 
-import pytest
-
 import cerco
 from cerco.host import runtime
 from cerco.sandbox import file_commands
@@ -33,7 +31,6 @@ def test_an_ordinary_file_is_read_and_replaced_without_starting_python(here, box
     assert read(box, "script", 2) == (6, b"\0\xff")
     assert (write(box, "-n", b""), read(box, "-n")) == (None, (0, b""))
     assert (mode_of(script), mode_of(here.ws / "-n")) == (0o750, mode_of(here.ws / "README"))
-    assert write(box, "new/folder", b"x") is not None
     assert sorted(os.listdir(here.ws)) == ["-n", "README", "a $b\n*", "script"]
 
 
@@ -51,15 +48,18 @@ def test_new_content_does_not_inherit_a_set_id_bit(here, box):
         assert mode_of(here.ws / "README") == 0o755
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("banned", ["cp", "cat", "wc", "mv", "mv rm", "stat", "head"])
-def test_a_banned_tool_changes_no_result(here, backend, banned):
-    programs = [shutil.which(name) for name in banned.split()]
-    (here.ws / "README").chmod(0o640)
+def test_no_program_is_needed(here, backend):
+    programs = [shutil.which(name) for name in ("sh", "cat", "python3")]
     with cerco.Sandbox(cerco.Policy(process={"deny_exec": programs}), backend=backend) as box:
-        assert box.run([programs[0], "--version"]).returncode == 126
-        for path in ("README", "new"):
-            assert write(box, path, b"content") is None
-            assert read(box, path) == (7, b"content")
-    assert sorted(os.listdir(here.ws)) == ["README", "new"]
-    assert mode_of(here.ws / "README") == 0o640
+        assert box.run([programs[1], "--version"]).returncode == 126
+        assert write(box, "new/file", b"content") is None
+        assert read(box, "new/file") == (7, b"content")
+
+
+def test_the_worker_also_runs_as_a_program_as_it_does_on_other_backends(here, box):
+    def run(command, **options):
+        argv = file_commands.for_backend([os.fsencode(word) for word in command], "seatbelt")
+        return box.run(argv, check=True, **options)
+
+    run(file_commands.writing("new", b"\xff\n"), input=b"\xff\n")
+    assert file_commands.read_from(run(file_commands.reading("new", 0, 9))) == (2, b"\xff\n")

@@ -64,7 +64,7 @@ async def read_file(box: Box, asked: ReadFile) -> Read | Failed:
     is_text = asked.encoding == "utf-8"
     # Text needs room for one character after the end of another, or paging would stand still.
     limit = max(asked.limit, 2 * _LONGEST_CHARACTER - 1) if is_text else asked.limit
-    options = RunOptions(timeout=file.timeout, max_output=limit + 1 + file_commands.TRAILER_BYTES)
+    options = RunOptions(timeout=file.timeout, max_output=limit + 1 + file_commands.HEADER_BYTES)
     result = await box.run(file_commands.reading(file.path, asked.offset, limit + 1), options)
     if failure := file_commands.failure_of(result):
         return file.failed_by(failure)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Unpack
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -12,6 +12,7 @@ from cerco.errors import PolicyError
 from cerco.policy import validation
 from cerco.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.policy.presets import PRESETS
+from cerco.policy.sections import Sections
 from cerco.policy.settings import (
     DISPLAYS,
     FORMAT_VERSION,
@@ -144,7 +145,7 @@ class Policy:
 
     __slots__ = ("_document", "_source")
 
-    def __init__(self, /, **sections: Any) -> None:
+    def __init__(self, /, **sections: Unpack[Sections]) -> None:
         try:
             plain = msgspec.to_builtins(sections, enc_hook=os.fspath, builtin_types=_BYTES)
         except (TypeError, ValueError, RecursionError) as error:

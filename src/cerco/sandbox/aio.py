@@ -10,14 +10,16 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from cerco.backends.coverage import Coverage
-from cerco.errors import SandboxError, UsageError
+from cerco.errors import SandboxClosedError, SandboxError, UsageError
 from cerco.sandbox import call
+from cerco.sandbox.aio_files import AsyncFiles
 from cerco.sandbox.call import Arguments, CallOptions, RunOptions
 from cerco.sandbox.exchange import MAX_OUTPUT
 from cerco.sandbox.execution import Execution
+from cerco.sandbox.files import Files
 from cerco.sandbox.job import Job
 from cerco.sandbox.result import Result
-from cerco.sandbox.sync import Path, Sandbox, checked
+from cerco.sandbox.sync import Mode, Path, Sandbox, checked
 from cerco.sandbox.threads import in_thread
 
 if TYPE_CHECKING:
@@ -84,7 +86,7 @@ class AsyncSandbox:
         policy: "Policy | Path | None" = None,
         *,
         workspace: Path = ".",
-        mode: str = "enforce",
+        mode: Mode = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
         on_request: "AsyncCallback | None" = None,
@@ -127,6 +129,13 @@ class AsyncSandbox:
         return self._started.coverage
 
     @property
+    def files(self) -> AsyncFiles:
+        async def files() -> Files:
+            return (await self._start()).files
+
+        return AsyncFiles(files)
+
+    @property
     def _started(self) -> Sandbox:
         if self._starting is None or not self._starting.done():
             raise SandboxError("the sandbox has not started yet. Enter it with `async with`.")
@@ -134,7 +143,7 @@ class AsyncSandbox:
 
     async def _start(self) -> Sandbox:
         if self._is_closed:
-            raise SandboxError("the sandbox was closed. Start a new one.")
+            raise SandboxClosedError("the sandbox was closed. Start a new one.")
         if self._starting is None:
             callback = self._callback_for(asyncio.get_running_loop())
             self._starting = in_thread(lambda: self._create(callback))

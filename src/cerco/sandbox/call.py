@@ -5,18 +5,59 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import IO, Any, NamedTuple, TypedDict
+from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
-from cerco.backends.protocol import Command
-from cerco.errors import SandboxError, UsageError
+from cerco.activity.denials import Denial
+from cerco.backends.coverage import Coverage
+from cerco.backends.protocol import Command, OwnTerminal
+from cerco.errors import SandboxClosedError, SandboxError, UsageError
 from cerco.host.text import did_you_mean, quoted
 from cerco.policy.settings import parse_duration
+from cerco.sandbox.facts import Facts
 from cerco.sandbox.relay import Stdio, pipes
-from cerco.sandbox.session import Session
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Arguments = Word | Sequence[Word]
 Stream = int | IO[Any] | None
+
+
+class Runner(Protocol):
+    """Where commands run: a `Session`, which explains these, or a named sandbox's keeper."""
+
+    @property
+    def backend(self) -> str: ...
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]: ...
+
+    @property
+    def terminal_grants(self) -> Sequence[str]: ...
+
+    def facts(self) -> Facts: ...
+
+    def timeout_for(self, given: float | None) -> float | None: ...
+
+    def open_terminal(self) -> OwnTerminal: ...
+
+    def spawn(
+        self,
+        argv: Sequence[bytes],
+        stdio: Sequence[int | None],
+        *,
+        cwd: str | None = None,
+        env: Mapping[bytes, bytes | None] | None = None,
+        foreground: bool = False,
+        wants_pid: bool = False,
+        terminal: int | None = None,
+    ) -> Command: ...
+
+    def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]: ...
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None: ...
+
+    def why_ended(self) -> str | None: ...
+
+    def close(self) -> Sequence[Denial]: ...
 
 
 class CallOptions(TypedDict, total=False):
@@ -92,7 +133,7 @@ def check_known(options: Mapping[str, object], known: frozenset[str]) -> None:
 
 
 def start(
-    session: Session,
+    session: Runner,
     args: Arguments,
     options: CallOptions,
     streams: Sequence[Stream],
@@ -103,10 +144,8 @@ def start(
     env = None if (given := options.get("env")) is None else _env(given)
     cwd = options.get("cwd")
     folder = None if cwd is None else path_of(cwd, "cwd")
-    timeout = _timeout(options.get("timeout"), session.perimeter.timeout)
-    if timeout and (ceiling := session.perimeter.ceiling) and ceiling.timeout:
-        timeout = min(timeout, ceiling.timeout)
-    stdio = Stdio(session.perimeter.terminal)
+    timeout = session.timeout_for(_timeout(options.get("timeout")))
+    stdio = Stdio(session.terminal_grants)
     ends: list[int | None] = []
     try:
         for number, stream in enumerate(streams):
@@ -115,11 +154,19 @@ def start(
     except BaseException as error:
         stdio.finish(0)
         close_all(ends)
+        if isinstance(error, SandboxError):
+            require_running(session, error)
         if isinstance(error, OSError):
             raise SandboxError(f"cannot connect the command's streams: {error.strerror}.") from None
         raise
     stdio.release()
     return Started(command, stdio, ends, timeout)
+
+
+def require_running(session: Runner, error: SandboxError | None = None) -> None:
+    """`error` may have come of the sandbox's end, and then has the best words for it."""
+    if reason := session.why_ended():
+        raise SandboxClosedError(str(error or f"{reason.rstrip('.')}. Start a new one.")) from None
 
 
 def path_of(path: Word, what: str) -> str:
@@ -216,9 +263,9 @@ def _word(word: Word, what: str) -> bytes:
     return encoded
 
 
-def _timeout(given: float | str | None, policys: float | None) -> float | None:
+def _timeout(given: float | str | None) -> float | None:
     try:
-        return policys if given is None else parse_duration(given)
+        return None if given is None else parse_duration(given)
     except (ValueError, TypeError):
         raise UsageError(
             f'timeout={given!r} is not a duration. Pass seconds above zero, or text such as "10m".'

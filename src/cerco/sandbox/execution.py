@@ -6,13 +6,12 @@ from typing import Any
 
 from cerco.activity.denials import besides
 from cerco.backends.protocol import Event
-from cerco.errors import SandboxError, UsageError
+from cerco.errors import SandboxClosedError, SandboxError, UsageError
 from cerco.sandbox import call
-from cerco.sandbox.call import Arguments, Coding, RunOptions
+from cerco.sandbox.call import Arguments, Coding, Runner, RunOptions
 from cerco.sandbox.exchange import MAX_OUTPUT, Exchange, Overflow
 from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.result import Result
-from cerco.sandbox.session import Session
 from cerco.sandbox.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
 
 _KNOWN = RunOptions.__optional_keys__ | {"text"}
@@ -23,7 +22,7 @@ class Execution:
 
     def __init__(
         self,
-        session: Session,
+        session: Runner,
         args: Arguments,
         text: bool,
         options: RunOptions,
@@ -60,7 +59,8 @@ class Execution:
         try:
             try:
                 event = self._wait(deadline)
-            except SandboxError:
+            except SandboxError as error:
+                call.require_running(self._session, error)
                 raise
             except BaseException:
                 self._end()  # Ctrl-C in the caller must leave nothing running
@@ -111,4 +111,4 @@ class Execution:
         if event := self._wait(time.monotonic() + KILL_SECONDS):
             return event
         self._session.close()
-        raise SandboxError("the sandbox stopped answering, and was ended. Start a new one.")
+        raise SandboxClosedError("the sandbox stopped answering, and was ended. Start a new one.")

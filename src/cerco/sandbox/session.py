@@ -29,7 +29,7 @@ from cerco.sandbox.cell import LINUX_BACKENDS, Wiring
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.options import Options as Options
 from cerco.sandbox.recording import Recorded, Recorder
-from cerco.sandbox.status import LAST_WORDS_BYTES
+from cerco.sandbox.status import FILE_WORKER, LAST_WORDS_BYTES
 
 if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
@@ -196,6 +196,23 @@ class Session:
         return self._access.is_closed
 
     @property
+    def terminal_grants(self) -> Sequence[str]:
+        return self.perimeter.terminal
+
+    def timeout_for(self, given: float | None) -> float | None:
+        """A command's own replaces the policy's, within the ceiling's."""
+        timeout, ceiling = given or self.perimeter.timeout, self.perimeter.ceiling
+        return min(timeout, ceiling.timeout) if timeout and ceiling and ceiling.timeout else timeout
+
+    def why_ended(self) -> str | None:
+        if self.is_closed:
+            return "the sandbox was closed"
+        if os.getpid() == self._owner:
+            # A command hears of the end before the sandbox has cleared up. A question waits for it.
+            self._access.cell.is_idle()
+        return self.instance.why_ended()
+
+    @property
     def has_proxy(self) -> bool:
         """Without one, no host can be approved for it."""
         return self._access.cell.has_proxy
@@ -260,7 +277,12 @@ class Session:
                     variables.pop(name, None)
                 else:
                     variables[name] = value
-            request = Request(argv, variables, folder, stdio, foreground, wants_pid, terminal)
+            program = argv
+            if argv[0] == FILE_WORKER.encode():
+                from cerco.sandbox.file_commands import for_backend
+
+                program = for_backend(argv, self.backend)
+            request = Request(program, variables, folder, stdio, foreground, wants_pid, terminal)
             on_close = self._access.use_grants_for_once()
             try:
                 command = Recorded(

@@ -6,6 +6,8 @@ KILLED_STATUS = 137
 GRACE_SECONDS = 3
 # How long a killed command gets to be reported dead, before the whole sandbox is ended.
 KILL_SECONDS = 5
+# In place of a program's name, it stands for `file_worker`.
+FILE_WORKER = "cerco:files"
 LAST_WORDS_BYTES = 1 << 15  # of a failed command's output, in which to look for hidden paths
 
 

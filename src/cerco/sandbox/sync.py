@@ -26,9 +26,11 @@ if TYPE_CHECKING:
     from cerco.approvals.request import Callback
     from cerco.changes.handles import Changes, Checkpoint
     from cerco.policy.model import Policy
+    from cerco.sandbox.files import Files
     from cerco.sandbox.process import Process
 
 Path = str | os.PathLike[str]
+Mode = Literal["enforce", "learn", "permissive"]
 
 
 class Sandbox:
@@ -52,7 +54,7 @@ class Sandbox:
         policy: "Policy | Path | None" = None,
         *,
         workspace: Path = ".",
-        mode: str = "enforce",
+        mode: Mode = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
         on_request: "Callback | None" = None,
@@ -100,6 +102,13 @@ class Sandbox:
     def coverage(self) -> Mapping[str, Coverage]:
         """For each rule, how much of it this backend enforces on this machine."""
         return MappingProxyType(self._session.coverage)
+
+    @property
+    def files(self) -> "Files":
+        """Its files, as its commands see them."""
+        from cerco.sandbox.files import Files
+
+        return Files(self, self._session)
 
     @overload
     def run(
@@ -175,7 +184,7 @@ def run(
     *,
     policy: "Policy | Path | None" = None,
     workspace: Path = ".",
-    mode: str = "enforce",
+    mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
     on_request: "Callback | None" = None,
@@ -192,7 +201,7 @@ def run(
     *,
     policy: "Policy | Path | None" = None,
     workspace: Path = ".",
-    mode: str = "enforce",
+    mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
     on_request: "Callback | None" = None,
@@ -208,7 +217,7 @@ def run(
     *,
     policy: "Policy | Path | None" = None,
     workspace: Path = ".",
-    mode: str = "enforce",
+    mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
     on_request: "Callback | None" = None,

@@ -64,7 +64,7 @@ async def _send_file(means: Means, arguments: Json) -> Json:
 
 
 async def _read(lease: Lease, path: str, count: int) -> bytes:
-    headroom = max(0, count - lease.largest_output) + file_commands.TRAILER_BYTES
+    headroom = max(0, count - lease.largest_output) + file_commands.HEADER_BYTES
     result = await lease.run(file_commands.reading(path, 0, count), headroom=headroom)
     if failure := file_commands.failure_of(result):
         if failure.number == errno.ENOENT and not path.startswith("/") and ".." not in path:

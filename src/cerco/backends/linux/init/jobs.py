@@ -3,6 +3,7 @@
 import _socket
 import errno
 import posix
+import resource  # noqa: F401 (`wait4` would import it later, from the sandbox's own root)
 import select
 import sys
 import time
@@ -74,7 +75,9 @@ class Jobs:
         try:
             if self.limits:
                 self.limits.offer_next_child(True)
-            if own is not None:
+            if command[0][0] == spawn.SCRIPT:
+                job.pid = spawn.run_script(command)
+            elif own is not None:
                 job.pid, job.link = leader.start(command, own, foreground, job.channel)
             elif self._terminal is None:
                 job.pid = spawn.spawn(command)

@@ -1,10 +1,11 @@
 """Starting one command, with the look-up rules and exit statuses of env(1)."""
 
 import errno
+import marshal
 import posix
 import sys
 
-from cerco.backends.linux.init.kernel import libc
+from cerco.backends.linux.init.kernel import PR_SET_DUMPABLE, PR_SET_NAME, libc, prctl
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -19,6 +20,10 @@ IGNORED_BY_PYTHON = (13, 25)
 # glibc makes two system calls for a signal that is left out of `setsigdef`, and one otherwise.
 # SIGKILL and SIGSTOP cannot be set, and C libraries keep 32 to 34.
 _SETTABLE_SIGNALS = tuple(n for n in range(1, 65) if n not in (9, 19, 32, 33, 34))
+# In place of a program's name: the next argument is compiled code, whose `main` takes the rest. No
+# argument that a user gives can hold a NUL.
+SCRIPT = b"\0script"
+_mains: "dict[bytes, Callable[..., int]]" = {}
 
 
 # Arguments, environment and three descriptors.
@@ -55,6 +60,30 @@ def spawn(command: Command) -> int:
         )
 
     return _search(argv, env, start)
+
+
+def run_script(command: Command) -> int:
+    """In a fork of this process, so that the sandbox's root needs to hold no program for it."""
+    (_, code, *arguments), _, stdio = command
+    if code not in _mains:
+        sys.path.clear()  # what lies there now may be a command's work
+        names: dict[str, Callable[..., int]] = {"__name__": "script"}  # type: ignore[dict-item]
+        exec(marshal.loads(code), names)
+        _mains[code] = names["main"]
+    if pid := posix.fork():
+        return pid
+    status = 126
+    try:
+        posix.setpgid(0, 0)
+        for number, fd in enumerate(stdio):
+            posix.dup2(fd, number)
+        # With none of the init's descriptors it is a command like any other, and may be observed.
+        posix.closerange(3, 1 << 20)
+        prctl(PR_SET_DUMPABLE, 1)
+        prctl(PR_SET_NAME, b"cerco-script")
+        status = _mains[code](*[each.decode(errors="surrogateescape") for each in arguments])
+    finally:
+        posix._exit(status)
 
 
 def spawn_on_terminal(command: Command, foreground: int | None) -> int:
