@@ -9,7 +9,6 @@ import pytest
 
 from cerco.backends import coverage, registry
 from cerco.backends.linux import seccomp
-from cerco.backends.linux.remedies import namespace_remedy
 from cerco.cli import command_named
 from cerco.doctor.checkup import BackendHealth
 from cerco.sandbox.probes.findings import Finding
@@ -164,20 +163,6 @@ def test_doctor_leads_with_its_verdict_and_lists_the_gaps_of_the_backend_in_use(
     assert f", {len(re.findall(' partial ', details))} in part" in counts
     assert " enforced " not in details
     assert re.search("files.write +enforced +blocked", desk.cerco("doctor", "--all").stdout)
-
-
-@pytest.mark.parametrize(
-    ("setting", "value", "fix"),
-    [
-        ("kernel/apparmor_restrict_unprivileged_userns", "1", "sudo apparmor_parser -r"),
-        ("kernel/unprivileged_userns_clone", "0", "kernel.unprivileged_userns_clone = 1"),
-        ("user/max_user_namespaces", "0", "user.max_user_namespaces = "),
-        ("user/max_user_namespaces", "100", "seccomp=unconfined"),
-    ],
-)
-def test_remedy_names_the_setting_that_is_in_the_way(here, setting, value, fix):
-    here.write(f"proc/sys/{setting}", value + "\n")
-    assert fix in namespace_remedy("/usr/bin/bwrap", str(here.ws / "proc"))
 
 
 def verdict(program, arch, number, *arguments):

@@ -58,7 +58,7 @@ _GROUPS = {
     "This machine": {
         "doctor": "prove what this machine enforces, and say how to fix the rest",
         "homes": "list the workspaces' private homes, with their sizes",
-        "setup": "prepare Windows' account for commands, or the microvm's kernel",
+        "setup": "give this machine the full backend, or prepare the microvm's kernel",
         "completion": "print the script for Tab completion in bash, zsh or fish",
     },
 }

@@ -11,7 +11,7 @@ from cerco.host.files import Descriptor
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
-_INSTALL = "Install it: `sudo apt install bubblewrap` (or dnf, pacman, apk)."
+_INSTALL = "Install it: `cerco setup`, or `sudo apt install bubblewrap` (or dnf, pacman, apk)."
 
 
 def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
@@ -45,5 +45,5 @@ def check_namespaces(program: str) -> str:
         if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
             words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
             problem = f"bubblewrap cannot make namespaces ({printable(words)})"
-            raise UnavailableError(problem, namespace_remedy(program)) from None
+            raise UnavailableError(problem, str(namespace_remedy(program))) from None
         return bundle.last_words(log)
