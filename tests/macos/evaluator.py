@@ -80,9 +80,11 @@ class Profile:
                 return target == f"tcp {self._value(value)}"
             case ["literal" | "path-literal" | "global-name" | "sysctl-name", value]:
                 return target == self._value(value)
+            case ["mac-policy-name" | "iokit-registry-entry-class", value]:
+                return target == self._value(value)
             case ["sysctl-name-prefix" | "ipc-posix-name-prefix", value]:
                 return target.startswith(self._value(value))
-            case ["regex", value]:
+            case ["regex" | "global-name-regex", value]:
                 return bool(re.search(self._value(value).replace("|$)", r"|\Z)"), target))
             case ["target" | "ioctl-command" | "fcntl-command" | "socket-domain", *words]:
                 return target in words

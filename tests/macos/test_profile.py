@@ -163,8 +163,38 @@ def test_no_repository_or_start_up_folder_can_be_made_unless_granted(d):
     for name in (".git", "HEAD", ".vscode", ".mcp.json"):
         assert not profile_of(plan).allows("file-write-create", f"{d.ws}/{name}")
     assert "make it on the host" in plan.coverage["files.grants"].gap
-    granted = profile_of(plan_for(d, files={"write": [".git"]}))
-    assert granted.allows("file-write-create", f"{d.ws}/.git")
+    assert "`git init` fails" in plan.coverage["files.grants"].gap
+    granted = plan_for(d, files={"write": [".git"]})
+    assert profile_of(granted).allows("file-write-create", f"{d.ws}/.git")
+    d.git("init", "-q", d.ws)
+    assert "`git init`" not in plan_for(d).coverage["files.grants"].gap
+
+
+def test_everyday_tools_get_what_they_ask_of_the_system(d):
+    profile = profile_of(plan_for(d))
+    for operation, target in (
+        ("sysctl-read", "kern.sysv.semmns"),
+        ("sysctl-read", "net.routetable.0.0.3.0"),
+        ("mach-lookup", "com.apple.FSEvents"),
+        ("mach-lookup", "com.apple.SystemConfiguration.configd"),
+    ):
+        assert profile.allows(operation, target), target
+    assert not profile.allows("sysctl-write", "kern.sysv.semmns")
+
+
+def test_only_the_browser_preset_opens_chromiums_port_and_no_other_name(d):
+    usual, browser = profile_of(plan_for(d)), profile_of(plan_for(d, extends=["browser"]))
+    port = "org.chromium.Chromium.MachPortRendezvousServer.4711"
+    for operation, target in (
+        ("mach-register", port),
+        ("mach-lookup", port),
+        ("mach-register", "com.google.chrome.for.testing.MachPortRendezvousServer.1"),
+        ("iokit-open", "RootDomainUserClient"),
+    ):
+        assert browser.allows(operation, target) and not usual.allows(operation, target)
+    for name in (f"{port}.x", f"x.{port}", "com.apple.pasteboard.1"):
+        assert not browser.allows("mach-register", name) and not browser.allows("mach-lookup", name)
+    assert not browser.allows("iokit-open", "IOHIDParamUserClient")
 
 
 def test_files_can_be_cloned_but_no_folder_can(d):
@@ -298,7 +328,7 @@ def test_every_rule_that_is_set_has_a_row(d):
     limits = {"memory": "1GiB", "processes": 9, "cpu": 1, "file_size": "1MiB", "tmp_size": "1MiB"}
     limits["disk_reserve"] = "2GiB"
     plan = plan_for(d, process={**limits, "deny_exec": [str(tool)], "devices": ["/dev/zero"]})
-    only_as_gaps = ("network.dns", "files.shared", "view", "stores", "ui.screen", "virtualization")
+    only_as_gaps = ("network.dns", "files.shared", "stores", "ui.screen", "virtualization")
     assert list(plan.coverage) == [name for name in coverage.RULES if name not in only_as_gaps]
     assert not profile_of(plan).allows("process-exec", str(tool))
     assert profile_of(plan_for(d)).allows("process-exec", str(tool))

@@ -35,6 +35,7 @@ SYSTEM_FOLDERS = (
     "/System/Cryptexes",
     "/System/Volumes/Preboot/Cryptexes",
     "/Library/Apple",
+    "/private/var/db/DarwinDirectory/local/recordStore.data",
     "/private/var/db/dyld",
     "/private/var/db/timezone",
     "/private/var/select",

@@ -10,6 +10,7 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC
 
 _RAW_DEVICES = ("/dev/disk", "/dev/rdisk", "/dev/mem", "/dev/kmem")
+GIT_INIT = "`git init` fails at the workspace's root; run it on the host"
 _ALWAYS = {
     "protected.new": "new submodules, worktrees and nested repositories are not guarded, nor a "
     "name that the disk takes for a protected one only by Unicode folding",
@@ -20,6 +21,7 @@ _ALWAYS = {
     "syscalls": "Seatbelt closes operations such as mounts and services, not system calls",
     "cleanup": "processes are found by listing them, so one that keeps forking can outrun the "
     "search; none is ended if Cerco and its supervisor are killed together",
+    "view": "the service for file watching may tell the names of hidden files that change",
     "shm": "shared memory cannot be opened by name, and named semaphores are the host's",
     "loopback": "it is the host's, so only published ports can be bound, and Unix sockets only "
     "in $TMPDIR",
@@ -78,6 +80,9 @@ def _grants(perimeter: Perimeter, disk: Disk) -> Coverage:
             "a folder that holds or could hold a protected file, such as .git or .vscode, cannot "
             "be made, renamed or removed; make it on the host first"
         )
+    dot_git = child_of(perimeter.workspace, ".git")
+    if dot_git in pinned and not disk.entry(dot_git).exists:
+        notes.append(GIT_INIT)
     return partial("; ".join(notes)) if notes else ENFORCED
 
 

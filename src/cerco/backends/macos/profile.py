@@ -8,11 +8,16 @@ from cerco.backends.macos import files
 from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny
 from cerco.policy.perimeter import Perimeter
 
-# Account look-ups, and the names of the user's own temporary folders.
-_SERVICES = """
-    com.apple.system.opendirectoryd.libinfo com.apple.system.opendirectoryd.membership
-    com.apple.bsd.dirhelper
-"""
+_SERVICES = (
+    # Account look-ups, and the names of the user's own temporary folders.
+    "com.apple.system.opendirectoryd.libinfo com.apple.system.opendirectoryd.membership "
+    "com.apple.bsd.dirhelper "
+    # File watching. Without it, Node's `fs.watch` fails with EMFILE.
+    "com.apple.FSEvents "
+    # The network's settings, which only root may change. Programs built with older versions of
+    # Rust's reqwest, such as uv and pixi, crash if they cannot ask for the system's proxy.
+    "com.apple.SystemConfiguration.configd"
+)
 # Those that a policy may name in network.services.
 _NAMED_SERVICES = {"trustd": "com.apple.trustd com.apple.trustd.agent"}
 # Not kern.procargs2, which holds another process's environment.
@@ -20,9 +25,23 @@ _SYSCTLS = """
     kern.argmax kern.bootargs kern.boottime kern.clockrate kern.hostname kern.iossupportversion
     kern.maxfiles kern.maxfilesperproc kern.maxproc kern.maxprocperuid kern.ngroups
     kern.secure_kernel kern.usrstack64 kern.version kern.ipc.somaxconn vm.loadavg
-    security.mac.lockdown_mode_state
+    kern.willshutdown security.mac.lockdown_mode_state
 """
-_SYSCTL_FAMILIES = "hw. machdep. kern.os kern.tcsm_ kern.proc.pid. kern.proc.pgrp. sysctl."
+# Python's process pools read kern.sysv, and `getifaddrs` reads net.routetable.
+_SYSCTL_FAMILIES = """
+    hw. machdep. kern.os kern.tcsm_ kern.proc.pid. kern.proc.pgrp. kern.sysv. net.routetable.
+    sysctl.
+"""
+# The name under which Chromium waits for its own children. It ends with the browser's process id,
+# which a profile cannot know; a browser of the host's answers only the children that it started.
+_CHROMIUM_PORTS = [
+    Filter(rf'(global-name-regex #"^{bundle}\.MachPortRendezvousServer\.[0-9]+$")')
+    for bundle in (
+        r"org\.chromium\.Chromium",
+        r"com\.google\.Chrome",
+        r"com\.google\.chrome\.for\.testing",
+    )
+]
 _SAME_SANDBOX = (Filter("(target self)"), Filter("(target same-sandbox)"))
 
 _BASE = (
@@ -37,12 +56,21 @@ _BASE = (
     *allow("signal process-info*", _SAME_SANDBOX),
     *allow("sysctl-read", constants("sysctl-name", _SYSCTLS)),
     *allow("sysctl-read", constants("sysctl-name-prefix", _SYSCTL_FAMILIES)),
-    # Java passes a query's argument as a write.
-    *allow("sysctl-write", constants("sysctl-name", "kern.grade_cputype")),
+    # Java passes a query's argument as a write, and V8 sets a flag on its own threads.
+    *allow("sysctl-write", constants("sysctl-name", "kern.grade_cputype kern.tcsm_enable")),
+    # SQLite guards its files against stray writes.
+    *allow("system-mac-syscall", constants("mac-policy-name", "vnguard")),
     # OpenMP gives up without its registration.
     *allow("ipc-posix-shm*", constants("ipc-posix-name-prefix", "/__KMP_REGISTERED_LIB_")),
     *allow("mach-lookup", constants("global-name", _SERVICES)),
     *allow("system-socket", [Filter("(socket-domain AF_UNIX)")]),
+)
+_BROWSER = (
+    *allow("mach-register mach-lookup", _CHROMIUM_PORTS),
+    # It exits if it cannot ask to be told of sleep. This client can also put the Mac to sleep.
+    *allow("iokit-open", constants("iokit-registry-entry-class", "RootDomainUserClient")),
+    # Text cannot be drawn without the font server.
+    *allow("mach-lookup", constants("global-name", "com.apple.fonts com.apple.FontObjectsServer")),
 )
 
 
@@ -66,6 +94,7 @@ def statements(
         *_BASE,
         *allow("mach-lookup", constants("global-name", named)),
         *allow("mach-lookup", (Filter("(global-name {})", mark) for mark in places.marks)),
+        *(_BROWSER if "browser" in perimeter.presets else ()),
         *_network(perimeter, places),
         *file_rules,
         *files.own_statements(writable, places.shared, f"{places.shared}/{FIFO}", places.terminal),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage
 from cerco.backends.macos import files, profile, sbpl
-from cerco.backends.macos.gaps import gaps
+from cerco.backends.macos.gaps import GIT_INIT, gaps
 from cerco.backends.posix.remarks import described_limits, grant_problem
 from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
 from cerco.errors import BackendError
@@ -20,7 +20,20 @@ from cerco.policy.perimeter import Perimeter
 HAS_OWN_NETWORK = False
 CONFINES_TO_PROXY = True
 # Their stated gaps lie beyond what the probes try, so those probes must hold as well.
-MUST_HOLD = ("files.globs", "protected.new", "signals", "cleanup", "process.deny_exec", "home")
+MUST_HOLD = (
+    *("files.globs", "protected.new", "signals", "cleanup"),
+    *("process.deny_exec", "home", "view"),
+)
+# What `sandbox.probes.needs` tries here, each with the reason if it is known to fail.
+NEEDS = {
+    "process pools": "",
+    "interfaces": "",
+    "file watching": "",
+    "network settings": "",
+    "Chromium": "",
+    "Go's settings": "",
+    "git init": GIT_INIT,
+}
 
 _PROGRAM = "/usr/bin/sandbox-exec"
 # A second name for most of the disk, and not the one that the kernel matches rules against.

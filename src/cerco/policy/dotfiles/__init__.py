@@ -5,6 +5,7 @@ files that the sandbox gets. It keeps only what it knows to be harmless. The mod
 only when a source has changed, so this one must stay light.
 """
 
+import sys
 from typing import NamedTuple
 
 
@@ -94,6 +95,16 @@ KINDS = {
         "/etc/mise/config.toml",
     ),
 }
+
+if sys.platform == "darwin":
+    _SUPPORT = "~/Library/Application%20Support"
+    # Go keeps to this folder whatever XDG_CONFIG_HOME says, and pip reads it if it exists.
+    KINDS["go"] = KINDS["go"]._replace(
+        sources=f"{_SUPPORT}/go/env $GOENV", folders=f"{_SUPPORT}/go"
+    )
+    KINDS["pip"] = KINDS["pip"]._replace(
+        sources=f"~/.pip/pip.conf $config/pip/pip.conf {_SUPPORT}/pip/pip.conf $PIP_CONFIG_FILE"
+    )
 
 
 class Dotfile(NamedTuple):

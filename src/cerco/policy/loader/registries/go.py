@@ -1,6 +1,7 @@
 """The module proxies and checksum database of go."""
 
 import re
+import sys
 
 from cerco.host.paths import system_path
 from cerco.policy.dotfiles.secrets import without_login
@@ -27,7 +28,10 @@ def find(user: User) -> Registry:
 
 def _settings(user: User) -> dict[str, str]:
     given = {name: user.variable(name) for name in _SETTINGS}
-    file = user.path("GOENV", default=f"{user.folders.config}/go/env")
+    config = user.folders.config
+    if sys.platform == "darwin":
+        config = f"{user.folders.home}/Library/Application Support"
+    file = user.path("GOENV", default=f"{config}/go/env")
     is_used = user.is_safe(file) and user.variable("GOENV") != "off"
     # Left to choose its toolchain, go may download one and run it.
     variables = {**given, "GOENV": system_path(file) if is_used else "off", "GOTOOLCHAIN": "local"}
