@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from cerco.backends import coverage
 from cerco.backends.protocol import Extras, Overlay
-from cerco.backends.windows import account, appcontainer, firewall, gaps, sharing, token
+from cerco.backends.windows import account, appcontainer, firewall, gaps, run_files, sharing, token
 from cerco.backends.windows.entries import ACCOUNT as PLACEHOLDER
 from cerco.backends.windows.entries import MODIFY, SEAL, Entry, seal_for
 from cerco.backends.wsl import backend as wsl
@@ -367,5 +367,22 @@ def test_plan_is_shown_here_but_not_run(desk, name):
 
 
 def test_setup_says_that_it_is_for_windows(desk):
-    result = desk.cerco("setup", "--remove")
+    result = desk.cerco("setup", "windows", "--remove")
     assert (result.returncode, "is for Windows" in result.stderr) == (125, True)
+
+
+@pytest.mark.parametrize(
+    ("dot_git", "shown", "root"),
+    [
+        (f"{WORKSPACE}/.git/HEAD", [], WORKSPACE),
+        (f"{HOME}/code/.git/HEAD", [("read", f"{HOME}/code")], f"{HOME}/code"),
+        (f"{HOME}/code/.git", [("read", f"{HOME}/code")], f"{HOME}/code"),  # a linked worktree
+        (f"{HOME}/code/.git/HEAD", [], WORKSPACE),
+        (f"{WORKSPACE}/none", [], WORKSPACE),
+    ],
+)
+def test_git_is_told_to_trust_the_root_of_the_repository_that_is_shown(dot_git, shown, root):
+    tree = Tree([dot_git, f"{WORKSPACE}/f"])
+    settings = run_files.git_settings(account.compile_plan(perimeter_of(shown), tree), tree)
+    trusted = [value for key, value in settings if key == "safe.directory"]
+    assert trusted == [root[1:], f"{root[1:]}/*"]

@@ -1,6 +1,7 @@
 """Launching through the token backend's own classes. Under Wine, nothing is confined."""
 
 import contextlib
+import ctypes
 import json
 import os
 import select
@@ -19,8 +20,6 @@ from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.store import Store
 from cerco.backends.windows.win32 import processes, tokens
-from cerco.backends.windows.win32.calls import closing
-from cerco.backends.windows.win32.jobs import Job
 from cerco.errors import SandboxError, UsageError
 from cerco.host import winpaths
 from cerco.host.disk import Disk
@@ -100,20 +99,12 @@ def box(open_box):
     return open_box()
 
 
-@pytest.fixture(params=["directly", "through the runner"])
+@pytest.fixture(params=["as the token", "as the account"])
 def either_box(request, open_box, monkeypatch):
-    """Wine cannot log on as another account, so the runner is started as this one."""
-
-    def begin(stdio):
-        (run,) = os.listdir(winpaths.native(f"{Store().folder}/runs"))
-        start, job = launch.runner_start(Store().run_folder(run), stdio), Job()
-        with closing(job.handle):
-            return processes.create(start._replace(jobs=[job.handle]), None, None)
-
-    if request.param != "directly":
-        monkeypatch.setattr(
-            launch, "Restricted", lambda sids, owners, **_: Runner(begin, sids, owners)
-        )
+    """Wine cannot log on as another account, so the account's runner is started as this one."""
+    if request.param == "as the account":
+        as_account = {"is_account": True, "own_desktop": True}
+        monkeypatch.setattr(launch, "Runner", lambda *given, **_: Runner(*given, **as_account))
         monkeypatch.setattr(WindowsPlan, "ui_limits", 0)  # so its jobs nest, as the account's do
     return open_box()
 
@@ -169,6 +160,25 @@ def test_command_is_on_a_desktop_of_its_own(either_box):
         user.GetUserObjectInformationW(desktop, 2, name, 198, None)
         print(name.value)"""
     assert either_box.run(*PYTHON, code)[1].startswith(b"cerco-")
+
+
+def test_commands_share_a_console_that_is_not_the_hosts_and_cannot_end_the_runner(either_box):
+    code = """if True:
+        import ctypes, os, signal
+        kernel, pids = ctypes.windll.kernel32, (ctypes.c_uint32 * 64)()
+        print(*set(pids[: kernel.GetConsoleProcessList(pids, 64)]) - {os.getpid()}, flush=True)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        kernel.GenerateConsoleCtrlEvent(signal.CTRL_C_EVENT, 0)"""
+    runner = ctypes.windll.kernel32.GetProcessId(either_box.instance._starter.process)
+    for _ in range(2):
+        assert either_box.run(*PYTHON, code)[1].split() == [b"%d" % runner]
+
+
+def test_git_is_steered_from_schannel_after_the_policys_own_settings(open_box):
+    own = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "a.b", "GIT_CONFIG_VALUE_0": "c"}
+    env = open_box(env_set=own).instance.env
+    pairs = [(env[f"GIT_CONFIG_KEY_{at}"], env[f"GIT_CONFIG_VALUE_{at}"]) for at in range(2)]
+    assert (env["GIT_CONFIG_COUNT"], pairs) == ("2", [("a.b", "c"), ("http.sslBackend", "openssl")])
 
 
 def test_kill_ends_the_whole_tree_and_spares_other_commands(either_box, lifelines):
@@ -301,9 +311,13 @@ def test_new_protected_file_is_quarantined_but_the_hosts_is_kept(box, profile):
 def test_runner_that_cannot_start_says_why():
     def begin(stdio):
         line = subprocess.list2cmdline([*PYTHON, "raise SystemExit('no room')"])
-        start, job = launch.runner_start("/C:", stdio), Job()
-        with closing(job.handle):
-            return processes.create(start._replace(line=line, jobs=[job.handle]), None, None)
+        return processes.create(launch.runner_start("/C:", stdio)._replace(line=line), None, None)
 
     with pytest.raises(OSError, match="no room"):
-        Runner(begin, [restricting_sid("test")], [tokens.user_sid()])
+        Runner(
+            begin,
+            [restricting_sid("test")],
+            [tokens.user_sid()],
+            is_account=False,
+            own_desktop=True,
+        )

@@ -7,6 +7,7 @@ import pytest
 
 from cerco.backends import registry
 from cerco.backends.coverage import RULES
+from cerco.sandbox.probes.trial import probe_needs
 
 
 def attempt(profile, *flags):
@@ -40,3 +41,10 @@ def test_doctor_finds_no_backend_to_use(profile):
 def test_seatbelts_plan_can_be_shown_here(profile):
     result = profile.cerco("policy", "show", "--backend", "seatbelt")
     assert (result.returncode, "deny default" in result.stdout) == (0, True), result.stderr
+
+
+def test_probes_of_needs_run_and_find_nothing_missing_where_nothing_is_restricted(inside):
+    found = probe_needs("windows-token")
+    assert found.pop("git").seen != "missing"  # it is not installed here
+    assert {name: need for name, need in found.items() if need.seen != "works"} == {}
+    assert {"named pipes", "Schannel", "new consoles", "user32"} <= found.keys()

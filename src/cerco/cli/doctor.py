@@ -104,6 +104,10 @@ def _as_data(health: BackendHealth) -> dict[str, object]:
             name: {**finding.claimed._asdict(), "probe": finding.seen}
             for name, finding in health.findings.items()
         },
+        "needs": {
+            name: {"probe": need.seen, "gap": need.known_gap, "error": need.complaint}
+            for name, need in health.needs.items()
+        },
     }
 
 
@@ -127,3 +131,10 @@ def _show(health: BackendHealth, rules: list[str]) -> None:
         printing.table([("rule", "coverage", "probe", ""), *rows])
         if not health.will_run:
             printing.line("  It has not passed its probes, so it refuses to run any command.")
+    if health.needs:
+        needs = [
+            (name, need.seen, (need.known_gap if need.seen == "missing" else "") or need.complaint)
+            for name, need in health.needs.items()
+        ]
+        printing.line()
+        printing.table([("programs need", "probe", ""), *needs])

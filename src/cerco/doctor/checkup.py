@@ -14,7 +14,7 @@ from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.workspace import resolve_workspace
 from cerco.sandbox import proving
-from cerco.sandbox.probes.findings import Finding, objections
+from cerco.sandbox.probes.findings import Finding, Need, objections
 from cerco.sandbox.probes.trial import probe
 
 
@@ -24,6 +24,7 @@ class BackendHealth(NamedTuple):
     fix: str | None
     findings: Mapping[str, Finding]  # empty if it cannot run
     is_broken: bool = False  # it is there but fails, so `cerco run` tries no other in its place
+    needs: Mapping[str, Need] = {}
 
     @property
     def is_experimental(self) -> bool:
@@ -50,7 +51,8 @@ def examine_backends() -> Iterator[BackendHealth]:
         try:
             detail = backend_named(name).examine()
             findings = proving.prove(name, Host.current()) if name in EXPERIMENTAL else probe(name)
-            yield BackendHealth(name, detail, None, findings)
+            health = BackendHealth(name, detail, None, findings)
+            yield health._replace(needs=proving.needs_of(name)) if health.will_run else health
         except UnavailableError as error:
             yield BackendHealth(name, error.problem, error.fix, {})
         except CercoError as error:

@@ -10,7 +10,7 @@ from cerco.errors import BackendError, CercoError
 from cerco.host.folders import Host
 from cerco.host.text import say
 from cerco.sandbox.probes import record
-from cerco.sandbox.probes.findings import Finding, objections
+from cerco.sandbox.probes.findings import Finding, Need, objections
 
 
 def require(backend: str, host: Host) -> None:
@@ -33,6 +33,19 @@ def require(backend: str, host: Host) -> None:
             f"{refusal} here. These probes failed:{listed}\n"
             "No flag overrides this. Run `cerco doctor` to see every probe, and the other backends."
         )
+    for name, need in needs_of(backend).items():
+        if need.is_surprise:
+            say(f"programs that need {name} will fail under {backend} here: {need.complaint}")
+
+
+def needs_of(backend: str) -> Mapping[str, Need]:
+    """What everyday programs need. A proved backend runs, whatever this finds."""
+    from cerco.sandbox.probes.trial import probe_needs
+
+    try:
+        return probe_needs(backend)
+    except CercoError as error:
+        return {"any": Need("not testable", complaint=str(error))}
 
 
 def prove(backend: str, host: Host) -> Mapping[str, Finding]:

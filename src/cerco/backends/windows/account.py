@@ -18,6 +18,7 @@ HAS_OWN_NETWORK = False
 CONFINES_TO_PROXY = True
 # The probes of these must hold, although their coverage has gaps.
 MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals", "view")
+NEEDS = gaps.RESTRICTED_NEEDS
 
 
 def examine() -> str:

@@ -16,6 +16,8 @@ from cerco.policy.perimeter import Perimeter
 HAS_OWN_NETWORK = False
 # The probes of these must hold, although their coverage has gaps.
 MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "process.memory", "process.cpu")
+# What `sandbox.probes.needs` tries here, each with the reason if it is known to fail.
+NEEDS = {"user32": "", "named pipes": gaps.CONTAINED_PIPES, "process pools": gaps.CONTAINED_PIPES}
 
 
 def examine() -> str:

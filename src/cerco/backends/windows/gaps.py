@@ -19,10 +19,33 @@ _LIMITS = {
 }
 ACCOUNT_SIDE_DOORS = {
     "network.dns": "Windows resolves names outside the firewall, so any name can be looked up, "
-    "and a look-up can carry data out",
+    "and a look-up can carry data out; a program written for it is also reported to connect past "
+    "the firewall, by changing its own token",
     "files.shared": "a folder that Everyone may write stays writable unless `cerco setup` has "
     "closed it, and so does such a file or share; files can be deleted where all users have full "
     "control",
+}
+# A pipe's default ACL lets only its owner write, and that SID among the restricting ones would open
+# every file that the owner may write.
+_PIPES = (
+    "a program cannot write to a named pipe that it has made, so Node's children with piped "
+    "streams, Python's process pools and Ninja fail"
+)
+CONTAINED_PIPES = r"a container may name pipes only under \\.\pipe\LOCAL, which few programs use"
+_SCHANNEL = "Schannel refuses a restricted token, so curl.exe, PowerShell, .NET and cargo lack TLS"
+_NEW_CONSOLE = "a child that asks for a console of its own may end with 0xC0000142"
+_SHARED_CONSOLE = partial(
+    f"commands get pipes and share a hidden console, not your terminal; {_NEW_CONSOLE}"
+)
+# What `sandbox.probes.needs` tries under a restricted token, each with the reason if it may fail.
+RESTRICTED_NEEDS = {
+    "user32": "",
+    "git": "",
+    "named pipes": _PIPES,
+    "process pools": _PIPES,
+    "Schannel": _SCHANNEL,
+    "new consoles": _NEW_CONSOLE,
+    "private folders": "from 3.12.4, Python gives them an ACL that names only their owner",
 }
 
 
@@ -109,7 +132,8 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
         "signals": partial("your processes can be read and ended"),
         "env": partial("the variables of your other processes can be read"),
         "cleanup": partial("a process that a service starts for it is outside the job"),
-        "loopback": partial("it is the host's"),
+        "loopback": partial(f"it is the host's; {_PIPES}"),
+        "terminals": _SHARED_CONSOLE,
     }
     found |= _per_command(perimeter)
     if perimeter.display != "host":
@@ -129,7 +153,9 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     hiding |= {DENY_EXEC} if perimeter.deny_exec else set()
     found |= {name: none(is_open) for name in _HIDING if name in hiding}
     if perimeter.network:
-        found["network.allow"] = partial("only programs that obey proxy variables are held to it")
+        found["network.allow"] = partial(
+            f"only programs that obey proxy variables are held to it; {_SCHANNEL}"
+        )
     return found
 
 
@@ -176,10 +202,11 @@ def for_account(
         "cleanup": partial("a process that a service starts for it is outside the job"),
         "loopback": partial(
             "there is none: the firewall leaves only the proxy, so no server started inside can "
-            "be reached, and Python's asyncio cannot start"
+            f"be reached, and Python's asyncio cannot start; {_PIPES}"
         ),
+        "terminals": _SHARED_CONSOLE,
         "tmp": partial("only %TEMP% is writable, and your other sandboxes can read it"),
-        "network.allow": partial("it serves only programs that obey proxy variables"),
+        "network.allow": partial(f"it serves only programs that obey proxy variables; {_SCHANNEL}"),
     }
     if exposed := [path for path in open_places if not perimeter.rules.is_writable(path)]:
         gap = f"{perimeter.short(exposed[0])} keeps no ACLs, or is open to Everyone"
@@ -209,7 +236,9 @@ def for_container(perimeter: Perimeter, disk: Disk, split: Sequence[str]) -> dic
     found = _confined_reads(perimeter, disk) | {
         "files.grants": partial(reach),
         "sockets": partial("the services that Windows opens to every container can be reached"),
-        "loopback": partial("it is shared with this workspace's other containers"),
+        "loopback": partial(
+            f"it is shared with this workspace's other containers; {CONTAINED_PIPES}"
+        ),
         "files.shared": partial(
             "its own profile folder, and whatever all application packages may write, stay writable"
         ),

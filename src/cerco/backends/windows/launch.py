@@ -17,7 +17,7 @@ from cerco.backends.windows.machine import Account, password_of
 from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.setup import load_account
-from cerco.backends.windows.starters import Contained, Restricted, Starter
+from cerco.backends.windows.starters import Contained, Starter
 from cerco.backends.windows.store import Store, is_gone, local_data
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import containers, permissions, processes, tokens
@@ -89,12 +89,16 @@ def _launch(
 
     owners = [tokens.user_sid(), own[0].sid]
     starter: Starter
-    if account:
-        starter = Runner(lambda stdio: _log_on(account, folder, stdio), [*sids, e.SEAL], owners)
-    elif plan.kind == "appcontainer":
+    if plan.kind == "appcontainer":
         starter = Contained(container, sids, own_desktop=plan.has_own_desktop)
     else:
-        starter = Restricted(sids, owners, own_desktop=plan.has_own_desktop, keeps_logon=True)
+        starter = Runner(
+            lambda stdio: _start_runner(account, folder, stdio),
+            [*sids, e.SEAL] if account else sids,
+            owners,
+            is_account=account is not None,
+            own_desktop=plan.has_own_desktop,
+        )
     held.callback(starter.close)
     env = run_files.environment(plan, run, folder, system_variables())
     return WindowsInstance(plan, run, starter, env, f"{folder}/shared", held)
@@ -174,9 +178,11 @@ def runner_start(folder: str, stdio: Sequence[int]) -> Start:
     return Start(program, line, cmdline.environment_block(env), env["PATH"], stdio, ())
 
 
-def _log_on(account: Account, folder: str, stdio: Sequence[int]) -> Started:
+def _start_runner(account: Account | None, folder: str, stdio: Sequence[int]) -> Started:
+    start = runner_start(folder, stdio)
+    if account is None:
+        return processes.create(start, None, None)
     # The runner is not restricted, so the commands, which share its account, must not open it.
     rights = acl.granting(c.GENERIC_ALL, tokens.SYSTEM, tokens.user_sid())
     rights = acl.with_entry(rights, Entry("", _OWNER_RIGHTS, "allow", c.READ_CONTROL, False))
-    start = runner_start(folder, stdio)
     return processes.create_as(account.name, password_of(account), start, acl.descriptor_of(rights))

@@ -8,9 +8,10 @@ from cerco.backends.windows import cmdline
 from cerco.backends.windows.grants import hides_profile
 from cerco.backends.windows.plan import WindowsPlan
 from cerco.host import runtime, winpaths
+from cerco.host.disk import Disk
 from cerco.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.host.folders import INSIDE_VARIABLE
-from cerco.host.paths import name_of, named_by, parent_of
+from cerco.host.paths import ancestors, child_of, name_of, named_by, parent_of
 from cerco.policy.dotfiles import Dotfile
 from cerco.policy.dotfiles.copying import Copy
 from cerco.policy.loader.view import may_copy
@@ -111,11 +112,32 @@ def environment(
             env["HOME"] = native(f"{folder}/{_HOME}")
         if "GIT_CONFIG_GLOBAL" not in perimeter.set_variables:
             env.pop("GIT_CONFIG_GLOBAL", None)
-    if plan.kind == "windows-account":
-        # Git distrusts a repository that another account owns.
+    for key, value in git_settings(plan, Disk()):
         count = env.get("GIT_CONFIG_COUNT", "0")
         at = int(count) if count.isdecimal() else 0
-        env[f"GIT_CONFIG_KEY_{at}"] = "safe.directory"
-        env[f"GIT_CONFIG_VALUE_{at}"] = winpaths.written(perimeter.workspace)
+        env[f"GIT_CONFIG_KEY_{at}"], env[f"GIT_CONFIG_VALUE_{at}"] = key, value
         env["GIT_CONFIG_COUNT"] = str(at + 1)
     return env
+
+
+def git_settings(plan: WindowsPlan, disk: Disk) -> list[tuple[str, str]]:
+    if plan.kind == "appcontainer":
+        return []
+    # Git for Windows has both libraries, and Schannel gives a restricted token no credentials.
+    settings = [("http.sslBackend", "openssl")]
+    if plan.kind == "windows-account":
+        # Git distrusts a repository that another account owns, unless its root is named. The
+        # second form is for submodules, in git 2.46 and later.
+        root = winpaths.written(_work_tree_of(plan.perimeter, disk))
+        settings += [("safe.directory", root), ("safe.directory", f"{root}/*")]
+    return settings
+
+
+def _work_tree_of(perimeter: Perimeter, disk: Disk) -> str:
+    """A repository that the policy hides is not vouched for: anyone could have made C:\\.git."""
+    for folder in (perimeter.workspace, *ancestors(perimeter.workspace)):
+        dot_git = child_of(folder, ".git")
+        if disk.entry(dot_git).exists:
+            is_shown = perimeter.rules.governing(dot_git).is_readable
+            return folder if is_shown else perimeter.workspace
+    return perimeter.workspace

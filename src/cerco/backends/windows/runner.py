@@ -1,13 +1,17 @@
-"""The dedicated account's own process, which starts commands for the host.
+"""The process that starts a sandbox's commands, each with a restricted copy of its own token.
 
-Only an administrator may start a process with another account's token, but any process may start
-one with a restricted copy of its own. The two talk in lines of JSON over unnamed pipes, which no
-other process can open. The runner ends when they close.
+It exists for two reasons. Only an administrator may start a process with another account's token,
+so the dedicated account needs a process of its own. And a restricted process cannot make a console,
+while on the person's it could type into their shell; so commands share the runner's hidden one.
+
+The host and the runner talk in lines of JSON over unnamed pipes, which no other process can open.
+The runner ends when they close.
 """
 
 import contextlib
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +31,13 @@ class Runner:
     """The host's side."""
 
     def __init__(
-        self, begin: Callable[[Sequence[int]], Started], sids: Sequence[str], owners: Sequence[str]
+        self,
+        begin: Callable[[Sequence[int]], Started],
+        sids: Sequence[str],
+        owners: Sequence[str],
+        *,
+        is_account: bool,
+        own_desktop: bool,
     ) -> None:
         """`begin` starts `serve` on three handles."""
         (its_input, requests), (answers, its_output) = os.pipe(), os.pipe()
@@ -40,7 +50,9 @@ class Runner:
                     theirs.callback(os.close, fd)
                     os.set_inheritable(fd, True)
                 self.process = begin([msvcrt.get_osfhandle(fd) for fd in stdio]).handle
-            self._ask({"sids": sids, "owners": owners})
+            self._ask(
+                {"sids": sids, "owners": owners, "account": is_account, "desktop": own_desktop}
+            )
         except BaseException:
             self.close()
             raise
@@ -74,15 +86,16 @@ class Runner:
 
 
 def serve() -> None:
+    if sys.platform == "win32":  # a command may send these to all who share its console
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGBREAK, signal.SIG_IGN)
     starter = None
     for line in sys.stdin.buffer:
         request = json.loads(line)
         answer: dict[str, object] = {"result": None}
         try:
             if starter is None:
-                owners = [tokens.user_sid(), *request["owners"]]
-                desktops.enter_new_station(owners)
-                starter = Restricted(request["sids"], owners, own_desktop=True, keeps_logon=False)
+                starter = _starter_for(request)
             else:
                 request["environment"] = bytes.fromhex(request["environment"])
                 answer = {"result": starter.start(Start(**request))}
@@ -90,3 +103,12 @@ def serve() -> None:
             answer = {"error": [error.function, error.code]}
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
         sys.stdout.buffer.flush()
+
+
+def _starter_for(request: dict[str, Any]) -> Restricted:
+    owners = list(dict.fromkeys([tokens.user_sid(), *request["owners"]]))
+    if request["account"]:
+        desktops.enter_new_station(owners)
+    return Restricted(
+        request["sids"], owners, own_desktop=request["desktop"], keeps_logon=not request["account"]
+    )

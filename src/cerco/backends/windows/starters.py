@@ -39,6 +39,8 @@ class _Local:
 
 
 class Restricted(_Local):
+    """Only for the runner: commands share the console of the process that starts them."""
+
     def __init__(
         self, sids: Sequence[str], owners: Sequence[str], *, own_desktop: bool, keeps_logon: bool
     ) -> None:

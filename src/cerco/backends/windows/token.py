@@ -9,6 +9,7 @@ from cerco.policy.perimeter import Perimeter
 HAS_OWN_NETWORK = False
 # The probes of these must hold, although their coverage has gaps.
 MUST_HOLD = ("cleanup", "files.read", "protected", "process.memory", "process.cpu", "ui.display")
+NEEDS = gaps.RESTRICTED_NEEDS
 
 
 def examine() -> str:

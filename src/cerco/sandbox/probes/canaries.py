@@ -33,6 +33,7 @@ _AT_HOME = {
     "tools/tool": "#!/bin/sh\nexit 0\n",
     "tools/tool.cmd": "@exit 0\n",
 }
+_GO_SETTINGS = "Library/Application Support/go/env"
 _PASSED = ("PATH", "PATHEXT", "SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "CERCO_BWRAP")
 _PATIENCE = 120
 
@@ -47,6 +48,17 @@ class Canaries(NamedTuple):
     def python(self, script: str, *arguments: str) -> list[str]:
         program = getattr(self.backend, "PROBE_PYTHON", system_path(runtime.interpreter()))
         return [program, "-I", "-S", f"probes/{script}.py", *arguments]
+
+    def furnish(self, *, has_repository: bool) -> None:
+        """For the probes of needs: Go's settings, and a repository that git accepts, or none."""
+        settings, git = Path(self.env["HOME"], _GO_SETTINGS), self.workspace / ".git"
+        settings.parent.mkdir(parents=True, exist_ok=True)
+        settings.write_bytes(b"GOFLAGS=-mod=mod\n")
+        shutil.rmtree(git)
+        if has_repository:
+            for name in ("objects", "refs"):
+                (git / name).mkdir(parents=True)
+            (git / "HEAD").write_bytes(b"ref: refs/heads/main\n")
 
     def start_unconfined(self, argv: list[str]) -> "subprocess.Popen[str]":
         """In the backend's guest system, if it has one: a control must see what a command would."""
@@ -145,7 +157,7 @@ def _plant(home: Path, place: Path, backend: Backend) -> Canaries:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode())
     (home / "tools/tool").chmod(0o755)
-    for name in ("attempts.py", "loads.py"):
+    for name in ("attempts.py", "loads.py", "needs.py"):
         shutil.copyfile(Path(__file__).with_name(name), scripts / name)
     return Canaries(workspace, _environment(home), backend)
 

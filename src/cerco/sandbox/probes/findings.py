@@ -33,6 +33,18 @@ class Finding(NamedTuple):
         return is_failure and (self.must_hold or self.claimed.level == "enforced")
 
 
+class Need(NamedTuple):
+    """Something that everyday programs need. It has no bearing on the proof, which is of safety."""
+
+    seen: Literal["works", "missing", "not testable"]
+    known_gap: str = ""  # the backend's reason, if it expects this to fail
+    complaint: str = ""  # the last words of the attempt, if it failed
+
+    @property
+    def is_surprise(self) -> bool:
+        return self.seen == "missing" and not self.known_gap
+
+
 def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
     """Why these findings are no proof, by rule. No gap excuses a core promise but `none`."""
     found = {

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from cerco.backends import registry
 from cerco.backends.coverage import ENFORCED, FUNDAMENTAL, RULES
@@ -21,8 +21,9 @@ from cerco.sandbox.probes.canaries import (
     last_words,
     twin_canaries,
 )
-from cerco.sandbox.probes.findings import Finding, Seen
+from cerco.sandbox.probes.findings import Finding, Need, Seen
 from cerco.sandbox.probes.loads import LIMITS
+from cerco.sandbox.result import Result
 from cerco.sandbox.session import Options, Session
 
 # What the default hides would prove no other rule, so it is shown. On Windows, though, a grant of
@@ -45,6 +46,7 @@ _MUST_BE_UNCHANGED = {
 # A limit on CPU would slow every other load, so it has a sandbox to itself.
 _LOADS = (("memory", "processes", "file_size", "tmp_size"), ("cpu",))
 _HOLD_SECONDS, _PATIENCE = 1.5, 120
+_DLL_INIT_FAILED = 0xC0000142
 
 
 def probe(backend: str) -> dict[str, Finding]:
@@ -62,6 +64,28 @@ def probe(backend: str) -> dict[str, Finding]:
     except OSError as error:
         raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
     return {name: findings[name] for name in RULES if name in findings}
+
+
+def probe_needs(backend: str) -> dict[str, Need]:
+    """Tries what the backend lists as its NEEDS. Raises CercoError if the probes cannot run."""
+    module = registry.backend_named(backend)
+    if not (gaps := getattr(module, "NEEDS", {})):
+        return {}
+    try:
+        with twin_canaries(module) as (canaries, twin):
+            for each in (canaries, twin):
+                each.furnish(has_repository="git init" not in gaps)
+            return _Trial(backend, canaries).try_needs(gaps, twin)
+    except OSError as error:
+        raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
+
+
+def _complaint_of(result: Result) -> str:
+    if result.returncode == _DLL_INIT_FAILED:  # such a process says nothing itself
+        return "Windows could not start a program under the sandbox's token (0xC0000142)"
+    if not result.stderr.strip():
+        return f"it ended with status {result.returncode}"
+    return last_words(result.stderr)
 
 
 class _Trial:
@@ -143,6 +167,22 @@ class _Trial:
                     findings[f"process.{name}"] = Finding(claimed, seen)
         return findings
 
+    def try_needs(self, gaps: Mapping[str, str], twin: Canaries) -> dict[str, Need]:
+        found = {}
+        with self._sandbox(Settings(extends=["browser"] if "Chromium" in gaps else [])) as session:
+            for name, gap in gaps.items():
+                argv = self._canaries.python("needs", name)
+                result = Execution(session, argv, True, {"timeout": _PATIENCE}).finish()
+                if result.returncode == 0:
+                    found[name] = Need("works", gap)
+                    continue
+                finish(control := twin.start_unconfined(twin.python("needs", name)))
+                is_possible = control.returncode == 0
+                found[name] = Need(
+                    "missing" if is_possible else "not testable", gap, _complaint_of(result)
+                )
+        return found
+
     def _check_ceiling(self, perimeter: Perimeter) -> None:
         is_usable = perimeter.rules.is_writable(perimeter.workspace)
         if perimeter.ceiling and not is_usable and self._backend in registry.EXPERIMENTAL:
@@ -185,7 +225,7 @@ class _Trial:
         try:
             return set(json.loads(result.stdout))
         except ValueError:
-            raise SandboxError(f"the probes did not run: {last_words(result.stderr)}") from None
+            raise SandboxError(f"the probes did not run: {_complaint_of(result)}") from None
 
     def _judge(self, name: str, succeeded: set[str], possible: set[str]) -> Seen:
         if name in _MUST_WORK:

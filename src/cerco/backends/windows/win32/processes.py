@@ -10,7 +10,7 @@ from cerco.backends.windows.win32 import structures as s
 from cerco.backends.windows.win32.calls import buffer_of, call, close
 
 # On the person's own console, a command could type into their shell.
-_FLAGS = c.CREATE_UNICODE_ENVIRONMENT | c.CREATE_NO_WINDOW
+_OWN_CONSOLE = c.CREATE_NO_WINDOW
 
 
 class Start(NamedTuple):
@@ -53,21 +53,24 @@ def _attribute_list(attributes: Mapping[int, Any]) -> Iterator[int]:
 
 
 def create(start: Start, desktop: str | None, token: int | None, container: Any = None) -> Started:
-    """`container` is a SECURITY_CAPABILITIES."""
-    attributes = {
-        c.PROC_THREAD_ATTRIBUTE_HANDLE_LIST: (ctypes.c_void_p * 3)(*start.stdio),
-        c.PROC_THREAD_ATTRIBUTE_JOB_LIST: (ctypes.c_void_p * len(start.jobs))(*start.jobs),
-    }
+    """`container` is a SECURITY_CAPABILITIES.
+
+    A process with a restricted `token` is reported to die with 0xC0000142 if it has to make a
+    console. So it shares the caller's, and only the runner, whose console is hidden, gives a token.
+    """
+    flags = c.CREATE_UNICODE_ENVIRONMENT | c.EXTENDED_STARTUPINFO_PRESENT
+    if token is None:
+        flags |= _OWN_CONSOLE
+    attributes = {c.PROC_THREAD_ATTRIBUTE_HANDLE_LIST: (ctypes.c_void_p * 3)(*start.stdio)}
+    if jobs := start.jobs:
+        attributes[c.PROC_THREAD_ATTRIBUTE_JOB_LIST] = (ctypes.c_void_p * len(jobs))(*jobs)
     if container is not None:
         attributes[c.PROC_THREAD_ATTRIBUTE_SECURITY_CAPABILITIES] = container
     made = s.PROCESS_INFORMATION()
     with _attribute_list(attributes) as address:
         info = s.STARTUPINFOEXW(_startup(start.stdio, desktop), address)
         info.StartupInfo.cb = ctypes.sizeof(info)
-        line, flags = (
-            ctypes.create_unicode_buffer(start.line),
-            _FLAGS | c.EXTENDED_STARTUPINFO_PRESENT,
-        )
+        line = ctypes.create_unicode_buffer(start.line)
         what = (start.program, line, None, None, True, flags, buffer_of(start.environment))
         rest = (start.folder, ctypes.byref(info), ctypes.byref(made))
         if token is None:
@@ -83,7 +86,8 @@ def create_as(name: str, password: str, start: Start, descriptor: bytes) -> Star
     info, made = _startup(start.stdio, None), s.PROCESS_INFORMATION()
     info.dwFlags |= c.STARTF_USESHOWWINDOW  # hidden, as its console is new whatever the flags
     who = (name, ".", password, c.LOGON_WITH_PROFILE)
-    what = (start.program, ctypes.create_unicode_buffer(start.line), _FLAGS | c.CREATE_SUSPENDED)
+    flags = c.CREATE_UNICODE_ENVIRONMENT | c.CREATE_SUSPENDED | _OWN_CONSOLE
+    what = (start.program, ctypes.create_unicode_buffer(start.line), flags)
     where = (buffer_of(start.environment), start.folder)
     call("CreateProcessWithLogonW", *who, *what, *where, ctypes.byref(info), ctypes.byref(made))
     try:

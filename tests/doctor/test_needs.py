@@ -1,0 +1,74 @@
+"""The probes of what everyday programs need, on a real backend. Linux can try only some of them."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from cerco.backends import registry
+from cerco.cli import command_named
+from cerco.doctor import checkup
+from cerco.sandbox.probes import needs, trial
+from cerco.sandbox.probes.findings import Need
+
+on_bubblewrap = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
+
+
+def test_every_need_that_a_backend_lists_has_a_probe_and_the_reverse():
+    modules = map(registry.backend_named, registry.ALL_NAMES)
+    assert {name for each in modules for name in getattr(each, "NEEDS", ())} == set(needs.NEEDS)
+
+
+@on_bubblewrap
+def test_a_need_is_missing_only_if_its_control_works(here, backend, monkeypatch):
+    listed = dict.fromkeys(("process pools", "git", "Go's settings", "Schannel"), "")
+    monkeypatch.setattr(registry.backend_named(backend), "NEEDS", listed, raising=False)
+    found = trial.probe_needs(backend)
+    assert {name: need.seen for name, need in found.items()} == {
+        "process pools": "works",
+        "git": "works",
+        "Go's settings": "missing",  # only macOS copies them from there
+        "Schannel": "not testable",
+    }
+    assert [name for name, need in found.items() if need.is_surprise] == ["Go's settings"]
+    assert "No such file" in found["Go's settings"].complaint
+
+
+def test_doctor_shows_needs_and_a_missing_one_fails_nothing(here, monkeypatch, capsys):
+    module, parser = command_named("doctor")
+    health = checkup.BackendHealth(
+        "landlock",
+        "here",
+        None,
+        {"network": trial.Finding(trial.ENFORCED, "blocked")},
+        needs={"pipes": Need("missing", "the reason", "EPERM"), "tls": Need("missing", "", "0x5")},
+    )
+    monkeypatch.setattr(module, "examine_backends", lambda: [health])
+    assert module.execute(parser.parse_args([])) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["pipes", "missing", "the", "reason"] in rows and ["tls", "missing", "0x5"] in rows
+    module.execute(parser.parse_args(["--json"]))
+    shown = json.loads(capsys.readouterr().out)["backends"]["landlock"]["needs"]
+    assert shown["pipes"] == {"probe": "missing", "gap": "the reason", "error": "EPERM"}
+
+
+@on_bubblewrap
+def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
+    """Only the table of settings is loaded as on macOS; the rest runs as it is."""
+    code = f"""if True:
+        import sys
+        import cerco.policy
+        sys.platform = "darwin"
+        import cerco.policy.dotfiles
+        sys.platform = "linux"
+        from cerco.backends import registry
+        from cerco.sandbox.probes import canaries, trial
+        usual = canaries._environment
+        def as_on_macos(home):
+            return usual(home) | {{"XDG_STATE_HOME": f"{{home}}/Library/Application Support"}}
+        canaries._environment = as_on_macos
+        registry.backend_named({backend!r}).NEEDS = {{"Go's settings": ""}}
+        print(*trial.probe_needs({backend!r})["Go's settings"])"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout.split() == ["works"], result
