@@ -133,10 +133,11 @@ def test_a_bad_host_is_an_error_and_not_a_verdict(desk, args, fix):
 
 
 def test_withheld_variable_is_found_and_its_fix_works(desk):
-    desk.env["SERVICE_TOKEN"] = desk.canary
+    desk.env |= {"SERVICE_TOKEN": desk.canary, "SHLVL": "1"}
     decision = explain(desk, "env", "SERVICE_TOKEN")
     assert (decision["allowed"], desk.sh("echo $SERVICE_TOKEN").stdout) == (False, "\n")
     listed = desk.cerco("explain", "env").stdout
+    assert "SHLVL" not in listed
     assert ("SERVICE_TOKEN" in listed, "LANG" in listed, desk.canary in listed) == (
         True,
         False,

@@ -1,7 +1,9 @@
 """With no flag, a refusal is explained, and ordinary work is left in peace."""
 
 import json
+import re
 import socket
+import sys
 
 import pytest
 
@@ -182,6 +184,14 @@ def test_package_manager_fails_at_once_and_is_pointed_to_its_registry(here, back
     assert "E403" in result.stderr
     [denial] = [each for each in result.denials if each.target == "registry.example.test:443"]
     assert denial.suggestion.startswith("--registry npm")
+
+
+def test_pip_gives_up_after_one_retry(desk):
+    pytest.importorskip("pip")
+    pip = f"{sys.executable} -m pip --disable-pip-version-check"
+    script = f"{pip} download --index-url https://index.example.test/simple a-package"
+    said = desk.sh(script, "--read", sys.prefix).stderr
+    assert re.search(r"index.example.test:443 by \S+, 2 times .* --registry pip", said), said
 
 
 def test_refusal_is_in_the_log_while_the_command_runs(desk):

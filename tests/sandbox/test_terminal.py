@@ -64,6 +64,11 @@ def test_a_file_or_pipe_gets_every_byte(desk, on_terminal):
     assert {(desk.ws / name).read_text() for name in "ab"} == {f"a\x1b[1m{COPY}b-42\n"}
 
 
+def test_a_last_cat_inside_filters_a_pipeline(on_terminal):
+    script = "{run} -- sh -c {print} | cat | {run} --no-checkpoint -- cat"
+    assert "a\x1b[1mb-42" in on_terminal(script).expect("the-end")
+
+
 def test_two_streams_or_two_runs_cannot_make_one_sequence(on_terminal):
     halves = r"""'printf "\033]5"; printf "2;c;aGk=\007" >&2; printf "\033"'"""
     script = f"{{library}} {halves} 2>/dev/tty; {{run}} -- printf '\\033'; {{run}} -- echo ']52;'"

@@ -64,7 +64,8 @@ def _explain_variable(arguments: argparse.Namespace) -> int:
 
 def _list_withheld(arguments: argparse.Namespace) -> int:
     perimeter = inspect(arguments)[0]
-    names = [name for name in sorted(os.environ) if not _decide_variable(perimeter, name).allowed]
+    names = sorted(os.environ.keys() - {"_", "OLDPWD", "SHLVL"})  # each shell sets its own
+    names = [name for name in names if not _decide_variable(perimeter, name).allowed]
     if arguments.json:
         printing.as_json({"withheld": names})
     else:

@@ -43,6 +43,7 @@ function fish_prompt
     string join -- \n $lines
 end
 """
+_CMD = ("/k", "prompt", "[cerco]", "$P$G")
 _FILES = {"bash": {"bashrc": _BASHRC}, "zsh": {".zshenv": _ZSHENV, ".zshrc": _ZSHRC}}
 
 
@@ -57,8 +58,11 @@ def execute(arguments: argparse.Namespace) -> int:
     is_interactive = os.isatty(0) and os.isatty(2)
     if is_interactive:
         say("starting a confined shell; `exit` leaves it")
-    if not is_interactive or os.name == "nt":
+    if not is_interactive:
         return run([shell], options, arguments.report)
+    if os.name == "nt":
+        is_cmd = os.path.basename(shell).lower() == "cmd.exe"
+        return run([shell, *(_CMD if is_cmd else ())], options, arguments.report)
     files = {name: text.encode() for name, text in _FILES.get(_kind_of(shell), {}).items()}
     return run([shell], options._replace(files=files), arguments.report, _with_marked_prompt)
 

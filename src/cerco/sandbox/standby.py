@@ -24,13 +24,15 @@ if sys.platform != "linux":
 # Whatever names the sandbox itself, so that its own servers are reached as with no proxy at all.
 _OWN_NAMES = "localhost,127.0.0.1,::1,0.0.0.0,.localhost,127.0.0.0/8"
 _BACKLOG = 4096
+# These take a proxy's 403 for a passing fault, and would pause and retry for up to 12 seconds.
+_ONE_RETRY = dict.fromkeys(("PIP_RETRIES", "CARGO_NET_RETRY"), "1")
 
 
 def variables(port: int) -> dict[str, str]:
-    """They lead to a proxy at this port."""
+    """They lead to a proxy at this port, which refuses every host."""
     env = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{port}")
     env["no_proxy"] = f"{_OWN_NAMES},{os.uname().nodename}"
-    return env | {name.upper(): value for name, value in env.items()}
+    return env | {name.upper(): value for name, value in env.items()} | _ONE_RETRY
 
 
 class Standby:

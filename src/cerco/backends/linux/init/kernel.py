@@ -39,6 +39,7 @@ SECCOMP_MODE_FILTER = 2
 SECCOMP_SET_MODE_FILTER = 1
 SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
 SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 32
+SECCOMP_FILTER_FLAG_RESTART_BEFORE_RECV = 64
 LINUX_CAPABILITY_VERSION_3 = 0x20080522
 RLIMIT_FSIZE, RLIMIT_NPROC, RLIMIT_LOCKS = 1, 6, 10
 TIOCSCTTY = 0x540E
@@ -157,13 +158,16 @@ def load_listened_seccomp(program: bytes) -> int:
     """Returns the listener. Fails with EBUSY where there is one already."""
     number = {"x86_64": 317, "aarch64": 277}[posix.uname().machine]
     described = words(len(program) // 8) + bytes(_Pointer(program))
-    flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
-    try:
-        return libc("syscall", number, SECCOMP_SET_MODE_FILTER, flags, described)
-    except OSError:  # before Linux 5.19
-        return libc(
-            "syscall", number, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, described
-        )
+    listening = SECCOMP_FILTER_FLAG_NEW_LISTENER
+    # A signal could make a waiting call fail with EINTR. Linux 5.19 can prevent that once the
+    # listener has received the call, and kernels after 7.3 can also do so until then.
+    killable = listening | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+    for flags in (killable | SECCOMP_FILTER_FLAG_RESTART_BEFORE_RECV, killable):
+        try:
+            return libc("syscall", number, SECCOMP_SET_MODE_FILTER, flags, described)
+        except OSError:
+            continue
+    return libc("syscall", number, SECCOMP_SET_MODE_FILTER, listening, described)
 
 
 def drop_capabilities() -> None:
