@@ -33,7 +33,7 @@ def credential(env="TOKEN", host="svc.test", allow=None, header=None, username=N
     return Credential(env, parse_host_rule(host, "credentials", "test"), requests, header, username)
 
 
-def network(allow=("svc.test",), deny=(), hosts=(), credentials=()):
+def network(allow=("svc.test",), deny=(), hosts=(), credentials=(), relayed=()):
     return Network(
         allow=(
             *(parse_host_rule(each, "network.allow", "test") for each in allow),
@@ -42,6 +42,7 @@ def network(allow=("svc.test",), deny=(), hosts=(), credentials=()):
         deny=tuple(parse_host_rule(each, "network.deny", "test") for each in deny),
         hosts={name: ip_address(to) for name, to in dict(hosts).items()},
         credentials=tuple(credentials),
+        relayed=tuple(parse_endpoint(each, 443) for each in relayed),
     )
 
 

@@ -62,7 +62,7 @@ def test_the_users_mirror_is_allowed_and_its_login_is_not_passed_on(lab, tool):
     perimeter = load(lab, tool)
     assert hosts(perimeter) == ["mirror.test:8443"]
     told = str([perimeter.env, perimeter.cache_files])
-    assert "https://Mirror.test:8443/path" in told
+    assert ("http://mirror" if tool == "go" else "https://Mirror") + ".test:8443/path" in told
     assert lab.canary not in told
 
 
@@ -191,6 +191,14 @@ def test_gos_lists_of_proxies_and_its_checksum_database_are_read(lab):
     perimeter = load(lab, "go")
     assert hosts(perimeter) == ["a.test:443", "b.test:80", "c.test:443"]
     assert perimeter.env["GONOSUMDB"] == "example.com/private"
+
+
+def test_go_leaves_the_tls_of_its_proxies_to_cerco_but_for_those_on_loopback(lab):
+    rest = "|http://b.test,https://localhost:8443,https://[::1],direct"
+    lab.env |= {"GOPROXY": f"a.test,https://c.test:8443/go/{rest}", "GOSUMDB": "off"}
+    perimeter = load(lab, "go")
+    assert perimeter.env["GOPROXY"] == f"http://a.test:443,http://c.test:8443/go/{rest}"
+    assert perimeter.network.relayed == (Endpoint("a.test", 443), Endpoint("c.test", 8443))
 
 
 def fetched_before(lab, index, downloads):

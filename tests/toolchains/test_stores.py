@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from servers import serving
 from toolchains import packages
 
 pytestmark = pytest.mark.toolchains
@@ -141,6 +142,27 @@ def set_up_go(shop):
     d.write(d.home / ".config/go/env", f"GOPROXY={shop.url_with_login}\nGOSUMDB=off\n")
     shop.on_host("go telemetry off")
     return "env $offline go mod download example.com/$name@v1.0.0"
+
+
+def test_go_gets_an_archive_from_a_host_that_stays_closed(shop):
+    d, routes = shop.desk, packages.go("new", "")
+    shop.need("go")
+    shop.trust_by_variable()
+    path = "/example.com/new/@v/v1.0.0.zip"
+    with (
+        serving(tls="store.test", routes={"/signed": routes[path]}) as store,
+        serving(tls="proxy.test", routes=routes) as proxy,
+    ):
+        signed = f"https://store.test:{store.port}/signed"
+        routes[path] = lambda handler: handler.send(b"", 302, Location=signed)
+        d.env |= {"GOPROXY": f"https://proxy.test:{proxy.port}", "GOSUMDB": "off"}
+        shop.on_host("go telemetry off")
+        hosts = 'hosts = { "proxy.test" = "127.0.0.1", "store.test" = "127.0.0.1" }'
+        policy = d.write(d.root / "policy.toml", f'[network]\nregistries = ["go"]\n{hosts}')
+        script = f"go mod download example.com/new@v1.0.0 && echo fetched; curl -sS {signed}"
+        result = d.sh(script, "--policy", str(policy))
+    assert (result.stdout, len(store.seen)) == ("fetched\n", 1), result.stderr
+    assert "--allow-host store.test" in result.stderr
 
 
 @pytest.mark.parametrize("gopath", [None, "go"])

@@ -91,6 +91,15 @@ class Dialler:
         wider = network._replace(allow=allow, ceiling=ceiling)
         return Dialler(wider, self._proxies, self._roots, self._resolve, self._connect)
 
+    def redirected_to(self, endpoint: Endpoint) -> Route:
+        """For the host to which a registry sends a download. It needs no rule if it has a public
+        name; denies and the ceiling hold."""
+        network = self.network
+        if isinstance(endpoint.host, str) and endpoint.host != "localhost":
+            network = network._replace(allow=(*network.allow, parse_host_rule(str(endpoint))))
+        wider = Dialler(network, self._proxies, self._roots, self._resolve, self._connect)
+        return wider.route(endpoint)
+
     def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> Route:
         """Raises RefusedError. A name that is not allowed is never looked up."""
         network, host = self.network, endpoint.host

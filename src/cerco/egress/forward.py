@@ -6,6 +6,7 @@ import time
 import h11
 
 from cerco.egress.messages import Headers, Peer, end_to_end, tokens_of, value_of, without
+from cerco.egress.redirects import Follower
 from cerco.egress.refusal import RefusedError
 from cerco.egress.stream import first_readable
 from cerco.egress.tunnel import copy, tunnel
@@ -25,13 +26,15 @@ class Exchange:
         self._is_reused = link.is_used
         self._upload: threading.Thread | None = None
         self._upload_error: Exception | None = None
-        self._is_sent = False
+        self._is_sent = self._is_redirected = False
 
-    def forward(self, target: bytes, headers: Headers) -> bool:
+    def forward(self, target: bytes, headers: Headers, follower: Follower | None = None) -> bool:
         """Whether both connections can take another request."""
         try:
             self._send_request(target, headers)
             response = self._read_response()
+            if follower:
+                response = self._follow(response, follower)
             try:
                 if isinstance(response, h11.InformationalResponse):
                     self._switch(response)
@@ -60,6 +63,16 @@ class Exchange:
             self._upload = upload
         else:
             self._send_body()
+
+    def _follow(self, response: _Answer, follower: Follower) -> _Answer:
+        while isinstance(response, h11.Response) and (hop := follower.next_request(response)):
+            link, request = hop
+            self._server = Peer(h11.CLIENT, link.stream)
+            self._is_reused, self._is_redirected = False, True
+            self._pass_on(request)
+            self._pass_on(h11.EndOfMessage())
+            response = self._read_response()
+        return response
 
     def _allowed_upgrade(self) -> bytes | None:
         """None for a protocol that could carry further requests unjudged, such as HTTP/2."""
@@ -149,6 +162,8 @@ class Exchange:
         # chunks, the last chunk would vouch for it.
         ends_with_tls = not is_framed and not self._client.stream.is_plain
         is_kept = _keeps_alive(self._request) and _keeps_alive(response) and not ends_with_tls
+        if self._is_redirected:
+            is_kept = False  # the link now leads to a host that the client may not use
         if not is_kept:
             headers.append((b"Connection", b"close"))
         reason = mask.whole(response.reason) if mask else response.reason

@@ -12,6 +12,7 @@ from cerco.egress.dialler import Route
 from cerco.egress.forward import Exchange
 from cerco.egress.messages import Headers, Peer, end_to_end, value_of
 from cerco.egress.name_checks import check_name
+from cerco.egress.redirects import Follower, is_download
 from cerco.egress.refusal import RefusedError, blocked
 from cerco.egress.services import PROXY_USER, Services
 from cerco.egress.stream import Stream, first_readable
@@ -89,10 +90,15 @@ class WebServer:
             target = f"http://{route.endpoint}{'' if target == '*' else target}"
             headers = [*headers, *route.proxy.headers]
         exchange = Exchange(client, request, link, mask, self._services.patience.idle)
-        return exchange.forward(target.encode(), headers)
+        follower = None
+        if route.endpoint in self._network.relayed and is_download(request, target):
+            follower = Follower(self._services.dialler, self._upstream)
+        return exchange.forward(target.encode(), headers, follower)
 
     def _destination(self, target: str) -> _Destination:
         fixed, is_secure = self._fixed, not self._client.is_plain
+        if fixed and fixed.endpoint in self._network.relayed:
+            is_secure = True
         if fixed and (target.startswith("/") or target == "*"):
             return _Destination(fixed, target, is_secure)
         try:
@@ -106,7 +112,7 @@ class WebServer:
             named = bracketed(endpoint.host).encode()
             check_name(self._network, fixed.endpoint, named, "URL's host")
             return _Destination(fixed, path, is_secure)
-        is_secure = url.scheme == "https"
+        is_secure = url.scheme == "https" or endpoint in self._network.relayed
         return _Destination(self._upstream.route(endpoint, is_secure=is_secure), path, is_secure)
 
     def _judge(

@@ -79,6 +79,9 @@ class Network(NamedTuple):
     source: str = ""  # of a ceiling, its file
     # If set, the JVM inside trusts these certificates, as PEM, and those that the host does.
     java_roots: tuple[bytes, ...] | None = None
+    # Go's module proxies. Go speaks plain HTTP for these, and the proxy adds the TLS, so that it
+    # can follow their redirects itself: see `egress.redirects`.
+    relayed: tuple[Endpoint, ...] = ()
 
     def fixed_addresses(self, host: HostName) -> tuple[Address, ...]:
         """Where a host leads without a look-up; nothing if it needs one."""

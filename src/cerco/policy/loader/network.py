@@ -34,7 +34,8 @@ def with_network(
 
         registry = find_registry(name, perimeter, sources, host, disk)
         found = (_rule(text, "network.registries", source) for text in registry.hosts)
-        network = network._replace(allow=(*network.allow, *found))
+        relayed = (*network.relayed, *registry.relayed)
+        network = network._replace(allow=(*network.allow, *found), relayed=relayed)
         if registry.java_roots is not None:
             network = network._replace(java_roots=registry.java_roots)
         perimeter = _with_settings(perimeter, registry, by_hand)

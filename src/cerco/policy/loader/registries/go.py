@@ -2,8 +2,10 @@
 
 import re
 import sys
+from urllib.parse import urlsplit
 
 from cerco.host.paths import system_path
+from cerco.policy.addresses import Endpoint, parse_endpoint
 from cerco.policy.dotfiles.secrets import without_login
 from cerco.policy.loader.registries.registry import Registry, hosts_of
 from cerco.policy.loader.registries.user import User
@@ -18,12 +20,31 @@ def find(user: User) -> Registry:
     if settings["GOPROXY"] != "off":
         urls.append(_with_scheme(url or name.partition("+")[0]))
     packages = user.inside("GOPATH", default=f"{user.folders.home}/go") + "/pkg"
+    env = {name: without_login(value) for name, value in settings.items() if value}
+    relayed: list[Endpoint] = []
+    if "GOPROXY" in env:
+        env["GOPROXY"] = re.sub("[^,|]+", lambda entry: _relay(entry[0], relayed), env["GOPROXY"])
     return Registry(
         hosts_of(urls),
-        {name: without_login(value) for name, value in settings.items() if value},
+        env,
         cache_variables={"GOPATH": "go", "GOMODCACHE": "go/pkg/mod"},
         folders=[packages, user.inside("GOMODCACHE", default=f"{packages}/mod")],
+        relayed=relayed,
     )
+
+
+def _relay(entry: str, relayed: list[Endpoint]) -> str:
+    """The URL by which go asks Cerco's proxy to add the TLS. Its host is added to `relayed`."""
+    url = _with_scheme(entry.strip())
+    if not url.startswith("https://") or not (hosts := hosts_of([url])):
+        return entry
+    endpoint = parse_endpoint(hosts[0], 443)
+    host = endpoint.host
+    is_local = host == "localhost" if isinstance(host, str) else host.is_loopback
+    if is_local:  # go uses no proxy for those
+        return entry
+    relayed.append(endpoint)
+    return f"http://{endpoint}{urlsplit(url).path}"
 
 
 def _settings(user: User) -> dict[str, str]:

@@ -17,6 +17,7 @@ class Registry(NamedTuple):
     cache_files: Mapping[str, bytes] = {}
     folders: Sequence[str] = ()
     java_roots: tuple[bytes, ...] | None = None
+    relayed: Sequence[Endpoint] = ()  # for `Network.relayed`
 
 
 def hosts_of(urls: Iterable[str]) -> list[str]:
