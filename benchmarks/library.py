@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from timing import Scoreboard, medians, scratch_home
-
 import cerco
+from timing import Scoreboard, medians, scratch_home
 
 
 def reading(board, workspace, backend, rounds):
