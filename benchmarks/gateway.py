@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import statistics
 import subprocess
 import time
+from pathlib import Path
 
 import cerco
-from timing import CERCO
+from timing import CERCO, descendants
 
 SESSIONS = 200
 SECONDS = 5
@@ -58,19 +60,19 @@ def gateway(board, home):
         try:
             port = int(re.search(r"127.0.0.1:(\d+)", server.stderr.readline())[1])
             print("Gateway")
-            asyncio.run(measure(board, home, port, [token.strip() for token in tokens]))
+            asyncio.run(measure(board, home, server.pid, port, [token.strip() for token in tokens]))
         finally:
             server.terminate()
 
 
-async def measure(board, home, port, tokens):
+async def measure(board, home, pid, port, tokens):
     with contextlib.ExitStack() as stack:
         clients = [await Client.with_session(port, tokens[n % 2]) for n in range(SESSIONS)]
         for client in clients:
             stack.callback(client.writer.close)
         await added_time(board, home, clients[0])
         await file_calls(board, clients[0])
-        await crowd(board, clients)
+        await crowd(board, clients, pid)
 
 
 async def added_time(board, home, client):
@@ -102,7 +104,22 @@ async def file_calls(board, client):
         board.row(f"a whole {tool} call", f"{statistics.median(waits) * 1000:9.2f} ms", 0)
 
 
-async def crowd(board, clients):
+def processor_seconds(gateway):
+    """So far: of the gateway, of its sandboxes with their finished commands, and of this client."""
+
+    def times(pid):
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:  # it has just ended, and now counts among its parent's children
+            return 0, 0
+        user, system, *children = (int(x) / os.sysconf("SC_CLK_TCK") for x in fields[11:15])
+        return user + system, sum(children)
+
+    own, children = times(gateway)
+    return own, children + sum(sum(times(pid)) for pid in descendants(gateway)), time.process_time()
+
+
+async def crowd(board, clients, pid):
     """Each session keeps its own ID under the same two names, and reads them back throughout."""
     mixed, waits = [], []
 
@@ -120,11 +137,16 @@ async def crowd(board, clients):
     start = time.perf_counter()
     await asyncio.gather(*map(settle, clients))
     board.row(f"starting {SESSIONS} sandboxes at once", f"{time.perf_counter() - start:9.2f} s", 0)
+    before = processor_seconds(pid)
     start = time.perf_counter()
     await asyncio.gather(*(work(client, start + SECONDS) for client in clients))
     rate = len(waits) / (time.perf_counter() - start)
     figures = f"{rate:9.0f} a second, median wait {statistics.median(waits) * 1000:.0f} ms"
     board.row(f"tool calls from {SESSIONS} sessions", figures, rate, least=400)
+    spent = zip(before, processor_seconds(pid), strict=True)
+    own, inside, client = ((then - first) / len(waits) * 1000 for first, then in spent)
+    figures = f"{own:9.2f} ms in the gateway, {inside:.2f} in sandboxes, {client:.2f} in the client"
+    board.row("processor time of each", figures, 0)
     board.row(
         "answers that were not their own", f"{len(mixed):9} of {len(waits)}", len(mixed), most=0
     )
