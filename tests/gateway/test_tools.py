@@ -3,6 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cerco.gateway.config.schemas import Schema
 from gateway.office import Visitor, denial
 
 SHOW = "import json, sys; print(json.dumps(sys.argv[1:]))"
@@ -32,6 +37,34 @@ def test_arguments_must_fit_the_schema(office):
     ):
         refused = user.post(f"/v1/sessions/{user.session}/tools/{tool}", arguments)
         assert denial(refused) == (422, "tool", "invalid_arguments"), arguments
+
+
+def schemas_of(inner):
+    """Keywords that the quick check knows, some that it does not, and any of them on any type."""
+    counts, names = st.integers(0, 2), st.sampled_from("ab")
+    keywords = {
+        **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), counts),
+        **dict.fromkeys(("items", "additionalProperties", "not"), inner),
+        "properties": st.dictionaries(names, inner),
+        "required": st.lists(names, unique=True),
+        "pattern": st.just("b"),
+    }
+    some = st.lists(st.sampled_from(sorted(keywords)), max_size=2)
+    kinds = st.sampled_from(["string", "array", "object", "number", ["string", "null"]])
+    return some.flatmap(
+        lambda chosen: st.fixed_dictionaries({"type": kinds, **{x: keywords[x] for x in chosen}})
+    )
+
+
+@settings(max_examples=150, derandomize=True, database=None, deadline=None)
+@given(schemas_of(schemas_of(st.booleans()) | st.just({"type": "string", "maxLength": 1})))
+def test_the_quick_check_of_arguments_agrees_with_the_validator(document):
+    texts = ["", "a", "ab", "aaa"]
+    values = [*texts, None, 1, True, [], {}, ["a"] * 3, [1], [[]], {"a": "a", "b": "a"}, {"a": {}}]
+    values += [each for text in texts for each in ([text], {"a": text}, {"b": text})]
+    schema, validator = Schema(document), jsonschema.Draft202012Validator(document)
+    for value in values:
+        assert (schema.problem_with(value) is None) == validator.is_valid(value), value
 
 
 def test_a_value_stays_one_word_and_cannot_become_an_option(office):

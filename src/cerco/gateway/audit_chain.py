@@ -41,7 +41,7 @@ class Chain:
         try:
             if not path.exists():
                 self._begin()
-            self._key = path.read_bytes()
+            self._keyed = hmac.new(path.read_bytes(), digestmod="sha256")
         except OSError as error:
             raise StateError(
                 f"cannot use {printable(str(path))} ({error.strerror}). Run this as its owner."
@@ -90,7 +90,9 @@ class Chain:
         return self._ends("callers")[1]
 
     def mac(self, *parts: Any) -> str:
-        return hmac.digest(self._key, msgspec.msgpack.encode(parts), "sha256")[:16].hex()
+        mac = self._keyed.copy()  # which is quicker than setting the key up again
+        mac.update(msgspec.msgpack.encode(parts))
+        return mac.digest()[:16].hex()
 
     def _follow(self, state: str | None, rows: Any) -> tuple[list[str], str | None]:
         found = []
@@ -137,7 +139,7 @@ class Chain:
                 replace_file(draft.name, secrets.token_bytes(32), dir_fd=folder)
         with draft.open("rb") as file:
             os.fsync(file.fileno())
-            self._key = file.read()
+            self._keyed = hmac.new(file.read(), digestmod="sha256")
         with database.transaction(synced=True):
             if not database.one("SELECT 1 FROM audit_chains"):
                 for name in CHAINS:

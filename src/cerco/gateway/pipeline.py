@@ -121,10 +121,12 @@ class Pipeline:
                 _check_path(workspace, named, arguments)
                 lease = None
                 if named and named.needs_sandbox:
+                    must_wait = not self.sandboxes.is_warm(workspace, named.program)
                     leasing = self.sandboxes.lease(workspace, named.program, trail.caller)
                     lease = await stack.enter_async_context(leasing)
                     trail.passed.add("execution")
-                    self._check_still_open(trail, session)
+                    if must_wait:
+                        self._check_still_open(trail, session)
 
             tool = self.toolboxes[session.agent].check(call.tool, arguments, self.current.secrets)
             trail.passed.add("tool")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,12 @@ _KEYWORDS = [
     *("then", "else", "minContains", "maxContains", "$defs"),
     *("title", "description", "default", "examples", "$comment"),
 ]
+# The keywords that `_plainly_fits` understands, for each type.
+_PLAIN = {
+    "string": {"type", "minLength", "maxLength"},
+    "array": {"type", "items", "minItems", "maxItems"},
+    "object": {"type", "properties", "required", "additionalProperties"},
+}
 
 
 class Schema:
@@ -43,6 +50,7 @@ class Schema:
                 _check_enforced(part)
             list(_in_place(part, document))
         self.document: Json = document
+        self._is_foreign = is_foreign
         # An empty registry, so that no reference is ever fetched.
         self._validator = draft(document, registry=Registry(), format_checker=_FORMATS)
 
@@ -60,6 +68,8 @@ class Schema:
             yield from (*part.get("properties", ()), *part.get("required", ()))
 
     def problem_with(self, value: Any) -> str | None:
+        if not self._is_foreign and _plainly_fits(value, self.document):
+            return None
         error = best_match(itertools.islice(self._validator.iter_errors(value), 10))
         if error is None:
             return None
@@ -75,6 +85,26 @@ def arguments_schema(document: Any) -> Schema:
     if not isinstance(document, dict) or document.get("type", "object") != "object":
         raise ValueError('write a JSON Schema of type "object", as a table')
     return Schema({"type": "object", "properties": {}, "additionalProperties": False, **document})
+
+
+def _plainly_fits(value: Any, schema: Any) -> bool:
+    """A quick yes for text, lists and objects. Whatever gets no yes goes to the validator.
+
+    The validator would take a tenth of the time of a call to a built-in tool.
+    """
+    kind = schema.get("type") if isinstance(schema, dict) else None
+    if not isinstance(kind, str) or not schema.keys() <= _PLAIN.get(kind, set()):
+        return False
+    if kind == "string" and isinstance(value, str):
+        return bool(schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", math.inf))
+    if kind == "array" and isinstance(value, list):
+        has_length = schema.get("minItems", 0) <= len(value) <= schema.get("maxItems", math.inf)
+        return has_length and all(_plainly_fits(each, schema.get("items")) for each in value)
+    if kind == "object" and isinstance(value, dict):
+        properties = schema.get("properties", {})
+        is_whole = all(name in value for name in schema.get("required", ()))
+        return is_whole and all(_plainly_fits(x, properties.get(name)) for name, x in value.items())
+    return False
 
 
 def _parts(schema: Any) -> Iterator[Json]:

@@ -93,12 +93,16 @@ class Sandboxes:
     def __len__(self) -> int:
         return len(self._leases)
 
+    def is_warm(self, workspace: Workspace, program: str) -> bool:
+        """If so, `lease` gives the sandbox without a wait."""
+        lease = self._leases.get(self._place(workspace, program))
+        return lease is not None and lease.starting.done()
+
     @contextlib.asynccontextmanager
     async def lease(
         self, workspace: Workspace, program: str, caller: Caller
     ) -> AsyncIterator[Lease]:
-        agent = workspace.agent.name
-        place = Place(workspace.folder.name, program, agent, self._editions.get(agent, 0))
+        place = self._place(workspace, program)
         lease = self._leases.get(place)
         if lease is None:
             lease = await self._admit(place, workspace, caller)
@@ -111,7 +115,7 @@ class Sandboxes:
                 await asyncio.shield(lease.starting)
             except (CercoError, OSError) as error:
                 lease.is_broken = True
-                log.error("a sandbox of %s failed: %s", agent, error)
+                log.error("a sandbox of %s failed: %s", place.agent, error)
                 reason = "the sandbox could not start, so nothing ran. See the gateway's log."
                 raise Refusal("execution", "sandbox_unavailable", reason, 503) from None
             yield lease
@@ -167,6 +171,10 @@ class Sandboxes:
             self._retire(place)
         closing = [task for each, task in self._closing.items() if session in (None, each.session)]
         await asyncio.shield(asyncio.gather(*closing))
+
+    def _place(self, workspace: Workspace, program: str) -> Place:
+        agent = workspace.agent.name
+        return Place(workspace.folder.name, program, agent, self._editions.get(agent, 0))
 
     def _is_outdated(self, place: Place) -> bool:
         return place.edition != self._editions.get(place.agent, 0)

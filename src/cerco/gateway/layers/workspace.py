@@ -76,7 +76,7 @@ class Workspace:
 
 
 def session_folder(config: Config, session_id: str) -> Path:
-    return config.folder / "state" / "sessions" / session_id
+    return config.folder.joinpath("state", "sessions", session_id)
 
 
 def clear_session(config: Config, session_id: str) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from urllib.parse import quote
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, Request, Response
 from starlette.responses import StreamingResponse
 
 from cerco.gateway import jsontext
@@ -26,19 +26,10 @@ _STREAM_SECONDS = 60  # then the caller connects again, and so proves who it is 
 _DRAFT_INTERVAL = 0.05
 
 
-def add_tool_calls(app: FastAPI, gateway: Gateway, door: Door) -> None:
-    async def call_tool(request: Request) -> Response:
-        """The body is the tool's arguments. With an Idempotency-Key, a write runs at most once."""
-        session, name = request.path_params["id"], request.path_params["name"]
-        async with door.bearer(request, "call", name) as trail:
-            call = Call(session, name, await door.json(request), _idempotency_key(request))
-            return as_json(await gateway.pipeline.call(trail, call))
-
-    # FastAPI's handling would be a tenth of a call's cost. So the plain route serves it, and the
-    # second only describes it.
-    path = "/v1/sessions/{id}/tools/{name}"
-    app.add_route(path, call_tool, ["POST"])
-    app.post(path, tags=["sessions"], **documented(body=Json, path=("id", "name")))(call_tool)
+async def tool_call(gateway: Gateway, door: Door, request: Request, id: str, name: str) -> Response:
+    async with door.bearer(request, "call", name) as trail:
+        call = Call(id, name, await door.json(request), _idempotency_key(request))
+        return as_json(await gateway.pipeline.call(trail, call))
 
 
 def session_routes(gateway: Gateway, door: Door) -> APIRouter:
@@ -71,6 +62,11 @@ def session_routes(gateway: Gateway, door: Door) -> APIRouter:
         async with door.bearer(request, "read", "tools") as trail:
             tools = pipeline.toolboxes[pipeline.enter(trail, id)[0].agent].tools
             return as_json({"tools": [tool.describe() for tool in tools.values()]})
+
+    @router.post("/{id}/tools/{name}", **documented(body=Json))
+    async def call_tool(request: Request, id: str, name: str) -> Response:
+        """The body is the tool's arguments. With an Idempotency-Key, a write runs at most once."""
+        return await tool_call(gateway, door, request, id, name)
 
     @router.post("/{id}/messages", **documented(shapes.Message, shapes.NewMessage))
     async def send_message(request: Request, id: str) -> Response:

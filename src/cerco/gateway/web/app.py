@@ -1,6 +1,7 @@
 """The FastAPI application."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator
 from urllib.parse import urlencode
 
@@ -8,6 +9,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.config.values import is_loopback
@@ -22,9 +24,10 @@ from cerco.version import __version__
 
 _PAGES = ("/console", "/chat", "/login")
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
+_TOOL_CALL = re.compile(r"/v1/sessions/([^/]+)/tools/([^/]+)")
 
 
-def build_app(gateway: Gateway) -> FastAPI:
+def build_app(gateway: Gateway) -> ASGIApp:
     door = Door(gateway)
     mcp, sign_in = McpEndpoint(gateway, door), SignInPages(gateway, door)
 
@@ -43,7 +46,6 @@ def build_app(gateway: Gateway) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
-    api.add_tool_calls(app, gateway, door)
     app.include_router(api.session_routes(gateway, door))
     app.include_router(api_operators.operator_routes(gateway, door))
     app.include_router(webhook_routes(gateway, door))
@@ -73,7 +75,23 @@ def build_app(gateway: Gateway) -> FastAPI:
     components = app.openapi().setdefault("components", {})
     components["schemas"] = shapes.COMPONENTS
     components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
-    return app
+
+    async def with_tool_calls_first(scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's middleware and routing would be a sixth of a tool call's cost."""
+        found = _TOOL_CALL.fullmatch(scope["path"]) if scope.get("method") == "POST" else None
+        if found is None:
+            await app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            response = await api.tool_call(gateway, door, request, found[1], found[2])
+        except Refusal as refusal:
+            response = await refused(request, refusal)
+        except StorageError as error:
+            response = await unwritable(request, error)
+        await response(scope, receive, send)
+
+    return with_tool_calls_first
 
 
 def _monitoring_routes(gateway: Gateway, door: Door) -> APIRouter:

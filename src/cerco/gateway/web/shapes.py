@@ -144,7 +144,7 @@ def idempotency_key(given: object) -> str | None:
     return None if given is None else f"caller {given}"  # apart from the gateway's own keys
 
 
-def documented(answer: Any = Json, body: Any = None, path: tuple[str, ...] = ()) -> Json:
+def documented(answer: Any = Json, body: Any = None) -> Json:
     """The arguments that describe a route. Its handler reads the body, after authentication."""
 
     def content(shape: Any) -> Json:
@@ -152,7 +152,4 @@ def documented(answer: Any = Json, body: Any = None, path: tuple[str, ...] = ())
 
     refused = {"description": "A layer refused it.", **content(Refused)}
     extra: Json = {"security": [{"bearer": []}], **({"requestBody": content(body)} if body else {})}
-    if path:
-        text = {"in": "path", "required": True, "schema": {"type": "string"}}
-        extra["parameters"] = [{"name": name, **text} for name in path]
     return {"responses": {200: content(answer), "default": refused}, "openapi_extra": extra}
