@@ -82,18 +82,19 @@ def test_a_write_in_doubt_is_held_back_and_then_repeated_under_the_same_key(offi
     assert doubted == repeated != another
 
 
-def test_a_declined_repeat_does_not_say_that_the_write_in_doubt_was_not_done(office):
+def test_a_repeat_that_fails_does_not_say_that_the_write_in_doubt_was_not_done(office):
     add_model(office)
     office.connect_payments()
     user = office.start().visitor("billing-user")
     unknown = 'cerco_writes_total{agent="billing",outcome="unknown",tool="refund"}'
     assert f"{unknown} 0" in office.http.get("/metrics").text
-    for status in (500, 409):
+    for status in (500, 403, 401, 429, 409):
         office.world.routes[REFUNDS] = answering({"error": "refunded already"}, status)
         answer = user.say(do(refund("1"))).json()
         assert "may or may not" in answer["notice"]
         office.sql("UPDATE writes SET doubted = doubted - 600")
-    assert "refunded already" in answer["reply"] and office.metric(unknown) == 2
+    assert "refunded already" in answer["reply"] and office.metric(unknown) == 5
+    assert len(keys(office)) == 5 and len(set(keys(office))) == 1
     assert "declined" in user.say(do(refund("another"))).json()["notice"]
 
 

@@ -267,13 +267,22 @@ def _check_path(workspace: Workspace, tool: Tool | None, arguments: Any) -> None
 
 
 async def _repeat(work: Work, key: str | None) -> Json:
-    """A service may decline a repeat just because the first attempt succeeded."""
-    result = await work(key)
-    outcome, detail = outcomes.of_result(result)
-    if outcome == "declined":
-        cause = f"an earlier attempt was cut short, and the service declines this one ({detail})"
-        raise outcome_unknown("external", cause)
-    return result
+    """A repeat that is declined, or does not get through, says nothing of the first attempt.
+
+    A service may even decline it just because that one succeeded.
+    """
+    try:
+        result = await work(key)
+    except Refusal as refusal:
+        if refusal.may_have_run:
+            raise
+        layer, detail = refusal.layer, refusal.reason
+    else:
+        layer, (outcome, detail) = "external", outcomes.of_result(result)
+        if outcome != "declined":
+            return result
+    cause = f"an earlier attempt was cut short, and this one was not accepted ({detail})"
+    raise outcome_unknown(layer, cause)
 
 
 async def _run(lease: Lease, argv: list[str], env: dict[str, str], key: str | None) -> Json:
