@@ -25,7 +25,7 @@ if sys.platform != "linux":
 _OWN_NAMES = "localhost,127.0.0.1,::1,0.0.0.0,.localhost,127.0.0.0/8"
 _BACKLOG = 4096
 # These take a proxy's 403 for a passing fault, and would pause and retry for up to 12 seconds.
-_ONE_RETRY = dict.fromkeys(("PIP_RETRIES", "CARGO_NET_RETRY"), "1")
+_ONE_RETRY = dict.fromkeys(("PIP_RETRIES", "UV_HTTP_RETRIES", "CARGO_NET_RETRY"), "1")
 
 
 def variables(port: int) -> dict[str, str]:
