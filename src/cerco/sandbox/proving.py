@@ -45,7 +45,7 @@ def needs_of(backend: str) -> Mapping[str, Need]:
     try:
         return probe_needs(backend)
     except CercoError as error:
-        return {"any": Need("not testable", complaint=str(error))}
+        return {"everything": Need("not testable", complaint=str(error))}
 
 
 def prove(backend: str, host: Host) -> Mapping[str, Finding]:
