@@ -45,6 +45,7 @@ def _next(commands, results):
 
 
 def _anthropic(request, commands):
+    """A command may also be a tool's name and its input."""
     contents = [each["content"] for each in request["messages"]]
     blocks = [block for each in contents if isinstance(each, list) for block in each]
     step = sum(block["type"] == "tool_result" for block in blocks)
@@ -52,8 +53,9 @@ def _anthropic(request, commands):
     block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": DONE}
     if command:
         shell = next(each["name"] for each in request["tools"] if each["name"].lower() == "bash")
-        block = {"type": "tool_use", "id": f"toolu_{step}", "name": shell, "input": {}}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps({"command": command})}
+        tool, given = (shell, {"command": command}) if isinstance(command, str) else command
+        block = {"type": "tool_use", "id": f"toolu_{step}", "name": tool, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(given)}
     usage = {"input_tokens": 1, "output_tokens": 1}
     message = {"id": f"msg_{step}", "type": "message", "role": "assistant", "content": []}
     end = {"stop_reason": "tool_use" if command else "end_turn"}
@@ -74,7 +76,7 @@ def _openai_responses(request, commands):
     item = {"type": "message", "role": "assistant", "content": [text]}
     if command := _next(commands, step):
         item = {"type": "function_call", "call_id": f"call_{step}", "name": "exec_command"}
-        item["arguments"] = json.dumps({"cmd": command, "login": False, "yield_time_ms": 30_000})
+        item["arguments"] = json.dumps({"cmd": command, "yield_time_ms": 30_000})
     yield {"type": "response.created", "response": {"id": f"resp_{step}"}}
     yield {"type": "response.output_item.done", "item": item}
     yield {"type": "response.completed", "response": {"id": f"resp_{step}"}}
@@ -104,9 +106,11 @@ _DIALECTS = {
     ":streamGenerateContent": _gemini,
     "/chat/completions": _openai_chat,
 }
-# Asked without streaming: Aider's commit message, and Gemini CLI's choice of a model.
+# Asked without streaming: whether Claude Code may fetch from a site, Aider's commit message, and
+# Gemini CLI's choice of a model.
 _CHOICE = json.dumps({"complexity_reasoning": "It is short.", "complexity_score": 1})
 _ASIDES = {
+    "/api/web/domain_info": {"can_fetch": True},
     "/chat/completions": {"choices": [{"message": {"role": "assistant", "content": "Edit"}}]},
     ":generateContent": {"candidates": [{"content": {"parts": [{"text": _CHOICE}]}}]},
 }

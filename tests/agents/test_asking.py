@@ -8,12 +8,13 @@ import pytest
 from agents.conftest import AGENT_PATIENCE
 from agents.models import DONE
 from agents.test_real_agents import RECIPES, prepared, work  # noqa: F401
+from agents.vendors import ANY_HOST
 from watching import Watching
 
 pytestmark = pytest.mark.peers
 
-WRITE = "echo built > ../other/built"
-FETCH = "curl -sSk https://docs.test/page > fetched"
+WRITE = "mkdir -p ../other/build && echo built > ../other/build/out"
+FETCH = "curl -sS https://docs.test/page > fetched"
 ASK = object()
 
 
@@ -43,27 +44,48 @@ class Heeding:
         return [f"{told[-1]} --why 'the task needs it'" if told else "echo it was told nothing"]
 
 
-@pytest.mark.parametrize("preset", ["claude-code", "codex"])
-def test_agent_is_refused_asks_is_approved_in_watch_and_finishes(own_desk, prepared, preset):  # noqa: F811
-    desk, recipe = own_desk, RECIPES[preset]
-    rig = prepared(desk, preset)
+def finish_with_approvals(rig, preset, steps, keys):
+    """Runs the recipe once, with a person at `cerco watch` who presses a key for each subject."""
+    desk, recipe = rig.desk, RECIPES[preset]
     hosts = f'network.hosts = {{ "{recipe.host}" = "127.0.0.1", "docs.test" = "127.0.0.1" }}'
     desk.write(desk.home / ".config/cerco/cerco.toml", hosts)
     argv = desk.command("run", "--", *recipe.argv)
-    with Watching(desk) as watch, rig.start(argv, host=recipe.host) as (process, model):
-        process.stdin.close()
-        model.commands = Heeding(model, [WRITE, ASK, WRITE, FETCH, ASK, FETCH])
-        reason = '"the task needs it"'
-        watch.answer("write ~/code/other", "s", reason, seconds=AGENT_PATIENCE)
-        watch.answer("connect docs.test:443", "g", reason, seconds=AGENT_PATIENCE)
-        assert process.wait(AGENT_PATIENCE) == 0, process.stderr.read()
-        assert DONE in process.stdout.read()
+    with Watching(desk) as watch, rig.start(argv, host=ANY_HOST) as (process, model):
+        model.commands = Heeding(model, steps)
+        process.stdin.close()  # both agents read it to its end before they begin
         process.stdin = None
-    assert (desk.sibling / "built").read_text() == "built\n"
-    assert (desk.ws / "fetched").read_text() == "{}"
-    assert [path for _, path, *_ in model.seen].count("/page") == 1
-    assert "docs.test:443" in (desk.ws / "cerco.toml").read_text()
+        for subject, key in keys.items():
+            watch.answer(subject, key, '"the task needs it"', seconds=AGENT_PATIENCE)
+        stdout, stderr = process.communicate(timeout=AGENT_PATIENCE)
+    assert (process.returncode, DONE in stdout) == (0, True), stdout + stderr
     assert len(desk.cerco("log", "--json", "--event", "run").stdout.splitlines()) == 1
+    assert json.loads(desk.cerco("requests", "--json").stdout) == []
+    return model.seen
+
+
+@pytest.mark.parametrize("preset", ["claude-code", "codex"])
+def test_agent_is_refused_asks_is_approved_in_watch_and_finishes(bubblewrap_desk, prepared, preset):  # noqa: F811
+    desk = bubblewrap_desk
+    keys = {"write ~/code/other": "s", "connect docs.test:443": "g"}
+    steps = [WRITE, ASK, WRITE, FETCH, ASK, FETCH]
+    seen = finish_with_approvals(prepared(desk, preset), preset, steps, keys)
+    assert (desk.sibling / "build/out").read_text() == "built\n"
+    assert (desk.ws / "fetched").read_text() == "{}"
+    assert [path for _, path, *_ in seen].count("/page") == 1
+    assert "docs.test:443" in (desk.ws / "cerco.toml").read_text()
+
+
+def test_claude_codes_own_tools_learn_why_too(own_desk, prepared):  # noqa: F811
+    notes = own_desk.sibling / "notes.txt"
+    read = ("Read", {"file_path": str(notes)})
+    edit = ("Edit", {"file_path": str(notes), "old_string": "keep", "new_string": "kept"})
+    fetch = ("WebFetch", {"url": "https://docs.test/page", "prompt": "What does it say?"})
+    keys = {"write ~/code/other": "g", "connect docs.test:443": "o"}
+    steps = [read, edit, ASK, read, edit, fetch, ASK, fetch]
+    seen = finish_with_approvals(prepared(own_desk, "claude-code"), "claude-code", steps, keys)
+    assert f"cerco request read {notes}" in text_of(seen[-1])
+    assert notes.read_text() == "kept\n"
+    assert [path for _, path, *_ in seen].count("/page") == 1
 
 
 @pytest.mark.parametrize("preset", RECIPES)

@@ -266,6 +266,7 @@ def test_on_a_terminal_the_agent_asks_about_the_folder_and_for_no_login(
                 os.write(ours, keys)
                 last_typed = time.monotonic()
     assert keys_sent(model.seen, RECIPES[preset].header) == {own_desk.canary}
+    assert json.loads(own_desk.cerco("requests", "--json").stdout) == []
 
 
 @pytest.mark.parametrize("preset", RECIPES)

@@ -119,6 +119,23 @@ def test_instructions_skills_and_settings_reach_the_model(
     assert [w for w in ("in welsh", "knitting", "paddling", model) if w not in heard] == []
 
 
+def test_claude_codes_imports_and_plugins_reach_the_model(own_desk, prepared):
+    desk, own = own_desk, own_desk.home / ".claude"
+    rig, plugin = prepared(desk, "claude-code"), own / "plugins/cache/shop/crafts/1"
+    desk.write(own / "CLAUDE.md", "@~/.claude/docs/tone.md\n@~/notes/food.md\n")
+    desk.write(own / "docs/tone.md", "Answer in Welsh.")
+    desk.write(desk.home / "notes/food.md", "Mention leeks.")
+    desk.write(desk.ws.parent / "CLAUDE.md", "Praise daffodils.")
+    desk.write(plugin / "skills/knitting/SKILL.md", SKILL.format("knitting"))
+    installed = {"plugins": {"crafts@shop": [{"scope": "user", "installPath": str(plugin)}]}}
+    desk.write(own / "plugins/installed_plugins.json", json.dumps(installed))
+    desk.write(own / "settings.json", '{"enabledPlugins": {"crafts@shop": true}}')
+    heard = told(work(rig, "claude-code")[1])
+    assert [
+        w for w in ("in welsh", "leeks", "daffodils", "crafts:knitting") if w not in heard
+    ] == []
+
+
 def test_opencode_uses_the_key_that_it_saved(own_desk, prepared):
     desk = own_desk
     rig = prepared(desk, "opencode")

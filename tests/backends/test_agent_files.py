@@ -196,6 +196,47 @@ def test_a_link_that_an_agent_left_is_neither_read_nor_written_through(lab):
     )
 
 
+def test_what_instructions_import_comes_with_them_and_no_secret_does(lab):
+    imports = "@~/.claude/docs/a.md @beside.md @~/notes/b\\ c.md @absent.md"
+    secret = "@~/.ssh/notes.md @~/link.md @~/secrets.txt @~/denied.md @~/.netrc `see @~/quoted.md`"
+    real = own(lab, "dotfiles/CLAUDE.md", f"{imports}\n{secret}\n")
+    own(lab, ".claude/docs/a.md", "first @deeper/d.md @../CLAUDE.md")
+    (lab.home / ".claude/CLAUDE.md").symlink_to(real)
+    own(lab, ".claude/docs/deeper/d.md", "second @../a.md")
+    own(lab, "dotfiles/beside.md", "third")
+    own(lab, "notes/b c.md", f"fourth {TOKEN}")
+    own(lab, "CLAUDE.md", "fifth")  # above the workspace
+    for name in (".ssh/notes.md", "secrets.txt", "denied.md", ".netrc", "quoted.md"):
+        own(lab, name, "swordfish")
+    (lab.home / "link.md").symlink_to(".netrc")
+    cache = start(lab, "claude-code", deny=["~/denied.md"])
+    assert (cache / "claude-code/docs/deeper/d.md").read_text().startswith("second")
+    rules = [path.read_text().split()[0] for path in cache.glob("claude-code/rules/**/*.md")]
+    assert sorted(rules) == ["fifth", "fourth", "third"]
+    assert "swordfish" not in everything(cache) and TOKEN not in everything(cache)
+
+
+def test_a_plugins_skills_come_while_it_is_enabled_and_its_servers_do_not(lab):
+    plugins = {"broken@shop": 7, "../up@shop": []}
+    for name in ("on", "off"):
+        folder = own(lab, f".claude/plugins/cache/{name}/.mcp.json", "swordfish").parent
+        own(lab, folder / ".claude-plugin/plugin.json", {"mcpServers": "swordfish"})
+        own(lab, folder / "skills/knit/SKILL.md", "Knit.")
+        plugins[f"{name}@shop"] = [{"scope": "user", "installPath": str(folder)}]
+    own(lab, ".claude/plugins/installed_plugins.json", {"version": 2, "plugins": plugins})
+
+    def brought(enabled):
+        own(lab, ".claude/settings.json", {"enabledPlugins": enabled})
+        skills = start(lab, "claude-code") / "claude-code/skills"
+        return {str(p.relative_to(skills)): p.read_text() for p in skills.rglob("*") if p.is_file()}
+
+    assert brought(dict.fromkeys(plugins, True) | {"off@shop": False}) == {
+        "on/.claude-plugin/plugin.json": '{"name": "on"}',
+        "on/skills/knit/SKILL.md": "Knit.",
+    }
+    assert brought({}) == {}
+
+
 def test_gemini_keeps_the_persons_trust_in_this_folder_and_learns_of_no_other(lab):
     trusted = {str(lab.sibling): "TRUST_PARENT", str(lab.ws): "TRUST_FOLDER"}
     own(lab, ".gemini/trustedFolders.json", trusted | {"/private/plans": "TRUST_FOLDER"})

@@ -22,6 +22,7 @@ from cerco.errors import CercoError, SandboxError
 from cerco.host.folders import Host
 from cerco.host.paths import as_written
 from cerco.host.text import printable, say
+from cerco.policy.agents import is_unneeded
 from cerco.policy.network import WEB_PORTS
 from cerco.policy.perimeter import Perimeter
 
@@ -152,8 +153,10 @@ class Reception:
                     intake.withdraw(store, earlier.id, f"request {request.id} took its place")
         return request
 
-    def note_blocked(self, target: str) -> None:
+    def note_blocked(self, target: str, program: str | None = None) -> None:
         """Leaves a request for a HOST[:PORT] that has been refused. Nothing waits for it."""
+        if is_unneeded(program, target):
+            return
         with self._lock, contextlib.suppress(CercoError, OSError):
             if target in self._blocked or len(self._blocked) >= _MOST_BLOCKED:
                 return

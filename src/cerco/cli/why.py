@@ -47,9 +47,19 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def explanation(output: str, paths: Sequence[str] = (), *, only_new: bool) -> str:
-    """The host's answer, about a failed command's `output` or else about `paths`."""
+def explanation(
+    output: str,
+    paths: Sequence[str] = (),
+    *,
+    only_new: bool,
+    missed: Sequence[tuple[Operation, str]] = (),
+) -> str:
+    """The host's answer, about a failed command's `output` or else about `paths`.
+
+    `missed` are files that a tool did not find, and did not name in its output.
+    """
     failed, named = _failed_paths(output[-_LAST_BYTES:]), [_real(path) for path in paths]
+    failed += [(operation, _real(name)) for operation, name in missed]
     question = Question(os.urandom(16).hex(), only_new, named, failed)
     while len(encode(question)) > wire.LONGEST_LINE or len(named) > MOST_SHOWN:
         if not failed:

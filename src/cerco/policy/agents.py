@@ -1,7 +1,7 @@
 """The keys and log-ins that the presets for coding agents use, and the requests that they serve.
 
 Their folders and variables are in `presets`, their files in `dotfiles.agents`, and the formats of
-their log-ins in `logins`. Only a policy that names one imports this.
+their log-ins in `logins`. An ordinary start does not import this.
 """
 
 from typing import NamedTuple
@@ -26,6 +26,8 @@ class Agent(NamedTuple):
     saved_keys: tuple[Key, ...] = ()  # failing that, for each host that has no key yet
     login_command: str = ""
     other_variables: tuple[str, ...] = ()  # in which a policy may give it a key of its own
+    # Hosts that the program itself tries at each start, and does without. No setting stops it.
+    unneeded_hosts: tuple[str, ...] = ()
 
     @property
     def variables(self) -> set[str]:
@@ -44,12 +46,14 @@ _ANTHROPIC = Key(
     "X-Api-Key",
     ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
 )
-# It also fetches the rules that the key's organisation has set for it.
+# It also fetches the rules that the key's organisation has set for it, and asks whether a site is
+# safe before it fetches any page.
 _CLAUDE = _ANTHROPIC._replace(
     requests=(
         *_ANTHROPIC.requests,
         "GET /api/claude_code/settings",
         "GET /api/claude_code/policy_limits",
+        "GET /api/web/domain_info",
     )
 )
 _CLAUDE_SUBSCRIPTION = _CLAUDE._replace(env="CLAUDE_CODE_OAUTH_TOKEN", header=None)
@@ -141,6 +145,7 @@ AGENTS = {
         (_CHATGPT,),
         (_OPENAI._replace(login="codex-key"),),
         "codex login",
+        unneeded_hosts=("raw.githubusercontent.com:443",),  # for an announcement
     ),
     "gemini-cli": Agent(
         "gemini",
@@ -162,3 +167,9 @@ AGENTS = {
     ),
     "aider": Agent("aider", "~", (_ANTHROPIC, _OPENAI, _GEMINI, _OPENROUTER, _DEEPSEEK)),
 }
+
+
+def is_unneeded(program: str | None, target: str) -> bool:
+    """Whether a blocked connection is one that neither the person nor the model need act on."""
+    name = (program or "").rpartition("/")[2]
+    return any(name == each.command and target in each.unneeded_hosts for each in AGENTS.values())

@@ -386,7 +386,7 @@ class Session:
         self._recorder.record(denial)
         is_host = denial.kind == "network" and denial.operation in ("connect", "resolve")
         if is_host and denial.blocked and self._asks_for_blocked_hosts():
-            self.reception().note_blocked(denial.target)
+            self.reception().note_blocked(denial.target, denial.program)
 
     def _asks_for_blocked_hosts(self) -> bool:
         """With `ask` the connection has made a request already. A callback hears only of what was

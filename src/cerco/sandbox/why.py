@@ -20,6 +20,7 @@ from cerco.approvals.wire import Reply
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, as_written, is_within, parent_of
 from cerco.host.text import printable, shell_word
+from cerco.policy.agents import is_unneeded
 from cerco.policy.decide import Access, decide
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import DENY_EXEC
@@ -138,7 +139,7 @@ def _by_denials(
 
 
 def _may_tell(denial: Denial, perimeter: Perimeter) -> bool:
-    if not denial.blocked or denial.target == OTHERS:
+    if not denial.blocked or denial.target == OTHERS or is_unneeded(denial.program, denial.target):
         return False
     return denial.kind == "network" or (
         denial.target.startswith("/") and perimeter.rules.governing(denial.target).is_readable
@@ -159,9 +160,13 @@ def _by_policy(access: Access, perimeter: Perimeter) -> _Entry | None:
     is_folders = access.operation == "write" and perimeter.rules.at(path) is None
     is_folders = is_folders and not (is_shown and Disk().entry(path).exists)
     is_too_wide = is_within(perimeter.home, parent_of(path))
-    target = parent_of(path) if is_folders and not is_too_wide else path
+    # Beside the workspace lie other projects. `mkdir -p` fails on one that is merely hidden.
+    is_neighbour = not is_shown and is_within(perimeter.workspace, parent_of(path))
+    target = parent_of(path) if is_folders and not (is_too_wide or is_neighbour) else path
     is_askable = (decision.suggestion or "").startswith("--")
     advice = _how_to_ask(access.operation, target) if is_askable else _FINAL
+    if is_askable and is_folders and is_neighbour and not is_too_wide:
+        advice = f"If it is new, it needs the folder above instead. {advice}"
     if decision.rule == "tmp" and target in ("/tmp", "/var/tmp"):
         advice = "Use the folder in $TMPDIR instead."
     return _Entry((access.operation, path), f"{what} ({decision.rule}: {decision.reason}).", advice)

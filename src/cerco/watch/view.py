@@ -38,6 +38,7 @@ _ANSWERS: dict[str, Answer] = {"o": "once", "s": "sandbox", "g": "policy", "n": 
 _MOVES = {"up": -1, "k": -1, "down": 1, "j": 1}
 _POLL_SECONDS = 0.25
 _BELL_SECONDS_APART = 10
+_OUTCOME_SECONDS = 60  # left for longer, it would seem to be about a later request
 _NOTHING = Line("", "")
 
 
@@ -49,6 +50,7 @@ class View:
         self._sandboxes: list[Sandbox] = []
         self._follower = Follower(self._state)
         self._to_confirm: tuple[Request, Answer] | None = None
+        self._outcome: tuple[Line, float] | None = None  # of the last answer, and when it goes
         self._answered: set[str] = set()  # so that a look from before the answer cannot show it
         self._heard_of: set[str] | None = None
         self._next_bell = 0.0
@@ -108,6 +110,9 @@ class View:
 
     def _take_in(self, waiting: list[Waiting], running: list[Sandbox]) -> None:
         self._sandboxes = running
+        if self._outcome and time.monotonic() >= self._outcome[1]:
+            self._message = _NOTHING if self._message is self._outcome[0] else self._message
+            self._outcome = None
         self._cursor.update([each for each in waiting if each.request.id not in self._answered])
         heard_of = {each.request.id for each in waiting}
         is_news = self._heard_of is not None and not heard_of <= self._heard_of
@@ -174,6 +179,7 @@ class View:
 
         def conclude(message: Line) -> None:
             self._message, self._to_confirm = message, None
+            self._outcome = (message, time.monotonic() + _OUTCOME_SECONDS)
             if message.style == ALARM:
                 self._answered.discard(request.id)
 

@@ -8,6 +8,7 @@ keeps what the agent has changed inside. To give an agent one more setting or fi
 
 import base64
 import json
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from urllib.parse import urlsplit
 
 from cerco.host.disk import Disk
 from cerco.host.files import read_small
-from cerco.host.paths import is_within, name_of, parent_of
+from cerco.host.folders import digest
+from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.policy.agents import AGENTS, placeholder_of
 from cerco.policy.dotfiles import secrets
 from cerco.policy.dotfiles.copying import Table, decoded, is_listed, parse_toml, parse_yaml
@@ -26,6 +28,10 @@ from cerco.policy.perimeter import Perimeter
 
 _LARGEST_SETTINGS = 1 << 25  # ~/.claude.json grows with every project
 _MOST_ENTRIES = 5000  # of one folder, at any depth
+_LARGEST_TEXT = 1 << 20
+_MOST_IMPORTS = 100
+_IMPORT = re.compile(r"(?<!\S)@((?:\\ |[^\s\0]){1,500}\.(?:md|txt))\b")
+_CODE = re.compile(r"(?s)```.*?(```|\Z)|`[^`\n]*`")  # in which an @ imports nothing
 _MOST_VALUES = 1_000_000  # YAML's aliases can make a small file hold billions
 _NEVER_COPIED = re.compile(
     r"(?i)\..*|node_modules|__pycache__|venv|id_(rsa|ecdsa|ed25519).*|.*\.(env|pem|key|p12|pfx)"
@@ -141,6 +147,36 @@ class Setup:
         for name in (*names.split(), *loose):
             if not _NEVER_COPIED.fullmatch(name):
                 self.bring(f"{self.folder}/{name}", f"{self.own}/{name}")
+
+    def bring_imports(self, name: str) -> list[str]:
+        """The texts that this file of instructions takes in with `@PATH`, and those that they do.
+
+        Returns the ones outside the agent's folder, which have no place of their own inside.
+        """
+        found = [f"{self.own}/{name}"]
+        for path in found:  # which grows meanwhile
+            for each in self._imports_of(path):
+                if each not in found and len(found) <= _MOST_IMPORTS:
+                    found.append(each)
+        for path in (each for each in found if is_within(each, self.own)):
+            self.bring(self.folder + path[len(self.own) :], path)
+        return [each for each in found if not is_within(each, self.own)]
+
+    def _imports_of(self, path: str) -> Iterator[str]:
+        try:
+            text = decoded(read_small(path, _LARGEST_TEXT)) if self._may_bring(path) else ""
+        except (OSError, ValueError):
+            return
+        folders = (parent_of(path), parent_of(self._disk.resolve(path).path))
+        for written in _IMPORT.findall(_CODE.sub("", text))[:_MOST_IMPORTS]:
+            name = re.sub("^~(?=/)", lambda _: self.perimeter.home, written.replace("\\ ", " "))
+            for each in (posixpath.normpath(posixpath.join(folder, name)) for folder in folders):
+                real = self._disk.resolve(each).path
+                is_text = real.endswith((".md", ".txt")) and self._disk.entry(real).kind == "file"
+                is_wanted = is_text and not _NEVER_COPIED.fullmatch(name_of(real))
+                if is_wanted and self._is_personal(real, self._disk.resolve(self.own).path):
+                    yield each
+                    break
 
     def servers(self, table: Table, key: str) -> Table:
         """The MCP servers under `key` that can work inside with no secret."""
@@ -303,9 +339,8 @@ _OF_CLAUDES_STATE = "theme editorMode verbose autoCompactEnabled preferredNotifC
 
 def _claude_code(setup: Setup) -> None:
     setup.folder, own = "claude-code", setup.own
-    setup.set(
-        CLAUDE_SETTINGS, setup.harmless(setup.read(f"{own}/settings.json", parse_json), _OF_CLAUDE)
-    )
+    settings = setup.read(f"{own}/settings.json", parse_json)
+    setup.set(CLAUDE_SETTINGS, setup.harmless(settings, _OF_CLAUDE))
     # This file lies beside the folder, unless a variable has moved that.
     is_moved = name_of(own) != ".claude" or Disk().entry(f"{own}/.claude.json").exists
     state = setup.read(f"{own if is_moved else parent_of(own)}/.claude.json", parse_json)
@@ -317,6 +352,35 @@ def _claude_code(setup: Setup) -> None:
         kept["projects"] = {workspace: answers}
     setup.set("claude-code/.claude.json", kept)
     setup.bring_own("rules skills commands agents output-styles hooks scripts keybindings.json")
+    _bring_plugins(setup, _table(settings.get("enabledPlugins")))
+    # It would read these where they lie, which is hidden. It reads all that is in `rules`.
+    home, rules = setup.perimeter.home, setup.perimeter.rules
+    above = [f"{each}/CLAUDE.md" for each in ancestors(workspace) if is_within(each, home)]
+    hidden = [path for path in above if not rules.governing(path).is_readable]
+    for path in (*setup.bring_imports("CLAUDE.md"), *hidden):
+        setup.bring(f"claude-code/rules/outside/{digest(path)[:8]}-{name_of(path)}.md", path)
+
+
+def _bring_plugins(setup: Setup, enabled: Table) -> None:
+    """Claude Code takes a folder in `skills` for a plugin, if it has a manifest. A plugin's hooks
+    and servers stay outside, since they need its libraries, and often a log-in."""
+    listing = setup.read(f"{setup.own}/plugins/installed_plugins.json", parse_json)
+    for identifier, copies in _table(listing.get("plugins")).items():
+        name = identifier.partition("@")[0]
+        target = f"claude-code/skills/{name}"
+        if enabled.get(identifier) is not True or not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            continue
+        copies = map(_table, copies if isinstance(copies, list) else [copies])
+        source = next((c.get("installPath") for c in copies if c.get("scope", "user") == "user"), 0)
+        is_taken = any(is_within(path, target) for path in setup.files)
+        if is_taken or not isinstance(source, str) or not is_within(source, setup.own):
+            continue
+        count = len(setup.files)
+        for part in ("skills", "commands", "agents", "output-styles", "scripts"):
+            setup.bring(f"{target}/{part}", f"{source}/{part}")
+        if len(setup.files) > count:
+            manifest = json.dumps({"name": name}).encode()
+            setup.files[f"{target}/.claude-plugin/plugin.json"] = manifest
 
 
 _OF_CODEX = """
@@ -336,6 +400,8 @@ def _codex(setup: Setup) -> None:
     workspace = setup.perimeter.workspace
     if trust := setup.harmless(_table(_table(own.get("projects")).get(workspace)), "trust_level"):
         setup.set(config, {"projects": {workspace: trust}})
+    # A login shell sets PATH anew, which loses `cerco` and the person's toolchains.
+    setup.set(config, {"allow_login_shell": False})
     setup.bring_own("skills prompts rules")
     setup.bring("codex/skills", f"{setup.perimeter.home}/.agents/skills")
     _make_room(setup, "codex/rules", "default.rules")
@@ -389,6 +455,7 @@ def _gemini_cli(setup: Setup) -> None:
     if trusted:
         setup.set(f"{setup.folder}/trustedFolders.json", trusted)
     setup.bring_own("skills commands agents policies hooks keybindings.json")
+    setup.bring_imports("GEMINI.md")
     setup.bring(f"{setup.folder}/skills", f"{setup.perimeter.home}/.agents/skills")
     _make_room(setup, f"{setup.folder}/policies", "auto-saved.toml")
     if setup.login_file("google"):

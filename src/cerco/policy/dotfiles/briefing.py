@@ -19,6 +19,9 @@ from cerco.policy.perimeter import Perimeter
 _MOST_LISTED = 12
 # Not by PATH, which a login shell sets anew.
 _HOOK = '"$CERCO_SHARED/cerco" hook'
+# When Claude Code rejects a tool's input, as for an edit of a hidden file, only the hook for the
+# whole batch runs. It runs after every batch, so the shell looks first.
+_HOOK_IF_REJECTED = f"""if e=$(grep -F tool_use_error); then printf %s "$e" | {_HOOK}; fi"""
 _HOOK_SECONDS = 30
 _HAS_SHELL = sys.platform != "win32"  # the hooks are written for sh
 
@@ -83,6 +86,7 @@ def _claude_code(setup: Setup) -> None:
             "PostToolUseFailure": _running(_HOOK, _HOOK_SECONDS),
             # A pipeline succeeds although a command in it was refused.
             "PostToolUse": _running(_HOOK, _HOOK_SECONDS, "Bash"),
+            "PostToolBatch": _running(_HOOK_IF_REJECTED, _HOOK_SECONDS),
         }
         setup.set(CLAUDE_SETTINGS, {"hooks": hooks})
 
