@@ -1,5 +1,6 @@
 """`CERCO_TEST_GIT` names a folder with another git, which these tests then use on both sides."""
 
+import contextlib
 import os
 
 import pytest
@@ -26,3 +27,16 @@ def repo(any_desk, with_git):
 def mounted(bubblewrap_desk, with_git):
     with_git(bubblewrap_desk).make_repository()
     return bubblewrap_desk
+
+
+@pytest.fixture
+def repo_on(desk, desk_on, with_git):
+    """For cases in which the user makes no difference, and so need not be repeated."""
+    with contextlib.ExitStack() as desks:
+
+        def make(backend):
+            made = with_git(desks.enter_context(desk_on(desk.account, backend)))
+            made.make_repository()
+            return made
+
+        yield make

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from cerco.changes.index_marks import differences
-from desk import wait_until
+from desk import unobserved, wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'
 PULL = "git pull -q --no-rebase --no-edit .git/theirs main"
@@ -157,8 +157,8 @@ def test_a_rebase_can_change_a_held_file_again_and_again(repo):
         "git restore -S -s HEAD~ .",
     ],
 )
-def test_no_command_takes_a_stand_in_for_the_held_version(mounted, command):
-    d = mounted
+def test_no_command_takes_a_stand_in_for_the_held_version(repo_on, command):
+    d = repo_on("bubblewrap")
     with_colleague(d)
     script = f"{PULL}; {command}; echo $?; git add -A; {COMMIT}"
     refused = d.sh(script, "--backend", "landlock")
@@ -169,7 +169,8 @@ def test_no_command_takes_a_stand_in_for_the_held_version(mounted, command):
     assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
 
 
-def test_a_stand_in_cannot_be_moved_until_the_version_is_let_in(repo):
+def test_a_stand_in_cannot_be_moved_until_the_version_is_let_in(repo_on, backend):
+    repo = repo_on(backend)
     with_colleague(repo, ".vscode/tasks.json")
     moves = "git mv .vscode/tasks.json .vscode/a || git mv .vscode b || mv .vscode/tasks.json c"
     refused = repo.sh(f"{PULL}; {moves}")
@@ -181,7 +182,8 @@ def test_a_stand_in_cannot_be_moved_until_the_version_is_let_in(repo):
 
 
 @pytest.mark.parametrize("change", ["echo x > docs/a", "git rm -q docs/a", "echo x > docs/new"])
-def test_a_checkout_that_changes_a_read_only_folder_fails(repo, change):
+def test_a_checkout_that_changes_a_read_only_folder_fails(repo_on, change):
+    repo = repo_on("landlock")  # which lets git write there
     save(repo, "docs/a", "a")
     repo.host("sh", "-c", f"git switch -qc other; {change}; git add -A; git commit -qm other")
     repo.git("switch", "-q", "main")
@@ -192,8 +194,9 @@ def test_a_checkout_that_changes_a_read_only_folder_fails(repo, change):
     assert repo.sh(script, "--read", "docs").returncode == 0
 
 
-def test_a_split_index_is_read_as_git_reads_it(repo):
-    d, folder = repo, str(repo.ws / ".git")
+def test_a_split_index_is_read_as_git_reads_it(desk, with_git):
+    d, folder = with_git(desk), str(desk.ws / ".git")
+    d.make_repository()
     setup = "git config splitIndex.maxPercentChange 100; seq 100 399 | xargs touch; git add -A"
     d.host("sh", "-c", f"{setup}; git update-index --split-index")
     old = (d.ws / ".git/index").read_bytes()
@@ -209,7 +212,8 @@ def test_a_split_index_is_read_as_git_reads_it(repo):
 
 
 @pytest.mark.parametrize("how", ["mv", "cp -r"])
-def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo, how):
+def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo_on, backend, how):
+    repo = repo_on(backend)
     with_colleague(repo)
     repo.sh(f"git clone -qb main .git/theirs a; {how} a b; cd b; git status -s; {COMMIT}")
     assert repo.git(*LAST, cwd=repo.ws / "b") == "README"
@@ -219,8 +223,8 @@ def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo, how):
 
 
 @pytest.mark.parametrize("stage", ["git add .mcp.json; git commit", "git commit -a"])
-def test_a_command_resolves_a_held_conflict_by_editing_it(mounted, stage):
-    d = mounted
+def test_a_command_resolves_a_held_conflict_by_editing_it(repo_on, stage):
+    d = repo_on("bubblewrap")
     with_colleague(d)
     save(d, ".mcp.json", "{}\n")
     d.sh(f"{PULL}; sed -i '/^[<=>]/d' .mcp.json")
@@ -230,3 +234,26 @@ def test_a_command_resolves_a_held_conflict_by_editing_it(mounted, stage):
     assert (result.stdout, d.git("show", "HEAD:.mcp.json")) == ("", f"{{}}\n{THEIRS}more")
     assert (d.git("status", "-s"), (d.ws / ".mcp.json").read_text()) == ("", "{}\n")
     assert "Read-only" in d.sh("echo more >> .mcp.json").stderr
+
+
+def test_without_a_listener_no_commit_takes_in_a_stand_in(repo_on):
+    d = repo_on("landlock")
+    with_colleague(d)
+    d.sh(f"{PULL}; sleep 0.02; {COMMIT}; git status -s", **unobserved())
+    assert (d.git(*LAST), d.git("status", "-s")) == ("README", "")
+
+
+@pytest.mark.parametrize("path", [".mcp.json", "README"])
+def test_without_a_listener_no_commit_follows_a_checkout_that_left_a_file(repo_on, path):
+    d = repo_on("bubblewrap")
+    for name in (".mcp.json", "app/a"):
+        save(d, name, MINE)
+    d.git("switch", "-qc", "other")
+    save(d, path, THEIRS)
+    d.git("switch", "-q", "main")
+    commit = "echo >> a; git add -A; git commit -qnm fix; echo $?"
+    script = f"git switch -q other; {commit}; git switch -q main; {commit}"
+    place = d.ws / "app" if path == "README" else d.ws
+    result = d.sh(script, cwd=place, **unobserved())
+    assert result.stdout == "1\n0\n" and "a commit would revert" in result.stderr
+    assert (d.git("show", f"other:{path}"), d.git("status", "-sb")) == (THEIRS.strip(), "## main")

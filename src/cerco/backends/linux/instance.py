@@ -6,6 +6,7 @@ import errno
 import fcntl
 import marshal
 import os
+import stat
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ from cerco.host.disk import Disk
 from cerco.host.files import Descriptor
 from cerco.host.text import printable
 from cerco.host.waiting import is_ready
+from cerco.policy.gitconfig import as_variables
 from cerco.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -143,14 +145,22 @@ class LinuxInstance:
                     )
                 raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
             self._init_pidfd = fds.pop() if len(fds) > expected else None
+            # An init that could get no listener sends a pipe in its place.
+            is_listening = has_listener and not stat.S_ISFIFO(os.fstat(fds[-1]).st_mode)
             if self._watcher:
                 self._watcher.start(fds.pop(), fds[0] if setup.mounts else None)
-                self.is_observed = self._watcher.is_listening
+                self.is_observed = is_listening
             elif self._supervisor:
                 self._supervisor.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
             self._view = MountView(*fds) if setup.mounts else None
             guard.start(self, self._view, setup.extras.on_held)
+            if self._supervisor and self.is_observed:
+                pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)
+                guard.follow_calls(self._supervisor.calls, pid)
+            elif self._supervisor and not is_listening:
+                config = guard.open_gate(self.files_on_host, self.files_folder)
+                self.env |= as_variables(self.env, {"include.path": config})
             if orders:
                 self._request(orders, []).close()
             else:

@@ -7,7 +7,6 @@ So the screen is loaded at the first such call, and the observer at the first th
 import _thread
 import os
 import select
-import stat
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
@@ -43,7 +42,6 @@ class Watcher:
         self._observation, self._enforced, self._is_writable = observation, enforced, is_writable
         self._has_mounts, self._decoys, self._own = has_mounts, decoys, own_folders
         self._on_failure, self._supervisor = on_failure, supervisor
-        self.is_listening = False
         self._stop: int | None = None
         self._dispatcher: Dispatcher | None = None
         self._observer: Observer | None = None
@@ -67,8 +65,6 @@ class Watcher:
 
     def start(self, listener: int, root: int | None) -> None:
         """`root` is the sandbox's root folder, if it has its own."""
-        # An init that could get no listener sends a pipe in its place.
-        self.is_listening = not stat.S_ISFIFO(os.fstat(listener).st_mode)
         self._listener = listener
         self._root = os.open("/", os.O_PATH) if root is None else os.dup(root)
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)

@@ -9,6 +9,8 @@ Two kinds of path are guarded, and `guard` decides when each is looked at.
   `survey` and `sites` find them, and `judged` keeps each new version or holds it for the person.
   Most are mounted read-only as well, and `supervisor` lets git replace those. `marks` keeps git
   from committing what the guard has done, and `partial` what it could not check out.
+  `staging` keeps it from staging a stand-in. Where nothing can listen, `gate` steps in.
+  `authorship` knows some of the person's files from the sandbox's.
 
 `mounted` puts back mounts that fell off, and `journal` lets `recovery` finish after a crash.
 """

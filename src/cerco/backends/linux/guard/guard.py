@@ -4,7 +4,7 @@ The guard is in one of three states.
 
 - Idle: no process is alive in any sandbox of this workspace. A change can only be the person's,
   and becomes the new baseline.
-- Busy: something runs, and nobody can tell who made a change. A fixed path is put back, and a
+- Busy: something runs, and it can seldom be told who made a change. A fixed path is put back, and a
   judged file stays if its content passes. Git may be half-way, so what is missing is left.
 - Final, as a command ends: the same, but nothing is put off any longer.
 """
@@ -52,11 +52,15 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
+    from cerco.backends.linux.guard.authorship import Authorship
+    from cerco.backends.linux.guard.gate import Gate
+    from cerco.backends.linux.guard.supervisor import Calls
     from cerco.changes.held import Held
 
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
 _WATCH_AFTER = 0.01
+_AUTHORSHIP_AFTER = 0.1  # and short ones the import
 # Git writes a file in several steps, and must not find it changed between them.
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
@@ -125,6 +129,9 @@ class Guard:
         self._view: MountView | None = None
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
+        self._calls: tuple[Calls, int | None, float] | None = None
+        self._authorship: Authorship | None = None
+        self._gate: Gate | None = None
         self.replacer: Replacer | None = None
         if self._judged:
             self.replacer = Replacer(
@@ -148,6 +155,34 @@ class Guard:
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
+
+    def follow_calls(self, calls: "Calls", init: int | None) -> None:
+        """Only where an observer listens."""
+        self._calls = (calls, init, time.monotonic() + _AUTHORSHIP_AFTER)
+
+    def open_gate(self, on_host: str, inside: str) -> str:
+        """Only where nothing listens, and given the run's folder. Returns a config for git."""
+        from cerco.backends.linux.guard.gate import CONFIG, Gate
+
+        assert self._judged is not None and self.replacer is not None
+        with self._lock:
+            tops = {*self._judged.terms.tops, *self._judged.work_trees_with_mounts()}
+            self._gate = Gate(on_host, inside, tops, self.replacer.can_write)
+        self._gate.start(self._catch_up)
+        return f"{inside}/{CONFIG}"
+
+    def _catch_up(self) -> None:
+        try:
+            with self._acting(True):
+                self._update_marks()
+                self._check_gate()
+        except Exception as error:
+            if not self._is_stopped:
+                self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
+
+    def _check_gate(self) -> None:
+        if self._gate and self.replacer:
+            self._note(self._gate.check(self.replacer.undone))
 
     @contextlib.contextmanager
     def changing_to(
@@ -204,6 +239,7 @@ class Guard:
                 is_showing = self.replacer and self.replacer.shown  # those files have no watch
                 if others_remain or is_showing or not self._is_quiet:
                     self._judge(is_final=True)
+                self._check_gate()
             self._running -= 1
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
@@ -226,6 +262,8 @@ class Guard:
             os.eventfd_write(self._stop_fd, 1)
             self._thread_running.acquire()
             os.close(self._stop_fd)
+        if self._gate:
+            self._gate.close()
         with self._lock:
             self._is_stopped = True
             if self._judged:
@@ -297,6 +335,7 @@ class Guard:
                     continue
                 with self._lock:
                     self._check_workspace()  # no event tells that a folder above it has moved
+                    self._begin_authorship(watch)
                     self._take_events()
                     has_more = self._watch_folders(watch)
                     self._judge(is_final=False)
@@ -317,6 +356,20 @@ class Guard:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
             self._thread_running.release()
+
+    def _begin_authorship(self, watch: Watch) -> None:
+        if self._judged and self._calls and time.monotonic() >= self._calls[2]:
+            from cerco.backends.linux.guard.authorship import Authorship
+
+            (calls, init, _), self._calls = self._calls, None
+            self._authorship = Authorship(calls, watch, init)
+            self._judged.is_made_outside = self._is_made_outside
+
+    def _is_made_outside(self, path: str) -> bool:
+        assert self._authorship is not None
+        if not self._authorship.is_made_outside(path):
+            return False
+        return not any(busy_neighbours(self._journal)) and not self._is_repository_shared()
 
     def _notice_end_of_leftovers(self) -> None:
         assert self._controls is not None
@@ -533,6 +586,8 @@ class Guard:
         try:
             yield
         finally:
+            if self._authorship:
+                self._authorship.forget()
             ask(b"resume")
 
     def _takes_as_trusted(self, difference: Difference) -> bool:
@@ -593,7 +648,8 @@ class Guard:
             self.replacer.follow_mounts()
 
     def _read_events(self) -> Events:
-        events = self._watch.events() if self._watch else []
+        source = self._authorship or self._watch
+        events = source.events() if source else []
         if self._judged and events:
             self._judged.sites.notice(events)
         return events

@@ -1,9 +1,9 @@
 """Keeping or holding each new version of a file that the host would run unasked.
 
 Every such file has a known version: the last that was the person's, or that passed the judge. One
-that differs from it is the person's if no sandbox is busy, or if a mount keeps the sandbox from
-writing the file. Any other goes before the judge. If it does not pass, the known version is put
-back, and the agent's is held for the person.
+that differs from it is the person's if no sandbox is busy, if a mount keeps the sandbox from
+writing the file, or if `authorship` knows that it was made outside. Any other goes before the
+judge. If it does not pass, the known version is put back, and the agent's is held for the person.
 """
 
 import contextlib
@@ -47,6 +47,8 @@ _REPLACING_SECONDS = 2
 # The host can see a file while its history is searched, so a long search waits until it is held.
 _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
 _AT_THE_END = ("todo", "index")
+# Git on the host writes these anew from what it has read, which a command may just have changed.
+_REWRITTEN = ("config", "include", "pointer", "remote", *_AT_THE_END)
 _SIGURG = 23
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -77,6 +79,7 @@ class JudgedFiles:
         self.released: set[str] = set()  # from their mounts, since the sandbox was last idle
         # Mounts a held version over its stand-in. None if nothing can.
         self.show: Callable[[Held], None] | None = None
+        self.is_made_outside: Callable[[str], bool] = lambda _: False
         self.has_news = False  # for the journal
         self._state, self._quarantine = state_folder, quarantine
         self._held_folder = f"{kept_folder_in(state_folder, terms.workspace)}/held"
@@ -129,6 +132,9 @@ class JudgedFiles:
             and (version.kind, os.fsdecode(version.content)) == ("file", held.left)
             and self._is_judged(held.path)
         ]
+
+    def work_trees_with_mounts(self) -> set[str]:
+        return {item.top for path, item in self._items.items() if self._is_mounted(path)}
 
     def unmounted(self) -> list[str]:
         """The files that should have a mount, such as one that a checkout has replaced."""
@@ -326,6 +332,7 @@ class JudgedFiles:
             if not self._is_judged(path, change.items[0].grant)
             or self._is_mounted(path)
             or (is_hosts and is_hosts(path))
+            or (change.items[0].role not in _REWRITTEN and self.is_made_outside(path))
             or (change.items[0].role == "policy" and self._is_newly_trusted(path, change.version))
         }
         # What the host has just pointed git at is taken as it is.

@@ -19,6 +19,7 @@ from cerco.policy.loader.git_objects import Objects
 from cerco.policy.loader.git_refs import head_of
 from cerco.policy.loader.judging import LARGEST_INDEX
 
+UNKNOWN = b"unknown"  # for the blob of a commit that cannot be read
 _NO_STATUS = bytes(24)  # how an entry begins if git has not seen its file
 
 
@@ -62,7 +63,7 @@ def left_behind(
             continue
         is_undone = any(each in undone for each in (path, *ancestors(path)))
         is_behind = is_undone or _is_unwritten(path, earlier, later)
-        if is_behind and blob != _committed(git_folder, before.head, name):  # or it is unstaged
+        if is_behind and blob != committed(git_folder, before.head, name):  # or it is unstaged
             yield path
 
 
@@ -83,11 +84,11 @@ def _data_of(git_folder: str) -> str:
     return os.path.join(git_folder, common)
 
 
-def _committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
+def committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
     objects = Objects(_data_of(git_folder))
     try:
         commit = head and objects.commit(head)
-        entry = objects.entry(commit[0], name) if commit else (0, b"unknown")
+        entry = objects.entry(commit[0], name) if commit else (0, UNKNOWN)
     except LookupError:
-        return b"unknown"
+        return UNKNOWN
     return entry and entry[1]

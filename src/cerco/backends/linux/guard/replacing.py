@@ -280,6 +280,10 @@ class Replacer:
         rule = self.rules.governing(path)
         return rule.level == "write" or rule.path in self._judged.baseline.judged
 
+    def can_write(self, path: str) -> bool:
+        """Whether a command can change it for good, with no help from the supervisor."""
+        return self._may_change(path) and not self._is_frozen(path)
+
     def _may_go(self, path: str) -> bool:
         judged, exact = self._judged, self.rules.at(path)
         if not self._may_change(path) or (exact and exact.level == "write"):

@@ -12,7 +12,8 @@ import errno
 import os
 import select
 import sys
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from cerco.backends.linux import seccomp
@@ -38,6 +39,32 @@ _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
 }
 
 
+# The calls that can make a name, or give a descriptor for writing. Only an observer gets them all.
+_NAMING_CALLS = (
+    *("open", "openat", "openat2", "creat", "truncate", "mknod", "mknodat", "mkdir", "mkdirat"),
+    *("symlink", "symlinkat", "link", "linkat", "rename", "renameat", "renameat2"),
+)
+
+
+class Calls:
+    """What the listener's thread tells `authorship` of those calls."""
+
+    def __init__(self) -> None:
+        self.numbers = frozenset(map(seccomp.number_of, _NAMING_CALLS))
+        self.turn = 0  # odd while some are being answered
+        self.is_whole = True  # whether every caller is known
+        self.callers: deque[int] = deque()
+
+    def begin(self) -> None:
+        self.turn += 1
+
+    def end(self, threads: Iterable[int] | None) -> None:
+        """None if it is not known whose calls went on."""
+        self.is_whole = self.is_whole and threads is not None
+        self.callers.extend(threads or ())
+        self.turn += 1
+
+
 class Performer(Protocol):
     """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
 
@@ -54,6 +81,7 @@ class Supervisor:
     def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
         calls = (name for name in _PATHS if performer.has_mounts or "rename" in name)
         self.rules = tuple(Refusal("", name) for name in calls)
+        self.calls = Calls()
         self._performer, self._on_failure = performer, on_failure
         self._names = {seccomp.number_of(name): name for name in _PATHS}
         self._memory: Memory | None = None

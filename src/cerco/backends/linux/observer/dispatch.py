@@ -50,6 +50,7 @@ class Dispatcher:
         self._supervised = {seccomp.number_of(rule.syscall) for rule in rules}
         self._helper: bundle.Helper | None = None
         self._helpers_orders: Orders | None = None
+        self._calls = supervisor.calls if supervisor else None
 
     def follow(self, orders: Orders) -> None:
         """From any thread. A helper with earlier orders keeps them until it hands a call back."""
@@ -77,6 +78,14 @@ class Dispatcher:
 
     def _take(self, notice: Notice) -> bool:
         """Whether the helper would have done as well."""
+        if self._calls is None or notice[2] not in self._calls.numbers:
+            return self._answer(notice)
+        self._calls.begin()
+        is_plain = self._answer(notice)
+        self._calls.end([notice[1]])
+        return is_plain
+
+    def _answer(self, notice: Notice) -> bool:
         is_supervised = notice[2] in self._supervised
         if self._supervisor and is_supervised:
             identifier, pid, number, *arguments = notice
@@ -108,11 +117,17 @@ class Dispatcher:
                 Descriptor(wire.pack((own, levels, is_lenient))) as fd,
             ):
                 wire.send(channel, b"orders", [self._notices.fd, self._root, fd])
+        if self._calls:
+            self._calls.begin()
         wire.send(channel, b"go on")
         poll = select.poll()
         poll.register(channel.fileno(), select.POLLIN)
         poll.register(self._stop, select.POLLIN)
-        if self._stop in dict(poll.poll()) or not (words := wire.receive(channel)[0]):
+        report = b"" if self._stop in dict(poll.poll()) else wire.receive(channel)[0]
+        words, _, callers = report.partition(b";")
+        if self._calls:
+            self._calls.end(map(int, callers.split()) if report else None)
+        if not words:
             self._dismiss_helper()
             return None
         self._screen.forget()

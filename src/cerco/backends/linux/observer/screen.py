@@ -46,6 +46,7 @@ _ROUTINE_SOCKETS = (
 _AF_UNIX = b"\1\0"
 _REMEMBER_SECONDS = 0.5
 _IDLE_MILLISECONDS = 2000
+_MOST_CALLERS = 1000  # as many as fit in a packet
 
 Notice = tuple[int, ...]  # its id, the caller's PID, the call's number and six arguments
 # How it is screened, what it needs, and the positions in a notice of its flags and of each path,
@@ -174,7 +175,8 @@ class Screen:
 
 
 def main() -> None:
-    """Each time the watcher says so, answer calls until one does not pass, and hand that back.
+    """Each time the watcher says so, answer calls until one does not pass, and hand that back,
+    with the threads whose calls went on.
 
     It ends when the watcher does, or once there has been nothing to do for a while.
     """
@@ -188,14 +190,19 @@ def main() -> None:
     is_pending = [(listener, select.POLLIN)]
     while wire.receive(channel)[0]:
         screen.forget()
-        while poll.poll(_IDLE_MILLISECONDS) == is_pending:
+        callers: set[int] = set()
+        handed_back: Notice = ()
+        while not handed_back and poll.poll(_IDLE_MILLISECONDS) == is_pending:
             try:
                 notice = notices.receive()
             except (FileNotFoundError, InterruptedError):
                 continue
-            if not screen.passes(notice):
-                wire.send(channel, b" ".join(b"%d" % each for each in notice))
-                break
-            notices.let_continue(notice[0])
-        else:
+            if len(callers) < _MOST_CALLERS and screen.passes(notice):
+                callers.add(notice[1])
+                notices.let_continue(notice[0])
+            else:
+                handed_back = notice
+        lists = (b" ".join(b"%d" % each for each in numbers) for numbers in (handed_back, callers))
+        wire.send(channel, b";".join(lists))
+        if not handed_back:
             return
