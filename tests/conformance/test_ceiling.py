@@ -60,6 +60,17 @@ def test_strict_ceiling_starts_and_hides_the_home_folder(capped):
     assert (desk.ws / "a").exists()
 
 
+@pytest.mark.parametrize("mode", ["enforce", "permissive"])
+@pytest.mark.parametrize("backend", ["landlock"], indirect=True)
+def test_without_namespaces_the_ceiling_limits_hosts_in_every_mode(capped, need, mode):
+    with serving() as allowed, serving() as other:
+        desk = capped(f'[network]\nallow = ["localhost:{allowed.port}"]')
+        urls = " ".join(f"http://localhost:{each.port}" for each in (allowed, other))
+        flags = [f"--allow-host=localhost:{each.port}" for each in (allowed, other)]
+        result = desk.sh(f"{need('curl')} -s {urls}", "--mode", mode, *flags)
+    assert (result.stdout, other.seen) == ("hello", [])
+
+
 @pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 def test_host_beyond_the_ceiling_is_not_reached(capped, need):
     with serving() as allowed, serving() as other:

@@ -465,6 +465,7 @@ def test_locking_cercos_folders_stops_later_runs_instead_of_widening_them(landlo
     d.write(d.home / ".config/cerco/cerco.toml", '[files]\ndeny = ["../other"]')
     d.write("cerco.toml", "version = 1")
     d.cerco("trust")
+    d.env["CERCO_LANDLOCK_ABI"] = "1"  # where nothing stops `chmod`
     d.sh(f"chmod 0 {d.home}/{folder}")
     result = d.cerco("run", "--", "cat", "../other/notes.txt")
     assert (result.returncode, result.stdout) == (125, "")

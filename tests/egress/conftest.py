@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from cerco.backends.linux import landlock
 from egress.rig import Rig
 from servers import company_ca, serving
 
@@ -36,7 +37,8 @@ def policy():
         desk.env["SSL_CERT_FILE"] = str(desk.write(desk.root / "ca.pem", company_ca().pem))
         for name in ("CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT"):
             desk.env[name] = desk.env["SSL_CERT_FILE"]
-        weaker = ["--accept-weaker", "network"] if desk.backend == "landlock" else []
+        is_weaker = desk.backend == "landlock" and not landlock.confines_to_proxy()
+        weaker = ["--accept-weaker", "network"] if is_weaker else []
         return ["--policy", str(desk.write(desk.root / "policy.json", content)), *weaker]
 
     return flags

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 
 import cerco
-from desk import wait_until
+from desk import unobserved, wait_until
 from servers import Greeter, ProxyHandler, free_port
 
 NO_PROXY = "unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY\n"
@@ -205,13 +205,18 @@ def test_granted_unix_socket_is_the_only_one_reached(any_desk, policy, abi):
         server.close()
 
 
-def test_landlock_refuses_network_rules_unless_accepted_as_weaker(landlock_desk, serve):
+@pytest.mark.parametrize("has_listener", [True, False])
+def test_landlock_holds_network_rules_or_refuses_them_unless_accepted_as_weaker(
+    landlock_desk, serve, has_listener
+):
     d, server, neighbour = landlock_desk, serve(Greeter), serve(Greeter)
     flags = ("--allow-host", f"localhost:{server.port}")
-    refused = d.cerco("run", *flags, "--", "true")
-    assert (refused.returncode, "--accept-weaker network" in refused.stderr) == (125, True)
-    flags += ("--accept-weaker", "network")
-    assert d.python(greeting("127.0.0.1", server.port), *flags).stdout == "WELCOME\n"
+    options = {} if has_listener else unobserved()
+    if not has_listener:
+        refused = d.cerco("run", *flags, "--", "true", **options)
+        assert (refused.returncode, "--accept-weaker network" in refused.stderr) == (125, True)
+        flags += ("--accept-weaker", "network")
+    assert d.python(greeting("127.0.0.1", server.port), *flags, **options).stdout == "WELCOME\n"
     code = f"""
         import socket
         address = ("127.0.0.1", {neighbour.port})
@@ -226,7 +231,7 @@ def test_landlock_refuses_network_rules_unless_accepted_as_weaker(landlock_desk,
             except OSError:
                 pass
     """
-    assert (d.python(code, *flags).stdout, neighbour.seen) == ("", [])
+    assert (d.python(code, *flags, **options).stdout, neighbour.seen) == ("", [])
     assert d.host("/usr/bin/python3", "job.py").stdout.startswith("None\n1\n")
 
 

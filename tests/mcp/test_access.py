@@ -94,6 +94,7 @@ def test_an_approved_host_is_reached_at_once(site, connect, need, flags):
 @pytest.mark.slow
 def test_a_sandbox_without_a_proxy_does_not_pretend_to_grant_a_host(desk, desk_on, launcher):
     with desk_on(desk.account, "landlock") as site:
+        site.env["CERCO_LANDLOCK_ABI"] = "3"
         agent = launcher.within_this_process(site, ())
         ask = {"operation": "connect", "target": "api.test"}
         assert "--accept-weaker network" in agent.call("explain", **ask)["text"]

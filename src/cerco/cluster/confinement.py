@@ -19,7 +19,7 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 from cerco.sandbox.session import Options, Session
 
-# Under landlock, `chmod` would work on Ray's files and on other jobs' workspaces.
+# Under landlock a job could read the others' command lines, and on some machines chmod Ray's files.
 BACKEND = "bubblewrap"
 _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
 _OBJECT_STORE = "/dev/shm"

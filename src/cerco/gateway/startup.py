@@ -27,7 +27,8 @@ if sys.platform != "linux":
 
 _FILES_PER_SANDBOX = 32  # 15 when idle, and the rest for its calls and their connections
 _LANDLOCK_GAPS = (
-    "under landlock a session can read the others' command lines, and chmod the gateway's files"
+    "under landlock a session can read the others' command lines, and on some machines chmod the "
+    "gateway's files"
 )
 
 

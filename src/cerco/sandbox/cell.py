@@ -204,9 +204,10 @@ class Cell:
         )
         accepted |= {"network"} if is_open else set()
         is_confined = backend.HAS_OWN_NETWORK or getattr(backend, "CONFINES_TO_PROXY", False)
-        is_affordable = is_confined or "network" in accepted
+        confines_here = getattr(backend, "confines_to_proxy", bool)  # where machines differ
         wants_proxy = options.ask or (
-            is_affordable and (options.mode != "enforce" or options.on_request)
+            (options.mode != "enforce" or options.on_request)
+            and (is_confined or "network" in accepted or confines_here())
         )
         if enforced.network is None and wants_proxy:
             from cerco.sandbox.networking import without_allowed_hosts

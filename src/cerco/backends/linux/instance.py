@@ -35,6 +35,7 @@ if sys.platform != "linux":
 
 
 if TYPE_CHECKING:
+    from cerco.backends.linux.emulation.plan import Emulation
     from cerco.backends.linux.guard.guard import Guard
     from cerco.backends.linux.guard.supervisor import Supervisor
     from cerco.backends.linux.guard.view import MountView
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
     from cerco.backends.linux.terminals import SpareTerminals
     from cerco.backends.linux.watching import Watcher
 else:
-    Limiter = SpareTerminals = object  # a quoted annotation would start the compiler
+    Emulation = Limiter = SpareTerminals = object  # a quoted annotation would start the compiler
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -66,6 +67,7 @@ class Setup(NamedTuple):
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
+    emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
 class LinuxInstance:
@@ -235,6 +237,7 @@ class LinuxInstance:
             is_writable=setup.is_writable,
             on_failure=self._kill,
             supervisor=self._supervisor,
+            emulation=setup.emulation,
         )
         return self._watcher.compile_filter()
 

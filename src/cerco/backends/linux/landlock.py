@@ -2,12 +2,14 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import Coverage, partial
 from cerco.backends.linux import gaps, run_files, seccomp
+from cerco.backends.linux.emulation import plan as emulating
+from cerco.backends.linux.emulation.plan import Emulation
 from cerco.backends.linux.grants import Grant, folders_above, grant_around, holes_in
 from cerco.backends.linux.remedies import LANDLOCK_REMEDY
 from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
@@ -30,6 +32,7 @@ else:
 HAS_OWN_NETWORK = False
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_FIRST_WITH_PORTS = 4  # of Landlock's ABIs
 
 
 class LandlockPlan(NamedTuple):
@@ -39,6 +42,7 @@ class LandlockPlan(NamedTuple):
     grants: list[Grant]
     coverage: Mapping[str, Coverage]
     limiter: Limiter | None
+    emulation: Emulation | None
 
     @property
     def warning(self) -> str | None:
@@ -49,28 +53,35 @@ class LandlockPlan(NamedTuple):
             return "a secret is hidden in the workspace, so landlock allows no new file beside it"
         return remarks.grant_problem(self.perimeter, self.disk)
 
+    def ip_sockets(self, opens_network: bool = False) -> seccomp.IpSockets:
+        if opens_network:
+            return "any"
+        if self.emulation and self.emulation.loopback:
+            return "emulated"
+        return "tcp" if self.perimeter.network else "none"
+
     def refusals(
         self, opens_network: bool = False, decoys: tuple[int, ...] = ()
     ) -> tuple[seccomp.Refusal, ...]:
-        ip: seccomp.IpSockets = (
-            "any" if opens_network else "tcp" if self.perimeter.network else "none"
-        )
-        return seccomp.refusals(
-            False, self.abi, ip=ip, unix=bool(self.perimeter.sockets), decoys=decoys
-        )
+        ip, unix = self.ip_sockets(opens_network), bool(self.perimeter.sockets)
+        common = seccomp.refusals(False, self.abi, ip=ip, unix=unix, decoys=decoys)
+        return common + (emulating.refusals() if self.emulation else ())
 
     def decoys(self, extras: Extras) -> tuple[int, ...]:
-        """The socket families that are closed, but whose use the observer is to report."""
+        """The socket families that only the listener answers for."""
         if extras.observation is None:
             return ()
         has_unix = self.abi >= 9 or self.perimeter.sockets
+        has_ip = self.ip_sockets(extras.opens_network) in ("tcp", "any")
         return (
-            *(() if self.perimeter.network else (seccomp.AF_INET, seccomp.AF_INET6)),
+            *(() if has_ip else (seccomp.AF_INET, seccomp.AF_INET6)),
             *(() if has_unix else (seccomp.AF_UNIX,)),
         )
 
     def ports(self, *proxy: int) -> Ports | None:
         """The host's loopback is reached directly, and all else through the proxy."""
+        if self.ip_sockets() == "emulated":
+            return Ports((), ())
         if (network := self.perimeter.network) is None:
             return None
         return Ports(network.publish, [*proxy, *network.publish, *network.loopback_ports()])
@@ -78,7 +89,9 @@ class LandlockPlan(NamedTuple):
     def describe(self) -> list[tuple[str, str]]:
         grants = [(f"grant {right}", path) for path, right in self.grants]
         grants.append(("grant write", "a private $TMPDIR"))
-        if ports := self.ports():
+        if emulation := self.emulation:
+            grants += [("emulate", what) for what in emulation.described()]
+        if self.ip_sockets() == "tcp" and (ports := self.ports()):
             grants.append(
                 ("grant connect", ", ".join(["the proxy's port", *map(str, ports.connect)]))
             )
@@ -94,6 +107,8 @@ class LandlockPlan(NamedTuple):
         from cerco.backends.linux import bundle
         from cerco.backends.linux.instance import LinuxInstance, Setup
 
+        if self.perimeter.network_ceiling or "accept-weaker" in self.perimeter.forbidden:
+            extras = extras._replace(opens_network=False)  # not even in permissive mode
         scratch = _scratch_path()
         grants = [*self.grants, Grant(scratch, "write")]
         provisions.prepare_cache(self.perimeter)
@@ -123,10 +138,50 @@ class LandlockPlan(NamedTuple):
 
         setup = Setup(self.abi, grants, [], refusals, terminal, extras, is_writable, ports, decoys)
         setup = setup._replace(
-            opens_abstract=_has_hosts_x(self.perimeter), limiter=self.limiter, spare_terminals=spare
+            opens_abstract=_has_hosts_x(self.perimeter),
+            limiter=self.limiter,
+            spare_terminals=spare,
+            emulation=self._launched_emulation(extras, scratch, is_writable),
         )
         instance.set_up(lambda: setup, self.disk)
         return instance
+
+    def _launched_emulation(
+        self, extras: Extras, scratch: str, is_granted: Callable[[str], bool]
+    ) -> Emulation | None:
+        if self.emulation is None:
+            return None
+        assert extras.observation is not None, "the emulator shares the observer's listener"
+        perimeter, network = self.perimeter, self.perimeter.network
+
+        def reaches_host(address: str, port: int) -> bool:
+            if network is None:
+                return False
+            from cerco.policy.addresses import Endpoint, parse_host
+            from cerco.policy.network import decide_connect
+
+            is_proxy = (address, port) == ("127.0.0.1", extras.proxy_port)
+            return is_proxy or decide_connect(network, Endpoint(parse_host(address), port)).allowed
+
+        repository = f"{perimeter.workspace}/.git"
+        is_protected = repository in perimeter.git_roots and not all(
+            perimeter.rules.is_writable(f"{repository}/{name}") for name in ("config", "hooks")
+        )
+        return self.emulation._replace(
+            loopback=self.ip_sockets(extras.opens_network) == "emulated",
+            scratch=scratch,
+            # A writable folder that holds something hidden has no grant of its own.
+            may_change=lambda path: is_granted(path) or perimeter.rules.is_writable(path),
+            repository=repository if is_protected and self.disk.entry(repository).exists else "",
+            published=network.publish if network else (),
+            reaches_host=reaches_host,
+        )
+
+
+def confines_to_proxy() -> bool:
+    """Whether a sandbox can have a proxy here and still reach nothing else."""
+    abi = probe_abi()
+    return abi >= _FIRST_WITH_PORTS and not emulating.obstacle(abi)
 
 
 def _has_hosts_x(perimeter: Perimeter) -> bool:
@@ -196,7 +251,12 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     if rules.is_writable("/dev/pts"):
         grants += [Grant("/dev/pts", "device"), Grant("/dev/ptmx", "device")]
 
+    obstacle, emulation = emulating.obstacle(abi), None
+    if not obstacle:
+        shm, terminals = (not rules.is_writable(path) for path in ("/dev/shm", "/dev/pts"))
+        emulation = Emulation(abi >= _FIRST_WITH_PORTS, shm, terminals)
     found = gaps.common_gaps(perimeter, disk) | _platform_gaps(perimeter, abi)
+    found |= _device_gaps(perimeter, obstacle) | _network_gaps(perimeter, abi, obstacle)
     found |= _rule_gaps(perimeter, exposed)
     found["files.grants"] = _grant_gaps(perimeter, split, abi, found.get("files.grants"))
     is_open = abi < 9 and perimeter.sockets
@@ -209,7 +269,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
         limiter = Limiter(perimeter, has_mounts=False)
         found |= limiter.coverage()
-    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found), limiter)
+    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found), limiter, emulation)
 
 
 def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:
@@ -251,44 +311,72 @@ def _grant_gaps(
     return partial("; ".join(notes))
 
 
-def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
-    signals = "their command lines can be read, and their priority lowered"
-    found = {
-        "files.metadata": partial("chmod, touch and setfattr work on any file that you own"),
-        "protected": partial("changes to them are undone moments later rather than blocked"),
-        "network.allow": partial(
-            "it needs --accept-weaker network, and serves only programs that obey proxy variables"
+def _unless_shared(perimeter: Perimeter, path: str, gap: str) -> Coverage:
+    if perimeter.rules.is_writable(path):
+        return partial("the host's is shared, as the policy asks")
+    return partial(f"{gap}; --write {perimeter.short(path)} shares the host's")
+
+
+def _device_gaps(perimeter: Perimeter, obstacle: str | None) -> dict[str, Coverage]:
+    if not obstacle:
+        shm = "it serves shm_open and sem_open, but cannot be listed or hold folders"
+        found = {"shm": _unless_shared(perimeter, "/dev/shm", shm)}
+        if perimeter.rules.is_writable("/dev/pts"):
+            found["terminals"] = _unless_shared(perimeter, "/dev/pts", "")
+        return found
+    shm = f"{obstacle} there is none, so Python's multiprocessing fails"
+    return {
+        "files.metadata": partial(
+            f"{obstacle}, chmod, touch and setfattr work on any file that you own"
         ),
-        "loopback": partial("no IP socket can be made, not even on loopback"),
-        "signals": partial(
-            signals if abi >= 6 else f"they can be signalled before ABI 6; {signals}"
-        ),
+        "shm": _unless_shared(perimeter, "/dev/shm", shm),
+        "terminals": _unless_shared(perimeter, "/dev/pts", f"{obstacle} none can be opened"),
     }
-    for name, path, gap in (
-        ("tmp", "/tmp", "only $TMPDIR is private and writable, not /tmp itself"),
-        ("cache", perimeter.cache_path, "only $XDG_CACHE_HOME is writable, not ~/.cache itself"),
-        ("shm", "/dev/shm", "there is none, so Python's multiprocessing fails"),
-        ("terminals", "/dev/pts", "no new terminal can be opened"),
-    ):
-        shared = "the host's is shared, as the policy asks"
-        found[name] = partial(
-            shared
-            if perimeter.rules.is_writable(path)
-            else f"{gap}; --write {perimeter.short(path)} shares the host's"
-        )
-    found |= remarks.gaps_without_mounts(perimeter)
+
+
+def _network_gaps(perimeter: Perimeter, abi: int, obstacle: str | None) -> dict[str, Coverage]:
+    obstacle = "before ABI 4" if abi < _FIRST_WITH_PORTS else obstacle
+    only_proxy = "serves only programs that obey proxy variables"
+    if not obstacle:
+        return {
+            "network.allow": partial(f"it {only_proxy}"),
+            "loopback": partial(
+                "it has only TCP, and a program on the host that finds a server's random port can "
+                "connect to it"
+            ),
+        }
+    found = {
+        "network.allow": partial(f"{obstacle} it needs --accept-weaker network, and {only_proxy}"),
+        "loopback": partial(f"{obstacle} no IP socket can be made, not even on loopback"),
+    }
     if perimeter.network:
         found["loopback"] = partial("it is the host's, and only published ports can be bound")
         found["network"] = (
             partial(
-                "the ports of the proxy and of localhost rules are open at every address, and a "
-                "server on a random port can be reached from outside"
+                f"{obstacle}, the ports of the proxy and of localhost rules are open at every "
+                "address, and a server on a random port can be reached from outside"
             )
-            if abi >= 4
+            if abi >= _FIRST_WITH_PORTS
             else Coverage(
                 "none", "before ABI 4, a program that ignores the proxy can reach any host"
             )
         )
+    return found
+
+
+def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
+    signals = "their command lines can be read, and their priority lowered"
+    tmp = "only $TMPDIR is private and writable, not /tmp itself"
+    cache = "only $XDG_CACHE_HOME is writable, not ~/.cache itself"
+    found = {
+        "protected": partial("changes to them are undone moments later rather than blocked"),
+        "signals": partial(
+            signals if abi >= 6 else f"they can be signalled before ABI 6; {signals}"
+        ),
+        "tmp": _unless_shared(perimeter, "/tmp", tmp),
+        "cache": _unless_shared(perimeter, perimeter.cache_path, cache),
+    }
+    found |= remarks.gaps_without_mounts(perimeter)
     if abi < 9 and perimeter.sockets:
         found["network.sockets"] = Coverage(
             "none", "before ABI 9, granting one opens all the host's"

@@ -26,7 +26,7 @@ TIOCSTI, TIOCLINUX, TIOCSETD = 0x5412, 0x541C, 0x5423
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_SEQPACKET = 1, 5
 SOL_IP, SOL_IPV6 = 0, 41
-IPPROTO_TCP, MSG_FASTOPEN = 6, 0x20000000
+IPPROTO_TCP, MSG_FASTOPEN, TCP_FASTOPEN_CONNECT = 6, 0x20000000, 30
 _INT = 0xFFFFFFFF  # the kernel ignores the upper half of an int argument, so the filter must too
 
 _KERNEL_SURFACE = """
@@ -48,10 +48,14 @@ _BY_NUMBER = {
     "open_tree_attr": 467,
     "openat2": 437,
     "faccessat2": 439,
+    "fchmodat2": 452,
+    "setxattrat": 463,
+    "removexattrat": 466,
+    "file_setattr": 469,
 }
 _LIBRARY_FOLDERS = ("/usr/lib/{}-linux-gnu", "/lib/{}-linux-gnu", "/usr/lib64", "/usr/lib", "/lib")
 
-IpSockets = Literal["none", "tcp", "any"]
+IpSockets = Literal["none", "emulated", "tcp", "any"]
 Test = tuple[int, int, int, int]  # argument, comparison, and its two operands
 
 
@@ -78,7 +82,7 @@ def refusals(
     """Without namespaces, the filter must also close whatever this Landlock ABI leaves open.
 
     `ip` and `unix` leave those sockets open all the same. The families in `decoys` are left to
-    the observer, which never lets such a socket be made.
+    the listener, which never lets the caller make such a socket.
     """
     rules = [Refusal("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
     rules.append(Refusal("kernel attack surface", "quotactl_fd"))
@@ -98,15 +102,17 @@ def refusals(
         families |= {AF_UNIX, AF_INET, AF_INET6}
     elif landlock_abi >= 9 or unix:
         families.add(AF_UNIX)
-    if ip != "none":
+    if ip in ("tcp", "any"):
         families |= {AF_INET, AF_INET6}
     if ip == "tcp":
         rules += _refusals_beside_tcp()
+    if ip in ("tcp", "emulated"):
+        rules += _fast_open_refusals()
     if decoys:
         # If the observer's listener were closed, a command could install one of its own.
         listens = (masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_NEW_LISTENER),)
         rules.append(Refusal("a second observer", "seccomp", listens, errno.EBUSY))
-    if AF_INET in decoys:
+    if AF_INET in decoys and ip != "emulated":
         # Clients give up on a socket that takes none of TCP's options, before they name the host.
         levels = (((1, SCMP_CMP_EQ, level, 0),) for level in (SOL_IP, IPPROTO_TCP, SOL_IPV6))
         rules += [Refusal("options of a decoy", "setsockopt", each, error=0) for each in levels]
@@ -134,13 +140,20 @@ def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[Refusa
 
 
 def _refusals_beside_tcp() -> list[Refusal]:
-    """Landlock's port rules see only plain TCP, and only `connect`."""
+    """Landlock's port rules see only plain TCP."""
     rules = []
     for family in ((0, SCMP_CMP_EQ, AF_INET, 0), (0, SCMP_CMP_EQ, AF_INET6, 0)):
         kinds = [masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
         protocols = [(2, SCMP_CMP_EQ, number, 0) for number in range(1, IPPROTO_TCP)]
         others = (*kinds, *protocols, (2, SCMP_CMP_GT, IPPROTO_TCP, 0))
         rules += [Refusal("sockets", "socket", (family, test)) for test in others]
+    return rules
+
+
+def _fast_open_refusals() -> list[Refusal]:
+    """It makes a connection without `connect`, or long after it."""
+    deferred = (masked(1, _INT, IPPROTO_TCP), masked(2, _INT, TCP_FASTOPEN_CONNECT))
+    rules = [Refusal("TCP Fast Open", "setsockopt", deferred, errno.EOPNOTSUPP)]
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         connects = (masked(flags, MSG_FASTOPEN, MSG_FASTOPEN),)
         rules.append(Refusal("TCP Fast Open", name, connects, errno.EOPNOTSUPP))

@@ -20,9 +20,12 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
+    from cerco.backends.linux.emulation.emulator import Emulator
+    from cerco.backends.linux.emulation.plan import Emulation
     from cerco.backends.linux.guard.supervisor import Supervisor
     from cerco.backends.linux.observer.dispatch import Dispatcher
     from cerco.backends.linux.observer.files import FileJudge
+    from cerco.backends.linux.observer.notices import Notices
     from cerco.backends.linux.observer.observer import Observer
 
 
@@ -38,10 +41,12 @@ class Watcher:
         is_writable: Callable[[str], bool],
         on_failure: Callable[[str], None],
         supervisor: "Supervisor | None",
+        emulation: "Emulation | None" = None,
     ) -> None:
         self._observation, self._enforced, self._is_writable = observation, enforced, is_writable
         self._has_mounts, self._decoys, self._own = has_mounts, decoys, own_folders
         self._on_failure, self._supervisor = on_failure, supervisor
+        self._emulation = emulation
         self._stop: int | None = None
         self._dispatcher: Dispatcher | None = None
         self._observer: Observer | None = None
@@ -52,12 +57,13 @@ class Watcher:
         reads = self._observation.watches_files
         rules = notify_rules(reads=reads, mounts=self._has_mounts, decoys=self._decoys)
         rules += self._supervisor.rules if self._supervisor else ()
+        rules += self._emulation.notify_rules() if self._emulation else ()
         return seccomp.compile_filter(tuple(dict.fromkeys(rules)), os.uname().machine, notify=True)
 
     def compile_fallback(self) -> bytes | None:
         """For a sandbox that can get no listener: it refuses the sockets that were left to the
         observer. None if such a sandbox must not run."""
-        if self._observation.is_needed:
+        if self._observation.is_needed or self._emulation:
             return None
         tests = (((0, seccomp.SCMP_CMP_EQ, family, 0),) for family in self._decoys)
         rules = tuple(seccomp.Refusal("sockets", "socket", each) for each in tests)
@@ -125,9 +131,23 @@ class Watcher:
 
         with self._loading:
             notices = Notices(self._listener)
-            self._dispatcher = Dispatcher(notices, self._root, stop, self._supervisor, observe)
+            self._dispatcher = Dispatcher(
+                notices, self._root, stop, self._supervisor, observe, self._new_emulator(notices)
+            )
             self._give_orders(self._dispatcher)
             return self._dispatcher
+
+    def _new_emulator(self, notices: "Notices") -> "Emulator | None":
+        if self._emulation is None:
+            return None
+        from cerco.backends.linux.emulation.emulator import Emulator
+        from cerco.backends.linux.observer.notices import program_of
+
+        def explain(pid: int, path: str) -> None:
+            if denial := self._file_judge().existing(pid, "attributes", path, follows=False):
+                self._observation.record(denial._replace(program=program_of(pid)))
+
+        return Emulator(self._emulation, notices, self._observation, explain)
 
     def _give_orders(self, dispatcher: "Dispatcher") -> None:
         from cerco.backends.linux.observer.dispatch import orders_for

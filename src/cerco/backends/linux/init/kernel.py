@@ -115,6 +115,11 @@ def prctl(option: int, value: int | bytes, second: bytes | None = None) -> None:
     libc("prctl", option, value, second, 0, 0)
 
 
+def become_untraceable() -> None:
+    """Even within another sandbox, whose filter turns this call of other programs into nothing."""
+    libc("prctl", PR_SET_DUMPABLE, 0, UNWATCHED, 0, 0)
+
+
 def pivot_root_number() -> int:
     return {"x86_64": 155, "aarch64": 41}[posix.uname().machine]
 

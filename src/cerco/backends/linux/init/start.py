@@ -107,7 +107,7 @@ def _supervise(
             posix.write(2, f"{error}\n".encode())
         finally:
             posix._exit(status)
-    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    kernel.become_untraceable()
     posix.close(held)
     poll = select.poll()
     poll.register(gone, select.POLLIN)
@@ -146,7 +146,7 @@ def _serve(
         posix.close(ruleset)
     kernel.drop_capabilities()
     # Commands can then neither trace it nor take its descriptors.
-    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    kernel.become_untraceable()
     if listened:
         handed_over = [*handed_over, _listener(listened, unlistened)]
     kernel.load_seccomp(seccomp)

@@ -1,4 +1,4 @@
-"""The loop that takes each notice to the supervisor, the screen or the observer, in that order.
+"""The loop that takes each notice to the supervisor, the screen, the emulator or the observer.
 
 The host's thread shares its interpreter with the guard, the checkpoints and perhaps a busy
 harness, and a watched call would wait for each of them. So once many calls in a row have passed
@@ -27,6 +27,7 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
+    from cerco.backends.linux.emulation.emulator import Emulator
     from cerco.backends.linux.guard.supervisor import Supervisor
 
 _HELPER = (*bundle.MOUNTER[:2], Notices.__module__, screen.__name__)
@@ -43,11 +44,14 @@ class Dispatcher:
         stop: int,
         supervisor: "Supervisor | None",
         observe: Callable[[Notice], None],
+        emulator: "Emulator | None" = None,
     ) -> None:
         self._notices, self._root, self._stop = notices, root, stop
         self._supervisor, self._observe = supervisor, observe
         rules = supervisor.rules if supervisor else ()
         self._supervised = {seccomp.number_of(rule.syscall) for rule in rules}
+        self._emulator = emulator
+        self._supervised |= emulator.exclusive if emulator else set()
         self._helper: bundle.Helper | None = None
         self._helpers_orders: Orders | None = None
         self._calls = supervisor.calls if supervisor else None
@@ -75,6 +79,8 @@ class Dispatcher:
                         self._take(handed_back)
         finally:
             self._dismiss_helper()
+            if self._emulator:
+                self._emulator.close()
 
     def _take(self, notice: Notice) -> bool:
         """Whether the helper would have done as well."""
@@ -91,10 +97,15 @@ class Dispatcher:
             identifier, pid, number, *arguments = notice
             if self._supervisor.answer(self._notices, identifier, pid, number, arguments):
                 return False
+        emulator = self._emulator
+        goes_first = emulator is not None and emulator.goes_first(notice)
+        if emulator and goes_first and emulator.answer(notice):
+            return False
         if self._screen.passes(notice):
             self._notices.let_continue(notice[0])
-            return not is_supervised
-        self._observe(notice)
+            return not (is_supervised or goes_first)
+        if goes_first or not (emulator and emulator.answer(notice)):
+            self._observe(notice)
         return False
 
     def _let_helper_screen(self) -> Notice | None:

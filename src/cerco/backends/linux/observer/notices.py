@@ -15,6 +15,7 @@ if sys.platform != "linux":
 
 SECCOMP_IOCTL_NOTIF_RECV = 0xC0502100
 SECCOMP_IOCTL_NOTIF_SEND = 0xC0182101
+SECCOMP_IOCTL_NOTIF_ID_VALID = 0x40082102
 SECCOMP_IOCTL_NOTIF_ADDFD = 0x40182103
 SECCOMP_IOCTL_NOTIF_SET_FLAGS = 0x40082104
 SECCOMP_USER_NOTIF_FLAG_CONTINUE = 1
@@ -41,6 +42,10 @@ class Notices:
     def receive(self) -> tuple[int, ...]:
         """Raises FileNotFoundError if the call was interrupted, or no process is left."""
         return _NOTICE.unpack(fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_RECV, _BLANK))
+
+    def confirm(self, notice: int) -> None:
+        """Raises FileNotFoundError unless the caller is still waiting."""
+        fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_ID_VALID, notice.to_bytes(8, "little"))
 
     def let_continue(self, notice: int) -> None:
         self._respond(notice, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)

@@ -34,8 +34,8 @@ if sys.platform != "linux":
 _SOCKET_KIND = 0xF
 _NO_DATAGRAMS = Denial(
     *("network", "socket", "an unknown host", "network", True, 1, None),
-    suggestion="--allow-host HOST --accept-weaker network",
-    reason="without network rules, landlock allows no datagram socket and so no DNS",
+    suggestion="--allow-host HOST, with a client that obeys https_proxy",
+    reason="landlock allows no datagram socket and so no DNS",
 )
 _NO_UNIX_SERVER = Denial(
     *("file", "create", "", "sockets", True, 1, None),
