@@ -6,12 +6,12 @@ import re
 import stat
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from cerco.changes.boundary import Boundary
 from cerco.changes.change import Change
 from cerco.changes.entries import Edit, Entry, is_link
 from cerco.changes.lines import hunks, split_lines
-from cerco.changes.objects import Objects
 
 _LARGEST_TEXT = 4 << 20
 _PLAIN = re.compile(rb'[^\x00-\x20"\\\x7f-\xff]*')
@@ -23,11 +23,15 @@ _CONTROL = re.compile(rb"[\x01-\x08\x0b\x0e-\x1f]|\r(?!\n)|\xc2[\x80-\x9f]")
 _BINARY_LINE = 52
 
 
+class Contents(Protocol):
+    def chunks(self, entry: Entry) -> Iterator[bytes]: ...
+
+
 def content_of(entry: Entry | None) -> Entry | None:
     return entry if entry and entry.has_content else None
 
 
-def texts_of(edit: Edit, objects: Objects) -> tuple[list[bytes], list[bytes]] | None:
+def texts_of(edit: Edit, objects: Contents) -> tuple[list[bytes], list[bytes]] | None:
     """The lines before and after. None if either side is binary, or too large to compare."""
     sides = [content_of(edit.before), content_of(edit.after)]
     if any(side and side.size > _LARGEST_TEXT for side in sides):
@@ -38,12 +42,18 @@ def texts_of(edit: Edit, objects: Objects) -> tuple[list[bytes], list[bytes]] | 
 
 def is_in_patch(edit: Edit, change: Change, boundary: Boundary) -> bool:
     """Git knows only files and links, and of a file's mode only whether its owner may run it."""
-    path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
-    if change.protected or _GITS_OWN.search(path) or boundary.is_secret(path):
+    if change.protected or boundary.is_secret(edit.path):
         return False
-    if (is_link(before) or is_link(after)) and _MODULES.search(path):
-        return False
-    return _as_git_sees(before) != _as_git_sees(after)
+    has_link = is_link(edit.before) or is_link(edit.after)
+    return is_for_git(edit.path, is_link=has_link) and differs_for_git(edit)
+
+
+def is_for_git(path: bytes, *, is_link: bool) -> bool:
+    return not (_GITS_OWN.search(path) or (is_link and _MODULES.search(path)))
+
+
+def differs_for_git(edit: Edit) -> bool:
+    return _as_git_sees(content_of(edit.before)) != _as_git_sees(content_of(edit.after))
 
 
 def _as_git_sees(entry: Entry | None) -> tuple[bytes, int, bytes] | None:
@@ -57,18 +67,28 @@ def _mode(entry: Entry) -> bytes:
 
 
 def patch_of(
-    pairs: Iterable[tuple[Edit, Change]], boundary: Boundary, objects: Objects
+    pairs: Iterable[tuple[Edit, Change]], boundary: Boundary, objects: Contents
 ) -> Iterator[bytes]:
     for edit, change in pairs:
         if is_in_patch(edit, change, boundary):
-            path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
-            if before and after and is_link(before) != is_link(after):
-                yield from _one_file(Edit(path, before, None), objects)
-                before = None
-            yield from _one_file(Edit(path, before, after), objects)
+            yield from patch_of_edit(edit, objects)
 
 
-def _one_file(edit: Edit, objects: Objects) -> Iterator[bytes]:
+def patch_of_edit(edit: Edit, objects: Contents) -> Iterator[bytes]:
+    path, before, after = edit.path, content_of(edit.before), content_of(edit.after)
+    if before and after and is_link(before) != is_link(after):
+        yield from _one_file(Edit(path, before, None), objects)
+        before = None
+    yield from _one_file(Edit(path, before, after), objects)
+
+
+def patch_of_rename(old: bytes, new: bytes) -> bytes:
+    """For a file that is otherwise the same."""
+    names = (_quote(b"a/" + old), _quote(b"b/" + new), _quote(old), _quote(new))
+    return b"diff --git %s %s\nsimilarity index 100%%\nrename from %s\nrename to %s\n" % names
+
+
+def _one_file(edit: Edit, objects: Contents) -> Iterator[bytes]:
     path, before, after, _ = edit
     old_name, new_name = _quote(b"a/" + path), _quote(b"b/" + path)
     yield b"diff --git %s %s\n" % (old_name, new_name)
@@ -106,7 +126,7 @@ def _quote(name: bytes) -> bytes:
     return b'"' + b"".join(spelled) + b'"'
 
 
-def _blob_id(entry: Entry | None, objects: Objects) -> bytes:
+def _blob_id(entry: Entry | None, objects: Contents) -> bytes:
     if entry is None:
         return b"0" * 40
     state = hashlib.sha1(b"blob %d\0" % entry.size, usedforsecurity=False)
@@ -115,7 +135,7 @@ def _blob_id(entry: Entry | None, objects: Objects) -> bytes:
     return state.hexdigest().encode()
 
 
-def _literal(entry: Entry | None, objects: Objects) -> Iterator[bytes]:
+def _literal(entry: Entry | None, objects: Contents) -> Iterator[bytes]:
     yield b"literal %d\n" % (entry.size if entry else 0)
     deflater, rest = zlib.compressobj(1), b""
     for chunk in objects.chunks(entry) if entry else ():

@@ -11,10 +11,11 @@ from cerco.policy.rules import Rule, RuleTable
 
 if TYPE_CHECKING:
     from cerco.policy.ceiling import Ceiling
+    from cerco.policy.disposable import Disposable
     from cerco.policy.network import Network
 else:
     # A quoted annotation would start the compiler, which takes a millisecond.
-    Network = Ceiling = object
+    Network = Ceiling = Disposable = object
 
 
 class Retention(NamedTuple):
@@ -76,6 +77,8 @@ class Perimeter(NamedTuple):
     registries: tuple[str, ...] = ()  # by name; their hosts are in `network`
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
     agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
+    passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
+    disposable: Disposable | None = None
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import io
 import sys
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Generator, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -94,6 +94,10 @@ class AsyncSandbox:
         agent: str | None = None,
         checkpoint: bool | None = None,
         review: bool = False,
+        disposable: bool = False,
+        mount_at: Path | None = None,
+        image: Path | None = None,
+        user: Literal["root"] | None = None,
     ) -> None:
         self._on_request = on_request
         self._answering: set[Future[Verdict]] = set()
@@ -108,6 +112,10 @@ class AsyncSandbox:
             agent=agent,
             checkpoint=checkpoint,
             review=review,
+            disposable=disposable,
+            mount_at=mount_at,
+            image=image,
+            user=user,
         )
         self._starting: Future[Sandbox] | None = None
         self._is_closed = False
@@ -217,6 +225,10 @@ class AsyncSandbox:
         sandbox = self._started if self._is_closed else await self._start()
         return await asyncio.wrap_future(in_thread(sandbox.changes))
 
+    def fork(self) -> "_Forking":
+        """See `Sandbox.fork`. Await it, or enter it with `async with`."""
+        return _Forking(self)
+
     async def screenshot(self) -> bytes:
         """See `Sandbox.screenshot`."""
         return await asyncio.wrap_future(in_thread((await self._start()).screenshot))
@@ -243,6 +255,22 @@ class AsyncSandbox:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+class _Forking:
+    def __init__(self, origin: AsyncSandbox) -> None:
+        self._origin = origin
+
+    def __await__(self) -> Generator[Any, None, AsyncSandbox]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncSandbox:
+        sandbox, self._fork = await self._origin._start(), AsyncSandbox()
+        self._fork._starting = in_thread(sandbox.fork)
+        return await self._fork.__aenter__()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._fork.close()
 
 
 async def until_done(finish: Callable[[], Value], cancel: Callable[[], None]) -> Value:

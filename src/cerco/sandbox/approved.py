@@ -42,6 +42,12 @@ class ApprovedAccess:
         # A person approved a real path. If a link has come since, the grant has lapsed.
         grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
         options, extra = self._options, [_as_source(grants)] if grants else []
+        if options.disposable:
+            from cerco.policy.loader.disposable import load_disposable
+
+            return options.perimeter or load_disposable(
+                self._workspace, options.policy, options.disposable, self._wiring.host, disk, extra
+            )
         return load_perimeter(
             self._workspace,
             options.policy,
@@ -73,6 +79,8 @@ class ApprovedAccess:
                 else:
                     self._granted.append(grant)
                 return True
+            if self._options.disposable:
+                raise SandboxError("a disposable sandbox takes no more files; start a new one")
             if self._options.review and is_within(grant.target, self._workspace):
                 raise SandboxError("a workspace under review takes no grant; start a new sandbox")
             can_wait = self._options.keeps_running and not self._options.review

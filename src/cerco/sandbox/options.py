@@ -13,9 +13,10 @@ from cerco.policy.settings import Source
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback
     from cerco.backends.linux.head_start import HeadStart
+    from cerco.policy.disposable import Disposable
 else:
     # A quoted annotation would start the compiler, which takes a millisecond.
-    Callback = HeadStart = object
+    Callback = Disposable = HeadStart = object
 
 MODES = ("enforce", "learn", "permissive")
 
@@ -41,6 +42,8 @@ class Options(NamedTuple):
     has_person: bool = True  # whether a blocked host becomes a request
     files: Mapping[str, bytes] = {}  # put in the instance's `files_folder`, read-only
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
+    disposable: Disposable | None = None
+    perimeter: Perimeter | None = None  # for a fork, which keeps the policy of its origin
 
     def check(self) -> None:
         if self.mode not in MODES:

@@ -14,7 +14,7 @@ from cerco.backends import registry
 from cerco.backends.coverage import Coverage
 from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Request, Usage
 from cerco.changes.recovery import finish_interrupted
-from cerco.errors import CercoError, SandboxError
+from cerco.errors import CercoError, SandboxError, UsageError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
@@ -34,6 +34,7 @@ from cerco.sandbox.status import FILE_WORKER, LAST_WORDS_BYTES
 if TYPE_CHECKING:
     from cerco.approvals.grant import Grant
     from cerco.approvals.reception import Reception
+    from cerco.changes.handles import Changes
     from cerco.changes.lookout import Lookout
     from cerco.policy.ceiling import Ceiling
     from cerco.sandbox.keeping import Keeping
@@ -56,7 +57,8 @@ class Session:
         if sys.platform == "linux" and is_bubblewrap and not options.head_start:
             from cerco.backends.linux.head_start import HeadStart
 
-            options = options._replace(head_start=HeadStart())
+            as_root = bool(options.disposable and options.disposable.as_root)
+            options = options._replace(head_start=HeadStart(as_root=as_root))
         try:
             self._open(options, terminal, host)
         finally:
@@ -72,7 +74,8 @@ class Session:
         # These change the disk, so they come before the look at it that the plan rests on.
         finish_crashed_runs(host)
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
-        make_cache(host, workspace)
+        if not options.disposable:
+            make_cache(host, workspace)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._keeping: Keeping | None = None
         self._started, self._has_run = time.time_ns(), False
@@ -124,7 +127,8 @@ class Session:
     def _start(self) -> Sequence["Grant"]:
         policy = self._access.load(disk := Disk())
         self._options.check_against_ceiling(policy)
-        approved = take_pending_grants(self._host, self._workspace)
+        is_lasting = not self._options.disposable
+        approved = take_pending_grants(self._host, self._workspace) if is_lasting else []
         try:
             overlay = self._keep(policy, False).overlay if self._options.review else None
             self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
@@ -165,6 +169,17 @@ class Session:
             if self._access.is_closed:
                 keeping.finish()
             return keeping
+
+    @property
+    def folder(self) -> str:
+        """Where commands start, as they name it."""
+        return self._workspace
+
+    def changes(self) -> "Changes":
+        return self.keeping.changes()
+
+    def fork(self) -> "Session":
+        raise UsageError("only a disposable sandbox can be forked. Start it with disposable=True.")
 
     def record_changes(self, *, tells: bool = True) -> list[str]:
         """Call once it has closed. Returns what to tell the person, if anybody `tells` them."""
@@ -262,7 +277,7 @@ class Session:
         if os.getpid() != self._owner:
             # The parent's guard would take this command's changes for the host's, and keep them.
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
-        folder = os.fsencode(fs.path.join(self._workspace, cwd) if cwd else self._workspace)
+        folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
         with self._access.lock:
             cell, self._has_run = self._access.ready_cell(), True
             self._recorder.policy = cell.digest
@@ -349,7 +364,7 @@ class Session:
         from cerco.activity.complaints import hidden_paths
 
         text = os.fsdecode(b"\n".join(each[-LAST_WORDS_BYTES:] for each in outputs))
-        folder = fs.path.join(self._workspace, cwd or "")
+        folder = fs.path.join(self.folder, cwd or "")
         found = hidden_paths(text, folder, self.perimeter, has_mounts=self.backend == "bubblewrap")
         with contextlib.closing(self._recorder):
             self._recorder.log(found)

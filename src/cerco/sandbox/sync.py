@@ -45,6 +45,9 @@ class Sandbox:
     The workspace is recorded first, so that `changes` can tell what the commands did, and undo it.
     `checkpoint=True` also records what is large or can be made again, and False records nothing.
     `review` instead holds every change to the workspace back.
+
+    A `disposable` sandbox changes nothing on the host, and leaves nothing. Its workspace can be at
+    `mount_at`, its root can be an `image`, and its `user` can be "root".
     """
 
     _keeps_running = True
@@ -62,6 +65,10 @@ class Sandbox:
         agent: str | None = None,
         checkpoint: bool | None = None,
         review: bool = False,
+        disposable: bool = False,
+        mount_at: Path | None = None,
+        image: Path | None = None,
+        user: Literal["root"] | None = None,
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
@@ -70,17 +77,27 @@ class Sandbox:
             ("ask", ask),
             ("checkpoint", False if checkpoint is None else checkpoint),
             ("review", review),
+            ("disposable", disposable),
         ):
             if not isinstance(switch, bool):
                 raise UsageError(f"{name} must be True or False, not {switch!r}.")
         _check_asking(on_request, agent)
         options = Options(folder, _source(policy), None, backend, mode, weaker)
         options = options._replace(checkpoint=checkpoint, review=review)
-        self._session = Session(
-            options._replace(
-                on_request=on_request, ask=ask, agent=agent, keeps_running=self._keeps_running
-            )
+        options = options._replace(
+            on_request=on_request, ask=ask, agent=agent, keeps_running=self._keeps_running
         )
+        if disposable:
+            from cerco.sandbox import disposable_options
+
+            self._adopt(disposable_options.start(options, mount_at, image, user))
+        elif (mount_at, image, user) == (None, None, None):
+            self._adopt(Session(options))
+        else:
+            raise UsageError("mount_at, image and user need disposable=True. Add that.")
+
+    def _adopt(self, session: Session) -> None:
+        self._session = session
         self._finalizer = weakref.finalize(self, _close_abandoned, self._session)
         for warning in self._session.warnings:
             say(warning)
@@ -154,7 +171,13 @@ class Sandbox:
 
     def changes(self) -> "Changes":
         """What has changed since the first checkpoint, or is waiting for review."""
-        return self._session.keeping.changes()
+        return self._session.changes()
+
+    def fork(self) -> "Sandbox":
+        """Another disposable sandbox, with this one's files and policy but none of its processes."""
+        other = Sandbox.__new__(Sandbox)
+        other._adopt(self._session.fork())
+        return other
 
     def screenshot(self) -> bytes:
         """The private desktop, as a PNG."""
@@ -192,6 +215,10 @@ def run(
     agent: str | None = None,
     checkpoint: bool | None = None,
     review: bool = False,
+    disposable: bool = False,
+    mount_at: Path | None = None,
+    image: Path | None = None,
+    user: Literal["root"] | None = None,
     text: Literal[True],
     **options: Unpack[RunOptions],
 ) -> Result[str]: ...
@@ -209,6 +236,10 @@ def run(
     agent: str | None = None,
     checkpoint: bool | None = None,
     review: bool = False,
+    disposable: bool = False,
+    mount_at: Path | None = None,
+    image: Path | None = None,
+    user: Literal["root"] | None = None,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]: ...
@@ -225,6 +256,10 @@ def run(
     agent: str | None = None,
     checkpoint: bool | None = None,
     review: bool = False,
+    disposable: bool = False,
+    mount_at: Path | None = None,
+    image: Path | None = None,
+    user: Literal["root"] | None = None,
     text: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result[Any]:
@@ -240,11 +275,17 @@ def run(
         agent=agent,
         checkpoint=checkpoint,
         review=review,
+        disposable=disposable,
+        mount_at=mount_at,
+        image=image,
+        user=user,
     ) as box:
         result = Execution(box._session, args, text, options).finish()
+        if disposable:
+            result = replace(result, changes=box.changes())
         late: list[Denial] = list(box._session.close())
     if late or checkpoint or review:
-        changes = box.changes() if checkpoint or review else None
+        changes = box.changes() if checkpoint or review else result.changes
         result = replace(result, denials=[*result.denials, *late], changes=changes)
     return checked(result, options)
 

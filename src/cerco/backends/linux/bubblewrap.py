@@ -33,7 +33,7 @@ HAS_OWN_NETWORK = True
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
 # still keeps out the host's sockets, and the host's files behind a command's own descriptors.
-_LANDLOCK_GRANTS = (Grant("/", "write"), Grant("/dev", "device"))
+LANDLOCK_GRANTS = (Grant("/", "write"), Grant("/dev", "device"))
 _MOST_MOUNTS = 50_000  # the kernel allows a namespace 100,000
 _MOST_ATTEMPTS = 5
 _without_overlay: set[str] = set()  # the folders on which this kernel has refused one
@@ -90,7 +90,7 @@ class BubblewrapPlan(NamedTuple):
                     _without_overlay.add("/etc")
                     is_stale = True
                 if is_stale and attempts < _MOST_ATTEMPTS:
-                    plan = compile_plan(self.perimeter, Disk(), self.overlay)
+                    plan = compile_lasting(self.perimeter, Disk(), self.overlay)
                     plan, attempts = plan._replace(seals_proc=self.seals_proc), attempts + 1
                     continue
                 check_namespaces(program)
@@ -130,7 +130,7 @@ class BubblewrapPlan(NamedTuple):
             return Setup(
                 self.abi,
                 self.socket_grants(),
-                _LANDLOCK_GRANTS if self.abi else (),
+                LANDLOCK_GRANTS if self.abi else (),
                 seccomp.refusals(True, self.abi),
                 terminal,
                 extras,
@@ -239,14 +239,20 @@ def examine() -> str:
     )
 
 
-def compile_plan(
+def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> Plan:
+    if perimeter.disposable and sys.platform == "linux":
+        from cerco.backends.linux.disposable import plan
+
+        return plan.compile_plan(perimeter, disk)
+    return compile_lasting(perimeter, disk, overlay)
+
+
+def compile_lasting(
     perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
 ) -> BubblewrapPlan:
+    """For a sandbox whose writes reach the host."""
     perimeter = for_mounts(perimeter, disk, is_review=bool(overlay))
-    abi = probe_abi()
-    abi = abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
-    granted = {rule.path for rule in perimeter.sockets}
-    sockets = () if abi >= 9 else _host_sockets(disk) - granted
+    sockets = sockets_to_mask(perimeter, disk)
     extra = run_files.replaced_settings(perimeter, disk)
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
@@ -258,6 +264,13 @@ def compile_plan(
         from cerco.backends.linux.review import check_reviewable
 
         check_reviewable(perimeter, mounts)
+    return plan_of(perimeter, disk, mounts, overlay)
+
+
+def plan_of(
+    perimeter: Perimeter, disk: Disk, mounts: list[Mount], overlay: Overlay | None = None
+) -> BubblewrapPlan:
+    abi = _usable_abi()
     if len(mounts) > _MOST_MOUNTS:
         raise BackendError(
             f"this policy needs {len(mounts):,} mounts, and Cerco makes at most {_MOST_MOUNTS:,}. "
@@ -279,6 +292,16 @@ def compile_plan(
         limiter = Limiter(perimeter, has_mounts=True)
         found |= limiter.coverage()
     return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found), overlay, limiter)
+
+
+def _usable_abi() -> int:
+    abi = probe_abi()
+    return abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
+
+
+def sockets_to_mask(perimeter: Perimeter, disk: Disk) -> set[str]:
+    granted = {rule.path for rule in perimeter.sockets}
+    return set() if _usable_abi() >= 9 else _host_sockets(disk) - granted
 
 
 def _may_veil() -> bool:

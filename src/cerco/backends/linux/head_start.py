@@ -15,21 +15,22 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def boot(program: str) -> bundle.Helper:
+def boot(program: str, *, as_root: bool = False) -> bundle.Helper:
     """The init, under this bubblewrap."""
-    return bundle.Helper(bundle.SERVER, wrapper=[program, *NAMESPACES, *FOR_INIT, "--"])
+    user = ("--uid", "0", "--gid", "0") if as_root else ()
+    return bundle.Helper(bundle.SERVER, wrapper=[program, *NAMESPACES, *user, *FOR_INIT, "--"])
 
 
 class HeadStart:
     """It uses only the system's own bubblewrap, which a run under any policy would start too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, as_root: bool = False) -> None:
         self._program, self._init = "", None
         path = next(filter(os.path.isfile, (f"{folder}/bwrap" for folder in SYSTEM_FOLDERS)), None)
         if path and not os.environ.get("CERCO_BWRAP"):
             try:
                 self._program = os.path.realpath(path)
-                self._init = boot(self._program)
+                self._init = boot(self._program, as_root=as_root)
             except OSError:
                 return  # the backend tries again, and explains
 

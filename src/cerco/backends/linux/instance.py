@@ -35,6 +35,7 @@ if sys.platform != "linux":
 
 
 if TYPE_CHECKING:
+    from cerco.backends.linux.disposable.storage import Storage
     from cerco.backends.linux.emulation.plan import Emulation
     from cerco.backends.linux.guard.guard import Guard
     from cerco.backends.linux.guard.supervisor import Supervisor
@@ -43,7 +44,8 @@ if TYPE_CHECKING:
     from cerco.backends.linux.terminals import SpareTerminals
     from cerco.backends.linux.watching import Watcher
 else:
-    Emulation = Limiter = SpareTerminals = object  # a quoted annotation would start the compiler
+    # A quoted annotation would start the compiler.
+    Emulation = Limiter = SpareTerminals = Storage = object
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -63,6 +65,8 @@ class Setup(NamedTuple):
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
+    guard: Storage | None = None  # what a disposable sandbox has in the place of one
+    capabilities: tuple[int, ...] = ()  # those that commands keep
     limiter: Limiter | None = None  # if the policy sets a limit
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
@@ -94,7 +98,7 @@ class LinuxInstance:
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
-        self._guard: Guard | None = None
+        self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
         self._end_reason: str | None = None
         self._closing = allocate_lock()
@@ -110,7 +114,7 @@ class LinuxInstance:
             from cerco.backends.linux.guard.guard import Guard
             from cerco.backends.linux.guard.view import MountView
 
-            self._guard = guard = Guard(
+            self._guard = guard = setup.guard or Guard(
                 setup.guarded or self._perimeter,
                 disk,
                 self._run,
@@ -208,7 +212,7 @@ class LinuxInstance:
                 fds["host"] = pidfd
             details = (
                 list(fds),
-                (private, program, listened, unlistened, terminal),
+                (private, program, listened, unlistened, terminal, setup.capabilities),
                 self._scratch,
                 list(setup.mounts),
             )
@@ -252,7 +256,9 @@ class LinuxInstance:
         is_writable: Callable[[str], bool],
     ) -> None:
         """Give a paused sandbox other files. One that is left between two plans is ended."""
-        assert self._guard is not None and self._view is not None
+        from cerco.backends.linux.guard.guard import Guard
+
+        assert isinstance(self._guard, Guard) and self._view is not None
         with self._guard.changing_to(guarded, disk, is_writable):
             try:
                 if steps:

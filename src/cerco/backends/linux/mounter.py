@@ -32,10 +32,12 @@ _CHANGED = (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 class MountError(SandboxError):
     path: str
+    number: int  # an errno
     is_stale: bool  # whether a new plan may succeed
 
     def __init__(self, path: str, number: int, reason: str) -> None:
         self.path, self.is_stale = path, number in _CHANGED
+        self.number, self.reason = number, reason
         super().__init__(
             f"{printable(path)} changed while it was being mounted. Try again."
             if self.is_stale
@@ -112,6 +114,8 @@ def _step(mount: Mount, outer: Mount | None, holder: str, disk: Disk) -> Step:
 
 
 def _is_folder(mount: Mount, disk: Disk) -> bool:
+    if mount.action == "given":
+        return disk.entry(mount.source).kind not in ("file", "special")
     if mount.action in ("read", "write"):
         return disk.entry(mount.path).kind == "folder"
     return mount.action not in ("mask", "text", "device", "link")

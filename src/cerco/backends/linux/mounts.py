@@ -22,6 +22,7 @@ Action = Literal[
     "text",  # a read-only file, whose content is the source
     "overlay",  # the workspace, with its changes kept elsewhere
     "store",  # a toolchain's store, likewise
+    "layer",  # in a disposable sandbox: any folder that is shown, with its changes kept elsewhere
     "veil",  # the host's, read-only, as an overlay without the names in the source
     "device",
     "link",
@@ -29,11 +30,11 @@ Action = Literal[
     "proc",
 ]
 # Those in which Cerco may make mount points and links, since the host's files stay as they are.
-OWN_FOLDERS = ("empty", "scratch", "own", "store", "dev")
+OWN_FOLDERS = ("empty", "scratch", "own", "store", "layer", "dev")
 _WRITABLE = ("write", "pin")
 _SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store", "veil")
 _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
-_BANNED_PROGRAM = """#!/bin/sh
+BANNED_PROGRAM = """#!/bin/sh
 printf 'cerco: blocked running %s (process.deny_exec). To allow it: remove it from deny_exec\\n' \\
     "${0##*/}" >&2
 exit 126
@@ -204,7 +205,7 @@ def _ban(rule: Rule, rules: RuleTable, disk: Disk) -> dict[str, Mount]:
         return {}
     if rules.above(rule.path).level == "write":
         return {rule.path: Mount("mask", rule.path)}  # git would take the script for an edit
-    return {rule.path: Mount("text", rule.path, _BANNED_PROGRAM)}
+    return {rule.path: Mount("text", rule.path, BANNED_PROGRAM)}
 
 
 def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:

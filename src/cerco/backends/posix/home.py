@@ -46,8 +46,9 @@ class PrivateHome:
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)
 
-    def close(self) -> None:
-        self._tell_of_strays()
+    def close(self, *, tells: bool = True) -> None:
+        if tells:
+            self._tell_of_strays()
         os.close(self._lock)
 
     def _possible_strays(self) -> set[str]:

@@ -30,11 +30,13 @@ def load_perimeter(
     as_if_trusted: bool = False,
     permissive: bool = False,
     extra: Sequence[Source] = (),
+    stands_alone: bool = False,
 ) -> Perimeter:
     """`workspace` is resolved. `policy` stands in for the project's file.
 
     `as_if_trusted` is for showing a policy to the person who is about to trust it.
     `permissive` gives the floor that this mode enforces. `extra` sources follow the flags.
+    A workspace that `stands_alone` does not bring the repository that it lies in.
     """
     ceiling = None
     if ceiling_file := find_ceiling(disk):
@@ -68,6 +70,8 @@ def load_perimeter(
     files = [(each.file, trust.is_needed_for(each)) for each in sources if each.file]
     files += [(ceiling_file, False)] if ceiling_file else []
     layout = git.discover(workspace, host, disk)
+    if stands_alone and layout.top:
+        layout = layout._replace(top=None, shared=None)
     builder = TableBuilder(workspace, presets, files, layout, host, disk)
 
     inside = [each for each in written if trust.is_needed_for(each.source)]
@@ -126,6 +130,7 @@ def load_perimeter(
         cache_files={},
         is_screen_set=any(each.screen for each in settings),
         set_variables=tuple(name for each in settings for name in each.env_set),
+        passed_variables=tuple(name for each in settings for name in each.env_pass),
     )
     perimeter = perimeter._replace(warnings=tuple(hidden_editables(perimeter, disk)))
     if not named.isdisjoint(AGENT_PRESETS):

@@ -14,12 +14,12 @@ if sys.platform != "linux":
 
 class MountView:
     def __init__(self, root: int, namespace: int) -> None:
-        self._root, self._namespace = root, namespace
+        self.root, self._namespace = root, namespace
 
     def is_exposed(self, path: str) -> bool:
         """Whether something is there that the sandbox could write."""
         try:
-            with open_folder(parent_of(path), root=self._root) as folder:
+            with open_folder(parent_of(path), root=self.root) as folder:
                 fd = os.open(name_of(path), os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
         except OSError:
             return False
@@ -38,5 +38,5 @@ class MountView:
         mounter.perform(steps, self._namespace)
 
     def close(self) -> None:
-        os.close(self._root)
+        os.close(self.root)
         os.close(self._namespace)

@@ -175,14 +175,17 @@ def load_listened_seccomp(program: bytes) -> int:
     return libc("syscall", number, SECCOMP_SET_MODE_FILTER, listening, described)
 
 
-def drop_capabilities() -> None:
+def drop_capabilities(kept: tuple[int, ...]) -> None:
     """With no_new_privs set, not even root's `exec` brings them back."""
     try:
         for capability in range(64):
-            prctl(PR_CAPBSET_DROP, capability)
+            if capability not in kept:
+                prctl(PR_CAPBSET_DROP, capability)
     except OSError:
         pass  # past the last one, or there were none to drop
-    libc("capset", words(LINUX_CAPABILITY_VERSION_3, 0, size=4), bytes(24))
+    mask = sum([1 << capability for capability in kept])
+    sets = words(mask, mask, 0, 0, 0, 0, size=4)  # effective, permitted and inheritable, twice
+    libc("capset", words(LINUX_CAPABILITY_VERSION_3, 0, size=4), sets)
 
 
 def memfd_create(name: bytes) -> int:

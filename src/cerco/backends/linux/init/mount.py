@@ -141,6 +141,8 @@ class Mounter:
             return self._blank(details[0])
         if action == "veil":
             return self._veil(path, details)
+        if action == "layer":
+            return self._layer(details, identity)
         if action == "scratch":
             return _new_file_system("tmpfs", "mode=755", *details)
         if action in ("overlay", "store"):
@@ -156,16 +158,37 @@ class Mounter:
         return _NO_TREE
 
     def _veil(self, path: str, names: tuple[str, ...]) -> int:
-        """In an overlay, a device numbered 0:0 in a higher layer takes a name away."""
-        top = _ensure(self._blanks, "veil", S_IFDIR)
-        for name in names:
-            *between, last = name.split("/")
-            folder = top
-            for each in between:
-                folder = _ensure(folder, each, S_IFDIR)
-            posix.mknod(last, S_IFCHR, 0, dir_fd=folder)
+        top = self._new_veil([f"-\0{name}" for name in names])
         layers = f"lowerdir=/proc/self/fd/{top}:/proc/self/fd/{self._on_host(path)}"
         return _new_file_system("overlay", layers, "userxattr")
+
+    def _layer(self, details: tuple[str, ...], identity: tuple[int, int] | None) -> int:
+        work, upper, source, *veil = details
+        fds = [self._on_host(work), self._on_host(upper)]
+        fds += [self._new_veil(veil)] if veil else []
+        return _new_overlay([*fds, self._on_host(source)] if source else fds, identity)
+
+    def _new_veil(self, entries: list[str]) -> int:
+        """A layer in memory. Each entry ends with NUL and a path, and starts with "d" and a mode
+        for a folder, "f" and a text for a file, or "-" to take the name away."""
+        self._blanks_made += 1
+        top = _ensure(self._blanks, str(self._blanks_made), S_IFDIR)
+        for entry in entries:
+            kind, (detail, _, path) = entry[0], entry[1:].rpartition("\0")
+            steps = path.split("/")
+            for count in range(1, len(steps) + (kind == "d")):
+                if not posix.access(folder := "/".join(steps[:count]), posix.F_OK, dir_fd=top):
+                    posix.mkdir(folder, 0o755, dir_fd=top)
+            if kind == "d":
+                posix.chmod(path, int(detail, 8), dir_fd=top)
+            elif kind == "f":
+                mode = 0o755 if detail.startswith("#!") else 0o644
+                fd = posix.open(path, posix.O_WRONLY | posix.O_CREAT, mode, dir_fd=top)
+                posix.write(fd, _encoded(detail))
+                posix.close(fd)
+            else:
+                posix.mknod(path, S_IFCHR, 0, dir_fd=top)  # numbered 0:0, which is a whiteout
+        return top
 
     def _on_host(self, path: str) -> int:
         return _open(path[1:] or ".", self._host)
@@ -238,7 +261,7 @@ class Mounter:
         action, path, details, is_folder, identity, holder = step
         if not holder:
             target = self._find(path)
-            _check(target, None if action in ("overlay", "store") else identity)
+            _check(target, None if action in ("overlay", "store", "layer") else identity)
             return target
         if self._holder[0] != holder:
             self._open_holder(holder)

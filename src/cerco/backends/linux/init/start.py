@@ -19,8 +19,9 @@ _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
 
 # Landlock grants to add inside, the filter, the listener's filter, the one to load in its place if
-# no listener can be had (None if the sandbox is then useless), and the terminal's rights.
-Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None]
+# no listener can be had (None if the sandbox is then useless), the terminal's rights, and the
+# capabilities to keep.
+Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None, tuple[int, ...]]
 
 
 def main() -> None:
@@ -123,7 +124,7 @@ def _serve(
     setup: Setup,
     view: list[int],
 ) -> None:
-    grants, seccomp, listened, unlistened, terminal_rights = setup
+    grants, seccomp, listened, unlistened, terminal_rights, capabilities = setup
     ruleset = given.get("ruleset")
     if posix.getsid(0) != posix.getpid():
         posix.setsid()
@@ -144,7 +145,7 @@ def _serve(
             posix.close(fd)
         kernel.landlock_restrict_self(ruleset)
         posix.close(ruleset)
-    kernel.drop_capabilities()
+    kernel.drop_capabilities(capabilities)
     # Commands can then neither trace it nor take its descriptors.
     kernel.become_untraceable()
     if listened:

@@ -1,0 +1,21 @@
+"""What a disposable sandbox is asked to be, beyond its policy."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# The source of the rule by which the loader judges an image that is a folder of the host's.
+IMAGE = "the image"
+
+
+class Image(NamedTuple):
+    root: str  # a folder on the host
+    env: Mapping[str, str] = {}
+    folder: str = ""  # where commands start, if the image says so
+    is_stored: bool = False  # whether `root` is in Cerco's own store
+
+
+class Disposable(NamedTuple):
+    mount_at: str = ""  # where the workspace is inside, if not at its own path
+    image: Image | None = None
+    as_root: bool = False
+    copy_of: str = ""  # for a fork: the host folder that holds what its origin has written
