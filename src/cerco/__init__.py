@@ -22,12 +22,20 @@ if TYPE_CHECKING:
     from cerco.errors import SandboxError as SandboxError
     from cerco.errors import TrustError as TrustError
     from cerco.errors import UsageError as UsageError
+    from cerco.named.connection import AsyncNamedSandbox as AsyncNamedSandbox
+    from cerco.named.connection import NamedSandbox as NamedSandbox
+    from cerco.named.connection import connect as connect
+    from cerco.named.connection import connect_async as connect_async
     from cerco.policy.model import Policy as Policy
     from cerco.sandbox.aio import AsyncProcess as AsyncProcess
     from cerco.sandbox.aio import AsyncSandbox as AsyncSandbox
     from cerco.sandbox.aio_files import AsyncFiles as AsyncFiles
+    from cerco.sandbox.aio_interpreter import AsyncInterpreter as AsyncInterpreter
     from cerco.sandbox.files import FileInfo as FileInfo
     from cerco.sandbox.files import Files as Files
+    from cerco.sandbox.interpreter import Interpreter as Interpreter
+    from cerco.sandbox.interpreter import PythonError as PythonError
+    from cerco.sandbox.interpreter import PythonResult as PythonResult
     from cerco.sandbox.process import Process as Process
     from cerco.sandbox.result import CommandError as CommandError
     from cerco.sandbox.result import Result as Result
@@ -37,6 +45,8 @@ if TYPE_CHECKING:
 
 _MODULE_OF = {
     "AsyncFiles": "sandbox.aio_files",
+    "AsyncInterpreter": "sandbox.aio_interpreter",
+    "AsyncNamedSandbox": "named.connection",
     "AsyncProcess": "sandbox.aio",
     "AsyncSandbox": "sandbox.aio",
     "BackendError": "errors",
@@ -51,9 +61,13 @@ _MODULE_OF = {
     "Denial": "activity.denials",
     "FileInfo": "sandbox.files",
     "Files": "sandbox.files",
+    "Interpreter": "sandbox.interpreter",
+    "NamedSandbox": "named.connection",
     "Policy": "policy.model",
     "PolicyError": "errors",
     "Process": "sandbox.process",
+    "PythonError": "sandbox.interpreter",
+    "PythonResult": "sandbox.interpreter",
     "Request": "approvals.request",
     "Result": "sandbox.result",
     "Sandbox": "sandbox.sync",
@@ -62,6 +76,8 @@ _MODULE_OF = {
     "TimeoutExpired": "sandbox.result",
     "TrustError": "errors",
     "UsageError": "errors",
+    "connect": "named.connection",
+    "connect_async": "named.connection",
     "run": "sandbox.sync",
 }
 

@@ -4,8 +4,10 @@ The terminal, signals and exit status are as for `cerco run`. What the command l
 stays. The status is 125 if that sandbox is not running."""
 
 import argparse
+import os
+from fnmatch import fnmatchcase
 
-from cerco.cli.parser import Parser, duration_of
+from cerco.cli.parser import Parser, duration_of, variables_of
 from cerco.cli.visiting import visit
 from cerco.errors import UsageError
 
@@ -17,6 +19,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _configure_after_name(parser: argparse.ArgumentParser) -> None:
     parser.usage = "cerco exec NAME [OPTIONS] -- COMMAND [ARG...]"
+    parser.add_argument("--cwd", metavar="FOLDER", default="", help="start the command there")
+    parser.add_argument(
+        "--env",
+        metavar="NAME[=VALUE]",
+        action="append",
+        default=[],
+        help="pass this variable in, or set it",
+    )
     parser.add_argument("--timeout", metavar="30s", help="instead of the sandbox's own")
     parser.add_argument(
         "--report", metavar="FILE", help="write the outcome as JSON, or as a page if FILE is .html"
@@ -33,4 +43,10 @@ def execute(arguments: argparse.Namespace) -> int:
     if not command or not command[0]:
         raise UsageError("there is no command to run. For example: cerco exec NAME -- ls -l")
     timeout = duration_of("--timeout", arguments.timeout)
-    return visit(arguments.name, command, timeout, arguments.report)
+    passed, values = variables_of(arguments.env)
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if any(fnmatchcase(name, pattern) for pattern in passed)
+    }
+    return visit(arguments.name, command, timeout, arguments.report, arguments.cwd, env | values)

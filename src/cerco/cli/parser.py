@@ -76,7 +76,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
                 f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
             )
     workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
-    passed, values = _variables(arguments.env)
+    passed, values = variables_of(arguments.env)
     settings = Settings(
         extends=chosen_names("preset", arguments.preset, PRESETS),
         write=[meanings(path, workspace)[0] for path in arguments.write],
@@ -120,7 +120,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _variables(values: list[str]) -> tuple[list[str], dict[str, str]]:
+def variables_of(values: list[str]) -> tuple[list[str], dict[str, str]]:
     """The names to pass in, and the variables to set. For one name, the last flag counts."""
     last: dict[str, str | None] = {}
     for text in values:

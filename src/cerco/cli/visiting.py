@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 
 from cerco.cli.outcome import conclude, report_path
 from cerco.named.registry import outside_host
@@ -13,11 +14,18 @@ if sys.platform != "linux":
 
 
 def visit(
-    name: str, command: list[str], timeout: float | None = None, report_name: str | None = None
+    name: str,
+    command: list[str],
+    timeout: float | None = None,
+    report_name: str | None = None,
+    cwd: str = "",
+    env: Mapping[str, str] = {},
 ) -> int:
     host, argv = outside_host(), [os.fsencode(word) for word in command]
     report = report_path(report_name)
-    stage = NamedStage(host, name, argv, terminal=any(map(os.isatty, range(3))))
+    variables = {os.fsencode(key): os.fsencode(value) for key, value in env.items()}
+    has_terminal = any(map(os.isatty, range(3)))
+    stage = NamedStage(host, name, argv, terminal=has_terminal, cwd=cwd, env=variables)
     facts = stage.facts
     if timeout:
         stage.timeout = min(timeout, facts.ceilings_limits.get("timeout", timeout))

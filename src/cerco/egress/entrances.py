@@ -92,6 +92,12 @@ class Entrances:
         self._names.expected.append(rule)
         self._open_for([rule])
 
+    def replace(self, network: Network) -> None:
+        """A listener that is no longer needed stays, and refuses whoever comes."""
+        self._network = self._names.network = network
+        self._names.expected.clear()
+        self._open_for(network.allow)
+
     def is_listening(self, address: Address, port: int) -> bool:
         return (address, port) in self._open
 

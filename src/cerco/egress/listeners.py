@@ -59,6 +59,12 @@ class Listeners:
     def start(self) -> None:
         self._thread.start()
 
+    def abort_each(self, kind: type) -> None:
+        """Reset the open connections of this kind, at once."""
+        for connection in self._connections.copy():
+            if isinstance(connection, kind):
+                connection.abort(0)
+
     def close(self) -> None:
         self._stopper.send(_STOP)  # a forked copy of this process may hold it open
         if self._thread.ident is None:

@@ -87,8 +87,22 @@ class Proxy:
             )
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
+        self._make_socket = make_socket
         for port in self._network.publish:
-            self._publish(port, make_socket)
+            if (on_host := self.publish(port, port)) != port:
+                self.moved_ports[port] = on_host
+
+    def replace(self, network: Network) -> None:
+        """Take other rules while running. If they take anything away, connections are cut."""
+        dialler = self._services.dialler
+        old, dialler.network = dialler.network, network
+        if _reach(old.allow) - _reach(network.allow) or _reach(network.deny) - _reach(old.deny):
+            self._listeners.abort_each(Conversation)
+        try:
+            if self._entrances:
+                self._entrances.replace(network)
+        except OSError as error:
+            raise SandboxError(f"cannot listen for a host inside: {error.strerror}.") from None
 
     def widen(self, network: Network, rule: HostRule) -> None:
         """Take new rules while running, and listen for what `rule` names."""
@@ -154,7 +168,10 @@ class Proxy:
         self._port = port = int(listener.getsockname()[1])
         return port
 
-    def _publish(self, port: int, make_socket: MakeSocket) -> None:
+    def publish(self, port: int, wanted: int) -> int:
+        """Returns the port on the host, which is a free one if `wanted` is 0 or is taken."""
+        make_socket = self._make_socket
+
         def listen(address: Address, on_host: int) -> int:
             listener = bound(socket.socket(family_of(address)), address, on_host)
             self._listeners.accept(listener, lambda visitor: Visit(visitor, port, make_socket))
@@ -162,14 +179,19 @@ class Proxy:
 
         try:
             try:
-                listen(LOCALHOST[0], port)
+                on_host = listen(LOCALHOST[0], wanted)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
-                self.moved_ports[port] = listen(LOCALHOST[0], 0)
+                on_host = listen(LOCALHOST[0], 0)
         except OSError as error:
             raise SandboxError(
                 f"cannot publish port {port} on the host ({error.strerror}). Publish another."
             ) from None
         with contextlib.suppress(OSError):  # the host may have no IPv6
-            listen(LOCALHOST[1], self.moved_ports.get(port, port))
+            listen(LOCALHOST[1], on_host)
+        return on_host
+
+
+def _reach(rules: Sequence[HostRule]) -> set[object]:
+    return {(rule.pattern, rule.port) for rule in rules}

@@ -14,6 +14,7 @@ _MODULES = {
         *("httptools", "prometheus_client", "uvicorn", "websockets"),
     ),
     "mcp": ("mcp",),
+    "python": ("ipykernel",),
 }
 
 

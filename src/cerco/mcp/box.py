@@ -13,7 +13,6 @@ from cerco.host.text import say
 from cerco.policy.perimeter import Perimeter
 from cerco.sandbox.aio import until_done
 from cerco.sandbox.call import RunOptions
-from cerco.sandbox.exchange import Overflow
 from cerco.sandbox.execution import Execution
 from cerco.sandbox.result import Result
 from cerco.sandbox.session import Options, Session
@@ -45,7 +44,6 @@ class Box:
         self,
         argv: Sequence[str],
         options: RunOptions,
-        overflow: Overflow | None = None,
         *,
         must_finish: bool = False,
     ) -> Result[bytes]:
@@ -58,7 +56,7 @@ class Box:
             session = self._living_session()
             words = [word.encode(errors="surrogateescape") for word in argv]
             with _telling_of_death(session):
-                return session, Execution(session, words, False, options, overflow)
+                return session, Execution(session, words, False, options)
 
         def finish() -> Result[bytes]:
             with _telling_of_death(session):

@@ -14,13 +14,13 @@ from cerco.host.paths import is_within
 from cerco.host.text import quoted
 from cerco.mcp import denials
 from cerco.mcp.box import Box
-from cerco.mcp.running import without_split_end, without_split_start
 from cerco.mcp.shapes import Failed, Read, ReadFile, WriteFile, Written
 from cerco.policy.decide import Operation
 from cerco.policy.loader.access import explain, path_from
 from cerco.policy.perimeter import Perimeter
 from cerco.sandbox import file_commands
 from cerco.sandbox.call import RunOptions
+from cerco.sandbox.exchange import without_split_end, without_split_start
 
 _SECONDS = 60
 _LONGEST_CHARACTER = 4

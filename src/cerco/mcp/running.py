@@ -19,40 +19,6 @@ from cerco.sandbox.call import RunOptions
 DEFAULT_TIMEOUT = 120
 # Of each stream. The end has more, as that is where a failure is usually told.
 HEAD_BYTES, TAIL_BYTES = 8_000, 12_000
-_CONTINUATIONS = bytes(range(0x80, 0xC0))
-
-
-class _Tail:
-    """The end of what did not fit in a stream's head."""
-
-    def __init__(self) -> None:
-        self._kept, self._seen = b"", 0
-
-    def add(self, chunk: bytes) -> None:
-        self._kept, self._seen = (self._kept + chunk)[-TAIL_BYTES:], self._seen + len(chunk)
-
-    def after(self, head: bytes) -> tuple[str, int]:
-        """The stream as text, and how many bytes were cut from its middle."""
-        if self._seen == len(self._kept):
-            return (head + self._kept).decode(errors="replace"), 0
-        total = len(head) + self._seen
-        head, tail = without_split_end(head), without_split_start(self._kept)
-        cut = total - len(head) - len(tail)
-        return (head + b"\n[... %d bytes cut ...]\n" % cut + tail).decode(errors="replace"), cut
-
-
-def without_split_start(data: bytes) -> bytes:
-    """Drops the rest of a UTF-8 character that began earlier."""
-    return data[:3].lstrip(_CONTINUATIONS) + data[3:]
-
-
-def without_split_end(data: bytes) -> bytes:
-    """Drops the beginning of a UTF-8 character that ends later."""
-    for back in range(1, min(3, len(data)) + 1):
-        if (lead := data[-back]) not in _CONTINUATIONS:
-            length = 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)
-            return data[:-back] if length > back else data
-    return data
 
 
 def shell_for(perimeter: Perimeter) -> str:
@@ -73,13 +39,17 @@ async def run(box: Box, asked: Run) -> Ran:
     argv = [shell_for(perimeter), "-c", command] if isinstance(command, str) else command
     timeout = asked.timeout or perimeter.timeout or DEFAULT_TIMEOUT
     timeout = min(timeout, perimeter.timeout or timeout)
-    folder, tails = path_from(asked.cwd, perimeter), (_Tail(), _Tail())
+    folder = path_from(asked.cwd, perimeter)
     options = RunOptions(
-        input=asked.stdin or None, cwd=folder, timeout=timeout, max_output=HEAD_BYTES
+        input=asked.stdin or None,
+        cwd=folder,
+        timeout=timeout,
+        max_output=HEAD_BYTES + TAIL_BYTES,
+        keep_tail=TAIL_BYTES,
     )
-    result = await box.run(argv, options, lambda stream, chunk: tails[stream].add(chunk))
-    stdout, stdout_cut = tails[0].after(result.stdout)
-    stderr, stderr_cut = tails[1].after(result.stderr)
+    result = await box.run(argv, options)
+    stdout, stderr = (each.decode(errors="replace") for each in (result.stdout, result.stderr))
+    stdout_cut, stderr_cut = result.stdout_cut, result.stderr_cut
     answer = Ran(result.returncode, stdout, stderr, stdout_cut, stderr_cut, result.limit_hit)
 
     def add_denials() -> None:

@@ -7,7 +7,7 @@ import select
 import signal
 import sys
 
-from cerco.errors import SandboxError
+from cerco.errors import PolicyError, SandboxClosedError, SandboxError, UsageError
 from cerco.host.files import Descriptor
 from cerco.host.folders import Host
 from cerco.host.text import printable
@@ -18,10 +18,12 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+ANSWER_SECONDS = 60
 _STOP_SECONDS = 10
+_ERRORS = {each.__name__: each for each in (PolicyError, SandboxClosedError, UsageError)}
 
 
-class NotRunningError(SandboxError):
+class NotRunningError(SandboxClosedError):
     pass
 
 
@@ -55,7 +57,7 @@ def answer(line: Line, name: str, seconds: float | None = None) -> tuple[Message
     if not message:
         raise NotRunningError(f"the sandbox {name} has ended. Start a new one.")
     if "error" in message:
-        raise SandboxError(message["error"])
+        raise _ERRORS.get(message.get("kind", ""), SandboxError)(message["error"])
     if "said" in message:
         _show(message["said"])
     return message, fds

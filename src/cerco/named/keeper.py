@@ -10,14 +10,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from cerco.activity.denials import Denial, Tally
 from cerco.backends.linux.init.kernel import memfd_create
-from cerco.errors import CercoError
+from cerco.errors import CercoError, SandboxClosedError
 from cerco.host.files import Descriptor
 from cerco.named import admission, registry
-from cerco.named.line import PROTOCOL, Line, Message
-from cerco.named.visit import Visit
+from cerco.named.line import PROTOCOL, Line, Message, as_bytes
+from cerco.named.visit import Visit, discard_output
 from cerco.sandbox.session import Session
 from cerco.sandbox.status import GRACE_SECONDS
 
@@ -103,7 +104,7 @@ class Keeper:
             if request := self._greet(line):
                 self._answer(line, request)
         except CercoError as error:
-            line.send({"error": str(error)})
+            line.send({"error": str(error), "kind": type(error).__name__})
         except OSError as error:
             line.send({"error": f"the keeper of {self._name} failed: {error.strerror}."})
         finally:
@@ -127,8 +128,16 @@ class Keeper:
         return None if problem else request
 
     def _answer(self, line: Line, request: Message) -> None:
+        if request.get("run") not in (None, self._session.run_id):
+            raise SandboxClosedError(f"the sandbox {self._name} was started anew. Connect again.")
         if request["verb"] == "status":
             line.send(self._status())
+        elif request["verb"] == "ask":
+            with self._in_use(line):
+                if asked := line.receive()[0]:
+                    line.send(self._reply(asked["question"], *asked["arguments"]))
+        elif request["verb"] == "adopt":
+            discard_output(line.receive()[1])
         elif request["verb"] == "stop":
             self._stoppers.append(line)
             line.send({"stopping": True})
@@ -143,11 +152,28 @@ class Keeper:
                     visit.run(request, self._listeners.lines)
                 line.close()
 
+    def _reply(self, question: str, *arguments: Any) -> Message:
+        """To `cerco.connect`."""
+        session = self._session
+        if question == "explain":
+            found = session.explain_failure([*map(as_bytes, arguments[0])], arguments[1])
+            self.denials.add(found)
+            return {"denials": found}
+        if question == "publish":
+            return {"port": session.publish(*arguments)}
+        if question == "why_ended":
+            return {"reason": session.why_ended()}
+        if question == "set_network":
+            session.set_network(*arguments)
+        elif question == "note_exit":
+            session.note_exit(*arguments)
+        return {"facts": session.facts()._asdict()}
+
     @contextlib.contextmanager
     def _in_use(self, line: Line) -> Iterator[None]:
         with self._state:
             if self._is_ending:
-                raise CercoError(f"the sandbox {self._name} is stopping.")
+                raise SandboxClosedError(f"the sandbox {self._name} is stopping.")
             self._users.add(line)
         try:
             yield

@@ -4,7 +4,7 @@ import _socket
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cerco.backends.linux.init import kernel, wire
@@ -15,11 +15,24 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 Message = dict[str, Any]
 
 _IN_LAST_DESCRIPTOR = b"+"
+
+
+def as_text(data: bytes) -> str:
+    """JSON carries no bytes, and the two sides may have different locales."""
+    return data.decode("latin-1")
+
+
+def variables_as_text(env: Mapping[bytes, bytes | None]) -> dict[str, str | None]:
+    return {as_text(name): None if each is None else as_text(each) for name, each in env.items()}
+
+
+def as_bytes(text: str) -> bytes:
+    return text.encode("latin-1")
 
 
 class Line:

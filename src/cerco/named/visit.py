@@ -9,7 +9,7 @@ import time
 from cerco.activity.denials import Tally
 from cerco.backends.protocol import Command, OwnTerminal
 from cerco.errors import SandboxError
-from cerco.named.line import Line, Message
+from cerco.named.line import Line, Message, as_bytes
 from cerco.sandbox.session import Session
 
 if sys.platform != "linux":
@@ -28,12 +28,16 @@ class Visit:
         self._terminal: OwnTerminal | None = None
         self._command: Command | None = None
         self._left_open: list[int] = []
+        self._is_library = False
         self._status: int | None = None  # until the visitor has noted it
 
     def run(self, request: Message, listeners: set[Line]) -> None:
         """Returns when the visitor has gone."""
         try:
-            listeners.add(self._line)
+            # The library notes a command's end by itself, and has no person to tell anything.
+            self._is_library = request.get("is_library", False)
+            if not self._is_library:
+                listeners.add(self._line)
             self._start(request)
             while self._step():
                 pass
@@ -45,17 +49,7 @@ class Visit:
 
     def close(self) -> None:
         """Take over the output of what the command left running, or its next write would end it."""
-        poll, master = select.poll(), self._terminal and self._terminal.master
-        waiting = {*self._left_open, *([master] if master else [])}
-        for fd in waiting:
-            poll.register(fd, select.POLLIN)
-        while waiting:
-            for fd, _ in poll.poll():
-                if not _discard_from(fd):
-                    waiting.remove(fd)
-                    poll.unregister(fd)
-                    self._terminal.release() if self._terminal and fd == master else os.close(fd)
-            time.sleep(_DISCARD_PAUSE * bool(waiting))
+        discard_output(self._left_open, self._terminal)
 
     def _start(self, request: Message) -> None:
         with contextlib.ExitStack() as theirs:
@@ -63,7 +57,11 @@ class Visit:
                 self._terminal = self._session.open_terminal()
                 theirs.callback(os.close, self._terminal.slave)
             terminal = self._terminal
-            self._line.send(self._session.facts()._asdict(), [terminal.master] if terminal else [])
+            if self._is_library:
+                self._line.send({"ready": True}, terminal[:2] if terminal else [])
+            else:
+                facts = self._session.facts()._asdict()
+                self._line.send(facts, [terminal.master] if terminal else [])
             if not self._line.is_ready(select.POLLIN, _ORDER_SECONDS if terminal else None):
                 raise SandboxError("this command was stopped before it began. Run it again.")
             order, fds = self._line.receive()
@@ -72,11 +70,16 @@ class Visit:
             if "argv" not in order:
                 return
             given = iter(fds)
+            env = {
+                as_bytes(name): None if value is None else as_bytes(value)
+                for name, value in order["env"].items()
+            }
             self._command = self._session.spawn(
-                [word.encode("latin-1") for word in order["argv"]],
+                [*map(as_bytes, order["argv"])],
                 [None if is_terminal else next(given) for is_terminal in order["on_terminal"]],
                 cwd=order["cwd"],
-                env=self._visitors_variables(order["env"]),
+                env=self._visitors_variables(order.get("terminal_env", {})) | env,
+                wants_pid=order.get("wants_pid", False),
                 foreground=order["foreground"],
                 terminal=terminal.slave if terminal else None,
             )
@@ -116,14 +119,15 @@ class Visit:
         if event.kind == "exited":
             self._end_command()
             self._denials.add(event.denials)
-        self._line.send({"event": event})
+        self._line.send({"event": event, "pid": command.pid})
 
     def _obey(self, message: Message) -> None:
         order, command = message.get("order"), self._command
         if order == "leave":
+            self._status = None if self._is_library else self._status
             self._end_command()
         elif order == "explain":
-            outputs = [each.encode("latin-1") for each in message["outputs"]]
+            outputs = [*map(as_bytes, message["outputs"])]
             self._denials.add(found := self._session.explain_failure(outputs, message["cwd"]))
             self._line.send({"denials": found})
         elif order == "exit":
@@ -138,6 +142,21 @@ class Visit:
         command, self._command = self._command, None
         if command:
             command.close()
+
+
+def discard_output(pipes: list[int], terminal: OwnTerminal | None = None) -> None:
+    """Returns once nothing writes to them any more, and they are closed."""
+    poll, master = select.poll(), terminal and terminal.master
+    waiting = {*pipes, *([master] if master else [])}
+    for fd in waiting:
+        poll.register(fd, select.POLLIN)
+    while waiting:
+        for fd, _ in poll.poll():
+            if not _discard_from(fd):
+                waiting.remove(fd)
+                poll.unregister(fd)
+                terminal.release() if terminal and fd == master else os.close(fd)
+        time.sleep(_DISCARD_PAUSE * bool(waiting))
 
 
 def _discard_from(fd: int) -> bool:

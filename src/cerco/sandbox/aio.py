@@ -5,7 +5,8 @@ import contextlib
 import inspect
 import io
 import sys
-from collections.abc import Awaitable, Callable, Collection, Generator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
@@ -14,18 +15,21 @@ from cerco.errors import SandboxClosedError, SandboxError, UsageError
 from cerco.sandbox import call
 from cerco.sandbox.aio_files import AsyncFiles
 from cerco.sandbox.call import Arguments, CallOptions, RunOptions
+from cerco.sandbox.commands import Commands, checked
 from cerco.sandbox.exchange import MAX_OUTPUT
 from cerco.sandbox.execution import Execution
 from cerco.sandbox.files import Files
 from cerco.sandbox.job import Job
 from cerco.sandbox.result import Result
-from cerco.sandbox.sync import Mode, Path, Sandbox, checked
+from cerco.sandbox.sync import Mode, Path, Sandbox
 from cerco.sandbox.threads import in_thread
 
 if TYPE_CHECKING:
     from cerco.approvals.request import Callback, Request, Verdict
     from cerco.changes.handles import Changes, Checkpoint
     from cerco.policy.model import Policy
+    from cerco.sandbox.aio_interpreter import AsyncInterpreter
+    from cerco.sandbox.interpreter import Interpreter
 
     AsyncCallback = Callable[[Request], Verdict | Awaitable[Verdict]]
 
@@ -74,7 +78,101 @@ class AsyncProcess(Job):
         return bytes(kept)
 
 
-class AsyncSandbox:
+class AsyncCommands(ABC):
+    """See `Commands`."""
+
+    @property
+    @abstractmethod
+    def _started(self) -> Commands: ...
+
+    @abstractmethod
+    async def _start(self) -> Commands: ...
+
+    @property
+    def workspace(self) -> str:
+        return self._started.workspace
+
+    @property
+    def run_id(self) -> str:
+        return self._started.run_id
+
+    @property
+    def backend(self) -> str:
+        return self._started.backend
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        return self._started.coverage
+
+    @property
+    def files(self) -> AsyncFiles:
+        async def files() -> Files:
+            return (await self._start()).files
+
+        return AsyncFiles(files)
+
+    @overload
+    async def run(
+        self, args: Arguments, *, text: Literal[True], **options: Unpack[RunOptions]
+    ) -> Result[str]: ...
+    @overload
+    async def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]: ...
+    async def run(
+        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
+    ) -> Result[Any]:
+        """See `Sandbox.run`."""
+        execution = Execution((await self._start())._session, args, text, options)
+        return checked(await until_done(execution.finish, execution.cancel), options)
+
+    async def popen(self, args: Arguments, **options: Unpack[CallOptions]) -> AsyncProcess:
+        """See `Sandbox.popen`. The streams carry bytes."""
+        call.check_known(options, CallOptions.__optional_keys__)
+        streams = call.popen_streams(options)
+        sandbox = await self._start()
+        started = call.start(sandbox._session, args, options, streams, wants_pid=True)
+        process = AsyncProcess(sandbox, sandbox._session, args, started)
+        stdin, stdout, stderr = (
+            None if fd is None else io.FileIO(fd, mode)
+            for fd, mode in zip(started.pipes, "wrr", strict=True)
+        )
+        try:
+            process.stdin = None if stdin is None else await _writer(stdin)
+            process.stdout = None if stdout is None else await _reader(stdout)
+            process.stderr = None if stderr is None else await _reader(stderr)
+        except asyncio.CancelledError:
+            process.kill()
+            connected = (process.stdin, process.stdout, process.stderr)
+            for file, stream in zip((stdin, stdout, stderr), connected, strict=True):
+                if file and not stream:
+                    file.close()
+            raise
+        return process
+
+    def python(self, name: str = "", *, executable: Path | None = None) -> "AsyncInterpreter":
+        """See `Sandbox.python`."""
+        from cerco.sandbox.aio_interpreter import AsyncInterpreter
+
+        async def interpreter() -> "Interpreter":
+            return (await self._start()).python(name, executable=executable)
+
+        return AsyncInterpreter(interpreter)
+
+    async def publish(self, port: int) -> int:
+        """See `Sandbox.publish`."""
+        sandbox = await self._start()
+        return await asyncio.wrap_future(in_thread(lambda: sandbox.publish(port)))
+
+    async def set_network(
+        self, allow: Sequence[str] | None = None, *, deny: Sequence[str] = ()
+    ) -> None:
+        """See `Sandbox.set_network`."""
+        sandbox = await self._start()
+        await asyncio.wrap_future(in_thread(lambda: sandbox.set_network(allow, deny=deny)))
+
+
+class AsyncSandbox(AsyncCommands):
     """Takes the arguments of `Sandbox`. It starts on `async with`, or with its first command.
 
     Cancelling a `run` ends that command and everything it started. What `on_request` returns is
@@ -121,29 +219,6 @@ class AsyncSandbox:
         self._is_closed = False
 
     @property
-    def workspace(self) -> str:
-        return self._started.workspace
-
-    @property
-    def run_id(self) -> str:
-        return self._started.run_id
-
-    @property
-    def backend(self) -> str:
-        return self._started.backend
-
-    @property
-    def coverage(self) -> Mapping[str, Coverage]:
-        return self._started.coverage
-
-    @property
-    def files(self) -> AsyncFiles:
-        async def files() -> Files:
-            return (await self._start()).files
-
-        return AsyncFiles(files)
-
-    @property
     def _started(self) -> Sandbox:
         if self._starting is None or not self._starting.done():
             raise SandboxError("the sandbox has not started yet. Enter it with `async with`.")
@@ -176,45 +251,6 @@ class AsyncSandbox:
             return future.result()
 
         return callback
-
-    @overload
-    async def run(
-        self, args: Arguments, *, text: Literal[True], **options: Unpack[RunOptions]
-    ) -> Result[str]: ...
-    @overload
-    async def run(
-        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
-    ) -> Result[Any]: ...
-    async def run(
-        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
-    ) -> Result[Any]:
-        """See `Sandbox.run`."""
-        execution = Execution((await self._start())._session, args, text, options)
-        return checked(await until_done(execution.finish, execution.cancel), options)
-
-    async def popen(self, args: Arguments, **options: Unpack[CallOptions]) -> AsyncProcess:
-        """See `Sandbox.popen`. The streams carry bytes."""
-        call.check_known(options, CallOptions.__optional_keys__)
-        streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
-        sandbox = await self._start()
-        started = call.start(sandbox._session, args, options, streams, wants_pid=True)
-        process = AsyncProcess(sandbox, args, started)
-        stdin, stdout, stderr = (
-            None if fd is None else io.FileIO(fd, mode)
-            for fd, mode in zip(started.pipes, "wrr", strict=True)
-        )
-        try:
-            process.stdin = None if stdin is None else await _writer(stdin)
-            process.stdout = None if stdout is None else await _reader(stdout)
-            process.stderr = None if stderr is None else await _reader(stderr)
-        except asyncio.CancelledError:
-            process.kill()
-            connected = (process.stdin, process.stdout, process.stderr)
-            for file, stream in zip((stdin, stdout, stderr), connected, strict=True):
-                if file and not stream:
-                    file.close()
-            raise
-        return process
 
     async def checkpoint(self) -> "Checkpoint":
         """See `Sandbox.checkpoint`. The methods of what it returns block."""

@@ -37,6 +37,7 @@ class ApprovedAccess:
         self._has_too_much = False  # whether the cell still holds a grant that is used up
         self._late: list[Denial] = []
         self._cells_made = 0
+        self.on_restart: Callable[[Cell, Cell], None] | None = None  # gets the old and the new
 
     def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:
         # A person approved a real path. If a link has come since, the grant has lapsed.
@@ -194,9 +195,16 @@ class ApprovedAccess:
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
         enforced = self._enforced(policy, disk, grants)
         name = f"{self._run}-{self._cells_made + 1}" if self._cells_made else self._run
-        self.cell = Cell(
+        cell = Cell(
             name, self._options, policy, enforced, disk, self._wiring, terminal=self._terminal
         )
+        try:
+            if self.on_restart:
+                self.on_restart(self.cell, cell)
+        except BaseException:
+            cell.close()
+            raise
+        self.cell = cell
         self._cells_made += 1
         if self.is_closed:
             self._late += self.cell.close()

@@ -20,9 +20,17 @@ Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Arguments = Word | Sequence[Word]
 Stream = int | IO[Any] | None
 
+_TERMINAL_SIZE = (24, 80)
+
 
 class Runner(Protocol):
     """Where commands run: a `Session`, which explains these, or a named sandbox's keeper."""
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def folder(self) -> str: ...
 
     @property
     def backend(self) -> str: ...
@@ -55,6 +63,12 @@ class Runner(Protocol):
 
     def note_exit(self, status: int, limit_hit: str | None) -> None: ...
 
+    def adopt_output(self, pipe: int) -> None: ...
+
+    def publish(self, port: int) -> int: ...
+
+    def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None: ...
+
     def why_ended(self) -> str | None: ...
 
     def close(self) -> Sequence[Denial]: ...
@@ -68,12 +82,15 @@ class CallOptions(TypedDict, total=False):
     cwd: str | os.PathLike[str] | None
     timeout: float | str | None
     shell: bool
+    tty: bool
+    tty_size: tuple[int, int]
 
 
 class RunOptions(CallOptions, total=False):
     input: str | bytes | None
     check: bool
     max_output: int
+    keep_tail: int
     capture_output: bool
     encoding: str | None
     errors: str | None
@@ -117,11 +134,32 @@ class Coding(NamedTuple):
         return data.decode(self.encoding, self.errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
+class Terminal(Protocol):
+    """An `own_terminal.TerminalRelay`, which Windows cannot import."""
+
+    def resize(self, rows: int, columns: int) -> None: ...
+
+    def interrupt(self) -> None: ...
+
+    def end(self) -> None: ...
+
+    def wait(self, seconds: float | None) -> None: ...
+
+
 class Started(NamedTuple):
     command: Command
     stdio: Stdio
     pipes: list[int | None]  # the caller's ends
     timeout: float | None
+    terminal: Terminal | None = None
+
+    def finish_streams(self, seconds: float | None) -> OSError | None:
+        """Once the command has ended. Returns the error, if output could not be delivered."""
+        if self.terminal:
+            self.terminal.end()
+            if self.pipes[1] is None:  # a pipe's reader may come later
+                self.terminal.wait(seconds)
+        return self.stdio.finish(seconds)
 
 
 def check_known(options: Mapping[str, object], known: frozenset[str]) -> None:
@@ -144,13 +182,18 @@ def start(
     env = None if (given := options.get("env")) is None else _env(given)
     cwd = options.get("cwd")
     folder = None if cwd is None else path_of(cwd, "cwd")
-    timeout = session.timeout_for(_timeout(options.get("timeout")))
-    stdio = Stdio(session.terminal_grants)
+    timeout = session.timeout_for(seconds_of(options.get("timeout")))
+    size = _terminal_size(options)
+    streams = [*streams[:2], subprocess.DEVNULL] if size else streams
+    stdio, terminal = Stdio(session.terminal_grants), None
     ends: list[int | None] = []
     try:
         for number, stream in enumerate(streams):
             ends.append(_connect(stdio, number, stream))
-        command = session.spawn(argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid)
+        if size:
+            command, terminal = _spawn_on_terminal(session, argv, stdio, folder, env or {}, size)
+        else:
+            command = session.spawn(argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid)
     except BaseException as error:
         stdio.finish(0)
         close_all(ends)
@@ -160,7 +203,67 @@ def start(
             raise SandboxError(f"cannot connect the command's streams: {error.strerror}.") from None
         raise
     stdio.release()
-    return Started(command, stdio, ends, timeout)
+    return Started(command, stdio, ends, timeout, terminal)
+
+
+def popen_streams(options: CallOptions) -> list[Stream]:
+    """A terminal is there to be typed on and read, so with one the default is a pipe."""
+    default = subprocess.PIPE if options.get("tty") else None
+    return [options.get("stdin", default), options.get("stdout", default), options.get("stderr")]
+
+
+def checked_size(size: Sequence[int]) -> tuple[int, int]:
+    is_pair = isinstance(size, tuple | list) and len(size) == 2
+    if not is_pair or not all(type(each) is int and 0 < each < 1 << 16 for each in size):
+        raise UsageError(f"a terminal's size is rows and columns, such as (24, 80), not {size!r}.")
+    return size[0], size[1]
+
+
+def _terminal_size(options: CallOptions) -> tuple[int, int] | None:
+    """None for a command without a terminal."""
+    if not options.get("tty"):
+        if "tty_size" in options:
+            raise UsageError("tty_size needs tty=True.")
+        return None
+    if options.get("stderr") not in (None, subprocess.STDOUT):
+        raise UsageError("on a terminal, stderr is part of stdout. Leave stderr out.")
+    return checked_size(options.get("tty_size", _TERMINAL_SIZE))
+
+
+def _spawn_on_terminal(
+    session: Runner,
+    argv: Sequence[bytes],
+    stdio: Stdio,
+    cwd: str | None,
+    env: Mapping[bytes, bytes | None],
+    size: tuple[int, int],
+) -> tuple[Command, Terminal]:
+    if sys.platform == "win32":
+        raise SandboxError("on Windows a command gets pipes, not a terminal. Leave tty out.")
+    from cerco.sandbox.own_terminal import TerminalRelay
+
+    # The caller's own terminal, if there is one, says nothing about this one.
+    env = {b"TERM": b"xterm-256color", b"LINES": None, b"COLUMNS": None, **env}
+    source, sink = (fd or 0 for fd in stdio.fds[:2])
+    terminal = session.open_terminal()
+    try:
+        relay = TerminalRelay(terminal, source, sink)
+        relay.resize(*size)
+        try:
+            command = session.spawn(
+                argv,
+                [None] * 3,
+                cwd=cwd,
+                env=env,
+                foreground=True,
+                wants_pid=True,
+                terminal=terminal.slave,
+            )
+        finally:
+            relay.start()  # with no command, it finds the terminal closed and clears up
+    finally:
+        os.close(terminal.slave)
+    return command, relay
 
 
 def require_running(session: Runner, error: SandboxError | None = None) -> None:
@@ -263,7 +366,7 @@ def _word(word: Word, what: str) -> bytes:
     return encoded
 
 
-def _timeout(given: float | str | None) -> float | None:
+def seconds_of(given: float | str | None) -> float | None:
     try:
         return None if given is None else parse_duration(given)
     except (ValueError, TypeError):

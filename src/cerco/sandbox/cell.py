@@ -114,6 +114,11 @@ class Cell:
         self._networking.allow(target, once=once)
         self.policy = self.policy._replace(network=self._networking.network)
 
+    def running_networking(self) -> "Networking | None":
+        """With its proxy started; None if this cell can have none."""
+        self._wake_proxy()
+        return self._networking if self.has_proxy else None
+
     def follow(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
         """Take these perimeters' files, while paused. False if that takes a new cell."""
         first = self._enforced

@@ -9,7 +9,7 @@ from cerco.backends.protocol import Event
 from cerco.errors import SandboxClosedError, SandboxError, UsageError
 from cerco.sandbox import call
 from cerco.sandbox.call import Arguments, Coding, Runner, RunOptions
-from cerco.sandbox.exchange import MAX_OUTPUT, Exchange, Overflow
+from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
 from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.result import Result
 from cerco.sandbox.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
@@ -20,20 +20,16 @@ _KNOWN = RunOptions.__optional_keys__ | {"text"}
 class Execution:
     """Starts the command. `finish` must follow; `cancel` may come from any thread."""
 
-    def __init__(
-        self,
-        session: Runner,
-        args: Arguments,
-        text: bool,
-        options: RunOptions,
-        overflow: Overflow | None = None,
-    ) -> None:
+    def __init__(self, session: Runner, args: Arguments, text: bool, options: RunOptions) -> None:
         call.check_known(options, _KNOWN)
         self._session, self._args = session, args
         self._coding = Coding.of(text, options.get("encoding"), options.get("errors"))
         limit, given = options.get("max_output", MAX_OUTPUT), options.get("input")
         if not isinstance(limit, int) or limit < 0:
             raise UsageError("max_output must be a number of bytes, zero or more.")
+        tail = options.get("keep_tail", 0)
+        if not isinstance(tail, int) or not 0 <= tail <= limit:
+            raise UsageError("keep_tail must be a number of bytes, from zero to max_output.")
         if given is not None and options.get("stdin") is not None:
             raise UsageError("pass either input or stdin, not both.")
         data = self._coding.encode(given)
@@ -44,7 +40,7 @@ class Execution:
             options.get("stderr", output),
         )
         self._started = call.start(session, args, options, streams, wants_pid=False)
-        self._exchange = Exchange(self._started.pipes, data, limit, overflow)
+        self._exchange = Exchange(self._started.pipes, data, limit, tail)
         self._is_cancelled = False
         self._cwd = options.get("cwd")
 
@@ -53,7 +49,7 @@ class Execution:
         self._started.command.kill()
 
     def finish(self) -> Result[Any]:
-        command, stdio, _, timeout = self._started
+        command, stdio, _, timeout, terminal = self._started
         deadline = None if timeout is None else time.monotonic() + timeout
         timed_out = True
         try:
@@ -67,11 +63,15 @@ class Execution:
                 raise
             timed_out = event is None
             event = event or self._end()
-            stdout, stderr = self._exchange.drain()
+            if terminal:
+                terminal.end()
+            adopt = self._session.adopt_output
+            stdout, stderr = self._exchange.drain(adopt, to_the_end=bool(terminal))
         finally:
             self._exchange.close()
             command.close()
-            lost = stdio.finish(1 if timed_out or self._is_cancelled else seconds_until(deadline))
+            patience = 1 if timed_out or self._is_cancelled else seconds_until(deadline)
+            lost = self._started.finish_streams(patience)
         status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
         limit_hit = "timeout" if timed_out else event.limit_hit
         denials = list(event.denials)
@@ -83,13 +83,15 @@ class Execution:
             self._session.note_exit(status, limit_hit)
         if lost:
             raise SandboxError(f"the command's output was lost: {lost.strerror}.")
-        is_limited = limit_hit and not timed_out
+        is_limited, cut = limit_hit and not timed_out, self._exchange.cut
         return Result(
             args=self._args,
             returncode=status,
             stdout=self._coding.decode(stdout),
             stderr=self._coding.decode(stderr),
-            truncated=self._exchange.truncated,
+            truncated=any(cut),
+            stdout_cut=cut[0],
+            stderr_cut=cut[1],
             limit_hit=limit_hit,
             limit_advice=self._session.facts().about_limit(limit_hit) if is_limited else None,
             denials=denials,

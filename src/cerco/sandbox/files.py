@@ -173,7 +173,7 @@ class Files:
         """Yields the worker's stdin and stdout. Closing them ends it, and lets it clear up."""
         argv = file_commands.command(verb, _path(path), *details)
         started = call.start(self._session, argv, {}, [subprocess.PIPE] * 3, wants_pid=True)
-        process = Process(self._sandbox, argv, started, Coding.of(False, None, None), -1)
+        process = Process(self._sandbox, self._session, argv, started, Coding.of(False, None, None))
         assert process.stdin and process.stdout and process.stderr
 
         def raise_workers_failure() -> None:

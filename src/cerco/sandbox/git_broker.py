@@ -30,6 +30,7 @@ from cerco.host.files import Descriptor, open_folder, write_all
 from cerco.host.folders import Host
 from cerco.host.paths import search_path
 from cerco.host.text import printable
+from cerco.host.waiting import is_ready
 from cerco.policy.decide import Access, decide
 from cerco.policy.gitconfig import as_variables
 from cerco.policy.loader.git_keys import GitSettings, Remote, over_http
@@ -218,7 +219,7 @@ class GitBroker:
         raise OSError(errno.EINVAL, "not the script's pipe")
 
     def _perform(self, service: str, word: str, source: int, output: int, log: int) -> int:
-        select.select([source], [], [], _PATIENCE if service not in _SERVICES else 0)
+        is_ready(source, _PATIENCE if service not in _SERVICES else 0)
         if service in _SERVICES:
             return self._connect(service, word, source, output, log)
         if not self._signs:

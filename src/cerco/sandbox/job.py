@@ -9,7 +9,7 @@ from cerco.activity.denials import Denial
 from cerco.backends.protocol import Event
 from cerco.errors import SandboxError, UsageError
 from cerco.host import waiting
-from cerco.sandbox.call import Started, close_all
+from cerco.sandbox.call import Runner, Started, checked_size, close_all, require_running
 from cerco.sandbox.relay import seconds_until
 from cerco.sandbox.status import KILLED_STATUS, TIMEOUT_STATUS, exit_status
 
@@ -17,21 +17,23 @@ from cerco.sandbox.status import KILLED_STATUS, TIMEOUT_STATUS, exit_status
 class Job:
     """What `Process` and `AsyncProcess` have in common."""
 
-    def __init__(self, sandbox: object, args: object, started: Started) -> None:
-        self.args = args
+    def __init__(self, sandbox: object, session: Runner, args: object, started: Started) -> None:
+        self.args, self._session = args, session
         self._sandbox = sandbox  # which would be closed if it were collected
         #: These three are as in `Result`, once the command has ended.
         self.limit_hit: str | None = None
         self.cpu_time, self.peak_memory = 0.0, 0
         self.denials: list[Denial] = []
-        self._command, self._stdio = started.command, started.stdio
+        self._command, self._started = started.command, started
         self._status: Future[int] = Future()
         self._status.set_running_or_notify_cancel()
         try:
             first = self._command.next_event()
-        except BaseException:
+        except BaseException as error:
             self._release(0)
             close_all(started.pipes)
+            if isinstance(error, SandboxError):
+                require_running(session, error)
             raise
         #: The process's number on the host; None if it ended at once.
         self.pid = self._command.pid
@@ -49,6 +51,19 @@ class Job:
         if not isinstance(number, int) or not 0 <= number < signal.NSIG:
             raise UsageError(f"{number!r} is not a signal's number.")
         self._command.send_signal(number)
+
+    def interrupt(self) -> None:
+        """As Ctrl-C does: SIGINT for its process group, or for its terminal's foreground job."""
+        if not self._started.terminal:
+            self._command.send_signal(signal.SIGINT, group=True)
+        elif self.returncode is None:
+            self._started.terminal.interrupt()
+
+    def resize(self, rows: int, columns: int) -> None:
+        """Give its terminal another size."""
+        if not self._started.terminal:
+            raise UsageError("this command has no terminal. Start it with tty=True.")
+        self._started.terminal.resize(*checked_size((rows, columns)))
 
     def terminate(self) -> None:
         """Send SIGTERM to the command's process group."""
@@ -87,4 +102,4 @@ class Job:
 
     def _release(self, seconds: float | None) -> None:
         self._command.close()
-        self._stdio.finish(seconds)
+        self._started.finish_streams(seconds)

@@ -107,6 +107,39 @@ class Networking:
             self.network = self.network._replace(allow=(*self.network.allow, rule))
         self._proxy.widen(self.network, rule)
 
+    def replace(self, network: Network) -> None:
+        """Take other rules. If they take anything away, every open connection is cut."""
+        assert self._proxy is not None
+        assert self.network is not None
+        if not self._is_own and network.loopback_ports() != self.network.loopback_ports():
+            raise SandboxError(
+                "this backend cannot open or close a port of the host's loopback in a running "
+                "sandbox, so nothing was changed. Use the bubblewrap backend."
+            )
+        self._once.clear()
+        self.network = network
+        self._proxy.replace(network)
+
+    def publish(self, port: int, on_host: int = 0) -> int:
+        """Returns the port on the host's loopback; by default a free one."""
+        assert self._proxy is not None
+        assert self.network is not None
+        if port in self.network.publish:
+            return self.moved_ports.get(port, port)
+        if not self._is_own:
+            raise SandboxError(
+                "this backend cannot publish a port of a running sandbox. Put it in the policy, "
+                f"as publish = [{port}] under [network], or use the bubblewrap backend."
+            )
+        if self._proxy.is_listening(LOCALHOST[0], port) or self._proxy.will_meet(
+            LOCALHOST[0], port
+        ):
+            raise SandboxError(
+                f"port {port} inside leads out of the sandbox, so no server can have it. Use "
+                "another."
+            )
+        return self._proxy.publish(port, on_host)
+
     def close(self) -> None:
         if self._first_close.acquire(blocking=False) and self._proxy:
             self._proxy.close()

@@ -10,7 +10,7 @@ import weakref
 from typing import IO, Any, Self
 
 from cerco.errors import UsageError
-from cerco.sandbox.call import Coding, Started
+from cerco.sandbox.call import Coding, Runner, Started
 from cerco.sandbox.exchange import MAX_OUTPUT, Exchange
 from cerco.sandbox.job import Job
 from cerco.sandbox.result import TimeoutExpired
@@ -20,9 +20,15 @@ class Process(Job):
     """A running command, used like `subprocess.Popen`."""
 
     def __init__(
-        self, sandbox: object, args: object, started: Started, coding: Coding, bufsize: int
+        self,
+        sandbox: object,
+        session: Runner,
+        args: object,
+        started: Started,
+        coding: Coding,
+        bufsize: int = -1,
     ) -> None:
-        super().__init__(sandbox, args, started)
+        super().__init__(sandbox, session, args, started)
         self._coding = coding
         self._exchange: Exchange | None = None
         self._ended = -1  # readable once the command has ended
@@ -54,12 +60,15 @@ class Process(Job):
         self._exchange = exchange = self._exchange or self._take_pipes(input)
         if self.returncode is None and not exchange.pump_until(self._ended, deadline):
             raise TimeoutExpired(self.args, timeout or 0)
+        drained = exchange.drain(
+            self._session.adopt_output, to_the_end=bool(self._started.terminal)
+        )
         stdout, stderr = (
             start + self._coding.decode(rest)
-            for start, rest in zip(self._buffered, exchange.drain(), strict=True)
+            for start, rest in zip(self._buffered, drained, strict=True)
         )
         self._close_exchange()
-        self.truncated = exchange.truncated
+        self.truncated = any(exchange.cut)
         return (stdout if self.stdout else None, stderr if self.stderr else None)
 
     def _take_pipes(self, input: str | bytes | None) -> Exchange:

@@ -38,6 +38,9 @@ class Result(Generic[Output]):
     changes: "Changes | None" = None
     #: With a `limit_hit` other than "timeout": what was reached, and how to allow more.
     limit_advice: str | None = None
+    #: How many bytes were left out of each stream.
+    stdout_cut: int = 0
+    stderr_cut: int = 0
 
     def check_returncode(self) -> None:
         if self.returncode:

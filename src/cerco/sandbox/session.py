@@ -14,7 +14,7 @@ from cerco.backends import registry
 from cerco.backends.coverage import Coverage
 from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Request, Usage
 from cerco.changes.recovery import finish_interrupted
-from cerco.errors import CercoError, SandboxError, UsageError
+from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.host import fs
 from cerco.host.disk import Disk
 from cerco.host.folders import Host, make_own_folder
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from cerco.changes.lookout import Lookout
     from cerco.policy.ceiling import Ceiling
     from cerco.sandbox.keeping import Keeping
+    from cerco.sandbox.network_control import NetworkControl
     from cerco.sandbox.why import Explainer
 
 
@@ -81,6 +82,7 @@ class Session:
         self._started, self._has_run = time.time_ns(), False
         self._reception: Reception | None = None
         self._explainer: Explainer | None = None
+        self._network: NetworkControl | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
         wiring = Wiring(host, self._record, self._receive, self._ask, [], self._tell)
@@ -331,6 +333,36 @@ class Session:
         """For the next command."""
         with self._access.lock:
             return self._access.ready_cell().instance.open_terminal()
+
+    def adopt_output(self, pipe: int) -> None:
+        """A server left in the background would die of SIGPIPE if nobody read its output."""
+        from cerco.sandbox.relay import OutputRelay
+
+        OutputRelay(pipe, None)
+
+    def publish(self, port: int) -> int:
+        """Returns the port on the host's loopback."""
+        with self._access.lock:
+            on_host = self._network_control().publish(port)
+        self.audit("publish", port=port, host_port=on_host)
+        return on_host
+
+    def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
+        """None stands for the hosts that the policy allows."""
+        with self._access.lock:
+            self._network_control().set_rules(allow, deny)
+            self._recorder.policy = self._access.cell.digest
+        self.audit("network", allow=allow, deny=deny)
+
+    def _network_control(self) -> "NetworkControl":
+        from cerco.sandbox.network_control import NetworkControl
+
+        if os.getpid() != self._owner:
+            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+        if reason := self.why_ended():
+            raise SandboxClosedError(f"{reason.rstrip('.')}. Start a new one.")
+        self._network = self._network or NetworkControl(self._access, self._options.mode)
+        return self._network
 
     def usage(self) -> Usage:
         return self.instance.usage()

@@ -4,21 +4,20 @@ import _thread
 import os
 import threading
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
 from cerco.activity.denials import Denial
-from cerco.backends.coverage import Coverage
 from cerco.errors import UsageError
 from cerco.host.paths import system_path
 from cerco.host.text import printable, say
 from cerco.policy.settings import Source
 from cerco.sandbox import call
-from cerco.sandbox.call import Arguments, Coding, PopenOptions, RunOptions
-from cerco.sandbox.exchange import MAX_OUTPUT
+from cerco.sandbox.call import Arguments, RunOptions
+from cerco.sandbox.commands import Commands, checked
 from cerco.sandbox.execution import Execution
+from cerco.sandbox.open_files import make_room_for
 from cerco.sandbox.result import Result
 from cerco.sandbox.session import Options, Session
 
@@ -26,14 +25,12 @@ if TYPE_CHECKING:
     from cerco.approvals.request import Callback
     from cerco.changes.handles import Changes, Checkpoint
     from cerco.policy.model import Policy
-    from cerco.sandbox.files import Files
-    from cerco.sandbox.process import Process
 
 Path = str | os.PathLike[str]
 Mode = Literal["enforce", "learn", "permissive"]
 
 
-class Sandbox:
+class Sandbox(Commands):
     """A warm sandbox. Any number of threads may run commands in it at once.
 
     Without a `policy` (a `Policy`, or a file's path) it uses the workspace's cerco.toml, if any.
@@ -50,6 +47,7 @@ class Sandbox:
     `mount_at`, its root can be an `image`, and its `user` can be "root".
     """
 
+    _session: Session
     _keeps_running = True
 
     def __init__(
@@ -83,10 +81,11 @@ class Sandbox:
                 raise UsageError(f"{name} must be True or False, not {switch!r}.")
         _check_asking(on_request, agent)
         options = Options(folder, _source(policy), None, backend, mode, weaker)
-        options = options._replace(checkpoint=checkpoint, review=review)
+        options = options._replace(checkpoint=checkpoint, review=review, opens_terminals=True)
         options = options._replace(
             on_request=on_request, ask=ask, agent=agent, keeps_running=self._keeps_running
         )
+        make_room_for(self)
         if disposable:
             from cerco.sandbox import disposable_options
 
@@ -106,60 +105,6 @@ class Sandbox:
     def workspace(self) -> str:
         return system_path(self._session.perimeter.workspace)
 
-    @property
-    def run_id(self) -> str:
-        """Its name in the audit log, in requests and in `$CERCO_SANDBOX`."""
-        return self._session.run_id
-
-    @property
-    def backend(self) -> str:
-        return self._session.backend
-
-    @property
-    def coverage(self) -> Mapping[str, Coverage]:
-        """For each rule, how much of it this backend enforces on this machine."""
-        return MappingProxyType(self._session.coverage)
-
-    @property
-    def files(self) -> "Files":
-        """Its files, as its commands see them."""
-        from cerco.sandbox.files import Files
-
-        return Files(self, self._session)
-
-    @overload
-    def run(
-        self, args: Arguments, *, text: Literal[True], **options: Unpack[RunOptions]
-    ) -> Result[str]: ...
-    @overload
-    def run(
-        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
-    ) -> Result[Any]: ...
-    def run(
-        self, args: Arguments, *, text: bool = False, **options: Unpack[RunOptions]
-    ) -> Result[Any]:
-        """Run a command to its end, and capture up to `max_output` bytes (64 MiB) of each stream.
-
-        A timeout ends the command and all it started, and does not raise. `env` is laid over the
-        policy's variables, and `cwd` is relative to the workspace.
-        """
-        return checked(Execution(self._session, args, text, options).finish(), options)
-
-    def popen(self, args: Arguments, **options: Unpack[PopenOptions]) -> "Process":
-        """Start a command. Unless told otherwise it has no input, and writes to your streams."""
-        from cerco.sandbox.process import Process
-
-        call.check_known(options, PopenOptions.__optional_keys__)
-        coding = Coding.of(
-            options.get("text", False), options.get("encoding"), options.get("errors")
-        )
-        bufsize = options.get("bufsize", -1)
-        if not isinstance(bufsize, int) or bufsize > MAX_OUTPUT:
-            raise UsageError("bufsize must be a number of bytes, up to 64 MiB.")
-        streams = (options.get("stdin"), options.get("stdout"), options.get("stderr"))
-        started = call.start(self._session, args, options, streams, wants_pid=True)
-        return Process(self, args, started, coding, bufsize)
-
     def checkpoint(self) -> "Checkpoint":
         """Record the workspace as it is now, to return to later."""
         keeping = self._session.keeping
@@ -176,6 +121,7 @@ class Sandbox:
     def fork(self) -> "Sandbox":
         """Another disposable sandbox, with this one's files and policy but none of its processes."""
         other = Sandbox.__new__(Sandbox)
+        make_room_for(other)
         other._adopt(self._session.fork())
         return other
 
@@ -288,12 +234,6 @@ def run(
         changes = box.changes() if checkpoint or review else result.changes
         result = replace(result, denials=[*result.denials, *late], changes=changes)
     return checked(result, options)
-
-
-def checked(result: Result[Any], options: RunOptions) -> Result[Any]:
-    if options.get("check"):
-        result.check_returncode()
-    return result
 
 
 def _close_and_tell(session: Session) -> None:

@@ -16,13 +16,17 @@ if sys.platform != "linux":
 
 
 _COUNT = 8
+# A machine has about 3,000 terminals, and one program may hold hundreds of sandboxes.
+_SANDBOXES_WITH_ALL = 16
+_open: set[object] = set()
 
 
 class SpareTerminals:
     def __init__(self) -> None:
         self._paths: dict[int, str] = {}  # by master
         self._lock = allocate_lock()
-        for _ in range(_COUNT):
+        _open.add(self)
+        for _ in range(_COUNT if len(_open) <= _SANDBOXES_WITH_ALL else 1):
             master, slave = os.openpty()
             self._paths[master] = os.ttyname(slave)
             self._usual = termios.tcgetattr(slave)
@@ -50,6 +54,7 @@ class SpareTerminals:
 
     def close(self) -> None:
         """Those in use are closed as they are released."""
+        _open.discard(self)
         with self._lock:
             self._paths = {}
             while self._free:
