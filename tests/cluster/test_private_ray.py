@@ -220,3 +220,65 @@ def test_examples_run(desk):
     _, words = finish(desk.start(desk.command("cluster", "run", "jobs.jsonl", "--mode", "learn")))
     assert "1 succeeded, 3 failed, 1 with denials" in words
     assert (desk.ws / "jobs.out/files/right/score.txt").read_text() == "3/3\n"
+
+
+HARNESS = """
+import json, os, threading
+import cerco
+from cerco.cluster import Cluster
+
+def solve(box, number):
+    box.files.write("answer", str(number))
+    seen = box.run("cat README /marker; pwd", shell=True, text=True).stdout.split()
+    return {"seen": seen, "copy": os.stat(box.workspace).st_ino}
+
+async def solve_async(box):
+    return (await box.run(["id", "-u"], text=True)).stdout
+
+def give_up(box):
+    box.files.write("README", "half\\n")
+    raise KeyError("no idea")
+
+shared = {"function": solve, "repository": "repo", "image": "root"}
+jobs = [
+    *({"id": n, "args": [n], **shared} for n in range(4)),
+    {"id": "async", "function": solve_async, "user": "root"},
+    {"id": "raises", "function": give_up, "repository": "repo"},
+    {"id": "command", "command": "echo more >> README; ls /tmp", "repository": "repo"},
+    {"id": "peeks", "function": solve, "args": [0], "policy": {"files": {"read": ["/tmp/ray"]}}},
+]
+with Cluster(workers=2) as cluster:
+    first = {each.id: each for each in cluster.run(jobs, output="out")}
+    again = {each.id: each for each in cluster.run(jobs[:-1], output="out")}
+    try:
+        list(cluster.run([{"id": 1, "function": solve, "args": [threading.Lock()]}]))
+    except cerco.UsageError as error:
+        assert "cannot be sent" in str(error)
+    else:
+        raise AssertionError
+for n in range(4):
+    assert first[str(n)].value["seen"] == ["hello", "image", "/workspace"], first[str(n)]
+    assert first[str(n)].patch.endswith(b"+%d\\n\\\\ No newline at end of file\\n" % n)
+assert len({first[str(n)].value["copy"] for n in range(4)}) == 1
+assert first["async"].value == "0\\n", first["async"]
+raised = first["raises"]
+assert (raised.returncode, b"+half" in raised.patch) == (1, True) and b"no idea" in raised.stderr
+assert first["command"].patch.endswith(b" hello\\n+more\\n") and not first["command"].stdout
+assert first["peeks"].error.code == "refused", first["peeks"]
+for name, each in again.items():
+    assert (each.resumed, each.value, each.patch) == (True, first[name].value, first[name].patch)
+"""
+
+
+def test_a_function_drives_its_own_sandbox_on_a_repository_that_is_sent_once(ray_desk, need):
+    desk = ray_desk
+    desk.write("repo/README", "hello\n")
+    desk.write("root/marker", "image\n")
+    shutil.copy(need("busybox"), desk.write("root/bin/busybox", "")).chmod(0o755)
+    for name in ("sh", "cat"):
+        (desk.ws / "root/bin" / name).symlink_to("busybox")
+    desk.write("harness.py", HARNESS)
+    process = desk.start([sys.executable, "harness.py"])
+    stderr = process.communicate(timeout=3 * SLOW_START)[1]
+    assert process.returncode == 0, stderr
+    assert sorted(os.listdir(desk.ws / "repo")) == ["README"]

@@ -25,7 +25,16 @@ def test_the_patch_gives_the_tree_that_git_would_record(bubblewrap_desk):
     desk.make_repository()
     desk.write(".gitignore", "__pycache__/\n/built\n*.log\n")
     desk.write(".git/info/exclude", "private\n")
-    for path in ["built/tracked.log", "tool", "old/a/b", "moved/m", "again/a", "file", "folder/f", "same"]:
+    for path in [
+        "built/tracked.log",
+        "tool",
+        "old/a/b",
+        "moved/m",
+        "again/a",
+        "file",
+        "folder/f",
+        "same",
+    ]:
         desk.write(path, f"{path}\n")
     desk.git("add", "-f", ".")
     desk.git("commit", "-qm", "second")

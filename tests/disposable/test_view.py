@@ -24,7 +24,8 @@ def test_every_write_is_private_and_none_reaches_the_host(bubblewrap_desk):
         policy = {"files": {"write": [granted]}}
         with disposable(policy) as one, disposable(policy) as other:
             sh(one, f"touch {files}; mkdir /workspace /solution .vscode; echo x > README")
-            sh(one, "echo {} > .vscode/tasks.json; git config core.fsmonitor x; rm ~/.cache/pip/old")
+            sh(one, "echo {} > .vscode/tasks.json; git config core.fsmonitor x")
+            sh(one, "rm ~/.cache/pip/old")
             assert sh(one, f"ls -d {files} .vscode/tasks.json | wc -l") == "15"
             assert sh(other, f"ls -d {files} 2>/dev/null | wc -l") == "0"
             assert sh(other, "cat README ~/.cache/pip/old").split() == ["hello", "old"]
@@ -114,7 +115,8 @@ def test_a_folder_that_the_host_has_can_be_renamed(bubblewrap_desk):
             assert sh(box, f"cd lib; {listing}") == before
             assert sh(box, "cat lib/link/b/deep; test ! -e src") == "src/a/b/deep"
             assert fails(box, python('os.rename("one", "two")'))
-            sh(box, python('assert ctypes.CDLL(None).renameat2(-100, b"one", -100, b"two", 2) == 0'))
+            exchange = 'ctypes.CDLL(None).renameat2(-100, b"one", -100, b"two", 2)'
+            sh(box, python(f"assert {exchange} == 0"))
             assert sh(box, "git mv pkg /tmp/../$PWD/package; ls one two/ package | xargs") == (
                 "one: y package: module two/: x"
             )

@@ -153,3 +153,30 @@ def test_file_tools_work_where_the_policy_bans_python(site, connect):
     assert "Not a regular file" in agent.call("read_file", path="fifo")["error"]
     assert "No such file" in agent.call("read_file", path="absent")["error"]
     assert agent.call("write_file", path="../other/new", content="x")["denials"]
+
+
+def test_an_edit_replaces_exactly_what_was_asked_or_nothing(agent):
+    path = agent.desk.write("edited", b"one\r\ntwo\r\ntwo\r\n")
+    assert "not in the file" in agent.call("edit_file", path="edited", old="six", new="")["error"]
+    assert "2 times" in agent.call("edit_file", path="edited", old="two", new="")["error"]
+    assert path.read_bytes() == b"one\r\ntwo\r\ntwo\r\n"
+    together = [
+        agent.begin("edit_file", path="edited", old="one\n", new="1\n1\n"),
+        agent.begin("edit_file", path="edited", old="two", new="2", replace_all=True),
+    ]
+    assert [each.result(60).structured_content["replacements"] for each in together] == [1, 2]
+    assert path.read_bytes() == b"1\r\n1\r\n2\r\n2\r\n"
+    notes = agent.desk.sibling / "notes.txt"
+    assert agent.call("edit_file", path=str(notes), old="keep", new="lost")["denials"]
+    assert notes.read_text() == "keep\n"
+
+
+def test_a_picture_comes_as_an_image(agent):
+    picture = b"\x89PNG\r\n\x1a\n" + bytes(50_000)
+    agent.desk.write("plot", picture)
+    (block,) = agent.raw("read_file", path="plot").content
+    assert (block.mime_type, base64.b64decode(block.data)) == ("image/png", picture)
+    agent.desk.write("plot", picture + bytes(4 << 20))
+    assert "smaller copy" in agent.call("read_file", path="plot")["error"]
+    agent.desk.write("plot", "GIF89a is a format")
+    assert agent.call("read_file", path="plot")["content"] == "GIF89a is a format"

@@ -16,6 +16,7 @@ def test_tools_are_described_and_take_nothing_that_widens_the_policy(agent):
         "run": ["command", "cwd", "stdin", "timeout"],
         "read_file": ["path", "offset", "limit", "encoding"],
         "write_file": ["path", "content", "encoding"],
+        "edit_file": ["path", "old", "new", "replace_all"],
         "explain": ["operation", "target"],
         "request_access": ["operation", "target", "why", "id", "wait"],
     }

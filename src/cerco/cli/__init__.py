@@ -58,12 +58,13 @@ _GROUPS = {
     "This machine": {
         "doctor": "prove what this machine enforces, and say how to fix the rest",
         "homes": "list the workspaces' private homes, with their sizes",
+        "images": "list the images that disposable sandboxes have unpacked",
         "setup": "give this machine the full backend, or prepare the microvm's kernel",
         "completion": "print the script for Tab completion in bash, zsh or fish",
     },
 }
 COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in group.items()}
-_LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster")
+_LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster", "images")
 
 
 def main() -> "NoReturn":

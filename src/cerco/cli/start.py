@@ -7,18 +7,18 @@ import argparse
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cerco.activity.denials import Denial
 from cerco.cli import outcome, printing
 from cerco.cli.parser import duration_of
 from cerco.cli.run import add_run_flags, options_of
-from cerco.errors import CercoError
+from cerco.errors import CercoError, UsageError
 from cerco.host.folders import Host
 from cerco.host.text import say
 from cerco.named import registry
 from cerco.named.keeper import Keeper
-from cerco.sandbox.session import Options, Session
+from cerco.sandbox.session import Session
 from cerco.sandbox.stage import Outcome
 from cerco.sandbox.status import exit_status
 
@@ -36,19 +36,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help='end it after this long without a command (default: 8h), or "never"',
     )
     add_run_flags(parser)
+    parser.add_argument(
+        "--disposable", action="store_true", help="change nothing on the host, and leave nothing"
+    )
+    parser.add_argument("--empty", action="store_true", help="with that: an empty workspace")
+    parser.add_argument("--mount-at", metavar="DIR", help="with that: where the workspace is")
+    parser.add_argument("--image", metavar="IMAGE", help="with that: the root file system")
+    parser.add_argument("--user", metavar="root", help="with that: run commands as root")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     host, name = registry.outside_host(), arguments.name
     idle = None if arguments.idle == "never" else duration_of("--idle", arguments.idle)
-    options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
+    open_session = _opener(arguments, host)
     report = outcome.report_path(arguments.report)
     # Whoever waits for an inherited pipe to close would otherwise wait for the sandbox.
     os.closerange(3, 1 << 20)
     ready, announce = os.pipe()
     if not (keeper := os.fork()):
         os.close(ready)
-        _keep(host, name, options, idle, report, announce)
+        _keep(host, name, open_session, idle, report, announce)
         return 0
     os.close(announce)
     if not os.read(ready, 1):
@@ -57,12 +64,29 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
+    options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
+    details = (arguments.mount_at, arguments.image, arguments.user)
+    if arguments.disposable:
+        from cerco.sandbox.disposable_options import start
+
+        return lambda: start(options, *details, is_empty=arguments.empty, host=host)
+    if arguments.empty or details != (None, None, None):
+        raise UsageError("--empty, --mount-at, --image and --user need --disposable. Add that.")
+    return lambda: Session(options, host=host)
+
+
 def _keep(
-    host: Host, name: str, options: Options, idle: float | None, report: str | None, announce: int
+    host: Host,
+    name: str,
+    open_session: Callable[[], Session],
+    idle: float | None,
+    report: str | None,
+    announce: int,
 ) -> None:
     """Until the sandbox is ready, this process shares its parent's terminal and speaks there."""
     with registry.claim(host, name) as lock:
-        session = Session(options, host=host)
+        session = open_session()
         try:
             facts = session.facts()
             keeper = Keeper(name, registry.folder_of(host, name), lock, session, idle)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from cerco.cluster.bundles import Bundles
 from cerco.cluster.job import Defaults, Parser, checked_mode, checked_tenant, with_timeout
 from cerco.cluster.jobs import JobsFile, from_iterable, is_stream
 from cerco.cluster.link import Link
@@ -74,12 +75,15 @@ class Batch:
             path = path_of(jobs, "jobs")
             self._hidden += [os.path.realpath(path)] if os.path.isfile(path) else []
             folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
-            self._jobs = file = JobsFile(path, Parser(defaults, folder, self._hidden))
+            parser = Parser(defaults, folder, self._hidden)
+            self._jobs = file = JobsFile(path, parser)
             self.total = file.count
         elif isinstance(jobs, Iterable) and not isinstance(jobs, Mapping | bytes):
-            self._jobs = from_iterable(jobs, Parser(defaults, os.getcwd(), self._hidden))
+            parser = Parser(defaults, os.getcwd(), self._hidden)
+            self._jobs = from_iterable(jobs, parser)
         else:
             raise UsageError("jobs must be a file's path, or an iterable of dicts.")
+        self._bundles = parser.bundles
 
     def results(
         self, connect: Callable[[], Link], *, reloads: bool, tick: Callable[[], None] = lambda: None
@@ -90,7 +94,8 @@ class Batch:
             if self._output is not None:
                 output = stack.enter_context(contextlib.closing(Output(self._output)))
             terms = Terms(*self._limits, [*map(os.fsencode, self._hidden)])
-            window = stack.enter_context(contextlib.closing(_Window(connect, output, terms, tick)))
+            window = _Window(connect, output, terms, tick, self._bundles)
+            stack.callback(window.close)
             jobs = iter(self._jobs)
             while True:
                 try:
@@ -120,7 +125,9 @@ class _Window:
         output: Output | None,
         terms: Terms,
         tick: Callable[[], None],
+        bundles: Bundles,
     ) -> None:
+        self._bundles = bundles
         self._connect, self._output, self._terms, self._tick = connect, output, terms, tick
         self._link: Link | None = None
         self._sent: dict[int, _Sent] = {}
@@ -131,7 +138,10 @@ class _Window:
         link = self._link = self._link or self._connect()
         self._sent[ticket := next(_tickets)] = _Sent(job.id, definition, len(data))
         self._size += len(data)
-        link.send(Submit(ticket, job.tenant, data, msgspec.msgpack.encode(self._terms)))
+        names = job.disposable.bundles if job.disposable else []
+        for part in itertools.chain.from_iterable(map(self._bundles.parts, names)):
+            link.send(part)
+        link.send(Submit(ticket, job.tenant, data, msgspec.msgpack.encode(self._terms), names))
         while result := self._receive(link, 0):
             yield result
         while self._is_full(link):
@@ -144,7 +154,7 @@ class _Window:
                 yield result
 
     def close(self) -> None:
-        if self._sent and self._link and self._link.is_open:
+        if self._link and self._link.is_open:
             with contextlib.suppress(CercoError):
                 self._link.send(Cancel())
 

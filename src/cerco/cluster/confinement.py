@@ -13,10 +13,12 @@ from cerco.host.folders import Host
 from cerco.host.paths import is_within
 from cerco.host.text import printable
 from cerco.policy.addresses import Endpoint
+from cerco.policy.disposable import IMAGE
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.model import Policy, source_of
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.sandbox import disposable_options
 from cerco.sandbox.session import Options, Session
 
 # Under landlock a job could read the others' command lines, and on some machines chmod Ray's files.
@@ -35,6 +37,7 @@ class Ray(NamedTuple):
 
     folders: Collection[str]
     endpoints: Callable[[], Collection[Endpoint]]  # the fixed ones, of the head and each node
+    bundles: str = ""  # the folder in which this node keeps them
 
 
 def host_without_ray() -> Host:
@@ -43,7 +46,12 @@ def host_without_ray() -> Host:
 
 
 def open_sandbox(
-    job: Job, workspace: str, hidden: Collection[str], ray: Ray, host: Host
+    job: Job,
+    workspace: str,
+    hidden: Collection[str],
+    ray: Ray,
+    host: Host,
+    image: str | None = None,
 ) -> Session:
     """Raises PolicyError if the job asks for what no job may have."""
     secrets = filter(None, map(os.environ.get, _SECRET_FILES))
@@ -61,7 +69,14 @@ def open_sandbox(
             own = own._replace(settings=own.settings._replace(deny_hosts=rules))
     options = Options(workspace, policy, own, BACKEND, job.mode, agent=f"job {job.id}")
     # An approval would not pass the checks below, and nobody sits at a node to give one.
-    session = Session(options._replace(on_request=lambda _: False, checkpoint=False), host=host)
+    options = options._replace(on_request=lambda _: False, checkpoint=False)
+    if asked := job.disposable:
+        options = options._replace(keeps_running=True)
+        is_empty = not (asked.repository or job.files)
+        details = (asked.mount_at, image, asked.user)
+        session = disposable_options.start(options, *details, is_empty=is_empty, host=host)
+    else:
+        session = Session(options, host=host)
     try:
         # The resolved rules are judged, since links and the account's own cerco.toml shape them.
         _check(session.perimeter, closed)
@@ -87,6 +102,8 @@ def _check(perimeter: Perimeter, closed: Collection[str]) -> None:
             )
     for rule in perimeter.rules:
         if not rule.is_readable or is_within(rule.path, perimeter.workspace):
+            continue
+        if rule.source == IMAGE:  # the job's own, which its node has unpacked among Ray's files
             continue
         if any(is_within(rule.path, place) for place in (*closed, _OBJECT_STORE)):
             raise PolicyError(

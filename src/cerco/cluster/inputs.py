@@ -82,6 +82,13 @@ class Inputs:
         except ValueError as error:
             raise ValueError(f'"stdin": {error}') from None
 
+    def real_path(self, written: Any, key: str) -> str:
+        if not isinstance(written, str | os.PathLike) or "\0" in (path := os.fsdecode(written)):
+            raise ValueError(f'"{key}" must be text in quotes')
+        if not path:
+            raise ValueError(f'"{key}" is empty. Name one, or leave it out')
+        return os.fsdecode(self._real(os.fsencode(native(path))))
+
     def _entries(self, name: bytes, written: Any) -> Iterator[Input]:
         form, value, mode = _source(written)
         if form == "path" and os.path.isdir(self._path(value)):

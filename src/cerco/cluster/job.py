@@ -6,17 +6,22 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from cerco.cluster.bundles import Bundles
+from cerco.cluster.functions import pickled
 from cerco.cluster.inputs import Checked, Inputs, secret_places
-from cerco.cluster.wire import Job
+from cerco.cluster.wire import Disposable, Job
 from cerco.errors import CercoError
 from cerco.host.tenancy import NAME
 from cerco.host.text import did_you_mean, native, quoted
+from cerco.images.sources import source_of
 from cerco.policy.model import Policy
 from cerco.policy.settings import parse_duration
 
 JOB_VERSION = 1
 MODES = ("enforce", "learn")  # permissive would let a job through to Ray
+_OF_DISPOSABLE = ("repository", "image", "mount_at", "user", "function")
 _KEYS = ["id", "command", "files", "stdin", "env", "timeout", "policy", "tenant", "mode", "version"]
+_KEYS += [*_OF_DISPOSABLE, "args"]
 _LONGEST_ID = 200
 
 
@@ -35,6 +40,7 @@ class Parser:
         """`hidden` are real paths that no shipped folder brings along."""
         self._defaults, self._folder = defaults, folder
         self._withheld = frozenset((*hidden, *secret_places()))
+        self.bundles = Bundles(self._withheld)
         self._checked: Checked = {}
         self._policy_file = functools.lru_cache(64)(self._load_policy)
 
@@ -57,14 +63,43 @@ class Parser:
         policy = layered(defaults.policy, self._policy(given.get("policy", {})))
         return Job(
             id=_id(given.get("id")),
-            command=_command(given.get("command")),
+            command=[] if "function" in given else _command(given.get("command")),
             files=inputs.files(given.get("files", {})),
             stdin=inputs.stdin(given.get("stdin", b"")),
             env=_env(given.get("env", {})),
             policy=with_timeout(policy, given.get("timeout")),
             tenant=tenant,
             mode=checked_mode(given.get("mode", defaults.mode)),
+            disposable=self._disposable(given, inputs),
         )
+
+    def _disposable(self, given: Mapping[str, Any], inputs: Inputs) -> Disposable | None:
+        for key, others in (("function", ("command", "stdin", "env")), ("repository", ("files",))):
+            for other in (each for each in others if key in given and each in given):
+                raise ValueError(f'a job with a "{key}" takes no "{other}". Remove one')
+        if "args" in given and "function" not in given:
+            raise ValueError('"args" are for a "function". A command has its own')
+        if given.keys().isdisjoint(_OF_DISPOSABLE):
+            return None
+        if given.get("mode", self._defaults.mode) != "enforce":
+            raise ValueError('a job in a disposable sandbox has only the "mode" "enforce"')
+        if given.get("user") not in (None, "root"):
+            raise ValueError('"user" must be "root", or be left out')
+        repository = shipped = reference = None
+        if "repository" in given:
+            if not os.path.isdir(path := inputs.real_path(given["repository"], "repository")):
+                raise ValueError(f'"repository" must be a folder, and {quoted(path)} is none')
+            repository = self.bundles.name_of(path)
+        if "image" in given:
+            if os.path.exists(path := inputs.real_path(given["image"], "image")):
+                shipped = self.bundles.name_of(path)
+            else:
+                reference = source_of(given["image"]).name
+        mount_at = _text(given.get("mount_at", "/workspace"), '"mount_at"')
+        function = (
+            pickled(given["function"], given.get("args", ())) if "function" in given else None
+        )
+        return Disposable(repository, shipped, reference, mount_at, given.get("user"), function)
 
     def _policy(self, written: Any) -> Mapping[str, Any]:
         try:

@@ -52,11 +52,13 @@ class JobResult(Struct, frozen=True):
     node: str | None = None
     attempts: int = 0
     resumed: bool = False  # it comes from the output folder, and did not run again
+    value: Any = None  # what a function returned, as JSON data
+    patch: bytes | None = None  # of a job in a disposable sandbox, if it fitted in `max_files`
 
 
 _AS_THEY_ARE = (
     *("limit_hit", "truncated", "changes_truncated", "warnings", "seconds", "cpu_time"),
-    *("peak_memory", "node", "attempts"),
+    *("peak_memory", "node", "attempts", "value"),
 )
 
 
@@ -69,6 +71,7 @@ def to_record(result: JobResult) -> dict[str, Any]:
         "error": msgspec.to_builtins(result.error),
         **_spelled("stdout", result.stdout),
         **_spelled("stderr", result.stderr),
+        **({"patch": None} if result.patch is None else _spelled("patch", result.patch)),
         "denials": [denial._asdict() for denial in result.denials],
         "changes": [_change_record(change) for change in result.changes],
         **{name: getattr(result, name) for name in _AS_THEY_ARE},
@@ -91,6 +94,7 @@ def from_record(record: Mapping[str, Any]) -> JobResult:
         "returncode": record["exit_code"],
         "stdout": _exact("stdout", record),
         "stderr": _exact("stderr", record),
+        "patch": None if record.get("patch") is None else _exact("patch", record),
         "denials": [[each[name] for name in Denial._fields] for each in record["denials"]],
         "changes": changes,
     }

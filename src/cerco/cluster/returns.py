@@ -42,7 +42,10 @@ def _check(result: JobResult, terms: Terms) -> None:
         raise ValueError("its times are not numbers")
     if max(len(result.stdout), len(result.stderr)) > terms.max_output:
         raise ValueError("it has more output than was asked for")
+    if len(msgspec.json.encode(result.value)) > max(terms.max_output, len("null")):
+        raise ValueError("its value is larger than was asked for")
     size = sum(len(change.content or b"") for change in result.changes)
+    size += len(result.patch or b"")
     if size > terms.max_files or len(result.changes) > MOST_CHANGES:
         raise ValueError("it has more files than were asked for")
     for change in result.changes:

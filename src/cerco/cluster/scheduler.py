@@ -13,7 +13,7 @@ from ray import exceptions
 
 from cerco.cluster.result import JobFault, JobResult, packed
 from cerco.cluster.tenants import LABEL, described, label_of, selector_for
-from cerco.cluster.wire import Cancel, Done, Ready, Reply, Start, Submit
+from cerco.cluster.wire import Cancel, Done, Part, Ready, Reply, Start, Submit
 from cerco.cluster.worker import run_on_ray
 from cerco.host.tenancy import HOST_RECORD
 from cerco.host.text import printable
@@ -46,6 +46,7 @@ class Scheduler:
         self._workers: Counter[str | None] = Counter()  # by label
         self._last_seen: dict[str | None, float] = {}
         self._functions: dict[str | None, Any] = {}
+        self._bundles: dict[str, list[Any]] = {}  # each one's parts, in Ray's object store
         self._surveyed = 0.0
 
     def serve(self) -> None:
@@ -63,7 +64,10 @@ class Scheduler:
             if isinstance(event, Submit):
                 self._flights[event.ticket] = flight = _Flight(event)
                 self._launch(flight)
+            elif isinstance(event, Part):
+                self._bundles.setdefault(event.bundle, []).append(ray.put(event.data))
             elif isinstance(event, Cancel):
+                self._bundles = {}
                 while self._flights:
                     ray.cancel(self._flights.popitem()[1].task, force=True)
             elif event:
@@ -75,7 +79,9 @@ class Scheduler:
             self._fail(flight, _no_node(request.tenant))
             return
         flight.attempts += 1
-        flight.task = self._function(label).remote(__version__, request.job, request.terms)
+        # Within a dict they stay references, which a worker follows only if its node lacks them.
+        bundles = {name: self._bundles[name] for name in request.bundles}
+        flight.task = self._function(label).remote(__version__, request.job, request.terms, bundles)
         ticket, events = request.ticket, self._events
         flight.task.future().add_done_callback(lambda done: events.put((ticket, done)))
 

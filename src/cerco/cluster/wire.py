@@ -12,7 +12,22 @@ class Input(Struct, frozen=True, array_like=True):
     content: bytes  # for a link, its target
 
 
-class Job(Struct, frozen=True):
+class Disposable(Struct, frozen=True):
+    """What a job has that runs in a disposable sandbox."""
+
+    repository: str | None  # a bundle's name
+    shipped_image: str | None  # likewise
+    image: str | None  # a registry reference
+    mount_at: str
+    user: str | None
+    function: bytes | None  # pickled, with its arguments
+
+    @property
+    def bundles(self) -> list[str]:
+        return [*filter(None, (self.repository, self.shipped_image))]
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
     """All that defines a job. If this changes, its earlier result no longer counts."""
 
     id: str
@@ -23,6 +38,7 @@ class Job(Struct, frozen=True):
     policy: dict[str, Any]
     tenant: str | None
     mode: str
+    disposable: Disposable | None = None
 
 
 class Terms(Struct, frozen=True):
@@ -45,10 +61,18 @@ class Submit(Struct, frozen=True, tag=True):
     tenant: str | None
     job: bytes
     terms: bytes
+    bundles: list[str] = []
+
+
+class Part(Struct, frozen=True, tag=True):
+    """The next bytes of a bundle, which come before the first job that names it."""
+
+    bundle: str
+    data: bytes
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    """Drop every job that is under way."""
+    """Drop every job that is under way, and every bundle."""
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -67,5 +91,5 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-Request = Submit | Cancel
+Request = Submit | Part | Cancel
 Reply = Ready | Done | Failed

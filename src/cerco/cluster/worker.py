@@ -1,18 +1,26 @@
 """One job, from its bytes to its result. This runs in a Ray worker, which takes one at a time."""
 
+import contextlib
 import functools
+import itertools
 import os
 import socket
 import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from cerco.activity.denials import Denial
+from cerco.changes.handles import Changes
+from cerco.cluster import functions
 from cerco.cluster import workspace as files
+from cerco.cluster.bundles import on_this_node
 from cerco.cluster.confinement import Ray, host_without_ray, open_sandbox
 from cerco.cluster.errors import ClusterError
-from cerco.cluster.result import JobFault, JobResult, packed
+from cerco.cluster.inputs import is_beneath
+from cerco.cluster.result import FileChange, JobFault, JobResult, packed
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.tenants import described, served_here
 from cerco.cluster.wire import Job, Terms
@@ -22,20 +30,26 @@ from cerco.host.text import native, printable
 from cerco.policy.addresses import Endpoint, parse_endpoint, parse_host
 from cerco.sandbox.call import RunOptions
 from cerco.sandbox.execution import Execution
+from cerco.sandbox.session import Session
+from cerco.sandbox.sync import Sandbox, sandbox_around
 from cerco.version import __version__
 
+Fetch = Callable[[str], Iterable[bytes]]  # the parts of the bundle with this name
 
-def run_on_ray(version: str, job: bytes, terms: bytes) -> bytes:
+
+def run_on_ray(version: str, job: bytes, terms: bytes, parts: Mapping[str, Any]) -> bytes:
     if version != __version__:
         message = f"this node has Cerco {__version__}, not {version}. Install the same on all."
         return packed(JobResult("", error=JobFault("failed", message), node=socket.gethostname()))
     ray, node = _this_node()
     decode = msgspec.msgpack.decode
-    result = run_job(decode(job, type=Job), decode(terms, type=Terms), ray)
+    result = run_job(
+        decode(job, type=Job), decode(terms, type=Terms), ray, lambda name: map(_get, parts[name])
+    )
     return packed(replace(result, node=node))
 
 
-def run_job(job: Job, terms: Terms, ray: Ray) -> JobResult:
+def run_job(job: Job, terms: Terms, ray: Ray, fetch: Fetch = lambda _: ()) -> JobResult:
     host = host_without_ray()
     try:
         if (served := served_here(host)) != job.tenant:
@@ -46,7 +60,11 @@ def run_job(job: Job, terms: Terms, ray: Ray) -> JobResult:
             return JobResult(job.id, error=JobFault("wrong_tenant", message))
         scratch = _scratch()
         try:
-            return _run(job, terms, ray, host, scratch)
+            workspace = f"{scratch.path}/{os.urandom(6).hex()}"
+            files.fill(workspace, job.files)
+            if job.disposable:
+                return _run_disposable(job, terms, ray, host, workspace, fetch)
+            return _run(job, terms, ray, host, workspace, scratch)
         finally:
             scratch.empty()
     except (PolicyError, BackendError) as error:
@@ -55,21 +73,53 @@ def run_job(job: Job, terms: Terms, ray: Ray) -> JobResult:
         return JobResult(job.id, error=JobFault("failed", _lines(error)))
 
 
-def _run(job: Job, terms: Terms, ray: Ray, host: Host, scratch: Scratch) -> JobResult:
-    workspace = f"{scratch.path}/{os.urandom(6).hex()}"
+def _run(
+    job: Job, terms: Terms, ray: Ray, host: Host, workspace: str, scratch: Scratch
+) -> JobResult:
     scratch.also_remove([host.kept_folder(workspace)])
-    files.fill(workspace, job.files)
     session = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
     try:
         scratch.also_remove([f"{host.state_folder}/quarantine/{session.run_id}"])
-        env = {native(name): native(value) for name, value in job.env.items()}
-        options = RunOptions(env=env, input=job.stdin or None, max_output=terms.max_output)
-        started = time.monotonic()
-        ran = Execution(session, [word.encode() for word in job.command], False, options).finish()
-        seconds = time.monotonic() - started
+        result = _run_command(job, terms, session)
     finally:
         late = session.close()
     changes, is_cut = files.changes_in(workspace, job.files, terms.max_files)
+    denials = tuple(_portable(each, workspace) for each in (*result.denials, *late))
+    return replace(result, denials=denials, changes=changes, changes_truncated=is_cut)
+
+
+def _run_disposable(
+    job: Job, terms: Terms, ray: Ray, host: Host, workspace: str, fetch: Fetch
+) -> JobResult:
+    assert job.disposable is not None
+    asked, hidden = job.disposable, [*map(os.fsdecode, terms.hidden)]
+    with contextlib.ExitStack() as held:
+
+        def local(name: str | None) -> str | None:
+            return name and held.enter_context(on_this_node(ray.bundles, name, lambda: fetch(name)))
+
+        workspace = local(asked.repository) or workspace
+        image = local(asked.shipped_image) or asked.image
+        session = open_sandbox(job, workspace, hidden, ray, host, image)
+        box = held.enter_context(sandbox_around(lambda: session))
+        if asked.function is None:
+            result = _run_command(job, terms, session)
+        else:
+            result = _run_function(job.id, asked.function, box, terms)
+        denials = tuple(_portable(each, workspace) for each in result.denials)
+        result = replace(result, denials=denials, warnings=tuple(session.warnings))
+        try:
+            return _with_patch(result, box.changes(), terms)
+        except CercoError as error:  # they are too large, or the function closed its sandbox
+            warnings = (*result.warnings, _lines(error))
+            return replace(result, changes_truncated=True, warnings=warnings)
+
+
+def _run_command(job: Job, terms: Terms, session: Session) -> JobResult:
+    env = {native(name): native(value) for name, value in job.env.items()}
+    options = RunOptions(env=env, input=job.stdin or None, max_output=terms.max_output)
+    started = time.monotonic()
+    ran = Execution(session, [word.encode() for word in job.command], False, options).finish()
     return JobResult(
         job.id,
         ran.returncode,
@@ -77,13 +127,39 @@ def _run(job: Job, terms: Terms, ray: Ray, host: Host, scratch: Scratch) -> JobR
         stdout=ran.stdout,
         stderr=ran.stderr,
         truncated=ran.truncated,
-        denials=tuple(_portable(each, workspace) for each in (*ran.denials, *late)),
-        changes=changes,
-        changes_truncated=is_cut,
+        denials=tuple(ran.denials),
         warnings=tuple(session.warnings),
-        seconds=round(seconds, 3),
+        seconds=round(time.monotonic() - started, 3),
         cpu_time=round(ran.cpu_time, 3),
         peak_memory=ran.peak_memory,
+    )
+
+
+def _run_function(name: str, function: bytes, box: Sandbox, terms: Terms) -> JobResult:
+    started = time.monotonic()
+    value, failure = functions.call(function, box, terms.max_output)
+    left_out = max(0, len(failure) - terms.max_output)
+    return JobResult(
+        name,
+        1 if failure else 0,
+        stderr=failure[left_out:],
+        truncated=bool(left_out),
+        seconds=round(time.monotonic() - started, 3),
+        value=value,
+    )
+
+
+def _with_patch(result: JobResult, changes: Changes, terms: Terms) -> JobResult:
+    listed = [
+        FileChange(each.path, each.status, "link" if each.kind == "link" else "file")
+        for each in itertools.islice(changes, files.MOST_CHANGES)
+        if is_beneath(os.fsencode(each.path))
+    ]
+    patch = changes.patch()
+    fits = len(patch) <= terms.max_files
+    is_cut = not fits or len(listed) < len(changes)
+    return replace(
+        result, changes=tuple(listed), patch=patch if fits else None, changes_truncated=is_cut
     )
 
 
@@ -100,6 +176,12 @@ def _portable(denial: Denial, workspace: str) -> Denial:
 
 def _lines(error: Exception) -> str:
     return " ".join(map(printable, str(error).splitlines()))
+
+
+def _get(part: Any) -> bytes:
+    import ray
+
+    return bytes(ray.get(part))
 
 
 @functools.cache
@@ -124,4 +206,4 @@ def _this_node() -> tuple[Ray, str]:
     folders = [node.get_temp_dir_path(), node.get_session_dir_path()]
     sockets = [node.raylet_socket_name, node.plasma_store_socket_name]
     name = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
-    return Ray([*folders, *sockets], endpoints), name
+    return Ray([*folders, *sockets], endpoints, f"{folders[1]}/cerco-bundles"), name

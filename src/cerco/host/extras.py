@@ -8,12 +8,17 @@ import sys
 from cerco.errors import UsageError
 
 _MODULES = {
-    "cluster": ("ray",),
+    "cluster": ("cloudpickle", "ray"),
+    "deepagents": ("deepagents",),
     "gateway": (
         *("anthropic", "fastapi", "httpx2", "jinja2", "jsonschema", "jwt", "mcp", "openai"),
         *("httptools", "prometheus_client", "uvicorn", "websockets"),
     ),
+    "harbor": ("harbor",),
+    "inspect": ("inspect_ai",),
     "mcp": ("mcp",),
+    "openai-agents": ("agents",),
+    "pydantic-ai": ("pydantic_ai",),
     "python": ("ipykernel",),
 }
 

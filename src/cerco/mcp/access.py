@@ -86,7 +86,7 @@ def _answer_for(request: Request) -> Requested:
             f'For the answer, call request_access with {{"id": "{request.id}", "wait": 30}}.'
         )
     elif is_granted and request.scope == "once" and not request.grant.is_network:
-        words += " Your next run, read_file or write_file call uses it up."
+        words += " Your next command or file call uses it up."
     elif request.effect == "next run":
         words += f" This server's sandbox does not have it. {CARRY_ON}"
     return Requested(request.status, is_granted, request.id, words)

@@ -30,6 +30,7 @@ class Box:
         self._notices: list[str] = []
         self._lock, self._is_closed = threading.Lock(), False
         self._slots = anyio.Semaphore(MOST_COMMANDS)
+        self.editing = anyio.Lock()
         self.session = Session(self._options)
         # A replacement must not fall back to a weaker backend.
         self._options = self._options._replace(backend=self.session.backend)

@@ -1,4 +1,4 @@
-"""The `read_file` and `write_file` tools.
+"""The `read_file`, `write_file` and `edit_file` tools.
 
 Each is a command in the sandbox, so the kernel decides. The policy is consulted only to explain a
 failure, and to refuse what a backend would let happen and undo, or would answer with a stand-in.
@@ -6,6 +6,7 @@ failure, and to refuse what a backend would let happen and undo, or would answer
 
 import base64
 import errno
+import re
 
 from cerco.activity.denials import Denial
 from cerco.errors import UsageError
@@ -14,7 +15,7 @@ from cerco.host.paths import is_within
 from cerco.host.text import quoted
 from cerco.mcp import denials
 from cerco.mcp.box import Box
-from cerco.mcp.shapes import Failed, Read, ReadFile, WriteFile, Written
+from cerco.mcp.shapes import Edited, EditFile, Failed, Picture, Read, ReadFile, WriteFile, Written
 from cerco.policy.decide import Operation
 from cerco.policy.loader.access import explain, path_from
 from cerco.policy.perimeter import Perimeter
@@ -24,6 +25,12 @@ from cerco.sandbox.exchange import without_split_end, without_split_start
 
 _SECONDS = 60
 _LONGEST_CHARACTER = 4
+_LARGEST_EDITED = 16 << 20
+_LARGEST_PICTURE = 3_750_000  # as base64, the 5 MB that models' APIs take
+# How each kind of picture begins, by the end of its media type.
+_PICTURES = re.compile(
+    rb"(?s)(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+)
 # For a path under these rules, the host has one file and the sandbox another.
 _PRIVATE = ("tmp", "shm", "home", "cache", "system")
 # Beneath a writable folder, where a backend may only undo a change, or miss a new name.
@@ -58,19 +65,27 @@ class _File:
             return self.failed("this sandbox has no /tmp. Use the folder in $TMPDIR")
         return self.failed(failure.words)
 
+    async def read(self, offset: int, count: int) -> tuple[int, bytes] | Failed:
+        """The file's size, and the bytes."""
+        options = RunOptions(timeout=self.timeout, max_output=count + file_commands.HEADER_BYTES)
+        result = await self._box.run(file_commands.reading(self.path, offset, count), options)
+        if failure := file_commands.failure_of(result):
+            return self.failed_by(failure)
+        if self.denial and self.denial.rule not in _PRIVATE:
+            return self.refused(self.denial)
+        return file_commands.read_from(result)
+
 
 async def read_file(box: Box, asked: ReadFile) -> Read | Failed:
     file = _File(box, "read", asked.path, await box.perimeter())
     is_text = asked.encoding == "utf-8"
     # Text needs room for one character after the end of another, or paging would stand still.
     limit = max(asked.limit, 2 * _LONGEST_CHARACTER - 1) if is_text else asked.limit
-    options = RunOptions(timeout=file.timeout, max_output=limit + 1 + file_commands.HEADER_BYTES)
-    result = await box.run(file_commands.reading(file.path, asked.offset, limit + 1), options)
-    if failure := file_commands.failure_of(result):
-        return file.failed_by(failure)
-    if file.denial and file.denial.rule not in _PRIVATE:
-        return file.refused(file.denial)
-    size, data = file_commands.read_from(result)
+    if isinstance(read := await file.read(asked.offset, limit + 1), Failed):
+        return read
+    size, data = read
+    if is_text and not asked.offset and (picture := _PICTURES.match(data)) and not _as_text(data):
+        return await _picture(file, f"image/{picture.lastgroup}")
     start = asked.offset if asked.offset >= 0 else max(0, size + asked.offset)
     has_more, data = len(data) > limit, data[:limit]
     if is_text:
@@ -87,6 +102,36 @@ async def read_file(box: Box, asked: ReadFile) -> Read | Failed:
     elif not data:
         answer.notes.append(f"Nothing is there: the file has {size} bytes.")
     return answer
+
+
+async def _picture(file: _File, media_type: str) -> Picture | Failed:
+    if isinstance(read := await file.read(0, _LARGEST_PICTURE + 1), Failed):
+        return read
+    size, data = read
+    if len(data) > _LARGEST_PICTURE:
+        return file.failed("a picture may have 3.75 MB. Make a smaller copy, and read that")
+    return Picture("", "utf-8", size, 0, None).showing(data, media_type)
+
+
+async def edit_file(box: Box, asked: EditFile) -> Edited | Failed:
+    async with box.editing:  # models send several edits of one file at once
+        file = _File(box, "read", asked.path, await box.perimeter())
+        if isinstance(read := await file.read(0, _LARGEST_EDITED + 1), Failed):
+            return read
+        if len(read[1]) > _LARGEST_EDITED or (text := _as_text(read[1])) is None:
+            return Failed("the file is not UTF-8 text of up to 16 MiB. Edit it with a command.")
+        old, new = asked.old, asked.new
+        if "\r" not in old + new and text.count("\n") == text.count("\r\n") > 0:
+            old, new = old.replace("\n", "\r\n"), new.replace("\n", "\r\n")
+        count = text.count(old)
+        if count == 0:
+            return Failed("that text is not in the file. Read it again, and copy the text exactly.")
+        if count > 1 and not asked.replace_all:
+            return Failed(f"that text occurs {count} times. Give more of it, or pass replace_all.")
+        if len(text) + count * (len(new) - len(old)) > _LARGEST_EDITED:
+            return Failed("the file would have more than 16 MiB. Edit it with a command.")
+        written = await write_file(box, WriteFile(asked.path, text.replace(old, new)))
+    return written if isinstance(written, Failed) else Edited(count)
 
 
 async def write_file(box: Box, asked: WriteFile) -> Written | Failed:

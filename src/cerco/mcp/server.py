@@ -1,6 +1,7 @@
 """The protocol: listing the tools, checking a call's arguments, and shaping its result."""
 
 import asyncio
+import base64
 import itertools
 from typing import Any
 
@@ -13,7 +14,7 @@ from cerco.errors import CercoError
 from cerco.host.text import did_you_mean, printable, quoted
 from cerco.mcp.box import Box
 from cerco.mcp.denials import in_words
-from cerco.mcp.shapes import Answer, Failed
+from cerco.mcp.shapes import Answer, Failed, Picture
 from cerco.mcp.tools import TOOLS, Tool, instructions
 from cerco.version import __version__
 
@@ -89,8 +90,13 @@ def _result_of(answer: Answer) -> types.CallToolResult:
     remarks = "\n".join(
         f"[cerco] {each}" for each in (*map(in_words, answer.denials), *answer.notes)
     )
+    blocks: list[types.ContentBlock] = []
+    if isinstance(answer, Picture):
+        data = base64.b64encode(answer.data).decode()
+        blocks.append(types.ImageContent(data=data, mime_type=answer.media_type))
+    blocks += [types.TextContent(text=text) for text in (answer.text(), remarks) if text]
     return types.CallToolResult(
-        content=[types.TextContent(text=text) for text in (answer.text(), remarks) if text],
+        content=blocks,
         structured_content=msgspec.to_builtins(answer),
         is_error=answer.is_error,
     )

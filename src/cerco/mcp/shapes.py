@@ -52,6 +52,13 @@ class WriteFile(Arguments):
     encoding: Encoding = "utf-8"
 
 
+class EditFile(Arguments):
+    path: Path
+    old: Annotated[str, Meta(description="The exact text to replace.", min_length=1)]
+    new: str
+    replace_all: Annotated[bool, Meta(description="Otherwise it must occur only once.")] = False
+
+
 class Explain(Arguments):
     operation: Literal["read", "write", "connect", "exec"]
     target: Annotated[str, _name("A path, a program, HOST[:PORT] or a URL.")]
@@ -138,6 +145,21 @@ class Read(Answer):
 
     def text(self) -> str:
         return self.content
+
+
+class Picture(Read, dict=True):
+    """The picture goes in a block of its own, so `content` is empty."""
+
+    def showing(self, data: bytes, media_type: str) -> "Picture":
+        self.data, self.media_type = data, media_type
+        return self
+
+
+class Edited(Answer):
+    replacements: int
+
+    def text(self) -> str:
+        return f"Replaced it in {self.replacements} place{'s' * (self.replacements != 1)}."
 
 
 class Written(Answer):

@@ -55,7 +55,8 @@ TOOLS = {
     "read_file": Tool(
         "Read a file",
         "Read part or all of a file, as the sandbox sees it. While next_offset is not null, "
-        "there is more. For a file that is not UTF-8 text, use the base64 encoding.",
+        "there is more. A PNG, JPEG, GIF or WebP file comes as a picture. For any other that is "
+        "not UTF-8 text, use the base64 encoding.",
         shapes.ReadFile,
         shapes.Read,
         files.read_file,
@@ -69,6 +70,16 @@ TOOLS = {
         shapes.Written,
         files.write_file,
         is_destructive=True,
+    ),
+    "edit_file": Tool(
+        "Edit a file",
+        "Replace exact text in a UTF-8 file in the sandbox. Give enough of it to be unique. "
+        "If that fails, the file stays as it was.",
+        shapes.EditFile,
+        shapes.Edited,
+        files.edit_file,
+        is_destructive=True,
+        is_idempotent=False,
     ),
     "explain": Tool(
         "Explain an access",

@@ -26,7 +26,8 @@ class RemoteSession:
         self._run: str | None = None  # a later sandbox of the same name is another
         self._with_terminal: dict[int, Line] = {}  # visits that await a command, by the slave side
         answer = self._ask("facts")
-        self._facts, self.folder = Facts(**answer["facts"]), answer["facts"]["workspace"]
+        self._facts = Facts(**answer["facts"])
+        self.folder = self._facts.folder or self._facts.workspace
         self._run = self.run_id = self._facts.run
         self.backend, self.terminal_grants = self._facts.backend, self._facts.terminal_grants
         self.coverage = {

@@ -183,7 +183,7 @@ class AsyncSandbox(AsyncCommands):
         self,
         policy: "Policy | Path | None" = None,
         *,
-        workspace: Path = ".",
+        workspace: Path | None = ".",
         mode: Mode = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
@@ -293,6 +293,12 @@ class AsyncSandbox(AsyncCommands):
         await self.close()
 
 
+def async_around(start: Callable[[], Sandbox]) -> AsyncSandbox:
+    sandbox = AsyncSandbox()
+    sandbox._starting = in_thread(start)
+    return sandbox
+
+
 class _Forking:
     def __init__(self, origin: AsyncSandbox) -> None:
         self._origin = origin
@@ -301,8 +307,7 @@ class _Forking:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> AsyncSandbox:
-        sandbox, self._fork = await self._origin._start(), AsyncSandbox()
-        self._fork._starting = in_thread(sandbox.fork)
+        self._fork = async_around((await self._origin._start()).fork)
         return await self._fork.__aenter__()
 
     async def __aexit__(self, *_: object) -> None:

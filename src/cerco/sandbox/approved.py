@@ -46,8 +46,9 @@ class ApprovedAccess:
         if options.disposable:
             from cerco.policy.loader.disposable import load_disposable
 
+            sources = (options.policy, options.flags)
             return options.perimeter or load_disposable(
-                self._workspace, options.policy, options.disposable, self._wiring.host, disk, extra
+                self._workspace, *sources, options.disposable, self._wiring.host, disk, extra
             )
         return load_perimeter(
             self._workspace,

@@ -5,13 +5,42 @@ import posixpath
 import sys
 
 from cerco.errors import BackendError, UsageError
+from cerco.host.folders import Host, make_own_folder
 from cerco.host.text import printable
 from cerco.policy.disposable import Disposable, Image
 from cerco.sandbox.options import Options
 from cerco.sandbox.session import Session
 
+_USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
 
-def start(options: Options, mount_at: object, image: object, user: object) -> Session:
+
+def start(
+    options: Options,
+    mount_at: object,
+    image: object,
+    user: object,
+    *,
+    is_empty: bool = False,
+    host: Host | None = None,
+) -> Session:
+    """With `is_empty`, the workspace in the options is not used."""
+    _check(options, user)
+    asked, host = Disposable(_mount_point(mount_at), None, user == "root"), host or Host.current()
+    if sys.platform == "linux":
+        from cerco.sandbox.disposable import DisposableSession
+
+        if image is not None:
+            asked = asked._replace(image=_image(image, host))
+        if is_empty:
+            options = options._replace(workspace=f"{host.folders.cache}/cerco-empty")
+            make_own_folder(options.workspace, "XDG_CACHE_HOME")
+            asked = _without_workspace(asked)
+        options = options._replace(backend="bubblewrap", checkpoint=False, has_person=False)
+        return DisposableSession(options._replace(disposable=asked), host=host)
+    raise AssertionError
+
+
+def _check(options: Options, user: object) -> None:
     options.check()
     if sys.platform != "linux" or options.backend not in (None, "bubblewrap"):
         raise BackendError(
@@ -31,26 +60,25 @@ def start(options: Options, mount_at: object, image: object, user: object) -> Se
         )
     if user not in (None, "root"):
         raise UsageError(f'user must be "root", or None for your own, not {user!r}.')
-    asked = Disposable(_mount_point(mount_at), None, user == "root")
-    if image is not None:
-        asked = asked._replace(image=_image(image))
-    options = options._replace(backend="bubblewrap", checkpoint=False, has_person=False)
-    return _session(options._replace(disposable=asked))
 
 
-def _session(options: Options) -> Session:
-    if sys.platform == "linux":
-        from cerco.sandbox.disposable import DisposableSession
+def _image(given: object, host: Host) -> Image:
+    from cerco.images.sources import source_of
 
-        return DisposableSession(options)
-    raise AssertionError
+    if (source := source_of(given)).kind == "root" or sys.platform != "linux":
+        return Image(source.name)
+    from cerco.images.store import Store
+
+    return Store(host.state_folder).image(source)
 
 
-def _image(given: object) -> Image:
-    named = os.fspath(given) if isinstance(given, os.PathLike) else given
-    if not isinstance(named, str) or "\0" in named or not os.path.isdir(named):
-        raise UsageError(f"image must be a folder that holds a root file system, not {given!r}.")
-    return Image(os.path.realpath(named))
+def _without_workspace(asked: Disposable) -> Disposable:
+    """An empty folder must not cover one that the image has filled."""
+    place, image = asked.mount_at or _USUAL_PLACE, asked.image
+    if image and os.path.lexists(image.root + place):
+        image = image._replace(folder=image.folder or place)
+        return asked._replace(mount_at=_SPARE_PLACE, image=image)
+    return asked._replace(mount_at=place)
 
 
 def _mount_point(given: object) -> str:

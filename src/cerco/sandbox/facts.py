@@ -28,6 +28,7 @@ class Facts(NamedTuple):
     policy_file: str | None  # what --policy named
     flags: Mapping[str, Any]  # as settings
     terminal_grants: Sequence[str] = ()
+    folder: str = ""  # where commands start, as they name it, if that is not the workspace
 
     def short(self, path: str) -> str:
         return abbreviate(path, self.workspace, self.home)
@@ -59,6 +60,8 @@ class Facts(NamedTuple):
 
     def start_folder(self) -> str:
         """The current folder, if it is in the workspace."""
+        if self.folder:
+            return self.folder
         try:
             here = fs.getcwd()
         except OSError:

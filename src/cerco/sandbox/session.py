@@ -262,6 +262,7 @@ class Session:
             absolute(options.policy) if isinstance(options.policy, str) else None,
             options.flags.settings._asdict() if options.flags else {},
             perimeter.terminal,
+            "" if self.folder == self._workspace else self.folder,
         )
 
     def spawn(

@@ -4,7 +4,7 @@ import _thread
 import os
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, overload
 
@@ -44,7 +44,7 @@ class Sandbox(Commands):
     `review` instead holds every change to the workspace back.
 
     A `disposable` sandbox changes nothing on the host, and leaves nothing. Its workspace can be at
-    `mount_at`, its root can be an `image`, and its `user` can be "root".
+    `mount_at`, or None for an empty one. Its root can be an `image`, and its `user` can be "root".
     """
 
     _session: Session
@@ -54,7 +54,7 @@ class Sandbox(Commands):
         self,
         policy: "Policy | Path | None" = None,
         *,
-        workspace: Path = ".",
+        workspace: Path | None = ".",
         mode: Mode = "enforce",
         backend: str | None = None,
         accept_weaker: Collection[str] = (),
@@ -70,7 +70,8 @@ class Sandbox(Commands):
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
-        folder, weaker = call.path_of(workspace, "workspace"), _rule_names(accept_weaker)
+        is_empty, weaker = workspace is None and disposable is True, _rule_names(accept_weaker)
+        folder = "" if is_empty else call.path_of(workspace, "workspace")
         for name, switch in (
             ("ask", ask),
             ("checkpoint", False if checkpoint is None else checkpoint),
@@ -89,7 +90,7 @@ class Sandbox(Commands):
         if disposable:
             from cerco.sandbox import disposable_options
 
-            self._adopt(disposable_options.start(options, mount_at, image, user))
+            self._adopt(disposable_options.start(options, mount_at, image, user, is_empty=is_empty))
         elif (mount_at, image, user) == (None, None, None):
             self._adopt(Session(options))
         else:
@@ -119,11 +120,8 @@ class Sandbox(Commands):
         return self._session.changes()
 
     def fork(self) -> "Sandbox":
-        """Another disposable sandbox, with this one's files and policy but none of its processes."""
-        other = Sandbox.__new__(Sandbox)
-        make_room_for(other)
-        other._adopt(self._session.fork())
-        return other
+        """Another disposable sandbox, with the same files and policy but no processes."""
+        return sandbox_around(self._session.fork)
 
     def screenshot(self) -> bytes:
         """The private desktop, as a PNG."""
@@ -141,6 +139,14 @@ class Sandbox(Commands):
         self.close()
 
 
+def sandbox_around(start: Callable[[], Session]) -> Sandbox:
+    """For a session that `Sandbox`'s own arguments cannot describe."""
+    sandbox = Sandbox.__new__(Sandbox)
+    make_room_for(sandbox)
+    sandbox._adopt(start())
+    return sandbox
+
+
 class _SingleUse(Sandbox):
     """For one command, so a grant that cannot reach it goes to the workspace's next run."""
 
@@ -152,7 +158,7 @@ def run(
     args: Arguments,
     *,
     policy: "Policy | Path | None" = None,
-    workspace: Path = ".",
+    workspace: Path | None = ".",
     mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
@@ -173,7 +179,7 @@ def run(
     args: Arguments,
     *,
     policy: "Policy | Path | None" = None,
-    workspace: Path = ".",
+    workspace: Path | None = ".",
     mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),
@@ -193,7 +199,7 @@ def run(
     args: Arguments,
     *,
     policy: "Policy | Path | None" = None,
-    workspace: Path = ".",
+    workspace: Path | None = ".",
     mode: Mode = "enforce",
     backend: str | None = None,
     accept_weaker: Collection[str] = (),

@@ -164,7 +164,7 @@ class LinuxInstance:
             if self._supervisor and self.is_observed:
                 pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)
                 guard.follow_calls(self._supervisor.calls, pid)
-            elif self._supervisor and not is_listening:
+            elif self._supervisor and not is_listening and isinstance(guard, Guard):
                 config = guard.open_gate(self.files_on_host, self.files_folder)
                 self.env |= as_variables(self.env, {"include.path": config})
             if orders:

@@ -19,6 +19,7 @@ _UNSIGNED = {"commit.gpgsign": "false", "tag.gpgsign": "false"}
 def load_disposable(
     workspace: str,
     policy: Source | str | None,
+    flags: Source | None,
     asked: Disposable,
     host: Host,
     disk: Disk,
@@ -32,7 +33,7 @@ def load_disposable(
             "Name a folder that holds only a root file system."
         )
     # As a grant, an image that is a folder meets the ceiling, the denies and the sealed folders.
-    flags = Source(IMAGE, Settings(read=[folder])) if folder else None
+    extra = [Source(IMAGE, Settings(read=[folder])), *extra] if folder else extra
     given = Source("no policy", Settings()) if policy is None else policy
     perimeter = load_perimeter(workspace, given, flags, host, disk, extra=extra, stands_alone=True)
     if folder and not perimeter.rules.governing(folder).is_readable:

@@ -106,6 +106,8 @@ class DisposablePlan(NamedTuple):
         assert asked is not None
         storage = Storage(perimeter.state_folder, run, list(self.view.layers))
         try:
+            if asked.image and asked.image.is_stored:
+                storage.hold_image(asked.image.root)
             steps = self._prepare(storage, run, extras)
             early = extras.head_start and extras.head_start.take(program)
             init = early or boot(program, as_root=asked.as_root)

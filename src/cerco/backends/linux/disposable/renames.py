@@ -50,7 +50,7 @@ class Renamer:
     def remove(self, path: str, *, is_folder: bool) -> None:
         return None
 
-    def rename(self, source: str, target: str, flags: int) -> None:
+    def rename(self, source: str, target: str, flags: int, _pid: int) -> None:
         for path in (source, target) if flags & RENAME_EXCHANGE else (source,):
             # If this fails, the kernel refuses the call as it would have anyway.
             with contextlib.suppress(OSError, RecursionError):

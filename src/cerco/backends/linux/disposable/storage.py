@@ -13,6 +13,7 @@ from cerco.backends.linux.guard.baseline import Baseline
 from cerco.backends.linux.guard.journal import Journal
 from cerco.backends.linux.guard.successor import Successor
 from cerco.backends.linux.guard.view import MountView
+from cerco.host import locks
 from cerco.host.folders import digest
 
 if sys.platform != "linux":
@@ -37,7 +38,13 @@ class Storage:
         self.alive_fd = self._journal.alive
         self.replacer = Renamer()
         self.view: MountView | None = None
+        self._image: int | None = None
         self._is_finished = False
+
+    def hold_image(self, root: str) -> None:
+        """The store removes no image whose root is locked."""
+        self._image = os.open(root, os.O_RDONLY)
+        locks.flock(self._image, locks.LOCK_SH)
 
     def upper(self, path: str) -> str:
         """For the layer at `path`."""
@@ -58,6 +65,9 @@ class Storage:
     def remove_at_end(self, cgroups: Sequence[str]) -> None:
         self._journal.note_cgroups(cgroups)
 
+    def follow_calls(self, _calls: object, _init: int | None) -> None:
+        return
+
     def command_begins(self) -> None:
         return None
 
@@ -77,6 +87,8 @@ class Storage:
                 self._is_finished = True
                 if self.view:
                     self.view.close()
+                if self._image is not None:
+                    os.close(self._image)
                 self._journal.discard()
                 self._successor.dismiss()
         return ()

@@ -51,7 +51,7 @@ class Server:
         verb, fds = wire.receive(self._control)
         if not verb:
             return False
-        channel = wire.adopt(fds[0])
+        channel = wire.adopt_unwatched(fds[0])
         if verb.startswith(b"spawn"):
             inline = verb.removeprefix(b"spawn")
             request = marshal.loads(inline) if inline else wire.unpack(fds.pop())

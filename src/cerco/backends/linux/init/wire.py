@@ -28,6 +28,16 @@ def adopt(fd: int) -> _socket.socket:
     return _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
 
 
+def adopt_unwatched(fd: int) -> _socket.socket:
+    """As `adopt`, under another number and without Python's call of `getsockname`. Where TCP is
+    emulated that call waits for the host's listener, which may itself be waiting for the init."""
+    channel, unused = pair()
+    unused.close()
+    posix.dup2(fd, channel.fileno(), inheritable=False)
+    posix.close(fd)
+    return channel
+
+
 def send(channel: _socket.socket, message: bytes, fds: list[int] | None = None) -> bool:
     """False if the other side has gone."""
     packed = b"".join([fd.to_bytes(4, "little") for fd in fds or ()])

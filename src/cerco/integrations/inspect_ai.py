@@ -1,0 +1,137 @@
+"""Inspect's `sandbox="cerco"`: a disposable sandbox for each sample."""
+
+import getpass
+import os
+from typing import Any, Literal, overload
+
+import cerco
+from cerco.host.extras import require_extra
+from cerco.integrations._results import stderr_of, text_of
+
+require_extra("inspect", __name__)
+
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+from pydantic import BaseModel
+
+__all__ = ["CercoConfig", "CercoSandboxEnvironment"]
+
+_CANNOT_EXECUTE = 126
+
+
+class CercoConfig(BaseModel, frozen=True, extra="forbid"):
+    """As the arguments of `cerco.Sandbox`. In its place, a string names the policy's file."""
+
+    policy: str | None = None
+    workspace: str | None = None
+    mount_at: str = "/workspace"
+    image: str | None = None
+    user: Literal["root"] | None = None
+
+
+@sandboxenv(name="cerco")
+class CercoSandboxEnvironment(SandboxEnvironment):
+    def __init__(self, config: CercoConfig) -> None:
+        super().__init__()
+        #: For a scorer that wants `changes()`, or a solver that wants `set_network`.
+        self.box = cerco.AsyncSandbox(disposable=True, **config.model_dump())
+        is_root = config.user == "root" or os.geteuid() == 0
+        self._own_names = ("root", "0") if is_root else (getpass.getuser(), str(os.geteuid()))
+
+    @classmethod
+    def config_deserialize(cls, config: dict[str, Any]) -> BaseModel:
+        return CercoConfig(**config)
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        if config is None or isinstance(config, str):
+            config = CercoConfig(policy=config)
+        if not isinstance(config, CercoConfig):
+            raise cerco.UsageError("the cerco sandbox takes a CercoConfig, or a policy's path.")
+        environment = CercoSandboxEnvironment(config)
+        await environment.box.__aenter__()
+        return {"default": environment}
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await environment.as_type(CercoSandboxEnvironment).box.close()
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        self._check_user(user)
+        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        try:
+            result = await self.box.run(
+                cmd, input=input, cwd=cwd, env=env, timeout=timeout, max_output=most, keep_tail=most
+            )
+        except cerco.SandboxClosedError as error:
+            raise SandboxUnavailableError(str(error)) from error
+        except cerco.SandboxError as error:  # such as a `cwd` that is missing
+            return ExecResult(False, 1, "", f"cerco: {error}\n")
+        stdout, stderr = text_of(result.stdout), stderr_of(result)
+        if result.limit_hit == "timeout":
+            raise SandboxTimeoutError("The command timed out.", stdout + stderr, reason="command")
+        if result.returncode == _CANNOT_EXECUTE and stderr.startswith("cerco: "):
+            raise PermissionError(stderr.strip())
+        return ExecResult(result.returncode == 0, result.returncode, stdout, stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        self._check_user(user)
+        await self.box.files.write(file, contents)
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+    async def read_file(
+        self, file: str, text: bool = True, *, user: str | None = None
+    ) -> str | bytes:
+        self._check_user(user)
+        most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        content = await self.box.files.read(file, limit=most + 1)
+        if len(content) > most:
+            raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
+        return content.decode() if text else content
+
+    def _check_user(self, user: str | None) -> None:
+        if user is not None and user not in self._own_names:
+            raise SandboxUserUnsupportedError(
+                f"a Cerco sandbox has one user, and this one's is {self._own_names[0]}, not "
+                f'{user!r}. For root, give CercoConfig(user="root").'
+            )
