@@ -24,6 +24,8 @@ def steps():
         elif language == "console":
             for piece in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
                 yield tuple(piece.split("\n", 1))
+        elif "image=" in text:
+            continue  # it needs a registry, which tests/integrations has
         elif language == "python":
             yield f"$PIPX_HOME/venvs/cerco/bin/python - <<'END'\n{text}END", None
         else:
