@@ -1,34 +1,75 @@
-"""What a harness pays for: `files.read` beside a warm command."""
+"""What a harness pays for: a disposable sandbox's start and fork, and `files.read`."""
 
-import argparse
+import json
+import shutil
+import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import cerco
-from timing import Scoreboard, medians, scratch_home
+from timing import command, medians, working
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from images import busybox_layer, write_layout
+
+TRUE = ["/bin/sh", "-c", ""]
 
 
-def reading(board, workspace, backend, rounds):
-    with cerco.Sandbox(workspace=workspace, backend=backend) as box:
-        box.files.write("small", b"x" * 1000)
+def files(board, home):
+    (workspace := home / "files").mkdir()
+    for backend in ("bubblewrap", "landlock"):
+        with cerco.Sandbox(workspace=workspace, backend=backend) as box:
+            box.files.write("small", b"x" * 1000)
+            contenders = {
+                "a warm command": partial(box.run, ["true"], check=True),
+                "files.read, 1 kB": partial(box.files.read, "small"),
+                "files.write, 1 kB": partial(box.files.write, "small", b"x" * 1000),
+            }
+            times = medians(contenders, 300)
+        board.ratios(f"Files, {backend}", times, "a warm command", {"files.read, 1 kB": 2})
+
+
+def disposable(board, home):
+    empty, large = home / "nothing", home / "large"
+    empty.mkdir()
+    for number in range(10_000):
+        (folder := large / str(number % 100) / str(number)).mkdir(parents=True)
+        for name in "abcdefghij":
+            (folder / name).write_text(name)
+    image = write_layout(home / "layout", [busybox_layer(shutil.which("busybox"))])
+
+    def start(**options):
+        with cerco.Sandbox(**options) as box:
+            box.run(TRUE, check=True)
+
+    def fork():
+        with origin.fork() as other:
+            other.run(TRUE, check=True)
+
+    with cerco.Sandbox(workspace=large, disposable=True) as origin:
+        origin.run("for n in 1 2 3 4 5; do echo > $n/$n/a; done", shell=True, check=True)
         contenders = {
-            "a warm command": lambda: box.run(["true"], check=True),
-            "files.read, 1 kB": lambda: box.files.read("small"),
-            "files.write, 1 kB": lambda: box.files.write("small", b"x" * 1000),
+            "a cold start, empty": lambda: start(workspace=empty),
+            "disposable, empty": lambda: start(workspace=empty, disposable=True),
+            "disposable, 100,000 files": lambda: start(workspace=large, disposable=True),
+            "disposable, a cached image": lambda: start(workspace=empty, disposable=True, image=image),
+            "a fork, five changes": fork,
         }
-        times = medians(contenders, rounds)
-    board.ratios(backend, times, "a warm command", {"files.read, 1 kB": 2})
+        contenders["disposable, a cached image"]()
+        times = medians(contenders | working({"crun": crun(home)}), 40)
+    targets = dict.fromkeys(contenders, 1.5) | {"a fork, five changes": 2}
+    board.ratios("Disposable sandboxes", times, "a cold start, empty", targets)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=300)
-    arguments, board = parser.parse_args(), Scoreboard()
-    with scratch_home() as home:
-        (workspace := home / "project").mkdir()
-        for backend in ("bubblewrap", "landlock"):
-            reading(board, workspace, backend, arguments.rounds)
-    return bool(board.misses)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def crun(home):
+    """A container on the same root, read-only, with no workspace and no network."""
+    (root,) = home.glob(".local/state/cerco/images/roots/*/root")
+    shutil.copytree(root, home / "bundle/rootfs", symlinks=True)
+    if shutil.which("crun"):
+        subprocess.run(["crun", "spec", "--rootless"], cwd=home / "bundle", check=True)
+        config = json.loads((home / "bundle/config.json").read_text())
+        config["process"] |= {"args": TRUE, "terminal": False}
+        (home / "bundle/config.json").write_text(json.dumps(config))
+    options = [f"--root={home}/crun", "--cgroup-manager=disabled"]
+    return command("crun", *options, "run", "bench", cwd=home / "bundle")

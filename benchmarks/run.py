@@ -15,6 +15,7 @@ from cluster import cluster
 from explaining import explaining
 from gateway import gateway
 from held import git
+from library import disposable, files
 from microvm import microvm
 from named import named, soak
 from network import network
@@ -231,6 +232,8 @@ MEASURES = {
         terminal,
         named,
         soak,
+        disposable,
+        files,
         undo,
         undo_memory,
         changes,

@@ -59,9 +59,9 @@ def test_what_no_approval_could_grant_leaves_no_request(office):
 def test_a_host_that_an_agent_does_without_is_a_request_only_from_another_program(office):
     front, host = office.open(), "raw.githubusercontent.com:443"
     front.note_blocked(host, "/opt/bin/codex")
-    assert not office.store.pending()
+    assert subjects(office) == []
     front.note_blocked(host, "/usr/bin/curl")
-    assert [each.target for each in office.store.pending()] == [host]
+    assert subjects(office) == [(host, "")]
 
 
 def test_a_flood_is_bounded_and_leaves_room_for_asking(office, desk):

@@ -128,7 +128,7 @@ def test_private_settings_from_before_there_was_a_record_are_kept(lab):
     lab.write(config, '# mine\nsandbox_mode = "read-only"\nmodel_provider = "cerco"\n')
     before = config.read_text()
     start(lab, "codex")
-    assert config.read_text() == before
+    assert config.read_text() == f"{before}allow_login_shell = false\n"
     lab.write(config, f"{before}[features]\nplugins = true\n")
     own(lab, ".codex/config.toml", 'model = "new"\n[mcp_servers.a]\ncommand = "run"')
     start(lab, "codex")

@@ -69,7 +69,7 @@ def test_closing_amid_many_commands_gives_only_sandbox_errors(box):
         workers = [pool.submit(keep_running) for _ in range(8)]
         wait_until(lambda: len(done) > 50)
         box.close()
-    assert {type(worker.exception()) for worker in workers} == {cerco.SandboxError}
+    assert {type(worker.exception()) for worker in workers} == {cerco.SandboxClosedError}
 
 
 def test_sandbox_outlives_the_thread_that_made_it(here, backend):

@@ -23,7 +23,7 @@ Entry = dict[str, Any]
 
 _EVENTS = (
     *("run", "exit", "refusal", "denial", "request", "decision", "start", "stop"),
-    *("apply", "undo", "discard", "head-lost"),
+    *("publish", "network", "apply", "undo", "discard", "head-lost"),
 )
 _FILTERS = ("run", "workspace", "event", "agent", "since", "limit")
 _MOST_PROBLEMS = 50
