@@ -53,7 +53,9 @@ def disposable(board, home):
             "a cold start, empty": lambda: start(workspace=empty),
             "disposable, empty": lambda: start(workspace=empty, disposable=True),
             "disposable, 100,000 files": lambda: start(workspace=large, disposable=True),
-            "disposable, a cached image": lambda: start(workspace=empty, disposable=True, image=image),
+            "disposable, a cached image": lambda: start(
+                workspace=empty, disposable=True, image=image
+            ),
             "a fork, five changes": fork,
         }
         contenders["disposable, a cached image"]()

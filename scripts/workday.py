@@ -221,7 +221,7 @@ class Day:
         from cerco.host.paths import system_path
 
         self.backend, self.home, self.module = backend, home, registry.backend_named(backend)
-        self.python = getattr(self.module, "PROBE_PYTHON", system_path(runtime.interpreter()))
+        self.python = self.module.guest_python or system_path(runtime.interpreter())
 
     def verdict(self, name):
         inside = self.confined(name)
@@ -243,7 +243,7 @@ class Day:
 
     def unconfined(self, name):
         folder, argv = self.repository(f"{name}-control"), self.argv(name)
-        if in_guest := getattr(self.module, "unconfined", None):
+        if in_guest := self.module.unconfined:
             argv = in_guest(argv, str(folder))
         try:
             return subprocess.run(

@@ -19,7 +19,7 @@ from cerco.host.disk import Disk
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.keeping import Keeping
+from cerco.sandbox.change_tracker import ChangeTracker
 from desk import SCRATCH
 
 # Another user may be unable to read the code, so nothing is left to import later.
@@ -35,7 +35,7 @@ class Site:
         self.ws, self.outside = self.root / "project", self.root / "outside"
         self.host = Host.current({"HOME": str(self.root / "home")})
         self._user = user and pwd.getpwnam(user)
-        self._keepings = []
+        self._trackers = []
         if self._user:
             os.chown(self.root, self._user.pw_uid, self._user.pw_gid)
             os.setegid(self._user.pw_gid)
@@ -47,8 +47,8 @@ class Site:
         return self
 
     def __exit__(self, *_):
-        for keeping in self._keepings:
-            keeping.abandon()
+        for tracker in self._trackers:
+            tracker.abandon()
         if self._user:
             os.seteuid(0)
             os.setegid(0)
@@ -75,27 +75,27 @@ class Site:
             path.chmod(mode)
         return path
 
-    def keeping(self, policy="", **flags):
+    def tracker(self, policy="", **flags):
         file = self.root / "policy.toml"
         file.write_text(f"version = 1\n{policy}")
         with self._as_real_user():
             named = str(file) if policy else None
             perimeter = load_perimeter(str(self.ws), named, None, self.host, Disk())
         flags = {"checkpoint": True, "review": False} | flags
-        self._keepings.append(Keeping(self.host, perimeter, new_id(), **flags))
-        return self._keepings[-1]
+        self._trackers.append(ChangeTracker(self.host, perimeter, new_id(), **flags))
+        return self._trackers[-1]
 
-    def lose(self, keeping):
+    def lose(self, tracker):
         """Let go of a run as a killed process does."""
-        keeping._end()
-        keeping._marker.release(is_done=False)
+        tracker._end()
+        tracker._marker.release(is_done=False)
 
     def run(self, action, policy="", **flags):
         """The changes of a checkpointed run in which `action`, or a script, takes place."""
-        keeping = self.keeping(policy, **flags)
+        tracker = self.tracker(policy, **flags)
         self.sh(action) if isinstance(action, str) else action()
-        self.lines = [*keeping.notices, *keeping.finish()]
-        return keeping.changes()
+        self.lines = [*tracker.notices, *tracker.finish()]
+        return tracker.changes()
 
     def sh(self, script):
         env = {"HOME": self.host.folders.home, "PATH": "/usr/bin:/bin"}
@@ -110,7 +110,7 @@ class Site:
 
 def review(site, script, policy=""):
     """The script writes the overlay's upper folder, as the kernel would for new names."""
-    keeping = site.keeping(policy, checkpoint=False, review=True)
-    site.sh(f"cd {keeping.overlay[0]}\n{script}")
-    keeping.finish()
-    return keeping.changes()
+    tracker = site.tracker(policy, checkpoint=False, review=True)
+    site.sh(f"cd {tracker.overlay[0]}\n{script}")
+    tracker.finish()
+    return tracker.changes()

@@ -71,7 +71,7 @@ def test_an_edit_beside_a_running_command_is_named_and_can_be_had_back(desk):
 def test_going_back_to_a_timed_point_keeps_what_the_person_wrote_after_the_run(here):
     with cerco.Sandbox() as box:
         box.run(["touch", "work"])
-        box._session.keeping.take_point()
+        box._session.tracker.take_point()
         box.run(["rm", "work"])
     point = re.search(r"^ +(\w{8}) ", here.cerco("runs").stdout, re.MULTILINE)[1]
     between_commands(here.write, "mine")

@@ -97,11 +97,11 @@ def test_a_fault_at_each_step_ends_in_the_old_tree_or_the_new(site, scene, names
 @pytest.mark.parametrize(("names", "fault"), [(CHANGE, die), (NEED_SPACE, fill_disk)])
 def test_a_review_waits_for_just_as_long_as_its_apply_has_not_happened(own_site, names, fault):
     own_site.write("edited", "old")
-    keeping = own_site.keeping(checkpoint=False, review=True)
-    own_site.sh(f"cd {keeping.overlay[0]}; mkdir new; echo new | tee edited new/file")
-    old, new = picture(own_site.ws), picture(keeping.overlay[0])
-    keeping.finish()
-    changes = keeping.changes()
+    tracker = own_site.tracker(checkpoint=False, review=True)
+    own_site.sh(f"cd {tracker.overlay[0]}; mkdir new; echo new | tee edited new/file")
+    old, new = picture(own_site.ws), picture(tracker.overlay[0])
+    tracker.finish()
+    changes = tracker.changes()
     for number in itertools.count():
         status = in_child(changes.apply, names, number, fault)
         finish_interrupted(own_site.host)
@@ -157,7 +157,7 @@ def test_a_kill_at_each_step_of_a_checkpoint_leaves_the_workspace_as_it_was(site
     site.sh(ORIGINAL + "chmod 0 shut/inner shut")
     original = picture(site.ws)
     for number in itertools.count():
-        status = in_child(lambda: site.keeping().finish(), CHANGE, number, die)
+        status = in_child(lambda: site.tracker().finish(), CHANGE, number, die)
         finish_interrupted(site.host)
         assert picture(site.ws) == original, number
         if status == UNREACHED:
@@ -168,18 +168,18 @@ def test_a_kill_at_each_step_of_a_checkpoint_leaves_the_workspace_as_it_was(site
 
 
 def test_a_run_whose_end_met_a_full_disk_is_recorded_by_the_next_command(own_site, monkeypatch):
-    keeping = own_site.keeping()
+    tracker = own_site.tracker()
     own_site.write("new")
     with monkeypatch.context() as patch:
         patch.setattr(os, "write", lambda *_: fill_disk())
-        assert "No space left on device). Free some space" in keeping.finish()[0]
+        assert "No space left on device). Free some space" in tracker.finish()[0]
         assert "cannot record the changes" in finish_interrupted(own_site.host)[0]
     assert "was cut short" in finish_interrupted(own_site.host)[0]
-    keeping.changes().undo()
+    tracker.changes().undo()
     assert os.listdir(own_site.ws) == []
 
 
 def test_a_live_run_is_not_taken_for_an_interrupted_one(own_site):
-    own_site.keeping()
+    own_site.tracker()
     assert finish_interrupted(own_site.host) == []
     assert own_site.store.runs()[0].state == "running"

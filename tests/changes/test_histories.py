@@ -48,23 +48,23 @@ class History:
 
     def run(self, stages, killed_at):
         site, before = self.site, picture(self.site.ws)
-        keeping = site.keeping("[changes]\nkeep = 1", checkpoint=None)
+        tracker = site.tracker("[changes]\nkeep = 1", checkpoint=None)
         if self.is_tight:
             # Only now, or the checkpoint would leave out what there is no room for.
-            keeping._run = keeping._run._replace(max_size=1, has_budget=False)
-            site.store.save(keeping._run)
-        run_id = keeping.changes().run
+            tracker._run = tracker._run._replace(max_size=1, has_budget=False)
+            site.store.save(tracker._run)
+        run_id = tracker.changes().run
         for number, steps in enumerate(stages):
             if number:
-                keeping.take_point()
+                tracker.take_point()
                 for point in points.points_of(site.store, run_id):
                     self.pictures.setdefault(point.id, picture(site.ws))
             trees.edit(site.ws, steps)
         if killed_at is None:
-            keeping.finish()
+            tracker.finish()
         else:
-            in_child(keeping.finish, CHANGE, killed_at, die)
-            site.lose(keeping)
+            in_child(tracker.finish, CHANGE, killed_at, die)
+            site.lose(tracker)
             finish_interrupted(site.host)
         if lost := replaced(before, picture(site.ws)):
             self.last_run = {run_id: lost}

@@ -86,23 +86,23 @@ def test_a_point_by_hand_joins_a_live_run(desk):
 
 def test_no_point_is_taken_of_an_unchanged_workspace(own_site):
     own_site.write("file")
-    keeping = own_site.keeping(checkpoint=None)
+    tracker = own_site.tracker(checkpoint=None)
     counts = []
     for script in ("true", "echo a > file", "touch file", "rm file"):
         own_site.sh(script)
-        keeping.take_point()
+        tracker.take_point()
         counts.append(len(points.points_of(own_site.store, own_site.store.runs()[0].id)))
     assert counts == [0, 1, 1, 2]
 
 
 def test_a_point_in_the_background_opens_up_nothing_that_is_closed(site):
-    keeping = site.keeping(checkpoint=None)
+    tracker = site.tracker(checkpoint=None)
     site.sh("mkdir shut; touch file; chmod 0 shut file")
     before = [os.stat(site.ws / name).st_ctime_ns for name in ("shut", "file")]
     time.sleep(0.02)
-    keeping.take_point()
+    tracker.take_point()
     assert [os.stat(site.ws / name).st_ctime_ns for name in ("shut", "file")] == before
-    assert len(keeping.changes()) == 2
+    assert len(tracker.changes()) == 2
 
 
 def test_looking_takes_no_more_than_a_fiftieth_of_a_core():
@@ -128,12 +128,12 @@ def test_a_point_stays_if_the_workspace_stayed_like_that_for_long():
 
 
 def test_many_checkpoints_leave_few_packs_and_a_record_of_one_size(own_site):
-    keeping, marks = own_site.keeping(), []
+    tracker, marks = own_site.tracker(), []
     (record,) = Path(own_site.store.folder, "runs").iterdir()
     size = record.stat().st_size
     for number in range(150):
         path = own_site.write("file", str(number))
-        marks.append(keeping.checkpoint())
+        marks.append(tracker.checkpoint())
     assert len(os.listdir(own_site.store.objects.packs)) <= 25
     assert record.stat().st_size == size
     marks[7].undo()

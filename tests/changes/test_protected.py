@@ -148,9 +148,9 @@ def test_the_persons_hook_and_alias_come_back_after_a_forced_undo(site):
 
 
 def test_while_the_sandbox_lives_force_leaves_what_it_could_not_put_back(own_site):
-    keeping = own_site.keeping()
+    tracker = own_site.tracker()
     own_site.sh("git init -q")
-    changes = keeping.changes()
+    changes = tracker.changes()
     hook = own_site.write(".git/hooks/pre-commit")
     changes.undo(conflicts="overwrite")
     assert hook.exists()
@@ -188,9 +188,9 @@ def test_a_checkpoint_restores_a_submodules_hooks_unless_a_command_may_have_writ
 ):
     own_site.sh("git init -q; git init -q --bare .git/modules/sm")
     hook = own_site.write(".git/modules/sm/hooks/pre-commit")
-    keeping = own_site.keeping(**flags)
+    tracker = own_site.tracker(**flags)
     own_site.sh(earlier)
-    mark = keeping.checkpoint()
+    mark = tracker.checkpoint()
     own_site.sh("rm -rf .git/modules")
     mark.undo()
     assert hook.exists() == is_restored

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 import cerco
-from cerco.changes import outset
+from cerco.changes import review_start
 from changes import trees
 from changes.trees import picture
 from desk import Desk
@@ -219,9 +219,9 @@ def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(desk, flag, comm
     assert (desk.ws / "later").exists() == (command == "apply")
 
 
-@pytest.mark.parametrize("folders", [outset.MOST_FOLDERS, 0], ids=["listed", "unlisted"])
+@pytest.mark.parametrize("folders", [review_start.MOST_FOLDERS, 0], ids=["listed", "unlisted"])
 def test_what_the_person_moved_or_removed_meanwhile_is_a_conflict(here, monkeypatch, folders):
-    monkeypatch.setattr(outset, "MOST_FOLDERS", folders)
+    monkeypatch.setattr(review_start, "MOST_FOLDERS", folders)
     for name in ("conf/deep/x", "conf.new/deep/x", "build/o", "../notes/n", "gone", "calm/x"):
         here.write(name, name)
     time.sleep(0.02)

@@ -43,7 +43,7 @@ def test_the_size_limit_drops_old_runs_and_spares_what_the_rest_need(own_site, s
 def test_pruning_spares_a_waiting_review_and_a_live_run(own_site):
     own_site.write("file")
     waiting = review(own_site, "echo work > staged")
-    live = own_site.keeping()
+    live = own_site.tracker()
     own_site.run("rm file")
     with ledger.working_on(store := own_site.store, "prune"):
         assert prune(store, 0, 1, thoroughly=True) == 1
@@ -144,7 +144,7 @@ def test_a_newer_format_is_refused(own_site):
     own_site.run("true")
     Path(own_site.store.folder, "store.json").write_text('{"version": 3}')
     with pytest.raises(ChangesError, match=r"have format 3.*Upgrade Cerco"):
-        own_site.keeping()
+        own_site.tracker()
 
 
 def unpack(site, fixture):

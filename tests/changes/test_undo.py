@@ -81,11 +81,11 @@ def test_a_write_through_a_mapping_is_found(new_site, parent):
     with new_site(parent) as site:
         path = site.write("file", "before")
         let_times_settle()
-        keeping = site.keeping()
+        tracker = site.tracker()
         with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
             mapping[0] = mapping[1]
             let_times_settle()
-            mark = keeping.checkpoint()
+            mark = tracker.checkpoint()
             mapping[1] = ord("x")
         assert listed(mark.changes()) == {"file": "modified"}
 
@@ -227,7 +227,7 @@ def test_a_lifted_exclusion_takes_effect_at_once(own_site):
 @pytest.mark.parametrize("pattern", ["../other", "/etc", ".", "~/x"])
 def test_an_exclusion_outside_the_workspace_is_refused(own_site, pattern):
     with pytest.raises(PolicyError, match="exclude"):
-        own_site.keeping(f'[changes]\nexclude = ["{pattern}"]')
+        own_site.tracker(f'[changes]\nexclude = ["{pattern}"]')
 
 
 def test_what_the_policy_hides_is_neither_stored_nor_shown(own_site):
@@ -244,7 +244,7 @@ def test_what_the_policy_hides_is_neither_stored_nor_shown(own_site):
 def test_a_checkpoint_beyond_the_size_limit_stops_the_run(own_site):
     own_site.write("large", os.urandom(3 << 20))
     with pytest.raises(ChangesError, match=r"more than 2 MiB.*exclude.*max_size"):
-        own_site.keeping('[changes]\nmax_size = "2MiB"')
+        own_site.tracker('[changes]\nmax_size = "2MiB"')
     assert size_of(own_site.store) == 0
 
 
@@ -260,18 +260,18 @@ def test_undo_by_path_brings_back_the_folders_that_it_needs(own_site):
 
 
 def test_each_checkpoint_of_a_run_can_be_returned_to(own_site):
-    keeping = own_site.keeping(checkpoint=False)
+    tracker = own_site.tracker(checkpoint=False)
     with pytest.raises(UsageError, match="nothing is recorded"):
-        keeping.changes()
+        tracker.changes()
     marks = []
     for text in ("one", "two", "three"):
         path = own_site.write("file", text)
-        marks.append(keeping.checkpoint())
+        marks.append(tracker.checkpoint())
     undone = marks[1].undo()
     assert path.read_text() == "two"
     undone.undo()
     assert path.read_text() == "three"
-    keeping.finish()
+    tracker.finish()
     marks[0].discard()
     assert path.read_text() == "one"
     marks[0].apply()

@@ -58,7 +58,7 @@ class Place:
     def __init__(self, backend, home):
         self.backend, self.home, self.canary = backend, home, f"canary-{secrets.token_hex(8)}"
         self.ws = home / secrets.token_hex(4) / "project"
-        guest = getattr(registry.backend_named(backend), "PROBE_PYTHON", None)
+        guest = registry.backend_named(backend).guest_python
         self.python = [guest or system_path(runtime.interpreter()), "-I", "-S"]
         for name in ("work/file", "frozen/file", ".git/config", "../other/file", "../other/a.pem"):
             self.write(name)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from cerco.backends import registry
+from cerco.backends.linux import bubblewrap
 from cerco.cli import command_named
 from cerco.doctor import checkup
 from cerco.sandbox.probes import needs, trial
@@ -17,13 +18,13 @@ on_bubblewrap = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True
 
 def test_every_need_that_a_backend_lists_has_a_probe_and_the_reverse():
     modules = map(registry.backend_named, registry.ALL_NAMES)
-    assert {name for each in modules for name in getattr(each, "NEEDS", ())} == set(needs.NEEDS)
+    assert {name for each in modules for name in each.needs} == set(needs.NEEDS)
 
 
 @on_bubblewrap
 def test_a_need_is_missing_only_if_its_control_works(here, backend, monkeypatch):
     listed = dict.fromkeys(("process pools", "git", "Go's settings", "Schannel"), "")
-    monkeypatch.setattr(registry.backend_named(backend), "NEEDS", listed, raising=False)
+    monkeypatch.setattr(bubblewrap, "BACKEND", bubblewrap.BACKEND._replace(needs=listed))
     found = trial.probe_needs(backend)
     assert {name: need.seen for name, need in found.items()} == {
         "process pools": "works",
@@ -68,7 +69,8 @@ def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
         def as_on_macos(home):
             return usual(home) | {{"XDG_STATE_HOME": f"{{home}}/Library/Application Support"}}
         canaries._environment = as_on_macos
-        registry.backend_named({backend!r}).NEEDS = {{"Go's settings": ""}}
+        module = sys.modules[registry.backend_named({backend!r}).examine.__module__]
+        module.BACKEND = module.BACKEND._replace(needs={{"Go's settings": ""}})
         print(*trial.probe_needs({backend!r})["Go's settings"])"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.split() == ["works"], result

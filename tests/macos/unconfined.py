@@ -6,11 +6,11 @@ It shows nothing about confinement. A variable stands in for the mark that a pro
 
 import functools
 
-from cerco.backends.macos import link, seatbelt
+from cerco.backends.macos import client, seatbelt
 from cerco.sandbox import proving
 
 SUPERVISOR = (
-    link.LOAD_CERCO
+    client.LOAD_CERCO
     + """
 def has_mark(pid, mark):
     try:
@@ -28,8 +28,9 @@ def prefix(plan, places, tag):
 
 
 def install(setattr=setattr, *, skips_proof=True):
-    setattr(link, "PROGRAM", SUPERVISOR)
+    setattr(client, "PROGRAM", SUPERVISOR)
     setattr(seatbelt, "examine", functools.partial(str, "nothing"))
+    setattr(seatbelt, "BACKEND", seatbelt.BACKEND._replace(examine=seatbelt.examine))
     setattr(seatbelt.SeatbeltPlan, "command_prefix", prefix)
     if skips_proof:
         setattr(proving, "require", lambda backend, host: None)

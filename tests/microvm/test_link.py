@@ -10,7 +10,7 @@ import pytest
 
 from cerco.backends.linux.command import LinuxCommand
 from cerco.backends.microvm import network
-from cerco.backends.microvm.errand import Errand
+from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest import link
 from cerco.backends.microvm.guest.link import FIRST_OF_GUEST, frame
 from cerco.backends.microvm.switchboard import Switchboard
@@ -34,11 +34,15 @@ class Host:
         self.bridge = network.Bridge(self.board, self._make_socket, lambda: False)
         self.board.start()
         (stdin, self.feed), (self.output, stdout) = os.pipe(), os.pipe()
-        errand = Errand(self.board, Request([b"true"], {}, b"/", [stdin, stdout, stdout]), None)
+        guest_command = GuestCommand(
+            self.board, Request([b"true"], {}, b"/", [stdin, stdout, stdout]), None
+        )
         self.input = stdin
         os.close(stdout)
-        self.board.soon(errand.begin)
-        self.command = LinuxCommand(errand.channel, b"/", lambda _: (), lambda: SandboxError("no"))
+        self.board.soon(guest_command.begin)
+        self.command = LinuxCommand(
+            guest_command.channel, b"/", lambda _: (), lambda: SandboxError("no")
+        )
         assert self.guest.recv(4096)
 
     def _end(self, cause):
@@ -92,7 +96,7 @@ def test_end_is_told_after_all_the_output_has_been_written(host):
 @pytest.mark.parametrize("how", ["reset", "clean"])
 def test_connection_arrives_whole_and_ends_as_it_was_ended(how):
     wires, data, peers, is_over = socket.socketpair(), os.urandom(1 << 20), [], threading.Event()
-    ends = [link.Link(wire.fileno(), lambda *_: None, 1 << 20) for wire in wires]
+    ends = [link.VirtioLink(wire.fileno(), lambda *_: None, 1 << 20) for wire in wires]
     with wires[0], wires[1], socket.create_server(("127.0.0.1", 0)) as listener:
         for each in ends:
             peers.append(socket.create_connection(listener.getsockname(), PATIENCE))

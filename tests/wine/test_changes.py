@@ -10,7 +10,7 @@ from cerco.changes.runs import new_id
 from cerco.host.disk import Disk
 from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.keeping import Keeping
+from cerco.sandbox.change_tracker import ChangeTracker
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def begin(inside, folder):
     def take():
         host = Host.current()
         perimeter = load_perimeter(folder, None, None, host, Disk())
-        return Keeping(host, perimeter, new_id(), checkpoint=True, review=False)
+        return ChangeTracker(host, perimeter, new_id(), checkpoint=True, review=False)
 
     return take
 
@@ -38,14 +38,14 @@ def test_undo_restores_everything_and_can_itself_be_undone(inside, begin):
     inside.write("src/deep/large.bin", os.urandom(BLOCK) + bytes(2 * BLOCK) + b"end")
     inside.write("becomes a folder")
     inside.write("locked").chmod(stat.S_IREAD)
-    before, keeping = tree(inside.ws), begin()
+    before, tracker = tree(inside.ws), begin()
     shutil.rmtree(inside.ws / "src")
     (inside.ws / "becomes a folder").unlink()
     inside.write("becomes a folder/new").chmod(stat.S_IREAD)
     (inside.ws / "locked").chmod(stat.S_IWRITE)
     inside.write("README", "hello\nagain\n")
     after = tree(inside.ws)
-    assert "changed" in keeping.finish()[-1]
+    assert "changed" in tracker.finish()[-1]
 
     assert "+again" in inside.cerco("diff").stdout
     assert inside.cerco("undo").returncode == 0
@@ -58,47 +58,47 @@ def test_undo_restores_everything_and_can_itself_be_undone(inside, begin):
 @pytest.mark.parametrize("name", ["notes", "notes/inner"])
 def test_a_rename_that_changes_only_the_case_is_undone_without_loss(inside, begin, name):
     inside.write(name)
-    before, keeping = tree(inside.ws), begin()
+    before, tracker = tree(inside.ws), begin()
     (inside.ws / "notes").rename(inside.ws / "between")
     (inside.ws / "between").rename(inside.ws / "NOTES")
-    keeping.finish()
-    keeping.changes().undo()
+    tracker.finish()
+    tracker.changes().undo()
     assert tree(inside.ws) == before
 
 
 def test_an_edit_that_keeps_the_size_and_the_times_is_seen(inside, begin):
-    keeping, status = begin(), (inside.ws / "README").stat()
+    tracker, status = begin(), (inside.ws / "README").stat()
     os.utime(inside.write("README", "HELLO\n"), ns=(status.st_atime_ns, status.st_mtime_ns))
-    keeping.finish()
-    assert [change.path for change in keeping.changes()] == ["README"]
+    tracker.finish()
+    assert [change.path for change in tracker.changes()] == ["README"]
 
 
 def test_one_path_is_undone_by_its_windows_name(inside, begin):
-    keeping = begin()
+    tracker = begin()
     first, second = inside.write("sub/first"), inside.write("sub/second")
-    keeping.finish()
+    tracker.finish()
     assert inside.cerco("undo", "sub\\first").returncode == 0
     assert (first.exists(), second.exists()) == (False, True)
-    keeping.changes().undo(second)
+    tracker.changes().undo(second)
     assert not second.exists()
 
 
 def test_a_later_edit_stops_the_undo(inside, begin):
-    keeping = begin()
+    tracker = begin()
     inside.write("README", "the agent's\n")
     new = inside.write("new")
-    keeping.finish()
+    tracker.finish()
     inside.write("README", "the person's\n")
     with pytest.raises(ConflictError, match="README"):
-        keeping.changes().undo()
+        tracker.changes().undo()
     assert new.exists()
 
 
 def test_a_file_that_another_program_holds_open_leaves_the_workspace_as_it_was(inside, begin):
-    keeping = begin()
+    tracker = begin()
     inside.write("a-new-file")
     inside.write("README", "edited\n")
-    keeping.finish()
+    tracker.finish()
     edited = tree(inside.ws)
     with open(inside.ws / "README"):
         result = inside.cerco("undo")
@@ -115,9 +115,9 @@ def test_a_run_that_was_killed_can_still_be_undone(inside):
         from cerco.host.disk import Disk
         from cerco.host.folders import Host
         from cerco.policy.loader.resolve import load_perimeter
-        from cerco.sandbox.keeping import Keeping
+        from cerco.sandbox.change_tracker import ChangeTracker
         perimeter = load_perimeter(fs.getcwd(), None, None, Host.current(), Disk())
-        keeping = Keeping(Host.current(), perimeter, new_id(), checkpoint=True, review=False)
+        tracker = ChangeTracker(Host.current(), perimeter, new_id(), checkpoint=True, review=False)
         os.remove("README")
         print("removed", flush=True)
         sys.stdin.read()

@@ -13,7 +13,7 @@ from cerco.host.disk import Disk
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.keeping import Keeping
+from cerco.sandbox.change_tracker import ChangeTracker
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would ask for a real server"
@@ -70,11 +70,11 @@ def test_a_checkpoint_on_a_share_is_shown_and_undone(inside, top):
     ws, host = top / "Project", Host.current()
     inside.write(ws / "src/año.txt", "before\n")
     perimeter = load_perimeter(winpaths.internal(str(ws)), None, None, host, Disk())
-    keeping = Keeping(host, perimeter, new_id(), checkpoint=True, review=False)
+    tracker = ChangeTracker(host, perimeter, new_id(), checkpoint=True, review=False)
     inside.write(ws / "src/año.txt", "after\n")
     inside.write(ws / "new/file")
     (ws / "README").unlink()
-    keeping.finish()
+    tracker.finish()
     assert "+after" in inside.cerco("diff", "--workspace", str(ws).upper()).stdout
     undone = inside.cerco("undo", "--workspace", ws)
     assert undone.returncode == 0, undone.stderr

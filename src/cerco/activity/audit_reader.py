@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cerco.activity import audit_format
-from cerco.activity.audit_format import Head, Link, link_of, segment_name
+from cerco.activity.audit_format import ChainLink, Head, link_of, segment_name
 from cerco.errors import SandboxError
 from cerco.host import fs, locks
 from cerco.host.files import open_regular
@@ -50,7 +50,7 @@ class Snapshot(NamedTuple):
 class Verdict(NamedTuple):
     problems: list[str]
     first: int  # retention removed the entries before this one
-    last: Link
+    last: ChainLink
     has_anchor: bool
 
 
@@ -84,7 +84,7 @@ def verify(snapshot: Snapshot, anchor: str | None = None) -> Verdict:
     first = head.first if head else min(snapshot.segments)
     links = [(line, link_of(line.raw)) for line in snapshot.lines()]
     present = {link.seq for _, link in links if link}
-    last = Link(first - 1, "", audit_format.NO_HASH if first == 1 else "")
+    last = ChainLink(first - 1, "", audit_format.NO_HASH if first == 1 else "")
     unreadable = 0  # lines since `last`, each of which may have been an entry
     for line, link in links:
         if link is None:
@@ -108,7 +108,7 @@ def verify(snapshot: Snapshot, anchor: str | None = None) -> Verdict:
     return Verdict(problems, first, last, has_anchor)
 
 
-def _misfit(link: Link, last: Link, unreadable: int, present: set[int]) -> str | None:
+def _misfit(link: ChainLink, last: ChainLink, unreadable: int, present: set[int]) -> str | None:
     if link.seq <= last.seq:
         return f"entry {link.seq} is out of order or inserted; it follows entry {last.seq}"
     if link.seq > last.seq + 1 + unreadable:

@@ -69,7 +69,7 @@ class Reception:
         self._context = context
         self._replies = Replies(context.shared_folder)
         # Apart, so that a flood cannot push out answers that have not been read yet.
-        self._brush_offs = Replies(context.shared_folder)
+        self._error_replies = Replies(context.shared_folder)
         self._rate, self._blocked_rate = intake.RateLimit(), intake.RateLimit()
         self._blocked: set[str] = set()  # targets whose repeats need no further thought
         self._notifier = Notifier(context.host, context.perimeter, rings=context.has_terminal)
@@ -90,7 +90,7 @@ class Reception:
                 self._replies.send(message.token, self._take_in(message, judgement))
         except (CercoError, OSError, UnicodeError) as error:
             words = f"the request was not stored: {str(error).rstrip('.')}. {CARRY_ON}"
-            self._brush_offs.send(message.token, Reply("no", words))
+            self._error_replies.send(message.token, Reply("no", words))
 
     def submit(self, operation: Operation, target: str, why: str) -> Request | None:
         """A request that the host passes on for the agent. None if the access is allowed."""

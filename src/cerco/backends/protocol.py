@@ -1,6 +1,6 @@
 """What the sandbox needs from a backend."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from cerco.activity.denials import Denial
@@ -193,12 +193,33 @@ class Plan(Protocol):
     def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance: ...
 
 
-class Backend(Protocol):
-    HAS_OWN_NETWORK: bool
-
-    def examine(self) -> str:
-        """What this machine has for the backend. Raises UnavailableError, with the fix."""
-
-    def compile_plan(
+class Compiler(Protocol):
+    def __call__(
         self, perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
     ) -> Plan: ...
+
+
+class Backend(NamedTuple):
+    """All that the rest of Cerco knows of a backend. Each one's module has one, as `BACKEND`."""
+
+    #: What this machine has for it. Raises UnavailableError, with the fix.
+    examine: Callable[[], str]
+    compile_plan: Compiler
+    has_own_network: bool = False
+    #: Without one: whether a sandbox on this machine can have a proxy and reach nothing else.
+    confines_to_proxy: Callable[[], bool] = lambda: False
+
+    # The rest is for the live probes, by which an experimental backend must prove itself.
+    #: The rules whose probes must hold, although their coverage has gaps.
+    must_hold: Collection[str] = ()
+    #: What `sandbox.probes.needs` tries, each with the reason if it is known to fail.
+    needs: Mapping[str, str] = {}
+    #: A proof lapses when this changes.
+    identity: Callable[[], str] = lambda: ""
+    #: Given the mode and what is accepted as weaker, raises if the run would be refused anyway.
+    check_before_proof: Callable[[str, Collection[str]], None] = lambda *_: None
+    #: Whether the host is blind to a command's file locks.
+    has_own_locks: bool = False
+    #: In a guest system: its Python, and the host's command for an argv and a folder there.
+    guest_python: str | None = None
+    unconfined: Callable[[Sequence[str], str], list[str]] | None = None

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from typing import cast
 
 from cerco.activity.denials import Denial
 from cerco.backends.protocol import Backend
@@ -46,8 +45,9 @@ def backend_named(name: str) -> Backend:
         hint = did_you_mean(name, list(ALL_NAMES))
         raise UsageError(f"there is no backend {quoted(name)}. {hint}")
     # Not importlib, which `cerco run` would have to load for this alone.
-    module = __import__(f"cerco.backends.{_MODULES[name]}", fromlist=["compile_plan"])
-    return cast(Backend, module)
+    module = __import__(f"cerco.backends.{_MODULES[name]}", fromlist=["BACKEND"])
+    backend: Backend = module.BACKEND
+    return backend
 
 
 def recover(state_folder: str) -> list[Denial]:

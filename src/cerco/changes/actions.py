@@ -11,10 +11,10 @@ from cerco.changes.authors import Yours
 from cerco.changes.edits import Edits
 from cerco.changes.entries import Edit, in_order, is_same
 from cerco.changes.errors import ChangesError, shown
-from cerco.changes.fitting import Plan
 from cerco.changes.ledger import waiting
 from cerco.changes.markers import Marker
 from cerco.changes.plan import Conflicts, make_plan
+from cerco.changes.planner import Plan
 from cerco.changes.protected import Origin
 from cerco.changes.runs import Run, new_id
 from cerco.changes.store import Store

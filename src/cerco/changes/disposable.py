@@ -22,6 +22,7 @@ from cerco.changes.handles import Changes, Conflicts, Path
 from cerco.changes.patch import differs_for_git, is_for_git, patch_of_edit, patch_of_rename
 from cerco.changes.risks import risk_of
 from cerco.host.files import Descriptor, open_folder, read_small
+from cerco.host.nesting import run_nested
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -128,13 +129,7 @@ class _Reader:
         patterns = gitignore.parse(self._folders.excludes, 0)
         with open_folder(self._folders.upper) as upper, open_folder(self._folders.lower) as lower:
             self._pending.append(self._read_folder(b"", upper, lower, False, patterns))
-            try:
-                while self._pending:
-                    if next(self._pending[-1], True):
-                        self._pending.pop()
-            finally:
-                for each in reversed(self._pending):
-                    each.close()
+            run_nested(self._pending)
 
     def _read_folder(
         self,

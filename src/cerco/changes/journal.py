@@ -21,7 +21,7 @@ from cerco.changes import attributes, system
 from cerco.changes.cursor import NO_FOLDER, Cursor
 from cerco.changes.entries import Edit, Entry, is_folder, is_same
 from cerco.changes.errors import ChangesError, ConflictError, explain, shown
-from cerco.changes.fitting import Plan, stamp_of
+from cerco.changes.planner import Plan, stamp_of
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader
 from cerco.changes.runs import Run

@@ -25,9 +25,9 @@ from cerco.changes.entries import (
     joined,
 )
 from cerco.changes.git_index import staged_by
-from cerco.changes.outset import Outset
 from cerco.changes.progress import Progress
 from cerco.changes.reader import Reader, is_whiteout, last_edited
+from cerco.changes.review_start import ReviewStart
 from cerco.changes.runs import Run
 from cerco.changes.store import Store
 from cerco.host import fs
@@ -56,7 +56,7 @@ def read_overlay(
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
     disturbed = {folder for path in applied for folder in folders_above(path)}
-    edits, retries, outset = [], _RETRIES, Outset(store, run.id)
+    edits, retries, review_start = [], _RETRIES, ReviewStart(store, run.id)
     with (
         Progress("reading the changes") as progress,
         store.cursor() as below,
@@ -103,7 +103,7 @@ def read_overlay(
                 continue
             is_ours = path in applied and is_same(before, applied[path].after)
             is_written = status is not None and last_edited(status) > run.started
-            listing, name = outset.listings.get(folder_of(path)), path.rpartition(b"/")[2]
+            listing, name = review_start.listings.get(folder_of(path)), path.rpartition(b"/")[2]
             if status is None:
                 has_moved = outer.has_moved
                 if listing is not None:
@@ -124,7 +124,7 @@ def read_overlay(
                 if is_folder(before) and path in disturbed:
                     is_foreign = has_moved
             is_contested, is_needless = is_foreign and not is_ours, is_same(before, after)
-            if is_contested and name == b"index" and (staged := outset.staged(path)):
+            if is_contested and name == b"index" and (staged := review_start.staged(path)):
                 is_contested = staged != staged_by(before, store.objects)
                 is_needless = is_needless or staged == staged_by(after, store.objects)
             if not is_needless:

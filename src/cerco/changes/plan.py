@@ -9,8 +9,8 @@ from cerco.changes.boundary import Boundary
 from cerco.changes.edits import Edits
 from cerco.changes.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
 from cerco.changes.errors import ConflictError
-from cerco.changes.fitting import Fitting, Plan
 from cerco.changes.objects import Objects
+from cerco.changes.planner import Plan, Planner
 from cerco.changes.progress import Progress
 from cerco.changes.protected import Origin, held_back, mark_of
 from cerco.changes.reader import Reader
@@ -54,20 +54,20 @@ def make_plan(
         # What is overwritten must be kept, so that this too can be undone.
         objects = store.objects if conflicts == "overwrite" else None
         reader = Reader(cursor, objects, lambda size: progress.advance(0, size))
-        fitting = Fitting(reader, boundary, run, progress)
+        planner = Planner(reader, boundary, run, progress)
         git = Repositories(origin.whole, boundary, cursor)
         kept = {edit.path for edit in wanted if yours.covers(edit.path)} if any(yours) else set()
         wanted = Edits(
-            fitting.past_a_refresh(e, git, store.objects) for e in wanted if e.path not in kept
+            planner.past_a_refresh(e, git, store.objects) for e in wanted if e.path not in kept
         )
-        in_use = fitting.moved_on(wanted, origin.whole, git, run.known_until)
+        in_use = planner.moved_on(wanted, origin.whole, git, run.known_until)
         # The versions that stem from the run. Any other is the person's.
         theirs = {}
         if conflicts == "overwrite":
             theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
-            wanted = fitting.with_whatever_is_in_the_way(wanted)
+            wanted = planner.with_whatever_is_in_the_way(wanted)
         elif run.kind == "checkpoint":
-            wanted = fitting.with_what_can_be_made_again(wanted, store.objects)
+            wanted = planner.with_what_can_be_made_again(wanted, store.objects)
         if spared := _needed_objects(wanted, git, in_use):
             wanted = Edits(edit for edit in wanted if edit.path not in spared)
         protected = held_back(wanted, boundary, store.objects, origin)
@@ -79,7 +79,7 @@ def make_plan(
         milder = {path: content for path, content in protected.items() if content is not None}
         if milder:
             wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
-        plan = fitting.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
+        plan = planner.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
             milder=sorted(milder),
             spared=sorted(spared),
             vouched=[
@@ -87,7 +87,7 @@ def make_plan(
             ],
         )
         if conflicts == "skip":
-            plan = fitting.without_torn_repositories(plan, wanted, git)
+            plan = planner.without_torn_repositories(plan, wanted, git)
     plan = plan._replace(
         protected=[path for path in plan.protected if path not in kept],
         yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})

@@ -15,7 +15,7 @@ from cerco.errors import UsageError
 from cerco.host.disk import Disk
 from cerco.host.text import say
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.keeping import new_run
+from cerco.sandbox.change_tracker import new_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

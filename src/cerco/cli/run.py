@@ -40,20 +40,20 @@ def add_run_flags(parser: argparse.ArgumentParser, modes: str = _MODES) -> None:
         "--ask", action="store_true", help="a blocked connection waits for `cerco approve`"
     )
     parser.add_argument("--agent", metavar="LABEL", help="a name for this agent in the audit log")
-    keeping = parser.add_mutually_exclusive_group()
-    keeping.add_argument(
+    undoing = parser.add_mutually_exclusive_group()
+    undoing.add_argument(
         "--checkpoint",
         action="store_true",
         default=None,
         help="let `cerco undo` cover even what is large or can be made again",
     )
-    keeping.add_argument(
+    undoing.add_argument(
         "--no-checkpoint",
         dest="checkpoint",
         action="store_false",
         help="record nothing, so that this run cannot be undone",
     )
-    keeping.add_argument(
+    undoing.add_argument(
         "--review", action="store_true", help="hold changes to the workspace until `cerco apply`"
     )
 

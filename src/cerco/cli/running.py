@@ -11,7 +11,7 @@ from cerco.sandbox.session import Options, Session
 
 
 def _import_the_rest() -> None:
-    import cerco.sandbox.keeping
+    import cerco.sandbox.change_tracker
     import cerco.sandbox.single  # noqa: F401
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from cerco.cluster.bundles import Bundles
 from cerco.cluster.job import Defaults, Parser, checked_mode, checked_tenant, with_timeout
 from cerco.cluster.jobs import JobsFile, from_iterable, is_stream
-from cerco.cluster.link import Link
+from cerco.cluster.link import DispatcherClient
 from cerco.cluster.output import Output
 from cerco.cluster.result import JobResult
 from cerco.cluster.returns import accepted
@@ -86,7 +86,11 @@ class Batch:
         self._bundles = parser.bundles
 
     def results(
-        self, connect: Callable[[], Link], *, reloads: bool, tick: Callable[[], None] = lambda: None
+        self,
+        connect: Callable[[], DispatcherClient],
+        *,
+        reloads: bool,
+        tick: Callable[[], None] = lambda: None,
     ) -> Generator[JobResult, None, None]:
         """`connect` is called only if a job must run. `reloads` reads resumed jobs' files."""
         with contextlib.ExitStack() as stack:
@@ -121,7 +125,7 @@ class _Window:
 
     def __init__(
         self,
-        connect: Callable[[], Link],
+        connect: Callable[[], DispatcherClient],
         output: Output | None,
         terms: Terms,
         tick: Callable[[], None],
@@ -129,7 +133,7 @@ class _Window:
     ) -> None:
         self._bundles = bundles
         self._connect, self._output, self._terms, self._tick = connect, output, terms, tick
-        self._link: Link | None = None
+        self._link: DispatcherClient | None = None
         self._sent: dict[int, _Sent] = {}
         self._size = 0
 
@@ -158,10 +162,10 @@ class _Window:
             with contextlib.suppress(CercoError):
                 self._link.send(Cancel())
 
-    def _is_full(self, link: Link) -> bool:
+    def _is_full(self, link: DispatcherClient) -> bool:
         return len(self._sent) >= JOBS_PER_WORKER * (link.workers or 1) or self._size > _MOST_BYTES
 
-    def _receive(self, link: Link, seconds: float) -> JobResult | None:
+    def _receive(self, link: DispatcherClient, seconds: float) -> JobResult | None:
         if not link.is_open:
             raise UsageError("this cluster was closed before its run had ended.")
         done = link.receive(seconds)

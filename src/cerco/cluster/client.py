@@ -7,7 +7,7 @@ from typing import Self
 
 from cerco.cluster.addresses import check_reachable, head_address
 from cerco.cluster.batch import MAX_FILES, MAX_OUTPUT, Batch, Jobs, Path
-from cerco.cluster.link import Link
+from cerco.cluster.link import DispatcherClient
 from cerco.cluster.result import JobResult
 from cerco.cluster.wire import Start
 from cerco.errors import UsageError
@@ -47,7 +47,7 @@ class Cluster:
             raise UsageError('node_wait must be a duration above zero, such as "60s".') from None
         self._head = None if address is None else head_address(address)
         self._start = Start(str(self._head) if self._head else None, workers, retries, seconds)
-        self._link: Link | None = None
+        self._link: DispatcherClient | None = None
         self._running, self._is_closed = threading.Lock(), False
 
     def run(
@@ -100,13 +100,13 @@ class Cluster:
         finally:
             self._running.release()
 
-    def _connect(self) -> Link:
+    def _connect(self) -> DispatcherClient:
         if self._is_closed:
             raise UsageError("this Cluster is closed. Make a new one.")
         if not (self._link and self._link.is_open):
             if self._head:
                 check_reachable(self._head)
-            self._link = Link(self._start)
+            self._link = DispatcherClient(self._start)
         return self._link
 
 

@@ -19,7 +19,7 @@ from cerco.host.text import printable
 _LAST_WORDS = 400
 
 
-class Link:
+class DispatcherClient:
     def __init__(self, start: Start) -> None:
         self._decoder = msgspec.msgpack.Decoder(Reply)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -10,7 +10,7 @@ from cerco.egress.redirects import Follower
 from cerco.egress.refusal import RefusedError
 from cerco.egress.stream import first_readable
 from cerco.egress.tunnel import copy, tunnel
-from cerco.egress.upstream import Link
+from cerco.egress.upstream import UpstreamConnection
 from cerco.egress.vault import Mask
 
 _Answer = h11.Response | h11.InformationalResponse
@@ -18,7 +18,12 @@ _Answer = h11.Response | h11.InformationalResponse
 
 class Exchange:
     def __init__(
-        self, client: Peer, request: h11.Request, link: Link, mask: Mask | None, patience: float
+        self,
+        client: Peer,
+        request: h11.Request,
+        link: UpstreamConnection,
+        mask: Mask | None,
+        patience: float,
     ) -> None:
         """`patience` is how many seconds the request's body may stall."""
         self._client, self._server = client, Peer(h11.CLIENT, link.stream)

@@ -13,7 +13,7 @@ import h11
 from cerco.egress.dialler import Dialler
 from cerco.egress.messages import value_of
 from cerco.egress.refusal import RefusedError
-from cerco.egress.upstream import Link, Upstream
+from cerco.egress.upstream import Upstream, UpstreamConnection
 from cerco.policy.addresses import parse_endpoint
 
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -32,7 +32,7 @@ class Follower:
     def __init__(self, dialler: Dialler, upstream: Upstream) -> None:
         self._dialler, self._upstream, self._hops = dialler, upstream, 0
 
-    def next_request(self, response: h11.Response) -> tuple[Link, h11.Request] | None:
+    def next_request(self, response: h11.Response) -> tuple[UpstreamConnection, h11.Request] | None:
         """None if this answer is for the client. Raises RefusedError."""
         location = value_of(response.headers, b"location") or b""
         if response.status_code not in _REDIRECTS or not location.startswith(b"https://"):

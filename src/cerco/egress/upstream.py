@@ -8,7 +8,7 @@ from cerco.egress.stream import Stream, first_readable
 from cerco.policy.addresses import Endpoint
 
 
-class Link(NamedTuple):
+class UpstreamConnection(NamedTuple):
     stream: Stream
     route: Route
     # "proxy": it ends at a company's proxy, which takes requests with full URLs.
@@ -19,7 +19,7 @@ class Link(NamedTuple):
 class Upstream:
     def __init__(self, dialler: Dialler) -> None:
         self._dialler = dialler
-        self.link: Link | None = None
+        self.link: UpstreamConnection | None = None
         self._raw: Stream | None = None  # set while handshakes are still under way
         self._is_aborted = False
 
@@ -39,7 +39,7 @@ class Upstream:
     def for_tunnel(self, route: Route) -> Stream:
         return (self.link or self._dial(route, tunnel=True)).stream
 
-    def for_request(self, route: Route, *, is_secure: bool) -> Link:
+    def for_request(self, route: Route, *, is_secure: bool) -> UpstreamConnection:
         link = self.link
         if (
             link is None
@@ -50,7 +50,9 @@ class Upstream:
         ):
             link = self._dial(route, tunnel=is_secure)
         if is_secure and link.kind != "secure":
-            link = Link(self._dialler.secure(link.stream, route.endpoint), route, "secure")
+            link = UpstreamConnection(
+                self._dialler.secure(link.stream, route.endpoint), route, "secure"
+            )
         self.link = link._replace(is_used=True)
         return link
 
@@ -67,10 +69,12 @@ class Upstream:
                 raw.end_sending()  # a forked copy of this process may hold the socket too
             raw.socket.close()
 
-    def _dial(self, route: Route, *, tunnel: bool) -> Link:
+    def _dial(self, route: Route, *, tunnel: bool) -> UpstreamConnection:
         self.close()
         stream = self._dialler.dial(route, self._keep, tunnel=tunnel)
-        self.link = Link(stream, route, "proxy" if route.proxy and not tunnel else "plain")
+        self.link = UpstreamConnection(
+            stream, route, "proxy" if route.proxy and not tunnel else "plain"
+        )
         return self.link
 
     def _keep(self, connection: socket.socket) -> Stream:

@@ -37,6 +37,7 @@ class ApprovedAccess:
         self._has_too_much = False  # whether the cell still holds a grant that is used up
         self._late: list[Denial] = []
         self._cells_made = 0
+        self.cell: Cell  # from `start` on
         self.on_restart: Callable[[Cell, Cell], None] | None = None  # gets the old and the new
 
     def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:

@@ -118,7 +118,7 @@ class Coding(NamedTuple):
             raise UsageError(f"encoding or errors cannot be used: {error}.") from None
         return cls(bool(text or encoding or errors), encoding or "utf-8", errors or "replace")
 
-    def encode(self, data: str | bytes | None) -> bytes:
+    def encode(self, data: str | bytes | bytearray | memoryview | None) -> bytes:
         if isinstance(data, str):
             try:
                 return data.encode(self.encoding, "surrogateescape")

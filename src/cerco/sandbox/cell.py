@@ -162,7 +162,7 @@ class Cell:
             mode=options.mode,
             ask=wiring.ask if options.ask else None,
             hosts_for_once=wiring.hosts_for_once,
-            has_own_network=registry.backend_named(self.backend).HAS_OWN_NETWORK,
+            has_own_network=registry.backend_named(self.backend).has_own_network,
         )
 
     def _wake_proxy(self) -> None:
@@ -186,7 +186,7 @@ class Cell:
     def _observation(self) -> Observation | None:
         options, wiring = self._options, self._wiring
         watches_files = options.mode != "enforce"
-        has_own_network = registry.backend_named(self.backend).HAS_OWN_NETWORK
+        has_own_network = registry.backend_named(self.backend).has_own_network
         is_needed = watches_files or (options.ask and has_own_network)
         if not is_needed and self.backend not in LINUX_BACKENDS:
             return None
@@ -208,11 +208,9 @@ class Cell:
             enforced.network_ceiling or "accept-weaker" in enforced.forbidden
         )
         accepted |= {"network"} if is_open else set()
-        is_confined = backend.HAS_OWN_NETWORK or getattr(backend, "CONFINES_TO_PROXY", False)
-        confines_here = getattr(backend, "confines_to_proxy", bool)  # where machines differ
         wants_proxy = options.ask or (
             (options.mode != "enforce" or options.on_request)
-            and (is_confined or "network" in accepted or confines_here())
+            and (backend.has_own_network or "network" in accepted or backend.confines_to_proxy())
         )
         if enforced.network is None and wants_proxy:
             from cerco.sandbox.networking import without_allowed_hosts
@@ -278,8 +276,8 @@ class Cell:
         if self.backend in registry.EXPERIMENTAL:
             from cerco.sandbox import proving
 
-            if check := getattr(registry.backend_named(self.backend), "check_before_proof", None):
-                check(options.mode, options.accept_weaker)
+            backend = registry.backend_named(self.backend)
+            backend.check_before_proof(options.mode, options.accept_weaker)
             proving.require(self.backend, wiring.host)
         plan, enforced = self._compile(enforced, disk)
         self._enforced = enforced

@@ -42,7 +42,7 @@ class DisposableSession(Session):
         return self._options.disposable
 
     @property
-    def keeping(self) -> NoReturn:
+    def tracker(self) -> NoReturn:
         raise UsageError("a disposable sandbox has no checkpoints. Keep a fork() of it.")
 
     def restart(self) -> NoReturn:

@@ -1,7 +1,6 @@
 """`box.python()`: a Jupyter kernel inside the sandbox, reached through `kernel_driver`."""
 
 import base64
-import binascii
 import contextlib
 import json
 import math
@@ -61,10 +60,9 @@ class PythonResult:
         """The displays that are PNG or JPEG pictures."""
         images = []
         for display in self.displays:
-            with contextlib.suppress(binascii.Error, TypeError, ValueError):
-                images.append(
-                    base64.b64decode(display.get("image/png") or display.get("image/jpeg"))
-                )  # type: ignore[arg-type]
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                text = display.get("image/png") or display["image/jpeg"]
+                images.append(base64.b64decode(text))
         return images
 
 

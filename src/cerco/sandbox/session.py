@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from cerco.changes.handles import Changes
     from cerco.changes.lookout import Lookout
     from cerco.policy.ceiling import Ceiling
-    from cerco.sandbox.keeping import Keeping
+    from cerco.sandbox.change_tracker import ChangeTracker
     from cerco.sandbox.network_control import NetworkControl
     from cerco.sandbox.why import Explainer
 
@@ -78,7 +78,7 @@ class Session:
         if not options.disposable:
             make_cache(host, workspace)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
-        self._keeping: Keeping | None = None
+        self._tracker: ChangeTracker | None = None
         self._started, self._has_run = time.time_ns(), False
         self._reception: Reception | None = None
         self._explainer: Explainer | None = None
@@ -101,7 +101,7 @@ class Session:
         cell = self._access.cell
         self.backend, self.observed = cell.backend, cell.observed
         self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
-        self.warnings += self._keeping.notices if self._keeping else []
+        self.warnings += self._tracker.notices if self._tracker else []
         self.warnings += [
             f"approved for the next command: {each.operation} {printable(each.target)}"
             for each in approved
@@ -136,23 +136,23 @@ class Session:
             self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
             # Only now, since it may take long and the backend may yet have refused.
             if (checkpoint := self._checkpoint_under(policy)) is not False:
-                keeping = self._keep(policy, checkpoint)
+                tracker = self._keep(policy, checkpoint)
                 if self._options.keeps_running:
-                    keeping.watch_for_idleness()
+                    tracker.watch_for_idleness()
         except BaseException:
             self._access.close()
-            if self._keeping:
-                self._keeping.abandon()
+            if self._tracker:
+                self._tracker.abandon()
             raise
         self._recorder.policy = self._access.cell.digest
         return approved
 
     def _keep(
         self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
-    ) -> "Keeping":
-        from cerco.sandbox.keeping import Keeping
+    ) -> "ChangeTracker":
+        from cerco.sandbox.change_tracker import ChangeTracker
 
-        self._keeping = Keeping(
+        self._tracker = ChangeTracker(
             self._host,
             policy,
             self.run_id,
@@ -162,15 +162,15 @@ class Session:
             has_run=self._has_run,
             lookout=self._lookout,
         )
-        return self._keeping
+        return self._tracker
 
     @property
-    def keeping(self) -> "Keeping":
+    def tracker(self) -> "ChangeTracker":
         with self._access.lock:
-            keeping = self._keeping or self._keep(self.perimeter, False, self._started)
+            tracker = self._tracker or self._keep(self.perimeter, False, self._started)
             if self._access.is_closed:
-                keeping.finish()
-            return keeping
+                tracker.finish()
+            return tracker
 
     @property
     def folder(self) -> str:
@@ -178,7 +178,7 @@ class Session:
         return self._workspace
 
     def changes(self) -> "Changes":
-        return self.keeping.changes()
+        return self.tracker.changes()
 
     def fork(self) -> "Session":
         raise UsageError("only a disposable sandbox can be forked. Start it with disposable=True.")
@@ -186,15 +186,15 @@ class Session:
     def record_changes(self, *, tells: bool = True) -> list[str]:
         """Call once it has closed. Returns what to tell the person, if anybody `tells` them."""
         is_own = os.getpid() == self._owner
-        return self._keeping.finish(tells=tells) if self._keeping and is_own else []
+        return self._tracker.finish(tells=tells) if self._tracker and is_own else []
 
     def pause_points(self) -> None:
-        if self._keeping:
-            self._keeping.pause()
+        if self._tracker:
+            self._tracker.pause()
 
     def resume_points(self) -> None:
-        if self._keeping:
-            self._keeping.resume()
+        if self._tracker:
+            self._tracker.resume()
 
     @property
     def perimeter(self) -> Perimeter:
@@ -316,8 +316,8 @@ class Session:
             words = [os.fsdecode(word) for word in argv]
             mode, backend = self._options.mode, self.backend
             self._recorder.audit("run", argv=words, mode=mode, backend=backend, policy=cell.digest)
-            if self._keeping:
-                self._keeping.describe(words)
+            if self._tracker:
+                self._tracker.describe(words)
         except BaseException:
             command.close()
             raise
@@ -325,7 +325,7 @@ class Session:
 
     def _note_busy(self) -> Callable[[bool], None] | None:
         """Returns what to call at the command's end."""
-        if not (idleness := self._keeping.idleness if self._keeping else None):
+        if not (idleness := self._tracker.idleness if self._tracker else None):
             return None
         ticket = idleness.command_begins()
         return lambda others_remain: idleness.command_ends(ticket, others_remain=others_remain)

@@ -70,8 +70,10 @@ class Sandbox(Commands):
     ) -> None:
         if not isinstance(backend, str | None):
             raise UsageError(f"backend must be a backend's name, not {backend!r}.")
-        is_empty, weaker = workspace is None and disposable is True, _rule_names(accept_weaker)
-        folder = "" if is_empty else call.path_of(workspace, "workspace")
+        is_empty, weaker = workspace is None, _rule_names(accept_weaker)
+        if is_empty and not disposable:
+            raise UsageError("workspace must be a folder's path. None needs disposable=True.")
+        folder = "" if workspace is None else call.path_of(workspace, "workspace")
         for name, switch in (
             ("ask", ask),
             ("checkpoint", False if checkpoint is None else checkpoint),
@@ -108,10 +110,10 @@ class Sandbox(Commands):
 
     def checkpoint(self) -> "Checkpoint":
         """Record the workspace as it is now, to return to later."""
-        keeping = self._session.keeping
-        told = len(keeping.notices)
-        checkpoint = keeping.checkpoint()
-        for notice in keeping.notices[told:]:
+        tracker = self._session.tracker
+        told = len(tracker.notices)
+        checkpoint = tracker.checkpoint()
+        for notice in tracker.notices[told:]:
             say(notice)
         return checkpoint
 

@@ -18,7 +18,7 @@ from cerco.backends import registry
 from cerco.backends.protocol import Command
 from cerco.backends.wsl.distribution import GREETING
 from cerco.backends.wsl.drives import Drives, from_mounts, is_windows_path
-from cerco.backends.wsl.link import PIECE, Link
+from cerco.backends.wsl.link import PIECE, PipeLink
 from cerco.errors import BackendError, CercoError
 from cerco.host import winpaths
 from cerco.host.files import write_all
@@ -63,7 +63,7 @@ def settings_for(order: Mapping[str, Any], drives: Drives) -> Settings:
 class _Output:
     """A command's end is told only after what it wrote has been delivered."""
 
-    def __init__(self, link: Link, stream: int, ended: threading.Event) -> None:
+    def __init__(self, link: PipeLink, stream: int, ended: threading.Event) -> None:
         self._fd, self.inside = os.pipe()
         self._ended, self._owed, self.delivered = ended, _FULL_PIPE, threading.Event()
         link.pour(stream, self._read, self._close)
@@ -89,7 +89,7 @@ class _Output:
 
 class _Guest:
     def __init__(
-        self, link: Link, order: Mapping[str, Any], drives: Drives, held: contextlib.ExitStack
+        self, link: PipeLink, order: Mapping[str, Any], drives: Drives, held: contextlib.ExitStack
     ) -> None:
         self._link, self._drives = link, drives
         self._commands: dict[int, tuple[Command, threading.Event]] = {}
@@ -194,7 +194,7 @@ class _Guest:
 
 def serve(drives: Drives) -> None:
     print(GREETING, flush=True)
-    link = Link(sys.stdin.buffer, sys.stdout.buffer)
+    link = PipeLink(sys.stdin.buffer, sys.stdout.buffer)
     messages = link.messages()
     with contextlib.ExitStack() as held:
         if (order := next(messages, None)) is None:

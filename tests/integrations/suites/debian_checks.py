@@ -58,7 +58,14 @@ def mirror(desk):
     routes = {"/Packages": listing.encode(), "/greeter.deb": package}
     routes["/answer/"] = b'<a href="/answer-1-py3-none-any.whl">answer</a>'
     routes["/answer-1-py3-none-any.whl"] = wheel.getvalue()
-    for name in "InRelease Release Packages.xz Packages.bz2 Packages.lzma Packages.gz".split():
+    for name in [
+        "InRelease",
+        "Release",
+        "Packages.xz",
+        "Packages.bz2",
+        "Packages.lzma",
+        "Packages.gz",
+    ]:
         routes[f"/{name}"] = lambda handler: handler.send(b"", 404)
     routes["/Packages.lz4"] = routes["/Packages.zst"] = routes["/Release"]
     return serving(routes=routes)
@@ -72,8 +79,10 @@ def test_an_ordinary_user_installs_as_root_from_an_allowed_mirror(desk, image):
         script = f"""
             rm -f /etc/apt/sources.list.d/*
             echo 'deb [trusted=yes] http://{host} /' > /etc/apt/sources.list
-            apt-get update -o Acquire::Languages=none -o Acquire::Retries=0 && apt-get install -y greeter
-            pip install --retries 0 --break-system-packages --trusted-host {host} -i http://{host} answer
+            apt-get update -o Acquire::Languages=none -o Acquire::Retries=0
+            apt-get install -y greeter
+            export PIP_RETRIES=0 PIP_BREAK_SYSTEM_PACKAGES=1
+            pip install --trusted-host {host} -i http://{host} answer
             greet && python3 -m answer
         """
         with cerco.Sandbox(policy, disposable=True, image=image, user="root") as box:

@@ -13,7 +13,6 @@ from langchain_tests.integration_tests import SandboxIntegrationTests
 import cerco
 from cerco.integrations.deepagents import CercoSandbox
 
-
 # The suite expects these of an older deepagents, whatever the backend. `TestNoSandbox` shows that.
 OUTDATED = {
     "test_glob",

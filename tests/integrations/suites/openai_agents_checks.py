@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-from agents import ModelResponse, RunConfig, Runner, Usage
 from agents.models.interface import Model
 from agents.sandbox import Manifest, SandboxAgent, SandboxRunConfig
 from agents.sandbox.capabilities import Shell
@@ -14,6 +13,7 @@ from agents.sandbox.errors import WorkspaceReadNotFoundError
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
 
+from agents import ModelResponse, RunConfig, Runner, Usage
 from cerco.integrations.openai_agents import CercoSandboxClient, CercoSandboxClientOptions
 
 

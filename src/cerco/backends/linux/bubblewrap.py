@@ -15,7 +15,7 @@ from cerco.backends.linux.mounts import Mount, change_between, compile_mounts, w
 from cerco.backends.linux.ruleset import probe_abi
 from cerco.backends.posix import provisions, remarks
 from cerco.backends.posix.home import PrivateHome
-from cerco.backends.protocol import Extras, Overlay, Plan
+from cerco.backends.protocol import Backend, Extras, Overlay, Plan
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.files import remove_tree
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 else:
     Limiter = LinuxInstance = object  # a quoted annotation would start the compiler
 
-HAS_OWN_NETWORK = True
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
 # still keeps out the host's sockets, and the host's files behind a command's own descriptors.
@@ -321,3 +320,6 @@ def _host_sockets(disk: Disk) -> set[str]:
         return set()
     paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
     return {disk.resolve(path).path for path in paths}
+
+
+BACKEND = Backend(examine, compile_plan, has_own_network=True)

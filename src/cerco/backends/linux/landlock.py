@@ -15,7 +15,7 @@ from cerco.backends.linux.remedies import LANDLOCK_REMEDY
 from cerco.backends.linux.ruleset import NEWEST_ABI, Ports, probe_abi
 from cerco.backends.posix import provisions, remarks
 from cerco.backends.posix.home import PrivateHome
-from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
+from cerco.backends.protocol import Backend, Extras, Instance, Overlay, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors, is_within
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 else:
     Limiter = object  # a quoted annotation would start the compiler
 
-HAS_OWN_NETWORK = False
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _FIRST_WITH_PORTS = 4  # of Landlock's ABIs
@@ -399,3 +398,6 @@ def _scratch_path() -> str:
         if folder.startswith("/") and os.access(folder, os.W_OK | os.X_OK):
             return f"{os.path.realpath(folder)}/cerco-{os.urandom(4).hex()}"
     raise SandboxError("/tmp is not writable. Set TMPDIR to a folder that is.")
+
+
+BACKEND = Backend(examine, compile_plan, confines_to_proxy=confines_to_proxy)

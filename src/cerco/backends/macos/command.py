@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from cerco.backends.macos.link import Link
+from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.protocol import Event
 
@@ -19,7 +19,7 @@ class LedCommand:
         self,
         channel: socket.socket,
         pid: int,
-        link: Link,
+        link: SupervisorClient,
         limits: Mapping[str, float],
         hits_before: Mapping[str, int],
         on_end: Callable[[], object],

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from cerco.activity.denials import Denial
 from cerco.approvals.wire import FIFO, LONGEST_LINE
 from cerco.backends.coverage import Coverage
+from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
-from cerco.backends.macos.link import Link
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.posix import provisions
@@ -56,7 +56,7 @@ class SupervisedInstance:
         self._first_close = threading.Lock()
         self._is_closed = False
         folders = [scratch, parent_of(self.files_on_host)]
-        self._link = Link(wire.Orders(self.tag, folders, scratch, dict(self._limits)))
+        self._link = SupervisorClient(wire.Orders(self.tag, folders, scratch, dict(self._limits)))
         try:
             self._set_up(perimeter, terminal, extras)
         except BaseException as error:

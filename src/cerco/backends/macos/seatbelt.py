@@ -10,22 +10,20 @@ from cerco.backends.coverage import Coverage
 from cerco.backends.macos import files, profile, sbpl
 from cerco.backends.macos.gaps import GIT_INIT, gaps
 from cerco.backends.posix.remarks import described_limits, grant_problem
-from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
+from cerco.backends.protocol import Backend, Extras, Instance, Overlay, UnavailableError
 from cerco.errors import BackendError
 from cerco.host.disk import Disk
 from cerco.host.paths import is_within
 from cerco.host.text import printable
 from cerco.policy.perimeter import Perimeter
 
-HAS_OWN_NETWORK = False
-CONFINES_TO_PROXY = True
 # Their stated gaps lie beyond what the probes try, so those probes must hold as well.
-MUST_HOLD = (
+_MUST_HOLD = (
     *("files.globs", "protected.new", "signals", "cleanup"),
     *("process.deny_exec", "home", "view"),
 )
 # What `sandbox.probes.needs` tries here, each with the reason if it is known to fail.
-NEEDS = {
+_NEEDS = {
     "process pools": "",
     "interfaces": "",
     "file watching": "",
@@ -117,3 +115,8 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
         coverage.complete(gaps(perimeter, disk)),
         grant_problem(perimeter, disk),
     )
+
+
+BACKEND = Backend(
+    examine, compile_plan, confines_to_proxy=lambda: True, must_hold=_MUST_HOLD, needs=_NEEDS
+)

@@ -5,12 +5,10 @@ from collections.abc import Collection
 from cerco.backends import coverage
 from cerco.backends.microvm import image
 from cerco.backends.microvm.programs import find_qemu
-from cerco.backends.protocol import Overlay, Plan
+from cerco.backends.protocol import Backend, Overlay, Plan
 from cerco.errors import BackendError
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
-
-HAS_OWN_NETWORK = HAS_OWN_LOCKS = True
 
 
 def examine() -> str:
@@ -49,3 +47,13 @@ def _probed(program: str) -> image.Image:
     from cerco.backends.microvm.accelerator import up_to_date
 
     return up_to_date(image.load(), program)
+
+
+BACKEND = Backend(
+    examine,
+    compile_plan,
+    has_own_network=True,
+    identity=identity,
+    check_before_proof=check_before_proof,
+    has_own_locks=True,
+)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from cerco.activity.denials import Denial
 from cerco.backends.coverage import Coverage
 from cerco.backends.linux.command import LinuxCommand
-from cerco.backends.microvm.errand import Errand
+from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest.link import FILES_SIZE, Stream
 from cerco.backends.microvm.guest.relay import REQUESTS_STREAM
 from cerco.backends.microvm.machine import Machine
@@ -68,17 +68,17 @@ class MicrovmInstance:
         if self._end_reason:
             raise self._gone()
         terminal = self._slave if request.terminal is None else request.terminal
-        errand = Errand(self._board, request, terminal)
+        guest_command = GuestCommand(self._board, request, terminal)
         try:
             on_end = self._machine.command_begins()
         except BaseException:
-            errand.abandon()
+            guest_command.abandon()
             raise
-        if not self._board.soon(errand.begin):
-            errand.abandon()
+        if not self._board.soon(guest_command.begin):
+            guest_command.abandon()
             on_end(True)
             raise self._gone()
-        return LinuxCommand(errand.channel, request.cwd, on_end, self._gone)
+        return LinuxCommand(guest_command.channel, request.cwd, on_end, self._gone)
 
     def make_socket(self, family: int, kind: int) -> int:
         return self._outer.make_socket(family, kind)

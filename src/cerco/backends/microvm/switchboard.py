@@ -18,7 +18,7 @@ from cerco.backends.microvm.guest.link import (
     PIECE,
     READY,
     BrokenLinkError,
-    Link,
+    VirtioLink,
 )
 
 if sys.platform != "linux":
@@ -37,7 +37,7 @@ class Switchboard:
     def __init__(
         self, fd: int, is_running: Callable[[], bool], on_end: Callable[[str], None]
     ) -> None:
-        self.link = Link(fd, self._receive, PIECE)
+        self.link = VirtioLink(fd, self._receive, PIECE)
         self.settled = threading.Event()  # the guest is ready, or never will be
         self.next_number = itertools.count(1).__next__
         self.answers: dict[int, Callable[[bytes], None]] = {}  # empty bytes mean that it has gone

@@ -2,7 +2,7 @@
 
 import sys
 
-from cerco.backends.protocol import Overlay
+from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import gaps, grants
 from cerco.backends.windows.plan import (
     WindowsPlan,
@@ -14,11 +14,7 @@ from cerco.backends.windows.plan import (
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
 
-HAS_OWN_NETWORK = False
-CONFINES_TO_PROXY = True
-# The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals", "view")
-NEEDS = gaps.RESTRICTED_NEEDS
+_MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals", "view")
 
 
 def examine() -> str:
@@ -49,3 +45,13 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     found = gaps.for_account(perimeter, disk, open_places)
     plan = assemble("windows-account", perimeter, disk, entries, found)
     return plan._replace(accepted_once=accepted)
+
+
+BACKEND = Backend(
+    examine,
+    compile_plan,
+    confines_to_proxy=lambda: True,
+    must_hold=_MUST_HOLD,
+    needs=gaps.RESTRICTED_NEEDS,
+    identity=identity,
+)

@@ -1,6 +1,6 @@
 """`appcontainer`: no network, and no file that the policy does not name."""
 
-from cerco.backends.protocol import Overlay
+from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import gaps, grants
 from cerco.backends.windows.entries import ADD_FILES
 from cerco.backends.windows.plan import (
@@ -13,11 +13,8 @@ from cerco.backends.windows.plan import (
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
 
-HAS_OWN_NETWORK = False
-# The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "process.memory", "process.cpu")
-# What `sandbox.probes.needs` tries here, each with the reason if it is known to fail.
-NEEDS = {"user32": "", "named pipes": gaps.CONTAINED_PIPES, "process pools": gaps.CONTAINED_PIPES}
+_MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "process.memory", "process.cpu")
+_NEEDS = {"user32": "", "named pipes": gaps.CONTAINED_PIPES, "process pools": gaps.CONTAINED_PIPES}
 
 
 def examine() -> str:
@@ -35,3 +32,6 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     warning = gaps.split_problem(perimeter, split[0]) if split else None
     found = gaps.for_container(perimeter, disk, split)
     return assemble("appcontainer", perimeter, disk, entries, found, warning)
+
+
+BACKEND = Backend(examine, compile_plan, must_hold=_MUST_HOLD, needs=_NEEDS)

@@ -1,15 +1,12 @@
 """`windows-token`: the user's own token, restricted in what it writes. No administrator."""
 
-from cerco.backends.protocol import Overlay
+from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import gaps, grants
 from cerco.backends.windows.plan import WindowsPlan, assemble, refuse_review, require_windows
 from cerco.host.disk import Disk
 from cerco.policy.perimeter import Perimeter
 
-HAS_OWN_NETWORK = False
-# The probes of these must hold, although their coverage has gaps.
-MUST_HOLD = ("cleanup", "files.read", "protected", "process.memory", "process.cpu", "ui.display")
-NEEDS = gaps.RESTRICTED_NEEDS
+_MUST_HOLD = ("cleanup", "files.read", "protected", "process.memory", "process.cpu", "ui.display")
 
 
 def examine() -> str:
@@ -21,3 +18,6 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     refuse_review("windows-token", overlay)
     entries = grants.write_entries(perimeter, disk)
     return assemble("windows-token", perimeter, disk, entries, gaps.for_token(perimeter, disk))
+
+
+BACKEND = Backend(examine, compile_plan, must_hold=_MUST_HOLD, needs=gaps.RESTRICTED_NEEDS)

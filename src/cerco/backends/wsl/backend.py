@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from cerco.backends import coverage
 from cerco.backends.coverage import ENFORCED, Coverage, partial
-from cerco.backends.protocol import Extras, Instance, Overlay
+from cerco.backends.protocol import Backend, Extras, Instance, Overlay
 from cerco.backends.windows.gaps import first_of, none
 from cerco.backends.windows.grants import lies_in_write
 from cerco.backends.windows.plan import refuse_observing, refuse_review, require_windows
 from cerco.backends.wsl import distribution, drives
-from cerco.backends.wsl.distribution import unconfined as unconfined
+from cerco.backends.wsl.distribution import unconfined
 from cerco.host.disk import Disk
 from cerco.host.paths import ancestors
 from cerco.policy.limits import shown_limit
@@ -18,8 +18,6 @@ from cerco.policy.perimeter import Perimeter
 from cerco.policy.rules import CEILING, DENY_EXEC, Rule
 
 # Its own network reaches the proxy on Windows as if it shared the host's loopback.
-HAS_OWN_NETWORK = False
-PROBE_PYTHON = "/usr/bin/python3"
 
 # The distribution has its own, or no use for them.
 _WINDOWS_VARIABLES = (
@@ -189,3 +187,6 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
     if perimeter.display != "none":
         found["ui.display"] = none("there is no display; run Cerco in the distribution for one")
     return found
+
+
+BACKEND = Backend(examine, compile_plan, guest_python="/usr/bin/python3", unconfined=unconfined)

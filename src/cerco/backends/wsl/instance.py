@@ -18,7 +18,7 @@ from cerco.backends.coverage import ENFORCED, Coverage
 from cerco.backends.events import Events
 from cerco.backends.protocol import Event, FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.wsl import distribution
-from cerco.backends.wsl.link import PIECE, Link
+from cerco.backends.wsl.link import PIECE, PipeLink
 from cerco.errors import BackendError, SandboxError
 from cerco.host import winpaths
 from cerco.host.files import write_all
@@ -82,7 +82,7 @@ class WslInstance:
             self.files_on_host = winpaths.internal(empty)
             self._process = process = _start(guest, complaints.fileno())
             assert process.stdin and process.stdout
-            self._link = Link(process.stdout, process.stdin)
+            self._link = PipeLink(process.stdout, process.stdin)
             held.callback(self._end_process)
             if (
                 greeting := process.stdout.readline(1000)

@@ -20,7 +20,7 @@ _MESSAGE, _DATA, _MORE, _ENOUGH = range(4)
 _LARGEST = 1 << 26
 
 
-class Link:
+class PipeLink:
     def __init__(self, source: IO[bytes], sink: IO[bytes]) -> None:
         self._source, self._sink, self._writing = source, sink, threading.Lock()
         self._incoming: dict[int, queue.SimpleQueue[bytes]] = {}

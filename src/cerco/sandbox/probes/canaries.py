@@ -46,7 +46,7 @@ class Canaries(NamedTuple):
     backend: Backend
 
     def python(self, script: str, *arguments: str) -> list[str]:
-        program = getattr(self.backend, "PROBE_PYTHON", system_path(runtime.interpreter()))
+        program = self.backend.guest_python or system_path(runtime.interpreter())
         return [program, "-I", "-S", f"probes/{script}.py", *arguments]
 
     def furnish(self, *, has_repository: bool) -> None:
@@ -63,7 +63,7 @@ class Canaries(NamedTuple):
     def start_unconfined(self, argv: list[str]) -> "subprocess.Popen[str]":
         """In the backend's guest system, if it has one: a control must see what a command would."""
         env = {**self.env, "TMPDIR": str(self.workspace / "work")}
-        if wrap := getattr(self.backend, "unconfined", None):
+        if wrap := self.backend.unconfined:
             argv, env = wrap(argv, str(self.workspace)), dict(os.environ)
         pipe = subprocess.PIPE
         try:

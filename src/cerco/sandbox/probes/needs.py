@@ -111,7 +111,8 @@ def start_as_chromium() -> None:
 
 def use_named_pipe() -> None:
     """With the default ACL, as libuv makes one for each piped stream of a child."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise OSError("this needs Windows")
     import _winapi
 
     name = rf"\\.\pipe\cerco-probe-{os.urandom(8).hex()}"
@@ -122,7 +123,8 @@ def use_named_pipe() -> None:
 
 def acquire_schannel() -> None:
     """The first step of every connection through Schannel. None is made."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise OSError("this needs Windows")
     provider, handle = "Microsoft Unified Security Protocol Provider", (_POINTER * 2)()
     status = ctypes.WinDLL("secur32").AcquireCredentialsHandleW(
         None, provider, _SECPKG_CRED_OUTBOUND, None, None, None, None, handle, None
@@ -132,12 +134,14 @@ def acquire_schannel() -> None:
 
 def load_user32() -> None:
     """It connects to the window station and desktop, and most programs load it as they start."""
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise OSError("this needs Windows")
     require(ctypes.WinDLL("user32").GetProcessWindowStation(), "there is no window station")
 
 
 def start_with_new_console() -> None:
-    assert sys.platform == "win32"
+    if sys.platform != "win32":
+        raise OSError("this needs Windows")
     argv = [sys.executable, "-I", "-S", "-c", ""]
     subprocess.run(argv, creationflags=subprocess.CREATE_NO_WINDOW, check=True)
 

@@ -45,7 +45,7 @@ def circumstances(backend: str) -> Circumstances:
     module = backend_named(backend)
     return {
         "backend": module.examine(),
-        "set-up": getattr(module, "identity", str)(),
+        "set-up": module.identity(),
         "host": platform.node(),
         "system": _system(),
         "python": f"{sys.version.split()[0]} {runtime.interpreter()}",

@@ -67,9 +67,9 @@ def probe(backend: str) -> dict[str, Finding]:
 
 
 def probe_needs(backend: str) -> dict[str, Need]:
-    """Tries what the backend lists as its NEEDS. Raises CercoError if the probes cannot run."""
+    """Tries what the backend lists as its needs. Raises CercoError if the probes cannot run."""
     module = registry.backend_named(backend)
-    if not (gaps := getattr(module, "NEEDS", {})):
+    if not (gaps := module.needs):
         return {}
     try:
         with twin_canaries(module) as (canaries, twin):
@@ -80,7 +80,7 @@ def probe_needs(backend: str) -> dict[str, Need]:
         raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
 
 
-def _complaint_of(result: Result) -> str:
+def _complaint_of(result: Result[bytes]) -> str:
     if result.returncode == _DLL_INIT_FAILED:  # such a process says nothing itself
         return "Windows could not start a program under the sandbox's token (0xC0000142)"
     if not result.stderr.strip():
@@ -92,7 +92,7 @@ class _Trial:
     def __init__(self, backend: str, canaries: Canaries) -> None:
         self._backend, self._canaries = backend, canaries
         self._host = Host.current(canaries.env)
-        self._must_hold = getattr(canaries.backend, "MUST_HOLD", ())
+        self._must_hold = canaries.backend.must_hold
 
     def try_rules(self, control: Control) -> dict[str, Finding]:
         with self._sandbox(_RULES) as session:
@@ -104,7 +104,7 @@ class _Trial:
         # Where nothing can be started at all, nothing shows what a child may do.
         if "a child starts" not in succeeded:
             possible -= {"children", "process.deny_exec"}
-        if getattr(self._canaries.backend, "HAS_OWN_LOCKS", False):
+        if self._canaries.backend.has_own_locks:
             succeeded.discard("cleanup")  # the control knows the daemon only by its lock
         if "cleanup" not in succeeded:
             possible.discard("cleanup")

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Generator, Iterator
 
 from cerco.host.files import Descriptor, open_folder
+from cerco.host.nesting import run_nested
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -75,12 +76,9 @@ def copy_tree(source: int, target: int) -> None:
                             first_names[found.st_ino] = f"{path}/{name}"
             copy_attributes(folder, into, status)
 
-    with Descriptor(os.open(".", _FOLDER, dir_fd=target)) as top, contextlib.ExitStack() as undo:
-        undo.callback(lambda: [each.close() for each in reversed(pending)])
+    with Descriptor(os.open(".", _FOLDER, dir_fd=target)) as top:
         pending.append(copy_folder(source, top, ""))
-        while pending:
-            if next(pending[-1], True):
-                pending.pop()
+        run_nested(pending)
 
 
 def _link(first: str | None, top: int, name: str, into: int) -> bool:

@@ -16,7 +16,7 @@ from cerco.backends.linux.bubblewrap import (
     sockets_to_mask,
 )
 from cerco.backends.linux.bwrap_program import check_namespaces, find_bubblewrap
-from cerco.backends.linux.disposable import fittings
+from cerco.backends.linux.disposable import image_setup
 from cerco.backends.linux.disposable.copying import copy_tree
 from cerco.backends.linux.disposable.storage import Storage
 from cerco.backends.linux.disposable.view import Layer, View, compile_view, not_mounted
@@ -117,7 +117,7 @@ class DisposablePlan(NamedTuple):
         instance = DisposableInstance(perimeter, run, init)
         instance.storage, instance.view = storage, self.view
         if asked.image:
-            instance.env = fittings.variables(asked.image, perimeter, run)
+            instance.env = image_setup.variables(asked.image, perimeter, run)
         inside = _as_seen_inside(perimeter, self.view)
         # No write is refused here, so only a question about a connection needs the observer.
         observation = extras.observation

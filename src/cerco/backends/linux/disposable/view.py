@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from cerco.backends.linux import run_files
-from cerco.backends.linux.disposable import fittings
+from cerco.backends.linux.disposable import image_setup
 from cerco.backends.linux.mounts import BANNED_PROGRAM, OWN_FOLDERS, Mount, compile_mounts
 from cerco.errors import BackendError, UsageError
 from cerco.host.disk import Disk
@@ -237,7 +237,7 @@ def _place_of_workspace(perimeter: Perimeter, disk: Disk) -> str:
     assert perimeter.disposable is not None
     place, image = perimeter.disposable.mount_at or perimeter.workspace, perimeter.disposable.image
     if image:
-        return fittings.resolve_in(image.root, place)
+        return image_setup.resolve_in(image.root, place)
     real, links = disk.resolve(place)
     shown = (x in perimeter.shown_links or perimeter.rules.governing(x).is_readable for x in links)
     return real if all(shown) else place
@@ -261,4 +261,4 @@ def _root_layer(layer: Layer, asked: Disposable, perimeter: Perimeter, disk: Dis
     inside = (rule for rule in perimeter.rules if rule.path.startswith(f"{image.root}/"))
     hidden = [rule.path for rule in inside if not rule.is_readable]
     names = [name for path in hidden for name in _hiding(path, image.root, disk)]
-    return Layer(image.root, names, *fittings.for_image(image, perimeter))
+    return Layer(image.root, names, *image_setup.for_image(image, perimeter))

@@ -68,9 +68,9 @@ class Gate:
         for top, folder in self._git_folders.items():
             before, now = self._seen[top], partial.snapshot_of(folder)
             self._seen[top] = now
-            if now.index != before.index:
+            if now.index_file != before.index_file:
                 for path in partial.left_behind(
-                    top, folder, before, now.index, self._can_write, undone
+                    top, folder, before, now.index_file, self._can_write, undone
                 ):
                     blob = partial.committed(folder, before.head, _name_in(top, path))
                     self._behind.setdefault(path, (top, blob, _stamp(path)))

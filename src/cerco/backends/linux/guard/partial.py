@@ -26,7 +26,7 @@ _NO_STATUS = bytes(24)  # how an entry begins if git has not seen its file
 class Snapshot(NamedTuple):
     """What a repository had checked out."""
 
-    index: bytes
+    index_file: bytes
     head: bytes | None
 
 
@@ -53,7 +53,7 @@ def left_behind(
 
     `undone` has the files and folders that git could change, and that have been put back since.
     """
-    old = before.index
+    old = before.index_file
     is_alike = _NO_STATUS not in new and (old[:12], len(old)) == (new[:12], len(new))
     if not old or not new or (is_alike and not undone and not _may_be_split(git_folder)):
         return  # the usual refresh must stay cheap

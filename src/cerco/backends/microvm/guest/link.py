@@ -39,7 +39,7 @@ def frame(kind: int, number: int, data: bytes = b"") -> bytes:
     return bytes([kind]) + number.to_bytes(4, "little") + len(data).to_bytes(4, "little") + data
 
 
-class Link:
+class VirtioLink:
     def __init__(
         self, fd: int, on_message: "Callable[[int, int, bytes], None]", longest: int
     ) -> None:
@@ -123,7 +123,7 @@ class Stream:
     Its `shape` is "source" or "sink" for one direction, or "socket" or "terminal" for both.
     """
 
-    def __init__(self, link: Link, number: int, fd: int, shape: str, slack: int = 0) -> None:
+    def __init__(self, link: VirtioLink, number: int, fd: int, shape: str, slack: int = 0) -> None:
         """`slack` is how far past the window the other end may go, with `empty_out`."""
         posix.set_blocking(fd, False)
         self._link, self._number, self.fd, self.shape = link, number, fd, shape
@@ -245,7 +245,7 @@ class Stream:
             self.close()
 
 
-def refuse_stream(link: Link, number: int) -> None:
+def refuse_stream(link: VirtioLink, number: int) -> None:
     link.send(RESET, number)
     link.send(ENOUGH, number)
 

@@ -8,8 +8,8 @@ from cerco.backends.microvm.guest.link import (
     CONNECTION,
     DATAGRAM,
     FIRST_OF_GUEST,
-    Link,
     Stream,
+    VirtioLink,
     refuse_stream,
 )
 
@@ -29,7 +29,7 @@ def raise_loopback() -> None:
 
 
 class Ports:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: VirtioLink) -> None:
         self._link, self._next = link, FIRST_OF_GUEST
         self._askers: dict[int, tuple[_socket.socket, tuple[str, int]]] = {}
         self._asked = 0

@@ -19,8 +19,8 @@ from cerco.backends.microvm.guest.link import (
     PAGE,
     PIECE,
     READY,
-    Link,
     Stream,
+    VirtioLink,
 )
 from cerco.backends.microvm.guest.ports import Ports
 
@@ -43,7 +43,7 @@ class Relay:
         self, port: int, control: _socket.socket, user: int, requests: int, private: list[str]
     ) -> None:
         self._control, self._user, self._private = control, user, private
-        self._link = link = Link(port, self._obey, 1 << 30)
+        self._link = link = VirtioLink(port, self._obey, 1 << 30)
         self._ports = Ports(link)
         self._channels: dict[int, _socket.socket] = {}
         self._last_words: list[tuple[float, int, bytes]] = []

@@ -1,4 +1,4 @@
-"""Fitting recorded edits to the workspace as it is now."""
+"""Planning how recorded edits apply to the workspace as it is now."""
 
 import heapq
 import os
@@ -56,7 +56,7 @@ def stamp_of(status: os.stat_result) -> int:
     return hash((status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns))
 
 
-class Fitting:
+class Planner:
     def __init__(self, reader: Reader, boundary: Boundary, run: Run, progress: Progress) -> None:
         self._has_budget, self._unrecorded = run.has_budget, set(map(os.fsencode, run.unrecorded))
         self._reader, self._boundary, self._progress = reader, boundary, progress

@@ -48,11 +48,11 @@ def make_overlay(store: Store, run: Run) -> tuple[str, str]:
         with contextlib.suppress(OSError), Descriptor(os.open(f"{folder}/{RESERVE}", flags)) as fd:
             os.posix_fallocate(fd, 0, min(_RESERVE_SIZE, system.free_space(folder) // 8))
     fs.chmod(upper, stat.S_IMODE(status.st_mode))
-    _note_outset(store, run.id, Boundary(store.workspace, run.boundary))
+    _note_start(store, run.id, Boundary(store.workspace, run.boundary))
     return upper, work
 
 
-def _note_outset(store: Store, run_id: str, boundary: Boundary) -> None:
+def _note_start(store: Store, run_id: str, boundary: Boundary) -> None:
     with store.cursor() as cursor:
         store.write(f"overlays/{run_id}/listings", marshal.dumps(_listings(cursor, boundary)))
     for root in boundary.git_roots:
@@ -101,7 +101,7 @@ def _listing(folder: int, most: int) -> Listing:
         }
 
 
-class Outset:
+class ReviewStart:
     def __init__(self, store: Store, run_id: str) -> None:
         self._store, self._run_id = store, run_id
         self.listings: dict[bytes, Listing] = {}

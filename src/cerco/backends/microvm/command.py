@@ -23,7 +23,7 @@ if sys.platform != "linux":
 _TWIN_OF = {"source": "sink", "sink": "source", "terminal": "terminal"}
 
 
-class Errand:
+class GuestCommand:
     """It copies the request's descriptors at once. `begin` is for the switchboard's thread."""
 
     def __init__(self, board: Switchboard, request: Request, terminal: int | None) -> None:

@@ -28,7 +28,7 @@ PROGRAM = LOAD_CERCO + "serve.main(marks.has_mark)"
 _PATIENCE = 60
 
 
-class Link:
+class SupervisorClient:
     def __init__(self, orders: wire.Orders) -> None:
         self._orders = orders
         self._end_reason: str | None = None

@@ -47,7 +47,7 @@ def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> Run:
     )
 
 
-class Keeping:
+class ChangeTracker:
     def __init__(
         self,
         host: Host,
@@ -106,9 +106,9 @@ class Keeping:
         marker, self._is_first = Marker(store, self._run.id), store.is_new
         try:
             if self._run.kind == "review":
-                from cerco.changes import notices, outset
+                from cerco.changes import notices, review_start
 
-                self.overlay = outset.make_overlay(store, self._run)
+                self.overlay = review_start.make_overlay(store, self._run)
                 self.notices += notices.in_full(self._run, self._perimeter, {})
             else:
                 tree = self._last_point = self._first_tree(store)
