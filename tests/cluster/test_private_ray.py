@@ -245,7 +245,7 @@ jobs = [
     {"id": "async", "function": solve_async, "user": "root"},
     {"id": "raises", "function": give_up, "repository": "repo"},
     {"id": "command", "command": "echo more >> README; ls /tmp", "repository": "repo"},
-    {"id": "peeks", "function": solve, "args": [0], "policy": {"files": {"read": ["/tmp/ray"]}}},
+    {"id": "peeks", "function": solve, "args": [0], "policy": {"files": {"read": ["/dev/shm"]}}},
 ]
 with Cluster(workers=2) as cluster:
     first = {each.id: each for each in cluster.run(jobs, output="out")}

@@ -157,6 +157,7 @@ def test_file_tools_work_where_the_policy_bans_python(site, connect):
 
 def test_an_edit_replaces_exactly_what_was_asked_or_nothing(agent):
     path = agent.desk.write("edited", b"one\r\ntwo\r\ntwo\r\n")
+    agent.desk.host("true")  # gives the account the file
     assert "not in the file" in agent.call("edit_file", path="edited", old="six", new="")["error"]
     assert "2 times" in agent.call("edit_file", path="edited", old="two", new="")["error"]
     assert path.read_bytes() == b"one\r\ntwo\r\ntwo\r\n"

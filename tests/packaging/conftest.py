@@ -26,4 +26,4 @@ def repository():
 
 @pytest.fixture(scope="session")
 def pip_settings():
-    return {name: value for name, value in os.environ.items() if name.startswith("PIP_")}
+    return {name: value for name, value in os.environ.items() if name.startswith(("PIP_", "SSL_"))}

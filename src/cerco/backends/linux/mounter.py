@@ -2,6 +2,7 @@
 
 import errno
 import marshal
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -115,7 +116,8 @@ def _step(mount: Mount, outer: Mount | None, holder: str, disk: Disk) -> Step:
 
 def _is_folder(mount: Mount, disk: Disk) -> bool:
     if mount.action == "given":
-        return disk.entry(mount.source).kind not in ("file", "special")
+        # Not by `disk`, which would remember a run's folder that another attempt makes anew.
+        return os.path.isdir(mount.source)
     if mount.action in ("read", "write"):
         return disk.entry(mount.path).kind == "folder"
     return mount.action not in ("mask", "text", "device", "link")

@@ -38,6 +38,7 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     if scratch:
         env["TMPDIR"] = scratch
         java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
+        java.append("-XX:-UsePerfData")  # which it keeps in /tmp whatever it is told
         # Git gives up on a config that it can see but not read.
         if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
             env["GIT_CONFIG_GLOBAL"] = os.devnull
