@@ -134,7 +134,7 @@ def remove_tree(name: str, *, dir_fd: int | None = None) -> None:
             child = pending.pop()
             if not _unlink(child, top):
                 with Descriptor(fs.open(child, flags, dir_fd=top)) as folder:
-                    pending += _hoist_folders(folder, top)
+                    pending += _empty(folder, top, levels=4)
                 fs.rmdir(child, dir_fd=top)
     fs.rmdir(name, dir_fd=dir_fd)
 
@@ -154,17 +154,23 @@ def _unlink(name: str, folder: int | None) -> bool:
     return True
 
 
-def _hoist_folders(folder: int, top: int) -> list[str]:
-    """Empty `folder`, moving its subfolders up to `top`, so that depth costs no descriptors."""
+def _empty(folder: int, top: int, levels: int) -> list[str]:
+    """Empty `folder`. What lies over `levels` deep is moved up to `top` and its new names are
+    returned, so that depth costs no descriptors."""
     unlock(folder)
-    hoisted = []
+    moved = []
     for name in list_folder(folder):
-        if not _unlink(name, folder):
-            with open_folder(name, root=folder) as inner:
+        if _unlink(name, folder):
+            continue
+        with open_folder(name, root=folder) as inner:
+            if levels:
+                moved += _empty(inner, top, levels - 1)
+                fs.rmdir(name, dir_fd=folder)
+            else:
                 unlock(inner)  # moving a folder rewrites its ".."
-            hoisted.append(os.urandom(8).hex())
-            fs.rename(name, hoisted[-1], src_dir_fd=folder, dst_dir_fd=top)
-    return hoisted
+                moved.append(os.urandom(8).hex())
+                fs.rename(name, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
+    return moved
 
 
 def list_folder(folder: int) -> list[str]:
