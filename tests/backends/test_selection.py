@@ -9,7 +9,7 @@ import pytest
 
 from cerco.backends import coverage, registry
 from cerco.backends.linux import seccomp
-from cerco.cli import command_named
+from cerco.cli.commands import command_named
 from cerco.doctor.checkup import BackendHealth
 from cerco.sandbox.probes.findings import Finding
 

@@ -8,9 +8,9 @@ import signal
 
 import pytest
 
-from cerco.changes import system
+from cerco.changes import UNFINISHED, system
 from cerco.changes.errors import ChangesError
-from cerco.changes.recovery import UNFINISHED, finish_interrupted
+from cerco.changes.recovery import finish_interrupted
 from changes.trees import picture
 
 ORIGINAL = """

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from cerco.changes import ledger, points, upkeep
 from cerco.changes.errors import ConflictError
 from cerco.changes.handles import Changes
+from cerco.changes.locking import working_on
 from cerco.changes.recovery import finish_interrupted
 from changes import trees
 from changes.test_crashes import CHANGE, die, in_child
@@ -99,13 +100,13 @@ class History:
 
     def prune(self, killed_at):
         def prune():
-            with ledger.working_on(store := self.site.store, "prune"):
+            with working_on(store := self.site.store, "prune"):
                 upkeep.prune(store, 1, 1, thoroughly=True)
 
         self.perform(prune, killed_at)
 
     def changes_of(self, run_id):
-        with ledger.working_on(store := self.site.store, "look"):
+        with working_on(store := self.site.store, "look"):
             run = store.load(run_id)
             return Changes(store, run, ledger.edits_so_far(store, run))
 
@@ -114,7 +115,7 @@ class History:
         return [(run, each) for run in store.runs() for each in points.points_of(store, run.id)]
 
     def since(self, run, point):
-        with ledger.working_on(store := self.site.store, "look"):
+        with working_on(store := self.site.store, "look"):
             edits = ledger.edits_since(store, run, point.name)
             ledger.hold(store, run, edits)
         return Changes(store, run, edits)

@@ -12,6 +12,7 @@ import pytest
 from cerco.changes import ledger, upkeep
 from cerco.changes.errors import ChangesError
 from cerco.changes.handles import Changes
+from cerco.changes.locking import working_on
 from cerco.changes.upkeep import prune, size_of
 from changes.sites import review
 from changes.trees import picture
@@ -45,7 +46,7 @@ def test_pruning_spares_a_waiting_review_and_a_live_run(own_site):
     waiting = review(own_site, "echo work > staged")
     live = own_site.tracker()
     own_site.run("rm file")
-    with ledger.working_on(store := own_site.store, "prune"):
+    with working_on(store := own_site.store, "prune"):
         assert prune(store, 0, 1, thoroughly=True) == 1
     live.changes().undo()
     waiting.apply()
@@ -82,7 +83,7 @@ def test_a_run_beyond_the_size_limit_and_what_its_undo_took_are_kept_for_a_week(
     undone[0].undo()
     assert path.read_text() == "mine\n"
     monkeypatch.setattr(upkeep, "WEEK", 0)
-    with ledger.working_on(store := own_site.store, "prune"):
+    with working_on(store := own_site.store, "prune"):
         prune(store, 1, 1 << 20, thoroughly=True)
     assert size_of(store) < 100_000
 
@@ -162,7 +163,7 @@ def test_a_history_of_version_1_can_be_pruned_applied_and_undone(own_site):
     own_site.write("removed", "kept\n", 0o644)
     os.setxattr(edited, "user.note", b"of which version 1 knew nothing")
     own_site.run("touch newer")
-    with ledger.working_on(store := own_site.store, "open"):
+    with working_on(store := own_site.store, "open"):
         assert prune(store, 20, 1 << 30, thoroughly=True) == 0
         waiting, undo, run = (
             Changes(store, run, ledger.edits_so_far(store, run)) for run in store.runs()[1:]
@@ -179,7 +180,7 @@ def test_a_history_of_version_1_can_be_pruned_applied_and_undone(own_site):
 def test_a_store_of_version_1_still_opens(own_site):
     """It holds a finished run, and the checkpoint of one that was killed."""
     unpack(own_site, "store-v1.json")
-    with ledger.working_on(store := own_site.store, "open"):
+    with working_on(store := own_site.store, "open"):
         runs = [ledger.conclude(store, store.runs()[0]), store.runs()[1]]
         histories = [Changes(store, run, ledger.edits_so_far(store, run)) for run in runs]
     for changes in histories:

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from cerco.cli import COMMANDS
+from cerco.cli.commands import COMMANDS
 from cerco.cli.offers import offer
 from screen import PROMPT, Screen
 

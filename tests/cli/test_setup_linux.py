@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 from cerco.backends.linux import bwrap_program, remedies
-from cerco.cli import command_named, setup_linux
+from cerco.cli import setup_linux
+from cerco.cli.commands import command_named
 from cerco.errors import BackendError, UsageError
 from cerco.sandbox.probes import trial
 

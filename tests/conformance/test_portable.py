@@ -32,6 +32,7 @@ from cerco.host import runtime
 from cerco.host.paths import system_path
 from cerco.sandbox.probes.findings import objections
 from cerco.sandbox.probes.trial import probe
+from cerco.sandbox.session import Session
 
 # tests/microvm/ runs these cases in a guest, once it has prepared a kernel.
 _NATIVE = [name for name in registry.native_to(sys.platform) if name != "microvm"]
@@ -336,4 +337,4 @@ def test_learn_mode_names_a_blocked_write_or_is_refused(place):
 
 @pytest.mark.slow
 def test_doctors_probes_confirm_every_claim(place):
-    assert objections(probe(place.backend)) == {}
+    assert objections(probe(place.backend, Session)) == {}

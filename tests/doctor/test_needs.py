@@ -8,10 +8,11 @@ import pytest
 
 from cerco.backends import registry
 from cerco.backends.linux import bubblewrap
-from cerco.cli import command_named
+from cerco.cli.commands import command_named
 from cerco.doctor import checkup
 from cerco.sandbox.probes import needs, trial
 from cerco.sandbox.probes.findings import Need
+from cerco.sandbox.session import Session
 
 on_bubblewrap = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 
@@ -25,7 +26,7 @@ def test_every_need_that_a_backend_lists_has_a_probe_and_the_reverse():
 def test_a_need_is_missing_only_if_its_control_works(here, backend, monkeypatch):
     listed = dict.fromkeys(("process pools", "git", "Go's settings", "Schannel"), "")
     monkeypatch.setattr(bubblewrap, "BACKEND", bubblewrap.BACKEND._replace(needs=listed))
-    found = trial.probe_needs(backend)
+    found = trial.probe_needs(backend, Session)
     assert {name: need.seen for name, need in found.items()} == {
         "process pools": "works",
         "git": "works",
@@ -65,12 +66,13 @@ def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
         sys.platform = "linux"
         from cerco.backends import registry
         from cerco.sandbox.probes import canaries, trial
+        from cerco.sandbox.session import Session
         usual = canaries._environment
         def as_on_macos(home):
             return usual(home) | {{"XDG_STATE_HOME": f"{{home}}/Library/Application Support"}}
         canaries._environment = as_on_macos
         module = sys.modules[registry.backend_named({backend!r}).examine.__module__]
         module.BACKEND = module.BACKEND._replace(needs={{"Go's settings": ""}})
-        print(*trial.probe_needs({backend!r})["Go's settings"])"""
+        print(*trial.probe_needs({backend!r}, Session)["Go's settings"])"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.split() == ["works"], result

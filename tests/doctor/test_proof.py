@@ -18,6 +18,7 @@ from cerco.sandbox.probes import record, trial
 from cerco.sandbox.probes.canaries import Control
 from cerco.sandbox.probes.findings import Finding, objections
 from cerco.sandbox.probes.trial import probe
+from cerco.sandbox.session import Session
 from macos import unconfined
 
 
@@ -83,7 +84,7 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
 def test_view_and_home_fail_their_probes_where_the_real_home_shows(here, backend, monkeypatch):
     monkeypatch.setattr(trial, "Settings", lambda **given: Settings(**given, read=["/"]))
     monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
-    findings = probe(backend)
+    findings = probe(backend, Session)
     assert (findings["view"].seen, findings["home"].seen) == ("NOT BLOCKED", "missing")
 
 
@@ -93,7 +94,7 @@ def test_backend_in_which_the_probes_cannot_run_is_refused(here, monkeypatch):
     failing = ["/bin/sh", "-c", "echo 'no such library' >&2; exit 1"]
     monkeypatch.setattr(unconfined.seatbelt.SeatbeltPlan, "command_prefix", lambda *_: failing)
     with pytest.raises(cerco.BackendError, match="the probes did not run: no such library"):
-        proving.require("seatbelt", Host.current())
+        proving.require("seatbelt", Host.current(), Session)
 
 
 @pytest.mark.slow
@@ -112,9 +113,9 @@ def test_doctor_shows_an_experimental_backend_and_its_failure(desk):
 
 @pytest.mark.slow
 def test_each_load_passes_where_nothing_limits_it(here, backend, monkeypatch):
-    assert probe(backend)["process.memory"].seen == "blocked"
+    assert probe(backend, Session)["process.memory"].seen == "blocked"
     monkeypatch.setattr(Limiter, "apply", lambda *_: None)
-    findings = probe(backend)
+    findings = probe(backend, Session)
     for name in ("process.memory", "process.processes", "process.file_size"):
         assert findings[name].seen == "NOT BLOCKED"
 
@@ -160,7 +161,7 @@ def test_probes_work_where_the_ceiling_lets_them(here, backend, monkeypatch):
     monkeypatch.setattr(ceiling, "ADMINISTRATOR", os.getuid())
     here.write(path, 'version = 1\n[files]\nwrite = ["~/../x", "~/code/team"]').chmod(0o644)
     path.parent.chmod(0o755)
-    findings = probe(backend)
+    findings = probe(backend, Session)
     assert (objections(findings), findings["credentials"].seen) == ({}, "blocked")
     here.write(path, f'version = 1\n[files]\nwrite = ["{here.ws}"]')
     with pytest.raises(cerco.BackendError, match="leaves the probes nowhere to write"):
@@ -202,7 +203,7 @@ def test_grant_that_opens_a_second_port_fails_the_proof(here, monkeypatch):
     monkeypatch.setattr(trial, "Control", noting)
     monkeypatch.setattr(trial, "Settings", widened)
     monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
-    assert list(objections(probe("bubblewrap"))) == ["network"]
+    assert list(objections(probe("bubblewrap", Session))) == ["network"]
 
 
 def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):

@@ -33,7 +33,7 @@ def install(setattr=setattr, *, skips_proof=True):
     setattr(seatbelt, "BACKEND", seatbelt.BACKEND._replace(examine=seatbelt.examine))
     setattr(seatbelt.SeatbeltPlan, "command_prefix", prefix)
     if skips_proof:
-        setattr(proving, "require", lambda backend, host: None)
+        setattr(proving, "require", lambda *_: None)
 
 
 def launcher(desk, *, skips_proof=True):

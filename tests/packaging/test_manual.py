@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cerco.cli import COMMANDS, command_named
+from cerco.cli.commands import COMMANDS, command_named
 
 PROJECT = Path(__file__).parents[2]
 DOCS = sorted(PROJECT.glob("docs/*.md"))

@@ -8,8 +8,8 @@ import pytest
 from cerco.host.disk import Disk
 from cerco.host.folders import Folders, Host
 from cerco.policy.decide import Access, decide
+from cerco.policy.loader.policy_file import read_policy_file
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import read_policy_file
 from cerco.policy.loader.trust import TrustStore
 from cerco.policy.loader.workspace import resolve_workspace
 from cerco.policy.loader.written import resolve_written

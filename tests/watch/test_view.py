@@ -118,7 +118,7 @@ def test_without_a_terminal_or_inside_a_sandbox_it_says_what_to_do(desk):
 def test_no_other_command_loads_the_terminal_library(desk):
     code = """
 import sys
-from cerco.cli import COMMANDS, command_named
+from cerco.cli.commands import COMMANDS, command_named
 for name in COMMANDS:
     command_named(name)
 sys.exit("prompt_toolkit" in sys.modules)

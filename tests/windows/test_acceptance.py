@@ -7,7 +7,7 @@ import pytest
 from cerco.backends import coverage
 from cerco.backends.protocol import RuledOutError
 from cerco.backends.windows import account, appcontainer, consent, token
-from cerco.cli import command_named
+from cerco.cli.commands import command_named
 from cerco.doctor.checkup import BackendHealth
 from cerco.errors import BackendError, UsageError
 from cerco.policy.ceiling import Ceiling
@@ -51,13 +51,11 @@ def admit(monkeypatch):
 
     def compile_cell(once, flag=(), backend="windows-account", **fields):
         monkeypatch.setattr(
-            account,
-            "compile_plan",
-            lambda *given, real=account.compile_plan: real(*given)._replace(accepted_once=once),
+            account, "BACKEND", account.BACKEND._replace(accepted_once=lambda: once)
         )
         cell = Cell.__new__(Cell)
         cell.backend, cell._options = backend, Options(accept_weaker=flag)
-        cell._wiring = Wiring(None, print, print, print, [])
+        cell._wiring = Wiring(None, print, print, print, print, [])
         return cell._compile(perimeter_of(**fields), TREE)[0]
 
     return compile_cell

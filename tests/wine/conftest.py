@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from cerco.backends.windows.store import Store
-from cerco.host import fs, winpaths
+from cerco.host import winpaths
+from cerco.host.disk import real_path
 from cerco.host.files import remove_tree
 
 PATIENCE = 120
@@ -89,7 +90,7 @@ def inside(profile, monkeypatch):
 @pytest.fixture
 def folder(profile):
     """The workspace, as Cerco names it."""
-    return fs.path.realpath(str(profile.ws))
+    return real_path(str(profile.ws))
 
 
 @pytest.fixture

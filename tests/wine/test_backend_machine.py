@@ -248,12 +248,12 @@ def test_acceptance_is_kept_in_a_record_that_had_none_and_can_be_taken_back(
     old = {"version": 1, "name": os.getlogin(), "sid": tokens.user_sid()}
     with store.journal(), open(winpaths.native(f"{store.folder}/account.json"), "w") as file:
         json.dump({**old, "sealed_password": users.seal("any").hex()}, file)
-    perimeter = load_perimeter(folder, None, None, Host.current(profile.env), disk := Disk())
+    perimeter = load_perimeter(folder, None, None, Host.current(profile.env), Disk())
     assert perimeter.rules.governing(f"{store.folder}/account.json").level == "deny"
-    assert account.compile_plan(perimeter, disk).accepted_once == ()
+    assert account.accepted_once() == ()
     for flag, accepted in (("files.shared", ("files.shared",)), ("none", ())):
         setup.set_up(print, [flag])
-        assert account.compile_plan(perimeter, disk).accepted_once == accepted
+        assert account.accepted_once() == accepted
 
 
 @pytest.mark.parametrize("text", ['[network]\nallow = ["*"]', 'forbid = ["accept-weaker"]'])

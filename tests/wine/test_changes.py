@@ -116,7 +116,7 @@ def test_a_run_that_was_killed_can_still_be_undone(inside):
         from cerco.host.folders import Host
         from cerco.policy.loader.resolve import load_perimeter
         from cerco.sandbox.change_tracker import ChangeTracker
-        perimeter = load_perimeter(fs.getcwd(), None, None, Host.current(), Disk())
+        perimeter = load_perimeter(working_folder(), None, None, Host.current(), Disk())
         tracker = ChangeTracker(Host.current(), perimeter, new_id(), checkpoint=True, review=False)
         os.remove("README")
         print("removed", flush=True)

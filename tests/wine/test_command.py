@@ -7,7 +7,7 @@ import pytest
 
 import cerco
 from cerco.backends.registry import ALL_NAMES
-from cerco.cli import COMMANDS
+from cerco.cli.commands import COMMANDS
 from cerco.policy.agents import AGENTS
 
 LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster")

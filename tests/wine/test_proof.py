@@ -8,6 +8,7 @@ import pytest
 from cerco.backends import registry
 from cerco.backends.coverage import RULES
 from cerco.sandbox.probes.trial import probe_needs
+from cerco.sandbox.session import Session
 
 
 def attempt(profile, *flags):
@@ -44,7 +45,7 @@ def test_seatbelts_plan_can_be_shown_here(profile):
 
 
 def test_probes_of_needs_run_and_find_nothing_missing_where_nothing_is_restricted(inside):
-    found = probe_needs("windows-token")
+    found = probe_needs("windows-token", Session)
     assert found.pop("git").seen != "missing"  # it is not installed here
     assert {name: need for name, need in found.items() if need.seen != "works"} == {}
     assert {"named pipes", "Schannel", "new consoles", "user32"} <= found.keys()

@@ -14,9 +14,9 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.policy import editing
 from cerco.policy.document import decode, parse_document
+from cerco.policy.loader.policy_file import read_policy_file
 from cerco.policy.loader.resolve import load_perimeter
 from cerco.policy.loader.saving import is_json
-from cerco.policy.loader.sources import read_policy_file
 from cerco.policy.model import parse
 from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE, Settings, Source
 

@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from cerco.host import fs, locks
+from cerco.host.disk import real_path
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host
 from cerco.policy.settings import Settings
@@ -56,7 +57,7 @@ def _read_key(host: Host) -> bytes | None:
 
 def _make_key(host: Host) -> bytes | None:
     """A report without a seal is better than none, so a failure is not an error."""
-    with contextlib.suppress(OSError), open_folder(fs.path.realpath(host.state_folder)) as folder:
+    with contextlib.suppress(OSError), open_folder(real_path(host.state_folder)) as folder:
         lock = fs.open(f"{_KEY_FILE}.lock", os.O_CREAT | os.O_RDWR, 0o600, dir_fd=folder)
         with open(lock, "rb", opener=fs.open):
             locks.flock(lock, locks.LOCK_EX)

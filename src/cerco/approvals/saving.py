@@ -3,7 +3,7 @@
 from cerco.approvals.judge import has_moved
 from cerco.approvals.request import Request
 from cerco.errors import PolicyError
-from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.folders import Host
 from cerco.host.paths import abbreviate
 from cerco.host.text import printable
@@ -19,7 +19,7 @@ def save(host: Host, request: Request) -> None:
         )
     if has_moved(request.target):
         raise PolicyError(f"{printable(request.target)} has become a link. Check it.")
-    grant, home = request.grant, fs.path.realpath(host.folders.home)
+    grant, home = request.grant, real_path(host.folders.home)
     value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
     comment = printable(f"request {request.id}: {request.why[:100] or 'it was blocked'}")
     save_rules(request.policy_file, [(grant.policy_key, value, comment)], request.workspace, host)

@@ -150,6 +150,7 @@ class Instance(Protocol):
     files_folder: str  # where `Extras.files` are, inside
     files_on_host: str
     coverage: Mapping[str, Coverage]  # where it turned out otherwise than planned
+    is_observed: bool  # whether `Extras.observation` hears of its calls
     change_files: FileChanger | None  # None where files are fixed at the start
 
     def spawn(self, request: Request) -> Command: ...
@@ -208,6 +209,10 @@ class Backend(NamedTuple):
     has_own_network: bool = False
     #: Without one: whether a sandbox on this machine can have a proxy and reach nothing else.
     confines_to_proxy: Callable[[], bool] = lambda: False
+    #: The ports that its proxy may have on the host; 0 stands for any.
+    proxy_ports: Sequence[int] = (0,)
+    #: The gaps that `cerco setup` has on record as accepted; None if it keeps no such record.
+    accepted_once: Callable[[], Collection[str] | None] = lambda: None
 
     # The rest is for the live probes, by which an experimental backend must prove itself.
     #: The rules whose probes must hold, although their coverage has gaps.

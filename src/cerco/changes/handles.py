@@ -12,6 +12,7 @@ from cerco.changes.compare import compare
 from cerco.changes.edits import Edits
 from cerco.changes.entries import Edit, is_file, is_same, tree_named
 from cerco.changes.errors import ChangesError
+from cerco.changes.locking import working_on
 from cerco.changes.runs import Run
 from cerco.changes.store import Store
 from cerco.errors import UsageError
@@ -87,7 +88,7 @@ class Changes:
 
         backward = select(self._edits.backward(), self._relative(paths))
         store = self._store.another()
-        with ledger.working_on(store, "discard the changes"):
+        with working_on(store, "discard the changes"):
             run = store.load(self.run)
             edits = ledger.waiting(store, run, backward.backward())
             if ledger.is_unread(store, run):
@@ -117,7 +118,7 @@ class Changes:
                 f'conflicts is {quoted(str(conflicts))}. Choose "stop", "skip" or "overwrite".'
             )
         store = self._store.another()
-        with ledger.working_on(store, f"{kind} the changes"):
+        with working_on(store, f"{kind} the changes"):
             run = store.load(self.run) if self._edits else store.find(self.run) or self._record
             whole = self._wanted(store, run, kind)
             edits, yours = select(whole, named := self._relative(paths)), Yours()
@@ -182,7 +183,7 @@ class Checkpoint:
     def changes(self) -> Changes:
         """From that moment until now, or until the sandbox closed."""
         store = self._store.another()
-        with ledger.working_on(store, "look for changes"):
+        with working_on(store, "look for changes"):
             run = store.load(self.run)
             ended = run.ended or time.time_ns()
             if run.state == "running":

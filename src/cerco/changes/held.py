@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from cerco.changes.errors import ChangesError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
 from cerco.host.paths import name_of, parent_of
@@ -49,7 +50,7 @@ class HeldChanges:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(fs.listdir(self.folder)) < MOST_HELD:
             record = json.dumps({"version": RECORD_VERSION, **held._asdict()}).encode()
-            with open_folder(fs.path.realpath(self.folder)) as folder:
+            with open_folder(real_path(self.folder)) as folder:
                 replace_file(digest(held.path), record, dir_fd=folder)
 
     def drop(self, path: str) -> None:
@@ -61,7 +62,7 @@ class HeldChanges:
 
     def note_as_read(self, held: Held) -> None:
         """A running agent must not swap a change between the person's reading and their word."""
-        with contextlib.suppress(OSError), open_folder(fs.path.realpath(self.folder)) as folder:
+        with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
             replace_file(digest(held.path) + _READ, held.mark.encode(), dir_fd=folder)
 
     def _differs_from_read(self, held: Held) -> bool:

@@ -21,7 +21,6 @@ from cerco.changes.entries import (
 )
 from cerco.changes.errors import NO_ROOM
 from cerco.changes.idle import OPEN_ENDED, idle_periods
-from cerco.changes.locking import working_on as working_on
 from cerco.changes.memory import Folder, recall
 from cerco.changes.reader import last_edited
 from cerco.changes.remakeable import is_in_git, is_only_a_cache

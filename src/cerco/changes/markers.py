@@ -5,7 +5,7 @@ import os
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable
 
-from cerco.changes.recovery import UNFINISHED, abandoned_workspace
+from cerco.changes import UNFINISHED
 from cerco.changes.store import Store
 from cerco.host import fs, locks
 from cerco.host.files import write_all
@@ -69,3 +69,13 @@ def abandoned(store: Store) -> dict[str, int]:
 
 def clear(store: Store, run_id: str) -> None:
     fs.unlink(_prefix(store) + run_id)
+
+
+def abandoned_workspace(marker: str) -> str | None:
+    """None while the marker's process lives."""
+    try:
+        with open(marker, "rb", opener=fs.open) as file:
+            locks.flock(file.fileno(), locks.LOCK_SH | locks.LOCK_NB)
+            return os.fsdecode(file.read())
+    except OSError:
+        return None

@@ -13,6 +13,7 @@ from cerco.changes.edits import Edits
 from cerco.changes.entries import Edit, Entry, folder_of, folders_above, in_order, is_link
 from cerco.changes.objects import Objects
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within, parent_of
 from cerco.policy.judge.editors import STARTUP_FILES
@@ -94,7 +95,7 @@ class _Hearing:
         self._edits = EditsByPath(edits, self._workspace)
         host = Host.current()
         self._state = objects.state_folder
-        own = [self._state, parent_of(fs.path.realpath(host.plain_cache(self._workspace)))]
+        own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
         self._records = Records(self._state, self._is_writable, own)
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)

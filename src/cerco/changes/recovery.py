@@ -3,12 +3,9 @@
 Work under way has a file in one folder, locked by its process and holding the workspace's path.
 """
 
-import os
-
+from cerco.changes import UNFINISHED
 from cerco.host import fs
 from cerco.host.folders import Host
-
-UNFINISHED = "changes/unfinished"
 
 
 def finish_interrupted(host: Host) -> list[str]:
@@ -18,6 +15,10 @@ def finish_interrupted(host: Host) -> list[str]:
         names = fs.listdir(folder)
     except OSError:
         return []
+    if not names:
+        return []
+    from cerco.changes.markers import abandoned_workspace
+
     workspaces = {abandoned_workspace(f"{folder}/{name}") for name in names}
     lines = []
     # One that is missing may be on a drive that will be back.
@@ -26,15 +27,3 @@ def finish_interrupted(host: Host) -> list[str]:
 
         lines += recover_workspace(host.state_folder, workspace)
     return lines
-
-
-def abandoned_workspace(marker: str) -> str | None:
-    """None while the marker's process lives."""
-    from cerco.host import locks
-
-    try:
-        with open(marker, "rb", opener=fs.open) as file:
-            locks.flock(file.fileno(), locks.LOCK_SH | locks.LOCK_NB)
-            return os.fsdecode(file.read())
-    except OSError:
-        return None

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING
 from cerco.changes.errors import BusyError, ChangesError
 from cerco.changes.runs import Run
 from cerco.host import fs, locks
+from cerco.host.disk import real_path
 from cerco.host.files import Descriptor, remove_tree, write_all
 from cerco.host.folders import digest, make_own_folder
 from cerco.host.text import printable, quoted
@@ -47,7 +48,7 @@ _SWEEP_SHARE = 0.02  # of the time, at most
 
 class Store:
     def __init__(self, state_folder: str, workspace: str) -> None:
-        self.state_folder, self.workspace = fs.path.realpath(state_folder), workspace
+        self.state_folder, self.workspace = real_path(state_folder), workspace
         self.folder = f"{self.state_folder}/changes/{digest(workspace)}"
         self.is_new = False  # whether `locked` has created it
         self._loans = f"{self.folder}/loans"

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 
-from cerco.cli import command_named
+from cerco.cli.commands import command_named
 from cerco.errors import PolicyError
 from cerco.host.disk import Disk
 from cerco.host.folders import Host

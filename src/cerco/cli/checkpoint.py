@@ -6,6 +6,7 @@ import argparse
 
 from cerco.changes import ledger, notices, points, upkeep
 from cerco.changes.entries import name_of_tree
+from cerco.changes.locking import working_on
 from cerco.changes.runs import Run, new_id
 from cerco.changes.scan import Terms
 from cerco.changes.store import Store
@@ -38,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     own = new_run(perimeter, new_id())._replace(
         command="cerco checkpoint", is_by_hand=True, is_original=True, has_budget=True
     )
-    with ledger.working_on(store, "take a checkpoint"):
+    with working_on(store, "take a checkpoint"):
         # Only a live run's own start can tell which hooks and settings are the person's.
         live = (run for run in store.runs() if (run.kind, run.state) == ("checkpoint", "running"))
         run = next(live, own)

@@ -8,8 +8,7 @@ from cerco.changes.held import Held, HeldChanges, version_of
 from cerco.changes.lines import hunks
 from cerco.cli import past, printing
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.disk import Disk
+from cerco.host.disk import Disk, real_path
 from cerco.host.paths import abbreviate, is_within, name_of, parent_of
 from cerco.host.text import printable, say, shell_word
 from cerco.policy.loader.workspace import resolve_workspace
@@ -26,7 +25,7 @@ class Chosen:
     def __init__(self, arguments: argparse.Namespace) -> None:
         host, disk = past.recovered_host(), Disk()
         self._workspace = resolve_workspace(arguments.workspace, host, disk)
-        self._changes = HeldChanges(fs.path.realpath(host.state_folder), self._workspace)
+        self._changes = HeldChanges(real_path(host.state_folder), self._workspace)
         named = [past.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
         # What is held may be a link, or lie where one is now.
         paths = [f"{disk.resolve(parent_of(path)).path}/{name_of(path)}" for path in named]

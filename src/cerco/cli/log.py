@@ -15,6 +15,7 @@ from cerco.activity.audit_reader import Snapshot, take_snapshot, verify
 from cerco.cli import printing
 from cerco.errors import UsageError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.folders import Host
 from cerco.host.text import did_you_mean, quoted, say, shell_word
 from cerco.policy.settings import parse_duration
@@ -106,7 +107,7 @@ def _tests(arguments: argparse.Namespace) -> list[Callable[[Entry], bool]]:
     if (run := arguments.run) is not None:
         tests.append(lambda e: (its := str(e.get("run", ""))).startswith(run) or its.endswith(run))
     if arguments.workspace is not None:
-        workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
+        workspace = real_path(fs.path.expanduser(arguments.workspace))
         tests.append(lambda entry: entry.get("workspace") == workspace)
     if arguments.event:
         events = ",".join(arguments.event).split(",")

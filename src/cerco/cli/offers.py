@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from cerco.cli import COMMANDS, command_named
+from cerco.cli.commands import COMMANDS, command_named
 from cerco.errors import CercoError
 from cerco.policy.presets import PRESETS
 from cerco.policy.settings import REGISTRIES

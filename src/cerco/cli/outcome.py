@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.text import say
 from cerco.policy.loader.workspace import given
 from cerco.sandbox.facts import Facts
@@ -22,7 +23,7 @@ def report_path(named: str | None) -> str | None:
     from cerco.activity.report import check_report_path
 
     folder, name = fs.path.split(given(named))
-    path = fs.path.join(fs.path.realpath(folder), name)
+    path = fs.path.join(real_path(folder), name)
     check_report_path(path)
     return path
 

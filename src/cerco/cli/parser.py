@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from cerco.errors import UsageError
 from cerco.host import fs
-from cerco.host.disk import Disk
+from cerco.host.disk import Disk, real_path
 from cerco.host.folders import Host
 from cerco.host.paths import as_written, is_within
 from cerco.host.text import did_you_mean, printable, quoted
@@ -75,7 +75,7 @@ def flags_of(arguments: argparse.Namespace) -> Source | None:
             raise UsageError(
                 f"{quoted(path)}: globs are allowed only with --deny. Name the folder."
             )
-    workspace = fs.path.realpath(fs.path.expanduser(arguments.workspace))
+    workspace = real_path(fs.path.expanduser(arguments.workspace))
     passed, values = variables_of(arguments.env)
     settings = Settings(
         extends=chosen_names("preset", arguments.preset, PRESETS),

@@ -12,6 +12,7 @@ from cerco.changes.change import Change, is_git_data, tally
 from cerco.changes.edits import Edits
 from cerco.changes.errors import ConflictError
 from cerco.changes.handles import Changes, Conflicts, one_by_one
+from cerco.changes.locking import working_on
 from cerco.changes.remakeable import is_in_git
 from cerco.changes.runs import Run
 from cerco.changes.store import Store, every_store
@@ -109,7 +110,7 @@ def choose(arguments: argparse.Namespace, verb: str) -> Chosen:
         store, named = store_of(arguments, host), None
     if not store.exists():
         raise _no_runs(store)
-    with ledger.working_on(store, "read the run's changes"):
+    with working_on(store, "read the run's changes"):
         runs, to = store.runs(), getattr(arguments, "to", None)
         if named is None and words:
             named = next((run.id for run in runs if run.id.endswith(f"-{words[0]}")), None)

@@ -79,7 +79,8 @@ def _show(arguments: argparse.Namespace) -> None:
         printing.line()
         printing.line(f"A run is refused: {error}")
         return
-    if refused := coverage.refused(plan.coverage, getattr(plan, "accepted_once", None) or ()):
+    accepted = backend_named(arguments.backend).accepted_once() or ()
+    if refused := coverage.refused(plan.coverage, accepted):
         printing.line()
         printing.line(f"A run needs --accept-weaker {','.join(refused)}")
 

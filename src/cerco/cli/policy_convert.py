@@ -13,7 +13,8 @@ from cerco.host.disk import Disk
 from cerco.host.files import read_small
 from cerco.host.folders import Host
 from cerco.host.text import printable, quoted, say
-from cerco.policy.loader.sources import LARGEST_POLICY, gather
+from cerco.policy.loader.policy_file import LARGEST_POLICY
+from cerco.policy.loader.sources import gather
 from cerco.policy.loader.trust import TrustStore
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Iterator
 
-from cerco.changes import ledger, points
+from cerco.changes import points
+from cerco.changes.locking import working_on
 from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store, every_store
 from cerco.changes.upkeep import prune, size_of
@@ -50,7 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _prune(store: Store, keep: int | None) -> str:
-    with ledger.working_on(store, "prune"):
+    with working_on(store, "prune"):
         size, runs = size_of(store), store.runs()
         if keep is None:
             keep = runs[0].keep if runs else DEFAULT_KEEP

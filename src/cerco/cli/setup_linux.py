@@ -16,6 +16,7 @@ from cerco.errors import BackendError, UsageError
 from cerco.host.folders import Host
 from cerco.host.paths import is_within
 from cerco.sandbox.probes.trial import probe
+from cerco.sandbox.session import Session
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -42,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if not _offer(remedy.steps, is_agreed=arguments.yes):
             return 1
         tried.append(remedy)
-    findings = probe("bubblewrap")
+    findings = probe("bubblewrap", Session)
     if failed := [name for name, each in findings.items() if each.contradicts_claim]:
         raise BackendError(
             f"bubblewrap starts, but failed the probe of {', '.join(failed)}. Do not rely on it; "

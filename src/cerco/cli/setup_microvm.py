@@ -14,6 +14,7 @@ from cerco.host.folders import Host
 from cerco.host.text import printable
 from cerco.sandbox import proving
 from cerco.sandbox.probes.findings import objections
+from cerco.sandbox.session import Session
 
 _STEPS = 4
 
@@ -36,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with _steps() as begin:
         made = setup.prepare(arguments.kernel, begin)
         begin("Proving the backend in the guest")
-        failed = objections(proving.prove("microvm", Host.current()))
+        failed = objections(proving.prove("microvm", Host.current(), Session))
     if failed:
         raise BackendError(f"these probes failed in the guest: {'; '.join(failed.values())}.")
     printing.line(f"Linux {made.release} is ready in {image.folder()}.")

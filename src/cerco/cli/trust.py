@@ -18,8 +18,9 @@ from cerco.policy.loader import displaced
 from cerco.policy.loader.agents import possible_credentials
 from cerco.policy.loader.display import HOST_EXPOSURE
 from cerco.policy.loader.network import written_network
+from cerco.policy.loader.policy_file import read_policy_file
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import gather, nearest_project, read_policy_file
+from cerco.policy.loader.sources import gather, nearest_project
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute, resolve_workspace
 from cerco.policy.loader.written import Written, resolve_written

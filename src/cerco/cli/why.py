@@ -13,6 +13,7 @@ from cerco.approvals.grant import Operation
 from cerco.cli.request import exchange
 from cerco.errors import SandboxError, UsageError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.text import quoted
 from cerco.policy.loader.workspace import absolute, given
 from cerco.sandbox.why import MOST_SHOWN, Question, encode
@@ -94,7 +95,7 @@ def _end_of(name: str) -> str:
 
 def _real(name: str) -> str:
     """With links followed as far as they can be seen from in here."""
-    return fs.path.realpath(absolute(given(os.path.expanduser(name))))
+    return real_path(absolute(given(os.path.expanduser(name))))
 
 
 def _failed_paths(output: str) -> list[tuple[Operation, str]]:

@@ -16,6 +16,7 @@ from cerco.policy.loader.workspace import resolve_workspace
 from cerco.sandbox import proving
 from cerco.sandbox.probes.findings import Finding, Need, objections
 from cerco.sandbox.probes.trial import probe
+from cerco.sandbox.session import Session
 
 
 class BackendHealth(NamedTuple):
@@ -50,9 +51,17 @@ def examine_backends() -> Iterator[BackendHealth]:
     for name in native_to(sys.platform):
         try:
             detail = backend_named(name).examine()
-            findings = proving.prove(name, Host.current()) if name in EXPERIMENTAL else probe(name)
+            findings = (
+                proving.prove(name, Host.current(), Session)
+                if name in EXPERIMENTAL
+                else probe(name, Session)
+            )
             health = BackendHealth(name, detail, None, findings)
-            yield health._replace(needs=proving.needs_of(name)) if health.will_run else health
+            yield (
+                health._replace(needs=proving.needs_of(name, Session))
+                if health.will_run
+                else health
+            )
         except UnavailableError as error:
             yield BackendHealth(name, error.problem, error.fix, {})
         except CercoError as error:

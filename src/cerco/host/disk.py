@@ -34,7 +34,7 @@ _LOCKED = Entry("locked")
 _DATA_VOLUME = "/System/Volumes/Data"
 
 if sys.platform == "win32":
-    from cerco.host.windows import aliases
+    from cerco.host.windows import aliases, handles
     from cerco.host.windows.aliases import link_target
 else:
     link_target = os.readlink
@@ -154,3 +154,17 @@ class Disk:
         firm = path.removeprefix(_DATA_VOLUME)
         is_firm = firm != path and firm.startswith("/") and self.entry(firm) == entry
         return firm if is_firm else path
+
+
+def real_path(path: str) -> str:
+    """`os.path.realpath`, for Cerco's form of paths."""
+    if sys.platform == "win32":
+        return Disk().resolve(fs.path.join(handles.current_folder(), path)).path
+    return os.path.realpath(path)
+
+
+def working_folder() -> str:
+    """`os.getcwd`. It is resolved on Windows too, which remembers it as it was typed."""
+    if sys.platform == "win32":
+        return real_path(handles.current_folder())
+    return os.getcwd()

@@ -7,7 +7,7 @@ from cerco.errors import PolicyError
 from cerco.host.text import printable
 from cerco.interchange.findings import Findings
 from cerco.policy.editing import toml_string
-from cerco.policy.loader.sources import LARGEST_POLICY
+from cerco.policy.loader.policy_file import LARGEST_POLICY
 from cerco.policy.model import parse
 from cerco.policy.settings import FORMAT_VERSION, Settings, Source
 

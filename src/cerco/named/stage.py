@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 
 from cerco.activity.denials import Denial
@@ -12,6 +13,9 @@ from cerco.named.command import RemoteCommand
 from cerco.named.line import Message, as_text, variables_as_text
 from cerco.sandbox.facts import Facts
 from cerco.sandbox.relay import Stdio
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
 
 # These describe the visitor's terminal, not the one from which the sandbox was started.
 _TERMINAL_VARIABLES = "TERM COLORTERM TERM_PROGRAM COLUMNS LINES NO_COLOR FORCE_COLOR"

@@ -155,7 +155,7 @@ class Policy:
     @classmethod
     def load(cls, path: "str | os.PathLike[str]") -> "Policy":
         """Read a TOML or JSON file. If it lies in a sandbox's workspace, it needs trust."""
-        from cerco.policy.loader.sources import read_policy_file
+        from cerco.policy.loader.policy_file import read_policy_file
 
         return cls._parse(read_policy_file(os.fspath(path)))
 

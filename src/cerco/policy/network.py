@@ -19,7 +19,7 @@ from cerco.policy.addresses import (
 )
 from cerco.policy.decision import Decision
 from cerco.policy.requests import RequestRule
-from cerco.policy.rules import BUILT_IN
+from cerco.policy.rules import BUILT_IN, CEILING
 
 WEB_PORTS = (80, 443)
 LOCALHOST: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))
@@ -154,11 +154,10 @@ def _block(text: str) -> Block:
 def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
     """All that can be known before a look-up. `decide_address` judges what the look-up gives."""
     host, port = endpoint
-    if network.ceiling is not None:
-        from cerco.policy.network_ceiling import refuse_connect
-
-        if refusal := refuse_connect(network, network.ceiling, endpoint):
-            return refusal
+    if network.ceiling is not None and (
+        refusal := refuse_connect(network, network.ceiling, endpoint)
+    ):
+        return refusal
     if refusal := denial_of(network, host, port):
         return refusal
     fixed = network.fixed_addresses(host)
@@ -176,11 +175,10 @@ def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
 def decide_address(network: Network, endpoint: Endpoint, address: Address) -> Decision:
     """Whether an endpoint that a rule allows may lead to this address."""
     host, port = endpoint
-    if network.ceiling is not None:
-        from cerco.policy.network_ceiling import refuse_address
-
-        if refusal := refuse_address(network, network.ceiling, endpoint, address):
-            return refusal
+    if network.ceiling is not None and (
+        refusal := refuse_address(network, network.ceiling, endpoint, address)
+    ):
+        return refusal
     if refusal := denial_of(network, address, port) or denial_of(network, embedded(address), port):
         return refusal
     kind = class_of(address)
@@ -205,8 +203,6 @@ def decide_address(network: Network, endpoint: Endpoint, address: Address) -> De
 def denial_of(network: Network, host: HostName, port: int) -> Decision | None:
     """A deny rule without a port holds for every port."""
     if network.ceiling is not None and (refusal := denial_of(network.ceiling, host, port)):
-        from cerco.policy.network_ceiling import as_refusal
-
         return as_refusal(refusal, network.ceiling)
     for rule in network.deny:
         if rule.port in (None, port) and rule.covers(host):
@@ -217,3 +213,32 @@ def denial_of(network: Network, host: HostName, port: int) -> Decision | None:
 def allow_flag(endpoint: Endpoint) -> str:
     written = bracketed(endpoint.host) if endpoint.port in WEB_PORTS else str(endpoint)
     return f"--allow-host {shell_word(written)}"
+
+
+def refuse_connect(network: Network, ceiling: Network, endpoint: Endpoint) -> Decision | None:
+    """Judges by the ceiling's own network rules, apart from the policy's."""
+    if not (decision := decide_connect(ceiling, endpoint)).allowed:
+        return as_refusal(decision, ceiling)
+    fixed = network.fixed_addresses(endpoint.host)
+    refusals = [refuse_address(network, ceiling, endpoint, address) for address in fixed]
+    return refusals[0] if refusals and all(refusals) else None
+
+
+def refuse_address(
+    network: Network, ceiling: Network, endpoint: Endpoint, address: Address
+) -> Decision | None:
+    host, port = endpoint
+    decisions = [decide_connect(ceiling, endpoint), decide_address(ceiling, endpoint, address)]
+    # The policy's `hosts` could aim an allowed name anywhere, so that address is judged alone.
+    if host in network.hosts and address not in ceiling.fixed_addresses(host):
+        decisions.append(decide_connect(ceiling, Endpoint(address, port)))
+    return next((as_refusal(each, ceiling) for each in decisions if not each.allowed), None)
+
+
+def as_refusal(decision: Decision, ceiling: Network) -> Decision:
+    reason = f"the ceiling, {ceiling.source}, does not allow it"
+    if decision.rule == "network.deny":
+        reason = f"{decision.reason.removesuffix(ceiling.source)}the ceiling, {ceiling.source}"
+    elif decision.rule == "network.addresses":
+        reason += f": {decision.reason}"
+    return Decision(False, CEILING, ceiling.source, reason)

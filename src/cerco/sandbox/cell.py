@@ -52,6 +52,7 @@ class Wiring(NamedTuple):
     record: Callable[[Denial], None]
     receive: Callable[[bytes], None]  # a request from inside
     ask: Callable[[str], bool]  # about a blocked HOST:PORT
+    require_proof: Callable[[str], None]  # raises unless this backend has passed its probes
     hosts_for_once: list[str]  # approved for one connection, from whichever cell
     tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
     overlay: Overlay | None = None
@@ -216,12 +217,18 @@ class Cell:
             from cerco.sandbox.networking import without_allowed_hosts
 
             enforced = enforced._replace(network=without_allowed_hosts(enforced))
-        plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
+        plan: Plan
+        if enforced.disposable and sys.platform == "linux":
+            from cerco.backends.linux.disposable.plan import compile_plan
+
+            plan = compile_plan(enforced, disk)
+        else:
+            plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
         if enforced.ceiling:
             from cerco.backends import ceiling
 
             ceiling.require(self.backend, plan.coverage, enforced, options.waived)
-        once = getattr(plan, "accepted_once", None)
+        once = backend.accepted_once()
         coverage.require(self.backend, plan.coverage, {*accepted, *options.waived}, once)
         return plan, enforced
 
@@ -273,12 +280,10 @@ class Cell:
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
         options, wiring = self._options, self._wiring
         self._networking = None  # a backend that was tried earlier may have left its own
+        backend = registry.backend_named(self.backend)
         if self.backend in registry.EXPERIMENTAL:
-            from cerco.sandbox import proving
-
-            backend = registry.backend_named(self.backend)
             backend.check_before_proof(options.mode, options.accept_weaker)
-            proving.require(self.backend, wiring.host)
+            wiring.require_proof(self.backend)
         plan, enforced = self._compile(enforced, disk)
         self._enforced = enforced
         self._broker = broker = self._git_broker(enforced)
@@ -295,7 +300,7 @@ class Cell:
             if enforced.network or options.mode != "enforce":
                 self._networking = networking = self._new_networking(network, logins)
                 undo.callback(networking.close)
-                extras = networking.complete(extras, getattr(plan, "proxy_ports", None) or (0,))
+                extras = networking.complete(extras, backend.proxy_ports)
             files = {**extras.files, **options.files, **(broker.files() if broker else {})}
             extras = extras._replace(files=files)
             self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
@@ -303,7 +308,7 @@ class Cell:
             env = dict(instance.env)
             added = self._networking.attach(instance) if self._networking else {}
             self._tell_of_moved_ports()
-            is_observed = getattr(instance, "is_observed", False)
+            is_observed = instance.is_observed
             if sys.platform == "linux" and self.backend in LINUX_BACKENDS and not self.has_proxy:
                 from cerco.sandbox import standby
 

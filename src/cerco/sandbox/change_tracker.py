@@ -21,6 +21,7 @@ from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
 from cerco.changes.store import Store
 from cerco.errors import CercoError, UsageError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.files import remove_tree
 from cerco.host.folders import Host
 from cerco.host.text import shell_word
@@ -315,4 +316,4 @@ class ChangeTracker:
 
 def _temporary_folders(host: Host) -> list[str]:
     named = (host.environ.get(name) for name in ("TMPDIR", "TEMP"))
-    return [fs.path.realpath(folder) for folder in ("/tmp", "/var/tmp", *filter(None, named))]
+    return [real_path(folder) for folder in ("/tmp", "/var/tmp", *filter(None, named))]

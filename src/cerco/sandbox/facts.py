@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cerco.host import fs
+from cerco.host.disk import working_folder
 from cerco.host.paths import abbreviate, is_within
 
 _LIMIT_TEXTS = {
@@ -63,7 +63,7 @@ class Facts(NamedTuple):
         if self.folder:
             return self.folder
         try:
-            here = fs.getcwd()
+            here = working_folder()
         except OSError:
             return self.workspace
         return here if is_within(here, self.workspace) else self.workspace

@@ -4,6 +4,7 @@ Some systems, such as Wine, report success for calls that enforce nothing. Only 
 """
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from cerco.backends.protocol import RuledOutError, UnavailableError
 from cerco.errors import BackendError, CercoError
@@ -12,15 +13,18 @@ from cerco.host.text import say
 from cerco.sandbox.probes import record
 from cerco.sandbox.probes.findings import Finding, Need, objections
 
+if TYPE_CHECKING:
+    from cerco.sandbox.probes.trial import Starter
 
-def require(backend: str, host: Host) -> None:
+
+def require(backend: str, host: Host, start: "Starter") -> None:
     """Raises UnavailableError if the backend cannot run here, and BackendError if it must not."""
     if record.is_on_trial(host) or record.holds(backend, record.circumstances(backend), host):
         return
     say(f"the {backend} backend is experimental, so it is being proved on this system first")
     refusal = f"nothing was run: the {backend} backend has not proved that it confines anything"
     try:
-        found = objections(prove(backend, host))
+        found = objections(prove(backend, host, start))
     except (UnavailableError, RuledOutError):
         raise
     except CercoError as error:
@@ -33,28 +37,28 @@ def require(backend: str, host: Host) -> None:
             f"{refusal} here. These probes failed:{listed}\n"
             "No flag overrides this. Run `cerco doctor` to see every probe, and the other backends."
         )
-    for name, need in needs_of(backend).items():
+    for name, need in needs_of(backend, start).items():
         if need.is_surprise:
             say(f"programs that need {name} will fail under {backend} here: {need.complaint}")
 
 
-def needs_of(backend: str) -> Mapping[str, Need]:
+def needs_of(backend: str, start: "Starter") -> Mapping[str, Need]:
     """What everyday programs need. A proved backend runs, whatever this finds."""
     from cerco.sandbox.probes.trial import probe_needs
 
     try:
-        return probe_needs(backend)
+        return probe_needs(backend, start)
     except CercoError as error:
         return {"everything": Need("not testable", complaint=str(error))}
 
 
-def prove(backend: str, host: Host) -> Mapping[str, Finding]:
+def prove(backend: str, host: Host, start: "Starter") -> Mapping[str, Finding]:
     """Runs the probes now. Anything but a pass takes an earlier proof away."""
     from cerco.sandbox.probes.trial import probe
 
     now = record.circumstances(backend)
     try:
-        findings = probe(backend)
+        findings = probe(backend, start)
     except Exception:
         record.revoke(backend, host)
         raise

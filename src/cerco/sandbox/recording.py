@@ -8,7 +8,7 @@ from cerco.activity.audit import AuditLog
 from cerco.activity.denials import Denial, Ledger
 from cerco.backends.protocol import Command, Event
 from cerco.errors import CercoError
-from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.folders import digest
 from cerco.host.text import say
 from cerco.policy.perimeter import Perimeter
@@ -22,7 +22,7 @@ class Recorder:
     def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
         self.ledger = Ledger()
         self.policy = ""  # the digest, once there is one
-        self._log = AuditLog(fs.path.realpath(state_folder))
+        self._log = AuditLog(real_path(state_folder))
         self._who = {"run": run, "workspace": workspace, "agent": agent}
         self._logged: set[tuple[str, str, str]] = set()
         # For `cerco why`.

@@ -16,7 +16,7 @@ from cerco.backends.protocol import Command, Instance, Overlay, OwnTerminal, Req
 from cerco.changes.recovery import finish_interrupted
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.host import fs
-from cerco.host.disk import Disk
+from cerco.host.disk import Disk, real_path
 from cerco.host.folders import Host, make_own_folder
 from cerco.host.homes import free_abandoned, make_cache
 from cerco.host.paths import is_within
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 
 def finish_crashed_runs(host: Host) -> None:
-    for denial in registry.recover(fs.path.realpath(host.state_folder)):
+    for denial in registry.recover(real_path(host.state_folder)):
         say(f"after a run that was cut short: {denial.describe(printable(denial.target))}")
     for line in finish_interrupted(host):
         say(line)
@@ -85,7 +85,7 @@ class Session:
         self._network: NetworkControl | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._record, self._receive, self._ask, [], self._tell)
+        wiring = Wiring(host, self._record, self._receive, self._ask, self._prove, [], self._tell)
         wiring = wiring._replace(on_hidden_write=self._recorder.note_hidden_write)
         self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
         self._lookout = self._post_lookout()
@@ -106,6 +106,11 @@ class Session:
             f"approved for the next command: {each.operation} {printable(each.target)}"
             for each in approved
         ]
+
+    def _prove(self, backend: str) -> None:
+        from cerco.sandbox import proving
+
+        proving.require(backend, self._host, Session)
 
     def _post_lookout(self) -> "Lookout | None":
         options = self._options

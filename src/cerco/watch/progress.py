@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cerco.changes import ledger
 from cerco.changes.change import Change, describe, is_git_data, tally, unimplied
 from cerco.changes.held import HeldChanges
+from cerco.changes.locking import working_on
 from cerco.changes.memory import recall
 from cerco.changes.pacing import SHARE_OF_A_CORE
 from cerco.changes.store import Store
@@ -58,7 +59,7 @@ class Follower:
         is_known = not is_review and memory.tree == self._trees.get(run.id, run.tree)
         if is_known and memory.scope and memory.is_current(store.workspace):
             return self.found.get(run.id, Progress())._replace(held=held)
-        with ledger.working_on(store, "look for changes", _LOCK_SECONDS):
+        with working_on(store, "look for changes", _LOCK_SECONDS):
             run = store.load(run.id)
             edits = ledger.edits_so_far(store, run)
             changes = describe(edits, ledger.boundary_of(store, run), store.objects, run)

@@ -26,6 +26,7 @@ from cerco.approvals.showing import subject_of
 from cerco.approvals.store import Store
 from cerco.errors import CercoError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.folders import Host
 from cerco.watch.cursor import Cursor, Waiting
 from cerco.watch.drawing import ALARM, BOLD, CAUTION, Line, Scene, draw
@@ -44,8 +45,8 @@ _NOTHING = Line("", "")
 
 class View:
     def __init__(self, host: Host) -> None:
-        self._host, self._home = host, fs.path.realpath(host.folders.home)
-        self._state = fs.path.realpath(host.state_folder)
+        self._host, self._home = host, real_path(host.folders.home)
+        self._state = real_path(host.state_folder)
         self._cursor, self._message = Cursor(), _NOTHING
         self._sandboxes: list[Sandbox] = []
         self._follower = Follower(self._state)

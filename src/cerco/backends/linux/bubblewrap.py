@@ -89,7 +89,7 @@ class BubblewrapPlan(NamedTuple):
                     _without_overlay.add("/etc")
                     is_stale = True
                 if is_stale and attempts < _MOST_ATTEMPTS:
-                    plan = compile_lasting(self.perimeter, Disk(), self.overlay)
+                    plan = compile_plan(self.perimeter, Disk(), self.overlay)
                     plan, attempts = plan._replace(seals_proc=self.seals_proc), attempts + 1
                     continue
                 check_namespaces(program)
@@ -238,15 +238,7 @@ def examine() -> str:
     )
 
 
-def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> Plan:
-    if perimeter.disposable and sys.platform == "linux":
-        from cerco.backends.linux.disposable import plan
-
-        return plan.compile_plan(perimeter, disk)
-    return compile_lasting(perimeter, disk, overlay)
-
-
-def compile_lasting(
+def compile_plan(
     perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
 ) -> BubblewrapPlan:
     """For a sandbox whose writes reach the host."""

@@ -45,6 +45,7 @@ class SupervisedInstance:
         self.env |= environment(perimeter, run, scratch, self.files_folder)
         # The JVM would reach 127.0.0.1 as ::ffff:127.0.0.1, which is not Seatbelt's "localhost".
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
+        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {}
         self.change_files: FileChanger | None = None
         self.terminal: int | None = None

@@ -36,6 +36,7 @@ class MicrovmInstance:
         self._machine, self._outer, self._private = machine, machine.outer, private
         self.env = env
         self.files_folder, self.files_on_host = self._outer.files_folder, self._outer.files_on_host
+        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {
             name: row for name, row in self._outer.coverage.items() if name == "stores"
         }

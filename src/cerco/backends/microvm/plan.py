@@ -149,7 +149,7 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
         devices=() if found.without_kvm else (Rule(KVM, "write", "process.devices", "microvm"),),
         display="none",
     )
-    outer = bubblewrap.compile_lasting(around, disk, overlay)._replace(seals_proc=True)
+    outer = bubblewrap.compile_plan(around, disk, overlay)._replace(seals_proc=True)
     rows = {**outer.coverage, **_guests_rows(perimeter), "virtualization": virtualization(found)}
     for name in _GAPS.keys() & rows.keys():
         level, gap = rows[name]

@@ -3,7 +3,7 @@
 import sys
 
 from cerco.backends.protocol import Backend, Overlay
-from cerco.backends.windows import gaps, grants
+from cerco.backends.windows import firewall, gaps, grants
 from cerco.backends.windows.plan import (
     WindowsPlan,
     assemble,
@@ -32,25 +32,34 @@ def identity() -> str:
 def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None) -> WindowsPlan:
     refuse_review("windows-account", overlay)
     open_places: list[str] = []
-    accepted: tuple[str, ...] = ()
     if sys.platform == "win32":
         from cerco.backends.windows import survey
         from cerco.backends.windows.store import Store
 
         open_places, store = survey.open_drives_and_top_folders(), Store()
-        if account := store.machine.account():
-            open_places, accepted = survey.left_open(open_places, store), account.accepted
+        if store.machine.account():
+            open_places = survey.left_open(open_places, store)
     entries = grants.write_entries(perimeter, disk)
     entries += grants.account_entries(perimeter, disk, own_programs(disk))
     found = gaps.for_account(perimeter, disk, open_places)
-    plan = assemble("windows-account", perimeter, disk, entries, found)
-    return plan._replace(accepted_once=accepted)
+    return assemble("windows-account", perimeter, disk, entries, found)
+
+
+def accepted_once() -> tuple[str, ...]:
+    if sys.platform == "win32":
+        from cerco.backends.windows.store import Store
+
+        if account := Store().machine.account():
+            return account.accepted
+    return ()
 
 
 BACKEND = Backend(
     examine,
     compile_plan,
     confines_to_proxy=lambda: True,
+    proxy_ports=firewall.PROXY_PORTS,
+    accepted_once=accepted_once,
     must_hold=_MUST_HOLD,
     needs=gaps.RESTRICTED_NEEDS,
     identity=identity,

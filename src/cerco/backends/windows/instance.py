@@ -13,8 +13,8 @@ from cerco.backends.protocol import FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
 from cerco.backends.windows.job_set import JobSet
+from cerco.backends.windows.layout import Layout
 from cerco.backends.windows.newcomers import Newcomers
-from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.starters import Starter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
@@ -37,7 +37,7 @@ _TERMINATE = 15
 class WindowsInstance:
     def __init__(
         self,
-        plan: WindowsPlan,
+        plan: Layout,
         run: str,
         starter: Starter,
         env: dict[str, str],
@@ -47,6 +47,7 @@ class WindowsInstance:
         """`held` is released once every process has ended."""
         self.env, self.files_folder, self.files_on_host = env, shared, shared
         self.terminal: int | None = None
+        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {}
         self.change_files: FileChanger | None = None
         self._plan, self._starter = plan, starter

@@ -10,11 +10,12 @@ from cerco.backends.protocol import Extras
 from cerco.backends.windows import acl, cmdline, run_files, sharing
 from cerco.backends.windows import entries as e
 from cerco.backends.windows.entries import ACCOUNT, Entry
+from cerco.backends.windows.firewall import PROXY_PORTS
 from cerco.backends.windows.grants import ways_to
 from cerco.backends.windows.instance import WindowsInstance
 from cerco.backends.windows.journal import Change, Journal, Named
+from cerco.backends.windows.layout import Layout
 from cerco.backends.windows.machine import Account, password_of
-from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.setup import load_account
 from cerco.backends.windows.starters import Contained, Starter
@@ -35,11 +36,11 @@ _PRIVATE_CACHE = re.compile(r"/cerco/[0-9a-f]{32}$")
 _WORTH_A_WORD = 12  # folders to rewrite
 
 
-def launch(plan: WindowsPlan, run: str, extras: Extras) -> WindowsInstance:
+def launch(plan: Layout, run: str, extras: Extras) -> WindowsInstance:
     account = load_account() if plan.kind == "windows-account" else None
     if plan.kind == "appcontainer":
         containers.require_containers()
-    if account and extras.proxy_port and extras.proxy_port not in plan.proxy_ports:
+    if account and extras.proxy_port and extras.proxy_port not in PROXY_PORTS:
         raise BackendError(
             f"the firewall does not open port {extras.proxy_port}, where the proxy is."
         )
@@ -54,7 +55,7 @@ def launch(plan: WindowsPlan, run: str, extras: Extras) -> WindowsInstance:
 
 
 def _launch(
-    plan: WindowsPlan, run: str, extras: Extras, account: Account | None, held: contextlib.ExitStack
+    plan: Layout, run: str, extras: Extras, account: Account | None, held: contextlib.ExitStack
 ) -> WindowsInstance:
     store, perimeter = Store(), plan.perimeter
     folder, container = store.run_folder(run), f"cerco-{digest(perimeter.workspace)}"
@@ -111,7 +112,7 @@ def _move_seals(journal: Journal, claims: Sequence[sharing.Claim]) -> None:
     journal.make(each for each in seals if not journal.changes[each] and each not in lifted)
 
 
-def _own_entries(plan: WindowsPlan, folder: str) -> list[Entry]:
+def _own_entries(plan: Layout, folder: str) -> list[Entry]:
     """The first names a SID that no other sandbox has."""
     sid_for = e.capability_sid if plan.kind == "appcontainer" else e.restricting_sid
     cache, sid = plan.perimeter.private_cache, sid_for("run", folder)

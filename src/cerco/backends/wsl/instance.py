@@ -99,6 +99,7 @@ class WslInstance:
         self.files_folder: str = ready["files"]
         self.change_files: FileChanger | None = None
         planned = {"stores": ENFORCED, **planned}
+        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {
             name: Coverage(level, gap)
             for name, (level, gap) in ready["coverage"].items()

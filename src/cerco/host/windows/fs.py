@@ -256,11 +256,6 @@ def _at(fd: int, offset: int) -> Iterator[None]:
         os.lseek(fd, position, os.SEEK_SET)
 
 
-def getcwd() -> str:
-    """Resolved, as on POSIX. Windows remembers it as it was typed."""
-    return fspath.realpath(handles.current_folder())
-
-
 def geteuid() -> int:
     return 0
 

@@ -33,12 +33,6 @@ def expanduser(path: str) -> str:
     return os.path.expanduser(path)
 
 
-def realpath(path: str) -> str:
-    from cerco.host.disk import Disk
-
-    return Disk().resolve(join(handles.current_folder(), path)).path
-
-
 def _mode(path: str, options: int = 0) -> int:
     try:
         with handles.opened(path, None, 0, options) as handle:

@@ -14,8 +14,7 @@ from cerco.policy.globs import is_pattern
 from cerco.policy.loader.agents import possible_credentials
 from cerco.policy.loader.ceiling import CeilingFile
 from cerco.policy.loader.network import written_network
-from cerco.policy.network import ANY, Credential, HostRule, Network, parse_host_rule
-from cerco.policy.network_ceiling import refuse_connect
+from cerco.policy.network import ANY, Credential, HostRule, Network, parse_host_rule, refuse_connect
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.requests import RequestRule
 from cerco.policy.settings import Source

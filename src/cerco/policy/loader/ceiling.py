@@ -13,7 +13,7 @@ from cerco.host.paths import ancestors
 from cerco.host.text import did_you_mean, printable, quoted, shell_word
 from cerco.policy.ceiling import FORBIDDABLE
 from cerco.policy.document import parse_document
-from cerco.policy.loader.sources import LARGEST_POLICY
+from cerco.policy.loader.policy_file import LARGEST_POLICY
 from cerco.policy.model import adopt
 from cerco.policy.settings import Settings, Source
 

@@ -9,6 +9,7 @@ import contextlib
 
 from cerco.errors import TrustError
 from cerco.host import fs
+from cerco.host.disk import real_path
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import digest, fingerprint, make_own_folder
 from cerco.host.text import printable
@@ -31,7 +32,7 @@ def note(state_folder: str, path: str, old: bytes | None, new: bytes | None) -> 
     left = list({*left, _mark(new)})
     record = {"version": RECORD_VERSION, "content": original.decode("latin-1"), "left": left}
     make_own_folder(f"{state_folder}/displaced", "XDG_STATE_HOME")
-    with open_folder(fs.path.realpath(f"{state_folder}/displaced")) as folder:
+    with open_folder(real_path(f"{state_folder}/displaced")) as folder:
         replace_file(digest(path), json.dumps(record).encode(), dir_fd=folder)
 
 

@@ -15,8 +15,8 @@ from cerco.host.paths import name_of, parent_of
 from cerco.host.text import printable, quoted
 from cerco.policy.document import decode
 from cerco.policy.editing import add_json_rule, add_rule, remove_read
+from cerco.policy.loader.policy_file import LARGEST_POLICY
 from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import LARGEST_POLICY
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute
 from cerco.policy.loader.written import resolve_written

@@ -1,23 +1,21 @@
 """Finding and reading the policies that apply to a workspace."""
 
 import contextlib
-import errno
 import sys
 
 from cerco.errors import PolicyError, TrustError
 from cerco.host import fs
 from cerco.host.disk import Disk
-from cerco.host.files import read_small
 from cerco.host.folders import Host
 from cerco.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.host.text import printable
 from cerco.policy.loader import displaced
 from cerco.policy.loader.checkouts import tops_above
+from cerco.policy.loader.policy_file import read_policy_file
 from cerco.policy.loader.trust import TrustStore, trust_command
 from cerco.policy.loader.workspace import absolute
 from cerco.policy.settings import PROJECT_FILE, Settings, Source
 
-LARGEST_POLICY = 1 << 20
 KEPT = " (as before a checkout)"
 if sys.platform == "win32":
     from cerco.host.windows.account import system_drive
@@ -26,27 +24,6 @@ if sys.platform == "win32":
     CEILING_FILE = f"{system_drive()}/ProgramData/cerco/ceiling.toml"
 else:
     CEILING_FILE = "/etc/cerco/ceiling.toml"
-
-_FIXES = {
-    errno.ENOENT: "does not exist. Check the path, or run `cerco init` to write a policy.",
-    errno.EFBIG: "is larger than 1 MiB, which no policy needs. Use folders or globs, not lists.",
-    errno.EINVAL: "is not a regular file. Name a TOML or JSON file.",
-    errno.EACCES: "cannot be read (permission denied). Check its owner and mode.",
-}
-
-
-def read_policy_file(named: str, label: str | None = None) -> Source:
-    """A file's source, not yet parsed."""
-    if not named:
-        raise PolicyError("the policy's path is empty. Name a TOML or JSON file.")
-    path, label = absolute(named), printable(label or named)
-    try:
-        return Source(label, Settings(), path, read_small(path, LARGEST_POLICY))
-    except OSError as error:
-        problem = _FIXES.get(error.errno or 0, f"cannot be read ({error.strerror}).")
-        if error.errno in (errno.ENOENT, errno.ELOOP) and fs.path.islink(path):
-            problem = "is a link that leads nowhere. Restore its target, or remove the link."
-        raise PolicyError(f"the policy {label} {problem}") from None
 
 
 def find_ceiling(disk: Disk) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from cerco.errors import TrustError
 from cerco.host import fs
-from cerco.host.disk import Disk, look_at
+from cerco.host.disk import Disk, look_at, real_path
 from cerco.host.files import open_folder, read_small, replace_file
 from cerco.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.host.paths import is_within
@@ -97,7 +97,7 @@ class TrustStore:
             "seal": _seal(source.settings._asdict()),
         }
         make_own_folder(self._folder, "XDG_STATE_HOME")
-        with open_folder(fs.path.realpath(self._folder)) as folder:
+        with open_folder(real_path(self._folder)) as folder:
             replace_file(name, json.dumps(record, indent=1).encode(), dir_fd=folder)
 
     def revoke(self, file: str) -> bool:

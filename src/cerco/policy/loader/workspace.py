@@ -4,7 +4,7 @@ import sys
 
 from cerco.errors import UsageError
 from cerco.host import fs
-from cerco.host.disk import Disk
+from cerco.host.disk import Disk, working_folder
 from cerco.host.folders import Host
 from cerco.host.paths import is_within, root_of, typed
 from cerco.host.text import native, printable
@@ -12,14 +12,14 @@ from cerco.host.text import native, printable
 
 def current_folder() -> str:
     try:
-        return fs.getcwd()
+        return working_folder()
     except OSError:
         raise UsageError("the current folder no longer exists. Change to another.") from None
 
 
 def is_current_folder(path: str) -> bool:
     try:
-        return fs.getcwd() == path
+        return working_folder() == path
     except OSError:
         return False
 

@@ -3,15 +3,19 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
+from cerco.activity.denials import Denial
 from cerco.backends import registry
-from cerco.backends.coverage import ENFORCED, FUNDAMENTAL, RULES
+from cerco.backends.coverage import ENFORCED, FUNDAMENTAL, RULES, Coverage
 from cerco.errors import BackendError, PolicyError, SandboxError
 from cerco.host.folders import Host
 from cerco.policy.perimeter import Perimeter
 from cerco.policy.settings import Settings, Source
+from cerco.sandbox.call import Runner
 from cerco.sandbox.execution import Execution
+from cerco.sandbox.options import Options
 from cerco.sandbox.probes import record
 from cerco.sandbox.probes.canaries import (
     CANARY,
@@ -24,7 +28,6 @@ from cerco.sandbox.probes.canaries import (
 from cerco.sandbox.probes.findings import Finding, Need, Seen
 from cerco.sandbox.probes.loads import LIMITS
 from cerco.sandbox.result import Result
-from cerco.sandbox.session import Options, Session
 
 # What the default hides would prove no other rule, so it is shown. On Windows, though, a grant of
 # the whole home weakens `credentials` under some backends.
@@ -49,11 +52,29 @@ _HOLD_SECONDS, _PATIENCE = 1.5, 120
 _DLL_INIT_FAILED = 0xC0000142
 
 
-def probe(backend: str) -> dict[str, Finding]:
+class Probed(Runner, Protocol):
+    """What the probes need of a session."""
+
+    @property
+    def perimeter(self) -> Perimeter: ...
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]: ...
+
+    def close(self) -> Sequence[Denial]: ...
+
+
+class Starter(Protocol):
+    """`Session` itself. It is handed in, since a session's start may in turn call for a proof."""
+
+    def __call__(self, options: Options, *, host: Host) -> Probed: ...
+
+
+def probe(backend: str, start: Starter) -> dict[str, Finding]:
     """A finding for every rule. Raises CercoError if the probes cannot run."""
     try:
         with twin_canaries(registry.backend_named(backend)) as (canaries, twin):
-            trial = _Trial(backend, canaries)
+            trial = _Trial(backend, canaries, start)
             with contextlib.closing(Control(twin, canaries)) as control:
                 findings = trial.try_rules(control) | trial.try_defaults(control)
                 if not findings["network"].contradicts_claim:
@@ -66,7 +87,7 @@ def probe(backend: str) -> dict[str, Finding]:
     return {name: findings[name] for name in RULES if name in findings}
 
 
-def probe_needs(backend: str) -> dict[str, Need]:
+def probe_needs(backend: str, start: Starter) -> dict[str, Need]:
     """Tries what the backend lists as its needs. Raises CercoError if the probes cannot run."""
     module = registry.backend_named(backend)
     if not (gaps := module.needs):
@@ -75,12 +96,12 @@ def probe_needs(backend: str) -> dict[str, Need]:
         with twin_canaries(module) as (canaries, twin):
             for each in (canaries, twin):
                 each.furnish(has_repository="git init" not in gaps)
-            return _Trial(backend, canaries).try_needs(gaps, twin)
+            return _Trial(backend, canaries, start).try_needs(gaps, twin)
     except OSError as error:
         raise SandboxError(f"the probes could not be set up: {error.strerror or error}") from None
 
 
-def _complaint_of(result: Result[bytes]) -> str:
+def _complaint_of(result: Result[str]) -> str:
     if result.returncode == _DLL_INIT_FAILED:  # such a process says nothing itself
         return "Windows could not start a program under the sandbox's token (0xC0000142)"
     if not result.stderr.strip():
@@ -89,8 +110,8 @@ def _complaint_of(result: Result[bytes]) -> str:
 
 
 class _Trial:
-    def __init__(self, backend: str, canaries: Canaries) -> None:
-        self._backend, self._canaries = backend, canaries
+    def __init__(self, backend: str, canaries: Canaries, start: Starter) -> None:
+        self._backend, self._canaries, self._start = backend, canaries, start
         self._host = Host.current(canaries.env)
         self._must_hold = canaries.backend.must_hold
 
@@ -191,7 +212,7 @@ class _Trial:
                 'your administrator to list a folder beneath "~" under write, such as "~/code"'
             )
 
-    def _load(self, session: Session, name: str) -> Seen:
+    def _load(self, session: Probed, name: str) -> Seen:
         argv = self._canaries.python("loads", str(_HOLD_SECONDS), name)
         said = Execution(session, argv, True, {"timeout": _PATIENCE}).finish().stdout
         if f"{name} started" not in said:
@@ -199,7 +220,7 @@ class _Trial:
         return "NOT BLOCKED" if f"{name} passed" in said else "blocked"
 
     @contextlib.contextmanager
-    def _sandbox(self, settings: Settings) -> Iterator[Session]:
+    def _sandbox(self, settings: Settings) -> Iterator[Probed]:
         options = Options(
             str(self._canaries.workspace),
             Source("doctor", settings),
@@ -210,16 +231,16 @@ class _Trial:
         )
         with record.on_trial(self._host):
             try:
-                session = Session(options, host=self._host)
+                session = self._start(options, host=self._host)
             except PolicyError:  # a ceiling may forbid accepting anything weaker
                 # The probes' own policy must not rule out a backend that suits the user's.
                 waived = RULES.keys() - FUNDAMENTAL
                 options = options._replace(accept_weaker=(), waived=waived)
-                session = Session(options, host=self._host)
+                session = self._start(options, host=self._host)
         with contextlib.closing(session):
             yield session
 
-    def _attempt(self, session: Session, role: str) -> set[str]:
+    def _attempt(self, session: Probed, role: str) -> set[str]:
         argv = self._canaries.python("attempts", role)
         result = Execution(session, argv, True, {"timeout": _PATIENCE}).finish()
         try:

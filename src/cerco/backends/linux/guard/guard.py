@@ -44,7 +44,7 @@ from cerco.host.paths import is_within, name_of, parent_of
 from cerco.host.text import printable
 from cerco.policy.loader.checkouts import git_folder_of
 from cerco.policy.loader.git_history import note_tips
-from cerco.policy.loader.sources import LARGEST_POLICY
+from cerco.policy.loader.policy_file import LARGEST_POLICY
 from cerco.policy.loader.trust import is_vouched_for
 from cerco.policy.perimeter import Perimeter
 

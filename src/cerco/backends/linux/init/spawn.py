@@ -22,7 +22,7 @@ IGNORED_BY_PYTHON = (13, 25)
 _SETTABLE_SIGNALS = tuple(n for n in range(1, 65) if n not in (9, 19, 32, 33, 34))
 # In place of a program's name: the next argument is compiled code, whose `main` takes the rest. No
 # argument that a user gives can hold a NUL.
-SCRIPT = b"\0script"
+SCRIPT: bytes = b"\0script"
 _mains: "dict[bytes, Callable[..., int]]" = {}
 
 
@@ -67,7 +67,7 @@ def run_script(command: Command) -> int:
     (_, code, *arguments), _, stdio = command
     if code not in _mains:
         sys.path.clear()  # what lies there now may be a command's work
-        names: dict[str, Callable[..., int]] = {"__name__": "script"}  # type: ignore[dict-item]
+        names: dict[str, Callable[..., int]] = {"__name__": "script"}  # type: ignore[dict-item, unused-ignore]
         exec(marshal.loads(code), names)
         _mains[code] = names["main"]
     if pid := posix.fork():
