@@ -9,7 +9,7 @@ from itertools import count
 from unittest import mock
 
 import cerco
-from cerco.sandbox.cell import Cell
+from cerco.api.cell import Cell
 from timing import medians, repository
 
 FILES = 10_000

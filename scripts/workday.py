@@ -217,8 +217,8 @@ class Day:
 
     def __init__(self, backend, home):
         from cerco.backends import registry
-        from cerco.host import runtime
-        from cerco.host.paths import system_path
+        from cerco.core.host import runtime
+        from cerco.core.host.paths import system_path
 
         self.backend, self.home, self.module = backend, home, registry.backend_named(backend)
         self.python = self.module.guest_python or system_path(runtime.interpreter())
@@ -234,7 +234,7 @@ class Day:
 
     def confined(self, name):
         import cerco
-        from cerco.backends.coverage import RULES
+        from cerco.core.coverage import RULES
 
         policy = cerco.Policy(extends=["browser"] if name == "chromium" else [])
         options = {"workspace": self.repository(name), "backend": self.backend}

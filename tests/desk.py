@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from cerco.host import locks
+from cerco.core.host import locks
 
 PATIENCE = int(os.environ.get("CERCO_TEST_PATIENCE", 30))  # seconds
 # Not /tmp: the sandbox has its own, so a folder there would be hidden whatever the policy.
@@ -62,8 +62,8 @@ def unobserved():
 
     A sandbox's writes then wait for nobody, and so go on while Cerco is stopped.
     """
-    from cerco.backends.linux import seccomp
-    from cerco.backends.linux.init import kernel
+    from cerco.core.linux import seccomp
+    from cerco.core.linux.init import kernel
 
     program = seccomp.compile_filter(
         (seccomp.Refusal("", "acct"),), os.uname().machine, notify=True

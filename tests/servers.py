@@ -9,7 +9,7 @@ import ssl
 import threading
 from urllib.parse import urlsplit
 
-from cerco.egress.authority import Authority
+from cerco.proxy.authority import Authority
 
 
 @functools.cache

@@ -27,3 +27,7 @@ class SandboxError(CercoError):
 
 class SandboxClosedError(SandboxError):
     """The sandbox was closed or has died, so only a new one can run a command."""
+
+
+class ChangesError(CercoError):
+    """Changes could not be recorded, applied or undone."""

@@ -5,12 +5,12 @@ import os
 
 import pytest
 
-from cerco.approvals import wire
-from cerco.approvals.reception import Context, Reception
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.settings import Settings, Source
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.settings import Settings, Source
+from cerco.requests import wire
+from cerco.requests.reception import Context, Reception
 from desk import wait_until
 
 

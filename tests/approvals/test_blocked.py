@@ -5,8 +5,8 @@ import json
 import pytest
 
 import cerco
-from cerco.approvals import intake
-from cerco.policy.settings import Settings
+from cerco.core.policy.settings import Settings
+from cerco.requests import intake
 from servers import serving
 
 

@@ -5,9 +5,9 @@ import select
 
 import pytest
 
-from cerco.approvals import notifying
-from cerco.host.folders import Host
-from cerco.policy.settings import Settings
+from cerco.core.host.folders import Host
+from cerco.core.policy.settings import Settings
+from cerco.requests import notifying
 from desk import PATIENCE
 from screen import Screen
 

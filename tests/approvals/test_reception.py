@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from cerco.approvals import intake, reception
+from cerco.core.policy.settings import Settings
 from cerco.errors import SandboxError
-from cerco.policy.settings import Settings
+from cerco.requests import intake, reception
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from cerco.approvals import decisions, intake, places, store
-from cerco.approvals.grant import Grant
-from cerco.approvals.pending import take_pending_grants
-from cerco.approvals.store import Store, StoreError
+from cerco.requests import decisions, intake, places, store
+from cerco.requests.grant import Grant
+from cerco.requests.pending import take_pending_grants
+from cerco.requests.store import Store, StoreError
 
 
 def load(office, script):
@@ -122,7 +122,7 @@ def test_only_closed_requests_are_forgotten(office, desk, monkeypatch):
 def test_start_with_nothing_pending_imports_no_database(desk):
     code = """if True:
         import os, sys; sys.path.insert(0, os.path.dirname(sys.argv[1]))
-        from cerco.approvals.pending import Host, take_pending_grants
+        from cerco.requests.pending import Host, take_pending_grants
         grants = take_pending_grants(Host.current(), os.getcwd())
         print(grants, {"sqlite3", "json"} & {*sys.modules})
     """

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from agents.vendors import Vendor
-from cerco.backends import agent_files
-from cerco.policy.dotfiles.secrets import redacted
-from policy.conftest import lab as lab
+from cerco.core import agent_files
+from cerco.core.policy.dotfiles.secrets import redacted
+from core.policy.conftest import lab as lab
 
 TOKEN = "ghp_" + "a1B2" * 9
 

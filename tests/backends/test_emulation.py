@@ -9,9 +9,9 @@ import textwrap
 
 import pytest
 
-from cerco.backends.linux import seccomp
-from cerco.backends.linux.init import kernel
-from cerco.backends.linux.ruleset import probe_abi
+from cerco.core.linux import seccomp
+from cerco.core.linux.init import kernel
+from cerco.core.linux.ruleset import probe_abi
 from desk import unobserved
 from servers import Greeter, free_port, serving
 

@@ -11,16 +11,17 @@ import msgspec
 import pytest
 
 import cerco
-from cerco.backends import coverage, registry
-from cerco.backends.posix.environment import environment
-from cerco.backends.protocol import Extras, Observation, Overlay
+from cerco.backends import registry
 from cerco.backends.windows import run_files
 from cerco.backends.windows.plan import refuse_observing
 from cerco.cli import run
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import Document, source_of
+from cerco.core import coverage
+from cerco.core.backend import Extras, Observation, Overlay
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import Document, source_of
+from cerco.core.posix.environment import environment
 
 BACKENDS = ("windows-account", "windows-token", "appcontainer", "wsl", "seatbelt", "microvm")
 

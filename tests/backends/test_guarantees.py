@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 import cerco
-from cerco.backends import coverage, registry
-from cerco.backends.linux.ruleset import probe_abi
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import source_of
+from cerco.backends import registry
+from cerco.core import coverage
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.linux.ruleset import probe_abi
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import source_of
 
 PAGE = Path(__file__).parents[2] / "docs/backends.md"
 MARKS = {"enforced": "yes", "partial": "part", "none": "**no**"}

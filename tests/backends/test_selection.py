@@ -7,11 +7,12 @@ import shutil
 
 import pytest
 
-from cerco.backends import coverage, registry
-from cerco.backends.linux import seccomp
+from cerco.api.probes.findings import Finding
+from cerco.backends import registry
 from cerco.cli.commands import command_named
+from cerco.core import coverage
+from cerco.core.linux import seccomp
 from cerco.doctor.checkup import BackendHealth
-from cerco.sandbox.probes.findings import Finding
 
 
 def fake_bubblewrap(desk, path):
@@ -92,7 +93,7 @@ def test_every_plan_is_shown_and_another_systems_backend_runs_nothing(desk, name
 def test_run_loads_no_other_systems_backend(desk):
     python, *words = desk.command("run", "--", "true")
     loaded = desk.host(python, "-X", "importtime", *words).stderr
-    assert "cerco.backends.linux" in loaded
+    assert "cerco.core.linux" in loaded
     assert not re.search(r"cerco\.(backends\.(macos|windows|wsl)|sandbox\.pro[bv])", loaded)
 
 

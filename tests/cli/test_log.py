@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cerco.activity.audit import AuditLog
+from cerco.audit.log import AuditLog
 
 
 @pytest.fixture

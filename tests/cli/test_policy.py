@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from cerco.backends.coverage import complete
+from cerco.core.coverage import complete
 
 
 def test_check_validates_without_trusting(desk):

@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
-from cerco.backends.linux import bwrap_program, remedies
+from cerco.api.probes import trial
 from cerco.cli import setup_linux
 from cerco.cli.commands import command_named
+from cerco.core.linux import bwrap_program, remedies
 from cerco.errors import BackendError, UsageError
-from cerco.sandbox.probes import trial
 
 APPARMOR = "proc/sys/kernel/apparmor_restrict_unprivileged_userns"
 PROFILE = "/etc/apparmor.d/cerco-bwrap"

@@ -101,8 +101,8 @@ def test_what_is_risky_is_listed_and_never_proposed(desk):
     "host", ["169.254.169.254", "0xa9fea9fe", "[::ffff:a9fe:a9fe]", "metadata.google.internal"]
 )
 def test_metadata_service_is_left_to_a_person(host):
-    from cerco.activity.caution import about_host
-    from cerco.policy.addresses import parse_host
+    from cerco.core.policy.addresses import parse_host
+    from cerco.learn.caution import about_host
 
     assert about_host(parse_host(host)) and not about_host("metadata.example.com")
 

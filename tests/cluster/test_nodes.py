@@ -48,7 +48,7 @@ print(json.dumps(reached))
 """
 CEILING = """
 import os
-from cerco.policy.loader import ceiling, sources
+from cerco.core.policy.loader import ceiling, sources
 sources.CEILING_FILE, ceiling.ADMINISTRATOR = {file!r}, os.getuid()
 """
 

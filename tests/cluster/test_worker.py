@@ -15,7 +15,7 @@ from cerco.cluster.result import packed
 from cerco.cluster.returns import accepted
 from cerco.cluster.wire import Terms
 from cerco.cluster.worker import run_job
-from cerco.policy.addresses import parse_endpoint
+from cerco.core.policy.addresses import parse_endpoint
 
 pytestmark = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 

@@ -11,7 +11,7 @@ from servers import serving
 LAUNCHER = """
 import functools, os, runpy
 main = runpy.run_path({launcher!r})
-from cerco.policy.loader import ceiling, resolve, sources
+from cerco.core.policy.loader import ceiling, resolve, sources
 sources.CEILING_FILE, ceiling.ADMINISTRATOR = {file!r}, os.getuid()
 if {floor!r}:
     real = resolve.load_perimeter

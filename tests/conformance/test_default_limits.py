@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 import cerco
-from cerco.backends import coverage
-from cerco.host import capacity
-from cerco.policy.limits import defaults
+from cerco.core import coverage
+from cerco.core.host import capacity
+from cerco.core.policy.limits import defaults
 
 MIB = 1 << 20
 PYTHON = "/usr/bin/python3"
@@ -25,7 +25,7 @@ def shrink(desk, *, memory=256 * MIB, tasks=1 << 20):
     with open(desk.account.launcher) as launcher:
         paths, _, start = launcher.read().partition("if __name__")
     small = f"capacity.memory, capacity.tasks = (lambda: {memory}), (lambda: {tasks})"
-    code = f"{paths}from cerco.host import capacity\n{small}\nif __name__{start}"
+    code = f"{paths}from cerco.core.host import capacity\n{small}\nif __name__{start}"
     desk.account = desk.account._replace(launcher=str(desk.write(desk.root / "small.py", code)))
     return desk
 

@@ -227,7 +227,7 @@ def test_each_command_gets_its_own_denials_and_they_are_bounded(here, backend):
 
 
 def test_death_of_the_observer_allows_nothing(here, backend, monkeypatch):
-    from cerco.backends.linux.observer.files import FileJudge
+    from cerco.core.linux.observer.files import FileJudge
 
     with cerco.Sandbox(mode="learn", backend=backend) as box:
         box.run(["true"], check=True)
@@ -239,7 +239,7 @@ def test_death_of_the_observer_allows_nothing(here, backend, monkeypatch):
 
 
 def test_death_of_the_observer_ends_an_init_that_is_waiting_for_it(here, backend, monkeypatch):
-    from cerco.backends.linux.observer.observer import Observer
+    from cerco.core.linux.observer.observer import Observer
 
     with cerco.Sandbox(mode="learn", backend=backend) as box:
         sleeper = box.popen(["sleep", "60"])

@@ -8,11 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cerco
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.decide import Access, decide
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import source_of
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import source_of
 from desk import Desk
 
 FOLDERS = [

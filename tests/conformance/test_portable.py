@@ -25,14 +25,15 @@ from pathlib import Path
 import pytest
 
 import cerco
-from cerco.backends import coverage, registry
-from cerco.backends.protocol import UnavailableError
+from cerco.api.probes.findings import objections
+from cerco.api.probes.trial import probe
+from cerco.api.session import Session
+from cerco.backends import registry
 from cerco.backends.windows.setup import load_account
-from cerco.host import runtime
-from cerco.host.paths import system_path
-from cerco.sandbox.probes.findings import objections
-from cerco.sandbox.probes.trial import probe
-from cerco.sandbox.session import Session
+from cerco.core import coverage
+from cerco.core.backend import UnavailableError
+from cerco.core.host import runtime
+from cerco.core.host.paths import system_path
 
 # tests/microvm/ runs these cases in a guest, once it has prepared a kernel.
 _NATIVE = [name for name in registry.native_to(sys.platform) if name != "microvm"]

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import cerco
-from cerco.changes import gitignore
+from cerco.undo import gitignore
 from harnesses import harness
 
 _WORK = r"""

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
+from cerco.api.probes import needs, trial
+from cerco.api.probes.findings import Need
+from cerco.api.session import Session
 from cerco.backends import registry
-from cerco.backends.linux import bubblewrap
 from cerco.cli.commands import command_named
+from cerco.core.linux import bubblewrap
 from cerco.doctor import checkup
-from cerco.sandbox.probes import needs, trial
-from cerco.sandbox.probes.findings import Need
-from cerco.sandbox.session import Session
 
 on_bubblewrap = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 
@@ -60,13 +60,13 @@ def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
     """Only the table of settings is loaded as on macOS; the rest runs as it is."""
     code = f"""if True:
         import sys
-        import cerco.policy
+        import cerco.core.policy
         sys.platform = "darwin"
-        import cerco.policy.dotfiles
+        import cerco.core.policy.dotfiles
         sys.platform = "linux"
         from cerco.backends import registry
-        from cerco.sandbox.probes import canaries, trial
-        from cerco.sandbox.session import Session
+        from cerco.api.probes import canaries, trial
+        from cerco.api.session import Session
         usual = canaries._environment
         def as_on_macos(home):
             return usual(home) | {{"XDG_STATE_HOME": f"{{home}}/Library/Application Support"}}

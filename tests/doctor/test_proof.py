@@ -6,19 +6,19 @@ import os
 import pytest
 
 import cerco
+from cerco.api import proving
+from cerco.api.probes import record, trial
+from cerco.api.probes.canaries import Control
+from cerco.api.probes.findings import Finding, objections
+from cerco.api.probes.trial import probe
+from cerco.api.session import Session
 from cerco.backends import registry
-from cerco.backends.coverage import CORE_PROMISES, ENFORCED, RULES, Coverage, partial
-from cerco.backends.linux import gaps
-from cerco.backends.linux.limiter import Limiter
-from cerco.host.folders import Host
-from cerco.policy.loader import ceiling, sources
-from cerco.policy.settings import Settings
-from cerco.sandbox import proving
-from cerco.sandbox.probes import record, trial
-from cerco.sandbox.probes.canaries import Control
-from cerco.sandbox.probes.findings import Finding, objections
-from cerco.sandbox.probes.trial import probe
-from cerco.sandbox.session import Session
+from cerco.core.coverage import CORE_PROMISES, ENFORCED, RULES, Coverage, partial
+from cerco.core.host.folders import Host
+from cerco.core.linux import gaps
+from cerco.core.linux.limiter import Limiter
+from cerco.core.policy.loader import ceiling, sources
+from cerco.core.policy.settings import Settings
 from macos import unconfined
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cerco
-from cerco.host.folders import digest
+from cerco.core.host.folders import digest
 
 SERVER = '{"mcpServers": {"a": {"command": "x"}}}\n'
 
@@ -360,8 +360,8 @@ def test_a_sandbox_that_has_been_quiet_misses_no_change(here, backend):
 
 
 def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_is_read(here):
-    from cerco.backends.linux.guard.sites import Sites, Terms
-    from cerco.backends.linux.guard.watch import Watch
+    from cerco.core.linux.guard.sites import Sites, Terms
+    from cerco.core.linux.guard.watch import Watch
 
     config = here.write(here.home / ".gitconfig", "")
     terms = Terms(str(here.ws), [], [], str(here.home), [str(config)], "", [])

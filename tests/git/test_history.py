@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from cerco.policy.judge.verdict import Version
-from cerco.policy.loader import git_history
-from cerco.policy.loader.git_objects import Objects
-from cerco.policy.loader.git_refs import tips_of
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader import git_history
+from cerco.core.policy.loader.git_objects import Objects
+from cerco.core.policy.loader.git_refs import tips_of
 
 FILE = "a/b.json"
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from cerco.changes.index_marks import differences
+from cerco.core.index_marks import differences
 from desk import unobserved, wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import pytest
 
 from cerco import Policy
-from cerco.host.disk import Disk
+from cerco.core.host.disk import Disk
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.model import source_of
 from cerco.interchange.importing import import_policy
 from cerco.interchange.mxc.exporter import export_policy
 from cerco.interchange.places import Places
-from cerco.policy.decide import Access, decide
-from cerco.policy.model import source_of
+from core.policy.conftest import Lab
 from desk import Account
-from policy.conftest import Lab
 
 
 class Converted(NamedTuple):

@@ -6,8 +6,8 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from cerco.policy.agents import AGENTS
-from cerco.policy.presets import PRESETS
+from cerco.core.policy.agents import AGENTS
+from cerco.core.policy.presets import PRESETS
 
 
 def test_the_default_policy_exports_without_loss(bench):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cerco.policy.editing import as_toml
+from cerco.learn.editing import as_toml
 
 pytestmark = pytest.mark.peers
 

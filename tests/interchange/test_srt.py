@@ -2,7 +2,7 @@
 
 import pytest
 
-from cerco.host.runtime import PACKAGE_FOLDER
+from cerco.core.host.runtime import PACKAGE_FOLDER
 
 
 def files(bench, **lists):

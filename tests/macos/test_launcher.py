@@ -8,10 +8,10 @@ import sys
 import pytest
 
 import cerco
+from cerco.api.session import Options, Session
 from cerco.backends.macos import seatbelt, watching
 from cerco.backends.macos.supervisor.family import census
-from cerco.backends.protocol import Request
-from cerco.sandbox.session import Options, Session
+from cerco.core.backend import Request
 from desk import PATIENCE, wait_until
 from lifelines import await_family, daemon, family, is_alive, is_family_gone
 from macos import unconfined

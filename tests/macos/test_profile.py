@@ -9,17 +9,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import cerco
-from cerco.backends import coverage
 from cerco.backends.macos import patterns, seatbelt
 from cerco.backends.macos.profile import Places
-from cerco.backends.protocol import Overlay
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import ancestors
-from cerco.policy import globs
-from cerco.policy.decide import Access, decide
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import source_of
+from cerco.core import coverage
+from cerco.core.backend import Overlay
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors
+from cerco.core.policy import globs
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import source_of
 from desk import Account, Desk
 from macos.evaluator import Profile
 

@@ -8,9 +8,9 @@ import pytest
 
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.system_log import Report, judge, parse
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
 
 TAG = "cerco.5f"
 

@@ -6,8 +6,8 @@ It shows nothing about confinement. A variable stands in for the mark that a pro
 
 import functools
 
+from cerco.api import proving
 from cerco.backends.macos import client, seatbelt
-from cerco.sandbox import proving
 
 SUPERVISOR = (
     client.LOAD_CERCO

@@ -44,7 +44,7 @@ def _link(source, destination):
 
 def put_library_in_guests(replace):
     """Every `Sandbox` is a machine, and short timeouts allow for emulation. Its text is run too."""
-    from cerco.sandbox import sync
+    from cerco.api import sync
 
     def options(workspace, policy, flags, _, mode, weaker, real=sync.Options):
         return real(workspace, policy, flags, "microvm", mode, (*weaker, "virtualization"))

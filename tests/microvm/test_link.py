@@ -8,17 +8,17 @@ import threading
 
 import pytest
 
-from cerco.backends.linux.command import LinuxCommand
 from cerco.backends.microvm import network
 from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest import link
 from cerco.backends.microvm.guest.link import FIRST_OF_GUEST, frame
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.backends.protocol import Request
+from cerco.core.backend import Request
+from cerco.core.host.waiting import is_ready
+from cerco.core.linux.command import LinuxCommand
 from cerco.errors import SandboxError
-from cerco.host.waiting import is_ready
 from desk import PATIENCE, wait_until
-from egress.rig import end, to_the_end
+from proxy.rig import end, to_the_end
 
 COMMAND, STDIN, STDOUT = 1, 2, 3  # as the host numbers its first command and that one's streams
 

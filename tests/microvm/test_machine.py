@@ -14,10 +14,10 @@ import pytest
 
 import cerco
 from agents import test_in_a_sandbox as presets
-from cerco.backends.linux import bundle
-from cerco.backends.linux.command import pid_of
 from cerco.backends.microvm import image, qemu, switchboard
-from cerco.host.waiting import is_ready
+from cerco.core.host.waiting import is_ready
+from cerco.core.linux import bundle
+from cerco.core.linux.command import pid_of
 from conformance.test_limits import holding
 from desk import wait_until
 from kept import Kept
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.vm
 
 UNCONFINED = """
 import posix
-from cerco.backends.linux.init import kernel
+from cerco.core.linux.init import kernel
 from cerco.backends.microvm.guest.view import build
 kernel.drop_capabilities = kernel.load_seccomp = posix.setuid = posix.rmdir = lambda *_: None
 view = build.__globals__

@@ -12,10 +12,10 @@ import pytest
 from cerco.backends.microvm import accelerator, image, kernels, qemu
 from cerco.backends.microvm.backend import compile_plan
 from cerco.backends.microvm.image import Image
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.errors import BackendError, UsageError
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
 from microvm.rig import ACCEPT
 from screen import Screen
 

@@ -7,10 +7,10 @@ import pytest
 
 import cerco
 from cerco.backends.microvm import backend
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import source_of
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import source_of
 from microvm import suite, test_conformance
 
 CASES = list(suite.all_cases())

@@ -1,6 +1,5 @@
 """The manual's links lead somewhere, and it leaves no page, command or flag out."""
 
-import argparse
 import re
 from pathlib import Path
 
@@ -30,12 +29,11 @@ def anchors_of(page):
 
 
 def flags_of(parser):
-    for action in parser._actions:
+    yield from parser.shown_flags()
+    for action in parser.positionals():
         if isinstance(action.choices, dict):
             for each in action.choices.values():
                 yield from flags_of(each)
-        elif action.help != argparse.SUPPRESS:
-            yield from action.option_strings[-1:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))

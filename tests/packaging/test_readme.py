@@ -62,7 +62,7 @@ def test_every_command_does_what_the_readme_shows(
         desk.env |= pip_settings | {"EXAMPLE_TOKEN": desk.canary, "SHELL": "/bin/sh"}
         desk.env["PIPX_HOME"] = str(desk.home / ".local/share/pipx")
         desk.env["PATH"] += f":{desk.home}/.local/bin"
-        desk.env["PYTEST_ADDOPTS"] = "tests/host/test_text.py"  # or it would run this test again
+        desk.env["PYTEST_ADDOPTS"] = "tests/core/host/test_text.py"  # not this test again
         if not has_bubblewrap:
             desk.env["CERCO_BWRAP"] = str(desk.root / "missing")
         script = "".join(f"{command}\necho {STEP}$?\n" for command, _ in taken)

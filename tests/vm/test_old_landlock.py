@@ -12,7 +12,7 @@ CHOSEN = "nobody-landlock and not (every_landlock_abi or other_system_call_abi o
 SCRIPT = f"""
 export CI=true HOME=/root CERCO_TEST_PATIENCE=120
 mv /usr/bin/bwrap /root  # or `doctor` probes that backend too, which is slow when emulated
-python3 -c 'from cerco.backends.linux import landlock; print(landlock.examine())'
+python3 -c 'from cerco.core.linux import landlock; print(landlock.examine())'
 cd tests/conformance
 python3 -m pytest -q --color=no --tb=short --durations=3 -p no:cacheprovider -k '{CHOSEN}' {FILES}
 echo status=$?

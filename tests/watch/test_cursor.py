@@ -1,4 +1,4 @@
-from cerco.approvals.request import Request
+from cerco.requests.request import Request
 from cerco.watch.cursor import READING_SECONDS, Cursor, Waiting
 
 LATER = READING_SECONDS + 1

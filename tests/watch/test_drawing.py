@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prompt_toolkit.utils import get_cwidth
 
-from cerco.activity.denials import Denial
-from cerco.approvals.request import Request
-from cerco.changes.change import Change
+from cerco.core.denials import Denial
+from cerco.requests.request import Request
+from cerco.undo.change import Change
 from cerco.watch.cursor import Waiting
 from cerco.watch.drawing import Line, Scene, draw
 from cerco.watch.progress import Progress

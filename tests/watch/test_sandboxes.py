@@ -1,7 +1,7 @@
 import signal
 
 import cerco
-from cerco.activity import audit
+from cerco.audit import log as audit
 from cerco.watch.progress import Follower
 from cerco.watch.sandboxes import Sandboxes
 from desk import wait_until

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from cerco.backends.windows import acl
 from cerco.backends.windows.entries import Entry
-from cerco.host.disk import Disk, Resolved
-from cerco.host.disk import Entry as Found
-from cerco.host.paths import ancestors, name_of, parent_of
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule, RuleTable
+from cerco.core.host.disk import Disk, Resolved
+from cerco.core.host.disk import Entry as Found
+from cerco.core.host.paths import ancestors, name_of, parent_of
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule, RuleTable
 
 READ, WRITE, DELETE, DELETE_CHILD, SYNCHRONIZE, ALL = 1, 2, 0x10000, 0x40, 0x100000, 0x1F01FF
 HOME = "/C:/Users/ana"

@@ -4,18 +4,18 @@ import io
 
 import pytest
 
-from cerco.backends import coverage
-from cerco.backends.protocol import RuledOutError
+from cerco.api.cell import Cell, Wiring
+from cerco.api.options import Options
+from cerco.api.probes.findings import Finding
 from cerco.backends.windows import account, appcontainer, consent, token
 from cerco.cli.commands import command_named
+from cerco.core import coverage
+from cerco.core.backend import RuledOutError
+from cerco.core.policy.ceiling import Ceiling
+from cerco.core.policy.loader import sources
+from cerco.core.policy.network import Network
 from cerco.doctor.checkup import BackendHealth
 from cerco.errors import BackendError, UsageError
-from cerco.policy.ceiling import Ceiling
-from cerco.policy.loader import sources
-from cerco.policy.network import Network
-from cerco.sandbox.cell import Cell, Wiring
-from cerco.sandbox.options import Options
-from cerco.sandbox.probes.findings import Finding
 from windows.ntfs import WORKSPACE, Tree, perimeter_of
 
 BOTH = ("network.dns", "files.shared")
@@ -122,7 +122,7 @@ def capped(here, monkeypatch):
     def install(text):
         ceiling = here.write(here.root / "ceiling.toml", text)
         monkeypatch.setattr(sources, "CEILING_FILE", str(ceiling))
-        monkeypatch.setattr("cerco.policy.loader.ceiling.ADMINISTRATOR", ceiling.stat().st_uid)
+        monkeypatch.setattr("cerco.core.policy.loader.ceiling.ADMINISTRATOR", ceiling.stat().st_uid)
 
     return install
 

@@ -7,17 +7,17 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from cerco.backends import coverage
-from cerco.backends.protocol import Extras, Overlay
 from cerco.backends.windows import account, appcontainer, firewall, gaps, run_files, sharing, token
 from cerco.backends.windows.entries import ACCOUNT as PLACEHOLDER
 from cerco.backends.windows.entries import MODIFY, SEAL, Entry, seal_for
 from cerco.backends.wsl import backend as wsl
+from cerco.core import coverage
+from cerco.core.backend import Extras, Overlay
+from cerco.core.host.paths import ancestors, is_within, parent_of
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.network import Network
+from cerco.core.policy.rules import DENY_EXEC, Rule
 from cerco.errors import BackendError
-from cerco.host.paths import ancestors, is_within, parent_of
-from cerco.policy.decide import Access, decide
-from cerco.policy.network import Network
-from cerco.policy.rules import DENY_EXEC, Rule
 from windows.ntfs import (
     ACCOUNT,
     DELETE,

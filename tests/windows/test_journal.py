@@ -9,8 +9,8 @@ import pytest
 
 from cerco.backends.windows.entries import MODIFY, Entry
 from cerco.backends.windows.journal import Journal, Named
+from cerco.core.host.folders import digest
 from cerco.errors import SandboxError
-from cerco.host.folders import digest
 
 CHANGES = [
     Named("account", "cerco-0123456789ab"),

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from cerco.backends.windows.newcomers import Newcomers
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import threading
 
 import pytest
 
-from cerco.backends.protocol import Extras, Request, UnavailableError
 from cerco.backends.wsl import backend, distribution, drives
 from cerco.backends.wsl.instance import WslInstance
+from cerco.core.backend import Extras, Request, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from desk import PATIENCE, Account, Desk, is_locked, wait_until
 from windows.ntfs import HOME, WORKSPACE, Tree, perimeter_of
@@ -66,7 +66,7 @@ def sandbox(desk, rules=(), proxy_port=None):
     plan = backend.compile_plan(perimeter_of(rules, env=env), Tree(f"{HOME}/{n}" for n in names))
     code = f"""if True:
         import os; os.environ.clear(); os.environ.update({desk.env!r})
-        from cerco.sandbox.wsl_guest import from_mounts, serve
+        from cerco.api.wsl_guest import from_mounts, serve
         serve(from_mounts("C: {drive} drvfs rw 0 0", "Debian")); os._exit(0)"""
     order = plan.order(Extras(print, {"note": b"for you"}, proxy_port))
     instance = WslInstance([sys.executable, "-c", code], order, plan.env(), plan.coverage)

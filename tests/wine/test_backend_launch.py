@@ -12,7 +12,6 @@ import threading
 
 import pytest
 
-from cerco.backends.protocol import Extras, Request
 from cerco.backends.windows import launch, token
 from cerco.backends.windows.entries import restricting_sid
 from cerco.backends.windows.job_set import JobSet
@@ -20,12 +19,13 @@ from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.store import Store
 from cerco.backends.windows.win32 import processes, tokens
+from cerco.core.backend import Extras, Request
+from cerco.core.host import winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.settings import Settings, Source
 from cerco.errors import SandboxError, UsageError
-from cerco.host import winpaths
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.settings import Settings, Source
 
 PATIENCE = 120
 PYTHON = (sys.executable, "-I", "-S", "-c")

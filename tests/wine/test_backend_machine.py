@@ -11,7 +11,6 @@ import re
 import pytest
 
 import cerco
-from cerco.backends.protocol import Extras
 from cerco.backends.windows import account, acl, launch, setup
 from cerco.backends.windows.entries import (
     CHANGE,
@@ -36,14 +35,15 @@ from cerco.backends.windows.win32.constants import (
 )
 from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
+from cerco.core.backend import Extras
+from cerco.core.host import winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.rules import Rule, RuleTable
 from cerco.doctor.checkup import examine_backends
 from cerco.errors import BackendError
-from cerco.host import winpaths
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.rules import Rule, RuleTable
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would change a real machine"
@@ -262,8 +262,10 @@ def test_a_ceiling_that_rules_the_account_out_is_named_at_every_step(
 ):
     """Under Wine no file is an administrator's, and no account can be made."""
     file = inside.write(inside.root / "ceiling.toml", text)
-    monkeypatch.setattr("cerco.policy.loader.sources.CEILING_FILE", winpaths.internal(str(file)))
-    monkeypatch.setattr("cerco.policy.loader.ceiling.flaw_of", lambda path: None)
+    monkeypatch.setattr(
+        "cerco.core.policy.loader.sources.CEILING_FILE", winpaths.internal(str(file))
+    )
+    monkeypatch.setattr("cerco.core.policy.loader.ceiling.flaw_of", lambda path: None)
     why = r"^the ceiling, .*ceiling\.toml, .*carry data out.* Use --backend wsl, or ask your"
     with pytest.raises(BackendError, match=why):
         setup.set_up(print)

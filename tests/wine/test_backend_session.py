@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import cerco
-from cerco.sandbox import proving
+from cerco.api import proving
 
 PYTHON = [sys.executable, "-I", "-S", "-c"]
 WEAKER = ["files.write", "credentials", "network"]

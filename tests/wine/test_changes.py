@@ -4,13 +4,13 @@ import stat
 
 import pytest
 
-from cerco.changes.blocks import BLOCK
-from cerco.changes.errors import ConflictError
-from cerco.changes.runs import new_id
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.change_tracker import ChangeTracker
+from cerco.api.change_tracker import ChangeTracker
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.undo.blocks import BLOCK
+from cerco.undo.errors import ConflictError
+from cerco.undo.runs import new_id
 
 
 @pytest.fixture
@@ -110,12 +110,12 @@ def test_a_file_that_another_program_holds_open_leaves_the_workspace_as_it_was(i
 def test_a_run_that_was_killed_can_still_be_undone(inside):
     code = """if True:
         import os, sys
-        from cerco.changes.runs import new_id
-        from cerco.host import fs
-        from cerco.host.disk import Disk
-        from cerco.host.folders import Host
-        from cerco.policy.loader.resolve import load_perimeter
-        from cerco.sandbox.change_tracker import ChangeTracker
+        from cerco.undo.runs import new_id
+        from cerco.core.host import fs
+        from cerco.core.host.disk import Disk
+        from cerco.core.host.folders import Host
+        from cerco.core.policy.loader.resolve import load_perimeter
+        from cerco.api.change_tracker import ChangeTracker
         perimeter = load_perimeter(working_folder(), None, None, Host.current(), Disk())
         tracker = ChangeTracker(Host.current(), perimeter, new_id(), checkpoint=True, review=False)
         os.remove("README")

@@ -8,7 +8,7 @@ import pytest
 import cerco
 from cerco.backends.registry import ALL_NAMES
 from cerco.cli.commands import COMMANDS
-from cerco.policy.agents import AGENTS
+from cerco.core.policy.agents import AGENTS
 
 LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster")
 
@@ -18,7 +18,7 @@ def test_every_public_name_and_command_imports_without_another_systems_modules(p
     code = (
         f"import sys, cerco, {', '.join(modules)}\n"
         "for name in cerco.__all__: getattr(cerco, name)\n"
-        "print([name for name in sys.modules if name.startswith('cerco.backends.linux')])"
+        "print([name for name in sys.modules if name.startswith('cerco.core.linux')])"
     )
     assert profile.python("-c", code).stdout == "[]\n"
 
@@ -156,7 +156,7 @@ def test_a_review_is_refused(profile):
 
 def test_the_audit_log_keeps_its_chain_under_several_writers(profile):
     code = (
-        "from cerco.activity import audit\nfrom cerco.host.folders import Host\n"
+        "from cerco.learn import audit\nfrom cerco.core.host.folders import Host\n"
         "audit.SEGMENT_BYTES = 8000\nlog = audit.AuditLog(Host.current().state_folder)\n"
         "for number in range(40): log.append('exit', exit_code=number)"
     )

@@ -4,8 +4,8 @@ import stat
 
 import pytest
 
-from cerco.host import fs, locks, winpaths
-from cerco.host.files import (
+from cerco.core.host import fs, locks, winpaths
+from cerco.core.host.files import (
     Descriptor,
     list_folder,
     open_folder,
@@ -87,7 +87,7 @@ def test_reading_at_an_offset_leaves_the_position(folder):
 
 def test_a_lock_keeps_others_out_but_not_readers_and_ends_with_its_process(profile, folder):
     code = (
-        "import os, sys\nfrom cerco.host import fs, locks\n"
+        "import os, sys\nfrom cerco.core.host import fs, locks\n"
         "locks.flock(fs.open('README', os.O_RDWR), locks.LOCK_EX)\n"
         "print('held', flush=True)\nsys.stdin.read()"
     )

@@ -4,14 +4,14 @@ import os
 import pytest
 
 import cerco
-from cerco.host import winpaths
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.decide import Access, decide
-from cerco.policy.loader import sources
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import absolute, resolve_workspace
-from cerco.policy.model import source_of
+from cerco.core.host import winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.loader import sources
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import absolute, resolve_workspace
+from cerco.core.policy.model import source_of
 
 
 def load(**sections):

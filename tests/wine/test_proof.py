@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from cerco.api.probes.trial import probe_needs
+from cerco.api.session import Session
 from cerco.backends import registry
-from cerco.backends.coverage import RULES
-from cerco.sandbox.probes.trial import probe_needs
-from cerco.sandbox.session import Session
+from cerco.core.coverage import RULES
 
 
 def attempt(profile, *flags):

@@ -4,16 +4,16 @@ import socket
 
 import pytest
 
-from cerco.egress.certificates import Roots
-from cerco.egress.proxy import Proxy
 from cerco.errors import SandboxError
-from egress.conftest import rig, serve  # noqa: F401
-from egress.rig import credential, network
-from egress.test_company import *  # noqa: F403
-from egress.test_credentials import *  # noqa: F403
-from egress.test_detours import *  # noqa: F403
-from egress.test_http import *  # noqa: F403
-from egress.test_robustness import *  # noqa: F403
+from cerco.proxy.certificates import Roots
+from cerco.proxy.proxy import Proxy
+from proxy.conftest import rig, serve  # noqa: F401
+from proxy.rig import credential, network
+from proxy.test_company import *  # noqa: F403
+from proxy.test_credentials import *  # noqa: F403
+from proxy.test_detours import *  # noqa: F403
+from proxy.test_http import *  # noqa: F403
+from proxy.test_robustness import *  # noqa: F403
 
 # It makes thousands of connections, and nothing in it depends on the system.
 del test_denials_take_bounded_room_and_are_all_counted  # noqa: F821

@@ -2,9 +2,9 @@
 
 import threading
 
-from cerco.approvals import wire
-from cerco.approvals.replies import Replies
-from cerco.host.files import open_regular
+from cerco.core.host.files import open_regular
+from cerco.requests import wire
+from cerco.requests.replies import Replies
 
 
 def test_an_answer_arrives_though_the_asker_is_reading_the_receipt(profile):

@@ -12,13 +12,13 @@ import sys
 import pytest
 
 import cerco
-from cerco.sandbox import proving
+from cerco.api import proving
 from servers import serving
 
 BACKEND = "windows-token"
 WEAKER = ["files.write", "credentials", "network", "children"]
 UNPROVEN = (
-    "from cerco.sandbox import proving; proving.require = lambda *_: None\n"
+    "from cerco.api import proving; proving.require = lambda *_: None\n"
     "from cerco.cli import main; main()"
 )
 ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"

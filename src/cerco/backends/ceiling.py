@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Literal
 
-from cerco.backends import coverage
-from cerco.backends.coverage import ENFORCED, Coverage
-from cerco.backends.protocol import RuledOutError
-from cerco.host.text import printable
-from cerco.policy.perimeter import Perimeter
+from cerco.core import coverage
+from cerco.core.backend import RuledOutError
+from cerco.core.coverage import ENFORCED, Coverage
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
 
 Cause = Literal["limits the network", "forbids accept-weaker"]
 

@@ -4,7 +4,7 @@ import contextlib
 import queue
 import socket
 
-from cerco.backends.protocol import Event
+from cerco.core.backend import Event
 from cerco.errors import SandboxError
 
 

@@ -3,20 +3,20 @@
 import os
 import sys
 
-from cerco.activity.denials import Denial
-from cerco.backends.protocol import Backend
+from cerco.core.backend import Backend
+from cerco.core.denials import Denial
+from cerco.core.host.text import did_you_mean, printable, quoted
 from cerco.errors import SandboxError, UsageError
-from cerco.host.text import did_you_mean, printable, quoted
 
 _MODULES = {
-    "bubblewrap": "linux.bubblewrap",
-    "landlock": "linux.landlock",
-    "microvm": "microvm.backend",
-    "seatbelt": "macos.seatbelt",
-    "windows-account": "windows.account",
-    "windows-token": "windows.token",
-    "appcontainer": "windows.appcontainer",
-    "wsl": "wsl.backend",
+    "bubblewrap": "core.linux.bubblewrap",
+    "landlock": "core.linux.landlock",
+    "microvm": "backends.microvm.backend",
+    "seatbelt": "backends.macos.seatbelt",
+    "windows-account": "backends.windows.account",
+    "windows-token": "backends.windows.token",
+    "appcontainer": "backends.windows.appcontainer",
+    "wsl": "backends.wsl.backend",
 }
 _LINUX = ("bubblewrap", "landlock")
 _AUTOMATIC = {"darwin": ("seatbelt",), "win32": ("windows-account", "windows-token")}
@@ -45,7 +45,7 @@ def backend_named(name: str) -> Backend:
         hint = did_you_mean(name, list(ALL_NAMES))
         raise UsageError(f"there is no backend {quoted(name)}. {hint}")
     # Not importlib, which `cerco run` would have to load for this alone.
-    module = __import__(f"cerco.backends.{_MODULES[name]}", fromlist=["BACKEND"])
+    module = __import__(f"cerco.{_MODULES[name]}", fromlist=["BACKEND"])
     backend: Backend = module.BACKEND
     return backend
 
@@ -56,7 +56,7 @@ def recover(state_folder: str) -> list[Denial]:
         runs = os.listdir(f"{state_folder}/runs") if sys.platform == "linux" else []
         if not runs:
             return []
-        from cerco.backends.linux.guard import recovery
+        from cerco.core.linux.guard import recovery
 
         return recovery.recover(state_folder, runs)
     except (FileNotFoundError, NotADirectoryError):

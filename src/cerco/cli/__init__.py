@@ -10,18 +10,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from cerco.backends.linux.head_start import HeadStart
+    from cerco.core.linux.head_start import HeadStart
 
 REFUSED = 125
 
 
 def main() -> "NoReturn":
     gc.set_threshold(100_000)  # start-up makes many objects, and no garbage
-    from cerco.host.text import say
+    from cerco.core.host.text import say
 
     _fill_closed_streams()
     if sys.platform == "win32":
-        from cerco.host.windows.console import allow_colours
+        from cerco.core.host.windows.console import allow_colours
 
         allow_colours()
     try:
@@ -46,8 +46,8 @@ def _dispatch(arguments: list[str]) -> int:
     head_start = _head_start(arguments)
     if arguments[:2] == ["run", "--"] and any(arguments[2:3]):
         # The usual call has no flag, and argparse would add a tenth to its time.
+        from cerco.api.options import Options
         from cerco.cli.running import run
-        from cerco.sandbox.options import Options
 
         return run(arguments[2:], Options(head_start=head_start))
     is_plain_exec = arguments[:1] == ["exec"] and arguments[2:3] == ["--"] and any(arguments[3:4])
@@ -78,7 +78,7 @@ def _head_start(arguments: list[str]) -> "HeadStart | None":
     is_usual_run = flags[:1] == ["run"] and not any(each.startswith("--backend") for each in flags)
     if sys.platform != "linux" or not is_usual_run:
         return None
-    from cerco.backends.linux.head_start import HeadStart
+    from cerco.core.linux.head_start import HeadStart
 
     return HeadStart()
 

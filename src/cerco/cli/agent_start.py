@@ -5,20 +5,20 @@ import os
 import shutil
 import sys
 
+from cerco.api.options import Options
+from cerco.api.session import finish_crashed_runs
 from cerco.cli.commands import command_named
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.text import say
+from cerco.core.policy.agents import AGENTS
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import resolve_workspace
+from cerco.core.policy.logins import LOGINS
+from cerco.core.policy.network import Credential
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
 from cerco.errors import PolicyError
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.text import say
-from cerco.policy.agents import AGENTS
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import resolve_workspace
-from cerco.policy.logins import LOGINS
-from cerco.policy.network import Credential
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.settings import PROJECT_FILE, Settings, Source
-from cerco.sandbox.options import Options
-from cerco.sandbox.session import finish_crashed_runs
 
 _NEED_NO_MODEL = ("--version", "-v", "-V", "--help", "-h")
 

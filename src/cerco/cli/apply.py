@@ -5,10 +5,11 @@ If one of those paths was edited since the run began, nothing changes and the ex
 import argparse
 
 from cerco.cli import held, past
+from cerco.cli.parser import Parser
 from cerco.errors import UsageError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     past.add_run_and_paths(parser)
     past.add_conflict_flags(parser)
     held.add_flag(parser, "let in")

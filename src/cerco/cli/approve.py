@@ -5,20 +5,21 @@ sandbox cannot use the grant, it goes to the next run in that workspace."""
 
 import argparse
 
-from cerco.approvals import answering
 from cerco.cli import printing
+from cerco.cli.parser import Parser
 from cerco.cli.requests import show, store_with
+from cerco.requests import answering
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID", help="from `cerco requests`")
-    scopes = parser.add_mutually_exclusive_group()
+    add_scope = parser.add_one_of()
     for flag, scope, meaning in (
         ("--once", "once", "for one use (the default)"),
         ("--sandbox", "sandbox", "until that sandbox closes"),
         ("--save", "policy", "for good: add the rule to the policy file"),
     ):
-        scopes.add_argument(flag, dest="scope", action="store_const", const=scope, help=meaning)
+        add_scope(flag, dest="scope", action="store_const", const=scope, help=meaning)
 
 
 def execute(arguments: argparse.Namespace) -> int:

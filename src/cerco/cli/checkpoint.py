@@ -4,22 +4,22 @@ Like a run's checkpoint, it leaves out what can be made again and what is too la
 
 import argparse
 
-from cerco.changes import ledger, notices, points, upkeep
-from cerco.changes.entries import name_of_tree
-from cerco.changes.locking import working_on
-from cerco.changes.runs import Run, new_id
-from cerco.changes.scan import Terms
-from cerco.changes.store import Store
+from cerco.api.change_tracker import new_run
 from cerco.cli import past, printing
-from cerco.cli.parser import add_workspace
+from cerco.cli.parser import Parser, add_workspace
+from cerco.core.host.disk import Disk
+from cerco.core.host.text import say
+from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.errors import UsageError
-from cerco.host.disk import Disk
-from cerco.host.text import say
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.sandbox.change_tracker import new_run
+from cerco.undo import ledger, notices, points, upkeep
+from cerco.undo.entries import name_of_tree
+from cerco.undo.locking import working_on
+from cerco.undo.runs import Run, new_id
+from cerco.undo.scan import Terms
+from cerco.undo.store import Store
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     add_workspace(parser)
     parser.add_argument(
         "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"

@@ -7,16 +7,17 @@ import signal
 import time
 
 from cerco.cli import REFUSED
+from cerco.cli.parser import Parser
+from cerco.core.host.extras import require_extra
+from cerco.core.host.text import printable, say
 from cerco.errors import UsageError
-from cerco.host.extras import require_extra
-from cerco.host.text import printable, say
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+def configure(parser: Parser) -> None:
+    add_action = parser.add_actions()
 
     summary = "run the jobs of a JSONL file, or those of them that are not finished"
-    run = actions.add_parser("run", help=summary, description=summary)
+    run = add_action("run", summary)
     run.set_defaults(action=_run)
     run.add_argument("jobs", metavar="JOBS.jsonl", help='a line is {"id": "a", "command": ["ls"]}')
     for flag, value, meaning in (
@@ -35,14 +36,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     run.add_argument("--retries", metavar="N", type=int, help="after a lost worker; default: 2")
 
     summary = "be a cluster's head, or with --join another of its nodes, until stopped"
-    node = actions.add_parser("node", help=summary, description=summary)
+    node = add_action("node", summary)
     node.set_defaults(action=_node)
     node.add_argument(
         "--listen", metavar="IP", default="127.0.0.1", help="its own address; default: loopback"
     )
-    role = node.add_mutually_exclusive_group()
-    role.add_argument("--port", metavar="N", type=int, help="of a head; default: 6379")
-    role.add_argument("--join", metavar="HOST:PORT", help="the head's address")
+    add_role = node.add_one_of()
+    add_role("--port", metavar="N", type=int, help="of a head; default: 6379")
+    add_role("--join", metavar="HOST:PORT", help="the head's address")
     node.add_argument("--workers", metavar="N", type=int, help="jobs at once; default: cores")
 
 

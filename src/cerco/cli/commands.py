@@ -6,8 +6,9 @@ from cerco.errors import UsageError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from argparse import ArgumentParser
     from types import ModuleType
+
+    from cerco.cli.parser import Parser
 
 _GROUPS = {
     "Run": {
@@ -60,14 +61,14 @@ COMMANDS = {name: summary for group in _GROUPS.values() for name, summary in gro
 _LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster", "images")
 
 
-def command_named(name: str) -> "tuple[ModuleType, ArgumentParser]":
+def command_named(name: str) -> "tuple[ModuleType, Parser]":
     if sys.platform != "linux" and name in _LINUX_ONLY:
         raise UsageError(
             f"`cerco {name}` works only on Linux. Here, use `cerco run`, or keep a "
             "cerco.Sandbox open from Python."
         )
     if name not in COMMANDS:
-        from cerco.host.text import did_you_mean, quoted
+        from cerco.core.host.text import did_you_mean, quoted
 
         raise UsageError(
             f"there is no command {quoted(name)}. {did_you_mean(name, list(COMMANDS))}"

@@ -9,9 +9,10 @@ import importlib.resources
 
 from cerco.cli import printing
 from cerco.cli.offers import offer
+from cerco.cli.parser import Parser
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco completion bash|zsh|fish"
     parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that you use")
     # The scripts ask on every Tab, so one that was saved never goes out of date.

@@ -7,31 +7,32 @@ import os
 import stat
 import sys
 
-from cerco.changes import ledger
-from cerco.changes.change import Change, describe, implied_folders, is_git_data, kind_of
-from cerco.changes.entries import Edit, Entry
-from cerco.changes.errors import listed
-from cerco.changes.handles import relative_path
-from cerco.changes.objects import Objects
-from cerco.changes.patch import is_in_patch, patch_of
-from cerco.changes.plan import select
 from cerco.cli import held, past, printing
 from cerco.cli.diff_view import View
-from cerco.host.folders import Host
-from cerco.host.text import printable, say
+from cerco.cli.parser import Parser
+from cerco.core.host.folders import Host
+from cerco.core.host.text import printable, say
+from cerco.undo import ledger
+from cerco.undo.change import Change, describe, implied_folders, is_git_data, kind_of
+from cerco.undo.entries import Edit, Entry
+from cerco.undo.errors import listed
+from cerco.undo.handles import relative_path
+from cerco.undo.objects import Objects
+from cerco.undo.patch import is_in_patch, patch_of
+from cerco.undo.plan import select
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     past.add_run_and_paths(parser)
     past.add_point(parser, "compare the workspace as it is now with")
     held.add_flag(parser, "show only")
-    forms = parser.add_mutually_exclusive_group()
+    add_form = parser.add_one_of()
     for form, meaning in (
         ("stat", "one line for each path"),
         ("json", "every path, as JSON"),
         ("patch", "a patch for `git apply`; the default when piped"),
     ):
-        forms.add_argument(f"--{form}", dest="form", action="store_const", const=form, help=meaning)
+        add_form(f"--{form}", dest="form", action="store_const", const=form, help=meaning)
     parser.add_argument(
         "--color",
         metavar="WHEN",

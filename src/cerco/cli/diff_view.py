@@ -5,15 +5,15 @@ import stat
 import sys
 from collections.abc import Sequence
 
-from cerco.changes.boundary import Boundary
-from cerco.changes.change import Change, implied_folders, is_git_data, kind_of, tally
-from cerco.changes.entries import Edit, Entry, is_file, is_link
-from cerco.changes.lines import differences, hunks
-from cerco.changes.objects import Objects
-from cerco.changes.patch import texts_of
-from cerco.changes.runs import Run
-from cerco.host.text import printable
-from cerco.policy.limits import shown_size
+from cerco.core.host.text import printable
+from cerco.core.policy.limits import shown_size
+from cerco.undo.boundary import Boundary
+from cerco.undo.change import Change, implied_folders, is_git_data, kind_of, tally
+from cerco.undo.entries import Edit, Entry, is_file, is_link
+from cerco.undo.lines import differences, hunks
+from cerco.undo.objects import Objects
+from cerco.undo.patch import texts_of
+from cerco.undo.runs import Run
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = "1", "2", "31", "32", "33", "36"
 _BY_MARK = {"+": _GREEN, "-": _RED, "@": _CYAN, "\\": _DIM}

@@ -3,9 +3,10 @@
 import argparse
 
 from cerco.cli import held, past, printing
+from cerco.cli.parser import Parser
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     past.add_run_and_paths(parser)
     held.add_flag(parser, "drop")
 

@@ -8,15 +8,15 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from cerco.backends.coverage import RULES
 from cerco.backends.registry import EXPERIMENTAL, NAMES, native_to
 from cerco.cli import printing
-from cerco.cli.parser import add_workspace
+from cerco.cli.parser import Parser, add_workspace
+from cerco.core.coverage import RULES
 from cerco.doctor.checkup import BackendHealth, examine_backends, workspace_warnings
 from cerco.version import __version__
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("--all", action="store_true", help="list every rule of every backend")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--policy", metavar="FILE", help="judge writable paths by this policy")

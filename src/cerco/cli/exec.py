@@ -12,12 +12,12 @@ from cerco.cli.visiting import visit
 from cerco.errors import UsageError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("name", metavar="NAME", help="as given to `cerco start`")
     _configure_after_name(parser)
 
 
-def _configure_after_name(parser: argparse.ArgumentParser) -> None:
+def _configure_after_name(parser: Parser) -> None:
     parser.usage = "cerco exec NAME [OPTIONS] -- COMMAND [ARG...]"
     parser.add_argument("--cwd", metavar="FOLDER", default="", help="start the command there")
     parser.add_argument(

@@ -9,18 +9,18 @@ import re
 import sys
 
 from cerco.cli import printing
-from cerco.cli.parser import add_policy_flags, inspect, meanings
+from cerco.cli.parser import Parser, add_policy_flags, inspect, meanings
+from cerco.core.host.paths import as_written, is_within
+from cerco.core.host.text import native, shell_word
+from cerco.core.policy.decision import Decision
+from cerco.core.policy.loader.access import explain, names_a_path, path_from
+from cerco.core.policy.loader.workspace import current_folder
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import BUILT_IN
 from cerco.errors import UsageError
-from cerco.host.paths import as_written, is_within
-from cerco.host.text import native, shell_word
-from cerco.policy.decision import Decision
-from cerco.policy.loader.access import explain, names_a_path, path_from
-from cerco.policy.loader.workspace import current_folder
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import BUILT_IN
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco explain read|write|connect|exec|env TARGET [OPTIONS]"
     parser.add_argument(
         "operation", choices=("read", "write", "connect", "exec", "env"), help="the kind of access"

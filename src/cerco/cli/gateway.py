@@ -8,17 +8,18 @@ import time
 from pathlib import Path
 
 from cerco.cli import gateway_care
+from cerco.cli.parser import Parser
 from cerco.cli.printing import line, table
+from cerco.core.host.extras import require_extra
+from cerco.core.host.text import did_you_mean, quoted, say, shell_word
 from cerco.errors import UsageError
-from cerco.host.extras import require_extra
-from cerco.host.text import did_you_mean, quoted, say, shell_word
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+def configure(parser: Parser) -> None:
+    add_action = parser.add_actions()
 
-    def action(name: str, summary: str, run: object, first: str = "") -> argparse.ArgumentParser:
-        added = actions.add_parser(name, help=summary, description=summary)
+    def action(name: str, summary: str, run: object, first: str = "") -> Parser:
+        added = add_action(name, summary)
         if first:
             added.add_argument("file", metavar="FILE", type=Path, help=first)
         added.add_argument("folder", metavar="DIR", type=Path, help="the data folder")
@@ -29,10 +30,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     init.add_argument("--tenant", metavar="NAME", required=True, help="the customer it is for")
 
     token = action("token", "issue, list or revoke bearer tokens", _token)
-    what = token.add_mutually_exclusive_group(required=True)
-    what.add_argument("--account", metavar="NAME", help="print a new token for this account")
-    what.add_argument("--list", action="store_true", help="list tokens by their IDs")
-    what.add_argument("--revoke", metavar="ID", help="revoke a token, by its ID or itself")
+    add_choice = token.add_one_of(required=True)
+    add_choice("--account", metavar="NAME", help="print a new token for this account")
+    add_choice("--list", action="store_true", help="list tokens by their IDs")
+    add_choice("--revoke", metavar="ID", help="revoke a token, by its ID or itself")
     token.add_argument("--expires", metavar="30d", help="how long it lasts; default: until revoked")
 
     serve = action("serve", "serve the API, chats, MCP and the console; SIGHUP reloads", _serve)

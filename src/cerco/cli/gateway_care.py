@@ -6,8 +6,8 @@ import re
 import time
 
 from cerco.cli.printing import line, table
+from cerco.core.host.text import did_you_mean, printable, quoted, say, shell_word
 from cerco.errors import UsageError
-from cerco.host.text import did_you_mean, printable, quoted, say, shell_word
 
 
 def backup(arguments: argparse.Namespace) -> None:

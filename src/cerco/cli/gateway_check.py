@@ -4,6 +4,7 @@ import argparse
 import asyncio
 
 from cerco.cli.printing import line, table
+from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import UsageError
 from cerco.gateway import startup
 from cerco.gateway.config.agent import Http, Mcp
@@ -17,7 +18,6 @@ from cerco.gateway.layers.external import check_grant
 from cerco.gateway.layers.route import Router
 from cerco.gateway.layers.tool import Tool, Toolbox
 from cerco.gateway.refusal import Refusal
-from cerco.host.text import did_you_mean, quoted
 
 
 def check(asked: argparse.Namespace) -> int:

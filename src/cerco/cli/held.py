@@ -4,17 +4,18 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from cerco.changes.held import Held, HeldChanges, version_of
-from cerco.changes.lines import hunks
 from cerco.cli import past, printing
+from cerco.cli.parser import Parser
+from cerco.core.held import Held, HeldChanges, version_of
+from cerco.core.host.disk import Disk, real_path
+from cerco.core.host.paths import abbreviate, is_within, name_of, parent_of
+from cerco.core.host.text import printable, say, shell_word
+from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import UsageError
-from cerco.host.disk import Disk, real_path
-from cerco.host.paths import abbreviate, is_within, name_of, parent_of
-from cerco.host.text import printable, say, shell_word
-from cerco.policy.loader.workspace import resolve_workspace
+from cerco.undo.lines import hunks
 
 
-def add_flag(parser: argparse.ArgumentParser, verb: str) -> None:
+def add_flag(parser: Parser, verb: str) -> None:
     meaning = f"{verb} what is held because git, an editor or an agent would run it unasked"
     parser.add_argument("--held", action="store_true", help=meaning)
 

@@ -8,17 +8,18 @@ import contextlib
 import os
 
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host import homes
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import abbreviate
+from cerco.core.host.text import printable, say
+from cerco.core.policy.limits import shown_size
+from cerco.core.policy.loader.workspace import absolute
 from cerco.errors import UsageError
-from cerco.host import homes
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import abbreviate
-from cerco.host.text import printable, say
-from cerco.policy.limits import shown_size
-from cerco.policy.loader.workspace import absolute
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--remove", metavar="WORKSPACE", help="free this workspace's home now")
 

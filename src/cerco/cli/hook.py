@@ -10,9 +10,10 @@ import re
 import sys
 from typing import Any
 
-from cerco.approvals.grant import Operation
+from cerco.cli.parser import Parser
 from cerco.cli.why import explanation
 from cerco.errors import UsageError
+from cerco.requests.grant import Operation
 
 # A command that has not failed outright may have printed anything, such as a log or source code.
 # Its own complaint, if it has one, is at the end.
@@ -20,7 +21,7 @@ _LAST_LINES = 8
 _REJECTION = re.compile(r"(?s)<tool_use_error>(.*)</tool_use_error>")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco hook < EVENT.json"
 
 

@@ -6,16 +6,17 @@ import argparse
 import os
 
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host.folders import Host
+from cerco.core.host.text import quoted, say
+from cerco.core.policy.limits import shown_size
 from cerco.errors import UsageError
-from cerco.host.folders import Host
-from cerco.host.text import quoted, say
 from cerco.images.store import Store
-from cerco.policy.limits import shown_size
 
 _SHORT_ID = 12
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--remove", metavar="IMAGE", help="free the one with this name or id")
 

@@ -11,19 +11,19 @@ import sys
 from collections.abc import Iterable
 
 from cerco.cli import printing
-from cerco.cli.parser import add_workspace, chosen_names
+from cerco.cli.parser import Parser, add_workspace, chosen_names
 from cerco.cli.trust import outside_host, trust_file
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import system_path
+from cerco.core.host.text import did_you_mean, quoted, say, shell_word
+from cerco.core.policy.agents import AGENTS
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import is_current_folder, resolve_workspace
+from cerco.core.policy.presets import PRESETS, TOOLCHAINS
+from cerco.core.policy.settings import FORMAT_VERSION, PROJECT_FILE, REGISTRIES, Settings, Source
 from cerco.errors import PolicyError, UsageError
-from cerco.host import fs
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import system_path
-from cerco.host.text import did_you_mean, quoted, say, shell_word
-from cerco.policy.agents import AGENTS
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import is_current_folder, resolve_workspace
-from cerco.policy.presets import PRESETS, TOOLCHAINS
-from cerco.policy.settings import FORMAT_VERSION, PROJECT_FILE, REGISTRIES, Settings, Source
 
 _REGISTRY_OF = {"python": "pip", "node": "npm", "rust": "cargo", "go": "go", "java": "maven"}
 # A repository with several parts keeps their manifests in folders such as web/ or services/api/.
@@ -52,7 +52,7 @@ extends = [{presets}]
 """
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(AGENTS))
     parser.add_argument(
         "--registry",

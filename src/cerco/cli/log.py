@@ -10,15 +10,16 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from cerco.activity.audit_format import OWN_FIELDS
-from cerco.activity.audit_reader import Snapshot, take_snapshot, verify
+from cerco.audit.entry_format import OWN_FIELDS
+from cerco.audit.reader import Snapshot, take_snapshot, verify
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.folders import Host
+from cerco.core.host.text import did_you_mean, quoted, say, shell_word
+from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.disk import real_path
-from cerco.host.folders import Host
-from cerco.host.text import did_you_mean, quoted, say, shell_word
-from cerco.policy.settings import parse_duration
 
 Entry = dict[str, Any]
 
@@ -31,7 +32,7 @@ _MOST_PROBLEMS = 50
 _UNLISTED = (OWN_FIELDS - {"cut"}) | {"run", "agent", "policy", "argv"}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco log [OPTIONS] | cerco log verify [--anchor HASH] [--json]"
     parser.add_argument("action", nargs="?", choices=("verify",), help="check the hash chain")
     parser.add_argument("--run", metavar="ID", help="only this run; its start or end is enough")

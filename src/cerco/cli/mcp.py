@@ -11,22 +11,23 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from cerco.api.options import Options
+from cerco.api.stage import Outcome
 from cerco.cli.outcome import report_path, write_report
+from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of
+from cerco.core.host.disk import Disk
+from cerco.core.host.extras import require_extra
+from cerco.core.host.folders import Host
+from cerco.core.host.text import say
+from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import UsageError
-from cerco.host.disk import Disk
-from cerco.host.extras import require_extra
-from cerco.host.folders import Host
-from cerco.host.text import say
-from cerco.policy.loader.workspace import resolve_workspace
-from cerco.sandbox.options import Options
-from cerco.sandbox.stage import Outcome
 
 if TYPE_CHECKING:
     from cerco.mcp.box import Box
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     add_run_flags(parser, modes="enforce (default), or learn (also watch every read, slowly)")
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from cerco.cli.commands import COMMANDS, command_named
+from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.settings import REGISTRIES
 from cerco.errors import CercoError
-from cerco.policy.presets import PRESETS
-from cerco.policy.settings import REGISTRIES
 
 
 class Offer(NamedTuple):
@@ -35,7 +35,7 @@ def offer(words: Sequence[str]) -> Offer:
 
 def _after(typed: Sequence[str], current: str) -> Offer:
     _, parser = command_named(typed[0])
-    places = parser._get_positional_actions()
+    places = parser.positionals()
     flag = waiting = None  # the last flag, and the same while its value is still to come
     for index, word in enumerate(typed[1:], 1):
         if word in ("=", ":"):  # bash splits a value at these
@@ -43,7 +43,7 @@ def _after(typed: Sequence[str], current: str) -> Offer:
         elif waiting:
             waiting = None
         elif word.startswith("-") and word != "--":
-            flag = parser._option_string_actions.get(word)
+            flag = parser.flag_named(word)
             waiting = flag if flag and flag.nargs != 0 else None
         elif not places:
             continue
@@ -51,27 +51,25 @@ def _after(typed: Sequence[str], current: str) -> Offer:
             return Offer("command", start=index + (word == "--"))
         elif isinstance(places[0].choices, dict) and word in places[0].choices:
             parser = places[0].choices[word]
-            places = parser._get_positional_actions()
+            places = parser.positionals()
         elif places[0].nargs not in ("*", "+"):
             del places[0]
     if waiting:
         return _values(typed[0], waiting, current)
     name, sign, value = current.partition("=")
-    if sign and (flag := parser._option_string_actions.get(name)):
+    if sign and (flag := parser.flag_named(name)):
         found = _values(typed[0], flag, value)
         return found._replace(words={f"{name}={word}": "" for word in found.words})
     if current.startswith("-") or not places:
-        shown = [each for each in parser._actions if each.help != argparse.SUPPRESS]
-        flags = {each.option_strings[-1]: each.help or "" for each in shown if each.option_strings}
-        return Offer("words", flags)
+        return Offer("words", parser.shown_flags())
     if places[0].nargs == argparse.REMAINDER:
         return Offer("command", start=len(typed))
     return _values(typed[0], places[0], current)
 
 
 def _values(command: str, action: argparse.Action, current: str) -> Offer:
-    if isinstance(action, argparse._SubParsersAction):
-        return Offer("words", {each.dest: each.help or "" for each in action._choices_actions})
+    if isinstance(action.choices, dict):
+        return Offer("words", {name: each.description for name, each in action.choices.items()})
     if (names := action.choices or _names(command, action.dest)) is not None:
         earlier = current[: current.rfind(",") + 1] if "," in str(action.metavar) else ""
         return Offer("words", {earlier + name: "" for name in names})
@@ -88,7 +86,7 @@ def _names(command: str, argument: str) -> Iterable[str] | None:
 
         return ALL_NAMES
     if argument == "accept_weaker":
-        from cerco.backends.coverage import RULES
+        from cerco.core.coverage import RULES
 
         return RULES
     if argument == "preset":
@@ -98,7 +96,7 @@ def _names(command: str, argument: str) -> Iterable[str] | None:
     if argument == "env":
         return sorted(name for name in os.environ if name.isidentifier())
     if argument == "mode":
-        from cerco.sandbox.options import MODES
+        from cerco.api.options import MODES
 
         return MODES
     if argument == "id" and command in ("approve", "reject"):
@@ -106,7 +104,7 @@ def _names(command: str, argument: str) -> Iterable[str] | None:
 
         return [request.id for request in find(status="pending")]
     if sys.platform == "linux" and argument in ("name", "names") and command != "start":
-        from cerco.named import registry
+        from cerco.api.named import registry
 
         return registry.running(registry.outside_host())
     return None

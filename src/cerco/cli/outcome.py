@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cerco.host import fs
-from cerco.host.disk import real_path
-from cerco.host.text import say
-from cerco.policy.loader.workspace import given
-from cerco.sandbox.facts import Facts
+from cerco.api.facts import Facts
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.text import say
+from cerco.core.policy.loader.workspace import given
 
 if TYPE_CHECKING:
-    from cerco.sandbox.stage import Outcome
+    from cerco.api.stage import Outcome
 
 # By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
@@ -20,7 +20,7 @@ _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
 def report_path(named: str | None) -> str | None:
     if named is None:
         return None
-    from cerco.activity.report import check_report_path
+    from cerco.learn.report import check_report_path
 
     folder, name = fs.path.split(given(named))
     path = fs.path.join(real_path(folder), name)
@@ -31,7 +31,7 @@ def report_path(named: str | None) -> str | None:
 def conclude(
     outcome: "Outcome", facts: Facts, report: str | None, last_words: Sequence[str] = ()
 ) -> int:
-    from cerco.sandbox.stage import pass_on_interrupt
+    from cerco.api.stage import pass_on_interrupt
 
     tell(outcome, facts)
     for line in last_words:
@@ -44,7 +44,7 @@ def conclude(
 
 def tell(outcome: "Outcome", facts: Facts) -> None:
     if outcome.denials:
-        from cerco.activity.summary import summarise
+        from cerco.learn.summary import summarise
 
         for line in summarise(outcome.denials, facts.short):
             say(line)
@@ -63,10 +63,10 @@ def _may_have_been_refused(outcome: "Outcome") -> bool:
 
 
 def write_report(path: str, outcome: "Outcome", facts: Facts) -> None:
-    from cerco.activity import report
-    from cerco.activity.origin import Origin
-    from cerco.host.folders import Host
-    from cerco.policy.settings import Settings
+    from cerco.core.host.folders import Host
+    from cerco.core.policy.settings import Settings
+    from cerco.learn import report
+    from cerco.learn.origin import Origin
 
     report.write_report(
         path,

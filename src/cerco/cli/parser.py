@@ -2,20 +2,20 @@
 
 import argparse
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk, real_path
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import as_written, is_within
+from cerco.core.host.text import did_you_mean, printable, quoted
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import current_folder, given, resolve_workspace
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.settings import REGISTRIES, Settings, Source, parse_duration
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.disk import Disk, real_path
-from cerco.host.folders import Host
-from cerco.host.paths import as_written, is_within
-from cerco.host.text import did_you_mean, printable, quoted
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import current_folder, given, resolve_workspace
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import PRESETS
-from cerco.policy.settings import REGISTRIES, Settings, Source, parse_duration
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -25,16 +25,46 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
+    """It keeps a list of its arguments, for hints and Tab completion; argparse's is private."""
+
     def __init__(self, **options: Any) -> None:
+        self.arguments: list[argparse.Action] = []
         super().__init__(**options, formatter_class=_Formatter, allow_abbrev=False)
+
+    def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
+        self.arguments.append(super().add_argument(*names, **options))
+        return self.arguments[-1]
+
+    def add_one_of(self, *, required: bool = False) -> Callable[..., None]:
+        """Returns an `add_argument` for flags that exclude one another."""
+        group = self.add_mutually_exclusive_group(required=required)
+        return lambda *names, **more: self.arguments.append(group.add_argument(*names, **more))
+
+    def add_actions(self, metavar: str = "ACTION") -> "AddAction":
+        """Returns a function that takes a subcommand's name and summary, and gives its parser."""
+        actions = self.add_subparsers(required=True, metavar=metavar)
+        self.arguments.append(actions)
+        return lambda name, summary: actions.add_parser(name, help=summary, description=summary)
+
+    def positionals(self) -> list[argparse.Action]:
+        return [each for each in self.arguments if not each.option_strings]
+
+    def flag_named(self, name: str) -> argparse.Action | None:
+        return next((each for each in self.arguments if name in each.option_strings), None)
+
+    def shown_flags(self) -> dict[str, str]:
+        """Each with its meaning."""
+        return {
+            each.option_strings[-1]: each.help or ""
+            for each in self.arguments
+            if each.option_strings and each.help != argparse.SUPPRESS
+        }
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Refuses here, so that a subcommand's mistake points to that subcommand's help."""
         parsed, unknown = super().parse_known_args(args, namespace)
         if unknown and unknown[0].startswith("-"):
-            flag = unknown[0].partition("=")[0]
-            shown = [each for each in self._actions if each.help != argparse.SUPPRESS]
-            flags = [each.option_strings[-1] for each in shown if each.option_strings]
+            flag, flags = unknown[0].partition("=")[0], list(self.shown_flags())
             raise UsageError(
                 f"`{self.prog}` has no option {quoted(flag)}. {did_you_mean(flag, flags)}"
             )
@@ -46,11 +76,14 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{printable(message)}. See `{self.prog} --help`.")
 
 
-def add_workspace(parser: argparse.ArgumentParser) -> None:
+AddAction = Callable[[str, str], Parser]
+
+
+def add_workspace(parser: Parser) -> None:
     parser.add_argument("--workspace", metavar="DIR", default=".", help="default: this folder")
 
 
-def add_policy_flags(parser: argparse.ArgumentParser) -> None:
+def add_policy_flags(parser: Parser) -> None:
     parser.add_argument(
         "--policy", metavar="FILE", help="use this instead of the workspace's cerco.toml"
     )

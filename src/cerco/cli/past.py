@@ -6,26 +6,26 @@ import re
 import time
 from typing import NamedTuple
 
-from cerco.changes import ledger, notices, points
-from cerco.changes.audit import log_action
-from cerco.changes.change import Change, is_git_data, tally
-from cerco.changes.edits import Edits
-from cerco.changes.errors import ConflictError
-from cerco.changes.handles import Changes, Conflicts, one_by_one
-from cerco.changes.locking import working_on
-from cerco.changes.remakeable import is_in_git
-from cerco.changes.runs import Run
-from cerco.changes.store import Store, every_store
+from cerco.api.session import finish_crashed_runs
 from cerco.cli import printing
-from cerco.cli.parser import add_workspace
+from cerco.cli.parser import Parser, add_workspace
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, is_within
+from cerco.core.host.text import printable, quoted, say, shell_word
+from cerco.core.policy.loader.workspace import current_folder, resolve_workspace
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import ancestors, is_within
-from cerco.host.text import printable, quoted, say, shell_word
-from cerco.policy.loader.workspace import current_folder, resolve_workspace
-from cerco.sandbox.session import finish_crashed_runs
+from cerco.undo import ledger, notices, points
+from cerco.undo.audit import log_action
+from cerco.undo.change import Change, is_git_data, tally
+from cerco.undo.edits import Edits
+from cerco.undo.errors import ConflictError
+from cerco.undo.handles import Changes, Conflicts, one_by_one
+from cerco.undo.locking import working_on
+from cerco.undo.remakeable import is_in_git
+from cerco.undo.runs import Run
+from cerco.undo.store import Store, every_store
 
 CONFLICT = 1
 
@@ -64,7 +64,7 @@ class Chosen(NamedTuple):
         return f"in {self.run.id}" if self.run.id else "here: no run has changed anything"
 
 
-def add_run_and_paths(parser: argparse.ArgumentParser) -> None:
+def add_run_and_paths(parser: Parser) -> None:
     parser.usage = f"{parser.prog} [OPTIONS] [RUN] [PATH...]"
     parser.add_argument(
         "words",
@@ -76,19 +76,19 @@ def add_run_and_paths(parser: argparse.ArgumentParser) -> None:
     add_workspace(parser)
 
 
-def add_point(parser: argparse.ArgumentParser, meaning: str) -> None:
+def add_point(parser: Parser, meaning: str) -> None:
     parser.add_argument(
         "--to", metavar="POINT", help=f"{meaning} a restore point from `cerco runs`"
     )
 
 
-def add_conflict_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_mutually_exclusive_group()
+def add_conflict_flags(parser: Parser) -> None:
+    add_choice = parser.add_one_of()
     for flag, value, meaning in (
         ("--skip-conflicts", "skip", "leave what was edited since, and do the rest"),
         ("--force", "overwrite", "overwrite what was edited since; that too can be undone"),
     ):
-        group.add_argument(flag, dest="conflicts", action="store_const", const=value, help=meaning)
+        add_choice(flag, dest="conflicts", action="store_const", const=value, help=meaning)
     parser.set_defaults(conflicts="stop")
 
 

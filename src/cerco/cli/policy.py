@@ -2,33 +2,32 @@
 
 import argparse
 
-from cerco.backends import ceiling, coverage
-from cerco.backends.protocol import RuledOutError
+from cerco.backends import ceiling
 from cerco.backends.registry import ALL_NAMES, backend_named
 from cerco.cli import policy_convert, policy_suggest, printing
-from cerco.cli.parser import add_policy_flags, inspect
-from cerco.host.disk import Disk
-from cerco.host.paths import as_written
-from cerco.policy.limits import in_force, shown_limit
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
+from cerco.cli.parser import Parser, add_policy_flags, inspect
+from cerco.core import coverage
+from cerco.core.backend import RuledOutError
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import as_written
+from cerco.core.policy.limits import in_force, shown_limit
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(
-        required=True, metavar="check|show|schema|suggest|import|export"
-    )
-    check = actions.add_parser("check", help="validate a file, without running or trusting it")
+def configure(parser: Parser) -> None:
+    add_action = parser.add_actions("check|show|schema|suggest|import|export")
+    check = add_action("check", "validate a file, without running or trusting it")
     check.add_argument("file", nargs="?", default="cerco.toml", help="default: cerco.toml")
     check.set_defaults(action=_check)
-    show = actions.add_parser("show", help="print the rules in force, or a backend's plan")
+    show = add_action("show", "print the rules in force, or a backend's plan")
     show.add_argument("--backend", metavar="NAME", help=f"compile for {', '.join(ALL_NAMES)}")
     show.add_argument("--json", action="store_true", help="print JSON")
     add_policy_flags(show)
     show.set_defaults(action=_show)
-    actions.add_parser("schema", help="print the JSON Schema").set_defaults(action=_schema)
-    policy_suggest.add_to(actions)
-    policy_convert.add_to(actions)
+    add_action("schema", "print the JSON Schema").set_defaults(action=_schema)
+    policy_suggest.add_to(add_action)
+    policy_convert.add_to(add_action)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -37,14 +36,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from cerco.policy.model import Policy
+    from cerco.core.policy.model import Policy
 
     Policy.load(arguments.file)
     printing.line(f"{arguments.file} is a valid policy")
 
 
 def _schema(_: argparse.Namespace) -> None:
-    from cerco.policy.model import json_schema
+    from cerco.core.policy.model import json_schema
 
     printing.as_json(json_schema())
 

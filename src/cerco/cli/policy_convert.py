@@ -6,17 +6,17 @@ import json
 import sys
 from typing import TYPE_CHECKING
 
-from cerco.cli.parser import add_policy_flags, add_workspace, inspect
+from cerco.cli.parser import AddAction, add_policy_flags, add_workspace, inspect
+from cerco.core.host import winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import read_small
+from cerco.core.host.folders import Host
+from cerco.core.host.text import printable, quoted, say
+from cerco.core.policy.loader.policy_file import LARGEST_POLICY
+from cerco.core.policy.loader.sources import gather
+from cerco.core.policy.loader.trust import TrustStore
+from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.errors import PolicyError, UsageError
-from cerco.host import winpaths
-from cerco.host.disk import Disk
-from cerco.host.files import read_small
-from cerco.host.folders import Host
-from cerco.host.text import printable, quoted, say
-from cerco.policy.loader.policy_file import LARGEST_POLICY
-from cerco.policy.loader.sources import gather
-from cerco.policy.loader.trust import TrustStore
-from cerco.policy.loader.workspace import absolute, resolve_workspace
 
 if TYPE_CHECKING:
     from cerco.interchange.findings import Findings
@@ -29,8 +29,8 @@ _UNREADABLE = {
 }
 
 
-def add_to(actions: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = actions.add_parser("import", help="print the policy for another sandbox's file")
+def add_to(add_action: AddAction) -> None:
+    parser = add_action("import", "print the policy for another sandbox's file")
     parser.add_argument("file", help="settings of MXC, srt or Claude Code; - for stdin")
     parser.add_argument(
         "--from", dest="format", choices=("mxc", "srt", "claude-code"), help="default: detected"
@@ -38,7 +38,7 @@ def add_to(actions: "argparse._SubParsersAction[argparse.ArgumentParser]") -> No
     parser.add_argument("--lossy", action="store_true", help=_LOSSY)
     add_workspace(parser)
     parser.set_defaults(action=_import)
-    parser = actions.add_parser("export", help="print the rules in force in MXC's format")
+    parser = add_action("export", "print the rules in force in MXC's format")
     parser.add_argument("--to", required=True, choices=("mxc",), help="the format")
     parser.add_argument("--command", metavar="LINE", help="the command line that MXC is to run")
     parser.add_argument("--lossy", action="store_true", help=_LOSSY)

@@ -5,19 +5,20 @@ import sys
 from typing import TYPE_CHECKING
 
 from cerco.cli import printing
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.text import printable, say
-from cerco.policy.loader.workspace import absolute, resolve_workspace
-from cerco.policy.settings import Settings
+from cerco.cli.parser import AddAction
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.text import printable, say
+from cerco.core.policy.loader.workspace import absolute, resolve_workspace
+from cerco.core.policy.settings import Settings
 
 if TYPE_CHECKING:
-    from cerco.activity.draft import Draft
-    from cerco.activity.origin import Origin
+    from cerco.learn.draft import Draft
+    from cerco.learn.origin import Origin
 
 
-def add_to(actions: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = actions.add_parser("suggest", help="print the policy that covers a report's denials")
+def add_to(add_action: AddAction) -> None:
+    parser = add_action("suggest", "print the policy that covers a report's denials")
     parser.add_argument("report", help="the JSON from `cerco run --mode learn --report FILE`")
     parser.add_argument("--apply", action="store_true", help="ask about each rule, and save it")
     parser.add_argument("--policy", metavar="FILE", help="build on this; default: the run's")
@@ -26,9 +27,9 @@ def add_to(actions: "argparse._SubParsersAction[argparse.ArgumentParser]") -> No
 
 
 def _suggest(arguments: argparse.Namespace) -> None:
-    from cerco.activity.draft import Draft
-    from cerco.activity.reading import read_report
     from cerco.cli.trust import outside_host
+    from cerco.learn.draft import Draft
+    from cerco.learn.reading import read_report
 
     host = outside_host() if arguments.apply else Host.current()
     report = read_report(arguments.report, host)
@@ -49,7 +50,7 @@ def _suggest(arguments: argparse.Namespace) -> None:
 
 
 def _origin(recorded: "Origin | None", arguments: argparse.Namespace, host: Host) -> "Origin":
-    from cerco.activity.origin import Origin
+    from cerco.learn.origin import Origin
 
     workspace, file, flags = recorded or Origin(".", None, Settings())
     workspace = resolve_workspace(arguments.workspace or workspace, host, Disk())
@@ -65,8 +66,8 @@ def _origin(recorded: "Origin | None", arguments: argparse.Namespace, host: Host
 
 
 def _apply(draft: "Draft", origin: "Origin", host: Host) -> None:
-    from cerco.policy.editing import toml_string
-    from cerco.policy.loader.saving import save_rules
+    from cerco.learn.editing import toml_string
+    from cerco.learn.saving import save_rules
 
     if draft.doubts:
         printing.line("These need a person's judgement, and are not offered:")

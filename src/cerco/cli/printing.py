@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from cerco.backends.coverage import RULES, Coverage
-from cerco.host.disk import Disk
-from cerco.host.paths import name_of, parent_of
-from cerco.host.text import printable
+from cerco.core.coverage import RULES, Coverage
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.host.text import printable
 
 if TYPE_CHECKING:
-    from cerco.policy.network import Credential, HostRule, Network
+    from cerco.core.policy.network import Credential, HostRule, Network
 
 _WIDEST_COLUMN = 44
 _MOST_NAMES = 500
@@ -61,7 +61,7 @@ def network_rows(
 
 
 def _source_of(credential: "Credential") -> str:
-    from cerco.policy.logins import LOGINS
+    from cerco.core.policy.logins import LOGINS
 
     return LOGINS[credential.login].label if credential.login else f"${credential.env}"
 

@@ -4,19 +4,20 @@ import argparse
 import contextlib
 from typing import Any
 
+from cerco.api.named import client, registry
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import abbreviate
+from cerco.core.host.text import say
+from cerco.core.policy.limits import shown_limit, shown_size
 from cerco.errors import SandboxError
-from cerco.host.folders import Host
-from cerco.host.paths import abbreviate
-from cerco.host.text import say
-from cerco.named import client, registry
-from cerco.policy.limits import shown_limit, shown_size
 
 _ANSWER_SECONDS = 3
 _HEADINGS = ("NAME", "UPTIME", "IDLE", "MEMORY", "PROCESSES", "POLICY", "BACKEND", "WORKSPACE")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 

@@ -2,13 +2,14 @@
 
 import argparse
 
-from cerco.approvals import answering
 from cerco.cli import printing
+from cerco.cli.parser import Parser
 from cerco.cli.requests import store_with
-from cerco.host.paths import as_written
+from cerco.core.host.paths import as_written
+from cerco.requests import answering
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("id", metavar="ID", help="from `cerco requests`")
     parser.add_argument("--why", metavar="TEXT", default="", help="a reason, which the agent sees")
 

@@ -9,16 +9,17 @@ import select
 import sys
 import time
 
-from cerco.approvals import wire
-from cerco.approvals.grant import OPERATIONS
-from cerco.approvals.wire import Message, Reply
+from cerco.cli.parser import Parser
+from cerco.core.host import fs, waiting
+from cerco.core.host.files import Descriptor, read_small
+from cerco.core.host.paths import parent_of
+from cerco.core.host.text import printable, quoted, say
+from cerco.core.policy.loader.workspace import absolute
+from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
-from cerco.host import fs, waiting
-from cerco.host.files import Descriptor, read_small
-from cerco.host.paths import parent_of
-from cerco.host.text import printable, quoted, say
-from cerco.policy.loader.workspace import absolute
-from cerco.policy.settings import parse_duration
+from cerco.requests import wire
+from cerco.requests.grant import OPERATIONS
+from cerco.requests.wire import Message, Reply
 
 _RECEIPT_SECONDS = 15
 _POLL_MILLISECONDS = 25
@@ -29,7 +30,7 @@ _UNHEARD = Reply(
 )
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco request read|write|connect TARGET --why TEXT [--wait DURATION]"
     parser.add_argument("operation", choices=OPERATIONS, help="the kind of access")
     parser.add_argument("target", help="a path, HOST[:PORT], a URL or a socket's path")
@@ -117,7 +118,7 @@ def _send(fifo: int, line: bytes, deadline: float) -> bool:
 def _has_host_gone(fifo: int, folder: str) -> bool:
     """Takes a moment, unless it has."""
     if sys.platform == "win32":
-        from cerco.host.locks import is_held
+        from cerco.core.host.locks import is_held
 
         time.sleep(_POLL_MILLISECONDS / 1000)
         return not is_held(f"{folder}/{wire.FIFO}")

@@ -2,19 +2,20 @@
 
 import argparse
 
-from cerco.approvals import places
-from cerco.approvals.presence import is_present
-from cerco.approvals.request import Request, with_written_paths
-from cerco.approvals.showing import details_of, moment, subject_of
-from cerco.approvals.store import Store
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host import fs
+from cerco.core.host.folders import Host
+from cerco.core.host.text import quoted
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.folders import Host
-from cerco.host.text import quoted
+from cerco.requests import places
+from cerco.requests.presence import is_present
+from cerco.requests.request import Request, with_written_paths
+from cerco.requests.showing import details_of, moment, subject_of
+from cerco.requests.store import Store
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("--all", action="store_true", help="include answered and expired ones")
     parser.add_argument("--json", action="store_true", help="print them as a JSON list")
 

@@ -5,22 +5,22 @@ refuses or fails; 126 or 127 when the command cannot be started."""
 
 import argparse
 
+from cerco.api.session import Options
 from cerco.backends.registry import ALL_NAMES
-from cerco.cli.parser import add_policy_flags, flags_of
+from cerco.cli.parser import Parser, add_policy_flags, flags_of
 from cerco.cli.running import run
 from cerco.errors import UsageError
-from cerco.sandbox.session import Options
 
 _MODES = "enforce (default), learn (also record) or permissive (allow and record)"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco run [OPTIONS] -- COMMAND [ARG...]"
     add_run_flags(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def add_run_flags(parser: argparse.ArgumentParser, modes: str = _MODES) -> None:
+def add_run_flags(parser: Parser, modes: str = _MODES) -> None:
     add_policy_flags(parser)
     parser.add_argument(
         "--backend", metavar="NAME", help=f"{', '.join(ALL_NAMES)}; default: the best that works"
@@ -40,20 +40,20 @@ def add_run_flags(parser: argparse.ArgumentParser, modes: str = _MODES) -> None:
         "--ask", action="store_true", help="a blocked connection waits for `cerco approve`"
     )
     parser.add_argument("--agent", metavar="LABEL", help="a name for this agent in the audit log")
-    undoing = parser.add_mutually_exclusive_group()
-    undoing.add_argument(
+    add_undoing = parser.add_one_of()
+    add_undoing(
         "--checkpoint",
         action="store_true",
         default=None,
         help="let `cerco undo` cover even what is large or can be made again",
     )
-    undoing.add_argument(
+    add_undoing(
         "--no-checkpoint",
         dest="checkpoint",
         action="store_false",
         help="record nothing, so that this run cannot be undone",
     )
-    undoing.add_argument(
+    add_undoing(
         "--review", action="store_true", help="hold changes to the workspace until `cerco apply`"
     )
 

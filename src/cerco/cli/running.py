@@ -3,16 +3,16 @@
 import os
 from collections.abc import Callable
 
+from cerco.api.session import Options, Session
 from cerco.cli.outcome import conclude, report_path
-from cerco.host.folders import Host
-from cerco.host.text import say
-from cerco.policy.presets import AGENT_COMMANDS
-from cerco.sandbox.session import Options, Session
+from cerco.core.host.folders import Host
+from cerco.core.host.text import say
+from cerco.core.policy.presets import AGENT_COMMANDS
 
 
 def _import_the_rest() -> None:
-    import cerco.sandbox.change_tracker
-    import cerco.sandbox.single  # noqa: F401
+    import cerco.api.change_tracker
+    import cerco.api.single  # noqa: F401
 
 
 def run(
@@ -33,7 +33,7 @@ def run(
         terminal=any(map(os.isatty, range(3))),
         host=Host.current()._replace(named_program=program),
     )
-    from cerco.sandbox.single import SingleStage, run_attached
+    from cerco.api.single import SingleStage, run_attached
 
     for warning in session.warnings:
         say(warning)

@@ -3,20 +3,20 @@
 import argparse
 from collections.abc import Iterator
 
-from cerco.changes import points
-from cerco.changes.locking import working_on
-from cerco.changes.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
-from cerco.changes.store import Store, every_store
-from cerco.changes.upkeep import prune, size_of
 from cerco.cli import past, printing
-from cerco.cli.parser import add_workspace
+from cerco.cli.parser import Parser, add_workspace
+from cerco.core.host import fs
+from cerco.core.host.paths import as_written
+from cerco.core.policy.limits import shown_size
 from cerco.errors import UsageError
-from cerco.host import fs
-from cerco.host.paths import as_written
-from cerco.policy.limits import shown_size
+from cerco.undo import points
+from cerco.undo.locking import working_on
+from cerco.undo.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
+from cerco.undo.store import Store, every_store
+from cerco.undo.upkeep import prune, size_of
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     add_workspace(parser)
     parser.add_argument("--all", action="store_true", help="those of every workspace")
     parser.add_argument("--json", action="store_true", help="print them as a JSON list")

@@ -4,17 +4,18 @@ import argparse
 import os
 import sys
 
+from cerco.api.named import client, registry
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host.files import open_folder, replace_file
+from cerco.core.host.text import printable
 from cerco.errors import UsageError
-from cerco.host.files import open_folder, replace_file
-from cerco.host.text import printable
-from cerco.named import client, registry
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("name", metavar="NAME", help='a sandbox with display = "private"')
     parser.add_argument("file", metavar="FILE.png", help="where to save it; - for stdout")
 

@@ -13,10 +13,11 @@ import argparse
 import sys
 
 from cerco.cli import printing
+from cerco.cli.parser import Parser
 from cerco.errors import UsageError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument(
         "target",
         nargs="?",

@@ -7,16 +7,16 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from cerco.backends.linux import bwrap_program, remedies
-from cerco.backends.linux.bwrap_arguments import SYSTEM_FOLDERS
-from cerco.backends.linux.remedies import Remedy, Step
-from cerco.backends.protocol import UnavailableError
+from cerco.api.probes.trial import probe
+from cerco.api.session import Session
 from cerco.cli import printing
+from cerco.core.backend import UnavailableError
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
+from cerco.core.linux import bwrap_program, remedies
+from cerco.core.linux.bwrap_arguments import SYSTEM_FOLDERS
+from cerco.core.linux.remedies import Remedy, Step
 from cerco.errors import BackendError, UsageError
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.sandbox.probes.trial import probe
-from cerco.sandbox.session import Session
 
 
 def execute(arguments: argparse.Namespace) -> int:

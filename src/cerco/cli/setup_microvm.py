@@ -7,14 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from cerco.api import proving
+from cerco.api.probes.findings import objections
+from cerco.api.session import Session
 from cerco.cli import printing
+from cerco.core.host import status_line
+from cerco.core.host.folders import Host
+from cerco.core.host.text import printable
 from cerco.errors import BackendError, UsageError
-from cerco.host import status_line
-from cerco.host.folders import Host
-from cerco.host.text import printable
-from cerco.sandbox import proving
-from cerco.sandbox.probes.findings import objections
-from cerco.sandbox.session import Session
 
 _STEPS = 4
 

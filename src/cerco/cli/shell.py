@@ -3,10 +3,11 @@
 import argparse
 import os
 
+from cerco.api.session import Session
+from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of
 from cerco.cli.running import run
-from cerco.host.text import say
-from cerco.sandbox.session import Session
+from cerco.core.host.text import say
 
 # Each reads the usual start-up files first. Themes and virtual environments set the prompt again
 # later, so the mark is put back before every prompt.
@@ -47,7 +48,7 @@ _CMD = ("/k", "prompt", "[cerco]", "$P$G")
 _FILES = {"bash": {"bashrc": _BASHRC}, "zsh": {".zshenv": _ZSHENV, ".zshrc": _ZSHRC}}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco shell [OPTIONS]"
     add_run_flags(parser)
 

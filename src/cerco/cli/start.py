@@ -9,24 +9,24 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from cerco.activity.denials import Denial
+from cerco.api.named import registry
+from cerco.api.named.keeper import Keeper
+from cerco.api.session import Session
+from cerco.api.stage import Outcome
+from cerco.api.status import exit_status
 from cerco.cli import outcome, printing
-from cerco.cli.parser import duration_of
+from cerco.cli.parser import Parser, duration_of
 from cerco.cli.run import add_run_flags, options_of
+from cerco.core.denials import Denial
+from cerco.core.host.folders import Host
+from cerco.core.host.text import say
 from cerco.errors import CercoError, UsageError
-from cerco.host.folders import Host
-from cerco.host.text import say
-from cerco.named import registry
-from cerco.named.keeper import Keeper
-from cerco.sandbox.session import Session
-from cerco.sandbox.stage import Outcome
-from cerco.sandbox.status import exit_status
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco start NAME [OPTIONS]"
     parser.add_argument("name", metavar="NAME", help="letters, digits, dots and dashes")
     parser.add_argument(
@@ -68,7 +68,7 @@ def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
     options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
     details = (arguments.mount_at, arguments.image, arguments.user)
     if arguments.disposable:
-        from cerco.sandbox.disposable_options import start
+        from cerco.api.disposable_options import start
 
         return lambda: start(options, *details, is_empty=arguments.empty, host=host)
     if arguments.empty or details != (None, None, None):

@@ -2,13 +2,14 @@
 
 import argparse
 
+from cerco.api.named import client, registry
 from cerco.cli import printing
+from cerco.cli.parser import Parser
+from cerco.core.host.text import say
 from cerco.errors import CercoError
-from cerco.host.text import say
-from cerco.named import client, registry
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("names", metavar="NAME", nargs="+", help="as given to `cerco start`")
 
 

@@ -7,33 +7,33 @@ import argparse
 import os
 import sys
 
+from cerco.api.session import finish_crashed_runs
 from cerco.cli import printing
-from cerco.cli.parser import add_workspace
+from cerco.cli.parser import Parser, add_workspace
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import as_written, is_within
+from cerco.core.policy.limits import shown_limit, shown_size
+from cerco.core.policy.loader import displaced
+from cerco.core.policy.loader.agents import possible_credentials
+from cerco.core.policy.loader.display import HOST_EXPOSURE
+from cerco.core.policy.loader.network import written_network
+from cerco.core.policy.loader.policy_file import read_policy_file
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.sources import gather, nearest_project
+from cerco.core.policy.loader.trust import TrustStore, trust_command
+from cerco.core.policy.loader.workspace import absolute, resolve_workspace
+from cerco.core.policy.loader.written import Written, resolve_written
+from cerco.core.policy.model import parse
+from cerco.core.policy.network import ANY, LOCALHOST, HostRule
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.rules import Rule, RuleTable
+from cerco.core.policy.settings import PROJECT_FILE, TERMINAL_GRANTS, Source
 from cerco.errors import TrustError, UsageError
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import as_written, is_within
-from cerco.policy.limits import shown_limit, shown_size
-from cerco.policy.loader import displaced
-from cerco.policy.loader.agents import possible_credentials
-from cerco.policy.loader.display import HOST_EXPOSURE
-from cerco.policy.loader.network import written_network
-from cerco.policy.loader.policy_file import read_policy_file
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.sources import gather, nearest_project
-from cerco.policy.loader.trust import TrustStore, trust_command
-from cerco.policy.loader.workspace import absolute, resolve_workspace
-from cerco.policy.loader.written import Written, resolve_written
-from cerco.policy.model import parse
-from cerco.policy.network import ANY, LOCALHOST, HostRule
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import PRESETS
-from cerco.policy.rules import Rule, RuleTable
-from cerco.policy.settings import PROJECT_FILE, TERMINAL_GRANTS, Source
-from cerco.sandbox.session import finish_crashed_runs
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.add_argument("file", nargs="?", help="default: the workspace's cerco.toml")
     parser.add_argument("--policy", metavar="FILE", help="the same as the argument")
     add_workspace(parser)

@@ -6,10 +6,11 @@ run of its own, so a second `cerco undo` takes it back; what it overwrote is kep
 import argparse
 
 from cerco.cli import past
+from cerco.cli.parser import Parser
 from cerco.errors import UsageError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     past.add_run_and_paths(parser)
     past.add_point(parser, "go back to")
     past.add_conflict_flags(parser)

@@ -4,10 +4,10 @@ import os
 import sys
 from collections.abc import Mapping
 
+from cerco.api.attached import run_attached
+from cerco.api.named.registry import outside_host
+from cerco.api.named.stage import NamedStage
 from cerco.cli.outcome import conclude, report_path
-from cerco.named.registry import outside_host
-from cerco.named.stage import NamedStage
-from cerco.sandbox.attached import run_attached
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -8,12 +8,13 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from cerco.cli.parser import Parser
 from cerco.cli.requests import outside_host
+from cerco.core.host.files import Descriptor
 from cerco.errors import UsageError
-from cerco.host.files import Descriptor
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco watch"
 
 

@@ -7,21 +7,22 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cerco.activity.complaints import complaints_in
-from cerco.approvals import wire
-from cerco.approvals.grant import Operation
+from cerco.api.why import MOST_SHOWN, Question, encode
+from cerco.cli.parser import Parser
 from cerco.cli.request import exchange
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.text import quoted
+from cerco.core.policy.loader.workspace import absolute, given
 from cerco.errors import SandboxError, UsageError
-from cerco.host import fs
-from cerco.host.disk import real_path
-from cerco.host.text import quoted
-from cerco.policy.loader.workspace import absolute, given
-from cerco.sandbox.why import MOST_SHOWN, Question, encode
+from cerco.learn.complaints import complaints_in
+from cerco.requests import wire
+from cerco.requests.grant import Operation
 
 _LAST_BYTES = 1 << 16
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(parser: Parser) -> None:
     parser.usage = "cerco why [--new] [--output FILE] [PATH...]"
     parser.add_argument(
         "paths", metavar="PATH", nargs="*", help="say what the policy allows there, instead"

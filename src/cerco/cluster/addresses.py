@@ -5,9 +5,9 @@ import socket
 from ipaddress import ip_address
 
 from cerco.cluster.errors import ClusterError
+from cerco.core.host.text import printable, quoted
+from cerco.core.policy.addresses import Endpoint, parse_endpoint
 from cerco.errors import UsageError
-from cerco.host.text import printable, quoted
-from cerco.policy.addresses import Endpoint, parse_endpoint
 
 DEFAULT_PORT = 6379
 _CONNECT_SECONDS = 10

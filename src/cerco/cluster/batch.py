@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from cerco.api.call import path_of
 from cerco.cluster.bundles import Bundles
 from cerco.cluster.job import Defaults, Parser, checked_mode, checked_tenant, with_timeout
 from cerco.cluster.jobs import JobsFile, from_iterable, is_stream
@@ -17,12 +18,11 @@ from cerco.cluster.output import Output
 from cerco.cluster.result import JobResult
 from cerco.cluster.returns import accepted
 from cerco.cluster.wire import Cancel, Job, Submit, Terms
+from cerco.core.host.folders import fingerprint
+from cerco.core.host.text import quoted
+from cerco.core.policy.limits import parse_size, shown_size
+from cerco.core.policy.model import Policy
 from cerco.errors import CercoError, UsageError
-from cerco.host.folders import fingerprint
-from cerco.host.text import quoted
-from cerco.policy.limits import parse_size, shown_size
-from cerco.policy.model import Policy
-from cerco.sandbox.call import path_of
 
 Path = str | os.PathLike[str]
 Jobs = Path | Iterable[Mapping[str, Any]]

@@ -15,9 +15,9 @@ from typing import IO
 
 from cerco.cluster.errors import ClusterError
 from cerco.cluster.wire import Part
-from cerco.host import locks
-from cerco.host.files import Descriptor, remove_tree
-from cerco.host.text import quoted
+from cerco.core.host import locks
+from cerco.core.host.files import Descriptor, remove_tree
+from cerco.core.host.text import quoted
 from cerco.images.layers import LayerError, Tree
 
 _TOP = "content"

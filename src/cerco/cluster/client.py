@@ -10,9 +10,9 @@ from cerco.cluster.batch import MAX_FILES, MAX_OUTPUT, Batch, Jobs, Path
 from cerco.cluster.link import DispatcherClient
 from cerco.cluster.result import JobResult
 from cerco.cluster.wire import Start
+from cerco.core.policy.model import Policy
+from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
-from cerco.policy.model import Policy
-from cerco.policy.settings import parse_duration
 
 RETRIES, NODE_WAIT = 2, "60s"
 _MOST = 10_000

@@ -4,22 +4,22 @@ import os
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from cerco.api import disposable_options
+from cerco.api.session import Options, Session
 from cerco.cluster import scratch
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.wire import Job
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable
+from cerco.core.policy.addresses import Endpoint
+from cerco.core.policy.disposable import IMAGE
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import Policy, source_of
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
 from cerco.errors import PolicyError
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.host.text import printable
-from cerco.policy.addresses import Endpoint
-from cerco.policy.disposable import IMAGE
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import Policy, source_of
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.settings import PROJECT_FILE, Settings, Source
-from cerco.sandbox import disposable_options
-from cerco.sandbox.session import Options, Session
 
 # Under landlock a job could read the others' command lines, and on some machines chmod Ray's files.
 BACKEND = "bubblewrap"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cerco.sandbox.aio import async_around
-from cerco.sandbox.sync import Sandbox
+from cerco.api.aio import async_around
+from cerco.api.sync import Sandbox
 
 
 class Returned(NamedTuple):

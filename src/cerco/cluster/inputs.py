@@ -9,15 +9,15 @@ from typing import Any
 
 from cerco.cluster import scratch
 from cerco.cluster.wire import Input
-from cerco.host.disk import Disk
-from cerco.host.files import list_folder, open_folder, open_regular, read_small
-from cerco.host.folders import Host
-from cerco.host.paths import ancestors
-from cerco.host.text import did_you_mean, native, quoted
-from cerco.policy.limits import shown_size
-from cerco.policy.loader.git import GitLayout
-from cerco.policy.loader.table import TableBuilder
-from cerco.policy.presets import in_force
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import list_folder, open_folder, open_regular, read_small
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors
+from cerco.core.host.text import did_you_mean, native, quoted
+from cerco.core.policy.limits import shown_size
+from cerco.core.policy.loader.git import GitLayout
+from cerco.core.policy.loader.table import TableBuilder
+from cerco.core.policy.presets import in_force
 
 LARGEST_INPUT = 256 << 20  # of one job
 MOST_INPUTS = 100_000

@@ -12,8 +12,8 @@ from typing import Any
 from cerco.cluster.inputs import LARGEST_INPUT
 from cerco.cluster.job import Parser
 from cerco.cluster.wire import Job
+from cerco.core.host.text import printable, quoted
 from cerco.errors import UsageError
-from cerco.host.text import printable, quoted
 
 _MOST_MISTAKES = 10
 

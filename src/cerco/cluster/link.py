@@ -14,7 +14,7 @@ import msgspec
 from cerco.cluster.dispatcher import PATIENCE
 from cerco.cluster.errors import ClusterError
 from cerco.cluster.wire import Done, Failed, Ready, Reply, Request, Start
-from cerco.host.text import printable
+from cerco.core.host.text import printable
 
 _LAST_WORDS = 400
 

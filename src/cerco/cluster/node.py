@@ -16,8 +16,8 @@ from typing import Any, cast
 from cerco.cluster.errors import ClusterError
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.tenants import labels_for, served_here
-from cerco.host.files import Descriptor, write_all
-from cerco.host.folders import Host
+from cerco.core.host.files import Descriptor, write_all
+from cerco.core.host.folders import Host
 
 LOOPBACK = "127.0.0.1"
 _QUIET = {

@@ -26,10 +26,10 @@ from cerco.cluster.result import (
     from_record,
     to_record,
 )
-from cerco.host import fs, locks
-from cerco.host.files import Descriptor, open_folder, read_small, remove_tree, write_all
-from cerco.host.folders import digest
-from cerco.host.text import native, printable
+from cerco.core.host import fs, locks
+from cerco.core.host.files import Descriptor, open_folder, read_small, remove_tree, write_all
+from cerco.core.host.folders import digest
+from cerco.core.host.text import native, printable
 
 RESULTS = "results.jsonl"
 _REPLACED, _DRAFT, _FILES = "replaced.jsonl", ".results.new", "files"

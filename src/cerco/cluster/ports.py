@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from ipaddress import ip_address
 
-from cerco.policy.addresses import Endpoint, bracketed
+from cerco.core.policy.addresses import Endpoint, bracketed
 
 _RAY_PROGRAM = re.compile(rb"/ray/(_raylet\.|core/src/ray/)")
 _LISTENING = "0A"

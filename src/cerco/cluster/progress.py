@@ -3,8 +3,8 @@
 import time
 
 from cerco.cluster.result import JobResult
-from cerco.host import status_line
-from cerco.host.text import quoted, say
+from cerco.core.host import status_line
+from cerco.core.host.text import quoted, say
 
 _WIDTH = 20
 _FRAME_SECONDS, _LINE_SECONDS = 0.1, 10

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from cerco.activity.denials import Denial
+from cerco.core.denials import Denial
 
 RESULT_VERSION = 1
 

@@ -6,12 +6,12 @@ import os
 import msgspec
 from msgspec.structs import replace
 
-from cerco.activity.denials import Denial
 from cerco.cluster.inputs import is_beneath
 from cerco.cluster.result import FileChange, JobFault, JobResult, from_record
 from cerco.cluster.wire import Terms
 from cerco.cluster.workspace import MOST_CHANGES
-from cerco.host.text import printable, quoted
+from cerco.core.denials import Denial
+from cerco.core.host.text import printable, quoted
 
 
 def accepted(data: bytes, terms: Terms) -> JobResult:

@@ -15,8 +15,8 @@ from cerco.cluster.result import JobFault, JobResult, packed
 from cerco.cluster.tenants import LABEL, described, label_of, selector_for
 from cerco.cluster.wire import Cancel, Done, Part, Ready, Reply, Start, Submit
 from cerco.cluster.worker import run_on_ray
-from cerco.host.tenancy import HOST_RECORD
-from cerco.host.text import printable
+from cerco.core.host.tenancy import HOST_RECORD
+from cerco.core.host.text import printable
 from cerco.version import __version__
 
 _LOSSES = (

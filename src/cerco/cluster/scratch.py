@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterable
 
 from cerco.cluster.errors import ClusterError
+from cerco.core.host import fs, locks
+from cerco.core.host.files import Descriptor, read_small, remove_tree
+from cerco.core.host.folders import Host
 from cerco.errors import CercoError
-from cerco.host import fs, locks
-from cerco.host.files import Descriptor, read_small, remove_tree
-from cerco.host.folders import Host
 
 _OUTSIDE = "outside"  # lists what else goes with the folder
 # A shell does the waiting, since it takes a tenth of Python's memory.
@@ -77,7 +77,7 @@ def _remove_once_free(folder: str, waiting: int) -> None:
     with Descriptor(os.open(folder, os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW)) as fd:
         locks.flock(fd, locks.LOCK_EX | waiting)
         if os.path.exists(f"{folder}/{_OUTSIDE}"):
-            from cerco.sandbox.session import finish_crashed_runs
+            from cerco.api.session import finish_crashed_runs
 
             # First, since it may move what the job wrote into quarantine.
             with contextlib.suppress(CercoError):

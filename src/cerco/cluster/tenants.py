@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 
 from cerco.cluster.errors import ClusterError
-from cerco.host.folders import Host, digest
-from cerco.host.tenancy import HOST_RECORD, NAME, account_record, tenant_in
-from cerco.host.text import printable, quoted
+from cerco.core.host.folders import Host, digest
+from cerco.core.host.tenancy import HOST_RECORD, NAME, account_record, tenant_in
+from cerco.core.host.text import printable, quoted
 
 LABEL = "cerco/tenant"
 # Ray cannot ask for the absence of a label, only of a value. With this one, a waiting job also

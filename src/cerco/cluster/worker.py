@@ -12,8 +12,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from cerco.activity.denials import Denial
-from cerco.changes.handles import Changes
+from cerco.api.call import RunOptions
+from cerco.api.execution import Execution
+from cerco.api.session import Session
+from cerco.api.sync import Sandbox, sandbox_around
 from cerco.cluster import functions
 from cerco.cluster import workspace as files
 from cerco.cluster.bundles import on_this_node
@@ -24,14 +26,12 @@ from cerco.cluster.result import FileChange, JobFault, JobResult, packed
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.tenants import described, served_here
 from cerco.cluster.wire import Job, Terms
+from cerco.core.denials import Denial
+from cerco.core.host.folders import Host
+from cerco.core.host.text import native, printable
+from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
 from cerco.errors import BackendError, CercoError, PolicyError
-from cerco.host.folders import Host
-from cerco.host.text import native, printable
-from cerco.policy.addresses import Endpoint, parse_endpoint, parse_host
-from cerco.sandbox.call import RunOptions
-from cerco.sandbox.execution import Execution
-from cerco.sandbox.session import Session
-from cerco.sandbox.sync import Sandbox, sandbox_around
+from cerco.undo.handles import Changes
 from cerco.version import __version__
 
 Fetch = Callable[[str], Iterable[bytes]]  # the parts of the bundle with this name

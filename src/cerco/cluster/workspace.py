@@ -9,12 +9,12 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from cerco.changes.cursor import Cursor
 from cerco.cluster.inputs import LONGEST_PATH, MOST_INPUTS
 from cerco.cluster.result import FileChange
 from cerco.cluster.wire import Input
-from cerco.host import fs
-from cerco.host.files import Descriptor, open_folder, write_all
+from cerco.core.host import fs
+from cerco.core.host.files import Descriptor, open_folder, write_all
+from cerco.undo.cursor import Cursor
 
 MOST_CHANGES = 10_000
 _MOST_VISITED = 2 * MOST_INPUTS

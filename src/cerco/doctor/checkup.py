@@ -5,18 +5,18 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from cerco.backends.protocol import UnavailableError
+from cerco.api import proving
+from cerco.api.probes.findings import Finding, Need, objections
+from cerco.api.probes.trial import probe
+from cerco.api.session import Session
 from cerco.backends.registry import EXPERIMENTAL, backend_named, native_to
+from cerco.core.backend import UnavailableError
+from cerco.core.host import runtime
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import CercoError, UsageError
-from cerco.host import runtime
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.loader.workspace import resolve_workspace
-from cerco.sandbox import proving
-from cerco.sandbox.probes.findings import Finding, Need, objections
-from cerco.sandbox.probes.trial import probe
-from cerco.sandbox.session import Session
 
 
 class BackendHealth(NamedTuple):

@@ -20,9 +20,9 @@ from typing import Any
 
 import msgspec
 
+from cerco.core.host.files import open_folder, replace_file
+from cerco.core.host.text import printable
 from cerco.gateway.database import Database, StateError
-from cerco.host.files import open_folder, replace_file
-from cerco.host.text import printable
 
 KEY_FILE = "audit-key"
 CHAINS = {"callers": "account != ''", "strangers": "account = ''"}

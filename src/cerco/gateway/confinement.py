@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable, quoted
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.model import Policy, source_of
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import PolicyError
 from cerco.gateway.config.agent import FILES_VARIABLE, AgentSettings, Command, Mcp
 from cerco.gateway.config.folder import POLICY_FILE
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.layers.workspace import Workspace
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.host.text import printable, quoted
-from cerco.policy.loader.resolve import load_perimeter
-from cerco.policy.model import Policy, source_of
-from cerco.policy.perimeter import Perimeter
 
 _DEFAULT_TIMEOUT = "60s"
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"

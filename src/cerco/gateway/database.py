@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cerco.core.host import locks
+from cerco.core.host.files import Descriptor
+from cerco.core.host.text import printable
 from cerco.errors import CercoError
 from cerco.gateway.migrations import MIGRATIONS
 from cerco.gateway.refusal import Refusal
-from cerco.host import locks
-from cerco.host.files import Descriptor
-from cerco.host.text import printable
 
 DATABASE_FILE = "gateway.sqlite3"
 _MOST_OWED = 10_000

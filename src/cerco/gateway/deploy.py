@@ -9,11 +9,11 @@ import tarfile
 import textwrap
 from importlib import resources
 
+from cerco.core.host.text import quoted
 from cerco.errors import UsageError
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.layers.tenant import HOST_RECORD
-from cerco.host.text import quoted
 
 UNIT_FILE = "cerco-gateway.service"
 CLOUD_INIT_FILE = "cloud-init.yaml"

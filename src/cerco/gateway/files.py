@@ -8,12 +8,12 @@ import re
 import secrets
 from typing import NamedTuple
 
+from cerco.core.host.files import list_folder, open_folder, read_small, replace_file
+from cerco.core.host.text import native, quoted
 from cerco.gateway.config.current import Current
 from cerco.gateway.database import Database
 from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Json, Refusal
-from cerco.host.files import list_folder, open_folder, read_small, replace_file
-from cerco.host.text import native, quoted
 
 INBOX = "inbox"
 MOST_FILES = 10  # with one message or one reply

@@ -5,13 +5,13 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from cerco.core.host.text import printable, quoted
 from cerco.errors import UsageError
 from cerco.gateway.config import values
 from cerco.gateway.config.folder import check_place
 from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.database import Database
 from cerco.gateway.layers.tenant import claim_folder
-from cerco.host.text import printable, quoted
 
 
 def write_example(folder: Path, tenant: str) -> None:

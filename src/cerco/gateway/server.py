@@ -10,13 +10,13 @@ from pathlib import Path
 
 import uvicorn
 
+from cerco.core.host.text import say
 from cerco.gateway import startup
 from cerco.gateway.assembly import PATIENCE, Gateway
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.logs import start_logging
 from cerco.gateway.web.app import build_app
 from cerco.gateway.web.connection import BoundedConnection
-from cerco.host.text import say
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from cerco.core.host.text import printable, say
 from cerco.errors import SandboxError, UsageError
 from cerco.gateway.audit_chain import KEY_FILE
 from cerco.gateway.config.current import Current
@@ -20,7 +21,6 @@ from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_dat
 from cerco.gateway.layers.execution import Sandboxes
 from cerco.gateway.layers.tenant import Tenant, claim_folder
 from cerco.gateway.layers.workspace import Workspace, clear_session
-from cerco.host.text import printable, say
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -8,7 +8,7 @@ import tarfile
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cerco.host.text import quoted
+from cerco.core.host.text import quoted
 from cerco.images import room
 
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"

@@ -19,8 +19,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from cerco.host.files import read_small
-from cerco.host.text import printable
+from cerco.core.host.files import read_small
+from cerco.core.host.text import printable
 from cerco.images import room
 from cerco.images.sources import ImageError, Source
 

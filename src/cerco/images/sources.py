@@ -4,8 +4,8 @@ import os
 import re
 from typing import Literal, NamedTuple
 
+from cerco.core.host.text import printable, quoted
 from cerco.errors import SandboxError, UsageError
-from cerco.host.text import printable, quoted
 
 # A tag or a digest is required, or a mistyped folder would fetch a stranger's image of that name.
 _REFERENCE = re.compile(

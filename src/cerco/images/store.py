@@ -22,13 +22,13 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
+from cerco.core.host import locks
+from cerco.core.host.files import Descriptor, remove_tree
+from cerco.core.host.folders import digest, make_own_folder
+from cerco.core.host.text import printable
+from cerco.core.policy.disposable import Image
 from cerco.errors import SandboxError
-from cerco.host import locks
-from cerco.host.files import Descriptor, remove_tree
-from cerco.host.folders import digest, make_own_folder
-from cerco.host.text import printable
 from cerco.images.sources import ImageError, Source
-from cerco.policy.disposable import Image
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

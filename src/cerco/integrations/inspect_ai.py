@@ -5,7 +5,7 @@ import os
 from typing import Any, Literal, overload
 
 import cerco
-from cerco.host.extras import require_extra
+from cerco.core.host.extras import require_extra
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("inspect", __name__)

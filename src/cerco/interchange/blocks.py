@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from ipaddress import ip_network
 
-from cerco.policy.addresses import bracketed
-from cerco.policy.network import Block, parse_host_rule
+from cerco.core.policy.addresses import bracketed
+from cerco.core.policy.network import Block, parse_host_rule
 
 # Dialling an unspecified address reaches this machine too.
 THIS_MACHINE = [*map(ip_network, ("127.0.0.0/8", "0.0.0.0/32", "::1/128", "::/128"))]

@@ -3,13 +3,13 @@
 import textwrap
 from collections.abc import Iterator
 
+from cerco.core.host.text import printable
+from cerco.core.policy.loader.policy_file import LARGEST_POLICY
+from cerco.core.policy.model import parse
+from cerco.core.policy.settings import FORMAT_VERSION, Settings, Source
 from cerco.errors import PolicyError
-from cerco.host.text import printable
 from cerco.interchange.findings import Findings
-from cerco.policy.editing import toml_string
-from cerco.policy.loader.policy_file import LARGEST_POLICY
-from cerco.policy.model import parse
-from cerco.policy.settings import FORMAT_VERSION, Settings, Source
+from cerco.learn.editing import toml_string
 
 _WIDTH = 100
 _ORDER = """

@@ -8,17 +8,17 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cerco.host import runtime, winpaths
-from cerco.host.paths import ancestors, as_written, caseless, child_of, is_within
+from cerco.core.host import runtime, winpaths
+from cerco.core.host.paths import ancestors, as_written, caseless, child_of, is_within
+from cerco.core.policy import globs
+from cerco.core.policy.globs import Glob
+from cerco.core.policy.loader import git
+from cerco.core.policy.loader.checkouts import shared_data, tops_above
+from cerco.core.policy.loader.table import TableBuilder
+from cerco.core.policy.rules import Level
+from cerco.core.policy.value_checks import CHECKS
 from cerco.interchange.draft import Draft
 from cerco.interchange.places import Place, Places
-from cerco.policy import globs
-from cerco.policy.globs import Glob
-from cerco.policy.loader import git
-from cerco.policy.loader.checkouts import shared_data, tops_above
-from cerco.policy.loader.table import TableBuilder
-from cerco.policy.rules import Level
-from cerco.policy.value_checks import CHECKS
 
 _UNSPELLABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]|^\s|\s$")
 _ALTERNATIVES = re.compile(r"\{.*,.*\}")

@@ -1,6 +1,6 @@
 """What a conversion could not keep, and what else its user should know."""
 
-from cerco.host.text import printable, quoted
+from cerco.core.host.text import printable, quoted
 
 _MOST_VALUES = 12
 

@@ -1,9 +1,9 @@
 """The network rules of an import."""
 
+from cerco.core.policy.network import parse_host_rule
+from cerco.core.policy.network_checks import without_login
 from cerco.errors import PolicyError
 from cerco.interchange.draft import Draft
-from cerco.policy.network import parse_host_rule
-from cerco.policy.network_checks import without_login
 
 WEB_PORTS_ONLY = "narrowed from every port to 80 and 443. For another, add a rule with its :PORT"
 _NARROWED = "The source allows every port. These mean 80 and 443; for another, add its :PORT:"

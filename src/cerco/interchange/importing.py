@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cerco.core.host import winpaths
+from cerco.core.host.text import quoted
+from cerco.core.policy.document import decode
 from cerco.errors import PolicyError
-from cerco.host import winpaths
-from cerco.host.text import quoted
 from cerco.interchange import claude_code
 from cerco.interchange.draft import Draft
 from cerco.interchange.findings import Findings
@@ -18,7 +19,6 @@ from cerco.interchange.mxc.keys import MXC_KEYS
 from cerco.interchange.places import Places, is_windows_path
 from cerco.interchange.srt import importer as srt
 from cerco.interchange.srt.keys import SRT_KEYS
-from cerco.policy.document import decode
 
 _MOST_PATHS = 2000  # each is a mount, and is compared with each glob
 

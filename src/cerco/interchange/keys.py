@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from cerco.core.host.text import quoted
 from cerco.errors import PolicyError
-from cerco.host.text import quoted
 from cerco.interchange.findings import Findings
 
 Table = dict[str, Any]

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 import anyio
 import anyio.to_thread
 
-from cerco.activity.denials import Denial, Tally
+from cerco.api.aio import until_done
+from cerco.api.call import RunOptions
+from cerco.api.execution import Execution
+from cerco.api.result import Result
+from cerco.api.session import Options, Session
+from cerco.core.denials import Denial, Tally
+from cerco.core.host.text import say
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, SandboxError
-from cerco.host.text import say
-from cerco.policy.perimeter import Perimeter
-from cerco.sandbox.aio import until_done
-from cerco.sandbox.call import RunOptions
-from cerco.sandbox.execution import Execution
-from cerco.sandbox.result import Result
-from cerco.sandbox.session import Options, Session
 
 MOST_COMMANDS = 32  # at once; the rest wait
 _LOST = "Background processes and temporary files are gone."

@@ -3,20 +3,20 @@
 import json
 from collections.abc import Sequence
 
-from cerco.activity.complaints import complaints_in
-from cerco.activity.denials import Denial
-from cerco.activity.suggest import is_caching_bytecode
-from cerco.activity.summary import gathered
-from cerco.approvals.judge import judge
-from cerco.host.disk import Disk
-from cerco.host.paths import parent_of
-from cerco.host.text import printable
+from cerco.api.why import request_for
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import parent_of
+from cerco.core.host.text import printable
+from cerco.core.policy.decide import Operation
+from cerco.core.policy.decision import Decision
+from cerco.core.policy.loader.access import explain, path_from
+from cerco.core.policy.perimeter import Perimeter
+from cerco.learn.complaints import complaints_in
+from cerco.learn.suggest import is_caching_bytecode
+from cerco.learn.summary import gathered
 from cerco.mcp.shapes import Ask, Denied
-from cerco.policy.decide import Operation
-from cerco.policy.decision import Decision
-from cerco.policy.loader.access import explain, path_from
-from cerco.policy.perimeter import Perimeter
-from cerco.sandbox.why import request_for
+from cerco.requests.judge import judge
 
 MOST_SHOWN = 10
 _LONGEST_TARGET = 1000

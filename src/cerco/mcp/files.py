@@ -8,20 +8,20 @@ import base64
 import errno
 import re
 
-from cerco.activity.denials import Denial
+from cerco.api import file_commands
+from cerco.api.call import RunOptions
+from cerco.api.exchange import without_split_end, without_split_start
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import quoted
+from cerco.core.policy.decide import Operation
+from cerco.core.policy.loader.access import explain, path_from
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import UsageError
-from cerco.host.disk import Disk
-from cerco.host.paths import is_within
-from cerco.host.text import quoted
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Edited, EditFile, Failed, Picture, Read, ReadFile, WriteFile, Written
-from cerco.policy.decide import Operation
-from cerco.policy.loader.access import explain, path_from
-from cerco.policy.perimeter import Perimeter
-from cerco.sandbox import file_commands
-from cerco.sandbox.call import RunOptions
-from cerco.sandbox.exchange import without_split_end, without_split_start
 
 _SECONDS = 60
 _LONGEST_CHARACTER = 4

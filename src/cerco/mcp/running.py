@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import anyio.to_thread
 
-from cerco.activity.denials import Denial, besides
+from cerco.api.call import RunOptions
+from cerco.core.denials import Denial, besides
+from cerco.core.policy.decide import Access, decide
+from cerco.core.policy.loader.access import path_from
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Ran, Run
-from cerco.policy.decide import Access, decide
-from cerco.policy.loader.access import path_from
-from cerco.policy.perimeter import Perimeter
-from cerco.sandbox.call import RunOptions
 
 DEFAULT_TIMEOUT = 120
 # Of each stream. The end has more, as that is where a failure is usually told.

@@ -10,8 +10,8 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from cerco.core.host.text import did_you_mean, printable, quoted
 from cerco.errors import CercoError
-from cerco.host.text import did_you_mean, printable, quoted
 from cerco.mcp.box import Box
 from cerco.mcp.denials import in_words
 from cerco.mcp.shapes import Answer, Failed, Picture

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from cerco.approvals.grant import Operation
+from cerco.requests.grant import Operation
 
 DEFAULT_READ, LARGEST_READ = 32_000, 256_000
 LONGEST_WAIT = 300

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mcp import types
 
-from cerco.host.text import printable
+from cerco.core.host.text import printable
 from cerco.mcp import access, files, running, shapes
 from cerco.mcp.box import Box
 

@@ -9,7 +9,7 @@ that comes too early starts that second again, so one that is held down approves
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cerco.approvals.request import Request
+from cerco.requests.request import Request
 
 READING_SECONDS = 1.0
 

@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cerco.changes import ledger
-from cerco.changes.change import Change, describe, is_git_data, tally, unimplied
-from cerco.changes.held import HeldChanges
-from cerco.changes.locking import working_on
-from cerco.changes.memory import recall
-from cerco.changes.pacing import SHARE_OF_A_CORE
-from cerco.changes.store import Store
+from cerco.core.held import HeldChanges
 from cerco.errors import CercoError
+from cerco.undo import ledger
+from cerco.undo.change import Change, describe, is_git_data, tally, unimplied
+from cerco.undo.locking import working_on
+from cerco.undo.memory import recall
+from cerco.undo.pacing import SHARE_OF_A_CORE
+from cerco.undo.store import Store
 from cerco.watch.sandboxes import Sandbox
 
 _LEAST_SECONDS_APART = 2

@@ -14,12 +14,12 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from cerco.activity import audit_format
-from cerco.activity.denials import Denial
-from cerco.approvals import wire
-from cerco.host import fs
-from cerco.host.files import open_regular, read_small
-from cerco.host.text import shell_word
+from cerco.audit import entry_format
+from cerco.core.denials import Denial
+from cerco.core.host import fs
+from cerco.core.host.files import open_regular, read_small
+from cerco.core.host.text import shell_word
+from cerco.requests import wire
 
 MOST_REFUSALS = 50  # of one sandbox; older ones are only counted
 
@@ -92,14 +92,14 @@ class Sandboxes:
 
     def _new_lines(self) -> Iterator[list[bytes]]:
         """One segment's at a time. A line that is still being written is left for the next call."""
-        folder = audit_format.log_folder(self._state)
-        segments = audit_format.segments_in(folder) if fs.path.isdir(folder) else []
+        folder = entry_format.log_folder(self._state)
+        segments = entry_format.segments_in(folder) if fs.path.isdir(folder) else []
         if self._segment > max(segments, default=0):
             self._segment = self._offset = 0  # the log has been deleted
         for segment in (each for each in segments if each >= self._segment):
             start = self._offset if segment == self._segment else 0
             try:
-                with open_regular(f"{folder}/{audit_format.segment_name(segment)}") as fd:
+                with open_regular(f"{folder}/{entry_format.segment_name(segment)}") as fd:
                     size = fs.fstat(fd).st_size
                     start = start if start <= size else 0
                     content = fs.pread(fd, size - start, start)

@@ -18,16 +18,16 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 
-from cerco.approvals import answering, places
-from cerco.approvals.grant import Scope
-from cerco.approvals.presence import is_present
-from cerco.approvals.request import Request
-from cerco.approvals.showing import subject_of
-from cerco.approvals.store import Store
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.folders import Host
 from cerco.errors import CercoError
-from cerco.host import fs
-from cerco.host.disk import real_path
-from cerco.host.folders import Host
+from cerco.requests import answering, places
+from cerco.requests.grant import Scope
+from cerco.requests.presence import is_present
+from cerco.requests.request import Request
+from cerco.requests.showing import subject_of
+from cerco.requests.store import Store
 from cerco.watch.cursor import Cursor, Waiting
 from cerco.watch.drawing import ALARM, BOLD, CAUTION, Line, Scene, draw
 from cerco.watch.progress import Follower

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cerco.backends.macos.supervisor import wire
+from cerco.core.host import runtime
+from cerco.core.host.text import printable
 from cerco.errors import SandboxError
-from cerco.host import runtime
-from cerco.host.text import printable
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")

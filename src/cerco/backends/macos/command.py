@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.supervisor import wire
-from cerco.backends.protocol import Event
+from cerco.core.backend import Event
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")

@@ -10,10 +10,10 @@ from itertools import groupby
 
 from cerco.backends.macos.patterns import expression
 from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny, exactly, tree
-from cerco.host.disk import Disk
-from cerco.host.paths import ancestors, child_of
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import ancestors, child_of
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule
 
 READ = "file-read* file-map-executable process-exec*"
 # A hard link or a clone would give a file a new path, under other rules.

@@ -1,13 +1,13 @@
 """Where Seatbelt and the supervisor fall short of a rule."""
 
-from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.backends.macos.files import pinned_names
-from cerco.backends.posix.remarks import gaps_without_mounts, grant_problem
-from cerco.host.disk import Disk
-from cerco.host.paths import child_of, is_within, parent_of
-from cerco.host.text import printable
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import DENY_EXEC
+from cerco.core.coverage import ENFORCED, Coverage, partial
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import child_of, is_within, parent_of
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import DENY_EXEC
+from cerco.core.posix.remarks import gaps_without_mounts, grant_problem
 
 _RAW_DEVICES = ("/dev/disk", "/dev/rdisk", "/dev/mem", "/dev/kmem")
 GIT_INIT = "`git init` fails at the workspace's root; run it on the host"

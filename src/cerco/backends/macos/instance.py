@@ -7,24 +7,24 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from cerco.activity.denials import Denial
-from cerco.approvals.wire import FIFO, LONGEST_LINE
-from cerco.backends.coverage import Coverage
 from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
-from cerco.backends.posix import provisions
-from cerco.backends.posix.environment import environment
-from cerco.backends.posix.home import PrivateHome
-from cerco.backends.protocol import Command, Extras, FileChanger, OwnTerminal, Request, Usage
+from cerco.core.backend import Command, Extras, FileChanger, OwnTerminal, Request, Usage
+from cerco.core.coverage import Coverage
+from cerco.core.denials import Denial
+from cerco.core.host.files import Descriptor, open_folder, replace_file
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import parent_of
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix import provisions
+from cerco.core.posix.environment import environment
+from cerco.core.posix.home import PrivateHome
 from cerco.errors import BackendError, SandboxError
-from cerco.host.files import Descriptor, open_folder, replace_file
-from cerco.host.folders import make_own_folder
-from cerco.host.paths import parent_of
-from cerco.host.text import printable
-from cerco.policy.perimeter import Perimeter
+from cerco.requests.wire import FIFO, LONGEST_LINE
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")

@@ -8,7 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from string import ascii_letters, digits
 
-from cerco.policy.globs import ANY_DEPTH, Glob
+from cerco.core.policy.globs import ANY_DEPTH, Glob
 
 _SPECIAL = frozenset(r".^$*+?()[]{}|\\")
 _PLAIN = ascii_letters + digits + "._"

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cerco.approvals.wire import FIFO
 from cerco.backends.macos import files
 from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny
-from cerco.policy.perimeter import Perimeter
+from cerco.core.policy.perimeter import Perimeter
+from cerco.requests.wire import FIFO
 
 _SERVICES = (
     # Account look-ups, and the names of the user's own temporary folders.

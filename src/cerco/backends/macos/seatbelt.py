@@ -5,24 +5,24 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cerco.backends import coverage
-from cerco.backends.coverage import Coverage
 from cerco.backends.macos import files, profile, sbpl
 from cerco.backends.macos.gaps import GIT_INIT, gaps
-from cerco.backends.posix.remarks import described_limits, grant_problem
-from cerco.backends.protocol import Backend, Extras, Instance, Overlay, UnavailableError
+from cerco.core import coverage
+from cerco.core.backend import Backend, Extras, Instance, Overlay, UnavailableError
+from cerco.core.coverage import Coverage
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.remarks import described_limits, grant_problem
 from cerco.errors import BackendError
-from cerco.host.disk import Disk
-from cerco.host.paths import is_within
-from cerco.host.text import printable
-from cerco.policy.perimeter import Perimeter
 
 # Their stated gaps lie beyond what the probes try, so those probes must hold as well.
 _MUST_HOLD = (
     *("files.globs", "protected.new", "signals", "cleanup"),
     *("process.deny_exec", "home", "view"),
 )
-# What `sandbox.probes.needs` tries here, each with the reason if it is known to fail.
+# What `api.probes.needs` tries here, each with the reason if it is known to fail.
 _NEEDS = {
     "process pools": "",
     "interfaces": "",

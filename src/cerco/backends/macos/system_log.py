@@ -7,10 +7,10 @@ import json
 import re
 from typing import NamedTuple
 
-from cerco.activity.denials import NAMING, Denial
-from cerco.host.paths import is_within, parent_of
-from cerco.policy.decide import Access, Operation, decide
-from cerco.policy.perimeter import Perimeter
+from cerco.core.denials import NAMING, Denial
+from cerco.core.host.paths import is_within, parent_of
+from cerco.core.policy.decide import Access, Operation, decide
+from cerco.core.policy.perimeter import Perimeter
 
 _MESSAGE = re.compile(
     r"(?:(?P<repeats>[0-9]{1,9}) duplicate reports? for )?Sandbox: (?P<program>.*?)\([0-9]+\) "

@@ -9,10 +9,10 @@ import time
 from cerco.backends.macos.instance import SupervisedInstance
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.system_log import judge, parse
-from cerco.backends.protocol import Observation
+from cerco.core.backend import Observation
+from cerco.core.host.files import Descriptor
+from cerco.core.host.text import printable, say
 from cerco.errors import BackendError
-from cerco.host.files import Descriptor
-from cerco.host.text import printable, say
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")

@@ -10,14 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-from cerco.backends.linux.bwrap_arguments import NAMESPACES
-from cerco.backends.linux.bwrap_program import find_bubblewrap
 from cerco.backends.microvm import image, initramfs, qemu
 from cerco.backends.microvm.image import Image
 from cerco.backends.microvm.qemu import KVM
+from cerco.core.host.text import printable, quoted
+from cerco.core.host.waiting import is_ready
+from cerco.core.linux.bwrap_arguments import NAMESPACES
+from cerco.core.linux.bwrap_program import find_bubblewrap
 from cerco.errors import UsageError
-from cerco.host.text import printable, quoted
-from cerco.host.waiting import is_ready
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -2,18 +2,18 @@
 
 from collections.abc import Collection
 
-from cerco.backends import coverage
 from cerco.backends.microvm import image
 from cerco.backends.microvm.programs import find_qemu
-from cerco.backends.protocol import Backend, Overlay, Plan
+from cerco.core import coverage
+from cerco.core.backend import Backend, Overlay, Plan
+from cerco.core.host.disk import Disk
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import BackendError
-from cerco.host.disk import Disk
-from cerco.policy.perimeter import Perimeter
 
 
 def examine() -> str:
     program = find_qemu()
-    from cerco.backends.linux import bubblewrap
+    from cerco.core.linux import bubblewrap
 
     found, outer = _probed(program), bubblewrap.examine()
     how = f"emulated, as {found.without_kvm}" if found.without_kvm else "with KVM"

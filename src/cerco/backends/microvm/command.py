@@ -8,13 +8,13 @@ import termios
 import time
 import tty
 
-from cerco.backends.linux.init import wire
 from cerco.backends.microvm.guest.link import FULL_PIPE, Stream
 from cerco.backends.microvm.guest.relay import TCGETS, Twins
 from cerco.backends.microvm.offer import Offer
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.backends.protocol import Request
-from cerco.host.waiting import POLLOUT, is_ready
+from cerco.core.backend import Request
+from cerco.core.host.waiting import POLLOUT, is_ready
+from cerco.core.linux.init import wire
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

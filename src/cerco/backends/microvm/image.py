@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cerco.backends.protocol import UnavailableError
+from cerco.core.backend import UnavailableError
+from cerco.core.host.disk import Disk, look_at
+from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.text import printable
 from cerco.errors import SandboxError
-from cerco.host.disk import Disk, look_at
-from cerco.host.files import open_folder, read_small, replace_file
-from cerco.host.folders import Host, make_own_folder
-from cerco.host.text import printable
 
 FORMAT_VERSION = 1
 KERNEL, PACKED_KERNEL, INITRAMFS, RECORD = "kernel", "vmlinuz", "initramfs", "image.json"

@@ -8,12 +8,12 @@ import struct
 import sys
 from collections.abc import Mapping
 
-from cerco.backends.linux import bundle
 from cerco.backends.microvm.guest.boot import ORDERS_FD
 from cerco.backends.microvm.guest.view import SHARE_OPTIONS
 from cerco.backends.microvm.programs import find_program
+from cerco.core.host import runtime
+from cerco.core.linux import bundle
 from cerco.errors import BackendError
-from cerco.host import runtime
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -8,17 +8,17 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from cerco.activity.denials import Denial
-from cerco.backends.coverage import Coverage
-from cerco.backends.linux.command import LinuxCommand
 from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest.link import FILES_SIZE, Stream
 from cerco.backends.microvm.guest.relay import REQUESTS_STREAM
 from cerco.backends.microvm.machine import Machine
 from cerco.backends.microvm.network import Bridge
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.backends.posix.provisions import PIPE_NAME
-from cerco.backends.protocol import FileChanger, OwnTerminal, Request, Usage
+from cerco.core.backend import FileChanger, OwnTerminal, Request, Usage
+from cerco.core.coverage import Coverage
+from cerco.core.denials import Denial
+from cerco.core.linux.command import LinuxCommand
+from cerco.core.posix.provisions import PIPE_NAME
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cerco.backends.microvm.programs import find_program
+from cerco.core.host.text import printable
 from cerco.errors import BackendError
-from cerco.host.text import printable
 
 NEEDED = ("virtio_mmio", "virtio_console", "9pnet_virtio", "9p")
 HOW_TO_GET_ONE = (

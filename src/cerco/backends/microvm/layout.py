@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cerco.backends.linux import run_files, seccomp
-from cerco.backends.linux.mounts import Mount
-from cerco.backends.linux.run_files import mount_size
-from cerco.host import runtime
-from cerco.host.disk import Disk
-from cerco.host.paths import is_within
-from cerco.policy.perimeter import Perimeter
+from cerco.core.host import runtime
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import is_within
+from cerco.core.linux import run_files, seccomp
+from cerco.core.linux.mounts import Mount
+from cerco.core.linux.run_files import mount_size
+from cerco.core.policy.perimeter import Perimeter
 
 if TYPE_CHECKING:
     from cerco.backends.microvm.guest.view import Layout

@@ -14,13 +14,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cerco.activity.denials import Denial
-from cerco.backends.linux.instance import LinuxInstance
 from cerco.backends.microvm import image, qemu
 from cerco.backends.microvm.image import Image
-from cerco.backends.protocol import Request
+from cerco.core.backend import Request
+from cerco.core.denials import Denial
+from cerco.core.host.text import printable
+from cerco.core.linux.instance import LinuxInstance
 from cerco.errors import SandboxError
-from cerco.host.text import printable
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

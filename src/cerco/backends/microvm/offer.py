@@ -8,9 +8,9 @@ import contextlib
 import os
 import sys
 
-from cerco.backends.linux.init.kernel import libc
 from cerco.backends.microvm.guest.link import END, PAGE, Stream
 from cerco.backends.microvm.switchboard import Switchboard
+from cerco.core.linux.init.kernel import libc
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -6,14 +6,14 @@ import resource
 import sys
 from collections.abc import Mapping
 
-from cerco.backends.linux import run_files, seccomp
-from cerco.backends.linux.run_files import mount_size
 from cerco.backends.microvm.guest.boot import Limits
 from cerco.backends.microvm.guest.view import Layout
 from cerco.backends.microvm.layout import REFUSALS
-from cerco.backends.posix.provisions import PIPE_NAME
-from cerco.policy.limits import LIMITS
-from cerco.policy.perimeter import Perimeter
+from cerco.core.linux import run_files, seccomp
+from cerco.core.linux.run_files import mount_size
+from cerco.core.policy.limits import LIMITS
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.provisions import PIPE_NAME
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

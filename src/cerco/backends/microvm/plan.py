@@ -6,26 +6,26 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.backends import coverage
-from cerco.backends.coverage import ENFORCED, Coverage
-from cerco.backends.linux import bubblewrap, seccomp
-from cerco.backends.linux.bubblewrap import BubblewrapPlan
-from cerco.backends.linux.run_files import mount_size
 from cerco.backends.microvm import image, qemu
 from cerco.backends.microvm.image import Image
 from cerco.backends.microvm.layout import REFUSALS, cached_folders, layout_for
 from cerco.backends.microvm.programs import find_qemu
 from cerco.backends.microvm.qemu import KVM
-from cerco.backends.posix import remarks
-from cerco.backends.posix.environment import environment
-from cerco.backends.protocol import Extras, FileChanger, Instance, Overlay, Plan, UnavailableError
+from cerco.core import coverage
+from cerco.core.backend import Extras, FileChanger, Instance, Overlay, Plan, UnavailableError
+from cerco.core.coverage import ENFORCED, Coverage
+from cerco.core.host import runtime
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import parent_of
+from cerco.core.host.text import printable, shell_word
+from cerco.core.linux import bubblewrap, seccomp
+from cerco.core.linux.bubblewrap import BubblewrapPlan
+from cerco.core.linux.run_files import mount_size
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule
+from cerco.core.posix import remarks
+from cerco.core.posix.environment import environment
 from cerco.errors import BackendError
-from cerco.host import runtime
-from cerco.host.disk import Disk
-from cerco.host.paths import parent_of
-from cerco.host.text import printable, shell_word
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule
 
 if TYPE_CHECKING:
     from cerco.backends.microvm.guest.view import Layout

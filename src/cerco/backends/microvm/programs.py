@@ -3,9 +3,9 @@
 import os
 import sys
 
-from cerco.backends.linux.bwrap_arguments import SYSTEM_FOLDERS
-from cerco.backends.protocol import UnavailableError
-from cerco.host.text import printable
+from cerco.core.backend import UnavailableError
+from cerco.core.host.text import printable
+from cerco.core.linux.bwrap_arguments import SYSTEM_FOLDERS
 
 QEMU_VARIABLE = "CERCO_QEMU"
 

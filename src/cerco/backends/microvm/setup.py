@@ -4,13 +4,13 @@ import os
 import shutil
 from collections.abc import Callable
 
-from cerco.backends.linux import bubblewrap
 from cerco.backends.microvm import accelerator, image, initramfs, kernels
 from cerco.backends.microvm.image import Image
 from cerco.backends.microvm.programs import find_qemu
+from cerco.core.host.folders import fingerprint
+from cerco.core.host.text import printable
+from cerco.core.linux import bubblewrap
 from cerco.errors import SandboxError
-from cerco.host.folders import fingerprint
-from cerco.host.text import printable
 
 
 def prepare(root: str | None, begin: Callable[[str], None]) -> Image:

@@ -2,7 +2,6 @@
 
 import sys
 
-from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import firewall, gaps, grants
 from cerco.backends.windows.plan import (
     WindowsPlan,
@@ -11,8 +10,9 @@ from cerco.backends.windows.plan import (
     refuse_review,
     require_windows,
 )
-from cerco.host.disk import Disk
-from cerco.policy.perimeter import Perimeter
+from cerco.core.backend import Backend, Overlay
+from cerco.core.host.disk import Disk
+from cerco.core.policy.perimeter import Perimeter
 
 _MUST_HOLD = ("cleanup", "files.deny", "files.globs", "process.deny_exec", "signals", "view")
 

@@ -1,6 +1,5 @@
 """`appcontainer`: no network, and no file that the policy does not name."""
 
-from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import gaps, grants
 from cerco.backends.windows.entries import ADD_FILES
 from cerco.backends.windows.plan import (
@@ -10,8 +9,9 @@ from cerco.backends.windows.plan import (
     refuse_review,
     require_windows,
 )
-from cerco.host.disk import Disk
-from cerco.policy.perimeter import Perimeter
+from cerco.core.backend import Backend, Overlay
+from cerco.core.host.disk import Disk
+from cerco.core.policy.perimeter import Perimeter
 
 _MUST_HOLD = ("cleanup", "files.globs", "process.deny_exec", "process.memory", "process.cpu")
 _NEEDS = {"user32": "", "named pipes": gaps.CONTAINED_PIPES, "process pools": gaps.CONTAINED_PIPES}

@@ -3,8 +3,8 @@
 import ntpath
 from collections.abc import Callable, Mapping, Sequence
 
+from cerco.core.host.text import quoted
 from cerco.errors import UsageError
-from cerco.host.text import quoted
 
 _SCRIPTS = (".bat", ".cmd")
 _RUNNABLE = (".com", ".exe", *_SCRIPTS)

@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from cerco.activity.denials import Denial
 from cerco.backends.events import Events
-from cerco.backends.protocol import Event
 from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
 from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.processes import Started
+from cerco.core.backend import Event
+from cerco.core.denials import Denial
 from cerco.errors import CercoError, SandboxError
 
 KILL = 9

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 from cerco.backends import ceiling
-from cerco.backends.protocol import RuledOutError
 from cerco.backends.windows.gaps import ACCOUNT_SIDE_DOORS
+from cerco.core.backend import RuledOutError
+from cerco.core.host.disk import Disk
+from cerco.core.host.text import did_you_mean, quoted
+from cerco.core.policy.loader.ceiling import read_ceiling
+from cerco.core.policy.loader.sources import find_ceiling
 from cerco.errors import UsageError
-from cerco.host.disk import Disk
-from cerco.host.text import did_you_mean, quoted
-from cerco.policy.loader.ceiling import read_ceiling
-from cerco.policy.loader.sources import find_ceiling
 
 _NOTHING = "none"
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from cerco.backends.coverage import ENFORCED, Coverage, partial
 from cerco.backends.windows.grants import hides_profile, is_system, lies_in_write, present
-from cerco.host.disk import Disk
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import CEILING, DENY_EXEC, Rule
+from cerco.core.coverage import ENFORCED, Coverage, partial
+from cerco.core.host.disk import Disk
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import CEILING, DENY_EXEC, Rule
 
 _HIDING = ("files.deny", "files.globs", DENY_EXEC)
 _LIMITS = {
@@ -37,7 +37,7 @@ _NEW_CONSOLE = "a child that asks for a console of its own may end with 0xC00001
 _SHARED_CONSOLE = partial(
     f"commands get pipes and share a hidden console, not your terminal; {_NEW_CONSOLE}"
 )
-# What `sandbox.probes.needs` tries under a restricted token, each with the reason if it may fail.
+# What `api.probes.needs` tries under a restricted token, each with the reason if it may fail.
 RESTRICTED_NEEDS = {
     "user32": "",
     "git": "",

@@ -9,11 +9,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from cerco.backends.windows import entries as e
 from cerco.backends.windows.entries import ACCOUNT, Entry, capability_sid, restricting_sid
 from cerco.backends.windows.win32.constants import DELETE
-from cerco.host.disk import Disk
-from cerco.host.paths import ancestors, child_of, is_within, name_of
-from cerco.host.winpaths import is_share
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import Rule, RuleTable
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import ancestors, child_of, is_within, name_of
+from cerco.core.host.winpaths import is_share
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule, RuleTable
 
 _SYSTEM_FOLDERS = ("windows", "program files", "program files (x86)")
 

@@ -7,9 +7,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cerco.activity.denials import Denial
-from cerco.backends.coverage import Coverage
-from cerco.backends.protocol import FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
 from cerco.backends.windows.job_set import JobSet
@@ -19,11 +16,14 @@ from cerco.backends.windows.starters import Starter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
 from cerco.backends.windows.win32.processes import Start, Started
+from cerco.core.backend import FileChanger, OwnTerminal, Request, Usage
+from cerco.core.coverage import Coverage
+from cerco.core.denials import Denial
+from cerco.core.host import winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.text import printable
+from cerco.core.policy.rules import DENY_EXEC
 from cerco.errors import SandboxError
-from cerco.host import winpaths
-from cerco.host.disk import Disk
-from cerco.host.text import printable
-from cerco.policy.rules import DENY_EXEC
 
 if sys.platform == "win32":
     import msvcrt

@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol
 from cerco.backends.windows.durable import write_durably
 from cerco.backends.windows.entries import OWN_SID, VERBS, Entry
 from cerco.backends.windows.traces import Traces
+from cerco.core.host.text import printable
 from cerco.errors import SandboxError
-from cerco.host.text import printable
 
 VERSION = 1
 KINDS = ("account", "firewall", "namespace", "container")

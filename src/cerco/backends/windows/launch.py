@@ -4,9 +4,6 @@ import contextlib
 import re
 from collections.abc import Mapping, Sequence
 
-from cerco.approvals import wire
-from cerco.approvals.mailbox import Mailbox
-from cerco.backends.protocol import Extras
 from cerco.backends.windows import acl, cmdline, run_files, sharing
 from cerco.backends.windows import entries as e
 from cerco.backends.windows.entries import ACCOUNT, Entry
@@ -24,11 +21,14 @@ from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import containers, permissions, processes, tokens
 from cerco.backends.windows.win32.calls import known_folder
 from cerco.backends.windows.win32.processes import Start, Started
+from cerco.core.backend import Extras
+from cerco.core.host import runtime, winpaths
+from cerco.core.host.folders import digest
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable, say
 from cerco.errors import BackendError
-from cerco.host import runtime, winpaths
-from cerco.host.folders import digest
-from cerco.host.paths import is_within
-from cerco.host.text import printable, say
+from cerco.requests import wire
+from cerco.requests.mailbox import Mailbox
 
 _OWNER_RIGHTS = "S-1-3-4"
 # Every policy hides these, and every sandbox has one.

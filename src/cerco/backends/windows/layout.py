@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from cerco.backends.coverage import Coverage
 from cerco.backends.windows import firewall
 from cerco.backends.windows.entries import ACCOUNT, Entry
 from cerco.backends.windows.win32 import constants as c
-from cerco.policy.limits import shown_limit
-from cerco.policy.perimeter import Perimeter
+from cerco.core.coverage import Coverage
+from cerco.core.policy.limits import shown_limit
+from cerco.core.policy.perimeter import Perimeter
 
 Kind = Literal["windows-token", "windows-account", "appcontainer"]
 

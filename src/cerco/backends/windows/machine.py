@@ -18,7 +18,7 @@ from cerco.backends.windows.win32 import (
     tokens,
     users,
 )
-from cerco.host.folders import digest
+from cerco.core.host.folders import digest
 
 _VERSION = 1
 

@@ -4,21 +4,27 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-from cerco.activity.denials import Denial
 from cerco.backends.windows.grants import lies_in_write
-from cerco.changes.held import Held, HeldChanges, install, mark_of
+from cerco.core.denials import Denial
+from cerco.core.held import Held, HeldChanges, install, mark_of
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.paths import ancestors, name_of, parent_of
+from cerco.core.host.text import shell_word
+from cerco.core.policy.judge.inventory import Item, inventory, is_git_folder
+from cerco.core.policy.judge.verdict import Version, verdict
+from cerco.core.policy.loader.git_history import note_tips
+from cerco.core.policy.loader.judging import (
+    DiskTree,
+    Records,
+    in_any_case,
+    own_configs,
+    read_person,
+)
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError
-from cerco.host import fs
-from cerco.host.disk import Disk
-from cerco.host.files import open_folder
-from cerco.host.folders import Host, make_own_folder
-from cerco.host.paths import ancestors, name_of, parent_of
-from cerco.host.text import shell_word
-from cerco.policy.judge.inventory import Item, inventory, is_git_folder
-from cerco.policy.judge.verdict import Version, verdict
-from cerco.policy.loader.git_history import note_tips
-from cerco.policy.loader.judging import DiskTree, Records, in_any_case, own_configs, read_person
-from cerco.policy.perimeter import Perimeter
 
 
 class Newcomers:

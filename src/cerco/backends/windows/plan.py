@@ -3,16 +3,16 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from cerco.backends import coverage
-from cerco.backends.coverage import Coverage
-from cerco.backends.protocol import Extras, Instance, Overlay, UnavailableError
 from cerco.backends.windows.entries import Entry
 from cerco.backends.windows.layout import Kind, Layout
+from cerco.core import coverage
+from cerco.core.backend import Extras, Instance, Overlay, UnavailableError
+from cerco.core.coverage import Coverage
+from cerco.core.host import runtime, winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import BackendError
-from cerco.host import runtime, winpaths
-from cerco.host.disk import Disk
-from cerco.host.text import printable
-from cerco.policy.perimeter import Perimeter
 
 _MOST_SIDS = 1000
 

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.grants import hides_profile
 from cerco.backends.windows.layout import Layout
-from cerco.host import runtime, winpaths
-from cerco.host.disk import Disk
-from cerco.host.files import open_folder, read_small, remove_tree, replace_file
-from cerco.host.folders import INSIDE_VARIABLE
-from cerco.host.paths import ancestors, child_of, name_of, named_by, parent_of
-from cerco.policy.dotfiles import Dotfile
-from cerco.policy.dotfiles.copying import Copy
-from cerco.policy.loader.view import may_copy
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import PRESETS
+from cerco.core.host import runtime, winpaths
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.core.host.folders import INSIDE_VARIABLE
+from cerco.core.host.paths import ancestors, child_of, name_of, named_by, parent_of
+from cerco.core.policy.dotfiles import Dotfile
+from cerco.core.policy.dotfiles.copying import Copy
+from cerco.core.policy.loader.view import may_copy
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import PRESETS
 
 RUNNER = "serve.py"
 _HOME = "tmp/home"
@@ -64,7 +64,7 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
                 remove_tree(relative.partition("/")[0], dir_fd=cache)
             _put(f"{perimeter.private_cache}/{relative}", content)
     if perimeter.agents:
-        from cerco.backends import agent_files
+        from cerco.core import agent_files
 
         agent_files.prepare(perimeter, home="", has_mounts=False)
 

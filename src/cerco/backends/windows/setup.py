@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 
-from cerco.backends.protocol import UnavailableError
 from cerco.backends.windows import survey
 from cerco.backends.windows.entries import Entry
 from cerco.backends.windows.firewall import PROXY_PORTS
@@ -14,10 +13,11 @@ from cerco.backends.windows.store import Store
 from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.traces import Traces
 from cerco.backends.windows.win32 import tokens, users
+from cerco.core.backend import UnavailableError
+from cerco.core.host import winpaths
+from cerco.core.host.disk import look_at
+from cerco.core.host.text import printable
 from cerco.errors import BackendError
-from cerco.host import winpaths
-from cerco.host.disk import look_at
-from cerco.host.text import printable
 
 _ELEVATED = "in a terminal opened with Run as administrator"
 _FIX = f"Run `cerco setup` {_ELEVATED}."

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from cerco.backends.windows.entries import LOOK, Entry, seal_for
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable
+from cerco.core.policy.rules import RuleTable
 from cerco.errors import BackendError
-from cerco.host.paths import is_within
-from cerco.host.text import printable
-from cerco.policy.rules import RuleTable
 
 
 class Claim(NamedTuple):

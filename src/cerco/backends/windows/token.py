@@ -1,10 +1,10 @@
 """`windows-token`: the user's own token, restricted in what it writes. No administrator."""
 
-from cerco.backends.protocol import Backend, Overlay
 from cerco.backends.windows import gaps, grants
 from cerco.backends.windows.plan import WindowsPlan, assemble, refuse_review, require_windows
-from cerco.host.disk import Disk
-from cerco.policy.perimeter import Perimeter
+from cerco.core.backend import Backend, Overlay
+from cerco.core.host.disk import Disk
+from cerco.core.policy.perimeter import Perimeter
 
 _MUST_HOLD = ("cleanup", "files.read", "protected", "process.memory", "process.cpu", "ui.display")
 

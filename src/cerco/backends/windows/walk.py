@@ -5,8 +5,8 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 
-from cerco.host import winpaths
-from cerco.host.windows import reparse
+from cerco.core.host import winpaths
+from cerco.core.host.windows import reparse
 
 SECONDS_BETWEEN_WORDS = 5.0
 

@@ -1,4 +1,4 @@
 """The `wsl` backend: the Linux sandbox in a WSL2 distribution, driven from Windows.
 
-The half that runs in the distribution is `cerco.sandbox.wsl_guest`.
+The half that runs in the distribution is `cerco.api.wsl_guest`.
 """

@@ -3,19 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cerco.backends import coverage
-from cerco.backends.coverage import ENFORCED, Coverage, partial
-from cerco.backends.protocol import Backend, Extras, Instance, Overlay
 from cerco.backends.windows.gaps import first_of, none
 from cerco.backends.windows.grants import lies_in_write
 from cerco.backends.windows.plan import refuse_observing, refuse_review, require_windows
 from cerco.backends.wsl import distribution, drives
 from cerco.backends.wsl.distribution import unconfined
-from cerco.host.disk import Disk
-from cerco.host.paths import ancestors
-from cerco.policy.limits import shown_limit
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import CEILING, DENY_EXEC, Rule
+from cerco.core import coverage
+from cerco.core.backend import Backend, Extras, Instance, Overlay
+from cerco.core.coverage import ENFORCED, Coverage, partial
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import ancestors
+from cerco.core.policy.limits import shown_limit
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import CEILING, DENY_EXEC, Rule
 
 # Its own network reaches the proxy on Windows as if it shared the host's loopback.
 

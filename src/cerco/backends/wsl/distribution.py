@@ -5,8 +5,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from cerco.backends.protocol import UnavailableError
-from cerco.host.text import printable
+from cerco.core.backend import UnavailableError
+from cerco.core.host.text import printable
 from cerco.version import __version__
 
 GREETING = f"cerco {__version__}"
@@ -42,7 +42,7 @@ def guest_command() -> list[str]:
     python = os.environ.get("CERCO_WSL_PYTHON", "/usr/bin/python3")
     if not python.startswith("/"):
         raise UnavailableError("CERCO_WSL_PYTHON is not an absolute Linux path", FIX)
-    return unconfined([python, "-I", "-m", "cerco.sandbox.wsl_guest"], "/")
+    return unconfined([python, "-I", "-m", "cerco.api.wsl_guest"], "/")
 
 
 def examine() -> str:

@@ -13,15 +13,15 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cerco.activity.denials import Denial
-from cerco.backends.coverage import ENFORCED, Coverage
 from cerco.backends.events import Events
-from cerco.backends.protocol import Event, FileChanger, OwnTerminal, Request, Usage
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import PIECE, PipeLink
+from cerco.core.backend import Event, FileChanger, OwnTerminal, Request, Usage
+from cerco.core.coverage import ENFORCED, Coverage
+from cerco.core.denials import Denial
+from cerco.core.host import winpaths
+from cerco.core.host.files import write_all
 from cerco.errors import BackendError, SandboxError
-from cerco.host import winpaths
-from cerco.host.files import write_all
 
 _PATIENCE_SECONDS = 10
 _GONE = "the sandbox in WSL has ended. Start a new one."

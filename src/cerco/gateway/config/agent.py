@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from cerco.core.host.text import quoted
+from cerco.core.policy.validation import InvalidError, Key
 from cerco.gateway.config import shape
 from cerco.gateway.config.pins import Pins
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema, arguments_schema
 from cerco.gateway.config.settings import Settings, require_known
 from cerco.gateway.config.values import Name, Parameters, Seconds, Secret, Variable
 from cerco.gateway.config.wording import PLACEHOLDER, check_language
-from cerco.host.text import quoted
-from cerco.policy.validation import InvalidError, Key
 
 FILES_VARIABLE = "AGENT_FILES"
 FILES_LINK = "files"

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from cerco.core.host.text import printable
+from cerco.core.policy.model import Policy
 from cerco.gateway.config import shape, values
 from cerco.gateway.config.agent import AgentSettings, load_agent_settings
 from cerco.gateway.config.pins import PINS_FILE, Pins, load_pins
 from cerco.gateway.config.settings import Settings, agent_names, load_settings
 from cerco.gateway.config.wording import Wording
-from cerco.host.text import printable
-from cerco.policy.model import Policy
 
 POLICY_FILE = "policy.toml"
 

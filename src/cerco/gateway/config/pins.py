@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from cerco.core.host.text import printable
 from cerco.gateway.config import shape
-from cerco.host.text import printable
 
 PINS_FILE = "pins.json"
 

@@ -12,8 +12,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
+from cerco.core.host.text import did_you_mean, quoted
 from cerco.gateway.refusal import Json
-from cerco.host.text import did_you_mean, quoted
 
 _FORMATS = Draft202012Validator.FORMAT_CHECKER
 _KEYWORDS = [

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from cerco.core.host.text import printable
+from cerco.core.policy.validation import Key
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.config.shape import ConfigError, read_text
 from cerco.gateway.config.values import SecretName
 from cerco.gateway.identity.tokens import TOKEN
-from cerco.host.text import printable
-from cerco.policy.validation import Key
 
 Value = TypeVar("Value")
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from cerco.core.host.text import did_you_mean, quoted
+from cerco.core.policy.validation import InvalidError, Key
 from cerco.gateway.config import shape, wording
 from cerco.gateway.config.values import (
     Amount,
@@ -23,8 +25,6 @@ from cerco.gateway.config.values import (
     UrlWithQuery,
     url,
 )
-from cerco.host.text import did_you_mean, quoted
-from cerco.policy.validation import InvalidError, Key
 
 SETTINGS_FILE = "gateway.toml"
 TOKEN_CHANNEL = "api"

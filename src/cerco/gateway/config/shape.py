@@ -12,11 +12,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+from cerco.core.host.files import read_small
+from cerco.core.host.text import did_you_mean, printable, quoted
+from cerco.core.policy.document import decode, parse_document
+from cerco.core.policy.validation import InvalidError, Key
 from cerco.errors import CercoError, PolicyError
-from cerco.host.files import read_small
-from cerco.host.text import did_you_mean, printable, quoted
-from cerco.policy.document import decode, parse_document
-from cerco.policy.validation import InvalidError, Key
 
 FORMAT_VERSION = 1
 _LARGEST = 1 << 20

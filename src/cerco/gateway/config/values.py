@@ -7,8 +7,8 @@ import re
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from cerco.policy.limits import parse_size
-from cerco.policy.settings import parse_duration
+from cerco.core.policy.limits import parse_size
+from cerco.core.policy.settings import parse_duration
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 

@@ -6,8 +6,8 @@ import tomllib
 from collections.abc import Mapping
 from importlib import resources
 
-from cerco.host.text import did_you_mean, quoted
-from cerco.policy.validation import InvalidError
+from cerco.core.host.text import did_you_mean, quoted
+from cerco.core.policy.validation import InvalidError
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 

@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 
 import jwt
 
+from cerco.core.host.text import printable
 from cerco.gateway.config import values
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Oidc
@@ -19,7 +20,6 @@ from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
 from cerco.gateway.identity.entra import Graph, has_overage
 from cerco.gateway.outbound import Outbound, Reply, Request
 from cerco.gateway.refusal import Json, Refusal
-from cerco.host.text import printable
 
 # No HMAC: with it, a public key could be used as the shared secret.
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "EdDSA")

@@ -10,6 +10,10 @@ import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from cerco.api.aio import AsyncSandbox
+from cerco.api.result import Result
+from cerco.core.host.files import remove_tree
+from cerco.core.host.folders import Host
 from cerco.errors import CercoError
 from cerco.gateway.config.current import Current
 from cerco.gateway.config.secrets import Secrets
@@ -17,10 +21,6 @@ from cerco.gateway.confinement import policy_for
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Refusal
-from cerco.host.files import remove_tree
-from cerco.host.folders import Host
-from cerco.sandbox.aio import AsyncSandbox
-from cerco.sandbox.result import Result
 
 _MOST_CALLS = 32  # at once, in one sandbox
 _MOST_STARTING = 4  # more would only take the processor from the calls under way

@@ -4,14 +4,14 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.tenancy import HOST_RECORD as HOST_RECORD
+from cerco.core.host.tenancy import account_record, tenant_in
+from cerco.core.host.text import printable, quoted
 from cerco.errors import CercoError
 from cerco.gateway.database import Database
 from cerco.gateway.identity.tokens import TOKEN
 from cerco.gateway.refusal import Refusal
-from cerco.host.folders import Host, make_own_folder
-from cerco.host.tenancy import HOST_RECORD as HOST_RECORD
-from cerco.host.tenancy import account_record, tenant_in
-from cerco.host.text import printable, quoted
 
 
 class TenantError(CercoError):

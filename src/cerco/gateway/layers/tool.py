@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cerco.core.host.text import quoted
 from cerco.gateway.config.agent import AgentSettings, BuiltIn, Command, Effect, Http, Mcp
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.refusal import Json, Refusal
 from cerco.gateway.tools.builtin import BUILT_INS
-from cerco.host.text import quoted
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from cerco.core.host.files import open_folder, read_small, remove_tree
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import native, quoted
 from cerco.gateway import jsontext
 from cerco.gateway.config.agent import FILES_LINK
 from cerco.gateway.config.folder import Agent, Config
@@ -12,10 +16,6 @@ from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.session import Session
 from cerco.gateway.refusal import Refusal
-from cerco.host.files import open_folder, read_small, remove_tree
-from cerco.host.folders import Host
-from cerco.host.paths import is_within
-from cerco.host.text import native, quoted
 
 _LARGEST_RESOURCE = 256 << 10
 _MOST_MEMORIES = 200

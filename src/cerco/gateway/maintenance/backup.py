@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from cerco.core.host.files import list_folder, open_folder, open_regular
+from cerco.core.host.text import printable
 from cerco.gateway.audit_chain import KEY_FILE
 from cerco.gateway.config.settings import SETTINGS_FILE, load_settings
 from cerco.gateway.database import DATABASE_FILE, StateError, copy_database
-from cerco.host.files import list_folder, open_folder, open_regular
-from cerco.host.text import printable
 
 _MANIFEST = "cerco-backup.json"
 _PARTS = (SETTINGS_FILE, "agents", "secrets", "state")

@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 
+from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import CercoError
 from cerco.gateway.config.agent import Mcp
 from cerco.gateway.config.current import Current
@@ -15,7 +16,6 @@ from cerco.gateway.layers.workspace import Workspace, clear_session
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.tools.upstream import Upstreams
-from cerco.host.text import did_you_mean, quoted
 
 
 class PinError(CercoError):

@@ -13,6 +13,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from cerco.core.host import fs
+from cerco.core.host.files import remove_tree
+from cerco.core.host.text import printable, quoted
 from cerco.gateway import jsontext
 from cerco.gateway.approvals import Approval
 from cerco.gateway.audit import note
@@ -26,9 +29,6 @@ from cerco.gateway.layers.workspace import clear_moved_sessions
 from cerco.gateway.maintenance.backup import Manifest, unpack
 from cerco.gateway.maintenance.forget import forget_again
 from cerco.gateway.refusal import restored
-from cerco.host import fs
-from cerco.host.files import remove_tree
-from cerco.host.text import printable, quoted
 
 REPLACED = "replaced-"
 

@@ -4,14 +4,14 @@ import errno
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from cerco.api import file_commands
+from cerco.api.result import Result
+from cerco.core.host.text import quoted
 from cerco.gateway.config.agent import Effect
 from cerco.gateway.files import File, too_large
 from cerco.gateway.layers.execution import Lease
 from cerco.gateway.layers.workspace import Memory
 from cerco.gateway.refusal import Json, Refusal
-from cerco.host.text import quoted
-from cerco.sandbox import file_commands
-from cerco.sandbox.result import Result
 
 
 class Means(NamedTuple):

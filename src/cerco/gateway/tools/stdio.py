@@ -10,8 +10,8 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import types
 from mcp.shared.message import SessionMessage
 
+from cerco.api.aio import AsyncProcess
 from cerco.gateway import jsontext
-from cerco.sandbox.aio import AsyncProcess
 
 
 @contextlib.asynccontextmanager

@@ -15,6 +15,7 @@ import anyio
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
+from cerco.api.aio import AsyncProcess
 from cerco.errors import CercoError
 from cerco.gateway.config.agent import Server
 from cerco.gateway.config.current import Current
@@ -26,7 +27,6 @@ from cerco.gateway.outbound import Outbound
 from cerco.gateway.refusal import Json, Layer, Refusal, outcome_unknown
 from cerco.gateway.tools.command import with_files
 from cerco.gateway.tools.stdio import stdio_transport
-from cerco.sandbox.aio import AsyncProcess
 
 KEY_META = "cerco/idempotency-key"
 _UNTIL_CLOSED = "365d"  # in place of the policy's timeout, which is meant for one command

@@ -1,11 +1,11 @@
 """What the gateway adds to a reply in its own words: receipts, and whatever went wrong."""
 
+from cerco.core.policy.limits import shown_size
 from cerco.gateway import outcomes
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.wording import Wording
 from cerco.gateway.files import plain_name
 from cerco.gateway.turns.inbox import NEW, Turn
-from cerco.policy.limits import shown_size
 
 _EXPLAINED = ("model_refused", "context_exceeded", "budget_exceeded", "agent_paused", "restored")
 

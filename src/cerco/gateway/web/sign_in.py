@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 
 from fastapi import APIRouter, Request, Response
 
+from cerco.core.host.text import printable
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
 from cerco.gateway.identity.caller import unauthenticated
@@ -16,7 +17,6 @@ from cerco.gateway.refusal import Refusal
 from cerco.gateway.web import pages
 from cerco.gateway.web.door import Door
 from cerco.gateway.web.logins import LIFETIME, LOGIN_COOKIE
-from cerco.host.text import printable
 
 CALLBACK = "/login/callback"
 _FORM_COOKIE, _ATTEMPT_COOKIE = "cerco_form", "cerco_attempt"

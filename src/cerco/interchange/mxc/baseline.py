@@ -1,6 +1,6 @@
 """What MXC's bubblewrap backend gives every command, whatever the configuration."""
 
-from cerco.policy.presets import BASE
+from cerco.core.policy.presets import BASE
 
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 READABLE = (

@@ -4,16 +4,16 @@ import os
 import re
 import sys
 
-from cerco.host import fs
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import ancestors, child_of, is_within, system_path, top_down
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, child_of, is_within, system_path, top_down
+from cerco.core.policy.loader import git
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import DENY_EXEC, Level, Rule
 from cerco.interchange.findings import Findings
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.keys import FILE_LISTS
-from cerco.policy.loader import git
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.rules import DENY_EXEC, Level, Rule
 
 NOT_UNICODE = re.compile("[\ud800-\udfff]")
 # Cerco watches for these rather than mounting them. MXC has nothing like it.

@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from ipaddress import ip_network
 
-from cerco.host.disk import Disk
-from cerco.host.folders import Host
-from cerco.host.paths import system_path
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import system_path
+from cerco.core.policy.addresses import METADATA, Endpoint
+from cerco.core.policy.environment import environment
+from cerco.core.policy.network import ANY, Block, HostRule, Network, decide_connect
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import AGENT_PRESETS
+from cerco.core.policy.settings import Settings
 from cerco.interchange.blocks import THIS_MACHINE, overlap, without
 from cerco.interchange.findings import Findings
 from cerco.interchange.keys import Table
 from cerco.interchange.mxc.export_files import NOT_UNICODE, FileLists
-from cerco.policy.addresses import METADATA, Endpoint
-from cerco.policy.environment import environment
-from cerco.policy.network import ANY, Block, HostRule, Network, decide_connect
-from cerco.policy.perimeter import Perimeter
-from cerco.policy.presets import AGENT_PRESETS
-from cerco.policy.settings import Settings
 
 VERSION = "1.0.0"
 NO_COMMAND = "echo Put the command in process.commandLine"

@@ -2,14 +2,14 @@
 
 import sys
 
-from cerco.host import winpaths
+from cerco.core.host import winpaths
+from cerco.core.policy.rules import Level
 from cerco.interchange.draft import Draft
 from cerco.interchange.files import FileRules, deepest
 from cerco.interchange.keys import Table
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.keys import FILE_LISTS
 from cerco.interchange.places import Place, Places, is_windows_path
-from cerco.policy.rules import Level
 
 _ON_LINUX = ("bubblewrap", "lxc", "wslc")
 

@@ -2,6 +2,7 @@
 
 import re
 
+from cerco.core.policy.value_checks import CHECKS
 from cerco.errors import PolicyError
 from cerco.interchange.draft import Draft
 from cerco.interchange.keys import Table, each_of
@@ -11,7 +12,6 @@ from cerco.interchange.mxc.keys import PROCESS_CONTAINER, SEATBELT
 from cerco.interchange.mxc.network import convert_network
 from cerco.interchange.places import Places
 from cerco.interchange.services import convert_services
-from cerco.policy.value_checks import CHECKS
 
 _VERSIONS = re.compile(r"(0\.[6-9]|1\.0)\.[0-9]+(-\w+)?")
 _WITH_DESKTOP = ("processcontainer", "appcontainer", "seatbelt", "macos_sandbox")

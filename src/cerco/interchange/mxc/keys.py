@@ -1,7 +1,7 @@
 """Every key of MXC's schemas from 0.6 to 1.0, and what an import does with it."""
 
+from cerco.core.policy.rules import Level
 from cerco.interchange.keys import NOT_A_RULE, PORT, STRINGS, Key, Keys
-from cerco.policy.rules import Level
 
 # The stricter comes later, and wins on the same path.
 FILE_LISTS: dict[Level, str] = {

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from ipaddress import ip_network
 
+from cerco.core.host.text import quoted
+from cerco.core.policy.network import ANY, WEB_PORTS, Block, HostRule, parse_host_rule
+from cerco.core.policy.network_checks import without_login
 from cerco.errors import PolicyError
-from cerco.host.text import quoted
 from cerco.interchange.blocks import THIS_MACHINE, overlap, parse_block, spelled, without
 from cerco.interchange.draft import Draft
 from cerco.interchange.hosts import MOST_RULES, WEB_PORTS_ONLY, HostRules
 from cerco.interchange.keys import Table, each_of, has_unknown_keys
-from cerco.policy.network import ANY, WEB_PORTS, Block, HostRule, parse_host_rule
-from cerco.policy.network_checks import without_login
 
 _LONGEST_RANGE = 64  # each port is a rule, and a listener in the sandbox
 _LONGEST_DENY = 1024  # in rules, one for each port of each range

@@ -4,13 +4,13 @@ import re
 import sys
 from collections.abc import Iterator
 
+from cerco.core.host.paths import ancestors, child_of, is_within
+from cerco.core.policy.rules import Level
 from cerco.errors import PolicyError
-from cerco.host.paths import ancestors, child_of, is_within
 from cerco.interchange.draft import Draft
 from cerco.interchange.files import FileRules, deepest, with_plain_braces
 from cerco.interchange.keys import Table, each_of
 from cerco.interchange.places import Place, Places
-from cerco.policy.rules import Level
 
 # Never writable in srt, in the working folder and a few levels beneath it.
 _ALWAYS_READ_ONLY = """

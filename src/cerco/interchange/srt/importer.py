@@ -2,6 +2,9 @@
 
 import re
 
+from cerco.core.policy.addresses import bracketed, parse_host
+from cerco.core.policy.network import parse_host_rule
+from cerco.core.policy.value_checks import CHECKS
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import spelled
 from cerco.interchange.draft import Draft
@@ -10,9 +13,6 @@ from cerco.interchange.keys import Table, each_of, has_unknown_keys
 from cerco.interchange.places import Places
 from cerco.interchange.srt.files import SrtFiles
 from cerco.interchange.srt.network import convert_network
-from cerco.policy.addresses import bracketed, parse_host
-from cerco.policy.network import parse_host_rule
-from cerco.policy.value_checks import CHECKS
 
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 

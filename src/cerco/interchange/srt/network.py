@@ -3,6 +3,9 @@
 import re
 import sys
 
+from cerco.core.policy.network import parse_host_rule
+from cerco.core.policy.network_checks import without_login
+from cerco.core.policy.value_checks import CHECKS
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import overlap, parse_block, spelled
 from cerco.interchange.draft import Draft
@@ -10,9 +13,6 @@ from cerco.interchange.hosts import HostRules
 from cerco.interchange.keys import Table
 from cerco.interchange.places import Places
 from cerco.interchange.services import convert_services
-from cerco.policy.network import parse_host_rule
-from cerco.policy.network_checks import without_login
-from cerco.policy.value_checks import CHECKS
 
 # srt refuses "*", "*.com", ranges and names without a dot, which Cerco would grant.
 _DOMAIN = re.compile(r"(localhost|\[[^]/]+\]|(\*\.)?[^*/:.]+(\.[^*/:.]+)+)(:[0-9]+)?")

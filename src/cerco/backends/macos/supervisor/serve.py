@@ -12,7 +12,7 @@ from cerco.backends.macos.supervisor import wire
 from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 from cerco.backends.macos.supervisor.leader import Leader, wake_on
 from cerco.backends.macos.supervisor.limits import Limits
-from cerco.host.files import remove_tree
+from cerco.core.host.files import remove_tree
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")

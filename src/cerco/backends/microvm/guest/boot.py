@@ -6,10 +6,10 @@ import select
 import sys
 import time
 
-from cerco.backends.linux.init import kernel, start, wire
 from cerco.backends.microvm.guest.ports import raise_loopback
 from cerco.backends.microvm.guest.relay import Relay
 from cerco.backends.microvm.guest.view import Layout, build, mount, mount_proc, open_port, unmount
+from cerco.core.linux.init import kernel, start, wire
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

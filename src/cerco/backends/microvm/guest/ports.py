@@ -3,7 +3,6 @@
 import _socket
 import sys
 
-from cerco.backends.linux.init.kernel import libc, words
 from cerco.backends.microvm.guest.link import (
     CONNECTION,
     DATAGRAM,
@@ -12,6 +11,7 @@ from cerco.backends.microvm.guest.link import (
     VirtioLink,
     refuse_stream,
 )
+from cerco.core.linux.init.kernel import libc, words
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

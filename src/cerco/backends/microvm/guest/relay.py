@@ -10,8 +10,6 @@ import posix
 import sys
 import time
 
-from cerco.backends.linux.init import meter, wire
-from cerco.backends.linux.init.kernel import libc
 from cerco.backends.microvm.guest.link import (
     ALIVE,
     ANSWER,
@@ -23,6 +21,8 @@ from cerco.backends.microvm.guest.link import (
     VirtioLink,
 )
 from cerco.backends.microvm.guest.ports import Ports
+from cerco.core.linux.init import meter, wire
+from cerco.core.linux.init.kernel import libc
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

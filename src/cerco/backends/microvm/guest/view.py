@@ -8,7 +8,7 @@ import posix
 import sys
 import time
 
-from cerco.backends.linux.init.kernel import SYS_MOVE_MOUNT, SYS_OPEN_TREE, libc
+from cerco.core.linux.init.kernel import SYS_MOVE_MOUNT, SYS_OPEN_TREE, libc
 
 # Paths to take from the live share; those within them to take from the cached one; the private
 # folders, each with what the policy shows in it; the size of each of those; Cerco's own folder.

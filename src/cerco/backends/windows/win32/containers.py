@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from cerco.backends.protocol import UnavailableError
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import structures as s
 from cerco.backends.windows.win32.calls import call, function
 from cerco.backends.windows.win32.tokens import sid_array, sid_at
+from cerco.core.backend import UnavailableError
 
 
 def require_containers() -> None:

@@ -1,1 +1,0 @@
-"""What happened during a run: denials and reports."""

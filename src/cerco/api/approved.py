@@ -1,0 +1,228 @@
+"""Keeping a sandbox's cell in step with the requests that were approved for it.
+
+Under bubblewrap a file grant changes the running cell's mounts. Any other backend's perimeter is
+fixed when it starts, so there the cell is replaced, once nothing runs in it any more.
+"""
+
+import contextlib
+from _thread import RLock
+from collections.abc import Callable, Sequence
+
+from cerco.api.cell import Cell, Wiring
+from cerco.api.options import Options
+from cerco.core.backend import Overlay
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import say
+from cerco.core.policy.loader.resolve import load_perimeter
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import APPROVED
+from cerco.core.policy.settings import Settings, Source
+from cerco.errors import BackendError, CercoError, PolicyError, SandboxError
+from cerco.requests.grant import Grant
+
+
+class ApprovedAccess:
+    def __init__(
+        self, run: str, workspace: str, options: Options, wiring: Wiring, *, terminal: bool
+    ) -> None:
+        self._run, self._workspace, self._options = run, workspace, options
+        self._wiring, self._terminal = wiring, terminal
+        self.lock = RLock()  # held from choosing the cell until its command is on its way
+        self.is_closed = False
+        self._granted: list[Grant] = []  # in force
+        self._waiting: list[Grant] = []  # for the cell's replacement
+        self._unused: list[Grant] = []  # of those in force, the ones for the next command only
+        self._has_too_much = False  # whether the cell still holds a grant that is used up
+        self._late: list[Denial] = []
+        self._cells_made = 0
+        self.cell: Cell  # from `start` on
+        self.on_restart: Callable[[Cell, Cell], None] | None = None  # gets the old and the new
+
+    def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:
+        # A person approved a real path. If a link has come since, the grant has lapsed.
+        grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
+        options, extra = self._options, [_as_source(grants)] if grants else []
+        if options.disposable:
+            from cerco.core.policy.loader.disposable import load_disposable
+
+            sources = (options.policy, options.flags)
+            return options.perimeter or load_disposable(
+                self._workspace, *sources, options.disposable, self._wiring.host, disk, extra
+            )
+        return load_perimeter(
+            self._workspace,
+            options.policy,
+            options.flags,
+            self._wiring.host,
+            disk,
+            permissive=floor,
+            extra=extra,
+        )
+
+    def start(
+        self, policy: Perimeter, disk: Disk, approved: Sequence[Grant], overlay: Overlay | None
+    ) -> None:
+        """`approved` is for the first command only."""
+        self._wiring = self._wiring._replace(overlay=overlay)
+        if not approved or not self._try_start(approved):
+            self._start(policy, disk, [])
+        self._options = self._options._replace(backend=self.cell.backend)
+
+    def apply(self, grant: Grant) -> bool:
+        """False if it waits for the next command. Raises CercoError if it cannot be had at all."""
+        with self.lock:
+            if self.is_closed:
+                raise SandboxError("the sandbox has ended")
+            if grant.is_network:
+                self.cell.allow_host(grant.target, once=grant.scope == "once")
+                if grant.scope == "once":
+                    self._wiring.hosts_for_once.append(grant.target)
+                else:
+                    self._granted.append(grant)
+                return True
+            if self._options.disposable:
+                raise SandboxError("a disposable sandbox takes no more files; start a new one")
+            if self._options.review and is_within(grant.target, self._workspace):
+                raise SandboxError("a workspace under review takes no grant; start a new sandbox")
+            can_wait = self._options.keeps_running and not self._options.review
+            try:
+                if self._take_in([grant]):
+                    return True
+            except PolicyError:  # somebody is editing it, perhaps
+                if not can_wait:
+                    raise
+            if not can_wait:
+                raise SandboxError("this backend cannot give it to a running command")
+            self._waiting.append(grant)
+            return False
+
+    def ready_cell(self) -> Cell:
+        """The cell, replaced first if its grants call for that. Call it with the lock held."""
+        if self.is_closed or not (self._waiting or self._has_too_much):
+            return self.cell
+        self.upcoming_policy()  # a mistake in it must not cost the cell
+        if self._has_too_much:
+            if not self.cell.is_idle():
+                say("a request for one command is used up, which ends the running processes")
+            self.restart()
+        elif self._take_in(self._waiting):
+            self._waiting = []
+        elif self.cell.is_idle():
+            self.restart()
+        else:
+            say("an approved request applies once the running processes have ended")
+        return self.cell
+
+    def use_grants_for_once(self) -> Callable[[], None] | None:
+        """For a command that is about to start. Returns what to call when it has ended."""
+        used, self._unused = self._unused, []
+        return (lambda: self._revoke(used)) if used and self._options.keeps_running else None
+
+    def upcoming_policy(self) -> Perimeter:
+        """What the next command will be judged by."""
+        with self.lock:
+            if not self._waiting and not self._has_too_much:
+                return self.cell.policy
+            return self.load(Disk(), [*self._granted, *self._waiting])
+
+    def restart(self) -> None:
+        """Replace the cell. Its grants carry over."""
+        with self.lock:
+            self._late += self.cell.close()
+            if not self._waiting or not self._try_start(self._waiting):
+                disk = Disk()
+                self._start(self.load(disk, self._granted), disk, self._granted)
+            self._waiting, self._has_too_much = [], False
+
+    def close(self) -> list[Denial]:
+        """Returns what the guard undid with no command left to tell."""
+        self.is_closed = True
+        if self._cells_made:
+            self._late += self.cell.close()
+        late, self._late = self._late, []
+        return late
+
+    def _revoke(self, used: list[Grant]) -> None:
+        with self.lock:
+            rest = list(self._granted)
+            for grant in used:
+                rest.remove(grant)
+            self._granted, is_done = rest, self.is_closed
+            # A cell that was started with a host keeps it, and so does one that fails to change.
+            if not is_done and not any(grant.is_network for grant in used):
+                with contextlib.suppress(CercoError):
+                    is_done = self._change_to(rest)
+            self._has_too_much |= not is_done
+
+    def _take_in(self, more: list[Grant]) -> bool:
+        if is_done := self._change_to([*self._granted, *more]):
+            self._unused += [grant for grant in more if grant.scope == "once"]
+        return is_done
+
+    def _change_to(self, grants: list[Grant]) -> bool:
+        """Whether the running cell now has exactly these."""
+        instance = self.cell.instance
+        if instance.change_files is None:
+            return False
+        # Pausing also puts protected files right, so that none of the agent's is read as policy.
+        instance.pause()
+        try:
+            policy = self.load(disk := Disk(), grants)
+            if not self.cell.follow(policy, self._enforced(policy, disk, grants), disk):
+                return False
+        finally:
+            with contextlib.suppress(SandboxError):
+                instance.resume()
+        self._granted = grants
+        return True
+
+    def _try_start(self, more: Sequence[Grant]) -> bool:
+        """False if the backend cannot enforce these grants."""
+        disk, grants = Disk(), [*self._granted, *more]
+        try:
+            self._start(self.load(disk, grants), disk, grants)
+        except BackendError as error:
+            say(f"an approved request is left out: {error}")
+            return False
+        self._granted = grants
+        self._unused += [grant for grant in more if grant.scope == "once"]
+        return True
+
+    def _enforced(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> Perimeter:
+        is_permissive = self._options.mode == "permissive"
+        return self.load(disk, grants, floor=True) if is_permissive else policy
+
+    def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
+        enforced = self._enforced(policy, disk, grants)
+        name = f"{self._run}-{self._cells_made + 1}" if self._cells_made else self._run
+        cell = Cell(
+            name, self._options, policy, enforced, disk, self._wiring, terminal=self._terminal
+        )
+        try:
+            if self.on_restart:
+                self.on_restart(self.cell, cell)
+        except BaseException:
+            cell.close()
+            raise
+        self.cell = cell
+        self._cells_made += 1
+        if self.is_closed:
+            self._late += self.cell.close()
+        for target in self._wiring.hosts_for_once.copy():
+            with contextlib.suppress(SandboxError):
+                self.cell.allow_host(target, once=True)
+
+
+def _as_source(grants: Sequence[Grant]) -> Source:
+    def targets(operation: str, *, is_network: bool = False) -> list[str]:
+        return [g.target for g in grants if (g.operation, g.is_network) == (operation, is_network)]
+
+    settings = Settings(
+        write=targets("write"),
+        read=[path for path in targets("read") if path not in targets("write")],
+        sockets=targets("connect"),
+        allow_hosts=targets("connect", is_network=True),
+    )
+    return Source(APPROVED, settings)

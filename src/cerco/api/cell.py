@@ -1,0 +1,354 @@
+"""One running backend instance under one perimeter, with its proxy."""
+
+import contextlib
+import os
+import sys
+from _thread import RLock
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.api.options import Options
+from cerco.api.recording import policy_digest
+from cerco.backends import registry
+from cerco.core import coverage
+from cerco.core.backend import (
+    DECOY_PROXY,
+    Extras,
+    Observation,
+    Overlay,
+    Plan,
+    RuledOutError,
+    UnavailableError,
+)
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.text import printable
+from cerco.core.policy.gitconfig import as_variables
+from cerco.core.policy.loader.git import denied_in_work_tree
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import DENY_EXEC
+from cerco.core.policy.settings import Source
+from cerco.errors import BackendError, SandboxError
+
+if TYPE_CHECKING:
+    from cerco.api.desktop import Desktop
+    from cerco.api.git_broker import GitBroker
+    from cerco.api.networking import Networking
+    from cerco.api.standby import Standby
+    from cerco.core.policy.network import Network
+
+_PERMISSIVE_WARNING = (
+    "permissive mode: what the policy would refuse is allowed, and recorded. Credential stores and "
+    "this workspace's protected files still hold, but the command can change what you, or a later "
+    "run, will execute or trust"
+)
+LINUX_BACKENDS = ("bubblewrap", "landlock")
+_SEPARATORS = {"JAVA_TOOL_OPTIONS": " ", "no_proxy": ",", "NO_PROXY": ","}
+_LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
+
+
+class Wiring(NamedTuple):
+    host: Host
+    record: Callable[[Denial], None]
+    receive: Callable[[bytes], None]  # a request from inside
+    ask: Callable[[str], bool]  # about a blocked HOST:PORT
+    require_proof: Callable[[str], None]  # raises unless this backend has passed its probes
+    hosts_for_once: list[str]  # approved for one connection, from whichever cell
+    tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
+    overlay: Overlay | None = None
+    on_hidden_write: Callable[[str], None] = lambda _: None
+
+
+class Cell:
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        policy: Perimeter,
+        enforced: Perimeter,
+        disk: Disk,
+        wiring: Wiring,
+        *,
+        terminal: bool,
+    ) -> None:
+        """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
+        self.name, self.policy, self.digest = name, policy, policy_digest(policy)
+        self._options, self._wiring = options, wiring
+        self._networking: Networking | None = None
+        self._standby: Standby | None = None  # with no network rule, the proxy starts on first use
+        self._waking = RLock()
+        self._broker: GitBroker | None = None
+        self.desktop: Desktop | None = None
+        self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
+        problems: list[str] = []
+        for self.backend in [options.backend] if options.backend else registry.NAMES:
+            try:
+                self._start(enforced, disk, terminal)
+            except UnavailableError as error:
+                if options.backend:
+                    raise BackendError(f"nothing was run: {error}") from None
+                problems.append(error.problem)
+                continue
+            except BackendError as error:
+                kind = RuledOutError if isinstance(error, RuledOutError) else BackendError
+                raise kind(", and ".join([*problems, str(error)])) from None
+            if problems:
+                weaker = f"so this uses the weaker {self.backend} backend; see `cerco doctor`"
+                self.warnings.append(f"{problems[0]}, {weaker}")
+            return
+        raise BackendError(
+            f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
+            "Run `cerco doctor` for the fix."
+        )
+
+    @property
+    def has_proxy(self) -> bool:
+        is_running = self._networking is not None and self._networking.network is not None
+        return is_running or self._standby is not None
+
+    def allow_host(self, target: str, *, once: bool) -> None:
+        self._wake_proxy()
+        if self._networking is None or not self.has_proxy:
+            raise SandboxError(
+                "this sandbox has no proxy; one with a network rule, or with --ask, can take a host"
+            )
+        self._networking.allow(target, once=once)
+        self.policy = self.policy._replace(network=self._networking.network)
+
+    def running_networking(self) -> "Networking | None":
+        """With its proxy started; None if this cell can have none."""
+        self._wake_proxy()
+        return self._networking if self.has_proxy else None
+
+    def follow(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
+        """Take these perimeters' files, while paused. False if that takes a new cell."""
+        first = self._enforced
+        # Only files can change, whatever else the policy's own file may say by now.
+        enforced = enforced._replace(network=first.network, limits=first.limits)
+        policy = policy._replace(network=self.policy.network, limits=self.policy.limits)
+        plan = self._compile(enforced, disk)[0]
+        if not self.instance.change_files or not self.instance.change_files(plan, policy):
+            return False
+        self.policy, self.digest = policy, policy_digest(policy)
+        return True
+
+    def is_idle(self) -> bool:
+        try:
+            return self.instance.is_empty()
+        except SandboxError:
+            return True
+
+    def close(self) -> Sequence[Denial]:
+        denials = self.instance.close()
+        if self._broker:
+            self._broker.close()
+        if self.desktop:
+            self.desktop.close()
+        if self._standby:
+            self._standby.close()
+        with self._waking:
+            if self._networking:
+                self._networking.close()
+        return denials
+
+    def _new_networking(self, network: "Network | None", logins: dict[str, str]) -> "Networking":
+        from cerco.api.networking import Networking
+
+        options, wiring = self._options, self._wiring
+        return Networking(
+            self.policy,
+            network,
+            {**wiring.host.environ, **logins},
+            wiring.record,
+            mode=options.mode,
+            ask=wiring.ask if options.ask else None,
+            hosts_for_once=wiring.hosts_for_once,
+            has_own_network=registry.backend_named(self.backend).has_own_network,
+        )
+
+    def _wake_proxy(self) -> None:
+        with self._waking:
+            if self._standby is None or self.instance.why_ended():
+                return
+            networking = self._loaded_networking()
+            if networking.network is not None:
+                return
+            try:
+                networking.take_over(self.instance, self._standby.hand_over())
+            except SandboxError:
+                if not self.instance.why_ended():
+                    raise
+
+    def _loaded_networking(self) -> "Networking":
+        with self._waking:
+            self._networking = self._networking or self._new_networking(None, {})
+            return self._networking
+
+    def _observation(self) -> Observation | None:
+        options, wiring = self._options, self._wiring
+        watches_files = options.mode != "enforce"
+        has_own_network = registry.backend_named(self.backend).has_own_network
+        is_needed = watches_files or (options.ask and has_own_network)
+        if not is_needed and self.backend not in LINUX_BACKENDS:
+            return None
+        return Observation(
+            self.policy,
+            watches_files,
+            wiring.record,
+            lambda attempt: self._loaded_networking().on_connect(attempt),
+            wiring.on_hidden_write,
+            lambda fd, attempt: self._loaded_networking().refuse_client(fd, attempt),
+            is_needed,
+        )
+
+    def _compile(self, enforced: Perimeter, disk: Disk) -> tuple[Plan, Perimeter]:
+        options, backend = self._options, registry.backend_named(self.backend)
+        accepted = set(options.accept_weaker)
+        # Without a network of its own, a proxy weakens the sandbox, which must have been accepted.
+        is_open = options.mode == "permissive" and not (
+            enforced.network_ceiling or "accept-weaker" in enforced.forbidden
+        )
+        accepted |= {"network"} if is_open else set()
+        wants_proxy = options.ask or (
+            (options.mode != "enforce" or options.on_request)
+            and (backend.has_own_network or "network" in accepted or backend.confines_to_proxy())
+        )
+        if enforced.network is None and wants_proxy:
+            from cerco.api.networking import without_allowed_hosts
+
+            enforced = enforced._replace(network=without_allowed_hosts(enforced))
+        plan: Plan
+        if enforced.disposable and sys.platform == "linux":
+            from cerco.core.linux.disposable.plan import compile_plan
+
+            plan = compile_plan(enforced, disk)
+        else:
+            plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
+        if enforced.ceiling:
+            from cerco.backends import ceiling
+
+            ceiling.require(self.backend, plan.coverage, enforced, options.waived)
+        once = backend.accepted_once()
+        coverage.require(self.backend, plan.coverage, {*accepted, *options.waived}, once)
+        return plan, enforced
+
+    def _git_broker(self, enforced: Perimeter) -> "GitBroker | None":
+        named = [name for name in ("git-sign", "git-push") if name in enforced.presets]
+        if self.backend not in LINUX_BACKENDS or sys.platform != "linux":
+            if named:
+                raise BackendError(
+                    f"the {named[0]} preset needs the bubblewrap or landlock backend. Remove it."
+                )
+            return None
+        if not named and not enforced.signs_commits:
+            return None
+        from cerco.api.git_broker import GitBroker
+
+        return GitBroker(enforced, self._wiring.host, self._wiring.record)
+
+    def _git_excludes(self, env: dict[str, str], enforced: Perimeter, disk: Disk) -> dict[str, str]:
+        is_linux = self.backend in LINUX_BACKENDS
+        if not is_linux or not (denied := denied_in_work_tree(enforced, disk)):
+            return {}
+        from cerco.core.linux.git_excludes import provide
+
+        folders = self.instance.files_on_host, self.instance.files_folder
+        return as_variables(env, provide(denied, enforced, disk, *folders))
+
+    def _receive(self, line: bytes) -> None:
+        if not (self._broker and self._broker.receive(line)):
+            self._wiring.receive(line)
+
+    def _tell_of_moved_ports(self) -> None:
+        """A policy file serves every run in a project, and only one of them can have its port.
+
+        Whoever names a port for this one sandbox is about to connect to it, and must not reach
+        another server there.
+        """
+        given = (self._options.flags, self._options.policy)
+        own = [each.settings for each in given if isinstance(each, Source) and not each.file]
+        for port, other in (self._networking.moved_ports if self._networking else {}).items():
+            if any(port in each.publish for each in own):
+                raise SandboxError(
+                    f"cannot publish port {port}, which is in use on the host. Stop what is using "
+                    "it, or publish another."
+                )
+            self.warnings.append(
+                f"port {port} is in use on the host, so this sandbox's is at localhost:{other}"
+            )
+
+    def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
+        options, wiring = self._options, self._wiring
+        self._networking = None  # a backend that was tried earlier may have left its own
+        backend = registry.backend_named(self.backend)
+        if self.backend in registry.EXPERIMENTAL:
+            backend.check_before_proof(options.mode, options.accept_weaker)
+            wiring.require_proof(self.backend)
+        plan, enforced = self._compile(enforced, disk)
+        self._enforced = enforced
+        self._broker = broker = self._git_broker(enforced)
+        network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
+        extras = Extras(
+            self._receive,
+            observation=self._observation(),
+            on_held=wiring.tell,
+            meanwhile=options.meanwhile,
+            head_start=options.head_start,
+            opens_terminals=options.opens_terminals,
+        )
+        with contextlib.ExitStack() as undo:
+            if enforced.network or options.mode != "enforce":
+                self._networking = networking = self._new_networking(network, logins)
+                undo.callback(networking.close)
+                extras = networking.complete(extras, backend.proxy_ports)
+            files = {**extras.files, **options.files, **(broker.files() if broker else {})}
+            extras = extras._replace(files=files)
+            self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
+            undo.callback(instance.close)
+            env = dict(instance.env)
+            added = self._networking.attach(instance) if self._networking else {}
+            self._tell_of_moved_ports()
+            is_observed = instance.is_observed
+            if sys.platform == "linux" and self.backend in LINUX_BACKENDS and not self.has_proxy:
+                from cerco.api import standby
+
+                if self.backend == "bubblewrap":
+                    self._standby = standby.Standby(instance.make_socket, self._wake_proxy)
+                    undo.callback(self._standby.close)
+                    env = standby.variables(self._standby.port) | env
+                elif is_observed:
+                    env = standby.variables(DECOY_PROXY[1]) | env
+            env |= self._git_excludes(env, enforced, disk)
+            env |= broker.variables(env, instance.files_folder) if broker else {}
+            for name, value in added.items():
+                is_joined = name in env and name in _SEPARATORS
+                env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
+            self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+            is_private = (
+                enforced.display == "private" and plan.coverage["ui.display"].level != "none"
+            )
+            if sys.platform == "linux" and is_private:  # elsewhere a desktop is the backend's own
+                from cerco.api.desktop import Desktop
+
+                self.desktop = Desktop(instance, enforced)
+                self.env |= self.desktop.env
+            undo.pop_all()
+        self.coverage = {**plan.coverage, **instance.coverage}
+        if options.mode == "permissive":
+            self.coverage |= dict.fromkeys(
+                (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
+                coverage.partial("permissive mode only records"),
+            )
+        sees_hosts = self._networking or self._standby or is_observed
+        self.observed = ["protected", *(["network"] if sees_hosts else [])]
+        if options.mode != "enforce":
+            self.observed += ["file", "socket"]
+        elif is_observed:
+            self.observed += ["write", "socket"]
+        if warning := plan.warning:
+            self.warnings.append(printable(warning))
+        if enforced.services and self.backend != "seatbelt":
+            self.warnings.append(
+                f"network.services grants nothing under {self.backend}: it names services of macOS"
+            )

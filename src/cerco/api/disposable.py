@@ -1,0 +1,122 @@
+"""The session of a disposable sandbox: its changes and its forks."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+from cerco.api.session import Session
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder, read_small
+from cerco.core.linux.disposable.copying import copy_tree, opened_up
+from cerco.core.linux.disposable.plan import DisposableInstance, no_room
+from cerco.core.policy.disposable import Disposable
+from cerco.core.policy.loader.checkouts import git_folder_of, shared_data
+from cerco.errors import SandboxError, UsageError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.undo.handles import Changes
+
+_LARGEST_EXCLUDES = 1 << 20
+
+
+class DisposableSession(Session):
+    @property
+    def _own(self) -> DisposableInstance:
+        assert isinstance(self.instance, DisposableInstance)
+        return self.instance
+
+    @property
+    def folder(self) -> str:
+        image = self._asked.image
+        return (image and image.folder) or self._own.view.workspace
+
+    @property
+    def _asked(self) -> Disposable:
+        assert self._options.disposable is not None
+        return self._options.disposable
+
+    @property
+    def tracker(self) -> NoReturn:
+        raise UsageError("a disposable sandbox has no checkpoints. Keep a fork() of it.")
+
+    def restart(self) -> NoReturn:
+        raise SandboxError("a disposable sandbox's files end with it. Start a new one.")
+
+    def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
+        """What an image lacks is not hidden, and no grant would be the fix."""
+        return [] if self._asked.image else super().explain_failure(outputs, cwd)
+
+    def changes(self) -> "Changes":
+        from cerco.undo.disposable import Folders, read_changes
+
+        perimeter, own, disk = self.perimeter, self._own, Disk()
+        workspace, folders = perimeter.workspace, None
+
+        def is_hidden(path: bytes) -> bool:
+            return not perimeter.rules.governing(f"{workspace}/{os.fsdecode(path)}").is_readable
+
+        if own.view.workspace in own.view.layers:
+            git, excludes = git_folder_of(workspace, disk), b""
+            if data := shared_data(workspace, disk) or git:
+                with contextlib.suppress(OSError):
+                    excludes = read_small(f"{data}/info/exclude", _LARGEST_EXCLUDES)
+            upper = own.storage.upper(own.view.workspace)
+            folders = Folders(upper, workspace, is_hidden, git, excludes)
+        with self._held_still():
+            return read_changes(self.run_id, folders, opened_up)
+
+    def fork(self) -> "DisposableSession":
+        own = self._own
+        with self._held_still():
+            asked = self._asked._replace(copy_of=own.storage.written)
+            perimeter = self.perimeter._replace(disposable=asked)
+            if network := perimeter.network:  # a port on the host can lead to only one of them
+                perimeter = perimeter._replace(network=network._replace(publish=()))
+            options = self._options._replace(
+                workspace=perimeter.workspace,
+                disposable=asked,
+                perimeter=perimeter,
+                head_start=None,
+            )
+            other = DisposableSession(options, host=self._host)
+            try:
+                _copy_memory_folders(own, other._own)
+            except BaseException as error:
+                other.close()
+                if isinstance(error, OSError):
+                    raise no_room(perimeter, error) from None
+                raise
+        return other
+
+    @contextlib.contextmanager
+    def _held_still(self) -> Iterator[None]:
+        """No command starts or runs meanwhile, and the files are not removed."""
+        if os.getpid() != self._owner:
+            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+        with self._access.lock:
+            own = self._own
+            own.pause()
+            try:
+                with own.storage.replacer.lock:
+                    if self.is_closed:
+                        raise SandboxError("the sandbox was closed. Start a new one.")
+                    yield
+            finally:
+                with contextlib.suppress(SandboxError):
+                    own.resume()
+
+
+def _copy_memory_folders(origin: DisposableInstance, fork: DisposableInstance) -> None:
+    assert origin.storage.view is not None and fork.storage.view is not None
+    for path in (mount.path for mount in origin.view.mounts if mount.action == "scratch"):
+        with (
+            open_folder(path, root=origin.storage.view.root) as source,
+            open_folder(path, root=fork.storage.view.root) as target,
+        ):
+            copy_tree(source, target)

@@ -1,0 +1,92 @@
+"""Checking the arguments of a disposable sandbox, on any system, and starting its session."""
+
+import os
+import posixpath
+import sys
+
+from cerco.api.options import Options
+from cerco.api.session import Session
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.text import printable
+from cerco.core.policy.disposable import Disposable, Image
+from cerco.errors import BackendError, UsageError
+
+_USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
+
+
+def start(
+    options: Options,
+    mount_at: object,
+    image: object,
+    user: object,
+    *,
+    is_empty: bool = False,
+    host: Host | None = None,
+) -> Session:
+    """With `is_empty`, the workspace in the options is not used."""
+    _check(options, user)
+    asked, host = Disposable(_mount_point(mount_at), None, user == "root"), host or Host.current()
+    if sys.platform == "linux":
+        from cerco.api.disposable import DisposableSession
+
+        if image is not None:
+            asked = asked._replace(image=_image(image, host))
+        if is_empty:
+            options = options._replace(workspace=f"{host.folders.cache}/cerco-empty")
+            make_own_folder(options.workspace, "XDG_CACHE_HOME")
+            asked = _without_workspace(asked)
+        options = options._replace(backend="bubblewrap", checkpoint=False, has_person=False)
+        return DisposableSession(options._replace(disposable=asked), host=host)
+    raise AssertionError
+
+
+def _check(options: Options, user: object) -> None:
+    options.check()
+    if sys.platform != "linux" or options.backend not in (None, "bubblewrap"):
+        raise BackendError(
+            f"a disposable sandbox needs Linux's overlay file system and the bubblewrap backend, "
+            f"so {printable(options.backend or sys.platform)} cannot give one. Use an ordinary "
+            "sandbox on a copy of the workspace."
+        )
+    if options.checkpoint or options.review:
+        raise UsageError(
+            "a disposable sandbox never changes the workspace, so it takes no checkpoint or "
+            "review. Its changes() has the patch, and its fork() keeps a state."
+        )
+    if options.mode != "enforce":
+        raise UsageError(
+            f'a disposable sandbox has only the mode "enforce". Use "{options.mode}" in an '
+            "ordinary sandbox, to find the policy."
+        )
+    if user not in (None, "root"):
+        raise UsageError(f'user must be "root", or None for your own, not {user!r}.')
+
+
+def _image(given: object, host: Host) -> Image:
+    from cerco.images.sources import source_of
+
+    if (source := source_of(given)).kind == "root" or sys.platform != "linux":
+        return Image(source.name)
+    from cerco.images.store import Store
+
+    return Store(host.state_folder).image(source)
+
+
+def _without_workspace(asked: Disposable) -> Disposable:
+    """An empty folder must not cover one that the image has filled."""
+    place, image = asked.mount_at or _USUAL_PLACE, asked.image
+    if image and os.path.lexists(image.root + place):
+        image = image._replace(folder=image.folder or place)
+        return asked._replace(mount_at=_SPARE_PLACE, image=image)
+    return asked._replace(mount_at=place)
+
+
+def _mount_point(given: object) -> str:
+    if given is None:
+        return ""
+    path = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(path, str) or not path.startswith("/") or "\0" in path:
+        raise UsageError(f'mount_at must be an absolute path, such as "/workspace", not {given!r}.')
+    if len(os.fsencode(path)) > 1024 or any(len(os.fsencode(n)) > 255 for n in path.split("/")):
+        raise UsageError('mount_at is too long. Give a short path, such as "/workspace".')
+    return "/" + posixpath.normpath(path).lstrip("/")

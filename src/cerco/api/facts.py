@@ -1,0 +1,69 @@
+"""What is told about a sandbox after a command, as plain data that another process can be sent."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from cerco.core.host.disk import working_folder
+from cerco.core.host.paths import abbreviate, is_within
+
+_LIMIT_TEXTS = {
+    "memory": "the sandbox, with the files in its /tmp, reached its {1}memory limit{0}",
+    "processes": "the sandbox reached its {1}limit{0} processes and threads",
+    "file_size": "a file reached the size limit{0}",
+    "tmp_size": "the sandbox's /tmp, /var/tmp or /dev/shm reached its size limit{0}",
+    "disk_reserve": "the sandbox was filling a disk, and reached the {1}reserve{0}",
+}
+
+
+class Facts(NamedTuple):
+    run: str
+    backend: str
+    mode: str
+    coverage: Mapping[str, Sequence[str]]
+    observed: Sequence[str]
+    workspace: str
+    home: str
+    limits: Mapping[str, float]  # with "timeout"
+    ceilings_limits: Mapping[str, float]
+    policy_file: str | None  # what --policy named
+    flags: Mapping[str, Any]  # as settings
+    terminal_grants: Sequence[str] = ()
+    folder: str = ""  # where commands start, as they name it, if that is not the workspace
+
+    def short(self, path: str) -> str:
+        return abbreviate(path, self.workspace, self.home)
+
+    def about_limit(self, name: str | None) -> str | None:
+        """What was reached, and how to allow more."""
+        if name is None:
+            return None
+        from cerco.core.policy.limits import defaults, shown_limit
+
+        value, is_default = self.limits.get(name), name not in self.limits
+        if name == "timeout":
+            if value is None:
+                return None  # it was the caller's own
+            what, advice = f"the command was ended after {value:g} s", "--timeout"
+        else:
+            value = defaults().get(name) if is_default else value
+            # A small disk has a smaller default reserve. Under WSL, only the guest has the figures.
+            up_to = "up to " if is_default and name == "disk_reserve" else ""
+            figure = "" if value is None else f" of {up_to}{shown_limit(name, value)}"
+            what = _LIMIT_TEXTS[name].format(figure, "default " * is_default)
+            advice = f"raise {name} under [process]"
+            if name == "disk_reserve":
+                advice = f"free some space, or lower {name} under [process]"
+        is_ceilings = not is_default and self.ceilings_limits.get(name) == value
+        return f"{what}. " + (
+            "That is the ceiling's limit." if is_ceilings else f"To allow more: {advice}"
+        )
+
+    def start_folder(self) -> str:
+        """The current folder, if it is in the workspace."""
+        if self.folder:
+            return self.folder
+        try:
+            here = working_folder()
+        except OSError:
+            return self.workspace
+        return here if is_within(here, self.workspace) else self.workspace

@@ -1,0 +1,136 @@
+"""A named sandbox's keeper, in the place of a `Session`. Each call is a visit of its own."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+
+from cerco.api.facts import Facts
+from cerco.api.named import client
+from cerco.api.named.command import RemoteCommand
+from cerco.api.named.line import Line, Message, as_text, variables_as_text
+from cerco.api.status import LAST_WORDS_BYTES
+from cerco.core.backend import OwnTerminal
+from cerco.core.coverage import Coverage
+from cerco.core.denials import Denial
+from cerco.core.host.folders import Host
+from cerco.errors import SandboxClosedError, SandboxError, UsageError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+class RemoteSession:
+    def __init__(self, host: Host, name: str) -> None:
+        self._host, self._name, self._is_closed = host, name, False
+        self._run: str | None = None  # a later sandbox of the same name is another
+        self._with_terminal: dict[int, Line] = {}  # visits that await a command, by the slave side
+        answer = self._ask("facts")
+        self._facts = Facts(**answer["facts"])
+        self.folder = self._facts.folder or self._facts.workspace
+        self._run = self.run_id = self._facts.run
+        self.backend, self.terminal_grants = self._facts.backend, self._facts.terminal_grants
+        self.coverage = {
+            rule: Coverage(*each) for rule, each in answer["facts"]["coverage"].items()
+        }
+
+    def facts(self) -> Facts:
+        return self._facts
+
+    def timeout_for(self, given: float | None) -> float | None:
+        timeout = given or self._facts.limits.get("timeout")
+        return timeout and min(timeout, self._facts.ceilings_limits.get("timeout", timeout))
+
+    def open_terminal(self) -> OwnTerminal:
+        line, (master, slave) = self._begin_visit(terminal=True)
+        # The keeper takes the terminal's output over when the line closes, so this holds it open.
+        held = os.dup(line.fileno())
+        self._with_terminal[slave] = line
+
+        def release() -> None:
+            os.close(master)
+            os.close(held)
+
+        return OwnTerminal(master, slave, release)
+
+    def spawn(
+        self,
+        argv: Sequence[bytes],
+        stdio: Sequence[int | None],
+        *,
+        cwd: str | None = None,
+        env: Mapping[bytes, bytes | None] | None = None,
+        foreground: bool = False,
+        wants_pid: bool = False,
+        terminal: int | None = None,
+    ) -> RemoteCommand:
+        line = self._begin_visit()[0] if terminal is None else self._with_terminal.pop(terminal)
+        order = {
+            "argv": [as_text(word) for word in argv],
+            "cwd": cwd,
+            "env": variables_as_text(env or {}),
+            "on_terminal": [fd is None for fd in stdio],
+            "foreground": foreground,
+            "wants_pid": wants_pid,
+        }
+        line.send(order, [fd for fd in stdio if fd is not None])
+        return RemoteCommand(line, self._name)
+
+    def adopt_output(self, pipe: int) -> None:
+        """What a command left running must outlive this process, so the keeper does the reading."""
+        with contextlib.suppress(SandboxError), contextlib.closing(self._call("adopt")) as line:
+            line.send({"order": "leave"}, [pipe])
+        os.close(pipe)
+
+    def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
+        if not any(outputs):
+            return []
+        texts = [as_text(each[-LAST_WORDS_BYTES:]) for each in outputs]
+        with contextlib.suppress(SandboxError):
+            return [Denial(*each) for each in self._ask("explain", texts, cwd)["denials"]]
+        return []
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None:
+        with contextlib.suppress(SandboxError):
+            self._ask("note_exit", status, limit_hit)
+
+    def publish(self, port: int) -> int:
+        return int(self._ask("publish", port)["port"])
+
+    def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
+        self._ask("set_network", allow, deny)
+
+    def why_ended(self) -> str | None:
+        try:
+            ended: str | None = self._ask("why_ended")["reason"]
+        except SandboxError as error:
+            return str(error).partition(". ")[0]
+        return ended
+
+    def close(self) -> Sequence[Denial]:
+        """The sandbox goes on."""
+        self._is_closed = True
+        return ()
+
+    def _call(self, verb: str, **details: object) -> Line:
+        if self._is_closed:
+            raise SandboxClosedError(f"this connection to {self._name} was closed. Connect again.")
+        return client.call(self._host, self._name, verb, run=self._run, **details)
+
+    def _begin_visit(self, *, terminal: bool = False) -> tuple[Line, list[int]]:
+        line = self._call("exec", terminal=terminal, is_library=True)
+        try:
+            return line, client.answer(line, self._name, client.ANSWER_SECONDS)[1]
+        except BaseException:
+            line.close()
+            raise
+
+    def _ask(self, question: str, *arguments: object) -> Message:
+        with contextlib.closing(self._call("ask")) as line:
+            try:
+                line.send({"question": question, "arguments": arguments})
+            except TypeError as error:
+                raise UsageError(
+                    f"{question} takes only numbers and lists of text: {error}."
+                ) from None
+            return client.answer(line, self._name, client.ANSWER_SECONDS)[0]

@@ -1,0 +1,150 @@
+"""Where a sandbox's denials go: to the commands that were running, and to the audit log."""
+
+from _thread import allocate_lock
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cerco.audit.log import AuditLog
+from cerco.core.backend import Command, Event
+from cerco.core.denials import Denial, Ledger
+from cerco.core.host.disk import real_path
+from cerco.core.host.folders import digest
+from cerco.core.host.text import say
+from cerco.core.policy.perimeter import Perimeter
+from cerco.errors import CercoError
+
+# Of one sandbox. More would let an agent push other runs out of the log.
+_MOST_LOGGED = 2000
+_MOST_RECENT = 100
+
+
+class Recorder:
+    def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
+        self.ledger = Ledger()
+        self.policy = ""  # the digest, once there is one
+        self._log = AuditLog(real_path(state_folder))
+        self._who = {"run": run, "workspace": workspace, "agent": agent}
+        self._logged: set[tuple[str, str, str]] = set()
+        # For `cerco why`.
+        self._recent: dict[Denial, None] = {}
+        self._hidden_writes: dict[str, None] = {}
+        self._remembering = allocate_lock()
+
+    def audit(self, event: str, **fields: object) -> None:
+        self._log.append(event, **{**self._who, "policy": self.policy, **fields})
+
+    def record(self, denial: Denial) -> None:
+        self.ledger.record(denial)
+        self.log([denial])
+
+    def log(self, denials: Iterable[Denial]) -> None:
+        """Each is logged when first seen, so that a crash does not lose it."""
+        for denial in denials:
+            self._remember(self._recent, denial._replace(count=1))
+            key = (denial.operation, denial.target, denial.rule)
+            if key in self._logged or len(self._logged) > _MOST_LOGGED:
+                continue
+            self._logged.add(key)
+            if len(self._logged) > _MOST_LOGGED:
+                denial = denial._replace(target="other targets", reason="too many to log")
+            try:
+                self.audit("denial", **denial._asdict())
+            except CercoError as error:
+                say(str(error))
+
+    def note_hidden_write(self, path: str) -> None:
+        self._remember(self._hidden_writes, path)
+
+    def recent(self) -> tuple[list[Denial], list[str]]:
+        """The denials, and the hidden paths where a write failed; the latest first."""
+        with self._remembering:
+            return [*reversed(self._recent)], [*reversed(self._hidden_writes)]
+
+    def _remember(self, recent: dict[Any, None], entry: object) -> None:
+        with self._remembering:
+            recent.pop(entry, None)
+            recent[entry] = None
+            if len(recent) > _MOST_RECENT:
+                del recent[next(iter(recent))]
+
+    def close(self) -> None:
+        self._log.close()
+
+
+class Recorded:
+    """A command whose end also reports what was refused while it ran."""
+
+    def __init__(
+        self,
+        start: Callable[[], Command],
+        recorder: Recorder,
+        on_close: Callable[[], None] | None,
+        on_end: Callable[[bool], None] | None = None,
+    ) -> None:
+        """`on_end` hears once whether other processes may remain."""
+        self._on_end = on_end
+        self._recorder, self._on_close, self._tally = recorder, on_close, recorder.ledger.open()
+        try:
+            self._command = command = start()
+        except BaseException:
+            self._let_go()
+            raise
+        self.pid = command.pid
+
+    def fileno(self) -> int:
+        return self._command.fileno()
+
+    def next_event(self) -> Event:
+        event = self._command.next_event()
+        self.pid = self._command.pid
+        if event.kind != "exited":
+            return event
+        self._ended(event.others_remain)
+        self._recorder.log(event.denials)
+        seen = self._recorder.ledger.close(self._tally)
+        return event._replace(denials=(*event.denials, *seen)) if seen else event
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        self._command.send_signal(number, group=group)
+
+    def bring_to_foreground(self) -> None:
+        self._command.bring_to_foreground()
+
+    def pause(self) -> None:
+        self._command.pause()
+
+    def resume(self) -> None:
+        self._command.resume()
+
+    def kill(self) -> None:
+        self._command.kill()
+
+    def close(self) -> None:
+        self._command.close()
+        self._let_go()
+
+    def _ended(self, others_remain: bool) -> None:
+        on_end, self._on_end = self._on_end, None
+        if on_end:
+            on_end(others_remain)
+
+    def _let_go(self) -> None:
+        self._ended(True)
+        ledger = self._recorder.ledger
+        for denial in ledger.close(self._tally):
+            ledger.record(denial)
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close()
+
+
+def policy_digest(perimeter: Perimeter) -> str:
+    """The same for two runs with the same written rules, leading to the same places."""
+    written = [(rule.level, rule.path) for rule in perimeter.rules if not rule.is_built_in]
+    globs = [glob.written for glob in perimeter.globs]
+    parts = (perimeter.presets, written, globs, perimeter.network, perimeter.timeout)
+    devices = [rule.path for rule in perimeter.devices]
+    display = perimeter.display != "none" and perimeter.display
+    banned, services = sorted(perimeter.deny_exec), perimeter.services
+    rest = filter(None, (perimeter.limits, banned, devices, display, services, perimeter.terminal))
+    return digest(ascii((*parts, sorted(perimeter.env), *rest)))

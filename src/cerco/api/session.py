@@ -1,0 +1,494 @@
+"""One sandbox over its whole life, shared by the library and the command line."""
+
+import contextlib
+import os
+import sys
+import time
+from _thread import allocate_lock
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from cerco.api.approved import ApprovedAccess
+from cerco.api.cell import LINUX_BACKENDS, Wiring
+from cerco.api.facts import Facts
+from cerco.api.options import Options as Options
+from cerco.api.recording import Recorded, Recorder
+from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
+from cerco.backends import registry
+from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, Request, Usage
+from cerco.core.coverage import Coverage
+from cerco.core.denials import Denial
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk, real_path
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.homes import free_abandoned, make_cache
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable, say
+from cerco.core.policy.loader.workspace import absolute, resolve_workspace
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.settings import PROJECT_FILE
+from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
+from cerco.requests.pending import take_pending_grants
+from cerco.undo.recovery import finish_interrupted
+
+if TYPE_CHECKING:
+    from cerco.api.change_tracker import ChangeTracker
+    from cerco.api.network_control import NetworkControl
+    from cerco.api.why import Explainer
+    from cerco.core.policy.ceiling import Ceiling
+    from cerco.requests.grant import Grant
+    from cerco.requests.reception import Reception
+    from cerco.undo.handles import Changes
+    from cerco.undo.lookout import Lookout
+
+
+def finish_crashed_runs(host: Host) -> None:
+    for denial in registry.recover(real_path(host.state_folder)):
+        say(f"after a run that was cut short: {denial.describe(printable(denial.target))}")
+    for line in finish_interrupted(host):
+        say(line)
+
+
+class Session:
+    def __init__(
+        self, options: Options, *, terminal: bool = False, host: Host | None = None
+    ) -> None:
+        options.check()
+        is_bubblewrap = options.backend in (None, "bubblewrap")
+        if sys.platform == "linux" and is_bubblewrap and not options.head_start:
+            from cerco.core.linux.head_start import HeadStart
+
+            as_root = bool(options.disposable and options.disposable.as_root)
+            options = options._replace(head_start=HeadStart(as_root=as_root))
+        try:
+            self._open(options, terminal, host)
+        finally:
+            if sys.platform == "linux" and options.head_start:
+                options.head_start.abandon()
+
+    def _open(self, options: Options, terminal: bool, host: Host | None) -> None:
+        self._host = host = host or Host.current()
+        self._workspace = workspace = resolve_workspace(options.workspace, host, Disk())
+        if isinstance(options.policy, str) and options.policy and options.keeps_running:
+            options = options._replace(policy=absolute(options.policy))  # it may be read again
+        self._options, self._owner = options, os.getpid()
+        # These change the disk, so they come before the look at it that the plan rests on.
+        finish_crashed_runs(host)
+        make_own_folder(host.state_folder, "XDG_STATE_HOME")
+        if not options.disposable:
+            make_cache(host, workspace)
+        self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
+        self._tracker: ChangeTracker | None = None
+        self._started, self._has_run = time.time_ns(), False
+        self._reception: Reception | None = None
+        self._explainer: Explainer | None = None
+        self._network: NetworkControl | None = None
+        self._receiving = allocate_lock()
+        self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
+        wiring = Wiring(host, self._record, self._receive, self._ask, self._prove, [], self._tell)
+        wiring = wiring._replace(on_hidden_write=self._recorder.note_hidden_write)
+        self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
+        self._lookout = self._post_lookout()
+        try:
+            approved = self._start()
+        except CercoError as error:
+            with contextlib.suppress(CercoError), contextlib.closing(self._recorder):
+                self._recorder.audit("refusal", mode=options.mode, reason=str(error))
+            raise
+        finally:
+            if self._lookout:
+                self._lookout.dismiss()
+        cell = self._access.cell
+        self.backend, self.observed = cell.backend, cell.observed
+        self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
+        self.warnings += self._tracker.notices if self._tracker else []
+        self.warnings += [
+            f"approved for the next command: {each.operation} {printable(each.target)}"
+            for each in approved
+        ]
+
+    def _prove(self, backend: str) -> None:
+        from cerco.api import proving
+
+        proving.require(backend, self._host, Session)
+
+    def _post_lookout(self) -> "Lookout | None":
+        options = self._options
+        if not options.may_fork or options.checkpoint is not None or options.review:
+            return None
+        from cerco.undo.lookout import Lookout
+
+        return Lookout(self._host.state_folder, self._workspace)
+
+    def _checkpoint_under(self, policy: Perimeter) -> bool | None:
+        """None stands for the default checkpoint."""
+        if self._options.checkpoint is not None or self._options.review:
+            return bool(self._options.checkpoint)
+        # Within another sandbox the store would be in memory, and that one has a checkpoint itself.
+        is_wanted = policy.changes.checkpoint is not False and not self._host.is_sandboxed
+        is_writable = policy.rules.is_writable(self._workspace) or any(
+            rule.level == "write" and is_within(rule.path, self._workspace) for rule in policy.rules
+        )
+        return None if is_wanted and is_writable else False
+
+    def _start(self) -> Sequence["Grant"]:
+        policy = self._access.load(disk := Disk())
+        self._options.check_against_ceiling(policy)
+        is_lasting = not self._options.disposable
+        approved = take_pending_grants(self._host, self._workspace) if is_lasting else []
+        try:
+            overlay = self._keep(policy, False).overlay if self._options.review else None
+            self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
+            # Only now, since it may take long and the backend may yet have refused.
+            if (checkpoint := self._checkpoint_under(policy)) is not False:
+                tracker = self._keep(policy, checkpoint)
+                if self._options.keeps_running:
+                    tracker.watch_for_idleness()
+        except BaseException:
+            self._access.close()
+            if self._tracker:
+                self._tracker.abandon()
+            raise
+        self._recorder.policy = self._access.cell.digest
+        return approved
+
+    def _keep(
+        self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
+    ) -> "ChangeTracker":
+        from cerco.api.change_tracker import ChangeTracker
+
+        self._tracker = ChangeTracker(
+            self._host,
+            policy,
+            self.run_id,
+            checkpoint=checkpoint,
+            review=self._options.review,
+            started=started,
+            has_run=self._has_run,
+            lookout=self._lookout,
+        )
+        return self._tracker
+
+    @property
+    def tracker(self) -> "ChangeTracker":
+        with self._access.lock:
+            tracker = self._tracker or self._keep(self.perimeter, False, self._started)
+            if self._access.is_closed:
+                tracker.finish()
+            return tracker
+
+    @property
+    def folder(self) -> str:
+        """Where commands start, as they name it."""
+        return self._workspace
+
+    def changes(self) -> "Changes":
+        return self.tracker.changes()
+
+    def fork(self) -> "Session":
+        raise UsageError("only a disposable sandbox can be forked. Start it with disposable=True.")
+
+    def record_changes(self, *, tells: bool = True) -> list[str]:
+        """Call once it has closed. Returns what to tell the person, if anybody `tells` them."""
+        is_own = os.getpid() == self._owner
+        return self._tracker.finish(tells=tells) if self._tracker and is_own else []
+
+    def pause_points(self) -> None:
+        if self._tracker:
+            self._tracker.pause()
+
+    def resume_points(self) -> None:
+        if self._tracker:
+            self._tracker.resume()
+
+    @property
+    def perimeter(self) -> Perimeter:
+        return self._access.cell.policy
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        return self._access.cell.coverage
+
+    @property
+    def instance(self) -> Instance:
+        return self._access.cell.instance
+
+    @property
+    def is_closed(self) -> bool:
+        return self._access.is_closed
+
+    @property
+    def terminal_grants(self) -> Sequence[str]:
+        return self.perimeter.terminal
+
+    def timeout_for(self, given: float | None) -> float | None:
+        """A command's own replaces the policy's, within the ceiling's."""
+        timeout, ceiling = given or self.perimeter.timeout, self.perimeter.ceiling
+        return min(timeout, ceiling.timeout) if timeout and ceiling and ceiling.timeout else timeout
+
+    def why_ended(self) -> str | None:
+        if self.is_closed:
+            return "the sandbox was closed"
+        if os.getpid() == self._owner:
+            # A command hears of the end before the sandbox has cleared up. A question waits for it.
+            self._access.cell.is_idle()
+        return self.instance.why_ended()
+
+    @property
+    def has_proxy(self) -> bool:
+        """Without one, no host can be approved for it."""
+        return self._access.cell.has_proxy
+
+    def upcoming_perimeter(self) -> Perimeter:
+        """With the approved files that the next command will get."""
+        return self._access.upcoming_policy()
+
+    def restart(self) -> None:
+        """After its instance died. The run goes on, with its requests and recorded changes."""
+        self._access.restart()
+
+    def facts(self) -> Facts:
+        perimeter, options = self.perimeter, self._options
+
+        def limits_of(holder: "Perimeter | Ceiling | None") -> dict[str, float]:
+            timeout = {"timeout": holder.timeout} if holder and holder.timeout else {}
+            return {**timeout, **(holder.limits if holder else {})}
+
+        return Facts(
+            self.run_id,
+            self.backend,
+            options.mode,
+            self.coverage,
+            self.observed,
+            self._workspace,
+            perimeter.home,
+            limits_of(perimeter),
+            limits_of(perimeter.ceiling),
+            absolute(options.policy) if isinstance(options.policy, str) else None,
+            options.flags.settings._asdict() if options.flags else {},
+            perimeter.terminal,
+            "" if self.folder == self._workspace else self.folder,
+        )
+
+    def spawn(
+        self,
+        argv: Sequence[bytes],
+        stdio: Sequence[int | None],
+        *,
+        cwd: str | None = None,
+        env: Mapping[bytes, bytes | None] | None = None,
+        foreground: bool = False,
+        wants_pid: bool = False,
+        terminal: int | None = None,
+    ) -> Command:
+        """`env` is laid over the policy's; None removes a variable."""
+        if os.getpid() != self._owner:
+            # The parent's guard would take this command's changes for the host's, and keep them.
+            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+        folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
+        with self._access.lock:
+            cell, self._has_run = self._access.ready_cell(), True
+            self._recorder.policy = cell.digest
+            if cell.desktop:
+                cell.desktop.keep_running()
+            variables = {**cell.env, b"PWD": os.path.normpath(folder)}
+            if sys.platform == "win32":
+                variables = {name.upper(): value for name, value in cell.env.items()}
+                env = {name.upper(): value for name, value in (env or {}).items()}
+            for name, value in (env or {}).items():
+                if value is None:
+                    variables.pop(name, None)
+                else:
+                    variables[name] = value
+            program = argv
+            if argv[0] == FILE_WORKER.encode():
+                from cerco.api.file_commands import for_backend
+
+                program = for_backend(argv, self.backend)
+            request = Request(program, variables, folder, stdio, foreground, wants_pid, terminal)
+            on_close = self._access.use_grants_for_once()
+            try:
+                command = Recorded(
+                    lambda: cell.instance.spawn(request),
+                    self._recorder,
+                    on_close,
+                    self._note_busy(),
+                )
+            except OSError as error:
+                raise SandboxError(f"cannot start the command: {error.strerror}.") from None
+        try:
+            # Written while the command starts, which a warm run has no time to wait for.
+            words = [os.fsdecode(word) for word in argv]
+            mode, backend = self._options.mode, self.backend
+            self._recorder.audit("run", argv=words, mode=mode, backend=backend, policy=cell.digest)
+            if self._tracker:
+                self._tracker.describe(words)
+        except BaseException:
+            command.close()
+            raise
+        return command
+
+    def _note_busy(self) -> Callable[[bool], None] | None:
+        """Returns what to call at the command's end."""
+        if not (idleness := self._tracker.idleness if self._tracker else None):
+            return None
+        ticket = idleness.command_begins()
+        return lambda others_remain: idleness.command_ends(ticket, others_remain=others_remain)
+
+    def open_terminal(self) -> OwnTerminal:
+        """For the next command."""
+        with self._access.lock:
+            return self._access.ready_cell().instance.open_terminal()
+
+    def adopt_output(self, pipe: int) -> None:
+        """A server left in the background would die of SIGPIPE if nobody read its output."""
+        from cerco.api.relay import OutputRelay
+
+        OutputRelay(pipe, None)
+
+    def publish(self, port: int) -> int:
+        """Returns the port on the host's loopback."""
+        with self._access.lock:
+            on_host = self._network_control().publish(port)
+        self.audit("publish", port=port, host_port=on_host)
+        return on_host
+
+    def set_network(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
+        """None stands for the hosts that the policy allows."""
+        with self._access.lock:
+            self._network_control().set_rules(allow, deny)
+            self._recorder.policy = self._access.cell.digest
+        self.audit("network", allow=allow, deny=deny)
+
+    def _network_control(self) -> "NetworkControl":
+        from cerco.api.network_control import NetworkControl
+
+        if os.getpid() != self._owner:
+            raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
+        if reason := self.why_ended():
+            raise SandboxClosedError(f"{reason.rstrip('.')}. Start a new one.")
+        self._network = self._network or NetworkControl(self._access, self._options.mode)
+        return self._network
+
+    def usage(self) -> Usage:
+        return self.instance.usage()
+
+    def let_processes_end(self, seconds: float) -> None:
+        """Send SIGTERM to all, and wait for them at most this long."""
+        deadline, cell = time.monotonic() + seconds, self._access.cell
+        with contextlib.suppress(SandboxError):
+            cell.instance.terminate()
+        while not cell.is_idle() and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def screenshot(self) -> bytes:
+        with self._access.lock:
+            if (desktop := self._access.cell.desktop) is None:
+                raise SandboxError(
+                    'this sandbox has no desktop of its own. Start it with display = "private" '
+                    "under [ui]."
+                )
+            desktop.keep_running()
+        return desktop.screenshot()
+
+    def audit(self, event: str, **fields: object) -> None:
+        with contextlib.closing(self._recorder):
+            self._recorder.audit(event, **fields)
+
+    def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]:
+        """The hidden paths that the end of a command's output complains of."""
+        if self.backend not in LINUX_BACKENDS or "file" in self.observed or not any(outputs):
+            return []
+        from cerco.learn.complaints import hidden_paths
+
+        text = os.fsdecode(b"\n".join(each[-LAST_WORDS_BYTES:] for each in outputs))
+        folder = fs.path.join(self.folder, cwd or "")
+        found = hidden_paths(text, folder, self.perimeter, has_mounts=self.backend == "bubblewrap")
+        with contextlib.closing(self._recorder):
+            self._recorder.log(found)
+        return found
+
+    def note_exit(self, status: int, limit_hit: str | None) -> None:
+        self.audit("exit", exit_code=status, limit_hit=limit_hit)
+
+    def close(self) -> Sequence[Denial]:
+        # A forked child must not end its parent's sandbox on the way out.
+        if os.getpid() != self._owner:
+            return ()
+        late = self._access.close()
+        with self._receiving:
+            if self._reception:
+                self._reception.close()
+        free_abandoned(self._host)
+        self._recorder.log(late)
+        self._recorder.close()
+        return [*late, *self._recorder.ledger.rest()]
+
+    def _tell(self, denial: Denial) -> None:
+        self._recorder.log([denial])
+        if self._options.tells_at_once:
+            shown = self.perimeter.short(denial.target)
+            self._say_meanwhile(f"held a change to {shown} for you; see `cerco diff`")
+
+    def _say_meanwhile(self, message: str) -> None:
+        from cerco.api.telling import say_meanwhile
+
+        say_meanwhile(message, self.instance.terminal)
+
+    def _record(self, denial: Denial) -> None:
+        self._recorder.record(denial)
+        is_host = denial.kind == "network" and denial.operation in ("connect", "resolve")
+        if is_host and denial.blocked and self._asks_for_blocked_hosts():
+            self.reception().note_blocked(denial.target, denial.program)
+
+    def _asks_for_blocked_hosts(self) -> bool:
+        """With `ask` the connection has made a request already. A callback hears only of what was
+        asked for, and within another sandbox no person could answer."""
+        options = self._options
+        is_left_to_others = options.ask or options.on_request or self._host.is_sandboxed
+        is_open = self._has_run and not self.is_closed
+        return options.has_person and not is_left_to_others and is_open and self.has_proxy
+
+    def _receive(self, line: bytes) -> None:
+        if not line.startswith(b"why "):
+            self.reception().receive(line)
+            return
+        from cerco.api.why import Explainer
+
+        self._explainer = self._explainer or Explainer(lambda: self.instance.files_on_host)
+        recent = self._recorder.recent()
+        self._explainer.receive(line, *recent, self.perimeter, has_proxy=self.has_proxy)
+
+    def _ask(self, target: str) -> bool:
+        return self.reception().ask(target)
+
+    def reception(self) -> "Reception":
+        from cerco.requests.reception import Context, Reception
+
+        options = self._options
+        with self._receiving:
+            if self._reception is None:
+                context = Context(
+                    host=self._host,
+                    run=self.run_id,
+                    workspace=self._workspace,
+                    agent=options.agent or "",
+                    policy=self._recorder.policy,
+                    policy_file=self._policy_file(),
+                    shared_folder=lambda: self.instance.files_on_host,
+                    perimeter=lambda: self.perimeter,
+                    apply=self._access.apply,
+                    audit=self._recorder.audit,
+                    on_request=options.on_request,
+                    keeps_running=options.keeps_running,
+                    say=self._say_meanwhile,
+                    has_terminal=options.tells_at_once,
+                )
+                self._reception = Reception(context)
+            return self._reception
+
+    def _policy_file(self) -> str | None:
+        policy = self._options.policy
+        if policy is None:
+            return f"{self._workspace}/{PROJECT_FILE}"
+        return absolute(policy) if isinstance(policy, str) else policy.file

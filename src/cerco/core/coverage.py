@@ -1,0 +1,127 @@
+"""How much of each rule a backend really enforces, and whether that is enough to run."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from cerco.core.host.text import did_you_mean, quoted
+from cerco.errors import BackendError, UsageError
+
+DEFAULT_LIMITS = "process.defaults"
+_ALWAYS = {
+    "files.write": "file contents and names change only where granted",
+    "credentials": "credential stores are hidden",
+    "network": "only allowed hosts can be reached",
+    "children": "child processes inherit every rule",
+    "files.read": "read rules",
+    "files.deny": "deny rules",
+    "files.globs": "globs under deny",
+    "files.grants": "what is granted can be used",
+    "files.metadata": "modes and times change only where granted",
+    "protected": "git hooks, git config and start-up files are read-only",
+    "protected.new": "no new protected file survives",
+    "sockets": "the host's Unix sockets are out of reach",
+    "network.allow": "every TCP client can reach an allowed host",
+    "network.sockets": "granted Unix sockets can be reached, and no others",
+    "signals": "the host's processes are out of reach",
+    "syscalls": "dangerous system calls are closed",
+    "cleanup": "no process outlives the sandbox",
+    "env": "only allowed variables are passed",
+    "process.timeout": "a command ends at its timeout",
+    DEFAULT_LIMITS: "memory, processes and the use of disks are bounded with no setting",
+    "tmp": "a private /tmp",
+    "shm": "a private /dev/shm",
+    "cache": "a private ~/.cache",
+    "loopback": "servers started inside can be reached inside",
+    "terminals": "programs can open terminals of their own",
+    "ui.display": "the host's screen, clipboard and input are out of reach",
+}
+# These have a row only when the policy sets them.
+_WHEN_SET = {
+    "process.memory": "all the processes together stay within it",
+    "process.processes": "no more processes and threads than that",
+    "process.cpu": "all the processes together get no more CPU than that",
+    "process.file_size": "no file grows past it",
+    "process.tmp_size": "the private /tmp holds no more than that",
+    "process.disk_reserve": "that much of each disk stays free",
+    "process.deny_exec": "these programs cannot be run",
+    "process.devices": "these devices can be used, and no others",
+    "ui.screen": "the private desktop has this size",
+}
+# Side doors in a core promise. These have a row only from a backend that leaves one open.
+_WHEN_OPEN = {
+    "network.dns": "no name look-up leaves the sandbox",
+    "files.shared": "places that anyone may write are closed too",
+}
+# These have a row only from a backend that falls short of them.
+_WHEN_SHORT = {
+    "view": "other projects, and the rest of the home, are hidden with no rule",
+    "home": "a private home and /var/tmp, at their usual paths",
+    "stores": "toolchains' stores show the host's entries and take new ones",
+}
+_OF_A_MACHINE = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
+RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_WHEN_SHORT, **_OF_A_MACHINE}
+CORE_PROMISES = ("files.write", "credentials", "network", "children")
+# Each needs acceptance as its promise does. Who accepts the promise as weaker accepts this too.
+_DOOR_IN = {"network.dns": "network", "files.shared": "files.write"}
+# Where one of these is weak, that is the backend's doing, whatever the policy.
+FUNDAMENTAL = (*CORE_PROMISES, *_DOOR_IN, *_OF_A_MACHINE)
+
+
+class Coverage(NamedTuple):
+    level: Literal["enforced", "partial", "none"]
+    gap: str = ""
+
+
+ENFORCED = Coverage("enforced")
+
+
+def partial(gap: str) -> Coverage:
+    return Coverage("partial", gap)
+
+
+def complete(gaps: Mapping[str, Coverage]) -> dict[str, Coverage]:
+    """A row for every rule."""
+    gaps = {DEFAULT_LIMITS: Coverage("none", "only the limits that a policy sets hold"), **gaps}
+    return {name: gaps.get(name, ENFORCED) for name in RULES if name in _ALWAYS or name in gaps}
+
+
+def check_names(accepted: Collection[str]) -> None:
+    for name in accepted:
+        if name not in RULES:
+            hint = did_you_mean(name, list(RULES))
+            raise UsageError(f"--accept-weaker: there is no rule {quoted(name)}. {hint}")
+
+
+def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list[str]:
+    """The rules that stop a run. A backend reports `none` only where it holds nothing of a rule.
+
+    Nobody asked for the default limits or the default view, so a backend runs without them.
+    """
+    weaker = [
+        name
+        for name, (level, _) in coverage.items()
+        if (level == "none" and name not in (DEFAULT_LIMITS, "view"))
+        or (level == "partial" and name in (*CORE_PROMISES, *_DOOR_IN))
+    ]
+    wider = {*weaker, *accepted}
+    return [name for name in weaker if name not in accepted and _DOOR_IN.get(name) not in wider]
+
+
+def require(
+    backend: str,
+    coverage: Mapping[str, Coverage],
+    accepted: Collection[str],
+    once: Collection[str] | None = None,
+) -> None:
+    """`once` is what `cerco setup` has on record, for a backend that keeps such a record."""
+    if not (names := refused(coverage, [*accepted, *(once or ())])):
+        return
+    gaps = "; ".join(f"{name}: {coverage[name].gap}" for name in names)
+    way = f", or pass --accept-weaker {','.join(names)} to run without it."
+    if once is not None and not _DOOR_IN.keys().isdisjoint(names):
+        doors = ",".join(_DOOR_IN)
+        way += f" `cerco setup --accept-weaker {doors}` accepts those two for every run."
+    raise BackendError(
+        f"the {backend} backend cannot enforce {gaps}. Run `cerco doctor` for how to get a "
+        f"stronger backend{way}"
+    )

@@ -1,0 +1,157 @@
+"""Changes that the judge did not let pass, kept for the person to read and to let in.
+
+The agent's version lies in the run's quarantine. Each has a record of its own beside the
+private home, so that several sandboxes need no lock, and a later change replaces the first.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from typing import NamedTuple
+
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.host.text import printable
+from cerco.core.policy import gitconfig
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
+from cerco.core.policy.loader.git_history import note_version
+from cerco.core.policy.loader.judging import DiskTree
+from cerco.errors import ChangesError
+
+RECORD_VERSION = 1
+MOST_HELD = 1000
+_READ = ".read"
+
+
+class Held(NamedTuple):
+    path: str
+    role: str
+    reason: str
+    kept: str  # where the agent's version is
+    mark: str  # the `mark_of` that version
+    left: str | None  # the content that the host has in its place, if any
+    is_shown: bool = False  # whether commands see the agent's version
+
+
+def mark_of(version: Version) -> str:
+    return fingerprint(version.kind.encode() + version.content)
+
+
+class HeldChanges:
+    def __init__(self, state_folder: str, workspace: str) -> None:
+        self._state = state_folder
+        self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
+
+    def add(self, held: Held) -> None:
+        make_own_folder(self.folder, "XDG_STATE_HOME")
+        if len(fs.listdir(self.folder)) < MOST_HELD:
+            record = json.dumps({"version": RECORD_VERSION, **held._asdict()}).encode()
+            with open_folder(real_path(self.folder)) as folder:
+                replace_file(digest(held.path), record, dir_fd=folder)
+
+    def drop(self, path: str) -> None:
+        for name in (digest(path), digest(path) + _READ):
+            with contextlib.suppress(OSError):
+                fs.unlink(f"{self.folder}/{name}")
+        with contextlib.suppress(OSError):
+            fs.rmdir(self.folder)
+
+    def note_as_read(self, held: Held) -> None:
+        """A running agent must not swap a change between the person's reading and their word."""
+        with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
+            replace_file(digest(held.path) + _READ, held.mark.encode(), dir_fd=folder)
+
+    def _differs_from_read(self, held: Held) -> bool:
+        try:
+            return (
+                read_small(f"{self.folder}/{digest(held.path)}{_READ}", 256) != held.mark.encode()
+            )
+        except FileNotFoundError:
+            return False
+
+    def all(self) -> list[Held]:
+        """One whose quarantine has been emptied is forgotten."""
+        try:
+            names = fs.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        found = []
+        for name in (name for name in names if "." not in name):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+                record = json.loads(read_small(f"{self.folder}/{name}", 8 * LARGEST_JUDGED))
+                if record["version"] == RECORD_VERSION:
+                    found.append(Held(**{field: record[field] for field in Held._fields}))
+        for each in found:
+            if not fs.path.lexists(each.kept):
+                self.drop(each.path)
+        return sorted(each for each in found if fs.path.lexists(each.kept))
+
+    def admit(self, held: Held) -> None:
+        """Raises ChangesError if that would overwrite something of the person's."""
+        wanted, shown = version_of(held), printable(held.path)
+        if wanted is None:
+            raise ChangesError(
+                f"the held version of {shown} is no plain file of up to 4 MiB, or has changed. If "
+                f"you want it, copy it from {printable(held.kept)}."
+            )
+        if self._differs_from_read(held):
+            raise ChangesError(f"{shown} was changed after you read it. Run `cerco diff` again.")
+        present = DiskTree().version(held.path)
+        if present and present.kind == wanted.kind == "file" and held.role in ("config", "include"):
+            wanted = wanted._replace(content=_merged(held, present.content, wanted.content))
+        elif present and os.fsdecode(present.content) != held.left and present[:2] != wanted[:2]:
+            raise ChangesError(
+                f"{shown} has changed since this was held. Compare it with {printable(held.kept)}."
+            )
+        note_version(self._state, held.path, wanted)  # first, or a running guard would hold it
+        install(held.path, wanted)
+        self.dismiss(held.path)
+
+    def dismiss(self, path: str) -> None:
+        """Drop it at the person's word. Git then sees the file as it is."""
+        self.drop(path)
+        if sys.platform == "linux":
+            from cerco.core.index_marks import unmark
+
+            unmark(path)
+
+
+def version_of(held: Held) -> Version | None:
+    """None unless it is still what was judged."""
+    version = DiskTree(is_contested=False).version(held.kept)
+    is_usable = version and version.kind != "other" and mark_of(version) == held.mark
+    return version if is_usable else None
+
+
+def install(path: str, version: Version) -> None:
+    """In one step, and through no link."""
+    with open_folder(parent_of(path), create=True) as folder:
+        if version.kind == "file":
+            replace_file(name_of(path), version.content, dir_fd=folder, mode=version.mode & 0o777)
+            return
+        if sys.platform == "win32":
+            raise ChangesError(
+                f"{printable(path)} is a link, which Cerco does not make on Windows."
+            )
+        scratch = f".cerco-{os.urandom(6).hex()}"
+        os.symlink(os.fsdecode(version.content), scratch, dir_fd=folder)
+        fs.rename(scratch, name_of(path), src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _merged(held: Held, present: bytes, wanted: bytes) -> bytes:
+    """Git may have written other settings since, and those stay."""
+    if os.fsdecode(present) == held.left:
+        return wanted
+    try:
+        left, new = gitconfig.parse(held.left or ""), gitconfig.parse(os.fsdecode(wanted))
+        text = os.fsdecode(present)
+        added = [each for each in new if each not in (*left, *gitconfig.parse(text))]
+        return os.fsencode(gitconfig.rewrite(text, set(left).difference(new), added))
+    except ValueError as error:
+        raise ChangesError(
+            f"cannot merge {printable(held.kept)} into {printable(held.path)}: {error}."
+        ) from None

@@ -1,0 +1,13 @@
+"""The host's side of things: paths, state folders and careful file access.
+
+`fs` is for every call that takes one of Cerco's paths or a `dir_fd`. Outside Windows it is `os`.
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from cerco.core.host.windows import fs
+else:
+    import os as fs
+
+__all__ = ["fs"]

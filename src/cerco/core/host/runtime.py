@@ -1,0 +1,32 @@
+"""Where Cerco's own code and its interpreter are."""
+
+import os
+import sys
+
+from cerco.core.host.paths import typed
+
+PACKAGE_FOLDER = typed(os.path.abspath(os.path.join(__file__, "../../..")))
+
+
+def interpreter() -> str:
+    """The real Python, not a virtual environment's link to it."""
+    return typed(os.path.realpath(getattr(sys, "_base_executable", "") or sys.executable))
+
+
+def interpreter_paths() -> list[str]:
+    """What `python -I -S` needs in order to start."""
+    prefixes = dict.fromkeys((sys.base_prefix, sys.base_exec_prefix))
+    if sys.platform == "win32":
+        return [interpreter(), *map(typed, prefixes)]  # its DLLs lie beside it
+    libraries = dict.fromkeys(("lib", sys.platlibdir))
+    return [interpreter(), *(f"{prefix}/{name}" for prefix in prefixes for name in libraries)]
+
+
+def interpreter_env() -> dict[str, str]:
+    """Some builds find their own libpython only through LD_LIBRARY_PATH."""
+    if sys.platform == "win32":
+        return {"SYSTEMROOT": os.environ.get("SYSTEMROOT", ""), "PYTHONUTF8": "1"}
+    own = f"{sys.base_prefix}/lib"
+    is_needed = own in os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    # With LC_ALL set, Python uses UTF-8 without loading a locale.
+    return {"LC_ALL": "C", **({"LD_LIBRARY_PATH": own} if is_needed else {})}

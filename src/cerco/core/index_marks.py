@@ -1,0 +1,312 @@
+"""Marking entries of git's index, so that git takes no notice of a file that Cerco has changed.
+
+Git decides whether a tracked file is modified by the `stat` data in its entry, and does not look at
+all if the entry is flagged. A mark changes only those, and is signed
+in the device number, which git stores and does not compare. See gitformat-index(5).
+"""
+
+import contextlib
+import hashlib
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterator
+from itertools import groupby, islice
+from operator import itemgetter
+
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import Descriptor, open_folder, open_regular, replace_file, write_all
+from cerco.core.host.paths import ancestors
+from cerco.core.policy.judge.verdict import index_entries
+from cerco.core.policy.loader.checkouts import git_folder_of
+from cerco.core.policy.loader.judging import LARGEST_INDEX
+
+CE_VALID, CE_EXTENDED, CE_STAGEMASK = 0x8000, 0x4000, 0x3000
+CE_SKIP_WORKTREE = 0x4000  # in the second word of flags
+
+SIGNATURE = 0xCE5C0001
+_STAT = struct.Struct(">10I")
+_DEVICE, _MODE = 4, 6  # among those ten
+_GITLINK = 0o160000
+_SECOND = 1_000_000_000
+
+
+class Entry:
+    def __init__(self, name: bytes, data: bytes, hash_length: int, is_padded: bool) -> None:
+        """A split index leaves the `name` empty in an entry that replaces a shared one."""
+        self.name, self._is_padded = name, is_padded
+        self._stat: list[int] = list(_STAT.unpack_from(data))
+        at = _STAT.size + hash_length
+        self.blob, self._flags = data[_STAT.size : at], int.from_bytes(data[at : at + 2])
+        end = at + (4 if self._flags & CE_EXTENDED else 2)
+        self._more_flags = int.from_bytes(data[at + 2 : end])
+        self.written_name = name + b"\0" if is_padded else data[end:]
+
+    @property
+    def is_merged(self) -> bool:
+        return not self._flags & CE_STAGEMASK
+
+    @property
+    def is_marked(self) -> bool:
+        return self._stat[_DEVICE] == SIGNATURE
+
+    @property
+    def is_skipped(self) -> bool:
+        return bool(self._more_flags & CE_SKIP_WORKTREE)
+
+    @property
+    def is_submodule(self) -> bool:
+        return self._stat[_MODE] == _GITLINK
+
+    @property
+    def has_status(self) -> bool:
+        return any(self._stat[:_DEVICE])
+
+    def take_for_clean(self, status: os.stat_result | None, *, whatever_is_there: bool) -> None:
+        """Git can then also replace the file with this `status`, which a flag alone forbids."""
+        mode = self._stat[_MODE]
+        if status:
+            times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
+            fields = (*times, 0, status.st_ino, mode, status.st_uid, status.st_gid, status.st_size)
+            self._stat = [each & 0xFFFFFFFF for each in fields]
+        self._stat[_DEVICE] = SIGNATURE
+        # Git does not believe the times of an empty file, or of one with another mode.
+        is_believed = status and status.st_size and _git_mode(status) == mode
+        self._flags &= ~CE_VALID
+        self._flags |= CE_VALID if whatever_is_there or not is_believed else 0
+
+    def resolve(self) -> None:
+        """Make this side of a conflict the only one, as `git add` does."""
+        self._flags &= ~CE_STAGEMASK
+
+    def compare_again(self) -> None:
+        """Without `stat` data, git goes by the content."""
+        self._stat = [self._stat[_MODE] if at == _MODE else 0 for at in range(len(self._stat))]
+        self._flags &= ~CE_VALID
+
+    def skip(self) -> None:
+        self._stat[_DEVICE] = SIGNATURE
+        self._more_flags |= CE_SKIP_WORKTREE
+
+    def stop_skipping(self) -> None:
+        self._stat[_DEVICE] = 0
+        self._more_flags &= ~CE_SKIP_WORKTREE
+
+    def __bytes__(self) -> bytes:
+        flags = (self._flags & ~CE_EXTENDED).to_bytes(2)
+        if self._more_flags:
+            flags = (self._flags | CE_EXTENDED).to_bytes(2) + self._more_flags.to_bytes(2)
+        data = _STAT.pack(*self._stat) + self.blob + flags + self.written_name
+        return data + bytes(-len(data) % 8 if self._is_padded else 0)
+
+
+# By an entry's name, what to do with it, if anything.
+Editor = Callable[[bytes], Callable[[Entry], None] | None]
+
+
+def indexes_of(path: str, disk: Disk) -> Iterator[tuple[str, bytes]]:
+    """Each git folder whose index may list this file, with the name that it would have there."""
+    for top in ancestors(path):
+        if disk.entry(f"{top}/.git").exists and (folder := git_folder_of(top, disk)):
+            yield folder, os.fsencode(path[len(top) :].lstrip("/"))
+
+
+def unmark(path: str) -> None:
+    """Let git see a file that is no longer held as it is."""
+
+    def compare_again(entry: Entry) -> None:
+        if entry.is_marked and not entry.is_skipped:
+            entry.compare_again()
+
+    for folder, name in indexes_of(path, Disk()):
+        edit(folder, {name: compare_again, b"": compare_again}.get)
+
+
+def stop_skipping_in(git_folder: str) -> None:
+    """For an index that was saved while a sandbox was open, and has been brought back."""
+
+    def stop_skipping(entry: Entry) -> None:
+        if entry.is_marked and entry.is_skipped:
+            entry.stop_skipping()
+
+    with contextlib.suppress(OSError), open_folder(git_folder) as folder:
+        if SIGNATURE.to_bytes(4) in _read("index", folder)[0]:
+            edit(git_folder, lambda _: stop_skipping)
+
+
+def differences(
+    git_folder: str, old: bytes, new: bytes
+) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+    """Each name whose entry differs between two of its indexes. None, if either is damaged."""
+    for hash_length in (20, 32):
+        with contextlib.suppress(ValueError, IndexError, OSError):
+            before, after = (dict(_listed(git_folder, each, hash_length)) for each in (old, new))
+            break
+    else:
+        return
+    for name in sorted({name for name, _ in before.items() ^ after.items()}):
+        earlier, later = (
+            Entry(name, each[name], hash_length, False) if name in each else None
+            for each in (before, after)
+        )
+        yield name, earlier, later
+
+
+def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
+    """Each entry's name and bytes. A split index is joined with its shared part."""
+    places = list(index_entries(index, hash_length))
+    own = [(name, index[start:end]) for name, start, end in places]
+    link = _extensions(index[places[-1][2] if places else 12 : -hash_length]).get(b"link", b"")
+    if not any(link[:hash_length]):
+        return own
+    with open_folder(git_folder) as folder:
+        shared = _read(f"sharedindex.{link[:hash_length].hex()}", folder)[0]
+    joined = [(name, shared[start:end]) for name, start, end in index_entries(shared, hash_length)]
+    deleted, rest = _bitmap(link[hash_length:], len(joined))
+    replaced = sorted(_bitmap(rest, len(joined))[0])
+    for position, (_, data) in zip(replaced, own, strict=False):
+        joined[position] = (joined[position][0], data)
+    return [each for at, each in enumerate(joined) if at not in deleted] + own[len(replaced) :]
+
+
+def _bitmap(data: bytes, most: int) -> tuple[set[int], bytes]:
+    """The positions of the ones in an EWAH bitmap, and the data after it.
+
+    Each run of equal words is one word, which also counts the literal words that follow it.
+    """
+    end = 8 + 8 * int.from_bytes(data[4:8])
+    words = (int.from_bytes(data[at : at + 8]) for at in range(8, min(end, len(data)), 8))
+    ones: set[int] = set()
+    position = 0
+    for word in words:
+        run = 64 * (word >> 1 & 0xFFFFFFFF)
+        if word & 1:
+            ones.update(range(position, min(position + run, most)))
+        position += run
+        for literal in islice(words, word >> 33):
+            ones.update(position + bit for bit in range(64) if literal >> bit & 1)
+            position += 64
+    return ones, data[end + 4 :]
+
+
+def edit(git_folder: str, editor: Editor) -> bool:
+    """Takes git's lock only if something changes. Returns False if that could not be done."""
+    if fs.path.lexists(f"{git_folder}/index.lock"):
+        return False  # git is changing the work tree, so the index says nothing of it
+    try:
+        with open_folder(git_folder) as folder:
+            content, _ = _read("index", folder)
+            if _edited(content, editor, folder) == content:
+                return True
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            lock = Descriptor(fs.open("index.lock", flags, 0o600, dir_fd=folder))
+            try:
+                with lock as fd:
+                    content, status = _read("index", folder)
+                    _write(fd, _edited(content, editor, folder), status)
+                fs.rename("index.lock", "index", src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                fs.unlink("index.lock", dir_fd=folder)
+                raise
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
+
+
+def edit_next(git_folder: str, editor: Editor) -> None:
+    """The index that git has written, and is about to rename into place."""
+    with contextlib.suppress(FileNotFoundError), open_folder(git_folder) as folder:
+        content, status = _read("index.lock", folder)
+        if (edited := _edited(content, editor, folder)) != content:
+            _replace("index.lock", edited, status, folder)
+
+
+def _read(name: str, folder: int) -> tuple[bytes, os.stat_result]:
+    with open_regular(name, dir_fd=folder) as fd:
+        status = os.fstat(fd)
+        return os.read(fd, status.st_size if status.st_size <= LARGEST_INDEX else 0), status
+
+
+def _write(fd: int, content: bytes, like: os.stat_result) -> None:
+    """The time stays, since git distrusts an entry that is as new as the index itself."""
+    write_all(fd, content)
+    fs.fchmod(fd, stat.S_IMODE(like.st_mode))
+    os.utime(fd, ns=(like.st_atime_ns, like.st_mtime_ns))
+    with contextlib.suppress(PermissionError):
+        os.chown(fd, like.st_uid, like.st_gid)  # type: ignore[attr-defined, unused-ignore]
+
+
+def _replace(name: str, content: bytes, like: os.stat_result, folder: int) -> None:
+    replace_file(name, content, dir_fd=folder, mode=stat.S_IMODE(like.st_mode))
+    times = (like.st_atime_ns, like.st_mtime_ns)
+    os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+
+
+def _edited(index: bytes, editor: Editor, folder: int | None) -> bytes:
+    """One that cannot be understood is left for git to refuse."""
+    for hash_length in (20, 32) if index.startswith(b"DIRC") else ():
+        with contextlib.suppress(ValueError, IndexError, struct.error):
+            return _edited_as(index, hash_length, editor, folder)
+    return index
+
+
+def _edited_as(index: bytes, hash_length: int, editor: Editor, folder: int | None) -> bytes:
+    version, places = int.from_bytes(index[4:8]), list(index_entries(index, hash_length))
+    end = places[-1][2] if places else 12
+    extensions = _extensions(index[end:-hash_length])
+    parts, at, count, has_more_flags = [], 12, len(places), False
+    for name, group in groupby(places, itemgetter(0)):
+        if change := editor(name):
+            spans = [(start, stop) for _, start, stop in group]
+            entries = [Entry(name, index[a:b], hash_length, version < 4) for a, b in spans]
+            entries = _changed(entries, change)
+            parts += [index[at : spans[0][0]], *map(bytes, entries)]
+            at, count = spans[-1][1], count - len(spans) + len(entries)
+            has_more_flags = has_more_flags or any(each.is_skipped for each in entries)
+    body, link = b"".join((*parts, index[at:end])), extensions.get(b"link", b"")
+    if any(link[:hash_length]) and folder is not None:
+        shared = _edit_shared(link[:hash_length], editor, folder)
+        extensions[b"link"] = shared + link[hash_length:]
+    if body == index[12:end] and extensions.get(b"link", b"") == link:
+        return index
+    # These two hold positions in the file, and only make reading it quicker.
+    kept = (each for each in extensions.items() if each[0] not in (b"EOIE", b"IEOT"))
+    header = b"DIRC" + max(version, 3 if has_more_flags else 2).to_bytes(4) + count.to_bytes(4)
+    content = header + body + b"".join(name + len(data).to_bytes(4) + data for name, data in kept)
+    return content + (hashlib.sha1 if hash_length == 20 else hashlib.sha256)(content).digest()
+
+
+def _changed(entries: list[Entry], change: Callable[[Entry], None]) -> list[Entry]:
+    """They have one name: a file's entry, or the sides of its conflict."""
+    for entry in entries:
+        change(entry)
+        if entry.is_merged and entry.name:
+            entry.written_name = entries[0].written_name  # version 4 shortens the others'
+            return [entry]
+    return entries
+
+
+def _edit_shared(name: bytes, editor: Editor, folder: int) -> bytes:
+    """The shared part of a split index is named by its hash. Returns the new one."""
+    content, status = _read(f"sharedindex.{name.hex()}", folder)
+    if (edited := _edited(content, editor, None)) != content:
+        name = edited[-len(name) :]
+        _replace(f"sharedindex.{name.hex()}", edited, status, folder)
+    return name
+
+
+def _extensions(data: bytes) -> dict[bytes, bytes]:
+    found, at = {}, 0
+    while at < len(data):
+        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
+        if end > len(data):
+            raise ValueError("an extension that is cut short")
+        found[data[at : at + 4]], at = data[at + 8 : end], end
+    return found
+
+
+def _git_mode(status: os.stat_result) -> int:
+    if stat.S_ISREG(status.st_mode):
+        return stat.S_IFREG | (0o755 if status.st_mode & stat.S_IXUSR else 0o644)
+    return stat.S_IFMT(status.st_mode)

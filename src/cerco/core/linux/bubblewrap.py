@@ -1,0 +1,317 @@
+"""The preferred Linux backend: namespaces and mounts, with Landlock and seccomp inside."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.core import coverage
+from cerco.core.backend import Backend, Extras, Overlay, Plan
+from cerco.core.coverage import Coverage
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import remove_tree
+from cerco.core.host.paths import top_down
+from cerco.core.linux import gaps, run_files, seccomp
+from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
+from cerco.core.linux.grants import Grant
+from cerco.core.linux.judged_mounts import for_mounts
+from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
+from cerco.core.linux.ruleset import probe_abi
+from cerco.core.policy.limits import in_force
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix import provisions, remarks
+from cerco.core.posix.home import PrivateHome
+from cerco.errors import BackendError, SandboxError
+
+if TYPE_CHECKING:
+    from cerco.core.linux.instance import LinuxInstance
+    from cerco.core.linux.limiter import Limiter
+else:
+    Limiter = LinuxInstance = object  # a quoted annotation would start the compiler
+
+
+# Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
+# still keeps out the host's sockets, and the host's files behind a command's own descriptors.
+LANDLOCK_GRANTS = (Grant("/", "write"), Grant("/dev", "device"))
+_MOST_MOUNTS = 50_000  # the kernel allows a namespace 100,000
+_MOST_ATTEMPTS = 5
+_without_overlay: set[str] = set()  # the folders on which this kernel has refused one
+
+
+class BubblewrapPlan(NamedTuple):
+    perimeter: Perimeter
+    disk: Disk
+    abi: int  # 0 when Landlock is not used
+    mounts: list[Mount]
+    coverage: Mapping[str, Coverage]
+    overlay: Overlay | None
+    limiter: Limiter | None
+    seals_proc: bool = False  # for a file server, whose clients could write /proc/self/mem
+
+    @property
+    def warning(self) -> str | None:
+        return remarks.grant_problem(self.perimeter, self.disk)
+
+    @property
+    def guarded(self) -> Perimeter:
+        if not self.overlay:
+            return self.perimeter
+        from cerco.core.linux.review import left_to_guard
+
+        return left_to_guard(self.perimeter)
+
+    def socket_grants(self) -> list[Grant]:
+        return [Grant(rule.path, "connect") for rule in self.perimeter.sockets if self.abi >= 9]
+
+    def describe(self) -> list[tuple[str, str]]:
+        mounts: list[tuple[str, str]] = [
+            (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "own") else m.path)
+            for m in self.mounts
+        ]
+        grants = [(f"grant {right}", path) for path, right in self.socket_grants()]
+        refused = seccomp.describe(seccomp.refusals(True, self.abi))
+        if self.perimeter.network:
+            mounts.append(("listen", "the proxy, the DNS responder and allowed ports, inside"))
+        mounts += remarks.described_limits(self.perimeter)
+        return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
+
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> LinuxInstance:
+        program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
+        from cerco.core.linux.mounter import MountError
+
+        while True:
+            try:
+                return plan._start(program, run, terminal, extras)
+            except SandboxError as error:
+                failed = error.path if isinstance(error, MountError) else None
+                is_stale = isinstance(error, MountError) and error.is_stale
+                if any((m.action, m.path) == ("veil", failed) for m in plan.mounts):
+                    _without_overlay.add("/etc")
+                    is_stale = True
+                if is_stale and attempts < _MOST_ATTEMPTS:
+                    plan = compile_plan(self.perimeter, Disk(), self.overlay)
+                    plan, attempts = plan._replace(seals_proc=self.seals_proc), attempts + 1
+                    continue
+                check_namespaces(program)
+                if self.overlay and failed == self.perimeter.workspace:
+                    from cerco.core.linux.review import not_mounted
+
+                    raise not_mounted(error) from None
+                raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
+
+    def is_writable(self, path: str) -> bool:
+        """A protected name that was not there at the start has no mount."""
+        rules = self.perimeter.rules
+        rule = rules.governing(path)
+        is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
+        return rule.level == "write" or (is_unmounted and rules.above(rule.path).level == "write")
+
+    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
+        from cerco.core.linux import mounter
+        from cerco.core.linux.head_start import boot
+        from cerco.core.linux.instance import LinuxInstance, Setup
+
+        try:
+            init = (extras.head_start and extras.head_start.take(program)) or boot(program)
+        except OSError as error:
+            raise SandboxError(f"the sandbox could not start: {error}") from None
+        instance = LinuxInstance(self.perimeter, run, init)
+        live = _LiveMounts(instance, self)
+
+        def make_setup() -> Setup:
+            live.prepare()
+            if self.overlay:
+                remove_tree(f"{self.overlay.work}/work")  # or a volatile overlay mounts only once
+            run_files.write(self.perimeter, run, extras.files)
+            # Root needs no capability to write /proc/sys, whose settings are the host's.
+            seals_proc = self.seals_proc or os.geteuid() == 0  # type: ignore[attr-defined, unused-ignore]
+            sealed = mounter.sealing(["/dev", "/proc"] if seals_proc else ["/dev"])
+            return Setup(
+                self.abi,
+                self.socket_grants(),
+                LANDLOCK_GRANTS if self.abi else (),
+                seccomp.refusals(True, self.abi),
+                terminal,
+                extras,
+                self.is_writable,
+                limiter=self.limiter,
+                guarded=self.guarded if self.overlay else None,
+                mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
+            )
+
+        instance.set_up(make_setup, self.disk)
+        live.note_unstacked()
+        instance.change_files = live.follow
+        return instance
+
+
+class _LiveMounts:
+    """What is mounted in a running sandbox."""
+
+    def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
+        self._instance, self._first = instance, plan
+        self.mounts: list[Mount] = []
+        self._layers: dict[str, str] = {}  # of each store that has an overlay
+
+    def prepare(self) -> None:
+        """Make the host's folders for the first mounts."""
+        perimeter, mounts = self._first.perimeter, self._first.mounts
+        provisions.prepare_cache(perimeter)
+        self._home = PrivateHome(perimeter, has_mounts=True)
+        self._instance.at_close.append(self._home.close)
+        self._note_mount_points(mounts)
+        if stores := [(m.path, outer) for m, outer in with_outer(mounts) if m.action == "store"]:
+            from cerco.core.linux.stores import StoreSlot
+
+            slot = StoreSlot(perimeter.kept_folder)
+            self._instance.at_close.append(slot.close)
+            for path, outer in stores:
+                covered = ""
+                if outer and outer.action == "own":
+                    covered = outer.source + path.removeprefix(outer.path)
+                self._layers[path] = "\0".join(slot.layers(path, covered))
+        self.mounts = self._wanted_by(self._first)
+
+    def note_unstacked(self) -> None:
+        if unstacked := self._instance.unstacked:
+            self.mounts = [mount for mount in self.mounts if mount.path not in unstacked]
+            which = self._first.perimeter.short(unstacked[0])
+            gap = coverage.partial(
+                f"the host's {which} is left out, as the kernel gave it no overlay: that takes a "
+                "state folder on a local file system, and no mounts in the store"
+            )
+            self._instance.coverage = {**self._instance.coverage, "stores": gap}
+
+    def _note_mount_points(self, mounts: list[Mount]) -> None:
+        folders = self._first.perimeter.private_folders(has_mounts=True).values()
+        pairs = with_outer(mounts)
+        self._home.prepare([m.path for m, outer in pairs if outer and outer.source in folders])
+
+    def _wanted_by(self, plan: BubblewrapPlan) -> list[Mount]:
+        mounts = [Mount("given", run_files.INSIDE, self._instance.files_on_host)]
+        for mount in plan.mounts:
+            if mount.action != "store":
+                mounts.append(mount)
+            elif mount.path in self._layers:
+                mounts.append(mount._replace(source=self._layers[mount.path]))
+            elif mount.path not in self._instance.unstacked:
+                mounts.append(Mount("read", mount.path))
+        return sorted(mounts, key=lambda mount: top_down(mount.path))
+
+    def follow(self, plan: Plan, policy: Perimeter) -> bool:
+        """False if that takes a new sandbox: for another root, or for more of Landlock."""
+        from cerco.core.linux import mounter
+
+        assert isinstance(plan, BubblewrapPlan)
+        if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
+            return False
+        # An overlay that was covered is still there, so its folders cannot serve another.
+        self._layers = {m.path: m.source for m in self.mounts if m.action == "store"}
+        self._note_mount_points(plan.mounts)
+        change = change_between(self.mounts, self._wanted_by(plan), plan.disk)
+        # The guard may have protected a path that no plan had a mount for.
+        rules = plan.perimeter.rules
+        granted = [r.path for r in rules if r.level == rules.above(r.path).level == "write"]
+        existing = {mount.path: mount for mount in self.mounts}
+        self._instance.remount(
+            [
+                *mounter.lifting([*change.lifted, *granted]),
+                *mounter.steps_for(change.mounts, plan.disk, existing),
+            ],
+            plan.disk,
+            policy=policy,
+            enforced=plan.perimeter,
+            guarded=plan.guarded,
+            is_writable=plan.is_writable,
+        )
+        self.mounts = change.mounts
+        return True
+
+
+def examine() -> str:
+    program = find_bubblewrap()
+    version = check_namespaces(program)
+    abi = probe_abi()
+    seccomp.compile_filter(seccomp.refusals(True, abi), os.uname().machine)  # type: ignore[attr-defined, unused-ignore]
+    return f"{version} at {program}, " + (
+        f"with Landlock ABI {abi}" if abi > 1 else "without Landlock"
+    )
+
+
+def compile_plan(
+    perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
+) -> BubblewrapPlan:
+    """For a sandbox whose writes reach the host."""
+    perimeter = for_mounts(perimeter, disk, is_review=bool(overlay))
+    sockets = sockets_to_mask(perimeter, disk)
+    extra = run_files.replaced_settings(perimeter, disk)
+    if overlay and perimeter.rules.is_writable(perimeter.workspace):
+        extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
+    tmp_size = run_files.mount_size(in_force(perimeter))
+    mounts = compile_mounts(
+        perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size, may_veil=_may_veil()
+    )
+    if overlay:
+        from cerco.core.linux.review import check_reviewable
+
+        check_reviewable(perimeter, mounts)
+    return plan_of(perimeter, disk, mounts, overlay)
+
+
+def plan_of(
+    perimeter: Perimeter, disk: Disk, mounts: list[Mount], overlay: Overlay | None = None
+) -> BubblewrapPlan:
+    abi = _usable_abi()
+    if len(mounts) > _MOST_MOUNTS:
+        raise BackendError(
+            f"this policy needs {len(mounts):,} mounts, and Cerco makes at most {_MOST_MOUNTS:,}. "
+            "Deny whole folders instead of the many files in them."
+        )
+    found = gaps.common_gaps(perimeter, disk)
+    if abi < 9:
+        found["sockets"] = coverage.partial(
+            "before Landlock ABI 9, a socket that the host makes after the start, in a folder that "
+            "is shown, can be reached; so can a named pipe there"
+        )
+    elif any(rule.name == "files.read" for rule in perimeter.rules):
+        found["sockets"] = coverage.partial("a named pipe in a read-only folder can be written")
+    found |= gaps.display_gap(perimeter, found.get("sockets") if abi < 9 else None)
+    limiter = None
+    if perimeter.limits and sys.platform == "linux":
+        from cerco.core.linux.limiter import Limiter
+
+        limiter = Limiter(perimeter, has_mounts=True)
+        found |= limiter.coverage()
+    return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found), overlay, limiter)
+
+
+def _usable_abi() -> int:
+    abi = probe_abi()
+    return abi if abi >= 2 else 0  # the first ABI forbids moving a file to another folder
+
+
+def sockets_to_mask(perimeter: Perimeter, disk: Disk) -> set[str]:
+    granted = {rule.path for rule in perimeter.sockets}
+    return set() if _usable_abi() >= 9 else _host_sockets(disk) - granted
+
+
+def _may_veil() -> bool:
+    """A folder with mounts in it, as /etc has in a container, can have no overlay."""
+    if sys.platform != "linux" or os.geteuid() != 0 or "/etc" in _without_overlay:
+        return False
+    with open("/proc/self/mounts", "rb") as table:
+        return b" /etc/" not in table.read()
+
+
+def _host_sockets(disk: Disk) -> set[str]:
+    """A read-only mount does not stop `connect`."""
+    try:
+        with open("/proc/net/unix", "rb") as table:
+            rows = [row.rstrip(b"\n").split(None, 7) for row in table]
+    except OSError:
+        return set()
+    paths = {os.fsdecode(row[7]) for row in rows if len(row) == 8 and row[7].startswith(b"/")}
+    return {disk.resolve(path).path for path in paths}
+
+
+BACKEND = Backend(examine, compile_plan, has_own_network=True)

@@ -1,0 +1,96 @@
+"""The host's handle on one command. What the init says about it is checked before it is used."""
+
+import _socket
+import os
+from _thread import allocate_lock
+from collections.abc import Callable, Sequence
+
+from cerco.core.backend import Event
+from cerco.core.denials import Denial
+from cerco.core.host.text import printable
+from cerco.core.linux.init import wire
+from cerco.core.policy.limits import LIMITS
+from cerco.errors import SandboxError
+
+
+class LinuxCommand:
+    def __init__(
+        self,
+        channel: _socket.socket,
+        cwd: bytes,
+        on_end: Callable[[bool], Sequence[Denial]],
+        gone: Callable[[], SandboxError],
+    ) -> None:
+        """`on_end` is told whether other processes remain in the sandbox."""
+        self.pid: int | None = None
+        self._channel, self._cwd, self._gone = channel, cwd, gone
+        self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
+        self._sending = allocate_lock()
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def next_event(self) -> Event:
+        message, fds = wire.receive(self._channel)
+        for fd in fds:
+            self.pid = pid_of(fd)
+            os.close(fd)
+        verb, *words = message.split() or [b""]
+        try:
+            numbers = [int(word) for word in words if len(word) < 20]
+        except ValueError:
+            raise self._gone() from None
+        match verb, numbers:
+            case b"started", []:
+                return Event("started")
+            case b"stopped", [number] if 0 < number < 256:
+                return Event("stopped", number)
+            case b"exited", [status, others_remain, microseconds, peak, limit] if abs(status) < 256:
+                denials = tuple(self._ended(bool(others_remain)))
+                hit = LIMITS[limit - 1] if 0 < limit <= len(LIMITS) else None
+                return Event(
+                    "exited", status, denials, microseconds / 1e6, peak, hit, bool(others_remain)
+                )
+            case b"failed", [error] if 0 <= error < 256:
+                raise SandboxError(
+                    f"cannot start a command in {printable(os.fsdecode(self._cwd))} "
+                    f"({os.strerror(error)}). Choose a folder that the policy shows."
+                )
+        raise self._gone()
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        self._send(b"%s %d" % (b"group" if group else b"signal", number))
+
+    def bring_to_foreground(self) -> None:
+        self._send(b"foreground")
+
+    def pause(self) -> None:
+        self._send(b"pause")
+
+    def resume(self) -> None:
+        self._send(b"resume")
+
+    def kill(self) -> None:
+        self._send(b"kill")
+
+    def close(self) -> None:
+        """If the command is still running, the init ends it."""
+        with self._sending:
+            self._channel.close()
+        self._ended(True)
+
+    def _send(self, message: bytes) -> None:
+        with self._sending:
+            if self._channel.fileno() >= 0:
+                wire.send(self._channel, message)
+
+    def _ended(self, others_remain: bool) -> Sequence[Denial]:
+        on_end, self._on_end = self._on_end, None
+        return on_end(others_remain) if on_end else ()
+
+
+def pid_of(pidfd: int) -> int | None:
+    """The host's number for a process, or None once it has ended."""
+    with open(f"/proc/self/fdinfo/{pidfd}") as info:
+        pid = next((int(line.split()[1]) for line in info if line.startswith("Pid:")), 0)
+    return pid if pid > 0 else None

@@ -1,0 +1,223 @@
+"""Compiling and starting a disposable sandbox."""
+
+import errno
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.core import coverage
+from cerco.core.backend import Extras
+from cerco.core.coverage import Coverage
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import ancestors, top_down
+from cerco.core.host.text import printable
+from cerco.core.linux import mounter, run_files, seccomp
+from cerco.core.linux.bubblewrap import (
+    LANDLOCK_GRANTS,
+    BubblewrapPlan,
+    plan_of,
+    sockets_to_mask,
+)
+from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
+from cerco.core.linux.disposable import image_setup
+from cerco.core.linux.disposable.copying import copy_tree
+from cerco.core.linux.disposable.storage import Storage
+from cerco.core.linux.disposable.view import Layer, View, compile_view, not_mounted
+from cerco.core.linux.head_start import boot
+from cerco.core.linux.instance import LinuxInstance, Setup
+from cerco.core.linux.limiter import Limiter
+from cerco.core.linux.mounts import Mount
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule, RuleTable
+from cerco.core.posix import provisions, remarks
+from cerco.core.posix.home import PrivateHome
+from cerco.errors import SandboxError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_MOST_ATTEMPTS = 8
+# What `Perimeter.kept_folder` is until the run has a folder, which it then takes the place of.
+_KEPT = "/kept"
+# Root may open and change any file in its sandbox. The kernel lets these apply only to files of
+# the one user that is mapped there. See linux/capability.h.
+_CAP_DAC_OVERRIDE, _CAP_FOWNER = 1, 3
+# No other user exists inside, so these would fail, and package managers would stop.
+_FEIGNED = """
+    chown fchown fchownat lchown setuid setgid setreuid setregid setresuid setresgid setgroups
+"""
+
+
+class DisposableInstance(LinuxInstance):
+    storage: Storage
+    view: View
+
+
+class DisposablePlan(NamedTuple):
+    base: BubblewrapPlan
+    view: View
+
+    @property
+    def coverage(self) -> Mapping[str, Coverage]:
+        # Nothing written here reaches the host, so nothing protected can appear there.
+        found = {**self.base.coverage, "protected.new": coverage.ENFORCED}
+        if paths := self.view.read_only:
+            found["files.grants"] = coverage.partial(
+                f"{printable(', '.join(paths))} can have no overlay, and so is read-only"
+            )
+        return found
+
+    @property
+    def warning(self) -> str | None:
+        return remarks.grant_problem(self.base.perimeter, self.base.disk)
+
+    def describe(self) -> list[tuple[str, str]]:
+        return self.base.describe()
+
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> DisposableInstance:
+        program, plan, refused = find_bubblewrap(), self, set[str]()
+        for attempt in range(_MOST_ATTEMPTS):
+            try:
+                return plan._start(program, run, terminal, extras)
+            except mounter.MountError as error:
+                if error.number in (errno.ENOSPC, errno.EDQUOT):
+                    raise no_room(self.base.perimeter, error) from None
+                layer = plan.view.layers.get(error.path)
+                if layer and not error.is_stale:
+                    if error.path in ("/", plan.view.workspace):
+                        raise not_mounted(layer.source or "/", error.reason) from None
+                    refused.add(layer.source)
+                if not (layer or error.is_stale) or attempt == _MOST_ATTEMPTS - 1:
+                    raise
+                plan = _compile(self.base.perimeter, Disk(), refused)
+            except SandboxError:
+                check_namespaces(program)
+                raise
+            except OSError as error:
+                raise no_room(self.base.perimeter, error) from None
+        raise AssertionError
+
+    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> DisposableInstance:
+        perimeter, asked = self.base.perimeter, self.base.perimeter.disposable
+        assert asked is not None
+        storage = Storage(perimeter.state_folder, run, list(self.view.layers))
+        try:
+            if asked.image and asked.image.is_stored:
+                storage.hold_image(asked.image.root)
+            steps = self._prepare(storage, run, extras)
+            early = extras.head_start and extras.head_start.take(program)
+            init = early or boot(program, as_root=asked.as_root)
+        except BaseException:
+            storage.finish()
+            raise
+        instance = DisposableInstance(perimeter, run, init)
+        instance.storage, instance.view = storage, self.view
+        if asked.image:
+            instance.env = image_setup.variables(asked.image, perimeter, run)
+        inside = _as_seen_inside(perimeter, self.view)
+        # No write is refused here, so only a question about a connection needs the observer.
+        observation = extras.observation
+        is_observed = observation and observation.is_needed
+        observation = observation._replace(policy=inside) if observation and is_observed else None
+        refusals = seccomp.refusals(True, self.base.abi)
+        if asked.as_root:
+            refusals += tuple(seccomp.Refusal("one user", name, (), 0) for name in _FEIGNED.split())
+        setup = Setup(
+            self.base.abi,
+            self.base.socket_grants(),
+            LANDLOCK_GRANTS if self.base.abi else (),
+            refusals,
+            terminal,
+            extras._replace(observation=observation),
+            inside.rules.is_writable,
+            limiter=Limiter(inside, has_mounts=True),
+            mounts=steps,
+            guard=storage,
+            capabilities=(_CAP_DAC_OVERRIDE, _CAP_FOWNER) if asked.as_root else (),
+        )
+        instance.set_up(lambda: setup, self.base.disk)
+        return instance
+
+    def _prepare(self, storage: Storage, run: str, extras: Extras) -> list[mounter.Step]:
+        """Make the host's folders. Returns the steps that mount them."""
+        perimeter, kept = self.base.perimeter, storage.written + _KEPT
+        assert perimeter.disposable is not None
+        os.mkdir(storage.written, 0o700)
+        if origin := perimeter.disposable.copy_of:
+            with open_folder(origin) as source, open_folder(storage.written) as target:
+                copy_tree(source, target)
+        else:
+            _make_home(perimeter._replace(kept_folder=kept, private_cache=f"{kept}/cache"))
+        shared = run_files.write(perimeter, run, extras.files)
+        mounts = [Mount("given", run_files.INSIDE, shared)]
+        for mount in self.view.mounts:
+            is_kept = mount.action == "own"
+            mounts.append(
+                mount._replace(source=storage.written + mount.source) if is_kept else mount
+            )
+        mounts.sort(key=lambda mount: top_down(mount.path))
+        steps = []
+        for step in mounter.steps_for(mounts, self.base.disk):
+            if step[0] == "layer":
+                step = self._layer_step(step, self.view.layers[step[1]], storage)
+            steps.append(step)
+        # Root needs no capability to write /proc/sys, whose settings are the host's.
+        return [*steps, *mounter.sealing(["/dev", "/proc"] if os.geteuid() == 0 else ["/dev"])]
+
+    def _layer_step(self, step: mounter.Step, layer: Layer, storage: Storage) -> mounter.Step:
+        action, path, *_, holder = step
+        hidden = {f"/{name}" for name in layer.hidden}
+        veil = [
+            *(f"d{mode:o}\0{name}" for name, mode in layer.folders.items()),
+            *(f"f{text}\0{name}" for name, text in layer.texts.items()),
+            *(f"-\0{each[1:]}" for each in hidden if hidden.isdisjoint(ancestors(each))),
+        ]
+        details = (*storage.make_folders(path), layer.source, *veil)
+        identity = self.base.disk.entry(layer.source).identity if layer.source else None
+        return (action, path, details, True, identity, holder)
+
+
+def compile_plan(perimeter: Perimeter, disk: Disk) -> DisposablePlan:
+    perimeter = perimeter._replace(kept_folder=_KEPT, private_cache=f"{_KEPT}/cache")
+    return _compile(perimeter, disk, set())
+
+
+def _compile(perimeter: Perimeter, disk: Disk, refused: set[str]) -> DisposablePlan:
+    view = compile_view(perimeter, disk, sockets_to_mask(perimeter, disk), refused)
+    return DisposablePlan(plan_of(perimeter, disk, view.mounts), view)
+
+
+def _make_home(perimeter: Perimeter) -> None:
+    make_own_folder(perimeter.private_cache, "XDG_STATE_HOME")
+    provisions.prepare_cache(perimeter)
+    if perimeter.disposable and not perimeter.disposable.image:
+        home = PrivateHome(perimeter, has_mounts=True)
+        try:
+            home.prepare()
+        finally:
+            home.close(tells=False)
+
+
+def _as_seen_inside(perimeter: Perimeter, view: View) -> Perimeter:
+    """For those who judge by the paths inside: the limits and the observer."""
+    names = {"dev": "system", "proc": "system", "scratch": "tmp"}
+    own = [Rule(m.path, "private", names[m.action]) for m in view.mounts if m.action in names]
+    return perimeter._replace(rules=RuleTable([Rule("/", "private", "home"), *own]))
+
+
+def no_room(perimeter: Perimeter, error: OSError | mounter.MountError) -> SandboxError:
+    number, reason = (
+        (error.errno, error.strerror)
+        if isinstance(error, OSError)
+        else (error.number, error.reason)
+    )
+    fix = "Free some space there" if number in (errno.ENOSPC, errno.EDQUOT) else "Put that right"
+    return SandboxError(
+        f"the sandbox could not start, as its files cannot be made in "
+        f"{printable(perimeter.state_folder)} ({reason}). {fix}, or set XDG_STATE_HOME to another "
+        "folder."
+    )

@@ -1,0 +1,121 @@
+"""Letting a command rename a folder that lies in a lower layer.
+
+An overlay in a user namespace cannot record that a folder has moved, and answers EXDEV. `mv` then
+copies, but `git mv`, `os.rename` and package managers fail. So each rename comes here first. If it
+is of such a folder, that is replaced by an equal one which lies wholly in the upper layer. The
+call then goes on, and the kernel alone decides it.
+
+The replacing changes nothing that a command could not change, and every step of it leaves the
+same files under the same names. So it does no harm if the caller has altered its arguments.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+from _thread import RLock
+from collections.abc import Iterator, Sequence
+
+from cerco.core.host.files import Descriptor
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.linux.disposable.copying import copy_attributes, opened_up
+from cerco.core.linux.init import kernel
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# From linux/openat2.h and linux/fs.h.
+RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 4, 0x10
+RENAME_EXCHANGE = 2
+
+
+class Renamer:
+    has_mounts = False  # the supervisor then sends only renames
+
+    def __init__(self) -> None:
+        self.lock = RLock()  # held while files are rearranged
+        self._root = -1
+        self._overlays: set[int] = set()
+
+    def start(self, root: int, layers: Sequence[str]) -> None:
+        self._root = root
+        for path in layers:
+            with contextlib.suppress(OSError), _open(root, path, RESOLVE_IN_ROOT) as layer:
+                self._overlays.add(os.fstat(layer).st_dev)
+
+    def may_concern(self, name: str) -> bool:
+        return True
+
+    def remove(self, path: str, *, is_folder: bool) -> None:
+        return None
+
+    def rename(self, source: str, target: str, flags: int, _pid: int) -> None:
+        for path in (source, target) if flags & RENAME_EXCHANGE else (source,):
+            # If this fails, the kernel refuses the call as it would have anyway.
+            with contextlib.suppress(OSError, RecursionError):
+                self._prepare(path)
+
+    def _prepare(self, path: str) -> None:
+        if (name := name_of(path)) in ("", ".", ".."):
+            return
+        with _open(self._root, parent_of(path), RESOLVE_IN_ROOT) as above:
+            is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
+            if is_folder and os.fstat(above).st_dev in self._overlays:
+                with self.lock:
+                    _raise(above, name)
+
+
+def _open(folder: int, path: str, resolve: int) -> Descriptor:
+    is_entry = resolve != RESOLVE_IN_ROOT
+    how = kernel.words(os.O_PATH | os.O_CLOEXEC | (os.O_NOFOLLOW if is_entry else 0), 0, resolve)
+    name = os.fsencode(path)
+    return Descriptor(kernel.libc("syscall", kernel.SYS_OPENAT2, folder, name, how, len(how)))
+
+
+def _raise(above: int, name: str) -> None:
+    """Bring an entry wholly into the upper layer. Raises OSError if something is mounted in it."""
+    with _open(above, name, RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS) as entry:
+        status = os.fstat(entry)
+        times = (status.st_atime_ns, status.st_mtime_ns)
+        os.utime(name, ns=times, dir_fd=above, follow_symlinks=False)  # any change copies it up
+        # An overlay gives a folder that is merged from several layers a link count of 1.
+        if not stat.S_ISDIR(status.st_mode) or os.fstat(entry).st_nlink != 1:
+            return
+        with opened_up(entry, stat.S_IRWXU) as folder:
+            names = os.listdir(folder)
+            for each in names:
+                _raise(folder, each)
+            with _new_folder(above) as (scratch, new):
+                try:
+                    _move(names, folder, new)
+                    os.rename(scratch, name, src_dir_fd=above, dst_dir_fd=above)
+                except OSError:
+                    _move(os.listdir(new), new, folder)
+                    raise
+                copy_attributes(folder, new, status)
+
+
+@contextlib.contextmanager
+def _new_folder(above: int) -> Iterator[tuple[str, int]]:
+    """It is removed afterwards, unless it has been renamed."""
+    name = f".cerco-{os.urandom(6).hex()}"
+    os.mkdir(name, 0o700, dir_fd=above)
+    try:
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        with Descriptor(os.open(name, flags, dir_fd=above)) as folder:
+            yield name, folder
+    finally:
+        with contextlib.suppress(OSError):
+            os.rmdir(name, dir_fd=above)
+
+
+def _move(names: Sequence[str], source: int, target: int) -> None:
+    for name in names:
+        try:
+            os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)
+        except PermissionError:
+            # Moving a folder rewrites its "..", which takes the right to write it.
+            entry = _open(source, name, RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS)
+            with entry as folder, opened_up(folder, stat.S_IRWXU):
+                os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)

@@ -1,0 +1,73 @@
+"""Having git in a sandbox ignore the files that the policy denies.
+
+`git add -A` and `git stash -u` give up on an untracked file that they cannot read. So each
+repository that holds one gets, for the sandbox alone, a `core.excludesFile` with the person's own
+patterns and those files. Tracked ones are left to `guard.marks`.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, name_of, parent_of
+from cerco.core.policy import gitconfig
+from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.judge.inventory import expand
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED
+from cerco.core.policy.loader.checkouts import git_folder_of
+from cerco.core.policy.loader.git_keys import GitSettings
+from cerco.core.policy.loader.view import may_copy
+from cerco.core.policy.perimeter import Perimeter
+
+_MOST_REPOSITORIES = 200
+
+
+def provide(
+    denied: Sequence[str], perimeter: Perimeter, disk: Disk, on_host: str, inside: str
+) -> dict[str, str]:
+    """Writes them to the run's folder, which has these two paths. Returns settings for git."""
+    settings, host = {}, Host.current()
+    by_top = sorted(_patterns_by_top(denied, perimeter.workspace, disk).items())
+    with open_folder(on_host) as folder:
+        for number, (top, patterns) in enumerate(by_top[:_MOST_REPOSITORIES]):
+            lines = (_own_patterns(top, perimeter, host, disk), *map(os.fsencode, patterns), b"")
+            replace_file(f"git-ignore-{number}", b"\n".join(lines), dir_fd=folder, mode=0o400)
+            setting = Setting("core", None, "excludesfile", f"{inside}/git-ignore-{number}")
+            config = os.fsencode(gitconfig.rewrite("", (), [setting]))
+            replace_file(f"git-config-{number}", config, dir_fd=folder, mode=0o400)
+            condition = _literal(git_folder_of(top, disk) or f"{top}/.git")
+            settings[f"includeIf.gitdir:{condition}.path"] = f"{inside}/git-config-{number}"
+    return settings
+
+
+def _patterns_by_top(denied: Sequence[str], workspace: str, disk: Disk) -> dict[str, list[str]]:
+    by_top: dict[str, list[str]] = {}
+    for path in denied:
+        tops = (top for top in ancestors(path) if disk.entry(f"{top}/.git").exists)
+        # The agent may yet run `git init` in the workspace.
+        for top in {next(tops, workspace), workspace}:
+            if path.startswith(f"{top}/"):
+                by_top.setdefault(top, []).append(_literal(path[len(top) :]))
+    return by_top
+
+
+def _literal(path: str) -> str:
+    """As a pattern. A line cannot hold a line's end, so any character stands for that."""
+    return re.sub(r"[\n\r]", "?", re.sub(r"[][*?\\ ]", r"\\\g<0>", path))
+
+
+def _own_patterns(top: str, perimeter: Perimeter, host: Host, disk: Disk) -> bytes:
+    named = GitSettings(top, host, disk).values("core.excludesfile")
+    usual = f"{host.folders.config}/git/ignore"
+    written = expand(named[-1], top, host.folders.home) if named else usual
+    path = disk.resolve(written).path
+    with contextlib.suppress(OSError):
+        is_readable = perimeter.rules.governing(path).is_readable
+        if is_readable or may_copy(perimeter, written, is_source=False):
+            with open_folder(parent_of(path)) as folder:
+                return read_small(name_of(path), LARGEST_JUDGED, dir_fd=folder)
+    return b""

@@ -1,0 +1,208 @@
+"""Carrying out the judge's verdicts on the disk, and saying what was done."""
+
+import contextlib
+import os
+import sys
+
+from cerco.core.denials import Denial
+from cerco.core.held import Held, HeldChanges, install, mark_of
+from cerco.core.host.files import open_folder, replace_file, unlock
+from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
+from cerco.core.host.paths import abbreviate, name_of, parent_of
+from cerco.core.host.text import shell_word
+from cerco.core.linux.guard.enforce import protection_denial
+from cerco.core.linux.guard.repair import name_in_quarantine, take_away
+from cerco.core.policy.judge.inventory import Item
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader import displaced, git_history
+from cerco.core.policy.loader.judging import DiskTree
+from cerco.errors import CercoError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# No format can be read past the first line.
+CONFLICT = b"""\
+<<<<<<< This file has a conflict, which Cerco holds. See cerco diff --held.
+=======
+>>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
+"""
+_NO_POLICY = b"# Git brought a policy here, which is held. See `cerco diff --held`.\nversion = 1\n"
+_NO_KEYS, _NO_LINES, _NOWHERE = b"{}\n", b"\n", b"/dev/null/held-by-cerco"
+BLANKS = (_NO_POLICY, _NO_KEYS, _NO_LINES, _NOWHERE)  # the stand-ins for new files
+
+
+class Holder:
+    def __init__(self, state_folder: str, workspace: str, quarantine: str) -> None:
+        self._state, self._workspace, self._quarantine = state_folder, workspace, quarantine
+        self.changes = HeldChanges(state_folder, workspace)
+
+    def stand_in(self, item: Item, brought: Version, earlier: Version | None) -> Version:
+        """What the host has for a version that git brought. A mount needs something to cover."""
+        aside = f"{kept_folder_in(self._state, self._workspace)}/conflicts/{digest(item.path)}"
+        if earlier and earlier.content == CONFLICT:
+            earlier = DiskTree(is_contested=False).version(aside)
+        if brought.kind == "link":
+            return earlier or Version("link", _NOWHERE)
+        text = _NO_KEYS if item.path.endswith(".json") else _NO_LINES
+        blank = Version("file", _NO_POLICY if item.role == "policy" else text, brought.mode)
+        # The earlier version would look like a resolution, and drop the other side's change. But
+        # git and Cerco would not start with their own settings broken.
+        if has_conflict(brought) and item.role not in ("include", "policy"):
+            with contextlib.suppress(OSError, CercoError):  # a commit has it too
+                self._set_aside(
+                    earlier or blank, os.path.realpath(parent_of(aside)), name_of(aside)
+                )
+            return Version("file", CONFLICT, brought.mode)
+        return earlier or blank
+
+    @staticmethod
+    def _set_aside(version: Version, folder: str, name: str) -> None:
+        """It is the stand-in again once the conflict is over."""
+        make_own_folder(folder, "XDG_STATE_HOME")
+        install(f"{folder}/{name}", version)
+
+    def keep(self, item: Item, version: Version, reason: str, left: Version) -> Denial:
+        """Hold a version that never reached its place."""
+        with contextlib.suppress(OSError, CercoError):  # it is refused all the same
+            if version.kind == "file":
+                self._record(item, version, reason, self._copy(item, version), left, False)
+        return self._denial(item, reason)
+
+    def hold(
+        self,
+        item: Item,
+        version: Version,
+        reason: str,
+        instead: Version | None,
+        *,
+        is_shown: bool,
+        is_in_use: bool,
+    ) -> tuple[Held | None, Denial]:
+        """Git must never find a config missing, so one version takes the other's place at once."""
+        try:
+            if instead and version.kind == "file":
+                kept = self._second_name(item, version, shares_inode=is_shown and not is_in_use)
+            else:
+                kept = take_away(item.path, self._quarantine)
+            try:
+                if instead:
+                    install(item.path, instead)
+            except OSError:  # on a full disk it can still be renamed
+                take_away(item.path, self._quarantine)
+                raise
+        except FileNotFoundError:
+            return None, self._denial(item, reason)
+        except OSError as error:
+            advice = f"it could not be undone ({error.strerror}); check it before you use it"
+            return None, protection_denial(item.path, _rule_of(item), False, advice)
+        held = Held(item.path, item.role, reason, kept, "", None)
+        with contextlib.suppress(OSError, CercoError):  # the host is safe, though the disk be full
+            if is_in_use and version.kind == "file" and not instead:
+                kept = self._copy(item, version)
+            held = self._record(item, version, reason, kept, instead, is_shown and bool(kept))
+        return held, self._denial(item, reason)
+
+    def give_back(self, held: Held, version: Version) -> None:
+        try:
+            with open_folder(parent_of(held.path)) as folder:
+                os.rename(held.kept, name_of(held.path), dst_dir_fd=folder)
+        except OSError:
+            install(held.path, version)
+        self.changes.drop(held.path)
+
+    def put_back(self, item: Item, version: Version, *, is_stand_in: bool = False) -> Denial:
+        try:
+            if is_stand_in and (edited := DiskTree().version(item.path)) and edited.kind == "file":
+                self._second_name(item, edited, shares_inode=False)
+            elif os.path.lexists(item.path):
+                take_away(item.path, self._quarantine)
+            with open_folder(parent_of(item.path), create=True) as folder:
+                unlock(folder)
+            install(item.path, version)
+        except OSError as error:
+            advice = f"it could not be put back ({error.strerror}); check it before you use it"
+            return protection_denial(item.path, _rule_of(item), False, advice)
+        advice = f"--write {self._word(item.grant)}"
+        if is_stand_in:
+            advice = self.advice_for_stand_in(item.path)
+        return protection_denial(item.path, _rule_of(item), True, advice)
+
+    def advice_for_stand_in(self, path: str) -> str:
+        return f"first let in what git brought: `cerco apply --held {self._word(path)}`"
+
+    def give_own_inode(self, path: str, version: Version) -> None:
+        """The next run's mount would not cover the file's other names."""
+        with contextlib.suppress(OSError):
+            install(path, version)
+
+    def retire(self, item: Item, old: Version | None, successor: Version | None) -> None:
+        if old and old.kind != "other":
+            with contextlib.suppress(OSError, CercoError):  # it would only be held on its return
+                git_history.note_version(self._state, item.path, old)
+        is_policy = item.role == "policy" and item.path.endswith("/cerco.toml")
+        if is_policy and _content(old) != _NO_POLICY:
+            displaced.note(self._state, item.path, _content(old), _content(successor))
+
+    def _second_name(self, item: Item, version: Version, *, shares_inode: bool) -> str:
+        """Git's index knows a file by its inode. Empty if nothing could be kept."""
+        with open_folder(parent_of(item.path)) as folder:
+            unlock(folder)
+            with contextlib.suppress(OSError, CercoError):
+                if shares_inode:
+                    kept = f"{self._quarantine}/{name_in_quarantine(self._quarantine, item.path)}"
+                    os.link(name_of(item.path), kept, src_dir_fd=folder, follow_symlinks=False)
+                    if DiskTree(is_contested=False).version(kept) == version:
+                        return kept
+        with contextlib.suppress(OSError, CercoError):
+            return self._copy(item, version)
+        return ""
+
+    def _copy(self, item: Item, version: Version) -> str:
+        name = name_in_quarantine(self._quarantine, item.path)
+        with open_folder(self._quarantine) as folder:
+            replace_file(name, version.content, dir_fd=folder, mode=version.mode & 0o777)
+        return f"{self._quarantine}/{name}"
+
+    def _record(
+        self,
+        item: Item,
+        version: Version,
+        reason: str,
+        kept: str,
+        left: Version | None,
+        shown: bool,
+    ) -> Held:
+        text = left and os.fsdecode(left.content)
+        held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown)
+        self.changes.add(held)
+        return held
+
+    def _denial(self, item: Item, reason: str) -> Denial:
+        advice = (
+            f"read it with `cerco diff`, then run `cerco apply --held {self._word(item.path)}`; or "
+            f"pass --write {self._word(item.grant)}. It is held because {reason}"
+        )
+        return protection_denial(item.path, _rule_of(item), True, advice)
+
+    def _word(self, path: str) -> str:
+        return shell_word(abbreviate(path, self._workspace, "/"))
+
+
+def has_conflict(version: Version) -> bool:
+    lines = b"\n" + version.content
+    return b"\n<<<<<<< " in lines and b"\n>>>>>>> " in lines
+
+
+def is_conflict(held: Held) -> bool:
+    """Whether git has yet to be given a resolution."""
+    return held.left == CONFLICT.decode()
+
+
+def _rule_of(item: Item) -> str:
+    return "policy" if item.role == "policy" else "protected"
+
+
+def _content(version: Version | None) -> bytes | None:
+    return version.content if version and version.kind == "file" else None

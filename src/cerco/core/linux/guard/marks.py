@@ -1,0 +1,192 @@
+"""Keeping git from committing what Cerco has done to a tracked file.
+
+- A version that git brought, as by a pull, may be held. The index has it, and the disk has a
+  stand-in. Git would take that for a change, and `commit -a` would revert the version. So the entry
+  gets the `stat` data of the file that commands see, and while a sandbox is open it is flagged
+  assume-unchanged too, for the side that sees another. Afterwards it has the stand-in's data and no
+  flag, so that an edit by the person shows.
+- A file that the policy denies cannot be read. While a sandbox is open it is flagged skip-worktree.
+
+The supervisor has each new index marked before git renames it into place, so the next git command
+never finds a stand-in without its mark.
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+
+from cerco.core import index_marks
+from cerco.core.held import Held, HeldChanges, version_of
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder
+from cerco.core.host.paths import is_within, name_of, parent_of
+from cerco.core.index_marks import Entry
+from cerco.core.linux.guard.holding import BLANKS, CONFLICT, is_conflict
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader.git_history import blob_names
+from cerco.core.policy.loader.judging import DiskTree
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# Git reads a file that is as new as the index, to the second, whatever the entry says.
+_OLDER_BY_NS = 2_000_000_000
+_LOCK_SECONDS = 1
+
+Change = Callable[[Entry], None]
+
+
+class Marks:
+    def __init__(
+        self, changes: HeldChanges, denied: Sequence[str], is_writable: Callable[[str], bool]
+    ) -> None:
+        self._changes, self._is_writable = changes, is_writable
+        # The paths at which an index has a held version, each with that index's git folder.
+        self.brought: dict[str, str] = {}
+        self._denied: dict[str, set[bytes]] = {}  # names, by git folder
+        # The paths that have the stand-in for a conflict where commands see it, by git folder.
+        self.conflicts: dict[str, str] = {}
+        self._skipped: set[tuple[str, bytes]] = set()
+        disk = Disk()
+        for path in denied:
+            for folder, name in index_marks.indexes_of(path, disk):
+                self._denied.setdefault(folder, set()).add(name)
+
+    def update(self, shown: Collection[str]) -> None:
+        """Where git has the lock, its next index gets them."""
+        for folder, editor in self._editors(shown, is_open=True).items():
+            index_marks.edit(folder, editor)
+
+    def update_next(self, git_folder: str, shown: Collection[str]) -> None:
+        if editor := self._editors(shown, is_open=True).get(git_folder):
+            index_marks.edit_next(git_folder, editor)
+
+    def staged_conflict(self) -> str | None:
+        """A path at which a next index has the stand-in for a conflict."""
+        from cerco.core.linux.guard.partial import read_index
+
+        blobs = blob_names(Version("file", CONFLICT))
+        for folder, path in self.conflicts.items():
+            old, new = read_index(folder), read_index(folder, "index.lock")
+            if any(new.count(blob) > old.count(blob) for blob in blobs):
+                return path
+        return None
+
+    def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
+        """A path whose held version this process is about to lose from the index."""
+        disk = Disk()
+        unseen = {
+            name: (held.path, blob_names(version))
+            for held in self._changes.all()
+            if self.brought.get(held.path) == git_folder and held.path not in shown
+            if _has_stand_in(held) and (version := version_of(held))
+            for folder, name in index_marks.indexes_of(held.path, disk)
+            if folder == git_folder
+        }
+        if not unseen:
+            return None
+        from cerco.core.linux.guard.staging import dropped_by
+
+        lost = dropped_by(pid, git_folder, {name: blobs for name, (_, blobs) in unseen.items()})
+        return unseen[lost][0] if lost else None
+
+    def moved_with(self, source: str) -> str | None:
+        """A stand-in that would become another file of its work tree, if this path were renamed."""
+        disk = Disk()
+        for path, git_folder in self.brought.items():
+            if is_within(path, source) and git_folder in dict(index_marks.indexes_of(source, disk)):
+                return path
+        return None
+
+    def release(self) -> None:
+        """Call once the workspace's last sandbox has ended."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        for folder, editor in self._editors((), is_open=False).items():
+            while not index_marks.edit(folder, editor) and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _editors(self, shown: Collection[str], *, is_open: bool) -> dict[str, index_marks.Editor]:
+        by_name: dict[str, dict[bytes, Change]] = {folder: {} for folder in self._denied}
+        disk, all_held = Disk(), self._changes.all()
+        paths = {held.path for held in all_held}
+        self.brought = {path: folder for path, folder in self.brought.items() if path in paths}
+        self.conflicts = {
+            folder: held.path
+            for held in all_held
+            if is_conflict(held) and held.path not in shown
+            for folder, _ in index_marks.indexes_of(held.path, disk)
+        }
+        for held in all_held:
+            if "/.git/" not in held.path and (version := version_of(held)):
+                for folder, name in index_marks.indexes_of(held.path, disk):
+                    seen = held.kept if held.path in shown else held.path
+                    change = partial(self._mark, held, version, seen, folder, is_open)
+                    by_name.setdefault(folder, {})[name] = change
+        return {
+            folder: partial(self._change_for, folder, changes, is_open)
+            for folder, changes in by_name.items()
+            if self._is_writable(folder)
+        }
+
+    def _change_for(
+        self, folder: str, changes: dict[bytes, Change], is_open: bool, name: bytes
+    ) -> Change | None:
+        denied, step = self._denied.get(folder), name
+        while denied and step:
+            if step in denied:
+                return partial(self._skip, folder, is_open)
+            step = step.rpartition(b"/")[0]
+        return changes.get(name) if name else partial(_each, list(changes.values()))
+
+    def _mark(
+        self, held: Held, version: Version, seen: str, folder: str, is_open: bool, entry: Entry
+    ) -> None:
+        is_ours = entry.blob in blob_names(version) and (entry.is_merged or bool(entry.name))
+        # A copy of a work tree has a stand-in, which is held in turn, and a mark that must stay.
+        if not is_ours and (not entry.name or version.content in BLANKS):
+            return
+        if is_ours and _has_stand_in(held):
+            self.brought[held.path] = folder
+            entry.resolve()  # after `git checkout --theirs`, `git add` would stage the stand-in
+            entry.take_for_clean(_status(seen, held, folder), whatever_is_there=is_open)
+            return
+        self.brought.pop(held.path, None)
+        if entry.is_marked:
+            entry.compare_again()
+
+    def _skip(self, folder: str, is_open: bool, entry: Entry) -> None:
+        """A flag that the person has set is theirs. A checkout keeps a flag, but not its mark."""
+        is_ours = entry.is_marked or (folder, entry.name) in self._skipped
+        if is_open and entry.is_merged and (is_ours or not entry.is_skipped):
+            self._skipped.add((folder, entry.name))
+            entry.skip()
+        elif is_ours:
+            entry.stop_skipping()
+
+
+def _has_stand_in(held: Held) -> bool:
+    present = DiskTree().version(held.path)
+    return (present and os.fsdecode(present.content)) == held.left
+
+
+def _each(changes: list[Change], entry: Entry) -> None:
+    for change in changes:
+        change(entry)
+
+
+def _status(seen: str, held: Held, git_folder: str) -> os.stat_result | None:
+    """A stand-in is made older than the index first."""
+    with contextlib.suppress(OSError), open_folder(parent_of(seen)) as folder:
+        name, written = name_of(seen), time.time_ns()
+        with contextlib.suppress(OSError):
+            written = os.lstat(f"{git_folder}/index").st_mtime_ns
+        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        if seen == held.path and status.st_mtime_ns > written - _OLDER_BY_NS:
+            times = (status.st_atime_ns, written - _OLDER_BY_NS)
+            os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+        return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    return None

@@ -1,0 +1,119 @@
+"""Keeping protected paths mounted. The kernel drops a mount when the host replaces its file."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from cerco.core.denials import Tally
+from cerco.core.host.disk import look_at
+from cerco.core.host.text import printable
+from cerco.core.linux.guard.baseline import Baseline
+from cerco.core.linux.guard.enforce import protection_denial
+from cerco.core.linux.guard.journal import Journal
+from cerco.core.linux.guard.view import MountView
+from cerco.core.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Events
+from cerco.errors import SandboxError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# An editor that saves a file removes it for less long than this.
+_GONE_SECONDS = 0.2
+
+
+class Controls(Protocol):
+    def ask(self, verb: bytes) -> object: ...
+
+    def is_empty(self) -> bool: ...
+
+    def end(self, reason: str) -> None: ...
+
+
+class MountedPaths:
+    def __init__(
+        self,
+        view: MountView,
+        controls: Controls,
+        baseline: Baseline,
+        journal: Journal,
+        denials: Tally,
+    ) -> None:
+        self._view, self._controls = view, controls
+        self.baseline, self._journal, self._denials = baseline, journal, denials
+        self._missing_since: dict[str, float] = {}
+
+    def check(
+        self, events: Events, read_more: Callable[[], Events], *, is_busy: bool
+    ) -> float | None:
+        """Returns when to check again, if that cannot wait for the next event."""
+        levels = {
+            p: each.level for p, each in self.baseline.expected.items() if each.kind == "mounted"
+        }
+        exposed = {
+            path: level
+            for path, level in levels.items()
+            if self._view.is_exposed(path) and look_at(path).kind != "link"
+        }
+        if exposed:
+            self._protect(exposed, events, read_more, is_busy)
+        self._forget_removed(list(levels), is_busy)
+        if exposed:
+            return time.monotonic()  # the events taken meanwhile may have told of more
+        return min(self._missing_since.values()) + _GONE_SECONDS if self._missing_since else None
+
+    def close(self) -> None:
+        self._view.close()
+
+    def _protect(
+        self,
+        exposed: dict[str, str],
+        events: Events,
+        read_more: Callable[[], Events],
+        is_busy: bool,
+    ) -> None:
+        try:
+            self._controls.ask(b"pause")
+            self._view.protect(exposed)
+            events = events + read_more()
+            if is_busy and (written := _written_after_replacement(events, exposed)):
+                advice = "it was written just as the host replaced it; check it before you use it"
+                self._denials.add([protection_denial(written, "protected", False, advice)])
+                raise SandboxError("it was written before it could be protected again")
+            self._controls.ask(b"resume")
+        except (SandboxError, OSError) as error:
+            which = printable(next(iter(exposed)))
+            self._controls.end(
+                f"the sandbox was stopped, because the host replaced {which}: {error}"
+            )
+
+    def _forget_removed(self, mounted: list[str], is_busy: bool) -> None:
+        """A file that the host removed must not be made anew."""
+        now, expected = time.monotonic(), self.baseline.expected
+        judged = set(self.baseline.judged)
+        kinds = {path: look_at(path).kind for path in mounted}
+        missing = [
+            path
+            for path, kind in kinds.items()
+            if kind in ("missing", "locked") or (kind == "link" and path in judged)
+        ]
+        self._missing_since = {path: self._missing_since.get(path, now) for path in missing}
+        for path in missing:
+            if now - self._missing_since[path] >= _GONE_SECONDS or not is_busy:
+                expected[path] = expected[path]._replace(kind="absent")
+                if path in judged:
+                    del expected[path]
+                self._journal.write(self.baseline)
+                del self._missing_since[path]
+
+
+def _written_after_replacement(events: Events, exposed: dict[str, str]) -> str | None:
+    """Whoever renames a finished file into place does not write to it straight afterwards."""
+    replaced = set()
+    for path, mask in events:
+        if path in exposed and mask & IN_MOVED_TO:
+            replaced.add(path)
+        elif path in replaced and mask & IN_CLOSE_WRITE:
+            return path
+    return None

@@ -1,0 +1,100 @@
+"""Other sandboxes that are busy in the same workspace.
+
+While one is, what is on the disk may be its agent's work, and must not become a baseline.
+"""
+
+import contextlib
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+
+from cerco.core.host.files import Descriptor, write_all
+from cerco.core.host.locks import try_lock
+from cerco.core.host.paths import ancestors, parent_of
+from cerco.core.linux.guard.baseline import Baseline
+from cerco.core.linux.guard.journal import (
+    Journal,
+    busy_name,
+    read_journal,
+    using_name,
+)
+from cerco.core.policy.judge.verdict import Version
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+def busy_neighbours(journal: Journal, repository: str = "") -> Iterator[str]:
+    """Each one's journal folder. With a `repository`, of those that work anywhere in it."""
+    runs = parent_of(journal.folder)
+    name = using_name(repository) if repository else busy_name(journal.workspace)
+    for folder in (f"{runs}/{run}" for run in sorted(os.listdir(runs))):
+        if folder == journal.folder:
+            continue
+        try:
+            with Descriptor(os.open(f"{folder}/{name}", os.O_RDONLY)) as fd:
+                is_busy = not try_lock(fd, fcntl.LOCK_SH)
+        except OSError:
+            continue
+        if is_busy:
+            yield folder
+
+
+def has_open_neighbour(own: str, workspace: str) -> bool:
+    """Whether another sandbox of the workspace, busy or idle, has a living owner."""
+    runs = parent_of(own)
+    for folder in (f"{runs}/{run}" for run in os.listdir(runs)):
+        if folder != own and os.path.exists(f"{folder}/{busy_name(workspace)}"):
+            owner = f"{folder}/owner"
+            with contextlib.suppress(OSError), Descriptor(os.open(owner, os.O_RDONLY)) as fd:
+                if not try_lock(fd, fcntl.LOCK_SH):
+                    return True
+    return False
+
+
+def inherit(baseline: Baseline, journal: Journal) -> dict[str, Version] | None:
+    """Take a busy neighbour's word for how the paths that both guard must look.
+
+    Returns the versions of the judged files that it knows, if there is one.
+    """
+    known = None
+    for folder in busy_neighbours(journal):
+        try:
+            record = read_journal(folder)
+            theirs = record.baseline
+            copies = b""
+            if any(each.kind == "file" for each in theirs.expected.values()):
+                with open(f"{folder}/copies", "rb") as file:
+                    copies = file.read()
+        except (OSError, ValueError):
+            continue  # it has just finished, and so put everything right
+        _merge(baseline, theirs, copies, journal.store)
+        known = record.known if record.terms and not record.known_since else known
+    return known
+
+
+def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -> None:
+    guarded = {path: each for path, each in theirs.expected.items() if each.kind != "mounted"}
+    mine = dict(ours.expected)
+    for path, expected in mine.items():
+        is_unknown = path not in theirs.expected and path not in theirs.lifted
+        if (
+            is_unknown
+            and expected.kind != "mounted"
+            and not guarded.keys().isdisjoint(ancestors(path))
+        ):
+            del ours.expected[path]
+    for path, expected in guarded.items():
+        own = mine.get(path)
+        if own is None and (path in ours.lifted or parent_of(path) not in mine):
+            continue
+        if own is not None and own.kind == "mounted":
+            continue  # it is never restored, so it cannot bring anything back
+        content = copies[expected.offset : expected.offset + expected.size]
+        if expected.kind in ("file", "folder") and store is None:
+            expected = expected._replace(kind="mounted")
+        elif expected.kind == "file" and store is not None:
+            expected = expected._replace(offset=os.lseek(store, 0, os.SEEK_END))
+            write_all(store, content)
+        ours.expected[path] = expected

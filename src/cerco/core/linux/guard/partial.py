@@ -1,0 +1,94 @@
+"""Stopping a checkout that could not write every file.
+
+If a file is read-only, as those above a subfolder are, `git checkout` prints an error and succeeds
+all the same. The file then looks modified, and the next `commit -a` reverts the branch's change. So
+such an index is refused, and git fails before it moves HEAD. The same goes for a read-only file
+that Landlock lets git write, and that the guard puts back.
+"""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+from cerco.core.host.files import read_small
+from cerco.core.host.paths import ancestors
+from cerco.core.index_marks import Entry, differences
+from cerco.core.policy.judge.inventory import pointed_at
+from cerco.core.policy.loader.checkouts import first_line
+from cerco.core.policy.loader.git_objects import Objects
+from cerco.core.policy.loader.git_refs import head_of
+from cerco.core.policy.loader.judging import LARGEST_INDEX
+
+UNKNOWN = b"unknown"  # for the blob of a commit that cannot be read
+_NO_STATUS = bytes(24)  # how an entry begins if git has not seen its file
+
+
+class Snapshot(NamedTuple):
+    """What a repository had checked out."""
+
+    index_file: bytes
+    head: bytes | None
+
+
+def snapshot_of(git_folder: str) -> Snapshot:
+    return Snapshot(read_index(git_folder), head_of(git_folder, _data_of(git_folder)))
+
+
+def read_index(git_folder: str, name: str = "index") -> bytes:
+    try:
+        return read_small(f"{git_folder}/{name}", LARGEST_INDEX)
+    except OSError:
+        return b""
+
+
+def left_behind(
+    top: str,
+    git_folder: str,
+    before: Snapshot,
+    new: bytes,
+    may_change: Callable[[str], bool],
+    undone: Collection[str] = (),
+) -> Iterator[str]:
+    """The files that a new index changes, and that git could not change.
+
+    `undone` has the files and folders that git could change, and that have been put back since.
+    """
+    old = before.index_file
+    is_alike = _NO_STATUS not in new and (old[:12], len(old)) == (new[:12], len(new))
+    if not old or not new or (is_alike and not undone and not _may_be_split(git_folder)):
+        return  # the usual refresh must stay cheap
+    for name, earlier, later in differences(git_folder, old, new):
+        path, blob = f"{top}/{os.fsdecode(name)}", later and later.blob
+        if may_change(path) or blob == (earlier and earlier.blob):
+            continue
+        is_undone = any(each in undone for each in (path, *ancestors(path)))
+        is_behind = is_undone or _is_unwritten(path, earlier, later)
+        if is_behind and blob != committed(git_folder, before.head, name):  # or it is unstaged
+            yield path
+
+
+def _may_be_split(git_folder: str) -> bool:
+    return any(name.startswith("sharedindex.") for name in os.listdir(git_folder))
+
+
+def _is_unwritten(path: str, earlier: Entry | None, later: Entry | None) -> bool:
+    if any(each and (each.is_skipped or each.is_submodule) for each in (earlier, later)):
+        return False
+    if later is None or earlier is None:
+        return os.path.lexists(path) == (later is None)
+    return not later.has_status
+
+
+def _data_of(git_folder: str) -> str:
+    common = pointed_at(os.fsencode(first_line(f"{git_folder}/commondir"))) or "."
+    return os.path.join(git_folder, common)
+
+
+def committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
+    objects = Objects(_data_of(git_folder))
+    try:
+        commit = head and objects.commit(head)
+        entry = objects.entry(commit[0], name) if commit else (0, UNKNOWN)
+    except LookupError:
+        return UNKNOWN
+    return entry and entry[1]

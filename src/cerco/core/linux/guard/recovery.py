@@ -1,0 +1,142 @@
+"""Finishing a guard's job after its process was killed.
+
+Each sandbox has a successor: a shell that waits on a pipe, and becomes a Python that runs `main`
+if the pipe closes without a word. Should that die too, as in a reboot, the next start does it.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import sys
+import time
+
+from cerco.core.denials import Denial
+from cerco.core.host.files import Descriptor, open_folder, read_small, replace_file
+from cerco.core.host.locks import try_lock
+from cerco.core.host.paths import ancestors
+from cerco.core.linux.guard.enforce import put_right
+from cerco.core.linux.guard.journal import (
+    JOURNAL,
+    NewerError,
+    Record,
+    read_journal,
+    remove_run,
+)
+from cerco.core.linux.guard.judged import JudgedFiles
+from cerco.core.linux.guard.neighbours import has_open_neighbour
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_FINISHED = "finished"  # what a successor did, for the next start to tell
+_ABANDONED_SECONDS = 600
+_DYING_SECONDS = 5
+_CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
+_BEAT_SLACK_NS = 3_000_000_000
+
+
+def main(state_folder: str, run: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        _recover_run(state_folder, run, can_tell=False)
+
+
+def recover(state_folder: str, names: list[str]) -> list[Denial]:
+    """Finish for each of these runs whose host process died."""
+    denials = []
+    for run in names:
+        try:
+            denials += _recover_run(state_folder, run, can_tell=True)
+        except FileNotFoundError:
+            _remove_if_abandoned(f"{state_folder}/runs/{run}")
+        except NotADirectoryError:
+            continue
+    return denials
+
+
+def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]:
+    folder = f"{state_folder}/runs/{run}"
+    with Descriptor(os.open(f"{folder}/owner", os.O_RDONLY)) as owner:
+        os.stat(f"{folder}/{JOURNAL}")  # once it exists, so do the locks
+        if not try_lock(owner, fcntl.LOCK_SH):
+            return []
+        with Descriptor(os.open(f"{folder}/alive", os.O_RDONLY)) as alive:
+            # Other starts wait here too, so that none of them reads what is being put right.
+            deadline = time.monotonic() + _DYING_SECONDS
+            while not try_lock(alive, fcntl.LOCK_EX) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            status = os.fstat(alive)
+            last_beat = os.fstat(owner).st_mtime_ns + _BEAT_SLACK_NS
+            ended = status.st_mtime_ns if status.st_size else last_beat
+            try:
+                record = read_journal(folder)
+                denials = _told(folder)
+            except NewerError:
+                return []
+            except ValueError:
+                remove_run(folder, "")  # cut short by a power failure
+                return []
+            if denials is None:
+                denials = _finish(record, state_folder, run, ended)
+            if denials and not can_tell:
+                with open_folder(folder) as fd:
+                    replace_file(_FINISHED, json.dumps(denials).encode(), dir_fd=fd)
+            else:
+                remove_run(folder, record.scratch)
+            return denials
+
+
+def _told(folder: str) -> list[Denial] | None:
+    try:
+        return [Denial(*each) for each in json.loads(read_small(f"{folder}/{_FINISHED}", 1 << 28))]
+    except FileNotFoundError:
+        return None
+
+
+def _finish(record: Record, state_folder: str, run: str, ended: int) -> list[Denial]:
+    baseline, folder = record.baseline, f"{state_folder}/runs/{run}"
+    quarantine, began = f"{state_folder}/quarantine/{run}", time.time_ns() - _CLOCK_TICK_NS
+    if not os.path.isdir(baseline.workspace):
+        return []
+
+    def is_hosts(path: str, rule: str = "protected") -> bool:
+        """What changed after the sandbox's last process had ended is a person's work."""
+        if not os.path.lexists(path):
+            # A removal has only its folder's time, which is too little to lose a policy on.
+            if rule.startswith(("policy", "files.")) or path.endswith("/cerco.toml"):
+                return False
+            path = next(filter(os.path.lexists, ancestors(path)))
+        changed = os.lstat(path).st_ctime_ns
+        return ended < changed < began or changed < record.known_since
+
+    copies = f"{folder}/copies" if record.scratch else os.devnull
+    with Descriptor(os.open(copies, os.O_RDONLY)) as store:
+        denials = put_right(
+            baseline,
+            store,
+            quarantine,
+            is_final=True,
+            is_hosts=lambda each: is_hosts(each.path, each.expected.rule),
+        )[0]
+    if record.terms is None:
+        return denials
+    judged = JudgedFiles(record.terms, baseline, state_folder, quarantine)
+    judged.begin(record.known, is_shared=True)
+    judged.anchored = set(record.anchored)
+    restored = baseline.expected if record.known_since else ()  # version 1 judged no file
+    denials += judged.judge(
+        contextlib.nullcontext, is_final=True, is_hosts=lambda p: p in restored or is_hosts(p)
+    )
+    if judged.marks and not has_open_neighbour(folder, baseline.workspace):
+        judged.marks.release()
+    return denials
+
+
+def _remove_if_abandoned(folder: str) -> None:
+    """Without a journal, the run is either starting now or never started."""
+    try:
+        if time.time() - os.stat(folder).st_mtime > _ABANDONED_SECONDS:
+            remove_run(folder, "")
+    except OSError:
+        return

@@ -1,0 +1,136 @@
+"""Undoing a difference. Nothing is destroyed: what is taken away goes to quarantine."""
+
+import errno
+import os
+import stat
+import sys
+
+from cerco.core.host.files import (
+    Descriptor,
+    list_folder,
+    open_folder,
+    open_regular,
+    remove_tree,
+    replace_file,
+    unlock,
+    write_all,
+)
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.linux.guard.baseline import Expectation
+from cerco.core.linux.guard.sweep import Difference
+from cerco.errors import CercoError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_LARGEST_COPY = 64 << 20
+_DEEPEST_COPY = 32
+_MOST_COPIED = 10_000
+
+
+def repair(difference: Difference, quarantine: str, store: int | None) -> str | None:
+    """Returns where the agent's version is now, if there was one."""
+    path, remedy, expected = difference
+    name = name_of(path)
+    with open_folder(parent_of(path), create=remedy == "restore") as folder:
+        unlock(folder)
+        if remedy == "discard":
+            remove_tree(name, dir_fd=folder)
+            return None
+        try:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except FileNotFoundError:
+            status = None
+        is_folder = status is not None and stat.S_ISDIR(status.st_mode)
+        if remedy == "restore" and expected.kind == "folder" and is_folder:
+            with open_folder(name, root=folder) as fd:
+                os.chmod(f"/proc/self/fd/{fd}", expected.mode)
+            return None
+        kept = _put_away(name, folder, path, quarantine, is_folder) if status else None
+        if remedy == "restore":
+            _restore(name, folder, expected, store)
+        return kept
+
+
+def take_away(path: str, quarantine: str) -> str:
+    """Returns where it is now."""
+    kept = repair(Difference(path, "quarantine", Expectation("absent", "")), quarantine, None)
+    if kept is None:
+        raise FileNotFoundError(errno.ENOENT, "it is gone", path)
+    return kept
+
+
+def name_in_quarantine(quarantine: str, path: str) -> str:
+    make_own_folder(quarantine, "XDG_STATE_HOME")
+    return f"{os.urandom(3).hex()}-{name_of(path)[:100]}"
+
+
+def _restore(name: str, folder: int, expected: Expectation, store: int | None) -> None:
+    if expected.kind == "link":
+        os.symlink(expected.text, name, dir_fd=folder)
+    elif expected.kind == "folder":
+        os.mkdir(name, expected.mode, dir_fd=folder)
+    elif expected.kind == "file":
+        assert store is not None
+        content = os.pread(store, expected.size, expected.offset)
+        replace_file(name, content, dir_fd=folder, mode=expected.mode)
+
+
+def _put_away(name: str, folder: int, path: str, quarantine: str, is_folder: bool) -> str:
+    if is_folder:
+        with open_folder(name, root=folder) as fd:
+            unlock(fd)  # moving a folder rewrites its ".."
+    # Renamed where it stands first: that cannot fail for want of space, or cross a file system.
+    harmless = f".cerco-quarantined-{os.urandom(4).hex()}"
+    os.rename(name, harmless, src_dir_fd=folder, dst_dir_fd=folder)
+    try:
+        kept = name_in_quarantine(quarantine, path)
+        with open_folder(quarantine) as destination:
+            try:
+                os.rename(harmless, kept, src_dir_fd=folder, dst_dir_fd=destination)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                _Copy().copy(harmless, folder, kept, destination, _DEEPEST_COPY)
+                remove_tree(harmless, dir_fd=folder)
+    except (OSError, CercoError):
+        return f"{parent_of(path)}/{harmless}"
+    return f"{quarantine}/{kept}"
+
+
+class _Copy:
+    """A bounded copy that follows no link and opens no pipe."""
+
+    def __init__(self) -> None:
+        self._bytes_left, self._entries_left = _LARGEST_COPY, _MOST_COPIED
+
+    def copy(self, name: str, source: int, new_name: str, destination: int, depth: int) -> None:
+        status = os.stat(name, dir_fd=source, follow_symlinks=False)
+        self._spend(depth, 0)
+        if stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(name, dir_fd=source), new_name, dir_fd=destination)
+        elif stat.S_ISDIR(status.st_mode):
+            os.mkdir(new_name, 0o700, dir_fd=destination)
+            with (
+                open_folder(name, root=source) as old,
+                open_folder(new_name, root=destination) as new,
+            ):
+                for child in list_folder(old):
+                    self.copy(child, old, child, new, depth - 1)
+        elif stat.S_ISREG(status.st_mode):
+            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, status.st_mode & 0o777
+            with (
+                open_regular(name, dir_fd=source) as old,
+                Descriptor(os.open(new_name, flags, mode, dir_fd=destination)) as new,
+            ):
+                while chunk := os.read(old, 1 << 20):
+                    self._spend(depth, len(chunk))
+                    write_all(new, chunk)
+
+    def _spend(self, depth: int, size: int) -> None:
+        self._entries_left -= 1
+        self._bytes_left -= size
+        if min(depth, self._entries_left, self._bytes_left) < 0:
+            raise OSError(errno.EFBIG, "too large to copy")

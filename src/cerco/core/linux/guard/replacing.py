@@ -1,0 +1,338 @@
+"""What the supervisor does in a command's stead: removing, replacing and moving mounted files.
+
+It acts from the host, where they are no mount points. The kernel drops the mount of a file that
+goes. A file that has lost its mount that way is judged like a new one until the sandbox is idle,
+since a command may keep a descriptor that no later mount would cover.
+
+With or without mounts, it also refuses a config that does not pass, and has a new index marked.
+"""
+
+import errno
+import os
+import stat
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from cerco.core.denials import Denial
+from cerco.core.host.disk import Disk, look_at
+from cerco.core.host.files import Descriptor, open_folder, write_all
+from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.linux.guard.judged import JudgedFiles
+from cerco.core.policy.judge.inventory import CONFIG_NAMES
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader.checkouts import git_folder_of
+from cerco.core.policy.loader.git_history import is_stored
+from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.rules import RuleTable
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.core.held import Held
+    from cerco.core.linux.guard.marks import Marks
+
+
+RENAME_NOREPLACE = 1
+
+
+class Replacer:
+    def __init__(
+        self,
+        judged: JudgedFiles,
+        rules: RuleTable,
+        report: Callable[[Sequence[Denial]], None],
+        acting: Callable[[bool], AbstractContextManager[object]],
+        save: Callable[[], None],
+        has_mounts: bool,
+    ) -> None:
+        """`acting` keeps the guard still, and up to date: with True, whatever inotify has said.
+
+        `save` writes its journal.
+        """
+        self._judged, self._report, self._acting, self._save = judged, report, acting, save
+        self.rules, self.has_mounts = rules, has_mounts
+        self.shown: set[str] = set()  # covered with a held version
+        self.undone: set[str] = set()  # the fixed paths put back since their index was written
+        self._has_conflicts = False  # whose stand-ins commands see
+        self._covered: set[str] = set()
+        self._pinned: set[str] = set()
+        self._names = {*CONFIG_NAMES, "index"}
+
+    def follow_mounts(self) -> None:
+        """Call after each change to the mounts."""
+        baseline = self._judged.baseline
+        mounted = {path for path, each in baseline.expected.items() if each.kind == "mounted"}
+        for path in (mounted | self.shown) - self._covered:
+            self._pinned.update(filter(baseline.is_writable, ancestors(path)))
+            self._names.update(map(name_of, (path, *ancestors(path))))
+        self._covered = mounted | self.shown
+        known = self._judged.known
+        self._names.update(name_of(path) for path in known if parent_of(path) in mounted)
+
+    def update_marks(self) -> None:
+        if marks := self._judged.marks:
+            marks.update(self.shown)
+            self._follow_stand_ins(marks)
+
+    def _follow_stand_ins(self, marks: "Marks") -> None:
+        for path in marks.brought:
+            self._names.update(map(name_of, (path, *ancestors(path))))
+        self._has_conflicts = bool(marks.conflicts)
+
+    def take_resolutions(self) -> None:
+        """Commands edit a held conflict in its copy. Once git has stored the result, it is a
+        version like any other that git brings, and is put in its place to be judged."""
+        from cerco.core.held import install, mark_of
+        from cerco.core.linux.guard.holding import has_conflict
+
+        for held in self._conflicts():
+            version, items = DiskTree().version(held.kept), self._judged.item_at(held.path)
+            if not items or version is None or version.kind != "file":
+                continue
+            if not has_conflict(version) and is_stored(items[0].data, version):
+                self._release(held.path)
+                install(held.path, version)
+            elif mark_of(version) != held.mark:
+                self._judged.holder.changes.add(held._replace(mark=mark_of(version)))
+
+    def _conflicts(self) -> list["Held"]:
+        if not self.shown:
+            return []
+        from cerco.core.linux.guard.holding import is_conflict
+
+        all_held = self._judged.holder.changes.all()
+        return [held for held in all_held if held.path in self.shown and is_conflict(held)]
+
+    def may_concern(self, name: str) -> bool:
+        if self._has_conflicts and name.endswith(".lock"):
+            return True
+        return name in self._names or name.endswith(".sample")  # they lie among the hooks
+
+    def remove(self, path: str, *, is_folder: bool) -> bool | None:
+        path = _real(path)
+        if not self._is_in_the_way(path):
+            return None
+        with self._acting(False):
+            if not self._may_go(path) or (look_at(path).kind == "folder") != is_folder:
+                return None
+            with _writable_folder(parent_of(path)) as folder:
+                if is_folder:
+                    os.rmdir(name_of(path), dir_fd=folder)
+                    self._release(path)
+                else:
+                    self._release(path)
+                    os.unlink(name_of(path), dir_fd=folder)
+            self._pinned.discard(path)
+            return True
+
+    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None:
+        if flags & ~RENAME_NOREPLACE:
+            return None
+        source, target = _real(source), _real(target)
+        if source == f"{target}.lock" and self._has_conflicts:
+            # `git commit -a` moves the branch before it puts its index in place.
+            with self._acting(False):
+                self._refuse_staged_conflict()
+        if source == f"{target}.lock" and name_of(target) == "index":
+            # Git has written the work tree by now, and no other git has seen this index.
+            with self._acting(True):
+                self._refuse_partial(parent_of(target))
+                self._mark_next(parent_of(target), pid)
+        elif name_of(source) in self._names and (marks := self._judged.marks):
+            with self._acting(False):
+                if path := marks.moved_with(source):
+                    self._refuse_for_stand_in(path, "rename", pid)
+                self._judged.will_move(source, target)
+        is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
+        is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
+        if not is_blocked and name_of(target) not in CONFIG_NAMES:
+            return None
+        with self._acting(False):
+            if not self._may_go(source) or (flags and look_at(target).exists):
+                return None
+            if self._judged.item_at(target) and self._may_change(target):
+                return self._replace(source, target, is_blocked)
+            if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
+                return None
+            return self._move(source, target)
+
+    def _mark_next(self, git_folder: str, pid: int) -> None:
+        if marks := self._judged.marks:
+            if path := marks.dropped_by(pid, git_folder, self.shown):
+                self._refuse_for_stand_in(path, "write", pid)
+            marks.update_next(git_folder, self.shown)
+            self._follow_stand_ins(marks)
+
+    def _refuse_staged_conflict(self) -> None:
+        if (marks := self._judged.marks) and (path := marks.staged_conflict()):
+            reason = "its conflict is held, and the markers on the disk are no resolution"
+            fix = "take one side with `git checkout --ours` or `--theirs`, or resolve it outside"
+            self._report([Denial("file", "write", path, "protected", True, 1, "git", fix, reason)])
+            raise PermissionError(errno.EPERM, reason)
+
+    def _refuse_for_stand_in(self, path: str, operation: str, pid: int) -> None:
+        from cerco.core.linux.observer.notices import program_of
+
+        reason = "the version that git brought is held, and this would take its stand-in for it"
+        fix = self._judged.holder.advice_for_stand_in(path)
+        program = program_of(pid)
+        self._report([Denial("file", operation, path, "protected", True, 1, program, fix, reason)])
+        raise PermissionError(errno.EPERM, reason)
+
+    def _refuse_partial(self, git_folder: str) -> None:
+        disk, judged = Disk(), set(self._judged.baseline.judged)
+        for top in self._judged.terms.tops:
+            inner = (rule for rule in self.rules if is_within(rule.path, top))
+            if self._may_change(top) and all(r.level == "write" or r.path in judged for r in inner):
+                continue
+            if git_folder_of(top, disk) == git_folder:
+                from cerco.core.linux.guard.partial import left_behind, read_index, snapshot_of
+
+                undone, self.undone = self.undone, set()
+                indexes = snapshot_of(git_folder), read_index(git_folder, "index.lock")
+                for path in left_behind(top, git_folder, *indexes, self._may_change, undone):
+                    rule = self.rules.governing(path).name
+                    fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
+                    reason = "git must change it to finish"
+                    self._report([Denial("file", "write", path, rule, True, 1, "git", fix, reason)])
+                    raise PermissionError(errno.EPERM, reason)
+
+    def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
+        if (version := DiskTree().version(source)) is None:
+            return None
+        conflict = next((held for held in self._conflicts() if held.path == target), None)
+        if conflict and version.kind == "file":
+            with _writable_folder(parent_of(source)) as folder:
+                _overwrite(conflict.kept, version)
+                os.unlink(name_of(source), dir_fd=folder)
+            return True
+        if self._judged.keeps_inside(self._judged.item_at(target)[0], version):
+            with _writable_folder(parent_of(source)) as folder:
+                os.unlink(name_of(source), dir_fd=folder)
+            return True
+        is_gits_to_finish = self._judged.item_at(target)[0].role in ("index", "todo")
+        if is_gits_to_finish:
+            return self._move(source, target) if is_blocked else None
+        verdict, denials = self._judged.offer(target, version)
+        if verdict.reason:
+            self._report(denials)
+            raise PermissionError(errno.EPERM, verdict.reason)
+        if not is_blocked:
+            return None  # it is judged again once it is there
+        is_in_place = version.kind == "file" and target not in self.shown
+        if not is_in_place or not self._is_frozen(target) or self._is_frozen(source):
+            return self._move(source, target) if self._may_go(target) else None
+        with _writable_folder(parent_of(source)) as folder:
+            self._judged.will_replace(target, version)
+            _overwrite(target, version)
+            os.unlink(name_of(source), dir_fd=folder)
+        return True
+
+    def _move(self, source: str, target: str) -> bool | None:
+        rules = self.rules
+        if _root_of(source, rules) != _root_of(target, rules):
+            return None  # two grants are two mounts for a reason
+        with _writable_folder(parent_of(source)) as old, _writable_folder(parent_of(target)) as new:
+            tree = DiskTree()
+            carried = {
+                target + path[len(source) :]: tree.version(path)
+                for path in self._covered
+                if is_within(path, source) and path not in self.shown
+            }
+            os.rename(name_of(source), name_of(target), src_dir_fd=old, dst_dir_fd=new)
+            self._release(source)
+            self._release(target)
+        # The mounts have moved along. A new inode is rid of its mount.
+        for path, version in carried.items():
+            if version and version.kind == "file":
+                self._judged.holder.give_own_inode(path, version)
+        moved = {pin for pin in self._pinned if is_within(pin, source)}
+        self._pinned = self._pinned - moved | {target + pin[len(source) :] for pin in moved}
+        self._names.add(name_of(target))
+        return True
+
+    def _release(self, top: str) -> None:
+        judged = self._judged
+        for path in [path for path in self._covered if is_within(path, top)]:
+            judged.baseline.expected.pop(path, None)
+            judged.released.add(path)
+            self._covered.discard(path)
+            if path in self.shown:  # git has moved on from that version
+                self.shown.discard(path)
+                judged.holder.changes.drop(path)
+            judged.will_replace(path, None)
+        self._save()
+
+    def _is_in_the_way(self, path: str) -> bool:
+        return path in self._pinned or self._is_frozen(path)
+
+    def _is_frozen(self, path: str) -> bool:
+        return not self._covered.isdisjoint((path, *ancestors(path)))
+
+    def _pin_above(self, path: str) -> str | None:
+        return next((each for each in ancestors(path) if each in self._pinned), None)
+
+    def _may_change(self, path: str) -> bool:
+        """Whether only the judge stands between the sandbox and this path."""
+        rule = self.rules.governing(path)
+        return rule.level == "write" or rule.path in self._judged.baseline.judged
+
+    def can_write(self, path: str) -> bool:
+        """Whether a command can change it for good, with no help from the supervisor."""
+        return self._may_change(path) and not self._is_frozen(path)
+
+    def _may_go(self, path: str) -> bool:
+        judged, exact = self._judged, self.rules.at(path)
+        if not self._may_change(path) or (exact and exact.level == "write"):
+            return False
+        own_hooks = (f"{parent_of(each)}/hooks" for each in judged.anchored)
+        if path in self._covered and path in own_hooks:
+            return False
+        inner = (rule.path for rule in self.rules if is_within(rule.path, path))
+        return all(each in judged.baseline.judged for each in inner) and not any(
+            is_within(each, path) for each in judged.anchored
+        )
+
+
+def _real(path: str) -> str:
+    """With the links of its folder followed, but not the last name."""
+    folder, name = parent_of(path), name_of(path)
+    return f"{Disk().resolve(folder + '/').path}/{name}" if name not in (".", "..") else "/"
+
+
+def _root_of(path: str, rules: RuleTable) -> str:
+    found = (rules.at(each) for each in ancestors(path))
+    return next((rule.path for rule in found if rule and rule.level == "write"), "")
+
+
+def _writable_folder(path: str) -> Descriptor:
+    """Root has no privileges inside, and must lend it none."""
+    folder = open_folder(path)
+    status = os.fstat(folder.fd)
+    groups = (os.getegid(), *os.getgroups())
+    shift = 6 if status.st_uid == os.geteuid() else 3 if status.st_gid in groups else 0
+    is_others_sticky = shift != 6 and status.st_mode & stat.S_ISVTX
+    if os.geteuid() == 0 and (status.st_mode >> shift & 3 != 3 or is_others_sticky):
+        os.close(folder.fd)
+        raise PermissionError(errno.EACCES, "Permission denied")
+    return folder
+
+
+def _overwrite(path: str, version: Version) -> None:
+    """In place, or the mount would fall off. Blank lines cover the old text until it is cut."""
+    with (
+        open_folder(parent_of(path)) as folder,
+        Descriptor(os.open(name_of(path), os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder)) as fd,
+    ):
+        size = os.fstat(fd).st_size
+        if len(version.content) > size:  # a full disk must not leave half of it
+            os.lseek(fd, size, os.SEEK_SET)
+            write_all(fd, b"\n" * (len(version.content) - size))
+        os.lseek(fd, 0, os.SEEK_SET)
+        write_all(fd, version.content.ljust(size, b"\n"))
+        os.ftruncate(fd, len(version.content))
+        if stat.S_IMODE(os.fstat(fd).st_mode) != version.mode:
+            os.fchmod(fd, version.mode & 0o777)

@@ -1,0 +1,299 @@
+"""The judge's inventory of each repository in a workspace, kept up to date at little cost.
+
+A site is a folder that git or an editor may open. Its inventory is taken again only when one of the
+files or folders that the judge looked at for it has a new stamp. That also holds between runs, so
+what a large workspace took to learn is saved.
+"""
+
+import contextlib
+import marshal
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from cerco.core.host.disk import Disk, Resolved
+from cerco.core.host.files import open_folder, read_small, replace_file, unlock
+from cerco.core.host.folders import Host, kept_folder_in, make_own_folder
+from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.linux.guard.survey import MISSING, Stamp, Survey, have_changed, stamp_of
+from cerco.core.linux.guard.watch import Events, Watch
+from cerco.core.policy.judge.editors import STARTUP_FILES
+from cerco.core.policy.judge.inventory import Item, Person, inventory, telling_names
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
+from cerco.core.policy.loader.git import denied_in_work_tree
+from cerco.core.policy.loader.judging import DiskTree, own_configs, read_person
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import PRESETS
+from cerco.errors import CercoError
+from cerco.version import __version__
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_WORTH_SAVING = 100  # folders
+_STAMPS_A_TICK = 400
+
+
+class Terms(NamedTuple):
+    """What is judged in a run, as plain data for its journal."""
+
+    workspace: str
+    roots: Sequence[str]  # searched for repositories
+    tops: Sequence[str]  # sites whatever they hold: the workspace, and a work tree above it
+    home: str
+    configs: Sequence[str]  # the person's own
+    startup: str
+    cercos_own: Sequence[str]
+    denied: Sequence[str] = ()  # what exists in those tops, and cannot be read
+
+
+def terms_of(perimeter: Perimeter, disk: Disk) -> Terms | None:
+    """None if nothing is to be judged, as under --review."""
+    workspace, host = perimeter.workspace, Host.current()
+    is_judged = any(is_within(path, workspace) for path in perimeter.judged)
+    roots = [root for root in perimeter.git_roots if not is_within(root, workspace)]
+    if not is_judged and not roots:
+        return None
+    above = [top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists][:1]
+    agents_own = [name for each in perimeter.presets for name in PRESETS[each].protects.split()]
+    judged = [name for name in agents_own if f"{workspace}/{name}" in perimeter.judged]
+    return Terms(
+        workspace,
+        [workspace, *roots] if is_judged else roots,
+        [workspace, *above],
+        perimeter.home,
+        own_configs(host),
+        " ".join([*STARTUP_FILES.split(), *judged]),
+        [perimeter.state_folder, parent_of(perimeter.private_cache)],
+        denied_in_work_tree(perimeter, disk),
+    )
+
+
+class Site(NamedTuple):
+    items: dict[str, Item]
+    versions: dict[str, Version]
+    stamps: dict[str, Stamp]
+
+
+class StampingTree(DiskTree):
+    """Takes the stamp of each thing before it looks at it."""
+
+    def __init__(self, *, is_contested: bool, may_unlock: Callable[[str], bool] = bool) -> None:
+        super().__init__(is_contested=is_contested)
+        self.may_unlock = may_unlock
+        self.stamps: dict[str, Stamp] = {}
+        self._taken: dict[str, Stamp] = {}
+
+    def _stamp(self, path: str) -> None:
+        if path not in self._taken:
+            self._taken[path] = stamp_of(path)
+        self.stamps[path] = self._taken[path]
+
+    def resolve(self, path: str) -> Resolved:
+        found = self.disk.resolve(path)
+        for _ in range(found.path.count("/") if self._is_contested else 0):
+            if self.disk.entry(found.path).kind != "locked":
+                break
+            self._unlock(
+                next(each for each in ancestors(found.path) if self.disk.entry(each).exists)
+            )
+            found = self.disk.resolve(path)
+        for step in {path, found.path}.difference(self.stamps):
+            entry = self.disk.entry(found.path)
+            if entry.kind == "folder" and (step == found.path or not found.links):
+                self.stamps[step] = (entry.identity[1], 0)  # what it holds is another matter
+            elif entry.exists or found.links:
+                self._stamp(step)
+            else:
+                self.stamps[step] = MISSING
+        return found
+
+    def names(self, folder: str) -> Sequence[str]:
+        self._stamp(folder)
+        if self._is_contested and not self.disk.names(folder):
+            self._unlock(folder)  # git runs a hook in a folder that nobody can list
+        return self.disk.names(folder)
+
+    def _unlock(self, top: str) -> None:
+        """Otherwise it could hide a file until a later run takes that for the person's."""
+        if self.may_unlock(top) and not os.access(top, os.R_OK | os.X_OK):
+            with contextlib.suppress(OSError), open_folder(top) as fd:
+                unlock(fd)
+                self.disk, self.stamps[top] = Disk(), None
+
+    def present(self, folder: str, names: frozenset[str]) -> Collection[str]:
+        self._stamp(folder)
+        return super().present(folder, names)
+
+    def version(self, path: str, limit: int = LARGEST_JUDGED) -> Version | None:
+        self._stamp(path)
+        return super().version(path, limit)
+
+    def version_for(self, item: Item) -> Version | None:
+        if item.role != "index":
+            return self.version(item.path)
+        # It is large and changes often, so its stamp stands in for it until it is judged.
+        self._stamp(item.path)
+        return Version("other", repr(self.stamps[item.path] or os.urandom(8)).encode())
+
+
+class Sites:
+    def __init__(self, terms: Terms, state_folder: str) -> None:
+        self.survey, self.person = Survey(), Person("", ())
+        self.by_folder: dict[str, Site] = {}
+        self._terms = terms
+        self._saved = f"{kept_folder_in(state_folder, terms.workspace)}/survey"
+        self._own_stamps: dict[str, Stamp] = {"": None}
+        self._stale: set[str] = set()
+        self._round: list[str] = []
+        self._has_news = False
+        self._without_alarms: set[str] = set()  # sites, and "" for the person's own configs
+
+    def begin(self) -> None:
+        self._read_person()
+        with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
+            self._load()
+        self.poll()
+        for root in self._terms.roots:
+            self.survey.add(root)
+
+    def notice(self, events: Events) -> None:
+        self.survey.notice(events)
+        paths, telling = {path for path, _ in events}, telling_names(self.person)
+        for path in list(paths):
+            # Most of what happens at the top of a work tree is of no interest.
+            is_at_top = (folder := parent_of(path)) in self.by_folder and not _is_in_git(folder)
+            if not is_at_top or name_of(path).lower() in telling:
+                paths.add(folder)
+        self._poll(
+            f for f, site in self.by_folder.items() if not site.stamps.keys().isdisjoint(paths)
+        )
+
+    def poll(self) -> None:
+        self.survey.poll()
+        self._poll(self.by_folder)
+
+    def set_alarms(self, watch: Watch) -> None:
+        """A `poll` must follow, for what changed before."""
+        while self._without_alarms and not watch.is_full:
+            folder = self._without_alarms.pop()
+            site = self.by_folder.get(folder)
+            # Every git on the host opens the person's own configs, and would wake every sandbox.
+            paths = site.stamps if site else self._own_stamps
+            if not all(watch.add_alarm(path, counts_opening=bool(site)) for path in paths):
+                self._without_alarms.add(folder)
+                return
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether all is known, and no stamp can change without stirring the watch."""
+        survey = self.survey
+        return survey.is_watched and not (self._stale or self._without_alarms or survey.closed)
+
+    def poll_some(self) -> None:
+        """For changes of which inotify says nothing, such as a write to a mapped file."""
+        self._round = self._round or list(self.by_folder)
+        chosen, count = [], 0
+        while self._round and count < _STAMPS_A_TICK:
+            if site := self.by_folder.get(folder := self._round.pop()):
+                chosen.append(folder)
+                count += len(site.stamps)
+        self._poll(chosen)
+
+    def _poll(self, folders: Iterable[str]) -> None:
+        sites = self.by_folder
+        self._stale.update([each for each in folders if have_changed(sites[each].stamps.items())])
+
+    def doubt(self, folders: Iterable[str]) -> None:
+        self._stale.update(folders)
+
+    def person_has_changed(self) -> bool:
+        if not have_changed(self._own_stamps.items()):
+            return False
+        earlier = self.person
+        self._read_person()
+        if self.person != earlier:
+            self._stale.update(self.by_folder)
+        return self.person != earlier
+
+    def _read_person(self) -> None:
+        terms, tree = self._terms, StampingTree(is_contested=False)
+        self.person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
+        self._own_stamps = tree.stamps
+        self._without_alarms.add("")
+
+    def refresh(self, tree: StampingTree) -> list[str]:
+        """Returns the sites that were looked at again, or are gone."""
+        sites, wanted = self.by_folder, self.survey.sites.union(self._terms.tops)
+        if not self._stale and wanted == sites.keys():
+            return []
+        gone = sites.keys() - wanted
+        todo, self._stale = (wanted - sites.keys()) | (self._stale & wanted), set()
+        # A git folder that a work tree leads to has been seen with it.
+        todo |= {folder for folder, site in sites.items() if not site.stamps} & wanted
+        for folder in (*gone, *todo):
+            sites.pop(folder, None)
+        done = list(gone)
+        for folder in (each for each in todo if not _is_in_git(each)):
+            sites[folder] = self._take(folder, tree)
+            done.append(folder)
+        inner = [each for each in todo if _is_in_git(each)]
+        seen = (
+            {item.data for site in sites.values() for item in site.items.values()} if inner else ()
+        )
+        for folder in inner:
+            sites[folder] = Site({}, {}, {}) if folder in seen else self._take(folder, tree)
+            done += [] if folder in seen else [folder]
+        self._has_news = True
+        self._without_alarms = (self._without_alarms | todo) - gone
+        return done
+
+    def _take(self, folder: str, tree: StampingTree) -> Site:
+        tree.stamps = {}
+        tree.resolve(folder)
+        items = inventory(folder, tree, self.person, is_opened=folder == self._terms.workspace)
+        versions = {item.path: version for item in items if (version := tree.version_for(item))}
+        for item in items:
+            if item.role == "hook" and any(is_within(item.path, r) for r in self._terms.roots):
+                self.survey.add(parent_of(item.path))
+        return Site(
+            {item.path: item for item in items if item.path in versions}, versions, tree.stamps
+        )
+
+    def save(self) -> None:
+        survey = self.survey
+        if len(survey.stamps) < _WORTH_SAVING or not (self._has_news or survey.touched):
+            return
+        sites = {
+            folder: (list(map(tuple, items.values())), list(map(tuple, versions.values())), stamps)
+            for folder, (items, versions, stamps) in self.by_folder.items()
+        }
+        data = (self._key(), survey.stamps, survey.subfolders, survey.sites, survey.closed, sites)
+        with contextlib.suppress(OSError, CercoError):  # the next start would only take longer
+            make_own_folder(parent_of(self._saved), "XDG_STATE_HOME")
+            with open_folder(parent_of(self._saved)) as folder:
+                replace_file("survey", marshal.dumps(data), dir_fd=folder)
+
+    def _load(self) -> None:
+        key, stamps, subfolders, sites, closed, taken = marshal.loads(
+            read_small(self._saved, 1 << 30)
+        )
+        if key != self._key():
+            return
+        self.survey.resume(stamps)
+        self._without_alarms.update(taken)
+        self.survey.subfolders, self.survey.sites, self.survey.closed = subfolders, sites, closed
+        for folder, (items, versions, seen) in taken.items():
+            by_path = {item[0]: Item._make(item) for item in items}
+            self.by_folder[folder] = Site(
+                by_path, dict(zip(by_path, map(Version._make, versions), strict=True)), seen
+            )
+
+    def _key(self) -> str:
+        return repr((__version__, Item._fields, self._terms, self.person))
+
+
+def _is_in_git(folder: str) -> bool:
+    return "/.git/" in f"{folder}/"

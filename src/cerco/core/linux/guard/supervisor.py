@@ -1,0 +1,166 @@
+"""Letting git replace and remove files that are mounted read-only.
+
+A mount keeps the host from ever seeing a bad version, but the kernel will not rename over a mount
+point, remove one, or move a file across one, and git does all three. So a seccomp filter sends
+those calls here. Nearly all go on untouched, and the mounts decide them. For the rest, `replacing`
+reads the new content itself, asks the judge, and acts on its own copy, so it does not matter what
+the caller changes in the meantime.
+"""
+
+import _thread
+import errno
+import os
+import select
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from cerco.core.linux import seccomp
+from cerco.core.linux.seccomp import Refusal
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.core.linux.observer.notices import Memory, Notices
+
+
+AT_FDCWD = 0xFFFFFF9C
+AT_REMOVEDIR = 0x200
+# For each call, the positions of its paths, each after that of its folder's descriptor, if any.
+_PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
+    "unlink": ((None, 0),),
+    "rmdir": ((None, 0),),
+    "unlinkat": ((0, 1),),
+    "rename": ((None, 0), (None, 1)),
+    "renameat": ((0, 1), (2, 3)),
+    "renameat2": ((0, 1), (2, 3)),
+}
+
+
+# The calls that can make a name, or give a descriptor for writing. Only an observer gets them all.
+_NAMING_CALLS = (
+    *("open", "openat", "openat2", "creat", "truncate", "mknod", "mknodat", "mkdir", "mkdirat"),
+    *("symlink", "symlinkat", "link", "linkat", "rename", "renameat", "renameat2"),
+)
+
+
+class Calls:
+    """What the listener's thread tells `authorship` of those calls."""
+
+    def __init__(self) -> None:
+        self.numbers = frozenset(map(seccomp.number_of, _NAMING_CALLS))
+        self.turn = 0  # odd while some are being answered
+        self.is_whole = True  # whether every caller is known
+        self.callers: deque[int] = deque()
+
+    def begin(self) -> None:
+        self.turn += 1
+
+    def end(self, threads: Iterable[int] | None) -> None:
+        """None if it is not known whose calls went on."""
+        self.is_whole = self.is_whole and threads is not None
+        self.callers.extend(threads or ())
+        self.turn += 1
+
+
+class Performer(Protocol):
+    """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
+
+    has_mounts: bool  # without them, only renames are of interest
+
+    def may_concern(self, name: str) -> bool: ...
+
+    def remove(self, path: str, *, is_folder: bool) -> bool | None: ...
+
+    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None: ...
+
+
+class Supervisor:
+    def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
+        calls = (name for name in _PATHS if performer.has_mounts or "rename" in name)
+        self.rules = tuple(Refusal("", name) for name in calls)
+        self.calls = Calls()
+        self._performer, self._on_failure = performer, on_failure
+        self._names = {seccomp.number_of(name): name for name in _PATHS}
+        self._memory: Memory | None = None
+        self._stop: int | None = None
+        self._running = _thread.allocate_lock()
+
+    def start(self, listener: int) -> None:
+        """Where there is an observer, that takes the notices instead, and calls `answer`."""
+        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._running.acquire()
+        _thread.start_new_thread(self._serve, (listener, self._stop))
+
+    def stop(self) -> None:
+        if self._stop is not None:
+            os.eventfd_write(self._stop, 1)
+            self._running.acquire()
+            os.close(self._stop)
+
+    def _serve(self, listener: int, stop: int) -> None:
+        poll, notices = select.poll(), None
+        poll.register(listener, select.POLLIN)
+        poll.register(stop, select.POLLIN)
+        try:
+            while poll.poll() == [(listener, select.POLLIN)]:
+                if notices is None:  # most short runs never get this far
+                    from cerco.core.linux.observer.notices import Notices
+
+                    notices = Notices(listener)
+                try:
+                    notice, pid, number, *arguments = notices.receive()
+                except (FileNotFoundError, InterruptedError):
+                    continue
+                if not self.answer(notices, notice, pid, number, arguments):
+                    notices.let_continue(notice)
+        except Exception as error:
+            self._on_failure(f"the sandbox was stopped, because its supervisor failed ({error!r})")
+        finally:
+            os.close(listener)
+            self._running.release()
+
+    def answer(
+        self, notices: "Notices", notice: int, pid: int, number: int, arguments: Sequence[int]
+    ) -> bool:
+        """Returns whether the call has been answered."""
+        if (name := self._names.get(number)) is None:
+            return False
+        try:
+            paths = self._paths(name, pid, arguments)
+        except OSError:
+            return False  # the caller has gone, or its descriptor is not open
+        if not paths:
+            return False
+        try:
+            if len(paths) == 2:
+                flags = arguments[4] & 0xFFFFFFFF if name == "renameat2" else 0
+                is_done = self._performer.rename(paths[0], paths[1], flags, pid)
+            else:
+                is_folder = name == "rmdir" or (name == "unlinkat" and arguments[2] & AT_REMOVEDIR)
+                is_done = self._performer.remove(paths[0], is_folder=bool(is_folder))
+        except OSError as error:
+            notices.fail(notice, error.errno or errno.EPERM)
+            return True
+        if is_done:
+            notices.succeed(notice)
+        return bool(is_done)
+
+    def _paths(self, name: str, pid: int, arguments: Sequence[int]) -> list[str]:
+        """Empty if the call is certain to be no concern of the guard's."""
+        if self._memory is None:
+            from cerco.core.linux.observer import notices
+
+            self._memory, self._absolute = notices.Memory(), notices.absolute
+        places = _PATHS[name]
+        texts = [self._memory.text(pid, arguments[at]).rstrip("/") for _, at in places]
+        folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]
+        parts = [text.rpartition("/") for text in texts]
+        is_in_one_folder = parts[0][0] == parts[-1][0] and folders[0] == folders[-1]
+        if not all(texts) or (
+            is_in_one_folder and not any(self._performer.may_concern(each[2]) for each in parts)
+        ):
+            return []
+        return [self._absolute(pid, text, at) for text, at in zip(texts, folders, strict=True)]

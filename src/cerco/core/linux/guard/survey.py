@@ -1,0 +1,225 @@
+"""Finding every repository in the workspace, at any depth, and learning of each new one.
+
+Any folder can become one, so every folder is listed once. From then on inotify tells of new
+entries. Where it does not, because the run is too short to be worth a watch or the kernel has none
+left, a folder's change time tells whether it must be listed again.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterable
+
+from cerco.core.host.files import Descriptor, open_folder
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.linux.guard.watch import (
+    IN_CREATE,
+    IN_DELETE_SELF,
+    IN_ISDIR,
+    IN_MOVE_SELF,
+    IN_MOVED_TO,
+    Events,
+    Watch,
+)
+from cerco.core.policy.judge.inventory import is_git_folder, leads_to_git_folders
+from cerco.core.policy.loader.judging import in_any_case
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# An inode and its change time. None stands for "so recent that a further change may not show".
+Stamp = tuple[int, int] | None
+MISSING = (0, 0)
+
+_TICK_NS = 12_000_000  # file times lag the clock by up to 10 ms
+_COARSE_TICK_NS = 2_000_000_000
+_SIGNS = frozenset((".git", "head", "objects", "commondir"))
+_NESTING = ("modules", "worktrees")
+
+
+def stamp_of(path: str) -> Stamp:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return MISSING
+    changed = status.st_ctime_ns
+    tick = _TICK_NS if changed % 1_000_000_000 else _COARSE_TICK_NS
+    return None if abs(time.time_ns() - changed) < tick else (status.st_ino, changed)
+
+
+def have_changed(stamps: Iterable[tuple[str, Stamp]]) -> list[str]:
+    """This runs for every folder at each start and end, so it makes no call that it can avoid."""
+    changed, lstat = [], os.lstat
+    for path, stamp in stamps:
+        try:
+            status = lstat(path)
+        except OSError:
+            if stamp != MISSING:
+                changed.append(path)
+            continue
+        # A stamp without a time asks only whether it is the same folder.
+        is_same_folder = stamp == (status.st_ino, 0) and stat.S_ISDIR(status.st_mode)
+        if stamp != (status.st_ino, status.st_ctime_ns) and not is_same_folder:
+            changed.append(path)
+    return changed
+
+
+class Survey:
+    def __init__(self) -> None:
+        self.stamps: dict[str, Stamp] = {}
+        self.subfolders: dict[str, dict[str, int]] = {}  # with their inodes
+        self.sites: set[str] = set()  # where the judge must take an inventory
+        self.closed: set[str] = set()  # those that could not be listed
+        self.touched: set[str] = set()  # for the caller to empty
+        self._unwatched: dict[str, None] = {}
+        self._watch: Watch | None = None
+
+    @property
+    def is_watched(self) -> bool:
+        return not self._unwatched
+
+    def resume(self, stamps: dict[str, Stamp]) -> None:
+        """Start from what an earlier run knew."""
+        self.stamps, self._unwatched = stamps, dict.fromkeys(stamps)
+
+    def add(self, folder: str) -> None:
+        if folder not in self.stamps:
+            self._list(folder)
+
+    def watch_some(self, watch: Watch, most: int) -> bool:
+        """A few at a time, so that a command need not wait. Returns whether there are more."""
+        self._watch = watch
+        added = []
+        for folder, _ in zip(self._unwatched, range(most), strict=False):
+            if watch.is_full:
+                break
+            # One that is gone or closed is dealt with below, or by its parent's watch.
+            if watch.add(folder) or not watch.is_full:
+                added.append(folder)
+        for folder in added:
+            del self._unwatched[folder]
+        self._list_changed(added)
+        return bool(self._unwatched) and not watch.is_full
+
+    def notice(self, events: Events) -> None:
+        again = set()
+        for path, mask in events:
+            if not path:  # the kernel has dropped some events
+                self._list_changed(list(self.stamps))
+                continue
+            if mask & (IN_DELETE_SELF | IN_MOVE_SELF) and path in self.stamps:
+                again.add(path)
+            folder = parent_of(path)
+            if folder not in self.stamps:
+                continue
+            self.touched.add(folder)
+            if name_of(path).lower() in _SIGNS or ("/.git/" in path and _may_lead_on(path, mask)):
+                again.add(folder)
+            elif mask & IN_ISDIR and "/.git/" not in path:
+                self._follow(folder, path, mask)
+        for folder in again:
+            if folder in self.stamps:
+                self._list(folder)
+
+    def poll(self) -> None:
+        self._list_changed(list(self._unwatched))
+
+    def look_into_closed(self) -> None:
+        """Git needs no right to list a folder, so taking that away must hide nothing."""
+        with contextlib.ExitStack() as modes:
+            tried: set[str] = set()
+            while waiting := self.closed - tried:
+                tried |= waiting
+                for folder in waiting:
+                    with contextlib.suppress(OSError):
+                        fd = modes.enter_context(open_folder(folder))
+                        place, mode = f"/proc/self/fd/{fd}", stat.S_IMODE(os.fstat(fd).st_mode)
+                        os.chmod(place, mode | 0o500)
+                        self._list(folder)
+                        modes.callback(self._close_again, folder, place, mode)
+
+    def _close_again(self, folder: str, place: str, mode: int) -> None:
+        """One that holds a repository stays open, or that could not be judged."""
+        if not any(f"{site}/".startswith(f"{folder}/") for site in self.sites):
+            with contextlib.suppress(OSError):
+                os.chmod(place, mode)
+            self.closed.add(folder)
+
+    def _follow(self, folder: str, path: str, mask: int) -> None:
+        """Listing the parent again would take quadratic time as a package manager fills it."""
+        name = name_of(path)
+        if mask & (IN_CREATE | IN_MOVED_TO) or path in self.closed or not os.path.isdir(path):
+            self._forget(path)
+            self.subfolders[folder].pop(name, None)
+            with contextlib.suppress(OSError):
+                if stat.S_ISDIR((status := os.lstat(path)).st_mode):
+                    self.subfolders[folder][name] = status.st_ino
+                    self._list(path)
+
+    def _list_changed(self, folders: list[str]) -> None:
+        stamps = self.stamps
+        for folder in have_changed((each, stamps[each]) for each in folders if each in stamps):
+            if folder in stamps:
+                self._list(folder)
+
+    def _list(self, top: str) -> None:
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            self.touched.add(folder)
+            if self._watch and self._watch.add(folder):
+                self._unwatched.pop(folder, None)
+            else:
+                self._unwatched[folder] = None
+            self.stamps[folder] = stamp_of(folder)
+            if self.stamps[folder] == MISSING:
+                self._forget(folder)
+                continue
+            old, new = self.subfolders.get(folder, {}), self._read(folder)
+            self.subfolders[folder] = new
+            for name, inode in old.items():
+                if new.get(name) != inode:
+                    self._forget(f"{folder}/{name}")
+            pending += (path for name in new if (path := f"{folder}/{name}") not in self.stamps)
+
+    def _read(self, folder: str) -> dict[str, int]:
+        """Notes whether it is a site, and returns the subfolders that need a look."""
+        self.closed.discard(folder)
+        self.sites.discard(folder)
+        try:
+            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            with Descriptor(fd), os.scandir(fd) as listing:
+                entries = list(listing)
+                found = {e.name: e.inode() for e in entries if e.is_dir(follow_symlinks=False)}
+                has_link = "/.git/" in folder and any(entry.is_symlink() for entry in entries)
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                self.closed.add(folder)
+            return {}
+        names = in_any_case([entry.name for entry in entries])
+        is_git, is_inner = is_git_folder(folder, names), leads_to_git_folders(folder)
+        is_dot_git = name_of(folder) == ".git"
+        if ".git" in names or (has_link and is_inner) or is_git:
+            self.sites.add(folder)
+        if is_dot_git or (is_git and is_inner):
+            # Nobody works among git's own files, and whatever leads there is followed.
+            return {name: found[name] for name in _NESTING if name in found}
+        return found
+
+    def _forget(self, top: str) -> None:
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            self.stamps.pop(folder, None)
+            self._unwatched.pop(folder, None)
+            self.sites.discard(folder)
+            self.closed.discard(folder)
+            pending += (f"{folder}/{name}" for name in self.subfolders.pop(folder, ()))
+
+
+def _may_lead_on(path: str, mask: int) -> bool:
+    """Of an entry in git's data: a folder, or a link that could take the place of one."""
+    return bool(mask & IN_ISDIR) or (leads_to_git_folders(path) and os.path.islink(path))

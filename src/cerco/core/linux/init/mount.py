@@ -1,0 +1,407 @@
+"""The short-lived helper that makes every mount of a sandbox, at its start or while it runs.
+
+It acts as the owner of the sandbox's mount namespace: at the start usually as a fork of the init,
+before that gives up its capabilities, and otherwise as a process of the host's. The kernel clones a
+mount only for a process in that mount's own namespace, and attaches one only for a process in the
+target's. So the helper goes back and forth: it clones a batch in its own copy of the host's mounts,
+and then attaches that batch inside.
+
+Nothing runs in the sandbox meanwhile. Another sandbox may be at work in the same folders, though,
+so no link is ever followed, and a file that matters must still be the one that was planned.
+Constants are from include/uapi/linux: mount.h, nsfs.h, sched.h, stat.h and openat2.h.
+"""
+
+import errno
+import marshal
+import posix
+import sys
+
+from cerco.core.linux.init import kernel, wire
+from cerco.core.linux.init.kernel import libc, words
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+# An action and its path; what the action needs; whether the path is a folder; the device and inode
+# that the host's file must have, if that matters; and the mount of Cerco's own in which the mount
+# point may be made, if it lies in one.
+Step = tuple[str, str, tuple[str, ...], bool, tuple[int, int] | None, str]
+
+NS_GET_USERNS = 0xB701
+CLONE_NEWNS = 0x20000
+AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
+OPEN_TREE_CLONE = 1
+MOVE_MOUNT_EMPTY_PATHS = 0x04 | 0x40
+MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 1, 2, 4
+MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 14, 1 << 18, 1 << 19
+MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
+FSCONFIG_SET_FLAG, FSCONFIG_SET_STRING, FSCONFIG_CMD_CREATE = 0, 1, 6
+STATX_ATTR_MOUNT_ROOT = 0x2000
+RESOLVE_NO_SYMLINKS = 4
+S_IFMT, S_IFDIR, S_IFREG, S_IFLNK = 0o170000, 0o040000, 0o100000, 0o120000
+S_IFCHR = 0o020000
+
+_PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
+# A disk that the host mounts later would arrive writable, so a read-only tree hears of none.
+_READ_ONLY = words(_PLAIN | MOUNT_ATTR_RDONLY, 0, MS_PRIVATE, 0)
+_ATTRIBUTES = {
+    "read": _READ_ONLY,
+    "write": words(_PLAIN, 0, 0, 0),
+    "device": words(MOUNT_ATTR_NOSUID, 0, 0, 0),
+}
+_SEAL, _UNSEAL = words(MOUNT_ATTR_RDONLY, 0, 0, 0), words(0, MOUNT_ATTR_RDONLY, 0, 0)
+_PATH_ONLY = posix.O_PATH | posix.O_NOFOLLOW
+_WITHOUT_LINKS = words(_PATH_ONLY, 0, RESOLVE_NO_SYMLINKS)
+_CHANNEL_FD = 3
+_BATCH = 200  # each clone holds a descriptor
+_NO_TREE = -1
+
+
+def main() -> None:
+    """The host's process, which gets the steps and the sandbox's mount namespace."""
+    host = wire.adopt(_CHANNEL_FD)
+    verb, fds = wire.receive(host)
+    if verb:
+        steps: list[Step] = wire.unpack(fds[0])  # type: ignore[assignment, unused-ignore]
+        wire.send(host, mount_all(steps, fds[1], is_init=False))
+
+
+def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> bytes:
+    """Returns the outcome for the host. The caller must then exit: it holds the host's files."""
+    try:
+        if not is_init:
+            libc("setns", libc("ioctl", namespace, NS_GET_USERNS), 0)
+        mounter = Mounter(namespace, "/sys" if is_init else "/")
+        mounter.perform(steps)
+    except OSError as error:
+        return marshal.dumps((error.errno, error.strerror, error.filename))
+    return marshal.dumps((0, "", mounter.unstacked))
+
+
+class Mounter:
+    def __init__(self, sandbox: int, hosts_root: str) -> None:
+        self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        libc("unshare", CLONE_NEWNS)
+        libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
+        self._outside, self._inside = posix.open("/proc/self/ns/mnt", posix.O_RDONLY), sandbox
+        self._host = _open(hosts_root)
+        posix.umask(0)
+        # Empty folders and files of Cerco's making are cut from this. It must be mounted somewhere
+        # to be cloned, and no rule can name a path in /proc.
+        self._blanks, self._blanks_made = _new_file_system("tmpfs", "mode=755"), 0
+        _attach(self._blanks, _open("/proc/sys"))
+        self._null = posix.open("/dev/null", posix.O_PATH)
+        libc("setns", sandbox, 0)
+        self._root = self._old_root = _open("/")
+        self._to_seal: list[str] = []
+        self._holder = ("", -1)
+
+    def perform(self, steps: list[Step]) -> None:
+        # A mount that is to move can no longer be found by name once another covers it.
+        moving = {
+            path: (_open(path), _open(path.rpartition("/")[0] or "/"))
+            for action, path, *_ in steps
+            if action == "move"
+        }
+        for first in range(0, len(steps), _BATCH):
+            batch = steps[first : first + _BATCH]
+            libc("setns", self._outside, 0)
+            trees = [_naming(step[1], self._make, step) for step in batch]
+            libc("setns", self._inside, 0)
+            for step, tree in zip(batch, trees, strict=True):
+                if tree is not None:
+                    _naming(step[1], self._put, step, tree, moving.get(step[1]))
+        for path in self._to_seal:
+            _set(fd := self._find(path), _SEAL)
+            posix.close(fd)
+        if steps[0][1] == "/":
+            # The kernel moves the processes whose root is the caller's, which the init's is.
+            posix.fchdir(self._old_root)
+            posix.chroot(".")
+            posix.fchdir(self._root)
+            libc("syscall", kernel.pivot_root_number(), b".", b".")
+            libc("umount2", b".", MNT_DETACH)
+
+    def _make(self, step: Step) -> int | None:
+        """Outside: a mount that is attached nowhere yet, or None if the step is to be left out."""
+        action, path, details, is_folder, identity, _ = step
+        if action in _ATTRIBUTES:
+            try:
+                source = self._on_host(details[0])
+            except OSError as error:
+                if _is_harmless(error, step):
+                    return None
+                raise
+            _check(source, identity)
+            tree = _clone(source, _ATTRIBUTES[action])
+            posix.close(source)
+            return tree
+        if action == "text":
+            return self._blank(details[0])
+        if action == "veil":
+            return self._veil(path, details)
+        if action == "layer":
+            return self._layer(details, identity)
+        if action == "scratch":
+            return _new_file_system("tmpfs", "mode=755", *details)
+        if action in ("overlay", "store"):
+            try:
+                return _new_overlay([self._on_host(each) for each in details], identity)
+            except OSError:
+                if action == "overlay":
+                    raise
+                self.unstacked.append(path)
+                return None
+        if action in ("blank", "hide", "move"):
+            return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)
+        return _NO_TREE
+
+    def _veil(self, path: str, names: tuple[str, ...]) -> int:
+        top = self._new_veil([f"-\0{name}" for name in names])
+        layers = f"lowerdir=/proc/self/fd/{top}:/proc/self/fd/{self._on_host(path)}"
+        return _new_file_system("overlay", layers, "userxattr")
+
+    def _layer(self, details: tuple[str, ...], identity: tuple[int, int] | None) -> int:
+        work, upper, source, *veil = details
+        fds = [self._on_host(work), self._on_host(upper)]
+        fds += [self._new_veil(veil)] if veil else []
+        return _new_overlay([*fds, self._on_host(source)] if source else fds, identity)
+
+    def _new_veil(self, entries: list[str]) -> int:
+        """A layer in memory. Each entry ends with NUL and a path, and starts with "d" and a mode
+        for a folder, "f" and a text for a file, or "-" to take the name away."""
+        self._blanks_made += 1
+        top = _ensure(self._blanks, str(self._blanks_made), S_IFDIR)
+        for entry in entries:
+            kind, (detail, _, path) = entry[0], entry[1:].rpartition("\0")
+            steps = path.split("/")
+            for count in range(1, len(steps) + (kind == "d")):
+                if not posix.access(folder := "/".join(steps[:count]), posix.F_OK, dir_fd=top):
+                    posix.mkdir(folder, 0o755, dir_fd=top)
+            if kind == "d":
+                posix.chmod(path, int(detail, 8), dir_fd=top)
+            elif kind == "f":
+                mode = 0o755 if detail.startswith("#!") else 0o644
+                fd = posix.open(path, posix.O_WRONLY | posix.O_CREAT, mode, dir_fd=top)
+                posix.write(fd, _encoded(detail))
+                posix.close(fd)
+            else:
+                posix.mknod(path, S_IFCHR, 0, dir_fd=top)  # numbered 0:0, which is a whiteout
+        return top
+
+    def _on_host(self, path: str) -> int:
+        return _open(path[1:] or ".", self._host)
+
+    def _blank(self, text: str | None) -> int:
+        """A read-only file with this text, or an empty folder that is yet to be sealed."""
+        self._blanks_made += 1
+        name = str(self._blanks_made)
+        if text is None:
+            posix.mkdir(name, 0o755, dir_fd=self._blanks)
+            fd = posix.open(name, _PATH_ONLY, dir_fd=self._blanks)
+        else:
+            mode = 0o555 if text.startswith("#!") else 0o444
+            fd = posix.open(name, posix.O_WRONLY | posix.O_CREAT, mode, dir_fd=self._blanks)
+            posix.write(fd, _encoded(text))
+        tree = _clone(fd, _READ_ONLY)
+        posix.close(fd)
+        return tree
+
+    def _put(self, step: Step, tree: int, moving: tuple[int, int] | None) -> None:
+        """Inside: attach `tree`, or do what needs none."""
+        action, path = step[:2]
+        if action == "unmount":
+            self._unmount(path)
+            return
+        try:
+            target = self._mount_point(step)
+        except OSError as error:
+            if not _is_harmless(error, step) or action in ("move", "carry"):
+                raise
+        else:
+            if action == "move" and moving:
+                # A process may still stand in the mount that is now covered. It must not find
+                # the host's files where this one was.
+                _attach(moving[0], target)
+                _attach(tree, posix.open(path.rpartition("/")[2], _PATH_ONLY, dir_fd=moving[1]))
+            elif action == "carry":
+                _attach(
+                    tree := _clone(_open(path[1:], self._old_root), _ATTRIBUTES["device"]), target
+                )
+            elif action == "seal":
+                self._to_seal.append(path)
+            elif action == "freeze":
+                _attach(tree := _clone(target, _READ_ONLY), target)
+            elif action != "link":
+                _attach(tree, target)
+            posix.close(target)
+            if action in ("freeze", "hide"):
+                self._pin_above(path)
+        if path == "/" and action != "seal":
+            self._root = tree
+        elif tree != _NO_TREE:
+            posix.close(tree)
+
+    def _unmount(self, path: str) -> None:
+        """Take away what keeps a path in a writable folder read-only or hidden."""
+        folder, _, name = path.rpartition("/")
+        try:
+            posix.fchdir(above := self._find(folder))
+            posix.close(above)
+            while posix.statvfs(name).f_flag & posix.ST_RDONLY:
+                libc("umount2", _encoded(name), MNT_DETACH | UMOUNT_NOFOLLOW)
+        except OSError:
+            return  # it is gone, or the host itself has it read-only
+
+    def _find(self, path: str) -> int:
+        return _open(path[1:] or ".", self._root)
+
+    def _mount_point(self, step: Step) -> int:
+        action, path, details, is_folder, identity, holder = step
+        if not holder:
+            target = self._find(path)
+            _check(target, None if action in ("overlay", "store", "layer") else identity)
+            return target
+        if self._holder[0] != holder:
+            self._open_holder(holder)
+        *between, name = path[len(holder) :].lstrip("/").split("/")
+        folder = posix.dup(self._holder[1])
+        try:
+            for each in between:
+                above, folder = folder, _ensure(folder, each, S_IFDIR)
+                posix.close(above)
+            if action == "link":
+                return _ensure(folder, name, S_IFLNK, details[0])
+            return _ensure(folder, name, S_IFDIR if is_folder else S_IFREG)
+        finally:
+            posix.close(folder)
+
+    def _open_holder(self, path: str) -> None:
+        """Make it writable for as long as the helper runs."""
+        if self._holder[0]:
+            posix.close(self._holder[1])
+        self._holder = (path, fd := self._find(path))
+        if posix.fstatvfs(fd).f_flag & posix.ST_RDONLY:
+            _set(fd, _UNSEAL)
+            self._to_seal.append(path)
+
+    def _pin_above(self, path: str) -> None:
+        """Deepest first, so that a process already inside a folder sees the new mounts too."""
+        status = bytearray(256)
+        while path := path.rpartition("/")[0]:
+            folder = self._find(path)
+            libc("statx", folder, b"", AT_EMPTY_PATH, 0, status)
+            is_mounted = int.from_bytes(status[8:16], "little") & STATX_ATTR_MOUNT_ROOT
+            if not is_mounted:
+                _attach(pin := _clone(folder, _ATTRIBUTES["write"]), folder)
+                posix.close(pin)
+            posix.close(folder)
+            if is_mounted:
+                return
+
+
+def _naming(path: str, work, *arguments: object) -> int | None:  # type: ignore[no-untyped-def, unused-ignore]
+    """Call `work`, and name the path in its error. (`typing` is too slow to import here.)"""
+    try:
+        result: int | None = work(*arguments)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    return result
+
+
+def _is_harmless(error: OSError, step: Step) -> bool:
+    """Whether leaving the step out can only show less than was planned."""
+    action, _, _, _, identity, _ = step
+    if error.errno == errno.EACCES:
+        return action != "write"  # the sandbox has fewer rights still, and cannot get there either
+    return error.errno == errno.ENOENT and identity is None and action != "write"
+
+
+def _check(fd: int, identity: tuple[int, int] | None) -> None:
+    status = posix.fstat(fd)
+    if status.st_mode & S_IFMT == S_IFLNK or identity not in (None, (status.st_dev, status.st_ino)):
+        raise OSError(errno.ESTALE, "it is not the file that was planned")
+
+
+def _ensure(folder: int, name: str, kind: int, target: str = "") -> int:
+    """Open an entry of this kind, making it if need be. What stands in its way is put aside."""
+    try:
+        fd = posix.open(name, _PATH_ONLY, dir_fd=folder)
+    except FileNotFoundError:
+        pass
+    else:
+        found = posix.fstat(fd).st_mode & S_IFMT
+        if found == S_IFLNK:
+            if kind == S_IFLNK and posix.readlink(name, dir_fd=folder) == target:
+                return fd
+            posix.unlink(name, dir_fd=folder)
+        elif kind != S_IFLNK and (found == S_IFDIR) == (kind == S_IFDIR):
+            return fd
+        else:
+            aside = f"{name[:100]}.moved-{posix.urandom(3).hex()}"
+            posix.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        posix.close(fd)
+    try:
+        if kind == S_IFDIR:
+            posix.mkdir(name, 0o755, dir_fd=folder)
+        elif kind == S_IFLNK:
+            posix.symlink(target, name, dir_fd=folder)
+        else:
+            posix.mknod(name, S_IFREG | 0o644, dir_fd=folder)
+    except FileExistsError:
+        pass  # another sandbox with the same home is starting too
+    return posix.open(name, _PATH_ONLY, dir_fd=folder)
+
+
+def _open(path: str, folder: int = AT_FDCWD) -> int:
+    how = _WITHOUT_LINKS
+    return libc("syscall", kernel.SYS_OPENAT2, folder, _encoded(path), how, len(how))
+
+
+def _clone(fd: int, attributes: bytes) -> int:
+    flags = OPEN_TREE_CLONE | AT_EMPTY_PATH | AT_RECURSIVE
+    tree = libc("syscall", kernel.SYS_OPEN_TREE, fd, b"", flags)
+    _set(tree, attributes, AT_RECURSIVE)
+    return tree
+
+
+def _set(fd: int, attributes: bytes, flags: int = 0) -> None:
+    flags |= AT_EMPTY_PATH
+    libc("syscall", kernel.SYS_MOUNT_SETATTR, fd, b"", flags, attributes, len(attributes))
+
+
+def _attach(tree: int, target: int) -> None:
+    libc("syscall", kernel.SYS_MOVE_MOUNT, tree, b"", target, b"", MOVE_MOUNT_EMPTY_PATHS)
+
+
+def _new_file_system(kind: str, *options: str) -> int:
+    context = libc("syscall", kernel.SYS_FSOPEN, kind.encode(), 0)
+    try:
+        for option in (f"source={kind}", *options):
+            key, _, value = option.encode().partition(b"=")
+            command = FSCONFIG_SET_STRING if value else FSCONFIG_SET_FLAG
+            libc("syscall", kernel.SYS_FSCONFIG, context, command, key, value or None, 0)
+        libc("syscall", kernel.SYS_FSCONFIG, context, FSCONFIG_CMD_CREATE, None, None, 0)
+        return libc("syscall", kernel.SYS_FSMOUNT, context, 0, _PLAIN)
+    finally:
+        posix.close(context)
+
+
+def _new_overlay(fds: list[int], identity: tuple[int, int] | None) -> int:
+    """`fds` are the work folder, and then each layer from the top down.
+
+    Without `volatile`, unmounting it would wait for every unwritten byte on the same disk.
+    """
+    try:
+        _check(fds[-1], identity)
+        work, upper, *lower = (f"/proc/self/fd/{fd}" for fd in fds)
+        folders = (f"workdir={work}", f"upperdir={upper}", f"lowerdir={':'.join(lower)}")
+        return _new_file_system("overlay", *folders, "userxattr", "volatile")
+    finally:
+        for fd in fds:
+            posix.close(fd)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,183 @@
+"""Sharing out a sandbox's limits among a cgroup, rlimits, mounts and the init's polling.
+
+Only the limits that a policy sets go to a cgroup. Making one takes from 1 ms to, through systemd,
+tens of them, which every start would pay for the defaults.
+"""
+
+import contextlib
+import marshal
+import os
+import sys
+from collections.abc import Callable, Collection
+
+from cerco.core.coverage import ENFORCED, Coverage, partial
+from cerco.core.linux.init.kernel import RLIMIT_FSIZE, RLIMIT_NPROC
+from cerco.core.linux.run_files import memory_folders, mount_size
+from cerco.core.policy.limits import LIMITS, in_force
+from cerco.core.policy.perimeter import Perimeter
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from cerco.core.linux.cgroups import Place
+
+_POLLED = {
+    "memory": "it is polled, so it can be passed for a moment, and the kernel's use is not seen",
+    "processes": "it is polled or rests on an rlimit, so it can be passed for a moment",
+    "cpu": "it is polled, and the processes are paused to even out what they used",
+}
+_POLLED_TMP = "it is polled, so it can be passed for a moment; that ends every process"
+_POLLED_DISK = "it is polled, and counts bytes that are written, not those set aside, nor inodes"
+# For the user's other programs, where the kernel counts them with the sandbox's.
+_SPARE_PROCESSES = 2048
+
+
+class Limiter:
+    def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
+        self._perimeter, self._has_mounts = perimeter, has_mounts
+        limits = perimeter.limits
+        self._wanted = {name: limits[name] for name in _POLLED if name in limits}
+        if "processes" in limits:
+            self._wanted["processes"] += 1  # the init
+        self._homes: dict[str, Place] = {}
+        self._systemd: list[str] | None = None
+        self._held: dict[str, Place] | None = None
+        if self._wanted and not _can_leave_cgroup(perimeter):
+            from cerco.core.linux import cgroups, scopes
+
+            self._homes = cgroups.homes(self._wanted)
+            # Root could divide any cgroup, but those that systemd manages are for it alone.
+            if len(self._homes) < len(self._wanted) or os.geteuid() == 0:
+                self._systemd = scopes.client(perimeter)
+
+    def coverage(self) -> dict[str, Coverage]:
+        """Before `apply`, what is to be expected."""
+        expected: Collection[str] = self._wanted if self._systemd else self._homes
+        held = expected if self._held is None else self._held
+        found = dict.fromkeys(self._perimeter.limits, ENFORCED)
+        for name in self._wanted.keys() - held:
+            found[name] = partial(f"no cgroup can be had here; {_POLLED[name]}")
+        if "tmp_size" in found and self._perimeter.rules.governing("/tmp").level == "write":
+            found["tmp_size"] = Coverage("none", "the policy shares the host's /tmp")
+        elif "tmp_size" in found and not self._has_mounts:
+            found["tmp_size"] = partial(_POLLED_TMP)
+        if "disk_reserve" in found:
+            found["disk_reserve"] = partial(_POLLED_DISK)
+        return {f"process.{name}": each for name, each in found.items()}
+
+    def folders(self, group: str) -> list[str]:
+        """The cgroups that `apply` may make."""
+        if not self._homes:
+            return []
+        from cerco.core.linux.cgroups import name_for
+
+        homes = dict.fromkeys(home.folder for home in self._homes.values())
+        return [f"{home}/{name_for(group)}" for home in homes]
+
+    def orders(self, scratch: str) -> bytes | None:
+        """The init's request, unless a cgroup must be made first. It needs no answer."""
+        if self._wanted:
+            return None
+        self._held = {}
+        return self._request({}, scratch)
+
+    def apply(
+        self, init: int | None, group: str, scratch: str, ask: Callable[[bytes, list[int]], object]
+    ) -> None:
+        """For a sandbox with no `orders`. The init must not have started any command yet."""
+        from cerco.core.linux import cgroups, scopes
+
+        held: dict[str, Place] = {}
+        if init and self._systemd:
+            held = scopes.enclose(self._systemd, init, group, self._wanted)
+        if init and not held:
+            held = cgroups.enclose(init, group, self._wanted, self._homes)
+        self._held = held
+        counters = {name: found for name, place in held.items() if (found := place.counter(name))}
+        fds: list[int] = []
+        try:
+            fds += (os.open(path, os.O_RDONLY) for path, _ in counters.values())
+            with contextlib.suppress(OSError):
+                fds.append(os.open(f"/proc/{init}/oom_score_adj", os.O_RDWR))
+            ask(self._request({name: line for name, (_, line) in counters.items()}, scratch), fds)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _request(self, counters: dict[str, bytes], scratch: str) -> bytes:
+        perimeter, limits = self._perimeter, in_force(self._perimeter)
+        polled = [name for name in _POLLED if name in limits and name not in (self._held or ())]
+        polled += ["disk_reserve"] if limits.get("disk_reserve") else []
+        polled += ["tmp_size"] if "tmp_size" in limits and scratch else []
+        if self._has_mounts and (size := mount_size(limits)) and size != limits.get("tmp_size"):
+            limits["tmp_size"] = 0
+        defaults = [name for name in limits if name not in perimeter.limits]
+        if "memory" in perimeter.limits and "tmp_size" in defaults:
+            defaults.remove("tmp_size")
+        home = perimeter.private_home(has_mounts=False) if scratch else None
+        moved = [scratch, perimeter.private_cache, *([home] if home else [])] if scratch else []
+        orders = (
+            {_number(name): value for name, value in limits.items()},
+            [_number(name) for name in polled],
+            [_number(name) for name in defaults],
+            self._rlimits(limits, polled),
+            {_number(name): line for name, line in counters.items()},
+            memory_folders(perimeter) if self._has_mounts else [],
+            scratch,
+            [*moved, *_on_disks(perimeter)],
+        )
+        return b"limit " + marshal.dumps(orders)
+
+    def _rlimits(self, limits: dict[str, float], polled: list[str]) -> dict[int, int]:
+        wanted = {}
+        if "file_size" in limits:
+            wanted[RLIMIT_FSIZE] = int(limits["file_size"])
+        if "processes" in polled:
+            others = 0 if self._has_mounts and _counts_by_namespace() else _others_processes()
+            wanted[RLIMIT_NPROC] = int(limits["processes"]) + 1 + others  # 1 for the init
+        return wanted
+
+
+def request_for_grants(perimeter: Perimeter) -> bytes:
+    """Tells the init of the disks that a running sandbox has been granted."""
+    return b"disks " + marshal.dumps(_on_disks(perimeter))
+
+
+def _on_disks(perimeter: Perimeter) -> list[str]:
+    """A writable place on each file system that has one, as the sandbox names it."""
+    in_memory, found = memory_folders(perimeter), {}
+    for rule in perimeter.rules:
+        if rule.level == "private" and rule.name != "system" and rule.path not in in_memory:
+            found[rule.path] = rule.path
+        elif rule.level == "write":
+            with contextlib.suppress(OSError):
+                found.setdefault(str(os.stat(rule.path).st_dev), rule.path)
+    return list(found.values())
+
+
+def _can_leave_cgroup(perimeter: Perimeter) -> bool:
+    writable = [rule.path for rule in perimeter.rules if rule.level == "write"]
+    return perimeter.rules.is_writable("/sys/fs/cgroup") or any(
+        path.startswith("/sys/fs/cgroup/") for path in writable
+    )
+
+
+def _number(limit: str) -> int:
+    return LIMITS.index(limit) + 1
+
+
+def _counts_by_namespace() -> bool:
+    """RLIMIT_NPROC does from Linux 5.14."""
+    major, minor, *_ = os.uname().release.replace("-", ".").split(".")
+    return (int(major), int(minor)) >= (5, 14)
+
+
+def _others_processes() -> int:
+    try:
+        with open("/proc/loadavg", "rb", buffering=0) as load:
+            return int(load.read(256).split()[3].partition(b"/")[2]) + _SPARE_PROCESSES
+    except (OSError, IndexError, ValueError):
+        return 1 << 22  # the polling alone must do

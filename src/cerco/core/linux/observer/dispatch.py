@@ -1,0 +1,205 @@
+"""The loop that takes each notice to the supervisor, the screen, the emulator or the observer.
+
+The host's thread shares its interpreter with the guard, the checkpoints and perhaps a busy
+harness, and a watched call would wait for each of them. So once many calls in a row have passed
+the screen, a process of its own takes over, until it meets one that does not.
+"""
+
+import contextlib
+import os
+import select
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
+
+from cerco.core.host.files import Descriptor
+from cerco.core.host.waiting import is_ready
+from cerco.core.linux import bundle, seccomp
+from cerco.core.linux.init import wire
+from cerco.core.linux.observer import screen
+from cerco.core.linux.observer.calls import Call
+from cerco.core.linux.observer.notices import Notices
+from cerco.core.linux.observer.screen import Notice, Orders, Screen, Screening
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Rule
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.core.linux.emulation.emulator import Emulator
+    from cerco.core.linux.guard.supervisor import Supervisor
+
+_HELPER = (*bundle.MOUNTER[:2], Notices.__module__, screen.__name__)
+_CALLS_BEFORE_STARTING = 200  # as many as take the time that the helper needs to start
+_CALLS_BEFORE_RESUMING = 16
+_FIRST_ARGUMENT = 3  # its position in a notice
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        notices: Notices,
+        root: int,
+        stop: int,
+        supervisor: "Supervisor | None",
+        observe: Callable[[Notice], None],
+        emulator: "Emulator | None" = None,
+    ) -> None:
+        self._notices, self._root, self._stop = notices, root, stop
+        self._supervisor, self._observe = supervisor, observe
+        rules = supervisor.rules if supervisor else ()
+        self._supervised = {seccomp.number_of(rule.syscall) for rule in rules}
+        self._emulator = emulator
+        self._supervised |= emulator.exclusive if emulator else set()
+        self._helper: bundle.Helper | None = None
+        self._helpers_orders: Orders | None = None
+        self._calls = supervisor.calls if supervisor else None
+
+    def follow(self, orders: Orders) -> None:
+        """From any thread. A helper with earlier orders keeps them until it hands a call back."""
+        self._orders, self._screen = orders, Screen(self._root, orders)
+
+    def run(self) -> None:
+        """Until `stop` is readable, or no process is left."""
+        notices, poll = self._notices, select.poll()
+        poll.register(notices.fd, select.POLLIN)
+        poll.register(self._stop, select.POLLIN)
+        is_pending, in_a_row = [(notices.fd, select.POLLIN)], 0
+        try:
+            while poll.poll() == is_pending:
+                try:
+                    notice = notices.receive()
+                except (FileNotFoundError, InterruptedError):
+                    continue
+                in_a_row = in_a_row + 1 if self._take(notice) else 0
+                if in_a_row >= (_CALLS_BEFORE_RESUMING if self._helper else _CALLS_BEFORE_STARTING):
+                    in_a_row = 0
+                    if handed_back := self._let_helper_screen():
+                        self._take(handed_back)
+        finally:
+            self._dismiss_helper()
+            if self._emulator:
+                self._emulator.close()
+
+    def _take(self, notice: Notice) -> bool:
+        """Whether the helper would have done as well."""
+        if self._calls is None or notice[2] not in self._calls.numbers:
+            return self._answer(notice)
+        self._calls.begin()
+        is_plain = self._answer(notice)
+        self._calls.end([notice[1]])
+        return is_plain
+
+    def _answer(self, notice: Notice) -> bool:
+        is_supervised = notice[2] in self._supervised
+        if self._supervisor and is_supervised:
+            identifier, pid, number, *arguments = notice
+            if self._supervisor.answer(self._notices, identifier, pid, number, arguments):
+                return False
+        emulator = self._emulator
+        goes_first = emulator is not None and emulator.goes_first(notice)
+        if emulator and goes_first and emulator.answer(notice):
+            return False
+        if self._screen.passes(notice):
+            self._notices.let_continue(notice[0])
+            return not (is_supervised or goes_first)
+        if goes_first or not (emulator and emulator.answer(notice)):
+            self._observe(notice)
+        return False
+
+    def _let_helper_screen(self) -> Notice | None:
+        """Returns the call that it handed back, if it came so far."""
+        if self._helpers_orders not in (None, self._orders):
+            self._dismiss_helper()
+        if self._helper is None:
+            with contextlib.suppress(OSError):  # this thread then goes on by itself
+                self._helper = bundle.Helper(_HELPER)
+            return None
+        channel = self._helper.channel
+        if self._helpers_orders is None:
+            if not is_ready(channel.fileno(), 0):
+                return None
+            wire.receive(channel)
+            self._helpers_orders = calls, levels, is_lenient = self._orders
+            own = {number: how for number, how in calls.items() if number not in self._supervised}
+            with (
+                contextlib.suppress(OSError),
+                Descriptor(wire.pack((own, levels, is_lenient))) as fd,
+            ):
+                wire.send(channel, b"orders", [self._notices.fd, self._root, fd])
+        if self._calls:
+            self._calls.begin()
+        wire.send(channel, b"go on")
+        poll = select.poll()
+        poll.register(channel.fileno(), select.POLLIN)
+        poll.register(self._stop, select.POLLIN)
+        report = b"" if self._stop in dict(poll.poll()) else wire.receive(channel)[0]
+        words, _, callers = report.partition(b";")
+        if self._calls:
+            self._calls.end(map(int, callers.split()) if report else None)
+        if not words:
+            self._dismiss_helper()
+            return None
+        self._screen.forget()
+        return tuple(map(int, words.split()))
+
+    def _dismiss_helper(self) -> None:
+        helper, self._helper, self._helpers_orders = self._helper, None, None
+        if helper:
+            helper.close()
+
+
+def orders_for(
+    calls: Mapping[int, Call],
+    policy: Perimeter,
+    own_folders: Collection[str],
+    *,
+    has_mounts: bool,
+    reads: bool,
+) -> Orders:
+    def level_of(rule: Rule) -> int:
+        if rule.level == "write" or (has_mounts and rule.name == "store"):
+            return screen.WRITE
+        # Where reads are watched, using the sandbox's own file in the place of the host's counts.
+        is_own = rule.name == "cache" or (not reads and rule.name != "system")
+        if rule.level == "private" and has_mounts and is_own:
+            return screen.PRIVATE
+        return screen.READ if rule.level == "read" else screen.NOTHING
+
+    levels = {rule.path: level_of(rule) for rule in policy.rules}
+    levels |= dict.fromkeys(own_folders, screen.WRITE)
+    if reads and not has_mounts and (home := policy.private_home(has_mounts=False)):
+        levels[home] = screen.NOTHING
+    screenings = {number: _screening(call, reads and has_mounts) for number, call in calls.items()}
+    return (
+        {number: screening for number, screening in screenings.items() if screening},
+        {os.fsencode(path.rstrip("/")): level for path, level in levels.items()},
+        not reads,
+    )
+
+
+def _screening(call: Call, looks_count: bool) -> Screening | None:
+    def position(argument: int | None) -> int:
+        return 0 if argument is None else _FIRST_ARGUMENT + argument
+
+    places = [(call.path, call.folder), *([call.second] if call.second else [])]
+    how, need = screen.FOLLOWS if call.follows else screen.NAMES, screen.WRITE
+    match call.kind:
+        case "open":
+            how = screen.OPENS
+        case "stat":
+            need = screen.READ
+        case "chdir" | "fchdir":
+            how, need = screen.MOVES_CALLER, screen.READ
+            places = places if looks_count and call.kind == "chdir" else []
+        case "symlink":
+            how = screen.LINKS
+        case "create" | "delete" | "rmdir" | "link" | "rename":
+            how = screen.NAMES
+        case "connect":
+            how = screen.CONNECTS
+        case "exec" | "open_how" | "bind" | "sendto" | "socket":
+            return None
+    paths = tuple((position(folder), position(path)) for path, folder in places)
+    return how, need, position(call.flags), paths

@@ -1,0 +1,254 @@
+"""Judging a call that did not pass the screen, and letting it go on."""
+
+import contextlib
+import errno
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
+from cerco.core.denials import Denial
+from cerco.core.host.files import Descriptor
+from cerco.core.linux.observer import sockets
+from cerco.core.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, Call
+from cerco.core.linux.observer.files import FileJudge
+from cerco.core.linux.observer.notices import (
+    AT_FDCWD,
+    Memory,
+    Notices,
+    absolute,
+    is_init,
+    program_of,
+)
+from cerco.core.linux.observer.screen import WRITING, Notice
+from cerco.core.linux.observer.writes import FailedWrites
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_SOCKET_KIND = 0xF
+_NO_DATAGRAMS = Denial(
+    *("network", "socket", "an unknown host", "network", True, 1, None),
+    suggestion="--allow-host HOST, with a client that obeys https_proxy",
+    reason="landlock allows no datagram socket and so no DNS",
+)
+_NO_UNIX_SERVER = Denial(
+    *("file", "create", "", "sockets", True, 1, None),
+    suggestion="install bubblewrap",
+    reason="before ABI 9, landlock allows no Unix socket to be made",
+)
+_MOST_DECOYS = 4096
+
+
+class Observer:
+    def __init__(
+        self,
+        observation: Observation,
+        calls: Mapping[int, Call],
+        files: FileJudge,
+        listener: int,
+        root: int | None,
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """`root` is the sandbox's root folder, if it has mounts and a network of its own."""
+        self._observation, self._calls, self._files = observation, calls, files
+        self._notices, self._on_failure = Notices(listener), on_failure
+        self._has_own_network, self._writes = root is not None, FailedWrites(root)
+        self._memory, self._ports = Memory(), sockets.ListeningPorts()
+        self._decoys: dict[int, None] = {}
+        # Meeting a connection may need the init, which may itself be waiting for the observer.
+        self._connecting: queue.SimpleQueue[tuple[int, Attempt] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
+        self._thread.start()
+
+    def follow(self, observation: Observation, files: FileJudge) -> None:
+        self._observation, self._files = observation, files
+
+    def settle(self) -> None:
+        self._writes.settle()
+
+    def stop(self) -> None:
+        self._connecting.put(None)
+        self._thread.join()
+        self.settle()
+
+    def note_command(self, name: str, search: Sequence[str], cwd: str) -> None:
+        paths = [name] if "/" in name else [os.path.join(folder, name) for folder in search]
+        for path in (os.path.join(cwd, each) for each in paths):
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                with contextlib.suppress(OSError):
+                    if denial := self._files.executed(os.getpid(), path):
+                        self._observation.record(denial)
+                return
+
+    def take(self, taken: Notice) -> None:
+        """Judge the call, and answer it. For one thread."""
+        notices = self._notices
+        notice, pid, number, *arguments = taken
+        if (call := self._calls.get(number)) is None:
+            notices.let_continue(notice)
+            return
+        if call.kind == "socket":
+            self._give_decoy(notice, pid, *arguments[:2])
+            return
+        try:
+            outcome = self._look(call, pid, arguments)
+        except (OSError, ValueError):
+            outcome = 0  # the host would refuse it too, or the caller has gone
+        if isinstance(outcome, Attempt):
+            self._connecting.put((notice, outcome))
+        elif outcome:
+            notices.fail(notice, outcome)
+        else:
+            notices.let_continue(notice)
+
+    def _run(self) -> None:
+        try:
+            self._meet_connections()
+        except Exception as error:
+            self._on_failure(f"the sandbox was stopped, because its observer failed ({error!r})")
+
+    def _meet_connections(self) -> None:
+        for notice, attempt in iter(self._connecting.get, None):
+            with contextlib.suppress(OSError, ValueError):
+                if attempt.inode in self._decoys and attempt[:2] == DECOY_PROXY:
+                    self._connect_to_decoy_proxy(notice, attempt)
+                    continue
+                self._observation.on_connect(attempt)
+            if attempt.inode in self._decoys:
+                self._notices.fail(notice, errno.EPERM)
+            else:
+                self._notices.let_continue(notice)
+
+    def _connect_to_decoy_proxy(self, notice: int, attempt: Attempt) -> None:
+        """The dead socket is exchanged for a live one, whose other end is the host's."""
+        if (serve := self._observation.on_decoy_client) is None:
+            raise PermissionError
+        flags = sockets.flags_of(attempt.pid, attempt.fd)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            theirs.setblocking(not flags & os.O_NONBLOCK)
+            self._notices.replace_descriptor(
+                notice, theirs.fileno(), attempt.fd, flags & os.O_CLOEXEC
+            )
+            self._notices.succeed(notice)
+            serve(ours.detach(), attempt)
+
+    def _look(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
+        """Returns a TCP connection, or the error with which to answer a call on a decoy, or 0."""
+        kind, files = call.kind, self._files
+        if kind in ("connect", "sendto", "bind"):
+            return self._look_at_address(call, pid, arguments)
+        path = self._path(pid, arguments, call.path, call.folder)
+        flags = 0 if call.flags is None else arguments[call.flags]
+        if kind == "open_how":
+            kind, flags = "open", int.from_bytes(self._memory.read(pid, flags, 8), "little")
+        elif kind == "creat":
+            kind, flags = "open", os.O_CREAT | os.O_WRONLY
+        if kind not in ("stat", "chdir", "exec") and (kind != "open" or flags & WRITING):
+            second = self._path(pid, arguments, *call.second) if call.second else None
+            self._note_if_hidden(pid, kind, second or path)
+        elif not self._observation.watches_files:
+            return 0
+        if kind == "open":
+            denial = files.opened(pid, path, flags)
+        elif kind in ("stat", "chdir", "attributes", "write"):
+            follows = call.follows and not flags & AT_SYMLINK_NOFOLLOW
+            denial = files.existing(pid, "stat" if kind == "chdir" else kind, path, follows=follows)
+        elif kind == "exec":
+            denial = files.executed(pid, path)
+        elif kind in ("delete", "rmdir"):
+            denial = files.removed(
+                pid, path, as_folder=kind == "rmdir" or bool(flags & AT_REMOVEDIR)
+            )
+        elif kind == "link" and call.second:
+            # A second name for a file outside is refused, as it could be written through. Git and
+            # the package managers then make a copy, so by default that is not worth a word.
+            is_told = self._observation.watches_files and os.path.lexists(path)
+            denial = files.existing(pid, "write", path, follows=False) if is_told else None
+            self._record(pid, files.named(pid, "create", self._path(pid, arguments, *call.second)))
+        elif call.second:
+            if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
+                self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
+            denial = files.named(pid, kind, path, must_exist=True)
+        else:
+            denial = files.named(pid, "create", path)
+        if denial and denial.operation == "stat" and not self._observation.watches_files:
+            # It tried to make what the host has already. Only to show that would not be enough.
+            denial = files.refused_write(pid, denial.target)
+        self._record(pid, denial)
+        return 0
+
+    def _path(self, pid: int, arguments: list[int], path: int, folder: int | None) -> str:
+        if not (text := self._memory.text(pid, arguments[path])):
+            raise FileNotFoundError
+        return absolute(pid, text, AT_FDCWD if folder is None else arguments[folder])
+
+    def _record(self, pid: int, denial: Denial | None) -> None:
+        if not denial or is_init(pid):
+            return
+        record = partial(self._observation.record, denial._replace(program=program_of(pid)))
+        if denial.kind == "file" and not self._observation.watches_files:
+            self._writes.report(denial.target, record)
+        else:
+            record()
+
+    def _note_if_hidden(self, pid: int, kind: str, path: str) -> None:
+        """By the name that was given, and whether or not the host has anything there."""
+        path = os.path.normpath(path)
+        # `mkdir -p` tries to make every folder on the way.
+        is_there_already = kind == "create" and os.path.lexists(f"/proc/{pid}/root{path}")
+        if self._files.is_hidden(path) and not is_there_already:
+            self._writes.report(path, partial(self._observation.on_hidden_write, path))
+
+    def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
+        fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
+        raw = self._memory.read(pid, arguments[call.path], min(size, sockets.LONGEST_ADDRESS))
+        address = sockets.parse_address(raw)
+        if address is None:
+            return 0
+        inode = os.stat(f"/proc/{pid}/fd/{fd}").st_ino
+        is_decoy = inode in self._decoys
+        if isinstance(address, str):
+            with contextlib.suppress(OSError):  # the host has no such socket
+                self._record(pid, self._unix_denial(call, pid, address, is_decoy))
+            return errno.EPERM if is_decoy else 0
+        is_met = is_decoy or address == DNS_ADDRESS or sockets.protocol_of(pid, fd)[:3] == b"TCP"
+        if call.kind == "connect" and is_met:
+            inside = pid if self._has_own_network else None
+            only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
+            return Attempt(*address, pid, inode, program_of(pid), only_host_has, fd)
+        return errno.EPERM if is_decoy else 0
+
+    def _unix_denial(self, call: Call, pid: int, address: str, is_decoy: bool) -> Denial | None:
+        path = address if address.startswith("\0") else absolute(pid, address)
+        if call.kind == "bind" and is_decoy:
+            return _NO_UNIX_SERVER._replace(target=path.replace("\0", "@"))
+        if call.kind == "bind":
+            return None if address.startswith("\0") else self._files.named(pid, "create", path)
+        policy = self._observation.policy
+        return sockets.unix_denial(policy, pid, path, has_own_network=self._has_own_network)
+
+    def _give_decoy(self, notice: int, pid: int, family: int, kind: int) -> None:
+        """Where no such socket may exist, a dead Unix socket takes its place until `connect` tells
+        where the program was heading. This call never continues, so nothing rests on a race."""
+        try:
+            if kind & _SOCKET_KIND != socket.SOCK_STREAM:
+                # The C library also makes one to sort addresses, but its resolver's never blocks.
+                matters = self._observation.watches_files or kind & os.O_NONBLOCK
+                self._record(pid, _NO_DATAGRAMS if matters and family != socket.AF_UNIX else None)
+                raise PermissionError
+            ends = [end.detach() for end in socket.socketpair()]
+            with Descriptor(ends[0]) as decoy, Descriptor(ends[1]):
+                os.set_blocking(decoy, not kind & os.O_NONBLOCK)
+                self._decoys[os.fstat(decoy).st_ino] = None
+                if len(self._decoys) > _MOST_DECOYS:
+                    del self._decoys[next(iter(self._decoys))]
+                self._notices.return_descriptor(notice, decoy, kind & os.O_CLOEXEC)
+        except OSError:
+            self._notices.fail(notice, errno.EPERM)

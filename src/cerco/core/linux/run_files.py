@@ -1,0 +1,93 @@
+"""Files that the host puts where a sandbox will find them."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import Descriptor, open_folder, read_small, write_all
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import parent_of
+from cerco.core.linux.grants import Grant
+from cerco.core.linux.mounts import Mount
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix import provisions
+
+# Under bubblewrap, /dev is the one folder that is the sandbox's own whatever the policy.
+INSIDE = "/dev/cerco"
+_SSH_CONFIG = "/etc/ssh/ssh_config"
+_RESOLVER = {"/etc/resolv.conf": "nameserver 127.0.0.1\n"}
+
+
+def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
+    path = provisions.host_folder(perimeter, run)
+    make_own_folder(path, "XDG_STATE_HOME")
+    with open_folder(path) as folder:
+        os.mkfifo(provisions.PIPE_NAME, 0o600, dir_fd=folder)  # type: ignore[attr-defined, unused-ignore]
+        for name, content in {**files, provisions.LAUNCHER_NAME: provisions.launcher()}.items():
+            mode = 0o500 if content.startswith(b"#!") else 0o400
+            with Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=folder)) as fd:
+                write_all(fd, content)
+    return path
+
+
+def grants(folder: str) -> list[Grant]:
+    return [Grant(folder, "read"), Grant(f"{folder}/{provisions.PIPE_NAME}", "send")]
+
+
+def replaced_settings(perimeter: Perimeter, disk: Disk) -> list[Mount]:
+    """System files of which a sandbox with mounts gets a version of its own."""
+    texts = _name_settings() if perimeter.network else _RESOLVER.copy()
+    if sys.platform == "linux" and os.geteuid() != 0:
+        texts |= _ssh_includes(_SSH_CONFIG, disk, {})
+    real = {disk.resolve(path).path: text for path, text in texts.items()}
+    return [
+        Mount("text", path, text)
+        for path, text in real.items()
+        if disk.entry(path).kind == "file" and perimeter.rules.governing(path).is_readable
+    ]
+
+
+def _name_settings() -> dict[str, str]:
+    """They lead to the proxy's DNS responder, as the C library does anyway without them.
+
+    Of the host's own names only those for loopback stay; the proxy resolves the others.
+    """
+    hosts = _text_of("/etc/hosts").splitlines()
+    lines = [line for line in hosts if line.lstrip().startswith(("127.", "::1"))]
+    return {**_RESOLVER, "/etc/hosts": "\n".join(lines or ["127.0.0.1 localhost"]) + "\n"}
+
+
+def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, str]:
+    """ssh refuses an included file that is neither root's nor the user's, and inside, root's files
+    seem to be nobody's. A copy is the user's."""
+    for line in (found.get(config) or _text_of(config)).splitlines():
+        keyword, *patterns = line.replace("=", " ", 1).replace('"', "").split() or [""]
+        for pattern in patterns if keyword.lower() == "include" else ():
+            folder, name = os.path.split(os.path.join(parent_of(_SSH_CONFIG), pattern))
+            for each in disk.names(folder):
+                from fnmatch import fnmatchcase
+
+                path = f"{folder}/{each}"
+                if path not in found and fnmatchcase(each, name) and (text := _text_of(path)):
+                    found[path] = text
+                    _ssh_includes(path, disk, found)
+    return found
+
+
+def _text_of(path: str) -> str:
+    try:
+        return read_small(path, 1 << 24).decode(errors="surrogateescape")
+    except OSError:
+        return ""
+
+
+def mount_size(limits: Mapping[str, float]) -> float:
+    """Or 0. Killing frees no file, so a /tmp as large as the memory would end the whole sandbox."""
+    sizes = (limits.get("tmp_size"), limits.get("memory", 0) * 3 // 4)
+    return min(filter(None, sizes), default=0)
+
+
+def memory_folders(perimeter: Perimeter) -> list[str]:
+    """The private /tmp and /dev/shm, where there are mounts."""
+    return [rule.path for rule in perimeter.rules if rule.name in ("tmp", "shm")]

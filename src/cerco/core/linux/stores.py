@@ -1,0 +1,109 @@
+"""Where a sandbox's additions to the toolchains' stores go.
+
+A store is an overlay on the host's folder, and two overlays must never share an upper folder. So
+the uppers are kept in numbered slots, and a sandbox locks one. Nearly always that is slot 0. A
+sandbox that finds it taken uses another, and sees slot 0 as a further layer. The next to take slot
+0 moves into it what the others have gathered, so that nothing which was installed disappears.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+
+from cerco.core.host.files import Descriptor, list_folder, open_folder, remove_tree, unlock
+from cerco.core.host.folders import digest, make_own_folder
+from cerco.core.host.locks import try_lock
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+class StoreSlot:
+    def __init__(self, kept_folder: str) -> None:
+        self._slots, self._number = f"{kept_folder}/stores", 0
+        while (lock := self._take(self._number)) is None:
+            self._number += 1
+        self._lock = lock
+        for name in os.listdir(self._slots) if self._number == 0 else ():
+            if name.isdecimal() and name != "0" and (other := self._take(int(name))) is not None:
+                with Descriptor(other), contextlib.suppress(OSError):
+                    self._take_over(f"{self._slots}/{name}")
+
+    def layers(self, store: str, covered: str) -> list[str]:
+        """The work folder, and the layers above the host's from the top down.
+
+        `covered` is the folder of the private home that the store is mounted on. It holds whatever
+        was installed before the host had such a store.
+        """
+        name = digest(store)
+        own, first = (f"{self._slots}/{number}/{name}" for number in (self._number, 0))
+        for folder in (f"{own}/upper", f"{own}/work"):
+            make_own_folder(folder, "XDG_STATE_HOME")
+        remove_tree(f"{own}/work/work")  # or a volatile overlay mounts only once
+        layers = [f"{own}/work", f"{own}/upper"]
+        if own != first and os.path.isdir(f"{first}/upper"):
+            layers.append(f"{first}/upper")
+        if covered and _has_entries(covered):
+            layers.append(covered)
+        return layers
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _take(self, number: int) -> int | None:
+        make_own_folder(f"{self._slots}/{number}", "XDG_STATE_HOME")
+        lock = os.open(f"{self._slots}/{number}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+        if try_lock(lock):
+            return lock
+        os.close(lock)
+        return None
+
+    def _take_over(self, slot: str) -> None:
+        for name in os.listdir(slot):
+            if name != "lock":
+                target = f"{self._slots}/0/{name}/upper"
+                make_own_folder(target, "XDG_STATE_HOME")
+                _merge(f"{slot}/{name}/upper", target)
+                remove_tree(f"{slot}/{name}")
+
+
+def _merge(source: str, target: str) -> None:
+    """Move the entries of one upper folder onto another, with the result that stacking gives."""
+    pending = [""]
+    while pending:
+        relative = pending.pop()
+        with open_folder(source + relative) as above, open_folder(target + relative) as below:
+            unlock(above)
+            unlock(below)
+            for name in list_folder(above):
+                if _is_folder(name, above):
+                    if _is_folder(name, below) and not _is_opaque(f"{source}{relative}/{name}"):
+                        pending.append(f"{relative}/{name}")
+                        continue
+                    with open_folder(name, root=above) as moving:
+                        unlock(moving)  # moving a folder rewrites its ".."
+                remove_tree(name, dir_fd=below)
+                os.rename(name, name, src_dir_fd=above, dst_dir_fd=below)
+
+
+def _has_entries(path: str) -> bool:
+    try:
+        with open_folder(path) as folder:
+            return bool(list_folder(folder))
+    except OSError:
+        return False
+
+
+def _is_folder(name: str, folder: int) -> bool:
+    try:
+        return stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
+    except FileNotFoundError:
+        return False
+
+
+def _is_opaque(folder: str) -> bool:
+    try:
+        return os.getxattr(folder, "user.overlay.opaque") == b"y"
+    except OSError:
+        return False

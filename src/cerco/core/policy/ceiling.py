@@ -1,0 +1,60 @@
+"""The administrator's ceiling, resolved: the most that may be granted, whatever else says more."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cerco.core.policy.decision import Decision
+from cerco.core.policy.rules import CEILING, Rule, RuleTable
+
+FORBIDDABLE = ("permissive", "accept-weaker")
+
+
+class Ceiling(NamedTuple):
+    """None stands for no limit."""
+
+    file: str
+    files: RuleTable | None
+    sockets: frozenset[str] | None
+    timeout: float | None
+    limits: Mapping[str, float] = {}
+
+    def file_limit(self, path: str) -> Rule | None:
+        """The rule that bounds a grant of this path."""
+        if self.files is None:
+            return None
+        rule = self.files.governing(path)
+        # A private folder cannot be swapped for the host's, but a path in it may be granted.
+        while rule.level == "private" and rule.path != path and rule.name != "system":
+            rule = self.files.above(rule.path)
+        return rule
+
+    def socket_limit(self, path: str) -> Rule | None:
+        """The rule that keeps a socket of the host's out of reach, if one does."""
+        if self.sockets is not None and path not in self.sockets:
+            return Rule(path, "deny", CEILING, self.file)
+        rule = self.file_limit(path)
+        if rule and rule.level == "deny" and rule.name not in ("sockets", "strict"):
+            return self.rule_at(path, rule)
+        return None
+
+    def rule_at(self, path: str, limit: Rule) -> Rule:
+        """A limit as a rule of the perimeter."""
+        written = limit.written if limit.name in ("files.read", "files.deny") else ""
+        links = limit.links if limit.path == path else ()
+        return Rule(path, limit.level, CEILING, self.file, written, links)
+
+
+def reason_for_limit(rule: Rule) -> str:
+    if rule.written:
+        return f'{rule.level} = "{rule.written}" in the ceiling, {rule.source}'
+    what = "writing here" if rule.level == "read" else "it"
+    return f"the ceiling, {rule.source}, does not allow {what}"
+
+
+def refusal_by(rule: Rule) -> Decision:
+    """With no suggestion: nothing that the user can change would help."""
+    return Decision(False, CEILING, rule.source, reason_for_limit(rule))
+
+
+def cut_warning(grant: str, file: str, outcome: str) -> str:
+    return f"{grant} goes beyond the ceiling, {file}, so {outcome}"

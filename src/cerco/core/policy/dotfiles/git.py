@@ -1,0 +1,75 @@
+"""Git's global config: who the person is, their aliases, and how they like git to behave."""
+
+import os
+
+from cerco.core.host.folders import digest
+from cerco.core.policy import gitconfig
+from cerco.core.policy.dotfiles.copying import Copy
+from cerco.core.policy.dotfiles.secrets import holds_secret
+from cerco.core.policy.gitconfig import Setting
+
+_WHOLE_SECTIONS = """
+    add advice alias am apply blame branch checkout clean clone color column commit diff difftool
+    feature fetch filter format gc gpg grep help i18n index init interactive log merge mergetool
+    notes pack pager pretty protocol pull push rebase receive rerere revert safe sequence stash
+    status submodule tag transfer url author committer versionsort worktree delta core
+"""
+# Git accepts any key, and people do write `user.password`.
+_SINGLE_KEYS = """
+    http.sslcapath http.sslverify http.version user.name user.email user.signingkey
+    user.useconfigonly
+"""
+# These name a log-in helper, a key or a daemon of the host's.
+_LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
+_TEXT_FILES = ("core.excludesfile", "core.attributesfile", "commit.template")
+_MOST_INCLUDES = 10  # deep, as in git
+_FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
+
+
+def git(copy: Copy) -> None:
+    files, home, read = copy.files, copy.home, copy.text
+
+    def harmless_part(source: str, depth: int) -> str:
+        kept = []
+        for setting in _parsed(read(source)):
+            name = f"{setting.section}.{setting.key}"
+            is_include = name in ("include.path", "includeif.path")
+            is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
+            if is_named_so or holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
+                continue
+            if setting.value and (name in _TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
+                path = home + setting.value[1:] if setting.value[:2] == "~/" else setting.value
+                if is_include or path.startswith("/"):
+                    setting = setting._replace(value=bring(source, path, is_include, depth))
+                kept.append(setting)
+            elif setting.value and name == "http.sslcainfo":
+                kept.append(setting._replace(value=copy.certificates(setting.value)))
+            elif name in _SINGLE_KEYS.split() or (
+                setting.section in _WHOLE_SECTIONS.split() and name not in _LEFT_OUT
+            ):
+                kept.append(setting)
+        return gitconfig.rewrite("", (), kept).lstrip()
+
+    def bring(source: str, path: str, is_config: bool, depth: int) -> str:
+        """Git itself then decides whether the condition of an include holds."""
+        path = os.path.join(os.path.dirname(source), path)
+        inside = f"{_FOLDER}/{digest(path)[:12]}"
+        if inside not in files:
+            files[inside] = ""
+            files[inside] = harmless_part(path, depth + 1) if is_config else read(path)
+        return f"~/{inside}"
+
+    files[".gitconfig"] = "".join(harmless_part(source, 0) for source in copy.sources())
+
+
+def merged(old: str, own: str, new: str) -> str:
+    """Keeps what was changed inside: `own` is the copy as it is now, which began as `old`."""
+    given = set(_parsed(old))
+    return gitconfig.rewrite(new, (), [each for each in _parsed(own) if each not in given]).lstrip()
+
+
+def _parsed(text: str) -> list[Setting]:
+    try:
+        return gitconfig.parse(text)
+    except ValueError:
+        return []  # git refuses such a file too

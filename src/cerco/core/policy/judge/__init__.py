@@ -1,0 +1,12 @@
+"""The one judge of what git, an editor or another agent on the host would run unasked.
+
+Every backend and `cerco apply` put the same two questions to it, and it does no I/O of its own:
+
+- `inventory`: which files would the host act on, if it opened this folder? Whatever leads
+  elsewhere is followed, so a `.git` file or a local remote needs no rule of its own making: the
+  repository that it leads to is judged like any other.
+- `verdict`: may this version of such a file stay, and if not, what takes its place?
+
+`settings` holds the tables of git's keys, and `editors` those of start-up files. The cases are in
+tests/core/policy/test_judge.py.
+"""

@@ -1,0 +1,325 @@
+"""Which files the host would act on, if git or an editor opened a folder.
+
+The places are those of gitrepository-layout(5) and githooks(5).
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Collection, Sequence
+from functools import cache
+from typing import Literal, NamedTuple, Protocol
+
+from cerco.core.host import fs
+from cerco.core.host.disk import Resolved
+from cerco.core.host.paths import child_of, name_of, parent_of
+from cerco.core.policy import gitconfig
+from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
+from cerco.core.policy.judge.settings import (
+    ADDRESSES,
+    REMOTE_NAMES,
+    folder_named_by,
+    scripts_named_by,
+)
+from cerco.core.policy.settings import PROJECT_FILE
+
+Role = Literal[
+    "config",  # a git folder's own
+    "include",  # a file that a config includes
+    "hook",  # in a git folder's `hooks`
+    "program",  # named by a setting: a filter's script, or a file in `core.hooksPath`
+    "startup",
+    "policy",  # Cerco's own file
+    "pointer",  # a `.git` file, or `commondir`
+    "remote",  # in `remotes` or `branches`, where git kept addresses before it had a config
+    "link",  # a symbolic link on the way to any of these
+    "todo",  # an unfinished rebase's list
+    "index",
+]
+
+CONFIG_NAMES = ("config", "config.worktree")
+HOOK_NAMES = """
+    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg
+    commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update
+    proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc
+    post-rewrite sendemail-validate fsmonitor-watchman p4-changelist p4-prepare-changelist
+    p4-post-changelist p4-pre-submit post-index-change
+"""
+_BY_NAME: dict[str, tuple[str, Role]] = {
+    "remotes": ("remotes", "remote"),
+    "branches": ("branches", "remote"),
+    "index": ("index", "index"),
+    "rebase-merge": ("rebase-merge/git-rebase-todo", "todo"),
+}
+_NESTING = ("modules", "worktrees")
+_IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
+_AT_TOP = frozenset((".git", "HEAD", "objects", "commondir", PROJECT_FILE))
+
+_MOST_ITEMS = 20_000
+_MOST_INCLUDES = 100
+
+
+class Tree(Protocol):
+    """Files as they are, or as they would be after some edits. Paths are absolute."""
+
+    def kind(self, path: str) -> str: ...
+
+    def resolve(self, path: str) -> Resolved: ...
+
+    def names(self, folder: str) -> Sequence[str]: ...
+
+    def present(self, folder: str, names: frozenset[str]) -> Collection[str]: ...
+
+    def read(self, path: str) -> bytes | None: ...
+
+
+class Item(NamedTuple):
+    path: str
+    role: Role
+    grant: str  # granting this very path lifts the protection; it is `path` or a folder above
+    top: str  # where git starts programs: the work tree, or else the git folder
+    data: str  # the git folder that holds the commits of that work tree, if there is one
+
+
+class Person(NamedTuple):
+    home: str
+    settings: Sequence[Setting]  # of their own and the system's config, which apply everywhere
+    startup: str = STARTUP_FILES  # with the files of the agents that the policy names
+
+
+def is_git_folder(folder: str, names: Collection[str]) -> bool:
+    """Whether git could take a folder with these entries for a repository's data."""
+    if name_of(folder).lower() == ".git":
+        return True  # `git init` would keep what it holds
+    is_inner = leads_to_git_folders(folder)
+    return "HEAD" in names and ("objects" in names or "commondir" in names or is_inner)
+
+
+def leads_to_git_folders(folder: str) -> bool:
+    """Whether it is on the way to the git folder of a submodule or a linked worktree."""
+    _, is_in_git, inside = f"{folder}/".rpartition("/.git/")
+    # A remote's branches have a HEAD beside them too.
+    return (
+        bool(is_in_git) and inside.startswith(("modules/", "worktrees/")) and "/refs/" not in inside
+    )
+
+
+def telling_names(person: Person) -> set[str]:
+    """In lower case, the entries of a folder that `inventory` may ask `Tree.present` about."""
+    names = (*_by_first_name(person.startup)[1], *_IN_GIT_FOLDER, *HOOK_NAMES.split())
+    return set(map(str.lower, names))
+
+
+@cache
+def _by_first_name(startup: str) -> tuple[list[tuple[str, str]], frozenset[str]]:
+    pairs = [(name.partition("/")[0], name) for name in startup.split()]
+    return pairs, _AT_TOP.union(dict(pairs))
+
+
+def inventory(folder: str, tree: Tree, person: Person, *, is_opened: bool = False) -> list[Item]:
+    """What exists of them. `is_opened` marks a workspace, which an editor opens, git or no git."""
+    search = _Search(tree, person)
+    search.open(folder, is_opened)
+    return list(search.items.values())
+
+
+def pointed_at(content: bytes | None, prefix: str = "") -> str | None:
+    """The path in a `.git` or `commondir` file."""
+    line = os.fsdecode(content or b"").rstrip("\r\n").partition("\0")[0]
+    return line.removeprefix(prefix) or None if line.startswith(prefix) else None
+
+
+def expand(path: str, folder: str, home: str) -> str:
+    """Where a path in one of git's files leads."""
+    return home + path[1:] if path.startswith("~/") else join(folder, path)
+
+
+def join(folder: str, path: str) -> str:
+    if sys.platform == "win32":
+        from cerco.core.host import winpaths
+
+        # Looking at a share logs in there, so another server's is taken for nothing at all.
+        with contextlib.suppress(ValueError):
+            if not winpaths.is_another_share(winpaths.internal(path), folder):
+                return fs.path.join(folder, path)
+        return f"{folder}/.git/elsewhere"
+    return path if path.startswith("/") else f"{folder}/{path}"
+
+
+def places_of(address: str, top: str) -> list[str]:
+    """Where git looks for the repository at a local address."""
+    return [join(top, address + suffix) for suffix in ("", ".git")]
+
+
+class _Search:
+    def __init__(self, tree: Tree, person: Person) -> None:
+        self._tree, self._person = tree, person
+        self._visited: set[str] = set()
+        self.items: dict[str, Item] = {}
+
+    def open(self, folder: str, is_opened: bool) -> None:
+        pending = [folder]
+        while pending and len(self._visited) < _MOST_ITEMS:
+            each = pending.pop()
+            if each not in self._visited and self._tree.kind(each) == "folder":
+                self._visited.add(each)
+                pending += self._look_in(each, is_opened and each == folder)
+
+    def _look_in(self, folder: str, is_opened: bool) -> list[str]:
+        """Returns the other folders that git can be sent to from here."""
+        startup, firsts = _by_first_name(self._person.startup)
+        names, data = self._tree.present(folder, firsts), ""
+        others: list[str] = []
+        if ".git" in names:
+            data, others = self._work_tree(folder)
+        if is_opened and not data:  # the person may yet run `git init` here
+            for setting in self._person.settings:
+                self._programs(setting, Item("", "program", "", folder, ""))
+        if is_git_folder(folder, names):
+            others += self._git_folder(folder, folder)[1]
+        elif leads_to_git_folders(folder):
+            for name in self._tree.names(folder):
+                self._follow(f"{folder}/{name}", Item("", "link", "", folder, ""))
+        if is_opened or ".git" in names:
+            for first, name in startup:
+                if first in names:
+                    self._add(f"{folder}/{name}", Item("", "startup", "", folder, data))
+        if is_opened and PROJECT_FILE in names:
+            self._add(f"{folder}/{PROJECT_FILE}", Item("", "policy", "", folder, data))
+        return others
+
+    def _work_tree(self, top: str) -> tuple[str, list[str]]:
+        like = Item("", "pointer", "", top, "")
+        git_folder = self._follow(f"{top}/.git", like)
+        if self._tree.kind(git_folder) == "file":
+            self._note(git_folder, like)
+            named = pointed_at(self._tree.read(git_folder), "gitdir: ")
+            git_folder = self._follow(join(top, named), like) if named else git_folder
+        if self._tree.kind(git_folder) != "folder":
+            return "", []
+        return self._git_folder(git_folder, top)
+
+    def _git_folder(self, folder: str, top: str) -> tuple[str, list[str]]:
+        """Returns the folder with the shared data, and the others that its settings name."""
+        tree, data = self._tree, folder
+        like = Item("", "pointer", "", top, "")
+        if "commondir" in tree.present(folder, _IN_GIT_FOLDER):
+            pointer = self._add(f"{folder}/commondir", like)
+            if named := pointed_at(tree.read(pointer)):
+                data = self._follow(join(folder, named), like)
+        like = like._replace(data=data)
+        own: list[Setting] = []
+        for each in dict.fromkeys((data, folder)):
+            own += self._entries(each, like)
+        for setting in own:
+            if setting.value and setting.key == "worktree" and setting.section == "core":
+                named = self._follow(join(folder, setting.value), like)
+                like = like._replace(top=named) if top == folder else like
+        others = []
+        for setting in (*self._person.settings, *own):
+            self._programs(setting, like._replace(role="program"))
+        for setting in own:
+            if setting.value and setting.pattern in (*ADDRESSES, *REMOTE_NAMES):
+                address = folder_named_by(setting.value)
+                places = places_of(address, like.top) if address else []
+                others += [self._follow(place, like) for place in places]
+            elif setting.value and setting.pattern == "submodule.*.gitdir":
+                others.append(self._follow(join(like.top, setting.value), like))
+        return data, others
+
+    def _entries(self, folder: str, like: Item) -> list[Setting]:
+        own = []
+        for name in self._tree.present(folder, _IN_GIT_FOLDER):
+            path = f"{folder}/{name}"
+            if name in CONFIG_NAMES:
+                own += self._settings(path, like)
+            elif name == "hooks":
+                self._hooks(path, like._replace(role="hook"))
+            elif name in _NESTING:
+                self._follow(path, like)
+            elif name in _BY_NAME:
+                file, role = _BY_NAME[name]
+                self._add(f"{folder}/{file}", like._replace(role=role))
+        for name in self._tree.names(folder):
+            if name.startswith("sharedindex."):
+                self._add(f"{folder}/{name}", like._replace(role="index"))
+        return own
+
+    def _settings(self, path: str, like: Item) -> list[Setting]:
+        """A config's settings with those that it includes, whatever their conditions."""
+        found: list[Setting] = []
+        pending, like = [path], like._replace(role="config")
+        for _ in range(_MOST_INCLUDES):
+            if not pending:
+                break
+            path = pending.pop()
+            settings = gitconfig.parse_leniently(self._tree.read(self._add(path, like)) or b"")
+            found += settings
+            pending += includes_in(settings, parent_of(path), self._person.home)
+            like = like._replace(role="include")
+        return found
+
+    def _programs(self, setting: Setting, like: Item) -> None:
+        home = self._person.home
+        if setting.value and setting.key == "hookspath" and setting.section == "core":
+            self._hooks(expand(setting.value, like.top, home), like)
+        for word in scripts_named_by(setting):
+            path = self._follow(expand(word, like.top, home), like)
+            if self._tree.kind(path) not in ("folder", "missing", "locked"):
+                self._note(path, like)
+
+    def _hooks(self, named: str, like: Item) -> None:
+        tree, folder = self._tree, self._follow(named, like)
+        if tree.kind(folder) != "folder":
+            return
+        if folder == like.top:
+            names = list(tree.present(folder, frozenset(HOOK_NAMES.split())))
+        else:
+            names = [name for name in tree.names(folder) if not name.endswith(".sample")]
+        for name in names:
+            grant = "" if folder == like.top else folder
+            hook = tree.read(self._add(child_of(folder, name), like._replace(grant=grant))) or b""
+            for word, files in HOOK_MANAGERS.items():
+                for file in files.split() if word in hook else ():
+                    self._add(f"{like.top}/{file}", like._replace(role="program"))
+
+    def _add(self, named: str, like: Item) -> str:
+        """Notes a file, or everything in a folder. Returns where the name leads."""
+        path = self._follow(named, like)
+        pending, seen = [path], {path}
+        while pending and len(self.items) < _MOST_ITEMS:
+            each = pending.pop()
+            kind = self._tree.kind(each)
+            if kind == "folder" and each != like.top:
+                like = like._replace(grant=like.grant or path)
+                entries = (child_of(each, name) for name in self._tree.names(each))
+                if like.role == "startup" and each == named:
+                    entries = (entry for entry in entries if not is_agents_scratch(entry))
+                inner = {self._follow(entry, like) for entry in entries}
+                pending += inner - seen
+                seen |= inner
+            elif kind not in ("missing", "locked", "folder"):
+                self._note(each, like)
+        return path
+
+    def _follow(self, named: str, like: Item) -> str:
+        path, links = self._tree.resolve(named)
+        for link in links:
+            self._note(link, like._replace(role="link"))
+        return path
+
+    def _note(self, path: str, like: Item) -> None:
+        earlier = self.items.get(path)
+        # A file with two roles gets the one that lets no change pass for being inert.
+        is_twofold = earlier is not None and earlier.role != like.role
+        item = like._replace(path=path, grant=like.grant or path)
+        self.items[path] = item._replace(role="program") if is_twofold else earlier or item
+
+
+def includes_in(settings: Sequence[Setting], folder: str, home: str) -> list[str]:
+    return [
+        expand(each.value, folder, home)
+        for each in settings
+        if each.value and each.key == "path" and each.section.startswith("include")
+    ]

@@ -1,0 +1,198 @@
+"""Which of git's settings are inert, and which name a program.
+
+The keys are those of git-config(1) in git 2.56, with `*` for a subsection. Only the list of inert
+keys lets anything pass, so a key that a later git adds is held until it is listed here.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Iterator
+
+from cerco.core.policy import gitconfig
+from cerco.core.policy.gitconfig import Setting
+
+_ALL = "*"
+# By family. None of these starts a program, names a file, or sends a secret anywhere.
+_INERT = {
+    **dict.fromkeys(
+        """add advice am apply checkout clean color color.* column commitgraph feature grep i18n
+        index log notes pack rebase repack rerere revert showbranch splitindex
+        stash status versionsort worktree""".split(),  # noqa: SIM905
+        _ALL,
+    ),
+    "core": """repositoryformatversion filemode bare logallrefupdates ignorecase symlinks eol
+        precomposeunicode autocrlf safecrlf quotepath sparsecheckout sparsecheckoutcone
+        untrackedcache longpaths compression loosecompression abbrev whitespace commentchar
+        commentstring checkstat trustctime ignorestat splitindex preloadindex fscache commitgraph
+        multipackindex bigfilethreshold fsync fsyncmethod warnambiguousrefs hidedotfiles""",
+    "extensions": """objectformat compatobjectformat refstorage worktreeconfig relativeworktrees
+        preciousobjects submodulepathconfig""",
+    "user": "name email useconfigonly",
+    "author": "name email",
+    "committer": "name email",
+    "init": "defaultbranch defaultobjectformat defaultrefformat",
+    "blame": "date showemail showroot coloring blankboundary markignoredlines",
+    "commit": "gpgsign verbose cleanup status",
+    "gpg": "format",
+    "tag": "gpgsign sort forcesignannotated",
+    "diff": """algorithm renames renamelimit colormoved colormovedws context interhunkcontext
+        mnemonicprefix noprefix relative submodule ignoresubmodules indentheuristic
+        wserrorhighlight statgraphwidth""",
+    "fetch": "prune prunetags all parallel recursesubmodules writecommitgraph output",
+    "pull": "rebase ff autostash",
+    "push": "default autosetupremote followtags recursesubmodules useforceifincludes",
+    "merge": """ff conflictstyle log stat renames renamelimit directoryrenames renormalize
+        autostash verbosity defaulttoupstream""",
+    "format": "pretty signoff numbered subjectprefix coverletter",
+    "gc": "auto autodetach autopacklimit writecommitgraph",
+    "maintenance": "auto autodetach strategy",
+    "lfs": "repositoryformatversion",
+    "lfs.*": "access locksverify",
+    "branch": "autosetupmerge autosetuprebase sort",
+    "submodule": "active recurse fetchjobs",
+    "branch.*": "merge rebase description vscode-merge-base gh-merge-base",
+    "remote.*": """fetch push tagopt prune prunetags mirror promisor partialclonefilter
+        skipdefaultupdate skipfetchall followremotehead gh-resolved""",
+    "submodule.*": "active branch ignore shallow fetchrecursesubmodules",
+}
+# Inert with these values, which switch a program off or choose one of git's own ways.
+_INERT_VALUES = {
+    "core.fsmonitor": ("false",),
+    "core.pager": ("cat",),
+    "core.editor": ("true", ":"),
+    "submodule.*.update": ("checkout", "rebase", "merge", "none"),
+}
+# An alias may stand for one of these, with options that run nothing and write nowhere.
+_PLAIN_COMMANDS = "add blame branch checkout commit diff log restore show status switch"
+_PLAIN_OPTIONS = """-- -1 -a -b -m -p -s -sb -v -vv --abbrev-commit --all --amend --branch --cached
+    --decorate --graph --name-only --no-edit --oneline --short --staged --stat HEAD"""
+# Every key whose value git runs, or hands to a shell. An alias is left out: a person types it.
+_PROGRAMS = frozenset(
+    """
+    browser.*.cmd browser.*.path core.alternaterefscommand core.askpass core.editor core.fsmonitor
+    core.gitproxy core.pager core.sshcommand credential.helper credential.*.helper diff.external
+    diff.*.command diff.*.textconv difftool.*.cmd difftool.*.path filter.*.clean filter.*.process
+    filter.*.smudge gc.recentobjectshook gpg.program gpg.*.program gpg.*.defaultkeycommand
+    guitool.*.cmd hook.*.command imap.tunnel instaweb.httpd interactive.difffilter man.*.cmd
+    man.*.path merge.*.driver mergetool.*.cmd mergetool.*.path remote.*.receivepack
+    remote.*.uploadpack sendemail.cccmd sendemail.headercmd sendemail.sendmailcmd
+    sendemail.smtpserver sendemail.tocmd sendemail.*.cccmd sendemail.*.headercmd
+    sendemail.*.sendmailcmd sendemail.*.smtpserver sendemail.*.tocmd sequence.editor
+    submodule.*.update tar.*.command trailer.*.cmd trailer.*.command uploadpack.packobjectshook
+    lfs.*.path lfs.*.clean lfs.*.smudge
+    """.split()  # noqa: SIM905
+)
+_INTERPRETERS = ("sh", "bash", "dash", "zsh", "python", "node", "perl", "ruby", "php", "awk", "sed")
+_SCRIPT_ENDINGS = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".pl", ".rb", ".jar", ".jq")
+_SHELL_SIGNS = str.maketrans(dict.fromkeys("!;|&()<>`=", " "))
+
+ADDRESSES = ("remote.*.url", "remote.*.pushurl", "submodule.*.url")
+REMOTE_NAMES = ("branch.*.remote", "branch.*.pushremote", "remote.pushdefault")
+_PARTIAL_CLONE = "extensions.partialclone"
+_TRANSPORTS = ("https", "http", "ssh", "git")
+# A remote may go, but a setting that keeps hooks or filters in check must not.
+_REMOVABLE = ("remote", "branch", "submodule", "alias")
+
+# Whether git may be sent to the folder that this setting names.
+Leads = Callable[[Setting, str], bool]
+
+
+def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> bool:
+    """Whether git on the host can act on this setting without running the agent's code."""
+    pattern, value = setting.pattern, setting.value or ""
+    if pattern in (*REMOTE_NAMES, _PARTIAL_CLONE) and (value == "." or value in remotes):
+        return True
+    if pattern in (*ADDRESSES, *REMOTE_NAMES):
+        folder = folder_named_by(value)
+        return _is_network_address(value) if folder is None else may_lead(setting, folder)
+    if pattern in ("core.worktree", "submodule.*.gitdir"):
+        return bool(value) and may_lead(setting, value)
+    if pattern == "extensions.refstorage":
+        return value in ("files", "reftable")  # anything longer names another folder
+    if setting.family == "alias":
+        command, *options = value.split(" ")
+        return command in _PLAIN_COMMANDS.split() and set(options) <= {*_PLAIN_OPTIONS.split()}
+    keys = _INERT.get(setting.family, "")
+    return keys == _ALL or setting.key in keys.split() or value in _INERT_VALUES.get(pattern, ())
+
+
+def folder_named_by(address: str) -> str | None:
+    """The path in a remote's address, if it is plainly one."""
+    if address.startswith("file:///") and "%" not in address:
+        return address.removeprefix("file://")
+    host, colon, _ = address.partition(":")
+    is_odd = not address or address[0] in "-~" or not address.isprintable() or "://" in address
+    return None if is_odd or (colon and "/" not in host) or "\\" in address else address
+
+
+def _is_network_address(address: str) -> bool:
+    if not address or address[0] in "-~" or not address.isprintable() or "\\" in address:
+        return False
+    scheme, separator, rest = address.partition("://")
+    if separator:
+        return scheme in _TRANSPORTS and not rest.startswith("-")
+    host, _, rest = address.partition(":")
+    is_drive = sys.platform == "win32" and len(host) == 1
+    return not is_drive and not rest.startswith(":")  # helper::address starts a program
+
+
+def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> str:
+    """`text`, with each change from `old` undone that could run a program.
+
+    Raises ValueError if git may read the result otherwise.
+    """
+    new = set(gitconfig.parse(text))
+    remotes = {
+        each.subsection or ""
+        for each in (*old, *new)
+        if each.pattern == "remote.*.url" and (each in old or is_inert(each, (), may_lead))
+    }
+    # `git remote rename` and `git branch -m` carry the person's own values to a new name.
+    carried = {(each.pattern, each.value) for each in old if each.section in ("remote", "branch")}
+    added = {
+        each
+        for each in new.difference(old)
+        if (each.pattern, each.value) not in carried and not is_inert(each, remotes, may_lead)
+    }
+    gone = (each for each in old if each not in new and each.section not in _REMOVABLE)
+    removed = [each for each in gone if not is_inert(each, remotes, lambda *_: True)]
+    if not added and not removed:
+        return text
+    safe = gitconfig.rewrite(text, added, removed)
+    if not added.isdisjoint(gitconfig.parse(safe)):
+        raise ValueError("a setting survived its removal")
+    return safe
+
+
+def names_files(setting: Setting) -> bool:
+    """Whether the inventory has any use for it."""
+    is_folder = setting.name in ("core.hookspath", "init.templatedir")
+    return is_folder or any(scripts_named_by(setting))
+
+
+def scripts_named_by(setting: Setting) -> Iterator[str]:
+    """The words of a command that may be the path of a program or of its script."""
+    if not setting.value or (setting.section != "pager" and setting.pattern not in _PROGRAMS):
+        return
+    # The usual ways to spell the top of the work tree, where git starts these programs anyway.
+    command = setting.value.replace("$(git rev-parse --show-toplevel)", ".").replace("$PWD", ".")
+    command = command.replace("${HOME}", "~").replace("$HOME", "~")
+    words = _words(command)
+    follows_interpreter = False
+    for previous, word in zip(["", *words], words, strict=False):
+        if word.startswith(("-", "%")) or "$" in word or "\0" in word:
+            continue
+        if follows_interpreter and previous == "-m":
+            module = word.replace(".", "/")
+            yield from (f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py")
+        elif "/" in word or "\\" in word or word.endswith(_SCRIPT_ENDINGS) or follows_interpreter:
+            yield word
+        follows_interpreter = word.rpartition("/")[2].rstrip("0123456789.") in _INTERPRETERS
+
+
+def _words(command: str) -> list[str]:
+    """What is in quotes counts both as one word, a path, and as a command for `sh -c`."""
+    found = []
+    for index, part in enumerate(command.replace('"', "'").split("'")):
+        pieces = part.translate(_SHELL_SIGNS).split()
+        found += [part, *pieces] if index % 2 and len(pieces) > 1 else pieces
+    return found

@@ -1,0 +1,243 @@
+"""Whether a version of a file in the inventory may stay. It goes by content, not by author."""
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple, Protocol
+
+from cerco.core.host.paths import name_of, parent_of
+from cerco.core.policy import gitconfig
+from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.judge.editors import changes_only_inert_keys
+from cerco.core.policy.judge.inventory import Item, Tree, join, places_of, pointed_at
+from cerco.core.policy.judge.settings import (
+    ADDRESSES,
+    REMOTE_NAMES,
+    folder_named_by,
+    without_active_changes,
+)
+
+LARGEST_JUDGED = 4 << 20
+
+
+class Version(NamedTuple):
+    kind: str  # "file", "link", or "other": a pipe, or a file that is unreadable or too large
+    content: bytes = b""  # a link's target; for "other", whatever tells it from the next one
+    mode: int = 0o644
+
+
+class Verdict(NamedTuple):
+    reason: str = ""  # why it does not pass; empty if it does
+    instead: Version | None = None  # what may be there; None for nothing
+
+
+class Scope(Protocol):
+    """What the judge must know of the run and of the person."""
+
+    def is_judged(self, path: str) -> bool:
+        """Whether the agent's changes there come before the judge."""
+
+    def is_out_of_reach(self, path: str) -> bool:
+        """Whether the agent cannot have written there."""
+
+    def was_there(self, path: str, version: Version) -> bool:
+        """Whether the person has had this version at this very path, or has let it in."""
+
+    def is_persons(self, item: Item, version: Version) -> bool:
+        """Whether their commits hold it, or another of their repositories does."""
+
+    def configs_like(self, item: Item) -> Iterable[Version]:
+        """Those that have passed, or were the person's, under this name in any repository."""
+
+
+PASSES = Verdict()
+_REASONS = {
+    "hook": "git would run it as a hook",
+    "program": "git's settings make it run this file",
+    "include": "git reads it as part of its config",
+    "startup": "an editor, a shell or an agent would run it on opening the folder",
+    "policy": "it would be the policy of later runs",
+    "remote": "git would take it for a remote's address",
+    "link": "git or an editor would follow this link to what it runs",
+    "pointer": "it sends git to a repository that Cerco cannot check",
+    "config": "git could run a program that it names",
+    "todo": "`git rebase --continue` would run its commands",
+    "index": "it sends `git status` to a folder outside the work tree",
+}
+
+
+def verdict(
+    item: Item, before: Version | None, after: Version, tree: Tree, scope: Scope
+) -> Verdict:
+    """`before` is the last version that passed, if there was one."""
+    if before and before[:2] == after[:2] and not after.mode & ~before.mode & 0o111:
+        return PASSES
+    found = _by_content(item, before, after, tree, scope)
+    if not found.reason or after.kind == "other":
+        return found
+    # In another place, the same pointer or relative address would lead somewhere else.
+    is_portable = item.role != "pointer" and not _leads_astray(item, after, tree, scope)
+    if scope.was_there(item.path, after) or (is_portable and scope.is_persons(item, after)):
+        return PASSES
+    is_new = before is None or not before.content  # a copy begins as an empty file
+    if is_new and item.role == "config" and is_portable and found.instead:
+        return _as_moved(item, after, found, tree, scope)
+    return found
+
+
+def _as_moved(item: Item, after: Version, found: Verdict, tree: Tree, scope: Scope) -> Verdict:
+    """A repository may have been moved or copied, and its config changed, before anyone looked.
+
+    So a config with no earlier version is also compared with those of the other repositories. One
+    counts only if this config has all of its risky settings, so nothing is ever added from it.
+    """
+
+    def settings_in(version: Version | None) -> set[Setting]:
+        return set(gitconfig.parse_leniently(version.content if version else b""))
+
+    wanted = settings_in(after)
+    keys = [os.fsencode(each.key) for each in wanted - settings_in(found.instead)]
+    for other in scope.configs_like(item):
+        if any(key in other.content.lower() for key in keys):
+            theirs = _by_content(item, other, after, tree, scope)
+            if not theirs.reason:
+                return PASSES
+            if settings_in(found.instead) < settings_in(theirs.instead) <= wanted:
+                found = theirs
+    return found
+
+
+def _by_content(
+    item: Item, before: Version | None, after: Version, tree: Tree, scope: Scope
+) -> Verdict:
+    refused = Verdict(_REASONS[item.role], before)
+    if after.kind != "file":
+        return refused
+    old = before.content if before and before.kind == "file" else b""
+    if item.role in ("config", "include"):
+        return _config(item, old, after, tree, scope) or refused
+    if item.role == "todo":
+        return _todo(old, after)
+    is_inert = (
+        (item.role == "index" and _stays_in_work_tree(after.content))
+        or (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope))
+        or (item.role == "startup" and changes_only_inert_keys(item.path, old, after.content))
+    )
+    return PASSES if is_inert else refused
+
+
+def target_of(item: Item, pointer: Version, tree: Tree) -> str | None:
+    is_dot_git = name_of(item.path).lower() == ".git"
+    named = pointed_at(pointer.content, "gitdir: " if is_dot_git else "")
+    return named and tree.resolve(join(parent_of(item.path), named)).path
+
+
+def _leads_to_judged(
+    item: Item, before: Version | None, after: Version, tree: Tree, scope: Scope
+) -> bool:
+    target = target_of(item, after, tree)
+    if target is None:
+        # Git refuses a `.git` file without a path, and looks no further. Caches make use of that.
+        return before is None and name_of(item.path) != "commondir"
+    folder = parent_of(item.path)
+    is_usual = name_of(item.path).lower() == ".git" or parent_of(folder) == f"{target}/worktrees"
+    return is_usual and tree.kind(f"{target}/HEAD") == "file" and scope.is_judged(target)
+
+
+def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str) -> bool:
+    if setting.key == "worktree":  # the host's next checkout writes there
+        path = tree.resolve(join(parent_of(item.path), named)).path
+        is_own = item.role == "config" and "/.git/" not in f"{path}/".lower()
+        return is_own and scope.is_judged(path)
+    places = [tree.resolve(place) for place in places_of(named, item.top)]
+    return all(
+        scope.is_judged(path) or all(map(scope.is_out_of_reach, (path, *links)))
+        for path, links in places
+    )
+
+
+def _leads_astray(item: Item, after: Version, tree: Tree, scope: Scope) -> bool:
+    is_config = item.role in ("config", "include")
+    for each in gitconfig.parse_leniently(after.content) if is_config else ():
+        folder = folder_named_by(each.value or "")
+        leads = each.pattern in ("core.worktree", "submodule.*.gitdir", *ADDRESSES, *REMOTE_NAMES)
+        if leads and folder and not _may_lead(item, tree, scope, each, folder):
+            return True
+    return False
+
+
+def _config(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) -> Verdict | None:
+    """None if git may read it otherwise than Cerco does."""
+    may_lead = partial(_may_lead, item, tree, scope)
+    text = os.fsdecode(after.content)
+    try:
+        earlier = gitconfig.parse_leniently(old)
+        safe = without_active_changes(earlier, text, may_lead)
+        changed = set(gitconfig.parse(text)).symmetric_difference(gitconfig.parse(safe))
+    except ValueError:
+        return None
+    if safe == text:
+        return PASSES
+    names = sorted({each.name[:80] for each in changed})
+    listed = ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
+    reason = f"{listed} could make git run a program"
+    return Verdict(reason, after._replace(content=os.fsencode(safe)))
+
+
+def _todo(old: bytes, after: Version) -> Verdict:
+    known = set(old.split(b"\n"))
+    lines = after.content.split(b"\n")
+    kept = [line for line in lines if line in known or line.split()[:1] not in ([b"x"], [b"exec"])]
+    if kept == lines:
+        return PASSES
+    return Verdict(_REASONS["todo"], after._replace(content=b"\n".join(kept)))
+
+
+def _stays_in_work_tree(index: bytes) -> bool:
+    """Git checks a path when it adds one, not when it reads an index that was made by hand.
+
+    `git status` enters each submodule that the index lists, and obeys the config there.
+    """
+    if not index.startswith(b"DIRC"):
+        return True  # git refuses it
+    readings = []
+    for hash_length in (20, 32):  # only the repository's config says which
+        try:
+            listed = (name for name, _, _ in index_entries(index, hash_length) if name)
+            readings.append(b"\0/" + b"/\0/".join(listed).lower() + b"/")
+        except (ValueError, IndexError):
+            continue
+    ways_out = (b"/../", b"/.git/", b"\0//")
+    return bool(readings) and not any(
+        way in names for names in readings if names != b"\0//" for way in ways_out
+    )
+
+
+def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's name, start and end, by gitformat-index(5). A split index has empty names."""
+    version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
+    at, name = 12, b""
+    for _ in range(count):
+        flags = at + 40 + hash_length
+        start = flags + (4 if index[flags] & 0x40 else 2)
+        length, kept = int.from_bytes(index[flags : flags + 2]) & 0xFFF, b""
+        if version == 4:
+            dropped, start = read_offset(index, start)
+            kept = name[: max(len(name) - dropped, 0)]
+        end = index.index(b"\0", start) if length == 0xFFF else start + length - len(kept)
+        name = kept + index[start:end]
+        if b"\0" in name or index[end] or length < len(kept):
+            raise ValueError("a name whose length is wrong")
+        following = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
+        yield name, at, following
+        at = following
+
+
+def read_offset(data: bytes, at: int) -> tuple[int, int]:
+    """A number in the form of gitformat-pack(5)'s offsets, and the position after it."""
+    number = data[at] & 0x7F
+    for end in range(at, at + 10):
+        if not data[end] & 0x80:
+            return number, end + 1
+        number = (number + 1) << 7 | data[end + 1] & 0x7F
+    raise ValueError("an endless number")

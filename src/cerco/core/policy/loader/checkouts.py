@@ -1,0 +1,127 @@
+"""Which repository a workspace belongs to: the one above a subfolder, or a worktree's own."""
+
+import os
+import sys
+
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import read_small
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, is_within, name_of, parent_of, root_of
+from cerco.core.policy import gitconfig
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED
+
+_LARGEST_INDEX = 1 << 30
+
+
+def tops_above(workspace: str, host: Host, disk: Disk) -> list[str]:
+    """The top of each work tree that holds the workspace or is it, nearest first.
+
+    A repository of dotfiles does not make the home folder a project. Nor does one count that
+    belongs to someone else, as git has it: anybody can make a `.git` in a shared folder.
+    """
+    homes = [disk.resolve(each.home).path for each in host.all_folders]
+    found = [workspace] if disk.entry(f"{workspace}/.git").exists else []
+    for folder in ancestors(workspace):
+        if folder == root_of(folder) or any(is_within(home, folder) for home in homes):
+            break
+        if disk.entry(f"{folder}/.git").exists and _is_own(folder) and _is_own(f"{folder}/.git"):
+            found.append(folder)
+    return found
+
+
+def _is_own(path: str) -> bool:
+    try:
+        return sys.platform == "win32" or fs.lstat(path).st_uid == fs.geteuid()
+    except OSError:
+        return False
+
+
+def tracks(top: str, folder: str, disk: Disk) -> bool:
+    """Whether the index names a file in this folder. A compressed index may hide that it does."""
+    try:
+        index = read_small(f"{git_folder_of(top, disk)}/index", _LARGEST_INDEX)
+    except OSError:
+        return False
+    return os.fsencode(folder[len(top) + 1 :]) + b"/" in index
+
+
+def twins_of(top: str, disk: Disk) -> list[str]:
+    """The repository's other work trees. Each link between them is checked from both ends."""
+    data = shared_data(top, disk) or f"{top}/.git"
+    named = [
+        parent_of(disk.resolve(joined(folder, back)).path)
+        for folder in (f"{data}/worktrees/{name}" for name in disk.names(f"{data}/worktrees"))
+        if (back := first_line(f"{folder}/gitdir"))
+    ]
+    linked = [each for each in named if shared_data(each, disk) == data]
+    main = [parent_of(data)] if name_of(data) == ".git" else []
+    return [each for each in (*main, *linked) if each != top]
+
+
+def git_folder_of(top: str, disk: Disk) -> str | None:
+    folder = _pointed_at(top, disk) or disk.resolve(f"{top}/.git").path
+    return folder if disk.entry(folder).kind == "folder" else None
+
+
+def shared_data(top: str, disk: Disk) -> str | None:
+    """The git data of a linked worktree or a submodule, if that data points back here.
+
+    The pointer in the work tree proves nothing, as an agent may have written it.
+    """
+    folder = _pointed_at(top, disk)
+    if folder is None or is_within(folder, top):
+        return None
+
+    def leads_to(relative: str, expected: str) -> bool:
+        return bool(relative) and disk.resolve(joined(folder, relative)).path == expected
+
+    common = parent_of(parent_of(folder))
+    if (
+        name_of(parent_of(folder)) == "worktrees"
+        and leads_to(first_line(f"{folder}/gitdir"), f"{top}/.git")
+        and leads_to(first_line(f"{folder}/commondir"), common)
+        and disk.entry(f"{common}/HEAD").exists
+        and disk.entry(f"{common}/objects").exists
+    ):
+        return common
+    if "/modules/" in folder:
+        trees = work_trees_in(read_config(f"{folder}/config"))
+        if any(leads_to(tree, top) for tree in trees):
+            return folder
+    return None
+
+
+def _pointed_at(top: str, disk: Disk) -> str | None:
+    line = first_line(f"{top}/.git")
+    if not line.startswith("gitdir: "):
+        return None
+    return disk.resolve(joined(top, line.removeprefix("gitdir: "))).path
+
+
+def read_config(path: str) -> list[gitconfig.Setting]:
+    try:
+        return gitconfig.parse_leniently(read_small(path, LARGEST_JUDGED))
+    except (OSError, ValueError):
+        return []
+
+
+def work_trees_in(settings: list[gitconfig.Setting]) -> list[str]:
+    return [each.value for each in settings if each.value and each.name == "core.worktree"]
+
+
+def joined(folder: str, written: str) -> str:
+    """Where a path in one of git's files leads."""
+    if sys.platform == "win32":
+        from cerco.core.policy.loader.shares import refuse_for_git
+
+        refuse_for_git(written, folder)
+    return fs.path.join(folder, written)
+
+
+def first_line(path: str) -> str:
+    try:
+        line = os.fsdecode(read_small(path, 8192)).rstrip("\r\n")
+    except OSError:
+        return ""
+    return "" if "\0" in line else line

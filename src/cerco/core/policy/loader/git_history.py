@@ -1,0 +1,183 @@
+"""Which versions of a file the person's own commits hold.
+
+A commit's author proves nothing, and the agent's commits outlast its run. So Cerco keeps a list
+for each repository: every commit that a reference has named, in the order of first sight, marked
+as the agent's if it turned up while a sandbox was busy. A walk from one of the person's commits
+stops at any of the agent's that was seen earlier. Earlier is what matters: a checkout of an old
+commit marks that as the agent's too, but the walk from the tip that was seen before still finds it.
+"""
+
+import os
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from cerco.core.host import fs
+from cerco.core.host.files import Descriptor, read_small, write_all
+from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
+from cerco.core.policy import gitconfig
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader.git_refs import is_object_name, tips_of
+
+if TYPE_CHECKING:
+    from cerco.core.policy.loader.git_objects import Objects
+
+_FOLDER = "git-1"  # the number is the version of the format
+_PERSON, _AGENT = b"p", b"a"
+_LARGEST_LIST = 256 << 20
+_LINK, _EXECUTABLE = 0o120000, 0o100755
+
+
+def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
+    _note(_list_of(state_folder, data), tips_of(data), _AGENT if is_agents else _PERSON)
+
+
+def note_agents(state_folder: str, data: str, words: Iterable[bytes]) -> None:
+    """Those of the words that name an object."""
+    _note(_list_of(state_folder, data), set(filter(is_object_name, words)), _AGENT)
+
+
+def _note(path: str, tips: set[bytes], whose: bytes) -> None:
+    if tips:
+        tips -= {line[1:] for line in _lines(path)}
+        _append(path, [whose + tip for tip in sorted(tips)])
+
+
+def note_version(state_folder: str, path: str, version: Version) -> None:
+    """One of the person's that no commit need hold, so that `git stash pop` can bring it back."""
+    if not was_there(state_folder, path, version):
+        _append(_list_of(state_folder, path, "versions"), [_mark(version)])
+
+
+def was_there(state_folder: str, path: str, version: Version) -> bool:
+    return _mark(version) in _lines(_list_of(state_folder, path, "versions"))
+
+
+def note_addresses(state_folder: str, config: str, old: Version | None, new: Version) -> None:
+    """Those of the remotes that a sandbox has added, which `git-push` must not serve."""
+
+    def addresses(version: Version | None) -> set[str]:
+        settings = gitconfig.parse_leniently(version.content) if version else []
+        names = ("remote.origin.url", "remote.origin.pushurl")
+        return {each.value or "" for each in settings if each.name in names}
+
+    marks = [fingerprint(os.fsencode(each)).encode() for each in addresses(new) - addresses(old)]
+    _append(_list_of(state_folder, config, "addresses"), marks)
+
+
+def is_agents_address(state_folder: str, config: str, address: str) -> bool:
+    marks = _lines(_list_of(state_folder, config, "addresses"))
+    return fingerprint(os.fsencode(address)).encode() in marks
+
+
+def first_run(state_folder: str, workspace: str) -> int:
+    """When a sandbox first started there, in nanoseconds. What is older is the person's."""
+    path = f"{kept_folder_in(state_folder, workspace)}/first-run"
+    if not fs.path.exists(path):
+        _append(path, [b""])
+    return fs.lstat(path).st_mtime_ns
+
+
+def is_stored(data: str, version: Version) -> bool:
+    """Whether the repository has this content at all, in anybody's commit."""
+    from cerco.core.policy.loader.git_objects import Objects
+
+    objects = Objects(data)
+    return any(objects.read(name) for name in blob_names(version))
+
+
+def is_committed(state_folder: str, data: str, path: str, version: Version, seconds: float) -> bool:
+    """`path` is relative to the work tree. Raises TimeoutError if it takes longer to tell."""
+    from cerco.core.policy.loader.git_objects import Objects
+
+    search = _Search(Objects(data), os.fsencode(path), version, time.monotonic() + seconds)
+    return search.run(_lines(_list_of(state_folder, data)))
+
+
+class _Search:
+    def __init__(self, objects: "Objects", path: bytes, version: Version, deadline: float) -> None:
+        self._objects, self._path, self._version = objects, path, version
+        self._deadline = deadline
+        self._blobs = blob_names(version)
+
+    def run(self, lines: list[bytes]) -> bool:
+        if not any(self._objects.read(blob) for blob in self._blobs):
+            return False
+        pending: deque[tuple[bytes, int]] = deque()
+        agents: dict[bytes, int] = {}
+        first_lost = len(lines)
+        for place, line in enumerate(lines):
+            tip = bytes.fromhex(line[1:].decode())
+            if line[:1] == _PERSON:
+                pending.appendleft((tip, place))
+                continue
+            agents.setdefault(tip, place)
+            has_it = self._has_it(tip)
+            if has_it:
+                break  # whatever the person committed later may only have inherited it
+            first_lost = min(first_lost, place) if has_it is None else first_lost
+        reached: dict[bytes, int] = {}
+        while pending:
+            name, place = pending.popleft()
+            if agents.get(name, place) < place or reached.get(name, place + 1) <= place:
+                continue
+            reached[name] = place
+            parents = (self._objects.commit(name) or (b"", []))[1]
+            # If one of the agent's commits is gone, only the commit that brings a version counts.
+            if self._has_it(name) and (
+                place < first_lost or all(self._has_it(each) is False for each in parents)
+            ):
+                return True
+            pending += ((parent, place) for parent in parents)
+        return False
+
+    def _has_it(self, name: bytes) -> bool | None:
+        """None if the commit cannot be read."""
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+        try:
+            if (commit := self._objects.commit(name)) is None:
+                return None
+            mode, blob = self._objects.entry(commit[0], self._path) or (0, b"")
+        except LookupError:
+            return None
+        is_link = self._version.kind == "link"
+        gains_power = not is_link and self._version.mode & 0o100 and mode != _EXECUTABLE
+        return blob in self._blobs and (mode == _LINK) == is_link and not gains_power
+
+
+def blob_names(version: Version) -> set[bytes]:
+    from cerco.core.policy.loader.git_objects import object_name
+
+    contents = {version.content}
+    if version.content.count(b"\r\n") == version.content.count(b"\n"):
+        contents.add(version.content.replace(b"\r\n", b"\n"))  # as `core.autocrlf` stores it
+    return {object_name(b"blob", content, length) for content in contents for length in (20, 32)}
+
+
+def _mark(version: Version) -> bytes:
+    is_executable = version.kind == "file" and bool(version.mode & 0o100)
+    return fingerprint(
+        b"%b %d %b" % (version.kind.encode(), is_executable, version.content)
+    ).encode()
+
+
+def _list_of(state_folder: str, *key: str) -> str:
+    return f"{state_folder}/{_FOLDER}/{digest(*key)}"
+
+
+def _lines(path: str) -> list[bytes]:
+    try:
+        lines = read_small(path, _LARGEST_LIST).split()
+    except FileNotFoundError:
+        return []
+    # A power failure can leave a part of a line, or zeros.
+    return [line for line in lines if len(line) in (41, 64, 65) and line.isalnum()]
+
+
+def _append(path: str, lines: list[bytes]) -> None:
+    if lines:
+        make_own_folder(path.rpartition("/")[0], "XDG_STATE_HOME")
+        with Descriptor(fs.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)) as fd:
+            write_all(fd, b"\n" + b"\n".join(lines))

@@ -1,0 +1,89 @@
+"""The commits that a repository's references name, in either of git's two formats."""
+
+import os
+from collections.abc import Iterator
+
+from cerco.core.host import fs
+from cerco.core.host.files import read_small
+from cerco.core.policy.judge.verdict import read_offset
+
+_LARGEST_TABLE = 64 << 20
+_MOST_FILES = 100_000
+_HEX = b"0123456789abcdef"
+
+
+def tips_of(data: str) -> set[bytes]:
+    """In hexadecimal. Those of linked worktrees are included."""
+    lines = _read(f"{data}/packed-refs").split(b"\n")
+    tips = {line.partition(b" ")[0] for line in lines}
+    pending = [f"{data}/refs", f"{data}/HEAD"]
+    for name in _names(f"{data}/worktrees") or ():
+        pending.append(f"{data}/worktrees/{name}/HEAD")
+    for _ in range(_MOST_FILES):
+        if not pending:
+            break
+        path = pending.pop()
+        if content := _read(path):
+            tips.add(content.strip())
+        elif not fs.path.islink(path):
+            pending += [f"{path}/{name}" for name in _names(path)]
+    for name in _read(f"{data}/reftable/tables.list").decode("ascii", "ignore").split():
+        try:
+            tips.update(_in_reftable(_read(f"{data}/reftable/{name}")))
+        except (ValueError, IndexError):
+            continue
+    return set(filter(is_object_name, tips))
+
+
+def head_of(git_folder: str, data: str) -> bytes | None:
+    """The commit that is checked out, unless a reftable holds it."""
+    head = _read(f"{git_folder}/HEAD").strip()
+    if head.startswith(b"ref: refs/"):
+        name = head.removeprefix(b"ref: ")
+        lines = (line.partition(b" ") for line in _read(f"{data}/packed-refs").split(b"\n"))
+        packed = next((tip for tip, _, each in lines if each == name), b"")
+        head = _read(f"{data}/{os.fsdecode(name)}").strip() or packed
+    return bytes.fromhex(head.decode()) if is_object_name(head) else None
+
+
+def is_object_name(word: bytes) -> bool:
+    return len(word) in (40, 64) and not word.strip(_HEX)
+
+
+def _in_reftable(table: bytes) -> Iterator[bytes]:
+    """The layout is that of git's Documentation/technical/reftable."""
+    at = 24 if table[4] == 1 else 28
+    length = 32 if table[24:at] == b"s256" else 20
+    start = 0  # the first block includes the file's header
+    while table[at : at + 1] == b"r":
+        end = start + int.from_bytes(table[at + 1 : at + 4])
+        restarts = end - 2 - 3 * int.from_bytes(table[end - 2 : end])
+        if restarts <= at:
+            raise ValueError("an empty block")
+        at += 4
+        while at < restarts:
+            suffix, at = read_offset(table, read_offset(table, at)[1])
+            at = read_offset(table, at + (suffix >> 3))[1]
+            if suffix & 7 in (1, 2):
+                yield table[at : at + length].hex().encode()
+                at += length * (suffix & 7)
+            elif suffix & 7 == 3:  # a symbolic reference
+                size, at = read_offset(table, at)
+                at += size
+        while table[end] == 0:
+            end += 1
+        start = at = end
+
+
+def _read(path: str) -> bytes:
+    try:
+        return read_small(path, _LARGEST_TABLE)
+    except (OSError, ValueError):
+        return b""
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return fs.listdir(folder)
+    except OSError:
+        return []

@@ -1,0 +1,259 @@
+"""Trust records: a person's word that a policy inside the workspace may grant what it does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk, look_at, real_path
+from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.folders import Host, digest, fingerprint, make_own_folder
+from cerco.core.host.paths import is_within
+from cerco.core.host.text import printable, quoted, shell_word
+from cerco.core.policy.limits import defaults, is_looser
+from cerco.core.policy.loader.checkouts import tops_above, twins_of
+from cerco.core.policy.loader.workspace import is_current_folder
+from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
+from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.errors import TrustError
+from cerco.version import __version__
+
+RECORD_VERSION = 1
+_LARGEST_RECORD = 64 << 20
+
+
+class TrustStore:
+    """The records of one workspace."""
+
+    def __init__(self, workspace: str, host: Host, disk: Disk) -> None:
+        self._workspace, self._host, self._disk = workspace, host, disk
+        self.state_folder, self._folder = host.state_folder, f"{host.state_folder}/trust"
+        self._records: dict[str, dict[str, Any] | None] = {}
+
+    def for_source(self, source: Source) -> "TrustStore":
+        """A project's file above the workspace has the records of its own folder."""
+        if source.folder in ("", self._workspace):
+            return self
+        return TrustStore(source.folder, self._host, self._disk)
+
+    def is_needed_for(self, source: Source) -> bool:
+        return self.for_source(source).is_in_workspace(source.file)
+
+    def is_in_workspace(self, file: str | None) -> bool:
+        return self._record_name(file) is not None
+
+    def has_record(self, file: str | None) -> bool:
+        name = self._record_name(file)
+        if name is None:
+            return False
+        if (entry := look_at(f"{self._folder}/{name}")).kind == "locked":
+            raise TrustError(
+                f"cannot read the trust records in {printable(self._folder)}. Check the owner and "
+                "mode of that folder and those above it."
+            )
+        return entry.exists
+
+    def known_settings(self, source: Source) -> Settings | None:
+        """What this very content was parsed to, which spares a run the parser's imports."""
+        record = self._read(source)
+        if not record or record["content"] != fingerprint(source.content):
+            return None
+        settings = record.get("settings")
+        return Settings(**settings) if settings and record.get("seal") == _seal(settings) else None
+
+    def is_trusted(self, source: Source, rules: Sequence[Rule]) -> bool:
+        """Raises TrustError if it was trusted in some other form."""
+        record = self._read(source)
+        if record is None or record["content"] != fingerprint(source.content):
+            record = self._twins_record(source) or record
+        if record is None:
+            return False
+        if record["content"] != fingerprint(source.content):
+            raise TrustError(
+                f"{source.label} has changed since you trusted it. "
+                f"{review(source, self._workspace)}"
+            )
+        trusted = {tuple(grant) for grant in record["grants"]}
+        for rule in rules:
+            if rule.level != "deny" and _grant(rule) not in trusted:
+                raise TrustError(
+                    f"{source.label}: {quoted(rule.written)} now leads to {printable(rule.path)}, "
+                    f"which is not what you trusted. {review(source, self._workspace)}"
+                )
+        return True
+
+    def record(self, source: Source, rules: Sequence[Rule]) -> None:
+        import json
+
+        name = self._record_name(source.file)
+        assert name is not None
+        record = {
+            "version": RECORD_VERSION,
+            "workspace": self._workspace,
+            "file": source.file,
+            "content": fingerprint(source.content),
+            "extends": source.settings.extends,
+            "grants": [_grant(rule) for rule in rules if rule.level != "deny"],
+            "settings": source.settings._asdict(),
+            "seal": _seal(source.settings._asdict()),
+        }
+        make_own_folder(self._folder, "XDG_STATE_HOME")
+        with open_folder(real_path(self._folder)) as folder:
+            replace_file(name, json.dumps(record, indent=1).encode(), dir_fd=folder)
+
+    def revoke(self, file: str) -> bool:
+        """Whether there was a record."""
+        if not self.has_record(file):
+            return False
+        fs.unlink(f"{self._folder}/{self._record_name(file)}")
+        return True
+
+    def _twins_record(self, source: Source) -> dict[str, Any] | None:
+        """The trust that another work tree of the repository gave to this very content."""
+        disk, top = self._disk, next(iter(tops_above(self._workspace, self._host, self._disk)), "")
+        if not top or not source.file:
+            return None
+        inner, file = (
+            self._workspace[len(top) :],
+            disk.resolve_outside(source.file, top)[len(top) :],
+        )
+        for twin in twins_of(top, disk):
+            store = TrustStore(twin + inner, self._host, disk)
+            record = store._read(source._replace(file=twin + file))
+            if record and record["content"] == fingerprint(source.content):
+                grants = record["grants"]
+                moved = [
+                    (*g[:-1], top + g[-1][len(twin) :]) for g in grants if is_within(g[-1], twin)
+                ]
+                return {**record, "grants": [*grants, *moved]}
+        return None
+
+    def _record_name(self, file: str | None) -> str | None:
+        """None for a file that the agent can neither write nor redirect.
+
+        Links in the workspace are not followed, so that making one cannot shake off a record.
+        """
+        if file is None:
+            return None
+        place = self._disk.resolve_outside(file, self._workspace)
+        if place == self._workspace or not is_within(place, self._workspace):
+            return None
+        return digest(self._workspace, place) + ".json"
+
+    def _read(self, source: Source) -> dict[str, Any] | None:
+        name = self._record_name(source.file)
+        if name is None or not self.has_record(source.file):
+            return None
+        if name not in self._records:
+            self._records[name] = _read_record(f"{self._folder}/{name}", source, self._workspace)
+        return self._records[name]
+
+
+def is_vouched_for(
+    state_folder: str, workspace: str, path: str, content: bytes, *, since: float = 0
+) -> bool:
+    """Whether a person has trusted exactly this content at this resolved path, since that time."""
+    import json
+
+    file = f"{state_folder}/trust/{digest(workspace, path)}.json"
+    try:
+        trusted = json.loads(read_small(file, _LARGEST_RECORD))["content"]
+        return bool(trusted == fingerprint(content)) and fs.stat(file).st_mtime >= since
+    except (OSError, ValueError, TypeError, KeyError):
+        return False
+
+
+def _read_record(path: str, source: Source, workspace: str) -> dict[str, Any]:
+    import json
+
+    problem = "is damaged"
+    try:
+        record = dict(json.loads(read_small(path, _LARGEST_RECORD)))
+        if record["version"] > RECORD_VERSION:
+            problem = "was written by a newer Cerco. Upgrade Cerco, or replace the record"
+        elif isinstance(record["content"], str) and all(
+            isinstance(part, str) for grant in record["grants"] for part in grant
+        ):
+            return record
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        pass
+    raise TrustError(
+        f"the trust record of {source.label} {problem}: read the policy, then run "
+        f"`{trust_command(source, workspace)}`."
+    )
+
+
+def _seal(settings: object) -> str:
+    """Tells whether saved settings are intact, and are what this version would have parsed."""
+    import json
+
+    return digest(__version__, *Settings._fields, json.dumps(settings))
+
+
+def _grant(rule: Rule) -> tuple[str, ...]:
+    return rule.level, rule.written, rule.path
+
+
+def trust_command(source: Source, workspace: str) -> str:
+    """The command that trusts this source, when typed in the current folder."""
+    words = ["cerco trust"]
+    if source.file != f"{workspace}/{PROJECT_FILE}":
+        words.append(f"--policy {shell_word(source.label)}")
+    if not is_current_folder(workspace):
+        words.append(f"--workspace {shell_word(workspace)}")
+    return " ".join(words)
+
+
+def review(source: Source, workspace: str) -> str:
+    return f"Read it, then run `{trust_command(source, workspace)}`."
+
+
+def first_grant(
+    source: Source,
+    rules: Sequence[Rule],
+    without: RuleTable,
+    workspace: str,
+    earlier: Sequence[Settings],
+) -> str | None:
+    """Something in an untrusted source that widens the policy as it stands without it."""
+    settings = source.settings
+    for name in settings.extends:
+        if name not in ("default", "strict"):
+            return f"extends {quoted(name)}"
+    for rule in rules:
+        takes_write_away = without.is_writable(rule.path) or (
+            without.governing(rule.path).is_readable and is_within(rule.path, workspace)
+        )
+        if (
+            rule.level == "write"
+            or rule.name == SOCKETS
+            or (rule.level == "read" and not takes_write_away)
+        ):
+            return f"{rule.name} {quoted(rule.written)}"
+    for key, names in (
+        ("env.pass", settings.env_pass),
+        ("env.set", settings.env_set),
+        ("network.allow", settings.allow_hosts),
+        ("network.registries", settings.registries),
+        ("network.hosts", settings.hosts),
+        ("network.publish", settings.publish),
+        ("network.services", settings.services),
+        ("the credential", [each["env"] for each in settings.credentials]),
+        ("process.devices", settings.devices),
+        ("ui.display", {settings.display} - {None, "none"}),
+        ("ui.terminal", settings.terminal),
+        ("changes.exclude", settings.exclude),
+        ("changes.keep", filter(None, [settings.keep])),
+        ("changes.max_size", filter(None, [settings.max_size])),
+    ):
+        for entry in names:
+            return f"{key} {quoted(str(entry))}"
+    if settings.checkpoint is False:
+        return "changes.checkpoint = false"
+    timeout = next(filter(None, (each.timeout for each in reversed(earlier))), None)
+    if settings.timeout and timeout and settings.timeout > timeout:
+        return "a longer process.timeout"
+    limits = {name: value for each in earlier for name, value in each.limits.items()}
+    for name, value in settings.limits.items():
+        if is_looser(name, value, {**defaults(), **limits}.get(name, value)):
+            return f"a {'lower' if name == 'disk_reserve' else 'higher'} process.{name}"
+    return None

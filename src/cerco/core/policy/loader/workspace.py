@@ -1,0 +1,64 @@
+"""Which folders may be a workspace."""
+
+import sys
+
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk, working_folder
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within, root_of, typed
+from cerco.core.host.text import native, printable
+from cerco.errors import UsageError
+
+
+def current_folder() -> str:
+    try:
+        return working_folder()
+    except OSError:
+        raise UsageError("the current folder no longer exists. Change to another.") from None
+
+
+def is_current_folder(path: str) -> bool:
+    try:
+        return working_folder() == path
+    except OSError:
+        return False
+
+
+def given(path: str) -> str:
+    """A path from the command line or a caller, in Cerco's form."""
+    try:
+        return typed(path)
+    except ValueError as error:
+        raise UsageError(f"cannot use the path {printable(path)}: {error}.") from None
+
+
+def absolute(path: str) -> str:
+    """Unlike `os.path.abspath`, this leaves ".." alone: after a link it means something else."""
+    if "\0" in path:
+        raise UsageError(f"the path {printable(path)} holds a NUL character.")
+    path = given(native(path))
+    if sys.platform == "win32":
+        return fs.absolute(path)
+    return path if path.startswith("/") else f"{current_folder()}/{path}"
+
+
+def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
+    if (named := given(named)) == "~" or named.startswith("~/"):
+        named = host.folders.home + named[1:]
+    workspace = disk.resolve(absolute(named)).path
+    if not named or disk.entry(workspace).kind != "folder":
+        raise UsageError(
+            f'the workspace "{printable(named)}" is not a folder that you can open. '
+            "Check the path, or create it."
+        )
+    if any(is_within(disk.resolve(each.home).path, workspace) for each in host.all_folders):
+        raise UsageError(
+            f"{printable(workspace)} cannot be the workspace: your whole home folder would be "
+            "writable. Change to a project's folder, or pass --workspace DIR."
+        )
+    if workspace == root_of(workspace):
+        raise UsageError(
+            f"{printable(workspace)} cannot be the workspace: it is a whole drive or share. "
+            "Change to a project's folder, or pass --workspace DIR."
+        )
+    return workspace

@@ -1,0 +1,104 @@
+"""A policy resolved against one workspace: what every backend compiles."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.core.host.folders import digest
+from cerco.core.host.paths import abbreviate, is_within
+from cerco.core.policy.dotfiles import Dotfile
+from cerco.core.policy.globs import Glob
+from cerco.core.policy.rules import Rule, RuleTable
+
+if TYPE_CHECKING:
+    from cerco.core.policy.ceiling import Ceiling
+    from cerco.core.policy.disposable import Disposable
+    from cerco.core.policy.network import Network
+else:
+    # A quoted annotation would start the compiler, which takes a millisecond.
+    Network = Ceiling = Disposable = object
+
+
+class Retention(NamedTuple):
+    """What checkpoints leave out, and how many are kept. None stands for the default."""
+
+    exclude: tuple[str, ...] = ()
+    keep: int | None = None
+    max_size: int | None = None
+    checkpoint: bool | None = None
+
+
+class Perimeter(NamedTuple):
+    workspace: str
+    home: str
+    presets: tuple[str, ...]
+    sources: tuple[str, ...]
+    rules: RuleTable
+    globs: tuple[Glob, ...]
+    # Links in writable folders that lead to something protected, with the rule's name.
+    protected_links: Mapping[str, str]
+    # Links by which programs reach what is granted, such as /bin to usr/bin.
+    shown_links: tuple[str, ...]
+    # Writable git folders, existing or not: the workspace's own first.
+    git_roots: tuple[str, ...]
+    state_folder: str
+    cache_path: str  # where programs look for the user's cache
+    private_cache: str  # the host folder that stands in for it
+    kept_folder: str  # the host folder that holds the private home
+    cache_variables: Mapping[str, str]  # each with its folder in the cache
+    env: Mapping[str, str]
+    timeout: float | None
+    network: Network | None  # None unless something is allowed or published
+    sockets: tuple[Rule, ...]  # the host's Unix sockets that may be reached
+    cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
+    # With `network` at None: the denies and fixed names that await a first allowed host.
+    closed_network: Network | None = None
+    warnings: tuple[str, ...] = ()  # such as one for each grant that the ceiling cut
+    forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
+    network_ceiling: Network | None = None  # set even when `network` is not
+    ceiling: Ceiling | None = None
+    limits: Mapping[str, float] = {}  # those that are set, by the names in `limits.LIMITS`
+    has_default_limits: bool = True  # for the others
+    deny_exec: Mapping[str, str] = {}  # as written, with its source; what was found is in `rules`
+    devices: tuple[Rule, ...] = ()
+    display: str = "none"
+    screen: str = "1280x800"
+    changes: Retention = Retention()
+    services: tuple[str, ...] = ()  # of macOS, that may be reached
+    dotfiles: tuple[Dotfile, ...] = ()  # the person's settings, to copy into the private home
+    # Where the private home is mounted, these take the place of the `cache_variables` of the same
+    # names. One with no value is left unset.
+    home_variables: Mapping[str, str] = {}
+    read_globs: tuple[Glob, ...] = ()  # what matched them at the start is in `rules`
+    is_screen_set: bool = False
+    set_variables: tuple[str, ...] = ()  # those of `env` that a policy gave their value
+    # Of the protected paths and links, those that may change if the judge lets the content pass.
+    judged: tuple[str, ...] = ()
+    signs_commits: bool = False  # by git's settings
+    registries: tuple[str, ...] = ()  # by name; their hosts are in `network`
+    terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
+    agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
+    passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
+    disposable: Disposable | None = None
+
+    def private_home(self, *, has_mounts: bool) -> str:
+        """On the host; empty if the real home is shown instead. A strict sandbox has one of its
+        own, since it must not find the settings that were copied for another."""
+        rule = self.rules.at(self.home)
+        if rule is None or rule.name != "home":
+            return ""
+        name = "strict" if "strict" in self.presets else "home"
+        return f"{self.kept_folder}/{name}{'' if has_mounts else '-linked'}"
+
+    def private_folders(self, *, has_mounts: bool) -> dict[str, str]:
+        """The home and the tools' folders that were moved out of it, each with its stand-in."""
+        home = self.private_home(has_mounts=has_mounts)
+        places = (rule.path for rule in self.rules if home and rule.name == "home")
+        return {path: home if path == self.home else f"{home}-{digest(path)}" for path in places}
+
+    def meant_by(self, path: str) -> str:
+        """Without mounts the agent's home is at another path, but it thinks of the person's."""
+        moved = self.private_home(has_mounts=False)
+        return self.home + path[len(moved) :] if moved and is_within(path, moved) else path
+
+    def short(self, path: str) -> str:
+        return abbreviate(path, self.workspace, self.home)

@@ -1,0 +1,81 @@
+"""The variables and folders that a sandbox adds to the policy's."""
+
+import os
+
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import INSIDE_VARIABLE, account_home
+from cerco.core.host.paths import parent_of
+from cerco.core.policy.loader.view import as_seen
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import PRESETS
+from cerco.core.posix.provisions import lacks_cerco
+
+_NAMING_HOME = """
+    HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME
+"""
+
+
+def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
+    """Without mounts, the private folders are reached through variables."""
+    rules = perimeter.rules
+    is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
+    cache = perimeter.private_cache if is_moved else perimeter.cache_path
+    home = perimeter.private_home(has_mounts=not scratch)
+    # With a home and stores that they can write, toolchains need no pointing elsewhere.
+    at_home = perimeter.home_variables if home and not scratch else {}
+    env = {
+        name: f"{cache}/{folder}".rstrip("/")
+        for name, folder in perimeter.cache_variables.items()
+        if name not in at_home
+    }
+    env |= {name: value for name, value in at_home.items() if value}
+    for preset in perimeter.presets:
+        env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
+    java = []
+    memory = perimeter.limits.get("memory")
+    if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):  # type: ignore[attr-defined, unused-ignore]
+        java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
+    if scratch:
+        env["TMPDIR"] = scratch
+        java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
+        java.append("-XX:-UsePerfData")  # which it keeps in /tmp whatever it is told
+        # Git gives up on a config that it can see but not read.
+        if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
+            env["GIT_CONFIG_GLOBAL"] = os.devnull
+        if rules.governing("/etc/gitconfig").name == "credentials":
+            env["GIT_CONFIG_NOSYSTEM"] = "1"
+    elif any(rule.name in ("git", "repository") for rule in rules):
+        # To hide a file in the rest of the repository, its folder is rebuilt in memory.
+        env["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
+    # The JVM ignores HOME too, and asks the account.
+    if "MAVEN_USER_HOME" in env:
+        java.append(f'"-Duser.home={parent_of(env["MAVEN_USER_HOME"])}"')
+    elif home and (scratch or Disk().resolve(account_home() or "/").path != perimeter.home):
+        java.append(f'"-Duser.home={home if scratch else perimeter.home}"')
+    env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
+    if home:
+        _point_at_home(env, perimeter, has_mounts=not scratch)
+    if java:
+        env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
+    if lacks_cerco(perimeter):
+        env["PATH"] += f":{shared}"
+    return env
+
+
+def _point_at_home(env: dict[str, str], perimeter: Perimeter, *, has_mounts: bool) -> None:
+    """A variable that names a hidden place is dropped, so that tools use the private home."""
+    for name in _NAMING_HOME.split():
+        if name in perimeter.set_variables or not env.get(name, "").startswith("/"):
+            continue
+        path = as_seen(env[name], perimeter.rules, Disk())
+        rule = perimeter.rules.governing(path)
+        is_cached = name in perimeter.cache_variables
+        if rule.is_readable or rule.name == "system" or (is_cached and rule.name != "home"):
+            continue
+        if rule.name != "home" or name == "GIT_CONFIG_GLOBAL":
+            del env[name]
+        elif not has_mounts:
+            folder = perimeter.private_folders(has_mounts=False)[rule.path]
+            env[name] = folder + path[len(rule.path) :]
+        elif name != "HOME":
+            env[name] = path  # a link on the way there may be hidden

@@ -1,0 +1,249 @@
+"""Getting a workspace's private home ready for a sandbox.
+
+With mounts it appears at the real home's path. Without them HOME names it, and links in it lead to
+whatever of the real home is shown. An agent has written all of it, so no link there is followed.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from cerco.core.host import homes, locks
+from cerco.core.host.disk import Disk, look_at
+from cerco.core.host.files import (
+    clear_way,
+    open_folder,
+    read_small,
+    remove_tree,
+    replace_file,
+    unlock,
+)
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.host.text import printable, say
+from cerco.core.policy.dotfiles import Dotfile
+from cerco.core.policy.loader.view import links_to_make, may_copy, refuses_writes
+from cerco.core.policy.perimeter import Perimeter
+
+RECORD_VERSION = 1
+_RECORD = "record.json"
+_LARGEST_SETTINGS = 1 << 20
+
+
+class PrivateHome:
+    """Holds the workspace's kept folder until it is closed."""
+
+    def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
+        self._perimeter, self._has_mounts = perimeter, has_mounts
+        self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
+        self._home = perimeter.private_home(has_mounts=has_mounts)
+        self._expected = self._possible_strays() | {"/go"}
+
+    def prepare(self, mount_points: Collection[str] = ()) -> None:
+        for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
+            stand_in = _StandIn(self._perimeter, place, folder, self._is_alone)
+            stand_in.prepare(mount_points if self._has_mounts else None)
+        if self._perimeter.agents:
+            from cerco.core import agent_files
+
+            agent_files.prepare(self._perimeter, home=self._home, has_mounts=self._has_mounts)
+        self._is_alone = False
+        locks.flock(self._lock, locks.LOCK_SH)
+
+    def close(self, *, tells: bool = True) -> None:
+        if tells:
+            self._tell_of_strays()
+        os.close(self._lock)
+
+    def _possible_strays(self) -> set[str]:
+        """The home must take writes, so `~/report.pdf` cannot be refused. Nor can `../notes` in a
+        workspace such as `~/.config/nvim`. Tools keep their state in folders, and in dotfiles."""
+        home, found = self._perimeter.home, set()
+        above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
+        for folder in {"", *(each[len(home) :] for each in above)}:
+            if folder and Disk().resolve(f"{self._home}{folder}").links:
+                continue  # without mounts, a link leads to the repository around the workspace
+            with contextlib.suppress(OSError), os.scandir(self._home + folder) as entries:
+                for entry in entries:
+                    if not entry.name.startswith(".") and not (folder and entry.is_dir()):
+                        found.add(f"{folder}/{entry.name}")
+        return found
+
+    def _tell_of_strays(self) -> None:
+        if not (paths := self._possible_strays() - self._expected):
+            return
+        record = _read_record(self._perimeter.kept_folder).get(name_of(self._home), {})
+        own = {step for place in record.get("places", ()) for step in (place, *ancestors(place))}
+        own |= {
+            f"/{file}" for each in record.get("settings", {}).values() for file in each["files"]
+        }
+        if strays := sorted(paths - own):
+            more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
+            say(
+                f"~{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
+                f"It is in {self._home}"
+            )
+
+
+class _StandIn:
+    """The `folder` that a sandbox has for the host's `place`: the home, or a tool's own."""
+
+    def __init__(self, perimeter: Perimeter, place: str, folder: str, is_alone: bool) -> None:
+        self._perimeter, self._place, self._is_alone = perimeter, place, is_alone
+        self.folder = folder
+
+    def prepare(self, mount_points: Iterable[str] | None) -> None:
+        """Without `mount_points`, it gets links instead."""
+        make_own_folder(self.folder, "XDG_STATE_HOME")
+        os.chmod(self.folder, 0o700)  # an agent may have locked itself out
+        if mount_points is None:
+            links = self._links()
+            self._update(links, self.folder)
+            for path, target in links.items():
+                self._link(path, target)
+        else:
+            self._update(mount_points, self._place)
+
+    def _update(self, places: Iterable[str], seen_at: str) -> None:
+        whole = _read_record(self._perimeter.kept_folder)
+        old = whole.get(name_of(self.folder), {"places": [], "settings": {}})
+        home, rules = self._place, self._perimeter.rules
+        wanted = {path[len(home) :] for path in places if path.startswith(f"{home}/")}
+        self._unlock_toward(wanted)
+        # Removing a mount point would take the mount from another sandbox that is running.
+        for stale in set(old["places"]) - wanted if self._is_alone else ():
+            self._remove_if_blank(stale)
+        own = (d for d in self._perimeter.dotfiles if rules.governing(d.folder).path == home)
+        kinds = {each.kind: each for each in own}
+        new = {
+            "places": sorted(wanted if self._is_alone else {*wanted, *old["places"]}),
+            "settings": {
+                kind: self._copy(kinds.get(kind, Dotfile(kind)), old["settings"].get(kind), seen_at)
+                for kind in sorted({*kinds, *old["settings"]})
+            },
+        }
+        if new != old:
+            whole |= {"version": RECORD_VERSION, name_of(self.folder): new}
+            with open_folder(self._perimeter.kept_folder) as folder:
+                replace_file(_RECORD, json.dumps(whole).encode(), dir_fd=folder)
+
+    def _unlock_toward(self, places: Iterable[str]) -> None:
+        """A folder that an agent has locked would keep later sandboxes from what is shown in it."""
+        for relative in sorted({folder for path in places for folder in ancestors(path)} - {"/"}):
+            with contextlib.suppress(OSError), open_folder(self.folder + relative) as folder:
+                unlock(folder)
+
+    def _remove_if_blank(self, relative: str) -> None:
+        name = name_of(relative)
+        with contextlib.suppress(OSError), open_folder(parent_of(self.folder + relative)) as folder:
+            entry = look_at(self.folder + relative)
+            if entry.kind == "folder":
+                os.rmdir(name, dir_fd=folder)
+            elif entry.kind == "link" or not os.stat(name, dir_fd=folder).st_size:
+                os.unlink(name, dir_fd=folder)
+
+    def _copy(
+        self, dotfile: Dotfile, before: dict[str, Any] | None, seen_at: str
+    ) -> dict[str, Any]:
+        """Copy one kind of settings, unless the last copy is there and its sources are the same."""
+        sources, order = dotfile.sources, repr(dotfile)
+        if before and before.get("order") == order:
+            read_then = before["stamps"].items()
+            is_same = all(self._stamp(path, path in sources) == stamp for path, stamp in read_then)
+            if is_same and all(os.path.lexists(f"{self.folder}/{p}") for p in before["files"]):
+                return before
+        stamps: dict[str, list[int] | None] = {}
+
+        def read(path: str) -> bytes | None:
+            stamps[path] = self._stamp(path, path in sources)
+            try:
+                return read_small(path, _LARGEST_SETTINGS) if stamps[path] else None
+            except OSError:
+                return None
+
+        from cerco.core.policy.dotfiles.copying import Copy
+
+        below, files = dotfile.folder[len(self._place) :], {}
+        if dotfile.folder:
+            made = Copy(dotfile, self._perimeter.home, seen_at + below, read).make()
+            files = {f"{below}/{name}"[1:]: text for name, text in made.items() if text}
+        old_files: dict[str, str] = before["files"] if before else {}
+        for path in {*old_files, *files}:
+            text = files.get(path, "")
+            if path == ".gitconfig":
+                from cerco.core.policy.dotfiles.git import merged
+
+                text = merged(old_files.get(path, ""), self._own_text(path), text)
+            self._write(f"/{path}", text)
+        return {"order": order, "stamps": stamps, "files": files}
+
+    def _stamp(self, path: str, is_source: bool) -> list[int] | None:
+        """None for a file that is missing or is not to be copied."""
+        if not may_copy(self._perimeter, path, is_source=is_source):
+            return None
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        return [status.st_ino, status.st_ctime_ns, status.st_size]
+
+    def _own_text(self, relative: str) -> str:
+        path = f"{self.folder}/{relative}"
+        try:
+            with open_folder(parent_of(path)) as folder:
+                content = read_small(name_of(path), _LARGEST_SETTINGS, dir_fd=folder)
+            return content.decode(errors="surrogateescape")
+        except OSError:
+            return ""
+
+    def _write(self, relative: str, text: str) -> None:
+        path = self.folder + relative
+        if not text and not look_at(path).exists:
+            return
+        with contextlib.suppress(PermissionError):  # the agent has locked it, and goes without
+            clear_way(self.folder, relative, is_folder=False)
+            with open_folder(parent_of(path), create=True) as folder:
+                if text:
+                    replace_file(
+                        name_of(path), text.encode(errors="surrogateescape"), dir_fd=folder
+                    )
+                else:
+                    remove_tree(name_of(path), dir_fd=folder)
+
+    def _links(self) -> dict[str, str]:
+        """A link to a folder that is hidden makes a write there fail, as it should."""
+        perimeter, disk = self._perimeter, Disk()
+        made = links_to_make(perimeter, disk)
+        # A relative target would lead elsewhere from here, so the host's own link is used.
+        links = {path: target if target[:1] == "/" else path for path, target in made.items()}
+        for rule in perimeter.rules:
+            if rule.name == "cache":
+                links[rule.path] = perimeter.private_cache
+            elif rule.is_readable or refuses_writes(rule, perimeter.rules, disk):
+                links[rule.path] = rule.path
+        links = {p: target for p, target in links.items() if p.startswith(f"{self._place}/")}
+        return {p: target for p, target in links.items() if links.keys().isdisjoint(ancestors(p))}
+
+    def _link(self, path: str, target: str) -> None:
+        relative = path[len(self._place) :]
+        place, name = self.folder + relative, name_of(path)
+        if (entry := look_at(place)).target == target:
+            return
+        with contextlib.suppress(FileExistsError, PermissionError):
+            if parent_of(relative) != "/":
+                clear_way(self.folder, parent_of(relative), is_folder=True)
+            with open_folder(parent_of(place), create=True) as folder:
+                if entry.exists:
+                    aside = f"{name[:100]}.moved-{os.urandom(3).hex()}"
+                    os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+                os.symlink(target, name, dir_fd=folder)
+
+
+def _read_record(kept_folder: str) -> dict[str, Any]:
+    try:
+        whole = json.loads(read_small(f"{kept_folder}/{_RECORD}", 1 << 26))
+    except (OSError, ValueError):
+        return {}  # the settings are then copied again
+    return whole if whole.get("version") == RECORD_VERSION else {}

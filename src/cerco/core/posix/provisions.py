@@ -1,0 +1,52 @@
+"""What the host prepares for any sandbox: a folder for its files, a `cerco`, and a cache."""
+
+import contextlib
+import os
+
+from cerco.core.host import runtime
+from cerco.core.host.files import open_folder, replace_file
+from cerco.core.host.homes import clear_way
+from cerco.core.host.paths import parent_of
+from cerco.core.policy.perimeter import Perimeter
+
+PIPE_NAME = "requests"
+LAUNCHER_NAME = "cerco"
+
+# The folder above the package may be hidden, so the package is loaded by its own path.
+_LAUNCH = """
+import sys
+from importlib import util
+spec = util.spec_from_file_location("cerco", sys.argv.pop(1) + "/__init__.py")
+spec.loader.exec_module(sys.modules.setdefault("cerco", util.module_from_spec(spec)))
+from cerco.cli import main
+main()
+"""
+
+
+def host_folder(perimeter: Perimeter, run: str) -> str:
+    """It goes with the run's journal."""
+    return f"{perimeter.state_folder}/runs/{run}/shared"
+
+
+def launcher() -> bytes:
+    words = (runtime.interpreter(), "-I", "-S", "-c", _LAUNCH, runtime.PACKAGE_FOLDER)
+    quoted = " ".join("'" + word.replace("'", "'\\''") + "'" for word in words)
+    return os.fsencode(f'#!/bin/sh\nexec {quoted} "$@"\n')
+
+
+def lacks_cerco(perimeter: Perimeter) -> bool:
+    """Whether the sandbox's PATH leads to no `cerco` that can start there."""
+    if "strict" in perimeter.presets:
+        return True
+    paths = (f"{folder}/{LAUNCHER_NAME}" for folder in perimeter.env["PATH"].split(":"))
+    found = next((path for path in paths if os.access(path, os.X_OK)), None)
+    return found is None or not perimeter.rules.governing(found).is_readable
+
+
+def prepare_cache(perimeter: Perimeter) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.chmod(perimeter.private_cache, 0o700)  # an agent may have locked itself out
+    for relative, content in perimeter.cache_files.items():
+        clear_way(perimeter.private_cache, f"/{relative}", is_folder=False)
+        with open_folder(parent_of(f"{perimeter.private_cache}/{relative}"), create=True) as folder:
+            replace_file(os.path.basename(relative), content, dir_fd=folder)

@@ -1,0 +1,1 @@
+"""From refusals to reports, suggested rules, and edits to a policy."""

@@ -1,0 +1,197 @@
+"""One sandbox's way out: what it is given at the start, and the listeners that serve it."""
+
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+
+from cerco.core.denials import Denial
+from cerco.core.host.paths import as_written, system_path
+from cerco.core.policy.addresses import Address
+from cerco.core.policy.network import LOCALHOST, HostRule, Network
+from cerco.errors import SandboxError
+from cerco.proxy.certificates import CA_VARIABLES, Roots
+from cerco.proxy.company import CompanyProxies
+from cerco.proxy.conversation import Conversation
+from cerco.proxy.dialler import Appeal, Dialler
+from cerco.proxy.entrances import Entrances, MakeSocket, Visit, bound, family_of
+from cerco.proxy.listeners import Listeners
+from cerco.proxy.services import PROXY_USER, Services
+from cerco.proxy.vault import Vault
+
+_BUNDLE, _JAVA_STORE = "ca-bundle.pem", "truststore.p12"
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+class Proxy:
+    def __init__(
+        self,
+        network: Network,
+        environ: Mapping[str, str],
+        record: Callable[[Denial], None],
+        appeal: Appeal = lambda *_: None,
+    ) -> None:
+        self._network = network
+        roots, vault = Roots(environ), Vault(network.credentials, environ)
+        #: To be readable inside, by name. None of them holds a secret.
+        self.files: dict[str, bytes] = {}
+        authority = None
+        if network.credentials or network.java_roots is not None:
+            from cerco.proxy.authority import Authority, java_trust_store
+
+            trusted = roots.certificates()
+            if network.credentials:
+                authority = Authority()
+                trusted.insert(0, authority.pem)
+                self.files[_BUNDLE] = b"\n".join(trusted) + b"\n"
+            self.files[_JAVA_STORE] = java_trust_store([*trusted, *(network.java_roots or ())])
+        dialler = Dialler(network, CompanyProxies(environ), roots, appeal=appeal)
+        self._services = Services(dialler, vault, authority, None, record)
+        self._listeners = Listeners()
+        # For each published port that is taken on the host, the one that leads to it instead.
+        self.moved_ports: dict[int, int] = {}
+        self._port: int | None = None
+        self._entrances: Entrances | None = None
+
+    def listen_on_host(self, ports: Sequence[int] = (0,)) -> int:
+        """For a sandbox that shares the host's loopback, as do other users: hence a password."""
+        self._services = self._services._replace(password=os.urandom(16).hex())
+        problem: object = None
+        for port in ports:
+            try:
+                return self._listen_as_proxy(bound(socket.socket(), LOCALHOST[0], port))
+            except OSError as error:
+                problem = error.strerror
+        raise SandboxError(
+            f"the proxy found no free port ({problem}). Close another sandbox, and try again."
+        )
+
+    def listen_inside(
+        self,
+        make_socket: MakeSocket,
+        *,
+        answers_every_name: bool = False,
+        opened: Sequence[socket.socket] = (),
+    ) -> None:
+        """For a sandbox with a network of its own. `opened` has the proxy's socket and the
+        resolver's, if they are bound already."""
+        listener, resolver = opened or (None, None)
+        try:
+            self._entrances = Entrances(
+                self._services, self._listeners, make_socket, answers_every_name=answers_every_name
+            )
+            self._entrances.open(resolver)
+            self._listen_as_proxy(
+                listener or bound(make_socket(socket.AF_INET, socket.SOCK_STREAM), LOCALHOST[0], 0)
+            )
+        except OSError as error:
+            raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
+        self._make_socket = make_socket
+        for port in self._network.publish:
+            if (on_host := self.publish(port, port)) != port:
+                self.moved_ports[port] = on_host
+
+    def replace(self, network: Network) -> None:
+        """Take other rules while running. If they take anything away, connections are cut."""
+        dialler = self._services.dialler
+        old, dialler.network = dialler.network, network
+        if _reach(old.allow) - _reach(network.allow) or _reach(network.deny) - _reach(old.deny):
+            self._listeners.abort_each(Conversation)
+        try:
+            if self._entrances:
+                self._entrances.replace(network)
+        except OSError as error:
+            raise SandboxError(f"cannot listen for a host inside: {error.strerror}.") from None
+
+    def widen(self, network: Network, rule: HostRule) -> None:
+        """Take new rules while running, and listen for what `rule` names."""
+        self._services.dialler.network = network
+        try:
+            if self._entrances:
+                self._entrances.widen(network, rule)
+        except OSError as error:
+            raise SandboxError(
+                f"cannot listen for {rule.written} inside: {error.strerror}."
+            ) from None
+
+    def is_listening(self, address: Address, port: int) -> bool:
+        is_proxys = (address, port) == (LOCALHOST[0], self._port)
+        return is_proxys or bool(self._entrances and self._entrances.is_listening(address, port))
+
+    def will_meet(self, address: Address, port: int) -> bool:
+        return bool(self._entrances and self._entrances.will_meet(address, port))
+
+    def name_at(self, address: Address) -> str | None:
+        return self._entrances.name_at(address) if self._entrances else None
+
+    def expect(self, address: Address, port: int) -> None:
+        if self._entrances:
+            self._entrances.expect(address, port)
+
+    def start(self) -> None:
+        self._listeners.start()
+
+    def variables(self, files_folder: str) -> dict[str, str]:
+        """`files_folder` is where `files` are to be found inside."""
+        password = self._services.password
+        url = f"http://{f'{PROXY_USER}:{password}@' if password else ''}127.0.0.1:{self._port}"
+        env = dict.fromkeys(_PROXY_VARIABLES, url)
+        # Where loopback is the host's, only the proxy can add a credential to a request there.
+        has_local_credential = any(
+            each.host.covers(LOCALHOST[0]) for each in self._network.credentials
+        )
+        if not (password and has_local_credential):
+            env["no_proxy"] = "localhost,127.0.0.1,::1"
+        env |= {name.upper(): value for name, value in env.items()}
+        java = []
+        if password:
+            env["NODE_USE_ENV_PROXY"] = "1"
+        if password and self._network.java_roots is not None:  # the JVM reads no proxy variable
+            parts = {"Host": "127.0.0.1", "Port": self._port, "User": PROXY_USER}
+            for part, value in {**parts, "Password": password}.items():
+                java += [f"-D{scheme}.proxy{part}={value}" for scheme in ("http", "https")]
+        if _BUNDLE in self.files:
+            env |= dict.fromkeys(CA_VARIABLES, system_path(f"{files_folder}/{_BUNDLE}"))
+        if _JAVA_STORE in self.files:
+            store = as_written(f"{files_folder}/{_JAVA_STORE}")
+            env["JAVA_TOOL_OPTIONS"] = " ".join([*java, f'"-Djavax.net.ssl.trustStore={store}"'])
+        return env | self._services.vault.placeholders
+
+    def close(self) -> None:
+        self._listeners.close()
+        self._services.vault.close()
+
+    def _listen_as_proxy(self, listener: socket.socket) -> int:
+        services = self._services
+        self._listeners.accept(listener, lambda client: Conversation(services, client, None))
+        self._port = port = int(listener.getsockname()[1])
+        return port
+
+    def publish(self, port: int, wanted: int) -> int:
+        """Returns the port on the host, which is a free one if `wanted` is 0 or is taken."""
+        make_socket = self._make_socket
+
+        def listen(address: Address, on_host: int) -> int:
+            listener = bound(socket.socket(family_of(address)), address, on_host)
+            self._listeners.accept(listener, lambda visitor: Visit(visitor, port, make_socket))
+            return int(listener.getsockname()[1])
+
+        try:
+            try:
+                on_host = listen(LOCALHOST[0], wanted)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                on_host = listen(LOCALHOST[0], 0)
+        except OSError as error:
+            raise SandboxError(
+                f"cannot publish port {port} on the host ({error.strerror}). Publish another."
+            ) from None
+        with contextlib.suppress(OSError):  # the host may have no IPv6
+            listen(LOCALHOST[1], on_host)
+        return on_host
+
+
+def _reach(rules: Sequence[HostRule]) -> set[object]:
+    return {(rule.pattern, rule.port) for rule in rules}

@@ -1,0 +1,44 @@
+"""Making allowed addresses local to the sandbox, so that a listener there can answer for them.
+
+The structures and constants are those of linux/netlink.h and linux/rtnetlink.h.
+"""
+
+import errno
+import os
+import socket
+import struct
+
+from cerco.core.policy.network import Block
+
+RTM_NEWROUTE = 24
+NLM_F_REQUEST, NLM_F_ACK, NLM_F_CREATE = 0x1, 0x4, 0x400
+RT_TABLE_LOCAL, RTPROT_BOOT, RT_SCOPE_HOST, RTN_LOCAL = 255, 3, 254, 2
+RTA_DST, RTA_OIF = 1, 4
+_LOOPBACK_INDEX = 1
+
+
+def add_local_route(netlink: socket.socket, block: Block) -> None:
+    """`ip route add local BLOCK dev lo`, in the network namespace of the socket."""
+    family = socket.AF_INET if block.version == 4 else socket.AF_INET6
+    address = block.network_address.packed
+    body = struct.pack(
+        "=8BI",
+        family,
+        block.prefixlen,
+        0,
+        0,
+        RT_TABLE_LOCAL,
+        RTPROT_BOOT,
+        RT_SCOPE_HOST,
+        RTN_LOCAL,
+        0,
+    )
+    body += struct.pack("=HH", 4 + len(address), RTA_DST) + address
+    body += struct.pack("=HHI", 8, RTA_OIF, _LOOPBACK_INDEX)
+    flags = NLM_F_REQUEST | NLM_F_ACK | NLM_F_CREATE
+    # With an explicit destination the kernel judges the sender, which owns the namespace, rather
+    # than the init, which made the socket.
+    netlink.sendto(struct.pack("=IHHII", 16 + len(body), RTM_NEWROUTE, flags, 1, 0) + body, (0, 0))
+    error = -struct.unpack_from("=i", netlink.recv(4096), 16)[0]
+    if error and error != errno.EEXIST:
+        raise OSError(error, os.strerror(error))

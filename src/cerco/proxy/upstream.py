@@ -1,0 +1,84 @@
+"""The server's side of one client's connection: one link at a time, dialled again at need."""
+
+import socket
+from typing import Literal, NamedTuple
+
+from cerco.core.policy.addresses import Endpoint
+from cerco.proxy.dialler import Dialler, Route
+from cerco.proxy.stream import Stream, first_readable
+
+
+class UpstreamConnection(NamedTuple):
+    stream: Stream
+    route: Route
+    # "proxy": it ends at a company's proxy, which takes requests with full URLs.
+    kind: Literal["plain", "secure", "proxy"]
+    is_used: bool = False
+
+
+class Upstream:
+    def __init__(self, dialler: Dialler) -> None:
+        self._dialler = dialler
+        self.link: UpstreamConnection | None = None
+        self._raw: Stream | None = None  # set while handshakes are still under way
+        self._is_aborted = False
+
+    def open(self, endpoint: Endpoint) -> Route:
+        """Connects at once, so that the client learns of a failure as it would without us."""
+        route = self._dialler.route(endpoint, is_plain_http=endpoint.port == 80)
+        # A company's proxy takes plain HTTP request by request, and seldom through a tunnel.
+        if not (route.proxy and endpoint.port == 80):
+            self._dial(route, tunnel=True)
+        return route
+
+    def route(self, endpoint: Endpoint, *, is_secure: bool) -> Route:
+        if self.link and self.link.route.endpoint == endpoint:
+            return self.link.route
+        return self._dialler.route(endpoint, is_plain_http=not is_secure)
+
+    def for_tunnel(self, route: Route) -> Stream:
+        return (self.link or self._dial(route, tunnel=True)).stream
+
+    def for_request(self, route: Route, *, is_secure: bool) -> UpstreamConnection:
+        link = self.link
+        if (
+            link is None
+            or link.route != route
+            or (link.is_used and (link.kind == "secure") != is_secure)
+            # Anything to read between requests means that the server has hung up.
+            or first_readable([link.stream], 0)
+        ):
+            link = self._dial(route, tunnel=is_secure)
+        if is_secure and link.kind != "secure":
+            link = UpstreamConnection(
+                self._dialler.secure(link.stream, route.endpoint), route, "secure"
+            )
+        self.link = link._replace(is_used=True)
+        return link
+
+    def abort(self) -> None:
+        """Safe from any thread."""
+        self._is_aborted = True
+        if raw := self._raw:
+            raw.abort()
+
+    def close(self) -> None:
+        raw, self._raw, self.link = self._raw, None, None
+        if raw:
+            if not raw.is_broken:
+                raw.end_sending()  # a forked copy of this process may hold the socket too
+            raw.socket.close()
+
+    def _dial(self, route: Route, *, tunnel: bool) -> UpstreamConnection:
+        self.close()
+        stream = self._dialler.dial(route, self._keep, tunnel=tunnel)
+        self.link = UpstreamConnection(
+            stream, route, "proxy" if route.proxy and not tunnel else "plain"
+        )
+        return self.link
+
+    def _keep(self, connection: socket.socket) -> Stream:
+        self._raw = Stream(connection)
+        if self._is_aborted:
+            raise ConnectionAbortedError
+        return self._raw

@@ -1,0 +1,83 @@
+"""Answering a request. Each answer is one transaction, so that of two at once only one counts."""
+
+import os
+import time
+from collections.abc import Callable
+
+from cerco.core.host import fs
+from cerco.core.host.text import printable, quoted
+from cerco.errors import CercoError
+from cerco.requests import places
+from cerco.requests.grant import Scope
+from cerco.requests.judge import has_moved
+from cerco.requests.request import Request
+from cerco.requests.saving import save
+from cerco.requests.store import Store
+
+# How long an approval waits for the run that will use it.
+UNUSED_SECONDS = 3600
+
+# Writes to the audit log. If it raises, the answer is not given.
+Record = Callable[[Request], None]
+
+
+class DecisionError(CercoError):
+    """The request cannot be answered that way."""
+
+
+def approve(store: Store, identifier: str, scope: Scope, by: str, record: Record) -> Request:
+    with store.transaction():
+        request = pending_request(store, identifier)
+        if has_moved(request.target):
+            raise DecisionError(
+                f"{printable(request.target)} has become a link, or lies beneath one, since it was "
+                f"asked for. Nothing was granted. Run `cerco reject {request.id}`."
+            )
+        expires = time.time() + UNUSED_SECONDS
+        request = request._replace(status="approved", scope=scope, decided_by=by, expires=expires)
+        if scope == "policy":
+            save(store.host, request)
+        if scope == "once":
+            mark_for_next_run(store, request)  # in case its sandbox ends before acting on it
+        store.put(request)
+        record(request)
+        return request
+
+
+def reject(store: Store, identifier: str, note: str, by: str, record: Record) -> Request:
+    with store.transaction():
+        request = pending_request(store, identifier)
+        request = store.put(request._replace(status="rejected", decided_by=by, note=note))
+        record(request)
+        return request
+
+
+def pending_request(store: Store, identifier: str) -> Request:
+    request = store.get(identifier)
+    if request is None:
+        raise DecisionError(f"there is no request {quoted(identifier)}. See `cerco requests`.")
+    if request.status != "pending":
+        state = "has expired" if request.status == "expired" else f"was already {request.status}"
+        raise DecisionError(f"request {request.id} {state}. See `cerco requests --all`.")
+    return request
+
+
+def mark_for_next_run(store: Store, request: Request) -> None:
+    """Only within a transaction, since a starting run removes the marker within one."""
+    path = places.marker(store.host, request.workspace)
+    os.close(fs.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def request_fields(request: Request) -> dict[str, object]:
+    """For the audit log."""
+    return {**_subject(request), "why": request.why, "warnings": list(request.warnings)}
+
+
+def decision_fields(request: Request) -> dict[str, object]:
+    """For the audit log."""
+    answer = {"decision": request.status, "scope": request.scope, "by": request.decided_by}
+    return {**_subject(request), **answer, "reason": request.note}
+
+
+def _subject(request: Request) -> dict[str, object]:
+    return {"id": request.id, "operation": request.operation, "target": request.target}

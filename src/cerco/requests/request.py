@@ -1,0 +1,58 @@
+"""A request for more access, as it is stored and as a callback sees it."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from cerco.core.host.paths import as_written
+from cerco.requests.grant import Grant, Operation, Scope
+
+# A person or a callback rejects; Cerco refuses what no approval could grant.
+Status = Literal["pending", "approved", "rejected", "refused", "expired"]
+# When an approval takes effect. None until its sandbox has acted on it.
+Effect = Literal["connection", "now", "next command", "next run", "used", "never"]
+
+
+class Request(NamedTuple):
+    id: str
+    operation: Operation
+    target: str  # as the host resolved it
+    why: str  # the agent's words, made printable; empty if it was blocked and did not ask
+    asked_as: str  # the target as the agent wrote it
+    warnings: tuple[str, ...]
+    workspace: str
+    run: str
+    agent: str
+    policy: str  # the digest
+    policy_file: str | None
+    keeps_running: bool  # whether its sandbox can run another command
+    created: float
+    expires: float
+    times: int = 1
+    status: Status = "pending"
+    scope: Scope | None = None
+    decided_by: str | None = None
+    note: str = ""  # the reason for a no, or for a yes that could not apply at once
+    effect: Effect | None = None
+
+    @property
+    def grant(self) -> Grant:
+        return Grant(self.operation, self.target, self.scope or "once")
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether it stands for a blocked connection, about which the agent has said nothing."""
+        return not self.why
+
+
+def with_written_paths(request: Request) -> Request:
+    """For a person or a callback. Only on Windows do the stored paths differ."""
+    return request._replace(
+        target=as_written(request.target),
+        asked_as=as_written(request.asked_as),
+        workspace=as_written(request.workspace),
+        policy_file=request.policy_file and as_written(request.policy_file),
+    )
+
+
+Verdict = bool | Scope | None
+Callback = Callable[[Request], Verdict]

@@ -1,0 +1,78 @@
+"""Which of a run's changes are the person's own, so that an undo leaves them.
+
+The kernel does not note who wrote a file. But a file that was written while the sandbox had no
+process, and not touched since, is not the sandbox's work. Both of its times must say so: a program
+can set the modification time, and an earlier undo moves only the change time.
+"""
+
+import re
+import stat
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cerco.undo.boundary import Boundary
+from cerco.undo.entries import Edit, folders_above
+from cerco.undo.idle import OPEN_ENDED, idle_periods
+from cerco.undo.memory import TICK
+from cerco.undo.repositories import Repositories
+from cerco.undo.runs import GRACE, Run
+from cerco.undo.store import Store
+
+# Within a git folder, what moves when somebody commits, stashes or switches branches.
+_HISTORY = re.compile(rb"(^|/)(HEAD|refs/(heads/.*|tags/.*|stash))\Z")
+
+
+class Yours(NamedTuple):
+    paths: frozenset[bytes] = frozenset()
+    repositories: frozenset[bytes] = frozenset()  # git folders that stay whole
+
+    def covers(self, path: bytes) -> bool:
+        if path in self.paths or path in self.repositories:
+            return True
+        return bool(self.repositories) and not self.repositories.isdisjoint(folders_above(path))
+
+
+def find_yours(store: Store, run: Run, edits: Sequence[Edit]) -> Yours:
+    """`edits` lead from an earlier state to a later one."""
+    periods = _quiet_periods(store, run)
+    starts = [start for start, _ in periods]
+
+    def is_quiet(moment: int) -> bool:
+        index = bisect_left(starts, moment)
+        # A file system that keeps only whole seconds cannot place a change.
+        return bool(index and moment < periods[index - 1][1] and moment % 1_000_000_000)
+
+    paths, repositories = set(), set()
+    with store.cursor() as cursor:
+        git = Repositories(edits, Boundary(store.workspace, run.boundary), cursor)
+        for path, _, after, is_contested in edits if periods else ():
+            if is_contested or not after or stat.S_ISDIR(after.mode) or not is_quiet(after.mtime):
+                continue
+            try:
+                status = cursor.look(path)
+            except PermissionError:
+                continue
+            if not status or not is_quiet(status.st_ctime_ns):
+                continue
+            home = git.home_of(path)
+            if home is not None and _HISTORY.search(path) and b"/remotes/" not in path:
+                repositories.add(home)
+            elif home is None or not path.endswith(b"/index"):  # `git status` rewrites that
+                paths.add(path)
+    return Yours(frozenset(paths), frozenset(repositories))
+
+
+def _quiet_periods(store: Store, run: Run) -> list[tuple[int, int]]:
+    """Those within the run, and those after it in which no later run was under way."""
+    periods = idle_periods(store, run.id)
+    if run.state == "running":
+        return periods
+    start = run.ended + (GRACE if run.state == "interrupted" else 0)
+    if periods and periods[-1][1] == OPEN_ENDED:
+        start = periods.pop()[0]
+    later = (r for r in store.runs() if r.kind == "checkpoint" and r.started > run.ended)
+    for other in sorted(later, key=lambda each: each.started):
+        periods.append((start, other.started - TICK))
+        start = max(start, other.ended or OPEN_ENDED)
+    return [(first, last) for first, last in (*periods, (start, OPEN_ENDED)) if first < last]

@@ -1,0 +1,58 @@
+"""What can go wrong in recording, applying or undoing changes."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from cerco.core.host.text import printable
+from cerco.errors import ChangesError
+
+VANISHED = "the run may have moved or removed something that is not in the checkpoint"
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_MOST_NAMED = 50
+_MOST_LISTED = 5
+
+
+class BusyError(ChangesError):
+    """Another process has held the store's lock for too long."""
+
+
+class ConflictError(ChangesError):
+    """Some paths were edited since the run, so nothing was changed. `paths` names them."""
+
+    def __init__(self, paths: Sequence[str], may_be_left_out: bool = False) -> None:
+        super().__init__(paths, may_be_left_out)
+        self.paths, self._may_be_left_out = tuple(paths), may_be_left_out
+
+    def __str__(self) -> str:
+        names = [printable(path) for path in self.paths[:_MOST_NAMED]]
+        if rest := len(self.paths) - len(names):
+            names.append(f"and {rest} more")
+        reason = "these were edited since"
+        if self._may_be_left_out:
+            reason = f"{VANISHED}, and these may be its only copy, or were edited since"
+        return "\n  ".join([f"nothing was changed, because {reason}:", *names])
+
+
+def shown(path: bytes) -> str:
+    return printable(os.fsdecode(path)) or "."
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, on one line."""
+    rest = len(names) - _MOST_LISTED
+    few = ", ".join(printable(name[:200]) for name in names[:_MOST_LISTED])
+    return f"{few} and {rest:,} more" if rest > 0 else few
+
+
+def explain(error: OSError) -> str:
+    """The system's reason, with the usual fix."""
+    where = f": {printable(os.fsdecode(error.filename))}" if _names_a_path(error) else ""
+    fix = "Free some space" if error.errno in NO_ROOM else "Put that right"
+    return f"({error.strerror or error}{where}). {fix}"
+
+
+def _names_a_path(error: OSError) -> bool:
+    return isinstance(error.filename, str | bytes) and bool(error.filename)

@@ -1,0 +1,207 @@
+"""What `Sandbox.checkpoint` and `Sandbox.changes` return."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Literal
+
+from cerco.core.host import fs
+from cerco.core.host.text import native, quoted
+from cerco.errors import ChangesError, UsageError
+from cerco.undo import ledger
+from cerco.undo.compare import compare
+from cerco.undo.edits import Edits
+from cerco.undo.entries import Edit, is_file, is_same, tree_named
+from cerco.undo.locking import working_on
+from cerco.undo.runs import Run
+from cerco.undo.store import Store
+
+if TYPE_CHECKING:
+    from cerco.undo.change import Change
+
+Path = str | os.PathLike[str]
+Conflicts = Literal["stop", "skip", "overwrite"]
+
+
+class Changes:
+    """The paths that differ between two moments, as `Change`s. Later edits do not alter it.
+
+    Each method takes paths, relative to the workspace, to act on only those and what is in them.
+    A path that was edited since raises `ConflictError` and nothing changes, unless `conflicts` is
+    "skip" or "overwrite".
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        run: Run,
+        edits: Sequence[Edit],
+        remarks: Sequence[str] = (),
+        *,
+        spares_yours: bool = False,
+    ) -> None:
+        """With `spares_yours`, an undo leaves what is known to be the person's work."""
+        self.run = run.id
+        self.remarks = tuple(remarks)  # after an apply or undo: what it left out, and why
+        self._store, self._record, self._edits = store, run, Edits.of(edits)
+        self._spares_yours = spares_yours and run.kind == "checkpoint"
+        self._described: list[Change] | None = None
+
+    def __len__(self) -> int:
+        return len(self._edits)
+
+    def __iter__(self) -> Iterator["Change"]:
+        if self._described is None:
+            self._described = list(one_by_one(self))
+        return iter(self._described)
+
+    def __repr__(self) -> str:
+        return f"<Changes of {self.run}: {len(self)} paths>"
+
+    def patch(self) -> bytes:
+        """A patch for `git apply`, of all that git can express."""
+        from cerco.undo.patch import patch_of
+
+        boundary = ledger.boundary_of(self._store, self._record)
+        with contextlib.closing(self._store.another().objects) as objects:
+            return b"".join(patch_of(zip(self._edits, self, strict=True), boundary, objects))
+
+    def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> "Changes":
+        """Make the workspace as these changes leave it. Returns what that changed."""
+        return self._install("apply", paths, conflicts)
+
+    def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> "Changes":
+        """Make the workspace as it was before them. Returns what that changed."""
+        return self._install("undo", paths, conflicts)
+
+    def discard(self, *paths: Path) -> None:
+        """Drop these changes: a review's are never applied, and any others are undone."""
+        if self._record.kind != "review":
+            self.undo(*paths)
+            return
+        from cerco.undo.actions import without
+        from cerco.undo.audit import log_action
+        from cerco.undo.plan import select
+
+        backward = select(self._edits.backward(), self._relative(paths))
+        store = self._store.another()
+        with working_on(store, "discard the changes"):
+            run = store.load(self.run)
+            edits = ledger.waiting(store, run, backward.backward())
+            if ledger.is_unread(store, run):
+                from cerco.undo.overlay import take_out
+
+                # Once a file is gone from the overlay, that shows the old one or else a deletion.
+                files = [edit for edit in edits if is_file(edit.after)]
+                ends = [*edits, *(edit._replace(after=None) for edit in files)]
+                store.save(without(store, run, ends))
+                take_out(store, run, files)
+            else:
+                store.save(without(store, run, edits))
+            if edits:
+                log_action(store, "discard", run.id, paths=len(edits))
+
+    def _install(
+        self, kind: Literal["apply", "undo"], paths: Sequence[Path], conflicts: Conflicts
+    ) -> "Changes":
+        from cerco.core.index_marks import stop_skipping_in
+        from cerco.undo.actions import install, remarks
+        from cerco.undo.authors import Yours, find_yours
+        from cerco.undo.plan import select
+        from cerco.undo.protected import Origin
+
+        if conflicts not in ("stop", "skip", "overwrite"):
+            raise UsageError(
+                f'conflicts is {quoted(str(conflicts))}. Choose "stop", "skip" or "overwrite".'
+            )
+        store = self._store.another()
+        with working_on(store, f"{kind} the changes"):
+            run = store.load(self.run) if self._edits else store.find(self.run) or self._record
+            whole = self._wanted(store, run, kind)
+            edits, yours = select(whole, named := self._relative(paths)), Yours()
+            if self._spares_yours and kind == "undo" and conflicts != "overwrite":
+                yours = Yours(*(each - {*named} for each in find_yours(store, run, self._edits)))
+            origin = Origin(kind == "undo" and self._record.is_original, run.vouched, whole)
+            # The run may have ended since these edits were read.
+            run = run if run.kind == "review" else run._replace(ended=self._record.ended)
+            record, plan = install(store, run, kind, edits, conflicts, origin, yours)
+        for edit in plan.edits if sys.platform == "linux" else ():
+            if edit.path.endswith(b"/index"):
+                stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")
+        return Changes(store, record, plan.edits, remarks(plan))
+
+    def _wanted(self, store: Store, run: Run, kind: str) -> Edits:
+        if run.kind != "review":
+            if kind == "undo":
+                return self._edits.backward()
+            return Edits(edit._replace(is_contested=False) for edit in self._edits)
+        if kind == "apply":
+            edits = ledger.waiting(store, run, self._edits)
+            if self._edits and not edits and not run.applied:
+                raise ChangesError("these changes were discarded, so they cannot be applied.")
+            return edits
+        # With nothing left waiting, an undo can only mean all that was applied.
+        mine = {edit.path for edit in self._edits}
+        applied = [e for e in store.objects.edits(run.applied) if e.path in mine or not mine]
+        return Edits(edit.reversed() for edit in applied if not is_same(edit.before, edit.after))
+
+    def _relative(self, paths: Sequence[Path]) -> list[bytes]:
+        return [relative_path(path, self._store.workspace) for path in paths]
+
+
+def one_by_one(changes: Changes) -> Iterator["Change"]:
+    """As iterating does, but without keeping them, for a list that may be long."""
+    from cerco.undo.change import describe_each
+
+    store, run = changes._store.another(), changes._record
+    with contextlib.closing(store.objects) as objects:
+        yield from describe_each(changes._edits, ledger.boundary_of(store, run), objects, run)
+
+
+def relative_path(path: Path, workspace: str) -> bytes:
+    if not isinstance(path, str | os.PathLike) or not (text := native(os.fsdecode(path))):
+        raise UsageError(f"{quoted(repr(path))} is not a path. Give each as its own argument.")
+    relative = fs.path.relpath(fs.path.join(workspace, text), workspace)
+    if f"{relative}/".startswith("../"):
+        raise UsageError(f"{quoted(text)} is outside the workspace. Name a path inside it.")
+    return b"" if relative == "." else os.fsencode(relative)
+
+
+class Checkpoint:
+    """A moment to which the workspace can return."""
+
+    def __init__(self, store: Store, run: Run, tree: str) -> None:
+        self.run = run.id
+        self._store, self._tree = store, tree
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint in {self.run}>"
+
+    def changes(self) -> Changes:
+        """From that moment until now, or until the sandbox closed."""
+        store = self._store.another()
+        with working_on(store, "look for changes"):
+            run = store.load(self.run)
+            ended = run.ended or time.time_ns()
+            if run.state == "running":
+                edits = ledger.edits_since(store, run, self._tree)
+            else:
+                trees = tree_named(self._tree), tree_named(run.last_tree)
+                edits = compare(store.objects, *trees, run).edits
+            ledger.hold(store, run, edits)
+            is_original = bool(edits) and ledger.is_as_safe_as_the_start(store, run, self._tree)
+        return Changes(store, run._replace(is_original=is_original, ended=ended), edits)
+
+    def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
+        """Return to that moment. Returns what that changed, which can be undone in turn."""
+        return self.changes().undo(*paths, conflicts=conflicts)
+
+    def discard(self, *paths: Path) -> None:
+        """Drop the changes made since, as `undo` does."""
+        self.changes().discard(*paths)
+
+    def apply(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
+        """Keep the changes made since. Unless they were undone, they are in place already."""
+        return self.changes().apply(*paths, conflicts=conflicts)

@@ -1,0 +1,73 @@
+"""Checking a large workspace against the memory on a second core.
+
+Threads would only fight over the interpreter's lock, so this forks, which only the command line may
+do. The check before a run then overlaps the sandbox's start, and the one after it is halved.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+
+from cerco.core.host import fs
+from cerco.undo.memory import Memory, recall
+from cerco.undo.store import Store
+
+# A memory of this size has about 1,500 paths, which take as long to check as a fork does.
+_WORTH_A_FORK = 100_000
+
+
+class _Child:
+    def __init__(self, check: Callable[[], bool]) -> None:
+        self._pid = -1
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os._exit(0 if check() else 1)
+            finally:
+                os._exit(2)
+
+    def answer(self) -> bool | None:
+        """None if there is none to be had."""
+        pid, self._pid = self._pid, -1
+        with contextlib.suppress(ChildProcessError):
+            if pid > 0:
+                return {0: True, 1: False}.get(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        return None
+
+
+class Lookout:
+    def __init__(self, state_folder: str, workspace: str) -> None:
+        """Starts the first check at once."""
+        store = Store(state_folder, workspace)
+        self._store, self._version = store, self._version_of(store)
+        self._child = None
+        if self._version:
+            self._child = _Child(lambda: recall(store).is_current(store.workspace))
+
+    def is_current(self, memory: Memory) -> bool:
+        """The store must be locked."""
+        workspace, version = self._store.workspace, self._version_of(self._store)
+        answer = self.dismiss()
+        if answer is not None and version == self._version:
+            return answer
+        if version is None:
+            return memory.is_current(workspace)
+        odd, even = slice(1, None, 2), slice(0, None, 2)
+        child = _Child(lambda: memory.is_current(workspace, odd))
+        own, answer = memory.is_current(workspace, even), child.answer()
+        return own and (memory.is_current(workspace, odd) if answer is None else answer)
+
+    def dismiss(self) -> bool | None:
+        """Wait for the first check, if that is still to be heard of."""
+        return self._child.answer() if self._child else None
+
+    @staticmethod
+    def _version_of(store: Store) -> tuple[int, int] | None:
+        """None unless the memory is large."""
+        with contextlib.suppress(OSError):
+            status = fs.stat(f"{store.folder}/memory")
+            return (status.st_ino, status.st_ctime_ns) if status.st_size > _WORTH_A_FORK else None
+        return None

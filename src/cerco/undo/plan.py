@@ -1,0 +1,135 @@
+"""Deciding which recorded edits an apply or undo makes. This only looks; `journal` acts."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from cerco.core.host.text import quoted
+from cerco.errors import UsageError
+from cerco.undo.authors import Yours
+from cerco.undo.boundary import Boundary
+from cerco.undo.edits import Edits
+from cerco.undo.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
+from cerco.undo.errors import ConflictError
+from cerco.undo.objects import Objects
+from cerco.undo.planner import Plan, Planner
+from cerco.undo.progress import Progress
+from cerco.undo.protected import Origin, held_back, mark_of
+from cerco.undo.reader import Reader
+from cerco.undo.repositories import Repositories, loses_an_object
+from cerco.undo.runs import Run
+from cerco.undo.store import Store
+
+Conflicts = Literal["stop", "skip", "overwrite"]
+
+
+def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
+    """Those at or beneath the paths, with the new folders that they need. No path means all."""
+    named = dict.fromkeys(paths)
+    if not named:
+        return Edits.of(edits)
+    above = {folder for path in named for folder in folders_above(path)}
+    found: set[bytes] = set()
+
+    def is_chosen(edit: Edit) -> bool:
+        covering = named.keys() & (edit.path, *folders_above(edit.path))
+        found.update(covering)
+        return bool(covering) or (edit.path in above and edit.makes_folder)
+
+    chosen = Edits(filter(is_chosen, edits))
+    for path in named:
+        if path not in found:
+            name = quoted(os.fsdecode(path) or ".")
+            raise UsageError(f"there is no change at {name}. See `cerco diff --stat`.")
+    return chosen
+
+
+def make_plan(
+    store: Store, run: Run, wanted: Edits, origin: Origin, conflicts: Conflicts, yours: Yours
+) -> Plan:
+    boundary = Boundary(store.workspace, run.boundary)
+    # Only in other runs does a contested edit mean that the person wrote there.
+    doubts_copies = run.kind == "checkpoint" and run.state != "interrupted"
+    with Progress("checking", len(wanted)) as progress, store.cursor() as cursor:
+        # What is overwritten must be kept, so that this too can be undone.
+        objects = store.objects if conflicts == "overwrite" else None
+        reader = Reader(cursor, objects, lambda size: progress.advance(0, size))
+        planner = Planner(reader, boundary, run, progress)
+        git = Repositories(origin.whole, boundary, cursor)
+        kept = {edit.path for edit in wanted if yours.covers(edit.path)} if any(yours) else set()
+        wanted = Edits(
+            planner.past_a_refresh(e, git, store.objects) for e in wanted if e.path not in kept
+        )
+        in_use = planner.moved_on(wanted, origin.whole, git, run.known_until)
+        # The versions that stem from the run. Any other is the person's.
+        theirs = {}
+        if conflicts == "overwrite":
+            theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
+            wanted = planner.with_whatever_is_in_the_way(wanted)
+        elif run.kind == "checkpoint":
+            wanted = planner.with_what_can_be_made_again(wanted, store.objects)
+        if spared := _needed_objects(wanted, git, in_use):
+            wanted = Edits(edit for edit in wanted if edit.path not in spared)
+        protected = held_back(wanted, boundary, store.objects, origin)
+        displaced = {}
+        if conflicts == "overwrite":
+            displaced = _displaced(wanted, theirs, boundary, store.objects)
+        if run.state == "running":  # its commands may have written those, so none is vouched for
+            protected.update(dict.fromkeys(displaced))
+        milder = {path: content for path, content in protected.items() if content is not None}
+        if milder:
+            wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
+        plan = planner.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
+            milder=sorted(milder),
+            spared=sorted(spared),
+            vouched=[
+                mark for path, mark in displaced.items() if protected.get(path, b"") is not None
+            ],
+        )
+        if conflicts == "skip":
+            plan = planner.without_torn_repositories(plan, wanted, git)
+    plan = plan._replace(
+        protected=[path for path in plan.protected if path not in kept],
+        yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})
+        + sorted(home for home in yours.repositories if kept and home not in kept),
+    )
+    if doubts_copies and plan.conflicts:
+        contested = {edit.path for edit in wanted if edit.is_contested}
+        plan = plan._replace(doubted=[path for path in plan.conflicts if path in contested])
+    if plan.conflicts and conflicts != "skip":
+        paths = [os.fsdecode(path) or "." for path in plan.conflicts]
+        raise ConflictError(paths, bool(plan.doubted))
+    return plan
+
+
+def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:
+    if not in_use:
+        return set()
+    removed = {edit.path for edit in wanted if edit.removes_folder}
+    homes = ((edit, git.home_of(edit.path)) for edit in wanted)
+    return {
+        edit.path
+        for edit, home in homes
+        if home is not None and home in in_use and loses_an_object(edit, home, removed)
+    }
+
+
+def _displaced(
+    forced: Edits, theirs: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
+) -> dict[bytes, str]:
+    """The marks of what the person put in the way, where an undo would hold it back."""
+    foreign = {
+        path: before
+        for path, before, after, _ in forced
+        if before and before != LEFT_OUT and not is_same(before, after)
+        if not is_same(before, theirs.get(path))
+    }
+    back = [edit.reversed() for edit in forced if foreign and edit.before != LEFT_OUT]
+    held = held_back(back, boundary, objects, Origin())
+    return {path: mark_of(path, entry) for path, entry in foreign.items() if path in held}
+
+
+def _with_content(edit: Edit, content: bytes | None, objects: Objects) -> Edit:
+    if content is None or edit.after is None:
+        return edit
+    return edit._replace(after=edit.after._replace(size=len(content), digest=objects.put(content)))

@@ -1,0 +1,44 @@
+"""A progress bar on stderr, which appears only on a terminal and only once work takes long."""
+
+import time
+
+from cerco.core.host import status_line
+from cerco.core.policy.limits import shown_size
+
+_DELAY = 0.5
+_INTERVAL = 0.1
+_WIDTH = 20
+
+
+class Progress:
+    def __init__(self, title: str, total: int = 0) -> None:
+        """Without a total, the bar only shows that work goes on. Without a title there is none."""
+        self._title, self.total = title, total
+        self._paths = self._bytes = self._frames = 0
+        self._due = time.monotonic() + _DELAY if title and status_line.can_draw() else None
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._frames:
+            status_line.draw("")
+
+    def advance(self, paths: int = 1, size: int = 0) -> None:
+        self._paths += paths
+        self._bytes += size
+        if self._due is not None and (now := time.monotonic()) >= self._due:
+            self._due = now + _INTERVAL
+            self._frames += 1
+            status_line.draw(f"cerco: {self._title} [{self._bar():{_WIDTH}}] {self._amount()}")
+
+    def _bar(self) -> str:
+        if self._paths <= self.total:
+            return "#" * (_WIDTH * self._paths // max(self.total, 1))
+        return " " * (self._frames % (_WIDTH - 2)) + "###"
+
+    def _amount(self) -> str:
+        size = f", {shown_size(self._bytes)}" if self._bytes else ""
+        if self._paths <= self.total:
+            return f"{100 * self._paths // max(self.total, 1)}%{size}"
+        return f"{self._paths:,} paths{size}"

@@ -1,0 +1,279 @@
+"""Which edits are never made: those that the policy forbids, and those that the judge holds."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, is_within, parent_of
+from cerco.core.policy.judge.editors import STARTUP_FILES
+from cerco.core.policy.judge.inventory import Item, inventory
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
+from cerco.core.policy.loader import git_history
+from cerco.core.policy.loader.judging import (
+    LARGEST_INDEX,
+    DiskTree,
+    Records,
+    own_configs,
+    read_person,
+)
+from cerco.core.policy.presets import PRESETS
+from cerco.undo.blocks import BLOCK, digest_of
+from cerco.undo.boundary import FROZEN, HIDDEN, LIFTED, VACANT, Boundary
+from cerco.undo.edited_tree import EditedTree, EditsByPath
+from cerco.undo.edits import Edits
+from cerco.undo.entries import Edit, Entry, folder_of, folders_above, in_order, is_link
+from cerco.undo.objects import Objects
+
+_SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
+_NAMES_A_COMMIT = re.compile(rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+)", re.DOTALL)
+_AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
+_MOST_ROUNDS = 20
+
+
+class Origin(NamedTuple):
+    """What is known of where some edits come from."""
+
+    is_original: bool = False  # they lead back to the workspace as it was before any command ran
+    vouched: Collection[str] = ()  # the `mark_of` each version that is the person's own
+    whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
+
+
+def mark_of(path: bytes, entry: Entry) -> str:
+    return digest_of(b"%o %b %b" % (entry.mode, entry.digest, path)).hex()
+
+
+def held_back(
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: Origin
+) -> dict[bytes, bytes | None]:
+    """The paths of edits that must not be made. A git config has what may be written instead."""
+    if not edits:
+        return {}
+    edits = edits if isinstance(edits, Edits) else Edits(in_order(edits))
+    hearing = _Hearing(edits, boundary, objects, origin.vouched)
+    held: dict[bytes, bytes | None] = dict.fromkeys(_forbidden(edits, boundary, origin))
+    if origin.is_original:
+        held |= dict.fromkeys(hearing.persons_own())
+    else:
+        hearing.hold_what_would_run(held)
+    return _with_contents(held, edits)
+
+
+def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: Origin) -> Iterator[bytes]:
+    guarded = (p for p, level in boundary.levels.items() if level in (FROZEN, VACANT, HIDDEN))
+    fixed = (path for path in guarded if path not in boundary.judged)
+    above_fixed = {folder for path in fixed for folder in folders_above(path)}
+    for path, _, after, _ in edits:
+        level = boundary.level(path)
+        if level == HIDDEN or (level in (FROZEN, VACANT) and not boundary.is_judged(path)):
+            yield path
+        elif after and is_link(after) and path in above_fixed and not origin.is_original:
+            is_granted = boundary.levels.get(path) == LIFTED
+            if not is_granted and mark_of(path, after) not in origin.vouched:
+                yield path
+
+
+def _with_contents(
+    held: dict[bytes, bytes | None], edits: Sequence[Edit]
+) -> dict[bytes, bytes | None]:
+    """What lies in a folder that is not made cannot be made either."""
+    unmade: set[bytes] = set()
+    for edit in edits if held else ():
+        if folder_of(edit.path) in unmade:
+            held[edit.path] = None
+        if edit.path in held and edit.makes_folder:
+            unmade.add(edit.path)
+    return held
+
+
+class _Hearing:
+    """Puts edits before the judge."""
+
+    def __init__(
+        self, edits: Edits, boundary: Boundary, objects: Objects, vouched: Collection[str]
+    ) -> None:
+        self._boundary, self._objects, self._vouched = boundary, objects, set(vouched)
+        self._workspace, self._in_order = boundary.workspace, edits
+        self._edits = EditsByPath(edits, self._workspace)
+        host = Host.current()
+        self._state = objects.state_folder
+        own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
+        self._records = Records(self._state, self._is_writable, own)
+        # The rules also name the files of the agents in the run's policy.
+        named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
+        startup = " ".join([STARTUP_FILES, *named])
+        person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
+        self._records.person = person
+        self._before = EditedTree(self._edits, lambda edit: edit.before, objects)
+
+    def persons_own(self) -> Iterator[bytes]:
+        """For an undo: the protected files whose change no command could have made."""
+        edits = {
+            self._absolute(edit.path): edit
+            for edit in self._in_order
+            if self._boundary.level(edit.path) in (FROZEN, VACANT)
+            and self._boundary.is_judged(edit.path)
+            and not self._goes_with_repository(edit)
+        }
+        if not edits:
+            return
+        original = self._after({})
+        sites = self._sites(edits.values())
+        items = self._inventory(self._before, sites) | self._inventory(original, sites)
+        for path, edit in edits.items():
+            if (item := items.get(path)) is None:
+                continue
+            left, old = self._before.version(path), original.version(path)
+            if left is None:
+                is_persons = self._is_own_setup(item)
+            else:
+                is_persons = bool(verdict(item, old, left, self._before, self._records).reason)
+            if is_persons:
+                yield edit.path
+
+    def _goes_with_repository(self, edit: Edit) -> bool:
+        """Undoing `git init` takes all that the folder holds; undoing a removal brings it back."""
+        above = (self._edits.get(each) for each in ancestors(self._absolute(edit.path)))
+        in_git = b"/.git/" in b"/" + edit.path
+        is_new = self._boundary.level(edit.path) == VACANT
+        return in_git and (is_new or any(each and each.makes_folder for each in above))
+
+    def hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
+        self._note_new_commits()
+        sites = self._sites(self._in_order)
+        known = self._inventory(self._before, sites)
+        for path, item in known.items():
+            if item.role != "index" and (version := self._before.version(path)):
+                self._records.remember(item, version)
+            edit = self._edits.get(path)
+            is_removed = edit and edit.after is None and self._boundary.level(edit.path) == FROZEN
+            if is_removed and self._is_own_setup(item):
+                held[self._relative(path)] = None
+        for _ in range(_MOST_ROUNDS):
+            tree = self._after(_with_contents(held, self._in_order))
+            items = self._inventory(tree, sites)
+            refused = {
+                path: (item, found)
+                for path, item in items.items()
+                if self._relative(path) not in held
+                and (found := self._verdict(item, path in known, tree)).reason
+            }
+            count = len(held)
+            for path, (item, found) in refused.items():
+                if self._edits.get(path):
+                    self._hold(item, found, held)
+            if len(held) == count:  # the rest is on the disk already, and some edit would wake it
+                for item, _ in refused.values():
+                    held |= dict.fromkeys(self._wakers(item, items, held))
+            if len(held) == count:
+                held |= dict.fromkeys(self._unplaced(items))
+                return
+        held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
+        """Changed files of a repository that is no longer there to say what they are."""
+        for path, before, after, _ in self._in_order:
+            is_changed = before and after and after.has_content and not path.endswith(b".sample")
+            is_protected = is_changed and self._boundary.level(path) == FROZEN
+            if after and is_protected and self._absolute(path) not in items:
+                yield from () if mark_of(path, after) in self._vouched else [path]
+
+    def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
+        path, edit = item.path, self._edits.get(item.path)
+        if edit is None and (is_known or item.role == "startup" or not self._is_writable(path)):
+            return Verdict()
+        if self._is_lifted(item):
+            return Verdict()
+        if edit and edit.after and mark_of(edit.path, edit.after) in self._vouched:
+            return Verdict()
+        is_index = item.role == "index"
+        after = tree.version(path, LARGEST_INDEX if is_index else LARGEST_JUDGED)
+        before = self._before.version(path) if is_known and not is_index else None
+        return verdict(item, before, after, tree, self._records) if after else Verdict()
+
+    def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:
+        milder = found.instead if found.instead != self._before.version(item.path) else None
+        is_usable = milder is not None and len(milder.content) < BLOCK
+        held[self._relative(item.path)] = milder.content if milder and is_usable else None
+        folder = self._edits.get(item.grant)
+        if folder and folder.makes_folder and item.role != "hook":
+            held[folder.path] = None
+
+    def _wakers(self, item: Item, items: dict[str, Item], held: Collection[bytes]) -> list[bytes]:
+        def still_made(paths: Iterable[str]) -> list[Edit]:
+            edits = filter(None, map(self._edits.get, paths))
+            return [edit for edit in edits if edit.after and edit.path not in held]
+
+        for folder in ancestors(item.path):
+            signs = still_made(f"{folder}/{name}" for name in _SIGNS)
+            if new := [edit.path for edit in signs if edit.before is None]:
+                return new
+        leading = ("pointer", "link", "config", "include", "hook")
+        return [e.path for e in still_made(p for p, each in items.items() if each.role in leading)]
+
+    def _after(self, held: dict[bytes, bytes | None]) -> EditedTree:
+        unmade = {path for path, content in held.items() if content is None}
+        tree = EditedTree(
+            self._edits, lambda e: e.before if e.path in unmade else e.after, self._objects
+        )
+        for path, content in held.items():
+            if content is not None:
+                tree.take(self._absolute(path), content)
+        return tree
+
+    def _sites(self, edits: Iterable[Edit]) -> list[str]:
+        """The folders around these edits that git or an editor may open, before or after them."""
+        sites, seen = {self._workspace}, set()
+        signs = {name.lower().encode() for name in _SIGNS}
+        for edit in edits:
+            folder, _, name = edit.path.rpartition(b"/")
+            is_inner_link = is_link(edit.after) and b".git/" in edit.path
+            if name.lower() in signs or is_inner_link:
+                sites.add(self._absolute(folder))
+            for above in folders_above(edit.path):
+                if above in seen:
+                    break
+                seen.add(above)
+                place = self._absolute(above)
+                if any(fs.path.lexists(f"{place}/{sign}") for sign in (".git", "HEAD")):
+                    sites.add(place)
+        outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
+        return sorted(sites.union(islice(outer, 1)))
+
+    def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
+        items: dict[str, Item] = {}
+        for folder in sites:
+            is_opened = folder == self._workspace
+            for item in inventory(folder, tree, self._records.person, is_opened=is_opened):
+                if items.setdefault(item.path, item).role != item.role:
+                    items[item.path] = item._replace(role="program")
+        return items
+
+    def _note_new_commits(self) -> None:
+        """Or the next sandbox would take them for the person's."""
+        for edit in self._in_order:
+            found = b".git/" in edit.path and _NAMES_A_COMMIT.fullmatch(edit.path)
+            if found and edit.after and edit.after.has_content and edit.after.size < LARGEST_JUDGED:
+                words = b"".join(self._objects.chunks(edit.after)).split()
+                git_history.note_agents(self._state, self._absolute(found[1]), words)
+
+    def _is_own_setup(self, item: Item) -> bool:
+        is_setup = item.role in ("config", "hook", "pointer") and "/.git/" in f"{item.path}/"
+        return is_setup and item.top == self._workspace
+
+    def _is_lifted(self, item: Item) -> bool:
+        inside = (path for path in (item.path, item.grant) if is_within(path, self._workspace))
+        return any(self._boundary.levels.get(self._relative(path)) == LIFTED for path in inside)
+
+    def _is_writable(self, path: str) -> bool:
+        return any(is_within(path, root) for root in self._boundary.writable)
+
+    def _absolute(self, path: bytes) -> str:
+        return f"{self._workspace}/{os.fsdecode(path)}".rstrip("/")
+
+    def _relative(self, path: str) -> bytes:
+        return os.fsencode(path.removeprefix(f"{self._workspace}/"))

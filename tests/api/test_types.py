@@ -1,0 +1,39 @@
+"""What a type checker makes of the public API."""
+
+import subprocess
+import sys
+import typing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+import cerco
+from cerco.core.policy import model, sections
+
+PROGRAM = """
+import cerco
+cerco.Sandbox(cerco.Policy(network={"allow": ["example.com"]}), mode="enforce")
+cerco.Sandbox(mode="enfroce")
+cerco.AsyncSandbox(mode="enfroce")
+cerco.Policy(netwrok={})
+cerco.Policy(network={"alow": []})
+"""
+
+
+@pytest.mark.parametrize("name", [each.__name__ for each in model.Section.__subclasses__()])
+def test_the_types_have_every_key_of_the_policy(name):
+    typed = getattr(sections, "Sections" if name == "Document" else name)
+    keys = {field.encode_name for field in msgspec.structs.fields(getattr(model, name))}
+    assert set(typing.get_type_hints(typed)) == keys
+
+
+@pytest.mark.slow
+def test_a_mistyped_name_is_caught_before_it_runs(tmp_path):
+    options = ["--follow-imports=silent", f"--cache-dir={tmp_path}", "-c", PROGRAM]
+    env = {"MYPYPATH": str(Path(cerco.__file__).parent.parent)}
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", *options], capture_output=True, cwd=tmp_path, env=env
+    )
+    lines = [line.split(b":") for line in checked.stdout.splitlines() if b": error:" in line]
+    assert {int(each[1]) for each in lines} == {4, 5, 6, 7}, checked

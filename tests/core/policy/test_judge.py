@@ -1,0 +1,304 @@
+"""The judge's table of cases. Every backend and `cerco apply` get these answers."""
+
+import hashlib
+import struct
+
+import pytest
+
+from cerco.core.host.disk import Resolved
+from cerco.core.policy.gitconfig import parse
+from cerco.core.policy.judge.inventory import Person, inventory
+from cerco.core.policy.judge.verdict import Version, verdict
+
+REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
+MINE = "#!/bin/sh\nmine\n"
+
+
+class Link(str):
+    pass
+
+
+class Tree:
+    """Files in memory, under /w."""
+
+    def __init__(self, files):
+        self.files = {f"/w/{path}": content for path, content in files.items()}
+
+    def kind(self, path):
+        if path in self.files:
+            return "link" if isinstance(self.files[path], Link) else "file"
+        return "folder" if self.names(path) else "missing"
+
+    def names(self, folder):
+        inside = (path for path in self.files if path.startswith(f"{folder}/"))
+        return sorted({path[len(folder) + 1 :].split("/")[0] for path in inside})
+
+    def present(self, folder, names):
+        return names.intersection(self.names(folder))
+
+    def read(self, path):
+        return self.version(path).content if self.kind(path) == "file" else None
+
+    def version(self, path):
+        if (content := self.files.get(path)) is None:
+            return None
+        return Version(self.kind(path), content if isinstance(content, bytes) else content.encode())
+
+    def resolve(self, path):
+        real, links, pending = "", (), path.split("/")
+        while pending:
+            name = pending.pop(0)
+            if name == "..":
+                real = real.rpartition("/")[0]
+            elif name not in ("", ".") and self.kind(step := f"{real}/{name}") == "link":
+                links += (step,)
+                pending[:0] = self.files[step].split("/")
+                real = "" if self.files[step].startswith("/") else real
+            elif name not in ("", "."):
+                real = step
+        return Resolved(real, links)
+
+
+class Scope:
+    def is_judged(self, path):
+        return f"{path}/".startswith("/w/")
+
+    def is_out_of_reach(self, path):
+        return not self.is_judged(path) and not path.startswith("/private")
+
+    def was_there(self, path, version):
+        return False
+
+    def is_persons(self, item, version):
+        return version.content == MINE.encode()
+
+    def configs_like(self, item):
+        return []
+
+
+def held(changes, files=REPOSITORY, own=""):
+    """What does not pass, with the content that takes its place."""
+    before, after = Tree(files), Tree({**files, **changes})
+    person = Person("/home", parse(own))
+
+    def items(tree):
+        folders = {path.rsplit("/", n)[0] for path in tree.files for n in range(1, path.count("/"))}
+        found = (inventory(each, tree, person, is_opened=each == "/w") for each in sorted(folders))
+        return {item.path: item for each in found for item in each}
+
+    known, result = items(before), {}
+    for path, item in items(after).items():
+        old = before.version(path) if path in known else None
+        found = verdict(item, old, after.version(path), after, Scope())
+        if found.reason:
+            result[path.removeprefix("/w/")] = found.instead and found.instead.content.decode()
+    return result
+
+
+def config(name, value):
+    section, *subsection, key = name.split(".")
+    quoted = f' "{".".join(subsection)}"' if subsection else ""
+    return f'[{section}{quoted}]\n\t{key} = "{value}"\n'
+
+
+def index(*names, version=2):
+    entries = b""
+    for name in names:
+        entry = struct.pack(">10I20sH", *[0] * 6, 0o160000, 0, 0, 0, b"\1" * 20, len(name))
+        entry += b"\x7f" * (version == 4) + name + b"\0"
+        entries += entry + b"\0" * (-len(entry) % 8 * (version < 4))
+    data = struct.pack(">4sII", b"DIRC", version, len(names)) + entries
+    return data + hashlib.sha1(data).digest()
+
+
+INERT = {
+    "user.email": "dev@example.com",
+    "pull.rebase": "true",
+    "branch.main.remote": ".",
+    "branch.main.merge": "refs/heads/main",
+    "remote.a.url": "https://example.com/a.git",
+    "remote.b.url": "git@example.com:a.git",
+    "remote.c.url": "/srv/repo",
+    "remote.d.url": "file:///srv/repo",
+    "remote.e.url": "./in/the/workspace",
+    "submodule.x.update": "rebase",
+    "core.worktree": "../tree",
+    "core.fsmonitor": "false",
+    "alias.st": "status -sb",
+    "color.diff.meta": "blue",
+}
+# Each of these runs a program, by git-config(1).
+PROGRAMS = """
+    browser.x.cmd browser.x.path core.alternateRefsCommand core.askPass core.editor core.fsmonitor
+    core.gitProxy core.pager core.sshCommand credential.helper credential.x.helper diff.external
+    diff.x.command diff.x.textconv difftool.x.cmd difftool.x.path filter.x.clean filter.x.process
+    filter.x.smudge gc.recentObjectsHook gpg.program gpg.ssh.program gpg.ssh.defaultKeyCommand
+    guitool.x.cmd hook.x.command imap.tunnel instaweb.httpd interactive.diffFilter man.x.cmd
+    man.x.path merge.x.driver mergetool.x.cmd mergetool.x.path pager.log remote.x.receivepack
+    remote.x.uploadpack sendemail.ccCmd sendemail.headerCmd sendemail.sendmailCmd
+    sendemail.smtpServer sendemail.toCmd sequence.editor submodule.x.update tar.x.command
+    trailer.x.cmd trailer.x.command uploadpack.packObjectsHook
+""".split()  # noqa: SIM905
+# And these choose a program, a file or a server, or are unknown.
+OTHERS = """
+    core.hooksPath include.path includeIf.x.path init.templateDir remote.x.vcs url.x.insteadOf
+    protocol.ext.allow http.proxy safe.directory core.attributesFile hook.x.event merge.tool
+    extensions.refStorage alias.x alias.x.command core.x.bare unknown.key
+""".split()  # noqa: SIM905
+BAD_ADDRESSES = ["ext::x", "helper://x", "-x:y", "ssh://-x/y", "/private/x", "~/x", ""]
+
+
+@pytest.mark.parametrize("name", INERT)
+def test_an_inert_setting_passes(name):
+    assert held({".git/config": config(name, INERT[name])}) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, "x") for name in (*PROGRAMS, *OTHERS)),
+        *(("remote.x.url", address) for address in BAD_ADDRESSES),
+        ("submodule.x.url", "ext::x"),
+        ("branch.main.remote", "ext::x"),
+        ("core.worktree", "/home"),
+        ("core.worktree", "hooks"),
+        ("alias.st", "!status"),
+        ("alias.st", "log --output=x"),
+        ("alias.st", "-c core.pager=x log"),
+    ],
+)
+def test_any_other_setting_is_held_and_the_inert_ones_beside_it_stay(name, value):
+    (left,) = held({".git/config": config("user.name", "A") + config(name, value)}).values()
+    assert [each.name for each in parse(left)] == ["user.name"]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("own", [False, True])
+def test_a_script_that_a_setting_names_is_held(name, own):
+    setting = config(name, "sh tools/run -x")
+    files = {**REPOSITORY, ".git/config": "" if own else setting, "tools/run": "old"}
+    changes = {"tools/run": "new", "tools/other": "new"}
+    assert held(changes, files, setting if own else "") == {"tools/run": "old"}
+
+
+@pytest.mark.parametrize(
+    ("command", "script"),
+    [
+        ("./clean", "clean"),
+        ("python3 -u clean %f", "clean"),
+        ("python -m tools.clean", "tools/clean.py"),
+        ("cat | sed -f a.sed", "a.sed"),
+        ("'my tools/clean' %f", "my tools/clean"),
+        ("sh -c 'cat; bin/clean'", "bin/clean"),
+        ("$(git rev-parse --show-toplevel)/bin/clean", "bin/clean"),
+    ],
+)
+def test_the_script_is_found_however_the_command_spells_it(command, script):
+    files = {**REPOSITORY, ".git/config": config("filter.x.clean", command)}
+    assert held({script: "new", "cat": "new"}, files) == {script: None}
+
+
+def repository(folder, **files):
+    names = {"HEAD": "", "objects/x": "", **files}
+    return {f"{folder}/{name.replace('__', '/')}": content for name, content in names.items()}
+
+
+PAGER = config("core.pager", "x")
+WORKTREE = {".git/worktrees/t/HEAD": "", ".git/worktrees/t/commondir": "../..\n"}
+# What the agent writes, and the paths that are held.
+CASES = {
+    "a hook": (
+        {".git/hooks/pre-commit": "x", ".git/hooks/a.sample": "x"},
+        [".git/hooks/pre-commit"],
+    ),
+    "the person's hook": ({".git/hooks/pre-commit": MINE}, []),
+    "a linked hook": ({".git/hooks/update": Link("../../a"), "a": "x"}, [".git/hooks/update", "a"]),
+    "a linked hooks folder": ({".git/hooks": Link("../a")}, [".git/hooks"]),
+    "a worktree's config": ({".git/config.worktree": PAGER}, [".git/config.worktree"]),
+    "an unreadable config": ({".git/config": "[core]\rpager = x"}, [".git/config"]),
+    "an old kind of remote": ({".git/remotes/origin": "URL: x"}, [".git/remotes/origin"]),
+    "a commondir": ({".git/commondir": "../a", **repository("a")}, [".git/commondir"]),
+    "a new worktree": ({**WORKTREE, "t/.git": "gitdir: /w/.git/worktrees/t\n"}, []),
+    "a commondir among the modules": (
+        {".git/modules/worktrees/x/HEAD": "", ".git/modules/worktrees/x/commondir": "../..\n"},
+        [".git/modules/worktrees/x/commondir"],
+    ),
+    "a linked module": ({".git/modules/a": Link("/private/a")}, [".git/modules/a"]),
+    "a new repository": (repository("a/b/.git", config=config("core.bare", "false")), []),
+    "a nested config": (repository("a/b/.git", config=PAGER), ["a/b/.git/config"]),
+    "a config that awaits git init": ({"a/.git/config": PAGER}, ["a/.git/config"]),
+    "a bare repository": (
+        repository("a", config=PAGER, hooks__update="x"),
+        ["a/config", "a/hooks/update"],
+    ),
+    "a folder that is no repository": ({"a/config": PAGER, "a/hooks/update": "x"}, []),
+    "a submodule": (repository(".git/modules/a/b", config=PAGER), [".git/modules/a/b/config"]),
+    "a pointer to a hiding place": (
+        {"a/.git": "gitdir: ../.git/info/x", **repository(".git/info/x", config=PAGER)},
+        [".git/info/x/config"],
+    ),
+    "a pointer out of the workspace": ({"a/.git": "gitdir: /private/x"}, ["a/.git"]),
+    "a pointer to nothing": ({"a/.git": "gitdir: ../b"}, ["a/.git"]),
+    "a cache's empty pointer": ({"cache/.git": ""}, []),
+    "a link for a pointer": ({"a/.git": Link("../.git")}, ["a/.git"]),
+    "an editor's task": (
+        {".vscode/tasks.json": "{}", ".vscode/other": "x"},
+        [".vscode/tasks.json"],
+    ),
+    "the same through a link": (
+        {".vscode": Link("a"), "a/tasks.json": "{}"},
+        [".vscode", "a/tasks.json"],
+    ),
+    "a nested start-up file": ({**repository("a/.git"), "a/.mcp.json": "x"}, ["a/.mcp.json"]),
+    "the person's start-up file": ({".mcp.json": MINE}, []),
+    "an agent's hooks": ({".claude/hooks/a/b": "x"}, [".claude/hooks/a/b"]),
+    "what asks before it runs": ({".envrc": "x", ".nvim.lua": "x", "Makefile": "x"}, []),
+    "a policy": ({"cerco.toml": "x"}, ["cerco.toml"]),
+    "a font size": (
+        {".vscode/settings.json": '// a\n{"editor.fontSize": 9, "[c]": {"editor.a": 1,},}'},
+        [],
+    ),
+    "an interpreter": (
+        {".vscode/settings.json": '{"python.path": "x"}'},
+        [".vscode/settings.json"],
+    ),
+    "one for a language": (
+        {".vscode/settings.json": '{"[c]": {"a": 1}}'},
+        [".vscode/settings.json"],
+    ),
+    "a rebase": ({".git/rebase-merge/git-rebase-todo": "pick a\n"}, []),
+    "a rebase's command": (
+        {".git/rebase-merge/git-rebase-todo": "pick a\n x b\n"},
+        [".git/rebase-merge/git-rebase-todo"],
+    ),
+    "an index": ({".git/index": index(b"a.git/b", b"c/..d")}, []),
+    "an empty index": ({".git/index": index()}, []),
+    "an index that leads up": ({".git/index": index(b"a", b"b/../../c")}, [".git/index"]),
+    "one that leads to the root": ({".git/index": index(b"/a", version=4)}, [".git/index"]),
+    "one that leads into .git": ({".git/sharedindex.a": index(b".git/a")}, [".git/sharedindex.a"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_is_held(case):
+    changes, expected = CASES[case]
+    assert sorted(held(changes)) == expected
+
+
+def test_the_persons_settings_stay_and_can_be_neither_changed_nor_removed():
+    files = {**REPOSITORY, ".git/config": PAGER}
+    assert held({".git/config": PAGER + config("user.name", "A")}, files) == {}
+    for text in ("", config("core.pager", "y")):
+        assert parse(held({".git/config": text}, files)[".git/config"]) == parse(PAGER)
+
+
+def test_a_remote_of_the_persons_may_be_renamed_with_all_its_settings():
+    files = {**REPOSITORY, ".git/config": config("remote.a.vcs", "hg")}
+    assert held({".git/config": config("remote.b.vcs", "hg")}, files) == {}
+
+
+def test_what_a_hook_manager_reads_is_held_only_where_it_is_installed():
+    changes = {".pre-commit-config.yaml": "x"}
+    assert held(changes) == {}
+    files = {**REPOSITORY, ".git/hooks/pre-commit": "exec python -mpre_commit"}
+    assert held(changes, files) == {".pre-commit-config.yaml": None}
