@@ -36,6 +36,9 @@ def test_suite_passes(peers, accounts, suite):  # noqa: F811
         for helper in ("desk.py", "images.py", "servers.py"):
             shutil.copy(TESTS / helper, checks)
         shutil.copytree(Path(account.launcher).with_name("cerco"), desk.root / "installed/cerco")
+        # Otherwise every start of the command would compile it again.
+        compiling = [peers / "harnesses/bin/python", "-m", "compileall", "-q"]
+        subprocess.run([*compiling, desk.root / "installed"], check=True)
         desk.env |= {
             "PYTHONPATH": f"{desk.root}/installed:{checks}",
             "DEBIAN_ROOT": str(peers / "debian.tar"),

@@ -13,8 +13,9 @@ from typing import Any
 
 from cerco.core.host import fs
 from cerco.core.host.disk import look_at
+from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.core.host.folders import fingerprint
-from cerco.core.host.homes import clear_way, open_folder, read_small, remove_tree, replace_file
+from cerco.core.host.homes import clear_way
 from cerco.core.host.paths import as_written, name_of, parent_of
 from cerco.core.host.text import printable, say
 from cerco.core.policy.dotfiles import agents, briefing, secrets

@@ -21,7 +21,7 @@ if sys.platform != "linux":
 
 
 _INIT = "cerco.core.linux.init"
-_PARTS = "kernel wire mount tree spawn meter space limits leader jobs serve start"
+_PARTS = "kernel wire mount tree spawn meter space limits leader jobs serve confine start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER: tuple[str, ...] = ("cerco.core.host.files", *SERVER)
 MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))

@@ -1,6 +1,5 @@
 """From a policy file's bytes to plain data, however the file was saved."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -13,13 +12,6 @@ from cerco.errors import PolicyError
 
 _DEEPEST = 16
 _LONGEST_KEY = 200  # searching for a longer one would take seconds
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Closing quotes are optional, which keeps the scan linear on broken files.
 STRING_OR_COMMENT = re.compile(
     r'''"""(?:[^"\\]|\\.|"(?!""))*+"*|\'\'\'(?:[^']|'(?!''))*+'*'''
@@ -50,11 +42,9 @@ def parse_document(label: str, content: bytes) -> tuple[Any, Locator]:
 
 
 def decode(label: str, content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(content)  # TOML, too, starts with a mark or with ASCII
     try:
-        text = content.decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+        text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "strict")
     except UnicodeDecodeError:
         raise PolicyError(f"{label} is not a text file. Save it as UTF-8.") from None
     text = re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff"))

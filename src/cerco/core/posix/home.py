@@ -13,7 +13,6 @@ from typing import Any
 from cerco.core.host import homes, locks
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import (
-    clear_way,
     open_folder,
     read_small,
     remove_tree,
@@ -21,6 +20,7 @@ from cerco.core.host.files import (
     unlock,
 )
 from cerco.core.host.folders import make_own_folder
+from cerco.core.host.homes import clear_way
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say
 from cerco.core.policy.dotfiles import Dotfile

@@ -6,6 +6,7 @@ import select
 import sys
 
 from cerco.core.linux.init import kernel, mount, tree, wire
+from cerco.core.linux.init.confine import Setup, confine
 from cerco.core.linux.init.jobs import send_with_pidfd
 from cerco.core.linux.init.serve import Server
 
@@ -15,13 +16,6 @@ if sys.platform != "linux":
 
 CONTROL_FD = 3
 _SIG_BLOCK = 0
-_S_IFMT, _S_IFDIR = 0o170000, 0o040000
-_READ_DIR = 1 << 3
-
-# Landlock grants to add inside, the filter, the listener's filter, the one to load in its place if
-# no listener can be had (None if the sandbox is then useless), the terminal's rights, and the
-# capabilities to keep.
-Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None, tuple[int, ...]]
 
 
 def main() -> None:
@@ -44,10 +38,7 @@ def main() -> None:
         if scratch:
             _supervise(control, given, setup)
         else:
-            # A guest of the microvm has made its own mounts.
-            namespace = _mount(control, steps) if steps else _own_namespace()
-            if namespace is not None:
-                _serve(control, given, setup, [posix.open("/", posix.O_PATH), namespace])
+            _serve(control, given, setup, steps)
     finally:
         tree.end_all()
         # The file's time now tells a later start which changes could be this sandbox's.
@@ -56,36 +47,6 @@ def main() -> None:
             from cerco.core.host.files import remove_tree
 
             remove_tree(scratch)
-
-
-def _mount(control: _socket.socket, steps: list[mount.Step]) -> int | None:
-    """Returns the mount namespace once the init has its own root; until then it has the host's.
-
-    Where AppArmor leaves it no capability, it asks the host for a helper. Either way it goes on
-    only when the host has seen the outcome, and says so.
-    """
-    try:
-        is_able = kernel.libc("unshare", mount.CLONE_NEWNS) == 0
-    except OSError:
-        is_able = False
-    namespace = _own_namespace()
-    if not is_able:
-        wire.send(control, b"mount", [namespace])
-    elif helper := posix.fork():
-        if posix.waitpid(helper, 0)[1]:
-            return None
-    else:
-        status = 1
-        try:
-            wire.send(control, mount.mount_all(steps, namespace, is_init=True))
-            status = 0
-        finally:
-            posix._exit(status)
-    return namespace if wire.receive(control)[0] == b"go on" else None
-
-
-def _own_namespace() -> int:
-    return posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
 
 
 def _supervise(
@@ -102,7 +63,7 @@ def _supervise(
             posix.close(gone)
             posix.close(given["alive"])
             kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
-            _serve(control, given, setup, [])
+            _serve(control, given, setup, None)
             status = 0
         except OSError as error:
             posix.write(2, f"{error}\n".encode())
@@ -119,62 +80,13 @@ def _supervise(
 
 
 def _serve(
-    control: _socket.socket,
-    given: dict[str, int],
-    setup: Setup,
-    view: list[int],
+    control: _socket.socket, given: dict[str, int], setup: Setup, steps: list[mount.Step] | None
 ) -> None:
-    grants, seccomp, listened, unlistened, terminal_rights, capabilities = setup
-    ruleset = given.get("ruleset")
-    if posix.getsid(0) != posix.getpid():
-        posix.setsid()
-    handed_over, terminal = view, None
-    if terminal_rights is not None:
-        master, terminal = posix.openpty()
-        kernel.libc("ioctl", terminal, kernel.TIOCSCTTY, 0)
-        handed_over = [*view, master]
-        grants = [*grants, (f"/proc/self/fd/{terminal}", terminal_rights)]
-
-    oom_score = _open_oom_score()
-    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-    if ruleset is not None:
-        for path, rights in grants:
-            fd = posix.open(path, posix.O_PATH)
-            is_folder = posix.fstat(fd).st_mode & _S_IFMT == _S_IFDIR
-            kernel.landlock_add_rule(ruleset, fd, rights if is_folder else rights & ~_READ_DIR)
-            posix.close(fd)
-        kernel.landlock_restrict_self(ruleset)
-        posix.close(ruleset)
-    kernel.drop_capabilities(capabilities)
-    # Commands can then neither trace it nor take its descriptors.
-    kernel.become_untraceable()
-    if listened:
-        handed_over = [*handed_over, _listener(listened, unlistened)]
-    kernel.load_seccomp(seccomp)
-
-    send_with_pidfd(control, b"ready", posix.getpid(), handed_over)
-    for fd in handed_over:
+    confined = confine(control, steps, given.get("ruleset"), setup)
+    if confined is None:
+        return
+    for_host, terminal, oom_score = confined
+    send_with_pidfd(control, b"ready", posix.getpid(), for_host)
+    for fd in for_host:
         posix.close(fd)
     Server(control, given.get("host"), terminal, oom_score).serve()
-
-
-def _listener(program: bytes, instead: bytes | None) -> int:
-    """A container may have taken the only one. Mounted files then simply stay read-only."""
-    try:
-        return kernel.load_listened_seccomp(program)
-    except OSError:
-        if instead is None:
-            raise
-    if instead:
-        kernel.load_seccomp(instead)
-    silent, other_end = posix.pipe()
-    posix.close(other_end)
-    return silent
-
-
-def _open_oom_score() -> int | None:
-    """It can be opened only while this process is dumpable. For root, the host opens it."""
-    try:
-        return posix.open("/proc/self/oom_score_adj", posix.O_RDWR)
-    except OSError:
-        return None
