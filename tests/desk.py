@@ -20,7 +20,18 @@ PATIENCE = int(os.environ.get("CERCO_TEST_PATIENCE", 30))  # seconds
 SCRATCH = "/var/tmp"
 # Starting a guest with KVM can bring a nested machine down, so no test does unless asked.
 KVM = "1" if os.environ.get("CERCO_TEST_KVM") == "1" else "0"
-LIBRARIES = ("msgspec", "h11", "dns", "idna", "tomlkit", "yaml", "cryptography", "_cffi_backend*")
+LIBRARIES = (
+    "prompt_toolkit*",
+    "wcwidth",
+    "msgspec",
+    "h11",
+    "dns",
+    "idna",
+    "tomlkit",
+    "yaml",
+    "cryptography",
+    "_cffi_backend*",
+)
 
 
 class Account(NamedTuple):
