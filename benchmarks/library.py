@@ -1,5 +1,6 @@
 """What a harness pays for: a disposable sandbox's start and fork, and `files.read`."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -62,6 +63,14 @@ def disposable(board, home):
         times = medians(contenders | working({"crun": crun(home)}), 40)
     targets = dict.fromkeys(contenders, 1.5) | {"a fork, five changes": 2}
     board.ratios("Disposable sandboxes", times, "a cold start, empty", targets)
+
+    def copy_and_start():
+        subprocess.run(["cp", "-a", large, copy := home / f"copy-{next(copies)}"], check=True)
+        start(workspace=copy, checkpoint=False)
+
+    copies, name = itertools.count(), "disposable, 100,000 files"
+    times = medians({"cp -a and a cold start": copy_and_start, name: contenders[name]}, 2)
+    board.ratios("Disposable sandboxes, against a copy", times, "cp -a and a cold start", {})
 
 
 def crun(home):

@@ -221,7 +221,9 @@ def _no_runs(store: Store) -> UsageError:
     above = (Store(store.state_folder, folder) for folder in ancestors(store.workspace))
     other = next((each.workspace for each in above if each.exists()), None)
     advice = "Each is, unless --no-checkpoint or the policy says otherwise."
-    if other:
+    if Host.current().is_sandboxed:
+        advice = "A sandbox cannot reach its own checkpoints, so run this outside."
+    elif other:
         advice = f"Did you mean --workspace {shell_word(other)}?"
     return UsageError(f"no run is recorded for {printable(store.workspace)}. {advice}")
 
