@@ -271,7 +271,8 @@ def test_a_ceiling_that_rules_the_account_out_is_named_at_every_step(
         setup.set_up(print)
     with store.journal() as journal:
         assert journal.changes == {}
-    monkeypatch.setattr(account, "BACKEND", account.BACKEND._replace(identity=lambda: "cerco-test"))
+    made = account.BACKEND._replace(examine=lambda: "cerco-test", identity=lambda: "cerco-test")
+    monkeypatch.setattr(account, "BACKEND", made)
     with pytest.raises(BackendError, match=why):
         cerco.run(["cmd", "/c", "echo x>ran"])
     assert not (inside.ws / "ran").exists()

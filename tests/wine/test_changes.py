@@ -111,8 +111,7 @@ def test_a_run_that_was_killed_can_still_be_undone(inside):
     code = """if True:
         import os, sys
         from cerco.undo.runs import new_id
-        from cerco.core.host import fs
-        from cerco.core.host.disk import Disk
+        from cerco.core.host.disk import Disk, working_folder
         from cerco.core.host.folders import Host
         from cerco.core.policy.loader.resolve import load_perimeter
         from cerco.api.change_tracker import ChangeTracker

@@ -10,7 +10,7 @@ from cerco.backends.registry import ALL_NAMES
 from cerco.cli.commands import COMMANDS
 from cerco.core.policy.agents import AGENTS
 
-LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster")
+LINUX_ONLY = ("start", "exec", "ps", "stop", "screenshot", "gateway", "cluster", "images")
 
 
 def test_every_public_name_and_command_imports_without_another_systems_modules(profile):
@@ -24,10 +24,10 @@ def test_every_public_name_and_command_imports_without_another_systems_modules(p
 
 
 @pytest.mark.parametrize(
-    "package", ["activity", "approvals", "changes", "egress", "interchange", "policy"]
+    "package", ["audit", "learn", "requests", "undo", "proxy", "interchange", "core.policy"]
 )
 def test_every_shared_module_imports(package):
-    folder = os.path.join(cerco.__path__[0], package)
+    folder = os.path.join(cerco.__path__[0], *package.split("."))
     found = list(pkgutil.walk_packages([folder], f"cerco.{package}."))
     assert [__import__(each.name) for each in found] == [cerco] * len(found) != []
 
@@ -156,7 +156,7 @@ def test_a_review_is_refused(profile):
 
 def test_the_audit_log_keeps_its_chain_under_several_writers(profile):
     code = (
-        "from cerco.learn import audit\nfrom cerco.core.host.folders import Host\n"
+        "from cerco.audit import log as audit\nfrom cerco.core.host.folders import Host\n"
         "audit.SEGMENT_BYTES = 8000\nlog = audit.AuditLog(Host.current().state_folder)\n"
         "for number in range(40): log.append('exit', exit_code=number)"
     )
