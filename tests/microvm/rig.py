@@ -46,8 +46,9 @@ def put_library_in_guests(replace):
     """Every `Sandbox` is a machine, and short timeouts allow for emulation. Its text is run too."""
     from cerco.api import sync
 
-    def options(workspace, policy, flags, _, mode, weaker, real=sync.Options):
-        return real(workspace, policy, flags, "microvm", mode, (*weaker, "virtualization"))
+    def options(*, accept_weaker, real=sync.Options, **given):
+        weaker = (*accept_weaker, "virtualization")
+        return real(**given | {"backend": "microvm"}, accept_weaker=weaker)
 
     def run(box, args, *, real=sync.Sandbox.run, **given):
         return real(box, args, **given | {k: 10 * given[k] for k in given.keys() & {"timeout"}})
