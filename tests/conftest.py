@@ -25,6 +25,16 @@ BACKENDS = ("bubblewrap", "landlock")
 USERS = ("root", "nobody") if os.getuid() == 0 else ("user",)
 
 
+def pytest_addoption(parser):
+    meaning = "leave out the tests that a run as root repeats as an ordinary user"
+    parser.addoption("--not-repeated", action="store_true", help=meaning)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--not-repeated"):
+        items[:] = [item for item in items if "account" not in item.fixturenames]
+
+
 def unavailable(reason):
     """CI must test everything; a laptop tests what it has."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

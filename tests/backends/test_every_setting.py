@@ -4,7 +4,6 @@ A new key or flag fails here until it has a row. This shows that the plan answer
 that the run is refused or warned; it shows nothing of what a system then enforces.
 """
 
-import argparse
 import os
 
 import msgspec
@@ -15,6 +14,7 @@ from cerco.backends import registry
 from cerco.backends.windows import run_files
 from cerco.backends.windows.plan import refuse_observing
 from cerco.cli import run
+from cerco.cli.parser import Parser
 from cerco.core import coverage
 from cerco.core.backend import Extras, Observation, Overlay
 from cerco.core.host.disk import Disk
@@ -80,7 +80,7 @@ def keys_of(section, prefix=""):
 
 def test_every_key_and_flag_has_a_row():
     assert set(keys_of(Document)) == {*BY_BACKEND, *ABOVE_BACKENDS}
-    run.add_run_flags(parser := argparse.ArgumentParser())
+    run.add_run_flags(parser := Parser())
     assert set(vars(parser.parse_args([]))) == set(" ".join(FLAGS.values()).split())
 
 

@@ -45,7 +45,7 @@ class Machine:
         monkeypatch.delenv("CERCO_BWRAP", raising=False)
         monkeypatch.setattr(remedies, "ROOT", str(self.root))
         monkeypatch.setattr(bwrap_program, "SYSTEM_FOLDERS", [str(self.bin)])
-        monkeypatch.setattr(setup_linux, "probe", lambda backend: {})
+        monkeypatch.setattr(setup_linux, "probe", lambda *_: {})
 
     def program(self, name, script):
         note = "" if name == "sudo" else f'echo {name} "$@" >> {self.root}/log\n'

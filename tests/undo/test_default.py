@@ -149,7 +149,7 @@ def test_a_run_that_finds_and_leaves_all_unchanged_loads_no_scanner(desk):
     python, *rest = desk.command("run", "--", "true")
     time.sleep(0.03)
     desk.sh("true")
-    imported = re.findall(r"cerco\.changes\.(\w+)", desk.host(python, "-Ximporttime", *rest).stderr)
+    imported = re.findall(r"cerco\.undo\.(\w+)", desk.host(python, "-Ximporttime", *rest).stderr)
     assert "memory" in imported
     assert not {"scan", "objects", "ledger", "upkeep"} & set(imported)
 
