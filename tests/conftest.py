@@ -32,7 +32,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--not-repeated"):
-        items[:] = [item for item in items if "account" not in item.fixturenames]
+        given = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
+        items[:] = [item for item in items if given.get(item, {}).get("account") not in USERS]
 
 
 def unavailable(reason):

@@ -5,7 +5,7 @@ import time
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable
 
-from cerco.errors import ChangesError
+from cerco.errors import CercoError
 
 INTERVAL = 20.0
 SHARE_OF_A_CORE = 0.02
@@ -42,6 +42,6 @@ class Pacing:
         while not self._ended.acquire(timeout=wait_after(cost)):
             start = time.thread_time()
             # If the store is busy or the disk is full, a later look may do better.
-            with self._looking, contextlib.suppress(ChangesError, OSError):
+            with self._looking, contextlib.suppress(CercoError, OSError):
                 self._look()
             cost = time.thread_time() - start
