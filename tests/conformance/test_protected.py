@@ -403,7 +403,9 @@ def test_second_sandbox_does_not_take_the_first_ones_work_for_the_persons(repo):
 
 
 def test_change_made_while_cerco_is_suspended_is_not_adopted(any_desk):
-    process = any_desk.background("read go", start_new_session=False, process_group=0)
+    """With its listener Cerco may know that the change is the host's, and then rightly keeps it."""
+    options = {} if any_desk.backend == "microvm" else unobserved()
+    process = any_desk.background("read go", start_new_session=False, process_group=0, **options)
     os.kill(process.pid, signal.SIGTSTP)
     os.waitpid(process.pid, os.WUNTRACED)
     any_desk.write(".mcp.json")
