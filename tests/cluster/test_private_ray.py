@@ -190,10 +190,11 @@ def test_library_takes_jobs_only_as_fast_as_they_finish(here):
         results.close()
 
         # A closed run's jobs give up their workers, and no later run gets their results.
-        stuck = [{"id": n, "command": "sleep 600" if n else "true"} for n in range(4)]
-        results = cluster.run(stuck)
-        assert next(results).id == "0"
-        results.close()
+        # Ray keeps to no order, so each run leaves a worker for its quick job.
+        for _ in range(3):
+            results = cluster.run([{"id": 0, "command": "sleep 600"}, {"id": 1, "command": "true"}])
+            assert next(results).id == "1"
+            results.close()
         job = {"id": "x", "command": "echo x > f"}
         [ran], [resumed] = (list(cluster.run([job], output="out")) for _ in range(2))
         assert (ran.resumed, resumed.resumed, resumed.changes) == (False, True, ran.changes)

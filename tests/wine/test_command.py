@@ -29,6 +29,7 @@ def test_every_public_name_and_command_imports_without_another_systems_modules(p
 def test_every_shared_module_imports(package):
     folder = os.path.join(cerco.__path__[0], *package.split("."))
     found = list(pkgutil.walk_packages([folder], f"cerco.{package}."))
+    found = [each for each in found if each.name != "cerco.undo.disposable"]  # only for Linux
     assert [__import__(each.name) for each in found] == [cerco] * len(found) != []
 
 
