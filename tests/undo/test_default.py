@@ -171,3 +171,11 @@ def test_a_large_workspace_is_checked_in_two_halves_and_neither_is_missed(desk):
     desk.sh(f"rm {name}")
     desk.cerco("undo")
     assert (desk.ws / name).read_text() == "own"
+
+
+def test_an_undo_from_inside_is_sent_outside(desk):
+    desk.sh("echo new > file")
+    assert "run this outside" in desk.sh("cerco undo").stderr
+    assert (desk.ws / "file").exists()
+    assert desk.cerco("undo").returncode == 0
+    assert not (desk.ws / "file").exists()

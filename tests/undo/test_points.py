@@ -138,3 +138,18 @@ def test_many_checkpoints_leave_few_packs_and_a_record_of_one_size(own_site):
     assert record.stat().st_size == size
     marks[7].undo()
     assert path.read_text() == "7"
+
+
+def test_looks_go_on_after_one_that_the_state_folder_refused(monkeypatch):
+    monkeypatch.setattr(pacing, "INTERVAL", 0.01)
+    looks = []
+
+    def look():
+        looks.append(None)
+        raise cerco.SandboxError("cannot create the state folder")
+
+    paced = pacing.Pacing(look)
+    try:
+        assert wait_until(lambda: len(looks) > 1)
+    finally:
+        paced.stop()
