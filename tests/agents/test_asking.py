@@ -41,6 +41,7 @@ class Heeding:
         if steps != [ASK]:
             return steps
         told = re.findall(r"To ask for it: (cerco request .*) --why", text_of(self._model.seen[-1]))
+        told = [each for each in told if "code/other" in each or "docs.test" in each]
         return [f"{told[-1]} --why 'the task needs it'" if told else "echo it was told nothing"]
 
 

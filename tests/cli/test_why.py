@@ -35,6 +35,33 @@ def test_work_that_succeeds_leaves_nothing_to_tell(box):
     assert say(box, script.strip()) == ""
 
 
+@pytest.mark.parametrize("place", ["${TMPDIR:-/tmp}", "~/.tool", "$XDG_CACHE_HOME"])
+def test_folder_that_is_made_on_demand_and_cleared_away_is_no_refusal(box, place):
+    program = """
+import os, shutil, sys
+scratch = sys.argv[1] + "/scratch"
+for _ in range(20):
+    try:
+        open(scratch + "/objects/new", "w")
+    except FileNotFoundError:
+        os.makedirs(scratch + "/objects")
+        open(scratch + "/objects/new", "w")
+    shutil.rmtree(scratch)
+print("done")
+"""
+    script = f"/usr/bin/python3 -c {shlex.quote(program)} {place}; cerco why --new"
+    assert say(box, script) == "done\n"
+
+
+def test_clearing_away_what_was_never_made_is_no_refusal(here, need):
+    need("bwrap")
+    here.write(here.home / ".claude/.credentials.json")
+    with cerco.Sandbox(backend="bubblewrap") as box:
+        script = "rm -f ~/.tool/state/old ~/.claude/state/old /tmp/tool/old"
+        assert say(box, f"{script}; cerco why --new") == ""
+        assert "other/notes.txt" in say(box, "rm -f ../other/notes.txt; cerco why --new")
+
+
 def test_new_tells_each_refusal_once(box, need):
     assert say(box, "cerco why --new") == ""
     script = f"{need('curl')} -s https://api.example.test; cerco why --new"

@@ -126,7 +126,7 @@ class LinuxInstance:
 
                 self._supervisor = Supervisor(guard.replacer, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
-            self._inbox = inbox.Inbox(self.files_on_host, setup.extras.on_request)
+            self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
             if marks := {each for each in guard.folders if each.endswith(_INSTALLED_PACKAGES)}:
                 from cerco.core.linux.hard_links import copy_linked_packages
 
@@ -271,6 +271,12 @@ class LinuxInstance:
         self.ask(request_for_grants(enforced))
         if self._watcher:
             self._watcher.follow(policy, enforced, is_writable)
+
+    def _hear(self, setup: Setup, line: bytes) -> None:
+        """The line may be from `cerco why`, which asks about what has only just failed."""
+        if self._watcher:
+            self._watcher.settle()
+        setup.extras.on_request(line)
 
     def spawn(self, request: Request) -> LinuxCommand:
         assert self._guard is not None

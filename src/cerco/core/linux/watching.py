@@ -106,7 +106,7 @@ class Watcher:
             self._loaded_observer().note_command(os.fsdecode(name), folders, os.fsdecode(cwd))
 
     def settle(self) -> None:
-        """Record what is still in doubt, as a command has ended."""
+        """Record what is still in doubt, as a command has ended or asks why."""
         if self._observer:
             self._observer.settle()
 
@@ -129,10 +129,14 @@ class Watcher:
         def observe(notice: tuple[int, ...]) -> None:
             self._loaded_observer().take(notice)
 
+        def overhear(notice: tuple[int, ...]) -> bool:
+            return self._observer is not None and self._observer.overhear(notice)
+
         with self._loading:
             notices = Notices(self._listener)
+            emulator = self._new_emulator(notices)
             self._dispatcher = Dispatcher(
-                notices, self._root, stop, self._supervisor, observe, self._new_emulator(notices)
+                notices, self._root, stop, self._supervisor, observe, overhear, emulator
             )
             self._give_orders(self._dispatcher)
             return self._dispatcher

@@ -44,10 +44,12 @@ class Dispatcher:
         stop: int,
         supervisor: "Supervisor | None",
         observe: Callable[[Notice], None],
+        overhear: Callable[[Notice], bool],
         emulator: "Emulator | None" = None,
     ) -> None:
+        """`overhear` is given the calls that pass, and says whether it needs the next as well."""
         self._notices, self._root, self._stop = notices, root, stop
-        self._supervisor, self._observe = supervisor, observe
+        self._supervisor, self._observe, self._overhear = supervisor, observe, overhear
         rules = supervisor.rules if supervisor else ()
         self._supervised = {seccomp.number_of(rule.syscall) for rule in rules}
         self._emulator = emulator
@@ -102,8 +104,9 @@ class Dispatcher:
         if emulator and goes_first and emulator.answer(notice):
             return False
         if self._screen.passes(notice):
+            is_overheard = self._overhear(notice)
             self._notices.let_continue(notice[0])
-            return not (is_supervised or goes_first)
+            return not (is_supervised or goes_first or is_overheard)
         if goes_first or not (emulator and emulator.answer(notice)):
             self._observe(notice)
         return False

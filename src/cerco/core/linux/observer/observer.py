@@ -86,6 +86,14 @@ class Observer:
                         self._observation.record(denial)
                 return
 
+    def overhear(self, passed: Notice) -> bool:
+        """Take note of a call that passed the screen. Returns whether the next may matter too."""
+        _, pid, number, *arguments = passed
+        if self._writes.are_in_doubt and (call := self._calls[number]).kind == "create":
+            with contextlib.suppress(OSError, ValueError):
+                self._note_new_folder(pid, self._path(pid, arguments, call.path, call.folder))
+        return self._writes.are_in_doubt
+
     def take(self, taken: Notice) -> None:
         """Judge the call, and answer it. For one thread."""
         notices = self._notices
@@ -202,9 +210,19 @@ class Observer:
         """By the name that was given, and whether or not the host has anything there."""
         path = os.path.normpath(path)
         # `mkdir -p` tries to make every folder on the way.
-        is_there_already = kind == "create" and os.path.lexists(f"/proc/{pid}/root{path}")
-        if self._files.is_hidden(path) and not is_there_already:
+        if kind == "create" and not self._note_new_folder(pid, path):
+            return
+        # Programs clear away their own files without looking whether they ever made them.
+        if kind in ("delete", "rmdir") and self._writes.could_be_made(path):
+            return
+        if self._files.is_hidden(path):
             self._writes.report(path, partial(self._observation.on_hidden_write, path))
+
+    def _note_new_folder(self, pid: int, path: str) -> bool:
+        """Returns whether it is new."""
+        if is_new := not os.path.lexists(f"/proc/{pid}/root{path}"):
+            self._writes.excuse(os.path.normpath(path))
+        return is_new
 
     def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
         fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
