@@ -104,7 +104,7 @@ class Desk:
             "CERCO_NOTIFY": "off",
         }
         self.env |= {name: os.environ[name] for name in ("CERCO_BWRAP",) if name in os.environ}
-        self._processes = []
+        self._processes, self._becoming, self._etc = [], [], self.root / "subordinate-ids"
         self.write(self.ws / "README", "hello\n")
         self.write(self.sibling / "notes.txt", "keep\n")
 
@@ -129,13 +129,28 @@ class Desk:
         )
         return path
 
+    def give_subordinate_ids(self, line="{uid}:1900000000:65536", wrapper=()):
+        """From now on another account's programs see this in /etc/subuid and /etc/subgid, in a
+        mount namespace of their own. `wrapper` runs before that, as root."""
+        for name in ("subuid", "subgid"):
+            self.write(self._etc / name, line.format(uid=self.account.uid) + "\n")
+        overlay = f'mount -t overlay -o lowerdir={self._etc}:/etc overlay /etc && exec "$@"'
+        user = (f"--reuid={self.account.uid}", f"--regid={self.account.gid}", "--clear-groups")
+        self._becoming = [*wrapper, "unshare", "-m", "sh", "-c", overlay, "sh", "setpriv", *user]
+
     def start(self, argv, **options):
         """Start a program on the host as the account, which is given everything on the desk."""
         if self.account.uid != os.getuid():
             owner = f"{self.account.uid}:{self.account.gid}"
-            chown = ["chown", "-hR", f"--from={os.getuid()}", owner, self.root]
-            subprocess.run(chown, capture_output=True)
-            options |= {"user": self.account.uid, "group": self.account.gid, "extra_groups": []}
+            given = [each for each in self.root.iterdir() if each != self._etc]
+            subprocess.run(
+                ["chown", "-hR", f"--from={os.getuid()}", owner, *given], capture_output=True
+            )
+            os.chown(self.root, self.account.uid, self.account.gid)
+            if self._becoming:
+                argv = [*self._becoming, *argv]
+            else:
+                options |= {"user": self.account.uid, "group": self.account.gid, "extra_groups": []}
         pipe = subprocess.PIPE
         defaults = {"cwd": self.ws, "env": self.env, "stdin": pipe, "stdout": pipe, "stderr": pipe}
         defaults |= {"encoding": "utf-8", "errors": "surrogateescape", "start_new_session": True}

@@ -186,7 +186,7 @@ NUMBERS = {
         ("syscall(428, -100, 0, 0)", "EPERM"),
         (f"syscall({NUMBERS['ioctl']}, 1, termios.TIOCSTI, 0)", "EPERM"),
         (f"syscall({NUMBERS['ioctl']}, 1, termios.TIOCSTI + (1 << 32), 0)", "EPERM"),
-        ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15)", "EPERM"),
+        ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 15)", "EPROTONOSUPPORT"),
         ("socket.socket(socket.AF_VSOCK)", "EPERM"),
     ],
     ids=["io_uring", "clone3", "userns", "keys", "mount", "TIOCSTI", "wide", "uevents", "vsock"],

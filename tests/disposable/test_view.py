@@ -11,6 +11,15 @@ from harnesses import harness, harness_command, snapshot
 from servers import serving
 
 
+def test_root_can_add_the_group_that_a_package_asks_for(bubblewrap_desk, need):
+    code = """
+        with disposable(user="root") as box:
+            script = f"mkdir /new /new/etc; touch /new/etc/group; {groupadd} -P /new crew"
+            print(sh(box, f"{script}; cut -d: -f1 /new/etc/group"))
+    """
+    assert harness(bubblewrap_desk, code, groupadd=need("groupadd")) == "crew\n"
+
+
 def test_every_write_is_private_and_none_reaches_the_host(bubblewrap_desk):
     desk = bubblewrap_desk
     desk.make_repository()

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.peers
 TESTS = Path(__file__).parents[1]
 # The fewest checks that must pass, so that a suite which skips itself is noticed.
 SUITES = {
-    "inspect": 48,
+    "inspect": 53,
     "pydantic_ai": 47,
     "deepagents": 80,
     "openai_agents": 3,
@@ -57,8 +57,13 @@ def test_suite_passes(peers, accounts, suite):  # noqa: F811
             "asyncio_mode=auto",
             f"--basetemp={desk.root}/tmp",
         ]
-        offline = desk.write(desk.root / "offline", OFFLINE.read_bytes())
-        process = desk.start(["sh", offline, *python, *options, checks / f"{suite}_checks.py"])
+        offline = ["sh", desk.write(desk.root / "offline", OFFLINE.read_bytes())]
+        if suite == "inspect":  # an ordinary user's own namespace would have no subordinate IDs
+            if os.getuid() != 0:
+                pytest.skip("only root can give a user both accounts and no network")
+            desk.give_subordinate_ids(wrapper=["sh", OFFLINE])
+            offline = []
+        process = desk.start([*offline, *python, *options, checks / f"{suite}_checks.py"])
         output = "".join(process.communicate(timeout=900))
     assert process.returncode == 0, output
     assert int(re.search(r"(\d+) passed", output)[1]) >= SUITES[suite], output

@@ -18,6 +18,12 @@ class AsyncFiles:
     def __init__(self, files: Callable[[], Awaitable[Files]]) -> None:
         self._files = files
 
+    def as_account(self, account: str | int | None) -> "AsyncFiles":
+        async def files() -> Files:
+            return (await self._files()).as_account(account)
+
+        return AsyncFiles(files)
+
     async def _call(self, work: Callable[[Files], Value]) -> Value:
         files = await self._files()
         return await asyncio.wrap_future(in_thread(lambda: work(files)))

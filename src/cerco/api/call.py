@@ -4,7 +4,8 @@ import codecs
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
 from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
 from cerco.api.facts import Facts
@@ -57,6 +58,7 @@ class Runner(Protocol):
         foreground: bool = False,
         wants_pid: bool = False,
         terminal: int | None = None,
+        account: str = "",
     ) -> Command: ...
 
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]: ...
@@ -84,6 +86,7 @@ class CallOptions(TypedDict, total=False):
     shell: bool
     tty: bool
     tty_size: tuple[int, int]
+    account: str | int | None
 
 
 class RunOptions(CallOptions, total=False):
@@ -184,6 +187,7 @@ def start(
     folder = None if cwd is None else path_of(cwd, "cwd")
     timeout = session.timeout_for(seconds_of(options.get("timeout")))
     size = _terminal_size(options)
+    spawn = partial(session.spawn, argv, cwd=folder, account=account_of(options.get("account")))
     streams = [*streams[:2], subprocess.DEVNULL] if size else streams
     stdio, terminal = Stdio(session.terminal_grants), None
     ends: list[int | None] = []
@@ -191,9 +195,9 @@ def start(
         for number, stream in enumerate(streams):
             ends.append(_connect(stdio, number, stream))
         if size:
-            command, terminal = _spawn_on_terminal(session, argv, stdio, folder, env or {}, size)
+            command, terminal = _spawn_on_terminal(session, spawn, stdio, env or {}, size)
         else:
-            command = session.spawn(argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid)
+            command = spawn(stdio.fds, env=env, wants_pid=wants_pid)
     except BaseException as error:
         stdio.finish(0)
         close_all(ends)
@@ -232,9 +236,8 @@ def _terminal_size(options: CallOptions) -> tuple[int, int] | None:
 
 def _spawn_on_terminal(
     session: Runner,
-    argv: Sequence[bytes],
+    spawn: Callable[..., Command],
     stdio: Stdio,
-    cwd: str | None,
     env: Mapping[bytes, bytes | None],
     size: tuple[int, int],
 ) -> tuple[Command, Terminal]:
@@ -250,14 +253,8 @@ def _spawn_on_terminal(
         relay = TerminalRelay(terminal, source, sink)
         relay.resize(*size)
         try:
-            command = session.spawn(
-                argv,
-                [None] * 3,
-                cwd=cwd,
-                env=env,
-                foreground=True,
-                wants_pid=True,
-                terminal=terminal.slave,
+            command = spawn(
+                [None] * 3, env=env, foreground=True, wants_pid=True, terminal=terminal.slave
             )
         finally:
             relay.start()  # with no command, it finds the terminal closed and clears up
@@ -270,6 +267,16 @@ def require_running(session: Runner, error: SandboxError | None = None) -> None:
     """`error` may have come of the sandbox's end, and then has the best words for it."""
     if reason := session.why_ended():
         raise SandboxClosedError(str(error or f"{reason.rstrip('.')}. Start a new one.")) from None
+
+
+def account_of(given: object) -> str:
+    """Empty for the sandbox's own user."""
+    if given is None:
+        return ""
+    name = str(given) if type(given) is int and 0 <= given < 1 << 32 else given
+    if not (isinstance(name, str) and name.isprintable() and 0 < len(name) < 256):
+        raise UsageError('account must be a name such as "root", or a user ID.')
+    return name
 
 
 def path_of(path: Word, what: str) -> str:

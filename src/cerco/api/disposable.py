@@ -10,8 +10,8 @@ from cerco.api.session import Session
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small
-from cerco.core.linux.disposable.copying import copy_tree, opened_up
-from cerco.core.linux.disposable.plan import DisposableInstance, no_room
+from cerco.core.linux.disposable.copying import opened_up
+from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, no_room
 from cerco.core.policy.disposable import Disposable
 from cerco.core.policy.loader.checkouts import git_folder_of, shared_data
 from cerco.errors import SandboxError, UsageError
@@ -52,14 +52,23 @@ class DisposableSession(Session):
         """What an image lacks is not hidden, and no grant would be the fix."""
         return [] if self._asked.image else super().explain_failure(outputs, cwd)
 
+    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
+        if not self._asked.has_accounts:
+            return super()._as_account(name, variables)
+        is_own = not name or (self._asked.as_root and name in ("root", "0"))
+        if not is_own:
+            # The init adds the account's own, and no other may use the caches in this home.
+            home = variables.get(b"HOME", b"\0") + b"/"
+            caches = [each for each, value in variables.items() if value.startswith(home)]
+            for each in {b"HOME", b"USER", b"LOGNAME", *caches} - {b"PATH", b"PWD"}:
+                variables.pop(each, None)
+        return os.fsencode(name or ("0" if self._asked.as_root else ""))
+
     def changes(self) -> "Changes":
         from cerco.undo.disposable import Folders, read_changes
 
         perimeter, own, disk = self.perimeter, self._own, Disk()
         workspace, folders = perimeter.workspace, None
-
-        def is_hidden(path: bytes) -> bool:
-            return not perimeter.rules.governing(f"{workspace}/{os.fsdecode(path)}").is_readable
 
         if own.view.workspace in own.view.layers:
             git, excludes = git_folder_of(workspace, disk), b""
@@ -67,9 +76,13 @@ class DisposableSession(Session):
                 with contextlib.suppress(OSError):
                     excludes = read_small(f"{data}/info/exclude", _LARGEST_EXCLUDES)
             upper = own.storage.upper(own.view.workspace)
-            folders = Folders(upper, workspace, is_hidden, git, excludes)
+            folders = Folders(upper, workspace, perimeter.rules, git, excludes)
         with self._held_still():
-            return read_changes(self.run_id, folders, opened_up)
+            if not self._asked.has_accounts:
+                return read_changes(self.run_id, folders, opened_up)
+            from cerco.core.linux.disposable.accounts import call_as_owner
+
+            return call_as_owner(read_changes, self.run_id, folders, opened_up)
 
     def fork(self) -> "DisposableSession":
         own = self._own
@@ -86,7 +99,7 @@ class DisposableSession(Session):
             )
             other = DisposableSession(options, host=self._host)
             try:
-                _copy_memory_folders(own, other._own)
+                _copy_memory_folders(asked, own, other._own)
             except BaseException as error:
                 other.close()
                 if isinstance(error, OSError):
@@ -112,11 +125,13 @@ class DisposableSession(Session):
                     own.resume()
 
 
-def _copy_memory_folders(origin: DisposableInstance, fork: DisposableInstance) -> None:
+def _copy_memory_folders(
+    asked: Disposable, origin: DisposableInstance, fork: DisposableInstance
+) -> None:
     assert origin.storage.view is not None and fork.storage.view is not None
     for path in (mount.path for mount in origin.view.mounts if mount.action == "scratch"):
         with (
             open_folder(path, root=origin.storage.view.root) as source,
             open_folder(path, root=fork.storage.view.root) as target,
         ):
-            copy_tree(source, target)
+            copy_written(asked, source, target)

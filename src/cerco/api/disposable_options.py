@@ -19,13 +19,15 @@ def start(
     mount_at: object,
     image: object,
     user: object,
+    accounts: bool = False,
     *,
     is_empty: bool = False,
     host: Host | None = None,
 ) -> Session:
     """With `is_empty`, the workspace in the options is not used."""
     _check(options, user)
-    asked, host = Disposable(_mount_point(mount_at), None, user == "root"), host or Host.current()
+    asked = Disposable(_mount_point(mount_at), None, user == "root", accounts)
+    host = host or Host.current()
     if sys.platform == "linux":
         from cerco.api.disposable import DisposableSession
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 from cerco.api import call, file_commands, file_worker
-from cerco.api.call import Coding, Runner, RunOptions, Word
+from cerco.api.call import CallOptions, Coding, Runner, RunOptions, Word
 from cerco.api.downloads import save_tree
 from cerco.api.execution import Execution
 from cerco.api.process import Process
@@ -53,9 +53,13 @@ class FileInfo:
 class Files:
     """Paths are absolute, or relative to the workspace. A failure raises the usual `OSError`."""
 
-    def __init__(self, sandbox: object, session: Runner) -> None:
+    def __init__(self, sandbox: object, session: Runner, account: str | int | None = None) -> None:
         self._sandbox = sandbox  # which would be closed if it were collected
-        self._session = session
+        self._session, self._account = session, account
+
+    def as_account(self, account: str | int | None) -> "Files":
+        """The same files with another user's rights, in a sandbox that has `accounts`."""
+        return Files(self._sandbox, self._session, account)
 
     def read(self, path: Word, *, offset: int = 0, limit: int | None = None) -> bytes:
         """At most `limit` bytes. A negative `offset` counts from the end."""
@@ -150,7 +154,7 @@ class Files:
         most: int = _LARGEST_READ,
     ) -> bytes:
         argv = file_commands.command(verb, _path(path), *details)
-        options = RunOptions(input=input, max_output=most)
+        options = RunOptions(input=input, max_output=most, account=self._account)
         result = Execution(self._session, argv, False, options).finish()
         _raise_failure(file_commands.failure_of(result), argv)
         if result.denials and verb in ("write", "mkdir", "remove", "rename"):
@@ -172,7 +176,8 @@ class Files:
     ) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         """Yields the worker's stdin and stdout. Closing them ends it, and lets it clear up."""
         argv = file_commands.command(verb, _path(path), *details)
-        started = call.start(self._session, argv, {}, [subprocess.PIPE] * 3, wants_pid=True)
+        options = CallOptions(account=self._account)
+        started = call.start(self._session, argv, options, [subprocess.PIPE] * 3, wants_pid=True)
         process = Process(self._sandbox, self._session, argv, started, Coding.of(False, None, None))
         assert process.stdin and process.stdout and process.stderr
 

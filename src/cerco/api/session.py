@@ -23,7 +23,7 @@ from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.homes import free_abandoned, make_cache
 from cerco.core.host.paths import is_within
-from cerco.core.host.text import printable, say
+from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import PROJECT_FILE
@@ -54,8 +54,9 @@ class Session:
         self, options: Options, *, terminal: bool = False, host: Host | None = None
     ) -> None:
         options.check()
-        is_bubblewrap = options.backend in (None, "bubblewrap")
-        if sys.platform == "linux" and is_bubblewrap and not options.head_start:
+        is_usual = options.backend in (None, "bubblewrap")
+        is_usual = is_usual and not (options.disposable and options.disposable.has_accounts)
+        if sys.platform == "linux" and is_usual and not options.head_start:
             from cerco.core.linux.head_start import HeadStart
 
             as_root = bool(options.disposable and options.disposable.as_root)
@@ -270,6 +271,15 @@ class Session:
             "" if self.folder == self._workspace else self.folder,
         )
 
+    def _as_account(self, name: str, variables: dict[bytes, bytes]) -> bytes:
+        """Suits the variables to an account, and returns its name for the backend."""
+        if name:
+            raise UsageError(
+                f"this sandbox has one user, so nothing can run as {quoted(name)}. Start it with "
+                "disposable=True and accounts=True."
+            )
+        return b""
+
     def spawn(
         self,
         argv: Sequence[bytes],
@@ -280,6 +290,7 @@ class Session:
         foreground: bool = False,
         wants_pid: bool = False,
         terminal: int | None = None,
+        account: str = "",
     ) -> Command:
         """`env` is laid over the policy's; None removes a variable."""
         if os.getpid() != self._owner:
@@ -295,6 +306,7 @@ class Session:
             if sys.platform == "win32":
                 variables = {name.upper(): value for name, value in cell.env.items()}
                 env = {name.upper(): value for name, value in (env or {}).items()}
+            who = self._as_account(account, variables)
             for name, value in (env or {}).items():
                 if value is None:
                     variables.pop(name, None)
@@ -305,7 +317,9 @@ class Session:
                 from cerco.api.file_commands import for_backend
 
                 program = for_backend(argv, self.backend)
-            request = Request(program, variables, folder, stdio, foreground, wants_pid, terminal)
+            request = Request(
+                program, variables, folder, stdio, foreground, wants_pid, terminal, who
+            )
             on_close = self._access.use_grants_for_once()
             try:
                 command = Recorded(

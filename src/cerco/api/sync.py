@@ -44,6 +44,7 @@ class SandboxOptions(TypedDict, total=False):
     mount_at: Path | None
     image: Path | None
     user: Literal["root"] | None
+    accounts: bool
 
 
 class _AllOptions(SandboxOptions, RunOptions):
@@ -65,6 +66,7 @@ class Sandbox(Commands):
 
     A `disposable` sandbox changes nothing on the host, and leaves nothing. Its workspace can be at
     `mount_at`, or None for an empty one. Its root can be an `image`, and its `user` can be "root".
+    With `accounts` it can have other users too, and a command can name its `account`.
     """
 
     _session: Session
@@ -80,16 +82,17 @@ class Sandbox(Commands):
         options = _checked_options(policy, on_request, given)
         options = options._replace(keeps_running=self._keeps_running)
         mount_at, image, user = given.get("mount_at"), given.get("image"), given.get("user")
-        is_empty = given.get("workspace", ".") is None
+        is_empty, accounts = given.get("workspace", ".") is None, given.get("accounts", False)
         make_room_for(self)
         if given.get("disposable"):
             from cerco.api import disposable_options
 
-            self._adopt(disposable_options.start(options, mount_at, image, user, is_empty=is_empty))
+            details = (mount_at, image, user, accounts)
+            self._adopt(disposable_options.start(options, *details, is_empty=is_empty))
         elif is_empty:
             raise UsageError("workspace must be a folder's path. None needs disposable=True.")
-        elif (mount_at, image, user) != (None, None, None):
-            raise UsageError("mount_at, image and user need disposable=True. Add that.")
+        elif accounts or (mount_at, image, user) != (None, None, None):
+            raise UsageError("accounts, mount_at, image and user need disposable=True. Add that.")
         else:
             self._adopt(Session(options))
 
@@ -203,7 +206,7 @@ def _checked_options(
     backend, workspace = given.get("backend"), given.get("workspace", ".")
     if not isinstance(backend, str | None):
         raise UsageError(f"backend must be a backend's name, not {backend!r}.")
-    for name in ("ask", "checkpoint", "review", "disposable"):
+    for name in ("ask", "checkpoint", "review", "disposable", "accounts"):
         switch = given.get(name, False)
         if not isinstance(switch, bool) and (name, switch) != ("checkpoint", None):
             raise UsageError(f"{name} must be True or False, not {switch!r}.")

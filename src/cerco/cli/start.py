@@ -43,6 +43,7 @@ def configure(parser: Parser) -> None:
     parser.add_argument("--mount-at", metavar="DIR", help="with that: where the workspace is")
     parser.add_argument("--image", metavar="IMAGE", help="with that: the root file system")
     parser.add_argument("--user", metavar="root", help="with that: run commands as root")
+    parser.add_argument("--accounts", action="store_true", help="with that: allow other users")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -66,13 +67,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
     options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
-    details = (arguments.mount_at, arguments.image, arguments.user)
+    details = (arguments.mount_at, arguments.image, arguments.user, arguments.accounts)
     if arguments.disposable:
         from cerco.api.disposable_options import start
 
         return lambda: start(options, *details, is_empty=arguments.empty, host=host)
-    if arguments.empty or details != (None, None, None):
-        raise UsageError("--empty, --mount-at, --image and --user need --disposable. Add that.")
+    if arguments.empty or details != (None, None, None, False):
+        raise UsageError(
+            "--empty, --accounts, --mount-at, --image and --user need --disposable. Add that."
+        )
     return lambda: Session(options, host=host)
 
 

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     foreground: bool = False  # on that terminal
     wants_pid: bool = False
     terminal: int | None = None  # one from `open_terminal`, to stand in for the sandbox's
+    account: bytes = b""  # in a disposable sandbox that has several; empty for its own user
 
 
 DNS_ADDRESS = ("127.0.0.1", 53)  # in a sandbox with a network of its own

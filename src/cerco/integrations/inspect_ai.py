@@ -36,14 +36,18 @@ class CercoConfig(BaseModel, frozen=True, extra="forbid"):
     mount_at: str = "/workspace"
     image: str | None = None
     user: Literal["root"] | None = None
+    accounts: bool | None = None  # by default, where this machine can give them
 
 
 @sandboxenv(name="cerco")
 class CercoSandboxEnvironment(SandboxEnvironment):
-    def __init__(self, config: CercoConfig) -> None:
+    def __init__(self, config: CercoConfig, why_alone: str = "") -> None:
+        """`why_alone` is the reason, if any, for which it can have no accounts."""
         super().__init__()
+        self._why_alone = why_alone
+        options: dict[str, Any] = config.model_dump() | {"accounts": not why_alone}
         #: For a scorer that wants `changes()`, or a solver that wants `set_network`.
-        self.box = cerco.AsyncSandbox(disposable=True, **config.model_dump())
+        self.box = cerco.AsyncSandbox(disposable=True, **options)
         is_root = config.user == "root" or os.geteuid() == 0
         self._own_names = ("root", "0") if is_root else (getpass.getuser(), str(os.geteuid()))
 
@@ -59,8 +63,15 @@ class CercoSandboxEnvironment(SandboxEnvironment):
             config = CercoConfig(policy=config)
         if not isinstance(config, CercoConfig):
             raise cerco.UsageError("the cerco sandbox takes a CercoConfig, or a policy's path.")
-        environment = CercoSandboxEnvironment(config)
-        await environment.box.__aenter__()
+        turned_off = "Its config turns accounts off." if config.accounts is False else ""
+        environment = CercoSandboxEnvironment(config, turned_off)
+        try:
+            await environment.box.__aenter__()
+        except cerco.BackendError as error:
+            if config.accounts is not None:
+                raise
+            environment = CercoSandboxEnvironment(config, str(error))
+            await environment.box.__aenter__()
         return {"default": environment}
 
     @classmethod
@@ -88,11 +99,17 @@ class CercoSandboxEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        self._check_user(user)
-        most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+        account, most = self._account(user), SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         try:
             result = await self.box.run(
-                cmd, input=input, cwd=cwd, env=env, timeout=timeout, max_output=most, keep_tail=most
+                cmd,
+                input=input,
+                cwd=cwd,
+                env=env,
+                timeout=timeout,
+                max_output=most,
+                keep_tail=most,
+                account=account,
             )
         except cerco.SandboxClosedError as error:
             raise SandboxUnavailableError(str(error)) from error
@@ -108,8 +125,7 @@ class CercoSandboxEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        self._check_user(user)
-        await self.box.files.write(file, contents)
+        await self.box.files.as_account(self._account(user)).write(file, contents)
 
     @overload
     async def read_file(
@@ -122,16 +138,17 @@ class CercoSandboxEnvironment(SandboxEnvironment):
     async def read_file(
         self, file: str, text: bool = True, *, user: str | None = None
     ) -> str | bytes:
-        self._check_user(user)
         most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
-        content = await self.box.files.read(file, limit=most + 1)
+        content = await self.box.files.as_account(self._account(user)).read(file, limit=most + 1)
         if len(content) > most:
             raise OutputLimitExceededError(SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR, None)
         return content.decode() if text else content
 
-    def _check_user(self, user: str | None) -> None:
+    def _account(self, user: str | None) -> str | None:
+        if not self._why_alone:
+            return user
         if user is not None and user not in self._own_names:
             raise SandboxUserUnsupportedError(
-                f"a Cerco sandbox has one user, and this one's is {self._own_names[0]}, not "
-                f'{user!r}. For root, give CercoConfig(user="root").'
+                f"this sandbox's one user is {self._own_names[0]}, not {user!r}. {self._why_alone}"
             )
+        return None

@@ -14,6 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from cerco.core.host.files import Descriptor, open_folder, read_small
 from cerco.core.host.nesting import run_nested
+from cerco.core.policy.rules import RuleTable
 from cerco.errors import ChangesError
 from cerco.undo import gitignore, system
 from cerco.undo.blocks import digest_of
@@ -39,7 +40,7 @@ Opener = Callable[[int, int], contextlib.AbstractContextManager[int]]
 class Folders(NamedTuple):
     upper: str
     lower: str
-    is_hidden: Callable[[bytes], bool]  # by the policy, so that it must be in no patch
+    rules: RuleTable  # what these hide must be in no patch
     git_folder: str | None  # the host's, for what is tracked
     excludes: bytes  # the patterns that apply besides those in .gitignore files
 
@@ -186,7 +187,8 @@ class _Reader:
 
     def _is_shown(self, folder: bytes, name: bytes) -> bool:
         path = joined(folder, name)
-        return is_for_git(path, is_link=False) and not self._folders.is_hidden(path)
+        rule = self._folders.rules.governing(f"{self._folders.lower}/{os.fsdecode(path)}")
+        return is_for_git(path, is_link=False) and rule.is_readable
 
     def _is_tracked(self, path: bytes) -> bool:
         """For a folder: whether something in it is. The host's index counts, and the sandbox's."""

@@ -9,22 +9,27 @@ from inspect_ai.tool import bash, bash_session, text_editor
 from inspect_ai.util import SandboxUserUnsupportedError
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
-from cerco.integrations.inspect_ai import CercoSandboxEnvironment
-
-# These make a second account. Inspect's contract lets a provider refuse that, with this error.
-WITH_TWO_USERS = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
+from cerco.integrations.inspect_ai import CercoConfig, CercoSandboxEnvironment
 
 
 @pytest.fixture
-async def sandbox_env(request):
-    if request.node.originalname in WITH_TWO_USERS:
-        request.applymarker(pytest.mark.xfail(raises=SandboxUserUnsupportedError, strict=True))
+async def sandbox_env():
     environments = await CercoSandboxEnvironment.sample_init("checks", None, {})
     yield environments["default"]
     await CercoSandboxEnvironment.sample_cleanup("checks", None, environments, False)
 
 
-def test_a_model_uses_a_shell_session_and_the_editor(tmp_path):
+async def test_without_accounts_another_user_is_refused():
+    config = CercoConfig(accounts=False)
+    environments = await CercoSandboxEnvironment.sample_init("checks", config, {})
+    assert (await environments["default"].exec(["true"], user=str(os.getuid()))).success
+    with pytest.raises(SandboxUserUnsupportedError, match="turns accounts off"):
+        await environments["default"].exec(["true"], user="root")
+    await CercoSandboxEnvironment.sample_cleanup("checks", config, environments, False)
+
+
+@pytest.mark.parametrize("accounts", [None, False])
+def test_a_model_uses_a_shell_session_and_the_editor(tmp_path, accounts):
     calls = [
         ("text_editor", {"command": "create", "path": "/workspace/a.py", "file_text": "print(6)"}),
         ("text_editor", {"command": "str_replace", "path": "/workspace/a.py", "old_str": "6"}),
@@ -37,7 +42,7 @@ def test_a_model_uses_a_shell_session_and_the_editor(tmp_path):
     task = Task(
         dataset=[Sample("Work.", files={"given": "from the sample"})],
         solver=[use_tools(bash(), bash_session(), text_editor()), generate()],
-        sandbox="cerco",
+        sandbox="cerco" if accounts is None else ("cerco", CercoConfig(accounts=accounts)),
     )
     model = get_model("mockllm/model", custom_outputs=outputs)
     (log,) = eval(task, model=model, log_dir=str(tmp_path), display="none")

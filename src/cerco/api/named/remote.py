@@ -63,6 +63,7 @@ class RemoteSession:
         foreground: bool = False,
         wants_pid: bool = False,
         terminal: int | None = None,
+        account: str = "",
     ) -> RemoteCommand:
         line = self._begin_visit()[0] if terminal is None else self._with_terminal.pop(terminal)
         order = {
@@ -72,6 +73,7 @@ class RemoteSession:
             "on_terminal": [fd is None for fd in stdio],
             "foreground": foreground,
             "wants_pid": wants_pid,
+            "account": account,
         }
         line.send(order, [fd for fd in stdio if fd is not None])
         return RemoteCommand(line, self._name)

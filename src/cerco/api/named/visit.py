@@ -82,6 +82,7 @@ class Visit:
                 wants_pid=order.get("wants_pid", False),
                 foreground=order["foreground"],
                 terminal=terminal.slave if terminal else None,
+                account=order.get("account", ""),
             )
             self._status = _KILLED
 

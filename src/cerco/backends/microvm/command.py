@@ -28,9 +28,9 @@ class GuestCommand:
 
     def __init__(self, board: Switchboard, request: Request, terminal: int | None) -> None:
         self._board, self._number = board, board.next_number()
-        argv, env, cwd, stdio, foreground, wants_pid, _ = request
+        argv, env, cwd, stdio, foreground, wants_pid, _, account = request
         on_terminal = [fd is None for fd in stdio]
-        self._details = (list(argv), dict(env), cwd, on_terminal, foreground, wants_pid)
+        self._details = (list(argv), dict(env), cwd, on_terminal, foreground, wants_pid, account)
         self._twins: Twins = []
         self._copies: dict[int, tuple[int, str]] = {}
         self._streams: list[Stream] = []

@@ -21,7 +21,7 @@ if sys.platform != "linux":
 
 
 _INIT = "cerco.core.linux.init"
-_PARTS = "kernel wire mount tree spawn meter space limits leader jobs serve confine start"
+_PARTS = "kernel wire mount tree account spawn meter space limits leader jobs serve confine start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER: tuple[str, ...] = ("cerco.core.host.files", *SERVER)
 MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
@@ -36,6 +36,13 @@ for name, code in marshal.loads(posix.pread({BUNDLE_FD}, 1 << 20, 0)):
     exec(code, module.__dict__)
 module.main()
 posix._exit(0)"""
+# The folder above the package may be writable, so it must not get onto the import path.
+_IMPORTER = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("cerco", sys.argv[1] + "/__init__.py")
+spec.loader.exec_module(sys.modules.setdefault("cerco", importlib.util.module_from_spec(spec)))
+importlib.import_module(sys.argv[2]).main(*sys.argv[3:])
+"""
 # A signal that the caller ignores, under nohup say, would stay ignored in every command.
 _ORDINARY_SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
 
@@ -55,18 +62,28 @@ def python_command() -> list[str]:
     return [runtime.interpreter(), "-I", "-S", "-B", "-Xutf8", "-c", _LOADER]
 
 
+def command_for(module: str) -> list[str]:
+    """For a rare helper that needs more of Cerco than a bundle holds, and imports it from the
+    disk. It runs the module's `main`, with the arguments that follow."""
+    return [*python_command()[:-1], _IMPORTER, runtime.PACKAGE_FOLDER, module]
+
+
 def start_python(
     modules: Sequence[str],
     handed: int,
     errors: int,
     *,
     wrapper: Sequence[str] = (),
+    more: Sequence[int] = (),
 ) -> int:
-    """Run the last module's `main`, with `handed` as descriptor 3. Returns the PID."""
+    """Run the last module's `main`, with `handed` as descriptor 3, and `more` from 5 up.
+
+    Returns the PID.
+    """
     argv = [*wrapper, *python_command()]
     bundle = wire.pack(compiled(modules))
     try:
-        return start_program(argv, [errors, errors, handed, bundle])
+        return start_program(argv, [errors, errors, handed, bundle, *more])
     finally:
         os.close(bundle)
 
@@ -74,11 +91,13 @@ def start_python(
 class Helper:
     """A Python of Cerco's that waits for orders on `channel`, and ends when that closes."""
 
-    def __init__(self, modules: Sequence[str], *, wrapper: Sequence[str] = ()) -> None:
+    def __init__(
+        self, modules: Sequence[str], *, wrapper: Sequence[str] = (), more: Sequence[int] = ()
+    ) -> None:
         self.log = error_log()
         self.channel, theirs = wire.pair()
         try:
-            self.pid = start_python(modules, theirs.fileno(), self.log, wrapper=wrapper)
+            self.pid = start_python(modules, theirs.fileno(), self.log, wrapper=wrapper, more=more)
         except OSError:
             os.close(self.log)
             self.channel.close()

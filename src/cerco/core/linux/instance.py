@@ -66,7 +66,7 @@ class Setup(NamedTuple):
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
     guard: Storage | None = None  # what a disposable sandbox has in the place of one
-    capabilities: tuple[int, ...] = ()  # those that commands keep
+    capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
     limiter: Limiter | None = None  # if the policy sets a limit
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: SpareTerminals | None = None  # where the init can open none
@@ -308,8 +308,8 @@ class LinuxInstance:
         return lambda: guard.command_ends(ticket, others_remain=False)
 
     def _request_spawn(self, request: Request) -> _socket.socket:
-        argv, env, cwd, stdio, foreground, wants_pid, terminal = request
-        details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid)
+        argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
+        details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
         packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type, unused-ignore]
         if len(packet) <= wire.LONGEST_PACKET:

@@ -31,6 +31,13 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
     return path
 
 
+def open_to_all(path: str) -> None:
+    """For a sandbox with several accounts. On the host, the folder above keeps others out."""
+    for each in (path, *(f"{path}/{name}" for name in os.listdir(path))):
+        owners = os.stat(each).st_mode & 0o700
+        os.chmod(each, owners | owners >> 3 | owners >> 6)
+
+
 def grants(folder: str) -> list[Grant]:
     return [Grant(folder, "read"), Grant(f"{folder}/{provisions.PIPE_NAME}", "send")]
 
@@ -53,7 +60,7 @@ def _name_settings() -> dict[str, str]:
 
     Of the host's own names only those for loopback stay; the proxy resolves the others.
     """
-    hosts = _text_of("/etc/hosts").splitlines()
+    hosts = text_of("/etc/hosts").splitlines()
     lines = [line for line in hosts if line.lstrip().startswith(("127.", "::1"))]
     return {**_RESOLVER, "/etc/hosts": "\n".join(lines or ["127.0.0.1 localhost"]) + "\n"}
 
@@ -61,7 +68,7 @@ def _name_settings() -> dict[str, str]:
 def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, str]:
     """ssh refuses an included file that is neither root's nor the user's, and inside, root's files
     seem to be nobody's. A copy is the user's."""
-    for line in (found.get(config) or _text_of(config)).splitlines():
+    for line in (found.get(config) or text_of(config)).splitlines():
         keyword, *patterns = line.replace("=", " ", 1).replace('"', "").split() or [""]
         for pattern in patterns if keyword.lower() == "include" else ():
             folder, name = os.path.split(os.path.join(parent_of(_SSH_CONFIG), pattern))
@@ -69,13 +76,13 @@ def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, s
                 from fnmatch import fnmatchcase
 
                 path = f"{folder}/{each}"
-                if path not in found and fnmatchcase(each, name) and (text := _text_of(path)):
+                if path not in found and fnmatchcase(each, name) and (text := text_of(path)):
                     found[path] = text
                     _ssh_includes(path, disk, found)
     return found
 
 
-def _text_of(path: str) -> str:
+def text_of(path: str) -> str:
     try:
         return read_small(path, 1 << 24).decode(errors="surrogateescape")
     except OSError:

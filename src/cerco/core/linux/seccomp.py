@@ -130,7 +130,9 @@ def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[Refusa
     beyond = ((0, SCMP_CMP_GT, AF_NETLINK, 0),)
     # NETLINK_ROUTE, protocol 0, is how programs list interfaces.
     other_netlink = ((0, SCMP_CMP_EQ, AF_NETLINK, 0), (2, SCMP_CMP_NE, 0, 0))
-    rules = [Refusal("sockets", "socket", tests) for tests in (*closed, beyond, other_netlink)]
+    rules = [Refusal("sockets", "socket", tests) for tests in (*closed, beyond)]
+    # With any other error, `useradd` and its kin stop because they cannot reach the audit log.
+    rules.append(Refusal("sockets", "socket", other_netlink, errno.EPROTONOSUPPORT))
     rules.append(Refusal("sockets", "socketpair", ((0, SCMP_CMP_NE, AF_UNIX, 0),)))
     if AF_UNIX not in families:
         # One end of a datagram pair can still send to any address.

@@ -18,4 +18,5 @@ class Disposable(NamedTuple):
     mount_at: str = ""  # where the workspace is inside, if not at its own path
     image: Image | None = None
     as_root: bool = False
+    has_accounts: bool = False  # whether other users than its own can exist in it
     copy_of: str = ""  # for a fork: the host folder that holds what its origin has written

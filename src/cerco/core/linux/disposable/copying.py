@@ -40,6 +40,13 @@ def opened_up(entry: int, rights: int) -> Iterator[int]:
                 os.chmod(path, mode)
 
 
+def copy_owner(status: os.stat_result, name: str, folder: int) -> None:
+    """Before the mode, from which this would clear the setuid bit."""
+    made = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid):
+        os.chown(name, status.st_uid, status.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
 def copy_attributes(source: int, target: int, status: os.stat_result) -> None:
     # An ACL comes last, as it may take away the right to set the others.
     for name in sorted(os.listxattr(source), reverse=True):
@@ -67,6 +74,7 @@ def copy_tree(source: int, target: int) -> None:
                     if stat.S_ISDIR(found.st_mode):
                         with contextlib.suppress(FileExistsError):  # it leads to a mount point
                             os.mkdir(name, 0o700, dir_fd=into)
+                        copy_owner(found, name, into)
                         with Descriptor(os.open(name, _FOLDER, dir_fd=into)) as made:
                             pending.append(copy_folder(child, made, f"{path}/{name}"))
                             yield
@@ -98,12 +106,14 @@ def _copy_entry(entry: int, status: os.stat_result, name: str, into: int) -> Non
         made = Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=into))
         with made as target, opened_up(entry, stat.S_IRUSR) as source:
             _copy_content(source, target, status.st_size)
+            copy_owner(status, name, into)
             copy_attributes(source, target, status)
         return
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink("", dir_fd=entry), name, dir_fd=into)
     else:
         os.mknod(name, status.st_mode, status.st_rdev, dir_fd=into)
+    copy_owner(status, name, into)
     os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=into, follow_symlinks=False)
 
 

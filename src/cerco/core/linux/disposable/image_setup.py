@@ -29,10 +29,12 @@ def for_image(image: Image, perimeter: Perimeter) -> tuple[dict[str, int], dict[
 
     wanted = {"/tmp": 0o1777, "/var/tmp": 0o1777, _home(image, perimeter): 0o700}
     wanted.setdefault(image.folder or "/", 0o755)
+    # Among several accounts, the shared folders must be root's, which those of a veil are.
+    has_accounts = perimeter.disposable is not None and perimeter.disposable.has_accounts
     folders = {
         real(path): mode
         for path, mode in wanted.items()
-        if not os.path.lexists(f"{image.root}/{real(path)}")
+        if not os.path.lexists(f"{image.root}/{real(path)}") or (has_accounts and mode == 0o1777)
     }
     hosts = f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {os.uname().nodename}\n"
     texts = {"/etc/resolv.conf": "nameserver 127.0.0.1\n", "/etc/hosts": hosts}

@@ -14,7 +14,7 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import ancestors, top_down
 from cerco.core.host.text import printable
-from cerco.core.linux import mounter, run_files, seccomp
+from cerco.core.linux import bundle, mounter, run_files, seccomp
 from cerco.core.linux.bubblewrap import (
     LANDLOCK_GRANTS,
     BubblewrapPlan,
@@ -27,9 +27,11 @@ from cerco.core.linux.disposable.copying import copy_tree
 from cerco.core.linux.disposable.storage import Storage
 from cerco.core.linux.disposable.view import Layer, View, compile_view, not_mounted
 from cerco.core.linux.head_start import boot
+from cerco.core.linux.init import account
 from cerco.core.linux.instance import LinuxInstance, Setup
 from cerco.core.linux.limiter import Limiter
 from cerco.core.linux.mounts import Mount
+from cerco.core.policy.disposable import Disposable
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule, RuleTable
 from cerco.core.posix import provisions, remarks
@@ -44,9 +46,9 @@ _MOST_ATTEMPTS = 8
 # What `Perimeter.kept_folder` is until the run has a folder, which it then takes the place of.
 _KEPT = "/kept"
 # Root may open and change any file in its sandbox. The kernel lets these apply only to files of
-# the one user that is mapped there. See linux/capability.h.
-_CAP_DAC_OVERRIDE, _CAP_FOWNER = 1, 3
-# No other user exists inside, so these would fail, and package managers would stop.
+# the one user that is mapped there.
+_LONE_ROOTS = (account.CAP_DAC_OVERRIDE, account.CAP_FOWNER)
+# Where no other user exists, these would fail, and package managers would stop.
 _FEIGNED = """
     chown fchown fchownat lchown setuid setgid setreuid setregid setresuid setresgid setgroups
 """
@@ -109,8 +111,7 @@ class DisposablePlan(NamedTuple):
             if asked.image and asked.image.is_stored:
                 storage.hold_image(asked.image.root)
             steps = self._prepare(storage, run, extras)
-            early = extras.head_start and extras.head_start.take(program)
-            init = early or boot(program, as_root=asked.as_root)
+            init = _init_for(asked, program, extras)
         except BaseException:
             storage.finish()
             raise
@@ -124,7 +125,9 @@ class DisposablePlan(NamedTuple):
         is_observed = observation and observation.is_needed
         observation = observation._replace(policy=inside) if observation and is_observed else None
         refusals = seccomp.refusals(True, self.base.abi)
-        if asked.as_root:
+        capabilities: tuple[int, ...] = account.INITS if asked.has_accounts else ()
+        if asked.as_root and not asked.has_accounts:
+            capabilities = _LONE_ROOTS
             refusals += tuple(seccomp.Refusal("one user", name, (), 0) for name in _FEIGNED.split())
         setup = Setup(
             self.base.abi,
@@ -137,7 +140,7 @@ class DisposablePlan(NamedTuple):
             limiter=Limiter(inside, has_mounts=True),
             mounts=steps,
             guard=storage,
-            capabilities=(_CAP_DAC_OVERRIDE, _CAP_FOWNER) if asked.as_root else (),
+            capabilities=capabilities,
         )
         instance.set_up(lambda: setup, self.base.disk)
         return instance
@@ -149,10 +152,12 @@ class DisposablePlan(NamedTuple):
         os.mkdir(storage.written, 0o700)
         if origin := perimeter.disposable.copy_of:
             with open_folder(origin) as source, open_folder(storage.written) as target:
-                copy_tree(source, target)
+                copy_written(perimeter.disposable, source, target)
         else:
             _make_home(perimeter._replace(kept_folder=kept, private_cache=f"{kept}/cache"))
         shared = run_files.write(perimeter, run, extras.files)
+        if perimeter.disposable.has_accounts:
+            run_files.open_to_all(shared)
         mounts = [Mount("given", run_files.INSIDE, shared)]
         for mount in self.view.mounts:
             is_kept = mount.action == "own"
@@ -189,6 +194,25 @@ def compile_plan(perimeter: Perimeter, disk: Disk) -> DisposablePlan:
 def _compile(perimeter: Perimeter, disk: Disk, refused: set[str]) -> DisposablePlan:
     view = compile_view(perimeter, disk, sockets_to_mask(perimeter, disk), refused)
     return DisposablePlan(plan_of(perimeter, disk, view.mounts), view)
+
+
+def _init_for(asked: Disposable, program: str, extras: Extras) -> bundle.Helper:
+    if asked.has_accounts:
+        from cerco.core.linux.disposable import accounts
+
+        return accounts.boot(program, as_root=asked.as_root)
+    early = extras.head_start and extras.head_start.take(program)
+    return early or boot(program, as_root=asked.as_root)
+
+
+def copy_written(asked: Disposable, source: int, target: int) -> None:
+    """From a folder of a paused sandbox's into one of its fork's."""
+    if asked.has_accounts:
+        from cerco.core.linux.disposable.accounts import call_as_owner
+
+        call_as_owner(copy_tree, source, target, fds=(source, target))
+    else:
+        copy_tree(source, target)
 
 
 def _make_home(perimeter: Perimeter) -> None:

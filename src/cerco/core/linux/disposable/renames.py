@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.linux.disposable.copying import copy_attributes, opened_up
+from cerco.core.linux.disposable.copying import copy_attributes, copy_owner, opened_up
 from cerco.core.linux.init import kernel
 
 if sys.platform != "linux":
@@ -87,6 +87,7 @@ def _raise(above: int, name: str) -> None:
             for each in names:
                 _raise(folder, each)
             with _new_folder(above) as (scratch, new):
+                copy_owner(status, scratch, above)
                 try:
                     _move(names, folder, new)
                     os.rename(scratch, name, src_dir_fd=above, dst_dir_fd=above)

@@ -38,6 +38,9 @@ _SHOWN_UNASKED = ("toolchain", "store", "runtime")
 # own in the place of those where programs are put, down to this depth. Every other layer has 1.
 _OPENED_DEPTHS = {"/etc": 2, "/usr/local": 3}
 _MOST_OPENED = 400
+_HOSTS_ACCOUNT_FILES = """
+    .pwd.lock passwd- group- shadow shadow- gshadow gshadow- subuid subuid- subgid subgid-
+"""
 
 
 class Layer(NamedTuple):
@@ -118,6 +121,8 @@ class _Compiler:
                     layers[around.path].texts[_below(text.path, around.path)] = text.source
                 else:
                     extra.append(text)
+            if perimeter.disposable and perimeter.disposable.has_accounts and "/etc" in layers:
+                _give_own_accounts(layers["/etc"], perimeter)
         for path, layer in layers.items():
             layer.folders.update(_folders_to_open(path, layer, table) if layer.source else {})
         seen = perimeter._replace(
@@ -193,6 +198,14 @@ class _Compiler:
         return rule.name in (*_SHOWN_UNASKED, "home")
 
 
+def _give_own_accounts(etc: Layer, perimeter: Perimeter) -> None:
+    """`useradd` must write these files, and no root in a sandbox may write the host's root's."""
+    for name in ("passwd", "group"):
+        if perimeter.rules.governing(f"/etc/{name}").is_readable:
+            etc.texts[name] = run_files.text_of(f"/etc/{name}")
+    etc.hidden.extend(_HOSTS_ACCOUNT_FILES.split())
+
+
 def _below(path: str, folder: str) -> str:
     return path[len(folder) :].lstrip("/")
 
@@ -255,7 +268,7 @@ def _check_place(place: str, mounts: list[Mount]) -> None:
 
 def _root_layer(layer: Layer, asked: Disposable, perimeter: Perimeter, disk: Disk) -> Layer:
     if (image := asked.image) is None:
-        layer.folders.update({"tmp": 0o1777, "var/tmp": 0o1777})
+        layer.folders.update({"run": 0o755, "tmp": 0o1777, "var/tmp": 0o1777})
         return layer
     # An image that is a folder of the host's shows no more than a grant of that folder would.
     inside = (rule for rule in perimeter.rules if rule.path.startswith(f"{image.root}/"))

@@ -22,6 +22,7 @@ from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.sites import Terms
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.verdict import Version
+from cerco.errors import BackendError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -155,6 +156,15 @@ def remove_run(folder: str, scratch: str) -> None:
         cgroups.remove(listed.split("\0"))
     for path in filter(None, (scratch, folder)):
         try:
-            remove_tree(path)
-        except OSError:
+            _remove(path)
+        except (OSError, BackendError):
             continue  # it holds no decision any more; a later start tries again
+
+
+def _remove(path: str) -> None:
+    try:
+        remove_tree(path)
+    except PermissionError:  # a disposable sandbox's other accounts have files in it
+        from cerco.core.linux.disposable.accounts import call_as_owner
+
+        call_as_owner(remove_tree, path)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 
-from cerco.core.host import runtime
 from cerco.core.host.files import Descriptor
 from cerco.core.linux import bundle
 
@@ -14,21 +13,12 @@ if sys.platform != "linux":
 
 _SHELL = "/bin/sh"
 _WAIT = 'cd /; read -r word <&3 || exec "$@"'
-# The folder above the package may be writable, so it must not get onto the import path.
-_RECOVER = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("cerco", sys.argv[1] + "/__init__.py")
-spec.loader.exec_module(sys.modules.setdefault("cerco", importlib.util.module_from_spec(spec)))
-from cerco.core.linux.guard.recovery import main
-main(*sys.argv[2:])
-"""
 
 
 class Successor:
     def __init__(self, state_folder: str, run: str) -> None:
-        python = [runtime.interpreter(), "-I", "-S", "-B", "-Xutf8", "-c", _RECOVER]
-        argv = [_SHELL, "-c", _WAIT, "cerco-successor", *python]
-        argv += [runtime.PACKAGE_FOLDER, state_folder, run]
+        recovery = bundle.command_for("cerco.core.linux.guard.recovery")
+        argv = [_SHELL, "-c", _WAIT, "cerco-successor", *recovery, state_folder, run]
         waited_on, self._held = os.pipe()
         self._pid: int | None = None
         # If it cannot start, the job is left to the next start.

@@ -29,8 +29,8 @@ class Job:
 
 
 class Jobs:
-    def __init__(self, poll: select.poll, terminal: int | None) -> None:  # type: ignore[name-defined, unused-ignore]
-        self._poll, self._terminal = poll, terminal
+    def __init__(self, poll: select.poll, terminal: int | None, has_accounts: bool) -> None:  # type: ignore[name-defined, unused-ignore]
+        self._poll, self._terminal, self._has_accounts = poll, terminal, has_accounts
         self._by_pid: dict[int, Job] = {}
         self.by_fd: dict[int, Job] = {}
         self.pauses = tree.Pauses()
@@ -51,7 +51,8 @@ class Jobs:
         on_terminal: list[bool]
         foreground: bool
         wants_pid: bool
-        argv, env, cwd, on_terminal, foreground, wants_pid = request  # type: ignore[misc, unused-ignore]
+        account: bytes
+        argv, env, cwd, on_terminal, foreground, wants_pid, account = request  # type: ignore[misc, unused-ignore]
         own = fds[-1] if len(fds) > on_terminal.count(False) else None
         given, terminal = iter(fds), own or self._terminal or 0
         stdio = [terminal if is_terminal else next(given) for is_terminal in on_terminal]
@@ -59,7 +60,8 @@ class Jobs:
         self._next_tag += 1
         try:
             kernel.libc("chdir", cwd, kernel.UNWATCHED)
-            self._spawn(job, (argv, env, stdio), own, foreground)
+            command = (argv, env, stdio, account if self._has_accounts else None)
+            self._spawn(job, command, own, foreground)
         except spawn.NotStartedError as error:
             _write_if_open(stdio[2], error.message)
             is_full = self.limits is not None and error.error == errno.EAGAIN
@@ -82,7 +84,7 @@ class Jobs:
             elif self._terminal is None:
                 job.pid = spawn.spawn(command)
             else:
-                job.pid = spawn.spawn_on_terminal(command, self._terminal if foreground else None)
+                job.pid = spawn.spawn_by_fork(command, self._terminal if foreground else None)
         except OSError as error:
             raise spawn.NotStartedError(command[0], error.errno or 0) from None
         finally:

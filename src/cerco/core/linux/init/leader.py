@@ -49,7 +49,7 @@ def _lead(
 ) -> None:
     posix.setsid()
     kernel.libc("ioctl", terminal, kernel.TIOCSCTTY, 0)
-    pid = spawn.spawn_on_terminal(command, terminal if foreground else None)
+    pid = spawn.spawn_by_fork(command, terminal if foreground else None)
     _close_all_but(terminal, channel.fileno(), link.fileno())
     child_signals = kernel.signalfd(tree.SIGCHLD)
     poll = select.poll()

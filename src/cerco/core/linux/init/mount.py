@@ -40,7 +40,7 @@ FSCONFIG_SET_FLAG, FSCONFIG_SET_STRING, FSCONFIG_CMD_CREATE = 0, 1, 6
 STATX_ATTR_MOUNT_ROOT = 0x2000
 RESOLVE_NO_SYMLINKS = 4
 S_IFMT, S_IFDIR, S_IFREG, S_IFLNK = 0o170000, 0o040000, 0o100000, 0o120000
-S_IFCHR = 0o020000
+S_IFCHR, S_ISVTX = 0o020000, 0o1000
 
 _PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 # A disk that the host mounts later would arrive writable, so a read-only tree hears of none.
@@ -53,6 +53,7 @@ _ATTRIBUTES = {
 _SEAL, _UNSEAL = words(MOUNT_ATTR_RDONLY, 0, 0, 0), words(0, MOUNT_ATTR_RDONLY, 0, 0)
 _PATH_ONLY = posix.O_PATH | posix.O_NOFOLLOW
 _WITHOUT_LINKS = words(_PATH_ONLY, 0, RESOLVE_NO_SYMLINKS)
+_SHARED = ("/tmp", "/var/tmp", "/dev/shm")
 _CHANNEL_FD = 3
 _BATCH = 200  # each clone holds a descriptor
 _NO_TREE = -1
@@ -144,7 +145,9 @@ class Mounter:
         if action == "layer":
             return self._layer(details, identity)
         if action == "scratch":
-            return _new_file_system("tmpfs", "mode=755", *details)
+            tree = _new_file_system("tmpfs", f"mode={1777 if path in _SHARED else 755}", *details)
+            _give_to_root_if_shared(tree, ".")
+            return tree
         if action in ("overlay", "store"):
             try:
                 return _new_overlay([self._on_host(each) for each in details], identity)
@@ -181,6 +184,7 @@ class Mounter:
                     posix.mkdir(folder, 0o755, dir_fd=top)
             if kind == "d":
                 posix.chmod(path, int(detail, 8), dir_fd=top)
+                _give_to_root_if_shared(top, path)
             elif kind == "f":
                 mode = 0o755 if detail.startswith("#!") else 0o644
                 fd = posix.open(path, posix.O_WRONLY | posix.O_CREAT, mode, dir_fd=top)
@@ -308,6 +312,15 @@ def _naming(path: str, work, *arguments: object) -> int | None:  # type: ignore[
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     return result
+
+
+def _give_to_root_if_shared(folder: int, path: str) -> None:
+    """The owner of a sticky folder can remove other users' files from it."""
+    if posix.stat(path, dir_fd=folder).st_mode & S_ISVTX:
+        try:
+            posix.chown(path, 0, 0, dir_fd=folder)
+        except OSError:
+            return  # most sandboxes have one user, and no root
 
 
 def _is_harmless(error: OSError, step: Step) -> bool:

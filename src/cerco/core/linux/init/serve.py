@@ -16,13 +16,18 @@ if sys.platform != "linux":
 
 class Server:
     def __init__(
-        self, control: _socket.socket, host: int | None, terminal: int | None, oom_score: int | None
+        self,
+        control: _socket.socket,
+        host: int | None,
+        terminal: int | None,
+        oom_score: int | None,
+        has_accounts: bool,
     ) -> None:
         self._control, self._host, self._oom_score = control, host, oom_score
         self._child_signals = kernel.signalfd(tree.SIGCHLD)
         self._hosts_pauses = 0
         self._poll = select.poll()
-        self._jobs = Jobs(self._poll, terminal)
+        self._jobs = Jobs(self._poll, terminal, has_accounts)
         for fd in (control.fileno(), self._child_signals, self._jobs.timer, host):
             if fd is not None:
                 self._poll.register(fd, select.POLLIN)

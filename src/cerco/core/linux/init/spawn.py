@@ -5,6 +5,7 @@ import marshal
 import posix
 import sys
 
+from cerco.core.linux.init import account
 from cerco.core.linux.init.kernel import PR_SET_DUMPABLE, PR_SET_NAME, libc, prctl
 
 if sys.platform != "linux":
@@ -26,8 +27,8 @@ SCRIPT: bytes = b"\0script"
 _mains: "dict[bytes, Callable[..., int]]" = {}
 
 
-# Arguments, environment and three descriptors.
-Command = tuple[list[bytes], dict[bytes, bytes], list[int]]
+# Arguments, environment, three descriptors, and the account to become if the sandbox has several.
+Command = tuple[list[bytes], dict[bytes, bytes], list[int], bytes | None]
 
 
 class NotStartedError(Exception):
@@ -45,7 +46,9 @@ class NotStartedError(Exception):
 
 def spawn(command: Command) -> int:
     """In a process group of its own. The init's session has no terminal."""
-    argv, env, stdio = command
+    argv, env, stdio, name = command
+    if name is not None:
+        return spawn_by_fork(command, None)
     actions = [(posix.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(stdio)]
 
     def start(path: bytes, arguments: list[bytes]) -> int:
@@ -64,7 +67,7 @@ def spawn(command: Command) -> int:
 
 def run_script(command: Command) -> int:
     """In a fork of this process, so that the sandbox's root needs to hold no program for it."""
-    (_, code, *arguments), _, stdio = command
+    (_, code, *arguments), env, stdio, name = command
     if code not in _mains:
         sys.path.clear()  # what lies there now may be a command's work
         names: dict[str, Callable[..., int]] = {"__name__": "script"}  # type: ignore[dict-item, unused-ignore]
@@ -79,19 +82,25 @@ def run_script(command: Command) -> int:
             posix.dup2(fd, number)
         # With none of the init's descriptors it is a command like any other, and may be observed.
         posix.closerange(3, 1 << 20)
+        if name is not None:
+            account.become(name, env)
         prctl(PR_SET_DUMPABLE, 1)
         prctl(PR_SET_NAME, b"cerco-script")
         status = _mains[code](*[each.decode(errors="surrogateescape") for each in arguments])
+    except account.NoAccountError as error:
+        status = account.REFUSED
+        posix.write(2, error.args[0])
     finally:
         posix._exit(status)
 
 
-def spawn_on_terminal(command: Command, foreground: int | None) -> int:
-    """As a job of this process's session; Ctrl-Z does nothing to the leader of a session.
+def spawn_by_fork(command: Command, foreground: int | None) -> int:
+    """For what posix_spawn cannot arrange: to change the account, or to own the terminal
+    `foreground` before the first instruction.
 
-    It must own the terminal before its first instruction, which posix_spawn cannot arrange.
+    It is a job of this process's session, as Ctrl-Z does nothing to the leader of a session.
     """
-    argv, env, stdio = command
+    argv, env, stdio, name = command
     done, pending = posix.pipe()  # closed by `exec`, so the job is set up when this returns
     try:
         pid = posix.fork()
@@ -114,7 +123,12 @@ def spawn_on_terminal(command: Command, foreground: int | None) -> int:
         for number in IGNORED_BY_PYTHON:
             libc("signal", number, None)
         libc("sigprocmask", 2, bytes(128), None)  # SIG_SETMASK
+        if name is not None:
+            account.become(name, env)
         _search(argv, env, lambda path, arguments: posix.execve(path, arguments, env))
+    except account.NoAccountError as error:
+        status = account.REFUSED
+        posix.write(2, error.args[0])
     except NotStartedError as error:
         status = error.status
         posix.write(2, error.message)

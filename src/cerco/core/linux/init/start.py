@@ -5,7 +5,7 @@ import posix
 import select
 import sys
 
-from cerco.core.linux.init import kernel, mount, tree, wire
+from cerco.core.linux.init import account, kernel, mount, tree, wire
 from cerco.core.linux.init.confine import Setup, confine
 from cerco.core.linux.init.jobs import send_with_pidfd
 from cerco.core.linux.init.serve import Server
@@ -89,4 +89,5 @@ def _serve(
     send_with_pidfd(control, b"ready", posix.getpid(), for_host)
     for fd in for_host:
         posix.close(fd)
-    Server(control, given.get("host"), terminal, oom_score).serve()
+    has_accounts = account.CAP_SETUID in setup[-1]  # among the capabilities that it has kept
+    Server(control, given.get("host"), terminal, oom_score, has_accounts).serve()
