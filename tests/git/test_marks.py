@@ -169,16 +169,49 @@ def test_no_command_takes_a_stand_in_for_the_held_version(repo_on, command):
     assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
 
 
-def test_a_stand_in_cannot_be_moved_until_the_version_is_let_in(repo_on, backend):
+@pytest.mark.parametrize(
+    ("move", "new"),
+    [
+        ("git mv .vscode/tasks.json .vscode/a", ".vscode/a"),
+        ("git mv .vscode b", "b/tasks.json"),
+        ("mv .vscode/tasks.json c; git add -A", "c"),
+    ],
+)
+def test_a_held_file_is_renamed_as_git_brought_it(repo_on, backend, move, new):
     repo = repo_on(backend)
     with_colleague(repo, ".vscode/tasks.json")
-    moves = "git mv .vscode/tasks.json .vscode/a || git mv .vscode b || mv .vscode/tasks.json c"
-    refused = repo.sh(f"{PULL}; {moves}")
-    assert refused.returncode and "first let in what git brought" in refused.stderr
-    assert (repo.git("status", "-s"), flags(repo)) == ("", {"H"})
-    repo.cerco("apply", "--held")
-    assert repo.sh(moves).returncode == 0
-    assert (repo.ws / ".vscode/a").read_text() == THEIRS
+    script = f"{PULL}; {move}; git status -s; git commit -qm moved; echo x >> {new}; git status -s"
+    result = repo.sh(script)
+    assert result.stdout == f"R  .vscode/tasks.json -> {new}\n M {new}\n", result.stderr
+    assert (repo.ws / new).read_text() == f"{THEIRS}x\n"
+    assert (repo.git("show", f"HEAD:{new}"), flags(repo)) == (THEIRS.strip(), {"H"})
+    assert not (repo.ws / ".vscode/tasks.json").exists()
+    assert THEIRS not in repo.cerco("diff", "--held").stdout
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_renaming_a_held_file_lets_it_into_no_place_that_the_host_runs(repo_on, backend, is_there):
+    repo, other = repo_on(backend), ".mcp.json"
+    if is_there:
+        save(repo, other, MINE)
+    with_colleague(repo, ".vscode/tasks.json")
+    result = repo.sh(f"{PULL}; sleep 0.3; mv .vscode/tasks.json {other}")
+    assert bool(result.returncode) == is_there, result.stderr
+    assert not (repo.ws / other).exists() or (repo.ws / other).read_text() != THEIRS
+    assert f"+{THEIRS}" in repo.cerco("diff", "--held").stdout
+
+
+@pytest.mark.parametrize(
+    ("removal", "status"),
+    [("rm .vscode/*", " D"), ("rm -r .vscode; git add -A", "D "), ("git rm -qr .vscode", "D ")],
+)
+def test_git_sees_that_a_held_file_was_removed(repo_on, backend, removal, status):
+    repo = repo_on(backend)
+    with_colleague(repo, ".vscode/tasks.json")
+    result = repo.sh(f"{PULL}; {removal}; git status -s")
+    outside = repo.host("git", "status", "-s")
+    assert result.stdout == outside.stdout == f"{status} .vscode/tasks.json\n", result.stderr
+    assert flags(repo) == {"H"}
 
 
 @pytest.mark.parametrize("change", ["echo x > docs/a", "git rm -q docs/a", "echo x > docs/new"])

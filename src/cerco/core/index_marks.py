@@ -112,15 +112,15 @@ def indexes_of(path: str, disk: Disk) -> Iterator[tuple[str, bytes]]:
             yield folder, os.fsencode(path[len(top) :].lstrip("/"))
 
 
+def clear_mark(entry: Entry) -> None:
+    if entry.is_marked and not entry.is_skipped:
+        entry.compare_again()
+
+
 def unmark(path: str) -> None:
     """Let git see a file that is no longer held as it is."""
-
-    def compare_again(entry: Entry) -> None:
-        if entry.is_marked and not entry.is_skipped:
-            entry.compare_again()
-
     for folder, name in indexes_of(path, Disk()):
-        edit(folder, {name: compare_again, b"": compare_again}.get)
+        edit(folder, {name: clear_mark, b"": clear_mark}.get)
 
 
 def stop_skipping_in(git_folder: str) -> None:

@@ -31,7 +31,7 @@ RENAME_EXCHANGE = 2
 
 
 class Renamer:
-    has_mounts = False  # the supervisor then sends only renames
+    takes_removals = False
 
     def __init__(self) -> None:
         self.lock = RLock()  # held while files are rearranged

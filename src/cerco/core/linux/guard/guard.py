@@ -135,7 +135,7 @@ class Guard:
         self.replacer: Replacer | None = None
         if self._judged:
             self.replacer = Replacer(
-                self._judged, perimeter.rules, self._note, self._acting, self._save, not scratch
+                self._judged, perimeter.rules, self._note, self._acting, self._save
             )
             self.replacer.follow_mounts()
 

@@ -51,6 +51,7 @@ class Marks:
         # The paths that have the stand-in for a conflict where commands see it, by git folder.
         self.conflicts: dict[str, str] = {}
         self._skipped: set[tuple[str, bytes]] = set()
+        self._cleared: set[str] = set()
         disk = Disk()
         for path in denied:
             for folder, name in index_marks.indexes_of(path, disk):
@@ -94,13 +95,15 @@ class Marks:
         lost = dropped_by(pid, git_folder, {name: blobs for name, (_, blobs) in unseen.items()})
         return unseen[lost][0] if lost else None
 
-    def moved_with(self, source: str) -> str | None:
-        """A stand-in that would become another file of its work tree, if this path were renamed."""
-        disk = Disk()
-        for path, git_folder in self.brought.items():
-            if is_within(path, source) and git_folder in dict(index_marks.indexes_of(source, disk)):
-                return path
-        return None
+    def moved_with(self, source: str) -> list[str]:
+        """The stand-ins that would become other files of their work tree, were this renamed."""
+        inner = {path: folder for path, folder in self.brought.items() if is_within(path, source)}
+        around = dict(index_marks.indexes_of(source, Disk())) if inner else {}
+        return [path for path, git_folder in inner.items() if git_folder in around]
+
+    def clear(self, *paths: str) -> None:
+        """From now on, take the mark from these entries unless a version is held there again."""
+        self._cleared.update(paths)
 
     def release(self) -> None:
         """Call once the workspace's last sandbox has ended."""
@@ -120,6 +123,9 @@ class Marks:
             if is_conflict(held) and held.path not in shown
             for folder, _ in index_marks.indexes_of(held.path, disk)
         }
+        for path in self._cleared:
+            for folder, name in index_marks.indexes_of(path, disk):
+                by_name.setdefault(folder, {})[name] = index_marks.clear_mark
         for held in all_held:
             if "/.git/" not in held.path and (version := version_of(held)):
                 for folder, name in index_marks.indexes_of(held.path, disk):

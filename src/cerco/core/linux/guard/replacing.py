@@ -4,7 +4,8 @@ It acts from the host, where they are no mount points. The kernel drops the moun
 goes. A file that has lost its mount that way is judged like a new one until the sandbox is idle,
 since a command may keep a descriptor that no later mount would cover.
 
-With or without mounts, it also refuses a config that does not pass, and has a new index marked.
+With or without mounts, it also refuses a config that does not pass, has a new index marked, and
+renames or removes a stand-in as if it were the version that git brought.
 """
 
 import errno
@@ -39,6 +40,8 @@ RENAME_NOREPLACE = 1
 
 
 class Replacer:
+    takes_removals = True
+
     def __init__(
         self,
         judged: JudgedFiles,
@@ -46,14 +49,13 @@ class Replacer:
         report: Callable[[Sequence[Denial]], None],
         acting: Callable[[bool], AbstractContextManager[object]],
         save: Callable[[], None],
-        has_mounts: bool,
     ) -> None:
         """`acting` keeps the guard still, and up to date: with True, whatever inotify has said.
 
         `save` writes its journal.
         """
         self._judged, self._report, self._acting, self._save = judged, report, acting, save
-        self.rules, self.has_mounts = rules, has_mounts
+        self.rules = rules
         self.shown: set[str] = set()  # covered with a held version
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
         self._has_conflicts = False  # whose stand-ins commands see
@@ -113,7 +115,9 @@ class Replacer:
 
     def remove(self, path: str, *, is_folder: bool) -> bool | None:
         path = _real(path)
-        if not self._is_in_the_way(path):
+        marks = self._judged.marks
+        is_brought = marks is not None and path in marks.brought
+        if not self._is_in_the_way(path) and not is_brought:
             return None
         with self._acting(False):
             if not self._may_go(path) or (look_at(path).kind == "folder") != is_folder:
@@ -126,6 +130,10 @@ class Replacer:
                     self._release(path)
                     os.unlink(name_of(path), dir_fd=folder)
             self._pinned.discard(path)
+            if marks and is_brought:  # or git would go on taking the file for unchanged
+                self._judged.holder.changes.drop(path)
+                marks.clear(path)
+                self.update_marks()
             return True
 
     def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None:
@@ -143,8 +151,12 @@ class Replacer:
                 self._mark_next(parent_of(target), pid)
         elif name_of(source) in self._names and (marks := self._judged.marks):
             with self._acting(False):
-                if path := marks.moved_with(source):
-                    self._refuse_for_stand_in(path, "rename", pid)
+                if paths := marks.moved_with(source):
+                    if flags and look_at(target).exists:
+                        return None
+                    if not self._move_as_brought(source, target, paths, marks):
+                        self._refuse_for_stand_in(paths[0], "rename", pid)
+                    return True
                 self._judged.will_move(source, target)
         is_blocked = self._is_in_the_way(source) or self._is_in_the_way(target)
         is_blocked = is_blocked or self._pin_above(source) != self._pin_above(target)
@@ -158,6 +170,29 @@ class Replacer:
             if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
                 return None
             return self._move(source, target)
+
+    def _move_as_brought(self, source: str, target: str, paths: list[str], marks: "Marks") -> bool:
+        """Rename stand-ins, and give each the version that git brought. Under its new name that is
+        a file like any that a command writes, and is judged only if the host would run it."""
+        from cerco.core.held import install, version_of
+
+        judged = self._judged
+        versions = {h.path: version_of(h) for h in judged.holder.changes.all() if h.path in paths}
+        is_free = (
+            self._may_go(target) and not self._is_frozen(target) and not judged.item_at(target)
+        )
+        if not (is_free and self._may_go(source) and all(versions.values())):
+            return False
+        if not self._move(source, target):
+            return False
+        for path, version in versions.items():
+            assert version is not None
+            install(moved := target + path[len(source) :], version)
+            judged.will_replace(path, None)
+            judged.holder.changes.drop(path)
+            marks.clear(path, moved)
+        self.update_marks()
+        return True
 
     def _mark_next(self, git_folder: str, pid: int) -> None:
         if marks := self._judged.marks:

@@ -68,7 +68,7 @@ class Calls:
 class Performer(Protocol):
     """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
 
-    has_mounts: bool  # without them, only renames are of interest
+    takes_removals: bool  # or only renames
 
     def may_concern(self, name: str) -> bool: ...
 
@@ -79,7 +79,7 @@ class Performer(Protocol):
 
 class Supervisor:
     def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
-        calls = (name for name in _PATHS if performer.has_mounts or "rename" in name)
+        calls = (name for name in _PATHS if performer.takes_removals or "rename" in name)
         self.rules = tuple(Refusal("", name) for name in calls)
         self.calls = Calls()
         self._performer, self._on_failure = performer, on_failure
