@@ -189,6 +189,15 @@ def test_a_held_file_is_renamed_as_git_brought_it(repo_on, backend, move, new):
     assert THEIRS not in repo.cerco("diff", "--held").stdout
 
 
+def test_a_stash_keeps_a_held_version_that_is_staged(repo_on, backend):
+    repo = repo_on(backend)
+    with_colleague(repo)
+    bring = "git fetch -q .git/theirs main; git checkout FETCH_HEAD -- .mcp.json"
+    look = "git show stash:.mcp.json; git stash pop -q --index; git show :.mcp.json"
+    assert repo.sh(f"{bring}; git stash -q; {look}").stdout == THEIRS * 2
+    assert (repo.ws / ".mcp.json").read_text() == MINE
+
+
 @pytest.mark.parametrize("is_there", [False, True])
 def test_renaming_a_held_file_lets_it_into_no_place_that_the_host_runs(repo_on, backend, is_there):
     repo, other = repo_on(backend), ".mcp.json"

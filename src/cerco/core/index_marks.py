@@ -214,12 +214,12 @@ def edit(git_folder: str, editor: Editor) -> bool:
     return True
 
 
-def edit_next(git_folder: str, editor: Editor) -> None:
+def edit_next(git_folder: str, editor: Editor, name: str = "index.lock") -> None:
     """The index that git has written, and is about to rename into place."""
     with contextlib.suppress(FileNotFoundError), open_folder(git_folder) as folder:
-        content, status = _read("index.lock", folder)
+        content, status = _read(name, folder)
         if (edited := _edited(content, editor, folder)) != content:
-            _replace("index.lock", edited, status, folder)
+            _replace(name, edited, status, folder)
 
 
 def _read(name: str, folder: int) -> tuple[bytes, os.stat_result]:

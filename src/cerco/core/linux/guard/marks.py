@@ -66,6 +66,21 @@ class Marks:
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor)
 
+    def mend_stash(self, git_folder: str, index: str, shown: Collection[str]) -> None:
+        """`git stash` reads each changed file anew, into an index of its own. Where it has read a
+        stand-in, the stash must have the held version."""
+
+        def mend(stand_in: Version, version: Version, entry: Entry) -> None:
+            if entry.has_status and entry.blob in blob_names(stand_in):
+                (entry.blob,) = (b for b in blob_names(version) if len(b) == len(entry.blob))
+
+        changes = {
+            name: partial(mend, Version(version.kind, os.fsencode(held.left or "")), version)
+            for name, (held, version) in self._unseen(git_folder, shown).items()
+        }
+        if changes:
+            index_marks.edit_next(git_folder, changes.get, index)
+
     def staged_conflict(self) -> str | None:
         """A path at which a next index has the stand-in for a conflict."""
         from cerco.core.linux.guard.partial import read_index
@@ -79,21 +94,25 @@ class Marks:
 
     def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
         """A path whose held version this process is about to lose from the index."""
+        if not (unseen := self._unseen(git_folder, shown)):
+            return None
+        from cerco.core.linux.guard.staging import dropped_by
+
+        blobs = {name: blob_names(version) for name, (_, version) in unseen.items()}
+        lost = dropped_by(pid, git_folder, blobs)
+        return unseen[lost][0].path if lost else None
+
+    def _unseen(self, git_folder: str, shown: Collection[str]) -> dict[bytes, tuple[Held, Version]]:
+        """By its name in that index, each held version for which commands see the stand-in."""
         disk = Disk()
-        unseen = {
-            name: (held.path, blob_names(version))
+        return {
+            name: (held, version)
             for held in self._changes.all()
             if self.brought.get(held.path) == git_folder and held.path not in shown
             if _has_stand_in(held) and (version := version_of(held))
             for folder, name in index_marks.indexes_of(held.path, disk)
             if folder == git_folder
         }
-        if not unseen:
-            return None
-        from cerco.core.linux.guard.staging import dropped_by
-
-        lost = dropped_by(pid, git_folder, {name: blobs for name, (_, blobs) in unseen.items()})
-        return unseen[lost][0] if lost else None
 
     def moved_with(self, source: str) -> list[str]:
         """The stand-ins that would become other files of their work tree, were this renamed."""

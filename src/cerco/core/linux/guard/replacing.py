@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 
 RENAME_NOREPLACE = 1
+_INDEX_OF_STASH = "index.stash."
 
 
 class Replacer:
@@ -109,7 +110,7 @@ class Replacer:
         return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
     def may_concern(self, name: str) -> bool:
-        if self._has_conflicts and name.endswith(".lock"):
+        if (self._has_conflicts and name.endswith(".lock")) or name.startswith(_INDEX_OF_STASH):
             return True
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
@@ -149,6 +150,9 @@ class Replacer:
             with self._acting(True):
                 self._refuse_partial(parent_of(target))
                 self._mark_next(parent_of(target), pid)
+        elif name_of(source).startswith(_INDEX_OF_STASH) and (marks := self._judged.marks):
+            with self._acting(False):
+                marks.mend_stash(parent_of(source), name_of(source), self.shown)
         elif name_of(source) in self._names and (marks := self._judged.marks):
             with self._acting(False):
                 if paths := marks.moved_with(source):
