@@ -198,6 +198,22 @@ def test_a_stash_keeps_a_held_version_that_is_staged(repo_on, backend):
     assert (repo.ws / ".mcp.json").read_text() == MINE
 
 
+def test_a_held_link_is_seen_inside_and_stops_no_rebase(mounted):
+    d = mounted
+    d.git("clone", "-q", ".", str(other := d.root / "other"))
+    for script in ("ln -s README .gdbinit", "ln -sfn src .gdbinit; ln -s README .mcp.json"):
+        d.host("sh", "-ec", f"{script}; git add -A; git commit -qm link", cwd=other)
+    d.git("bundle", "create", "-q", str(d.ws / ".git/theirs"), "main", cwd=other)
+    look = "readlink .gdbinit .mcp.json; git status -s"
+    own = "touch a; git add a; git commit -qm a; git pull -q --rebase .git/theirs main; echo $?"
+    again = "git rebase -qf HEAD~3; echo $?"
+    assert d.sh(f"{own}; {again}; {look}").stdout == "0\n0\nsrc\nREADME\n"
+    assert d.sh(look).stdout == "src\nREADME\n"
+    assert not (d.ws / ".mcp.json").exists() and d.git("status", "-s") == ""
+    assert d.cerco("apply", "--held").returncode == 0
+    assert d.host("sh", "-c", look).stdout == "src\nREADME\n"
+
+
 @pytest.mark.parametrize("is_there", [False, True])
 def test_renaming_a_held_file_lets_it_into_no_place_that_the_host_runs(repo_on, backend, is_there):
     repo, other = repo_on(backend), ".mcp.json"

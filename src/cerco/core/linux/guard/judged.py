@@ -129,7 +129,8 @@ class JudgedFiles:
             for held in self.holder.changes.all()
             if held.is_shown
             and (version := self.known.get(held.path))
-            and (version.kind, os.fsdecode(version.content)) == ("file", held.left)
+            and version.kind != "other"
+            and os.fsdecode(version.content) == held.left
             and self._is_judged(held.path)
         ]
 
@@ -472,7 +473,8 @@ class JudgedFiles:
             if instead != self.known.get(path):
                 self._retire(item, instead)
         can_show = (self.show is not None or is_from_git) and _is_in_work_tree(item)
-        can_show = can_show and instead is not None and instead.kind == version.kind == "file"
+        kinds = ("file", "link") if is_from_git else ("file",)
+        can_show = can_show and instead is not None and {instead.kind, version.kind} <= {*kinds}
         is_kept_inside = self.keeps_inside(item, version)
         can_show = can_show and not is_kept_inside
         held, denial = self.holder.hold(

@@ -84,12 +84,12 @@ def _put_away(name: str, folder: int, path: str, quarantine: str, is_folder: boo
             unlock(fd)  # moving a folder rewrites its ".."
     # Renamed where it stands first: that cannot fail for want of space, or cross a file system.
     harmless = f".cerco-quarantined-{os.urandom(4).hex()}"
-    os.rename(name, harmless, src_dir_fd=folder, dst_dir_fd=folder)
+    _rename(folder, name, folder, harmless)
     try:
         kept = name_in_quarantine(quarantine, path)
         with open_folder(quarantine) as destination:
             try:
-                os.rename(harmless, kept, src_dir_fd=folder, dst_dir_fd=destination)
+                _rename(folder, harmless, destination, kept)
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
@@ -98,6 +98,15 @@ def _put_away(name: str, folder: int, path: str, quarantine: str, is_folder: boo
     except (OSError, CercoError):
         return f"{parent_of(path)}/{harmless}"
     return f"{quarantine}/{kept}"
+
+
+def _rename(folder: int, name: str, new_folder: int, new_name: str) -> None:
+    """A command that is still running may have made the folder read-only just now."""
+    try:
+        os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+    except PermissionError:
+        unlock(folder)
+        os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
 
 
 class _Copy:

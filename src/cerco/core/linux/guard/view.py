@@ -32,7 +32,7 @@ class MountView:
 
     def cover(self, path: str, file: str, *, is_writable: bool) -> None:
         """Show a file of the host's in this path's place."""
-        self.change([("write" if is_writable else "read", path, (file,), False, None, "")])
+        self.change([("write" if is_writable else "cover", path, (file,), False, None, "")])
 
     def change(self, steps: Sequence[mounter.Step]) -> None:
         mounter.perform(steps, self._namespace)

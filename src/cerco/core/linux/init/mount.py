@@ -47,6 +47,7 @@ _PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 _READ_ONLY = words(_PLAIN | MOUNT_ATTR_RDONLY, 0, MS_PRIVATE, 0)
 _ATTRIBUTES = {
     "read": _READ_ONLY,
+    "cover": _READ_ONLY,  # like "read", but either side may be a link, which is mounted itself
     "write": words(_PLAIN, 0, 0, 0),
     "device": words(MOUNT_ATTR_NOSUID, 0, 0, 0),
 }
@@ -134,7 +135,8 @@ class Mounter:
                 if _is_harmless(error, step):
                     return None
                 raise
-            _check(source, identity)
+            if action != "cover":
+                _check(source, identity)
             tree = _clone(source, _ATTRIBUTES[action])
             posix.close(source)
             return tree
@@ -265,7 +267,8 @@ class Mounter:
         action, path, details, is_folder, identity, holder = step
         if not holder:
             target = self._find(path)
-            _check(target, None if action in ("overlay", "store", "layer") else identity)
+            if action != "cover":
+                _check(target, None if action in ("overlay", "store", "layer") else identity)
             return target
         if self._holder[0] != holder:
             self._open_holder(holder)
