@@ -21,6 +21,10 @@ class BackendError(CercoError):
     """No backend can enforce the policy on this machine."""
 
 
+class NoAccountsError(BackendError):
+    """This machine can give a disposable sandbox only one user."""
+
+
 class SandboxError(CercoError):
     """The sandbox could not start a command, or do what was asked of it."""
 

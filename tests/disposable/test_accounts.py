@@ -104,6 +104,54 @@ def test_only_root_has_capabilities_and_they_end_at_the_sandbox(desk):
     )
 
 
+def test_no_way_in_lends_an_account_more_rights(desk):
+    run(
+        desk,
+        """
+        with with_alice(user="root") as box:
+            as_root(box, "mkdir -p /closed/open; echo key > /closed/open/key; chmod 700 /closed")
+            read = lambda who: box.run(["cat", "key"], cwd="/closed/open", account=who)
+            assert (read("root").stdout, read("alice").returncode) == (b"key\\n", 125)
+            # The worker is a fork of the init, whose memory has the commands so far.
+            writing = box.files.as_account("alice").stream("/usr/bin/python3")
+            next(writing)
+            look = "cat /proc/$(pgrep cerco-script)/maps"
+            assert by(box, "alice", "pgrep cerco-script") and by(box, "alice", look) is None
+            writing.close()
+            try:
+                box.files.as_account("alice").read("/proc/self/mem", limit=1)
+            except PermissionError:
+                pass
+            else:
+                raise AssertionError("alice read the worker's memory")
+        """,
+    )
+
+
+def test_an_account_can_do_everyday_work(desk):
+    tool = desk.write(desk.home / "tools/bin/tool", "#!/bin/sh\necho ran\n")
+    tool.chmod(0o755)
+    desk.env["PATH"] += f":{tool.parent}"
+    desk.write("folder/deep/file", "kept\n")
+    run(
+        desk,
+        """
+        os.umask(0o077)
+        with with_alice(user="root") as box:
+            as_root(box, "chown -R alice: /w")
+            assert by(box, "alice", "tool > /dev/stdout; echo > /dev/stderr") == "ran"
+            on_terminal = box.run("tool > $(tty)", shell=True, tty=True, account="alice")
+            assert on_terminal.stdout == b"ran\\r\\n"
+            box.files.as_account("alice").rename("folder", "moved")
+            box.files.write("moved/deep/file", "by root")
+            assert by(box, "alice", "stat -c %U moved moved/deep moved/*/* | uniq") == "alice"
+            as_root(box, "touch shared; chmod 666 shared")
+            box.files.as_account("alice").write("shared", "by alice")
+            assert by(box, "alice", "stat -c %U shared; cat shared") == "root\\nby alice"
+        """,
+    )
+
+
 def test_a_patch_and_a_fork_have_what_other_accounts_made(desk):
     desk.write("old/file", "old\n")
     run(
@@ -209,7 +257,7 @@ def test_a_user_without_subordinate_ids_is_told_how_to_get_them(desk, line):
         pytest.skip("root needs none, and only root can take a user's away")
     desk.give_subordinate_ids(line)
     told = harness(desk, "print(refusal(lambda: disposable(accounts=True)))")
-    assert told.startswith("BackendError") and "usermod --add-subuids" in told
+    assert told.startswith("NoAccountsError") and "usermod --add-subuids" in told
     assert not list((desk.state / "runs").iterdir())
 
 

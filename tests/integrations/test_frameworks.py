@@ -24,7 +24,7 @@ SUITES = {
     "pydantic_ai": 47,
     "deepagents": 80,
     "openai_agents": 3,
-    "debian": 4,
+    "debian": 5,
 }
 
 

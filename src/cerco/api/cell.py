@@ -91,6 +91,8 @@ class Cell:
                 problems.append(error.problem)
                 continue
             except BackendError as error:
+                if not problems:
+                    raise
                 kind = RuledOutError if isinstance(error, RuledOutError) else BackendError
                 raise kind(", and ".join([*problems, str(error)])) from None
             if problems:

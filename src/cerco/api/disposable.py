@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -62,6 +63,8 @@ class DisposableSession(Session):
             caches = [each for each, value in variables.items() if value.startswith(home)]
             for each in {b"HOME", b"USER", b"LOGNAME", *caches} - {b"PATH", b"PWD"}:
                 variables.pop(each, None)
+            if java := variables.get(b"JAVA_TOOL_OPTIONS"):
+                variables[b"JAVA_TOOL_OPTIONS"] = re.sub(rb'"-Duser\.home=[^"]*"', b"", java)
         return os.fsencode(name or ("0" if self._asked.as_root else ""))
 
     def changes(self) -> "Changes":

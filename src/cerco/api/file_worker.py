@@ -174,28 +174,33 @@ def _replace(
     try:
         with open(fd, "wb") as file:
             file.writelines(content)
+            is_alike = old is None or _give_owner(fd, old)
             if mode is not None and sys.platform != "win32":
-                if old and old.st_gid != os.fstat(fd).st_gid and old.st_gid in os.getgroups():
-                    _try_group(fd, old.st_gid)
                 os.fchmod(fd, mode & 0o777)
         try:
-            os.replace(draft, path)
+            if is_alike:
+                os.replace(draft, path)
+                return
         except OSError as error:
             if old is None or error.errno not in _CANNOT_REPLACE:
                 raise
-            with open(draft, "rb") as written:
-                _overwrite(path, written.read())
+        with open(draft, "rb") as written:
+            _overwrite(path, written.read())
     finally:
         if os.path.lexists(draft):
             os.unlink(draft)
 
 
-def _try_group(fd: int, group: int) -> None:
+def _give_owner(fd: int, old: os.stat_result) -> bool:
+    """False if the file is another user's, who would lose it if it were replaced."""
+    new = os.fstat(fd)
     try:
-        if sys.platform != "win32":
-            os.fchown(fd, -1, group)
-    except OSError:
-        return  # a user namespace knows only the user's first group
+        if sys.platform != "win32" and (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+            os.fchown(fd, old.st_uid, old.st_gid)
+    except OSError as error:
+        # Most user namespaces know only one user and group, and answer EINVAL for any other.
+        return error.errno == errno.EINVAL or new.st_uid == old.st_uid
+    return True
 
 
 def _overwrite(path: str, content: bytes) -> None:

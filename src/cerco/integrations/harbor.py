@@ -99,7 +99,7 @@ class CercoEnvironment(BaseEnvironment):
     ) -> ExecResult:
         if (user := self._resolve_user(user)) not in _ROOT:
             raise cerco.UsageError(
-                f"a Cerco sandbox has only root, and no user {user!r}. Use Docker for this task."
+                f"Cerco runs a trial only as root, and not as {user!r}. Use Docker for this task."
             )
         result = await self._box.run(
             ["bash", "-c", command],

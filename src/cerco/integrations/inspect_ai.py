@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 
 import cerco
 from cerco.core.host.extras import require_extra
+from cerco.errors import NoAccountsError
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("inspect", __name__)
@@ -67,7 +68,7 @@ class CercoSandboxEnvironment(SandboxEnvironment):
         environment = CercoSandboxEnvironment(config, turned_off)
         try:
             await environment.box.__aenter__()
-        except cerco.BackendError as error:
+        except NoAccountsError as error:
             if config.accounts is not None:
                 raise
             environment = CercoSandboxEnvironment(config, str(error))

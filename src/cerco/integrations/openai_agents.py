@@ -88,7 +88,7 @@ class CercoSession(BaseSandboxSession):
         manifest = state.manifest
         if manifest.users or manifest.groups or manifest.mount_targets():
             raise cerco.UsageError(
-                "a Cerco sandbox has one user and no mounts. Remove them from the manifest."
+                "this sandbox has one user and no mounts. Remove them from the manifest."
             )
         if any(each.host_path or each.read_only for each in manifest.extra_path_grants):
             raise cerco.UsageError(
@@ -294,4 +294,4 @@ class CercoSandboxClient(BaseSandboxClient[CercoSandboxClientOptions | None]):
 
 def _check_user(user: str | User | None) -> None:
     if user is not None:
-        raise cerco.UsageError("a Cerco sandbox has one user. Leave the agent's run_as out.")
+        raise cerco.UsageError("this sandbox has one user. Leave the agent's run_as out.")

@@ -11,8 +11,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from inspect_ai.util import SandboxUserUnsupportedError
 
 import cerco
+from cerco.integrations.inspect_ai import CercoSandboxEnvironment
 from desk import Desk
 from images import registry, skopeo_copy, write_layout
 from servers import serving
@@ -99,6 +101,14 @@ def test_the_readmes_example_runs(image):
     (example,) = (block for block in blocks if "image=" in block)
     code = "import cerco\n" + re.sub(r'image="[^"]+"', f'image="{image}"', example)
     assert "+" in subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+async def test_inspect_does_with_one_user_where_it_can_have_no_more():
+    environments = await CercoSandboxEnvironment.sample_init("checks", None, {})
+    assert (await environments["default"].exec(["true"])).success
+    with pytest.raises(SandboxUserUnsupportedError, match="accounts"):
+        await environments["default"].exec(["true"], user="root")
+    await CercoSandboxEnvironment.sample_cleanup("checks", None, environments, False)
 
 
 def test_the_interpreter_draws_a_plot():

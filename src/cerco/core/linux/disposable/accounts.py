@@ -24,7 +24,7 @@ from cerco.core.linux import bundle
 from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
 from cerco.core.linux.init.kernel import libc
 from cerco.core.linux.seccomp import CLONE_NEWUSER
-from cerco.errors import BackendError
+from cerco.errors import BackendError, NoAccountsError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -114,7 +114,7 @@ def _map_ids(pid: int, own_inside: int | None) -> None:
             _write_map(pid, kind, rows)
         except (OSError, subprocess.CalledProcessError) as error:
             reason = error.strerror if isinstance(error, OSError) else error.stderr.strip()
-            raise BackendError(
+            raise NoAccountsError(
                 f"the sandbox can have no accounts here ({printable(reason or '')}). In a "
                 "container or another sandbox, leave them out."
             ) from None
@@ -127,7 +127,7 @@ def _write_map(pid: int, kind: str, rows: list[list[str]]) -> None:
         return
     paths = (f"{folder}/new{kind}map" for folder in ("/run/wrappers/bin", *SYSTEM_FOLDERS))
     if not (program := next(filter(os.path.isfile, paths), None)):
-        raise BackendError(
+        raise NoAccountsError(
             f"a sandbox with accounts needs new{kind}map. On Debian and Ubuntu: "
             "sudo apt install uidmap"
         )
@@ -147,7 +147,7 @@ def _first_subordinate(kind: str) -> int:
             return int(numbers[0])
     if os.geteuid() == 0:
         return _ROOTS_FIRST
-    raise BackendError(
+    raise NoAccountsError(
         f"a sandbox with accounts needs {_COUNT} IDs of yours in /etc/sub{kind}. Add a range that "
         "nobody else has there, as in: sudo usermod --add-subuids 1000000-1065535 --add-subgids "
         f"1000000-1065535 {shell_word(user_name())}"

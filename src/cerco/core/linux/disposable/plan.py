@@ -106,7 +106,9 @@ class DisposablePlan(NamedTuple):
     def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> DisposableInstance:
         perimeter, asked = self.base.perimeter, self.base.perimeter.disposable
         assert asked is not None
-        storage = Storage(perimeter.state_folder, run, list(self.view.layers))
+        storage = Storage(
+            perimeter.state_folder, run, list(self.view.layers), has_accounts=asked.has_accounts
+        )
         try:
             if asked.image and asked.image.is_stored:
                 storage.hold_image(asked.image.root)
@@ -224,6 +226,9 @@ def _make_home(perimeter: Perimeter) -> None:
             home.prepare()
         finally:
             home.close(tells=False)
+        if perimeter.disposable.has_accounts:  # toolchains, and perhaps the workspace, are in it
+            for folder in perimeter.private_folders(has_mounts=True).values():
+                os.chmod(folder, 0o711)
 
 
 def _as_seen_inside(perimeter: Perimeter, view: View) -> Perimeter:

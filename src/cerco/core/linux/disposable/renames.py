@@ -5,8 +5,8 @@ copies, but `git mv`, `os.rename` and package managers fail. So each rename come
 is of such a folder, that is replaced by an equal one which lies wholly in the upper layer. The
 call then goes on, and the kernel alone decides it.
 
-The replacing changes nothing that a command could not change, and every step of it leaves the
-same files under the same names. So it does no harm if the caller has altered its arguments.
+Every step of the replacing leaves the same files under the same names, with the same owners and
+modes. So it does no harm if the caller has altered its arguments, or may not rename that folder.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.linux.disposable.copying import copy_attributes, copy_owner, opened_up
 from cerco.core.linux.init import kernel
+from cerco.errors import BackendError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -33,7 +34,8 @@ RENAME_EXCHANGE = 2
 class Renamer:
     takes_removals = False
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_accounts: bool) -> None:
+        self._has_accounts = has_accounts
         self.lock = RLock()  # held while files are rearranged
         self._root = -1
         self._overlays: set[int] = set()
@@ -53,7 +55,7 @@ class Renamer:
     def rename(self, source: str, target: str, flags: int, _pid: int) -> None:
         for path in (source, target) if flags & RENAME_EXCHANGE else (source,):
             # If this fails, the kernel refuses the call as it would have anyway.
-            with contextlib.suppress(OSError, RecursionError):
+            with contextlib.suppress(OSError, RecursionError, BackendError):
                 self._prepare(path)
 
     def _prepare(self, path: str) -> None:
@@ -63,7 +65,17 @@ class Renamer:
             is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
             if is_folder and os.fstat(above).st_dev in self._overlays:
                 with self.lock:
-                    _raise(above, name)
+                    self._raise_whoever_owns_it(above, name)
+
+    def _raise_whoever_owns_it(self, above: int, name: str) -> None:
+        try:
+            _raise(above, name)
+        except PermissionError:
+            # A folder that another account owns is in the upper layer, and most are only there.
+            if self._has_accounts and os.lstat(name, dir_fd=above).st_nlink == 1:
+                from cerco.core.linux.disposable.accounts import call_as_owner
+
+                call_as_owner(_raise, above, name, fds=[above])
 
 
 def _open(folder: int, path: str, resolve: int) -> Descriptor:

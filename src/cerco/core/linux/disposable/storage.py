@@ -3,6 +3,7 @@
 It lies in the run's folder, so whatever finishes a run that was killed removes it too.
 """
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -25,7 +26,9 @@ class Storage:
 
     folders = ()  # none is watched
 
-    def __init__(self, state_folder: str, run: str, layers: Sequence[str]) -> None:
+    def __init__(
+        self, state_folder: str, run: str, layers: Sequence[str], *, has_accounts: bool
+    ) -> None:
         self._run_folder, self._layers = f"{state_folder}/runs/{run}", layers
         self.written = f"{self._run_folder}/written"  # all that a fork copies
         self._journal = Journal(state_folder, run, self.written, "")
@@ -36,7 +39,7 @@ class Storage:
             self._journal.discard()
             raise
         self.alive_fd = self._journal.alive
-        self.replacer = Renamer()
+        self.replacer = Renamer(has_accounts=has_accounts)
         self.view: MountView | None = None
         self._image: int | None = None
         self._is_finished = False
@@ -54,7 +57,9 @@ class Storage:
         """The layer's work folder and upper folder."""
         work = f"{self._run_folder}/work-{digest(path)}"
         os.mkdir(work, 0o700)
-        os.makedirs(self.upper(path), 0o755, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # a fork has its origin's
+            os.mkdir(self.upper(path))
+            os.chmod(self.upper(path), 0o755)  # whatever the caller's umask
         return work, self.upper(path)
 
     def start(self, _controls: object, view: MountView | None, _on_held: object) -> None:

@@ -21,10 +21,11 @@ ROOTS = (CAP_CHOWN, CAP_DAC_OVERRIDE, CAP_FOWNER, CAP_FSETID, CAP_KILL, CAP_SETG
 INITS = (*ROOTS, CAP_SYS_PTRACE, CAP_SYS_RESOURCE)
 
 REFUSED = 125
+_S_IFMT, _S_IFIFO = 0o170000, 0o010000
 _LARGEST_TABLE = 1 << 22
 
 
-class NoAccountError(Exception):
+class RefusedError(Exception):
     """Its argument is the line to print."""
 
 
@@ -34,21 +35,36 @@ def become(name: bytes, env: dict[bytes, bytes]) -> None:
     Adds the account's variables to `env`, where that lacks them.
     """
     kernel.drop_capabilities(ROOTS if name else ())
-    if not name:
-        return
+    if name:
+        login, _, _, home = _change_user(name)
+        for variable, value in ((b"HOME", home), (b"USER", login), (b"LOGNAME", login)):
+            env.setdefault(variable, value)
+    # Until an `exec`, its memory has the arguments and variables of other accounts' commands.
+    kernel.become_untraceable()
     try:
-        login, uid, gid, home = _look_up(name)
+        kernel.libc("chdir", posix.getcwdb(), kernel.UNWATCHED)  # the init could enter any folder
+    except OSError:
+        problem = b"cerco: this account may not enter the working folder. Pass another as cwd\n"
+        raise RefusedError(problem) from None
+
+
+def _change_user(name: bytes) -> tuple[bytes, int, int, bytes]:
+    try:
+        login, uid, gid, _ = found = _look_up(name)
         others = [int(row[2]) for row in _rows(b"/etc/group", 4) if login in row[3].split(b",")]
         posix.setgroups([gid, *others])
         posix.setresgid(gid, gid, gid)
-        posix.setresuid(uid, uid, uid)  # for any but root, this clears the capabilities
+        for fd in range(3):
+            # Or it could not open /dev/stdout. These are Cerco's making, never the caller's own.
+            if posix.isatty(fd) or posix.fstat(fd).st_mode & _S_IFMT == _S_IFIFO:
+                posix.fchown(fd, uid, -1)
+        posix.setresuid(uid, uid, uid)
     except (OSError, ValueError, OverflowError):
         problem = b"cerco: the account %s has a user or group ID that is not from 0 to 65535\n"
-        raise NoAccountError(problem % name) from None
+        raise RefusedError(problem % name) from None
     if uid:
-        kernel.drop_capabilities(())  # the kernel leaves them if the init was not root either
-    for variable, value in ((b"HOME", home), (b"USER", login), (b"LOGNAME", login)):
-        env.setdefault(variable, value)
+        kernel.drop_capabilities(())  # the kernel does so only if the init was root
+    return found
 
 
 def _look_up(name: bytes) -> tuple[bytes, int, int, bytes]:
@@ -60,7 +76,7 @@ def _look_up(name: bytes) -> tuple[bytes, int, int, bytes]:
         return name, 0, 0, b"/root"
     if name.isdigit():
         return name, int(name), int(name), b"/"
-    raise NoAccountError(b"cerco: the sandbox has no account %s. Add it first, as root\n" % name)
+    raise RefusedError(b"cerco: the sandbox has no account %s. Add it first, as root\n" % name)
 
 
 def _rows(path: bytes, width: int) -> list[list[bytes]]:

@@ -82,12 +82,13 @@ def run_script(command: Command) -> int:
             posix.dup2(fd, number)
         # With none of the init's descriptors it is a command like any other, and may be observed.
         posix.closerange(3, 1 << 20)
-        if name is not None:
+        if name is None:
+            prctl(PR_SET_DUMPABLE, 1)
+        else:
             account.become(name, env)
-        prctl(PR_SET_DUMPABLE, 1)
         prctl(PR_SET_NAME, b"cerco-script")
         status = _mains[code](*[each.decode(errors="surrogateescape") for each in arguments])
-    except account.NoAccountError as error:
+    except account.RefusedError as error:
         status = account.REFUSED
         posix.write(2, error.args[0])
     finally:
@@ -126,7 +127,7 @@ def spawn_by_fork(command: Command, foreground: int | None) -> int:
         if name is not None:
             account.become(name, env)
         _search(argv, env, lambda path, arguments: posix.execve(path, arguments, env))
-    except account.NoAccountError as error:
+    except account.RefusedError as error:
         status = account.REFUSED
         posix.write(2, error.args[0])
     except NotStartedError as error:
