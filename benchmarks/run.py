@@ -47,7 +47,7 @@ def warm(board, home):
             "Sandbox.run, landlock": lambda: fallback.run(TRUE, check=True),
         }
         times = medians(contenders, 1000)
-    board.ratios("Warm run", times, "subprocess.run", dict.fromkeys(contenders, 1.3))
+    board.ratios("Warm run", times, "subprocess.run", dict.fromkeys(contenders, 1.2))
     # Apart, because they fork this process, and the page faults that follow slow their neighbours.
     if others := working(peers.library_peers(workspace)):
         times = medians({"subprocess.run": contenders["subprocess.run"], **others}, 200)
@@ -59,12 +59,16 @@ def cold(board, home):
     contenders = {
         "bare bubblewrap": command(*BARE_BUBBLEWRAP.split()),
         "cerco.run": lambda: cerco.run(TRUE, workspace=workspace, check=True),
+        "cerco.run, no checkpoint": lambda: cerco.run(
+            TRUE, workspace=workspace, checkpoint=False, check=True
+        ),
         "cerco.run, landlock": lambda: cerco.run(
             TRUE, workspace=workspace, backend="landlock", check=True
         ),
     }
     times = medians(contenders | working(peers.cold_peers(workspace)), 100)
-    board.ratios("Cold run", times, "bare bubblewrap", dict.fromkeys(contenders, 6))
+    targets = dict.fromkeys(contenders, 6) | {"cerco.run, no checkpoint": 3}
+    board.ratios("Cold run", times, "bare bubblewrap", targets)
 
 
 def command_line(board, home):
@@ -73,13 +77,17 @@ def command_line(board, home):
     contenders = {
         "python -c pass": command(sys.executable, "-c", "pass"),
         "cerco run": command(CERCO, "run", "--", "true", cwd=plain),
+        "cerco run --no-checkpoint": command(
+            CERCO, "run", "--no-checkpoint", "--", "true", cwd=plain
+        ),
         "cerco run, after init": command(CERCO, "run", "--", "true", cwd=configured),
         "cerco run, landlock": command(
             CERCO, "run", "--backend", "landlock", "--", "true", cwd=plain
         ),
     }
     times = medians(contenders | working(peers.command_line_peers(plain)), 40)
-    board.ratios("Command line", times, "python -c pass", dict.fromkeys(contenders, 8))
+    targets = dict.fromkeys(contenders, 8) | {"cerco run --no-checkpoint": 4}
+    board.ratios("Command line", times, "python -c pass", targets)
     if "srt" in times:
         share = times["cerco run"] / times["srt"]
         board.row("cerco run, against srt", f"{share:20.2f}x", share, 0.25)
