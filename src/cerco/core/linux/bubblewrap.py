@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core import coverage
@@ -10,7 +10,7 @@ from cerco.core.backend import Backend, Extras, Overlay, Plan
 from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
-from cerco.core.host.paths import top_down
+from cerco.core.host.paths import parent_of, top_down
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.grants import Grant
@@ -24,6 +24,7 @@ from cerco.core.posix.home import PrivateHome
 from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
+    from cerco.core.linux.init.mount import Step
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
 else:
@@ -122,10 +123,8 @@ class BubblewrapPlan(NamedTuple):
             live.prepare()
             if self.overlay:
                 remove_tree(f"{self.overlay.work}/work")  # or a volatile overlay mounts only once
-            run_files.write(self.perimeter, run, extras.files)
-            # Root needs no capability to write /proc/sys, whose settings are the host's.
-            seals_proc = self.seals_proc or os.geteuid() == 0  # type: ignore[attr-defined, unused-ignore]
-            sealed = mounter.sealing(["/dev", "/proc"] if seals_proc else ["/dev"])
+            shared = run_files.write(self.perimeter, run, extras.files)
+            sealed = last_steps(self.mounts, shared, seals_proc=self.seals_proc)
             return Setup(
                 self.abi,
                 self.socket_grants(),
@@ -236,6 +235,18 @@ def examine() -> str:
     return f"{version} at {program}, " + (
         f"with Landlock ABI {abi}" if abi > 1 else "without Landlock"
     )
+
+
+def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False) -> "list[Step]":
+    """`shared` is the run's folder of files for the sandbox."""
+    from cerco.core.linux import mounter
+
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return mounter.sealing(["/dev", "/proc"] if seals_proc else ["/dev"])
+    from cerco.core.linux import devices
+
+    # Root needs no capability to write /proc/sys, whose settings are the host's.
+    return [*devices.protecting(mounts, parent_of(shared)), *mounter.sealing(["/dev", "/proc"])]
 
 
 def compile_plan(

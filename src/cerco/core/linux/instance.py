@@ -308,6 +308,14 @@ class LinuxInstance:
         return lambda: guard.command_ends(ticket, others_remain=False)
 
     def _request_spawn(self, request: Request) -> _socket.socket:
+        if self._view is None or os.geteuid() != 0 or self._end_reason:
+            return self._send_spawn(request)
+        from cerco.core.linux.devices import with_own_null
+
+        with with_own_null(request.stdio, self._view.root) as stdio:
+            return self._send_spawn(request._replace(stdio=stdio))
+
+    def _send_spawn(self, request: Request) -> _socket.socket:
         argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]

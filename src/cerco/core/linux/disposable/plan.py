@@ -18,6 +18,7 @@ from cerco.core.linux import bundle, mounter, run_files, seccomp
 from cerco.core.linux.bubblewrap import (
     LANDLOCK_GRANTS,
     BubblewrapPlan,
+    last_steps,
     plan_of,
     sockets_to_mask,
 )
@@ -172,8 +173,7 @@ class DisposablePlan(NamedTuple):
             if step[0] == "layer":
                 step = self._layer_step(step, self.view.layers[step[1]], storage)
             steps.append(step)
-        # Root needs no capability to write /proc/sys, whose settings are the host's.
-        return [*steps, *mounter.sealing(["/dev", "/proc"] if os.geteuid() == 0 else ["/dev"])]
+        return [*steps, *last_steps(mounts, shared)]
 
     def _layer_step(self, step: mounter.Step, layer: Layer, storage: Storage) -> mounter.Step:
         action, path, *_, holder = step

@@ -178,6 +178,8 @@ class FileJudge:
             seen = f"/proc/{pid}/root{parent_of(path) if operation in NAMING else path}"
             if not os.path.lexists(seen):
                 return rule.name == "cache"
+            if operation == "write" and stat.S_ISCHR(os.stat(seen).st_mode):
+                return True  # a read-only mount does not stop that
             # A hidden folder that leads to a shown one is there, but takes no writes.
             return operation in _READING or not os.statvfs(seen).f_flag & os.ST_RDONLY
         wanted = Access("read" if operation in _READING else "write", path)
