@@ -9,9 +9,8 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from cerco.core.host.files import Descriptor
 from cerco.core.linux.mounter import Step, sealing
 from cerco.core.linux.mounts import Mount
 
@@ -19,7 +18,6 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 _USUAL = ("null", "zero", "full", "random", "urandom", "tty")
-_NULL = os.makedev(1, 3)
 
 
 def protecting(mounts: Sequence[Mount], run_folder: str) -> list[Step]:
@@ -37,11 +35,3 @@ def _own(name: str, run_folder: str) -> Step:
         os.mknod(node, stat.S_IFCHR, os.stat(path).st_rdev)
         os.chmod(node, 0o666)
     return ("device", path, (node,), False, None, "")
-
-
-@contextlib.contextmanager
-def with_own_null(stdio: Sequence[int | None], root: int) -> Iterator[list[int | None]]:
-    """A descriptor of the host's `/dev/null` would lead back to that file."""
-    is_null = [fd is not None and os.fstat(fd).st_rdev == _NULL for fd in stdio]
-    with Descriptor(os.open("dev/null", os.O_RDWR, dir_fd=root)) as own:
-        yield [own if replaces else fd for fd, replaces in zip(stdio, is_null, strict=True)]

@@ -50,6 +50,7 @@ else:
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
 _SIGKILL = 9
+_NULL_DEVICE = os.makedev(1, 3)
 _INSTALLED_PACKAGES = ("/node_modules", "/site-packages", "/conda-meta")
 _SIOCGSKNS = 0x894C  # linux/sockios.h
 
@@ -100,6 +101,7 @@ class LinuxInstance:
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
         self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
+        self._null: int | None = None
         self._end_reason: str | None = None
         self._closing = allocate_lock()
         self._is_closed = False
@@ -160,6 +162,8 @@ class LinuxInstance:
                 self._supervisor.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
             self._view = MountView(*fds) if setup.mounts else None
+            if self._view and os.geteuid() == 0:
+                self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
             guard.start(self, self._view, setup.extras.on_held)
             if self._supervisor and self.is_observed:
                 pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)
@@ -308,17 +312,11 @@ class LinuxInstance:
         return lambda: guard.command_ends(ticket, others_remain=False)
 
     def _request_spawn(self, request: Request) -> _socket.socket:
-        if self._view is None or os.geteuid() != 0 or self._end_reason:
-            return self._send_spawn(request)
-        from cerco.core.linux.devices import with_own_null
-
-        with with_own_null(request.stdio, self._view.root) as stdio:
-            return self._send_spawn(request._replace(stdio=stdio))
-
-    def _send_spawn(self, request: Request) -> _socket.socket:
         argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
+        if self._null is not None:  # the host's would lead back to its file; see `devices`
+            fds = [self._null if os.fstat(fd).st_rdev == _NULL_DEVICE else fd for fd in fds]
         packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type, unused-ignore]
         if len(packet) <= wire.LONGEST_PACKET:
             return self._request(packet, fds)
@@ -425,7 +423,7 @@ class LinuxInstance:
                 self._inbox.close()
             if self._spare_terminals:
                 self._spare_terminals.close()
-            for fd in (self._log, self._init_pidfd, self.terminal):
+            for fd in (self._log, self._init_pidfd, self.terminal, self._null):
                 if fd is not None:
                     os.close(fd)
             for release in self.at_close:
