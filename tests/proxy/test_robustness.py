@@ -40,6 +40,15 @@ def test_malformed_request_is_refused_and_disturbs_nobody(rig, serve, case, capf
     assert (ask(neighbour).body, capfd.readouterr().err) == (b"hello", "")
 
 
+def test_a_bad_chunk_is_refused_however_soon_it_is_found(rig, serve):
+    """The body is read in a thread, which may have ended before the wait for an answer begins."""
+    proxy, (data, _) = rig(serve(scripted(to_the_end))), BAD["chunk"]
+    for _ in range(30):
+        with proxy.client() as client:
+            client.sendall(data)
+            assert read_all(client).startswith(b"HTTP/1.1 400")
+
+
 def test_stalled_clients_are_dropped(rig, serve):
     proxy = rig(serve(scripted(read_all)), patience=Patience(head=0.5, idle=0.5))
     stalled_body = request(URL, "PUT", headers={"Content-Length": 9}) + b"half"

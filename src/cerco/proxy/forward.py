@@ -140,6 +140,8 @@ class Exchange:
         while self._upload and self._upload.is_alive():
             if first_readable([server], time.monotonic() + 0.25):
                 return
+        if server.is_broken:  # by a failed upload, which on Windows does not make it readable
+            return
         if self._client.has_more or first_readable([server, client], None) is server:
             return
         if not client.peek(1, None):
