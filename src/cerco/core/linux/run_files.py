@@ -82,9 +82,9 @@ def _ssh_includes(config: str, disk: Disk, found: dict[str, str]) -> dict[str, s
     return found
 
 
-def text_of(path: str) -> str:
+def text_of(path: str, largest: int = 1 << 24) -> str:
     try:
-        return read_small(path, 1 << 24).decode(errors="surrogateescape")
+        return read_small(path, largest).decode(errors="surrogateescape")
     except OSError:
         return ""
 

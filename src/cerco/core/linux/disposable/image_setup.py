@@ -3,7 +3,6 @@
 import os
 import sys
 
-from cerco.core.host.files import read_small
 from cerco.core.host.folders import INSIDE_VARIABLE, user_name
 from cerco.core.linux import run_files
 from cerco.core.policy.disposable import Image
@@ -44,7 +43,7 @@ def for_image(image: Image, perimeter: Perimeter) -> tuple[dict[str, int], dict[
         name, uid, gid = user_name(), os.geteuid(), os.getegid()
         account = f"{name}:x:{uid}:{gid}::{_home(image, perimeter)}:/bin/sh\n"
         for path, line in (("/etc/passwd", account), ("/etc/group", f"{name}:x:{gid}:\n")):
-            text = _text_of(f"{image.root}/{real(path)}")
+            text = run_files.text_of(f"{image.root}/{real(path)}", _LARGEST_ACCOUNTS)
             if all(row.split(":")[2:3] != line.split(":")[2:3] for row in text.splitlines()):
                 texts[path] = f"{text.rstrip()}\n{line}".lstrip()
     placed = ((*os.path.split(path), text) for path, text in texts.items())
@@ -76,13 +75,6 @@ def _is_root(perimeter: Perimeter) -> bool:
 
 def _home(image: Image, perimeter: Perimeter) -> str:
     return image.env.get("HOME") or ("/root" if _is_root(perimeter) else f"/home/{user_name()}")
-
-
-def _text_of(path: str) -> str:
-    try:
-        return read_small(path, _LARGEST_ACCOUNTS).decode(errors="surrogateescape")
-    except OSError:
-        return ""
 
 
 def resolve_in(root: str, path: str) -> str:

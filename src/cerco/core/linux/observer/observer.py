@@ -212,11 +212,12 @@ class Observer:
         # `mkdir -p` tries to make every folder on the way.
         if kind == "create" and not self._note_new_folder(pid, path):
             return
+        if not self._files.is_hidden(path):
+            return
         # Programs clear away their own files without looking whether they ever made them.
         if kind in ("delete", "rmdir") and self._writes.could_be_made(path):
             return
-        if self._files.is_hidden(path):
-            self._writes.report(path, partial(self._observation.on_hidden_write, path))
+        self._writes.report(path, partial(self._observation.on_hidden_write, path))
 
     def _note_new_folder(self, pid: int, path: str) -> bool:
         """Returns whether it is new."""
