@@ -7,6 +7,7 @@ the commits must agree. `CERCO_TEST_EXAMPLES` asks for more sequences.
 import difflib
 import os
 import random
+import re
 import shutil
 
 import pytest
@@ -220,6 +221,9 @@ def test_a_colleagues_start_up_files_are_held_and_no_commit_reverts_them(
         d.host("cp", "-a", d.root / "start", d.ws, cwd=d.root)
         inside = lines_of(d.sh)
         assert inside == outside, "\n".join(difflib.unified_diff(outside, inside))
-        assert (d.ws / ".mcp.json").read_text() in ('{"v": 1}\n', "{}\n")  # if it was removed
+        # The stand-in is the person's version, and is blank only after a command has removed that.
+        was_removed = re.search(r"(rm|rm -r|mv) \.mcp\.json", "".join(scripts))
+        stand_ins = ['{"v": 1}\n', *(["{}\n"] if was_removed else [])]
+        assert (d.ws / ".mcp.json").read_text() in stand_ins
         assert d.cerco("apply", "--held").returncode == 0
         assert d.host("sh", "-c", f"git status -s\n{TREE}git ls-files -v").stdout == tree
