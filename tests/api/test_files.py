@@ -197,3 +197,11 @@ def test_files_are_there_for_asyncio(here):
             await box.files.list()
 
     asyncio.run(main())
+
+
+def test_no_read_reaches_the_memory_that_holds_earlier_commands(box):
+    box.run("ln -s /proc/self/mem link; touch mem", shell=True, check=True)
+    for path in ("/proc/self/mem", "/proc/thread-self/mem", "link"):
+        with pytest.raises(PermissionError):
+            box.files.read(path, limit=1)
+    assert box.files.read("mem") == b"" and b"Pid:" in box.files.read("/proc/self/status")

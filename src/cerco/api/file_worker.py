@@ -97,7 +97,12 @@ def records(source: "IO[bytes]") -> "Iterator[Record]":
 def _open_regular(path: str, access: int) -> int:
     _require_regular(os.stat(path))  # opening a device can act on it
     fd = os.open(path, access | _CAREFULLY)
-    _require_regular(os.fstat(fd))
+    _require_regular(status := os.fstat(fd))
+    if sys.platform == "linux" and not status.st_size:
+        # This process is a fork of the init, and so has earlier commands' arguments and variables.
+        opened = os.path.realpath(f"/proc/self/fd/{fd}")
+        if opened.startswith("/proc/") and opened.endswith("/mem"):
+            raise error_for(errno.EACCES)
     return fd
 
 
