@@ -85,7 +85,7 @@ INTERJECTING = """
 import os, runpy, sys, threading
 runpy.run_path({launcher!r})
 from cerco.cli import main
-from cerco.core.host.interjections import interject
+from cerco.core.host.terminal import interject
 
 def on_cue():
     open({cue!r}).read()

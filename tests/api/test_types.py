@@ -2,14 +2,11 @@
 
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
-import msgspec
 import pytest
 
 import cerco
-from cerco.core.policy import model, sections
 
 PROGRAM = """
 import cerco
@@ -19,13 +16,6 @@ cerco.AsyncSandbox(mode="enfroce")
 cerco.Policy(netwrok={})
 cerco.Policy(network={"alow": []})
 """
-
-
-@pytest.mark.parametrize("name", [each.__name__ for each in model.Section.__subclasses__()])
-def test_the_types_have_every_key_of_the_policy(name):
-    typed = getattr(sections, "Sections" if name == "Document" else name)
-    keys = {field.encode_name for field in msgspec.structs.fields(getattr(model, name))}
-    assert set(typing.get_type_hints(typed)) == keys
 
 
 @pytest.mark.slow

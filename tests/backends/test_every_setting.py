@@ -6,7 +6,6 @@ that the run is refused or warned; it shows nothing of what a system then enforc
 
 import os
 
-import msgspec
 import pytest
 
 import cerco
@@ -19,8 +18,9 @@ from cerco.core import coverage
 from cerco.core.backend import Extras, Observation, Overlay
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.policy.keys import KEYS
 from cerco.core.policy.loader.resolve import load_perimeter
-from cerco.core.policy.model import Document, source_of
+from cerco.core.policy.model import source_of
 from cerco.core.posix.environment import environment
 
 BACKENDS = ("windows-account", "windows-token", "appcontainer", "wsl", "seatbelt", "microvm")
@@ -70,16 +70,9 @@ FLAGS = {
 }
 
 
-def keys_of(section, prefix=""):
-    for field in msgspec.structs.fields(section):
-        if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
-            yield from keys_of(field.type, f"{field.encode_name}.")
-        else:
-            yield prefix + field.encode_name
-
-
 def test_every_key_and_flag_has_a_row():
-    assert set(keys_of(Document)) == {*BY_BACKEND, *ABOVE_BACKENDS}
+    keys = {".".join(key) for key in KEYS if key[0] != "credentials"}
+    assert {*keys, "version", "credentials"} == {*BY_BACKEND, *ABOVE_BACKENDS}
     run.add_run_flags(parser := Parser())
     assert set(vars(parser.parse_args([]))) == set(" ".join(FLAGS.values()).split())
 

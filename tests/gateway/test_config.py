@@ -4,8 +4,8 @@ import pytest
 
 from cerco.gateway.config import wording
 from cerco.gateway.config.folder import load_config
+from cerco.gateway.config.reading import ConfigError
 from cerco.gateway.config.secrets import Secrets
-from cerco.gateway.config.shape import ConfigError
 
 CONNECTION = {"url": "https://shop.test", "scopes": ["a"], "agents": ["billing"]}
 ROUTE = {"account": "support-user", "channel": "api", "agent": "billing"}

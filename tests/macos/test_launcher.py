@@ -8,7 +8,8 @@ import sys
 import pytest
 
 import cerco
-from cerco.api.session import Options, Session
+from cerco.api.options import Options
+from cerco.api.session import Session
 from cerco.backends.macos import seatbelt, watching
 from cerco.backends.macos.supervisor.family import census
 from cerco.core.backend import Request

@@ -14,7 +14,7 @@ VISITOR = """
     line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     line.connect("control")
     flags = os.O_RDWR if os.access("lock", os.W_OK) and sys.argv[2] == "write" else os.O_RDONLY
-    socket.send_fds(line, [b'{"protocol": 2, "verb": "status"}'], [os.open("lock", flags)])
+    socket.send_fds(line, [b'{"protocol": 3, "verb": "status"}'], [os.open("lock", flags)])
     print(json.loads(line.recv(9999)).get("error", "admitted"))
 """
 

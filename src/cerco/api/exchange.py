@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from cerco.api.relay import pipes
+from cerco.core.host.text import without_split_end, without_split_start
 
 MAX_OUTPUT = 64 << 20
 # After a command ends, how long its background processes get to finish writing.
 _LINGER_SECONDS = 0.1
 _CHUNK = 1 << 16
-_CONTINUATIONS = bytes(range(0x80, 0xC0))
 
 
 class Capture:
@@ -39,20 +39,6 @@ class Capture:
         self.cut += len(self._head) + len(self._tail) - len(head) - len(tail)
         self._head, self._tail = bytearray(head), bytearray(tail)
         return head + b"\n[... %d bytes cut ...]\n" % self.cut + tail if head else tail
-
-
-def without_split_start(data: bytes) -> bytes:
-    """Drops the rest of a UTF-8 character that began earlier."""
-    return data[:3].lstrip(_CONTINUATIONS) + data[3:]
-
-
-def without_split_end(data: bytes) -> bytes:
-    """Drops the beginning of a UTF-8 character that ends later."""
-    for back in range(1, min(3, len(data)) + 1):
-        if (lead := data[-back]) not in _CONTINUATIONS:
-            length = 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)
-            return data[:-back] if length > back else data
-    return data
 
 
 class Exchange:

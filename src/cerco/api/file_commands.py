@@ -1,16 +1,14 @@
 """Commands that work on files from inside, so that one policy rules files and programs."""
 
-import marshal
 import os
 from collections.abc import Sequence
 from functools import cache
-from importlib.machinery import SourceFileLoader
 from typing import NamedTuple
 
 from cerco.api import file_worker
 from cerco.api.result import Result
 from cerco.api.status import FILE_WORKER
-from cerco.core.host import runtime
+from cerco.core.host import bytecode, runtime
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable
 
@@ -75,5 +73,4 @@ def for_backend(argv: Sequence[bytes], backend: str) -> Sequence[bytes]:
 
 @cache
 def _compiled_worker() -> bytes:
-    name = file_worker.__name__
-    return marshal.dumps(SourceFileLoader(name, _WORKER).get_code(name))
+    return bytecode.marshalled(_WORKER)

@@ -4,19 +4,19 @@ A run in enforce mode with no network rules imports this only once it tries to c
 """
 
 import contextlib
+import re
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cerco.api.installers import registry_of
 from cerco.core.backend import DNS_ADDRESS, Attempt, Extras, Instance
 from cerco.core.denials import Denial
 from cerco.core.policy.addresses import Address, Endpoint, class_of, parse_host
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.network import LOCALHOST, Network, decide_connect, parse_host_rule
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Decision
 from cerco.errors import SandboxError
 
 if TYPE_CHECKING:
@@ -24,6 +24,15 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED = 1024
 _APPROVED = "an approved request"
+# The programs that each name under `network.registries` serves.
+_PROGRAMS = {
+    "npm": r"npm|npx|pnpm|pnpx|yarn|corepack|np[mx]-cli",
+    "pip": r"pip[\d.]*|pipx|uv|uvx",
+    "cargo": r"cargo",
+    "go": r"go",
+}
+_INTERPRETER = re.compile(r"node|nodejs|python[\d.]*")
+_MAVEN = b"org.codehaus.plexus.classworlds.launcher.Launcher"
 
 
 class Networking:
@@ -77,7 +86,7 @@ class Networking:
         if self._proxy is None:
             return {}
         if self._is_own:
-            adopt = getattr(instance, "adopt_socket", lambda fd: socket.socket(fileno=fd))
+            adopt = instance.adopt_socket
             self._proxy.listen_inside(
                 lambda family, kind: adopt(instance.make_socket(family, kind)),
                 answers_every_name=self._meets_every_connection,
@@ -264,3 +273,21 @@ def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Deni
     return Denial(
         "network", "connect", str(endpoint), decision.rule, is_blocked, 1, None, fix, reason
     )
+
+
+def registry_of(pid: int) -> str | None:
+    """By its command line, which the process can choose. So this is only ever advice."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            command = file.read(1 << 16)
+    except OSError:
+        return None
+    if _MAVEN in command:
+        return "maven"
+    words = command.decode(errors="replace").split("\0")
+    if not any(words[1:]):
+        words = words[0].split()  # npm makes its command line one title
+    names = [re.sub(r"\.c?js$", "", word.rpartition("/")[2]) for word in words]
+    names = [name for name in names if not name.startswith("-")]
+    program = "".join(names[1:2] if names and _INTERPRETER.fullmatch(names[0]) else names[:1])
+    return next((name for name, each in _PROGRAMS.items() if re.fullmatch(each, program)), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from cerco.audit.log import AuditLog
-from cerco.core.backend import Command, Event
+from cerco.core.backend import Command, Event, Order
 from cerco.core.denials import Denial, Ledger
 from cerco.core.host.disk import real_path
 from cerco.core.host.folders import digest
@@ -71,7 +71,7 @@ class Recorder:
         self._log.close()
 
 
-class Recorded:
+class Recorded(Command):
     """A command whose end also reports what was refused while it ran."""
 
     def __init__(
@@ -104,20 +104,8 @@ class Recorded:
         seen = self._recorder.ledger.close(self._tally)
         return event._replace(denials=(*event.denials, *seen)) if seen else event
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._command.send_signal(number, group=group)
-
-    def bring_to_foreground(self) -> None:
-        self._command.bring_to_foreground()
-
-    def pause(self) -> None:
-        self._command.pause()
-
-    def resume(self) -> None:
-        self._command.resume()
-
-    def kill(self) -> None:
-        self._command.kill()
+    def order(self, order: Order, number: int = 0) -> None:
+        self._command.order(order, number)
 
     def close(self) -> None:
         self._command.close()

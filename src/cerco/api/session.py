@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from cerco.api.approved import ApprovedAccess
 from cerco.api.cell import LINUX_BACKENDS, Wiring
 from cerco.api.facts import Facts
-from cerco.api.options import Options as Options
+from cerco.api.options import Options
 from cerco.api.recording import Recorded, Recorder
 from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
 from cerco.backends import registry
@@ -23,6 +23,7 @@ from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.homes import free_abandoned, make_cache
 from cerco.core.host.paths import is_within
+from cerco.core.host.terminal import say_meanwhile
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
@@ -213,6 +214,10 @@ class Session:
     @property
     def instance(self) -> Instance:
         return self._access.cell.instance
+
+    @property
+    def temporary_folder(self) -> str:
+        return self.instance.env.get("TMPDIR", "/tmp")
 
     @property
     def is_closed(self) -> bool:
@@ -445,7 +450,6 @@ class Session:
             self._say_meanwhile(f"held a change to {shown} for you; see `cerco diff`")
 
     def _say_meanwhile(self, message: str) -> None:
-        from cerco.api.telling import say_meanwhile
 
         say_meanwhile(message, self.instance.terminal)
 

@@ -1,7 +1,9 @@
 """`Sandbox` and `run`."""
 
 import _thread
+import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -12,9 +14,10 @@ from cerco.api import call
 from cerco.api.call import Arguments, RunOptions
 from cerco.api.commands import Commands, checked
 from cerco.api.execution import Execution
-from cerco.api.open_files import make_room_for
+from cerco.api.options import Options
 from cerco.api.result import Result
-from cerco.api.session import Options, Session
+from cerco.api.session import Session
+from cerco.api.starting import Disposing, start_session
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable, say
 from cerco.core.policy.settings import Source
@@ -27,6 +30,10 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 Mode = Literal["enforce", "learn", "permissive"]
+# An idle sandbox holds about 12 descriptors, its proxy as many again, and each command 4 or more.
+_EACH = 64
+_sandboxes: "weakref.WeakSet[object]" = weakref.WeakSet()
+_counting = threading.Lock()
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -81,20 +88,9 @@ class Sandbox(Commands):
     ) -> None:
         options = _checked_options(policy, on_request, given)
         options = options._replace(keeps_running=self._keeps_running)
-        mount_at, image, user = given.get("mount_at"), given.get("image"), given.get("user")
-        is_empty, accounts = given.get("workspace", ".") is None, given.get("accounts", False)
+        disposing = _checked_disposing(given)
         make_room_for(self)
-        if given.get("disposable"):
-            from cerco.api import disposable_options
-
-            details = (mount_at, image, user, accounts)
-            self._adopt(disposable_options.start(options, *details, is_empty=is_empty))
-        elif is_empty:
-            raise UsageError("workspace must be a folder's path. None needs disposable=True.")
-        elif accounts or (mount_at, image, user) != (None, None, None):
-            raise UsageError("accounts, mount_at, image and user need disposable=True. Add that.")
-        else:
-            self._adopt(Session(options))
+        self._adopt(start_session(options, disposing))
 
     def _adopt(self, session: Session) -> None:
         self._session = session
@@ -226,6 +222,23 @@ def _checked_options(
     )
 
 
+def _checked_disposing(given: SandboxOptions) -> Disposing | None:
+    asked = Disposing(
+        given.get("mount_at"),
+        given.get("image"),
+        given.get("user"),
+        given.get("accounts", False),
+        is_empty=given.get("workspace", ".") is None,
+    )
+    if given.get("disposable"):
+        return asked
+    if asked.is_empty:
+        raise UsageError("workspace must be a folder's path. None needs disposable=True.")
+    if asked != Disposing():
+        raise UsageError("accounts, mount_at, image and user need disposable=True. Add that.")
+    return None
+
+
 def _close_and_tell(session: Session) -> None:
     """No result is left to carry these denials."""
     for denial in session.close():
@@ -273,3 +286,22 @@ def _source(policy: "Policy | Path | None") -> Source | str | None:
             "For a dict, pass cerco.Policy(**data)."
         )
     return source_of(policy)
+
+
+def make_room_for(sandbox: object) -> None:
+    """Call it before the sandbox starts, since hundreds may be starting at once.
+
+    The limit stays as it is while sandboxes take less than half of it, because `select` fails on a
+    higher descriptor, and the program around us may use it.
+    """
+    if sys.platform != "win32":
+        import resource
+
+        with _counting:
+            _sandboxes.add(sandbox)
+            wanted = 2 * _EACH * len(_sandboxes)
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            if 0 <= soft < wanted:
+                wanted = wanted if hard < 0 else min(wanted, hard)
+                with contextlib.suppress(OSError, ValueError):  # macOS has a lower bound still
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

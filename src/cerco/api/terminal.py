@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from cerco.core.host import interjections
+from cerco.core.host import terminal
 
 if TYPE_CHECKING:
     from cerco.api.escapes import EscapeFilter
@@ -64,7 +64,7 @@ class Terminal:
         os.set_blocking(master, False)
         self._copy_settings()
         self.resize()
-        interjections.route_to(self._interject)
+        terminal.route_to(self._interject)
 
     def _copy_settings(self) -> None:
         settings = termios.tcgetattr(self._output)
@@ -145,7 +145,7 @@ class Terminal:
             os.write(self._waker, b".")
 
     def finish(self, seconds: float | None, *, resets_modes: bool) -> None:
-        interjections.route_to(None)
+        terminal.route_to(None)
         self.drain(seconds)
         last = self._escapes.finish() if self._escapes else b""
         for mode, state in self._modes.items():

@@ -13,21 +13,19 @@ from typing import NamedTuple
 
 from cerco.core.denials import NAMING, OTHERS, Denial
 from cerco.core.host.disk import Disk
-from cerco.core.host.paths import ancestors, as_written, is_within, parent_of
+from cerco.core.host.paths import as_written, is_within, parent_of
 from cerco.core.host.text import printable, shell_word
 from cerco.core.policy.agents import is_unneeded
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.rules import DENY_EXEC
 from cerco.learn.summary import gathered
 from cerco.requests.grant import Operation
-from cerco.requests.judge import judge
+from cerco.requests.judge import LONGEST_TARGET, judge, request_for
 from cerco.requests.replies import Replies
 from cerco.requests.wire import Reply
 
 PREFIX = b"why "
 MOST_SHOWN = 10
-_LONGEST_TARGET = 1000
 _MOST_TOLD = 4096
 
 _OPENING = "This command runs in a Cerco sandbox, which refused:"
@@ -118,7 +116,7 @@ class Explainer:
 
 
 def _lines_of(entry: _Entry) -> list[str]:
-    longest = 2 * _LONGEST_TARGET
+    longest = 2 * LONGEST_TARGET
     return [f"- {printable(entry.what)[:longest]}", f"  {printable(entry.advice)[:longest]}"]
 
 
@@ -195,30 +193,3 @@ def _by_denial(
 def _how_to_ask(operation: Operation | str, target: str) -> str:
     shown = shell_word(as_written(target) if target.startswith("/") else target)
     return f'To ask for it: cerco request {operation} {shown} --why "YOUR REASON"'
-
-
-def request_for(
-    denial: Denial, members: list[Denial], perimeter: Perimeter, disk: Disk
-) -> tuple[Operation, str] | None:
-    """What to request in order to lift a denial, which may stand for several `members`."""
-    flag = (denial.suggestion or "").partition(" ")[0]
-    # A group's folder, unless that is too wide or would not help: then its first member.
-    if len(members) > 1 and flag in ("--read", "--write"):
-        denial = denial._replace(operation=flag.removeprefix("--"))
-    else:
-        denial = members[0]
-    target = denial.target
-    if not target.isprintable() or len(target) > _LONGEST_TARGET:
-        return None
-    if denial.kind != "file":
-        is_reachable = denial.operation in ("connect", "resolve") and not target.startswith("@")
-        return ("connect", target) if is_reachable else None
-    if denial.operation not in ("write", *NAMING):
-        return ("read", target) if denial.rule != DENY_EXEC else None
-    is_name = denial.operation in NAMING or not disk.entry(target).exists
-    if is_name and not denial.is_from_guard and perimeter.rules.at(target) is None:
-        # A name belongs to its folder, and a grant creates nothing.
-        folder = next((each for each in ancestors(target) if disk.entry(each).exists), target)
-        if perimeter.rules.governing(folder).level != "write":
-            target = folder
-    return "write", target

@@ -11,10 +11,11 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from cerco.api.session import Options, Session
+from cerco.api.options import Options
+from cerco.api.session import Session
 from cerco.backends import registry
 from cerco.backends.wsl.distribution import GREETING
 from cerco.backends.wsl.drives import Drives, from_mounts, is_windows_path
@@ -106,8 +107,16 @@ class _Guest:
         options = Options(workspace, policy, backend="bubblewrap", on_request=lambda _: False)
         self.session = Session(options._replace(keeps_running=True, checkpoint=False))
         held.callback(lambda: link.send(late=self.session.close()))
+        instance = self.session.instance
+        self._questions: dict[str, Callable[[], object]] = {
+            "usage": instance.usage,
+            "terminate": instance.terminate,
+            "is_empty": instance.is_empty,
+            "pause": instance.pause,
+            "resume": instance.resume,
+        }
         if order["proxy_port"]:
-            fd = self.session.instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
+            fd = instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
             listener = held.enter_context(socket.socket(fileno=fd))
             listener.setblocking(True)
             listener.bind(("127.0.0.1", 0))
@@ -119,20 +128,16 @@ class _Guest:
     def obey(self, message: dict[str, Any]) -> None:
         if question := message.get("ask"):
             try:
-                self._link.send(answer=getattr(self.session.instance, question)())
+                self._link.send(answer=self._questions[question]())
             except CercoError as error:
                 self._link.send(error=str(error))
         elif message["do"] == "spawn":
             self._spawn(message["command"], message)
         elif running := self._commands.get(message["command"]):
             command, is_unwanted = running
-            if message["do"] == "signal":
-                command.send_signal(message["signal"], group=message["group"])
-            elif message["do"] in ("kill", "close"):
+            if message["do"] == "kill":
                 is_unwanted.set()
-                command.kill()
-            else:
-                getattr(command, message["do"])()
+            command.order(message["do"], message["signal"])
 
     def _spawn(self, number: int, message: dict[str, Any]) -> None:
         ended, (stdin, feed) = threading.Event(), os.pipe()

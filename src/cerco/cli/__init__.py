@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 
+from cerco.core.host.bytecode import OwnFinder
 from cerco.errors import CercoError
 
 TYPE_CHECKING = False
@@ -13,10 +14,16 @@ if TYPE_CHECKING:
     from cerco.core.linux.head_start import HeadStart
 
 REFUSED = 125
+# These do without argparse, which would add a tenth to their time. Each has its `checkpoint`.
+_QUICK_RUNS: dict[tuple[str, ...], bool | None] = {
+    ("run",): None,
+    ("run", "--no-checkpoint"): False,
+}
 
 
 def main() -> "NoReturn":
     gc.set_threshold(100_000)  # start-up makes many objects, and no garbage
+    sys.meta_path.insert(0, OwnFinder())
     from cerco.core.host.text import say
 
     _fill_closed_streams()
@@ -43,18 +50,19 @@ def main() -> "NoReturn":
 
 
 def _dispatch(arguments: list[str]) -> int:
-    head_start = _head_start(arguments)
-    if arguments[:2] == ["run", "--"] and any(arguments[2:3]):
-        # The usual call has no flag, and argparse would add a tenth to its time.
+    split = arguments.index("--") if "--" in arguments else 0
+    before, command = tuple(arguments[:split]), arguments[split + 1 :]
+    head_start = _head_start(before)
+    if before in _QUICK_RUNS and any(command[:1]):
         from cerco.api.options import Options
         from cerco.cli.running import run
 
-        return run(arguments[2:], Options(head_start=head_start))
-    is_plain_exec = arguments[:1] == ["exec"] and arguments[2:3] == ["--"] and any(arguments[3:4])
-    if is_plain_exec and not arguments[1].startswith("-") and sys.platform == "linux":
+        return run(command, Options(checkpoint=_QUICK_RUNS[before], head_start=head_start))
+    is_quick_exec = len(before) == 2 and before[0] == "exec" and not before[1].startswith("-")
+    if is_quick_exec and any(command[:1]) and sys.platform == "linux":
         from cerco.cli.visiting import visit
 
-        return visit(arguments[1], arguments[3:])
+        return visit(before[1], command)
     from cerco.cli.commands import command_named, overview
 
     name = arguments[0] if arguments else "--help"
@@ -72,10 +80,9 @@ def _dispatch(arguments: list[str]) -> int:
     return status
 
 
-def _head_start(arguments: list[str]) -> "HeadStart | None":
-    """The sandbox boots while the rest of Cerco is imported."""
-    flags = arguments[: arguments.index("--")] if "--" in arguments else []
-    is_usual_run = flags[:1] == ["run"] and not any(each.startswith("--backend") for each in flags)
+def _head_start(words: tuple[str, ...]) -> "HeadStart | None":
+    """The sandbox boots while the rest of Cerco is imported. `words` stand before the command."""
+    is_usual_run = words[:1] == ("run",) and not any(each.startswith("--backend") for each in words)
     if sys.platform != "linux" or not is_usual_run:
         return None
     from cerco.core.linux.head_start import HeadStart

@@ -12,11 +12,10 @@ from cerco.cli import printing
 from cerco.cli.parser import Parser, add_policy_flags, inspect, meanings
 from cerco.core.host.paths import as_written, is_within
 from cerco.core.host.text import native, shell_word
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.loader.access import explain, names_a_path, path_from
 from cerco.core.policy.loader.workspace import current_folder
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.rules import BUILT_IN
+from cerco.core.policy.rules import BUILT_IN, Decision
 from cerco.errors import UsageError
 
 

@@ -47,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         for line in box.close():
             say(line)
     if report:
-        write_report(report, Outcome(status, None, box.denials.take(), None), box.session.facts())
+        write_report(report, Outcome(status, None, box.denials.take(), None), box.control.facts())
     return status
 
 

@@ -43,7 +43,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _schema(_: argparse.Namespace) -> None:
-    from cerco.core.policy.model import json_schema
+    from cerco.interchange.schema import json_schema
 
     printing.as_json(json_schema())
 

@@ -29,7 +29,7 @@ def add_to(add_action: AddAction) -> None:
 def _suggest(arguments: argparse.Namespace) -> None:
     from cerco.cli.trust import outside_host
     from cerco.learn.draft import Draft
-    from cerco.learn.reading import read_report
+    from cerco.learn.report import read_report
 
     host = outside_host() if arguments.apply else Host.current()
     report = read_report(arguments.report, host)

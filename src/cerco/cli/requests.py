@@ -9,9 +9,8 @@ from cerco.core.host.folders import Host
 from cerco.core.host.text import quoted
 from cerco.errors import UsageError
 from cerco.requests import places
-from cerco.requests.presence import is_present
-from cerco.requests.request import Request, with_written_paths
-from cerco.requests.showing import details_of, moment, subject_of
+from cerco.requests.places import is_present
+from cerco.requests.request import Request, details_of, moment, subject_of, with_written_paths
 from cerco.requests.store import Store
 
 

@@ -5,7 +5,7 @@ refuses or fails; 126 or 127 when the command cannot be started."""
 
 import argparse
 
-from cerco.api.session import Options
+from cerco.api.options import Options
 from cerco.backends.registry import ALL_NAMES
 from cerco.cli.parser import Parser, add_policy_flags, flags_of
 from cerco.cli.running import run

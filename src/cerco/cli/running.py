@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 
-from cerco.api.session import Options, Session
+from cerco.api.options import Options
+from cerco.api.session import Session
 from cerco.cli.outcome import conclude, report_path
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
@@ -11,7 +12,6 @@ from cerco.core.policy.presets import AGENT_COMMANDS
 
 
 def _import_the_rest() -> None:
-    import cerco.api.change_tracker
     import cerco.api.single  # noqa: F401
 
 

@@ -11,7 +11,7 @@ from cerco.api import proving
 from cerco.api.probes.findings import objections
 from cerco.api.session import Session
 from cerco.cli import printing
-from cerco.core.host import status_line
+from cerco.core.host import terminal
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable
 from cerco.errors import BackendError, UsageError
@@ -51,12 +51,12 @@ def execute(arguments: argparse.Namespace) -> int:
 @contextlib.contextmanager
 def _steps() -> Iterator[Callable[[str], None]]:
     """A line for each step. On a terminal, the current one counts its seconds."""
-    is_terminal, is_over, lock = status_line.can_draw(), threading.Event(), threading.Lock()
+    is_terminal, is_over, lock = terminal.can_draw(), threading.Event(), threading.Lock()
     count, current, began = 0, "", 0.0
 
     def show(end: str) -> None:
         if current and is_terminal:
-            status_line.draw(f"{current} ({time.monotonic() - began:.0f} s)")
+            terminal.draw(f"{current} ({time.monotonic() - began:.0f} s)")
             print(end=end, file=sys.stderr, flush=True)
 
     def begin(step: str) -> None:

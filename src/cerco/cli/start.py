@@ -13,6 +13,7 @@ from cerco.api.named import registry
 from cerco.api.named.keeper import Keeper
 from cerco.api.session import Session
 from cerco.api.stage import Outcome
+from cerco.api.starting import Disposing, start_session
 from cerco.api.status import exit_status
 from cerco.cli import outcome, printing
 from cerco.cli.parser import Parser, duration_of
@@ -67,16 +68,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
     options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
-    details = (arguments.mount_at, arguments.image, arguments.user, arguments.accounts)
-    if arguments.disposable:
-        from cerco.api.disposable_options import start
-
-        return lambda: start(options, *details, is_empty=arguments.empty, host=host)
-    if arguments.empty or details != (None, None, None, False):
+    asked = Disposing(
+        arguments.mount_at, arguments.image, arguments.user, arguments.accounts, arguments.empty
+    )
+    if asked != Disposing() and not arguments.disposable:
         raise UsageError(
             "--empty, --accounts, --mount-at, --image and --user need --disposable. Add that."
         )
-    return lambda: Session(options, host=host)
+    return lambda: start_session(options, asked if arguments.disposable else None, host)
 
 
 def _keep(

@@ -16,7 +16,7 @@ from cerco.core.host.paths import as_written, is_within
 from cerco.core.policy.limits import shown_limit, shown_size
 from cerco.core.policy.loader import displaced
 from cerco.core.policy.loader.agents import possible_credentials
-from cerco.core.policy.loader.display import HOST_EXPOSURE
+from cerco.core.policy.loader.desktop import HOST_EXPOSURE
 from cerco.core.policy.loader.network import written_network
 from cerco.core.policy.loader.policy_file import read_policy_file
 from cerco.core.policy.loader.resolve import load_perimeter

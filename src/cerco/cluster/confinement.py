@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from cerco.api import disposable_options
-from cerco.api.session import Options, Session
+from cerco import Sandbox
+from cerco.api import hosting
+from cerco.api.hosting import Control, Disposing, Options
 from cerco.cluster import scratch
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.wire import Job
@@ -52,7 +53,7 @@ def open_sandbox(
     ray: Ray,
     host: Host,
     image: str | None = None,
-) -> Session:
+) -> tuple[Sandbox, Control]:
     """Raises PolicyError if the job asks for what no job may have."""
     secrets = filter(None, map(os.environ.get, _SECRET_FILES))
     homes = [f"{each.home}/.ray" for each in host.all_folders]
@@ -70,22 +71,21 @@ def open_sandbox(
     options = Options(workspace, policy, own, BACKEND, job.mode, agent=f"job {job.id}")
     # An approval would not pass the checks below, and nobody sits at a node to give one.
     options = options._replace(on_request=lambda _: False, checkpoint=False)
+    disposing = None
     if asked := job.disposable:
         options = options._replace(keeps_running=True)
         is_empty = not (asked.repository or job.files)
-        details = (asked.mount_at, image, asked.user)
-        session = disposable_options.start(options, *details, is_empty=is_empty, host=host)
-    else:
-        session = Session(options, host=host)
+        disposing = Disposing(asked.mount_at, image, asked.user, is_empty=is_empty)
+    box, control = hosting.start(options, disposing, host)
     try:
         # The resolved rules are judged, since links and the account's own cerco.toml shape them.
-        _check(session.perimeter, closed)
-        if not _ports(session.perimeter) <= ports:
+        _check(control.perimeter, closed)
+        if not _ports(control.perimeter) <= ports:
             raise PolicyError("the node's own policy changed while the job started. Run it again.")
     except BaseException:
-        session.close()
+        box.close()
         raise
-    return session
+    return box, control
 
 
 def _ports(perimeter: Perimeter) -> set[int]:

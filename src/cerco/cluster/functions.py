@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from cerco.api.aio import async_around
-from cerco.api.sync import Sandbox
+from cerco import Sandbox
+from cerco.api.hosting import as_async
 
 
 class Returned(NamedTuple):
@@ -62,4 +62,4 @@ def call(data: bytes, box: Sandbox, most: int) -> Returned:
 
 
 async def _call_async(function: Any, box: Sandbox, args: tuple[Any, ...]) -> Any:
-    return await function(await async_around(lambda: box).__aenter__(), *args)
+    return await function(await as_async(box).__aenter__(), *args)

@@ -3,7 +3,7 @@
 import time
 
 from cerco.cluster.result import JobResult
-from cerco.core.host import status_line
+from cerco.core.host import terminal
 from cerco.core.host.text import quoted, say
 
 _WIDTH = 20
@@ -15,7 +15,7 @@ class Progress:
     def __init__(self, total: int) -> None:
         self.total = total
         self.succeeded = self.failed = self.not_run = self.resumed = self.with_denials = 0
-        self._has_bar = status_line.can_draw()
+        self._has_bar = terminal.can_draw()
         self._interval = _FRAME_SECONDS if self._has_bar else _LINE_SECONDS
         self._started = time.monotonic()
         self._due = self._started + (0 if self._has_bar else _LINE_SECONDS)
@@ -50,9 +50,7 @@ class Progress:
             minutes, seconds = divmod(round((self.total - self.done) / rate), 60)
             state += f", {rate:.1f}/s, {minutes}:{seconds:02} left"
         if self._has_bar:
-            status_line.draw(
-                f"cerco: [{'#' * (_WIDTH * self.done // self.total):{_WIDTH}}] {state}"
-            )
+            terminal.draw(f"cerco: [{'#' * (_WIDTH * self.done // self.total):{_WIDTH}}] {state}")
         else:
             say(state)
 
@@ -72,4 +70,4 @@ class Progress:
 
     def clear(self) -> None:
         if self._has_bar:
-            status_line.draw("")
+            terminal.draw("")

@@ -77,7 +77,7 @@ def _remove_once_free(folder: str, waiting: int) -> None:
     with Descriptor(os.open(folder, os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW)) as fd:
         locks.flock(fd, locks.LOCK_EX | waiting)
         if os.path.exists(f"{folder}/{_OUTSIDE}"):
-            from cerco.api.session import finish_crashed_runs
+            from cerco.api.hosting import finish_crashed_runs
 
             # First, since it may move what the job wrote into quarantine.
             with contextlib.suppress(CercoError):

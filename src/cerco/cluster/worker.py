@@ -12,10 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from cerco.api.call import RunOptions
-from cerco.api.execution import Execution
-from cerco.api.session import Session
-from cerco.api.sync import Sandbox, sandbox_around
+from cerco import Changes, Denial, Sandbox
 from cerco.cluster import functions
 from cerco.cluster import workspace as files
 from cerco.cluster.bundles import on_this_node
@@ -26,12 +23,10 @@ from cerco.cluster.result import FileChange, JobFault, JobResult, packed
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.tenants import described, served_here
 from cerco.cluster.wire import Job, Terms
-from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.core.host.text import native, printable
 from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
 from cerco.errors import BackendError, CercoError, PolicyError
-from cerco.undo.handles import Changes
 from cerco.version import __version__
 
 Fetch = Callable[[str], Iterable[bytes]]  # the parts of the bundle with this name
@@ -77,14 +72,16 @@ def _run(
     job: Job, terms: Terms, ray: Ray, host: Host, workspace: str, scratch: Scratch
 ) -> JobResult:
     scratch.also_remove([host.kept_folder(workspace)])
-    session = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
+    box, control = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
     try:
-        scratch.also_remove([f"{host.state_folder}/quarantine/{session.run_id}"])
-        result = _run_command(job, terms, session)
+        scratch.also_remove([f"{host.state_folder}/quarantine/{box.run_id}"])
+        result = _run_command(job, terms, box)
     finally:
-        late = session.close()
+        late = control.close()
+        box.close()
     changes, is_cut = files.changes_in(workspace, job.files, terms.max_files)
     denials = tuple(_portable(each, workspace) for each in (*result.denials, *late))
+    result = replace(result, warnings=tuple(control.warnings))
     return replace(result, denials=denials, changes=changes, changes_truncated=is_cut)
 
 
@@ -100,14 +97,14 @@ def _run_disposable(
 
         workspace = local(asked.repository) or workspace
         image = local(asked.shipped_image) or asked.image
-        session = open_sandbox(job, workspace, hidden, ray, host, image)
-        box = held.enter_context(sandbox_around(lambda: session))
+        box, control = open_sandbox(job, workspace, hidden, ray, host, image)
+        held.enter_context(box)
         if asked.function is None:
-            result = _run_command(job, terms, session)
+            result = _run_command(job, terms, box)
         else:
             result = _run_function(job.id, asked.function, box, terms)
         denials = tuple(_portable(each, workspace) for each in result.denials)
-        result = replace(result, denials=denials, warnings=tuple(session.warnings))
+        result = replace(result, denials=denials, warnings=tuple(control.warnings))
         try:
             return _with_patch(result, box.changes(), terms)
         except CercoError as error:  # they are too large, or the function closed its sandbox
@@ -115,11 +112,11 @@ def _run_disposable(
             return replace(result, changes_truncated=True, warnings=warnings)
 
 
-def _run_command(job: Job, terms: Terms, session: Session) -> JobResult:
+def _run_command(job: Job, terms: Terms, box: Sandbox) -> JobResult:
     env = {native(name): native(value) for name, value in job.env.items()}
-    options = RunOptions(env=env, input=job.stdin or None, max_output=terms.max_output)
+    argv = [word.encode() for word in job.command]
     started = time.monotonic()
-    ran = Execution(session, [word.encode() for word in job.command], False, options).finish()
+    ran = box.run(argv, env=env, input=job.stdin or None, max_output=terms.max_output)
     return JobResult(
         job.id,
         ran.returncode,
@@ -128,7 +125,6 @@ def _run_command(job: Job, terms: Terms, session: Session) -> JobResult:
         stderr=ran.stderr,
         truncated=ran.truncated,
         denials=tuple(ran.denials),
-        warnings=tuple(session.warnings),
         seconds=round(time.monotonic() - started, 3),
         cpu_time=round(ran.cpu_time, 3),
         peak_memory=ran.peak_memory,

@@ -43,8 +43,7 @@ def prepare(perimeter: Perimeter, *, home: str, has_mounts: bool) -> None:
         key = f"{preset} {name_of(home)}" if folder.uses_home else preset
         new[key] = folder.update(old.get(key))
     if new != old:
-        with open_folder(parent_of(record_file)) as above:
-            replace_file(name_of(record_file), json.dumps(new).encode(), dir_fd=above)
+        replace_file(record_file, json.dumps(new).encode())
 
 
 def change_settings(root: str, relative: str, before: Table, after: Table) -> bool:

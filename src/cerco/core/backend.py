@@ -1,15 +1,23 @@
-"""What the sandbox needs from a backend."""
+"""The contract of a backend.
 
+A `Backend` compiles a perimeter to a `Plan`, which has its coverage and can be shown on any system.
+A plan launches an `Instance`, which is one running sandbox. An instance spawns each `Command`,
+which takes `Order`s and gives `Event`s.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.policy.perimeter import Perimeter
-from cerco.errors import BackendError
+from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
+    from socket import socket
+
     from cerco.core.linux.head_start import HeadStart
 else:
     HeadStart = object  # a quoted annotation would start the compiler
@@ -111,28 +119,53 @@ class Event(NamedTuple):
     limit_hit: str | None = None
     others_remain: bool = True  # False only if the sandbox is known to have no process left
 
+    @classmethod
+    def from_json(cls, fields: Sequence[Any]) -> "Event":
+        event = cls(*fields)
+        return event._replace(denials=tuple(Denial(*each) for each in event.denials))
 
-class Command(Protocol):
-    pid: int | None  # as the host numbers it
 
+# What a command that runs can be told, under every backend and in a named sandbox. "signal" is for
+# the command alone and "group" for its process group; both come with the signal's number.
+Order = Literal["signal", "group", "foreground", "pause", "resume", "kill"]
+
+
+class Command(ABC):
+    """The host's handle on one command. A backend only has to carry its orders and events."""
+
+    pid: int | None = None  # as the host numbers it
+
+    @abstractmethod
     def fileno(self) -> int:
         """Readable when `next_event` will not block."""
 
+    @abstractmethod
     def next_event(self) -> Event: ...
 
-    def send_signal(self, number: int, *, group: bool = False) -> None: ...
+    @abstractmethod
+    def order(self, order: Order, number: int = 0) -> None:
+        """From any thread. It does nothing once the command has ended."""
 
-    def bring_to_foreground(self) -> None: ...
+    @abstractmethod
+    def close(self) -> None:
+        """If the command is still running, this ends it."""
+
+    def send_signal(self, number: int, *, group: bool = False) -> None:
+        self.order("group" if group else "signal", int(number))
+
+    def bring_to_foreground(self) -> None:
+        self.order("foreground")
 
     def pause(self) -> None:
         """Stop it and everything it started."""
+        self.order("pause")
 
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        self.order("resume")
 
     def kill(self) -> None:
         """End it and everything it started."""
-
-    def close(self) -> None: ...
+        self.order("kill")
 
 
 class FileChanger(Protocol):
@@ -143,40 +176,56 @@ class FileChanger(Protocol):
         """
 
 
-class Instance(Protocol):
-    """One running sandbox."""
+class Instance(ABC):
+    """One running sandbox. What has a default here, a backend may go without."""
 
     env: dict[str, str]
-    terminal: int | None  # the master side of its terminal
     files_folder: str  # where `Extras.files` are, inside
     files_on_host: str
-    coverage: Mapping[str, Coverage]  # where it turned out otherwise than planned
-    is_observed: bool  # whether `Extras.observation` hears of its calls
-    change_files: FileChanger | None  # None where files are fixed at the start
+    terminal: int | None = None  # the master side of its terminal
+    coverage: Mapping[str, Coverage] = {}  # where it turned out otherwise than planned
+    is_observed = False  # whether `Extras.observation` hears of its calls
+    change_files: FileChanger | None = None  # None where files are fixed at the start
 
+    @abstractmethod
     def spawn(self, request: Request) -> Command: ...
 
     def make_socket(self, family: int, kind: int) -> int:
         """A new socket in the sandbox's own network."""
+        raise SandboxError("this backend has no network of its own that Cerco could enter.")
+
+    def adopt_socket(self, fd: int) -> "socket":
+        """One from `make_socket`, as an object."""
+        from socket import socket
+
+        return socket(fileno=fd)
 
     def open_terminal(self) -> OwnTerminal:
         """A new one, for a single command."""
+        raise SandboxError("this backend gives commands pipes, not a terminal.")
 
+    @abstractmethod
     def usage(self) -> Usage: ...
 
+    @abstractmethod
     def terminate(self) -> None:
         """Ask every process to end."""
 
+    @abstractmethod
     def why_ended(self) -> str | None:
         """None while it is running."""
 
+    @abstractmethod
     def is_empty(self) -> bool:
         """Whether no command, and nothing that one started, is alive."""
 
+    @abstractmethod
     def pause(self) -> None: ...
 
+    @abstractmethod
     def resume(self) -> None: ...
 
+    @abstractmethod
     def close(self) -> Sequence[Denial]:
         """End every process. Returns the denials that no command has reported."""
 

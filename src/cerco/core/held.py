@@ -50,8 +50,7 @@ class HeldChanges:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(fs.listdir(self.folder)) < MOST_HELD:
             record = json.dumps({"version": RECORD_VERSION, **held._asdict()}).encode()
-            with open_folder(real_path(self.folder)) as folder:
-                replace_file(digest(held.path), record, dir_fd=folder)
+            replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record)
 
     def drop(self, path: str) -> None:
         for name in (digest(path), digest(path) + _READ):

@@ -12,11 +12,11 @@ from cerco.core.host import runtime, winpaths
 from cerco.core.host.paths import ancestors, as_written, caseless, child_of, is_within
 from cerco.core.policy import globs
 from cerco.core.policy.globs import Glob
+from cerco.core.policy.keys import KEYS
 from cerco.core.policy.loader import git
 from cerco.core.policy.loader.checkouts import shared_data, tops_above
 from cerco.core.policy.loader.table import TableBuilder
 from cerco.core.policy.rules import Level
-from cerco.core.policy.value_checks import CHECKS
 from cerco.interchange.draft import Draft
 from cerco.interchange.places import Place, Places
 
@@ -67,7 +67,7 @@ class FileRules:
             self._draft.note(key, "always available", text)
             return None
         try:
-            place = self._locate(CHECKS["files", "write"](self._places.spelled(text)))
+            place = self._locate(KEYS["files", "write"].check(self._places.spelled(text)))
         except ValueError as error:
             self._draft.lose(key, f"a policy cannot grant it ({error}), so it is left out", text)
             return None
@@ -81,7 +81,7 @@ class FileRules:
             if "*" in written or "?" in written or _UNSPELLABLE.search(written):
                 self.hide(key, text, literally(written))
                 return None
-            place = self._locate(CHECKS["files", "read"](written))
+            place = self._locate(KEYS["files", "read"].check(written))
         except ValueError as error:
             self._draft.lose(key, f"a policy cannot name it ({error})", text)
             return None
@@ -95,7 +95,7 @@ class FileRules:
             # A backslash may be meant as a separator.
             pattern = _UNSPELLABLE.sub("?", pattern.replace("\\", "{?,/}"))
         try:
-            CHECKS["files", "deny"](pattern)
+            KEYS["files", "deny"].check(pattern)
             bases = [globs.split(each) for each in globs.alternatives(pattern)]
             found = [(self._locate(base), parts) for base, parts in bases]
         except ValueError as error:
@@ -116,7 +116,7 @@ class FileRules:
         try:
             if _UNSPELLABLE.search(pattern) or not ("*" in pattern or "?" in pattern):
                 raise ValueError("it has no spelling as a read-only glob")
-            CHECKS["files", "read"](pattern)
+            KEYS["files", "read"].check(pattern)
             bases = [self._locate(globs.split(each)[0]) for each in globs.alternatives(pattern)]
         except ValueError as error:
             self._draft.lose(key, f"its matches are hidden, as {error}", text)

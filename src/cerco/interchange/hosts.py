@@ -1,4 +1,6 @@
-"""The network rules of an import."""
+"""The network rules of an import: hosts, and the Mach services that both peers grant by name."""
+
+from collections.abc import Iterable
 
 from cerco.core.policy.network import parse_host_rule
 from cerco.core.policy.network_checks import without_login
@@ -8,6 +10,7 @@ from cerco.interchange.draft import Draft
 WEB_PORTS_ONLY = "narrowed from every port to 80 and 443. For another, add a rule with its :PORT"
 _NARROWED = "The source allows every port. These mean 80 and 443; for another, add its :PORT:"
 MOST_RULES = 10_000
+TRUSTD = "com.apple.trustd.agent"
 
 
 class HostRules:
@@ -65,3 +68,11 @@ class HostRules:
                 "in Cerco a name leads to a private address only if a rule allows that address, "
                 "and a range allows its addresses but not their names",
             )
+
+
+def convert_services(key: str, names: Iterable[str], draft: Draft) -> None:
+    for name in names:
+        if name == TRUSTD:
+            draft.add("network.services", "trustd")
+        else:
+            draft.lose(key, f"Cerco can open no service of macOS but {TRUSTD}", name)

@@ -1,19 +1,33 @@
-"""Writing the report of one run, as JSON or as a page."""
+"""The report of one run: writing it as JSON or as a page, and reading it back.
 
+A report may lie in the workspace, so an agent may have written it.
+"""
+
+import errno
 import json
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from cerco.core.denials import Denial
+from cerco.core.denials import MOST_TARGETS, Denial
 from cerco.core.host import fs
-from cerco.core.host.files import open_folder, replace_file
+from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import Host
-from cerco.core.host.paths import name_of, parent_of
+from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable
 from cerco.errors import UsageError
-from cerco.learn.origin import Origin, sealed
+from cerco.learn.origin import Origin, sealed, unsealed
 
 REPORT_VERSION = 1
+_LARGEST = 32 << 20
+_MOST_DENIALS = 5 * MOST_TARGETS  # a run has a few tallies
+_LONGEST_TEXT = 1 << 15
+_AGAIN = "Make one with `cerco run --mode learn --report report.json -- COMMAND`."
+_PROBLEMS = {
+    errno.ENOENT: "does not exist",
+    errno.EFBIG: "is larger than any report",
+    errno.EINVAL: "is not a regular file",
+}
 
 
 def check_report_path(path: str) -> None:
@@ -64,9 +78,56 @@ def write_report(
         content = (json.dumps(report, indent=2) + "\n").encode()
     try:
         # The report may lie in the workspace, where the agent may have left links.
-        with open_folder(parent_of(path)) as folder:
-            replace_file(name_of(path), content, dir_fd=folder, mode=0o644)
+        replace_file(path, content, mode=0o644)
     except OSError as error:
         raise UsageError(
             f"cannot write the report to {printable(path)} ({error.strerror})."
         ) from None
+
+
+class Report(NamedTuple):
+    mode: str
+    denials: list[Denial]
+    origin: Origin | None  # None unless its seal holds
+
+
+def read_report(path: str, host: Host) -> Report:
+    def refusal(problem: str, fix: str = _AGAIN) -> UsageError:
+        return UsageError(f"the report {printable(path)} {problem}. {fix}")
+
+    try:
+        content = read_small(path, _LARGEST)
+    except OSError as error:
+        problem = _PROBLEMS.get(error.errno or 0, f"cannot be read ({error.strerror})")
+        raise refusal(problem) from None
+    if content.lstrip().startswith(b"<"):
+        raise refusal("is an HTML page, and only JSON can be read back")
+    try:
+        data = json.loads(content)
+        version, entries = data["version"], data.get("denials")
+        if type(version) is int and version > REPORT_VERSION:
+            raise refusal("was written by a newer Cerco", "Upgrade Cerco.")
+        if type(version) is not int or version < 1 or not isinstance(entries, list):
+            raise ValueError
+        if len(entries) > _MOST_DENIALS:
+            raise refusal("has more denials than Cerco ever records")
+        denials = [_denial(entry) for entry in entries]
+        return Report(_text(data.get("mode", "")), denials, unsealed(data.get("policy"), host))
+    except UsageError:
+        raise
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise refusal("is damaged, or is not a report of Cerco's") from None
+
+
+def _denial(entry: Any) -> Denial:
+    """Leaves out the report's own advice, which is worked out afresh."""
+    kind, operation, target = (_text(entry[key]) for key in ("kind", "operation", "target"))
+    program = entry.get("program")
+    program = None if program is None else _text(program)
+    return Denial(kind, operation, target, _text(entry.get("rule", "")), True, 1, program, None)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str) or len(value) > _LONGEST_TEXT:
+        raise ValueError
+    return value

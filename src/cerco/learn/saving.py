@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import stat
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, read_small, replace_file
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.host.text import printable, quoted
+from cerco.core.host.text import decoded, printable, quoted
 from cerco.core.policy.document import decode
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -116,10 +115,7 @@ def _save(
 def _edited(source: Source, rules: Sequence[tuple[str, str, str]], without: Sequence[str]) -> bytes:
     """In UTF-8, with the line endings that it had."""
     content, as_json = source.content, is_json(source)
-    text = decode(source.label, content)
-    if b"\0" not in content:
-        # `decode` drops the comments if one of them is in a legacy code page.
-        text = re.sub("\r+\n|\r", "\n", content.decode("utf-8", "surrogateescape").lstrip("\ufeff"))
+    text = decoded(content)
     for value in without:
         text = remove_read(text, value, as_json=as_json)
     for key, value, comment in rules:

@@ -27,7 +27,7 @@ async def explain(box: Box, asked: Explain) -> Explained:
         if access.names_a_path(operation, target):
             name = denials.name_for(access.path_from(target, perimeter), perimeter, disk)
         denial = denials.denial_from(operation, name, decision)
-        answer.denials, _ = denials.present([denial], perimeter, has_proxy=box.session.has_proxy)
+        answer.denials, _ = denials.present([denial], perimeter, has_proxy=box.control.has_proxy)
     return answer
 
 
@@ -61,14 +61,14 @@ async def _submit(box: Box, asked: RequestAccess) -> Request | None:
     # The reception does not count an approval that waits for the next command.
     if judge(perimeter, operation, target).outcome == "allowed":
         return None
-    request = await anyio.to_thread.run_sync(box.session.reception().submit, operation, target, why)
+    request = await anyio.to_thread.run_sync(box.control.reception().submit, operation, target, why)
     if request and request.status == "pending" and request.times == 1:
         say(f"the agent asks to {operation} {printable(request.target)}. See `cerco requests`")
     return request
 
 
 async def _look_up(box: Box, identifier: str) -> Request:
-    request = await anyio.to_thread.run_sync(box.session.reception().look_up, identifier)
+    request = await anyio.to_thread.run_sync(box.control.reception().look_up, identifier)
     if request is None:
         raise UsageError(f"this sandbox has made no request {quoted(identifier)}.")
     return request

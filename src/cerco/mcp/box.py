@@ -7,11 +7,10 @@ from collections.abc import Iterator, Sequence
 import anyio
 import anyio.to_thread
 
-from cerco.api.aio import until_done
+from cerco import AsyncSandbox, Result
+from cerco.api import hosting
 from cerco.api.call import RunOptions
-from cerco.api.execution import Execution
-from cerco.api.result import Result
-from cerco.api.session import Options, Session
+from cerco.api.hosting import Control, Options
 from cerco.core.denials import Denial, Tally
 from cerco.core.host.text import say
 from cerco.core.policy.perimeter import Perimeter
@@ -31,15 +30,20 @@ class Box:
         self._lock, self._is_closed = threading.Lock(), False
         self._slots = anyio.Semaphore(MOST_COMMANDS)
         self.editing = anyio.Lock()
-        self.session = Session(self._options)
+        self._start()
         # A replacement must not fall back to a weaker backend.
-        self._options = self._options._replace(backend=self.session.backend)
-        for warning in self.session.warnings:
-            say(warning)
+        self._options = self._options._replace(backend=self._sandbox.backend)
+
+    def _start(self) -> None:
+        self._sandbox, self.control = hosting.start(self._options)
+        self._for_loop = hosting.as_async(self._sandbox)
+
+    def enforces(self, rule: str) -> bool:
+        return self._sandbox.coverage[rule].level == "enforced"
 
     async def perimeter(self) -> Perimeter:
         """The one that the next command will have."""
-        return await anyio.to_thread.run_sync(self.session.upcoming_perimeter)
+        return await anyio.to_thread.run_sync(self.control.upcoming_perimeter)
 
     async def run(
         self,
@@ -52,29 +56,18 @@ class Box:
 
         One that still waits for its turn never starts.
         """
-
-        def start() -> tuple[Session, Execution]:
-            session = self._living_session()
-            words = [word.encode(errors="surrogateescape") for word in argv]
-            with _telling_of_death(session):
-                return session, Execution(session, words, False, options)
-
-        def finish() -> Result[bytes]:
-            with _telling_of_death(session):
-                result = execution.finish()
-            self.denials.add(result.denials)
-            return result
-
+        words = [word.encode(errors="surrogateescape") for word in argv]
         async with self._slots:
-            session, execution = await anyio.to_thread.run_sync(start)
-            with anyio.CancelScope(shield=must_finish):
-                result = await until_done(finish, execution.cancel)
+            sandbox, control = await anyio.to_thread.run_sync(self._living_sandbox)
+            with anyio.CancelScope(shield=must_finish), _telling_of_death(control):
+                result: Result[bytes] = await sandbox.run(words, **options)
+        self.denials.add(result.denials)
         return result
 
     def record(self, denial: Denial) -> None:
         """One that neither the observer nor the guard saw."""
         self.denials.add([denial])
-        self.session.audit("denial", **denial._asdict())
+        self.control.audit("denial", **denial._asdict())
 
     def take_notices(self) -> list[str]:
         notices, self._notices = self._notices, []
@@ -84,18 +77,18 @@ class Box:
         """Returns what to tell the person."""
         with self._lock:
             self._is_closed = True
-            return self._end_session()
+            return self._end_sandbox()
 
-    def _end_session(self) -> list[str]:
-        self.denials.add(self.session.close())
-        return self.session.record_changes()
+    def _end_sandbox(self) -> list[str]:
+        self.denials.add(self.control.close())
+        return self.control.record_changes()
 
-    def _living_session(self) -> Session:
+    def _living_sandbox(self) -> tuple[AsyncSandbox, Control]:
         with self._lock:
             if self._is_closed:
                 raise SandboxError("the server is closing.")
-            if (reason := self.session.instance.why_ended()) is None:
-                return self.session
+            if (reason := self.control.why_ended()) is None:
+                return self._for_loop, self.control
             ended = f"The sandbox had ended ({reason.rstrip('.')})"
             try:
                 also_lost = self._restart()
@@ -106,29 +99,26 @@ class Box:
             notice = f"{ended}, so a new one was started. {_LOST}{also_lost}"
             self._notices.append(notice)
             say(notice)
-            return self.session
+            return self._for_loop, self.control
 
     def _restart(self) -> str:
-        if not self.session.is_closed:
-            self.session.restart()
+        if not self.control.is_closed:
+            self.control.restart()
             return ""
-        # A session closes itself when its init stops answering.
-        for line in self._end_session():
+        # A sandbox closes itself when its init stops answering.
+        for line in self._end_sandbox():
             say(line)
-        self.session = Session(self._options)
+        self._start()
         held = " Earlier changes wait for the user's review, unseen here." * self._options.review
         return f" So is access that was approved.{held}"
 
 
 @contextlib.contextmanager
-def _telling_of_death(session: Session) -> Iterator[None]:
+def _telling_of_death(control: Control) -> Iterator[None]:
     try:
         yield
     except SandboxError:
-        # A command hears of the end before the sandbox has cleared up. A question waits for that.
-        with contextlib.suppress(SandboxError):
-            session.instance.is_empty()
-        if (reason := session.instance.why_ended()) is None:
+        if (reason := control.why_ended()) is None:
             raise
         raise SandboxError(
             f"the sandbox ended during this call ({reason.rstrip('.')}), so the call may have had "

@@ -3,23 +3,21 @@
 import json
 from collections.abc import Sequence
 
-from cerco.api.why import request_for
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.decide import Operation
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.loader.access import explain, path_from
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Decision
 from cerco.learn.complaints import complaints_in
 from cerco.learn.suggest import is_caching_bytecode
 from cerco.learn.summary import gathered
 from cerco.mcp.shapes import Ask, Denied
-from cerco.requests.judge import judge
+from cerco.requests.judge import LONGEST_TARGET, judge, request_for
 
 MOST_SHOWN = 10
-_LONGEST_TARGET = 1000
 _FINAL = "Carry on without it, or tell the user. Do not try to work around it."
 _NO_PROXY = (
     "No approval can give this sandbox a network. If the task needs one, tell the user to install "
@@ -60,11 +58,11 @@ def present(
             Denied(
                 kind=denial.kind,
                 operation=denial.operation,
-                target=printable(denial.target[:_LONGEST_TARGET]),
+                target=printable(denial.target[:LONGEST_TARGET]),
                 rule=denial.rule,
                 reason=printable(denial.reason or _what_the_guard_did(denial)),
                 count=sum(each.count for each in members),
-                program=denial.program and printable(denial.program[:_LONGEST_TARGET]),
+                program=denial.program and printable(denial.program[:LONGEST_TARGET]),
                 inferred=inferred,
                 request_access=ask,
                 advice=advice,
@@ -123,4 +121,4 @@ def _remedy(
     fix = (
         f"Only the user can allow it: {printable(denial.suggestion)}. " if denial.suggestion else ""
     )
-    return None, fix[: 2 * _LONGEST_TARGET] + _FINAL
+    return None, fix[: 2 * LONGEST_TARGET] + _FINAL

@@ -10,11 +10,10 @@ import re
 
 from cerco.api import file_commands
 from cerco.api.call import RunOptions
-from cerco.api.exchange import without_split_end, without_split_start
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import is_within
-from cerco.core.host.text import quoted
+from cerco.core.host.text import quoted, without_split_end, without_split_start
 from cerco.core.policy.decide import Operation
 from cerco.core.policy.loader.access import explain, path_from
 from cerco.core.policy.perimeter import Perimeter
@@ -60,7 +59,7 @@ class _File:
     def failed_by(self, failure: file_commands.Failure) -> Failed:
         if self.denial:
             return self.failed(failure.words, self.denial)
-        is_shared = self._box.session.coverage["tmp"].level != "enforced"
+        is_shared = not self._box.enforces("tmp")
         if is_shared and failure.number == errno.EACCES and is_within(self.real_path, "/tmp"):
             return self.failed("this sandbox has no /tmp. Use the folder in $TMPDIR")
         return self.failed(failure.words)

@@ -53,17 +53,17 @@ async def run(box: Box, asked: Run) -> Ran:
     answer = Ran(result.returncode, stdout, stderr, stdout_cut, stderr_cut, result.limit_hit)
 
     def add_denials() -> None:
-        session = box.session
-        seen = [each for each in result.denials if not _is_inferred(each, session.observed)]
-        answer.denials, left_out = denials.present(seen, perimeter, has_proxy=session.has_proxy)
+        control = box.control
+        seen = [each for each in result.denials if not _is_inferred(each, control.observed)]
+        answer.denials, left_out = denials.present(seen, perimeter, has_proxy=control.has_proxy)
         if left_out:
             answer.notes.append(f"{left_out} more denials are not shown.")
         # A model's shell line often goes on after an error, so even a success is looked at.
         outputs = [stdout, stderr] if result.returncode else [stderr]
         likely = []
-        if "write" in session.observed:
-            likely = session.explain_failure([each.encode() for each in outputs], folder)
-        elif "file" not in session.observed:
+        if "write" in control.observed:
+            likely = control.explain_failure([each.encode() for each in outputs], folder)
+        elif "file" not in control.observed:
             likely = denials.infer("\n".join(outputs), folder, perimeter)
         answer.denials += denials.present(besides(likely, seen), perimeter, inferred=True)[0]
 

@@ -102,8 +102,8 @@ TOOLS = {
 
 
 def instructions(box: Box) -> str:
-    session = box.session
-    perimeter = session.perimeter
+    control = box.control
+    perimeter = control.perimeter
     timeout = (
         f"at most {perimeter.timeout:g} s"
         if perimeter.timeout
@@ -119,11 +119,11 @@ def instructions(box: Box) -> str:
         "A result lists what was denied. Programs often try things that they can do without, so "
         "use request_access only for what the task needs. Do not try to work around a denial.",
     ]
-    if session.coverage["tmp"].level != "enforced":
-        folder = printable(session.instance.env.get("TMPDIR", ""))
+    if not box.enforces("tmp"):
+        folder = printable(control.temporary_folder)
         lines.append(f"/tmp is not writable here. Use $TMPDIR, which is now {folder}.")
-    if session.coverage["loopback"].level != "enforced":
+    if not box.enforces("loopback"):
         lines.append("This sandbox has no loopback of its own, so a TCP server may not start.")
-    if "file" not in session.observed:
+    if "file" not in control.observed:
         lines.append("A file that seems to be missing may be hidden. Use explain to check a path.")
     return "\n".join(lines)

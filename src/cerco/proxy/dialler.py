@@ -9,8 +9,8 @@ from typing import NamedTuple
 import h11
 
 from cerco.core.policy.addresses import Address, Endpoint, class_of, parse_host
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.network import Network, decide_address, decide_connect, parse_host_rule
+from cerco.core.policy.rules import Decision
 from cerco.proxy.certificates import Roots
 from cerco.proxy.company import CompanyProxies, CompanyProxy
 from cerco.proxy.messages import Peer

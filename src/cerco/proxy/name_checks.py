@@ -1,9 +1,8 @@
 """Holding a client to the name that was allowed, since one address may serve many."""
 
 from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.network import WEB_PORTS, Network, denial_of
-from cerco.core.policy.rules import BUILT_IN
+from cerco.core.policy.rules import BUILT_IN, Decision
 from cerco.proxy import hello
 from cerco.proxy.refusal import RefusedError, blocked
 from cerco.proxy.stream import Stream

@@ -1,7 +1,7 @@
 """Why a connection or a request does not go through."""
 
 from cerco.core.denials import Denial
-from cerco.core.policy.decision import Decision
+from cerco.core.policy.rules import Decision
 
 
 class RefusedError(Exception):

@@ -9,10 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cerco.core.policy.addresses import Endpoint
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.network import Credential
 from cerco.core.policy.requests import normalise_path, parse_request_rule
-from cerco.core.policy.rules import BUILT_IN
+from cerco.core.policy.rules import BUILT_IN, Decision
 from cerco.errors import PolicyError
 from cerco.proxy.messages import Headers, value_of, without
 from cerco.proxy.refusal import RefusedError, blocked

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 import h11
 
 from cerco.core.policy.addresses import Endpoint, bracketed, parse_endpoint
-from cerco.core.policy.decision import Decision
-from cerco.core.policy.rules import BUILT_IN
+from cerco.core.policy.rules import BUILT_IN, Decision
 from cerco.proxy.dialler import Route
 from cerco.proxy.forward import Exchange
 from cerco.proxy.messages import Headers, Peer, end_to_end, value_of

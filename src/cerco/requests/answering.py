@@ -10,7 +10,7 @@ from cerco.core.host.text import printable
 from cerco.errors import UsageError
 from cerco.requests import decisions, wire
 from cerco.requests.grant import Scope
-from cerco.requests.presence import is_present
+from cerco.requests.places import is_present
 from cerco.requests.replies import effect_of
 from cerco.requests.request import Request
 from cerco.requests.store import Store

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from cerco.errors import CercoError
-from cerco.requests.presence import is_present
+from cerco.requests.places import is_present
 from cerco.requests.request import Request
 from cerco.requests.store import Store
 

@@ -3,8 +3,9 @@
 import sys
 from typing import Literal, NamedTuple
 
+from cerco.core.denials import NAMING, Denial
 from cerco.core.host.disk import Disk
-from cerco.core.host.paths import is_within, search_path
+from cerco.core.host.paths import ancestors, is_within, search_path
 from cerco.core.policy.addresses import (
     Endpoint,
     bracketed,
@@ -14,12 +15,13 @@ from cerco.core.policy.addresses import (
     split_url,
 )
 from cerco.core.policy.decide import SEALED, Access, decide
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.loader.access import is_on_host
 from cerco.core.policy.network import WEB_PORTS, Network
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import DENY_EXEC, Decision
 from cerco.requests.grant import Operation
 
+LONGEST_TARGET = 1000  # that is shown to an agent
 # Writing the policy or Cerco's code would let the agent answer its own requests.
 _FINAL = (*SEALED, "ceiling", "policy", "code", "files.globs", "network.deny")
 _WARNINGS = {
@@ -148,3 +150,30 @@ def _judge_host(perimeter: Perimeter, asked: str) -> Judgement:
     if isinstance(host, str) and "xn--" in host:
         warnings.append("AN INTERNATIONAL NAME, which may imitate another")
     return Judgement("askable", target, warnings=tuple(warnings))
+
+
+def request_for(
+    denial: Denial, members: list[Denial], perimeter: Perimeter, disk: Disk
+) -> tuple[Operation, str] | None:
+    """What to request in order to lift a denial, which may stand for several `members`."""
+    flag = (denial.suggestion or "").partition(" ")[0]
+    # A group's folder, unless that is too wide or would not help: then its first member.
+    if len(members) > 1 and flag in ("--read", "--write"):
+        denial = denial._replace(operation=flag.removeprefix("--"))
+    else:
+        denial = members[0]
+    target = denial.target
+    if not target.isprintable() or len(target) > LONGEST_TARGET:
+        return None
+    if denial.kind != "file":
+        is_reachable = denial.operation in ("connect", "resolve") and not target.startswith("@")
+        return ("connect", target) if is_reachable else None
+    if denial.operation not in ("write", *NAMING):
+        return ("read", target) if denial.rule != DENY_EXEC else None
+    is_name = denial.operation in NAMING or not disk.entry(target).exists
+    if is_name and not denial.is_from_guard and perimeter.rules.at(target) is None:
+        # A name belongs to its folder, and a grant creates nothing.
+        folder = next((each for each in ancestors(target) if disk.entry(each).exists), target)
+        if perimeter.rules.governing(folder).level != "write":
+            target = folder
+    return "write", target

@@ -16,7 +16,7 @@ def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
     if not fs.access(marker, os.F_OK):
         return []
     from cerco.requests.judge import has_moved
-    from cerco.requests.presence import is_present
+    from cerco.requests.places import is_present
     from cerco.requests.store import Store
 
     grants, is_needed = [], False

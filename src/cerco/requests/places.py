@@ -1,5 +1,10 @@
-"""Where requests are kept, all beneath the state folder, which no sandbox can reach."""
+"""Where requests are kept, beneath the state folder, and whether their sandbox is still there."""
 
+import contextlib
+import os
+
+from cerco.core.host import fs, locks
+from cerco.core.host.files import Descriptor
 from cerco.core.host.folders import Host, digest
 
 
@@ -19,3 +24,23 @@ def marker(host: Host, workspace: str) -> str:
 def presence(host: Host, run: str) -> str:
     """Locked for as long as this run listens for answers."""
     return f"{folder(host)}/{digest(run)}.live"
+
+
+class Presence:
+    def __init__(self, host: Host, run: str) -> None:
+        self._path = presence(host, run)
+        self._fd = fs.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        locks.flock(self._fd, locks.LOCK_EX)
+
+    def close(self) -> None:
+        with Descriptor(self._fd), contextlib.suppress(OSError):
+            fs.unlink(self._path)
+
+
+def is_present(host: Host, run: str) -> bool:
+    path = presence(host, run)
+    if locks.is_held(path):
+        return True
+    with contextlib.suppress(FileNotFoundError):
+        fs.unlink(path)  # its owner was killed
+    return False

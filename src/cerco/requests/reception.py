@@ -20,7 +20,7 @@ from cerco.requests.grant import SCOPES, Operation
 from cerco.requests.grant import Grant as Grant
 from cerco.requests.judge import Judgement, judge
 from cerco.requests.notifying import Notifier
-from cerco.requests.presence import Presence
+from cerco.requests.places import Presence
 from cerco.requests.replies import CARRY_ON, Replies, reply_for
 from cerco.requests.request import Callback, Effect, Request, with_written_paths
 from cerco.requests.store import Store

@@ -2,7 +2,7 @@
 
 import time
 
-from cerco.core.host import status_line
+from cerco.core.host import terminal
 from cerco.core.policy.limits import shown_size
 
 _DELAY = 0.5
@@ -15,14 +15,14 @@ class Progress:
         """Without a total, the bar only shows that work goes on. Without a title there is none."""
         self._title, self.total = title, total
         self._paths = self._bytes = self._frames = 0
-        self._due = time.monotonic() + _DELAY if title and status_line.can_draw() else None
+        self._due = time.monotonic() + _DELAY if title and terminal.can_draw() else None
 
     def __enter__(self) -> "Progress":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._frames:
-            status_line.draw("")
+            terminal.draw("")
 
     def advance(self, paths: int = 1, size: int = 0) -> None:
         self._paths += paths
@@ -30,7 +30,7 @@ class Progress:
         if self._due is not None and (now := time.monotonic()) >= self._due:
             self._due = now + _INTERVAL
             self._frames += 1
-            status_line.draw(f"cerco: {self._title} [{self._bar():{_WIDTH}}] {self._amount()}")
+            terminal.draw(f"cerco: {self._title} [{self._bar():{_WIDTH}}] {self._amount()}")
 
     def _bar(self) -> str:
         if self._paths <= self.total:

@@ -13,7 +13,7 @@ from prompt_toolkit.utils import get_cwidth
 
 from cerco.core.host.paths import abbreviate, as_written
 from cerco.core.host.text import printable
-from cerco.requests.showing import details_of, subject_of
+from cerco.requests.request import details_of, subject_of
 from cerco.watch.cursor import Waiting
 from cerco.watch.progress import Progress
 from cerco.watch.sandboxes import Refusal, Sandbox

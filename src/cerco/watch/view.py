@@ -24,9 +24,8 @@ from cerco.core.host.folders import Host
 from cerco.errors import CercoError
 from cerco.requests import answering, places
 from cerco.requests.grant import Scope
-from cerco.requests.presence import is_present
-from cerco.requests.request import Request
-from cerco.requests.showing import subject_of
+from cerco.requests.places import is_present
+from cerco.requests.request import Request, subject_of
 from cerco.requests.store import Store
 from cerco.watch.cursor import Cursor, Waiting
 from cerco.watch.drawing import ALARM, BOLD, CAUTION, Line, Scene, draw

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from cerco import Policy, PolicyError
-from cerco.core.policy.model import json_schema
 from cerco.core.policy.settings import parse_duration
+from cerco.interchange.schema import json_schema
 
 CLEAN = """\
 # Política

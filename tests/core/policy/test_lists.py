@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cerco import Policy, PolicyError
-from cerco.core.policy.value_checks import CHECKS
+from cerco.core.policy.keys import KEYS
 
 PATH_LISTS = ["files.deny", "files.read", "files.write", "network.sockets", "changes.exclude"]
 WORD_LISTS = {
@@ -99,7 +99,7 @@ def test_name_that_is_plainly_one_need_not_exist(lab):
     assert lab.access("My Secrets", policy) == "deny"
 
 
-@pytest.mark.parametrize("key", [*map(".".join, CHECKS), "version", "forbid", "unknown"])
+@pytest.mark.parametrize("key", [*map(".".join, KEYS), "version", "forbid", "unknown"])
 def test_huge_number_is_refused_in_plain_words(tmp_path, key):
     for number in HUGE.values():
         for value in (number, f"[{number}]", f"{{ a = {number} }}"):

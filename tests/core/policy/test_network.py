@@ -13,8 +13,9 @@ from cerco import Policy, PolicyError, TrustError
 from cerco.core.policy.addresses import class_of, parse_endpoint, parse_host
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.loader.network import written_network
-from cerco.core.policy.model import json_schema, source_of
+from cerco.core.policy.model import source_of
 from cerco.core.policy.network import Network, decide_address, decide_connect, parse_host_rule
+from cerco.interchange.schema import json_schema
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 PUBLIC = "1.2.3.4"

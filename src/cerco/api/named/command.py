@@ -5,16 +5,14 @@ from _thread import allocate_lock
 
 from cerco.api.named import client
 from cerco.api.named.line import Line, Message
-from cerco.core.backend import Event
-from cerco.core.denials import Denial
+from cerco.core.backend import Command, Event, Order
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-class RemoteCommand:
+class RemoteCommand(Command):
     def __init__(self, line: Line, name: str) -> None:
-        self.pid: int | None = None
         self._line, self._name = line, name
         self._sending = allocate_lock()
 
@@ -24,23 +22,10 @@ class RemoteCommand:
     def next_event(self) -> Event:
         message = client.answer(self._line, self._name)[0]
         self.pid = message.get("pid", self.pid)
-        event = Event(*message.get("event", ["started"]))
-        return event._replace(denials=tuple(Denial(*each) for each in event.denials))
+        return Event.from_json(message.get("event", ["started"]))
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._send({"order": "signal", "number": number, "group": group})
-
-    def bring_to_foreground(self) -> None:
-        self._send({"order": "bring_to_foreground"})
-
-    def pause(self) -> None:
-        self._send({"order": "pause"})
-
-    def resume(self) -> None:
-        self._send({"order": "resume"})
-
-    def kill(self) -> None:
-        self._send({"order": "kill"})
+    def order(self, order: Order, number: int = 0) -> None:
+        self._send({"order": order, "number": number})
 
     def close(self) -> None:
         self._send({"order": "leave"})

@@ -15,7 +15,7 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-PROTOCOL = 2
+PROTOCOL = 3
 
 Message = dict[str, Any]
 

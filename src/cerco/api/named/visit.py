@@ -5,10 +5,11 @@ import os
 import select
 import sys
 import time
+from typing import get_args
 
 from cerco.api.named.line import Line, Message, as_bytes
 from cerco.api.session import Session
-from cerco.core.backend import Command, OwnTerminal
+from cerco.core.backend import Command, Order, OwnTerminal
 from cerco.core.denials import Tally
 from cerco.errors import SandboxError
 
@@ -134,10 +135,8 @@ class Visit:
         elif order == "exit":
             self._status = None
             self._session.note_exit(message["status"], message["limit_hit"])
-        elif command and order == "signal":
-            command.send_signal(message["number"], group=message["group"])
-        elif command and order in ("bring_to_foreground", "pause", "resume", "kill"):
-            getattr(command, order)()
+        elif command and order in get_args(Order):
+            command.order(message["order"], message["number"])
 
     def _end_command(self) -> None:
         command, self._command = self._command, None

@@ -12,7 +12,7 @@ from pathlib import Path
 from cerco.backends.registry import backend_named
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
-from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import Host, fingerprint, make_own_folder
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable
@@ -73,8 +73,8 @@ def write(backend: str, now: Circumstances, seen: Mapping[str, str], host: Host)
     }
     make_own_folder(_folder(host), "XDG_STATE_HOME")
     try:
-        with open_folder(Disk().resolve(_folder(host)).path) as folder:
-            replace_file(f"{backend}.json", json.dumps(record, indent=1).encode(), dir_fd=folder)
+        file = f"{Disk().resolve(_folder(host)).path}/{backend}.json"
+        replace_file(file, json.dumps(record, indent=1).encode())
     except OSError as error:
         raise SandboxError(
             f"cannot record the proof in {printable(system_path(_folder(host)))} "

@@ -16,14 +16,7 @@ from cerco.errors import SandboxError
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
 
-# Only the package is loaded, by its path: the folder above it may hold anything.
-LOAD_CERCO = """
-import sys
-from importlib import util
-spec = util.spec_from_file_location("cerco", sys.argv[1] + "/__init__.py")
-spec.loader.exec_module(sys.modules.setdefault("cerco", util.module_from_spec(spec)))
-from cerco.backends.macos.supervisor import marks, serve
-"""
+LOAD_CERCO = runtime.loading_cerco("from cerco.backends.macos.supervisor import marks, serve")
 PROGRAM = LOAD_CERCO + "serve.main(marks.has_mark)"
 _PATIENCE = 60
 
@@ -36,7 +29,7 @@ class SupervisorClient:
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
-        argv = [runtime.interpreter(), "-I", "-S", "-c", PROGRAM, runtime.PACKAGE_FOLDER]
+        argv = [runtime.interpreter(), "-I", "-S", "-c", PROGRAM]
         with theirs:
             try:
                 self._process = subprocess.Popen(

@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 
 from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.supervisor import wire
-from cerco.core.backend import Event
+from cerco.core.backend import Command, Event, Order
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
 
 
-class LedCommand:
+class LedCommand(Command):
     def __init__(
         self,
         channel: socket.socket,
@@ -24,7 +24,7 @@ class LedCommand:
         hits_before: Mapping[str, int],
         on_end: Callable[[], object],
     ) -> None:
-        self.pid: int | None = pid
+        self.pid = pid
         self._channel, self._link, self._on_end = channel, link, on_end
         self._limits, self._hits_before = limits, hits_before
         self._sending = threading.Lock()
@@ -53,26 +53,10 @@ class LedCommand:
         hits = self._link.ask("hits") if status and self._hits_before else {}
         return next((name for name, count in hits.items() if count > self._hits_before[name]), None)
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._send("group" if group else "signal", int(number))
-
-    def bring_to_foreground(self) -> None:
-        self._send("foreground")
-
-    def pause(self) -> None:
-        self._send("pause")
-
-    def resume(self) -> None:
-        self._send("resume")
-
-    def kill(self) -> None:
-        self._send("kill")
+    def order(self, order: Order, number: int = 0) -> None:
+        with self._sending:
+            wire.send(self._channel, order, number)
 
     def close(self) -> None:
-        """If the command is still running, its leader ends it."""
         with self._sending:
             self._channel.close()
-
-    def _send(self, *words: object) -> None:
-        with self._sending:
-            wire.send(self._channel, *words)

@@ -12,8 +12,7 @@ from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
-from cerco.core.backend import Command, Extras, FileChanger, OwnTerminal, Request, Usage
-from cerco.core.coverage import Coverage
+from cerco.core.backend import Command, Extras, Instance, OwnTerminal, Request, Usage
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor, open_folder, replace_file
 from cerco.core.host.folders import make_own_folder
@@ -33,7 +32,7 @@ if sys.platform == "win32":
 Prefix = Callable[[Places, str], list[str]]
 
 
-class SupervisedInstance:
+class SupervisedInstance(Instance):
     def __init__(
         self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: Extras
     ) -> None:
@@ -45,10 +44,6 @@ class SupervisedInstance:
         self.env |= environment(perimeter, run, scratch, self.files_folder)
         # The JVM would reach 127.0.0.1 as ::ffff:127.0.0.1, which is not Seatbelt's "localhost".
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
-        self.is_observed = False
-        self.coverage: Mapping[str, Coverage] = {}
-        self.change_files: FileChanger | None = None
-        self.terminal: int | None = None
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended
         self._places = Places(scratch, self.files_folder, extras.proxy_port)
@@ -150,9 +145,6 @@ class SupervisedInstance:
                 "Choose a folder that the policy shows."
             )
         raise SandboxError(f"cannot start the command: {printable(problem)}.")
-
-    def make_socket(self, family: int, kind: int) -> int:
-        raise SandboxError("the seatbelt backend has no network of its own to make a socket in.")
 
     def open_terminal(self) -> OwnTerminal:
         master, slave = os.openpty()

@@ -14,7 +14,7 @@ from cerco.backends.microvm.guest.relay import REQUESTS_STREAM
 from cerco.backends.microvm.machine import Machine
 from cerco.backends.microvm.network import Bridge
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.core.backend import FileChanger, OwnTerminal, Request, Usage
+from cerco.core.backend import Instance, OwnTerminal, Request, Usage
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.linux.command import LinuxCommand
@@ -29,19 +29,16 @@ _ANSWER_SECONDS = 60
 _NO_CHILDREN = b"10"  # ECHILD, from the init
 
 
-class MicrovmInstance:
+class MicrovmInstance(Instance):
     def __init__(
         self, machine: Machine, env: dict[str, str], private: list[str], *, terminal: bool
     ) -> None:
         self._machine, self._outer, self._private = machine, machine.outer, private
         self.env = env
         self.files_folder, self.files_on_host = self._outer.files_folder, self._outer.files_on_host
-        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {
             name: row for name, row in self._outer.coverage.items() if name == "stores"
         }
-        self.change_files: FileChanger | None = None
-        self.terminal: int | None = None
         self._slave: int | None = None
         if terminal:
             self.terminal, self._slave = os.openpty()

@@ -8,7 +8,7 @@ from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
 from cerco.backends.windows.win32.jobs import Job
 from cerco.backends.windows.win32.processes import Started
-from cerco.core.backend import Event
+from cerco.core.backend import Command, Event, Order
 from cerco.core.denials import Denial
 from cerco.errors import CercoError, SandboxError
 
@@ -20,7 +20,7 @@ _CONSOLE_SECONDS = 0.05  # its console's host is in the job too, and ends just a
 Aftermath = Callable[[], tuple[Sequence[Denial], str | None]]
 
 
-class WindowsCommand:
+class WindowsCommand(Command):
     def __init__(self, job: Job, started: Started | int, aftermath: Aftermath) -> None:
         """A number in place of a process is the status of a command that could not start."""
         self.pid = None if isinstance(started, int) else started.pid
@@ -38,28 +38,19 @@ class WindowsCommand:
     def next_event(self) -> Event:
         return self._events.take()
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
+    def order(self, order: Order, number: int = 0) -> None:
         """Windows has no signals, so any but zero ends the command and all that it started."""
+        number = KILL if order == "kill" else number
         with self._lock:
-            if number and self._job.handle:
+            if not self._job.handle:
+                return
+            if order == "pause":
+                self._job.pause()
+            elif order == "resume":
+                self._job.resume()
+            elif number:
                 self._ended_by = self._ended_by or number
                 self._job.kill(128 + number)
-
-    def bring_to_foreground(self) -> None:
-        """There is no terminal to share."""
-
-    def pause(self) -> None:
-        with self._lock:
-            if self._job.handle:
-                self._job.pause()
-
-    def resume(self) -> None:
-        with self._lock:
-            if self._job.handle:
-                self._job.resume()
-
-    def kill(self) -> None:
-        self.send_signal(KILL)
 
     def wait(self) -> None:
         self._watcher.join(2 * DYING_SECONDS)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from cerco.backends.windows import cmdline
@@ -16,8 +16,7 @@ from cerco.backends.windows.starters import Starter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
 from cerco.backends.windows.win32.processes import Start, Started
-from cerco.core.backend import FileChanger, OwnTerminal, Request, Usage
-from cerco.core.coverage import Coverage
+from cerco.core.backend import Instance, Request, Usage
 from cerco.core.denials import Denial
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
@@ -34,7 +33,7 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 _TERMINATE = 15
 
 
-class WindowsInstance:
+class WindowsInstance(Instance):
     def __init__(
         self,
         plan: Layout,
@@ -46,10 +45,6 @@ class WindowsInstance:
     ) -> None:
         """`held` is released once every process has ended."""
         self.env, self.files_folder, self.files_on_host = env, shared, shared
-        self.terminal: int | None = None
-        self.is_observed = False
-        self.coverage: Mapping[str, Coverage] = {}
-        self.change_files: FileChanger | None = None
         self._plan, self._starter = plan, starter
         self._newcomers = Newcomers(plan.perimeter, run)
         self._cmd = known_folder(c.CSIDL_SYSTEM) + "\\cmd.exe"
@@ -81,12 +76,6 @@ class WindowsInstance:
             command = WindowsCommand(job, started, self._aftermath)
             self._commands = [*(each for each in self._commands if each.is_running), command]
             return command
-
-    def make_socket(self, family: int, kind: int) -> int:
-        raise SandboxError(f"the {self._plan.kind} backend has no network of its own.")
-
-    def open_terminal(self) -> OwnTerminal:
-        raise SandboxError(f"the {self._plan.kind} backend gives commands pipes, not a terminal.")
 
     def usage(self) -> Usage:
         with self._lock:

@@ -22,23 +22,12 @@ RUNNER = "serve.py"
 _HOME = "tmp/home"
 _LARGEST_SETTINGS = 1 << 20
 
-_LOAD = """\
-import sys
-from importlib import util
-spec = util.spec_from_file_location("cerco", {init!a})
-sys.modules["cerco"] = util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["cerco"])
-from {module} import {function}
-{function}()
-"""
 # A batch file is read in the console's code page, so the paths come from elsewhere.
 _LAUNCHER = b'@"%CERCO_PYTHON%" -I -S "%~dp0main.py" %*\r\n'
 
 
 def _script(module: str, function: str) -> bytes:
-    """The folder above the package may be out of reach, so it is loaded by its own path."""
-    init = winpaths.native(f"{runtime.PACKAGE_FOLDER}/__init__.py")
-    return _LOAD.format(init=init, module=module, function=function).encode()
+    return runtime.loading_cerco(f"from {module} import {function}\n{function}()").encode()
 
 
 def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None:

@@ -16,7 +16,14 @@ from typing import Any
 from cerco.backends.events import Events
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import PIECE, PipeLink
-from cerco.core.backend import Event, FileChanger, OwnTerminal, Request, Usage
+from cerco.core.backend import (
+    Command,
+    Event,
+    Instance,
+    Order,
+    Request,
+    Usage,
+)
 from cerco.core.coverage import ENFORCED, Coverage
 from cerco.core.denials import Denial
 from cerco.core.host import winpaths
@@ -28,10 +35,10 @@ _GONE = "the sandbox in WSL has ended. Start a new one."
 _STRENGTH = {"none": 0, "partial": 1, "enforced": 2}
 
 
-class WslCommand:
-    pid: int | None = None  # Windows has no number for it
+class WslCommand(Command):
+    """Windows has no number for its process."""
 
-    def __init__(self, tell: Callable[..., None]) -> None:
+    def __init__(self, tell: Callable[[Order, int], None]) -> None:
         self.events, self._tell = Events(), tell
 
     def fileno(self) -> int:
@@ -40,27 +47,16 @@ class WslCommand:
     def next_event(self) -> Event:
         return self.events.take()
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._tell("signal", signal=int(number), group=group)
-
-    def bring_to_foreground(self) -> None:
-        """There is no terminal to share."""
-
-    def pause(self) -> None:
-        self._tell("pause")
-
-    def resume(self) -> None:
-        self._tell("resume")
-
-    def kill(self) -> None:
-        self._tell("kill")
+    def order(self, order: Order, number: int = 0) -> None:
+        if order != "foreground":  # there is no terminal to share
+            self._tell(order, number)
 
     def close(self) -> None:
-        self._tell("close")
+        self.kill()
         self.events.close()
 
 
-class WslInstance:
+class WslInstance(Instance):
     def __init__(
         self,
         guest: Sequence[str],
@@ -69,7 +65,6 @@ class WslInstance:
         planned: Mapping[str, Coverage],
     ) -> None:
         self.env, self._proxy_port = env, order["proxy_port"]
-        self.terminal: int | None = None
         self._commands: dict[int, WslCommand] = {}
         self._numbers, self._asking = itertools.count(1), threading.Lock()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -97,9 +92,7 @@ class WslInstance:
                 raise BackendError(f"in WSL: {ready['error']}")
             self._held = held.pop_all()
         self.files_folder: str = ready["files"]
-        self.change_files: FileChanger | None = None
         planned = {"stores": ENFORCED, **planned}
-        self.is_observed = False
         self.coverage: Mapping[str, Coverage] = {
             name: Coverage(level, gap)
             for name, (level, gap) in ready["coverage"].items()
@@ -112,7 +105,7 @@ class WslInstance:
         if None in request.stdio:
             self.open_terminal()
         number, link = next(self._numbers), self._link
-        command = WslCommand(lambda do, **more: link.send(do=do, command=number, **more))
+        command = WslCommand(lambda do, signal: link.send(do=do, command=number, signal=signal))
         self._commands[number] = command
         if self._has_ended:
             command.events.close()
@@ -125,12 +118,6 @@ class WslInstance:
         link.send(do="spawn", command=number, argv=argv, env=env, cwd=os.fsdecode(request.cwd))
         link.pour(4 * number, lambda: os.read(stdin, PIECE), lambda: os.close(stdin))
         return command
-
-    def make_socket(self, family: int, kind: int) -> int:
-        raise SandboxError("the wsl backend's network cannot be entered from Windows.")
-
-    def open_terminal(self) -> OwnTerminal:
-        raise SandboxError("the wsl backend gives commands pipes, not a terminal.")
 
     def usage(self) -> Usage:
         return Usage(*self._ask("usage"))
@@ -180,9 +167,10 @@ class WslInstance:
 
     def _receive(self, message: dict[str, Any]) -> None:
         match message:
-            case {"command": number, "event": [kind, status, denials, *used]}:
-                command = self._commands.pop(number) if kind == "exited" else self._commands[number]
-                command.events.put(Event(kind, status, tuple(Denial(*d) for d in denials), *used))
+            case {"command": number, "event": fields}:
+                event, commands = Event.from_json(fields), self._commands
+                command = commands.pop(number) if event.kind == "exited" else commands[number]
+                command.events.put(event)
             case {"command": number, "error": words}:
                 self._commands.pop(number).events.put(SandboxError(words))
             case {"answer": answer}:

@@ -90,8 +90,16 @@ def write_all(fd: int, data: bytes) -> None:
                 select.select([], [fd], [])
 
 
-def replace_file(name: str, data: bytes, *, dir_fd: int, mode: int = 0o600) -> None:
-    """Give `name` this content in one step. A link of that name is replaced, not followed."""
+def replace_file(name: str, data: bytes, *, dir_fd: int | None = None, mode: int = 0o600) -> None:
+    """Give a file this content in one step. A link of that name is replaced, not followed.
+
+    Without `dir_fd`, `name` is a resolved path.
+    """
+    if dir_fd is None:
+        above, _, name = name.rpartition("/")
+        with open_folder(above or "/") as folder:
+            replace_file(name, data, dir_fd=folder, mode=mode)
+        return
     scratch = f".cerco-{os.urandom(6).hex()}"
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     opened = Descriptor(fs.open(scratch, flags, 0o600, dir_fd=dir_fd))

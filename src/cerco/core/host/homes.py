@@ -40,8 +40,7 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
             os.close(lock)  # it was freed just now
     if not os.path.exists(f"{folder}/workspace"):
         disk = next(path for path in (workspace, *ancestors(workspace)) if os.path.ismount(path))
-        with open_folder(folder) as fd:
-            replace_file("workspace", os.fsencode(f"{workspace}\0{disk}\0{_machine()}"), dir_fd=fd)
+        replace_file(f"{folder}/workspace", os.fsencode(f"{workspace}\0{disk}\0{_machine()}"))
     return lock, is_alone
 
 

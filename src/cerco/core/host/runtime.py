@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cerco.core.host.paths import typed
+from cerco.core.host.paths import system_path, typed
 
 PACKAGE_FOLDER = typed(os.path.abspath(os.path.join(__file__, "../../..")))
 
@@ -11,6 +11,21 @@ PACKAGE_FOLDER = typed(os.path.abspath(os.path.join(__file__, "../../..")))
 def interpreter() -> str:
     """The real Python, not a virtual environment's link to it."""
     return typed(os.path.realpath(getattr(sys, "_base_executable", "") or sys.executable))
+
+
+def loading_cerco(then: str) -> str:
+    """A Python program that loads this package by its own path, and `then` runs.
+
+    The folder above the package may be hidden, or writable, so it stays off the import path.
+    """
+    init = os.fsencode(system_path(f"{PACKAGE_FOLDER}/__init__.py"))
+    return f"""\
+import os, sys
+from importlib import util
+spec = util.spec_from_file_location("cerco", os.fsdecode({init!r}))
+spec.loader.exec_module(sys.modules.setdefault("cerco", util.module_from_spec(spec)))
+{then}
+"""
 
 
 def interpreter_paths() -> list[str]:

@@ -7,6 +7,8 @@ import sys
 if sys.platform == "win32":
     from cerco.core.host.paths import as_written
 
+_CONTINUATIONS = bytes(range(0x80, 0xC0))
+
 
 def printable(text: str) -> str:
     """`text` with control characters and undecodable bytes spelled out."""
@@ -21,6 +23,16 @@ def _spell(char: str) -> str:
     if "\udc80" <= char <= "\udcff":
         return f"\\x{ord(char) - 0xDC00:02x}"
     return char.encode("unicode_escape").decode()
+
+
+def decoded(content: bytes, errors: str = "strict") -> str:
+    """A file's text, with a line feed after each line. Stray bytes in UTF-8 become surrogates."""
+    import json
+    import re
+
+    encoding = json.detect_encoding(content)  # any text that starts with a mark or with ASCII
+    text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else errors)
+    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff"))
 
 
 def native(text: str) -> str:
@@ -69,3 +81,17 @@ def say(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
             print(f"cerco: {lines}", file=sys.stderr, flush=True)
+
+
+def without_split_start(data: bytes) -> bytes:
+    """Drops the rest of a UTF-8 character that began earlier."""
+    return data[:3].lstrip(_CONTINUATIONS) + data[3:]
+
+
+def without_split_end(data: bytes) -> bytes:
+    """Drops the beginning of a UTF-8 character that ends later."""
+    for back in range(1, min(3, len(data)) + 1):
+        if (lead := data[-back]) not in _CONTINUATIONS:
+            length = 1 + (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)
+            return data[:-back] if length > back else data
+    return data

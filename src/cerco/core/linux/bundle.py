@@ -10,10 +10,8 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import cache, partial
-from importlib.machinery import SourceFileLoader
-from types import CodeType
 
-from cerco.core.host import runtime
+from cerco.core.host import bytecode, runtime
 from cerco.core.linux.init import kernel, wire
 
 if sys.platform != "linux":
@@ -33,27 +31,20 @@ package = sys.modules["{_INIT}"] = type(sys)("{_INIT}")
 for name, code in marshal.loads(posix.pread({BUNDLE_FD}, 1 << 20, 0)):
     module = sys.modules[name] = type(sys)(name)
     setattr(package, name.rpartition(".")[2], module)
-    exec(code, module.__dict__)
+    exec(marshal.loads(code), module.__dict__)
 module.main()
 posix._exit(0)"""
-# The folder above the package may be writable, so it must not get onto the import path.
-_IMPORTER = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("cerco", sys.argv[1] + "/__init__.py")
-spec.loader.exec_module(sys.modules.setdefault("cerco", importlib.util.module_from_spec(spec)))
-importlib.import_module(sys.argv[2]).main(*sys.argv[3:])
-"""
 # A signal that the caller ignores, under nohup say, would stay ignored in every command.
 _ORDINARY_SIGNALS = [number for number in range(1, 32) if number not in (9, 19)]
 
 
 @cache
-def _compiled(module: str) -> CodeType | None:
-    path = f"{runtime.PACKAGE_FOLDER}/{module.removeprefix('cerco.').replace('.', '/')}.py"
-    return SourceFileLoader(module, path).get_code(module)
+def _compiled(module: str) -> bytes:
+    path = module.removeprefix("cerco.").replace(".", "/")
+    return bytecode.marshalled(f"{runtime.PACKAGE_FOLDER}/{path}.py")
 
 
-def compiled(modules: Sequence[str]) -> list[tuple[str, CodeType | None]]:
+def compiled(modules: Sequence[str]) -> list[tuple[str, bytes]]:
     return [(module, _compiled(module)) for module in modules]
 
 
@@ -65,7 +56,8 @@ def python_command() -> list[str]:
 def command_for(module: str) -> list[str]:
     """For a rare helper that needs more of Cerco than a bundle holds, and imports it from the
     disk. It runs the module's `main`, with the arguments that follow."""
-    return [*python_command()[:-1], _IMPORTER, runtime.PACKAGE_FOLDER, module]
+    program = runtime.loading_cerco(f"from {module} import main\nmain(*sys.argv[1:])")
+    return [*python_command()[:-1], program]
 
 
 def start_python(

@@ -5,7 +5,7 @@ import os
 from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 
-from cerco.core.backend import Event
+from cerco.core.backend import Command, Event, Order
 from cerco.core.denials import Denial
 from cerco.core.host.text import printable
 from cerco.core.linux.init import wire
@@ -13,7 +13,7 @@ from cerco.core.policy.limits import LIMITS
 from cerco.errors import SandboxError
 
 
-class LinuxCommand:
+class LinuxCommand(Command):
     def __init__(
         self,
         channel: _socket.socket,
@@ -22,7 +22,6 @@ class LinuxCommand:
         gone: Callable[[], SandboxError],
     ) -> None:
         """`on_end` is told whether other processes remain in the sandbox."""
-        self.pid: int | None = None
         self._channel, self._cwd, self._gone = channel, cwd, gone
         self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
         self._sending = allocate_lock()
@@ -58,31 +57,16 @@ class LinuxCommand:
                 )
         raise self._gone()
 
-    def send_signal(self, number: int, *, group: bool = False) -> None:
-        self._send(b"%s %d" % (b"group" if group else b"signal", number))
-
-    def bring_to_foreground(self) -> None:
-        self._send(b"foreground")
-
-    def pause(self) -> None:
-        self._send(b"pause")
-
-    def resume(self) -> None:
-        self._send(b"resume")
-
-    def kill(self) -> None:
-        self._send(b"kill")
+    def order(self, order: Order, number: int = 0) -> None:
+        message = f"{order} {number}" if order in ("signal", "group") else order
+        with self._sending:
+            if self._channel.fileno() >= 0:
+                wire.send(self._channel, message.encode())
 
     def close(self) -> None:
-        """If the command is still running, the init ends it."""
         with self._sending:
             self._channel.close()
         self._ended(True)
-
-    def _send(self, message: bytes) -> None:
-        with self._sending:
-            if self._channel.fileno() >= 0:
-                wire.send(self._channel, message)
 
     def _ended(self, others_remain: bool) -> Sequence[Denial]:
         on_end, self._on_end = self._on_end, None

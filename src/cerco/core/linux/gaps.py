@@ -55,7 +55,7 @@ def _is_raw_storage(device: str) -> bool:
 def display_gap(perimeter: Perimeter, sockets: Coverage | None) -> dict[str, Coverage]:
     """A desktop is reached through sockets, so it is hidden as well as they are."""
     if perimeter.display == "host":
-        from cerco.core.policy.loader.display import HOST_EXPOSURE
+        from cerco.core.policy.loader.desktop import HOST_EXPOSURE
 
         return {"ui.display": partial(f"the policy grants them: {HOST_EXPOSURE}")}
     return {"ui.display": sockets} if sockets else {}

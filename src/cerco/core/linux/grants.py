@@ -7,8 +7,7 @@ from typing import Literal, NamedTuple
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors, child_of, is_within, parent_of
-from cerco.core.policy.presets import BASE
-from cerco.core.policy.protections import SYSTEM_CREDENTIALS
+from cerco.core.policy.presets import BASE, SYSTEM_CREDENTIALS
 from cerco.core.policy.rules import Rule, RuleTable
 
 _SYSTEM_CREDENTIALS = frozenset(SYSTEM_CREDENTIALS.split())

@@ -47,8 +47,7 @@ def copy_linked_packages(
         if stamps[mark] != seen.get(mark) and _may_have_links(mark):
             _copy_tree(tree, [each for each in folders if is_within(each, tree)], perimeter)
             stamps[mark] = _stamp(mark)
-    with open_folder(perimeter.kept_folder) as kept:
-        replace_file(_RECORD, marshal.dumps(stamps), dir_fd=kept)
+    replace_file(f"{perimeter.kept_folder}/{_RECORD}", marshal.dumps(stamps))
 
 
 def _tree_of(mark: str) -> str:

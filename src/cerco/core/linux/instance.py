@@ -9,11 +9,10 @@ import os
 import stat
 import sys
 from _thread import allocate_lock
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.backend import Extras, FileChanger, OwnTerminal, Request, Usage
-from cerco.core.coverage import Coverage
+from cerco.core.backend import Extras, Instance, OwnTerminal, Request, Usage
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
@@ -38,8 +37,8 @@ if TYPE_CHECKING:
     from cerco.core.linux.disposable.storage import Storage
     from cerco.core.linux.emulation.plan import Emulation
     from cerco.core.linux.guard.guard import Guard
+    from cerco.core.linux.guard.mounted import MountView
     from cerco.core.linux.guard.supervisor import Supervisor
-    from cerco.core.linux.guard.view import MountView
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.terminals import SpareTerminals
     from cerco.core.linux.watching import Watcher
@@ -75,7 +74,7 @@ class Setup(NamedTuple):
     emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
-class LinuxInstance:
+class LinuxInstance(Instance):
     """Its init has just been started, and waits for `set_up`.
 
     Without a `scratch` folder, which becomes its TMPDIR, that init runs under bubblewrap.
@@ -84,13 +83,9 @@ class LinuxInstance:
     def __init__(
         self, perimeter: Perimeter, run: str, init: bundle.Helper, *, scratch: str = ""
     ) -> None:
-        self.terminal: int | None = None
         self.files_on_host: str = provisions.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
         self.env = environment(perimeter, run, scratch, self.files_folder)
-        self.coverage: Mapping[str, Coverage] = {}
-        self.change_files: FileChanger | None = None
-        self.is_observed = False
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
@@ -114,7 +109,7 @@ class LinuxInstance:
             setup = make_setup()
             self._spare_terminals = setup.spare_terminals
             from cerco.core.linux.guard.guard import Guard
-            from cerco.core.linux.guard.view import MountView
+            from cerco.core.linux.guard.mounted import MountView
 
             self._guard = guard = setup.guard or Guard(
                 setup.guarded or self._perimeter,
@@ -128,19 +123,21 @@ class LinuxInstance:
 
                 self._supervisor = Supervisor(guard.replacer, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
+            if isinstance(guard, Guard):
+                guard.take_first_look(disk)
             self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
             if marks := {each for each in guard.folders if each.endswith(_INSTALLED_PACKAGES)}:
                 from cerco.core.linux.hard_links import copy_linked_packages
 
                 copy_linked_packages(self._perimeter, marks, guard.folders)
+            if setup.mounts:
+                self._await_mounts(setup.mounts)
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
             from cerco.core.linux.limiter import Limiter
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
             orders = limiter.orders(self._scratch)
-            if setup.mounts:
-                self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
             has_listener = bool(self._watcher or self._supervisor)
             expected = (2 if setup.mounts else 0) + setup.terminal + has_listener

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cerco.core.policy.decision import Decision
-from cerco.core.policy.rules import CEILING, Rule, RuleTable
+from cerco.core.policy.rules import CEILING, Decision, Rule, RuleTable
 
 FORBIDDABLE = ("permissive", "accept-weaker")
 

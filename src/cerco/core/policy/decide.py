@@ -4,10 +4,9 @@ from typing import Literal, NamedTuple
 
 from cerco.core.host.text import shell_word
 from cerco.core.policy.ceiling import Ceiling, reason_for_limit, refusal_by
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.globs import names_contents
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.rules import APPROVED, BUILT_IN, CEILING, DENY_EXEC, Rule
+from cerco.core.policy.rules import APPROVED, BUILT_IN, CEILING, DENY_EXEC, Decision, Rule
 
 Operation = Literal["read", "write", "exec", "connect"]
 

@@ -6,7 +6,8 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from cerco.core.host.text import quoted
+from cerco.core.host.text import decoded, quoted
+from cerco.core.policy.shape import Location
 from cerco.core.policy.value_checks import huge_number, too_large
 from cerco.errors import PolicyError
 
@@ -19,7 +20,7 @@ STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 
-Locator = Callable[[tuple[str, ...]], str]
+Locator = Callable[[Location], str]
 
 
 def parse_document(label: str, content: bytes) -> tuple[Any, Locator]:
@@ -42,12 +43,10 @@ def parse_document(label: str, content: bytes) -> tuple[Any, Locator]:
 
 
 def decode(label: str, content: bytes) -> str:
-    encoding = json.detect_encoding(content)  # TOML, too, starts with a mark or with ASCII
     try:
-        text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "strict")
+        text = decoded(content)
     except UnicodeDecodeError:
         raise PolicyError(f"{label} is not a text file. Save it as UTF-8.") from None
-    text = re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff"))
     if not re.search("[\udc80-\udcff]", text):
         return text
     # A legacy code page does no harm in a comment. In a path, a guess could miss the file.
@@ -124,7 +123,7 @@ def _parse_json(label: str, text: str) -> Any:
         ) from None
 
 
-def _locate(label: str, text: str, key: tuple[str, ...]) -> str:
+def _locate(label: str, text: str, key: Location) -> str:
     """Finds each part of the key after the one before it. The parsers keep no positions."""
     at, line = 0, None
     for part in key:

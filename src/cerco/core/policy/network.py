@@ -17,9 +17,8 @@ from cerco.core.policy.addresses import (
     parse_host,
     split_port,
 )
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.requests import RequestRule
-from cerco.core.policy.rules import BUILT_IN, CEILING
+from cerco.core.policy.rules import BUILT_IN, CEILING, Decision
 
 WEB_PORTS = (80, 443)
 LOCALHOST: tuple[Address, ...] = (IPv4Address("127.0.0.1"), IPv6Address("::1"))

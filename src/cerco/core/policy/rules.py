@@ -1,4 +1,4 @@
-"""File rules on resolved paths, and the table in which the deepest one wins."""
+"""File rules on resolved paths, the table in which the deepest one wins, and its answers."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -103,3 +103,11 @@ class RuleTable:
     def remove(self, path: str) -> None:
         del self._by_path[path]
         self._in_order = None
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    rule: str
+    source: str
+    reason: str
+    suggestion: str | None = None  # the smallest change that would allow it

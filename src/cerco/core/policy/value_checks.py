@@ -3,15 +3,14 @@
 import re
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from cerco.core.host.paths import as_written, typed
 from cerco.core.host.text import did_you_mean, quoted
 from cerco.core.policy import globs, lists, network_checks
-from cerco.core.policy.limits import LIMITS, parse_limit, parse_size
+from cerco.core.policy.limits import parse_size
 from cerco.core.policy.presets import PRESETS
-from cerco.core.policy.settings import DISPLAYS, TERMINAL_GRANTS, parse_duration
+from cerco.core.policy.settings import DISPLAYS, TERMINAL_GRANTS
 
 LONGEST_PATH = 4096
 
@@ -34,7 +33,7 @@ def too_large(key: tuple[str, ...]) -> str:
     return f"{subject} has a number that is far too large. Write a smaller one."
 
 
-def _preset(name: str) -> str:
+def preset(name: str) -> str:
     if name not in PRESETS:
         raise ValueError(f"there is no such preset. {did_you_mean(name, list(PRESETS))}")
     return name
@@ -75,17 +74,17 @@ def _path(path: str) -> str:
     return path.rstrip("/") or "/"
 
 
-def _grant(path: str) -> str:
+def grant(path: str) -> str:
     if "*" in path or "?" in _with_slashes(path):
         raise ValueError("globs are allowed only under deny and read; name the folder instead")
     return _path(path)
 
 
-def _reading(path: str) -> str:
-    return _denial(path) if "*" in path or "?" in _with_slashes(path) else _path(path)
+def reading(path: str) -> str:
+    return denial(path) if "*" in path or "?" in _with_slashes(path) else _path(path)
 
 
-def _denial(path: str) -> str:
+def denial(path: str) -> str:
     path = _path(path)
     lists.check_path(path, None, hides=True)
     for pattern in globs.alternatives(path):
@@ -93,34 +92,34 @@ def _denial(path: str) -> str:
     return path
 
 
-def _variable(name: str) -> str:
+def variable(name: str) -> str:
     if not re.fullmatch(r"[^=*\s,;:]+\*?|\*", _text(name)):
         raise ValueError("write a variable's name, which may end in *")
     return name
 
 
-def _assignment(item: tuple[str, str]) -> tuple[str, str]:
+def assignment(item: tuple[str, str]) -> tuple[str, str]:
     if not re.fullmatch(r"[^=*\s]+", _text(item[0])):
         raise ValueError("that is not a variable's name")
     return item[0], _text(item[1])
 
 
-def _duration(value: str | float) -> str | float:
-    parse_duration(value)
-    return value
+def parsed_by(parse: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """For a value that stays as it was written, such as "2GiB"."""
+
+    def checked(value: Any) -> Any:
+        parse(value)
+        return value
+
+    return checked
 
 
-def _limit(name: str, value: str | float) -> str | float:
-    parse_limit(name, value)
-    return value
-
-
-def _size(value: str | int) -> str | int:
+def store_size(value: str | int) -> str | int:
     parse_size(value, 1 << 20)
     return value
 
 
-def _program(name: str) -> str:
+def program(name: str) -> str:
     if "*" in name or "?" in name:
         raise ValueError("globs are not allowed here; name each program")
     if "/" not in _with_slashes(name) and re.search("[,;|]", name):
@@ -132,7 +131,7 @@ def _program(name: str) -> str:
     return _path(name)
 
 
-def _device(name: str) -> str:
+def device(name: str) -> str:
     if name.lower() == "gpu":
         return "gpu"
     if not name.startswith("/dev/") or "*" in name or "?" in name or _path(name) == "/dev":
@@ -140,39 +139,39 @@ def _device(name: str) -> str:
     return _path(name)
 
 
-def _display(name: str) -> str:
+def display(name: str) -> str:
     if name not in DISPLAYS:
         raise ValueError(f"there is no such display. {did_you_mean(name, list(DISPLAYS))}")
     return name
 
 
-def _terminal_grant(name: str) -> str:
+def terminal_grant(name: str) -> str:
     if name not in TERMINAL_GRANTS:
         raise ValueError(f"there is no such grant. Choose from: {', '.join(TERMINAL_GRANTS)}.")
     return name
 
 
-def _screen(size: str) -> str:
+def screen(size: str) -> str:
     found = re.fullmatch(r"([0-9]{3,4}) ?[xX\xd7] ?([0-9]{3,4})", size.strip())
     if not found or not all(100 <= int(side) <= 4096 for side in found.groups()):
         raise ValueError('write WIDTHxHEIGHT, each from 100 to 4096, such as "1280x800"')
     return f"{int(found[1])}x{int(found[2])}"
 
 
-def _exclusion(path: str) -> str:
-    path = _denial(path)
+def exclusion(path: str) -> str:
+    path = denial(path)
     if typed(path).startswith(("/", "~/")) or path in ("~", ".") or ".." in path.split("/"):
         raise ValueError("write a path inside the workspace, relative to it")
     return path
 
 
-def _count(count: int) -> int:
-    if not 1 <= count <= 100_000:
+def count(number: int) -> int:
+    if not 1 <= number <= 100_000:
         raise ValueError("write a count from 1 to 100,000")
-    return count
+    return number
 
 
-def _word(check: Callable[[str], str]) -> Callable[[str], str]:
+def word(check: Callable[[str], str]) -> Callable[[str], str]:
     """For a list whose entries hold no comma or space."""
 
     def checked(text: str) -> str:
@@ -182,39 +181,7 @@ def _word(check: Callable[[str], str]) -> Callable[[str], str]:
     return checked
 
 
-def _request_rule(text: str) -> str:
+def request_rule(text: str) -> str:
     if re.search(r"[,;]\s*(/|(\*|[A-Za-z]+) +/)", text):
         raise ValueError('that is several entries in one. Write ["GET /a", "POST /b"]')
     return network_checks.request_rule(text)
-
-
-CHECKS: dict[tuple[str, ...], Callable[[Any], Any]] = {
-    ("extends",): _word(_preset),
-    ("files", "write"): _grant,
-    ("files", "read"): _reading,
-    ("files", "deny"): _denial,
-    ("network", "allow"): network_checks.host_rule,
-    ("network", "deny"): network_checks.host_rule,
-    ("network", "registries"): _word(network_checks.registry),
-    ("network", "hosts"): network_checks.fixed_address,
-    ("network", "publish"): network_checks.port,
-    ("network", "sockets"): _grant,
-    ("network", "services"): _word(network_checks.service),
-    ("credentials", "env"): network_checks.variable,
-    ("credentials", "host"): network_checks.single_host,
-    ("credentials", "allow"): _request_rule,
-    ("credentials", "header"): network_checks.header,
-    ("credentials", "username"): network_checks.username,
-    ("process", "timeout"): _duration,
-    **{("process", name): partial(_limit, name) for name in LIMITS},
-    ("process", "deny_exec"): _program,
-    ("process", "devices"): _word(_device),
-    ("ui", "display"): _display,
-    ("ui", "screen"): _screen,
-    ("ui", "terminal"): _word(_terminal_grant),
-    ("changes", "exclude"): _exclusion,
-    ("changes", "keep"): _count,
-    ("changes", "max_size"): _size,
-    ("env", "pass"): _word(_variable),
-    ("env", "set"): _assignment,
-}

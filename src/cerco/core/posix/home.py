@@ -126,8 +126,7 @@ class _StandIn:
         }
         if new != old:
             whole |= {"version": RECORD_VERSION, name_of(self.folder): new}
-            with open_folder(self._perimeter.kept_folder) as folder:
-                replace_file(_RECORD, json.dumps(whole).encode(), dir_fd=folder)
+            replace_file(f"{self._perimeter.kept_folder}/{_RECORD}", json.dumps(whole).encode())
 
     def _unlock_toward(self, places: Iterable[str]) -> None:
         """A folder that an agent has locked would keep later sandboxes from what is shown in it."""

@@ -12,16 +12,6 @@ from cerco.core.policy.perimeter import Perimeter
 PIPE_NAME = "requests"
 LAUNCHER_NAME = "cerco"
 
-# The folder above the package may be hidden, so the package is loaded by its own path.
-_LAUNCH = """
-import sys
-from importlib import util
-spec = util.spec_from_file_location("cerco", sys.argv.pop(1) + "/__init__.py")
-spec.loader.exec_module(sys.modules.setdefault("cerco", util.module_from_spec(spec)))
-from cerco.cli import main
-main()
-"""
-
 
 def host_folder(perimeter: Perimeter, run: str) -> str:
     """It goes with the run's journal."""
@@ -29,7 +19,8 @@ def host_folder(perimeter: Perimeter, run: str) -> str:
 
 
 def launcher() -> bytes:
-    words = (runtime.interpreter(), "-I", "-S", "-c", _LAUNCH, runtime.PACKAGE_FOLDER)
+    program = runtime.loading_cerco("from cerco.cli import main\nmain()")
+    words = (runtime.interpreter(), "-I", "-S", "-c", program)
     quoted = " ".join("'" + word.replace("'", "'\\''") + "'" for word in words)
     return os.fsencode(f'#!/bin/sh\nexec {quoted} "$@"\n')
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cerco.core.host.text import quoted
-from cerco.core.policy.validation import InvalidError, Key
-from cerco.gateway.config import shape
+from cerco.core.policy.shape import InvalidError, Location
+from cerco.gateway.config import reading
 from cerco.gateway.config.pins import Pins
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema, arguments_schema
 from cerco.gateway.config.settings import Settings, require_known
@@ -118,7 +118,7 @@ def load_agent_settings(folder: Path, settings: Settings, pins: Pins | None) -> 
                     agent.tools[name] = _completed(name, tool, pins)
         _check(agent, folder, settings, is_pinning=pins is None)
 
-    return shape.load(folder / "agent.toml", AgentSettings, check)
+    return reading.load(folder / "agent.toml", AgentSettings, check)
 
 
 def _completed(name: str, tool: Mcp, pins: Pins) -> Mcp:
@@ -176,7 +176,7 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings, *, is_pinning
             require_known(tool.server, agent.servers, "under [servers]", (*key, "server"))
 
 
-def _check_server(server: Server, folder: Path, settings: Settings, key: Key) -> None:
+def _check_server(server: Server, folder: Path, settings: Settings, key: Location) -> None:
     if (server.argv is None) == (server.connection is None):
         raise InvalidError(key, 'needs either "argv", or "connection" for a remote server.')
     if server.connection:
@@ -188,20 +188,20 @@ def _check_server(server: Server, folder: Path, settings: Settings, key: Key) ->
         _check_policy(server, folder, key)
 
 
-def _check_policy(program: Confined, folder: Path, key: Key) -> None:
+def _check_policy(program: Confined, folder: Path, key: Location) -> None:
     name = program.policy
     if name and ("/" in name or not os.path.isfile(folder / name) or (folder / name).is_symlink()):
         problem = f"names {quoted(name)}, which is not a file beside agent.toml."
         raise InvalidError((*key, "policy"), problem)
 
 
-def _check_approval(rule: bool | Schema | None, arguments: Schema, key: Key) -> None:
+def _check_approval(rule: bool | Schema | None, arguments: Schema, key: Location) -> None:
     """A misspelt name would make a rule that never matches, and so never asks."""
     for name in rule.names_mentioned() if isinstance(rule, Schema) else ():
         require_known(name, arguments.properties, "an argument", (*key, "approval"))
 
 
-def _check_program(argv: tuple[str, ...], key: Key) -> None:
+def _check_program(argv: tuple[str, ...], key: Location) -> None:
     if not argv or not argv[0] or PLACEHOLDER.search(argv[0]) or "\0" in "".join(argv):
         raise InvalidError(key, "must start with a fixed program, and hold no NUL.")
     is_relative = "/" in argv[0] and not argv[0].startswith(("/", f"${FILES_VARIABLE}/"))
@@ -232,7 +232,7 @@ def _imports_from_working_folder(argv: tuple[str, ...]) -> bool:
     return False
 
 
-def _check_template(tool: Command, key: Key) -> None:
+def _check_template(tool: Command, key: Location) -> None:
     _check_program(tool.argv, key)
     if any(os.path.basename(word) in _SHELLS for word in tool.argv):
         raise InvalidError(key, "runs a shell. Name the program itself, or an executable script.")
@@ -248,7 +248,7 @@ def _check_template(tool: Command, key: Key) -> None:
                 raise InvalidError(key, problem)
 
 
-def _check_request(tool: Http, key: Key) -> None:
+def _check_request(tool: Http, key: Location) -> None:
     fixed = PLACEHOLDER.sub("x", tool.path)
     if not re.fullmatch(r"(/[\w.~:@,=()$-]*)+", fixed, re.ASCII) or ".." in fixed:
         raise InvalidError((*key, "path"), 'must be a path such as "/orders/{id}", with no query.')

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cerco.core.host.text import printable
 from cerco.core.policy.model import Policy
-from cerco.gateway.config import shape, values
+from cerco.gateway.config import reading, values
 from cerco.gateway.config.agent import AgentSettings, load_agent_settings
 from cerco.gateway.config.pins import PINS_FILE, Pins, load_pins
 from cerco.gateway.config.settings import Settings, agent_names, load_settings
@@ -53,7 +53,7 @@ def load_config(folder: Path, *, is_pinning: bool = False) -> Config:
 
 def check_place(folder: Path) -> None:
     if set(path := str(folder.resolve())) & set("*?["):
-        raise shape.ConfigError(
+        raise reading.ConfigError(
             f"{printable(path)} has *, ? or [ in its path, which a policy would take for a "
             "pattern. Choose another place for the data folder."
         )
@@ -63,7 +63,7 @@ def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
     try:
         values.name(folder.name)
     except ValueError:
-        raise shape.ConfigError(
+        raise reading.ConfigError(
             f"{printable(str(folder))}: an agent's name has only letters, digits, - and _. "
             "Rename the folder."
         ) from None
@@ -76,7 +76,7 @@ def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
         folder.name,
         folder.resolve(),
         agent,
-        shape.read_text(folder / "instructions.md"),
+        reading.read_text(folder / "instructions.md"),
         {name: Policy.load(folder / name) for name in sorted(policies)},
         pins or {},
     )
@@ -84,7 +84,7 @@ def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
 
 def _refuse_link(path: Path) -> None:
     if path.is_symlink():
-        raise shape.ConfigError(
+        raise reading.ConfigError(
             f"{printable(str(path))} is a link, and sandboxes are kept only from what lies in "
             "the data folder. Put the real thing there."
         )

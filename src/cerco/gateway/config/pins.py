@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from cerco.core.host.text import printable
-from cerco.gateway.config import shape
+from cerco.gateway.config import reading
 
 PINS_FILE = "pins.json"
 
@@ -37,12 +37,12 @@ def load_pins(folder: Path) -> Pins:
     if not (path := folder / PINS_FILE).exists():
         return {}
     try:
-        file = msgspec.json.decode(shape.read_text(path), type=_File)
+        file = msgspec.json.decode(reading.read_text(path), type=_File)
         problem = "" if file.version == 1 else "a newer Cerco wrote it"
     except (msgspec.MsgspecError, RecursionError) as error:
         problem = printable(str(error))
     if problem:
-        raise shape.ConfigError(
+        raise reading.ConfigError(
             f"{printable(str(path))} cannot be used ({problem}). Run `cerco gateway pin` again."
         )
     return {

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 from cerco.core.host.text import printable
-from cerco.core.policy.validation import Key
+from cerco.core.policy.shape import Location
 from cerco.gateway.config.folder import Config
+from cerco.gateway.config.reading import ConfigError, read_text
 from cerco.gateway.config.settings import SETTINGS_FILE
-from cerco.gateway.config.shape import ConfigError, read_text
 from cerco.gateway.config.values import SecretName
 from cerco.gateway.identity.tokens import TOKEN
 
@@ -83,7 +83,7 @@ class Secrets:
         return value
 
 
-def _named_in(value: Any, key: Key) -> Iterator[tuple[Key, SecretName]]:
+def _named_in(value: Any, key: Location) -> Iterator[tuple[Location, SecretName]]:
     if isinstance(value, SecretName):
         yield key, value
     elif isinstance(value, dict) or dataclasses.is_dataclass(value):

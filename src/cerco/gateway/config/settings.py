@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from cerco.core.host.text import did_you_mean, quoted
-from cerco.core.policy.validation import InvalidError, Key
-from cerco.gateway.config import shape, wording
+from cerco.core.policy.shape import InvalidError, Location
+from cerco.gateway.config import reading, wording
 from cerco.gateway.config.values import (
     Amount,
     Count,
@@ -191,7 +191,7 @@ class Settings:
 
 
 def load_settings(folder: Path) -> Settings:
-    return shape.load(
+    return reading.load(
         folder / SETTINGS_FILE, Settings, lambda settings: _check(settings, agent_names(folder))
     )
 
@@ -201,7 +201,7 @@ def agent_names(folder: Path) -> list[str]:
     return sorted(each.name for each in found if not each.name.startswith("."))
 
 
-def require_known(name: str, known: Collection[str], what: str, key: Key) -> None:
+def require_known(name: str, known: Collection[str], what: str, key: Location) -> None:
     if name not in known:
         hint = did_you_mean(name, sorted(known)) if known else "Define it first."
         raise InvalidError(key, f"names {quoted(name)}, which is not {what}. {hint}")
@@ -270,7 +270,9 @@ def _check_channels(settings: Settings) -> None:
             raise InvalidError(key, 'needs "secret_token" for a webhook, or polling = true.')
 
 
-def _check_ids(channel: Oidc | Slack | Telegram | WhatsApp, ids: Iterable[str], key: Key) -> None:
+def _check_ids(
+    channel: Oidc | Slack | Telegram | WhatsApp, ids: Iterable[str], key: Location
+) -> None:
     """One in another form would never match, and its person would get another account or agent."""
     if channel.kind in _ID_FORMS:
         pattern, wanted = _ID_FORMS[channel.kind]
@@ -281,7 +283,7 @@ def _check_ids(channel: Oidc | Slack | Telegram | WhatsApp, ids: Iterable[str], 
                 )
 
 
-def _check_provider(channel: Oidc, key: Key) -> None:
+def _check_provider(channel: Oidc, key: Location) -> None:
     if channel.client_secret and not channel.client_id:
         raise InvalidError((*key, "client_secret"), 'needs "client_id" beside it.')
     if channel.graph and not channel.client_secret:

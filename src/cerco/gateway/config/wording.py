@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 from cerco.core.host.text import did_you_mean, quoted
-from cerco.core.policy.validation import InvalidError
+from cerco.core.policy.shape import InvalidError
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 

@@ -10,8 +10,7 @@ import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from cerco.api.aio import AsyncSandbox
-from cerco.api.result import Result
+from cerco import AsyncSandbox, Result
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.errors import CercoError

@@ -4,8 +4,8 @@ import errno
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from cerco import Result
 from cerco.api import file_commands
-from cerco.api.result import Result
 from cerco.core.host.text import quoted
 from cerco.gateway.config.agent import Effect
 from cerco.gateway.files import File, too_large

@@ -10,7 +10,7 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from cerco.api.aio import AsyncProcess
+from cerco import AsyncProcess
 from cerco.gateway import jsontext
 
 

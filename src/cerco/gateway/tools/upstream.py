@@ -15,7 +15,7 @@ import anyio
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from cerco.api.aio import AsyncProcess
+from cerco import AsyncProcess
 from cerco.errors import CercoError
 from cerco.gateway.config.agent import Server
 from cerco.gateway.config.current import Current

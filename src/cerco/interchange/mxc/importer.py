@@ -2,16 +2,16 @@
 
 import re
 
-from cerco.core.policy.value_checks import CHECKS
+from cerco.core.policy.keys import KEYS
 from cerco.errors import PolicyError
 from cerco.interchange.draft import Draft
+from cerco.interchange.hosts import convert_services
 from cerco.interchange.keys import Table, each_of
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.files import convert_files
 from cerco.interchange.mxc.keys import PROCESS_CONTAINER, SEATBELT
 from cerco.interchange.mxc.network import convert_network
 from cerco.interchange.places import Places
-from cerco.interchange.services import convert_services
 
 _VERSIONS = re.compile(r"(0\.[6-9]|1\.0)\.[0-9]+(-\w+)?")
 _WITH_DESKTOP = ("processcontainer", "appcontainer", "seatbelt", "macos_sandbox")
@@ -55,7 +55,7 @@ def _process(process: Table, places: Places, draft: Draft) -> None:
     for index, entry in enumerate(process.get("env", ())):
         name, equals, value = entry.partition("=")
         try:
-            CHECKS["env", "set"]((name if equals else "", value))
+            KEYS["env", "set"].check((name if equals else "", value))
             draft.variables[name] = value
         except ValueError as error:  # the entry may be a secret, so it is not shown
             draft.lose(f"process.env[{index}]", f"write it as NAME=VALUE ({error})")
@@ -126,7 +126,7 @@ def _wsl_container(section: Table, draft: Draft) -> None:
     for key, (name, form) in limits.items():
         if count := section.get(key):
             try:
-                draft.values[f"process.{name}"] = CHECKS["process", name](form.format(count))
+                draft.values[f"process.{name}"] = KEYS["process", name].check(form.format(count))
             except ValueError as error:
                 raise PolicyError(f"wslc.{key} is no limit that Cerco can set: {error}.") from None
     if section.get("gpu"):

@@ -3,8 +3,8 @@
 import re
 
 from cerco.core.policy.addresses import bracketed, parse_host
+from cerco.core.policy.keys import KEYS
 from cerco.core.policy.network import parse_host_rule
-from cerco.core.policy.value_checks import CHECKS
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import spelled
 from cerco.interchange.draft import Draft
@@ -41,7 +41,7 @@ def convert(settings: Table, places: Places, draft: Draft) -> None:
         try:
             if name in signing:
                 raise ValueError("Cerco does not sign AWS requests")
-            CHECKS["credentials", "env"](name)
+            KEYS["credentials", "env"].check(name)
             receivers = _receivers(entry, network, hosts)
         except ValueError as error:
             draft.lose(key, f"the variable is left empty ({error})")

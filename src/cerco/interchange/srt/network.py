@@ -3,16 +3,15 @@
 import re
 import sys
 
+from cerco.core.policy.keys import KEYS
 from cerco.core.policy.network import parse_host_rule
 from cerco.core.policy.network_checks import without_login
-from cerco.core.policy.value_checks import CHECKS
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import overlap, parse_block, spelled
 from cerco.interchange.draft import Draft
-from cerco.interchange.hosts import HostRules
+from cerco.interchange.hosts import HostRules, convert_services
 from cerco.interchange.keys import Table
 from cerco.interchange.places import Places
-from cerco.interchange.services import convert_services
 
 # srt refuses "*", "*.com", ranges and names without a dot, which Cerco would grant.
 _DOMAIN = re.compile(r"(localhost|\[[^]/]+\]|(\*\.)?[^*/:.]+(\.[^*/:.]+)+)(:[0-9]+)?")
@@ -113,7 +112,7 @@ def _socket(text: str, places: Places, draft: Draft) -> None:
         draft.note(key, f"{_ONLY_ON_MACOS}. To open it here, use network.sockets", text)
         return
     try:
-        written = CHECKS["network", "sockets"](places.spelled(text))
+        written = KEYS["network", "sockets"].check(places.spelled(text))
         if places.disk.entry(places.at(written).path).kind in ("folder", "file"):
             raise ValueError("Cerco opens single sockets; name each")
         draft.add("network.sockets", written)

@@ -13,9 +13,8 @@ from cerco.core.host import locks
 from cerco.core.host.folders import digest
 from cerco.core.linux.disposable.renames import Renamer
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.journal import Journal
-from cerco.core.linux.guard.successor import Successor
-from cerco.core.linux.guard.view import MountView
+from cerco.core.linux.guard.journal import Journal, Successor
+from cerco.core.linux.guard.mounted import MountView
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

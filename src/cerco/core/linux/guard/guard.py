@@ -29,16 +29,14 @@ from cerco.core.linux.guard.baseline import (
     read_beneath,
     take_baseline,
 )
-from cerco.core.linux.guard.enforce import put_right
-from cerco.core.linux.guard.journal import Journal
+from cerco.core.linux.guard.journal import Journal, Successor
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.mounted import Controls, MountedPaths
+from cerco.core.linux.guard.mounted import Controls, MountedPaths, MountView
 from cerco.core.linux.guard.neighbours import busy_neighbours, has_open_neighbour, inherit
+from cerco.core.linux.guard.repair import put_right
 from cerco.core.linux.guard.replacing import Replacer
 from cerco.core.linux.guard.sites import terms_of
-from cerco.core.linux.guard.successor import Successor
 from cerco.core.linux.guard.sweep import Difference, Sweep
-from cerco.core.linux.guard.view import MountView
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
 from cerco.core.policy.loader.checkouts import git_folder_of
@@ -84,26 +82,18 @@ class Guard:
     ) -> None:
         self._journal = journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
         self._state, self._repository = perimeter.state_folder, perimeter.workspace
-        self._workspace = perimeter.workspace
+        self._workspace, self._run = perimeter.workspace, run
+        # Nothing that the agent could have rewritten may be run on the host.
+        self._trusts_own_code = not any(
+            map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
+        )
         self._judged: JudgedFiles | None = None
         self._successor: Successor | None = None
         try:
             self._baseline = take_baseline(perimeter, disk, journal.store, is_open)
-            inherited = inherit(self._baseline, journal)
             if terms := terms_of(perimeter, disk):
                 self._judged = JudgedFiles(terms, self._baseline, self._state, journal.quarantine)
                 self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
-                journal.share_busy(self._repository)
-                self._judged.begin(inherited, is_shared=self._is_repository_shared())
-            elif data := git_folder_of(perimeter.workspace, disk):  # `cerco apply` will ask
-                note_tips(self._state, data, is_agents=any(busy_neighbours(journal, data)))
-            journal.judged = self._judged
-            journal.write(self._baseline)
-            # Nothing that the agent could have rewritten may be run on the host.
-            if self._judged and not any(
-                map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
-            ):
-                self._successor = Successor(self._state, run)
             # While it is open, no new folder can get its inode's number.
             self._workspace_fd = os.open(self._workspace, os.O_PATH)
         except BaseException:
@@ -137,6 +127,22 @@ class Guard:
             self.replacer = Replacer(
                 self._judged, perimeter.rules, self._note, self._acting, self._save
             )
+
+    def take_first_look(self, disk: Disk) -> None:
+        """Learn the person's versions, and journal them. The init is mounting meanwhile."""
+        judged, journal = self._judged, self._journal
+        self._judged = None  # if this fails, `finish` must not save half of what there is
+        inherited = inherit(self._baseline, journal)
+        if judged:
+            journal.share_busy(self._repository)
+            judged.begin(inherited, is_shared=self._is_repository_shared())
+        elif data := git_folder_of(self._workspace, disk):  # `cerco apply` will ask
+            note_tips(self._state, data, is_agents=any(busy_neighbours(journal, data)))
+        self._judged = journal.judged = judged
+        journal.write(self._baseline)
+        if judged and self._trusts_own_code:
+            self._successor = Successor(self._state, self._run)
+        if self.replacer:
             self.replacer.follow_mounts()
 
     def start(

@@ -10,8 +10,7 @@ from cerco.core.host.files import open_folder, replace_file, unlock
 from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
-from cerco.core.linux.guard.enforce import protection_denial
-from cerco.core.linux.guard.repair import name_in_quarantine, take_away
+from cerco.core.linux.guard.repair import name_in_quarantine, protection_denial, take_away
 from cerco.core.policy.judge.inventory import Item
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader import displaced, git_history
@@ -161,8 +160,7 @@ class Holder:
 
     def _copy(self, item: Item, version: Version) -> str:
         name = name_in_quarantine(self._quarantine, item.path)
-        with open_folder(self._quarantine) as folder:
-            replace_file(name, version.content, dir_fd=folder, mode=version.mode & 0o777)
+        replace_file(f"{self._quarantine}/{name}", version.content, mode=version.mode & 0o777)
         return f"{self._quarantine}/{name}"
 
     def _record(

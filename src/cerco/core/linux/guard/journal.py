@@ -14,9 +14,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
+from cerco.core.host.files import Descriptor, read_small, remove_tree, replace_file
 from cerco.core.host.folders import digest, make_own_folder
 from cerco.core.host.paths import is_within
+from cerco.core.linux import bundle
 from cerco.core.linux.guard.baseline import Baseline, Expectation
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.sites import Terms
@@ -31,6 +32,8 @@ if sys.platform != "linux":
 JOURNAL_VERSION = 2
 JOURNAL = "journal.json"
 _CGROUPS = "cgroups"
+_SHELL = "/bin/sh"
+_WAIT = 'cd /; read -r word <&3 || exec "$@"'
 
 
 class NewerError(ValueError):
@@ -77,8 +80,7 @@ class Journal:
             }
             record |= {"terms": judged.terms, "known": known, "anchored": list(judged.anchored)}
             judged.has_news = False
-        with open_folder(self.folder) as folder:
-            replace_file(JOURNAL, json.dumps(record).encode(), dir_fd=folder)
+        replace_file(f"{self.folder}/{JOURNAL}", json.dumps(record).encode())
 
     def share_busy(self, repository: str) -> None:
         """Let sandboxes in the repository's other folders see when this one is busy."""
@@ -89,8 +91,7 @@ class Journal:
             )
 
     def note_cgroups(self, folders: Sequence[str]) -> None:
-        with open_folder(self.folder) as folder:
-            replace_file(_CGROUPS, os.fsencode("\0".join(folders)), dir_fd=folder)
+        replace_file(f"{self.folder}/{_CGROUPS}", os.fsencode("\0".join(folders)))
 
     def set_busy(self, is_busy: bool) -> None:
         fcntl.flock(self._busy, fcntl.LOCK_EX if is_busy else fcntl.LOCK_UN)
@@ -168,3 +169,21 @@ def _remove(path: str) -> None:
         from cerco.core.linux.disposable.accounts import call_as_owner
 
         call_as_owner(remove_tree, path)
+
+
+class Successor:
+    def __init__(self, state_folder: str, run: str) -> None:
+        recovery = bundle.command_for("cerco.core.linux.guard.recovery")
+        argv = [_SHELL, "-c", _WAIT, "cerco-successor", *recovery, state_folder, run]
+        waited_on, self._held = os.pipe()
+        self._pid: int | None = None
+        # If it cannot start, the job is left to the next start.
+        with Descriptor(waited_on), contextlib.suppress(OSError), open(os.devnull, "wb") as null:
+            self._pid = bundle.start_program(argv, [null.fileno(), null.fileno(), waited_on])
+
+    def dismiss(self) -> None:
+        if self._pid is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._held, b"\n")
+            bundle.reap(self._pid)
+        os.close(self._held)

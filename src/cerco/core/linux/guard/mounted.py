@@ -1,17 +1,23 @@
-"""Keeping protected paths mounted. The kernel drops a mount when the host replaces its file."""
+"""Seeing a sandbox's mounts from the host, and keeping protected paths mounted.
 
+The kernel drops a mount when the host replaces its file.
+"""
+
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from cerco.core.denials import Tally
 from cerco.core.host.disk import look_at
+from cerco.core.host.files import Descriptor, open_folder
+from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
+from cerco.core.linux import mounter
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.enforce import protection_denial
 from cerco.core.linux.guard.journal import Journal
-from cerco.core.linux.guard.view import MountView
+from cerco.core.linux.guard.repair import protection_denial
 from cerco.core.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Events
 from cerco.errors import SandboxError
 
@@ -21,6 +27,36 @@ if sys.platform != "linux":
 
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2
+
+
+class MountView:
+    def __init__(self, root: int, namespace: int) -> None:
+        self.root, self._namespace = root, namespace
+
+    def is_exposed(self, path: str) -> bool:
+        """Whether something is there that the sandbox could write."""
+        try:
+            with open_folder(parent_of(path), root=self.root) as folder:
+                fd = os.open(name_of(path), os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        except OSError:
+            return False
+        with Descriptor(fd):
+            return not os.fstatvfs(fd).f_flag & os.ST_RDONLY
+
+    def protect(self, levels: Mapping[str, str]) -> None:
+        """Mount each path again, as "read" or "deny"."""
+        self.change(mounter.protecting(levels))
+
+    def cover(self, path: str, file: str, *, is_writable: bool) -> None:
+        """Show a file of the host's in this path's place."""
+        self.change([("write" if is_writable else "cover", path, (file,), False, None, "")])
+
+    def change(self, steps: Sequence[mounter.Step]) -> None:
+        mounter.perform(steps, self._namespace)
+
+    def close(self) -> None:
+        os.close(self.root)
+        os.close(self._namespace)
 
 
 class Controls(Protocol):

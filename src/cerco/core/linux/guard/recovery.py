@@ -12,10 +12,9 @@ import sys
 import time
 
 from cerco.core.denials import Denial
-from cerco.core.host.files import Descriptor, open_folder, read_small, replace_file
+from cerco.core.host.files import Descriptor, read_small, replace_file
 from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors
-from cerco.core.linux.guard.enforce import put_right
 from cerco.core.linux.guard.journal import (
     JOURNAL,
     NewerError,
@@ -25,6 +24,7 @@ from cerco.core.linux.guard.journal import (
 )
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.neighbours import has_open_neighbour
+from cerco.core.linux.guard.repair import put_right
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -80,8 +80,7 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
             if denials is None:
                 denials = _finish(record, state_folder, run, ended)
             if denials and not can_tell:
-                with open_folder(folder) as fd:
-                    replace_file(_FINISHED, json.dumps(denials).encode(), dir_fd=fd)
+                replace_file(f"{folder}/{_FINISHED}", json.dumps(denials).encode())
             else:
                 remove_run(folder, record.scratch)
             return denials

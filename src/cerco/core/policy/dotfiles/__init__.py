@@ -58,12 +58,12 @@ KINDS = {
     ),
     "yarn": Kind("node", "~/.yarnrc ~/.yarnrc.yml", "~", registry="npm"),
     "cargo": Kind(
-        "cargo",
+        "toolchains",
         "~/.cargo/config.toml ~/.cargo/config $CARGO_HOME/config.toml $CARGO_HOME/config",
         "$CARGO_HOME ~/.cargo",
         registry="cargo",
     ),
-    "go": Kind("go", "$config/go/env $GOENV", "$config/go ~/.config/go", registry="go"),
+    "go": Kind("toolchains", "$config/go/env $GOENV", "$config/go ~/.config/go", registry="go"),
     "maven": Kind(
         "java",
         "~/.m2/settings.xml",
@@ -86,10 +86,10 @@ KINDS = {
         "maven",
     ),
     "versions": Kind(
-        "versions", "~/.tool-versions ~/.asdfrc ~/.python-version ~/.nvmrc ~/.node-version", "~"
+        "toolchains", "~/.tool-versions ~/.asdfrc ~/.python-version ~/.nvmrc ~/.node-version", "~"
     ),
     "mise": Kind(
-        "versions",
+        "toolchains",
         "$config/mise/config.toml $MISE_GLOBAL_CONFIG_FILE",
         "$config/mise ~/.config/mise",
         "/etc/mise/config.toml",

@@ -18,9 +18,10 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import digest
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.host.text import decoded
 from cerco.core.policy.agents import AGENTS, placeholder_of
 from cerco.core.policy.dotfiles import secrets
-from cerco.core.policy.dotfiles.copying import Table, decoded, is_listed, parse_toml, parse_yaml
+from cerco.core.policy.dotfiles.copying import Table, is_listed, parse_toml, parse_yaml
 from cerco.core.policy.judge.editors import read_jsonc
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import claims_of, read_login, token_at
@@ -79,7 +80,7 @@ class Setup:
         if not self._may_bring(path):
             return {}
         try:
-            text = decoded(read_small(path, _LARGEST_SETTINGS))
+            text = decoded(read_small(path, _LARGEST_SETTINGS), "replace")
             table = parse(text) if text.strip() else {}
             if isinstance(table, dict) and list(_words(table)):  # which checks its size
                 return table
@@ -164,7 +165,8 @@ class Setup:
 
     def _imports_of(self, path: str) -> Iterator[str]:
         try:
-            text = decoded(read_small(path, _LARGEST_TEXT)) if self._may_bring(path) else ""
+            content = read_small(path, _LARGEST_TEXT) if self._may_bring(path) else b""
+            text = decoded(content, "replace")
         except (OSError, ValueError):
             return
         folders = (parent_of(path), parent_of(self._disk.resolve(path).path))

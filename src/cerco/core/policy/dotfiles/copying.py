@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from cerco.core.host.folders import digest
+from cerco.core.host.text import decoded
 from cerco.core.policy.dotfiles import KINDS, Dotfile, secrets
 
 Table = dict[str, Any]
@@ -19,14 +20,6 @@ Reader = Callable[[str], bytes | None]
 CERTIFICATE = r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----"
 _SHOWN_ANYWAY = ("/etc/ssl/certs/", "/etc/pki/", "/usr/share/", "/usr/local/share/")
 _MOST_VALUES = 1000  # in one list or table; YAML's aliases can make a small file hold billions
-
-
-def decoded(content: bytes | None) -> str:
-    """With the encoding that its first bytes show, and a plain line feed after each line."""
-    content = content or b""
-    encoding = json.detect_encoding(content)
-    text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
-    return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff"))
 
 
 def parsed(parse: Parser, text: str) -> Table:
@@ -90,7 +83,7 @@ class Copy:
         return self.files
 
     def text(self, path: str) -> str:
-        return decoded(self._read(path))
+        return decoded(self._read(path) or b"", "replace")
 
     def sources(self, *endings: str) -> Iterator[str]:
         return (path for path in self.dotfile.sources if path.endswith(endings or ""))

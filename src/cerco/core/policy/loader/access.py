@@ -8,9 +8,9 @@ from cerco.core.host.paths import parent_of, program_files
 from cerco.core.host.text import quoted
 from cerco.core.policy.addresses import split_url
 from cerco.core.policy.decide import STREAMS, Access, Operation, decide
-from cerco.core.policy.decision import Decision
 from cerco.core.policy.loader.workspace import given
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.rules import Decision
 from cerco.errors import UsageError
 
 

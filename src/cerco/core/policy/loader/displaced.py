@@ -9,7 +9,7 @@ import contextlib
 
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
-from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import digest, fingerprint, make_own_folder
 from cerco.core.host.text import printable
 from cerco.errors import TrustError
@@ -32,8 +32,8 @@ def note(state_folder: str, path: str, old: bytes | None, new: bytes | None) -> 
     left = list({*left, _mark(new)})
     record = {"version": RECORD_VERSION, "content": original.decode("latin-1"), "left": left}
     make_own_folder(f"{state_folder}/displaced", "XDG_STATE_HOME")
-    with open_folder(real_path(f"{state_folder}/displaced")) as folder:
-        replace_file(digest(path), json.dumps(record).encode(), dir_fd=folder)
+    folder = real_path(f"{state_folder}/displaced")
+    replace_file(f"{folder}/{digest(path)}", json.dumps(record).encode())
 
 
 def is_noted(state_folder: str, path: str) -> bool:

@@ -61,7 +61,7 @@ def load_perimeter(
         ceiling = ceiling and ceiling._replace(source=in_upper_case(ceiling.source))
     display = None
     if any(source.settings.display for source in sources):
-        from cerco.core.policy.loader.display import choose_display
+        from cerco.core.policy.loader.desktop import choose_display
 
         display = choose_display(sources, ceiling, host, disk)
         sources += display.grants
@@ -185,11 +185,11 @@ def load_perimeter(
         warnings = (*perimeter.warnings, *display.warnings)
         perimeter = perimeter._replace(display=display.kind, screen=screen, warnings=warnings)
     if any(each.terminal for each in settings):
-        from cerco.core.policy.loader.display import with_terminal
+        from cerco.core.policy.loader.desktop import with_terminal
 
         perimeter = with_terminal(perimeter, sources, ceiling)
     if any(each.services for each in settings):
-        from cerco.core.policy.loader.services import with_services
+        from cerco.core.policy.loader.desktop import with_services
 
         perimeter = with_services(perimeter, sources, ceiling)
     if ceiling or any(each.shapes_processes for each in settings):

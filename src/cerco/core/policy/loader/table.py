@@ -9,7 +9,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Folders, Host
 from cerco.core.host.paths import ancestors, child_of, is_within, named_by, search_path
 from cerco.core.host.text import printable
-from cerco.core.policy import protections
+from cerco.core.policy import presets
 from cerco.core.policy.decide import SEALED, reason_for
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.judge.editors import AGENTS_WORKTREES, STARTUP_FILES
@@ -347,22 +347,22 @@ class TableBuilder:
         stores = [
             path
             for folders in (host.folders, *others)
-            for path in self._expand(f"{protections.USER_CREDENTIALS} {self._of('hides')}", folders)
+            for path in self._expand(f"{presets.USER_CREDENTIALS} {self._of('hides')}", folders)
         ]
         for path in dict.fromkeys(
             [
                 *stores,
-                *self._expand(protections.MOVED_CREDENTIALS, host.folders, base=self._workspace),
+                *self._expand(presets.MOVED_CREDENTIALS, host.folders, base=self._workspace),
             ]
         ):
             store = self._rule(path, "deny", "credentials")
             if not is_within(self._home, store.path) and store.path not in ("/tmp", "/private/tmp"):
                 yield store
                 yield from self._linked_secrets(store.path)
-        for path in self._expand(protections.SYSTEM_CREDENTIALS, host.folders):
+        for path in self._expand(presets.SYSTEM_CREDENTIALS, host.folders):
             yield self._rule(path, "deny", "credentials")
         if sys.platform != "win32":
-            personal = self._expand(protections.PERSONAL_IN_STORES, host.folders)
+            personal = self._expand(presets.PERSONAL_IN_STORES, host.folders)
             with_secrets = system_files_with_secrets(self._named_by_presets, self._disk)
             for path in (*existing_files(personal, self._disk), *with_secrets):
                 rule = self._rule(path, "deny", "credentials")
@@ -372,7 +372,7 @@ class TableBuilder:
         own = [f"{base}/cerco" for each in host.all_folders for base in (each.state, each.cache)]
         for path in dict.fromkeys([host.state_folder, *own]):
             yield self._rule(path, "deny", "state")
-        for path in self._expand(protections.RUNTIME_FOLDERS, host.folders):
+        for path in self._expand(presets.RUNTIME_FOLDERS, host.folders):
             yield self._rule(path, "deny", "sockets")
         for path in dict.fromkeys((host.folders.cache, f"{host.folders.home}/.cache")):
             yield self._rule(path, "private", "cache")

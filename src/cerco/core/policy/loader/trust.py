@@ -5,7 +5,7 @@ from typing import Any
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, look_at, real_path
-from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import Host, digest, fingerprint, make_own_folder
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, shell_word
@@ -19,6 +19,9 @@ from cerco.version import __version__
 
 RECORD_VERSION = 1
 _LARGEST_RECORD = 64 << 20
+# Fields of `Settings`: those that `first_grant` weighs by value, and those that grant nothing.
+_WEIGHED = ("extends", "write", "read", "sockets", "display", "checkpoint", "timeout", "limits")
+_HARMLESS = ("deny", "deny_hosts", "deny_exec", "screen")
 
 
 class TrustStore:
@@ -97,8 +100,7 @@ class TrustStore:
             "seal": _seal(source.settings._asdict()),
         }
         make_own_folder(self._folder, "XDG_STATE_HOME")
-        with open_folder(real_path(self._folder)) as folder:
-            replace_file(name, json.dumps(record, indent=1).encode(), dir_fd=folder)
+        replace_file(f"{real_path(self._folder)}/{name}", json.dumps(record, indent=1).encode())
 
     def revoke(self, file: str) -> bool:
         """Whether there was a record."""
@@ -229,24 +231,10 @@ def first_grant(
             or (rule.level == "read" and not takes_write_away)
         ):
             return f"{rule.name} {quoted(rule.written)}"
-    for key, names in (
-        ("env.pass", settings.env_pass),
-        ("env.set", settings.env_set),
-        ("network.allow", settings.allow_hosts),
-        ("network.registries", settings.registries),
-        ("network.hosts", settings.hosts),
-        ("network.publish", settings.publish),
-        ("network.services", settings.services),
-        ("the credential", [each["env"] for each in settings.credentials]),
-        ("process.devices", settings.devices),
-        ("ui.display", {settings.display} - {None, "none"}),
-        ("ui.terminal", settings.terminal),
-        ("changes.exclude", settings.exclude),
-        ("changes.keep", filter(None, [settings.keep])),
-        ("changes.max_size", filter(None, [settings.max_size])),
-    ):
-        for entry in names:
-            return f"{key} {quoted(str(entry))}"
+    for each in settings.credentials:
+        return f"the credential {quoted(each['env'])}"
+    if settings.display not in (None, "none"):
+        return f"ui.display {quoted(str(settings.display))}"
     if settings.checkpoint is False:
         return "changes.checkpoint = false"
     timeout = next(filter(None, (each.timeout for each in reversed(earlier))), None)
@@ -256,4 +244,18 @@ def first_grant(
     for name, value in settings.limits.items():
         if is_looser(name, value, {**defaults(), **limits}.get(name, value)):
             return f"a {'lower' if name == 'disk_reserve' else 'higher'} process.{name}"
+    return _first_other_key(settings)
+
+
+def _first_other_key(settings: Settings) -> str | None:
+    """Any value of a key that `first_grant` does not know counts as a grant."""
+    from cerco.core.policy.keys import KEYS
+
+    for location, key in KEYS.items():
+        if location[0] == "credentials" or key.setting in (*_WEIGHED, *_HARMLESS):
+            continue
+        value = getattr(settings, key.setting)
+        if value or value in (0, ""):
+            first = next(iter(value)) if isinstance(value, list | tuple | dict) else value
+            return f"{'.'.join(location)} {quoted(str(first))}"
     return None

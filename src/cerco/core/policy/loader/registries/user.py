@@ -18,8 +18,9 @@ from cerco.core.host.paths import (
     system_path,
     typed,
 )
+from cerco.core.host.text import decoded
 from cerco.core.policy.dotfiles import Dotfile
-from cerco.core.policy.dotfiles.copying import Copy, Table, decoded, parse_toml, parsed
+from cerco.core.policy.dotfiles.copying import Copy, Table, parse_toml, parsed
 from cerco.core.policy.loader.written import resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Source
@@ -78,7 +79,7 @@ class User:
         return b""
 
     def read(self, path: str) -> str:
-        return decoded(self.read_bytes(path))
+        return decoded(self.read_bytes(path) or b"", "replace")
 
     def toml(self, path: str) -> Table:
         return parsed(parse_toml, self.read(path))

@@ -1,8 +1,9 @@
-"""Checking the arguments of a disposable sandbox, on any system, and starting its session."""
+"""Starting a session of the right kind. A disposable one's arguments are checked on any system."""
 
 import os
 import posixpath
 import sys
+from typing import NamedTuple
 
 from cerco.api.options import Options
 from cerco.api.session import Session
@@ -14,17 +15,22 @@ from cerco.errors import BackendError, UsageError
 _USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
 
 
-def start(
-    options: Options,
-    mount_at: object,
-    image: object,
-    user: object,
-    accounts: bool = False,
-    *,
-    is_empty: bool = False,
-    host: Host | None = None,
+class Disposing(NamedTuple):
+    """The arguments of a disposable sandbox, as the caller gave them."""
+
+    mount_at: object = None
+    image: object = None
+    user: object = None
+    accounts: bool = False
+    is_empty: bool = False  # the workspace in the options is then not used
+
+
+def start_session(
+    options: Options, disposing: Disposing | None = None, host: Host | None = None
 ) -> Session:
-    """With `is_empty`, the workspace in the options is not used."""
+    if disposing is None:
+        return Session(options, host=host)
+    mount_at, image, user, accounts, is_empty = disposing
     _check(options, user)
     asked = Disposable(_mount_point(mount_at), None, user == "root", accounts)
     host = host or Host.current()

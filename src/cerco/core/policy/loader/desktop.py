@@ -1,4 +1,7 @@
-"""Resolving [ui]. The host's display is granted as the sockets and variables that reach it."""
+"""Resolving what a sandbox may use of the desktop: [ui], and the named services of macOS.
+
+The host's display is granted as the sockets and variables that reach it.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -6,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.host.text import quoted
 from cerco.core.policy.ceiling import cut_warning
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import DISPLAYS, Settings, Source
@@ -91,3 +95,17 @@ def _host_settings(host: Host, disk: Disk) -> Settings:
             sockets.append(path)
             env["WAYLAND_DISPLAY"] = path
     return Settings(read=read, sockets=sockets, allow_hosts=hosts, env_set=env)
+
+
+def with_services(
+    perimeter: Perimeter, sources: Sequence[Source], ceiling: "CeilingFile | None"
+) -> Perimeter:
+    wanted = {name: source.label for source in sources for name in source.settings.services}
+    kept, warnings = [], list(perimeter.warnings)
+    for name, label in wanted.items():
+        if ceiling and "network" in ceiling.named and name not in ceiling.source.settings.services:
+            grant = f"network.services {quoted(name)} ({label})"
+            warnings.append(cut_warning(grant, ceiling.source.label, "it is left out"))
+        else:
+            kept.append(name)
+    return perimeter._replace(services=tuple(kept), warnings=tuple(warnings))

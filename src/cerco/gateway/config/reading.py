@@ -1,0 +1,71 @@
+"""Reading the gateway's TOML files, with errors that name the file, line and key."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cerco.core.host.files import read_small
+from cerco.core.host.text import printable, quoted
+from cerco.core.policy.document import decode, parse_document
+from cerco.core.policy.shape import InvalidError, as_table, build
+from cerco.errors import CercoError, PolicyError
+
+FORMAT_VERSION = 1
+_LARGEST = 1 << 20
+_PASTED_SECRET = re.compile(r'(?i)(in ".*?(?:token|secret|key|url)\w*\W).*"(?=\. )')
+
+Model = TypeVar("Model")
+
+
+class ConfigError(CercoError):
+    """The data folder's configuration cannot be used."""
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(printable(str(path)), _read(path))
+    except PolicyError as error:
+        raise ConfigError(str(error)) from None
+
+
+def load(path: Path, model: type[Model], check: Callable[[Model], None]) -> Model:
+    """`check` raises InvalidError for what no single value shows."""
+    label, content = printable(str(path)), _read(path)
+    try:
+        data, locate = parse_document(label, content)
+    except PolicyError as error:
+        if str(error).startswith(f"{label} is empty"):
+            raise ConfigError(
+                f"{label} is empty. `cerco gateway init` writes an example."
+            ) from None
+        # A syntax error quotes its line, where a secret may have been pasted.
+        raise ConfigError(_PASTED_SECRET.sub(r'\1..."', str(error))) from None
+    try:
+        _take_version(data)
+        built: Model = build(data, model)
+        check(built)
+    except InvalidError as error:
+        key = f"{quoted('.'.join(error.key))} " if error.key else ""
+        raise ConfigError(f"{locate(error.key)}: {key}{error}") from None
+    return built
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return read_small(str(path), _LARGEST)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {printable(str(path))} ({error.strerror}). "
+            "It must be a file of at most 1 MiB; `cerco gateway init` writes an example."
+        ) from None
+
+
+def _take_version(data: dict[str, Any]) -> None:
+    version = as_table(data, ()).pop("version", None)
+    if type(version) is int and version > FORMAT_VERSION:
+        problem = f"is newer than this Cerco understands ({FORMAT_VERSION}). Upgrade Cerco."
+        raise InvalidError(("version",), problem)
+    if type(version) is not int or version != FORMAT_VERSION:
+        problem = f"must be {FORMAT_VERSION}, without quotes, above the first [section]."
+        raise InvalidError(("version",), problem)
