@@ -1,6 +1,7 @@
 """What is particular to a machine: its root, its failures, its size, its network and its end."""
 
 import json
+import marshal
 import os
 import shlex
 import signal
@@ -43,8 +44,8 @@ def guest_root(monkeypatch):
 
     def with_root(modules):
         *first, last = compiled(modules)
-        extra = [("unconfined", compile(UNCONFINED, "", "exec"))] * last[0].endswith(".boot")
-        return [*first, *extra, last]
+        extra = [("unconfined", marshal.dumps(compile(UNCONFINED, "", "exec")))]
+        return [*first, *extra * last[0].endswith(".boot"), last]
 
     monkeypatch.setattr(bundle, "compiled", with_root)
 

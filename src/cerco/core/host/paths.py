@@ -90,9 +90,9 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
-def top_down(path: str) -> list[str]:
+def top_down(path: str) -> str:
     """A sort key that puts a folder right before everything in it."""
-    return path.split("/")
+    return path.replace("/", "\0")
 
 
 def abbreviate(path: str, workspace: str, home: str) -> str:

@@ -107,6 +107,9 @@ class LinuxInstance(Instance):
         try:
             # Worked out and imported only now, while the init starts on another core.
             setup = make_setup()
+            if setup.mounts:
+                with Descriptor(wire.pack(list(setup.mounts))) as steps:
+                    wire.send(self._control, b"mount", [steps])
             self._spare_terminals = setup.spare_terminals
             from cerco.core.linux.guard.guard import Guard
             from cerco.core.linux.guard.mounted import MountView
@@ -130,14 +133,14 @@ class LinuxInstance(Instance):
                 from cerco.core.linux.hard_links import copy_linked_packages
 
                 copy_linked_packages(self._perimeter, marks, guard.folders)
-            if setup.mounts:
-                self._await_mounts(setup.mounts)
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
             from cerco.core.linux.limiter import Limiter
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
             orders = limiter.orders(self._scratch)
+            if setup.mounts:
+                self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
             has_listener = bool(self._watcher or self._supervisor)
             expected = (2 if setup.mounts else 0) + setup.terminal + has_listener
@@ -189,11 +192,11 @@ class LinuxInstance(Instance):
         if message == b"mount":
             with Descriptor(fds[0]) as namespace:
                 self.unstacked = mounter.perform(steps, namespace)
+            wire.send(self._control, b"mounted")
         elif message:
             self.unstacked = mounter.read_outcome(message)
         else:
             self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
-        wire.send(self._control, b"go on")
 
     def _send_setup(self, setup: Setup, disk: Disk, alive: int) -> None:
         abi = setup.abi
@@ -215,7 +218,6 @@ class LinuxInstance(Instance):
                 list(fds),
                 (private, program, listened, unlistened, terminal, setup.capabilities),
                 self._scratch,
-                list(setup.mounts),
             )
             with Descriptor(wire.pack(details)) as packed:
                 wire.send(self._control, b"setup", [packed, *fds.values()])

@@ -140,6 +140,8 @@ def _wanted(
     rebuilt = set()
     for rule in rules:
         path, entry = rule.path, disk.entry(rule.path)
+        if rule.name == "credentials" and not entry.exists and not rules.above(path).is_readable:
+            continue  # most rules are of this kind, and need nothing
         if rule.name == DENY_EXEC:
             wanted |= _ban(rule, rules, disk)
             continue

@@ -89,7 +89,7 @@ def _start_init(account: Account, cgroup: int | None, seccomp: bytes) -> _socket
         posix._exit(0)
     theirs.close()
     confinement: Setup = ([], seccomp, b"", b"", None, ())
-    setup = wire.pack((["alive"], confinement, "", []))
+    setup = wire.pack((["alive"], confinement, ""))
     wire.send(control, b"setup", [setup, posix.open("/dev/null", posix.O_WRONLY)])
     _expect(control, b"ready")
     return control

@@ -15,6 +15,7 @@ A step that fails raises an error, so the init ends without having run anything.
 """
 
 import _socket
+import marshal
 import posix
 import sys
 
@@ -34,22 +35,51 @@ Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None, tup
 Confined = tuple[list[int], int | None, int | None]
 
 
-def confine(
-    control: _socket.socket, steps: list[mount.Step] | None, ruleset: int | None, setup: Setup
-) -> Confined | None:
-    """The whole of confinement, in order. Returns None if the host has refused the mounts.
+class Mounting:
+    """The making of the init's root. It takes longest, so it begins while the host is still
+    preparing the other steps. A microvm has no `steps`, since its guest has its mounts already."""
 
-    `steps` is None without namespaces, and empty in a microvm, whose guest has its mounts already.
+    def __init__(self, control: _socket.socket, steps: list[mount.Step]) -> None:
+        self._control, self._helper = control, 0
+        # Where AppArmor leaves the init no capability, a helper of the host's makes the mounts.
+        self._is_left_to_host = bool(steps) and not _unshare_mounts()
+        self.namespace = posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
+        if self._is_left_to_host:
+            wire.send(control, b"mount", [self.namespace])
+        elif steps:
+            self._helper = posix.fork()
+            if not self._helper:
+                self._mount_and_exit(steps)
+
+    def has_succeeded(self) -> bool:
+        """Waits for the end. Until then the init has the host's root."""
+        if self._is_left_to_host:
+            return wire.receive(self._control)[0] == b"mounted"
+        return not self._helper or posix.waitpid(self._helper, 0)[1] == 0
+
+    def _mount_and_exit(self, steps: list[mount.Step]) -> None:
+        status = 1
+        try:
+            outcome = mount.mount_all(steps, self.namespace, is_init=True)
+            wire.send(self._control, marshal.dumps(outcome))
+            status = 0 if outcome[0] == 0 else 1
+        finally:
+            posix._exit(status)
+
+
+def confine(mounting: Mounting | None, ruleset: int | None, setup: Setup) -> Confined | None:
+    """The whole of confinement, in order. Returns None if a mount has failed.
+
+    `mounting` is None without namespaces.
     """
     grants, seccomp, listened, unlistened, terminal_rights, capabilities = setup
     for_host: list[int] = []
 
     # 1. Move to a root that has only what the policy shows.
-    if steps is not None:
-        namespace = _mount(control, steps) if steps else _own_namespace()
-        if namespace is None:
+    if mounting is not None:
+        if not mounting.has_succeeded():
             return None
-        for_host += [posix.open("/", posix.O_PATH), namespace]
+        for_host += [posix.open("/", posix.O_PATH), mounting.namespace]
 
     # 2. Leave the person's terminal, into which a command could type, and open a private one.
     if posix.getsid(0) != posix.getpid():
@@ -84,34 +114,12 @@ def confine(
     return for_host, terminal, oom_score
 
 
-def _mount(control: _socket.socket, steps: list[mount.Step]) -> int | None:
-    """Returns the mount namespace once the init has its own root; until then it has the host's.
-
-    Where AppArmor leaves it no capability, it asks the host for a helper. Either way it goes on
-    only when the host has seen the outcome, and says so.
-    """
+def _unshare_mounts() -> bool:
     try:
-        is_able = kernel.libc("unshare", mount.CLONE_NEWNS) == 0
+        kernel.libc("unshare", mount.CLONE_NEWNS)
     except OSError:
-        is_able = False
-    namespace = _own_namespace()
-    if not is_able:
-        wire.send(control, b"mount", [namespace])
-    elif helper := posix.fork():
-        if posix.waitpid(helper, 0)[1]:
-            return None
-    else:
-        status = 1
-        try:
-            wire.send(control, mount.mount_all(steps, namespace, is_init=True))
-            status = 0
-        finally:
-            posix._exit(status)
-    return namespace if wire.receive(control)[0] == b"go on" else None
-
-
-def _own_namespace() -> int:
-    return posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
+        return False
+    return True
 
 
 def _enforce_ruleset(ruleset: int, grants: list[tuple[str, int]]) -> None:

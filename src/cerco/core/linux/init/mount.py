@@ -27,6 +27,8 @@ if sys.platform != "linux":
 # that the host's file must have, if that matters; and the mount of Cerco's own in which the mount
 # point may be made, if it lies in one.
 Step = tuple[str, str, tuple[str, ...], bool, tuple[int, int] | None, str]
+# An errno with its words and its path; or 0, with the stores that the kernel gave no overlay.
+Outcome = tuple[int | None, str | None, str | list[str] | None]
 
 NS_GET_USERNS = 0xB701
 CLONE_NEWNS = 0x20000
@@ -66,19 +68,19 @@ def main() -> None:
     verb, fds = wire.receive(host)
     if verb:
         steps: list[Step] = wire.unpack(fds[0])  # type: ignore[assignment, unused-ignore]
-        wire.send(host, mount_all(steps, fds[1], is_init=False))
+        wire.send(host, marshal.dumps(mount_all(steps, fds[1], is_init=False)))
 
 
-def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> bytes:
-    """Returns the outcome for the host. The caller must then exit: it holds the host's files."""
+def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> Outcome:
+    """The caller must then exit: it holds the host's files."""
     try:
         if not is_init:
             libc("setns", libc("ioctl", namespace, NS_GET_USERNS), 0)
         mounter = Mounter(namespace, "/sys" if is_init else "/")
         mounter.perform(steps)
     except OSError as error:
-        return marshal.dumps((error.errno, error.strerror, error.filename))
-    return marshal.dumps((0, "", mounter.unstacked))
+        return (error.errno, error.strerror, error.filename)
+    return (0, "", mounter.unstacked)
 
 
 class Mounter:

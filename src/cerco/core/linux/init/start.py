@@ -5,8 +5,8 @@ import posix
 import select
 import sys
 
-from cerco.core.linux.init import account, kernel, mount, tree, wire
-from cerco.core.linux.init.confine import Setup, confine
+from cerco.core.linux.init import account, kernel, tree, wire
+from cerco.core.linux.init.confine import Mounting, Setup, confine
 from cerco.core.linux.init.jobs import send_with_pidfd
 from cerco.core.linux.init.serve import Server
 
@@ -25,20 +25,23 @@ def main() -> None:
     kernel.libc("sigprocmask", _SIG_BLOCK, b"\xff" * 128, None)
     kernel.prctl(kernel.PR_SET_NAME, b"cerco-init")
     control = wire.adopt(CONTROL_FD)
+    mounting = None
     message, fds = wire.receive(control)
+    if message == b"mount":
+        mounting = Mounting(control, wire.unpack(fds[0]))  # type: ignore[arg-type, unused-ignore]
+        message, fds = wire.receive(control)
     if not message:
         return
     names: list[str]
     setup: Setup
     scratch: str
-    steps: list[mount.Step]
-    names, setup, scratch, steps = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
+    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
     try:
         if scratch:
             _supervise(control, given, setup)
         else:
-            _serve(control, given, setup, steps)
+            _serve(control, given, setup, mounting or Mounting(control, []))
     finally:
         tree.end_all()
         # The file's time now tells a later start which changes could be this sandbox's.
@@ -80,9 +83,9 @@ def _supervise(
 
 
 def _serve(
-    control: _socket.socket, given: dict[str, int], setup: Setup, steps: list[mount.Step] | None
+    control: _socket.socket, given: dict[str, int], setup: Setup, mounting: Mounting | None
 ) -> None:
-    confined = confine(control, steps, given.get("ruleset"), setup)
+    confined = confine(mounting, given.get("ruleset"), setup)
     if confined is None:
         return
     for_host, terminal, oom_score = confined

@@ -307,9 +307,10 @@ class TableBuilder:
                 )
 
     def _check_workspace_outside(self, store: Rule, table: RuleTable) -> None:
+        if not is_within(self._workspace, store.path):
+            return
         exact = table.at(store.path)
-        is_granted = exact is not None and exact.is_readable and not exact.is_built_in
-        if is_within(self._workspace, store.path) and not is_granted:
+        if exact is None or not exact.is_readable or exact.is_built_in:
             raise PolicyError(
                 f"the workspace lies in {printable(store.path)}, which holds credentials. "
                 f"If you mean it, pass --write {printable(store.path)}."
@@ -358,7 +359,8 @@ class TableBuilder:
             store = self._rule(path, "deny", "credentials")
             if not is_within(self._home, store.path) and store.path not in ("/tmp", "/private/tmp"):
                 yield store
-                yield from self._linked_secrets(store.path)
+                if self._disk.entry(store.path).kind == "folder":
+                    yield from self._linked_secrets(store.path)
         for path in self._expand(presets.SYSTEM_CREDENTIALS, host.folders):
             yield self._rule(path, "deny", "credentials")
         if sys.platform != "win32":
@@ -379,12 +381,11 @@ class TableBuilder:
 
     def _linked_secrets(self, store: str) -> Iterator[Rule]:
         """Dotfile managers fill a store with links to files that are kept elsewhere."""
-        if self._disk.entry(store).kind == "folder":
-            for name in self._disk.names(store)[:256]:
-                if self._disk.entry(child_of(store, name)).kind == "link":
-                    secret = self._rule(child_of(store, name), "deny", "credentials")
-                    if self._disk.entry(secret.path).kind == "file":
-                        yield secret
+        for name in self._disk.names(store)[:256]:
+            if self._disk.entry(child_of(store, name)).kind == "link":
+                secret = self._rule(child_of(store, name), "deny", "credentials")
+                if self._disk.entry(secret.path).kind == "file":
+                    yield secret
 
     def _named_by_presets(self, templates: str) -> list[str]:
         folders = self._host.folders
