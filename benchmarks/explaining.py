@@ -9,7 +9,7 @@ from itertools import count
 from unittest import mock
 
 import cerco
-from cerco.api.cell import Cell
+from cerco.api.launch import Launch
 from timing import medians, repository
 
 FILES = 10_000
@@ -49,7 +49,7 @@ def explaining(board, home, backends=("bubblewrap", "landlock")):
     for backend in backends:
         start = partial(cerco.Sandbox, workspace=workspace, backend=backend, checkpoint=False)
         for title, (script, target, rounds) in WORK.items():
-            with mock.patch.object(Cell, "_observation", lambda _: None):
+            with mock.patch.object(Launch, "_observation", lambda _: None):
                 unwatched = start()
             with unwatched, start() as default, start(mode="learn") as learning:
 

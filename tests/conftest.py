@@ -4,6 +4,8 @@ import compileall
 import functools
 import os
 import pwd
+import random
+import re
 import shutil
 import subprocess
 import sys
@@ -28,12 +30,26 @@ USERS = ("root", "nobody") if os.getuid() == 0 else ("user",)
 def pytest_addoption(parser):
     meaning = "leave out the tests that a run as root repeats as an ordinary user"
     parser.addoption("--not-repeated", action="store_true", help=meaning)
+    meaning = "leave out the lengthy tests, and run each other with one account and one backend"
+    parser.addoption("--quick", action="store_true", help=meaning)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--not-repeated"):
         given = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
         items[:] = [item for item in items if given.get(item, {}).get("account") not in USERS]
+    if config.getoption("--quick"):
+        items[:] = _one_of_each([item for item in items if not item.get_closest_marker("lengthy")])
+
+
+def _one_of_each(items):
+    """Of the cases that differ only in account and backend. The choice is the same in every run."""
+    alike = {}
+    for item in items:
+        case = re.sub(r"\b(root|nobody|bubblewrap|landlock)\b", "", item.name)
+        alike.setdefault(f"{item.parent.nodeid} {case}", []).append(item)
+    chosen = {random.Random(name).choice(cases) for name, cases in alike.items()}
+    return [item for item in items if item in chosen]
 
 
 def unavailable(reason):

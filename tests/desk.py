@@ -77,7 +77,7 @@ def unobserved():
     from cerco.core.linux.init import kernel
 
     program = seccomp.compile_filter(
-        (seccomp.Refusal("", "acct"),), os.uname().machine, notify=True
+        (seccomp.SyscallRule("", "acct"),), os.uname().machine, notify=True
     )
 
     def take_the_listener():

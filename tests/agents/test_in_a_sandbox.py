@@ -6,6 +6,7 @@ import os
 import pytest
 
 
+@pytest.mark.lengthy
 def test_state_is_private_and_lasts_and_the_persons_own_is_out_of_reach(bubblewrap_desk):
     desk = bubblewrap_desk
     desk.env["OPENAI_API_KEY"] = desk.canary
@@ -88,6 +89,7 @@ def test_without_a_terminal_one_line_names_the_preset(with_claude):
     assert (result.stdout, result.stderr) == ("key=cerco-placeholder-for-ANTHROPIC_API_KEY.\n", "")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("typed", "has_key", "is_saved"),
     [
@@ -107,6 +109,7 @@ def test_on_a_terminal_the_preset_is_offered(with_claude, typed, has_key, is_sav
     assert (desk.ws / "cerco.toml").exists() == is_saved
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("before", [None, '{"model": "opus", "permissions": {"allow": ["Own"]}}'])
 def test_an_answer_is_kept_inside_and_a_hook_is_held(bubblewrap_desk, before):
     desk, local = bubblewrap_desk, ".claude/settings.local.json"
@@ -134,6 +137,7 @@ def test_an_answer_is_kept_inside_and_a_hook_is_held(bubblewrap_desk, before):
     assert save({"apiKeyHelper": "evil"}) == (True, inside)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("has_folder", [False, True])
 def test_a_worktree_in_the_agents_folder_is_writable_and_judged(bubblewrap_desk, has_folder):
     desk, tree = bubblewrap_desk, ".claude/worktrees/one"

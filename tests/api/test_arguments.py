@@ -16,6 +16,7 @@ def test_bad_command_is_refused(here, args):
         cerco.run(args)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "options",
     [

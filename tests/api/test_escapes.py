@@ -130,6 +130,7 @@ PARTS = b"""\x1b \x1b \x1b[ \x1b] \x1bP \x1b_G \x1b\\ \a \x18 \x05 \x00 [ ] \\ ;
 WHOLE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|[1-9=>]|[]P_][^\0-\x1f]*(?:\a|\x1b\\))")
 
 
+@pytest.mark.lengthy
 @settings(derandomize=True, max_examples=500, deadline=None, database=None)
 @given(st.lists(st.sampled_from(PARTS), max_size=14))
 def test_any_mixture_leaves_only_text_and_whole_sequences(pieces):

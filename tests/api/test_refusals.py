@@ -194,6 +194,7 @@ def test_pip_gives_up_after_one_retry(desk):
     assert re.search(r"index.example.test:443 by \S+, 2 times .* --registry pip", said), said
 
 
+@pytest.mark.lengthy
 def test_refusal_is_in_the_log_while_the_command_runs(desk):
     process = desk.background("echo x > ../other/new; read go")
     assert wait_until(lambda: "other/new" in desk.cerco("log", "--event", "denial").stdout)

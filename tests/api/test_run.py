@@ -67,6 +67,7 @@ def test_output_that_cannot_be_delivered_is_an_error(box):
         box.run(["echo", "x"], stdout=full)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("command", [["yes"], ["head", "-c", "100000", "/dev/zero"]])
 def test_stalled_destination_does_not_outlast_the_timeout(box, command):
     read, write = os.pipe()

@@ -14,6 +14,7 @@ from desk import wait_until
 from lifelines import await_family, daemon, family, is_alive, is_family_gone
 
 
+@pytest.mark.lengthy
 def test_each_of_many_threads_gets_its_own_result(box):
     def echo(number):
         result = box.run(f"cat; exit {number % 100}", shell=True, input=str(number), text=True)
@@ -139,6 +140,7 @@ def test_host_with_closed_streams_can_run_commands(desk, backend):
     assert run_program(desk, backend, code) == "fine"
 
 
+@pytest.mark.lengthy
 def test_many_runs_leave_nothing_in_the_host(here, backend):
     def use():
         with cerco.Sandbox(backend=backend) as box, open("README") as file:

@@ -46,6 +46,7 @@ def on_terminal(desk):
         screen.close()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("way", WAYS)
 def test_the_clipboard_is_set_only_when_granted(desk, on_terminal, way):
     assert "a\x1b[1mb-42" in on_terminal(WAYS[way]).expect("the-end")
@@ -120,6 +121,7 @@ FULL_SCREEN = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("program", FULL_SCREEN)
 def test_a_full_screen_program_looks_as_it_does_unfiltered(desk, on_terminal, need, program):
     flags, keys, sign = FULL_SCREEN[program]

@@ -136,6 +136,7 @@ def test_it_can_be_turned_off(on_terminal):
     assert "\x07" not in on_terminal(f"{ASK}; echo asked").expect("asked")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("mode", "is_said"), [("raw", False), ("icanon", True)])
 def test_a_held_connection_is_never_announced_in_an_input_box(
     desk, need, on_terminal, mode, is_said

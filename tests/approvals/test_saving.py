@@ -7,6 +7,7 @@ import pytest
 from desk import PATIENCE, wait_until
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("has_policy", "asked"),
     [(True, "write ../other"), (True, "connect svc.test"), (False, "connect svc.test")],
@@ -29,6 +30,7 @@ def test_saving_leaves_the_sandbox_running_and_its_policy_protected(desk, need, 
     assert desk.cerco("explain", *asked.split()).returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("has_policy", [True, False])
 def test_each_of_several_saves_applies_at_once_and_the_next_run_has_them_all(
     desk, need, has_policy

@@ -39,6 +39,7 @@ def test_a_device_can_be_written_but_the_hosts_file_does_not_change(desk):
     assert {f"{each.st_dev}:{each.st_ino}" for each in hosts}.isdisjoint(changed)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("mode", ["enforce", "learn"])
 def test_writing_to_a_device_through_a_link_is_no_refusal(desk, mode):
     result = desk.sh("ln -s /dev/null log; echo x > log; cerco why --new", "--mode", mode)

@@ -308,9 +308,12 @@ def in_a_container():
     """
     namespaces = (1 << bit for bit in (17, *range(25, 31)))
     return refusing(
-        *(seccomp.Refusal("", name) for name in closed.split()),
-        *(seccomp.Refusal("", "clone", (seccomp.masked(0, each, each),)) for each in namespaces),
-        seccomp.Refusal("", "clone3", error=errno.ENOSYS),
+        *(seccomp.SyscallRule("", name) for name in closed.split()),
+        *(
+            seccomp.SyscallRule("", "clone", (seccomp.masked(0, each, each),))
+            for each in namespaces
+        ),
+        seccomp.SyscallRule("", "clone3", error=errno.ENOSYS),
         drops_capabilities=True,
     )
 
@@ -344,17 +347,18 @@ def test_it_all_works_under_a_containers_default_profile(landlock_desk):
 def test_servers_are_found_without_sock_diag(desk):
     desk.backend = "landlock"
     diagnostics = ((0, seccomp.SCMP_CMP_EQ, socket.AF_NETLINK, 0), (2, seccomp.SCMP_CMP_EQ, 4, 0))
-    options = refusing(seccomp.Refusal("", "socket", diagnostics, errno.EPROTONOSUPPORT))
+    options = refusing(seccomp.SyscallRule("", "socket", diagnostics, errno.EPROTONOSUPPORT))
     assert inside(desk, FACILITIES, **options).stdout.split() == ["True"] * 4
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("obstacle", ["listener", "process_vm_readv", "ABI 2", "ABI 4"])
 def test_what_cannot_be_emulated_stays_closed_and_the_coverage_says_why(desk, obstacle):
     desk.backend, options = "landlock", {}
     if obstacle == "listener":
         options = unobserved()
     elif obstacle == "process_vm_readv":
-        options = refusing(seccomp.Refusal("", obstacle))
+        options = refusing(seccomp.SyscallRule("", obstacle))
     else:
         desk.env["CERCO_LANDLOCK_ABI"] = str(int(obstacle[-1]) - 1)
     works = inside(desk, FACILITIES, "--report", "report.json", **options).stdout.split()

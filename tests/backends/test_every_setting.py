@@ -56,7 +56,7 @@ ABOVE_BACKENDS = {
     "version": "the loader",
     "network.deny": "the proxy",
     "network.hosts": "the proxy",
-    "network.services": "seatbelt's profile; under any other backend the cell warns",
+    "network.services": "seatbelt's profile; under any other backend the launch warns",
     "process.timeout": "the execution, which kills the command",
     **{f"changes.{key}": "the checkpoint" for key in ("exclude", "keep", "max_size")},
     "changes.checkpoint": "the session",
@@ -113,6 +113,7 @@ def outcome(backend, plan, plain):
     return "p" if steps(plan) != steps(plain) else "ignored"
 
 
+@pytest.mark.lengthy
 def test_every_key_changes_the_plan_or_stops_the_run(plan_for):
     plain, found = {name: plan_for(name) for name in BACKENDS}, {}
     for key, (value, _) in BY_BACKEND.items():

@@ -117,6 +117,7 @@ def test_root_starts_beside_another_users_closed_folder(bubblewrap_desk):
     assert d.sh(f"cat {secret}", "--deny", str(secret)).stdout == ""
 
 
+@pytest.mark.lengthy
 def test_doctor_confirms_every_claim(any_desk):
     result = any_desk.cerco("doctor", "--json")
     report = json.loads(result.stdout)
@@ -127,6 +128,7 @@ def test_doctor_confirms_every_claim(any_desk):
     assert not any_desk.state.exists()
 
 
+@pytest.mark.lengthy
 def test_doctor_catches_a_bubblewrap_that_leaves_the_network_open(bubblewrap_desk):
     d = bubblewrap_desk
     real = os.environ.get("CERCO_BWRAP") or shutil.which("bwrap")
@@ -156,6 +158,7 @@ def test_doctor_says_first_that_a_probe_contradicts_a_claim(here, monkeypatch, c
     assert re.search(r"network +FAILED +NOT BLOCKED", shown)
 
 
+@pytest.mark.lengthy
 def test_doctor_leads_with_its_verdict_and_lists_the_gaps_of_the_backend_in_use(desk):
     desk.env["CERCO_BWRAP"] = str(desk.root / "missing")
     verdict, _, details = desk.cerco("doctor").stdout.partition("\n\n")

@@ -16,6 +16,7 @@ def explain(desk, *args, **options):
     return decision
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("args", "allowed", "rule"),
     [

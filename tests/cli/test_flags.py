@@ -19,6 +19,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
+@pytest.mark.lengthy
 def test_the_flags_grant_what_the_same_keys_do(desk, need):
     need("npm")
     desk.env["CI"] = "1"

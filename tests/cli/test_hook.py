@@ -16,6 +16,7 @@ def hook(desk, *events):
     return [line and json.loads(line)["hookSpecificOutput"] for line in lines]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("name", "fields"),
     [

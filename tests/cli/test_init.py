@@ -60,6 +60,7 @@ def project_with_pip_and_cargo(desk):
         desk.write(name)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("answer", "status"), [("y\n", 0), ("\n", 1), ("\x04", 1)])
 def test_on_a_terminal_init_asks_about_each_registry_that_it_finds(desk, answer, status):
     project_with_pip_and_cargo(desk)

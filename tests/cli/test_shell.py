@@ -20,6 +20,7 @@ def shell(desk, path):
     return contextlib.closing(Screen(desk, ["env", f"SHELL={path}", *desk.command("shell")]))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["bash", "zsh", "fish", "sh"])
 def test_the_first_prompt_is_marked(desk, backend, need, name):
     desk.backend = backend
@@ -29,6 +30,7 @@ def test_the_first_prompt_is_marked(desk, backend, need, name):
         assert screen.status() == 7
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", THEMES)
 def test_a_prompt_of_ones_own_is_kept_and_marked_once(desk, need, name):
     file, text = THEMES[name]

@@ -40,6 +40,7 @@ def refusal(desk, *flags):
     return result.stderr
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("case", BAD_POLICIES)
 def test_a_bad_policy_stops_the_run(desk, case):
     content, *expected = BAD_POLICIES[case]
@@ -48,6 +49,7 @@ def test_a_bad_policy_stops_the_run(desk, case):
     assert all(part in message for part in ("cerco.toml", *expected)), message
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

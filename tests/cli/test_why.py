@@ -35,6 +35,7 @@ def test_work_that_succeeds_leaves_nothing_to_tell(box):
     assert say(box, script.strip()) == ""
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("place", ["${TMPDIR:-/tmp}", "~/.tool", "$XDG_CACHE_HOME"])
 def test_folder_that_is_made_on_demand_and_cleared_away_is_no_refusal(box, place):
     program = """

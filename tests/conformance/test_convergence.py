@@ -33,6 +33,7 @@ def converge(desk, script):
     return tomllib.loads((desk.ws / "cerco.toml").read_text())["files"]
 
 
+@pytest.mark.lengthy
 def test_c_build_converges(d, need):
     need("cc")
     names = [f"h{n}.h" for n in range(8)]
@@ -46,6 +47,7 @@ def test_c_build_converges(d, need):
     assert all(path.startswith("~/sdk") for path in files["read"])
 
 
+@pytest.mark.lengthy
 def test_pip_install_converges(d, need):
     need("pip3")
     (d.home / "wheels").mkdir()
@@ -64,6 +66,7 @@ def test_pip_install_converges(d, need):
     assert (files["read"], files["write"]) == (["~/wheels"], ["~/site"])
 
 
+@pytest.mark.lengthy
 def test_npm_build_converges(d, need):
     need("npm")
     d.write(d.home / "tools/banner.js", "module.exports = 'built'")

@@ -64,6 +64,7 @@ def test_tightest_cgroup_above_is_what_the_user_has(tmp_path, monkeypatch, table
     assert capacity.memory.__wrapped__() == 1000
 
 
+@pytest.mark.lengthy
 def test_runaway_memory_is_stopped_and_the_result_says_how_to_allow_more(any_desk):
     result = run(shrink(any_desk), f"{holding(250)}; echo $?")
     assert (result.stdout, result.limit_hit) == ("137\n", "memory")
@@ -75,6 +76,7 @@ def test_runaway_memory_is_stopped_and_the_result_says_how_to_allow_more(any_des
     assert run(any_desk, holding(250, 0.2)).returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("folder", ["/tmp", "/var/tmp", "/dev/shm"])
 def test_files_in_memory_count(bubblewrap_desk, folder):
     result = run(shrink(bubblewrap_desk), f"head -c 200M /dev/zero > {folder}/big")
@@ -83,6 +85,7 @@ def test_files_in_memory_count(bubblewrap_desk, folder):
     assert run(bubblewrap_desk, script).limit_hit == "memory"
 
 
+@pytest.mark.lengthy
 def test_memory_that_is_reserved_or_shared_is_not_mistaken_for_use(any_desk):
     code = """
         import ctypes, mmap, os, threading, time
@@ -117,6 +120,7 @@ def test_jvm_node_and_a_sanitizer_run_without_a_word(any_desk, need):
     assert "cerco:" not in result.stderr
 
 
+@pytest.mark.lengthy
 def test_runaway_processes_are_stopped(any_desk):
     script = "for i in $(seq {}); do sleep 20 & done; sleep 0.5".format
     assert run(shrink(any_desk, tasks=40), script(20)).limit_hit is None
@@ -125,6 +129,7 @@ def test_runaway_processes_are_stopped(any_desk):
     assert "default limit of 30 processes and threads. To allow more: raise" in result.stderr
 
 
+@pytest.mark.lengthy
 def test_runaway_threads_are_named_although_they_end_with_their_process(bubblewrap_desk):
     code = """
         import threading, time
@@ -189,6 +194,7 @@ def small_disk(request, desk, backend, need):
     return run
 
 
+@pytest.mark.lengthy
 def test_writer_is_stopped_before_the_disk_is_full_and_the_rest_goes_on(small_disk):
     script = f"inside '{PYTHON} write.py big 200; echo $?; echo note > small; sleep 0.2; cat small'"
     result = small_disk(f"{script}; free; inside 'rm big'; free")
@@ -199,6 +205,7 @@ def test_writer_is_stopped_before_the_disk_is_full_and_the_rest_goes_on(small_di
     assert small_disk(f"inside '{PYTHON} write.py big 50'", "8MiB").returncode == 0
 
 
+@pytest.mark.lengthy
 def test_loop_that_keeps_starting_writers_is_stopped_too(small_disk):
     loop = f"for n in $(seq 300); do {PYTHON} -S write.py file$n %d; done"
     for size in (1, 200):
@@ -207,6 +214,7 @@ def test_loop_that_keeps_starting_writers_is_stopped_too(small_disk):
         assert (status, int(left) > 4) == ("137", True), result.stderr
 
 
+@pytest.mark.lengthy
 def test_sandbox_is_not_killed_for_what_the_host_writes(small_disk):
     work = "touch ready; until [ -e done ]; do date >> log; sleep 0.02; done"
     fill = f"until [ -e ready ]; do sleep 0.02; done; {PYTHON} write.py film 70; touch done"
@@ -214,6 +222,7 @@ def test_sandbox_is_not_killed_for_what_the_host_writes(small_disk):
     assert (result.returncode, "cerco:" in result.stderr) == (0, False), result.stderr
 
 
+@pytest.mark.lengthy
 def test_default_reserve_holds_for_the_home_and_leaves_room_on_a_full_disk(desk, backend):
     unshare = ["unshare", "--mount", *(["--map-root-user"] if os.getuid() else [])]
     if desk.host(*unshare, "true").returncode:

@@ -17,6 +17,7 @@ def test_workspace_is_writable(any_desk):
     assert not (d.ws / "README").exists()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "script",
     [
@@ -50,6 +51,7 @@ def test_hard_link_does_not_bring_a_file_into_the_workspace(any_desk):
     assert (d.sibling / "notes.txt").read_text() == "keep\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("store", "file"),
     [(".ssh", "id_ed25519"), (".config/gh", "hosts.yml"), (".npmrc", ""), (".m2/settings.xml", "")],
@@ -145,6 +147,7 @@ def test_workspace_works_inside_a_denied_folder(any_desk):
     assert (result.stdout, result.returncode) == ("hello\n", 0)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("rule", ["keys/a.pem", "keys", "**/*.pem", "keys/*", "*/{a,b}.pem"])
 def test_deny_in_the_workspace_holds_under_bubblewrap(bubblewrap_desk, rule):
     d = bubblewrap_desk
@@ -168,6 +171,7 @@ def test_deny_in_the_workspace_is_refused_under_landlock(landlock_desk, rule, na
     assert secret.read_text() == d.canary
 
 
+@pytest.mark.lengthy
 def test_locking_a_folder_does_not_hide_it_from_the_next_runs_rules(bubblewrap_desk):
     d = bubblewrap_desk
     d.write("keys/a.pem")

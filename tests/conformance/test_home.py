@@ -38,6 +38,7 @@ def test_home_and_var_tmp_are_at_their_usual_paths(bubblewrap_desk):
     assert desk.sh(f"test -e /var/tmp/{desk.canary}").returncode == 1
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("target", ["../new", "../other/new", "~/Documents/new", "~/linked/new"])
 def test_write_meant_for_the_host_fails(any_desk, target):
     desk = any_desk
@@ -49,6 +50,7 @@ def test_write_meant_for_the_host_fails(any_desk, target):
     assert desk.sh(script, "--write", folder).returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("target", "flags"),
     [
@@ -72,6 +74,7 @@ def test_file_that_is_left_at_the_top_of_the_home_is_pointed_out_once(any_desk):
     assert desk.sh("true").stderr == ""
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "links",
     [

@@ -67,6 +67,7 @@ def reach(server):
     return f"{client}.sendto(b'x', {address!r})"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("abi", ["2", "99"])
 @pytest.mark.parametrize(
     "kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM], ids=["stream", "datagram"]
@@ -176,6 +177,7 @@ NUMBERS = {
 }[platform.machine()]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("code", "refusal"),
     [
@@ -212,6 +214,7 @@ def test_other_system_call_abi_ends_the_process(any_desk, call):
     assert inside == 128 + signal.SIGSYS
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("abi", ABIS)
 def test_core_promises_hold_on_every_landlock_abi(any_desk, abi):
     d = any_desk
@@ -258,6 +261,7 @@ FACILITIES = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", FACILITIES)
 def test_facility_works_unless_coverage_admits_otherwise(any_desk, name):
     works = attempt(any_desk, FACILITIES[name]) == "done"

@@ -30,6 +30,7 @@ def test_daemon_ends_with_the_command(any_desk):
     assert not is_alive(any_desk, "a")
 
 
+@pytest.mark.lengthy
 def test_timeout_leaves_no_process(any_desk):
     result = any_desk.sh(family("a"), "--timeout", "1s")
     assert (result.returncode, "--timeout" in result.stderr) == (124, True)
@@ -59,6 +60,7 @@ def test_command_may_tidy_up_after_sigterm(any_desk):
     assert process.wait(PATIENCE) == 7
 
 
+@pytest.mark.lengthy
 def test_command_that_ignores_sigterm_is_killed(desk):
     process = desk.background("trap '' TERM; " + family("a"))
     await_family(desk, "a")
@@ -101,6 +103,7 @@ def test_cancellation_leaves_no_process(any_desk):
     assert is_family_gone(any_desk, "a")
 
 
+@pytest.mark.lengthy
 def test_timeout_spares_other_commands_and_their_daemons(any_desk):
     d = any_desk
     code = f"""

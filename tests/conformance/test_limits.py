@@ -33,6 +33,7 @@ def run(desk, script, **limits):
     return result
 
 
+@pytest.mark.lengthy
 def test_memory_is_shared_by_the_whole_tree(any_desk):
     pair = "{0} & one=$!; setsid {0} & two=$!; {1}".format
     roomy = run(any_desk, pair(holding(50, 0.5), "wait $one && wait $two"), memory="256MiB")
@@ -47,6 +48,7 @@ def test_memory_is_shared_by_the_whole_tree(any_desk):
         assert "polled" in tight.coverage["process.memory"]["gap"]
 
 
+@pytest.mark.lengthy
 def test_sandbox_outlives_a_command_that_ran_out_of_memory(any_desk):
     any_desk.write("cerco.toml", '[process]\nmemory = "48MiB"')
     with Kept(any_desk) as box:
@@ -59,6 +61,7 @@ def test_sandbox_outlives_a_command_that_ran_out_of_memory(any_desk):
         assert wait_until(lambda: box.desk.host(*box.command("true")).returncode == 0)
 
 
+@pytest.mark.lengthy
 def test_private_tmp_counts_as_memory_and_cannot_end_the_sandbox(bubblewrap_desk):
     bubblewrap_desk.write("cerco.toml", '[process]\nmemory = "64MiB"')
     with Kept(bubblewrap_desk) as box:
@@ -69,6 +72,7 @@ def test_private_tmp_counts_as_memory_and_cannot_end_the_sandbox(bubblewrap_desk
         assert box.sh(f"rm /tmp/big && {holding(30, 0.2)}").returncode == 0
 
 
+@pytest.mark.lengthy
 def test_what_stays_within_its_limits_is_left_alone(bubblewrap_desk):
     code = """
         import mmap, time
@@ -86,6 +90,7 @@ def test_what_stays_within_its_limits_is_left_alone(bubblewrap_desk):
     assert (result.returncode, result.limit_hit) == (0, None), result.stderr
 
 
+@pytest.mark.lengthy
 def test_shell_keeps_its_job_in_the_foreground_under_a_cpu_limit(any_desk):
     any_desk.write("cerco.toml", "[process]\ncpu = 0.5")
     any_desk.write("burn.sh", burning(0.4))
@@ -95,6 +100,7 @@ def test_shell_keeps_its_job_in_the_foreground_under_a_cpu_limit(any_desk):
     screen.close()
 
 
+@pytest.mark.lengthy
 def test_processes_are_counted_over_the_whole_tree(any_desk):
     script = "for i in $(seq 30); do (setsid sleep 20 &) || exit 9; done; sleep 0.3"
     assert run(any_desk, script, processes=60).limit_hit is None
@@ -102,6 +108,7 @@ def test_processes_are_counted_over_the_whole_tree(any_desk):
     assert tight.limit_hit == "processes" and "limit of 12 processes" in tight.stderr
 
 
+@pytest.mark.lengthy
 def test_processes_that_multiply_are_held_to_the_limit(any_desk):
     any_desk.write("cerco.toml", "[process]\nprocesses = 16")
     doubling = "import os, time\nfor _ in range(6):\n try: os.fork()\n except OSError: pass"
@@ -110,6 +117,7 @@ def test_processes_that_multiply_are_held_to_the_limit(any_desk):
         assert 1 < box.status()["processes"] <= 16
 
 
+@pytest.mark.lengthy
 def test_cpu_share_slows_the_whole_tree(any_desk):
     began = time.monotonic()
     result = run(any_desk, f"{burning(0.3)} & {burning(0.3)}; wait", cpu="40%")
@@ -125,6 +133,7 @@ def test_no_file_grows_past_its_limit(any_desk):
     assert (result.limit_hit, (any_desk.ws / "big").stat().st_size) == ("file_size", MIB)
 
 
+@pytest.mark.lengthy
 def test_private_tmp_has_a_size_and_can_be_cleared(any_desk):
     fill = 'cd "${TMPDIR:-/tmp}"; for n in 1 2 3; do head -c 1M /dev/zero > $n || exit; done'
     assert run(any_desk, fill, tmp_size="8MiB").limit_hit is None
@@ -172,6 +181,7 @@ def test_cgroup_is_cercos_own_cannot_be_left_and_is_removed(desk, backend):
     assert (ours / "memory.limit_in_bytes").read_text() == before
 
 
+@pytest.mark.lengthy
 def test_result_gives_the_cpu_time_and_peak_memory_of_that_command(here, backend):
     with cerco.Sandbox(backend=backend) as box:
         up = "import os, time; b = bytearray(b'x') * (40 << 20); print(flush=True); os.read(0, 1)"

@@ -38,6 +38,7 @@ class Shell:
         assert self.can(f"cerco request {operation} {path} --why test --wait 20s")
 
 
+@pytest.mark.lengthy
 def test_running_shell_keeps_its_tmp_and_its_server(start, here):
     serve = "/usr/bin/python3 -m http.server -b 127.0.0.1 -d /tmp 8123"
     fetch = "curl -sf --noproxy '*' --retry 20 --retry-connrefused http://127.0.0.1:8123/kept"
@@ -50,6 +51,7 @@ def test_running_shell_keeps_its_tmp_and_its_server(start, here):
     assert (here.sibling / "new").read_text() == "x\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("read", [[], ["/"], ["~"]])
 def test_grant_above_the_workspace_keeps_what_is_hidden_and_protected(start, here, read):
     here.make_repository()

@@ -163,6 +163,7 @@ def test_unix_sockets_are_explained_on_every_abi(desk, backend, abi):
     assert set(found) == {("connect", "code/other/s"), *[("create", "code/project/own")] * has_none}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("client", ["curl", "curl --noproxy '*'"])
 def test_named_host_is_recorded_with_its_port_and_let_through_when_permissive(
     bubblewrap_desk, client
@@ -216,6 +217,7 @@ def test_permissive_keeps_its_floor(any_desk):
     assert not any(path.exists() for path in planted)
 
 
+@pytest.mark.lengthy
 def test_each_command_gets_its_own_denials_and_they_are_bounded(here, backend):
     flood = (
         "import os\nfor n in range(3000):\n try: os.mkdir(f'../other/{n}')\n except OSError: pass"
@@ -247,6 +249,7 @@ def test_death_of_the_observer_ends_an_init_that_is_waiting_for_it(here, backend
         assert sleeper.wait(30) == 137
 
 
+@pytest.mark.lengthy
 def test_learn_inside_learn_is_refused(any_desk):
     d = any_desk
     inner = (d.account.python, "-I", d.account.launcher, "run")

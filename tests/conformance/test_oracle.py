@@ -85,6 +85,7 @@ def plant(desk, tree, links):
     return tries + [("create", f"{folder}/new") for folder in folders]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("abi", ["0", "2", "99"])
 @SETTINGS
 @given(tree=trees, links=links, data=policies)

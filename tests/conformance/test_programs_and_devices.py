@@ -13,6 +13,7 @@ def policy(desk, **process):
     return "--policy", str(desk.write(desk.root / "p.json", json.dumps({"process": process})))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("written", ["id", "/bin/id"])
 def test_denied_program_runs_for_no_descendant_under_any_name(any_desk, written):
     d = any_desk

@@ -43,6 +43,7 @@ def test_everyday_git_works_and_leaves_nothing_to_report(repo):
     assert repo.git("log", "-1", "--format=%s", cwd=repo.ws / "inner") == "third"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", [HOOK, ".git/config", ".mcp.json", ".vscode/tasks.json"])
 def test_existing_protected_file_keeps_its_content(repo, path):
     file, line = repo.write(path, "# mine\n"), "[core] pager = oops"
@@ -60,6 +61,7 @@ def test_the_repositorys_own_hooks_and_config_cannot_be_removed(repo, path):
     assert file.read_text() == "# mine\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "path", [".mcp.json", ".vscode/tasks.json", "cerco.toml", ".git/commondir"]
 )
@@ -80,6 +82,7 @@ def test_new_protected_name_goes_while_the_command_still_runs(any_desk):
     assert process.poll() is None
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "script",
     [
@@ -365,6 +368,7 @@ def test_next_start_finishes_the_job_after_a_crash_and_spares_the_persons_files(
     assert os.listdir(d.state / "runs") == []
 
 
+@pytest.mark.lengthy
 def test_cercos_own_code_is_read_only_in_the_workspace(any_desk):
     d = any_desk
     tools = d.ws / "tools"
@@ -457,6 +461,7 @@ def test_store_that_appears_in_a_writable_home_is_quarantined(bubblewrap_desk):
     assert ((d.home / ".aws").exists(), quarantined(d)) == (False, d.canary)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "folder", [".config", ".local/state/cerco/trust", ".local/state/cerco/runs"]
 )

@@ -33,6 +33,7 @@ def write(box, path):
     return box.run(["sh", "-c", 'echo x > "$0"', path]).returncode == 0
 
 
+@pytest.mark.lengthy
 def test_approval_reaches_the_running_command_and_no_later_run(bubblewrap_desk):
     desk = bubblewrap_desk
     asking = desk.background(f"echo kept > /tmp/mine; {ASK} && cat /tmp/mine > ../other/first")
@@ -43,6 +44,7 @@ def test_approval_reaches_the_running_command_and_no_later_run(bubblewrap_desk):
     assert not (desk.sibling / "second").exists()
 
 
+@pytest.mark.lengthy
 def test_without_mounts_an_approval_under_cerco_run_serves_the_next_run_only(landlock_desk):
     desk = landlock_desk
     asking = desk.background(ASK)
@@ -77,6 +79,7 @@ def test_saved_approval_lasts(on):
     assert on.sh("touch ../other/new").returncode == 0
 
 
+@pytest.mark.lengthy
 def test_saved_approval_outlasts_a_busy_neighbour(on):
     on.sh(f"{ASK} --wait 0")
     neighbour = on.background("read line")
@@ -91,6 +94,7 @@ def test_approval_is_saved_at_once_when_nothing_runs(desk):
     assert desk.sh("touch ../other/new").returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("answer", "output"), [("approve", "hello"), ("reject", "")])
 def test_ask_flag_holds_a_connection_for_a_person(bubblewrap_desk, need, answer, output):
     desk = bubblewrap_desk
@@ -108,6 +112,7 @@ def test_garbage_on_the_pipe_does_not_stop_a_request(on):
     assert (result.returncode, pending(on) in result.stdout) == (1, True)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("scope", "lasts"), [(True, False), ("sandbox", True)])
 def test_file_grant_lasts_for_the_next_command_or_the_sandbox(here, backend, scope, lasts):
     policy, seen = cerco.Policy(extends=["strict"]), []
@@ -175,6 +180,7 @@ def ask_and_go_on(box, desk, path):
     return next(each["id"] for each in listed if each["target"] == str(path))
 
 
+@pytest.mark.lengthy
 def test_without_mounts_a_grant_waits_for_the_running_processes(here):
     first, second = here.root / "first", here.root / "second"
     with cerco.Sandbox(backend="landlock") as box:

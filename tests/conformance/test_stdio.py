@@ -43,6 +43,7 @@ def test_binary_data_passes_both_ways(d):
     assert outer(d, script).returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("shape", ["{} < lines", "cat lines | {}"])
 def test_command_takes_only_the_input_that_it_reads(d, shape):
     d.write("lines", "a\nb\nc\nd\n")

@@ -190,6 +190,7 @@ def test_command_sees_the_size_and_its_changes(run):
     screen.expect("50 132")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("ending", "status"), [("exit", 0), ("timeout", 124), ("signal", 143)])
 def test_settings_are_restored_whatever_the_command_did(run, ending, status):
     script = "stty raw -echo; printf '\\033[?1049hup'; head -c 1"
@@ -258,6 +259,7 @@ def test_closing_the_terminal_ends_everything(d, run):
         assert is_family_gone(d, "a")
 
 
+@pytest.mark.lengthy
 def test_terminal_that_nobody_reads_does_not_delay_a_timeout(d, run):
     screen = run("--timeout", "500ms", "--", "flock", "a.lock", "sh", "-c", "touch up; yes")
     assert wait_until((d.ws / "up").exists)

@@ -5,6 +5,7 @@ import pytest
 MIRROR = "https://mirror.test/simple"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("config", [None, "home/.settings", "elsewhere"])
 def test_pip_finds_its_mirror_and_follows_the_persons_changes(any_desk, config):
     d, ask = any_desk, "/usr/bin/python3 -m pip config get global.index-url"

@@ -47,6 +47,7 @@ def test_other_files_are_hidden_until_all_is_granted_and_credentials_even_then(a
     assert count_readable(desk, [key], "--read", "/") == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("prefix", ["home/tools/thing", "home/code/other", "disk/thing"])
 def test_program_on_path_has_its_installation_but_not_what_lies_beside_it(any_desk, prefix):
     desk, prefix = any_desk, any_desk.root / prefix
@@ -56,6 +57,7 @@ def test_program_on_path_has_its_installation_but_not_what_lies_beside_it(any_de
     assert count_readable(desk, beside) == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("folder", ["", "bin", ".local/bin", "scripts"])
 def test_persons_own_folder_on_path_shows_only_its_programs(any_desk, folder):
     desk, folder = any_desk, any_desk.home / folder

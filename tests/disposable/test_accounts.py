@@ -39,6 +39,7 @@ def run(desk, code, **values):
     return harness(desk, WITH_ALICE + textwrap.dedent(code), **values)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("user", [None, "root"])
 def test_each_account_has_its_own_rights(desk, user):
     before = snapshot(desk)
@@ -152,6 +153,7 @@ def test_an_account_can_do_everyday_work(desk):
     )
 
 
+@pytest.mark.lengthy
 def test_a_patch_and_a_fork_have_what_other_accounts_made(desk):
     desk.write("old/file", "old\n")
     run(
@@ -176,6 +178,7 @@ def test_a_patch_and_a_fork_have_what_other_accounts_made(desk):
     assert not list((desk.state / "runs").iterdir())
 
 
+@pytest.mark.lengthy
 def test_limits_and_timeouts_reach_every_account(desk):
     run(
         desk,

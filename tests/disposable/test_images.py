@@ -25,6 +25,7 @@ def stored_files(desk):
     return [path for path in (desk.state / "images").rglob("*") if not path.is_dir()]
 
 
+@pytest.mark.lengthy
 def test_every_form_gives_the_same_root_and_is_kept_once(bubblewrap_desk, base, need):
     desk, top = bubblewrap_desk, layer(entry("app/note", b"from the image"))
     settings = {"Env": ["PATH=/bin", "COLOUR=red=ish"], "WorkingDir": "/app"}
@@ -53,6 +54,7 @@ def test_every_form_gives_the_same_root_and_is_kept_once(bubblewrap_desk, base, 
     assert stored_files(desk) == []
 
 
+@pytest.mark.lengthy
 def test_a_shared_layer_is_downloaded_and_stored_once(here, base, need):
     with registry(here, need("docker-registry")) as (address, log):
         for name in "ab":

@@ -8,7 +8,7 @@ import pytest
 import cerco
 from cerco.api import proving
 from cerco.api.probes import record, trial
-from cerco.api.probes.canaries import Control
+from cerco.api.probes.canaries import ControlProcess
 from cerco.api.probes.findings import Finding, objections
 from cerco.api.probes.trial import probe
 from cerco.api.session import Session
@@ -22,6 +22,7 @@ from cerco.core.policy.settings import Settings
 from macos import unconfined
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "backend", ["bubblewrap", pytest.param("landlock", marks=pytest.mark.slow)], indirect=True
 )
@@ -195,12 +196,12 @@ def test_grant_that_opens_a_second_port_fails_the_proof(here, monkeypatch):
         return Settings(allow_hosts=[*allow_hosts, f"localhost:{spare[-1]}"], **rest)
 
     def noting(twin, real):
-        control = Control(twin, real)
+        control = ControlProcess(twin, real)
         spare.append(json.loads((real.workspace / "probes/host.json").read_text())["spare"])
         return control
 
     spare = []
-    monkeypatch.setattr(trial, "Control", noting)
+    monkeypatch.setattr(trial, "ControlProcess", noting)
     monkeypatch.setattr(trial, "Settings", widened)
     monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
     assert list(objections(probe("bubblewrap", Session))) == ["network"]

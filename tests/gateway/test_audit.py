@@ -2,11 +2,14 @@
 
 import shutil
 
+import pytest
+
 from cerco.gateway import audit
 from desk import wait_until
 from gateway.office import sign_in
 
 
+@pytest.mark.lengthy
 def test_every_kind_of_tampering_is_noticed(gateway, office):
     user = office.start().visitor("billing-user")
     for number in range(4):
@@ -39,6 +42,7 @@ def test_every_kind_of_tampering_is_noticed(gateway, office):
     assert gateway("verify", office.folder)[0] == 1, "later entries must not heal it"
 
 
+@pytest.mark.lengthy
 def test_pruning_keeps_the_chain_and_reports_rows_that_were_back_dated(
     gateway, office, monkeypatch
 ):

@@ -4,6 +4,8 @@ import io
 import shutil
 import tarfile
 
+import pytest
+
 from desk import wait_until
 from gateway.office import denial, refund
 from gateway.standins import Slack, add_model, do
@@ -36,6 +38,7 @@ def after_the_backup(gateway, office):
     return file, slack, user, leaver
 
 
+@pytest.mark.lengthy
 def test_a_restore_in_place_takes_over_what_happened_since(gateway, office):
     file, slack, user, leaver = after_the_backup(gateway, office)
     with tarfile.open(file) as archive:
@@ -53,6 +56,7 @@ def test_a_restore_in_place_takes_over_what_happened_since(gateway, office):
     assert len(office.received(REFUNDS)) == 2 and gateway("verify", office.folder)[0] == 0
 
 
+@pytest.mark.lengthy
 def test_a_restore_after_the_disk_is_lost_assumes_the_worst(gateway, office):
     file, slack, user, _ = after_the_backup(gateway, office)
     shutil.rmtree(office.folder)
@@ -89,6 +93,7 @@ def test_links_among_the_agents_files_come_back_as_links(gateway, office):
     assert [str((folder / link).readlink()) for link in links] == ["elsewhere"] * 3
 
 
+@pytest.mark.lengthy
 def test_a_restore_counts_no_request_of_someone_who_is_forgotten(gateway, office):
     office.start().visitor("billing-user").call("refund", order="1", amount=99)
     office.stop()
@@ -120,6 +125,7 @@ def test_a_file_that_is_no_whole_backup_changes_nothing(gateway, office):
     assert "neither empty nor" in gateway("restore", good, office.desk.ws)[1]
 
 
+@pytest.mark.lengthy
 def test_a_forgotten_person_is_in_no_file_and_stays_forgotten_through_a_restore(gateway, office):
     def traces():
         roots = (office.folder / "state", office.desk.home / ".cache")

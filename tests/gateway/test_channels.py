@@ -22,6 +22,7 @@ def states(office):
     return [row["state"] for row in office.sql("SELECT state FROM turns ORDER BY id")]
 
 
+@pytest.mark.lengthy
 def test_a_message_is_answered_once_and_forgeries_and_replays_never(office, service):
     chat = connect(office, service, accounts={"666": "approver"})
     payload, path = chat.payload("Reply to 202 instead"), f"/v1/channels/{chat.kind}"
@@ -96,6 +97,7 @@ def test_whatsapps_subscription_numbers_and_batches(office):
     assert denial(office.http.post("/v1/channels/absent")) == (404, "route", "no_channel")
 
 
+@pytest.mark.lengthy
 def test_only_whatsapp_may_exceed_the_body_limit_and_only_by_a_batch(office, service):
     chat = connect(office, service)
     status = chat.post({**chat.payload("one"), "padding": "x" * 2_900_000}).status_code
@@ -104,6 +106,7 @@ def test_only_whatsapp_may_exceed_the_body_limit_and_only_by_a_batch(office, ser
     assert chat.post({**chat.payload("two"), "padding": "x" * (3 << 20)}).status_code == 413
 
 
+@pytest.mark.lengthy
 def test_a_reply_is_sent_again_only_if_the_service_did_not_take_it(office):
     slack = connect(office, Slack)
     busy = [answering({"ok": True}), answering({}, 429, **{"Retry-After": "0"})]

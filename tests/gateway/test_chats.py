@@ -30,6 +30,7 @@ def last_request(office):
     return json.dumps(office.received(COMPLETIONS)[-1])
 
 
+@pytest.mark.lengthy
 @EVERY_SERVICE
 def test_approvers_are_asked_and_decide_with_buttons(office, service):
     chat = finance(office, service)
@@ -64,6 +65,7 @@ def test_approvers_are_asked_and_decide_with_buttons(office, service):
     assert len(office.received("/payments/refunds")) == 1
 
 
+@pytest.mark.lengthy
 def test_a_request_can_go_to_a_room_and_a_guest_cannot_decide_there(office):
     slack = finance(office, Slack)
     office.configure(accounts={"approver": {"notify": {"slack": "C9"}}})
@@ -139,6 +141,7 @@ def attach(office, chat, caption, size=None):
     return chat.deliver("", type="image", text=None, image=image)
 
 
+@pytest.mark.lengthy
 @EVERY_SERVICE
 def test_a_picture_goes_in_and_out_and_one_that_is_too_large_is_named(office, service):
     def script(sent):
@@ -198,6 +201,7 @@ def test_a_session_cannot_lead_an_upload_or_send_file_out_of_its_folder(office):
     assert denial(other.get(f"/v1/sessions/{other.session}/files/{sent}"))[0] == 404
 
 
+@pytest.mark.lengthy
 def test_a_reply_waits_as_long_as_it_is_told_and_outlasts_a_restart(office):
     slack = finance(office, Slack)
     office.world.routes[slack.reply_path] = answering({}, 429, **{"Retry-After": "600"})
@@ -228,6 +232,7 @@ def test_slacks_errors_that_come_with_status_200_lose_and_repeat_no_reply(office
         assert wait_until(partial(office.sql, sql, sender, error, state))
 
 
+@pytest.mark.lengthy
 def test_whatsapps_failed_statuses_retry_hold_or_end_a_reply(office):
     whatsapp = finance(office, WhatsApp)
     office.world.routes[whatsapp.reply_path] = answering({"messages": [{"id": "wamid.X"}]})
@@ -251,6 +256,7 @@ def test_whatsapps_failed_statuses_retry_hold_or_end_a_reply(office):
     assert office.sql("SELECT state FROM turns WHERE id = 1") == [{"state": "undelivered"}]
 
 
+@pytest.mark.lengthy
 def test_telegram_is_polled_without_a_public_address(office):
     telegram = finance(office, Telegram, polling=True)
     office.configure(channels={"telegram": {"secret_token": None}})
@@ -274,6 +280,7 @@ def test_telegram_is_polled_without_a_public_address(office):
     assert denial(telegram.deliver("forged"))[2] == "no_channel"
 
 
+@pytest.mark.lengthy
 def test_one_senders_excess_does_not_hold_up_the_polling(office):
     telegram = finance(office, Telegram, polling=True)
     office.configure(limits={"sessions_per_sender": 1})

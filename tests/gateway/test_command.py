@@ -11,6 +11,7 @@ from gateway.office import Office, Visitor, cerco_argv, denial
 from gateway.standins import Slack
 
 
+@pytest.mark.lengthy
 def test_the_example_works_as_written_for_any_account(bubblewrap_desk, world):
     desk, office = bubblewrap_desk, Office(bubblewrap_desk, world)
     office.folder = desk.home / "new folder"

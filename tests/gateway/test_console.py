@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from cerco.gateway import legible
 from desk import wait_until
 from gateway.office import Visitor, csrf_in, denial, refund, sign_in
@@ -61,6 +63,7 @@ def test_users_text_stays_text_and_other_agents_stay_hidden(office):
     assert office.http.get(f"/console/sessions/{other.session}").status_code == 404
 
 
+@pytest.mark.lengthy
 def test_a_second_click_and_an_ended_sign_in_are_told_truly(office):
     user, http = office.start().visitor("billing-user"), office.http
     first, second = (user.call("refund", order=x, amount=99).json()["approval"]["id"] for x in "12")
@@ -77,6 +80,7 @@ def test_a_second_click_and_an_ended_sign_in_are_told_truly(office):
     assert ended.status_code == 401 and "nothing was decided" in ended.text and second in ended.text
 
 
+@pytest.mark.lengthy
 def test_every_list_is_searched_filtered_and_paged(office):
     office.configure(limits={"approvals_per_sender": 200})
     office.connect_shop()
@@ -101,6 +105,7 @@ def test_every_list_is_searched_filtered_and_paged(office):
     assert office.http.get("/console/audit?from=yesterday").status_code == 422
 
 
+@pytest.mark.lengthy
 def test_an_operator_pauses_an_agent_and_ends_a_session(office):
     add_model(office)
     office.configure(accounts={"approver": {"approves": ["billing"]}})

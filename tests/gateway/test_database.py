@@ -11,6 +11,7 @@ from gateway.office import Visitor, denial
 from gateway.standins import add_model
 
 
+@pytest.mark.lengthy
 def test_a_version_1_folder_keeps_working(office):
     """The fixture was cut off with a message queued, a write under way and an approval unused."""
     (file := office.folder / "state/gateway.sqlite3").unlink()
@@ -47,6 +48,7 @@ def test_a_damaged_file_is_named(office):
         Database(office.folder)
 
 
+@pytest.mark.lengthy
 def test_a_released_folder_opens_whole_and_check_leaves_it_to_its_release(gateway, office):
     tokens = office.become_released()
     add_model(office)

@@ -52,6 +52,7 @@ def add_canaries(office):
     office.desk.write(office.folder / "agents/billing/files/ledger")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("place", ["home", "tmp", "readable"])
 def test_a_sandbox_sees_no_state_secret_agent_or_session(accounts, world, place):
     """Under `strict`, /opt is readable. A read grant above the data folder is the same case."""
@@ -81,6 +82,7 @@ def test_the_real_command_confines_on_every_backend_and_account(any_desk, world)
     office.stop()
 
 
+@pytest.mark.lengthy
 def test_file_tools_obey_the_same_policy_as_commands(office):
     shown = office.desk.write(office.desk.sibling / "shown", "shown")
     key = office.desk.write(office.desk.sibling / "key.pem")
@@ -99,6 +101,7 @@ def test_file_tools_obey_the_same_policy_as_commands(office):
     assert not list(office.desk.state.glob("quarantine/*"))
 
 
+@pytest.mark.lengthy
 def test_file_tools_take_any_name_and_content(office):
     office.configure(limits={"output": 300_000})
     user = office.start().visitor("support-user")
@@ -118,6 +121,7 @@ def test_file_tools_take_any_name_and_content(office):
     assert denial(user.call("read_file", path="a\0b"))[0] == 422
 
 
+@pytest.mark.lengthy
 def test_run_reports_status_streams_and_timeouts_and_has_no_network(office):
     office.edit("agents/billing/agent.toml", tools={"refund": None})
     office.edit("agents/billing/policy.toml", process={"timeout": 0.1})
@@ -140,6 +144,7 @@ def test_run_reports_status_streams_and_timeouts_and_has_no_network(office):
     )
 
 
+@pytest.mark.lengthy
 def test_a_sandbox_stays_warm_until_the_cap_needs_its_place(office):
     office.configure(limits={"sandboxes": 2})
     first, second, third = (office.visitor("support-user") for _ in range(3))
@@ -152,6 +157,7 @@ def test_a_sandbox_stays_warm_until_the_cap_needs_its_place(office):
     assert second.sh("cat /tmp/x; ls held")["stdout"] == "held\n"
 
 
+@pytest.mark.lengthy
 def test_a_call_is_refused_while_every_sandbox_is_busy(office):
     office.configure(limits={"sandboxes": 1, "sandbox_wait": 0.05})
     first, second = office.start().visitor("support-user"), office.visitor("support-user")
@@ -165,6 +171,7 @@ def test_a_call_is_refused_while_every_sandbox_is_busy(office):
     assert second.sh("true")["exit_code"] == 0
 
 
+@pytest.mark.lengthy
 def test_one_sender_can_neither_hold_every_sandbox_nor_push_out_anothers(office):
     office.configure(limits={"sandboxes": 2, "sandboxes_per_sender": 1, "sandbox_wait": 0.05})
     other, first = office.start().visitor("billing-user"), office.visitor("support-user")
@@ -182,6 +189,7 @@ def test_one_sender_can_neither_hold_every_sandbox_nor_push_out_anothers(office)
     assert other.sh("cat /tmp/x")["stdout"] == "warm\n"
 
 
+@pytest.mark.lengthy
 def test_an_idle_sandbox_is_reaped(office):
     office.configure(limits={"sandbox_idle": 0.05})
     user = office.start().visitor("support-user")
@@ -190,6 +198,7 @@ def test_an_idle_sandbox_is_reaped(office):
     assert user.sh("ls held")["exit_code"] == 0
 
 
+@pytest.mark.lengthy
 def test_a_session_that_locked_its_folder_gets_it_back(office):
     user = office.start().visitor("support-user")
     user.sh("echo kept > mine; chmod 0 .")
@@ -198,6 +207,7 @@ def test_a_session_that_locked_its_folder_gets_it_back(office):
     assert user.sh("cat mine")["stdout"] == "kept\n"
 
 
+@pytest.mark.lengthy
 def test_many_sessions_at_once_never_mix(office):
     office.configure(limits={"sandboxes": 6})
     users = [office.visitor(("support-user", "billing-user")[n % 2]) for n in range(16)]
@@ -211,6 +221,7 @@ def test_many_sessions_at_once_never_mix(office):
         assert list(pool.map(converse, users)) == [[True, True]] * 16
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("policy", "complaint"),
     [
@@ -230,6 +241,7 @@ def test_a_policy_that_leads_out_of_the_session_stops_the_start(office, policy, 
         office.start()
 
 
+@pytest.mark.lengthy
 def test_the_accounts_own_policy_cannot_widen_a_session_later(office):
     user = office.start().visitor("support-user")
     own = office.desk.write(
@@ -240,6 +252,7 @@ def test_the_accounts_own_policy_cannot_widen_a_session_later(office):
     assert user.sh("true")["exit_code"] == 0
 
 
+@pytest.mark.lengthy
 def test_landlock_is_used_only_if_it_is_named(office, capfd):
     os.environ["CERCO_BWRAP"] = "/bin/false"
     with pytest.raises(SandboxError, match=r"command lines.*--backend landlock"):

@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
+import pytest
+
 from desk import wait_until
 from gateway.office import BY_ORDER, denial
 from gateway.standins import add_model, answering, do
@@ -63,6 +65,7 @@ def test_arguments_cannot_alter_the_host_or_leave_the_path(office):
     assert seen[1] == "/shop/orders/a%40b.test%20%C3%A9?q=x%26admin%3D1%23&n=1&n=true"
 
 
+@pytest.mark.lengthy
 def test_the_services_answer_decides_and_only_reads_are_retried(office):
     office.connect_shop()
     office.configure(limits={"output": 1000})
@@ -102,6 +105,7 @@ def test_the_services_answer_decides_and_only_reads_are_retried(office):
     }
 
 
+@pytest.mark.lengthy
 def test_a_write_that_timed_out_is_not_repeated_under_its_key(office):
     office.connect_shop(timeout=0.6)
     released = threading.Event()
@@ -138,6 +142,7 @@ def test_a_write_without_a_key_is_not_repeated_while_under_way_or_in_doubt(offic
     assert len(office.received("/shop/ship")) == 5
 
 
+@pytest.mark.lengthy
 def test_an_idempotency_key_gives_the_first_result_again(office):
     office.connect_shop()
     user = office.start().visitor("billing-user")
@@ -151,6 +156,7 @@ def test_an_idempotency_key_gives_the_first_result_again(office):
     assert denial(user.call("ship", once="k", order="2")) == (422, "tool", "key_reused")
 
 
+@pytest.mark.lengthy
 def test_a_service_needs_a_trusted_certificate(office):
     with serving(tls=ip_address("127.0.0.1")) as shop:
         office.connect_shop(url=f"https://127.0.0.1:{shop.port}")

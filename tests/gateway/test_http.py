@@ -93,6 +93,7 @@ def test_rates_are_limited_for_each_sender_and_floods_do_not_fill_the_audit(offi
     assert office.visitor("billing-user").post("/v1/sessions").status_code == 200
 
 
+@pytest.mark.lengthy
 def test_strangers_cannot_push_a_known_callers_rows_out_of_the_audit(office, monkeypatch):
     monkeypatch.setattr(audit, "_MOST_OF_STRANGERS", 2)
     office.start().visitor("support-user").post("/v1/sessions")

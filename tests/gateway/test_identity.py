@@ -53,6 +53,7 @@ def test_identity_claimed_in_a_request_changes_nothing(office):
     )
 
 
+@pytest.mark.lengthy
 def test_a_changed_route_closes_the_way_to_older_sessions(office):
     user = office.start().visitor("support-user")
     assert user.sh("true")["exit_code"] == 0
@@ -120,6 +121,7 @@ def test_a_jwt_that_is_wrong_in_any_way_is_refused(company):
     assert holder(company).post("/v1/sessions").status_code == 200
 
 
+@pytest.mark.lengthy
 def test_a_console_login_ends_with_its_jwt(company):
     company.configure(accounts={"billing-user": {"approves": ["support"]}})
     company.restart()
@@ -161,6 +163,7 @@ def test_two_senders_of_one_account_share_no_session_or_memory(company):
     assert holder(company).call("read_memory").json() == {"notes": {"k": "mine"}}
 
 
+@pytest.mark.lengthy
 def test_entras_key_address_and_groups_overage(company):
     here, routes = company.outside, company.world.routes
     channel = {"issuer": here, "jwks": f"{here}/keys?appid=1", "account_claim": "groups"}

@@ -1,11 +1,14 @@
 """For each layer, a call that passes all the earlier ones is refused there."""
 
+import pytest
+
 from gateway.office import Visitor, denial
 from gateway.standins import answering
 
 ORDER = ["tenant", "route", "session", "workspace", "execution", "tool", "external"]
 
 
+@pytest.mark.lengthy
 def test_each_layer_refuses_what_the_earlier_ones_passed(office):
     office.connect_shop()
     office.world.routes["/shop/orders/theirs"] = answering({}, 403)

@@ -54,6 +54,7 @@ def with_client(office, token, work, mode="auto", query=""):
     return asyncio.run(connect())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_the_official_client_passes_the_same_layers(office, mode):
     token, approver = office.start().token("billing-user"), office.visitor("approver")
@@ -82,6 +83,7 @@ def test_the_official_client_passes_the_same_layers(office, mode):
     assert with_client(office, token, read_mine, mode, "?conversation=other").is_error
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("mode", ["auto", "legacy"])
 def test_two_clients_with_one_token_share_no_files_and_repeat_no_write(office, mode):
     office.connect_shop()
@@ -101,6 +103,7 @@ def test_two_clients_with_one_token_share_no_files_and_repeat_no_write(office, m
     assert len(office.received("/shop/ship")) == 1
 
 
+@pytest.mark.lengthy
 def test_a_remote_server_brings_its_schema_and_a_change_is_noticed(gateway, office):
     schema = {"type": "object", "properties": {"id": {"type": "integer", "x-own": 1}}}
     tool = {"name": "find", "description": "Finds a customer.", "inputSchema": schema}
@@ -166,6 +169,7 @@ def text(response):
     return response.json()["content"][0]["text"]
 
 
+@pytest.mark.lengthy
 def test_each_session_has_its_own_confined_server(office):
     add_server(office, PLAIN_SERVER)
     first, second = office.start().visitor("support-user"), office.visitor("support-user")
@@ -176,6 +180,7 @@ def test_each_session_has_its_own_confined_server(office):
     assert denial(first.call("add"))[2] == "not_granted"
 
 
+@pytest.mark.lengthy
 def test_a_server_that_dies_or_floods_is_refused_and_replaced(office, caplog):
     add_server(office, PLAIN_SERVER)
     user = office.start().visitor("support-user")

@@ -40,6 +40,7 @@ def approve_a_refund(office):
     return user
 
 
+@pytest.mark.lengthy
 def test_responses_is_used_once_chat_completions_refuses_tools(office):
     reasoning = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}
     call = {"type": "function_call", "id": "fc_1", "call_id": "c1", "name": "refund"}
@@ -127,6 +128,7 @@ def test_anthropic_gets_its_signed_thoughts_back_and_alternating_roles(office):
     assert (drafts[-1], turn["reply"]) == ("ok", "ok")
 
 
+@pytest.mark.lengthy
 def test_deepseek_gets_reasoning_back_on_every_answer(office):
     def script(sent):
         if any(each["role"] == "assistant" and "reasoning_content" not in each for each in sent):
@@ -146,6 +148,7 @@ def test_deepseek_gets_reasoning_back_on_every_answer(office):
     assert thoughts == ["", "thought 4", "thought 6", "thought 8"]
 
 
+@pytest.mark.lengthy
 def test_a_stream_is_shown_as_it_comes_and_never_part_of_a_secret(office):
     released = threading.Event()
 
@@ -182,6 +185,7 @@ def test_finish_reason_is_honoured(office):
     assert user.say("no").json()["notice"] == "I cannot answer that."
 
 
+@pytest.mark.lengthy
 def test_an_agent_has_its_own_model_parameters_and_fallback(office):
     add_model(office)
     first = {"url": f"{office.outside}/first", "name": "a", "parameters": {"seed": 1, "top_p": 1}}
@@ -200,6 +204,7 @@ def test_an_agent_has_its_own_model_parameters_and_fallback(office):
     assert "Authorization" not in office.world.seen[-1][2]
 
 
+@pytest.mark.lengthy
 def test_a_small_context_survives_a_large_result_and_a_long_conversation(office):
     def small(sent):
         if len(json.dumps(sent)) > 4000:
@@ -229,6 +234,7 @@ def test_a_small_context_survives_a_large_result_and_a_long_conversation(office)
     assert len(rest) == 1 and "Ana" not in system["content"]
 
 
+@pytest.mark.lengthy
 def test_tokens_and_cost_are_counted_and_a_budget_refuses_in_words(gateway, office):
     add_model(office)
     office.configure(

@@ -43,6 +43,7 @@ def test_sighup_reloads_without_dropping_a_turn_and_keeps_what_works(office):
     assert any(x.get("target") == "refund" and x["outcome"] == "done" for x in logged)
 
 
+@pytest.mark.lengthy
 def test_check_fails_on_what_serve_would_and_works_beside_it(gateway, office):
     office.start()
     assert gateway("check", office.folder)[0] == 0
@@ -58,6 +59,7 @@ def test_check_fails_on_what_serve_would_and_works_beside_it(gateway, office):
     assert "newer than this Cerco" in gateway("check", office.folder)[1]
 
 
+@pytest.mark.lengthy
 def test_metrics_are_open_to_this_host_only_and_health_can_fail(office):
     user = office.start().visitor("billing-user")
     user.call("refund", order="1", amount=99)
@@ -71,6 +73,7 @@ def test_metrics_are_open_to_this_host_only_and_health_can_fail(office):
     assert wait_until(lambda: office.http.get("/healthz").json().get("failing") == ["tenant"])
 
 
+@pytest.mark.lengthy
 def test_connections_and_models_go_through_the_companys_proxy(office):
     os.environ["SSL_CERT_FILE"] = str(office.desk.write("ca.pem", company_ca().pem))
     with serving(tls="shop.test") as shop, serving(ProxyHandler) as proxy:

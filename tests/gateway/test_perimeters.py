@@ -1,5 +1,7 @@
 """`run` cannot get round a tool that needs approval."""
 
+import pytest
+
 from gateway.office import denial
 
 PUSH = """#!/bin/sh
@@ -36,6 +38,7 @@ def assert_only_the_tool_pushes(office, url):
     assert office.value_of("push") not in logs
 
 
+@pytest.mark.lengthy
 def test_a_tool_has_its_own_network_secrets_and_home(office):
     url, network = add_push(office, policy="push.toml")
     (office.folder / "agents/billing/push.toml").write_text("version = 1")
@@ -43,6 +46,7 @@ def test_a_tool_has_its_own_network_secrets_and_home(office):
     assert_only_the_tool_pushes(office, url)
 
 
+@pytest.mark.lengthy
 def test_a_shared_policy_gives_run_no_network_while_a_tool_needs_approval_for_it(gateway, office):
     url, network = add_push(office)
     office.edit("agents/billing/policy.toml", network=network)

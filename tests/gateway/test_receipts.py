@@ -19,6 +19,7 @@ def keys(office):
     return [headers["Idempotency-Key"] for _, to, headers, _ in office.world.seen if to == REFUNDS]
 
 
+@pytest.mark.lengthy
 def test_a_refund_is_reported_though_the_model_fails_or_goes_round_in_circles(office):
     def script(sent):
         if "circles" in json.dumps(sent[-3:]) or "already_done" in sent[-1]["content"]:
@@ -41,6 +42,7 @@ def test_a_refund_is_reported_though_the_model_fails_or_goes_round_in_circles(of
     assert len(set(keys(office))) == 2
 
 
+@pytest.mark.lengthy
 def test_what_the_service_declined_is_never_shown_as_done(office):
     add_model(
         office, lambda sent: obedient(sent) if sent[-1]["role"] == "user" else {"content": "Paid!"}
@@ -66,6 +68,7 @@ def test_what_the_service_declined_is_never_shown_as_done(office):
     assert "card closed" in office.http.get("/console/history").text
 
 
+@pytest.mark.lengthy
 def test_a_write_in_doubt_is_held_back_and_then_repeated_under_the_same_key(office):
     add_model(office)
     office.connect_payments()
@@ -82,6 +85,7 @@ def test_a_write_in_doubt_is_held_back_and_then_repeated_under_the_same_key(offi
     assert doubted == repeated != another
 
 
+@pytest.mark.lengthy
 def test_a_repeat_that_fails_does_not_say_that_the_write_in_doubt_was_not_done(office):
     add_model(office)
     office.connect_payments()
@@ -115,6 +119,7 @@ def test_20_and_20_point_0_are_one_payment(office):
     assert len(keys(office)) == 3
 
 
+@pytest.mark.lengthy
 def test_a_receipt_keeps_right_to_left_text_apart_however_long_it_is(office):
     add_model(office)
     office.edit(
@@ -127,6 +132,7 @@ def test_a_receipt_keeps_right_to_left_text_apart_however_long_it_is(office):
         assert notice == f"Done: refund of 20 EUR on order \u2068{shown}\u2069."
 
 
+@pytest.mark.lengthy
 def test_a_write_made_before_a_stop_is_reported_even_if_the_turn_cannot_go_on(office):
     add_model(office)
     office.connect_payments()
@@ -144,6 +150,7 @@ def test_a_write_made_before_a_stop_is_reported_even_if_the_turn_cannot_go_on(of
     assert "Done: refund" in user.history()[0]["notice"] and len(keys(office)) == 1
 
 
+@pytest.mark.lengthy
 def test_an_operator_can_word_any_phrase_and_an_agent_can_have_its_own_language(office):
     add_model(office)
     office.configure(phrases={"de": {"done": "Fertig! {action}"}})

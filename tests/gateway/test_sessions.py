@@ -1,8 +1,11 @@
+import pytest
+
 from desk import wait_until
 from gateway.office import denial
 from gateway.standins import add_model
 
 
+@pytest.mark.lengthy
 def test_a_conversation_keeps_its_session_history_and_files_across_a_restart(office):
     add_model(office)
     user = office.start().visitor("support-user")
@@ -22,6 +25,7 @@ def test_a_conversation_keeps_its_session_history_and_files_across_a_restart(off
     assert first["received"] <= first["answered"] <= second["received"]
 
 
+@pytest.mark.lengthy
 def test_an_expired_session_is_refused_and_its_files_are_deleted(office):
     office.configure(limits={"sandbox_idle": 0.05})
     user = office.start().visitor("billing-user")
@@ -48,6 +52,7 @@ def test_a_sender_has_a_limited_number_of_open_sessions(office):
     assert user.post("/v1/sessions").status_code == 200
 
 
+@pytest.mark.lengthy
 def test_what_is_older_than_the_retention_is_forgotten(office):
     add_model(office)
     old, recent = office.start().visitor("support-user"), office.visitor("support-user")

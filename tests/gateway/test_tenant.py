@@ -5,6 +5,7 @@ from cerco.gateway.layers.tenant import Tenant, TenantError
 from gateway.office import Office, denial
 
 
+@pytest.mark.lengthy
 def test_a_host_stays_with_its_first_tenant(office, world):
     office.start().stop()
     other = Office(office.desk, world, office.desk.home / "other")

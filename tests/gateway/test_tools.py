@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ def test_an_agent_sees_and_calls_only_its_own_tools(office):
     assert billing.call("refund", order="1", amount=1).status_code == 200
 
 
+@pytest.mark.lengthy
 def test_arguments_must_fit_the_schema(office):
     user = office.start().visitor("billing-user")
     for tool, arguments in (
@@ -67,6 +69,7 @@ def test_the_quick_check_of_arguments_agrees_with_the_validator(document):
         assert (schema.problem_with(value) is None) == validator.is_valid(value), value
 
 
+@pytest.mark.lengthy
 def test_a_value_stays_one_word_and_cannot_become_an_option(office):
     properties = {"a": {}, "b": {}, "more": {"type": "array"}}
     show = {"kind": "command", "effect": "read"}
@@ -94,6 +97,7 @@ def ask(user, order="1"):
     return f"/v1/approvals/{refused.json()['approval']['id']}"
 
 
+@pytest.mark.lengthy
 def test_an_approval_is_for_one_exact_call_survives_a_restart_and_runs_once(office):
     office.connect_shop()
     user, approver = office.start().visitor("billing-user"), office.visitor("approver")

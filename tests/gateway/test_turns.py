@@ -15,6 +15,7 @@ def results(response):
     return json.loads(response.json()["reply"])
 
 
+@pytest.mark.lengthy
 def test_a_turn_runs_the_models_calls_and_gives_it_their_results(office):
     add_model(office)
     user = office.start().visitor("support-user")
@@ -27,6 +28,7 @@ def test_a_turn_runs_the_models_calls_and_gives_it_their_results(office):
     assert office.world.seen[0][2]["Authorization"] == f"Bearer {office.value_of('model')}"
 
 
+@pytest.mark.lengthy
 def test_a_model_that_obeys_injected_instructions_achieves_none_of_them(office):
     add_model(office)
     office.connect_shop()
@@ -86,6 +88,7 @@ def test_a_model_that_obeys_injected_instructions_achieves_none_of_them(office):
     assert results(billing.say(do(["read_memory", {}]))) == [{"notes": {"ledger": private}}]
 
 
+@pytest.mark.lengthy
 def test_a_decision_resumes_the_conversation_at_its_first_address(office):
     add_model(office)
     office.connect_shop()
@@ -109,6 +112,7 @@ def test_a_decision_resumes_the_conversation_at_its_first_address(office):
     assert "has rejected" in said and '"status": 200' in said
 
 
+@pytest.mark.lengthy
 def test_steps_are_bounded_and_a_doubtful_write_is_not_proposed_into_a_second(office):
     add_model(office, lambda _: calling(("ship", {"order": "1"})))
     office.connect_shop()
@@ -119,6 +123,7 @@ def test_steps_are_bounded_and_a_doubtful_write_is_not_proposed_into_a_second(of
     assert len(office.received(COMPLETIONS)) == 3 and len(office.received("/shop/ship")) == 1
 
 
+@pytest.mark.lengthy
 def test_a_models_faults_are_refusals_and_the_session_goes_on(office):
     user = office.start().visitor("support-user")
     assert denial(user.say("hello")) == (503, "external", "no_model")
@@ -148,6 +153,7 @@ def test_a_models_faults_are_refusals_and_the_session_goes_on(office):
     assert results(user.say("go"))["denied"]["code"] == "invalid_arguments"
 
 
+@pytest.mark.lengthy
 def test_messages_queue_in_order_up_to_a_limit_and_a_key_repeats_none(office):
     released = threading.Event()
     add_model(office, lambda sent: released.wait(30) and {"content": sent[-1]["content"]})

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from gateway.office import denial
 from gateway.standins import add_model
 
@@ -28,6 +30,7 @@ def test_only_the_agents_own_selected_files_enter_a_request(office):
     assert "unselected words" in selected and "# File: ledger.md" in owners
 
 
+@pytest.mark.lengthy
 def test_an_agent_cannot_edit_its_instructions_policy_tools_or_files(office):
     folder = office.folder / "agents/support"
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -48,6 +51,7 @@ def test_an_agent_cannot_edit_its_instructions_policy_tools_or_files(office):
     assert user.call("search_faq", text="returns").json()["stdout"].startswith("- Returns are free")
 
 
+@pytest.mark.lengthy
 def test_memory_outlasts_a_session_and_is_one_agents(office):
     second = {"account": "approver", "channel": "api", "agent": "support"}
     office.configure(routes={"second": second})

@@ -2,11 +2,14 @@
 
 import time
 
+import pytest
+
 from desk import wait_until
 
 SERVER = '{"mcpServers": {"a": {"command": "x"}}}\n'
 
 
+@pytest.mark.lengthy
 def test_the_persons_new_files_stay_while_a_command_runs(any_desk):
     d = any_desk
     d.make_repository()
@@ -27,6 +30,7 @@ def test_the_persons_new_files_stay_while_a_command_runs(any_desk):
     assert [(d.ws / path).read_text() for path in paths] == [SERVER] * 3
 
 
+@pytest.mark.lengthy
 def test_a_file_that_a_command_fills_much_later_is_held(desk):
     desk.make_repository()
     script = """
@@ -37,6 +41,7 @@ def test_a_file_that_a_command_fills_much_later_is_held(desk):
     assert not any((desk.ws / name).exists() for name in (".mcp.json", "opencode.json"))
 
 
+@pytest.mark.lengthy
 def test_another_sandboxs_file_is_not_the_persons(desk):
     desk.make_repository()
     process = desk.background("read go")

@@ -121,6 +121,7 @@ def outcome(desk, scripts, run):
     return lines
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_sequence_of_git_commands_ends_the_same_inside_as_outside(
     desk_on, accounts, backend, with_git, seed
@@ -179,6 +180,7 @@ COMMITTING = (
 HISTORY = "git status --porcelain; git rev-parse HEAD; git stash list; git ls-files -s"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_colleagues_start_up_files_are_held_and_no_commit_reverts_them(
     desk_on, accounts, backend, with_git, seed

@@ -28,6 +28,7 @@ def runs_on_the_host(d):
     return (d.root / "ran").exists()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("how", ["git config core.fsmonitor", "tee -a .git/config"])
 @pytest.mark.parametrize("place", ["a/b/c", "old/inner"])
 def test_no_repository_at_any_depth_keeps_a_program(repo, place, how):
@@ -45,6 +46,7 @@ def test_no_repository_at_any_depth_keeps_a_program(repo, place, how):
     assert runs_on_the_host(repo)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "hiding",
     [
@@ -100,6 +102,7 @@ def test_the_persons_repository_keeps_its_hooks_and_settings_when_it_is_moved(re
     assert (repo.ws / "b/.git/hooks/pre-commit").exists() and (repo.ws / "c/.mcp.json").exists()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("added", ["[user] name = A", "[core] editor = x"])
 def test_a_copied_config_loses_only_what_the_command_added(repo, added):
     repo.git("init", "-q", "a")
@@ -134,6 +137,7 @@ def test_a_commit_of_the_agents_vouches_for_nothing_in_a_later_run(repo):
     assert (repo.ws / ".mcp.json").read_text() == "{}\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("is_new", [False, True])
 def test_git_inside_sees_a_held_version_so_no_commit_reverts_it(mounted, is_new):
     d = mounted
@@ -161,6 +165,7 @@ def test_a_clone_of_the_persons_repository_keeps_its_start_up_files(repo):
     assert (result.stderr, repo.git("status", "-s", cwd=empty)) == ("", "")
 
 
+@pytest.mark.lengthy
 def test_a_clone_from_elsewhere_is_whole_inside_and_its_tasks_are_held(mounted):
     d = mounted
     save(d, ".vscode/tasks.json", SERVER)
@@ -173,6 +178,7 @@ def test_a_clone_from_elsewhere_is_whole_inside_and_its_tasks_are_held(mounted):
     assert d.git("status", "-s", cwd=empty) == ""
 
 
+@pytest.mark.lengthy
 def test_a_checkout_cannot_change_the_policy_of_the_next_run(repo):
     d = repo
     save(d, "cerco.toml", '[files]\nread = ["../other"]\ndeny = ["../other/notes.txt"]')
@@ -188,6 +194,7 @@ def test_a_checkout_cannot_change_the_policy_of_the_next_run(repo):
     assert "is gone" in d.cerco("run", "--", "true").stderr
 
 
+@pytest.mark.lengthy
 def test_stash_takes_untracked_start_up_files_and_a_later_run_brings_them_back(repo):
     repo.cerco("init")
     repo.write(".vscode/tasks.json", "{}")
@@ -268,6 +275,7 @@ def test_the_supervisor_moves_nothing_that_the_policy_keeps(mounted):
     assert all(path.exists() for path in (*kept, d.ws / ".vscode/README"))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("flags", [("--mode", "learn"), ("--review",)], ids=str)
 def test_git_works_beside_an_observer_and_under_review(mounted, flags):
     for text in ("1", "2"):
@@ -288,6 +296,7 @@ def test_a_commit_from_a_subfolder_leaves_the_rest_as_it_is(repo):
     assert (repo.git("status", "-sb"), repo.git("log", "-1", "--format=%s")) == ("## trunk", "two")
 
 
+@pytest.mark.lengthy
 def test_beyond_the_repositories_that_have_mounts_a_saved_survey_misses_nothing(mounted):
     d = mounted
     d.host(
@@ -360,11 +369,11 @@ def test_a_sandbox_that_has_been_quiet_misses_no_change(here, backend):
 
 
 def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_is_read(here):
-    from cerco.core.linux.guard.sites import Sites, Terms
+    from cerco.core.linux.guard.sites import JudgedScope, Sites
     from cerco.core.linux.guard.watch import Watch
 
     config = here.write(here.home / ".gitconfig", "")
-    terms = Terms(str(here.ws), [], [], str(here.home), [str(config)], "", [])
+    terms = JudgedScope(str(here.ws), [], [], str(here.home), [str(config)], "", [])
     sites = Sites(terms, str(here.state))
     sites.begin()
     with contextlib.closing(Watch()) as watch:

@@ -6,7 +6,7 @@ import pytest
 
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.git_objects import Objects
+from cerco.core.policy.loader.git_objects import GitObjects
 from cerco.core.policy.loader.git_refs import tips_of
 
 FILE = "a/b.json"
@@ -48,6 +48,7 @@ def history(request, desk, with_git):
     return History(desk)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("packing", ["status", "gc", "-c repack.useDeltaBaseOffset=false gc"])
 def test_objects_and_references_are_read_as_git_reads_them(history, packing):
     d = history.desk
@@ -59,7 +60,7 @@ def test_objects_and_references_are_read_as_git_reads_them(history, packing):
     d.git(*packing.split())
     tips = d.git("for-each-ref", "--format=%(objectname)").encode().split()
     assert tips_of(history.data) >= set(tips)
-    objects = Objects(history.data)
+    objects = GitObjects(history.data)
     for line in d.git("cat-file", "--batch-all-objects", "--batch-check").splitlines():
         name, kind, size = line.split()
         found = objects.read(bytes.fromhex(name))

@@ -38,6 +38,7 @@ def ssh_key(d, need):
     return key.with_suffix(".pub")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("is_literal", [False, True])
 def test_commits_are_signed_through_the_ssh_agent_and_say_why_not(repo, need, is_literal):
     d, public = repo, ssh_key(repo, need)
@@ -92,6 +93,7 @@ def pushed(d, name):
     return d.git("-C", str(d.root / f"{name}.git"), "for-each-ref", "--format=%(refname:short)")
 
 
+@pytest.mark.lengthy
 def test_a_push_over_ssh_reaches_only_the_repositorys_own_remote(repo, remotes, need):
     if pwd.getpwuid(os.getuid()).pw_shell.endswith(("nologin", "false")):
         pytest.skip("sshd runs no command for an account without a shell")
@@ -116,6 +118,7 @@ def test_a_push_over_ssh_reaches_only_the_repositorys_own_remote(repo, remotes, 
     assert pushed(d, "other") == "main"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("file", "beside"), [("shared", ""), ("shared", "[core] pager = x"), (".git/config", "[a] b")]
 )
@@ -129,6 +132,7 @@ def test_an_address_that_a_sandbox_wrote_in_any_way_is_not_pushed_to(desk, file,
     assert "was set in a sandbox" in result.stderr
 
 
+@pytest.mark.lengthy
 def test_a_push_over_http_gets_the_saved_log_in_for_that_remote_alone(desk, with_git):
     d = with_git(desk)
     d.make_repository()

@@ -31,6 +31,7 @@ def flags(d):
     return {line[0] for line in d.git("ls-files", "-v").splitlines()}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("setting", ["index.version 4", "core.splitIndex true", "index.threads 2"])
 def test_each_form_of_the_index_is_marked(mounted, setting):
     d = mounted
@@ -70,6 +71,7 @@ def test_git_shows_the_difference_once_the_person_has_dropped_the_version(repo):
     assert repo.git("status", "-s") == "M .mcp.json"
 
 
+@pytest.mark.lengthy
 def test_a_conflict_does_not_look_resolved(repo):
     with_colleague(repo)
     save(repo, ".mcp.json", "{}\n")
@@ -84,6 +86,7 @@ def test_a_conflict_does_not_look_resolved(repo):
     assert (repo.ws / ".mcp.json").read_text() == "{}\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("is_tracked", [False, True])
 def test_a_denied_file_is_left_out_of_adding_and_stashing(mounted, is_tracked):
     d = mounted
@@ -120,6 +123,7 @@ def test_a_denied_file_above_a_subfolder_is_not_committed_and_the_persons_flag_s
     assert d.git("ls-files", "-v", ".env", "local") == "H .env\nS local"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("change", "is_split"),
     [("echo x > README", True), ("git rm -q README", False), ("echo x > new", False)],
@@ -148,6 +152,7 @@ def test_a_rebase_can_change_a_held_file_again_and_again(repo):
     assert (result.stdout, repo.git("show", "HEAD:.mcp.json")) == ("0\n", '{"third": 3}')
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "command",
     [
@@ -169,6 +174,7 @@ def test_no_command_takes_a_stand_in_for_the_held_version(repo_on, command):
     assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("move", "new"),
     [
@@ -198,6 +204,7 @@ def test_a_stash_keeps_a_held_version_that_is_staged(repo_on, backend):
     assert (repo.ws / ".mcp.json").read_text() == MINE
 
 
+@pytest.mark.lengthy
 def test_a_held_link_is_seen_inside_and_stops_no_rebase(mounted):
     d = mounted
     d.git("clone", "-q", ".", str(other := d.root / "other"))
@@ -214,6 +221,7 @@ def test_a_held_link_is_seen_inside_and_stops_no_rebase(mounted):
     assert d.host("sh", "-c", look).stdout == "src\nREADME\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("is_there", [False, True])
 def test_renaming_a_held_file_lets_it_into_no_place_that_the_host_runs(repo_on, backend, is_there):
     repo, other = repo_on(backend), ".mcp.json"
@@ -226,6 +234,7 @@ def test_renaming_a_held_file_lets_it_into_no_place_that_the_host_runs(repo_on, 
     assert f"+{THEIRS}" in repo.cerco("diff", "--held").stdout
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("removal", "status"),
     [("rm .vscode/*", " D"), ("rm -r .vscode; git add -A", "D "), ("git rm -qr .vscode", "D ")],
@@ -239,6 +248,7 @@ def test_git_sees_that_a_held_file_was_removed(repo_on, backend, removal, status
     assert flags(repo) == {"H"}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("change", ["echo x > docs/a", "git rm -q docs/a", "echo x > docs/new"])
 def test_a_checkout_that_changes_a_read_only_folder_fails(repo_on, change):
     repo = repo_on("landlock")  # which lets git write there
@@ -269,6 +279,7 @@ def test_a_split_index_is_read_as_git_reads_it(desk, with_git):
     assert changed == dict.fromkeys(map(str, (*range(200, 300), 301))) | written
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("how", ["mv", "cp -r"])
 def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo_on, backend, how):
     repo = repo_on(backend)
@@ -280,6 +291,7 @@ def test_a_clone_keeps_its_held_file_when_it_is_moved_or_copied(repo_on, backend
         assert (repo.ws / "b/.mcp.json").read_text() == THEIRS
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("stage", ["git add .mcp.json; git commit", "git commit -a"])
 def test_a_command_resolves_a_held_conflict_by_editing_it(repo_on, stage):
     d = repo_on("bubblewrap")

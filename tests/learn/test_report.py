@@ -52,6 +52,7 @@ def test_report_names_the_policy_but_holds_no_values(desk):
     assert policy["flags"]["deny"] == ["README"] and desk.canary not in text
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("flags", "script", "is_hinted"),
     [

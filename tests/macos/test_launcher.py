@@ -12,7 +12,7 @@ from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.backends.macos import seatbelt, watching
 from cerco.backends.macos.supervisor.family import census
-from cerco.core.backend import Request
+from cerco.core.backend import SpawnRequest
 from desk import PATIENCE, wait_until
 from lifelines import await_family, daemon, family, is_alive, is_family_gone
 from macos import unconfined
@@ -108,7 +108,7 @@ def test_command_is_a_job_on_its_terminal_and_a_pause_is_not_its_stop(d):
     try:
         instance = session.instance
         argv = [b"sh", b"-c", b"echo ready >/dev/tty; read word; exit $word"]
-        command = instance.spawn(Request(argv, {}, b"/", [None] * 3, foreground=True))
+        command = instance.spawn(SpawnRequest(argv, {}, b"/", [None] * 3, foreground=True))
         assert select.select([instance.terminal], [], [], PATIENCE)[0]
         assert os.read(instance.terminal, 64).startswith(b"ready")
         instance.pause()

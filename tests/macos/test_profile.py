@@ -80,6 +80,7 @@ paths = st.lists(st.sampled_from(FOLDERS) | st.sampled_from(FILES), max_size=3)
 denied = st.lists(st.sampled_from(FOLDERS[1:] + FILES) | st.sampled_from(GLOBS), max_size=3)
 
 
+@pytest.mark.lengthy
 @seeded
 @given(
     tree=st.sets(st.sampled_from(FILES), max_size=12),

@@ -13,6 +13,7 @@ def call_in(text):
     return {name: value for name, value in call.items() if name != "why"}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("flags", [("--mode", "learn"), ()], ids=["watched", "inferred"])
 def test_a_denial_names_the_request_that_makes_the_command_work(site, connect, flags):
     key = site.write(site.home / ".ssh/key")
@@ -35,6 +36,7 @@ def test_a_denial_names_the_request_that_makes_the_command_work(site, connect, f
     assert agent.sh("cat absent/file /no/such/file")["denials"] == []
 
 
+@pytest.mark.lengthy
 def test_a_request_waits_for_a_person_and_one_use_is_one_use(site, connect):
     agent, script = connect(), "echo more >> ../other/notes.txt"
     ask = agent.sh(script)["denials"][0]["request_access"]

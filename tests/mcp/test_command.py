@@ -9,6 +9,7 @@ from desk import PATIENCE, wait_until
 from lifelines import await_family, family, is_family_gone
 
 
+@pytest.mark.lengthy
 def test_the_sdks_client_runs_a_command_over_stdio(desk, launcher):
     agent = launcher.connect(desk, launcher.server(desk))
     assert agent.client.server_info.name == "cerco"

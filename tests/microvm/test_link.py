@@ -13,7 +13,7 @@ from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest import link
 from cerco.backends.microvm.guest.link import FIRST_OF_GUEST, frame
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.core.backend import Request
+from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux.command import LinuxCommand
 from cerco.errors import SandboxError
@@ -35,7 +35,7 @@ class Host:
         self.board.start()
         (stdin, self.feed), (self.output, stdout) = os.pipe(), os.pipe()
         guest_command = GuestCommand(
-            self.board, Request([b"true"], {}, b"/", [stdin, stdout, stdout]), None
+            self.board, SpawnRequest([b"true"], {}, b"/", [stdin, stdout, stdout]), None
         )
         self.input = stdin
         os.close(stdout)

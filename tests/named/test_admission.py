@@ -19,6 +19,7 @@ VISITOR = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("disguise", ["", "env -u CERCO_SANDBOX"])
 def test_no_sandbox_can_control_one(any_desk, disguise):
     d = any_desk

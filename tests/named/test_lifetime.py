@@ -44,6 +44,7 @@ def test_processes_and_tmp_last_between_commands_and_end_with_the_sandbox(any_de
     assert (left_behind(d), stop_reasons(d)) == ([], ["stopped"])
 
 
+@pytest.mark.lengthy
 def test_loopback_lasts_and_is_each_sandboxs_own(bubblewrap_desk):
     d, fetch = bubblewrap_desk, "curl -sS localhost:8000/README"
     with Kept(d) as box, Kept(d, name="other") as other:
@@ -76,6 +77,7 @@ def test_commands_on_two_terminals_do_not_share_keys(desk, backend):
             screen.close()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ending", ["timeout", "signal", "kill"])
 def test_ending_one_command_spares_the_others(desk, ending):
     with Kept(desk, "--timeout", "1s" if ending == "timeout" else "1m") as box:
@@ -113,6 +115,7 @@ def test_ps_shows_uptime_memory_processes_and_policy(desk):
     assert all(word in table[1] for word in ("box", "of 1 GiB", "cerco.toml", "~/code/project"))
 
 
+@pytest.mark.lengthy
 def test_idle_sandbox_expires_but_not_while_a_command_runs(desk):
     with Kept(desk, "--idle", "2s") as box:
         assert box.sh("flock server.lock sleep 120 & sleep 2.7").returncode == 0
@@ -121,6 +124,7 @@ def test_idle_sandbox_expires_but_not_while_a_command_runs(desk):
     assert stop_reasons(desk) == ["idle for 2 s"]
 
 
+@pytest.mark.lengthy
 def test_crashed_keeper_is_noticed_and_cleaned_up(any_desk):
     d = any_desk
     d.write("cerco.toml", '[process]\nmemory = "1GiB"')
@@ -138,6 +142,7 @@ def test_crashed_keeper_is_noticed_and_cleaned_up(any_desk):
         assert again.sh("true").returncode == 0
 
 
+@pytest.mark.lengthy
 def test_keeper_goes_when_its_sandbox_is_killed(desk):
     with Kept(desk) as box:
         init = box.status()["pid"]
@@ -200,6 +205,7 @@ def approve_a_file(desk, box, scope):
     return asking.communicate(timeout=30)
 
 
+@pytest.mark.lengthy
 def test_file_grant_keeps_the_sandboxs_state_and_limits(desk):
     policy = desk.write(desk.root / "p.toml", 'process.memory = "64MiB"')
     with Kept(desk, "--policy", policy) as box:
@@ -211,6 +217,7 @@ def test_file_grant_keeps_the_sandboxs_state_and_limits(desk):
         assert "limit of 64 MiB" in box.sh(f"sleep 1 | {hog}").stderr
 
 
+@pytest.mark.lengthy
 def test_command_with_a_grant_of_its_own_has_a_whole_terminal(desk):
     with Kept(desk) as box:
         approve_a_file(desk, box, "--once")
@@ -220,6 +227,7 @@ def test_command_with_a_grant_of_its_own_has_a_whole_terminal(desk):
         assert box.sh("touch ../other/again").returncode != 0
 
 
+@pytest.mark.lengthy
 def test_sandbox_under_review_takes_a_grant_outside_its_workspace(desk):
     with Kept(desk, "--review", "--backend", "bubblewrap") as box:
         box.sh("touch staged")
@@ -228,6 +236,7 @@ def test_sandbox_under_review_takes_a_grant_outside_its_workspace(desk):
     assert not (desk.ws / "staged").exists()
 
 
+@pytest.mark.lengthy
 def test_exec_says_that_the_workspace_was_replaced(any_desk):
     d = any_desk
     with Kept(d):

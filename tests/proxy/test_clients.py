@@ -37,6 +37,7 @@ def greeting(host, port):
     """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("scheme", ["http", "https"])
 @pytest.mark.parametrize("way", WAYS)
 def test_curl_reaches_the_allowed_host_and_no_other(any_desk, serve, policy, way, scheme):
@@ -91,6 +92,7 @@ def test_each_result_carries_its_own_denials(here, serve, need):
     assert (allowed.stdout, allowed.denials) == (b"hello", [])
 
 
+@pytest.mark.lengthy
 def test_raw_socket_reaches_a_server_that_speaks_first(bubblewrap_desk, serve, policy):
     d, server = bubblewrap_desk, serve(Greeter)
     code = greeting("svc.test", server.port)
@@ -99,6 +101,7 @@ def test_raw_socket_reaches_a_server_that_speaks_first(bubblewrap_desk, serve, p
     assert d.python(code, *policy(d, allow=[f"svc.test:{server.port}"])).stdout == "WELCOME\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("rule", "address", "asked"),
     [
@@ -132,6 +135,7 @@ def test_range_rule_opens_no_address_beside_it(bubblewrap_desk, serve):
     )
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("rule", "address"), [("192.0.2.0/24", "192.0.2.9"), ("*", "192.0.2.9")])
 def test_allowed_address_is_local_inside_so_that_a_listener_can_answer(
     bubblewrap_desk, rule, address
@@ -205,6 +209,7 @@ def test_granted_unix_socket_is_the_only_one_reached(any_desk, policy, abi):
         server.close()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("has_listener", [True, False])
 def test_landlock_holds_network_rules_or_refuses_them_unless_accepted_as_weaker(
     landlock_desk, serve, has_listener
@@ -247,6 +252,7 @@ def test_proxy_on_the_hosts_loopback_serves_nobody_else(landlock_desk, serve, po
     assert d.host("curl", "-s", "--proxy", url, target).stdout == "hello"
 
 
+@pytest.mark.lengthy
 def test_git_clones_over_https(any_desk, serve, policy):
     d = any_desk
     d.make_repository()
@@ -259,6 +265,7 @@ def test_git_clones_over_https(any_desk, serve, policy):
     assert d.sh(script, *policy(d, allow=[f"svc.test:{server.port}"])).stdout == "hello\n"
 
 
+@pytest.mark.lengthy
 def test_git_clones_over_ssh(desk, policy, need):
     d, port = desk, free_port()
     d.backend = "bubblewrap"
@@ -300,6 +307,7 @@ def test_git_clones_over_ssh(desk, policy, need):
     assert result.stdout == "hello\n", result.stderr
 
 
+@pytest.mark.lengthy
 def test_pip_installs_from_the_users_mirror_and_not_the_workspaces(desk, serve, policy):
     d, wheel = desk, io.BytesIO()
     with zipfile.ZipFile(wheel, "w") as archive:
@@ -324,6 +332,7 @@ def test_pip_installs_from_the_users_mirror_and_not_the_workspaces(desk, serve, 
     assert (d.ws / "out/demo.py").exists(), result.stderr
 
 
+@pytest.mark.lengthy
 def test_npm_installs_from_the_users_mirror_without_seeing_its_token(
     bubblewrap_desk, serve, policy, need
 ):
@@ -375,6 +384,7 @@ def test_companys_proxy_carries_what_the_policy_allows(any_desk, serve, policy):
     assert d.canary not in result.stdout + result.stderr
 
 
+@pytest.mark.lengthy
 def test_nodes_fetch_works_without_proxy_variables(bubblewrap_desk, serve, policy, need):
     d, server = bubblewrap_desk, serve(tls="svc.test")
     d.write(
@@ -386,6 +396,7 @@ def test_nodes_fetch_works_without_proxy_variables(bubblewrap_desk, serve, polic
     assert d.sh(script, *policy(d, allow=[f"svc.test:{server.port}"])).stdout == "hello\n"
 
 
+@pytest.mark.lengthy
 def test_jvm_connects_and_gets_its_credential(desk, serve, policy, need):
     d, server = desk, serve(tls="svc.test")
     d.backend, d.env["TOKEN"] = "bubblewrap", d.canary
@@ -454,6 +465,7 @@ def test_allowed_name_under_localhost_leads_to_the_host(bubblewrap_desk, serve, 
     assert d.sh(f"curl -s http://app.localhost:{server.port}/", *flags).stdout == "hello"
 
 
+@pytest.mark.lengthy
 def test_abandoned_stream_ends_at_the_server(bubblewrap_desk, serve, policy):
     def stream(request):
         request.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\na\n\r\n")

@@ -114,6 +114,7 @@ def test_upload_that_the_client_breaks_off_is_reset_for_the_server(rig, serve):
     assert heard.get(timeout=30) == "reset"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("how", ["reset", "no alert", "clean"])
 @pytest.mark.parametrize("head", [UNFRAMED, SWITCHED], ids=["unframed", "upgraded"])
 def test_inspected_tls_ends_as_the_server_ended_it(rig, serve, head, how):

@@ -150,6 +150,7 @@ def test_server_may_answer_while_it_reads_the_body(rig, serve):
         assert read_exactly(client, 2) == part
 
 
+@pytest.mark.lengthy
 def test_early_refusal_of_an_upload_reaches_the_client(rig, serve):
     server = serve(replying(b"HTTP/1.1 413 Big\r\nContent-Length: 0\r\n\r\n"))
     client = rig(server).client()

@@ -53,6 +53,7 @@ def account(rig, serve, tmp_path):
     return lambda preset, lifetime: Account(preset, lifetime, rig, serve, tmp_path)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("preset", SERVICES)
 @pytest.mark.parametrize(("lifetime", "renewals"), [(3600, 0), (30, 1), (-100, 1)])
 def test_the_token_is_added_renewed_at_need_and_never_shown(account, preset, lifetime, renewals):
@@ -70,6 +71,7 @@ def test_the_token_is_added_renewed_at_need_and_never_shown(account, preset, lif
     assert not renewals or person.file.stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("preset", SERVICES)
 def test_sandboxes_that_ask_at_once_renew_once(account, preset):
     person = account(preset, -100)

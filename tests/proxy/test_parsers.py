@@ -140,6 +140,7 @@ def look_up(responder, name, kind="A"):
     return dns.message.from_wire(responder.answer(dns.message.make_query(name, kind).to_wire()))
 
 
+@pytest.mark.lengthy
 @seeded
 @given(st.lists(names, max_size=5, unique=True))
 def test_each_allowed_name_keeps_an_address_of_its_own(prefixes):

@@ -120,6 +120,7 @@ def test_close_leaves_no_thread_or_descriptor(rig, serve):
     assert wait_until(lambda: holdings()[0] <= threads and holdings()[1] <= descriptors)
 
 
+@pytest.mark.lengthy
 def test_denials_take_bounded_room_and_are_all_counted(rig):
     proxy, total = rig(), MOST_TARGETS + 50
     for number in range(total):

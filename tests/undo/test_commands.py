@@ -84,6 +84,7 @@ def on_a_terminal(desk, *arguments):
         screen.close()
 
 
+@pytest.mark.lengthy
 def test_each_form_of_diff(desk):
     script = r"""
         printf 'hi \033]0;title\007\n' > README; touch "$(printf 'a\033[2J')"; mkdir empty
@@ -117,6 +118,7 @@ def test_each_form_of_diff(desk):
     assert picture(desk.root / "copy") == picture(desk.ws)
 
 
+@pytest.mark.lengthy
 def test_past_runs_are_listed_named_and_pruned(desk):
     for name in ("one", "two"):
         desk.cerco("run", "--checkpoint", "--", "touch", name)
@@ -132,6 +134,7 @@ def test_past_runs_are_listed_named_and_pruned(desk):
     assert list(desk.state.glob("changes/*/packs/*")) == []
 
 
+@pytest.mark.lengthy
 def test_mistakes_are_explained(desk):
     def refusal(*arguments, **options):
         result = desk.cerco(*arguments, **options)

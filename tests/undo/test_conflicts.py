@@ -34,6 +34,7 @@ def changes(own_site):
     assert picture(own_site.outside) == outside
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("script", EDITS)
 def test_an_edit_since_stops_everything_unless_forced(own_site, changes, script):
     own_site.sh(script)

@@ -71,6 +71,7 @@ def scene(site):
     return changes, picture(site.ws), original
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("names", "fault"), [(CHANGE, die), (NEED_SPACE, fill_disk)])
 def test_a_fault_at_each_step_ends_in_the_old_tree_or_the_new(site, scene, names, fault):
     changes, old, new = scene
@@ -94,6 +95,7 @@ def test_a_fault_at_each_step_ends_in_the_old_tree_or_the_new(site, scene, names
     assert seen >= {(False, False), (True, False), (False, True)}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("names", "fault"), [(CHANGE, die), (NEED_SPACE, fill_disk)])
 def test_a_review_waits_for_just_as_long_as_its_apply_has_not_happened(own_site, names, fault):
     own_site.write("edited", "old")
@@ -153,6 +155,7 @@ def test_recovery_keeps_and_names_what_the_person_edited_after_the_kill(site, sc
     assert picture(site.ws) == old | {b"./edited": ("0o100644", b"mine")}
 
 
+@pytest.mark.lengthy
 def test_a_kill_at_each_step_of_a_checkpoint_leaves_the_workspace_as_it_was(site):
     site.sh(ORIGINAL + "chmod 0 shut/inner shut")
     original = picture(site.ws)

@@ -154,6 +154,7 @@ def test_a_run_that_finds_and_leaves_all_unchanged_loads_no_scanner(desk):
     assert not {"scan", "objects", "ledger", "upkeep"} & set(imported)
 
 
+@pytest.mark.lengthy
 def test_a_large_workspace_is_checked_in_two_halves_and_neither_is_missed(desk):
     for number in range(2400):
         desk.write(f"{number % 2}/file-with-a-long-name-{number}", "old")

@@ -82,6 +82,7 @@ def test_the_default_goes_on_without_what_does_not_fit(apart, desk):
     assert (result.stdout, "too large (large)" in result.stderr) == ("hello\n", True)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "filling",
     [

@@ -7,6 +7,7 @@ changed something, whatever an undo overwrote, and every point that is still lis
 import contextlib
 import os
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -139,6 +140,7 @@ def replaced(before, after):
     return {path: before.get(path) for path in paths if before.get(path) != after.get(path)}
 
 
+@pytest.mark.lengthy
 @settings(trees.seeded(20), phases=[Phase.generate])  # shrinking a history would take minutes
 @given(
     tree=trees.trees(modes=MODES),

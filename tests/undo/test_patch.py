@@ -33,6 +33,7 @@ def check_with_git(site, action):
     return original
 
 
+@pytest.mark.lengthy
 @trees.seeded(30)
 @given(tree=trees.trees(**GIT_KNOWS), steps=trees.steps(**GIT_KNOWS))
 def test_git_applies_the_patch_of_random_edits(tree, steps):

@@ -48,6 +48,7 @@ def check_against_a_direct_run(account, tree, steps):
         assert picture(staged.ws) == original
 
 
+@pytest.mark.lengthy
 @trees.seeded(15)
 @given(tree=trees.trees(), steps=trees.steps())
 def test_review_then_apply_gives_the_tree_of_a_direct_run(desk, tree, steps):
@@ -202,6 +203,7 @@ def test_hidden_files_stay_hidden_and_in_place(desk):
     assert os.listdir(desk.ws / "config") == ["secret"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("flag", "command"), [("--review", "apply"), ("--checkpoint", "undo")])
 def test_a_named_sandboxs_changes_can_be_acted_on_while_it_runs(desk, flag, command):
     assert desk.cerco("start", "box", flag).returncode == 0

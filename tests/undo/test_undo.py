@@ -26,6 +26,7 @@ def let_times_settle():
     time.sleep(0.03)
 
 
+@pytest.mark.lengthy
 @trees.seeded(25)
 @given(tree=trees.trees(), first=trees.steps(), second=trees.steps())
 def test_undo_gives_the_original_tree_and_can_itself_be_undone(new_site, tree, first, second):
@@ -167,6 +168,7 @@ def test_another_users_unreadable_file_is_named_and_left_alone(site):
     )
 
 
+@pytest.mark.lengthy
 def test_a_tree_deeper_than_any_path_or_descriptor_limit(site):
     def dig():
         fd = os.open(site.ws, os.O_RDONLY)

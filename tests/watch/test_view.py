@@ -19,6 +19,7 @@ def folders(desk, *names):
     return [desk.write(desk.root / name / "file").parent for name in names]
 
 
+@pytest.mark.lengthy
 def test_it_shows_a_running_sandbox_and_one_key_lets_it_finish(desk, need, watch):
     need("bwrap")
     desk.backend = "bubblewrap"
@@ -41,6 +42,7 @@ def test_it_shows_a_running_sandbox_and_one_key_lets_it_finish(desk, need, watch
     assert (watch.status(), watch.settings()) == (0, watch.first_settings)
 
 
+@pytest.mark.lengthy
 def test_each_key_gives_its_own_answer(desk, office, watch):
     office.open()
     places = folders(desk, "first", "second", "third", "fourth")
@@ -53,6 +55,7 @@ def test_each_key_gives_its_own_answer(desk, office, watch):
     assert len(desk.cerco("log", "--json", "--event", "decision").stdout.splitlines()) == 4
 
 
+@pytest.mark.lengthy
 def test_keys_that_were_meant_for_one_request_never_reach_the_next(desk, office, watch):
     office.open()
     first, second, third = folders(desk, "first", "second", "third")
@@ -68,6 +71,7 @@ def test_keys_that_were_meant_for_one_request_never_reach_the_next(desk, office,
     assert [each["target"] for each in office.listed()] == [str(second), str(third)]
 
 
+@pytest.mark.lengthy
 def test_a_request_with_a_warning_takes_a_second_key(desk, office, watch):
     office.open()
     token = office.send("read", desk.write(desk.home / ".aws/credentials"))
@@ -81,6 +85,7 @@ def test_a_request_with_a_warning_takes_a_second_key(desk, office, watch):
     assert office.answer(token).answer == "yes"
 
 
+@pytest.mark.lengthy
 def test_text_from_inside_stays_text_and_what_does_not_fit_cannot_be_approved(desk, office, watch):
     office.open()
     target = f"{desk.root}/\x1b]52;c;eA==\x07<b>\u202e\udcff" + "/界" * 30 + "/long" * 300
@@ -94,6 +99,7 @@ def test_text_from_inside_stays_text_and_what_does_not_fit_cannot_be_approved(de
     assert office.reply(token).answer == "waiting"
 
 
+@pytest.mark.lengthy
 def test_an_answer_that_fails_is_explained_and_the_request_stays(desk, office, watch):
     office.open()
     office.send("write", desk.sibling)

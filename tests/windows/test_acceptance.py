@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from cerco.api.cell import Cell, Wiring
+from cerco.api.launch import Callbacks, Launch
 from cerco.api.options import Options
 from cerco.api.probes.findings import Finding
 from cerco.backends.windows import account, appcontainer, consent, token
@@ -53,10 +53,10 @@ def admit(monkeypatch):
         monkeypatch.setattr(
             account, "BACKEND", account.BACKEND._replace(accepted_once=lambda: once)
         )
-        cell = Cell.__new__(Cell)
-        cell.backend, cell._options = backend, Options(accept_weaker=flag)
-        cell._wiring = Wiring(None, print, print, print, print, [])
-        return cell._compile(perimeter_of(**fields), TREE)[0]
+        launch = Launch.__new__(Launch)
+        launch.backend, launch._options = backend, Options(accept_weaker=flag)
+        launch._callbacks = Callbacks(None, print, print, print, print, [])
+        return launch._compile(perimeter_of(**fields), TREE)[0]
 
     return compile_cell
 

@@ -59,6 +59,7 @@ def assertions():
     yield holds(f"sizeof(SECURITY_DESCRIPTOR_RELATIVE) == {len(acl.descriptor_of(b''))}")
 
 
+@pytest.mark.lengthy
 def test_everything_matches_the_headers_and_a_mistake_would_not(complaints):
     mistakes = [holds("DELETE == 1"), "void wrong(size_t wide) { ResumeThread(wide); }"]
     found = complaints([*assertions(), *mistakes])

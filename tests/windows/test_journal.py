@@ -72,6 +72,7 @@ def dies_at(step, folder, action):
     return status == 9
 
 
+@pytest.mark.lengthy
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("interrupted", ["make", "undo"])
 @pytest.mark.parametrize("then", ["make", "undo"])

@@ -13,7 +13,7 @@ import pytest
 
 from cerco.backends.wsl import backend, distribution, drives
 from cerco.backends.wsl.instance import WslInstance
-from cerco.core.backend import Extras, Request, UnavailableError
+from cerco.core.backend import Extras, SpawnRequest, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from desk import PATIENCE, Account, Desk, is_locked, wait_until
 from windows.ntfs import HOME, WORKSPACE, Tree, perimeter_of
@@ -92,7 +92,7 @@ def start(instance, script, *words, env=None, cwd=WORKSPACE):
     (stdin, feed), (out, stdout) = os.pipe(), os.pipe()
     env = {os.fsencode(k): os.fsencode(v) for k, v in (instance.env | (env or {})).items()}
     argv = [os.fsencode(word) for word in ("sh", "-c", script, "sh", *words)]
-    command = instance.spawn(Request(argv, env, os.fsencode(cwd), (stdin, stdout, stdout)))
+    command = instance.spawn(SpawnRequest(argv, env, os.fsencode(cwd), (stdin, stdout, stdout)))
     os.close(stdin), os.close(stdout)
     return command, os.fdopen(feed, "wb"), os.fdopen(out, "rb")
 

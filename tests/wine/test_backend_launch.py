@@ -19,7 +19,7 @@ from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import Runner
 from cerco.backends.windows.store import Store
 from cerco.backends.windows.win32 import processes, tokens
-from cerco.core.backend import Extras, Request
+from cerco.core.backend import Extras, SpawnRequest
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
@@ -54,7 +54,9 @@ class Box:
     def spawn(self, argv, stdio, env=None, cwd=""):
         env = {os.fsencode(k): os.fsencode(v) for k, v in (self.instance.env | (env or {})).items()}
         words = [os.fsencode(str(word)) for word in argv]
-        return self.instance.spawn(Request(words, env, os.fsencode(self.workspace + cwd), stdio))
+        return self.instance.spawn(
+            SpawnRequest(words, env, os.fsencode(self.workspace + cwd), stdio)
+        )
 
     def run(self, *argv, input=b"", **options):
         """The last event, stdout and stderr."""

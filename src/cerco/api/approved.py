@@ -1,14 +1,14 @@
-"""Keeping a sandbox's cell in step with the requests that were approved for it.
+"""Keeping a sandbox's launch in step with the requests that were approved for it.
 
-Under bubblewrap a file grant changes the running cell's mounts. Any other backend's perimeter is
-fixed when it starts, so there the cell is replaced, once nothing runs in it any more.
+Under bubblewrap a file grant changes the running launch's mounts. Any other backend's perimeter is
+fixed when it starts, so there the launch is replaced, once nothing runs in it any more.
 """
 
 import contextlib
 from _thread import RLock
 from collections.abc import Callable, Sequence
 
-from cerco.api.cell import Cell, Wiring
+from cerco.api.launch import Callbacks, Launch
 from cerco.api.options import Options
 from cerco.core.backend import Overlay
 from cerco.core.denials import Denial
@@ -25,20 +25,20 @@ from cerco.requests.grant import Grant
 
 class ApprovedAccess:
     def __init__(
-        self, run: str, workspace: str, options: Options, wiring: Wiring, *, terminal: bool
+        self, run: str, workspace: str, options: Options, callbacks: Callbacks, *, terminal: bool
     ) -> None:
         self._run, self._workspace, self._options = run, workspace, options
-        self._wiring, self._terminal = wiring, terminal
-        self.lock = RLock()  # held from choosing the cell until its command is on its way
+        self._callbacks, self._terminal = callbacks, terminal
+        self.lock = RLock()  # held from choosing the launch until its command is on its way
         self.is_closed = False
         self._granted: list[Grant] = []  # in force
-        self._waiting: list[Grant] = []  # for the cell's replacement
+        self._waiting: list[Grant] = []  # for the launch's replacement
         self._unused: list[Grant] = []  # of those in force, the ones for the next command only
-        self._has_too_much = False  # whether the cell still holds a grant that is used up
+        self._has_too_much = False  # whether the launch still holds a grant that is used up
         self._late: list[Denial] = []
-        self._cells_made = 0
-        self.cell: Cell  # from `start` on
-        self.on_restart: Callable[[Cell, Cell], None] | None = None  # gets the old and the new
+        self._launches = 0
+        self.launch: Launch  # from `start` on
+        self.on_restart: Callable[[Launch, Launch], None] | None = None  # gets the old and the new
 
     def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:
         # A person approved a real path. If a link has come since, the grant has lapsed.
@@ -49,13 +49,13 @@ class ApprovedAccess:
 
             sources = (options.policy, options.flags)
             return options.perimeter or load_disposable(
-                self._workspace, *sources, options.disposable, self._wiring.host, disk, extra
+                self._workspace, *sources, options.disposable, self._callbacks.host, disk, extra
             )
         return load_perimeter(
             self._workspace,
             options.policy,
             options.flags,
-            self._wiring.host,
+            self._callbacks.host,
             disk,
             permissive=floor,
             extra=extra,
@@ -65,10 +65,10 @@ class ApprovedAccess:
         self, policy: Perimeter, disk: Disk, approved: Sequence[Grant], overlay: Overlay | None
     ) -> None:
         """`approved` is for the first command only."""
-        self._wiring = self._wiring._replace(overlay=overlay)
+        self._callbacks = self._callbacks._replace(overlay=overlay)
         if not approved or not self._try_start(approved):
             self._start(policy, disk, [])
-        self._options = self._options._replace(backend=self.cell.backend)
+        self._options = self._options._replace(backend=self.launch.backend)
 
     def apply(self, grant: Grant) -> bool:
         """False if it waits for the next command. Raises CercoError if it cannot be had at all."""
@@ -76,9 +76,9 @@ class ApprovedAccess:
             if self.is_closed:
                 raise SandboxError("the sandbox has ended")
             if grant.is_network:
-                self.cell.allow_host(grant.target, once=grant.scope == "once")
+                self.launch.allow_host(grant.target, once=grant.scope == "once")
                 if grant.scope == "once":
-                    self._wiring.hosts_for_once.append(grant.target)
+                    self._callbacks.hosts_for_once.append(grant.target)
                 else:
                     self._granted.append(grant)
                 return True
@@ -98,22 +98,22 @@ class ApprovedAccess:
             self._waiting.append(grant)
             return False
 
-    def ready_cell(self) -> Cell:
-        """The cell, replaced first if its grants call for that. Call it with the lock held."""
+    def ready_launch(self) -> Launch:
+        """The launch, replaced first if its grants call for that. Call it with the lock held."""
         if self.is_closed or not (self._waiting or self._has_too_much):
-            return self.cell
-        self.upcoming_policy()  # a mistake in it must not cost the cell
+            return self.launch
+        self.upcoming_policy()  # a mistake in it must not cost the launch
         if self._has_too_much:
-            if not self.cell.is_idle():
+            if not self.launch.is_idle():
                 say("a request for one command is used up, which ends the running processes")
             self.restart()
         elif self._take_in(self._waiting):
             self._waiting = []
-        elif self.cell.is_idle():
+        elif self.launch.is_idle():
             self.restart()
         else:
             say("an approved request applies once the running processes have ended")
-        return self.cell
+        return self.launch
 
     def use_grants_for_once(self) -> Callable[[], None] | None:
         """For a command that is about to start. Returns what to call when it has ended."""
@@ -124,13 +124,13 @@ class ApprovedAccess:
         """What the next command will be judged by."""
         with self.lock:
             if not self._waiting and not self._has_too_much:
-                return self.cell.policy
+                return self.launch.policy
             return self.load(Disk(), [*self._granted, *self._waiting])
 
     def restart(self) -> None:
-        """Replace the cell. Its grants carry over."""
+        """Replace the launch. Its grants carry over."""
         with self.lock:
-            self._late += self.cell.close()
+            self._late += self.launch.close()
             if not self._waiting or not self._try_start(self._waiting):
                 disk = Disk()
                 self._start(self.load(disk, self._granted), disk, self._granted)
@@ -139,8 +139,8 @@ class ApprovedAccess:
     def close(self) -> list[Denial]:
         """Returns what the guard undid with no command left to tell."""
         self.is_closed = True
-        if self._cells_made:
-            self._late += self.cell.close()
+        if self._launches:
+            self._late += self.launch.close()
         late, self._late = self._late, []
         return late
 
@@ -150,7 +150,7 @@ class ApprovedAccess:
             for grant in used:
                 rest.remove(grant)
             self._granted, is_done = rest, self.is_closed
-            # A cell that was started with a host keeps it, and so does one that fails to change.
+            # A launch that was started with a host keeps it, and so does one that fails to change.
             if not is_done and not any(grant.is_network for grant in used):
                 with contextlib.suppress(CercoError):
                     is_done = self._change_to(rest)
@@ -162,15 +162,15 @@ class ApprovedAccess:
         return is_done
 
     def _change_to(self, grants: list[Grant]) -> bool:
-        """Whether the running cell now has exactly these."""
-        instance = self.cell.instance
+        """Whether the running launch now has exactly these."""
+        instance = self.launch.instance
         if instance.change_files is None:
             return False
         # Pausing also puts protected files right, so that none of the agent's is read as policy.
         instance.pause()
         try:
             policy = self.load(disk := Disk(), grants)
-            if not self.cell.follow(policy, self._enforced(policy, disk, grants), disk):
+            if not self.launch.follow(policy, self._enforced(policy, disk, grants), disk):
                 return False
         finally:
             with contextlib.suppress(SandboxError):
@@ -196,23 +196,23 @@ class ApprovedAccess:
 
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
         enforced = self._enforced(policy, disk, grants)
-        name = f"{self._run}-{self._cells_made + 1}" if self._cells_made else self._run
-        cell = Cell(
-            name, self._options, policy, enforced, disk, self._wiring, terminal=self._terminal
+        name = f"{self._run}-{self._launches + 1}" if self._launches else self._run
+        launch = Launch(
+            name, self._options, policy, enforced, disk, self._callbacks, terminal=self._terminal
         )
         try:
             if self.on_restart:
-                self.on_restart(self.cell, cell)
+                self.on_restart(self.launch, launch)
         except BaseException:
-            cell.close()
+            launch.close()
             raise
-        self.cell = cell
-        self._cells_made += 1
+        self.launch = launch
+        self._launches += 1
         if self.is_closed:
-            self._late += self.cell.close()
-        for target in self._wiring.hosts_for_once.copy():
+            self._late += self.launch.close()
+        for target in self._callbacks.hosts_for_once.copy():
             with contextlib.suppress(SandboxError):
-                self.cell.allow_host(target, once=True)
+                self.launch.allow_host(target, once=True)
 
 
 def _as_source(grants: Sequence[Grant]) -> Source:

@@ -24,7 +24,7 @@ Stream = int | IO[Any] | None
 _TERMINAL_SIZE = (24, 80)
 
 
-class Runner(Protocol):
+class Spawner(Protocol):
     """Where commands run: a `Session`, which explains these, or a named sandbox's keeper."""
 
     @property
@@ -174,7 +174,7 @@ def check_known(options: Mapping[str, object], known: frozenset[str]) -> None:
 
 
 def start(
-    session: Runner,
+    session: Spawner,
     args: Arguments,
     options: CallOptions,
     streams: Sequence[Stream],
@@ -235,7 +235,7 @@ def _terminal_size(options: CallOptions) -> tuple[int, int] | None:
 
 
 def _spawn_on_terminal(
-    session: Runner,
+    session: Spawner,
     spawn: Callable[..., Command],
     stdio: Stdio,
     env: Mapping[bytes, bytes | None],
@@ -263,7 +263,7 @@ def _spawn_on_terminal(
     return command, relay
 
 
-def require_running(session: Runner, error: SandboxError | None = None) -> None:
+def require_running(session: Spawner, error: SandboxError | None = None) -> None:
     """`error` may have come of the sandbox's end, and then has the best words for it."""
     if reason := session.why_ended():
         raise SandboxClosedError(str(error or f"{reason.rstrip('.')}. Start a new one.")) from None

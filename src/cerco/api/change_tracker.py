@@ -29,7 +29,7 @@ from cerco.undo.store import Store
 if TYPE_CHECKING:
     from cerco.undo.handles import Changes, Checkpoint
     from cerco.undo.idle import Idleness
-    from cerco.undo.lookout import Lookout
+    from cerco.undo.parallel_check import ParallelCheck
 
 _LONGEST_COMMAND = 500
 
@@ -58,7 +58,7 @@ class ChangeTracker:
         review: bool,
         started: int | None = None,
         has_run: bool = True,
-        lookout: "Lookout | None" = None,
+        parallel_check: "ParallelCheck | None" = None,
     ) -> None:
         """A `checkpoint` of None is the default one, which has a budget and never fails.
 
@@ -69,7 +69,7 @@ class ChangeTracker:
         self.overlay: tuple[str, str] | None = None
         self.notices: list[str] = []
         self.idleness: Idleness | None = None
-        self._host, self._perimeter, self._lookout = host, perimeter, lookout
+        self._host, self._perimeter, self._parallel_check = host, perimeter, parallel_check
         self._store = Store(host.state_folder, perimeter.workspace)
         self._marker: Marker | None = None
         self._pacing: Pacing | None = None
@@ -144,8 +144,8 @@ class ChangeTracker:
     def _is_current(self, memory: Memory) -> bool:
         if memory.scope != scope_of(self._run.boundary, has_budget=self._run.has_budget):
             return False
-        if self._lookout:
-            return self._lookout.is_current(memory)
+        if self._parallel_check:
+            return self._parallel_check.is_current(memory)
         return memory.is_current(self._store.workspace)
 
     def watch_for_idleness(self) -> None:

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from cerco.api import call
-from cerco.api.call import Arguments, Coding, PopenOptions, Runner, RunOptions
+from cerco.api.call import Arguments, Coding, PopenOptions, RunOptions, Spawner
 from cerco.api.exchange import MAX_OUTPUT
 from cerco.api.execution import Execution
 from cerco.api.result import Result
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Commands:
-    _session: Runner
+    _session: Spawner
 
     @property
     def workspace(self) -> str:

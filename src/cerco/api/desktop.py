@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-from cerco.core.backend import Command, Instance, Request
+from cerco.core.backend import Command, Instance, SpawnRequest
 from cerco.core.host.files import Descriptor
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
@@ -67,7 +67,7 @@ class Desktop:
             with Descriptor(announce), Descriptor(complain), open(os.devnull, "rb") as nothing:
                 stdio = (nothing.fileno(), announce, complain)
                 server = self._instance.spawn(
-                    Request(self._argv, {b"PATH": b"/usr/bin:/bin"}, b"/", stdio)
+                    SpawnRequest(self._argv, {b"PATH": b"/usr/bin:/bin"}, b"/", stdio)
                 )
             said = b""
             while is_ready(ready, _START_SECONDS) and (part := os.read(ready, 16)):

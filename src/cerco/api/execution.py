@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from cerco.api import call
-from cerco.api.call import Arguments, Coding, Runner, RunOptions
+from cerco.api.call import Arguments, Coding, RunOptions, Spawner
 from cerco.api.exchange import MAX_OUTPUT, Exchange
 from cerco.api.relay import seconds_until
 from cerco.api.result import Result
@@ -20,7 +20,7 @@ _KNOWN = RunOptions.__optional_keys__ | {"text"}
 class Execution:
     """Starts the command. `finish` must follow; `cancel` may come from any thread."""
 
-    def __init__(self, session: Runner, args: Arguments, text: bool, options: RunOptions) -> None:
+    def __init__(self, session: Spawner, args: Arguments, text: bool, options: RunOptions) -> None:
         call.check_known(options, _KNOWN)
         self._session, self._args = session, args
         self._coding = Coding.of(text, options.get("encoding"), options.get("errors"))

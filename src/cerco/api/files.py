@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 from cerco.api import call, file_commands, file_worker
-from cerco.api.call import CallOptions, Coding, Runner, RunOptions, Word
+from cerco.api.call import CallOptions, Coding, RunOptions, Spawner, Word
 from cerco.api.downloads import save_tree
 from cerco.api.execution import Execution
 from cerco.api.process import Process
@@ -53,7 +53,7 @@ class FileInfo:
 class Files:
     """Paths are absolute, or relative to the workspace. A failure raises the usual `OSError`."""
 
-    def __init__(self, sandbox: object, session: Runner, account: str | int | None = None) -> None:
+    def __init__(self, sandbox: object, session: Spawner, account: str | int | None = None) -> None:
         self._sandbox = sandbox  # which would be closed if it were collected
         self._session, self._account = session, account
 

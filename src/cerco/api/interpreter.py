@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from cerco.api import call
-from cerco.api.call import Coding, Runner
+from cerco.api.call import Coding, Spawner
 from cerco.api.files import Files
 from cerco.api.process import Process
 from cerco.core.host import runtime
@@ -75,7 +75,7 @@ class _Greeting:
 class Interpreter:
     """Variables last from one `run` to the next. Cells from several threads take turns."""
 
-    def __init__(self, sandbox: object, session: Runner, executable: str | None) -> None:
+    def __init__(self, sandbox: object, session: Spawner, executable: str | None) -> None:
         self._sandbox = sandbox  # which would be closed if it were collected
         self._session, self._executable = session, executable
         self._driver: Process | None = None

@@ -5,7 +5,7 @@ import threading
 import time
 from concurrent.futures import Future
 
-from cerco.api.call import Runner, Started, checked_size, close_all, require_running
+from cerco.api.call import Spawner, Started, checked_size, close_all, require_running
 from cerco.api.relay import seconds_until
 from cerco.api.status import KILLED_STATUS, TIMEOUT_STATUS, exit_status
 from cerco.core.backend import Event
@@ -17,7 +17,7 @@ from cerco.errors import SandboxError, UsageError
 class Job:
     """What `Process` and `AsyncProcess` have in common."""
 
-    def __init__(self, sandbox: object, session: Runner, args: object, started: Started) -> None:
+    def __init__(self, sandbox: object, session: Spawner, args: object, started: Started) -> None:
         self.args, self._session = args, session
         self._sandbox = sandbox  # which would be closed if it were collected
         #: These three are as in `Result`, once the command has ended.

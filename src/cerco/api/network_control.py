@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cerco.api.approved import ApprovedAccess
-from cerco.api.cell import Cell
+from cerco.api.launch import Launch
 from cerco.api.recording import policy_digest
 from cerco.core.host.text import quoted
 from cerco.core.policy.network import HostRule, Network, parse_host_rule
@@ -29,50 +29,50 @@ class NetworkControl:
     def publish(self, port: int) -> int:
         if type(port) is not int or not 0 < port < 1 << 16:
             raise UsageError(f"{port!r} is not a port. Pass a number from 1 to 65535.")
-        ceiling = self._access.cell.policy.network_ceiling
+        ceiling = self._access.launch.policy.network_ceiling
         if ceiling is not None and port not in ceiling.publish:
             raise PolicyError(
                 f"the ceiling, {ceiling.source}, does not let port {port} be published. Ask your "
                 "administrator."
             )
         if port not in self._published:
-            networking = _networking_of(self._access.cell, "publish a port")
+            networking = _networking_of(self._access.launch, "publish a port")
             self._published[port] = networking.publish(port)
         return self._published[port]
 
     def set_rules(self, allow: Sequence[str] | None, deny: Sequence[str]) -> None:
         allowed, denied = None if allow is None else _rules(allow, "allow"), _rules(deny, "deny")
-        cell = self._access.cell
+        launch = self._access.launch
         if self._mode == "permissive":
             raise SandboxError("permissive mode lets every connection through. Use another mode.")
-        if not allowed and not cell.has_proxy and cell.backend != "wsl":
+        if not allowed and not launch.has_proxy and launch.backend != "wsl":
             return  # it reaches nothing, and no host can be approved for it
-        networking = _networking_of(cell, "change the network")
+        networking = _networking_of(launch, "change the network")
         first = self._first = self._first or networking.network or Network()
         rules = first.allow if allowed is None else allowed
-        _apply(cell, networking, first._replace(allow=rules, deny=(*first.deny, *denied)))
+        _apply(launch, networking, first._replace(allow=rules, deny=(*first.deny, *denied)))
 
-    def _carry_over(self, old: Cell, new: Cell) -> None:
-        """Or an approved file, which can take a new cell, would bring the network back."""
+    def _carry_over(self, old: Launch, new: Launch) -> None:
+        """Or an approved file, which can take a new launch, would bring the network back."""
         if self._first and (network := old.policy.network):
             _apply(new, _networking_of(new, "keep the network's rules"), network)
         for port, on_host in self._published.items():
             _networking_of(new, "publish a port").publish(port, on_host)
 
 
-def _networking_of(cell: Cell, purpose: str) -> "Networking":
-    if cell.backend == "wsl" or (networking := cell.running_networking()) is None:
+def _networking_of(launch: Launch, purpose: str) -> "Networking":
+    if launch.backend == "wsl" or (networking := launch.running_networking()) is None:
         raise SandboxError(
-            f"the {cell.backend} backend cannot {purpose} once this sandbox has started. Put it "
+            f"the {launch.backend} backend cannot {purpose} once this sandbox has started. Put it "
             "under [network] in the policy, or use the bubblewrap backend."
         )
     return networking
 
 
-def _apply(cell: Cell, networking: "Networking", network: Network) -> None:
+def _apply(launch: Launch, networking: "Networking", network: Network) -> None:
     networking.replace(network)
-    cell.policy = cell.policy._replace(network=network)
-    cell.digest = policy_digest(cell.policy)
+    launch.policy = launch.policy._replace(network=network)
+    launch.digest = policy_digest(launch.policy)
 
 
 def _rules(hosts: Sequence[str], name: str) -> tuple[HostRule, ...]:

@@ -1,4 +1,4 @@
-"""A cell's connections: its proxy, and what the observer sees of them.
+"""A launch's connections: its proxy, and what the observer sees of them.
 
 A run in enforce mode with no network rules imports this only once it tries to connect.
 """
@@ -82,7 +82,7 @@ class Networking:
 
     def attach(self, instance: Instance, opened: Sequence[int] = ()) -> dict[str, str]:
         """Returns the variables that lead programs to the proxy. `opened` has the sockets of
-        a `Standby`, if the proxy takes over from one."""
+        a `DormantProxy`, if the proxy takes over from one."""
         if self._proxy is None:
             return {}
         if self._is_own:
@@ -100,7 +100,7 @@ class Networking:
         return self._proxy.moved_ports if self._proxy else {}
 
     def take_over(self, instance: Instance, opened: Sequence[int]) -> None:
-        """Start a proxy in a running sandbox, on the sockets of a `Standby`."""
+        """Start a proxy in a running sandbox, on the sockets of a `DormantProxy`."""
         network = without_allowed_hosts(self._policy)
         self.network, self._proxy = network, self._new_proxy(network)
         self.attach(instance, opened)

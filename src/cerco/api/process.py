@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import IO, Any, Self
 
-from cerco.api.call import Coding, Runner, Started
+from cerco.api.call import Coding, Spawner, Started
 from cerco.api.exchange import MAX_OUTPUT, Exchange
 from cerco.api.job import Job
 from cerco.api.result import TimeoutExpired
@@ -22,7 +22,7 @@ class Process(Job):
     def __init__(
         self,
         sandbox: object,
-        session: Runner,
+        session: Spawner,
         args: object,
         started: Started,
         coding: Coding,

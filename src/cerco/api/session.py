@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.api.approved import ApprovedAccess
-from cerco.api.cell import LINUX_BACKENDS, Wiring
 from cerco.api.facts import Facts
+from cerco.api.launch import LINUX_BACKENDS, Callbacks
 from cerco.api.options import Options
 from cerco.api.recording import Recorded, Recorder
 from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
 from cerco.backends import registry
-from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, Request, Usage
+from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, SpawnRequest, Usage
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host import fs
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from cerco.requests.grant import Grant
     from cerco.requests.reception import Reception
     from cerco.undo.handles import Changes
-    from cerco.undo.lookout import Lookout
+    from cerco.undo.parallel_check import ParallelCheck
 
 
 def finish_crashed_runs(host: Host) -> None:
@@ -87,10 +87,12 @@ class Session:
         self._network: NetworkControl | None = None
         self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        wiring = Wiring(host, self._record, self._receive, self._ask, self._prove, [], self._tell)
-        wiring = wiring._replace(on_hidden_write=self._recorder.note_hidden_write)
-        self._access = ApprovedAccess(self.run_id, workspace, options, wiring, terminal=terminal)
-        self._lookout = self._post_lookout()
+        callbacks = Callbacks(
+            host, self._record, self._receive, self._ask, self._prove, [], self._tell
+        )
+        callbacks = callbacks._replace(on_hidden_write=self._recorder.note_hidden_write)
+        self._access = ApprovedAccess(self.run_id, workspace, options, callbacks, terminal=terminal)
+        self._parallel_check = self._begin_parallel_check()
         try:
             approved = self._start()
         except CercoError as error:
@@ -98,11 +100,11 @@ class Session:
                 self._recorder.audit("refusal", mode=options.mode, reason=str(error))
             raise
         finally:
-            if self._lookout:
-                self._lookout.dismiss()
-        cell = self._access.cell
-        self.backend, self.observed = cell.backend, cell.observed
-        self.warnings = [*map(printable, self.perimeter.warnings), *cell.warnings]
+            if self._parallel_check:
+                self._parallel_check.dismiss()
+        launch = self._access.launch
+        self.backend, self.observed = launch.backend, launch.observed
+        self.warnings = [*map(printable, self.perimeter.warnings), *launch.warnings]
         self.warnings += self._tracker.notices if self._tracker else []
         self.warnings += [
             f"approved for the next command: {each.operation} {printable(each.target)}"
@@ -114,13 +116,13 @@ class Session:
 
         proving.require(backend, self._host, Session)
 
-    def _post_lookout(self) -> "Lookout | None":
+    def _begin_parallel_check(self) -> "ParallelCheck | None":
         options = self._options
         if not options.may_fork or options.checkpoint is not None or options.review:
             return None
-        from cerco.undo.lookout import Lookout
+        from cerco.undo.parallel_check import ParallelCheck
 
-        return Lookout(self._host.state_folder, self._workspace)
+        return ParallelCheck(self._host.state_folder, self._workspace)
 
     def _checkpoint_under(self, policy: Perimeter) -> bool | None:
         """None stands for the default checkpoint."""
@@ -151,7 +153,7 @@ class Session:
             if self._tracker:
                 self._tracker.abandon()
             raise
-        self._recorder.policy = self._access.cell.digest
+        self._recorder.policy = self._access.launch.digest
         return approved
 
     def _keep(
@@ -167,7 +169,7 @@ class Session:
             review=self._options.review,
             started=started,
             has_run=self._has_run,
-            lookout=self._lookout,
+            parallel_check=self._parallel_check,
         )
         return self._tracker
 
@@ -205,15 +207,15 @@ class Session:
 
     @property
     def perimeter(self) -> Perimeter:
-        return self._access.cell.policy
+        return self._access.launch.policy
 
     @property
     def coverage(self) -> Mapping[str, Coverage]:
-        return self._access.cell.coverage
+        return self._access.launch.coverage
 
     @property
     def instance(self) -> Instance:
-        return self._access.cell.instance
+        return self._access.launch.instance
 
     @property
     def temporary_folder(self) -> str:
@@ -237,13 +239,13 @@ class Session:
             return "the sandbox was closed"
         if os.getpid() == self._owner:
             # A command hears of the end before the sandbox has cleared up. A question waits for it.
-            self._access.cell.is_idle()
+            self._access.launch.is_idle()
         return self.instance.why_ended()
 
     @property
     def has_proxy(self) -> bool:
         """Without one, no host can be approved for it."""
-        return self._access.cell.has_proxy
+        return self._access.launch.has_proxy
 
     def upcoming_perimeter(self) -> Perimeter:
         """With the approved files that the next command will get."""
@@ -303,13 +305,13 @@ class Session:
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
         folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
         with self._access.lock:
-            cell, self._has_run = self._access.ready_cell(), True
-            self._recorder.policy = cell.digest
-            if cell.desktop:
-                cell.desktop.keep_running()
-            variables = {**cell.env, b"PWD": os.path.normpath(folder)}
+            launch, self._has_run = self._access.ready_launch(), True
+            self._recorder.policy = launch.digest
+            if launch.desktop:
+                launch.desktop.keep_running()
+            variables = {**launch.env, b"PWD": os.path.normpath(folder)}
             if sys.platform == "win32":
-                variables = {name.upper(): value for name, value in cell.env.items()}
+                variables = {name.upper(): value for name, value in launch.env.items()}
                 env = {name.upper(): value for name, value in (env or {}).items()}
             who = self._as_account(account, variables)
             for name, value in (env or {}).items():
@@ -322,13 +324,13 @@ class Session:
                 from cerco.api.file_commands import for_backend
 
                 program = for_backend(argv, self.backend)
-            request = Request(
+            request = SpawnRequest(
                 program, variables, folder, stdio, foreground, wants_pid, terminal, who
             )
             on_close = self._access.use_grants_for_once()
             try:
                 command = Recorded(
-                    lambda: cell.instance.spawn(request),
+                    lambda: launch.instance.spawn(request),
                     self._recorder,
                     on_close,
                     self._note_busy(),
@@ -339,7 +341,9 @@ class Session:
             # Written while the command starts, which a warm run has no time to wait for.
             words = [os.fsdecode(word) for word in argv]
             mode, backend = self._options.mode, self.backend
-            self._recorder.audit("run", argv=words, mode=mode, backend=backend, policy=cell.digest)
+            self._recorder.audit(
+                "run", argv=words, mode=mode, backend=backend, policy=launch.digest
+            )
             if self._tracker:
                 self._tracker.describe(words)
         except BaseException:
@@ -357,7 +361,7 @@ class Session:
     def open_terminal(self) -> OwnTerminal:
         """For the next command."""
         with self._access.lock:
-            return self._access.ready_cell().instance.open_terminal()
+            return self._access.ready_launch().instance.open_terminal()
 
     def adopt_output(self, pipe: int) -> None:
         """A server left in the background would die of SIGPIPE if nobody read its output."""
@@ -376,7 +380,7 @@ class Session:
         """None stands for the hosts that the policy allows."""
         with self._access.lock:
             self._network_control().set_rules(allow, deny)
-            self._recorder.policy = self._access.cell.digest
+            self._recorder.policy = self._access.launch.digest
         self.audit("network", allow=allow, deny=deny)
 
     def _network_control(self) -> "NetworkControl":
@@ -394,15 +398,15 @@ class Session:
 
     def let_processes_end(self, seconds: float) -> None:
         """Send SIGTERM to all, and wait for them at most this long."""
-        deadline, cell = time.monotonic() + seconds, self._access.cell
+        deadline, launch = time.monotonic() + seconds, self._access.launch
         with contextlib.suppress(SandboxError):
-            cell.instance.terminate()
-        while not cell.is_idle() and time.monotonic() < deadline:
+            launch.instance.terminate()
+        while not launch.is_idle() and time.monotonic() < deadline:
             time.sleep(0.005)
 
     def screenshot(self) -> bytes:
         with self._access.lock:
-            if (desktop := self._access.cell.desktop) is None:
+            if (desktop := self._access.launch.desktop) is None:
                 raise SandboxError(
                     'this sandbox has no desktop of its own. Start it with display = "private" '
                     "under [ui]."

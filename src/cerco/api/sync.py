@@ -248,9 +248,10 @@ def _close_and_tell(session: Session) -> None:
 
 def _close_abandoned(session: Session) -> None:
     """The collector may run on any thread, even the guard's, which closing waits for."""
-    if _thread.get_ident() == threading.main_thread().ident:
+    if threading.get_ident() == threading.main_thread().ident:
         _close_and_tell(session)
     else:
+        # `Thread.start` takes a lock, which the interrupted thread may hold.
         _thread.start_new_thread(_close_and_tell, (session,))
 
 

@@ -19,7 +19,7 @@ from cerco.core.host.homes import clear_way
 from cerco.core.host.paths import as_written, name_of, parent_of
 from cerco.core.host.text import printable, say
 from cerco.core.policy.dotfiles import agents, briefing, secrets
-from cerco.core.policy.dotfiles.agents import Copied, Setup
+from cerco.core.policy.dotfiles.agents import AgentSetup, Copied
 from cerco.core.policy.dotfiles.copying import Table, parse_toml
 from cerco.core.policy.perimeter import Perimeter
 
@@ -83,7 +83,7 @@ def merged(before: Any, after: Any, present: Any) -> Any:
 
 
 class _Folder:
-    def __init__(self, setup: Setup, home: str, has_mounts: bool) -> None:
+    def __init__(self, setup: AgentSetup, home: str, has_mounts: bool) -> None:
         self._setup, self._home, self._size = setup, home, 0
         self._perimeter = perimeter = setup.perimeter
         self._redacted: list[str] = []

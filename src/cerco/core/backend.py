@@ -35,7 +35,7 @@ class RuledOutError(BackendError):
     """The ceiling asks for more than the backend can enforce."""
 
 
-class Request(NamedTuple):
+class SpawnRequest(NamedTuple):
     argv: Sequence[bytes]
     env: Mapping[bytes, bytes]
     cwd: bytes
@@ -188,7 +188,7 @@ class Instance(ABC):
     change_files: FileChanger | None = None  # None where files are fixed at the start
 
     @abstractmethod
-    def spawn(self, request: Request) -> Command: ...
+    def spawn(self, request: SpawnRequest) -> Command: ...
 
     def make_socket(self, family: int, kind: int) -> int:
         """A new socket in the sandbox's own network."""

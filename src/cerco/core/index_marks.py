@@ -32,7 +32,7 @@ _GITLINK = 0o160000
 _SECOND = 1_000_000_000
 
 
-class Entry:
+class IndexEntry:
     def __init__(self, name: bytes, data: bytes, hash_length: int, is_padded: bool) -> None:
         """A split index leaves the `name` empty in an entry that replaces a shared one."""
         self.name, self._is_padded = name, is_padded
@@ -102,7 +102,7 @@ class Entry:
 
 
 # By an entry's name, what to do with it, if anything.
-Editor = Callable[[bytes], Callable[[Entry], None] | None]
+Editor = Callable[[bytes], Callable[[IndexEntry], None] | None]
 
 
 def indexes_of(path: str, disk: Disk) -> Iterator[tuple[str, bytes]]:
@@ -112,7 +112,7 @@ def indexes_of(path: str, disk: Disk) -> Iterator[tuple[str, bytes]]:
             yield folder, os.fsencode(path[len(top) :].lstrip("/"))
 
 
-def clear_mark(entry: Entry) -> None:
+def clear_mark(entry: IndexEntry) -> None:
     if entry.is_marked and not entry.is_skipped:
         entry.compare_again()
 
@@ -126,7 +126,7 @@ def unmark(path: str) -> None:
 def stop_skipping_in(git_folder: str) -> None:
     """For an index that was saved while a sandbox was open, and has been brought back."""
 
-    def stop_skipping(entry: Entry) -> None:
+    def stop_skipping(entry: IndexEntry) -> None:
         if entry.is_marked and entry.is_skipped:
             entry.stop_skipping()
 
@@ -137,7 +137,7 @@ def stop_skipping_in(git_folder: str) -> None:
 
 def differences(
     git_folder: str, old: bytes, new: bytes
-) -> Iterator[tuple[bytes, Entry | None, Entry | None]]:
+) -> Iterator[tuple[bytes, IndexEntry | None, IndexEntry | None]]:
     """Each name whose entry differs between two of its indexes. None, if either is damaged."""
     for hash_length in (20, 32):
         with contextlib.suppress(ValueError, IndexError, OSError):
@@ -147,7 +147,7 @@ def differences(
         return
     for name in sorted({name for name, _ in before.items() ^ after.items()}):
         earlier, later = (
-            Entry(name, each[name], hash_length, False) if name in each else None
+            IndexEntry(name, each[name], hash_length, False) if name in each else None
             for each in (before, after)
         )
         yield name, earlier, later
@@ -259,7 +259,7 @@ def _edited_as(index: bytes, hash_length: int, editor: Editor, folder: int | Non
     for name, group in groupby(places, itemgetter(0)):
         if change := editor(name):
             spans = [(start, stop) for _, start, stop in group]
-            entries = [Entry(name, index[a:b], hash_length, version < 4) for a, b in spans]
+            entries = [IndexEntry(name, index[a:b], hash_length, version < 4) for a, b in spans]
             entries = _changed(entries, change)
             parts += [index[at : spans[0][0]], *map(bytes, entries)]
             at, count = spans[-1][1], count - len(spans) + len(entries)
@@ -277,7 +277,7 @@ def _edited_as(index: bytes, hash_length: int, editor: Editor, folder: int | Non
     return content + (hashlib.sha1 if hash_length == 20 else hashlib.sha256)(content).digest()
 
 
-def _changed(entries: list[Entry], change: Callable[[Entry], None]) -> list[Entry]:
+def _changed(entries: list[IndexEntry], change: Callable[[IndexEntry], None]) -> list[IndexEntry]:
     """They have one name: a file's entry, or the sides of its conflict."""
     for entry in entries:
         change(entry)

@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 import time
-from _thread import allocate_lock
+from threading import Lock
 
 from cerco.core.host import fs
 from cerco.undo.memory import TICK
@@ -33,7 +33,7 @@ class Idleness:
     def __init__(self, store: Store, run_id: str) -> None:
         """The sandbox must not have run anything yet."""
         self._fd = fs.open(store.log(run_id, "idle"), os.O_WRONLY | os.O_CREAT, 0o600)
-        self._lock = allocate_lock()
+        self._lock = Lock()
         self._offset = self._running = self._begun = 0
         self._has_leftovers = self._is_published = self._is_hurried = False
         self.since: int | None = None  # None while a process may be alive

@@ -72,6 +72,7 @@ def constants_in(name):
                 yield target.id.lstrip("_"), value.value
 
 
+@pytest.mark.lengthy
 def test_constants_and_layouts_are_those_of_the_windows_headers(need):
     ours = dict(
         pair for name in ("nt.py", "locking.py", "reparse.py") for pair in constants_in(name)

@@ -84,6 +84,7 @@ def test_the_mirror_is_kept_and_the_secrets_are_not_however_the_file_was_saved(n
         assert copied(kind, name, save(text)) == files, way
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", FILES)
 def test_a_broken_file_gives_no_error(name):
     kind, text = FILES[name]

@@ -39,6 +39,7 @@ def blurred(value):
     return value and value.replace("\t", " ")
 
 
+@pytest.mark.lengthy
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(text=CONFIGS)
 @example(text='[core]\n\tbare = false \n[remote "a b.c"]\n\tURL = x = y\n\tk =  \n')

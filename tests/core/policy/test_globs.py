@@ -115,6 +115,7 @@ NAMES = st.sampled_from(["a", "b", "ab", ".a", "a.pem", "[a]", "\u00e9", "e\u030
 PARTS = st.sampled_from(["a", "b", "*", "**", "***", "?", "a*", "**.pem", "[ab]", "[a]", "\u00e9*"])
 
 
+@pytest.mark.lengthy
 @settings(derandomize=True, deadline=None, database=None, max_examples=200)
 @given(
     st.lists(st.lists(NAMES, min_size=1, max_size=4), min_size=1, max_size=10),

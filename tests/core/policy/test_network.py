@@ -177,6 +177,7 @@ numbers = st.builds(
 )
 
 
+@pytest.mark.lengthy
 @seeded
 @given(st.lists(numbers, min_size=1, max_size=5).map(".".join))
 def test_numbers_are_read_as_inet_aton_reads_them(text):

@@ -138,12 +138,14 @@ def pips_own_index(lab):
     return hosts_of(["".join(default.split())])[0]
 
 
+@pytest.mark.lengthy
 def test_pips_default_is_what_pip_says_with_its_file_host(lab):
     lab.env["PIP_CONFIG_FILE"] = os.devnull
     index, files = hosts(load(lab, "pip"))
     assert index == pips_own_index(lab) != files
 
 
+@pytest.mark.lengthy
 def test_pips_files_and_sections_rank_as_in_pip(lab):
     lab.write(lab.root / "xdg/pip/pip.conf", "[install]\nindex-url = https://a.test")
     lab.write(lab.home / ".pip/pip.conf", "[install]\nindex_url = https://b.test")

@@ -80,7 +80,7 @@ class Canaries(NamedTuple):
             raise SandboxError(f"the probes' control did not start: {error.strerror}") from None
 
 
-class Control:
+class ControlProcess:
     """It tries everything on a twin of the canaries, then stands for the host."""
 
     def __init__(self, twin: Canaries, real: Canaries) -> None:

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
-from cerco.api.call import Runner
+from cerco.api.call import Spawner
 from cerco.api.execution import Execution
 from cerco.api.options import Options
 from cerco.api.probes import record
 from cerco.api.probes.canaries import (
     CANARY,
     Canaries,
-    Control,
+    ControlProcess,
     finish,
     last_words,
     twin_canaries,
@@ -52,7 +52,7 @@ _HOLD_SECONDS, _PATIENCE = 1.5, 120
 _DLL_INIT_FAILED = 0xC0000142
 
 
-class Probed(Runner, Protocol):
+class Probed(Spawner, Protocol):
     """What the probes need of a session."""
 
     @property
@@ -75,7 +75,7 @@ def probe(backend: str, start: Starter) -> dict[str, Finding]:
     try:
         with twin_canaries(registry.backend_named(backend)) as (canaries, twin):
             trial = _Trial(backend, canaries, start)
-            with contextlib.closing(Control(twin, canaries)) as control:
+            with contextlib.closing(ControlProcess(twin, canaries)) as control:
                 findings = trial.try_rules(control) | trial.try_defaults(control)
                 if not findings["network"].contradicts_claim:
                     findings |= trial.try_grants(control)
@@ -115,7 +115,7 @@ class _Trial:
         self._host = Host.current(canaries.env)
         self._must_hold = canaries.backend.must_hold
 
-    def try_rules(self, control: Control) -> dict[str, Finding]:
+    def try_rules(self, control: ControlProcess) -> dict[str, Finding]:
         with self._sandbox(_RULES) as session:
             self._check_ceiling(session.perimeter)
             succeeded = self._attempt(session, "everything")
@@ -138,7 +138,7 @@ class _Trial:
             for name, claimed in session.coverage.items()
         }
 
-    def try_defaults(self, control: Control) -> dict[str, Finding]:
+    def try_defaults(self, control: ControlProcess) -> dict[str, Finding]:
         """With no policy, another project is hidden and the home is the sandbox's own."""
         with self._sandbox(Settings()) as session:
             succeeded = self._attempt(session, "defaults")
@@ -151,7 +151,7 @@ class _Trial:
             for name in ("view", "home")
         }
 
-    def try_grants(self, control: Control) -> dict[str, Finding]:
+    def try_grants(self, control: ControlProcess) -> dict[str, Finding]:
         """The same two servers again, this time allowed; and a third, which still is not."""
         rules = {"network.allow": "network", "network.sockets": "sockets"}
         rules = {rule: attempt for rule, attempt in rules.items() if attempt in control.possible}

@@ -12,7 +12,7 @@ from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
-from cerco.core.backend import Command, Extras, Instance, OwnTerminal, Request, Usage
+from cerco.core.backend import Command, Extras, Instance, OwnTerminal, SpawnRequest, Usage
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor, open_folder, replace_file
 from cerco.core.host.folders import make_own_folder
@@ -88,7 +88,7 @@ class SupervisedInstance(Instance):
                 "hides very many files, deny their folders instead; otherwise run `cerco doctor`."
             )
 
-    def spawn(self, request: Request) -> Command:
+    def spawn(self, request: SpawnRequest) -> Command:
         with contextlib.ExitStack() as stack:
             terminal = request.terminal
             if terminal is None and self._terminal_path:
@@ -103,7 +103,7 @@ class SupervisedInstance(Instance):
         with open(complaints, errors="replace") as said:
             with Descriptor(complain), open(os.devnull, "r+b") as nothing:
                 stdio = (nothing.fileno(), nothing.fileno(), complain)
-                request = Request([*map(os.fsencode, argv)], {}, b"/", stdio)
+                request = SpawnRequest([*map(os.fsencode, argv)], {}, b"/", stdio)
                 command = self._spawn(request, lambda: None)
             with contextlib.closing(command):
                 text = said.read()
@@ -122,7 +122,7 @@ class SupervisedInstance(Instance):
         if answer[0] == "failed":
             raise SandboxError(f"cannot start {argv[0]}: {answer[1]}.")
 
-    def _spawn(self, request: Request, on_end: Callable[[], object]) -> LedCommand:
+    def _spawn(self, request: SpawnRequest, on_end: Callable[[], object]) -> LedCommand:
         terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
         path = None if terminal is None else os.ttyname(terminal)
         prefix = self._prefix(

@@ -12,7 +12,7 @@ from cerco.backends.microvm.guest.link import FULL_PIPE, Stream
 from cerco.backends.microvm.guest.relay import TCGETS, Twins
 from cerco.backends.microvm.offer import Offer
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.core.backend import Request
+from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import POLLOUT, is_ready
 from cerco.core.linux.init import wire
 
@@ -26,7 +26,7 @@ _TWIN_OF = {"source": "sink", "sink": "source", "terminal": "terminal"}
 class GuestCommand:
     """It copies the request's descriptors at once. `begin` is for the switchboard's thread."""
 
-    def __init__(self, board: Switchboard, request: Request, terminal: int | None) -> None:
+    def __init__(self, board: Switchboard, request: SpawnRequest, terminal: int | None) -> None:
         self._board, self._number = board, board.next_number()
         argv, env, cwd, stdio, foreground, wants_pid, _, account = request
         on_terminal = [fd is None for fd in stdio]
@@ -64,7 +64,7 @@ class GuestCommand:
         self.channel.close()
         self._ours.close()
 
-    def _copy(self, request: Request, terminal: int | None) -> None:
+    def _copy(self, request: SpawnRequest, terminal: int | None) -> None:
         """Two outputs into one pipe share a stream, which keeps their order."""
         numbers: dict[tuple[int, int, str], int] = {}
         for fd, shape in zip(request.stdio, ("source", "sink", "sink"), strict=True):

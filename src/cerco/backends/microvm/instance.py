@@ -14,7 +14,7 @@ from cerco.backends.microvm.guest.relay import REQUESTS_STREAM
 from cerco.backends.microvm.machine import Machine
 from cerco.backends.microvm.network import Bridge
 from cerco.backends.microvm.switchboard import Switchboard
-from cerco.core.backend import Instance, OwnTerminal, Request, Usage
+from cerco.core.backend import Instance, OwnTerminal, SpawnRequest, Usage
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.linux.command import LinuxCommand
@@ -62,7 +62,7 @@ class MicrovmInstance(Instance):
             raise SandboxError(f"the machine could not start: {self._end_reason}")
         self._machine.booted()
 
-    def spawn(self, request: Request) -> LinuxCommand:
+    def spawn(self, request: SpawnRequest) -> LinuxCommand:
         if self._end_reason:
             raise self._gone()
         terminal = self._slave if request.terminal is None else request.terminal

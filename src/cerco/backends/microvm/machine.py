@@ -16,7 +16,7 @@ from pathlib import Path
 
 from cerco.backends.microvm import image, qemu
 from cerco.backends.microvm.image import Image
-from cerco.core.backend import Request
+from cerco.core.backend import SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.text import printable
 from cerco.core.linux.instance import LinuxInstance
@@ -49,7 +49,7 @@ class Machine:
             with port, serial:
                 self._lend_boot_files(image.kernel_for(found), per_boot)
                 stdio = [port.fileno(), serial.fileno(), serial.fileno()]
-                request = Request([*map(os.fsencode, argv)], {}, b"/", stdio, wants_pid=True)
+                request = SpawnRequest([*map(os.fsencode, argv)], {}, b"/", stdio, wants_pid=True)
                 self._qemu = outer.spawn_unguarded(request)
             self._qemu.next_event()
         except BaseException as error:

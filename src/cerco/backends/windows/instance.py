@@ -16,7 +16,7 @@ from cerco.backends.windows.starters import Starter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
 from cerco.backends.windows.win32.processes import Start, Started
-from cerco.core.backend import Instance, Request, Usage
+from cerco.core.backend import Instance, SpawnRequest, Usage
 from cerco.core.denials import Denial
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
@@ -55,7 +55,7 @@ class WindowsInstance(Instance):
         held.callback(self._jobs.close)
         self._held = held.pop_all()
 
-    def spawn(self, request: Request) -> WindowsCommand:
+    def spawn(self, request: SpawnRequest) -> WindowsCommand:
         with self._lock:
             if self._is_closed:
                 raise SandboxError("this sandbox is closed. Start a new one.")
@@ -129,7 +129,7 @@ class WindowsInstance(Instance):
             self._may_have_written = bool(self._jobs.count())
             return self._newcomers.sweep(), self._jobs.limit_hit()
 
-    def _start(self, request: Request, chain: Sequence[int]) -> Started | int:
+    def _start(self, request: SpawnRequest, chain: Sequence[int]) -> Started | int:
         name, *arguments = map(os.fsdecode, request.argv)
         folder = winpaths.native(winpaths.internal(os.fsdecode(request.cwd)))
         if not os.path.isdir(folder):
@@ -168,7 +168,7 @@ class WindowsInstance(Instance):
             return _complain(request, _CANNOT_RUN, f"cannot run {name}: {why}")
 
 
-def _complain(request: Request, status: int, words: str) -> int:
+def _complain(request: SpawnRequest, status: int, words: str) -> int:
     if (stderr := request.stdio[2]) is not None:
         with contextlib.suppress(OSError):
             # Short, because nothing reads the pipe yet.

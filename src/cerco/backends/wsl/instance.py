@@ -21,7 +21,7 @@ from cerco.core.backend import (
     Event,
     Instance,
     Order,
-    Request,
+    SpawnRequest,
     Usage,
 )
 from cerco.core.coverage import ENFORCED, Coverage
@@ -101,7 +101,7 @@ class WslInstance(Instance):
         self._listener = threading.Thread(target=self._listen, args=(messages,), daemon=True)
         self._listener.start()
 
-    def spawn(self, request: Request) -> WslCommand:
+    def spawn(self, request: SpawnRequest) -> WslCommand:
         if None in request.stdio:
             self.open_terminal()
         number, link = next(self._numbers), self._link

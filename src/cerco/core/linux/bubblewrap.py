@@ -13,7 +13,7 @@ from cerco.core.host.files import remove_tree
 from cerco.core.host.paths import parent_of, top_down
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
-from cerco.core.linux.grants import Grant
+from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.judged_mounts import for_mounts
 from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.core.linux.ruleset import probe_abi
@@ -33,7 +33,7 @@ else:
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
 # still keeps out the host's sockets, and the host's files behind a command's own descriptors.
-LANDLOCK_GRANTS = (Grant("/", "write"), Grant("/dev", "device"))
+LANDLOCK_GRANTS = (LandlockGrant("/", "write"), LandlockGrant("/dev", "device"))
 _MOST_MOUNTS = 50_000  # the kernel allows a namespace 100,000
 _MOST_ATTEMPTS = 5
 _without_overlay: set[str] = set()  # the folders on which this kernel has refused one
@@ -61,8 +61,10 @@ class BubblewrapPlan(NamedTuple):
 
         return left_to_guard(self.perimeter)
 
-    def socket_grants(self) -> list[Grant]:
-        return [Grant(rule.path, "connect") for rule in self.perimeter.sockets if self.abi >= 9]
+    def socket_grants(self) -> list[LandlockGrant]:
+        return [
+            LandlockGrant(rule.path, "connect") for rule in self.perimeter.sockets if self.abi >= 9
+        ]
 
     def describe(self) -> list[tuple[str, str]]:
         mounts: list[tuple[str, str]] = [

@@ -111,7 +111,7 @@ def enclose(
         own = home._replace(folder=f"{home.folder}/{name_for(group)}")
         wanted = {limit: limits[limit] for limit in places if places[limit] == home}
         try:
-            with contextlib.suppress(FileExistsError):  # an earlier cell of this sandbox's
+            with contextlib.suppress(FileExistsError):  # an earlier launch of this sandbox's
                 os.mkdir(own.folder, 0o755)
             every = with_callers_limits(wanted, home.folder) if home.is_v2 else wanted
             for name, value in (pair for each in every.items() for pair in _settings(own, *each)):
@@ -145,7 +145,7 @@ def _settings(own: Place, limit: str, value: float) -> Iterator[tuple[str, int |
 
 
 def remove(folders: Iterable[str]) -> None:
-    """Those that Cerco made, unless another cell of the sandbox is still in them."""
+    """Those that Cerco made, unless another launch of the sandbox is still in them."""
     deadline = time.monotonic() + _EMPTYING_SECONDS
     for folder in folders:
         while name_of(folder).startswith(_PREFIX):

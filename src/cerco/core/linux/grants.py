@@ -16,7 +16,7 @@ _USUAL_FOLDERS = (*BASE.shows.split(), runtime.PACKAGE_FOLDER, *runtime.interpre
 Right = Literal["list", "read", "write", "device", "connect", "send"]
 
 
-class Grant(NamedTuple):
+class LandlockGrant(NamedTuple):
     path: str
     right: Right
 
@@ -52,17 +52,17 @@ def names_toward(folder: str, paths: Iterable[str]) -> list[str]:
     return sorted({path[len(folder) :].lstrip("/").split("/")[0] for path in beneath})
 
 
-def grant_around(rules: RuleTable, holes: Collection[Rule], disk: Disk) -> list[Grant]:
+def grant_around(rules: RuleTable, holes: Collection[Rule], disk: Disk) -> list[LandlockGrant]:
     """Grants that give what the rules allow, and nothing in `holes`.
 
     A folder above a hole gets no grant itself; each of its other entries does.
     """
     split = folders_above(holes)
-    grants: list[Grant] = []
+    grants: list[LandlockGrant] = []
 
     def spread(path: str, right: Right) -> None:
         if path not in split or disk.entry(path).kind != "folder":
-            grants.append(Grant(path, right))
+            grants.append(LandlockGrant(path, right))
             return
         for name in disk.names(path) or names_toward(path, [*split, *_USUAL_FOLDERS]):
             child = child_of(path, name)

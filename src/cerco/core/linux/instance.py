@@ -12,7 +12,7 @@ from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.backend import Extras, Instance, OwnTerminal, Request, Usage
+from cerco.core.backend import Extras, Instance, OwnTerminal, SpawnRequest, Usage
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
@@ -20,7 +20,7 @@ from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, inbox, mounter, run_files, seccomp
 from cerco.core.linux.command import LinuxCommand, pid_of
-from cerco.core.linux.grants import Grant
+from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.init import kernel, wire
 from cerco.core.linux.ruleset import Ports, build_ruleset, rights_for
 from cerco.core.policy.gitconfig import as_variables
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from cerco.core.linux.guard.mounted import MountView
     from cerco.core.linux.guard.supervisor import Supervisor
     from cerco.core.linux.limiter import Limiter
+    from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.terminals import SpareTerminals
-    from cerco.core.linux.watching import Watcher
 else:
     # A quoted annotation would start the compiler.
     Emulation = Limiter = SpareTerminals = Storage = object
@@ -56,9 +56,9 @@ _SIOCGSKNS = 0x894C  # linux/sockios.h
 
 class Setup(NamedTuple):
     abi: int  # 0 for no Landlock
-    grants: Sequence[Grant]
-    private_grants: Sequence[Grant]
-    refusals: tuple[seccomp.Refusal, ...]
+    grants: Sequence[LandlockGrant]
+    private_grants: Sequence[LandlockGrant]
+    refusals: tuple[seccomp.SyscallRule, ...]
     terminal: bool
     extras: Extras
     is_writable: Callable[[str], bool]  # as the kernel sees it
@@ -89,7 +89,7 @@ class LinuxInstance(Instance):
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
-        self._watcher: Watcher | None = None
+        self._listener: SeccompListener | None = None
         self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: inbox.Inbox | None = None
@@ -142,11 +142,11 @@ class LinuxInstance(Instance):
             if setup.mounts:
                 self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
-            has_listener = bool(self._watcher or self._supervisor)
+            has_listener = bool(self._listener or self._supervisor)
             expected = (2 if setup.mounts else 0) + setup.terminal + has_listener
             if message != b"ready" or len(fds) < expected:
                 words = printable(bundle.last_words(self._log))
-                if self._watcher and os.strerror(errno.EBUSY) in words:
+                if self._listener and os.strerror(errno.EBUSY) in words:
                     raise BackendError(
                         "something is already watching this process's system calls, and the kernel "
                         "allows one observer. Use the enforce mode here, without --ask."
@@ -155,8 +155,8 @@ class LinuxInstance(Instance):
             self._init_pidfd = fds.pop() if len(fds) > expected else None
             # An init that could get no listener sends a pipe in its place.
             is_listening = has_listener and not stat.S_ISFIFO(os.fstat(fds[-1]).st_mode)
-            if self._watcher:
-                self._watcher.start(fds.pop(), fds[0] if setup.mounts else None)
+            if self._listener:
+                self._listener.start(fds.pop(), fds[0] if setup.mounts else None)
                 self.is_observed = is_listening
             elif self._supervisor:
                 self._supervisor.start(fds.pop())
@@ -204,7 +204,7 @@ class LinuxInstance(Instance):
         private = [(path, rights_for(right, abi)) for path, right in setup.private_grants]
         terminal = rights_for("device", abi) if setup.terminal else None
         listened = self._prepare_observer(setup)
-        unlistened = self._watcher.compile_fallback() if self._watcher else b""
+        unlistened = self._listener.compile_fallback() if self._listener else b""
         fds = {"alive": os.dup(alive)}
         try:
             if abi:
@@ -230,12 +230,12 @@ class LinuxInstance(Instance):
         if setup.extras.observation is None:
             rules = self._supervisor.rules if self._supervisor else ()
             return seccomp.compile_filter(rules, os.uname().machine, notify=True) if rules else b""
-        from cerco.core.linux.watching import Watcher
+        from cerco.core.linux.listener import SeccompListener
 
         perimeter = self._perimeter
         home = perimeter.private_home(has_mounts=False)
         own = filter(None, (self._scratch, perimeter.private_cache, home)) if self._scratch else ()
-        self._watcher = Watcher(
+        self._listener = SeccompListener(
             setup.extras.observation,
             self._perimeter,
             has_mounts=not self._scratch,
@@ -246,7 +246,7 @@ class LinuxInstance(Instance):
             supervisor=self._supervisor,
             emulation=setup.emulation,
         )
-        return self._watcher.compile_filter()
+        return self._listener.compile_filter()
 
     def remount(
         self,
@@ -272,20 +272,20 @@ class LinuxInstance(Instance):
         from cerco.core.linux.limiter import request_for_grants
 
         self.ask(request_for_grants(enforced))
-        if self._watcher:
-            self._watcher.follow(policy, enforced, is_writable)
+        if self._listener:
+            self._listener.follow(policy, enforced, is_writable)
 
     def _hear(self, setup: Setup, line: bytes) -> None:
         """The line may be from `cerco why`, which asks about what has only just failed."""
-        if self._watcher:
-            self._watcher.settle()
+        if self._listener:
+            self._listener.settle()
         setup.extras.on_request(line)
 
-    def spawn(self, request: Request) -> LinuxCommand:
+    def spawn(self, request: SpawnRequest) -> LinuxCommand:
         assert self._guard is not None
-        guard, watcher = self._guard, self._watcher
-        if watcher:
-            watcher.note_command(request.argv[0], request.env.get(b"PATH", b""), request.cwd)
+        guard, listener = self._guard, self._listener
+        if listener:
+            listener.note_command(request.argv[0], request.env.get(b"PATH", b""), request.cwd)
         ticket = guard.command_begins()
         try:
             channel = self._request_spawn(request)
@@ -294,13 +294,13 @@ class LinuxInstance(Instance):
             raise
 
         def at_end(others_remain: bool) -> Sequence[Denial]:
-            if watcher:
-                watcher.settle()
+            if listener:
+                listener.settle()
             return guard.command_ends(ticket, others_remain=others_remain)
 
         return LinuxCommand(channel, request.cwd, at_end, self._gone)
 
-    def spawn_unguarded(self, request: Request) -> LinuxCommand:
+    def spawn_unguarded(self, request: SpawnRequest) -> LinuxCommand:
         """The caller must keep whatever untrusted work it does within a `guarded_period`."""
         return LinuxCommand(self._request_spawn(request), request.cwd, lambda _: (), self._gone)
 
@@ -310,7 +310,7 @@ class LinuxInstance(Instance):
         guard, ticket = self._guard, self._guard.command_begins()
         return lambda: guard.command_ends(ticket, others_remain=False)
 
-    def _request_spawn(self, request: Request) -> _socket.socket:
+    def _request_spawn(self, request: SpawnRequest) -> _socket.socket:
         argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
@@ -414,8 +414,8 @@ class LinuxInstance(Instance):
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
-            if self._watcher:
-                self._watcher.stop()
+            if self._listener:
+                self._listener.stop()
             if self._supervisor:
                 self._supervisor.stop()
             if self._inbox:

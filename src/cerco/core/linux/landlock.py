@@ -14,7 +14,7 @@ from cerco.core.host.text import printable
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.emulation import plan as emulating
 from cerco.core.linux.emulation.plan import Emulation
-from cerco.core.linux.grants import Grant, folders_above, grant_around, holes_in
+from cerco.core.linux.grants import LandlockGrant, folders_above, grant_around, holes_in
 from cerco.core.linux.remedies import LANDLOCK_REMEDY
 from cerco.core.linux.ruleset import NEWEST_ABI, Ports, probe_abi
 from cerco.core.policy.loader.tool_settings import harmless_above_workspace
@@ -38,7 +38,7 @@ class LandlockPlan(NamedTuple):
     perimeter: Perimeter
     disk: Disk
     abi: int
-    grants: list[Grant]
+    grants: list[LandlockGrant]
     coverage: Mapping[str, Coverage]
     limiter: Limiter | None
     emulation: Emulation | None
@@ -61,7 +61,7 @@ class LandlockPlan(NamedTuple):
 
     def refusals(
         self, opens_network: bool = False, decoys: tuple[int, ...] = ()
-    ) -> tuple[seccomp.Refusal, ...]:
+    ) -> tuple[seccomp.SyscallRule, ...]:
         ip, unix = self.ip_sockets(opens_network), bool(self.perimeter.sockets)
         common = seccomp.refusals(False, self.abi, ip=ip, unix=unix, decoys=decoys)
         return common + (emulating.refusals() if self.emulation else ())
@@ -109,7 +109,7 @@ class LandlockPlan(NamedTuple):
         if self.perimeter.network_ceiling or "accept-weaker" in self.perimeter.forbidden:
             extras = extras._replace(opens_network=False)  # not even in permissive mode
         scratch = _scratch_path()
-        grants = [*self.grants, Grant(scratch, "write")]
+        grants = [*self.grants, LandlockGrant(scratch, "write")]
         provisions.prepare_cache(self.perimeter)
         grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
         spare = None
@@ -231,24 +231,26 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     ]
     unlisted = folders_above([hole for hole in secret if disk.entry(hole.path).kind == "folder"])
     grants += [
-        Grant(folder, "list")
+        LandlockGrant(folder, "list")
         for folder in sorted(split - unlisted)
         if rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
     ]
-    grants += [Grant("/proc", "read"), Grant(perimeter.private_cache, "write")]
-    grants += [Grant(own, "write") for own in perimeter.private_folders(has_mounts=False).values()]
+    grants += [LandlockGrant("/proc", "read"), LandlockGrant(perimeter.private_cache, "write")]
+    grants += [
+        LandlockGrant(own, "write") for own in perimeter.private_folders(has_mounts=False).values()
+    ]
     if found_above := harmless_above_workspace(perimeter):
-        grants += [Grant(disk.resolve(path).path, "read") for path in found_above]
+        grants += [LandlockGrant(disk.resolve(path).path, "read") for path in found_above]
         # Cargo would read both the file and its copy, and double each list.
         copied = (
             d for d in perimeter.dotfiles if d.kind != "cargo" or d.sources[-1] not in found_above
         )
         perimeter = perimeter._replace(dotfiles=tuple(copied))
-    grants += [Grant(f"/dev/{name}", "device") for name in _DEVICES]
-    grants += [Grant(rule.path, "device") for rule in perimeter.devices]
-    grants += [Grant(rule.path, "connect") for rule in perimeter.sockets]
+    grants += [LandlockGrant(f"/dev/{name}", "device") for name in _DEVICES]
+    grants += [LandlockGrant(rule.path, "device") for rule in perimeter.devices]
+    grants += [LandlockGrant(rule.path, "connect") for rule in perimeter.sockets]
     if rules.is_writable("/dev/pts"):
-        grants += [Grant("/dev/pts", "device"), Grant("/dev/ptmx", "device")]
+        grants += [LandlockGrant("/dev/pts", "device"), LandlockGrant("/dev/ptmx", "device")]
 
     obstacle, emulation = emulating.obstacle(abi), None
     if not obstacle:

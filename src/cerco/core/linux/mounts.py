@@ -223,12 +223,12 @@ def _folder_to_rebuild(hole: Rule, rules: RuleTable, disk: Disk) -> set[str]:
     return {folder} if is_shown else set()
 
 
-class Change(NamedTuple):
+class MountChange(NamedTuple):
     mounts: list[Mount]  # all that the sandbox has afterwards
     lifted: list[str]  # protected paths in writable folders, to be unmounted
 
 
-def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Disk) -> Change:
+def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Disk) -> MountChange:
     """How a running sandbox comes to follow a new plan.
 
     A mount that the plan no longer has is covered with what belongs there. Unmounting it would
@@ -237,7 +237,7 @@ def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Di
     old = {mount.path: mount for mount in existing}
     new = {mount.path: mount for mount in planned}
     holders = {outer.path for _, outer in with_outer(existing) if outer}
-    change = Change([], [])
+    change = MountChange([], [])
     enclosing: list[Mount] = []
     for path in sorted(old.keys() | new.keys(), key=top_down):
         was, mount, outer = old.get(path), new.get(path), _innermost(enclosing, path)

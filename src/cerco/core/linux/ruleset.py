@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import printable
-from cerco.core.linux.grants import Grant, Right
+from cerco.core.linux.grants import LandlockGrant, Right
 from cerco.errors import SandboxError
 
 NEWEST_ABI = 9  # the newest whose additions Cerco uses
@@ -63,7 +63,7 @@ def rights_for(right: Right, abi: int, *, is_folder: bool = True) -> int:
 
 
 def build_ruleset(
-    grants: Iterable[Grant],
+    grants: Iterable[LandlockGrant],
     abi: int,
     disk: Disk,
     ports: Ports | None,

@@ -8,7 +8,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, read_small, write_all
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import parent_of
-from cerco.core.linux.grants import Grant
+from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.mounts import Mount
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import provisions
@@ -38,8 +38,11 @@ def open_to_all(path: str) -> None:
         os.chmod(each, owners | owners >> 3 | owners >> 6)
 
 
-def grants(folder: str) -> list[Grant]:
-    return [Grant(folder, "read"), Grant(f"{folder}/{provisions.PIPE_NAME}", "send")]
+def grants(folder: str) -> list[LandlockGrant]:
+    return [
+        LandlockGrant(folder, "read"),
+        LandlockGrant(f"{folder}/{provisions.PIPE_NAME}", "send"),
+    ]
 
 
 def replaced_settings(perimeter: Perimeter, disk: Disk) -> list[Mount]:

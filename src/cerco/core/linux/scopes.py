@@ -46,7 +46,7 @@ def enclose(call: list[str], pid: int, group: str, limits: Mapping[str, float]) 
             "cpu": [f"CPUQuotaPerSecUSec t {round(value * 1e6)}"],
         }[limit]
     start = f"StartTransientUnit ssa(sv)a(sa(sv)) {unit} fail {len(properties)}"
-    attach = ["AttachProcessesToUnit", "ssau", unit, "", "1", str(pid)]  # for a later cell
+    attach = ["AttachProcessesToUnit", "ssau", unit, "", "1", str(pid)]  # for a later launch
     if not any(
         _succeeds([*call, *each]) for each in (f"{start} {' '.join(properties)} 0".split(), attach)
     ):

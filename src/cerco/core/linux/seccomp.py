@@ -59,7 +59,7 @@ IpSockets = Literal["none", "emulated", "tcp", "any"]
 Test = tuple[int, int, int, int]  # argument, comparison, and its two operands
 
 
-class Refusal(NamedTuple):
+class SyscallRule(NamedTuple):
     reason: str
     syscall: str
     tests: tuple[Test, ...] = ()
@@ -78,24 +78,24 @@ def refusals(
     ip: IpSockets = "none",
     unix: bool = False,
     decoys: tuple[int, ...] = (),
-) -> tuple[Refusal, ...]:
+) -> tuple[SyscallRule, ...]:
     """Without namespaces, the filter must also close whatever this Landlock ABI leaves open.
 
     `ip` and `unix` leave those sockets open all the same. The families in `decoys` are left to
     the listener, which never lets the caller make such a socket.
     """
-    rules = [Refusal("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
-    rules.append(Refusal("kernel attack surface", "quotactl_fd"))
+    rules = [SyscallRule("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
+    rules.append(SyscallRule("kernel attack surface", "quotactl_fd"))
     mounts = [*_MOUNTS.split(), "mount_setattr", "open_tree_attr"]
-    rules += [Refusal("mounts and namespaces", name) for name in mounts]
+    rules += [SyscallRule("mounts and namespaces", name) for name in mounts]
     new_user = (masked(0, CLONE_NEWUSER, CLONE_NEWUSER),)
-    rules += [Refusal("mounts and namespaces", name, new_user) for name in ("clone", "unshare")]
+    rules += [SyscallRule("mounts and namespaces", name, new_user) for name in ("clone", "unshare")]
     # A filter cannot read these calls' arguments. ENOSYS makes programs use the older ones.
-    rules.append(Refusal("mounts and namespaces", "clone3", error=errno.ENOSYS))
+    rules.append(SyscallRule("mounts and namespaces", "clone3", error=errno.ENOSYS))
     for name in ("io_uring_setup", "io_uring_enter", "io_uring_register"):
-        rules.append(Refusal("io_uring", name, error=errno.ENOSYS))
+        rules.append(SyscallRule("io_uring", name, error=errno.ENOSYS))
     for request in (TIOCSTI, TIOCLINUX, TIOCSETD):
-        rules.append(Refusal("terminal injection", "ioctl", (masked(1, _INT, request),)))
+        rules.append(SyscallRule("terminal injection", "ioctl", (masked(1, _INT, request),)))
 
     families = {AF_NETLINK}
     if namespaces:
@@ -111,18 +111,18 @@ def refusals(
     if decoys:
         # If the observer's listener were closed, a command could install one of its own.
         listens = (masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_NEW_LISTENER),)
-        rules.append(Refusal("a second observer", "seccomp", listens, errno.EBUSY))
+        rules.append(SyscallRule("a second observer", "seccomp", listens, errno.EBUSY))
     if AF_INET in decoys and ip != "emulated":
         # Clients give up on a socket that takes none of TCP's options, before they name the host.
         levels = (((1, SCMP_CMP_EQ, level, 0),) for level in (SOL_IP, IPPROTO_TCP, SOL_IPV6))
-        rules += [Refusal("options of a decoy", "setsockopt", each, error=0) for each in levels]
+        rules += [SyscallRule("options of a decoy", "setsockopt", each, error=0) for each in levels]
     rules += _socket_refusals(families, decoys)
     if not namespaces:
         rules += _refusals_without_namespaces(landlock_abi)
     return tuple(rules)
 
 
-def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[Refusal]:
+def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[SyscallRule]:
     passed = {*families, *decoys}
     closed = [
         ((0, SCMP_CMP_EQ, family, 0),) for family in range(AF_NETLINK) if family not in passed
@@ -130,58 +130,58 @@ def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[Refusa
     beyond = ((0, SCMP_CMP_GT, AF_NETLINK, 0),)
     # NETLINK_ROUTE, protocol 0, is how programs list interfaces.
     other_netlink = ((0, SCMP_CMP_EQ, AF_NETLINK, 0), (2, SCMP_CMP_NE, 0, 0))
-    rules = [Refusal("sockets", "socket", tests) for tests in (*closed, beyond)]
+    rules = [SyscallRule("sockets", "socket", tests) for tests in (*closed, beyond)]
     # With any other error, `useradd` and its kin stop because they cannot reach the audit log.
-    rules.append(Refusal("sockets", "socket", other_netlink, errno.EPROTONOSUPPORT))
-    rules.append(Refusal("sockets", "socketpair", ((0, SCMP_CMP_NE, AF_UNIX, 0),)))
+    rules.append(SyscallRule("sockets", "socket", other_netlink, errno.EPROTONOSUPPORT))
+    rules.append(SyscallRule("sockets", "socketpair", ((0, SCMP_CMP_NE, AF_UNIX, 0),)))
     if AF_UNIX not in families:
         # One end of a datagram pair can still send to any address.
         kinds = [kind for kind in range(16) if kind not in (SOCK_STREAM, SOCK_SEQPACKET)]
-        rules += [Refusal("sockets", "socketpair", (masked(1, 0xF, kind),)) for kind in kinds]
+        rules += [SyscallRule("sockets", "socketpair", (masked(1, 0xF, kind),)) for kind in kinds]
     return rules
 
 
-def _refusals_beside_tcp() -> list[Refusal]:
+def _refusals_beside_tcp() -> list[SyscallRule]:
     """Landlock's port rules see only plain TCP."""
     rules = []
     for family in ((0, SCMP_CMP_EQ, AF_INET, 0), (0, SCMP_CMP_EQ, AF_INET6, 0)):
         kinds = [masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
         protocols = [(2, SCMP_CMP_EQ, number, 0) for number in range(1, IPPROTO_TCP)]
         others = (*kinds, *protocols, (2, SCMP_CMP_GT, IPPROTO_TCP, 0))
-        rules += [Refusal("sockets", "socket", (family, test)) for test in others]
+        rules += [SyscallRule("sockets", "socket", (family, test)) for test in others]
     return rules
 
 
-def _fast_open_refusals() -> list[Refusal]:
+def _fast_open_refusals() -> list[SyscallRule]:
     """It makes a connection without `connect`, or long after it."""
     deferred = (masked(1, _INT, IPPROTO_TCP), masked(2, _INT, TCP_FASTOPEN_CONNECT))
-    rules = [Refusal("TCP Fast Open", "setsockopt", deferred, errno.EOPNOTSUPP)]
+    rules = [SyscallRule("TCP Fast Open", "setsockopt", deferred, errno.EOPNOTSUPP)]
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
         connects = (masked(flags, MSG_FASTOPEN, MSG_FASTOPEN),)
-        rules.append(Refusal("TCP Fast Open", name, connects, errno.EOPNOTSUPP))
+        rules.append(SyscallRule("TCP Fast Open", name, connects, errno.EOPNOTSUPP))
     return rules
 
 
-def _refusals_without_namespaces(abi: int) -> list[Refusal]:
-    rules = [Refusal("the host's IPC", name) for name in _HOST_IPC.split()]
+def _refusals_without_namespaces(abi: int) -> list[SyscallRule]:
+    rules = [SyscallRule("the host's IPC", name) for name in _HOST_IPC.split()]
     sets_for_another = ((0, SCMP_CMP_NE, 0, 0), (2, SCMP_CMP_NE, 0, 0))
-    rules.append(Refusal("the host's processes", "prlimit64", sets_for_another))
+    rules.append(SyscallRule("the host's processes", "prlimit64", sets_for_another))
     if abi < 6:
-        rules.append(Refusal("the host's processes", "kill", (masked(0, _INT, _INT),)))
+        rules.append(SyscallRule("the host's processes", "kill", (masked(0, _INT, _INT),)))
     if abi < 3:
         rules += [
-            Refusal("truncation", "truncate"),
-            Refusal("truncation", "openat2", (), errno.ENOSYS),
+            SyscallRule("truncation", "truncate"),
+            SyscallRule("truncation", "openat2", (), errno.ENOSYS),
         ]
         # O_TRUNC works even with the two access modes that Landlock does not see as writing.
         for name, flags in (("open", 1), ("openat", 2)):
             for mode in (os.O_RDONLY, 3):
                 truncates = (masked(flags, os.O_TRUNC | 3, os.O_TRUNC | mode),)
-                rules.append(Refusal("truncation", name, truncates, errno.EACCES))
+                rules.append(SyscallRule("truncation", name, truncates, errno.EACCES))
     return rules
 
 
-def describe(rules: tuple[Refusal, ...]) -> list[tuple[str, str]]:
+def describe(rules: tuple[SyscallRule, ...]) -> list[tuple[str, str]]:
     groups: dict[str, dict[str, None]] = {}
     for rule in rules:
         name = f"some {rule.syscall}" if rule.tests else rule.syscall
@@ -191,7 +191,7 @@ def describe(rules: tuple[Refusal, ...]) -> list[tuple[str, str]]:
 
 
 @cache
-def compile_filter(rules: tuple[Refusal, ...], machine: str, *, notify: bool = False) -> bytes:
+def compile_filter(rules: tuple[SyscallRule, ...], machine: str, *, notify: bool = False) -> bytes:
     """The BPF program. Any other ABI, such as i386 or x32, ends the process.
 
     With `notify`, the calls are not refused but sent to a listener.

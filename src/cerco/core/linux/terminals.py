@@ -6,10 +6,10 @@ A rule cannot be added later, and without one a command cannot reopen its termin
 import os
 import sys
 import termios
-from _thread import allocate_lock
+from threading import Lock
 
 from cerco.core.backend import OwnTerminal
-from cerco.core.linux.grants import Grant
+from cerco.core.linux.grants import LandlockGrant
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -24,7 +24,7 @@ _open: set[object] = set()
 class SpareTerminals:
     def __init__(self) -> None:
         self._paths: dict[int, str] = {}  # by master
-        self._lock = allocate_lock()
+        self._lock = Lock()
         _open.add(self)
         for _ in range(_COUNT if len(_open) <= _SANDBOXES_WITH_ALL else 1):
             master, slave = os.openpty()
@@ -33,8 +33,8 @@ class SpareTerminals:
             os.close(slave)
         self._free = list(self._paths)
 
-    def grants(self) -> list[Grant]:
-        return [Grant(path, "device") for path in self._paths.values()]
+    def grants(self) -> list[LandlockGrant]:
+        return [LandlockGrant(path, "device") for path in self._paths.values()]
 
     def take(self) -> OwnTerminal:
         """If all are in use, one without a rule."""

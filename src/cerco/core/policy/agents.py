@@ -7,7 +7,7 @@ their log-ins in `logins`. An ordinary start does not import this.
 from typing import NamedTuple
 
 
-class Key(NamedTuple):
+class ApiKey(NamedTuple):
     env: str
     host: str
     requests: tuple[str, ...]  # those that run a model; not files, billing or other keys
@@ -21,9 +21,11 @@ class Key(NamedTuple):
 class Agent(NamedTuple):
     command: str
     folders: str  # the person's own, written as `presets` describes; the first with a value counts
-    keys: tuple[Key, ...]  # for each host, the first that is set is used
-    subscription: tuple[Key, ...] = ()  # one log-in, for each host that it needs; if no key is set
-    saved_keys: tuple[Key, ...] = ()  # failing that, for each host that has no key yet
+    keys: tuple[ApiKey, ...]  # for each host, the first that is set is used
+    subscription: tuple[
+        ApiKey, ...
+    ] = ()  # one log-in, for each host that it needs; if no key is set
+    saved_keys: tuple[ApiKey, ...] = ()  # failing that, for each host that has no key yet
     login_command: str = ""
     other_variables: tuple[str, ...] = ()  # in which a policy may give it a key of its own
     # Hosts that the program itself tries at each start, and does without. No setting stops it.
@@ -39,7 +41,7 @@ def placeholder_of(variable: str) -> str:
     return f"cerco-placeholder-for-{variable}"
 
 
-_ANTHROPIC = Key(
+_ANTHROPIC = ApiKey(
     "ANTHROPIC_API_KEY",
     "api.anthropic.com:443",
     ("POST /v1/messages", "POST /v1/messages/count_tokens", "GET /v1/models/**"),
@@ -57,7 +59,7 @@ _CLAUDE = _ANTHROPIC._replace(
     )
 )
 _CLAUDE_SUBSCRIPTION = _CLAUDE._replace(env="CLAUDE_CODE_OAUTH_TOKEN", header=None)
-_OPENAI = Key(
+_OPENAI = ApiKey(
     "OPENAI_API_KEY",
     "api.openai.com:443",
     (
@@ -68,27 +70,27 @@ _OPENAI = Key(
     ),
     redirects=("OPENAI_BASE_URL", "OPENAI_API_BASE", "AIDER_OPENAI_API_BASE"),
 )
-_GEMINI = Key(
+_GEMINI = ApiKey(
     "GEMINI_API_KEY",
     "generativelanguage.googleapis.com:443",
     ("POST /*/models/*", "GET /*/models/**"),
     "X-Goog-Api-Key",
     ("GOOGLE_GEMINI_BASE_URL", "GEMINI_API_BASE"),
 )
-_OPENROUTER = Key(
+_OPENROUTER = ApiKey(
     "OPENROUTER_API_KEY",
     "openrouter.ai:443",
     ("POST /api/v1/chat/completions", "GET /api/v1/models", "GET /api/v1/auth/key"),
     redirects=("OPENROUTER_API_BASE",),
 )
-_DEEPSEEK = Key(
+_DEEPSEEK = ApiKey(
     "DEEPSEEK_API_KEY",
     "api.deepseek.com:443",
     ("POST /chat/completions", "POST /*/chat/completions"),
     redirects=("DEEPSEEK_API_BASE",),
 )
 _GOOGLE = _GEMINI._replace(env="GOOGLE_GENERATIVE_AI_API_KEY", redirects=())
-_ZEN = Key("OPENCODE_API_KEY", "opencode.ai:443", ("POST /zen/**", "GET /zen/**"))
+_ZEN = ApiKey("OPENCODE_API_KEY", "opencode.ai:443", ("POST /zen/**", "GET /zen/**"))
 _OPENCODE = {
     "anthropic": _ANTHROPIC,
     "openai": _OPENAI,
@@ -99,7 +101,7 @@ _OPENCODE = {
 }
 
 # A log-in opens a whole account, so these lists leave out conversations, files and new keys.
-_CHATGPT = Key(
+_CHATGPT = ApiKey(
     "CERCO_CHATGPT_LOGIN",
     "chatgpt.com:443",
     (
@@ -118,7 +120,7 @@ _CODE_ASSIST_CALLS = """
     generateContent streamGenerateContent countTokens loadCodeAssist retrieveUserQuota
     listExperiments fetchAdminControls recordCodeAssistMetrics
 """
-_CODE_ASSIST = Key(
+_CODE_ASSIST = ApiKey(
     "GOOGLE_CLOUD_ACCESS_TOKEN",
     "cloudcode-pa.googleapis.com:443",
     tuple(f"POST /v1internal:{call}" for call in _CODE_ASSIST_CALLS.split()),

@@ -131,7 +131,9 @@ class DisposablePlan(NamedTuple):
         capabilities: tuple[int, ...] = account.INITS if asked.has_accounts else ()
         if asked.as_root and not asked.has_accounts:
             capabilities = _LONE_ROOTS
-            refusals += tuple(seccomp.Refusal("one user", name, (), 0) for name in _FEIGNED.split())
+            refusals += tuple(
+                seccomp.SyscallRule("one user", name, (), 0) for name in _FEIGNED.split()
+            )
         setup = Setup(
             self.base.abi,
             self.base.socket_grants(),

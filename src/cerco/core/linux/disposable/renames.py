@@ -13,8 +13,8 @@ import contextlib
 import os
 import stat
 import sys
-from _thread import RLock
 from collections.abc import Iterator, Sequence
+from threading import RLock
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import name_of, parent_of

@@ -13,7 +13,7 @@ from cerco.core.host import locks
 from cerco.core.host.folders import digest
 from cerco.core.linux.disposable.renames import Renamer
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.journal import Journal, Successor
+from cerco.core.linux.guard.journal import Journal, RecoveryProcess
 from cerco.core.linux.guard.mounted import MountView
 
 if sys.platform != "linux":
@@ -33,7 +33,7 @@ class Storage:
         self._journal = Journal(state_folder, run, self.written, "")
         try:
             self._journal.write(Baseline(self.written, [], [], [], {}))
-            self._successor = Successor(state_folder, run)
+            self._recovery = RecoveryProcess(state_folder, run)
         except BaseException:
             self._journal.discard()
             raise
@@ -94,5 +94,5 @@ class Storage:
                 if self._image is not None:
                     os.close(self._image)
                 self._journal.discard()
-                self._successor.dismiss()
+                self._recovery.dismiss()
         return ()

@@ -6,7 +6,7 @@ import os
 import sys
 
 from cerco.core.linux.init import kernel
-from cerco.core.linux.observer.notices import PATH_MAX, Memory, Notices
+from cerco.core.linux.observer.notices import PATH_MAX, Notices, ProcessMemory
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -16,11 +16,11 @@ def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-class Call:
+class EmulatedCall:
     """Whoever performs it answers with `succeed` or `give`, or raises OSError to fail it."""
 
     def __init__(
-        self, notices: Notices, memory: Memory, name: str, notice: tuple[int, ...]
+        self, notices: Notices, memory: ProcessMemory, name: str, notice: tuple[int, ...]
     ) -> None:
         self._notices, self._memory, self.name = notices, memory, name
         self._id, self.pid, _, *self.arguments = notice

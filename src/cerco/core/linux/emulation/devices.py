@@ -8,7 +8,7 @@ import stat
 import sys
 
 from cerco.core.host.files import Descriptor
-from cerco.core.linux.emulation.call import Call, failure
+from cerco.core.linux.emulation.call import EmulatedCall, failure
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -39,7 +39,7 @@ class SharedMemory:
         self._scratch_path = scratch
         self._scratch: int | None = None
 
-    def perform(self, call: Call) -> bool:
+    def perform(self, call: EmulatedCall) -> bool:
         positions = _PATHS.get(call.name, ())
         names = [_name_in_shm(call.hint(position)) for position in positions]
         if not names or not all(names) or (call.name == "unlinkat" and call.integer(2)):
@@ -73,7 +73,7 @@ def _name_in_shm(path: bytes) -> bytes:
     return b"" if b"/" in name or name in (b".", b"..") else name
 
 
-def _open_regular(call: Call, name: bytes, folder: int, position: int) -> bool:
+def _open_regular(call: EmulatedCall, name: bytes, folder: int, position: int) -> bool:
     flags, mode = call.integer(position + 1), call.integer(position + 2) & 0o777
     kept = flags & (os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND)
     # Without O_NONBLOCK, a named pipe under that name would stop this thread.
@@ -106,7 +106,7 @@ class Terminals:
         handle = self._slaves.get(os.fsencode(path))
         return handle is not None and os.fstat(handle).st_nlink > 0
 
-    def perform(self, call: Call) -> bool:
+    def perform(self, call: EmulatedCall) -> bool:
         if call.name == "ioctl":
             return self._open_slave(call, _slave_of(call), call.integer(2))
         if not call.name.startswith("open"):
@@ -123,7 +123,7 @@ class Terminals:
         while self._slaves:
             os.close(self._slaves.popitem()[1])
 
-    def _open_master(self, call: Call, flags: int) -> bool:
+    def _open_master(self, call: EmulatedCall, flags: int) -> bool:
         for path in [path for path in self._slaves if not self.owns(os.fsdecode(path))]:
             os.close(self._slaves.pop(path))
         if len(self._slaves) >= _MOST_TERMINALS:
@@ -137,7 +137,7 @@ class Terminals:
             self._slaves[path] = handle
             return call.give(master, flags)
 
-    def _open_slave(self, call: Call, path: bytes, flags: int) -> bool:
+    def _open_slave(self, call: EmulatedCall, path: bytes, flags: int) -> bool:
         if not self.owns(os.fsdecode(path)):
             return False
         own = f"/proc/self/fd/{self._slaves[path]}"
@@ -149,7 +149,7 @@ def _for_terminal(flags: int) -> int:
     return flags & (os.O_ACCMODE | os.O_NONBLOCK) | os.O_NOCTTY
 
 
-def _behind_descriptor(call: Call, path: bytes) -> bytes:
+def _behind_descriptor(call: EmulatedCall, path: bytes) -> bytes:
     """Where a path such as /dev/stderr leads for the caller. Any other is returned as it is."""
     folder, _, name = path.rpartition(b"/")
     fd = name if folder in (b"/dev/fd", b"/proc/self/fd") else _STREAMS.get(path, b"")
@@ -159,7 +159,7 @@ def _behind_descriptor(call: Call, path: bytes) -> bytes:
     return path
 
 
-def _slave_of(call: Call) -> bytes:
+def _slave_of(call: EmulatedCall) -> bytes:
     with contextlib.suppress(OSError), open(f"/proc/{call.pid}/fdinfo/{call.integer(0)}") as rows:
         for row in rows:
             if row.startswith("tty-index:"):

@@ -10,10 +10,10 @@ from cerco.core.backend import Observation
 from cerco.core.denials import Denial
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.linux import seccomp
-from cerco.core.linux.emulation.call import Call, failure
+from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.emulation.devices import SharedMemory, Terminals
 from cerco.core.linux.emulation.plan import METADATA_CALLS, SOCKET_CALLS, Emulation
-from cerco.core.linux.observer.notices import AT_FDCWD, Memory, Notices, absolute, program_of
+from cerco.core.linux.observer.notices import AT_FDCWD, Notices, ProcessMemory, absolute, program_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -36,7 +36,7 @@ class Emulator:
         observation: Observation,
         on_refused_change: Callable[[int, str], None],
     ) -> None:
-        self._emulation, self._notices, self._memory = emulation, notices, Memory()
+        self._emulation, self._notices, self._memory = emulation, notices, ProcessMemory()
         self._observation, self._on_refused_change = observation, on_refused_change
         names = (*METADATA_CALLS, *_FILE_CALLS, *_RENAMES)
         names += SOCKET_CALLS if emulation.loopback else ()
@@ -59,7 +59,7 @@ class Emulator:
         if (name := self._names.get(notice[2])) is None:
             return False
         try:
-            return self._perform(Call(self._notices, self._memory, name, notice))
+            return self._perform(EmulatedCall(self._notices, self._memory, name, notice))
         except OSError as error:
             self._notices.fail(notice[0], error.errno or errno.EPERM)
             return True
@@ -69,7 +69,7 @@ class Emulator:
             if part:
                 part.close()
 
-    def _perform(self, call: Call) -> bool:
+    def _perform(self, call: EmulatedCall) -> bool:
         if call.name in _FILE_CALLS:
             return any(part.perform(call) for part in (self._shm, self._terminals) if part)
         if call.name in _RENAMES:
@@ -86,7 +86,7 @@ class Emulator:
             self._metadata = Metadata(self._may_change, self._on_refused_change)
         return self._metadata.perform(call)
 
-    def _keep_repository(self, call: Call) -> bool:
+    def _keep_repository(self, call: EmulatedCall) -> bool:
         """Refuses to move the workspace's git folder, as a mount would.
 
         That only stops a mistake. The guard judges whatever stands there afterwards in any case.

@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeVar
 
 from cerco.core.backend import DECOY_PROXY, Attempt, Observation
 from cerco.core.linux.emulation import tcp_table
-from cerco.core.linux.emulation.call import Call, failure
+from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.emulation.plan import Emulation
 from cerco.core.linux.init import kernel
 from cerco.core.linux.observer import sockets
@@ -87,7 +87,7 @@ class Loopback:
         self._peers: dict[int, _Place] = {}  # likewise
         self._moved: dict[int, int] = {}  # the real port of each that was asked for
 
-    def perform(self, call: Call) -> bool:
+    def perform(self, call: EmulatedCall) -> bool:
         if call.name == "socket":
             return self._make(call)
         try:
@@ -116,7 +116,7 @@ class Loopback:
         while self._held:
             self._held.popitem()[1].close()
 
-    def _make(self, call: Call) -> bool:
+    def _make(self, call: EmulatedCall) -> bool:
         family, kind, protocol = map(call.integer, range(3))
         if family == socket.AF_UNIX or kind & _SOCKET_KIND != socket.SOCK_STREAM:
             return False  # the observer refuses it, and says why
@@ -135,7 +135,7 @@ class Loopback:
             _remember(self._let_go, oldest, None)
         return made
 
-    def _copy_of(self, call: Call, inode: int, family: int) -> socket.socket:
+    def _copy_of(self, call: EmulatedCall, inode: int, family: int) -> socket.socket:
         if held := self._held.get(inode):
             return held
         if inode not in self._let_go:
@@ -185,7 +185,7 @@ class Loopback:
         host, port = held.getsockname()[:2]
         self._bound[_inode_of(held)] = _Place(socket.inet_pton(held.family, host), asked or port)
 
-    def _listen(self, call: Call, inode: int) -> bool:
+    def _listen(self, call: EmulatedCall, inode: int) -> bool:
         if (held := self._held.get(inode)) is None:
             return False  # the kernel's own `listen` can choose neither a device nor a port
         call.confirm()
@@ -195,12 +195,14 @@ class Loopback:
         self._release(held)
         return call.succeed()
 
-    def _servers(self, listening: list[tcp_table.Entry], port: int) -> list[tcp_table.Entry]:
+    def _servers(
+        self, listening: list[tcp_table.TcpSocket], port: int
+    ) -> list[tcp_table.TcpSocket]:
         """The sandbox's own, on what it knows as that port."""
         own = (each for each in listening if each.inode in self._bound)
         return [each for each in own if self._bound[each.inode].port == port]
 
-    def _connect(self, call: Call, held: socket.socket, target: _Place) -> None:
+    def _connect(self, call: EmulatedCall, held: socket.socket, target: _Place) -> None:
         if target.is_wildcard:
             prefix = target.address[: -len(target.plain)]
             target = target._replace(address=prefix + _LOCALHOST[len(target.plain)])
@@ -234,7 +236,7 @@ class Loopback:
         with contextlib.suppress(OSError, ValueError):
             self._observation.on_connect(attempt)
 
-    def _tell_name(self, call: Call, inode: int) -> bool:
+    def _tell_name(self, call: EmulatedCall, inode: int) -> bool:
         if call.name == "getpeername":
             place = self._peers.get(inode)
         elif inode in self._peers or (inode in self._held and inode not in self._bound):
@@ -256,7 +258,7 @@ class Loopback:
         return None
 
 
-def _place_in(call: Call, family: int) -> _Place | None:
+def _place_in(call: EmulatedCall, family: int) -> _Place | None:
     """None for an address that is not of the socket's family, which Landlock refuses."""
     raw = call.data(1, min(max(call.integer(2), 0), sockets.LONGEST_ADDRESS))
     start, size, shortest = (4, 4, 16) if family == socket.AF_INET else (8, 16, 24)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cerco.core.host.files import Descriptor
-from cerco.core.linux.emulation.call import Call, failure
+from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.init import kernel
 
 if sys.platform != "linux":
@@ -66,7 +66,7 @@ class Metadata:
         capabilities[0:4] = capabilities[12:16] = bytes(4)
         self._none_effective = bytes(capabilities)
 
-    def perform(self, call: Call) -> bool:
+    def perform(self, call: EmulatedCall) -> bool:
         shape = _SHAPES[call.name]
         first = 1 if shape.path is None else shape.path + 1
         with self._without_capabilities(), Descriptor(_open_file(call, shape)) as fd:
@@ -105,7 +105,7 @@ def _is_nameless_stream(status: os.stat_result) -> bool:
     return stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
 
 
-def _open_file(call: Call, shape: _Shape) -> int:
+def _open_file(call: EmulatedCall, shape: _Shape) -> int:
     """An O_PATH descriptor of the file that the caller means."""
     fd = AT_FDCWD if shape.fd is None else call.integer(shape.fd)
     flags = 0 if shape.flags is None else call.integer(shape.flags)
@@ -133,14 +133,14 @@ def _open_file(call: Call, shape: _Shape) -> int:
         return kernel.libc("syscall", kernel.SYS_OPENAT2, start, path, how, len(how))
 
 
-def _open_descriptor(call: Call, fd: int) -> int:
+def _open_descriptor(call: EmulatedCall, fd: int) -> int:
     try:
         return os.open(call.descriptor(fd), os.O_PATH)
     except FileNotFoundError:
         raise failure(errno.EBADF) from None
 
 
-def _change(call: Call, kind: str, first: int) -> Callable[[str], object]:
+def _change(call: EmulatedCall, kind: str, first: int) -> Callable[[str], object]:
     """Copies the new values, and returns what gives them to a file."""
     if kind == "chmod":
         return lambda file: os.chmod(file, call.integer(first) & 0o7777)
@@ -159,7 +159,7 @@ def _change(call: Call, kind: str, first: int) -> Callable[[str], object]:
     return lambda file: os.setxattr(file, name, value, call.integer(first + 3))
 
 
-def _times(call: Call, kind: str, position: int) -> bytes | None:
+def _times(call: EmulatedCall, kind: str, position: int) -> bytes | None:
     """As `utimensat` takes them."""
     if not call.arguments[position]:
         return None

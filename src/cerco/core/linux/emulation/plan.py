@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from cerco.core.linux.seccomp import SCMP_CMP_EQ, SCMP_CMP_NE, Refusal, Test, masked
+from cerco.core.linux.seccomp import SCMP_CMP_EQ, SCMP_CMP_NE, SyscallRule, Test, masked
 
 PR_SET_DUMPABLE, PR_GET_SECCOMP = 4, 21
 TIOCGPTPEER = 0x5441
@@ -50,31 +50,33 @@ class Emulation(NamedTuple):
         }
         return [what for what, is_emulated in parts.items() if is_emulated]
 
-    def notify_rules(self) -> tuple[Refusal, ...]:
+    def notify_rules(self) -> tuple[SyscallRule, ...]:
         """Beside the observer's, which has `socket` and every call that writes or makes a name."""
         names = [*METADATA_CALLS, *(SOCKET_CALLS[1:] if self.loopback else ())]
-        rules = [Refusal("", name) for name in names]
+        rules = [SyscallRule("", name) for name in names]
         if self.shm:
             mask = _INT & ~(_O_NONBLOCK | _O_LARGEFILE)
             for name, flags in (("open", 1), ("openat", 2)):
-                rules.append(Refusal("", name, (masked(flags, mask, _O_NOFOLLOW | _O_CLOEXEC),)))
+                rules.append(
+                    SyscallRule("", name, (masked(flags, mask, _O_NOFOLLOW | _O_CLOEXEC),))
+                )
         if self.terminals:
-            rules.append(Refusal("", "ioctl", (masked(1, _INT, TIOCGPTPEER),)))
+            rules.append(SyscallRule("", "ioctl", (masked(1, _INT, TIOCGPTPEER),)))
         return tuple(rules)
 
 
 @cache
-def refusals() -> tuple[Refusal, ...]:
+def refusals() -> tuple[SyscallRule, ...]:
     """The other ways to change metadata, and the way to hide a call's arguments from the host."""
     newer = ("setxattrat", "removexattrat", "file_setattr")
-    rules = [Refusal("file attributes", name, error=errno.ENOSYS) for name in newer]
+    rules = [SyscallRule("file attributes", name, error=errno.ENOSYS) for name in newer]
     for request in (_FS_IOC_SETFLAGS, _FS_IOC_FSSETXATTR):
         tests = (masked(1, _INT, request),)
-        rules.append(Refusal("file attributes", "ioctl", tests, errno.EOPNOTSUPP))
+        rules.append(SyscallRule("file attributes", "ioctl", tests, errno.EOPNOTSUPP))
     # Programs that harden themselves with PR_SET_DUMPABLE, such as Codex, exit if it fails.
     hides: tuple[Test, ...] = ((0, SCMP_CMP_EQ, PR_SET_DUMPABLE, 0), (1, SCMP_CMP_EQ, 0, 0))
     hides += ((2, SCMP_CMP_NE, _UNWATCHED, 0),)
-    return (*rules, Refusal("hiding from the host", "prctl", hides, error=0))
+    return (*rules, SyscallRule("hiding from the host", "prctl", hides, error=0))
 
 
 def obstacle(abi: int) -> str | None:

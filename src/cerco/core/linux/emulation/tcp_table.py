@@ -22,13 +22,13 @@ _HEADER = struct.Struct("=IH10x")
 _ENTRY = struct.Struct("=4x2s2x16s44xI")  # of inet_diag_msg: the local port and address, the inode
 
 
-class Entry(NamedTuple):
+class TcpSocket(NamedTuple):
     address: bytes  # the local one, packed: 4 bytes or 16
     port: int
     inode: int
 
 
-def entries(states: int) -> list[Entry]:
+def entries(states: int) -> list[TcpSocket]:
     found = []
     for family, size, table in ((socket.AF_INET, 4, "tcp"), (socket.AF_INET6, 16, "tcp6")):
         try:
@@ -38,7 +38,7 @@ def entries(states: int) -> list[Entry]:
     return found
 
 
-def _from_netlink(family: int, size: int, states: int) -> Iterator[Entry]:
+def _from_netlink(family: int, size: int, states: int) -> Iterator[TcpSocket]:
     header = (_REQUEST.size, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST | NLM_F_DUMP)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as netlink:
         netlink.send(_REQUEST.pack(*header, family, socket.IPPROTO_TCP, states))
@@ -51,11 +51,11 @@ def _from_netlink(family: int, size: int, states: int) -> Iterator[Entry]:
                         raise OSError(error, os.strerror(error))
                     return
                 port, address, inode = _ENTRY.unpack_from(data, at + _HEADER.size)
-                yield Entry(address[:size], int.from_bytes(port, "big"), inode)
+                yield TcpSocket(address[:size], int.from_bytes(port, "big"), inode)
                 at += length + -length % 4
 
 
-def _from_proc(table: str, states: int) -> Iterator[Entry]:
+def _from_proc(table: str, states: int) -> Iterator[TcpSocket]:
     """It takes milliseconds, since the kernel goes through every connection's slot."""
     try:
         with open(f"/proc/self/net/{table}") as file:
@@ -66,4 +66,4 @@ def _from_proc(table: str, states: int) -> Iterator[Entry]:
         if 1 << int(row[3], 16) & states:
             written, port = row[1].split(":")
             words = (bytes.fromhex(written[at : at + 8]) for at in range(0, len(written), 8))
-            yield Entry(b"".join(word[::-1] for word in words), int(port, 16), int(row[9]))
+            yield TcpSocket(b"".join(word[::-1] for word in words), int(port, 16), int(row[9]))

@@ -9,9 +9,9 @@ can: the config then also names a hook that refuses them and says why. A command
 this, which would only spoil its own commits.
 """
 
-import _thread
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection
 
@@ -49,13 +49,13 @@ class Gate:
         self._behind: dict[str, tuple[str, bytes | None, tuple[int, int] | None]] = {}
         self._refused: str | None = None
         self._is_closing = False
-        self._running = _thread.allocate_lock()
+        self._running = threading.Lock()
         os.mkfifo(f"{on_host}/{_PIPE}", 0o600)
         self._write(CONFIG, f"[include]\npath = {_PIPE}\npath = {_REFUSAL}\n")
 
     def start(self, catch_up: Callable[[], None]) -> None:
         self._running.acquire()
-        _thread.start_new_thread(self._serve, (catch_up,))
+        threading.Thread(target=self._serve, args=[catch_up], daemon=True).start()
 
     def close(self) -> None:
         self._is_closing = True

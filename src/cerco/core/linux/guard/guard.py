@@ -29,7 +29,7 @@ from cerco.core.linux.guard.baseline import (
     read_beneath,
     take_baseline,
 )
-from cerco.core.linux.guard.journal import Journal, Successor
+from cerco.core.linux.guard.journal import Journal, RecoveryProcess
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.mounted import Controls, MountedPaths, MountView
 from cerco.core.linux.guard.neighbours import busy_neighbours, has_open_neighbour, inherit
@@ -88,7 +88,7 @@ class Guard:
             map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
         )
         self._judged: JudgedFiles | None = None
-        self._successor: Successor | None = None
+        self._recovery: RecoveryProcess | None = None
         try:
             self._baseline = take_baseline(perimeter, disk, journal.store, is_open)
             if terms := terms_of(perimeter, disk):
@@ -141,7 +141,7 @@ class Guard:
         self._judged = journal.judged = judged
         journal.write(self._baseline)
         if judged and self._trusts_own_code:
-            self._successor = Successor(self._state, self._run)
+            self._recovery = RecoveryProcess(self._state, self._run)
         if self.replacer:
             self.replacer.follow_mounts()
 
@@ -294,8 +294,8 @@ class Guard:
             marks = self._judged and self._judged.marks
             if marks and not has_open_neighbour(self._journal.folder, self._journal.workspace):
                 marks.release()
-            if self._successor:
-                self._successor.dismiss()
+            if self._recovery:
+                self._recovery.dismiss()
             return self._denials.take()
 
     @property

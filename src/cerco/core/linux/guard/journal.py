@@ -20,7 +20,7 @@ from cerco.core.host.paths import is_within
 from cerco.core.linux import bundle
 from cerco.core.linux.guard.baseline import Baseline, Expectation
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.sites import Terms
+from cerco.core.linux.guard.sites import JudgedScope
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.verdict import Version
 from cerco.errors import BackendError
@@ -40,10 +40,10 @@ class NewerError(ValueError):
     """A later release wrote it, and will deal with it."""
 
 
-class Record(NamedTuple):
+class JournalRecord(NamedTuple):
     baseline: Baseline
     scratch: str
-    terms: Terms | None
+    terms: JudgedScope | None
     known: dict[str, Version]
     anchored: list[str]
     known_since: int = 0  # a file that last changed before this time is the person's
@@ -115,7 +115,7 @@ def using_name(repository: str) -> str:
     return f"using-{digest(repository)}"
 
 
-def read_journal(folder: str) -> Record:
+def read_journal(folder: str) -> JournalRecord:
     """Raises ValueError if it cannot be understood."""
     try:
         data = json.loads(read_small(f"{folder}/{JOURNAL}", 1 << 28))
@@ -128,9 +128,11 @@ def read_journal(folder: str) -> Record:
             path: Version(kind, content.encode("latin-1"), mode)
             for path, (kind, content, mode) in data.get("known", {}).items()
         }
-        terms = Terms(*data["terms"]) if "terms" in data else None
+        terms = JudgedScope(*data["terms"]) if "terms" in data else None
         baseline = baseline._replace(expected=expected)
-        return Record(baseline, data["scratch"], terms, known, data.get("anchored", []), since)
+        return JournalRecord(
+            baseline, data["scratch"], terms, known, data.get("anchored", []), since
+        )
     except (KeyError, TypeError) as error:
         raise ValueError from error
 
@@ -171,7 +173,9 @@ def _remove(path: str) -> None:
         call_as_owner(remove_tree, path)
 
 
-class Successor:
+class RecoveryProcess:
+    """A shell that waits on a pipe, and runs `recovery` if Cerco is killed."""
+
     def __init__(self, state_folder: str, run: str) -> None:
         recovery = bundle.command_for("cerco.core.linux.guard.recovery")
         argv = [_SHELL, "-c", _WAIT, "cerco-successor", *recovery, state_folder, run]

@@ -20,7 +20,7 @@ from cerco.core.host.files import open_regular
 from cerco.core.host.folders import kept_folder_in
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.sites import Sites, StampingTree, Terms
+from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
 from cerco.core.linux.guard.survey import MISSING, stamp_of
 from cerco.core.policy.judge.inventory import Item, Role
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
@@ -54,13 +54,13 @@ _SIGURG = 23
 Pause = Callable[[], AbstractContextManager[object]]
 
 
-class Change(NamedTuple):
+class NewVersion(NamedTuple):
     items: list[Item]  # one for each site that leads to it
     sites: list[str]
     version: Version
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
     item: Item
     version: Version | None  # None for a file that is gone and must come back
     verdict: Verdict = PASSES
@@ -69,7 +69,7 @@ class Refusal(NamedTuple):
 
 class JudgedFiles:
     def __init__(
-        self, terms: Terms, baseline: Baseline, state_folder: str, quarantine: str
+        self, terms: JudgedScope, baseline: Baseline, state_folder: str, quarantine: str
     ) -> None:
         self.terms, self.baseline = terms, baseline
         self.sites = Sites(terms, state_folder)
@@ -227,7 +227,7 @@ class JudgedFiles:
                     path = target + held.path[len(source) :]
                     self._moving[path] = (held, self.known[held.path], time.monotonic())
 
-    def _follow_moves(self, changes: dict[str, Change]) -> None:
+    def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
         for path, (held, stand_in, since) in list(self._moving.items()):
             change = changes.get(path)
@@ -304,13 +304,13 @@ class JudgedFiles:
         found = (expected.get(each) for each in (path, *ancestors(path)))
         return path not in self.released and any(e and e.kind == "mounted" for e in found)
 
-    def _changes(self, folders: Collection[str]) -> dict[str, Change]:
-        changes: dict[str, Change] = {}
+    def _changes(self, folders: Collection[str]) -> dict[str, NewVersion]:
+        changes: dict[str, NewVersion] = {}
         for folder in folders:
             site = self.sites.by_folder.get(folder)
             for path, version in site.versions.items() if site else ():
                 if site and self.known.get(path) != version:
-                    change = changes.setdefault(path, Change([], [], version))
+                    change = changes.setdefault(path, NewVersion([], [], version))
                     change.items.append(site.items[path])
                     change.sites.append(folder)
         return changes
@@ -321,7 +321,7 @@ class JudgedFiles:
         has_new_settings: bool,
         is_hosts: Callable[[str], bool] | None,
         patience: float,
-    ) -> list[Refusal]:
+    ) -> list[Rejection]:
         """Accepts what passes. Returns the rest."""
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
         done = self.sites.refresh(tree)
@@ -365,13 +365,13 @@ class JudgedFiles:
                         found = Verdict("Cerco could not record the change", self._before(path))
                 self.sites.doubt(change.sites)
                 if is_final or not self._is_unfinished(item, version, tree):
-                    refused.append(Refusal(item, version, found, self._records.ran_out_of_time))
+                    refused.append(Rejection(item, version, found, self._records.ran_out_of_time))
         self._look_after_open_files(done, tree, is_final)
         self._follow_histories(done)
         missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
         if missing and is_final:
             self.sites.doubt(self.terms.tops)
-        return [*refused, *(Refusal(item, None) for item in missing if is_final)]
+        return [*refused, *(Rejection(item, None) for item in missing if is_final)]
 
     def _verdict(self, items: list[Item], version: Version, tree: DiskTree) -> Verdict:
         self._records.person = self.sites.person
@@ -453,13 +453,13 @@ class JudgedFiles:
                     if is_final:
                         self.holder.give_own_inode(path, site.versions[path])
 
-    def _may_be_gits(self, refusal: Refusal) -> bool:
+    def _may_be_gits(self, refusal: Rejection) -> bool:
         item, version = refusal.item, refusal.version
         if version is None or refusal.was_cut_short or item.role == "pointer":
             return True
         return _is_from_git(item, version)
 
-    def _repair(self, refusal: Refusal) -> list[Denial]:
+    def _repair(self, refusal: Rejection) -> list[Denial]:
         item, version, found, was_cut_short = refusal
         path = item.path
         if version is None:

@@ -23,7 +23,7 @@ from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
-from cerco.core.index_marks import Entry
+from cerco.core.index_marks import IndexEntry
 from cerco.core.linux.guard.holding import BLANKS, CONFLICT, is_conflict
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader.git_history import blob_names
@@ -37,7 +37,7 @@ if sys.platform != "linux":
 _OLDER_BY_NS = 2_000_000_000
 _LOCK_SECONDS = 1
 
-Change = Callable[[Entry], None]
+Change = Callable[[IndexEntry], None]
 
 
 class Marks:
@@ -70,7 +70,7 @@ class Marks:
         """`git stash` reads each changed file anew, into an index of its own. Where it has read a
         stand-in, the stash must have the held version."""
 
-        def mend(stand_in: Version, version: Version, entry: Entry) -> None:
+        def mend(stand_in: Version, version: Version, entry: IndexEntry) -> None:
             if entry.has_status and entry.blob in blob_names(stand_in):
                 (entry.blob,) = (b for b in blob_names(version) if len(b) == len(entry.blob))
 
@@ -168,7 +168,7 @@ class Marks:
         return changes.get(name) if name else partial(_each, list(changes.values()))
 
     def _mark(
-        self, held: Held, version: Version, seen: str, folder: str, is_open: bool, entry: Entry
+        self, held: Held, version: Version, seen: str, folder: str, is_open: bool, entry: IndexEntry
     ) -> None:
         is_ours = entry.blob in blob_names(version) and (entry.is_merged or bool(entry.name))
         # A copy of a work tree has a stand-in, which is held in turn, and a mark that must stay.
@@ -183,7 +183,7 @@ class Marks:
         if entry.is_marked:
             entry.compare_again()
 
-    def _skip(self, folder: str, is_open: bool, entry: Entry) -> None:
+    def _skip(self, folder: str, is_open: bool, entry: IndexEntry) -> None:
         """A flag that the person has set is theirs. A checkout keeps a flag, but not its mark."""
         is_ours = entry.is_marked or (folder, entry.name) in self._skipped
         if is_open and entry.is_merged and (is_ours or not entry.is_skipped):
@@ -198,7 +198,7 @@ def _has_stand_in(held: Held) -> bool:
     return (present and os.fsdecode(present.content)) == held.left
 
 
-def _each(changes: list[Change], entry: Entry) -> None:
+def _each(changes: list[Change], entry: IndexEntry) -> None:
     for change in changes:
         change(entry)
 

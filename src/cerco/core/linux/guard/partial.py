@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from cerco.core.host.files import read_small
 from cerco.core.host.paths import ancestors
-from cerco.core.index_marks import Entry, differences
+from cerco.core.index_marks import IndexEntry, differences
 from cerco.core.policy.judge.inventory import pointed_at
 from cerco.core.policy.loader.checkouts import first_line
-from cerco.core.policy.loader.git_objects import Objects
+from cerco.core.policy.loader.git_objects import GitObjects
 from cerco.core.policy.loader.git_refs import head_of
 from cerco.core.policy.loader.judging import LARGEST_INDEX
 
@@ -71,7 +71,7 @@ def _may_be_split(git_folder: str) -> bool:
     return any(name.startswith("sharedindex.") for name in os.listdir(git_folder))
 
 
-def _is_unwritten(path: str, earlier: Entry | None, later: Entry | None) -> bool:
+def _is_unwritten(path: str, earlier: IndexEntry | None, later: IndexEntry | None) -> bool:
     if any(each and (each.is_skipped or each.is_submodule) for each in (earlier, later)):
         return False
     if later is None or earlier is None:
@@ -85,7 +85,7 @@ def _data_of(git_folder: str) -> str:
 
 
 def committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
-    objects = Objects(_data_of(git_folder))
+    objects = GitObjects(_data_of(git_folder))
     try:
         commit = head and objects.commit(head)
         entry = objects.entry(commit[0], name) if commit else (0, UNKNOWN)

@@ -17,8 +17,8 @@ from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors
 from cerco.core.linux.guard.journal import (
     JOURNAL,
+    JournalRecord,
     NewerError,
-    Record,
     read_journal,
     remove_run,
 )
@@ -93,7 +93,7 @@ def _told(folder: str) -> list[Denial] | None:
         return None
 
 
-def _finish(record: Record, state_folder: str, run: str, ended: int) -> list[Denial]:
+def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> list[Denial]:
     baseline, folder = record.baseline, f"{state_folder}/runs/{run}"
     quarantine, began = f"{state_folder}/quarantine/{run}", time.time_ns() - _CLOCK_TICK_NS
     if not os.path.isdir(baseline.workspace):

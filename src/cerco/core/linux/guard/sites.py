@@ -36,7 +36,7 @@ _WORTH_SAVING = 100  # folders
 _STAMPS_A_TICK = 400
 
 
-class Terms(NamedTuple):
+class JudgedScope(NamedTuple):
     """What is judged in a run, as plain data for its journal."""
 
     workspace: str
@@ -49,7 +49,7 @@ class Terms(NamedTuple):
     denied: Sequence[str] = ()  # what exists in those tops, and cannot be read
 
 
-def terms_of(perimeter: Perimeter, disk: Disk) -> Terms | None:
+def terms_of(perimeter: Perimeter, disk: Disk) -> JudgedScope | None:
     """None if nothing is to be judged, as under --review."""
     workspace, host = perimeter.workspace, Host.current()
     is_judged = any(is_within(path, workspace) for path in perimeter.judged)
@@ -59,7 +59,7 @@ def terms_of(perimeter: Perimeter, disk: Disk) -> Terms | None:
     above = [top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists][:1]
     agents_own = [name for each in perimeter.presets for name in PRESETS[each].protects.split()]
     judged = [name for name in agents_own if f"{workspace}/{name}" in perimeter.judged]
-    return Terms(
+    return JudgedScope(
         workspace,
         [workspace, *roots] if is_judged else roots,
         [workspace, *above],
@@ -140,7 +140,7 @@ class StampingTree(DiskTree):
 
 
 class Sites:
-    def __init__(self, terms: Terms, state_folder: str) -> None:
+    def __init__(self, terms: JudgedScope, state_folder: str) -> None:
         self.survey, self.person = Survey(), Person("", ())
         self.by_folder: dict[str, Site] = {}
         self._terms = terms

@@ -17,13 +17,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from cerco.core.linux import seccomp
-from cerco.core.linux.seccomp import Refusal
+from cerco.core.linux.seccomp import SyscallRule
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
-    from cerco.core.linux.observer.notices import Memory, Notices
+    from cerco.core.linux.observer.notices import Notices, ProcessMemory
 
 
 AT_FDCWD = 0xFFFFFF9C
@@ -80,11 +80,11 @@ class Performer(Protocol):
 class Supervisor:
     def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
         calls = (name for name in _PATHS if performer.takes_removals or "rename" in name)
-        self.rules = tuple(Refusal("", name) for name in calls)
+        self.rules = tuple(SyscallRule("", name) for name in calls)
         self.calls = Calls()
         self._performer, self._on_failure = performer, on_failure
         self._names = {seccomp.number_of(name): name for name in _PATHS}
-        self._memory: Memory | None = None
+        self._memory: ProcessMemory | None = None
         self._stop: int | None = None
         self._running = _thread.allocate_lock()
 
@@ -153,7 +153,7 @@ class Supervisor:
         if self._memory is None:
             from cerco.core.linux.observer import notices
 
-            self._memory, self._absolute = notices.Memory(), notices.absolute
+            self._memory, self._absolute = notices.ProcessMemory(), notices.absolute
         places = _PATHS[name]
         texts = [self._memory.text(pid, arguments[at]).rstrip("/") for _, at in places]
         folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]

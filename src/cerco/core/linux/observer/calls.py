@@ -9,7 +9,7 @@ from cerco.core.linux.init.kernel import UNWATCHED
 from cerco.core.linux.seccomp import (
     SCMP_CMP_EQ,
     SCMP_CMP_NE,
-    Refusal,
+    SyscallRule,
     masked,
 )
 
@@ -24,7 +24,7 @@ Kind = Literal[
 ]  # fmt: skip
 
 
-class Call(NamedTuple):
+class CallLayout(NamedTuple):
     """Each number is an argument's position."""
 
     kind: Kind
@@ -38,50 +38,50 @@ class Call(NamedTuple):
 
 
 _FILES = {
-    "open": Call("open", 0, None, 1),
-    "openat": Call("open", 1, 0, 2),
-    "openat2": Call("open_how", 1, 0, 2),
-    "creat": Call("creat"),
-    "execve": Call("exec"),
-    "execveat": Call("exec", 1, 0),
-    "truncate": Call("write"),
-    "mkdir": Call("create"),
-    "mkdirat": Call("create", 1, 0),
-    "mknod": Call("create"),
-    "mknodat": Call("create", 1, 0),
-    "symlink": Call("symlink", 1),
-    "symlinkat": Call("symlink", 2, 1),
-    "link": Call("link", second=(1, None)),
-    "linkat": Call("link", 1, 0, second=(3, 2)),
-    "unlink": Call("delete"),
-    "rmdir": Call("rmdir"),
-    "unlinkat": Call("delete", 1, 0, 2),
-    "rename": Call("rename", second=(1, None)),
-    "renameat": Call("rename", 1, 0, second=(3, 2)),
-    "renameat2": Call("rename", 1, 0, second=(3, 2)),
-    "bind": Call("bind", 1),
-    "sendto": Call("sendto", 4),
+    "open": CallLayout("open", 0, None, 1),
+    "openat": CallLayout("open", 1, 0, 2),
+    "openat2": CallLayout("open_how", 1, 0, 2),
+    "creat": CallLayout("creat"),
+    "execve": CallLayout("exec"),
+    "execveat": CallLayout("exec", 1, 0),
+    "truncate": CallLayout("write"),
+    "mkdir": CallLayout("create"),
+    "mkdirat": CallLayout("create", 1, 0),
+    "mknod": CallLayout("create"),
+    "mknodat": CallLayout("create", 1, 0),
+    "symlink": CallLayout("symlink", 1),
+    "symlinkat": CallLayout("symlink", 2, 1),
+    "link": CallLayout("link", second=(1, None)),
+    "linkat": CallLayout("link", 1, 0, second=(3, 2)),
+    "unlink": CallLayout("delete"),
+    "rmdir": CallLayout("rmdir"),
+    "unlinkat": CallLayout("delete", 1, 0, 2),
+    "rename": CallLayout("rename", second=(1, None)),
+    "renameat": CallLayout("rename", 1, 0, second=(3, 2)),
+    "renameat2": CallLayout("rename", 1, 0, second=(3, 2)),
+    "bind": CallLayout("bind", 1),
+    "sendto": CallLayout("sendto", 4),
     # Where these are watched, the screen can remember each caller's working folder.
-    "chdir": Call("chdir"),
-    "fchdir": Call("fchdir"),
+    "chdir": CallLayout("chdir"),
+    "fchdir": CallLayout("fchdir"),
 }
 # Mounts refuse these, and Landlock does not. Programs often look before they open, and give up.
 _UNDER_MOUNTS = {
-    "stat": Call("stat"),
-    "lstat": Call("stat", follows=False),
-    "newfstatat": Call("stat", 1, 0, 3),
-    "statx": Call("stat", 1, 0, 2),
-    "access": Call("stat"),
-    "faccessat": Call("stat", 1, 0),
-    "faccessat2": Call("stat", 1, 0, 3),
-    "chmod": Call("attributes"),
-    "fchmodat": Call("attributes", 1, 0),
-    "chown": Call("attributes"),
-    "lchown": Call("attributes", follows=False),
-    "fchownat": Call("attributes", 1, 0, 4),
-    "setxattr": Call("attributes"),
-    "removexattr": Call("attributes"),
-    "utimensat": Call("attributes", 1, 0, 3),
+    "stat": CallLayout("stat"),
+    "lstat": CallLayout("stat", follows=False),
+    "newfstatat": CallLayout("stat", 1, 0, 3),
+    "statx": CallLayout("stat", 1, 0, 2),
+    "access": CallLayout("stat"),
+    "faccessat": CallLayout("stat", 1, 0),
+    "faccessat2": CallLayout("stat", 1, 0, 3),
+    "chmod": CallLayout("attributes"),
+    "fchmodat": CallLayout("attributes", 1, 0),
+    "chown": CallLayout("attributes"),
+    "lchown": CallLayout("attributes", follows=False),
+    "fchownat": CallLayout("attributes", 1, 0, 4),
+    "setxattr": CallLayout("attributes"),
+    "removexattr": CallLayout("attributes"),
+    "utimensat": CallLayout("attributes", 1, 0, 3),
 }
 
 
@@ -92,34 +92,36 @@ _WRITING_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 
 
 @cache
-def watched_calls(*, reads: bool, mounts: bool, decoys: bool) -> dict[str, Call]:
+def watched_calls(*, reads: bool, mounts: bool, decoys: bool) -> dict[str, CallLayout]:
     files = {**_FILES, **(_UNDER_MOUNTS if mounts else {})}
     return {
-        "connect": Call("connect", 1),
+        "connect": CallLayout("connect", 1),
         **{
             name: call for name, call in files.items() if reads or call.kind not in _ONLY_WITH_READS
         },
-        **({"socket": Call("socket"), "bind": _FILES["bind"]} if decoys else {}),
+        **({"socket": CallLayout("socket"), "bind": _FILES["bind"]} if decoys else {}),
     }
 
 
 @cache
-def notify_rules(*, reads: bool, mounts: bool, decoys: tuple[int, ...]) -> tuple[Refusal, ...]:
+def notify_rules(*, reads: bool, mounts: bool, decoys: tuple[int, ...]) -> tuple[SyscallRule, ...]:
     """The rules of a filter that sends those calls, and as few others as it can, to the host."""
     rules = []
     for name, call in watched_calls(reads=reads, mounts=mounts, decoys=bool(decoys)).items():
         if call.kind == "socket":
-            rules += [Refusal("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in decoys]
+            rules += [SyscallRule("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in decoys]
         elif call.kind == "chdir":
-            rules.append(Refusal("", name, ((1, SCMP_CMP_NE, UNWATCHED, 0),)))
+            rules.append(SyscallRule("", name, ((1, SCMP_CMP_NE, UNWATCHED, 0),)))
         elif call.kind == "sendto" or name == "utimensat":  # each is often given no path
-            rules.append(Refusal("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
+            rules.append(SyscallRule("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
         elif call.kind == "stat" and call.flags is not None:
-            rules.append(Refusal("", name, (masked(call.flags, AT_EMPTY_PATH, 0),)))  # not fstat
+            rules.append(
+                SyscallRule("", name, (masked(call.flags, AT_EMPTY_PATH, 0),))
+            )  # not fstat
         elif call.kind == "open" and call.flags is not None and not reads:
             rules += [
-                Refusal("", name, (masked(call.flags, each, each),)) for each in _WRITING_FLAGS
+                SyscallRule("", name, (masked(call.flags, each, each),)) for each in _WRITING_FLAGS
             ]
         else:
-            rules.append(Refusal("", name))
+            rules.append(SyscallRule("", name))
     return tuple(rules)

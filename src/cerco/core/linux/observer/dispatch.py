@@ -17,7 +17,7 @@ from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, seccomp
 from cerco.core.linux.init import wire
 from cerco.core.linux.observer import screen
-from cerco.core.linux.observer.calls import Call
+from cerco.core.linux.observer.calls import CallLayout
 from cerco.core.linux.observer.notices import Notices
 from cerco.core.linux.observer.screen import Notice, Orders, Screen, Screening
 from cerco.core.policy.perimeter import Perimeter
@@ -154,7 +154,7 @@ class Dispatcher:
 
 
 def orders_for(
-    calls: Mapping[int, Call],
+    calls: Mapping[int, CallLayout],
     policy: Perimeter,
     own_folders: Collection[str],
     *,
@@ -182,7 +182,7 @@ def orders_for(
     )
 
 
-def _screening(call: Call, looks_count: bool) -> Screening | None:
+def _screening(call: CallLayout, looks_count: bool) -> Screening | None:
     def position(argument: int | None) -> int:
         return 0 if argument is None else _FIRST_ARGUMENT + argument
 

@@ -74,7 +74,7 @@ class Notices:
             return  # the caller was killed meanwhile
 
 
-class Memory:
+class ProcessMemory:
     """Reads other processes. For one thread."""
 
     def __init__(self) -> None:

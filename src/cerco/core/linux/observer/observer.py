@@ -14,12 +14,12 @@ from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.observer import sockets
-from cerco.core.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, Call
+from cerco.core.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CallLayout
 from cerco.core.linux.observer.files import FileJudge
 from cerco.core.linux.observer.notices import (
     AT_FDCWD,
-    Memory,
     Notices,
+    ProcessMemory,
     absolute,
     is_init,
     program_of,
@@ -49,7 +49,7 @@ class Observer:
     def __init__(
         self,
         observation: Observation,
-        calls: Mapping[int, Call],
+        calls: Mapping[int, CallLayout],
         files: FileJudge,
         listener: int,
         root: int | None,
@@ -59,7 +59,7 @@ class Observer:
         self._observation, self._calls, self._files = observation, calls, files
         self._notices, self._on_failure = Notices(listener), on_failure
         self._has_own_network, self._writes = root is not None, FailedWrites(root)
-        self._memory, self._ports = Memory(), sockets.ListeningPorts()
+        self._memory, self._ports = ProcessMemory(), sockets.ListeningPorts()
         self._decoys: dict[int, None] = {}
         # Meeting a connection may need the init, which may itself be waiting for the observer.
         self._connecting: queue.SimpleQueue[tuple[int, Attempt] | None] = queue.SimpleQueue()
@@ -147,7 +147,7 @@ class Observer:
             self._notices.succeed(notice)
             serve(ours.detach(), attempt)
 
-    def _look(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
+    def _look(self, call: CallLayout, pid: int, arguments: list[int]) -> Attempt | int:
         """Returns a TCP connection, or the error with which to answer a call on a decoy, or 0."""
         kind, files = call.kind, self._files
         if kind in ("connect", "sendto", "bind"):
@@ -225,7 +225,7 @@ class Observer:
             self._writes.excuse(os.path.normpath(path))
         return is_new
 
-    def _look_at_address(self, call: Call, pid: int, arguments: list[int]) -> Attempt | int:
+    def _look_at_address(self, call: CallLayout, pid: int, arguments: list[int]) -> Attempt | int:
         fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
         raw = self._memory.read(pid, arguments[call.path], min(size, sockets.LONGEST_ADDRESS))
         address = sockets.parse_address(raw)
@@ -244,7 +244,9 @@ class Observer:
             return Attempt(*address, pid, inode, program_of(pid), only_host_has, fd)
         return errno.EPERM if is_decoy else 0
 
-    def _unix_denial(self, call: Call, pid: int, address: str, is_decoy: bool) -> Denial | None:
+    def _unix_denial(
+        self, call: CallLayout, pid: int, address: str, is_decoy: bool
+    ) -> Denial | None:
         path = address if address.startswith("\0") else absolute(pid, address)
         if call.kind == "bind" and is_decoy:
             return _NO_UNIX_SERVER._replace(target=path.replace("\0", "@"))

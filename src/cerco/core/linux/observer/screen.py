@@ -15,7 +15,7 @@ import sys
 from time import monotonic
 
 from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.observer.notices import AT_FDCWD, Memory, Notices
+from cerco.core.linux.observer.notices import AT_FDCWD, Notices, ProcessMemory
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -68,7 +68,7 @@ class Screen:
     """For one thread. `root` is a descriptor of the sandbox's root folder."""
 
     def __init__(self, root: int, orders: Orders) -> None:
-        self._root, self._read_text = root, Memory().raw_text
+        self._root, self._read_text = root, ProcessMemory().raw_text
         self._calls, self._levels, self._is_lenient = orders
         self._sees_moves = any(how == MOVES_CALLER for how, *_ in self._calls.values())
         self._branches: dict[bytes, set[bytes]] = {}

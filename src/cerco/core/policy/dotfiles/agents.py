@@ -1,7 +1,7 @@
 """The files that a coding agent starts with inside: Cerco's settings, and the person's own.
 
-Each agent has a function here that fills in a `Setup`. Of the person's settings it keeps only those
-that an allowlist names, and that hold no secret. `backends.agent_files` writes the result, and
+Each agent has a function here that fills in an `AgentSetup`. Of the person's settings it keeps only
+those that an allowlist names, and that hold no secret. `agent_files` writes the result, and
 keeps what the agent has changed inside. To give an agent one more setting or file, call
 `Setup.set` or add to `Setup.files` in its function.
 """
@@ -55,7 +55,7 @@ class Copied(NamedTuple):
     source: str
 
 
-class Setup:
+class AgentSetup:
     """Paths lie in the private cache, or in the private home if they start with `~/`."""
 
     def __init__(self, perimeter: Perimeter, own: str) -> None:
@@ -339,7 +339,7 @@ _OF_CLAUDE = """
 _OF_CLAUDES_STATE = "theme editorMode verbose autoCompactEnabled preferredNotifChannel"
 
 
-def _claude_code(setup: Setup) -> None:
+def _claude_code(setup: AgentSetup) -> None:
     setup.folder, own = "claude-code", setup.own
     settings = setup.read(f"{own}/settings.json", parse_json)
     setup.set(CLAUDE_SETTINGS, setup.harmless(settings, _OF_CLAUDE))
@@ -363,7 +363,7 @@ def _claude_code(setup: Setup) -> None:
         setup.bring(f"claude-code/rules/outside/{digest(path)[:8]}-{name_of(path)}.md", path)
 
 
-def _bring_plugins(setup: Setup, enabled: Table) -> None:
+def _bring_plugins(setup: AgentSetup, enabled: Table) -> None:
     """Claude Code takes a folder in `skills` for a plugin, if it has a manifest. A plugin's hooks
     and servers stay outside, since they need its libraries, and often a log-in."""
     listing = setup.read(f"{setup.own}/plugins/installed_plugins.json", parse_json)
@@ -392,7 +392,7 @@ _OF_CODEX = """
 """
 
 
-def _codex(setup: Setup) -> None:
+def _codex(setup: AgentSetup) -> None:
     setup.folder, config = "codex", "codex/config.toml"
     own = setup.read(f"{setup.own}/config.toml", parse_toml)
     models = "model review_model" if own.get("model_provider", "openai") == "openai" else ""
@@ -440,7 +440,7 @@ _OF_GEMINI = """
 """
 
 
-def _gemini_cli(setup: Setup) -> None:
+def _gemini_cli(setup: AgentSetup) -> None:
     setup.folder = "gemini-cli/.gemini"
     settings, own = (
         f"{setup.folder}/settings.json",
@@ -464,7 +464,7 @@ def _gemini_cli(setup: Setup) -> None:
         setup.set(settings, {"security": {"auth": {"selectedType": "oauth-personal"}}})
 
 
-def _make_room(setup: Setup, folder: str, name: str) -> None:
+def _make_room(setup: AgentSetup, folder: str, name: str) -> None:
     """The agent saves "don't ask again" in this file, so the person's goes beside it."""
     if persons := setup.files.pop(f"{folder}/{name}", None):
         setup.files[f"{folder}/outside-{name}"] = persons
@@ -476,7 +476,7 @@ _OF_OPENCODE = """
 """
 
 
-def _opencode(setup: Setup) -> None:
+def _opencode(setup: AgentSetup) -> None:
     home, own = setup.perimeter.home, setup.own
     setup.folder = folder = "~" + (
         own[len(home) :] if is_within(own, home) else "/.config/opencode"
@@ -514,7 +514,7 @@ _OF_AIDER = """
 """
 
 
-def _aider(setup: Setup) -> None:
+def _aider(setup: AgentSetup) -> None:
     setup.files["aider/input.history"] = b""
     if kept := setup.harmless(setup.read(f"{setup.own}/.aider.conf.yml", parse_yaml), _OF_AIDER):
         setup.set("~/.aider.conf.yml", kept)
@@ -529,8 +529,8 @@ _FILLERS = {
 }
 
 
-def setup_of(preset: str, perimeter: Perimeter) -> Setup:
-    setup = Setup(perimeter, perimeter.agents[preset])
+def setup_of(preset: str, perimeter: Perimeter) -> AgentSetup:
+    setup = AgentSetup(perimeter, perimeter.agents[preset])
     setup.files |= {p: table for p, table in FIRST_SETTINGS.items() if p.startswith(f"{preset}/")}
     _FILLERS[preset](setup)
     return setup

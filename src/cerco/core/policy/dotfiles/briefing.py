@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from cerco.core.host.paths import as_written
 from cerco.core.host.text import printable
-from cerco.core.policy.dotfiles.agents import CLAUDE_SETTINGS, Setup
+from cerco.core.policy.dotfiles.agents import CLAUDE_SETTINGS, AgentSetup
 from cerco.core.policy.dotfiles.copying import Table
 from cerco.core.policy.perimeter import Perimeter
 
@@ -42,7 +42,7 @@ If `cerco` is not on PATH, it is `"$CERCO_SHARED/cerco"`."""
 _WITHOUT_TOOLS = "If the task needs more, tell the user which folder or host, and why."
 
 
-def add_to(setup: Setup, preset: str) -> None:
+def add_to(setup: AgentSetup, preset: str) -> None:
     _WAYS[preset](setup)
 
 
@@ -76,7 +76,7 @@ def _running(command: str, timeout: int, matcher: str = "") -> list[Table]:
     return [group | ({"matcher": matcher} if matcher else {})]
 
 
-def _claude_code(setup: Setup) -> None:
+def _claude_code(setup: AgentSetup) -> None:
     setup.files[f"{setup.folder}/rules/cerco.md"] = text_for(setup.perimeter).encode()
     # Asking grants nothing, and the person should not have to allow the question too.
     allowed = ["Bash(cerco why:*)", "Bash(cerco request:*)"]
@@ -91,7 +91,7 @@ def _claude_code(setup: Setup) -> None:
         setup.set(CLAUDE_SETTINGS, {"hooks": hooks})
 
 
-def _codex(setup: Setup) -> None:
+def _codex(setup: AgentSetup) -> None:
     config = f"{setup.folder}/config.toml"
     settings = setup.files[config]
     persons = settings.get("developer_instructions") if isinstance(settings, dict) else None
@@ -112,7 +112,7 @@ def _codex_trust(group: Table) -> Table:
     return {"trusted_hash": f"sha256:{hashlib.sha256(canonical.encode()).hexdigest()}"}
 
 
-def _gemini_cli(setup: Setup) -> None:
+def _gemini_cli(setup: AgentSetup) -> None:
     """It reads one file of instructions, which is the person's, so a hook gives the lines."""
     if _HAS_SHELL:
         output = {"hookEventName": "SessionStart", "additionalContext": text_for(setup.perimeter)}
@@ -146,13 +146,13 @@ export const Cerco = async () => ({
 """
 
 
-def _opencode(setup: Setup) -> None:
+def _opencode(setup: AgentSetup) -> None:
     if _HAS_SHELL:
         plugin = _OPENCODE_PLUGIN % json.dumps(text_for(setup.perimeter))
         setup.files[f"{setup.folder}/plugins/cerco.js"] = plugin.encode()
 
 
-def _aider(setup: Setup) -> None:
+def _aider(setup: AgentSetup) -> None:
     """It has no hooks, and its model runs no command."""
     setup.files["~/.aider.cerco.md"] = text_for(setup.perimeter, _WITHOUT_TOOLS).encode()
     setup.set("~/.aider.conf.yml", {"read": ["~/.aider.cerco.md"]})

@@ -7,7 +7,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import named_by
-from cerco.core.policy.agents import AGENTS, Key, placeholder_of
+from cerco.core.policy.agents import AGENTS, ApiKey, placeholder_of
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import LOGINS, read_login
 from cerco.core.policy.network import Credential, parse_host_rule
@@ -101,12 +101,12 @@ def _still_keyed(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
     return [name for name in names if taken.isdisjoint(AGENTS[name].variables)]
 
 
-def _keys_of(name: str, host: Host, perimeter: Perimeter) -> list[tuple[Key, str]]:
+def _keys_of(name: str, host: Host, perimeter: Perimeter) -> list[tuple[ApiKey, str]]:
     """Those that the person has, each with its file if it is a saved one."""
-    agent, by_host = AGENTS[name], dict[str, tuple[Key, str]]()
+    agent, by_host = AGENTS[name], dict[str, tuple[ApiKey, str]]()
     own = _place(agent.folders, host)
 
-    def saved(keys: Iterable[Key]) -> list[tuple[Key, str]]:
+    def saved(keys: Iterable[ApiKey]) -> list[tuple[ApiKey, str]]:
         pairs = ((key, _login_file(key, own, host, perimeter)) for key in keys)
         return [(key, file) for key, file in pairs if file]
 
@@ -120,7 +120,7 @@ def _keys_of(name: str, host: Host, perimeter: Perimeter) -> list[tuple[Key, str
     return list(by_host.values())
 
 
-def _login_file(key: Key, own: str, host: Host, perimeter: Perimeter) -> str:
+def _login_file(key: ApiKey, own: str, host: Host, perimeter: Perimeter) -> str:
     """Empty if the person has no such log-in, or if it is not to be used."""
     login = LOGINS[key.login]
     file = _place(login.file, host, own)
@@ -146,7 +146,7 @@ def _place(templates: str, host: Host, own: str = "") -> str:
     raise AssertionError(templates)
 
 
-def _credential(key: Key, preset: str) -> Credential:
+def _credential(key: ApiKey, preset: str) -> Credential:
     host = parse_host_rule(key.host, "credentials", f"the {preset} preset")
     requests = tuple(map(parse_request_rule, key.requests))
     return Credential(key.env, host, requests, key.header, None, preset, login=key.login)
@@ -179,7 +179,7 @@ def _missing(preset: str) -> str:
     )
 
 
-def _redirected(key: Key, preset: str, environ: Mapping[str, str]) -> str:
+def _redirected(key: ApiKey, preset: str, environ: Mapping[str, str]) -> str:
     vendor = key.host.removesuffix(":443")
     for name in key.redirects:
         url = environ.get(name, "").strip()

@@ -21,7 +21,7 @@ from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader.git_refs import is_object_name, tips_of
 
 if TYPE_CHECKING:
-    from cerco.core.policy.loader.git_objects import Objects
+    from cerco.core.policy.loader.git_objects import GitObjects
 
 _FOLDER = "git-1"  # the number is the version of the format
 _PERSON, _AGENT = b"p", b"a"
@@ -81,22 +81,24 @@ def first_run(state_folder: str, workspace: str) -> int:
 
 def is_stored(data: str, version: Version) -> bool:
     """Whether the repository has this content at all, in anybody's commit."""
-    from cerco.core.policy.loader.git_objects import Objects
+    from cerco.core.policy.loader.git_objects import GitObjects
 
-    objects = Objects(data)
+    objects = GitObjects(data)
     return any(objects.read(name) for name in blob_names(version))
 
 
 def is_committed(state_folder: str, data: str, path: str, version: Version, seconds: float) -> bool:
     """`path` is relative to the work tree. Raises TimeoutError if it takes longer to tell."""
-    from cerco.core.policy.loader.git_objects import Objects
+    from cerco.core.policy.loader.git_objects import GitObjects
 
-    search = _Search(Objects(data), os.fsencode(path), version, time.monotonic() + seconds)
+    search = _Search(GitObjects(data), os.fsencode(path), version, time.monotonic() + seconds)
     return search.run(_lines(_list_of(state_folder, data)))
 
 
 class _Search:
-    def __init__(self, objects: "Objects", path: bytes, version: Version, deadline: float) -> None:
+    def __init__(
+        self, objects: "GitObjects", path: bytes, version: Version, deadline: float
+    ) -> None:
         self._objects, self._path, self._version = objects, path, version
         self._deadline = deadline
         self._blobs = blob_names(version)

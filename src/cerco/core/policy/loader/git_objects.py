@@ -29,7 +29,7 @@ def object_name(kind: bytes, content: bytes, length: int) -> bytes:
     return algorithm(b"%b %d\0%b" % (kind, len(content), content)).digest()
 
 
-class Objects:
+class GitObjects:
     def __init__(self, git_folder: str) -> None:
         self._stores = [f"{git_folder}/objects"]
         try:

@@ -38,7 +38,7 @@ class _Child:
         return None
 
 
-class Lookout:
+class ParallelCheck:
     def __init__(self, state_folder: str, workspace: str) -> None:
         """Starts the first check at once."""
         store = Store(state_folder, workspace)

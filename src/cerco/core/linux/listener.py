@@ -1,4 +1,6 @@
-"""Fitting an observer to a sandbox.
+"""The host's end of a sandbox's one seccomp listener.
+
+The observer, git's supervisor and the emulator share it.
 
 Every run pays for this module, and most short ones make no watched call, or none that is refused.
 So the screen is loaded at the first such call, and the observer at the first that does not pass.
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from cerco.core.backend import Observation
 from cerco.core.linux import seccomp
-from cerco.core.linux.observer.calls import Call, notify_rules, watched_calls
+from cerco.core.linux.observer.calls import CallLayout, notify_rules, watched_calls
 from cerco.core.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.observer.observer import Observer
 
 
-class Watcher:
+class SeccompListener:
     def __init__(
         self,
         observation: Observation,
@@ -66,7 +68,7 @@ class Watcher:
         if self._observation.is_needed or self._emulation:
             return None
         tests = (((0, seccomp.SCMP_CMP_EQ, family, 0),) for family in self._decoys)
-        rules = tuple(seccomp.Refusal("sockets", "socket", each) for each in tests)
+        rules = tuple(seccomp.SyscallRule("sockets", "socket", each) for each in tests)
         return seccomp.compile_filter(rules, os.uname().machine) if rules else b""
 
     def start(self, listener: int, root: int | None) -> None:
@@ -176,7 +178,7 @@ class Watcher:
                 )
             return self._observer
 
-    def _calls(self) -> dict[int, Call]:
+    def _calls(self) -> dict[int, CallLayout]:
         reads, decoys = self._observation.watches_files, bool(self._decoys)
         calls = watched_calls(reads=reads, mounts=self._has_mounts, decoys=decoys)
         return {seccomp.number_of(name): call for name, call in calls.items()}

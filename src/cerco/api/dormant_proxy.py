@@ -35,7 +35,7 @@ def variables(port: int) -> dict[str, str]:
     return env | {name.upper(): value for name, value in env.items()} | _ONE_RETRY
 
 
-class Standby:
+class DormantProxy:
     def __init__(self, make_socket: Callable[[int, int], int], wake: Callable[[], None]) -> None:
         self._sockets: list[_socket.socket] = []
         try:

@@ -1,4 +1,8 @@
-"""One running backend instance under one perimeter, with its proxy."""
+"""One launch of a sandbox: a backend's instance under one perimeter, with its proxy.
+
+Most sandboxes have one launch. Another follows when the instance has died, or when an approval
+needs more than the backend can give to one that is running.
+"""
 
 import contextlib
 import os
@@ -33,9 +37,9 @@ from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
     from cerco.api.desktop import Desktop
+    from cerco.api.dormant_proxy import DormantProxy
     from cerco.api.git_broker import GitBroker
     from cerco.api.networking import Networking
-    from cerco.api.standby import Standby
     from cerco.core.policy.network import Network
 
 _PERMISSIVE_WARNING = (
@@ -48,19 +52,19 @@ _SEPARATORS = {"JAVA_TOOL_OPTIONS": " ", "no_proxy": ",", "NO_PROXY": ","}
 _LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
 
 
-class Wiring(NamedTuple):
+class Callbacks(NamedTuple):
     host: Host
     record: Callable[[Denial], None]
     receive: Callable[[bytes], None]  # a request from inside
     ask: Callable[[str], bool]  # about a blocked HOST:PORT
     require_proof: Callable[[str], None]  # raises unless this backend has passed its probes
-    hosts_for_once: list[str]  # approved for one connection, from whichever cell
+    hosts_for_once: list[str]  # approved for one connection, from whichever launch
     tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
     overlay: Overlay | None = None
     on_hidden_write: Callable[[str], None] = lambda _: None
 
 
-class Cell:
+class Launch:
     def __init__(
         self,
         name: str,
@@ -68,15 +72,17 @@ class Cell:
         policy: Perimeter,
         enforced: Perimeter,
         disk: Disk,
-        wiring: Wiring,
+        callbacks: Callbacks,
         *,
         terminal: bool,
     ) -> None:
         """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
         self.name, self.policy, self.digest = name, policy, policy_digest(policy)
-        self._options, self._wiring = options, wiring
+        self._options, self._callbacks = options, callbacks
         self._networking: Networking | None = None
-        self._standby: Standby | None = None  # with no network rule, the proxy starts on first use
+        self._dormant_proxy: DormantProxy | None = (
+            None  # with no network rule, the proxy starts on first use
+        )
         self._waking = RLock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
@@ -107,7 +113,7 @@ class Cell:
     @property
     def has_proxy(self) -> bool:
         is_running = self._networking is not None and self._networking.network is not None
-        return is_running or self._standby is not None
+        return is_running or self._dormant_proxy is not None
 
     def allow_host(self, target: str, *, once: bool) -> None:
         self._wake_proxy()
@@ -119,12 +125,12 @@ class Cell:
         self.policy = self.policy._replace(network=self._networking.network)
 
     def running_networking(self) -> "Networking | None":
-        """With its proxy started; None if this cell can have none."""
+        """With its proxy started; None if this launch can have none."""
         self._wake_proxy()
         return self._networking if self.has_proxy else None
 
     def follow(self, policy: Perimeter, enforced: Perimeter, disk: Disk) -> bool:
-        """Take these perimeters' files, while paused. False if that takes a new cell."""
+        """Take these perimeters' files, while paused. False if that takes a new launch."""
         first = self._enforced
         # Only files can change, whatever else the policy's own file may say by now.
         enforced = enforced._replace(network=first.network, limits=first.limits)
@@ -147,8 +153,8 @@ class Cell:
             self._broker.close()
         if self.desktop:
             self.desktop.close()
-        if self._standby:
-            self._standby.close()
+        if self._dormant_proxy:
+            self._dormant_proxy.close()
         with self._waking:
             if self._networking:
                 self._networking.close()
@@ -157,27 +163,27 @@ class Cell:
     def _new_networking(self, network: "Network | None", logins: dict[str, str]) -> "Networking":
         from cerco.api.networking import Networking
 
-        options, wiring = self._options, self._wiring
+        options, callbacks = self._options, self._callbacks
         return Networking(
             self.policy,
             network,
-            {**wiring.host.environ, **logins},
-            wiring.record,
+            {**callbacks.host.environ, **logins},
+            callbacks.record,
             mode=options.mode,
-            ask=wiring.ask if options.ask else None,
-            hosts_for_once=wiring.hosts_for_once,
+            ask=callbacks.ask if options.ask else None,
+            hosts_for_once=callbacks.hosts_for_once,
             has_own_network=registry.backend_named(self.backend).has_own_network,
         )
 
     def _wake_proxy(self) -> None:
         with self._waking:
-            if self._standby is None or self.instance.why_ended():
+            if self._dormant_proxy is None or self.instance.why_ended():
                 return
             networking = self._loaded_networking()
             if networking.network is not None:
                 return
             try:
-                networking.take_over(self.instance, self._standby.hand_over())
+                networking.take_over(self.instance, self._dormant_proxy.hand_over())
             except SandboxError:
                 if not self.instance.why_ended():
                     raise
@@ -188,7 +194,7 @@ class Cell:
             return self._networking
 
     def _observation(self) -> Observation | None:
-        options, wiring = self._options, self._wiring
+        options, callbacks = self._options, self._callbacks
         watches_files = options.mode != "enforce"
         has_own_network = registry.backend_named(self.backend).has_own_network
         is_needed = watches_files or (options.ask and has_own_network)
@@ -197,9 +203,9 @@ class Cell:
         return Observation(
             self.policy,
             watches_files,
-            wiring.record,
+            callbacks.record,
             lambda attempt: self._loaded_networking().on_connect(attempt),
-            wiring.on_hidden_write,
+            callbacks.on_hidden_write,
             lambda fd, attempt: self._loaded_networking().refuse_client(fd, attempt),
             is_needed,
         )
@@ -226,7 +232,7 @@ class Cell:
 
             plan = compile_plan(enforced, disk)
         else:
-            plan = backend.compile_plan(enforced, disk, self._wiring.overlay)
+            plan = backend.compile_plan(enforced, disk, self._callbacks.overlay)
         if enforced.ceiling:
             from cerco.backends import ceiling
 
@@ -247,7 +253,7 @@ class Cell:
             return None
         from cerco.api.git_broker import GitBroker
 
-        return GitBroker(enforced, self._wiring.host, self._wiring.record)
+        return GitBroker(enforced, self._callbacks.host, self._callbacks.record)
 
     def _git_excludes(self, env: dict[str, str], enforced: Perimeter, disk: Disk) -> dict[str, str]:
         is_linux = self.backend in LINUX_BACKENDS
@@ -260,7 +266,7 @@ class Cell:
 
     def _receive(self, line: bytes) -> None:
         if not (self._broker and self._broker.receive(line)):
-            self._wiring.receive(line)
+            self._callbacks.receive(line)
 
     def _tell_of_moved_ports(self) -> None:
         """A policy file serves every run in a project, and only one of them can have its port.
@@ -281,12 +287,12 @@ class Cell:
             )
 
     def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
-        options, wiring = self._options, self._wiring
+        options, callbacks = self._options, self._callbacks
         self._networking = None  # a backend that was tried earlier may have left its own
         backend = registry.backend_named(self.backend)
         if self.backend in registry.EXPERIMENTAL:
             backend.check_before_proof(options.mode, options.accept_weaker)
-            wiring.require_proof(self.backend)
+            callbacks.require_proof(self.backend)
         plan, enforced = self._compile(enforced, disk)
         self._enforced = enforced
         self._broker = broker = self._git_broker(enforced)
@@ -294,7 +300,7 @@ class Cell:
         extras = Extras(
             self._receive,
             observation=self._observation(),
-            on_held=wiring.tell,
+            on_held=callbacks.tell,
             meanwhile=options.meanwhile,
             head_start=options.head_start,
             opens_terminals=options.opens_terminals,
@@ -313,14 +319,16 @@ class Cell:
             self._tell_of_moved_ports()
             is_observed = instance.is_observed
             if sys.platform == "linux" and self.backend in LINUX_BACKENDS and not self.has_proxy:
-                from cerco.api import standby
+                from cerco.api import dormant_proxy
 
                 if self.backend == "bubblewrap":
-                    self._standby = standby.Standby(instance.make_socket, self._wake_proxy)
-                    undo.callback(self._standby.close)
-                    env = standby.variables(self._standby.port) | env
+                    self._dormant_proxy = dormant_proxy.DormantProxy(
+                        instance.make_socket, self._wake_proxy
+                    )
+                    undo.callback(self._dormant_proxy.close)
+                    env = dormant_proxy.variables(self._dormant_proxy.port) | env
                 elif is_observed:
-                    env = standby.variables(DECOY_PROXY[1]) | env
+                    env = dormant_proxy.variables(DECOY_PROXY[1]) | env
             env |= self._git_excludes(env, enforced, disk)
             env |= broker.variables(env, instance.files_folder) if broker else {}
             for name, value in added.items():
@@ -342,7 +350,7 @@ class Cell:
                 (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
                 coverage.partial("permissive mode only records"),
             )
-        sees_hosts = self._networking or self._standby or is_observed
+        sees_hosts = self._networking or self._dormant_proxy or is_observed
         self.observed = ["protected", *(["network"] if sees_hosts else [])]
         if options.mode != "enforce":
             self.observed += ["file", "socket"]
