@@ -24,6 +24,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux.guard.baseline import (
+    Baseline,
     Expectation,
     expect_as_is,
     read_beneath,
@@ -32,7 +33,12 @@ from cerco.core.linux.guard.baseline import (
 from cerco.core.linux.guard.journal import Journal, RecoveryProcess
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.mounted import Controls, MountedPaths, MountView
-from cerco.core.linux.guard.neighbours import busy_neighbours, has_open_neighbour, inherit
+from cerco.core.linux.guard.neighbours import (
+    baseline_among_neighbours,
+    busy_neighbours,
+    has_open_neighbour,
+    known_to_neighbours,
+)
 from cerco.core.linux.guard.repair import put_right
 from cerco.core.linux.guard.replacing import Replacer
 from cerco.core.linux.guard.sites import terms_of
@@ -90,7 +96,7 @@ class Guard:
         self._judged: JudgedFiles | None = None
         self._recovery: RecoveryProcess | None = None
         try:
-            self._baseline = take_baseline(perimeter, disk, journal.store, is_open)
+            self._baseline = self._take_baseline(perimeter, disk, is_open)
             if terms := terms_of(perimeter, disk):
                 self._judged = JudgedFiles(terms, self._baseline, self._state, journal.quarantine)
                 self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
@@ -128,14 +134,20 @@ class Guard:
                 self._judged, perimeter.rules, self._note, self._acting, self._save
             )
 
+    def _take_baseline(
+        self, perimeter: Perimeter, disk: Disk, is_open: Callable[[str], bool]
+    ) -> Baseline:
+        return baseline_among_neighbours(
+            lambda: take_baseline(perimeter, disk, self._journal.store, is_open), self._journal
+        )
+
     def take_first_look(self, disk: Disk) -> None:
         """Learn the person's versions, and journal them. The init is mounting meanwhile."""
         judged, journal = self._judged, self._journal
         self._judged = None  # if this fails, `finish` must not save half of what there is
-        inherited = inherit(self._baseline, journal)
         if judged:
             journal.share_busy(self._repository)
-            judged.begin(inherited, is_shared=self._is_repository_shared())
+            judged.begin(known_to_neighbours(journal), is_shared=self._is_repository_shared())
         elif data := git_folder_of(self._workspace, disk):  # `cerco apply` will ask
             note_tips(self._state, data, is_agents=any(busy_neighbours(journal, data)))
         self._judged = journal.judged = judged
@@ -197,8 +209,7 @@ class Guard:
         """Guard another perimeter once the block has mounted it. The sandbox is paused and settled,
         so what is on the disk now is nothing that this guard would undo."""
         with self._lock:
-            baseline = take_baseline(perimeter, disk, self._journal.store, is_open)
-            inherit(baseline, self._journal)
+            baseline = self._take_baseline(perimeter, disk, is_open)
             yield
             earlier, self._baseline = self._baseline, baseline
             if self._judged:

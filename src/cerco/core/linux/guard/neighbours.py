@@ -7,7 +7,7 @@ import contextlib
 import fcntl
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cerco.core.host.files import Descriptor, write_all
 from cerco.core.host.locks import try_lock
@@ -53,25 +53,39 @@ def has_open_neighbour(own: str, workspace: str) -> bool:
     return False
 
 
-def inherit(baseline: Baseline, journal: Journal) -> dict[str, Version] | None:
-    """Take a busy neighbour's word for how the paths that both guard must look.
+def baseline_among_neighbours(take: Callable[[], Baseline], journal: Journal) -> Baseline:
+    """What `take` finds, but with a busy neighbour's word for the paths that both guard.
 
-    Returns the versions of the judged files that it knows, if there is one.
+    They are asked before and after, since a command may end or begin while its work is recorded.
     """
+    earlier = _baselines_of_neighbours(journal)
+    baseline = take()
+    for theirs, copies in (earlier | _baselines_of_neighbours(journal)).values():
+        _merge(baseline, theirs, copies, journal.store)
+    return baseline
+
+
+def known_to_neighbours(journal: Journal) -> dict[str, Version] | None:
+    """The versions of the judged files that a busy neighbour knows, if there is one."""
     known = None
     for folder in busy_neighbours(journal):
-        try:
+        with contextlib.suppress(OSError, ValueError):  # it has just finished
             record = read_journal(folder)
-            theirs = record.baseline
-            copies = b""
+            known = record.known if record.terms and not record.known_since else known
+    return known
+
+
+def _baselines_of_neighbours(journal: Journal) -> dict[str, tuple[Baseline, bytes]]:
+    """Each with its copies of files, by its journal's folder."""
+    found = {}
+    for folder in busy_neighbours(journal):
+        with contextlib.suppress(OSError, ValueError):  # it has just put everything right
+            theirs, copies = read_journal(folder).baseline, b""
             if any(each.kind == "file" for each in theirs.expected.values()):
                 with open(f"{folder}/copies", "rb") as file:
                     copies = file.read()
-        except (OSError, ValueError):
-            continue  # it has just finished, and so put everything right
-        _merge(baseline, theirs, copies, journal.store)
-        known = record.known if record.terms and not record.known_since else known
-    return known
+            found[folder] = (theirs, copies)
+    return found
 
 
 def _merge(ours: Baseline, theirs: Baseline, copies: bytes, store: int | None) -> None:
