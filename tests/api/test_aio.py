@@ -55,6 +55,20 @@ def test_cancelling_ends_one_command_and_spares_the_sandbox(in_sandbox, here):
     in_sandbox(scenario)
 
 
+def test_the_denials_of_a_cancelled_command_come_with_the_next_result(in_sandbox, here):
+    async def scenario(box):
+        refused = str(here.sibling / "refused")
+        task = asyncio.create_task(box.run(f"touch {refused}; {family('a')}", shell=True))
+        await asyncio.to_thread(await_family, here, "a")
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert refused in [each.target for each in (await box.run(["true"])).denials]
+        assert (await box.run(["true"])).denials == []
+
+    in_sandbox(scenario)
+
+
 def test_process_holds_a_conversation(in_sandbox):
     async def scenario(box):
         process = await box.popen(["cat"], stdin=PIPE, stdout=PIPE)

@@ -98,7 +98,7 @@ class ApprovedAccess:
             self._waiting.append(grant)
             return False
 
-    def ready_launch(self) -> Launch:
+    def ready_launch(self, *, tells_of_delay: bool = True) -> Launch:
         """The launch, replaced first if its grants call for that. Call it with the lock held."""
         if self.is_closed or not (self._waiting or self._has_too_much):
             return self.launch
@@ -111,7 +111,7 @@ class ApprovedAccess:
             self._waiting = []
         elif self.launch.is_idle():
             self.restart()
-        else:
+        elif tells_of_delay:
             say("an approved request applies once the running processes have ended")
         return self.launch
 

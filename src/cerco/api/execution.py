@@ -75,6 +75,8 @@ class Execution:
         status = TIMEOUT_STATUS if timed_out else exit_status(event.number)
         limit_hit = "timeout" if timed_out else event.limit_hit
         denials = list(event.denials)
+        if self._is_cancelled and not timed_out:
+            self._session.keep_denials(denials)
         if status and not limit_hit:
             folder = None if self._cwd is None else call.path_of(self._cwd, "cwd")
             outputs = [stdout, *stdio.last_words(), stderr]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from cerco.core.policy.disposable import Disposable
     from cerco.requests.request import Callback
 else:
-    # A quoted annotation would start the compiler, which takes a millisecond.
+    # A quoted annotation would start Python's compiler, which takes a millisecond.
     Callback = Disposable = HeadStart = object
 
 MODES = ("enforce", "learn", "permissive")

@@ -251,6 +251,11 @@ class Session:
         """With the approved files that the next command will get."""
         return self._access.upcoming_policy()
 
+    def get_ready(self) -> None:
+        """Take in the approvals that wait, so that the next `spawn` is quick."""
+        with self._access.lock:
+            self._access.ready_launch(tells_of_delay=False)
+
     def restart(self) -> None:
         """After its instance died. The run goes on, with its requests and recorded changes."""
         self._access.restart()
@@ -430,6 +435,11 @@ class Session:
         with contextlib.closing(self._recorder):
             self._recorder.log(found)
         return found
+
+    def keep_denials(self, denials: Sequence[Denial]) -> None:
+        """Those of a result that nobody will read go to the next command's, or to `close`."""
+        for denial in denials:
+            self._recorder.ledger.record(denial)
 
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         self.audit("exit", exit_code=status, limit_hit=limit_hit)

@@ -107,16 +107,8 @@ class _Guest:
         options = Options(workspace, policy, backend="bubblewrap", on_request=lambda _: False)
         self.session = Session(options._replace(keeps_running=True, checkpoint=False))
         held.callback(lambda: link.send(late=self.session.close()))
-        instance = self.session.instance
-        self._questions: dict[str, Callable[[], object]] = {
-            "usage": instance.usage,
-            "terminate": instance.terminate,
-            "is_empty": instance.is_empty,
-            "pause": instance.pause,
-            "resume": instance.resume,
-        }
         if order["proxy_port"]:
-            fd = instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
+            fd = self.session.instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
             listener = held.enter_context(socket.socket(fileno=fd))
             listener.setblocking(True)
             listener.bind(("127.0.0.1", 0))
@@ -128,7 +120,7 @@ class _Guest:
     def obey(self, message: dict[str, Any]) -> None:
         if question := message.get("ask"):
             try:
-                self._link.send(answer=self._questions[question]())
+                self._link.send(answer=self._answer(question))
             except CercoError as error:
                 self._link.send(error=str(error))
         elif message["do"] == "spawn":
@@ -138,6 +130,17 @@ class _Guest:
             if message["do"] == "kill":
                 is_unwanted.set()
             command.order(message["do"], message["signal"])
+
+    def _answer(self, question: str) -> object:
+        instance = self.session.instance
+        answers: dict[str, Callable[[], object]] = {
+            "usage": instance.usage,
+            "terminate": instance.terminate,
+            "is_empty": instance.is_empty,
+            "pause": instance.pause,
+            "resume": instance.resume,
+        }
+        return answers[question]()
 
     def _spawn(self, number: int, message: dict[str, Any]) -> None:
         ended, (stdin, feed) = threading.Event(), os.pipe()

@@ -1,8 +1,7 @@
 """The server's one sandbox: starting it, running commands in it, and replacing it if it dies."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import anyio
 import anyio.to_thread
@@ -59,8 +58,14 @@ class Box:
         words = [word.encode(errors="surrogateescape") for word in argv]
         async with self._slots:
             sandbox, control = await anyio.to_thread.run_sync(self._living_sandbox)
-            with anyio.CancelScope(shield=must_finish), _telling_of_death(control):
-                result: Result[bytes] = await sandbox.run(words, **options)
+            try:
+                await anyio.to_thread.run_sync(control.get_ready)
+                with anyio.CancelScope(shield=must_finish):
+                    result: Result[bytes] = await sandbox.run(words, **options)
+            except SandboxError:
+                if reason := await anyio.to_thread.run_sync(control.why_ended):
+                    raise _death(reason) from None
+                raise
         self.denials.add(result.denials)
         return result
 
@@ -113,14 +118,8 @@ class Box:
         return f" So is access that was approved.{held}"
 
 
-@contextlib.contextmanager
-def _telling_of_death(control: Control) -> Iterator[None]:
-    try:
-        yield
-    except SandboxError:
-        if (reason := control.why_ended()) is None:
-            raise
-        raise SandboxError(
-            f"the sandbox ended during this call ({reason.rstrip('.')}), so the call may have had "
-            f"some of its effect. {_LOST} The next call gets a new sandbox."
-        ) from None
+def _death(reason: str) -> SandboxError:
+    return SandboxError(
+        f"the sandbox ended during this call ({reason.rstrip('.')}), so the call may have had "
+        f"some of its effect. {_LOST} The next call gets a new sandbox."
+    )

@@ -92,6 +92,9 @@ class RemoteSession:
             return [Denial(*each) for each in self._ask("explain", texts, cwd)["denials"]]
         return []
 
+    def keep_denials(self, denials: Sequence[Denial]) -> None:
+        """The keeper has them for its report already."""
+
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         with contextlib.suppress(SandboxError):
             self._ask("note_exit", status, limit_hit)
