@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
     from cerco.core.linux.head_start import HeadStart
 else:
-    HeadStart = object  # a quoted annotation would start the compiler
+    HeadStart = object  # a quoted annotation would start Python's compiler
 
 
 class UnavailableError(BackendError):

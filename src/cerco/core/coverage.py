@@ -7,6 +7,8 @@ from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import BackendError, UsageError
 
 DEFAULT_LIMITS = "process.defaults"
+# A backend that says nothing of one of these claims to enforce it. So a rule for a new key belongs
+# in `_WHEN_SET`, where `tests/backends/test_every_setting.py` makes each backend answer for it.
 _ALWAYS = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
@@ -58,13 +60,13 @@ _WHEN_SHORT = {
     "home": "a private home and /var/tmp, at their usual paths",
     "stores": "toolchains' stores show the host's entries and take new ones",
 }
-_OF_A_MACHINE = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
-RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_WHEN_SHORT, **_OF_A_MACHINE}
+_ONLY_IN_A_VM = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
+RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_WHEN_SHORT, **_ONLY_IN_A_VM}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
 # Each needs acceptance as its promise does. Who accepts the promise as weaker accepts this too.
-_DOOR_IN = {"network.dns": "network", "files.shared": "files.write"}
+_PROMISE_OF_SIDE_DOOR = {"network.dns": "network", "files.shared": "files.write"}
 # Where one of these is weak, that is the backend's doing, whatever the policy.
-FUNDAMENTAL = (*CORE_PROMISES, *_DOOR_IN, *_OF_A_MACHINE)
+FUNDAMENTAL = (*CORE_PROMISES, *_PROMISE_OF_SIDE_DOOR, *_ONLY_IN_A_VM)
 
 
 class Coverage(NamedTuple):
@@ -101,10 +103,14 @@ def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list
         name
         for name, (level, _) in coverage.items()
         if (level == "none" and name not in (DEFAULT_LIMITS, "view"))
-        or (level == "partial" and name in (*CORE_PROMISES, *_DOOR_IN))
+        or (level == "partial" and name in (*CORE_PROMISES, *_PROMISE_OF_SIDE_DOOR))
     ]
     wider = {*weaker, *accepted}
-    return [name for name in weaker if name not in accepted and _DOOR_IN.get(name) not in wider]
+    return [
+        name
+        for name in weaker
+        if name not in accepted and _PROMISE_OF_SIDE_DOOR.get(name) not in wider
+    ]
 
 
 def require(
@@ -118,8 +124,8 @@ def require(
         return
     gaps = "; ".join(f"{name}: {coverage[name].gap}" for name in names)
     way = f", or pass --accept-weaker {','.join(names)} to run without it."
-    if once is not None and not _DOOR_IN.keys().isdisjoint(names):
-        doors = ",".join(_DOOR_IN)
+    if once is not None and not _PROMISE_OF_SIDE_DOOR.keys().isdisjoint(names):
+        doors = ",".join(_PROMISE_OF_SIDE_DOOR)
         way += f" `cerco setup --accept-weaker {doors}` accepts those two for every run."
     raise BackendError(
         f"the {backend} backend cannot enforce {gaps}. Run `cerco doctor` for how to get a "

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
 else:
-    Limiter = LinuxInstance = object  # a quoted annotation would start the compiler
+    Limiter = LinuxInstance = object  # a quoted annotation would start Python's compiler
 
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.terminals import SpareTerminals
 else:
-    # A quoted annotation would start the compiler.
+    # A quoted annotation would start Python's compiler.
     Emulation = Limiter = SpareTerminals = Storage = object
 
 _START_SECONDS = 60
@@ -138,7 +138,7 @@ class LinuxInstance(Instance):
             from cerco.core.linux.limiter import Limiter
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
-            orders = limiter.orders(self._scratch)
+            limiting = limiter.ready_request(self._scratch)
             if setup.mounts:
                 self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
@@ -171,8 +171,8 @@ class LinuxInstance(Instance):
             elif self._supervisor and not is_listening and isinstance(guard, Guard):
                 config = guard.open_gate(self.files_on_host, self.files_folder)
                 self.env |= as_variables(self.env, {"include.path": config})
-            if orders:
-                self._request(orders, []).close()
+            if limiting:
+                self._request(limiting, []).close()
             else:
                 guard.remove_at_end(limiter.folders(self._run))
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)

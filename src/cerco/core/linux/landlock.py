@@ -27,7 +27,7 @@ from cerco.errors import BackendError, SandboxError
 if TYPE_CHECKING:
     from cerco.core.linux.limiter import Limiter
 else:
-    Limiter = object  # a quoted annotation would start the compiler
+    Limiter = object  # a quoted annotation would start Python's compiler
 
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -214,7 +214,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
         for hole in holes_in(rules, disk)
         if hole.is_built_in or not _is_in_write(hole, perimeter)
     ]
-    # The ceiling is never merely restored.
+    # A path that the ceiling makes read-only is blocked, not left for the guard to put back.
     frozen = [
         r for r in rules if (r.name, r.level) == (CEILING, "read") and _is_in_write(r, perimeter)
     ]

@@ -29,6 +29,7 @@ _POLLED = {
     "processes": "it is polled or rests on an rlimit, so it can be passed for a moment",
     "cpu": "it is polled, and the processes are paused to even out what they used",
 }
+_APPLIED = (*_POLLED, "file_size", "tmp_size", "disk_reserve")
 _POLLED_TMP = "it is polled, so it can be passed for a moment; that ends every process"
 _POLLED_DISK = "it is polled, and counts bytes that are written, not those set aside, nor inodes"
 # For the user's other programs, where the kernel counts them with the sandbox's.
@@ -39,26 +40,27 @@ class Limiter:
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
         self._perimeter, self._has_mounts = perimeter, has_mounts
         limits = perimeter.limits
-        self._wanted = {name: limits[name] for name in _POLLED if name in limits}
+        self._for_cgroup = {name: limits[name] for name in _POLLED if name in limits}
         if "processes" in limits:
-            self._wanted["processes"] += 1  # the init
-        self._homes: dict[str, Place] = {}
+            self._for_cgroup["processes"] += 1  # the init
+        self._parents: dict[str, Place] = {}  # for each limit, where its cgroup can be made
         self._systemd: list[str] | None = None
-        self._held: dict[str, Place] | None = None
-        if self._wanted and not _can_leave_cgroup(perimeter):
+        self._in_cgroup: dict[str, Place] | None = None
+        if self._for_cgroup and not _can_leave_cgroup(perimeter):
             from cerco.core.linux import cgroups, scopes
 
-            self._homes = cgroups.homes(self._wanted)
+            self._parents = cgroups.homes(self._for_cgroup)
             # Root could divide any cgroup, but those that systemd manages are for it alone.
-            if len(self._homes) < len(self._wanted) or os.geteuid() == 0:
+            if len(self._parents) < len(self._for_cgroup) or os.geteuid() == 0:
                 self._systemd = scopes.client(perimeter)
 
     def coverage(self) -> dict[str, Coverage]:
         """Before `apply`, what is to be expected."""
-        expected: Collection[str] = self._wanted if self._systemd else self._homes
-        held = expected if self._held is None else self._held
-        found = dict.fromkeys(self._perimeter.limits, ENFORCED)
-        for name in self._wanted.keys() - held:
+        expected: Collection[str] = self._for_cgroup if self._systemd else self._parents
+        held = expected if self._in_cgroup is None else self._in_cgroup
+        unknown = Coverage("none", "nothing applies it on Linux")
+        found = {name: ENFORCED if name in _APPLIED else unknown for name in self._perimeter.limits}
+        for name in self._for_cgroup.keys() - held:
             found[name] = partial(f"no cgroup can be had here; {_POLLED[name]}")
         if "tmp_size" in found and self._perimeter.rules.governing("/tmp").level == "write":
             found["tmp_size"] = Coverage("none", "the policy shares the host's /tmp")
@@ -70,32 +72,32 @@ class Limiter:
 
     def folders(self, group: str) -> list[str]:
         """The cgroups that `apply` may make."""
-        if not self._homes:
+        if not self._parents:
             return []
         from cerco.core.linux.cgroups import name_for
 
-        homes = dict.fromkeys(home.folder for home in self._homes.values())
+        homes = dict.fromkeys(home.folder for home in self._parents.values())
         return [f"{home}/{name_for(group)}" for home in homes]
 
-    def orders(self, scratch: str) -> bytes | None:
+    def ready_request(self, scratch: str) -> bytes | None:
         """The init's request, unless a cgroup must be made first. It needs no answer."""
-        if self._wanted:
+        if self._for_cgroup:
             return None
-        self._held = {}
+        self._in_cgroup = {}
         return self._request({}, scratch)
 
     def apply(
         self, init: int | None, group: str, scratch: str, ask: Callable[[bytes, list[int]], object]
     ) -> None:
-        """For a sandbox with no `orders`. The init must not have started any command yet."""
+        """For a sandbox with no `ready_request`. The init must not have started any command yet."""
         from cerco.core.linux import cgroups, scopes
 
         held: dict[str, Place] = {}
         if init and self._systemd:
-            held = scopes.enclose(self._systemd, init, group, self._wanted)
+            held = scopes.enclose(self._systemd, init, group, self._for_cgroup)
         if init and not held:
-            held = cgroups.enclose(init, group, self._wanted, self._homes)
-        self._held = held
+            held = cgroups.enclose(init, group, self._for_cgroup, self._parents)
+        self._in_cgroup = held
         counters = {name: found for name, place in held.items() if (found := place.counter(name))}
         fds: list[int] = []
         try:
@@ -109,7 +111,9 @@ class Limiter:
 
     def _request(self, counters: dict[str, bytes], scratch: str) -> bytes:
         perimeter, limits = self._perimeter, in_force(self._perimeter)
-        polled = [name for name in _POLLED if name in limits and name not in (self._held or ())]
+        polled = [
+            name for name in _POLLED if name in limits and name not in (self._in_cgroup or ())
+        ]
         polled += ["disk_reserve"] if limits.get("disk_reserve") else []
         polled += ["tmp_size"] if "tmp_size" in limits and scratch else []
         if self._has_mounts and (size := mount_size(limits)) and size != limits.get("tmp_size"):

@@ -45,7 +45,8 @@ class Mount(NamedTuple):
     action: Action
     path: str
     # A folder on the host, or a link's target. For an overlay: its work folder, its upper folder
-    # and any layers between that and the host's, with NUL between them.
+    # and any layers between that and the host's, with NUL between them. An "empty" mount that has
+    # any source is made even where the folder around it shows nothing.
     source: str = ""
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Required, TypedDict
 
 from cerco.core.policy import network_checks
 from cerco.core.policy import value_checks as checks
-from cerco.core.policy.limits import parse_limit, parse_size
+from cerco.core.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.settings import DISPLAYS, REGISTRIES, TERMINAL_GRANTS, parse_duration
 from cerco.core.policy.shape import Location, fields_of
@@ -32,7 +32,8 @@ class Key(NamedTuple):
     description: str
     #: Gives a value, or one entry of a list or table, in its normal form. Raises ValueError.
     check: Callable[[Any], Any] = _as_it_is
-    #: Its field in `Settings`, if that has another name. "limits" is a table of such values.
+    #: Its field in `Settings`, if that has another name. The field "limits" is a dict, which takes
+    #: the value under the key's own name; see `limits.LIMITS`.
     setting: str = ""
     #: Turns the whole value into what that field holds.
     parse: Callable[[Any], Any] = _as_it_is
@@ -41,6 +42,7 @@ class Key(NamedTuple):
 
 
 def _limit(name: str, description: str) -> Key:
+    assert name in LIMITS, "a limit is listed there first"
     parse = partial(parse_limit, name)
     return Key(description, checks.parsed_by(parse), "limits", parse)
 
@@ -115,7 +117,7 @@ class Credential(TypedDict, total=False):
 
 
 class Process(TypedDict, total=False):
-    """The timeout is each command's. The other limits are shared by all in one sandbox."""
+    """The timeout is each command's, and file_size each file's. The rest is for a whole sandbox."""
 
     timeout: Annotated[
         str | float | None,

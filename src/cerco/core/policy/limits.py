@@ -4,7 +4,8 @@ import sys
 
 from cerco.core.policy.perimeter import Perimeter
 
-# In this order the init numbers them.
+# The init numbers them in this order, in `linux/init/limits.py`, so a new one goes last. Each is a
+# size in bytes, unless `parse_limit` and `shown_limit` say otherwise.
 LIMITS = ("memory", "processes", "cpu", "file_size", "tmp_size", "disk_reserve")
 
 _LEAST_SIZES = {"memory": 16 << 20, "tmp_size": 64 << 10}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from cerco.core.policy.disposable import Disposable
     from cerco.core.policy.network import Network
 else:
-    # A quoted annotation would start the compiler, which takes a millisecond.
+    # A quoted annotation would start Python's compiler, which takes a millisecond.
     Network = Ceiling = Disposable = object
 
 

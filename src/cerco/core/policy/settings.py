@@ -52,7 +52,8 @@ class Settings(NamedTuple):
         return bool(self.allow_hosts or self.registries or self.publish or self.credentials)
 
     @property
-    def shapes_processes(self) -> bool:
+    def has_process_or_changes_keys(self) -> bool:
+        """Whether `loader/process.py` has anything to resolve. It is loaded only then."""
         changes = self.exclude or self.keep or self.max_size or self.checkpoint is not None
         return bool(self.limits or self.deny_exec or self.devices or changes)
 

@@ -10,7 +10,7 @@ from cerco.backends.microvm.guest.ports import raise_loopback
 from cerco.backends.microvm.guest.relay import Relay
 from cerco.backends.microvm.guest.view import Layout, build, mount, mount_proc, open_port, unmount
 from cerco.core.linux.init import kernel, start, wire
-from cerco.core.linux.init.confine import Setup
+from cerco.core.linux.init.confine import Confinement
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -88,7 +88,7 @@ def _start_init(account: Account, cgroup: int | None, seccomp: bytes) -> _socket
         start.main()
         posix._exit(0)
     theirs.close()
-    confinement: Setup = ([], seccomp, b"", b"", None, ())
+    confinement: Confinement = ([], seccomp, b"", b"", None, ())
     setup = wire.pack((["alive"], confinement, ""))
     wire.send(control, b"setup", [setup, posix.open("/dev/null", posix.O_WRONLY)])
     _expect(control, b"ready")

@@ -8,8 +8,9 @@ in the folder above).
 Under the bubblewrap backend the init is born in new user, PID, network, IPC and UTS namespaces
 (`bwrap_arguments.py`). Its root is then an empty read-only folder, in which only what the policy
 shows is mounted. A write outside the workspace therefore meets a read-only mount, and the kernel
-answers EROFS. The landlock backend has no namespaces and no mounts. There the ruleset grants writes
-only beneath the writable folders, and the kernel answers EACCES.
+answers EROFS. Or it lands in the sandbox's own home or /tmp, which are not the host's. The landlock
+backend has no namespaces and no mounts. There the ruleset (`grants.py`) allows writes only beneath
+the writable folders, and the kernel answers EACCES.
 
 A step that fails raises an error, so the init ends without having run anything.
 """
@@ -27,10 +28,14 @@ if sys.platform != "linux":
 _S_IFMT, _S_IFDIR = 0o170000, 0o040000
 _READ_DIR = 1 << 3
 
-# Landlock grants to add inside, the filter, the listener's filter, the one to load in its place if
-# no listener can be had (None if the sandbox is then useless), the terminal's rights, and the
-# capabilities to keep.
-Setup = tuple[list[tuple[str, int]], bytes, bytes, bytes | None, int | None, tuple[int, ...]]
+Confinement = tuple[
+    list[tuple[str, int]],  # Landlock grants for the paths that exist only inside
+    bytes,  # the seccomp filter that refuses calls
+    bytes,  # the one that sends calls to the host's listener
+    bytes | None,  # the one in its place if no listener can be had; None if that is fatal
+    int | None,  # Landlock's rights on the sandbox's terminal, if it is to have one
+    tuple[int, ...],  # the capabilities to keep
+]
 # The descriptors that go to the host, the terminal's slave side, and the init's OOM score.
 Confined = tuple[list[int], int | None, int | None]
 
@@ -67,12 +72,12 @@ class Mounting:
             posix._exit(status)
 
 
-def confine(mounting: Mounting | None, ruleset: int | None, setup: Setup) -> Confined | None:
+def confine(mounting: Mounting | None, ruleset: int | None, setup: Confinement) -> Confined | None:
     """The whole of confinement, in order. Returns None if a mount has failed.
 
     `mounting` is None without namespaces.
     """
-    grants, seccomp, listened, unlistened, terminal_rights, capabilities = setup
+    grants, seccomp, for_listener, without_listener, terminal_rights, capabilities = setup
     for_host: list[int] = []
 
     # 1. Move to a root that has only what the policy shows.
@@ -106,8 +111,8 @@ def confine(mounting: Mounting | None, ruleset: int | None, setup: Setup) -> Con
     kernel.become_untraceable()
 
     # 7. One filter sends some calls to the host, which explains them or performs them itself.
-    if listened:
-        for_host.append(_listener(listened, unlistened))
+    if for_listener:
+        for_host.append(_listener(for_listener, without_listener))
 
     # 8. The other refuses the calls that would get round the steps above.
     kernel.load_seccomp(seccomp)

@@ -194,6 +194,7 @@ class Limits:
 
 
 def _lower_rlimit(resource: int, value: int) -> None:
+    """Of the init itself, from which commands inherit it. A lower one of the caller's stays."""
     current = bytearray(16)
     libc("getrlimit", resource, current)
     value = min(value, int.from_bytes(current[:8], "little"))

@@ -23,6 +23,13 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+# `mounter.py` turns the plan's mounts into these. Most actions are the plan's. Besides those:
+#   blank, hide  cover a path with an empty folder or /dev/null; `hide` also pins the folders above
+#   freeze       mount a path on itself, read-only, and pin the folders above
+#   cover        show another file in a path's place
+#   carry, move  bring a mount over from bubblewrap's root, or on top of a new mount
+#   seal         make a mount read-only, once all the others are made
+#
 # An action and its path; what the action needs; whether the path is a folder; the device and inode
 # that the host's file must have, if that matters; and the mount of Cerco's own in which the mount
 # point may be made, if it lies in one.

@@ -6,7 +6,7 @@ import select
 import sys
 
 from cerco.core.linux.init import account, kernel, tree, wire
-from cerco.core.linux.init.confine import Mounting, Setup, confine
+from cerco.core.linux.init.confine import Confinement, Mounting, confine
 from cerco.core.linux.init.jobs import send_with_pidfd
 from cerco.core.linux.init.serve import Server
 
@@ -33,7 +33,7 @@ def main() -> None:
     if not message:
         return
     names: list[str]
-    setup: Setup
+    setup: Confinement
     scratch: str
     names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
@@ -55,7 +55,7 @@ def main() -> None:
 def _supervise(
     control: _socket.socket,
     given: dict[str, int],
-    setup: Setup,
+    setup: Confinement,
 ) -> None:
     """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
@@ -83,7 +83,7 @@ def _supervise(
 
 
 def _serve(
-    control: _socket.socket, given: dict[str, int], setup: Setup, mounting: Mounting | None
+    control: _socket.socket, given: dict[str, int], setup: Confinement, mounting: Mounting | None
 ) -> None:
     confined = confine(mounting, given.get("ruleset"), setup)
     if confined is None:

@@ -40,7 +40,7 @@ def load_perimeter(
     """`workspace` is resolved. `policy` stands in for the project's file.
 
     `as_if_trusted` is for showing a policy to the person who is about to trust it.
-    `permissive` gives the floor that this mode enforces. `extra` sources follow the flags.
+    `permissive` gives the little that this mode still enforces. `extra` sources follow the flags.
     A workspace that `stands_alone` does not bring the repository that it lies in.
     """
     ceiling = None
@@ -192,7 +192,7 @@ def load_perimeter(
         from cerco.core.policy.loader.desktop import with_services
 
         perimeter = with_services(perimeter, sources, ceiling)
-    if ceiling or any(each.shapes_processes for each in settings):
+    if ceiling or any(each.has_process_or_changes_keys for each in settings):
         from cerco.core.policy.loader.process import with_process
 
         return with_process(perimeter, sources, ceiling, disk, permissive=permissive)
