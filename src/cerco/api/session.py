@@ -314,7 +314,7 @@ class Session:
             self._recorder.policy = launch.digest
             if launch.desktop:
                 launch.desktop.keep_running()
-            variables = {**launch.env, b"PWD": os.path.normpath(folder)}
+            variables = {**launch.env, b"PWD": os.path.normpath(folder) if cwd else folder}
             if sys.platform == "win32":
                 variables = {name.upper(): value for name, value in launch.env.items()}
                 env = {name.upper(): value for name, value in (env or {}).items()}

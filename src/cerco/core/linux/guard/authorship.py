@@ -56,6 +56,8 @@ class Authorship:
         turn = self._calls.turn
         is_still = turn == self._still_since or self._has_become_still(turn)
         events, now = self._watch.events(), time.monotonic()
+        if turn == self._still_since and not (events or self._made):
+            return  # nothing has happened, as is usual between two commands
         self._unread += events
         is_whole = all(path for path, _ in events)
         if is_whole and self._calls.turn == self._still_since:

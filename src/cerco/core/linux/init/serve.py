@@ -26,6 +26,7 @@ class Server:
         self._control, self._host, self._oom_score = control, host, oom_score
         self._child_signals = kernel.signalfd(tree.SIGCHLD)
         self._hosts_pauses = 0
+        self._spare = wire.spare()
         self._poll = select.poll()
         self._jobs = Jobs(self._poll, terminal, has_accounts)
         for fd in (control.fileno(), self._child_signals, self._jobs.timer, host):
@@ -56,17 +57,24 @@ class Server:
         verb, fds = wire.receive(self._control)
         if not verb:
             return False
-        channel = wire.adopt_unwatched(fds[0])
+        channel = wire.adopt_into(self._spare, fds[0])
         if verb.startswith(b"spawn"):
-            inline = verb.removeprefix(b"spawn")
-            request = marshal.loads(inline) if inline else wire.unpack(fds.pop())
-            self._jobs.start(channel, request, fds[1:])
-            for fd in fds[1:]:
-                posix.close(fd)
-            self._jobs.prepare_tag()  # now, while nobody is waiting for it
-            return True
+            self._spawn(channel, verb.removeprefix(b"spawn"), fds[1:])
+        else:
+            self._answer(channel, verb, fds[1:])
+        self._spare = wire.spare()  # now, while nobody is waiting for it
+        return True
+
+    def _spawn(self, channel: _socket.socket, inline: bytes, fds: list[int]) -> None:
+        request = marshal.loads(inline) if inline else wire.unpack(fds.pop())
+        self._jobs.start(channel, request, fds)
+        for fd in fds:
+            posix.close(fd)
+        self._jobs.prepare_tag()
+
+    def _answer(self, channel: _socket.socket, verb: bytes, fds: list[int]) -> None:
         try:
-            answer, made = self._perform(verb, fds[1:])
+            answer, made = self._perform(verb, fds)
         except OSError as error:
             wire.send(channel, b"%d" % (error.errno or 0))
         else:
@@ -74,7 +82,6 @@ class Server:
             for fd in made:
                 posix.close(fd)
         channel.close()
-        return True
 
     def _perform(self, request: bytes, fds: list[int]) -> tuple[bytes, list[int]]:
         """Returns words and descriptors for the host."""

@@ -28,11 +28,16 @@ def adopt(fd: int) -> _socket.socket:
     return _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
 
 
-def adopt_unwatched(fd: int) -> _socket.socket:
-    """As `adopt`, under another number and without Python's call of `getsockname`. Where TCP is
-    emulated that call waits for the host's listener, which may itself be waiting for the init."""
-    channel, unused = pair()
+def spare() -> _socket.socket:
+    """A socket that leads nowhere, for `adopt_into`. A filter may refuse `socket`, but not this."""
+    kept, unused = pair()
     unused.close()
+    return kept
+
+
+def adopt_into(channel: _socket.socket, fd: int) -> _socket.socket:
+    """As `adopt`, under a spare's number and without Python's call of `getsockname`. Where TCP is
+    emulated that call waits for the host's listener, which may itself be waiting for the init."""
     posix.dup2(fd, channel.fileno(), inheritable=False)
     posix.close(fd)
     return channel
