@@ -1,4 +1,4 @@
-"""Packages that the host installed as hard links do not lead a command into the host's store."""
+"""The hard links that tools make do not lead a command into a store, or another repository."""
 
 import os
 
@@ -25,12 +25,26 @@ def test_edit_of_an_installed_file_stays_in_the_workspace(any_desk):
     d.write(".pixi/envs/default/conda-meta/history", "")
     stored = {"/".join(place): install(d, *place) for place in LAYOUTS.values()}
     result = d.sh("\n".join(f"echo bad >> {path}" for path in stored))
-    assert result.stderr.count("hard links to a store") == len(stored)
+    assert result.stderr == ""
     for path, original in stored.items():
         assert original.read_text() == "good\n"
         assert (d.ws / path).read_text() == "good\nbad\n"
         assert (d.ws / path).stat().st_mode == original.stat().st_mode
-    assert d.sh("true").stderr == ""
+
+
+def test_a_large_copy_is_announced_and_made_once(desk):
+    os.truncate(install(desk, *LAYOUTS["pnpm"]), 3_000_000)
+    assert "copying 3 MB of hard-linked files in node_modules" in desk.sh("true").stderr
+    assert desk.sh("true").stderr == ""
+
+
+def test_a_part_that_was_read_only_is_copied_once_it_is_writable(desk):
+    folder, name = LAYOUTS["pnpm"]
+    stored = install(desk, folder, name)
+    desk.sh("true", "--read", folder)
+    desk.sh(f"echo bad >> {folder}/{name}")
+    assert (desk.ws / folder / name).read_text() == "good\nbad\n"
+    assert stored.read_text() == "good\n"
 
 
 @pytest.mark.parametrize("tool", ["pnpm", "bun", "uv"])

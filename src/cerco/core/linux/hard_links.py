@@ -1,9 +1,10 @@
-"""Parting the workspace's installed packages from the host's stores.
+"""Breaking the hard links that tools make between the workspace and the rest of the host.
 
-pnpm, Bun, uv and conda install a file as a hard link to their store. The workspace is writable, so
-a command could change the store through that link, and with it every other project of the person's.
-No mount can forbid that and still let the tools work. So before any command runs, each such file is
-replaced by a copy of itself. A tree is looked at again only when a tool has installed into it.
+pnpm, Bun, uv and conda install a file as a hard link to their store, and a local `git clone` links
+its objects to those of its origin. The workspace is writable, so through such a link a command
+could change the store or the other repository. No mount can forbid that and still let the tools
+work. So before any command runs, each such file is replaced by a copy of itself. A tree is looked
+at again only when a tool may have linked something in it.
 """
 
 import contextlib
@@ -13,41 +14,103 @@ import stat
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from cerco.core.host.files import Descriptor, open_folder, open_regular, read_small, replace_file
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
+from cerco.core.linux.guard.survey import have_changed, stamp_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
-_RECORD = "unlinked"
+_PACKAGE_MARKS = ("/node_modules", "/site-packages", "/conda-meta")
 _LINKING_LAYOUTS = (".pnpm", ".bun")
+# Where a repository keeps its objects, each with how many folders down they lie.
+_OBJECT_TREES = {"objects": 1, "lfs/objects": 2}
+_WORTH_TELLING = 1_000_000  # bytes
 
 Stamp = list[tuple[str, int, int]]  # folders, each with its inode and change time
 Linked = tuple[str, str, os.stat_result]  # a folder, and the name and status of a file in it
 
 
-def copy_linked_packages(
-    perimeter: Perimeter, marks: Collection[str], folders: Collection[str]
-) -> None:
-    """`marks` are those of the workspace's `folders` by which an installation is known."""
+def copy_linked_packages(perimeter: Perimeter, folders: Collection[str]) -> None:
+    """`folders` are all of the workspace's. An installation is known by the name of one."""
+    if not (marks := {each for each in folders if each.endswith(_PACKAGE_MARKS)}):
+        return
     outermost = {mark for mark in marks if not any(each in marks for each in ancestors(mark))}
     trees = {mark: _tree_of(mark) for mark in outermost if perimeter.rules.is_writable(mark)}
-    try:
-        seen = marshal.loads(read_small(f"{perimeter.kept_folder}/{_RECORD}", 1 << 26))
-    except (OSError, ValueError, EOFError):
-        seen = {}
-    stamps = {mark: _stamp(mark) for mark in trees}
+    record = f"{perimeter.kept_folder}/unlinked"
+    seen, stamps = _read_record(record), {mark: _stamp(mark) for mark in trees}
     if stamps == seen:
         return
     for mark, tree in trees.items():
         if stamps[mark] != seen.get(mark) and _may_have_links(mark):
-            _copy_tree(tree, [each for each in folders if is_within(each, tree)], perimeter)
-            stamps[mark] = _stamp(mark)
-    replace_file(f"{perimeter.kept_folder}/{_RECORD}", marshal.dumps(stamps))
+            inside = [each for each in folders if is_within(each, tree)]
+            is_done = _copy_tree(tree, inside, perimeter)
+            stamps[mark] = _stamp(mark) if is_done else []
+    replace_file(record, marshal.dumps(stamps))
+
+
+def copy_linked_objects(perimeter: Perimeter, git_folders: Collection[str]) -> None:
+    """A clone, of the workspace or into it, links every object that there is.
+
+    That changes each one's stamp, so one object of each tree tells whether the rest need a look.
+    """
+    if not git_folders:
+        return
+    record = f"{perimeter.kept_folder}/unlinked-objects"
+    seen, stamps = _read_record(record), {}
+    for git_folder in git_folders:
+        for name, depth in _OBJECT_TREES.items():
+            tree = f"{git_folder}/{name}"
+            if tree in seen and not have_changed(seen[tree]):
+                stamps[tree] = seen[tree]
+            elif perimeter.rules.is_writable(tree):
+                folders = _folders_in(tree, depth)
+                if _copy_tree(tree, folders, perimeter):
+                    samples = _one_object(folders[1:]) or folders or [tree]
+                    stamps[tree] = [(path, stamp_of(path)) for path in samples]
+    if stamps != seen:
+        replace_file(record, marshal.dumps(stamps))
+
+
+def _read_record(path: str) -> Any:
+    try:
+        return marshal.loads(read_small(path, 1 << 26))
+    except (OSError, ValueError, EOFError):
+        return {}
+
+
+def _folders_in(tree: str, depth: int) -> list[str]:
+    """The tree itself first. Empty if a symbolic link is on the way, as that may lead anywhere."""
+    if not os.path.isdir(tree) or os.path.realpath(tree) != tree:
+        return []
+    found, level = [tree], [tree]
+    for _ in range(depth):
+        level = [
+            e.path for each in level for e in _entries(each) if e.is_dir(follow_symlinks=False)
+        ]
+        found += level
+    return found
+
+
+def _one_object(folders: list[str]) -> list[str]:
+    """A pack's index if there is one, as git touches that least. Nothing if there is no object."""
+    for folder in sorted(folders, key=lambda each: name_of(each) != "pack"):
+        files = [e.path for e in _entries(folder) if e.is_file(follow_symlinks=False)]
+        if files and name_of(folder) != "info":
+            return [min(files, key=lambda path: not path.endswith(".idx"))]
+    return []
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
 
 
 def _tree_of(mark: str) -> str:
@@ -87,39 +150,43 @@ def _is_linked(path: str) -> bool:
         return False
 
 
-def _copy_tree(tree: str, folders: list[str], perimeter: Perimeter) -> None:
+def _copy_tree(tree: str, folders: list[str], perimeter: Perimeter) -> bool:
+    """False if it left links that are read-only now, but may be writable in a later run."""
     linked = [each for folder in folders for each in _linked_in(folder)]
     names_here = Counter(status.st_ino for _, _, status in linked)
-    shared = [
-        (folder, name, status)
-        for folder, name, status in linked
-        if status.st_nlink > names_here[status.st_ino]
-        and perimeter.rules.is_writable(f"{folder}/{name}")
-    ]
-    if not shared:
-        return
-    short, size = printable(perimeter.short(tree)), sum(status.st_size for *_, status in shared)
-    what = f"{len(shared):,} files ({size / 1e6:,.0f} MB) in {short} that are hard links to a store"
+    shared = [each for each in linked if each[2].st_nlink > names_here[each[2].st_ino]]
+    writable = [each for each in shared if perimeter.rules.is_writable(f"{each[0]}/{each[1]}")]
+    if writable:
+        _copy_all(writable, tree, printable(perimeter.short(tree)))
+    return len(writable) == len(shared)
+
+
+def _copy_all(files: list[Linked], tree: str, shown: str) -> None:
+    size = sum(status.st_size for *_, status in files)
+    what = f"{size / 1e6:,.0f} MB of hard-linked files in {shown}"
     try:
         room = os.statvfs(tree)
         if 2 * size > room.f_bavail * room.f_frsize:
             raise OSError(0, "that would take over half of the free space")
-        say(f"copying {what}, so that no command can change the store")
-        for folder, name, _ in shared:
+        if size >= _WORTH_TELLING:
+            say(
+                f"copying {what}, so that no command can change the store or clone that shares them"
+            )
+        for folder, name, _ in files:
             with contextlib.suppress(FileNotFoundError), open_folder(folder) as fd:
                 _replace_by_copy(name, fd)
     except OSError as error:
         raise SandboxError(
-            f"cannot copy {what} ({error.strerror}), and a command could change the store through "
-            f"them. Mend that, or make the folder read-only: --read {shell_word(short)}"
+            f"cannot copy {what} ({error.strerror}), and a command could change the store or clone "
+            f"that shares them. Mend that, or make the folder read-only: --read {shell_word(shown)}"
         ) from None
 
 
 def _linked_in(folder: str) -> Iterator[Linked]:
     """Only files that a command could write, or could make writable."""
     user = os.geteuid()
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
+    for entry in _entries(folder):
+        with contextlib.suppress(OSError):  # it has gone meanwhile
             status = entry.stat(follow_symlinks=False)
             is_open = status.st_uid == user or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
             if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and is_open:
@@ -138,6 +205,8 @@ def _replace_by_copy(name: str, folder: int) -> None:
     ):
         try:
             shutil.copy2(f"/proc/self/fd/{source}", f"/proc/self/fd/{copy}")
+            if name.startswith("pack-"):  # git syncs a pack too, before it gives it its name
+                os.fsync(copy)
             os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             os.unlink(scratch, dir_fd=folder)

@@ -50,7 +50,6 @@ _START_SECONDS = 60
 _ANSWER_SECONDS = 5
 _SIGKILL = 9
 _NULL_DEVICE = os.makedev(1, 3)
-_INSTALLED_PACKAGES = ("/node_modules", "/site-packages", "/conda-meta")
 _SIOCGSKNS = 0x894C  # linux/sockios.h
 
 
@@ -127,12 +126,12 @@ class LinuxInstance(Instance):
                 self._supervisor = Supervisor(guard.replacer, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
             if isinstance(guard, Guard):
-                guard.take_first_look(disk)
-            self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
-            if marks := {each for each in guard.folders if each.endswith(_INSTALLED_PACKAGES)}:
-                from cerco.core.linux.hard_links import copy_linked_packages
+                from cerco.core.linux import hard_links
 
-                copy_linked_packages(self._perimeter, marks, guard.folders)
+                guard.take_first_look(disk)
+                hard_links.copy_linked_packages(self._perimeter, guard.folders)
+                hard_links.copy_linked_objects(self._perimeter, guard.git_folders)
+            self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
             if setup.extras.meanwhile:
                 setup.extras.meanwhile()
             from cerco.core.linux.limiter import Limiter

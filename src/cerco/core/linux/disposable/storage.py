@@ -23,8 +23,6 @@ if sys.platform != "linux":
 class Storage:
     """It stands where other sandboxes have their guard, as there is nothing here to protect."""
 
-    folders = ()  # none is watched
-
     def __init__(
         self, state_folder: str, run: str, layers: Sequence[str], *, has_accounts: bool
     ) -> None:

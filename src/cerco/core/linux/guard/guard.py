@@ -228,6 +228,12 @@ class Guard:
         """All those in which a command could make a repository. Read them before `start`."""
         return self._judged.sites.survey.stamps.keys() if self._judged else ()
 
+    @property
+    def git_folders(self) -> Collection[str]:
+        """Where those repositories keep their commits. Read them before `start`."""
+        sites = self._judged.sites.by_folder.values() if self._judged else ()
+        return {item.data for site in sites for item in site.items.values() if item.data}
+
     def remove_at_end(self, cgroups: Sequence[str]) -> None:
         self._journal.note_cgroups(cgroups)
 
