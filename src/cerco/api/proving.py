@@ -35,7 +35,7 @@ def require(backend: str, host: Host, start: "Starter") -> None:
         listed = "".join(f"\n  {objection}" for objection in found.values())
         raise BackendError(
             f"{refusal} here. These probes failed:{listed}\n"
-            "No flag overrides this. Run `cerco doctor` to see every probe, and the other backends."
+            "No flag overrides this. `cerco doctor --all` shows every probe and backend."
         )
     for name, need in needs_of(backend, start).items():
         if need.is_surprise:

@@ -1,4 +1,4 @@
-"""Serve MCP on stdin and stdout: run, read_file, write_file, explain and request_access.
+"""Serve MCP on stdin and stdout, with tools to run commands, edit files and ask for access.
 
 The tools share one warm sandbox, under the policy that these options set. An MCP client starts
 this command. The exit status is 125 if the sandbox cannot start."""

@@ -29,7 +29,7 @@ if sys.platform != "linux":
 
 def configure(parser: Parser) -> None:
     parser.usage = "cerco start NAME [OPTIONS]"
-    parser.add_argument("name", metavar="NAME", help="letters, digits, dots and dashes")
+    parser.add_argument("name", metavar="NAME", help="letters, digits, '.', '-' and '_'")
     parser.add_argument(
         "--idle",
         metavar="8h",

@@ -62,9 +62,8 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     rules = perimeter.rules
     found = {
         "protected.new": partial(
-            "a new protected name is quarantined when a command ends, but not after a crash; a "
-            "file that the host makes or replaces is open until the next sandbox; nested "
-            "repositories are not watched"
+            "a new protected name or nested repository is judged when a command ends, but not "
+            "after a crash; a file that the host makes or replaces is open until the next sandbox"
         ),
         "syscalls": partial("no system call is filtered"),
         "tmp": partial("only %TEMP% is private and writable"),
