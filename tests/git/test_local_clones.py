@@ -1,7 +1,9 @@
 """A local clone shares its objects with its origin by hard links, and a command must not reach
 the other repository through them."""
 
+import os
 import shutil
+import time
 
 import pytest
 
@@ -76,12 +78,32 @@ def test_objects_that_came_after_a_run_in_an_empty_repository_are_covered(mounte
     assert b"ruined\n" not in [each.read_bytes() for each in mounted.root.glob("pack-*")]
 
 
-def test_large_files_are_covered(mounted):
-    shared = mounted.write(mounted.root / "large", "good\n")
-    (mounted.ws / ".git/lfs/objects/ab/cd").mkdir(parents=True)
-    (mounted.ws / ".git/lfs/objects/ab/cd/abcdef").hardlink_to(shared)
-    ruin_objects(mounted, ".git/lfs")
-    assert shared.read_text() == "good\n"
+def test_large_files_are_covered_though_they_are_linked_one_at_a_time(mounted):
+    objects = [mounted.write(f".git/lfs/objects/{n}0/cd/{n}0cdef", "good\n") for n in range(3)]
+    mounted.sh("true")
+    for each in objects:
+        (shared := mounted.root / each.name).hardlink_to(each)
+        mounted.sh(f"echo ruined > {each}")
+        assert (each.read_text(), shared.read_text()) == ("ruined\n", "good\n")
+
+
+def test_no_link_is_left_at_any_depth(mounted):
+    on_host(mounted, "git commit-graph write --reachable --split; git clone -q . ../backup")
+    assert on_host(mounted, "find .git/objects/info/commit-graphs -type f -links 2")
+    mounted.sh("true")
+    assert on_host(mounted, "find .git -type f -links 2") == ""
+
+
+def test_a_kill_during_the_copy_leaves_nothing(mounted):
+    large = mounted.write(".git/objects/pack/pack-large.pack", "")
+    os.truncate(large, 200_000_000)
+    (mounted.root / "other-name").hardlink_to(large)
+    starting = mounted.start(mounted.command("run", "--no-checkpoint", "--", "sleep", "60"))
+    assert "copying 200 MB" in starting.stderr.readline()
+    time.sleep(0.02)
+    starting.kill()
+    starting.wait()
+    assert os.listdir(large.parent) == [large.name]
 
 
 def test_the_copies_are_no_change_and_git_goes_on(repo):

@@ -8,6 +8,7 @@ at again only when a tool may have linked something in it.
 """
 
 import contextlib
+import errno
 import marshal
 import os
 import stat
@@ -28,8 +29,6 @@ if sys.platform != "linux":
 
 _PACKAGE_MARKS = ("/node_modules", "/site-packages", "/conda-meta")
 _LINKING_LAYOUTS = (".pnpm", ".bun")
-# Where a repository keeps its objects, each with how many folders down they lie.
-_OBJECT_TREES = {"objects": 1, "lfs/objects": 2}
 _WORTH_TELLING = 1_000_000  # bytes
 
 Stamp = list[tuple[str, int, int]]  # folders, each with its inode and change time
@@ -55,24 +54,26 @@ def copy_linked_packages(perimeter: Perimeter, folders: Collection[str]) -> None
 
 
 def copy_linked_objects(perimeter: Perimeter, git_folders: Collection[str]) -> None:
-    """A clone, of the workspace or into it, links every object that there is.
+    """A clone, of the workspace or into it, links every file under `objects`.
 
-    That changes each one's stamp, so one object of each tree tells whether the rest need a look.
+    That changes each one's stamp, so one of them tells whether the rest need a look. Git LFS links
+    only what a checkout needs, and more at each pull, so all of its files are looked at every time.
     """
     if not git_folders:
         return
     record = f"{perimeter.kept_folder}/unlinked-objects"
     seen, stamps = _read_record(record), {}
     for git_folder in git_folders:
-        for name, depth in _OBJECT_TREES.items():
-            tree = f"{git_folder}/{name}"
-            if tree in seen and not have_changed(seen[tree]):
-                stamps[tree] = seen[tree]
-            elif perimeter.rules.is_writable(tree):
-                folders = _folders_in(tree, depth)
-                if _copy_tree(tree, folders, perimeter):
-                    samples = _one_object(folders[1:]) or folders or [tree]
-                    stamps[tree] = [(path, stamp_of(path)) for path in samples]
+        tree, large_files = f"{git_folder}/objects", f"{git_folder}/lfs/objects"
+        if tree in seen and not have_changed(seen[tree]):
+            stamps[tree] = seen[tree]
+        elif perimeter.rules.is_writable(tree):
+            folders = _folders_in(tree)
+            if _copy_tree(tree, folders, perimeter):
+                samples = _one_object(tree, folders) or folders or [tree]
+                stamps[tree] = [(path, stamp_of(path)) for path in samples]
+        if folders := _folders_in(large_files):
+            _copy_tree(large_files, folders, perimeter)
     if stamps != seen:
         replace_file(record, marshal.dumps(stamps))
 
@@ -84,24 +85,21 @@ def _read_record(path: str) -> Any:
         return {}
 
 
-def _folders_in(tree: str, depth: int) -> list[str]:
-    """The tree itself first. Empty if a symbolic link is on the way, as that may lead anywhere."""
+def _folders_in(tree: str) -> list[str]:
+    """With the tree itself. Empty if a symbolic link is on the way, as that may lead anywhere."""
     if not os.path.isdir(tree) or os.path.realpath(tree) != tree:
         return []
-    found, level = [tree], [tree]
-    for _ in range(depth):
-        level = [
-            e.path for each in level for e in _entries(each) if e.is_dir(follow_symlinks=False)
-        ]
-        found += level
+    found = [tree]
+    for folder in found:  # which grows meanwhile
+        found += [entry.path for entry in _entries(folder) if entry.is_dir(follow_symlinks=False)]
     return found
 
 
-def _one_object(folders: list[str]) -> list[str]:
+def _one_object(tree: str, folders: list[str]) -> list[str]:
     """A pack's index if there is one, as git touches that least. Nothing if there is no object."""
-    for folder in sorted(folders, key=lambda each: name_of(each) != "pack"):
-        files = [e.path for e in _entries(folder) if e.is_file(follow_symlinks=False)]
-        if files and name_of(folder) != "info":
+    with_objects = [each for each in folders if parent_of(each) == tree and name_of(each) != "info"]
+    for folder in sorted(with_objects, key=lambda each: name_of(each) != "pack"):
+        if files := [e.path for e in _entries(folder) if e.is_file(follow_symlinks=False)]:
             return [min(files, key=lambda path: not path.endswith(".idx"))]
     return []
 
@@ -198,16 +196,25 @@ def _replace_by_copy(name: str, folder: int) -> None:
     import shutil
 
     scratch = f".cerco-{os.urandom(6).hex()}"
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with (
-        open_regular(name, dir_fd=folder) as source,
-        Descriptor(os.open(scratch, flags, 0o600, dir_fd=folder)) as copy,
-    ):
-        try:
+    try:
+        with open_regular(name, dir_fd=folder) as source, _new_file(scratch, folder) as copy:
             shutil.copy2(f"/proc/self/fd/{source}", f"/proc/self/fd/{copy}")
             if name.startswith("pack-"):  # git syncs a pack too, before it gives it its name
                 os.fsync(copy)
-            os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
+            if not os.fstat(copy).st_nlink:
+                os.link(f"/proc/self/fd/{copy}", scratch, dst_dir_fd=folder)
+        os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(scratch, dir_fd=folder)
+        raise
+
+
+def _new_file(name: str, folder: int) -> Descriptor:
+    """It has no name yet, so that a kill leaves nothing, unless the file system needs one (NFS)."""
+    try:
+        return Descriptor(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder))
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
             raise
+    return Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder))
