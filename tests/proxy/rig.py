@@ -62,7 +62,9 @@ class Rig:
             patience or Patience(),
         )
         self.listeners, self._clients, self._is_closed = Listeners(), [], False
-        self.address = self._listen(None)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.address = listener.getsockname()
+        self._serve(listener, None)
         self.listeners.start()
 
     def close(self):
@@ -82,10 +84,8 @@ class Rig:
             raise ConnectionRefusedError
         return connect(LOOPBACK, server.port, seconds)
 
-    def _listen(self, endpoint):
-        listener = socket.create_server(("127.0.0.1", 0))
+    def _serve(self, listener, endpoint):
         self.listeners.accept(listener, lambda each: Conversation(self.services, each, endpoint))
-        return listener.getsockname()
 
     def refused(self):
         return [denial.rule for denial in self.ledger.rest()]
@@ -98,7 +98,11 @@ class Rig:
     def tunnel(self, target="svc.test:443", way="connect"):
         endpoint = parse_endpoint(target, 443)
         if way == "direct":
-            return self.client(self._listen(endpoint))
+            # The client connects first, or a prompt refusal could come as an error of `connect`.
+            listener = socket.create_server(("127.0.0.1", 0))
+            client = self.client(listener.getsockname())
+            self._serve(listener, endpoint)
+            return client
         client = self.client()
         if way == "socks":
             name, port = str(endpoint.host).encode(), endpoint.port.to_bytes(2, "big")
