@@ -93,6 +93,14 @@ def pushed(d, name):
     return d.git("-C", str(d.root / f"{name}.git"), "for-each-ref", "--format=%(refname:short)")
 
 
+def test_a_push_over_ssh_without_the_preset_names_it(mounted, need):
+    need("ssh")
+    mounted.git("remote", "add", "origin", "git@git.test:own.git")
+    result = mounted.sh("git push -q origin main")
+    assert result.returncode == 128
+    assert "--preset git-push" in result.stderr
+
+
 @pytest.mark.lengthy
 def test_a_push_over_ssh_reaches_only_the_repositorys_own_remote(repo, remotes, need):
     if pwd.getpwuid(os.getuid()).pw_shell.endswith(("nologin", "false")):

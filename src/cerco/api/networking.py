@@ -240,6 +240,8 @@ class Networking:
         registry = registry_of(attempt.pid) if fix and denial.rule == "network" else None
         if registry and registry not in self._policy.registries:
             fix = f"--registry {registry}, or for this host alone {fix}"
+        elif fix and "git-push" not in self._policy.presets and is_ssh_for_git(attempt.pid):
+            fix = f"--preset git-push, if this is your origin; or without your key, {fix}"
         self._record(denial._replace(program=attempt.program, suggestion=fix))
 
     def _served_attempt(self) -> Attempt | None:
@@ -275,13 +277,21 @@ def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Deni
     )
 
 
-def registry_of(pid: int) -> str | None:
-    """By its command line, which the process can choose. So this is only ever advice."""
+def _command_line(pid: int) -> bytes:
+    """The process can choose it, so only advice rests on it."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
-            command = file.read(1 << 16)
+            return file.read(1 << 16)
     except OSError:
-        return None
+        return b""
+
+
+def is_ssh_for_git(pid: int) -> bool:
+    return bool(re.search(rb"\0git-(receive|upload)-pack '", _command_line(pid)))
+
+
+def registry_of(pid: int) -> str | None:
+    command = _command_line(pid)
     if _MAVEN in command:
         return "maven"
     words = command.decode(errors="replace").split("\0")

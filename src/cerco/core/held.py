@@ -1,7 +1,8 @@
 """Changes that the judge did not let pass, kept for the person to read and to let in.
 
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
-private home, so that several sandboxes need no lock, and a later change replaces the first.
+private home, so that several sandboxes need no lock. A later change replaces the first, but the
+settings held from a config add up.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_ow
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version, reason_against
 from cerco.core.policy.loader.git_history import note_version
 from cerco.core.policy.loader.judging import DiskTree
 from cerco.errors import ChangesError
@@ -25,6 +26,8 @@ from cerco.errors import ChangesError
 RECORD_VERSION = 1
 MOST_HELD = 1000
 _READ = ".read"
+_MOST_SETTINGS = 100  # held from one config
+_LISTS = ("path", "helper", "insteadof", "pushinsteadof")  # keys whose values add up
 
 
 class Held(NamedTuple):
@@ -124,6 +127,34 @@ def version_of(held: Held) -> Version | None:
     version = DiskTree(is_contested=False).version(held.kept)
     is_usable = version and version.kind != "other" and mark_of(version) == held.mark
     return version if is_usable else None
+
+
+def with_earlier_settings(
+    earlier: Held, left: Version, wanted: Version
+) -> tuple[Version, str] | None:
+    """A config that also has the settings that are held already, and the reason against them all.
+
+    `left` is what the host has now. None if there is nothing to add.
+    """
+    if wanted.kind != "file" or (old := version_of(earlier)) is None:
+        return None
+    try:
+        text = os.fsdecode(wanted.content)
+        new, present = gitconfig.parse(text), set(gitconfig.parse(os.fsdecode(left.content)))
+        settled = {*new, *present, *gitconfig.parse(earlier.left or "")}
+        set_anew = {each.name for each in new if each not in present and each.key not in _LISTS}
+        waiting = [
+            each
+            for each in gitconfig.parse(os.fsdecode(old.content))
+            if each not in settled and each.name not in set_anew
+        ][-_MOST_SETTINGS:]
+        content = os.fsencode(gitconfig.rewrite(text, (), waiting))
+    except ValueError:
+        return None
+    if not waiting or len(content) > LARGEST_JUDGED:
+        return None
+    reason = reason_against([*waiting, *present.symmetric_difference(new)])
+    return wanted._replace(content=content), reason
 
 
 def install(path: str, version: Version) -> None:

@@ -18,6 +18,7 @@ from cerco.core.linux.judged_mounts import for_mounts
 from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.core.linux.ruleset import probe_abi
 from cerco.core.policy.limits import in_force
+from cerco.core.policy.loader.checkouts import hidden_worktrees
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import provisions, remarks
 from cerco.core.posix.home import PrivateHome
@@ -258,6 +259,9 @@ def compile_plan(
     perimeter = for_mounts(perimeter, disk, is_review=bool(overlay))
     sockets = sockets_to_mask(perimeter, disk)
     extra = run_files.replaced_settings(perimeter, disk)
+    # Not the real file: git would work in that empty folder, and could commit that all is deleted.
+    for pointer in hidden_worktrees(perimeter.git_roots, perimeter.rules, disk):
+        extra.append(Mount("text", pointer, "This worktree is hidden by Cerco.\n"))
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
     tmp_size = run_files.mount_size(in_force(perimeter))

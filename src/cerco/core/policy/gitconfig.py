@@ -12,6 +12,12 @@ _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _NAME = _LETTERS + "0123456789-"
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b", "\\": "\\", '"': '"'}
 
+# The settings that name a file of plain text, which git reads and never runs.
+TEXT_FILES = (
+    *("core.excludesfile", "core.attributesfile", "commit.template"),
+    *("blame.ignorerevsfile", "diff.orderfile", "mailmap.file"),
+)
+
 
 class Setting(NamedTuple):
     section: str

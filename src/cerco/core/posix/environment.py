@@ -13,6 +13,9 @@ from cerco.core.posix.provisions import lacks_cerco
 _NAMING_HOME = """
     HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME
 """
+# Git tidies up in the background after a commit. The sandbox's end would kill that, and the lock
+# that it leaves would stop all later tidying, on the host too. This is how `git -c` passes them on.
+_NO_DAEMONS = "'gc.autoDetach=false' 'maintenance.autoDetach=false'"
 
 
 def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
@@ -57,6 +60,7 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
         _point_at_home(env, perimeter, has_mounts=not scratch)
     if java:
         env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
+    env["GIT_CONFIG_PARAMETERS"] = f"{_NO_DAEMONS} {env.get('GIT_CONFIG_PARAMETERS', '')}".strip()
     if lacks_cerco(perimeter):
         env["PATH"] += f":{shared}"
     return env

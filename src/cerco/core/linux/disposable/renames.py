@@ -46,10 +46,10 @@ class Renamer:
             with contextlib.suppress(OSError), _open(root, path, RESOLVE_IN_ROOT) as layer:
                 self._overlays.add(os.fstat(layer).st_dev)
 
-    def may_concern(self, name: str) -> bool:
+    def may_concern(self, folder: str, name: str) -> bool:
         return True
 
-    def remove(self, path: str, *, is_folder: bool) -> None:
+    def remove(self, path: str, pid: int, *, is_folder: bool) -> None:
         return None
 
     def rename(self, source: str, target: str, flags: int, _pid: int) -> None:

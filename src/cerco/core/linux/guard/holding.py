@@ -5,7 +5,7 @@ import os
 import sys
 
 from cerco.core.denials import Denial
-from cerco.core.held import Held, HeldChanges, install, mark_of
+from cerco.core.held import Held, HeldChanges, install, mark_of, with_earlier_settings
 from cerco.core.host.files import open_folder, replace_file, unlock
 from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
@@ -66,7 +66,8 @@ class Holder:
         """Hold a version that never reached its place."""
         with contextlib.suppress(OSError, CercoError):  # it is refused all the same
             if version.kind == "file":
-                self._record(item, version, reason, self._copy(item, version), left, False)
+                kept = self._copy(item, version)
+                reason = self._record(item, version, reason, kept, left, False).reason
         return self._denial(item, reason)
 
     def hold(
@@ -101,7 +102,7 @@ class Holder:
             if is_in_use and version.kind == "file" and not instead:
                 kept = self._copy(item, version)
             held = self._record(item, version, reason, kept, instead, is_shown and bool(kept))
-        return held, self._denial(item, reason)
+        return held, self._denial(item, held.reason)
 
     def give_back(self, held: Held, version: Version) -> None:
         try:
@@ -172,6 +173,12 @@ class Holder:
         left: Version | None,
         shown: bool,
     ) -> Held:
+        if item.role in ("config", "include") and left and not shown:
+            # Each refused `git config` starts from the unchanged file, and would undo the last.
+            earlier = next((each for each in self.changes.all() if each.path == item.path), None)
+            if earlier and (both := with_earlier_settings(earlier, left, version)):
+                version, reason = both
+                kept = self._copy(item, version)
         text = left and os.fsdecode(left.content)
         held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown)
         self.changes.add(held)

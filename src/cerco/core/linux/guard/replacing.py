@@ -5,7 +5,8 @@ goes. A file that has lost its mount that way is judged like a new one until the
 since a command may keep a descriptor that no later mount would cover.
 
 With or without mounts, it also refuses a config that does not pass, has a new index marked, and
-renames or removes a stand-in as if it were the version that git brought.
+renames or removes a stand-in as if it were the version that git brought. And it keeps git from
+acting on what is true only inside: that a hidden worktree is gone, or that files have no modes.
 """
 
 import errno
@@ -20,10 +21,13 @@ from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor, open_folder, write_all
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.host.text import shell_word
+from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
+from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.checkouts import git_folder_of
+from cerco.core.policy.loader.checkouts import git_folder_of, pointer_to
 from cerco.core.policy.loader.git_history import is_stored
 from cerco.core.policy.loader.judging import DiskTree
 from cerco.core.policy.rules import RuleTable
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 
 RENAME_NOREPLACE = 1
 _INDEX_OF_STASH = "index.stash."
+_NO_MODES = gitconfig.Setting("core", None, "filemode", "false")
 
 
 class Replacer:
@@ -109,13 +114,17 @@ class Replacer:
         all_held = self._judged.holder.changes.all()
         return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
-    def may_concern(self, name: str) -> bool:
+    def may_concern(self, folder: str, name: str) -> bool:
+        if "worktrees/" in folder:
+            return True
         if (self._has_conflicts and name.endswith(".lock")) or name.startswith(_INDEX_OF_STASH):
             return True
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
-    def remove(self, path: str, *, is_folder: bool) -> bool | None:
+    def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None:
         path = _real(path)
+        if "/worktrees/" in path:
+            self._refuse_pruning(path, pid)
         marks = self._judged.marks
         is_brought = marks is not None and path in marks.brought
         if not self._is_in_the_way(path) and not is_brought:
@@ -170,10 +179,36 @@ class Replacer:
             if not self._may_go(source) or (flags and look_at(target).exists):
                 return None
             if self._judged.item_at(target) and self._may_change(target):
+                if self._is_misled_about_modes(source, target, pid):
+                    with _writable_folder(parent_of(source)) as folder:
+                        os.unlink(name_of(source), dir_fd=folder)
+                    return True
                 return self._replace(source, target, is_blocked)
             if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
                 return None
             return self._move(source, target)
+
+    def _refuse_pruning(self, path: str, pid: int) -> None:
+        """Of a worktree that the host still has. It is hidden, or git could not delete it."""
+        if git_command_of(pid)[:2] not in (["worktree", "prune"], ["worktree", "remove"]):
+            return
+        for folder in ancestors(path):
+            if name_of(parent_of(folder)) == "worktrees" and (found := pointer_to(folder, Disk())):
+                top = parent_of(found)
+                reason = "that worktree is still there, outside the sandbox's reach"
+                rule, fix = self.rules.governing(top).name, f"--write {shell_word(top)}"
+                self._report([Denial("file", "delete", top, rule, True, 1, "git", fix, reason)])
+                raise PermissionError(errno.EPERM, reason)
+
+    def _is_misled_about_modes(self, source: str, target: str, pid: int) -> bool:
+        """`git init` tries chmod on the config. Where that is protected it would switch off
+        `core.filemode`, for the host too."""
+        if name_of(target) != "config" or git_command_of(pid)[0] != "init":
+            return False
+        before, after = (
+            gitconfig.parse_leniently(DiskTree().read(p) or b"") for p in (target, source)
+        )
+        return _NO_MODES in after and _NO_MODES._replace(value="true") in before
 
     def _move_as_brought(self, source: str, target: str, paths: list[str], marks: "Marks") -> bool:
         """Rename stand-ins, and give each the version that git brought. Under its new name that is

@@ -4,24 +4,22 @@ Where commands see the stand-in, the held version is only in the index. `git add
 `git reset HEAD~` would drop it there, and the next commit would revert it without a word.
 
 A checkout of the earlier version writes just the same index, and need not touch the stand-in. Only
-the command line tells the two apart. The command could lie about that, but it could also commit
-whatever it likes, so no protection rests on it.
+the command line tells the two apart.
 """
 
-import os
 from collections.abc import Mapping
 
 from cerco.core.index_marks import differences
+from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.partial import read_index
-
-_OPTIONS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
 
 def dropped_by(pid: int, git_folder: str, blobs: Mapping[bytes, set[bytes]]) -> bytes | None:
     """The name of an entry whose blob the next index loses, while its file stays as it is."""
     try:
         # `git stash` runs such commands on its way, and then puts the work tree right.
-        if not leaves_work_tree(_argv_of(pid)) or _words(_argv_of(_parent_of(pid)))[0] == "stash":
+        is_stashing = git_command_of(_parent_of(pid))[0] == "stash"
+        if is_stashing or not leaves_work_tree(git_command_of(pid)):
             return None
     except OSError:
         return None
@@ -33,9 +31,9 @@ def dropped_by(pid: int, git_folder: str, blobs: Mapping[bytes, set[bytes]]) -> 
     return None
 
 
-def leaves_work_tree(argv: list[str]) -> bool:
-    """Whether this is a git command that changes the index alone."""
-    command, *words = _words(argv)
+def leaves_work_tree(git_command: list[str]) -> bool:
+    """Whether this command changes the index alone."""
+    command, *words = git_command
     given = words[: words.index("--")] if "--" in words else words
 
     def has(long: str, short: str = "-") -> bool:
@@ -56,19 +54,6 @@ def leaves_work_tree(argv: list[str]) -> bool:
         case "read-tree":
             return not has("", "u")
     return command in ("add", "stage", "update-index")
-
-
-def _words(argv: list[str]) -> list[str]:
-    """From git's command on. The first is empty if there is none."""
-    at = 1 if os.path.basename(argv[0]) == "git" else len(argv)
-    while at < len(argv) and argv[at].startswith("-"):
-        at += 2 if argv[at] in _OPTIONS_WITH_VALUES else 1
-    return argv[at:] or [""]
-
-
-def _argv_of(pid: int) -> list[str]:
-    with open(f"/proc/{pid}/cmdline", "rb") as file:
-        return os.fsdecode(file.read()).split("\0")
 
 
 def _parent_of(pid: int) -> int:

@@ -70,9 +70,9 @@ class Performer(Protocol):
 
     takes_removals: bool  # or only renames
 
-    def may_concern(self, name: str) -> bool: ...
+    def may_concern(self, folder: str, name: str) -> bool: ...
 
-    def remove(self, path: str, *, is_folder: bool) -> bool | None: ...
+    def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None: ...
 
     def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None: ...
 
@@ -140,7 +140,7 @@ class Supervisor:
                 is_done = self._performer.rename(paths[0], paths[1], flags, pid)
             else:
                 is_folder = name == "rmdir" or (name == "unlinkat" and arguments[2] & AT_REMOVEDIR)
-                is_done = self._performer.remove(paths[0], is_folder=bool(is_folder))
+                is_done = self._performer.remove(paths[0], pid, is_folder=bool(is_folder))
         except OSError as error:
             notices.fail(notice, error.errno or errno.EPERM)
             return True
@@ -159,8 +159,7 @@ class Supervisor:
         folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]
         parts = [text.rpartition("/") for text in texts]
         is_in_one_folder = parts[0][0] == parts[-1][0] and folders[0] == folders[-1]
-        if not all(texts) or (
-            is_in_one_folder and not any(self._performer.may_concern(each[2]) for each in parts)
-        ):
+        concerns = (self._performer.may_concern(folder, last) for folder, _, last in parts)
+        if not all(texts) or (is_in_one_folder and not any(concerns)):
             return []
         return [self._absolute(pid, text, at) for text, at in zip(texts, folders, strict=True)]

@@ -10,6 +10,7 @@ from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor, open_regular
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.host.text import shell_word
+from cerco.core.linux.git_command import git_command_of
 from cerco.core.policy.decide import Access, Operation, decide
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule
@@ -99,6 +100,9 @@ class FileJudge:
             return None if is_shown else self._denial(pid, operation, real, rule)
         if not _host_allows(operation, real, status):
             return None
+        is_on_config = operation == "attributes" and real.endswith("/config")
+        if is_on_config and git_command_of(pid)[0] == "init":
+            return None  # it only tries whether files have modes
         return self._denial(pid, "write" if operation == "attributes" else operation, real, rule)
 
     def named(

@@ -6,22 +6,24 @@ from cerco.core.host.folders import digest
 from cerco.core.policy import gitconfig
 from cerco.core.policy.dotfiles.copying import Copy
 from cerco.core.policy.dotfiles.secrets import holds_secret
-from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.gitconfig import TEXT_FILES, Setting
+from cerco.core.policy.judge.inventory import expand
 
 _WHOLE_SECTIONS = """
     add advice alias am apply blame branch checkout clean clone color column commit diff difftool
     feature fetch filter format gc gpg grep help i18n index init interactive log merge mergetool
     notes pack pager pretty protocol pull push rebase receive rerere revert safe sequence stash
     status submodule tag transfer url author committer versionsort worktree delta core
+    commitgraph completion fsck hook mailinfo refs reftable remote repack showbranch sparse
+    splitindex trailer
 """
 # Git accepts any key, and people do write `user.password`.
 _SINGLE_KEYS = """
     http.sslcapath http.sslverify http.version user.name user.email user.signingkey
-    user.useconfigonly
+    user.useconfigonly maintenance.auto maintenance.autodetach maintenance.strategy
 """
 # These name a log-in helper, a key or a daemon of the host's.
 _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
-_TEXT_FILES = ("core.excludesfile", "core.attributesfile", "commit.template")
 _MOST_INCLUDES = 10  # deep, as in git
 _FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
 
@@ -37,11 +39,13 @@ def git(copy: Copy) -> None:
             is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
             if is_named_so or holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
                 continue
-            if setting.value and (name in _TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
+            if setting.value and (name in TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
                 path = home + setting.value[1:] if setting.value[:2] == "~/" else setting.value
                 if is_include or path.startswith("/"):
                     setting = setting._replace(value=bring(source, path, is_include, depth))
-                kept.append(setting)
+                kept.append(setting._replace(subsection=condition(source, setting.subsection)))
+            elif setting.value and name == "init.templatedir":
+                kept.append(setting._replace(value=expand(setting.value, ".", home)))
             elif setting.value and name == "http.sslcainfo":
                 kept.append(setting._replace(value=copy.certificates(setting.value)))
             elif name in _SINGLE_KEYS.split() or (
@@ -49,6 +53,13 @@ def git(copy: Copy) -> None:
             ):
                 kept.append(setting)
         return gitconfig.rewrite("", (), kept).lstrip()
+
+    def condition(source: str, written: str | None) -> str | None:
+        """Inside, the home may be at another path, and the copy is never where its source is."""
+        kind, _, pattern = (written or "").partition(":")
+        start = {"~/": home, "./": os.path.dirname(os.path.realpath(source))}.get(pattern[:2])
+        is_relative = start and kind in ("gitdir", "gitdir/i")
+        return f"{kind}:{start}{pattern[1:]}" if is_relative else written
 
     def bring(source: str, path: str, is_config: bool, depth: int) -> str:
         """Git itself then decides whether the condition of an include holds."""

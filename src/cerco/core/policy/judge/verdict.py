@@ -178,10 +178,13 @@ def _config(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) ->
         return None
     if safe == text:
         return PASSES
-    names = sorted({each.name[:80] for each in changed})
+    return Verdict(reason_against(changed), after._replace(content=os.fsencode(safe)))
+
+
+def reason_against(settings: Iterable[Setting]) -> str:
+    names = sorted({each.name[:80] for each in settings})
     listed = ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
-    reason = f"{listed} could make git run a program"
-    return Verdict(reason, after._replace(content=os.fsencode(safe)))
+    return f"{listed} could make git run a program"
 
 
 def _todo(old: bytes, after: Version) -> Verdict:

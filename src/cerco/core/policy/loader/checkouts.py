@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
@@ -10,6 +11,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of, root_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED
+from cerco.core.policy.rules import RuleTable
 
 _LARGEST_INDEX = 1 << 30
 
@@ -57,6 +59,22 @@ def twins_of(top: str, disk: Disk) -> list[str]:
     linked = [each for each in named if shared_data(each, disk) == data]
     main = [parent_of(data)] if name_of(data) == ".git" else []
     return [each for each in (*main, *linked) if each != top]
+
+
+def pointer_to(git_folder: str, disk: Disk) -> str | None:
+    """The `.git` file of the linked worktree that has this git folder, if it points back."""
+    if not (named := first_line(f"{git_folder}/gitdir")):
+        return None
+    pointer = disk.resolve(joined(git_folder, named)).path
+    is_linked = name_of(pointer) == ".git" and _pointed_at(parent_of(pointer), disk) == git_folder
+    return pointer if is_linked else None
+
+
+def hidden_worktrees(git_roots: Iterable[str], rules: RuleTable, disk: Disk) -> list[str]:
+    """Their `.git` files. Git takes a worktree without one for gone, and prunes its index."""
+    folders = (f"{r}/worktrees/{name}" for r in git_roots for name in disk.names(f"{r}/worktrees"))
+    pointers = filter(None, (pointer_to(folder, disk) for folder in folders))
+    return [path for path in pointers if not rules.governing(path).is_readable]
 
 
 def git_folder_of(top: str, disk: Disk) -> str | None:

@@ -6,15 +6,15 @@ Rules let the kernel refuse a change. What they do not cover is left to `judge`.
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.gitconfig import TEXT_FILES, Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS
-from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES
+from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
 from cerco.core.policy.judge.settings import scripts_named_by
 from cerco.core.policy.loader.checkouts import (
     first_line,
@@ -30,12 +30,23 @@ from cerco.core.policy.loader.judging import DiskTree, own_configs
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.rules import RuleTable
 from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import PolicyError
 
 _MOST_FOLDERS = 5000
 # A mount for every submodule would slow each start, so on Linux the guard alone keeps the rest.
 MOST_WITH_RULES = 32 if sys.platform == "linux" else _MOST_FOLDERS
+# The sections whose programs decide what a commit holds, or what a diff shows.
+_SHAPING = ("filter", "diff", "merge", "hook")
+
+
+class Used(NamedTuple):
+    """A path that git would use, and that the sandbox may hide; see `git_outside`."""
+
+    kind: Literal["hooks", "program", "include", "text", "templates", "alternates"]
+    path: str
+    config: str  # of the repository that names it; empty for the person's own
 
 
 class GitLayout(NamedTuple):
@@ -48,6 +59,7 @@ class GitLayout(NamedTuple):
     own_configs: Sequence[str] = ()  # the person's, with the files that they include
     signs_commits: bool = False
     own_hooks: Sequence[str] = ()  # the folders that the person's config gives every repository
+    used: Sequence[Used] = ()
 
 
 def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
@@ -83,9 +95,14 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     layout = layout._replace(own_configs=layout.executed[start:], own_hooks=hooks)
     hook_paths = [(top, setting) for top in tops for setting in everywhere]
     settings_of: dict[str, list[Setting]] = {}
+    used = [each for one in everywhere for each in _shaping_programs(one, workspace, "", host)]
+    for setting in everywhere:
+        if setting.value and setting.name == "init.templatedir":
+            used.append(Used("templates", expand(setting.value, "/", host.folders.home), ""))
     for root in layout.roots:
         for folder in islice(git_folders(root, disk), MOST_WITH_RULES):
-            own, trees = _add_folder(folder, host, disk, layout)
+            own, includes, trees = _add_folder(folder, host, disk, layout)
+            used += _used_by(folder, own, includes, min(trees or [top or workspace]), host, disk)
             settings_of[folder] = own
             # A linked worktree also obeys the config of the repository that it belongs to.
             is_linked = name_of(parent_of(folder)) == "worktrees"
@@ -98,7 +115,21 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     for tree, setting in hook_paths:
         _add_programs(tree, setting, workspace, host, disk, layout)
     signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey")
-    return layout._replace(signs_commits=any(each.name in signing for _, each in hook_paths))
+    signs_commits = any(each.name in signing for _, each in hook_paths)
+    return layout._replace(signs_commits=signs_commits, used=used)
+
+
+def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[Used]:
+    """What git would use, but the rules hide. Every list of alternates is included."""
+
+    def is_hidden(path: str) -> bool:
+        return disk.entry(path).exists and not rules.governing(path).is_readable
+
+    return [
+        each
+        for each in dict.fromkeys(layout.used)
+        if each.kind == "alternates" or is_hidden(disk.resolve(each.path).path)
+    ]
 
 
 def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str, ...]:
@@ -179,28 +210,57 @@ def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
 
 def _add_folder(
     folder: str, host: Host, disk: Disk, layout: GitLayout
-) -> tuple[list[Setting], set[str]]:
-    """Notes what a git folder holds. Returns its settings, and the work trees that it names."""
+) -> tuple[list[Setting], list[str], set[str]]:
+    """Notes what a git folder holds. Returns its settings, the files that those include, and the
+    work trees that it names."""
     configs = [f"{folder}/{name}" for name in CONFIG_NAMES]
     layout.configs.extend(configs)
     layout.executed.append(f"{folder}/commondir")
     layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
     _add_hooks(f"{folder}/hooks", disk, layout)
+    start = len(layout.executed)
     settings = [setting for path in configs for setting in _settings(path, host, layout)]
+    includes = layout.executed[start:]
     pointers = [joined(joined(folder, tree), ".git") for tree in work_trees_in(settings)]
     if back := first_line(f"{folder}/gitdir"):
         pointers.append(joined(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
     layout.executed.extend(pointers)
-    return settings, {parent_of(pointer) for pointer in pointers}
+    return settings, includes, {parent_of(pointer) for pointer in pointers}
 
 
 def _add_hooks(folder: str, disk: Disk, layout: GitLayout) -> None:
-    layout.executed.append(folder)
+    layout.executed.extend((folder, *_linked_hooks(folder, disk)))
+
+
+def _linked_hooks(folder: str, disk: Disk) -> list[str]:
     real = disk.resolve(folder).path
-    if disk.entry(real).kind == "folder":
-        hooks = [child_of(real, name) for name in disk.names(real) if not name.endswith(".sample")]
-        layout.executed.extend(hook for hook in hooks if disk.entry(hook).kind == "link")
+    names = disk.names(real) if disk.entry(real).kind == "folder" else ()
+    hooks = (child_of(real, name) for name in names if not name.endswith(".sample"))
+    return [hook for hook in hooks if disk.entry(hook).kind == "link"]
+
+
+def _used_by(
+    folder: str, settings: list[Setting], includes: list[str], top: str, host: Host, disk: Disk
+) -> Iterator[Used]:
+    config, hooks = f"{folder}/config", [f"{folder}/hooks"]
+    yield from (Used("include", path, config) for path in includes)
+    for setting in settings:
+        yield from _shaping_programs(setting, top, config, host)
+        if setting.value and setting.name == "core.hookspath":
+            hooks.append(_expand(setting.value, top, host))
+        elif setting.value and setting.name in TEXT_FILES:
+            yield Used("text", expand(setting.value, top, host.folders.home), config)
+    for each in hooks:
+        yield Used("hooks", each, config)
+        yield from (Used("program", link, config) for link in _linked_hooks(each, disk))
+    if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
+        yield Used("alternates", alternates, config)
+
+
+def _shaping_programs(setting: Setting, top: str, config: str, host: Host) -> list[Used]:
+    words = scripts_named_by(setting) if setting.section in _SHAPING else ()
+    return [Used("program", _expand(word, top, host), config) for word in words]
 
 
 def _add_programs(

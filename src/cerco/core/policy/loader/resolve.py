@@ -75,6 +75,8 @@ def load_perimeter(
     files = [(each.file, trust.is_needed_for(each)) for each in sources if each.file]
     files += [(ceiling_file, False)] if ceiling_file else []
     layout = git.discover(workspace, host, disk)
+    if stands_alone:  # a task's repository must not choose what is shown
+        layout = layout._replace(used=[each for each in layout.used if each.kind == "alternates"])
     if stands_alone and layout.top:
         layout = layout._replace(top=None, shared=None)
     builder = TableBuilder(workspace, presets, files, layout, host, disk)
@@ -137,7 +139,12 @@ def load_perimeter(
         set_variables=tuple(name for each in settings for name in each.env_set),
         passed_variables=tuple(name for each in settings for name in each.env_pass),
     )
-    perimeter = perimeter._replace(warnings=tuple(hidden_editables(perimeter, disk)))
+    hidden = list(hidden_editables(perimeter, disk))
+    if missing := git.missing_from(table, layout, disk):
+        from cerco.core.policy.loader.git_outside import still_hidden
+
+        hidden += still_hidden(missing, perimeter, disk)
+    perimeter = perimeter._replace(warnings=tuple(hidden))
     if not named.isdisjoint(AGENT_PRESETS):
         from cerco.core.policy.loader.agents import with_agents
 

@@ -13,7 +13,8 @@ from cerco.core.policy import presets
 from cerco.core.policy.decide import SEALED, reason_for
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.judge.editors import AGENTS_WORKTREES, STARTUP_FILES
-from cerco.core.policy.loader.git import GitLayout
+from cerco.core.policy.loader.checkouts import hidden_worktrees
+from cerco.core.policy.loader.git import GitLayout, missing_from
 from cerco.core.policy.loader.tool_settings import (
     existing_files,
     find_dotfiles,
@@ -155,6 +156,12 @@ class TableBuilder:
         elif "default" in self._presets:
             for folder in search_path(self._host.environ):
                 found.add_whole_folder(folder)
+        if "default" in self._presets and (missing := missing_from(table, self._git, self._disk)):
+            from cerco.core.policy.loader.git_outside import show_outside
+
+            show_outside(missing, table, found, self._disk)
+        if sys.platform == "win32":  # elsewhere git can tell that a hidden file is there
+            found.paths |= dict.fromkeys(hidden_worktrees(self._git.roots, table, self._disk))
         for path in sorted(found.paths, key=len):
             self._fit(Rule(path, "read", "toolchain"), table)
         self._installations_links = tuple(found.links)

@@ -63,7 +63,7 @@ class Toolchains:
     def add_search_path(self) -> None:
         environ = self._host.environ
         if self._host.named_program:
-            self._add_program(self._host.named_program)
+            self.add_program(self._host.named_program)
         for folder in search_path(environ):
             # Under WSL these are Windows' own: slow to list, and none of them can run inside.
             if not ("WSL_DISTRO_NAME" in environ and folder.startswith("/mnt/")):
@@ -71,7 +71,7 @@ class Toolchains:
         for name in _LIBRARY_VARIABLES.split():
             for path in environ.get(name, "").split(":"):
                 if name_of(path.rstrip("/")).startswith(_LIBRARY_NAMES) or path.endswith(".jar"):
-                    self._show(path)
+                    self.show(path)
         for path in environ.get("PYTHONPATH", "").split(":"):
             self._add_modules_in(path)
 
@@ -86,7 +86,7 @@ class Toolchains:
             path = child_of(folder, name)
             target = self._disk.entry(path).target
             if not is_whole or "/" in target:
-                self._add_program(path)
+                self.add_program(path)
 
     def add_version_files_above(self, workspace: str) -> None:
         """Without them a version manager would quietly choose another version. Those in the home
@@ -94,19 +94,19 @@ class Toolchains:
         for folder in ancestors(workspace):
             for name in _VERSION_FILES.split() if folder not in self._personal else ():
                 if self._disk.entry(child_of(folder, name)).kind == "file":
-                    self._show(child_of(folder, name))
+                    self.show(child_of(folder, name))
 
     def add_whole_folder(self, written: str) -> None:
         """For Windows, where a program keeps its libraries beside it."""
         if (folder := self._follow(written)) and not self._is_shown(folder):
             self._add_installation_of(folder)
-            self._show(folder)
+            self.show(folder)
 
     def add_environment(self, written: str) -> None:
         """A Python's or conda's prefix, with what is installed in it as editable."""
         if (prefix := self._follow(written)) and not self._is_writable(prefix):
             self._add_prefix(prefix)
-            self._add_program(f"{prefix}/bin/python")
+            self.add_program(f"{prefix}/bin/python")
             for path in editable_paths(prefix, self._disk):
                 self._add_modules_in(path)
 
@@ -119,9 +119,9 @@ class Toolchains:
         libraries = (f"{prefix}/lib/{name}/os.py" for name in self._disk.names(f"{prefix}/lib"))
         if not self._is_shown(path) and any(self._disk.entry(each).exists for each in libraries):
             self.links |= dict.fromkeys(link for link in links if not self._is_writable(link))
-            self._add_program(path)
+            self.add_program(path)
 
-    def _add_program(self, written: str) -> None:
+    def add_program(self, written: str) -> None:
         path, links = self._disk.resolve(written)
         if any(map(self._is_writable, links)) or (start := _start_of_program(path)) is None:
             return
@@ -134,7 +134,7 @@ class Toolchains:
         words = start[2:].partition(b"\n")[0].split() if start.startswith(b"#!") else []
         if words and words[0].startswith(b"/"):
             interpreter = os.fsdecode(words[0])
-            self._add_program(interpreter)
+            self.add_program(interpreter)
             # A virtual environment's Python is a link, and finds its libraries beside that link.
             if (folder := self._follow(parent_of(interpreter))) and not self._is_shown(folder):
                 self._add_installation_of(folder)
@@ -145,10 +145,10 @@ class Toolchains:
             return False
         packages, found, _ = f"{folder}/".partition("/node_modules/")
         if found:
-            return self._show(f"{packages}/node_modules")
+            return self.show(f"{packages}/node_modules")
         if name_of(folder) in _PROGRAM_FOLDERS:
-            return self._add_prefix(parent_of(folder)) and self._show(folder)
-        return self._is_release(folder) and self._show(folder)
+            return self._add_prefix(parent_of(folder)) and self.show(folder)
+        return self._is_release(folder) and self.show(folder)
 
     def _add_prefix(self, prefix: str) -> bool:
         if prefix in self._personal:
@@ -156,7 +156,7 @@ class Toolchains:
         if self._is_shown(prefix) or not self._is_new(f"{prefix}/"):
             return True
         if self._is_release(prefix):
-            return self._show(prefix)
+            return self.show(prefix)
         names = self._disk.names(prefix)
         if "conda-meta" in names:
             parts = [name for name in names if name[0] != "." and name not in _NOT_OF_CONDA]
@@ -165,7 +165,7 @@ class Toolchains:
             parts = " ".join([_PARTS, *more]).split()
         for part in parts:
             path, links = self._disk.resolve(f"{prefix}/{part}")
-            if is_within(path, prefix) and self._show(path):
+            if is_within(path, prefix) and self.show(path):
                 self.links |= dict.fromkeys(links)
         return True
 
@@ -183,16 +183,16 @@ class Toolchains:
             modules = [name for name in names if self._is_module(child_of(folder, name))]
             others = (name for name in names if not name.endswith(("__pycache__", ".egg-info")))
             if "__init__.py" in names or (modules and set(others) <= set(modules)):
-                self._show(folder)
+                self.show(folder)
             for name in modules:
-                self._show(child_of(folder, name))
+                self.show(child_of(folder, name))
 
     def _is_module(self, path: str) -> bool:
         if self._disk.entry(path).kind == "folder":
             return self._disk.entry(f"{path}/__init__.py").exists
         return self._disk.entry(path).kind == "file" and path.endswith(".py")
 
-    def _show(self, written: str) -> bool:
+    def show(self, written: str) -> bool:
         path = self._follow(written)
         if not path or path in self._personal or not self._disk.entry(path).exists:
             return False

@@ -1,0 +1,203 @@
+"""Git does the same inside, although some of what belongs to the repository lies out of sight."""
+
+import pytest
+
+from desk import unobserved
+
+HOOK = '#!/bin/sh\necho "Checked: yes" >> "$1"\n'
+COMMIT = "git commit -q --allow-empty -m more; git log -1 --format="
+
+
+def on_host(desk, script):
+    result = desk.host("sh", "-ec", script)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def add_worktree(desk, path):
+    on_host(desk, f"git worktree add -q {path}; cd {path}; echo staged > n; git add n")
+
+
+def assert_whole(desk, path):
+    assert on_host(desk, f"git -C {path} status --short") == "A  n\n"
+
+
+@pytest.mark.parametrize("place", ["../side", "~/side", "~/.trees/side"])
+def test_a_hidden_worktree_is_not_taken_for_gone(repo, place):
+    add_worktree(repo, place)
+    on_host(repo, "touch -d '1 year ago' .git/worktrees/side/*")
+    result = repo.sh("git worktree prune; git gc -q; git worktree list --porcelain")
+    assert (result.stdout, result.stderr) == (on_host(repo, "git worktree list --porcelain"), "")
+    assert_whole(repo, place)
+
+
+def test_nor_is_it_from_another_worktree_or_with_no_listener(mounted):
+    add_worktree(mounted, "../side")
+    add_worktree(mounted, "../mine")
+    mounted.sh("git worktree prune", cwd=mounted.ws.parent / "mine")
+    mounted.sh("git worktree prune", **unobserved())
+    assert_whole(mounted, "../side")
+
+
+def test_git_cannot_work_in_a_hidden_worktree(repo):
+    add_worktree(repo, "../side")
+    for command in ("git -C ../side commit -qam gone", "git worktree remove --force ../side"):
+        assert repo.sh(command).returncode == 128
+    assert_whole(repo, "../side")
+    assert repo.sh("git -C ../side commit -qam n", "--write", "../side").returncode == 0
+
+
+def test_a_worktree_that_you_add_meanwhile_is_not_pruned(mounted):
+    script = "echo ready; read go; git worktree prune"
+    running = mounted.start(mounted.command("run", "--", "sh", "-c", script))
+    assert running.stdout.readline() == "ready\n"
+    add_worktree(mounted, "../side")
+    assert "that worktree is still there" in running.communicate("\n")[1]
+    assert_whole(mounted, "../side")
+
+
+def test_a_read_only_worktree_is_not_half_removed(repo):
+    on_host(repo, "git worktree add -q ../side")
+    assert repo.sh("git worktree remove ../side", "--read", "../side").returncode != 0
+    assert on_host(repo, "git -C ../side status --short") == ""
+
+
+def test_worktrees_that_are_gone_or_within_reach_can_go(repo):
+    on_host(repo, "git worktree add -q ../gone; rm -r ../gone; git worktree add -q inner")
+    script = """
+        git worktree prune; git worktree remove inner
+        git worktree add -q "${TMPDIR:-/tmp}/own"; git worktree remove own
+    """
+    assert repo.sh(script).stderr == ""
+    assert not (repo.ws / ".git/worktrees").exists()
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "ln -s ~/.githooks/commit-msg .git/hooks/",
+        "rm -r .git/hooks; ln -s ~/.githooks .git/hooks",
+        "git config core.hooksPath '~/.githooks'",
+        "cp -r ~/.githooks ../hooks; git config core.hooksPath ../hooks",
+    ],
+)
+def test_the_repositorys_hooks_run_wherever_they_lie(repo, setup):
+    repo.write(repo.home / ".githooks/commit-msg", HOOK).chmod(0o755)
+    beside = repo.write(repo.home / ".githooks/notes")
+    on_host(repo, setup)
+    result = repo.sh(f"{COMMIT}%B; cat {beside}")
+    assert "Checked: yes" in result.stdout
+    assert repo.canary not in result.stdout
+
+
+@pytest.mark.parametrize("scope", ["--local", "--global"])
+def test_a_filters_script_runs_wherever_it_lies(repo, scope):
+    repo.write(repo.home / "scripts/upper", "#!/bin/sh\ntr a-z A-Z\n").chmod(0o755)
+    repo.write(".gitattributes", "*.txt filter=upper\n")
+    repo.git("config", scope, "filter.upper.clean", str(repo.home / "scripts/upper"))
+    assert repo.sh("echo text > a.txt; git add a.txt; git show :a.txt").stdout == "TEXT\n"
+
+
+@pytest.mark.parametrize("folder", ["~", "$HOME"])
+def test_the_repositorys_includes_and_patterns_apply(repo, folder):
+    repo.write(repo.home / ".gitconfig-work", "[user]\nemail = work@example.com\n")
+    repo.write(repo.home / ".myignore", "*.secret\n")
+    on_host(repo, f'git config include.path "{folder}/.gitconfig-work"')
+    on_host(repo, f'git config core.excludesFile "{folder}/.myignore"')
+    result = repo.sh(f"touch k.secret; git status --short; {COMMIT}%ae")
+    assert (result.stdout, result.stderr) == ("work@example.com\n", "")
+
+
+@pytest.mark.parametrize("scope", ["--local", "--global"])
+def test_other_settings_that_change_what_git_says_apply(repo, scope):
+    repo.write(repo.home / ".mailmap", "Proper <proper@example.com> <dev@example.com>\n")
+    repo.git("config", scope, "mailmap.file", "~/.mailmap")
+    repo.git("config", scope, "trailer.sign.key", "Signed-off-by")
+    script = "git commit -q --allow-empty -m x --trailer sign=Dev; git log -1 --format=%aE:%b"
+    assert repo.sh(script).stdout == "proper@example.com:Signed-off-by: Dev\n\n"
+
+
+@pytest.mark.parametrize("folder", ["~/code/", "./code/"])
+def test_your_identity_for_a_folder_applies(repo, folder):
+    repo.write(repo.home / ".gitconfig-work", "[user]\nemail = work@example.com\n")
+    repo.git("config", "--global", f"includeIf.gitdir:{folder}.path", "~/.gitconfig-work")
+    assert repo.sh(f"{COMMIT}%ae").stdout == "work@example.com\n"
+
+
+def test_a_new_repository_gets_your_templates(repo):
+    repo.write(repo.home / ".templates/hooks/commit-msg", HOOK).chmod(0o755)
+    repo.write(repo.home / ".templates/info/exclude", "*.secret\n")
+    repo.git("config", "--global", "init.templateDir", "~/.templates")
+    result = repo.sh(f"git init -qb main new; cd new; touch k.secret; git status -s; {COMMIT}%B")
+    assert (result.stdout, result.stderr) == ("more\nChecked: yes\n\n", "")
+
+
+def test_gits_tidying_ends_with_its_command_and_leaves_no_lock(repo):
+    on_host(repo, f"git repack -q; {COMMIT}; git repack -q; git config gc.autoPackLimit 1")
+    repo.git("config", "maintenance.strategy", "gc")
+    repo.sh("git commit -q --allow-empty -m last")
+    assert len(list(repo.ws.glob(".git/objects/pack/*.pack"))) == 1
+    assert on_host(repo, "find .git -name '*.lock' -o -name gc.pid") == ""
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "text"),
+    [
+        ("include.path", ".gitconfig-work", "[http]\nextraHeader = Authorization: {}\n"),
+        ("core.excludesFile", ".diary", "{}\n"),
+        ("core.excludesFile", ".myignore", "password={}\n"),
+    ],
+)
+def test_what_may_be_a_secret_stays_hidden_and_is_named(mounted, key, name, text):
+    mounted.write(mounted.home / name, text.format(mounted.canary))
+    mounted.git("config", key, f"~/{name}")
+    result = mounted.sh(f"cat ~/{name}")
+    assert result.stdout == ""
+    assert f"For git to read it: --read ~/{name}" in result.stderr.replace("'", "")
+    granted = mounted.sh(f"cat ~/{name}", "--read", f"~/{name}")
+    assert (mounted.canary in granted.stdout, granted.stderr) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("setup", "flags"),
+    [
+        ("ln -s ~/.myignore link; git config core.excludesFile link", []),
+        ("git config core.excludesFile '~/.myignore'", ["--write", ".git/config"]),
+        ("git config core.excludesFile '~/.myignore'", ["--preset", "strict"]),
+    ],
+)
+def test_nothing_is_shown_that_an_agent_could_have_named(mounted, setup, flags):
+    mounted.write(mounted.home / ".myignore", "patterns\n")
+    on_host(mounted, setup)
+    assert mounted.sh("cat ~/.myignore", *flags).stdout == ""
+
+
+def test_borrowed_objects_are_named_and_shown_only_when_granted(repo):
+    on_host(repo, "git clone -q --shared . ../near; git clone -q --shared ../near ../far")
+    far = repo.ws.parent / "far"
+    stores = [repo.ws.parent / "near/.git/objects", repo.ws / ".git/objects"]
+    result = repo.sh("git log", cwd=far)
+    assert result.returncode == 128
+    assert result.stderr.count("the repository borrows objects from") == len(stores)
+    assert "near/.git/objects, which is hidden. For git to read it: --read " in result.stderr
+    granted = repo.sh("git log --format=%s", *(f"--read={each}" for each in stores), cwd=far)
+    assert (granted.stdout, granted.stderr) == ("first\n", "")
+
+
+def test_init_in_a_repository_leaves_its_config_as_it_is(repo):
+    before = (repo.ws / ".git/config").read_text()
+    result = repo.sh("git init -q")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert (repo.ws / ".git/config").read_text() == before
+    assert repo.sh("git config core.filemode false; git config core.filemode").stdout == "false\n"
+
+
+@pytest.mark.parametrize("setting", ["git config {} {}", "git -C sub config {} {}"])
+def test_every_refused_setting_is_held(repo, setting):
+    repo.sh("git init -q sub; " + setting.format("core.pager", "old"))
+    pairs = [("core.editor", "vim"), ("user.name", "Agent"), ("core.pager", "less")]
+    result = repo.sh("\n".join(setting.format(*pair) for pair in pairs))
+    assert "core.editor, core.pager could make git run a program" in result.stderr
+    assert repo.cerco("apply", "--held").returncode == 0
+    for key, value in pairs:
+        assert on_host(repo, setting.format("--local --get-all", key)) == f"{value}\n"
