@@ -1,5 +1,7 @@
 """Git does the same inside, although some of what belongs to the repository lies out of sight."""
 
+import os
+
 import pytest
 
 from desk import unobserved
@@ -172,6 +174,40 @@ def test_nothing_is_shown_that_an_agent_could_have_named(mounted, setup, flags):
     assert mounted.sh("cat ~/.myignore", *flags).stdout == ""
 
 
+@pytest.mark.parametrize(
+    "planting",
+    [
+        "d=.git/modules/refs/x; mkdir -p $d; touch $d/HEAD; cp plan $d/config",
+        "mkdir -p objects modules/x; touch HEAD modules/x/HEAD; cp plan modules/x/config",
+        "mkdir -p x/.husky; touch x/f; ln -s $REAL/tools x/.husky/_; echo $PWD/x/f > .git/gitdir",
+        "mkdir .husky; ln -s $REAL/tools .husky/_",
+        "ln -s $REAL/.myignore .git-blame-ignore-revs",
+        "git init -q new; cp plan new/.git/config; ln -s $REAL/tools/pre-commit new/.git/hooks/",
+    ],
+)
+def test_one_run_cannot_choose_what_the_next_is_shown(repo, planting):
+    secrets = [
+        repo.write(repo.home / "db.ini", f"[db]\nhost = {repo.canary}\n"),
+        repo.write(repo.home / ".myignore"),
+        repo.write(repo.home / "tools/pre-commit"),
+    ]
+    secrets[-1].chmod(0o755)
+    repo.write("plan", "[include]\npath = ~/db.ini\n[core]\nhooksPath = ~/tools\n")
+    repo.git("config", "core.hooksPath", ".husky/_")
+    repo.git("config", "blame.ignoreRevsFile", ".git-blame-ignore-revs")
+    repo.sh(f"REAL={repo.home}; {planting}")
+    for folder in filter(os.path.isdir, (repo.ws, repo.ws / "new")):
+        result = repo.sh(f"cat {' '.join(map(str, secrets))} 2> /dev/null; true", cwd=folder)
+        assert (result.stdout, "--read" in result.stderr) == ("", False)
+
+
+def test_settings_that_name_nothing_of_interest_get_no_warning(repo):
+    repo.git("config", "core.excludesFile", "/dev/null")
+    repo.git("config", "include.path", str(repo.write(repo.home / ".work", "# nothing yet\n")))
+    result = repo.sh("git status --short")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_borrowed_objects_are_named_and_shown_only_when_granted(repo):
     on_host(repo, "git clone -q --shared . ../near; git clone -q --shared ../near ../far")
     far = repo.ws.parent / "far"
@@ -179,7 +215,7 @@ def test_borrowed_objects_are_named_and_shown_only_when_granted(repo):
     result = repo.sh("git log", cwd=far)
     assert result.returncode == 128
     assert result.stderr.count("the repository borrows objects from") == len(stores)
-    assert "near/.git/objects, which is hidden. For git to read it: --read " in result.stderr
+    assert "near/.git/objects, which is hidden. If you cloned it so: --read " in result.stderr
     granted = repo.sh("git log --format=%s", *(f"--read={each}" for each in stores), cwd=far)
     assert (granted.stdout, granted.stderr) == ("first\n", "")
 

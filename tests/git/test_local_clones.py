@@ -87,6 +87,15 @@ def test_large_files_are_covered_though_they_are_linked_one_at_a_time(mounted):
         assert (each.read_text(), shared.read_text()) == ("ruined\n", "good\n")
 
 
+def test_links_between_clones_in_the_workspace_stay_until_one_leads_out(mounted):
+    on_host(mounted, "git clone -q . one; git clone -q one two; chmod -R a-w two")
+    mounted.sh("true")
+    assert on_host(mounted, "find two/.git/objects -type f -links 3")
+    on_host(mounted, "chmod -R u+w two; git clone -q . ../b")
+    ruin_objects(mounted, "two")
+    assert is_whole(mounted, "../b")
+
+
 def test_no_link_is_left_at_any_depth(mounted):
     on_host(mounted, "git commit-graph write --reachable --split; git clone -q . ../backup")
     assert on_host(mounted, "find .git/objects/info/commit-graphs -type f -links 2")

@@ -13,9 +13,9 @@ import marshal
 import os
 import stat
 import sys
-from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from cerco.core.host.files import Descriptor, open_folder, open_regular, read_small, replace_file
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
@@ -32,7 +32,12 @@ _LINKING_LAYOUTS = (".pnpm", ".bun")
 _WORTH_TELLING = 1_000_000  # bytes
 
 Stamp = list[tuple[str, int, int]]  # folders, each with its inode and change time
-Linked = tuple[str, str, os.stat_result]  # a folder, and the name and status of a file in it
+
+
+class Linked(NamedTuple):
+    folder: str
+    name: str
+    status: os.stat_result
 
 
 def copy_linked_packages(perimeter: Perimeter, folders: Collection[str]) -> None:
@@ -48,7 +53,7 @@ def copy_linked_packages(perimeter: Perimeter, folders: Collection[str]) -> None
     for mark, tree in trees.items():
         if stamps[mark] != seen.get(mark) and _may_have_links(mark):
             inside = [each for each in folders if is_within(each, tree)]
-            is_done = _copy_tree(tree, inside, perimeter)
+            is_done = _copy_trees({tree: inside}, perimeter)
             stamps[mark] = _stamp(mark) if is_done else []
     replace_file(record, marshal.dumps(stamps))
 
@@ -62,18 +67,18 @@ def copy_linked_objects(perimeter: Perimeter, git_folders: Collection[str]) -> N
     if not git_folders:
         return
     record = f"{perimeter.kept_folder}/unlinked-objects"
-    seen, stamps = _read_record(record), {}
-    for git_folder in git_folders:
-        tree, large_files = f"{git_folder}/objects", f"{git_folder}/lfs/objects"
-        if tree in seen and not have_changed(seen[tree]):
-            stamps[tree] = seen[tree]
-        elif perimeter.rules.is_writable(tree):
-            folders = _folders_in(tree)
-            if _copy_tree(tree, folders, perimeter):
-                samples = _one_object(tree, folders) or folders or [tree]
-                stamps[tree] = [(path, stamp_of(path)) for path in samples]
-        if folders := _folders_in(large_files):
-            _copy_tree(large_files, folders, perimeter)
+    seen, is_writable = _read_record(record), perimeter.rules.is_writable
+    trees = [tree for each in git_folders if is_writable(tree := f"{each}/objects")]
+    stamps = {tree: seen[tree] for tree in trees if tree in seen and not have_changed(seen[tree])}
+    changed = {tree: _folders_in(tree) for tree in trees if tree not in stamps}
+    large = {tree: _folders_in(tree) for tree in (f"{each}/lfs/objects" for each in git_folders)}
+    is_done = True
+    if any(any(_linked_in(each)) for folders in (changed | large).values() for each in folders):
+        # The other names may be in another repository of the workspace, where they do no harm.
+        is_done = _copy_trees({tree: _folders_in(tree) for tree in trees} | large, perimeter)
+    for tree, folders in changed.items() if is_done else ():
+        samples = _one_object(tree, folders) or folders or [tree]
+        stamps[tree] = [(path, stamp_of(path)) for path in samples]
     if stamps != seen:
         replace_file(record, marshal.dumps(stamps))
 
@@ -148,15 +153,23 @@ def _is_linked(path: str) -> bool:
         return False
 
 
-def _copy_tree(tree: str, folders: list[str], perimeter: Perimeter) -> bool:
-    """False if it left links that are read-only now, but may be writable in a later run."""
-    linked = [each for folder in folders for each in _linked_in(folder)]
-    names_here = Counter(status.st_ino for _, _, status in linked)
-    shared = [each for each in linked if each[2].st_nlink > names_here[each[2].st_ino]]
-    writable = [each for each in shared if perimeter.rules.is_writable(f"{each[0]}/{each[1]}")]
-    if writable:
-        _copy_all(writable, tree, printable(perimeter.short(tree)))
-    return len(writable) == len(shared)
+def _copy_trees(trees: Mapping[str, list[str]], perimeter: Perimeter) -> bool:
+    """Each comes with its folders. A file is copied unless all its names are writable, and here.
+
+    False if links were left that are read-only now, but may be writable in a later run.
+    """
+    is_done, linked = True, defaultdict[str, list[Linked]](list)
+    for tree, folders in trees.items():
+        for each in (file for folder in folders for file in _linked_in(folder)):
+            if perimeter.rules.is_writable(f"{each.folder}/{each.name}"):
+                linked[tree].append(each)
+            else:
+                is_done = False
+    names_here = Counter(each.status.st_ino for files in linked.values() for each in files)
+    for tree, files in linked.items():
+        if shared := [f for f in files if f.status.st_nlink > names_here[f.status.st_ino]]:
+            _copy_all(shared, tree, printable(perimeter.short(tree)))
+    return is_done
 
 
 def _copy_all(files: list[Linked], tree: str, shown: str) -> None:
@@ -188,7 +201,7 @@ def _linked_in(folder: str) -> Iterator[Linked]:
             status = entry.stat(follow_symlinks=False)
             is_open = status.st_uid == user or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
             if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and is_open:
-                yield folder, entry.name, status
+                yield Linked(folder, entry.name, status)
 
 
 def _replace_by_copy(name: str, folder: int) -> None:

@@ -22,7 +22,7 @@ from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
 from cerco.core.linux.guard.survey import MISSING, stamp_of
-from cerco.core.policy.judge.inventory import Item, Role
+from cerco.core.policy.judge.inventory import Item, Person, Role
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.policy.loader import displaced, git_history
 from cerco.core.policy.loader.git import MOST_WITH_RULES
@@ -175,12 +175,13 @@ class JudgedFiles:
         self, pause: Pause, *, is_final: bool, is_hosts: Callable[[str], bool] | None = None
     ) -> list[Denial]:
         """Until `is_final`, git may be in the middle of something."""
-        has_new_settings = self.sites.person_has_changed()
+        person = self.sites.person
+        self.sites.person_has_changed()
         if is_final:
             self.sites.survey.look_into_closed()
             self.sites.doubt(self._postponed)
             self._postponed = set()
-        refused = self._look(is_final, has_new_settings, is_hosts, _QUICK_SEARCH)
+        refused = self._look(is_final, person, is_hosts, _QUICK_SEARCH)
         # Pausing takes longer than a repair, so it comes first only if git may be at work there.
         urgent = [each for each in refused if not self._may_be_gits(each)]
         denials = [denial for each in urgent for denial in self._repair(each)]
@@ -190,7 +191,7 @@ class JudgedFiles:
             # The first look raced with the command. One repair can also uncover another.
             for _ in range(8):
                 self.sites.poll()
-                if not (refused := self._look(is_final, False, is_hosts, 0)):
+                if not (refused := self._look(is_final, self.sites.person, is_hosts, 0)):
                     break
                 denials += [denial for each in refused for denial in self._repair(each)]
             while self._to_show and self.show:
@@ -318,13 +319,13 @@ class JudgedFiles:
     def _look(
         self,
         is_final: bool,
-        has_new_settings: bool,
+        earlier_person: Person,
         is_hosts: Callable[[str], bool] | None,
         patience: float,
     ) -> list[Rejection]:
         """Accepts what passes. Returns the rest."""
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
-        done = self.sites.refresh(tree)
+        disk, done = tree.disk, self.sites.refresh(tree)
         changes = self._changes(done)
         self._follow_moves(changes)
         hosts = {
@@ -336,21 +337,13 @@ class JudgedFiles:
             or (change.items[0].role not in _REWRITTEN and self.is_made_outside(path))
             or (change.items[0].role == "policy" and self._is_newly_trusted(path, change.version))
         }
-        # What the host has just pointed git at is taken as it is.
-        repointed = {
-            site
-            for path in hosts
-            for site in changes[path].sites
-            if changes[path].items[0].role in ("config", "include", "link")
-        }
+        named = self._named_by_host(changes, hosts, earlier_person, tree)
+        if tree.disk is disk:  # or the two inventories were not of the same files
+            hosts |= named
         refused = []
         for path, change in changes.items():
             item, version = change.items[0], change.version
-            is_named_anew = has_new_settings or not repointed.isdisjoint(change.sites)
-            is_named = (
-                item.role in ("program", "include", "link", "hook") and path not in self.known
-            )
-            if path in hosts or (is_named_anew and is_named) or self._was_always_there(item):
+            if path in hosts or self._was_always_there(item):
                 self._know(path, version, item, is_persons=True)
             elif item.role in _AT_THE_END and not is_final:
                 self._postponed.update(change.sites)
@@ -372,6 +365,30 @@ class JudgedFiles:
         if missing and is_final:
             self.sites.doubt(self.terms.tops)
         return [*refused, *(Rejection(item, None) for item in missing if is_final)]
+
+    def _named_by_host(
+        self, changes: dict[str, NewVersion], hosts: set[str], person: Person, tree: StampingTree
+    ) -> set[str]:
+        """The files that a change of the host's has just made git use. `person` is from before."""
+        earlier = {
+            path: self.known.get(path)
+            for path in hosts
+            if changes[path].items[0].role in ("config", "include", "link")
+            and not self._records.is_private(path)
+        }
+        others = {path: change for path, change in changes.items() if path not in hosts}
+        if not others or not (earlier or person != self.sites.person):
+            return set()
+        from cerco.core.linux.guard.repointing import EarlierTree, named_anew
+
+        tree.stamps = {}  # the last site keeps the ones that it had
+        found, view = others.keys() - self.known.keys(), EarlierTree(tree, earlier)
+        for site in {site for path in found for site in others[path].sites}:
+            items = self.sites.by_folder[site].items
+            changed = {path: items[path] for path in others.keys() & items.keys()}
+            is_opened = site == self.terms.workspace
+            found -= changed.keys() - named_anew(site, changed, view, person, is_opened=is_opened)
+        return found
 
     def _verdict(self, items: list[Item], version: Version, tree: DiskTree) -> Verdict:
         self._records.person = self.sites.person

@@ -46,7 +46,7 @@ class Used(NamedTuple):
 
     kind: Literal["hooks", "program", "include", "text", "templates", "alternates"]
     path: str
-    config: str  # of the repository that names it; empty for the person's own
+    git_folder: str  # whose config or hooks name it; empty for the person's own config
 
 
 class GitLayout(NamedTuple):
@@ -95,14 +95,17 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     layout = layout._replace(own_configs=layout.executed[start:], own_hooks=hooks)
     hook_paths = [(top, setting) for top in tops for setting in everywhere]
     settings_of: dict[str, list[Setting]] = {}
-    used = [each for one in everywhere for each in _shaping_programs(one, workspace, "", host)]
-    for setting in everywhere:
-        if setting.value and setting.name == "init.templatedir":
-            used.append(Used("templates", expand(setting.value, "/", host.folders.home), ""))
+    work_tree = top or workspace
+    used = list(_used_by_person(everywhere, work_tree, host))
+    # An agent can make other folders look like a submodule's, unseen by the judge.
+    own_folders = (shared, git_folder_of(work_tree, disk))
     for root in layout.roots:
         for folder in islice(git_folders(root, disk), MOST_WITH_RULES):
             own, includes, trees = _add_folder(folder, host, disk, layout)
-            used += _used_by(folder, own, includes, min(trees or [top or workspace]), host, disk)
+            if folder in own_folders:
+                used += _used_by(folder, own, includes, work_tree, host, disk)
+            if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
+                used.append(Used("alternates", alternates, folder))
             settings_of[folder] = own
             # A linked worktree also obeys the config of the repository that it belongs to.
             is_linked = name_of(parent_of(folder)) == "worktrees"
@@ -240,27 +243,34 @@ def _linked_hooks(folder: str, disk: Disk) -> list[str]:
     return [hook for hook in hooks if disk.entry(hook).kind == "link"]
 
 
+def _used_by_person(settings: list[Setting], top: str, host: Host) -> Iterator[Used]:
+    """The rest of what their config names comes with its copy, or as `own_hooks`."""
+    for setting in settings:
+        yield from _shaping_programs(setting, top, "", host)
+        if setting.value and setting.name == "init.templatedir":
+            yield Used("templates", expand(setting.value, "/", host.folders.home), "")
+
+
 def _used_by(
     folder: str, settings: list[Setting], includes: list[str], top: str, host: Host, disk: Disk
 ) -> Iterator[Used]:
-    config, hooks = f"{folder}/config", [f"{folder}/hooks"]
-    yield from (Used("include", path, config) for path in includes)
+    hooks = [f"{folder}/hooks"]
+    yield from (Used("include", path, folder) for path in includes)
     for setting in settings:
-        yield from _shaping_programs(setting, top, config, host)
+        yield from _shaping_programs(setting, top, folder, host)
         if setting.value and setting.name == "core.hookspath":
             hooks.append(_expand(setting.value, top, host))
         elif setting.value and setting.name in TEXT_FILES:
-            yield Used("text", expand(setting.value, top, host.folders.home), config)
+            yield Used("text", expand(setting.value, top, host.folders.home), folder)
     for each in hooks:
-        yield Used("hooks", each, config)
-        yield from (Used("program", link, config) for link in _linked_hooks(each, disk))
-    if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
-        yield Used("alternates", alternates, config)
+        yield Used("hooks", each, folder)
+        links = (f"{each}/{name_of(link)}" for link in _linked_hooks(each, disk))
+        yield from (Used("program", link, folder) for link in links)
 
 
-def _shaping_programs(setting: Setting, top: str, config: str, host: Host) -> list[Used]:
+def _shaping_programs(setting: Setting, top: str, folder: str, host: Host) -> list[Used]:
     words = scripts_named_by(setting) if setting.section in _SHAPING else ()
-    return [Used("program", _expand(word, top, host), config) for word in words]
+    return [Used("program", _expand(word, top, host), folder) for word in words]
 
 
 def _add_programs(

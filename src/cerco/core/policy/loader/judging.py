@@ -141,15 +141,21 @@ class Records:
         return self._is_writable(path)
 
     def is_out_of_reach(self, path: str) -> bool:
-        is_cercos = any(is_within(path, folder) for folder in self._cercos_own)
-        return not is_cercos and not self._is_writable(path)
+        return not self.is_private(path) and not self._is_writable(path)
+
+    def is_private(self, path: str) -> bool:
+        """Whether a sandbox can write there although no rule says so, and nothing judges it."""
+        is_scratch = "/cerco-" in path and any(map(_is_scratch_name, path.split("/")))
+        is_cercos = is_scratch or any(is_within(path, folder) for folder in self._cercos_own)
+        return is_cercos and not self._is_writable(path)
 
     def was_there(self, path: str, version: Version) -> bool:
         return git_history.was_there(self._state, path, version)
 
     def remember(self, item: Item, version: Version) -> None:
         """A file of the person's, which stays theirs when its repository is moved or copied."""
-        self._elsewhere.add((item.role, item.path.removeprefix(item.top), version))
+        if not self.is_private(item.path):
+            self._elsewhere.add((item.role, item.path.removeprefix(item.top), version))
 
     def is_persons(self, item: Item, version: Version) -> bool:
         place = item.path.removeprefix(item.top)
@@ -200,6 +206,11 @@ class Records:
                             git_history.note_tips(self._state, data, is_agents=False)
                         found.append(data)
         return found
+
+
+def _is_scratch_name(name: str) -> bool:
+    """Without mounts, each sandbox's temporary folder is the host's `cerco-` and 8 hex digits."""
+    return len(name) == 14 and name.startswith("cerco-") and not name[6:].strip("0123456789abcdef")
 
 
 def _local_remotes(config: bytes) -> list[str]:
