@@ -7,6 +7,7 @@ import pytest
 from desk import unobserved
 
 HOOK = '#!/bin/sh\necho "Checked: yes" >> "$1"\n'
+SUBMODULE = "git -c protocol.file.allow=always submodule"
 COMMIT = "git commit -q --allow-empty -m more; git log -1 --format="
 
 
@@ -218,6 +219,120 @@ def test_borrowed_objects_are_named_and_shown_only_when_granted(repo):
     assert "near/.git/objects, which is hidden. If you cloned it so: --read " in result.stderr
     granted = repo.sh("git log --format=%s", *(f"--read={each}" for each in stores), cwd=far)
     assert (granted.stdout, granted.stderr) == ("first\n", "")
+
+
+def test_projects_in_a_folder_of_them_keep_their_hooks_and_patterns(any_desk, with_git):
+    d = with_git(any_desk)
+    d.make_repository()
+    d.write(d.home / ".githooks/commit-msg", HOOK).chmod(0o755)
+    d.write(d.home / ".myignore", "notes\n")
+    d.write("notes")
+    on_host(d, "ln -s ~/.githooks/commit-msg .git/hooks; git config core.excludesFile ~/.myignore")
+    result = d.sh(f"cd project; git clean -fdq; {COMMIT}%B", cwd=d.ws.parent)
+    assert ("Checked: yes" in result.stdout, (d.ws / "notes").exists()) == (True, True)
+
+
+@pytest.mark.parametrize("scope", ["--local", "--global"])
+def test_scripts_and_parts_of_hooks_run_too(repo, scope):
+    parts = '#!/bin/sh\nfor each in "$0".d/*; do "$each" "$1"; done\n'
+    repo.write(repo.home / ".githooks/commit-msg", parts).chmod(0o755)
+    repo.write(repo.home / ".githooks/commit-msg.d/one", HOOK).chmod(0o755)
+    script = repo.write(repo.home / "scripts/upper.sh", "tr a-z A-Z # even a password\n")
+    repo.write(".gitattributes", "*.txt filter=upper\n")
+    repo.git("config", scope, "core.hooksPath", "~/.githooks")
+    repo.git("config", scope, "filter.upper.clean", f"sh {script}")
+    result = repo.sh(f"echo text > a.txt; git add a.txt; git show :a.txt; {COMMIT}%B")
+    assert (result.stdout, result.stderr) == ("TEXT\nmore\nChecked: yes\n\n", "")
+
+
+def test_a_filter_that_is_left_out_fails_instead_of_passing_all(repo):
+    repo.git("config", "--global", "filter.scrub.clean", "sed s/password=.*/password=X/")
+    repo.write(".gitattributes", "*.ini filter=scrub\n")
+    result = repo.sh("echo password=real > db.ini; git add db.ini")
+    assert (result.returncode, "Move the command into a script" in result.stderr) == (128, True)
+    assert repo.git("ls-files", "db.ini") == ""
+
+
+@pytest.mark.parametrize(
+    "condition", ["gitdir:~/linked/", "hasconfig:remote.*.url:https://org@example.com/**"]
+)
+def test_less_plain_conditions_for_your_identity_hold(repo, condition):
+    (repo.home / "linked").symlink_to("code")
+    repo.write(repo.home / ".gitconfig-work", "[user]\nemail = work@example.com\n")
+    repo.git("remote", "add", "origin", "https://org@example.com/a/b")
+    repo.git("config", "--global", f"includeIf.{condition}.path", "~/.gitconfig-work")
+    assert repo.sh(f"{COMMIT}%ae").stdout == "work@example.com\n"
+
+
+def test_variables_choose_your_config_and_address(repo):
+    repo.git("config", "--global", "author.email", "private@example.com")
+    other = repo.write(repo.home / "work.cfg", "[user]\nname = Work\n")
+    repo.env |= {"GIT_CONFIG_GLOBAL": str(other), "EMAIL": "work@example.com"}
+    assert repo.sh(f"{COMMIT}%an:%ae").stdout == "Work:work@example.com\n"
+
+
+def test_an_optional_list_of_patterns_comes_inside(mounted):
+    mounted.write(mounted.home / ".myignore", "notes\n")
+    mounted.git("config", "--global", "core.excludesFile", ":(optional)~/.myignore")
+    assert mounted.sh('cat "$(git config --path core.excludesFile)"').stdout == "notes\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "fix"),
+    [
+        ("git init -q --separate-git-dir ~/data.git", "--write ~/data.git"),
+        ("mv .git ~/data.git; ln -s ~/data.git .git", "--write ~/data.git"),
+        ("mkdir ~/tree; cp README ~/tree; git config core.worktree ~/tree", "--write ~/tree"),
+        ("echo x > ~/exclude; ln -sf ~/exclude .git/info/exclude", "--read ~/exclude"),
+    ],
+)
+def test_what_cannot_be_shown_unasked_is_named_with_a_fix_that_works(repo, setup, fix):
+    on_host(repo, setup)
+    assert fix in repo.sh("true").stderr.replace("'", "")
+    granted = repo.sh("git status --short", *fix.split())
+    assert (granted.returncode, granted.stdout, granted.stderr) == (0, "", "")
+
+
+def test_a_submodule_works_as_the_workspace_when_it_is_sparse(mounted):
+    on_host(mounted, f"git clone -q . ../lib; {SUBMODULE} add -q $PWD/../lib lib")
+    on_host(mounted, "git -C lib sparse-checkout set a")
+    assert mounted.sh(f"{COMMIT}%s", cwd=mounted.ws / "lib").stdout == "more\n"
+
+
+def test_a_submodule_that_you_set_up_in_another_worktree_is_left_alone(repo):
+    on_host(repo, f"git clone -q . ../lib; {SUBMODULE} add -q $PWD/../lib lib; git commit -qm lib")
+    on_host(repo, "git worktree add -q ../side")
+    process = repo.background("read go")
+    on_host(repo, f"cd ../side; {SUBMODULE} -q update --init")
+    assert process.communicate("go\n", 30)[1] == ""
+    assert on_host(repo, "git -C ../side/lib config core.worktree").endswith("side/lib\n")
+
+
+def test_a_denied_file_in_a_sparse_checkout_is_left_out_of_a_commit(mounted):
+    repo = mounted
+    repo.write(".env")
+    on_host(repo, "git add .env; git commit -qm env; git sparse-checkout set a")
+    result = repo.sh("echo more >> README; git commit -qam more; git status -s", "--deny", ".env")
+    assert (result.stdout, repo.git("log", "-1", "--format=%s")) == ("", "more")
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("git commit -qam x", ["--timeout", "1s"]),
+        ("git commit -qam x & until [ -e in-hook ]; do sleep 0.01; done", []),
+    ],
+)
+def test_git_leaves_no_lock_when_it_is_ended(repo, script, flags):
+    repo.write(".git/hooks/pre-commit", "#!/bin/sh\ntouch in-hook; sleep 30\n").chmod(0o755)
+    repo.write("README", "changed\n")
+
+    def leaves_none():  # git has only a moment, which a busy machine may not give it
+        on_host(repo, "rm -f in-hook .git/index.lock")
+        repo.sh(script, *flags)
+        return (repo.ws / "in-hook").exists() and not (repo.ws / ".git/index.lock").exists()
+
+    assert any(leaves_none() for _ in range(4))
 
 
 def test_init_in_a_repository_leaves_its_config_as_it_is(repo):

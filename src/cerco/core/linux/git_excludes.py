@@ -24,6 +24,8 @@ from cerco.core.policy.loader.view import may_copy
 from cerco.core.policy.perimeter import Perimeter
 
 _MOST_REPOSITORIES = 200
+# Or, in a sparse checkout, git would take the skip-worktree flag off a denied file that it can see.
+_KEEPS_FLAGS = Setting("sparse", None, "expectFilesOutsideOfPatterns", "true")
 
 
 def provide(
@@ -37,7 +39,7 @@ def provide(
             lines = (_own_patterns(top, perimeter, host, disk), *map(os.fsencode, patterns), b"")
             replace_file(f"git-ignore-{number}", b"\n".join(lines), dir_fd=folder, mode=0o400)
             setting = Setting("core", None, "excludesfile", f"{inside}/git-ignore-{number}")
-            config = os.fsencode(gitconfig.rewrite("", (), [setting]))
+            config = os.fsencode(gitconfig.rewrite("", (), [setting, _KEEPS_FLAGS]))
             replace_file(f"git-config-{number}", config, dir_fd=folder, mode=0o400)
             condition = _literal(git_folder_of(top, disk) or f"{top}/.git")
             settings[f"includeIf.gitdir:{condition}.path"] = f"{inside}/git-config-{number}"

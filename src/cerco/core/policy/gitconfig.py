@@ -40,6 +40,11 @@ class Setting(NamedTuple):
         return f"{self.family}.{self.key}"
 
 
+def file_named_by(value: str) -> str:
+    """A path may begin with a mark that lets it be missing."""
+    return value.removeprefix(":(optional)")
+
+
 def parse(text: str) -> list[Setting]:
     text = _normalised(text)
     return _as_git_writes_it(text) or [setting for setting, _, _ in _scan(text)]

@@ -19,6 +19,7 @@ SIGKILL, SIGTERM, SIGCHLD, SIGCONT, SIGSTOP = 9, 15, 17, 18, 19
 
 FIRST_TAG = 1 << 40
 _PARENTS_SECONDS = 0.2
+_GIT_SECONDS = 0.03  # short, since the guard may have stopped watching
 _UNLIMITED = (1 << 64) - 1
 
 
@@ -83,6 +84,7 @@ def signal_each(pids: list[int], number: int) -> None:
 
 def end_command(tag: int, spared: range, leaders: dict[int, int]) -> None:
     deadline = time.monotonic() + 2
+    _kill_sparing_locks(descendants(tag, spared, leaders))
     while (alive := descendants(tag, spared, leaders)) and time.monotonic() < deadline:
         signal_each([pid for pid, _ in alive], SIGKILL)
         time.sleep(0.001)
@@ -90,15 +92,39 @@ def end_command(tag: int, spared: range, leaders: dict[int, int]) -> None:
 
 def end_all() -> None:
     """Returns once this process has no children left."""
+    is_first_round = True
     while True:
         try:
             if posix.waitpid(-1, posix.WNOHANG)[0]:
                 continue
         except ChildProcessError:
             return
-        # -1 means "the sandbox" only to the first process of a PID namespace.
-        signal_each([-1] if posix.getpid() == 1 else [pid for pid, _ in descendants()], SIGKILL)
+        if is_first_round:
+            _kill_sparing_locks(descendants())
+        else:  # -1 means "the sandbox" only to the first process of a PID namespace
+            signal_each([-1] if posix.getpid() == 1 else [pid for pid, _ in descendants()], SIGKILL)
+        is_first_round = False
         time.sleep(0.001)
+
+
+def _kill_sparing_locks(processes: list[tuple[int, bytes]]) -> None:
+    """Git gets SIGTERM and a moment, in which it removes its locks. After SIGKILL they would stay
+    in the person's repository, and stop their next command. A paused process must not run again."""
+    gits = {pid for pid, state in processes if state not in b"Tt" and _is_live_git(pid)}
+    signal_each(list(gits), SIGTERM)
+    signal_each([pid for pid, _ in processes if pid not in gits], SIGKILL)
+    deadline = time.monotonic() + _GIT_SECONDS
+    while any(map(_is_live_git, gits)) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _is_live_git(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            start, _, rest = file.read(1024).rpartition(b") ")
+    except OSError:
+        return False
+    return start.endswith(b" (git") and rest[:1] not in b"ZX"
 
 
 class Pauses:

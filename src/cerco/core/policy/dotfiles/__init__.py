@@ -18,10 +18,17 @@ class Kind(NamedTuple):
     system: str = ""  # read before `sources`; shown as they are, unless they hold a secret
     registry: str = ""  # the name in `network.registries` that needs it, even under `strict`
     stores: str = ""  # for a tool that must be told where its store is, chosen like `folders`
+    instead: str = ""  # a variable whose file takes the place of `sources`
 
 
 KINDS = {
-    "git": Kind("git", "$config/git/config ~/.gitconfig $GIT_CONFIG_GLOBAL", "~", "/etc/gitconfig"),
+    "git": Kind(
+        "git",
+        "$config/git/config ~/.gitconfig",
+        "~",
+        "/etc/gitconfig",
+        instead="$GIT_CONFIG_GLOBAL",
+    ),
     "pip": Kind(
         "python",
         "~/.pip/pip.conf $config/pip/pip.conf $PIP_CONFIG_FILE",

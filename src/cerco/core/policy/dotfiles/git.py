@@ -1,6 +1,7 @@
 """Git's global config: who the person is, their aliases, and how they like git to behave."""
 
 import os
+import re
 
 from cerco.core.host.folders import digest
 from cerco.core.policy import gitconfig
@@ -24,6 +25,11 @@ _SINGLE_KEYS = """
 """
 # These name a log-in helper, a key or a daemon of the host's.
 _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
+_CHECKS = ("filter.*.clean", "filter.*.smudge", "filter.*.process", "hook.*.command")
+_REFUSAL = (
+    "echo 'cerco: this filter or hook is left out, as its command may hold a secret. Move the "
+    "command into a script.' >&2; false"
+)
 _MOST_INCLUDES = 10  # deep, as in git
 _FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
 
@@ -36,14 +42,15 @@ def git(copy: Copy) -> None:
         for setting in _parsed(read(source)):
             name = f"{setting.section}.{setting.key}"
             is_include = name in ("include.path", "includeif.path")
-            is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
-            if is_named_so or holds_secret(f"{setting.subsection or ''} {setting.value or ''}"):
-                continue
-            if setting.value and (name in TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
-                path = home + setting.value[1:] if setting.value[:2] == "~/" else setting.value
+            if _holds_secret(setting):
+                kept += _failing_instead(setting)
+            elif setting.value and (name in TEXT_FILES or (is_include and depth < _MOST_INCLUDES)):
+                path = gitconfig.file_named_by(setting.value)
+                path = home + path[1:] if path[:2] == "~/" else path
                 if is_include or path.startswith("/"):
                     setting = setting._replace(value=bring(source, path, is_include, depth))
-                kept.append(setting._replace(subsection=condition(source, setting.subsection)))
+                condition = setting.subsection and _condition(setting.subsection, source, home)
+                kept.append(setting._replace(subsection=condition))
             elif setting.value and name == "init.templatedir":
                 kept.append(setting._replace(value=expand(setting.value, ".", home)))
             elif setting.value and name == "http.sslcainfo":
@@ -53,13 +60,6 @@ def git(copy: Copy) -> None:
             ):
                 kept.append(setting)
         return gitconfig.rewrite("", (), kept).lstrip()
-
-    def condition(source: str, written: str | None) -> str | None:
-        """Inside, the home may be at another path, and the copy is never where its source is."""
-        kind, _, pattern = (written or "").partition(":")
-        start = {"~/": home, "./": os.path.dirname(os.path.realpath(source))}.get(pattern[:2])
-        is_relative = start and kind in ("gitdir", "gitdir/i")
-        return f"{kind}:{start}{pattern[1:]}" if is_relative else written
 
     def bring(source: str, path: str, is_config: bool, depth: int) -> str:
         """Git itself then decides whether the condition of an include holds."""
@@ -71,6 +71,35 @@ def git(copy: Copy) -> None:
         return f"~/{inside}"
 
     files[".gitconfig"] = "".join(harmless_part(source, 0) for source in copy.sources())
+
+
+def _holds_secret(setting: Setting) -> bool:
+    subsection = setting.subsection or ""
+    if setting.section == "includeif":  # a pattern for addresses may well name a user
+        subsection = re.sub(r"(?<=://)[\w.-]{1,39}@", "", subsection)
+    is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
+    return is_named_so or holds_secret(subsection) or holds_secret(f" {setting.value or ''}")
+
+
+def _failing_instead(setting: Setting) -> list[Setting]:
+    """Without a filter or a hook, git would quietly commit what that was there to keep out."""
+    if setting.pattern not in _CHECKS or holds_secret(setting.subsection or ""):
+        return []
+    required = [setting._replace(key="required", value="true")] * (setting.section == "filter")
+    return [setting._replace(value=_REFUSAL), *required]
+
+
+def _condition(written: str, source: str, home: str) -> str:
+    """Inside, the home may be at another path, no folder is reached through a link, and the copy
+    is never where its source is."""
+    kind, _, pattern = written.partition(":")
+    starts = {"~/": home, "./": os.path.dirname(os.path.realpath(source))}
+    if start := starts.get(pattern[:2]):
+        pattern = start + pattern[1:]
+    if kind not in ("gitdir", "gitdir/i") or not pattern.startswith("/"):
+        return written
+    folder = re.split(r"[*?[\\]", pattern)[0].rpartition("/")[0]
+    return f"{kind}:{os.path.realpath(folder) if folder else ''}{pattern[len(folder) :]}"
 
 
 def merged(old: str, own: str, new: str) -> str:

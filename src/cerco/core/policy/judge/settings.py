@@ -82,7 +82,7 @@ _PROGRAMS = frozenset(
     """.split()  # noqa: SIM905
 )
 _INTERPRETERS = ("sh", "bash", "dash", "zsh", "python", "node", "perl", "ruby", "php", "awk", "sed")
-_SCRIPT_ENDINGS = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".pl", ".rb", ".jar", ".jq")
+SCRIPT_ENDINGS = (".sh", ".bash", ".py", ".js", ".mjs", ".cjs", ".ts", ".pl", ".rb", ".jar", ".jq")
 _SHELL_SIGNS = str.maketrans(dict.fromkeys("!;|&()<>`=", " "))
 
 ADDRESSES = ("remote.*.url", "remote.*.pushurl", "submodule.*.url")
@@ -184,7 +184,7 @@ def scripts_named_by(setting: Setting) -> Iterator[str]:
         if follows_interpreter and previous == "-m":
             module = word.replace(".", "/")
             yield from (f"{module}.py", f"{module}/__init__.py", f"{module}/__main__.py")
-        elif "/" in word or "\\" in word or word.endswith(_SCRIPT_ENDINGS) or follows_interpreter:
+        elif "/" in word or "\\" in word or word.endswith(SCRIPT_ENDINGS) or follows_interpreter:
             yield word
         follows_interpreter = word.rpartition("/")[2].rstrip("0123456789.") in _INTERPRETERS
 

@@ -148,7 +148,10 @@ def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str
     if setting.key == "worktree":  # the host's next checkout writes there
         path = tree.resolve(join(parent_of(item.path), named)).path
         is_own = item.role == "config" and "/.git/" not in f"{path}/".lower()
-        return is_own and scope.is_judged(path)
+        # A submodule of another worktree, which points back from where no agent can write.
+        back = pointed_at(tree.read(f"{path}/.git"), "gitdir: ")
+        is_twin = back and tree.resolve(join(path, back)).path == parent_of(item.path)
+        return is_own and (scope.is_judged(path) or bool(is_twin and scope.is_out_of_reach(path)))
     places = [tree.resolve(place) for place in places_of(named, item.top)]
     return all(
         scope.is_judged(path) or all(map(scope.is_out_of_reach, (path, *links)))

@@ -104,8 +104,9 @@ def shared_data(top: str, disk: Disk) -> str | None:
     ):
         return common
     if "/modules/" in folder:
-        trees = work_trees_in(read_config(f"{folder}/config"))
-        if any(leads_to(tree, top) for tree in trees):
+        # `git sparse-checkout` moves the setting from one file to the other.
+        settings = [*read_config(f"{folder}/config"), *read_config(f"{folder}/config.worktree")]
+        if any(leads_to(tree, top) for tree in work_trees_in(settings)):
             return folder
     return None
 

@@ -12,7 +12,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import TEXT_FILES, Setting
+from cerco.core.policy.gitconfig import TEXT_FILES, Setting, file_named_by
 from cerco.core.policy.judge.editors import HOOK_MANAGERS
 from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
 from cerco.core.policy.judge.settings import scripts_named_by
@@ -37,6 +37,8 @@ from cerco.errors import PolicyError
 _MOST_FOLDERS = 5000
 # A mount for every submodule would slow each start, so on Linux the guard alone keeps the rest.
 MOST_WITH_RULES = 32 if sys.platform == "linux" else _MOST_FOLDERS
+_PATTERN_FILES = ("exclude", "attributes")
+_MOST_NAMES = 200  # of a workspace, among which projects are looked for
 # The sections whose programs decide what a commit holds, or what a diff shows.
 _SHAPING = ("filter", "diff", "merge", "hook")
 
@@ -44,7 +46,9 @@ _SHAPING = ("filter", "diff", "merge", "hook")
 class Used(NamedTuple):
     """A path that git would use, and that the sandbox may hide; see `git_outside`."""
 
-    kind: Literal["hooks", "program", "include", "text", "templates", "alternates"]
+    kind: Literal[
+        "hooks", "program", "include", "text", "templates", "alternates", "patterns", "data", "tree"
+    ]
     path: str
     git_folder: str  # whose config or hooks name it; empty for the person's own config
 
@@ -104,6 +108,8 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
             own, includes, trees = _add_folder(folder, host, disk, layout)
             if folder in own_folders:
                 used += _used_by(folder, own, includes, work_tree, host, disk)
+            if folder == own_folders[1]:  # a linked worktree ignores the shared config's
+                used += [Used("tree", joined(folder, each), folder) for each in work_trees_in(own)]
             if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
                 used.append(Used("alternates", alternates, folder))
             settings_of[folder] = own
@@ -113,6 +119,10 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
             hook_paths += [(top, setting) for top in tops for setting in own]
             applied = (*everywhere, *common, *own)
             hook_paths += [(tree, setting) for tree in trees - tops for setting in applied]
+    if (data := own_folders[1]) and not shared:
+        used.append(Used("data", data, ""))
+    if not above and not pointed[0] and sys.platform == "linux":  # only there are they judged
+        used += _used_by_projects_in(workspace, host, disk)
     for root in layout.roots:
         _add_hook_managers(f"{root}/hooks", workspace, disk, layout)
     for tree, setting in hook_paths:
@@ -251,17 +261,30 @@ def _used_by_person(settings: list[Setting], top: str, host: Host) -> Iterator[U
             yield Used("templates", expand(setting.value, "/", host.folders.home), "")
 
 
+def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[Used]:
+    """For a workspace that is no repository, but a folder of them."""
+    names = (name for name in disk.names(workspace)[:_MOST_NAMES] if not name.startswith("."))
+    tops = (f"{workspace}/{name}" for name in names)
+    real = (top for top in tops if disk.entry(top).kind == "folder")
+    projects = (top for top in real if disk.entry(f"{top}/.git").kind == "folder")
+    for top in islice(projects, MOST_WITH_RULES):
+        found = GitLayout(None, [], [], [], [])  # they get no rules, since the guard keeps them
+        settings = _settings(f"{top}/.git/config", host, found)
+        yield from _used_by(f"{top}/.git", settings, found.executed, top, host, disk)
+
+
 def _used_by(
     folder: str, settings: list[Setting], includes: list[str], top: str, host: Host, disk: Disk
 ) -> Iterator[Used]:
-    hooks = [f"{folder}/hooks"]
+    hooks, home = [f"{folder}/hooks"], host.folders.home
     yield from (Used("include", path, folder) for path in includes)
+    yield from (Used("patterns", f"{folder}/info/{name}", folder) for name in _PATTERN_FILES)
     for setting in settings:
         yield from _shaping_programs(setting, top, folder, host)
         if setting.value and setting.name == "core.hookspath":
             hooks.append(_expand(setting.value, top, host))
         elif setting.value and setting.name in TEXT_FILES:
-            yield Used("text", expand(setting.value, top, host.folders.home), folder)
+            yield Used("text", expand(file_named_by(setting.value), top, home), folder)
     for each in hooks:
         yield Used("hooks", each, folder)
         links = (f"{each}/{name_of(link)}" for link in _linked_hooks(each, disk))

@@ -1,25 +1,28 @@
 """Showing what git's settings and hooks name outside the workspace.
 
 Git skips a missing hook, included file or list of patterns without a word, so commits would differ
-from the host's. Only the person's config and that of the workspace's own repository are believed,
-since the judge lets no agent write such settings there. But a repository can come from anywhere,
-so a file is shown only if it looks like what the setting wants.
+from the host's. Only the person's config and those of the workspace's own repositories are
+believed, since the judge lets no agent write such settings there. But a repository can come from
+anywhere, so a file is shown only if it looks like what the setting wants.
 
 An agent can write the list of stores from which a repository borrows objects, and another project's
-history would be a rich prize. So those are never shown unasked, and the person is told instead.
+history would be a rich prize. So those are never shown unasked, and nor is git data or a work tree
+that lies elsewhere. The person is told instead.
 """
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
-from cerco.core.host.paths import name_of
+from cerco.core.host.paths import is_within, name_of
 from cerco.core.host.text import printable, shell_word
 from cerco.core.policy import gitconfig
 from cerco.core.policy.dotfiles.secrets import holds_secret, redacted
 from cerco.core.policy.judge.inventory import HOOK_NAMES, join
+from cerco.core.policy.judge.settings import SCRIPT_ENDINGS
 from cerco.core.policy.loader.checkouts import first_line
 from cerco.core.policy.loader.git import Used
 from cerco.core.policy.loader.toolchains import Toolchains
@@ -31,17 +34,28 @@ _MOST_STORES = 20
 _NAME_OF_TEXT = re.compile(r"(?i)ignore|exclude|attributes|template|message|commit|mailmap|order")
 # The rules that hide a path only because nothing shows it.
 _BY_DEFAULT = ("default", "strict", "home", "cache", "tmp")
+_WARNINGS = {
+    **dict.fromkeys(
+        ("include", "text", "program"), ("git's settings name", "For git to read it: --read")
+    ),
+    "alternates": ("the repository borrows objects from", "If you cloned it so: --read"),
+    "patterns": ("a link in .git/info leads to", "If you made that link: --read"),
+    "data": ("the repository's git data is in", "For git to work: --write"),
+    "tree": ("git would take every file for deleted: the work tree is", "To work there: --write"),
+}
 
 
 def show_outside(missing: Sequence[Used], table: RuleTable, found: Toolchains, disk: Disk) -> None:
     for each in missing:
         path, links = disk.resolve(each.path)
-        if each.kind == "alternates" or not _is_persons_choice(each, table, disk):
+        if not _is_persons_choice(each, table, disk):
             continue
         if each.kind == "program":
             found.add_program(path)
+            if path.endswith(SCRIPT_ENDINGS) and _is_harmless(each.kind, path):
+                found.show(path)  # for an interpreter, so it need not be executable
         elif each.kind == "hooks" and not set(HOOK_NAMES.split()).isdisjoint(disk.names(path)):
-            found.add_programs_in(path)
+            found.add_hooks_in(path)
         elif each.kind == "templates" and disk.entry(f"{path}/hooks").exists:
             found.show(path)  # git copies them into each new repository, where they show anyway
         elif each.kind in ("include", "text") and _is_harmless(each.kind, path):
@@ -53,16 +67,22 @@ def show_outside(missing: Sequence[Used], table: RuleTable, found: Toolchains, d
 
 def _is_persons_choice(used: Used, rules: RuleTable, disk: Disk) -> bool:
     """False if an agent could have written the setting, or aimed a link on the way."""
-    if used.git_folder and rules.governing(f"{used.git_folder}/config").level != "read":
+    folder = used.git_folder
+    config = rules.governing(f"{folder}/config")
+    is_judged = config.level == "read" or (sys.platform == "linux" and config.name == "workspace")
+    if folder and not is_judged:
         return False
-    links = set(disk.resolve(used.path).links) - {f"{used.git_folder}/hooks"}  # always judged
-    return not any(map(rules.is_writable, links))
+    links = disk.resolve(used.path).links
+    others = (link for link in links if not (folder and is_within(link, f"{folder}/hooks")))
+    return not any(map(rules.is_writable, others))
 
 
 def _is_harmless(kind: str, path: str) -> bool:
     try:
         text = os.fsdecode(read_small(path, _LARGEST))
-        if any(map(holds_secret, text.splitlines())) or redacted(text) != text:
+        if kind == "program" or redacted(text) != text:  # a script may well speak of passwords
+            return redacted(text) == text
+        if any(map(holds_secret, text.splitlines())):
             return False
         if kind == "text":
             return bool(_NAME_OF_TEXT.search(name_of(path)))
@@ -73,21 +93,34 @@ def _is_harmless(kind: str, path: str) -> bool:
 
 def still_hidden(missing: Sequence[Used], perimeter: Perimeter, disk: Disk) -> Iterator[str]:
     """A warning for each that git will miss, unless the policy asks for just that."""
-    rules, has_settings = perimeter.rules, "default" in perimeter.presets
     for each in missing:
-        if each.kind == "alternates" and rules.governing(each.path).is_readable:
-            paths, what = _stores_in(each.path, disk), "the repository borrows objects from"
-            when = "If you cloned it so"
-        elif each.kind in ("include", "text") and has_settings:
-            paths = [disk.resolve(each.path).path] if _is_persons_choice(each, rules, disk) else []
-            what, when = "the repository's config names", "For git to read it"
-        else:
-            continue
-        for path in paths:
-            rule = rules.governing(path)
+        for path in _worth_naming(each, perimeter, disk):
+            rule = perimeter.rules.governing(path)
             if rule.name in _BY_DEFAULT and not rule.is_readable and disk.entry(path).exists:
-                short = printable(perimeter.short(path))
-                yield f"{what} {short}, which is hidden. {when}: --read {shell_word(short)}"
+                short, (what, fix) = printable(perimeter.short(path)), _WARNINGS[each.kind]
+                yield f"{what} {short}, which is hidden. {fix} {shell_word(short)}"
+
+
+def _worth_naming(used: Used, perimeter: Perimeter, disk: Disk) -> list[str]:
+    """Where an agent could have chosen the path, it must not get advice to show just anything."""
+    rules, path = perimeter.rules, disk.resolve(used.path).path
+    if used.git_folder and not rules.governing(used.git_folder).is_readable:
+        return []  # a repository further out, which is not shown
+    match used.kind:
+        case "alternates":
+            return _stores_in(used.path, disk)
+        case "data":
+            is_named = disk.entry(f"{path}/HEAD").exists
+        case "tree":
+            is_named = _is_persons_choice(used, rules, disk)
+        case "patterns":
+            is_named = bool(_NAME_OF_TEXT.search(name_of(path)))
+        case "include" | "text" | "program":
+            is_file = disk.entry(path).kind == "file" and "default" in perimeter.presets
+            is_named = is_file and _is_persons_choice(used, rules, disk)
+        case _:
+            is_named = False
+    return [path] if is_named else []
 
 
 def _stores_in(alternates: str, disk: Disk) -> list[str]:
@@ -97,7 +130,6 @@ def _stores_in(alternates: str, disk: Disk) -> list[str]:
         for line in first_line(f"{store}/info/alternates").splitlines():
             if line and line[0] != "#" and len(stores) < _MOST_STORES:
                 path = disk.resolve(join(store, line)).path
-                # An agent may have written the line, and must not get advice to show just anything.
                 is_store = name_of(path) == "objects" and disk.entry(f"{path}/info").exists
                 stores += [path] if is_store and path not in stores else []
     return stores

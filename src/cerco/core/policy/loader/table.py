@@ -179,7 +179,7 @@ class TableBuilder:
                 found.add_base_python(f"{self._workspace}/{name}")
             found.add_search_path()
             for folder in self._git.own_hooks:  # or git would skip them without a word
-                found.add_programs_in(folder)
+                found.add_hooks_in(folder)
             found.add_version_files_above(self._workspace)
 
     def dotfiles(self, table: RuleTable, registries: Collection[str]) -> tuple[Dotfile, ...]:

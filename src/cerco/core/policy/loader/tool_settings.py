@@ -102,7 +102,8 @@ def find_dotfiles(
         is_for_registry = kind.registry in registries
         if not (takes_all or is_for_registry):
             continue
-        found = existing_files(on_host(f"{kind.system} {kind.sources}"), disk)
+        own = kind.instead if any(on_host(kind.instead)) else kind.sources
+        found = existing_files(on_host(f"{kind.system} {own}"), disk)
         sources = tuple(path for path in found if not _is_shown(path, table, disk))
         store = first(kind.stores, "home", "store") if kind.stores and is_in_use(name) else ""
         if not (sources or store):

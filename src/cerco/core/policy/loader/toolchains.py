@@ -88,6 +88,13 @@ class Toolchains:
             if not is_whole or "/" in target:
                 self.add_program(path)
 
+    def add_hooks_in(self, written: str) -> None:
+        """With the folders, such as `pre-commit.d`, whose programs a hook runs in turn."""
+        self.add_programs_in(written)
+        if (folder := self._follow(written)) and not self._is_writable(folder):
+            for name in (name for name in self._disk.names(folder) if name.endswith(".d")):
+                self.add_programs_in(child_of(folder, name))
+
     def add_version_files_above(self, workspace: str) -> None:
         """Without them a version manager would quietly choose another version. Those in the home
         folder come as copies."""
