@@ -1,9 +1,14 @@
 """Git does the same inside, although some of what belongs to the repository lies out of sight."""
 
 import os
+import time
 
 import pytest
 
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.policy.loader.git import discover
+from cerco.core.policy.loader.git_outside import judged_by_now
 from desk import unobserved
 
 HOOK = '#!/bin/sh\necho "Checked: yes" >> "$1"\n'
@@ -200,6 +205,32 @@ def test_one_run_cannot_choose_what_the_next_is_shown(repo, planting):
     for folder in filter(os.path.isdir, (repo.ws, repo.ws / "new")):
         result = repo.sh(f"cat {' '.join(map(str, secrets))} 2> /dev/null; true", cwd=folder)
         assert (result.stdout, "--read" in result.stderr) == ("", False)
+
+
+def test_a_project_that_cannot_be_listed_is_not_believed(any_desk, with_git):
+    d = with_git(any_desk)
+    if d.account.uid == 0:
+        pytest.skip("root can list any folder")
+    d.make_repository()
+    secret = d.write(d.home / ".myignore")
+    d.git("config", "core.excludesFile", str(secret))
+    assert d.sh(f"cat {secret}", cwd=d.ws.parent).stdout == d.canary
+    d.ws.chmod(0o300)
+    assert d.sh(f"cat {secret}", cwd=d.ws.parent).stdout == ""
+
+
+@pytest.mark.parametrize("is_put_back", [False, True])
+def test_a_fresh_setting_is_believed_only_if_a_running_guard_leaves_it(mounted, is_put_back):
+    d = mounted
+    d.background("read go")
+    d.git("config", "core.excludesFile", str(d.write(d.home / ".myignore")))
+    time.sleep(0.02)  # a tick of the file system's clock
+    with d.as_this_process():
+        layout = discover(str(d.ws), Host.current(), disk := Disk())
+    if is_put_back:
+        d.git("config", "--unset", "core.excludesFile")
+    named = [each for each in layout.used if each.kind == "text"]
+    assert len(judged_by_now(named, layout, str(d.state), disk)) == (0 if is_put_back else 1)
 
 
 def test_settings_that_name_nothing_of_interest_get_no_warning(repo):

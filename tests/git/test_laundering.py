@@ -46,7 +46,7 @@ def test_a_clone_from_a_temporary_folder_brings_nothing_of_the_persons(repo):
 def test_a_change_to_the_config_on_the_host_lets_in_only_what_it_names(mounted):
     d = mounted
     d.git("config", "core.hooksPath", "tools")
-    script = d.write("scripts/tidy.sh", "cat\n")
+    d.write("scripts/tidy.sh", "cat\n")
     process = d.background("read go")
     process.send_signal(signal.SIGSTOP)  # so that the guard sees both changes in one look
     hook = d.write("tools/pre-commit")
@@ -54,7 +54,7 @@ def test_a_change_to_the_config_on_the_host_lets_in_only_what_it_names(mounted):
     d.git("config", "core.pager", "less")
     process.send_signal(signal.SIGCONT)
     process.communicate("go\n", 30)
-    assert (script.exists(), hook.exists()) == (True, False)
+    assert not hook.exists()
 
 
 def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
@@ -67,3 +67,73 @@ def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
     result = repo.sh(script + PLANT.format(company="true"))
     assert not (repo.ws / "new/.git/hooks/pre-commit").exists()
     assert "new/.git/hooks/pre-commit" in result.stderr
+
+
+HOOK = "printf '#!/bin/sh\\necho ran\\n' > {0}; chmod +x {0}"
+HIDDEN = f"git init -q --bare .git/x; {HOOK.format('.git/x/hooks/update')}"
+
+
+def test_a_config_that_includes_itself_cannot_name_a_link_of_the_hosts(repo):
+    (repo.home / "link").symlink_to("code")
+    address = f"{repo.home}/link/project/.git/x"
+    config = f'[include]\\npath = config\\n[remote "x"]\\nurl = {address}\\n'
+    repo.sh(f"{HIDDEN}; mkdir -p new/g; {CONFIG.format(config)}; mv new/g new/.git; sleep 0.3")
+    assert (repo.ws / ".git/x/HEAD").exists()
+    assert not (repo.ws / ".git/x/hooks/update").exists()
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        "mkdir a-name-longer-than-hooks; cd a-*; ln -s ../n/hooks/update .mcp.json; git init -q",
+        "mkdir -p a/g; ln -s ../../n/hooks/update a/g/config; mv a/g a/.git",
+        "mkdir -p a/g; printf '[include]\\npath=../../n/hooks/update' > a/g/config; mv a/g a/.git",
+    ],
+)
+def test_a_file_that_passed_in_one_role_does_not_pass_as_a_hook(repo, link):
+    """The text is an inert config, and a script too."""
+    script = f"""
+        mkdir -p n/hooks n/refs; printf '[user]\\nname = x; echo ran\\n' > n/hooks/update
+        chmod +x n/hooks/update; ({link}); sleep 0.3
+        mkdir n/objects; echo 'ref: refs/heads/main' > n/HEAD; sleep 0.3
+    """
+    repo.sh(script)
+    assert (repo.ws / "n/HEAD").exists()
+    assert not (repo.ws / "n/hooks/update").exists()
+
+
+def test_a_pointer_cannot_go_through_a_link_that_could_be_aimed_again(repo):
+    repo.sh(f"ln -s {repo.ws}/.git ~/link")
+    (private,) = repo.state.glob("homes/*/home*/link")
+    pointers = {"a": private, "b": "/proc/self/cwd/.git", "c": repo.ws / ".git"}
+    repo.sh("; ".join(f"mkdir {n}; echo 'gitdir: {to}' > {n}/.git" for n, to in pointers.items()))
+    assert [name for name in pointers if (repo.ws / name / ".git").exists()] == ["c"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--review",)])
+def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags):
+    if flags and repo.backend != "bubblewrap":
+        pytest.skip("review needs mounts")
+    repo.sh("git init -q ~/made")
+    (private,) = repo.state.glob("homes/*/home*/made")
+    links = {"a": ".git/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
+    making = "; ".join(f"ln -s {to} {name}" for name, to in links.items())
+    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/x", *flags)
+    if flags:
+        repo.cerco("apply")
+    assert [name for name in links if (repo.ws / name).is_symlink()] == ["c", "d", "e"]
+
+
+def test_the_agents_commits_stay_its_own_among_many_repositories(repo):
+    names = [f"r{n}" for n in range(40)]
+    repo.host("sh", "-c", f"for r in {' '.join(names)}; do git init -qb main $r; done")
+    commit = """
+        blob=$(echo '{"a": 1}' | git hash-object -w --stdin)
+        tree=$(printf '100644 blob %s\\t.mcp.json\\n' $blob | git mktree)
+        git update-ref refs/heads/theirs $(git commit-tree -m x $tree)
+    """
+    repo.sh(f"for r in r*; do ( cd $r {commit} ); done")
+    for name in names:
+        repo.write(f"{name}/.vscode/tasks.json", "{}")  # which makes Cerco follow that history
+    repo.sh("for r in r*; do git -C $r checkout -q theirs; done")
+    assert {(repo.ws / name / ".mcp.json").read_text() for name in names} == {"{}\n"}

@@ -11,7 +11,7 @@ from cerco.core.host.disk import real_path
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, inventory
+from cerco.core.policy.judge.inventory import Item, inventory, may_be_shortcut
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.judging import (
@@ -107,7 +107,7 @@ class _Hearing:
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
         person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
-        self._records.person = person
+        self._records.person = person._replace(cercos_own=own)
         self._before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
     def persons_own(self) -> Iterator[bytes]:
@@ -234,6 +234,8 @@ class _Hearing:
             is_inner_link = is_link(edit.after) and b".git/" in edit.path
             if name.lower() in signs or is_inner_link:
                 sites.add(self._absolute(folder))
+            elif self._is_shortcut(edit.after):
+                sites.add(self._absolute(edit.path))
             for above in folders_above(edit.path):
                 if above in seen:
                     break
@@ -243,6 +245,10 @@ class _Hearing:
                     sites.add(place)
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))
+
+    def _is_shortcut(self, entry: Entry | None) -> bool:
+        target = self._objects.get(entry.digest) if entry and is_link(entry) else b""
+        return bool(target) and may_be_shortcut(os.fsdecode(target))
 
     def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
         items: dict[str, Item] = {}

@@ -79,10 +79,13 @@ class Scope:
 def held(changes, files=REPOSITORY, own=""):
     """What does not pass, with the content that takes its place."""
     before, after = Tree(files), Tree({**files, **changes})
-    person = Person("/home", parse(own))
+    person = Person("/home", parse(own), cercos_own=["/private"])
 
     def items(tree):
         folders = {path.rsplit("/", n)[0] for path in tree.files for n in range(1, path.count("/"))}
+        folders |= {
+            path for path in tree.files if tree.kind(path) == "link" and "/.git/" not in path
+        }
         found = (inventory(each, tree, person, is_opened=each == "/w") for each in sorted(folders))
         return {item.path: item for each in found for item in each}
 
@@ -121,6 +124,8 @@ INERT = {
     "remote.c.url": "/srv/repo",
     "remote.d.url": "file:///srv/repo",
     "remote.e.url": "./in/the/workspace",
+    "remote.f.url": "../beside",
+    "remote.g.url": "/w/../beside",
     "submodule.x.update": "rebase",
     "core.worktree": "../tree",
     "core.fsmonitor": "false",
@@ -146,6 +151,8 @@ OTHERS = """
     extensions.refStorage alias.x alias.x.command core.x.bare unknown.key
 """.split()  # noqa: SIM905
 BAD_ADDRESSES = ["ext::x", "helper://x", "-x:y", "ssh://-x/y", "/private/x", "~/x", ""]
+# The second could be made a link later, and the others lead to the first from some work tree.
+BAD_ADDRESSES += ["/private/a/../../w/b", "../../../private/x", "../private/x", "a/../../b"]
 
 
 @pytest.mark.parametrize("name", INERT)
@@ -162,6 +169,7 @@ def test_an_inert_setting_passes(name):
         ("branch.main.remote", "ext::x"),
         ("core.worktree", "/home"),
         ("core.worktree", "hooks"),
+        ("core.worktree", "/private/a/../../w"),
         ("alias.st", "!status"),
         ("alias.st", "log --output=x"),
         ("alias.st", "-c core.pager=x log"),
@@ -238,6 +246,25 @@ CASES = {
         [".git/info/x/config"],
     ),
     "a pointer out of the workspace": ({"a/.git": "gitdir: /private/x"}, ["a/.git"]),
+    "a pointer that turns in a private folder": (
+        {"a/.git": "gitdir: /private/x/../../w/.git"},
+        ["a/.git"],
+    ),
+    "a remote that is a pointer": (
+        {
+            ".git/config": config("remote.a.url", "./a"),
+            "a": "gitdir: .git/x\n",
+            **repository(".git/x", hooks__update="x"),
+        },
+        [".git/x/hooks/update", "a"],
+    ),
+    "a remote that is a bundle": (
+        {".git/config": config("remote.a.url", "./a"), "a": "# v2 git bundle\n"},
+        [],
+    ),
+    "a link to a folder among git's data": ({"a/b": Link("../.git/objects")}, ["a/b"]),
+    "a link to a file there": ({"a/b": Link("../.git/objects/x"), "c": Link(".git/none")}, []),
+    "a link through a process": ({"a": Link("/proc/9/root/tmp/a")}, ["a"]),
     "a pointer to nothing": ({"a/.git": "gitdir: ../b"}, ["a/.git"]),
     "a cache's empty pointer": ({"cache/.git": ""}, []),
     "a link for a pointer": ({"a/.git": Link("../.git")}, ["a/.git"]),
@@ -295,6 +322,36 @@ def test_the_persons_settings_stay_and_can_be_neither_changed_nor_removed():
 def test_a_remote_of_the_persons_may_be_renamed_with_all_its_settings():
     files = {**REPOSITORY, ".git/config": config("remote.a.vcs", "hg")}
     assert held({".git/config": config("remote.b.vcs", "hg")}, files) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "hook"),
+    [(config("core.worktree", "../a"), "a/tools/pre-commit"), ("", ".git/tools/pre-receive")],
+)
+def test_relative_hooks_are_held_wherever_git_may_start(settings, hook):
+    own = config("core.hooksPath", "tools")
+    assert held({".git/config": settings, hook: "x"}, own=own) == {hook: None}
+
+
+def test_source_files_are_not_taken_for_the_hooks_of_a_push():
+    tree = Tree({**REPOSITORY, "hooks/use_it.js": "x", "hooks/update": "x"})
+    items = inventory("/w", tree, Person("/home", parse(config("core.hooksPath", "../hooks"))))
+    assert [item.path for item in items] == ["/w/.git/config", "/w/hooks/update"]
+
+
+@pytest.mark.parametrize("name", ["rebase-merge/git-rebase-todo", "index", "config.worktree"])
+def test_a_folder_in_place_of_a_file_lends_its_role_to_nothing(name):
+    tree = Tree({**REPOSITORY, f".git/{name}/hooks/update": "x"})
+    assert [item.path for item in inventory("/w", tree, Person("/home", ()))] == ["/w/.git/config"]
+
+
+def test_a_flood_elsewhere_crowds_out_no_hook(monkeypatch):
+    monkeypatch.setattr("cerco.core.policy.judge.inventory._MOST_ELSEWHERE", 3)
+    flood = {f"{folder}/{n}": "x" for folder in ("far", "a/.git/hooks/many") for n in range(9)}
+    hooks = {"a/.git/hooks/far": Link("/w/far"), "a/.git/hooks/update": "x"}
+    found = set(held({**repository("a/.git"), **flood, **hooks}))
+    assert found >= {*hooks, *(path for path in flood if "many" in path)}
+    assert len([path for path in found if path.startswith("far/")]) == 3
 
 
 def test_what_a_hook_manager_reads_is_held_only_where_it_is_installed():

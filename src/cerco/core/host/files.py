@@ -16,6 +16,7 @@ if sys.platform == "win32":
 else:
     import os as fs
 
+CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
 _PATH_ONLY = getattr(fs, "O_PATH", os.O_RDONLY)
 
 

@@ -11,6 +11,7 @@ import fcntl
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
@@ -49,6 +50,7 @@ _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
 _AT_THE_END = ("todo", "index")
 # Git on the host writes these anew from what it has read, which a command may just have changed.
 _REWRITTEN = ("config", "include", "pointer", "remote", *_AT_THE_END)
+_MOST_TRIES = 8  # to repair one file while the sandbox is paused
 _SIGURG = 23
 
 Pause = Callable[[], AbstractContextManager[object]]
@@ -93,7 +95,10 @@ class JudgedFiles:
         self._gone: dict[str, tuple[Version, float]] = {}
         self._writing_since: dict[str, float] = {}
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
+        # For a sandbox's version that passed as inert: its role then, and the person's version.
+        self._passed: dict[str, tuple[Role, Version | None]] = {}
         self._with_history: set[str] = set()
+        self._without_history: set[str] = set()
         self._unnoted: set[str] = set()
         self._began = time.time()
         self._policy_since: dict[str, float] = {}  # when each one's known version became that
@@ -113,7 +118,7 @@ class JudgedFiles:
             self.sites.doubt(self.sites.by_folder)
         for folder in self.sites.by_folder:
             self._take_as_persons(folder)
-        self._follow_histories(self.sites.by_folder)
+        self._follow_histories(self.sites.by_folder, is_agents=is_shared)
         self.note_tips(is_agents=is_shared)
 
     def item_at(self, path: str) -> list[Item]:
@@ -168,7 +173,7 @@ class JudgedFiles:
         self._forget_gone(done, is_persons=True)
         for folder in done:
             self._take_as_persons(folder)
-        self._follow_histories(done)
+        self._follow_histories(done, is_agents=bool(done) and is_neighbour_busy())
         return has_changed
 
     def judge(
@@ -189,9 +194,12 @@ class JudgedFiles:
             return denials
         with pause():
             # The first look raced with the command. One repair can also uncover another.
-            for _ in range(8):
+            tries: Counter[str] = Counter()
+            while True:
                 self.sites.poll()
-                if not (refused := self._look(is_final, self.sites.person, is_hosts, 0)):
+                refused = self._look(is_final, self.sites.person, is_hosts, 0)
+                tries.update(each.item.path for each in refused)
+                if all(tries[each.item.path] > _MOST_TRIES for each in refused):
                     break
                 denials += [denial for each in refused for denial in self._repair(each)]
             while self._to_show and self.show:
@@ -326,6 +334,7 @@ class JudgedFiles:
         """Accepts what passes. Returns the rest."""
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
         disk, done = tree.disk, self.sites.refresh(tree)
+        self._doubt_new_roles(done)
         changes = self._changes(done)
         self._follow_moves(changes)
         hosts = {
@@ -343,7 +352,7 @@ class JudgedFiles:
         refused = []
         for path, change in changes.items():
             item, version = change.items[0], change.version
-            if path in hosts or self._was_always_there(item):
+            if path in hosts or all(map(self._was_always_there, change.items)):
                 self._know(path, version, item, is_persons=True)
             elif item.role in _AT_THE_END and not is_final:
                 self._postponed.update(change.sites)
@@ -360,11 +369,22 @@ class JudgedFiles:
                 if is_final or not self._is_unfinished(item, version, tree):
                     refused.append(Rejection(item, version, found, self._records.ran_out_of_time))
         self._look_after_open_files(done, tree, is_final)
-        self._follow_histories(done)
+        self._follow_histories(done, is_agents=True)
         missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
         if missing and is_final:
             self.sites.doubt(self.terms.tops)
         return [*refused, *(Rejection(item, None) for item in missing if is_final)]
+
+    def _doubt_new_roles(self, folders: Collection[str]) -> None:
+        """Text that passed as an inert config may yet be a script, if it turns up as a hook."""
+        sites = filter(None, map(self.sites.by_folder.get, folders if self._passed else ()))
+        for site in sites:
+            for path in self._passed.keys() & site.items.keys():
+                if site.items[path].role != self._passed[path][0]:
+                    persons = self._passed.pop(path)[1]
+                    self._gone.pop(path, None)
+                    if self.known.pop(path, None) and persons:
+                        self.known[path] = persons
 
     def _named_by_host(
         self, changes: dict[str, NewVersion], hosts: set[str], person: Person, tree: StampingTree
@@ -375,6 +395,7 @@ class JudgedFiles:
             for path in hosts
             if changes[path].items[0].role in ("config", "include", "link")
             and not self._records.is_private(path)
+            and (path in self.known or self._is_recent(path))  # or a sandbox has only named it
         }
         others = {path: change for path, change in changes.items() if path not in hosts}
         if not others or not (earlier or person != self.sites.person):
@@ -389,6 +410,10 @@ class JudgedFiles:
             is_opened = site == self.terms.workspace
             found -= changed.keys() - named_anew(site, changed, view, person, is_opened=is_opened)
         return found
+
+    def _is_recent(self, path: str) -> bool:
+        stamp = stamp_of(path)
+        return stamp is None or stamp[1] > self._began * 1e9
 
     def _verdict(self, items: list[Item], version: Version, tree: DiskTree) -> Verdict:
         self._records.person = self.sites.person
@@ -416,7 +441,7 @@ class JudgedFiles:
 
     def _was_always_there(self, item: Item) -> bool:
         """`git init` in a folder does not make its start-up files the agent's."""
-        if item.role != "startup" or item.path in self.known:
+        if item.role != "startup" or item.path in self.known or not is_within(item.path, item.top):
             return False
         since = git_history.first_run(self._state, self.terms.workspace)
         steps = (each for each in (item.path, *ancestors(item.path)) if len(each) > len(item.top))
@@ -505,6 +530,7 @@ class JudgedFiles:
                 return []
         if held and instead:
             self._note_addresses(item, instead)
+            self._note_passed(item)
             self.known[path], self._items[path] = instead, item
         if held and held.is_shown and self.show:
             self._to_show[path] = held
@@ -519,8 +545,11 @@ class JudgedFiles:
         if not is_persons:
             self._retire(item, version)
             self._note_addresses(item, version)
+            self._note_passed(item)
             self._has_accepted = self._has_accepted or item.role != "index"
-        elif item.role == "policy":
+        else:
+            self._passed.pop(path, None)
+        if is_persons and item.role == "policy":
             displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
         if item.role == "policy":
             self._policy_since[path] = time.time()
@@ -531,6 +560,12 @@ class JudgedFiles:
         if item.role != "index" and (is_persons or item.role == "config"):
             self._records.remember(item, version)
 
+    def _note_passed(self, item: Item) -> None:
+        """Call before a sandbox's version becomes the known one."""
+        if item.role in ("config", "include", "pointer", "todo"):
+            _, persons = self._passed.get(item.path) or (None, self._before(item.path))
+            self._passed[item.path] = (item.role, persons)
+
     def _note_addresses(self, item: Item, version: Version) -> None:
         if item.role in ("config", "include"):
             git_history.note_addresses(self._state, item.path, self._before(item.path), version)
@@ -538,7 +573,9 @@ class JudgedFiles:
     def _retire(self, item: Item, successor: Version | None) -> None:
         """The sandbox replaces or removes a version, which may have to come back in a later run."""
         old = self.known.get(item.path)
-        if _is_in_work_tree(item):
+        # What passed by its content alone would do so again, and must not in another role.
+        is_agents_own = item.path in self._passed and self._passed[item.path][1] is None
+        if _is_in_work_tree(item) and not is_agents_own:
             self.holder.retire(item, old, successor)
 
     def _forget_gone(
@@ -561,12 +598,17 @@ class JudgedFiles:
             if not is_theirs:
                 self._retire(item, None)
                 self._gone[path] = (self.known[path], time.monotonic())
+            else:
+                self._passed.pop(path, None)
             del self.known[path]
             self.anchored.discard(path)
             self._items.pop(path, None)
             self.has_news = True
         now = time.monotonic()
-        self._gone = {p: g for p, g in self._gone.items() if now - g[1] < _REPLACING_SECONDS}
+        for path in [p for p, gone in self._gone.items() if now - gone[1] >= _REPLACING_SECONDS]:
+            del self._gone[path]
+            if path not in self.known:
+                self._passed.pop(path, None)
         return missing
 
     def _take_as_persons(self, folder: str) -> None:
@@ -582,19 +624,26 @@ class JudgedFiles:
             if is_own and is_setup and self._is_judged(path, item.grant):
                 self.anchored.add(path)
 
-    def _follow_histories(self, folders: Collection[str]) -> None:
+    def _follow_histories(self, folders: Collection[str], *, is_agents: bool) -> None:
         """Each repository costs a look at its references, which few submodules have a use for."""
-        for folder in folders:
+        is_needed: dict[str, bool] = {}
+        for folder in sorted(folders):
             site = self.sites.by_folder.get(folder)
+            if site and site.stamps and not site.items and os.path.isdir(f"{folder}/objects"):
+                is_needed.setdefault(folder, False)
             for item in site.items.values() if site else ():
-                if not item.data or item.data in self._with_history:
-                    continue
-                has_room = len(self._with_history) < MOST_WITH_RULES or folder in self.terms.tops
-                if (has_room or _is_in_work_tree(item)) and self._is_writable(item.data):
-                    self._with_history.add(item.data)
-                    self._unnoted.add(item.data)
-                    for name in ("refs", "reftable"):
-                        self.sites.survey.add(f"{item.data}/{name}")
+                if item.data and item.data not in self._with_history:
+                    is_so = is_needed.get(item.data) or folder in self.terms.tops
+                    is_needed[item.data] = is_so or _is_in_work_tree(item)
+        for data in filter(self._is_writable, is_needed):
+            if is_needed[data] or len(self._with_history) < MOST_WITH_RULES:
+                self._with_history.add(data)
+                self._unnoted.add(data)
+                for name in ("refs", "reftable"):
+                    self.sites.survey.add(f"{data}/{name}")
+            elif data not in self._without_history:
+                self._without_history.add(data)
+                git_history.stop_following(self._state, data, is_agents=is_agents)
 
 
 def _is_in_work_tree(item: Item) -> bool:

@@ -12,7 +12,7 @@ import sys
 import time
 
 from cerco.core.denials import Denial
-from cerco.core.host.files import Descriptor, read_small, replace_file
+from cerco.core.host.files import CLOCK_TICK_NS, Descriptor, read_small, replace_file
 from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors
 from cerco.core.linux.guard.journal import (
@@ -33,7 +33,6 @@ if sys.platform != "linux":
 _FINISHED = "finished"  # what a successor did, for the next start to tell
 _ABANDONED_SECONDS = 600
 _DYING_SECONDS = 5
-_CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
 _BEAT_SLACK_NS = 3_000_000_000
 
 
@@ -95,7 +94,7 @@ def _told(folder: str) -> list[Denial] | None:
 
 def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> list[Denial]:
     baseline, folder = record.baseline, f"{state_folder}/runs/{run}"
-    quarantine, began = f"{state_folder}/quarantine/{run}", time.time_ns() - _CLOCK_TICK_NS
+    quarantine, began = f"{state_folder}/quarantine/{run}", time.time_ns() - CLOCK_TICK_NS
     if not os.path.isdir(baseline.workspace):
         return []
 

@@ -12,8 +12,6 @@ from cerco.core.host.disk import Resolved
 from cerco.core.policy.judge.inventory import Item, Person, Tree, inventory
 from cerco.core.policy.judge.verdict import Version
 
-# The roles of the files that can name others.
-NAMING = ("config", "include", "link", "pointer")
 _NOWHERE = "/dev/null/none"
 
 
@@ -51,10 +49,10 @@ def named_anew(
 ) -> set[str]:
     """Of the site's `changed` files that may be the sandbox's, those that git did not use before.
 
-    There are none if the sandbox has changed a setting or link there too, since the host's change
+    There are none if the sandbox has changed a file there that git did use, since the host's change
     may then be no more than a file that the sandbox has named.
     """
     before = {item.path for item in inventory(site, tree, person, is_opened=is_opened)}
-    if any(item.role in NAMING for path, item in changed.items() if path in before):
+    if any(item.role not in ("index", "todo") for path, item in changed.items() if path in before):
         return set()
     return changed.keys() - before

@@ -1,8 +1,8 @@
 """The judge's inventory of each repository in a workspace, kept up to date at little cost.
 
-A site is a folder that git or an editor may open. Its inventory is taken again only when one of the
-files or folders that the judge looked at for it has a new stamp. That also holds between runs, so
-what a large workspace took to learn is saved.
+A site is a folder that git or an editor may open, or a link that may lead to a hidden one. Its
+inventory is taken again only when one of the files or folders that the judge looked at for it has a
+new stamp. That also holds between runs, so what a large workspace took to learn is saved.
 """
 
 import contextlib
@@ -220,7 +220,8 @@ class Sites:
 
     def _read_person(self) -> None:
         terms, tree = self._terms, StampingTree(is_contested=False)
-        self.person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
+        person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
+        self.person = person._replace(cercos_own=tuple(terms.cercos_own))
         self._own_stamps = tree.stamps
         self._without_alarms.add("")
 
@@ -253,6 +254,8 @@ class Sites:
     def _take(self, folder: str, tree: StampingTree) -> Site:
         tree.stamps = {}
         tree.resolve(folder)
+        if tree.kind(folder) == "missing":  # a link, whose removal the survey does not follow
+            self.survey.sites.discard(folder)
         items = inventory(folder, tree, self.person, is_opened=folder == self._terms.workspace)
         versions = {item.path: version for item in items if (version := tree.version_for(item))}
         for item in items:

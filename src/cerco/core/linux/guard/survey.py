@@ -23,7 +23,7 @@ from cerco.core.linux.guard.watch import (
     Events,
     Watch,
 )
-from cerco.core.policy.judge.inventory import is_git_folder, leads_to_git_folders
+from cerco.core.policy.judge.inventory import is_git_folder, leads_to_git_folders, may_be_shortcut
 from cerco.core.policy.loader.judging import in_any_case
 
 if sys.platform != "linux":
@@ -120,6 +120,8 @@ class Survey:
                 again.add(folder)
             elif mask & IN_ISDIR and "/.git/" not in path:
                 self._follow(folder, path, mask)
+            elif mask & (IN_CREATE | IN_MOVED_TO):
+                self._note_link(path)
         for folder in again:
             if folder in self.stamps:
                 self._list(folder)
@@ -178,15 +180,22 @@ class Survey:
             if self.stamps[folder] == MISSING:
                 self._forget(folder)
                 continue
-            old, new = self.subfolders.get(folder, {}), self._read(folder)
+            old, (new, links) = self.subfolders.get(folder, {}), self._read(folder)
             self.subfolders[folder] = new
             for name, inode in old.items():
                 if new.get(name) != inode:
                     self._forget(f"{folder}/{name}")
+            for name in links:
+                self._note_link(f"{folder}/{name}")
             pending += (path for name in new if (path := f"{folder}/{name}") not in self.stamps)
 
-    def _read(self, folder: str) -> dict[str, int]:
-        """Notes whether it is a site, and returns the subfolders that need a look."""
+    def _note_link(self, path: str) -> None:
+        with contextlib.suppress(OSError):  # most new entries are no links
+            if "/.git/" not in path and may_be_shortcut(os.readlink(path)):
+                self.sites.add(path)
+
+    def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
+        """Notes whether it is a site. Returns the subfolders that need a look, and the links."""
         self.closed.discard(folder)
         self.sites.discard(folder)
         try:
@@ -194,20 +203,20 @@ class Survey:
             with Descriptor(fd), os.scandir(fd) as listing:
                 entries = list(listing)
                 found = {e.name: e.inode() for e in entries if e.is_dir(follow_symlinks=False)}
-                has_link = "/.git/" in folder and any(entry.is_symlink() for entry in entries)
+                links = [entry.name for entry in entries if entry.is_symlink()]
         except OSError as error:
             if isinstance(error, PermissionError):
                 self.closed.add(folder)
-            return {}
+            return {}, []
         names = in_any_case([entry.name for entry in entries])
         is_git, is_inner = is_git_folder(folder, names), leads_to_git_folders(folder)
         is_dot_git = name_of(folder) == ".git"
-        if ".git" in names or (has_link and is_inner) or is_git:
+        if ".git" in names or (links and is_inner) or is_git:
             self.sites.add(folder)
         if is_dot_git or (is_git and is_inner):
             # Nobody works among git's own files, and whatever leads there is followed.
-            return {name: found[name] for name in _NESTING if name in found}
-        return found
+            return {name: found[name] for name in _NESTING if name in found}, []
+        return found, links
 
     def _forget(self, top: str) -> None:
         pending = [top]

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Resolved
-from cerco.core.host.paths import child_of, name_of, parent_of
+from cerco.core.host.paths import child_of, is_within, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
@@ -56,7 +56,12 @@ _NESTING = ("modules", "worktrees")
 _IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
 _AT_TOP = frozenset((".git", "HEAD", "objects", "commondir", PROJECT_FILE))
 
-_MOST_ITEMS = 20_000
+# Git reads each of these as one file. Some pass by their content, which a hook must never do.
+_SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
+# A link whose target has none of these names cannot lead into git's data or Cerco's folders.
+_SHORTCUT_SIGNS = frozenset((".git", "cerco", "proc", "fd"))
+
+_MOST_ELSEWHERE = 20_000  # entries of the folders outside a repository that its links lead to
 _MOST_INCLUDES = 100
 
 
@@ -86,6 +91,24 @@ class Person(NamedTuple):
     home: str
     settings: Sequence[Setting]  # of their own and the system's config, which apply everywhere
     startup: str = STARTUP_FILES  # with the files of the agents that the policy names
+    cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
+
+
+def is_private_place(path: str, cercos_own: Sequence[str]) -> bool:
+    """Whether a sandbox can write there under another name, so that nothing judges it."""
+    is_scratch = "/cerco-" in path and any(map(_is_scratch_name, path.split("/")))
+    return is_scratch or any(is_within(path, folder) for folder in ("/proc", *cercos_own))
+
+
+def _is_scratch_name(name: str) -> bool:
+    """Without mounts, each sandbox's temporary folder is the host's `cerco-` and 8 hex digits."""
+    return len(name) == 14 and name.startswith("cerco-") and not name[6:].strip("0123456789abcdef")
+
+
+def may_be_shortcut(target: str) -> bool:
+    """Whether a link with this target, anywhere in a work tree, needs an inventory of its own."""
+    names = target.lower().split("/")
+    return not _SHORTCUT_SIGNS.isdisjoint(names) or any(map(_is_scratch_name, names))
 
 
 def is_git_folder(folder: str, names: Collection[str]) -> bool:
@@ -120,7 +143,10 @@ def _by_first_name(startup: str) -> tuple[list[tuple[str, str]], frozenset[str]]
 def inventory(folder: str, tree: Tree, person: Person, *, is_opened: bool = False) -> list[Item]:
     """What exists of them. `is_opened` marks a workspace, which an editor opens, git or no git."""
     search = _Search(tree, person)
-    search.open(folder, is_opened)
+    if tree.kind(folder) == "link":
+        search.check_shortcut(folder)
+    else:
+        search.open(folder, is_opened)
     return list(search.items.values())
 
 
@@ -156,11 +182,29 @@ class _Search:
     def __init__(self, tree: Tree, person: Person) -> None:
         self._tree, self._person = tree, person
         self._visited: set[str] = set()
+        self._room_elsewhere = _MOST_ELSEWHERE
         self.items: dict[str, Item] = {}
+
+    def check_shortcut(self, link: str) -> None:
+        """Through a link, a person can step into a folder where no repository is looked for."""
+
+        def is_unsurveyed(path: str) -> bool:
+            return "/.git/" in f"{path}/".lower() or is_private_place(path, self._person.cercos_own)
+
+        path, links = self._tree.resolve(link)
+        in_proc = [step for step in (path, *links) if step.startswith("/proc/")]
+        if in_proc:  # where these lead depends on a process; /dev/stdout is nobody's folder
+            ways = {"cwd", "root"} if "/proc/self" in links else {"cwd", "root", "fd"}
+            leads_there = any(ways.intersection(step.split("/")) for step in in_proc)
+        else:
+            is_folder = self._tree.kind(path) == "folder"
+            leads_there = is_folder and any(map(is_unsurveyed, (path, *links)))
+        if leads_there and not is_unsurveyed(link):
+            self._note(link, Item("", "link", "", parent_of(link), ""))
 
     def open(self, folder: str, is_opened: bool) -> None:
         pending = [folder]
-        while pending and len(self._visited) < _MOST_ITEMS:
+        while pending:
             each = pending.pop()
             if each not in self._visited and self._tree.kind(each) == "folder":
                 self._visited.add(each)
@@ -212,21 +256,36 @@ class _Search:
         own: list[Setting] = []
         for each in dict.fromkeys((data, folder)):
             own += self._entries(each, like)
-        for setting in own:
-            if setting.value and setting.key == "worktree" and setting.section == "core":
-                named = self._follow(join(folder, setting.value), like)
-                like = like._replace(top=named) if top == folder else like
-        others = []
-        for setting in (*self._person.settings, *own):
-            self._programs(setting, like._replace(role="program"))
-        for setting in own:
-            if setting.value and setting.pattern in (*ADDRESSES, *REMOTE_NAMES):
-                address = folder_named_by(setting.value)
-                places = places_of(address, like.top) if address else []
-                others += [self._follow(place, like) for place in places]
-            elif setting.value and setting.pattern == "submodule.*.gitdir":
-                others.append(self._follow(join(like.top, setting.value), like))
-        return data, others
+        trees = [each.value for each in own if each.name == "core.worktree"]
+        tops = [self._follow(join(folder, path), like) for path in trees if path]
+        if top != folder or not tops:
+            tops.insert(0, top)
+        # A relative path in a setting starts from whichever of these git takes for the work tree.
+        for each in dict.fromkeys(tops):
+            for setting in (*self._person.settings, *own):
+                self._programs(setting, like._replace(role="program", top=each))
+        for setting in (*self._person.settings, *own) if folder not in tops else ():
+            if setting.value and setting.name == "core.hookspath":
+                hooks = expand(setting.value, folder, self._person.home)
+                if hooks.startswith(f"{folder}/"):  # a push to here starts in the git folder
+                    self._hooks(hooks, like._replace(role="hook"), is_shared=True)
+        likes = [like._replace(top=each) for each in dict.fromkeys((top, *tops))]
+        return data, [p for each in likes for s in own for p in self._repositories(s, each)]
+
+    def _repositories(self, setting: Setting, like: Item) -> list[str]:
+        """The folders to which a setting sends git."""
+        if setting.value and setting.pattern == "submodule.*.gitdir":
+            return [self._follow(join(like.top, setting.value), like)]
+        is_address = setting.pattern in (*ADDRESSES, *REMOTE_NAMES)
+        address = folder_named_by(setting.value or "") if is_address else None
+        found = (
+            [self._follow(place, like) for place in places_of(address, like.top)] if address else []
+        )
+        for file in [path for path in found if self._tree.kind(path) == "file"]:
+            if named := pointed_at(self._tree.read(file), "gitdir: "):  # else it may be a bundle
+                self._note(file, like)
+                found.append(self._follow(join(parent_of(file), named), like))
+        return found
 
     def _entries(self, folder: str, like: Item) -> list[Setting]:
         own = []
@@ -269,16 +328,18 @@ class _Search:
             if self._tree.kind(path) not in ("folder", "missing", "locked"):
                 self._note(path, like)
 
-    def _hooks(self, named: str, like: Item) -> None:
+    def _hooks(self, named: str, like: Item, *, is_shared: bool = False) -> None:
+        """`is_shared`: the folder may be there for other things, so only a hook's name counts."""
         tree, folder = self._tree, self._follow(named, like)
         if tree.kind(folder) != "folder":
             return
-        if folder == like.top:
+        is_shared = is_shared or folder == like.top
+        if is_shared:
             names = list(tree.present(folder, frozenset(HOOK_NAMES.split())))
         else:
             names = [name for name in tree.names(folder) if not name.endswith(".sample")]
         for name in names:
-            grant = "" if folder == like.top else folder
+            grant = "" if is_shared else folder
             hook = tree.read(self._add(child_of(folder, name), like._replace(grant=grant))) or b""
             for word, files in HOOK_MANAGERS.items():
                 for file in files.split() if word in hook else ():
@@ -288,10 +349,16 @@ class _Search:
         """Notes a file, or everything in a folder. Returns where the name leads."""
         path = self._follow(named, like)
         pending, seen = [path], {path}
-        while pending and len(self.items) < _MOST_ITEMS:
+        while pending:
             each = pending.pop()
+            # A link to a large folder must not delay the verdicts, nor a flood crowd out a hook.
+            is_own = is_within(each, like.top) or (like.data and is_within(each, like.data))
+            if each != path and not is_own:
+                self._room_elsewhere -= 1
+                if self._room_elsewhere < 0:
+                    continue
             kind = self._tree.kind(each)
-            if kind == "folder" and each != like.top:
+            if kind == "folder" and each != like.top and like.role not in _SINGLE_FILES:
                 like = like._replace(grant=like.grant or path)
                 entries = (child_of(each, name) for name in self._tree.names(each))
                 if like.role == "startup" and each == named:

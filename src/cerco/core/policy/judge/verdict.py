@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from cerco.core.host.paths import name_of, parent_of
+from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import changes_only_inert_keys
@@ -18,6 +18,7 @@ from cerco.core.policy.judge.settings import (
 )
 
 LARGEST_JUDGED = 4 << 20
+_MOST_STEPS_UP = 40  # the `..` in one path
 
 
 class Version(NamedTuple):
@@ -127,36 +128,79 @@ def _by_content(
 
 
 def target_of(item: Item, pointer: Version, tree: Tree) -> str | None:
-    is_dot_git = name_of(item.path).lower() == ".git"
-    named = pointed_at(pointer.content, "gitdir: " if is_dot_git else "")
-    return named and tree.resolve(join(parent_of(item.path), named)).path
+    written = _written_in(item, pointer)
+    return written and tree.resolve(written).path
+
+
+def _written_in(item: Item, pointer: Version) -> str | None:
+    named = pointed_at(pointer.content, "" if name_of(item.path) == "commondir" else "gitdir: ")
+    return named and join(parent_of(item.path), named)
+
+
+def _stays_in_sight(path: str, tree: Tree, scope: Scope) -> bool:
+    """Whether the agent cannot change where a path leads, or what is there, without a verdict.
+
+    It could if the path went through a private folder, which may become a link at any time.
+    """
+    names = path.split("/")
+    turns = [at for at, name in enumerate(names) if name == ".."]
+    if len(turns) > _MOST_STEPS_UP:
+        return False
+    end, links = tree.resolve(path)
+    steps = (end, *links, *(tree.resolve("/".join(names[:at]) or "/").path for at in turns))
+    return all(scope.is_judged(step) or scope.is_out_of_reach(step) for step in steps)
+
+
+def _places_from_any_top(address: str, top: str) -> list[str] | None:
+    """Every work tree of a repository obeys its config, and a new one may lie at any depth."""
+    names = [name for name in address.split("/") if name not in ("", ".")]
+    if join(top, address) == address or ".." not in names:
+        return places_of(address, top)
+    rest = names[names.count("..") :]
+    if ".." in rest:
+        return None
+    return [place for start in ancestors(top) for place in places_of("/".join(rest) or ".", start)]
 
 
 def _leads_to_judged(
     item: Item, before: Version | None, after: Version, tree: Tree, scope: Scope
 ) -> bool:
-    target = target_of(item, after, tree)
-    if target is None:
+    written = _written_in(item, after)
+    if written is None:
         # Git refuses a `.git` file without a path, and looks no further. Caches make use of that.
         return before is None and name_of(item.path) != "commondir"
-    folder = parent_of(item.path)
-    is_usual = name_of(item.path).lower() == ".git" or parent_of(folder) == f"{target}/worktrees"
-    return is_usual and tree.kind(f"{target}/HEAD") == "file" and scope.is_judged(target)
+    name, target = name_of(item.path), tree.resolve(written).path
+    is_worktree = name == "commondir" and parent_of(parent_of(item.path)) == f"{target}/worktrees"
+    return (
+        (name.lower() == ".git" or is_worktree)
+        and tree.kind(f"{target}/HEAD") == "file"
+        and scope.is_judged(target)
+        and _stays_in_sight(written, tree, scope)
+    )
 
 
 def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str) -> bool:
     if setting.key == "worktree":  # the host's next checkout writes there
-        path = tree.resolve(join(parent_of(item.path), named)).path
+        folder = parent_of(item.path)
+        path = tree.resolve(written := join(folder, named)).path
         is_own = item.role == "config" and "/.git/" not in f"{path}/".lower()
+        if not is_own or not _stays_in_sight(written, tree, scope):
+            return False
         # A submodule of another worktree, which points back from where no agent can write.
         back = pointed_at(tree.read(f"{path}/.git"), "gitdir: ")
-        is_twin = back and tree.resolve(join(path, back)).path == parent_of(item.path)
-        return is_own and (scope.is_judged(path) or bool(is_twin and scope.is_out_of_reach(path)))
-    places = [tree.resolve(place) for place in places_of(named, item.top)]
-    return all(
-        scope.is_judged(path) or all(map(scope.is_out_of_reach, (path, *links)))
-        for path, links in places
+        is_twin = back and "/worktrees/" in folder and tree.resolve(join(path, back)).path == folder
+        return scope.is_judged(path) or bool(is_twin)
+    places = _places_from_any_top(named, item.top)
+    return places is not None and all(
+        _stays_in_sight(place, tree, scope) and not _leads_out(place, tree, scope)
+        for place in places
     )
+
+
+def _leads_out(place: str, tree: Tree, scope: Scope) -> bool:
+    """Whether a link that the agent can reach leads from there to where nothing is judged."""
+    path, links = tree.resolve(place)
+    return not scope.is_judged(path) and any(map(scope.is_judged, links))
 
 
 def _leads_astray(item: Item, after: Version, tree: Tree, scope: Scope) -> bool:

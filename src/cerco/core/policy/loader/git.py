@@ -4,6 +4,7 @@ Rules let the kernel refuse a change. What they do not cover is left to `judge`.
 """
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -64,10 +65,11 @@ class GitLayout(NamedTuple):
     signs_commits: bool = False
     own_hooks: Sequence[str] = ()  # the folders that the person's config gives every repository
     used: Sequence[Used] = ()
+    read_at: int = 0  # in nanoseconds, before any of this was read
 
 
 def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
-    dot_git = f"{workspace}/.git"
+    dot_git, read_at = f"{workspace}/.git", time.time_ns()
     top = _top_to_show(workspace, host, disk)
     shared = shared_data(top or workspace, disk)
     if top and not shared and disk.entry(f"{top}/.git").kind == "folder":
@@ -129,7 +131,7 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
         _add_programs(tree, setting, workspace, host, disk, layout)
     signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey")
     signs_commits = any(each.name in signing for _, each in hook_paths)
-    return layout._replace(signs_commits=signs_commits, used=used)
+    return layout._replace(signs_commits=signs_commits, used=used, read_at=read_at)
 
 
 def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[Used]:
@@ -267,6 +269,7 @@ def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[Use
     tops = (f"{workspace}/{name}" for name in names)
     real = (top for top in tops if disk.entry(top).kind == "folder")
     projects = (top for top in real if disk.entry(f"{top}/.git").kind == "folder")
+    projects = (top for top in projects if ".git" in disk.names(top))  # or it was never judged
     for top in islice(projects, MOST_WITH_RULES):
         found = GitLayout(None, [], [], [], [])  # they get no rules, since the guard keeps them
         settings = _settings(f"{top}/.git/config", host, found)

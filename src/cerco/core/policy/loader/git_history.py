@@ -7,6 +7,7 @@ stops at any of the agent's that was seen earlier. Earlier is what matters: a ch
 commit marks that as the agent's too, but the walk from the tip that was seen before still finds it.
 """
 
+import contextlib
 import os
 import time
 from collections import deque
@@ -25,12 +26,26 @@ if TYPE_CHECKING:
 
 _FOLDER = "git-1"  # the number is the version of the format
 _PERSON, _AGENT = b"p", b"a"
+_UNFOLLOWED = ".unfollowed"  # the ending of a marker beside a list
 _LARGEST_LIST = 256 << 20
 _LINK, _EXECUTABLE = 0o120000, 0o100755
 
 
 def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
-    _note(_list_of(state_folder, data), tips_of(data), _AGENT if is_agents else _PERSON)
+    path = _list_of(state_folder, data)
+    has_gap = fs.path.exists(path + _UNFOLLOWED)
+    _note(path, tips_of(data), _AGENT if is_agents or has_gap else _PERSON)
+    if has_gap and not is_agents:
+        with contextlib.suppress(FileNotFoundError):
+            fs.unlink(path + _UNFOLLOWED)
+
+
+def stop_following(state_folder: str, data: str, *, is_agents: bool) -> None:
+    """Nobody will look as commands begin and end, so whatever is new at the next look may be the
+    agent's."""
+    if not fs.path.exists(marker := _list_of(state_folder, data) + _UNFOLLOWED):
+        note_tips(state_folder, data, is_agents=is_agents)
+        _append(marker, [b""])
 
 
 def note_agents(state_folder: str, data: str, words: Iterable[bytes]) -> None:

@@ -13,24 +13,27 @@ that lies elsewhere. The person is told instead.
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
+from cerco.core.host import fs
 from cerco.core.host.disk import Disk
-from cerco.core.host.files import read_small
-from cerco.core.host.paths import is_within, name_of
+from cerco.core.host.files import CLOCK_TICK_NS, read_small
+from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable, shell_word
 from cerco.core.policy import gitconfig
 from cerco.core.policy.dotfiles.secrets import holds_secret, redacted
-from cerco.core.policy.judge.inventory import HOOK_NAMES, join
+from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, join
 from cerco.core.policy.judge.settings import SCRIPT_ENDINGS
 from cerco.core.policy.loader.checkouts import first_line
-from cerco.core.policy.loader.git import Used
+from cerco.core.policy.loader.git import GitLayout, Used
 from cerco.core.policy.loader.toolchains import Toolchains
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import RuleTable
 
 _LARGEST = 1 << 20
 _MOST_STORES = 20
+_JUDGING_NS = 300_000_000  # by then a running guard has put back what must not stay
 _NAME_OF_TEXT = re.compile(r"(?i)ignore|exclude|attributes|template|message|commit|mailmap|order")
 # The rules that hide a path only because nothing shows it.
 _BY_DEFAULT = ("default", "strict", "home", "cache", "tmp")
@@ -43,6 +46,38 @@ _WARNINGS = {
     "data": ("the repository's git data is in", "For git to work: --write"),
     "tree": ("git would take every file for deleted: the work tree is", "To work there: --write"),
 }
+
+
+def judged_by_now(
+    missing: list[Used], layout: GitLayout, state_folder: str, disk: Disk
+) -> list[Used]:
+    """Another sandbox may have written a setting a moment ago, which its guard has yet to hold."""
+
+    def changed(path: str) -> int:
+        try:
+            return fs.lstat(path).st_ctime_ns
+        except OSError:
+            return 0
+
+    def files_of(folder: str) -> list[str]:
+        included = (u.path for u in layout.used if (u.kind, u.git_folder) == ("include", folder))
+        return [*(f"{folder}/{name}" for name in (*CONFIG_NAMES, "hooks")), *included]
+
+    folders = {each.git_folder for each in missing if each.kind != "alternates"} - {""}
+    steps = (path for each in folders for path in (parent_of(each), each, *files_of(each)))
+    is_fresh = max(map(changed, steps), default=0) > layout.read_at - _JUDGING_NS
+    if not is_fresh or not disk.names(f"{state_folder}/runs"):
+        return missing
+    time.sleep(_JUDGING_NS / 1e9)
+    read_at, now = layout.read_at - CLOCK_TICK_NS, Disk()
+    doubted = {
+        folder
+        for folder in folders
+        if max(map(changed, files_of(folder))) > read_at
+        or now.entry(folder) != disk.entry(folder)
+        or not now.entry(f"{folder}/config").exists
+    }
+    return [u for u in missing if u.git_folder not in doubted and now.entry(u.path).exists]
 
 
 def show_outside(missing: Sequence[Used], table: RuleTable, found: Toolchains, disk: Disk) -> None:

@@ -14,7 +14,15 @@ from cerco.core.host.paths import is_within, name_of, named_by, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, Person, Tree, expand, includes_in, places_of
+from cerco.core.policy.judge.inventory import (
+    Item,
+    Person,
+    Tree,
+    expand,
+    includes_in,
+    is_private_place,
+    places_of,
+)
 from cerco.core.policy.judge.settings import folder_named_by, names_files
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
 from cerco.core.policy.loader import git_history
@@ -145,9 +153,7 @@ class Records:
 
     def is_private(self, path: str) -> bool:
         """Whether a sandbox can write there although no rule says so, and nothing judges it."""
-        is_scratch = "/cerco-" in path and any(map(_is_scratch_name, path.split("/")))
-        is_cercos = is_scratch or any(is_within(path, folder) for folder in self._cercos_own)
-        return is_cercos and not self._is_writable(path)
+        return is_private_place(path, self._cercos_own) and not self._is_writable(path)
 
     def was_there(self, path: str, version: Version) -> bool:
         return git_history.was_there(self._state, path, version)
@@ -206,11 +212,6 @@ class Records:
                             git_history.note_tips(self._state, data, is_agents=False)
                         found.append(data)
         return found
-
-
-def _is_scratch_name(name: str) -> bool:
-    """Without mounts, each sandbox's temporary folder is the host's `cerco-` and 8 hex digits."""
-    return len(name) == 14 and name.startswith("cerco-") and not name[6:].strip("0123456789abcdef")
 
 
 def _local_remotes(config: bytes) -> list[str]:

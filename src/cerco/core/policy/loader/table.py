@@ -157,8 +157,9 @@ class TableBuilder:
             for folder in search_path(self._host.environ):
                 found.add_whole_folder(folder)
         if "default" in self._presets and (missing := missing_from(table, self._git, self._disk)):
-            from cerco.core.policy.loader.git_outside import show_outside
+            from cerco.core.policy.loader.git_outside import judged_by_now, show_outside
 
+            missing = judged_by_now(missing, self._git, self._host.state_folder, self._disk)
             show_outside(missing, table, found, self._disk)
         if sys.platform == "win32":  # elsewhere git can tell that a hidden file is there
             found.paths |= dict.fromkeys(hidden_worktrees(self._git.roots, table, self._disk))
