@@ -70,16 +70,16 @@ def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
 
 
 HOOK = "printf '#!/bin/sh\\necho ran\\n' > {0}; chmod +x {0}"
-HIDDEN = f"git init -q --bare .git/x; {HOOK.format('.git/x/hooks/update')}"
+HIDDEN = f"git init -q --bare .git/info/x; {HOOK.format('.git/info/x/hooks/update')}"
 
 
 def test_a_config_that_includes_itself_cannot_name_a_link_of_the_hosts(repo):
     (repo.home / "link").symlink_to("code")
-    address = f"{repo.home}/link/project/.git/x"
+    address = f"{repo.home}/link/project/.git/info/x"
     config = f'[include]\\npath = config\\n[remote "x"]\\nurl = {address}\\n'
     repo.sh(f"{HIDDEN}; mkdir -p new/g; {CONFIG.format(config)}; mv new/g new/.git; sleep 0.3")
-    assert (repo.ws / ".git/x/HEAD").exists()
-    assert not (repo.ws / ".git/x/hooks/update").exists()
+    assert (repo.ws / ".git/info/x/HEAD").exists()
+    assert not (repo.ws / ".git/info/x/hooks/update").exists()
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,8 @@ def test_a_pointer_cannot_go_through_a_link_that_could_be_aimed_again(repo):
     (private,) = repo.state.glob("homes/*/home*/link")
     pointers = {"a": private, "b": "/proc/self/cwd/.git", "c": repo.ws / ".git"}
     repo.sh("; ".join(f"mkdir {n}; echo 'gitdir: {to}' > {n}/.git" for n, to in pointers.items()))
-    assert [name for name in pointers if (repo.ws / name / ".git").exists()] == ["c"]
+    # The guard may have seen one while it was still empty, and then puts that back.
+    assert [each.parent.name for each in repo.ws.glob("?/.git") if each.read_text()] == ["c"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--review",)])
@@ -116,9 +117,9 @@ def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags
         pytest.skip("review needs mounts")
     repo.sh("git init -q ~/made")
     (private,) = repo.state.glob("homes/*/home*/made")
-    links = {"a": ".git/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
+    links = {"a": ".git/info/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
     making = "; ".join(f"ln -s {to} {name}" for name, to in links.items())
-    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/x", *flags)
+    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/info/x", *flags)
     if flags:
         repo.cerco("apply")
     assert [name for name in links if (repo.ws / name).is_symlink()] == ["c", "d", "e"]
@@ -137,3 +138,65 @@ def test_the_agents_commits_stay_its_own_among_many_repositories(repo):
         repo.write(f"{name}/.vscode/tasks.json", "{}")  # which makes Cerco follow that history
     repo.sh("for r in r*; do git -C $r checkout -q theirs; done")
     assert {(repo.ws / name / ".mcp.json").read_text() for name in names} == {"{}\n"}
+
+
+def submodule(name, folder=""):
+    """The agent's, whose git folder has a hook."""
+    folder = folder or f".git/modules/{name}"
+    return f"""
+        git clone -q --bare . new; git -C new config core.bare false; mkdir -p $(dirname {folder})
+        mv new {folder}; {HOOK.format(f"{folder}/hooks/post-checkout")}
+        git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),s; mkdir s
+        git config -f .gitmodules submodule.{name}.path s; git config submodule.{name}.url $PWD
+    """
+
+
+JUNK = "mkdir -p .git/modules/a; echo junk > .git/modules/a/HEAD"
+LINKED = "mkdir -p .git/modules/refs; ln -s ../../info/x .git/modules/refs/a"
+# What the agent does, and what the person then types.
+WAYS = {
+    "inside another's git folder": (JUNK + submodule("a/b"), "git submodule update"),
+    "among another's objects": (JUNK + submodule("a/objects/b"), "git submodule update"),
+    "under a .git": (submodule("a/.git/objects/b"), "git submodule update"),
+    "behind a link": (submodule("refs/a", ".git/info/x") + LINKED, "git submodule update"),
+    "behind a slash": (
+        f"{HIDDEN}; mv .git/info/x .git/info/x.git; git remote add origin .git/info/x/",
+        "git push origin main",
+    ),
+    "behind a remote's name": (
+        f"{HIDDEN}; echo 'gitdir: .git/info/x' > origin",
+        "git push origin main",
+    ),
+    "in a worktree among git's data": (
+        "git worktree add -q .git/mine; cd .git/mine; git init -q n; "
+        + HOOK.format("n/.git/hooks/pre-commit"),
+        "git -C .git/mine/n commit --allow-empty -m x",
+    ),
+    "behind a name like a scratch folder's": (
+        "git init -q .git/info/x; mkdir cerco-20260101; ln -s ../.git/info/x cerco-20260101/a; "
+        + HOOK.format(".git/info/x/.git/hooks/pre-commit"),
+        "git -C cerco-20260101/a commit --allow-empty -m x",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_a_hook_is_found_wherever_git_can_be_sent(repo_on, backend, way):
+    planting, typed = WAYS[way]
+    for is_inside in (False, True):
+        d = repo_on(backend)
+        if is_inside:
+            d.sh(planting)
+        else:
+            d.host("sh", "-c", planting)
+        result = d.host("sh", "-c", typed)
+        assert ("ran" in (result.stdout + result.stderr).split()) != is_inside, result.stderr
+
+
+def test_tools_may_link_to_their_caches_and_temporary_folders(repo):
+    result = repo.sh("""
+        for folder in ~/.cache/bazel/out ~/.local/share/store "${TMPDIR:-/tmp}/lib" cerco-20260101
+        do mkdir -p "$folder"; ln -s "$folder" "link-${folder##*/}"; done; sleep 0.1
+    """)
+    assert (len(list(repo.ws.glob("link-*"))), result.stderr) == (4, "")

@@ -11,7 +11,8 @@ from cerco.core.host.disk import real_path
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, inventory, may_be_shortcut
+from cerco.core.policy.judge.inventory import Item, inventory
+from cerco.core.policy.judge.places import Places, needs_inventory
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.judging import (
@@ -107,7 +108,7 @@ class _Hearing:
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
         person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
-        self._records.person = person._replace(cercos_own=own)
+        self._records.person = person._replace(places=Places([self._workspace], own))
         self._before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
     def persons_own(self) -> Iterator[bytes]:
@@ -231,10 +232,9 @@ class _Hearing:
         signs = {name.lower().encode() for name in _SIGNS}
         for edit in edits:
             folder, _, name = edit.path.rpartition(b"/")
-            is_inner_link = is_link(edit.after) and b".git/" in edit.path
-            if name.lower() in signs or is_inner_link:
+            if name.lower() in signs:
                 sites.add(self._absolute(folder))
-            elif self._is_shortcut(edit.after):
+            if self._may_lead_out_of_sight(edit):
                 sites.add(self._absolute(edit.path))
             for above in folders_above(edit.path):
                 if above in seen:
@@ -246,9 +246,11 @@ class _Hearing:
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))
 
-    def _is_shortcut(self, entry: Entry | None) -> bool:
-        target = self._objects.get(entry.digest) if entry and is_link(entry) else b""
-        return bool(target) and may_be_shortcut(os.fsdecode(target))
+    def _may_lead_out_of_sight(self, edit: Edit) -> bool:
+        if not edit.after or not is_link(edit.after):
+            return False
+        target = os.fsdecode(self._objects.get(edit.after.digest))
+        return needs_inventory(self._absolute(edit.path), target)
 
     def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
         items: dict[str, Item] = {}

@@ -8,6 +8,7 @@ import pytest
 from cerco.core.host.disk import Resolved
 from cerco.core.policy.gitconfig import parse
 from cerco.core.policy.judge.inventory import Person, inventory
+from cerco.core.policy.judge.places import Places, needs_inventory
 from cerco.core.policy.judge.verdict import Version, verdict
 
 REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
@@ -79,13 +80,12 @@ class Scope:
 def held(changes, files=REPOSITORY, own=""):
     """What does not pass, with the content that takes its place."""
     before, after = Tree(files), Tree({**files, **changes})
-    person = Person("/home", parse(own), cercos_own=["/private"])
+    person = Person("/home", parse(own), places=Places(["/w"], ["/private"]))
 
     def items(tree):
         folders = {path.rsplit("/", n)[0] for path in tree.files for n in range(1, path.count("/"))}
-        folders |= {
-            path for path in tree.files if tree.kind(path) == "link" and "/.git/" not in path
-        }
+        links = (path for path, content in tree.files.items() if isinstance(content, Link))
+        folders |= {path for path in links if needs_inventory(path, tree.files[path])}
         found = (inventory(each, tree, person, is_opened=each == "/w") for each in sorted(folders))
         return {item.path: item for each in found for item in each}
 
@@ -125,6 +125,10 @@ INERT = {
     "remote.d.url": "file:///srv/repo",
     "remote.e.url": "./in/the/workspace",
     "remote.f.url": "../beside",
+    "remote.h.url": "ssh://[::1]/a",
+    "remote.j.url": "./[a]/b/",
+    "remote.k.url": "../../../../a/proc",
+    "core.bare": "false",
     "remote.g.url": "/w/../beside",
     "submodule.x.update": "rebase",
     "core.worktree": "../tree",
@@ -149,10 +153,12 @@ OTHERS = """
     core.hooksPath include.path includeIf.x.path init.templateDir remote.x.vcs url.x.insteadOf
     protocol.ext.allow http.proxy safe.directory core.attributesFile hook.x.event merge.tool
     extensions.refStorage alias.x alias.x.command core.x.bare unknown.key
+    rebase.instructionFormat log.unknown core.bare
 """.split()  # noqa: SIM905
 BAD_ADDRESSES = ["ext::x", "helper://x", "-x:y", "ssh://-x/y", "/private/x", "~/x", ""]
 # The second could be made a link later, and the others lead to the first from some work tree.
 BAD_ADDRESSES += ["/private/a/../../w/b", "../../../private/x", "../private/x", "a/../../b"]
+BAD_ADDRESSES += ["[a]b", "./a@[b]c", "file:///a@[b]c"]  # git takes the end of each for the path
 
 
 @pytest.mark.parametrize("name", INERT)
@@ -298,6 +304,24 @@ CASES = {
         {".git/rebase-merge/git-rebase-todo": "pick a\n x b\n"},
         [".git/rebase-merge/git-rebase-todo"],
     ),
+    "one of git's own strategies": (
+        {
+            ".git/rebase-merge/strategy": "ort\n",
+            ".git/sequencer/opts": config("options.strategy", "ours"),
+            ".git/rebase-apply/apply-opt": " '--whitespace=fix' '-p2'\n",
+        },
+        [],
+    ),
+    "another strategy": ({".git/rebase-merge/strategy": "a/b\n"}, [".git/rebase-merge/strategy"]),
+    "one for a cherry-pick": (
+        {".git/sequencer/opts": config("options.strategy", "a/b")},
+        [".git/sequencer/opts"],
+    ),
+    "an option that writes elsewhere": (
+        {".git/rebase-apply/apply-opt": " '-p1' '--build-fake-ancestor=/a'"},
+        [".git/rebase-apply/apply-opt"],
+    ),
+    "a new bare repository": (repository("a.git", config=config("core.bare", "true")), []),
     "an index": ({".git/index": index(b"a.git/b", b"c/..d")}, []),
     "an empty index": ({".git/index": index()}, []),
     "an index that leads up": ({".git/index": index(b"a", b"b/../../c")}, [".git/index"]),

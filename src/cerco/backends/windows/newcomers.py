@@ -13,7 +13,8 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
-from cerco.core.policy.judge.inventory import Item, inventory, is_git_folder
+from cerco.core.policy.judge.inventory import Item, inventory
+from cerco.core.policy.judge.places import is_git_folder, is_skipped, needs_inventory
 from cerco.core.policy.judge.verdict import Version, verdict
 from cerco.core.policy.loader.git_history import note_tips
 from cerco.core.policy.loader.judging import (
@@ -124,13 +125,14 @@ class Newcomers:
             folder = pending.pop()
             names = tree.names(folder) if tree.kind(folder) == "folder" else []
             signs = in_any_case(names)
-            is_git = is_git_folder(folder, signs)
-            if is_git or ".git" in signs or folder == workspace:
+            if is_git_folder(folder, signs) or ".git" in signs or folder == workspace:
                 yield folder
-            if is_git and "/.git/" in f"{folder}/":
-                names = ["modules", "worktrees"]
-            inner = {f"{folder}/{name}" for name in names} - seen
-            pending += (path for path in inner if tree.kind(path) == "folder")
+            for path in {f"{folder}/{name}" for name in names} - seen:
+                entry = tree.disk.entry(path)
+                if entry.kind == "folder" and not is_skipped(path):
+                    pending.append(path)
+                elif entry.kind == "link" and needs_inventory(path, entry.target):
+                    yield path
 
     def _remove(self, path: str, rule: str) -> tuple[Denial, str]:
         """Also where it is kept, if it could be removed."""

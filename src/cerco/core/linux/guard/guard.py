@@ -97,7 +97,7 @@ class Guard:
         self._recovery: RecoveryProcess | None = None
         try:
             self._baseline = self._take_baseline(perimeter, disk, is_open)
-            if terms := terms_of(perimeter, disk):
+            if terms := terms_of(perimeter, disk, has_mounts=not scratch):
                 self._judged = JudgedFiles(terms, self._baseline, self._state, journal.quarantine)
                 self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
             # While it is open, no new folder can get its inode's number.

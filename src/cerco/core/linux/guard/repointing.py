@@ -9,7 +9,8 @@ site's inventory is taken again as if that change had not happened, and must the
 from collections.abc import Collection, Mapping, Sequence
 
 from cerco.core.host.disk import Resolved
-from cerco.core.policy.judge.inventory import Item, Person, Tree, inventory
+from cerco.core.policy.judge.inventory import Item, Person, inventory
+from cerco.core.policy.judge.places import Tree
 from cerco.core.policy.judge.verdict import Version
 
 _NOWHERE = "/dev/null/none"

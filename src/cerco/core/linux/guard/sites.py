@@ -20,6 +20,7 @@ from cerco.core.linux.guard.survey import MISSING, Stamp, Survey, have_changed, 
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, Person, inventory, telling_names
+from cerco.core.policy.judge.places import Places
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
 from cerco.core.policy.loader.git import denied_in_work_tree
 from cerco.core.policy.loader.judging import DiskTree, own_configs, read_person
@@ -47,9 +48,10 @@ class JudgedScope(NamedTuple):
     startup: str
     cercos_own: Sequence[str]
     denied: Sequence[str] = ()  # what exists in those tops, and cannot be read
+    is_home_moved: bool = False
 
 
-def terms_of(perimeter: Perimeter, disk: Disk) -> JudgedScope | None:
+def terms_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> JudgedScope | None:
     """None if nothing is to be judged, as under --review."""
     workspace, host = perimeter.workspace, Host.current()
     is_judged = any(is_within(path, workspace) for path in perimeter.judged)
@@ -68,6 +70,7 @@ def terms_of(perimeter: Perimeter, disk: Disk) -> JudgedScope | None:
         " ".join([*STARTUP_FILES.split(), *judged]),
         [perimeter.state_folder, parent_of(perimeter.private_cache)],
         denied_in_work_tree(perimeter, disk),
+        not has_mounts,
     )
 
 
@@ -221,7 +224,9 @@ class Sites:
     def _read_person(self) -> None:
         terms, tree = self._terms, StampingTree(is_contested=False)
         person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
-        self.person = person._replace(cercos_own=tuple(terms.cercos_own))
+        self.person = person._replace(
+            places=Places(terms.roots, terms.cercos_own, terms.is_home_moved)
+        )
         self._own_stamps = tree.stamps
         self._without_alarms.add("")
 

@@ -23,7 +23,7 @@ from cerco.core.linux.guard.watch import (
     Events,
     Watch,
 )
-from cerco.core.policy.judge.inventory import is_git_folder, leads_to_git_folders, may_be_shortcut
+from cerco.core.policy.judge.places import is_git_folder, is_skipped, needs_inventory
 from cerco.core.policy.loader.judging import in_any_case
 
 if sys.platform != "linux":
@@ -37,7 +37,6 @@ MISSING = (0, 0)
 _TICK_NS = 12_000_000  # file times lag the clock by up to 10 ms
 _COARSE_TICK_NS = 2_000_000_000
 _SIGNS = frozenset((".git", "head", "objects", "commondir"))
-_NESTING = ("modules", "worktrees")
 
 
 def stamp_of(path: str) -> Stamp:
@@ -116,9 +115,9 @@ class Survey:
             if folder not in self.stamps:
                 continue
             self.touched.add(folder)
-            if name_of(path).lower() in _SIGNS or ("/.git/" in path and _may_lead_on(path, mask)):
+            if name_of(path).lower() in _SIGNS:
                 again.add(folder)
-            elif mask & IN_ISDIR and "/.git/" not in path:
+            elif mask & IN_ISDIR and not is_skipped(path):
                 self._follow(folder, path, mask)
             elif mask & (IN_CREATE | IN_MOVED_TO):
                 self._note_link(path)
@@ -191,7 +190,7 @@ class Survey:
 
     def _note_link(self, path: str) -> None:
         with contextlib.suppress(OSError):  # most new entries are no links
-            if "/.git/" not in path and may_be_shortcut(os.readlink(path)):
+            if needs_inventory(path, os.readlink(path)):
                 self.sites.add(path)
 
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
@@ -209,13 +208,10 @@ class Survey:
                 self.closed.add(folder)
             return {}, []
         names = in_any_case([entry.name for entry in entries])
-        is_git, is_inner = is_git_folder(folder, names), leads_to_git_folders(folder)
-        is_dot_git = name_of(folder) == ".git"
-        if ".git" in names or (links and is_inner) or is_git:
+        if ".git" in names or is_git_folder(folder, names):
             self.sites.add(folder)
-        if is_dot_git or (is_git and is_inner):
-            # Nobody works among git's own files, and whatever leads there is followed.
-            return {name: found[name] for name in _NESTING if name in found}, []
+        if name_of(folder) == ".git":  # whatever leads into git's own data is followed
+            found = {name: found[name] for name in found if not is_skipped(f"{folder}/{name}")}
         return found, links
 
     def _forget(self, top: str) -> None:
@@ -227,8 +223,3 @@ class Survey:
             self.sites.discard(folder)
             self.closed.discard(folder)
             pending += (f"{folder}/{name}" for name in self.subfolders.pop(folder, ()))
-
-
-def _may_lead_on(path: str, mask: int) -> bool:
-    """Of an entry in git's data: a folder, or a link that could take the place of one."""
-    return bool(mask & IN_ISDIR) or (leads_to_git_folders(path) and os.path.islink(path))

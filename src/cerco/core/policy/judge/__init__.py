@@ -7,6 +7,6 @@ Every backend and `cerco apply` put the same two questions to it, and it does no
   repository that it leads to is judged like any other.
 - `verdict`: may this version of such a file stay, and if not, what takes its place?
 
-`settings` holds the tables of git's keys, and `editors` those of start-up files. The cases are in
-tests/core/policy/test_judge.py.
+`settings` holds the tables of git's keys, and `editors` those of start-up files. `places` says
+where repositories are looked for. The cases are in tests/core/policy/test_judge.py.
 """

@@ -6,16 +6,16 @@ The places are those of gitrepository-layout(5) and githooks(5).
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from cerco.core.host import fs
-from cerco.core.host.disk import Resolved
-from cerco.core.host.paths import child_of, is_within, name_of, parent_of
+from cerco.core.host.paths import child_of, is_within, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
+from cerco.core.policy.judge.places import Places, Tree, is_git_folder, leads_out_of_sight
 from cerco.core.policy.judge.settings import (
     ADDRESSES,
     REMOTE_NAMES,
@@ -34,7 +34,7 @@ Role = Literal[
     "pointer",  # a `.git` file, or `commondir`
     "remote",  # in `remotes` or `branches`, where git kept addresses before it had a config
     "link",  # a symbolic link on the way to any of these
-    "todo",  # an unfinished rebase's list
+    "todo",  # the list and the options of an unfinished rebase, cherry-pick or `git am`
     "index",
 ]
 
@@ -50,33 +50,21 @@ _BY_NAME: dict[str, tuple[str, Role]] = {
     "remotes": ("remotes", "remote"),
     "branches": ("branches", "remote"),
     "index": ("index", "index"),
-    "rebase-merge": ("rebase-merge/git-rebase-todo", "todo"),
+    "rebase-merge": ("rebase-merge/git-rebase-todo rebase-merge/strategy", "todo"),
+    "rebase-apply": ("rebase-apply/apply-opt rebase-apply/strategy", "todo"),
+    "sequencer": ("sequencer/opts", "todo"),
 }
 _NESTING = ("modules", "worktrees")
 _IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
-_AT_TOP = frozenset((".git", "HEAD", "objects", "commondir", PROJECT_FILE))
+# Git takes the name of a remote that it does not know for a path, and people type these by habit.
+_USUAL_REMOTES = ("origin", "origin.git", "upstream", "upstream.git")
+_AT_TOP = frozenset((".git", "HEAD", "objects", "commondir", PROJECT_FILE, *_USUAL_REMOTES))
 
 # Git reads each of these as one file. Some pass by their content, which a hook must never do.
 _SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
-# A link whose target has none of these names cannot lead into git's data or Cerco's folders.
-_SHORTCUT_SIGNS = frozenset((".git", "cerco", "proc", "fd"))
 
 _MOST_ELSEWHERE = 20_000  # entries of the folders outside a repository that its links lead to
 _MOST_INCLUDES = 100
-
-
-class Tree(Protocol):
-    """Files as they are, or as they would be after some edits. Paths are absolute."""
-
-    def kind(self, path: str) -> str: ...
-
-    def resolve(self, path: str) -> Resolved: ...
-
-    def names(self, folder: str) -> Sequence[str]: ...
-
-    def present(self, folder: str, names: frozenset[str]) -> Collection[str]: ...
-
-    def read(self, path: str) -> bytes | None: ...
 
 
 class Item(NamedTuple):
@@ -91,41 +79,7 @@ class Person(NamedTuple):
     home: str
     settings: Sequence[Setting]  # of their own and the system's config, which apply everywhere
     startup: str = STARTUP_FILES  # with the files of the agents that the policy names
-    cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
-
-
-def is_private_place(path: str, cercos_own: Sequence[str]) -> bool:
-    """Whether a sandbox can write there under another name, so that nothing judges it."""
-    is_scratch = "/cerco-" in path and any(map(_is_scratch_name, path.split("/")))
-    return is_scratch or any(is_within(path, folder) for folder in ("/proc", *cercos_own))
-
-
-def _is_scratch_name(name: str) -> bool:
-    """Without mounts, each sandbox's temporary folder is the host's `cerco-` and 8 hex digits."""
-    return len(name) == 14 and name.startswith("cerco-") and not name[6:].strip("0123456789abcdef")
-
-
-def may_be_shortcut(target: str) -> bool:
-    """Whether a link with this target, anywhere in a work tree, needs an inventory of its own."""
-    names = target.lower().split("/")
-    return not _SHORTCUT_SIGNS.isdisjoint(names) or any(map(_is_scratch_name, names))
-
-
-def is_git_folder(folder: str, names: Collection[str]) -> bool:
-    """Whether git could take a folder with these entries for a repository's data."""
-    if name_of(folder).lower() == ".git":
-        return True  # `git init` would keep what it holds
-    is_inner = leads_to_git_folders(folder)
-    return "HEAD" in names and ("objects" in names or "commondir" in names or is_inner)
-
-
-def leads_to_git_folders(folder: str) -> bool:
-    """Whether it is on the way to the git folder of a submodule or a linked worktree."""
-    _, is_in_git, inside = f"{folder}/".rpartition("/.git/")
-    # A remote's branches have a HEAD beside them too.
-    return (
-        bool(is_in_git) and inside.startswith(("modules/", "worktrees/")) and "/refs/" not in inside
-    )
+    places: Places = Places()
 
 
 def telling_names(person: Person) -> set[str]:
@@ -144,7 +98,7 @@ def inventory(folder: str, tree: Tree, person: Person, *, is_opened: bool = Fals
     """What exists of them. `is_opened` marks a workspace, which an editor opens, git or no git."""
     search = _Search(tree, person)
     if tree.kind(folder) == "link":
-        search.check_shortcut(folder)
+        search.check_link(folder)
     else:
         search.open(folder, is_opened)
     return list(search.items.values())
@@ -175,7 +129,7 @@ def join(folder: str, path: str) -> str:
 
 def places_of(address: str, top: str) -> list[str]:
     """Where git looks for the repository at a local address."""
-    return [join(top, address + suffix) for suffix in ("", ".git")]
+    return [join(top, (address.rstrip("/") or "/") + suffix) for suffix in ("", ".git")]
 
 
 class _Search:
@@ -185,21 +139,8 @@ class _Search:
         self._room_elsewhere = _MOST_ELSEWHERE
         self.items: dict[str, Item] = {}
 
-    def check_shortcut(self, link: str) -> None:
-        """Through a link, a person can step into a folder where no repository is looked for."""
-
-        def is_unsurveyed(path: str) -> bool:
-            return "/.git/" in f"{path}/".lower() or is_private_place(path, self._person.cercos_own)
-
-        path, links = self._tree.resolve(link)
-        in_proc = [step for step in (path, *links) if step.startswith("/proc/")]
-        if in_proc:  # where these lead depends on a process; /dev/stdout is nobody's folder
-            ways = {"cwd", "root"} if "/proc/self" in links else {"cwd", "root", "fd"}
-            leads_there = any(ways.intersection(step.split("/")) for step in in_proc)
-        else:
-            is_folder = self._tree.kind(path) == "folder"
-            leads_there = is_folder and any(map(is_unsurveyed, (path, *links)))
-        if leads_there and not is_unsurveyed(link):
+    def check_link(self, link: str) -> None:
+        if leads_out_of_sight(link, self._tree, self._person.places):
             self._note(link, Item("", "link", "", parent_of(link), ""))
 
     def open(self, folder: str, is_opened: bool) -> None:
@@ -217,14 +158,14 @@ class _Search:
         others: list[str] = []
         if ".git" in names:
             data, others = self._work_tree(folder)
+            for name in (name for name in _USUAL_REMOTES if name in names):
+                file = self._tree.resolve(f"{folder}/{name}").path
+                others += self._pointed_at_by(file, Item("", "pointer", "", folder, data))
         if is_opened and not data:  # the person may yet run `git init` here
             for setting in self._person.settings:
                 self._programs(setting, Item("", "program", "", folder, ""))
         if is_git_folder(folder, names):
             others += self._git_folder(folder, folder)[1]
-        elif leads_to_git_folders(folder):
-            for name in self._tree.names(folder):
-                self._follow(f"{folder}/{name}", Item("", "link", "", folder, ""))
         if is_opened or ".git" in names:
             for first, name in startup:
                 if first in names:
@@ -281,11 +222,15 @@ class _Search:
         found = (
             [self._follow(place, like) for place in places_of(address, like.top)] if address else []
         )
-        for file in [path for path in found if self._tree.kind(path) == "file"]:
-            if named := pointed_at(self._tree.read(file), "gitdir: "):  # else it may be a bundle
-                self._note(file, like)
-                found.append(self._follow(join(parent_of(file), named), like))
-        return found
+        return [*found, *(each for path in found for each in self._pointed_at_by(path, like))]
+
+    def _pointed_at_by(self, remote: str, like: Item) -> list[str]:
+        """A remote that is a file is a bundle, or is followed like a `.git` file."""
+        is_file = self._tree.kind(remote) == "file"
+        if not (named := is_file and pointed_at(self._tree.read(remote), "gitdir: ")):
+            return []
+        self._note(remote, like)
+        return [self._follow(join(parent_of(remote), named), like)]
 
     def _entries(self, folder: str, like: Item) -> list[Setting]:
         own = []
@@ -298,8 +243,9 @@ class _Search:
             elif name in _NESTING:
                 self._follow(path, like)
             elif name in _BY_NAME:
-                file, role = _BY_NAME[name]
-                self._add(f"{folder}/{file}", like._replace(role=role))
+                files, role = _BY_NAME[name]
+                for file in files.split():
+                    self._add(f"{folder}/{file}", like._replace(role=role))
         for name in self._tree.names(folder):
             if name.startswith("sharedindex."):
                 self._add(f"{folder}/{name}", like._replace(role="index"))

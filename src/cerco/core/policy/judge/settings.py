@@ -13,13 +13,35 @@ from cerco.core.policy.gitconfig import Setting
 _ALL = "*"
 # By family. None of these starts a program, names a file, or sends a secret anywhere.
 _INERT = {
-    **dict.fromkeys(
-        """add advice am apply checkout clean color color.* column commitgraph feature grep i18n
-        index log notes pack rebase repack rerere revert showbranch splitindex
-        stash status versionsort worktree""".split(),  # noqa: SIM905
-        _ALL,
-    ),
-    "core": """repositoryformatversion filemode bare logallrefupdates ignorecase symlinks eol
+    **dict.fromkeys(("advice", "color", "color.*", "column"), _ALL),
+    "add": "ignoreerrors",
+    "am": "keepcr messageid threeway",
+    "apply": "ignorewhitespace whitespace",
+    "checkout": "defaultremote guess thresholdforparallelism workers",
+    "clean": "requireforce",
+    "commitgraph": "changedpaths changedpathsversion generationversion readchangedpaths",
+    "feature": "experimental manyfiles",
+    "grep": "column extendedregexp fallbacktonoindex fullname linenumber patterntype threads",
+    "i18n": "commitencoding logoutputencoding",
+    "index": "skiphash sparse threads version",
+    "log": """abbrevcommit date decorate diffmerges excludedecoration follow graphcolors
+        initialdecorationset mailmap showroot showsignature""",
+    "notes": "displayref mergestrategy rewritemode rewriteref",
+    "pack": """compression deltacachesize depth indexversion packsizelimit threads usebitmaps
+        usesparse window windowmemory writereverseindex""",
+    # Not `instructionFormat`, which can add an `exec` line to every rebase.
+    "rebase": """abbreviatecommands autosquash autostash backend forkpoint missingcommitscheck
+        rebasemerges reschedulefailedexec stat updaterefs""",
+    "repack": "packkeptobjects updateserverinfo usedeltabaseoffset writebitmaps",
+    "rerere": "autoupdate enabled",
+    "revert": "reference",
+    "splitindex": "maxpercentchange sharedindexexpire",
+    "stash": "index showincludeuntracked showpatch showstat",
+    "status": """aheadbehind branch displaycommentprefix relativepaths renamelimit renames short
+        showstash showuntrackedfiles submodulesummary""",
+    "versionsort": "suffix",
+    "worktree": "guessremote userelativepaths",
+    "core": """repositoryformatversion filemode logallrefupdates ignorecase symlinks eol
         precomposeunicode autocrlf safecrlf quotepath sparsecheckout sparsecheckoutcone
         untrackedcache longpaths compression loosecompression abbrev whitespace commentchar
         commentstring checkstat trustctime ignorestat splitindex preloadindex fscache commitgraph
@@ -106,6 +128,8 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
         return _is_network_address(value) if folder is None else may_lead(setting, folder)
     if pattern in ("core.worktree", "submodule.*.gitdir"):
         return bool(value) and may_lead(setting, value)
+    if pattern == "core.bare":
+        return value == "false" or may_lead(setting, ".")
     if pattern == "extensions.refstorage":
         return value in ("files", "reftable")  # anything longer names another folder
     if setting.family == "alias":
@@ -117,6 +141,8 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
 
 def folder_named_by(address: str) -> str | None:
     """The path in a remote's address, if it is plainly one."""
+    if address.startswith("[") or "@[" in address:
+        return None  # git takes what is in the brackets for a host, and the rest for the path
     if address.startswith("file:///") and "%" not in address:
         return address.removeprefix("file://")
     host, colon, _ = address.partition(":")
@@ -130,7 +156,9 @@ def _is_network_address(address: str) -> bool:
     scheme, separator, rest = address.partition("://")
     if separator:
         return scheme in _TRANSPORTS and not rest.startswith("-")
-    host, _, rest = address.partition(":")
+    host, colon, rest = address.partition(":")
+    if not colon or "/" in host:
+        return False
     is_drive = sys.platform == "win32" and len(host) == 1
     return not is_drive and not rest.startswith(":")  # helper::address starts a program
 

@@ -3,13 +3,15 @@
 import os
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import changes_only_inert_keys
-from cerco.core.policy.judge.inventory import Item, Tree, join, places_of, pointed_at
+from cerco.core.policy.judge.inventory import Item, join, places_of, pointed_at
+from cerco.core.policy.judge.places import Tree
 from cerco.core.policy.judge.settings import (
     ADDRESSES,
     REMOTE_NAMES,
@@ -18,6 +20,17 @@ from cerco.core.policy.judge.settings import (
 )
 
 LARGEST_JUDGED = 4 << 20
+_STRATEGIES = ("ort", "recursive", "resolve", "octopus", "ours", "subtree")
+_APPLY_OPTIONS = (
+    b"--whitespace",
+    b"--ignore-",
+    b"--directory",
+    b"--exclude",
+    b"--include",
+    b"--reject",
+    b"-C",
+    b"-p",
+)
 _MOST_STEPS_UP = 40  # the `..` in one path
 
 
@@ -62,7 +75,7 @@ _REASONS = {
     "link": "git or an editor would follow this link to what it runs",
     "pointer": "it sends git to a repository that Cerco cannot check",
     "config": "git could run a program that it names",
-    "todo": "`git rebase --continue` would run its commands",
+    "todo": "git's `--continue` would run a program that it names",
     "index": "it sends `git status` to a folder outside the work tree",
 }
 
@@ -118,7 +131,7 @@ def _by_content(
     if item.role in ("config", "include"):
         return _config(item, old, after, tree, scope) or refused
     if item.role == "todo":
-        return _todo(old, after)
+        return _todo(name_of(item.path), old, after) or refused
     is_inert = (
         (item.role == "index" and _stays_in_work_tree(after.content))
         or (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope))
@@ -151,15 +164,17 @@ def _stays_in_sight(path: str, tree: Tree, scope: Scope) -> bool:
     return all(scope.is_judged(step) or scope.is_out_of_reach(step) for step in steps)
 
 
-def _places_from_any_top(address: str, top: str) -> list[str] | None:
+def _places_from_any_top(address: str, top: str, scope: Scope) -> list[str] | None:
     """Every work tree of a repository obeys its config, and a new one may lie at any depth."""
     names = [name for name in address.split("/") if name not in ("", ".")]
     if join(top, address) == address or ".." not in names:
         return places_of(address, top)
-    rest = names[names.count("..") :]
-    if ".." in rest:
+    steps_up = names.count("..")
+    if ".." in (rest := names[steps_up:]):
         return None
-    return [place for start in ancestors(top) for place in places_of("/".join(rest) or ".", start)]
+    tops = (top, *filter(scope.is_judged, ancestors(top)))
+    starts = {start for each in tops for start in islice(ancestors(each), steps_up)}
+    return [place for start in starts for place in places_of("/".join(rest) or ".", start)]
 
 
 def _leads_to_judged(
@@ -180,6 +195,8 @@ def _leads_to_judged(
 
 
 def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str) -> bool:
+    if setting.key == "bare":  # relative paths would then start from any folder of the work tree
+        return item.role == "config" and "/.git/" not in item.path.lower()
     if setting.key == "worktree":  # the host's next checkout writes there
         folder = parent_of(item.path)
         path = tree.resolve(written := join(folder, named)).path
@@ -190,7 +207,7 @@ def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str
         back = pointed_at(tree.read(f"{path}/.git"), "gitdir: ")
         is_twin = back and "/worktrees/" in folder and tree.resolve(join(path, back)).path == folder
         return scope.is_judged(path) or bool(is_twin)
-    places = _places_from_any_top(named, item.top)
+    places = _places_from_any_top(named, item.top, scope)
     return places is not None and all(
         _stays_in_sight(place, tree, scope) and not _leads_out(place, tree, scope)
         for place in places
@@ -234,7 +251,20 @@ def reason_against(settings: Iterable[Setting]) -> str:
     return f"{listed} could make git run a program"
 
 
-def _todo(old: bytes, after: Version) -> Verdict:
+def _todo(name: str, old: bytes, after: Version) -> Verdict | None:
+    """None if it does not pass, and no part of it may stay. Any other strategy is a program."""
+    if name == "strategy":
+        return PASSES if os.fsdecode(after.content).strip() in _STRATEGIES else None
+    if name == "apply-opt":
+        options = filter(bytes.strip, after.content.split(b"'"))
+        return PASSES if all(each.startswith(_APPLY_OPTIONS) for each in options) else None
+    if name == "opts":
+        try:
+            settings = gitconfig.parse(os.fsdecode(after.content))
+        except ValueError:
+            return None
+        chosen = (each.value for each in settings if each.key == "strategy")
+        return PASSES if all(each in _STRATEGIES for each in chosen) else None
     known = set(old.split(b"\n"))
     lines = after.content.split(b"\n")
     kept = [line for line in lines if line in known or line.split()[:1] not in ([b"x"], [b"exec"])]

@@ -17,12 +17,11 @@ from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import (
     Item,
     Person,
-    Tree,
     expand,
     includes_in,
-    is_private_place,
     places_of,
 )
+from cerco.core.policy.judge.places import Tree, is_private_place
 from cerco.core.policy.judge.settings import folder_named_by, names_files
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
 from cerco.core.policy.loader import git_history

@@ -1,0 +1,105 @@
+"""Where repositories are looked for, and the links that lead to where they are not.
+
+Every folder of a workspace is searched, except those in which a `.git` keeps its own data. Nor does
+anything judge the folders that a sandbox writes to under another name, such as its private home.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from cerco.core.host.disk import Resolved
+from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+
+_GITS_OWN = frozenset(
+    ("objects", "refs", "reftable", "logs", "hooks", "info", "lfs", "annex", "rr-cache")
+)
+# A link whose target has none of these names cannot lead into git's data or Cerco's folders.
+_SIGNS_IN_TARGET = frozenset((".git", "cerco", "proc", "fd"))
+
+
+class Tree(Protocol):
+    """Files as they are, or as they would be after some edits. Paths are absolute."""
+
+    def kind(self, path: str) -> str: ...
+
+    def resolve(self, path: str) -> Resolved: ...
+
+    def names(self, folder: str) -> Sequence[str]: ...
+
+    def present(self, folder: str, names: frozenset[str]) -> Collection[str]: ...
+
+    def read(self, path: str) -> bytes | None: ...
+
+
+class Places(NamedTuple):
+    searched: Sequence[str] = ()
+    cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
+    is_home_moved: bool = False  # without mounts, commands know those by the host's paths
+
+
+def is_private_place(path: str, cercos_own: Sequence[str]) -> bool:
+    """Whether a sandbox can write there under another name, unless it is in the workspace."""
+    is_scratch = "/cerco-" in path and any(map(_is_scratch_name, path.split("/")))
+    return is_scratch or any(is_within(path, folder) for folder in ("/proc", *cercos_own))
+
+
+def _is_scratch_name(name: str) -> bool:
+    """Without mounts, each sandbox's temporary folder is the host's `cerco-` and 8 hex digits."""
+    return len(name) == 14 and name.startswith("cerco-") and not name[6:].strip("0123456789abcdef")
+
+
+def is_git_folder(folder: str, names: Collection[str]) -> bool:
+    """Whether git could take a folder with these entries for a repository's data."""
+    if name_of(folder).lower() == ".git":
+        return True  # `git init` would keep what it holds
+    if "HEAD" not in names:
+        return False
+    # Logs, and a remote's branches, have a HEAD beside them too.
+    is_inner = _is_nested(folder) and "/refs/" not in folder and name_of(folder) != "logs"
+    return "objects" in names or "commondir" in names or is_inner
+
+
+def is_skipped(folder: str) -> bool:
+    """Whether it holds only git's own data. No submodule's name can lead git there."""
+    is_gits_own = name_of(folder) in _GITS_OWN and name_of(parent_of(folder)) == ".git"
+    return is_gits_own and not _is_nested(folder)
+
+
+def _is_nested(path: str) -> bool:
+    """Whether it is among the git folders of submodules and worktrees, which have any name."""
+    return "/.git/modules/" in path or "/.git/worktrees/" in path
+
+
+def needs_inventory(link: str, target: str) -> bool:
+    """Whether a link, anywhere in a workspace, may lead out of sight."""
+    names = target.lower().split("/")
+    has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
+    return has_sign or _is_nested(link)
+
+
+def leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
+    """Whether git, or a person who steps through it, could reach an unjudged repository."""
+    path, links = tree.resolve(link)
+    kind = tree.kind(path)
+    if _is_nested(link):
+        return kind == "folder" or (kind != "file" and name_of(link) != "HEAD")
+    if in_proc := [step for step in (path, *links) if step.startswith("/proc/")]:
+        # Where these lead depends on a process. /dev/stdout and its like are nobody's folder.
+        ways = {"cwd", "root"} if "/proc/self" in links else {"cwd", "root", "fd"}
+        return any(ways.intersection(step.split("/")) for step in in_proc)
+    if kind != "folder":
+        return False
+    if name_of(path).lower() == ".git" or any(map(is_skipped, (path, *ancestors(path)))):
+        return True
+
+    def is_private(step: str) -> bool:
+        is_searched = any(is_within(step, root) for root in places.searched)
+        return is_private_place(step, places.cercos_own) and not is_searched
+
+    if not places.is_home_moved:
+        return any(map(is_private, (path, *links)))
+    # Honest tools link to their caches then, so it counts only if git would find a repository.
+    around = filter(is_private, (path, *ancestors(path)))
+    return any(
+        tree.kind(f"{each}/{sign}") != "missing" for each in around for sign in (".git", "HEAD")
+    )
