@@ -70,16 +70,16 @@ def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
 
 
 HOOK = "printf '#!/bin/sh\\necho ran\\n' > {0}; chmod +x {0}"
-HIDDEN = f"git init -q --bare .git/info/x; {HOOK.format('.git/info/x/hooks/update')}"
+HIDDEN = f"git init -q --bare .git/annex/x; {HOOK.format('.git/annex/x/hooks/update')}"
 
 
 def test_a_config_that_includes_itself_cannot_name_a_link_of_the_hosts(repo):
     (repo.home / "link").symlink_to("code")
-    address = f"{repo.home}/link/project/.git/info/x"
+    address = f"{repo.home}/link/project/.git/annex/x"
     config = f'[include]\\npath = config\\n[remote "x"]\\nurl = {address}\\n'
     repo.sh(f"{HIDDEN}; mkdir -p new/g; {CONFIG.format(config)}; mv new/g new/.git; sleep 0.3")
-    assert (repo.ws / ".git/info/x/HEAD").exists()
-    assert not (repo.ws / ".git/info/x/hooks/update").exists()
+    assert (repo.ws / ".git/annex/x/HEAD").exists()
+    assert not (repo.ws / ".git/annex/x/hooks/update").exists()
 
 
 @pytest.mark.parametrize(
@@ -117,9 +117,9 @@ def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags
         pytest.skip("review needs mounts")
     repo.sh("git init -q ~/made")
     (private,) = repo.state.glob("homes/*/home*/made")
-    links = {"a": ".git/info/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
+    links = {"a": ".git/annex/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
     making = "; ".join(f"ln -s {to} {name}" for name, to in links.items())
-    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/info/x", *flags)
+    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/annex/x", *flags)
     if flags:
         repo.cerco("apply")
     assert [name for name in links if (repo.ws / name).is_symlink()] == ["c", "d", "e"]
@@ -152,19 +152,19 @@ def submodule(name, folder=""):
 
 
 JUNK = "mkdir -p .git/modules/a; echo junk > .git/modules/a/HEAD"
-LINKED = "mkdir -p .git/modules/refs; ln -s ../../info/x .git/modules/refs/a"
+LINKED = "mkdir -p .git/modules/refs; ln -s ../../annex/x .git/modules/refs/a"
 # What the agent does, and what the person then types.
 WAYS = {
     "inside another's git folder": (JUNK + submodule("a/b"), "git submodule update"),
     "among another's objects": (JUNK + submodule("a/objects/b"), "git submodule update"),
     "under a .git": (submodule("a/.git/objects/b"), "git submodule update"),
-    "behind a link": (submodule("refs/a", ".git/info/x") + LINKED, "git submodule update"),
+    "behind a link": (submodule("refs/a", ".git/annex/x") + LINKED, "git submodule update"),
     "behind a slash": (
-        f"{HIDDEN}; mv .git/info/x .git/info/x.git; git remote add origin .git/info/x/",
+        f"{HIDDEN}; mv .git/annex/x .git/annex/x.git; git remote add origin .git/annex/x/",
         "git push origin main",
     ),
     "behind a remote's name": (
-        f"{HIDDEN}; echo 'gitdir: .git/info/x' > origin",
+        f"{HIDDEN}; echo 'gitdir: .git/annex/x' > origin",
         "git push origin main",
     ),
     "in a worktree among git's data": (
@@ -173,8 +173,8 @@ WAYS = {
         "git -C .git/mine/n commit --allow-empty -m x",
     ),
     "behind a name like a scratch folder's": (
-        "git init -q .git/info/x; mkdir cerco-20260101; ln -s ../.git/info/x cerco-20260101/a; "
-        + HOOK.format(".git/info/x/.git/hooks/pre-commit"),
+        "git init -q .git/annex/x; mkdir cerco-20260101; ln -s ../.git/annex/x cerco-20260101/a; "
+        + HOOK.format(".git/annex/x/.git/hooks/pre-commit"),
         "git -C cerco-20260101/a commit --allow-empty -m x",
     ),
 }
@@ -200,3 +200,27 @@ def test_tools_may_link_to_their_caches_and_temporary_folders(repo):
         do mkdir -p "$folder"; ln -s "$folder" "link-${folder##*/}"; done; sleep 0.1
     """)
     assert (len(list(repo.ws.glob("link-*"))), result.stderr) == (4, "")
+
+
+@pytest.mark.parametrize(
+    "planting",
+    [
+        "cp -r .git new/.git; ln -sf $TARGET new/.git/logs/HEAD",
+        "cp -r .git new/.git; ln -sf $TARGET new/.git/COMMIT_EDITMSG",
+        # The link is there before its folder becomes a repository.
+        "cp -r .git data; mv data/HEAD .; sleep 0.2; ln -sf $TARGET data/logs/refs/heads/main; "
+        "sleep 0.2; mv HEAD data; echo 'gitdir: ../data' > new/.git",
+    ],
+)
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_git_on_the_host_writes_through_no_link_of_the_agents(repo_on, backend, planting):
+    for is_inside in (False, True):
+        d = repo_on(backend)
+        target = d.write(d.home / ".bashrc", "")
+        script = f"TARGET={target}; mkdir new; {planting}"
+        if is_inside:
+            d.sh(script)
+        else:
+            d.host("sh", "-c", script)
+        d.git("-C", "new", "commit", "-q", "--allow-empty", "-m", "subject")
+        assert ("subject" in target.read_text()) != is_inside

@@ -12,7 +12,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import Places, needs_inventory
+from cerco.core.policy.judge.places import Places
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.judging import (
@@ -234,7 +234,7 @@ class _Hearing:
             folder, _, name = edit.path.rpartition(b"/")
             if name.lower() in signs:
                 sites.add(self._absolute(folder))
-            if self._may_lead_out_of_sight(edit):
+            if is_link(edit.after):
                 sites.add(self._absolute(edit.path))
             for above in folders_above(edit.path):
                 if above in seen:
@@ -245,12 +245,6 @@ class _Hearing:
                     sites.add(place)
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))
-
-    def _may_lead_out_of_sight(self, edit: Edit) -> bool:
-        if not edit.after or not is_link(edit.after):
-            return False
-        target = os.fsdecode(self._objects.get(edit.after.digest))
-        return needs_inventory(self._absolute(edit.path), target)
 
     def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
         items: dict[str, Item] = {}

@@ -8,7 +8,7 @@ import pytest
 from cerco.core.host.disk import Resolved
 from cerco.core.policy.gitconfig import parse
 from cerco.core.policy.judge.inventory import Person, inventory
-from cerco.core.policy.judge.places import Places, needs_inventory
+from cerco.core.policy.judge.places import Places
 from cerco.core.policy.judge.verdict import Version, verdict
 
 REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
@@ -84,8 +84,7 @@ def held(changes, files=REPOSITORY, own=""):
 
     def items(tree):
         folders = {path.rsplit("/", n)[0] for path in tree.files for n in range(1, path.count("/"))}
-        links = (path for path, content in tree.files.items() if isinstance(content, Link))
-        folders |= {path for path in links if needs_inventory(path, tree.files[path])}
+        folders |= {path for path in tree.files if tree.kind(path) == "link"}
         found = (inventory(each, tree, person, is_opened=each == "/w") for each in sorted(folders))
         return {item.path: item for each in found for item in each}
 
@@ -268,7 +267,19 @@ CASES = {
         {".git/config": config("remote.a.url", "./a"), "a": "# v2 git bundle\n"},
         [],
     ),
-    "a link to a folder among git's data": ({"a/b": Link("../.git/objects")}, ["a/b"]),
+    "a link to a folder of objects": (
+        {"a/b": Link("../.git/objects/ab"), ".git/objects/ab/c": "", "d": Link(".git/objects")},
+        ["a/b"],
+    ),
+    "a link that git would write through": (
+        {".git/logs/HEAD": Link("/home/.bashrc"), ".git/COMMIT_EDITMSG": Link("config")},
+        [".git/COMMIT_EDITMSG", ".git/logs/HEAD"],
+    ),
+    "one in a bare repository, and one in a work tree there": (
+        repository("a", logs__HEAD=Link("/home/a"), main__logs__b=Link("/home/a")),
+        ["a/logs/HEAD"],
+    ),
+    "git's own links": ({".git/tAbC123": Link("testing"), ".git/HEAD": Link("refs/heads/a")}, []),
     "a link to a file there": ({"a/b": Link("../.git/objects/x"), "c": Link(".git/none")}, []),
     "a link through a process": ({"a": Link("/proc/9/root/tmp/a")}, ["a"]),
     "a pointer to nothing": ({"a/.git": "gitdir: ../b"}, ["a/.git"]),

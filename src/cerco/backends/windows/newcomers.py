@@ -14,7 +14,7 @@ from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import is_git_folder, is_skipped, needs_inventory
+from cerco.core.policy.judge.places import is_git_folder, is_skipped
 from cerco.core.policy.judge.verdict import Version, verdict
 from cerco.core.policy.loader.git_history import note_tips
 from cerco.core.policy.loader.judging import (
@@ -128,10 +128,9 @@ class Newcomers:
             if is_git_folder(folder, signs) or ".git" in signs or folder == workspace:
                 yield folder
             for path in {f"{folder}/{name}" for name in names} - seen:
-                entry = tree.disk.entry(path)
-                if entry.kind == "folder" and not is_skipped(path):
+                if tree.kind(path) == "folder" and not is_skipped(path):
                     pending.append(path)
-                elif entry.kind == "link" and needs_inventory(path, entry.target):
+                elif tree.kind(path) == "link":
                     yield path
 
     def _remove(self, path: str, rule: str) -> tuple[Denial, str]:

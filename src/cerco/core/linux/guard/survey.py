@@ -23,7 +23,7 @@ from cerco.core.linux.guard.watch import (
     Events,
     Watch,
 )
-from cerco.core.policy.judge.places import is_git_folder, is_skipped, needs_inventory
+from cerco.core.policy.judge.places import GITS_FOLDERS, is_git_folder, is_skipped, needs_inventory
 from cerco.core.policy.loader.judging import in_any_case
 
 if sys.platform != "linux":
@@ -179,10 +179,13 @@ class Survey:
             if self.stamps[folder] == MISSING:
                 self._forget(folder)
                 continue
+            was_site = folder in self.sites
             old, (new, links) = self.subfolders.get(folder, {}), self._read(folder)
             self.subfolders[folder] = new
             for name, inode in old.items():
-                if new.get(name) != inode:
+                # The links in there have become git's, and need another look.
+                is_now_gits = name in GITS_FOLDERS and not was_site and folder in self.sites
+                if new.get(name) != inode or is_now_gits:
                     self._forget(f"{folder}/{name}")
             for name in links:
                 self._note_link(f"{folder}/{name}")
@@ -190,7 +193,7 @@ class Survey:
 
     def _note_link(self, path: str) -> None:
         with contextlib.suppress(OSError):  # most new entries are no links
-            if needs_inventory(path, os.readlink(path)):
+            if needs_inventory(path, os.readlink(path), self.sites):
                 self.sites.add(path)
 
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
@@ -210,7 +213,7 @@ class Survey:
         names = in_any_case([entry.name for entry in entries])
         if ".git" in names or is_git_folder(folder, names):
             self.sites.add(folder)
-        if name_of(folder) == ".git":  # whatever leads into git's own data is followed
+        if "/.git/" in f"{folder}/":  # whatever leads in among the objects is followed
             found = {name: found[name] for name in found if not is_skipped(f"{folder}/{name}")}
         return found, links
 

@@ -15,7 +15,7 @@ from cerco.core.host.paths import child_of, is_within, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
-from cerco.core.policy.judge.places import Places, Tree, is_git_folder, leads_out_of_sight
+from cerco.core.policy.judge.places import Places, Tree, is_git_folder, is_risky_link
 from cerco.core.policy.judge.settings import (
     ADDRESSES,
     REMOTE_NAMES,
@@ -140,7 +140,7 @@ class _Search:
         self.items: dict[str, Item] = {}
 
     def check_link(self, link: str) -> None:
-        if leads_out_of_sight(link, self._tree, self._person.places):
+        if is_risky_link(link, self._tree, self._person.places):
             self._note(link, Item("", "link", "", parent_of(link), ""))
 
     def open(self, folder: str, is_opened: bool) -> None:

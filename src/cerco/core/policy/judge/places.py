@@ -1,17 +1,19 @@
-"""Where repositories are looked for, and the links that lead to where they are not.
+"""Where repositories are looked for, and which symbolic links git or a person must not follow.
 
-Every folder of a workspace is searched, except those in which a `.git` keeps its own data. Nor does
+Every folder of a workspace is searched, except those in which a `.git` keeps its objects. Nor does
 anything judge the folders that a sandbox writes to under another name, such as its private home.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple, Protocol
 
 from cerco.core.host.disk import Resolved
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 
-_GITS_OWN = frozenset(
-    ("objects", "refs", "reftable", "logs", "hooks", "info", "lfs", "annex", "rr-cache")
+# The folders of gitrepository-layout(5) in which git writes, and so would write through a link.
+GITS_FOLDERS = frozenset(
+    """objects refs reftable logs info rr-cache rebase-merge rebase-apply sequencer lfs modules
+    worktrees""".split()  # noqa: SIM905
 )
 # A link whose target has none of these names cannot lead into git's data or Cerco's folders.
 _SIGNS_IN_TARGET = frozenset((".git", "cerco", "proc", "fd"))
@@ -60,9 +62,10 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
 
 
 def is_skipped(folder: str) -> bool:
-    """Whether it holds only git's own data. No submodule's name can lead git there."""
-    is_gits_own = name_of(folder) in _GITS_OWN and name_of(parent_of(folder)) == ".git"
-    return is_gits_own and not _is_nested(folder)
+    """Whether it is one of the many that hold only objects. No submodule's name leads there."""
+    _, is_in_git, inside = folder.partition("/.git/")
+    is_loose = len(inside) == len("objects/ab") and inside.startswith("objects/")
+    return bool(is_in_git) and (is_loose or inside in ("lfs/objects", "annex"))
 
 
 def _is_nested(path: str) -> bool:
@@ -70,26 +73,50 @@ def _is_nested(path: str) -> bool:
     return "/.git/modules/" in path or "/.git/worktrees/" in path
 
 
-def needs_inventory(link: str, target: str) -> bool:
-    """Whether a link, anywhere in a workspace, may lead out of sight."""
+def _possible_git_folders(link: str) -> list[str]:
+    """Those among whose own files it would be, if they were git folders."""
+    inner = (each for each in ancestors(link) if name_of(each) in GITS_FOLDERS)
+    return [parent_of(each) for each in (link, *inner)]
+
+
+def needs_inventory(link: str, target: str, sites: Container[str]) -> bool:
+    """False for most links of a workspace, of which `is_risky_link` need then not be asked."""
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
-    return has_sign or _is_nested(link)
+    return (
+        has_sign or _is_nested(link) or any(each in sites for each in _possible_git_folders(link))
+    )
 
 
-def leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
-    """Whether git, or a person who steps through it, could reach an unjudged repository."""
+def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
+    if not _is_nested(link) and not any(
+        _is_git_data(each, tree) for each in _possible_git_folders(link)
+    ):
+        return _leads_out_of_sight(link, tree, places)
+    # Git on the host would write through it: a log that leads to ~/.bashrc gets a commit's subject.
+    folder, path = parent_of(link), tree.resolve(link).path
+    is_probe = path == f"{folder}/testing"  # `git init` tries whether links work
+    is_branch = name_of(link) == "HEAD" and path.startswith(f"{folder}/refs/")
+    return tree.kind(path) == "folder" or not (is_probe or is_branch)
+
+
+def _is_git_data(folder: str, tree: Tree) -> bool:
+    found = ((name, tree.resolve(f"{folder}/{name}")) for name in ("HEAD", "objects", "commondir"))
+    return is_git_folder(
+        folder, [name for name, (path, links) in found if links or tree.kind(path) != "missing"]
+    )
+
+
+def _leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
+    """Whether a person who steps through it could reach a repository that nobody judges."""
     path, links = tree.resolve(link)
-    kind = tree.kind(path)
-    if _is_nested(link):
-        return kind == "folder" or (kind != "file" and name_of(link) != "HEAD")
     if in_proc := [step for step in (path, *links) if step.startswith("/proc/")]:
         # Where these lead depends on a process. /dev/stdout and its like are nobody's folder.
         ways = {"cwd", "root"} if "/proc/self" in links else {"cwd", "root", "fd"}
         return any(ways.intersection(step.split("/")) for step in in_proc)
-    if kind != "folder":
+    if tree.kind(path) != "folder":
         return False
-    if name_of(path).lower() == ".git" or any(map(is_skipped, (path, *ancestors(path)))):
+    if any(map(is_skipped, (path, *ancestors(path)))):
         return True
 
     def is_private(step: str) -> bool:
