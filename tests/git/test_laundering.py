@@ -224,3 +224,24 @@ def test_git_on_the_host_writes_through_no_link_of_the_agents(repo_on, backend, 
             d.host("sh", "-c", script)
         d.git("-C", "new", "commit", "-q", "--allow-empty", "-m", "subject")
         assert ("subject" in target.read_text()) != is_inside
+
+
+def test_a_worktree_cannot_be_said_to_lie_in_another_project(repo):
+    gitdir = repo.ws / ".git/worktrees/a/gitdir"
+    result = repo.sh('git worktree add -q a; git worktree add -q "${TMPDIR:-/tmp}/b"')
+    assert result.stderr == ""
+    repo.sh(f"rm -r a; echo {repo.sibling}/.git > {gitdir}")
+    repo.host("git", "worktree", "repair")
+    assert gitdir.read_text() == f"{repo.ws}/a/.git\n"
+    assert not (repo.sibling / ".git").exists()
+
+
+def test_rerere_remembers_a_resolution_across_commands(repo):
+    repo.git("config", "rerere.enabled", "true")
+    merge = repo.sh("""
+        git switch -qc a; echo a > README; git commit -qam a
+        git switch -q main; echo b > README; git commit -qam b; git merge a
+    """)
+    commit = repo.sh("echo both > README; git commit -am both")
+    assert "cerco" not in merge.stderr + commit.stderr
+    assert [each.read_text() for each in repo.ws.glob(".git/rr-cache/*/postimage")] == ["both\n"]

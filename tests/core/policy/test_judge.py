@@ -128,6 +128,9 @@ INERT = {
     "remote.j.url": "./[a]/b/",
     "remote.k.url": "../../../../a/proc",
     "core.bare": "false",
+    "remote.origin.prune": "true",
+    "remote.https://example.com/a.promisor": "true",
+    "i18n.commitEncoding": "UTF-8",
     "remote.g.url": "/w/../beside",
     "submodule.x.update": "rebase",
     "core.worktree": "../tree",
@@ -152,7 +155,9 @@ OTHERS = """
     core.hooksPath include.path includeIf.x.path init.templateDir remote.x.vcs url.x.insteadOf
     protocol.ext.allow http.proxy safe.directory core.attributesFile hook.x.event merge.tool
     extensions.refStorage alias.x alias.x.command core.x.bare unknown.key
-    rebase.instructionFormat log.unknown core.bare
+    rebase.instructionFormat log.unknown core.bare i18n.logOutputEncoding remote.x.mirror
+    remote.--upload-pack=x.url remote.--upload-pack=x.promisor remote.ext::x.promisor
+    remote./private/x.fetch remote./private/x.url
 """.split()  # noqa: SIM905
 BAD_ADDRESSES = ["ext::x", "helper://x", "-x:y", "ssh://-x/y", "/private/x", "~/x", ""]
 # The second could be made a link later, and the others lead to the first from some work tree.
@@ -171,6 +176,9 @@ def test_an_inert_setting_passes(name):
         *((name, "x") for name in (*PROGRAMS, *OTHERS)),
         *(("remote.x.url", address) for address in BAD_ADDRESSES),
         ("submodule.x.url", "ext::x"),
+        ("remote.x.push", "+refs/heads/*"),
+        ("remote.x.push", ":refs/heads/main"),
+        ("branch.main.merge", "--upload-pack=x"),
         ("branch.main.remote", "ext::x"),
         ("core.worktree", "/home"),
         ("core.worktree", "hooks"),
@@ -216,6 +224,7 @@ def repository(folder, **files):
     return {f"{folder}/{name.replace('__', '/')}": content for name, content in names.items()}
 
 
+CONFLICT = "<<<<<<< a\n=======\n>>>>>>> b\n"
 PAGER = config("core.pager", "x")
 WORKTREE = {".git/worktrees/t/HEAD": "", ".git/worktrees/t/commondir": "../..\n"}
 # What the agent writes, and the paths that are held.
@@ -332,7 +341,23 @@ CASES = {
         {".git/rebase-apply/apply-opt": " '-p1' '--build-fake-ancestor=/a'"},
         [".git/rebase-apply/apply-opt"],
     ),
-    "a new bare repository": (repository("a.git", config=config("core.bare", "true")), []),
+    "a new mirror": (
+        repository("a.git", config=config("core.bare", "true") + config("remote.a.mirror", "true")),
+        [],
+    ),
+    "a strategy that takes any option": (
+        {".git/rebase-merge/strategy": "resolve"},
+        [".git/rebase-merge/strategy"],
+    ),
+    "a remote whose name is its address": (
+        {".git/config": config("remote.a.fetch", "b"), "a": "gitdir: /private/x"},
+        ["a"],
+    ),
+    "a conflict to remember": ({".git/MERGE_RR": "ab.1\ta\0", "a": CONFLICT}, []),
+    "a link in data that have no HEAD": (
+        {"a/objects/x": "", "a/refs/x": "", "a/logs/b": Link("/home/a")},
+        ["a/logs/b"],
+    ),
     "an index": ({".git/index": index(b"a.git/b", b"c/..d")}, []),
     "an empty index": ({".git/index": index()}, []),
     "an index that leads up": ({".git/index": index(b"a", b"b/../../c")}, [".git/index"]),
@@ -352,6 +377,22 @@ def test_the_persons_settings_stay_and_can_be_neither_changed_nor_removed():
     assert held({".git/config": PAGER + config("user.name", "A")}, files) == {}
     for text in ("", config("core.pager", "y")):
         assert parse(held({".git/config": text}, files)[".git/config"]) == parse(PAGER)
+
+
+@pytest.mark.parametrize(
+    "record", ["ab.-1\ta", "ab\tsecret", "ab\t../w/a", "ab\t.git/a", "ab\tb/a"]
+)
+def test_rerere_is_left_no_file_but_a_conflict_in_the_work_tree(record):
+    files = {**REPOSITORY, "a": CONFLICT, ".git/a": CONFLICT, "secret": "x", "b": Link(".")}
+    assert ".git/MERGE_RR" in held({".git/MERGE_RR": f"{record}\0"}, files)
+
+
+@pytest.mark.parametrize("name", ["--upload-pack=x", "ext::x"])
+def test_a_setting_of_the_persons_is_not_carried_to_a_harmful_name(name):
+    files = {**REPOSITORY, ".git/config": config("remote.a.promisor", "true")}
+    assert list(held({".git/config": config(f"remote.{name}.promisor", "true")}, files)) == [
+        ".git/config"
+    ]
 
 
 def test_a_remote_of_the_persons_may_be_renamed_with_all_its_settings():

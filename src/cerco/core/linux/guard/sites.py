@@ -278,21 +278,21 @@ class Sites:
             folder: (list(map(tuple, items.values())), list(map(tuple, versions.values())), stamps)
             for folder, (items, versions, stamps) in self.by_folder.items()
         }
-        data = (self._key(), survey.stamps, survey.subfolders, survey.sites, survey.closed, sites)
+        sets = (survey.sites, survey.git_data, survey.closed)
+        data = (self._key(), survey.stamps, survey.subfolders, sets, sites)
         with contextlib.suppress(OSError, CercoError):  # the next start would only take longer
             make_own_folder(parent_of(self._saved), "XDG_STATE_HOME")
             with open_folder(parent_of(self._saved)) as folder:
                 replace_file("survey", marshal.dumps(data), dir_fd=folder)
 
     def _load(self) -> None:
-        key, stamps, subfolders, sites, closed, taken = marshal.loads(
-            read_small(self._saved, 1 << 30)
-        )
+        key, stamps, subfolders, sets, taken = marshal.loads(read_small(self._saved, 1 << 30))
         if key != self._key():
             return
         self.survey.resume(stamps)
         self._without_alarms.update(taken)
-        self.survey.subfolders, self.survey.sites, self.survey.closed = subfolders, sites, closed
+        self.survey.subfolders = subfolders
+        self.survey.sites, self.survey.git_data, self.survey.closed = sets
         for folder, (items, versions, seen) in taken.items():
             by_path = {item[0]: Item._make(item) for item in items}
             self.by_folder[folder] = Site(

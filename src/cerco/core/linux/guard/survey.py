@@ -23,7 +23,13 @@ from cerco.core.linux.guard.watch import (
     Events,
     Watch,
 )
-from cerco.core.policy.judge.places import GITS_FOLDERS, is_git_folder, is_skipped, needs_inventory
+from cerco.core.policy.judge.places import (
+    GITS_FOLDERS,
+    holds_git_data,
+    is_git_folder,
+    is_skipped,
+    needs_inventory,
+)
 from cerco.core.policy.loader.judging import in_any_case
 
 if sys.platform != "linux":
@@ -36,7 +42,7 @@ MISSING = (0, 0)
 
 _TICK_NS = 12_000_000  # file times lag the clock by up to 10 ms
 _COARSE_TICK_NS = 2_000_000_000
-_SIGNS = frozenset((".git", "head", "objects", "commondir"))
+_SIGNS = frozenset((".git", "head", "objects", "refs", "commondir"))
 
 
 def stamp_of(path: str) -> Stamp:
@@ -71,6 +77,7 @@ class Survey:
         self.stamps: dict[str, Stamp] = {}
         self.subfolders: dict[str, dict[str, int]] = {}  # with their inodes
         self.sites: set[str] = set()  # where the judge must take an inventory
+        self.git_data: set[str] = set()  # the folders among whose files any link matters
         self.closed: set[str] = set()  # those that could not be listed
         self.touched: set[str] = set()  # for the caller to empty
         self._unwatched: dict[str, None] = {}
@@ -179,12 +186,12 @@ class Survey:
             if self.stamps[folder] == MISSING:
                 self._forget(folder)
                 continue
-            was_site = folder in self.sites
+            was_gits = folder in self.git_data
             old, (new, links) = self.subfolders.get(folder, {}), self._read(folder)
             self.subfolders[folder] = new
             for name, inode in old.items():
                 # The links in there have become git's, and need another look.
-                is_now_gits = name in GITS_FOLDERS and not was_site and folder in self.sites
+                is_now_gits = name in GITS_FOLDERS and not was_gits and folder in self.git_data
                 if new.get(name) != inode or is_now_gits:
                     self._forget(f"{folder}/{name}")
             for name in links:
@@ -193,13 +200,14 @@ class Survey:
 
     def _note_link(self, path: str) -> None:
         with contextlib.suppress(OSError):  # most new entries are no links
-            if needs_inventory(path, os.readlink(path), self.sites):
+            if needs_inventory(path, os.readlink(path), self.git_data):
                 self.sites.add(path)
 
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
         """Notes whether it is a site. Returns the subfolders that need a look, and the links."""
         self.closed.discard(folder)
         self.sites.discard(folder)
+        self.git_data.discard(folder)
         try:
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             with Descriptor(fd), os.scandir(fd) as listing:
@@ -213,6 +221,8 @@ class Survey:
         names = in_any_case([entry.name for entry in entries])
         if ".git" in names or is_git_folder(folder, names):
             self.sites.add(folder)
+        if holds_git_data(folder, names):
+            self.git_data.add(folder)
         if "/.git/" in f"{folder}/":  # whatever leads in among the objects is followed
             found = {name: found[name] for name in found if not is_skipped(f"{folder}/{name}")}
         return found, links
@@ -224,5 +234,6 @@ class Survey:
             self.stamps.pop(folder, None)
             self._unwatched.pop(folder, None)
             self.sites.discard(folder)
+            self.git_data.discard(folder)
             self.closed.discard(folder)
             pending += (f"{folder}/{name}" for name in self.subfolders.pop(folder, ()))

@@ -17,8 +17,7 @@ from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
 from cerco.core.policy.judge.places import Places, Tree, is_git_folder, is_risky_link
 from cerco.core.policy.judge.settings import (
-    ADDRESSES,
-    REMOTE_NAMES,
+    addresses_in,
     folder_named_by,
     scripts_named_by,
 )
@@ -34,7 +33,7 @@ Role = Literal[
     "pointer",  # a `.git` file, or `commondir`
     "remote",  # in `remotes` or `branches`, where git kept addresses before it had a config
     "link",  # a symbolic link on the way to any of these
-    "todo",  # the list and the options of an unfinished rebase, cherry-pick or `git am`
+    "todo",  # a note for a later git, such as the list and the options of an unfinished rebase
     "index",
 ]
 
@@ -53,6 +52,7 @@ _BY_NAME: dict[str, tuple[str, Role]] = {
     "rebase-merge": ("rebase-merge/git-rebase-todo rebase-merge/strategy", "todo"),
     "rebase-apply": ("rebase-apply/apply-opt rebase-apply/strategy", "todo"),
     "sequencer": ("sequencer/opts", "todo"),
+    "gitdir": ("gitdir", "todo"),
 }
 _NESTING = ("modules", "worktrees")
 _IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
@@ -65,6 +65,7 @@ _SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
 
 _MOST_ELSEWHERE = 20_000  # entries of the folders outside a repository that its links lead to
 _MOST_INCLUDES = 100
+MOST_CONFLICTS = 1000
 
 
 class Item(NamedTuple):
@@ -108,6 +109,12 @@ def pointed_at(content: bytes | None, prefix: str = "") -> str | None:
     """The path in a `.git` or `commondir` file."""
     line = os.fsdecode(content or b"").rstrip("\r\n").partition("\0")[0]
     return line.removeprefix(prefix) or None if line.startswith(prefix) else None
+
+
+def conflicts_in(merge_rr: bytes) -> list[tuple[str, str]]:
+    """Each one's number in git's store of resolutions, and its path."""
+    records = filter(None, os.fsdecode(merge_rr).split("\0"))
+    return [(number, path) for number, _, path in (each.partition("\t") for each in records)]
 
 
 def expand(path: str, folder: str, home: str) -> str:
@@ -210,18 +217,27 @@ class _Search:
                 hooks = expand(setting.value, folder, self._person.home)
                 if hooks.startswith(f"{folder}/"):  # a push to here starts in the git folder
                     self._hooks(hooks, like._replace(role="hook"), is_shared=True)
-        likes = [like._replace(top=each) for each in dict.fromkeys((top, *tops))]
-        return data, [p for each in likes for s in own for p in self._repositories(s, each)]
+        self._conflicts(folder, like._replace(role="todo", top=tops[-1] if data == folder else top))
+        likes = (like._replace(top=each) for each in dict.fromkeys((top, *tops)))
+        return data, [path for each in likes for path in self._repositories(own, each)]
 
-    def _repositories(self, setting: Setting, like: Item) -> list[str]:
-        """The folders to which a setting sends git."""
-        if setting.value and setting.pattern == "submodule.*.gitdir":
-            return [self._follow(join(like.top, setting.value), like)]
-        is_address = setting.pattern in (*ADDRESSES, *REMOTE_NAMES)
-        address = folder_named_by(setting.value or "") if is_address else None
-        found = (
-            [self._follow(place, like) for place in places_of(address, like.top)] if address else []
-        )
+    def _conflicts(self, folder: str, like: Item) -> None:
+        """The files that git-rerere(1) will read, and may write, at the next commit."""
+        if like.top != folder and self._tree.kind(f"{folder}/MERGE_RR") != "missing":
+            listed = self._tree.read(self._add(f"{folder}/MERGE_RR", like)) or b""
+            for _, path in conflicts_in(listed)[:MOST_CONFLICTS]:
+                self._follow(f"{like.top}/{path}", like)
+
+    def _repositories(self, settings: list[Setting], like: Item) -> list[str]:
+        """The folders to which settings send git."""
+        folders = filter(None, map(folder_named_by, dict.fromkeys(addresses_in(settings))))
+        places = [place for folder in folders for place in places_of(folder, like.top)]
+        places += [
+            join(like.top, each.value)
+            for each in settings
+            if each.value and each.pattern == "submodule.*.gitdir"
+        ]
+        found = [self._follow(place, like) for place in places]
         return [*found, *(each for path in found for each in self._pointed_at_by(path, like))]
 
     def _pointed_at_by(self, remote: str, like: Item) -> list[str]:

@@ -61,6 +61,11 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     return "objects" in names or "commondir" in names or is_inner
 
 
+def holds_git_data(folder: str, names: Collection[str]) -> bool:
+    """The data that worktrees share need no HEAD of their own."""
+    return is_git_folder(folder, names) or ("objects" in names and "refs" in names)
+
+
 def is_skipped(folder: str) -> bool:
     """Whether it is one of the many that hold only objects. No submodule's name leads there."""
     _, is_in_git, inside = folder.partition("/.git/")
@@ -79,12 +84,14 @@ def _possible_git_folders(link: str) -> list[str]:
     return [parent_of(each) for each in (link, *inner)]
 
 
-def needs_inventory(link: str, target: str, sites: Container[str]) -> bool:
+def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
     """False for most links of a workspace, of which `is_risky_link` need then not be asked."""
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
     return (
-        has_sign or _is_nested(link) or any(each in sites for each in _possible_git_folders(link))
+        has_sign
+        or _is_nested(link)
+        or any(each in git_data for each in _possible_git_folders(link))
     )
 
 
@@ -101,8 +108,11 @@ def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
 
 
 def _is_git_data(folder: str, tree: Tree) -> bool:
-    found = ((name, tree.resolve(f"{folder}/{name}")) for name in ("HEAD", "objects", "commondir"))
-    return is_git_folder(
+    found = (
+        (name, tree.resolve(f"{folder}/{name}"))
+        for name in ("HEAD", "objects", "refs", "commondir")
+    )
+    return holds_git_data(
         folder, [name for name, (path, links) in found if links or tree.kind(path) != "missing"]
     )
 

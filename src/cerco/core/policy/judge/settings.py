@@ -22,7 +22,6 @@ _INERT = {
     "commitgraph": "changedpaths changedpathsversion generationversion readchangedpaths",
     "feature": "experimental manyfiles",
     "grep": "column extendedregexp fallbacktonoindex fullname linenumber patterntype threads",
-    "i18n": "commitencoding logoutputencoding",
     "index": "skiphash sparse threads version",
     "log": """abbrevcommit date decorate diffmerges excludedecoration follow graphcolors
         initialdecorationset mailmap showroot showsignature""",
@@ -72,12 +71,14 @@ _INERT = {
     "branch": "autosetupmerge autosetuprebase sort",
     "submodule": "active recurse fetchjobs",
     "branch.*": "merge rebase description vscode-merge-base gh-merge-base",
-    "remote.*": """fetch push tagopt prune prunetags mirror promisor partialclonefilter
+    "remote.*": """fetch push tagopt prune prunetags promisor partialclonefilter
         skipdefaultupdate skipfetchall followremotehead gh-resolved""",
     "submodule.*": "active branch ignore shallow fetchrecursesubmodules",
 }
 # Inert with these values, which switch a program off or choose one of git's own ways.
 _INERT_VALUES = {
+    # In another encoding, a commit's subject can add a line to a rebase's list.
+    **dict.fromkeys(("i18n.commitencoding", "i18n.logoutputencoding"), ("UTF-8", "utf-8", "utf8")),
     "core.fsmonitor": ("false",),
     "core.pager": ("cat",),
     "core.editor": ("true", ":"),
@@ -110,6 +111,7 @@ _SHELL_SIGNS = str.maketrans(dict.fromkeys("!;|&()<>`=", " "))
 ADDRESSES = ("remote.*.url", "remote.*.pushurl", "submodule.*.url")
 REMOTE_NAMES = ("branch.*.remote", "branch.*.pushremote", "remote.pushdefault")
 _PARTIAL_CLONE = "extensions.partialclone"
+_HANDED_ON = ("branch.*.merge", "remote.*.fetch", "remote.*.push", "submodule.*.branch")
 _TRANSPORTS = ("https", "http", "ssh", "git")
 # A remote may go, but a setting that keeps hooks or filters in check must not.
 _REMOVABLE = ("remote", "branch", "submodule", "alias")
@@ -121,14 +123,21 @@ Leads = Callable[[Setting, str], bool]
 def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> bool:
     """Whether git on the host can act on this setting without running the agent's code."""
     pattern, value = setting.pattern, setting.value or ""
+    name = setting.subsection or ""
+    if name.startswith("-") or (pattern in _HANDED_ON and value.startswith("-")):
+        return False  # git would hand it to another git, which takes it for an option
+    is_plain = folder_named_by(name) == name and not name.startswith("/") and ".." not in name
+    if setting.family == "remote.*" and not (is_plain or _is_safe_address(setting, name, may_lead)):
+        return False  # once a remote has no address, git takes its name for one
+    if pattern == "remote.*.push" and value.startswith(("+", ":")):
+        return False  # a plain push would overwrite or delete branches
     if pattern in (*REMOTE_NAMES, _PARTIAL_CLONE) and (value == "." or value in remotes):
         return True
     if pattern in (*ADDRESSES, *REMOTE_NAMES):
-        folder = folder_named_by(value)
-        return _is_network_address(value) if folder is None else may_lead(setting, folder)
+        return _is_safe_address(setting, value, may_lead)
     if pattern in ("core.worktree", "submodule.*.gitdir"):
         return bool(value) and may_lead(setting, value)
-    if pattern == "core.bare":
+    if pattern in ("core.bare", "remote.*.mirror"):
         return value == "false" or may_lead(setting, ".")
     if pattern == "extensions.refstorage":
         return value in ("files", "reftable")  # anything longer names another folder
@@ -137,6 +146,22 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
         return command in _PLAIN_COMMANDS.split() and set(options) <= {*_PLAIN_OPTIONS.split()}
     keys = _INERT.get(setting.family, "")
     return keys == _ALL or setting.key in keys.split() or value in _INERT_VALUES.get(pattern, ())
+
+
+def _is_safe_address(setting: Setting, address: str, may_lead: Leads) -> bool:
+    folder = folder_named_by(address)
+    as_address = setting._replace(key="url")
+    return _is_network_address(address) if folder is None else may_lead(as_address, folder)
+
+
+def addresses_in(settings: Collection[Setting]) -> Iterator[str]:
+    """Of every repository that these settings may send git to."""
+    with_url = {each.subsection for each in settings if each.pattern == "remote.*.url"}
+    for each in settings:
+        if each.value and each.pattern in (*ADDRESSES, *REMOTE_NAMES):
+            yield each.value
+        if each.subsection and each.section == "remote" and each.subsection not in with_url:
+            yield each.subsection
 
 
 def folder_named_by(address: str) -> str | None:
@@ -174,12 +199,18 @@ def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> st
         for each in (*old, *new)
         if each.pattern == "remote.*.url" and (each in old or is_inert(each, (), may_lead))
     }
-    # `git remote rename` and `git branch -m` carry the person's own values to a new name.
+    # `git remote rename` and `git branch -m` carry the person's own values to a new name, which
+    # must be harmless itself.
     carried = {(each.pattern, each.value) for each in old if each.section in ("remote", "branch")}
+
+    def is_carried(each: Setting) -> bool:
+        name_alone = each._replace(key="fetch" if each.section == "remote" else "rebase", value="")
+        return (each.pattern, each.value) in carried and is_inert(name_alone, remotes, may_lead)
+
     added = {
         each
         for each in new.difference(old)
-        if (each.pattern, each.value) not in carried and not is_inert(each, remotes, may_lead)
+        if not is_carried(each) and not is_inert(each, remotes, may_lead)
     }
     gone = (each for each in old if each not in new and each.section not in _REMOVABLE)
     removed = [each for each in gone if not is_inert(each, remotes, lambda *_: True)]

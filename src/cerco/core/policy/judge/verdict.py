@@ -10,7 +10,14 @@ from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import changes_only_inert_keys
-from cerco.core.policy.judge.inventory import Item, join, places_of, pointed_at
+from cerco.core.policy.judge.inventory import (
+    MOST_CONFLICTS,
+    Item,
+    conflicts_in,
+    join,
+    places_of,
+    pointed_at,
+)
 from cerco.core.policy.judge.places import Tree
 from cerco.core.policy.judge.settings import (
     ADDRESSES,
@@ -20,7 +27,8 @@ from cerco.core.policy.judge.settings import (
 )
 
 LARGEST_JUDGED = 4 << 20
-_STRATEGIES = ("ort", "recursive", "resolve", "octopus", "ours", "subtree")
+# Not `resolve` or `octopus`, which are scripts that hand any option on.
+_STRATEGIES = ("ort", "recursive", "ours", "subtree")
 _APPLY_OPTIONS = (
     b"--whitespace",
     b"--ignore-",
@@ -75,7 +83,7 @@ _REASONS = {
     "link": "git or an editor would follow this link to what it runs or writes",
     "pointer": "it sends git to a repository that Cerco cannot check",
     "config": "git could run a program that it names",
-    "todo": "git's `--continue` would run a program that it names",
+    "todo": "a later git would run a program, or change a file, that it names",
     "index": "it sends `git status` to a folder outside the work tree",
 }
 
@@ -131,7 +139,7 @@ def _by_content(
     if item.role in ("config", "include"):
         return _config(item, old, after, tree, scope) or refused
     if item.role == "todo":
-        return _todo(name_of(item.path), old, after) or refused
+        return _todo(item, old, after, tree, scope) or refused
     is_inert = (
         (item.role == "index" and _stays_in_work_tree(after.content))
         or (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope))
@@ -195,7 +203,9 @@ def _leads_to_judged(
 
 
 def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str) -> bool:
-    if setting.key == "bare":  # relative paths would then start from any folder of the work tree
+    if setting.key in ("bare", "mirror"):
+        # In a work tree, the first makes relative paths start from any folder, and the second makes
+        # a plain push delete branches.
         return item.role == "config" and "/.git/" not in item.path.lower()
     if setting.key == "worktree":  # the host's next checkout writes there
         folder = parent_of(item.path)
@@ -204,9 +214,8 @@ def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str
         if not is_own or not _stays_in_sight(written, tree, scope):
             return False
         # A submodule of another worktree, which points back from where no agent can write.
-        back = pointed_at(tree.read(f"{path}/.git"), "gitdir: ")
-        is_twin = back and "/worktrees/" in folder and tree.resolve(join(path, back)).path == folder
-        return scope.is_judged(path) or bool(is_twin)
+        is_twin = "/worktrees/" in folder and _points_back(path, folder, tree)
+        return scope.is_judged(path) or is_twin
     places = _places_from_any_top(named, item.top, scope)
     return places is not None and all(
         _stays_in_sight(place, tree, scope) and not _leads_out(place, tree, scope)
@@ -251,20 +260,60 @@ def reason_against(settings: Iterable[Setting]) -> str:
     return f"{listed} could make git run a program"
 
 
-def _todo(name: str, old: bytes, after: Version) -> Verdict | None:
-    """None if it does not pass, and no part of it may stay. Any other strategy is a program."""
-    if name == "strategy":
-        return PASSES if os.fsdecode(after.content).strip() in _STRATEGIES else None
-    if name == "apply-opt":
-        options = filter(bytes.strip, after.content.split(b"'"))
-        return PASSES if all(each.startswith(_APPLY_OPTIONS) for each in options) else None
-    if name == "opts":
-        try:
-            settings = gitconfig.parse(os.fsdecode(after.content))
-        except ValueError:
-            return None
-        chosen = (each.value for each in settings if each.key == "strategy")
-        return PASSES if all(each in _STRATEGIES for each in chosen) else None
+def _todo(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) -> Verdict | None:
+    """None if it does not pass, and no part of it may stay."""
+    match name_of(item.path):
+        case "strategy":  # any other is the name of a program
+            passes = os.fsdecode(after.content).strip() in _STRATEGIES
+        case "opts":
+            passes = _has_own_strategy(after.content)
+        case "apply-opt":
+            options = filter(bytes.strip, after.content.split(b"'"))
+            passes = all(each.startswith(_APPLY_OPTIONS) for each in options)
+        case "MERGE_RR":
+            passes = _lists_only_conflicts(item, after.content, tree)
+        case "gitdir":
+            passes = _names_own_worktree(item, after.content, tree, scope)
+        case _:
+            return _without_new_commands(old, after)
+    return PASSES if passes else None
+
+
+def _has_own_strategy(options: bytes) -> bool:
+    try:
+        settings = gitconfig.parse(os.fsdecode(options))
+    except ValueError:
+        return False
+    return all(each.value in _STRATEGIES for each in settings if each.key == "strategy")
+
+
+def _lists_only_conflicts(item: Item, merge_rr: bytes, tree: Tree) -> bool:
+    """The next commit would copy any other file into `.git`, or overwrite it."""
+    conflicts = conflicts_in(merge_rr)
+    return len(conflicts) <= MOST_CONFLICTS and all(
+        number.replace(".", "", 1).isalnum()
+        and tree.resolve(file := f"{item.top}/{path}") == (file, ())
+        and "/.git/" not in f"/{path}/".lower()
+        and b"\n>>>>>>> " in (tree.read(file) or b"")
+        for number, path in conflicts
+    )
+
+
+def _names_own_worktree(item: Item, gitdir: bytes, tree: Tree, scope: Scope) -> bool:
+    """`git worktree repair` would write to any other folder, and `remove` then delete it."""
+    folder = parent_of(item.path)
+    written = join(folder, os.fsdecode(gitdir).partition("\0")[0].rstrip().removesuffix("/.git"))
+    top = tree.resolve(written).path
+    is_elsewhere = scope.is_out_of_reach(top) and bool(tree.names(top))
+    return not is_elsewhere or _points_back(top, folder, tree)
+
+
+def _points_back(top: str, git_folder: str, tree: Tree) -> bool:
+    back = pointed_at(tree.read(f"{top}/.git"), "gitdir: ")
+    return back is not None and tree.resolve(join(top, back)).path == git_folder
+
+
+def _without_new_commands(old: bytes, after: Version) -> Verdict:
     known = set(old.split(b"\n"))
     lines = after.content.split(b"\n")
     kept = [line for line in lines if line in known or line.split()[:1] not in ([b"x"], [b"exec"])]
