@@ -117,12 +117,12 @@ def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags
         pytest.skip("review needs mounts")
     repo.sh("git init -q ~/made")
     (private,) = repo.state.glob("homes/*/home*/made")
-    links = {"a": ".git/annex/x", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
+    links = {"a": ".git", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
     making = "; ".join(f"ln -s {to} {name}" for name, to in links.items())
-    repo.sh(f"mkdir sub; sleep 0.1; {making}; sleep 0.1; git init -q .git/annex/x", *flags)
+    repo.sh(f"mkdir sub; sleep 0.1; {making}", *flags)
     if flags:
         repo.cerco("apply")
-    assert [name for name in links if (repo.ws / name).is_symlink()] == ["c", "d", "e"]
+    assert [name for name in links if (repo.ws / name).is_symlink()] == ["a", "c", "d", "e"]
 
 
 def test_the_agents_commits_stay_its_own_among_many_repositories(repo):
@@ -242,6 +242,19 @@ def test_rerere_remembers_a_resolution_across_commands(repo):
         git switch -qc a; echo a > README; git commit -qam a
         git switch -q main; echo b > README; git commit -qam b; git merge a
     """)
-    commit = repo.sh("echo both > README; git commit -am both")
+    merge.stderr += repo.sh("echo both > README; git add README").stderr
+    commit = repo.sh("git commit -m both")
     assert "cerco" not in merge.stderr + commit.stderr
     assert [each.read_text() for each in repo.ws.glob(".git/rr-cache/*/postimage")] == ["both\n"]
+
+
+@pytest.mark.parametrize("hashes", ["sha1", "sha256"])
+@pytest.mark.parametrize("version", [2, 4])
+def test_an_index_that_git_wrote_for_several_threads_passes(mounted, hashes, version):
+    result = mounted.sh(f"""
+        git init -q --object-format={hashes} new; cd new; git config index.threads 3
+        git config index.version {version}; mkdir folder; seq 30 | split -l1 - folder/file
+        git add .; git commit -qm many
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert b"IEOT" in (mounted.ws / "new/.git/index").read_bytes()

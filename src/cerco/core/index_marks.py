@@ -18,7 +18,7 @@ from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, open_regular, replace_file, write_all
 from cerco.core.host.paths import ancestors
-from cerco.core.policy.judge.verdict import index_entries
+from cerco.core.policy.judge.index import index_entries
 from cerco.core.policy.loader.checkouts import git_folder_of
 from cerco.core.policy.loader.judging import LARGEST_INDEX
 

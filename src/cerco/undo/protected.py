@@ -104,6 +104,8 @@ class _Hearing:
         self._state = objects.state_folder
         own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
         self._records = Records(self._state, self._is_writable, own)
+        hidden = (path for path, level in boundary.levels.items() if level == HIDDEN)
+        self._records.denied = list(map(self._absolute, hidden))
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])

@@ -9,7 +9,7 @@ from cerco.core.host.disk import Resolved
 from cerco.core.policy.gitconfig import parse
 from cerco.core.policy.judge.inventory import Person, inventory
 from cerco.core.policy.judge.places import Places
-from cerco.core.policy.judge.verdict import Version, verdict
+from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version, verdict
 
 REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
 MINE = "#!/bin/sh\nmine\n"
@@ -67,6 +67,9 @@ class Scope:
     def is_out_of_reach(self, path):
         return not self.is_judged(path) and not path.startswith("/private")
 
+    def is_denied(self, path):
+        return path == "/w/secret"
+
     def was_there(self, path, version):
         return False
 
@@ -103,14 +106,19 @@ def config(name, value):
     return f'[{section}{quoted}]\n\t{key} = "{value}"\n'
 
 
-def index(*names, version=2):
+def index(*names, version=2, extensions=b""):
     entries = b""
     for name in names:
         entry = struct.pack(">10I20sH", *[0] * 6, 0o160000, 0, 0, 0, b"\1" * 20, len(name))
         entry += b"\x7f" * (version == 4) + name + b"\0"
         entries += entry + b"\0" * (-len(entry) % 8 * (version < 4))
-    data = struct.pack(">4sII", b"DIRC", version, len(names)) + entries
+    data = struct.pack(">4sII", b"DIRC", version, len(names)) + entries + extensions
     return data + hashlib.sha1(data).digest()
+
+
+def offsets(end, block):
+    """The extensions by which several threads read an index of one entry, which ends at 76."""
+    return struct.pack(">4s4I4sII20s", b"IEOT", 12, 1, block, 1, b"EOIE", 24, end, b"")
 
 
 INERT = {
@@ -155,7 +163,8 @@ OTHERS = """
     core.hooksPath include.path includeIf.x.path init.templateDir remote.x.vcs url.x.insteadOf
     protocol.ext.allow http.proxy safe.directory core.attributesFile hook.x.event merge.tool
     extensions.refStorage alias.x alias.x.command core.x.bare unknown.key
-    rebase.instructionFormat log.unknown core.bare i18n.logOutputEncoding remote.x.mirror
+    rebase.instructionFormat log.unknown core.bare i18n.logOutputEncoding
+    diff.submodule submodule.recurse push.recurseSubmodules remote.x.mirror
     remote.--upload-pack=x.url remote.--upload-pack=x.promisor remote.ext::x.promisor
     remote./private/x.fetch remote./private/x.url
 """.split()  # noqa: SIM905
@@ -276,10 +285,8 @@ CASES = {
         {".git/config": config("remote.a.url", "./a"), "a": "# v2 git bundle\n"},
         [],
     ),
-    "a link to a folder of objects": (
-        {"a/b": Link("../.git/objects/ab"), ".git/objects/ab/c": "", "d": Link(".git/objects")},
-        ["a/b"],
-    ),
+    "a link into git's data": ({"a/b": Link("../.git/objects/x"), "c": Link(".git/objects")}, []),
+    "a link anywhere in them": ({".git/a/b": Link("/home")}, [".git/a/b"]),
     "a link that git would write through": (
         {".git/logs/HEAD": Link("/home/.bashrc"), ".git/COMMIT_EDITMSG": Link("config")},
         [".git/COMMIT_EDITMSG", ".git/logs/HEAD"],
@@ -289,7 +296,6 @@ CASES = {
         ["a/logs/HEAD"],
     ),
     "git's own links": ({".git/tAbC123": Link("testing"), ".git/HEAD": Link("refs/heads/a")}, []),
-    "a link to a file there": ({"a/b": Link("../.git/objects/x"), "c": Link(".git/none")}, []),
     "a link through a process": ({"a": Link("/proc/9/root/tmp/a")}, ["a"]),
     "a pointer to nothing": ({"a/.git": "gitdir: ../b"}, ["a/.git"]),
     "a cache's empty pointer": ({"cache/.git": ""}, []),
@@ -353,12 +359,39 @@ CASES = {
         {".git/config": config("remote.a.fetch", "b"), "a": "gitdir: /private/x"},
         ["a"],
     ),
-    "a conflict to remember": ({".git/MERGE_RR": "ab.1\ta\0", "a": CONFLICT}, []),
+    "a conflict to remember": ({".git/MERGE_RR": "ab.1\ta\0ab\tb\0", "a": CONFLICT, "b": ""}, []),
+    "one in a worktree elsewhere": (
+        {
+            **WORKTREE,
+            ".git/worktrees/t/gitdir": "/t/.git\n",
+            ".git/worktrees/t/MERGE_RR": "ab\ta\0",
+        },
+        [".git/worktrees/t/MERGE_RR"],
+    ),
+    "one in a comment": (
+        {".vscode/settings.json": f"{{}}/*\n{CONFLICT}*/"},
+        [".vscode/settings.json"],
+    ),
+    "one in a stand-in": ({".git/MERGE_RR": "ab\ta\0", "a": HELD_CONFLICT}, [".git/MERGE_RR"]),
+    "a worktree with a line in its name": (
+        {**WORKTREE, ".git/worktrees/t/gitdir": "/w/t\nexec a/.git\n"},
+        [".git/worktrees/t/gitdir"],
+    ),
     "a link in data that have no HEAD": (
         {"a/objects/x": "", "a/refs/x": "", "a/logs/b": Link("/home/a")},
         ["a/logs/b"],
     ),
     "an index": ({".git/index": index(b"a.git/b", b"c/..d")}, []),
+    "one with offsets": ({".git/index": index(b"a", extensions=offsets(76, 12))}, []),
+    "one that ends elsewhere": (
+        {".git/index": index(b"a", extensions=offsets(80, 12))},
+        [".git/index"],
+    ),
+    "one with a hidden block": (
+        {".git/index": index(b"a", extensions=offsets(76, 84))},
+        [".git/index"],
+    ),
+    "one with a name too long": ({".git/index": index(b".git/annex\0")}, [".git/index"]),
     "an empty index": ({".git/index": index()}, []),
     "an index that leads up": ({".git/index": index(b"a", b"b/../../c")}, [".git/index"]),
     "one that leads to the root": ({".git/index": index(b"/a", version=4)}, [".git/index"]),
@@ -382,7 +415,7 @@ def test_the_persons_settings_stay_and_can_be_neither_changed_nor_removed():
 @pytest.mark.parametrize(
     "record", ["ab.-1\ta", "ab\tsecret", "ab\t../w/a", "ab\t.git/a", "ab\tb/a"]
 )
-def test_rerere_is_left_no_file_but_a_conflict_in_the_work_tree(record):
+def test_rerere_is_left_no_file_that_the_agent_cannot_reach(record):
     files = {**REPOSITORY, "a": CONFLICT, ".git/a": CONFLICT, "secret": "x", "b": Link(".")}
     assert ".git/MERGE_RR" in held({".git/MERGE_RR": f"{record}\0"}, files)
 

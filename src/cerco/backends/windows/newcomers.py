@@ -14,7 +14,7 @@ from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import is_git_folder, is_skipped
+from cerco.core.policy.judge.places import is_git_folder
 from cerco.core.policy.judge.verdict import Version, verdict
 from cerco.core.policy.loader.git_history import note_tips
 from cerco.core.policy.loader.judging import (
@@ -45,6 +45,7 @@ class Newcomers:
         self._unguarded = {rule.path for rule in absent}
         own = [self._state, parent_of(perimeter.private_cache)]
         self._records = Records(self._state, self._is_writable, own)
+        self._records.denied = [rule.path for rule in rules if rule.name == "files.deny"]
         self._known: dict[str, Version] = {}
         self.accept_present()
 
@@ -128,7 +129,7 @@ class Newcomers:
             if is_git_folder(folder, signs) or ".git" in signs or folder == workspace:
                 yield folder
             for path in {f"{folder}/{name}" for name in names} - seen:
-                if tree.kind(path) == "folder" and not is_skipped(path):
+                if tree.kind(path) == "folder":
                     pending.append(path)
                 elif tree.kind(path) == "link":
                     yield path

@@ -12,7 +12,7 @@ from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.guard.repair import name_in_quarantine, protection_denial, take_away
 from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.policy.loader import displaced, git_history
 from cerco.core.policy.loader.judging import DiskTree
 from cerco.errors import CercoError
@@ -22,11 +22,13 @@ if sys.platform != "linux":
 
 
 # No format can be read past the first line.
-CONFLICT = b"""\
-<<<<<<< This file has a conflict, which Cerco holds. See cerco diff --held.
+CONFLICT = (
+    HELD_CONFLICT
+    + b""" See cerco diff --held.
 =======
 >>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
 """
+)
 _NO_POLICY = b"# Git brought a policy here, which is held. See `cerco diff --held`.\nversion = 1\n"
 _NO_KEYS, _NO_LINES, _NOWHERE = b"{}\n", b"\n", b"/dev/null/held-by-cerco"
 BLANKS = (_NO_POLICY, _NO_KEYS, _NO_LINES, _NOWHERE)  # the stand-ins for new files

@@ -86,6 +86,7 @@ class JudgedFiles:
         self._state, self._quarantine = state_folder, quarantine
         self._held_folder = f"{kept_folder_in(state_folder, terms.workspace)}/held"
         self._records = Records(state_folder, self._is_writable, terms.cercos_own)
+        self._records.denied = terms.denied
         self._holder: Holder | None = None
         self._marks: Marks | None = None
         self._to_show: dict[str, Held] = {}

@@ -139,7 +139,10 @@ class StampingTree(DiskTree):
             return self.version(item.path)
         # It is large and changes often, so its stamp stands in for it until it is judged.
         self._stamp(item.path)
-        return Version("other", repr(self.stamps[item.path] or os.urandom(8)).encode())
+        # The config says how it is to be read.
+        self._stamp(config := f"{item.data}/config")
+        stamps = [self.stamps[path] or os.urandom(8) for path in (item.path, config)]
+        return Version("other", repr(stamps).encode())
 
 
 class Sites:
@@ -263,9 +266,6 @@ class Sites:
             self.survey.sites.discard(folder)
         items = inventory(folder, tree, self.person, is_opened=folder == self._terms.workspace)
         versions = {item.path: version for item in items if (version := tree.version_for(item))}
-        for item in items:
-            if item.role == "hook" and any(is_within(item.path, r) for r in self._terms.roots):
-                self.survey.add(parent_of(item.path))
         return Site(
             {item.path: item for item in items if item.path in versions}, versions, tree.stamps
         )

@@ -27,7 +27,6 @@ from cerco.core.policy.judge.places import (
     GITS_FOLDERS,
     holds_git_data,
     is_git_folder,
-    is_skipped,
     needs_inventory,
 )
 from cerco.core.policy.loader.judging import in_any_case
@@ -124,7 +123,7 @@ class Survey:
             self.touched.add(folder)
             if name_of(path).lower() in _SIGNS:
                 again.add(folder)
-            elif mask & IN_ISDIR and not is_skipped(path):
+            elif mask & IN_ISDIR:
                 self._follow(folder, path, mask)
             elif mask & (IN_CREATE | IN_MOVED_TO):
                 self._note_link(path)
@@ -204,7 +203,7 @@ class Survey:
                 self.sites.add(path)
 
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
-        """Notes whether it is a site. Returns the subfolders that need a look, and the links."""
+        """Notes whether it is a site. Returns its subfolders and its links."""
         self.closed.discard(folder)
         self.sites.discard(folder)
         self.git_data.discard(folder)
@@ -223,8 +222,6 @@ class Survey:
             self.sites.add(folder)
         if holds_git_data(folder, names):
             self.git_data.add(folder)
-        if "/.git/" in f"{folder}/":  # whatever leads in among the objects is followed
-            found = {name: found[name] for name in found if not is_skipped(f"{folder}/{name}")}
         return found, links
 
     def _forget(self, top: str) -> None:

@@ -8,5 +8,6 @@ Every backend and `cerco apply` put the same two questions to it, and it does no
 - `verdict`: may this version of such a file stay, and if not, what takes its place?
 
 `settings` holds the tables of git's keys, and `editors` those of start-up files. `places` says
-where repositories are looked for. The cases are in tests/core/policy/test_judge.py.
+where repositories are looked for, and `index` reads git's index. The cases are in
+tests/core/policy/test_judge.py.
 """

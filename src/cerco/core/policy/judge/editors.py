@@ -39,7 +39,8 @@ def is_agents_scratch(path: str) -> bool:
 
 def changes_only_inert_keys(path: str, before: bytes, after: bytes) -> bool:
     """VS Code's settings are the one start-up file that is mostly about other things."""
-    if not path.endswith("/.vscode/settings.json"):
+    # A conflict in a comment would let git-rerere(1) put any text there.
+    if not path.endswith("/.vscode/settings.json") or b"\n<<<<<<<" in after:
         return False
     try:
         return _active(read_jsonc(after)) == _active(read_jsonc(before or b"{}"))

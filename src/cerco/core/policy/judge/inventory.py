@@ -11,7 +11,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from cerco.core.host import fs
-from cerco.core.host.paths import child_of, is_within, parent_of
+from cerco.core.host.paths import child_of, is_within, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
@@ -223,10 +223,16 @@ class _Search:
 
     def _conflicts(self, folder: str, like: Item) -> None:
         """The files that git-rerere(1) will read, and may write, at the next commit."""
-        if like.top != folder and self._tree.kind(f"{folder}/MERGE_RR") != "missing":
-            listed = self._tree.read(self._add(f"{folder}/MERGE_RR", like)) or b""
-            for _, path in conflicts_in(listed)[:MOST_CONFLICTS]:
-                self._follow(f"{like.top}/{path}", like)
+        tree = self._tree
+        if tree.kind(f"{folder}/MERGE_RR") == "missing":
+            return
+        is_dot_git = name_of(folder) == ".git"
+        dot_git = folder if is_dot_git else pointed_at(tree.read(f"{folder}/gitdir"))
+        if like.top == folder and dot_git:
+            like = like._replace(top=parent_of(tree.resolve(join(folder, dot_git)).path))
+        listed = tree.read(self._add(f"{folder}/MERGE_RR", like)) or b""
+        for _, path in conflicts_in(listed)[:MOST_CONFLICTS]:
+            self._follow(f"{like.top}/{path}", like)
 
     def _repositories(self, settings: list[Setting], like: Item) -> list[str]:
         """The folders to which settings send git."""

@@ -1,7 +1,7 @@
 """Where repositories are looked for, and which symbolic links git or a person must not follow.
 
-Every folder of a workspace is searched, except those in which a `.git` keeps its objects. Nor does
-anything judge the folders that a sandbox writes to under another name, such as its private home.
+Every folder of a workspace is searched, git's own too. Nothing judges the folders that a sandbox
+writes to under another name, such as its private home.
 """
 
 from collections.abc import Collection, Container, Sequence
@@ -15,8 +15,8 @@ GITS_FOLDERS = frozenset(
     """objects refs reftable logs info rr-cache rebase-merge rebase-apply sequencer lfs modules
     worktrees""".split()  # noqa: SIM905
 )
-# A link whose target has none of these names cannot lead into git's data or Cerco's folders.
-_SIGNS_IN_TARGET = frozenset((".git", "cerco", "proc", "fd"))
+# A link whose target has none of these names cannot lead into Cerco's folders.
+_SIGNS_IN_TARGET = frozenset(("cerco", "proc", "fd"))
 
 
 class Tree(Protocol):
@@ -34,7 +34,7 @@ class Tree(Protocol):
 
 
 class Places(NamedTuple):
-    searched: Sequence[str] = ()
+    searched: Sequence[str] = ()  # the workspace first
     cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
     is_home_moved: bool = False  # without mounts, commands know those by the host's paths
 
@@ -66,13 +66,6 @@ def holds_git_data(folder: str, names: Collection[str]) -> bool:
     return is_git_folder(folder, names) or ("objects" in names and "refs" in names)
 
 
-def is_skipped(folder: str) -> bool:
-    """Whether it is one of the many that hold only objects. No submodule's name leads there."""
-    _, is_in_git, inside = folder.partition("/.git/")
-    is_loose = len(inside) == len("objects/ab") and inside.startswith("objects/")
-    return bool(is_in_git) and (is_loose or inside in ("lfs/objects", "annex"))
-
-
 def _is_nested(path: str) -> bool:
     """Whether it is among the git folders of submodules and worktrees, which have any name."""
     return "/.git/modules/" in path or "/.git/worktrees/" in path
@@ -88,17 +81,14 @@ def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
     """False for most links of a workspace, of which `is_risky_link` need then not be asked."""
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
-    return (
-        has_sign
-        or _is_nested(link)
-        or any(each in git_data for each in _possible_git_folders(link))
-    )
+    in_git = "/.git/" in link or any(each in git_data for each in _possible_git_folders(link))
+    return has_sign or in_git
 
 
 def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
-    if not _is_nested(link) and not any(
-        _is_git_data(each, tree) for each in _possible_git_folders(link)
-    ):
+    # A symbolic reference can name any path in a git folder.
+    in_git = "/.git/" in link.removeprefix(places.searched[0] if places.searched else "")
+    if not in_git and not any(_is_git_data(each, tree) for each in _possible_git_folders(link)):
         return _leads_out_of_sight(link, tree, places)
     # Git on the host would write through it: a log that leads to ~/.bashrc gets a commit's subject.
     folder, path = parent_of(link), tree.resolve(link).path
@@ -126,8 +116,6 @@ def _leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
         return any(ways.intersection(step.split("/")) for step in in_proc)
     if tree.kind(path) != "folder":
         return False
-    if any(map(is_skipped, (path, *ancestors(path)))):
-        return True
 
     def is_private(step: str) -> bool:
         is_searched = any(is_within(step, root) for root in places.searched)

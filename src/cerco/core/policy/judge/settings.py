@@ -37,7 +37,7 @@ _INERT = {
     "splitindex": "maxpercentchange sharedindexexpire",
     "stash": "index showincludeuntracked showpatch showstat",
     "status": """aheadbehind branch displaycommentprefix relativepaths renamelimit renames short
-        showstash showuntrackedfiles submodulesummary""",
+        showstash showuntrackedfiles""",
     "versionsort": "suffix",
     "worktree": "guessremote userelativepaths",
     "core": """repositoryformatversion filemode logallrefupdates ignorecase symlinks eol
@@ -56,11 +56,11 @@ _INERT = {
     "gpg": "format",
     "tag": "gpgsign sort forcesignannotated",
     "diff": """algorithm renames renamelimit colormoved colormovedws context interhunkcontext
-        mnemonicprefix noprefix relative submodule ignoresubmodules indentheuristic
+        mnemonicprefix noprefix relative ignoresubmodules indentheuristic
         wserrorhighlight statgraphwidth""",
     "fetch": "prune prunetags all parallel recursesubmodules writecommitgraph output",
     "pull": "rebase ff autostash",
-    "push": "default autosetupremote followtags recursesubmodules useforceifincludes",
+    "push": "default autosetupremote followtags useforceifincludes",
     "merge": """ff conflictstyle log stat renames renamelimit directoryrenames renormalize
         autostash verbosity defaulttoupstream""",
     "format": "pretty signoff numbered subjectprefix coverletter",
@@ -69,7 +69,7 @@ _INERT = {
     "lfs": "repositoryformatversion",
     "lfs.*": "access locksverify",
     "branch": "autosetupmerge autosetuprebase sort",
-    "submodule": "active recurse fetchjobs",
+    "submodule": "active fetchjobs",
     "branch.*": "merge rebase description vscode-merge-base gh-merge-base",
     "remote.*": """fetch push tagopt prune prunetags promisor partialclonefilter
         skipdefaultupdate skipfetchall followremotehead gh-resolved""",
@@ -79,6 +79,11 @@ _INERT = {
 _INERT_VALUES = {
     # In another encoding, a commit's subject can add a line to a rebase's list.
     **dict.fromkeys(("i18n.commitencoding", "i18n.logoutputencoding"), ("UTF-8", "utf-8", "utf8")),
+    # Else git enters whatever path a commit has for a submodule, even one that leads up and out.
+    **dict.fromkeys(
+        ("push.recursesubmodules", "submodule.recurse", "status.submodulesummary"), ("no", "false")
+    ),
+    "diff.submodule": ("short",),
     "core.fsmonitor": ("false",),
     "core.pager": ("cat",),
     "core.editor": ("true", ":"),

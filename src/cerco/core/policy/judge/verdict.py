@@ -1,7 +1,7 @@
 """Whether a version of a file in the inventory may stay. It goes by content, not by author."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -10,6 +10,7 @@ from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import changes_only_inert_keys
+from cerco.core.policy.judge.index import stays_in_work_tree
 from cerco.core.policy.judge.inventory import (
     MOST_CONFLICTS,
     Item,
@@ -27,6 +28,7 @@ from cerco.core.policy.judge.settings import (
 )
 
 LARGEST_JUDGED = 4 << 20
+HELD_CONFLICT = b"<<<<<<< This file has a conflict, which Cerco holds."  # begins its stand-in
 # Not `resolve` or `octopus`, which are scripts that hand any option on.
 _STRATEGIES = ("ort", "recursive", "ours", "subtree")
 _APPLY_OPTIONS = (
@@ -61,6 +63,9 @@ class Scope(Protocol):
 
     def is_out_of_reach(self, path: str) -> bool:
         """Whether the agent cannot have written there."""
+
+    def is_denied(self, path: str) -> bool:
+        """Whether it is in a work tree, but hidden from the agent."""
 
     def was_there(self, path: str, version: Version) -> bool:
         """Whether the person has had this version at this very path, or has let it in."""
@@ -140,10 +145,11 @@ def _by_content(
         return _config(item, old, after, tree, scope) or refused
     if item.role == "todo":
         return _todo(item, old, after, tree, scope) or refused
-    is_inert = (
-        (item.role == "index" and _stays_in_work_tree(after.content))
-        or (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope))
-        or (item.role == "startup" and changes_only_inert_keys(item.path, old, after.content))
+    if item.role == "index":
+        config = tree.read(tree.resolve(f"{item.data}/config").path) or b""
+        return PASSES if stays_in_work_tree(after.content, config) else refused
+    is_inert = (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope)) or (
+        item.role == "startup" and changes_only_inert_keys(item.path, old, after.content)
     )
     return PASSES if is_inert else refused
 
@@ -271,7 +277,7 @@ def _todo(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) -> V
             options = filter(bytes.strip, after.content.split(b"'"))
             passes = all(each.startswith(_APPLY_OPTIONS) for each in options)
         case "MERGE_RR":
-            passes = _lists_only_conflicts(item, after.content, tree)
+            passes = _lists_only_work_files(item, after.content, tree, scope)
         case "gitdir":
             passes = _names_own_worktree(item, after.content, tree, scope)
         case _:
@@ -287,14 +293,16 @@ def _has_own_strategy(options: bytes) -> bool:
     return all(each.value in _STRATEGIES for each in settings if each.key == "strategy")
 
 
-def _lists_only_conflicts(item: Item, merge_rr: bytes, tree: Tree) -> bool:
-    """The next commit would copy any other file into `.git`, or overwrite it."""
+def _lists_only_work_files(item: Item, merge_rr: bytes, tree: Tree, scope: Scope) -> bool:
+    """The next commit copies each file into `.git`, or overwrites it if it has a conflict."""
     conflicts = conflicts_in(merge_rr)
     return len(conflicts) <= MOST_CONFLICTS and all(
         number.replace(".", "", 1).isalnum()
         and tree.resolve(file := f"{item.top}/{path}") == (file, ())
         and "/.git/" not in f"/{path}/".lower()
-        and b"\n>>>>>>> " in (tree.read(file) or b"")
+        and scope.is_judged(file)
+        and not scope.is_denied(file)
+        and not (tree.read(file) or b"").startswith(HELD_CONFLICT)
         for number, path in conflicts
     )
 
@@ -304,6 +312,8 @@ def _names_own_worktree(item: Item, gitdir: bytes, tree: Tree, scope: Scope) -> 
     folder = parent_of(item.path)
     written = join(folder, os.fsdecode(gitdir).partition("\0")[0].rstrip().removesuffix("/.git"))
     top = tree.resolve(written).path
+    if "\n" in written + top:  # git copies the path into a rebase's list
+        return False
     is_elsewhere = scope.is_out_of_reach(top) and bool(tree.names(top))
     return not is_elsewhere or _points_back(top, folder, tree)
 
@@ -320,53 +330,3 @@ def _without_new_commands(old: bytes, after: Version) -> Verdict:
     if kept == lines:
         return PASSES
     return Verdict(_REASONS["todo"], after._replace(content=b"\n".join(kept)))
-
-
-def _stays_in_work_tree(index: bytes) -> bool:
-    """Git checks a path when it adds one, not when it reads an index that was made by hand.
-
-    `git status` enters each submodule that the index lists, and obeys the config there.
-    """
-    if not index.startswith(b"DIRC"):
-        return True  # git refuses it
-    readings = []
-    for hash_length in (20, 32):  # only the repository's config says which
-        try:
-            listed = (name for name, _, _ in index_entries(index, hash_length) if name)
-            readings.append(b"\0/" + b"/\0/".join(listed).lower() + b"/")
-        except (ValueError, IndexError):
-            continue
-    ways_out = (b"/../", b"/.git/", b"\0//")
-    return bool(readings) and not any(
-        way in names for names in readings if names != b"\0//" for way in ways_out
-    )
-
-
-def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's name, start and end, by gitformat-index(5). A split index has empty names."""
-    version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
-    at, name = 12, b""
-    for _ in range(count):
-        flags = at + 40 + hash_length
-        start = flags + (4 if index[flags] & 0x40 else 2)
-        length, kept = int.from_bytes(index[flags : flags + 2]) & 0xFFF, b""
-        if version == 4:
-            dropped, start = read_offset(index, start)
-            kept = name[: max(len(name) - dropped, 0)]
-        end = index.index(b"\0", start) if length == 0xFFF else start + length - len(kept)
-        name = kept + index[start:end]
-        if b"\0" in name or index[end] or length < len(kept):
-            raise ValueError("a name whose length is wrong")
-        following = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
-        yield name, at, following
-        at = following
-
-
-def read_offset(data: bytes, at: int) -> tuple[int, int]:
-    """A number in the form of gitformat-pack(5)'s offsets, and the position after it."""
-    number = data[at] & 0x7F
-    for end in range(at, at + 10):
-        if not data[end] & 0x80:
-            return number, end + 1
-        number = (number + 1) << 7 | data[end + 1] & 0x7F
-    raise ValueError("an endless number")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cerco.core.host import fs
 from cerco.core.host.files import read_small
-from cerco.core.policy.judge.verdict import read_offset
+from cerco.core.policy.judge.index import read_offset
 
 _LARGEST_TABLE = 64 << 20
 _MOST_FILES = 100_000

@@ -141,6 +141,7 @@ class Records:
         self.person = Person("", ())
         # By its top, the git folder of the workspace, which may track a nested repository's files.
         self.outer: dict[str, str] = {}
+        self.denied: Sequence[str] = ()
         self.patience = 10.0  # seconds for one search of the history
         self.ran_out_of_time = False
 
@@ -153,6 +154,9 @@ class Records:
     def is_private(self, path: str) -> bool:
         """Whether a sandbox can write there although no rule says so, and nothing judges it."""
         return is_private_place(path, self._cercos_own) and not self._is_writable(path)
+
+    def is_denied(self, path: str) -> bool:
+        return any(is_within(path, each) for each in self.denied)
 
     def was_there(self, path: str, version: Version) -> bool:
         return git_history.was_there(self._state, path, version)

@@ -1,0 +1,89 @@
+"""Reading git's index, by gitformat-index(5), and whether its paths stay in the work tree.
+
+Git checks a path when it adds one, not when it reads an index that was made by hand. `git status`
+enters each submodule that the index lists, and obeys the config there.
+"""
+
+import struct
+from collections.abc import Iterator
+
+from cerco.core.policy import gitconfig
+
+_WAYS_OUT = (b"/../", b"/.git/", b"\0//")
+
+
+def stays_in_work_tree(index: bytes, config: bytes) -> bool:
+    """False also if git might read other paths from it than Cerco does."""
+    if not index.startswith(b"DIRC"):
+        return True  # git refuses it
+    try:
+        hash_length = _hash_length(config)
+        entries = list(index_entries(index, hash_length))
+        _check_shortcuts(index, entries, hash_length)
+    except (ValueError, IndexError, struct.error):
+        return False
+    names = [name for name, _, _ in entries if name]
+    joined = b"\0/" + b"/\0/".join(names).lower() + b"/"
+    return not names or not any(way in joined for way in _WAYS_OUT)
+
+
+def _hash_length(config: bytes) -> int:
+    settings = gitconfig.parse_leniently(config)
+    formats = {each.value for each in settings if each.name == "extensions.objectformat"}
+    versions = {each.value for each in settings if each.name == "core.repositoryformatversion"}
+    if formats <= {"sha1"}:
+        return 20
+    if (formats, versions) != ({"sha256"}, {"1"}):
+        raise ValueError("an unclear hash function")
+    return 32
+
+
+def _check_shortcuts(index: bytes, entries: list[tuple[bytes, int, int]], hash_length: int) -> None:
+    """With several threads, git finds the entries by offsets in two extensions: EOIE and IEOT."""
+    at = entries[-1][2] if entries else 12
+    end = len(index) - hash_length
+    for place in {end - 32, end - 12 - hash_length}:
+        if index[place : place + 4] == b"EOIE" and index[place + 8 : place + 12] != at.to_bytes(4):
+            raise ValueError("the entries are said to end elsewhere")
+    is_compressed = index[4:8] == (4).to_bytes(4)
+    while at + 8 <= end:
+        signature, size = struct.unpack_from(">4sI", index, at)
+        blocks = index[at + 12 : at + 8 + size] if signature == b"IEOT" else b""
+        first = 0
+        for offset, count in struct.iter_unpack(">II", blocks):
+            name, start, following = entries[first]
+            is_whole = not is_compressed or index[start:following].endswith(name + b"\0")
+            first += count
+            if offset != start or not is_whole or first > len(entries):
+                raise ValueError("a block that is not among the entries")
+        at += 8 + size
+
+
+def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's name, start and end. A split index has empty names."""
+    version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
+    at, name = 12, b""
+    for _ in range(count):
+        flags = at + 40 + hash_length
+        start = flags + (4 if index[flags] & 0x40 else 2)
+        length, kept = int.from_bytes(index[flags : flags + 2]) & 0xFFF, b""
+        if version == 4:
+            dropped, start = read_offset(index, start)
+            kept = name[: max(len(name) - dropped, 0)]
+        end = index.index(b"\0", start) if length == 0xFFF else start + length - len(kept)
+        name = kept + index[start:end]
+        if b"\0" in name or index[end] or length < len(kept):
+            raise ValueError("a name whose length is wrong")
+        following = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
+        yield name, at, following
+        at = following
+
+
+def read_offset(data: bytes, at: int) -> tuple[int, int]:
+    """A number in the form of gitformat-pack(5)'s offsets, and the position after it."""
+    number = data[at] & 0x7F
+    for end in range(at, at + 10):
+        if not data[end] & 0x80:
+            return number, end + 1
+        number = (number + 1) << 7 | data[end + 1] & 0x7F
+    raise ValueError("an endless number")
