@@ -258,3 +258,9 @@ def test_an_index_that_git_wrote_for_several_threads_passes(mounted, hashes, ver
     """)
     assert (result.returncode, result.stderr) == (0, "")
     assert b"IEOT" in (mounted.ws / "new/.git/index").read_bytes()
+
+
+def test_a_granted_hooks_folder_takes_links(repo):
+    linking = "for n in a b c d e f; do ln -s /bin/true .git/hooks/$n; sleep 0.02; done"
+    assert repo.sh(linking, "--write", ".git/hooks").stderr == ""
+    assert len(list(repo.ws.glob(".git/hooks/?"))) == 6

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from cerco.core.host import fs
-from cerco.core.host.paths import child_of, is_within, name_of, parent_of
+from cerco.core.host.paths import ancestors, child_of, is_within, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
@@ -148,7 +148,8 @@ class _Search:
 
     def check_link(self, link: str) -> None:
         if is_risky_link(link, self._tree, self._person.places):
-            self._note(link, Item("", "link", "", parent_of(link), ""))
+            hooks = next((each for each in ancestors(link) if name_of(each) == "hooks"), "")
+            self._note(link, Item("", "link", hooks, parent_of(link), ""))
 
     def open(self, folder: str, is_opened: bool) -> None:
         pending = [folder]
