@@ -49,7 +49,11 @@ def explaining(board, home, backends=("bubblewrap", "landlock")):
     for backend in backends:
         start = partial(cerco.Sandbox, workspace=workspace, backend=backend, checkpoint=False)
         for title, (script, target, rounds) in WORK.items():
-            with mock.patch.object(Launch, "_observation", lambda _: None):
+            with (
+                mock.patch.object(Launch, "_observation", lambda _: None),
+                # Under landlock, loopback and terminals are served by the observer's listener.
+                mock.patch("cerco.core.linux.emulation.plan.obstacle", lambda _: "it is unwatched"),
+            ):
                 unwatched = start()
             with unwatched, start() as default, start(mode="learn") as learning:
 

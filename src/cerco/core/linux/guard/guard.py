@@ -346,6 +346,10 @@ class Guard:
         try:
             if poll.poll(_WATCH_AFTER * 1000):
                 return
+            with self._lock:  # which the last look at a large workspace may have held all this time
+                is_over = self._begun and not self._is_busy
+            if is_over and poll.poll(_WATCH_AFTER * 1000):
+                return
             with self._lock:
                 self._watch = watch = Watch()
                 self._sweep(is_final=False)
