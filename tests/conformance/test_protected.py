@@ -126,7 +126,8 @@ def test_a_pointer_or_a_bare_layout_leads_only_to_a_judged_config(any_desk, layo
     d = any_desk
     d.sh(f"git init -q --bare evil; printf '[core]\\npager = x\\n' >> evil/config; {layout}")
     folder = d.ws / ("a" if "a/.git" in layout else ".")
-    assert [git_value(d, key, cwd=folder) for key in ("core.bare", "core.pager")] == ["true", ""]
+    keys = ("core.repositoryformatversion", "core.pager")
+    assert [git_value(d, key, cwd=folder) for key in keys] == ["0", ""]
 
 
 def test_what_git_init_writes_is_kept_and_what_runs_programs_is_not(any_desk):
