@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from cerco.core.backend import DNS_ADDRESS, Attempt, Extras, Instance
 from cerco.core.denials import Denial
+from cerco.core.linux.git_command import command_line_of
 from cerco.core.policy.addresses import Address, Endpoint, class_of, parse_host
 from cerco.core.policy.network import LOCALHOST, Network, decide_connect, parse_host_rule
 from cerco.core.policy.perimeter import Perimeter
@@ -277,21 +278,12 @@ def _denial(endpoint: Endpoint, decision: Decision, *, is_blocked: bool) -> Deni
     )
 
 
-def _command_line(pid: int) -> bytes:
-    """The process can choose it, so only advice rests on it."""
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return file.read(1 << 16)
-    except OSError:
-        return b""
-
-
 def is_ssh_for_git(pid: int) -> bool:
-    return bool(re.search(rb"\0git-(receive|upload)-pack '", _command_line(pid)))
+    return bool(re.search(rb"\0git-(receive|upload)-pack '", command_line_of(pid)))
 
 
 def registry_of(pid: int) -> str | None:
-    command = _command_line(pid)
+    command = command_line_of(pid)
     if _MAVEN in command:
         return "maven"
     words = command.decode(errors="replace").split("\0")

@@ -9,13 +9,17 @@ import os
 _OPTIONS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
 
-def git_command_of(pid: int) -> list[str]:
-    """As `git_words`; also if the process has gone."""
+def command_line_of(pid: int) -> bytes:
+    """Its first 64 KiB; empty if the process has gone."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return git_words(os.fsdecode(file.read()).split("\0"))
+            return file.read(1 << 16)
     except OSError:
-        return [""]
+        return b""
+
+
+def git_command_of(pid: int) -> list[str]:
+    return git_words(os.fsdecode(command_line_of(pid)).split("\0"))
 
 
 def git_words(argv: list[str]) -> list[str]:

@@ -550,8 +550,8 @@ class JudgedFiles:
             self._has_accepted = self._has_accepted or item.role != "index"
         else:
             self._passed.pop(path, None)
-        if is_persons and item.role == "policy":
-            displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
+            if item.role == "policy":
+                displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
         if item.role == "policy":
             self._policy_since[path] = time.time()
         self.known[path], self._items[path] = version, item

@@ -128,12 +128,10 @@ Leads = Callable[[Setting, str], bool]
 def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> bool:
     """Whether git on the host can act on this setting without running the agent's code."""
     pattern, value = setting.pattern, setting.value or ""
-    name = setting.subsection or ""
-    if name.startswith("-") or (pattern in _HANDED_ON and value.startswith("-")):
+    if not _has_safe_name(setting, may_lead):
+        return False
+    if pattern in _HANDED_ON and value.startswith("-"):
         return False  # git would hand it to another git, which takes it for an option
-    is_plain = folder_named_by(name) == name and not name.startswith("/") and ".." not in name
-    if setting.family == "remote.*" and not (is_plain or _is_safe_address(setting, name, may_lead)):
-        return False  # once a remote has no address, git takes its name for one
     if pattern == "remote.*.push" and value.startswith(("+", ":")):
         return False  # a plain push would overwrite or delete branches
     if pattern in (*REMOTE_NAMES, _PARTIAL_CLONE) and (value == "." or value in remotes):
@@ -151,6 +149,15 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
         return command in _PLAIN_COMMANDS.split() and set(options) <= {*_PLAIN_OPTIONS.split()}
     keys = _INERT.get(setting.family, "")
     return keys == _ALL or setting.key in keys.split() or value in _INERT_VALUES.get(pattern, ())
+
+
+def _has_safe_name(setting: Setting, may_lead: Leads) -> bool:
+    """Git may take a subsection for an option, and a remote's for its address once it has none."""
+    name = setting.subsection or ""
+    if name.startswith("-"):
+        return False
+    is_plain = folder_named_by(name) == name and not name.startswith("/") and ".." not in name
+    return setting.family != "remote.*" or is_plain or _is_safe_address(setting, name, may_lead)
 
 
 def _is_safe_address(setting: Setting, address: str, may_lead: Leads) -> bool:
@@ -209,8 +216,7 @@ def without_active_changes(old: list[Setting], text: str, may_lead: Leads) -> st
     carried = {(each.pattern, each.value) for each in old if each.section in ("remote", "branch")}
 
     def is_carried(each: Setting) -> bool:
-        name_alone = each._replace(key="fetch" if each.section == "remote" else "rebase", value="")
-        return (each.pattern, each.value) in carried and is_inert(name_alone, remotes, may_lead)
+        return (each.pattern, each.value) in carried and _has_safe_name(each, may_lead)
 
     added = {
         each

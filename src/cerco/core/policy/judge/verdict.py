@@ -148,9 +148,9 @@ def _by_content(
     if item.role == "index":
         config = tree.read(tree.resolve(f"{item.data}/config").path) or b""
         return PASSES if stays_in_work_tree(after.content, config) else refused
-    is_inert = (item.role == "pointer" and _leads_to_judged(item, before, after, tree, scope)) or (
-        item.role == "startup" and changes_only_inert_keys(item.path, old, after.content)
-    )
+    if item.role == "pointer":
+        return PASSES if _leads_to_judged(item, before, after, tree, scope) else refused
+    is_inert = item.role == "startup" and changes_only_inert_keys(item.path, old, after.content)
     return PASSES if is_inert else refused
 
 
