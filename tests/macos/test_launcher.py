@@ -104,7 +104,7 @@ def test_nothing_outlives_a_killed_supervisor(d):
 
 
 def test_command_is_a_job_on_its_terminal_and_a_pause_is_not_its_stop(d):
-    session = Session(Options(backend="seatbelt"), terminal=True)
+    session = Session(Options(backend="seatbelt", has_terminal=True))
     try:
         instance = session.instance
         argv = [b"sh", b"-c", b"echo ready >/dev/tty; read word; exit $word"]

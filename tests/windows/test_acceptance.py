@@ -4,8 +4,8 @@ import io
 
 import pytest
 
-from cerco.api.launch import Callbacks, Launch
 from cerco.api.options import Options
+from cerco.api.planning import accepted_plan
 from cerco.api.probes.findings import Finding
 from cerco.backends.windows import account, appcontainer, consent, token
 from cerco.cli.commands import command_named
@@ -53,10 +53,8 @@ def admit(monkeypatch):
         monkeypatch.setattr(
             account, "BACKEND", account.BACKEND._replace(accepted_once=lambda: once)
         )
-        launch = Launch.__new__(Launch)
-        launch.backend, launch._options = backend, Options(accept_weaker=flag)
-        launch._callbacks = Callbacks(None, print, print, print, print, [])
-        return launch._compile(perimeter_of(**fields), TREE)[0]
+        options = Options(accept_weaker=flag)
+        return accepted_plan(backend, options, perimeter_of(**fields), TREE)[0]
 
     return compile_cell
 

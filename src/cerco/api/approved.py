@@ -4,15 +4,20 @@ Under bubblewrap a file grant changes the running launch's mounts. Any other bac
 fixed when it starts, so there the launch is replaced, once nothing runs in it any more.
 """
 
+from __future__ import annotations
+
 import contextlib
 from _thread import RLock
 from collections.abc import Callable, Sequence
 
-from cerco.api.launch import Callbacks, Launch
+from cerco.api.launch import EventSink, Launch, first_available
 from cerco.api.options import Options
+from cerco.backends import registry
 from cerco.core.backend import Overlay
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
+from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import say
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -20,17 +25,21 @@ from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import APPROVED
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import BackendError, CercoError, PolicyError, SandboxError
-from cerco.requests.grant import Grant
+
+if TYPE_CHECKING:
+    from cerco.requests.grant import Grant
 
 
 class ApprovedAccess:
     def __init__(
-        self, run: str, workspace: str, options: Options, callbacks: Callbacks, *, terminal: bool
+        self, run: str, workspace: str, options: Options, host: Host, prove: Callable[[str], None]
     ) -> None:
+        """`prove` raises unless an experimental backend has passed its probes on this machine."""
         self._run, self._workspace, self._options = run, workspace, options
-        self._callbacks, self._terminal = callbacks, terminal
+        self._host, self._prove = host, prove
+        self._hosts_for_once: list[str] = []
         self.lock = RLock()  # held from choosing the launch until its command is on its way
-        self.is_closed = False
+        self.has_run = self.is_closed = False
         self._granted: list[Grant] = []  # in force
         self._waiting: list[Grant] = []  # for the launch's replacement
         self._unused: list[Grant] = []  # of those in force, the ones for the next command only
@@ -49,23 +58,28 @@ class ApprovedAccess:
 
             sources = (options.policy, options.flags)
             return options.perimeter or load_disposable(
-                self._workspace, *sources, options.disposable, self._callbacks.host, disk, extra
+                self._workspace, *sources, options.disposable, self._host, disk, extra
             )
         return load_perimeter(
             self._workspace,
             options.policy,
             options.flags,
-            self._callbacks.host,
+            self._host,
             disk,
             permissive=floor,
             extra=extra,
         )
 
     def start(
-        self, policy: Perimeter, disk: Disk, approved: Sequence[Grant], overlay: Overlay | None
+        self,
+        policy: Perimeter,
+        disk: Disk,
+        approved: Sequence[Grant],
+        events: EventSink,
+        overlay: Overlay | None,
     ) -> None:
         """`approved` is for the first command only."""
-        self._callbacks = self._callbacks._replace(overlay=overlay)
+        self._events, self._overlay = events, overlay
         if not approved or not self._try_start(approved):
             self._start(policy, disk, [])
         self._options = self._options._replace(backend=self.launch.backend)
@@ -78,7 +92,7 @@ class ApprovedAccess:
             if grant.is_network:
                 self.launch.allow_host(grant.target, once=grant.scope == "once")
                 if grant.scope == "once":
-                    self._callbacks.hosts_for_once.append(grant.target)
+                    self._hosts_for_once.append(grant.target)
                 else:
                     self._granted.append(grant)
                 return True
@@ -197,9 +211,7 @@ class ApprovedAccess:
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
         enforced = self._enforced(policy, disk, grants)
         name = f"{self._run}-{self._launches + 1}" if self._launches else self._run
-        launch = Launch(
-            name, self._options, policy, enforced, disk, self._callbacks, terminal=self._terminal
-        )
+        launch = self._new_launch(name, policy, enforced, disk)
         try:
             if self.on_restart:
                 self.on_restart(self.launch, launch)
@@ -210,9 +222,25 @@ class ApprovedAccess:
         self._launches += 1
         if self.is_closed:
             self._late += self.launch.close()
-        for target in self._callbacks.hosts_for_once.copy():
+        for target in self._hosts_for_once.copy():
             with contextlib.suppress(SandboxError):
                 self.launch.allow_host(target, once=True)
+
+    def _new_launch(self, name: str, policy: Perimeter, enforced: Perimeter, disk: Disk) -> Launch:
+        options = self._options
+
+        def under(backend: str) -> Launch:
+            if backend in registry.EXPERIMENTAL:
+                check = registry.backend_named(backend).check_before_proof
+                check(options.mode, options.accept_weaker)
+                self._prove(backend)
+            launch = Launch(
+                backend, options, self._host, self._events, self._overlay, self._hosts_for_once
+            )
+            launch.start(name, policy, enforced, disk)
+            return launch
+
+        return first_available(options.backend, under)
 
 
 def _as_source(grants: Sequence[Grant]) -> Source:

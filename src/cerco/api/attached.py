@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING
 
 from cerco.api.relay import Stdio
 from cerco.api.stage import Outcome, Stage
@@ -12,6 +11,7 @@ from cerco.api.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_s
 from cerco.core.backend import Event
 from cerco.core.denials import Denial, besides
 from cerco.core.host import waiting
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.errors import SandboxError
 
 if sys.platform == "win32":

@@ -9,12 +9,12 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import shell_word
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, ChangesError, UsageError

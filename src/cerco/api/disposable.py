@@ -95,10 +95,7 @@ class DisposableSession(Session):
             if network := perimeter.network:  # a port on the host can lead to only one of them
                 perimeter = perimeter._replace(network=network._replace(publish=()))
             options = self._options._replace(
-                workspace=perimeter.workspace,
-                disposable=asked,
-                perimeter=perimeter,
-                head_start=None,
+                workspace=perimeter.workspace, disposable=asked, perimeter=perimeter
             )
             other = DisposableSession(options, host=self._host)
             try:

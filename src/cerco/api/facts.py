@@ -1,9 +1,9 @@
 """What is told about a sandbox after a command, as plain data that another process can be sent."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 from cerco.core.host.disk import working_folder
+from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import abbreviate, is_within
 
 _LIMIT_TEXTS = {

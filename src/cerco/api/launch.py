@@ -9,9 +9,9 @@ import os
 import sys
 from _thread import RLock
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.api.options import Options
+from cerco.api.planning import accepted_plan
 from cerco.api.recording import policy_digest
 from cerco.backends import registry
 from cerco.core import coverage
@@ -27,6 +27,7 @@ from cerco.core.backend import (
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
 from cerco.core.host.text import printable
 from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.git import denied_in_work_tree
@@ -52,63 +53,121 @@ _SEPARATORS = {"JAVA_TOOL_OPTIONS": " ", "no_proxy": ",", "NO_PROXY": ","}
 _LET_THROUGH = ("files.write", "files.read", "files.deny", "files.globs", "network")
 
 
-class Callbacks(NamedTuple):
-    host: Host
-    record: Callable[[Denial], None]
-    receive: Callable[[bytes], None]  # a request from inside
-    ask: Callable[[str], bool]  # about a blocked HOST:PORT
-    require_proof: Callable[[str], None]  # raises unless this backend has passed its probes
-    hosts_for_once: list[str]  # approved for one connection, from whichever launch
-    tell: Callable[[Denial], None] | None = None  # of a held change, while its command runs
-    overlay: Overlay | None = None
-    on_hidden_write: Callable[[str], None] = lambda _: None
+class EventSink(Protocol):
+    """Whoever a launch tells of what happens in it. `SandboxEvents` explains each method."""
+
+    def record(self, denial: Denial) -> None: ...
+    def note_held(self, denial: Denial) -> None: ...
+    def note_hidden_write(self, path: str) -> None: ...
+    def receive(self, line: bytes) -> None: ...
+    def ask(self, target: str) -> bool: ...
 
 
 class Launch:
+    """`start` must follow."""
+
     def __init__(
         self,
-        name: str,
+        backend: str,
         options: Options,
-        policy: Perimeter,
-        enforced: Perimeter,
-        disk: Disk,
-        callbacks: Callbacks,
-        *,
-        terminal: bool,
+        host: Host,
+        events: EventSink,
+        overlay: Overlay | None,
+        hosts_for_once: list[str],
     ) -> None:
-        """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
-        self.name, self.policy, self.digest = name, policy, policy_digest(policy)
-        self._options, self._callbacks = options, callbacks
+        """`hosts_for_once` are approved for one connection each, from whichever launch."""
+        self.backend, self._options, self._host, self._events = backend, options, host, events
+        self._overlay, self._hosts_for_once = overlay, hosts_for_once
         self._networking: Networking | None = None
-        self._dormant_proxy: DormantProxy | None = (
-            None  # with no network rule, the proxy starts on first use
-        )
+        # With no network rule, the proxy starts on first use.
+        self._dormant_proxy: DormantProxy | None = None
         self._waking = RLock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
         self.warnings = [_PERMISSIVE_WARNING] if options.mode == "permissive" else []
-        problems: list[str] = []
-        for self.backend in [options.backend] if options.backend else registry.NAMES:
-            try:
-                self._start(enforced, disk, terminal)
-            except UnavailableError as error:
-                if options.backend:
-                    raise BackendError(f"nothing was run: {error}") from None
-                problems.append(error.problem)
-                continue
-            except BackendError as error:
-                if not problems:
-                    raise
-                kind = RuledOutError if isinstance(error, RuledOutError) else BackendError
-                raise kind(", and ".join([*problems, str(error)])) from None
-            if problems:
-                weaker = f"so this uses the weaker {self.backend} backend; see `cerco doctor`"
-                self.warnings.append(f"{problems[0]}, {weaker}")
-            return
-        raise BackendError(
-            f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
-            "Run `cerco doctor` for the fix."
+
+    def start(self, name: str, policy: Perimeter, enforced: Perimeter, disk: Disk) -> None:
+        """Accesses are judged by `policy`. `enforced` is the same but in permissive mode."""
+        options, backend = self._options, registry.backend_named(self.backend)
+        self.policy, self.digest = policy, policy_digest(policy)
+        plan, enforced = accepted_plan(self.backend, options, enforced, disk, self._overlay)
+        self._enforced = enforced
+        self._broker = broker = self._git_broker(enforced)
+        network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
+        extras = Extras(
+            self._receive,
+            observation=self._observation(),
+            on_held=self._events.note_held,
+            opens_terminals=options.opens_terminals,
         )
+        with contextlib.ExitStack() as undo:
+            if enforced.network or options.mode != "enforce":
+                self._networking = self._new_networking(network, logins)
+                undo.callback(self._networking.close)
+                extras = self._networking.complete(extras, backend.proxy_ports)
+            files = {**extras.files, **options.files, **(broker.files() if broker else {})}
+            extras = extras._replace(files=files)
+            self.instance = plan.launch(name, terminal=options.has_terminal, extras=extras)
+            undo.callback(self.instance.close)
+            self._set_up_variables(disk, undo)
+            if enforced.display == "private" and plan.coverage["ui.display"].level != "none":
+                self._open_desktop()
+            undo.pop_all()
+        self._note_what_holds(plan)
+
+    def _set_up_variables(self, disk: Disk, undo: contextlib.ExitStack) -> None:
+        """Join the proxy to the new instance, and lead its commands there and to git's helpers."""
+        instance, broker = self.instance, self._broker
+        added = self._networking.attach(instance) if self._networking else {}
+        self._tell_of_moved_ports()
+        env = self._stand_in_for_proxy(undo) | instance.env
+        env |= self._git_excludes(env, self._enforced, disk)
+        env |= broker.variables(env, instance.files_folder) if broker else {}
+        for name, value in added.items():
+            is_joined = name in env and name in _SEPARATORS
+            env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
+        self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
+
+    def _stand_in_for_proxy(self, undo: contextlib.ExitStack) -> dict[str, str]:
+        """With no network rule, something must still hear which host a program wants."""
+        if sys.platform != "linux" or self.backend not in LINUX_BACKENDS or self.has_proxy:
+            return {}
+        from cerco.api.dormant_proxy import DormantProxy, variables
+
+        if self.backend != "bubblewrap":
+            return variables(DECOY_PROXY[1]) if self.instance.is_observed else {}
+        self._dormant_proxy = DormantProxy(self.instance.make_socket, self._wake_proxy)
+        undo.callback(self._dormant_proxy.close)
+        return variables(self._dormant_proxy.port)
+
+    def _open_desktop(self) -> None:
+        if sys.platform == "linux":  # elsewhere a desktop is the backend's own
+            from cerco.api.desktop import Desktop
+
+            self.desktop = Desktop(self.instance, self._enforced)
+            self.env |= self.desktop.env
+
+    def _note_what_holds(self, plan: Plan) -> None:
+        """Set `coverage`, `observed` and `warnings`."""
+        mode, is_observed = self._options.mode, self.instance.is_observed
+        self.coverage = {**plan.coverage, **self.instance.coverage}
+        if mode == "permissive":
+            self.coverage |= dict.fromkeys(
+                (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
+                coverage.partial("permissive mode only records"),
+            )
+        sees_hosts = self._networking or self._dormant_proxy or is_observed
+        self.observed = ["protected", *(["network"] if sees_hosts else [])]
+        if mode != "enforce":
+            self.observed += ["file", "socket"]
+        elif is_observed:
+            self.observed += ["write", "socket"]
+        if warning := plan.warning:
+            self.warnings.append(printable(warning))
+        if self._enforced.services and self.backend != "seatbelt":
+            self.warnings.append(
+                f"network.services grants nothing under {self.backend}: it names services of macOS"
+            )
 
     @property
     def has_proxy(self) -> bool:
@@ -135,7 +194,7 @@ class Launch:
         # Only files can change, whatever else the policy's own file may say by now.
         enforced = enforced._replace(network=first.network, limits=first.limits)
         policy = policy._replace(network=self.policy.network, limits=self.policy.limits)
-        plan = self._compile(enforced, disk)[0]
+        plan = accepted_plan(self.backend, self._options, enforced, disk, self._overlay)[0]
         if not self.instance.change_files or not self.instance.change_files(plan, policy):
             return False
         self.policy, self.digest = policy, policy_digest(policy)
@@ -163,15 +222,15 @@ class Launch:
     def _new_networking(self, network: "Network | None", logins: dict[str, str]) -> "Networking":
         from cerco.api.networking import Networking
 
-        options, callbacks = self._options, self._callbacks
+        options, events = self._options, self._events
         return Networking(
             self.policy,
             network,
-            {**callbacks.host.environ, **logins},
-            callbacks.record,
+            {**self._host.environ, **logins},
+            events.record,
             mode=options.mode,
-            ask=callbacks.ask if options.ask else None,
-            hosts_for_once=callbacks.hosts_for_once,
+            ask=events.ask if options.ask else None,
+            hosts_for_once=self._hosts_for_once,
             has_own_network=registry.backend_named(self.backend).has_own_network,
         )
 
@@ -194,7 +253,7 @@ class Launch:
             return self._networking
 
     def _observation(self) -> Observation | None:
-        options, callbacks = self._options, self._callbacks
+        options, events = self._options, self._events
         watches_files = options.mode != "enforce"
         has_own_network = registry.backend_named(self.backend).has_own_network
         is_needed = watches_files or (options.ask and has_own_network)
@@ -203,43 +262,12 @@ class Launch:
         return Observation(
             self.policy,
             watches_files,
-            callbacks.record,
+            events.record,
             lambda attempt: self._loaded_networking().on_connect(attempt),
-            callbacks.on_hidden_write,
+            events.note_hidden_write,
             lambda fd, attempt: self._loaded_networking().refuse_client(fd, attempt),
             is_needed,
         )
-
-    def _compile(self, enforced: Perimeter, disk: Disk) -> tuple[Plan, Perimeter]:
-        options, backend = self._options, registry.backend_named(self.backend)
-        accepted = set(options.accept_weaker)
-        # Without a network of its own, a proxy weakens the sandbox, which must have been accepted.
-        is_open = options.mode == "permissive" and not (
-            enforced.network_ceiling or "accept-weaker" in enforced.forbidden
-        )
-        accepted |= {"network"} if is_open else set()
-        wants_proxy = options.ask or (
-            (options.mode != "enforce" or options.on_request)
-            and (backend.has_own_network or "network" in accepted or backend.confines_to_proxy())
-        )
-        if enforced.network is None and wants_proxy:
-            from cerco.api.networking import without_allowed_hosts
-
-            enforced = enforced._replace(network=without_allowed_hosts(enforced))
-        plan: Plan
-        if enforced.disposable and sys.platform == "linux":
-            from cerco.core.linux.disposable.plan import compile_plan
-
-            plan = compile_plan(enforced, disk)
-        else:
-            plan = backend.compile_plan(enforced, disk, self._callbacks.overlay)
-        if enforced.ceiling:
-            from cerco.backends import ceiling
-
-            ceiling.require(self.backend, plan.coverage, enforced, options.waived)
-        once = backend.accepted_once()
-        coverage.require(self.backend, plan.coverage, {*accepted, *options.waived}, once)
-        return plan, enforced
 
     def _git_broker(self, enforced: Perimeter) -> "GitBroker | None":
         named = [name for name in ("git-sign", "git-push") if name in enforced.presets]
@@ -253,7 +281,7 @@ class Launch:
             return None
         from cerco.api.git_broker import GitBroker
 
-        return GitBroker(enforced, self._callbacks.host, self._callbacks.record)
+        return GitBroker(enforced, self._host, self._events.record)
 
     def _git_excludes(self, env: dict[str, str], enforced: Perimeter, disk: Disk) -> dict[str, str]:
         is_linux = self.backend in LINUX_BACKENDS
@@ -266,7 +294,7 @@ class Launch:
 
     def _receive(self, line: bytes) -> None:
         if not (self._broker and self._broker.receive(line)):
-            self._callbacks.receive(line)
+            self._events.receive(line)
 
     def _tell_of_moved_ports(self) -> None:
         """A policy file serves every run in a project, and only one of them can have its port.
@@ -286,79 +314,28 @@ class Launch:
                 f"port {port} is in use on the host, so this sandbox's is at localhost:{other}"
             )
 
-    def _start(self, enforced: Perimeter, disk: Disk, terminal: bool) -> None:
-        options, callbacks = self._options, self._callbacks
-        self._networking = None  # a backend that was tried earlier may have left its own
-        backend = registry.backend_named(self.backend)
-        if self.backend in registry.EXPERIMENTAL:
-            backend.check_before_proof(options.mode, options.accept_weaker)
-            callbacks.require_proof(self.backend)
-        plan, enforced = self._compile(enforced, disk)
-        self._enforced = enforced
-        self._broker = broker = self._git_broker(enforced)
-        network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
-        extras = Extras(
-            self._receive,
-            observation=self._observation(),
-            on_held=callbacks.tell,
-            meanwhile=options.meanwhile,
-            head_start=options.head_start,
-            opens_terminals=options.opens_terminals,
-        )
-        with contextlib.ExitStack() as undo:
-            if enforced.network or options.mode != "enforce":
-                self._networking = networking = self._new_networking(network, logins)
-                undo.callback(networking.close)
-                extras = networking.complete(extras, backend.proxy_ports)
-            files = {**extras.files, **options.files, **(broker.files() if broker else {})}
-            extras = extras._replace(files=files)
-            self.instance = instance = plan.launch(self.name, terminal=terminal, extras=extras)
-            undo.callback(instance.close)
-            env = dict(instance.env)
-            added = self._networking.attach(instance) if self._networking else {}
-            self._tell_of_moved_ports()
-            is_observed = instance.is_observed
-            if sys.platform == "linux" and self.backend in LINUX_BACKENDS and not self.has_proxy:
-                from cerco.api import dormant_proxy
 
-                if self.backend == "bubblewrap":
-                    self._dormant_proxy = dormant_proxy.DormantProxy(
-                        instance.make_socket, self._wake_proxy
-                    )
-                    undo.callback(self._dormant_proxy.close)
-                    env = dormant_proxy.variables(self._dormant_proxy.port) | env
-                elif is_observed:
-                    env = dormant_proxy.variables(DECOY_PROXY[1]) | env
-            env |= self._git_excludes(env, enforced, disk)
-            env |= broker.variables(env, instance.files_folder) if broker else {}
-            for name, value in added.items():
-                is_joined = name in env and name in _SEPARATORS
-                env[name] = env[name] + _SEPARATORS[name] + value if is_joined else value
-            self.env = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
-            is_private = (
-                enforced.display == "private" and plan.coverage["ui.display"].level != "none"
-            )
-            if sys.platform == "linux" and is_private:  # elsewhere a desktop is the backend's own
-                from cerco.api.desktop import Desktop
-
-                self.desktop = Desktop(instance, enforced)
-                self.env |= self.desktop.env
-            undo.pop_all()
-        self.coverage = {**plan.coverage, **instance.coverage}
-        if options.mode == "permissive":
-            self.coverage |= dict.fromkeys(
-                (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
-                coverage.partial("permissive mode only records"),
-            )
-        sees_hosts = self._networking or self._dormant_proxy or is_observed
-        self.observed = ["protected", *(["network"] if sees_hosts else [])]
-        if options.mode != "enforce":
-            self.observed += ["file", "socket"]
-        elif is_observed:
-            self.observed += ["write", "socket"]
-        if warning := plan.warning:
-            self.warnings.append(printable(warning))
-        if enforced.services and self.backend != "seatbelt":
-            self.warnings.append(
-                f"network.services grants nothing under {self.backend}: it names services of macOS"
-            )
+def first_available(named: str | None, start: Callable[[str], Launch]) -> Launch:
+    """Call `start` with the named backend, or else with each of this system's until one works."""
+    problems: list[str] = []
+    for backend in [named] if named else registry.NAMES:
+        try:
+            launch = start(backend)
+        except UnavailableError as error:
+            if named:
+                raise BackendError(f"nothing was run: {error}") from None
+            problems.append(error.problem)
+        except BackendError as error:
+            if not problems:
+                raise
+            kind = RuledOutError if isinstance(error, RuledOutError) else BackendError
+            raise kind(", and ".join([*problems, str(error)])) from None
+        else:
+            if problems:
+                weaker = f"so this uses the weaker {backend} backend; see `cerco doctor`"
+                launch.warnings.append(f"{problems[0]}, {weaker}")
+            return launch
+    raise BackendError(
+        f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
+        "Run `cerco doctor` for the fix."
+    )

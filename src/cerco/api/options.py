@@ -1,22 +1,18 @@
 """What a sandbox is asked to be."""
 
 import sys
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Mapping
 
 from cerco.core import coverage
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.text import did_you_mean, quoted
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Source
 from cerco.errors import PolicyError, UsageError
 
 if TYPE_CHECKING:
-    from cerco.core.linux.head_start import HeadStart
     from cerco.core.policy.disposable import Disposable
     from cerco.requests.request import Callback
-else:
-    # A quoted annotation would start Python's compiler, which takes a millisecond.
-    Callback = Disposable = HeadStart = object
 
 MODES = ("enforce", "learn", "permissive")
 
@@ -30,19 +26,19 @@ class Options(NamedTuple):
     accept_weaker: Collection[str] = ()
     ask: bool = False  # a blocked connection waits for an answer
     agent: str | None = None  # a label for the audit log
-    on_request: Callback | None = None
-    keeps_running: bool = False  # whether a second command may follow
-    opens_terminals: bool = False  # whether each command may get a terminal of its own
+    on_request: "Callback | None" = None
     checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
-    meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
-    head_start: HeadStart | None = None
-    may_fork: bool = False  # this process is Cerco's own, so it may spread work over two cores
-    tells_at_once: bool = False  # say on standard error what is held while a command runs
+    disposable: "Disposable | None" = None
+
+    # The rest is not the user's to choose. It says how the way in will use the sandbox.
+    keeps_running: bool = False  # whether a second command may follow
+    opens_terminals: bool = False  # whether each command may get a terminal of its own
+    is_attached: bool = False  # its one command stands in for this process, which is Cerco's own
+    has_terminal: bool = False  # whether that command gets one
     has_person: bool = True  # whether a blocked host becomes a request
     files: Mapping[str, bytes] = {}  # put in the instance's `files_folder`, read-only
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
-    disposable: Disposable | None = None
     perimeter: Perimeter | None = None  # for a fork, which keeps the policy of its origin
 
     def check(self) -> None:

@@ -2,13 +2,13 @@
 
 from _thread import allocate_lock
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from cerco.audit.log import AuditLog
 from cerco.core.backend import Command, Event, Order
 from cerco.core.denials import Denial, Ledger
 from cerco.core.host.disk import real_path
 from cerco.core.host.folders import digest
+from cerco.core.host.light_typing import Any
 from cerco.core.host.text import say
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError
@@ -20,7 +20,7 @@ _MOST_RECENT = 100
 
 class Recorder:
     def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
-        self.ledger = Ledger()
+        self.run, self.workspace, self.ledger = run, workspace, Ledger()
         self.policy = ""  # the digest, once there is one
         self._log = AuditLog(real_path(state_folder))
         self._who = {"run": run, "workspace": workspace, "agent": agent}

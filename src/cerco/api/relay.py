@@ -11,9 +11,9 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cerco.core.host.files import write_all
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import say
 from cerco.core.policy.settings import TERMINAL_GRANTS
 

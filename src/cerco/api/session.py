@@ -4,13 +4,12 @@ import contextlib
 import os
 import sys
 import time
-from _thread import allocate_lock
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from cerco.api.approved import ApprovedAccess
+from cerco.api.events import SandboxEvents
 from cerco.api.facts import Facts
-from cerco.api.launch import LINUX_BACKENDS, Callbacks
+from cerco.api.launch import LINUX_BACKENDS
 from cerco.api.options import Options
 from cerco.api.recording import Recorded, Recorder
 from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
@@ -22,12 +21,11 @@ from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.homes import free_abandoned, make_cache
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within
-from cerco.core.host.terminal import say_meanwhile
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.requests.pending import take_pending_grants
 from cerco.undo.recovery import finish_interrupted
@@ -35,7 +33,6 @@ from cerco.undo.recovery import finish_interrupted
 if TYPE_CHECKING:
     from cerco.api.change_tracker import ChangeTracker
     from cerco.api.network_control import NetworkControl
-    from cerco.api.why import Explainer
     from cerco.core.policy.ceiling import Ceiling
     from cerco.requests.grant import Grant
     from cerco.requests.reception import Reception
@@ -51,24 +48,22 @@ def finish_crashed_runs(host: Host) -> None:
 
 
 class Session:
-    def __init__(
-        self, options: Options, *, terminal: bool = False, host: Host | None = None
-    ) -> None:
+    def __init__(self, options: Options, host: Host | None = None) -> None:
         options.check()
-        is_usual = options.backend in (None, "bubblewrap")
-        is_usual = is_usual and not (options.disposable and options.disposable.has_accounts)
-        if sys.platform == "linux" and is_usual and not options.head_start:
-            from cerco.core.linux.head_start import HeadStart
+        disposable = options.disposable
+        has_accounts = disposable and disposable.has_accounts  # which takes another init
+        if sys.platform != "linux" or options.backend not in (None, "bubblewrap") or has_accounts:
+            self._open(options, host)
+            return
+        from cerco.core.linux import head_start
 
-            as_root = bool(options.disposable and options.disposable.as_root)
-            options = options._replace(head_start=HeadStart(as_root=as_root))
+        head_start.begin(as_root=bool(disposable and disposable.as_root))
         try:
-            self._open(options, terminal, host)
+            self._open(options, host)
         finally:
-            if sys.platform == "linux" and options.head_start:
-                options.head_start.abandon()
+            head_start.abandon()
 
-    def _open(self, options: Options, terminal: bool, host: Host | None) -> None:
+    def _open(self, options: Options, host: Host | None) -> None:
         self._host = host = host or Host.current()
         self._workspace = workspace = resolve_workspace(options.workspace, host, Disk())
         if isinstance(options.policy, str) and options.policy and options.keeps_running:
@@ -81,17 +76,11 @@ class Session:
             make_cache(host, workspace)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._tracker: ChangeTracker | None = None
-        self._started, self._has_run = time.time_ns(), False
-        self._reception: Reception | None = None
-        self._explainer: Explainer | None = None
+        self._started = time.time_ns()
         self._network: NetworkControl | None = None
-        self._receiving = allocate_lock()
         self._recorder = Recorder(host.state_folder, self.run_id, workspace, options.agent or "")
-        callbacks = Callbacks(
-            host, self._record, self._receive, self._ask, self._prove, [], self._tell
-        )
-        callbacks = callbacks._replace(on_hidden_write=self._recorder.note_hidden_write)
-        self._access = ApprovedAccess(self.run_id, workspace, options, callbacks, terminal=terminal)
+        self._access = ApprovedAccess(self.run_id, workspace, options, host, self._prove)
+        self._events = SandboxEvents(options, host, self._recorder, self._access)
         self._parallel_check = self._begin_parallel_check()
         try:
             approved = self._start()
@@ -118,7 +107,7 @@ class Session:
 
     def _begin_parallel_check(self) -> "ParallelCheck | None":
         options = self._options
-        if not options.may_fork or options.checkpoint is not None or options.review:
+        if not options.is_attached or options.checkpoint is not None or options.review:
             return None
         from cerco.undo.parallel_check import ParallelCheck
 
@@ -141,11 +130,12 @@ class Session:
         is_lasting = not self._options.disposable
         approved = take_pending_grants(self._host, self._workspace) if is_lasting else []
         try:
-            overlay = self._keep(policy, False).overlay if self._options.review else None
-            self._access.start(policy, disk, approved, Overlay(*overlay) if overlay else None)
+            folders = self._track_changes(policy, False).overlay if self._options.review else None
+            overlay = Overlay(*folders) if folders else None
+            self._access.start(policy, disk, approved, self._events, overlay)
             # Only now, since it may take long and the backend may yet have refused.
             if (checkpoint := self._checkpoint_under(policy)) is not False:
-                tracker = self._keep(policy, checkpoint)
+                tracker = self._track_changes(policy, checkpoint)
                 if self._options.keeps_running:
                     tracker.watch_for_idleness()
         except BaseException:
@@ -156,7 +146,7 @@ class Session:
         self._recorder.policy = self._access.launch.digest
         return approved
 
-    def _keep(
+    def _track_changes(
         self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
     ) -> "ChangeTracker":
         from cerco.api.change_tracker import ChangeTracker
@@ -168,7 +158,7 @@ class Session:
             checkpoint=checkpoint,
             review=self._options.review,
             started=started,
-            has_run=self._has_run,
+            has_run=self._access.has_run,
             parallel_check=self._parallel_check,
         )
         return self._tracker
@@ -176,7 +166,7 @@ class Session:
     @property
     def tracker(self) -> "ChangeTracker":
         with self._access.lock:
-            tracker = self._tracker or self._keep(self.perimeter, False, self._started)
+            tracker = self._tracker or self._track_changes(self.perimeter, False, self._started)
             if self._access.is_closed:
                 tracker.finish()
             return tracker
@@ -310,7 +300,7 @@ class Session:
             raise SandboxError("this sandbox belongs to the parent process. Start a new one.")
         folder = os.fsencode(fs.path.join(self.folder, cwd) if cwd else self.folder)
         with self._access.lock:
-            launch, self._has_run = self._access.ready_launch(), True
+            launch, self._access.has_run = self._access.ready_launch(), True
             self._recorder.policy = launch.digest
             if launch.desktop:
                 launch.desktop.keep_running()
@@ -449,78 +439,11 @@ class Session:
         if os.getpid() != self._owner:
             return ()
         late = self._access.close()
-        with self._receiving:
-            if self._reception:
-                self._reception.close()
+        self._events.close()
         free_abandoned(self._host)
         self._recorder.log(late)
         self._recorder.close()
         return [*late, *self._recorder.ledger.rest()]
 
-    def _tell(self, denial: Denial) -> None:
-        self._recorder.log([denial])
-        if self._options.tells_at_once:
-            shown = self.perimeter.short(denial.target)
-            self._say_meanwhile(f"held a change to {shown} for you; see `cerco diff`")
-
-    def _say_meanwhile(self, message: str) -> None:
-
-        say_meanwhile(message, self.instance.terminal)
-
-    def _record(self, denial: Denial) -> None:
-        self._recorder.record(denial)
-        is_host = denial.kind == "network" and denial.operation in ("connect", "resolve")
-        if is_host and denial.blocked and self._asks_for_blocked_hosts():
-            self.reception().note_blocked(denial.target, denial.program)
-
-    def _asks_for_blocked_hosts(self) -> bool:
-        """With `ask` the connection has made a request already. A callback hears only of what was
-        asked for, and within another sandbox no person could answer."""
-        options = self._options
-        is_left_to_others = options.ask or options.on_request or self._host.is_sandboxed
-        is_open = self._has_run and not self.is_closed
-        return options.has_person and not is_left_to_others and is_open and self.has_proxy
-
-    def _receive(self, line: bytes) -> None:
-        if not line.startswith(b"why "):
-            self.reception().receive(line)
-            return
-        from cerco.api.why import Explainer
-
-        self._explainer = self._explainer or Explainer(lambda: self.instance.files_on_host)
-        recent = self._recorder.recent()
-        self._explainer.receive(line, *recent, self.perimeter, has_proxy=self.has_proxy)
-
-    def _ask(self, target: str) -> bool:
-        return self.reception().ask(target)
-
     def reception(self) -> "Reception":
-        from cerco.requests.reception import Context, Reception
-
-        options = self._options
-        with self._receiving:
-            if self._reception is None:
-                context = Context(
-                    host=self._host,
-                    run=self.run_id,
-                    workspace=self._workspace,
-                    agent=options.agent or "",
-                    policy=self._recorder.policy,
-                    policy_file=self._policy_file(),
-                    shared_folder=lambda: self.instance.files_on_host,
-                    perimeter=lambda: self.perimeter,
-                    apply=self._access.apply,
-                    audit=self._recorder.audit,
-                    on_request=options.on_request,
-                    keeps_running=options.keeps_running,
-                    say=self._say_meanwhile,
-                    has_terminal=options.tells_at_once,
-                )
-                self._reception = Reception(context)
-            return self._reception
-
-    def _policy_file(self) -> str | None:
-        policy = self._options.policy
-        if policy is None:
-            return f"{self._workspace}/{PROJECT_FILE}"
-        return absolute(policy) if isinstance(policy, str) else policy.file
+        return self._events.reception()

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cerco.api.session import Session
 from cerco.core.backend import Command
 from cerco.core.denials import Denial
+from cerco.core.host.light_typing import TYPE_CHECKING
 
 if sys.platform == "win32":
     from cerco.api.windows.attached import run_attached as run_attached

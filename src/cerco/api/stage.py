@@ -3,11 +3,11 @@
 import os
 import signal
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 from cerco.api.relay import Stdio
 from cerco.core.backend import Command
 from cerco.core.denials import Denial
+from cerco.core.host.light_typing import NamedTuple, Protocol
 from cerco.errors import SandboxError
 
 

@@ -9,9 +9,9 @@ import sys
 import termios
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from cerco.core.host import terminal
+from cerco.core.host.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cerco.api.escapes import EscapeFilter

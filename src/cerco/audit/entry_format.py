@@ -3,10 +3,10 @@
 import os
 from _json import encode_basestring_ascii as _string
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from cerco.core.host import fs
 from cerco.core.host.folders import fingerprint
+from cerco.core.host.light_typing import NamedTuple
 from cerco.errors import SandboxError, UsageError
 
 VERSION = 1

@@ -11,8 +11,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from cerco.core.linux.head_start import HeadStart
-
 REFUSED = 125
 # These do without argparse, which would add a tenth to their time. Each has its `checkpoint`.
 _QUICK_RUNS: dict[tuple[str, ...], bool | None] = {
@@ -52,12 +50,12 @@ def main() -> "NoReturn":
 def _dispatch(arguments: list[str]) -> int:
     split = arguments.index("--") if "--" in arguments else 0
     before, command = tuple(arguments[:split]), arguments[split + 1 :]
-    head_start = _head_start(before)
+    _begin_head_start(before)
     if before in _QUICK_RUNS and any(command[:1]):
         from cerco.api.options import Options
         from cerco.cli.running import run
 
-        return run(command, Options(checkpoint=_QUICK_RUNS[before], head_start=head_start))
+        return run(command, Options(checkpoint=_QUICK_RUNS[before]))
     is_quick_exec = len(before) == 2 and before[0] == "exec" and not before[1].startswith("-")
     if is_quick_exec and any(command[:1]) and sys.platform == "linux":
         from cerco.cli.visiting import visit
@@ -75,19 +73,17 @@ def _dispatch(arguments: list[str]) -> int:
         print(overview(), file=sys.stdout if arguments else sys.stderr, flush=True)
         return 0 if arguments else REFUSED
     module, parser = command_named(name)
-    parser.set_defaults(head_start=head_start)
     status: int = module.execute(parser.parse_args(arguments[1:]))
     return status
 
 
-def _head_start(words: tuple[str, ...]) -> "HeadStart | None":
+def _begin_head_start(words: tuple[str, ...]) -> None:
     """The sandbox boots while the rest of Cerco is imported. `words` stand before the command."""
     is_usual_run = words[:1] == ("run",) and not any(each.startswith("--backend") for each in words)
-    if sys.platform != "linux" or not is_usual_run:
-        return None
-    from cerco.core.linux.head_start import HeadStart
+    if sys.platform == "linux" and is_usual_run:
+        from cerco.core.linux import head_start
 
-    return HeadStart()
+        head_start.begin()
 
 
 def _fill_closed_streams() -> None:

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from cerco.api.facts import Facts
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import say
 from cerco.core.policy.loader.workspace import given
 

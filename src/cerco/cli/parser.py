@@ -3,11 +3,11 @@
 import argparse
 import re
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING, Any
 from cerco.core.host.paths import as_written, is_within
 from cerco.core.host.text import did_you_mean, printable, quoted
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -16,6 +16,9 @@ from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.settings import REGISTRIES, Settings, Source, parse_duration
 from cerco.errors import UsageError
+
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -72,7 +75,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unexpected argument {quoted(unknown[0])}")
         return parsed, unknown
 
-    def error(self, message: str) -> NoReturn:
+    def error(self, message: str) -> "NoReturn":
         raise UsageError(f"{printable(message)}. See `{self.prog} --help`.")
 
 

@@ -62,9 +62,7 @@ def execute(arguments: argparse.Namespace) -> int:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command or not command[0]:
         raise UsageError("there is no command to run. For example: cerco run -- ls -l")
-    return run(
-        command, options_of(arguments)._replace(head_start=arguments.head_start), arguments.report
-    )
+    return run(command, options_of(arguments), arguments.report)
 
 
 def options_of(arguments: argparse.Namespace) -> Options:

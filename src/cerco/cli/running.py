@@ -5,14 +5,11 @@ from collections.abc import Callable
 
 from cerco.api.options import Options
 from cerco.api.session import Session
+from cerco.api.single import SingleStage, run_attached
 from cerco.cli.outcome import conclude, report_path
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
 from cerco.core.policy.presets import AGENT_COMMANDS
-
-
-def _import_the_rest() -> None:
-    import cerco.api.single  # noqa: F401
 
 
 def run(
@@ -28,13 +25,8 @@ def run(
 
         options = prepared(command, options)
     program = os.path.abspath(command[0]) if "/" in command[0] else ""
-    session = Session(
-        options._replace(meanwhile=_import_the_rest, may_fork=True, tells_at_once=True),
-        terminal=any(map(os.isatty, range(3))),
-        host=Host.current()._replace(named_program=program),
-    )
-    from cerco.api.single import SingleStage, run_attached
-
+    options = options._replace(is_attached=True, has_terminal=any(map(os.isatty, range(3))))
+    session = Session(options, Host.current()._replace(named_program=program))
     for warning in session.warnings:
         say(warning)
     command = complete(command, session) if complete else command

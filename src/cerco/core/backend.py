@@ -7,20 +7,16 @@ which takes `Order`s and gives `Event`s.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
-
-    from cerco.core.linux.head_start import HeadStart
-else:
-    HeadStart = object  # a quoted annotation would start Python's compiler
 
 
 class UnavailableError(BackendError):
@@ -84,8 +80,6 @@ class Extras(NamedTuple):
     proxy_port: int | None = None  # on the host's loopback, if it has no network of its own
     observation: Observation | None = None
     opens_network: bool = False  # without a network of its own, leave the host's wholly open
-    meanwhile: Callable[[], None] | None = None  # work for while the sandbox boots
-    head_start: HeadStart | None = None
     opens_terminals: bool = False  # whether `open_terminal` will be called
     on_held: Callable[[Denial], None] | None = None  # for what cannot wait for a command's end
 

@@ -1,8 +1,8 @@
 """How much of each rule a backend really enforces, and whether that is enough to run."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal, NamedTuple
 
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import BackendError, UsageError
 

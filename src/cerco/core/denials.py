@@ -2,7 +2,8 @@
 
 from _thread import allocate_lock
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from cerco.core.host.light_typing import NamedTuple
 
 # An agent chooses the targets, so there is a limit; the rest are counted in one last entry.
 MOST_TARGETS = 1000

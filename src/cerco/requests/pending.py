@@ -6,11 +6,14 @@ import time
 
 from cerco.core.host import fs
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.requests import places
-from cerco.requests.grant import Grant
+
+if TYPE_CHECKING:
+    from cerco.requests.grant import Grant
 
 
-def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
+def take_pending_grants(host: Host, workspace: str) -> "list[Grant]":
     """Each is returned to one caller only."""
     marker = places.marker(host, workspace)
     if not fs.access(marker, os.F_OK):

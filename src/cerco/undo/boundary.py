@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 from cerco.core.host import fs
+from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import IGNORES_CASE, caseless, is_within
 from cerco.core.host.text import native, quoted
 from cerco.core.policy import globs

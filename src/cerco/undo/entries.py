@@ -6,7 +6,8 @@ A path is bytes, relative to the workspace. The workspace itself is the empty pa
 import stat
 import struct
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+
+from cerco.core.host.light_typing import NamedTuple
 
 NO_CONTENT = bytes(32)
 

@@ -10,9 +10,9 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
 
 from cerco.core.host import fs
+from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.undo.store import Store
 
 # No program can set the change time, so keeping the size and the other time hides nothing.

@@ -4,7 +4,8 @@ import contextlib
 import json
 import os
 import time
-from typing import Any, Literal, NamedTuple
+
+from cerco.core.host.light_typing import Any, Literal, NamedTuple
 
 DEFAULT_KEEP = 20
 DEFAULT_MAX_SIZE = 10 << 30

@@ -20,12 +20,12 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from cerco.core.host import fs, locks
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import Descriptor, remove_tree, write_all
 from cerco.core.host.folders import digest, make_own_folder
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import printable, quoted
 from cerco.errors import ChangesError
 from cerco.undo.errors import BusyError

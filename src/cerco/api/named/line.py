@@ -5,9 +5,9 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from cerco.core.host.files import write_all
+from cerco.core.host.light_typing import Any
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux.init import kernel, wire
 

@@ -79,8 +79,6 @@ class SupervisedInstance(Instance):
             self._terminal_path = os.ttyname(slave)
             for fd in (self.terminal, slave):
                 self.closing.callback(os.close, fd)
-        if extras.meanwhile:
-            extras.meanwhile()
         # Or a profile that the system rejects would look like the command's own failure.
         if (complaint := self.run_own("/usr/bin/true")).startswith("sandbox-exec:"):
             raise BackendError(

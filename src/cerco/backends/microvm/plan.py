@@ -82,7 +82,7 @@ class MicrovmPlan(NamedTuple):
             raise BackendError("the guest's kernel was changed just now. Try again.")
         per_boot = initramfs.for_sandbox(orders.for_guest(self.perimeter, self.layout))
         # With --ask, only what comes to the proxy is asked about.
-        quiet = extras._replace(observation=None, meanwhile=None)
+        quiet = extras._replace(observation=None)
         with contextlib.ExitStack() as undo:
             outer = self.outer.launch(run, terminal=False, extras=quiet)
             undo.callback(outer.close)
@@ -92,8 +92,6 @@ class MicrovmPlan(NamedTuple):
             undo.callback(instance.close)
             if outer.change_files:
                 instance.change_files = functools.partial(self._follow, outer.change_files)
-            if extras.meanwhile:
-                extras.meanwhile()
             instance.await_boot()
             undo.pop_all()
         return instance

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from cerco.backends.events import Events
+from cerco.backends.event_queue import EventQueue
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import PIECE, PipeLink
 from cerco.core.backend import (
@@ -39,7 +39,7 @@ class WslCommand(Command):
     """Windows has no number for its process."""
 
     def __init__(self, tell: Callable[[Order, int], None]) -> None:
-        self.events, self._tell = Events(), tell
+        self.events, self._tell = EventQueue(), tell
 
     def fileno(self) -> int:
         return self.events.fileno()

@@ -3,9 +3,9 @@
 import os
 import stat
 import sys
-from typing import Literal, NamedTuple
 
 from cerco.core.host import fs
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import IGNORES_CASE, caseless, child_of, is_within, parent_of, root_of
 
 # "locked": a folder above it cannot be searched, so nobody can tell what is there.

@@ -4,9 +4,9 @@ import os
 import sys
 from _blake2 import blake2b  # hashlib would load OpenSSL, which costs 5 ms
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from cerco.core.host import fs
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import named_by
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError

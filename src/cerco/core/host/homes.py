@@ -8,12 +8,12 @@ workspace and of that one's mount point, and the machine's ID, with NUL between 
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from cerco.core.host import locks
 from cerco.core.host.disk import look_at
 from cerco.core.host.files import Descriptor, open_folder, read_small, remove_tree, replace_file
 from cerco.core.host.folders import Host, digest, make_own_folder
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError

@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core import coverage
 from cerco.core.backend import Backend, Extras, Overlay, Plan
 from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import parent_of, top_down
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from cerco.core.linux.init.mount import Step
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
-else:
-    Limiter = LinuxInstance = object  # a quoted annotation would start Python's compiler
 
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
@@ -47,7 +45,7 @@ class BubblewrapPlan(NamedTuple):
     mounts: list[Mount]
     coverage: Mapping[str, Coverage]
     overlay: Overlay | None
-    limiter: Limiter | None
+    limiter: "Limiter | None"
     seals_proc: bool = False  # for a file server, whose clients could write /proc/self/mem
 
     @property
@@ -79,7 +77,7 @@ class BubblewrapPlan(NamedTuple):
         mounts += remarks.described_limits(self.perimeter)
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> LinuxInstance:
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> "LinuxInstance":
         program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
         from cerco.core.linux.mounter import MountError
 
@@ -110,13 +108,12 @@ class BubblewrapPlan(NamedTuple):
         is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
         return rule.level == "write" or (is_unmounted and rules.above(rule.path).level == "write")
 
-    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
-        from cerco.core.linux import mounter
-        from cerco.core.linux.head_start import boot
+    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> "LinuxInstance":
+        from cerco.core.linux import head_start, mounter
         from cerco.core.linux.instance import LinuxInstance, Setup
 
         try:
-            init = (extras.head_start and extras.head_start.take(program)) or boot(program)
+            init = head_start.take(program)
         except OSError as error:
             raise SandboxError(f"the sandbox could not start: {error}") from None
         instance = LinuxInstance(self.perimeter, run, init)
@@ -150,7 +147,7 @@ class BubblewrapPlan(NamedTuple):
 class _LiveMounts:
     """What is mounted in a running sandbox."""
 
-    def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
+    def __init__(self, instance: "LinuxInstance", plan: BubblewrapPlan) -> None:
         self._instance, self._first = instance, plan
         self.mounts: list[Mount] = []
         self._layers: dict[str, str] = {}  # of each store that has an overlay

@@ -2,10 +2,10 @@
 everything around it."""
 
 from collections.abc import Collection, Iterable
-from typing import Literal, NamedTuple
 
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import ancestors, child_of, is_within, parent_of
 from cerco.core.policy.presets import BASE, SYSTEM_CREDENTIALS
 from cerco.core.policy.rules import Rule, RuleTable

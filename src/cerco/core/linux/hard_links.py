@@ -15,9 +15,9 @@ import stat
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
 
 from cerco.core.host.files import Descriptor, open_folder, open_regular, read_small, replace_file
+from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
 from cerco.core.linux.guard.survey import have_changed, stamp_of

@@ -7,6 +7,7 @@ that `cerco run` can call it first.
 
 import os
 import sys
+from _thread import get_ident
 
 from cerco.core.linux import bundle
 from cerco.core.linux.bwrap_arguments import FOR_INIT, NAMESPACES, SYSTEM_FOLDERS
@@ -15,32 +16,40 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def boot(program: str, *, as_root: bool = False) -> bundle.Helper:
-    """The init, under this bubblewrap."""
+# Each init that is booting, with its bubblewrap and whether it is root's. The key is the process
+# and the thread that began it, since one thread makes the whole of a start.
+_booting: dict[tuple[int, int], tuple[str, bool, bundle.Helper]] = {}
+
+
+def begin(*, as_root: bool = False) -> None:
+    """Only with the system's own bubblewrap, which a run under any policy would start too."""
+    if _this_thread() in _booting or os.environ.get("CERCO_BWRAP"):
+        return
+    if path := next(filter(os.path.isfile, (f"{each}/bwrap" for each in SYSTEM_FOLDERS)), None):
+        try:
+            program = os.path.realpath(path)
+            _booting[_this_thread()] = (program, as_root, _boot(program, as_root))
+        except OSError:
+            return  # `take` tries again, and the backend explains
+
+
+def take(program: str, *, as_root: bool = False) -> bundle.Helper:
+    """An init under this bubblewrap: the one that has a head start, if it suits."""
+    if _booting.get(_this_thread(), ())[:2] == (program, as_root):
+        return _booting.pop(_this_thread())[2]
+    return _boot(program, as_root)
+
+
+def abandon() -> None:
+    """End the init that `begin` started, unless it was taken."""
+    if booting := _booting.pop(_this_thread(), None):
+        booting[2].close()
+
+
+def _boot(program: str, as_root: bool) -> bundle.Helper:
     user = ("--uid", "0", "--gid", "0") if as_root else ()
     return bundle.Helper(bundle.SERVER, wrapper=[program, *NAMESPACES, *user, *FOR_INIT, "--"])
 
 
-class HeadStart:
-    """It uses only the system's own bubblewrap, which a run under any policy would start too."""
-
-    def __init__(self, *, as_root: bool = False) -> None:
-        self._program, self._init = "", None
-        path = next(filter(os.path.isfile, (f"{folder}/bwrap" for folder in SYSTEM_FOLDERS)), None)
-        if path and not os.environ.get("CERCO_BWRAP"):
-            try:
-                self._program = os.path.realpath(path)
-                self._init = boot(self._program, as_root=as_root)
-            except OSError:
-                return  # the backend tries again, and explains
-
-    def take(self, program: str) -> bundle.Helper | None:
-        if program != self._program:
-            return None
-        init, self._init = self._init, None
-        return init
-
-    def abandon(self) -> None:
-        """End the init, unless it was taken."""
-        if init := self.take(self._program):
-            init.close()
+def _this_thread() -> tuple[int, int]:
+    return os.getpid(), get_ident()

@@ -10,12 +10,12 @@ import stat
 import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.backend import Extras, Instance, OwnTerminal, SpawnRequest, Usage
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, inbox, mounter, run_files, seccomp
@@ -42,9 +42,6 @@ if TYPE_CHECKING:
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.terminals import SpareTerminals
-else:
-    # A quoted annotation would start Python's compiler.
-    Emulation = Limiter = SpareTerminals = Storage = object
 
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
@@ -64,13 +61,13 @@ class Setup(NamedTuple):
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
-    guard: Storage | None = None  # what a disposable sandbox has in the place of one
+    guard: "Storage | None" = None  # what a disposable sandbox has in the place of one
     capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
-    limiter: Limiter | None = None  # if the policy sets a limit
+    limiter: "Limiter | None" = None  # if the policy sets a limit
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
-    spare_terminals: SpareTerminals | None = None  # where the init can open none
+    spare_terminals: "SpareTerminals | None" = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
-    emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
+    emulation: "Emulation | None" = None  # the calls that the host performs, for want of namespaces
 
 
 class LinuxInstance(Instance):
@@ -132,8 +129,6 @@ class LinuxInstance(Instance):
                 hard_links.copy_linked_packages(self._perimeter, guard.folders)
                 hard_links.copy_linked_objects(self._perimeter, guard.git_folders)
             self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
-            if setup.extras.meanwhile:
-                setup.extras.meanwhile()
             from cerco.core.linux.limiter import Limiter
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)

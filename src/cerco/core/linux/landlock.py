@@ -3,12 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core import coverage
 from cerco.core.backend import Backend, Extras, Instance, Overlay, UnavailableError
 from cerco.core.coverage import Coverage, partial
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.host.text import printable
 from cerco.core.linux import gaps, run_files, seccomp
@@ -26,8 +26,6 @@ from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
     from cerco.core.linux.limiter import Limiter
-else:
-    Limiter = object  # a quoted annotation would start Python's compiler
 
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
@@ -40,7 +38,7 @@ class LandlockPlan(NamedTuple):
     abi: int
     grants: list[LandlockGrant]
     coverage: Mapping[str, Coverage]
-    limiter: Limiter | None
+    limiter: "Limiter | None"
     emulation: Emulation | None
 
     @property

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Collection
 
 from cerco.core.coverage import ENFORCED, Coverage, partial
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux.init.kernel import RLIMIT_FSIZE, RLIMIT_NPROC
 from cerco.core.linux.run_files import memory_folders, mount_size
 from cerco.core.policy.limits import LIMITS, in_force
@@ -20,7 +21,6 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from cerco.core.linux.cgroups import Place
 

@@ -11,9 +11,9 @@ import os
 import select
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
 
 from cerco.core.backend import Observation
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux import seccomp
 from cerco.core.linux.observer.calls import CallLayout, notify_rules, watched_calls
 from cerco.core.policy.perimeter import Perimeter

@@ -5,11 +5,11 @@ import marshal
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from cerco.core.backend import UnavailableError
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import printable
 from cerco.core.linux import bundle
 from cerco.core.linux.init import wire
@@ -19,7 +19,7 @@ from cerco.errors import SandboxError
 if TYPE_CHECKING:
     from cerco.core.linux.init.mount import Step as Step
 else:
-    Step = tuple
+    Step = tuple  # the host need not load the init's module for this name
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -1,9 +1,9 @@
 """Compiling file rules to a list of mounts, each after the one that it lies in."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
 
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import ancestors, child_of, is_within, parent_of, top_down
 from cerco.core.linux.grants import is_kept_by_system, names_toward
 from cerco.core.policy.loader.view import links_to_make, refuses_writes

@@ -7,9 +7,9 @@ import os
 import re
 import shlex
 import shutil
-from typing import NamedTuple
 
 from cerco.core.host.folders import INSIDE_VARIABLE
+from cerco.core.host.light_typing import NamedTuple
 
 # Where the machine's settings are looked for.
 ROOT = "/"

@@ -7,9 +7,9 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.text import printable
 from cerco.core.linux.grants import LandlockGrant, Right
 from cerco.errors import SandboxError

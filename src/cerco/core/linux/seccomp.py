@@ -3,9 +3,9 @@
 import errno
 import os
 from functools import cache
-from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cerco.core.backend import UnavailableError
+from cerco.core.host.light_typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from cerco.core.linux.init.kernel import Library

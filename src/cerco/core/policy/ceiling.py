@@ -1,8 +1,8 @@
 """The administrator's ceiling, resolved: the most that may be granted, whatever else says more."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.policy.rules import CEILING, Decision, Rule, RuleTable
 
 FORBIDDABLE = ("permissive", "accept-weaker")

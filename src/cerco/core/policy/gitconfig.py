@@ -5,7 +5,8 @@ The grammar follows git-config(1). Whatever git might read differently is a Valu
 
 import os
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+
+from cerco.core.host.light_typing import NamedTuple
 
 _SPACE = " \t\n\r"
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"

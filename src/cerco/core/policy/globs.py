@@ -4,8 +4,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import IGNORES_CASE, caseless, is_within
 
 ANY_DEPTH = "**"

@@ -1,9 +1,9 @@
 """A policy resolved against one workspace: what every backend compiles."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.host.folders import digest
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import abbreviate, is_within
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.globs import Glob
@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from cerco.core.policy.ceiling import Ceiling
     from cerco.core.policy.disposable import Disposable
     from cerco.core.policy.network import Network
-else:
-    # A quoted annotation would start Python's compiler, which takes a millisecond.
-    Network = Ceiling = Disposable = object
 
 
 class Retention(NamedTuple):
@@ -47,15 +44,15 @@ class Perimeter(NamedTuple):
     cache_variables: Mapping[str, str]  # each with its folder in the cache
     env: Mapping[str, str]
     timeout: float | None
-    network: Network | None  # None unless something is allowed or published
+    network: "Network | None"  # None unless something is allowed or published
     sockets: tuple[Rule, ...]  # the host's Unix sockets that may be reached
     cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
     # With `network` at None: the denies and fixed names that await a first allowed host.
-    closed_network: Network | None = None
+    closed_network: "Network | None" = None
     warnings: tuple[str, ...] = ()  # such as one for each grant that the ceiling cut
     forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
-    network_ceiling: Network | None = None  # set even when `network` is not
-    ceiling: Ceiling | None = None
+    network_ceiling: "Network | None" = None  # set even when `network` is not
+    ceiling: "Ceiling | None" = None
     limits: Mapping[str, float] = {}  # those that are set, by the names in `limits.LIMITS`
     has_default_limits: bool = True  # for the others
     deny_exec: Mapping[str, str] = {}  # as written, with its source; what was found is in `rules`
@@ -78,7 +75,7 @@ class Perimeter(NamedTuple):
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
     agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
     passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
-    disposable: Disposable | None = None
+    disposable: "Disposable | None" = None
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

@@ -6,7 +6,8 @@ Paths may start with `~`, or with a variable that is skipped when unset. `$confi
 
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from cerco.core.host.light_typing import NamedTuple
 
 USER_CREDENTIALS = """
     ~/.ssh ~/.gnupg ~/.password-store ~/.pki ~/.netrc ~/.authinfo ~/.authinfo.gpg ~/.Xauthority

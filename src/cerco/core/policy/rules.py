@@ -1,8 +1,8 @@
 """File rules on resolved paths, the table in which the deepest one wins, and its answers."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
 
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import IGNORES_CASE, caseless, is_within, top_down
 
 # "private": the sandbox has its own, and does not see the host's.

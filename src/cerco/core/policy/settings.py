@@ -1,7 +1,8 @@
 """A validated policy in plain values, so that a run need not import the parser to use one."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+
+from cerco.core.host.light_typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 PROJECT_FILE = "cerco.toml"

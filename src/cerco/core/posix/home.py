@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from cerco.core.host import homes, locks
 from cerco.core.host.disk import Disk, look_at
@@ -21,6 +20,7 @@ from cerco.core.host.files import (
 )
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.homes import clear_way
+from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say
 from cerco.core.policy.dotfiles import Dotfile

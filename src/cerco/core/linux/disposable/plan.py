@@ -14,7 +14,7 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import ancestors, top_down
 from cerco.core.host.text import printable
-from cerco.core.linux import bundle, mounter, run_files, seccomp
+from cerco.core.linux import bundle, head_start, mounter, run_files, seccomp
 from cerco.core.linux.bubblewrap import (
     LANDLOCK_GRANTS,
     BubblewrapPlan,
@@ -27,7 +27,6 @@ from cerco.core.linux.disposable import image_setup
 from cerco.core.linux.disposable.copying import copy_tree
 from cerco.core.linux.disposable.storage import Storage
 from cerco.core.linux.disposable.view import Layer, View, compile_view, not_mounted
-from cerco.core.linux.head_start import boot
 from cerco.core.linux.init import account
 from cerco.core.linux.instance import LinuxInstance, Setup
 from cerco.core.linux.limiter import Limiter
@@ -114,7 +113,7 @@ class DisposablePlan(NamedTuple):
             if asked.image and asked.image.is_stored:
                 storage.hold_image(asked.image.root)
             steps = self._prepare(storage, run, extras)
-            init = _init_for(asked, program, extras)
+            init = _init_for(asked, program)
         except BaseException:
             storage.finish()
             raise
@@ -200,13 +199,12 @@ def _compile(perimeter: Perimeter, disk: Disk, refused: set[str]) -> DisposableP
     return DisposablePlan(plan_of(perimeter, disk, view.mounts), view)
 
 
-def _init_for(asked: Disposable, program: str, extras: Extras) -> bundle.Helper:
+def _init_for(asked: Disposable, program: str) -> bundle.Helper:
     if asked.has_accounts:
         from cerco.core.linux.disposable import accounts
 
         return accounts.boot(program, as_root=asked.as_root)
-    early = extras.head_start and extras.head_start.take(program)
-    return early or boot(program, as_root=asked.as_root)
+    return head_start.take(program, as_root=asked.as_root)
 
 
 def copy_written(asked: Disposable, source: int, target: int) -> None:

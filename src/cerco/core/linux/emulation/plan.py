@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.linux.seccomp import SCMP_CMP_EQ, SCMP_CMP_NE, SyscallRule, Test, masked
 
 PR_SET_DUMPABLE, PR_GET_SECCOMP = 4, 21

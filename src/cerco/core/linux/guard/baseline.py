@@ -3,10 +3,10 @@
 import os
 import stat
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import list_folder, open_folder, open_regular, read_small, write_all
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.perimeter import Perimeter

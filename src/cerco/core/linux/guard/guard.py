@@ -16,11 +16,11 @@ import select
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from cerco.core.denials import Denial, Tally
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux.guard.baseline import (

@@ -12,10 +12,10 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from cerco.core.host.files import Descriptor, read_small, remove_tree, replace_file
 from cerco.core.host.folders import digest, make_own_folder
+from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import is_within
 from cerco.core.linux import bundle
 from cerco.core.linux.guard.baseline import Baseline, Expectation

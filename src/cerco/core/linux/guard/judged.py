@@ -14,11 +14,11 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.denials import Denial
 from cerco.core.host.files import open_regular
 from cerco.core.host.folders import kept_folder_in
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree

@@ -7,11 +7,11 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
 
 from cerco.core.denials import Tally
 from cerco.core.host.disk import look_at
 from cerco.core.host.files import Descriptor, open_folder
+from cerco.core.host.light_typing import Protocol
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux import mounter

@@ -15,11 +15,11 @@ import stat
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor, open_folder, write_all
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.git_command import git_command_of

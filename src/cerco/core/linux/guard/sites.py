@@ -10,11 +10,11 @@ import marshal
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
 
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.files import open_folder, read_small, replace_file, unlock
 from cerco.core.host.folders import Host, kept_folder_in, make_own_folder
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.linux.guard.survey import MISSING, Stamp, Survey, have_changed, stamp_of
 from cerco.core.linux.guard.watch import Events, Watch

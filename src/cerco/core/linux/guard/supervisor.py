@@ -14,8 +14,8 @@ import select
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
 
+from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
 from cerco.core.linux import seccomp
 from cerco.core.linux.seccomp import SyscallRule
 

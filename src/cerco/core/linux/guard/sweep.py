@@ -4,10 +4,10 @@ import os
 import stat
 import sys
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, unlock
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import name_of, parent_of, top_down
 from cerco.core.linux.guard.baseline import (
     Baseline,

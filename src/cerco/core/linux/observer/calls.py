@@ -3,8 +3,8 @@
 import os
 import sys
 from functools import cache
-from typing import Literal, NamedTuple
 
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.linux.init.kernel import UNWATCHED
 from cerco.core.linux.seccomp import (
     SCMP_CMP_EQ,

@@ -6,7 +6,8 @@ only when a source has changed, so this one must stay light.
 """
 
 import sys
-from typing import NamedTuple
+
+from cerco.core.host.light_typing import NamedTuple
 
 
 class Kind(NamedTuple):

@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Literal, NamedTuple
 
 from cerco.core.host import fs
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import ancestors, child_of, is_within, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting

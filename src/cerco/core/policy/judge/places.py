@@ -5,9 +5,9 @@ writes to under another name, such as its private home.
 """
 
 from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple, Protocol
 
 from cerco.core.host.disk import Resolved
+from cerco.core.host.light_typing import NamedTuple, Protocol
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 
 # The folders of gitrepository-layout(5) in which git writes, and so would write through a link.

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, Protocol
 
+from cerco.core.host.light_typing import NamedTuple, Protocol
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting

@@ -7,10 +7,10 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.gitconfig import TEXT_FILES, Setting, file_named_by

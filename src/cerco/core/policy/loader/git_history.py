@@ -12,11 +12,11 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, read_small, write_all
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader.git_refs import is_object_name, tips_of

@@ -1,12 +1,12 @@
 """Trust records: a person's word that a policy inside the workspace may grant what it does."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, look_at, real_path
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import Host, digest, fingerprint, make_own_folder
+from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, shell_word
 from cerco.core.policy.limits import defaults, is_looser

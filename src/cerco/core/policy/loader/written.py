@@ -1,10 +1,10 @@
 """Resolving the file rules that a person wrote."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, Resolved
+from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import typed
 from cerco.core.host.text import native, quoted
 from cerco.core.policy import globs

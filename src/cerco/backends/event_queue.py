@@ -8,7 +8,7 @@ from cerco.core.backend import Event
 from cerco.errors import SandboxError
 
 
-class Events:
+class EventQueue:
     """A queue that `select` can wait for, on Windows too."""
 
     def __init__(self) -> None:
