@@ -177,3 +177,48 @@ def test_many_runs_leave_no_zombies_inside(box):
         box.run("true & true &", shell=True)
     script = "read pids < /proc/$PPID/task/$PPID/children; set -- $pids; echo $#"
     assert wait_until(lambda: box.run(script, shell=True).stdout == b"1\n")
+
+
+def test_late_order_for_one_command_does_not_reach_the_next(box):
+    """They follow each other on one channel."""
+    for _ in range(50):
+        first = box.popen(["true"])
+        first.kill()
+        first.wait()
+        first.kill()
+        assert box.run(["sleep", "0.002"]).returncode == 0
+        assert box.run(["no-such-program"]).returncode == 127
+
+
+def test_a_fork_of_the_host_does_not_keep_an_abandoned_command_running(desk, backend):
+    code = """
+        import os, sys, time, cerco
+        with cerco.Sandbox(backend=sys.argv[1]) as box:
+            box.run(["true"])
+            done, holding = os.pipe()
+            if not (child := os.fork()):
+                os.close(holding)
+                os.read(done, 1)
+                os._exit(0)
+            session = box._session
+            command = session.spawn([b"sleep", b"60"], [0, 1, 2], wants_pid=True)
+            print(command.next_event().kind)
+            command.close()
+            deadline = time.monotonic() + 10
+            while not session.instance.is_empty() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            print(session.instance.is_empty())
+            os.close(holding)
+            os.waitpid(child, 0)
+    """
+    assert run_program(desk, backend, code) == "started\nTrue\n"
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can look into the init")
+def test_init_keeps_no_folder_of_the_hosts_from_making_its_mounts(here):
+    with cerco.Sandbox(backend="bubblewrap") as box, box.popen(["sleep", "60"]) as command:
+        init = Path(f"/proc/{command.pid}/stat").read_text().rpartition(")")[2].split()[1]
+        held = list(Path(f"/proc/{init}/fd").iterdir())
+        kept = [fd for fd in held if fd.is_dir() or os.readlink(fd).startswith("mnt:")]
+        command.kill()
+    assert (len(held) > 3, kept) == (True, [])

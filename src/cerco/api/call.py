@@ -114,13 +114,14 @@ class Coding(NamedTuple):
 
     @classmethod
     def of(cls, text: bool, encoding: str | None, errors: str | None) -> "Coding":
+        if not encoding and not errors:
+            return _TEXT if text else _BYTES
         try:
-            if encoding or errors:
-                "".encode(encoding or "utf-8")
-                codecs.lookup_error(errors or "replace")
+            "".encode(encoding or "utf-8")
+            codecs.lookup_error(errors or "replace")
         except (LookupError, TypeError, ValueError) as error:
             raise UsageError(f"encoding or errors cannot be used: {error}.") from None
-        return cls(bool(text or encoding or errors), encoding or "utf-8", errors or "replace")
+        return cls(True, encoding or "utf-8", errors or "replace")
 
     def encode(self, data: str | bytes | bytearray | memoryview | None) -> bytes:
         if isinstance(data, str):
@@ -136,6 +137,9 @@ class Coding(NamedTuple):
         if not self.is_text:
             return data
         return data.decode(self.encoding, self.errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+_TEXT, _BYTES = Coding(True, "utf-8", "replace"), Coding(False, "utf-8", "replace")
 
 
 class Terminal(Protocol):
@@ -188,7 +192,7 @@ def start(
     folder = None if cwd is None else path_of(cwd, "cwd")
     timeout = session.timeout_for(seconds_of(options.get("timeout")))
     size = _terminal_size(options)
-    spawn = partial(session.spawn, argv, cwd=folder, account=account_of(options.get("account")))
+    account = account_of(options.get("account"))
     streams = [*streams[:2], subprocess.DEVNULL] if size else streams
     stdio, terminal = Stdio(session.terminal_grants), None
     ends: list[int | None] = []
@@ -196,9 +200,12 @@ def start(
         for number, stream in enumerate(streams):
             ends.append(_connect(stdio, number, stream))
         if size:
+            spawn = partial(session.spawn, argv, cwd=folder, account=account)
             command, terminal = _spawn_on_terminal(session, spawn, stdio, env or {}, size)
         else:
-            command = spawn(stdio.fds, env=env, wants_pid=wants_pid)
+            command = session.spawn(
+                argv, stdio.fds, cwd=folder, env=env, wants_pid=wants_pid, account=account
+            )
     except BaseException as error:
         stdio.finish(0)
         close_all(ends)
@@ -317,17 +324,17 @@ def _descriptor(stream: int | IO[Any], number: int) -> int:
 
 
 def _argv(args: Arguments, *, is_shell: bool) -> list[bytes]:
-    if isinstance(args, str | bytes | os.PathLike):
+    if isinstance(args, list):
+        words = [_word(word, "each argument") for word in args]
+    elif isinstance(args, str | bytes | os.PathLike):
         words = [_word(args, "the command")]
         first = words[0].split(b" ")[0].replace(os.sep.encode(), b"/")
         if not is_shell and b" " in words[0] and b"/" not in first:
             raise UsageError(
                 f"{quoted(os.fsdecode(words[0]))} is one string. Pass a list, or shell=True."
             )
-    elif isinstance(args, list) or (
-        isinstance(args, Iterable) and not isinstance(args, Set | Mapping)
-    ):
-        words = [_word(word, "each argument") for word in args]
+    elif isinstance(args, Iterable) and not isinstance(args, Set | Mapping):
+        return _argv(list(args), is_shell=is_shell)
     else:
         raise UsageError(f"the command must be a list of arguments, not {type(args).__name__}.")
     if not words or not words[0]:

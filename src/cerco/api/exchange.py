@@ -85,15 +85,19 @@ class Exchange:
         self._close_stdin()
         while to_the_end and self._open:
             self._pump(3600)
+        if self._open:
+            self._linger()
+        while self._open:
+            adopt(self._open.popitem()[0])
+        return self._captured[0].finish(), self._captured[1].finish()
+
+    def _linger(self) -> None:
         deadline = time.monotonic() + _LINGER_SECONDS
         while self._open and (left := deadline - time.monotonic()) > 0:
             self._pump(left)
         for _ in range(16):  # a pipe holds at most this many chunks, however late we are
             if self._open:
                 self._pump(0)
-        while self._open:
-            adopt(self._open.popitem()[0])
-        return self._captured[0].finish(), self._captured[1].finish()
 
     def close(self) -> None:
         self._close_stdin()

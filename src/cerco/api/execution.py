@@ -32,7 +32,7 @@ class Execution:
             raise UsageError("keep_tail must be a number of bytes, from zero to max_output.")
         if given is not None and options.get("stdin") is not None:
             raise UsageError("pass either input or stdin, not both.")
-        data = self._coding.encode(given)
+        data = b"" if given is None else self._coding.encode(given)
         output = subprocess.PIPE if options.get("capture_output", True) else None
         streams = (
             options.get("stdin") if given is None else subprocess.PIPE,

@@ -63,7 +63,8 @@ class PipePoll:
         finally:
             if socket is not None:
                 self._poll.unregister(socket)
-        return [fd for fd in ready if fd != socket], socket in ready
+        is_readable = socket is not None and ready.pop(socket, None) is not None
+        return list(ready), is_readable
 
 
 class InputRelay:

@@ -221,7 +221,8 @@ class Session:
 
     def timeout_for(self, given: float | None) -> float | None:
         """A command's own replaces the policy's, within the ceiling's."""
-        timeout, ceiling = given or self.perimeter.timeout, self.perimeter.ceiling
+        perimeter = self.perimeter
+        timeout, ceiling = given or perimeter.timeout, perimeter.ceiling
         return min(timeout, ceiling.timeout) if timeout and ceiling and ceiling.timeout else timeout
 
     def why_ended(self) -> str | None:

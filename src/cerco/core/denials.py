@@ -88,6 +88,8 @@ class Tally:
                 self._denials[key] = denial._replace(count=count)
 
     def take(self) -> list[Denial]:
+        if not self._denials:  # as it is for nearly every command
+            return []
         with self._lock:
             denials, self._denials = self._denials, {}
         return list(denials.values())
@@ -107,7 +109,8 @@ class Ledger:
     def open(self) -> Tally:
         """For a command that starts now. It also gets what happened since the last one ended."""
         self._running.add(tally := Tally())
-        tally.add(self._unclaimed.take())
+        if earlier := self._unclaimed.take():
+            tally.add(earlier)
         return tally
 
     def close(self, tally: Tally) -> list[Denial]:

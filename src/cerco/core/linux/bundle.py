@@ -4,7 +4,6 @@ The code travels compiled, in a memfd. So it starts under `strict` wherever Cerc
 needs no writable bytecode cache, and is read before any agent has run.
 """
 
-import _socket
 import fcntl
 import os
 import sys
@@ -98,9 +97,7 @@ class Helper:
             theirs.close()
 
     def close(self) -> None:
-        # Closing alone would not reach it while a forked copy of this process has the socket.
-        self.channel.shutdown(_socket.SHUT_RDWR)
-        self.channel.close()
+        wire.hang_up(self.channel)
         reap(self.pid)
         os.close(self.log)
 

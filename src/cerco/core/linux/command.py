@@ -20,8 +20,11 @@ class LinuxCommand(Command):
         cwd: bytes,
         on_end: Callable[[bool], Sequence[Denial]],
         gone: Callable[[], SandboxError],
+        reuse: Callable[[_socket.socket], None] = _socket.socket.close,
     ) -> None:
-        """`on_end` is told whether other processes remain in the sandbox."""
+        """`on_end` is told whether other processes remain in the sandbox. `reuse` takes over the
+        channel of a command that has ended, and is closed."""
+        self._reuse, self._has_exited, self._is_closed = reuse, False, False
         self._channel, self._cwd, self._gone = channel, cwd, gone
         self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
         self._sending = allocate_lock()
@@ -45,6 +48,7 @@ class LinuxCommand(Command):
             case b"stopped", [number] if 0 < number < 256:
                 return Event("stopped", number)
             case b"exited", [status, others_remain, microseconds, peak, limit] if abs(status) < 256:
+                self._has_exited = True
                 denials = tuple(self._ended(bool(others_remain)))
                 hit = LIMITS[limit - 1] if 0 < limit <= len(LIMITS) else None
                 return Event(
@@ -60,12 +64,18 @@ class LinuxCommand(Command):
     def order(self, order: Order, number: int = 0) -> None:
         message = f"{order} {number}" if order in ("signal", "group") else order
         with self._sending:
-            if self._channel.fileno() >= 0:
+            if not self._is_closed:
                 wire.send(self._channel, message.encode())
 
     def close(self) -> None:
         with self._sending:
-            self._channel.close()
+            was_closed, self._is_closed = self._is_closed, True
+        if was_closed:
+            return
+        if self._has_exited:
+            self._reuse(self._channel)
+        else:
+            wire.hang_up(self._channel)
         self._ended(True)
 
     def _ended(self, others_remain: bool) -> Sequence[Denial]:

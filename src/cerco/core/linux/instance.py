@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 60
 _ANSWER_SECONDS = 5
 _SIGKILL = 9
+_QUICK_MARSHAL = 2  # the last version that does not look for shared objects
 _NULL_DEVICE = os.makedev(1, 3)
 _SIOCGSKNS = 0x894C  # linux/sockios.h
 
@@ -93,6 +94,7 @@ class LinuxInstance(Instance):
         self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
         self._null: int | None = None
+        self._idle_channels: list[_socket.socket] = []  # left by commands, for the next ones
         self._end_reason: str | None = None
         self._closing = allocate_lock()
         self._is_closed = False
@@ -292,7 +294,7 @@ class LinuxInstance(Instance):
                 listener.settle()
             return guard.command_ends(ticket, others_remain=others_remain)
 
-        return LinuxCommand(channel, request.cwd, at_end, self._gone)
+        return LinuxCommand(channel, request.cwd, at_end, self._gone, self._keep_channel)
 
     def spawn_unguarded(self, request: SpawnRequest) -> LinuxCommand:
         """The caller must keep whatever untrusted work it does within a `guarded_period`."""
@@ -310,11 +312,34 @@ class LinuxInstance(Instance):
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
         if self._null is not None:  # the host's would lead back to its file; see `devices`
             fds = [self._null if os.fstat(fd).st_rdev == _NULL_DEVICE else fd for fd in fds]
-        packet = b"spawn" + marshal.dumps(details)  # type: ignore[arg-type, unused-ignore]
+        packet = b"spawn" + marshal.dumps(details, _QUICK_MARSHAL)  # type: ignore[arg-type, unused-ignore]
         if len(packet) <= wire.LONGEST_PACKET:
-            return self._request(packet, fds)
+            return self._on_idle_channel(packet, fds) or self._request(packet, fds)
         with Descriptor(wire.pack(details)) as packed:
             return self._request(b"spawn", [*fds, packed])
+
+    def _on_idle_channel(self, packet: bytes, fds: list[int]) -> _socket.socket | None:
+        """A new channel for each command would add a twentieth to a short one."""
+        try:
+            channel = self._idle_channels.pop()
+        except IndexError:
+            return None
+        is_sent = False
+        try:
+            is_sent = not self._end_reason and wire.send(channel, packet, fds)
+        finally:
+            if not is_sent:
+                channel.close()
+        return channel if is_sent else None
+
+    def _keep_channel(self, channel: _socket.socket) -> None:
+        self._idle_channels.append(channel)
+        self._close_idle_channels(but=0 if self._is_closed else 1)
+
+    def _close_idle_channels(self, *, but: int) -> None:
+        with contextlib.suppress(IndexError):  # another thread was quicker
+            while len(self._idle_channels) > but:
+                self._idle_channels.pop().close()
 
     def pause(self) -> None:
         """Stop every process, and put right what they have done so far."""
@@ -408,6 +433,7 @@ class LinuxInstance(Instance):
             self.end("the sandbox was closed")
             self._await_exit()
             self._control.close()
+            self._close_idle_channels(but=0)
             if self._listener:
                 self._listener.stop()
             if self._supervisor:

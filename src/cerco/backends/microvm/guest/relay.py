@@ -150,6 +150,8 @@ class Relay:
                 twin.empty_out()
                 if message.startswith(b"exited"):
                     twin.report_room()
+        if message.startswith((b"exited", b"failed")):
+            channel.shutdown(_socket.SHUT_WR)  # or the init would keep it for a next command
         if message not in (b"", b"started"):
             # The host may now stop the machine, and cannot then ask what /tmp takes of its memory.
             size = sum(meter.mounted_use(folder)[0] for folder in self._private)

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import struct
 import sys
 
@@ -39,6 +40,9 @@ class Watch:
                 self._most = int(limit.read()) // 2  # the person's editor needs some too
         except OSError:
             self.fd, self._most = getattr(self, "fd", None), 8192
+        self._unread = select.poll()
+        if self.fd is not None:
+            self._unread.register(self.fd, select.POLLIN)
 
     @property
     def is_full(self) -> bool:
@@ -82,10 +86,9 @@ class Watch:
     def events(self) -> Events:
         found: Events = []
         for _ in range(16):  # a flood must not hold the guard here
-            try:
-                data = os.read(self.fd, 1 << 16) if self.fd is not None else b""
-            except BlockingIOError:
+            if self.fd is None or not self._unread.poll(0):
                 return found
+            data = os.read(self.fd, 1 << 16)
             at, self.has_stirred = 0, True
             while at < len(data):
                 number, mask, _, size = _HEADER.unpack_from(data, at)

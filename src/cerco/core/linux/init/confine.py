@@ -41,35 +41,28 @@ Confined = tuple[list[int], int | None, int | None]
 
 
 class Mounting:
-    """The making of the init's root. It takes longest, so it begins while the host is still
+    """The making of the init's root. It takes longest, so it is done while the host is still
     preparing the other steps. A microvm has no `steps`, since its guest has its mounts already."""
 
     def __init__(self, control: _socket.socket, steps: list[mount.Step]) -> None:
-        self._control, self._helper = control, 0
+        self._control, self._is_done = control, not steps
         # Where AppArmor leaves the init no capability, a helper of the host's makes the mounts.
         self._is_left_to_host = bool(steps) and not _unshare_mounts()
         self.namespace = posix.open("/proc/self/ns/mnt", posix.O_RDONLY)
         if self._is_left_to_host:
             wire.send(control, b"mount", [self.namespace])
         elif steps:
-            self._helper = posix.fork()
-            if not self._helper:
-                self._mount_and_exit(steps)
+            outcome = mount.mount_all(steps, self.namespace, is_init=True)
+            # Among what that has opened are the host's files, which the init must not keep.
+            kernel.close_all_but(control.fileno(), self.namespace)
+            wire.send(control, marshal.dumps(outcome))
+            self._is_done = outcome[0] == 0
 
     def has_succeeded(self) -> bool:
-        """Waits for the end. Until then the init has the host's root."""
+        """Waits for the host's helper, if there is one."""
         if self._is_left_to_host:
             return wire.receive(self._control)[0] == b"mounted"
-        return not self._helper or posix.waitpid(self._helper, 0)[1] == 0
-
-    def _mount_and_exit(self, steps: list[mount.Step]) -> None:
-        status = 1
-        try:
-            outcome = mount.mount_all(steps, self.namespace, is_init=True)
-            wire.send(self._control, marshal.dumps(outcome))
-            status = 0 if outcome[0] == 0 else 1
-        finally:
-            posix._exit(status)
+        return self._is_done
 
 
 def confine(mounting: Mounting | None, ruleset: int | None, setup: Confinement) -> Confined | None:

@@ -14,6 +14,7 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+_PEEK = posix.WEXITED | posix.WNOHANG | posix.WNOWAIT
 _FIRST_SAMPLE = 0.05
 # Of the time, sampling may take this part: more where a limit depends on it.
 _SAMPLING_SHARE, _POLLING_SHARE = 0.005, 0.1
@@ -33,6 +34,7 @@ class Jobs:
         self._poll, self._terminal, self._has_accounts = poll, terminal, has_accounts
         self._by_pid: dict[int, Job] = {}
         self.by_fd: dict[int, Job] = {}
+        self.idle_channels: dict[int, _socket.socket] = {}  # by descriptor; they are polled too
         self.pauses = tree.Pauses()
         self.limits: limits.Limits | None = None
         # Not a timeout on `poll`, which would arm a timer twice for each command.
@@ -59,7 +61,7 @@ class Jobs:
         job = Job(self._next_tag, channel, self.limits.hits() if self.limits else {})
         self._next_tag += 1
         try:
-            kernel.libc("chdir", cwd, kernel.UNWATCHED)
+            kernel.chdir_unwatched(cwd)
             command = (argv, env, stdio, account if self._has_accounts else None)
             self._spawn(job, command, own, foreground)
         except spawn.NotStartedError as error:
@@ -71,7 +73,7 @@ class Jobs:
         else:
             self._adopt(job, wants_pid)
             return
-        channel.close()
+        self.idle_channels[channel.fileno()] = channel
 
     def _spawn(self, job: Job, command: spawn.Command, own: int | None, foreground: bool) -> None:
         try:
@@ -95,7 +97,6 @@ class Jobs:
         for other in self._by_pid.values():
             job.is_alone = other.is_alone = False
         self._by_pid[job.pid] = self.by_fd[job.channel.fileno()] = job
-        self._poll.register(job.channel.fileno(), select.POLLIN)
         if not self._is_sampling:
             self._is_sampling = True
             kernel.set_timer(self.timer, self.limits.first_wait if self.limits else _FIRST_SAMPLE)
@@ -111,15 +112,12 @@ class Jobs:
             whose = (job.tag, range(tree.FIRST_TAG, self._next_tag), leaders)
             self.pauses.hold(job, *whose) if message == b"pause" else tree.end_command(*whose)
             if not message:
-                self._stop_listening(job)
+                del self.by_fd[job.channel.fileno()]
+                self._poll.unregister(job.channel.fileno())
         elif job.link is None:
             tree.obey(message, job.pid, self._terminal)
         else:
             _send_if_room(job.link, message)
-
-    def _stop_listening(self, job: Job) -> None:
-        if self.by_fd.pop(job.channel.fileno(), None):
-            self._poll.unregister(job.channel.fileno())
 
     def sample(self) -> None:
         """The kernel keeps only each process's peak, so a command's sum has to be sampled."""
@@ -152,8 +150,7 @@ class Jobs:
 
     def reap(self) -> None:
         ended, others_remain = [], True
-        options = posix.WEXITED | posix.WNOHANG | posix.WNOWAIT
-        options |= 0 if self._terminal is None else posix.WSTOPPED
+        options = _PEEK if self._terminal is None else _PEEK | posix.WSTOPPED
         try:
             # A look first: once an orphan is reaped, nothing says whose it was.
             while found := posix.waitid(posix.P_ALL, 0, options):
@@ -181,8 +178,10 @@ class Jobs:
         wire.send(job.channel, b"exited %d %d %d %d %d" % numbers)
         del self._by_pid[job.pid]
         self.pauses.release(job)
-        self._stop_listening(job)
-        job.channel.close()
+        if self.by_fd.pop(fd := job.channel.fileno(), None):
+            self.idle_channels[fd] = job.channel
+        else:
+            job.channel.close()  # as the host has
 
 
 def send_with_pidfd(channel: _socket.socket, message: bytes, pid: int, fds: list[int]) -> None:

@@ -80,17 +80,20 @@ class Library:
         return self._functions[name]
 
     def call(self, name: str, *arguments: int | bytes | bytearray | None) -> int:
-        result: int = self.function(name)(*map(_argument, arguments))
+        converted: list[object] = []
+        for each in arguments:
+            if isinstance(each, int):
+                converted.append(Word(each))
+            elif isinstance(each, bytearray):
+                converted.append(_ctypes.byref(Word.from_buffer(each)))
+            else:
+                converted.append(each)
+        result: int = self.function(name)(*converted)
         return result
 
 
-def _argument(value: int | bytes | bytearray | None) -> object:
-    if isinstance(value, bytearray):
-        return _ctypes.byref(Word.from_buffer(value))
-    return Word(value) if isinstance(value, int) else value
-
-
 _LIBC = Library(None)
+_UNWATCHED_WORD = Word(UNWATCHED)
 
 
 def libc(name: str, *arguments: int | bytes | bytearray | None) -> int:
@@ -118,6 +121,20 @@ def prctl(option: int, value: int | bytes, second: bytes | None = None) -> None:
 def become_untraceable() -> None:
     """Even within another sandbox, whose filter turns this call of other programs into nothing."""
     libc("prctl", PR_SET_DUMPABLE, 0, UNWATCHED, 0, 0)
+
+
+def chdir_unwatched(path: bytes) -> None:
+    """Not through `libc`, whose conversions every command would wait for."""
+    if _LIBC.function("chdir")(path, _UNWATCHED_WORD) == -1:
+        raise _last_error("chdir")
+
+
+def close_all_but(*kept: int) -> None:
+    """The three standard descriptors stay too."""
+    first = 3
+    for fd in (*sorted(kept), 1 << 20):
+        posix.closerange(first, fd)
+        first = fd + 1
 
 
 def pivot_root_number() -> int:

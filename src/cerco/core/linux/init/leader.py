@@ -50,7 +50,8 @@ def _lead(
     posix.setsid()
     kernel.libc("ioctl", terminal, kernel.TIOCSCTTY, 0)
     pid = spawn.spawn_by_fork(command, terminal if foreground else None)
-    _close_all_but(terminal, channel.fileno(), link.fileno())
+    # Another command's pipe or socket would otherwise stay open for as long as this one runs.
+    kernel.close_all_but(terminal, channel.fileno(), link.fileno())
     child_signals = kernel.signalfd(tree.SIGCHLD)
     poll = select.poll()
     for fd in (child_signals, link.fileno()):
@@ -72,11 +73,3 @@ def _lead(
     # The foreground job is hung up on when its leader goes, and what it left running is to last.
     tree.obey(b"foreground", posix.getpid(), terminal)
     wire.send(link, b"%d" % posix.waitstatus_to_exitcode(status))
-
-
-def _close_all_but(*kept: int) -> None:
-    """Another command's pipe or socket would otherwise stay open for as long as this one runs."""
-    first = 3
-    for fd in (*sorted(kept), 1 << 20):
-        posix.closerange(first, fd)
-        first = fd + 1

@@ -1,9 +1,9 @@
-"""The short-lived helper that makes every mount of a sandbox, at its start or while it runs.
+"""Making every mount of a sandbox, at its start or while it runs.
 
-It acts as the owner of the sandbox's mount namespace: at the start usually as a fork of the init,
-before that gives up its capabilities, and otherwise as a process of the host's. The kernel clones a
-mount only for a process in that mount's own namespace, and attaches one only for a process in the
-target's. So the helper goes back and forth: it clones a batch in its own copy of the host's mounts,
+This runs as the owner of the sandbox's mount namespace: at the start usually in the init, before
+that gives up its capabilities, and otherwise in a short-lived process of the host's. The kernel
+clones a mount only for a process in that mount's own namespace, and attaches one only for a process
+in the target's. So it goes back and forth: it clones a batch in its own copy of the host's mounts,
 and then attaches that batch inside.
 
 Nothing runs in the sandbox meanwhile. Another sandbox may be at work in the same folders, though,
@@ -79,7 +79,8 @@ def main() -> None:
 
 
 def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> Outcome:
-    """The caller must then exit: it holds the host's files."""
+    """It leaves descriptors of the host's files open. The caller must close them, or exit."""
+    usual_mask = posix.umask(0)
     try:
         if not is_init:
             libc("setns", libc("ioctl", namespace, NS_GET_USERNS), 0)
@@ -87,6 +88,8 @@ def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> Outcome:
         mounter.perform(steps)
     except OSError as error:
         return (error.errno, error.strerror, error.filename)
+    finally:
+        posix.umask(usual_mask)
     return (0, "", mounter.unstacked)
 
 
@@ -97,7 +100,6 @@ class Mounter:
         libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
         self._outside, self._inside = posix.open("/proc/self/ns/mnt", posix.O_RDONLY), sandbox
         self._host = _open(hosts_root)
-        posix.umask(0)
         # Empty folders and files of Cerco's making are cut from this. It must be mounted somewhere
         # to be cloned, and no rule can name a path in /proc.
         self._blanks, self._blanks_made = _new_file_system("tmpfs", "mode=755"), 0
@@ -294,7 +296,7 @@ class Mounter:
             posix.close(folder)
 
     def _open_holder(self, path: str) -> None:
-        """Make it writable for as long as the helper runs."""
+        """Make it writable until all the steps are done."""
         if self._holder[0]:
             posix.close(self._holder[1])
         self._holder = (path, fd := self._find(path))

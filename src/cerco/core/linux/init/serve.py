@@ -1,4 +1,7 @@
-"""The init's loop. Each request brings a socket of its own, on which the answers go back."""
+"""The init's loop. Each request brings a socket of its own, on which the answers go back.
+
+A command's socket stays open when it has ended, and the host may ask for its next command there.
+"""
 
 import _socket
 import marshal
@@ -37,9 +40,10 @@ class Server:
         """Returns when the host closes the socket, or dies."""
         jobs = self._jobs
         while True:
-            ready = [fd for fd, _ in self._poll.poll()]
+            ready = dict(self._poll.poll())
             if self._host in ready:
                 return
+            idle = ready.keys() & jobs.idle_channels.keys()
             # Requests come last: they open descriptors, which could reuse a number in `ready`.
             for fd in ready:
                 if fd in jobs.by_fd:
@@ -50,8 +54,19 @@ class Server:
             if jobs.timer in ready:
                 posix.read(jobs.timer, 8)
                 jobs.sample()
+            for fd in idle:
+                self._take_next_command(fd)
             if self._control.fileno() in ready and not self._take_request():
                 return
+
+    def _take_next_command(self, fd: int) -> None:
+        """Anything else that comes is an order for the last command, which has ended since."""
+        message, fds = wire.receive(self._jobs.idle_channels[fd])
+        if message.startswith(b"spawn"):
+            self._spawn(self._jobs.idle_channels.pop(fd), message, fds)
+        elif not message:
+            self._poll.unregister(fd)
+            self._jobs.idle_channels.pop(fd).close()
 
     def _take_request(self) -> bool:
         verb, fds = wire.receive(self._control)
@@ -59,13 +74,15 @@ class Server:
             return False
         channel = wire.adopt_into(self._spare, fds[0])
         if verb.startswith(b"spawn"):
-            self._spawn(channel, verb.removeprefix(b"spawn"), fds[1:])
+            self._poll.register(channel.fileno(), select.POLLIN)
+            self._spawn(channel, verb, fds[1:])
         else:
             self._answer(channel, verb, fds[1:])
         self._spare = wire.spare()  # now, while nobody is waiting for it
         return True
 
-    def _spawn(self, channel: _socket.socket, inline: bytes, fds: list[int]) -> None:
+    def _spawn(self, channel: _socket.socket, packet: bytes, fds: list[int]) -> None:
+        inline = packet.removeprefix(b"spawn")
         request = marshal.loads(inline) if inline else wire.unpack(fds.pop())
         self._jobs.start(channel, request, fds)
         for fd in fds:

@@ -43,12 +43,21 @@ def adopt_into(channel: _socket.socket, fd: int) -> _socket.socket:
     return channel
 
 
+def hang_up(channel: _socket.socket) -> None:
+    """Closing alone would not reach the other side while a fork of this process has the socket."""
+    channel.shutdown(_socket.SHUT_RDWR)
+    channel.close()
+
+
 def send(channel: _socket.socket, message: bytes, fds: list[int] | None = None) -> bool:
     """False if the other side has gone."""
-    packed = b"".join([fd.to_bytes(4, "little") for fd in fds or ()])
-    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)] if fds else []
     try:
-        channel.sendmsg([message], rights, _socket.MSG_NOSIGNAL)
+        if fds:
+            packed = b"".join([fd.to_bytes(4, "little") for fd in fds])
+            rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, packed)]
+            channel.sendmsg([message], rights, _socket.MSG_NOSIGNAL)
+        else:
+            channel.send(message, _socket.MSG_NOSIGNAL)
     except (BrokenPipeError, ConnectionResetError):
         return False
     return True
@@ -63,12 +72,11 @@ def receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
             )
         except ConnectionResetError:
             continue  # it left a message of ours unread; its own last words are still queued
-        return message, [
-            int.from_bytes(data[at : at + 4], "little")
-            for _, kind, data in ancillary
-            if kind == _socket.SCM_RIGHTS
-            for at in range(0, len(data) - 3, 4)
-        ]
+        fds: list[int] = []
+        for _, kind, data in ancillary:
+            if kind == _socket.SCM_RIGHTS:
+                fds += memoryview(data).cast("i")
+        return message, fds
 
 
 def pack(value: object) -> int:
