@@ -82,10 +82,10 @@ class Toolchains:
         if self._is_writable(folder) or not self._is_new(folder):
             return
         is_whole = self._is_shown(folder) or self._add_installation_of(folder)
-        for name in self._disk.names(folder)[:_MOST_ENTRIES]:
+        names = _links_in(folder) if is_whole else self._disk.names(folder)
+        for name in names[:_MOST_ENTRIES]:
             path = child_of(folder, name)
-            target = self._disk.entry(path).target
-            if not is_whole or "/" in target:
+            if not is_whole or "/" in self._disk.entry(path).target:
                 self.add_program(path)
 
     def add_hooks_in(self, written: str) -> None:
@@ -220,6 +220,15 @@ class Toolchains:
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
+
+
+def _links_in(folder: str) -> list[str]:
+    """A listing tells which entries are links, so the hundreds of others need no look."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entry.name for entry in entries if entry.is_symlink())
+    except OSError:
+        return []
 
 
 def _start_of_program(path: str) -> bytes | None:
