@@ -5,6 +5,7 @@ The guard therefore lists each address that a sandbox adds, and those are left o
 """
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -31,6 +32,13 @@ class Remote(NamedTuple):
     host: str  # for ssh, with the user
     port: int | None
     path: str
+    is_pushed_to: bool = True
+
+
+class _Config(NamedTuple):
+    path: str
+    is_certain: bool = True  # no condition leads to it
+    may_apply: bool = True  # no `gitdir` condition on the way rules this repository out
 
 
 class GitSettings:
@@ -43,44 +51,87 @@ class GitSettings:
         if folder := git_folder_of(top, disk):
             common = pointed_at(tree.read(f"{folder}/commondir")) or "."
             self._config = disk.resolve(joined(folder, f"{common}/config")).path
-        self._settings: list[tuple[Setting, str]] = []
-        pending = [*own_configs(host), *filter(None, [self._config])][::-1]
+        self._settings: list[tuple[Setting, _Config]] = []
+        home = host.folders.home
+        pending = [_Config(each) for each in (*own_configs(host), self._config) if each][::-1]
         for _ in range(_MOST_FILES):
             if not pending:
                 break
-            path = disk.resolve(named := pending.pop()).path
-            settings = gitconfig.parse_leniently(tree.read(path) or b"")
-            self._settings += [(each, path) for each in settings]
-            pending += includes_in(settings, parent_of(named), host.folders.home)[::-1]
+            named = pending.pop()
+            config = named._replace(path=disk.resolve(named.path).path)
+            settings = gitconfig.parse_leniently(tree.read(config.path) or b"")
+            self._settings += [(each, config) for each in settings]
+            for each in reversed(settings):
+                for path in includes_in([each], parent_of(named.path), home):
+                    is_certain = config.is_certain and each.subsection is None
+                    holds = _may_hold(each.subsection or "", folder, config.path, home, disk)
+                    pending.append(_Config(path, is_certain, config.may_apply and holds))
 
     def values(self, *names: str) -> list[str]:
         """In git's order, in which the last one counts."""
         return [each.value for each, _ in self._settings if each.value and each.name in names]
 
+    def value_here(self, name: str) -> str:
+        """The last one that is not meant for repositories in other folders, or else empty."""
+        here = (each for each, config in reversed(self._settings) if config.may_apply)
+        return next((each.value or "" for each in here if each.name == name), "")
+
+    def is_certain(self, name: str) -> bool:
+        """Whether it is set whichever conditions hold."""
+        return any(each.name == name and config.is_certain for each, config in self._settings)
+
     def own_remotes(self) -> list[Remote]:
         """Those of `origin`, and any that the person has named under `cerco.push`."""
-        named = [
+        urls, push_urls = map(self._own_addresses, ("remote.origin.url", "remote.origin.pushurl"))
+        added = self.values("cerco.push")
+        pushed = self._pushed_to(urls, push_urls)
+        pushed += [url for each in added for url in self._pushed_to([each], [])]
+        fetched = [self._rewritten(each, "insteadof") or each for each in (*urls, *added)]
+        remotes = filter(None, map(_remote, dict.fromkeys((*fetched, *pushed))))
+        return [each._replace(is_pushed_to=each.url in pushed) for each in remotes][:_MOST_REMOTES]
+
+    def _own_addresses(self, name: str) -> list[str]:
+        return [
             each.value
-            for each, file in self._settings
-            if each.value and each.name in ("remote.origin.url", "remote.origin.pushurl")
-            if not git_history.is_agents_address(self._state, file, each.value)
+            for each, config in self._settings
+            if each.value and each.name == name
+            if not git_history.is_agents_address(self._state, config.path, each.value)
         ]
-        urls = [url for each in (*named, *self.values("cerco.push")) for url in self._forms(each)]
-        return list(filter(None, map(_remote, dict.fromkeys(urls))))[:_MOST_REMOTES]
 
-    def _forms(self, url: str) -> list[str]:
-        """What git makes of it for fetching and for pushing."""
+    def _pushed_to(self, urls: list[str], push_urls: list[str]) -> list[str]:
+        """As in git, a `pushurl` outweighs `pushInsteadOf`, which outweighs the plain `url`."""
+        aliases = list(filter(None, (self._rewritten(each, "pushinsteadof") for each in urls)))
+        if aliases and not push_urls:
+            return aliases
+        return [self._rewritten(each, "insteadof") or each for each in push_urls or urls]
 
-        def rewritten(key: str) -> str | None:
-            fitting = [
-                (len(each.value), each.subsection + url[len(each.value) :])
-                for each, _ in self._settings
-                if each.value and each.subsection and each.pattern == f"url.*.{key}"
-                if url.startswith(each.value)
-            ]
-            return max(fitting)[1] if fitting else None
+    def _rewritten(self, url: str, key: str) -> str | None:
+        """By the longest prefix that fits, and the first of those that are as long."""
+        fitting = [
+            (len(each.value), each.subsection + url[len(each.value) :])
+            for each, config in self._settings
+            if each.value and each.subsection and each.pattern == f"url.*.{key}"
+            if config.may_apply and url.startswith(each.value)
+        ]
+        return max(fitting, key=lambda each: each[0])[1] if fitting else None
 
-        return [rewritten("insteadof") or url, *filter(None, [rewritten("pushinsteadof")])]
+
+def _may_hold(condition: str, git_folder: str | None, config: str, home: str, disk: Disk) -> bool:
+    """Only `gitdir` is tested. The other conditions depend on what an agent can change."""
+    kind, _, pattern = condition.partition(":")
+    if kind not in ("gitdir", "gitdir/i") or not git_folder:
+        return True
+    starts = {"~/": home, "./": parent_of(config)}
+    if pattern[:2] in starts:
+        pattern = starts[pattern[:2]] + pattern[1:]
+    if pattern.endswith("/"):
+        pattern += "**"
+    # Git also tries the path by which it was reached, so a pattern may lead through a link.
+    pattern = disk.resolve(pattern).path if pattern.startswith("/") else f"*/{pattern}"
+    pattern, real = pattern.replace("**/", "*"), disk.resolve(git_folder).path
+    if kind == "gitdir/i":
+        pattern, real = pattern.lower(), real.lower()
+    return fnmatchcase(real, pattern)
 
 
 def _remote(url: str) -> Remote | None:
