@@ -10,29 +10,25 @@ import contextlib
 import errno
 import os
 import re
-import select
 import shlex
-import shutil
-import signal
 import stat
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
+from cerco.api.git_programs import HostPrograms
+from cerco.api.git_signatures import KEY_COMMAND, Signatures
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, write_all
 from cerco.core.host.folders import Host
-from cerco.core.host.paths import search_path
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.git_keys import GitSettings, Remote, over_http
-from cerco.core.policy.network import Network
+from cerco.core.policy.network import Credential, Network
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix.provisions import PIPE_NAME
 from cerco.errors import PolicyError
@@ -59,10 +55,37 @@ refused() {
         tee "/proc/$PPID/fd/2" >&2 2> /dev/null
     exit 1
 }
+sign_by_ssh() {
+    for file; do :; done
+    # Git hands over a literal key in a temporary file, which the host cannot see.
+    case ${6##*/} in
+    .git_signing_key_tmp*) read -r kind blob _ < "$6"; key="key::$kind $blob" ;;
+    *) key=$6 ;;
+    esac
+    ask ssh-keygen "$key" < "$file" > "$file.sig"
+}
+own_default_key() {
+    named=$(git config --get-all gpg.ssh.defaultKeyCommand | grep -v /git-ssh-key | tail -n 1)
+    key=$(eval "$named") && [ "$key" ] && printf '%%s\n' "$key"
+}
+verify_by_gpg() {
+    for word; do signature=$last; last=$word; done
+    ring=$(mktemp -d) || exit 1
+    trap 'rm -r "$ring"' EXIT
+    id=$(gpg --homedir "$ring" --list-packets "$signature" 2> /dev/null < /dev/null |
+        sed -n 's/^:signature packet: .* keyid //p' | head -n 1)
+    [ "$id" ] && ask gpg-key "$id" < /dev/null | { read -r valid; cat > "$ring/key.gpg"
+        [ -z "$valid" ] || echo "trusted-key $valid" > "$ring/gpg.conf"; }
+    # A key that the host lacks may have been made inside.
+    [ -s "$ring/key.gpg" ] || { gpg "$@"; exit; }
+    gpg --homedir "$ring" --quiet --no-default-keyring --keyring "$ring/key.gpg" "$@"
+}
 case "${0##*/} $*" in
 "git-gpg "*-bsau*) %(gpg)s ;;
+"git-gpg "*" --verify "*" -") %(verify)s ;;
 "git-gpg "*) exec gpg "$@" ;;
-"git-ssh-keygen -Y sign "*) for file; do :; done; %(keygen)s ;;
+"git-ssh-key "*) %(key)s ;;
+"git-ssh-keygen -Y sign "*) %(keygen)s ;;
 "git-ssh-keygen "*) exec ssh-keygen "$@" ;;
 esac
 case " $*" in
@@ -70,9 +93,25 @@ case " $*" in
 *) exec ssh "$@" ;;
 esac
 """
+_WITH_PRESET = {
+    "gpg": 'for key; do :; done; ask gpg "$key"; exit',
+    "verify": 'verify_by_gpg "$@"; exit',
+    "key": "ask ssh-key - < /dev/null; exit",
+    "keygen": 'sign_by_ssh "$@"; exit',
+}
+# A key that was made inside still works.
+_WITHOUT_PRESET = {
+    "gpg": 'gpg "$@" && exit; refused',
+    "verify": 'exec gpg "$@"',
+    "key": "own_default_key && exit; refused",
+    "keygen": 'ssh-keygen "$@" && exit; refused',
+}
+_SCRIPT_NAMES = ("git-gpg", "git-ssh-key", "git-ssh-keygen", "git-ssh")
 _FIX = "add git-sign to extends in cerco.toml"
 _SERVICES = ("git-upload-pack", "git-receive-pack")
-_REQUEST = re.compile(r"git (git\.\w{8}) (gpg|ssh-keygen|git-upload-pack|git-receive-pack) (.*)")
+_REQUEST = re.compile(
+    r"git (git\.\w{8}) (gpg|gpg-key|ssh-key|ssh-keygen|git-upload-pack|git-receive-pack) (.*)"
+)
 _GIT_OBJECT = re.compile(rb"(tree|object) [0-9a-f]{40,64}\n|certificate version 0\.1\n")
 _LARGEST_SIGNED = 1 << 20
 _MOST_AT_ONCE = 8
@@ -97,7 +136,9 @@ class GitBroker:
                 "sandbox. Remove git-sign and git-push from extends, or use a remote over HTTPS."
             )
         self._slots = threading.BoundedSemaphore(_MOST_AT_ONCE)
-        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._programs = HostPrograms(perimeter.rules, host)
+        self._signatures = Signatures(perimeter, self._settings, self._programs)
+        self._ssh_lists = self._signatures.ssh_lists() if self._signs else {}
         self._is_closed = False
 
     def files(self) -> dict[str, bytes]:
@@ -110,24 +151,22 @@ class GitBroker:
             "inbox": PIPE_NAME,
             "fix": _FIX,
             "remotes": "\n".join(remotes),
-            # Without the preset, a key that was made inside still works.
-            "gpg": 'for key; do :; done; ask gpg "$key"; exit'
-            if self._signs
-            else 'gpg "$@" && exit; refused',
-            "keygen": 'ask ssh-keygen "$6" < "$file" > "$file.sig"; exit'
-            if self._signs
-            else 'ssh-keygen "$@" && exit; refused',
+            **(_WITH_PRESET if self._signs else _WITHOUT_PRESET),
         }
-        return dict.fromkeys(("git-gpg", "git-ssh-keygen", "git-ssh"), os.fsencode(script))
+        copies = {name: each for name, each in self._ssh_lists.items() if isinstance(each, bytes)}
+        return dict.fromkeys(_SCRIPT_NAMES, os.fsencode(script)) | copies
 
     def variables(self, env: Mapping[str, str], shared: str) -> dict[str, str]:
         settings = {
             "gpg.program": f"{shared}/git-gpg",
             "gpg.ssh.program": f"{shared}/git-ssh-keygen",
         }
-        keys = self._settings.values("user.signingkey")
-        if self._signs and keys and (len(set(keys)) == 1 or " " in keys[-1]):
-            settings["user.signingkey"] = keys[-1]  # the private home may have no copy of it
+        if self._settings.values(KEY_COMMAND):
+            settings[KEY_COMMAND] = shlex.quote(f"{shared}/git-ssh-key")
+        if self._signs and (key := self._signatures.signing_key()):
+            settings["user.signingkey"] = key
+        for name, each in self._ssh_lists.items():
+            settings[name] = each if isinstance(each, str) else f"{shared}/{name}"
         added = as_variables(env, settings)
         if self._over_ssh:
             added |= {"GIT_SSH_COMMAND": shlex.quote(f"{shared}/git-ssh"), "GIT_SSH_VARIANT": "ssh"}
@@ -138,16 +177,14 @@ class GitBroker:
         if network is None:
             return None, {}
         wanted = over_http(self._remotes)
-        logins = {
-            each.env: self._login(wanted[each.env])
-            for each in network.credentials
-            if each.env in wanted
-        }
-        credentials = tuple(
-            each._replace(username=logins[each.env][0]) if each.env in logins else each
-            for each in network.credentials
-        )
-        return network._replace(credentials=credentials), {k: v[1] for k, v in logins.items()}
+        credentials, passwords = [], {}
+        for each in network.credentials:
+            if each.env in wanted:
+                credential, passwords[each.env] = self._with_login(each, wanted[each.env])
+                credentials.append(credential)
+            else:
+                credentials.append(each)
+        return network._replace(credentials=tuple(credentials)), passwords
 
     def receive(self, line: bytes) -> bool:
         """Returns whether the line was for it."""
@@ -172,9 +209,7 @@ class GitBroker:
 
     def close(self) -> None:
         self._is_closed = True
-        for process in self._processes.copy():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
+        self._programs.close()
 
     def _serve(self, name: str, service: str, word: str) -> None:
         try:
@@ -224,12 +259,18 @@ class GitBroker:
             return self._connect(service, word, source, output, log)
         if not self._signs:
             raise PolicyError(f"signing is not allowed. To allow it: {_FIX}")
+        if service == "ssh-key":
+            write_all(output, f"{self._signatures.default_key()}\n".encode())
+            return 0
+        if service == "gpg-key":
+            write_all(output, self._signatures.gpg_public_key(word))
+            return 0
         with open(source, "rb", closefd=False) as stream:
             content = stream.read(_LARGEST_SIGNED + 1)
         if len(content) > _LARGEST_SIGNED or not _GIT_OBJECT.match(content):
             raise PolicyError("only git's commits, tags and pushes are signed.")
-        with self._signer(service, word) as argv:
-            return self._run(argv, output, log, content)
+        with self._signatures.signer(service, word) as argv:
+            return self._programs.run(argv, output, log, content)
 
     def _connect(self, service: str, word: str, source: int, output: int, log: int) -> int:
         remotes = {str(number): each for number, each in enumerate(self._over_ssh)}
@@ -241,114 +282,37 @@ class GitBroker:
                 raise PolicyError(f"the policy denies {printable(endpoint)}.")
         configured = ["", *self._settings.values("core.sshcommand")][-1]
         own = self._host.environ.get("GIT_SSH_COMMAND") or configured
-        command = (
-            [self._program("sh"), "-c", f'{own} "$@"', "ssh"] if own else [self._program("ssh")]
-        )
+        self._programs.check_command(own)
+        find = self._programs.find
+        command = [find("sh"), "-c", f'{own} "$@"', "ssh"] if own else [find("ssh")]
         options = ["-o", "ClearAllForwardings=yes", "-o", "ForwardAgent=no", "-x"]
         port = ["-p", str(remote.port)] if remote.port else []
         argv = [*command, *options, *port, remote.host, f"{service} '{remote.path}'"]
-        return self._run(argv, output, log, source)
+        return self._programs.run(argv, output, log, source)
 
-    @contextlib.contextmanager
-    def _signer(self, program: str, asked: str) -> Iterator[list[str]]:
-        """Git inside picks among the person's keys, as it knows which of their includes apply."""
-        values = self._settings.values
-        keys = values("user.signingkey")
-        key = asked if asked in keys else keys[-1] if keys else ""
-        key = next((each for each in keys if self._expanded(each) == asked), key)
-        if program == "gpg":
-            named = [program, *values("gpg.program", "gpg.openpgp.program")][-1]
-            # Without a key, git would name the committer, whom the agent can choose.
-            yield [self._program(named), "--status-fd=2", "-bsa", *(("-u", key) if key else ())]
-            return
-        if not key:
-            raise PolicyError(
-                "there is no key to sign with. Set user.signingkey outside the sandbox."
-            )
-        argv = [self._program([program, *values("gpg.ssh.program")][-1]), "-Y", "sign", "-n", "git"]
-        if not key.startswith(("key::", "ssh-")):
-            yield [*argv, "-f", self._expanded(key)]
-            return
-        with tempfile.NamedTemporaryFile("w", dir=self._perimeter.state_folder) as public:
-            print(key.removeprefix("key::"), file=public, flush=True)
-            yield [*argv, "-f", public.name]
-
-    def _expanded(self, path: str) -> str:
-        return self._host.folders.home + path[1:] if path.startswith("~/") else path
-
-    def _run(self, argv: Sequence[str], output: int, log: int, feed: bytes | int) -> int:
-        """`feed` is the program's input, or the pipe that it comes from."""
-        process = subprocess.Popen(
-            argv,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=log,
-            cwd="/",
-            env=self._environ(),
-            start_new_session=True,
-        )
-        self._processes.add(process)
-        try:
-            if isinstance(feed, bytes):
-                process.communicate(feed)
-            else:
-                _relay(feed, process)
-            return min(abs(process.wait()), 255)
-        finally:
-            self._processes.discard(process)
-
-    def _login(self, remote: Remote) -> tuple[str, str]:
-        """Git is run outside every repository, so it reads only the person's own config."""
-        done = subprocess.run(
-            [self._program("git"), "credential", "fill"],
-            input=os.fsencode(f"url={remote.url}\n\n"),
-            capture_output=True,
-            cwd="/",
-            env={**self._environ(), "GIT_TERMINAL_PROMPT": "0", "GIT_DIR": os.devnull},
-            check=False,
-        )
-        lines = (line.partition("=") for line in os.fsdecode(done.stdout).splitlines())
+    def _with_login(self, credential: Credential, remote: Remote) -> tuple[Credential, str]:
+        """With its password. Git runs in no repository, so it reads only the person's config."""
+        variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": os.devnull}
+        if not remote.is_pushed_to:
+            # A fetch may well need no log-in, so the person is not asked for one at each start.
+            variables |= {"GIT_ASKPASS": "", "GCM_INTERACTIVE": "never"}
+        argv = [self._programs.find("git"), "credential", "fill"]
+        printed = self._programs.output(argv, os.fsencode(f"url={remote.url}\n\n"), **variables)
+        lines = (line.partition("=") for line in os.fsdecode(printed).splitlines())
         found = {key: value for key, _, value in lines}
-        if done.returncode or not found.get("password"):
+        if found.get("password"):
+            return credential._replace(username=found.get("username", "")), found["password"]
+        if remote.is_pushed_to:
             raise PolicyError(
                 f"the git-push preset needs your log-in for {printable(remote.host)}, and git has "
                 "none saved. Set up a credential helper, and push once outside the sandbox."
             )
-        return found.get("username", ""), found["password"]
-
-    def _environ(self) -> dict[str, str]:
-        """With a PATH on which the agent can put nothing."""
-        disk, rules = Disk(), self._perimeter.rules
-        places = {each: disk.resolve(each) for each in search_path(self._host.environ)}
-        safe = [
-            p
-            for p, (real, links) in places.items()
-            if not any(map(rules.is_writable, (real, *links)))
-        ]
-        return {**self._host.environ, "PATH": ":".join(safe)}
-
-    def _program(self, name: str) -> str:
-        if (found := shutil.which(self._expanded(name), path=self._environ()["PATH"])) and found[
-            0
-        ] == "/":
-            return found
-        raise PolicyError(f"{printable(name)} is not installed outside the sandbox.")
+        # Only a credential keeps the proxy to this repository's requests, where allowing the host
+        # would open all of it. So the credential stays, as a header that means nothing.
+        return credential._replace(header="X-Anonymous", username=None), "1"
 
 
 def _ssh_words(remote: Remote, service: str) -> str:
     """The end of the command line that git gives ssh."""
     port = f"-p {remote.port} " if remote.port else ""
     return f"{port}{remote.host} {service} '{remote.path}'"
-
-
-def _relay(source: int, process: "subprocess.Popen[bytes]") -> None:
-    """A named pipe that no writer has opened yet reads as ended, but does not poll as that."""
-    assert process.stdin is not None
-    poll = select.poll()
-    poll.register(source, select.POLLIN)
-    with contextlib.suppress(BrokenPipeError), process.stdin:
-        while process.poll() is None:
-            if poll.poll(20):
-                if not (chunk := os.read(source, 1 << 16)):
-                    return
-                write_all(process.stdin.fileno(), chunk)
