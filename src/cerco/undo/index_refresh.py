@@ -1,0 +1,100 @@
+"""Giving the entries of git's index the `stat` data of the files that an apply has written.
+
+A review's index describes the files in the overlay. Their copies have other inodes and change
+times, so to git they may be modified. Most of its commands then compare the content, but
+`sparse-checkout`, `read-tree` and `diff-index` do not, and refuse or misreport.
+"""
+
+import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+from cerco.core import index_marks
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder, open_regular
+from cerco.core.host.paths import is_within, name_of, parent_of
+from cerco.core.index_marks import IndexEntry
+from cerco.core.policy.loader.git_objects import object_name
+from cerco.undo.edits import Edits
+from cerco.undo.entries import Edit, is_file
+from cerco.undo.git_index import LARGEST_INDEX
+from cerco.undo.store import Store
+
+_LARGEST_FILE = 64 << 20
+_MODE = 6  # its place among an entry's `stat` data
+_SECOND = 1_000_000_000
+
+
+def refresh_indexes(store: Store, edits: Edits) -> None:
+    """As `git update-index --refresh` would, for the files that these edits concern."""
+    # An index is edited twice: to see whether it changes, and then under git's lock.
+    refresh = partial(_refresh, cache(_status_if_same))
+    for (folder, top), names in _names_by_index(store, edits).items():
+        # The shared part of a split index would get a new name, which an undo takes for a conflict.
+        if not any(name.startswith("sharedindex.") for name in Disk().names(folder)):
+            changes = {name: partial(refresh, f"{top}/{os.fsdecode(name)}") for name in names}
+            index_marks.edit(folder, changes.get)
+
+
+def _names_by_index(store: Store, edits: Edits) -> dict[tuple[str, str], set[bytes]]:
+    """By git folder and work tree."""
+    workspace, disk = store.workspace, Disk()
+
+    @cache
+    def index_for(place: str) -> tuple[str, str] | None:
+        for folder, name in index_marks.indexes_of(f"{place}/x", disk):
+            top = f"{place}/x".removesuffix(f"/{os.fsdecode(name)}")
+            return (folder, top) if is_within(folder, workspace) else None
+        return None
+
+    found: dict[tuple[str, str], set[bytes]] = {}
+    if own := index_for(workspace):
+        found[own] = set()
+    for edit in edits:
+        path = f"{workspace}/{os.fsdecode(edit.path)}"
+        is_written = edit.after and edit.after.has_content and b"/.git/" not in b"/" + edit.path
+        if is_written and (index := index_for(parent_of(path))):
+            found.setdefault(index, set()).add(os.fsencode(path[len(index[1]) + 1 :]))
+    for (folder, _), names in found.items():
+        if edit_of_index := edits.at(os.fsencode(f"{folder}/index"[len(workspace) + 1 :])):
+            names.update(_rewritten(store, folder, edit_of_index))
+    return {index: names for index, names in found.items() if names}
+
+
+def _rewritten(store: Store, folder: str, edit: Edit) -> Iterable[bytes]:
+    """A file that git wrote anew with the same content, as a rebase does, has no edit."""
+    sides = [side for side in edit[1:3] if side and is_file(side) and side.size <= LARGEST_INDEX]
+    if len(sides) < 2:
+        return ()
+    old, new = (b"".join(store.objects.chunks(side)) for side in sides)
+    names = (name for name, _, entry in index_marks.differences(folder, old, new) if entry)
+    return (name for name in names if b".." not in name.split(b"/"))
+
+
+def _refresh(
+    status_if_same: Callable[[str, bytes], os.stat_result | None], path: str, entry: IndexEntry
+) -> None:
+    if entry.is_marked or entry.is_skipped or entry.is_submodule or not entry.is_merged:
+        return
+    if status := status_if_same(path, entry.blob):
+        times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
+        identity = (status.st_dev, status.st_ino, entry._stat[_MODE], status.st_uid, status.st_gid)
+        entry._stat = [each & 0xFFFFFFFF for each in (*times, *identity, status.st_size)]
+
+
+def _status_if_same(path: str, blob: bytes) -> os.stat_result | None:
+    """Taken before the content is read, so that git notices a write in between."""
+    with contextlib.suppress(OSError), open_folder(parent_of(path)) as folder:
+        status = fs.lstat(name_of(path), dir_fd=folder)
+        if stat.S_ISLNK(status.st_mode):
+            content = fs.readlink(os.fsencode(name_of(path)), dir_fd=folder)
+        elif status.st_size <= _LARGEST_FILE:
+            with open_regular(name_of(path), dir_fd=folder) as fd:
+                content = os.read(fd, status.st_size + 1)
+        else:
+            return None
+        return status if object_name(b"blob", content, len(blob)) == blob else None
+    return None
