@@ -43,12 +43,18 @@ PLANTED = {
 }
 
 
+def is_named_as_held(path, remarks):
+    """It, or a file in it."""
+    named = (each.rpartition(": ")[2] for each in remarks if each.startswith("held, because"))
+    return any(f"{each}/".startswith(f"{path}/") for each in named)
+
+
 @pytest.mark.parametrize("script", PLANTED)
 def test_apply_holds_back_a_protected_name_even_when_forced(own_site, script):
     changes = review(own_site, script + "; touch ordinary")
     assert PLANTED[script] in [change.path for change in changes if change.protected]
     applied = changes.apply(conflicts="overwrite")
-    assert f"left alone, because it is protected: {PLANTED[script]}" in applied.remarks
+    assert is_named_as_held(PLANTED[script], applied.remarks)
     assert not os.path.lexists(own_site.ws / PLANTED[script])
     assert (own_site.ws / "ordinary").exists()
     assert not own_site.store.load(changes.run).is_waiting
@@ -59,6 +65,13 @@ def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site):
     changes.apply("HEAD", "hooks")
     changes.apply("objects")
     assert sorted(os.listdir(own_site.ws)) == ["HEAD", "hooks"]
+
+
+def test_a_refused_edit_does_not_hide_the_hook_that_stays(own_site):
+    review(own_site, HOOK.format("hooks")).apply()
+    script = "mkdir objects refs hooks; touch HEAD; echo worse > hooks/pre-commit"
+    review(own_site, script).apply()
+    assert not (own_site.ws / "HEAD").exists()
 
 
 def test_a_name_that_the_policy_grants_is_applied(own_site):
@@ -83,7 +96,8 @@ def test_what_git_itself_writes_is_applied(own_site):
 def test_a_new_config_is_applied_without_what_could_run_a_program(own_site):
     script = "git init -q; git config core.fsmonitor evil; git config user.name Agent"
     applied = review(own_site, script).apply()
-    assert applied.remarks == ("without its settings that could run a program: .git/config",)
+    assert "without its settings that could run a program: .git/config" in applied.remarks
+    assert is_named_as_held(".git/config", applied.remarks)
     assert "evil" not in (own_site.ws / ".git/config").read_text()
     assert own_site.sh("git config user.name") == "Agent\n"
     applied.undo()
@@ -126,14 +140,16 @@ def test_a_submodule_and_its_branches_may_have_guarded_names(own_site):
 
 
 @pytest.mark.parametrize(
-    "planted", [HOOK.format("hooks"), r"printf '[core]\npager=evil' > config", "echo x > commondir"]
+    "planted",
+    [HOOK.format("hooks"), r"printf '[core]\npager=evil' > config", "echo evil > commondir"],
 )
 def test_a_submodules_git_folder_cannot_be_put_together_in_two_steps(own_site, planted):
     folder = ".git/modules/a/b"
     enter = f"mkdir -p {folder}; cd {folder}"
-    review(own_site, f"{enter}; {planted}").apply()
-    remarks = review(own_site, f"{enter}; touch HEAD").apply().remarks
-    assert remarks == (f"left alone, because it is protected: {folder}/HEAD",)
+    for script in ("mkdir hooks", planted, "touch HEAD"):
+        review(own_site, f"{enter}; {script}").apply()
+    has_head = (own_site.ws / folder / "HEAD").exists()
+    assert not (has_head and own_site.sh("grep -rl evil .git || true"))
 
 
 def test_the_persons_hook_and_alias_come_back_after_a_forced_undo(site):
@@ -169,7 +185,7 @@ def test_what_git_was_since_told_to_run_is_held_back(own_site, setting, script, 
     own_site.sh("git init -q")
     changes = review(own_site, script + "; touch ordinary")
     own_site.sh(f"git config {setting}")
-    assert f"left alone, because it is protected: {held}" in changes.apply().remarks
+    assert is_named_as_held(held, changes.apply().remarks)
     assert not os.path.lexists(own_site.ws / held)
     assert (own_site.ws / "ordinary").exists()
 

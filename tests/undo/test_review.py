@@ -176,8 +176,8 @@ def test_a_commit_waits_too_and_a_protected_name_never_arrives(reviewed):
     assert reviewed.sh(script, "--review").returncode == 0
     assert reviewed.git("log", "--format=%s") == "first"
     result = reviewed.cerco("apply")
-    assert "protected: .mcp.json" in result.stderr
-    assert "protected: .git/commondir" in result.stderr
+    assert "on opening the folder: .mcp.json" in result.stderr
+    assert "cannot check: .git/commondir" in result.stderr
     assert reviewed.git("log", "--format=%s") == "second\nfirst"
     assert reviewed.git("status", "--short") == ""
 

@@ -1,18 +1,21 @@
 """Applying, undoing and discarding edits, and the records that this leaves."""
 
 import contextlib
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 from cerco.core.host import fs
+from cerco.core.host.text import printable
 from cerco.errors import ChangesError
-from cerco.undo import journal
+from cerco.undo import holding, journal
 from cerco.undo.audit import log_action
 from cerco.undo.authors import Yours
 from cerco.undo.edits import Edits
-from cerco.undo.entries import Edit, in_order, is_same
+from cerco.undo.entries import Edit, folders_above, in_order, is_folder, is_same
 from cerco.undo.errors import shown
+from cerco.undo.index_refresh import refresh_indexes
 from cerco.undo.ledger import waiting
 from cerco.undo.markers import Marker
 from cerco.undo.plan import Conflicts, make_plan
@@ -58,12 +61,22 @@ def install(
             vouched=tuple(sorted({*origin.vouched, *plan.vouched})),
         )
         review = store.find(record.review) if record.review else None
-        others = [_settled(store, review, record, edits, plan)] if review else []
+        steps = _steps(store, run, record, origin, plan)
+        held = _with_folders(_relative(store, step.path) for step in steps)
+        ended = (step.path for step in steps if step.before and not step.after)
+        plan = plan._replace(released=[_relative(store, path) for path in ended])
+        others = [_settled(store, review, record, edits, plan, held)] if review else []
         store.objects.seal()
+        holding.note(store, record, steps)
+        holding.note_versions(store, plan.replaced)
         if plan.edits:
             journal.carry_out(store, plan, record, *others)
         elif others:
+            holding.take_steps(store, record)
             store.save(*others)
+        if record.review and record.installs:
+            holding.retire_policies(store, plan.replaced)
+            refresh_indexes(store, plan.edits)
     finally:
         marker.release(is_done=not fs.listdir(f"{store.folder}/journal"))
     if plan.edits:
@@ -73,7 +86,35 @@ def install(
     return record, plan
 
 
-def _settled(store: Store, review: Run, record: Run, wanted: Edits, plan: Plan) -> Run:
+def _steps(store: Store, run: Run, record: Run, origin: Origin, plan: Plan) -> list[holding.Step]:
+    """How this changes what is held."""
+    if not record.review:
+        return []
+    if origin.is_review:
+        return holding.steps_to_hold(store, record, plan.holds)
+
+    def is_chosen(path: bytes) -> bool:
+        is_named = not origin.named or any(p in origin.named for p in (path, *folders_above(path)))
+        # A git folder that is skipped keeps its index, which needs its marks.
+        is_skipped = path in plan.conflicts or bool(plan.untouched and not plan.edits.at(path))
+        return is_named and not is_skipped
+
+    steps = holding.steps_to_follow(store, record, run)
+    return [step for step in steps if is_chosen(_relative(store, step.path))]
+
+
+def _relative(store: Store, path: str) -> bytes:
+    return os.fsencode(path.removeprefix(f"{store.workspace}/"))
+
+
+def _with_folders(paths: Iterable[bytes]) -> set[bytes]:
+    return {each for path in paths for each in (path, *folders_above(path))}
+
+
+def _settled(
+    store: Store, review: Run, record: Run, wanted: Edits, plan: Plan, held: Collection[bytes]
+) -> Run:
+    """`held` are the paths at which this holds a version or ceases to, with their folders."""
     applied = {edit.path: edit for edit in store.objects.edits(review.applied)}
     for edit in (*plan.edits, *(each._replace(before=each.after) for each in plan.done)):
         earlier = applied.pop(edit.path, edit)
@@ -83,7 +124,17 @@ def _settled(store: Store, review: Run, record: Run, wanted: Edits, plan: Plan) 
     impossible = {*plan.protected, *plan.occupied, *plan.milder, *plan.spared}
     impossible.difference_update(plan.conflicts)
     dropped = [edit for edit in wanted if edit.path in impossible and record.installs]
-    return without(store, review, dropped)
+    # A held edit counts as discarded, but stays in the review. After an undo it waits again, or the
+    # next apply would bring git's index without it.
+    discarded = {edit.path: edit for edit in store.objects.edits(review.discarded)}
+    if not record.installs:
+        discarded = {path: edit for path, edit in discarded.items() if path not in held}
+    elif held:
+        own = wanted if record.source == review.id else store.objects.edits(review.edits)
+        edits = (edit for edit in own if edit.path in held)
+        discarded |= {e.path: e for e in edits if not is_folder(e.after) or e.path not in applied}
+    review = review._replace(discarded=store.objects.put_edits(in_order(discarded.values())))
+    return without(store, review, [edit for edit in dropped if edit.path not in held])
 
 
 def without(store: Store, review: Run, edits: Sequence[Edit]) -> Run:
@@ -91,10 +142,11 @@ def without(store: Store, review: Run, edits: Sequence[Edit]) -> Run:
     objects = store.objects
     discarded = {edit.path: edit for edit in (*objects.edits(review.discarded), *edits)}
     review = review._replace(discarded=objects.put_edits(in_order(discarded.values())))
+    ends = {edit.path: edit.after for edit in edits}
     kept = [
         edit
         for edit in objects.edits(review.edits)
-        if edit.path not in discarded or not is_same(edit.after, discarded[edit.path].after)
+        if edit.path not in ends or not is_same(edit.after, ends[edit.path])
     ]
     return review._replace(edits=objects.put_edits(kept), paths=len(waiting(store, review, kept)))
 
@@ -104,11 +156,17 @@ def remarks(plan: Plan) -> list[str]:
     doubted = set(plan.doubted)
     edited = (path for path in plan.conflicts if path not in doubted)
     objects = ["kept git's objects, because other work in the repository may need them"]
+    held = _with_folders(hold.path for hold in plan.holds)
+    protected = (path for path in plan.protected if path not in held)
+    advice = ["to read what is held: cerco diff --held. To let it in: cerco apply --held"]
     return [
+        *(f"held, because {printable(each.reason)}: {shown(each.path)}" for each in plan.holds),
+        *(advice if held else ()),
+        *(f"no longer held: {shown(path)}" for path in plan.released),
         *(f"kept, because you changed it while no command ran: {shown(p)}" for p in plan.yours),
         *(f"skipped whole, because git needs all or none: {shown(p)}" for p in plan.untouched),
         *(objects if plan.spared else ()),
-        *(f"left alone, because it is protected: {shown(path)}" for path in plan.protected),
+        *(f"left alone, because it is protected: {shown(path)}" for path in protected),
         *(f"without its settings that could run a program: {shown(path)}" for path in plan.milder),
         *(f"kept, because it holds what is left alone: {shown(path)}" for path in plan.occupied),
         *(f"skipped, because it was edited since: {shown(path)}" for path in edited),

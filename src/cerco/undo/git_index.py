@@ -6,7 +6,7 @@ The layout is that of gitformat-index(5).
 import contextlib
 import struct
 
-from cerco.core.index_marks import SIGNATURE
+from cerco.core.index_marks import SIGNATURE, differences
 from cerco.undo.blocks import digest_of
 from cerco.undo.entries import Entry, is_file
 from cerco.undo.objects import Objects
@@ -27,6 +27,18 @@ def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
     if entry is None or not is_file(entry) or entry.size > LARGEST_INDEX:
         return None
     return staged_in(b"".join(objects.chunks(entry)))
+
+
+def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, objects: Objects) -> bool:
+    """Marking a split index renames its shared part, which `staged_by` takes for a change."""
+    if old is None or new is None or max(old.size, new.size) > LARGEST_INDEX:
+        return False
+    contents = (b"".join(objects.chunks(each)) for each in (old, new))
+    found = list(differences(git_folder, *contents))
+    return bool(found) and all(
+        earlier and later and later.is_marked and earlier.blob == later.blob
+        for _, earlier, later in found
+    )
 
 
 def staged_in(data: bytes) -> bytes | None:

@@ -123,7 +123,9 @@ class Changes:
             edits, yours = select(whole, named := self._relative(paths)), Yours()
             if self._spares_yours and kind == "undo" and conflicts != "overwrite":
                 yours = Yours(*(each - {*named} for each in find_yours(store, run, self._edits)))
-            origin = Origin(kind == "undo" and self._record.is_original, run.vouched, whole)
+            is_original = kind == "undo" and self._record.is_original
+            is_review = kind == "apply" and run.kind == "review"
+            origin = Origin(is_original, run.vouched, whole, is_review, named)
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours)

@@ -4,7 +4,7 @@ The journal is one file, whose name is the phase that was reached:
 
     staging    new versions are being written beside the tree; to recover, remove them
     swapping   renames put them in place, and the old ones aside; to recover, reverse those
-    done       to recover, remove the old versions and file the records
+    done       to recover, remove the old versions, file the records and hold what is to be held
 
 Only the first phase needs space. What a step did shows on the disk, so steps are not logged.
 """
@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from cerco.core.host import fs
 from cerco.core.host.files import list_folder, open_folder
 from cerco.errors import ChangesError
-from cerco.undo import attributes, system
+from cerco.undo import attributes, holding, system
 from cerco.undo.cursor import NO_FOLDER, Cursor
 from cerco.undo.entries import Edit, Entry, is_folder, is_same
 from cerco.undo.errors import ConflictError, explain, shown
@@ -80,6 +80,8 @@ def recover(store: Store) -> list[str]:
                 fs.unlink(f"{folder}/{name}")
         if phase is None:
             return []
+        if phase == DONE and (record := store.find(run_id)):
+            holding.take_steps(store, record)
         fs.unlink(f"{folder}/{phase}")
     except OSError as error:
         state = "the files are changed, but tidying up" if phase == DONE else "taking a change back"

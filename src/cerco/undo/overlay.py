@@ -101,7 +101,7 @@ def read_overlay(
                 below.close()
                 pending.append((path, outer))
                 continue
-            is_ours = path in applied and is_same(before, applied[path].after)
+            is_ours = path in applied and _is_as_applied(store, before, applied[path])
             is_written = status is not None and last_edited(status) > run.started
             listing, name = review_start.listings.get(folder_of(path)), path.rpartition(b"/")[2]
             if status is None:
@@ -132,6 +132,14 @@ def read_overlay(
             inner = _Above(hides_lower, is_written, has_moved)
             pending += [(joined(path, each), inner) for each in sorted(names, reverse=True)]
     return in_order(edits)
+
+
+def _is_as_applied(store: Store, entry: Entry | None, applied: Edit) -> bool:
+    """An index is refreshed and marked once it is in place."""
+    if is_same(entry, applied.after):
+        return True
+    staged = applied.path.endswith(b"/index") and staged_by(entry, store.objects)
+    return bool(staged) and staged == staged_by(applied.after, store.objects)
 
 
 def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Entry | None) -> None:

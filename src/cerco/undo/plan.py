@@ -14,8 +14,9 @@ from cerco.undo.errors import ConflictError
 from cerco.undo.objects import Objects
 from cerco.undo.planner import Plan, Planner
 from cerco.undo.progress import Progress
-from cerco.undo.protected import Origin, held_back, mark_of
+from cerco.undo.protected import Hearing, Origin, held_back, mark_of
 from cerco.undo.reader import Reader
+from cerco.undo.refusals import Refusals
 from cerco.undo.repositories import Repositories, loses_an_object
 from cerco.undo.runs import Run
 from cerco.undo.store import Store
@@ -62,7 +63,7 @@ def make_plan(
         )
         in_use = planner.moved_on(wanted, origin.whole, git, run.known_until)
         # The versions that stem from the run. Any other is the person's.
-        theirs = {}
+        theirs, recorded = {}, wanted
         if conflicts == "overwrite":
             theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
             wanted = planner.with_whatever_is_in_the_way(wanted)
@@ -70,7 +71,10 @@ def make_plan(
             wanted = planner.with_what_can_be_made_again(wanted, store.objects)
         if spared := _needed_objects(wanted, git, in_use):
             wanted = Edits(edit for edit in wanted if edit.path not in spared)
-        protected = held_back(wanted, boundary, store.objects, origin)
+        hearing = Hearing(wanted, boundary, store.objects, origin)
+        protected, refusals = hearing.held_back(), Refusals(store, hearing)
+        if origin.is_review:
+            refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))
         displaced = {}
         if conflicts == "overwrite":
             displaced = _displaced(wanted, theirs, boundary, store.objects)
@@ -79,6 +83,8 @@ def make_plan(
         milder = {path: content for path, content in protected.items() if content is not None}
         if milder:
             wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
+        if refusals.stand_ins:
+            wanted = Edits(map(refusals.with_stand_in, wanted))
         plan = planner.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
             milder=sorted(milder),
             spared=sorted(spared),
@@ -88,6 +94,8 @@ def make_plan(
         )
         if conflicts == "skip":
             plan = planner.without_torn_repositories(plan, wanted, git)
+        if run.kind == "review" or run.review:
+            plan = _with_refusals(plan, refusals)
     plan = plan._replace(
         protected=[path for path in plan.protected if path not in kept],
         yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})
@@ -100,6 +108,18 @@ def make_plan(
         paths = [os.fsdecode(path) or "." for path in plan.conflicts]
         raise ConflictError(paths, bool(plan.doubted))
     return plan
+
+
+def _with_refusals(plan: Plan, refusals: Refusals) -> Plan:
+    """What is skipped goes on waiting in the review, and so is not held."""
+    skipped = {*plan.conflicts, *plan.untouched}
+    holds = [
+        hold
+        for hold in refusals.holds
+        if skipped.isdisjoint((hold.path, *folders_above(hold.path)))
+    ]
+    replaced = [each for each in refusals.replacements() if plan.edits.at(each.path)]
+    return plan._replace(holds=holds, replaced=replaced)
 
 
 def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:

@@ -25,10 +25,11 @@ from cerco.undo.entries import (
     joined,
     order_of,
 )
-from cerco.undo.git_index import staged_by
+from cerco.undo.git_index import is_only_marked, staged_by
 from cerco.undo.objects import Objects
 from cerco.undo.progress import Progress
 from cerco.undo.reader import Reader
+from cerco.undo.refusals import Hold, Replacement
 from cerco.undo.remakeable import Remakeable
 from cerco.undo.repositories import Repositories, loses_an_object
 from cerco.undo.runs import Run
@@ -49,6 +50,9 @@ class Plan(NamedTuple):
     doubted: Sequence[bytes] = ()  # conflicts that may be the only copy of what was left out
     yours: Sequence[bytes] = ()  # kept, as the person changed them
     vouched: Sequence[str] = ()  # marks of the person's protected versions that this overwrites
+    holds: Sequence[Hold] = ()  # a review's versions that are held for the person
+    released: Sequence[bytes] = ()  # paths at which this ends the holding of a version
+    replaced: Sequence[Replacement] = ()
 
 
 def stamp_of(status: os.stat_result) -> int:
@@ -81,6 +85,12 @@ class Planner:
         is_large = path in self._unrecorded or (status and status.st_size > budget.LARGEST_FILE)
         return bool(is_large) or self._now(path) == LEFT_OUT
 
+    def is_edited(self, edit: Edit | None) -> bool:
+        """Whether the person has changed its path since it was recorded."""
+        if edit is None:
+            return False
+        return edit.is_contested or not is_same(self._now(edit.path), edit.before)
+
     def _inside(self, folder: bytes) -> list[bytes]:
         return [joined(folder, name) for name in self._reader.cursor.names(folder)]
 
@@ -97,7 +107,8 @@ class Planner:
             return edit
         self._seen[path] = now, stamp_of(status)
         present, wanted = staged_by(now, objects), staged_by(edit.after, objects)
-        if present == staged:
+        folder = f"{self._boundary.workspace}/{os.fsdecode(folder_of(path))}"
+        if present == staged or (present and is_only_marked(folder, edit.before, now, objects)):
             return edit._replace(before=now)
         if wanted is not None and wanted in (present, staged):
             self._refreshes.add(path)

@@ -13,7 +13,7 @@ from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
 from cerco.core.policy.judge.places import Places
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, verdict
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.judging import (
     LARGEST_INDEX,
@@ -31,6 +31,7 @@ from cerco.undo.entries import Edit, Entry, folder_of, folders_above, in_order, 
 from cerco.undo.objects import Objects
 
 _SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
+_SETUP = (b"config", b"hooks")  # among git's own files, these are judged before there is a HEAD
 _NAMES_A_COMMIT = re.compile(rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+)", re.DOTALL)
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
 _MOST_ROUNDS = 20
@@ -42,6 +43,14 @@ class Origin(NamedTuple):
     is_original: bool = False  # they lead back to the workspace as it was before any command ran
     vouched: Collection[str] = ()  # the `mark_of` each version that is the person's own
     whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
+    is_review: bool = False  # they are a review's, and are being applied
+    named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
+
+
+class Refusal(NamedTuple):
+    item: Item
+    version: Version
+    verdict: Verdict
 
 
 def mark_of(path: bytes, entry: Entry) -> str:
@@ -55,13 +64,7 @@ def held_back(
     if not edits:
         return {}
     edits = edits if isinstance(edits, Edits) else Edits(in_order(edits))
-    hearing = _Hearing(edits, boundary, objects, origin.vouched)
-    held: dict[bytes, bytes | None] = dict.fromkeys(_forbidden(edits, boundary, origin))
-    if origin.is_original:
-        held |= dict.fromkeys(hearing.persons_own())
-    else:
-        hearing.hold_what_would_run(held)
-    return _with_contents(held, edits)
+    return Hearing(edits, boundary, objects, origin).held_back()
 
 
 def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: Origin) -> Iterator[bytes]:
@@ -91,29 +94,41 @@ def _with_contents(
     return held
 
 
-class _Hearing:
+class Hearing:
     """Puts edits before the judge."""
 
-    def __init__(
-        self, edits: Edits, boundary: Boundary, objects: Objects, vouched: Collection[str]
-    ) -> None:
-        self._boundary, self._objects, self._vouched = boundary, objects, set(vouched)
+    def __init__(self, edits: Edits, boundary: Boundary, objects: Objects, origin: Origin) -> None:
+        self._boundary, self._objects, self._origin = boundary, objects, origin
+        self._vouched = set(origin.vouched)
+        # `held_back` fills these: the versions that did not pass, and the judged files that exist
+        # now and have an edit.
+        self.refused: dict[bytes, Refusal] = {}
+        self.edited_items: dict[bytes, Item] = {}
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
         host = Host.current()
         self._state = objects.state_folder
         own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
-        self._records = Records(self._state, self._is_writable, own)
+        self.records = Records(self._state, self._is_writable, own)
         hidden = (path for path, level in boundary.levels.items() if level == HIDDEN)
-        self._records.denied = list(map(self._absolute, hidden))
+        self.records.denied = list(map(self._absolute, hidden))
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
         person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
-        self._records.person = person._replace(places=Places([self._workspace], own))
-        self._before = EditedTree(self._edits, lambda edit: edit.before, objects)
+        self.records.person = person._replace(places=Places([self._workspace], own))
+        self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
-    def persons_own(self) -> Iterator[bytes]:
+    def held_back(self) -> dict[bytes, bytes | None]:
+        forbidden = _forbidden(self._in_order, self._boundary, self._origin)
+        held: dict[bytes, bytes | None] = dict.fromkeys(forbidden)
+        if self._origin.is_original:
+            held |= dict.fromkeys(self._persons_own())
+        elif self._in_order:
+            self._hold_what_would_run(held)
+        return _with_contents(held, self._in_order)
+
+    def _persons_own(self) -> Iterator[bytes]:
         """For an undo: the protected files whose change no command could have made."""
         edits = {
             self._absolute(edit.path): edit
@@ -124,17 +139,17 @@ class _Hearing:
         }
         if not edits:
             return
-        original = self._after({})
+        original = self.after({})
         sites = self._sites(edits.values())
-        items = self._inventory(self._before, sites) | self._inventory(original, sites)
+        items = self._inventory(self.before, sites) | self._inventory(original, sites)
         for path, edit in edits.items():
             if (item := items.get(path)) is None:
                 continue
-            left, old = self._before.version(path), original.version(path)
+            left, old = self.before.version(path), original.version(path)
             if left is None:
                 is_persons = self._is_own_setup(item)
             else:
-                is_persons = bool(verdict(item, old, left, self._before, self._records).reason)
+                is_persons = bool(verdict(item, old, left, self.before, self.records).reason)
             if is_persons:
                 yield edit.path
 
@@ -145,30 +160,34 @@ class _Hearing:
         is_new = self._boundary.level(edit.path) == VACANT
         return in_git and (is_new or any(each and each.makes_folder for each in above))
 
-    def hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
+    def _hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
         self._note_new_commits()
         sites = self._sites(self._in_order)
-        known = self._inventory(self._before, sites)
+        known = self._inventory(self.before, sites)
         for path, item in known.items():
-            if item.role != "index" and (version := self._before.version(path)):
-                self._records.remember(item, version)
-            edit = self._edits.get(path)
+            if item.role != "index" and (version := self.before.version(path)):
+                self.records.remember(item, version)
+            if edit := self._edits.get(path):
+                self.edited_items[edit.path] = item
             is_removed = edit and edit.after is None and self._boundary.level(edit.path) == FROZEN
             if is_removed and self._is_own_setup(item):
                 held[self._relative(path)] = None
         for _ in range(_MOST_ROUNDS):
-            tree = self._after(_with_contents(held, self._in_order))
+            tree = self.after(_with_contents(held, self._in_order))
             items = self._inventory(tree, sites)
             refused = {
                 path: (item, found)
                 for path, item in items.items()
-                if self._relative(path) not in held
+                if self._needs_verdict(item, path in known, held)
                 and (found := self._verdict(item, path in known, tree)).reason
             }
             count = len(held)
             for path, (item, found) in refused.items():
-                if self._edits.get(path):
+                edit = self._edits.get(path)
+                if edit and edit.path not in held:
                     self._hold(item, found, held)
+                    if version := tree.version(path):
+                        self.refused[edit.path] = Refusal(item, version, found)
             if len(held) == count:  # the rest is on the disk already, and some edit would wake it
                 for item, _ in refused.values():
                     held |= dict.fromkeys(self._wakers(item, items, held))
@@ -176,6 +195,11 @@ class _Hearing:
                 held |= dict.fromkeys(self._unplaced(items))
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _needs_verdict(self, item: Item, is_known: bool, held: dict[bytes, bytes | None]) -> bool:
+        """Where an edit is not made the old file stays, which other edits may be about to wake."""
+        path = self._relative(item.path)
+        return path not in held or (held[path] is None and not is_known and item.role != "startup")
 
     def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
         """Changed files of a repository that is no longer there to say what they are."""
@@ -189,17 +213,17 @@ class _Hearing:
         path, edit = item.path, self._edits.get(item.path)
         if edit is None and (is_known or item.role == "startup" or not self._is_writable(path)):
             return Verdict()
-        if self._is_lifted(item):
+        if self.is_lifted(item):
             return Verdict()
         if edit and edit.after and mark_of(edit.path, edit.after) in self._vouched:
             return Verdict()
         is_index = item.role == "index"
         after = tree.version(path, LARGEST_INDEX if is_index else LARGEST_JUDGED)
-        before = self._before.version(path) if is_known and not is_index else None
-        return verdict(item, before, after, tree, self._records) if after else Verdict()
+        before = self.before.version(path) if is_known and not is_index else None
+        return verdict(item, before, after, tree, self.records) if after else Verdict()
 
     def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:
-        milder = found.instead if found.instead != self._before.version(item.path) else None
+        milder = found.instead if found.instead != self.before.version(item.path) else None
         is_usable = milder is not None and len(milder.content) < BLOCK
         held[self._relative(item.path)] = milder.content if milder and is_usable else None
         folder = self._edits.get(item.grant)
@@ -218,7 +242,7 @@ class _Hearing:
         leading = ("pointer", "link", "config", "include", "hook")
         return [e.path for e in still_made(p for p, each in items.items() if each.role in leading)]
 
-    def _after(self, held: dict[bytes, bytes | None]) -> EditedTree:
+    def after(self, held: dict[bytes, bytes | None]) -> EditedTree:
         unmade = {path for path, content in held.items() if content is None}
         tree = EditedTree(
             self._edits, lambda e: e.before if e.path in unmade else e.after, self._objects
@@ -231,7 +255,7 @@ class _Hearing:
     def _sites(self, edits: Iterable[Edit]) -> list[str]:
         """The folders around these edits that git or an editor may open, before or after them."""
         sites, seen = {self._workspace}, set()
-        signs = {name.lower().encode() for name in _SIGNS}
+        signs = {name.lower().encode() for name in _SIGNS}.union(_SETUP)
         for edit in edits:
             folder, _, name = edit.path.rpartition(b"/")
             if name.lower() in signs:
@@ -245,6 +269,8 @@ class _Hearing:
                 place = self._absolute(above)
                 if any(fs.path.lexists(f"{place}/{sign}") for sign in (".git", "HEAD")):
                     sites.add(place)
+                if above.rpartition(b"/")[2].lower() in _SETUP:
+                    sites.add(parent_of(place))
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))
 
@@ -252,7 +278,7 @@ class _Hearing:
         items: dict[str, Item] = {}
         for folder in sites:
             is_opened = folder == self._workspace
-            for item in inventory(folder, tree, self._records.person, is_opened=is_opened):
+            for item in inventory(folder, tree, self.records.person, is_opened=is_opened):
                 if items.setdefault(item.path, item).role != item.role:
                     items[item.path] = item._replace(role="program")
         return items
@@ -269,7 +295,7 @@ class _Hearing:
         is_setup = item.role in ("config", "hook", "pointer") and "/.git/" in f"{item.path}/"
         return is_setup and item.top == self._workspace
 
-    def _is_lifted(self, item: Item) -> bool:
+    def is_lifted(self, item: Item) -> bool:
         inside = (path for path in (item.path, item.grant) if is_within(path, self._workspace))
         return any(self._boundary.levels.get(self._relative(path)) == LIFTED for path in inside)
 

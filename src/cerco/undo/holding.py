@@ -1,0 +1,132 @@
+"""Keeping the records of held versions, and git's marks, in step with a review's edits.
+
+An apply adds records, its undo puts back the ones that were there before, and undoing that adds
+them again. So each notes its steps in a list, which lies beside the versions in the review's
+quarantine. They are noted before the workspace changes, and taken as the journal's last act, so
+that a kill cannot leave a colleague's commit in place without its marks.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from cerco.core.held import Held, HeldChanges, install, mark_of, with_earlier_settings
+from cerco.core.host.files import read_small, replace_file
+from cerco.core.host.folders import make_own_folder
+from cerco.core.host.paths import is_within
+from cerco.core.policy.loader import git_history
+from cerco.undo.refusals import Hold, Replacement
+from cerco.undo.runs import Run
+from cerco.undo.store import Store
+
+if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
+    from cerco.core.linux.guard.holding import Holder
+    from cerco.core.linux.guard.marks import Marks
+    from cerco.core.linux.guard.repair import name_in_quarantine
+
+_LIST = "steps-1.json"  # the number is the version of the format
+_LARGEST_LIST = 1 << 30
+
+
+class Step(NamedTuple):
+    """A change of what is held at one path."""
+
+    record: str  # the apply or undo that makes it
+    path: str
+    before: Held | None
+    after: Held | None
+
+
+def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step]:
+    """Also puts the versions in quarantine."""
+    if sys.platform != "linux":
+        return []
+    quarantine, present, steps = _quarantine(store, record), _present(store), []
+    for _, item, version, reason, left, is_from_git in holds:
+        earlier = present.get(item.path)
+        if earlier and left and item.role in ("config", "include") and not is_from_git:
+            version, reason = with_earlier_settings(earlier, left, version) or (version, reason)
+        kept = f"{quarantine}/{name_in_quarantine(quarantine, item.path)}"
+        install(kept, version)
+        text = os.fsdecode(left.content) if left else None
+        is_shown = is_from_git and left is not None
+        held = Held(item.path, item.role, reason, kept, mark_of(version), text, is_shown)
+        steps.append(Step(record.id, item.path, earlier, held))
+    return steps
+
+
+def steps_to_follow(store: Store, record: Run, source: Run) -> list[Step]:
+    """Those that repeat the steps of an apply or undo, or take back those or all of a review's."""
+    noted = [
+        step
+        for step in _noted(store, record)
+        if source.kind == "review" or step.record == source.id
+    ]
+    if record.kind == "undo":
+        noted = [Step(each.record, each.path, each.after, each.before) for each in reversed(noted)]
+    present = _present(store)
+    ends = {step.path: present.get(step.path) for step in noted}
+    for step in noted:
+        if ends[step.path] == step.before:  # or the person, or a later run, has dealt with it
+            ends[step.path] = step.after
+    return [Step(record.id, path, present.get(path), end) for path, end in ends.items()]
+
+
+def note(store: Store, record: Run, steps: Sequence[Step]) -> None:
+    if steps:
+        make_own_folder(folder := _quarantine(store, record), "XDG_STATE_HOME")
+        replace_file(f"{folder}/{_LIST}", json.dumps([*_noted(store, record), *steps]).encode())
+
+
+def take_steps(store: Store, record: Run) -> None:
+    """Call once the record's edits are made. It can be repeated."""
+    if sys.platform != "linux" or not record.review:
+        return
+    changes = HeldChanges(store.state_folder, store.workspace)
+    roots = [store.workspace, *record.boundary["writable"]]
+    marks = Marks(changes, (), lambda path: any(is_within(path, root) for root in roots))
+    for step in _noted(store, record):
+        if step.record != record.id or step.before == step.after:
+            continue
+        if step.after:
+            changes.add(step.after)
+        else:
+            changes.drop(step.path)
+            marks.clear(step.path)
+    # An index that has just been put in place also lacks the marks of what was held earlier.
+    marks.release()
+
+
+def note_versions(store: Store, replaced: Iterable[Replacement]) -> None:
+    """Call before they are gone: a stash may then be the only place that has them."""
+    for _, item, old, _ in replaced:
+        if old and old.kind != "other":
+            git_history.note_version(store.state_folder, item.path, old)
+
+
+def retire_policies(store: Store, replaced: Iterable[Replacement]) -> None:
+    """The person's policy stays in force when a checkout has taken it away, as in a direct run."""
+    if sys.platform != "linux":
+        return
+    for _, item, old, new in replaced:
+        if item.role == "policy":
+            Holder(store.state_folder, store.workspace, "").retire(item, old, new)
+
+
+def _quarantine(store: Store, record: Run) -> str:
+    return f"{store.state_folder}/quarantine/{record.review}"
+
+
+def _present(store: Store) -> dict[str, Held]:
+    return {held.path: held for held in HeldChanges(store.state_folder, store.workspace).all()}
+
+
+def _noted(store: Store, record: Run) -> Iterator[Step]:
+    """The person may empty the quarantine, and what was held is then forgotten too."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        content = read_small(f"{_quarantine(store, record)}/{_LIST}", _LARGEST_LIST)
+        for name, path, before, after in json.loads(content):
+            yield Step(name, path, before and Held(*before), after and Held(*after))

@@ -1,0 +1,286 @@
+"""What the judge refuses in a review is held when that is applied, as it is in a direct run."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+import cerco
+from cerco.undo import holding
+from undo.sites import review
+from undo.trees import picture
+
+MINE, THEIRS, TASKS = '{"v":1}\n', '{"v":22}\n', ".vscode/tasks.json"
+PULL = "git pull -q --no-rebase --no-edit .git/b main"
+COMMIT = "echo fix >> README; git commit -qam fix"
+LAST = ("show", "--name-only", "--format=")
+
+
+@pytest.fixture
+def repo(bubblewrap_desk):
+    return with_own_file(bubblewrap_desk)
+
+
+@pytest.fixture
+def own_repo(here):
+    """For what does not depend on who runs it."""
+    return with_own_file(here)
+
+
+def with_own_file(d):
+    d.make_repository()
+    d.write(".mcp.json", MINE)
+    host(d, "git add -A; git commit -qm mine")
+    return d
+
+
+def host(d, script):
+    result = d.host("sh", "-ec", script)
+    assert result.returncode == 0, result.stderr
+
+
+def colleague(d, script=f"echo '{THEIRS[:-1]}' > .mcp.json; mkdir .vscode; echo [] > {TASKS}"):
+    other = d.root / "other"
+    host(
+        d,
+        f"""test -d {other} || git clone -q . {other}; cd {other}; {script}
+        git add -A; git commit -qm theirs; git bundle create -q {d.ws}/.git/b main""",
+    )
+
+
+def ok(d, *args):
+    result = d.cerco(*args)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def reviewed(d, script):
+    result = d.sh(f"set -e; {script}", "--review")
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def apply(d, script):
+    reviewed(d, script)
+    return ok(d, "apply")
+
+
+def status(d):
+    return d.git("--no-optional-locks", "status", "-s")
+
+
+def held(d):
+    return [each["path"] for each in json.loads(ok(d, "diff", "--held", "--json").stdout)["held"]]
+
+
+def read(d, path=".mcp.json"):
+    return (d.ws / path).read_text()
+
+
+def test_a_pulled_version_is_held_and_no_commit_reverts_it(repo):
+    colleague(repo)
+    said = apply(repo, PULL).stderr
+    assert "cerco apply --held" in said and "left alone" not in said
+    assert (read(repo), read(repo, TASKS), status(repo)) == (MINE, "{}\n", "")
+    assert f"+{THEIRS}" in ok(repo, "diff", "--held").stdout
+    host(repo, COMMIT)
+    assert repo.git(*LAST) == "README"
+    assert repo.sh(f"{COMMIT}; cat .mcp.json; git status -s").stdout == THEIRS
+    assert repo.git(*LAST) == "README"
+    apply(repo, COMMIT)
+    assert (repo.git(*LAST), status(repo)) == ("README", "")
+    ok(repo, "apply", "--held")
+    assert (read(repo), read(repo, TASKS), status(repo), held(repo)) == (THEIRS, "[]\n", "", [])
+
+
+@pytest.mark.parametrize("command", ["merge -q --no-edit", "rebase -q"])
+def test_a_version_that_git_merged_from_the_persons_own_is_held(own_repo, command):
+    d = own_repo
+    host(
+        d,
+        """seq 9 > .mcp.json; git commit -qam base; git branch side
+        sed -i s/1/a/ .mcp.json; git commit -qam a; git switch -q side
+        sed -i s/9/z/ .mcp.json; git commit -qam z""",
+    )
+    apply(d, f"git {command} main")
+    assert (held(d), status(d)) == ([".mcp.json"], "")
+    ok(d, "apply", "--held")
+    assert (read(d).split()[::8], status(d)) == (["a", "z"], "")
+
+
+@pytest.mark.parametrize(
+    ("script", "path"),
+    [
+        ("mkdir -p .husky/_; echo run > .husky/_/h; chmod +x .husky/_/h", ".husky/_/h"),
+        ("ln -s README .gdbinit", ".gdbinit"),
+        ("rm .mcp.json; ln -s README .mcp.json", ".mcp.json"),
+        ("echo 'version = 1' > cerco.toml", "cerco.toml"),
+    ],
+)
+def test_each_kind_of_file_gets_its_stand_in(own_repo, script, path):
+    d = own_repo
+    colleague(d, script)
+    before = picture(d.ws)
+    apply(d, PULL)
+    assert (held(d), status(d), os.path.lexists(d.ws / path)) == ([path], "", True)
+    ok(d, "undo")
+    assert (picture(d.ws), held(d)) == (before, [])
+    ok(d, "apply")
+    ok(d, "apply", "--held")
+    assert (status(d), d.git("ls-files", "-v", path)) == ("", f"H {path}")
+
+
+@pytest.mark.parametrize(
+    "setting", ["index.version 4", "core.splitIndex true", "fetch.unpackLimit 1"]
+)
+def test_each_form_of_the_index_and_the_objects_is_understood(own_repo, setting):
+    d = own_repo
+    colleague(d)
+    host(d, f"git config {setting}; rm .git/index; git reset -q")
+    apply(d, PULL)
+    assert (read(d, TASKS), status(d)) == ("{}\n", "")
+    ok(d, "undo")
+    assert (held(d), status(d), (d.ws / TASKS).exists()) == ([], "", False)
+
+
+def test_a_conflict_does_not_look_resolved(own_repo):
+    d = own_repo
+    colleague(d)
+    host(d, "echo other > .mcp.json; git commit -qam other")
+    apply(d, f"{PULL} || true")
+    assert "Cerco holds" in read(d) and "UU .mcp.json" in status(d)
+    ok(d, "undo")
+    assert (read(d), status(d), held(d)) == ("other\n", "", [])
+
+
+@pytest.mark.parametrize("again", ["undo", "apply"])
+def test_an_undo_leaves_nothing_held_and_can_be_taken_back(own_repo, again):
+    d = own_repo
+    colleague(d)
+    before = picture(d.ws)
+    run = apply(d, PULL).stdout.split()[1].rstrip(":")
+    ok(d, "undo")
+    assert (picture(d.ws), held(d), status(d)) == (before, [], "")
+    ok(d, again)
+    assert (held(d), read(d), read(d, TASKS), status(d)) == ([".mcp.json", TASKS], MINE, "{}\n", "")
+    ok(d, "undo", run)
+    assert (picture(d.ws), held(d)) == (before, [])
+
+
+def test_an_undo_brings_back_what_was_held_before(own_repo):
+    d = own_repo
+    colleague(d)
+    apply(d, PULL)
+    colleague(d, "echo third > .mcp.json")
+    apply(d, PULL)
+    assert "+third" in ok(d, "diff", "--held").stdout and status(d) == ""
+    ok(d, "undo")
+    assert f"+{THEIRS}" in ok(d, "diff", "--held").stdout and status(d) == ""
+
+
+def test_the_persons_later_edit_is_a_conflict_and_never_a_stand_in(own_repo):
+    d = own_repo
+    colleague(d)
+    reviewed(d, PULL)
+    d.write(".mcp.json", "edited\n")
+    assert (d.cerco("apply").returncode, held(d)) == (1, [])
+    ok(d, "apply", "--force")
+    assert (read(d), status(d)) == ("{}\n", "")
+    ok(d, "undo")
+    assert (read(d), status(d), held(d)) == ("edited\n", "M .mcp.json", [])
+
+
+def test_a_review_cannot_edit_a_stand_in(own_repo):
+    d, path = own_repo, ".vscode/settings.json"
+    colleague(d, f"""mkdir .vscode; echo '{{"git.path": "x"}}' > {path}""")
+    apply(d, PULL)
+    said = apply(d, f"""echo '{{"editor.tabSize": 2}}' > {path}""").stderr
+    assert "left alone" in said and (read(d, path), status(d)) == ("{}\n", "")
+    assert "git.path" in ok(d, "diff", "--held").stdout
+
+
+def test_the_agents_own_versions_are_held_and_its_settings_add_up(own_repo):
+    d = own_repo
+    apply(d, "git config core.pager a; mkdir .husky; echo run > .husky/pre-commit")
+    apply(d, "git config core.editor b; echo new > .mcp.json")
+    assert held(d) == [".git/config", ".husky/pre-commit", ".mcp.json"]
+    assert (read(d), status(d), "pager" in read(d, ".git/config")) == (MINE, "", False)
+    ok(d, "apply", "--held")
+    assert (d.git("config", "core.pager"), d.git("config", "core.editor")) == ("a", "b")
+    assert (read(d), read(d, ".husky/pre-commit")) == ("new\n", "run\n")
+
+
+def test_an_apply_that_only_held_something_can_be_undone(own_repo):
+    apply(own_repo, "echo new > .mcp.json")
+    assert "no longer held: .mcp.json" in ok(own_repo, "undo").stderr
+    assert held(own_repo) == []
+    ok(own_repo, "apply")
+    assert held(own_repo) == [".mcp.json"]
+
+
+def test_a_live_review_can_be_applied_more_than_once(own_repo):
+    d = own_repo
+    colleague(d)
+    with cerco.Sandbox(review=True) as box:
+        for script in (PULL, COMMIT):
+            box.run(["sh", "-ec", script], check=True)
+            box.changes().apply()
+    assert (d.git(*LAST), status(d), held(d)) == ("README", "", [".mcp.json", TASKS])
+
+
+def test_the_next_command_holds_what_a_killed_apply_did_not(own_site, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    changes = review(own_site, "echo new > .mcp.json; touch ordinary")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(holding, "take_steps", killed)
+        changes.apply()
+    changes.apply()
+    assert list(holding._present(own_site.store)) == [f"{own_site.ws}/.mcp.json"]
+
+
+def test_an_undo_works_once_the_quarantine_is_emptied(own_repo):
+    colleague(own_repo)
+    before = picture(own_repo.ws)
+    apply(own_repo, PULL)
+    shutil.rmtree(own_repo.state / "quarantine")
+    ok(own_repo, "undo")
+    assert picture(own_repo.ws) == before
+
+
+@pytest.mark.parametrize(("path", "flag"), [(".mcp.json", ""), (".cursor/mcp.json", "-u")])
+def test_the_persons_uncommitted_version_comes_back_from_a_stash(repo, path, flag):
+    repo.write(path, "uncommitted\n")
+    before = status(repo)
+    apply(repo, f"git stash -q {flag}")
+    assert status(repo) == ""
+    ok(repo, "undo")
+    assert read(repo, path) == "uncommitted\n"
+    ok(repo, "undo")
+    apply(repo, "git stash pop -q")
+    assert (read(repo, path), status(repo), held(repo)) == ("uncommitted\n", before, [])
+
+
+def test_a_policy_that_a_review_stashed_stays_in_force(own_repo):
+    d = own_repo
+    d.write("cerco.toml", 'version = 1\n[files]\ndeny = ["../other"]\n')
+    ok(d, "trust", "--yes")
+    apply(d, "git stash -qu")
+    assert not (d.ws / "cerco.toml").exists()
+    assert "cerco.toml" in d.sh("true").stderr
+    apply(d, "git stash pop -q")
+    assert "deny" in read(d, "cerco.toml") and d.sh("true").stderr == ""
+
+
+def test_git_takes_the_applied_files_for_up_to_date(repo):
+    host(
+        repo,
+        """mkdir src doc; echo 1 | tee src/a doc/a doc/same; git add -A; git commit -qm one
+        git switch -qc side; echo 2 > doc/a; touch doc/empty; ln -s a doc/link
+        git add -A; git commit -qm two; git switch -q main""",
+    )
+    apply(repo, "git switch -q side; rm doc/same; git restore doc/same; echo 3 > src/a")
+    assert repo.git("diff-files", "--name-only") == "src/a"
+    assert reviewed(repo, "git sparse-checkout set src; ls").stdout.split() == ["README", "src"]
