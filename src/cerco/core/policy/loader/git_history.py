@@ -5,6 +5,10 @@ for each repository: every commit that a reference has named, in the order of fi
 as the agent's if it turned up while a sandbox was busy. A walk from one of the person's commits
 stops at any of the agent's that was seen earlier. Earlier is what matters: a checkout of an old
 commit marks that as the agent's too, but the walk from the tip that was seen before still finds it.
+
+A sandbox can write the reflogs and the index, and git on the host builds its next commit from that
+index. So they count in full only as they were before the first sandbox. Of a later stash that was
+never seen on top, only what git read from the disk counts.
 """
 
 import contextlib
@@ -17,15 +21,23 @@ from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, read_small, write_all
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.paths import ancestors
 from cerco.core.policy import gitconfig
+from cerco.core.policy.judge.index import index_entries
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.git_refs import is_object_name, tips_of
+from cerco.core.policy.loader.git_refs import git_folders_of, is_object_name, moves_in, tips_of
 
 if TYPE_CHECKING:
     from cerco.core.policy.loader.git_objects import GitObjects
 
 _FOLDER = "git-1"  # the number is the version of the format
 _PERSON, _AGENT = b"p", b"a"
+_STASH = b"s"  # one of the person's that has been covered by another
+_LOGGED = b"l"  # first seen in the list of stashes after a sandbox, which may have written it there
+_STASHES = "logs/refs/stash"
+_MOST_LOGGED = 500  # commits taken from one reflog
+_MOST_INDEXES = 8
+_LARGEST_INDEX = 16 << 20  # that is kept
 _UNFOLLOWED = ".unfollowed"  # the ending of a marker beside a list
 _LARGEST_LIST = 256 << 20
 _LINK, _EXECUTABLE = 0o120000, 0o100755
@@ -34,10 +46,69 @@ _LINK, _EXECUTABLE = 0o120000, 0o100755
 def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
     path = _list_of(state_folder, data)
     has_gap = fs.path.exists(path + _UNFOLLOWED)
-    _note(path, tips_of(data), _AGENT if is_agents or has_gap else _PERSON)
+    _note_as_used(state_folder, data)
+    whose, tips = _AGENT if is_agents or has_gap else _PERSON, tips_of(data)
+    stashes = moves_in(f"{data}/{_STASHES}")
+    if whose == _PERSON:
+        _note_covered_stashes(path, stashes, tips)
+    _note(path, tips, whose)
+    if whose == _AGENT and stashes:  # `git stash pop` on the host makes a tip of the next one
+        logged = {new for _, new in stashes} - {line[1:] for line in _lines(path)}
+        _append(path, [_LOGGED + name for name in sorted(logged)])
     if has_gap and not is_agents:
         with contextlib.suppress(FileNotFoundError):
             fs.unlink(path + _UNFOLLOWED)
+
+
+def _note_covered_stashes(path: str, stashes: list[tuple[bytes, bytes]], tips: set[bytes]) -> None:
+    """Those that the person has pushed since the last look, beneath the one that is on top.
+
+    A sandbox cannot foresee the name of the person's stash, so git wrote the line that has it, with
+    the value that the reference had before. If that is new too, the same holds for its line.
+    """
+    if len(stashes) < 2 or stashes[-1][1] not in tips:
+        return
+    seen, found = {line[1:] for line in _lines(path)}, []
+    expected = stashes[-1][1]
+    for old, new in reversed(stashes[-_MOST_LOGGED:]):
+        if new != expected or new in seen:
+            break
+        found.append(_STASH + new)
+        expected = old
+    _append(path, found[1:])
+
+
+def note_beginnings(state_folder: str, data: str, workspace: str) -> None:
+    """Keep what the reflogs and the index have, if no sandbox can have written to them yet.
+
+    `data` is of the workspace's own repository, which each start there marks as used. A review in a
+    folder further up marks nothing, so there must have been no sandbox in one.
+    """
+    path = _list_of(state_folder, data)
+    homes = (kept_folder_in(state_folder, each) for each in ancestors(workspace))
+    if fs.path.exists(path) or not _note_as_used(state_folder, data):
+        return
+    if any(map(fs.path.exists, homes)):
+        return
+    folders = git_folders_of(data)[:_MOST_INDEXES]
+    logs = [f"{data}/{_STASHES}", *(f"{folder}/logs/HEAD" for folder in folders)]
+    _note(path, {new for log in logs for _, new in moves_in(log)[-_MOST_LOGGED:]}, _PERSON)
+    for number, folder in enumerate(folders):
+        with contextlib.suppress(OSError):  # its versions would only be held
+            index = read_small(f"{folder}/index", _LARGEST_INDEX)
+            _write(_list_of(state_folder, data, f"index {number}"), index)
+
+
+def _note_as_used(state_folder: str, data: str) -> bool:
+    """By its inode, which stays when a project is renamed. Returns whether that is news."""
+    try:
+        marker = _list_of(state_folder, str(fs.lstat(data).st_ino), "used")
+    except OSError:
+        return False
+    is_news = not fs.path.exists(marker)
+    if is_news:
+        _append(marker, [b""])
+    return is_news
 
 
 def stop_following(state_folder: str, data: str, *, is_agents: bool) -> None:
@@ -50,12 +121,13 @@ def stop_following(state_folder: str, data: str, *, is_agents: bool) -> None:
 
 def note_agents(state_folder: str, data: str, words: Iterable[bytes]) -> None:
     """Those of the words that name an object."""
+    _note_as_used(state_folder, data)
     _note(_list_of(state_folder, data), set(filter(is_object_name, words)), _AGENT)
 
 
 def _note(path: str, tips: set[bytes], whose: bytes) -> None:
     if tips:
-        tips -= {line[1:] for line in _lines(path)}
+        tips = tips - {line[1:] for line in _lines(path) if line[:1] != _STASH}
         _append(path, [whose + tip for tip in sorted(tips)])
 
 
@@ -107,7 +179,10 @@ def is_committed(state_folder: str, data: str, path: str, version: Version, seco
     from cerco.core.policy.loader.git_objects import GitObjects
 
     search = _Search(GitObjects(data), os.fsencode(path), version, time.monotonic() + seconds)
-    return search.run(_lines(_list_of(state_folder, data)))
+    indexes = (_list_of(state_folder, data, f"index {n}") for n in range(_MOST_INDEXES))
+    return any(map(search.is_staged_in, indexes)) or search.run(
+        _lines(_list_of(state_folder, data))
+    )
 
 
 class _Search:
@@ -129,7 +204,13 @@ class _Search:
             if line[:1] == _PERSON:
                 pending.appendleft((tip, place))
                 continue
+            if line[:1] == _STASH:
+                if self._was_stashed_from_disk(tip):
+                    return True
+                continue
             agents.setdefault(tip, place)
+            if line[:1] == _LOGGED:
+                continue
             has_it = self._has_it(tip)
             if has_it:
                 break  # whatever the person committed later may only have inherited it
@@ -149,6 +230,25 @@ class _Search:
             pending += ((parent, place) for parent in parents)
         return False
 
+    def is_staged_in(self, copy: str) -> bool:
+        try:
+            index = read_small(copy, _LARGEST_INDEX)
+        except OSError:
+            return False
+        for blob in (each for each in self._blobs if each in index):
+            with contextlib.suppress(ValueError, IndexError):
+                for name, start, _ in index_entries(index, len(blob)):
+                    if name == self._path and index.startswith(blob, start + 40):
+                        return self._fits(int.from_bytes(index[start + 24 : start + 28]), blob)
+        return False
+
+    def _was_stashed_from_disk(self, stash: bytes) -> bool:
+        """Its parents are HEAD, the index and the untracked files. A sandbox may have staged."""
+        parents = (self._objects.commit(stash) or (b"", []))[1]
+        if len(parents) > 2 and self._has_it(parents[2]):
+            return True
+        return len(parents) > 1 and bool(self._has_it(stash)) and self._has_it(parents[1]) is False
+
     def _has_it(self, name: bytes) -> bool | None:
         """None if the commit cannot be read."""
         if time.monotonic() > self._deadline:
@@ -159,6 +259,9 @@ class _Search:
             mode, blob = self._objects.entry(commit[0], self._path) or (0, b"")
         except LookupError:
             return None
+        return self._fits(mode, blob)
+
+    def _fits(self, mode: int, blob: bytes) -> bool:
         is_link = self._version.kind == "link"
         gains_power = not is_link and self._version.mode & 0o100 and mode != _EXECUTABLE
         return blob in self._blobs and (mode == _LINK) == is_link and not gains_power
@@ -195,6 +298,11 @@ def _lines(path: str) -> list[bytes]:
 
 def _append(path: str, lines: list[bytes]) -> None:
     if lines:
-        make_own_folder(path.rpartition("/")[0], "XDG_STATE_HOME")
-        with Descriptor(fs.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)) as fd:
-            write_all(fd, b"\n" + b"\n".join(lines))
+        _write(path, b"\n" + b"\n".join(lines))
+
+
+def _write(path: str, content: bytes) -> None:
+    """At the end of the file, which is made if need be."""
+    make_own_folder(path.rpartition("/")[0], "XDG_STATE_HOME")
+    with Descriptor(fs.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)) as fd:
+        write_all(fd, content)

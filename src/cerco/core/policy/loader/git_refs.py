@@ -46,6 +46,17 @@ def head_of(git_folder: str, data: str) -> bytes | None:
     return bytes.fromhex(head.decode()) if is_object_name(head) else None
 
 
+def moves_in(log: str) -> list[tuple[bytes, bytes]]:
+    """The old and the new value in each line of a reflog, oldest first. Reftables are not read."""
+    lines = (line.split(b" ", 2) for line in _read(log).split(b"\n"))
+    return [(words[0], words[1]) for words in lines if len(words) == 3 and is_object_name(words[1])]
+
+
+def git_folders_of(data: str) -> list[str]:
+    """Its own, and those of its linked worktrees."""
+    return [data, *(f"{data}/worktrees/{name}" for name in _names(f"{data}/worktrees"))]
+
+
 def is_object_name(word: bytes) -> bool:
     return len(word) in (40, 64) and not word.strip(_HEX)
 
