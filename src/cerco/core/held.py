@@ -2,23 +2,27 @@
 
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
 private home, so that several sandboxes need no lock. A later change replaces the first, but the
-settings held from a config add up.
+settings held from a config add up. A record follows its work tree when that is moved, and goes
+when that does.
 """
 
 import contextlib
 import json
 import os
+import stat
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cerco.core.host import fs
-from cerco.core.host.disk import real_path
+from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.files import open_folder, read_small, replace_file
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
-from cerco.core.host.paths import name_of, parent_of
+from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version, reason_against
+from cerco.core.policy.loader.checkouts import git_folder_of
 from cerco.core.policy.loader.git_history import note_version
 from cerco.core.policy.loader.judging import DiskTree
 from cerco.errors import ChangesError
@@ -38,6 +42,25 @@ class Held(NamedTuple):
     mark: str  # the `mark_of` that version
     left: str | None  # the content that the host has in its place, if any
     is_shown: bool = False  # whether commands see the agent's version
+    is_new: bool = False  # the host had no such file, so what it has now is Cerco's own
+    # The blob of an earlier held version that the index has, and for which `left` stands in too.
+    staged_blob: str = ""
+    away_mode: int = 0  # the `st_mode` of a stand-in that is off the disk for a moment
+
+    @property
+    def stand_in_that_is_away(self) -> Version | None:
+        if not self.away_mode or self.left is None:
+            return None
+        kind = "link" if stat.S_ISLNK(self.away_mode) else "file"
+        return Version(kind, os.fsencode(self.left), stat.S_IMODE(self.away_mode))
+
+
+class WorkTree(NamedTuple):
+    """The one that a held file is in, unless that is the workspace's own."""
+
+    top: str
+    identity: str
+    git_folder: str
 
 
 def mark_of(version: Version) -> str:
@@ -45,15 +68,25 @@ def mark_of(version: Version) -> str:
 
 
 class HeldChanges:
-    def __init__(self, state_folder: str, workspace: str) -> None:
-        self._state = state_folder
+    def __init__(self, state_folder: str, workspace: str, *, finds_moves: bool = True) -> None:
+        """Without `finds_moves`, the caller knows the work trees, and calls `follow_moves`."""
+        self._state, self._workspace, self._finds_moves = state_folder, workspace, finds_moves
         self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
 
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
-        if len(fs.listdir(self.folder)) < MOST_HELD:
-            record = json.dumps({"version": RECORD_VERSION, **held._asdict()}).encode()
-            replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record)
+        if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
+            tree = self._work_tree_of(held.path)
+            record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
+            replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())
+
+    def _work_tree_of(self, path: str) -> WorkTree | None:
+        if sys.platform == "linux":
+            from cerco.core.work_trees import identity_of, top_around
+
+            if top := top_around(path, self._workspace):
+                return WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
+        return None
 
     def drop(self, path: str) -> None:
         for name in (digest(path), digest(path) + _READ):
@@ -77,20 +110,69 @@ class HeldChanges:
 
     def all(self) -> list[Held]:
         """One whose quarantine has been emptied is forgotten."""
+        if self._finds_moves:
+            self.follow_moves()
+        return sorted(self._records())
+
+    def _records(self) -> dict[Held, WorkTree | None]:
         try:
             names = fs.listdir(self.folder)
         except FileNotFoundError:
-            return []
-        found = []
-        for name in (name for name in names if "." not in name):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-                record = json.loads(read_small(f"{self.folder}/{name}", 8 * LARGEST_JUDGED))
-                if record["version"] == RECORD_VERSION:
-                    found.append(Held(**{field: record[field] for field in Held._fields}))
-        for each in found:
-            if not fs.path.lexists(each.kept):
-                self.drop(each.path)
-        return sorted(each for each in found if fs.path.lexists(each.kept))
+            return {}
+        found = dict(filter(None, (self._record(name) for name in names if "." not in name)))
+        for held in [each for each in found if not fs.path.lexists(each.kept)]:
+            self.drop(held.path)
+            del found[held]
+        return found
+
+    def _record(self, name: str) -> tuple[Held, WorkTree | None] | None:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            record = json.loads(read_small(f"{self.folder}/{name}", 8 * LARGEST_JUDGED))
+            if record["version"] == RECORD_VERSION:
+                fields = record.keys() & Held._fields  # earlier releases wrote fewer
+                tree = record.get("work_tree")
+                return Held(**{each: record[each] for each in fields}), tree and WorkTree(*tree)
+        return None
+
+    def follow_moves(self, tops: Iterable[str] | None = None, *, may_drop: bool = True) -> None:
+        """`tops` has every work tree of the workspace. Without it they are searched for."""
+        if sys.platform == "linux":
+            from cerco.core import work_trees
+
+            by_identity: dict[str, str] | None = None
+            for held, tree in self._records().items():
+                if tree is None or work_trees.is_in_place(tree.top, tree.identity):
+                    continue
+                place = held.path[len(tree.top) :]
+                top = work_trees.top_named_by(tree.git_folder) if tree.git_folder else None
+                # Git gives a new worktree the git folder's name that a removed one had.
+                if top is None or not _has_left(held, top + place):
+                    if by_identity is None:
+                        found = work_trees.tops_in(self._workspace) if tops is None else tops
+                        by_identity = {work_trees.identity_of(each): each for each in found}
+                    top = by_identity.get(tree.identity) if tree.identity else None
+                if top and top != tree.top and is_within(top, self._workspace):
+                    self._move(held, top + place)
+                elif may_drop and (work_trees.is_gone(tree.top) or top not in (None, tree.top)):
+                    self._give_up(held, tree)
+                elif may_drop:
+                    self.add(held)  # its folder was made anew, as from a backup
+
+    def _move(self, held: Held, path: str) -> None:
+        if not fs.path.exists(f"{self.folder}/{digest(path)}"):  # or that one is the later
+            self.add(held._replace(path=path))
+            old, new = (f"{self.folder}/{digest(each)}{_READ}" for each in (held.path, path))
+            with contextlib.suppress(OSError):
+                fs.rename(old, new)
+        self.drop(held.path)
+
+    def _give_up(self, held: Held, tree: WorkTree) -> None:
+        """Its work tree is gone, or has left the workspace. Git then shows the stand-in there."""
+        from cerco.core.index_marks import unmark_entry
+
+        self.drop(held.path)
+        if tree.git_folder:
+            unmark_entry(tree.git_folder, os.fsencode(held.path[len(tree.top) + 1 :]))
 
     def admit(self, held: Held) -> None:
         """Raises ChangesError if that would overwrite something of the person's."""
@@ -111,15 +193,38 @@ class HeldChanges:
             )
         note_version(self._state, held.path, wanted)  # first, or a running guard would hold it
         install(held.path, wanted)
-        self.dismiss(held.path)
+        self._forget(held.path)
 
     def dismiss(self, path: str) -> None:
         """Drop it at the person's word. Git then sees the file as it is."""
+        held, _ = self._record(digest(path)) or (None, None)
+        if held:
+            if held.is_new:  # or the next `git commit -a` would take the blank for the file
+                remove_stand_in(held)
+            elif (stand_in := held.stand_in_that_is_away) and not fs.path.lexists(path):
+                install(path, stand_in)
+        self._forget(path)
+
+    def _forget(self, path: str) -> None:
         self.drop(path)
         if sys.platform == "linux":
             from cerco.core.index_marks import unmark
 
             unmark(path)
+
+
+def _has_left(held: Held, path: str) -> bool:
+    present = DiskTree().version(path)
+    return present is not None and os.fsdecode(present.content) == held.left
+
+
+def remove_stand_in(held: Held) -> bool:
+    """False if something else is there, or it cannot be removed."""
+    with contextlib.suppress(OSError), open_folder(parent_of(held.path)) as folder:
+        if _has_left(held, held.path):
+            fs.unlink(name_of(held.path), dir_fd=folder)
+            return True
+    return False
 
 
 def version_of(held: Held) -> Version | None:

@@ -60,6 +60,15 @@ class IndexEntry:
         return self._stat[_MODE] == _GITLINK
 
     @property
+    def mode(self) -> int:
+        return self._stat[_MODE]
+
+    @property
+    def size(self) -> int:
+        """Of the file as git last saw it; 0 if it has not, or must look again."""
+        return self._stat[-1]
+
+    @property
     def has_status(self) -> bool:
         return any(self._stat[:_DEVICE])
 
@@ -120,7 +129,11 @@ def clear_mark(entry: IndexEntry) -> None:
 def unmark(path: str) -> None:
     """Let git see a file that is no longer held as it is."""
     for folder, name in indexes_of(path, Disk()):
-        edit(folder, {name: clear_mark, b"": clear_mark}.get)
+        unmark_entry(folder, name)
+
+
+def unmark_entry(git_folder: str, name: bytes) -> None:
+    edit(git_folder, {name: clear_mark, b"": clear_mark}.get)
 
 
 def stop_skipping_in(git_folder: str) -> None:
@@ -151,6 +164,15 @@ def differences(
             for each in (before, after)
         )
         yield name, earlier, later
+
+
+def entries_of(git_folder: str, index: bytes) -> list[IndexEntry] | None:
+    """None if it is damaged."""
+    for hash_length in (20, 32):
+        with contextlib.suppress(ValueError, IndexError, OSError):
+            listed = _listed(git_folder, index, hash_length)
+            return [IndexEntry(name, data, hash_length, False) for name, data in listed]
+    return None
 
 
 def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
