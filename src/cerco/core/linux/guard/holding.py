@@ -5,7 +5,7 @@ import os
 import sys
 
 from cerco.core.denials import Denial
-from cerco.core.held import Held, HeldChanges, install, mark_of, with_earlier_settings
+from cerco.core.held import Held, HeldChanges, install, mark_of, version_of, with_earlier_settings
 from cerco.core.host.files import open_folder, replace_file, unlock
 from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
@@ -37,17 +37,22 @@ BLANKS = (_NO_POLICY, _NO_KEYS, _NO_LINES, _NOWHERE)  # the stand-ins for new fi
 class Holder:
     def __init__(self, state_folder: str, workspace: str, quarantine: str) -> None:
         self._state, self._workspace, self._quarantine = state_folder, workspace, quarantine
-        self.changes = HeldChanges(state_folder, workspace)
+        self.changes = HeldChanges(state_folder, workspace, finds_moves=False)
+        # Where the host had no file. A record goes as git removes a file to write its next version.
+        self.new_paths = {held.path for held in self.changes.all() if held.is_new}
 
     def stand_in(self, item: Item, brought: Version, earlier: Version | None) -> Version:
         """What the host has for a version that git brought. A mount needs something to cover."""
         aside = f"{kept_folder_in(self._state, self._workspace)}/conflicts/{digest(item.path)}"
         if earlier and earlier.content == CONFLICT:
             earlier = DiskTree(is_contested=False).version(aside)
+        if earlier is None:
+            self.new_paths.add(item.path)
+        elif earlier.content not in BLANKS:
+            self.new_paths.discard(item.path)
+        blank = blank_for(item.path, item.role, brought)
         if brought.kind == "link":
-            return earlier or Version("link", _NOWHERE)
-        text = _NO_KEYS if item.path.endswith(".json") else _NO_LINES
-        blank = Version("file", _NO_POLICY if item.role == "policy" else text, brought.mode)
+            return earlier or blank
         # The earlier version would look like a resolution, and drop the other side's change. But
         # git and Cerco would not start with their own settings broken.
         if has_conflict(brought) and item.role not in ("include", "policy"):
@@ -57,6 +62,20 @@ class Holder:
                 )
             return Version("file", CONFLICT, brought.mode)
         return earlier or blank
+
+    def blank_again(self, held: Held) -> Version | None:
+        """Put back a blank that was withdrawn, so that a mount can show the held version."""
+        is_withdrawn = held.is_new and held.left is None and not os.path.lexists(held.path)
+        is_wanted = is_withdrawn and held.is_shown and os.path.isdir(parent_of(held.path))
+        if not is_wanted or (version := version_of(held)) is None:
+            return None
+        blank = blank_for(held.path, held.role, version)
+        with contextlib.suppress(OSError, CercoError):  # commands would only miss the file
+            git_history.note_version(self._state, held.path, blank)  # for a neighbour's guard
+            self.changes.add(held._replace(left=os.fsdecode(blank.content)))
+            install(held.path, blank)
+            return blank
+        return None
 
     @staticmethod
     def _set_aside(version: Version, folder: str, name: str) -> None:
@@ -134,6 +153,11 @@ class Holder:
     def advice_for_stand_in(self, path: str) -> str:
         return f"first let in what git brought: `cerco apply --held {self._word(path)}`"
 
+    def not_committed(self, path: str) -> Denial:
+        reason = "a change to it is held, so git did not see it and the commit lacks it"
+        advice = f"run `cerco apply --held {self._word(path)}` outside, then commit again"
+        return Denial("file", "read", path, "protected", True, 1, "git", advice, reason)
+
     def give_own_inode(self, path: str, version: Version) -> None:
         """The next run's mount would not cover the file's other names."""
         with contextlib.suppress(OSError):
@@ -182,7 +206,8 @@ class Holder:
                 version, reason = both
                 kept = self._copy(item, version)
         text = left and os.fsdecode(left.content)
-        held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown)
+        is_new = item.path in self.new_paths and _is_cercos_own(left)
+        held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown, is_new)
         self.changes.add(held)
         return held
 
@@ -195,6 +220,22 @@ class Holder:
 
     def _word(self, path: str) -> str:
         return shell_word(abbreviate(path, self._workspace, "/"))
+
+
+def blank_for(path: str, role: str, brought: Version) -> Version:
+    if brought.kind == "link":
+        return Version("link", _NOWHERE)
+    text = _NO_KEYS if path.endswith(".json") else _NO_LINES
+    return Version("file", _NO_POLICY if role == "policy" else text, brought.mode)
+
+
+def _is_cercos_own(version: Version | None) -> bool:
+    return version is not None and version.content in (*BLANKS, CONFLICT)
+
+
+def is_blank(held: Held) -> bool:
+    """Whether its stand-in is one that Cerco made up. The person may have a `{}` of their own."""
+    return held.is_new and held.left is not None and not is_conflict(held)
 
 
 def has_conflict(version: Version) -> bool:

@@ -21,12 +21,18 @@ from cerco.core.host.folders import kept_folder_in
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux.guard.baseline import Baseline
+from cerco.core.linux.guard.histories import (
+    AT_THE_END,
+    Histories,
+    is_from_git,
+    is_in_work_tree,
+    may_yet_be_stored,
+)
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
 from cerco.core.linux.guard.survey import MISSING, stamp_of
 from cerco.core.policy.judge.inventory import Item, Person, Role
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.policy.loader import displaced, git_history
-from cerco.core.policy.loader.git import MOST_WITH_RULES
 from cerco.core.policy.loader.judging import LARGEST_INDEX, DiskTree, Records
 from cerco.core.policy.loader.trust import is_vouched_for
 from cerco.core.policy.settings import PROJECT_FILE
@@ -39,6 +45,7 @@ if TYPE_CHECKING:
     from cerco.core.held import Held
     from cerco.core.linux.guard.holding import Holder
     from cerco.core.linux.guard.marks import Marks
+    from cerco.core.linux.guard.moves import Moves
 
 
 # Git creates a file and then fills it. For this long, a half-written one gets no verdict.
@@ -47,13 +54,13 @@ _WRITING_SECONDS = 0.015
 _REPLACING_SECONDS = 2
 # The host can see a file while its history is searched, so a long search waits until it is held.
 _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
-_AT_THE_END = ("todo", "index")
 # Git on the host writes these anew from what it has read, which a command may just have changed.
-_REWRITTEN = ("config", "include", "pointer", "remote", *_AT_THE_END)
+_REWRITTEN = ("config", "include", "pointer", "remote", *AT_THE_END)
 _MOST_TRIES = 8  # to repair one file while the sandbox is paused
 _SIGURG = 23
 
 Pause = Callable[[], AbstractContextManager[object]]
+_is_in_work_tree = is_in_work_tree  # `undo` imports it from here
 
 
 class NewVersion(NamedTuple):
@@ -90,7 +97,7 @@ class JudgedFiles:
         self._holder: Holder | None = None
         self._marks: Marks | None = None
         self._to_show: dict[str, Held] = {}
-        self._moving: dict[str, tuple[Held, Version, float]] = {}  # by the new path
+        self._moves: Moves | None = None
         self._has_accepted = False
         self._items: dict[str, Item] = {}
         self._gone: dict[str, tuple[Version, float]] = {}
@@ -98,9 +105,7 @@ class JudgedFiles:
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
         # For a sandbox's version that passed as inert: its role then, and the person's version.
         self._passed: dict[str, tuple[Role, Version | None]] = {}
-        self._with_history: set[str] = set()
-        self._without_history: set[str] = set()
-        self._unnoted: set[str] = set()
+        self._histories = Histories(state_folder, self.sites, terms.tops, self._is_writable)
         self._began = time.time()
         self._policy_since: dict[str, float] = {}  # when each one's known version became that
 
@@ -119,7 +124,11 @@ class JudgedFiles:
             self.sites.doubt(self.sites.by_folder)
         for folder in self.sites.by_folder:
             self._take_as_persons(folder)
-        self._follow_histories(self.sites.by_folder, is_agents=is_shared)
+        if self._has_held:
+            self.holder.changes.follow_moves(self.sites.by_folder, may_drop=inherited is None)
+        for data in () if is_shared else self._records.outer.values():
+            git_history.note_beginnings(self._state, data, self.terms.workspace)
+        self._histories.follow(self.sites.by_folder, is_agents=is_shared)
         self.note_tips(is_agents=is_shared)
 
     def item_at(self, path: str) -> list[Item]:
@@ -130,6 +139,9 @@ class JudgedFiles:
         """The versions that earlier sandboxes held, if the host's files are as those left them."""
         if not self._has_held:
             return []
+        for held in self.holder.changes.all():
+            if self._is_judged(held.path) and (blank := self.holder.blank_again(held)):
+                self.known[held.path], self.has_news = blank, True
         return [
             held
             for held in self.holder.changes.all()
@@ -149,7 +161,7 @@ class JudgedFiles:
         return [
             path
             for path, item in self._items.items()
-            if item.role not in ("pointer", "link", "remote", *_AT_THE_END)
+            if item.role not in ("pointer", "link", "remote", *AT_THE_END)
             and (item.top in self.terms.tops or not ruled.isdisjoint((path, item.grant)))
             and self._is_judged(path, item.grant)
             and self.known[path].kind == "file"
@@ -174,13 +186,25 @@ class JudgedFiles:
         self._forget_gone(done, is_persons=True)
         for folder in done:
             self._take_as_persons(folder)
-        self._follow_histories(done, is_agents=bool(done) and is_neighbour_busy())
+        if changes and self._has_held:
+            self.holder.changes.follow_moves(self.sites.by_folder)
+        self._histories.follow(done, is_agents=bool(done) and is_neighbour_busy())
         return has_changed
 
     def judge(
         self, pause: Pause, *, is_final: bool, is_hosts: Callable[[str], bool] | None = None
     ) -> list[Denial]:
         """Until `is_final`, git may be in the middle of something."""
+        if (marks := self.marks if is_final else self._marks) and marks.stand_ins.put_back():
+            self.sites.poll()
+            self.has_news = True
+        denials = self._judge(pause, is_final, is_hosts)
+        passed_over = marks.not_committed(int(self._began * 1e9)) if marks else []
+        return [*denials, *(self.holder.not_committed(path) for path in passed_over)]
+
+    def _judge(
+        self, pause: Pause, is_final: bool, is_hosts: Callable[[str], bool] | None
+    ) -> list[Denial]:
         person = self.sites.person
         self.sites.person_has_changed()
         if is_final:
@@ -228,35 +252,31 @@ class JudgedFiles:
         """A folder is about to be renamed. What git brought to a work tree in it must go along."""
         brought = self._marks.brought if self._marks else {}
         if any(is_within(path, source) for path in brought):
-            for held in self.holder.changes.all():
-                if (
-                    held.path in brought
-                    and held.path in self.known
-                    and is_within(held.path, source)
-                ):
-                    path = target + held.path[len(source) :]
-                    self._moving[path] = (held, self.known[held.path], time.monotonic())
+            self.moves.expect(
+                source, target, {p: self.known[p] for p in self.known.keys() & brought}
+            )
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
-        for path, (held, stand_in, since) in list(self._moving.items()):
-            change = changes.get(path)
-            if change and change.version == stand_in and not os.path.lexists(held.path):
-                del changes[path], self._moving[path]
-                self._know(path, stand_in, change.items[0], is_persons=False)
-                self.holder.changes.add(moved := held._replace(path=path))
-                self.holder.changes.drop(held.path)
-                if moved.is_shown and self.show:
-                    self._to_show[path] = moved
-            elif not change and time.monotonic() - since > _REPLACING_SECONDS:
-                del self._moving[path]
+        if not changes or not (self._moves or self._has_held):
+            return
+        arrived = self.moves.arrived({path: each.version for path, each in changes.items()})
+        new = {p: (c.items[0], c.version) for p, c in changes.items() if not self._before(p)}
+        if new:
+            known = {path: version for path, (version, _) in self._gone.items()} | self.known
+            arrived += self.moves.moved_outside(new, known, self.sites.by_folder)
+        for held in arrived:
+            if change := changes.pop(held.path, None):
+                self._know(held.path, change.version, change.items[0], is_persons=False)
+                if held.is_shown and self.show:
+                    self._to_show[held.path] = held
 
     def keeps_inside(self, item: Item, version: Version) -> bool:
         """Whether this is Claude Code saving an answer, which has now gone to its own settings."""
         is_its_file = item.path.endswith("/.claude/settings.local.json")
         if not is_its_file or ".claude" not in self.terms.startup.split():
             return False
-        if not self._is_judged(item.path, item.grant) or _is_from_git(item, version):
+        if not self._is_judged(item.path, item.grant) or is_from_git(item, version):
             return False
         from cerco.core.linux.guard.answers import keep_inside
 
@@ -264,16 +284,11 @@ class JudgedFiles:
 
     def note_tips(self, *, is_agents: bool, everywhere: bool = False) -> None:
         """Call as the sandbox becomes busy or idle, to tell whose the new commits are."""
-        touched, self.sites.survey.touched = self.sites.survey.touched, set()
-        in_use = {each for path in touched for each in (path, *ancestors(path))}
-        for data in self._with_history:
-            if everywhere or data in in_use or data in self._unnoted:
-                git_history.note_tips(self._state, data, is_agents=is_agents)
-        self._unnoted = set()
+        self._histories.note_tips(is_agents=is_agents, everywhere=everywhere)
 
     @property
     def has_unnoted_tips(self) -> bool:
-        return bool(self._unnoted or self.sites.survey.touched)
+        return bool(self._histories.unnoted or self.sites.survey.touched)
 
     @property
     def is_at_rest(self) -> bool:
@@ -297,6 +312,14 @@ class JudgedFiles:
 
             self._marks = Marks(self.holder.changes, self.terms.denied, self._is_writable)
         return self._marks
+
+    @property
+    def moves(self) -> "Moves":
+        if self._moves is None:
+            from cerco.core.linux.guard.moves import Moves
+
+            self._moves = Moves(self.holder.changes)
+        return self._moves
 
     @property
     def _has_held(self) -> bool:
@@ -355,7 +378,7 @@ class JudgedFiles:
             item, version = change.items[0], change.version
             if path in hosts or all(map(self._was_always_there, change.items)):
                 self._know(path, version, item, is_persons=True)
-            elif item.role in _AT_THE_END and not is_final:
+            elif item.role in AT_THE_END and not is_final:
                 self._postponed.update(change.sites)
             else:
                 self._records.patience, self._records.ran_out_of_time = patience, False
@@ -370,7 +393,7 @@ class JudgedFiles:
                 if is_final or not self._is_unfinished(item, version, tree):
                     refused.append(Rejection(item, version, found, self._records.ran_out_of_time))
         self._look_after_open_files(done, tree, is_final)
-        self._follow_histories(done, is_agents=True)
+        self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
         if missing and is_final:
             self.sites.doubt(self.terms.tops)
@@ -427,7 +450,9 @@ class JudgedFiles:
                 version = DiskTree().version(path, LARGEST_INDEX) or Version("file")
             elif item.role == "policy" and self._is_trusted(path, version):
                 continue
-            found = verdict(item, before, version, tree, self._records)
+            for each in self._histories.with_data(item, version):
+                if not (found := verdict(each, before, version, tree, self._records)).reason:
+                    break
             is_fixed = path in self.anchored and item.role != "config" and before != version
             if is_fixed and not found.reason and not self._records.was_there(path, version):
                 found = Verdict("it belongs to the repository as you set it up", before)
@@ -438,7 +463,7 @@ class JudgedFiles:
     def _edits_stand_in(self, item: Item, version: Version) -> bool:
         """Committing that would revert the held version. Git itself may bring another."""
         is_stand_in = self._marks and item.path in self._marks.brought and item.path in self.known
-        return bool(is_stand_in) and not _is_from_git(item, version)
+        return bool(is_stand_in) and not is_from_git(item, version)
 
     def _was_always_there(self, item: Item) -> bool:
         """`git init` in a folder does not make its start-up files the agent's."""
@@ -460,14 +485,22 @@ class JudgedFiles:
     def _before(self, path: str) -> Version | None:
         version, since = self._gone.get(path, (None, 0.0))
         is_recent = time.monotonic() - since < _REPLACING_SECONDS
-        return self.known.get(path) or (version if is_recent else None)
+        before = self.known.get(path) or (version if is_recent else None)
+        if before is None and self._marks:
+            return self._marks.stand_ins.last_at(path, _REPLACING_SECONDS)
+        return before
 
     def _is_unfinished(self, item: Item, version: Version, tree: DiskTree) -> bool:
         """Whether it does no harm as it is, and git is about to complete it."""
+        is_patched = self._marks and self._marks.stand_ins.is_being_patched(item.path, version)
+        if is_patched or may_yet_be_stored(item, version):
+            since = self._writing_since.setdefault(item.path, time.monotonic())
+            if time.monotonic() - since < _WRITING_SECONDS:
+                return True
         if version.kind != "file":
             return False
         is_new_policy = item.role == "policy" and self._before(item.path) is None
-        if is_new_policy and not _is_from_git(item, version):
+        if is_new_policy and not is_from_git(item, version):
             # Nothing runs it, and `cerco init` trusts it a moment after writing it.
             since = self._writing_since.setdefault(item.path, time.monotonic())
             return time.monotonic() - since < _REPLACING_SECONDS
@@ -500,7 +533,7 @@ class JudgedFiles:
         item, version = refusal.item, refusal.version
         if version is None or refusal.was_cut_short or item.role == "pointer":
             return True
-        return _is_from_git(item, version)
+        return is_from_git(item, version)
 
     def _repair(self, refusal: Rejection) -> list[Denial]:
         item, version, found, was_cut_short = refusal
@@ -510,13 +543,13 @@ class JudgedFiles:
         if self._edits_stand_in(item, version):
             return [self.holder.put_back(item, self.known[path], is_stand_in=True)]
         instead = found.instead if found.instead and found.instead.kind != "other" else None
-        is_from_git = _is_from_git(item, version)
-        if is_from_git:
+        is_brought = is_from_git(item, version)
+        if is_brought:
             instead = self.holder.stand_in(item, version, instead)
             if instead != self.known.get(path):
                 self._retire(item, instead)
-        can_show = (self.show is not None or is_from_git) and _is_in_work_tree(item)
-        kinds = ("file", "link") if is_from_git else ("file",)
+        can_show = (self.show is not None or is_brought) and is_in_work_tree(item)
+        kinds = ("file", "link") if is_brought else ("file",)
         can_show = can_show and instead is not None and {instead.kind, version.kind} <= {*kinds}
         is_kept_inside = self.keeps_inside(item, version)
         can_show = can_show and not is_kept_inside
@@ -525,7 +558,10 @@ class JudgedFiles:
         )
         if held and was_cut_short:
             self._records.patience = _LONG_SEARCH
-            if self._records.is_persons(item, version):
+            if any(
+                self._records.is_persons(i, version)
+                for i in self._histories.with_data(item, version)
+            ):
                 self.holder.give_back(held, version)
                 self._know(path, version, item, is_persons=False)
                 return []
@@ -550,6 +586,8 @@ class JudgedFiles:
             self._has_accepted = self._has_accepted or item.role != "index"
         else:
             self._passed.pop(path, None)
+            if self._holder:
+                self._holder.new_paths.discard(path)
             if item.role == "policy":
                 displaced.in_force(self._state, path, version.content)  # which forgets a stale copy
         if item.role == "policy":
@@ -576,7 +614,7 @@ class JudgedFiles:
         old = self.known.get(item.path)
         # What passed by its content alone would do so again, and must not in another role.
         is_agents_own = item.path in self._passed and self._passed[item.path][1] is None
-        if _is_in_work_tree(item) and not is_agents_own:
+        if is_in_work_tree(item) and not is_agents_own:
             self.holder.retire(item, old, successor)
 
     def _forget_gone(
@@ -621,41 +659,9 @@ class JudgedFiles:
             if item.data and item.top == folder and folder in self.terms.tops:
                 self._records.outer[folder] = item.data
             is_own = folder in self.terms.tops and item.top == folder
-            is_setup = item.role != "todo" and not _is_in_work_tree(item)
+            is_setup = item.role != "todo" and not is_in_work_tree(item)
             if is_own and is_setup and self._is_judged(path, item.grant):
                 self.anchored.add(path)
-
-    def _follow_histories(self, folders: Collection[str], *, is_agents: bool) -> None:
-        """Each repository costs a look at its references, which few submodules have a use for."""
-        is_needed: dict[str, bool] = {}
-        for folder in sorted(folders):
-            site = self.sites.by_folder.get(folder)
-            if site and site.stamps and not site.items and os.path.isdir(f"{folder}/objects"):
-                is_needed.setdefault(folder, False)
-            for item in site.items.values() if site else ():
-                if item.data and item.data not in self._with_history:
-                    is_so = is_needed.get(item.data) or folder in self.terms.tops
-                    is_needed[item.data] = is_so or _is_in_work_tree(item)
-        for data in filter(self._is_writable, is_needed):
-            if is_needed[data] or len(self._with_history) < MOST_WITH_RULES:
-                self._with_history.add(data)
-                self._unnoted.add(data)
-                for name in ("refs", "reftable"):
-                    self.sites.survey.add(f"{data}/{name}")
-            elif data not in self._without_history:
-                self._without_history.add(data)
-                git_history.stop_following(self._state, data, is_agents=is_agents)
-
-
-def _is_in_work_tree(item: Item) -> bool:
-    """Whether a checkout may be what changes it."""
-    is_gits_own = item.role in ("config", "pointer", "remote", *_AT_THE_END)
-    return not is_gits_own and "/.git/" not in f"{item.path}/" and item.top != item.data
-
-
-def _is_from_git(item: Item, version: Version) -> bool:
-    is_tracked = _is_in_work_tree(item) and bool(item.data)
-    return is_tracked and git_history.is_stored(item.data, version)
 
 
 def has_writer(path: str) -> bool:

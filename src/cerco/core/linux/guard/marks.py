@@ -5,6 +5,9 @@
   gets the `stat` data of the file that commands see, and while a sandbox is open it is flagged
   assume-unchanged too, for the side that sees another. Afterwards it has the stand-in's data and no
   flag, so that an edit by the person shows.
+- A held version may be in no index, as after `git apply`. A commit then lacks it, which is told.
+  The stand-in must not be committed in its place: an entry that has an earlier held version keeps
+  its mark, and a blank that has no entry is withdrawn.
 - A file that the policy denies cannot be read. While a sandbox is open it is flagged skip-worktree.
 
 The supervisor has each new index marked before git renames it into place, so the next git command
@@ -24,7 +27,9 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.index_marks import IndexEntry
-from cerco.core.linux.guard.holding import BLANKS, CONFLICT, is_conflict
+from cerco.core.linux.git_command import git_command_of
+from cerco.core.linux.guard.holding import BLANKS, CONFLICT, is_blank, is_conflict
+from cerco.core.linux.guard.stand_ins import StandIns
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader.git_history import blob_names
 from cerco.core.policy.loader.judging import DiskTree
@@ -36,6 +41,7 @@ if sys.platform != "linux":
 # Git reads a file that is as new as the index, to the second, whatever the entry says.
 _OLDER_BY_NS = 2_000_000_000
 _LOCK_SECONDS = 1
+_INDEX_OF_COMMIT = "next-index-"
 
 Change = Callable[[IndexEntry], None]
 
@@ -45,6 +51,7 @@ class Marks:
         self, changes: HeldChanges, denied: Sequence[str], is_writable: Callable[[str], bool]
     ) -> None:
         self._changes, self._is_writable = changes, is_writable
+        self.stand_ins = StandIns(changes)
         # The paths at which an index has a held version, each with that index's git folder.
         self.brought: dict[str, str] = {}
         self._denied: dict[str, set[bytes]] = {}  # names, by git folder
@@ -52,6 +59,12 @@ class Marks:
         self.conflicts: dict[str, str] = {}
         self._skipped: set[tuple[str, bytes]] = set()
         self._cleared: set[str] = set()
+        self._listed: set[str] = set()  # the held paths that an index has an entry for
+        # For each path, the last held version that an index had: its blob, and the stand-in.
+        self._staged: dict[str, tuple[str, str | None]] = {}
+        self._in_index: set[tuple[str, str]] = set()  # the path and mark of each such version
+        self._unseen_by_git: list[tuple[Held, str]] = []  # each with its git folder
+        self._told: set[tuple[str, str]] = set()
         disk = Disk()
         for path in denied:
             for folder, name in index_marks.indexes_of(path, disk):
@@ -59,12 +72,49 @@ class Marks:
 
     def update(self, shown: Collection[str]) -> None:
         """Where git has the lock, its next index gets them."""
-        for folder, editor in self._editors(shown, is_open=True).items():
-            index_marks.edit(folder, editor)
+        editors = self._editors(shown, is_open=True)
+        done = [folder for folder, editor in editors.items() if index_marks.edit(folder, editor)]
+        self._withdraw_blanks(done)
 
-    def update_next(self, git_folder: str, shown: Collection[str]) -> None:
+    def update_next(self, git_folder: str, shown: Collection[str], pid: int = 0) -> None:
+        """`pid` is the process that has written it."""
+        if pid == self.stand_ins.patcher:
+            self.stand_ins.patcher = None
+            self.stand_ins.put_back()
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor)
+            unseen = {name: held for name, (held, _) in self._unseen(git_folder, shown).items()}
+            self.stand_ins.make_way(pid, git_folder, unseen)
+
+    def update_locked(self, git_folder: str, shown: Collection[str]) -> None:
+        """The present index, while a git that is giving up its lock waits for the supervisor."""
+        if editor := self._editors(shown, is_open=True).get(git_folder):
+            index_marks.edit_next(git_folder, editor, "index")
+
+    def not_committed(self, since: int) -> list[str]:
+        """Once for each, the held versions that `git commit` has passed over after that time.
+
+        It writes its message's file even if it then finds nothing to commit.
+        """
+        paths = []
+        for held, git_folder in self._unseen_by_git:
+            if (key := (held.path, held.mark)) in self._told or key in self._in_index:
+                continue
+            with contextlib.suppress(OSError):
+                tried = os.lstat(f"{git_folder}/COMMIT_EDITMSG").st_ctime_ns
+                if tried > since and tried >= os.lstat(held.kept).st_ctime_ns:
+                    self._told.add(key)
+                    paths.append(held.path)
+        return paths
+
+    def _withdraw_blanks(self, git_folders: Collection[str]) -> None:
+        """The indexes in these folders have just been read."""
+        disk = Disk()
+        for held, _ in self._unseen_by_git:
+            if is_blank(held) and held.path not in self._listed:
+                folders = [folder for folder, _ in index_marks.indexes_of(held.path, disk)]
+                if all(each in git_folders for each in folders):
+                    self.stand_ins.withdraw_blank(held)
 
     def mend_stash(self, git_folder: str, index: str, shown: Collection[str]) -> None:
         """`git stash` reads each changed file anew, into an index of its own. Where it has read a
@@ -92,8 +142,30 @@ class Marks:
                 return path
         return None
 
+    def committed_stand_in(self, pid: int, shown: Collection[str]) -> str | None:
+        """A path at which `git commit PATH` would change a file to its stand-in. It reads the files
+        anew, into an index of its own that is never renamed, so the commit can only be refused."""
+        if git_command_of(pid)[0] != "commit":
+            return None
+        from cerco.core.linux.guard.partial import committed, read_index, snapshot_of
+
+        for folder in set(self.brought.values()):
+            unseen = self._unseen(folder, shown)
+            own = (each for each in Disk().names(folder) if each.startswith(_INDEX_OF_COMMIT))
+            for index in own if unseen else ():
+                now, new = snapshot_of(folder), read_index(folder, index)
+                for name, staged, later in index_marks.differences(folder, now.index_file, new):
+                    if name in unseen and later and later.has_status:
+                        kept = (staged and staged.blob, committed(folder, now.head, name))
+                        if later.blob not in kept:
+                            return unseen[name][0].path
+        return None
+
     def dropped_by(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
-        """A path whose held version this process is about to lose from the index."""
+        """A path whose held version this process is about to lose from the index, or to
+        add with a blank in its place."""
+        if blank := self._added_blank(pid, git_folder, shown):
+            return blank
         if not (unseen := self._unseen(git_folder, shown)):
             return None
         from cerco.core.linux.guard.staging import dropped_by
@@ -101,6 +173,24 @@ class Marks:
         blobs = {name: blob_names(version) for name, (_, version) in unseen.items()}
         lost = dropped_by(pid, git_folder, blobs)
         return unseen[lost][0].path if lost else None
+
+    def _added_blank(self, pid: int, git_folder: str, shown: Collection[str]) -> str | None:
+        """Git can come between a blank's arrival and its withdrawal."""
+        blanks = [each for each in self._changes.all() if is_blank(each) and each.path not in shown]
+        if not blanks or git_command_of(pid)[0] not in ("add", "stage", "update-index"):
+            return None
+        from cerco.core.linux.guard.partial import read_index
+
+        old, new = read_index(git_folder), read_index(git_folder, "index.lock")
+        for held in blanks:
+            blobs = blob_names(Version("file", os.fsencode(held.left or "")))
+            names = dict(index_marks.indexes_of(held.path, Disk()))
+            if git_folder in names and any(blob in new for blob in blobs):
+                for name, earlier, later in index_marks.differences(git_folder, old, new):
+                    is_added = later and later.blob in blobs - {earlier and earlier.blob}
+                    if name == names[git_folder] and is_added:
+                        return held.path
+        return None
 
     def _unseen(self, git_folder: str, shown: Collection[str]) -> dict[bytes, tuple[Held, Version]]:
         """By its name in that index, each held version for which commands see the stand-in."""
@@ -127,9 +217,15 @@ class Marks:
     def release(self) -> None:
         """Call once the workspace's last sandbox has ended."""
         deadline = time.monotonic() + _LOCK_SECONDS
-        for folder, editor in self._editors((), is_open=False).items():
-            while not index_marks.edit(folder, editor) and time.monotonic() < deadline:
+        self.stand_ins.put_back()
+        editors = self._editors((), is_open=False)
+        for folder, editor in list(editors.items()):
+            while not index_marks.edit(folder, editor):
+                if time.monotonic() >= deadline:
+                    del editors[folder]
+                    break
                 time.sleep(0.02)
+        self._withdraw_blanks(editors)
 
     def _editors(self, shown: Collection[str], *, is_open: bool) -> dict[str, index_marks.Editor]:
         by_name: dict[str, dict[bytes, Change]] = {folder: {} for folder in self._denied}
@@ -145,9 +241,13 @@ class Marks:
         for path in self._cleared:
             for folder, name in index_marks.indexes_of(path, disk):
                 by_name.setdefault(folder, {})[name] = index_marks.clear_mark
+        self._listed, self._unseen_by_git = set(), []
         for held in all_held:
-            if "/.git/" not in held.path and (version := version_of(held)):
-                for folder, name in index_marks.indexes_of(held.path, disk):
+            if "/.git/" not in f"{held.path}/" and (version := version_of(held)):
+                indexes = list(index_marks.indexes_of(held.path, disk))
+                if indexes and held.path not in shown and not is_conflict(held):
+                    self._unseen_by_git.append((held, indexes[0][0]))
+                for folder, name in indexes:
                     seen = held.kept if held.path in shown else held.path
                     change = partial(self._mark, held, version, seen, folder, is_open)
                     by_name.setdefault(folder, {})[name] = change
@@ -171,10 +271,20 @@ class Marks:
         self, held: Held, version: Version, seen: str, folder: str, is_open: bool, entry: IndexEntry
     ) -> None:
         is_ours = entry.blob in blob_names(version) and (entry.is_merged or bool(entry.name))
+        if is_ours or entry.name:
+            self._listed.add(held.path)
         # A copy of a work tree has a stand-in, which is held in turn, and a mark that must stay.
         if not is_ours and (not entry.name or version.content in BLANKS):
             return
-        if is_ours and _has_stand_in(held):
+        if held.staged_blob:
+            self._staged.setdefault(held.path, (held.staged_blob, held.left))
+        if is_ours:
+            self._in_index.add((held.path, held.mark))
+            self._staged[held.path] = (entry.blob.hex(), held.left)
+        else:
+            self._in_index.discard((held.path, held.mark))
+        needs_mark = is_ours or (self._would_revert(held, entry) and seen == held.path)
+        if needs_mark and _has_stand_in(held):
             self.brought[held.path] = folder
             entry.resolve()  # after `git checkout --theirs`, `git add` would stage the stand-in
             entry.take_for_clean(_status(seen, held, folder), whatever_is_there=is_open)
@@ -182,6 +292,18 @@ class Marks:
         self.brought.pop(held.path, None)
         if entry.is_marked:
             entry.compare_again()
+
+    def _would_revert(self, held: Held, entry: IndexEntry) -> bool:
+        """Whether the entry has another version, for which the disk has only the stand-in too."""
+        if not entry.is_merged or held.left is None or is_conflict(held):
+            return False
+        if is_blank(held):
+            return entry.blob not in blob_names(Version("file", os.fsencode(held.left)))
+        blob = entry.blob.hex()
+        if held.staged_blob != blob and self._staged.get(held.path) == (blob, held.left):
+            self._changes.add(held._replace(staged_blob=blob))
+            return True
+        return held.staged_blob == blob
 
     def _skip(self, folder: str, is_open: bool, entry: IndexEntry) -> None:
         """A flag that the person has set is theirs. A checkout keeps a flag, but not its mark."""
@@ -195,7 +317,8 @@ class Marks:
 
 def _has_stand_in(held: Held) -> bool:
     present = DiskTree().version(held.path)
-    return (present and os.fsdecode(present.content)) == held.left
+    is_away = present is None and held.away_mode != 0
+    return is_away or (present and os.fsdecode(present.content)) == held.left
 
 
 def _each(changes: list[Change], entry: IndexEntry) -> None:

@@ -1,0 +1,111 @@
+"""Taking a stand-in off the disk while git must not find it, and putting it back.
+
+- A blank stands in for a file that is new. Without an entry in the index it can have no mark, and
+  `git add -A` would stage it. So it is then there only while a mount needs something to cover.
+- `git am` keeps the index in memory from one patch to the next, so it never sees a mark, and finds
+  that a stand-in "does not match index". A file that is missing, it checks out again. So a stand-in
+  makes way for a patch that changes its file.
+
+The host runs nothing from a missing file, so neither needs more than the command line for proof.
+"""
+
+import contextlib
+import math
+import os
+import stat
+import sys
+import time
+from collections.abc import Mapping
+
+from cerco.core.held import Held, HeldChanges, install, remove_stand_in, version_of
+from cerco.core.host.files import read_small
+from cerco.core.linux.git_command import git_command_of
+from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader.judging import DiskTree
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+
+_LARGEST_PATCH = 16 << 20
+_ENCODINGS = (b"base64", b"quoted-printable")
+
+
+class StandIns:
+    def __init__(self, changes: HeldChanges) -> None:
+        self._changes = changes
+        self.patcher: int | None = None  # the `git am` for which some have made way
+        self._made_way: dict[str, Held] = {}
+        self._last: dict[str, tuple[Version, float]] = {}  # each with the time of its return
+        self._may_be_away = True  # a guard that was killed may have left one so
+
+    def withdraw_blank(self, held: Held) -> None:
+        if remove_stand_in(held):
+            self._changes.add(held._replace(left=None))
+
+    def make_way(self, pid: int, git_folder: str, by_name: Mapping[bytes, Held]) -> None:
+        """Call as this process puts an index in place, with the stand-ins that it would see."""
+        if not by_name or git_command_of(pid)[0] != "am":
+            return
+        patch = _next_patch(git_folder)
+        for name, held in by_name.items():
+            # An included config may hold a sandbox's inert settings, which must be judged anew.
+            if held.role == "include" or not _may_change(patch, name):
+                continue
+            if (stand_in := DiskTree().version(held.path)) and stand_in.kind != "other":
+                kind = stat.S_IFLNK if stand_in.kind == "link" else stat.S_IFREG
+                self._changes.add(held._replace(away_mode=kind | stand_in.mode))
+                self.patcher, self._may_be_away = pid, True
+                self._made_way[held.path], self._last[held.path] = held, (stand_in, math.inf)
+                remove_stand_in(held)
+
+    def is_being_patched(self, path: str, version: Version) -> bool:
+        """Whether `git am` has checked the held version out again, and is about to replace it."""
+        held = self._made_way.get(path)
+        return held is not None and self._is_patching and version_of(held) == version
+
+    def put_back(self) -> bool:
+        """Those that have made way, unless git still needs that. Returns whether any had."""
+        if not self._may_be_away or self._is_patching:
+            return False
+        had_any = bool(self._made_way)
+        self.patcher, self._may_be_away, self._made_way = None, False, {}
+        now = time.monotonic()
+        self._last = {path: (each, min(at, now)) for path, (each, at) in self._last.items()}
+        for held in self._changes.all():
+            if stand_in := held.stand_in_that_is_away:
+                had_any, self._last[held.path] = True, (stand_in, now)
+                self._return(held, stand_in)
+        return had_any
+
+    def last_at(self, path: str, seconds: float) -> Version | None:
+        """The stand-in that has made way there, until so long after its return."""
+        version, since = self._last.get(path, (None, 0.0))
+        return version if time.monotonic() - since < seconds else None
+
+    @property
+    def _is_patching(self) -> bool:
+        return self.patcher is not None and git_command_of(self.patcher)[0] == "am"
+
+    def _return(self, held: Held, stand_in: Version) -> None:
+        if not os.path.lexists(held.path):
+            with contextlib.suppress(OSError):  # git then shows the file as removed
+                install(held.path, stand_in)
+        self._changes.add(held._replace(away_mode=0))
+
+
+def _next_patch(git_folder: str) -> bytes:
+    """The one after that which `git am` has just applied. Empty if there is none."""
+    try:
+        applied = int(read_small(f"{git_folder}/rebase-apply/next", 32))
+        return read_small(f"{git_folder}/rebase-apply/{applied + 1:04}", _LARGEST_PATCH)
+    except (FileNotFoundError, ValueError):
+        return b""
+    except OSError:
+        return _ENCODINGS[0]  # it may change any file
+
+
+def _may_change(patch: bytes, name: bytes) -> bool:
+    """A mail may be encoded, git quotes unusual names, and `--directory` adds folders."""
+    is_hidden = not name.isascii() or any(each in patch.lower() for each in _ENCODINGS)
+    return bool(patch) and (is_hidden or name.rpartition(b"/")[2] in patch)
