@@ -192,6 +192,9 @@ def test_a_colleagues_start_up_files_are_held_and_no_commit_reverts_them(
         if "cherry-pick" in bring or "merge" in bring or "rebase" in bring:
             bring += " || git rebase --abort || git reset --hard"
         commit = chance.choice(COMMITTING).format(n=n)
+        # Under landlock a held version that is only staged goes into a commit only from the index.
+        if backend == "landlock" and "--index" in bring and re.search(r" \.$|stash pop", commit):
+            bring += f"; git commit -m b{n}"
         # Nothing comes between the two that would give the guard time.
         own = f"echo {n} > src/{n}; git add src; git commit -m s{n}"
         line = f"{own}; {bring}; echo >> src/{n}; {commit}"

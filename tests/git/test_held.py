@@ -383,3 +383,109 @@ def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_i
             use()
             watch.events()
             assert watch.has_stirred == stirs
+
+
+def test_a_record_that_an_earlier_release_wrote_can_be_let_in(desk):
+    desk.sh("echo one > .mcp.json")
+    (file,) = desk.state.glob("homes/*/held/*")
+    record = json.loads(file.read_text())
+    fields = ("version", "path", "role", "reason", "kept", "mark", "left", "is_shown")
+    file.write_text(json.dumps({field: record[field] for field in fields}))
+    assert desk.cerco("apply", "--held").stdout == "Let in .mcp.json.\n"
+
+
+def test_the_persons_files_pass_while_a_worktrees_pointer_is_being_written(repo_on, backend):
+    d = repo_on(backend)
+    d.git("switch", "-qc", "other")
+    save(d, ".vscode/tasks.json", SERVER)
+    d.git("switch", "-q", "main")
+    result = d.sh("""
+        git worktree add -q .wt/a other; pointer=$(cat .wt/a/.git)
+        : > .wt/a/.git; mv .wt/a .wt/b; echo x > .wt/b/.mcp.json; sleep 0.2
+        echo "$pointer" > .wt/b/.git
+    """)
+    assert "tasks.json" not in result.stderr and not (d.ws / ".wt/b/.mcp.json").exists()
+    assert (d.ws / ".wt/b/.vscode/tasks.json").read_text() == SERVER
+
+
+STASHES = "echo wanted > .mcp.json; git stash -q; echo later > .mcp.json; git stash -q"
+UNTRACKED = "echo wanted > opencode.json; git stash -qu; echo later > .mcp.json; git stash -q"
+STAGE = "git update-index --cacheinfo 100644,$(echo wanted | git hash-object -w --stdin),.mcp.json"
+FROM_STASH, FROM_REFLOG = "git stash apply -q stash@{1}", "git checkout -q HEAD@{1}"
+DROPPED = "git commit -qm dropped; git reset -q --hard HEAD~"
+FROM_INDEX = "git checkout -- .mcp.json"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("is_first", "putting_away", "bringing"),
+    [
+        (True, STASHES, FROM_STASH),
+        (False, STASHES, FROM_STASH),
+        (False, UNTRACKED, FROM_STASH),
+        (True, f"{STAGE}; {DROPPED}", FROM_REFLOG),
+        (True, STAGE, FROM_INDEX),
+    ],
+    ids=["stash", "later stash", "untracked", "reflog", "index"],
+)
+def test_what_the_person_has_put_away_passes(repo_on, backend, is_first, putting_away, bringing):
+    d = repo_on(backend)
+    save(d, ".mcp.json", "{}\n")
+    if not is_first:
+        d.sh("true")
+    d.host("sh", "-ec", putting_away)
+    result = d.sh(f"{bringing} > /dev/null; cat *.json .mcp.json 2> /dev/null | grep wanted")
+    assert (result.stdout, result.stderr) == ("wanted\n", "")
+
+
+FORGED_STASH = f"""
+    {STAGE}; git commit -qm hidden; git reset -q HEAD~; git checkout -q .
+    index=$(git commit-tree -m index HEAD^{{tree}})
+    forged=$(git commit-tree -m x -p HEAD -p $index HEAD@{{1}}^{{tree}})
+    echo "$(git rev-parse HEAD) $forged A <a@b> 1 +0000\tOn main: x" >> .git/logs/refs/stash
+"""
+PUSH = "echo $$ >> README; git stash -q"
+FROM_ANY_STASH = """
+    cut -d ' ' -f 2 .git/logs/refs/stash | while read -r stash; do
+        git show $stash:.mcp.json $stash^2:.mcp.json
+    done | grep -m1 wanted > new
+    mv new .mcp.json
+"""
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("inside", "outside", "bringing"),
+    [
+        (STAGE, "true", FROM_INDEX),
+        (f"{STAGE}; {DROPPED}", "true", FROM_REFLOG),
+        (STAGE, DROPPED, FROM_REFLOG),
+        (STAGE, f"{PUSH}; {PUSH}", FROM_ANY_STASH),
+        (FORGED_STASH, f"{PUSH}; {PUSH}", FROM_ANY_STASH),
+        (FORGED_STASH, f"{PUSH}; git stash drop", FROM_ANY_STASH),
+    ],
+    ids=["index", "reflog", "committed", "stashed", "forged", "uncovered"],
+)
+def test_what_a_sandbox_has_put_away_is_held(repo_on, inside, outside, bringing):
+    d = repo_on("landlock")
+    save(d, ".mcp.json", "{}\n")
+    d.host("sh", "-c", PUSH)
+    d.sh(inside)
+    d.host("sh", "-c", outside)
+    assert "undid a change to .mcp.json" in d.sh(bringing).stderr
+    assert "+wanted" in d.cerco("diff", "--held").stdout
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("how", ["renamed", "reviewed", "reviewed from above"])
+def test_an_index_that_a_sandbox_wrote_is_never_taken_for_the_first(repo_on, how):
+    d = repo_on("bubblewrap")
+    save(d, ".mcp.json", "{}\n")
+    start = d.ws.parent if "above" in how else d.ws
+    d.sh(f"cd {d.ws}; {STAGE}", *(["--review"] if "reviewed" in how else []), cwd=start)
+    if how == "renamed":
+        d.ws = d.ws.rename(d.ws.with_name("renamed"))
+    else:
+        d.cerco("apply", cwd=start)
+    assert d.git("show", ":.mcp.json") == "wanted"
+    assert "undid a change to .mcp.json" in d.sh(FROM_INDEX).stderr

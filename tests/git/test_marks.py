@@ -327,3 +327,202 @@ def test_without_a_listener_no_commit_follows_a_checkout_that_left_a_file(repo_o
     result = d.sh(script, cwd=place, **unobserved())
     assert result.stdout == "1\n0\n" and "a commit would revert" in result.stderr
     assert (d.git("show", f"other:{path}"), d.git("status", "-sb")) == (THEIRS.strip(), "## main")
+
+
+V1, V2, V3, TASKS = '{"v":1}\n', '{"v":2}\n', '{"v":33}\n', ".vscode/tasks.json"
+LET_IN = ("apply", "--held")
+
+
+@pytest.fixture
+def patched(repo_on, backend):
+    """A colleague's two commits: `.git/b` and `.git/diff` have the first, the others both."""
+    d = repo_on(backend)
+    save(d, ".mcp.json", V1)
+    d.git("clone", "-q", ".", str(other := d.root / "other"))
+    d.write(other / TASKS, THEIRS)
+    d.write(other / "plain", "plain\n")
+    save(d, other / ".mcp.json", V2, cwd=other)
+    script = "git bundle create -q $0/b main; git diff HEAD~ > $0/diff"
+    d.host("sh", "-ec", script, str(d.ws / ".git"), cwd=other)
+    d.write(other / TASKS, MINE)
+    save(d, other / ".mcp.json", V3, cwd=other)
+    script = "git bundle create -q $0/both main; git format-patch --stdout -2 > $0/mbox"
+    d.host("sh", "-ec", script, str(d.ws / ".git"), cwd=other)
+    return d
+
+
+def committed(d, *paths):
+    return [d.host("git", "show", f"HEAD:{path}").stdout for path in paths]
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("runs", [1, 2])
+def test_a_commit_after_a_patch_has_each_held_version_or_says_so(patched, is_stored, runs):
+    d = patched
+    apply = f"{'git fetch -q .git/b main; ' * is_stored}git apply .git/diff"
+    commit = "git add -A; git commit -qm patch"
+    if runs == 2:
+        d.sh(apply)
+        assert not (d.ws / TASKS).exists()
+    told = d.sh(commit if runs == 2 else f"{apply}; {commit}").stderr
+    for path, before, wanted in ((".mcp.json", V1, V2), (TASKS, "", THEIRS)):
+        is_told = f"--held {path}` outside, then commit again" in told
+        assert committed(d, path) == [before if is_told else wanted], told
+    if (d.backend, is_stored, runs) == ("bubblewrap", True, 2):
+        assert told == ""
+    d.host("sh", "-c", commit)
+    assert committed(d, TASKS) in ([""], [THEIRS])
+    d.cerco(*LET_IN)
+    assert d.sh(commit).stderr == ""
+    assert committed(d, ".mcp.json", TASKS) == [V2, THEIRS]
+
+
+def test_a_patch_that_goes_through_the_index_is_committed_as_outside(patched):
+    patched.sh("git apply --index .git/diff")
+    assert patched.sh("git add -A; git commit -qm patch").stderr == ""
+    assert committed(patched, ".mcp.json", TASKS) == [V2, THEIRS]
+
+
+@pytest.mark.parametrize("path", [TASKS, pytest.param(".mcp.json", marks=pytest.mark.lengthy)])
+def test_a_commit_of_named_paths_has_the_held_version_or_fails(patched, path):
+    d = patched
+    d.sh("git pull -q .git/b main; git fetch -q .git/both main; git checkout FETCH_HEAD .")
+    before = committed(d, path)
+    other = "echo 1 >> README; git commit -qm other README; echo $?; echo 2 >> README"
+    result = d.sh(f"{other}; git commit -qm named README {path}")
+    assert result.stdout == "0\n", result.stderr
+    if d.backend == "landlock":
+        assert result.returncode and "first let in what git brought" in result.stderr
+        assert committed(d, path) == before
+        d.sh("git commit -qm staged")
+    assert committed(d, path) == [MINE if path == TASKS else V3], result.stderr
+
+
+def test_a_new_file_from_a_patch_is_committed_by_name_or_not_at_all(patched):
+    other = "echo 1 >> README; git commit -qm other README"
+    result = patched.sh(f"git apply --index .git/diff; {other}; git commit -qm named {TASKS}")
+    wanted = (128, [""]) if patched.backend == "landlock" else (0, [THEIRS])
+    assert (result.returncode, committed(patched, TASKS)) == wanted, result.stderr
+
+
+def test_a_command_cannot_stage_a_blank_that_is_about_to_be_withdrawn(repo_on):
+    d = repo_on("landlock")
+    stored = f"echo x | git hash-object -w --stdin; mkdir .vscode; echo x > {TASKS}"
+    wait = f"until grep -q {{}} {TASKS}; do sleep 0.01; done"
+    d.sh(f"touch .git/index.lock; {stored}; {wait}; rm .git/index.lock; git add -A; {COMMIT}")
+    assert committed(d, TASKS) == [""] and not (d.ws / TASKS).exists()
+
+
+@pytest.mark.lengthy
+def test_stand_ins_are_not_committed_when_the_disk_is_ahead_of_the_index(patched):
+    d = patched
+    d.sh("git pull -q .git/b main")
+    d.sh("git fetch -q .git/both main; git restore -s FETCH_HEAD .")
+    d.host("sh", "-c", f"git add -A; {COMMIT}")
+    assert committed(d, ".mcp.json", TASKS) == [V2, THEIRS]
+    told = d.sh(f"git add -A; {COMMIT}").stderr
+    wanted = [V2, THEIRS] if d.backend == "landlock" else [V3, MINE]
+    assert committed(d, ".mcp.json", TASKS) == wanted
+    assert ("the commit lacks it" in told) == (d.backend == "landlock")
+
+
+def test_dropping_a_new_file_takes_its_blank_but_no_file_of_the_persons(patched):
+    d = patched
+    d.write("opencode.json", "{}\n")
+    d.sh("git pull -q .git/b main; rm opencode.json; cp plain opencode.json")
+    d.cerco("discard", "--held")
+    assert d.git("status", "-s") == f"M .mcp.json\n D {TASKS}\n?? opencode.json"
+
+
+@pytest.mark.parametrize("options", ["", pytest.param("-3", marks=pytest.mark.lengthy)])
+def test_a_series_of_patches_can_change_a_held_file_again(patched, options):
+    d = patched
+    result = d.sh(f"git am -q {options} .git/mbox; echo $?; git status -s")
+    assert (result.stdout, committed(d, ".mcp.json", TASKS)) == ("0\n", [V3, MINE]), result.stderr
+    assert [(d.ws / path).read_text() for path in (".mcp.json", TASKS)] == [V1, "{}\n"]
+    assert d.git("status", "-s") == ""
+    d.cerco(*LET_IN)
+    assert ((d.ws / ".mcp.json").read_text(), d.git("status", "-s")) == (V3, "")
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("then", ["git am --abort", "git am --skip", "true"])
+def test_the_stand_ins_come_back_when_a_later_patch_fails(patched, then):
+    d = patched
+    mbox = d.ws / ".git/mbox"
+    mbox.write_text(mbox.read_text().replace(f"-{V2}", "-other\n"))
+    result = d.sh(f"git am -q .git/mbox > /dev/null || {then}; echo $?; git status -s")
+    assert (result.stdout, d.git("status", "-s")) == ("0\n", ""), result.stderr
+    assert committed(d, ".mcp.json") == [V1 if "abort" in then else V2]
+    assert (d.ws / ".mcp.json").read_text() == V1
+
+
+@pytest.mark.lengthy
+def test_a_stand_in_that_has_made_way_comes_back_when_cerco_is_killed(repo_on):
+    d = repo_on("landlock")
+    with_colleague(d)
+    save(d, d.root / "other/.mcp.json", V3, cwd=d.root / "other")
+    d.write(".git/mbox", d.git("format-patch", "--stdout", "-2", cwd=d.root / "other") + "\n")
+    d.write(".git/hooks/post-applypatch", "#!/bin/sh\necho between >&3; sleep 30").chmod(0o755)
+    process = d.background("git am -q .git/mbox 3>&1")
+    assert process.stdout.readline() == "between\n" and not (d.ws / ".mcp.json").exists()
+    os.kill(process.pid, signal.SIGKILL)
+    assert wait_until(lambda: (d.ws / ".mcp.json").exists() and flags(d) == {"H"})
+    assert ((d.ws / ".mcp.json").read_text(), d.git("status", "-s")) == (MINE, "")
+
+
+WORKTREE = "git pull -q .git/b main; git worktree add -q .wt/a"
+CLONE = "git clone -qb main .git/b .wt/a"
+SUBMODULE = 'git -c protocol.file.allow=always submodule -q add -b main "$PWD/.git/b" .wt/a'
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("making", "move", "when"),
+    [
+        (WORKTREE, "git worktree move", "last"),
+        (WORKTREE, "git worktree move", "before a run"),
+        (WORKTREE, "git worktree move", "during a run"),
+        (WORKTREE, "mv", "last"),
+        (CLONE, "mv", "last"),
+        (SUBMODULE, "git mv", "last"),
+    ],
+    ids=["worktree", "before", "during", "unrepaired", "clone", "submodule"],
+)
+def test_held_files_follow_a_work_tree_that_the_person_moves(patched, making, move, when):
+    d = patched
+    d.sh(making)
+    process = d.background("read go") if when == "during a run" else None
+    assert d.host("sh", "-c", f"{move} .wt/a .wt/b").returncode == 0
+    if process:
+        assert process.communicate("go\n", 30)[1] == ""
+    if when == "before a run":
+        seen = d.sh("git -C .wt/b status -s; cat .wt/b/.mcp.json").stdout
+        assert seen == (V2 if d.backend == "bubblewrap" else "{}\n")
+    assert "Let in .wt/b/.mcp.json." in d.cerco(*LET_IN).stdout
+    assert [(d.ws / ".wt/b" / path).read_text() for path in (".mcp.json", TASKS)] == [V2, THEIRS]
+    assert (os.listdir(d.ws / ".wt"), d.git("status", "-s", cwd=d.ws / ".wt/b")) == (["b"], "")
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("backend", ["landlock"])
+@pytest.mark.parametrize(
+    ("making", "removal"),
+    [
+        (WORKTREE, "git worktree remove -f .wt/a"),
+        (WORKTREE, "git worktree move .wt/a ../out"),
+        (CLONE, "rm -rf .wt/a; git init -q .wt/other"),
+        (SUBMODULE, "git submodule deinit -q -f .wt/a"),
+    ],
+    ids=["removed", "moved out", "clone", "submodule"],
+)
+def test_a_work_tree_that_is_gone_is_not_made_again(patched, making, removal):
+    d = patched
+    d.sh(making)
+    assert d.host("sh", "-ec", removal).returncode == 0
+    result = d.cerco(*LET_IN)
+    assert result.returncode == 0 and ".wt" not in result.stdout
+    assert not list(d.ws.glob(".wt/*/.mcp.json"))
+    if "out" in removal:
+        assert d.git("status", "-s", cwd=d.ws / "../out") == f"M .mcp.json\n M {TASKS}"
