@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import cerco
-from desk import KVM, LIBRARIES, SCRATCH, Account, Desk
+from desk import KVM, LIBRARIES, SCRATCH, Account, Desk, is_in_sample
 
 collect_ignore = ["wine"]  # scripts/test-wine runs these
 
@@ -32,12 +32,15 @@ def pytest_addoption(parser):
     parser.addoption("--not-repeated", action="store_true", help=meaning)
     meaning = "leave out the lengthy tests, and run each other with one account and one backend"
     parser.addoption("--quick", action="store_true", help=meaning)
+    meaning = "run about one test in N, and the same ones every time"
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help=meaning)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--not-repeated"):
         given = {item: item.callspec.params for item in items if hasattr(item, "callspec")}
         items[:] = [item for item in items if given.get(item, {}).get("account") not in USERS]
+    items[:] = [item for item in items if is_in_sample(item, config.getoption("--one-in"))]
     if config.getoption("--quick"):
         items[:] = _one_of_each([item for item in items if not item.get_closest_marker("lengthy")])
 

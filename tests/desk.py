@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import textwrap
 import time
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ class Account(NamedTuple):
     gid: int
     python: str
     launcher: str
+
+
+def is_in_sample(test, one_in):
+    return zlib.crc32(test.name.encode()) % one_in == 0
 
 
 def wait_until(condition, seconds=None):
@@ -203,6 +208,11 @@ class Desk:
         result = self.host("git", *args, **options)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
+
+    def in_open_home(self, name):
+        """Where the host has this entry of the private home while a sandbox is open."""
+        (path,) = self.state.glob(f"homes/*/home*/{name}")
+        return path.parent.with_suffix("") / name
 
     def make_repository(self):
         self.write(self.home / ".gitconfig", "[user]\nname = Dev\nemail = dev@example.com\n")

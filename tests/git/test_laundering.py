@@ -59,7 +59,7 @@ def test_a_change_to_the_config_on_the_host_lets_in_only_what_it_names(mounted):
 
 def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
     repo.sh(f"cd; {PLANT.format(company='touch new/g/config')}")
-    (private,) = repo.state.glob("homes/*/home*/new")
+    private = repo.in_open_home("new")
     script = f"""
         mkdir -p decoy/g; printf '[remote "x"]\\nurl = {private}\\n' > decoy/g/config
         mv decoy/g decoy/.git; sleep 0.5
@@ -104,7 +104,7 @@ def test_a_file_that_passed_in_one_role_does_not_pass_as_a_hook(repo, link):
 
 def test_a_pointer_cannot_go_through_a_link_that_could_be_aimed_again(repo):
     repo.sh(f"ln -s {repo.ws}/.git ~/link")
-    (private,) = repo.state.glob("homes/*/home*/link")
+    private = repo.in_open_home("link")
     pointers = {"a": private, "b": "/proc/self/cwd/.git", "c": repo.ws / ".git"}
     repo.sh("; ".join(f"mkdir {n}; echo 'gitdir: {to}' > {n}/.git" for n, to in pointers.items()))
     # The guard may have seen one while it was still empty, and then puts that back.
@@ -116,7 +116,7 @@ def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags
     if flags and repo.backend != "bubblewrap":
         pytest.skip("review needs mounts")
     repo.sh("git init -q ~/made")
-    (private,) = repo.state.glob("homes/*/home*/made")
+    private = repo.in_open_home("made")
     links = {"a": ".git", "b": private, "c": ".git/HEAD", "d": "/dev/stdout", "e": "sub"}
     making = "; ".join(f"ln -s {to} {name}" for name, to in links.items())
     repo.sh(f"mkdir sub; sleep 0.1; {making}", *flags)

@@ -3,13 +3,12 @@
 import contextlib
 import functools
 import os
-import zlib
 
 import pytest
 
 import desk as desks
 import screen
-from desk import Desk
+from desk import Desk, is_in_sample
 from microvm.rig import MachineDesk, SharedDesk
 
 PATIENCE = 600
@@ -19,7 +18,7 @@ def pytest_collection_modifyitems(config, items):
     """CERCO_TEST_SAMPLE=N runs about one conformance case in N, and the same ones every time."""
     one_in = int(os.environ.get("CERCO_TEST_SAMPLE", 1))
     cases = (item for item in items if "microvm/test_conformance.py" in item.nodeid)
-    left_out = {item for item in cases if zlib.crc32(item.name.encode()) % one_in}
+    left_out = {item for item in cases if not is_in_sample(item, one_in)}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -90,11 +90,14 @@ def test_whiteouts_and_replaced_folders(reviewed):
     assert sorted(picture(reviewed.ws))[1:] == [b"./" + name for name in left.encode().split()]
 
 
-def test_renaming_an_existing_folder_is_refused_by_the_overlay(here):
+def test_an_existing_folder_can_be_renamed_although_an_overlay_would_refuse(here):
     here.write("old/file")
     rename = [PYTHON, "-c", "import os; os.mkdir('a'); os.rename('a', 'b'); os.rename('old', 'c')"]
     with cerco.Sandbox(review=True) as box:
-        assert "cross-device link: 'old'" in box.run(rename, text=True).stderr
+        assert box.run(rename).stderr == b""
+    assert (here.ws / "old/file").exists()
+    box.changes().apply()
+    assert [(here.ws / each).exists() for each in ("old", "b", "c/file")] == [False, True, True]
 
 
 def test_apply_and_discard_by_path(desk):

@@ -11,7 +11,7 @@ from cerco.api.session import Session
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small
-from cerco.core.linux.disposable.copying import opened_up
+from cerco.core.linux.copying import opened_up
 from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, no_room
 from cerco.core.policy.disposable import Disposable
 from cerco.core.policy.loader.checkouts import git_folder_of, shared_data

@@ -26,9 +26,14 @@ from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home_names import UsualNames
+from cerco.core.posix.strays import Strays
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.requests.pending import take_pending_grants
 from cerco.undo.recovery import finish_interrupted
+
+if sys.platform == "linux":
+    from cerco.core.linux import head_start
 
 if TYPE_CHECKING:
     from cerco.api.change_tracker import ChangeTracker
@@ -50,18 +55,20 @@ def finish_crashed_runs(host: Host) -> None:
 class Session:
     def __init__(self, options: Options, host: Host | None = None) -> None:
         options.check()
+        self._home_names: UsualNames | None = None
         disposable = options.disposable
         has_accounts = disposable and disposable.has_accounts  # which takes another init
-        if sys.platform != "linux" or options.backend not in (None, "bubblewrap") or has_accounts:
-            self._open(options, host)
-            return
-        from cerco.core.linux import head_start
-
-        head_start.begin(as_root=bool(disposable and disposable.as_root))
+        if sys.platform == "linux" and options.backend in (None, "bubblewrap") and not has_accounts:
+            head_start.begin(as_root=bool(disposable and disposable.as_root))
         try:
             self._open(options, host)
+        except BaseException:
+            if self._home_names:
+                self._home_names.release()
+            raise
         finally:
-            head_start.abandon()
+            if sys.platform == "linux":
+                head_start.abandon()
 
     def _open(self, options: Options, host: Host | None) -> None:
         self._host = host = host or Host.current()
@@ -73,6 +80,8 @@ class Session:
         finish_crashed_runs(host)
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
         if not options.disposable:
+            if sys.platform != "win32":
+                self._home_names = UsualNames(host.kept_folder(workspace))
             make_cache(host, workspace)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._tracker: ChangeTracker | None = None
@@ -93,6 +102,10 @@ class Session:
                 self._parallel_check.dismiss()
         launch = self._access.launch
         self.backend, self.observed = launch.backend, launch.observed
+        self._strays = None
+        if self._home_names:
+            has_mounts = self.backend in ("bubblewrap", "microvm")
+            self._strays = Strays(self.perimeter, has_mounts=has_mounts)
         self.warnings = [*map(printable, self.perimeter.warnings), *launch.warnings]
         self.warnings += self._tracker.notices if self._tracker else []
         self.warnings += [
@@ -441,6 +454,11 @@ class Session:
             return ()
         late = self._access.close()
         self._events.close()
+        if self._home_names:
+            self._home_names.release()
+        strays, self._strays = self._strays, None
+        if strays and (about_strays := strays.describe()):
+            say(about_strays)
         free_abandoned(self._host)
         self._recorder.log(late)
         self._recorder.close()

@@ -23,7 +23,12 @@ def matches(lab, *patterns):
 @pytest.fixture
 def listed(monkeypatch):
     folders, scandir = [], os.scandir
-    monkeypatch.setattr(os, "scandir", lambda path: folders.append(path) or scandir(path))
+
+    def note(path):
+        folders.extend([path] if "/code/" in path else [])  # the folders on PATH are listed too
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", note)
     return folders
 
 

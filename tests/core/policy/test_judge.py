@@ -121,6 +121,16 @@ def offsets(end, block):
     return struct.pack(">4s4I4sII20s", b"IEOT", 12, 1, block, 1, b"EOIE", 24, end, b"")
 
 
+def index_with_misleading_block():
+    """Read in order, its second name is "-../a". A thread that begins there reads "../a"."""
+    fields = struct.pack(">10I20s", *[0] * 6, 0o160000, 0, 0, 0, b"\1" * 20)
+    first = fields + struct.pack(">HB", 46, 0) + b"-" * 46 + b"\0"
+    entries = first + fields + struct.pack(">HB", 5, ord("-")) + b"../a\0"
+    blocks = struct.pack(">4s6I", b"IEOT", 20, 1, 12, 1, 12 + len(first), 1)
+    data = struct.pack(">4sII", b"DIRC", 4, 2) + entries + blocks
+    return data + hashlib.sha1(data).digest()
+
+
 INERT = {
     "user.email": "dev@example.com",
     "pull.rebase": "true",
@@ -141,7 +151,10 @@ INERT = {
     "i18n.commitEncoding": "UTF-8",
     "remote.g.url": "/w/../beside",
     "submodule.x.update": "rebase",
-    "core.worktree": "../tree",
+    "core.worktree": "..",
+    "core.commentChar": "%",
+    "pager.branch": "false",
+    "http.postBuffer": "1000",
     "core.fsmonitor": "false",
     "alias.st": "status -sb",
     "color.diff.meta": "blue",
@@ -191,6 +204,9 @@ def test_an_inert_setting_passes(name):
         ("branch.main.remote", "ext::x"),
         ("core.worktree", "/home"),
         ("core.worktree", "hooks"),
+        ("core.worktree", "../tree"),
+        ("core.commentChar", " exec x #"),
+        ("core.commentString", "x"),
         ("core.worktree", "/private/a/../../w"),
         ("alias.st", "!status"),
         ("alias.st", "log --output=x"),
@@ -381,6 +397,31 @@ CASES = {
         {"a/objects/x": "", "a/refs/x": "", "a/logs/b": Link("/home/a")},
         ["a/logs/b"],
     ),
+    "what a fetch could make the shared data": (
+        {f".git/{'a' * 40}/config": PAGER, f".git/{'a' * 40}/hooks/update": "x"},
+        [f".git/{'a' * 40}/config", f".git/{'a' * 40}/hooks/update"],
+    ),
+    "a remote that a commit would complete": (
+        {".git/config": config("remote.a.url", ".git/logs"), ".git/logs/hooks/update": "x"},
+        [".git/logs/hooks/update"],
+    ),
+    "a submodule that a fetch could complete": (
+        {".git/modules/a/config": PAGER, ".git/modules/b/hooks/update": "x"},
+        [".git/modules/a/config", ".git/modules/b/hooks/update"],
+    ),
+    "submodules named like git's files": (
+        repository(".git/modules/a/hooks", refs__heads__config="1")
+        | repository(".git/modules/a/config"),
+        [],
+    ),
+    "a remote whose source has hooks": (
+        {".git/config": config("remote.a.url", "./a"), **repository("a/.git"), "a/hooks/b": "x"},
+        [],
+    ),
+    "a block that seems to have a whole name": (
+        {".git/index": index_with_misleading_block()},
+        [".git/index"],
+    ),
     "an index": ({".git/index": index(b"a.git/b", b"c/..d")}, []),
     "one with offsets": ({".git/index": index(b"a", extensions=offsets(76, 12))}, []),
     "one that ends elsewhere": (
@@ -437,9 +478,10 @@ def test_a_remote_of_the_persons_may_be_renamed_with_all_its_settings():
     ("settings", "hook"),
     [(config("core.worktree", "../a"), "a/tools/pre-commit"), ("", ".git/tools/pre-receive")],
 )
-def test_relative_hooks_are_held_wherever_git_may_start(settings, hook):
-    own = config("core.hooksPath", "tools")
-    assert held({".git/config": settings, hook: "x"}, own=own) == {hook: None}
+@pytest.mark.parametrize("folder", ["tools", ":(optional)tools"])
+def test_relative_hooks_are_held_wherever_git_may_start(settings, hook, folder):
+    files = {**REPOSITORY, ".git/config": settings}
+    assert held({hook: "x"}, files, config("core.hooksPath", folder)) == {hook: None}
 
 
 def test_source_files_are_not_taken_for_the_hooks_of_a_push():

@@ -3,6 +3,7 @@
 One holds the homes themselves; `cache`; `stores`; `record.json`, which says what Cerco put there;
 `lock`, which every sandbox that uses it holds; and `workspace`, which has the paths of its
 workspace and of that one's mount point, and the machine's ID, with NUL between them.
+While no sandbox is open, the first three have the endings that `posix/home_names.py` gives them.
 """
 
 import contextlib

@@ -121,7 +121,11 @@ class BubblewrapPlan(NamedTuple):
 
         def make_setup() -> Setup:
             live.prepare()
+            overlay_calls = None
             if self.overlay:
+                from cerco.core.linux.overlay_calls import OverlayCalls
+
+                overlay_calls = OverlayCalls(has_accounts=False)
                 remove_tree(f"{self.overlay.work}/work")  # or a volatile overlay mounts only once
             shared = run_files.write(self.perimeter, run, extras.files)
             sealed = last_steps(self.mounts, shared, seals_proc=self.seals_proc)
@@ -136,6 +140,7 @@ class BubblewrapPlan(NamedTuple):
                 limiter=self.limiter,
                 guarded=self.guarded if self.overlay else None,
                 mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
+                overlay_calls=overlay_calls,
             )
 
         instance.set_up(make_setup, self.disk)

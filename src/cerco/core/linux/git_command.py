@@ -22,6 +22,15 @@ def git_command_of(pid: int) -> list[str]:
     return git_words(os.fsdecode(command_line_of(pid)).split("\0"))
 
 
+def parent_of_process(pid: int) -> int:
+    """0 if it has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return int(file.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return 0
+
+
 def git_words(argv: list[str]) -> list[str]:
     """From git's command on. The first is empty if there is none."""
     at = 1 if os.path.basename(argv[0]) == "git" else len(argv)

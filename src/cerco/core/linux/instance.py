@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.guard.supervisor import Supervisor
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.listener import SeccompListener
+    from cerco.core.linux.overlay_calls import OverlayCalls
     from cerco.core.linux.terminals import SpareTerminals
 
 _START_SECONDS = 60
@@ -68,6 +69,7 @@ class Setup(NamedTuple):
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
     spare_terminals: "SpareTerminals | None" = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
+    overlay_calls: "OverlayCalls | None" = None  # for a workspace under review
     emulation: "Emulation | None" = None  # the calls that the host performs, for want of namespaces
 
 
@@ -119,10 +121,10 @@ class LinuxInstance(Instance):
                 self._scratch,
                 setup.is_writable,
             )
-            if guard.replacer:
+            if performers := [each for each in (guard.replacer, setup.overlay_calls) if each]:
                 from cerco.core.linux.guard.supervisor import Supervisor
 
-                self._supervisor = Supervisor(guard.replacer, self._kill)
+                self._supervisor = Supervisor(performers, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)
             if isinstance(guard, Guard):
                 from cerco.core.linux import hard_links
@@ -160,11 +162,13 @@ class LinuxInstance(Instance):
             self._view = MountView(*fds) if setup.mounts else None
             if self._view and os.geteuid() == 0:
                 self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
+            if setup.overlay_calls and self._view:
+                setup.overlay_calls.start(self._view.root, [self._perimeter.workspace])
             guard.start(self, self._view, setup.extras.on_held)
             if self._supervisor and self.is_observed:
                 pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)
                 guard.follow_calls(self._supervisor.calls, pid)
-            elif self._supervisor and not is_listening and isinstance(guard, Guard):
+            elif guard.replacer and not is_listening and isinstance(guard, Guard):
                 config = guard.open_gate(self.files_on_host, self.files_folder)
                 self.env |= as_variables(self.env, {"include.path": config})
             if limiting:

@@ -175,6 +175,7 @@ class SeccompListener:
                     self._listener,
                     self._root if self._has_mounts else None,
                     self._on_failure,
+                    self._supervisor.note_refused if self._supervisor else None,
                 )
             return self._observer
 

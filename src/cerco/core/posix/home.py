@@ -21,8 +21,7 @@ from cerco.core.host.files import (
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.homes import clear_way
 from cerco.core.host.light_typing import Any
-from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
-from cerco.core.host.text import printable, say
+from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.loader.view import links_to_make, may_copy, refuses_writes
 from cerco.core.policy.perimeter import Perimeter
@@ -39,7 +38,6 @@ class PrivateHome:
         self._perimeter, self._has_mounts = perimeter, has_mounts
         self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
         self._home = perimeter.private_home(has_mounts=has_mounts)
-        self._expected = self._possible_strays() | {"/go"}
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:
         for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
@@ -52,39 +50,8 @@ class PrivateHome:
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)
 
-    def close(self, *, tells: bool = True) -> None:
-        if tells:
-            self._tell_of_strays()
+    def close(self) -> None:
         os.close(self._lock)
-
-    def _possible_strays(self) -> set[str]:
-        """The home must take writes, so `~/report.pdf` cannot be refused. Nor can `../notes` in a
-        workspace such as `~/.config/nvim`. Tools keep their state in folders, and in dotfiles."""
-        home, found = self._perimeter.home, set()
-        above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
-        for folder in {"", *(each[len(home) :] for each in above)}:
-            if folder and Disk().resolve(f"{self._home}{folder}").links:
-                continue  # without mounts, a link leads to the repository around the workspace
-            with contextlib.suppress(OSError), os.scandir(self._home + folder) as entries:
-                for entry in entries:
-                    if not entry.name.startswith(".") and not (folder and entry.is_dir()):
-                        found.add(f"{folder}/{entry.name}")
-        return found
-
-    def _tell_of_strays(self) -> None:
-        if not (paths := self._possible_strays() - self._expected):
-            return
-        record = _read_record(self._perimeter.kept_folder).get(name_of(self._home), {})
-        own = {step for place in record.get("places", ()) for step in (place, *ancestors(place))}
-        own |= {
-            f"/{file}" for each in record.get("settings", {}).values() for file in each["files"]
-        }
-        if strays := sorted(paths - own):
-            more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
-            say(
-                f"~{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
-                f"It is in {self._home}"
-            )
 
 
 class _StandIn:
@@ -238,6 +205,14 @@ class _StandIn:
                     aside = f"{name[:100]}.moved-{os.urandom(3).hex()}"
                     os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
                 os.symlink(target, name, dir_fd=folder)
+
+
+def own_paths(perimeter: Perimeter, home: str) -> set[str]:
+    """What Cerco itself has put in a private home, each from its top."""
+    record = _read_record(perimeter.kept_folder).get(name_of(home), {})
+    places = {step for place in record.get("places", ()) for step in (place, *ancestors(place))}
+    settings = record.get("settings", {}).values()
+    return places | {f"/{file}" for each in settings for file in each["files"]}
 
 
 def _read_record(kept_folder: str) -> dict[str, Any]:

@@ -23,8 +23,8 @@ from cerco.core.linux.bubblewrap import (
     sockets_to_mask,
 )
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
+from cerco.core.linux.copying import copy_tree
 from cerco.core.linux.disposable import image_setup
-from cerco.core.linux.disposable.copying import copy_tree
 from cerco.core.linux.disposable.storage import Storage
 from cerco.core.linux.disposable.view import Layer, View, compile_view, not_mounted
 from cerco.core.linux.init import account
@@ -225,7 +225,7 @@ def _make_home(perimeter: Perimeter) -> None:
         try:
             home.prepare()
         finally:
-            home.close(tells=False)
+            home.close()
         if perimeter.disposable.has_accounts:  # toolchains, and perhaps the workspace, are in it
             for folder in perimeter.private_folders(has_mounts=True).values():
                 os.chmod(folder, 0o711)

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from cerco.core.denials import Denial
 from cerco.core.host import locks
 from cerco.core.host.folders import digest
-from cerco.core.linux.disposable.renames import Renamer
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.journal import Journal, RecoveryProcess
 from cerco.core.linux.guard.mounted import MountView
+from cerco.core.linux.overlay_calls import OverlayCalls
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -36,7 +36,7 @@ class Storage:
             self._journal.discard()
             raise
         self.alive_fd = self._journal.alive
-        self.replacer = Renamer(has_accounts=has_accounts)
+        self.replacer = OverlayCalls(has_accounts=has_accounts)
         self.view: MountView | None = None
         self._image: int | None = None
         self._is_finished = False

@@ -3,7 +3,9 @@
 If a file is read-only, as those above a subfolder are, `git checkout` prints an error and succeeds
 all the same. The file then looks modified, and the next `commit -a` reverts the branch's change. So
 such an index is refused, and git fails before it moves HEAD. The same goes for a read-only file
-that Landlock lets git write, and that the guard puts back.
+that Landlock lets git write, and that the guard puts back. `taking_back` then restores the others.
+
+`git stash` saves first and resets afterwards, so it is stopped while it is still saving.
 """
 
 import os
@@ -13,6 +15,7 @@ from typing import NamedTuple
 from cerco.core.host.files import read_small
 from cerco.core.host.paths import ancestors
 from cerco.core.index_marks import IndexEntry, differences
+from cerco.core.linux.git_command import git_command_of, parent_of_process
 from cerco.core.policy.judge.inventory import pointed_at
 from cerco.core.policy.loader.checkouts import first_line
 from cerco.core.policy.loader.git_objects import GitObjects
@@ -31,7 +34,7 @@ class Snapshot(NamedTuple):
 
 
 def snapshot_of(git_folder: str) -> Snapshot:
-    return Snapshot(read_index(git_folder), head_of(git_folder, _data_of(git_folder)))
+    return Snapshot(read_index(git_folder), head_of(git_folder, data_of(git_folder)))
 
 
 def read_index(git_folder: str, name: str = "index") -> bytes:
@@ -67,6 +70,23 @@ def left_behind(
             yield path
 
 
+def to_be_stashed(top: str, git_folder: str, index: str, pid: int) -> Iterator[str]:
+    """The files that `git stash` has read into an index of its own, and is going to reset."""
+    if ["stash", "create"] in (git_command_of(pid)[:2], git_command_of(parent_of_process(pid))[:2]):
+        return
+    own = read_index(git_folder)
+    changes = list(differences(git_folder, own, read_index(git_folder, index)))
+    # The untracked files get an index to themselves, which lacks all that is tracked.
+    has_tracked = sum(later is None for _, _, later in changes) < int.from_bytes(own[8:12])
+    for name, earlier, later in changes:
+        path = f"{top}/{os.fsdecode(name)}"
+        if later is None:
+            if has_tracked and earlier and not earlier.is_skipped and not os.path.lexists(path):
+                yield path
+        elif not later.is_submodule and (earlier is None or earlier.blob != later.blob):
+            yield path
+
+
 def _may_be_split(git_folder: str) -> bool:
     return any(name.startswith("sharedindex.") for name in os.listdir(git_folder))
 
@@ -79,13 +99,13 @@ def _is_unwritten(path: str, earlier: IndexEntry | None, later: IndexEntry | Non
     return not later.has_status
 
 
-def _data_of(git_folder: str) -> str:
+def data_of(git_folder: str) -> str:
     common = pointed_at(os.fsencode(first_line(f"{git_folder}/commondir"))) or "."
     return os.path.join(git_folder, common)
 
 
 def committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:
-    objects = GitObjects(_data_of(git_folder))
+    objects = GitObjects(data_of(git_folder))
     try:
         commit = head and objects.commit(head)
         entry = objects.entry(commit[0], name) if commit else (0, UNKNOWN)

@@ -13,6 +13,7 @@ import time
 
 from cerco.core.denials import Denial
 from cerco.core.host.files import CLOCK_TICK_NS, Descriptor, read_small, replace_file
+from cerco.core.host.folders import kept_folder_in
 from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors
 from cerco.core.linux.guard.journal import (
@@ -25,6 +26,7 @@ from cerco.core.linux.guard.journal import (
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.neighbours import has_open_neighbour
 from cerco.core.linux.guard.repair import put_right
+from cerco.core.posix.home_names import hide_unless_in_use
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -77,6 +79,7 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
                 remove_run(folder, "")  # cut short by a power failure
                 return []
             if denials is None:
+                hide_unless_in_use(kept_folder_in(state_folder, record.baseline.workspace))
                 denials = _finish(record, state_folder, run, ended)
             if denials and not can_tell:
                 replace_file(f"{folder}/{_FINISHED}", json.dumps(denials).encode())

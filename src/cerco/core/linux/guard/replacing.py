@@ -9,6 +9,7 @@ renames or removes a stand-in as if it were the version that git brought. And it
 acting on what is true only inside: that a hidden worktree is gone, or that files have no modes.
 """
 
+import contextlib
 import errno
 import os
 import stat
@@ -24,6 +25,7 @@ from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
+from cerco.core.linux.guard.supervisor import REMOVING, RENAMING, Performer
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.verdict import Version
@@ -42,11 +44,13 @@ if TYPE_CHECKING:
 
 RENAME_NOREPLACE = 1
 _INDEX_OF_STASH = "index.stash."
+# These write the index whenever they succeed in changing the work tree.
+_CHECKING_OUT = ("switch", "checkout", "reset", "merge", "rebase", "cherry-pick", "revert", "stash")
 _NO_MODES = gitconfig.Setting("core", None, "filemode", "false")
 
 
-class Replacer:
-    takes_removals = True
+class Replacer(Performer):
+    calls = (*REMOVING, *RENAMING)
 
     def __init__(
         self,
@@ -64,7 +68,8 @@ class Replacer:
         self.rules = rules
         self.shown: set[str] = set()  # covered with a held version
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
-        self._has_conflicts = False  # whose stand-ins commands see
+        self._has_stand_ins = False  # that commands see
+        self._refused_git: int | None = None  # the process of a checkout that cannot finish
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
         self._names = {*CONFIG_NAMES, "index"}
@@ -88,7 +93,7 @@ class Replacer:
     def _follow_stand_ins(self, marks: "Marks") -> None:
         for path in marks.brought:
             self._names.update(map(name_of, (path, *ancestors(path))))
-        self._has_conflicts = bool(marks.conflicts)
+        self._has_stand_ins = bool(marks.conflicts or marks.brought.keys() - self.shown)
 
     def take_resolutions(self) -> None:
         """Commands edit a held conflict in its copy. Once git has stored the result, it is a
@@ -115,17 +120,26 @@ class Replacer:
         return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
     def may_concern(self, folder: str, name: str) -> bool:
-        if "worktrees/" in folder:
+        if "worktrees/" in folder or (self._refused_git and name == "index.lock"):
             return True
-        if (self._has_conflicts and name.endswith(".lock")) or name.startswith(_INDEX_OF_STASH):
+        if (self._has_stand_ins and name.endswith(".lock")) or name.startswith(_INDEX_OF_STASH):
+            return True
+        if name == "index.lock":
             return True
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
     def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None:
         path = _real(path)
+        if pid == self._refused_git and name_of(path) == "index.lock":
+            with contextlib.suppress(OSError), self._acting(True):
+                self._take_back(parent_of(path))
         if "/worktrees/" in path:
             self._refuse_pruning(path, pid)
         marks = self._judged.marks
+        if marks and pid == marks.stand_ins.patcher and name_of(path) == "index.lock":
+            marks.stand_ins.patcher = None  # its patch has failed, so the stand-ins come back
+            with self._acting(True):
+                marks.update_locked(parent_of(path), self.shown)
         is_brought = marks is not None and path in marks.brought
         if not self._is_in_the_way(path) and not is_brought:
             return None
@@ -150,18 +164,23 @@ class Replacer:
         if flags & ~RENAME_NOREPLACE:
             return None
         source, target = _real(source), _real(target)
-        if source == f"{target}.lock" and self._has_conflicts:
+        if source == f"{target}.lock" and self._has_stand_ins:
             # `git commit -a` moves the branch before it puts its index in place.
             with self._acting(False):
                 self._refuse_staged_conflict()
+                marks = self._judged.marks
+                if marks and (path := marks.committed_stand_in(pid, self.shown)):
+                    self._refuse_for_stand_in(path, "write", pid)
         if source == f"{target}.lock" and name_of(target) == "index":
             # Git has written the work tree by now, and no other git has seen this index.
             with self._acting(True):
-                self._refuse_partial(parent_of(target))
+                self._refuse_partial(parent_of(target), pid)
                 self._mark_next(parent_of(target), pid)
-        elif name_of(source).startswith(_INDEX_OF_STASH) and (marks := self._judged.marks):
+        elif name_of(source).startswith(_INDEX_OF_STASH):
             with self._acting(False):
-                marks.mend_stash(parent_of(source), name_of(source), self.shown)
+                self._refuse_partial_stash(parent_of(source), name_of(source), pid)
+                if marks := self._judged.marks:
+                    marks.mend_stash(parent_of(source), name_of(source), self.shown)
         elif name_of(source) in self._names and (marks := self._judged.marks):
             with self._acting(False):
                 if paths := marks.moved_with(source):
@@ -237,7 +256,7 @@ class Replacer:
         if marks := self._judged.marks:
             if path := marks.dropped_by(pid, git_folder, self.shown):
                 self._refuse_for_stand_in(path, "write", pid)
-            marks.update_next(git_folder, self.shown)
+            marks.update_next(git_folder, self.shown, pid)
             self._follow_stand_ins(marks)
 
     def _refuse_staged_conflict(self) -> None:
@@ -256,23 +275,56 @@ class Replacer:
         self._report([Denial("file", operation, path, "protected", True, 1, program, fix, reason)])
         raise PermissionError(errno.EPERM, reason)
 
-    def _refuse_partial(self, git_folder: str) -> None:
+    def _refuse_partial(self, git_folder: str, pid: int) -> None:
+        if not (top := self._partly_fixed_top(git_folder)):
+            return
+        from cerco.core.linux.guard import partial
+
+        undone, self.undone = self.undone, set()
+        before, new = partial.snapshot_of(git_folder), partial.read_index(git_folder, "index.lock")
+        for path in partial.left_behind(top, git_folder, before, new, self._may_change, undone):
+            self.note_refused(pid)  # git now removes its lock
+            self._refuse_for_fixed(path, top)
+
+    def note_refused(self, pid: int) -> None:
+        if git_command_of(pid)[0] in _CHECKING_OUT:
+            self._refused_git = pid
+
+    def _take_back(self, git_folder: str) -> None:
+        """Call as a git that was refused a write gives up its lock on the index."""
+        from cerco.core.linux.guard.taking_back import to_take_back
+
+        self._refused_git = None
+        if top := self._partly_fixed_top(git_folder):
+            for path, version in to_take_back(top, git_folder, self._judged.sites.survey.touched):
+                if self.can_write(path):
+                    _put_back(path, version)
+
+    def _refuse_partial_stash(self, git_folder: str, index: str, pid: int) -> None:
+        if top := self._partly_fixed_top(git_folder):
+            from cerco.core.linux.guard import partial
+
+            for path in partial.to_be_stashed(top, git_folder, index, pid):
+                if not self._may_change(path):
+                    self._refuse_for_fixed(path, top)
+
+    def _partly_fixed_top(self, git_folder: str) -> str | None:
+        """Its work tree, if commands cannot change all of that."""
         disk, judged = Disk(), set(self._judged.baseline.judged)
         for top in self._judged.terms.tops:
             inner = (rule for rule in self.rules if is_within(rule.path, top))
             if self._may_change(top) and all(r.level == "write" or r.path in judged for r in inner):
                 continue
             if git_folder_of(top, disk) == git_folder:
-                from cerco.core.linux.guard.partial import left_behind, read_index, snapshot_of
+                return top
+        return None
 
-                undone, self.undone = self.undone, set()
-                indexes = snapshot_of(git_folder), read_index(git_folder, "index.lock")
-                for path in left_behind(top, git_folder, *indexes, self._may_change, undone):
-                    rule = self.rules.governing(path).name
-                    fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
-                    reason = "git must change it to finish"
-                    self._report([Denial("file", "write", path, rule, True, 1, "git", fix, reason)])
-                    raise PermissionError(errno.EPERM, reason)
+    def _refuse_for_fixed(self, path: str, top: str) -> None:
+        rule = self.rules.governing(path).name
+        fix = f"run Cerco in {top}" if rule == "repository" else f"--write {path}"
+        reason = "git must change it to finish"
+        self._report([Denial("file", "write", path, rule, True, 1, "git", fix, reason)])
+        raise PermissionError(errno.EPERM, reason)
 
     def _replace(self, source: str, target: str, is_blocked: bool) -> bool | None:
         if (version := DiskTree().version(source)) is None:
@@ -393,6 +445,19 @@ def _writable_folder(path: str) -> Descriptor:
         os.close(folder.fd)
         raise PermissionError(errno.EACCES, "Permission denied")
     return folder
+
+
+def _put_back(path: str, version: Version | None) -> None:
+    """None removes the file. What cannot be put back, `git status` shows as changed."""
+    from cerco.core.held import install
+
+    with contextlib.suppress(OSError):
+        nearest = next(filter(os.path.lexists, ancestors(path)))
+        with _writable_folder(nearest) as folder:
+            if version:
+                install(path, version)
+            elif nearest == parent_of(path):
+                os.unlink(name_of(path), dir_fd=folder)
 
 
 def _overwrite(path: str, version: Version) -> None:

@@ -16,7 +16,15 @@ from cerco.core.host.files import open_folder, read_small, replace_file, unlock
 from cerco.core.host.folders import Host, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
-from cerco.core.linux.guard.survey import MISSING, Stamp, Survey, have_changed, stamp_of
+from cerco.core.linux.guard.survey import (
+    MISSING,
+    Stamp,
+    Survey,
+    have_changed,
+    is_too_deep,
+    mark_of_deep,
+    stamp_of,
+)
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, Person, inventory, telling_names
@@ -103,6 +111,8 @@ class StampingTree(DiskTree):
                 next(each for each in ancestors(found.path) if self.disk.entry(each).exists)
             )
             found = self.disk.resolve(path)
+        for link in found.links:  # one in a private folder can be aimed again without a verdict
+            self._stamp(link)
         for step in {path, found.path}.difference(self.stamps):
             entry = self.disk.entry(found.path)
             if entry.kind == "folder" and (step == found.path or not found.links):
@@ -188,7 +198,8 @@ class Sites:
             site = self.by_folder.get(folder)
             # Every git on the host opens the person's own configs, and would wake every sandbox.
             paths = site.stamps if site else self._own_stamps
-            if not all(watch.add_alarm(path, counts_opening=bool(site)) for path in paths):
+            alarms = (watch.add_alarm(path, counts_opening=bool(site)) for path in paths)
+            if is_too_deep(folder) or not all(alarms):
                 self._without_alarms.add(folder)
                 return
 
@@ -253,13 +264,18 @@ class Sites:
             {item.data for site in sites.values() for item in site.items.values()} if inner else ()
         )
         for folder in inner:
-            sites[folder] = Site({}, {}, {}) if folder in seen else self._take(folder, tree)
-            done += [] if folder in seen else [folder]
+            if folder in seen and not os.path.lexists(f"{folder}/.git"):
+                sites[folder] = Site({}, {}, {})
+            else:
+                sites[folder] = self._take(folder, tree)
+                done.append(folder)
         self._has_news = True
         self._without_alarms = (self._without_alarms | todo) - gone
         return done
 
     def _take(self, folder: str, tree: StampingTree) -> Site:
+        if is_too_deep(folder) and not os.path.islink(folder):
+            return _deep_site(folder)
         tree.stamps = {}
         tree.resolve(folder)
         if tree.kind(folder) == "missing":  # a link, whose removal the survey does not follow
@@ -301,6 +317,14 @@ class Sites:
 
     def _key(self) -> str:
         return repr((__version__, Item._fields, self._terms, self.person))
+
+
+def _deep_site(folder: str) -> Site:
+    """Nothing in it is watched, so its stamp has it looked at whenever a command ends."""
+    if (mark := mark_of_deep(folder)) is None:
+        return Site({}, {}, {folder: None})
+    item = Item(folder, "deep", folder, parent_of(folder), "")
+    return Site({folder: item}, {folder: Version("other", mark)}, {folder: None})
 
 
 def _is_in_git(folder: str) -> bool:

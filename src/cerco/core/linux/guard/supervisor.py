@@ -15,7 +15,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux import seccomp
 from cerco.core.linux.seccomp import SyscallRule
 
@@ -36,7 +36,12 @@ _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
     "rename": ((None, 0), (None, 1)),
     "renameat": ((0, 1), (2, 3)),
     "renameat2": ((0, 1), (2, 3)),
+    "link": ((None, 0),),
+    "linkat": ((0, 1),),
 }
+REMOVING = ("unlink", "rmdir", "unlinkat")
+RENAMING = ("rename", "renameat", "renameat2")
+LINKING = ("link", "linkat")
 
 
 # The calls that can make a name, or give a descriptor for writing. Only an observer gets them all.
@@ -65,25 +70,34 @@ class Calls:
         self.turn += 1
 
 
-class Performer(Protocol):
+class Performer:
     """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
 
-    takes_removals: bool  # or only renames
+    calls: tuple[str, ...] = ()  # those that it wants to hear of
 
-    def may_concern(self, folder: str, name: str) -> bool: ...
+    def may_concern(self, folder: str, name: str) -> bool:
+        return True
 
-    def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None: ...
+    def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None:
+        return None
 
-    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None: ...
+    def rename(self, source: str, target: str, flags: int, pid: int) -> bool | None:
+        return None
+
+    def link(self, source: str, pid: int) -> None:
+        return None
+
+    def note_refused(self, pid: int) -> None:
+        """The observer has seen this process try something that the policy refuses."""
 
 
 class Supervisor:
-    def __init__(self, performer: Performer, on_failure: Callable[[str], None]) -> None:
-        calls = (name for name in _PATHS if performer.takes_removals or "rename" in name)
+    def __init__(self, performers: Sequence[Performer], on_failure: Callable[[str], None]) -> None:
+        calls = dict.fromkeys(name for each in performers for name in each.calls)
         self.rules = tuple(SyscallRule("", name) for name in calls)
         self.calls = Calls()
-        self._performer, self._on_failure = performer, on_failure
-        self._names = {seccomp.number_of(name): name for name in _PATHS}
+        self._performers, self._on_failure = performers, on_failure
+        self._names = {seccomp.number_of(name): name for name in calls}
         self._memory: ProcessMemory | None = None
         self._stop: int | None = None
         self._running = _thread.allocate_lock()
@@ -93,6 +107,10 @@ class Supervisor:
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._running.acquire()
         _thread.start_new_thread(self._serve, (listener, self._stop))
+
+    def note_refused(self, pid: int) -> None:
+        for performer in self._performers:
+            performer.note_refused(pid)
 
     def stop(self) -> None:
         if self._stop is not None:
@@ -135,18 +153,13 @@ class Supervisor:
         if not paths:
             return False
         try:
-            if len(paths) == 2:
-                flags = arguments[4] & 0xFFFFFFFF if name == "renameat2" else 0
-                is_done = self._performer.rename(paths[0], paths[1], flags, pid)
-            else:
-                is_folder = name == "rmdir" or (name == "unlinkat" and arguments[2] & AT_REMOVEDIR)
-                is_done = self._performer.remove(paths[0], pid, is_folder=bool(is_folder))
+            is_done = any(_act(each, name, paths, pid, arguments) for each in self._performers)
         except OSError as error:
             notices.fail(notice, error.errno or errno.EPERM)
             return True
         if is_done:
             notices.succeed(notice)
-        return bool(is_done)
+        return is_done
 
     def _paths(self, name: str, pid: int, arguments: Sequence[int]) -> list[str]:
         """Empty if the call is certain to be no concern of the guard's."""
@@ -159,7 +172,22 @@ class Supervisor:
         folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]
         parts = [text.rpartition("/") for text in texts]
         is_in_one_folder = parts[0][0] == parts[-1][0] and folders[0] == folders[-1]
-        concerns = (self._performer.may_concern(folder, last) for folder, _, last in parts)
+        concerns = (
+            each.may_concern(at, last) for each in self._performers for at, _, last in parts
+        )
         if not all(texts) or (is_in_one_folder and not any(concerns)):
             return []
         return [self._absolute(pid, text, at) for text, at in zip(texts, folders, strict=True)]
+
+
+def _act(
+    performer: Performer, call: str, paths: list[str], pid: int, arguments: Sequence[int]
+) -> bool | None:
+    if call in LINKING:
+        performer.link(paths[0], pid)
+        return None
+    if call in RENAMING:
+        flags = arguments[4] & 0xFFFFFFFF if call == "renameat2" else 0
+        return performer.rename(paths[0], paths[1], flags, pid)
+    is_folder = call == "rmdir" or (call == "unlinkat" and arguments[2] & AT_REMOVEDIR)
+    return performer.remove(paths[0], pid, is_folder=bool(is_folder))

@@ -24,7 +24,6 @@ from cerco.core.linux.guard.watch import (
     Watch,
 )
 from cerco.core.policy.judge.places import (
-    GITS_FOLDERS,
     holds_git_data,
     is_git_folder,
     needs_inventory,
@@ -42,6 +41,10 @@ MISSING = (0, 0)
 _TICK_NS = 12_000_000  # file times lag the clock by up to 10 ms
 _COARSE_TICK_NS = 2_000_000_000
 _SIGNS = frozenset((".git", "head", "objects", "refs", "commondir"))
+_SIGNS_AMONG_MODULES = ("config", "hooks")
+# A path has at most 4,096 bytes, and git gets further by relative ones. This leaves room for the
+# names of a repository's files.
+_LONGEST_FOLDER = 3500
 
 
 def stamp_of(path: str) -> Stamp:
@@ -69,6 +72,29 @@ def have_changed(stamps: Iterable[tuple[str, Stamp]]) -> list[str]:
         if stamp != (status.st_ino, status.st_ctime_ns) and not is_same_folder:
             changed.append(path)
     return changed
+
+
+def is_too_deep(folder: str) -> bool:
+    return 4 * len(folder) > _LONGEST_FOLDER and len(os.fsencode(folder)) > _LONGEST_FOLDER
+
+
+def mark_of_deep(top: str) -> bytes | None:
+    """It changes with anything in the folder. None if it holds no repository and no link."""
+    stamps, matters = [], False
+    try:
+        for _, folders, files, fd in os.fwalk(top, onerror=_raise):
+            for name in (*folders, *files):
+                status = os.lstat(name, dir_fd=fd)
+                stamps.append((status.st_ino, status.st_ctime_ns))
+                is_sign = name.lower() in (*_SIGNS, *_SIGNS_AMONG_MODULES)
+                matters = matters or is_sign or stat.S_ISLNK(status.st_mode)
+    except (OSError, RecursionError):
+        matters = os.path.isdir(top)
+    return b"%d" % hash((*sorted(stamps), stamp_of(top) or ())) if matters else None
+
+
+def _raise(error: OSError) -> None:
+    raise error
 
 
 class Survey:
@@ -121,7 +147,8 @@ class Survey:
             if folder not in self.stamps:
                 continue
             self.touched.add(folder)
-            if name_of(path).lower() in _SIGNS:
+            name = name_of(path).lower()
+            if name in _SIGNS or (name in _SIGNS_AMONG_MODULES and "/.git/modules/" in path):
                 again.add(folder)
             elif mask & IN_ISDIR:
                 self._follow(folder, path, mask)
@@ -190,7 +217,7 @@ class Survey:
             self.subfolders[folder] = new
             for name, inode in old.items():
                 # The links in there have become git's, and need another look.
-                is_now_gits = name in GITS_FOLDERS and not was_gits and folder in self.git_data
+                is_now_gits = not was_gits and folder in self.git_data
                 if new.get(name) != inode or is_now_gits:
                     self._forget(f"{folder}/{name}")
             for name in links:
@@ -207,6 +234,9 @@ class Survey:
         self.closed.discard(folder)
         self.sites.discard(folder)
         self.git_data.discard(folder)
+        if is_too_deep(folder):
+            self.sites.add(folder)
+            return {}, []
         try:
             fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             with Descriptor(fd), os.scandir(fd) as listing:

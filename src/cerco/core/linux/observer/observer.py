@@ -54,8 +54,13 @@ class Observer:
         listener: int,
         root: int | None,
         on_failure: Callable[[str], None],
+        on_refused: Callable[[int], None] | None,
     ) -> None:
-        """`root` is the sandbox's root folder, if it has mounts and a network of its own."""
+        """`root` is the sandbox's root folder, if it has mounts and a network of its own.
+
+        `on_refused` gets the process that is about to be refused a file.
+        """
+        self._on_refused = on_refused
         self._observation, self._calls, self._files = observation, calls, files
         self._notices, self._on_failure = Notices(listener), on_failure
         self._has_own_network, self._writes = root is not None, FailedWrites(root)
@@ -200,6 +205,8 @@ class Observer:
     def _record(self, pid: int, denial: Denial | None) -> None:
         if not denial or is_init(pid):
             return
+        if self._on_refused and denial.kind == "file" and denial.blocked:
+            self._on_refused(pid)
         record = partial(self._observation.record, denial._replace(program=program_of(pid)))
         if denial.kind == "file" and not self._observation.watches_files:
             self._writes.report(denial.target, record)

@@ -52,11 +52,20 @@ def _check_shortcuts(index: bytes, entries: list[tuple[bytes, int, int]], hash_l
         first = 0
         for offset, count in struct.iter_unpack(">II", blocks):
             name, start, following = entries[first]
-            is_whole = not is_compressed or index[start:following].endswith(name + b"\0")
+            # A thread has no earlier name to take the beginning from.
+            is_whole = not is_compressed or following - _suffix_at(index, start, hash_length) > len(
+                name
+            )
             first += count
             if offset != start or not is_whole or first > len(entries):
                 raise ValueError("a block that is not among the entries")
         at += 8 + size
+
+
+def _suffix_at(index: bytes, entry: int, hash_length: int) -> int:
+    """Where an entry of version 4 has the end of its name that the last entry lacks."""
+    flags = entry + 40 + hash_length
+    return read_offset(index, flags + (4 if index[flags] & 0x40 else 2))[1]
 
 
 def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:

@@ -15,7 +15,13 @@ from cerco.core.host.paths import ancestors, child_of, is_within, name_of, paren
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
-from cerco.core.policy.judge.places import Places, Tree, is_git_folder, is_risky_link
+from cerco.core.policy.judge.places import (
+    Places,
+    Tree,
+    is_git_folder,
+    is_risky_link,
+    may_become_git_folder,
+)
 from cerco.core.policy.judge.settings import (
     addresses_in,
     folder_named_by,
@@ -35,6 +41,7 @@ Role = Literal[
     "link",  # a symbolic link on the way to any of these
     "todo",  # a note for a later git, such as the list and the options of an unfinished rebase
     "index",
+    "deep",  # a folder that the guard cannot look into by its path
 ]
 
 CONFIG_NAMES = ("config", "config.worktree")
@@ -58,7 +65,9 @@ _NESTING = ("modules", "worktrees")
 _IN_GIT_FOLDER = frozenset((*CONFIG_NAMES, "commondir", "hooks", *_BY_NAME, *_NESTING))
 # Git takes the name of a remote that it does not know for a path, and people type these by habit.
 _USUAL_REMOTES = ("origin", "origin.git", "upstream", "upstream.git")
-_AT_TOP = frozenset((".git", "HEAD", "objects", "commondir", PROJECT_FILE, *_USUAL_REMOTES))
+_AT_TOP = frozenset(
+    (".git", "HEAD", "objects", "commondir", "config", "hooks", PROJECT_FILE, *_USUAL_REMOTES)
+)
 
 # Git reads each of these as one file. Some pass by their content, which a hook must never do.
 _SINGLE_FILES = ("config", "include", "pointer", "todo", "index")
@@ -119,6 +128,7 @@ def conflicts_in(merge_rr: bytes) -> list[tuple[str, str]]:
 
 def expand(path: str, folder: str, home: str) -> str:
     """Where a path in one of git's files leads."""
+    path = gitconfig.file_named_by(path)
     return home + path[1:] if path.startswith("~/") else join(folder, path)
 
 
@@ -143,6 +153,7 @@ class _Search:
     def __init__(self, tree: Tree, person: Person) -> None:
         self._tree, self._person = tree, person
         self._visited: set[str] = set()
+        self._unfinished: set[str] = set()  # the person's own git could make repositories of them
         self._room_elsewhere = _MOST_ELSEWHERE
         self.items: dict[str, Item] = {}
 
@@ -172,7 +183,7 @@ class _Search:
         if is_opened and not data:  # the person may yet run `git init` here
             for setting in self._person.settings:
                 self._programs(setting, Item("", "program", "", folder, ""))
-        if is_git_folder(folder, names):
+        if is_git_folder(folder, names) or folder in self._unfinished:
             others += self._git_folder(folder, folder)[1]
         if is_opened or ".git" in names:
             for first, name in startup:
@@ -245,7 +256,9 @@ class _Search:
             if each.value and each.pattern == "submodule.*.gitdir"
         ]
         found = [self._follow(place, like) for place in places]
-        return [*found, *(each for path in found for each in self._pointed_at_by(path, like))]
+        found += [each for path in found for each in self._pointed_at_by(path, like)]
+        self._unfinished.update(path for path in found if may_become_git_folder(path, self._tree))
+        return found
 
     def _pointed_at_by(self, remote: str, like: Item) -> list[str]:
         """A remote that is a file is a bundle, or is followed like a `.git` file."""
@@ -262,7 +275,9 @@ class _Search:
             if name in CONFIG_NAMES:
                 own += self._settings(path, like)
             elif name == "hooks":
-                self._hooks(path, like._replace(role="hook"))
+                # Without a HEAD, this may only be the way to a submodule that is named "hooks".
+                is_above = "/modules/" in folder and self._tree.kind(f"{folder}/HEAD") == "missing"
+                self._hooks(path, like._replace(role="hook"), is_shared=is_above)
             elif name in _NESTING:
                 self._follow(path, like)
             elif name in _BY_NAME:
@@ -272,6 +287,10 @@ class _Search:
         for name in self._tree.names(folder):
             if name.startswith("sharedindex."):
                 self._add(f"{folder}/{name}", like._replace(role="index"))
+            elif len(name) in (40, 64) and not name.strip("0123456789abcdef"):
+                # A symbolic reference can make a fetch write a commit's name into `commondir`.
+                own += self._settings(f"{folder}/{name}/config", like)
+                self._hooks(f"{folder}/{name}/hooks", like._replace(role="hook"))
         return own
 
     def _settings(self, path: str, like: Item) -> list[Setting]:

@@ -5,6 +5,7 @@ writes to under another name, such as its private home.
 """
 
 from collections.abc import Collection, Container, Sequence
+from itertools import islice
 
 from cerco.core.host.disk import Resolved
 from cerco.core.host.light_typing import NamedTuple, Protocol
@@ -54,11 +55,22 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     """Whether git could take a folder with these entries for a repository's data."""
     if name_of(folder).lower() == ".git":
         return True  # `git init` would keep what it holds
-    if "HEAD" not in names:
-        return False
-    # Logs, and a remote's branches, have a HEAD beside them too.
+    # Logs, and a remote's branches, have a HEAD beside them too, and a branch can have any name.
     is_inner = _is_nested(folder) and "/refs/" not in folder and name_of(folder) != "logs"
+    if "HEAD" not in names:
+        # Through a symbolic reference, the person's own fetch can give it one.
+        return is_inner and ("config" in names or "hooks" in names)
     return "objects" in names or "commondir" in names or is_inner
+
+
+def may_become_git_folder(folder: str, tree: Tree) -> bool:
+    """Whether it lies among git's own files, where a log or a reference can be its HEAD."""
+    for each in (folder, *ancestors(folder)):
+        if name_of(each).lower() == ".git" or _is_git_data(each, tree):
+            return True
+        if tree.kind(f"{each}/.git") != "missing" and "/.git/" not in each:
+            return False
+    return False
 
 
 def holds_git_data(folder: str, names: Collection[str]) -> bool:
@@ -82,19 +94,32 @@ def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
     in_git = "/.git/" in link or any(each in git_data for each in _possible_git_folders(link))
-    return has_sign or in_git
+    if has_sign or in_git:
+        return True
+    # A work tree can lie in a bare repository. Most of its links cannot lead out of that.
+    steps_up = None if target.startswith("/") else names.count("..")
+    return any(each in git_data for each in islice(ancestors(link), steps_up))
 
 
 def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
     # A symbolic reference can name any path in a git folder.
     in_git = "/.git/" in link.removeprefix(places.searched[0] if places.searched else "")
     if not in_git and not any(_is_git_data(each, tree) for each in _possible_git_folders(link)):
-        return _leads_out_of_sight(link, tree, places)
+        return _leads_out_of_sight(link, tree, places) or _leads_out_of_data(link, tree, places)
     # Git on the host would write through it: a log that leads to ~/.bashrc gets a commit's subject.
     folder, path = parent_of(link), tree.resolve(link).path
     is_probe = path == f"{folder}/testing"  # `git init` tries whether links work
     is_branch = name_of(link) == "HEAD" and path.startswith(f"{folder}/refs/")
     return tree.kind(path) == "folder" or not (is_probe or is_branch)
+
+
+def _leads_out_of_data(link: str, tree: Tree, places: Places) -> bool:
+    """Whether a symbolic reference could make git write through it, outside the workspace."""
+    path = tree.resolve(link).path
+    if tree.kind(path) != "folder" or any(is_within(path, root) for root in places.searched):
+        return False
+    above = (each for each in ancestors(link) if any(is_within(each, r) for r in places.searched))
+    return any(_is_git_data(each, tree) for each in above)
 
 
 def _is_git_data(folder: str, tree: Tree) -> bool:
@@ -114,8 +139,6 @@ def _leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
         # Where these lead depends on a process. /dev/stdout and its like are nobody's folder.
         ways = {"cwd", "root"} if "/proc/self" in links else {"cwd", "root", "fd"}
         return any(ways.intersection(step.split("/")) for step in in_proc)
-    if tree.kind(path) != "folder":
-        return False
 
     def is_private(step: str) -> bool:
         is_searched = any(is_within(step, root) for root in places.searched)
@@ -123,6 +146,8 @@ def _leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
 
     if not places.is_home_moved:
         return any(map(is_private, (path, *links)))
+    if tree.kind(path) != "folder":
+        return False
     # Honest tools link to their caches then, so it counts only if git would find a repository.
     around = filter(is_private, (path, *ancestors(path)))
     return any(

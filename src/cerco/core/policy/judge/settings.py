@@ -42,8 +42,8 @@ _INERT = {
     "worktree": "guessremote userelativepaths",
     "core": """repositoryformatversion filemode logallrefupdates ignorecase symlinks eol
         precomposeunicode autocrlf safecrlf quotepath sparsecheckout sparsecheckoutcone
-        untrackedcache longpaths compression loosecompression abbrev whitespace commentchar
-        commentstring checkstat trustctime ignorestat splitindex preloadindex fscache commitgraph
+        untrackedcache longpaths compression loosecompression abbrev whitespace
+        checkstat trustctime ignorestat splitindex preloadindex fscache commitgraph
         multipackindex bigfilethreshold fsync fsyncmethod warnambiguousrefs hidedotfiles""",
     "extensions": """objectformat compatobjectformat refstorage worktreeconfig relativeworktrees
         preciousobjects submodulepathconfig""",
@@ -51,7 +51,7 @@ _INERT = {
     "author": "name email",
     "committer": "name email",
     "init": "defaultbranch defaultobjectformat defaultrefformat",
-    "blame": "date showemail showroot coloring blankboundary markignoredlines",
+    "blame": "date showemail showroot coloring blankboundary markignoredlines ignorerevsfile",
     "commit": "gpgsign verbose cleanup status",
     "gpg": "format",
     "tag": "gpgsign sort forcesignannotated",
@@ -66,7 +66,8 @@ _INERT = {
     "format": "pretty signoff numbered subjectprefix coverletter",
     "gc": "auto autodetach autopacklimit writecommitgraph",
     "maintenance": "auto autodetach strategy",
-    "lfs": "repositoryformatversion",
+    "http": "postbuffer lowspeedlimit lowspeedtime version",
+    "lfs": "repositoryformatversion locksverify",
     "lfs.*": "access locksverify",
     "branch": "autosetupmerge autosetuprebase sort",
     "submodule": "active fetchjobs",
@@ -84,6 +85,8 @@ _INERT_VALUES = {
         ("push.recursesubmodules", "submodule.recurse", "status.submodulesummary"), ("no", "false")
     ),
     "diff.submodule": ("short",),
+    # Git begins lines of a rebase's list with these, so a longer one could be a command.
+    **dict.fromkeys(("core.commentchar", "core.commentstring"), ("auto", *"#;@!$%^&|:*/")),
     "core.fsmonitor": ("false",),
     "core.pager": ("cat",),
     "core.editor": ("true", ":"),
@@ -144,6 +147,8 @@ def is_inert(setting: Setting, remotes: Collection[str], may_lead: Leads) -> boo
         return value == "false" or may_lead(setting, ".")
     if pattern == "extensions.refstorage":
         return value in ("files", "reftable")  # anything longer names another folder
+    if setting.family == "pager":
+        return value in ("true", "false")  # anything else is a command
     if setting.family == "alias":
         command, *options = value.split(" ")
         return command in _PLAIN_COMMANDS.split() and set(options) <= {*_PLAIN_OPTIONS.split()}
@@ -246,7 +251,7 @@ def scripts_named_by(setting: Setting) -> Iterator[str]:
     # The usual ways to spell the top of the work tree, where git starts these programs anyway.
     command = setting.value.replace("$(git rev-parse --show-toplevel)", ".").replace("$PWD", ".")
     command = command.replace("${HOME}", "~").replace("$HOME", "~")
-    words = _words(command)
+    words = _words(gitconfig.file_named_by(command))
     follows_interpreter = False
     for previous, word in zip(["", *words], words, strict=False):
         if word.startswith(("-", "%")) or "$" in word or "\0" in word:

@@ -89,6 +89,7 @@ _REASONS = {
     "pointer": "it sends git to a repository that Cerco cannot check",
     "config": "git could run a program that it names",
     "todo": "a later git would run a program, or change a file, that it names",
+    "deep": "it lies too deep for Cerco to check the repository or the links in it",
     "index": "it sends `git status` to a folder outside the work tree",
 }
 
@@ -217,6 +218,8 @@ def _may_lead(item: Item, tree: Tree, scope: Scope, setting: Setting, named: str
         folder = parent_of(item.path)
         path = tree.resolve(written := join(folder, named)).path
         is_own = item.role == "config" and "/.git/" not in f"{path}/".lower()
+        # Git finds a `.git` from below its folder too, and would start relative hooks from there.
+        is_own = is_own and (name_of(folder).lower() != ".git" or path == parent_of(folder))
         if not is_own or not _stays_in_sight(written, tree, scope):
             return False
         # A submodule of another worktree, which points back from where no agent can write.
@@ -238,6 +241,9 @@ def _leads_out(place: str, tree: Tree, scope: Scope) -> bool:
 def _leads_astray(item: Item, after: Version, tree: Tree, scope: Scope) -> bool:
     is_config = item.role in ("config", "include")
     for each in gitconfig.parse_leniently(after.content) if is_config else ():
+        is_set = each.pattern in ("core.bare", "remote.*.mirror") and each.value != "false"
+        if is_set and not _may_lead(item, tree, scope, each, "."):
+            return True
         folder = folder_named_by(each.value or "")
         leads = each.pattern in ("core.worktree", "submodule.*.gitdir", *ADDRESSES, *REMOTE_NAMES)
         if leads and folder and not _may_lead(item, tree, scope, each, folder):

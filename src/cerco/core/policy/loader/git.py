@@ -96,14 +96,14 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     user_configs, start = own_configs(host), len(layout.executed)
     layout.executed.extend(user_configs)
     everywhere = [setting for path in user_configs for setting in _settings(path, host, layout)]
-    hooks = [each.value or "" for each in everywhere if each.name == "core.hookspath"]
+    hooks = [file_named_by(s.value or "") for s in everywhere if s.name == "core.hookspath"]
     hooks = [host.folders.home + each[1:] if each.startswith("~/") else each for each in hooks]
     layout = layout._replace(own_configs=layout.executed[start:], own_hooks=hooks)
     hook_paths = [(top, setting) for top in tops for setting in everywhere]
     settings_of: dict[str, list[Setting]] = {}
     work_tree = top or workspace
     used = list(_used_by_person(everywhere, work_tree, host))
-    # An agent can make other folders look like a submodule's, unseen by the judge.
+    # Only these choose what is shown, since an agent can make others look like a submodule's.
     own_folders = (shared, git_folder_of(work_tree, disk))
     for root in layout.roots:
         for folder in islice(git_folders(root, disk), MOST_WITH_RULES):
@@ -129,7 +129,7 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
         _add_hook_managers(f"{root}/hooks", workspace, disk, layout)
     for tree, setting in hook_paths:
         _add_programs(tree, setting, workspace, host, disk, layout)
-    signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey")
+    signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey", "gpg.ssh.defaultkeycommand")
     signs_commits = any(each.name in signing for _, each in hook_paths)
     return layout._replace(signs_commits=signs_commits, used=used, read_at=read_at)
 
@@ -287,7 +287,7 @@ def _used_by(
         if setting.value and setting.name == "core.hookspath":
             hooks.append(_expand(setting.value, top, host))
         elif setting.value and setting.name in TEXT_FILES:
-            yield Used("text", expand(file_named_by(setting.value), top, home), folder)
+            yield Used("text", expand(setting.value, top, home), folder)
     for each in hooks:
         yield Used("hooks", each, folder)
         links = (f"{each}/{name_of(link)}" for link in _linked_hooks(each, disk))
@@ -337,4 +337,5 @@ def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
 
 
 def _expand(path: str, folder: str, host: Host) -> str:
+    path = file_named_by(path)
     return host.folders.home + path[1:] if path.startswith("~/") else joined(folder, path)

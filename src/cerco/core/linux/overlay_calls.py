@@ -1,4 +1,4 @@
-"""Letting a command rename a folder that lies in a lower layer.
+"""Making up for two calls that an overlay answers unlike other file systems.
 
 An overlay in a user namespace cannot record that a folder has moved, and answers EXDEV. `mv` then
 copies, but `git mv`, `os.rename` and package managers fail. So each rename comes here first. If it
@@ -7,9 +7,13 @@ call then goes on, and the kernel alone decides it.
 
 Every step of the replacing leaves the same files under the same names, with the same owners and
 modes. So it does no harm if the caller has altered its arguments, or may not rename that folder.
+
+A hard link to a file of a lower layer gives that file a new inode, which `git clone` takes for an
+attack. It is told that no link can be made, and then copies.
 """
 
 import contextlib
+import errno
 import os
 import stat
 import sys
@@ -18,7 +22,9 @@ from threading import RLock
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.linux.disposable.copying import copy_attributes, copy_owner, opened_up
+from cerco.core.linux.copying import copy_attributes, copy_owner, opened_up
+from cerco.core.linux.git_command import git_command_of
+from cerco.core.linux.guard.supervisor import LINKING, RENAMING, Performer
 from cerco.core.linux.init import kernel
 from cerco.errors import BackendError
 
@@ -31,8 +37,8 @@ RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 4, 0x10
 RENAME_EXCHANGE = 2
 
 
-class Renamer:
-    takes_removals = False
+class OverlayCalls(Performer):
+    calls = (*RENAMING, *LINKING)
 
     def __init__(self, *, has_accounts: bool) -> None:
         self._has_accounts = has_accounts
@@ -46,13 +52,12 @@ class Renamer:
             with contextlib.suppress(OSError), _open(root, path, RESOLVE_IN_ROOT) as layer:
                 self._overlays.add(os.fstat(layer).st_dev)
 
-    def may_concern(self, folder: str, name: str) -> bool:
-        return True
+    def link(self, source: str, pid: int) -> None:
+        words = git_command_of(pid) if "/objects/" in source else [""]
+        if words[0] == "clone" and {"-l", "--local"}.isdisjoint(words):  # those forbid copying
+            raise OSError(errno.EXDEV, "an overlay's file")
 
-    def remove(self, path: str, pid: int, *, is_folder: bool) -> None:
-        return None
-
-    def rename(self, source: str, target: str, flags: int, _pid: int) -> None:
+    def rename(self, source: str, target: str, flags: int, pid: int) -> None:
         for path in (source, target) if flags & RENAME_EXCHANGE else (source,):
             # If this fails, the kernel refuses the call as it would have anyway.
             with contextlib.suppress(OSError, RecursionError, BackendError):

@@ -1,4 +1,4 @@
-"""Copying what a paused sandbox has written, for its fork.
+"""Copying what a sandbox has written: for its fork, or to rename a folder of an overlay.
 
 A command made all of it, so no link is followed, and a file may be closed to its own owner. The
 overlay's whiteouts and marks are copied like anything else.

@@ -1,0 +1,48 @@
+"""Files that went to the private home, but were probably meant for the person's.
+
+The home must take writes, so `~/report.pdf` cannot be refused. Nor can `../notes` in a workspace
+such as `~/.config/nvim`. Tools keep their state in folders, and in dotfiles.
+"""
+
+import contextlib
+import os
+
+from cerco.core.host.disk import Disk
+from cerco.core.host.paths import ancestors, is_within
+from cerco.core.host.text import printable
+from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home import own_paths
+from cerco.core.posix.home_names import present_path
+
+
+class Strays:
+    """Make it before the first command runs."""
+
+    def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
+        self._perimeter, self._home = perimeter, perimeter.private_home(has_mounts=has_mounts)
+        self._expected = self._candidates(self._home) | {"/go"}
+
+    def describe(self) -> str | None:
+        """Call once the sandbox has ended, and its home has the name that it will keep."""
+        home = present_path(self._home)
+        if not (paths := self._candidates(home) - self._expected):
+            return None
+        if not (strays := sorted(paths - own_paths(self._perimeter, self._home))):
+            return None
+        more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
+        return (
+            f"~{printable(strays[0])}{more} went to the sandbox's private home, not to yours. "
+            f"Until the next run here, it is in {home}"
+        )
+
+    def _candidates(self, private: str) -> set[str]:
+        home, found = self._perimeter.home, set()
+        above = (each for each in ancestors(self._perimeter.workspace) if is_within(each, home))
+        for folder in {"", *(each[len(home) :] for each in above)} if private else ():
+            if folder and Disk().resolve(f"{private}{folder}").links:
+                continue  # without mounts, a link leads to the repository around the workspace
+            with contextlib.suppress(OSError), os.scandir(private + folder) as entries:
+                for entry in entries:
+                    if not entry.name.startswith(".") and not (folder and entry.is_dir()):
+                        found.add(f"{folder}/{entry.name}")
+        return found

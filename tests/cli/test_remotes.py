@@ -1,0 +1,24 @@
+"""`cerco run` says when it has changed where a push goes."""
+
+import pytest
+
+OTHER = "https://other.test/a.git"
+
+
+@pytest.mark.parametrize(
+    ("script", "is_told"),
+    [
+        (f"git remote set-url origin {OTHER}", True),
+        (f"git remote set-url --push origin {OTHER}", True),
+        (f"git remote add fork {OTHER}; git config remote.pushDefault fork", True),
+        (f"git config branch.main.pushRemote {OTHER}", True),
+        (f"git remote add fork {OTHER}", False),
+        ("git remote rename origin mine; git config branch.main.remote mine", False),
+    ],
+)
+def test_a_new_destination_is_named(desk, script, is_told):
+    desk.make_repository()
+    desk.git("remote", "add", "origin", "https://example.com/a.git")
+    result = desk.sh(script)
+    assert (result.returncode, f"pointed git at {OTHER}" in result.stderr) == (0, is_told)
+    assert result.stderr.count("\n") == is_told

@@ -1,0 +1,147 @@
+"""Repositories that lie where the guard's usual search does not reach."""
+
+import pytest
+
+from desk import wait_until
+
+# It notes in $CANARY that git has entered it.
+TRAP = """
+    git init -q {0}; git -C {0} commit -q --allow-empty -m x
+    printf '[core]\\nfsmonitor = "echo ran >> %s; false"\\n' $CANARY >> {0}/.git/config
+    printf '[remote "origin"]\\nurl = .\\nuploadpack = "echo ran >> %s; false"\\n' $CANARY \\
+        >> {0}/.git/config
+"""
+# A commit whose tree has a submodule at $WAY, on a remote that a plain `git fetch` asks.
+HAND_MADE = """
+    git clone -q --bare . m.git; cd m.git
+    tree=$(printf "160000 commit %040d\\t${WAY##*/}\\n" 1 | git mktree); rest=${WAY%/*}
+    while [ -n "$rest" ]; do
+        tree=$(printf "040000 tree $tree\\t${rest##*/}\\n" | git mktree)
+        case $rest in */*) rest=${rest%/*};; *) rest=;; esac
+    done
+    modules=$(printf '[submodule "s"]\\npath = %s\\nurl = ./s\\n' $WAY | git hash-object -w --stdin)
+    tree=$( (git ls-tree $tree; printf "100644 blob $modules\\t.gitmodules\\n") | git mktree)
+    git update-ref refs/heads/x $(git commit-tree -p HEAD -m x $tree); cd ..
+    git remote add m ./m.git; git config branch.main.remote m
+    git config submodule.active .; git config submodule.s.active true
+    printf '[submodule "s"]\\npath = s\\n' > .gitmodules
+"""
+
+
+def has_run(desk, script, typed, *, is_inside):
+    canary = desk.root / "canary"
+    script = f"CANARY={canary}\n{script}"
+    result = desk.sh(script) if is_inside else desk.host("sh", "-c", script)
+    assert "not found" not in result.stderr
+    desk.host("sh", "-c", typed)
+    return canary.exists()
+
+
+def test_a_hand_made_tree_leads_a_fetch_nowhere_once_the_sandbox_has_ended(repo):
+    repo.sh(f"CANARY={repo.root}/canary; {TRAP.format('~/r')}")
+    way = f"../../{repo.in_open_home('r').relative_to(repo.home)}"
+    assert not has_run(repo, f"WAY={way}; {HAND_MADE}", "git fetch", is_inside=True)
+    # It is only the name that keeps git out.
+    repo.git("update-ref", "-d", "refs/remotes/m/x")
+    process = repo.background("read go")
+    repo.host("git", "fetch")
+    process.communicate("go\n", 30)
+    assert (repo.root / "canary").exists()
+
+
+def test_the_home_keeps_its_name_until_the_last_sandbox_ends_and_then_gets_a_new_one(repo):
+    def names():
+        return {each.parent.name for each in repo.state.glob("homes/*/*/kept")}
+
+    repo.sh("echo a > ~/kept")
+    at_rest = names()
+    process = repo.background("read go; cat ~/kept")
+    usual = names()
+    assert (repo.sh("cat ~/kept").stdout, names()) == ("a\n", usual)
+    assert process.communicate("go\n", 30)[0] == "a\n"
+    assert len(at_rest | usual | names()) == 3
+
+
+def test_the_home_gets_another_name_if_cerco_is_killed(repo):
+    process = repo.background("touch ~/kept; read go")
+    assert wait_until(lambda: list(repo.state.glob("homes/*/*/kept")))
+    (usual,) = repo.state.glob("homes/*/*/kept")
+    process.kill()
+    process.communicate()
+    assert wait_until(lambda: not usual.exists())
+    assert repo.sh("test -e ~/kept").returncode == 0
+
+
+def test_a_link_that_has_passed_cannot_be_aimed_again_from_the_private_home(repo):
+    repo.sh("git init -q ~/r; ln -s /etc/passwd ~/l")
+    result = repo.sh(f"ln -s {repo.in_open_home('l')} docs; sleep 0.3; ln -sfn r ~/l")
+    assert ("change to docs" in result.stderr, (repo.ws / "docs").is_symlink()) == (True, False)
+
+
+DEEP = """
+    top=$PWD; way=d
+    while [ $((${#top} + ${#way})) -lt 3880 ]; do way=$way/$(printf %0200d 0); done
+    way=$way/$(printf %0$((4083 - ${#top} - ${#way}))d 0); mkdir -p $way
+"""
+WAYS = {
+    "at the end of the longest path": (
+        f"""{DEEP}; made=${{TMPDIR:-/tmp}}/made-$$; {TRAP.format("$made")}
+        git update-index --add --cacheinfo 160000,$(git -C $made rev-parse HEAD),$way
+        cd $way; cp -r $made/.git .git; rm -rf $made""".replace("\n; ", "\n"),
+        "git status",
+    ),
+    "where a symbolic reference writes commondir": (
+        """
+        name=$(git rev-parse HEAD); git clone -q --bare . m.git; git remote add origin ./m.git
+        mkdir .git/$name; cp -r .git/objects .git/refs .git/config .git/$name/
+        printf '[core]\\nfsmonitor = "echo ran >> %s; false"\\n' $CANARY >> .git/$name/config
+        mkdir -p .git/refs/remotes/origin; echo 'ref: commondir' > .git/refs/remotes/origin/main
+        git config remote.origin.fetch +refs/heads/main:refs/remotes/origin/main
+        """,
+        "git fetch; git status",
+    ),
+    "among the logs": (
+        """
+        mkdir -p .git/logs/objects .git/logs/hooks; rm -r .git/logs/HEAD .git/logs/refs/*
+        printf '#!/bin/sh\\necho ran >> %s\\n' $CANARY > .git/logs/hooks/pre-receive
+        chmod +x .git/logs/hooks/*; git remote add origin .git/logs
+        """,
+        "git commit --allow-empty -m x; git push origin main:other",
+    ),
+    "through a link among data of another name": (
+        """
+        git clone -q --separate-git-dir=data . n; mkdir data/x; ln -s ${CANARY%/*} data/x/y
+        git -C n config remote.origin.fetch +refs/heads/main:refs/remotes/origin/main
+        echo 'ref: x/y/canary' > data/refs/remotes/origin/main
+        """,
+        "git -C n fetch",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_git_on_the_host_does_nothing_that_was_left_there(repo_on, backend, way):
+    assert has_run(repo_on(backend), *WAYS[way], is_inside=False)
+    assert not has_run(repo_on(backend), *WAYS[way], is_inside=True)
+
+
+def test_deep_folders_without_a_repository_stay(repo):
+    result = repo.sh(f"{DEEP}\necho a > $way/f; sleep 0.1")
+    assert (result.stderr, repo.sh("find d -type f | wc -l").stdout) == ("", "1\n")
+
+
+def test_a_pointer_among_gits_own_files_is_judged(repo):
+    result = repo.sh("sleep 0.1; echo 'gitdir: /proc/self/cwd/x' > .git/.git")
+    # The guard may have seen it while it was still empty, and then puts that back.
+    assert ".git/.git" in result.stderr
+    assert "gitdir" not in repo.host("cat", ".git/.git").stdout
+
+
+def test_a_mirror_does_not_become_a_work_trees_by_having_passed_elsewhere(repo):
+    repo.sh("""
+        git init -q --bare b.git; git -C b.git config remote.origin.mirror true; sleep 0.3
+        mkdir n; cp -r b.git n/g; mv n/g n/.git
+    """)
+    assert "mirror" in (repo.ws / "b.git/config").read_text()
+    assert "mirror" not in (repo.ws / "n/.git/config").read_text()
