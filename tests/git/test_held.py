@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 from pathlib import Path
 
@@ -283,7 +284,7 @@ def test_git_works_beside_an_observer_and_under_review(mounted, flags):
     script = "git checkout -q HEAD~ && git remote add a https://example.com/a && echo done"
     assert mounted.sh(script, *flags).stdout == "done\n"
     if "--review" in flags:
-        assert "protected" not in mounted.cerco("apply").stderr
+        assert not re.search("held|protected", mounted.cerco("apply").stderr)
     assert (mounted.git("status", "-s"), mounted.git("remote")) == ("", "a")
 
 

@@ -72,13 +72,17 @@ class IndexEntry:
     def has_status(self) -> bool:
         return any(self._stat[:_DEVICE])
 
+    def refresh(self, status: os.stat_result) -> None:
+        """Git then takes the file with this `status` for unchanged."""
+        times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
+        identity = (status.st_dev, status.st_ino, self.mode, status.st_uid, status.st_gid)
+        self._stat = [each & 0xFFFFFFFF for each in (*times, *identity, status.st_size)]
+
     def take_for_clean(self, status: os.stat_result | None, *, whatever_is_there: bool) -> None:
         """Git can then also replace the file with this `status`, which a flag alone forbids."""
         mode = self._stat[_MODE]
         if status:
-            times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
-            fields = (*times, 0, status.st_ino, mode, status.st_uid, status.st_gid, status.st_size)
-            self._stat = [each & 0xFFFFFFFF for each in fields]
+            self.refresh(status)
         self._stat[_DEVICE] = SIGNATURE
         # Git does not believe the times of an empty file, or of one with another mode.
         is_believed = status and status.st_size and _git_mode(status) == mode

@@ -45,7 +45,7 @@ def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step
     if sys.platform != "linux":
         return []
     quarantine, present, steps = _quarantine(store, record), _present(store), []
-    for _, item, version, reason, left, is_from_git in holds:
+    for _, item, version, reason, left, is_from_git, is_new in holds:
         earlier = present.get(item.path)
         if earlier and left and item.role in ("config", "include") and not is_from_git:
             version, reason = with_earlier_settings(earlier, left, version) or (version, reason)
@@ -53,7 +53,8 @@ def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step
         install(kept, version)
         text = os.fsdecode(left.content) if left else None
         is_shown = is_from_git and left is not None
-        held = Held(item.path, item.role, reason, kept, mark_of(version), text, is_shown)
+        is_new = is_new or bool(earlier and earlier.is_new and earlier.left == text)
+        held = Held(item.path, item.role, reason, kept, mark_of(version), text, is_shown, is_new)
         steps.append(Step(record.id, item.path, earlier, held))
     return steps
 

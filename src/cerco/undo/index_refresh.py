@@ -24,8 +24,6 @@ from cerco.undo.git_index import LARGEST_INDEX
 from cerco.undo.store import Store
 
 _LARGEST_FILE = 64 << 20
-_MODE = 6  # its place among an entry's `stat` data
-_SECOND = 1_000_000_000
 
 
 def refresh_indexes(store: Store, edits: Edits) -> None:
@@ -80,9 +78,7 @@ def _refresh(
     if entry.is_marked or entry.is_skipped or entry.is_submodule or not entry.is_merged:
         return
     if status := status_if_same(path, entry.blob):
-        times = (*divmod(status.st_ctime_ns, _SECOND), *divmod(status.st_mtime_ns, _SECOND))
-        identity = (status.st_dev, status.st_ino, entry._stat[_MODE], status.st_uid, status.st_gid)
-        entry._stat = [each & 0xFFFFFFFF for each in (*times, *identity, status.st_size)]
+        entry.refresh(status)
 
 
 def _status_if_same(path: str, blob: bytes) -> os.stat_result | None:

@@ -32,7 +32,9 @@ from cerco.undo.objects import Objects
 
 _SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
 _SETUP = (b"config", b"hooks")  # among git's own files, these are judged before there is a HEAD
-_NAMES_A_COMMIT = re.compile(rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+)", re.DOTALL)
+_NAMES_A_COMMIT = re.compile(
+    rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+|logs/refs/stash)", re.DOTALL
+)
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
 _MOST_ROUNDS = 20
 

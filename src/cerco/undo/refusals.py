@@ -26,8 +26,8 @@ from cerco.undo.protected import Hearing
 from cerco.undo.store import Store
 
 if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
+    from cerco.core.linux.guard.histories import is_in_work_tree
     from cerco.core.linux.guard.holding import Holder
-    from cerco.core.linux.guard.judged import _is_in_work_tree
 
 
 class Hold(NamedTuple):
@@ -37,6 +37,7 @@ class Hold(NamedTuple):
     reason: str
     left: Version | None  # what the workspace has in its place
     is_from_git: bool
+    is_new: bool  # the workspace had no such file, so `left` is Cerco's own
 
 
 class Replacement(NamedTuple):
@@ -76,7 +77,8 @@ class Refusals:
                 stand_in = holder.stand_in(item, version, found.instead if is_usable else None)
                 if stand_in != before and self._make_way(path, item, stand_in, held):
                     self.stand_ins[path] = left = stand_in
-            self.holds.append(Hold(path, item, version, found.reason, left, is_from_git))
+            is_new = before is None and path in self.stand_ins
+            self.holds.append(Hold(path, item, version, found.reason, left, is_from_git, is_new))
 
     def with_stand_in(self, edit: Edit) -> Edit:
         version = self.stand_ins.get(edit.path)
@@ -93,7 +95,7 @@ class Refusals:
         hearing, found = self._hearing, []
         after = hearing.after({})
         for path, item in hearing.edited_items.items():
-            if _is_in_work_tree(item) and not self._is_inert_include(item):
+            if is_in_work_tree(item) and not self._is_inert_include(item):
                 new = self.stand_ins.get(path) or after.version(item.path)
                 found.append(Replacement(path, item, hearing.before.version(item.path), new))
         return found
@@ -138,7 +140,7 @@ class Refusals:
 
 def _is_from_git(item: Item, version: Version, tree: EditedTree) -> bool:
     """The review's own objects are not on the disk yet. If it packed this one, the index tells."""
-    if sys.platform != "linux" or not (item.data and _is_in_work_tree(item)):
+    if sys.platform != "linux" or not (item.data and is_in_work_tree(item)):
         return False
     if not any(name in (paths_in(index) or ()) for index, name in _indexes(item, tree)):
         return False  # git would list the stand-in as a new file

@@ -60,7 +60,6 @@ _MOST_TRIES = 8  # to repair one file while the sandbox is paused
 _SIGURG = 23
 
 Pause = Callable[[], AbstractContextManager[object]]
-_is_in_work_tree = is_in_work_tree  # `undo` imports it from here
 
 
 class NewVersion(NamedTuple):

@@ -40,7 +40,7 @@ def to_take_back(
         return  # or every file would seem new
     plain = (each for each in entries if _ODD_NAMES.isdisjoint(each.name.lower().split(b"/")))
     tracked = {f"{top}/{os.fsdecode(each.name)}": each for each in plain}
-    folders = {each for each in changed_folders if _is_in_work_tree(each, top)}
+    folders = {each for each in changed_folders if _belongs_to(each, top)}
     folders = {each for each in folders if _changed_at(each) >= since}
     written = [
         path
@@ -62,7 +62,7 @@ def to_take_back(
             yield path, version
 
 
-def _is_in_work_tree(folder: str, top: str) -> bool:
+def _belongs_to(folder: str, top: str) -> bool:
     """Not among git's data, and not in a submodule."""
     between = (each for each in (folder, *ancestors(folder)) if len(each) > len(top))
     is_nested = any(os.path.lexists(f"{each}/.git") for each in between)
