@@ -222,3 +222,20 @@ def test_init_keeps_no_folder_of_the_hosts_from_making_its_mounts(here):
         kept = [fd for fd in held if fd.is_dir() or os.readlink(fd).startswith("mnt:")]
         command.kill()
     assert (len(held) > 3, kept) == (True, [])
+
+
+def test_a_forks_handle_on_an_ended_command_does_not_reach_the_next(desk, backend):
+    code = """
+        import os, sys, cerco
+        with cerco.Sandbox(backend=sys.argv[1]) as box:
+            first, (read, write) = box.popen(["sleep", "0.1"]), os.pipe()
+            if not os.fork():
+                os.read(read, 1)
+                first.kill()
+                os._exit(0)
+            first.wait()
+            second = box.popen(["sleep", "0.3"])
+            os.write(write, b".")
+            print(second.wait())
+    """
+    assert run_program(desk, backend, code) == "0\n"

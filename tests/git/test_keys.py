@@ -326,3 +326,15 @@ def test_an_ssh_command_is_not_run_from_the_workspace(repo):
     d.git("remote", "add", "origin", "git.test:own.git")
     result = d.sh("git push origin main", *with_preset(d, "git-push"))
     assert "the sandbox can write" in result.stderr and not (d.root / "ran").exists()
+
+
+def test_a_signing_program_on_path_is_not_run_if_it_links_into_the_workspace(repo):
+    canary = repo.root / "ran"
+    repo.write("tools/mygpg", f"#!/bin/sh\ntouch {canary}\n").chmod(0o755)
+    repo.host("sh", "-c", "mkdir ~/bin; ln -s $PWD/tools/mygpg ~/bin")
+    repo.env["PATH"] = f"{repo.home}/bin:{repo.env['PATH']}"
+    repo.git("config", "--global", "gpg.program", "mygpg")
+    result = repo.sh("git commit -S --allow-empty -m x", "--preset", "git-sign")
+    assert ("Move it out of there" in result.stderr, canary.exists()) == (True, False)
+    repo.host("git", "commit", "-S", "--allow-empty", "-m", "x")
+    assert canary.exists()

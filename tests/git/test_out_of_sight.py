@@ -1,5 +1,7 @@
 """Repositories that lie where the guard's usual search does not reach."""
 
+from pathlib import Path
+
 import pytest
 
 from desk import wait_until
@@ -145,3 +147,12 @@ def test_a_mirror_does_not_become_a_work_trees_by_having_passed_elsewhere(repo):
     """)
     assert "mirror" in (repo.ws / "b.git/config").read_text()
     assert "mirror" not in (repo.ws / "n/.git/config").read_text()
+
+
+def test_two_homes_do_not_take_turns(repo):
+    repo.sh("echo first > ~/.kept")
+    usual = repo.in_open_home(".kept")
+    repo.host("sh", "-c", f"mkdir {usual.parent}; echo second > {usual}")
+    told = repo.sh("cat ~/.kept")
+    assert (told.stdout, repo.sh("cat ~/.kept").stdout) == ("second\n", "second\n")
+    assert Path(told.stderr.split()[-1], ".kept").read_text() == "first\n"

@@ -6,6 +6,7 @@ after. Nothing is run from a place that the sandbox can write at all.
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -43,12 +44,17 @@ class HostPrograms:
         found = shutil.which(name, path=self._environ()["PATH"])
         if not found or not found.startswith("/"):
             raise PolicyError(f"{printable(name)} is not installed outside the sandbox.")
+        self._check_path(found)  # it may be a link into the workspace
         return found
 
     def check_command(self, command: str) -> None:
         """Refuses a command line that names a file which the sandbox can change."""
         for word in scripts_named_by(Setting("core", None, "sshcommand", command)):
             self._check_path(expand(word, "/", self._host.folders.home))
+        path = self._environ()["PATH"]
+        for word in re.findall(r"[\w.+-]+", command):  # the shell looks any of these up
+            if found := shutil.which(word, path=path):
+                self._check_path(found)
 
     def run(self, argv: Sequence[str], output: int, log: int, feed: bytes | int) -> int:
         """`feed` is the program's input, or the pipe that it comes from."""
@@ -95,27 +101,20 @@ class HostPrograms:
         return process
 
     def _check_path(self, path: str) -> None:
-        if path in _STREAMS:
-            return
-        rules = self._rules
+        if path not in _STREAMS and self._can_be_changed(path):
+            raise PolicyError(
+                f"git's settings would have the host use {printable(path)}, which is in a "
+                "folder that the sandbox can write. Move it out of there."
+            )
+
+    def _can_be_changed(self, path: str) -> bool:
         real, links = Disk().resolve(path)
-        for step in (real, *links):
-            is_shown = rules.governing(step).is_readable
-            if is_shown and any(map(rules.is_writable, (step, *ancestors(step)))):
-                raise PolicyError(
-                    f"git's settings would have the host use {printable(path)}, which is in a "
-                    "folder that the sandbox can write. Move it out of there."
-                )
+        shown = (step for step in (real, *links) if self._rules.governing(step).is_readable)
+        return any(self._rules.is_writable(at) for step in shown for at in (step, *ancestors(step)))
 
     def _environ(self) -> dict[str, str]:
         """With a PATH on which the agent can put nothing."""
-        disk = Disk()
-        places = {each: disk.resolve(each) for each in search_path(self._host.environ)}
-        safe = [
-            place
-            for place, (real, links) in places.items()
-            if not any(map(self._rules.is_writable, (real, *links)))
-        ]
+        safe = (each for each in search_path(self._host.environ) if not self._can_be_changed(each))
         return {**self._host.environ, "PATH": ":".join(safe)}
 
 

@@ -455,7 +455,8 @@ class Session:
         late = self._access.close()
         self._events.close()
         if self._home_names:
-            self._home_names.release()
+            with self._access.lock:  # a launch that is being replaced still needs the names
+                self._home_names.release()
         strays, self._strays = self._strays, None
         if strays and (about_strays := strays.describe()):
             say(about_strays)

@@ -18,18 +18,28 @@ def repository_settings(perimeter: Perimeter) -> list[Setting]:
 
 def about_redirections(before: list[Setting], after: list[Setting]) -> list[str]:
     """One line for each new address of a remote that was there, or that git uses unasked."""
-    known = {each.value for each in _addresses(before)}
-    defaults = {each.value or "" for each in after if each.pattern in REMOTE_NAMES}
-    in_use = defaults | {each.subsection or "" for each in _addresses(before)} | {"origin"}
-    new = [each.value or "" for each in _addresses(after) if each.subsection in in_use]
-    new += [name for name in defaults if ":" in name]  # an address can stand for a remote's name
-    known |= {each.value for each in before if each.pattern in REMOTE_NAMES}
+    earlier = {(each.subsection, each.value) for each in _addresses(before)}
+    remotes = {name for name, _ in earlier}
+    changed = [
+        each.value or ""
+        for each in _addresses(after)
+        if each.subsection in remotes and (each.subsection, each.value) not in earlier
+    ]
+    usual = _destinations(before)
+    new = [each for each in (*changed, *_destinations(after)) if each not in usual]
     return [
         f"this run has pointed git at {printable(address)}, where your next push may go. Check it "
         "with `git remote -v`."
         for address in dict.fromkeys(new)
-        if known and address not in known and folder_named_by(address) is None
+        if earlier and folder_named_by(address) is None
     ]
+
+
+def _destinations(settings: list[Setting]) -> list[str]:
+    """The addresses that git uses when no remote is named."""
+    names = ["origin", *(each.value or "" for each in settings if each.pattern in REMOTE_NAMES)]
+    found = [each.value or "" for each in _addresses(settings) if each.subsection in names]
+    return [*found, *(name for name in names if ":" in name)]  # an address can stand for a name
 
 
 def _addresses(settings: list[Setting]) -> list[Setting]:

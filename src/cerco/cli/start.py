@@ -21,6 +21,7 @@ from cerco.cli.run import add_run_flags, options_of
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
+from cerco.core.linux.init.kernel import close_all_but
 from cerco.errors import CercoError, UsageError
 
 if sys.platform != "linux":
@@ -53,7 +54,7 @@ def execute(arguments: argparse.Namespace) -> int:
     open_session = _opener(arguments, host)
     report = outcome.report_path(arguments.report)
     # Whoever waits for an inherited pipe to close would otherwise wait for the sandbox.
-    os.closerange(3, 1 << 20)
+    close_all_but()
     ready, announce = os.pipe()
     if not (keeper := os.fork()):
         os.close(ready)

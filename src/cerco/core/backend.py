@@ -122,6 +122,7 @@ class Event(NamedTuple):
 # What a command that runs can be told, under every backend and in a named sandbox. "signal" is for
 # the command alone and "group" for its process group; both come with the signal's number.
 Order = Literal["signal", "group", "foreground", "pause", "resume", "kill"]
+ORDERS: tuple[Order, ...] = ("signal", "group", "foreground", "pause", "resume", "kill")
 
 
 class Command(ABC):

@@ -8,6 +8,7 @@ import typing
 import msgspec
 import pytest
 
+import cerco
 from cerco.core.host import light_typing
 
 
@@ -88,8 +89,8 @@ def test_a_field_without_a_default_cannot_follow_one_with():
             second: int
 
 
-def test_a_literal_keeps_its_values():
-    assert typing.get_args(light_typing.Literal["a", "b"]) == ("a", "b")
+def test_a_public_tuple_with_a_literal_can_be_introspected():
+    assert typing.get_type_hints(cerco.Coverage)["level"] is str
 
 
 @pytest.mark.parametrize("flags", [(), ("--no-checkpoint",), ("--write", ".")])

@@ -5,11 +5,10 @@ import os
 import select
 import sys
 import time
-from typing import get_args
 
 from cerco.api.named.line import Line, Message, as_bytes
 from cerco.api.session import Session
-from cerco.core.backend import Command, Order, OwnTerminal
+from cerco.core.backend import ORDERS, Command, OwnTerminal
 from cerco.core.denials import Tally
 from cerco.errors import SandboxError
 
@@ -135,7 +134,7 @@ class Visit:
         elif order == "exit":
             self._status = None
             self._session.note_exit(message["status"], message["limit_hit"])
-        elif command and order in get_args(Order):
+        elif command and order in ORDERS:
             command.order(message["order"], message["number"])
 
     def _end_command(self) -> None:

@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 else:
     from _collections import _tuplegetter
     from functools import cache
-    from types import FunctionType, GenericAlias
+    from types import FunctionType
 
     Any = Protocol = object
 
     class Literal:
-        __class_getitem__ = classmethod(GenericAlias)
+        def __class_getitem__(cls, values):
+            return str  # as all of Cerco's are
 
     class _Fields(tuple):
         """The methods that every named tuple has."""

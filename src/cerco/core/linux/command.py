@@ -28,6 +28,7 @@ class LinuxCommand(Command):
         self._channel, self._cwd, self._gone = channel, cwd, gone
         self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
         self._sending = allocate_lock()
+        self._owner = os.getpid()  # a fork cannot tell whether the channel is another's by now
 
     def fileno(self) -> int:
         return self._channel.fileno()
@@ -64,7 +65,7 @@ class LinuxCommand(Command):
     def order(self, order: Order, number: int = 0) -> None:
         message = f"{order} {number}" if order in ("signal", "group") else order
         with self._sending:
-            if not self._is_closed:
+            if not self._is_closed and os.getpid() == self._owner:
                 wire.send(self._channel, message.encode())
 
     def close(self) -> None:
@@ -72,7 +73,9 @@ class LinuxCommand(Command):
             was_closed, self._is_closed = self._is_closed, True
         if was_closed:
             return
-        if self._has_exited:
+        if os.getpid() != self._owner:
+            self._channel.close()
+        elif self._has_exited:
             self._reuse(self._channel)
         else:
             wire.hang_up(self._channel)

@@ -6,7 +6,8 @@ is of such a folder, that is replaced by an equal one which lies wholly in the u
 call then goes on, and the kernel alone decides it.
 
 Every step of the replacing leaves the same files under the same names, with the same owners and
-modes. So it does no harm if the caller has altered its arguments, or may not rename that folder.
+modes. So it gives nothing away if the caller has altered its arguments, or may not rename that
+folder. A process that stands in the folder has to enter it again, though.
 
 A hard link to a file of a lower layer gives that file a new inode, which `git clone` takes for an
 attack. It is told that no link can be made, and then copies.

@@ -7,11 +7,13 @@ commands can write gets a random ending. The next to start takes the ending off 
 """
 
 import contextlib
+import errno
 import os
 
 from cerco.core.host import locks
 from cerco.core.host.files import Descriptor
 from cerco.core.host.folders import make_own_folder
+from cerco.core.host.text import printable, say
 
 _WRITTEN_BY_COMMANDS = ("home", "strict", "cache", "stores")  # each may go on after a dash
 _LOCK = "in-use"  # every open sandbox shares it
@@ -29,14 +31,25 @@ class UsualNames:
         for name in os.listdir(kept_folder):
             usual, _, ending = name.partition(".")
             if _is_written_by_commands(usual) and len(ending) == 2 * _ENDING_BYTES:
-                with contextlib.suppress(OSError):  # another sandbox was quicker
-                    os.rename(f"{kept_folder}/{name}", f"{kept_folder}/{usual}")
+                with contextlib.suppress(FileNotFoundError):  # another sandbox was quicker
+                    _bring_back(f"{kept_folder}/{name}", f"{kept_folder}/{usual}")
 
     def release(self) -> None:
         """Call once every process has ended. Any thread may, and more than once."""
         with contextlib.suppress(IndexError), Descriptor(self._locks.pop()) as lock:
             locks.flock(lock, locks.LOCK_UN)  # a fork of this process may have the descriptor too
             hide_unless_in_use(self._folder)
+
+
+def _bring_back(hidden: str, usual: str) -> None:
+    """If something has made another under the usual name, they must not take turns from now on."""
+    try:
+        os.rename(hidden, usual)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        os.rename(hidden, aside := f"{hidden}-earlier")
+        say(f"this workspace had two of {printable(usual)}. The earlier is now {printable(aside)}")
 
 
 def hide_unless_in_use(kept_folder: str) -> None:
@@ -57,7 +70,7 @@ def present_path(usual: str) -> str:
     kept_folder, _, name = usual.rpartition("/")
     with contextlib.suppress(OSError):
         for each in os.listdir(kept_folder):
-            if each.partition(".")[0] == name:
+            if each.partition(".")[0] == name and not each.endswith("-earlier"):
                 return f"{kept_folder}/{each}"
     return usual
 

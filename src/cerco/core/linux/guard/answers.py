@@ -12,6 +12,7 @@ from cerco.core.agent_files import change_settings
 from cerco.core.host.folders import kept_folder_in
 from cerco.core.policy.dotfiles.agents import CLAUDE_SETTINGS
 from cerco.core.policy.judge.verdict import Version
+from cerco.core.posix.home_names import present_path
 
 # What its prompts and menus save there. Any other change, such as a hook, is held as usual.
 _ANSWERS = """
@@ -31,7 +32,7 @@ def keep_inside(state_folder: str, workspace: str, before: Version | None, after
         changed = {key for key in {*old, *new} if old.get(key) != new.get(key)}
         if not changed.issubset(_ANSWERS.split()):
             return False
-        cache = f"{kept_folder_in(state_folder, workspace)}/cache"
+        cache = present_path(f"{kept_folder_in(state_folder, workspace)}/cache")
         return change_settings(cache, CLAUDE_SETTINGS, _beyond(old, new), _beyond(new, old))
     except (OSError, ValueError, RecursionError):
         return False

@@ -79,8 +79,8 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
                 remove_run(folder, "")  # cut short by a power failure
                 return []
             if denials is None:
-                hide_unless_in_use(kept_folder_in(state_folder, record.baseline.workspace))
                 denials = _finish(record, state_folder, run, ended)
+                hide_unless_in_use(kept_folder_in(state_folder, record.baseline.workspace))
             if denials and not can_tell:
                 replace_file(f"{folder}/{_FINISHED}", json.dumps(denials).encode())
             else:

@@ -18,6 +18,7 @@ SYS_FSOPEN = 430
 SYS_FSCONFIG = 431
 SYS_FSMOUNT = 432
 SYS_PIDFD_OPEN = 434
+SYS_CLOSE_RANGE = 436
 SYS_OPENAT2 = 437
 SYS_MOUNT_SETATTR = 442
 SYS_LANDLOCK_CREATE_RULESET = 444
@@ -133,7 +134,9 @@ def close_all_but(*kept: int) -> None:
     """The three standard descriptors stay too."""
     first = 3
     for fd in (*sorted(kept), 1 << 20):
-        posix.closerange(first, fd)
+        # A Python that was built for an old C library, as conda's is, would close each in turn.
+        if first < fd and _LIBC.call("syscall", SYS_CLOSE_RANGE, first, fd - 1, 0) == -1:
+            posix.closerange(first, fd)
         first = fd + 1
 
 

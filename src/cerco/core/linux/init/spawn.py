@@ -6,7 +6,7 @@ import posix
 import sys
 
 from cerco.core.linux.init import account
-from cerco.core.linux.init.kernel import PR_SET_DUMPABLE, PR_SET_NAME, libc, prctl
+from cerco.core.linux.init.kernel import PR_SET_DUMPABLE, PR_SET_NAME, close_all_but, libc, prctl
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -81,7 +81,7 @@ def run_script(command: Command) -> int:
         for number, fd in enumerate(stdio):
             posix.dup2(fd, number)
         # With none of the init's descriptors it is a command like any other, and may be observed.
-        posix.closerange(3, 1 << 20)
+        close_all_but()
         if name is None:
             prctl(PR_SET_DUMPABLE, 1)
         else:

@@ -19,7 +19,7 @@ _SIG_BLOCK = 0
 
 
 def main() -> None:
-    posix.closerange(CONTROL_FD + 1, 1 << 20)
+    kernel.close_all_but(CONTROL_FD)
     posix.set_inheritable(CONTROL_FD, False)
     # No signal from inside can end or interrupt it; SIGCHLD is read from a descriptor.
     kernel.libc("sigprocmask", _SIG_BLOCK, b"\xff" * 128, None)
