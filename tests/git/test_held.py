@@ -409,6 +409,20 @@ def test_the_persons_files_pass_while_a_worktrees_pointer_is_being_written(repo_
     assert (d.ws / ".wt/b/.vscode/tasks.json").read_text() == SERVER
 
 
+def test_a_stand_in_is_judged_anew_if_it_is_moved_among_hooks(repo_on, backend):
+    d, inert = repo_on(backend), '{"editor.tabSize": 2}'
+    d.git("config", "--global", "core.hooksPath", "h")
+    d.sh(f"""
+        git init -q w; cd w; mkdir .vscode; file=.vscode/settings.json
+        echo '{inert}' > $file; git add .; git commit -qm inert; sleep 0.2
+        blob=$(echo '{{"git.path": "x"}}' | git hash-object -w --stdin)
+        git update-index --cacheinfo 100644,$blob,$file; git commit -qm active; git reset -q --hard
+        sleep 0.2; cp $file ../before; cd ..; mv w h; sleep 0.2
+    """)
+    assert (d.ws / "before").exists() and (d.ws / "h/.vscode").exists()
+    assert inert not in d.host("cat", "h/.vscode/settings.json").stdout
+
+
 STASHES = "echo wanted > .mcp.json; git stash -q; echo later > .mcp.json; git stash -q"
 UNTRACKED = "echo wanted > opencode.json; git stash -qu; echo later > .mcp.json; git stash -q"
 STAGE = "git update-index --cacheinfo 100644,$(echo wanted | git hash-object -w --stdin),.mcp.json"

@@ -334,7 +334,7 @@ def test_a_signing_program_on_path_is_not_run_if_it_links_into_the_workspace(rep
     repo.host("sh", "-c", "mkdir ~/bin; ln -s $PWD/tools/mygpg ~/bin")
     repo.env["PATH"] = f"{repo.home}/bin:{repo.env['PATH']}"
     repo.git("config", "--global", "gpg.program", "mygpg")
-    result = repo.sh("git commit -S --allow-empty -m x", "--preset", "git-sign")
+    result = repo.sh("git commit -S --allow-empty -m x", *with_preset(repo, "git-sign"))
     assert ("Move it out of there" in result.stderr, canary.exists()) == (True, False)
     repo.host("git", "commit", "-S", "--allow-empty", "-m", "x")
     assert canary.exists()

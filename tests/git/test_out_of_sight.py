@@ -35,7 +35,7 @@ def has_run(desk, script, typed, *, is_inside):
     script = f"CANARY={canary}\n{script}"
     result = desk.sh(script) if is_inside else desk.host("sh", "-c", script)
     assert "not found" not in result.stderr
-    desk.host("sh", "-c", typed)
+    desk.host("sh", "-c", f"CANARY={canary}; {typed}")
     return canary.exists()
 
 
@@ -102,6 +102,17 @@ WAYS = {
         """,
         "git fetch; git status",
     ),
+    "where ORIG_HEAD leads": (
+        "echo 'ref: commondir' > .git/ORIG_HEAD",
+        "git reset -q; test -e .git/commondir && touch $CANARY",
+    ),
+    "where a chain of references does, whose last is rewritten under a second name": (
+        """
+        git branch b; ln .git/refs/heads/b second; echo 'ref: refs/heads/b' > .git/ORIG_HEAD
+        sleep 0.2; printf 'ref:%500s' commondir > second
+        """,
+        "git reset -q; test -e .git/commondir && touch $CANARY",
+    ),
     "among the logs": (
         """
         mkdir -p .git/logs/objects .git/logs/hooks; rm -r .git/logs/HEAD .git/logs/refs/*
@@ -126,6 +137,30 @@ WAYS = {
 def test_git_on_the_host_does_nothing_that_was_left_there(repo_on, backend, way):
     assert has_run(repo_on(backend), *WAYS[way], is_inside=False)
     assert not has_run(repo_on(backend), *WAYS[way], is_inside=True)
+
+
+def test_a_review_brings_no_reference_that_leaves_refs(mounted):
+    script, typed = WAYS["where ORIG_HEAD leads"]
+    mounted.sh(script, "--review")
+    assert ".git/ORIG_HEAD" in mounted.cerco("apply").stderr
+    assert not has_run(mounted, "", typed, is_inside=False)
+
+
+def test_ordinary_symbolic_references_and_messages_that_look_like_one_stay(repo):
+    result = repo.sh("""
+        git symbolic-ref refs/remotes/origin/HEAD refs/heads/main; echo 'ref: x' > NOTES
+        git commit -q --allow-empty -m 'ref: tidy up'; sleep 0.1
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert repo.git("log", "-1", "--format=%s", "origin/HEAD") == "ref: tidy up"
+
+
+@pytest.mark.parametrize("folder", ["h", ":(optional)h"])
+def test_an_optional_folder_of_hooks_is_judged_as_any_git_would_read_it(repo, folder):
+    repo.git("config", "--global", "core.hooksPath", ":(optional)h")
+    repo.sh(f"mkdir -p '{folder}'; echo x > '{folder}/pre-commit'; echo x > '{folder}/../ok'")
+    assert (repo.ws / "ok").exists()
+    assert not (repo.ws / folder / "pre-commit").exists()
 
 
 def test_deep_folders_without_a_repository_stay(repo):

@@ -45,6 +45,28 @@ def test_the_agents_own_edits_outlast_a_checkout_that_is_taken_back(branched):
     assert d.host("git", "status", "-s").stdout == " M app/a\n?? app/notes\n"
 
 
+def test_a_file_that_the_agent_has_removed_does_not_come_back_with_it(branched):
+    d = branched
+    d.host("sh", "-c", "git switch -q main; git switch -qc adds; touch z; git add z")
+    d.host("sh", "-c", "echo c > app/c; git add app; git commit -qm z; git switch -q main")
+    result = d.sh("mv a renamed; sleep 0.05; git switch adds", cwd=d.ws / "app")
+    assert result.returncode and "cerco: blocked" in result.stderr
+    assert d.host("git", "status", "-s").stdout == " D app/a\n?? app/renamed\n"
+
+
+def test_what_is_taken_back_does_not_count_as_yours(branched):
+    d = branched
+    script = """
+        blob=$(echo planted | git hash-object -w --stdin); sleep 0.5
+        git update-index --add --cacheinfo 100644,$blob,app/.mcp.json
+        git reset --hard main; sleep 0.5
+    """
+    d.host("sh", "-c", "git switch -q main; echo {} > app/.mcp.json; git add .; git commit -qm m")
+    d.git("switch", "-q", "mine")
+    assert "cerco: blocked" in d.sh(script, cwd=d.ws / "app").stderr
+    assert "planted" not in d.host("cat", "app/.mcp.json").stdout
+
+
 @pytest.mark.parametrize(
     ("outside", "stash"),
     [("echo x >> README", "git stash"), ("rm README", "git stash"), ("touch x", "git stash -u")],

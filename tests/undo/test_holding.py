@@ -284,3 +284,44 @@ def test_git_takes_the_applied_files_for_up_to_date(repo):
     apply(repo, "git switch -q side; rm doc/same; git restore doc/same; echo 3 > src/a")
     assert repo.git("diff-files", "--name-only") == "src/a"
     assert reviewed(repo, "git sparse-checkout set src; ls").stdout.split() == ["README", "src"]
+
+
+PLANT = """
+    blob=$(echo planted | git hash-object -w --stdin)
+    tree=$(printf "100644 blob $blob\\topencode.json\\n" | git mktree)
+    commit=$(git commit-tree -p HEAD -m x $tree)
+"""
+
+
+@pytest.mark.parametrize(
+    "named",
+    [
+        "mkdir -p .git/worktrees/w; echo $commit > .git/worktrees/w/HEAD",
+        "mkdir -p .git/refs/x.git; echo $commit > .git/refs/x.git/HEAD",
+        "printf '%-5000000s' $commit > .git/refs/heads/x",
+        "echo $commit | tr a-f A-F > .git/refs/heads/x",
+        "echo $commit and more > .git/refs/heads/x",
+    ],
+)
+@pytest.mark.parametrize("made", ["by you", "in a run", "in a review"])
+def test_a_commit_stays_its_makers_whatever_names_it(own_repo, named, made):
+    d = own_repo
+    if made == "in a review":
+        reviewed(d, PLANT + named)
+        ok(d, "apply")
+    elif made == "in a run":
+        assert d.sh(PLANT + named).returncode == 0
+    else:
+        host(d, PLANT + named)
+    d.host("git", "pack-refs", "--all")
+    d.sh("echo planted > opencode.json")
+    assert (d.ws / "opencode.json").exists() == (made == "by you")
+
+
+@pytest.mark.parametrize("is_yours", [True, False])
+def test_an_applied_repository_wakes_only_your_own_startup_files(own_repo, is_yours):
+    script = "mkdir sub; echo x > sub/.mcp.json; sleep 0.05"
+    assert (own_repo.host("sh", "-c", script) if is_yours else own_repo.sh(script)).stderr == ""
+    reviewed(own_repo, "git init -q sub")
+    ok(own_repo, "apply")
+    assert (own_repo.ws / "sub/.git/HEAD").exists() == is_yours

@@ -189,23 +189,16 @@ class GitBroker:
     def receive(self, line: bytes) -> bool:
         """Returns whether the line was for it."""
         if line == b"git - refused":
-            reason = "your signing keys are outside the sandbox"
-            self._record(
-                Denial(
-                    "socket",
-                    "connect",
-                    "of your key agent",
-                    "credentials",
-                    True,
-                    1,
-                    "git",
-                    _FIX,
-                    reason,
-                )
-            )
+            self._refuse_signing("your signing keys are outside the sandbox", _FIX)
         elif (found := _REQUEST.fullmatch(os.fsdecode(line))) and self._slots.acquire(timeout=1):
             threading.Thread(target=self._serve, args=found.groups(), daemon=True).start()
         return line.startswith(b"git ")
+
+    def _refuse_signing(self, reason: str, fix: str | None) -> None:
+        target = "of your key agent"
+        self._record(
+            Denial("socket", "connect", target, "credentials", True, 1, "git", fix, reason)
+        )
 
     def close(self) -> None:
         self._is_closed = True
@@ -226,6 +219,8 @@ class GitBroker:
                 except PolicyError as error:
                     code = 1
                     write_all(log, f"cerco: {error}\n".encode())
+                    if service == "gpg":  # an older git drops what that program prints
+                        self._refuse_signing(str(error).rstrip("."), None)
                 write_all(status, b"%d\n" % code)
         except OSError:
             return  # the command has gone, or made something other than its pipes

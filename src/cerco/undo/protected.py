@@ -12,9 +12,10 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import Places
+from cerco.core.policy.judge.places import Places, may_be_reference
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.loader import git_history
+from cerco.core.policy.loader.git_refs import LARGEST_TABLE, objects_named_in
 from cerco.core.policy.loader.judging import (
     LARGEST_INDEX,
     DiskTree,
@@ -32,8 +33,8 @@ from cerco.undo.objects import Objects
 
 _SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
 _SETUP = (b"config", b"hooks")  # among git's own files, these are judged before there is a HEAD
-_NAMES_A_COMMIT = re.compile(
-    rb"(.*\.git(?:/modules/.+?)?)/(?:HEAD|packed-refs|refs/.+|logs/refs/stash)", re.DOTALL
+_NAMES_A_COMMIT = re.compile(  # a path from a git folder, which may have any name
+    rb"(?s)(?:worktrees/[^/]+/)?(?:HEAD|reftable/.+)|packed-refs|refs/.+|logs/refs/stash"
 )
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
 _MOST_ROUNDS = 20
@@ -163,6 +164,7 @@ class Hearing:
         return in_git and (is_new or any(each and each.makes_folder for each in above))
 
     def _hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
+        git_history.first_run(self._state, self._workspace)  # so that no edit can be older
         self._note_new_commits()
         sites = self._sites(self._in_order)
         known = self._inventory(self.before, sites)
@@ -201,7 +203,10 @@ class Hearing:
     def _needs_verdict(self, item: Item, is_known: bool, held: dict[bytes, bytes | None]) -> bool:
         """Where an edit is not made the old file stays, which other edits may be about to wake."""
         path = self._relative(item.path)
-        return path not in held or (held[path] is None and not is_known and item.role != "startup")
+        if path in held and (held[path] is not None or is_known):
+            return False
+        stays = path in held or self._edits.get(item.path) is None
+        return not (stays and git_history.was_always_there(self._state, self._workspace, item))
 
     def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
         """Changed files of a repository that is no longer there to say what they are."""
@@ -213,7 +218,7 @@ class Hearing:
 
     def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
         path, edit = item.path, self._edits.get(item.path)
-        if edit is None and (is_known or item.role == "startup" or not self._is_writable(path)):
+        if edit is None and (is_known or not self._is_writable(path)):
             return Verdict()
         if self.is_lifted(item):
             return Verdict()
@@ -262,7 +267,7 @@ class Hearing:
             folder, _, name = edit.path.rpartition(b"/")
             if name.lower() in signs:
                 sites.add(self._absolute(folder))
-            if is_link(edit.after):
+            if is_link(edit.after) or may_be_reference(f"/{os.fsdecode(edit.path)}"):
                 sites.add(self._absolute(edit.path))
             for above in folders_above(edit.path):
                 if above in seen:
@@ -287,11 +292,16 @@ class Hearing:
 
     def _note_new_commits(self) -> None:
         """Or the next sandbox would take them for the person's."""
-        for edit in self._in_order:
-            found = b".git/" in edit.path and _NAMES_A_COMMIT.fullmatch(edit.path)
-            if found and edit.after and edit.after.has_content and edit.after.size < LARGEST_JUDGED:
-                words = b"".join(self._objects.chunks(edit.after)).split()
-                git_history.note_agents(self._state, self._absolute(found[1]), words)
+        commits: dict[bytes, set[bytes]] = {}
+        for path, _, after, _ in self._in_order:
+            if not (b"HEAD" in path or b"ref" in path) or not after or not after.has_content:
+                continue
+            for data in {b"", *folders_above(path)} if after.size <= LARGEST_TABLE else ():
+                if _NAMES_A_COMMIT.fullmatch(path[len(data) :].lstrip(b"/")):
+                    named = objects_named_in(b"".join(self._objects.chunks(after)))
+                    commits.setdefault(data, set()).update(named)
+        for data in filter(commits.get, commits):
+            git_history.note_agents(self._state, self._absolute(data), commits[data])
 
     def _is_own_setup(self, item: Item) -> bool:
         is_setup = item.role in ("config", "hook", "pointer") and "/.git/" in f"{item.path}/"

@@ -493,7 +493,11 @@ class Guard:
             if polls and not self._view and (self._needs_final_sweep or not self._is_watching):
                 self._sweep(is_final=True)
             self._judge(is_final=False, polls=polls or self._watch is None)
-            yield
+            try:
+                yield
+            finally:
+                if self._authorship:
+                    self._authorship.forget()
             if self._judged and self._judged.has_news:
                 self._save()
 

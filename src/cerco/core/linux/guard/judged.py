@@ -29,7 +29,7 @@ from cerco.core.linux.guard.histories import (
     may_yet_be_stored,
 )
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
-from cerco.core.linux.guard.survey import MISSING, stamp_of
+from cerco.core.linux.guard.survey import stamp_of
 from cerco.core.policy.judge.inventory import Item, Person, Role
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.policy.loader import displaced, git_history
@@ -251,17 +251,16 @@ class JudgedFiles:
         """A folder is about to be renamed. What git brought to a work tree in it must go along."""
         brought = self._marks.brought if self._marks else {}
         if any(is_within(path, source) for path in brought):
-            self.moves.expect(
-                source, target, {p: self.known[p] for p in self.known.keys() & brought}
-            )
+            paths = self.known.keys() & self._items.keys() & brought.keys()
+            self.moves.expect(source, target, {p: (self._items[p], self.known[p]) for p in paths})
 
     def _follow_moves(self, changes: dict[str, NewVersion]) -> None:
         """A stand-in that has arrived is no new version, and stands for the same one as before."""
         if not changes or not (self._moves or self._has_held):
             return
-        arrived = self.moves.arrived({path: each.version for path, each in changes.items()})
-        new = {p: (c.items[0], c.version) for p, c in changes.items() if not self._before(p)}
-        if new:
+        changed = {path: (each.items, each.version) for path, each in changes.items()}
+        arrived = self.moves.arrived(changed)
+        if new := {path: each for path, each in changed.items() if not self._before(path)}:
             known = {path: version for path, (version, _) in self._gone.items()} | self.known
             arrived += self.moves.moved_outside(new, known, self.sites.by_folder)
         for held in arrived:
@@ -465,12 +464,8 @@ class JudgedFiles:
         return bool(is_stand_in) and not is_from_git(item, version)
 
     def _was_always_there(self, item: Item) -> bool:
-        """`git init` in a folder does not make its start-up files the agent's."""
-        if item.role != "startup" or item.path in self.known or not is_within(item.path, item.top):
-            return False
-        since = git_history.first_run(self._state, self.terms.workspace)
-        steps = (each for each in (item.path, *ancestors(item.path)) if len(each) > len(item.top))
-        return all(0 < (stamp_of(step) or MISSING)[1] < since for step in steps)
+        is_new = item.path not in self.known
+        return is_new and git_history.was_always_there(self._state, self.terms.workspace, item)
 
     def _is_trusted(self, path: str, version: Version) -> bool:
         return is_vouched_for(self._state, self.terms.workspace, path, version.content)

@@ -7,7 +7,7 @@ that it stands for.
 import os
 import sys
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from cerco.core.held import Held, HeldChanges
 from cerco.core.host.paths import is_within
@@ -20,24 +20,31 @@ if sys.platform != "linux":
 
 _ARRIVAL_SECONDS = 2
 
+# By path, each new version with an item for every site that leads to it.
+Changed = Mapping[str, tuple[Sequence[Item], Version]]
+
 
 class Moves:
     def __init__(self, changes: HeldChanges) -> None:
         self._changes = changes
-        self._expected: dict[str, tuple[Held, Version, float]] = {}  # by the new path
+        self._expected: dict[str, tuple[Held, Item, Version, float]] = {}  # by the new path
 
-    def expect(self, source: str, target: str, stand_ins: Mapping[str, Version]) -> None:
+    def expect(
+        self, source: str, target: str, stand_ins: Mapping[str, tuple[Item, Version]]
+    ) -> None:
         """A command is about to rename this folder, which takes the records of mounted files."""
         for held in self._changes.all():
             if held.path in stand_ins and is_within(held.path, source):
                 path = target + held.path[len(source) :]
-                self._expected[path] = (held, stand_ins[held.path], time.monotonic())
+                self._expected[path] = (held, *stand_ins[held.path], time.monotonic())
 
-    def arrived(self, changed: Mapping[str, Version]) -> list[Held]:
+    def arrived(self, changed: Changed) -> list[Held]:
         """The records of the expected stand-ins that are among these, at their new paths."""
         found = []
-        for path, (held, stand_in, since) in list(self._expected.items()):
-            if changed.get(path) == stand_in and not os.path.lexists(held.path):
+        for path, (held, was, stand_in, since) in list(self._expected.items()):
+            items, version = changed.get(path, ((), None))
+            is_same = version == stand_in and all(_use_of(each) == _use_of(was) for each in items)
+            if is_same and not os.path.lexists(held.path):
                 del self._expected[path]
                 found.append(held._replace(path=path))
                 self._changes.add(found[-1])
@@ -48,7 +55,7 @@ class Moves:
 
     def moved_outside(
         self,
-        new: Mapping[str, tuple[Item, Version]],
+        new: Changed,
         known: Mapping[str, Version],
         tops: Collection[str],
     ) -> list[Held]:
@@ -60,9 +67,15 @@ class Moves:
         found = []
         for held in self._changes.all():
             if held.path in new and held.role not in ("config", "include", "pointer"):
-                item, version = new[held.path]
-                place = held.path.removeprefix(item.top)
+                items, version = new[held.path]
+                place = held.path.removeprefix(items[0].top)
+                is_alike = all(_use_of(each) == (held.role, place) for each in items)
                 is_known = any(each == version for p, each in known.items() if p.endswith(place))
-                if is_known and (item.role, os.fsdecode(version.content)) == (held.role, held.left):
+                if is_known and is_alike and os.fsdecode(version.content) == held.left:
                     found.append(held)
         return found
+
+
+def _use_of(item: Item) -> tuple[str, str]:
+    """Text that is harmless as an editor's settings may be a script under the name of a hook."""
+    return item.role, item.path.removeprefix(item.top)

@@ -14,6 +14,7 @@ import errno
 import os
 import stat
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -46,6 +47,7 @@ RENAME_NOREPLACE = 1
 _INDEX_OF_STASH = "index.stash."
 # These write the index whenever they succeed in changing the work tree.
 _CHECKING_OUT = ("switch", "checkout", "reset", "merge", "rebase", "cherry-pick", "revert", "stash")
+_MOST_REMOVALS = 20_000  # that are remembered, for a checkout that has to be taken back
 _NO_MODES = gitconfig.Setting("core", None, "filemode", "false")
 
 
@@ -70,6 +72,7 @@ class Replacer(Performer):
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
         self._has_stand_ins = False  # that commands see
         self._refused_git: int | None = None  # the process of a checkout that cannot finish
+        self._removals: deque[tuple[int, str]] = deque(maxlen=_MOST_REMOVALS)
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
         self._names = {*CONFIG_NAMES, "index"}
@@ -132,7 +135,7 @@ class Replacer(Performer):
         path = _real(path)
         if pid == self._refused_git and name_of(path) == "index.lock":
             with contextlib.suppress(OSError), self._acting(True):
-                self._take_back(parent_of(path))
+                self._take_back(parent_of(path), pid)
         if "/worktrees/" in path:
             self._refuse_pruning(path, pid)
         marks = self._judged.marks
@@ -286,17 +289,22 @@ class Replacer(Performer):
             self.note_refused(pid)  # git now removes its lock
             self._refuse_for_fixed(path, top)
 
+    def note_removal(self, pid: int, named: str) -> None:
+        self._removals.append((pid, named))
+
     def note_refused(self, pid: int) -> None:
         if git_command_of(pid)[0] in _CHECKING_OUT:
             self._refused_git = pid
 
-    def _take_back(self, git_folder: str) -> None:
+    def _take_back(self, git_folder: str, pid: int) -> None:
         """Call as a git that was refused a write gives up its lock on the index."""
         from cerco.core.linux.guard.taking_back import to_take_back
 
         self._refused_git = None
         if top := self._partly_fixed_top(git_folder):
-            for path, version in to_take_back(top, git_folder, self._judged.sites.survey.touched):
+            removed = {f"{top}/{named}" for caller, named in self._removals if caller == pid}
+            touched = self._judged.sites.survey.touched
+            for path, version in to_take_back(top, git_folder, touched, removed):
                 if self.can_write(path):
                     _put_back(path, version)
 

@@ -1,6 +1,6 @@
 """The judge's inventory of each repository in a workspace, kept up to date at little cost.
 
-A site is a folder that git or an editor may open, or a link that may lead to a hidden one. Its
+A site is a folder that git or an editor may open, or a link or reference that may mislead git. Its
 inventory is taken again only when one of the files or folders that the judge looked at for it has a
 new stamp. That also holds between runs, so what a large workspace took to learn is saved.
 """
@@ -189,6 +189,7 @@ class Sites:
 
     def poll(self) -> None:
         self.survey.poll()
+        self.survey.poll_references()
         self._poll(self.by_folder)
 
     def set_alarms(self, watch: Watch) -> None:
@@ -278,7 +279,7 @@ class Sites:
             return _deep_site(folder)
         tree.stamps = {}
         tree.resolve(folder)
-        if tree.kind(folder) == "missing":  # a link, whose removal the survey does not follow
+        if tree.kind(folder) == "missing":  # a file, whose removal the survey does not follow
             self.survey.sites.discard(folder)
         items = inventory(folder, tree, self.person, is_opened=folder == self._terms.workspace)
         versions = {item.path: version for item in items if (version := tree.version_for(item))}
@@ -295,19 +296,20 @@ class Sites:
             for folder, (items, versions, stamps) in self.by_folder.items()
         }
         sets = (survey.sites, survey.git_data, survey.closed)
-        data = (self._key(), survey.stamps, survey.subfolders, sets, sites)
+        data = (self._key(), survey.stamps, survey.subfolders, survey.references, sets, sites)
         with contextlib.suppress(OSError, CercoError):  # the next start would only take longer
             make_own_folder(parent_of(self._saved), "XDG_STATE_HOME")
             with open_folder(parent_of(self._saved)) as folder:
                 replace_file("survey", marshal.dumps(data), dir_fd=folder)
 
     def _load(self) -> None:
-        key, stamps, subfolders, sets, taken = marshal.loads(read_small(self._saved, 1 << 30))
+        saved = marshal.loads(read_small(self._saved, 1 << 30))
+        key, stamps, subfolders, references, sets, taken = saved
         if key != self._key():
             return
         self.survey.resume(stamps)
         self._without_alarms.update(taken)
-        self.survey.subfolders = subfolders
+        self.survey.subfolders, self.survey.references = subfolders, references
         self.survey.sites, self.survey.git_data, self.survey.closed = sets
         for folder, (items, versions, seen) in taken.items():
             by_path = {item[0]: Item._make(item) for item in items}

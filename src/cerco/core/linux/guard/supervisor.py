@@ -87,6 +87,9 @@ class Performer:
     def link(self, source: str, pid: int) -> None:
         return None
 
+    def note_removal(self, pid: int, named: str) -> None:
+        """Of any file, by the path as the caller gave it."""
+
     def note_refused(self, pid: int) -> None:
         """The observer has seen this process try something that the policy refuses."""
 
@@ -169,6 +172,8 @@ class Supervisor:
             self._memory, self._absolute = notices.ProcessMemory(), notices.absolute
         places = _PATHS[name]
         texts = [self._memory.text(pid, arguments[at]).rstrip("/") for _, at in places]
+        for performer in self._performers if name in REMOVING else ():
+            performer.note_removal(pid, texts[0])
         folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]
         parts = [text.rpartition("/") for text in texts]
         is_in_one_folder = parts[0][0] == parts[-1][0] and folders[0] == folders[-1]

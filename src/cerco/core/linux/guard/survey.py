@@ -24,8 +24,11 @@ from cerco.core.linux.guard.watch import (
     Watch,
 )
 from cerco.core.policy.judge.places import (
+    folders_that_would_read,
     holds_git_data,
     is_git_folder,
+    leaves_refs,
+    may_be_reference,
     needs_inventory,
 )
 from cerco.core.policy.loader.judging import in_any_case
@@ -103,6 +106,7 @@ class Survey:
         self.subfolders: dict[str, dict[str, int]] = {}  # with their inodes
         self.sites: set[str] = set()  # where the judge must take an inventory
         self.git_data: set[str] = set()  # the folders among whose files any link matters
+        self.references: dict[str, Stamp] = {}  # they change without their folder
         self.closed: set[str] = set()  # those that could not be listed
         self.touched: set[str] = set()  # for the caller to empty
         self._unwatched: dict[str, None] = {}
@@ -154,12 +158,18 @@ class Survey:
                 self._follow(folder, path, mask)
             elif mask & (IN_CREATE | IN_MOVED_TO):
                 self._note_link(path)
+            if not mask & IN_ISDIR:
+                self._note_reference(path)
         for folder in again:
             if folder in self.stamps:
                 self._list(folder)
 
     def poll(self) -> None:
         self._list_changed(list(self._unwatched))
+
+    def poll_references(self) -> None:
+        for path in have_changed(self.references.items()):
+            self._note_reference(path)
 
     def look_into_closed(self) -> None:
         """Git needs no right to list a folder, so taking that away must hide nothing."""
@@ -229,6 +239,17 @@ class Survey:
             if needs_inventory(path, os.readlink(path), self.git_data):
                 self.sites.add(path)
 
+    def _note_reference(self, path: str) -> None:
+        self.references.pop(path, None)
+        if not may_be_reference(path) or self.git_data.isdisjoint(folders_that_would_read(path)):
+            return
+        if (stamp := stamp_of(path)) != MISSING:
+            self.references[path] = stamp
+            flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            with contextlib.suppress(OSError), Descriptor(os.open(path, flags)) as fd:
+                if leaves_refs(os.read(fd, 256)):
+                    self.sites.add(path)
+
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:
         """Notes whether it is a site. Returns its subfolders and its links."""
         self.closed.discard(folder)
@@ -252,6 +273,9 @@ class Survey:
             self.sites.add(folder)
         if holds_git_data(folder, names):
             self.git_data.add(folder)
+        if folder in self.git_data or "/refs/" in f"{folder}/":
+            for name in (entry.name for entry in entries if entry.name not in found):
+                self._note_reference(f"{folder}/{name}")
         return found, links
 
     def _forget(self, top: str) -> None:

@@ -32,9 +32,9 @@ _ODD_NAMES = frozenset((b"", b".", b"..", b".git"))  # only an index that was ma
 
 
 def to_take_back(
-    top: str, git_folder: str, changed_folders: Iterable[str]
+    top: str, git_folder: str, changed_folders: Iterable[str], removed: Iterable[str]
 ) -> Iterator[tuple[str, Version | None]]:
-    """Each file with its earlier version, or None if it is new."""
+    """Each file with its earlier version, or None if it is new. Git tried to remove `removed`."""
     since, data, tree = _birth_of(f"{git_folder}/index.lock"), data_of(git_folder), DiskTree()
     if not (entries := entries_of(git_folder, read_index(git_folder))):
         return  # or every file would seem new
@@ -50,14 +50,8 @@ def to_take_back(
     ]
     # What is new goes first, since it may have taken the place of a folder.
     yield from ((path, None) for path in written if path not in tracked)
-    removed = [
-        path
-        for path in tracked
-        if not folders.isdisjoint(ancestors(path)) and not os.path.lexists(path)
-        if _changed_at(next(filter(os.path.lexists, ancestors(path)))) >= since
-    ]
     objects = GitObjects(data)
-    for path in (*written, *removed):
+    for path in (*written, *sorted(each for each in removed if not os.path.lexists(each))):
         if path in tracked and (version := _checked_out(tracked[path], objects)):
             yield path, version
 

@@ -20,6 +20,7 @@ from cerco.core.policy.judge.places import (
     Tree,
     is_git_folder,
     is_risky_link,
+    is_risky_reference,
     may_become_git_folder,
 )
 from cerco.core.policy.judge.settings import (
@@ -38,7 +39,7 @@ Role = Literal[
     "policy",  # Cerco's own file
     "pointer",  # a `.git` file, or `commondir`
     "remote",  # in `remotes` or `branches`, where git kept addresses before it had a config
-    "link",  # a symbolic link on the way to any of these
+    "link",  # a symbolic link on the way to any of these, or a reference that leaves `refs`
     "todo",  # a note for a later git, such as the list and the options of an unfinished rebase
     "index",
     "deep",  # a folder that the guard cannot look into by its path
@@ -109,6 +110,8 @@ def inventory(folder: str, tree: Tree, person: Person, *, is_opened: bool = Fals
     search = _Search(tree, person)
     if tree.kind(folder) == "link":
         search.check_link(folder)
+    elif tree.kind(folder) == "file" and is_risky_reference(folder, tree):
+        return [Item(folder, "link", folder, parent_of(folder), "")]
     else:
         search.open(folder, is_opened)
     return list(search.items.values())
@@ -130,6 +133,12 @@ def expand(path: str, folder: str, home: str) -> str:
     """Where a path in one of git's files leads."""
     path = gitconfig.file_named_by(path)
     return home + path[1:] if path.startswith("~/") else join(folder, path)
+
+
+def readings_of(path: str, folder: str, home: str) -> list[str]:
+    """An older git takes the mark of an optional path for a part of its name."""
+    is_marked = gitconfig.file_named_by(path) != path
+    return [expand(path, folder, home), *([join(folder, path)] if is_marked else ())]
 
 
 def join(folder: str, path: str) -> str:
@@ -226,9 +235,9 @@ class _Search:
                 self._programs(setting, like._replace(role="program", top=each))
         for setting in (*self._person.settings, *own) if folder not in tops else ():
             if setting.value and setting.name == "core.hookspath":
-                hooks = expand(setting.value, folder, self._person.home)
-                if hooks.startswith(f"{folder}/"):  # a push to here starts in the git folder
-                    self._hooks(hooks, like._replace(role="hook"), is_shared=True)
+                for hooks in readings_of(setting.value, folder, self._person.home):
+                    if hooks.startswith(f"{folder}/"):  # a push to here starts in the git folder
+                        self._hooks(hooks, like._replace(role="hook"), is_shared=True)
         self._conflicts(folder, like._replace(role="todo", top=tops[-1] if data == folder else top))
         likes = (like._replace(top=each) for each in dict.fromkeys((top, *tops)))
         return data, [path for each in likes for path in self._repositories(own, each)]
@@ -288,7 +297,7 @@ class _Search:
             if name.startswith("sharedindex."):
                 self._add(f"{folder}/{name}", like._replace(role="index"))
             elif len(name) in (40, 64) and not name.strip("0123456789abcdef"):
-                # A symbolic reference can make a fetch write a commit's name into `commondir`.
+                # If this lies among another's references, a fetch can write that into `commondir`.
                 own += self._settings(f"{folder}/{name}/config", like)
                 self._hooks(f"{folder}/{name}/hooks", like._replace(role="hook"))
         return own
@@ -310,7 +319,8 @@ class _Search:
     def _programs(self, setting: Setting, like: Item) -> None:
         home = self._person.home
         if setting.value and setting.key == "hookspath" and setting.section == "core":
-            self._hooks(expand(setting.value, like.top, home), like)
+            for hooks in readings_of(setting.value, like.top, home):
+                self._hooks(hooks, like)
         for word in scripts_named_by(setting):
             path = self._follow(expand(word, like.top, home), like)
             if self._tree.kind(path) not in ("folder", "missing", "locked"):
@@ -374,7 +384,8 @@ class _Search:
 
 def includes_in(settings: Sequence[Setting], folder: str, home: str) -> list[str]:
     return [
-        expand(each.value, folder, home)
+        path
         for each in settings
         if each.value and each.key == "path" and each.section.startswith("include")
+        for path in readings_of(each.value, folder, home)
     ]

@@ -5,7 +5,6 @@ writes to under another name, such as its private home.
 """
 
 from collections.abc import Collection, Container, Sequence
-from itertools import islice
 
 from cerco.core.host.disk import Resolved
 from cerco.core.host.light_typing import NamedTuple, Protocol
@@ -58,7 +57,7 @@ def is_git_folder(folder: str, names: Collection[str]) -> bool:
     # Logs, and a remote's branches, have a HEAD beside them too, and a branch can have any name.
     is_inner = _is_nested(folder) and "/refs/" not in folder and name_of(folder) != "logs"
     if "HEAD" not in names:
-        # Through a symbolic reference, the person's own fetch can give it one.
+        # The person's own git can give it one.
         return is_inner and ("config" in names or "hooks" in names)
     return "objects" in names or "commondir" in names or is_inner
 
@@ -94,18 +93,13 @@ def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
     names = target.lower().split("/")
     has_sign = not _SIGNS_IN_TARGET.isdisjoint(names) or any(map(_is_scratch_name, names))
     in_git = "/.git/" in link or any(each in git_data for each in _possible_git_folders(link))
-    if has_sign or in_git:
-        return True
-    # A work tree can lie in a bare repository. Most of its links cannot lead out of that.
-    steps_up = None if target.startswith("/") else names.count("..")
-    return any(each in git_data for each in islice(ancestors(link), steps_up))
+    return has_sign or in_git
 
 
 def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
-    # A symbolic reference can name any path in a git folder.
     in_git = "/.git/" in link.removeprefix(places.searched[0] if places.searched else "")
     if not in_git and not any(_is_git_data(each, tree) for each in _possible_git_folders(link)):
-        return _leads_out_of_sight(link, tree, places) or _leads_out_of_data(link, tree, places)
+        return _leads_out_of_sight(link, tree, places)
     # Git on the host would write through it: a log that leads to ~/.bashrc gets a commit's subject.
     folder, path = parent_of(link), tree.resolve(link).path
     is_probe = path == f"{folder}/testing"  # `git init` tries whether links work
@@ -113,13 +107,31 @@ def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
     return tree.kind(path) == "folder" or not (is_probe or is_branch)
 
 
-def _leads_out_of_data(link: str, tree: Tree, places: Places) -> bool:
-    """Whether a symbolic reference could make git write through it, outside the workspace."""
-    path = tree.resolve(link).path
-    if tree.kind(path) != "folder" or any(is_within(path, root) for root in places.searched):
+def may_be_reference(path: str) -> bool:
+    """By its name. A commit's message, too, may begin with "ref:"."""
+    name = name_of(path)
+    return "/refs/" in path or (name.isupper() and not name.endswith("MSG"))
+
+
+def folders_that_would_read(reference: str) -> list[str]:
+    """If they were git folders."""
+    above = (each for each in ancestors(reference) if name_of(each) == "refs")
+    return [parent_of(each) for each in (reference, *above)]
+
+
+def leaves_refs(content: bytes) -> bool:
+    """Whether a symbolic reference names some other file of the git folder, such as `commondir`.
+
+    A fetch or a reset on the host would write a commit's name there.
+    """
+    target = content.removeprefix(b"ref:").strip()
+    return content.startswith(b"ref:") and not target.startswith(b"refs/") and target != b"HEAD"
+
+
+def is_risky_reference(path: str, tree: Tree) -> bool:
+    if not any(_is_git_data(each, tree) for each in folders_that_would_read(path)):
         return False
-    above = (each for each in ancestors(link) if any(is_within(each, r) for r in places.searched))
-    return any(_is_git_data(each, tree) for each in above)
+    return may_be_reference(path) and ((content := tree.read(path)) is None or leaves_refs(content))
 
 
 def _is_git_data(folder: str, tree: Tree) -> bool:

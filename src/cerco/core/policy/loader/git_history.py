@@ -15,17 +15,17 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, read_small, write_all
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import TYPE_CHECKING
-from cerco.core.host.paths import ancestors
+from cerco.core.host.paths import ancestors, is_within
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.index import index_entries
+from cerco.core.policy.judge.inventory import Item
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.git_refs import git_folders_of, is_object_name, moves_in, tips_of
+from cerco.core.policy.loader.git_refs import git_folders_of, moves_in, tips_of
 
 if TYPE_CHECKING:
     from cerco.core.policy.loader.git_objects import GitObjects
@@ -119,10 +119,9 @@ def stop_following(state_folder: str, data: str, *, is_agents: bool) -> None:
         _append(marker, [b""])
 
 
-def note_agents(state_folder: str, data: str, words: Iterable[bytes]) -> None:
-    """Those of the words that name an object."""
+def note_agents(state_folder: str, data: str, commits: set[bytes]) -> None:
     _note_as_used(state_folder, data)
-    _note(_list_of(state_folder, data), set(filter(is_object_name, words)), _AGENT)
+    _note(_list_of(state_folder, data), commits, _AGENT)
 
 
 def _note(path: str, tips: set[bytes], whose: bytes) -> None:
@@ -164,6 +163,18 @@ def first_run(state_folder: str, workspace: str) -> int:
     if not fs.path.exists(path):
         _append(path, [b""])
     return fs.lstat(path).st_mtime_ns
+
+
+def was_always_there(state_folder: str, workspace: str, item: Item) -> bool:
+    """`git init` in a folder does not make its start-up files the agent's."""
+    if item.role != "startup" or not is_within(item.path, item.top):
+        return False
+    since = first_run(state_folder, workspace)
+    steps = (each for each in (item.path, *ancestors(item.path)) if len(each) > len(item.top))
+    try:
+        return all(fs.lstat(step).st_ctime_ns < since for step in steps)
+    except OSError:
+        return False
 
 
 def is_stored(data: str, version: Version) -> bool:

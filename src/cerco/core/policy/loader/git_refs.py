@@ -1,5 +1,6 @@
 """The commits that a repository's references name, in either of git's two formats."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 
@@ -7,15 +8,14 @@ from cerco.core.host import fs
 from cerco.core.host.files import read_small
 from cerco.core.policy.judge.index import read_offset
 
-_LARGEST_TABLE = 64 << 20
+LARGEST_TABLE = 64 << 20
 _MOST_FILES = 100_000
 _HEX = b"0123456789abcdef"
 
 
 def tips_of(data: str) -> set[bytes]:
     """In hexadecimal. Those of linked worktrees are included."""
-    lines = _read(f"{data}/packed-refs").split(b"\n")
-    tips = {line.partition(b" ")[0] for line in lines}
+    tips = set(map(_first_word, _read(f"{data}/packed-refs").split(b"\n")))
     pending = [f"{data}/refs", f"{data}/HEAD"]
     for name in _names(f"{data}/worktrees") or ():
         pending.append(f"{data}/worktrees/{name}/HEAD")
@@ -24,15 +24,27 @@ def tips_of(data: str) -> set[bytes]:
             break
         path = pending.pop()
         if content := _read(path):
-            tips.add(content.strip())
+            tips.add(_first_word(content))
         elif not fs.path.islink(path):
             pending += [f"{path}/{name}" for name in _names(path)]
     for name in _read(f"{data}/reftable/tables.list").decode("ascii", "ignore").split():
-        try:
-            tips.update(_in_reftable(_read(f"{data}/reftable/{name}")))
-        except (ValueError, IndexError):
-            continue
+        tips |= objects_named_in(_read(f"{data}/reftable/{name}"))
     return set(filter(is_object_name, tips))
+
+
+def objects_named_in(content: bytes) -> set[bytes]:
+    """Of a reference, a list or table of them, or a log."""
+    if not content.startswith(b"REFT"):
+        return set(filter(is_object_name, content.replace(b"\0", b" ").lower().split()))
+    found: set[bytes] = set()
+    with contextlib.suppress(ValueError, IndexError):
+        found.update(_in_reftable(content))
+    return found
+
+
+def _first_word(text: bytes) -> bytes:
+    """Git reads an object's name in either case, and ignores what follows it."""
+    return b"".join(text[:65].replace(b"\0", b" ").lower().split()[:1])
 
 
 def head_of(git_folder: str, data: str) -> bytes | None:
@@ -88,7 +100,7 @@ def _in_reftable(table: bytes) -> Iterator[bytes]:
 
 def _read(path: str) -> bytes:
     try:
-        return read_small(path, _LARGEST_TABLE)
+        return read_small(path, LARGEST_TABLE)
     except (OSError, ValueError):
         return b""
 
