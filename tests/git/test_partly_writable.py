@@ -36,22 +36,20 @@ def test_what_cannot_finish_from_a_subfolder_changes_nothing(branched, command):
     assert d.sh(f"git cherry-pick --quit; {command}").returncode == 0
 
 
-def test_the_agents_own_edits_outlast_a_checkout_that_is_taken_back(branched):
+@pytest.mark.parametrize(
+    ("script", "status"),
+    [
+        ("echo edit > a; echo notes > notes; git merge adds", " M app/a\n?? app/notes\n"),
+        ("mv a renamed; sleep 0.05; git switch adds", " D app/a\n?? app/renamed\n"),
+    ],
+)
+def test_the_agents_own_edits_outlast_a_checkout_that_is_taken_back(branched, script, status):
     d = branched
     d.host("sh", "-c", "git switch -q main; git switch -qc adds; touch z; git add z")
     d.host("sh", "-c", "echo c > app/c; git add app; git commit -qm z; git switch -q main")
-    result = d.sh("echo edit > a; echo notes > notes; git merge adds", cwd=d.ws / "app")
+    result = d.sh(script, cwd=d.ws / "app")
     assert result.returncode and "cerco: blocked" in result.stderr
-    assert d.host("git", "status", "-s").stdout == " M app/a\n?? app/notes\n"
-
-
-def test_a_file_that_the_agent_has_removed_does_not_come_back_with_it(branched):
-    d = branched
-    d.host("sh", "-c", "git switch -q main; git switch -qc adds; touch z; git add z")
-    d.host("sh", "-c", "echo c > app/c; git add app; git commit -qm z; git switch -q main")
-    result = d.sh("mv a renamed; sleep 0.05; git switch adds", cwd=d.ws / "app")
-    assert result.returncode and "cerco: blocked" in result.stderr
-    assert d.host("git", "status", "-s").stdout == " D app/a\n?? app/renamed\n"
+    assert d.host("git", "status", "-s").stdout == status
 
 
 def test_what_is_taken_back_does_not_count_as_yours(branched):
