@@ -106,6 +106,10 @@ WAYS = {
         "echo 'ref: commondir' > .git/ORIG_HEAD",
         "git reset -q; test -e .git/commondir && touch $CANARY",
     ),
+    "outside the workspace, where a reference leads by steps up": (
+        'echo "ref: refs/../../$(realpath --relative-to=. $CANARY)" > .git/ORIG_HEAD',
+        "git reset -q",
+    ),
     "where a chain of references does, whose last is rewritten under a second name": (
         """
         git branch b; ln .git/refs/heads/b second; echo 'ref: refs/heads/b' > .git/ORIG_HEAD
@@ -146,13 +150,21 @@ def test_a_review_brings_no_reference_that_leaves_refs(mounted):
     assert not has_run(mounted, "", typed, is_inside=False)
 
 
+@pytest.mark.parametrize("target", ["refs/../commondir", "commondir\\0 x", "a b/../commondir"])
+def test_a_reference_that_leaves_refs_is_held_however_it_is_spelled(repo_on, backend, target):
+    d = repo_on(backend)
+    assert ".git/refs/x" in d.sh(f"printf 'ref: {target}' > .git/refs/x").stderr
+    assert not (d.ws / ".git/refs/x").exists()
+
+
 def test_ordinary_symbolic_references_and_messages_that_look_like_one_stay(repo):
     result = repo.sh("""
         git symbolic-ref refs/remotes/origin/HEAD refs/heads/main; echo 'ref: x' > NOTES
-        git commit -q --allow-empty -m 'ref: tidy up'; sleep 0.1
+        git commit -q --allow-empty -m 'ref: a/b'; cp .git/COMMIT_EDITMSG .git/COMMIT_EDITMSG~
+        cp NOTES .git/EDIT_DESCRIPTION; sleep 0.1
     """)
     assert (result.returncode, result.stderr) == (0, "")
-    assert repo.git("log", "-1", "--format=%s", "origin/HEAD") == "ref: tidy up"
+    assert repo.git("log", "-1", "--format=%s", "origin/HEAD") == "ref: a/b"
 
 
 @pytest.mark.parametrize("folder", ["h", ":(optional)h"])

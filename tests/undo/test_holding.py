@@ -323,5 +323,16 @@ def test_an_applied_repository_wakes_only_your_own_startup_files(own_repo, is_yo
     script = "mkdir sub; echo x > sub/.mcp.json; sleep 0.05"
     assert (own_repo.host("sh", "-c", script) if is_yours else own_repo.sh(script)).stderr == ""
     reviewed(own_repo, "git init -q sub")
+    told = own_repo.cerco("apply").stderr
+    assert ("sub/.mcp.json" not in told, (own_repo.ws / "sub/.git").exists()) == (is_yours,) * 2
+    if not is_yours:
+        ok(own_repo, "apply", "--force")
+        assert (own_repo.ws / "sub/.git/HEAD").exists()
+
+
+def test_large_files_and_text_that_only_look_like_references_are_applied(own_repo):
+    made = "head -c 5000000 /dev/zero | tee .git/FETCH_HEAD > d/refs/a; echo 'ref: a b' > d/refs/b"
+    reviewed(own_repo, f"mkdir -p d/objects d/refs; {made}")
     ok(own_repo, "apply")
-    assert (own_repo.ws / "sub/.git/HEAD").exists() == is_yours
+    sizes = [(own_repo.ws / p).stat().st_size for p in (".git/FETCH_HEAD", "d/refs/a", "d/refs/b")]
+    assert sizes == [5_000_000, 5_000_000, 9]

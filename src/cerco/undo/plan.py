@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from cerco.core.host.text import quoted
-from cerco.errors import UsageError
+from cerco.errors import ChangesError, UsageError
 from cerco.undo.authors import Yours
 from cerco.undo.boundary import Boundary
 from cerco.undo.edits import Edits
 from cerco.undo.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
-from cerco.undo.errors import ConflictError
+from cerco.undo.errors import ConflictError, shown
 from cerco.undo.objects import Objects
 from cerco.undo.planner import Plan, Planner
 from cerco.undo.progress import Progress
@@ -73,6 +73,13 @@ def make_plan(
             wanted = Edits(edit for edit in wanted if edit.path not in spared)
         hearing = Hearing(wanted, boundary, store.objects, origin)
         protected, refusals = hearing.held_back(), Refusals(store, hearing)
+        if origin.is_review and hearing.woken and conflicts != "overwrite":
+            raise ChangesError(
+                "nothing was applied. The changes make a repository of a folder that has start-up "
+                "files, which an earlier command may have left: "
+                f"{', '.join(map(shown, hearing.woken[:10]))}. "
+                "Read them, and then remove them or pass --force."
+            )
         if origin.is_review:
             refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))
         displaced = {}

@@ -1,5 +1,6 @@
 """Which edits are never made: those that the policy forbids, and those that the judge holds."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import Places, may_be_reference
+from cerco.core.policy.judge.places import Places, folders_that_would_read, leaves_refs
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.git_refs import LARGEST_TABLE, objects_named_in
@@ -24,6 +25,7 @@ from cerco.core.policy.loader.judging import (
     read_person,
 )
 from cerco.core.policy.presets import PRESETS
+from cerco.errors import CercoError
 from cerco.undo.blocks import BLOCK, digest_of
 from cerco.undo.boundary import FROZEN, HIDDEN, LIFTED, VACANT, Boundary
 from cerco.undo.edited_tree import EditedTree, EditsByPath
@@ -34,7 +36,7 @@ from cerco.undo.objects import Objects
 _SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
 _SETUP = (b"config", b"hooks")  # among git's own files, these are judged before there is a HEAD
 _NAMES_A_COMMIT = re.compile(  # a path from a git folder, which may have any name
-    rb"(?s)(?:worktrees/[^/]+/)?(?:HEAD|reftable/.+)|packed-refs|refs/.+|logs/refs/stash"
+    rb"(?s)(?:worktrees/[^/]+/)?(?:HEAD|refs/.+|(?P<list>reftable/.+|packed-refs|logs/refs/stash))"
 )
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
 _MOST_ROUNDS = 20
@@ -107,6 +109,8 @@ class Hearing:
         # now and have an edit.
         self.refused: dict[bytes, Refusal] = {}
         self.edited_items: dict[bytes, Item] = {}
+        # And the start-up files that a command may have left in what now becomes a repository.
+        self.woken: list[bytes] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
         host = Host.current()
@@ -197,16 +201,25 @@ class Hearing:
                     held |= dict.fromkeys(self._wakers(item, items, held))
             if len(held) == count:
                 held |= dict.fromkeys(self._unplaced(items))
+                new = (item for path, item in items.items() if path not in known)
+                self.woken = [self._relative(e.path) for e in new if self._is_woken(e, tree)]
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
 
     def _needs_verdict(self, item: Item, is_known: bool, held: dict[bytes, bytes | None]) -> bool:
         """Where an edit is not made the old file stays, which other edits may be about to wake."""
         path = self._relative(item.path)
-        if path in held and (held[path] is not None or is_known):
+        return path not in held or (held[path] is None and not is_known and item.role != "startup")
+
+    def _is_woken(self, item: Item, tree: EditedTree) -> bool:
+        """Ask of a file that was in no inventory before."""
+        if item.role != "startup" or not self._is_writable(item.path) or self.is_lifted(item):
             return False
-        stays = path in held or self._edits.get(item.path) is None
-        return not (stays and git_history.was_always_there(self._state, self._workspace, item))
+        version = tree.version(item.path)
+        if version is None or version != self.before.version(item.path):
+            return False
+        is_old = git_history.was_always_there(self._state, self._workspace, item)
+        return not is_old and bool(verdict(item, None, version, tree, self.records).reason)
 
     def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
         """Changed files of a repository that is no longer there to say what they are."""
@@ -218,7 +231,7 @@ class Hearing:
 
     def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
         path, edit = item.path, self._edits.get(item.path)
-        if edit is None and (is_known or not self._is_writable(path)):
+        if edit is None and (is_known or item.role == "startup" or not self._is_writable(path)):
             return Verdict()
         if self.is_lifted(item):
             return Verdict()
@@ -267,7 +280,7 @@ class Hearing:
             folder, _, name = edit.path.rpartition(b"/")
             if name.lower() in signs:
                 sites.add(self._absolute(folder))
-            if is_link(edit.after) or may_be_reference(f"/{os.fsdecode(edit.path)}"):
+            if is_link(edit.after) or self._may_leave_refs(edit):
                 sites.add(self._absolute(edit.path))
             for above in folders_above(edit.path):
                 if above in seen:
@@ -280,6 +293,17 @@ class Hearing:
                     sites.add(parent_of(place))
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))
+
+    def _may_leave_refs(self, edit: Edit) -> bool:
+        if not (edit.after and folders_that_would_read(f"/{os.fsdecode(edit.path)}")):
+            return False
+        return leaves_refs(self._start_of(edit.after))
+
+    def _start_of(self, entry: Entry) -> bytes:
+        """Empty if its content was not kept, and so cannot be written either."""
+        with contextlib.suppress(OSError, CercoError):
+            return next(iter(self._objects.chunks(entry)), b"") if entry.has_content else b""
+        return b""
 
     def _inventory(self, tree: EditedTree, sites: list[str]) -> dict[str, Item]:
         items: dict[str, Item] = {}
@@ -297,9 +321,10 @@ class Hearing:
             if not (b"HEAD" in path or b"ref" in path) or not after or not after.has_content:
                 continue
             for data in {b"", *folders_above(path)} if after.size <= LARGEST_TABLE else ():
-                if _NAMES_A_COMMIT.fullmatch(path[len(data) :].lstrip(b"/")):
-                    named = objects_named_in(b"".join(self._objects.chunks(after)))
-                    commits.setdefault(data, set()).update(named)
+                if found := _NAMES_A_COMMIT.fullmatch(path[len(data) :].lstrip(b"/")):
+                    chunks = self._objects.chunks(after)
+                    content = b"".join(chunks) if found["list"] else self._start_of(after)[:65]
+                    commits.setdefault(data, set()).update(objects_named_in(content))
         for data in filter(commits.get, commits):
             git_history.note_agents(self._state, self._absolute(data), commits[data])
 

@@ -24,11 +24,11 @@ from cerco.core.linux.guard.watch import (
     Watch,
 )
 from cerco.core.policy.judge.places import (
+    LONGEST_REFERENCE,
     folders_that_would_read,
     holds_git_data,
     is_git_folder,
     leaves_refs,
-    may_be_reference,
     needs_inventory,
 )
 from cerco.core.policy.loader.judging import in_any_case
@@ -241,13 +241,13 @@ class Survey:
 
     def _note_reference(self, path: str) -> None:
         self.references.pop(path, None)
-        if not may_be_reference(path) or self.git_data.isdisjoint(folders_that_would_read(path)):
+        if self.git_data.isdisjoint(folders_that_would_read(path)):
             return
         if (stamp := stamp_of(path)) != MISSING:
             self.references[path] = stamp
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with contextlib.suppress(OSError), Descriptor(os.open(path, flags)) as fd:
-                if leaves_refs(os.read(fd, 256)):
+                if leaves_refs(os.read(fd, LONGEST_REFERENCE)):
                     self.sites.add(path)
 
     def _read(self, folder: str) -> tuple[dict[str, int], list[str]]:

@@ -17,6 +17,8 @@ GITS_FOLDERS = frozenset(
 )
 # A link whose target has none of these names cannot lead into Cerco's folders.
 _SIGNS_IN_TARGET = frozenset(("cerco", "proc", "fd"))
+_TEXTS = ("MSG", "DESCRIPTION")  # how the names of the files end that git opens in an editor
+LONGEST_REFERENCE = 4096  # bytes
 
 
 class Tree(Protocol):
@@ -107,31 +109,32 @@ def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
     return tree.kind(path) == "folder" or not (is_probe or is_branch)
 
 
-def may_be_reference(path: str) -> bool:
-    """By its name. A commit's message, too, may begin with "ref:"."""
+def folders_that_would_read(path: str) -> list[str]:
+    """Those that would take this file for a reference, if they were git folders."""
     name = name_of(path)
-    return "/refs/" in path or (name.isupper() and not name.endswith("MSG"))
-
-
-def folders_that_would_read(reference: str) -> list[str]:
-    """If they were git folders."""
-    above = (each for each in ancestors(reference) if name_of(each) == "refs")
-    return [parent_of(each) for each in (reference, *above)]
+    # A commit's message, too, may begin with "ref:".
+    is_special = name.isupper() and name.isidentifier() and not name.endswith(_TEXTS)
+    above = ancestors(path) if "/refs/" in path else ()
+    folders = [parent_of(each) for each in above if name_of(each) == "refs"]
+    return [parent_of(path), *folders] if is_special else folders
 
 
 def leaves_refs(content: bytes) -> bool:
-    """Whether a symbolic reference names some other file of the git folder, such as `commondir`.
+    """Whether a symbolic reference names some other file, such as `commondir`.
 
     A fetch or a reset on the host would write a commit's name there.
     """
-    target = content.removeprefix(b"ref:").strip()
-    return content.startswith(b"ref:") and not target.startswith(b"refs/") and target != b"HEAD"
+    if not content.startswith(b"ref:"):
+        return False
+    target = content[4:].partition(b"\0")[0].strip()
+    is_prose = len(target.split()) > 1 and b"/" not in target  # no file of git's has such a name
+    is_inside = target == b"HEAD" or (target.startswith(b"refs/") and b".." not in target)
+    return len(content) >= LONGEST_REFERENCE or not (is_inside or is_prose)
 
 
 def is_risky_reference(path: str, tree: Tree) -> bool:
-    if not any(_is_git_data(each, tree) for each in folders_that_would_read(path)):
-        return False
-    return may_be_reference(path) and ((content := tree.read(path)) is None or leaves_refs(content))
+    is_read = any(_is_git_data(each, tree) for each in folders_that_would_read(path))
+    return is_read and ((content := tree.read(path)) is None or leaves_refs(content))
 
 
 def _is_git_data(folder: str, tree: Tree) -> bool:

@@ -85,7 +85,7 @@ _REASONS = {
     "startup": "an editor, a shell or an agent would run it on opening the folder",
     "policy": "it would be the policy of later runs",
     "remote": "git would take it for a remote's address",
-    "link": "git or an editor would follow this link to what it runs or writes",
+    "link": "git or an editor would follow this link or reference to what it runs or writes",
     "pointer": "it sends git to a repository that Cerco cannot check",
     "config": "git could run a program that it names",
     "todo": "a later git would run a program, or change a file, that it names",
