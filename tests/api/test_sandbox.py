@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -161,6 +162,7 @@ def test_many_runs_leave_nothing_in_the_host(here, backend):
         # A private home has a link to the root folder, which a glob would follow.
         found = os.walk(here.state)
         stored = {f"{top}/{name}" for top, folders, files in found for name in (*folders, *files)}
+        stored = {re.sub(r"\.[0-9a-f]{16}\b", "", path) for path in stored}  # a home's ending
         return len(os.listdir("/proc/self/fd")), tasks, set(children), stored
 
     cerco.run(["true"], backend=backend)

@@ -5,7 +5,10 @@ import signal
 
 import pytest
 
+from cerco.core.held import HeldChanges
 from cerco.core.index_marks import differences
+from cerco.core.linux.guard.marks import Marks
+from cerco.core.policy.judge.verdict import Version
 from desk import unobserved, wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'
@@ -53,6 +56,22 @@ def test_the_person_can_commit_while_a_command_runs_and_after_it_is_killed(repo)
     repo.host("sh", "-c", COMMIT)
     assert (repo.git(*LAST), (repo.ws / ".mcp.json").read_text()) == ("README", MINE)
     repo.git("checkout", "-q", "HEAD~3")
+
+
+def test_an_edited_stand_in_is_one_until_the_guard_has_taken_the_edit_for_yours(here):
+    here.make_repository()
+    with_colleague(here)
+    here.sh(PULL)
+    path, known = str(here.ws / ".mcp.json"), Version("file", MINE.encode())
+    marks = Marks(HeldChanges(str(here.state), str(here.ws)), (), bool)
+    marks.known_at = {path: known}.get
+    marks.update(())
+    here.write(path, "{}")
+    marks.update(())
+    assert list(marks.brought) == [path]
+    marks.known_at = {path: Version("file", b"{}")}.get
+    marks.update(())
+    assert (marks.brought, here.git("status", "-s")) == ({}, "M .mcp.json")
 
 
 def test_a_command_cannot_edit_a_stand_in_but_the_person_can(repo):

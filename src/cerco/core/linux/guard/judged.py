@@ -309,6 +309,7 @@ class JudgedFiles:
             from cerco.core.linux.guard.marks import Marks
 
             self._marks = Marks(self.holder.changes, self.terms.denied, self._is_writable)
+            self._marks.known_at = lambda path: self.known.get(path)
         return self._marks
 
     @property

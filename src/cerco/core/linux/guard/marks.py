@@ -52,6 +52,7 @@ class Marks:
     ) -> None:
         self._changes, self._is_writable = changes, is_writable
         self.stand_ins = StandIns(changes)
+        self.known_at: Callable[[str], Version | None] = lambda _: None  # to the guard
         # The paths at which an index has a held version, each with that index's git folder.
         self.brought: dict[str, str] = {}
         self._denied: dict[str, set[bytes]] = {}  # names, by git folder
@@ -289,9 +290,16 @@ class Marks:
             entry.resolve()  # after `git checkout --theirs`, `git add` would stage the stand-in
             entry.take_for_clean(_status(seen, held, folder), whatever_is_there=is_open)
             return
+        if needs_mark and is_open and self._has_unjudged_edit(held):
+            return  # the guard must still know it for a stand-in, to put it back
         self.brought.pop(held.path, None)
         if entry.is_marked:
             entry.compare_again()
+
+    def _has_unjudged_edit(self, held: Held) -> bool:
+        known = self.known_at(held.path) if held.path in self.brought else None
+        was_stand_in = known is not None and os.fsdecode(known.content) == held.left
+        return was_stand_in and os.path.lexists(held.path)
 
     def _would_revert(self, held: Held, entry: IndexEntry) -> bool:
         """Whether the entry has another version, for which the disk has only the stand-in too."""
