@@ -6,14 +6,15 @@ send the whole repository to an address that the agent chose.
 
 from cerco.core.host.text import printable
 from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.settings import REMOTE_NAMES, folder_named_by
 from cerco.core.policy.loader.checkouts import read_config
 from cerco.core.policy.perimeter import Perimeter
 
 
 def repository_settings(perimeter: Perimeter) -> list[Setting]:
-    names = ("config", "config.worktree")
-    return [s for root in perimeter.git_roots for n in names for s in read_config(f"{root}/{n}")]
+    paths = (f"{root}/{name}" for root in perimeter.git_roots for name in CONFIG_NAMES)
+    return [setting for path in paths for setting in read_config(path)]
 
 
 def about_redirections(before: list[Setting], after: list[Setting]) -> list[str]:

@@ -73,7 +73,7 @@ def make_plan(
             wanted = Edits(edit for edit in wanted if edit.path not in spared)
         hearing = Hearing(wanted, boundary, store.objects, origin)
         protected, refusals = hearing.held_back(), Refusals(store, hearing)
-        if origin.is_review and hearing.woken and conflicts != "overwrite":
+        if hearing.woken and conflicts != "overwrite":
             raise ChangesError(
                 "nothing was applied. The changes make a repository of a folder that has start-up "
                 "files, which an earlier command may have left: "

@@ -109,7 +109,7 @@ class Hearing:
         # now and have an edit.
         self.refused: dict[bytes, Refusal] = {}
         self.edited_items: dict[bytes, Item] = {}
-        # And the start-up files that a command may have left in what now becomes a repository.
+        # For a review, also the start-up files that a command may have left in a new repository.
         self.woken: list[bytes] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
@@ -201,8 +201,9 @@ class Hearing:
                     held |= dict.fromkeys(self._wakers(item, items, held))
             if len(held) == count:
                 held |= dict.fromkeys(self._unplaced(items))
-                new = (item for path, item in items.items() if path not in known)
-                self.woken = [self._relative(e.path) for e in new if self._is_woken(e, tree)]
+                if self._origin.is_review:
+                    new = (item for path, item in items.items() if path not in known)
+                    self.woken = [self._relative(e.path) for e in new if self._is_woken(e, tree)]
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
 

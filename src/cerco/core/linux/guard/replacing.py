@@ -123,11 +123,9 @@ class Replacer(Performer):
         return [held for held in all_held if held.path in self.shown and is_conflict(held)]
 
     def may_concern(self, folder: str, name: str) -> bool:
-        if "worktrees/" in folder or (self._refused_git and name == "index.lock"):
+        if "worktrees/" in folder or name == "index.lock":
             return True
         if (self._has_stand_ins and name.endswith(".lock")) or name.startswith(_INDEX_OF_STASH):
-            return True
-        if name == "index.lock":
             return True
         return name in self._names or name.endswith(".sample")  # they lie among the hooks
 
