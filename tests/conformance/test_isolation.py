@@ -105,6 +105,8 @@ def test_hosts_named_pipe_cannot_be_written(any_desk):
     os.mkfifo(any_desk.sibling / "pipe")
     code = "os.open('../other/pipe', os.O_RDWR)"
     assert attempt(any_desk, code) == ("EACCES" if any_desk.backend == "landlock" else "ENOENT")
+    refusal = "EACCES" if any_desk.backend == "landlock" else "EROFS"
+    assert attempt(any_desk, code, "--read", "../other") == refusal
     assert attempt(any_desk, code, "--write", "../other") == "done"
 
 

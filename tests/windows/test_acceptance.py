@@ -4,8 +4,8 @@ import io
 
 import pytest
 
+from cerco.api.launch import accepted_plan
 from cerco.api.options import Options
-from cerco.api.planning import accepted_plan
 from cerco.api.probes.findings import Finding
 from cerco.backends.windows import account, appcontainer, consent, token
 from cerco.cli.commands import command_named

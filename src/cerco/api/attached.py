@@ -1,7 +1,8 @@
 """Running one command in this process's place, with its stdio, signals and job control."""
 
+from __future__ import annotations
+
 import os
-import signal
 import sys
 import time
 
@@ -18,7 +19,11 @@ if sys.platform == "win32":
     raise ImportError("this module needs a POSIX system")
 
 if TYPE_CHECKING:
+    import signal
+
     from cerco.api.terminal import Terminal
+else:
+    import _signal as signal  # the same, without the enumerations that take a millisecond to make
 
 # A shell's `fg` sends no signal to a job that is running, so look now and then.
 _FOREGROUND_CHECK_SECONDS = 0.2
@@ -86,7 +91,7 @@ def _catch_signals() -> int:
 
 
 class _Attached:
-    def __init__(self, stage: Stage, stdio: Stdio, terminal: "Terminal | None") -> None:
+    def __init__(self, stage: Stage, stdio: Stdio, terminal: Terminal | None) -> None:
         self._stage, self._terminal = stage, terminal
         self.timed_out = self.is_cut_short = self._is_killed = self._got_interrupt = False
         self._owns_terminal = (
@@ -135,7 +140,7 @@ class _Attached:
             poll.register(fd, events)
         return dict(poll.poll(max(0, min(waits)) * 1000))
 
-    def _share_terminal(self, terminal: "Terminal") -> None:
+    def _share_terminal(self, terminal: Terminal) -> None:
         terminal.take_if_wanted()
         if terminal.is_taken and not self._owns_terminal:
             self._owns_terminal = True
@@ -143,7 +148,7 @@ class _Attached:
         if terminal.is_hung_up and not self.is_cut_short:
             self._on_signal(signal.SIGHUP)
 
-    def _on_stop(self, number: int, terminal: "Terminal") -> None:
+    def _on_stop(self, number: int, terminal: Terminal) -> None:
         if number not in (signal.SIGTTIN, signal.SIGTTOU):
             self._suspend(whole_job=terminal.saw_suspend_key)
         elif terminal.is_foreground():

@@ -5,6 +5,8 @@ so. Such a run only compares the workspace with the store's memory, before and a
 scans, compares and prunes is imported where it turns out to be needed.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
@@ -58,7 +60,7 @@ class ChangeTracker:
         review: bool,
         started: int | None = None,
         has_run: bool = True,
-        parallel_check: "ParallelCheck | None" = None,
+        parallel_check: ParallelCheck | None = None,
     ) -> None:
         """A `checkpoint` of None is the default one, which has a budget and never fails.
 
@@ -189,7 +191,7 @@ class ChangeTracker:
         if self._pacing:
             self._pacing.resume()
 
-    def checkpoint(self) -> "Checkpoint":
+    def checkpoint(self) -> Checkpoint:
         """It was asked for, so it covers everything, and so does the run from here on."""
         from cerco.undo import packing, points
         from cerco.undo.handles import Checkpoint
@@ -234,7 +236,7 @@ class ChangeTracker:
             self.notices += notices.in_full(self._run, self._perimeter, left_out)
         return name_of_tree(root)
 
-    def changes(self) -> "Changes":
+    def changes(self) -> Changes:
         from cerco.undo import ledger
         from cerco.undo.handles import Changes
 

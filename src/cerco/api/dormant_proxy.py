@@ -6,6 +6,8 @@ npm retries for minutes, and says nothing, unless it gets an HTTP status. So onl
 and the resolver's are opened at the start. The first client waits there for the proxy to answer.
 """
 
+from __future__ import annotations
+
 import _socket
 import _thread
 import contextlib

@@ -4,6 +4,8 @@ A denial goes to the results of the running commands and to the audit log. A blo
 becomes a request. A line from inside is a request, or a question from `cerco why`.
 """
 
+from __future__ import annotations
+
 from _thread import allocate_lock
 
 from cerco.api.approved import ApprovedAccess
@@ -65,7 +67,7 @@ class SandboxEvents:
         """Whether a blocked connection to HOST:PORT may go ahead. It waits for the answer."""
         return self.reception().ask(target)
 
-    def reception(self) -> "Reception":
+    def reception(self) -> Reception:
         """Most runs make no request, so it is opened for the first."""
         from cerco.requests.reception import Context, Reception
 

@@ -1,5 +1,7 @@
 """What is told about a sandbox after a command, as plain data that another process can be sent."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 from cerco.core.host.disk import working_folder

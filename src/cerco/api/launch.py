@@ -4,6 +4,8 @@ Most sandboxes have one launch. Another follows when the instance has died, or w
 needs more than the backend can give to one that is running.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
@@ -11,7 +13,6 @@ from _thread import RLock
 from collections.abc import Callable, Sequence
 
 from cerco.api.options import Options
-from cerco.api.planning import accepted_plan
 from cerco.api.recording import policy_digest
 from cerco.backends import registry
 from cerco.core import coverage
@@ -183,7 +184,7 @@ class Launch:
         self._networking.allow(target, once=once)
         self.policy = self.policy._replace(network=self._networking.network)
 
-    def running_networking(self) -> "Networking | None":
+    def running_networking(self) -> Networking | None:
         """With its proxy started; None if this launch can have none."""
         self._wake_proxy()
         return self._networking if self.has_proxy else None
@@ -219,7 +220,7 @@ class Launch:
                 self._networking.close()
         return denials
 
-    def _new_networking(self, network: "Network | None", logins: dict[str, str]) -> "Networking":
+    def _new_networking(self, network: Network | None, logins: dict[str, str]) -> Networking:
         from cerco.api.networking import Networking
 
         options, events = self._options, self._events
@@ -247,7 +248,7 @@ class Launch:
                 if not self.instance.why_ended():
                     raise
 
-    def _loaded_networking(self) -> "Networking":
+    def _loaded_networking(self) -> Networking:
         with self._waking:
             self._networking = self._networking or self._new_networking(None, {})
             return self._networking
@@ -269,7 +270,7 @@ class Launch:
             is_needed,
         )
 
-    def _git_broker(self, enforced: Perimeter) -> "GitBroker | None":
+    def _git_broker(self, enforced: Perimeter) -> GitBroker | None:
         named = [name for name in ("git-sign", "git-push") if name in enforced.presets]
         if self.backend not in LINUX_BACKENDS or sys.platform != "linux":
             if named:
@@ -339,3 +340,37 @@ def first_available(named: str | None, start: Callable[[str], Launch]) -> Launch
         f"nothing was run: {', and '.join(dict.fromkeys(problems))}. "
         "Run `cerco doctor` for the fix."
     )
+
+
+def accepted_plan(
+    name: str, options: Options, enforced: Perimeter, disk: Disk, overlay: Overlay | None = None
+) -> tuple[Plan, Perimeter]:
+    """The backend's plan, and the perimeter that it enforces, which may have gained a proxy."""
+    backend, accepted = registry.backend_named(name), set(options.accept_weaker)
+    # Without a network of its own, a proxy weakens the sandbox, which must have been accepted.
+    is_open = options.mode == "permissive" and not (
+        enforced.network_ceiling or "accept-weaker" in enforced.forbidden
+    )
+    accepted |= {"network"} if is_open else set()
+    wants_proxy = options.ask or (
+        (options.mode != "enforce" or options.on_request)
+        and (backend.has_own_network or "network" in accepted or backend.confines_to_proxy())
+    )
+    if enforced.network is None and wants_proxy:
+        from cerco.api.networking import without_allowed_hosts
+
+        enforced = enforced._replace(network=without_allowed_hosts(enforced))
+    plan: Plan
+    if enforced.disposable and sys.platform == "linux":
+        from cerco.core.linux.disposable.plan import compile_plan
+
+        plan = compile_plan(enforced, disk)
+    else:
+        plan = backend.compile_plan(enforced, disk, overlay)
+    if enforced.ceiling:
+        from cerco.backends import ceiling
+
+        ceiling.require(name, plan.coverage, enforced, options.waived)
+    once = backend.accepted_once()
+    coverage.require(name, plan.coverage, {*accepted, *options.waived}, once)
+    return plan, enforced

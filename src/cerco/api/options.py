@@ -1,5 +1,7 @@
 """What a sandbox is asked to be."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Collection, Mapping
 
@@ -26,10 +28,10 @@ class Options(NamedTuple):
     accept_weaker: Collection[str] = ()
     ask: bool = False  # a blocked connection waits for an answer
     agent: str | None = None  # a label for the audit log
-    on_request: "Callback | None" = None
+    on_request: Callback | None = None
     checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
-    disposable: "Disposable | None" = None
+    disposable: Disposable | None = None
 
     # The rest is not the user's to choose. It says how the way in will use the sandbox.
     keeps_running: bool = False  # whether a second command may follow

@@ -1,5 +1,7 @@
 """Pipes on Linux and macOS: waiting for them, and feeding one from the caller's input."""
 
+from __future__ import annotations
+
 import _socket
 import _thread
 import fcntl

@@ -1,5 +1,7 @@
 """Where a sandbox's denials go: to the commands that were running, and to the audit log."""
 
+from __future__ import annotations
+
 from _thread import allocate_lock
 from collections.abc import Callable, Iterable
 

@@ -5,6 +5,8 @@ file for writing, or write into the pipe that feeds the caller's shell; it could
 elsewhere. Output is copied byte for byte, unless it goes to a terminal.
 """
 
+from __future__ import annotations
+
 import _thread
 import errno
 import os
@@ -41,7 +43,7 @@ class OutputRelay:
     """Copies a pipe to `destination`, or to nowhere, until its last writer closes it."""
 
     def __init__(
-        self, pipe: int, destination: int | None, escapes: "EscapeFilter | None" = None
+        self, pipe: int, destination: int | None, escapes: EscapeFilter | None = None
     ) -> None:
         self._pipe, self._escapes = pipe, escapes
         try:
@@ -160,7 +162,7 @@ class Stdio:
             relay = OutputRelay(self.add_pipe(), fd, escapes)
             self._outputs[fd] = (relay, self._theirs[-1])
 
-    def filter_for(self, terminal: int) -> "EscapeFilter":
+    def filter_for(self, terminal: int) -> EscapeFilter:
         from cerco.api.escapes import EscapeFilter
 
         self._filters.append(EscapeFilter(self._terminal_grants, os.device_encoding(terminal)))
@@ -197,6 +199,8 @@ class Stdio:
         if self._input:
             self._input.close()
             self._input = None
+        error = None
         for relay, _ in self._outputs.values():
             relay.flush(seconds)
-        return next((relay.error for relay, _ in self._outputs.values() if relay.error), None)
+            error = error or relay.error
+        return error

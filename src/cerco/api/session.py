@@ -1,5 +1,7 @@
 """One sandbox over its whole life, shared by the library and the command line."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
@@ -118,7 +120,7 @@ class Session:
 
         proving.require(backend, self._host, Session)
 
-    def _begin_parallel_check(self) -> "ParallelCheck | None":
+    def _begin_parallel_check(self) -> ParallelCheck | None:
         options = self._options
         if not options.is_attached or options.checkpoint is not None or options.review:
             return None
@@ -137,7 +139,12 @@ class Session:
         )
         return None if is_wanted and is_writable else False
 
-    def _start(self) -> Sequence["Grant"]:
+    def _was_small_last_time(self) -> bool:
+        from cerco.undo.memory import LARGE_MEMORY, size_of_memory
+
+        return 0 < size_of_memory(self._host.state_folder, self._workspace) <= LARGE_MEMORY
+
+    def _start(self) -> Sequence[Grant]:
         policy = self._access.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         is_lasting = not self._options.disposable
@@ -145,10 +152,14 @@ class Session:
         try:
             folders = self._track_changes(policy, False).overlay if self._options.review else None
             overlay = Overlay(*folders) if folders else None
+            # A small checkpoint costs nothing while the init boots. A large one waits, since the
+            # backend may yet refuse.
+            checkpoint = self._checkpoint_under(policy)
+            if checkpoint is None and self._was_small_last_time():
+                self._track_changes(policy, checkpoint)
             self._access.start(policy, disk, approved, self._events, overlay)
-            # Only now, since it may take long and the backend may yet have refused.
-            if (checkpoint := self._checkpoint_under(policy)) is not False:
-                tracker = self._track_changes(policy, checkpoint)
+            if checkpoint is not False:
+                tracker = self._tracker or self._track_changes(policy, checkpoint)
                 if self._options.keeps_running:
                     tracker.watch_for_idleness()
         except BaseException:
@@ -161,7 +172,7 @@ class Session:
 
     def _track_changes(
         self, policy: Perimeter, checkpoint: bool | None, started: int | None = None
-    ) -> "ChangeTracker":
+    ) -> ChangeTracker:
         from cerco.api.change_tracker import ChangeTracker
 
         self._tracker = ChangeTracker(
@@ -177,7 +188,7 @@ class Session:
         return self._tracker
 
     @property
-    def tracker(self) -> "ChangeTracker":
+    def tracker(self) -> ChangeTracker:
         with self._access.lock:
             tracker = self._tracker or self._track_changes(self.perimeter, False, self._started)
             if self._access.is_closed:
@@ -189,10 +200,10 @@ class Session:
         """Where commands start, as they name it."""
         return self._workspace
 
-    def changes(self) -> "Changes":
+    def changes(self) -> Changes:
         return self.tracker.changes()
 
-    def fork(self) -> "Session":
+    def fork(self) -> Session:
         raise UsageError("only a disposable sandbox can be forked. Start it with disposable=True.")
 
     def record_changes(self, *, tells: bool = True) -> list[str]:
@@ -267,7 +278,7 @@ class Session:
     def facts(self) -> Facts:
         perimeter, options = self.perimeter, self._options
 
-        def limits_of(holder: "Perimeter | Ceiling | None") -> dict[str, float]:
+        def limits_of(holder: Perimeter | Ceiling | None) -> dict[str, float]:
             timeout = {"timeout": holder.timeout} if holder and holder.timeout else {}
             return {**timeout, **(holder.limits if holder else {})}
 
@@ -392,7 +403,7 @@ class Session:
             self._recorder.policy = self._access.launch.digest
         self.audit("network", allow=allow, deny=deny)
 
-    def _network_control(self) -> "NetworkControl":
+    def _network_control(self) -> NetworkControl:
         from cerco.api.network_control import NetworkControl
 
         if os.getpid() != self._owner:
@@ -465,5 +476,5 @@ class Session:
         self._recorder.close()
         return [*late, *self._recorder.ledger.rest()]
 
-    def reception(self) -> "Reception":
+    def reception(self) -> Reception:
         return self._events.reception()

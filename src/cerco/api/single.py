@@ -1,5 +1,7 @@
 """A sandbox that lasts for one attached command."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 
@@ -35,7 +37,7 @@ class SingleStage:
         self._session.resume_points()
         self._session.instance.resume()
 
-    def leave(self, stdio: "Stdio") -> Sequence[Denial]:
+    def leave(self, stdio: Stdio) -> Sequence[Denial]:
         return self._session.close()
 
     def explain(self, outputs: Sequence[bytes]) -> Sequence[Denial]:

@@ -1,7 +1,8 @@
 """What running a command in this process's place needs, and what comes of it."""
 
+from __future__ import annotations
+
 import os
-import signal
 from collections.abc import Sequence
 
 from cerco.api.relay import Stdio
@@ -48,4 +49,6 @@ class Outcome(NamedTuple):
 def pass_on_interrupt(outcome: Outcome) -> None:
     """Die of the person's Ctrl-C, as the command did: a shell leaves a loop only for that."""
     if outcome.interrupt is not None and not outcome.error:
+        import signal
+
         os.kill(outcome.interrupt, signal.SIGINT)

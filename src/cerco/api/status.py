@@ -1,5 +1,7 @@
 """Exit statuses, and how long ending a command may take."""
 
+from __future__ import annotations
+
 TIMEOUT_STATUS = 124
 KILLED_STATUS = 137
 # How long a command gets to tidy up after SIGTERM or SIGHUP, before it is killed.

@@ -1,5 +1,7 @@
 """The audit log's bytes: entries, segments and the head. Every run imports this, so not `json`."""
 
+from __future__ import annotations
+
 import os
 from _json import encode_basestring_ascii as _string
 from collections.abc import Mapping

@@ -4,6 +4,8 @@ Under a lock on the head, a writer adds one line to the newest segment and then 
 A kill therefore leaves at most one line, whole or torn, that the head does not count yet.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time

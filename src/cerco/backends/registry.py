@@ -1,5 +1,7 @@
 """The backends by name, and each system's order of preference."""
 
+from __future__ import annotations
+
 import os
 import sys
 

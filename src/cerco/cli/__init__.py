@@ -1,5 +1,7 @@
 """The `cerco` command."""
 
+from __future__ import annotations
+
 import gc
 import os
 import sys
@@ -19,7 +21,7 @@ _QUICK_RUNS: dict[tuple[str, ...], bool | None] = {
 }
 
 
-def main() -> "NoReturn":
+def main() -> NoReturn:
     gc.set_threshold(100_000)  # start-up makes many objects, and no garbage
     sys.meta_path.insert(0, OwnFinder())
     from cerco.core.host.text import say

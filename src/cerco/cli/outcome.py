@@ -1,5 +1,7 @@
 """What Cerco says, and reports, once a command has ended."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 
@@ -29,7 +31,7 @@ def report_path(named: str | None) -> str | None:
 
 
 def conclude(
-    outcome: "Outcome", facts: Facts, report: str | None, last_words: Sequence[str] = ()
+    outcome: Outcome, facts: Facts, report: str | None, last_words: Sequence[str] = ()
 ) -> int:
     from cerco.api.stage import pass_on_interrupt
 
@@ -42,7 +44,7 @@ def conclude(
     return outcome.status
 
 
-def tell(outcome: "Outcome", facts: Facts) -> None:
+def tell(outcome: Outcome, facts: Facts) -> None:
     if outcome.denials:
         from cerco.learn.summary import summarise
 
@@ -56,13 +58,13 @@ def tell(outcome: "Outcome", facts: Facts) -> None:
         say("if the sandbox caused this failure, --mode learn shows what it blocked")
 
 
-def _may_have_been_refused(outcome: "Outcome") -> bool:
+def _may_have_been_refused(outcome: Outcome) -> bool:
     return outcome.status not in (0, *_ENDED_FROM_OUTSIDE) and not (
         outcome.limit_hit or outcome.error or outcome.denials
     )
 
 
-def write_report(path: str, outcome: "Outcome", facts: Facts) -> None:
+def write_report(path: str, outcome: Outcome, facts: Facts) -> None:
     from cerco.core.host.folders import Host
     from cerco.core.policy.settings import Settings
     from cerco.learn import report

@@ -4,6 +4,8 @@
 send the whole repository to an address that the agent chose.
 """
 
+from __future__ import annotations
+
 from cerco.core.host.text import printable
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.inventory import CONFIG_NAMES

@@ -1,5 +1,7 @@
 """Carrying out `cerco run`, once its arguments are known."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 

@@ -5,6 +5,8 @@ A plan launches an `Instance`, which is one running sandbox. An instance spawns 
 which takes `Order`s and gives `Event`s.
 """
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -114,7 +116,7 @@ class Event(NamedTuple):
     others_remain: bool = True  # False only if the sandbox is known to have no process left
 
     @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> "Event":
+    def from_json(cls, fields: Sequence[Any]) -> Event:
         event = cls(*fields)
         return event._replace(denials=tuple(Denial(*each) for each in event.denials))
 
@@ -164,7 +166,7 @@ class Command(ABC):
 
 
 class FileChanger(Protocol):
-    def __call__(self, plan: "Plan", policy: Perimeter) -> bool:
+    def __call__(self, plan: Plan, policy: Perimeter) -> bool:
         """Make a paused sandbox follow `plan`, and judge its accesses by `policy` from now on.
 
         False if that takes a new sandbox.
@@ -189,7 +191,7 @@ class Instance(ABC):
         """A new socket in the sandbox's own network."""
         raise SandboxError("this backend has no network of its own that Cerco could enter.")
 
-    def adopt_socket(self, fd: int) -> "socket":
+    def adopt_socket(self, fd: int) -> socket:
         """One from `make_socket`, as an object."""
         from socket import socket
 

@@ -1,5 +1,7 @@
 """How much of each rule a backend really enforces, and whether that is enough to run."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 
 from cerco.core.host.light_typing import Literal, NamedTuple

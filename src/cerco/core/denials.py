@@ -1,5 +1,7 @@
 """What the sandbox refused or undid."""
 
+from __future__ import annotations
+
 from _thread import allocate_lock
 from collections.abc import Iterable
 

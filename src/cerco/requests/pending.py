@@ -1,5 +1,7 @@
 """Approvals that wait for a workspace's next run. With none, this costs a start one system call."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from cerco.requests.grant import Grant
 
 
-def take_pending_grants(host: Host, workspace: str) -> "list[Grant]":
+def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
     """Each is returned to one caller only."""
     marker = places.marker(host, workspace)
     if not fs.access(marker, os.F_OK):

@@ -1,5 +1,7 @@
 """Where requests are kept, beneath the state folder, and whether their sandbox is still there."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 

@@ -1,5 +1,7 @@
 """What the policy said about a workspace's paths, kept with a run for the commands that follow."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 

@@ -3,6 +3,8 @@
 A path is bytes, relative to the workspace. The workspace itself is the empty path.
 """
 
+from __future__ import annotations
+
 import stat
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,7 +44,7 @@ class Edit(NamedTuple):
     # The workspace's copy changed at a time when the run cannot have changed it.
     is_contested: bool = False
 
-    def reversed(self) -> "Edit":
+    def reversed(self) -> Edit:
         return Edit(self.path, self.after, self.before, self.is_contested)
 
     @property

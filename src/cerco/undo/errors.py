@@ -1,5 +1,7 @@
 """What can go wrong in recording, applying or undoing changes."""
 
+from __future__ import annotations
+
 import errno
 import os
 from collections.abc import Sequence

@@ -3,6 +3,8 @@
 Every run comes through here, so the code for a recovery is imported only when there is one to make.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 

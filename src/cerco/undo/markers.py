@@ -1,5 +1,7 @@
 """The file that says that work on a workspace is under way, and when it was last alive."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from _thread import allocate_lock, start_new_thread

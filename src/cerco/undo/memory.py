@@ -4,6 +4,8 @@ Most runs change nothing and follow one that has ended, so this check is all tha
 reads no listing and hashes nothing. The file is only a cache: losing it costs time.
 """
 
+from __future__ import annotations
+
 import contextlib
 import marshal
 import os
@@ -21,6 +23,8 @@ access_of = attrgetter("st_mode", "st_uid", "st_gid")
 # File times come from a clock that moves in ticks, and lags by up to this many nanoseconds.
 TICK = 20_000_000
 
+# A memory of this size has about 1,500 paths, which take as long to check as a fork does.
+LARGE_MEMORY = 100_000
 # A memory of another layout is ignored.
 _LAYOUT = (3, sys.hexversion)
 _DIGEST = 32
@@ -110,6 +114,13 @@ def recall(store: Store) -> Memory:
         if layout == _LAYOUT:
             return Memory(*fields)
     return Memory({})
+
+
+def size_of_memory(state_folder: str, workspace: str) -> int:
+    """0 if there is none."""
+    with contextlib.suppress(OSError):
+        return fs.stat(f"{Store(state_folder, workspace).folder}/memory").st_size
+    return 0
 
 
 def remember(store: Store, root: bytes, memory: Memory) -> None:

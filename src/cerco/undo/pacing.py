@@ -1,5 +1,7 @@
 """Taking restore points while a run goes on, on a thread of its own and at a bounded cost."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from _thread import allocate_lock, start_new_thread

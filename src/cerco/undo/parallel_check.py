@@ -4,17 +4,16 @@ Threads would only fight over the interpreter's lock, so this forks, which only 
 do. The check before a run then overlaps the sandbox's start, and the one after it is halved.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
 from collections.abc import Callable
 
 from cerco.core.host import fs
-from cerco.undo.memory import Memory, recall
+from cerco.undo.memory import LARGE_MEMORY, Memory, recall
 from cerco.undo.store import Store
-
-# A memory of this size has about 1,500 paths, which take as long to check as a fork does.
-_WORTH_A_FORK = 100_000
 
 
 class _Child:
@@ -69,5 +68,5 @@ class ParallelCheck:
         """None unless the memory is large."""
         with contextlib.suppress(OSError):
             status = fs.stat(f"{store.folder}/memory")
-            return (status.st_ino, status.st_ctime_ns) if status.st_size > _WORTH_A_FORK else None
+            return (status.st_ino, status.st_ctime_ns) if status.st_size > LARGE_MEMORY else None
         return None

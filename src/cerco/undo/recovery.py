@@ -3,6 +3,8 @@
 Work under way has a file in one folder, locked by its process and holding the workspace's path.
 """
 
+from __future__ import annotations
+
 from cerco.core.host import fs
 from cerco.core.host.folders import Host
 from cerco.undo import UNFINISHED

@@ -1,10 +1,12 @@
 """The record of one run, or of one apply or undo."""
 
+from __future__ import annotations
+
 import contextlib
-import json
 import os
 import time
 
+from cerco.core.host import light_json
 from cerco.core.host.light_typing import Any, Literal, NamedTuple
 
 DEFAULT_KEEP = 20
@@ -70,15 +72,15 @@ class Run(NamedTuple):
         return self.command if len(self.command) <= _SHORT else self.command[: _SHORT - 3] + "..."
 
     def as_json(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        return light_json.dumps(self._asdict())
 
     @classmethod
-    def from_json(cls, data: bytes) -> "Run":
+    def from_json(cls, data: bytes) -> Run:
         """A second line, if there is one, names the command."""
         first, _, command = data.partition(b"\n")
-        fields = dict(json.loads(first))
+        fields = dict(light_json.loads(first))
         with contextlib.suppress(ValueError):
-            fields |= {"command": json.loads(command)} if command else {}
+            fields |= {"command": light_json.loads(command)} if command else {}
         # Format 1 has further fields, which only the process that wrote them had a use for.
         known = ((name, fields[name]) for name in cls._fields if name in fields)
         values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in known}

@@ -13,15 +13,16 @@ Format 2 adds `logs/`, attributes in tables, and chunked lists of edits. All tha
 read as it is, so a store is upgraded by changing its number.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
-import json
 import os
 import sys
 import time
 from collections.abc import Iterator
 
-from cerco.core.host import fs, locks
+from cerco.core.host import fs, light_json, locks
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import Descriptor, remove_tree, write_all
 from cerco.core.host.folders import digest, make_own_folder
@@ -56,12 +57,12 @@ class Store:
         self._elsewhere: Elsewhere = {}
 
     @functools.cached_property
-    def objects(self) -> "Objects":
+    def objects(self) -> Objects:
         from cerco.undo.objects import Objects
 
         return Objects(self.folder, self._elsewhere)
 
-    def another(self) -> "Store":
+    def another(self) -> Store:
         """The same store, for another thread."""
         other = Store(self.state_folder, self.workspace)
         other._elsewhere = self._elsewhere
@@ -105,7 +106,7 @@ class Store:
             fs.mkdir(f"{self.folder}/{part}", 0o700)
         if facts is None or facts[0] != VERSION:
             present = {"version": VERSION, "workspace": self.workspace}
-            self.write("store.json", json.dumps(present).encode())
+            self.write("store.json", light_json.dumps(present))
         for name in fs.listdir(f"{self.folder}/scratch"):
             fs.unlink(f"{self.folder}/scratch/{name}")
         if "loans" in names:
@@ -128,7 +129,7 @@ class Store:
             return True
         return abs(age) > (cost / _SWEEP_SHARE if is_first else _SWEEP_SECONDS)
 
-    def cursor(self, root: str | None = None, *, lends: bool = True) -> "Cursor":
+    def cursor(self, root: str | None = None, *, lends: bool = True) -> Cursor:
         from cerco.undo.cursor import Cursor
 
         return Cursor(root or self.workspace, self._loans if lends else None)
@@ -166,7 +167,7 @@ class Store:
         with Descriptor(
             fs.open(f"{self.folder}/runs/{run.id}.json", os.O_WRONLY | os.O_APPEND)
         ) as fd:
-            write_all(fd, b"\n" + json.dumps(run.command).encode())
+            write_all(fd, b"\n" + light_json.dumps(run.command))
 
     def close_record(self, run: Run) -> None:
         """Of a run that has ended. One that nobody asked for is kept only if it has anything."""
@@ -222,7 +223,7 @@ def _facts_of(folder: str) -> tuple[int, str] | None:
             text = file.read().strip(b"\0")
         if not text:
             return None  # a power cut has emptied it, and the next run writes it again
-        facts = json.loads(text)
+        facts = light_json.loads(text)
         if facts["version"] in (1, VERSION):
             return facts["version"], str(facts["workspace"])
     except (FileNotFoundError, NotADirectoryError):

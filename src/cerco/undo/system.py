@@ -1,5 +1,7 @@
 """The calls that differ between systems."""
 
+from __future__ import annotations
+
 import errno
 import functools
 import os

@@ -6,6 +6,8 @@ straight to that file takes a tenth off a start. What is not compiled yet, or ha
 left to Python.
 """
 
+from __future__ import annotations
+
 import marshal
 import os
 from functools import cache
@@ -31,7 +33,7 @@ class OwnFinder:
     """For `sys.meta_path`, in a process that is Cerco's own."""
 
     def find_spec(
-        self, name: str, path: "Sequence[str] | None", target: object = None
+        self, name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
         if not path or not name.startswith("cerco."):
             return None

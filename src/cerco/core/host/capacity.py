@@ -3,6 +3,8 @@
 Every start asks, so this reads a few small files and assumes the usual place for cgroups.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterator

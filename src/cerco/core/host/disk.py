@@ -1,5 +1,7 @@
 """One consistent look at the file system, for the time it takes to plan a sandbox."""
 
+from __future__ import annotations
+
 import os
 import stat
 import sys

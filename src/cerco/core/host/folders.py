@@ -1,5 +1,7 @@
 """Where the user's folders are, and where Cerco keeps its own."""
 
+from __future__ import annotations
+
 import os
 import sys
 from _blake2 import blake2b  # hashlib would load OpenSSL, which costs 5 ms
@@ -36,7 +38,7 @@ class Folders(NamedTuple):
     @classmethod
     def of(
         cls, home: str, environ: Mapping[str, str], layout: Mapping[str, str] = _LAYOUT
-    ) -> "Folders":
+    ) -> Folders:
         def base(kind: str) -> str:
             # The XDG specification says to ignore relative paths.
             named = named_by(environ.get(f"XDG_{kind.upper()}_HOME", ""))
@@ -57,7 +59,7 @@ class Host(NamedTuple):
     named_program: str = ""  # the one that `cerco run` was given by its path
 
     @classmethod
-    def current(cls, environ: Mapping[str, str] | None = None) -> "Host":
+    def current(cls, environ: Mapping[str, str] | None = None) -> Host:
         environ = dict(os.environ if environ is None else environ)
         account = account_home()
         named = named_by(environ.get(HOME_VARIABLE, ""))

@@ -6,6 +6,8 @@ workspace and of that one's mount point, and the machine's ID, with NUL between 
 While no sandbox is open, the first three have the endings that `posix/home_names.py` gives them.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterator

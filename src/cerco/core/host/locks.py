@@ -1,5 +1,7 @@
 """Advisory locks on whole files, which last no longer than the process that holds them."""
 
+from __future__ import annotations
+
 import sys
 
 from cerco.core.host import fs

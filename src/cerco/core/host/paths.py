@@ -1,5 +1,7 @@
 """Arithmetic on absolute, normalised paths. Nothing here touches the disk."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Iterator, Mapping
 

@@ -1,5 +1,7 @@
 """Where Cerco's own code and its interpreter are."""
 
+from __future__ import annotations
+
 import os
 import sys
 

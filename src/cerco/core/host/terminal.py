@@ -1,5 +1,7 @@
 """Cerco's own writing on a terminal: progress, and whatever must fit between a command's output."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys

@@ -1,5 +1,7 @@
 """Showing text that somebody else chose."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
@@ -58,10 +60,10 @@ def shell_word(text: str) -> str:
             f"\\x{ord(c):02x}" if c in '"$`%!\u201c\u201d\u201e' else c for c in printable(text)
         )
         return word if word and all(c.isalnum() or c in "_-./:~" for c in word) else f'"{word}"'
-    import shlex
-
-    if text == "~":
+    if text == "~" or (text.isascii() and text.isalnum()):
         return text
+    import shlex  # which most runs are thus spared
+
     if text.startswith("~/"):
         return "~/" + printable(shlex.quote(text[2:]))
     return printable(shlex.quote(text))

@@ -1,5 +1,7 @@
 """`select.poll` for every system. Windows can wait only for sockets."""
 
+from __future__ import annotations
+
 import select
 import sys
 import time

@@ -1,5 +1,7 @@
 """The preferred Linux backend: namespaces and mounts, with Landlock and seccomp inside."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -45,7 +47,7 @@ class BubblewrapPlan(NamedTuple):
     mounts: list[Mount]
     coverage: Mapping[str, Coverage]
     overlay: Overlay | None
-    limiter: "Limiter | None"
+    limiter: Limiter | None
     seals_proc: bool = False  # for a file server, whose clients could write /proc/self/mem
 
     @property
@@ -77,7 +79,7 @@ class BubblewrapPlan(NamedTuple):
         mounts += remarks.described_limits(self.perimeter)
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> "LinuxInstance":
+    def launch(self, run: str, *, terminal: bool, extras: Extras) -> LinuxInstance:
         program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
         from cerco.core.linux.mounter import MountError
 
@@ -108,7 +110,7 @@ class BubblewrapPlan(NamedTuple):
         is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
         return rule.level == "write" or (is_unmounted and rules.above(rule.path).level == "write")
 
-    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> "LinuxInstance":
+    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
         from cerco.core.linux import head_start, mounter
         from cerco.core.linux.instance import LinuxInstance, Setup
 
@@ -152,7 +154,7 @@ class BubblewrapPlan(NamedTuple):
 class _LiveMounts:
     """What is mounted in a running sandbox."""
 
-    def __init__(self, instance: "LinuxInstance", plan: BubblewrapPlan) -> None:
+    def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
         self._instance, self._first = instance, plan
         self.mounts: list[Mount] = []
         self._layers: dict[str, str] = {}  # of each store that has an overlay
@@ -242,7 +244,7 @@ def examine() -> str:
     )
 
 
-def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False) -> "list[Step]":
+def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False) -> list[Step]:
     """`shared` is the run's folder of files for the sandbox."""
     from cerco.core.linux import mounter
 

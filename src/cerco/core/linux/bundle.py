@@ -4,6 +4,8 @@ The code travels compiled, in a memfd. So it starts under `strict` wherever Cerc
 needs no writable bytecode cache, and is read before any agent has run.
 """
 
+from __future__ import annotations
+
 import fcntl
 import os
 import sys

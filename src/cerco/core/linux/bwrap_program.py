@@ -1,5 +1,7 @@
 """Finding the bubblewrap program, and what it can do on this machine."""
 
+from __future__ import annotations
+
 import os
 import sys
 

@@ -1,5 +1,7 @@
 """The host's handle on one command. What the init says about it is checked before it is used."""
 
+from __future__ import annotations
+
 import _socket
 import os
 from _thread import allocate_lock

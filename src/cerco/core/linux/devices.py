@@ -5,6 +5,8 @@ with a `chmod`. They get files of their own for the same devices. Where none can
 host's are mounted read-only, through which a device can still be written to.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import stat

@@ -1,5 +1,7 @@
 """The gaps that both Linux backends have."""
 
+from __future__ import annotations
+
 import os
 import stat
 

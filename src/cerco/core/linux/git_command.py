@@ -4,6 +4,8 @@ A process can lie about that, so it only ever keeps honest work from going wrong
 rests on it.
 """
 
+from __future__ import annotations
+
 import os
 
 _OPTIONS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")

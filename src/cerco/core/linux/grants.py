@@ -1,6 +1,8 @@
 """Compiling file rules to Landlock grants. Landlock cannot deny, so a hole is made by granting
 everything around it."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable
 
 from cerco.core.host import runtime

@@ -7,6 +7,8 @@ work. So before any command runs, each such file is replaced by a copy of itself
 at again only when a tool may have linked something in it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import marshal

@@ -5,6 +5,8 @@ as all that the host has to do, so the two go side by side. This module imports 
 that `cerco run` can call it first.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from _thread import get_ident

@@ -1,5 +1,7 @@
 """How a command asks for more access: a named pipe that `cerco request` writes to."""
 
+from __future__ import annotations
+
 import _thread
 import os
 import select

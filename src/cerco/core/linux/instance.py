@@ -1,5 +1,7 @@
 """The host's side of one running Linux sandbox, under either backend."""
 
+from __future__ import annotations
+
 import _socket
 import contextlib
 import errno
@@ -63,14 +65,14 @@ class Setup(NamedTuple):
     ports: Ports | None = None  # the only TCP ports, where the network is the host's
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
-    guard: "Storage | None" = None  # what a disposable sandbox has in the place of one
+    guard: Storage | None = None  # what a disposable sandbox has in the place of one
     capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
-    limiter: "Limiter | None" = None  # if the policy sets a limit
+    limiter: Limiter | None = None  # if the policy sets a limit
     guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
-    spare_terminals: "SpareTerminals | None" = None  # where the init can open none
+    spare_terminals: SpareTerminals | None = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
-    overlay_calls: "OverlayCalls | None" = None  # for a workspace under review
-    emulation: "Emulation | None" = None  # the calls that the host performs, for want of namespaces
+    overlay_calls: OverlayCalls | None = None  # for a workspace under review
+    emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
 class LinuxInstance(Instance):
@@ -99,7 +101,7 @@ class LinuxInstance(Instance):
         self._idle_channels: list[_socket.socket] = []  # left by commands, for the next ones
         self._end_reason: str | None = None
         self._closing = allocate_lock()
-        self._is_closed = False
+        self._is_closed = self._leaves_only_journal = False
         self._pid, self._control, self._log = init.pid, init.channel, init.log
 
     def set_up(self, make_setup: Callable[[], Setup], disk: Disk) -> None:
@@ -173,6 +175,7 @@ class LinuxInstance(Instance):
                 self.env |= as_variables(self.env, {"include.path": config})
             if limiting:
                 self._request(limiting, []).close()
+                self._leaves_only_journal = bool(self._view)
             else:
                 guard.remove_at_end(limiter.folders(self._run))
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
@@ -338,7 +341,8 @@ class LinuxInstance(Instance):
 
     def _keep_channel(self, channel: _socket.socket) -> None:
         self._idle_channels.append(channel)
-        self._close_idle_channels(but=0 if self._is_closed else 1)
+        if self._is_closed or len(self._idle_channels) > 1:
+            self._close_idle_channels(but=0 if self._is_closed else 1)
 
     def _close_idle_channels(self, *, but: int) -> None:
         with contextlib.suppress(IndexError):  # another thread was quicker
@@ -435,7 +439,11 @@ class LinuxInstance(Instance):
             if self._guard:
                 self._guard.stop_watching()
             self.end("the sandbox was closed")
-            self._await_exit()
+            # The kernel takes a millisecond over the init's exit. If nothing else is alive, and no
+            # folder or cgroup has to be vacated, the guard can finish meanwhile.
+            is_vacant = self._leaves_only_journal and self._guard and not self._guard.is_busy
+            if not is_vacant:
+                self._await_exit()
             self._control.close()
             self._close_idle_channels(but=0)
             if self._listener:
@@ -446,12 +454,16 @@ class LinuxInstance(Instance):
                 self._inbox.close()
             if self._spare_terminals:
                 self._spare_terminals.close()
-            for fd in (self._log, self._init_pidfd, self.terminal, self._null):
-                if fd is not None:
-                    os.close(fd)
-            for release in self.at_close:
-                release()
-            return self._guard.finish() if self._guard else ()
+            try:
+                return self._guard.finish() if self._guard else ()
+            finally:
+                if is_vacant:
+                    self._await_exit()
+                for fd in (self._log, self._init_pidfd, self.terminal, self._null):
+                    if fd is not None:
+                        os.close(fd)
+                for release in self.at_close:
+                    release()
 
     def _await_exit(self) -> None:
         if self._init_pidfd is not None and not is_ready(self._init_pidfd, _ANSWER_SECONDS):

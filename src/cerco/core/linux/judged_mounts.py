@@ -1,5 +1,7 @@
 """Which of the files that the judge looks after are mounted read-only as well."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import islice
 

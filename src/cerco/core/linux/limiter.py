@@ -4,6 +4,8 @@ Only the limits that a policy sets go to a cgroup. Making one takes from 1 ms to
 tens of them, which every start would pay for the defaults.
 """
 
+from __future__ import annotations
+
 import contextlib
 import marshal
 import os

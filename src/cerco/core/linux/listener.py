@@ -6,6 +6,8 @@ Every run pays for this module, and most short ones make no watched call, or non
 So the screen is loaded at the first such call, and the observer at the first that does not pass.
 """
 
+from __future__ import annotations
+
 import _thread
 import os
 import select
@@ -42,8 +44,8 @@ class SeccompListener:
         own_folders: Collection[str],
         is_writable: Callable[[str], bool],
         on_failure: Callable[[str], None],
-        supervisor: "Supervisor | None",
-        emulation: "Emulation | None" = None,
+        supervisor: Supervisor | None,
+        emulation: Emulation | None = None,
     ) -> None:
         self._observation, self._enforced, self._is_writable = observation, enforced, is_writable
         self._has_mounts, self._decoys, self._own = has_mounts, decoys, own_folders
@@ -124,7 +126,7 @@ class SeccompListener:
         finally:
             self._running.release()
 
-    def _new_dispatcher(self, stop: int) -> "Dispatcher":
+    def _new_dispatcher(self, stop: int) -> Dispatcher:
         from cerco.core.linux.observer.dispatch import Dispatcher
         from cerco.core.linux.observer.notices import Notices
 
@@ -143,7 +145,7 @@ class SeccompListener:
             self._give_orders(self._dispatcher)
             return self._dispatcher
 
-    def _new_emulator(self, notices: "Notices") -> "Emulator | None":
+    def _new_emulator(self, notices: Notices) -> Emulator | None:
         if self._emulation is None:
             return None
         from cerco.core.linux.emulation.emulator import Emulator
@@ -155,7 +157,7 @@ class SeccompListener:
 
         return Emulator(self._emulation, notices, self._observation, explain)
 
-    def _give_orders(self, dispatcher: "Dispatcher") -> None:
+    def _give_orders(self, dispatcher: Dispatcher) -> None:
         from cerco.core.linux.observer.dispatch import orders_for
 
         policy, reads = self._observation.policy, self._observation.watches_files
@@ -163,7 +165,7 @@ class SeccompListener:
             orders_for(self._calls(), policy, self._own, has_mounts=self._has_mounts, reads=reads)
         )
 
-    def _loaded_observer(self) -> "Observer":
+    def _loaded_observer(self) -> Observer:
         with self._loading:
             if self._observer is None:
                 from cerco.core.linux.observer.observer import Observer
@@ -184,7 +186,7 @@ class SeccompListener:
         calls = watched_calls(reads=reads, mounts=self._has_mounts, decoys=decoys)
         return {seccomp.number_of(name): call for name, call in calls.items()}
 
-    def _file_judge(self) -> "FileJudge":
+    def _file_judge(self) -> FileJudge:
         from cerco.core.linux.observer.files import FileJudge
 
         return FileJudge(

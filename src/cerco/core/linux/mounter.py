@@ -1,5 +1,7 @@
 """The host's side of `init/mount.py`: turning mounts into its steps, and running it."""
 
+from __future__ import annotations
+
 import errno
 import marshal
 import os

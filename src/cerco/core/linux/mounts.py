@@ -1,5 +1,7 @@
 """Compiling file rules to a list of mounts, each after the one that it lies in."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from cerco.core.host.disk import Disk

@@ -3,6 +3,8 @@
 The constants are those of include/uapi/linux/landlock.h.
 """
 
+from __future__ import annotations
+
 import os
 import stat
 import sys

@@ -1,5 +1,7 @@
 """Files that the host puts where a sandbox will find them."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Mapping

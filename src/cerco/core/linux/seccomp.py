@@ -1,5 +1,7 @@
 """The system calls that a sandbox may not make, as a table, and its compilation by libseccomp."""
 
+from __future__ import annotations
+
 import errno
 import os
 from functools import cache
@@ -244,7 +246,7 @@ def _resolve(syscall: str) -> int:
 
 
 @cache
-def _library() -> "Library":
+def _library() -> Library:
     from cerco.core.linux.init.kernel import Library
 
     return Library(_find_library())

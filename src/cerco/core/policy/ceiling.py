@@ -1,5 +1,7 @@
 """The administrator's ceiling, resolved: the most that may be granted, whatever else says more."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from cerco.core.host.light_typing import NamedTuple

@@ -1,5 +1,7 @@
 """The one answer to "may the agent do this?", for `explain` and for the tests' oracle."""
 
+from __future__ import annotations
+
 from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.text import shell_word
 from cerco.core.policy.ceiling import Ceiling, reason_for_limit, refusal_by

@@ -1,5 +1,7 @@
 """The variables that a command starts with."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Mapping, Sequence

@@ -3,6 +3,8 @@
 The grammar follows git-config(1). Whatever git might read differently is a ValueError.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Collection, Mapping
 

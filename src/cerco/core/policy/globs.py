@@ -1,5 +1,7 @@
 """Patterns under `deny`, matched one path component at a time so that a walk can prune."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Callable, Iterable

@@ -1,5 +1,7 @@
 """The limits under [process] that hold for a whole sandbox: their names, units and defaults."""
 
+from __future__ import annotations
+
 import sys
 
 from cerco.core.policy.perimeter import Perimeter

@@ -1,5 +1,7 @@
 """A policy resolved against one workspace: what every backend compiles."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from cerco.core.host.folders import digest
@@ -44,15 +46,15 @@ class Perimeter(NamedTuple):
     cache_variables: Mapping[str, str]  # each with its folder in the cache
     env: Mapping[str, str]
     timeout: float | None
-    network: "Network | None"  # None unless something is allowed or published
+    network: Network | None  # None unless something is allowed or published
     sockets: tuple[Rule, ...]  # the host's Unix sockets that may be reached
     cache_files: Mapping[str, bytes]  # package managers' settings, to put in the private cache
     # With `network` at None: the denies and fixed names that await a first allowed host.
-    closed_network: "Network | None" = None
+    closed_network: Network | None = None
     warnings: tuple[str, ...] = ()  # such as one for each grant that the ceiling cut
     forbidden: tuple[str, ...] = ()  # by the ceiling: "permissive", "accept-weaker"
-    network_ceiling: "Network | None" = None  # set even when `network` is not
-    ceiling: "Ceiling | None" = None
+    network_ceiling: Network | None = None  # set even when `network` is not
+    ceiling: Ceiling | None = None
     limits: Mapping[str, float] = {}  # those that are set, by the names in `limits.LIMITS`
     has_default_limits: bool = True  # for the others
     deny_exec: Mapping[str, str] = {}  # as written, with its source; what was found is in `rules`
@@ -75,7 +77,7 @@ class Perimeter(NamedTuple):
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
     agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
     passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
-    disposable: "Disposable | None" = None
+    disposable: Disposable | None = None
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

@@ -4,6 +4,8 @@ Paths may start with `~`, or with a variable that is skipped when unset. `$confi
 `$state` and `$cache` are the XDG base folders.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Mapping
 

@@ -1,5 +1,7 @@
 """File rules on resolved paths, the table in which the deepest one wins, and its answers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 
 from cerco.core.host.light_typing import Literal, NamedTuple

@@ -1,5 +1,7 @@
 """A validated policy in plain values, so that a run need not import the parser to use one."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 
 from cerco.core.host.light_typing import Any, NamedTuple

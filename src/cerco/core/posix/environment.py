@@ -1,5 +1,7 @@
 """The variables and folders that a sandbox adds to the policy's."""
 
+from __future__ import annotations
+
 import os
 
 from cerco.core.host.disk import Disk

@@ -4,12 +4,13 @@ With mounts it appears at the real home's path. Without them HOME names it, and 
 whatever of the real home is shown. An agent has written all of it, so no link there is followed.
 """
 
+from __future__ import annotations
+
 import contextlib
-import json
 import os
 from collections.abc import Collection, Iterable
 
-from cerco.core.host import homes, locks
+from cerco.core.host import homes, light_json, locks
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import (
     open_folder,
@@ -93,7 +94,7 @@ class _StandIn:
         }
         if new != old:
             whole |= {"version": RECORD_VERSION, name_of(self.folder): new}
-            replace_file(f"{self._perimeter.kept_folder}/{_RECORD}", json.dumps(whole).encode())
+            replace_file(f"{self._perimeter.kept_folder}/{_RECORD}", light_json.dumps(whole))
 
     def _unlock_toward(self, places: Iterable[str]) -> None:
         """A folder that an agent has locked would keep later sandboxes from what is shown in it."""
@@ -217,7 +218,7 @@ def own_paths(perimeter: Perimeter, home: str) -> set[str]:
 
 def _read_record(kept_folder: str) -> dict[str, Any]:
     try:
-        whole = json.loads(read_small(f"{kept_folder}/{_RECORD}", 1 << 26))
+        whole = light_json.loads(read_small(f"{kept_folder}/{_RECORD}", 1 << 26))
     except (OSError, ValueError):
         return {}  # the settings are then copied again
     return whole if whole.get("version") == RECORD_VERSION else {}

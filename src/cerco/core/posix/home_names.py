@@ -6,6 +6,8 @@ commit that it makes by hand can name that path as a submodule's, and git then e
 commands can write gets a random ending. The next to start takes the ending off again.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os

@@ -1,5 +1,7 @@
 """What the host prepares for any sandbox: a folder for its files, a `cerco`, and a cache."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 

@@ -1,5 +1,7 @@
 """What a plan says of a policy, however it is enforced."""
 
+from __future__ import annotations
+
 import os
 
 from cerco.core.coverage import Coverage, partial

@@ -4,6 +4,8 @@ The home must take writes, so `~/report.pdf` cannot be refused. Nor can `../note
 such as `~/.config/nvim`. Tools keep their state in folders, and in dotfiles.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 

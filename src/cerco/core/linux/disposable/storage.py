@@ -23,6 +23,8 @@ if sys.platform != "linux":
 class Storage:
     """It stands where other sandboxes have their guard, as there is nothing here to protect."""
 
+    is_busy = True  # it does not follow the commands, and its folders are mounted until the end
+
     def __init__(
         self, state_folder: str, run: str, layers: Sequence[str], *, has_accounts: bool
     ) -> None:

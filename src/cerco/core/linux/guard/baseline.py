@@ -1,5 +1,7 @@
 """How the fixed paths must look, and which paths are mounted."""
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Callable, Iterator

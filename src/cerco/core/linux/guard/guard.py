@@ -9,6 +9,8 @@ The guard is in one of three states.
 - Final, as a command ends: the same, but nothing is put off any longer.
 """
 
+from __future__ import annotations
+
 import _thread
 import contextlib
 import os
@@ -174,7 +176,7 @@ class Guard:
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
 
-    def follow_calls(self, calls: "Calls", init: int | None) -> None:
+    def follow_calls(self, calls: Calls, init: int | None) -> None:
         """Only where an observer listens."""
         self._calls = (calls, init, time.monotonic() + _AUTHORSHIP_AFTER)
 
@@ -267,7 +269,7 @@ class Guard:
             # "None remain" is old news unless this command had the sandbox to itself.
             if others_remain or ticket == self._begun:
                 self._has_leftovers = others_remain
-            if not self._is_stopped and not self._is_busy:
+            if not self._is_stopped and not self.is_busy:
                 self._journal.set_busy(False)
             self._untold.clear()
             return self._denials.take()
@@ -298,7 +300,7 @@ class Guard:
     def finish(self) -> Sequence[Denial]:
         """Call once every process has ended."""
         with self._lock:
-            if self._is_busy:
+            if self.is_busy:
                 self._sweep(is_final=True)
                 self._take_events()
                 self._judge(is_final=True)
@@ -316,7 +318,7 @@ class Guard:
             return self._denials.take()
 
     @property
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         return self._running > 0 or self._has_leftovers
 
     @property
@@ -332,11 +334,11 @@ class Guard:
 
         It is read without the lock, since a wrong answer only waits for the next round.
         """
-        return not (self._is_busy or self._due or self._untold) and self._is_quiet
+        return not (self.is_busy or self._due or self._untold) and self._is_quiet
 
     def _set_alarms(self) -> None:
         """Only for a second command, and only while no process can have a file open already."""
-        if self._judged and self._watch and self._begun and not self._is_busy:
+        if self._judged and self._watch and self._begun and not self.is_busy:
             self._judged.sites.set_alarms(self._watch)
             self._watch.has_stirred = False
 
@@ -347,7 +349,7 @@ class Guard:
             if poll.poll(_WATCH_AFTER * 1000):
                 return
             with self._lock:  # which the last look at a large workspace may have held all this time
-                is_over = self._begun and not self._is_busy
+                is_over = self._begun and not self.is_busy
             if is_over and poll.poll(_WATCH_AFTER * 1000):
                 return
             with self._lock:
@@ -369,7 +371,7 @@ class Guard:
                     is_due = self._due is not None and time.monotonic() >= self._due
                     if is_due:
                         self._sweep(is_final=False)
-                    if self._is_busy:
+                    if self.is_busy:
                         self._journal.beat()
                     if self._has_leftovers and not self._running:
                         self._notice_end_of_leftovers()
@@ -419,10 +421,11 @@ class Guard:
 
     @property
     def _is_lively(self) -> bool:
-        return (self._is_busy or not self._begun) and not self._is_quiet
+        return (self.is_busy or not self._begun) and not self._is_quiet
 
     def _take_events(self) -> None:
-        events = self._read_events()
+        if not (events := self._read_events()):
+            return
         if fixed := [event for event in events if self._concerns_baseline(event[0])]:
             self._due = self._due or time.monotonic() + _SETTLE_SECONDS
             self._needs_final_sweep = True
@@ -454,18 +457,18 @@ class Guard:
             return
         try:
             if is_final or polls:
-                if self.replacer and self.replacer.shown and self._is_busy:
+                if self.replacer and self.replacer.shown and self.is_busy:
                     self.replacer.take_resolutions()
                 judged.sites.poll()
-            if self._is_busy:
+            if self.is_busy:
                 self._count(judged.judge(self._paused, is_final=is_final), is_final)
                 if is_final:
                     judged.note_tips(is_agents=True, everywhere=not judged.sites.survey.is_watched)
             elif judged.adopt(lambda: any(busy_neighbours(self._journal))):
                 self._mount_judged(judged)
-            if not self._is_busy and judged.has_unnoted_tips:
+            if not self.is_busy and judged.has_unnoted_tips:
                 judged.note_tips(is_agents=self._is_repository_shared())
-            if judged.has_news or is_final or (polls and not self._is_busy):
+            if judged.has_news or is_final or (polls and not self.is_busy):
                 self._update_marks()
             if judged.has_news:
                 self._save()
@@ -512,7 +515,7 @@ class Guard:
                 self._save()
                 self._sweep(is_final=False)
 
-    def _show(self, held: "Held") -> None:
+    def _show(self, held: Held) -> None:
         """If it fails, commands see what the host has, which is safe."""
         from cerco.core.linux.guard.holding import is_conflict
 
@@ -553,7 +556,7 @@ class Guard:
         self._mount_again([])
         for _ in range(8):
             before = dict(self._baseline.expected)
-            if self._is_busy:
+            if self.is_busy:
                 sweep = self._undo(is_final)
             else:
                 sweep = self._adopt()
@@ -672,7 +675,7 @@ class Guard:
 
     def _mount_again(self, events: Events) -> None:
         if self._mounted and (
-            again := self._mounted.check(events, self._read_events, is_busy=self._is_busy)
+            again := self._mounted.check(events, self._read_events, is_busy=self.is_busy)
         ):
             self._due = min(again, self._due or again)
         if self.replacer:

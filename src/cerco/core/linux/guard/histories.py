@@ -4,6 +4,8 @@
 and when each is looked at.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable, Collection

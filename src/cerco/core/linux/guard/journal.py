@@ -6,13 +6,15 @@ host process; `alive`, locked until the sandbox's last process has ended; `busy-
 those made for it.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
-import json
 import os
 import sys
 from collections.abc import Sequence
 
+from cerco.core.host import light_json
 from cerco.core.host.files import Descriptor, read_small, remove_tree, replace_file
 from cerco.core.host.folders import digest, make_own_folder
 from cerco.core.host.light_typing import Any, NamedTuple
@@ -80,7 +82,7 @@ class Journal:
             }
             record |= {"terms": judged.terms, "known": known, "anchored": list(judged.anchored)}
             judged.has_news = False
-        replace_file(f"{self.folder}/{JOURNAL}", json.dumps(record).encode())
+        replace_file(f"{self.folder}/{JOURNAL}", light_json.dumps(record))
 
     def share_busy(self, repository: str) -> None:
         """Let sandboxes in the repository's other folders see when this one is busy."""
@@ -118,7 +120,7 @@ def using_name(repository: str) -> str:
 def read_journal(folder: str) -> JournalRecord:
     """Raises ValueError if it cannot be understood."""
     try:
-        data = json.loads(read_small(f"{folder}/{JOURNAL}", 1 << 28))
+        data = light_json.loads(read_small(f"{folder}/{JOURNAL}", 1 << 28))
         if data["version"] > JOURNAL_VERSION:
             raise NewerError
         since = _upgrade(data, folder) if data["version"] == 1 else 0

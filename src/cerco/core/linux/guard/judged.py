@@ -6,6 +6,8 @@ writing the file, or if `authorship` knows that it was made outside. Any other g
 judge. If it does not pass, the known version is put back, and the agent's is held for the person.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import os
@@ -134,7 +136,7 @@ class JudgedFiles:
         sites = self.sites.by_folder.values() if path in self.known else ()
         return [site.items[path] for site in sites if path in site.items]
 
-    def still_to_show(self) -> list["Held"]:
+    def still_to_show(self) -> list[Held]:
         """The versions that earlier sandboxes held, if the host's files are as those left them."""
         if not self._has_held:
             return []
@@ -295,7 +297,7 @@ class JudgedFiles:
         return self.sites.is_at_rest and not is_due
 
     @property
-    def holder(self) -> "Holder":
+    def holder(self) -> Holder:
         if self._holder is None:
             from cerco.core.linux.guard.holding import Holder
 
@@ -303,7 +305,7 @@ class JudgedFiles:
         return self._holder
 
     @property
-    def marks(self) -> "Marks | None":
+    def marks(self) -> Marks | None:
         """None while no index needs any."""
         if self._marks is None and (self.terms.denied or self._has_held):
             from cerco.core.linux.guard.marks import Marks
@@ -313,7 +315,7 @@ class JudgedFiles:
         return self._marks
 
     @property
-    def moves(self) -> "Moves":
+    def moves(self) -> Moves:
         if self._moves is None:
             from cerco.core.linux.guard.moves import Moves
 

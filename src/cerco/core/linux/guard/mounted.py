@@ -3,6 +3,8 @@
 The kernel drops a mount when the host replaces its file.
 """
 
+from __future__ import annotations
+
 import os
 import sys
 import time

@@ -3,6 +3,8 @@
 While one is, what is on the disk may be its agent's work, and must not become a baseline.
 """
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import os

@@ -3,6 +3,8 @@
 Nothing is destroyed: what is taken away goes to quarantine.
 """
 
+from __future__ import annotations
+
 import errno
 import os
 import stat

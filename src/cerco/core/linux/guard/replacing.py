@@ -9,6 +9,8 @@ renames or removes a stand-in as if it were the version that git brought. And it
 acting on what is true only inside: that a hidden worktree is gone, or that files have no modes.
 """
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import os
@@ -93,7 +95,7 @@ class Replacer(Performer):
             marks.update(self.shown)
             self._follow_stand_ins(marks)
 
-    def _follow_stand_ins(self, marks: "Marks") -> None:
+    def _follow_stand_ins(self, marks: Marks) -> None:
         for path in marks.brought:
             self._names.update(map(name_of, (path, *ancestors(path))))
         self._has_stand_ins = bool(marks.conflicts or marks.brought.keys() - self.shown)
@@ -114,7 +116,7 @@ class Replacer(Performer):
             elif mark_of(version) != held.mark:
                 self._judged.holder.changes.add(held._replace(mark=mark_of(version)))
 
-    def _conflicts(self) -> list["Held"]:
+    def _conflicts(self) -> list[Held]:
         if not self.shown:
             return []
         from cerco.core.linux.guard.holding import is_conflict
@@ -230,7 +232,7 @@ class Replacer(Performer):
         )
         return _NO_MODES in after and _NO_MODES._replace(value="true") in before
 
-    def _move_as_brought(self, source: str, target: str, paths: list[str], marks: "Marks") -> bool:
+    def _move_as_brought(self, source: str, target: str, paths: list[str], marks: Marks) -> bool:
         """Rename stand-ins, and give each the version that git brought. Under its new name that is
         a file like any that a command writes, and is judged only if the host would run it."""
         from cerco.core.held import install, version_of

@@ -5,6 +5,8 @@ inventory is taken again only when one of the files or folders that the judge lo
 new stamp. That also holds between runs, so what a large workspace took to learn is saved.
 """
 
+from __future__ import annotations
+
 import contextlib
 import marshal
 import os

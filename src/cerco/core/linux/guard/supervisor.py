@@ -7,6 +7,8 @@ reads the new content itself, asks the judge, and acts on its own copy, so it do
 the caller changes in the meantime.
 """
 
+from __future__ import annotations
+
 import _thread
 import errno
 import os
@@ -144,7 +146,7 @@ class Supervisor:
             self._running.release()
 
     def answer(
-        self, notices: "Notices", notice: int, pid: int, number: int, arguments: Sequence[int]
+        self, notices: Notices, notice: int, pid: int, number: int, arguments: Sequence[int]
     ) -> bool:
         """Returns whether the call has been answered."""
         if (name := self._names.get(number)) is None:

@@ -5,6 +5,8 @@ entries. Where it does not, because the run is too short to be worth a watch or 
 left, a folder's change time tells whether it must be listed again.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import stat

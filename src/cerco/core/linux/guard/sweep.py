@@ -1,5 +1,7 @@
 """Comparing the disk with a baseline. This only looks; `repair` acts."""
 
+from __future__ import annotations
+
 import os
 import stat
 import sys

@@ -1,5 +1,7 @@
 """Learning from inotify that a name was touched. Constants are from linux/inotify.h."""
 
+from __future__ import annotations
+
 import errno
 import os
 import select

@@ -149,25 +149,34 @@ class Jobs:
         return next((job for job in self._by_pid.values() if job.tag == tag), None)
 
     def reap(self) -> None:
-        ended, others_remain = [], True
+        ended: list[tuple[Job, int]] = []
+        others_remain = True
         options = _PEEK if self._terminal is None else _PEEK | posix.WSTOPPED
         try:
+            if len(self._by_pid) == 1 and self._terminal is None:  # then it is probably that one
+                ((pid, job),) = self._by_pid.items()
+                ended += self._collect(pid, job, posix.WNOHANG)
             # A look first: once an orphan is reaped, nothing says whose it was.
             while found := posix.waitid(posix.P_ALL, 0, options):
-                job = self._owner_of(found.si_pid)
-                pid, status, usage = posix.wait4(found.si_pid, posix.WNOHANG | posix.WUNTRACED)
-                if job is None or not pid:
-                    continue
-                if not posix.WIFSTOPPED(status):
-                    job.seconds += usage.ru_utime + usage.ru_stime
-                    job.peak = max(job.peak, usage.ru_maxrss << 10)
-                    ended += [(job, status)] if pid == job.pid else []
-                elif pid == job.pid and pid not in self.pauses:
-                    wire.send(job.channel, b"stopped %d" % posix.WSTOPSIG(status))
+                owner = self._owner_of(found.si_pid)
+                ended += self._collect(found.si_pid, owner, posix.WNOHANG | posix.WUNTRACED)
         except ChildProcessError:
             others_remain = False
         for job, status in ended:
             self._report(job, posix.waitstatus_to_exitcode(status), others_remain)
+
+    def _collect(self, child: int, job: Job | None, options: int) -> list[tuple[Job, int]]:
+        """Count a child's use toward its job. Returns the job and its status if that has ended."""
+        pid, status, usage = posix.wait4(child, options)
+        if job is None or not pid:
+            return []
+        if posix.WIFSTOPPED(status):
+            if pid == job.pid and pid not in self.pauses:
+                wire.send(job.channel, b"stopped %d" % posix.WSTOPSIG(status))
+            return []
+        job.seconds += usage.ru_utime + usage.ru_stime
+        job.peak = max(job.peak, usage.ru_maxrss << 10)
+        return [(job, status)] if pid == job.pid else []
 
     def _report(self, job: Job, status: int, others_remain: bool) -> None:
         status = status if job.link is None else leader.status_from(job.link, status)

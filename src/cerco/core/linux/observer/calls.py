@@ -1,5 +1,7 @@
 """The system calls that are watched, and where each has its arguments."""
 
+from __future__ import annotations
+
 import os
 import sys
 from functools import cache

@@ -5,6 +5,7 @@ import errno
 import os
 import queue
 import socket
+import stat
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +25,7 @@ from cerco.core.linux.observer.notices import (
     is_init,
     program_of,
 )
-from cerco.core.linux.observer.screen import WRITING, Notice
+from cerco.core.linux.observer.screen import WRITING, Notice, open_inside
 from cerco.core.linux.observer.writes import FailedWrites
 
 if sys.platform != "linux":
@@ -153,7 +154,7 @@ class Observer:
             serve(ours.detach(), attempt)
 
     def _look(self, call: CallLayout, pid: int, arguments: list[int]) -> Attempt | int:
-        """Returns a TCP connection, or the error with which to answer a call on a decoy, or 0."""
+        """Returns a TCP connection, or the error with which to answer the call, or 0."""
         kind, files = call.kind, self._files
         if kind in ("connect", "sendto", "bind"):
             return self._look_at_address(call, pid, arguments)
@@ -195,7 +196,17 @@ class Observer:
             # It tried to make what the host has already. Only to show that would not be enough.
             denial = files.refused_write(pid, denial.target)
         self._record(pid, denial)
-        return 0
+        # A read-only mount does not keep a named pipe from being written. A caller can get past
+        # this by changing the path meanwhile, so the coverage still has that gap.
+        is_refused = kind == "open" and denial and denial.operation == "write" and denial.blocked
+        return errno.EROFS if is_refused and self._is_read_only_pipe(pid, path) else 0
+
+    @staticmethod
+    def _is_read_only_pipe(pid: int, path: str) -> bool:
+        root = os.open(f"/proc/{pid}/root", os.O_PATH)
+        with Descriptor(root), Descriptor(open_inside(root, os.fsencode(path))) as fd:
+            is_read_only = os.fstatvfs(fd).f_flag & os.ST_RDONLY
+            return bool(is_read_only) and stat.S_ISFIFO(os.fstat(fd).st_mode)
 
     def _path(self, pid: int, arguments: list[int], path: int, folder: int | None) -> str:
         if not (text := self._memory.text(pid, arguments[path])):

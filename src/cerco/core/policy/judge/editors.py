@@ -4,6 +4,8 @@ A file is left out if its program asks again whenever it changes, as direnv does
 Neovim for `.nvim.lua`, or runs it only on a key press, like `.vscode/launch.json`.
 """
 
+from __future__ import annotations
+
 # At the top of the workspace, and of each work tree in it.
 STARTUP_FILES = """
     .mise.toml mise.toml .mise.local.toml mise.local.toml .husky .gdbinit .lldbinit .exrc

@@ -4,6 +4,8 @@ Git checks a path when it adds one, not when it reads an index that was made by 
 enters each submodule that the index lists, and obeys the config there.
 """
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Iterator
 

@@ -3,6 +3,8 @@
 The places are those of gitrepository-layout(5) and githooks(5).
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys

@@ -4,6 +4,8 @@ Every folder of a workspace is searched, git's own too. Nothing judges the folde
 writes to under another name, such as its private home.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection, Container, Sequence
 
 from cerco.core.host.disk import Resolved

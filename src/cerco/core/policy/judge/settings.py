@@ -4,6 +4,8 @@ The keys are those of git-config(1) in git 2.56, with `*` for a subsection. Only
 keys lets anything pass, so a key that a later git adds is held until it is listed here.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Collection, Iterator
 

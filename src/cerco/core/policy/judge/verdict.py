@@ -1,5 +1,7 @@
 """Whether a version of a file in the inventory may stay. It goes by content, not by author."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from functools import partial

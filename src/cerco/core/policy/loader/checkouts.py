@@ -1,5 +1,7 @@
 """Which repository a workspace belongs to: the one above a subfolder, or a worktree's own."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Iterable

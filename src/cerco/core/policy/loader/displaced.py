@@ -5,9 +5,11 @@ next run that way. So the person's version is kept, and stays in force for as lo
 a sandbox left it.
 """
 
+from __future__ import annotations
+
 import contextlib
 
-from cerco.core.host import fs
+from cerco.core.host import fs, light_json
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import digest, fingerprint, make_own_folder
@@ -21,8 +23,6 @@ _LARGEST_RECORD = 64 << 20
 
 def note(state_folder: str, path: str, old: bytes | None, new: bytes | None) -> None:
     """A sandbox replaces `old` with `new`. None stands for no file."""
-    import json
-
     original, left = _read(state_folder, path) or (old, [])
     if original is None:
         return
@@ -33,7 +33,7 @@ def note(state_folder: str, path: str, old: bytes | None, new: bytes | None) -> 
     record = {"version": RECORD_VERSION, "content": original.decode("latin-1"), "left": left}
     make_own_folder(f"{state_folder}/displaced", "XDG_STATE_HOME")
     folder = real_path(f"{state_folder}/displaced")
-    replace_file(f"{folder}/{digest(path)}", json.dumps(record).encode())
+    replace_file(f"{folder}/{digest(path)}", light_json.dumps(record))
 
 
 def is_noted(state_folder: str, path: str) -> bool:
@@ -60,10 +60,8 @@ def _read(state_folder: str, path: str) -> tuple[bytes, list[str]] | None:
         content = read_small(f"{state_folder}/displaced/{digest(path)}", _LARGEST_RECORD)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    import json
-
     try:
-        record = json.loads(content)
+        record = light_json.loads(content)
         return record["content"].encode("latin-1"), list(record["left"])
     except (ValueError, TypeError, KeyError, AttributeError):
         raise TrustError(

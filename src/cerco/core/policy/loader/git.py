@@ -3,6 +3,8 @@
 Rules let the kernel refuse a change. What they do not cover is left to `judge`.
 """
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Iterator, Sequence

@@ -11,6 +11,8 @@ index. So they count in full only as they were before the first sandbox. Of a la
 never seen on top, only what git read from the disk counts.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import time
@@ -197,9 +199,7 @@ def is_committed(state_folder: str, data: str, path: str, version: Version, seco
 
 
 class _Search:
-    def __init__(
-        self, objects: "GitObjects", path: bytes, version: Version, deadline: float
-    ) -> None:
+    def __init__(self, objects: GitObjects, path: bytes, version: Version, deadline: float) -> None:
         self._objects, self._path, self._version = objects, path, version
         self._deadline = deadline
         self._blobs = blob_names(version)

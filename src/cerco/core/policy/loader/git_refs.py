@@ -1,5 +1,7 @@
 """The commits that a repository's references name, in either of git's two formats."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """What the judge is given to look at: the disk, and the records of what is the person's own."""
 
+from __future__ import annotations
+
 import os
 import stat
 import sys

@@ -1,5 +1,7 @@
 """Reading one policy file, with a clear error for each way in which that can fail."""
 
+from __future__ import annotations
+
 import errno
 
 from cerco.core.host import fs

@@ -1,5 +1,7 @@
 """From policies and flags to a `Perimeter`: precedence, trust, globs, then the ceiling."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Finding and reading the policies that apply to a workspace."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 

@@ -1,5 +1,7 @@
 """Building the rule table: what a person wrote, with the built-in rules fitted around it."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence

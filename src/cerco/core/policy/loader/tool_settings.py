@@ -1,5 +1,7 @@
 """Finding the files in which tools keep their settings, and where their copies go."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator

@@ -7,6 +7,8 @@ a folder that people keep their own things in shows only its programs.
 Nothing that an agent could have written is believed, or it could choose what the next run sees.
 """
 
+from __future__ import annotations
+
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator

@@ -1,8 +1,10 @@
 """Trust records: a person's word that a policy inside the workspace may grant what it does."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
-from cerco.core.host import fs
+from cerco.core.host import fs, light_json
 from cerco.core.host.disk import Disk, look_at, real_path
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import Host, digest, fingerprint, make_own_folder
@@ -32,7 +34,7 @@ class TrustStore:
         self.state_folder, self._folder = host.state_folder, f"{host.state_folder}/trust"
         self._records: dict[str, dict[str, Any] | None] = {}
 
-    def for_source(self, source: Source) -> "TrustStore":
+    def for_source(self, source: Source) -> TrustStore:
         """A project's file above the workspace has the records of its own folder."""
         if source.folder in ("", self._workspace):
             return self
@@ -154,22 +156,18 @@ def is_vouched_for(
     state_folder: str, workspace: str, path: str, content: bytes, *, since: float = 0
 ) -> bool:
     """Whether a person has trusted exactly this content at this resolved path, since that time."""
-    import json
-
     file = f"{state_folder}/trust/{digest(workspace, path)}.json"
     try:
-        trusted = json.loads(read_small(file, _LARGEST_RECORD))["content"]
+        trusted = light_json.loads(read_small(file, _LARGEST_RECORD))["content"]
         return bool(trusted == fingerprint(content)) and fs.stat(file).st_mtime >= since
     except (OSError, ValueError, TypeError, KeyError):
         return False
 
 
 def _read_record(path: str, source: Source, workspace: str) -> dict[str, Any]:
-    import json
-
     problem = "is damaged"
     try:
-        record = dict(json.loads(read_small(path, _LARGEST_RECORD)))
+        record = dict(light_json.loads(read_small(path, _LARGEST_RECORD)))
         if record["version"] > RECORD_VERSION:
             problem = "was written by a newer Cerco. Upgrade Cerco, or replace the record"
         elif isinstance(record["content"], str) and all(
@@ -186,9 +184,7 @@ def _read_record(path: str, source: Source, workspace: str) -> dict[str, Any]:
 
 def _seal(settings: object) -> str:
     """Tells whether saved settings are intact, and are what this version would have parsed."""
-    import json
-
-    return digest(__version__, *Settings._fields, json.dumps(settings))
+    return digest(__version__, *Settings._fields, light_json.dumps(settings).decode())
 
 
 def _grant(rule: Rule) -> tuple[str, ...]:

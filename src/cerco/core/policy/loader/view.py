@@ -1,5 +1,7 @@
 """The last touches to what a sandbox sees: where writes must fail, and what it will miss."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from cerco.core.host.disk import Disk

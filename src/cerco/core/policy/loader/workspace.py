@@ -1,5 +1,7 @@
 """Which folders may be a workspace."""
 
+from __future__ import annotations
+
 import sys
 
 from cerco.core.host import fs

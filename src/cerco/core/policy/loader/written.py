@@ -1,5 +1,7 @@
 """Resolving the file rules that a person wrote."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 from cerco.core.host import fs
