@@ -12,7 +12,7 @@ import marshal
 import os
 from functools import cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from types import CodeType
+from types import CodeType, ModuleType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # This module's own compiled file, which Python has just checked, shows how the others look.
 _OWN_FILE = __spec__.cached or ""
 _ENDING = _OWN_FILE.partition("/__pycache__/bytecode")[2]
+_USUAL_MOST = 1 << 16  # bytes in a compiled file; asking for each one's size would take longer
 
 
 def marshalled(source: str) -> bytes:
@@ -52,6 +53,12 @@ class _Loader(SourceFileLoader):
         super().__init__(name, source)
         self._code: CodeType = marshal.loads(code)
 
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        """Python would set these too, but only after an error for each that is missing."""
+        module = ModuleType(spec.name)
+        module.__dict__.update(__file__=spec.origin, __cached__=spec.cached)
+        return module
+
     def get_code(self, fullname: str) -> CodeType:
         return self._code
 
@@ -62,8 +69,8 @@ def _cached(source: str) -> bytes | None:
         return None
     try:
         status = os.stat(source)
-        fields = (0, int(status.st_mtime) & 0xFFFFFFFF, status.st_size)
-        header = _magic_number() + b"".join([each.to_bytes(4, "little") for each in fields])
+        fields = (int(status.st_mtime) & 0xFFFFFFFF) << 32 | status.st_size << 64
+        header = _magic_number() + fields.to_bytes(12, "little")
         content = _read(_cache_file(source))
     except OSError:
         return None
@@ -83,6 +90,7 @@ def _magic_number() -> bytes:
 def _read(path: str) -> bytes:
     fd = os.open(path, os.O_RDONLY)
     try:
-        return os.read(fd, os.fstat(fd).st_size)
+        start = os.read(fd, _USUAL_MOST)
+        return start if len(start) < _USUAL_MOST else start + os.read(fd, os.fstat(fd).st_size)
     finally:
         os.close(fd)

@@ -295,7 +295,9 @@ def plan_of(
             "is shown, can be reached; so can a named pipe there"
         )
     elif any(rule.name == "files.read" for rule in perimeter.rules):
-        found["sockets"] = coverage.partial("a named pipe in a read-only folder can be written")
+        found["sockets"] = coverage.partial(
+            "a program that races Cerco can write to a named pipe in a read-only folder"
+        )
     found |= gaps.display_gap(perimeter, found.get("sockets") if abi < 9 else None)
     limiter = None
     if perimeter.limits and sys.platform == "linux":

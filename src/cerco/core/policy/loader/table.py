@@ -336,20 +336,24 @@ class TableBuilder:
 
     def _expand(self, templates: str, folders: Folders, *, base: str = "") -> Iterator[str]:
         """A variable that holds a relative path counts only if there is a `base` for it."""
-        places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
-        places |= {"$state": folders.state, "$cache": folders.cache, **_SYSTEM_PLACES}
+        starts = {"": [] if sys.platform == "win32" else [""]}
         for template in templates.split():
             head, slash, tail = template.replace("%20", " ").partition("/")
-            if not head:
-                if sys.platform != "win32":
-                    yield slash + tail
-                continue
-            value = places.get(head) or self._host.environ.get(head[1:], "")
-            for start in value.split(os.pathsep) if head in _LISTS else [value]:
-                if (place := named_by(start)) or (
-                    start and base and self._disk.entry(place := fs.path.join(base, start)).exists
-                ):
-                    yield place + slash + tail
+            if head not in starts:
+                starts[head] = list(self._places_named(head, folders, base))
+            for place in starts[head]:
+                yield place + slash + tail
+
+    def _places_named(self, head: str, folders: Folders, base: str) -> Iterator[str]:
+        places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
+        places |= {"$state": folders.state, "$cache": folders.cache, **_SYSTEM_PLACES}
+        value = places.get(head) or self._host.environ.get(head[1:], "")
+        for start in value.split(os.pathsep) if head in _LISTS else [value]:
+            place = named_by(start)
+            if not place and start and base and self._disk.entry(fs.path.join(base, start)).exists:
+                place = fs.path.join(base, start)
+            if place:
+                yield place
 
     def _hidden(self) -> Iterator[Rule]:
         host = self._host
