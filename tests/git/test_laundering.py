@@ -264,3 +264,30 @@ def test_a_granted_hooks_folder_takes_links(repo):
     linking = "for n in a b c d e f; do ln -s /bin/true .git/hooks/$n; sleep 0.02; done"
     assert repo.sh(linking, "--write", ".git/hooks").stderr == ""
     assert len(list(repo.ws.glob(".git/hooks/?"))) == 6
+
+
+PLANTED_ELSEWHERE = """
+    git clone -q . m; cd m; git switch -qc x; blob=$(echo planted | git hash-object -w --stdin)
+    git update-index --add --cacheinfo 100644,$blob,.mcp.json; git commit -qm x; cd ..
+    git -C m bundle create -q ../m.bundle x
+"""
+ADD_REMOTE = "git remote add m https://git.test/a.git"
+FETCH = "git -c url.../other.git.insteadOf=https://git.test/a.git fetch m"  # no server is asked
+
+
+@pytest.mark.parametrize(
+    ("inside", "on_host", "passes"),
+    [
+        ("git remote add m ./m", "git fetch m; git fetch . main", False),
+        ("true", "git fetch m.bundle x:refs/remotes/m/x", False),
+        (ADD_REMOTE, f"{FETCH}; git pack-refs --all; rm .git/FETCH_HEAD", False),
+        ("true", f"{ADD_REMOTE}; {FETCH}", True),
+        ("git remote add n ./m", f"{ADD_REMOTE}; {FETCH}", True),
+    ],
+)
+def test_what_you_fetch_is_yours_only_from_a_source_of_your_own(mounted, inside, on_host, passes):
+    d = mounted
+    assert d.sh(PLANTED_ELSEWHERE + inside).returncode == 0
+    assert d.host("sh", "-ec", f"git clone -q --bare m ../other.git; {on_host}").returncode == 0
+    assert d.sh("git switch -q --detach m/x").returncode == 0
+    assert (d.ws / ".mcp.json").read_text() == ("planted\n" if passes else "{}\n")

@@ -52,6 +52,13 @@ def test_the_agents_own_edits_outlast_a_checkout_that_is_taken_back(branched, sc
     assert d.host("git", "status", "-s").stdout == status
 
 
+def test_a_file_is_taken_back_with_the_line_endings_that_it_had(branched):
+    d = branched
+    d.host("sh", "-c", "git config core.autocrlf true; rm app/a; git checkout -q app/a")
+    assert d.sh("git switch main", cwd=d.ws / "app").returncode
+    assert (d.ws / "app/a").read_bytes() == b"mine\r\n"
+
+
 def test_what_is_taken_back_does_not_count_as_yours(branched):
     d = branched
     script = """

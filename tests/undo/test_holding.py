@@ -330,6 +330,17 @@ def test_an_applied_repository_wakes_only_your_own_startup_files(own_repo, is_yo
         assert (own_repo.ws / "sub/.git/HEAD").exists()
 
 
+def test_an_apply_that_would_wake_a_hook_keeps_the_review_until_it_is_removed(own_repo):
+    planted = own_repo.ws / "data/hooks/pre-receive"
+    own_repo.sh("mkdir -p data/hooks; echo x > data/hooks/pre-receive; chmod +x data/hooks/*")
+    reviewed(own_repo, "git init -q --bare data")
+    told = own_repo.cerco("apply").stderr
+    assert "data/hooks/pre-receive" in told and not (own_repo.ws / "data/HEAD").exists()
+    planted.unlink()
+    ok(own_repo, "apply")
+    assert own_repo.host("git", "-C", "data", "rev-parse", "--git-dir").stdout == ".\n"
+
+
 def test_large_files_and_text_that_only_look_like_references_are_applied(own_repo):
     made = "head -c 5000000 /dev/zero | tee .git/FETCH_HEAD > d/refs/a; echo 'ref: a b' > d/refs/b"
     reviewed(own_repo, f"mkdir -p d/objects d/refs; {made}")

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from cerco import ChangesError
 from undo.sites import review
 from undo.trees import picture
 
@@ -63,14 +64,16 @@ def test_apply_holds_back_a_protected_name_even_when_forced(own_site, script):
 def test_a_bare_repository_cannot_be_put_together_in_two_steps(own_site):
     changes = review(own_site, "mkdir objects; touch HEAD; " + HOOK.format("hooks"))
     changes.apply("HEAD", "hooks")
-    changes.apply("objects")
+    with pytest.raises(ChangesError, match="hooks/pre-commit"):
+        changes.apply("objects")
+    changes.apply("objects", conflicts="overwrite")
     assert sorted(os.listdir(own_site.ws)) == ["HEAD", "hooks"]
 
 
 def test_a_refused_edit_does_not_hide_the_hook_that_stays(own_site):
     review(own_site, HOOK.format("hooks")).apply()
     script = "mkdir objects refs hooks; touch HEAD; echo worse > hooks/pre-commit"
-    review(own_site, script).apply()
+    review(own_site, script).apply(conflicts="overwrite")
     assert not (own_site.ws / "HEAD").exists()
 
 

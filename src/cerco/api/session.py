@@ -14,6 +14,7 @@ from cerco.api.facts import Facts
 from cerco.api.launch import LINUX_BACKENDS
 from cerco.api.options import Options
 from cerco.api.recording import Recorded, Recorder
+from cerco.api.remotes import Remotes
 from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
 from cerco.backends import registry
 from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, SpawnRequest, Usage
@@ -148,6 +149,7 @@ class Session:
         policy = self._access.load(disk := Disk())
         self._options.check_against_ceiling(policy)
         is_lasting = not self._options.disposable
+        self._remotes = Remotes(policy) if is_lasting and not self._options.review else None
         approved = take_pending_grants(self._host, self._workspace) if is_lasting else []
         try:
             folders = self._track_changes(policy, False).overlay if self._options.review else None
@@ -471,6 +473,9 @@ class Session:
         strays, self._strays = self._strays, None
         if strays and (about_strays := strays.describe()):
             say(about_strays)
+        remotes, self._remotes = self._remotes, None
+        for line in remotes.describe_changes() if remotes else ():
+            say(line)
         free_abandoned(self._host)
         self._recorder.log(late)
         self._recorder.close()

@@ -9,7 +9,6 @@ from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.api.single import SingleStage, run_attached
 from cerco.cli.outcome import conclude, report_path
-from cerco.cli.remotes import about_redirections, repository_settings
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
 from cerco.core.policy.presets import AGENT_COMMANDS
@@ -34,9 +33,7 @@ def run(
         say(warning)
     command = complete(command, session) if complete else command
     facts, argv = session.facts(), [os.fsencode(word) for word in command]
-    settings = repository_settings(session.perimeter)
     outcome = run_attached(SingleStage(session, argv, facts.start_folder()))
     # Recorded first, so that the report is not among the changes.
     last_words = session.record_changes()
-    redirections = about_redirections(settings, repository_settings(session.perimeter))
-    return conclude(outcome, facts, report, [*redirections, *last_words])
+    return conclude(outcome, facts, report, last_words)

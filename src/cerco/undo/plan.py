@@ -75,10 +75,10 @@ def make_plan(
         protected, refusals = hearing.held_back(), Refusals(store, hearing)
         if hearing.woken and conflicts != "overwrite":
             raise ChangesError(
-                "nothing was applied. The changes make a repository of a folder that has start-up "
-                "files, which an earlier command may have left: "
-                f"{', '.join(map(shown, hearing.woken[:10]))}. "
-                "Read them, and then remove them or pass --force."
+                "nothing was applied. The changes would have git or an editor act on files that an "
+                f"earlier command may have left: {', '.join(map(shown, hearing.woken[:10]))}. "
+                "Read them, and then remove them or pass --force, which leaves out the changes "
+                "that would wake a hook or a config."
             )
         if origin.is_review:
             refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))

@@ -109,7 +109,8 @@ class Hearing:
         # now and have an edit.
         self.refused: dict[bytes, Refusal] = {}
         self.edited_items: dict[bytes, Item] = {}
-        # For a review, also the start-up files that a command may have left in a new repository.
+        # For a review, also the files that a command may have left, and that the edits would have
+        # the host run: a start-up file, hook or config in a folder that becomes a repository.
         self.woken: list[bytes] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
@@ -198,12 +199,15 @@ class Hearing:
                         self.refused[edit.path] = Refusal(item, version, found)
             if len(held) == count:  # the rest is on the disk already, and some edit would wake it
                 for item, _ in refused.values():
-                    held |= dict.fromkeys(self._wakers(item, items, held))
+                    wakers = self._wakers(item, items, held)
+                    held |= dict.fromkeys(wakers)
+                    if wakers and self._origin.is_review:
+                        self.woken.append(self._relative(item.path))
             if len(held) == count:
                 held |= dict.fromkeys(self._unplaced(items))
                 if self._origin.is_review:
                     new = (item for path, item in items.items() if path not in known)
-                    self.woken = [self._relative(e.path) for e in new if self._is_woken(e, tree)]
+                    self.woken += [self._relative(e.path) for e in new if self._is_woken(e, tree)]
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
 

@@ -94,6 +94,9 @@ def _advice(difference: Difference, kept: str | None, workspace: str) -> str:
     path = shell_word(abbreviate(difference.path, workspace, "/"))
     is_own = difference.expected.rule.startswith("files.")
     fix = "remove that rule" if is_own else f"--write {path}"
+    if kept and os.path.isdir(kept):
+        # The agent hears this too. It must not learn the path of a repository that nobody judges.
+        return f"{fix} (the changed version is kept in {parent_of(kept)})"
     return f"{fix} (the changed version is kept as {kept})" if kept else fix
 
 
@@ -131,7 +134,7 @@ def take_away(path: str, quarantine: str) -> str:
 
 def name_in_quarantine(quarantine: str, path: str) -> str:
     make_own_folder(quarantine, "XDG_STATE_HOME")
-    return f"{os.urandom(3).hex()}-{name_of(path)[:100]}"
+    return f"{os.urandom(6).hex()}-{name_of(path)[:100]}"
 
 
 def _restore(name: str, folder: int, expected: Expectation, store: int | None) -> None:

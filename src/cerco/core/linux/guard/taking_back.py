@@ -80,10 +80,12 @@ def _changed_at(path: str) -> int:
 
 
 def _checked_out(entry: IndexEntry, objects: GitObjects) -> Version | None:
-    """None also if a filter or a change of line endings had made the file differ from its blob."""
+    """None also if a filter had made the file differ from its blob."""
     if entry.is_skipped or entry.is_submodule or not entry.is_merged:
         return None
     _, content = objects.read(entry.blob) or (b"", None)
+    if content and entry.size == len(content) + content.count(b"\n"):
+        content = content.replace(b"\n", b"\r\n")  # as `core.autocrlf` checks it out
     if content is None or entry.size not in (0, len(content)):
         return None
     if stat.S_ISLNK(entry.mode):

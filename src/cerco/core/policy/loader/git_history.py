@@ -6,6 +6,8 @@ as the agent's if it turned up while a sandbox was busy. A walk from one of the 
 stops at any of the agent's that was seen earlier. Earlier is what matters: a checkout of an old
 commit marks that as the agent's too, but the walk from the tip that was seen before still finds it.
 
+What the person fetches counts as theirs, unless a sandbox chose the source or can write to it.
+
 A sandbox can write the reflogs and the index, and git on the host builds its next commit from that
 index. So they count in full only as they were before the first sandbox. Of a later stash that was
 never seen on top, only what git read from the disk counts.
@@ -19,15 +21,24 @@ import time
 from collections import deque
 
 from cerco.core.host import fs
+from cerco.core.host.disk import real_path
 from cerco.core.host.files import Descriptor, read_small, write_all
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.index import index_entries
-from cerco.core.policy.judge.inventory import Item
+from cerco.core.policy.judge.inventory import Item, join
+from cerco.core.policy.judge.settings import addresses_in, folder_named_by
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.git_refs import git_folders_of, moves_in, tips_of
+from cerco.core.policy.loader.checkouts import read_config
+from cerco.core.policy.loader.git_refs import (
+    git_folders_of,
+    is_object_name,
+    last_fetched,
+    moves_in,
+    tips_of,
+)
 
 if TYPE_CHECKING:
     from cerco.core.policy.loader.git_objects import GitObjects
@@ -51,7 +62,8 @@ def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
     _note_as_used(state_folder, data)
     whose, tips = _AGENT if is_agents or has_gap else _PERSON, tips_of(data)
     stashes = moves_in(f"{data}/{_STASHES}")
-    if whose == _PERSON:
+    if whose == _PERSON and not tips <= {line[1:] for line in _lines(path)}:
+        _note(path, _fetched_from_agent(state_folder, data), _AGENT)
         _note_covered_stashes(path, stashes, tips)
     _note(path, tips, whose)
     if whose == _AGENT and stashes:  # `git stash pop` on the host makes a tip of the next one
@@ -60,6 +72,35 @@ def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
     if has_gap and not is_agents:
         with contextlib.suppress(FileNotFoundError):
             fs.unlink(path + _UNFOLLOWED)
+
+
+def _fetched_from_agent(state_folder: str, data: str) -> set[bytes]:
+    """The commits that came from an address that a sandbox set, or from within the work tree."""
+    config, top = f"{data}/config", data.partition("/.git/")[0].removesuffix("/.git")
+    marks = set(_lines(_list_of(state_folder, config, "sources")))
+
+    def is_agents(address: str) -> bool:
+        folder = folder_named_by(address)
+        is_inside = folder not in (None, ".") and is_within(real_path(join(top, address)), top)
+        return is_inside or _mark_of_source(address) in marks
+
+    found = {commit for commit, address in last_fetched(data) if is_agents(address)}
+    settings = read_config(config)
+    urls = (each for each in settings if each.pattern == "remote.*.url")
+    remotes = {each.subsection for each in urls if is_agents(each.value or "")}
+    for each in settings:
+        if each.pattern == "remote.*.fetch" and each.subsection in remotes:
+            target, star, _ = (each.value or "").partition(":")[2].partition("*")
+            target = target.rpartition("/")[0] if star else target
+            is_plain = target.startswith("refs/") and ".." not in target
+            found |= tips_of(data, target if is_plain else "refs")
+    return set(filter(is_object_name, found))
+
+
+def _mark_of_source(address: str) -> bytes:
+    """Git leaves a user's name and the ending ".git" out of FETCH_HEAD."""
+    place = address.rpartition("://")[2].rpartition("@")[2].rstrip("/").removesuffix(".git")
+    return fingerprint(os.fsencode(place.rstrip("/"))).encode()
 
 
 def _note_covered_stashes(path: str, stashes: list[tuple[bytes, bytes]], tips: set[bytes]) -> None:
@@ -143,15 +184,21 @@ def was_there(state_folder: str, path: str, version: Version) -> bool:
 
 
 def note_addresses(state_folder: str, config: str, old: Version | None, new: Version) -> None:
-    """Those of the remotes that a sandbox has added, which `git-push` must not serve."""
+    """Those that a sandbox has set. `git-push` must not serve them, and what they give is not the
+    person's."""
+    before, after = (
+        gitconfig.parse_leniently(each.content if each else b"") for each in (old, new)
+    )
 
-    def addresses(version: Version | None) -> set[str]:
-        settings = gitconfig.parse_leniently(version.content) if version else []
+    def of_origin(settings: list[gitconfig.Setting]) -> set[str]:
         names = ("remote.origin.url", "remote.origin.pushurl")
         return {each.value or "" for each in settings if each.name in names}
 
-    marks = [fingerprint(os.fsencode(each)).encode() for each in addresses(new) - addresses(old)]
+    added = of_origin(after) - of_origin(before)
+    marks = [fingerprint(os.fsencode(each)).encode() for each in added]
     _append(_list_of(state_folder, config, "addresses"), marks)
+    sources = set(addresses_in(after)).difference(addresses_in(before), ["."])
+    _append(_list_of(state_folder, config, "sources"), list(map(_mark_of_source, sources)))
 
 
 def is_agents_address(state_folder: str, config: str, address: str) -> bool:

@@ -15,12 +15,19 @@ _MOST_FILES = 100_000
 _HEX = b"0123456789abcdef"
 
 
-def tips_of(data: str) -> set[bytes]:
-    """In hexadecimal. Those of linked worktrees are included."""
-    tips = set(map(_first_word, _read(f"{data}/packed-refs").split(b"\n")))
-    pending = [f"{data}/refs", f"{data}/HEAD"]
-    for name in _names(f"{data}/worktrees") or ():
-        pending.append(f"{data}/worktrees/{name}/HEAD")
+def tips_of(data: str, beneath: str = "") -> set[bytes]:
+    """In hexadecimal. Those of linked worktrees are included.
+
+    `beneath` keeps to one reference, or one folder of them. A reftable gives all even so.
+    """
+    packed = _read(f"{data}/packed-refs").split(b"\n")
+    if beneath:
+        name = b" " + os.fsencode(beneath)
+        packed = [line for line in packed if line.endswith(name) or name + b"/" in line]
+        pending = [f"{data}/{beneath}"]
+    else:
+        pending = [f"{data}/refs", *(f"{folder}/HEAD" for folder in git_folders_of(data))]
+    tips = set(map(_first_word, packed))
     for _ in range(_MOST_FILES):
         if not pending:
             break
@@ -29,9 +36,17 @@ def tips_of(data: str) -> set[bytes]:
             tips.add(_first_word(content))
         elif not fs.path.islink(path):
             pending += [f"{path}/{name}" for name in _names(path)]
-    for name in _read(f"{data}/reftable/tables.list").decode("ascii", "ignore").split():
-        tips |= objects_named_in(_read(f"{data}/reftable/{name}"))
+    for table in _read(f"{data}/reftable/tables.list").decode("ascii", "ignore").split():
+        tips |= objects_named_in(_read(f"{data}/reftable/{table}"))
     return set(filter(is_object_name, tips))
+
+
+def last_fetched(data: str) -> Iterator[tuple[bytes, str]]:
+    """Each commit of each work tree's last fetch, with the address that it came from."""
+    for folder in git_folders_of(data):
+        for line in _read(f"{folder}/FETCH_HEAD").split(b"\n"):
+            source = line.rpartition(b"\t")[2]  # "branch 'main' of ADDRESS", or only the address
+            yield _first_word(line), os.fsdecode(source.partition(b"' of ")[2] or source)
 
 
 def objects_named_in(content: bytes) -> set[bytes]:

@@ -1,6 +1,8 @@
-"""`cerco run` says when it has changed where a push goes."""
+"""A sandbox says when it has changed where a push goes."""
 
 import pytest
+
+import cerco
 
 OTHER = "https://other.test/a.git"
 
@@ -26,3 +28,11 @@ def test_a_new_destination_is_named(desk, script, is_told):
     result = desk.sh(script)
     assert (result.returncode, f"pointed git at {OTHER}" in result.stderr) == (0, is_told)
     assert result.stderr.count("\n") == is_told
+
+
+def test_a_program_is_told_too(here, capfd):
+    here.make_repository()
+    here.git("remote", "add", "origin", "https://example.com/a.git")
+    with cerco.Sandbox(workspace=here.ws) as box:
+        box.run(["git", "remote", "set-url", "origin", OTHER], check=True)
+    assert capfd.readouterr().err.count(f"pointed git at {OTHER}") == 1

@@ -6,20 +6,42 @@ send the whole repository to an address that the agent chose.
 
 from __future__ import annotations
 
+import contextlib
+
+from cerco.core.host.files import read_small
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import Setting
+from cerco.core.policy.gitconfig import Setting, parse_leniently
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.settings import REMOTE_NAMES, folder_named_by
-from cerco.core.policy.loader.checkouts import read_config
+from cerco.core.policy.judge.verdict import LARGEST_JUDGED
 from cerco.core.policy.perimeter import Perimeter
 
 
-def repository_settings(perimeter: Perimeter) -> list[Setting]:
-    paths = (f"{root}/{name}" for root in perimeter.git_roots for name in CONFIG_NAMES)
-    return [setting for path in paths for setting in read_config(path)]
+class Remotes:
+    """Make it before the first command runs."""
+
+    def __init__(self, perimeter: Perimeter) -> None:
+        self._paths = [f"{root}/{name}" for root in perimeter.git_roots for name in CONFIG_NAMES]
+        self._before = self._read()
+
+    def describe_changes(self) -> list[str]:
+        if (after := self._read()) == self._before:
+            return []
+        return _about_redirections(_settings_in(self._before), _settings_in(after))
+
+    def _read(self) -> list[bytes]:
+        configs = []
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                configs.append(read_small(path, LARGEST_JUDGED))
+        return configs
 
 
-def about_redirections(before: list[Setting], after: list[Setting]) -> list[str]:
+def _settings_in(configs: list[bytes]) -> list[Setting]:
+    return [setting for config in configs for setting in parse_leniently(config)]
+
+
+def _about_redirections(before: list[Setting], after: list[Setting]) -> list[str]:
     """One line for each new address of a remote that was there, or that git uses unasked."""
     earlier = {(each.subsection, each.value) for each in _addresses(before)}
     remotes = {name for name, _ in earlier}
