@@ -71,7 +71,9 @@ def test_file_that_is_left_at_the_top_of_the_home_is_pointed_out_once(any_desk):
     told = desk.sh("echo done > ~/report.txt; touch ~/.state").stderr
     assert told.startswith("cerco: ~/report.txt went to the sandbox's private home")
     assert Path(told.split()[-1], "report.txt").read_text() == "done\n"
-    assert desk.sh("true").stderr == ""
+    assert desk.sh("cat ~/report.txt").stderr == ""
+    assert "~/report.txt went to" in desk.sh("echo again > ~/report.txt").stderr
+    assert "~/.bashrc went to" in desk.sh("echo 'alias a=b' >> ~/.bashrc").stderr
 
 
 @pytest.mark.lengthy
@@ -215,6 +217,27 @@ def test_git_has_the_persons_settings_without_their_secrets(any_desk):
     assert desk.sh("git config user.email", "--read", "~/.config").stdout == "work@example.com\n"
 
 
+ALIASES_WITH_SECRETS = [
+    "!tool --password {}",
+    "!mysql -uroot -p{} db",
+    "!sshpass -p {} ssh h.test",
+    "!docker login -u me -p {} r.test",
+    "!DB_PASS={} ./deploy",
+    "!curl https://ci.test/build?key={}",
+    "!curl -d hello https://hooks.test/services/T0A1B2C3D4E5F6/{}",
+]
+
+
+def test_an_alias_that_may_hold_a_secret_fails_and_says_why(desk):
+    desk.make_repository()
+    for number, command in enumerate(ALIASES_WITH_SECRETS):
+        desk.git("config", "--global", f"alias.a{number}", command.format("hunter"))
+    desk.git("config", "--global", "alias.mine", "!GIT_AUTHOR_NAME=x git log -1 --author=Dev")
+    assert "hunter" not in desk.sh("git config -l").stdout
+    assert "may hold a secret" in desk.sh("git a0").stderr
+    assert desk.sh("git mine").stdout.startswith("commit ")
+
+
 def test_persons_global_hooks_run_inside(any_desk):
     desk = any_desk
     desk.make_repository()
@@ -251,6 +274,56 @@ def test_persons_work_in_their_home_does_not_disturb_a_sandbox(bubblewrap_desk, 
     shutil.rmtree(desk.home / ".m2/repository/old"), shutil.rmtree(desk.sibling)
     assert running.communicate("go\n", 20)[0] == "Dev\n"
     assert running.returncode == 0
+
+
+def replace(path, text):
+    path.with_suffix(".new").write_text(text)
+    path.with_suffix(".new").rename(path)
+
+
+def test_granted_file_that_the_host_replaces_is_followed(here):
+    written, read = (here.write(here.home / f"Documents/{n}.txt", "old\n") for n in "wr")
+    policy = cerco.Policy(files={"write": [str(written)], "read": [str(read)]})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+
+        def sh(script):
+            return box.run(script, shell=True, text=True)
+
+        for number in range(3):
+            replace(written, f"{number}\n"), replace(read, f"{number}\n")
+            assert sh(f"echo more >> {written}").returncode == 0
+            assert written.read_text() == f"{number}\nmore\n"
+        assert wait_until(lambda: sh(f"cat {read}").stdout == "2\n")
+        assert sh(f"echo more >> {read}").returncode and sh(f"touch {read}.beside").returncode
+        written.unlink()
+        assert sh(f"echo lost >> {written}").returncode
+        written.write_text("back\n")
+        assert (sh(f"cat {written}").stdout, sh(f": > {written}").returncode) == ("back\n", 0)
+
+
+def test_running_command_gets_the_tool_and_the_store_that_the_host_makes_anew(bubblewrap_desk):
+    desk = bubblewrap_desk
+    prefix = desk.home / "apps/tool"
+
+    def install(text):
+        shutil.rmtree(prefix, ignore_errors=True)
+        shutil.rmtree(desk.home / ".m2/repository", ignore_errors=True)
+        desk.write(prefix / "bin/tool", f"#!/bin/sh\ncat {prefix}/lib/answer\n").chmod(0o755)
+        desk.write(prefix / "lib/answer", text), desk.write(desk.home / JAR, text)
+
+    install("old\n")
+    desk.env["PATH"] += f":{prefix}/bin"
+    script = f"""
+        echo own > ~/{JAR}.own; touch ready; read go
+        for _ in $(seq 200); do [ "$(tool)$(cat ~/{JAR})" = newnew ] && break; sleep 0.05; done
+        tool; echo later > ~/{JAR}.own2; cat ~/{JAR}*
+    """
+    running = desk.background(script)
+    assert wait_until((desk.ws / "ready").exists)
+    install("new\n")
+    assert running.communicate("go\n", 30)[0] == "new\nnew\nown\nlater\n"
+    assert desk.sh(f"cat ~/{JAR}*").stdout == "new\nown\nlater\n"
+    assert not (desk.home / f"{JAR}.own2").exists()
 
 
 def homes(desk):

@@ -155,3 +155,31 @@ def test_inits_own_program_cannot_be_changed_through_proc(bubblewrap_desk):
     desk.env["CERCO_LANDLOCK_ABI"] = "0"  # which would not even let it start
     code = "import os; print(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)"
     assert desk.cerco("run", "--", "/proc/self/exe", "-c", code).stdout == "1\n"
+
+
+@pytest.mark.parametrize("is_back", [True, False])
+def test_grant_above_a_granted_file_that_the_host_has_replaced(start, here, is_back):
+    file = here.write(here.home / "Documents/w.txt")
+    with start(cerco.Policy(files={"write": [str(file)]})) as box:
+        shell = Shell(box)
+        file.unlink()
+        if is_back:
+            file.write_text("")
+        shell.ask("read", file.parent)
+        assert shell.can(f"echo x >> {file}") == is_back
+    assert not is_back or file.read_text() == "x\n"
+
+
+def test_grant_of_a_missing_path_says_that_it_does_not_apply(start, here):
+    with start() as box:
+        asked = f"cerco request write {here.sibling}/new --why test --wait 20s"
+        result = box.run(asked, shell=True, text=True)
+        assert result.returncode and "Ask for its folder" in result.stdout + result.stderr
+        private = box.run("cerco request write ~/report --why test", shell=True, text=True)
+        assert "the person will not see" in private.stdout + private.stderr
+
+
+def test_write_under_a_grant_of_a_missing_path_is_reported_as_blocked(start, here):
+    with start(cerco.Policy(files={"write": [f"{here.sibling}/new"], "read": ["../other"]})) as box:
+        result = box.run(["touch", "../other/new"])
+    assert (result.returncode, [each.blocked for each in result.denials]) == (1, [True])

@@ -71,6 +71,31 @@ def test_persons_own_folder_on_path_shows_only_its_programs(any_desk, folder):
     assert count_readable(desk, [*beside, folder / "not-a-program", desk.sibling / ".env"]) == 0
 
 
+def test_of_a_project_on_path_only_the_code_is_shown(any_desk):
+    desk, project = any_desk, any_desk.sibling
+    (project / ".git").mkdir()
+    put_on_path(desk, installation(desk, project).parent)
+    names = "bin/.env bin/tokens.env bin/secrets.sh lib/app/secrets.yml lib/id_rsa share/dump.sql"
+    beside = [desk.write(project / name) for name in names.split()]
+    code = [desk.write(project / name) for name in ("bin/common.sh", "lib/app/a.rb", "lib/b/c.so")]
+    assert desk.sh("tool").stdout == "found\n"
+    assert (count_readable(desk, beside), count_readable(desk, code)) == (0, 3)
+
+
+def test_script_gets_what_it_imports_or_wraps_and_nothing_else(bubblewrap_desk):
+    desk, folder = bubblewrap_desk, bubblewrap_desk.home / "Documents/taxes-2024.1"
+    program(desk, folder / "run.py", "#!/usr/bin/python3\nimport os\nfrom helper import text\n")
+    desk.write(folder / "helper.py", "import parts\ntext = ''\n")
+    desk.write(folder / "parts/__init__.py", "print('imported')\n")
+    beside = [desk.write(folder / name) for name in ("return.pdf", "other.py", "parts/data.csv")]
+    installation(desk, desk.home / "apps/ide")
+    program(desk, desk.home / "bin/ide", f'#!/bin/sh\nexec "{desk.home}/apps/ide/bin/tool" "$@"\n')
+    (desk.home / "bin/taxes").symlink_to(folder / "run.py")
+    put_on_path(desk, desk.home / "bin")
+    assert desk.sh("taxes; ide").stdout == "imported\nfound\n"
+    assert count_readable(desk, beside) == 0
+
+
 def test_version_managers_link_leads_to_the_chosen_version(any_desk):
     desk = any_desk
     desk.env["XDG_RUNTIME_DIR"] = str(runtime := desk.root / "run")

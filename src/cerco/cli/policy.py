@@ -1,6 +1,7 @@
 """Check, show, suggest, import or export a policy, or print the schema of the format."""
 
 import argparse
+import os
 
 from cerco.backends import ceiling
 from cerco.backends.registry import ALL_NAMES, backend_named
@@ -36,9 +37,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from cerco.core.policy.model import Policy
+    from cerco.core.policy.loader.written import refuse_lists
+    from cerco.core.policy.model import Policy, source_of
 
-    Policy.load(arguments.file)
+    source, folder = source_of(Policy.load(arguments.file)), os.path.dirname(arguments.file)
+
+    def exists(path: str) -> bool:
+        return os.path.lexists(os.path.join(folder, os.path.expanduser(path)))
+
+    refuse_lists(source, "files.deny", source.settings.deny, exists)
     printing.line(f"{arguments.file} is a valid policy")
 
 

@@ -24,6 +24,7 @@ from cerco.requests.grant import Operation
 LONGEST_TARGET = 1000  # that is shown to an agent
 # Writing the policy or Cerco's code would let the agent answer its own requests.
 _FINAL = (*SEALED, "ceiling", "policy", "code", "files.globs", "network.deny")
+_ONLY_INSIDE = "that folder is the sandbox's own, so the person will not see the file"
 _WARNINGS = {
     "credentials": "OPENS A CREDENTIAL STORE",
     "protected": "LIFTS A PROTECTION: the host runs this file unasked",
@@ -36,8 +37,9 @@ _WARNINGS = {
 class Judgement(NamedTuple):
     outcome: Literal["allowed", "askable", "refused"]
     target: str
-    reason: str = ""  # of a refusal
+    reason: str = ""  # of a refusal, or what to know of an access that is allowed
     warnings: tuple[str, ...] = ()
+    is_missing: bool = False  # a file or folder that the host does not have
 
 
 def judge(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
@@ -81,7 +83,8 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
     kind, on_host = disk.entry(path).kind, is_on_host(path, perimeter, disk)
     decision = decide(perimeter, Access(operation, path, on_host))
     if decision.allowed:
-        return Judgement("allowed", path)
+        is_private = operation == "write" and perimeter.rules.governing(path).level == "private"
+        return Judgement("allowed", path, _ONLY_INSIDE if is_private else "")
     if _is_final(decision):
         return _refusal(path, decision)
     warnings = []
@@ -102,7 +105,8 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
         warnings.append("THE HOST MAY RUN what is written here: it holds settings or programs")
     if kind == "missing":
         warnings.append("it does not exist, and a grant does not create it")
-    return Judgement("askable", path, warnings=tuple(warnings))
+    is_missing = kind == "missing" and operation != "connect"
+    return Judgement("askable", path, warnings=tuple(warnings), is_missing=is_missing)
 
 
 def _as_windows_reads(asked: str, perimeter: Perimeter) -> str:

@@ -119,9 +119,8 @@ class Reception:
 
     def _take_in(self, message: wire.Message, judgement: Judgement) -> Reply:
         if judgement.outcome == "allowed":
-            return Reply(
-                "yes", f"already allowed: {message.operation} {as_written(message.target)}"
-            )
+            words = f"already allowed: {message.operation} {as_written(message.target)}"
+            return Reply("yes", f"{words}, but {judgement.reason}" if judgement.reason else words)
         request = self._submit_asked(message.operation, message.target, message.why, judgement)
         request = request._replace(asked_as=message.target)
         if waiting := self._open.get(request.id):
@@ -327,6 +326,8 @@ class Reception:
             return "never", "its path has become a link"
         if now.outcome == "refused":
             return "never", now.reason
+        if now.is_missing and self._context.perimeter().rules.above(now.target).level != "write":
+            return "never", "it does not exist, and a grant does not create it. Ask for its folder"
         if is_awaited and grant.scope == "once":
             return "connection", ""
         try:

@@ -116,3 +116,10 @@ def test_huge_number_is_refused_in_plain_words(tmp_path, key):
                 assert len(str(error)) < 700 and "sys.set_int" not in str(error)
             else:
                 assert value in texts or shape == {value: "a"}  # as a name, it may be valid
+
+
+def test_policy_check_refuses_a_list_that_a_run_would(desk):
+    desk.write("cerco.toml", 'files.deny = ["secrets, keys"]')
+    assert "several entries" in desk.cerco("policy", "check").stderr
+    desk.write("secrets, keys")
+    assert desk.cerco("policy", "check").returncode == 0

@@ -104,11 +104,11 @@ class BubblewrapPlan(NamedTuple):
                 raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
 
     def is_writable(self, path: str) -> bool:
-        """A protected name that was not there at the start has no mount."""
+        """A rule for a name that was not there at the start has no mount."""
         rules = self.perimeter.rules
         rule = rules.governing(path)
         is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
-        return rule.level == "write" or (is_unmounted and rules.above(rule.path).level == "write")
+        return (rules.above(rule.path) if is_unmounted else rule).level == "write"
 
     def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
         from cerco.core.linux import head_start, mounter
@@ -143,6 +143,7 @@ class BubblewrapPlan(NamedTuple):
                 guarded=self.guarded if self.overlay else None,
                 mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
                 overlay_calls=overlay_calls,
+                replaced=live.replaced,
             )
 
         instance.set_up(make_setup, self.disk)
@@ -155,9 +156,13 @@ class _LiveMounts:
     """What is mounted in a running sandbox."""
 
     def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
+        from cerco.core.linux.replaced import ReplacedSources
+
         self._instance, self._first = instance, plan
         self.mounts: list[Mount] = []
         self._layers: dict[str, str] = {}  # of each store that has an overlay
+        guarded = (plan.perimeter.workspace, *plan.perimeter.git_roots)
+        self.replaced = ReplacedSources(guarded, self._new_layers)
 
     def prepare(self) -> None:
         """Make the host's folders for the first mounts."""
@@ -177,10 +182,22 @@ class _LiveMounts:
                     covered = outer.source + path.removeprefix(outer.path)
                 self._layers[path] = "\0".join(slot.layers(path, covered))
         self.mounts = self._wanted_by(self._first)
+        self.replaced.follow(self.mounts, self._first.disk)
+
+    def _new_layers(self, store: Mount) -> str:
+        """The overlay that is covered keeps its upper folder, so this one takes another slot."""
+        from cerco.core.linux.stores import StoreSlot
+
+        slot = StoreSlot(self._first.perimeter.kept_folder)
+        self._instance.at_close.append(slot.close)
+        layers = "\0".join(slot.above(store.path, store.source.split("\0")))
+        self.mounts = [m._replace(source=layers) if m == store else m for m in self.mounts]
+        return layers
 
     def note_unstacked(self) -> None:
         if unstacked := self._instance.unstacked:
             self.mounts = [mount for mount in self.mounts if mount.path not in unstacked]
+            self.replaced.follow(self.mounts, self._first.disk)
             which = self._first.perimeter.short(unstacked[0])
             gap = coverage.partial(
                 f"the host's {which} is left out, as the kernel gave it no overlay: that takes a "
@@ -211,6 +228,9 @@ class _LiveMounts:
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
             return False
+        stale = self.replaced.stop()
+        for store in [m for m in self.mounts if m.action == "store" and m.path in stale]:
+            self._new_layers(store)
         # An overlay that was covered is still there, so its folders cannot serve another.
         self._layers = {m.path: m.source for m in self.mounts if m.action == "store"}
         self._note_mount_points(plan.mounts)
@@ -218,7 +238,7 @@ class _LiveMounts:
         # The guard may have protected a path that no plan had a mount for.
         rules = plan.perimeter.rules
         granted = [r.path for r in rules if r.level == rules.above(r.path).level == "write"]
-        existing = {mount.path: mount for mount in self.mounts}
+        existing = {mount.path: mount for mount in self.mounts if mount.path not in stale}
         self._instance.remount(
             [
                 *mounter.lifting([*change.lifted, *granted]),
@@ -231,6 +251,7 @@ class _LiveMounts:
             is_writable=plan.is_writable,
         )
         self.mounts = change.mounts
+        self.replaced.follow(self.mounts, plan.disk)
         return True
 
 

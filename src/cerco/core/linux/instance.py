@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.overlay_calls import OverlayCalls
+    from cerco.core.linux.replaced import ReplacedSources
     from cerco.core.linux.terminals import SpareTerminals
 
 _START_SECONDS = 60
@@ -72,6 +73,7 @@ class Setup(NamedTuple):
     spare_terminals: SpareTerminals | None = None  # where the init can open none
     mounts: Sequence[mounter.Step] = ()
     overlay_calls: OverlayCalls | None = None  # for a workspace under review
+    replaced: ReplacedSources | None = None  # for the mounts whose files the host may replace
     emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
@@ -131,6 +133,7 @@ class LinuxInstance(Instance):
             if isinstance(guard, Guard):
                 from cerco.core.linux import hard_links
 
+                guard.replaced = setup.replaced
                 guard.take_first_look(disk)
                 hard_links.copy_linked_packages(self._perimeter, guard.folders)
                 hard_links.copy_linked_objects(self._perimeter, guard.git_folders)
@@ -270,7 +273,8 @@ class LinuxInstance(Instance):
                 if steps:
                     self._view.change(steps)
             except BaseException as error:
-                self._kill(f"the sandbox was stopped, because its files could not change: {error}")
+                reason = str(error).removesuffix(" Try again.").rstrip(".")
+                self._kill(f"the sandbox was stopped, because its files could not change: {reason}")
                 raise
         from cerco.core.linux.limiter import request_for_grants
 

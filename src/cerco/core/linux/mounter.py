@@ -125,6 +125,12 @@ def _is_folder(mount: Mount, disk: Disk) -> bool:
     return mount.action not in ("mask", "text", "device", "link")
 
 
+def replacing(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
+    """A step that mounts whatever is at the path by then, in a folder of Cerco's making."""
+    action, path, details, *_ = _step(mount, outer, outer.path, Disk())
+    return (action, path, details, is_folder, None, outer.path)
+
+
 def sealing(paths: Sequence[str]) -> list[Step]:
     """Steps that make these mounts read-only, but not those within them."""
     return [("seal", path, (), True, None, "") for path in paths]

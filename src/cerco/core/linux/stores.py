@@ -48,6 +48,10 @@ class StoreSlot:
             layers.append(covered)
         return layers
 
+    def above(self, store: str, earlier: list[str]) -> list[str]:
+        """The same for an overlay that is to cover one with these `earlier` layers."""
+        return [*self.layers(store, "")[:2], *earlier[1:]]
+
     def close(self) -> None:
         os.close(self._lock)
 

@@ -62,6 +62,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.guard.authorship import Authorship
     from cerco.core.linux.guard.gate import Gate
     from cerco.core.linux.guard.supervisor import Calls
+    from cerco.core.linux.replaced import ReplacedSources
 
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
@@ -130,6 +131,7 @@ class Guard:
         self._calls: tuple[Calls, int | None, float] | None = None
         self._authorship: Authorship | None = None
         self._gate: Gate | None = None
+        self.replaced: ReplacedSources | None = None
         self.replacer: Replacer | None = None
         if self._judged:
             self.replacer = Replacer(
@@ -243,6 +245,7 @@ class Guard:
         """A ticket for `command_ends`; None if other commands are running."""
         with self._lock:
             if not self._is_stopped:
+                self._follow_replaced()
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
@@ -364,6 +367,7 @@ class Guard:
                     continue
                 with self._lock:
                     self._check_workspace()  # no event tells that a folder above it has moved
+                    self._follow_replaced()
                     self._begin_authorship(watch)
                     self._take_events()
                     has_more = self._watch_folders(watch)
@@ -385,6 +389,14 @@ class Guard:
             self._end(f"the sandbox was stopped, because its guard failed ({error!r})")
         finally:
             self._thread_running.release()
+
+    def _follow_replaced(self) -> None:
+        if self.replaced and self._view:
+            try:
+                self.replaced.mount_again(self._view.change, self._paused)
+            except (SandboxError, OSError) as error:
+                reason = str(error).removesuffix(" Try again.").rstrip(".")
+                self._end(f"the sandbox was stopped, because the host replaced a file: {reason}")
 
     def _begin_authorship(self, watch: Watch) -> None:
         if self._judged and self._calls and time.monotonic() >= self._calls[2]:
@@ -414,7 +426,9 @@ class Guard:
 
     def _seconds_to_wait(self) -> float:
         # Another thread may take the events, or begin a command, so a wait is never long.
-        wait = _TICK_SECONDS if self._judged and self._is_lively else _IDLE_SECONDS
+        may_lose_writes = self.is_busy and self.replaced and self.replaced.writable_files
+        is_urgent = may_lose_writes or (self._judged and self._is_lively)
+        wait = _TICK_SECONDS if is_urgent else _IDLE_SECONDS
         return (
             wait if self._due is None else min(wait, max(0, self._due - time.monotonic()) + 0.001)
         )

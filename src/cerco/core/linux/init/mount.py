@@ -291,7 +291,7 @@ class Mounter:
                 posix.close(above)
             if action == "link":
                 return _ensure(folder, name, S_IFLNK, details[0])
-            return _ensure(folder, name, S_IFDIR if is_folder else S_IFREG)
+            return _ensure_live(folder, name, S_IFDIR if is_folder else S_IFREG)
         finally:
             posix.close(folder)
 
@@ -349,6 +349,15 @@ def _check(fd: int, identity: tuple[int, int] | None) -> None:
     status = posix.fstat(fd)
     if status.st_mode & S_IFMT == S_IFLNK or identity not in (None, (status.st_dev, status.st_ino)):
         raise OSError(errno.ESTALE, "it is not the file that was planned")
+
+
+def _ensure_live(folder: int, name: str, kind: int) -> int:
+    """Nothing can be mounted on a file that the host has deleted, so its mount goes first."""
+    while not posix.fstat(fd := _ensure(folder, name, kind)).st_nlink:
+        posix.close(fd)
+        posix.fchdir(folder)
+        libc("umount2", _encoded(name), MNT_DETACH | UMOUNT_NOFOLLOW)
+    return fd
 
 
 def _ensure(folder: int, name: str, kind: int, target: str = "") -> int:

@@ -6,7 +6,7 @@ import re
 from cerco.core.host.folders import digest
 from cerco.core.policy import gitconfig
 from cerco.core.policy.dotfiles.copying import Copy
-from cerco.core.policy.dotfiles.secrets import holds_secret
+from cerco.core.policy.dotfiles.secrets import holds_secret, may_hold_secret
 from cerco.core.policy.gitconfig import TEXT_FILES, Setting
 from cerco.core.policy.judge.inventory import expand
 
@@ -25,10 +25,15 @@ _SINGLE_KEYS = """
 """
 # These name a log-in helper, a key or a daemon of the host's.
 _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor")
+_WITH_COMMANDS = """
+    alias core diff difftool filter hook interactive merge mergetool pager sequence trailer
+"""
+# Git's own options and those of its usual filters, which only look like the names of secrets.
+_HARMLESS_WORDS = re.compile(r"(?i)author|-keys\b|key-name|passthrough")
 _CHECKS = ("filter.*.clean", "filter.*.smudge", "filter.*.process", "hook.*.command")
 _REFUSAL = (
-    "echo 'cerco: this filter or hook is left out, as its command may hold a secret. Move the "
-    "command into a script.' >&2; false"
+    "echo 'cerco: this {} is left out, as its command may hold a secret. Move the command into a "
+    "script.' >&2; false"
 )
 _MOST_INCLUDES = 10  # deep, as in git
 _FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
@@ -78,15 +83,21 @@ def _holds_secret(setting: Setting) -> bool:
     if setting.section == "includeif":  # a pattern for addresses may well name a user
         subsection = re.sub(r"(?<=://)[\w.-]{1,39}@", "", subsection)
     is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
-    return is_named_so or holds_secret(subsection) or holds_secret(f" {setting.value or ''}")
+    value = setting.value or ""
+    is_command = setting.section in _WITH_COMMANDS.split() and " " in value
+    if is_command and may_hold_secret(_HARMLESS_WORDS.sub("", value)):
+        return True
+    return is_named_so or holds_secret(subsection) or holds_secret(f" {value}")
 
 
 def _failing_instead(setting: Setting) -> list[Setting]:
     """Without a filter or a hook, git would quietly commit what that was there to keep out."""
+    if setting.family == "alias":
+        return [setting._replace(value=f"!{_REFUSAL.format('alias')}")]
     if setting.pattern not in _CHECKS or holds_secret(setting.subsection or ""):
         return []
     required = [setting._replace(key="required", value="true")] * (setting.section == "filter")
-    return [setting._replace(value=_REFUSAL), *required]
+    return [setting._replace(value=_REFUSAL.format("filter or hook")), *required]
 
 
 def _condition(written: str, source: str, home: str) -> str:

@@ -28,6 +28,8 @@ _PARTS_BY_MARKER = {
     "go.env": "go.env VERSION api misc pkg src",
     "shims": "shims versions version installs plugins completions",  # a version manager
 }
+# A release that has none of those parts is known by a name that ends so.
+_OF_SOFTWARE = (".so", ".jar", ".js", ".pak", "LICENSE", "LICENSE.txt", "LICENSE.md", "COPYING")
 # The rest of a conda environment may have any name. These hold others, and channels' tokens.
 _NOT_OF_CONDA = ("envs", "pkgs", "condarc", "conda-bld")
 _LIBRARY_VARIABLES = """
@@ -42,6 +44,7 @@ _VERSION_FILES = """
 _PACKAGED = ("/usr/bin", "/usr/sbin", "/bin", "/sbin")
 _MOST_ENTRIES = 5000
 _LARGEST_PATH_FILE = 1 << 16
+_LARGEST_SCRIPT = 1 << 18
 
 
 class Toolchains:
@@ -139,7 +142,8 @@ class Toolchains:
             return
         if not self._is_shown(path):
             self.paths[path] = None
-            self._add_installation_of(parent_of(path))
+            if not self._add_installation_of(parent_of(path)) and start.startswith(b"#!"):
+                self._add_needs_of(path, is_python=b"python" in start.partition(b"\n")[0])
         words = start[2:].partition(b"\n")[0].split() if start.startswith(b"#!") else []
         if words and words[0].startswith(b"/"):
             interpreter = os.fsdecode(words[0])
@@ -147,6 +151,34 @@ class Toolchains:
             # A virtual environment's Python is a link, and finds its libraries beside that link.
             if (folder := self._follow(parent_of(interpreter))) and not self._is_shown(folder):
                 self._add_installation_of(folder)
+
+    def _add_needs_of(self, script: str, *, is_python: bool) -> None:
+        """The modules beside it that it imports, or the programs for which it is a wrapper."""
+        from cerco.core.policy.loader import code
+
+        try:
+            text = os.fsdecode(read_small(script, _LARGEST_SCRIPT))
+        except OSError:
+            return
+        for program in () if is_python else code.started_by(text, self._host.folders.home):
+            self.add_program(program)
+        for module in code.imported_by(text, parent_of(script)) if is_python else ():
+            if self._disk.entry(module).kind != "file" or not self._is_new(module):
+                continue
+            if name_of(module) == "__init__.py":
+                self._add_code_in(parent_of(module))
+            elif self.show(module):
+                self._add_needs_of(module, is_python=True)
+
+    def _add_code_in(self, written: str) -> None:
+        from cerco.core.policy.loader.code import code_in
+
+        if (folder := self._follow(written)) and self._disk.entry(folder).kind == "folder":
+            for path in code_in(folder, self._disk):
+                if self._disk.entry(path).kind != "link":
+                    self.show(path)
+                else:
+                    self.links[path] = None
 
     def _add_installation_of(self, folder: str) -> bool:
         """Whether `folder`, which holds a program, is shown whole by that."""
@@ -160,13 +192,21 @@ class Toolchains:
         return self._is_release(folder) and self.show(folder)
 
     def _add_prefix(self, prefix: str) -> bool:
+        """Whether its parts are shown whole."""
         if prefix in self._personal:
             return False
-        if self._is_shown(prefix) or not self._is_new(f"{prefix}/"):
+        if self._is_shown(prefix):
             return True
         if self._is_release(prefix):
             return self.show(prefix)
-        names = self._disk.names(prefix)
+        names, is_new = self._disk.names(prefix), self._is_new(f"{prefix}/")
+        if {"conda-meta", *_PARTS_BY_MARKER}.isdisjoint(names) and self._is_in_project(prefix):
+            for part in _PARTS.split() if is_new else ():
+                if self._disk.entry(f"{prefix}/{part}").kind == "folder":
+                    self._add_code_in(f"{prefix}/{part}")
+            return False
+        if not is_new:
+            return True
         if "conda-meta" in names:
             parts = [name for name in names if name[0] != "." and name not in _NOT_OF_CONDA]
         else:
@@ -178,12 +218,19 @@ class Toolchains:
                 self.links |= dict.fromkeys(links)
         return True
 
+    def _is_in_project(self, folder: str) -> bool:
+        around = (each for each in (folder, *ancestors(folder)) if each not in self._personal)
+        signs = (f"{folder}/.env", *(f"{each}/.git" for each in around))
+        return any(self._disk.entry(sign).exists for sign in signs)
+
     def _is_release(self, folder: str) -> bool:
         """Whether it is named like an unpacked version of something, and is nobody's project."""
         name = name_of(folder)
         shape = "".join("0" if char.isdigit() else char for char in name)
         is_versioned = "0.0" in shape or shape.rstrip("0") == "v" != name
-        return is_versioned and {".git", ".env", "conda-meta"}.isdisjoint(self._disk.names(folder))
+        names = self._disk.names(folder) if is_versioned else ()
+        is_software = any(each in _PARTS.split() or each.endswith(_OF_SOFTWARE) for each in names)
+        return is_software and {".git", ".env", "conda-meta"}.isdisjoint(names)
 
     def _add_modules_in(self, written: str) -> None:
         """Only the Python code: the folder is often a project's root."""
