@@ -291,3 +291,23 @@ def test_what_you_fetch_is_yours_only_from_a_source_of_your_own(mounted, inside,
     assert d.host("sh", "-ec", f"git clone -q --bare m ../other.git; {on_host}").returncode == 0
     assert d.sh("git switch -q --detach m/x").returncode == 0
     assert (d.ws / ".mcp.json").read_text() == ("planted\n" if passes else "{}\n")
+
+
+def test_the_agents_commit_stays_its_own_once_you_push_it_to_a_folder(mounted):
+    d = mounted
+    d.host("sh", "-c", "git clone -q --bare . ../origin.git; git remote add origin ../origin.git")
+    d.sh("""git switch -qc x; blob=$(echo planted | git hash-object -w --stdin)
+        git update-index --add --cacheinfo 100644,$blob,.mcp.json; git commit -qm x
+        git switch -qf main""")
+    d.git("push", "-q", "origin", "x")
+    assert ".mcp.json" in d.sh("git switch -q x").stderr
+    assert (d.ws / ".mcp.json").read_text() == "{}\n"
+
+
+def test_a_clone_of_your_repository_has_your_versions_in_later_runs_too(mounted):
+    d, read = mounted, ("--read", "../other")
+    made = "git init -qb main; git add .; git commit -qm a; git switch -qc x; echo x > .mcp.json"
+    d.host("sh", "-c", f"{made}; git add .; git commit -qm x; git switch -q main", cwd=d.sibling)
+    assert d.sh("git clone -q ../other copy", *read).returncode == 0
+    assert d.sh("git -C copy switch -q x", *read).stderr == ""
+    assert (d.ws / "copy/.mcp.json").read_text() == "x\n"

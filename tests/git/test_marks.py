@@ -1,5 +1,6 @@
 """No commit, inside or on the host, takes in what Cerco has done to a file: held or denied it."""
 
+import json
 import os
 import signal
 
@@ -86,7 +87,7 @@ def test_a_command_cannot_edit_a_stand_in_but_the_person_can(repo):
 def test_git_shows_the_difference_once_the_person_has_dropped_the_version(repo):
     with_colleague(repo)
     repo.sh(PULL)
-    repo.cerco("discard", "--held")
+    assert "Committing it reverts" in repo.cerco("discard", "--held").stdout
     assert repo.git("status", "-s") == "M .mcp.json"
 
 
@@ -545,3 +546,55 @@ def test_a_work_tree_that_is_gone_is_not_made_again(patched, making, removal):
     assert not list(d.ws.glob(".wt/*/.mcp.json"))
     if "out" in removal:
         assert d.git("status", "-s", cwd=d.ws / "../out") == f"M .mcp.json\n M {TASKS}"
+
+
+@pytest.mark.parametrize("path", [".mcp.json", ".vscode/tasks.json"])
+@pytest.mark.parametrize("way_back", ["git switch -q main", "git reset -q --hard main", "undo"])
+def test_a_held_version_does_not_follow_the_person_to_another_commit(repo, way_back, path):
+    with_colleague(repo, path)
+    assert "Git has the new version" in repo.sh(f"git switch -qc theirs; {PULL}").stderr
+    repo.cerco("undo") if way_back == "undo" else repo.host("sh", "-c", way_back)
+    assert repo.cerco("apply", "--held").stdout == "Nothing is held.\n"
+    result = repo.sh(f"{COMMIT}; cat {path}")
+    assert (result.stdout, result.stderr, repo.git(*LAST)) == (MINE, "", "README")
+
+
+def test_a_held_version_is_back_when_its_undo_is_undone(mounted):
+    with_colleague(mounted)
+    mounted.sh(PULL)
+    mounted.cerco("undo")
+    newest = json.loads(mounted.cerco("runs", "--json").stdout)[0]["run"]
+    assert mounted.cerco("undo", newest).returncode == 0
+    assert mounted.sh(f"{COMMIT}; cat .mcp.json").stdout == THEIRS
+    assert mounted.git(*LAST) == "README"
+
+
+def test_undo_takes_back_a_held_version_that_was_never_staged(mounted):
+    save(mounted, ".mcp.json", MINE)
+    mounted.sh("rm .mcp.json; echo agents > .mcp.json; touch other")
+    assert mounted.sh("cat .mcp.json").stdout == "agents\n"
+    mounted.cerco("undo")
+    assert mounted.sh("cat .mcp.json").stdout == MINE
+
+
+def test_a_held_version_outlasts_a_reset_that_keeps_the_files(mounted):
+    with_colleague(mounted)
+    mounted.sh(PULL), mounted.sh("git reset -q HEAD~")
+    assert mounted.sh("cat .mcp.json; git status -s").stdout == f"{THEIRS} M .mcp.json\n"
+
+
+def test_a_refused_edit_leaves_the_colleagues_version_held(mounted):
+    with_colleague(mounted)
+    mounted.sh(PULL)
+    assert mounted.sh("sed -i s/22/3/ .mcp.json").returncode
+    mounted.cerco("apply", "--held")
+    assert (mounted.ws / ".mcp.json").read_text() == THEIRS
+
+
+def test_what_is_held_is_found_from_a_subfolder_and_one_failure_stops_no_other(repo):
+    repo.write("app/a")
+    repo.sh("echo a > .gdbinit; echo b > .mcp.json")
+    repo.write(".gdbinit", "mine\n")
+    result = repo.cerco("apply", "--held", cwd=repo.ws / "app")
+    assert result.returncode and "cerco discard --held" in result.stderr
+    assert [(repo.ws / n).read_text() for n in (".gdbinit", ".mcp.json")] == ["mine\n", "b\n"]

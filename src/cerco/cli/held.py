@@ -8,11 +8,15 @@ from cerco.cli import past, printing
 from cerco.cli.parser import Parser
 from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.disk import Disk, real_path
+from cerco.core.host.homes import kept_homes
 from cerco.core.host.paths import abbreviate, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
+from cerco.core.policy.loader.checkouts import tops_above
 from cerco.core.policy.loader.workspace import resolve_workspace
-from cerco.errors import UsageError
+from cerco.errors import ChangesError, UsageError
 from cerco.undo.lines import hunks
+
+_STILL_IN_GIT = " Git has that version, so the file shows as changed. Committing it reverts that."
 
 
 def add_flag(parser: Parser, verb: str) -> None:
@@ -26,14 +30,19 @@ class Chosen:
     def __init__(self, arguments: argparse.Namespace) -> None:
         host, disk = past.recovered_host(), Disk()
         self._workspace = resolve_workspace(arguments.workspace, host, disk)
-        self._changes = HeldChanges(real_path(host.state_folder), self._workspace)
+        state, tops = real_path(host.state_folder), tops_above(self._workspace, host, disk)
+        # A sandbox may have had another folder of this repository for its workspace.
+        others = (home.workspace for home in kept_homes(host) if tops)
+        workspaces = [self._workspace, *(each for each in others if is_within(each, tops[0]))]
+        keepers = (HeldChanges(state, each) for each in dict.fromkeys(workspaces))
+        self._keeper_of = {held: changes for changes in keepers for held in changes.all()}
         named = [past.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
         # What is held may be a link, or lie where one is now.
         paths = [f"{disk.resolve(parent_of(path)).path}/{name_of(path)}" for path in named]
         paths += [disk.resolve(path).path for path in named if path]
         self.held = [
             each
-            for each in self._changes.all()
+            for each in sorted(self._keeper_of, key=lambda held: held.path)
             if not named or any(is_within(each.path, path) for path in paths)
         ]
         if named and arguments.held and not self.held:
@@ -46,7 +55,7 @@ class Chosen:
         for line in self._lines(in_full):
             printing.line(line) if is_output else say(line)
         for each in self.held if in_full else ():
-            self._changes.note_as_read(each)
+            self._keeper_of[each].note_as_read(each)
 
     def as_data(self) -> list[dict[str, object]]:
         return [
@@ -55,15 +64,22 @@ class Chosen:
         ]
 
     def admit(self) -> int:
+        """One that cannot be let in does not keep the others out."""
+        problems = []
         for each in self.held:
-            self._changes.admit(each)
-            printing.line(f"Let in {printable(self._short(each))}.")
+            try:
+                self._keeper_of[each].admit(each)
+                printing.line(f"Let in {printable(self._short(each))}.")
+            except ChangesError as error:
+                problems.append(str(error))
+        if problems:
+            raise ChangesError("\n".join(problems))
         return self._conclude()
 
     def drop(self) -> int:
         for each in self.held:
-            self._changes.dismiss(each.path)
-            printing.line(f"Dropped {printable(self._short(each))}.")
+            is_in_git = self._keeper_of[each].dismiss(each.path)
+            printing.line(f"Dropped {printable(self._short(each))}.{_STILL_IN_GIT * is_in_git}")
         return self._conclude()
 
     def _conclude(self) -> int:

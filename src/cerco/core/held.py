@@ -3,7 +3,7 @@
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
 private home, so that several sandboxes need no lock. A later change replaces the first, but the
 settings held from a config add up. A record follows its work tree when that is moved, and goes
-when that does.
+when that does. One that git has staged is dormant while the index has another version.
 """
 
 import contextlib
@@ -11,7 +11,9 @@ import json
 import os
 import stat
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 from cerco.core.host import fs
@@ -23,13 +25,15 @@ from cerco.core.host.text import printable
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version, reason_against
 from cerco.core.policy.loader.checkouts import git_folder_of
-from cerco.core.policy.loader.git_history import note_version
+from cerco.core.policy.loader.git_history import blob_names, note_version
 from cerco.core.policy.loader.judging import DiskTree
 from cerco.errors import ChangesError
 
 RECORD_VERSION = 1
 MOST_HELD = 1000
-_READ = ".read"
+# The endings of markers beside a record. Each holds the mark of the version that it speaks of.
+_READ, _STAGED = ".read", ".staged"
+_DORMANT_SECONDS = 7 * 24 * 3600
 _MOST_SETTINGS = 100  # held from one config
 _LISTS = ("path", "helper", "insteadof", "pushinsteadof")  # keys whose values add up
 
@@ -89,7 +93,7 @@ class HeldChanges:
         return None
 
     def drop(self, path: str) -> None:
-        for name in (digest(path), digest(path) + _READ):
+        for name in (digest(path), digest(path) + _READ, digest(path) + _STAGED):
             with contextlib.suppress(OSError):
                 fs.unlink(f"{self.folder}/{name}")
         with contextlib.suppress(OSError):
@@ -112,7 +116,40 @@ class HeldChanges:
         """One whose quarantine has been emptied is forgotten."""
         if self._finds_moves:
             self.follow_moves()
-        return sorted(self._records())
+        indexes = cache(_index_files)
+        return sorted(held for held in self._records() if not self._is_dormant(held, indexes))
+
+    def tie_to_index(self, held: Held) -> None:
+        """From now on it counts only while an index has it. So it does not follow the person to
+        another branch, and comes back if they undo an undo."""
+        if not self._is_tied(held):
+            with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
+                replace_file(digest(held.path) + _STAGED, held.mark.encode(), dir_fd=folder)
+
+    def untie(self, held: Held) -> None:
+        """A command has taken it out of the index, and left the file."""
+        with contextlib.suppress(OSError):
+            fs.unlink(f"{self.folder}/{digest(held.path)}{_STAGED}")
+
+    def _is_tied(self, held: Held) -> bool:
+        with contextlib.suppress(OSError):
+            marker = f"{self.folder}/{digest(held.path)}{_STAGED}"
+            return read_small(marker, 256) == held.mark.encode()
+        return False
+
+    def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
+        if sys.platform != "linux" or not self._is_tied(held):
+            return False
+        from cerco.core.index_marks import indexes_of
+
+        blobs = blob_names(version) if (version := version_of(held)) else set()
+        folders = (folder for folder, _ in indexes_of(held.path, Disk()))
+        if not blobs or any(blob in indexes(folder) for folder in folders for blob in blobs):
+            return False
+        with contextlib.suppress(OSError):
+            if time.time() - os.lstat(held.kept).st_ctime > _DORMANT_SECONDS:
+                self.drop(held.path)
+        return True
 
     def _records(self) -> dict[Held, WorkTree | None]:
         try:
@@ -120,7 +157,7 @@ class HeldChanges:
         except FileNotFoundError:
             return {}
         found = dict(filter(None, (self._record(name) for name in names if "." not in name)))
-        for held in [each for each in found if not fs.path.lexists(each.kept)]:
+        for held in [each for each in found if not fs.path.lexists(each.kept) or _is_over(each)]:
             self.drop(held.path)
             del found[held]
         return found
@@ -161,9 +198,10 @@ class HeldChanges:
     def _move(self, held: Held, path: str) -> None:
         if not fs.path.exists(f"{self.folder}/{digest(path)}"):  # or that one is the later
             self.add(held._replace(path=path))
-            old, new = (f"{self.folder}/{digest(each)}{_READ}" for each in (held.path, path))
-            with contextlib.suppress(OSError):
-                fs.rename(old, new)
+            for ending in (_READ, _STAGED):
+                old, new = (f"{self.folder}/{digest(each)}{ending}" for each in (held.path, path))
+                with contextlib.suppress(OSError):
+                    fs.rename(old, new)
         self.drop(held.path)
 
     def _give_up(self, held: Held, tree: WorkTree) -> None:
@@ -189,21 +227,26 @@ class HeldChanges:
             wanted = wanted._replace(content=_merged(held, present.content, wanted.content))
         elif present and os.fsdecode(present.content) != held.left and present[:2] != wanted[:2]:
             raise ChangesError(
-                f"{shown} has changed since this was held. Compare it with {printable(held.kept)}."
+                f"{shown} has changed since this was held. Compare it with {printable(held.kept)}, "
+                "or drop that with `cerco discard --held`."
             )
         note_version(self._state, held.path, wanted)  # first, or a running guard would hold it
         install(held.path, wanted)
         self._forget(held.path)
 
-    def dismiss(self, path: str) -> None:
-        """Drop it at the person's word. Git then sees the file as it is."""
+    def dismiss(self, path: str) -> bool:
+        """Drop it at the person's word. Git then sees the file as it is.
+
+        Returns whether git still has the version."""
         held, _ = self._record(digest(path)) or (None, None)
+        is_in_git = held is not None and self._is_tied(held)
         if held:
             if held.is_new:  # or the next `git commit -a` would take the blank for the file
                 remove_stand_in(held)
             elif (stand_in := held.stand_in_that_is_away) and not fs.path.lexists(path):
                 install(path, stand_in)
         self._forget(path)
+        return is_in_git
 
     def _forget(self, path: str) -> None:
         self.drop(path)
@@ -211,6 +254,19 @@ class HeldChanges:
             from cerco.core.index_marks import unmark
 
             unmark(path)
+
+
+def _is_over(held: Held) -> bool:
+    """Git removes its notes when the merge or rebase that they were for has ended."""
+    return held.role == "todo" and held.left is not None and not fs.path.lexists(held.path)
+
+
+def _index_files(git_folder: str) -> bytes:
+    """The content of its index, with the next one if git is writing that."""
+    from cerco.core.index_marks import whole_index
+
+    # In this order, the rename of one to the other cannot hide both.
+    return b"".join(whole_index(git_folder, name) for name in ("index.lock", "index"))
 
 
 def _has_left(held: Held, path: str) -> bool:

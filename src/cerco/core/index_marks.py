@@ -179,6 +179,18 @@ def entries_of(git_folder: str, index: bytes) -> list[IndexEntry] | None:
     return None
 
 
+def whole_index(git_folder: str, name: str) -> bytes:
+    """Bytes in which to look for a blob's name: the index, or the entries of a split one."""
+    try:
+        with open_folder(git_folder) as folder:
+            index = _read(name, folder)[0]
+    except OSError:
+        return b""
+    is_split = any(each.startswith("sharedindex.") for each in Disk().names(git_folder))
+    entries = entries_of(git_folder, index) if is_split else None
+    return index if entries is None else b"".join(each.blob for each in entries)
+
+
 def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes, bytes]]:
     """Each entry's name and bytes. A split index is joined with its shared part."""
     places = list(index_entries(index, hash_length))

@@ -129,6 +129,10 @@ class Changes:
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours)
+        if is_original and not named:
+            from cerco.undo.holding import withdraw_held_by
+
+            withdraw_held_by(store, run)
         for edit in plan.edits if sys.platform == "linux" else ():
             if edit.path.endswith(b"/index"):
                 stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")

@@ -101,6 +101,14 @@ def take_steps(store: Store, record: Run) -> None:
     marks.release()
 
 
+def withdraw_held_by(store: Store, run: Run) -> None:
+    """Once the run is undone, later sandboxes must not find its versions in their files."""
+    changes = HeldChanges(store.state_folder, store.workspace)
+    for held in changes.all():
+        if held.is_shown and is_within(held.kept, f"{store.state_folder}/quarantine/{run.id}"):
+            changes.tie_to_index(held)
+
+
 def note_versions(store: Store, replaced: Iterable[Replacement]) -> None:
     """Call before they are gone: a stash may then be the only place that has them."""
     for _, item, old, _ in replaced:

@@ -32,7 +32,8 @@ def for_mounts(perimeter: Perimeter, disk: Disk, *, is_review: bool) -> Perimete
             # A checkout may add a file, which no supervisor can do in a read-only folder.
             rules.remove(path)
             for file in islice(_files_in(path, disk), MOST_IN_A_FOLDER):
-                if rules.is_writable(file) and not rules.at(file):
+                is_granted = is_within(rules.governing(file).path, path)
+                if rules.is_writable(file) and not rules.at(file) and not is_granted:
                     rules.put(rule._replace(path=file, links=()))
                     judged.append(file)
     if is_review and not disk.entry(f"{workspace}/.git").exists:

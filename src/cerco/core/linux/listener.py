@@ -177,7 +177,7 @@ class SeccompListener:
                     self._listener,
                     self._root if self._has_mounts else None,
                     self._on_failure,
-                    self._supervisor.note_refused if self._supervisor else None,
+                    self._supervisor,
                 )
             return self._observer
 

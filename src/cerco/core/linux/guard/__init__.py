@@ -7,7 +7,8 @@ Two kinds of path are guarded, and `guard` decides when each is looked at.
   records how they must look, `sweep` finds the differences, and `repair` undoes them.
 - Judged files may change, if the content passes: git's hooks and config, and start-up files.
   `survey` and `sites` find them, and `judged` keeps each new version or holds it for the person.
-  Most are mounted read-only as well, and `supervisor` lets git replace those. `marks` keeps git
+  Most are mounted read-only as well. `supervisor` lets git replace those, and `rewriting` lets
+  tools write some in place. `marks` keeps git
   from committing what the guard has done, and `partial` what it could not check out.
   `staging` keeps it from staging a stand-in. Where nothing can listen, `gate` steps in.
   `authorship` knows some of the person's files from the sandbox's.

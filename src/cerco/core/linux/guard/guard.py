@@ -264,8 +264,9 @@ class Guard:
                 self._take_events()
                 if self._needs_final_sweep or not self._is_watching:
                     self._sweep(is_final=True)
-                is_showing = self.replacer and self.replacer.shown  # those files have no watch
-                if others_remain or is_showing or not self._is_quiet:
+                # Neither the held versions that are shown nor the copies of hooks have a watch.
+                has_unwatched = self.replacer and (self.replacer.shown or self.replacer.has_copies)
+                if others_remain or has_unwatched or not self._is_quiet:
                     self._judge(is_final=True)
                 self._check_gate()
             self._running -= 1
@@ -470,6 +471,8 @@ class Guard:
         if (judged := self._judged) is None:
             return
         try:
+            if self.replacer and self.replacer.has_copies:
+                self.replacer.judge_copies(is_final=is_final)
             if is_final or polls:
                 if self.replacer and self.replacer.shown and self.is_busy:
                     self.replacer.take_resolutions()

@@ -87,7 +87,7 @@ class Holder:
         """Hold a version that never reached its place."""
         with contextlib.suppress(OSError, CercoError):  # it is refused all the same
             if version.kind == "file":
-                kept = self._copy(item, version)
+                kept = self.copy(item, version)
                 reason = self._record(item, version, reason, kept, left, False).reason
         return self._denial(item, reason)
 
@@ -121,7 +121,7 @@ class Holder:
         held = Held(item.path, item.role, reason, kept, "", None)
         with contextlib.suppress(OSError, CercoError):  # the host is safe, though the disk be full
             if is_in_use and version.kind == "file" and not instead:
-                kept = self._copy(item, version)
+                kept = self.copy(item, version)
             held = self._record(item, version, reason, kept, instead, is_shown and bool(kept))
         return held, self._denial(item, held.reason)
 
@@ -145,13 +145,18 @@ class Holder:
         except OSError as error:
             advice = f"it could not be put back ({error.strerror}); check it before you use it"
             return protection_denial(item.path, _rule_of(item), False, advice)
-        advice = f"--write {self._word(item.grant)}"
         if is_stand_in:
-            advice = self.advice_for_stand_in(item.path)
+            return self.refuse_edit(item)
+        advice = f"--write {self._word(item.grant)}"
         return protection_denial(item.path, _rule_of(item), True, advice)
 
     def advice_for_stand_in(self, path: str) -> str:
         return f"first let in what git brought: `cerco apply --held {self._word(path)}`"
+
+    def refuse_edit(self, item: Item) -> Denial:
+        """Of a version that git brought, which stays held as it is."""
+        advice = self.advice_for_stand_in(item.path)
+        return protection_denial(item.path, _rule_of(item), True, advice)
 
     def not_committed(self, path: str) -> Denial:
         reason = "a change to it is held, so git did not see it and the commit lacks it"
@@ -182,10 +187,11 @@ class Holder:
                     if DiskTree(is_contested=False).version(kept) == version:
                         return kept
         with contextlib.suppress(OSError, CercoError):
-            return self._copy(item, version)
+            return self.copy(item, version)
         return ""
 
-    def _copy(self, item: Item, version: Version) -> str:
+    def copy(self, item: Item, version: Version) -> str:
+        """Returns its path in the quarantine."""
         name = name_in_quarantine(self._quarantine, item.path)
         replace_file(f"{self._quarantine}/{name}", version.content, mode=version.mode & 0o777)
         return f"{self._quarantine}/{name}"
@@ -204,7 +210,7 @@ class Holder:
             earlier = next((each for each in self.changes.all() if each.path == item.path), None)
             if earlier and (both := with_earlier_settings(earlier, left, version)):
                 version, reason = both
-                kept = self._copy(item, version)
+                kept = self.copy(item, version)
         text = left and os.fsdecode(left.content)
         is_new = item.path in self.new_paths and _is_cercos_own(left)
         held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown, is_new)

@@ -21,7 +21,7 @@ from cerco.core.denials import Denial
 from cerco.core.host.files import open_regular
 from cerco.core.host.folders import kept_folder_in
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
-from cerco.core.host.paths import ancestors, is_within
+from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.histories import (
     AT_THE_END,
@@ -60,6 +60,7 @@ _QUICK_SEARCH, _LONG_SEARCH = 0.015, 10.0
 _REWRITTEN = ("config", "include", "pointer", "remote", *AT_THE_END)
 _MOST_TRIES = 8  # to repair one file while the sandbox is paused
 _SIGURG = 23
+_ONLY_ON_DISK = "Git has the new version all the same; only the file on your disk is as before"
 
 Pause = Callable[[], AbstractContextManager[object]]
 
@@ -239,6 +240,8 @@ class JudgedFiles:
         found = self._verdict(items, version, DiskTree())
         if not found.reason:
             return found, []
+        if self._edits_stand_in(items[0], version):
+            return found, [self.holder.refuse_edit(items[0])]
         return found, [self.holder.keep(items[0], version, found.reason, self.known[path])]
 
     def will_replace(self, path: str, version: Version | None) -> None:
@@ -284,6 +287,8 @@ class JudgedFiles:
 
     def note_tips(self, *, is_agents: bool, everywhere: bool = False) -> None:
         """Call as the sandbox becomes busy or idle, to tell whose the new commits are."""
+        for data in self._histories.unnoted if is_agents else ():
+            self._records.origins_of(data, parent_of(data))  # a clone's commits were there first
         self._histories.note_tips(is_agents=is_agents, everywhere=everywhere)
 
     @property
@@ -330,8 +335,11 @@ class JudgedFiles:
         return self.baseline.is_writable(path)
 
     def _is_judged(self, path: str, grant: str = "") -> bool:
+        """A grant of the path lifts that, as does one of any folder up to `grant`."""
         lifted = self.baseline.lifted
-        return self._is_writable(path) and path not in lifted and grant not in lifted
+        is_within_lifted = grant and any(is_within(path, e) and is_within(e, grant) for e in lifted)
+        is_lifted = path in lifted or grant in lifted or is_within_lifted
+        return self._is_writable(path) and not is_lifted
 
     def _is_mounted(self, path: str) -> bool:
         expected = self.baseline.expected
@@ -530,6 +538,10 @@ class JudgedFiles:
         item, version = refusal.item, refusal.version
         if version is None or refusal.was_cut_short or item.role == "pointer":
             return True
+        # Beside a repair, `git add` could stumble over a file that goes, or pass over one that has
+        # yet to get its mount. Without mounts a pause must read all of the host's processes.
+        if self.show and item.data and is_in_work_tree(item):
+            return True
         return is_from_git(item, version)
 
     def _repair(self, refusal: Rejection) -> list[Denial]:
@@ -573,6 +585,8 @@ class JudgedFiles:
         if held and is_kept_inside:
             self.holder.changes.drop(path)
             return []
+        if is_brought and denial.blocked:
+            return [denial._replace(suggestion=f"{denial.suggestion}. {_ONLY_ON_DISK}")]
         return [denial]
 
     def _know(self, path: str, version: Version, item: Item, *, is_persons: bool) -> None:

@@ -84,8 +84,18 @@ class Marks:
             self.stand_ins.put_back()
         if editor := self._editors(shown, is_open=True).get(git_folder):
             index_marks.edit_next(git_folder, editor)
+            self._untie_what_is_unstaged(git_folder)
             unseen = {name: held for name, (held, _) in self._unseen(git_folder, shown).items()}
             self.stand_ins.make_way(pid, git_folder, unseen)
+
+    def _untie_what_is_unstaged(self, git_folder: str) -> None:
+        """After a command's `git reset`, the held version is a change that is not staged."""
+        index, disk = index_marks.whole_index(git_folder, "index.lock"), Disk()
+        for held in self._changes.all():
+            is_here = git_folder in dict(index_marks.indexes_of(held.path, disk))
+            version = version_of(held) if is_here else None
+            if version and not any(blob in index for blob in blob_names(version)):
+                self._changes.untie(held)
 
     def update_locked(self, git_folder: str, shown: Collection[str]) -> None:
         """The present index, while a git that is giving up its lock waits for the supervisor."""
@@ -281,6 +291,7 @@ class Marks:
             self._staged.setdefault(held.path, (held.staged_blob, held.left))
         if is_ours:
             self._in_index.add((held.path, held.mark))
+            self._changes.tie_to_index(held)
             self._staged[held.path] = (entry.blob.hex(), held.left)
         else:
             self._in_index.discard((held.path, held.mark))

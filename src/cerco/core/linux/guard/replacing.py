@@ -28,7 +28,7 @@ from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.supervisor import REMOVING, RENAMING, Performer
+from cerco.core.linux.guard.supervisor import GO_ON, REMOVING, RENAMING, Performer
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.verdict import Version
@@ -43,6 +43,7 @@ if sys.platform != "linux":
 if TYPE_CHECKING:
     from cerco.core.held import Held
     from cerco.core.linux.guard.marks import Marks
+    from cerco.core.linux.guard.rewriting import HookCopies
 
 
 RENAME_NOREPLACE = 1
@@ -75,6 +76,7 @@ class Replacer(Performer):
         self._has_stand_ins = False  # that commands see
         self._refused_git: int | None = None  # the process of a checkout that cannot finish
         self._removals: deque[tuple[int, str]] = deque(maxlen=_MOST_REMOVALS)
+        self._copies: HookCopies | None = None
         self._covered: set[str] = set()
         self._pinned: set[str] = set()
         self._names = {*CONFIG_NAMES, "index"}
@@ -209,6 +211,44 @@ class Replacer(Performer):
             if not is_blocked or not self._may_go(target) or self._is_frozen(parent_of(target)):
                 return None
             return self._move(source, target)
+
+    def open_to_write(self, path: str, flags: int) -> int | None:
+        if not self._covered or not self._is_frozen(path := _real(path)) or path in self.shown:
+            return None
+        from cerco.core.linux.guard import rewriting
+
+        with self._acting(False):
+            items, version = self._judged.item_at(path), DiskTree().version(path)
+            if not (items and version and version.kind == "file" and self._may_change(path)):
+                return None
+            if os.lstat(path).st_uid != os.geteuid() or not version.mode & stat.S_IWUSR:
+                return None
+            if path in self._covered and self._may_go(path) and rewriting.may_lose_its_mount(path):
+                with _writable_folder(parent_of(path)):
+                    self._release(path)
+                    self._judged.holder.give_own_inode(path, version)
+                return GO_ON
+            self.judge_copies(is_final=False)
+            self._copies = self._copies or rewriting.HookCopies(self._judged)
+            return self._copies.open(items[0], version, flags)
+
+    def has_mode(self, path: str, mode: int) -> bool:
+        if not self._covered or not self._is_frozen(path := _real(path)):
+            return False
+        is_judged = path in self._judged.known and self._may_change(path)
+        return is_judged and os.lstat(path).st_mode == stat.S_IFREG | mode
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies and self._copies.open_copies)
+
+    def judge_copies(self, *, is_final: bool) -> None:
+        """Of the hooks that commands have written in place."""
+        passed, denials = self._copies.judge(is_final=is_final) if self._copies else ([], [])
+        self._report(denials)
+        for path, version in passed:
+            self._judged.will_replace(path, version)
+            _overwrite(path, version)
 
     def _refuse_pruning(self, path: str, pid: int) -> None:
         """Of a worktree that the host still has. It is hidden, or git could not delete it."""

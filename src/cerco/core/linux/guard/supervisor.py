@@ -17,6 +17,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
+from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux import seccomp
 from cerco.core.linux.seccomp import SyscallRule
@@ -44,6 +45,7 @@ _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
 REMOVING = ("unlink", "rmdir", "unlinkat")
 RENAMING = ("rename", "renameat", "renameat2")
 LINKING = ("link", "linkat")
+GO_ON = -1
 
 
 # The calls that can make a name, or give a descriptor for writing. Only an observer gets them all.
@@ -89,6 +91,14 @@ class Performer:
     def link(self, source: str, pid: int) -> None:
         return None
 
+    def open_to_write(self, path: str, flags: int) -> int | None:
+        """A descriptor for the caller, or `GO_ON` if the call can now succeed by itself."""
+        return None
+
+    def has_mode(self, path: str, mode: int) -> bool:
+        """Whether a `chmod` has nothing to do, though a mount would refuse it."""
+        return False
+
     def note_removal(self, pid: int, named: str) -> None:
         """Of any file, by the path as the caller gave it."""
 
@@ -116,6 +126,23 @@ class Supervisor:
     def note_refused(self, pid: int) -> None:
         for performer in self._performers:
             performer.note_refused(pid)
+
+    def answer_open(self, notices: Notices, notice: int, path: str, flags: int) -> bool:
+        """For the observer, of a write that the policy does not plainly allow. As `answer`."""
+        for performer in self._performers:
+            if (fd := performer.open_to_write(path, flags)) == GO_ON:
+                notices.let_continue(notice)
+            elif fd is not None:
+                with Descriptor(fd):
+                    notices.return_descriptor(notice, fd, flags & os.O_CLOEXEC)
+            if fd is not None:
+                return True
+        return False
+
+    def answer_chmod(self, notices: Notices, notice: int, path: str, mode: int) -> bool:
+        if is_done := any(each.has_mode(path, mode) for each in self._performers):
+            notices.succeed(notice)
+        return is_done
 
     def stop(self) -> None:
         if self._stop is not None:

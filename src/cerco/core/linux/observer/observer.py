@@ -14,6 +14,7 @@ from functools import partial
 from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
+from cerco.core.linux.guard.supervisor import Supervisor
 from cerco.core.linux.observer import sockets
 from cerco.core.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CallLayout
 from cerco.core.linux.observer.files import FileJudge
@@ -27,6 +28,7 @@ from cerco.core.linux.observer.notices import (
 )
 from cerco.core.linux.observer.screen import WRITING, Notice, open_inside
 from cerco.core.linux.observer.writes import FailedWrites
+from cerco.core.linux.seccomp import number_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -55,13 +57,11 @@ class Observer:
         listener: int,
         root: int | None,
         on_failure: Callable[[str], None],
-        on_refused: Callable[[int], None] | None,
+        supervisor: Supervisor | None,
     ) -> None:
-        """`root` is the sandbox's root folder, if it has mounts and a network of its own.
-
-        `on_refused` gets the process that is about to be refused a file.
-        """
-        self._on_refused = on_refused
+        """`root` is the sandbox's root folder, if it has mounts and a network of its own."""
+        self._supervisor = supervisor
+        self._chmods = {number_of("chmod"), number_of("fchmodat")}
         self._observation, self._calls, self._files = observation, calls, files
         self._notices, self._on_failure = Notices(listener), on_failure
         self._has_own_network, self._writes = root is not None, FailedWrites(root)
@@ -111,6 +111,8 @@ class Observer:
             self._give_decoy(notice, pid, *arguments[:2])
             return
         try:
+            if self._is_answered_by_supervisor(call, taken):
+                return
             outcome = self._look(call, pid, arguments)
         except (OSError, ValueError):
             outcome = 0  # the host would refuse it too, or the caller has gone
@@ -120,6 +122,18 @@ class Observer:
             notices.fail(notice, outcome)
         else:
             notices.let_continue(notice)
+
+    def _is_answered_by_supervisor(self, call: CallLayout, taken: Notice) -> bool:
+        notice, pid, number, *arguments = taken
+        flags = arguments[call.flags] if call.kind == "open" and call.flags else 0
+        is_rewrite = flags & os.O_ACCMODE and not flags & os.O_EXCL
+        if self._supervisor is None or not (is_rewrite or number in self._chmods):
+            return False
+        path = self._path(pid, arguments, call.path, call.folder)
+        if is_rewrite:
+            return self._supervisor.answer_open(self._notices, notice, path, flags)
+        mode = stat.S_IMODE(arguments[call.path + 1] & 0xFFFF)
+        return self._supervisor.answer_chmod(self._notices, notice, path, mode)
 
     def _run(self) -> None:
         try:
@@ -216,8 +230,8 @@ class Observer:
     def _record(self, pid: int, denial: Denial | None) -> None:
         if not denial or is_init(pid):
             return
-        if self._on_refused and denial.kind == "file" and denial.blocked:
-            self._on_refused(pid)
+        if self._supervisor and denial.kind == "file" and denial.blocked:
+            self._supervisor.note_refused(pid)
         record = partial(self._observation.record, denial._replace(program=program_of(pid)))
         if denial.kind == "file" and not self._observation.watches_files:
             self._writes.report(denial.target, record)

@@ -271,7 +271,7 @@ def _config(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) ->
 def reason_against(settings: Iterable[Setting]) -> str:
     names = sorted({each.name[:80] for each in settings})
     listed = ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
-    return f"{listed} could make git run a program"
+    return f"{listed} could make git run a program or use another file"
 
 
 def _todo(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) -> Verdict | None:
@@ -285,7 +285,7 @@ def _todo(item: Item, old: bytes, after: Version, tree: Tree, scope: Scope) -> V
             options = filter(bytes.strip, after.content.split(b"'"))
             passes = all(each.startswith(_APPLY_OPTIONS) for each in options)
         case "MERGE_RR":
-            passes = _lists_only_work_files(item, after.content, tree, scope)
+            return _with_only_work_files(item, after, tree, scope)
         case "gitdir":
             passes = _names_own_worktree(item, after.content, tree, scope)
         case _:
@@ -301,18 +301,22 @@ def _has_own_strategy(options: bytes) -> bool:
     return all(each.value in _STRATEGIES for each in settings if each.key == "strategy")
 
 
-def _lists_only_work_files(item: Item, merge_rr: bytes, tree: Tree, scope: Scope) -> bool:
+def _with_only_work_files(item: Item, merge_rr: Version, tree: Tree, scope: Scope) -> Verdict:
     """The next commit copies each file into `.git`, or overwrites it if it has a conflict."""
-    conflicts = conflicts_in(merge_rr)
-    return len(conflicts) <= MOST_CONFLICTS and all(
-        number.replace(".", "", 1).isalnum()
+    conflicts = conflicts_in(merge_rr.content)
+    kept = [
+        f"{number}\t{path}\0"
+        for number, path in conflicts[:MOST_CONFLICTS]
+        if number.replace(".", "", 1).isalnum()
         and tree.resolve(file := f"{item.top}/{path}") == (file, ())
         and "/.git/" not in f"/{path}/".lower()
         and scope.is_judged(file)
         and not scope.is_denied(file)
         and not (tree.read(file) or b"").startswith(HELD_CONFLICT)
-        for number, path in conflicts
-    )
+    ]
+    if len(kept) == len(conflicts):
+        return PASSES
+    return Verdict(_REASONS["todo"], merge_rr._replace(content=os.fsencode("".join(kept))))
 
 
 def _names_own_worktree(item: Item, gitdir: bytes, tree: Tree, scope: Scope) -> bool:

@@ -167,6 +167,12 @@ def note_agents(state_folder: str, data: str, commits: set[bytes]) -> None:
     _note(_list_of(state_folder, data), commits, _AGENT)
 
 
+def share_agents(state_folder: str, data: str, other: str) -> None:
+    """The agent's commits stay its own in another repository that has not had them so far."""
+    lines = _lines(_list_of(state_folder, data))
+    _note(_list_of(state_folder, other), {line[1:] for line in lines if line[:1] == _AGENT}, _AGENT)
+
+
 def _note(path: str, tips: set[bytes], whose: bytes) -> None:
     if tips:
         tips = tips - {line[1:] for line in _lines(path) if line[:1] != _STASH}

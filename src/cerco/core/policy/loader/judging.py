@@ -173,7 +173,8 @@ class Records:
         if (item.role, place, version) in self._elsewhere or self._is_template(item, version):
             return True
         is_in_tree = item.data and place.startswith("/") and place != item.path
-        histories = [(data, place) for data in (item.data, *self._origins(item)) if is_in_tree]
+        origins = self.origins_of(item.data, item.top) if is_in_tree else ()
+        histories = [(data, place) for data in (item.data, *origins) if is_in_tree]
         histories += [
             (data, item.path.removeprefix(top))
             for top, data in self.outer.items()
@@ -206,14 +207,19 @@ class Records:
                     return True
         return False
 
-    def _origins(self, item: Item) -> list[str]:
-        """The git folders on this machine from which it may have been cloned."""
+    def origins_of(self, clone: str, top: str) -> list[str]:
+        """The git folders on this machine from which this one may have been cloned.
+
+        Their commits are the person's, but for the agent's own, which the person may have pushed.
+        """
         tree, found = DiskTree(), []
-        for address in _local_remotes(tree.read(f"{item.data}/config") or b"")[:8]:
-            for place in places_of(address, item.top):
+        for address in _local_remotes(tree.read(f"{clone}/config") or b"")[:8]:
+            for place in places_of(address, top):
                 for data in (tree.resolve(place + suffix).path for suffix in ("/.git", "")):
                     if tree.kind(f"{data}/objects") == "folder":
                         if self.is_out_of_reach(data):
+                            for each in (clone, *self.outer.values()):
+                                git_history.share_agents(self._state, each, data)
                             git_history.note_tips(self._state, data, is_agents=False)
                         found.append(data)
         return found
