@@ -17,11 +17,11 @@ from typing import NamedTuple
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.init import kernel
+from cerco.core.linux.init.kernel import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
-AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
 RESOLVE_NO_MAGICLINKS = 2
 XATTR_SIZE_MAX = 1 << 16
 _CAPABILITY_HEADER = kernel.words(kernel.LINUX_CAPABILITY_VERSION_3, 0, size=4)

@@ -16,8 +16,7 @@ from cerco.core.host.files import read_small
 from cerco.core.host.paths import ancestors
 from cerco.core.index_marks import IndexEntry, differences
 from cerco.core.linux.git_command import git_command_of, parent_of_process
-from cerco.core.policy.judge.inventory import pointed_at
-from cerco.core.policy.loader.checkouts import first_line
+from cerco.core.policy.loader.checkouts import data_of
 from cerco.core.policy.loader.git_objects import GitObjects
 from cerco.core.policy.loader.git_refs import head_of
 from cerco.core.policy.loader.judging import LARGEST_INDEX
@@ -97,11 +96,6 @@ def _is_unwritten(path: str, earlier: IndexEntry | None, later: IndexEntry | Non
     if later is None or earlier is None:
         return os.path.lexists(path) == (later is None)
     return not later.has_status
-
-
-def data_of(git_folder: str) -> str:
-    common = pointed_at(os.fsencode(first_line(f"{git_folder}/commondir"))) or "."
-    return os.path.join(git_folder, common)
 
 
 def committed(git_folder: str, head: bytes | None, name: bytes) -> bytes | None:

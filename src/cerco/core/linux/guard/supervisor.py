@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Sequence
 from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux import seccomp
+from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR
 from cerco.core.linux.seccomp import SyscallRule
 
 if sys.platform != "linux":
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
     from cerco.core.linux.observer.notices import Notices, ProcessMemory
 
 
-AT_FDCWD = 0xFFFFFF9C
-AT_REMOVEDIR = 0x200
 # For each call, the positions of its paths, each after that of its folder's descriptor, if any.
 _PATHS: dict[str, tuple[tuple[int | None, int], ...]] = {
     "unlink": ((None, 0),),

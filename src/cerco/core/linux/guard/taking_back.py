@@ -15,9 +15,10 @@ from collections.abc import Iterable, Iterator
 
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.index_marks import IndexEntry, entries_of
-from cerco.core.linux.guard.partial import data_of, read_index
-from cerco.core.linux.init.kernel import libc
+from cerco.core.linux.guard.partial import read_index
+from cerco.core.linux.init.kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, libc
 from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.loader.checkouts import data_of
 from cerco.core.policy.loader.git_history import is_stored
 from cerco.core.policy.loader.git_objects import GitObjects
 from cerco.core.policy.loader.judging import DiskTree
@@ -25,8 +26,7 @@ from cerco.core.policy.loader.judging import DiskTree
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
-# From linux/fcntl.h and linux/stat.h.
-AT_FDCWD, AT_SYMLINK_NOFOLLOW, STATX_BTIME = -100, 0x100, 0x800
+STATX_BTIME = 0x800  # linux/stat.h
 _BTIME_AT = 80  # in struct statx
 _ODD_NAMES = frozenset((b"", b".", b"..", b".git"))  # only an index that was made by hand has them
 

@@ -1,7 +1,7 @@
 """The kernel calls that the standard library lacks.
 
-Names and numbers are those of include/uapi/linux: landlock.h, prctl.h, capability.h, seccomp.h
-and asm-generic/unistd.h. System calls from 424 up have one number on every architecture.
+Names and numbers are those of include/uapi/linux: fcntl.h, landlock.h, prctl.h, capability.h,
+seccomp.h and asm-generic/unistd.h. System calls from 424 up have one number on every architecture.
 """
 
 import _ctypes  # `ctypes` itself would add a quarter to the init's start-up
@@ -24,6 +24,9 @@ SYS_MOUNT_SETATTR = 442
 SYS_LANDLOCK_CREATE_RULESET = 444
 SYS_LANDLOCK_ADD_RULE = 445
 SYS_LANDLOCK_RESTRICT_SELF = 446
+
+AT_FDCWD = -100
+AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH, AT_RECURSIVE = 0x100, 0x200, 0x1000, 0x8000
 
 LANDLOCK_CREATE_RULESET_VERSION = 1
 LANDLOCK_RULE_PATH_BENEATH = 1

@@ -17,7 +17,7 @@ import posix
 import sys
 
 from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.init.kernel import libc, words
+from cerco.core.linux.init.kernel import AT_EMPTY_PATH, AT_FDCWD, AT_RECURSIVE, libc, words
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -39,7 +39,6 @@ Outcome = tuple[int | None, str | None, str | list[str] | None]
 
 NS_GET_USERNS = 0xB701
 CLONE_NEWNS = 0x20000
-AT_FDCWD, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x1000, 0x8000
 OPEN_TREE_CLONE = 1
 MOVE_MOUNT_EMPTY_PATHS = 0x04 | 0x40
 MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 1, 2, 4

@@ -7,7 +7,7 @@ import sys
 from functools import cache
 
 from cerco.core.host.light_typing import Literal, NamedTuple
-from cerco.core.linux.init.kernel import UNWATCHED
+from cerco.core.linux.init.kernel import AT_EMPTY_PATH, UNWATCHED
 from cerco.core.linux.seccomp import (
     SCMP_CMP_EQ,
     SCMP_CMP_NE,
@@ -17,8 +17,6 @@ from cerco.core.linux.seccomp import (
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
-
-AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH = 0x100, 0x200, 0x1000
 
 Kind = Literal[
     "open", "open_how", "creat", "stat", "exec", "write", "attributes", "create", "delete",

@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from cerco.core.linux.init.kernel import Library, Word
+from cerco.core.linux.init.kernel import AT_FDCWD, Library, Word
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -21,7 +21,7 @@ SECCOMP_IOCTL_NOTIF_SET_FLAGS = 0x40082104
 SECCOMP_USER_NOTIF_FLAG_CONTINUE = 1
 SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP = 1
 SECCOMP_ADDFD_FLAG_SETFD = 1
-AT_FDCWD = 0xFFFFFF9C
+CURRENT_FOLDER = AT_FDCWD & 0xFFFFFFFF  # as the lower half of an argument has it
 PATH_MAX = 4096
 
 _NOTICE = struct.Struct("=QI4xi12x6Q")  # id, pid, number and arguments
@@ -107,7 +107,7 @@ def absolute(pid: int, path: str, folder: int = AT_FDCWD) -> str:
     if path[0] != "/":
         folder &= 0xFFFFFFFF
         start = os.readlink(
-            f"/proc/{pid}/cwd" if folder == AT_FDCWD else f"/proc/{pid}/fd/{folder}"
+            f"/proc/{pid}/cwd" if folder == CURRENT_FOLDER else f"/proc/{pid}/fd/{folder}"
         )
         return f"{start}/{path}"
     if path.startswith(("/proc/", "/dev/fd/")):

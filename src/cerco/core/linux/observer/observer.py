@@ -15,11 +15,11 @@ from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.guard.supervisor import Supervisor
+from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
 from cerco.core.linux.observer import sockets
-from cerco.core.linux.observer.calls import AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, CallLayout
+from cerco.core.linux.observer.calls import CallLayout
 from cerco.core.linux.observer.files import FileJudge
 from cerco.core.linux.observer.notices import (
-    AT_FDCWD,
     Notices,
     ProcessMemory,
     absolute,

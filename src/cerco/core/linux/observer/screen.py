@@ -15,7 +15,8 @@ import sys
 from time import monotonic
 
 from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.observer.notices import AT_FDCWD, Notices, ProcessMemory
+from cerco.core.linux.init.kernel import AT_SYMLINK_NOFOLLOW
+from cerco.core.linux.observer.notices import CURRENT_FOLDER, Notices, ProcessMemory
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -26,7 +27,6 @@ NOTHING, READ, WRITE, PRIVATE = range(4)
 # as one after which a path may lead elsewhere, with a name to make or without; as `connect`.
 OPENS, FOLLOWS, NAMES, LINKS, MOVES_CALLER, CONNECTS = range(6)
 
-AT_SYMLINK_NOFOLLOW = 0x100
 RESOLVE_IN_ROOT = 0x10
 _OPEN_HOW = kernel.words(os.O_PATH | os.O_CLOEXEC, 0, RESOLVE_IN_ROOT)
 WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
@@ -102,7 +102,7 @@ class Screen:
         try:
             for folder_at, path_at in places:
                 path = self._read_text(notice[1], notice[path_at])
-                start = notice[folder_at] & 0xFFFFFFFF if folder_at else AT_FDCWD
+                start = notice[folder_at] & 0xFFFFFFFF if folder_at else CURRENT_FOLDER
                 if not path or not self._allows(notice[1], start, path, need, follows):
                     return False
         except OSError:
@@ -114,7 +114,7 @@ class Screen:
 
     def _allows(self, pid: int, start: int, path: bytes, need: int, follows: bool) -> bool:
         if path[0] != 47:  # a slash
-            if start != AT_FDCWD:
+            if start != CURRENT_FOLDER:
                 base = os.readlink(b"/proc/%d/fd/%d" % (pid, start))
             elif not (base := self._working_folders.get(pid, b"")):
                 base = os.readlink(b"/proc/%d/cwd" % pid)

@@ -84,6 +84,11 @@ def git_folder_of(top: str, disk: Disk) -> str | None:
     return folder if disk.entry(folder).kind == "folder" else None
 
 
+def data_of(git_folder: str) -> str:
+    """The folder with the objects, references and config that this one's work tree uses."""
+    return joined(git_folder, first_line(f"{git_folder}/commondir") or ".")
+
+
 def shared_data(top: str, disk: Disk) -> str | None:
     """The git data of a linked worktree or a submodule, if that data points back here.
 

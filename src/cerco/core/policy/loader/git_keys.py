@@ -14,10 +14,10 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import parent_of
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.inventory import includes_in, pointed_at
+from cerco.core.policy.judge.inventory import includes_in
 from cerco.core.policy.judge.settings import folder_named_by
 from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.checkouts import git_folder_of, joined, tops_above
+from cerco.core.policy.loader.checkouts import data_of, git_folder_of, tops_above
 from cerco.core.policy.loader.judging import DiskTree, own_configs
 from cerco.core.policy.settings import Settings, Source
 
@@ -49,8 +49,7 @@ class GitSettings:
         tree, top = DiskTree(disk), next(iter(tops_above(workspace, host, disk)), workspace)
         self._config = ""
         if folder := git_folder_of(top, disk):
-            common = pointed_at(tree.read(f"{folder}/commondir")) or "."
-            self._config = disk.resolve(joined(folder, f"{common}/config")).path
+            self._config = disk.resolve(f"{data_of(folder)}/config").path
         self._settings: list[tuple[Setting, _Config]] = []
         home = host.folders.home
         pending = [_Config(each) for each in (*own_configs(host), self._config) if each][::-1]
