@@ -4,6 +4,8 @@ import hashlib
 import json
 import shutil
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -299,6 +301,41 @@ def test_granted_file_that_the_host_replaces_is_followed(here):
         assert sh(f"echo lost >> {written}").returncode
         written.write_text("back\n")
         assert (sh(f"cat {written}").stdout, sh(f": > {written}").returncode) == ("back\n", 0)
+
+
+def test_file_that_the_host_keeps_replacing_does_not_end_the_sandbox(here):
+    file = here.write(here.home / "Documents/status", "0")
+    with cerco.Sandbox(cerco.Policy(files={"write": [str(file)]}), backend="bubblewrap") as box:
+        running = box.popen(["sleep", "60"])
+        for number in range(1500):
+            replace(file, str(number))
+            time.sleep(0.0002)
+        assert (box.run(["cat", file], text=True).stdout, running.poll()) == ("1499", None)
+
+
+def test_what_the_host_installs_shows_though_it_was_looked_for_before(bubblewrap_desk):
+    desk = bubblewrap_desk
+    jar = desk.write(desk.home / JAR, "old\n")
+    script = f"""
+        cat ~/{JAR} ~/{JAR}.new; read go
+        for _ in $(seq 200); do test -e ~/{JAR}.new && break; sleep 0.05; done; cat ~/{JAR}*
+    """
+    running = desk.background(script)
+    assert running.stdout.readline() == "old\n"
+    time.sleep(0.1)
+    replace(jar, "newer\n"), desk.write(f"{jar}.new", "added\n")
+    assert running.communicate("go\n", 30)[0] == "newer\nadded\n"
+
+
+@pytest.mark.lengthy
+def test_store_can_be_made_anew_many_times(here):
+    store = here.write(here.home / JAR).parent.parent
+    with cerco.Sandbox(backend="bubblewrap") as box:
+        for number in map(str, range(16)):
+            store.rename(here.root / number)
+            here.write(here.home / JAR, number)
+            read = partial(box.run, ["cat", here.home / JAR], text=True)
+            assert wait_until(lambda: read().stdout == number)  # noqa: B023
 
 
 def test_running_command_gets_the_tool_and_the_store_that_the_host_makes_anew(bubblewrap_desk):

@@ -1,10 +1,12 @@
 """An approved file reaches a sandbox that is running, and takes no protection away."""
 
+import shutil
 import subprocess
 
 import pytest
 
 import cerco
+from desk import wait_until
 
 
 @pytest.fixture
@@ -183,3 +185,27 @@ def test_write_under_a_grant_of_a_missing_path_is_reported_as_blocked(start, her
     with start(cerco.Policy(files={"write": [f"{here.sibling}/new"], "read": ["../other"]})) as box:
         result = box.run(["touch", "../other/new"])
     assert (result.returncode, [each.blocked for each in result.denials]) == (1, [True])
+
+
+@pytest.mark.parametrize("name", ["Documents/w.txt", "w.txt", "out/w.txt"])
+def test_other_grants_can_change_once_the_host_has_removed_a_granted_path(start, here, name):
+    file = here.write(here.home / name)
+    granted = file.parent if name == "out/w.txt" else file
+    with start(cerco.Policy(files={"write": [str(granted)]})) as box:
+        shell = Shell(box)
+        granted.rename(here.root / "away")
+        for other in (here.sibling, here.write(here.home / "Music/a")):
+            shell.ask("read", other)
+            assert not shell.can(f"echo lost >> {file}")
+        assert shell.can("cat ../other/notes.txt")
+
+
+def test_store_that_the_host_has_deleted_still_takes_entries_after_a_grant(start, here):
+    store = here.write(here.home / ".m2/repository/a.jar").parent
+    with start() as box:
+        shell = Shell(box)
+        shutil.rmtree(store)
+        shell.ask("read", here.sibling)
+        assert shell.can(f"echo x > {store}/own.jar")
+        here.write(store / "b.jar")
+        assert wait_until(lambda: shell.can(f"cat {store}/b.jar {store}/own.jar"))

@@ -75,21 +75,28 @@ def test_of_a_project_on_path_only_the_code_is_shown(any_desk):
     desk, project = any_desk, any_desk.sibling
     (project / ".git").mkdir()
     put_on_path(desk, installation(desk, project).parent)
-    names = "bin/.env bin/tokens.env bin/secrets.sh lib/app/secrets.yml lib/id_rsa share/dump.sql"
+    names = """bin/.env bin/tokens.env bin/secrets.sh bin/config lib/app/secrets.yml lib/id_rsa
+        lib/deploy_key share/dump.sql"""
     beside = [desk.write(project / name) for name in names.split()]
-    code = [desk.write(project / name) for name in ("bin/common.sh", "lib/app/a.rb", "lib/b/c.so")]
+    names = """bin/common.sh bin/internal/engine.version lib/app/credentials.py lib/defaults.json
+        share/x/data.txt package.json"""
+    code = [desk.write(project / name) for name in names.split()]
     assert desk.sh("tool").stdout == "found\n"
-    assert (count_readable(desk, beside), count_readable(desk, code)) == (0, 3)
+    assert (count_readable(desk, beside), count_readable(desk, code)) == (0, 6)
 
 
 def test_script_gets_what_it_imports_or_wraps_and_nothing_else(bubblewrap_desk):
     desk, folder = bubblewrap_desk, bubblewrap_desk.home / "Documents/taxes-2024.1"
-    program(desk, folder / "run.py", "#!/usr/bin/python3\nimport os\nfrom helper import text\n")
+    program(
+        desk, folder / "run.py", "#!/usr/bin/python3\nimport os, helper\nif 0:\n import config\n"
+    )
     desk.write(folder / "helper.py", "import parts\ntext = ''\n")
     desk.write(folder / "parts/__init__.py", "print('imported')\n")
-    beside = [desk.write(folder / name) for name in ("return.pdf", "other.py", "parts/data.csv")]
+    beside = [desk.write(folder / name) for name in ("return.pdf", "config.py", "parts/data.csv")]
+    beside.append(program(desk, desk.sibling / "deploy.sh", None))
+    program(desk, desk.home / "bin/release", f"#!/bin/sh\n{beside[-1]}\n")
     installation(desk, desk.home / "apps/ide")
-    program(desk, desk.home / "bin/ide", f'#!/bin/sh\nexec "{desk.home}/apps/ide/bin/tool" "$@"\n')
+    program(desk, desk.home / "bin/ide", '#!/bin/sh\nexec "$HOME"/apps/ide/bin/tool "$@"\n')
     (desk.home / "bin/taxes").symlink_to(folder / "run.py")
     put_on_path(desk, desk.home / "bin")
     assert desk.sh("taxes; ide").stdout == "imported\nfound\n"

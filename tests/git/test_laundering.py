@@ -311,3 +311,14 @@ def test_a_clone_of_your_repository_has_your_versions_in_later_runs_too(mounted)
     assert d.sh("git clone -q ../other copy", *read).returncode == 0
     assert d.sh("git -C copy switch -q x", *read).stderr == ""
     assert (d.ws / "copy/.mcp.json").read_text() == "x\n"
+
+
+def test_your_commit_stays_yours_when_you_push_it_to_a_remote_that_the_agent_added(mounted):
+    d = mounted
+    d.sh(ADD_REMOTE)
+    mine = (
+        "git switch -qc x; echo mine > .mcp.json; git add .; git commit -qm x; git switch -q main"
+    )
+    push = FETCH.replace("fetch m", "push -q m x")
+    assert d.host("sh", "-ec", f"git init -q --bare ../other.git; {mine}; {push}").returncode == 0
+    assert (d.sh("git switch -q x").stderr, (d.ws / ".mcp.json").read_text()) == ("", "mine\n")

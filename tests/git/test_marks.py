@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+import cerco
 from cerco.core.held import HeldChanges
 from cerco.core.index_marks import differences
 from cerco.core.linux.guard.marks import Marks
@@ -187,7 +188,7 @@ def test_no_command_takes_a_stand_in_for_the_held_version(repo_on, command):
     with_colleague(d)
     script = f"{PULL}; {command}; echo $?; git add -A; {COMMIT}"
     refused = d.sh(script, "--backend", "landlock")
-    assert refused.stdout != "0\n" and "first let in what git brought" in refused.stderr
+    assert refused.stdout != "0\n" and "first let in the version that is held" in refused.stderr
     assert d.git("show", "HEAD:.mcp.json") == THEIRS.strip()
     d.git("reset", "-q", "--hard", "HEAD~")
     assert d.sh(script).stdout == "0\n"  # here, commands see the held version
@@ -413,7 +414,7 @@ def test_a_commit_of_named_paths_has_the_held_version_or_fails(patched, path):
     result = d.sh(f"{other}; git commit -qm named README {path}")
     assert result.stdout == "0\n", result.stderr
     if d.backend == "landlock":
-        assert result.returncode and "first let in what git brought" in result.stderr
+        assert result.returncode and "first let in the version that is held" in result.stderr
         assert committed(d, path) == before
         d.sh("git commit -qm staged")
     assert committed(d, path) == [MINE if path == TASKS else V3], result.stderr
@@ -598,3 +599,63 @@ def test_what_is_held_is_found_from_a_subfolder_and_one_failure_stops_no_other(r
     result = repo.cerco("apply", "--held", cwd=repo.ws / "app")
     assert result.returncode and "cerco discard --held" in result.stderr
     assert [(repo.ws / n).read_text() for n in (".gdbinit", ".mcp.json")] == ["mine\n", "b\n"]
+
+
+SETTINGS = ".vscode/settings.json"
+ACTIVE = '{"git.path": "x"}\n'
+
+
+@pytest.mark.parametrize("way_back", [("discard", "--held"), ("undo",)])
+def test_an_open_sandbox_stops_showing_what_the_person_has_dropped(here, way_back):
+    here.make_repository()
+    with_colleague(here)
+    with cerco.Sandbox(backend="bubblewrap") as box:
+        box.run(PULL, shell=True, check=True)
+        assert box.run(["cat", ".mcp.json"], text=True).stdout == THEIRS
+        assert here.cerco(*way_back).returncode == 0
+        assert box.run(f"cat .mcp.json; {COMMIT}", shell=True, text=True).stdout == MINE
+    assert committed(here, ".mcp.json") == [MINE]
+
+
+def test_unstaging_on_the_host_leaves_the_agents_edit_held(repo):
+    save(repo, SETTINGS, "{}\n")
+    repo.write("new", ACTIVE)
+    repo.sh(f"cat new > {SETTINGS}; git add -A")
+    repo.git("restore", "--staged", ".")
+    repo.cerco("apply", "--held")
+    assert (repo.ws / SETTINGS).read_text() == ACTIVE
+
+
+def test_undo_takes_the_stand_in_of_a_new_file_away_and_its_undo_brings_it_back(repo):
+    with_colleague(repo)
+    repo.git("rm", "-q", ".mcp.json"), repo.git("commit", "-qm", "gone")
+    repo.sh("git fetch -q .git/theirs main:theirs; git switch -q theirs")
+    repo.cerco("undo")
+    assert (repo.git("status", "-s"), (repo.ws / ".mcp.json").exists()) == ("", False)
+    repo.cerco("undo", json.loads(repo.cerco("runs", "--json").stdout)[0]["run"])
+    repo.cerco("apply", "--held")
+    assert (repo.git("status", "-s"), (repo.ws / ".mcp.json").read_text()) == ("", THEIRS)
+
+
+def test_an_edit_that_was_never_staged_is_back_when_its_undo_is_undone(mounted):
+    save(mounted, SETTINGS, "{}\n")
+    mounted.write("new", ACTIVE)
+    mounted.sh(f"cat new > {SETTINGS}; touch other")
+    mounted.cerco("undo")
+    mounted.cerco("undo", json.loads(mounted.cerco("runs", "--json").stdout)[0]["run"])
+    assert mounted.sh(f"cat {SETTINGS}").stdout == ACTIVE
+
+
+def test_nothing_is_held_once_the_person_has_checked_the_version_out(repo):
+    with_colleague(repo)
+    repo.sh(f"git switch -qc theirs; {PULL}")
+    repo.host("sh", "-c", "git switch -q main; git merge -q theirs")
+    assert repo.cerco("discard", "--held").stdout == "Nothing is held.\n"
+
+
+def test_a_finished_merge_leaves_nothing_held_of_its_conflict(repo):
+    with_colleague(repo)
+    save(repo, ".mcp.json", '{"ours": 1}\n'), repo.git("config", "rerere.enabled", "true")
+    repo.sh(PULL)
+    repo.sh("git checkout -q --ours .mcp.json; git add -A; git commit -qm merged")
+    assert repo.cerco("apply", "--held").stdout == "Nothing is held.\n"

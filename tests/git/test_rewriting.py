@@ -54,3 +54,17 @@ def test_an_editors_settings_can_be_written_in_place_if_they_are_inert(repo):
     assert repo.sh("""echo '{"editor.tabSize": 4}' > .vscode/settings.json""").stderr == ""
     assert "It is held" in repo.sh("""echo '{"git.path": "x"}' > .vscode/settings.json""").stderr
     assert settings.read_text() == '{"editor.tabSize": 4}\n'
+
+
+def test_a_newer_husky_can_install_again_while_its_hook_is_held(husky):
+    for _ in range(2):
+        assert husky.sh("echo newer > .husky/_/h").returncode == 0
+    husky.cerco("apply", "--held")
+    assert (husky.ws / ".husky/_/h").read_text() == "newer\n"
+
+
+def test_an_addition_to_a_held_version_is_refused_with_the_way_to_let_it_in(mounted):
+    mounted.write(".vscode/settings.json", "{}\n")
+    mounted.sh("""echo '{"git.path": "x"}' > .vscode/settings.json""")
+    result = mounted.sh("echo >> .vscode/settings.json")
+    assert result.returncode and "cerco apply --held .vscode/settings.json" in result.stderr

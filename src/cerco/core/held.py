@@ -3,7 +3,8 @@
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
 private home, so that several sandboxes need no lock. A later change replaces the first, but the
 settings held from a config add up. A record follows its work tree when that is moved, and goes
-when that does. One that git has staged is dormant while the index has another version.
+when that does. It is dormant, and counts for nothing, after an undo or a checkout that has taken
+its version out of the index. It wakes if the index has that again, and is dropped after a week.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_ow
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version, reason_against
+from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, reason_against
 from cerco.core.policy.loader.checkouts import git_folder_of
 from cerco.core.policy.loader.git_history import blob_names, note_version
 from cerco.core.policy.loader.judging import DiskTree
@@ -32,7 +33,8 @@ from cerco.errors import ChangesError
 RECORD_VERSION = 1
 MOST_HELD = 1000
 # The endings of markers beside a record. Each holds the mark of the version that it speaks of.
-_READ, _STAGED = ".read", ".staged"
+_READ, _STAGED, _UNDONE = _MARKERS = (".read", ".staged", ".undone")
+_REPAIR_SECONDS = 2
 _DORMANT_SECONDS = 7 * 24 * 3600
 _MOST_SETTINGS = 100  # held from one config
 _LISTS = ("path", "helper", "insteadof", "pushinsteadof")  # keys whose values add up
@@ -77,6 +79,12 @@ class HeldChanges:
         self._state, self._workspace, self._finds_moves = state_folder, workspace, finds_moves
         self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
 
+    def add_anew(self, held: Held) -> None:
+        """The same version may have been held before, and be dormant."""
+        self.add(held)
+        self._clear_marker(held, _STAGED)
+        self._clear_marker(held, _UNDONE)
+
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
@@ -93,7 +101,7 @@ class HeldChanges:
         return None
 
     def drop(self, path: str) -> None:
-        for name in (digest(path), digest(path) + _READ, digest(path) + _STAGED):
+        for name in (digest(path) + ending for ending in ("", *_MARKERS)):
             with contextlib.suppress(OSError):
                 fs.unlink(f"{self.folder}/{name}")
         with contextlib.suppress(OSError):
@@ -120,36 +128,83 @@ class HeldChanges:
         return sorted(held for held in self._records() if not self._is_dormant(held, indexes))
 
     def tie_to_index(self, held: Held) -> None:
-        """From now on it counts only while an index has it. So it does not follow the person to
-        another branch, and comes back if they undo an undo."""
-        if not self._is_tied(held):
-            with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
-                replace_file(digest(held.path) + _STAGED, held.mark.encode(), dir_fd=folder)
+        """Git has staged it. It must not follow the person to a commit that has another version."""
+        if self._marker(held, _STAGED) is None:
+            self._set_marker(held, _STAGED)
 
     def untie(self, held: Held) -> None:
         """A command has taken it out of the index, and left the file."""
-        with contextlib.suppress(OSError):
-            fs.unlink(f"{self.folder}/{digest(held.path)}{_STAGED}")
+        self._clear_marker(held, _STAGED)
 
-    def _is_tied(self, held: Held) -> bool:
-        with contextlib.suppress(OSError):
-            marker = f"{self.folder}/{digest(held.path)}{_STAGED}"
-            return read_small(marker, 256) == held.mark.encode()
-        return False
+    def withdraw(self, undo: str, *, undone_run: str, has_changed_index: bool) -> None:
+        """Call after an undo. What the run had left, and what the index has lost, goes with it."""
+        indexes = cache(_index_files)
+        for held in self.all():
+            is_of_run = bool(undone_run) and name_of(parent_of(held.kept)) == undone_run
+            is_unstaged = has_changed_index and self._marker(held, _STAGED) is not None
+            if (is_of_run or is_unstaged) and held.is_shown and not _is_in_index(held, indexes):
+                self._set_marker(held, _UNDONE, undo)
+
+    def bring_back(self, undo: str) -> None:
+        """Call when that undo has been undone."""
+        for held in self._records():
+            if self._marker(held, _UNDONE) == undo:
+                self._clear_marker(held, _UNDONE)
 
     def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
-        if sys.platform != "linux" or not self._is_tied(held):
-            return False
-        from cerco.core.index_marks import indexes_of
-
-        blobs = blob_names(version) if (version := version_of(held)) else set()
-        folders = (folder for folder, _ in indexes_of(held.path, Disk()))
-        if not blobs or any(blob in indexes(folder) for folder in folders for blob in blobs):
+        is_undone = self._marker(held, _UNDONE) is not None
+        if not (is_undone or self._was_checked_out_anew(held)) or _is_in_index(held, indexes):
             return False
         with contextlib.suppress(OSError):
             if time.time() - os.lstat(held.kept).st_ctime > _DORMANT_SECONDS:
                 self.drop(held.path)
         return True
+
+    def _was_checked_out_anew(self, held: Held) -> bool:
+        """A switch or a hard reset writes the file, or removes it. Unstaging leaves it alone."""
+        if self._marker(held, _STAGED) is None:
+            return False
+        try:
+            tied = os.lstat(f"{self.folder}/{digest(held.path)}{_STAGED}").st_mtime_ns
+            return os.lstat(held.path).st_mtime_ns > tied
+        except OSError:
+            return True
+
+    def _is_over(self, held: Held, *, is_guard: bool) -> bool:
+        """Whether git, or the person, has put something else in the stand-in's place for good."""
+        if held.left is None or held.away_mode:
+            return False
+        try:
+            written = os.lstat(held.path).st_mtime
+            if held.role == "todo":  # the merge or rebase has gone on
+                return written > os.lstat(f"{self.folder}/{digest(held.path)}").st_mtime
+        except OSError:
+            return held.role == "todo"
+        present = DiskTree().version(held.path)
+        if present is None or os.fsdecode(present.content) == held.left:
+            return False
+        is_conflict = os.fsencode(held.left).startswith(HELD_CONFLICT)
+        if not is_conflict and self._marker(held, _STAGED) is None:
+            return False  # git does not have the held version
+        # A command's edit of a stand-in is about to be put back by its guard.
+        is_settled = is_guard or is_conflict or time.time() - written > _REPAIR_SECONDS
+        return is_settled or mark_of(present) == held.mark
+
+    def _marker(self, held: Held, ending: str) -> str | None:
+        """Its note, or None unless there is such a marker for this very version."""
+        with contextlib.suppress(OSError):
+            text = os.fsdecode(read_small(f"{self.folder}/{digest(held.path)}{ending}", 256))
+            mark, _, note = text.partition(" ")
+            return note if mark == held.mark else None
+        return None
+
+    def _set_marker(self, held: Held, ending: str, note: str = "") -> None:
+        with contextlib.suppress(OSError), open_folder(real_path(self.folder)) as folder:
+            replace_file(digest(held.path) + ending, f"{held.mark} {note}".encode(), dir_fd=folder)
+
+    def _clear_marker(self, held: Held, ending: str) -> None:
+        with contextlib.suppress(OSError):
+            fs.unlink(f"{self.folder}/{digest(held.path)}{ending}")
 
     def _records(self) -> dict[Held, WorkTree | None]:
         try:
@@ -157,7 +212,7 @@ class HeldChanges:
         except FileNotFoundError:
             return {}
         found = dict(filter(None, (self._record(name) for name in names if "." not in name)))
-        for held in [each for each in found if not fs.path.lexists(each.kept) or _is_over(each)]:
+        for held in [each for each in found if not fs.path.lexists(each.kept)]:
             self.drop(held.path)
             del found[held]
         return found
@@ -172,13 +227,19 @@ class HeldChanges:
         return None
 
     def follow_moves(self, tops: Iterable[str] | None = None, *, may_drop: bool = True) -> None:
-        """`tops` has every work tree of the workspace. Without it they are searched for."""
+        """Also drops the records that are out of date.
+
+        `tops` has every work tree of the workspace. Without it they are searched for.
+        """
         if sys.platform == "linux":
             from cerco.core import work_trees
 
             by_identity: dict[str, str] | None = None
             for held, tree in self._records().items():
-                if tree is None or work_trees.is_in_place(tree.top, tree.identity):
+                is_in_place = tree is None or work_trees.is_in_place(tree.top, tree.identity)
+                if is_in_place and may_drop and self._is_over(held, is_guard=tops is not None):
+                    self._forget(held.path)
+                if tree is None or is_in_place:
                     continue
                 place = held.path[len(tree.top) :]
                 top = work_trees.top_named_by(tree.git_folder) if tree.git_folder else None
@@ -198,7 +259,7 @@ class HeldChanges:
     def _move(self, held: Held, path: str) -> None:
         if not fs.path.exists(f"{self.folder}/{digest(path)}"):  # or that one is the later
             self.add(held._replace(path=path))
-            for ending in (_READ, _STAGED):
+            for ending in _MARKERS:
                 old, new = (f"{self.folder}/{digest(each)}{ending}" for each in (held.path, path))
                 with contextlib.suppress(OSError):
                     fs.rename(old, new)
@@ -239,7 +300,7 @@ class HeldChanges:
 
         Returns whether git still has the version."""
         held, _ = self._record(digest(path)) or (None, None)
-        is_in_git = held is not None and self._is_tied(held)
+        is_in_git = held is not None and self._marker(held, _STAGED) is not None
         if held:
             if held.is_new:  # or the next `git commit -a` would take the blank for the file
                 remove_stand_in(held)
@@ -256,9 +317,12 @@ class HeldChanges:
             unmark(path)
 
 
-def _is_over(held: Held) -> bool:
-    """Git removes its notes when the merge or rebase that they were for has ended."""
-    return held.role == "todo" and held.left is not None and not fs.path.lexists(held.path)
+def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
+    from cerco.core.index_marks import indexes_of
+
+    blobs = blob_names(version) if (version := version_of(held)) else set()
+    folders = (folder for folder, _ in indexes_of(held.path, Disk()))
+    return any(blob in indexes(folder) for folder in folders for blob in blobs)
 
 
 def _index_files(git_folder: str) -> bytes:

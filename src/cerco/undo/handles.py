@@ -109,6 +109,7 @@ class Changes:
         from cerco.core.index_marks import stop_skipping_in
         from cerco.undo.actions import install, remarks
         from cerco.undo.authors import Yours, find_yours
+        from cerco.undo.holding import follow_undo
         from cerco.undo.plan import select
         from cerco.undo.protected import Origin
 
@@ -129,10 +130,9 @@ class Changes:
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours)
-        if is_original and not named:
-            from cerco.undo.holding import withdraw_held_by
-
-            withdraw_held_by(store, run)
+        if kind == "undo":
+            has_index = any(edit.path.endswith(b"/index") for edit in plan.edits)
+            follow_undo(store, run, record, is_whole=is_original and not named, has_index=has_index)
         for edit in plan.edits if sys.platform == "linux" else ():
             if edit.path.endswith(b"/index"):
                 stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")

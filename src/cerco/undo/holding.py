@@ -101,12 +101,14 @@ def take_steps(store: Store, record: Run) -> None:
     marks.release()
 
 
-def withdraw_held_by(store: Store, run: Run) -> None:
-    """Once the run is undone, later sandboxes must not find its versions in their files."""
+def follow_undo(store: Store, run: Run, undo: Run, *, is_whole: bool, has_index: bool) -> None:
+    """Later sandboxes must not find what was undone in their files. `is_whole`: all of the run."""
+    if sys.platform != "linux" or undo.review:
+        return
     changes = HeldChanges(store.state_folder, store.workspace)
-    for held in changes.all():
-        if held.is_shown and is_within(held.kept, f"{store.state_folder}/quarantine/{run.id}"):
-            changes.tie_to_index(held)
+    if run.kind == "undo":
+        changes.bring_back(run.id)
+    changes.withdraw(undo.id, undone_run=run.id if is_whole else "", has_changed_index=has_index)
 
 
 def note_versions(store: Store, replaced: Iterable[Replacement]) -> None:

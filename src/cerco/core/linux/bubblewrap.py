@@ -210,8 +210,28 @@ class _LiveMounts:
         pairs = with_outer(mounts)
         self._home.prepare([m.path for m, outer in pairs if outer and outer.source in folders])
 
-    def _wanted_by(self, plan: BubblewrapPlan) -> list[Mount]:
+    def _set_stale_mounts_aside(self, disk: Disk) -> tuple[set[str], list[Mount]]:
+        """Returns the paths that must be mounted anew, and the stores that the host has deleted.
+
+        Those stay, since they still take new entries.
+        """
+        from cerco.core.linux.replaced import blank_at
+
+        stale, emptied = self.replaced.stop(), []
+        for number, mount in enumerate(self.mounts.copy()):
+            if mount.path not in stale:
+                continue
+            if not disk.entry(mount.path).exists and mount.action == "store":
+                emptied.append(mount)
+            elif not disk.entry(mount.path).exists:
+                self.mounts[number] = blank_at(mount.path, stale[mount.path])
+            elif mount.action == "store":
+                self._new_layers(mount)
+        return stale.keys() - {mount.path for mount in emptied}, emptied
+
+    def _wanted_by(self, plan: BubblewrapPlan, emptied: Sequence[Mount] = ()) -> list[Mount]:
         mounts = [Mount("given", run_files.INSIDE, self._instance.files_on_host)]
+        mounts += (m for m in emptied if plan.perimeter.rules.governing(m.path).level == "private")
         for mount in plan.mounts:
             if mount.action != "store":
                 mounts.append(mount)
@@ -228,13 +248,11 @@ class _LiveMounts:
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
             return False
-        stale = self.replaced.stop()
-        for store in [m for m in self.mounts if m.action == "store" and m.path in stale]:
-            self._new_layers(store)
+        stale, emptied = self._set_stale_mounts_aside(plan.disk)
         # An overlay that was covered is still there, so its folders cannot serve another.
         self._layers = {m.path: m.source for m in self.mounts if m.action == "store"}
         self._note_mount_points(plan.mounts)
-        change = change_between(self.mounts, self._wanted_by(plan), plan.disk)
+        change = change_between(self.mounts, self._wanted_by(plan, emptied), plan.disk)
         # The guard may have protected a path that no plan had a mount for.
         rules = plan.perimeter.rules
         granted = [r.path for r in rules if r.level == rules.above(r.path).level == "write"]

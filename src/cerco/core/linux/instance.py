@@ -92,6 +92,7 @@ class LinuxInstance(Instance):
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
+        self._stores: list[int] = []  # the contexts of their overlays, until the view has them
         self._listener: SeccompListener | None = None
         self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
@@ -164,7 +165,7 @@ class LinuxInstance(Instance):
             elif self._supervisor:
                 self._supervisor.start(fds.pop())
             self.terminal = fds.pop() if setup.terminal else None
-            self._view = MountView(*fds) if setup.mounts else None
+            self._view = MountView(fds[0], fds[1], self._stores) if setup.mounts else None
             if self._view and os.geteuid() == 0:
                 self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
             if setup.overlay_calls and self._view:
@@ -197,9 +198,10 @@ class LinuxInstance(Instance):
         message, fds = self._receive(self._control, _START_SECONDS)
         if message == b"mount":
             with Descriptor(fds[0]) as namespace:
-                self.unstacked = mounter.perform(steps, namespace)
+                self.unstacked = mounter.perform(steps, namespace, self._stores)
             wire.send(self._control, b"mounted")
         elif message:
+            self._stores += fds
             self.unstacked = mounter.read_outcome(message)
         else:
             self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
@@ -448,6 +450,8 @@ class LinuxInstance(Instance):
             is_vacant = self._leaves_only_journal and self._guard and not self._guard.is_busy
             if not is_vacant:
                 self._await_exit()
+            while self._stores and not self._view:
+                os.close(self._stores.pop())
             self._control.close()
             self._close_idle_channels(but=0)
             if self._listener:

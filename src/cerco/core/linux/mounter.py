@@ -48,13 +48,18 @@ class MountError(SandboxError):
         )
 
 
-def perform(steps: Sequence[Step], namespace: int) -> list[str]:
-    """Run a helper on a sandbox in which nothing runs. If this fails, the sandbox must end."""
+def perform(steps: Sequence[Step], namespace: int, stores: list[int]) -> list[str]:
+    """Run a helper on a sandbox in which nothing runs. `stores` gets each new store's context.
+
+    If this fails, only some of the steps may have been taken.
+    """
     helper = bundle.Helper(bundle.MOUNTER)
     try:
         with Descriptor(wire.pack(list(steps))) as packed:
             wire.send(helper.channel, b"mount", [packed, namespace])
-        if not (outcome := wire.receive(helper.channel)[0]):
+        outcome, contexts = wire.receive(helper.channel)
+        stores += contexts
+        if not outcome:
             raise SandboxError(f"mounting failed: {printable(bundle.last_words(helper.log))}")
         return read_outcome(outcome)
     finally:

@@ -72,6 +72,7 @@ _AUTHORSHIP_AFTER = 0.1  # and short ones the import
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.25
+_STORE_SECONDS = 1
 # How often a busy sandbox's judged files are checked for changes of which inotify says nothing.
 _TICK_SECONDS = 0.02
 _GATHER_SECONDS = 0.002  # lets a flood of events be read in batches
@@ -124,7 +125,8 @@ class Guard:
         self._has_leftovers = False
         self._watched: dict[str, set[str] | None] = {}
         self._is_watching = False  # every fixed path
-        self._next_poll = self._next_question = 0.0
+        self._next_poll = self._next_question = self._next_look_at_held = 0.0
+        self._stores_refreshed = time.monotonic()
         self._view: MountView | None = None
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
@@ -245,7 +247,8 @@ class Guard:
         """A ticket for `command_ends`; None if other commands are running."""
         with self._lock:
             if not self._is_stopped:
-                self._follow_replaced()
+                self._follow_replaced(is_urgent=True)
+                self._follow_held(is_urgent=True)
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
@@ -368,7 +371,8 @@ class Guard:
                     continue
                 with self._lock:
                     self._check_workspace()  # no event tells that a folder above it has moved
-                    self._follow_replaced()
+                    self._follow_replaced(is_urgent=False)
+                    self._follow_held(is_urgent=False)
                     self._begin_authorship(watch)
                     self._take_events()
                     has_more = self._watch_folders(watch)
@@ -391,13 +395,27 @@ class Guard:
         finally:
             self._thread_running.release()
 
-    def _follow_replaced(self) -> None:
+    def _follow_replaced(self, *, is_urgent: bool) -> None:
+        """`is_urgent` as a command begins. One that runs would be slowed by frequent refreshes."""
         if self.replaced and self._view:
+            age = time.monotonic() - self._stores_refreshed
+            if self._begun and age > (_POLL_SECONDS if is_urgent else _STORE_SECONDS):
+                self._stores_refreshed = time.monotonic()
+                self._view.refresh_stores()
             try:
                 self.replaced.mount_again(self._view.change, self._paused)
             except (SandboxError, OSError) as error:
                 reason = str(error).removesuffix(" Try again.").rstrip(".")
                 self._end(f"the sandbox was stopped, because the host replaced a file: {reason}")
+
+    def _follow_held(self, *, is_urgent: bool) -> None:
+        """No event tells that the person has dropped a version that commands see."""
+        if self.replacer and self.replacer.shown:
+            if not is_urgent and time.monotonic() < self._next_look_at_held:
+                return
+            self._next_look_at_held = time.monotonic() + _IDLE_SECONDS
+            if self.replacer.uncover_what_is_not_held():
+                self._update_marks()
 
     def _begin_authorship(self, watch: Watch) -> None:
         if self._judged and self._calls and time.monotonic() >= self._calls[2]:

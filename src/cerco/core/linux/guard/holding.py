@@ -51,6 +51,9 @@ class Holder:
         elif earlier.content not in BLANKS:
             self.new_paths.discard(item.path)
         blank = blank_for(item.path, item.role, brought)
+        if earlier is None and item.role != "policy":
+            with contextlib.suppress(OSError, CercoError):  # so that an undo can take it away
+                git_history.note_version(self._state, item.path, blank)
         if brought.kind == "link":
             return earlier or blank
         # The earlier version would look like a resolution, and drop the other side's change. But
@@ -151,7 +154,7 @@ class Holder:
         return protection_denial(item.path, _rule_of(item), True, advice)
 
     def advice_for_stand_in(self, path: str) -> str:
-        return f"first let in what git brought: `cerco apply --held {self._word(path)}`"
+        return f"first let in the version that is held: `cerco apply --held {self._word(path)}`"
 
     def refuse_edit(self, item: Item) -> Denial:
         """Of a version that git brought, which stays held as it is."""
@@ -214,7 +217,7 @@ class Holder:
         text = left and os.fsdecode(left.content)
         is_new = item.path in self.new_paths and _is_cercos_own(left)
         held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown, is_new)
-        self.changes.add(held)
+        self.changes.add_anew(held)
         return held
 
     def _denial(self, item: Item, reason: str) -> Denial:

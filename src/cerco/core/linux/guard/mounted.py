@@ -5,6 +5,7 @@ The kernel drops a mount when the host replaces its file.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
@@ -21,19 +22,29 @@ from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.journal import Journal
 from cerco.core.linux.guard.repair import protection_denial
 from cerco.core.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Events
+from cerco.core.linux.init.kernel import SYS_FSCONFIG, libc
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+FSCONFIG_CMD_RECONFIGURE = 7  # linux/mount.h
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2
 
 
 class MountView:
-    def __init__(self, root: int, namespace: int) -> None:
-        self.root, self._namespace = root, namespace
+    def __init__(self, root: int, namespace: int, stores: list[int]) -> None:
+        """`stores` are the file system contexts of the stores' overlays."""
+        self.root, self._namespace, self._stores = root, namespace, stores
+
+    def refresh_stores(self) -> None:
+        """An overlay remembers each name that was looked up, and so would miss what the host has
+        installed since. Reconfiguring it, with no change, makes the kernel forget those."""
+        for context in self._stores:
+            with contextlib.suppress(OSError):
+                libc("syscall", SYS_FSCONFIG, context, FSCONFIG_CMD_RECONFIGURE, None, None, 0)
 
     def is_exposed(self, path: str) -> bool:
         """Whether something is there that the sandbox could write."""
@@ -54,11 +65,11 @@ class MountView:
         self.change([("write" if is_writable else "cover", path, (file,), False, None, "")])
 
     def change(self, steps: Sequence[mounter.Step]) -> None:
-        mounter.perform(steps, self._namespace)
+        mounter.perform(steps, self._namespace, self._stores)
 
     def close(self) -> None:
-        os.close(self.root)
-        os.close(self._namespace)
+        for fd in (self.root, self._namespace, *self._stores):
+            os.close(fd)
 
 
 class Controls(Protocol):

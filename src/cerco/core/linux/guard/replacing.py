@@ -102,6 +102,17 @@ class Replacer(Performer):
             self._names.update(map(name_of, (path, *ancestors(path))))
         self._has_stand_ins = bool(marks.conflicts or marks.brought.keys() - self.shown)
 
+    def uncover_what_is_not_held(self) -> bool:
+        """The person has dropped or undone these versions. Returns whether there were any."""
+        holder = self._judged.holder
+        gone = self.shown - {held.path for held in holder.changes.all()}
+        for path in gone:
+            self.shown.discard(path)
+            self._release(path)
+            if (version := DiskTree().version(path)) and version.kind != "other":
+                holder.give_own_inode(path, version)  # which is rid of the mount
+        return bool(gone)
+
     def take_resolutions(self) -> None:
         """Commands edit a held conflict in its copy. Once git has stored the result, it is a
         version like any other that git brings, and is put in its place to be judged."""
@@ -213,7 +224,7 @@ class Replacer(Performer):
             return self._move(source, target)
 
     def open_to_write(self, path: str, flags: int) -> int | None:
-        if not self._covered or not self._is_frozen(path := _real(path)) or path in self.shown:
+        if not self._covered or not self._is_frozen(path := _real(path)):
             return None
         from cerco.core.linux.guard import rewriting
 
@@ -223,7 +234,18 @@ class Replacer(Performer):
                 return None
             if os.lstat(path).st_uid != os.geteuid() or not version.mode & stat.S_IWUSR:
                 return None
-            if path in self._covered and self._may_go(path) and rewriting.may_lose_its_mount(path):
+            is_free = path in self._covered and self._may_go(path)
+            is_free = is_free and rewriting.may_lose_its_mount(path)
+            if path in self.shown:
+                if any(held.path == path for held in self._conflicts()):
+                    return None  # its mount is writable
+                # Only a command's own version may go, and only for one that is written whole.
+                marks = self._judged.marks
+                is_whole = flags & os.O_TRUNC or flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY
+                if not (is_free and is_whole) or (marks and path in marks.brought):
+                    self._report([self._judged.holder.refuse_edit(items[0])])
+                    raise OSError(errno.EROFS, "a version of it is held")
+            if is_free:
                 with _writable_folder(parent_of(path)):
                     self._release(path)
                     self._judged.holder.give_own_inode(path, version)

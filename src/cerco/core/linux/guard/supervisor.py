@@ -129,7 +129,12 @@ class Supervisor:
     def answer_open(self, notices: Notices, notice: int, path: str, flags: int) -> bool:
         """For the observer, of a write that the policy does not plainly allow. As `answer`."""
         for performer in self._performers:
-            if (fd := performer.open_to_write(path, flags)) == GO_ON:
+            try:
+                fd = performer.open_to_write(path, flags)
+            except OSError as error:
+                notices.fail(notice, error.errno or errno.EPERM)
+                return True
+            if fd == GO_ON:
                 notices.let_continue(notice)
             elif fd is not None:
                 with Descriptor(fd):

@@ -52,10 +52,10 @@ class Mounting:
         if self._is_left_to_host:
             wire.send(control, b"mount", [self.namespace])
         elif steps:
-            outcome = mount.mount_all(steps, self.namespace, is_init=True)
+            outcome, stores = mount.mount_all(steps, self.namespace, is_init=True)
+            wire.send(control, marshal.dumps(outcome), stores)
             # Among what that has opened are the host's files, which the init must not keep.
             kernel.close_all_but(control.fileno(), self.namespace)
-            wire.send(control, marshal.dumps(outcome))
             self._is_done = outcome[0] == 0
 
     def has_succeeded(self) -> bool:

@@ -64,6 +64,7 @@ _PATH_ONLY = posix.O_PATH | posix.O_NOFOLLOW
 _WITHOUT_LINKS = words(_PATH_ONLY, 0, RESOLVE_NO_SYMLINKS)
 _SHARED = ("/tmp", "/var/tmp", "/dev/shm")
 _CHANNEL_FD = 3
+_MOST_STORES = 64  # as many descriptors as a packet takes
 _BATCH = 200  # each clone holds a descriptor
 _NO_TREE = -1
 
@@ -74,11 +75,15 @@ def main() -> None:
     verb, fds = wire.receive(host)
     if verb:
         steps: list[Step] = wire.unpack(fds[0])  # type: ignore[assignment, unused-ignore]
-        wire.send(host, marshal.dumps(mount_all(steps, fds[1], is_init=False)))
+        outcome, stores = mount_all(steps, fds[1], is_init=False)
+        wire.send(host, marshal.dumps(outcome), stores)
 
 
-def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> Outcome:
-    """It leaves descriptors of the host's files open. The caller must close them, or exit."""
+def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> tuple[Outcome, list[int]]:
+    """Also returns each store's file system context, for the host.
+
+    It leaves descriptors of the host's files open. The caller must close them, or exit.
+    """
     usual_mask = posix.umask(0)
     try:
         if not is_init:
@@ -86,15 +91,16 @@ def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> Outcome:
         mounter = Mounter(namespace, "/sys" if is_init else "/")
         mounter.perform(steps)
     except OSError as error:
-        return (error.errno, error.strerror, error.filename)
+        return (error.errno, error.strerror, error.filename), []
     finally:
         posix.umask(usual_mask)
-    return (0, "", mounter.unstacked)
+    return (0, "", mounter.unstacked), mounter.stores[:_MOST_STORES]
 
 
 class Mounter:
     def __init__(self, sandbox: int, hosts_root: str) -> None:
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        self.stores: list[int] = []  # the context of each of the others
         libc("unshare", CLONE_NEWNS)
         libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
         self._outside, self._inside = posix.open("/proc/self/ns/mnt", posix.O_RDONLY), sandbox
@@ -116,17 +122,20 @@ class Mounter:
             for action, path, *_ in steps
             if action == "move"
         }
-        for first in range(0, len(steps), _BATCH):
-            batch = steps[first : first + _BATCH]
-            libc("setns", self._outside, 0)
-            trees = [_naming(step[1], self._make, step) for step in batch]
+        try:
+            for first in range(0, len(steps), _BATCH):
+                batch = steps[first : first + _BATCH]
+                libc("setns", self._outside, 0)
+                trees = [_naming(step[1], self._make, step) for step in batch]
+                libc("setns", self._inside, 0)
+                for step, tree in zip(batch, trees, strict=True):
+                    if tree is not None:
+                        _naming(step[1], self._put, step, tree, moving.get(step[1]))
+        finally:  # a sandbox may go on after a source was replaced under a step
             libc("setns", self._inside, 0)
-            for step, tree in zip(batch, trees, strict=True):
-                if tree is not None:
-                    _naming(step[1], self._put, step, tree, moving.get(step[1]))
-        for path in self._to_seal:
-            _set(fd := self._find(path), _SEAL)
-            posix.close(fd)
+            for path in self._to_seal:
+                _set(fd := self._find(path), _SEAL)
+                posix.close(fd)
         if steps[0][1] == "/":
             # The kernel moves the processes whose root is the caller's, which the init's is.
             posix.fchdir(self._old_root)
@@ -162,7 +171,8 @@ class Mounter:
             return tree
         if action in ("overlay", "store"):
             try:
-                return _new_overlay([self._on_host(each) for each in details], identity)
+                fds = [self._on_host(each) for each in details]
+                return _new_overlay(fds, identity, self.stores if action == "store" else None)
             except OSError:
                 if action == "overlay":
                     raise
@@ -351,12 +361,18 @@ def _check(fd: int, identity: tuple[int, int] | None) -> None:
 
 
 def _ensure_live(folder: int, name: str, kind: int) -> int:
-    """Nothing can be mounted on a file that the host has deleted, so its mount goes first."""
-    while not posix.fstat(fd := _ensure(folder, name, kind)).st_nlink:
-        posix.close(fd)
+    """Nothing can be mounted on a file that the host has deleted, nor a file on a folder. So the
+    mount of such a one goes first."""
+    while True:
+        try:
+            if posix.fstat(fd := _ensure(folder, name, kind)).st_nlink:
+                return fd
+            posix.close(fd)
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                raise
         posix.fchdir(folder)
         libc("umount2", _encoded(name), MNT_DETACH | UMOUNT_NOFOLLOW)
-    return fd
 
 
 def _ensure(folder: int, name: str, kind: int, target: str = "") -> int:
@@ -410,7 +426,7 @@ def _attach(tree: int, target: int) -> None:
     libc("syscall", kernel.SYS_MOVE_MOUNT, tree, b"", target, b"", MOVE_MOUNT_EMPTY_PATHS)
 
 
-def _new_file_system(kind: str, *options: str) -> int:
+def _new_file_system(kind: str, *options: str, contexts: list[int] | None = None) -> int:
     context = libc("syscall", kernel.SYS_FSOPEN, kind.encode(), 0)
     try:
         for option in (f"source={kind}", *options):
@@ -418,21 +434,27 @@ def _new_file_system(kind: str, *options: str) -> int:
             command = FSCONFIG_SET_STRING if value else FSCONFIG_SET_FLAG
             libc("syscall", kernel.SYS_FSCONFIG, context, command, key, value or None, 0)
         libc("syscall", kernel.SYS_FSCONFIG, context, FSCONFIG_CMD_CREATE, None, None, 0)
-        return libc("syscall", kernel.SYS_FSMOUNT, context, 0, _PLAIN)
+        tree = libc("syscall", kernel.SYS_FSMOUNT, context, 0, _PLAIN)
+        if contexts is not None:
+            contexts.append(posix.dup(context))
+        return tree
     finally:
         posix.close(context)
 
 
-def _new_overlay(fds: list[int], identity: tuple[int, int] | None) -> int:
+def _new_overlay(
+    fds: list[int], identity: tuple[int, int] | None, contexts: list[int] | None = None
+) -> int:
     """`fds` are the work folder, and then each layer from the top down.
 
     Without `volatile`, unmounting it would wait for every unwritten byte on the same disk.
     """
     try:
         _check(fds[-1], identity)
-        work, upper, *lower = (f"/proc/self/fd/{fd}" for fd in fds)
+        posix.chdir("/proc/self/fd")  # since an option can have only 255 bytes
+        work, upper, *lower = map(str, fds)
         folders = (f"workdir={work}", f"upperdir={upper}", f"lowerdir={':'.join(lower)}")
-        return _new_file_system("overlay", *folders, "userxattr", "volatile")
+        return _new_file_system("overlay", *folders, "userxattr", "volatile", contexts=contexts)
     finally:
         for fd in fds:
             posix.close(fd)

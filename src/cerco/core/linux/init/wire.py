@@ -16,7 +16,7 @@ if sys.platform != "linux":
 
 
 LONGEST_PACKET = 1 << 14
-_MOST_DESCRIPTORS = 8
+_MOST_DESCRIPTORS = 64
 _ANCILLARY_SIZE = _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
 
 

@@ -232,11 +232,13 @@ class Observer:
             return
         if self._supervisor and denial.kind == "file" and denial.blocked:
             self._supervisor.note_refused(pid)
-        record = partial(self._observation.record, denial._replace(program=program_of(pid)))
+        denial, record = denial._replace(program=program_of(pid)), self._observation.record
         if denial.kind == "file" and not self._observation.watches_files:
-            self._writes.report(denial.target, record)
+            # That tells only of a write that fails, whatever was planned for the path.
+            failed = denial._replace(blocked=denial.blocked or self._has_own_network)
+            self._writes.report(denial.target, partial(record, failed))
         else:
-            record()
+            record(denial)
 
     def _note_if_hidden(self, pid: int, kind: str, path: str) -> None:
         """By the name that was given, and whether or not the host has anything there."""

@@ -6,7 +6,7 @@ import re
 from cerco.core.host.folders import digest
 from cerco.core.policy import gitconfig
 from cerco.core.policy.dotfiles.copying import Copy
-from cerco.core.policy.dotfiles.secrets import holds_secret, may_hold_secret
+from cerco.core.policy.dotfiles.secrets import has_secret_argument, holds_secret
 from cerco.core.policy.gitconfig import TEXT_FILES, Setting
 from cerco.core.policy.judge.inventory import expand
 
@@ -28,8 +28,6 @@ _LEFT_OUT = ("core.askpass", "core.sshcommand", "core.gitproxy", "core.fsmonitor
 _WITH_COMMANDS = """
     alias core diff difftool filter hook interactive merge mergetool pager sequence trailer
 """
-# Git's own options and those of its usual filters, which only look like the names of secrets.
-_HARMLESS_WORDS = re.compile(r"(?i)author|-keys\b|key-name|passthrough")
 _CHECKS = ("filter.*.clean", "filter.*.smudge", "filter.*.process", "hook.*.command")
 _REFUSAL = (
     "echo 'cerco: this {} is left out, as its command may hold a secret. Move the command into a "
@@ -85,7 +83,7 @@ def _holds_secret(setting: Setting) -> bool:
     is_named_so = setting.section != "alias" and holds_secret(f"{setting.key}=")
     value = setting.value or ""
     is_command = setting.section in _WITH_COMMANDS.split() and " " in value
-    if is_command and may_hold_secret(_HARMLESS_WORDS.sub("", value)):
+    if is_command and has_secret_argument(value):
         return True
     return is_named_so or holds_secret(subsection) or holds_secret(f" {value}")
 

@@ -28,6 +28,17 @@ _TOKEN = r"""(?x)
       (?=[\w+/=~!@%^-]{0,200}[0-9]) (?=[\w+/=~!@%^-]{0,200}[A-Za-z])
       [\w+/=~!@%^-]{7,}+ (?![.(\[])
 """
+# In each form, the value must be written out, and be no variable or path.
+_ARGUMENT = r"""(?x)
+    (?: (?i: (?<!\w) --?[\w-]{0,40} (?:pass(?:w(?:or)?d|phrase)?|token|secret|api-?key|auth) [ =] )
+      | \b [A-Z_]{0,40} (?:PASS|TOKEN|SECRET|_KEY|_PAT|_PWD|_AUTH\b) [A-Z_]{0,40} =
+      | (?i: [?&'"\ ] (?:pass|pw|session) = | [?&] key = | X-[\w-]{0,40}(?:key|auth) :\ ? )
+      | \b (?:sshpass|mysql|mariadb|mongo|redis-cli|docker\ login|sqlcmd|twine|ftp|zip)
+        .{0,200} \ -[pP] \ ?
+      | \b (?:curl|lftp|http|redis-cli) \ (?:.{0,200}\ )? (?:-[a-z]{0,4}[ua]|--user) [ =]? \w+ [:,]
+      | \b openssl\ .{0,200} \ -[kK]\  | \b echo\ (?=.{0,200} sudo\ -S)
+    ) ["']? [^\s"'$`~/.-]
+"""
 _LONGEST = 4096  # nothing harmless is longer, and the search stays quick
 _URL = re.compile(r"(?<=://)([^/?\s,|]*)([^?\s,|]*)(\?[^\s,|]*)?")
 _HIDDEN = "hidden-by-cerco"
@@ -58,6 +69,13 @@ def may_hold_secret(text: str) -> bool:
         or bool(re.search(rf"{flag}|://\S*\?|\b[0-9a-f]{{8}}-[0-9a-f-]{{27}}", text))
         or bool(re.search(f"{variable}|{short_flag}", text))
     )
+
+
+def has_secret_argument(command: str) -> bool:
+    """Narrower than `may_hold_secret`: the command is needed, so a hash or a path must pass."""
+    urls = " ".join(re.findall(r"https?://[^/\s]*(/\S*)", command))
+    is_plain = not (holds_secret(command) or redacted(command) != command or _is_random(urls))
+    return not is_plain or bool(re.search(_ARGUMENT, command))
 
 
 def without_login(urls: str) -> str:

@@ -37,6 +37,7 @@ from cerco.core.policy.loader.git_refs import (
     is_object_name,
     last_fetched,
     moves_in,
+    pushed_to,
     tips_of,
 )
 
@@ -63,7 +64,9 @@ def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
     whose, tips = _AGENT if is_agents or has_gap else _PERSON, tips_of(data)
     stashes = moves_in(f"{data}/{_STASHES}")
     if whose == _PERSON and not tips <= {line[1:] for line in _lines(path)}:
-        _note(path, _fetched_from_agent(state_folder, data), _AGENT)
+        fetched, pushed = _exchanged_with_agents_remotes(state_folder, data)
+        _note(path, pushed & tips, _PERSON)
+        _note(path, fetched, _AGENT)
         _note_covered_stashes(path, stashes, tips)
     _note(path, tips, whose)
     if whose == _AGENT and stashes:  # `git stash pop` on the host makes a tip of the next one
@@ -74,10 +77,13 @@ def note_tips(state_folder: str, data: str, *, is_agents: bool) -> None:
             fs.unlink(path + _UNFOLLOWED)
 
 
-def _fetched_from_agent(state_folder: str, data: str) -> set[bytes]:
-    """The commits that came from an address that a sandbox set, or from within the work tree."""
+def _exchanged_with_agents_remotes(state_folder: str, data: str) -> tuple[set[bytes], set[bytes]]:
+    """The commits that came from, and those that were pushed to, an address that a sandbox set or
+    that lies within the work tree. The person can make one their own, under `cerco.push`."""
     config, top = f"{data}/config", data.partition("/.git/")[0].removesuffix("/.git")
-    marks = set(_lines(_list_of(state_folder, config, "sources")))
+    settings, pushed = read_config(config), set()
+    own = {_mark_of_source(each.value or "") for each in settings if each.name == "cerco.push"}
+    marks = set(_lines(_list_of(state_folder, config, "sources"))) - own
 
     def is_agents(address: str) -> bool:
         folder = folder_named_by(address)
@@ -85,16 +91,16 @@ def _fetched_from_agent(state_folder: str, data: str) -> set[bytes]:
         return is_inside or _mark_of_source(address) in marks
 
     found = {commit for commit, address in last_fetched(data) if is_agents(address)}
-    settings = read_config(config)
     urls = (each for each in settings if each.pattern == "remote.*.url")
     remotes = {each.subsection for each in urls if is_agents(each.value or "")}
     for each in settings:
         if each.pattern == "remote.*.fetch" and each.subsection in remotes:
             target, star, _ = (each.value or "").partition(":")[2].partition("*")
             target = target.rpartition("/")[0] if star else target
-            is_plain = target.startswith("refs/") and ".." not in target
-            found |= tips_of(data, target if is_plain else "refs")
-    return set(filter(is_object_name, found))
+            target = target if target.startswith("refs/") and ".." not in target else "refs"
+            found |= tips_of(data, target)
+            pushed |= pushed_to(data, target)
+    return set(filter(is_object_name, found)), pushed
 
 
 def _mark_of_source(address: str) -> bytes:

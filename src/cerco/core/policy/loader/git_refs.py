@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from itertools import islice
 
 from cerco.core.host import fs
 from cerco.core.host.files import read_small
@@ -79,6 +80,19 @@ def moves_in(log: str) -> list[tuple[bytes, bytes]]:
     """The old and the new value in each line of a reflog, oldest first. Reftables are not read."""
     lines = (line.split(b" ", 2) for line in _read(log).split(b"\n"))
     return [(words[0], words[1]) for words in lines if len(words) == 3 and is_object_name(words[1])]
+
+
+def pushed_to(data: str, beneath: str) -> set[bytes]:
+    """The commits to which these references have moved by a push, and never by a fetch."""
+    pushed: set[bytes] = set()
+    others: set[bytes] = set()
+    pending = [f"{data}/logs/{beneath}"]
+    for path in islice(pending, _MOST_FILES):
+        pending += [] if fs.path.islink(path) else [f"{path}/{name}" for name in _names(path)]
+        for line in _read(path).split(b"\n"):
+            is_push = line.partition(b"\t")[2] == b"update by push"
+            (pushed if is_push else others).update(line.split(b" ")[1:2])
+    return set(filter(is_object_name, pushed - others))
 
 
 def git_folders_of(data: str) -> list[str]:

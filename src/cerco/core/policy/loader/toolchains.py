@@ -25,11 +25,12 @@ _PARTS_BY_MARKER = {
     "pyvenv.cfg": "pyvenv.cfg etc man",
     "release": "release conf jmods jre legal",  # a JDK
     "boot": "boot conf/logging",  # Maven
+    "Cellar": "Cellar opt",  # Homebrew
     "go.env": "go.env VERSION api misc pkg src",
     "shims": "shims versions version installs plugins completions",  # a version manager
 }
-# A release that has none of those parts is known by a name that ends so.
-_OF_SOFTWARE = (".so", ".jar", ".js", ".pak", "LICENSE", "LICENSE.txt", "LICENSE.md", "COPYING")
+# What a tool that runs from its own repository needs besides.
+_PARTS_OF_CLONES = "version VERSION versions package.json node_modules"
 # The rest of a conda environment may have any name. These hold others, and channels' tokens.
 _NOT_OF_CONDA = ("envs", "pkgs", "condarc", "conda-bld")
 _LIBRARY_VARIABLES = """
@@ -160,8 +161,12 @@ class Toolchains:
             text = os.fsdecode(read_small(script, _LARGEST_SCRIPT))
         except OSError:
             return
-        for program in () if is_python else code.started_by(text, self._host.folders.home):
+        for program, runner in () if is_python else code.wrapped_by(text, self._host.folders.home):
             self.add_program(program)
+            path = self._follow(program) if runner else None
+            if path and self._disk.entry(path).kind == "file" and self._is_new(path):
+                self.show(path)
+                self._add_needs_of(path, is_python=runner.startswith("python"))
         for module in code.imported_by(text, parent_of(script)) if is_python else ():
             if self._disk.entry(module).kind != "file" or not self._is_new(module):
                 continue
@@ -171,10 +176,10 @@ class Toolchains:
                 self._add_needs_of(module, is_python=True)
 
     def _add_code_in(self, written: str) -> None:
-        from cerco.core.policy.loader.code import code_in
+        from cerco.core.policy.loader.code import software_in
 
         if (folder := self._follow(written)) and self._disk.entry(folder).kind == "folder":
-            for path in code_in(folder, self._disk):
+            for path in software_in(folder, self._disk):
                 if self._disk.entry(path).kind != "link":
                     self.show(path)
                 else:
@@ -204,6 +209,9 @@ class Toolchains:
             for part in _PARTS.split() if is_new else ():
                 if self._disk.entry(f"{prefix}/{part}").kind == "folder":
                     self._add_code_in(f"{prefix}/{part}")
+            for part in _PARTS_OF_CLONES.split() if is_new else ():
+                if self._disk.entry(f"{prefix}/{part}").kind in ("file", "folder"):
+                    self.show(f"{prefix}/{part}")
             return False
         if not is_new:
             return True
@@ -229,7 +237,7 @@ class Toolchains:
         shape = "".join("0" if char.isdigit() else char for char in name)
         is_versioned = "0.0" in shape or shape.rstrip("0") == "v" != name
         names = self._disk.names(folder) if is_versioned else ()
-        is_software = any(each in _PARTS.split() or each.endswith(_OF_SOFTWARE) for each in names)
+        is_software = any(map(_is_of_software, names))
         return is_software and {".git", ".env", "conda-meta"}.isdisjoint(names)
 
     def _add_modules_in(self, written: str) -> None:
@@ -269,6 +277,13 @@ class Toolchains:
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
+
+
+def _is_of_software(name: str) -> bool:
+    """Whether an entry tells that its folder is an unpacked release."""
+    is_notice = name.lower().startswith(("license", "licence", "copying", "readme"))
+    is_library = ".so." in name or name.endswith((".so", ".jar", ".pak"))
+    return is_notice or is_library or name in _PARTS.split()
 
 
 def _links_in(folder: str) -> list[str]:
