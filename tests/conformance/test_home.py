@@ -303,6 +303,49 @@ def test_granted_file_that_the_host_replaces_is_followed(here):
         assert (sh(f"cat {written}").stdout, sh(f": > {written}").returncode) == ("back\n", 0)
 
 
+@pytest.mark.parametrize("read", [[], ["~/Documents"], ["/"]])
+@pytest.mark.parametrize("granted", ["out", "out/w.txt"])
+def test_writes_follow_a_grant_whose_old_version_is_kept_as_a_backup(here, read, granted):
+    file, granted = here.write(here.home / "Documents/out/w.txt"), here.home / "Documents" / granted
+    backup = granted.with_name("backup")
+    old = backup / "w.txt" if granted != file else backup
+    policy = cerco.Policy(files={"write": [str(granted)], "read": read})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        for number in range(2):
+            granted.rename(backup)
+            here.write(file, f"{number}\n")
+            box.run(f"echo more >> {file}", shell=True, check=True)
+            assert box.run(f"echo never >> {old}", shell=True).returncode
+            shutil.rmtree(backup) if granted != file else backup.unlink()
+            box.run(f"echo again >> {file}", shell=True, check=True)
+            assert file.read_text() == f"{number}\nmore\nagain\n"
+
+
+def test_granted_folder_with_a_rule_inside_refuses_writes_once_it_is_moved(here):
+    secret = here.write(here.home / "Documents/out/.env")
+    policy = cerco.Policy(files={"write": [str(secret.parent)], "deny": [str(secret)]})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        box.run(["touch", secret.parent / "first"], check=True)
+        secret.parent.rename(here.root / "away")
+        here.write(secret)
+        assert box.run(["touch", secret.parent / "second"]).returncode
+        assert box.run(["cat", secret]).returncode
+    assert not (here.root / "away/second").exists()
+
+
+@pytest.mark.lengthy
+def test_latest_entry_of_a_store_wins_after_the_host_has_made_it_anew(here):
+    store = here.write(here.home / JAR).parent.parent
+    with cerco.Sandbox(backend="bubblewrap") as box:
+        for number in map(str, range(16)):
+            store.rename(here.root / number)
+            here.write(here.home / JAR, number)
+            read = partial(box.run, ["cat", here.home / JAR], text=True)
+            assert wait_until(lambda: read().stdout == number)  # noqa: B023
+            box.run(f"echo {number} > {store}/own", shell=True, check=True)
+    assert cerco.run(["cat", store / "own"], backend="bubblewrap", text=True).stdout == "15\n"
+
+
 def test_file_that_the_host_keeps_replacing_does_not_end_the_sandbox(here):
     file = here.write(here.home / "Documents/status", "0")
     with cerco.Sandbox(cerco.Policy(files={"write": [str(file)]}), backend="bubblewrap") as box:
@@ -325,17 +368,6 @@ def test_what_the_host_installs_shows_though_it_was_looked_for_before(bubblewrap
     time.sleep(0.1)
     replace(jar, "newer\n"), desk.write(f"{jar}.new", "added\n")
     assert running.communicate("go\n", 30)[0] == "newer\nadded\n"
-
-
-@pytest.mark.lengthy
-def test_store_can_be_made_anew_many_times(here):
-    store = here.write(here.home / JAR).parent.parent
-    with cerco.Sandbox(backend="bubblewrap") as box:
-        for number in map(str, range(16)):
-            store.rename(here.root / number)
-            here.write(here.home / JAR, number)
-            read = partial(box.run, ["cat", here.home / JAR], text=True)
-            assert wait_until(lambda: read().stdout == number)  # noqa: B023
 
 
 def test_running_command_gets_the_tool_and_the_store_that_the_host_makes_anew(bubblewrap_desk):

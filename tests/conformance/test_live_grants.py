@@ -198,6 +198,8 @@ def test_other_grants_can_change_once_the_host_has_removed_a_granted_path(start,
             shell.ask("read", other)
             assert not shell.can(f"echo lost >> {file}")
         assert shell.can("cat ../other/notes.txt")
+        here.write(file, "")
+        assert wait_until(lambda: shell.can(f"echo back >> {file}") and file.read_text())
 
 
 def test_store_that_the_host_has_deleted_still_takes_entries_after_a_grant(start, here):

@@ -85,6 +85,18 @@ def test_of_a_project_on_path_only_the_code_is_shown(any_desk):
     assert (count_readable(desk, beside), count_readable(desk, code)) == (0, 6)
 
 
+def test_linked_program_of_a_project_can_start_the_others_beside_it(any_desk):
+    desk, folder = any_desk, any_desk.sibling / "bin"
+    (desk.sibling / ".git").mkdir()
+    program(desk, folder / "tool", f"#!/bin/sh\n{folder}/tool-helper\n")
+    program(desk, folder / "tool-helper", "#!/bin/sh\necho helped\n")
+    beside = program(desk, folder / "print-token", None)
+    (desk.home / "bin").mkdir(exist_ok=True)
+    (desk.home / "bin/tool").symlink_to(folder / "tool")
+    put_on_path(desk, desk.home / "bin")
+    assert (desk.sh("tool").stdout, count_readable(desk, [beside])) == ("helped\n", 0)
+
+
 def test_script_gets_what_it_imports_or_wraps_and_nothing_else(bubblewrap_desk):
     desk, folder = bubblewrap_desk, bubblewrap_desk.home / "Documents/taxes-2024.1"
     program(

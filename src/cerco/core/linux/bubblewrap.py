@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.init.mount import Step
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
+    from cerco.core.linux.stores import StoreSlot
 
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
@@ -163,6 +164,8 @@ class _LiveMounts:
         self._layers: dict[str, str] = {}  # of each store that has an overlay
         guarded = (plan.perimeter.workspace, *plan.perimeter.git_roots)
         self.replaced = ReplacedSources(guarded, self._new_layers)
+        self._last_slot: StoreSlot | None = None
+        instance.at_close.append(self.replaced.close)
 
     def prepare(self) -> None:
         """Make the host's folders for the first mounts."""
@@ -172,32 +175,32 @@ class _LiveMounts:
         self._instance.at_close.append(self._home.close)
         self._note_mount_points(mounts)
         if stores := [(m.path, outer) for m, outer in with_outer(mounts) if m.action == "store"]:
-            from cerco.core.linux.stores import StoreSlot
-
-            slot = StoreSlot(perimeter.kept_folder)
-            self._instance.at_close.append(slot.close)
+            slot = self._new_slot()
             for path, outer in stores:
                 covered = ""
                 if outer and outer.action == "own":
                     covered = outer.source + path.removeprefix(outer.path)
                 self._layers[path] = "\0".join(slot.layers(path, covered))
         self.mounts = self._wanted_by(self._first)
-        self.replaced.follow(self.mounts, self._first.disk)
+        self.replaced.follow(self.mounts, self._first.disk, perimeter.rules)
+
+    def _new_slot(self) -> StoreSlot:
+        from cerco.core.linux.stores import StoreSlot
+
+        self._last_slot = slot = StoreSlot(self._first.perimeter.kept_folder, self._last_slot)
+        self._instance.at_close.append(slot.close)
+        return slot
 
     def _new_layers(self, store: Mount) -> str:
         """The overlay that is covered keeps its upper folder, so this one takes another slot."""
-        from cerco.core.linux.stores import StoreSlot
-
-        slot = StoreSlot(self._first.perimeter.kept_folder)
-        self._instance.at_close.append(slot.close)
-        layers = "\0".join(slot.above(store.path, store.source.split("\0")))
+        layers = "\0".join(self._new_slot().above(store.path, store.source.split("\0")))
         self.mounts = [m._replace(source=layers) if m == store else m for m in self.mounts]
         return layers
 
     def note_unstacked(self) -> None:
         if unstacked := self._instance.unstacked:
             self.mounts = [mount for mount in self.mounts if mount.path not in unstacked]
-            self.replaced.follow(self.mounts, self._first.disk)
+            self.replaced.follow(self.mounts, self._first.disk, self._first.perimeter.rules)
             which = self._first.perimeter.short(unstacked[0])
             gap = coverage.partial(
                 f"the host's {which} is left out, as the kernel gave it no overlay: that takes a "
@@ -248,6 +251,8 @@ class _LiveMounts:
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
             return False
+        if self.replaced.has_covered_others:
+            return False
         stale, emptied = self._set_stale_mounts_aside(plan.disk)
         # An overlay that was covered is still there, so its folders cannot serve another.
         self._layers = {m.path: m.source for m in self.mounts if m.action == "store"}
@@ -260,6 +265,7 @@ class _LiveMounts:
         self._instance.remount(
             [
                 *mounter.lifting([*change.lifted, *granted]),
+                *map(mounter.detaching, sorted(stale)),
                 *mounter.steps_for(change.mounts, plan.disk, existing),
             ],
             plan.disk,
@@ -269,7 +275,7 @@ class _LiveMounts:
             is_writable=plan.is_writable,
         )
         self.mounts = change.mounts
-        self.replaced.follow(self.mounts, plan.disk)
+        self.replaced.follow(self.mounts, plan.disk, rules)
         return True
 
 

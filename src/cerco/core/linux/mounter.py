@@ -131,9 +131,16 @@ def _is_folder(mount: Mount, disk: Disk) -> bool:
 
 
 def replacing(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
-    """A step that mounts whatever is at the path by then, in a folder of Cerco's making."""
-    action, path, details, *_ = _step(mount, outer, outer.path, Disk())
-    return (action, path, details, is_folder, None, outer.path)
+    """A step that mounts whatever is at the path by then."""
+    holder = outer.path if outer.action in OWN_FOLDERS else ""
+    action, path, details, *_ = _step(mount, outer, holder, Disk())
+    return (action, path, details, is_folder, None, holder)
+
+
+def detaching(path: str) -> Step:
+    """A step that takes away the mounts at a path. A new one must not be stacked on them: it would
+    hang on the host's old file, and fall off when that is deleted."""
+    return ("detach", path, (), False, None, "")
 
 
 def sealing(paths: Sequence[str]) -> list[Step]:

@@ -20,15 +20,18 @@ if sys.platform != "linux":
 
 
 class StoreSlot:
-    def __init__(self, kept_folder: str) -> None:
-        self._slots, self._number = f"{kept_folder}/stores", 0
+    def __init__(self, kept_folder: str, after: "StoreSlot | None" = None) -> None:
+        """Slots are merged in their order, so one that is stacked on another comes `after` it."""
+        self._slots = f"{kept_folder}/stores"
+        self._number: int = after._number + 1 if after else 0
         while (lock := self._take(self._number)) is None:
             self._number += 1
         self._lock = lock
-        for name in os.listdir(self._slots) if self._number == 0 else ():
-            if name.isdecimal() and name != "0" and (other := self._take(int(name))) is not None:
+        names = os.listdir(self._slots) if self._number == 0 else ()
+        for number in sorted(int(name) for name in names if name.isdecimal() and name != "0"):
+            if (other := self._take(number)) is not None:
                 with Descriptor(other), contextlib.suppress(OSError):
-                    self._take_over(f"{self._slots}/{name}")
+                    self._take_over(f"{self._slots}/{number}")
 
     def layers(self, store: str, covered: str) -> list[str]:
         """The work folder, and the layers above the host's from the top down.

@@ -285,6 +285,7 @@ class Guard:
         """Put everything right now, for a host process that is about to stop or has just woken."""
         with self._lock:
             if not self._is_stopped:
+                self._follow_replaced(is_urgent=True)
                 self._sweep(is_final=True)
                 self._take_events()
                 self._judge(is_final=True)
@@ -445,7 +446,7 @@ class Guard:
 
     def _seconds_to_wait(self) -> float:
         # Another thread may take the events, or begin a command, so a wait is never long.
-        may_lose_writes = self.is_busy and self.replaced and self.replaced.writable_files
+        may_lose_writes = self.is_busy and self.replaced and self.replaced.writable
         is_urgent = may_lose_writes or (self._judged and self._is_lively)
         wait = _TICK_SECONDS if is_urgent else _IDLE_SECONDS
         return (

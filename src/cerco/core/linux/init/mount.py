@@ -28,6 +28,7 @@ if sys.platform != "linux":
 #   freeze       mount a path on itself, read-only, and pin the folders above
 #   cover        show another file in a path's place
 #   carry, move  bring a mount over from bubblewrap's root, or on top of a new mount
+#   detach       take away every mount at a path; `unmount` takes only the read-only ones
 #   seal         make a mount read-only, once all the others are made
 #
 # An action and its path; what the action needs; whether the path is a folder; the device and inode
@@ -237,8 +238,8 @@ class Mounter:
     def _put(self, step: Step, tree: int, moving: tuple[int, int] | None) -> None:
         """Inside: attach `tree`, or do what needs none."""
         action, path = step[:2]
-        if action == "unmount":
-            self._unmount(path)
+        if action in ("unmount", "detach"):
+            self._unmount(path, only_read_only=action == "unmount")
             return
         try:
             target = self._mount_point(step)
@@ -269,16 +270,15 @@ class Mounter:
         elif tree != _NO_TREE:
             posix.close(tree)
 
-    def _unmount(self, path: str) -> None:
-        """Take away what keeps a path in a writable folder read-only or hidden."""
+    def _unmount(self, path: str, *, only_read_only: bool) -> None:
         folder, _, name = path.rpartition("/")
         try:
             posix.fchdir(above := self._find(folder))
             posix.close(above)
-            while posix.statvfs(name).f_flag & posix.ST_RDONLY:
+            while not only_read_only or posix.statvfs(name).f_flag & posix.ST_RDONLY:
                 libc("umount2", _encoded(name), MNT_DETACH | UMOUNT_NOFOLLOW)
         except OSError:
-            return  # it is gone, or the host itself has it read-only
+            return  # no mount is left there
 
     def _find(self, path: str) -> int:
         return _open(path[1:] or ".", self._root)

@@ -54,10 +54,10 @@ def software_in(top: str, disk: Disk) -> list[str]:
 
 
 def _is_software(path: str, is_among_programs: bool) -> bool:
-    """The programs themselves are found by their mode, and not here."""
     name = name_of(path)
     is_code, has_private_name = bool(_CODE.search(name)), bool(_PRIVATE_WORD.search(name))
     if is_among_programs:
+        is_code = is_code or (os.access(path, os.X_OK) and not _DATA.search(name))
         return is_code and not has_private_name and not _is_for_owner_only(path)
     return is_code or not (has_private_name or _DATA.search(name) or _is_for_owner_only(path))
 
