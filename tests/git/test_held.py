@@ -388,7 +388,7 @@ def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_i
 
 def test_a_record_that_an_earlier_release_wrote_can_be_let_in(desk):
     desk.sh("echo one > .mcp.json")
-    (file,) = desk.state.glob("homes/*/held/*")
+    (file,) = (each for each in desk.state.glob("homes/*/held/*") if not each.suffix)
     record = json.loads(file.read_text())
     fields = ("version", "path", "role", "reason", "kept", "mark", "left", "is_shown")
     file.write_text(json.dumps({field: record[field] for field in fields}))

@@ -322,3 +322,14 @@ def test_your_commit_stays_yours_when_you_push_it_to_a_remote_that_the_agent_add
     push = FETCH.replace("fetch m", "push -q m x")
     assert d.host("sh", "-ec", f"git init -q --bare ../other.git; {mine}; {push}").returncode == 0
     assert (d.sh("git switch -q x").stderr, (d.ws / ".mcp.json").read_text()) == ("", "mine\n")
+
+
+@pytest.mark.parametrize("command", ["git stash -q", "git commit -qm x; git rm -qf .mcp.json"])
+def test_a_staged_version_does_not_pass_because_the_person_stashed_or_committed(repo, command):
+    repo.write("text", '{"planted": 1}\n')
+    stage = "git update-index --add --cacheinfo 100644,$(git hash-object -w text),.mcp.json"
+    repo.sh(f"{stage}; cp text .mcp.json")
+    repo.host("sh", "-c", command)
+    result = repo.sh("rm -f .mcp.json; cp text .mcp.json")
+    assert not any("planted" in each.read_text() for each in repo.ws.glob(".mcp.json"))
+    assert "cerco apply --held .mcp.json" in result.stderr

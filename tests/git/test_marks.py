@@ -659,3 +659,69 @@ def test_a_finished_merge_leaves_nothing_held_of_its_conflict(repo):
     repo.sh(PULL)
     repo.sh("git checkout -q --ours .mcp.json; git add -A; git commit -qm merged")
     assert repo.cerco("apply", "--held").stdout == "Nothing is held.\n"
+
+
+LATER = '{"git.path": "y"}\n'
+
+
+def edit_settings(text):
+    return f"printf '{text}' > {SETTINGS}; echo more >> README"
+
+
+def test_undo_brings_back_the_version_that_an_earlier_run_left_held(mounted):
+    save(mounted, SETTINGS, "{}\n")
+    mounted.sh(edit_settings(ACTIVE)), mounted.sh(edit_settings(LATER))
+    mounted.cerco("undo")
+    assert mounted.sh(f"cat {SETTINGS}", "--no-checkpoint").stdout == ACTIVE
+    mounted.cerco("undo")
+    assert mounted.sh(f"cat {SETTINGS}", "--no-checkpoint").stdout == LATER
+
+
+def test_undo_brings_back_a_held_version_that_the_run_removed(repo):
+    with_colleague(repo)
+    repo.sh(PULL), repo.sh("git rm -q .mcp.json; git commit -qm gone")
+    repo.cerco("undo")
+    assert (repo.git("status", "-s"), (repo.ws / ".mcp.json").read_text()) == ("", MINE)
+    repo.cerco("apply", "--held")
+    assert (repo.git("status", "-s"), (repo.ws / ".mcp.json").read_text()) == ("", THEIRS)
+
+
+def test_going_back_to_a_point_drops_only_what_was_held_after_it(mounted):
+    save(mounted, SETTINGS, "{}\n")
+    mounted.sh("git config core.pager ./tool; touch first")
+    mounted.cerco("checkpoint")
+    point = json.loads(mounted.cerco("runs", "--json").stdout)[0]["points"][-1]["id"]
+    mounted.sh(edit_settings(ACTIVE))
+    assert f"no longer held: {SETTINGS}" in mounted.cerco("undo", "--to", point).stderr
+    assert mounted.cerco("discard", "--held").stdout == "Dropped .git/config.\n"
+
+
+def test_an_open_sandbox_shows_what_was_held_at_its_checkpoint(here):
+    here.make_repository()
+    save(here, SETTINGS, "{}\n")
+    with cerco.Sandbox(backend="bubblewrap") as box:
+
+        def seen():
+            return box.run(["cat", SETTINGS], text=True).stdout
+
+        first = box.checkpoint()
+        box.run(edit_settings(ACTIVE), shell=True, check=True)
+        second = box.checkpoint()
+        box.run(edit_settings(LATER), shell=True, check=True)
+        second.undo()
+        assert seen() == ACTIVE
+        undone = first.undo()
+        assert seen() == "{}\n"
+        undone.undo()
+        assert seen() == ACTIVE
+    assert (here.ws / SETTINGS).read_text() == "{}\n"
+
+
+def test_a_new_clone_in_the_same_place_shows_nothing_that_was_held(mounted):
+    d = mounted
+    save(d, SETTINGS, "{}\n")
+    d.sh(edit_settings(ACTIVE))
+    assert d.sh(f"cat {SETTINGS}").stdout == ACTIVE
+    d.ws.rename(old := d.root / "old")
+    d.git("clone", "-q", str(old), str(d.ws), cwd=old)
+    assert d.sh(f"cat {SETTINGS}; git status -s").stdout == "{}\n"

@@ -55,7 +55,8 @@ class Chosen(NamedTuple):
     def changes(self) -> Changes:
         # Whoever took a point by hand means all of the workspace as it was then.
         is_exact = self.point is not None and self.point.kind == points.BY_HAND
-        return Changes(self.store, self.run, self.edits, spares_yours=not is_exact)
+        since = self.point.time if self.point else 0
+        return Changes(self.store, self.run, self.edits, spares_yours=not is_exact, since=since)
 
     @property
     def where(self) -> str:

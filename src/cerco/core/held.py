@@ -3,8 +3,8 @@
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
 private home, so that several sandboxes need no lock. A later change replaces the first, but the
 settings held from a config add up. A record follows its work tree when that is moved, and goes
-when that does. It is dormant, and counts for nothing, after an undo or a checkout that has taken
-its version out of the index. It wakes if the index has that again, and is dropped after a week.
+when that does. It is dormant, and counts for nothing, after a checkout or a new clone whose index
+lacks its version. It wakes if the index has that again, and is dropped after a week.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
+from cerco.core.held_history import LARGEST_RECORD, HeldHistory
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.files import open_folder, read_small, replace_file
@@ -33,7 +34,7 @@ from cerco.errors import ChangesError
 RECORD_VERSION = 1
 MOST_HELD = 1000
 # The endings of markers beside a record. Each holds the mark of the version that it speaks of.
-_READ, _STAGED, _UNDONE = _MARKERS = (".read", ".staged", ".undone")
+_READ, _STAGED, _WORKSPACE = _MARKERS = (".read", ".staged", ".workspace")
 _REPAIR_SECONDS = 2
 _DORMANT_SECONDS = 7 * 24 * 3600
 _MOST_SETTINGS = 100  # held from one config
@@ -78,19 +79,35 @@ class HeldChanges:
         """Without `finds_moves`, the caller knows the work trees, and calls `follow_moves`."""
         self._state, self._workspace, self._finds_moves = state_folder, workspace, finds_moves
         self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
+        self._history = HeldHistory(f"{self.folder}-history")
 
-    def add_anew(self, held: Held) -> None:
+    def add_anew(self, held: Held, moment: int = 0) -> None:
         """The same version may have been held before, and be dormant."""
-        self.add(held)
+        self.add(held, moment)
         self._clear_marker(held, _STAGED)
-        self._clear_marker(held, _UNDONE)
+        self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
-    def add(self, held: Held) -> None:
+    def add(self, held: Held, moment: int = 0) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
             tree = self._work_tree_of(held.path)
             record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
+            self._history.note(digest(held.path), self._snapshot(digest(held.path)), moment)
             replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())
+
+    def _snapshot(self, name: str) -> bytes:
+        """For the history: the record, and whether git has staged its version."""
+        if (found := self._record(name)) is None:
+            return b""
+        is_staged = self._marker(found[0], _STAGED) is not None
+        return json.dumps([found[0]._asdict(), is_staged]).encode()
+
+    def _workspace_identity(self) -> str:
+        if sys.platform == "linux":
+            from cerco.core.work_trees import identity_of
+
+            return identity_of(self._workspace)
+        return ""
 
     def _work_tree_of(self, path: str) -> WorkTree | None:
         if sys.platform == "linux":
@@ -100,7 +117,9 @@ class HeldChanges:
                 return WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
         return None
 
-    def drop(self, path: str) -> None:
+    def drop(self, path: str, moment: int = 0) -> None:
+        if earlier := self._snapshot(digest(path)):
+            self._history.note(digest(path), earlier, moment)
         for name in (digest(path) + ending for ending in ("", *_MARKERS)):
             with contextlib.suppress(OSError):
                 fs.unlink(f"{self.folder}/{name}")
@@ -136,24 +155,33 @@ class HeldChanges:
         """A command has taken it out of the index, and left the file."""
         self._clear_marker(held, _STAGED)
 
-    def withdraw(self, undo: str, *, undone_run: str, has_changed_index: bool) -> None:
-        """Call after an undo. What the run had left, and what the index has lost, goes with it."""
-        indexes = cache(_index_files)
-        for held in self.all():
-            is_of_run = bool(undone_run) and name_of(parent_of(held.kept)) == undone_run
-            is_unstaged = has_changed_index and self._marker(held, _STAGED) is not None
-            if (is_of_run or is_unstaged) and held.is_shown and not _is_in_index(held, indexes):
-                self._set_marker(held, _UNDONE, undo)
-
-    def bring_back(self, undo: str) -> None:
-        """Call when that undo has been undone."""
-        for held in self._records():
-            if self._marker(held, _UNDONE) == undo:
-                self._clear_marker(held, _UNDONE)
+    def return_to(
+        self, target: int, source: int, is_chosen: Callable[[str], bool], moment: int
+    ) -> list[str]:
+        """Call once an undo, begun at `moment`, has made the files that were as at `source` as they
+        were at `target`. All three are times. Returns the paths at which nothing is held any more.
+        """
+        history, indexes, released = self._history, cache(_index_files), []
+        at_source, at_target = history.as_at(source), history.as_at(target)
+        for name in history.changed(min(source, target), max(source, target)):
+            now = self._snapshot(name)
+            present, found = _restored(now)[0], _restored(at_source.get(name, now))[0]
+            wanted, was_staged = _restored(at_target.get(name, now))
+            if wanted and was_staged and not _is_in_index(wanted, indexes):
+                wanted = None  # it was dormant then
+            # Otherwise the person, or a later run, has dealt with it.
+            is_untouched = (present and present.mark) == (found and found.mark)
+            if is_untouched and wanted and is_chosen(wanted.path):
+                self.add_anew(wanted, moment)
+            elif is_untouched and present and is_chosen(present.path):
+                self.drop(present.path, moment)
+                released.append(present.path)
+        return released
 
     def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
-        is_undone = self._marker(held, _UNDONE) is not None
-        if not (is_undone or self._was_checked_out_anew(held)) or _is_in_index(held, indexes):
+        made_in = self._marker(held, _WORKSPACE) if held.is_shown else None
+        is_left_over = made_in is not None and made_in != self._workspace_identity()
+        if not (is_left_over or self._was_checked_out_anew(held)) or _is_in_index(held, indexes):
             return False
         with contextlib.suppress(OSError):
             if time.time() - os.lstat(held.kept).st_ctime > _DORMANT_SECONDS:
@@ -219,7 +247,7 @@ class HeldChanges:
 
     def _record(self, name: str) -> tuple[Held, WorkTree | None] | None:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            record = json.loads(read_small(f"{self.folder}/{name}", 8 * LARGEST_JUDGED))
+            record = json.loads(read_small(f"{self.folder}/{name}", LARGEST_RECORD))
             if record["version"] == RECORD_VERSION:
                 fields = record.keys() & Held._fields  # earlier releases wrote fewer
                 tree = record.get("work_tree")
@@ -315,6 +343,13 @@ class HeldChanges:
             from cerco.core.index_marks import unmark
 
             unmark(path)
+
+
+def _restored(snapshot: bytes) -> tuple[Held | None, bool]:
+    with contextlib.suppress(ValueError, TypeError):
+        fields, is_staged = json.loads(snapshot)
+        return Held(**fields), is_staged
+    return None, False
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:

@@ -1,9 +1,9 @@
 """Applying, undoing and discarding edits, and the records that this leaves."""
 
 import contextlib
-import os
 import time
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Literal
 
 from cerco.core.host import fs
@@ -34,8 +34,12 @@ def install(
     conflicts: Conflicts,
     origin: Origin,
     yours: Yours,
+    since: int,
 ) -> tuple[Run, Plan]:
-    """Make edits that stem from `run`. The record that is returned is saved only if it has any."""
+    """Make edits that stem from `run`, or from the part of it after the time `since`.
+
+    The record that is returned is saved only if it has any.
+    """
     is_review = run.kind == "review"
     record = Run(
         new_id(),
@@ -62,9 +66,9 @@ def install(
         )
         review = store.find(record.review) if record.review else None
         steps = _steps(store, run, record, origin, plan)
-        held = _with_folders(_relative(store, step.path) for step in steps)
+        held = _with_folders(holding.relative(store, step.path) for step in steps)
         ended = (step.path for step in steps if step.before and not step.after)
-        plan = plan._replace(released=[_relative(store, path) for path in ended])
+        plan = plan._replace(released=[holding.relative(store, path) for path in ended])
         others = [_settled(store, review, record, edits, plan, held)] if review else []
         store.objects.seal()
         holding.note(store, record, steps)
@@ -74,6 +78,9 @@ def install(
         elif others:
             holding.take_steps(store, record)
             store.save(*others)
+        until = run.known_until if run.state != "running" or run.ended else record.started
+        gone = holding.follow_files(store, record, since, until, partial(_covers, origin, plan))
+        plan = plan._replace(released=[*plan.released, *gone])
         if record.review and record.installs:
             holding.retire_policies(store, plan.replaced)
             refresh_indexes(store, plan.edits)
@@ -92,19 +99,16 @@ def _steps(store: Store, run: Run, record: Run, origin: Origin, plan: Plan) -> l
         return []
     if origin.is_review:
         return holding.steps_to_hold(store, record, plan.holds)
-
-    def is_chosen(path: bytes) -> bool:
-        is_named = not origin.named or any(p in origin.named for p in (path, *folders_above(path)))
-        # A git folder that is skipped keeps its index, which needs its marks.
-        is_skipped = path in plan.conflicts or bool(plan.untouched and not plan.edits.at(path))
-        return is_named and not is_skipped
-
     steps = holding.steps_to_follow(store, record, run)
-    return [step for step in steps if is_chosen(_relative(store, step.path))]
+    return [step for step in steps if _covers(origin, plan, holding.relative(store, step.path))]
 
 
-def _relative(store: Store, path: str) -> bytes:
-    return os.fsencode(path.removeprefix(f"{store.workspace}/"))
+def _covers(origin: Origin, plan: Plan, path: bytes) -> bool:
+    """Whether what is held at this path is to follow the files."""
+    is_named = not origin.named or any(p in origin.named for p in (path, *folders_above(path)))
+    # A git folder that is skipped keeps its index, which needs its marks.
+    is_skipped = path in plan.conflicts or bool(plan.untouched and not plan.edits.at(path))
+    return is_named and not is_skipped
 
 
 def _with_folders(paths: Iterable[bytes]) -> set[bytes]:

@@ -41,8 +41,13 @@ class Changes:
         remarks: Sequence[str] = (),
         *,
         spares_yours: bool = False,
+        since: int = 0,
     ) -> None:
-        """With `spares_yours`, an undo leaves what is known to be the person's work."""
+        """With `spares_yours`, an undo leaves what is known to be the person's work.
+
+        `since` is the time of the first moment, unless that is the run's start.
+        """
+        self._since = since or run.started - 1
         self.run = run.id
         self.remarks = tuple(remarks)  # after an apply or undo: what it left out, and why
         self._store, self._record, self._edits = store, run, Edits.of(edits)
@@ -109,7 +114,6 @@ class Changes:
         from cerco.core.index_marks import stop_skipping_in
         from cerco.undo.actions import install, remarks
         from cerco.undo.authors import Yours, find_yours
-        from cerco.undo.holding import follow_undo
         from cerco.undo.plan import select
         from cerco.undo.protected import Origin
 
@@ -129,10 +133,7 @@ class Changes:
             origin = Origin(is_original, run.vouched, whole, is_review, named)
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
-            record, plan = install(store, run, kind, edits, conflicts, origin, yours)
-        if kind == "undo":
-            has_index = any(edit.path.endswith(b"/index") for edit in plan.edits)
-            follow_undo(store, run, record, is_whole=is_original and not named, has_index=has_index)
+            record, plan = install(store, run, kind, edits, conflicts, origin, yours, self._since)
         for edit in plan.edits if sys.platform == "linux" else ():
             if edit.path.endswith(b"/index"):
                 stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")
@@ -180,7 +181,7 @@ class Checkpoint:
 
     def __init__(self, store: Store, run: Run, tree: str) -> None:
         self.run = run.id
-        self._store, self._tree = store, tree
+        self._store, self._tree, self._time = store, tree, time.time_ns()
 
     def __repr__(self) -> str:
         return f"<Checkpoint in {self.run}>"
@@ -198,7 +199,8 @@ class Checkpoint:
                 edits = compare(store.objects, *trees, run).edits
             ledger.hold(store, run, edits)
             is_original = bool(edits) and ledger.is_as_safe_as_the_start(store, run, self._tree)
-        return Changes(store, run._replace(is_original=is_original, ended=ended), edits)
+        run = run._replace(is_original=is_original, ended=ended)
+        return Changes(store, run, edits, since=self._time)
 
     def undo(self, *paths: Path, conflicts: Conflicts = "stop") -> Changes:
         """Return to that moment. Returns what that changed, which can be undone in turn."""

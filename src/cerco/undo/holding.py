@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.held import Held, HeldChanges, install, mark_of, with_earlier_settings
@@ -51,6 +51,7 @@ def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step
             version, reason = with_earlier_settings(earlier, left, version) or (version, reason)
         kept = f"{quarantine}/{name_in_quarantine(quarantine, item.path)}"
         install(kept, version)
+        git_history.note_held(store.state_folder, item, version)
         text = os.fsdecode(left.content) if left else None
         is_shown = is_from_git and left is not None
         is_new = is_new or bool(earlier and earlier.is_new and earlier.left == text)
@@ -87,8 +88,7 @@ def take_steps(store: Store, record: Run) -> None:
     if sys.platform != "linux" or not record.review:
         return
     changes = HeldChanges(store.state_folder, store.workspace)
-    roots = [store.workspace, *record.boundary["writable"]]
-    marks = Marks(changes, (), lambda path: any(is_within(path, root) for root in roots))
+    gone = []
     for step in _noted(store, record):
         if step.record != record.id or step.before == step.after:
             continue
@@ -96,19 +96,39 @@ def take_steps(store: Store, record: Run) -> None:
             changes.add(step.after)
         else:
             changes.drop(step.path)
-            marks.clear(step.path)
-    # An index that has just been put in place also lacks the marks of what was held earlier.
-    marks.release()
+            gone.append(step.path)
+    _mark_anew(store, record, changes, gone)
 
 
-def follow_undo(store: Store, run: Run, undo: Run, *, is_whole: bool, has_index: bool) -> None:
-    """Later sandboxes must not find what was undone in their files. `is_whole`: all of the run."""
-    if sys.platform != "linux" or undo.review:
-        return
+def follow_files(
+    store: Store, record: Run, since: int, until: int, is_chosen: Callable[[bytes], bool]
+) -> list[bytes]:
+    """For a direct run, whose edits from that period `record` has taken back or made again.
+
+    Later sandboxes must find what was held then. Returns the paths at which nothing is any more.
+    """
+    if sys.platform != "linux" or record.review:
+        return []
     changes = HeldChanges(store.state_folder, store.workspace)
-    if run.kind == "undo":
-        changes.bring_back(run.id)
-    changes.withdraw(undo.id, undone_run=run.id if is_whole else "", has_changed_index=has_index)
+    target, source = (since, until) if record.kind == "undo" else (until, since)
+    gone = changes.return_to(
+        target, source, lambda path: is_chosen(relative(store, path)), record.started
+    )
+    _mark_anew(store, record, changes, gone)
+    return [relative(store, path) for path in gone]
+
+
+def _mark_anew(store: Store, record: Run, changes: HeldChanges, gone: Iterable[str]) -> None:
+    """An index that has just been put in place also lacks the marks of what was held earlier."""
+    if sys.platform == "linux":
+        roots = [store.workspace, *record.boundary["writable"]]
+        marks = Marks(changes, (), lambda path: any(is_within(path, root) for root in roots))
+        marks.clear(*gone)
+        marks.release()
+
+
+def relative(store: Store, path: str) -> bytes:
+    return os.fsencode(path.removeprefix(f"{store.workspace}/"))
 
 
 def note_versions(store: Store, replaced: Iterable[Replacement]) -> None:

@@ -44,6 +44,7 @@ from cerco.core.linux.guard.neighbours import (
 from cerco.core.linux.guard.repair import put_right
 from cerco.core.linux.guard.replacing import Replacer
 from cerco.core.linux.guard.sites import terms_of
+from cerco.core.linux.guard.survey import MISSING, Stamp
 from cerco.core.linux.guard.sweep import Difference, Sweep
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
@@ -127,6 +128,7 @@ class Guard:
         self._is_watching = False  # every fixed path
         self._next_poll = self._next_question = self._next_look_at_held = 0.0
         self._stores_refreshed = time.monotonic()
+        self._held_stamp: Stamp = MISSING
         self._view: MountView | None = None
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
@@ -256,6 +258,7 @@ class Guard:
                     self._check_workspace()
                     self._set_alarms()
                     self._judge(is_final=False, polls=True)
+                self._show_what_is_back()
                 self._journal.set_busy(True)
             self._running += 1
             self._begun += 1
@@ -560,12 +563,22 @@ class Guard:
             self._view.cover(held.path, held.kept, is_writable=is_conflict(held))
             if is_conflict(held):  # or it would be made read-only again
                 self._baseline.expected.pop(held.path, None)
-            self.replacer.shown.add(held.path)
+            self.replacer.shown[held.path] = held.kept
             self.replacer.follow_mounts()
 
     def _show_earlier(self, judged: JudgedFiles) -> None:
+        """What earlier sandboxes held, or an undo has brought back. Only while idle."""
+        assert self.replacer is not None
         for held in judged.still_to_show():
-            self._show(held)
+            if held.path not in self.replacer.shown:
+                self._show(held)
+
+    def _show_what_is_back(self) -> None:
+        if self._judged and self._view and not self.is_busy:
+            earlier, self._held_stamp = self._held_stamp, self._judged.held_stamp
+            if earlier is None or earlier != self._held_stamp:
+                self._show_earlier(self._judged)
+                self._update_marks()
 
     def _is_denied_and_new(self, path: str) -> bool:
         expected = self._baseline.expected.get(path)

@@ -31,7 +31,7 @@ from cerco.core.linux.guard.histories import (
     may_yet_be_stored,
 )
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
-from cerco.core.linux.guard.survey import stamp_of
+from cerco.core.linux.guard.survey import MISSING, Stamp, stamp_of
 from cerco.core.policy.judge.inventory import Item, Person, Role
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.policy.loader import displaced, git_history
@@ -328,6 +328,11 @@ class JudgedFiles:
         return self._moves
 
     @property
+    def held_stamp(self) -> Stamp:
+        """It changes with each record of a held version."""
+        return stamp_of(self._held_folder) if self._holder else MISSING
+
+    @property
     def _has_held(self) -> bool:
         return os.path.isdir(self._held_folder)
 
@@ -574,6 +579,8 @@ class JudgedFiles:
                 self.holder.give_back(held, version)
                 self._know(path, version, item, is_persons=False)
                 return []
+        with contextlib.suppress(OSError, CercoError):  # it is held, though the disk be full
+            git_history.note_held(self._state, item, version)
         if held and instead:
             self._note_addresses(item, instead)
             self._note_passed(item)

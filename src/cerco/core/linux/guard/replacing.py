@@ -71,7 +71,7 @@ class Replacer(Performer):
         """
         self._judged, self._report, self._acting, self._save = judged, report, acting, save
         self.rules = rules
-        self.shown: set[str] = set()  # covered with a held version
+        self.shown: dict[str, str] = {}  # each path that a held version covers, with that one's
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
         self._has_stand_ins = False  # that commands see
         self._refused_git: int | None = None  # the process of a checkout that cannot finish
@@ -85,10 +85,10 @@ class Replacer(Performer):
         """Call after each change to the mounts."""
         baseline = self._judged.baseline
         mounted = {path for path, each in baseline.expected.items() if each.kind == "mounted"}
-        for path in (mounted | self.shown) - self._covered:
+        for path in mounted.union(self.shown) - self._covered:
             self._pinned.update(filter(baseline.is_writable, ancestors(path)))
             self._names.update(map(name_of, (path, *ancestors(path))))
-        self._covered = mounted | self.shown
+        self._covered = mounted.union(self.shown)
         known = self._judged.known
         self._names.update(name_of(path) for path in known if parent_of(path) in mounted)
 
@@ -105,12 +105,13 @@ class Replacer(Performer):
     def uncover_what_is_not_held(self) -> bool:
         """The person has dropped or undone these versions. Returns whether there were any."""
         holder = self._judged.holder
-        gone = self.shown - {held.path for held in holder.changes.all()}
+        kept = {held.path: held.kept for held in holder.changes.all()}
+        gone = [path for path, version in self.shown.items() if kept.get(path) != version]
         for path in gone:
-            self.shown.discard(path)
+            del self.shown[path]
             self._release(path)
-            if (version := DiskTree().version(path)) and version.kind != "other":
-                holder.give_own_inode(path, version)  # which is rid of the mount
+            if (stand_in := DiskTree().version(path)) and stand_in.kind != "other":
+                holder.give_own_inode(path, stand_in)  # which is rid of the mount
         return bool(gone)
 
     def take_resolutions(self) -> None:
@@ -457,7 +458,7 @@ class Replacer(Performer):
             judged.released.add(path)
             self._covered.discard(path)
             if path in self.shown:  # git has moved on from that version
-                self.shown.discard(path)
+                del self.shown[path]
                 judged.holder.changes.drop(path)
             judged.will_replace(path, None)
         self._save()

@@ -195,6 +195,22 @@ def was_there(state_folder: str, path: str, version: Version) -> bool:
     return _mark(version) in _lines(_list_of(state_folder, path, "versions"))
 
 
+def note_held(state_folder: str, item: Item, version: Version) -> None:
+    """The index may have it, and so would the person's next commit or stash. That is no consent."""
+    place = item.path.removeprefix(f"{item.top}/")
+    if item.data and not _was_held(state_folder, item.data, place, version):
+        _append(_list_of(state_folder, item.data, place, "held"), [_mark_of_text(version)])
+
+
+def _was_held(state_folder: str, data: str, path: str, version: Version) -> bool:
+    return _mark_of_text(version) in _lines(_list_of(state_folder, data, path, "held"))
+
+
+def _mark_of_text(version: Version) -> bytes:
+    """It is the same for all versions that one entry of a commit can stand for."""
+    return _mark(Version(version.kind, version.content.replace(b"\r\n", b"\n")))
+
+
 def note_addresses(state_folder: str, config: str, old: Version | None, new: Version) -> None:
     """Those that a sandbox has set. `git-push` must not serve them, and what they give is not the
     person's."""
@@ -250,6 +266,8 @@ def is_committed(state_folder: str, data: str, path: str, version: Version, seco
     """`path` is relative to the work tree. Raises TimeoutError if it takes longer to tell."""
     from cerco.core.policy.loader.git_objects import GitObjects
 
+    if _was_held(state_folder, data, path, version):
+        return False
     search = _Search(GitObjects(data), os.fsencode(path), version, time.monotonic() + seconds)
     indexes = (_list_of(state_folder, data, f"index {n}") for n in range(_MOST_INDEXES))
     return any(map(search.is_staged_in, indexes)) or search.run(

@@ -1,0 +1,57 @@
+"""The earlier records of held versions, so that an undo can bring them back.
+
+Before a record is written or dropped, what it was goes into a file that is named for the time and
+the record. So a record, as it was at some moment, is in the first such file after that moment.
+"""
+
+import contextlib
+import time
+
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.files import read_small, replace_file
+from cerco.core.host.folders import make_own_folder
+from cerco.errors import CercoError
+
+LARGEST_RECORD = 32 << 20
+_MOST_FILES = 2000
+_MOST_BYTES = 64 << 20
+
+
+class HeldHistory:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def note(self, name: str, earlier: bytes, moment: int = 0) -> None:
+        """`earlier` is empty if there was no such record. `moment` is now, unless it is given."""
+        with contextlib.suppress(OSError, CercoError):  # an undo would only leave it as it is
+            make_own_folder(self._folder, "XDG_STATE_HOME")
+            file = f"{moment or time.time_ns()}-{len(earlier)}-{name}"
+            replace_file(f"{real_path(self._folder)}/{file}", earlier)
+            room = _MOST_BYTES
+            for count, (_, size, _, file) in enumerate(reversed(self._entries())):
+                room -= size
+                if room < 0 or count >= _MOST_FILES:
+                    fs.unlink(f"{self._folder}/{file}")
+
+    def changed(self, since: int, until: int) -> set[str]:
+        return {name for moment, _, name, _ in self._entries() if since < moment <= until}
+
+    def as_at(self, moment: int) -> dict[str, bytes]:
+        """Each record that has changed since then, as it was."""
+        first = {name: file for at, _, name, file in reversed(self._entries()) if at > moment}
+        found = {}
+        for name, file in first.items():
+            with contextlib.suppress(OSError):
+                found[name] = read_small(f"{self._folder}/{file}", LARGEST_RECORD)
+        return found
+
+    def _entries(self) -> list[tuple[int, int, str, str]]:
+        """Oldest first, each with its time, size, record and file."""
+        entries = []
+        with contextlib.suppress(FileNotFoundError):
+            for file in fs.listdir(self._folder):
+                with contextlib.suppress(ValueError):
+                    moment, size, name = file.split("-")
+                    entries.append((int(moment), int(size), name, file))
+        return sorted(entries)
