@@ -11,8 +11,9 @@ import pytest
 from cerco.backends.microvm import network
 from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest import link
-from cerco.backends.microvm.guest.link import FIRST_OF_GUEST, frame
 from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.remote import frames
+from cerco.backends.remote.frames import FIRST_OF_GUEST, frame
 from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux.command import LinuxCommand
@@ -85,8 +86,8 @@ def host():
 
 
 def test_end_is_told_after_all_the_output_has_been_written(host):
-    host.say(frame(link.DATA, STDOUT, b"x" * 60_000) * 3)
-    host.say(frame(link.ANSWER, COMMAND, b"exited 3 0 0 0 0") + frame(link.END, STDOUT))
+    host.say(frame(frames.DATA, STDOUT, b"x" * 60_000) * 3)
+    host.say(frame(link.ANSWER, COMMAND, b"exited 3 0 0 0 0") + frame(frames.END, STDOUT))
     assert not is_ready(host.command.fileno(), 0.05)
     with open(host.output, "rb", closefd=False) as output:
         assert output.read() == b"x" * 180_000
@@ -119,7 +120,7 @@ def test_connection_arrives_whole_and_ends_as_it_was_ended(how):
 
 
 def test_stalled_reader_does_not_hold_up_a_kill(host):
-    host.say(frame(link.DATA, STDOUT, b"x" * 60_000) * 3)
+    host.say(frame(frames.DATA, STDOUT, b"x" * 60_000) * 3)
     host.command.kill()
     host.say(frame(link.ANSWER, COMMAND, b"exited -9 0 0 0 0"))
     assert host.command.next_event()[:2] == ("exited", -9)
@@ -136,13 +137,13 @@ def test_flood_of_events_is_dropped_and_the_end_still_arrives(host):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (frame(link.DATA, STDOUT)[:5] + b"\xff" * 4, "too long"),
+        (frame(frames.DATA, STDOUT)[:5] + b"\xff" * 4, "too long"),
         (frame(200, 0), "no known form"),
         (frame(link.ORDER, 0, b"N"), "no known form"),
         (frame(link.ANSWER, COMMAND), "no known form"),
         (frame(link.ANSWER, COMMAND, b"x" * 201), "no known form"),
-        (frame(link.ROOM, STDOUT, b"\x01"), "never sent"),
-        (frame(link.DATA, STDOUT, bytes(link.PIECE)) * 20, "past its window"),
+        (frame(frames.ROOM, STDOUT, b"\x01"), "never sent"),
+        (frame(frames.DATA, STDOUT, bytes(frames.PIECE)) * 20, "past its window"),
         (frame(link.CONNECTION, FIRST_OF_GUEST, b"short"), "no known form"),
         (frame(link.CONNECTION, STDOUT, bytes(6)), "no known form"),
         (frame(link.DATAGRAM, 0, b"nobody listens"), "no known form"),
@@ -169,13 +170,13 @@ def test_guest_cannot_use_up_the_hosts_descriptors(host, monkeypatch, descriptor
         host.bridge.listen(responder)
     monkeypatch.setattr(network.resource, "getrlimit", lambda _: (descriptors, descriptors))
     host.say(frame(link.CONNECTION, FIRST_OF_GUEST, bytes(6)))
-    host.await_hearing(frame(link.ENOUGH, FIRST_OF_GUEST))
+    host.await_hearing(frame(frames.ENOUGH, FIRST_OF_GUEST))
     assert host.sockets_asked_for == sockets
 
 
 def test_connection_is_refused_where_there_is_no_proxy(host):
     host.say(frame(link.CONNECTION, FIRST_OF_GUEST, bytes(6)))
-    host.await_hearing(frame(link.ENOUGH, FIRST_OF_GUEST))
+    host.await_hearing(frame(frames.ENOUGH, FIRST_OF_GUEST))
     assert FIRST_OF_GUEST not in host.board.link.streams
 
 

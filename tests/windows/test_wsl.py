@@ -16,6 +16,7 @@ from cerco.backends.wsl.instance import WslInstance
 from cerco.core.backend import Extras, SpawnRequest, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from desk import PATIENCE, Account, Desk, is_locked, wait_until
+from proxy.rig import end
 from windows.ntfs import HOME, WORKSPACE, Tree, perimeter_of
 
 MOUNTS = r"""/dev/sdc / ext4 rw 0 0
@@ -144,6 +145,21 @@ def test_proxy_on_the_host_is_reached_through_the_pipes(shared):
     threading.Thread(target=answer).start()
     env = {"http_proxy": f"http://127.0.0.1:{shared.proxy.getsockname()[1]}"}
     assert run(shared, "curl -sS http://example.test/a", env=env)[0] == b"http://example.test/a"
+
+
+@pytest.mark.parametrize(("how", "status"), [("clean", 0), ("reset", 56)])
+def test_a_connection_ends_inside_as_it_was_ended_on_the_host(shared, how, status):
+    def answer():
+        client = shared.proxy.accept()[0]
+        client.recv(4096)
+        client.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + b"x" * 500_000)
+        end(client, how)
+
+    shared.proxy.settimeout(PATIENCE)
+    threading.Thread(target=answer).start()
+    env = {"http_proxy": f"http://127.0.0.1:{shared.proxy.getsockname()[1]}"}
+    output, event = run(shared, "curl -s http://example.test/a", env=env)
+    assert (event.number, len(output) == 500_000 or how == "reset") == (status, True)
 
 
 def test_a_stalled_reader_holds_up_neither_other_commands_nor_a_kill(shared):

@@ -17,10 +17,12 @@ from typing import Any
 from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.backends import registry
+from cerco.backends.remote.frames import FIRST_OF_GUEST, FULL_PIPE, PIECE
+from cerco.backends.remote.messages import Message, Spawn, error_message, event_message
 from cerco.backends.wsl.distribution import GREETING
 from cerco.backends.wsl.drives import Drives, from_mounts, is_windows_path
-from cerco.backends.wsl.link import PIECE, PipeLink
-from cerco.core.backend import Command
+from cerco.backends.wsl.link import SANDBOX, PipeLink
+from cerco.core.backend import Command, Event
 from cerco.core.host import winpaths
 from cerco.core.host.files import write_all
 from cerco.core.host.text import printable
@@ -29,8 +31,6 @@ from cerco.errors import BackendError, CercoError
 
 assert sys.platform == "linux"
 
-_FIRST_CONNECTION = 1 << 40  # commands' streams have the numbers below
-_FULL_PIPE = 1 << 20
 _NAME_SERVERS = "/mnt/wsl/resolv.conf"  # where /etc/resolv.conf leads
 
 
@@ -66,8 +66,8 @@ class _Output:
 
     def __init__(self, link: PipeLink, stream: int, ended: threading.Event) -> None:
         self._fd, self.inside = os.pipe()
-        self._ended, self._owed, self.delivered = ended, _FULL_PIPE, threading.Event()
-        link.pour(stream, self._read, self._close)
+        self._ended, self._owed, self.delivered = ended, FULL_PIPE, threading.Event()
+        link.send_stream(stream, self._read, self._close)
 
     def _read(self) -> bytes:
         poll = select.poll()
@@ -106,7 +106,7 @@ class _Guest:
         # An approval given here would go past the policy and the ceiling on Windows.
         options = Options(workspace, policy, backend="bubblewrap", on_request=lambda _: False)
         self.session = Session(options._replace(keeps_running=True, checkpoint=False))
-        held.callback(lambda: link.send(late=self.session.close()))
+        held.callback(lambda: link.send({"late": self.session.close()}))
         if order["proxy_port"]:
             fd = self.session.instance.make_socket(socket.AF_INET, socket.SOCK_STREAM)
             listener = held.enter_context(socket.socket(fileno=fd))
@@ -117,19 +117,21 @@ class _Guest:
             self._proxy = (f"127.0.0.1:{order['proxy_port']}", f"127.0.0.1:{port}")
             threading.Thread(target=self._relay, args=(listener,), daemon=True).start()
 
-    def obey(self, message: dict[str, Any]) -> None:
-        if question := message.get("ask"):
-            try:
-                self._link.send(answer=self._answer(question))
-            except CercoError as error:
-                self._link.send(error=str(error))
-        elif message["do"] == "spawn":
-            self._spawn(message["command"], message)
-        elif running := self._commands.get(message["command"]):
-            command, is_unwanted = running
-            if message["do"] == "kill":
-                is_unwanted.set()
-            command.order(message["do"], message["signal"])
+    def obey(self, number: int, message: Message) -> None:
+        try:
+            if number == SANDBOX:
+                self._link.send({"answer": self._answer(message["question"])})
+            elif "argv" in message:
+                self._spawn(number, Spawn.from_message(message))
+            elif running := self._commands.get(number):
+                command, is_unwanted = running
+                if message["order"] in ("kill", "leave"):
+                    is_unwanted.set()
+                    command.kill()
+                elif message["order"] != "foreground":  # there is no terminal to share
+                    command.order(message["order"], message["number"])
+        except CercoError as error:
+            self._link.send(error_message(error), number)
 
     def _answer(self, question: str) -> object:
         instance = self.session.instance
@@ -142,27 +144,27 @@ class _Guest:
         }
         return answers[question]()
 
-    def _spawn(self, number: int, message: dict[str, Any]) -> None:
+    def _spawn(self, number: int, spawn: Spawn) -> None:
         ended, (stdin, feed) = threading.Event(), os.pipe()
-        self._link.catch(4 * number, lambda data: write_all(feed, data), lambda: os.close(feed))
+        self._link.receive_stream(
+            4 * number, lambda data: write_all(feed, data), lambda _: os.close(feed)
+        )
         outputs = [_Output(self._link, 4 * number + fd, ended) for fd in (1, 2)]
         stdio = [stdin, *(each.inside for each in outputs)]
         try:
-            argv = [os.fsencode(self._drives.translate_word(w) or w) for w in message["argv"]]
-            folder, env = _reached(message["cwd"], self._drives), self._variables(message["env"])
+            words = map(os.fsdecode, spawn.argv)
+            argv = [os.fsencode(self._drives.translate_word(word) or word) for word in words]
+            folder, env = _reached(spawn.cwd or "", self._drives), self._variables(spawn.env)
             command = self.session.spawn(argv, stdio, cwd=folder, env=env)
-        except CercoError as error:
-            self._link.send(command=number, error=str(error))
-            return
         finally:
             for fd in stdio:
                 os.close(fd)
         self._commands[number] = (command, threading.Event())
         threading.Thread(target=self._watch, args=(number, ended, outputs), daemon=True).start()
 
-    def _variables(self, given: Mapping[str, str]) -> dict[bytes, bytes | None]:
+    def _variables(self, given: Mapping[bytes, bytes | None]) -> dict[bytes, bytes | None]:
         env: dict[bytes, bytes | None] = {}
-        for name, value in given.items():
+        for name, value in ((os.fsdecode(k), os.fsdecode(v or b"")) for k, v in given.items()):
             if is_windows_path(value):
                 inside = self._drives.translate_word(value)
                 if not inside or not self.session.perimeter.rules.governing(inside).is_readable:
@@ -177,44 +179,44 @@ class _Guest:
     def _watch(self, number: int, ended: threading.Event, outputs: list[_Output]) -> None:
         command, is_unwanted = self._commands[number]
         try:
-            self._link.send(command=number, event=("started", 0, ()))
+            self._link.send(event_message(Event("started")), number)
             while (event := command.next_event()).kind != "exited":
                 pass
             ended.set()
             for output in outputs:
                 while not output.delivered.wait(0.5) and not is_unwanted.is_set():
                     pass
-            self._link.send(command=number, event=event)
+            self._link.send(event_message(event), number)
         except CercoError as error:
-            self._link.send(command=number, error=str(error))
+            self._link.send(error_message(error), number)
         finally:
             del self._commands[number]
             command.close()
 
     def _relay(self, listener: socket.socket) -> None:
         def announce() -> None:
-            self._link.send(connection=stream)
+            self._link.send({"connection": stream})
 
         with contextlib.suppress(OSError):  # it has been closed
-            for stream in itertools.count(_FIRST_CONNECTION):
+            for stream in itertools.count(FIRST_OF_GUEST):
                 self._link.join(stream, listener.accept()[0], announce)
 
 
 def serve(drives: Drives) -> None:
     print(GREETING, flush=True)
-    link = PipeLink(sys.stdin.buffer, sys.stdout.buffer)
+    link = PipeLink(sys.stdin.fileno(), sys.stdout.buffer)
     messages = link.messages()
     with contextlib.ExitStack() as held:
-        if (order := next(messages, None)) is None:
+        if not (order := next(messages, (SANDBOX, Message()))[1]):
             return
         try:
             guest = _Guest(link, order, drives, held)
         except CercoError as error:
-            link.send(error=str(error))
+            link.send(error_message(error))
             return
-        link.send(files=guest.files, coverage=guest.session.coverage)
-        for message in messages:
-            guest.obey(message)
+        link.send({"files": guest.files, "coverage": guest.session.coverage})
+        for number, message in messages:
+            guest.obey(number, message)
 
 
 def main() -> None:

@@ -10,15 +10,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from cerco.core.coverage import Coverage
-from cerco.core.denials import Denial
-from cerco.core.host.disk import Disk
-from cerco.core.host.light_typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
-from cerco.core.policy.perimeter import Perimeter
+from cerco.core.host.light_typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
     from socket import socket
+
+    from cerco.core.coverage import Coverage
+    from cerco.core.denials import Denial
+    from cerco.core.host.disk import Disk
+    from cerco.core.policy.perimeter import Perimeter
 
 
 class UnavailableError(BackendError):
@@ -114,11 +115,6 @@ class Event(NamedTuple):
     peak_memory: int = 0  # bytes
     limit_hit: str | None = None
     others_remain: bool = True  # False only if the sandbox is known to have no process left
-
-    @classmethod
-    def from_json(cls, fields: Sequence[Any]) -> Event:
-        event = cls(*fields)
-        return event._replace(denials=tuple(Denial(*each) for each in event.denials))
 
 
 # What a command that runs can be told, under every backend and in a named sandbox. "signal" is for

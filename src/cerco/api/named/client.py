@@ -8,11 +8,13 @@ import signal
 import sys
 
 from cerco.api.named import registry
-from cerco.api.named.line import PROTOCOL, Line, Message
+from cerco.api.named.line import PROTOCOL, Line
+from cerco.backends.remote.client import RemoteCommand
+from cerco.backends.remote.messages import Message, checked
 from cerco.core.host.files import Descriptor
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable
-from cerco.errors import PolicyError, SandboxClosedError, SandboxError, UsageError
+from cerco.errors import SandboxClosedError, SandboxError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -20,7 +22,6 @@ if sys.platform != "linux":
 
 ANSWER_SECONDS = 60
 _STOP_SECONDS = 10
-_ERRORS = {each.__name__: each for each in (PolicyError, SandboxClosedError, UsageError)}
 
 
 class NotRunningError(SandboxClosedError):
@@ -54,13 +55,14 @@ def answer(line: Line, name: str, seconds: float | None = None) -> tuple[Message
     if not line.is_ready(select.POLLIN, seconds):
         raise SandboxError(f"the sandbox {name} does not answer. `cerco stop {name}` ends it.")
     message, fds = line.receive()
-    if not message:
-        raise NotRunningError(f"the sandbox {name} has ended. Start a new one.")
-    if "error" in message:
-        raise _ERRORS.get(message.get("kind", ""), SandboxError)(message["error"])
+    checked(message, lambda: NotRunningError(f"the sandbox {name} has ended. Start a new one."))
     if "said" in message:
         _show(message["said"])
     return message, fds
+
+
+def command_on(line: Line, name: str) -> RemoteCommand:
+    return RemoteCommand(line, lambda: answer(line, name)[0])
 
 
 def stop(host: Host, name: str) -> None:

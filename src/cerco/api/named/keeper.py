@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cerco.api.named import admission, registry
-from cerco.api.named.line import PROTOCOL, Line, Message, as_bytes
+from cerco.api.named.line import PROTOCOL, Line
 from cerco.api.named.visit import Visit, discard_output
 from cerco.api.session import Session
 from cerco.api.status import GRACE_SECONDS
+from cerco.backends.remote.messages import Message, as_bytes, error_message
 from cerco.core.denials import Denial, Tally
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.init.kernel import memfd_create
@@ -104,7 +105,7 @@ class Keeper:
             if request := self._greet(line):
                 self._answer(line, request)
         except CercoError as error:
-            line.send({"error": str(error), "kind": type(error).__name__})
+            line.send(error_message(error))
         except OSError as error:
             line.send({"error": f"the keeper of {self._name} failed: {error.strerror}."})
         finally:

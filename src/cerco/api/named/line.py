@@ -1,13 +1,13 @@
-"""Messages between a keeper and those who visit it: JSON in packets, with descriptors attached."""
+"""The line between a keeper and one who visits it: messages in packets, with descriptors."""
 
 import _socket
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from cerco.backends.remote.messages import Message
 from cerco.core.host.files import write_all
-from cerco.core.host.light_typing import Any
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux.init import kernel, wire
 
@@ -17,22 +17,7 @@ if sys.platform != "linux":
 
 PROTOCOL = 3
 
-Message = dict[str, Any]
-
 _IN_LAST_DESCRIPTOR = b"+"
-
-
-def as_text(data: bytes) -> str:
-    """JSON carries no bytes, and the two sides may have different locales."""
-    return data.decode("latin-1")
-
-
-def variables_as_text(env: Mapping[bytes, bytes | None]) -> dict[str, str | None]:
-    return {as_text(name): None if each is None else as_text(each) for name, each in env.items()}
-
-
-def as_bytes(text: str) -> bytes:
-    return text.encode("latin-1")
 
 
 class Line:

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 from cerco.api.facts import Facts
 from cerco.api.named import client
-from cerco.api.named.command import RemoteCommand
-from cerco.api.named.line import Line, Message, as_text, variables_as_text
+from cerco.api.named.line import Line
 from cerco.api.status import LAST_WORDS_BYTES
+from cerco.backends.remote.client import RemoteCommand
+from cerco.backends.remote.messages import Message, Spawn, as_text
 from cerco.core.backend import OwnTerminal
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
@@ -66,17 +67,10 @@ class RemoteSession:
         account: str = "",
     ) -> RemoteCommand:
         line = self._begin_visit()[0] if terminal is None else self._with_terminal.pop(terminal)
-        order = {
-            "argv": [as_text(word) for word in argv],
-            "cwd": cwd,
-            "env": variables_as_text(env or {}),
-            "on_terminal": [fd is None for fd in stdio],
-            "foreground": foreground,
-            "wants_pid": wants_pid,
-            "account": account,
-        }
-        line.send(order, [fd for fd in stdio if fd is not None])
-        return RemoteCommand(line, self._name)
+        on_terminal = [fd is None for fd in stdio]
+        spawn = Spawn(argv, env or {}, cwd, on_terminal, foreground, wants_pid, account)
+        line.send(spawn.as_message(), [fd for fd in stdio if fd is not None])
+        return client.command_on(line, self._name)
 
     def adopt_output(self, pipe: int) -> None:
         """What a command left running must outlive this process, so the keeper does the reading."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from cerco.api.facts import Facts
 from cerco.api.named import client
-from cerco.api.named.command import RemoteCommand
-from cerco.api.named.line import Message, as_text, variables_as_text
 from cerco.api.relay import Stdio
+from cerco.backends.remote.client import RemoteCommand
+from cerco.backends.remote.messages import Message, Spawn, as_text
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.errors import SandboxError
@@ -34,7 +34,8 @@ class NamedStage(RemoteCommand):
         cwd: str = "",
         env: Mapping[bytes, bytes] = {},
     ) -> None:
-        super().__init__(client.call(host, name, "exec", terminal=terminal), name)
+        self._line, self._name = client.call(host, name, "exec", terminal=terminal), name
+        super().__init__(self._line, lambda: client.answer(self._line, name)[0])
         self._argv, self._environ, self._env = argv, host.environ, env
         facts: Message = {}
         while "run" not in facts:  # the keeper may have something to say first
@@ -46,14 +47,9 @@ class NamedStage(RemoteCommand):
         self.terminal_grants = self.facts.terminal_grants
 
     def spawn(self, stdio: Sequence[int | None], *, foreground: bool) -> "NamedStage":
-        order = {
-            "argv": [as_text(word) for word in self._argv],
-            "cwd": self._folder,
-            "env": variables_as_text(self._env),
-            "terminal_env": {name: self._environ.get(name) for name in _TERMINAL_VARIABLES.split()},
-            "on_terminal": [fd is None for fd in stdio],
-            "foreground": foreground,
-        }
+        spawn = Spawn(self._argv, self._env, self._folder, [fd is None for fd in stdio], foreground)
+        terminal_env = {name: self._environ.get(name) for name in _TERMINAL_VARIABLES.split()}
+        order = spawn.as_message() | {"terminal_env": terminal_env}
         self._line.send(order, [fd for fd in stdio if fd is not None])
         return self
 

@@ -6,8 +6,9 @@ import select
 import sys
 import time
 
-from cerco.api.named.line import Line, Message, as_bytes
+from cerco.api.named.line import Line
 from cerco.api.session import Session
+from cerco.backends.remote.messages import Message, Spawn, as_bytes, error_message, event_message
 from cerco.core.backend import ORDERS, Command, OwnTerminal
 from cerco.core.denials import Tally
 from cerco.errors import SandboxError
@@ -69,20 +70,16 @@ class Visit:
                 theirs.callback(os.close, fd)
             if "argv" not in order:
                 return
-            given = iter(fds)
-            env = {
-                as_bytes(name): None if value is None else as_bytes(value)
-                for name, value in order["env"].items()
-            }
+            spawn, given = Spawn.from_message(order), iter(fds)
             self._command = self._session.spawn(
-                [*map(as_bytes, order["argv"])],
-                [None if is_terminal else next(given) for is_terminal in order["on_terminal"]],
-                cwd=order["cwd"],
-                env=self._visitors_variables(order.get("terminal_env", {})) | env,
-                wants_pid=order.get("wants_pid", False),
-                foreground=order["foreground"],
+                spawn.argv,
+                [None if is_terminal else next(given) for is_terminal in spawn.on_terminal],
+                cwd=spawn.cwd,
+                env={**self._visitors_variables(order.get("terminal_env", {})), **spawn.env},
+                wants_pid=spawn.wants_pid,
+                foreground=spawn.foreground,
                 terminal=terminal.slave if terminal else None,
-                account=order.get("account", ""),
+                account=spawn.account,
             )
             self._status = _KILLED
 
@@ -115,12 +112,12 @@ class Visit:
             event = command.next_event()
         except SandboxError as error:
             self._end_command()
-            self._line.send({"error": str(error)})
+            self._line.send(error_message(error))
             return
         if event.kind == "exited":
             self._end_command()
             self._denials.add(event.denials)
-        self._line.send({"event": event, "pid": command.pid})
+        self._line.send(event_message(event, command.pid))
 
     def _obey(self, message: Message) -> None:
         order, command = message.get("order"), self._command

@@ -1,7 +1,6 @@
 """The host's end of the supervisor: starting it, asking it, and waiting for it to clear up."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cerco.backends.macos.supervisor import wire
+from cerco.backends.remote.messages import Message, checked
 from cerco.core.host import runtime
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError
@@ -44,29 +44,28 @@ class SupervisorClient:
             except OSError as error:
                 self._control.close()
                 raise SandboxError(f"the sandbox could not start: {error.strerror}.") from None
-        wire.send(self._control, os.getpid(), *self._orders)
+        wire.StreamLine(self._control).send(self._orders._asdict())
 
     def request(
-        self, verb: bytes, words: Sequence[object], fds: Sequence[int] = ()
-    ) -> tuple[socket.socket, tuple[Any, ...]]:
-        """A channel, and the first answer on it."""
+        self, verb: bytes, message: Message, fds: Sequence[int] = ()
+    ) -> tuple[wire.StreamLine, Message]:
+        """A line, and the first answer on it."""
         channel, theirs = socket.socketpair()
+        line, answer = wire.StreamLine(channel), Message()
         try:
             # macOS may discard a socket on its way to another process once the sender closes it.
-            with theirs:
+            with theirs, contextlib.suppress(OSError):
                 socket.send_fds(self._control, [verb], [theirs.fileno(), *fds])
                 self._await_receipt(channel)
-            answer = wire.receive(channel) if wire.send(channel, *words) else ()
-        except OSError:
-            answer = ()
+                theirs.close()
+                line.send(message)
+                answer = line.receive()
+            checked(answer, self.gone)
         except BaseException:
-            channel.close()
+            line.close()
             raise
-        if not answer:
-            channel.close()
-            raise self.gone()
         channel.settimeout(None)
-        return channel, answer
+        return line, answer
 
     def _await_receipt(self, channel: socket.socket) -> None:
         channel.settimeout(0.1)
@@ -80,11 +79,9 @@ class SupervisorClient:
         raise TimeoutError
 
     def ask(self, question: str) -> Any:
-        channel, (verdict, answer, *_) = self.request(wire.ASK, [question])
-        channel.close()
-        if verdict != "done":
-            raise SandboxError(f"cannot list the sandbox's processes: {printable(answer)}.")
-        return answer
+        line, answer = self.request(wire.ASK, {"question": question})
+        line.close()
+        return answer["answer"]
 
     def why_ended(self) -> str | None:
         is_dead = self._process.poll() is not None

@@ -6,13 +6,16 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from cerco.backends.macos.client import SupervisorClient
 from cerco.backends.macos.command import LedCommand
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import Places
 from cerco.backends.macos.supervisor import wire
-from cerco.core.backend import Command, Extras, Instance, OwnTerminal, SpawnRequest, Usage
+from cerco.backends.remote.client import RemoteInstance
+from cerco.backends.remote.messages import Spawn
+from cerco.core.backend import Command, Extras, OwnTerminal, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor, open_folder, replace_file
 from cerco.core.host.folders import make_own_folder
@@ -32,7 +35,7 @@ if sys.platform == "win32":
 Prefix = Callable[[Places, str], list[str]]
 
 
-class SupervisedInstance(Instance):
+class SupervisedInstance(RemoteInstance):
     def __init__(
         self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: Extras
     ) -> None:
@@ -52,7 +55,8 @@ class SupervisedInstance(Instance):
         self._first_close = threading.Lock()
         self._is_closed = False
         folders = [scratch, parent_of(self.files_on_host)]
-        self._link = SupervisorClient(wire.Orders(self.tag, folders, scratch, dict(self._limits)))
+        orders = wire.Orders(os.getpid(), self.tag, folders, scratch, dict(self._limits))
+        self._link = SupervisorClient(orders)
         try:
             self._set_up(perimeter, terminal, extras)
         except BaseException as error:
@@ -111,14 +115,11 @@ class SupervisedInstance(Instance):
 
     def assist(self, argv: Sequence[str], output: int) -> None:
         """Starts a program of the system's outside the sandbox, for as long as that lasts."""
-        start = wire.Start([*map(os.fsencode, argv)], {}, b"/", False, f"{self.tag}.assistant")
+        spawn = Spawn([*map(os.fsencode, argv)], {}, "/")
+        start = spawn.as_message() | {"mark": f"{self.tag}.assistant"}
         with open(os.devnull, "rb") as nothing:
-            channel, answer = self._link.request(
-                wire.ASSIST, start, [nothing.fileno(), output, output]
-            )
-        self.closing.callback(channel.close)
-        if answer[0] == "failed":
-            raise SandboxError(f"cannot start {argv[0]}: {answer[1]}.")
+            line, _ = self._link.request(wire.ASSIST, start, [nothing.fileno(), output, output])
+        self.closing.callback(line.close)
 
     def _spawn(self, request: SpawnRequest, on_end: Callable[[], object]) -> LedCommand:
         terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
@@ -128,43 +129,23 @@ class SupervisedInstance(Instance):
         )
         argv, env = _through_env(request.argv, request.env)
         argv[:0] = map(os.fsencode, prefix)
-        start = wire.Start(argv, env, request.cwd, request.foreground, mark, request.wants_pid)
+        spawn = Spawn(argv, env, os.fsdecode(request.cwd))
+        spawn = spawn._replace(foreground=request.foreground, wants_pid=request.wants_pid)
         streams = [terminal if fd is None else fd for fd in request.stdio]
         fds = [fd for fd in (*streams, terminal) if fd is not None]
         hits = self._link.ask("hits") if self._limits else {}
-        channel, (verb, *details) = self._link.request(wire.SPAWN, start, fds)
-        if verb == "spawned":
-            return LedCommand(channel, details[0], self._link, self._limits, hits, on_end)
-        channel.close()
-        problem, is_folder = details
-        if is_folder:
-            raise SandboxError(
-                f"cannot start a command in {printable(os.fsdecode(request.cwd))} ({problem}). "
-                "Choose a folder that the policy shows."
-            )
-        raise SandboxError(f"cannot start the command: {printable(problem)}.")
+        line, answer = self._link.request(wire.SPAWN, spawn.as_message() | {"mark": mark}, fds)
+        return LedCommand(line, answer["pid"], self._link, self._limits, hits, on_end)
 
     def open_terminal(self) -> OwnTerminal:
         master, slave = os.openpty()
         return OwnTerminal(master, slave, lambda: os.close(master))
 
-    def usage(self) -> Usage:
-        return Usage(*self._link.ask("usage"))
-
-    def terminate(self) -> None:
-        self._link.ask("terminate")
+    def ask(self, question: str) -> Any:
+        return self._link.ask(question)
 
     def why_ended(self) -> str | None:
         return self._link.why_ended()
-
-    def is_empty(self) -> bool:
-        return not self.usage().processes
-
-    def pause(self) -> None:
-        self._link.ask("pause")
-
-    def resume(self) -> None:
-        self._link.ask("resume")
 
     def close(self) -> Sequence[Denial]:
         with self._first_close:

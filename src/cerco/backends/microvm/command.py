@@ -8,10 +8,11 @@ import termios
 import time
 import tty
 
-from cerco.backends.microvm.guest.link import FULL_PIPE, Stream
+from cerco.backends.microvm.guest.link import Stream
 from cerco.backends.microvm.guest.relay import TCGETS, Twins
 from cerco.backends.microvm.offer import Offer
 from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.remote.frames import FULL_PIPE
 from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import POLLOUT, is_ready
 from cerco.core.linux.init import wire

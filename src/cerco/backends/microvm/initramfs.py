@@ -20,7 +20,11 @@ if sys.platform != "linux":
 
 
 _PARTS = "link view ports relay boot"
-GUEST = (*bundle.SERVER, *(f"cerco.backends.microvm.guest.{name}" for name in _PARTS.split()))
+GUEST = (
+    *bundle.SERVER,
+    "cerco.backends.remote.frames",
+    *(f"cerco.backends.microvm.guest.{name}" for name in _PARTS.split()),
+)
 _PT_INTERP = 3  # elf.h
 _FOLDER, _PROGRAM, _FILE = stat.S_IFDIR | 0o755, stat.S_IFREG | 0o755, stat.S_IFREG | 0o644
 # A busybox whose shell finds its own applets runs this one without an exec.

@@ -11,15 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from cerco.backends.microvm.guest.link import (
-    CONNECTION,
-    DATAGRAM,
-    FIRST_OF_GUEST,
-    BrokenLinkError,
-    Stream,
-    refuse_stream,
-)
+from cerco.backends.microvm.guest.link import CONNECTION, DATAGRAM, Stream, refuse_stream
 from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.remote.frames import FIRST_OF_GUEST, BrokenLinkError
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":

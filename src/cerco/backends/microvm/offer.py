@@ -8,8 +8,9 @@ import contextlib
 import os
 import sys
 
-from cerco.backends.microvm.guest.link import END, PAGE, Stream
+from cerco.backends.microvm.guest.link import PAGE, Stream
 from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.remote.frames import END
 from cerco.core.linux.init.kernel import libc
 
 if sys.platform != "linux":

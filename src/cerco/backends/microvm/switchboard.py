@@ -11,15 +11,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from cerco.backends.microvm.guest.link import (
-    ALIVE,
-    ANSWER,
-    ORDER,
-    PIECE,
-    READY,
-    BrokenLinkError,
-    VirtioLink,
-)
+from cerco.backends.microvm.guest.link import ALIVE, ANSWER, ORDER, READY, VirtioLink
+from cerco.backends.remote.frames import PIECE, BrokenLinkError
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from cerco.backends.event_queue import EventQueue
+from cerco.backends.remote.mailbox import Mailbox
 from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
 from cerco.backends.windows.win32.jobs import Job
@@ -24,7 +24,8 @@ class WindowsCommand(Command):
     def __init__(self, job: Job, started: Started | int, aftermath: Aftermath) -> None:
         """A number in place of a process is the status of a command that could not start."""
         self.pid = None if isinstance(started, int) else started.pid
-        self._job, self._aftermath, self._events = job, aftermath, EventQueue()
+        self._job, self._aftermath = job, aftermath
+        self._events: Mailbox[Event | SandboxError] = Mailbox()
         self._lock = threading.Lock()  # so that the job's handle is not used once it is closed
         self._ended_by, self.is_running = 0, not isinstance(started, int)
         self._watcher = threading.Thread(
@@ -36,7 +37,9 @@ class WindowsCommand(Command):
         return self._events.fileno()
 
     def next_event(self) -> Event:
-        return self._events.take()
+        if isinstance(event := self._events.take(), SandboxError):
+            raise event
+        return event
 
     def order(self, order: Order, number: int = 0) -> None:
         """Windows has no signals, so any but zero ends the command and all that it started."""

@@ -10,20 +10,16 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from cerco.backends.event_queue import EventQueue
+from cerco.backends.remote.client import RemoteCommand, RemoteInstance
+from cerco.backends.remote.frames import PIECE
+from cerco.backends.remote.mailbox import Mailbox
+from cerco.backends.remote.messages import Message, Spawn, checked, event_in
 from cerco.backends.wsl import distribution
-from cerco.backends.wsl.link import PIECE, PipeLink
-from cerco.core.backend import (
-    Command,
-    Event,
-    Instance,
-    Order,
-    SpawnRequest,
-    Usage,
-)
+from cerco.backends.wsl.link import SANDBOX, PipeLink
+from cerco.core.backend import SpawnRequest
 from cerco.core.coverage import ENFORCED, Coverage
 from cerco.core.denials import Denial
 from cerco.core.host import winpaths
@@ -31,32 +27,21 @@ from cerco.core.host.files import write_all
 from cerco.errors import BackendError, SandboxError
 
 _PATIENCE_SECONDS = 10
-_GONE = "the sandbox in WSL has ended. Start a new one."
 _STRENGTH = {"none": 0, "partial": 1, "enforced": 2}
 
 
-class WslCommand(Command):
-    """Windows has no number for its process."""
+class _CommandLine(Mailbox[Message]):
+    """The messages about one command, which share the link with all the others."""
 
-    def __init__(self, tell: Callable[[Order, int], None]) -> None:
-        self.events, self._tell = EventQueue(), tell
+    def __init__(self, link: PipeLink, number: int) -> None:
+        super().__init__()
+        self._link, self._number = link, number
 
-    def fileno(self) -> int:
-        return self.events.fileno()
-
-    def next_event(self) -> Event:
-        return self.events.take()
-
-    def order(self, order: Order, number: int = 0) -> None:
-        if order != "foreground":  # there is no terminal to share
-            self._tell(order, number)
-
-    def close(self) -> None:
-        self.kill()
-        self.events.close()
+    def send(self, message: Message) -> None:
+        self._link.send(message, self._number)
 
 
-class WslInstance(Instance):
+class WslInstance(RemoteInstance):
     def __init__(
         self,
         guest: Sequence[str],
@@ -65,9 +50,9 @@ class WslInstance(Instance):
         planned: Mapping[str, Coverage],
     ) -> None:
         self.env, self._proxy_port = env, order["proxy_port"]
-        self._commands: dict[int, WslCommand] = {}
+        self._commands: dict[int, _CommandLine] = {}
         self._numbers, self._asking = itertools.count(1), threading.Lock()
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._late: list[Denial] = []
         self._has_ended = False
         with contextlib.ExitStack() as held:
@@ -77,7 +62,7 @@ class WslInstance(Instance):
             self.files_on_host = winpaths.internal(empty)
             self._process = process = _start(guest, complaints.fileno())
             assert process.stdin and process.stdout
-            self._link = PipeLink(process.stdout, process.stdin)
+            self._link = PipeLink(process.stdout.fileno(), process.stdin)
             held.callback(self._end_process)
             if (
                 greeting := process.stdout.readline(1000)
@@ -85,9 +70,9 @@ class WslInstance(Instance):
                 self._end_process()
                 complaints.seek(0)
                 raise distribution.failure(greeting, complaints.read())
-            self._link.send(**order)
+            self._link.send(dict(order))
             messages = self._link.messages()
-            ready: dict[str, Any] = next(messages, {"error": "it ended while starting"})
+            _, ready = next(messages, (SANDBOX, Message(error="it ended while starting")))
             if "error" in ready:
                 raise BackendError(f"in WSL: {ready['error']}")
             self._held = held.pop_all()
@@ -101,41 +86,29 @@ class WslInstance(Instance):
         self._listener = threading.Thread(target=self._listen, args=(messages,), daemon=True)
         self._listener.start()
 
-    def spawn(self, request: SpawnRequest) -> WslCommand:
+    def spawn(self, request: SpawnRequest) -> RemoteCommand:
         if None in request.stdio:
             self.open_terminal()
         number, link = next(self._numbers), self._link
-        command = WslCommand(lambda do, signal: link.send(do=do, command=number, signal=signal))
-        self._commands[number] = command
+        self._commands[number] = line = _CommandLine(link, number)
         if self._has_ended:
-            command.events.close()
-            raise SandboxError(_GONE)
+            line.close()
+            raise _gone()
         stdin, *outputs = (os.dup(fd or 0) for fd in request.stdio)
         for stream, fd in enumerate(outputs, 4 * number + 1):
             self._deliver(stream, fd)
-        env = {os.fsdecode(name): os.fsdecode(value) for name, value in request.env.items()}
-        argv = _for_linux([os.fsdecode(word) for word in request.argv])
-        link.send(do="spawn", command=number, argv=argv, env=env, cwd=os.fsdecode(request.cwd))
-        link.pour(4 * number, lambda: os.read(stdin, PIECE), lambda: os.close(stdin))
-        return command
+        spawn = Spawn(_for_linux(request.argv), request.env, os.fsdecode(request.cwd))
+        line.send(spawn.as_message())
+        link.send_stream(4 * number, lambda: os.read(stdin, PIECE), lambda: os.close(stdin))
+        return RemoteCommand(line, lambda: checked(line.take(), _gone))
 
-    def usage(self) -> Usage:
-        return Usage(*self._ask("usage"))
-
-    def terminate(self) -> None:
-        self._ask("terminate")
+    def ask(self, question: str) -> Any:
+        with self._asking:
+            self._link.send({"question": question})
+            return checked({} if self._has_ended else self._answers.get(), _gone)["answer"]
 
     def why_ended(self) -> str | None:
         return "its process in WSL has ended" if self._has_ended else None
-
-    def is_empty(self) -> bool:
-        return bool(self._ask("is_empty"))
-
-    def pause(self) -> None:
-        self._ask("pause")
-
-    def resume(self) -> None:
-        self._ask("resume")
 
     def close(self) -> Sequence[Denial]:
         self._link.hang_up()
@@ -145,38 +118,24 @@ class WslInstance(Instance):
         return late
 
     def _deliver(self, stream: int, fd: int) -> None:
-        self._link.catch(stream, lambda data: write_all(fd, data), lambda: os.close(fd))
+        self._link.receive_stream(stream, lambda data: write_all(fd, data), lambda _: os.close(fd))
 
-    def _ask(self, question: str) -> Any:
-        with self._asking:
-            self._link.send(ask=question)
-            answer = SandboxError(_GONE) if self._has_ended else self._answers.get()
-        if isinstance(answer, SandboxError):
-            raise answer
-        return answer
-
-    def _listen(self, messages: Iterator[dict[str, Any]]) -> None:
+    def _listen(self, messages: Iterator[tuple[int, Message]]) -> None:
         try:
-            for message in messages:
-                self._receive(message)
+            for number, message in messages:
+                if number == SANDBOX:
+                    self._receive(message)
+                    continue
+                is_last = "error" in message or event_in(message).kind == "exited"
+                (self._commands.pop(number) if is_last else self._commands[number]).put(message)
         finally:
             self._has_ended = True
-            self._answers.put(SandboxError(_GONE))
-            for command in self._commands.copy().values():
-                command.events.put(SandboxError(_GONE))
+            self._answers.put({})
+            for line in self._commands.copy().values():
+                line.put({})
 
-    def _receive(self, message: dict[str, Any]) -> None:
+    def _receive(self, message: Message) -> None:
         match message:
-            case {"command": number, "event": fields}:
-                event, commands = Event.from_json(fields), self._commands
-                command = commands.pop(number) if event.kind == "exited" else commands[number]
-                command.events.put(event)
-            case {"command": number, "error": words}:
-                self._commands.pop(number).events.put(SandboxError(words))
-            case {"answer": answer}:
-                self._answers.put(answer)
-            case {"error": words}:
-                self._answers.put(SandboxError(words))
             case {"late": denials}:
                 self._late += [Denial(*each) for each in denials]
             case {"connection": stream}:
@@ -185,6 +144,8 @@ class WslInstance(Instance):
                 except OSError:
                     proxy = socket.socket()  # unconnected, so both directions end at once
                 self._link.join(stream, proxy, lambda: None)
+            case _:
+                self._answers.put(message)
 
     def _end_process(self) -> None:
         self._link.hang_up()
@@ -208,7 +169,12 @@ def _start(guest: Sequence[str], stderr: int) -> "subprocess.Popen[bytes]":
         raise distribution.failure(b"", str(error.strerror).encode()) from None
 
 
-def _for_linux(argv: list[str]) -> list[str]:
+def _gone() -> SandboxError:
+    return SandboxError("the sandbox in WSL has ended. Start a new one.")
+
+
+def _for_linux(argv: Sequence[bytes]) -> Sequence[bytes]:
     """`shell=True` arrives as a call of cmd.exe."""
-    is_shell = ntpath.basename(argv[0]).lower() == "cmd.exe" and argv[1:-1] == ["/d", "/s", "/c"]
-    return ["/bin/sh", "-c", argv[-1]] if is_shell else argv
+    is_cmd = ntpath.basename(argv[0]).lower() == b"cmd.exe"
+    is_shell = is_cmd and list(argv[1:-1]) == [b"/d", b"/s", b"/c"]
+    return [b"/bin/sh", b"-c", argv[-1]] if is_shell else argv

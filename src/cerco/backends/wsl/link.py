@@ -1,111 +1,159 @@
-"""Messages and byte streams over the one pair of pipes that wsl.exe gives.
-
-A stream sends its next piece only when the last has been written out, so a reader that stalls
-holds up nothing but its own stream, and memory stays bounded.
-"""
+"""The multiplexer of `remote/frames.py` over wsl.exe's pipes, with a thread for each stream."""
 
 import contextlib
 import json
+import os
 import queue
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
-PIECE = 1 << 16
+from cerco.backends.remote.frames import (
+    DATA,
+    END,
+    ENOUGH,
+    FIRST_MESSAGE,
+    PIECE,
+    RESET,
+    ROOM,
+    WINDOW,
+    BrokenLinkError,
+    FrameReader,
+    as_count,
+    count_in,
+    frame,
+)
+from cerco.backends.remote.messages import Message
 
-_HEADER = struct.Struct("<BQI")  # kind, stream, length
-_MESSAGE, _DATA, _MORE, _ENOUGH = range(4)
-_LARGEST = 1 << 26
+SANDBOX = 0  # the number of the messages that are about no command
+
+_LONGEST = 1 << 26
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 class PipeLink:
-    def __init__(self, source: IO[bytes], sink: IO[bytes]) -> None:
+    def __init__(self, source: int, sink: IO[bytes]) -> None:
         self._source, self._sink, self._writing = source, sink, threading.Lock()
-        self._incoming: dict[int, queue.SimpleQueue[bytes]] = {}
-        self._outgoing: dict[int, queue.SimpleQueue[bool]] = {}
+        self._incoming: dict[int, queue.SimpleQueue[tuple[int, bytes]]] = {}
+        self._rooms: dict[int, queue.SimpleQueue[int]] = {}  # of outgoing streams; 0 for no more
         self._has_ended = False
 
-    def send(self, **message: object) -> None:
-        self._write(_MESSAGE, 0, json.dumps(message).encode())
+    def send(self, message: Message, number: int = SANDBOX) -> None:
+        self._write(FIRST_MESSAGE, number, json.dumps(message).encode())
 
-    def messages(self) -> Iterator[dict[str, Any]]:
-        """Until the other side ends. Streams flow only while this is being read."""
+    def messages(self) -> Iterator[tuple[int, Message]]:
+        """Each with its number, until the other end goes. Streams flow only while this is read."""
+        reader = FrameReader(_LONGEST)
         try:
-            while len(header := self._source.read(_HEADER.size)) == _HEADER.size:
-                kind, stream, length = _HEADER.unpack(header)
-                if length > _LARGEST or len(data := self._source.read(length)) < length:
-                    return
-                if kind == _MESSAGE:
-                    yield json.loads(data)
-                elif kind == _DATA and (pieces := self._incoming.get(stream)):
-                    pieces.put(data)
-                elif kind != _DATA and (answers := self._outgoing.get(stream)):
-                    answers.put(kind == _MORE)
+            while data := os.read(self._source, PIECE):
+                reader.feed(data)
+                for kind, number, content in iter(reader.next_frame, None):
+                    if kind == FIRST_MESSAGE:
+                        yield number, json.loads(content)
+                    elif kind in (DATA, END, RESET) and (frames := self._incoming.get(number)):
+                        frames.put((kind, content))
+                    elif kind in (ROOM, ENOUGH) and (rooms := self._rooms.get(number)):
+                        rooms.put(count_in(content))
+        except (BrokenLinkError, OSError):
+            return
         finally:
             self._has_ended = True
-            for pieces in self._incoming.copy().values():
-                pieces.put(b"")
-            for answers in self._outgoing.copy().values():
-                answers.put(False)
+            for frames in self._incoming.copy().values():
+                frames.put((RESET, b""))
+            for rooms in self._rooms.copy().values():
+                rooms.put(0)
 
     def hang_up(self) -> None:
         with self._writing, contextlib.suppress(OSError):
             self._sink.close()
 
-    def pour(self, stream: int, read: Callable[[], bytes], done: Callable[[], object]) -> None:
-        """Send what `read` gives, until that is empty or the other side wants no more."""
-        answers = self._outgoing[stream] = queue.SimpleQueue()
-
-        def work() -> None:
-            with contextlib.suppress(OSError):
-                while not self._has_ended and (data := read()):
-                    self._write(_DATA, stream, data)
-                    if self._has_ended or not answers.get():
-                        break
-            self._write(_DATA, stream, b"")
-            del self._outgoing[stream]
-            done()
-
-        _in_background(work)
-
-    def catch(
-        self, stream: int, write: Callable[[bytes], object], done: Callable[[], object]
+    def send_stream(
+        self, number: int, read: Callable[[], bytes], done: Callable[[], object]
     ) -> None:
-        """Call this before telling the other side of the stream."""
-        pieces = self._incoming[stream] = queue.SimpleQueue()
+        """Send what `read` gives, until that is empty or fails, or the other end wants no more."""
+        rooms = self._rooms[number] = queue.SimpleQueue()
 
         def work() -> None:
+            room, ending = WINDOW, END
             try:
-                while (not self._has_ended or not pieces.empty()) and (data := pieces.get()):
-                    write(data)
-                    self._write(_MORE, stream, b"")
+                while not self._has_ended and (data := read()):
+                    self._write(DATA, number, data)
+                    room -= len(data)
+                    while room < PIECE or not rooms.empty():
+                        if self._has_ended or not (freed := rooms.get()):
+                            return
+                        room += freed
             except OSError:
-                self._write(_ENOUGH, stream, b"")
-            del self._incoming[stream]
-            done()
+                ending = RESET
+            finally:
+                self._write(ending, number)
+                del self._rooms[number]
+                done()
 
         _in_background(work)
 
-    def join(self, stream: int, connection: socket.socket, announce: Callable[[], None]) -> None:
-        """Carry a connection both ways, and close it at the end."""
-        first = threading.Lock()
+    def receive_stream(
+        self, number: int, write: Callable[[bytes], object], done: Callable[[bool], object]
+    ) -> None:
+        """Call this before telling the other end of it. `done` is told whether it was cut."""
+        frames = self._incoming[number] = queue.SimpleQueue()
 
-        def half_done(direction: int) -> None:
+        def work() -> None:
+            kind = DATA
+            try:
+                while kind == DATA and (not self._has_ended or not frames.empty()):
+                    kind, data = frames.get()
+                    if data:
+                        write(data)
+                        self._write(ROOM, number, as_count(len(data)))
+            except OSError:
+                self._write(ENOUGH, number)
+                kind = END
+            del self._incoming[number]
+            done(kind != END)
+
+        _in_background(work)
+
+    def join(self, number: int, connection: socket.socket, announce: Callable[[], None]) -> None:
+        """Carry a connection both ways, and close it at the end. A reset arrives as a reset."""
+        first, was_cut = threading.Lock(), threading.Event()
+
+        def read() -> bytes:
+            data = connection.recv(PIECE)
+            if not data and was_cut.is_set():
+                raise ConnectionResetError  # the kernel reports it once, and told the writer
+            return data
+
+        def write(data: bytes) -> None:
+            try:
+                connection.sendall(data)
+            except ConnectionResetError:
+                was_cut.set()
+                raise
+
+        def received(is_cut: bool) -> None:
             with contextlib.suppress(OSError):
-                connection.shutdown(direction)
-            if not first.acquire(blocking=False):
+                if is_cut:
+                    was_cut.set()
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+                connection.shutdown(socket.SHUT_RD if is_cut else socket.SHUT_WR)
+            half_done(is_last=is_cut and sys.platform == "win32")  # only closing wakes `read` there
+
+        def half_done(is_last: bool = False) -> None:
+            if not first.acquire(blocking=False) or is_last:
                 connection.close()
 
-        self.catch(stream, connection.sendall, lambda: half_done(socket.SHUT_WR))
+        self.receive_stream(number, write, received)
         announce()
-        self.pour(stream, lambda: connection.recv(PIECE), lambda: half_done(socket.SHUT_RD))
+        self.send_stream(number, read, half_done)
 
-    def _write(self, kind: int, stream: int, data: bytes) -> None:
-        # If the other side has gone, `messages` is about to end.
+    def _write(self, kind: int, number: int, data: bytes = b"") -> None:
+        # If the other end has gone, `messages` is about to end.
         with self._writing, contextlib.suppress(OSError, ValueError):
-            self._sink.write(_HEADER.pack(kind, stream, len(data)) + data)
+            self._sink.write(frame(kind, number, data))
             self._sink.flush()
 
 

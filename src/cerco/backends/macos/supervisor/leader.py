@@ -9,13 +9,15 @@ import os
 import resource
 import select
 import signal
-import socket
 import subprocess
 import sys
 import termios
 
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
+from cerco.backends.remote.messages import Message, Spawn, event_message
+from cerco.core.backend import Event
+from cerco.core.host.text import printable
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
@@ -34,11 +36,11 @@ def wake_on(*numbers: int) -> int:
 
 
 class Leader:
-    def __init__(self, channel: socket.socket, fds: list[int], has_mark: HasMark) -> None:
-        self._channel, self._streams = channel, fds[:3]
+    def __init__(self, line: wire.StreamLine, fds: list[int], has_mark: HasMark) -> None:
+        self._line, self._streams = line, fds[:3]
         self._terminal = fds[3] if len(fds) > 3 else None
-        self._start = wire.Start(*wire.receive(channel))
-        self._family = Family(self._start.mark, [os.getpid()], has_mark)
+        self._start = Spawn.from_message(message := line.receive())
+        self._family = Family(message["mark"], [os.getpid()], has_mark)
         self._paused: set[int] = set()
         self._is_killed = False
 
@@ -50,27 +52,35 @@ class Leader:
         try:
             self._process = self._spawn(file_size)
         except OSError as error:
-            is_folder = error.filename == self._start.cwd
-            wire.send(self._channel, "failed", error.strerror, is_folder)
+            self._line.send({"error": self._why_not_started(error)})
             return
         for fd in self._streams:
             os.close(fd)
-        wire.send(self._channel, "spawned", self._process.pid)
-        if self._start.announces:
-            wire.send(self._channel, "started")
-        orders = self._channel.fileno()
+        self._line.send({"pid": self._process.pid})
+        if self._start.wants_pid:  # the host then waits for this event
+            self._line.send(event_message(Event("started")))
+        orders = self._line.fileno()
         try:
             while not self._has_ended():
                 ready = select.select([wakeups, lifeline, orders], [], [])[0]
                 if wakeups in ready:
                     os.read(wakeups, 4096)
-                order = wire.receive(self._channel) if orders in ready else ("wait",)
-                if lifeline in ready or not order:
+                message = self._line.receive() if orders in ready else {"order": "wait"}
+                order = message.get("order", "leave")
+                if lifeline in ready or order == "leave":
                     self._kill()
                     return
-                self._obey(*order)
+                self._obey(order, message)
         finally:
             signal_each(self._paused, signal.SIGCONT)
+
+    def _why_not_started(self, error: OSError) -> str:
+        if error.filename != (folder := self._start.cwd or "/"):
+            return f"cannot start {printable(os.fsdecode(self._start.argv[0]))}: {error.strerror}."
+        return (
+            f"cannot start a command in {printable(folder)} ({error.strerror}). "
+            "Choose a folder that the policy shows."
+        )
 
     def _spawn(self, file_size: float | None) -> "subprocess.Popen[bytes]":
         start, terminal = self._start, self._terminal
@@ -89,7 +99,7 @@ class Leader:
         stdin, stdout, stderr = self._streams
         return subprocess.Popen(
             start.argv,
-            env=start.env,
+            env={name: value for name, value in start.env.items() if value is not None},
             cwd=start.cwd,
             stdin=stdin,
             stdout=stdout,
@@ -102,12 +112,12 @@ class Leader:
         pid, status, usage = os.wait4(self._process.pid, os.WNOHANG | os.WUNTRACED)
         if pid and os.WIFSTOPPED(status):
             if self._terminal is not None and pid not in self._paused and not self._is_killed:
-                wire.send(self._channel, "stopped", os.WSTOPSIG(status))
+                self._line.send(event_message(Event("stopped", os.WSTOPSIG(status))))
         elif pid:
             self._process.returncode = code = os.waitstatus_to_exitcode(status)
             self._leave_terminal()
             seconds, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * _RSS_UNIT
-            wire.send(self._channel, "exited", code, seconds, peak)
+            self._line.send(event_message(Event("exited", code, (), seconds, peak)))
         return self._process.returncode is not None
 
     def _leave_terminal(self) -> None:
@@ -117,10 +127,10 @@ class Leader:
                 os.tcsetpgrp(self._terminal, os.getpid())
                 # Not `tcdrain`: a terminal that nobody reads must not hold up a timeout.
                 while any(fcntl.ioctl(self._terminal, termios.TIOCOUTQ, bytes(4))):
-                    if self._is_killed or select.select([self._channel], [], [], 0.005)[0]:
+                    if self._is_killed or select.select([self._line], [], [], 0.005)[0]:
                         return
 
-    def _obey(self, verb: str, number: int = 0) -> None:
+    def _obey(self, verb: str, message: Message) -> None:
         pid = self._process.pid
         if verb == "kill":
             self._kill()
@@ -130,7 +140,7 @@ class Leader:
             signal_each(self._paused, signal.SIGCONT)
             self._paused = set()
         elif verb in ("signal", "group"):
-            signal_each([pid if verb == "signal" else -pid], number)
+            signal_each([pid if verb == "signal" else -pid], message["number"])
         elif verb == "foreground" and self._terminal is not None:
             with contextlib.suppress(OSError):
                 os.tcsetpgrp(self._terminal, pid)

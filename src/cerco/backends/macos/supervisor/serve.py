@@ -13,6 +13,7 @@ from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 from cerco.backends.macos.supervisor.leader import Leader, wake_on
 from cerco.backends.macos.supervisor.limits import Limits
 from cerco.core.host.files import remove_tree
+from cerco.core.host.text import printable
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
@@ -29,8 +30,8 @@ def main(has_mark: HasMark) -> None:
                 signal.signal(number, signal.SIG_DFL)  # what the host ignores, commands must not
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     control = socket.socket(fileno=0)
-    if first := wire.receive(control):
-        supervisor = Supervisor(control, first[0], wire.Orders(*first[1:]), has_mark)
+    if first := wire.StreamLine(control).receive():
+        supervisor = Supervisor(control, wire.Orders(**first), has_mark)
         try:
             supervisor.serve()
         finally:
@@ -38,10 +39,8 @@ def main(has_mark: HasMark) -> None:
 
 
 class Supervisor:
-    def __init__(
-        self, control: socket.socket, host: int, orders: wire.Orders, has_mark: HasMark
-    ) -> None:
-        self._control, self._host, self._orders = control, host, orders
+    def __init__(self, control: socket.socket, orders: wire.Orders, has_mark: HasMark) -> None:
+        self._control, self._orders = control, orders
         self._leaders: set[int] = set()
         self._assistants: set[int] = set()  # the leaders of Cerco's own, unconfined programs
         self._family = Family(orders.mark, self._leaders, has_mark)
@@ -55,7 +54,7 @@ class Supervisor:
     def serve(self) -> None:
         """Returns when the host closes the socket, or dies while a fork of it holds the socket."""
         requests = self._control.fileno()
-        while os.getppid() == self._host:
+        while os.getppid() == self._orders.host:
             wait = _IDLE_SECONDS if self._next_look is None else self._next_look - time.monotonic()
             ready = select.select([requests, self._wakeups], [], [], max(0, wait))[0]
             if self._wakeups in ready and not set(_ENDING).isdisjoint(os.read(self._wakeups, 4096)):
@@ -92,20 +91,22 @@ class Supervisor:
         if not fds:
             return bool(verb)
         with socket.socket(fileno=fds[0]) as channel:
+            line = wire.StreamLine(channel)
             try:
                 channel.setblocking(True)
                 channel.sendall(verb)  # a receipt
                 if verb == wire.ASK:
-                    wire.send(channel, "done", self._answer(*wire.receive(channel)))
+                    line.send({"answer": self._answer(line.receive().get("question"))})
                 else:
-                    self._fork_leader(channel, fds[1:], is_command=verb == wire.SPAWN)
+                    self._fork_leader(line, fds[1:], is_command=verb == wire.SPAWN)
             except OSError as error:
-                wire.send(channel, "failed", error.strerror or str(error), False)
+                job = "list the sandbox's processes" if verb == wire.ASK else "start the command"
+                line.send({"error": f"cannot {job}: {printable(error.strerror or str(error))}."})
         for fd in fds[1:]:
             os.close(fd)
         return True
 
-    def _fork_leader(self, channel: socket.socket, fds: list[int], *, is_command: bool) -> None:
+    def _fork_leader(self, line: wire.StreamLine, fds: list[int], *, is_command: bool) -> None:
         if pid := os.fork():
             (self._leaders if is_command else self._assistants).add(pid)
             self._next_look = self._next_look or time.monotonic() + _LOOK_SECONDS
@@ -116,13 +117,15 @@ class Supervisor:
             with open(os.devnull) as nothing:
                 os.dup2(nothing.fileno(), self._control.fileno())
             file_size = self._orders.limits.get("file_size") if is_command else None
-            Leader(channel, fds, self._family.has_mark).lead(self._lifeline, file_size)
+            Leader(line, fds, self._family.has_mark).lead(self._lifeline, file_size)
         finally:
             os._exit(0)
 
-    def _answer(self, question: str = "") -> object:
+    def _answer(self, question: str | None) -> object:
         if question == "hits":
             return self._limits.hits
+        if question == "is_empty":
+            return not self._family.members()
         if question == "usage":
             members = self._family.members()
             return len(members), sum(each.memory for each in members)
@@ -140,5 +143,5 @@ class Supervisor:
                 self._paused = set()
         elif question == "stopped":
             stopped = {each.pid for each in self._family.members() if each.is_stopped}
-            return stopped - self._paused
+            return sorted(stopped - self._paused)
         return None

@@ -1,10 +1,15 @@
-"""Messages between the host, the supervisor and its leaders. All three are outside the sandbox."""
+"""The lines between the host, the supervisor and its leaders. All are outside the sandbox."""
 
-import marshal
+import contextlib
+import json
 import socket
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-# One byte on the control socket. With it come a socket for the rest, and a command's descriptors.
+from cerco.backends.remote.frames import as_count, count_in
+from cerco.backends.remote.messages import Message
+
+# One byte on the control socket. With it come a socket for the rest, and a command's descriptors:
+# its three streams, and perhaps a terminal.
 SPAWN, ASSIST, ASK = b"s", b"a", b"q"
 MOST_DESCRIPTORS = 5
 
@@ -12,48 +17,40 @@ MOST_DESCRIPTORS = 5
 class Orders(NamedTuple):
     """The first message to the supervisor."""
 
+    host: int  # its process
     mark: str
     folders: list[str]  # to remove at the end
     scratch: str
     limits: dict[str, float]
 
 
-class Start(NamedTuple):
-    """The first message to a leader. A descriptor after the three streams is the terminal."""
+class StreamLine:
+    """Each message follows its length, since macOS has no sockets that keep packets apart."""
 
-    argv: list[bytes]
-    env: dict[bytes, bytes]
-    cwd: bytes
-    foreground: bool
-    mark: str
-    announces: bool = False  # whether the host waits for a "started" event
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
 
+    def fileno(self) -> int:
+        return self.connection.fileno()
 
-def send(channel: socket.socket, *words: Any) -> bool:
-    """False if the other side has gone."""
-    body = marshal.dumps(words)
-    try:
-        channel.sendall(len(body).to_bytes(4, "little") + body)
-    except OSError:
-        return False
-    return True
+    def send(self, message: Message) -> None:
+        """If the other side has gone, the next `receive` tells."""
+        body = json.dumps(message).encode()
+        with contextlib.suppress(OSError):
+            self.connection.sendall(as_count(len(body)) + body)
 
+    def receive(self) -> Message:
+        """Empty if the other side has gone. It reads no further, so that `select` stays true."""
+        size = self._read(4)
+        body = size and self._read(count_in(size))
+        return dict(json.loads(body)) if body else {}
 
-def receive(channel: socket.socket) -> tuple[Any, ...]:
-    """Empty if the other side has gone. It reads no further, so that `select` stays true."""
-    size = _read(channel, 4)
-    body = size and _read(channel, int.from_bytes(size, "little"))
-    return tuple(marshal.loads(body)) if body else ()
+    def close(self) -> None:
+        self.connection.close()
 
-
-def _read(channel: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        try:
-            part = channel.recv(count - len(data))
-        except OSError:
-            return b""
-        if not part:
-            return b""
-        data += part
-    return data
+    def _read(self, count: int) -> bytes:
+        data = b""
+        with contextlib.suppress(OSError):
+            while len(data) < count and (part := self.connection.recv(count - len(data))):
+                data += part
+        return data if len(data) == count else b""

@@ -1,13 +1,29 @@
-"""Messages and byte streams over the one virtio port, in one thread that never blocks.
+"""The multiplexer of `remote/frames.py` over the one virtio port, in a thread that never blocks.
 
 Both ends run this. It trusts nothing that it reads: every length and every buffer has a bound.
-A stream sends only as much as the other end has room for, so a stalled reader holds up no other.
 """
 
 import _socket
 import posix
 import select
 import sys
+
+from cerco.backends.remote.frames import (
+    DATA,
+    END,
+    ENOUGH,
+    FIRST_MESSAGE,
+    FULL_PIPE,
+    PIECE,
+    RESET,
+    ROOM,
+    WINDOW,
+    BrokenLinkError,
+    FrameReader,
+    as_count,
+    count_in,
+    frame,
+)
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -17,26 +33,12 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-# A frame is a kind, a number and a length, then that many bytes. These five belong to streams.
-DATA, ROOM, END, RESET, ENOUGH = range(5)  # RESET stands for END where a socket's data may be cut
-ORDER = 5  # from the host, marshalled
-READY, ALIVE, ANSWER, CONNECTION, DATAGRAM, FILES_SIZE = range(6, 12)  # from the guest
+# The kinds of message. An order is the host's, and marshalled; the others are the guest's.
+ORDER, READY, ALIVE, ANSWER, CONNECTION, DATAGRAM, FILES_SIZE = range(FIRST_MESSAGE, 12)
 
-HEADER = 9
-PAGE, PIECE = 1 << 12, 1 << 16
-WINDOW = 1 << 17
-FULL_PIPE = 1 << 20  # /proc/sys/fs/pipe-max-size
-FIRST_OF_GUEST = 1 << 31  # the host numbers its streams below this
+PAGE = 1 << 12
 _TCP_NOTSENT_LOWAT = 25  # linux/tcp.h
 _BUSY, _MOST_UNSENT = 1 << 20, 1 << 26
-
-
-class BrokenLinkError(Exception):
-    """The other end has gone or, if there are words, has broken the protocol."""
-
-
-def frame(kind: int, number: int, data: bytes = b"") -> bytes:
-    return bytes([kind]) + number.to_bytes(4, "little") + len(data).to_bytes(4, "little") + data
 
 
 class VirtioLink:
@@ -44,8 +46,8 @@ class VirtioLink:
         self, fd: int, on_message: "Callable[[int, int, bytes], None]", longest: int
     ) -> None:
         posix.set_blocking(fd, False)
-        self._fd, self._on_message, self._longest = fd, on_message, longest
-        self._unread, self._unsent = bytearray(), bytearray()
+        self._fd, self._on_message = fd, on_message
+        self._reader, self._unsent = FrameReader(longest), bytearray()
         self.streams: dict[int, Stream] = {}
         self.watched: dict[int, Callable[[], None]] = {}  # called when readable
 
@@ -98,23 +100,12 @@ class VirtioLink:
                 data = b""
             if not data:
                 raise BrokenLinkError
-            self._unread += data
-            self._take_frames()
-
-    def _take_frames(self) -> None:
-        unread = self._unread
-        while len(unread) >= HEADER:
-            kind, number = unread[0], int.from_bytes(unread[1:5], "little")
-            if (length := int.from_bytes(unread[5:HEADER], "little")) > self._longest:
-                raise BrokenLinkError("a message is too long")
-            if len(unread) < HEADER + length:
-                return
-            data = bytes(unread[HEADER : HEADER + length])
-            del unread[: HEADER + length]
-            if kind > ENOUGH:
-                self._on_message(kind, number, data)
-            elif stream := self.streams.get(number):
-                stream.take(kind, data)
+            self._reader.feed(data)
+            for kind, number, content in iter(self._reader.next_frame, None):
+                if kind >= FIRST_MESSAGE:
+                    self._on_message(kind, number, content)
+                elif stream := self.streams.get(number):
+                    stream.take(kind, content)
 
 
 class Stream:
@@ -168,7 +159,7 @@ class Stream:
 
     def take(self, kind: int, data: bytes) -> None:
         if kind == ROOM:
-            self._room += int.from_bytes(data[:4], "little")
+            self._room += count_in(data)
             if self._room > WINDOW:
                 raise BrokenLinkError("it confirmed bytes that were never sent")
         elif kind == ENOUGH:
@@ -220,7 +211,7 @@ class Stream:
         del self._held[:count]
         self._written += count
         if self._written - self._told >= WINDOW // 4:
-            self._link.send(ROOM, self._number, (self._written - self._told).to_bytes(4, "little"))
+            self._link.send(ROOM, self._number, as_count(self._written - self._told))
             self._told = self._written
         if self._is_ending and not self._held and not self._owes_reset:
             self._is_writing = False

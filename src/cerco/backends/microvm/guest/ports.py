@@ -6,11 +6,11 @@ import sys
 from cerco.backends.microvm.guest.link import (
     CONNECTION,
     DATAGRAM,
-    FIRST_OF_GUEST,
     Stream,
     VirtioLink,
     refuse_stream,
 )
+from cerco.backends.remote.frames import FIRST_OF_GUEST
 from cerco.core.linux.init.kernel import libc, words
 
 if sys.platform != "linux":

@@ -15,12 +15,12 @@ from cerco.backends.microvm.guest.link import (
     ANSWER,
     FILES_SIZE,
     PAGE,
-    PIECE,
     READY,
     Stream,
     VirtioLink,
 )
 from cerco.backends.microvm.guest.ports import Ports
+from cerco.backends.remote.frames import PIECE
 from cerco.core.linux.init import meter, wire
 from cerco.core.linux.init.kernel import libc
 

@@ -1,0 +1,1 @@
+"""What is shared by the sandboxes whose commands another of Cerco's processes runs."""
