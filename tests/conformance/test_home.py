@@ -328,7 +328,9 @@ def test_granted_folder_with_a_rule_inside_refuses_writes_once_it_is_moved(here)
         box.run(["touch", secret.parent / "first"], check=True)
         secret.parent.rename(here.root / "away")
         here.write(secret)
-        assert box.run(["touch", secret.parent / "second"]).returncode
+        refused = box.run(["touch", secret.parent / "second"])
+        assert refused.returncode
+        assert "start a new sandbox" in [each.suggestion for each in refused.denials]
         assert box.run(["cat", secret]).returncode
     assert not (here.root / "away/second").exists()
 
@@ -344,6 +346,47 @@ def test_latest_entry_of_a_store_wins_after_the_host_has_made_it_anew(here):
             assert wait_until(lambda: read().stdout == number)  # noqa: B023
             box.run(f"echo {number} > {store}/own", shell=True, check=True)
     assert cerco.run(["cat", store / "own"], backend="bubblewrap", text=True).stdout == "15\n"
+
+
+def can(box, script):
+    return box.run(script, shell=True).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["data", ".m2/repository"])
+def test_folder_that_the_host_moves_away_is_no_longer_shown(here, name):
+    folder = here.write(here.home / name / "old").parent
+    policy = cerco.Policy(files={"read": ["~/data"] if name == "data" else []})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        assert can(box, f"cat {folder}/old")
+        folder.rename(away := here.root / "private")
+        assert wait_until(lambda: not can(box, f"cat {folder}/old"))
+        assert not can(box, f"cat {folder}/{here.write(away / 'new').name}")
+        assert can(box, f"touch {folder}/own && ls {folder} | grep own") == (name != "data")
+        away.rename(folder)
+        assert wait_until(lambda: can(box, f"cat {folder}/old"))
+
+
+def test_broad_reads_follow_what_the_host_adds_to_the_home_or_removes(here):
+    config = here.write(here.home / ".gitconfig", "")
+    file = here.write(here.home / "notes/todo")
+    policy = cerco.Policy(files={"read": ["/"], "write": [str(file)]})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        config.unlink(), shutil.rmtree(file.parent), here.write(file, "")
+        secrets = [here.write(here.home / name) for name in (".netrc", ".netrc~", ".kube/config")]
+        here.write(here.home / "new.txt"), here.write(here.home / "new/file")
+        (here.home / "link").symlink_to("new")
+        assert wait_until(lambda: can(box, "cat ~/new.txt ~/link/file && ! test -e ~/.gitconfig"))
+        assert not any(can(box, f"cat {each}") for each in secrets)
+        assert can(box, f"echo x > {file}") and not can(box, "touch ~/new/other")
+    assert file.read_text() == "x\n"
+
+
+def test_command_can_clean_a_store_and_the_hosts_stays(bubblewrap_desk):
+    desk = bubblewrap_desk
+    jar = desk.write(desk.home / JAR)
+    assert desk.sh("rmdir ~/.m2/repository").returncode == 1
+    result = desk.sh("rm -r ~/.m2 && find ~/.m2 -type f")
+    assert (result.returncode, result.stdout, result.stderr, jar.exists()) == (0, "", "", True)
 
 
 def test_file_that_the_host_keeps_replacing_does_not_end_the_sandbox(here):

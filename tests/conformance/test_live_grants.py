@@ -211,3 +211,49 @@ def test_store_that_the_host_has_deleted_still_takes_entries_after_a_grant(start
         assert shell.can(f"echo x > {store}/own.jar")
         here.write(store / "b.jar")
         assert wait_until(lambda: shell.can(f"cat {store}/b.jar {store}/own.jar"))
+
+
+@pytest.mark.parametrize("name", ["data/file", "data/out/file", "apps/tool/bin/tool"])
+def test_what_was_missing_during_a_grant_comes_back(start, here, monkeypatch, name):
+    def make():
+        here.write(file := here.home / name, "#!/bin/sh\n").chmod(0o755)
+        return file
+
+    file = make()
+    monkeypatch.setenv("PATH", f"{here.home}/apps/tool/bin:/usr/bin:/bin")
+    (here.home / "data/out").mkdir(parents=True, exist_ok=True)
+    use = f"echo >> {file}" if "out" in name else f"{file}"
+    with start(cerco.Policy(files={"read": ["~/data"], "write": ["~/data/out"]})) as box:
+        shell = Shell(box)
+        assert shell.can(use)
+        shutil.rmtree(file.parent)
+        shell.ask("read", here.sibling)
+        make()
+        assert wait_until(lambda: shell.can(use))
+
+
+def test_folder_that_was_granted_after_a_file_in_it_can_be_replaced(start, here):
+    file = here.write(here.home / "Documents/notes/todo")
+    with start() as box:
+        shell = Shell(box)
+        shell.ask("write", file), shell.ask("write", file.parent)
+        file.parent.rename(here.root / "old")
+        here.write(file, "")
+        assert wait_until(lambda: shell.can(f"echo x > {file}") and file.read_text())
+        shell.ask("read", here.home / "Documents")
+        assert shell.can(f"echo y > {file}")
+    assert file.read_text() == "y\n"
+
+
+def test_grant_for_once_ends_though_its_folder_went_and_came_back(start, here, answers):
+    file = here.write(here.home / "data/file")
+    with start() as box:
+        shell = Shell(box)
+        answers.append("once")
+        shell.ask("read", file.parent)
+        shutil.rmtree(file.parent)
+        answers.append("sandbox")
+        shell.ask("read", here.sibling)
+        here.write(file)
+        assert wait_until(lambda: shell.can(f"cat {file}"))
+        assert [box.run(["cat", file]).returncode for _ in range(2)] == [0, 1]

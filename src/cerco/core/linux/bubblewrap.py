@@ -12,7 +12,7 @@ from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
-from cerco.core.host.paths import parent_of, top_down
+from cerco.core.host.paths import ancestors, parent_of, top_down
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.grants import LandlockGrant
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.init.mount import Step
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
+    from cerco.core.linux.store_removal import StoreRemoval
     from cerco.core.linux.stores import StoreSlot
 
 
@@ -145,6 +146,7 @@ class BubblewrapPlan(NamedTuple):
                 mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
                 overlay_calls=overlay_calls,
                 replaced=live.replaced,
+                store_removal=_store_removal(live.mounts),
             )
 
         instance.set_up(make_setup, self.disk)
@@ -218,18 +220,18 @@ class _LiveMounts:
 
         Those stay, since they still take new entries.
         """
-        from cerco.core.linux.replaced import blank_at
-
-        stale, emptied = self.replaced.stop(), []
-        for number, mount in enumerate(self.mounts.copy()):
-            if mount.path not in stale:
-                continue
-            if not disk.entry(mount.path).exists and mount.action == "store":
+        stale, emptied, mounts = self.replaced.stop(), [], list[Mount]()
+        for mount in self.mounts:
+            is_missing = mount.path in stale and not disk.entry(mount.path).exists
+            if mount.action == "store" and is_missing:
                 emptied.append(mount)
-            elif not disk.entry(mount.path).exists:
-                self.mounts[number] = blank_at(mount.path, stale[mount.path])
-            elif mount.action == "store":
-                self._new_layers(mount)
+            elif mount.action == "store" and mount.path in stale:
+                mount = mount._replace(source=self._new_layers(mount))
+            elif is_missing:
+                mounts += filter(None, [stale[mount.path]])
+                continue
+            mounts.append(mount)
+        self.mounts = mounts
         return stale.keys() - {mount.path for mount in emptied}, emptied
 
     def _wanted_by(self, plan: BubblewrapPlan, emptied: Sequence[Mount] = ()) -> list[Mount]:
@@ -251,7 +253,7 @@ class _LiveMounts:
         assert isinstance(plan, BubblewrapPlan)
         if plan.mounts[0] != self.mounts[0] or plan.socket_grants() != self._first.socket_grants():
             return False
-        if self.replaced.has_covered_others:
+        if self.replaced.covered:
             return False
         stale, emptied = self._set_stale_mounts_aside(plan.disk)
         # An overlay that was covered is still there, so its folders cannot serve another.
@@ -277,6 +279,21 @@ class _LiveMounts:
         self.mounts = change.mounts
         self.replaced.follow(self.mounts, plan.disk, rules)
         return True
+
+
+def _store_removal(mounts: Sequence[Mount]) -> StoreRemoval | None:
+    folders = {
+        folder
+        for mount, outer in with_outer(mounts)
+        if mount.action == "store" and outer and outer.action == "own"
+        for folder in (mount.path, *ancestors(mount.path))
+        if len(folder) > len(outer.path)
+    }
+    if not folders:
+        return None
+    from cerco.core.linux.store_removal import StoreRemoval
+
+    return StoreRemoval(folders)
 
 
 def examine() -> str:

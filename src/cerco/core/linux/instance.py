@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.overlay_calls import OverlayCalls
     from cerco.core.linux.replaced import ReplacedSources
+    from cerco.core.linux.store_removal import StoreRemoval
     from cerco.core.linux.terminals import SpareTerminals
 
 _START_SECONDS = 60
@@ -74,6 +75,7 @@ class Setup(NamedTuple):
     mounts: Sequence[mounter.Step] = ()
     overlay_calls: OverlayCalls | None = None  # for a workspace under review
     replaced: ReplacedSources | None = None  # for the mounts whose files the host may replace
+    store_removal: StoreRemoval | None = None
     emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
@@ -126,7 +128,8 @@ class LinuxInstance(Instance):
                 self._scratch,
                 setup.is_writable,
             )
-            if performers := [each for each in (guard.replacer, setup.overlay_calls) if each]:
+            wanted = (guard.replacer, setup.overlay_calls, setup.store_removal)
+            if performers := [each for each in wanted if each]:
                 from cerco.core.linux.guard.supervisor import Supervisor
 
                 self._supervisor = Supervisor(performers, self._kill)
@@ -170,6 +173,8 @@ class LinuxInstance(Instance):
                 self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
             if setup.overlay_calls and self._view:
                 setup.overlay_calls.start(self._view.root, [self._perimeter.workspace])
+            if setup.store_removal and self._view:
+                setup.store_removal.root = self._view.root
             guard.start(self, self._view, setup.extras.on_held)
             if self._supervisor and self.is_observed:
                 pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)

@@ -137,6 +137,16 @@ def replacing(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
     return (action, path, details, is_folder, None, holder)
 
 
+def stacking(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:
+    """The same for a store, which is only the sandbox's own layers unless it `has_hosts`."""
+    action, path, layers, *_ = step = replacing(store, outer, is_folder=True)
+    return step if has_hosts else (action, path, layers[:-1], True, None, outer.path)
+
+
+def removing(path: str, outer: Mount, *, is_folder: bool) -> Step:
+    return ("remove", path, (), is_folder, None, outer.path)
+
+
 def detaching(path: str) -> Step:
     """A step that takes away the mounts at a path. A new one must not be stacked on them: it would
     hang on the host's old file, and fall off when that is deleted."""

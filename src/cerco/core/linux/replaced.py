@@ -9,7 +9,8 @@ writes would reach nobody. So the guard has each such path's inode compared with
   mount of what is renamed goes along.
 - In one that is writable, a mount is a protection, and `guard/mounted.py` puts it back.
 
-A folder with other mounts in it is not made anew. If it takes writes it is covered instead.
+A folder with a protected or hidden path in it is not made anew, since that takes a new plan. If
+anything in it takes writes, it is covered instead.
 """
 
 from __future__ import annotations
@@ -17,21 +18,25 @@ from __future__ import annotations
 import os
 import time
 from _thread import allocate_lock
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from cerco.core.host.disk import Disk, Entry, look_at
-from cerco.core.host.light_typing import NamedTuple
+from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux import mounter
 from cerco.core.linux.mounts import OWN_FOLDERS, Mount, with_outer
 from cerco.core.policy.rules import RuleTable
 
+if TYPE_CHECKING:
+    from cerco.core.linux.new_entries import NewEntries
+
 # What takes writes is checked every time. The others wait, so that a run of short commands does not
 # pay for them.
 _SECONDS_BETWEEN_CHECKS = 0.05
 _MOST_ATTEMPTS = 5  # the host may replace a file again while it is being mounted
-_MISSING, _UNKNOWN = Entry("missing"), Entry("locked")
+_OF_HOST = ("read", "write", "store")
+_MISSING, _UNKNOWN = Entry("missing"), Entry("special")
 
 
 class _Source(NamedTuple):
@@ -39,7 +44,24 @@ class _Source(NamedTuple):
     outer: Mount
     is_folder: bool
     mounted: Entry  # what the host had there then
-    has_others: bool = False
+    inner: Sequence[Mount] = ()  # the mounts directly in it
+    can_renew: bool = True
+    is_granted: bool = False  # by the policy, and not for being a tool
+
+    @property
+    def takes_writes(self) -> bool:
+        return any(each.action == "write" for each in (self.mount, *self.inner))
+
+    @property
+    def blank(self) -> Mount | None:
+        """What is there while the host has nothing. It refuses writes that would reach nobody.
+
+        A mount point in the private home stays, since another sandbox may be using it.
+        """
+        is_needed = self.takes_writes or self.outer.action != "empty"
+        if is_needed and self.outer.action in OWN_FOLDERS:
+            return Mount("empty" if self.is_folder else "mask", self.mount.path)
+        return None
 
 
 class ReplacedSources:
@@ -53,54 +75,81 @@ class ReplacedSources:
         self._sources: dict[str, _Source] = {}
         self._earlier: dict[str, _Source] = {}
         self._handles: dict[str, int] = {}  # they tell where a mount has gone along to
-        self._paths: set[str] = set()  # of all mounts
+        self._planned: dict[str, str] = {}  # the action of each of the plan's mounts
+        # Grants within a writable one, which need no new mount unless another plan must move them.
+        self._nested: dict[str, Entry] = {}
+        self._rebuilt: list[Mount] = []  # the folders that are shown entry by entry
+        self._new_entries: NewEntries | None = None
         self.writable: list[str] = []
-        self.has_covered_others = False  # then only a new sandbox can follow another plan
+        self.covered: list[str] = []  # with any, only a new sandbox can follow another plan
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         self._lock = allocate_lock()
 
     def follow(self, mounts: Sequence[Mount], disk: Disk, rules: RuleTable) -> None:
         """These are the sandbox's mounts from now on, made of the files that `disk` saw."""
         pairs = [(mount, outer) for mount, outer in with_outer(mounts) if outer]
-        holders = {outer.path for _, outer in pairs}
-        around_writes = {outer.path for mount, outer in pairs if mount.action == "write"}
-        sources = {}
+        within: dict[str, list[Mount]] = {}
         for mount, outer in pairs:
-            path, is_own = mount.path, outer.action in OWN_FOLDERS
-            if mount.action == "write":
-                is_followed = is_own or (outer.action == "read" and path not in holders)
-            else:
-                is_needed = path not in holders or (
-                    mount.action == "read" and path in around_writes
-                )
-                is_followed = is_own and is_needed and mount.action in ("read", "store")
-            earlier, rule = self._earlier.get(path), rules.at(path)
-            if is_followed and path not in self._fixed:
-                # A new plan does not make a folder with others in it anew either.
-                entry = earlier.mounted if earlier and earlier.has_others else disk.entry(path)
-                if entry.kind != "special":
-                    is_folder = entry.kind != "file"
-                    sources[path] = _Source(mount, outer, is_folder, entry, path in holders)
-            elif earlier and rule and rule.level == "write" and not disk.entry(path).exists:
-                sources[path] = earlier._replace(outer=outer, mounted=_MISSING)  # it may come back
+            within.setdefault(outer.path, []).append(mount)
+        sources = {each.mount.path: each for each in self._to_follow(pairs, within, disk, rules)}
+        for path, earlier in self._earlier.items():
+            is_wanted = not earlier.is_granted or _level_at(path, rules) == earlier.mount.action
+            if is_wanted and path not in sources and not disk.entry(path).exists:
+                sources |= _awaited(earlier, mounts)
         with self._lock:
-            self._sources, self._paths = sources, {mount.path for mount in mounts}
-            self.writable = [path for path in sources if sources[path].mount.action == "write"]
+            self._sources, self._planned = sources, {m.path: m.action for m in mounts}
+            self._nested = {
+                mount.path: disk.entry(mount.path)
+                for mount, outer in pairs
+                if mount.action == outer.action == "write"
+                if mount.path not in self._fixed and mount.path not in within
+            }
+            self._rules, self._new_entries = rules, None
+            self._rebuilt = [mount for mount in mounts if _is_rebuilt(mount, rules)]
+            self.writable = [path for path in sources if sources[path].takes_writes]
             self.close()
             for path in self.writable:
                 self._hold_on_to(path)
 
-    def stop(self) -> dict[str, bool]:
-        """Until the next `follow`. Returns each path whose mount is out of date, and whether that
-        is of a folder."""
+    def _to_follow(
+        self,
+        pairs: list[tuple[Mount, Mount]],
+        within: dict[str, list[Mount]],
+        disk: Disk,
+        rules: RuleTable,
+    ) -> Iterator[_Source]:
+        for mount, outer in pairs:
+            path, is_own = mount.path, outer.action in OWN_FOLDERS
+            is_followed = is_own or (mount.action, outer.action) == ("write", "read")
+            if not is_followed or mount.action not in _OF_HOST or path in self._fixed:
+                continue
+            inner, entry = within.get(path, ()), disk.entry(path)
+            can_renew = all(each.action == "write" and each.path not in within for each in inner)
+            if (earlier := self._earlier.get(path)) and not earlier.can_renew:
+                entry, can_renew = earlier.mounted, False  # a new plan has not made it anew either
+            is_granted = not (rule := rules.governing(path)).is_built_in or rule.level == "write"
+            source = _Source(
+                mount, outer, entry.kind != "file", entry, inner, can_renew, is_granted
+            )
+            if entry.kind != "special" and (can_renew or (is_own and source.takes_writes)):
+                yield source
+
+    def stop(self) -> dict[str, Mount | None]:
+        """Until the next `follow`. Returns each path whose mount is not as planned, with what
+        belongs there if the host has nothing."""
         with self._lock:
-            self._earlier, self._sources, self.writable = self._sources, {}, []
-        return {
-            path: source.is_folder
-            for path, source in self._earlier.items()
-            if not source.has_others
-            if not source.mounted.exists or look_at(path) != source.mounted
+            self._earlier, self._sources, self.writable, self._rebuilt = self._sources, {}, [], []
+        stale: dict[str, Mount | None] = {
+            path: None for path, mounted in self._nested.items() if look_at(path) != mounted
         }
+        for path, source in self._earlier.items():
+            is_current = source.mounted.exists and look_at(path) == source.mounted
+            if source.can_renew and not (
+                is_current and self._planned.get(path) == source.mount.action
+            ):
+                stale |= dict.fromkeys((each.path for each in source.inner), None)
+                stale[path] = source.blank
+        return stale
 
     def close(self) -> None:
         while self._handles:
@@ -110,17 +159,37 @@ class ReplacedSources:
         self,
         change: Callable[[Sequence[mounter.Step]], None],
         pause: Callable[[], AbstractContextManager[object]],
-    ) -> None:
+    ) -> Sequence[str]:
+        """Returns the folders that had to be covered."""
         is_due = (began := time.monotonic()) >= self._next_check
         if not is_due and not self.writable:
-            return
+            return ()
         with self._lock:
-            if steps := self._steps_for(self._sources if is_due else self.writable):
+            count, links = len(self.covered), self._add_new_entries() if is_due else []
+            if steps := links + self._steps_for(self._sources if is_due else self.writable):
                 with pause():
                     self._take(steps, change)
             if is_due:  # a file that keeps changing must not keep the sandbox paused
                 rest = max(_SECONDS_BETWEEN_CHECKS, 10 * (time.monotonic() - began))
                 self._next_check = began + rest
+            return self.covered[count:]
+
+    def _add_new_entries(self) -> list[mounter.Step]:
+        """Returns the steps for those that are links. The others are mounted like any source."""
+        if not self._rebuilt:
+            return []
+        from cerco.core.linux.new_entries import NewEntries
+
+        self._new_entries, steps = self._new_entries or NewEntries(self._rules), []
+        for outer in self._rebuilt:
+            for mount, is_folder in self._new_entries.mounts_in(outer.path, self._planned):
+                if mount.action == "link":
+                    self._planned[mount.path] = "link"
+                    steps.append(mounter.replacing(mount, outer, is_folder=False))
+                elif mount.path not in self._sources:
+                    source = _Source(mount, outer, is_folder, _MISSING, is_granted=True)
+                    self._sources[mount.path] = source
+        return steps
 
     def _take(
         self, steps: list[mounter.Step], change: Callable[[Sequence[mounter.Step]], None]
@@ -134,39 +203,49 @@ class ReplacedSources:
                 if not error.is_stale:
                     raise
             paths = self._sources.keys() & {step[1] for step in steps}
-            for path in paths:
-                self._sources[path] = self._sources[path]._replace(mounted=_UNKNOWN)
+            self._doubt(paths)
             if attempt == _MOST_ATTEMPTS or not (steps := self._steps_for(paths)):
                 return
 
+    def _doubt(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if path in self._sources:
+                self._sources[path] = self._sources[path]._replace(mounted=_UNKNOWN)
+            elif path in self._nested:
+                self._nested[path] = _UNKNOWN
+
     def _steps_for(self, paths: Iterable[str]) -> list[mounter.Step]:
-        found = ((path, look_at(path)) for path in sorted(paths))
-        changed = [(path, now) for path, now in found if now != self._sources[path].mounted]
-        return [step for path, now in changed for step in self._steps_at(path, now)]
+        steps = []
+        for path in sorted(paths):  # a folder comes before the mounts in it, which go with it
+            if (now := look_at(path)) != self._sources[path].mounted:
+                steps += self._steps_at(path, now)
+        return steps
 
     def _steps_at(self, path: str, now: Entry) -> list[mounter.Step]:
-        source = mount, outer, is_folder, mounted, has_others = self._sources[path]
-        blank = mounter.replacing(blank_at(path, is_folder), outer, is_folder=is_folder)
-        if has_others:
-            self._sources[path], self.has_covered_others = source._replace(mounted=now), True
-            return [blank]
-        if self.has_covered_others and outer.action not in OWN_FOLDERS:
-            return []  # its folder may be the one that is covered
-        # Through a link, the path would lead to a place that the policy has not seen.
-        is_there = (
-            now.kind == ("folder" if is_folder else "file") and not Disk().resolve(path).links
-        )
-        if not is_there and (mount.action != "write" or mounted == _MISSING):
-            return []  # what was removed stays readable, so that a tool goes on running
+        source = self._sources[path]
+        mount, outer, is_folder, blank = source.mount, source.outer, source.is_folder, source.blank
+        self._sources[path] = source._replace(mounted=now)
+        covering = [mounter.replacing(blank, outer, is_folder=is_folder)] if blank else []
+        if not source.can_renew:
+            self.covered += [path] if path not in self.covered else []
+            return covering
+        if any(is_within(path, folder) for folder in self.covered):
+            return []
+        self._doubt(each.path for each in source.inner)
         steps = [mounter.detaching(each) for each in (*self._moved_to(path), path)]
-        if not is_there:
-            self._sources[path] = source._replace(mounted=_MISSING)
-            return [*steps, blank] if outer.action in OWN_FOLDERS else steps
-        if mount.action == "store":
+        # Through a link, the path would lead to a place that the policy has not seen.
+        is_there = now.kind == ("folder" if is_folder else "file")
+        is_there = is_there and not Disk().resolve(path).links
+        if mount.action == "store":  # without the host's, it still takes new entries
             mount = mount._replace(source=self._new_layers(mount))
-        self._sources[path] = source._replace(mount=mount, mounted=now)
-        self._hold_on_to(path)
-        return [*steps, mounter.replacing(mount, outer, is_folder=is_folder)]
+            self._sources[path] = source._replace(mount=mount, mounted=now)
+            return [*steps, mounter.stacking(mount, outer, has_hosts=is_there)]
+        if is_there:
+            self._hold_on_to(path)
+            return [*steps, mounter.replacing(mount, outer, is_folder=is_folder)]
+        if outer.action == "empty" and not blank:
+            return [*steps, mounter.removing(path, outer, is_folder=is_folder)]
+        return steps + covering
 
     def _hold_on_to(self, path: str) -> None:
         if self._sources[path].outer.action == "read":
@@ -180,9 +259,24 @@ class ReplacedSources:
         place = os.readlink(f"/proc/self/fd/{handle}")
         os.close(handle)
         is_in_sight = is_within(place, self._sources[path].outer.path)
-        return [place] if is_in_sight and place not in self._paths else []
+        return [place] if is_in_sight and place not in self._planned else []
 
 
-def blank_at(path: str, is_folder: bool) -> Mount:
-    """It refuses the writes that would reach nobody."""
-    return Mount("empty" if is_folder else "mask", path)
+def _level_at(path: str, rules: RuleTable) -> str | None:
+    return rule.level if (rule := rules.at(path)) else None
+
+
+def _is_rebuilt(mount: Mount, rules: RuleTable) -> bool:
+    """A blank for a missing path has no source. What comes back there is the host's own folder."""
+    is_forced = mount.action == "empty" and bool(mount.source)
+    return is_forced and rules.governing(mount.path).level == "read"
+
+
+def _awaited(earlier: _Source, mounts: Sequence[Mount]) -> dict[str, _Source]:
+    """No plan has a mount for what is missing. It may come back, as when a tool is reinstalled."""
+    path, action = earlier.mount.path, earlier.mount.action
+    outer = next(m for m in reversed(mounts) if m.path != path and is_within(path, m.path))
+    is_needed = outer.action in OWN_FOLDERS or (action, outer.action) == ("write", "read")
+    if not is_needed or not earlier.can_renew or action == "store":
+        return {}
+    return {path: earlier._replace(outer=outer, mounted=_UNKNOWN, inner=())}

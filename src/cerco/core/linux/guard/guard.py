@@ -407,7 +407,8 @@ class Guard:
                 self._stores_refreshed = time.monotonic()
                 self._view.refresh_stores()
             try:
-                self.replaced.mount_again(self._view.change, self._paused)
+                covered = self.replaced.mount_again(self._view.change, self._paused)
+                self._denials.add(map(_covered_denial, covered))
             except (SandboxError, OSError) as error:
                 reason = str(error).removesuffix(" Try again.").rstrip(".")
                 self._end(f"the sandbox was stopped, because the host replaced a file: {reason}")
@@ -740,3 +741,8 @@ class Guard:
     def _end(self, reason: str) -> None:
         if self._controls:
             self._controls.end(reason)
+
+
+def _covered_denial(folder: str) -> Denial:
+    reason = "the host has replaced this folder, which has other rules inside"
+    return Denial("file", "write", folder, "replaced", True, 1, None, "start a new sandbox", reason)

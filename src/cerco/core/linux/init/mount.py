@@ -29,6 +29,7 @@ if sys.platform != "linux":
 #   cover        show another file in a path's place
 #   carry, move  bring a mount over from bubblewrap's root, or on top of a new mount
 #   detach       take away every mount at a path; `unmount` takes only the read-only ones
+#   remove       take away a mount point of Cerco's making
 #   seal         make a mount read-only, once all the others are made
 #
 # An action and its path; what the action needs; whether the path is a folder; the device and inode
@@ -241,6 +242,9 @@ class Mounter:
         if action in ("unmount", "detach"):
             self._unmount(path, only_read_only=action == "unmount")
             return
+        if action == "remove":
+            self._remove(step)
+            return
         try:
             target = self._mount_point(step)
         except OSError as error:
@@ -279,6 +283,15 @@ class Mounter:
                 libc("umount2", _encoded(name), MNT_DETACH | UMOUNT_NOFOLLOW)
         except OSError:
             return  # no mount is left there
+
+    def _remove(self, step: Step) -> None:
+        _, path, _, is_folder, _, holder = step
+        self._open_holder(holder)
+        remove = posix.rmdir if is_folder else posix.unlink
+        try:
+            remove(path[len(holder) :].lstrip("/"), dir_fd=self._holder[1])
+        except OSError:
+            return  # it is gone already, and no command can have put anything in its way
 
     def _find(self, path: str) -> int:
         return _open(path[1:] or ".", self._root)
