@@ -384,7 +384,7 @@ def test_broad_reads_follow_what_the_host_adds_to_the_home_or_removes(here):
 def test_command_can_clean_a_store_and_the_hosts_stays(bubblewrap_desk):
     desk = bubblewrap_desk
     jar = desk.write(desk.home / JAR)
-    assert desk.sh("rmdir ~/.m2/repository").returncode == 1
+    assert "not empty" in desk.sh("rmdir ~/.m2/repository").stderr
     result = desk.sh("rm -r ~/.m2 && find ~/.m2 -type f")
     assert (result.returncode, result.stdout, result.stderr, jar.exists()) == (0, "", "", True)
 

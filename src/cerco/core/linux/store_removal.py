@@ -7,6 +7,7 @@ they have been removed. It changes nothing, so it does not matter what the calle
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Collection
 
 from cerco.core.host.files import list_folder, open_folder
@@ -25,7 +26,11 @@ class StoreRemoval(Performer):
         return name in self._names
 
     def remove(self, path: str, pid: int, *, is_folder: bool) -> bool | None:
-        return is_folder and self._is_emptied(path)
+        if not is_folder or path not in self._folders:
+            return None
+        if not self._is_emptied(path):  # Node tries this first, and gives up if it is "busy"
+            raise OSError(errno.ENOTEMPTY, "it has entries")
+        return True
 
     def _is_emptied(self, path: str) -> bool:
         if path not in self._folders or self.root is None:
