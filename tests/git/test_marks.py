@@ -725,3 +725,70 @@ def test_a_new_clone_in_the_same_place_shows_nothing_that_was_held(mounted):
     d.ws.rename(old := d.root / "old")
     d.git("clone", "-q", str(old), str(d.ws), cwd=old)
     assert d.sh(f"cat {SETTINGS}; git status -s").stdout == "{}\n"
+
+
+def test_undo_of_a_pull_with_a_held_conflict_and_its_undo(repo):
+    with_colleague(repo)
+    save(repo, ".mcp.json", ours := '{"ours": 1}\n')
+    repo.sh(PULL)
+    stand_in = (repo.ws / ".mcp.json").read_text()
+    for wanted, status in ((ours, ""), (stand_in, "UU .mcp.json"), (ours, "")):
+        assert "left alone" not in repo.cerco("undo").stderr
+        assert ((repo.ws / ".mcp.json").read_text(), repo.git("status", "-s")) == (wanted, status)
+
+
+def test_a_version_is_dormant_again_after_an_undo_to_a_branch_without_it(mounted):
+    d = mounted
+    with_colleague(d)
+    d.sh(PULL)
+    point = json.loads(d.cerco("checkpoint", "--json").stdout)["id"]
+    d.git("checkout", "-qb", "old", "HEAD~")
+    d.cerco("undo", "--to", point)
+    assert d.sh("cat .mcp.json", "--no-checkpoint").stdout == THEIRS
+    d.cerco("undo")
+    assert d.sh(f"cat .mcp.json; {COMMIT}").stdout == MINE
+    assert d.git(*LAST) == "README"
+
+
+def test_an_edit_stays_held_when_only_its_staging_is_undone(mounted):
+    save(mounted, SETTINGS, "{}\n")
+    mounted.sh(edit_settings(ACTIVE)), mounted.sh("git add -A")
+    mounted.cerco("undo")
+    assert mounted.sh(f"cat {SETTINGS}").stdout == ACTIVE
+
+
+def test_undo_names_a_version_that_was_let_in_since(repo):
+    with_colleague(repo)
+    repo.sh(PULL), repo.cerco("apply", "--held")
+    assert "you changed it while no command ran: .mcp.json" in repo.cerco("undo").stderr
+
+
+def test_a_clone_has_its_start_up_files_again_when_its_undo_is_undone(repo):
+    save(repo, ".mcp.json", MINE)
+    (empty := repo.write(repo.home / "code/empty/file").parent).joinpath("file").unlink()
+    repo.sh(f"git clone -q {repo.ws} .", "--read", str(repo.ws), cwd=empty)
+    repo.cerco("undo", cwd=empty), repo.cerco("undo", cwd=empty)
+    assert ((empty / ".mcp.json").read_text(), repo.git("status", "-s", cwd=empty)) == (MINE, "")
+
+
+def test_the_persons_old_version_passes_though_an_executable_copy_was_held(repo):
+    save(repo, ".mcp.json", MINE)
+    repo.git("rm", "-q", ".mcp.json"), repo.git("commit", "-qm", "gone")
+    made = "git show HEAD~:.mcp.json > copy; chmod +x copy; mv copy .mcp.json"
+    assert "--held" in repo.sh(made).stderr
+    repo.cerco("discard", "--held")
+    assert repo.sh("git checkout -q HEAD~").stderr == ""
+
+
+def test_a_version_that_the_person_has_pulled_too_is_theirs(repo):
+    with_colleague(repo)
+    repo.sh(PULL), repo.cerco("undo")
+    repo.host("sh", "-c", PULL), repo.sh("true"), repo.git("checkout", "-q", "HEAD~")
+    assert repo.sh("git checkout -q main").stderr == ""
+    assert (repo.ws / ".mcp.json").read_text() == THEIRS
+
+
+def test_only_the_first_commit_is_told_that_it_lacks_a_refused_version(repo):
+    save(repo, ".mcp.json", MINE)
+    repo.sh("echo '{\"a\": 1}' > new; mv new .mcp.json")
+    assert ["commit lacks it" in repo.sh(COMMIT).stderr for _ in range(2)] == [True, False]

@@ -34,7 +34,7 @@ from cerco.errors import ChangesError
 RECORD_VERSION = 1
 MOST_HELD = 1000
 # The endings of markers beside a record. Each holds the mark of the version that it speaks of.
-_READ, _STAGED, _WORKSPACE = _MARKERS = (".read", ".staged", ".workspace")
+_READ, _STAGED, _TOLD, _WORKSPACE = _MARKERS = (".read", ".staged", ".told", ".workspace")
 _REPAIR_SECONDS = 2
 _DORMANT_SECONDS = 7 * 24 * 3600
 _MOST_SETTINGS = 100  # held from one config
@@ -70,6 +70,11 @@ class WorkTree(NamedTuple):
     git_folder: str
 
 
+class Returned(NamedTuple):
+    released: list[str]  # the paths at which nothing is held any more
+    let_in: list[str]  # those that stay as they are, since the person has let the version in
+
+
 def mark_of(version: Version) -> str:
     return fingerprint(version.kind.encode() + version.content)
 
@@ -85,6 +90,7 @@ class HeldChanges:
         """The same version may have been held before, and be dormant."""
         self.add(held, moment)
         self._clear_marker(held, _STAGED)
+        self._clear_marker(held, _TOLD)
         self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
     def add(self, held: Held, moment: int = 0) -> None:
@@ -149,19 +155,36 @@ class HeldChanges:
     def tie_to_index(self, held: Held) -> None:
         """Git has staged it. It must not follow the person to a commit that has another version."""
         if self._marker(held, _STAGED) is None:
+            self._history.note(digest(held.path), self._snapshot(digest(held.path)))
             self._set_marker(held, _STAGED)
 
     def untie(self, held: Held) -> None:
         """A command has taken it out of the index, and left the file."""
         self._clear_marker(held, _STAGED)
 
+    def note_as_told(self, held: Held) -> bool:
+        """That a commit lacks it. False if that has been told before."""
+        is_news = self._marker(held, _TOLD) is None
+        self._set_marker(held, _TOLD)
+        return is_news
+
+    def in_index(self) -> list[Held]:
+        indexes = cache(_index_files)
+        return [held for held in self._records() if _is_in_index(held, indexes)]
+
+    def make_dormant_unless_in_index(self, staged: Iterable[Held]) -> None:
+        """An undo has replaced the index, as a checkout would, but has left the stand-ins alone."""
+        for held in set(staged).difference(self.in_index()):
+            if self._marker(held, _STAGED) is not None:
+                with contextlib.suppress(OSError):  # any file is now later than the staging
+                    os.utime(f"{self.folder}/{digest(held.path)}{_STAGED}", ns=(0, 0))
+
     def return_to(
         self, target: int, source: int, is_chosen: Callable[[str], bool], moment: int
-    ) -> list[str]:
+    ) -> Returned:
         """Call once an undo, begun at `moment`, has made the files that were as at `source` as they
-        were at `target`. All three are times. Returns the paths at which nothing is held any more.
-        """
-        history, indexes, released = self._history, cache(_index_files), []
+        were at `target`. All three are times."""
+        history, indexes, done = self._history, cache(_index_files), Returned([], [])
         at_source, at_target = history.as_at(source), history.as_at(target)
         for name in history.changed(min(source, target), max(source, target)):
             now = self._snapshot(name)
@@ -175,8 +198,10 @@ class HeldChanges:
                 self.add_anew(wanted, moment)
             elif is_untouched and present and is_chosen(present.path):
                 self.drop(present.path, moment)
-                released.append(present.path)
-        return released
+                done.released.append(present.path)
+            elif found and not present and is_chosen(found.path) and _was_let_in(found):
+                done.let_in.append(found.path)
+        return done
 
     def _is_dormant(self, held: Held, indexes: Callable[[str], bytes]) -> bool:
         made_in = self._marker(held, _WORKSPACE) if held.is_shown else None
@@ -211,7 +236,7 @@ class HeldChanges:
         present = DiskTree().version(held.path)
         if present is None or os.fsdecode(present.content) == held.left:
             return False
-        is_conflict = os.fsencode(held.left).startswith(HELD_CONFLICT)
+        is_conflict = os.fsencode(held.left) == HELD_CONFLICT
         if not is_conflict and self._marker(held, _STAGED) is None:
             return False  # git does not have the held version
         # A command's edit of a stand-in is about to be put back by its guard.
@@ -350,6 +375,11 @@ def _restored(snapshot: bytes) -> tuple[Held | None, bool]:
         fields, is_staged = json.loads(snapshot)
         return Held(**fields), is_staged
     return None, False
+
+
+def _was_let_in(held: Held) -> bool:
+    present = DiskTree().version(held.path)
+    return present is not None and mark_of(present) == held.mark
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:

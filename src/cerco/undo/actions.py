@@ -73,14 +73,17 @@ def install(
         store.objects.seal()
         holding.note(store, record, steps)
         holding.note_versions(store, plan.replaced)
+        staged = holding.in_index(store)
         if plan.edits:
             journal.carry_out(store, plan, record, *others)
         elif others:
             holding.take_steps(store, record)
             store.save(*others)
         until = run.known_until if run.state != "running" or run.ended else record.started
-        gone = holding.follow_files(store, record, since, until, partial(_covers, origin, plan))
-        plan = plan._replace(released=[*plan.released, *gone])
+        is_covered = partial(_covers, origin, plan)
+        done = holding.follow_files(store, record, (since, until), is_covered, staged)
+        released, let_in = ([holding.relative(store, path) for path in each] for each in done)
+        plan = plan._replace(released=[*plan.released, *released], yours=[*plan.yours, *let_in])
         if record.review and record.installs:
             holding.retire_policies(store, plan.replaced)
             refresh_indexes(store, plan.edits)

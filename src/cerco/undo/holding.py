@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.held import Held, HeldChanges, install, mark_of, with_earlier_settings
+from cerco.core.held import Held, HeldChanges, Returned, install, mark_of, with_earlier_settings
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import is_within
@@ -100,22 +100,33 @@ def take_steps(store: Store, record: Run) -> None:
     _mark_anew(store, record, changes, gone)
 
 
+def in_index(store: Store) -> list[Held]:
+    if sys.platform != "linux":
+        return []
+    return HeldChanges(store.state_folder, store.workspace).in_index()
+
+
 def follow_files(
-    store: Store, record: Run, since: int, until: int, is_chosen: Callable[[bytes], bool]
-) -> list[bytes]:
+    store: Store,
+    record: Run,
+    period: tuple[int, int],
+    is_chosen: Callable[[bytes], bool],
+    staged: Iterable[Held],
+) -> Returned:
     """For a direct run, whose edits from that period `record` has taken back or made again.
 
-    Later sandboxes must find what was held then. Returns the paths at which nothing is any more.
+    Later sandboxes must find what was held then. `staged` is what was `in_index` before `record`.
     """
     if sys.platform != "linux" or record.review:
-        return []
+        return Returned([], [])
     changes = HeldChanges(store.state_folder, store.workspace)
-    target, source = (since, until) if record.kind == "undo" else (until, since)
-    gone = changes.return_to(
+    target, source = period if record.kind == "undo" else period[::-1]
+    done = changes.return_to(
         target, source, lambda path: is_chosen(relative(store, path)), record.started
     )
-    _mark_anew(store, record, changes, gone)
-    return [relative(store, path) for path in gone]
+    changes.make_dormant_unless_in_index(staged)
+    _mark_anew(store, record, changes, done.released)
+    return done
 
 
 def _mark_anew(store: Store, record: Run, changes: HeldChanges, gone: Iterable[str]) -> None:

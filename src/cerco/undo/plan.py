@@ -92,12 +92,11 @@ def make_plan(
             wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
         if refusals.stand_ins:
             wanted = Edits(map(refusals.with_stand_in, wanted))
+        overwritten = (m for path, m in displaced.items() if protected.get(path, b"") is not None)
         plan = planner.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
             milder=sorted(milder),
             spared=sorted(spared),
-            vouched=[
-                mark for path, mark in displaced.items() if protected.get(path, b"") is not None
-            ],
+            vouched=[*hearing.passed, *overwritten],
         )
         if conflicts == "skip":
             plan = planner.without_torn_repositories(plan, wanted, git)

@@ -14,7 +14,7 @@ from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
 from cerco.core.policy.judge.places import Places, folders_that_would_read, leaves_refs
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Verdict, Version, verdict
+from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.git_refs import LARGEST_TABLE, objects_named_in
 from cerco.core.policy.loader.judging import (
@@ -39,6 +39,7 @@ _NAMES_A_COMMIT = re.compile(  # a path from a git folder, which may have any na
     rb"(?s)(?:worktrees/[^/]+/)?(?:HEAD|refs/.+|(?P<list>reftable/.+|packed-refs|logs/refs/stash))"
 )
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
+_PASS_ONLY_AS_PERSONS = ("startup", "hook", "program", "policy")
 _MOST_ROUNDS = 20
 
 
@@ -112,6 +113,9 @@ class Hearing:
         # For a review, also the files that a command may have left, and that the edits would have
         # the host run: a start-up file, hook or config in a folder that becomes a repository.
         self.woken: list[bytes] = []
+        # For an undo, the `mark_of` each version that it takes away and that had passed. What let
+        # it pass may go too, as a clone's commits do, and it must still be able to come back.
+        self.passed: list[str] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
         host = Host.current()
@@ -156,8 +160,12 @@ class Hearing:
             left, old = self.before.version(path), original.version(path)
             if left is None:
                 is_persons = self._is_own_setup(item)
+            elif left.content == HELD_CONFLICT:
+                is_persons = False
             else:
                 is_persons = bool(verdict(item, old, left, self.before, self.records).reason)
+                if not is_persons and edit.before and item.role in _PASS_ONLY_AS_PERSONS:
+                    self.passed.append(mark_of(edit.path, edit.before))
             if is_persons:
                 yield edit.path
 
@@ -245,7 +253,9 @@ class Hearing:
         is_index = item.role == "index"
         after = tree.version(path, LARGEST_INDEX if is_index else LARGEST_JUDGED)
         before = self.before.version(path) if is_known and not is_index else None
-        return verdict(item, before, after, tree, self.records) if after else Verdict()
+        if after is None or (after.content == HELD_CONFLICT and not self._origin.is_review):
+            return Verdict()
+        return verdict(item, before, after, tree, self.records)
 
     def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:
         milder = found.instead if found.instead != self.before.version(item.path) else None

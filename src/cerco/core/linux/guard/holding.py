@@ -21,14 +21,6 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-# No format can be read past the first line.
-CONFLICT = (
-    HELD_CONFLICT
-    + b""" See cerco diff --held.
-=======
->>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
-"""
-)
 _NO_POLICY = b"# Git brought a policy here, which is held. See `cerco diff --held`.\nversion = 1\n"
 _NO_KEYS, _NO_LINES, _NOWHERE = b"{}\n", b"\n", b"/dev/null/held-by-cerco"
 BLANKS = (_NO_POLICY, _NO_KEYS, _NO_LINES, _NOWHERE)  # the stand-ins for new files
@@ -44,7 +36,7 @@ class Holder:
     def stand_in(self, item: Item, brought: Version, earlier: Version | None) -> Version:
         """What the host has for a version that git brought. A mount needs something to cover."""
         aside = f"{kept_folder_in(self._state, self._workspace)}/conflicts/{digest(item.path)}"
-        if earlier and earlier.content == CONFLICT:
+        if earlier and earlier.content == HELD_CONFLICT:
             earlier = DiskTree(is_contested=False).version(aside)
         if earlier is None:
             self.new_paths.add(item.path)
@@ -63,7 +55,7 @@ class Holder:
                 self._set_aside(
                     earlier or blank, os.path.realpath(parent_of(aside)), name_of(aside)
                 )
-            return Version("file", CONFLICT, brought.mode)
+            return Version("file", HELD_CONFLICT, brought.mode)
         return earlier or blank
 
     def blank_again(self, held: Held) -> Version | None:
@@ -239,7 +231,7 @@ def blank_for(path: str, role: str, brought: Version) -> Version:
 
 
 def _is_cercos_own(version: Version | None) -> bool:
-    return version is not None and version.content in (*BLANKS, CONFLICT)
+    return version is not None and version.content in (*BLANKS, HELD_CONFLICT)
 
 
 def is_blank(held: Held) -> bool:
@@ -254,7 +246,7 @@ def has_conflict(version: Version) -> bool:
 
 def is_conflict(held: Held) -> bool:
     """Whether git has yet to be given a resolution."""
-    return held.left == CONFLICT.decode()
+    return held.left == HELD_CONFLICT.decode()
 
 
 def _rule_of(item: Item) -> str:

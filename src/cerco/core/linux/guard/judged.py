@@ -674,6 +674,11 @@ class JudgedFiles:
             if item.role == "index" or (version := self.known.get(path)) is None:
                 continue
             self._records.remember(item, version)
+            if item.role == "startup" and version.kind != "other":
+                with contextlib.suppress(
+                    OSError, CercoError
+                ):  # it would only be held on its return
+                    git_history.note_version(self._state, path, version)
             if item.data and item.top == folder and folder in self.terms.tops:
                 self._records.outer[folder] = item.data
             is_own = folder in self.terms.tops and item.top == folder

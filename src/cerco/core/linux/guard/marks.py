@@ -28,9 +28,9 @@ from cerco.core.host.files import open_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.index_marks import IndexEntry
 from cerco.core.linux.git_command import git_command_of
-from cerco.core.linux.guard.holding import BLANKS, CONFLICT, is_blank, is_conflict
+from cerco.core.linux.guard.holding import BLANKS, is_blank, is_conflict
 from cerco.core.linux.guard.stand_ins import StandIns
-from cerco.core.policy.judge.verdict import Version
+from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.policy.loader.git_history import blob_names
 from cerco.core.policy.loader.judging import DiskTree
 
@@ -65,7 +65,6 @@ class Marks:
         self._staged: dict[str, tuple[str, str | None]] = {}
         self._in_index: set[tuple[str, str]] = set()  # the path and mark of each such version
         self._unseen_by_git: list[tuple[Held, str]] = []  # each with its git folder
-        self._told: set[tuple[str, str]] = set()
         disk = Disk()
         for path in denied:
             for folder, name in index_marks.indexes_of(path, disk):
@@ -109,12 +108,12 @@ class Marks:
         """
         paths = []
         for held, git_folder in self._unseen_by_git:
-            if (key := (held.path, held.mark)) in self._told or key in self._in_index:
+            if (held.path, held.mark) in self._in_index:
                 continue
             with contextlib.suppress(OSError):
                 tried = os.lstat(f"{git_folder}/COMMIT_EDITMSG").st_ctime_ns
-                if tried > since and tried >= os.lstat(held.kept).st_ctime_ns:
-                    self._told.add(key)
+                is_later = tried > since and tried >= os.lstat(held.kept).st_ctime_ns
+                if is_later and self._changes.note_as_told(held):
                     paths.append(held.path)
         return paths
 
@@ -146,7 +145,7 @@ class Marks:
         """A path at which a next index has the stand-in for a conflict."""
         from cerco.core.linux.guard.partial import read_index
 
-        blobs = blob_names(Version("file", CONFLICT))
+        blobs = blob_names(Version("file", HELD_CONFLICT))
         for folder, path in self.conflicts.items():
             old, new = read_index(folder), read_index(folder, "index.lock")
             if any(new.count(blob) > old.count(blob) for blob in blobs):

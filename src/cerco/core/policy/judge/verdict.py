@@ -30,7 +30,11 @@ from cerco.core.policy.judge.settings import (
 )
 
 LARGEST_JUDGED = 4 << 20
-HELD_CONFLICT = b"<<<<<<< This file has a conflict, which Cerco holds."  # begins its stand-in
+# The stand-in for a file with a conflict. No format can be read past its first line.
+HELD_CONFLICT = b"""<<<<<<< This file has a conflict, which Cerco holds. See cerco diff --held.
+=======
+>>>>>>> Take one side with git checkout --ours or --theirs, or resolve it outside.
+"""
 # Not `resolve` or `octopus`, which are scripts that hand any option on.
 _STRATEGIES = ("ort", "recursive", "ours", "subtree")
 _APPLY_OPTIONS = (

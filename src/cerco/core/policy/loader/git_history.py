@@ -196,19 +196,17 @@ def was_there(state_folder: str, path: str, version: Version) -> bool:
 
 
 def note_held(state_folder: str, item: Item, version: Version) -> None:
-    """The index may have it, and so would the person's next commit or stash. That is no consent."""
-    place = item.path.removeprefix(f"{item.top}/")
-    if item.data and not _was_held(state_folder, item.data, place, version):
-        _append(_list_of(state_folder, item.data, place, "held"), [_mark_of_text(version)])
+    """The index may have it, and so would the person's next commit or stash. That is no consent, so
+    only the commits that have been seen by now can make this version theirs."""
+    file = _file_on_held(state_folder, item.data, item.path.removeprefix(f"{item.top}/"), version)
+    if item.data and not _lines(file):
+        _append(file, [b"%064d" % len(_lines(_list_of(state_folder, item.data)))])
 
 
-def _was_held(state_folder: str, data: str, path: str, version: Version) -> bool:
-    return _mark_of_text(version) in _lines(_list_of(state_folder, data, path, "held"))
-
-
-def _mark_of_text(version: Version) -> bytes:
+def _file_on_held(state_folder: str, data: str, path: str, version: Version) -> str:
     """It is the same for all versions that one entry of a commit can stand for."""
-    return _mark(Version(version.kind, version.content.replace(b"\r\n", b"\n")))
+    text = Version(version.kind, version.content.replace(b"\r\n", b"\n"))
+    return _list_of(state_folder, data, path, f"held {_mark(text).decode()}")
 
 
 def note_addresses(state_folder: str, config: str, old: Version | None, new: Version) -> None:
@@ -266,12 +264,12 @@ def is_committed(state_folder: str, data: str, path: str, version: Version, seco
     """`path` is relative to the work tree. Raises TimeoutError if it takes longer to tell."""
     from cerco.core.policy.loader.git_objects import GitObjects
 
-    if _was_held(state_folder, data, path, version):
-        return False
+    seen_when_held = _lines(_file_on_held(state_folder, data, path, version))
+    count = int(seen_when_held[0]) if seen_when_held else None
     search = _Search(GitObjects(data), os.fsencode(path), version, time.monotonic() + seconds)
     indexes = (_list_of(state_folder, data, f"index {n}") for n in range(_MOST_INDEXES))
     return any(map(search.is_staged_in, indexes)) or search.run(
-        _lines(_list_of(state_folder, data))
+        _lines(_list_of(state_folder, data))[:count]
     )
 
 
