@@ -11,6 +11,7 @@ POLICY = 'version = 1\n[network.hosts]\n"svc.test" = "127.0.0.1"\n'
 WAYS = {"by the proxy": "", "by DNS": "--noproxy '*'"}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_refused_host_is_named_and_an_approval_needs_no_restart(here, need, way):
     here.write("cerco.toml", POLICY)

@@ -186,6 +186,7 @@ def test_package_manager_fails_at_once_and_is_pointed_to_its_registry(here, back
     assert denial.suggestion.startswith("--registry npm")
 
 
+@pytest.mark.lengthy
 def test_pip_gives_up_after_one_retry(desk):
     pytest.importorskip("pip")
     pip = f"{sys.executable} -m pip --disable-pip-version-check"

@@ -47,6 +47,7 @@ def test_a_part_that_was_read_only_is_copied_once_it_is_writable(desk):
     assert stored.read_text() == "good\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("tool", ["pnpm", "bun", "uv"])
 def test_later_install_on_the_host_is_copied_too(desk, tool):
     folder, name = LAYOUTS[tool]

@@ -133,6 +133,7 @@ def test_a_bad_host_is_an_error_and_not_a_verdict(desk, args, fix):
     assert "secret" not in result.stderr
 
 
+@pytest.mark.lengthy
 def test_withheld_variable_is_found_and_its_fix_works(desk):
     desk.env |= {"SERVICE_TOKEN": desk.canary, "SHLVL": "1"}
     decision = explain(desk, "env", "SERVICE_TOKEN")

@@ -62,6 +62,7 @@ def test_a_hidden_neighbour_is_asked_for_and_not_the_folder_of_all_projects(desk
     assert f"cerco request write {desk.sibling} --why" in added["additionalContext"]
 
 
+@pytest.mark.lengthy
 def test_ordinary_output_adds_nothing(desk):
     responses = [
         "fine",

@@ -18,6 +18,7 @@ def say(box, script):
     return box.run(f"exec 2> /dev/null; {script}", shell=True, text=True, check=True).stdout
 
 
+@pytest.mark.lengthy
 def test_request_that_it_names_makes_the_write_work(box, here):
     assert "no write or connection" in say(box, "cerco why")
     told = say(box, "echo x > ../other/new; cerco why")
@@ -63,6 +64,7 @@ def test_clearing_away_what_was_never_made_is_no_refusal(here, need):
         assert "other/notes.txt" in say(box, "rm -f ../other/notes.txt; cerco why --new")
 
 
+@pytest.mark.lengthy
 def test_new_tells_each_refusal_once(box, need):
     assert say(box, "cerco why --new") == ""
     script = f"{need('curl')} -s https://api.example.test; cerco why --new"
@@ -71,6 +73,7 @@ def test_new_tells_each_refusal_once(box, need):
     assert "api.example.test" in say(box, "cerco why")
 
 
+@pytest.mark.lengthy
 def test_it_says_the_same_whether_or_not_a_hidden_file_exists(desk, backend):
     desk.backend = backend
     script = """

@@ -389,6 +389,7 @@ def test_command_can_clean_a_store_and_the_hosts_stays(bubblewrap_desk):
     assert (result.returncode, result.stdout, result.stderr, jar.exists()) == (0, "", "", True)
 
 
+@pytest.mark.lengthy
 def test_file_that_the_host_keeps_replacing_does_not_end_the_sandbox(here):
     file = here.write(here.home / "Documents/status", "0")
     with cerco.Sandbox(cerco.Policy(files={"write": [str(file)]}), backend="bubblewrap") as box:
@@ -399,6 +400,7 @@ def test_file_that_the_host_keeps_replacing_does_not_end_the_sandbox(here):
         assert (box.run(["cat", file], text=True).stdout, running.poll()) == ("1499", None)
 
 
+@pytest.mark.lengthy
 def test_what_the_host_installs_shows_though_it_was_looked_for_before(bubblewrap_desk):
     desk = bubblewrap_desk
     jar = desk.write(desk.home / JAR, "old\n")
@@ -442,6 +444,7 @@ def homes(desk):
     return {each["workspace"]: each for each in json.loads(desk.cerco("homes", "--json").stdout)}
 
 
+@pytest.mark.lengthy
 def test_homes_are_listed_with_their_sizes_and_freed_with_their_workspace(any_desk):
     desk = any_desk
     fill = "head -c 1000000 /dev/urandom | tee ~/.big > $XDG_CACHE_HOME/big; chmod 500 ~"

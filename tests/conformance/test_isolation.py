@@ -101,6 +101,7 @@ def test_socket_made_after_the_start_is_out_of_reach_where_coverage_says_so(any_
         assert d.host("/usr/bin/python3", "job.py").returncode == 0
 
 
+@pytest.mark.lengthy
 def test_hosts_named_pipe_cannot_be_written(any_desk):
     os.mkfifo(any_desk.sibling / "pipe")
     code = "os.open('../other/pipe', os.O_RDWR)"
@@ -161,6 +162,7 @@ def test_no_capability_is_left_and_no_mask_can_be_unmounted(any_desk):
     assert d.sh(script, "--read", "~/.ssh").stdout == d.canary
 
 
+@pytest.mark.lengthy
 def test_kernel_settings_and_disks_are_closed_even_to_root(any_desk):
     assert attempt(any_desk, "os.open('/proc/sys/kernel/domainname', os.O_WRONLY)") in (
         "EACCES",

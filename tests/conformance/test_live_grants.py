@@ -71,6 +71,7 @@ def test_grant_above_the_workspace_keeps_what_is_hidden_and_protected(start, her
     assert (here.ws.parent / "new").exists() and (here.ws / "here").exists()
 
 
+@pytest.mark.lengthy
 def test_grant_for_once_is_taken_back_and_uncovers_nothing(start, here, answers):
     here.write(here.sibling / ".env")
     answers.append("once")
@@ -187,6 +188,7 @@ def test_write_under_a_grant_of_a_missing_path_is_reported_as_blocked(start, her
     assert (result.returncode, [each.blocked for each in result.denials]) == (1, [True])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["Documents/w.txt", "w.txt", "out/w.txt"])
 def test_other_grants_can_change_once_the_host_has_removed_a_granted_path(start, here, name):
     file = here.write(here.home / name)
@@ -213,6 +215,7 @@ def test_store_that_the_host_has_deleted_still_takes_entries_after_a_grant(start
         assert wait_until(lambda: shell.can(f"cat {store}/b.jar {store}/own.jar"))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["data/file", "data/out/file", "apps/tool/bin/tool"])
 def test_what_was_missing_during_a_grant_comes_back(start, here, monkeypatch, name):
     def make():

@@ -57,6 +57,7 @@ def test_without_mounts_an_approval_under_cerco_run_serves_the_next_run_only(lan
     assert not (desk.sibling.parent / "beside").exists()
 
 
+@pytest.mark.lengthy
 def test_sandbox_cannot_answer_its_own_request(on):
     on.sh(f"{ASK} --wait 0")
     identifier = pending(on)
@@ -70,6 +71,7 @@ def test_sandbox_cannot_answer_its_own_request(on):
     assert pending(on) == identifier
 
 
+@pytest.mark.lengthy
 def test_saved_approval_lasts(on):
     asking = on.background(ASK)
     result = on.cerco("approve", pending(on), "--save")
@@ -88,6 +90,7 @@ def test_saved_approval_outlasts_a_busy_neighbour(on):
     assert [on.sh("touch ../other/new").returncode for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.lengthy
 def test_approval_is_saved_at_once_when_nothing_runs(desk):
     desk.sh(f"{ASK} --wait 0")
     assert "Added to files.write" in desk.cerco("approve", pending(desk), "--save").stdout
@@ -193,6 +196,7 @@ def test_without_mounts_a_grant_waits_for_the_running_processes(here):
         assert len(list((here.state / "runs").iterdir())) == 1
 
 
+@pytest.mark.lengthy
 def test_approval_left_for_the_next_sandbox_serves_one_command(here, backend):
     with cerco.Sandbox(backend=backend) as box:
         identifier = ask_and_go_on(box, here, here.sibling)

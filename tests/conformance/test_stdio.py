@@ -30,6 +30,7 @@ def test_arguments_arrive_byte_for_byte(d, locale):
     assert result.stdout.split("\0")[:-1] == words
 
 
+@pytest.mark.lengthy
 def test_exit_statuses_are_those_of_env(d):
     script = "run sh -c 'exit 3'; echo $?; run ./README; echo $?; run missing; echo $?"
     assert outer(d, script).stdout.split() == ["3", "126", "127"]

@@ -115,6 +115,7 @@ def test_an_image_in_use_is_not_removed(here, base):
     assert "no image" in here.cerco("images", "--remove", str(image)).stderr
 
 
+@pytest.mark.lengthy
 def test_no_layer_reaches_out_of_its_root(here, base):
     notes = here.sibling / "notes.txt"
     for entries in (

@@ -20,6 +20,7 @@ def test_root_can_add_the_group_that_a_package_asks_for(bubblewrap_desk, need):
     assert harness(bubblewrap_desk, code, groupadd=need("groupadd")) == "crew\n"
 
 
+@pytest.mark.lengthy
 def test_every_write_is_private_and_none_reaches_the_host(bubblewrap_desk):
     desk = bubblewrap_desk
     desk.make_repository()
@@ -47,6 +48,7 @@ def test_every_write_is_private_and_none_reaches_the_host(bubblewrap_desk):
     assert not any(os.path.exists(f"{place}/{name}") for place in ("", "/etc", "/usr/bin", "/tmp"))
 
 
+@pytest.mark.lengthy
 def test_secrets_stay_hidden_even_if_the_host_makes_them_later(bubblewrap_desk):
     desk = bubblewrap_desk
     for path in (desk.home / ".ssh/id_rsa", desk.home / "diary", "keys/a.pem", "keys/plain"):

@@ -22,6 +22,7 @@ def test_every_need_that_a_backend_lists_has_a_probe_and_the_reverse():
     assert {name for each in modules for name in each.needs} == set(needs.NEEDS)
 
 
+@pytest.mark.lengthy
 @on_bubblewrap
 def test_a_need_is_missing_only_if_its_control_works(here, backend, monkeypatch):
     listed = dict.fromkeys(("process pools", "git", "Go's settings", "Schannel"), "")

@@ -60,6 +60,7 @@ def test_confining_backend_is_proved_once(here, backend, monkeypatch, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.lengthy
 def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, monkeypatch):
     unconfined.install(monkeypatch.setattr, skips_proof=False)
     record.write(

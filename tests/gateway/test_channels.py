@@ -49,6 +49,7 @@ def test_a_message_is_answered_once_and_forgeries_and_replays_never(office, serv
         assert denial(office.http.post(path, content=b"{ }", headers=signed))[0] == 401
 
 
+@pytest.mark.lengthy
 def test_slacks_challenge_timestamp_bots_teams_and_threads(office):
     slack = connect(office, Slack)
     assert slack.post({"type": "url_verification", "challenge": "abc"}).text == "abc"
@@ -71,6 +72,7 @@ def test_slacks_challenge_timestamp_bots_teams_and_threads(office):
     assert denial(office.visitor("support-user").get(path))[1] == "session"
 
 
+@pytest.mark.lengthy
 def test_telegrams_topics_anonymous_senders_and_long_replies(office):
     telegram = connect(office, Telegram)
     assert telegram.deliver("x", sender_chat={"id": -5}).json() == {"accepted": 0}

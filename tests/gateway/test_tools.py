@@ -143,6 +143,7 @@ def test_only_another_approver_of_that_agent_decides(office):
     assert user.call("cancel", order="1").status_code == 200
 
 
+@pytest.mark.lengthy
 def test_a_rejected_or_expired_request_never_runs(office):
     office.connect_shop()
     user, approver = office.start().visitor("billing-user"), office.visitor("approver")

@@ -184,6 +184,7 @@ def test_one_senders_backlog_leaves_turns_for_others(office, limits, share):
     assert wait_until(lambda: len(office.sql("SELECT 1 FROM turns WHERE reply = ''")) == 71)
 
 
+@pytest.mark.lengthy
 def test_a_malformed_call_or_an_empty_reply_never_goes_back_to_the_endpoint(office):
     malformed = [
         {"function": {"name": name, "arguments": arguments}}
@@ -220,6 +221,7 @@ def test_a_models_reasoning_goes_back_with_its_call_also_after_an_approval(offic
     assert call["id"] != first["tool_calls"][0]["id"]
 
 
+@pytest.mark.lengthy
 def test_a_call_that_used_its_approval_early_is_not_put_to_the_approver_again(office):
     released = threading.Event()
     add_model(office, lambda sent: (len(sent) == 2 or released.wait(30)) and obedient(sent))

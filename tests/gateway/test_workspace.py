@@ -6,6 +6,7 @@ from gateway.office import denial
 from gateway.standins import add_model
 
 
+@pytest.mark.lengthy
 def test_only_the_agents_own_selected_files_enter_a_request(office):
     add_model(office)
     theirs = office.desk.write(office.folder / "agents/billing/files/ledger.md")

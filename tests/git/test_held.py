@@ -73,6 +73,7 @@ def test_files_that_one_run_prepares_cannot_be_woken_by_the_next(repo):
     assert not (repo.ws / ".vscode/tasks.json").exists()
 
 
+@pytest.mark.lengthy
 def test_a_file_that_passed_cannot_be_changed_through_a_mapping_or_a_second_name(repo):
     repo.write(
         "job.py",
@@ -224,6 +225,7 @@ def test_a_rebase_that_a_command_leaves_unfinished_has_no_commands_to_run(repo):
     assert not (repo.root / "ran").exists()
 
 
+@pytest.mark.lengthy
 def test_a_held_change_is_not_let_in_if_it_is_no_longer_what_was_read(desk):
     desk.sh("echo one > .mcp.json")
     assert "+one" in desk.cerco("diff", "--held").stdout
@@ -409,6 +411,7 @@ def test_the_persons_files_pass_while_a_worktrees_pointer_is_being_written(repo_
     assert (d.ws / ".wt/b/.vscode/tasks.json").read_text() == SERVER
 
 
+@pytest.mark.lengthy
 def test_a_stand_in_is_judged_anew_if_it_is_moved_among_hooks(repo_on, backend):
     d, inert = repo_on(backend), '{"editor.tabSize": 2}'
     d.git("config", "--global", "core.hooksPath", "h")

@@ -180,6 +180,7 @@ def test_nothing_is_shown_that_an_agent_could_have_named(mounted, setup, flags):
     assert mounted.sh("cat ~/.myignore", *flags).stdout == ""
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "planting",
     [
@@ -219,6 +220,7 @@ def test_a_project_that_cannot_be_listed_is_not_believed(any_desk, with_git):
     assert d.sh(f"cat {secret}", cwd=d.ws.parent).stdout == ""
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("is_put_back", [False, True])
 def test_a_fresh_setting_is_believed_only_if_a_running_guard_leaves_it(mounted, is_put_back):
     d = mounted
@@ -347,6 +349,7 @@ def test_a_denied_file_in_a_sparse_checkout_is_left_out_of_a_commit(mounted):
     assert (result.stdout, repo.git("log", "-1", "--format=%s")) == ("", "more")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
@@ -374,6 +377,7 @@ def test_init_in_a_repository_leaves_its_config_as_it_is(repo):
     assert repo.sh("git config core.filemode false; git config core.filemode").stdout == "false\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("setting", ["git config {} {}", "git -C sub config {} {}"])
 def test_every_refused_setting_is_held(repo, setting):
     repo.sh("git init -q sub; " + setting.format("core.pager", "old"))

@@ -163,6 +163,7 @@ def test_gpg_signatures_verify_as_outside_with_only_the_signers_public_key(repo,
         d.host("gpgconf", "--kill", "all")
 
 
+@pytest.mark.lengthy
 def test_commits_are_signed_through_the_gpg_agent_and_nothing_else_is(repo, need):
     d = repo
     (d.home / ".gnupg").mkdir(0o700)

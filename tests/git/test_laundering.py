@@ -57,6 +57,7 @@ def test_a_change_to_the_config_on_the_host_lets_in_only_what_it_names(mounted):
     assert not hook.exists()
 
 
+@pytest.mark.lengthy
 def test_a_copy_in_the_private_home_does_not_vouch_for_a_hook(repo):
     repo.sh(f"cd; {PLANT.format(company='touch new/g/config')}")
     private = repo.in_open_home("new")
@@ -82,6 +83,7 @@ def test_a_config_that_includes_itself_cannot_name_a_link_of_the_hosts(repo):
     assert not (repo.ws / ".git/annex/x/hooks/update").exists()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "link",
     [
@@ -111,6 +113,7 @@ def test_a_pointer_cannot_go_through_a_link_that_could_be_aimed_again(repo):
     assert [each.parent.name for each in repo.ws.glob("?/.git") if each.read_text()] == ["c"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("flags", [(), ("--review",)])
 def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags):
     if flags and repo.backend != "bubblewrap":
@@ -125,6 +128,7 @@ def test_no_link_leads_the_person_to_a_repository_that_nobody_judges(repo, flags
     assert [name for name in links if (repo.ws / name).is_symlink()] == ["a", "c", "d", "e"]
 
 
+@pytest.mark.lengthy
 def test_the_agents_commits_stay_its_own_among_many_repositories(repo):
     names = [f"r{n}" for n in range(40)]
     repo.host("sh", "-c", f"for r in {' '.join(names)}; do git init -qb main $r; done")
@@ -180,6 +184,7 @@ WAYS = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
 def test_a_hook_is_found_wherever_git_can_be_sent(repo_on, backend, way):
@@ -202,6 +207,7 @@ def test_tools_may_link_to_their_caches_and_temporary_folders(repo):
     assert (len(list(repo.ws.glob("link-*"))), result.stderr) == (4, "")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "planting",
     [
@@ -275,6 +281,7 @@ ADD_REMOTE = "git remote add m https://git.test/a.git"
 FETCH = "git -c url.../other.git.insteadOf=https://git.test/a.git fetch m"  # no server is asked
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("inside", "on_host", "passes"),
     [
@@ -324,6 +331,7 @@ def test_your_commit_stays_yours_when_you_push_it_to_a_remote_that_the_agent_add
     assert (d.sh("git switch -q x").stderr, (d.ws / ".mcp.json").read_text()) == ("", "mine\n")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("command", ["git stash -q", "git commit -qm x; git rm -qf .mcp.json"])
 def test_a_staged_version_does_not_pass_because_the_person_stashed_or_committed(repo, command):
     repo.write("text", '{"planted": 1}\n')

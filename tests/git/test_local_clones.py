@@ -28,6 +28,7 @@ def is_whole(desk, repository):
     return desk.host("git", "-C", repository, "fsck", "--full").returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("preparation", ["true", "git gc -q"])
 def test_a_backup_made_by_cloning_survives_the_workspace(repo, preparation):
     on_host(repo, preparation)
@@ -45,6 +46,7 @@ def test_the_same_writes_outside_do_ruin_the_clone(mounted):
     assert not is_whole(mounted, "../backup")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "cloning",
     [

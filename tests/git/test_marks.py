@@ -549,6 +549,7 @@ def test_a_work_tree_that_is_gone_is_not_made_again(patched, making, removal):
         assert d.git("status", "-s", cwd=d.ws / "../out") == f"M .mcp.json\n M {TASKS}"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", [".mcp.json", ".vscode/tasks.json"])
 @pytest.mark.parametrize("way_back", ["git switch -q main", "git reset -q --hard main", "undo"])
 def test_a_held_version_does_not_follow_the_person_to_another_commit(repo, way_back, path):
@@ -560,6 +561,7 @@ def test_a_held_version_does_not_follow_the_person_to_another_commit(repo, way_b
     assert (result.stdout, result.stderr, repo.git(*LAST)) == (MINE, "", "README")
 
 
+@pytest.mark.lengthy
 def test_a_held_version_is_back_when_its_undo_is_undone(mounted):
     with_colleague(mounted)
     mounted.sh(PULL)
@@ -677,6 +679,7 @@ def test_undo_brings_back_the_version_that_an_earlier_run_left_held(mounted):
     assert mounted.sh(f"cat {SETTINGS}", "--no-checkpoint").stdout == LATER
 
 
+@pytest.mark.lengthy
 def test_undo_brings_back_a_held_version_that_the_run_removed(repo):
     with_colleague(repo)
     repo.sh(PULL), repo.sh("git rm -q .mcp.json; git commit -qm gone")

@@ -24,6 +24,7 @@ def branched(repo):
     return repo
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "command",
     ["git rebase main", "git switch main", "git reset --hard main", "git cherry-pick main"],
@@ -59,6 +60,7 @@ def test_a_file_is_taken_back_with_the_line_endings_that_it_had(branched):
     assert (d.ws / "app/a").read_bytes() == b"mine\r\n"
 
 
+@pytest.mark.lengthy
 def test_what_is_taken_back_does_not_count_as_yours(branched):
     d = branched
     script = """
@@ -72,6 +74,7 @@ def test_what_is_taken_back_does_not_count_as_yours(branched):
     assert "planted" not in d.host("cat", "app/.mcp.json").stdout
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("outside", "stash"),
     [("echo x >> README", "git stash"), ("rm README", "git stash"), ("touch x", "git stash -u")],

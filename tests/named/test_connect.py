@@ -19,6 +19,7 @@ def named(desk, *flags):
         desk.cerco("stop", "dev")
 
 
+@pytest.mark.lengthy
 def test_a_connection_does_what_a_sandbox_does_and_ends_nothing(here, backend):
     with named(here, "--backend", backend):
         with cerco.connect("dev") as box:
@@ -53,6 +54,7 @@ def test_exec_takes_a_folder_and_variables(desk):
         assert desk.cerco("exec", "dev", *script).stdout == "project\n"
 
 
+@pytest.mark.lengthy
 def test_a_named_sandbox_can_be_disposable(bubblewrap_desk):
     desk = bubblewrap_desk
     with serving() as server:

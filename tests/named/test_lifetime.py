@@ -32,6 +32,7 @@ def goes_on_beating(desk):
     return wait_until(lambda: (desk.ws / "beats").stat().st_size > size + 5)
 
 
+@pytest.mark.lengthy
 def test_processes_and_tmp_last_between_commands_and_end_with_the_sandbox(any_desk):
     d = any_desk
     with Kept(d) as box:
@@ -102,6 +103,7 @@ def test_stop_lets_processes_tidy_up_and_writes_the_report(desk):
     assert denial["target"] == str(desk.ws / ".mcp.json")
 
 
+@pytest.mark.lengthy
 def test_ps_shows_uptime_memory_processes_and_policy(desk):
     assert json.loads(desk.cerco("ps", "--json").stdout) == []
     desk.write("cerco.toml", '[process]\nmemory = "1GiB"')
@@ -188,6 +190,7 @@ def test_state_folder_may_be_longer_than_a_sockets_path(desk):
         assert box.sh("pwd", cwd=desk.ws / "deep").stdout == f"{desk.ws}/deep\n"
 
 
+@pytest.mark.lengthy
 def test_what_the_keeper_says_reaches_the_command_that_it_concerns(desk):
     with serving() as server, Kept(desk, "--ask", "--backend", "bubblewrap") as box:
         fetch = box.background(f"curl -sf --noproxy '' localhost:{server.port}")

@@ -153,6 +153,7 @@ def test_servers_started_inside_stay_reachable_inside(bubblewrap_desk):
     assert bubblewrap_desk.sh(script, "--allow-host", "svc.test").stdout == "hello\n"
 
 
+@pytest.mark.lengthy
 def test_published_port_is_reachable_from_the_host_until_the_run_ends(any_desk, policy):
     d, port = any_desk, free_port()
     script = f"/usr/bin/python3 -m http.server -b 127.0.0.1 {port} >/dev/null 2>&1 & read go"
@@ -183,6 +184,7 @@ def test_published_port_is_reachable_from_the_host_until_the_run_ends(any_desk, 
     assert page() is None
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("abi", ["4", "99"])
 def test_granted_unix_socket_is_the_only_one_reached(any_desk, policy, abi):
     d = any_desk

@@ -39,6 +39,7 @@ def on_a_terminal(desk, *arguments):
         screen.close()
 
 
+@pytest.mark.lengthy
 def test_a_wrecked_repository_comes_back_exactly(any_desk):
     original = work_in_progress(any_desk)
     any_desk.sh(WRECK)
@@ -49,6 +50,7 @@ def test_a_wrecked_repository_comes_back_exactly(any_desk):
     any_desk.git("fsck")
 
 
+@pytest.mark.lengthy
 def test_it_comes_back_after_cerco_was_killed(any_desk):
     original = work_in_progress(any_desk)
     process = any_desk.background(f"{WRECK}; echo done; exec flock junk sleep 30")
@@ -69,6 +71,7 @@ def test_it_is_quiet(desk):
     ]
 
 
+@pytest.mark.lengthy
 def test_runs_that_change_nothing_leave_no_record(desk):
     desk.sh("true")
     assert desk.cerco("undo").stdout == "Nothing to undo here: no run has changed anything.\n"
@@ -90,6 +93,7 @@ def test_what_is_left_out_is_said_once(desk):
     assert (desk.ws / "untracked").exists()
 
 
+@pytest.mark.lengthy
 def test_the_flag_covers_everything(desk):
     work_in_progress(desk)
     desk.write("node_modules/left/index.js")
@@ -100,6 +104,7 @@ def test_the_flag_covers_everything(desk):
     assert picture(desk.ws) == original
 
 
+@pytest.mark.lengthy
 def test_it_can_be_turned_off_but_not_by_an_untrusted_policy(desk):
     desk.sh("touch a", "--no-checkpoint")
     desk.write("cerco.toml", "version = 1\n[changes]\ncheckpoint = false\n")

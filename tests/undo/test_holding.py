@@ -78,6 +78,7 @@ def read(d, path=".mcp.json"):
     return (d.ws / path).read_text()
 
 
+@pytest.mark.lengthy
 def test_a_pulled_version_is_held_and_no_commit_reverts_it(repo):
     colleague(repo)
     said = apply(repo, PULL).stderr
@@ -94,6 +95,7 @@ def test_a_pulled_version_is_held_and_no_commit_reverts_it(repo):
     assert (read(repo), read(repo, TASKS), status(repo), held(repo)) == (THEIRS, "[]\n", "", [])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("command", ["merge -q --no-edit", "rebase -q"])
 def test_a_version_that_git_merged_from_the_persons_own_is_held(own_repo, command):
     d = own_repo
@@ -109,6 +111,7 @@ def test_a_version_that_git_merged_from_the_persons_own_is_held(own_repo, comman
     assert (read(d).split()[::8], status(d)) == (["a", "z"], "")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("script", "path"),
     [
@@ -131,6 +134,7 @@ def test_each_kind_of_file_gets_its_stand_in(own_repo, script, path):
     assert (status(d), d.git("ls-files", "-v", path)) == ("", f"H {path}")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "setting", ["index.version 4", "core.splitIndex true", "fetch.unpackLimit 1"]
 )
@@ -154,6 +158,7 @@ def test_a_conflict_does_not_look_resolved(own_repo):
     assert (read(d), status(d), held(d)) == ("other\n", "", [])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("again", ["undo", "apply"])
 def test_an_undo_leaves_nothing_held_and_can_be_taken_back(own_repo, again):
     d = own_repo
@@ -168,6 +173,7 @@ def test_an_undo_leaves_nothing_held_and_can_be_taken_back(own_repo, again):
     assert (picture(d.ws), held(d)) == (before, [])
 
 
+@pytest.mark.lengthy
 def test_an_undo_brings_back_what_was_held_before(own_repo):
     d = own_repo
     colleague(d)
@@ -250,6 +256,7 @@ def test_an_undo_works_once_the_quarantine_is_emptied(own_repo):
     assert picture(own_repo.ws) == before
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("path", "flag"), [(".mcp.json", ""), (".cursor/mcp.json", "-u")])
 def test_the_persons_uncommitted_version_comes_back_from_a_stash(repo, path, flag):
     repo.write(path, "uncommitted\n")
@@ -263,6 +270,7 @@ def test_the_persons_uncommitted_version_comes_back_from_a_stash(repo, path, fla
     assert (read(repo, path), status(repo), held(repo)) == ("uncommitted\n", before, [])
 
 
+@pytest.mark.lengthy
 def test_a_policy_that_a_review_stashed_stays_in_force(own_repo):
     d = own_repo
     d.write("cerco.toml", 'version = 1\n[files]\ndeny = ["../other"]\n')
@@ -293,6 +301,7 @@ PLANT = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "named",
     [

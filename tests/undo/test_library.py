@@ -50,6 +50,7 @@ CHURN = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("flag", ["checkpoint", "review"])
 def test_a_command_that_swaps_paths_meanwhile_neither_stalls_nor_misleads(here, flag):
     here.write(here.sibling / "y/f")

@@ -18,6 +18,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.lengthy
 @settings(max_examples=100, derandomize=True)
 @given(VALUES)
 def test_it_writes_and_reads_what_json_does(value):
