@@ -70,7 +70,7 @@ class WorkTree(NamedTuple):
     git_folder: str
 
 
-class Returned(NamedTuple):
+class HeldAfterUndo(NamedTuple):
     released: list[str]  # the paths at which nothing is held any more
     let_in: list[str]  # those that stay as they are, since the person has let the version in
 
@@ -181,10 +181,10 @@ class HeldChanges:
 
     def return_to(
         self, target: int, source: int, is_chosen: Callable[[str], bool], moment: int
-    ) -> Returned:
+    ) -> HeldAfterUndo:
         """Call once an undo, begun at `moment`, has made the files that were as at `source` as they
         were at `target`. All three are times."""
-        history, indexes, done = self._history, cache(_index_files), Returned([], [])
+        history, indexes, done = self._history, cache(_index_files), HeldAfterUndo([], [])
         at_source, at_target = history.as_at(source), history.as_at(target)
         for name in history.changed(min(source, target), max(source, target)):
             now = self._snapshot(name)

@@ -13,7 +13,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.held import Held, HeldChanges, Returned, install, mark_of, with_earlier_settings
+from cerco.core.held import (
+    Held,
+    HeldAfterUndo,
+    HeldChanges,
+    install,
+    mark_of,
+    with_earlier_settings,
+)
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import is_within
@@ -112,13 +119,13 @@ def follow_files(
     period: tuple[int, int],
     is_chosen: Callable[[bytes], bool],
     staged: Iterable[Held],
-) -> Returned:
+) -> HeldAfterUndo:
     """For a direct run, whose edits from that period `record` has taken back or made again.
 
     Later sandboxes must find what was held then. `staged` is what was `in_index` before `record`.
     """
     if sys.platform != "linux" or record.review:
-        return Returned([], [])
+        return HeldAfterUndo([], [])
     changes = HeldChanges(store.state_folder, store.workspace)
     target, source = period if record.kind == "undo" else period[::-1]
     done = changes.return_to(

@@ -11,7 +11,7 @@ from cerco.core.backend import Command, Event, Instance, Order, Usage
 from cerco.core.host.light_typing import Any, Protocol
 
 
-class Line(Protocol):
+class MessageLine(Protocol):
     """Whatever carries the messages about one command."""
 
     def fileno(self) -> int:
@@ -24,7 +24,7 @@ class Line(Protocol):
 
 
 class RemoteCommand(Command):
-    def __init__(self, line: Line, receive: Callable[[], Message]) -> None:
+    def __init__(self, line: MessageLine, receive: Callable[[], Message]) -> None:
         """`receive` gives the line's next message, once that has been `checked`."""
         self._connection, self._receive = line, receive
         self._sending = allocate_lock()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 
-from cerco.backends.remote.mailbox import Mailbox
+from cerco.backends.remote.selectable_queue import SelectableQueue
 from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
 from cerco.backends.windows.win32.jobs import Job
@@ -25,7 +25,7 @@ class WindowsCommand(Command):
         """A number in place of a process is the status of a command that could not start."""
         self.pid = None if isinstance(started, int) else started.pid
         self._job, self._aftermath = job, aftermath
-        self._events: Mailbox[Event | SandboxError] = Mailbox()
+        self._events: SelectableQueue[Event | SandboxError] = SelectableQueue()
         self._lock = threading.Lock()  # so that the job's handle is not used once it is closed
         self._ended_by, self.is_running = 0, not isinstance(started, int)
         self._watcher = threading.Thread(

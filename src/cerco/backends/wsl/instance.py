@@ -15,8 +15,8 @@ from typing import Any
 
 from cerco.backends.remote.client import RemoteCommand, RemoteInstance
 from cerco.backends.remote.frames import PIECE
-from cerco.backends.remote.mailbox import Mailbox
 from cerco.backends.remote.messages import Message, Spawn, checked, event_in
+from cerco.backends.remote.selectable_queue import SelectableQueue
 from cerco.backends.wsl import distribution
 from cerco.backends.wsl.link import SANDBOX, PipeLink
 from cerco.core.backend import SpawnRequest
@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 10
 _STRENGTH = {"none": 0, "partial": 1, "enforced": 2}
 
 
-class _CommandLine(Mailbox[Message]):
+class _CommandLine(SelectableQueue[Message]):
     """The messages about one command, which share the link with all the others."""
 
     def __init__(self, link: PipeLink, number: int) -> None:

@@ -40,12 +40,12 @@ if TYPE_CHECKING:
     from cerco.core.linux.emulation.plan import Emulation
     from cerco.core.linux.guard.guard import Guard
     from cerco.core.linux.guard.mounted import MountView
-    from cerco.core.linux.guard.supervisor import Supervisor
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.listener import SeccompListener
     from cerco.core.linux.overlay_calls import OverlayCalls
     from cerco.core.linux.replaced import ReplacedSources
     from cerco.core.linux.store_removal import StoreRemoval
+    from cerco.core.linux.supervisor import Supervisor
     from cerco.core.linux.terminals import SpareTerminals
 
 _START_SECONDS = 60
@@ -130,7 +130,7 @@ class LinuxInstance(Instance):
             )
             wanted = (guard.replacer, setup.overlay_calls, setup.store_removal)
             if performers := [each for each in wanted if each]:
-                from cerco.core.linux.guard.supervisor import Supervisor
+                from cerco.core.linux.supervisor import Supervisor
 
                 self._supervisor = Supervisor(performers, self._kill)
             self._send_setup(setup, disk, guard.alive_fd)

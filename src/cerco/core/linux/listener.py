@@ -26,11 +26,11 @@ if sys.platform != "linux":
 if TYPE_CHECKING:
     from cerco.core.linux.emulation.emulator import Emulator
     from cerco.core.linux.emulation.plan import Emulation
-    from cerco.core.linux.guard.supervisor import Supervisor
     from cerco.core.linux.observer.dispatch import Dispatcher
     from cerco.core.linux.observer.files import FileJudge
     from cerco.core.linux.observer.notices import Notices
     from cerco.core.linux.observer.observer import Observer
+    from cerco.core.linux.supervisor import Supervisor
 
 
 class SeccompListener:

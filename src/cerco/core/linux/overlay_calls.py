@@ -25,8 +25,8 @@ from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.linux.copying import copy_attributes, copy_owner, opened_up
 from cerco.core.linux.git_command import git_command_of
-from cerco.core.linux.guard.supervisor import LINKING, RENAMING, Performer
 from cerco.core.linux.init import kernel
+from cerco.core.linux.supervisor import LINKING, RENAMING, Performer
 from cerco.errors import BackendError
 
 if sys.platform != "linux":

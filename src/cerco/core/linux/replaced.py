@@ -21,6 +21,7 @@ from _thread import allocate_lock
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 
+from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, Entry, look_at
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
@@ -159,8 +160,8 @@ class ReplacedSources:
         self,
         change: Callable[[Sequence[mounter.Step]], None],
         pause: Callable[[], AbstractContextManager[object]],
-    ) -> Sequence[str]:
-        """Returns the folders that had to be covered."""
+    ) -> Sequence[Denial]:
+        """Returns a denial for each folder that had to be covered."""
         is_due = (began := time.monotonic()) >= self._next_check
         if not is_due and not self.writable:
             return ()
@@ -172,7 +173,7 @@ class ReplacedSources:
             if is_due:  # a file that keeps changing must not keep the sandbox paused
                 rest = max(_SECONDS_BETWEEN_CHECKS, 10 * (time.monotonic() - began))
                 self._next_check = began + rest
-            return self.covered[count:]
+            return [_covered_denial(folder) for folder in self.covered[count:]]
 
     def _add_new_entries(self) -> list[mounter.Step]:
         """Returns the steps for those that are links. The others are mounted like any source."""
@@ -260,6 +261,11 @@ class ReplacedSources:
         os.close(handle)
         is_in_sight = is_within(place, self._sources[path].outer.path)
         return [place] if is_in_sight and place not in self._planned else []
+
+
+def _covered_denial(folder: str) -> Denial:
+    reason = "the host has replaced this folder, which has other rules inside"
+    return Denial("file", "write", folder, "replaced", True, 1, None, "start a new sandbox", reason)
 
 
 def _level_at(path: str, rules: RuleTable) -> str | None:

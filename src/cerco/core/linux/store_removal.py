@@ -12,7 +12,7 @@ from collections.abc import Collection
 
 from cerco.core.host.files import list_folder, open_folder
 from cerco.core.host.paths import name_of
-from cerco.core.linux.guard.supervisor import Performer
+from cerco.core.linux.supervisor import Performer
 
 
 class StoreRemoval(Performer):

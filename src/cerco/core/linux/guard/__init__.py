@@ -1,17 +1,64 @@
-"""What mounts and grants cannot protect: names that do not exist yet, links, files that the host
-replaces, and under Landlock everything read-only in a writable folder.
+"""The guard: protecting what no mount or Landlock grant can.
 
-Two kinds of path are guarded, and `guard` decides when each is looked at.
+A mount protects only a file that exists, and the kernel drops it when the host replaces that file.
+Landlock cannot protect anything inside a writable folder. Yet the workspace must be writable, and a
+new `.git/hooks/pre-commit` or `.mcp.json` in it would run on the host. So the kernel prevents what
+it can, and the guard, in the host's process, finds the rest and puts it back within milliseconds.
 
-- Fixed paths must stay as they are: a `read` or `deny` rule, or Cerco's own code. `baseline`
-  records how they must look, `sweep` finds the differences, and `repair` undoes them.
-- Judged files may change, if the content passes: git's hooks and config, and start-up files.
-  `survey` and `sites` find them, and `judged` keeps each new version or holds it for the person.
-  Most are mounted read-only as well. `supervisor` lets git replace those, and `rewriting` lets
-  tools write some in place. `marks` keeps git
-  from committing what the guard has done, and `partial` what it could not check out.
-  `staging` keeps it from staging a stand-in. Where nothing can listen, `gate` steps in.
-  `authorship` knows some of the person's files from the sandbox's.
+Two kinds of path are guarded.
 
-`mounted` puts back mounts that fell off, and `journal` lets `recovery` finish after a crash.
+- A *fixed* path must stay as it is: one with a `read` or `deny` rule, or Cerco's own code.
+  `baseline` records how they must look, `sweep` finds the differences, and `repair` undoes them.
+- A *judged* file may change if the judge passes its content: git's config and hooks, and start-up
+  files. `survey` finds the repositories, `sites` lists their files, and `judged` decides.
+
+The life of a judged file
+-------------------------
+Its *known* version is the last that was the person's or that passed. A new version that does not
+pass is *held*: it goes to the quarantine, where the person can read it and let it in (`holding`).
+The disk gets a *stand-in*, which is the known version, or a blank if there was none.
+
+Git may have brought the held version, as by a pull, and would take the stand-in for an edit. So
+under bubblewrap commands are *shown* the held version, by a mount (`shown`). The file's entry in
+the index gets a *mark*, so that no git, inside or on the host, commits the stand-in (`marks`).
+
+Under bubblewrap, most judged files that exist are mounted read-only, and the host never sees a bad
+version. Git replaces a file by renaming or removing it, which a mount forbids. The supervisor sends
+those calls to `replacing`, which judges its own copy of the content and then acts from the host.
+
+Whose a change is
+-----------------
+The kernel does not say who wrote a file. So the guard goes by its state, which `guard` keeps:
+
+    idle  --- a command begins --->  busy  --- a command ends --->  final
+      ^                                ^--- other processes remain ---|
+      '------------------------------------ none remains -------------'
+
+- Idle: no process is alive in any sandbox of the workspace. A change can only be the person's, and
+  becomes the new baseline or known version.
+- Busy: a change is taken for the sandbox's, unless a mount or `authorship` proves otherwise. Git
+  may be half-way through a file, so one that is missing or still open is left for a moment.
+- Final: as busy, but nothing is put off, and the command's result waits for the answer.
+
+Three threads take turns under one lock: the caller's, as a command begins and ends; the guard's
+own, which waits on inotify; and the supervisor's.
+
+The races, and what closes each
+-------------------------------
+- A command changes a file again while it is put right. Every process is paused, and the guard looks
+  until a look finds nothing. A repair that is one rename, where git is not at work, comes first.
+- A command swaps a folder for a link, to steer a repair elsewhere. No link is ever followed.
+- A change comes before its folder is watched, inotify drops events, or a mapped file changes with
+  no event. Every folder and file has a *stamp*, its inode and change time, which is checked too.
+- A command keeps a descriptor to a file that has passed. A file with a writer is judged again and
+  again, and gets its mount back only once the sandbox is idle.
+- The host replaces a mounted file, and the mount falls off. `mounted` pauses the sandbox and mounts
+  it again. If a command has written it in between, the sandbox is stopped.
+- A second sandbox starts while the first is busy, and would take that one's work for the person's.
+  It takes over the first one's baseline instead (`neighbours`).
+- The next git command reads an index before it has its marks. The supervisor has each index marked
+  before git renames it into place. Where there can be no supervisor, git waits at the `gate`.
+- Cerco is killed. The baseline is in a `journal`, and `recovery` finishes the job from that.
+
+What is left is the time from a write to its repair, which `benchmarks/held.py` measures.
 """

@@ -16,8 +16,8 @@ import time
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import ancestors
-from cerco.core.linux.guard.supervisor import Calls
 from cerco.core.linux.guard.watch import IN_CREATE, IN_MOVED_TO, Events, Watch
+from cerco.core.linux.supervisor import Calls
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -1,12 +1,6 @@
 """Deciding when the guarded paths are looked at, and whose a change is.
 
-The guard is in one of three states.
-
-- Idle: no process is alive in any sandbox of this workspace. A change can only be the person's,
-  and becomes the new baseline.
-- Busy: something runs, and it can seldom be told who made a change. A fixed path is put back, and a
-  judged file stays if its content passes. Git may be half-way, so what is missing is left.
-- Final, as a command ends: the same, but nothing is put off any longer.
+The package's docstring explains the three states, idle, busy and final, and the races.
 """
 
 from __future__ import annotations
@@ -23,12 +17,11 @@ from cerco.core.denials import Denial, Tally
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.light_typing import TYPE_CHECKING
-from cerco.core.host.paths import is_within, name_of, parent_of
+from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux.guard.baseline import (
     Baseline,
     Expectation,
-    expect_as_is,
     read_beneath,
     take_baseline,
 )
@@ -43,9 +36,9 @@ from cerco.core.linux.guard.neighbours import (
 )
 from cerco.core.linux.guard.repair import put_right
 from cerco.core.linux.guard.replacing import Replacer
+from cerco.core.linux.guard.shown import ShownVersions
 from cerco.core.linux.guard.sites import terms_of
-from cerco.core.linux.guard.survey import MISSING, Stamp
-from cerco.core.linux.guard.sweep import Difference, Sweep
+from cerco.core.linux.guard.sweep import Difference, Sweep, accept
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
 from cerco.core.policy.loader.checkouts import git_folder_of
@@ -59,11 +52,10 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
-    from cerco.core.held import Held
     from cerco.core.linux.guard.authorship import Authorship
     from cerco.core.linux.guard.gate import Gate
-    from cerco.core.linux.guard.supervisor import Calls
     from cerco.core.linux.replaced import ReplacedSources
+    from cerco.core.linux.supervisor import Calls
 
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
@@ -73,7 +65,6 @@ _AUTHORSHIP_AFTER = 0.1  # and short ones the import
 _SETTLE_SECONDS = 0.2
 _POLL_SECONDS = 0.1
 _IDLE_SECONDS = 0.25
-_STORE_SECONDS = 1
 # How often a busy sandbox's judged files are checked for changes of which inotify says nothing.
 _TICK_SECONDS = 0.02
 _GATHER_SECONDS = 0.002  # lets a flood of events be read in batches
@@ -126,9 +117,8 @@ class Guard:
         self._has_leftovers = False
         self._watched: dict[str, set[str] | None] = {}
         self._is_watching = False  # every fixed path
-        self._next_poll = self._next_question = self._next_look_at_held = 0.0
-        self._stores_refreshed = time.monotonic()
-        self._held_stamp: Stamp = MISSING
+        self._next_poll = self._next_question = 0.0
+        self._shown: ShownVersions | None = None
         self._view: MountView | None = None
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
@@ -174,9 +164,10 @@ class Guard:
                 view, controls, self._baseline, self._journal, self._denials
             )
         self._view = view
-        if self._judged and view:
-            self._judged.show = self._show
-            self._show_earlier(self._judged)
+        if self._judged and self.replacer and view:
+            self._shown = ShownVersions(self._judged, self.replacer, view)
+            self._judged.show = self._shown.show
+            self._shown.show_all()
         self._update_marks()
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread_running.acquire()
@@ -249,8 +240,7 @@ class Guard:
         """A ticket for `command_ends`; None if other commands are running."""
         with self._lock:
             if not self._is_stopped:
-                self._follow_replaced(is_urgent=True)
-                self._follow_held(is_urgent=True)
+                self._follow_host(is_urgent=True)
                 self._take_events()
                 if self._due is not None or (self._begun and not self._is_watching):
                     self._sweep(is_final=False)
@@ -258,7 +248,8 @@ class Guard:
                     self._check_workspace()
                     self._set_alarms()
                     self._judge(is_final=False, polls=True)
-                self._show_what_is_back()
+                if self._shown and not self.is_busy:
+                    self._shown.show_what_is_back()
                 self._journal.set_busy(True)
             self._running += 1
             self._begun += 1
@@ -288,7 +279,7 @@ class Guard:
         """Put everything right now, for a host process that is about to stop or has just woken."""
         with self._lock:
             if not self._is_stopped:
-                self._follow_replaced(is_urgent=True)
+                self._follow_host(is_urgent=True)
                 self._sweep(is_final=True)
                 self._take_events()
                 self._judge(is_final=True)
@@ -375,8 +366,7 @@ class Guard:
                     continue
                 with self._lock:
                     self._check_workspace()  # no event tells that a folder above it has moved
-                    self._follow_replaced(is_urgent=False)
-                    self._follow_held(is_urgent=False)
+                    self._follow_host(is_urgent=False)
                     self._begin_authorship(watch)
                     self._take_events()
                     has_more = self._watch_folders(watch)
@@ -399,28 +389,19 @@ class Guard:
         finally:
             self._thread_running.release()
 
-    def _follow_replaced(self, *, is_urgent: bool) -> None:
-        """`is_urgent` as a command begins. One that runs would be slowed by frequent refreshes."""
+    def _follow_host(self, *, is_urgent: bool) -> None:
+        """Of what the person has done since, no event tells. `is_urgent` as a command begins."""
         if self.replaced and self._view:
-            age = time.monotonic() - self._stores_refreshed
-            if self._begun and age > (_POLL_SECONDS if is_urgent else _STORE_SECONDS):
-                self._stores_refreshed = time.monotonic()
-                self._view.refresh_stores()
+            if self._begun:
+                self._view.refresh_stores(is_urgent=is_urgent)
             try:
-                covered = self.replaced.mount_again(self._view.change, self._paused)
-                self._denials.add(map(_covered_denial, covered))
+                if covered := self.replaced.mount_again(self._view.change, self._paused):
+                    self._denials.add(covered)
             except (SandboxError, OSError) as error:
                 reason = str(error).removesuffix(" Try again.").rstrip(".")
                 self._end(f"the sandbox was stopped, because the host replaced a file: {reason}")
-
-    def _follow_held(self, *, is_urgent: bool) -> None:
-        """No event tells that the person has dropped a version that commands see."""
-        if self.replacer and self.replacer.shown:
-            if not is_urgent and time.monotonic() < self._next_look_at_held:
-                return
-            self._next_look_at_held = time.monotonic() + _IDLE_SECONDS
-            if self.replacer.uncover_what_is_not_held():
-                self._update_marks()
+        if self._shown:
+            self._shown.uncover_what_is_dropped(is_urgent=is_urgent)
 
     def _begin_authorship(self, watch: Watch) -> None:
         if self._judged and self._calls and time.monotonic() >= self._calls[2]:
@@ -555,32 +536,6 @@ class Guard:
                 self._save()
                 self._sweep(is_final=False)
 
-    def _show(self, held: Held) -> None:
-        """If it fails, commands see what the host has, which is safe."""
-        from cerco.core.linux.guard.holding import is_conflict
-
-        assert self._view is not None and self.replacer is not None
-        with contextlib.suppress(SandboxError, OSError):
-            self._view.cover(held.path, held.kept, is_writable=is_conflict(held))
-            if is_conflict(held):  # or it would be made read-only again
-                self._baseline.expected.pop(held.path, None)
-            self.replacer.shown[held.path] = held.kept
-            self.replacer.follow_mounts()
-
-    def _show_earlier(self, judged: JudgedFiles) -> None:
-        """What earlier sandboxes held, or an undo has brought back. Only while idle."""
-        assert self.replacer is not None
-        for held in judged.still_to_show():
-            if held.path not in self.replacer.shown:
-                self._show(held)
-
-    def _show_what_is_back(self) -> None:
-        if self._judged and self._view and not self.is_busy:
-            earlier, self._held_stamp = self._held_stamp, self._judged.held_stamp
-            if earlier is None or earlier != self._held_stamp:
-                self._show_earlier(self._judged)
-                self._update_marks()
-
     def _is_denied_and_new(self, path: str) -> bool:
         expected = self._baseline.expected.get(path)
         return expected is not None and (expected.kind, expected.level) == ("absent", "deny")
@@ -682,7 +637,7 @@ class Guard:
         workspace = self._baseline.workspace
         if content is None or not is_vouched_for(self._state, workspace, difference.path, content):
             return False
-        self._accept(difference)
+        accept(self._baseline, difference, self._journal.store)
         self._journal.write(self._baseline)
         return True
 
@@ -694,7 +649,7 @@ class Guard:
                 self._due = time.monotonic() + _SETTLE_SECONDS  # its own guard will judge them
                 return sweep
             for difference in differences:
-                self._accept(difference)
+                accept(self._baseline, difference, self._journal.store)
             if differences:
                 self._journal.write(self._baseline)
                 sweep = Sweep(self._baseline, self._journal.store, is_final=True)
@@ -702,26 +657,6 @@ class Guard:
         except (CercoError, OSError) as error:
             self._end(f"the sandbox was stopped, because a protected path changed: {error}")
         return sweep
-
-    def _accept(self, difference: Difference) -> None:
-        baseline, disk = self._baseline, Disk()
-        if difference.remedy == "discard":
-            return
-        affected = {
-            p: like for p, like in baseline.expected.items() if is_within(p, difference.path)
-        }
-        for path in affected:
-            del baseline.expected[path]
-        # If it is a link now, what it leads to needs the protection too.
-        for path, like in ({difference.path: difference.expected} | affected).items():
-            real, links = disk.resolve(path)
-            is_ancestor = bool(affected) and path not in affected
-            for step in links if is_ancestor else (*links, real):
-                if baseline.is_writable(step) and step not in (
-                    *baseline.writable,
-                    *baseline.expected,
-                ):
-                    expect_as_is(baseline, step, like, disk, self._journal.store)
 
     def _mount_again(self, events: Events) -> None:
         if self._mounted and (
@@ -741,8 +676,3 @@ class Guard:
     def _end(self, reason: str) -> None:
         if self._controls:
             self._controls.end(reason)
-
-
-def _covered_denial(folder: str) -> Denial:
-    reason = "the host has replaced this folder, which has other rules inside"
-    return Denial("file", "write", folder, "replaced", True, 1, None, "start a new sandbox", reason)

@@ -32,16 +32,22 @@ if sys.platform != "linux":
 FSCONFIG_CMD_RECONFIGURE = 7  # linux/mount.h
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2
+# Between two refreshes of the stores. A command that runs would be slowed by frequent ones.
+_URGENT_SECONDS, _STORE_SECONDS = 0.1, 1
 
 
 class MountView:
     def __init__(self, root: int, namespace: int, stores: list[int]) -> None:
         """`stores` are the file system contexts of the stores' overlays."""
         self.root, self._namespace, self._stores = root, namespace, stores
+        self._refreshed = time.monotonic()
 
-    def refresh_stores(self) -> None:
+    def refresh_stores(self, *, is_urgent: bool) -> None:
         """An overlay remembers each name that was looked up, and so would miss what the host has
         installed since. Reconfiguring it, with no change, makes the kernel forget those."""
+        if time.monotonic() - self._refreshed < (_URGENT_SECONDS if is_urgent else _STORE_SECONDS):
+            return
+        self._refreshed = time.monotonic()
         for context in self._stores:
             with contextlib.suppress(OSError):
                 libc("syscall", SYS_FSCONFIG, context, FSCONFIG_CMD_RECONFIGURE, None, None, 0)

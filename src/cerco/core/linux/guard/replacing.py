@@ -28,7 +28,7 @@ from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.supervisor import GO_ON, REMOVING, RENAMING, Performer
+from cerco.core.linux.supervisor import GO_ON, REMOVING, RENAMING, Performer
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.verdict import Version

@@ -1,4 +1,4 @@
-"""Comparing the disk with a baseline. This only looks; `repair` acts."""
+"""Comparing the disk with a baseline. A difference is accepted here, or undone by `repair`."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, unlock
 from cerco.core.host.light_typing import Literal, NamedTuple
-from cerco.core.host.paths import name_of, parent_of, top_down
+from cerco.core.host.paths import is_within, name_of, parent_of, top_down
 from cerco.core.linux.guard.baseline import (
     Baseline,
     Expectation,
+    expect_as_is,
     is_bytecode_cache,
     read_beneath,
     stamp_of,
@@ -116,3 +117,20 @@ class Sweep:
         return read_beneath(path, expected.size) == os.pread(
             self._store, expected.size, expected.offset
         )
+
+
+def accept(baseline: Baseline, difference: Difference, store: int | None) -> None:
+    """Make what is on the disk now the baseline, for a change that is the person's."""
+    if difference.remedy == "discard":
+        return
+    disk, expected = Disk(), baseline.expected
+    affected = {path: like for path, like in expected.items() if is_within(path, difference.path)}
+    for path in affected:
+        del expected[path]
+    # If it is a link now, what it leads to needs the protection too.
+    for path, like in ({difference.path: difference.expected} | affected).items():
+        real, links = disk.resolve(path)
+        is_ancestor = bool(affected) and path not in affected
+        for step in links if is_ancestor else (*links, real):
+            if baseline.is_writable(step) and step not in (*baseline.writable, *expected):
+                expect_as_is(baseline, step, like, disk, store)

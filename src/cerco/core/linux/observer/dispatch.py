@@ -28,7 +28,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.core.linux.emulation.emulator import Emulator
-    from cerco.core.linux.guard.supervisor import Supervisor
+    from cerco.core.linux.supervisor import Supervisor
 
 _HELPER = (*bundle.MOUNTER[:2], Notices.__module__, screen.__name__)
 _CALLS_BEFORE_STARTING = 200  # as many as take the time that the helper needs to start

@@ -14,7 +14,6 @@ from functools import partial
 from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
-from cerco.core.linux.guard.supervisor import Supervisor
 from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
 from cerco.core.linux.observer import sockets
 from cerco.core.linux.observer.calls import CallLayout
@@ -29,6 +28,7 @@ from cerco.core.linux.observer.notices import (
 from cerco.core.linux.observer.screen import WRITING, Notice, open_inside
 from cerco.core.linux.observer.writes import FailedWrites
 from cerco.core.linux.seccomp import number_of
+from cerco.core.linux.supervisor import Supervisor
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

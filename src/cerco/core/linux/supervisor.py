@@ -1,10 +1,10 @@
-"""Letting git replace and remove files that are mounted read-only.
+"""The supervisor: doing in a command's stead what its mounts would wrongly refuse.
 
-A mount keeps the host from ever seeing a bad version, but the kernel will not rename over a mount
-point, remove one, or move a file across one, and git does all three. So a seccomp filter sends
-those calls here. Nearly all go on untouched, and the mounts decide them. For the rest, `replacing`
-reads the new content itself, asks the judge, and acts on its own copy, so it does not matter what
-the caller changes in the meantime.
+The kernel will not rename over a mount point, remove one, or move a file across one, and honest
+tools do all three. So a seccomp filter sends those calls here. Nearly all go on untouched, and the
+mounts decide them. The rest go to a `Performer`: the guard's for git's files, one for an overlay,
+and one for stores. Each acts on its own copy of the arguments, so it does not matter what the
+caller changes in the meantime.
 """
 
 from __future__ import annotations

@@ -1,0 +1,64 @@
+"""Showing commands a held version, by a mount over the stand-in that the host has.
+
+`Replacer` knows which paths are covered so, since it takes the calls that would change them. The
+person can drop or undo a version from another process, of which no event tells. So the records are
+looked at again as each command begins, and now and then while one runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.linux.guard.judged import JudgedFiles
+from cerco.core.linux.guard.mounted import MountView
+from cerco.core.linux.guard.replacing import Replacer
+from cerco.core.linux.guard.survey import MISSING, Stamp
+from cerco.errors import SandboxError
+
+if sys.platform != "linux":
+    raise ImportError("this module needs Linux")
+
+if TYPE_CHECKING:
+    from cerco.core.held import Held
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class ShownVersions:
+    def __init__(self, judged: JudgedFiles, replacer: Replacer, view: MountView) -> None:
+        self._judged, self._replacer, self._view = judged, replacer, view
+        self._records_stamp: Stamp = MISSING
+        self._next_look = 0.0
+
+    def show(self, held: Held) -> None:
+        """If it fails, commands see what the host has, which is safe."""
+        from cerco.core.linux.guard.holding import is_conflict
+
+        with contextlib.suppress(SandboxError, OSError):
+            self._view.cover(held.path, held.kept, is_writable=is_conflict(held))
+            if is_conflict(held):  # or it would be made read-only again
+                self._judged.baseline.expected.pop(held.path, None)
+            self._replacer.shown[held.path] = held.kept
+            self._replacer.follow_mounts()
+
+    def show_all(self) -> None:
+        """What earlier sandboxes held. Only while idle."""
+        for held in self._judged.still_to_show():
+            if held.path not in self._replacer.shown:
+                self.show(held)
+
+    def show_what_is_back(self) -> None:
+        """What an undo has brought back. Only while idle."""
+        earlier, self._records_stamp = self._records_stamp, self._judged.held_stamp
+        if earlier is None or earlier != self._records_stamp:
+            self.show_all()
+            self._replacer.update_marks()
+
+    def uncover_what_is_dropped(self, *, is_urgent: bool) -> None:
+        if self._replacer.shown and (is_urgent or time.monotonic() >= self._next_look):
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            if self._replacer.uncover_what_is_not_held():
+                self._replacer.update_marks()
