@@ -381,6 +381,50 @@ def test_broad_reads_follow_what_the_host_adds_to_the_home_or_removes(here):
     assert file.read_text() == "x\n"
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("write", [[], ["~/code/other"]])
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_denied_path_stays_hidden_when_the_host_makes_its_folder_anew(here, write, is_kept):
+    secret, backup = here.write(here.sibling / ".env"), here.sibling.with_name("backup")
+    policy = cerco.Policy(files={"read": ["/"], "write": write, "deny": [str(secret)]})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        assert can(box, "cat ../other/notes.txt")
+        here.sibling.rename(backup) if is_kept else shutil.rmtree(here.sibling)
+        for _ in range(2):
+            here.write(secret), here.write(here.sibling / "notes.txt")
+            assert wait_until(lambda: not can(box, f"cat {secret}"))
+            assert not can(box, f"touch {backup}/new") and not can(box, f"cat {backup}/.env")
+            assert can(box, "true")
+            shutil.rmtree(here.sibling)
+
+
+@pytest.mark.lengthy
+def test_broad_reads_follow_an_entry_that_changes_its_kind(here):
+    path, target = (
+        here.write(here.home / ".vimrc", "first"),
+        here.write(here.sibling / "rc", "link"),
+    )
+    here.write(here.home / ".config/gh/hosts.yml")
+    with cerco.Sandbox(cerco.Policy(files={"read": ["/"]}), backend="bubblewrap") as box:
+        (here.home / ".config").rename(here.home / ".config.bak")
+        for _ in range(2):
+            path.unlink(), path.symlink_to(target)
+            assert wait_until(lambda: can(box, f"grep link {path}"))
+            path.unlink(), here.write(path / "inner", "folder")
+            assert wait_until(lambda: can(box, f"grep folder {path}/inner"))
+            shutil.rmtree(path), here.write(path, "file")
+            assert wait_until(lambda: can(box, f"grep file {path}"))
+        assert not can(box, "cat ~/.config.bak/gh/hosts.yml")
+
+
+def test_another_sandbox_cannot_cut_a_grant_by_removing_its_mount_point(here):
+    folder = here.write(here.home / ".config/tool/settings").parent
+    with cerco.Sandbox(cerco.Policy(files={"write": [str(folder)]}), backend="bubblewrap") as box:
+        cerco.run(["rmdir", folder], backend="bubblewrap", check=True)
+        assert can(box, f"mkdir -p {folder}; touch {folder}/new")
+    assert (folder / "new").exists()
+
+
 def test_command_can_clean_a_store_and_the_hosts_stays(bubblewrap_desk):
     desk = bubblewrap_desk
     jar = desk.write(desk.home / JAR)

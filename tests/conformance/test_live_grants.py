@@ -260,3 +260,24 @@ def test_grant_for_once_ends_though_its_folder_went_and_came_back(start, here, a
         here.write(file)
         assert wait_until(lambda: shell.can(f"cat {file}"))
         assert [box.run(["cat", file]).returncode for _ in range(2)] == [0, 1]
+
+
+def test_file_that_was_granted_once_stays_refused_when_the_host_saves_it(start, here, answers):
+    file = here.write(here.home / "Documents/diary")
+    answers.append("once")
+    with start() as box:
+        Shell(box).ask("write", file)
+        assert [box.run(["cat", file]).returncode for _ in range(2)] == [0, 1]
+        here.write(file.with_name("draft")).rename(file)
+        assert box.run(["cat", file]).returncode == 1
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("name", [".m2", "data"])
+def test_grant_applies_after_the_host_has_moved_a_folder_and_left_a_link(start, here, name):
+    file = here.write(here.home / name / "repository/file")
+    with start(cerco.Policy(files={"read": ["~/data"] if name == "data" else []})) as box:
+        shell = Shell(box)
+        (here.home / name).rename(here.home / "moved"), (here.home / name).symlink_to("moved")
+        shell.ask("read", here.sibling)
+        assert shell.can(f"cat ../other/notes.txt {file}")

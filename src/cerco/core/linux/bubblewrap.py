@@ -264,11 +264,15 @@ class _LiveMounts:
         rules = plan.perimeter.rules
         granted = [r.path for r in rules if r.level == rules.above(r.path).level == "write"]
         existing = {mount.path: mount for mount in self.mounts if mount.path not in stale}
+        steps = mounter.steps_for(change.mounts, plan.disk, existing)
+        shown = {path for path, mount in existing.items() if mount.action in ("read", "write")}
+        # A mask that is stacked on a file of the host's would fall off when that is replaced.
+        files = [path for _, path, _, is_folder, _, holder in steps if holder and not is_folder]
         self._instance.remount(
             [
                 *mounter.lifting([*change.lifted, *granted]),
-                *map(mounter.detaching, sorted(stale)),
-                *mounter.steps_for(change.mounts, plan.disk, existing),
+                *map(mounter.detaching, sorted(stale | shown.intersection(files))),
+                *steps,
             ],
             plan.disk,
             policy=policy,

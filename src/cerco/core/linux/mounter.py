@@ -143,6 +143,11 @@ def stacking(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:
     return step if has_hosts else (action, path, layers[:-1], True, None, outer.path)
 
 
+def covering(folder: str) -> Step:
+    """For one in a folder of the host's. It does nothing if there is none."""
+    return ("blank", folder, (), True, None, "")
+
+
 def removing(path: str, outer: Mount, *, is_folder: bool) -> Step:
     return ("remove", path, (), is_folder, None, outer.path)
 

@@ -7,7 +7,7 @@ other entries. A file or folder that the host makes there later needs a mount to
 import contextlib
 import os
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import child_of, is_within, name_of, parent_of
@@ -23,14 +23,16 @@ class NewEntries:
         self._rules = rules
         self._listed_at: dict[str, int] = {}  # each folder's change time then
 
-    def mounts_in(self, folder: str, mounted: Container[str]) -> Iterator[tuple[Mount, bool]]:
+    def mounts_in(
+        self, folder: str, is_known: Callable[[str], bool]
+    ) -> Iterator[tuple[Mount, bool]]:
         """Each with whether it is of a folder."""
         if not (changed := _change_time(folder)) or changed == self._listed_at.get(folder):
             return
         disk, settled = Disk(), time.time_ns() - _SETTLED_NS
         is_complete = changed < settled
         paths = (child_of(folder, name) for name in disk.names(folder))
-        for path in (each for each in paths if each not in mounted and self._may_show(each)):
+        for path in (each for each in paths if not is_known(each) and self._may_show(each)):
             entry = disk.entry(path)
             if entry.kind == "file" and _change_time(path) >= settled:
                 is_complete = False
@@ -42,12 +44,16 @@ class NewEntries:
             self._listed_at[folder] = changed
 
     def _may_show(self, path: str) -> bool:
-        """Not if it would need other mounts in it, or is named like a hidden entry's backup."""
+        """Not if it would need other mounts in it, or is named like the backup of an entry that is
+        hidden or holds something hidden."""
+        folder, name = child_of(parent_of(path), ""), name_of(path)
         for rule in self._rules:
-            is_hidden_beside = rule.level == "deny" and parent_of(rule.path) == parent_of(path)
-            is_like_it = is_hidden_beside and name_of(rule.path) in name_of(path)
-            if is_like_it or is_within(rule.path, path):
+            if is_within(rule.path, path):
                 return False
+            if rule.level == "deny" and rule.path.startswith(folder):
+                beside, is_deeper, _ = rule.path.removeprefix(folder).partition("/")
+                if beside and (name.startswith(beside) if is_deeper else beside in name):
+                    return False
         return True
 
 

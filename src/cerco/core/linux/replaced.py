@@ -9,8 +9,8 @@ writes would reach nobody. So the guard has each such path's inode compared with
   mount of what is renamed goes along.
 - In one that is writable, a mount is a protection, and `guard/mounted.py` puts it back.
 
-A folder with a protected or hidden path in it is not made anew, since that takes a new plan. If
-anything in it takes writes, it is covered instead.
+A folder with a protected or hidden path in it is not made anew, since that takes a new plan. It is
+covered instead, so that nothing in it is shown without that protection.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from cerco.core.linux.mounts import OWN_FOLDERS, Mount, with_outer
 from cerco.core.policy.rules import RuleTable
 
 if TYPE_CHECKING:
+    from cerco.core.linux.guard.mounted import MountView
     from cerco.core.linux.new_entries import NewEntries
 
 # What takes writes is checked every time. The others wait, so that a run of short commands does not
@@ -48,6 +49,7 @@ class _Source(NamedTuple):
     inner: Sequence[Mount] = ()  # the mounts directly in it
     can_renew: bool = True
     is_granted: bool = False  # by the policy, and not for being a tool
+    is_shown: bool = True  # False while the host has nothing there that may be mounted
 
     @property
     def takes_writes(self) -> bool:
@@ -77,11 +79,13 @@ class ReplacedSources:
         self._earlier: dict[str, _Source] = {}
         self._handles: dict[str, int] = {}  # they tell where a mount has gone along to
         self._planned: dict[str, str] = {}  # the action of each of the plan's mounts
-        # Grants within a writable one, which need no new mount unless another plan must move them.
-        self._nested: dict[str, Entry] = {}
+        # Mounts that are not made again until another plan is followed, which must know if they
+        # are gone: grants within a writable one, and entries that the host has removed.
+        self._unfollowed: dict[str, Entry] = {}
+        self._hiding: list[str] = []  # the folders of Cerco's making that lie in one of the host's
         self._rebuilt: list[Mount] = []  # the folders that are shown entry by entry
         self._new_entries: NewEntries | None = None
-        self.writable: list[str] = []
+        self._writable: list[str] = []
         self.covered: list[str] = []  # with any, only a new sandbox can follow another plan
         self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         self._lock = allocate_lock()
@@ -99,17 +103,23 @@ class ReplacedSources:
                 sources |= _awaited(earlier, mounts)
         with self._lock:
             self._sources, self._planned = sources, {m.path: m.action for m in mounts}
-            self._nested = {
+            self._unfollowed = {
                 mount.path: disk.entry(mount.path)
                 for mount, outer in pairs
                 if mount.action == outer.action == "write"
                 if mount.path not in self._fixed and mount.path not in within
             }
+            self._hiding = [
+                mount.path
+                for mount, outer in pairs
+                if (mount.action, outer.action) == ("empty", "read")
+                and mount.path not in self._fixed
+            ]
             self._rules, self._new_entries = rules, None
             self._rebuilt = [mount for mount in mounts if _is_rebuilt(mount, rules)]
-            self.writable = [path for path in sources if sources[path].takes_writes]
+            self._writable = [path for path in sources if sources[path].takes_writes]
             self.close()
-            for path in self.writable:
+            for path in self._writable:
                 self._hold_on_to(path)
 
     def _to_follow(
@@ -122,7 +132,8 @@ class ReplacedSources:
         for mount, outer in pairs:
             path, is_own = mount.path, outer.action in OWN_FOLDERS
             is_followed = is_own or (mount.action, outer.action) == ("write", "read")
-            if not is_followed or mount.action not in _OF_HOST or path in self._fixed:
+            is_entry = mount.action == "link" and _is_rebuilt(outer, rules)
+            if not (is_entry or (is_followed and mount.action in _OF_HOST)) or path in self._fixed:
                 continue
             inner, entry = within.get(path, ()), disk.entry(path)
             can_renew = all(each.action == "write" and each.path not in within for each in inner)
@@ -130,21 +141,30 @@ class ReplacedSources:
                 entry, can_renew = earlier.mounted, False  # a new plan has not made it anew either
             is_granted = not (rule := rules.governing(path)).is_built_in or rule.level == "write"
             source = _Source(
-                mount, outer, entry.kind != "file", entry, inner, can_renew, is_granted
+                mount,
+                outer,
+                entry.kind not in ("file", "link"),
+                entry,
+                inner,
+                can_renew,
+                is_granted,
             )
-            if entry.kind != "special" and (can_renew or (is_own and source.takes_writes)):
+            if entry.kind != "special" and (can_renew or source.takes_writes):
                 yield source
 
     def stop(self) -> dict[str, Mount | None]:
         """Until the next `follow`. Returns each path whose mount is not as planned, with what
         belongs there if the host has nothing."""
         with self._lock:
-            self._earlier, self._sources, self.writable, self._rebuilt = self._sources, {}, [], []
+            self._earlier, self._sources, self._writable, self._rebuilt = self._sources, {}, [], []
+            self._hiding = []
         stale: dict[str, Mount | None] = {
-            path: None for path, mounted in self._nested.items() if look_at(path) != mounted
+            path: None for path, mounted in self._unfollowed.items() if look_at(path) != mounted
         }
         for path, source in self._earlier.items():
-            is_current = source.mounted.exists and look_at(path) == source.mounted
+            is_current = (
+                source.is_shown and source.mounted.exists and look_at(path) == source.mounted
+            )
             if source.can_renew and not (
                 is_current and self._planned.get(path) == source.mount.action
             ):
@@ -152,45 +172,73 @@ class ReplacedSources:
                 stale[path] = source.blank
         return stale
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether a late check could lose a write, or leave something hidden in sight."""
+        return bool(self._writable or self._hiding)
+
     def close(self) -> None:
         while self._handles:
             os.close(self._handles.popitem()[1])
 
     def mount_again(
-        self,
-        change: Callable[[Sequence[mounter.Step]], None],
-        pause: Callable[[], AbstractContextManager[object]],
+        self, view: MountView, pause: Callable[[], AbstractContextManager[object]]
     ) -> Sequence[Denial]:
         """Returns a denial for each folder that had to be covered."""
         is_due = (began := time.monotonic()) >= self._next_check
-        if not is_due and not self.writable:
+        if not is_due and not self._writable:
             return ()
         with self._lock:
-            count, links = len(self.covered), self._add_new_entries() if is_due else []
-            if steps := links + self._steps_for(self._sources if is_due else self.writable):
+            count = len(self.covered)
+            self._doubt(path for path in self._writable if self._has_lost_its_mount(path, view))
+            if is_due:
+                steps = self._cover_what_is_exposed(view) + self._steps_for(self._sources)
+                steps += self._steps_for_new_entries()
+            else:
+                steps = self._steps_for(self._writable)
+            if steps:
                 with pause():
-                    self._take(steps, change)
+                    self._take(steps, view.change)
             if is_due:  # a file that keeps changing must not keep the sandbox paused
                 rest = max(_SECONDS_BETWEEN_CHECKS, 10 * (time.monotonic() - began))
                 self._next_check = began + rest
             return [_covered_denial(folder) for folder in self.covered[count:]]
 
-    def _add_new_entries(self) -> list[mounter.Step]:
-        """Returns the steps for those that are links. The others are mounted like any source."""
+    def _has_lost_its_mount(self, path: str, view: MountView) -> bool:
+        """Another sandbox with the same private home can remove the mount point."""
+        source = self._sources.get(path)
+        if not source or source.outer.action != "own" or not source.can_renew:
+            return False
+        return source.is_shown and view.identity_at(path) != source.mounted.identity
+
+    def _cover_what_is_exposed(self, view: MountView) -> list[mounter.Step]:
+        steps = []
+        for path in self._hiding:
+            on_host = look_at(path)
+            is_exposed = on_host.kind == "folder" and view.identity_at(path) == on_host.identity
+            if (is_exposed or on_host.kind != "folder") and path not in self.covered:
+                self.covered.append(path)
+            steps += [mounter.covering(path)] if is_exposed else []
+        return steps
+
+    def _steps_for_new_entries(self) -> list[mounter.Step]:
         if not self._rebuilt:
             return []
         from cerco.core.linux.new_entries import NewEntries
 
-        self._new_entries, steps = self._new_entries or NewEntries(self._rules), []
-        for outer in self._rebuilt:
-            for mount, is_folder in self._new_entries.mounts_in(outer.path, self._planned):
-                if mount.action == "link":
-                    self._planned[mount.path] = "link"
-                    steps.append(mounter.replacing(mount, outer, is_folder=False))
-                elif mount.path not in self._sources:
-                    source = _Source(mount, outer, is_folder, _MISSING, is_granted=True)
-                    self._sources[mount.path] = source
-        return steps
+        self._new_entries, found = self._new_entries or NewEntries(self._rules), []
+        for outer in (each for each in self._rebuilt if not self._is_covered(each.path)):
+            for mount, is_folder in self._new_entries.mounts_in(outer.path, self._is_known):
+                source = _Source(mount, outer, is_folder, _MISSING, is_granted=True)
+                self._sources[mount.path] = source
+                found.append(mount.path)
+        return self._steps_for(found)
+
+    def _is_known(self, path: str) -> bool:
+        return path in self._sources or path in self._planned
+
+    def _is_covered(self, path: str) -> bool:
+        return any(is_within(path, folder) for folder in self.covered)
 
     def _take(
         self, steps: list[mounter.Step], change: Callable[[Sequence[mounter.Step]], None]
@@ -212,13 +260,13 @@ class ReplacedSources:
         for path in paths:
             if path in self._sources:
                 self._sources[path] = self._sources[path]._replace(mounted=_UNKNOWN)
-            elif path in self._nested:
-                self._nested[path] = _UNKNOWN
+            elif path in self._unfollowed:
+                self._unfollowed[path] = _UNKNOWN
 
     def _steps_for(self, paths: Iterable[str]) -> list[mounter.Step]:
         steps = []
         for path in sorted(paths):  # a folder comes before the mounts in it, which go with it
-            if (now := look_at(path)) != self._sources[path].mounted:
+            if (source := self._sources.get(path)) and (now := look_at(path)) != source.mounted:
                 steps += self._steps_at(path, now)
         return steps
 
@@ -227,24 +275,34 @@ class ReplacedSources:
         mount, outer, is_folder, blank = source.mount, source.outer, source.is_folder, source.blank
         self._sources[path] = source._replace(mounted=now)
         covering = [mounter.replacing(blank, outer, is_folder=is_folder)] if blank else []
-        if not source.can_renew:
-            self.covered += [path] if path not in self.covered else []
-            return covering
-        if any(is_within(path, folder) for folder in self.covered):
+        if not source.can_renew and path not in self.covered:
+            self.covered.append(path)
+            if outer.action in OWN_FOLDERS:
+                return covering
+            self._hiding.append(path)
+            return [mounter.covering(each) for each in (*self._moved_to(path), path)]
+        if self._is_covered(path):
             return []
         self._doubt(each.path for each in source.inner)
         steps = [mounter.detaching(each) for each in (*self._moved_to(path), path)]
         # Through a link, the path would lead to a place that the policy has not seen.
         is_there = now.kind == ("folder" if is_folder else "file")
         is_there = is_there and not Disk().resolve(path).links
-        if mount.action == "store":  # without the host's, it still takes new entries
+        if mount.action == "link":
+            is_there = now.target == mount.source
+        if mount.action == "store":
             mount = mount._replace(source=self._new_layers(mount))
-            self._sources[path] = source._replace(mount=mount, mounted=now)
+        self._sources[path] = source._replace(mount=mount, mounted=now, is_shown=is_there)
+        if mount.action == "store":  # without the host's, it still takes new entries
             return [*steps, mounter.stacking(mount, outer, has_hosts=is_there)]
         if is_there:
             self._hold_on_to(path)
             return [*steps, mounter.replacing(mount, outer, is_folder=is_folder)]
         if outer.action == "empty" and not blank:
+            if _is_rebuilt(outer, self._rules) and not self._rules.at(path):
+                del self._sources[path]  # whatever comes there now is a new entry
+                self._planned.pop(path, None)
+                self._unfollowed[path] = _UNKNOWN
             return [*steps, mounter.removing(path, outer, is_folder=is_folder)]
         return steps + covering
 
@@ -283,6 +341,6 @@ def _awaited(earlier: _Source, mounts: Sequence[Mount]) -> dict[str, _Source]:
     path, action = earlier.mount.path, earlier.mount.action
     outer = next(m for m in reversed(mounts) if m.path != path and is_within(path, m.path))
     is_needed = outer.action in OWN_FOLDERS or (action, outer.action) == ("write", "read")
-    if not is_needed or not earlier.can_renew or action == "store":
+    if not is_needed or not earlier.can_renew or action in ("store", "link"):
         return {}
     return {path: earlier._replace(outer=outer, mounted=_UNKNOWN, inner=())}

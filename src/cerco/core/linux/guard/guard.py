@@ -395,7 +395,7 @@ class Guard:
             if self._begun:
                 self._view.refresh_stores(is_urgent=is_urgent)
             try:
-                if covered := self.replaced.mount_again(self._view.change, self._paused):
+                if covered := self.replaced.mount_again(self._view, self._paused):
                     self._denials.add(covered)
             except (SandboxError, OSError) as error:
                 reason = str(error).removesuffix(" Try again.").rstrip(".")
@@ -431,8 +431,8 @@ class Guard:
 
     def _seconds_to_wait(self) -> float:
         # Another thread may take the events, or begin a command, so a wait is never long.
-        may_lose_writes = self.is_busy and self.replaced and self.replaced.writable
-        is_urgent = may_lose_writes or (self._judged and self._is_lively)
+        follows_host = self.is_busy and self.replaced and self.replaced.is_urgent
+        is_urgent = follows_host or (self._judged and self._is_lively)
         wait = _TICK_SECONDS if is_urgent else _IDLE_SECONDS
         return (
             wait if self._due is None else min(wait, max(0, self._due - time.monotonic()) + 0.001)

@@ -52,6 +52,14 @@ class MountView:
             with contextlib.suppress(OSError):
                 libc("syscall", SYS_FSCONFIG, context, FSCONFIG_CMD_RECONFIGURE, None, None, 0)
 
+    def identity_at(self, path: str) -> tuple[int, int] | None:
+        """The device and inode that a command finds there."""
+        try:
+            status = os.lstat(path[1:], dir_fd=self.root)
+        except OSError:
+            return None
+        return status.st_dev, status.st_ino
+
     def is_exposed(self, path: str) -> bool:
         """Whether something is there that the sandbox could write."""
         try:

@@ -312,7 +312,7 @@ class Mounter:
                 above, folder = folder, _ensure(folder, each, S_IFDIR)
                 posix.close(above)
             if action == "link":
-                return _ensure(folder, name, S_IFLNK, details[0])
+                return _ensure_live(folder, name, S_IFLNK, details[0])
             return _ensure_live(folder, name, S_IFDIR if is_folder else S_IFREG)
         finally:
             posix.close(folder)
@@ -373,12 +373,12 @@ def _check(fd: int, identity: tuple[int, int] | None) -> None:
         raise OSError(errno.ESTALE, "it is not the file that was planned")
 
 
-def _ensure_live(folder: int, name: str, kind: int) -> int:
+def _ensure_live(folder: int, name: str, kind: int, target: str = "") -> int:
     """Nothing can be mounted on a file that the host has deleted, nor a file on a folder. So the
     mount of such a one goes first."""
     while True:
         try:
-            if posix.fstat(fd := _ensure(folder, name, kind)).st_nlink:
+            if posix.fstat(fd := _ensure(folder, name, kind, target)).st_nlink:
                 return fd
             posix.close(fd)
         except OSError as error:
@@ -402,7 +402,9 @@ def _ensure(folder: int, name: str, kind: int, target: str = "") -> int:
             posix.unlink(name, dir_fd=folder)
         elif kind != S_IFLNK and (found == S_IFDIR) == (kind == S_IFDIR):
             return fd
-        else:
+        elif found == S_IFREG and not posix.fstat(fd).st_size:
+            posix.unlink(name, dir_fd=folder)  # an earlier mount point, as is an empty folder
+        elif found != S_IFDIR or not _removes_if_empty(folder, name):
             aside = f"{name[:100]}.moved-{posix.urandom(3).hex()}"
             posix.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
         posix.close(fd)
@@ -416,6 +418,14 @@ def _ensure(folder: int, name: str, kind: int, target: str = "") -> int:
     except FileExistsError:
         pass  # another sandbox with the same home is starting too
     return posix.open(name, _PATH_ONLY, dir_fd=folder)
+
+
+def _removes_if_empty(folder: int, name: str) -> bool:
+    try:
+        posix.rmdir(name, dir_fd=folder)
+    except OSError:
+        return False
+    return True
 
 
 def _open(path: str, folder: int = AT_FDCWD) -> int:
