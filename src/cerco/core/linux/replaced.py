@@ -140,15 +140,8 @@ class ReplacedSources:
             if (earlier := self._earlier.get(path)) and not earlier.can_renew:
                 entry, can_renew = earlier.mounted, False  # a new plan has not made it anew either
             is_granted = not (rule := rules.governing(path)).is_built_in or rule.level == "write"
-            source = _Source(
-                mount,
-                outer,
-                entry.kind not in ("file", "link"),
-                entry,
-                inner,
-                can_renew,
-                is_granted,
-            )
+            is_folder = entry.kind not in ("file", "link")
+            source = _Source(mount, outer, is_folder, entry, inner, can_renew, is_granted)
             if entry.kind != "special" and (can_renew or source.takes_writes):
                 yield source
 
@@ -162,12 +155,9 @@ class ReplacedSources:
             path: None for path, mounted in self._unfollowed.items() if look_at(path) != mounted
         }
         for path, source in self._earlier.items():
-            is_current = (
-                source.is_shown and source.mounted.exists and look_at(path) == source.mounted
-            )
-            if source.can_renew and not (
-                is_current and self._planned.get(path) == source.mount.action
-            ):
+            is_planned = source.is_shown and self._planned.get(path) == source.mount.action
+            is_current = is_planned and source.mounted.exists and look_at(path) == source.mounted
+            if source.can_renew and not is_current:
                 stale |= dict.fromkeys((each.path for each in source.inner), None)
                 stale[path] = source.blank
         return stale
@@ -275,11 +265,11 @@ class ReplacedSources:
         mount, outer, is_folder, blank = source.mount, source.outer, source.is_folder, source.blank
         self._sources[path] = source._replace(mounted=now)
         covering = [mounter.replacing(blank, outer, is_folder=is_folder)] if blank else []
-        if not source.can_renew and path not in self.covered:
-            self.covered.append(path)
+        if not source.can_renew:
+            self.covered += [] if path in self.covered else [path]
             if outer.action in OWN_FOLDERS:
                 return covering
-            self._hiding.append(path)
+            self._hiding += [] if path in self._hiding else [path]
             return [mounter.covering(each) for each in (*self._moved_to(path), path)]
         if self._is_covered(path):
             return []
