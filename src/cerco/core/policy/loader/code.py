@@ -6,6 +6,7 @@ scripts also holds data and secrets, which are left out.
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 
 from cerco.core.host.disk import Disk
@@ -64,6 +65,8 @@ def _is_software(path: str, is_among_programs: bool) -> bool:
 
 def _is_for_owner_only(path: str) -> bool:
     """Where the folder is closed to others too, that is only the person's umask."""
+    if sys.platform == "win32":
+        return False
     try:
         return not os.lstat(path).st_mode & 0o044 and bool(os.stat(parent_of(path)).st_mode & 0o044)
     except OSError:
