@@ -352,6 +352,18 @@ def can(box, script):
     return box.run(script, shell=True).returncode == 0
 
 
+def test_readable_folder_with_a_denied_path_deep_inside_is_not_shown_once_it_is_moved(here):
+    file = here.write(here.home / "data/file")
+    secret = here.write(here.home / "data/sub/secret")
+    policy = cerco.Policy(files={"read": ["~/data"], "deny": [str(secret)]})
+    with cerco.Sandbox(policy, backend="bubblewrap") as box:
+        assert can(box, f"cat {file}")
+        file.parent.rename(here.root / "private")
+        here.write(secret)
+        assert wait_until(lambda: not can(box, f"cat {file}"))
+        assert not can(box, f"cat {secret}")
+
+
 @pytest.mark.parametrize("name", ["data", ".m2/repository"])
 def test_folder_that_the_host_moves_away_is_no_longer_shown(here, name):
     folder = here.write(here.home / name / "old").parent

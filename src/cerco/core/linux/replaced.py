@@ -142,7 +142,7 @@ class ReplacedSources:
             is_granted = not (rule := rules.governing(path)).is_built_in or rule.level == "write"
             is_folder = entry.kind not in ("file", "link")
             source = _Source(mount, outer, is_folder, entry, inner, can_renew, is_granted)
-            if entry.kind != "special" and (can_renew or source.takes_writes):
+            if entry.kind != "special" and (can_renew or is_granted or source.takes_writes):
                 yield source
 
     def stop(self) -> dict[str, Mount | None]:
