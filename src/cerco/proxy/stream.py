@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 CHUNK = 1 << 16
 _LOOPBACK_BUFFER = 1 << 18
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 _TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}.get(sys.platform)  # netinet/tcp.h
 _DELIVERY_SECONDS = 120
 
@@ -148,7 +148,7 @@ class Stream:
         # After a clean end there is nothing to take back, and what is queued must still go out.
         if not self.is_done_sending:
             with contextlib.suppress(OSError):  # closing then sends the reset
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
             if _disconnect(self.socket):
                 return
         # Only SHUT_WR wakes a blocked sender. The end that it queues waits behind unsent data.

@@ -44,3 +44,13 @@ except ValueError:
 def test_it_refuses_what_json_cannot_hold():
     with pytest.raises(TypeError, match="bytes"):
         light_json.dumps([b""])
+
+
+def test_a_python_that_has_not_been_tested_gives_the_same_results(monkeypatch):
+    value = {"é": [1, 2.5, None, True]}
+    encoded = light_json.dumps(value)
+    monkeypatch.setattr(light_json, "_IS_KNOWN", False)
+    assert (light_json.dumps(value), light_json.loads(b"\xef\xbb\xbf" + encoded)) == (
+        encoded,
+        value,
+    )

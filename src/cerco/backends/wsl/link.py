@@ -5,7 +5,6 @@ import json
 import os
 import queue
 import socket
-import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -27,11 +26,11 @@ from cerco.backends.remote.frames import (
     frame,
 )
 from cerco.backends.remote.messages import Message
+from cerco.proxy.stream import NO_LINGER
 
 SANDBOX = 0  # the number of the messages that are about no command
 
 _LONGEST = 1 << 26
-_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 class PipeLink:
@@ -138,7 +137,7 @@ class PipeLink:
             with contextlib.suppress(OSError):
                 if is_cut:
                     was_cut.set()
-                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, NO_LINGER)
                 connection.shutdown(socket.SHUT_RD if is_cut else socket.SHUT_WR)
             half_done(is_last=is_cut and sys.platform == "win32")  # only closing wakes `read` there
 

@@ -146,7 +146,7 @@ class BubblewrapPlan(NamedTuple):
                 mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
                 overlay_calls=overlay_calls,
                 replaced=live.replaced,
-                store_removal=_store_removal(live.mounts),
+                store_removal=live.store_removal,
             )
 
         instance.set_up(make_setup, self.disk)
@@ -167,6 +167,7 @@ class _LiveMounts:
         guarded = (plan.perimeter.workspace, *plan.perimeter.git_roots)
         self.replaced = ReplacedSources(guarded, self._new_layers)
         self._last_slot: StoreSlot | None = None
+        self.store_removal: StoreRemoval | None = None
         instance.at_close.append(self.replaced.close)
 
     def prepare(self) -> None:
@@ -177,12 +178,16 @@ class _LiveMounts:
         self._instance.at_close.append(self._home.close)
         self._note_mount_points(mounts)
         if stores := [(m.path, outer) for m, outer in with_outer(mounts) if m.action == "store"]:
-            slot = self._new_slot()
+            from cerco.core.linux.store_removal import StoreRemoval
+
+            slot, private = self._new_slot(), []
             for path, outer in stores:
                 covered = ""
                 if outer and outer.action == "own":
                     covered = outer.source + path.removeprefix(outer.path)
+                    private += [p for p in (path, *ancestors(path)) if len(p) > len(outer.path)]
                 self._layers[path] = "\0".join(slot.layers(path, covered))
+            self.store_removal = StoreRemoval(set(private)) if private else None
         self.mounts = self._wanted_by(self._first)
         self.replaced.follow(self.mounts, self._first.disk, perimeter.rules)
 
@@ -283,21 +288,6 @@ class _LiveMounts:
         self.mounts = change.mounts
         self.replaced.follow(self.mounts, plan.disk, rules)
         return True
-
-
-def _store_removal(mounts: Sequence[Mount]) -> StoreRemoval | None:
-    folders = {
-        folder
-        for mount, outer in with_outer(mounts)
-        if mount.action == "store" and outer and outer.action == "own"
-        for folder in (mount.path, *ancestors(mount.path))
-        if len(folder) > len(outer.path)
-    }
-    if not folders:
-        return None
-    from cerco.core.linux.store_removal import StoreRemoval
-
-    return StoreRemoval(folders)
 
 
 def examine() -> str:

@@ -675,9 +675,8 @@ class JudgedFiles:
                 continue
             self._records.remember(item, version)
             if item.role == "startup" and version.kind != "other":
-                with contextlib.suppress(
-                    OSError, CercoError
-                ):  # it would only be held on its return
+                # If this fails, the version would only be held on its return.
+                with contextlib.suppress(OSError, CercoError):
                     git_history.note_version(self._state, path, version)
             if item.data and item.top == folder and folder in self.terms.tops:
                 self._records.outer[folder] = item.data

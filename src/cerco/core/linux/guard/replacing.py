@@ -71,7 +71,7 @@ class Replacer(Performer):
         """
         self._judged, self._report, self._acting, self._save = judged, report, acting, save
         self.rules = rules
-        self.shown: dict[str, str] = {}  # each path that a held version covers, with that one's
+        self.shown: dict[str, str] = {}  # by each path that is covered, the held version's file
         self.undone: set[str] = set()  # the fixed paths put back since their index was written
         self._has_stand_ins = False  # that commands see
         self._refused_git: int | None = None  # the process of a checkout that cannot finish

@@ -46,14 +46,14 @@ class ShownVersions:
 
     def show_all(self) -> None:
         """What earlier sandboxes held. Only while idle."""
+        self._records_stamp = self._judged.held_stamp
         for held in self._judged.still_to_show():
             if held.path not in self._replacer.shown:
                 self.show(held)
 
     def show_what_is_back(self) -> None:
         """What an undo has brought back. Only while idle."""
-        earlier, self._records_stamp = self._records_stamp, self._judged.held_stamp
-        if earlier is None or earlier != self._records_stamp:
+        if self._records_stamp is None or self._records_stamp != self._judged.held_stamp:
             self.show_all()
             self._replacer.update_marks()
 
