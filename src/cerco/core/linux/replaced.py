@@ -189,6 +189,7 @@ class ReplacedSources:
             if steps:
                 with pause():
                     self._take(steps, view.change)
+                    self._doubt(step[1] for step in steps if self._has_a_later_one(step[1], view))
             if is_due:  # a file that keeps changing must not keep the sandbox paused
                 rest = max(_SECONDS_BETWEEN_CHECKS, 10 * (time.monotonic() - began))
                 self._next_check = began + rest
@@ -200,6 +201,15 @@ class ReplacedSources:
         if not source or source.outer.action != "own" or not source.can_renew:
             return False
         return source.is_shown and view.identity_at(path) != source.mounted.identity
+
+    def _has_a_later_one(self, path: str, view: MountView) -> bool:
+        """The host may have replaced a file again between the look and the mount. The inode that
+        was seen is then free, and a still later file that gets it would pass for the mounted one."""
+        source, inside = self._sources.get(path), view.identity_at(path)
+        if not source or not source.is_shown or not inside or self._is_covered(path):
+            return False
+        device, inode = source.mounted.identity
+        return source.mount.action != "link" and inside[0] == device and inside[1] != inode
 
     def _cover_what_is_exposed(self, view: MountView) -> list[mounter.Step]:
         steps = []
