@@ -204,7 +204,7 @@ class ReplacedSources:
 
     def _has_a_later_one(self, path: str, view: MountView) -> bool:
         """The host may have replaced a file again between the look and the mount. The inode that
-        was seen is then free, and a still later file that gets it would pass for the mounted one."""
+        was seen is then free, and a later file that gets it would pass for the mounted one."""
         source, inside = self._sources.get(path), view.identity_at(path)
         if not source or not source.is_shown or not inside or self._is_covered(path):
             return False
