@@ -77,20 +77,14 @@ def seal(seq: int, time: str, members: str, prev: str) -> tuple[bytes, str]:
     return b'%s,"hash":"%s"}\n' % (body, own.encode()), own
 
 
-class ChainLink(NamedTuple):
-    seq: int
-    prev: str
-    hash: str
-
-
-def link_of(line: bytes) -> ChainLink | None:
-    """A line's place in the chain. None unless it matches its own hash."""
+def unseal(line: bytes) -> tuple[int, str, str] | None:
+    """A line's `seq`, `prev` and `hash`. None unless it matches that hash."""
     body = line[:-_SEAL_BYTES]
     own = fingerprint(body)
     number = body.removeprefix(b'{"version":%d,"seq":' % VERSION)[:20].partition(b",")[0]
     if line[-_SEAL_BYTES:] != b',"hash":"%s"}\n' % own.encode() or not number.isdigit():
         return None
-    return ChainLink(int(number), body[-len(NO_HASH) - 1 : -1].decode("ascii", "replace"), own)
+    return int(number), body[-len(NO_HASH) - 1 : -1].decode("ascii", "replace"), own
 
 
 def encode_members(user: str, event: str, fields: Mapping[str, object]) -> str:

@@ -12,7 +12,7 @@ import time
 from _thread import allocate_lock
 
 from cerco.audit import entry_format
-from cerco.audit.entry_format import HEAD_BYTES, Head, link_of, segment_name, segments_in
+from cerco.audit.entry_format import HEAD_BYTES, Head, segment_name, segments_in, unseal
 from cerco.core.host import fs, locks
 from cerco.core.host.files import write_all
 from cerco.core.host.folders import make_own_folder, user_name
@@ -136,8 +136,9 @@ class AuditLog:
             return self._save(Head())
         head = Head(segments[0], segments[-1], seq=segments[-1] - 1)
         content = self._read_segment(head)
-        if last := next(filter(None, map(link_of, reversed(content.splitlines(True)))), None):
-            head = head._replace(seq=last.seq, hash=last.hash)
+        if last := next(filter(None, map(unseal, reversed(content.splitlines(True)))), None):
+            seq, _, own = last
+            head = head._replace(seq=seq, hash=own)
         head = head._replace(size=self._end_line(len(content)))
         return self._add(head, entry_format.encode_members(self._user, entry_format.HEAD_LOST, {}))
 
@@ -153,8 +154,9 @@ class AuditLog:
             if b"\n" not in rest:
                 os.ftruncate(fd, head.size)
                 return head
-            if (link := link_of(rest)) and (link.seq, link.prev) == (head.seq + 1, head.hash):
-                return head._replace(size=size, seq=link.seq, hash=link.hash)
+            seq, prev, own = unseal(rest) or (0, "", "")
+            if (seq, prev) == (head.seq + 1, head.hash):
+                return head._replace(size=size, seq=seq, hash=own)
         return head._replace(size=self._end_line(size))
 
     def _end_line(self, size: int) -> int:

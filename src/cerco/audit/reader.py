@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cerco.audit import entry_format
-from cerco.audit.entry_format import ChainLink, Head, link_of, segment_name
+from cerco.audit.chain import Link, Walk
+from cerco.audit.entry_format import Head, segment_name
 from cerco.core.host import fs, locks
 from cerco.core.host.files import open_regular
 from cerco.core.host.text import printable
@@ -21,6 +22,10 @@ class Line(NamedTuple):
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.number}"
+
+    def link(self) -> Link | None:
+        fields = entry_format.unseal(self.raw)
+        return Link(*fields) if fields else None
 
     def entry(self) -> dict[str, Any] | None:
         try:
@@ -50,7 +55,7 @@ class Snapshot(NamedTuple):
 class Verdict(NamedTuple):
     problems: list[str]
     first: int  # retention removed the entries before this one
-    last: ChainLink
+    last: Link
     has_anchor: bool
 
 
@@ -77,54 +82,29 @@ def take_snapshot(state_folder: str) -> Snapshot:
 
 def verify(snapshot: Snapshot, anchor: str | None = None) -> Verdict:
     """`anchor` is an entry's hash that was kept elsewhere."""
-    head, problems, has_anchor = snapshot.head, [], False
+    head, problems = snapshot.head, []
     head_file = f"{snapshot.folder}/{entry_format.HEAD_FILE}"
     if head is None:
         problems.append(f"{head_file} is missing or altered, so the log's ends cannot be checked")
     first = head.first if head else min(snapshot.segments)
-    links = [(line, link_of(line.raw)) for line in snapshot.lines()]
-    present = {link.seq for _, link in links if link}
-    last = ChainLink(first - 1, "", entry_format.NO_HASH if first == 1 else "")
-    unreadable = 0  # lines since `last`, each of which may have been an entry
+    links = [(line, line.link()) for line in snapshot.lines()]
+    start = Link(first - 1, "", entry_format.NO_HASH if first == 1 else "")
+    walk = Walk(start, present={link.seq for _, link in links if link})
     for line, link in links:
-        if link is None:
-            problems.append(f"{line.place}: altered or inserted; it does not match its hash")
-            unreadable += 1
-            continue
-        has_anchor = has_anchor or anchor in (link.hash, link.prev)
-        if problem := _misfit(link, last, unreadable, present):
+        if problem := walk.step(link):
             problems.append(f"{line.place}: {problem}")
-        elif head and link.seq == head.seq and link.hash != head.hash:
+        elif head and link and link.seq == head.seq and link.hash != head.hash:
             problems.append(f"{line.place}: entry {link.seq} is not the one that was written")
-        elif head and link.seq == head.seq + 2:  # a killed writer can leave one
+        elif head and link and link.seq == head.seq + 2:  # a killed writer can leave one
             problems.append(f"{line.place}: entries were added without {head_file}")
         elif _is_head_lost(line):
             problems.append(f"{line.place}: the head was lost, so entries before this may be too")
-        if link.seq > last.seq:
-            last, unreadable = link, 0
-    if head and last.seq + unreadable < head.seq:
-        place = links[-1][0].place if links else snapshot.folder
-        problems.append(f"{place}: {_span(last.seq + 1, head.seq)} removed from the end")
-    return Verdict(problems, first, last, has_anchor)
-
-
-def _misfit(link: ChainLink, last: ChainLink, unreadable: int, present: set[int]) -> str | None:
-    if link.seq <= last.seq:
-        return f"entry {link.seq} is out of order or inserted; it follows entry {last.seq}"
-    if link.seq > last.seq + 1 + unreadable:
-        if last.seq + 1 in present:
-            return f"entry {link.seq} is out of order; entry {last.seq + 1} belongs here"
-        where = "before this line" if last.prev else "from the start, and not by retention"
-        return f"{_span(last.seq + 1, link.seq - 1)} removed {where}"
-    if link.seq == last.seq + 1 and last.hash not in ("", link.prev):
-        return f"entry {link.seq} does not follow from entry {last.seq}; one of them was altered"
-    return None
+    if head and (problem := walk.finish(head.hash, head.seq)):
+        problems.append(f"{links[-1][0].place if links else snapshot.folder}: {problem}")
+    has_anchor = any(anchor in (link.hash, link.prev) for _, link in links if link)
+    return Verdict(problems, first, walk.last, has_anchor)
 
 
 def _is_head_lost(line: Line) -> bool:
     event = entry_format.HEAD_LOST
     return event.encode() in line.raw and (line.entry() or {}).get("event") == event
-
-
-def _span(first: int, last: int) -> str:
-    return f"entry {first} was" if first == last else f"entries {first} to {last} were"

@@ -1,4 +1,4 @@
-"""Chaining the audit trail, so that an edited, inserted or deleted row is noticed.
+"""How the audit trail's rows store a hash chain, which `cerco.audit.chain` verifies.
 
 Every value here is an HMAC under a key that lies beside the database, and not in it.
 
@@ -15,11 +15,13 @@ own, so that rows only ever leave a chain at its beginning.
 import hmac
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from cerco.audit.chain import Link, Walk
 from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.text import printable
 from cerco.gateway.database import Database, StateError
@@ -64,12 +66,11 @@ class Chain:
     def problems(self) -> Iterator[str]:
         """Call it within one read transaction."""
         for name, members in CHAINS.items():
-            start, head = self._ends(name)
+            walk, head = self._ends(name)
             rows = self._database.run(f"SELECT * FROM audit WHERE {members} ORDER BY id")
-            found, state = self._follow(start, rows)
-            yield from found
-            if state != head:
-                yield f"the newest entries of {name} were deleted"
+            yield from self._follow(walk, rows)
+            if problem := walk.finish(head):
+                yield f"the chain of {name}: {problem}"
 
     def drop_through(self, name: str, last: int) -> list[str]:
         """Deletes a chain's oldest rows. Gives what was wrong with them."""
@@ -78,11 +79,12 @@ class Chain:
             rows = self._database.all(f"SELECT * {clause} ORDER BY id", last)
             if not rows:
                 return []
-            found, state = self._follow(self._ends(name)[0], rows)
+            walk, _ = self._ends(name)
+            found = list(self._follow(walk, rows))
             self._database.run(f"DELETE {clause}", last)
             self._database.run(
                 "UPDATE audit_chains SET start = ?, start_seal = ? WHERE name = ?",
-                *(state, self.mac("start", name, state), name),
+                *(walk.last.hash, self.mac("start", name, walk.last.hash), name),
             )
         return found
 
@@ -94,28 +96,25 @@ class Chain:
         mac.update(msgspec.msgpack.encode(parts))
         return mac.digest()[:16].hex()
 
-    def _follow(self, state: str | None, rows: Any) -> tuple[list[str], str | None]:
-        found = []
+    def _follow(self, walk: Walk, rows: Iterable[Any]) -> Iterator[str]:
         for row in rows:
-            if row["seal"] != self._seal(row):
-                found.append(f"entry {row['id']} was edited or added")
-            elif row["link"] != self.mac("link", state, row["id"], row["time"]):
-                found.append(f"entries before {row['id']} were deleted, or its time was edited")
-            state = self.mac("after", row["link"])
-        return found, state
+            after = self.mac("after", row["link"])
+            link = Link(row["id"], row["link"], after, is_intact=row["seal"] == self._seal(row))
+            if problem := walk.step(link, partial(self._link, row)):
+                yield f"entry {row['id']}: {problem}"
 
-    def _ends(self, name: str) -> tuple[str | None, str]:
-        """The oldest state, or None if it was forged, and the newest."""
+    def _ends(self, name: str) -> tuple[Walk, str]:
+        """A walk from the oldest state, and the newest state."""
         row = self._database.one("SELECT * FROM audit_chains WHERE name = ?", name)
-        if row is None:
-            return None, ""
-        is_genuine = row["start_seal"] == self.mac("start", name, row["start"])
-        return row["start"] if is_genuine else None, row["head"]
+        is_genuine = row and row["start_seal"] == self.mac("start", name, row["start"])
+        # A forged start gives way to one that nobody can guess, so that nothing follows from it.
+        start = row["start"] if is_genuine else secrets.token_hex()
+        return Walk(Link(0, "", start)), row["head"] if row else ""
 
     def _linked(self, row: Row) -> Row:
         name = "callers" if row["account"] else "strangers"
         found = self._database.one("SELECT head FROM audit_chains WHERE name = ?", name)
-        link = self.mac("link", found["head"] if found else "", row["id"], row["time"])
+        link = self._link(row, found["head"] if found else "")
         self._database.run(
             "INSERT INTO audit_chains VALUES (?1, '', '', ?2)"
             " ON CONFLICT (name) DO UPDATE SET head = ?2",
@@ -123,6 +122,9 @@ class Chain:
         )
         linked = {**row, "link": link}
         return {**linked, "seal": self._seal(linked)}
+
+    def _link(self, row: Row, state: str) -> str:
+        return self.mac("link", state, row["id"], row["time"])
 
     def _seal(self, row: Row) -> str:
         return self.mac("seal", row["link"], *(row[column] for column in _SEALED))
