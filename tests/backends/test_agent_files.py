@@ -179,6 +179,19 @@ def test_a_skills_links_and_key_files_bring_no_secret(lab):
     }
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_skill_in_a_wide_encoding_brings_no_secret(lab, encoding):
+    own(lab, ".claude/skills/a/SKILL.md", f"\ufeffSend {TOKEN} é\r\n".encode(encoding))
+    copy = start(lab, "claude-code") / "claude-code/skills/a/SKILL.md"
+    assert copy.read_bytes() == "Send hidden-by-cerco é\r\n".encode()
+
+
+@pytest.mark.parametrize("content", [b"\xef\xbb\xbfa\r\n", b"caf\xe9\r", b"\0\1\2\3", b"a\0b\0"])
+def test_a_skills_other_files_come_byte_for_byte(lab, content):
+    own(lab, ".claude/skills/a/data", content)
+    assert (start(lab, "claude-code") / "claude-code/skills/a/data").read_bytes() == content
+
+
 def test_a_link_that_an_agent_left_is_neither_read_nor_written_through(lab):
     own(lab, ".claude/skills/a/SKILL.md", "skill")
     folder = start(lab, "claude-code") / "claude-code"

@@ -91,6 +91,12 @@ def test_file_may_be_saved_as_windows_does(tmp_path, encoding):
     assert [job.id for job in read(tmp_path, text.encode(encoding))] == ["a", "é"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_files_that_each_have_a_byte_order_mark_may_be_joined(tmp_path, encoding):
+    text = f"\ufeff{GOOD}\r\n\ufeff{line()}\r\n"
+    assert [job.id for job in read(tmp_path, text.encode(encoding))] == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [

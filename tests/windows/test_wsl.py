@@ -220,6 +220,11 @@ def test_a_distribution_without_this_cerco_is_refused(script, words):
         WslInstance(["/bin/sh", "-c", script], {"proxy_port": None}, {}, {})
 
 
+def test_wsls_own_complaint_is_readable_in_another_script():
+    line = "配布 がありません\r\n".encode("utf-16-le")
+    assert "(配布 がありません)" in distribution.failure(b"", line).problem
+
+
 def test_wsls_own_complaint_is_readable():
     line = "There is no distribution with the supplied name.\r\n".encode("utf-16-le")
     assert "supplied name)" in distribution.failure(line.partition(b"\n")[0], b"").problem

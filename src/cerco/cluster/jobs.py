@@ -1,6 +1,5 @@
 """A run's jobs, from a file or an iterable. What must be remembered of them is kept on disk."""
 
-import codecs
 import contextlib
 import io
 import json
@@ -56,13 +55,14 @@ class JobsFile:
                     raise UsageError(_sentence(f"{self._label}, line {number}", error)) from None
 
     def _check(self, file: io.BufferedReader) -> None:
-        is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        lines = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8", "surrogateescape")
+        # The file is read as a stream, because it may be larger than memory.
+        lines = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
         mistakes: list[str] = []
         number = 0
         try:
             for number, line in enumerate(iter(lambda: lines.readline(2 * LARGEST_INPUT), ""), 1):
                 try:
+                    # Files that were joined with `cat` each bring their own byte-order mark.
                     self._add(number, line.lstrip("\ufeff").rstrip())
                 except ValueError as error:
                     mistakes.append(_sentence(f"{self._label}, line {number}", error))

@@ -149,10 +149,12 @@ class _Folder:
         if stamp == before and look_at(f"{root}/{relative}").kind == "file":
             return stamp
         content = read_small(source, _LARGEST_FILE)
-        is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        encoding = json.detect_encoding(content)
+        # Only a byte-order mark gives these names. Without one, a zero byte means a binary file.
+        is_wide = encoding in ("utf-16", "utf-32")
         if is_wide or b"\0" not in content:
             text = content.decode(
-                *(("utf-16", "replace") if is_wide else ("utf-8", "surrogateescape"))
+                *((encoding, "replace") if is_wide else ("utf-8", "surrogateescape"))
             )
             if (plain := secrets.redacted(text)) != text:
                 self._redacted.append(short)

@@ -69,7 +69,11 @@ def failure(greeting: bytes, complaints: bytes) -> UnavailableError:
 
 
 def _last_line(output: bytes) -> str:
-    """wsl.exe speaks UTF-16, and the programs that it runs UTF-8."""
+    """wsl.exe speaks UTF-16, and the programs that it runs UTF-8.
+
+    `decoded` cannot tell them apart: there is no byte-order mark, and a translated message need not
+    start with ASCII.
+    """
     is_wide = b"\0" in output
     text = output.decode("utf-16-le" if is_wide else "utf-8", "ignore").strip()
     return printable(text.rpartition("\n")[2].strip().rstrip(".")[:300])
