@@ -219,6 +219,7 @@ def _folder_lock(path: str) -> Iterator[bool]:
 
 
 def _write_beside(file: str, saved: Table) -> str:
+    """Stops short of the rename, unlike `replace_file`, so that a renewal can rehearse it."""
     fd, scratch = tempfile.mkstemp(prefix=".cerco-", dir=os.path.dirname(file))
     try:
         with open(fd, "w", encoding="utf-8") as stream:

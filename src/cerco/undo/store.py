@@ -148,6 +148,7 @@ class Store:
             return file.read(most)
 
     def write(self, name: str, data: bytes) -> None:
+        """Unlike `replace_file`, it drafts in `scratch/`, so a kill leaves no stray record."""
         scratch = f"{self.folder}/scratch/{os.urandom(8).hex()}"
         with Descriptor(fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
             write_all(fd, data)
