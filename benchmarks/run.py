@@ -1,4 +1,4 @@
-"""Measure Cerco against its targets. Exits 1 if one is missed. See docs/performance.md."""
+"""Measure Cerco against its targets. Exits 1 if one is missed. See docs/architecture.md."""
 
 import argparse
 import os
