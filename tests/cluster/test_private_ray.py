@@ -101,7 +101,7 @@ def test_ray_listens_on_loopback_and_wants_its_token(desk):
     assert wait_until(lambda: marks(desk), SLOW_START)
     assert {address for address, _ in clusters.listening()} <= LOOPBACKS
     address, folder = (clusters.setting(process.pid, key) for key in ("gcs-address", "temp_dir"))
-    ask = f"import ray; ray._raylet.GcsClient(address={address!r}).internal_kv_get(b'x', None)"
+    ask = f"import ray; ray.init({address!r})"
     quiet = desk.env | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": f"{folder}/token"}
     assert "Authentication" in desk.host(sys.executable, "-c", ask, env=quiet).stderr

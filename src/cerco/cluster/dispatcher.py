@@ -1,4 +1,4 @@
-"""The process that is Ray's driver, and for a local Ray also its node. It ends with its socket.
+"""The process that is Ray's driver, and owns a local Ray's node. It ends with its socket.
 
 Ray takes over the signals and variables of a process that imports it, and ends that process when
 the head is lost. So the caller keeps it here, at arm's length.
@@ -17,8 +17,17 @@ from typing import Any
 
 import msgspec
 
+from cerco.cluster import processes
 from cerco.cluster.errors import ClusterError
-from cerco.cluster.node import LOOPBACK, Node, explained, not_a_node, quieten, use_own_token
+from cerco.cluster.node import (
+    LOOPBACK,
+    Node,
+    check_version,
+    explained,
+    not_a_node,
+    quieten,
+    use_own_token,
+)
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.wire import Failed, Reply, Request, Start
 
@@ -49,12 +58,12 @@ def _connect(start: Start, stack: contextlib.ExitStack) -> None:
         node = Node(scratch, LOOPBACK, start.workers, port=0, head=None)
         stack.callback(node.stop, gently=False)
         address = node.head
+    elif not any(each.name == b"raylet" for each in processes.living()):
+        raise ClusterError(not_a_node(address))  # Ray would wait a minute for one
+    check_version()
     quieten(os.environ)
     import ray
-    from ray._private.services import find_node_ids
 
-    if start.address and not find_node_ids():  # Ray would wait a minute for one
-        raise ClusterError(not_a_node(start.address))
     ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     if start.address:
         stack.callback(ray.shutdown)
@@ -72,7 +81,7 @@ def _listen(line: Connection, put: Callable[[Request | None], None]) -> None:
 
 
 def _end() -> None:
-    """With the rest of its process group, which holds nothing but Ray's agents."""
+    """With the rest of its process group, which holds nothing but what Ray's driver started."""
     os.kill(0, signal.Signals["SIGKILL"])
 
 

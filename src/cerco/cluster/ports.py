@@ -7,10 +7,11 @@ machine stays open only while a program other than Ray listens there.
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterator
-from ipaddress import ip_address
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from ipaddress import IPv6Address, ip_address
 
-from cerco.core.policy.addresses import Endpoint, bracketed
+from cerco.core.policy.addresses import Address, Endpoint, bracketed
 
 _RAY_PROGRAM = re.compile(rb"/ray/(_raylet\.|core/src/ray/)")
 _LISTENING = "0A"
@@ -36,12 +37,35 @@ def _own_addresses() -> set[str]:
     return {"[::1]", *found}
 
 
+def beyond_loopback(pids: Iterable[int]) -> set[int]:
+    """The ports on which these processes listen for other machines."""
+    held = _descriptors_of(pids)
+    return {
+        port for address, port, name in _listening() if name in held and not address.is_loopback
+    }
+
+
 def _listeners(ports: Collection[int]) -> dict[int, list[str]]:
     found: dict[int, list[str]] = {}
-    for fields in map(str.split, (*_table("tcp"), *_table("tcp6"))):
-        if fields[3] == _LISTENING and (port := int(fields[1][-4:], 16)) in ports:
-            found.setdefault(port, []).append(f"socket:[{fields[9]}]")
+    for _, port, name in _listening():
+        if port in ports:
+            found.setdefault(port, []).append(name)
     return found
+
+
+def _listening() -> Iterator[tuple[Address, int, str]]:
+    """Each listening socket's address, its port, and its name under /proc/PID/fd."""
+    for fields in map(str.split, (*_table("tcp"), *_table("tcp6"))):
+        if fields[3] == _LISTENING:
+            digits, port = fields[1].split(":")
+            # The kernel prints an address as 32-bit words in the machine's own byte order.
+            words = (
+                int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", digits)
+            )
+            address = ip_address(b"".join(words))
+            if isinstance(address, IPv6Address):
+                address = address.ipv4_mapped or address
+            yield address, int(port, 16), f"socket:[{fields[9]}]"
 
 
 def _table(name: str) -> Iterator[str]:
@@ -49,12 +73,24 @@ def _table(name: str) -> Iterator[str]:
         yield from rows
 
 
+def is_ray(pid: int) -> bool:
+    """Whether it has Ray's compiled code in memory, as far as this account can see."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            return _RAY_PROGRAM.search(maps.read()) is not None
+    except OSError:
+        return False
+
+
 def _sockets_of_ray() -> set[str]:
-    """Of every process that has Ray's compiled code in memory, as far as this account can see."""
-    sockets = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-            for fd in os.listdir(f"/proc/{pid}/fd") if _RAY_PROGRAM.search(maps.read()) else ():
+    return _descriptors_of(filter(is_ray, map(int, filter(str.isdigit, os.listdir("/proc")))))
+
+
+def _descriptors_of(pids: Iterable[int]) -> set[str]:
+    found = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for fd in os.listdir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
-                    sockets.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
-    return sockets
+                    found.add(os.readlink(f"/proc/{pid}/fd/{fd}"))
+    return found

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from cerco import Changes, Denial, Sandbox
-from cerco.cluster import functions
+from cerco.cluster import functions, ports
 from cerco.cluster import workspace as files
 from cerco.cluster.bundles import on_this_node
 from cerco.cluster.confinement import Ray, host_without_ray, open_sandbox
@@ -196,10 +196,18 @@ def _this_node() -> tuple[Ray, str]:
             found += [Endpoint(host, port) for key, port in node.items() if key.endswith("Port")]
         return found
 
-    node = ray._private.worker._global_node
-    if node is None:
-        raise ClusterError("this is not a Ray worker.")
-    folders = [node.get_temp_dir_path(), node.get_session_dir_path()]
-    sockets = [node.raylet_socket_name, node.plasma_store_socket_name]
-    name = f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}"
-    return Ray([*folders, *sockets], endpoints, f"{folders[1]}/cerco-bundles"), name
+    context = ray.get_runtime_context()
+    [own] = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    session = f"{context.get_temp_dir()}/{context.get_session_name()}"
+    # A job is kept from Ray by these paths and by the look of Ray's processes, so a version that
+    # changed either must run no job.
+    if not os.path.isdir(session) or not ports.is_ray(os.getpid()):
+        raise ClusterError(
+            f"cannot find the files and processes of Ray {ray.__version__}, to keep jobs from "
+            "them. Install a version that docs/cluster.md lists as tested."
+        )
+    sockets = [own["RayletSocketName"], own["ObjectStoreSocketName"]]
+    name = f"{socket.gethostname()}/{context.get_node_id()[:8]}"
+    return Ray(
+        [context.get_temp_dir(), session, *sockets], endpoints, f"{session}/cerco-bundles"
+    ), name
