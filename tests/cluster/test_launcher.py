@@ -79,6 +79,14 @@ def test_ray_that_finds_its_address_in_another_way_does_not_join(desk):
 
 
 @pytest.mark.cluster
+def test_head_starts_no_client_server_where_grpc_is_installed(desk):
+    desk.env["PYTHONPATH"] = str(desk.write(desk.root / "site/grpc.py", "").parent)
+    process = start_node(desk)
+    assert " in the cluster at " in process.stderr.readline()
+    assert not named(process.pid, r".* ray\.util\.client")
+
+
+@pytest.mark.cluster
 def test_command_that_fails_is_quoted(desk):
     install_stand_in(desk, "sys.exit('No such option')")
     assert "Ray did not start: No such option" in finish(start_node(desk))[1]

@@ -39,7 +39,7 @@ _SENDS = ("socket.connect", "socket.sendto", "socket.sendmsg")
 _LOOKUPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")
 
 
-def restrain() -> None:
+def _restrain() -> None:
     """Installs the hook, which cannot be removed and which no child inherits."""
     own_names = (None, "", "localhost", LOOPBACK, "::1", socket.gethostname())
 
@@ -101,7 +101,10 @@ def _join(arguments: Sequence[str]) -> None:
 
 
 def _start(address: str, head: str | None, arguments: Sequence[str]) -> None:
-    restrain()
+    _restrain()
+    # Wherever this package can be imported, a head starts a server for remote clients, and no flag
+    # turns that off. Ray's own traffic does not need the package.
+    sys.modules["grpc"] = None  # type: ignore[assignment]
     if head:
         _join(arguments)
     else:

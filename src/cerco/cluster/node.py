@@ -5,7 +5,6 @@ This module chooses the settings of `ray start`, and owns the process group in w
 """
 
 import contextlib
-import importlib.util
 import os
 import re
 import secrets
@@ -124,10 +123,6 @@ class Node:
             self.head = head
             self._launch(address, head, [*flags, f"--address={head}"])
             return
-        # Where gRPC is installed, Ray starts a server for remote clients unless given this flag.
-        # Elsewhere it rejects the flag.
-        if importlib.util.find_spec("grpc"):
-            flags.append("--ray-client-server-port=0")
         _ensure_token()
         with _reserved(address, port) as port:
             self.head = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
