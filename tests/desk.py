@@ -211,8 +211,14 @@ class Desk:
 
     def in_open_home(self, name):
         """Where the host has this entry of the private home while a sandbox is open."""
-        (path,) = self.state.glob(f"homes/*/home*/{name}")
-        return path.parent.with_suffix("") / name
+        (path,) = self.kept_in_homes(name)
+        top = next(each for each in path.parents if each.parent.parent.name == "homes")
+        return top.with_suffix("") / path.relative_to(top)
+
+    def kept_in_homes(self, name):
+        """Wherever the private homes have this entry now, as far as this process can look."""
+        patterns = ("homes/*/home-linked*", "homes/*/private*/in/home")
+        return [path for each in patterns for path in matches(self.state, f"{each}/{name}")]
 
     def make_repository(self):
         self.write(self.home / ".gitconfig", "[user]\nname = Dev\nemail = dev@example.com\n")

@@ -17,7 +17,8 @@ from cerco.core.policy.model import source_of
 
 PAGE = Path(__file__).parents[2] / "docs/backends.md"
 MARKS = {"enforced": "yes", "partial": "part", "none": "**no**"}
-ON_A_LESSER_HOST = {"yes¹": "part", "yes²": "**no**"}
+ON_A_LESSER_HOST = {"yes¹": "part", "yes²": "**no**", "yes³": "part"}
+ONLY_WHEN_SHORT = ("view", "home", "protected.home", "stores")
 HOSTS = {"network": {"allow": ["api.example.com"]}}
 # The policy that puts a row's rule to use. The other rows are the default policy's.
 USES = {
@@ -77,7 +78,7 @@ def test_a_column_is_what_its_backend_reports(here, name):
         found = registry.backend_named(name).compile_plan(perimeter, disk, None).coverage
         cell = row[2 + BACKENDS.index(name)]
         mark = MARKS[found[rule_of(row)].level] if rule_of(row) in found else ""
-        mark = mark or ("yes" if rule_of(row) in ("view", "home", "stores") else "")
-        printed[row[0]] = cell.rstrip("¹²")
+        mark = mark or ("yes" if rule_of(row) in ONLY_WHEN_SHORT else "")
+        printed[row[0]] = cell.rstrip("¹²³")
         reported[row[0]] = "yes" if ON_A_LESSER_HOST.get(cell) == mark else mark
     assert printed == reported

@@ -1,10 +1,6 @@
 """Repositories that lie where the guard's usual search does not reach."""
 
-from pathlib import Path
-
 import pytest
-
-from desk import wait_until
 
 # It notes in $CANARY that git has entered it.
 TRAP = """
@@ -12,21 +8,6 @@ TRAP = """
     printf '[core]\\nfsmonitor = "echo ran >> %s; false"\\n' $CANARY >> {0}/.git/config
     printf '[remote "origin"]\\nurl = .\\nuploadpack = "echo ran >> %s; false"\\n' $CANARY \\
         >> {0}/.git/config
-"""
-# A commit whose tree has a submodule at $WAY, on a remote that a plain `git fetch` asks.
-HAND_MADE = """
-    git clone -q --bare . m.git; cd m.git
-    tree=$(printf "160000 commit %040d\\t${WAY##*/}\\n" 1 | git mktree); rest=${WAY%/*}
-    while [ -n "$rest" ]; do
-        tree=$(printf "040000 tree $tree\\t${rest##*/}\\n" | git mktree)
-        case $rest in */*) rest=${rest%/*};; *) rest=;; esac
-    done
-    modules=$(printf '[submodule "s"]\\npath = %s\\nurl = ./s\\n' $WAY | git hash-object -w --stdin)
-    tree=$( (git ls-tree $tree; printf "100644 blob $modules\\t.gitmodules\\n") | git mktree)
-    git update-ref refs/heads/x $(git commit-tree -p HEAD -m x $tree); cd ..
-    git remote add m ./m.git; git config branch.main.remote m
-    git config submodule.active .; git config submodule.s.active true
-    printf '[submodule "s"]\\npath = s\\n' > .gitmodules
 """
 
 
@@ -37,41 +18,6 @@ def has_run(desk, script, typed, *, is_inside):
     assert "not found" not in result.stderr
     desk.host("sh", "-c", f"CANARY={canary}; {typed}")
     return canary.exists()
-
-
-def test_a_hand_made_tree_leads_a_fetch_nowhere_once_the_sandbox_has_ended(repo):
-    repo.sh(f"CANARY={repo.root}/canary; {TRAP.format('~/r')}")
-    way = f"../../{repo.in_open_home('r').relative_to(repo.home)}"
-    assert not has_run(repo, f"WAY={way}; {HAND_MADE}", "git fetch", is_inside=True)
-    # It is only the name that keeps git out.
-    repo.git("update-ref", "-d", "refs/remotes/m/x")
-    process = repo.background("read go")
-    repo.host("git", "fetch")
-    process.communicate("go\n", 30)
-    assert (repo.root / "canary").exists()
-
-
-def test_the_home_keeps_its_name_until_the_last_sandbox_ends_and_then_gets_a_new_one(repo):
-    def names():
-        return {each.parent.name for each in repo.state.glob("homes/*/*/kept")}
-
-    repo.sh("echo a > ~/kept")
-    at_rest = names()
-    process = repo.background("read go; cat ~/kept")
-    usual = names()
-    assert (repo.sh("cat ~/kept").stdout, names()) == ("a\n", usual)
-    assert process.communicate("go\n", 30)[0] == "a\n"
-    assert len(at_rest | usual | names()) == 3
-
-
-def test_the_home_gets_another_name_if_cerco_is_killed(repo):
-    process = repo.background("touch ~/kept; read go")
-    assert wait_until(lambda: list(repo.state.glob("homes/*/*/kept")))
-    (usual,) = repo.state.glob("homes/*/*/kept")
-    process.kill()
-    process.communicate()
-    assert wait_until(lambda: not usual.exists())
-    assert repo.sh("test -e ~/kept").returncode == 0
 
 
 def test_a_link_that_has_passed_cannot_be_aimed_again_from_the_private_home(repo):
@@ -194,12 +140,3 @@ def test_a_mirror_does_not_become_a_work_trees_by_having_passed_elsewhere(repo):
     """)
     assert "mirror" in (repo.ws / "b.git/config").read_text()
     assert "mirror" not in (repo.ws / "n/.git/config").read_text()
-
-
-def test_two_homes_do_not_take_turns(repo):
-    repo.sh("echo first > ~/.kept")
-    usual = repo.in_open_home(".kept")
-    repo.host("sh", "-c", f"mkdir {usual.parent}; echo second > {usual}")
-    told = repo.sh("cat ~/.kept")
-    assert (told.stdout, repo.sh("cat ~/.kept").stdout) == ("second\n", "second\n")
-    assert Path(told.stderr.split()[-1], ".kept").read_text() == "first\n"

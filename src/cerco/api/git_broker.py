@@ -30,6 +30,7 @@ from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.git_keys import GitSettings, Remote, over_http
 from cerco.core.policy.network import Credential, Network
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home_lock import reachable
 from cerco.core.posix.provisions import PIPE_NAME
 from cerco.errors import PolicyError
 
@@ -207,7 +208,8 @@ class GitBroker:
     def _serve(self, name: str, service: str, word: str) -> None:
         try:
             with (
-                open_folder(f"{self._perimeter.private_cache}/{name}") as folder,
+                reachable(self._perimeter.kept_folder, self._perimeter.private_cache) as cache,
+                open_folder(f"{cache}/{name}") as folder,
                 contextlib.ExitStack() as stack,
             ):
                 source, output, log, status = (

@@ -29,7 +29,7 @@ from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix.home_names import UsualNames
+from cerco.core.posix.home_lock import HomeInUse, reachable
 from cerco.core.posix.strays import Strays
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.requests.pending import take_pending_grants
@@ -58,7 +58,7 @@ def finish_crashed_runs(host: Host) -> None:
 class Session:
     def __init__(self, options: Options, host: Host | None = None) -> None:
         options.check()
-        self._home_names: UsualNames | None = None
+        self._home_in_use: HomeInUse | None = None
         disposable = options.disposable
         has_accounts = disposable and disposable.has_accounts  # which takes another init
         if sys.platform == "linux" and options.backend in (None, "bubblewrap") and not has_accounts:
@@ -66,8 +66,8 @@ class Session:
         try:
             self._open(options, host)
         except BaseException:
-            if self._home_names:
-                self._home_names.release()
+            if self._home_in_use:
+                self._home_in_use.release()
             raise
         finally:
             if sys.platform == "linux":
@@ -83,9 +83,11 @@ class Session:
         finish_crashed_runs(host)
         make_own_folder(host.state_folder, "XDG_STATE_HOME")
         if not options.disposable:
+            kept_folder = host.kept_folder(workspace)
             if sys.platform != "win32":
-                self._home_names = UsualNames(host.kept_folder(workspace))
-            make_cache(host, workspace)
+                self._home_in_use = HomeInUse(kept_folder)
+            with reachable(kept_folder, host.private_cache(workspace)) as cache:
+                make_cache(host, workspace, cache)
         self.run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
         self._tracker: ChangeTracker | None = None
         self._started = time.time_ns()
@@ -106,7 +108,7 @@ class Session:
         launch = self._access.launch
         self.backend, self.observed = launch.backend, launch.observed
         self._strays = None
-        if self._home_names:
+        if self._home_in_use:
             has_mounts = self.backend in ("bubblewrap", "microvm")
             self._strays = Strays(self.perimeter, has_mounts=has_mounts)
         self.warnings = [*map(printable, self.perimeter.warnings), *launch.warnings]
@@ -467,9 +469,9 @@ class Session:
             return ()
         late = self._access.close()
         self._events.close()
-        if self._home_names:
+        if self._home_in_use:
             with self._access.lock:  # a launch that is being replaced still needs the names
-                self._home_names.release()
+                self._home_in_use.release()
         strays, self._strays = self._strays, None
         if strays and (about_strays := strays.describe()):
             say(about_strays)

@@ -16,6 +16,7 @@ from cerco.core.host.paths import abbreviate
 from cerco.core.host.text import printable, say
 from cerco.core.policy.limits import shown_size
 from cerco.core.policy.loader.workspace import absolute
+from cerco.core.posix import home_lock
 from cerco.errors import UsageError
 
 
@@ -30,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _remove(host, Disk().resolve(absolute(arguments.remove)).path)
         return 0
     homes.free_abandoned(host)
-    sizes = {home: _size(home.folder) for home in homes.kept_homes(host)}
+    sizes = {home: _size_of(home.folder) for home in homes.kept_homes(host)}
     found = sorted(sizes, key=lambda home: (-sizes[home], home.workspace))
     if arguments.json:
         printing.as_json(
@@ -56,10 +57,14 @@ def _remove(host: Host, workspace: str) -> None:
     printing.line(f"Removed the private home of {workspace}.")
 
 
-def _size(top: str) -> int:
-    """What it takes on the disk. A file with several names counts once."""
+def _size_of(kept_folder: str) -> int:
+    with contextlib.ExitStack() as stack:
+        return _size([kept_folder, *home_lock.closed_part(kept_folder, stack)])
+
+
+def _size(pending: list[str]) -> int:
+    """What these folders take on the disk. A file with several names counts once."""
     blocks: dict[int, int] = {}
-    pending = [top]
     while pending:
         with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
             for entry in entries:

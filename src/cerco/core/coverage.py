@@ -60,6 +60,7 @@ _WHEN_OPEN = {
 _WHEN_SHORT = {
     "view": "other projects, and the rest of the home, are hidden with no rule",
     "home": "a private home and /var/tmp, at their usual paths",
+    "protected.home": "the host's git cannot enter a repository in the private home",
     "stores": "toolchains' stores show the host's entries and take new ones",
 }
 _ONLY_IN_A_VM = {"virtualization": "the processor keeps the guest apart from the host's kernel"}

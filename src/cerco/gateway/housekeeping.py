@@ -70,7 +70,9 @@ class Housekeeping:
 
     async def _end_oversized_sessions(self) -> None:
         sessions, limit = self.pipeline.sessions, self.pipeline.current.limits.session_size
-        for session_id in await oversized(self.pipeline.sandboxes.folders(), limit):
+        with contextlib.ExitStack() as stack:
+            too_large = await oversized(self.pipeline.sandboxes.folders(stack), limit)
+        for session_id in too_large:
             if session := sessions.find(session_id):
                 trail = Trail("end", "", session.caller(session.opener), session.agent, session.id)
                 with contextlib.suppress(Refusal), self.pipeline.audit.following(trail):

@@ -5,15 +5,22 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from cerco.core.host.files import HELD_FOLDER, split_held
+
 
 async def oversized(folders: Mapping[str, Sequence[str]], limit: int) -> list[str]:
     """The sessions whose folders together take more than `limit` bytes."""
     if not folders:
         return []
     # `du` follows no link, copes with any depth, and leaves the interpreter to the calls.
-    argv = ["/usr/bin/du", "-sk", "--", *(path for each in folders.values() for path in each)]
+    paths = [path for each in folders.values() for path in each]
     done = await asyncio.to_thread(
-        subprocess.run, argv, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env={}
+        subprocess.run,
+        ["/usr/bin/du", "-sk", "--", *paths],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env={},
+        pass_fds=[split_held(path)[0] for path in paths if path.startswith(HELD_FOLDER)],
     )
 
     def size(path: str) -> int:

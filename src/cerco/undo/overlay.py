@@ -51,7 +51,7 @@ def read_overlay(
 
     Unless it `stores` the contents, it only notes where they are.
     """
-    upper = f"{store.overlay(run.id)}/upper"
+    upper = _upper_of(store, run)
     installed: dict[bytes, list[bytes]] = {}
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
@@ -156,9 +156,15 @@ def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Ent
         store.objects.elsewhere[entry.digest] = fs.readlink(name, dir_fd=cursor.go(folder))
 
 
+def _upper_of(store: Store, run: Run) -> str:
+    folder = store.overlay(run.id)
+    names = (name for name in fs.listdir(folder) if name.startswith("upper"))
+    return f"{folder}/{next(names, 'upper')}"
+
+
 def take_out(store: Store, run: Run, edits: Iterable[Edit]) -> None:
     """Delete these files from the upper folder of a review that has ended, to free their space."""
-    with store.cursor(f"{store.overlay(run.id)}/upper") as upper:
+    with store.cursor(_upper_of(store, run)) as upper:
         for edit in edits:
             folder, _, name = edit.path.rpartition(b"/")
             with contextlib.suppress(FileNotFoundError):

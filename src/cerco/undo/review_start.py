@@ -35,7 +35,8 @@ Listing = dict[bytes, int]  # each name, with its inode if it is a folder
 def make_overlay(store: Store, run: Run) -> tuple[str, str]:
     """Returns its upper and work folders."""
     folder = store.overlay(run.id)
-    upper, work = f"{folder}/upper", f"{folder}/work"
+    # Nothing judges a repository in it, so no sandbox may be able to tell the host's git its path.
+    upper, work = f"{folder}/upper-{os.urandom(8).hex()}", f"{folder}/work"
     for path in (folder, upper, work):
         fs.mkdir(path, 0o700)
     # The overlay's root shows the upper folder's mode, group and attributes.

@@ -27,7 +27,7 @@ def two_disks(tmp_path):
 def test_cache_moves_to_another_disk_without_its_pipes(two_disks):
     host, earlier = two_disks
     os.mkfifo(earlier / "pipe")
-    make_cache(host, "/work")
+    make_cache(host, "/work", host.private_cache("/work"))
     assert Path(host.private_cache("/work"), "state").read_text() == "kept"
     assert not earlier.exists()
 
@@ -41,9 +41,9 @@ def test_move_that_fails_loses_nothing_and_leaves_nothing(two_disks):
         os.close(above)
     os.close(deep)
     with pytest.raises(SandboxError, match="to start afresh"):
-        make_cache(host, "/work")
+        make_cache(host, "/work", host.private_cache("/work"))
     assert (earlier / "state").read_text() == "kept"
-    assert os.listdir(host.kept_folder("/work")) == []
+    assert os.listdir(Path(host.private_cache("/work")).parent) == []
 
 
 def test_file_written_above_a_workspace_among_the_dotfiles_is_pointed_out(bubblewrap_desk):

@@ -14,6 +14,7 @@ GIT_INIT = "`git init` fails at the workspace's root; run it on the host"
 _ALWAYS = {
     "protected.new": "new submodules, worktrees and nested repositories are not guarded, nor a "
     "name that the disk takes for a protected one only by Unicode folding",
+    "protected.home": "a commit made by hand can lead it there for as long as the sandbox is open",
     "network.allow": "it serves only programs that obey proxy variables; an allowed localhost "
     "port is open at every address of this Mac",
     "signals": "they can be sent SIGIO, and their names read; a command cannot signal what "

@@ -61,6 +61,7 @@ def first_of(perimeter: Perimeter, rules: Sequence[Rule]) -> str:
 def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     rules = perimeter.rules
     found = {
+        "protected.home": partial("a commit made by hand can lead it into the private cache"),
         "protected.new": partial(
             "a new protected name or nested repository is judged when a command ends, but not "
             "after a crash; a file that the host makes or replaces is open until the next sandbox"

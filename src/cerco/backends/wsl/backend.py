@@ -135,6 +135,7 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
             "of the Windows drives, only the workspace and what a rule names show"
         ),
         "protected.new": partial("a new protected name is open for a moment, then put right"),
+        "protected.home": partial("it can if the distribution's user is root"),
         "network.allow": partial("it serves only programs that obey proxy variables"),
         "cache": partial("it stands in for the distribution's ~/.cache, not the one on Windows"),
         "home": partial("it stands in for the distribution's, with the settings from there"),

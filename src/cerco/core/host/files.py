@@ -17,6 +17,9 @@ else:
     import os as fs
 
 CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
+# With a descriptor's number after it, this begins a path from that folder. No resolved or
+# normalised path has the dot, so only Cerco's own code can have spelt it.
+HELD_FOLDER = "/proc/self/./fd/"
 _PATH_ONLY = getattr(fs, "O_PATH", os.O_RDONLY)
 
 
@@ -33,12 +36,20 @@ class Descriptor:
         os.close(self.fd)
 
 
+def split_held(path: str) -> tuple[int, str]:
+    """The descriptor with which a path in `HELD_FOLDER` begins, and the rest."""
+    number, _, rest = path.removeprefix(HELD_FOLDER).partition("/")
+    return int(number), rest
+
+
 def open_folder(path: str, *, create: bool = False, root: int | None = None) -> Descriptor:
     """A handle for `dir_fd` arguments, reached without following any link."""
     flags = _PATH_ONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
     top = "/"
     if sys.platform == "win32" and root is None:
         top, path = root_of(path), path.removeprefix(root_of(path))
+    elif root is None and path.startswith(HELD_FOLDER):
+        root, path = split_held(path)
     fd = fs.open(top, flags) if root is None else os.dup(root)
     for name in filter(None, path.split("/")):
         with Descriptor(fd) as above:

@@ -18,6 +18,10 @@ HOME_VARIABLE, _TEMPORARY = (
     ("USERPROFILE", "TEMP") if sys.platform == "win32" else ("HOME", "TMPDIR")
 )
 
+# In a workspace's kept folder. `posix/home_lock.py` says why these two levels are there.
+PRIVATE = "private"
+BEHIND_PRIVATE = f"{PRIVATE}/in"
+
 _XDG = {"config": ".config", "data": ".local/share", "state": ".local/state", "cache": ".cache"}
 _LAYOUT = _XDG | {
     "win32": {"config": "AppData/Roaming", "data": "AppData/Local", "state": "AppData/Local"},
@@ -89,7 +93,7 @@ class Host(NamedTuple):
         """It lies with the private home, so that emptying ~/.cache leaves it alone."""
         if sys.platform == "win32":
             return self.plain_cache(workspace)
-        return f"{self.kept_folder(workspace)}/cache"
+        return f"{self.kept_folder(workspace)}/{BEHIND_PRIVATE}/cache"
 
     def plain_cache(self, workspace: str) -> str:
         """Where it is on Windows, and where the first version of the stored data had it."""

@@ -1,9 +1,10 @@
 """The folders in which each workspace's private home is kept, and freeing them.
 
-One holds the homes themselves; `cache`; `stores`; `record.json`, which says what Cerco put there;
-`lock`, which every sandbox that uses it holds; and `workspace`, which has the paths of its
-workspace and of that one's mount point, and the machine's ID, with NUL between them.
-While no sandbox is open, the first three have the endings that `posix/home_names.py` gives them.
+One holds `private/in`, with the homes that are mounted, `cache` and `stores`; the homes of
+sandboxes without mounts; `record.json`, which says what Cerco put in them; `lock`, which every
+sandbox that uses it holds; and `workspace`, which has the paths of its workspace and of that one's
+mount point, and the machine's ID, with NUL between them. `posix/home_lock.py` renames and closes
+the first two.
 """
 
 from __future__ import annotations
@@ -47,11 +48,11 @@ def hold(folder: str, workspace: str) -> tuple[int, bool]:
     return lock, is_alone
 
 
-def make_cache(host: Host, workspace: str) -> None:
+def make_cache(host: Host, workspace: str, cache: str) -> None:
     """One that the workspace has in the earlier place is moved, with the agents' state in it."""
-    cache, earlier = host.private_cache(workspace), host.plain_cache(workspace)
+    earlier = host.plain_cache(workspace)
     if cache != earlier and not os.path.isdir(cache) and os.path.isdir(earlier):
-        make_own_folder(host.kept_folder(workspace), "XDG_STATE_HOME")
+        make_own_folder(parent_of(cache), "XDG_STATE_HOME")
         _move_cache(earlier, cache)
     make_own_folder(cache, "XDG_CACHE_HOME" if cache == earlier else "XDG_STATE_HOME")
     # Where the real home is shown, the private cache needs a folder there to be mounted on.
@@ -75,7 +76,7 @@ def _move_cache(earlier: str, cache: str) -> None:
             return  # another sandbox was quicker
         reason = str(error.args[0][0][2] if isinstance(error, shutil.Error) else error.strerror)
         raise SandboxError(
-            f"cannot move this workspace's private cache to {printable(cache)}: "
+            "cannot move this workspace's private cache to Cerco's state folder: "
             f"{printable(reason)}. Mend that, or delete {printable(earlier)} to start afresh."
         ) from None
     with contextlib.suppress(OSError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,7 @@ from cerco.core.policy.loader.checkouts import hidden_worktrees
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import provisions, remarks
 from cerco.core.posix.home import PrivateHome
+from cerco.core.posix.home_lock import KeptOpen
 from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class BubblewrapPlan(NamedTuple):
     overlay: Overlay | None
     limiter: Limiter | None
     seals_proc: bool = False  # for a file server, whose clients could write /proc/self/mem
+    keeps_home_open: bool = False  # where no capability leads through a folder of mode 0
 
     @property
     def warning(self) -> str | None:
@@ -94,9 +97,15 @@ class BubblewrapPlan(NamedTuple):
                 if any((m.action, m.path) == ("veil", failed) for m in plan.mounts):
                     _without_overlay.add("/etc")
                     is_stale = True
+                is_open = plan.keeps_home_open
+                is_refused = isinstance(error, MountError) and error.number == errno.EACCES
+                is_own = any((m.action, m.path) == ("own", failed) for m in plan.mounts)
+                if is_refused and is_own and not is_open:
+                    is_open = is_stale = True  # an NFS server, for one, goes by the mode alone
                 if is_stale and attempts < _MOST_ATTEMPTS:
                     plan = compile_plan(self.perimeter, Disk(), self.overlay)
-                    plan, attempts = plan._replace(seals_proc=self.seals_proc), attempts + 1
+                    plan = plan._replace(seals_proc=self.seals_proc, keeps_home_open=is_open)
+                    attempts += 1
                     continue
                 check_namespaces(program)
                 if self.overlay and failed == self.perimeter.workspace:
@@ -151,6 +160,8 @@ class BubblewrapPlan(NamedTuple):
 
         instance.set_up(make_setup, self.disk)
         live.note_unstacked()
+        if self.keeps_home_open:
+            instance.coverage = {**instance.coverage, **gaps.open_home("on this file system")}
         instance.change_files = live.follow
         return instance
 
@@ -173,6 +184,8 @@ class _LiveMounts:
     def prepare(self) -> None:
         """Make the host's folders for the first mounts."""
         perimeter, mounts = self._first.perimeter, self._first.mounts
+        if self._first.keeps_home_open:
+            self._instance.at_close.append(KeptOpen(perimeter.kept_folder).release)
         provisions.prepare_cache(perimeter)
         self._home = PrivateHome(perimeter, has_mounts=True)
         self._instance.at_close.append(self._home.close)
@@ -345,6 +358,8 @@ def plan_of(
             "Deny whole folders instead of the many files in them."
         )
     found = gaps.common_gaps(perimeter, disk)
+    if sys.platform == "linux" and os.geteuid() == 0 and not perimeter.disposable:
+        found |= gaps.open_home("as root")
     if abi < 9:
         found["sockets"] = coverage.partial(
             "before Landlock ABI 9, a socket that the host makes after the start, in a folder that "

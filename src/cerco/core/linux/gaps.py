@@ -46,6 +46,12 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     return gaps
 
 
+def open_home(when: str) -> dict[str, Coverage]:
+    """For a private home that `posix/home_lock.py` cannot close."""
+    gap = f"{when}, a commit made by hand can lead it there for as long as the sandbox is open"
+    return {"protected.home": partial(gap)}
+
+
 def _is_raw_storage(device: str) -> bool:
     try:
         is_disk = stat.S_ISBLK(os.stat(device).st_mode)

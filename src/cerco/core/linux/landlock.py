@@ -375,7 +375,7 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
         "tmp": _unless_shared(perimeter, "/tmp", tmp),
         "cache": _unless_shared(perimeter, perimeter.cache_path, cache),
     }
-    found |= remarks.gaps_without_mounts(perimeter)
+    found |= remarks.gaps_without_mounts(perimeter) | gaps.open_home("without mounts")
     if abi < 9 and perimeter.sockets:
         found["network.sockets"] = Coverage(
             "none", "before ABI 9, granting one opens all the host's"

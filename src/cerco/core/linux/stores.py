@@ -12,8 +12,9 @@ import stat
 import sys
 
 from cerco.core.host.files import Descriptor, list_folder, open_folder, remove_tree, unlock
-from cerco.core.host.folders import digest, make_own_folder
+from cerco.core.host.folders import BEHIND_PRIVATE, digest, make_own_folder
 from cerco.core.host.locks import try_lock
+from cerco.core.posix.home_lock import reachable
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -22,16 +23,17 @@ if sys.platform != "linux":
 class StoreSlot:
     def __init__(self, kept_folder: str, after: "StoreSlot | None" = None) -> None:
         """Slots are merged in their order, so one that is stacked on another comes `after` it."""
-        self._slots = f"{kept_folder}/stores"
+        self._kept, self._slots = kept_folder, f"{kept_folder}/{BEHIND_PRIVATE}/stores"
         self._number: int = after._number + 1 if after else 0
-        while (lock := self._take(self._number)) is None:
-            self._number += 1
-        self._lock = lock
-        names = os.listdir(self._slots) if self._number == 0 else ()
-        for number in sorted(int(name) for name in names if name.isdecimal() and name != "0"):
-            if (other := self._take(number)) is not None:
-                with Descriptor(other), contextlib.suppress(OSError):
-                    self._take_over(f"{self._slots}/{number}")
+        with reachable(kept_folder, self._slots) as slots:
+            while (lock := _take(f"{slots}/{self._number}")) is None:
+                self._number += 1
+            self._lock = lock
+            names = os.listdir(slots) if self._number == 0 else ()
+            for number in sorted(int(name) for name in names if name.isdecimal() and name != "0"):
+                if (other := _take(f"{slots}/{number}")) is not None:
+                    with Descriptor(other), contextlib.suppress(OSError):
+                        _take_over(f"{slots}/{number}", f"{slots}/0")
 
     def layers(self, store: str, covered: str) -> list[str]:
         """The work folder, and the layers above the host's from the top down.
@@ -39,17 +41,17 @@ class StoreSlot:
         `covered` is the folder of the private home that the store is mounted on. It holds whatever
         was installed before the host had such a store.
         """
-        name = digest(store)
-        own, first = (f"{self._slots}/{number}/{name}" for number in (self._number, 0))
-        for folder in (f"{own}/upper", f"{own}/work"):
-            make_own_folder(folder, "XDG_STATE_HOME")
-        remove_tree(f"{own}/work/work")  # or a volatile overlay mounts only once
-        layers = [f"{own}/work", f"{own}/upper"]
-        if own != first and os.path.isdir(f"{first}/upper"):
-            layers.append(f"{first}/upper")
-        if covered and _has_entries(covered):
-            layers.append(covered)
-        return layers
+        own, first = (f"{number}/{digest(store)}" for number in (self._number, 0))
+        names = [f"{own}/work", f"{own}/upper"]
+        with reachable(self._kept, self._slots) as slots:
+            for name in names:
+                make_own_folder(f"{slots}/{name}", "XDG_STATE_HOME")
+            remove_tree(f"{slots}/{own}/work/work")  # or a volatile overlay mounts only once
+            if own != first and os.path.isdir(f"{slots}/{first}/upper"):
+                names.append(f"{first}/upper")
+        layers = [f"{self._slots}/{name}" for name in names]
+        with reachable(self._kept, covered) as folder:
+            return [*layers, covered] if covered and _has_entries(folder) else layers
 
     def above(self, store: str, earlier: list[str]) -> list[str]:
         """The same for an overlay that is to cover one with these `earlier` layers."""
@@ -58,21 +60,24 @@ class StoreSlot:
     def close(self) -> None:
         os.close(self._lock)
 
-    def _take(self, number: int) -> int | None:
-        make_own_folder(f"{self._slots}/{number}", "XDG_STATE_HOME")
-        lock = os.open(f"{self._slots}/{number}/lock", os.O_RDWR | os.O_CREAT, 0o600)
-        if try_lock(lock):
-            return lock
-        os.close(lock)
-        return None
 
-    def _take_over(self, slot: str) -> None:
-        for name in os.listdir(slot):
-            if name != "lock":
-                target = f"{self._slots}/0/{name}/upper"
-                make_own_folder(target, "XDG_STATE_HOME")
-                _merge(f"{slot}/{name}/upper", target)
-                remove_tree(f"{slot}/{name}")
+def _take(slot: str) -> int | None:
+    """The slot's lock, unless another sandbox has it."""
+    make_own_folder(slot, "XDG_STATE_HOME")
+    lock = os.open(f"{slot}/lock", os.O_RDWR | os.O_CREAT, 0o600)
+    if try_lock(lock):
+        return lock
+    os.close(lock)
+    return None
+
+
+def _take_over(slot: str, first: str) -> None:
+    for name in os.listdir(slot):
+        if name != "lock":
+            target = f"{first}/{name}/upper"
+            make_own_folder(target, "XDG_STATE_HOME")
+            _merge(f"{slot}/{name}/upper", target)
+            remove_tree(f"{slot}/{name}")
 
 
 def _merge(source: str, target: str) -> None:

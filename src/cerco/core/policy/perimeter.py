@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from cerco.core.host.folders import digest
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
-from cerco.core.host.paths import abbreviate, is_within
+from cerco.core.host.paths import abbreviate, is_within, parent_of
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.globs import Glob
 from cerco.core.policy.rules import Rule, RuleTable
@@ -86,7 +86,9 @@ class Perimeter(NamedTuple):
         if rule is None or rule.name != "home":
             return ""
         name = "strict" if "strict" in self.presets else "home"
-        return f"{self.kept_folder}/{name}{'' if has_mounts else '-linked'}"
+        if has_mounts:
+            return f"{parent_of(self.private_cache)}/{name}"
+        return f"{self.kept_folder}/{name}-linked"
 
     def private_folders(self, *, has_mounts: bool) -> dict[str, str]:
         """The home and the tools' folders that were moved out of it, each with its stand-in."""

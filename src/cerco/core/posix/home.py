@@ -26,6 +26,7 @@ from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.loader.view import links_to_make, may_copy, refuses_writes
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home_lock import KeptOpen, reachable
 
 RECORD_VERSION = 1
 _RECORD = "record.json"
@@ -38,20 +39,30 @@ class PrivateHome:
     def __init__(self, perimeter: Perimeter, *, has_mounts: bool) -> None:
         self._perimeter, self._has_mounts = perimeter, has_mounts
         self._lock, self._is_alone = homes.hold(perimeter.kept_folder, perimeter.workspace)
-        self._home = perimeter.private_home(has_mounts=has_mounts)
+        self._kept_open = None if has_mounts else KeptOpen(perimeter.kept_folder)
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:
-        for place, folder in self._perimeter.private_folders(has_mounts=self._has_mounts).items():
-            stand_in = _StandIn(self._perimeter, place, folder, self._is_alone)
-            stand_in.prepare(mount_points if self._has_mounts else None)
-        if self._perimeter.agents:
-            from cerco.core import agent_files
-
-            agent_files.prepare(self._perimeter, home=self._home, has_mounts=self._has_mounts)
+        perimeter = self._perimeter
+        if self._has_mounts:
+            with reachable(perimeter.kept_folder, perimeter.private_cache) as cache:
+                self._fill(perimeter._replace(private_cache=cache), mount_points)
+        else:
+            self._fill(perimeter, None)
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)
 
+    def _fill(self, perimeter: Perimeter, mount_points: Collection[str] | None) -> None:
+        for place, folder in perimeter.private_folders(has_mounts=self._has_mounts).items():
+            _StandIn(perimeter, place, folder, self._is_alone).prepare(mount_points)
+        if perimeter.agents:
+            from cerco.core import agent_files
+
+            home = perimeter.private_home(has_mounts=self._has_mounts)
+            agent_files.prepare(perimeter, home=home, has_mounts=self._has_mounts)
+
     def close(self) -> None:
+        if self._kept_open:
+            self._kept_open.release()
         os.close(self._lock)
 
 

@@ -10,6 +10,7 @@ from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.homes import clear_way
 from cerco.core.host.paths import parent_of
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home_lock import reachable
 
 PIPE_NAME = "requests"
 LAUNCHER_NAME = "cerco"
@@ -37,9 +38,10 @@ def lacks_cerco(perimeter: Perimeter) -> bool:
 
 
 def prepare_cache(perimeter: Perimeter) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.chmod(perimeter.private_cache, 0o700)  # an agent may have locked itself out
-    for relative, content in perimeter.cache_files.items():
-        clear_way(perimeter.private_cache, f"/{relative}", is_folder=False)
-        with open_folder(parent_of(f"{perimeter.private_cache}/{relative}"), create=True) as folder:
-            replace_file(os.path.basename(relative), content, dir_fd=folder)
+    with reachable(perimeter.kept_folder, perimeter.private_cache) as cache:
+        with contextlib.suppress(FileNotFoundError):
+            os.chmod(cache, 0o700)  # an agent may have locked itself out
+        for relative, content in perimeter.cache_files.items():
+            clear_way(cache, f"/{relative}", is_folder=False)
+            with open_folder(parent_of(f"{cache}/{relative}"), create=True) as folder:
+                replace_file(os.path.basename(relative), content, dir_fd=folder)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cerco import AsyncSandbox, Result
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
+from cerco.core.posix.home_lock import closed_part
 from cerco.errors import CercoError
 from cerco.gateway.config.current import Current
 from cerco.gateway.config.secrets import Secrets
@@ -147,14 +148,19 @@ class Sandboxes:
             self._editions[agent] = self._editions.get(agent, 0) + 1
         self.reap_idle()
 
-    def folders(self) -> dict[str, list[str]]:
-        """For each session with a running sandbox, where on disk its files can end up."""
+    def folders(self, stack: contextlib.ExitStack) -> dict[str, list[str]]:
+        """For each session with a running sandbox, where on disk its files can end up.
+
+        Some of the paths work only until `stack` is closed.
+        """
         host, found = Host.current(), dict[str, list[str]]()
         for place, lease in self._leases.items():
             if lease.starting.done() and not lease.starting.exception():
                 box = lease.sandbox
                 paths = found.setdefault(place.session, [str(lease.workspace.folder)])
-                more = (box.workspace, host.kept_folder(box.workspace), _quarantine(box))
+                kept = host.kept_folder(box.workspace)
+                paths += [] if kept in paths else closed_part(kept, stack)
+                more = (box.workspace, kept, _quarantine(box))
                 paths += [path for path in more if path not in paths]
         return found
 

@@ -9,10 +9,10 @@ import json
 from typing import Any
 
 from cerco.core.agent_files import change_settings
-from cerco.core.host.folders import kept_folder_in
+from cerco.core.host.folders import BEHIND_PRIVATE, kept_folder_in
 from cerco.core.policy.dotfiles.agents import CLAUDE_SETTINGS
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.posix.home_names import present_path
+from cerco.core.posix.home_lock import reachable
 
 # What its prompts and menus save there. Any other change, such as a hook, is held as usual.
 _ANSWERS = """
@@ -32,8 +32,9 @@ def keep_inside(state_folder: str, workspace: str, before: Version | None, after
         changed = {key for key in {*old, *new} if old.get(key) != new.get(key)}
         if not changed.issubset(_ANSWERS.split()):
             return False
-        cache = present_path(f"{kept_folder_in(state_folder, workspace)}/cache")
-        return change_settings(cache, CLAUDE_SETTINGS, _beyond(old, new), _beyond(new, old))
+        kept_folder = kept_folder_in(state_folder, workspace)
+        with reachable(kept_folder, f"{kept_folder}/{BEHIND_PRIVATE}/cache") as cache:
+            return change_settings(cache, CLAUDE_SETTINGS, _beyond(old, new), _beyond(new, old))
     except (OSError, ValueError, RecursionError):
         return False
 

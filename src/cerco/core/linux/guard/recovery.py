@@ -26,7 +26,7 @@ from cerco.core.linux.guard.journal import (
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.neighbours import has_open_neighbour
 from cerco.core.linux.guard.repair import put_right
-from cerco.core.posix.home_names import hide_unless_in_use
+from cerco.core.posix import home_lock
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -80,7 +80,7 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
                 return []
             if denials is None:
                 denials = _finish(record, state_folder, run, ended)
-                hide_unless_in_use(kept_folder_in(state_folder, record.baseline.workspace))
+                home_lock.secure(kept_folder_in(state_folder, record.baseline.workspace))
             if denials and not can_tell:
                 replace_file(f"{folder}/{_FINISHED}", json.dumps(denials).encode())
             else:

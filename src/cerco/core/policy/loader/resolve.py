@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.environment import (
     cache_variables,
@@ -126,7 +127,7 @@ def load_perimeter(
         git_roots=tuple(root for root in layout.roots if table.is_writable(root)),
         state_folder=disk.resolve(host.state_folder).path,
         cache_path=disk.resolve(host.folders.cache).path,
-        private_cache=disk.resolve(host.private_cache(workspace)).path,
+        private_cache=_private_cache(host, workspace, disk),
         kept_folder=disk.resolve(host.kept_folder(workspace)).path,
         dotfiles=builder.dotfiles(table, {name for each in settings for name in each.registries}),
         home_variables=dict.fromkeys(toolchain_caches(presets), "")
@@ -248,3 +249,11 @@ def _check_links(
                 f"link that an agent could have made. If you mean {printable(rule.path)}, "
                 "grant that path."
             )
+
+
+def _private_cache(host: Host, workspace: str, disk: Disk) -> str:
+    """`disk` must not look into the kept folder, or it would remember a part of it as closed."""
+    cache, kept = host.private_cache(workspace), host.kept_folder(workspace)
+    if is_within(cache, kept):
+        return disk.resolve(kept).path + cache.removeprefix(kept)
+    return disk.resolve(cache).path
