@@ -79,11 +79,11 @@ def test_ray_that_finds_its_address_in_another_way_does_not_join(desk):
 
 
 @pytest.mark.cluster
-def test_head_starts_no_client_server_where_grpc_is_installed(desk):
-    desk.env["PYTHONPATH"] = str(desk.write(desk.root / "site/grpc.py", "").parent)
-    process = start_node(desk)
-    assert " in the cluster at " in process.stderr.readline()
-    assert not named(process.pid, r".* ray\.util\.client")
+def test_ray_start_does_not_find_the_package_that_enables_its_client_server(desk):
+    install_stand_in(desk, "import grpc")
+    desk.write(desk.root / "site/grpc.py", "")
+    assert "import of grpc halted" in finish(start_node(desk))[1]
+    assert desk.host(sys.executable, "-c", "import ray; ray.main()").returncode == 0
 
 
 @pytest.mark.cluster

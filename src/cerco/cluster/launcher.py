@@ -104,7 +104,7 @@ def _start(address: str, head: str | None, arguments: Sequence[str]) -> None:
     _restrain()
     # Wherever this package can be imported, a head starts a server for remote clients, and no flag
     # turns that off. Ray's own traffic does not need the package.
-    sys.modules["grpc"] = None  # type: ignore[assignment]
+    sys.modules["grpc"] = None  # type: ignore[assignment, unused-ignore]
     if head:
         _join(arguments)
     else:

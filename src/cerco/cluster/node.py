@@ -94,14 +94,20 @@ def _write_token(path: str) -> None:
 class Node:
     """Ray's processes on this machine, which end with the process that made this."""
 
+    head: str
+    tenant: str | None
+    workers: int
+
     def __init__(
         self, scratch: Scratch, address: str, workers: int | None, *, port: int, head: str | None
     ) -> None:
         """`address` is this machine's own. It joins `head`, or else is the head, on `port`."""
+        if sys.platform != "linux":
+            raise ClusterError("a cluster's node needs Linux.")
         from cerco.core.host import capacity
 
         self.tenant = served_here(Host.current())
-        self.workers: int = _within_quota(capacity.cores()) if workers is None else workers
+        self.workers = _within_quota(capacity.cores()) if workers is None else workers
         check_version()
         quieten(os.environ)
         if os.environ["RAY_AUTH_MODE"] != "token":
@@ -154,13 +160,15 @@ class Node:
 
     def is_alive(self) -> bool:
         """The launcher is left unreaped, so that no other process group can take its number."""
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         options = os.WEXITED | os.WNOHANG | os.WNOWAIT
         return os.waitid(os.P_PID, self._launcher.pid, options) is None
 
     def stop(self, *, gently: bool) -> None:
         """`gently` lets it tell the head that it is leaving."""
-        assert sys.platform == "linux"
+        if sys.platform != "linux":
+            raise NotImplementedError
         group = self._launcher.pid
         if gently:
             os.kill(group, signal.SIGTERM)
