@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -73,10 +74,12 @@ def without_mounts(desk):
     return process
 
 
-def reported(desk):
+def reported(desk, before=""):
     folder = os.path.dirname(desk.account.launcher)
     start = f"import sys; sys.path[:0] = {[folder, folder + '/libraries']}"
-    result = desk.host(desk.account.python, "-I", "-c", start + COVERAGE % desk.backend)
+    result = desk.host(
+        desk.account.python, "-I", "-c", f"{start}\n{before}" + COVERAGE % desk.backend
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
@@ -93,9 +96,10 @@ def test_a_fetch_enters_it_only_while_the_coverage_says_that_it_can(repo):
 
 def test_it_is_the_closed_folder_that_keeps_the_fetch_out(ordinary):
     lay_trap(ordinary)
-    ordinary.background("read go")
+    process = ordinary.background("read go")
     assert ordinary.sh("git -C ~/r log --format=%s").stdout == "x\n"  # a second comes and goes
     assert not springs(ordinary)
+    os.kill(process.pid, signal.SIGSTOP)  # or its guard would close the folder again
     private_of(ordinary).chmod(0o700)
     assert springs(ordinary)
 
@@ -161,13 +165,33 @@ def test_it_closes_again_when_a_sandbox_without_mounts_has_gone(ordinary, is_kil
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a folder to a foreign group")
-def test_where_no_capability_leads_through_it_stays_open_and_the_coverage_says_so(ordinary):
+def test_the_folder_closes_under_another_group_and_otherwise_the_coverage_says_so(ordinary):
     """A capability of a user namespace does not apply to a file whose group is not mapped."""
-    assert reported(ordinary) == "enforced"
-    (folder,) = ordinary.state.glob("homes/*/private.*")
-    os.chown(folder, -1, 12345)
-    assert reported(ordinary) == "partial"
+    ordinary.sh("true")
+    for before, wanted in (("", "enforced"), ("import os; os.chown = lambda *_: None", "partial")):
+        (folder,) = ordinary.state.glob("homes/*/private.*")
+        os.chown(folder, -1, 12345)
+        assert reported(ordinary, before) == wanted
     assert ordinary.sh("cat ~/.kept").stdout == "a\n"
+
+
+def test_a_running_sandbox_closes_the_folder_if_another_process_has_left_it_open(ordinary):
+    ordinary.background("read go")
+    private_of(ordinary).chmod(0o700)
+    assert wait_until(lambda: private_of(ordinary).stat().st_mode & 0o777 == 0)
+
+
+def test_the_home_of_a_sandbox_without_mounts_stays_hidden_while_one_with_mounts_is_open(ordinary):
+    ordinary.backend = "landlock"
+    lay_trap(ordinary)
+    other = without_mounts(ordinary)
+    ordinary.backend = "bubblewrap"
+    ordinary.background("read go")
+    assert springs(ordinary)
+    other.communicate("go\n", 30)
+    assert not springs(ordinary)
+    ordinary.sh("true")
+    assert not springs(ordinary)
 
 
 def test_its_size_and_its_strays_are_told_while_it_is_closed(ordinary):

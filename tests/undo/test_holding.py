@@ -356,3 +356,100 @@ def test_large_files_and_text_that_only_look_like_references_are_applied(own_rep
     ok(own_repo, "apply")
     sizes = [(own_repo.ws / p).stat().st_size for p in (".git/FETCH_HEAD", "d/refs/a", "d/refs/b")]
     assert sizes == [5_000_000, 5_000_000, 9]
+
+
+def pulled(d):
+    colleague(d, f"echo '{THEIRS[:-1]}' > .mcp.json")
+    assert d.sh(PULL).returncode == 0
+    assert held(d) == [".mcp.json"]
+
+
+def test_a_review_reads_the_held_versions_and_changes_nothing_by_that(repo):
+    colleague(repo)
+    repo.sh(PULL)
+    (repo.ws / ".vscode").chmod(0o750)
+    seen = reviewed(repo, f"cat .mcp.json {TASKS}; git --no-optional-locks status -s")
+    assert (seen.stdout, seen.stderr) == (f"{THEIRS}[]\n", "cerco: no change is waiting\n")
+    assert "1 added." in apply(repo, "echo a > .vscode/notes").stdout
+    assert ((repo.ws / ".vscode").stat().st_mode & 0o777, read(repo)) == (0o750, MINE)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    "script",
+    [
+        "git reset -q --hard HEAD~",
+        "git switch -qc other HEAD~",
+        "git revert --no-edit HEAD",
+        "git reset -q HEAD~",
+        "git reset -q HEAD~; git add -A; git commit -qm again",
+        "git mv .mcp.json example; git commit -qm moved",
+        "git rm -q .mcp.json; git commit -qm removed",
+    ],
+)
+def test_a_review_that_moves_on_from_a_held_version_ends_as_a_direct_run_does(
+    desk, desk_on, script
+):
+    def state(d):
+        files = "git ls-files -s; git status -s; grep -rs . .mcp.json example"
+        return held(d), status(d), d.sh(files).stdout
+
+    with desk_on(desk.account, "bubblewrap") as direct, desk_on(desk.account, "bubblewrap") as d:
+        pulled(with_own_file(direct))
+        pulled(with_own_file(d))
+        assert direct.sh(script).returncode == 0
+        apply(d, script)
+        ok(d, "undo")
+        assert (held(d), status(d), read(d)) == ([".mcp.json"], "", MINE)
+        ok(d, "undo")
+        assert state(d) == state(direct)
+        for each in (d, direct):
+            each.sh(COMMIT)
+        assert state(d) == state(direct)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("setting", ["index.version 4", "core.splitIndex true"])
+def test_a_review_finds_the_tree_clean_with_each_form_of_the_index(own_repo, setting):
+    host(d := own_repo, f"git config {setting}; rm .git/index; git reset -q")
+    pulled(d)
+    if "split" in setting:
+        d.git("update-index", "--split-index")  # which moves the marked entry to the shared part
+    assert reviewed(d, f"git status -s; {COMMIT}").stdout == ""
+    ok(d, "apply")
+    assert (d.git(*LAST), status(d), held(d)) == ("README", "", [".mcp.json"])
+    d.git("fsck")
+
+
+def test_a_live_review_that_goes_back_from_a_held_version_releases_it(own_repo):
+    pulled(d := own_repo)
+    with cerco.Sandbox(review=True) as box:
+        box.run(["git", "reset", "-q", "--hard", "HEAD~"], check=True)
+        box.changes().apply()
+    assert (held(d), status(d)) == ([], "")
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(("path", "text"), [(".mcp.json", THEIRS), (TASKS, "[]\n")])
+def test_a_pulled_version_gets_its_stand_in_though_its_path_is_applied_first(own_repo, path, text):
+    colleague(d := own_repo)
+    reviewed(d, PULL)
+    ok(d, "apply", path)
+    ok(d, "apply")
+    assert (read(d), read(d, TASKS), status(d)) == (MINE, "{}\n", "")
+    assert {line[0] for line in d.git("ls-files", "-v").splitlines()} == {"H"}
+    assert d.sh(f"cat {path}; git status -s").stdout == text
+
+
+@pytest.mark.lengthy
+def test_undoing_a_resolution_brings_the_conflict_back_and_a_redo_the_resolution(own_repo):
+    colleague(d := own_repo, f"echo '{THEIRS[:-1]}' > .mcp.json")
+    host(d, "echo 9 > .mcp.json; git commit -qam nine")
+    conflict = d.sh(f"{PULL} > /dev/null; cat .mcp.json").stdout
+    assert "<<<<<<< HEAD" in conflict
+    d.sh("echo 29 > .mcp.json; git commit -qam resolved")
+    ok(d, "undo")
+    assert d.sh("cat .mcp.json").stdout == conflict
+    ok(d, "undo")
+    d.sh(COMMIT)
+    assert (d.git("show", "HEAD:.mcp.json"), d.git(*LAST), status(d)) == ("29", "README", "")

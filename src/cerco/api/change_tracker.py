@@ -68,7 +68,7 @@ class ChangeTracker:
         then `time.time_ns()` from when the sandbox started, and `has_run` says whether it may have
         run a command since.
         """
-        self.overlay: tuple[str, str] | None = None
+        self.overlay: tuple[str, str, str] | None = None
         self.notices: list[str] = []
         self.idleness: Idleness | None = None
         self._host, self._perimeter, self._parallel_check = host, perimeter, parallel_check

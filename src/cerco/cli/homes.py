@@ -6,6 +6,7 @@ cache. It is freed by itself once its workspace is gone."""
 import argparse
 import contextlib
 import os
+import sys
 
 from cerco.cli import printing
 from cerco.cli.parser import Parser
@@ -58,6 +59,8 @@ def _remove(host: Host, workspace: str) -> None:
 
 
 def _size_of(kept_folder: str) -> int:
+    if sys.platform != "win32":
+        home_lock.secure(kept_folder)  # a run may have been killed before it had a journal
     with contextlib.ExitStack() as stack:
         return _size([kept_folder, *home_lock.closed_part(kept_folder, stack)])
 

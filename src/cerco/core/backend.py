@@ -92,6 +92,7 @@ class Overlay(NamedTuple):
 
     upper: str
     work: str
+    held: str = ""  # a layer over the workspace, with the held versions that commands are shown
 
 
 class OwnTerminal(NamedTuple):

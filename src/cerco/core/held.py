@@ -100,6 +100,7 @@ class HeldChanges:
             record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
             self._history.note(digest(held.path), self._snapshot(digest(held.path)), moment)
             replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())
+            _copy_if_conflict(held)
 
     def _snapshot(self, name: str) -> bytes:
         """For the history: the record, and whether git has staged its version."""
@@ -195,7 +196,7 @@ class HeldChanges:
             # Otherwise the person, or a later run, has dealt with it.
             is_untouched = (present and present.mark) == (found and found.mark)
             if is_untouched and wanted and is_chosen(wanted.path):
-                self.add_anew(wanted, moment)
+                self.add_anew(_as_it_was(wanted), moment)
             elif is_untouched and present and is_chosen(present.path):
                 self.drop(present.path, moment)
                 done.released.append(present.path)
@@ -375,6 +376,26 @@ def _restored(snapshot: bytes) -> tuple[Held | None, bool]:
         fields, is_staged = json.loads(snapshot)
         return Held(**fields), is_staged
     return None, False
+
+
+def _copy_if_conflict(held: Held) -> None:
+    """Commands edit a conflict where it is kept, and an undo must be able to go back on that."""
+    if held.left == HELD_CONFLICT.decode() and (version := version_of(held)):
+        with contextlib.suppress(OSError):
+            install(_copy_of(held), version)
+
+
+def _copy_of(held: Held) -> str:
+    return f"{parent_of(held.kept)}/conflict-{held.mark}"
+
+
+def _as_it_was(held: Held) -> Held:
+    """It gets a new file, since a running sandbox may still have the edited one mounted."""
+    if version_of(held) or not (version := version_of(held._replace(kept=_copy_of(held)))):
+        return held
+    kept = f"{parent_of(held.kept)}/{os.urandom(6).hex()}-{name_of(held.path)[:100]}"
+    install(kept, version)
+    return held._replace(kept=kept)
 
 
 def _was_let_in(held: Held) -> bool:

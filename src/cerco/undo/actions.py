@@ -101,7 +101,8 @@ def _steps(store: Store, run: Run, record: Run, origin: Origin, plan: Plan) -> l
     if not record.review:
         return []
     if origin.is_review:
-        return holding.steps_to_hold(store, record, plan.holds)
+        releases = [holding.Step(record.id, each.path, each, None) for each in plan.releases]
+        return [*holding.steps_to_hold(store, record, plan.holds), *releases]
     steps = holding.steps_to_follow(store, record, run)
     return [step for step in steps if _covers(origin, plan, holding.relative(store, step.path))]
 

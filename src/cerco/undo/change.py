@@ -56,7 +56,8 @@ def describe_each(
     edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run
 ) -> Iterator[Change]:
     next_edits = edits if run.kind == "review" else Edits.of(edits).backward()
-    protected = held_back(next_edits, boundary, objects, Origin(run.is_original, run.vouched))
+    origin = Origin(run.is_original, run.vouched, began=run.started)
+    protected = held_back(next_edits, boundary, objects, origin)
     del next_edits
     for edit in edits:
         path, before, after, _ = edit

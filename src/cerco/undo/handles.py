@@ -130,7 +130,10 @@ class Changes:
                 yours = Yours(*(each - {*named} for each in find_yours(store, run, self._edits)))
             is_original = kind == "undo" and self._record.is_original
             is_review = kind == "apply" and run.kind == "review"
-            origin = Origin(is_original, run.vouched, whole, is_review, named)
+            replaced = ledger.replaced_held(store, run) if is_review else ()
+            origin = Origin(
+                is_original, run.vouched, whole, is_review, named, run.started, replaced
+            )
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours, self._since)

@@ -140,6 +140,9 @@ def _mark_anew(store: Store, record: Run, changes: HeldChanges, gone: Iterable[s
     """An index that has just been put in place also lacks the marks of what was held earlier."""
     if sys.platform == "linux":
         roots = [store.workspace, *record.boundary["writable"]]
+        holder = Holder(store.state_folder, store.workspace, "")
+        for held in changes.in_index():
+            holder.blank_again(held)
         marks = Marks(changes, (), lambda path: any(is_within(path, root) for root in roots))
         marks.clear(*gone)
         marks.release()

@@ -6,12 +6,13 @@ files without their data, so every other entry is complete.
 """
 
 import contextlib
+import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor
-from cerco.undo import system
+from cerco.undo import held_layer, system
 from cerco.undo.boundary import Boundary
 from cerco.undo.cursor import Cursor
 from cerco.undo.entries import (
@@ -29,7 +30,7 @@ from cerco.undo.entries import (
 from cerco.undo.git_index import staged_by
 from cerco.undo.progress import Progress
 from cerco.undo.reader import Reader, is_whiteout, last_edited
-from cerco.undo.review_start import ReviewStart
+from cerco.undo.review_start import ReviewStart, upper_of
 from cerco.undo.runs import Run
 from cerco.undo.store import Store
 
@@ -51,7 +52,7 @@ def read_overlay(
 
     Unless it `stores` the contents, it only notes where they are.
     """
-    upper = _upper_of(store, run)
+    upper = upper_of(store, run)
     installed: dict[bytes, list[bytes]] = {}
     for path in filter(None, applied):
         installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
@@ -156,15 +157,19 @@ def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Ent
         store.objects.elsewhere[entry.digest] = fs.readlink(name, dir_fd=cursor.go(folder))
 
 
-def _upper_of(store: Store, run: Run) -> str:
-    folder = store.overlay(run.id)
-    names = (name for name in fs.listdir(folder) if name.startswith("upper"))
-    return f"{folder}/{next(names, 'upper')}"
+def replaced_held(store: Store, run: Run) -> tuple[str, ...]:
+    """The `token_of` each held version that the review was shown, and has replaced or removed."""
+    try:
+        shown = json.loads(store.read(f"overlays/{run.id}/{held_layer.LIST}"))
+    except FileNotFoundError:
+        return ()
+    upper = upper_of(store, run)
+    return tuple(token for path, token in shown.items() if fs.path.lexists(f"{upper}/{path}"))
 
 
 def take_out(store: Store, run: Run, edits: Iterable[Edit]) -> None:
     """Delete these files from the upper folder of a review that has ended, to free their space."""
-    with store.cursor(_upper_of(store, run)) as upper:
+    with store.cursor(upper_of(store, run)) as upper:
         for edit in edits:
             folder, _, name = edit.path.rpartition(b"/")
             with contextlib.suppress(FileNotFoundError):

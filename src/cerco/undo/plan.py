@@ -82,6 +82,8 @@ def make_plan(
             )
         if origin.is_review:
             refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))
+            if not origin.named or any(edit.path.endswith(b"/index") for edit in wanted):
+                refusals.plan_releases(protected, origin.replaced_held)
         displaced = {}
         if conflicts == "overwrite":
             displaced = _displaced(wanted, theirs, boundary, store.objects)
@@ -93,13 +95,25 @@ def make_plan(
         if refusals.stand_ins:
             wanted = Edits(map(refusals.with_stand_in, wanted))
         overwritten = (m for path, m in displaced.items() if protected.get(path, b"") is not None)
-        plan = planner.fit(wanted, (protected.keys() - milder.keys()) | kept)._replace(
-            milder=sorted(milder),
-            spared=sorted(spared),
-            vouched=[*hearing.passed, *overwritten],
+        vouched, staying = (
+            [*hearing.passed, *overwritten],
+            (protected.keys() - milder.keys()) | kept,
         )
-        if conflicts == "skip":
-            plan = planner.without_torn_repositories(plan, wanted, git)
+        while True:
+            plan = planner.fit(wanted, staying)._replace(
+                milder=sorted(milder), spared=sorted(spared)
+            )
+            if conflicts == "skip":
+                plan = planner.without_torn_repositories(plan, wanted, git)
+            if not (plan.occupied or (plan.conflicts and conflicts == "skip")):
+                break
+            # The judge took every edit for made. A `.git` that stays may make a repository of a
+            # folder that was to be a plain one.
+            late = held_back(plan.edits, boundary, store.objects, origin)
+            if not (more := late.keys() - refusals.stand_ins.keys() - staying):
+                break
+            staying |= more
+        plan = plan._replace(vouched=vouched)
         if run.kind == "review" or run.review:
             plan = _with_refusals(plan, refusals)
     plan = plan._replace(
@@ -125,7 +139,10 @@ def _with_refusals(plan: Plan, refusals: Refusals) -> Plan:
         if skipped.isdisjoint((hold.path, *folders_above(hold.path)))
     ]
     replaced = [each for each in refusals.replacements() if plan.edits.at(each.path)]
-    return plan._replace(holds=holds, replaced=replaced)
+    keeps_an_index = plan.untouched or any(path.endswith(b"/index") for path in plan.conflicts)
+    left = {hold.item.path for hold in holds}
+    releases = [each for each in refusals.released if not keeps_an_index and each.path not in left]
+    return plan._replace(holds=holds, replaced=replaced, releases=releases)
 
 
 def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:

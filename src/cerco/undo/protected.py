@@ -51,6 +51,8 @@ class Origin(NamedTuple):
     whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
     is_review: bool = False  # they are a review's, and are being applied
     named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
+    began: int = 0  # when the run did
+    replaced_held: Collection[str] = ()  # as in a review's record
 
 
 class Refusal(NamedTuple):
@@ -118,6 +120,8 @@ class Hearing:
         self.passed: list[str] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
+        self._whole = EditsByPath(Edits.of(origin.whole or edits), self._workspace)
+        self._at_start: dict[str, Item] = {}  # for an undo, what was judged before the run
         host = Host.current()
         self._state = objects.state_folder
         own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
@@ -127,7 +131,8 @@ class Hearing:
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
-        person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
+        configs = own_configs(host)
+        person, self._own_configs = read_person(configs, host.folders.home, DiskTree(), startup)
         self.records.person = person._replace(places=Places([self._workspace], own))
         self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
@@ -136,7 +141,7 @@ class Hearing:
         held: dict[bytes, bytes | None] = dict.fromkeys(forbidden)
         if self._origin.is_original:
             held |= dict.fromkeys(self._persons_own())
-        elif self._in_order:
+        if self._in_order:
             self._hold_what_would_run(held)
         return _with_contents(held, self._in_order)
 
@@ -178,8 +183,11 @@ class Hearing:
 
     def _hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
         git_history.first_run(self._state, self._workspace)  # so that no edit can be older
-        self._note_new_commits()
-        sites = self._sites(self._in_order)
+        sites, is_original = self._sites(self._in_order), self._origin.is_original
+        if is_original:
+            self._at_start = self._inventory(self.after_whole(), sites)
+        else:
+            self._note_new_commits()
         known = self._inventory(self.before, sites)
         for path, item in known.items():
             if item.role != "index" and (version := self.before.version(path)):
@@ -187,7 +195,7 @@ class Hearing:
             if edit := self._edits.get(path):
                 self.edited_items[edit.path] = item
             is_removed = edit and edit.after is None and self._boundary.level(edit.path) == FROZEN
-            if is_removed and self._is_own_setup(item):
+            if is_removed and not is_original and self._is_own_setup(item):
                 held[self._relative(path)] = None
         for _ in range(_MOST_ROUNDS):
             tree = self.after(_with_contents(held, self._in_order))
@@ -196,6 +204,7 @@ class Hearing:
                 path: (item, found)
                 for path, item in items.items()
                 if self._needs_verdict(item, path in known, held)
+                and not self._is_as_at_start(item, held)
                 and (found := self._verdict(item, path in known, tree)).reason
             }
             count = len(held)
@@ -212,12 +221,40 @@ class Hearing:
                     if wakers and self._origin.is_review:
                         self.woken.append(self._relative(item.path))
             if len(held) == count:
-                held |= dict.fromkeys(self._unplaced(items))
+                held |= dict.fromkeys(() if is_original else self._unplaced(items))
                 if self._origin.is_review:
                     new = (item for path, item in items.items() if path not in known)
                     self.woken += [self._relative(e.path) for e in new if self._is_woken(e, tree)]
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _is_as_at_start(self, item: Item, held: dict[bytes, bytes | None]) -> bool:
+        """Whether an undo only brings back what the host would have run before the run, too.
+
+        Any other file may be an earlier run's, which nobody judged because nothing ran it then.
+        """
+        then = self._at_start.get(item.path)
+        if then is None or then.role != item.role:
+            return False
+        made, whole = self._edits.get(item.path), self._whole.get(item.path)
+        if (made and made.path in held) or (made and made.after) != (whole and whole.after):
+            return False
+        return item.role not in _PASS_ONLY_AS_PERSONS or not self._has_new_settings(item)
+
+    def _has_new_settings(self, item: Item) -> bool:
+        """Whether git may use this file because of a setting that no edit of the run's tells of."""
+        config = f"{item.data}/config"
+        if item.role not in ("hook", "program") or self._whole.get(config):
+            return False
+        for path in (config, *(self._own_configs if self.records.person.settings else ())):
+            with contextlib.suppress(OSError):
+                if fs.stat(path).st_ctime_ns > self._origin.began:
+                    return True
+        return False
+
+    def after_whole(self) -> EditedTree:
+        """The workspace with all of the run's edits made, and not just those that were chosen."""
+        return EditedTree(self._whole, lambda edit: edit.after, self._objects)
 
     def _needs_verdict(self, item: Item, is_known: bool, held: dict[bytes, bytes | None]) -> bool:
         """Where an edit is not made the old file stays, which other edits may be about to wake."""

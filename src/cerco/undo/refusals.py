@@ -8,10 +8,10 @@ apply's edits, so that it comes and goes with the rest. This only plans; `holdin
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.held import HeldChanges, version_of
+from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.paths import is_within
 from cerco.core.index_marks import indexes_of
 from cerco.core.policy.judge.inventory import Item
@@ -22,6 +22,7 @@ from cerco.undo.blocks import BLOCK
 from cerco.undo.edited_tree import EditedTree
 from cerco.undo.entries import Edit, Entry, folders_above
 from cerco.undo.git_index import paths_in
+from cerco.undo.held_layer import token_of
 from cerco.undo.protected import Hearing
 from cerco.undo.store import Store
 
@@ -53,6 +54,7 @@ class Refusals:
     def __init__(self, store: Store, hearing: Hearing) -> None:
         self._store, self._hearing = store, hearing
         self.holds: list[Hold] = []
+        self.released: list[Held] = []
         self.stand_ins: dict[bytes, Version] = {}
 
     def plan(self, held: dict[bytes, bytes | None], is_edited: Callable[[bytes], bool]) -> None:
@@ -61,7 +63,7 @@ class Refusals:
             return
         store, hearing = self._store, self._hearing
         holder = Holder(store.state_folder, store.workspace, "")
-        tree, refused = hearing.after(held), dict(hearing.refused)
+        tree, whole, refused = hearing.after(held), hearing.after_whole(), dict(hearing.refused)
         for path in self._edited_stand_ins(holder.changes, tree):
             held[path] = None
             refused.pop(path, None)
@@ -70,7 +72,8 @@ class Refusals:
                 continue  # it could be neither shown nor let in
             before, milder = hearing.before.version(item.path), held[path]
             left = before if milder is None else Version("file", milder)
-            is_from_git = _is_from_git(item, version, tree)
+            # The part of the review that has git's data may be applied later.
+            is_from_git = any(_is_from_git(item, version, each) for each in (tree, whole))
             if is_from_git:
                 # A mark would hide the person's edit from git, so that is never the stand-in.
                 is_usable = found.instead and found.instead.kind != "other" and not is_edited(path)
@@ -79,6 +82,20 @@ class Refusals:
                     self.stand_ins[path] = left = stand_in
             is_new = before is None and path in self.stand_ins
             self.holds.append(Hold(path, item, version, found.reason, left, is_from_git, is_new))
+
+    def plan_releases(self, held: Collection[bytes], replaced: Collection[str]) -> None:
+        """A review may have gone back from a held version to its stand-in, which is no edit, or
+        have removed the file."""
+        if not replaced:
+            return
+        store, tree = self._store, self._hearing.after({})
+        for each in HeldChanges(store.state_folder, store.workspace).all():
+            path = os.fsencode(each.path.removeprefix(f"{store.workspace}/"))
+            if token_of(each) not in replaced or path in held or path in self.stand_ins:
+                continue
+            version, is_gone = version_of(each), tree.kind(each.path) == "missing"
+            if version and (is_gone or not _is_staged(each.path, version, tree)):
+                self.released.append(each)
 
     def with_stand_in(self, edit: Edit) -> Edit:
         version = self.stand_ins.get(edit.path)
@@ -132,7 +149,7 @@ class Refusals:
             old, new = hearing.before.version(item.path), after.version(item.path)
             if old and new and os.fsdecode(old.content) == held.left:
                 version = version_of(held)
-                is_stand_in = version and _is_staged(item, version, tree)
+                is_stand_in = version and _is_staged(item.path, version, tree)
                 if is_stand_in and not _is_from_git(item, new, tree):
                     found.append(path)
         return found
@@ -142,24 +159,24 @@ def _is_from_git(item: Item, version: Version, tree: EditedTree) -> bool:
     """The review's own objects are not on the disk yet. If it packed this one, the index tells."""
     if sys.platform != "linux" or not (item.data and is_in_work_tree(item)):
         return False
-    if not any(name in (paths_in(index) or ()) for index, name in _indexes(item, tree)):
+    if not any(name in (paths_in(index) or ()) for index, name in _indexes(item.path, tree)):
         return False  # git would list the stand-in as a new file
     names = (blob.hex() for blob in git_history.blob_names(version))
     return (
         any(tree.kind(f"{item.data}/objects/{name[:2]}/{name[2:]}") == "file" for name in names)
         or git_history.is_stored(item.data, version)
-        or _is_staged(item, version, tree)
+        or _is_staged(item.path, version, tree)
     )
 
 
-def _is_staged(item: Item, version: Version, tree: EditedTree) -> bool:
+def _is_staged(path: str, version: Version, tree: EditedTree) -> bool:
     blobs = git_history.blob_names(version)
-    return any(blob in index for index, _ in _indexes(item, tree) for blob in blobs)
+    return any(blob in index for index, _ in _indexes(path, tree) for blob in blobs)
 
 
-def _indexes(item: Item, tree: EditedTree) -> Iterator[tuple[bytes, bytes]]:
+def _indexes(path: str, tree: EditedTree) -> Iterator[tuple[bytes, bytes]]:
     """Each index that may list it, or shared part of one, with the name that it has there."""
-    for folder, name in indexes_of(item.path, tree.disk):
+    for folder, name in indexes_of(path, tree.disk):
         for file in tree.names(folder):
             is_index = file == "index" or file.startswith("sharedindex.")
             if is_index and (index := tree.version(f"{folder}/{file}", LARGEST_INDEX)):

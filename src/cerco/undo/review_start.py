@@ -15,6 +15,7 @@ from itertools import islice
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, read_small
+from cerco.core.host.folders import kept_folder_in
 from cerco.core.policy.loader.git import git_folders
 from cerco.undo import attributes, system
 from cerco.undo.blocks import digest_of
@@ -32,8 +33,8 @@ _RESERVE_SIZE = 32 << 20
 Listing = dict[bytes, int]  # each name, with its inode if it is a folder
 
 
-def make_overlay(store: Store, run: Run) -> tuple[str, str]:
-    """Returns its upper and work folders."""
+def make_overlay(store: Store, run: Run) -> tuple[str, str, str]:
+    """Returns its upper and work folders, and its layer of held versions if it has one."""
     folder = store.overlay(run.id)
     # Nothing judges a repository in it, so no sandbox may be able to tell the host's git its path.
     upper, work = f"{folder}/upper-{os.urandom(8).hex()}", f"{folder}/work"
@@ -50,7 +51,17 @@ def make_overlay(store: Store, run: Run) -> tuple[str, str]:
             os.posix_fallocate(fd, 0, min(_RESERVE_SIZE, system.free_space(folder) // 8))
     fs.chmod(upper, stat.S_IMODE(status.st_mode))
     _note_start(store, run.id, Boundary(store.workspace, run.boundary))
-    return upper, work
+    if not os.path.isdir(f"{kept_folder_in(store.state_folder, store.workspace)}/held"):
+        return upper, work, ""
+    from cerco.undo import held_layer
+
+    return upper, work, held_layer.make(store, run, upper)
+
+
+def upper_of(store: Store, run: Run) -> str:
+    folder = store.overlay(run.id)
+    names = (name for name in fs.listdir(folder) if name.startswith("upper"))
+    return f"{folder}/{next(names, 'upper')}"
 
 
 def _note_start(store: Store, run_id: str, boundary: Boundary) -> None:

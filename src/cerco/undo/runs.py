@@ -46,6 +46,7 @@ class Run(NamedTuple):
     lost: tuple[str, ...] = ()
     to_remake: tuple[str, ...] = ()
     unrecorded: tuple[str, ...] = ()
+    replaced_held: tuple[str, ...] = ()  # for a review: see `overlay.replaced_held`
 
     @property
     def has_changed_nothing(self) -> bool:

@@ -336,7 +336,8 @@ def compile_plan(
     for pointer in hidden_worktrees(perimeter.git_roots, perimeter.rules, disk):
         extra.append(Mount("text", pointer, "This worktree is hidden by Cerco.\n"))
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
-        extra.append(Mount("overlay", perimeter.workspace, f"{overlay.work}\0{overlay.upper}"))
+        layers = filter(None, (overlay.work, overlay.upper, overlay.held))
+        extra.append(Mount("overlay", perimeter.workspace, "\0".join(layers)))
     tmp_size = run_files.mount_size(in_force(perimeter))
     mounts = compile_mounts(
         perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size, may_veil=_may_veil()

@@ -43,10 +43,11 @@ class PrivateHome:
 
     def prepare(self, mount_points: Collection[str] = ()) -> None:
         perimeter = self._perimeter
-        if self._has_mounts:
+        if self._kept_open is None:
             with reachable(perimeter.kept_folder, perimeter.private_cache) as cache:
                 self._fill(perimeter._replace(private_cache=cache), mount_points)
         else:
+            self._kept_open.bring_back_linked_homes()
             self._fill(perimeter, None)
         self._is_alone = False
         locks.flock(self._lock, locks.LOCK_SH)

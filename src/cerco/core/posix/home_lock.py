@@ -4,12 +4,13 @@ Nothing judges those repositories, and an agent can read their path on the host 
 `mountinfo`. A commit that it makes by hand can name that path as a submodule's. Git then enters
 the repository on a plain `git fetch`, and obeys its config. So the path must lead nowhere:
 
-- While no sandbox of the workspace is open, each folder that commands can write has a random
-  ending. The next sandbox to start takes the ending off again.
+- While no sandbox is using it, each folder that commands can write has a random ending. The next
+  sandbox that needs the folder takes the ending off again.
 - While one is open, a new name would show in `mountinfo` at once. So what is mounted lies beneath
   the folder `private`, which then has mode 0. The sandbox is not hindered, since it starts from the
   mount. Whoever makes the mounts has CAP_DAC_OVERRIDE in the sandbox's user namespace. Cerco
-  itself goes through a descriptor, which it opens at the start of a session.
+  itself goes through a descriptor, for which it opens `private` for a few calls as a session
+  starts. If it is killed just then, the guard of any other sandbox closes the folder.
 
 The mode does not stop root, and a sandbox without mounts needs the path itself, so it keeps
 `private` open. In both cases the coverage says so.
@@ -59,10 +60,9 @@ class HomeInUse:
     def _bring_all_back(self) -> None:
         kept, names = self._folder, os.listdir(self._folder)
         for name in filter(_has_ending, names):
-            if (usual := name.partition(".")[0]) == PRIVATE:
+            if name.partition(".")[0] == PRIVATE:
                 _close(kept, name)
-            if _stays_outside(usual):
-                _bring_back(f"{kept}/{name}", f"{kept}/{usual}")
+                _bring_back(f"{kept}/{name}", f"{kept}/{PRIVATE}")
         way_in = _enter(kept, create=True)
         with _sessions_lock:
             _sessions[self] = (_identity(kept), way_in)
@@ -89,6 +89,16 @@ class KeptOpen:
         locks.flock(self._lock, locks.LOCK_SH)
         with contextlib.suppress(FileNotFoundError):
             os.chmod(f"{kept_folder}/{PRIVATE}", 0o700)
+
+    def bring_back_linked_homes(self) -> None:
+        """Those of sandboxes without mounts lie outside `private`, to keep their paths short."""
+        hidden = []
+        for name in filter(_has_ending, os.listdir(self._folder)):
+            if _is_linked_home(usual := name.partition(".")[0]):
+                with contextlib.suppress(FileNotFoundError):  # another sandbox was quicker
+                    hidden.append((os.lstat(f"{self._folder}/{name}").st_ctime_ns, name, usual))
+        for _, name, usual in sorted(hidden, reverse=True):  # of two, the later one counts
+            _bring_back(f"{self._folder}/{name}", f"{self._folder}/{usual}")
 
     def release(self) -> None:
         with Descriptor(self._lock) as lock:
@@ -127,13 +137,17 @@ def secure(kept_folder: str) -> None:
             _close(kept_folder, PRIVATE)
             return
         try:
-            ending = os.urandom(_ENDING_BYTES).hex()
-            for name in filter(_stays_outside, os.listdir(kept_folder)):
-                os.rename(f"{kept_folder}/{name}", hidden := f"{kept_folder}/{name}.{ending}")
-                if name == PRIVATE:
-                    os.chmod(hidden, 0o700)  # the person may want a file from it, or delete it
+            _hide_linked_homes(kept_folder)
+            # The person may want a file from it, or want to delete it.
+            os.chmod(_hide(f"{kept_folder}/{PRIVATE}"), 0o700)
         finally:
             locks.flock(lock, locks.LOCK_UN)
+
+
+def close_if_left_open(kept_folder: str) -> None:
+    with contextlib.suppress(OSError):
+        if os.lstat(f"{kept_folder}/{PRIVATE}").st_mode & 0o777:
+            _close(kept_folder, PRIVATE)
 
 
 def present_path(kept_folder: str, usual: str) -> str:
@@ -152,6 +166,9 @@ def _enter(kept_folder: str, *, create: bool = False) -> int:
     try:
         if create:
             make_own_folder(behind, "XDG_STATE_HOME")
+            # A capability applies only to a file whose group is mapped, and only this one is.
+            with contextlib.suppress(OSError):
+                os.chown(f"{kept_folder}/{PRIVATE}", -1, os.getegid())  # type: ignore[attr-defined, unused-ignore]
         with Descriptor(os.open(kept_folder, os.O_RDONLY)) as kept:
             inner = (behind if create else present_path(kept_folder, behind))[len(kept_folder) :]
             return open_folder(inner, root=kept).fd
@@ -166,9 +183,20 @@ def _close(kept_folder: str, name: str) -> None:
     with contextlib.suppress(OSError), Descriptor(_open_lock(kept_folder, _NEEDED_OPEN)) as lock:
         if locks.try_lock(lock):
             try:
+                _hide_linked_homes(kept_folder)
                 os.chmod(f"{kept_folder}/{name}", 0)
             finally:
                 locks.flock(lock, locks.LOCK_UN)
+
+
+def _hide_linked_homes(kept_folder: str) -> None:
+    for name in filter(_is_linked_home, os.listdir(kept_folder)):
+        _hide(f"{kept_folder}/{name}")
+
+
+def _hide(usual: str) -> str:
+    os.rename(usual, hidden := f"{usual}.{os.urandom(_ENDING_BYTES).hex()}")
+    return hidden
 
 
 def _bring_back(hidden: str, usual: str) -> None:
@@ -198,10 +226,9 @@ def _has_ending(name: str) -> bool:
     return len(name.partition(".")[2]) == 2 * _ENDING_BYTES
 
 
-def _stays_outside(name: str) -> bool:
-    """Whether this is the usual name of a folder that gets an ending."""
-    is_linked_home = name.partition("-")[0] in _HOMES and "-linked" in name
-    return "." not in name and (name == PRIVATE or is_linked_home)
+def _is_linked_home(name: str) -> bool:
+    """Under its usual name."""
+    return name.partition("-")[0] in _HOMES and "-linked" in name and "." not in name
 
 
 def _belongs_behind(name: str) -> bool:

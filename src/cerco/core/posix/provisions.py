@@ -8,7 +8,7 @@ import os
 from cerco.core.host import runtime
 from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.homes import clear_way
-from cerco.core.host.paths import parent_of
+from cerco.core.host.paths import name_of, parent_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix.home_lock import reachable
 
@@ -39,8 +39,8 @@ def lacks_cerco(perimeter: Perimeter) -> bool:
 
 def prepare_cache(perimeter: Perimeter) -> None:
     with reachable(perimeter.kept_folder, perimeter.private_cache) as cache:
-        with contextlib.suppress(FileNotFoundError):
-            os.chmod(cache, 0o700)  # an agent may have locked itself out
+        with contextlib.suppress(FileNotFoundError), open_folder(parent_of(cache)) as above:
+            os.chmod(name_of(cache), 0o700, dir_fd=above)  # an agent may have locked itself out
         for relative, content in perimeter.cache_files.items():
             clear_way(cache, f"/{relative}", is_folder=False)
             with open_folder(parent_of(f"{cache}/{relative}"), create=True) as folder:

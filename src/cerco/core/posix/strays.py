@@ -37,7 +37,7 @@ class Strays:
         more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
         home = present_path(self._perimeter.kept_folder, self._home)
         way = f"Until the next run here, it is in {home}"
-        if not os.path.isdir(home):  # another sandbox is open, and keeps it closed
+        if home == self._home:  # another sandbox is using it, so the path is closed or will change
             way = "To get it, have a command in the sandbox copy it to the workspace."
         what = f"~{printable(strays[0])}{more}"
         return f"{what} went to the sandbox's private home, not to yours. {way}"

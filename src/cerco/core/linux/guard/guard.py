@@ -46,6 +46,7 @@ from cerco.core.policy.loader.git_history import note_tips
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
 from cerco.core.policy.loader.trust import is_vouched_for
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.posix.home_lock import close_if_left_open
 from cerco.errors import CercoError, SandboxError
 
 if sys.platform != "linux":
@@ -85,6 +86,7 @@ class Guard:
         self._journal = journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
         self._state, self._repository = perimeter.state_folder, perimeter.workspace
         self._workspace, self._run = perimeter.workspace, run
+        self._kept_folder = perimeter.kept_folder
         # Nothing that the agent could have rewritten may be run on the host.
         self._trusts_own_code = not any(
             map(is_open, (runtime.PACKAGE_FOLDER, runtime.interpreter()))
@@ -361,6 +363,8 @@ class Guard:
                 poll.register(watch.fd, select.POLLIN)
             wait = 0.0
             while stop not in (ready := dict(poll.poll(wait * 1000))):
+                if self._view:
+                    close_if_left_open(self._kept_folder)
                 if not ready and self._has_nothing_to_do:
                     wait = _IDLE_SECONDS
                     continue

@@ -557,8 +557,10 @@ class JudgedFiles:
         if self._edits_stand_in(item, version):
             return [self.holder.put_back(item, self.known[path], is_stand_in=True)]
         instead = found.instead if found.instead and found.instead.kind != "other" else None
-        is_brought = is_from_git(item, version)
-        if is_brought:
+        # On a busy machine git may be slower to store the blob than the guard can wait.
+        is_coming = may_yet_be_stored(item, version)
+        is_stored = is_from_git(item, version)
+        if is_brought := is_stored or is_coming:
             instead = self.holder.stand_in(item, version, instead)
             if instead != self.known.get(path):
                 self._retire(item, instead)
@@ -592,7 +594,7 @@ class JudgedFiles:
         if held and is_kept_inside:
             self.holder.changes.drop(path)
             return []
-        if is_brought and denial.blocked:
+        if is_stored and denial.blocked:
             return [denial._replace(suggestion=f"{denial.suggestion}. {_ONLY_ON_DISK}")]
         return [denial]
 
@@ -632,7 +634,7 @@ class JudgedFiles:
         old = self.known.get(item.path)
         # What passed by its content alone would do so again, and must not in another role.
         is_agents_own = item.path in self._passed and self._passed[item.path][1] is None
-        if is_in_work_tree(item) and not is_agents_own:
+        if (is_in_work_tree(item) or item.role == "hook") and not is_agents_own:
             self.holder.retire(item, old, successor)
 
     def _forget_gone(

@@ -32,6 +32,7 @@ if sys.platform != "linux":
 FSCONFIG_CMD_RECONFIGURE = 7  # linux/mount.h
 # An editor that saves a file removes it for less long than this.
 _GONE_SECONDS = 0.2
+_MOST_ATTEMPTS = 10  # the host may replace a file again while it is being mounted
 # Between two refreshes of the stores. A command that runs would be slowed by frequent ones.
 _URGENT_SECONDS, _STORE_SECONDS = 0.1, 1
 
@@ -72,7 +73,13 @@ class MountView:
 
     def protect(self, levels: Mapping[str, str]) -> None:
         """Mount each path again, as "read" or "deny"."""
-        self.change(mounter.protecting(levels))
+        for attempts_left in reversed(range(_MOST_ATTEMPTS)):
+            try:
+                self.change(mounter.protecting(levels))
+                return
+            except mounter.MountError as error:
+                if not (error.is_stale and attempts_left):
+                    raise
 
     def cover(self, path: str, file: str, *, is_writable: bool) -> None:
         """Show a file of the host's in this path's place."""
@@ -147,8 +154,9 @@ class MountedPaths:
             self._controls.ask(b"resume")
         except (SandboxError, OSError) as error:
             which = printable(next(iter(exposed)))
+            reason = str(error).removesuffix(" Try again.").rstrip(".")
             self._controls.end(
-                f"the sandbox was stopped, because the host replaced {which}: {error}"
+                f"the sandbox was stopped, because the host replaced {which}: {reason}"
             )
 
     def _forget_removed(self, mounted: list[str], is_busy: bool) -> None:
