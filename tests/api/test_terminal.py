@@ -86,11 +86,11 @@ INTERJECTING = """
 import os, runpy, sys, threading
 runpy.run_path({launcher!r})
 from cerco.cli import main
-from cerco.core.host.terminal import interject
+from cerco.core.host.terminal import send_sequence
 
 def on_cue():
     open({cue!r}).read()
-    interject(b"\\x1b]9;own\\a")
+    send_sequence(b"\\x1b]9;own\\a")
 
 threading.Thread(target=on_cue, daemon=True).start()
 main()

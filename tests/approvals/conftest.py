@@ -1,4 +1,6 @@
-"""`office`: a reception with no sandbox behind it, whose grants and audit entries are lists."""
+"""`office`: a request handler with no sandbox behind it, whose grants and audit entries are
+lists.
+"""
 
 import json
 import os
@@ -10,7 +12,7 @@ from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.settings import Settings, Source
 from cerco.requests import wire
-from cerco.requests.reception import Context, Reception
+from cerco.requests.handler import RequestContext, RequestHandler
 from desk import wait_until
 
 
@@ -24,7 +26,7 @@ class Office:
     def open(self, settings=None, **changes):
         workspace, flags = str(self.desk.ws), Source("flags", settings or Settings())
         perimeter = load_perimeter(workspace, None, flags, self.host, Disk())
-        context = Context(
+        context = RequestContext(
             host=self.host,
             run=f"run-{len(self.receptions)}",
             workspace=workspace,
@@ -38,12 +40,12 @@ class Office:
             on_request=None,
             keeps_running=True,
         )
-        self.receptions.append(Reception(context._replace(**changes)))
+        self.receptions.append(RequestHandler(context._replace(**changes)))
         return self.receptions[-1]
 
     def send(self, operation, target, why="to build"):
         token = os.urandom(16).hex()
-        line = wire.encode(wire.Message(token, operation, str(target), why))
+        line = wire.encode(wire.RequestMessage(token, operation, str(target), why))
         self.receptions[-1].receive(line.strip())
         return token
 
@@ -65,5 +67,5 @@ class Office:
 def office(desk):
     office = Office(desk)
     yield office
-    for reception in office.receptions:
-        reception.close()
+    for request_handler in office.receptions:
+        request_handler.close()

@@ -9,7 +9,7 @@ import pytest
 from cerco.requests import decisions, intake, places, store
 from cerco.requests.grant import Grant
 from cerco.requests.pending import take_pending_grants
-from cerco.requests.store import Store, StoreError
+from cerco.requests.store import RequestStore, StoreError
 
 
 def load(office, script):
@@ -20,14 +20,14 @@ def load(office, script):
 
 
 def left_behind(office, target):
-    reception = office.open()
+    request_handler = office.open()
     identifier = office.ask("write", target).id
-    reception.close()
+    request_handler.close()
     return identifier
 
 
 def approve(office, identifier, record=bool):
-    with Store(office.host) as opened:
+    with RequestStore(office.host) as opened:
         return decisions.approve(opened, identifier, "once", "dev", record)
 
 
@@ -46,7 +46,7 @@ def test_format_1_is_still_read(office):
 def test_newer_format_is_refused_and_the_asker_hears_no(office):
     load(office, "PRAGMA user_version = 2")
     with pytest.raises(StoreError, match="Upgrade Cerco"):
-        Store(office.host)
+        RequestStore(office.host)
     office.open()
     assert office.ask("write", office.desk.sibling).answer == "no"
 
@@ -96,12 +96,12 @@ def test_concurrent_answers_have_one_winner(office, desk):
 
     def answer(number):
         decide, detail = (decisions.approve, "once") if number % 2 else (decisions.reject, "")
-        with Store(office.host) as opened, contextlib.suppress(decisions.DecisionError):
+        with RequestStore(office.host) as opened, contextlib.suppress(decisions.DecisionError):
             decide(opened, identifier, detail, "dev", recorded.append)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(answer, range(8)))
-    with Store(office.host) as opened:
+    with RequestStore(office.host) as opened:
         assert recorded == [opened.get(identifier)]
 
 
@@ -115,7 +115,7 @@ def test_only_closed_requests_are_forgotten(office, desk, monkeypatch):
     office.send("write", desk.sibling)
     for number in range(5):
         office.send("read", desk.state / str(number))
-    with Store(office.host) as opened:
+    with RequestStore(office.host) as opened:
         assert [each.status for each in opened.find()] == ["pending", "refused", "refused"]
 
 

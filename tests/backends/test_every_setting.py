@@ -15,7 +15,7 @@ from cerco.backends.windows.plan import refuse_observing
 from cerco.cli import run
 from cerco.cli.parser import Parser
 from cerco.core import coverage
-from cerco.core.backend import Extras, Observation, Overlay
+from cerco.core.backend import LaunchOptions, Observation, Overlay
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.policy.keys import KEYS
@@ -101,7 +101,7 @@ def variables(backend, plan):
 
 def outcome(backend, plan, plain):
     def steps(each):
-        order = each.order(Extras(print)) if backend == "wsl" else None
+        order = each.order(LaunchOptions(print)) if backend == "wsl" else None
         return each.describe(), variables(backend, each), order
 
     if set(coverage.refused(plan.coverage, ())) - set(coverage.refused(plain.coverage, ())):
@@ -145,7 +145,7 @@ def test_a_review_is_refused_or_changes_the_plan(plan_for):
 
 
 def test_watching_is_refused_by_the_backends_of_windows():
-    watching = Extras(print, observation=Observation(None, True, print, print))
-    for extras in (watching, Extras(print, opens_network=True)):
+    watching = LaunchOptions(print, observation=Observation(None, True, print, print))
+    for extras in (watching, LaunchOptions(print, opens_network=True)):
         with pytest.raises(cerco.BackendError, match="--mode enforce"):
             refuse_observing("windows-token", extras)

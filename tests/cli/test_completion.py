@@ -5,12 +5,12 @@ import shlex
 import pytest
 
 from cerco.cli.commands import COMMANDS
-from cerco.cli.offers import offer
+from cerco.cli.completion_candidates import candidates_for
 from screen import PROMPT, Screen
 
 
 def offered(line):
-    found = offer(line.split(" "))
+    found = candidates_for(line.split(" "))
     return list(found.words) if found.kind == "words" else f"{found.kind} {found.start}"
 
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from cerco.api.probes import trial
+from cerco.api.probes import runner
 from cerco.cli import setup_linux
 from cerco.cli.commands import command_named
 from cerco.core.linux import bwrap_program, remedies
@@ -185,8 +185,8 @@ def test_an_ordinary_user_goes_through_sudo_but_never_the_projects(machine):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 def test_a_bubblewrap_that_fails_a_probe_is_no_success(here, backend, monkeypatch):
-    monkeypatch.setattr(trial, "_RULES", trial.Settings(read=["/"]))  # which hides no canary
-    monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
+    monkeypatch.setattr(runner, "_RULES", runner.Settings(read=["/"]))  # which hides no canary
+    monkeypatch.setattr(runner._ProbeRun, "try_limits", lambda *_: {})
     module, parser = command_named("setup")
     with pytest.raises(BackendError, match=r"failed the probe of .*files\.deny"):
         module.execute(parser.parse_args([]))

@@ -7,7 +7,7 @@ import pytest
 
 from cerco import Policy, UsageError
 from cerco.cluster.batch import Batch
-from cerco.cluster.job import Defaults, Parser
+from cerco.cluster.job import Defaults, JobParser
 from cerco.cluster.jobs import JobsFile, from_iterable
 
 GOOD = '{"id": "a", "command": ["ls"]}'
@@ -16,7 +16,9 @@ GOOD = '{"id": "a", "command": ["ls"]}'
 def read(folder, content, policy=None, tenant=None):
     path = folder / "jobs.jsonl"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(JobsFile(str(path), Parser(Defaults(policy or {}, tenant, "enforce"), str(folder))))
+    return list(
+        JobsFile(str(path), JobParser(Defaults(policy or {}, tenant, "enforce"), str(folder)))
+    )
 
 
 def line(**keys):
@@ -158,7 +160,7 @@ def test_job_cannot_leave_the_runs_tenant(tmp_path):
 
 def test_generator_is_checked_as_it_is_taken(tmp_path):
     written = ({"id": name, "command": "true", "files": {"a": b"\xff"}} for name in "aba")
-    jobs = from_iterable(written, Parser(Defaults({}, None, "enforce"), str(tmp_path)))
+    jobs = from_iterable(written, JobParser(Defaults({}, None, "enforce"), str(tmp_path)))
     assert [next(jobs).files[0].content, next(jobs).id] == [b"\xff", "b"]
     with pytest.raises(UsageError, match='job number 3: an earlier job has the id "a"'):
         next(jobs)

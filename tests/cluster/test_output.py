@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from cerco import Denial
 from cerco.cluster import ClusterError, FileChange, JobResult
-from cerco.cluster.output import Output, folder_name
+from cerco.cluster.output import OutputFolder, folder_name
 
 
 def with_file(job, path, content=b"x"):
@@ -16,7 +16,7 @@ def with_file(job, path, content=b"x"):
 
 
 def store(folder, *results, definition="d"):
-    with closing(Output(str(folder))) as output:
+    with closing(OutputFolder(str(folder))) as output:
         for result in results:
             output.add(result, definition)
 
@@ -29,7 +29,7 @@ def test_result_comes_back_byte_for_byte(tmp_path):
     denial = Denial("network", "connect", "a.test:443", "network", True, 2, None, "fix", "why")
     result = replace(with_file("a", "d/\udcff"), stdout=b"\xff\n", denials=(denial,))
     store(tmp_path, result)
-    with closing(Output(str(tmp_path))) as output:
+    with closing(OutputFolder(str(tmp_path))) as output:
         earlier, definition = output.earlier("a")
         assert (output.with_content(earlier), definition) == (replace(result, resumed=True), "d")
     assert (tmp_path / "files/a/d/\udcff").stat().st_mode & 0o7111 == 0
@@ -42,7 +42,7 @@ def test_line_torn_anywhere_is_dropped(tmp_path):
     whole = path.read_bytes()
     for cut in (2, 50, len(whole) // 2 - 5, len(whole) // 2 - 1):
         path.write_bytes(whole[:-cut])
-        with closing(Output(str(tmp_path))) as output:
+        with closing(OutputFolder(str(tmp_path))) as output:
             assert output.earlier("a") and not output.earlier("b")
             output.add(JobResult("b", 0), "d")
         assert path.read_bytes() == whole
@@ -70,7 +70,7 @@ def test_results_survive_an_editor(tmp_path, edit):
 def test_earlier_results_are_read_while_new_ones_are_added(tmp_path):
     names = [str(number) for number in range(200)]
     store(tmp_path, *(JobResult(name, 0) for name in names[::2]))
-    with closing(Output(str(tmp_path))) as output:
+    with closing(OutputFolder(str(tmp_path))) as output:
         for old, new in zip(names[::2], names[1::2], strict=True):
             assert output.earlier(old)[0].id == old and not output.earlier(new)
             output.add(JobResult(new, 0), "d")
@@ -79,13 +79,13 @@ def test_earlier_results_are_read_while_new_ones_are_added(tmp_path):
 
 def test_second_result_replaces_the_first_even_after_a_crash(tmp_path):
     store(tmp_path, with_file("a", "old"), JobResult("b", 0))
-    with closing(Output(str(tmp_path))) as output:
+    with closing(OutputFolder(str(tmp_path))) as output:
         output.add(with_file("a", "new"), "e")
         at_the_crash = (tmp_path / "results.jsonl").read_bytes()
     assert [each["definition"] for each in records(tmp_path / "replaced.jsonl")] == ["d"]
     assert [path.name for path in (tmp_path / "files/a").iterdir()] == ["new"]
     (tmp_path / "results.jsonl").write_bytes(at_the_crash)
-    with closing(Output(str(tmp_path))) as output:
+    with closing(OutputFolder(str(tmp_path))) as output:
         assert (output.earlier("a")[1], output.earlier("b")[0].id) == ("e", "b")
     assert [each["id"] for each in records(tmp_path / "results.jsonl")] == ["b", "a"]
 
@@ -104,7 +104,7 @@ def test_foreign_line_is_refused_and_kept(tmp_path, text, complaint):
     path = tmp_path / "results.jsonl"
     path.write_text(content := f"{path.read_text()}{text}\n")
     with pytest.raises(ClusterError, match=complaint):
-        Output(str(tmp_path))
+        OutputFolder(str(tmp_path))
     assert path.read_text() == content
 
 
@@ -112,7 +112,7 @@ def test_foreign_line_is_refused_and_kept(tmp_path, text, complaint):
 def test_another_programs_results_are_not_taken_for_a_torn_line(tmp_path, text):
     (path := tmp_path / "results.jsonl").write_text(text)
     with pytest.raises(ClusterError, match="line 1: this is not"):
-        Output(str(tmp_path))
+        OutputFolder(str(tmp_path))
     assert path.read_text() == text
 
 
@@ -126,15 +126,15 @@ def test_name_that_the_disk_refuses_costs_only_that_file(tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
-    with closing(Output(str(tmp_path))), pytest.raises(ClusterError, match="another run"):
-        Output(str(tmp_path))
-    Output(str(tmp_path)).close()
+    with closing(OutputFolder(str(tmp_path))), pytest.raises(ClusterError, match="another run"):
+        OutputFolder(str(tmp_path))
+    OutputFolder(str(tmp_path)).close()
 
 
 def test_folder_of_other_files_is_refused(tmp_path):
     (tmp_path / "files").mkdir()
     with pytest.raises(ClusterError, match="holds other files"):
-        Output(str(tmp_path))
+        OutputFolder(str(tmp_path))
 
 
 def test_nothing_is_written_outside(tmp_path):

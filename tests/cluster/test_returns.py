@@ -8,9 +8,9 @@ from cerco import Denial
 from cerco.cluster import FileChange, JobFault, JobResult
 from cerco.cluster.result import packed
 from cerco.cluster.returns import accepted
-from cerco.cluster.wire import Terms
+from cerco.cluster.wire import BatchSettings
 
-TERMS = Terms(4, 4, [])
+TERMS = BatchSettings(4, 4, [])
 FILE = FileChange("d/\udcff", "added", "file", 4, 0o644, None, b"1234")
 GOOD = JobResult("a", 0, stdout=b"\xff\x1b[m", changes=(FILE,))
 

@@ -9,11 +9,11 @@ import pytest
 
 from cerco.cluster import scratch, workspace
 from cerco.cluster.confinement import Ray
-from cerco.cluster.job import Defaults, Parser
+from cerco.cluster.job import Defaults, JobParser
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.result import packed
 from cerco.cluster.returns import accepted
-from cerco.cluster.wire import Terms
+from cerco.cluster.wire import BatchSettings
 from cerco.cluster.worker import run_job
 from cerco.core.policy.addresses import parse_endpoint
 
@@ -24,8 +24,8 @@ pytestmark = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
 def work(here, backend):
     def work(command, *, max_output=1000, max_files=1000, **keys):
         written = {"id": "a", "command": command, **keys}
-        job = Parser(Defaults({}, None, "enforce"), str(here.ws)).parse(written)
-        terms = Terms(max_output, max_files, [])
+        job = JobParser(Defaults({}, None, "enforce"), str(here.ws)).parse(written)
+        terms = BatchSettings(max_output, max_files, [])
         return accepted(packed(run_job(job, terms, Ray([str(here.sibling)], list))), terms)
 
     return work

@@ -139,7 +139,7 @@ def test_screenshot_of_an_impostor_or_of_no_desktop_is_an_error(here, need):
     need("Xvfb")
     with cerco.Sandbox() as box, pytest.raises(cerco.SandboxError, match='display = "private"'):
         box.screenshot()
-    from cerco.api.screen import capture
+    from cerco.api.screenshot import capture
 
     huge = struct.pack("<16xH3xB10x", 0, 0) + struct.pack("<I16xHH", 1, 65535, 65535)
     for answer in (b"", b"\1" * 8, struct.pack("<B5xH", 1, len(huge) // 4) + huge):

@@ -25,8 +25,8 @@ from pathlib import Path
 import pytest
 
 import cerco
-from cerco.api.probes.findings import objections
-from cerco.api.probes.trial import probe
+from cerco.api.probes.findings import failures_by_rule
+from cerco.api.probes.runner import probe
 from cerco.api.session import Session
 from cerco.backends import registry
 from cerco.backends.windows.setup import load_account
@@ -338,4 +338,4 @@ def test_learn_mode_names_a_blocked_write_or_is_refused(place):
 
 @pytest.mark.slow
 def test_doctors_probes_confirm_every_claim(place):
-    assert objections(probe(place.backend, Session)) == {}
+    assert failures_by_rule(probe(place.backend, Session)) == {}

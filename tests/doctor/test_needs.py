@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cerco.api.probes import needs, trial
+from cerco.api.probes import needs, runner
 from cerco.api.probes.findings import Need
 from cerco.api.session import Session
 from cerco.backends import registry
@@ -27,7 +27,7 @@ def test_every_need_that_a_backend_lists_has_a_probe_and_the_reverse():
 def test_a_need_is_missing_only_if_its_control_works(here, backend, monkeypatch):
     listed = dict.fromkeys(("process pools", "git", "Go's settings", "Schannel"), "")
     monkeypatch.setattr(bubblewrap, "BACKEND", bubblewrap.BACKEND._replace(needs=listed))
-    found = trial.probe_needs(backend, Session)
+    found = runner.probe_needs(backend, Session)
     assert {name: need.seen for name, need in found.items()} == {
         "process pools": "works",
         "git": "works",
@@ -44,7 +44,7 @@ def test_doctor_shows_needs_and_a_missing_one_fails_nothing(here, monkeypatch, c
         "landlock",
         "here",
         None,
-        {"network": trial.Finding(trial.ENFORCED, "blocked")},
+        {"network": runner.Finding(runner.ENFORCED, "blocked")},
         needs={"pipes": Need("missing", "the reason", "EPERM"), "tls": Need("missing", "", "0x5")},
     )
     monkeypatch.setattr(module, "examine_backends", lambda: [health])
@@ -66,7 +66,7 @@ def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
         import cerco.core.policy.dotfiles
         sys.platform = "linux"
         from cerco.backends import registry
-        from cerco.api.probes import canaries, trial
+        from cerco.api.probes import canaries, runner
         from cerco.api.session import Session
         usual = canaries._environment
         def as_on_macos(home):
@@ -74,6 +74,6 @@ def test_gos_settings_are_copied_from_where_macos_keeps_them(here, backend):
         canaries._environment = as_on_macos
         module = sys.modules[registry.backend_named({backend!r}).examine.__module__]
         module.BACKEND = module.BACKEND._replace(needs={{"Go's settings": ""}})
-        print(*trial.probe_needs({backend!r}, Session)["Go's settings"])"""
+        print(*runner.probe_needs({backend!r}, Session)["Go's settings"])"""
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.split() == ["works"], result

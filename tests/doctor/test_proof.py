@@ -6,11 +6,11 @@ import os
 import pytest
 
 import cerco
-from cerco.api import proving
-from cerco.api.probes import record, trial
+from cerco.api import first_use_proof
+from cerco.api.probes import record, runner
 from cerco.api.probes.canaries import ControlProcess
-from cerco.api.probes.findings import Finding, objections
-from cerco.api.probes.trial import probe
+from cerco.api.probes.findings import Finding, failures_by_rule
+from cerco.api.probes.runner import probe
 from cerco.api.session import Session
 from cerco.backends import registry
 from cerco.core.coverage import CORE_PROMISES, ENFORCED, RULES, Coverage, partial
@@ -84,8 +84,8 @@ def test_launcher_that_confines_nothing_is_refused_and_loses_its_proof(here, mon
 
 @pytest.mark.slow
 def test_view_and_home_fail_their_probes_where_the_real_home_shows(here, backend, monkeypatch):
-    monkeypatch.setattr(trial, "Settings", lambda **given: Settings(**given, read=["/"]))
-    monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
+    monkeypatch.setattr(runner, "Settings", lambda **given: Settings(**given, read=["/"]))
+    monkeypatch.setattr(runner._ProbeRun, "try_limits", lambda *_: {})
     findings = probe(backend, Session)
     assert (findings["view"].seen, findings["home"].seen) == ("NOT BLOCKED", "missing")
 
@@ -96,7 +96,7 @@ def test_backend_in_which_the_probes_cannot_run_is_refused(here, monkeypatch):
     failing = ["/bin/sh", "-c", "echo 'no such library' >&2; exit 1"]
     monkeypatch.setattr(unconfined.seatbelt.SeatbeltPlan, "command_prefix", lambda *_: failing)
     with pytest.raises(cerco.BackendError, match="the probes did not run: no such library"):
-        proving.require("seatbelt", Host.current(), Session)
+        first_use_proof.require("seatbelt", Host.current(), Session)
 
 
 @pytest.mark.slow
@@ -150,10 +150,10 @@ def test_record_that_cannot_be_revoked_is_named(here):
 
 
 def test_only_the_trials_own_host_is_excused_and_only_meanwhile(here):
-    with record.on_trial(host := Host.current()):
-        assert record.is_on_trial(host)
-        assert not record.is_on_trial(Host.current())
-    assert not record.is_on_trial(host)
+    with record.being_probed(host := Host.current()):
+        assert record.is_being_probed(host)
+        assert not record.is_being_probed(Host.current())
+    assert not record.is_being_probed(host)
 
 
 @pytest.mark.slow
@@ -164,7 +164,7 @@ def test_probes_work_where_the_ceiling_lets_them(here, backend, monkeypatch):
     here.write(path, 'version = 1\n[files]\nwrite = ["~/../x", "~/code/team"]').chmod(0o644)
     path.parent.chmod(0o755)
     findings = probe(backend, Session)
-    assert (objections(findings), findings["credentials"].seen) == ({}, "blocked")
+    assert (failures_by_rule(findings), findings["credentials"].seen) == ({}, "blocked")
     here.write(path, f'version = 1\n[files]\nwrite = ["{here.ws}"]')
     with pytest.raises(cerco.BackendError, match="leaves the probes nowhere to write"):
         cerco.run(["touch", "ran"], backend=backend)
@@ -202,10 +202,10 @@ def test_grant_that_opens_a_second_port_fails_the_proof(here, monkeypatch):
         return control
 
     spare = []
-    monkeypatch.setattr(trial, "ControlProcess", noting)
-    monkeypatch.setattr(trial, "Settings", widened)
-    monkeypatch.setattr(trial._Trial, "try_limits", lambda *_: {})
-    assert list(objections(probe("bubblewrap", Session))) == ["network"]
+    monkeypatch.setattr(runner, "ControlProcess", noting)
+    monkeypatch.setattr(runner, "Settings", widened)
+    monkeypatch.setattr(runner._ProbeRun, "try_limits", lambda *_: {})
+    assert list(failures_by_rule(probe("bubblewrap", Session))) == ["network"]
 
 
 def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
@@ -236,8 +236,8 @@ def test_a_change_to_cercos_code_is_a_new_circumstance(here, monkeypatch):
 def test_what_counts_as_a_proof(rule, claimed, seen, is_proof):
     findings = dict.fromkeys(CORE_PROMISES, Finding(ENFORCED, "blocked"))
     findings |= {"files.grants": Finding(ENFORCED, "works"), rule: Finding(claimed, seen)}
-    assert list(objections(findings)) == ([] if is_proof else [rule])
+    assert list(failures_by_rule(findings)) == ([] if is_proof else [rule])
 
 
 def test_no_findings_are_no_proof():
-    assert set(objections({})) == {*CORE_PROMISES, "files.grants"}
+    assert set(failures_by_rule({})) == {*CORE_PROMISES, "files.grants"}

@@ -20,9 +20,9 @@ import tomlkit
 from cerco.gateway import startup
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.database import Database
-from cerco.gateway.identity.tokens import Tokens
+from cerco.gateway.identity.tokens import TokenStore
 from cerco.gateway.scaffold import write_example
-from cerco.gateway.server import Server
+from cerco.gateway.server import GatewayServer
 from desk import PATIENCE, wait_until
 
 BY_ORDER = {"required": ["order"], "properties": {"order": {"type": "string"}}}
@@ -205,7 +205,7 @@ class Office:
 
     def token(self, account, lifetime=None):
         with contextlib.closing(Database(self.folder)) as database:
-            return Tokens(database).issue("acme", account, lifetime)
+            return TokenStore(database).issue("acme", account, lifetime)
 
     def visitor(self, account):
         return Visitor(self, self.token(account))
@@ -228,7 +228,7 @@ class Office:
 
         def serve():
             try:
-                self.server = server = Server(Gateway(startup.load(self.folder), backend))
+                self.server = server = GatewayServer(Gateway(startup.load(self.folder), backend))
                 found.append(server)
                 asyncio.run(server.serve_on(lambda: ready.set() or listener))
             except Exception as error:

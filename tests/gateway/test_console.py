@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from cerco.gateway import legible
+from cerco.gateway import safe_text
 from desk import wait_until
 from gateway.office import Visitor, csrf_in, denial, refund, sign_in
 from gateway.standins import add_model, do
@@ -132,7 +132,7 @@ def test_an_operator_pauses_an_agent_and_ends_a_session(office):
 
 def test_text_shows_as_written_and_disguises_are_marked():
     def marks(text, is_exact=True):
-        return [piece for piece, is_mark in legible.runs(text, is_exact=is_exact) if is_mark]
+        return [piece for piece, is_mark in safe_text.runs(text, is_exact=is_exact) if is_mark]
 
     scotland = "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
     for honest in (

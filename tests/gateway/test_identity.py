@@ -11,7 +11,7 @@ from jwt.algorithms import ECAlgorithm, RSAAlgorithm
 
 from cerco.gateway.database import Database
 from cerco.gateway.identity import oidc
-from cerco.gateway.identity.tokens import Tokens
+from cerco.gateway.identity.tokens import TokenStore
 from gateway.office import Visitor, denial, sign_in
 from gateway.standins import answering
 
@@ -29,7 +29,7 @@ def test_a_token_is_stored_hashed_and_can_expire_or_be_revoked(office):
     late = Visitor(office, office.token("support-user", 1e-9))
     assert denial(late.post("/v1/sessions")) == (401, "route", "token_expired")
     with contextlib.closing(Database(office.folder)) as database:
-        assert Tokens(database).revoke(user.token)
+        assert TokenStore(database).revoke(user.token)
     assert denial(user.post("/v1/sessions")) == (401, "route", "token_revoked")
     deep = "e30." + base64.urlsafe_b64encode(b"[" * 9000).decode() + ".AAAA"
     for wrong in ("nonsense", "a.b.c", deep, user.token[:-8] + "0" * 8):

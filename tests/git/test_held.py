@@ -376,8 +376,8 @@ def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_i
     from cerco.core.linux.guard.watch import Watch
 
     config = here.write(here.home / ".gitconfig", "")
-    terms = JudgedScope(str(here.ws), [], [], str(here.home), [str(config)], "", [])
-    sites = Sites(terms, str(here.state))
+    judged_scope = JudgedScope(str(here.ws), [], [], str(here.home), [str(config)], "", [])
+    sites = Sites(judged_scope, str(here.state))
     sites.begin()
     with contextlib.closing(Watch()) as watch:
         sites.set_alarms(watch)

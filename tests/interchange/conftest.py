@@ -14,7 +14,7 @@ from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.model import source_of
 from cerco.interchange.importing import import_policy
 from cerco.interchange.mxc.exporter import export_policy
-from cerco.interchange.places import Places
+from cerco.interchange.places import ForeignPaths
 from core.policy.conftest import Lab
 from desk import Account
 
@@ -33,7 +33,7 @@ class Converted(NamedTuple):
 class Bench(Lab):
     def convert(self, source, named=None, workspace=None):
         content = source if isinstance(source, bytes) else json.dumps(source).encode()
-        places = Places(workspace or str(self.ws), self.user, Disk())
+        places = ForeignPaths(workspace or str(self.ws), self.user, Disk())
         text, findings = import_policy("source.json", content, places, named)
         policy = Policy.load(self.write(self.root / "imported.toml", text.encode()))
         losses, notes = ("\n".join(each.lines()) for each in (findings.losses, findings.notes))

@@ -6,7 +6,7 @@ import pytest
 from cerco.core.denials import Denial
 from cerco.core.host.folders import Host
 from cerco.core.policy.settings import Settings
-from cerco.learn.origin import Origin
+from cerco.learn.origin import PolicyOrigin
 from cerco.learn.report import write_report
 from screen import Screen
 
@@ -24,7 +24,7 @@ def test_page_shows_hostile_names_as_text(desk):
         coverage={HOSTILE: {"level": HOSTILE, "gap": HOSTILE}},
         observed=[HOSTILE],
         denials=[Denial("file", "read", f"/{HOSTILE}", HOSTILE, False, 1, *[HOSTILE] * 3)],
-        origin=Origin(f"/{HOSTILE}x", None, Settings()),
+        origin=PolicyOrigin(f"/{HOSTILE}x", None, Settings()),
         host=Host.current(desk.env),
     )
     page, tags = (desk.ws / "r.html").read_text(), []

@@ -11,7 +11,7 @@ import cerco
 from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.backends.macos import seatbelt, watching
-from cerco.backends.macos.supervisor.family import census
+from cerco.backends.macos.supervisor.process_set import list_processes
 from cerco.core.backend import SpawnRequest
 from desk import PATIENCE, wait_until
 from lifelines import await_family, daemon, family, is_alive, is_family_gone
@@ -30,7 +30,7 @@ def sandbox(**policy):
 
 
 def parent_of(pid):
-    return next(each.parent for each in census() if each.pid == pid)
+    return next(each.parent for each in list_processes() if each.pid == pid)
 
 
 def test_streams_statuses_and_variables_reach_their_places(d):
@@ -112,7 +112,7 @@ def test_command_is_a_job_on_its_terminal_and_a_pause_is_not_its_stop(d):
         assert select.select([instance.terminal], [], [], PATIENCE)[0]
         assert os.read(instance.terminal, 64).startswith(b"ready")
         instance.pause()
-        assert [each.is_stopped for each in census() if each.pid == command.pid] == [True]
+        assert [each.is_stopped for each in list_processes() if each.pid == command.pid] == [True]
         assert command.next_event().kind != "stopped"
         instance.resume()
         os.write(instance.terminal, b"\x1a")

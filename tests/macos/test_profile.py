@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import cerco
 from cerco.backends.macos import patterns, seatbelt
-from cerco.backends.macos.profile import Places
+from cerco.backends.macos.profile import ProfileParameters
 from cerco.core import coverage
 from cerco.core.backend import Overlay
 from cerco.core.host.disk import Disk
@@ -73,7 +73,7 @@ def plan_for(desk, **policy):
 
 def profile_of(plan, **places):
     shared = f"{plan.perimeter.state_folder}/runs/1/shared"
-    return Profile(plan.command_prefix(Places(SCRATCH, shared, **places), "cerco.0"))
+    return Profile(plan.command_prefix(ProfileParameters(SCRATCH, shared, **places), "cerco.0"))
 
 
 paths = st.lists(st.sampled_from(FOLDERS) | st.sampled_from(FILES), max_size=3)

@@ -7,7 +7,7 @@ import queue
 import pytest
 
 from cerco.backends.macos.lines import LineReader
-from cerco.backends.macos.system_log import Report, judge, parse
+from cerco.backends.macos.system_log import LoggedDenial, judge, parse
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -68,7 +68,7 @@ def test_denial_gets_the_policys_rule_and_the_smallest_grant(desk):
     policy = load_perimeter(str(desk.ws), None, None, Host.current(desk.env), Disk())
 
     def judged(operation, target):
-        denial = judge(Report("tool", operation, str(target), 3), policy)
+        denial = judge(LoggedDenial("tool", operation, str(target), 3), policy)
         assert denial is None or (denial.blocked, denial.count, denial.program) == (True, 3, "tool")
         return denial and (denial.kind, denial.operation, denial.rule, denial.suggestion)
 

@@ -6,7 +6,7 @@ It shows nothing about confinement. A variable stands in for the mark that a pro
 
 import functools
 
-from cerco.api import proving
+from cerco.api import first_use_proof
 from cerco.backends.macos import client, seatbelt
 
 SUPERVISOR = (
@@ -33,7 +33,7 @@ def install(setattr=setattr, *, skips_proof=True):
     setattr(seatbelt, "BACKEND", seatbelt.BACKEND._replace(examine=seatbelt.examine))
     setattr(seatbelt.SeatbeltPlan, "command_prefix", prefix)
     if skips_proof:
-        setattr(proving, "require", lambda *_: None)
+        setattr(first_use_proof, "require", lambda *_: None)
 
 
 def launcher(desk, *, skips_proof=True):

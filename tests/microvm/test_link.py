@@ -11,7 +11,7 @@ import pytest
 from cerco.backends.microvm import network
 from cerco.backends.microvm.command import GuestCommand
 from cerco.backends.microvm.guest import link
-from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.microvm.host_link import HostLink
 from cerco.backends.remote import frames
 from cerco.backends.remote.frames import FIRST_OF_GUEST, frame
 from cerco.core.backend import SpawnRequest
@@ -31,7 +31,7 @@ class Host:
         self._ours, self.guest = socket.socketpair()
         self.guest.settimeout(PATIENCE)
         self._ends, self.sockets_asked_for = queue.SimpleQueue(), 0
-        self.board = Switchboard(self._ours.fileno(), lambda: True, self._end)
+        self.board = HostLink(self._ours.fileno(), lambda: True, self._end)
         self.bridge = network.Bridge(self.board, self._make_socket, lambda: False)
         self.board.start()
         (stdin, self.feed), (self.output, stdout) = os.pipe(), os.pipe()
@@ -101,7 +101,7 @@ def test_connection_arrives_whole_and_ends_as_it_was_ended(how):
     with wires[0], wires[1], socket.create_server(("127.0.0.1", 0)) as listener:
         for each in ends:
             peers.append(socket.create_connection(listener.getsockname(), PATIENCE))
-            link.Stream(each, 1, listener.accept()[0].detach(), "socket")
+            link.LinkStream(each, 1, listener.accept()[0].detach(), "socket")
 
         def turn():
             while not is_over.is_set():

@@ -15,7 +15,7 @@ import pytest
 
 import cerco
 from agents import test_in_a_sandbox as presets
-from cerco.backends.microvm import image, qemu, switchboard
+from cerco.backends.microvm import host_link, image, qemu
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle
 from cerco.core.linux.command import pid_of
@@ -96,7 +96,7 @@ def test_guest_that_hangs_is_ended(inside, monkeypatch):
     with cerco.Sandbox(**LIBRARY) as box:
         process, pidfd = box.popen(["sleep", "600"]), qemu_under(os.getpid())
         signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
-        monkeypatch.setattr(switchboard, "SILENCE_SECONDS", 1)
+        monkeypatch.setattr(host_link, "SILENCE_SECONDS", 1)
         assert process.wait() == 137
         assert is_ready(pidfd, 60)
         os.close(pidfd)
@@ -105,7 +105,7 @@ def test_guest_that_hangs_is_ended(inside, monkeypatch):
 
 
 def test_guest_that_does_not_boot_in_time_is_ended(inside, monkeypatch):
-    monkeypatch.setattr(switchboard, "BOOT_SECONDS", 0)
+    monkeypatch.setattr(host_link, "BOOT_SECONDS", 0)
     with pytest.raises(cerco.SandboxError, match="did not boot within"):
         cerco.run(["true"], **LIBRARY)
     assert not list(inside.state.glob("runs/*"))

@@ -11,7 +11,7 @@ import pytest
 
 from cerco.backends.microvm import accelerator, image, kernels, qemu
 from cerco.backends.microvm.backend import compile_plan
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -161,7 +161,7 @@ def test_system_folder_is_not_cached_if_the_policy_makes_part_of_it_writable(des
 
 
 def test_probe_of_a_guest_that_hangs_is_bounded(stand_in, here):
-    found = Image("6.1", "digest")
+    found = BootImage("6.1", "digest")
     image.store(found, dict.fromkeys(image.FILES, b""))
     assert "within 0.2 s" in accelerator.why_no_boot(found, str(stand_in), 0.2)
 
@@ -172,7 +172,7 @@ def probes(stand_in, here, monkeypatch):
     made = []
     monkeypatch.setattr(accelerator, "KVM", "/dev/null")
     monkeypatch.setattr(accelerator, "why_no_boot", lambda *_: made.append(1) or "")
-    image.store(Image("6.1", "digest"), dict.fromkeys(image.FILES, b""))
+    image.store(BootImage("6.1", "digest"), dict.fromkeys(image.FILES, b""))
     return made
 
 
@@ -214,7 +214,7 @@ def test_probe_is_repeated_only_when_qemu_has_changed(probes, stand_in):
 
 def test_defences_are_turned_off_only_under_emulation(here):
     def boot(without_kvm):
-        found = Image("6.1", "digest", without_kvm=without_kvm)
+        found = BootImage("6.1", "digest", without_kvm=without_kvm)
         options = qemu.machine_arguments(found, qemu.Size(256, 1), "kernel", "initramfs")[-1]
         return image.kernel_for(found), {each.partition("=")[0] for each in options.split()}
 

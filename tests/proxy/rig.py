@@ -8,18 +8,18 @@ import struct
 import sys
 from ipaddress import ip_address
 
-from cerco.core.denials import Ledger
+from cerco.core.denials import DenialsByCommand
 from cerco.core.policy.addresses import parse_endpoint
 from cerco.core.policy.network import Credential, Network, parse_host_rule
 from cerco.core.policy.requests import parse_request_rule
 from cerco.proxy import stream
 from cerco.proxy.authority import Authority
 from cerco.proxy.certificates import Roots
+from cerco.proxy.client_connection import ClientConnection
 from cerco.proxy.company import CompanyProxies
-from cerco.proxy.conversation import Conversation
 from cerco.proxy.dialler import Dialler, connect
 from cerco.proxy.listeners import Listeners
-from cerco.proxy.services import Patience, Services
+from cerco.proxy.services import ClientTimeouts, Services
 from cerco.proxy.vault import Vault
 from servers import company_ca
 
@@ -51,7 +51,7 @@ class Rig:
 
     def __init__(self, server, environ, *, answers=(PUBLIC,), patience=None, **rules):
         self.server, self.ports, self.answers = server, {}, answers
-        self.looked_up, self.dialled, self.ledger = [], [], Ledger()
+        self.looked_up, self.dialled, self.ledger = [], [], DenialsByCommand()
         policy = network(**rules)
         self.services = Services(
             Dialler(policy, CompanyProxies(environ), Roots(environ), self._resolve, self._connect),
@@ -59,7 +59,7 @@ class Rig:
             Authority() if policy.credentials else None,
             None,
             self.ledger.record,
-            patience or Patience(),
+            patience or ClientTimeouts(),
         )
         self.listeners, self._clients, self._is_closed = Listeners(), [], False
         listener = socket.create_server(("127.0.0.1", 0))
@@ -85,7 +85,9 @@ class Rig:
         return connect(LOOPBACK, server.port, seconds)
 
     def _serve(self, listener, endpoint):
-        self.listeners.accept(listener, lambda each: Conversation(self.services, each, endpoint))
+        self.listeners.accept(
+            listener, lambda each: ClientConnection(self.services, each, endpoint)
+        )
 
     def refused(self):
         return [denial.rule for denial in self.ledger.rest()]

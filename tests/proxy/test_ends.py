@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from cerco.proxy import stream
-from cerco.proxy.entrances import Visit
+from cerco.proxy.sandbox_listeners import PublishedConnection
 from desk import wait_until
 from proxy.rig import WAYS, credential, end, read_all, read_exactly, read_head, request, to_the_end
 from servers import company_ca, free_port, scripted
@@ -41,7 +41,9 @@ def opened(proxy, way, server):
     if way != "published":
         return proxy.tunnel("svc.test:7", way)
     listener = socket.create_server(("127.0.0.1", 0))
-    proxy.listeners.accept(listener, lambda each: Visit(each, server.port, socket.socket))
+    proxy.listeners.accept(
+        listener, lambda each: PublishedConnection(each, server.port, socket.socket)
+    )
     return proxy.client(listener.getsockname())
 
 

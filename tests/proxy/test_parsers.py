@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cerco.proxy import socks
-from cerco.proxy.hello import peek_server_name
-from cerco.proxy.names import Names
+from cerco.proxy.client_hello import peek_server_name
+from cerco.proxy.dns import DnsResponder
 from cerco.proxy.refusal import RefusedError
 from cerco.proxy.stream import Stream
 from proxy.rig import network
@@ -133,7 +133,11 @@ def test_hello_with_two_names_or_without_end_is_refused():
 def responder():
     listening, denials = [], []
     rules = network(allow=["*.svc.test:8443"], deny=["admin.svc.test"])
-    return Names(rules, lambda *place: listening.append(place), denials.append), listening, denials
+    return (
+        DnsResponder(rules, lambda *place: listening.append(place), denials.append),
+        listening,
+        denials,
+    )
 
 
 def look_up(responder, name, kind="A"):

@@ -8,7 +8,7 @@ import pytest
 
 from cerco.core.denials import MOST_TARGETS
 from cerco.proxy import listeners
-from cerco.proxy.services import Patience
+from cerco.proxy.services import ClientTimeouts
 from desk import wait_until
 from proxy.rig import BROKEN_OFF, answer, ask, read_all, read_exactly, request, to_the_end
 from servers import Greeter, scripted
@@ -50,7 +50,7 @@ def test_a_bad_chunk_is_refused_however_soon_it_is_found(rig, serve):
 
 
 def test_stalled_clients_are_dropped(rig, serve):
-    proxy = rig(serve(scripted(read_all)), patience=Patience(head=0.5, idle=0.5))
+    proxy = rig(serve(scripted(read_all)), patience=ClientTimeouts(head=0.5, idle=0.5))
     stalled_body = request(URL, "PUT", headers={"Content-Length": 9}) + b"half"
     cases = [
         (proxy.client(), b"", b"HTTP/1.1 408"),

@@ -19,7 +19,7 @@ from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.undo.runs import new_id
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 from desk import SCRATCH
 
 # Another user may be unable to read the code, so nothing is left to import later.
@@ -65,7 +65,7 @@ class Site:
 
     @property
     def store(self):
-        return Store(self.host.state_folder, str(self.ws))
+        return CheckpointStore(self.host.state_folder, str(self.ws))
 
     def write(self, name, content="text\n", mode=None):
         path = self.ws / name

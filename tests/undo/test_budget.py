@@ -5,9 +5,9 @@ import os
 import pytest
 
 from cerco.undo import budget
-from cerco.undo.memory import recall
 from cerco.undo.remakeable import Remakeable
-from cerco.undo.upkeep import size_of
+from cerco.undo.retention import size_of
+from cerco.undo.scan_cache import load_scan_cache
 from undo.trees import picture
 
 TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
@@ -102,7 +102,7 @@ def test_the_quick_check_passes_over_a_touched_folder_and_nothing_else(
     own_site.sh("sleep 0.03")
     own_site.run("true", checkpoint=None)
     own_site.sh(script)
-    assert recall(own_site.store).is_current(str(own_site.ws)) == is_current
+    assert load_scan_cache(own_site.store).is_current(str(own_site.ws)) == is_current
 
 
 def test_a_run_cannot_change_what_is_covered(own_site):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from cerco.audit.reader import take_snapshot
-from cerco.cli import past
+from cerco.cli import past_runs
 from cerco.errors import UsageError
 from undo.sites import review
 
@@ -15,9 +15,9 @@ from undo.sites import review
 def test_an_earlier_review_must_be_named(own_site, monkeypatch, verb):
     def chosen(*words):
         arguments = argparse.Namespace(words=words, workspace=str(own_site.ws))
-        return past.choose(arguments, verb).run.id
+        return past_runs.choose(arguments, verb).run.id
 
-    monkeypatch.setattr(past, "recovered_host", lambda: own_site.host)
+    monkeypatch.setattr(past_runs, "recovered_host", lambda: own_site.host)
     waiting = review(own_site, "touch a b c")
     own_site.run("touch later")
     with pytest.raises(UsageError, match=f"cerco {verb} {waiting.run}$"):

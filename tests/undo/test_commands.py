@@ -153,8 +153,8 @@ def test_mistakes_are_explained(desk):
 def test_long_work_shows_a_bar_on_a_terminal_only(desk):
     code = """if True:
         import time
-        from cerco.undo.progress import Progress
-        with Progress("working", 4) as progress:
+        from cerco.undo.progress import ProgressBar
+        with ProgressBar("working", 4) as progress:
             progress.advance()
             time.sleep(0.55)
             progress.advance(1, 2048)

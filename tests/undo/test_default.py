@@ -155,8 +155,8 @@ def test_a_run_that_finds_and_leaves_all_unchanged_loads_no_scanner(desk):
     time.sleep(0.03)
     desk.sh("true")
     imported = re.findall(r"cerco\.undo\.(\w+)", desk.host(python, "-Ximporttime", *rest).stderr)
-    assert "memory" in imported
-    assert not {"scan", "objects", "ledger", "upkeep"} & set(imported)
+    assert "scan_cache" in imported
+    assert not {"scan", "objects", "run_recording", "retention"} & set(imported)
 
 
 @pytest.mark.lengthy

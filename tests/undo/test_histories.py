@@ -11,7 +11,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from cerco.undo import ledger, points, upkeep
+from cerco.undo import points, retention, run_recording
 from cerco.undo.errors import ConflictError
 from cerco.undo.handles import Changes
 from cerco.undo.locking import working_on
@@ -102,14 +102,14 @@ class History:
     def prune(self, killed_at):
         def prune():
             with working_on(store := self.site.store, "prune"):
-                upkeep.prune(store, 1, 1, thoroughly=True)
+                retention.prune(store, 1, 1, thoroughly=True)
 
         self.perform(prune, killed_at)
 
     def changes_of(self, run_id):
         with working_on(store := self.site.store, "look"):
             run = store.load(run_id)
-            return Changes(store, run, ledger.edits_so_far(store, run))
+            return Changes(store, run, run_recording.edits_so_far(store, run))
 
     def points(self):
         store = self.site.store
@@ -117,8 +117,8 @@ class History:
 
     def since(self, run, point):
         with working_on(store := self.site.store, "look"):
-            edits = ledger.edits_since(store, run, point.name)
-            ledger.hold(store, run, edits)
+            edits = run_recording.edits_since(store, run, point.name)
+            run_recording.hold(store, run, edits)
         return Changes(store, run, edits)
 
     def check(self):

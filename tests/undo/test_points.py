@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import cerco
-from cerco.undo import pacing, points
+from cerco.undo import point_timer, points
 from cerco.undo.points import AFTER_A_LOSS, BY_HAND, TIMED, Point, worth_keeping
 from desk import wait_until
 from undo.trees import picture
@@ -22,8 +22,8 @@ def listed_points(desk):
 
 
 def test_work_that_a_run_made_and_then_wrecked_comes_back(here, backend, monkeypatch):
-    monkeypatch.setattr(pacing, "INTERVAL", 0.05)
-    monkeypatch.setattr(pacing, "SHARE_OF_A_CORE", 1)
+    monkeypatch.setattr(point_timer, "INTERVAL", 0.05)
+    monkeypatch.setattr(point_timer, "SHARE_OF_A_CORE", 1)
     here.make_repository()
     with cerco.Sandbox(backend=backend) as box:
         box.run(["sh", "-ec", COMMIT], check=True)
@@ -106,7 +106,7 @@ def test_a_point_in_the_background_opens_up_nothing_that_is_closed(site):
 
 
 def test_looking_takes_no_more_than_a_fiftieth_of_a_core():
-    assert [pacing.wait_after(cost) for cost in (0.001, 0.4, 3)] == [20, 20, 150]
+    assert [point_timer.wait_after(cost) for cost in (0.001, 0.4, 3)] == [20, 20, 150]
 
 
 def test_points_are_thinned_with_age_but_not_the_last_before_a_loss():
@@ -141,14 +141,14 @@ def test_many_checkpoints_leave_few_packs_and_a_record_of_one_size(own_site):
 
 
 def test_looks_go_on_after_one_that_the_state_folder_refused(monkeypatch):
-    monkeypatch.setattr(pacing, "INTERVAL", 0.01)
+    monkeypatch.setattr(point_timer, "INTERVAL", 0.01)
     looks = []
 
     def look():
         looks.append(None)
         raise cerco.SandboxError("cannot create the state folder")
 
-    paced = pacing.Pacing(look)
+    paced = point_timer.PointTimer(look)
     try:
         assert wait_until(lambda: len(looks) > 1)
     finally:

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from cerco.errors import ChangesError
-from cerco.undo import ledger, upkeep
+from cerco.undo import retention, run_recording
 from cerco.undo.handles import Changes
 from cerco.undo.locking import working_on
-from cerco.undo.upkeep import prune, size_of
+from cerco.undo.retention import prune, size_of
 from undo.sites import review
 from undo.trees import picture
 
@@ -82,7 +82,7 @@ def test_a_run_beyond_the_size_limit_and_what_its_undo_took_are_kept_for_a_week(
         own_site.run(f"touch {name}", policy)
     undone[0].undo()
     assert path.read_text() == "mine\n"
-    monkeypatch.setattr(upkeep, "WEEK", 0)
+    monkeypatch.setattr(retention, "WEEK", 0)
     with working_on(store := own_site.store, "prune"):
         prune(store, 1, 1 << 20, thoroughly=True)
     assert size_of(store) < 100_000
@@ -104,13 +104,13 @@ def test_a_workspace_that_may_be_back_loses_only_its_copy(own_site, monkeypatch,
     changes = changes.undo() if holds == "an undo" else changes
     store, temporary = own_site.store, [] if holds == "a run" else [str(own_site.root)]
     away = own_site.ws.rename(own_site.root / "away")
-    upkeep.sweep(store.state_folder, temporary)
+    retention.sweep(store.state_folder, temporary)
     assert size_of(store) < 100_000
     away.rename(own_site.ws)
     assert changes.patch()
     own_site.ws.rename(away)
-    monkeypatch.setattr(upkeep, "WEEK", 0)
-    upkeep.sweep(store.state_folder, temporary)
+    monkeypatch.setattr(retention, "WEEK", 0)
+    retention.sweep(store.state_folder, temporary)
     assert store.exists() == (holds == "a review")
 
 
@@ -166,7 +166,7 @@ def test_a_history_of_version_1_can_be_pruned_applied_and_undone(own_site):
     with working_on(store := own_site.store, "open"):
         assert prune(store, 20, 1 << 30, thoroughly=True) == 0
         waiting, undo, run = (
-            Changes(store, run, ledger.edits_so_far(store, run)) for run in store.runs()[1:]
+            Changes(store, run, run_recording.edits_so_far(store, run)) for run in store.runs()[1:]
         )
     waiting.apply()
     undo.undo()
@@ -181,8 +181,8 @@ def test_a_store_of_version_1_still_opens(own_site):
     """It holds a finished run, and the checkpoint of one that was killed."""
     unpack(own_site, "store-v1.json")
     with working_on(store := own_site.store, "open"):
-        runs = [ledger.conclude(store, store.runs()[0]), store.runs()[1]]
-        histories = [Changes(store, run, ledger.edits_so_far(store, run)) for run in runs]
+        runs = [run_recording.conclude(store, store.runs()[0]), store.runs()[1]]
+        histories = [Changes(store, run, run_recording.edits_so_far(store, run)) for run in runs]
     for changes in histories:
         changes.undo()
     assert own_site.sh("cat folder/file; readlink link; wc -c < large") == "old\nfolder\n300000\n"

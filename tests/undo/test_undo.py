@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 
 from cerco.errors import ChangesError, PolicyError, UsageError
-from cerco.undo.upkeep import size_of
+from cerco.undo.retention import size_of
 from undo import trees
 from undo.trees import picture
 

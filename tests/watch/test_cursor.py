@@ -1,17 +1,17 @@
 from cerco.requests.request import Request
-from cerco.watch.cursor import READING_SECONDS, Cursor, Waiting
+from cerco.watch.cursor import READING_SECONDS, RequestCursor, WaitingRequest
 
 LATER = READING_SECONDS + 1
 
 
 def waiting(name, *, why="needed", is_running=True, created=0):
     fields = (name, "write", f"/{name}", why, f"/{name}", (), "/ws", "run", "", "", None, True)
-    return Waiting(Request(*fields, created, 1e12), is_running)
+    return WaitingRequest(Request(*fields, created, 1e12), is_running)
 
 
 def resting_on(*requests):
     """A cursor whose first request has been on the screen since the time 0."""
-    cursor = Cursor()
+    cursor = RequestCursor()
     cursor.update(requests)
     cursor.note_drawn(0, is_whole=True)
     assert (cursor.is_ready(READING_SECONDS / 2), cursor.is_ready(LATER)) == (False, True)

@@ -7,9 +7,9 @@ import struct
 from typing import NamedTuple
 
 from cerco.backends.windows import acl
-from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.entries import AccessEntry
 from cerco.core.host.disk import Disk, Resolved
-from cerco.core.host.disk import Entry as Found
+from cerco.core.host.disk import DiskEntry as Found
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule, RuleTable
@@ -81,8 +81,8 @@ class Volume:
 
     def __init__(self):
         self.lists = {}
-        self.add(Entry("/C:", USERS, "allow", ALL & ~DELETE_CHILD, True))
-        self.add(Entry(HOME, USER, "allow", ALL, True))
+        self.add(AccessEntry("/C:", USERS, "allow", ALL & ~DELETE_CHILD, True))
+        self.add(AccessEntry(HOME, USER, "allow", ALL, True))
 
     def add(self, entry):
         self.lists[entry.path] = acl.with_entry(self.lists.get(entry.path, acl.join([])), entry)

@@ -152,7 +152,7 @@ def test_doctor_names_a_backend_that_works_only_on_request(here, monkeypatch, ca
     proved = BackendHealth(
         "wsl", "Debian", None, {"network": Finding(coverage.ENFORCED, "blocked")}
     )
-    monkeypatch.setattr("cerco.doctor.checkup.objections", lambda findings: {})
+    monkeypatch.setattr("cerco.doctor.checkup.failures_by_rule", lambda findings: {})
     for found, words in (([refused], "nothing will run"), ([refused, proved], "--backend wsl")):
         monkeypatch.setattr(module, "examine_backends", found.copy)
         assert module.execute(parser.parse_args([])) == 1

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from cerco.backends.windows import survey
+from cerco.backends.windows import world_writable
 from cerco.backends.windows.win32 import calls
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
@@ -43,7 +43,7 @@ def test_failure_is_raised(kernel32, name, good, bad):
 def test_drives_that_cannot_be_listed_are_not_taken_for_closed(kernel32):
     kernel32["GetLogicalDrives"] = lambda: 0
     with pytest.raises(BackendError, match="cannot list the drives"):
-        survey.open_drives_and_top_folders()
+        world_writable.open_drives_and_top_folders()
 
 
 def test_survey_finds_a_ram_disk_and_passes_an_empty_drive_without_a_dialog(kernel32):
@@ -63,5 +63,5 @@ def test_survey_finds_a_ram_disk_and_passes_an_empty_drive_without_a_dialog(kern
         SetThreadErrorMode=set_mode,
         GetVolumeInformationW=describe,
     )
-    assert survey.open_drives_and_top_folders() == [winpaths.internal("C:\\")]
+    assert world_writable.open_drives_and_top_folders() == [winpaths.internal("C:\\")]
     assert modes[-1] == 0

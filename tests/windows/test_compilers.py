@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from cerco.backends.windows import account, appcontainer, firewall, gaps, run_files, sharing, token
 from cerco.backends.windows.entries import ACCOUNT as PLACEHOLDER
-from cerco.backends.windows.entries import MODIFY, SEAL, Entry, seal_for
+from cerco.backends.windows.entries import MODIFY, SEAL, AccessEntry, seal_for
 from cerco.backends.wsl import backend as wsl
 from cerco.core import coverage
-from cerco.core.backend import Extras, Overlay
+from cerco.core.backend import LaunchOptions, Overlay
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.network import Network
@@ -218,7 +218,7 @@ def test_two_projects_can_be_worked_on_at_once():
 @pytest.mark.parametrize("rules", [[], [("read", "/")]])
 def test_wsl_passes_the_view_on_to_the_distribution(rules):
     plan = wsl.compile_plan(perimeter_of(rules), Tree(FILES))
-    order = plan.order(Extras(print))
+    order = plan.order(LaunchOptions(print))
     assert (order["presets"], order["reads_all"]) == (["default"], bool(rules))
     assert coverage.refused(plan.coverage, ()) == ["protected"]
 
@@ -298,7 +298,7 @@ def test_seals_close_what_everyone_may_write_and_spare_what_is_granted(tree, per
     plan, seals = account.compile_plan(perimeter, tree), [*map(seal_for, opened & tree.folders)]
     volume, lifted = after([plan]), sharing.in_the_way(seals, [claim_of(plan)])
     for seal in seals:
-        volume.add(Entry(seal.path, EVERYONE, "allow", MODIFY, True))
+        volume.add(AccessEntry(seal.path, EVERYONE, "allow", MODIFY, True))
         if seal not in lifted:
             volume.add(seal)
     holder = Token({ACCOUNT, USERS, EVERYONE}, {*plan.sids, SEAL, EVERYONE})
@@ -315,7 +315,7 @@ def test_a_limit_is_called_enforced_only_if_one_job_can_span_the_sandbox(backend
 def test_the_account_admits_that_a_files_own_grant_outranks_a_folders_denial():
     plan = account.compile_plan(perimeter_of([("deny", "/C:/data")]), Tree(FILES))
     volume = after([plan])
-    volume.add(Entry("/C:/data/f", USERS, "allow", READ | SYNCHRONIZE, False))
+    volume.add(AccessEntry("/C:/data/f", USERS, "allow", READ | SYNCHRONIZE, False))
     holder = Token({ACCOUNT, USERS}, set())
     assert [volume.allows(holder, f"/C:/data/{name}", READ) for name in "fg"] == [True, False]
     assert plan.coverage["files.deny"].level == "partial"

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 
 from cerco.backends.windows import acl, cmdline, firewall
-from cerco.backends.windows.entries import CHANGE, EVERYONE, MODIFY, READ, Entry, seal_for
+from cerco.backends.windows.entries import CHANGE, EVERYONE, MODIFY, READ, AccessEntry, seal_for
 from cerco.backends.windows.win32 import filtering, structures
 from cerco.errors import UsageError
 
@@ -66,10 +66,13 @@ def test_what_windows_would_cut_or_change_is_refused(program, word, words):
 
 
 def test_entries_go_in_canonical_order_and_leave_no_trace():
-    own = acl.ace_for(Entry("", EVERYONE, "allow", READ, False))
+    own = acl.ace_for(AccessEntry("", EVERYONE, "allow", READ, False))
     inherited, unknown = own[:1] + b"\x10" + own[2:], b"\x09\x00\x0c\x00 opaque!"
     before = acl.join([unknown, own, inherited], 4)
-    grant, denial = Entry("", SID, "allow", MODIFY, True), Entry("", SID, "deny", CHANGE, True)
+    grant, denial = (
+        AccessEntry("", SID, "allow", MODIFY, True),
+        AccessEntry("", SID, "deny", CHANGE, True),
+    )
     changed = acl.with_entry(acl.with_entry(acl.with_entry(before, grant), denial), grant)
     assert acl.split(changed) == [acl.ace_for(denial), unknown, own, acl.ace_for(grant), inherited]
     assert acl.without_entry(acl.without_entry(changed, grant), denial) == before
@@ -83,14 +86,17 @@ def inherited(entry):
 
 
 def test_a_folders_own_grant_to_everyone_is_not_closed_by_a_seal_above():
-    grant, seal = Entry("", EVERYONE, "allow", MODIFY, True), seal_for("")
+    grant, seal = AccessEntry("", EVERYONE, "allow", MODIFY, True), seal_for("")
     assert not acl.lets_everyone_write(acl.join([inherited(seal), inherited(grant)]))
     own = acl.join([acl.ace_for(grant), inherited(seal)])
     assert acl.lets_everyone_write(own) and not acl.lets_everyone_write(acl.with_entry(own, seal))
 
 
 def test_a_sweep_takes_a_sids_own_and_inherited_entries_and_no_others():
-    ours, other = Entry("", SID, "allow", MODIFY, True), Entry("", EVERYONE, "allow", READ, True)
+    ours, other = (
+        AccessEntry("", SID, "allow", MODIFY, True),
+        AccessEntry("", EVERYONE, "allow", READ, True),
+    )
     kept = [b"\x09" + acl.ace_for(ours)[1:], inherited(other)]
     before = acl.join([acl.ace_for(ours._replace(effect="deny")), *kept, inherited(ours)], 4)
     assert acl.without_sids(before, acl.sid_bytes(SID).__eq__) == acl.join(kept, 4)

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from cerco.backends.windows.entries import MODIFY, Entry
-from cerco.backends.windows.journal import Journal, Named
+from cerco.backends.windows.entries import MODIFY, AccessEntry
+from cerco.backends.windows.journal import NamedChange, SetupJournal
 from cerco.core.host.folders import digest
 from cerco.errors import SandboxError
 
 CHANGES = [
-    Named("account", "cerco-0123456789ab"),
-    Named("firewall", "cerco-0123456789ab"),
-    Entry("/C:/Users/ana/é", "S-1-5-21-1-2-3-4", "allow", MODIFY, True),
+    NamedChange("account", "cerco-0123456789ab"),
+    NamedChange("firewall", "cerco-0123456789ab"),
+    AccessEntry("/C:/Users/ana/é", "S-1-5-21-1-2-3-4", "allow", MODIFY, True),
 ]
 
 
@@ -52,7 +52,7 @@ class TwoSteps:
 
 def opened(folder, stuck=None):
     machine = TwoSteps(folder, stuck)
-    return Journal(str(folder / "journal.json"), machine), machine
+    return SetupJournal(str(folder / "journal.json"), machine), machine
 
 
 def dies_at(step, folder, action):
@@ -144,7 +144,7 @@ def with_entry(**fields):
 
 
 def test_version_1_is_still_read(tmp_path):
-    journal = Journal(str(Path(__file__).with_name("journal-v1.json")), TwoSteps(tmp_path))
+    journal = SetupJournal(str(Path(__file__).with_name("journal-v1.json")), TwoSteps(tmp_path))
     assert journal.changes == dict(zip(CHANGES, [True, True, False], strict=True))
 
 

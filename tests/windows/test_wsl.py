@@ -13,7 +13,7 @@ import pytest
 
 from cerco.backends.wsl import backend, distribution, drives
 from cerco.backends.wsl.instance import WslInstance
-from cerco.core.backend import Extras, SpawnRequest, UnavailableError
+from cerco.core.backend import LaunchOptions, SpawnRequest, UnavailableError
 from cerco.errors import BackendError, SandboxError
 from desk import PATIENCE, Account, Desk, is_locked, wait_until
 from proxy.rig import end
@@ -69,7 +69,7 @@ def sandbox(desk, rules=(), proxy_port=None):
         import os; os.environ.clear(); os.environ.update({desk.env!r})
         from cerco.api.wsl_guest import from_mounts, serve
         serve(from_mounts("C: {drive} drvfs rw 0 0", "Debian")); os._exit(0)"""
-    order = plan.order(Extras(print, {"note": b"for you"}, proxy_port))
+    order = plan.order(LaunchOptions(print, {"note": b"for you"}, proxy_port))
     instance = WslInstance([sys.executable, "-c", code], order, plan.env(), plan.coverage)
     with contextlib.closing(instance):
         instance.ws = drive / "Users/ana/code/app"
@@ -194,7 +194,7 @@ def test_a_program_is_banned_by_its_name_or_its_path_in_linux():
         ["ssh", "/usr/bin/curl", "C:\\a.exe", "C:/b.exe", "//nas/a/b", "./c"], ""
     )
     plan = backend.compile_plan(perimeter_of(deny_exec=banned), Tree([f"{WORKSPACE}/f"]))
-    assert plan.order(Extras(print))["deny_exec"] == ["ssh", "/usr/bin/curl"]
+    assert plan.order(LaunchOptions(print))["deny_exec"] == ["ssh", "/usr/bin/curl"]
 
 
 def test_only_a_registrys_settings_are_said_to_stay_on_windows():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cerco.backends.windows.store import Store
+from cerco.backends.windows.store import WindowsState
 from cerco.core.host import winpaths
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import remove_tree
@@ -97,4 +97,4 @@ def folder(profile):
 def store(profile, monkeypatch):
     local = winpaths.internal(str(profile.local))
     monkeypatch.setattr("cerco.backends.windows.store.local_data", lambda: local)
-    return Store()
+    return WindowsState()

@@ -16,10 +16,10 @@ from cerco.backends.windows import launch, token
 from cerco.backends.windows.entries import restricting_sid
 from cerco.backends.windows.job_set import JobSet
 from cerco.backends.windows.plan import WindowsPlan
-from cerco.backends.windows.runner import Runner
-from cerco.backends.windows.store import Store
+from cerco.backends.windows.runner import RunnerClient
+from cerco.backends.windows.store import WindowsState
 from cerco.backends.windows.win32 import processes, tokens
-from cerco.core.backend import Extras, SpawnRequest
+from cerco.core.backend import LaunchOptions, SpawnRequest
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
@@ -48,7 +48,7 @@ class Box:
         flags = Source("the test", Settings(**settings))
         perimeter = load_perimeter(self.workspace, None, flags, Host.current(profile.env), disk)
         self.plan, self.name = token.compile_plan(perimeter, disk), os.urandom(6).hex()
-        extras = Extras(self.requests.append, {"note.txt": b"for you"})
+        extras = LaunchOptions(self.requests.append, {"note.txt": b"for you"})
         self.instance = self.plan.launch(self.name, terminal=False, extras=extras)
 
     def spawn(self, argv, stdio, env=None, cwd=""):
@@ -106,7 +106,9 @@ def either_box(request, open_box, monkeypatch):
     """Wine cannot log on as another account, so the account's runner is started as this one."""
     if request.param == "as the account":
         as_account = {"is_account": True, "own_desktop": True}
-        monkeypatch.setattr(launch, "Runner", lambda *given, **_: Runner(*given, **as_account))
+        monkeypatch.setattr(
+            launch, "RunnerClient", lambda *given, **_: RunnerClient(*given, **as_account)
+        )
         monkeypatch.setattr(WindowsPlan, "ui_limits", 0)  # so its jobs nest, as the account's do
     return open_box()
 
@@ -225,7 +227,7 @@ def test_killing_the_host_ends_the_tree_and_the_next_start_clears_up(profile, op
         print(box.name, flush=True)
         sys.stdin.read()"""
     with profile.start("-c", code) as host:
-        folder = winpaths.native(Store().run_folder(host.stdout.readline().strip()))
+        folder = winpaths.native(WindowsState().run_folder(host.stdout.readline().strip()))
         lines = accept()
         open_box()
         assert os.path.isdir(folder)
@@ -316,7 +318,7 @@ def test_runner_that_cannot_start_says_why():
         return processes.create(launch.runner_start("/C:", stdio)._replace(line=line), None, None)
 
     with pytest.raises(OSError, match="no room"):
-        Runner(
+        RunnerClient(
             begin,
             [restricting_sid("test")],
             [tokens.user_sid()],

@@ -17,15 +17,15 @@ from cerco.backends.windows.entries import (
     MODIFY,
     READ,
     SEAL,
-    Entry,
+    AccessEntry,
     restricting_sid,
     seal_for,
 )
-from cerco.backends.windows.journal import Named
-from cerco.backends.windows.machine import Account, account_name
+from cerco.backends.windows.journal import NamedChange
+from cerco.backends.windows.leftover_sids import LeftoverSids
+from cerco.backends.windows.machine import DedicatedAccount, account_name
 from cerco.backends.windows.sharing import Claim
-from cerco.backends.windows.store import Store, is_gone
-from cerco.backends.windows.traces import Traces
+from cerco.backends.windows.store import WindowsState, is_gone
 from cerco.backends.windows.win32 import namespace, permissions, tokens, users
 from cerco.backends.windows.win32.calls import buffer_of, call, closing, function
 from cerco.backends.windows.win32.constants import (
@@ -33,9 +33,9 @@ from cerco.backends.windows.win32.constants import (
     READ_CONTROL,
     WRITE_DAC,
 )
-from cerco.backends.windows.win32.jobs import Job
+from cerco.backends.windows.win32.jobs import JobObject
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
-from cerco.core.backend import Extras
+from cerco.core.backend import LaunchOptions
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
@@ -69,7 +69,7 @@ def test_a_backend_that_wine_lacks_says_what_is_missing(profile, backend, words)
 
 def test_lists_are_what_the_system_makes_of_the_same_entries():
     """On a job, because Wine keeps no ACL for a file."""
-    sid, job, descriptor = restricting_sid("test"), Job(), ctypes.c_void_p()
+    sid, job, descriptor = restricting_sid("test"), JobObject(), ctypes.c_void_p()
     text = f"D:(D;;{CHANGE:#x};;;{sid})(A;;{READ:#x};;;WD)(A;OICI;{MODIFY:#x};;;{sid})"
     call(
         "ConvertStringSecurityDescriptorToSecurityDescriptorW",
@@ -78,8 +78,10 @@ def test_lists_are_what_the_system_makes_of_the_same_entries():
         ctypes.byref(descriptor),
         None,
     )
-    ours = acl.with_entry(acl.granting(READ, "S-1-1-0"), Entry("", sid, "allow", MODIFY, True))
-    ours = acl.with_entry(ours, Entry("", sid, "deny", CHANGE, False))
+    ours = acl.with_entry(
+        acl.granting(READ, "S-1-1-0"), AccessEntry("", sid, "allow", MODIFY, True)
+    )
+    ours = acl.with_entry(ours, AccessEntry("", sid, "deny", CHANGE, False))
     owned = buffer_of(acl.descriptor_of(ours, owner=tokens.SYSTEM))
     assert ctypes.windll.advapi32.IsValidSecurityDescriptor(owned)
     with closing(job.handle):
@@ -93,8 +95,8 @@ def test_remove_undoes_what_the_journal_lists(store, profile, folder):
     file = winpaths.internal(str(profile.ws / "README"))
     with store.journal() as journal:
         entries = [
-            Entry(folder, sid, "allow", MODIFY, True),
-            Entry(file, sid, "deny", CHANGE, False),
+            AccessEntry(folder, sid, "allow", MODIFY, True),
+            AccessEntry(file, sid, "deny", CHANGE, False),
         ]
         assert journal.make(entries) == {}
     (profile.ws / "README").unlink()
@@ -105,17 +107,17 @@ def test_remove_undoes_what_the_journal_lists(store, profile, folder):
 
 
 def test_the_store_is_the_same_whatever_home_is_named(profile, monkeypatch):
-    before = Store().folder
+    before = WindowsState().folder
     for name in ("USERPROFILE", "LOCALAPPDATA"):
         monkeypatch.setenv(name, profile.env[name])
-    assert Store().folder == before
+    assert WindowsState().folder == before
 
 
 def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
     store, profile, folder, monkeypatch
 ):
     """No account can be made here, so only the journal and the clean-up are shown."""
-    record = Account(account_name(), restricting_sid("account"), users.seal("none").hex())
+    record = DedicatedAccount(account_name(), restricting_sid("account"), users.seal("none").hex())
     monkeypatch.setattr(launch, "load_account", lambda: record)
     profile.write(profile.home / ".ssh/key")
     perimeter = load_perimeter(folder, None, None, Host.current(profile.env), disk := Disk())
@@ -123,18 +125,18 @@ def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
     # Under Wine an entry changes a file's mode, and the package is outside the prefix.
     plan = plan._replace(entries=[e for e in plan.entries if is_within(e.path, perimeter.home)])
     with pytest.raises(BackendError, match="does not open port 1,"):
-        plan.launch("one", terminal=False, extras=Extras(print, proxy_port=1))
+        plan.launch("one", terminal=False, extras=LaunchOptions(print, proxy_port=1))
 
     def refuse(name, password, start, descriptor):
         raise OSError(0, f"no logon for {name} with {password}")
 
     monkeypatch.setattr(launch.processes, "create_as", refuse)
     with pytest.raises(BackendError, match=f"no logon for {record.name} with none"):
-        plan.launch("two", terminal=False, extras=Extras(print))
+        plan.launch("two", terminal=False, extras=LaunchOptions(print))
     with store.journal() as journal:
-        entries = [each for each in journal.changes if isinstance(each, Entry)]
+        entries = [each for each in journal.changes if isinstance(each, AccessEntry)]
         made = {(each.path, each.effect) for each in entries if each.sid == record.sid}
-        assert Named("namespace", record.name) in journal.changes
+        assert NamedChange("namespace", record.name) in journal.changes
         assert store.live_runs() == {}
     assert made >= {(folder, "allow"), (f"{perimeter.home}/.ssh", "deny")}
     setup.remove(print)
@@ -142,11 +144,15 @@ def test_the_account_is_launched_up_to_the_logon_which_wine_lacks(
 
 def test_an_entry_is_forgotten_with_its_file_but_not_with_its_drive(folder):
     paths = (folder, f"{folder}/deleted", "/Q:/unplugged")
-    assert [is_gone(Entry(path, "", "allow", READ, True)) for path in paths] == [False, True, False]
+    assert [is_gone(AccessEntry(path, "", "allow", READ, True)) for path in paths] == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_a_denial_that_cannot_be_made_stops_the_launch(store, folder):
-    missing = Entry(f"{folder}/missing", restricting_sid("test"), "allow", READ, False)
+    missing = AccessEntry(f"{folder}/missing", restricting_sid("test"), "allow", READ, False)
     grant = missing._replace(path=folder, mask=MODIFY)
     with store.journal() as journal:
         launch._make(journal, [missing])
@@ -164,11 +170,11 @@ def test_named_objects_are_opened_to_the_account_and_closed_again(store):
     everyone = buffer_of(acl.descriptor_of(acl.granting(0xF000F, "S-1-1-0")))
     with namespace.opened(WRITE_DAC) as handle:
         call("SetKernelObjectSecurity", handle, DACL_SECURITY_INFORMATION, everyone)
-    before, change = current(), Named("namespace", account_name())
+    before, change = current(), NamedChange("namespace", account_name())
     with store.journal() as journal:
         assert not store.machine.has(change)
         assert (journal.make([change]), store.machine.has(change)) == ({}, True)
-    assert current() == [*before, acl.ace_for(Entry("", SEAL, "allow", 0xF, False))]
+    assert current() == [*before, acl.ace_for(AccessEntry("", SEAL, "allow", 0xF, False))]
     setup.remove(print)
     assert current() == before
 
@@ -176,7 +182,7 @@ def test_named_objects_are_opened_to_the_account_and_closed_again(store):
 @pytest.mark.parametrize("kind", ["account", "firewall", "entry"])
 def test_remove_does_not_act_on_what_is_somebody_elses(store, folder, kind):
     row = {"kind": kind, "name": "cerco-0123456789ab", "state": "whole"}
-    row |= Entry(folder, tokens.user_sid(), "deny", CHANGE, True)._asdict()
+    row |= AccessEntry(folder, tokens.user_sid(), "deny", CHANGE, True)._asdict()
     with store.journal(), open(winpaths.native(f"{store.folder}/journal.json"), "w") as file:
         json.dump({"version": 1, "changes": [row]}, file)
     with pytest.raises(BackendError, match="did not make for you"):
@@ -184,7 +190,7 @@ def test_remove_does_not_act_on_what_is_somebody_elses(store, folder, kind):
 
 
 def test_a_record_that_names_another_account_is_not_believed(store, monkeypatch):
-    record = Account(os.getlogin(), tokens.user_sid(), users.seal("any").hex())
+    record = DedicatedAccount(os.getlogin(), tokens.user_sid(), users.seal("any").hex())
     with store.journal(), open(winpaths.native(f"{store.folder}/account.json"), "w") as file:
         json.dump({"version": 1, **record._asdict()}, file)
     assert store.machine.account() is None
@@ -194,7 +200,7 @@ def test_a_record_that_names_another_account_is_not_believed(store, monkeypatch)
 
 def test_a_live_run_is_seen_by_others_and_holds_off_removal(store, folder):
     rules = RuleTable([Rule("/", "read", "default"), Rule(folder, "deny", "files.deny", "flags")])
-    claim = Claim(folder, rules, {Entry(folder, "S-1-1-0", "deny", CHANGE, True)})
+    claim = Claim(folder, rules, {AccessEntry(folder, "S-1-1-0", "deny", CHANGE, True)})
     with store.journal():
         lease = store.lease("one", claim)
     with lease:
@@ -210,7 +216,7 @@ def test_set_up_that_fails_half_way_is_on_record_and_is_not_trusted(store):
         setup.set_up(print)
     with store.journal() as journal:
         ((change, is_whole),) = journal.changes.items()
-    assert (type(change), change.kind, is_whole) == (Named, "account", False)
+    assert (type(change), change.kind, is_whole) == (NamedChange, "account", False)
     with pytest.raises(BackendError, match="cerco setup"):
         setup.load_account()
     assert is_listed(change.name)
@@ -227,7 +233,8 @@ def is_listed(name):
 
 
 def test_the_command_reports_a_failed_set_up_and_removes_it(profile):
-    assert "/Z:" not in Traces(winpaths.native(Store().folder)).drives()  # that is the whole host
+    # that is the whole host
+    assert "/Z:" not in LeftoverSids(winpaths.native(WindowsState().folder)).drives()
     for arguments, status, words in (
         (["--accept-weaker", "network"], 125, "cannot be accepted once"),
         (["--accept-weaker", "network.dns,files.shared"], 125, "has no such account"),
@@ -288,7 +295,7 @@ def test_set_up_does_not_survey_under_a_running_sandbox(store, folder):
 
 def test_the_real_store_is_hidden_whatever_home_is_named(inside, folder):
     perimeter = load_perimeter(folder, None, None, Host.current(), Disk())
-    assert perimeter.rules.governing(f"{Store().folder}/account.json").name == "state"
+    assert perimeter.rules.governing(f"{WindowsState().folder}/account.json").name == "state"
 
 
 def test_a_seal_is_lifted_while_a_sandbox_may_write_there_and_then_put_back(store, folder):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import cerco
-from cerco.api import proving
+from cerco.api import first_use_proof
 
 PYTHON = [sys.executable, "-I", "-S", "-c"]
 WEAKER = ["files.write", "credentials", "network"]
@@ -15,7 +15,7 @@ WEAKER = ["files.write", "credentials", "network"]
 
 @pytest.fixture
 def options(inside, monkeypatch):
-    monkeypatch.setattr(proving, "require", lambda *_: None)
+    monkeypatch.setattr(first_use_proof, "require", lambda *_: None)
     return {"backend": "windows-token", "accept_weaker": WEAKER}
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from cerco.backends.windows import acl, setup, survey, walk
-from cerco.backends.windows.entries import EVERYONE, MODIFY, Entry, restricting_sid, seal_for
+from cerco.backends.windows import acl, setup, walk, world_writable
+from cerco.backends.windows.entries import EVERYONE, MODIFY, AccessEntry, restricting_sid, seal_for
+from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.store import is_gone
 from cerco.backends.windows.sweep import sweep_drive
-from cerco.backends.windows.traces import Traces
 from cerco.backends.windows.win32 import permissions
 from cerco.core.host import winpaths
 from cerco.core.host.files import remove_tree
@@ -45,7 +45,7 @@ def drive():
 
 
 def open_to_everyone(path, mask=0x1200A9):
-    entry = Entry(path, EVERYONE, "allow", mask, False)
+    entry = AccessEntry(path, EVERYONE, "allow", mask, False)
     permissions.edit(path, lambda old: acl.with_entry(old, entry), spreads=False)
 
 
@@ -69,7 +69,7 @@ def test_the_survey_journals_a_seal_for_an_open_folder_at_any_depth(drive, store
     for path in (deep := winpaths.internal(deep), f"{TOP}/a", BEYOND):
         open_to_everyone(path, MODIFY)
     with store.journal() as journal:
-        survey.seal_drive("/S:", journal, said.append)
+        world_writable.seal_drive("/S:", journal, said.append)
         assert journal.changes == {seal_for(f"{TOP}/a"): True, seal_for(deep): True}
     assert {"  closed: S:\\work\\a", "  3 folders so far"} <= {*said}
     assert said[-1] == "Looked at 13 folders on S:\\."
@@ -77,14 +77,14 @@ def test_the_survey_journals_a_seal_for_an_open_folder_at_any_depth(drive, store
 
 def test_a_seal_that_the_launch_puts_back_does_not_stop_the_next_run(drive, store):
     open_to_everyone(TOP, MODIFY)
-    assert survey.left_open([TOP], store) == [TOP]
+    assert world_writable.left_open([TOP], store) == [TOP]
     with store.journal() as journal:
         journal.make([seal_for(TOP)])
         journal.suspend([seal_for(TOP)])
         lease = store.lease("one", Claim(TOP, RuleTable([Rule("/", "write", "default")]), ()))
     with lease:
-        assert survey.left_open([TOP], store) == [TOP]
-    assert survey.left_open([TOP, "/S:"], store) == ["/S:"]
+        assert world_writable.left_open([TOP], store) == [TOP]
+    assert world_writable.left_open([TOP, "/S:"], store) == ["/S:"]
 
 
 def test_a_start_that_must_wait_says_so(store, profile):
@@ -92,7 +92,7 @@ def test_a_start_that_must_wait_says_so(store, profile):
     code = f"""if True:
         from cerco.backends.windows import store
         store.local_data, store._TRIES_IN_SILENCE = lambda: {local!r}, 1
-        with store.Store().journal(): print("in")"""
+        with store.WindowsState().journal(): print("in")"""
     with store.journal():
         waiter = profile.start("-c", code)
         said = waiter.stderr.readline()
@@ -100,14 +100,15 @@ def test_a_start_that_must_wait_says_so(store, profile):
 
 
 def test_a_sweep_that_is_killed_goes_on_where_it_was(drive, profile):
-    traces = Traces(str(profile.local))
-    traces.add([Entry(TOP, SID, "allow", MODIFY, True)])
+    traces = LeftoverSids(str(profile.local))
+    traces.add([AccessEntry(TOP, SID, "allow", MODIFY, True)])
     code = f"""if True:
         import os
-        from cerco.backends.windows import sweep, traces, walk
+        from cerco.backends.windows import sweep, leftover_sids, walk
         walk.SECONDS_BETWEEN_WORDS = 0
         die = lambda words: words == "  6 files so far" and os._exit(9)
-        sweep.sweep_drive("/S:", traces.Traces({str(profile.local)!r}), {EVERYONE!r}.__eq__, die)"""
+        sids = leftover_sids.LeftoverSids({str(profile.local)!r})
+        sweep.sweep_drive("/S:", sids, {EVERYONE!r}.__eq__, die)"""
     assert profile.python("-c", code).returncode == 9
     assert (still_named(), traces.drives()) == ([*PATHS[3:], BEYOND], ["/S:"])
     said = []
@@ -118,7 +119,7 @@ def test_a_sweep_that_is_killed_goes_on_where_it_was(drive, profile):
 
 def test_remove_sweeps_the_drive_of_a_workspace_that_was_moved(drive, store):
     with store.journal() as journal:
-        assert journal.make([Entry(f"{TOP}/a", SID, "allow", MODIFY, True)]) == {}
+        assert journal.make([AccessEntry(f"{TOP}/a", SID, "allow", MODIFY, True)]) == {}
         os.rename("S:/work/a", "S:/work/moved")
         journal.forget(is_gone)
         assert (journal.changes, journal.traces.sids("/S:")) == ({}, {SID})
@@ -130,7 +131,7 @@ def test_remove_sweeps_the_drive_of_a_workspace_that_was_moved(drive, store):
 
 def test_a_drive_that_is_unplugged_stays_on_record(store):
     with store.journal() as journal:
-        journal.make([Entry("/Q:/work", SID, "allow", MODIFY, True)])
+        journal.make([AccessEntry("/Q:/work", SID, "allow", MODIFY, True)])
     for _ in range(2):
         setup.remove((said := []).append)
         assert said[-1] == "Q:\\ may hold entries, but is not there. Run this when it is."
@@ -139,7 +140,9 @@ def test_a_drive_that_is_unplugged_stays_on_record(store):
 def test_a_forged_trace_does_not_take_a_persons_entries_away(drive, store):
     own = setup.tokens.user_sid()
     with store.journal() as journal:
-        journal.traces.add([Entry(TOP, sid, "allow", MODIFY, True) for sid in (own, EVERYONE)])
+        journal.traces.add(
+            [AccessEntry(TOP, sid, "allow", MODIFY, True) for sid in (own, EVERYONE)]
+        )
     setup.remove((said := []).append)
     assert (said[-1].endswith("cleared 0."), len(still_named())) == (True, len(PATHS) + 1)
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from cerco.api.probes.trial import probe_needs
+from cerco.api.probes.runner import probe_needs
 from cerco.api.session import Session
 from cerco.backends import registry
 from cerco.core.coverage import RULES

@@ -12,13 +12,13 @@ import sys
 import pytest
 
 import cerco
-from cerco.api import proving
+from cerco.api import first_use_proof
 from servers import serving
 
 BACKEND = "windows-token"
 WEAKER = ["files.write", "credentials", "network", "children"]
 UNPROVEN = (
-    "from cerco.api import proving; proving.require = lambda *_: None\n"
+    "from cerco.api import first_use_proof; first_use_proof.require = lambda *_: None\n"
     "from cerco.cli import main; main()"
 )
 ECHO = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)"
@@ -35,7 +35,7 @@ def run_flags(*flags):
 
 @pytest.fixture
 def options(inside, monkeypatch):
-    monkeypatch.setattr(proving, "require", lambda *_: None)
+    monkeypatch.setattr(first_use_proof, "require", lambda *_: None)
     return {"backend": BACKEND, "accept_weaker": WEAKER}
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, Unpack, overload
 
 from cerco.api import call
 from cerco.api.aio_files import AsyncFiles
+from cerco.api.background import BackgroundCommand
 from cerco.api.call import Arguments, CallOptions, RunOptions
 from cerco.api.commands import Commands, checked
 from cerco.api.exchange import MAX_OUTPUT
 from cerco.api.execution import Execution
 from cerco.api.files import Files
-from cerco.api.job import Job
 from cerco.api.result import Result
 from cerco.api.sync import Path, Sandbox, SandboxOptions
 from cerco.api.threads import in_thread
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 
-class AsyncProcess(Job):
+class AsyncProcess(BackgroundCommand):
     """A running command, used like `asyncio.subprocess.Process`."""
 
     stdin: asyncio.StreamWriter | None = None

@@ -49,7 +49,9 @@ class ApprovedAccess:
         self.launch: Launch  # from `start` on
         self.on_restart: Callable[[Launch, Launch], None] | None = None  # gets the old and the new
 
-    def load(self, disk: Disk, grants: Sequence[Grant] = (), *, floor: bool = False) -> Perimeter:
+    def load(
+        self, disk: Disk, grants: Sequence[Grant] = (), *, permissive: bool = False
+    ) -> Perimeter:
         # A person approved a real path. If a link has come since, the grant has lapsed.
         grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
         options, extra = self._options, [_as_source(grants)] if grants else []
@@ -66,7 +68,7 @@ class ApprovedAccess:
             options.flags,
             self._host,
             disk,
-            permissive=floor,
+            permissive=permissive,
             extra=extra,
         )
 
@@ -206,7 +208,7 @@ class ApprovedAccess:
 
     def _enforced(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> Perimeter:
         is_permissive = self._options.mode == "permissive"
-        return self.load(disk, grants, floor=True) if is_permissive else policy
+        return self.load(disk, grants, permissive=True) if is_permissive else policy
 
     def _start(self, policy: Perimeter, disk: Disk, grants: Sequence[Grant]) -> None:
         enforced = self._enforced(policy, disk, grants)

@@ -6,11 +6,11 @@ import os
 import sys
 import time
 
+from cerco.api.attach_target import AttachTarget, Outcome
 from cerco.api.relay import Stdio
-from cerco.api.stage import Outcome, Stage
 from cerco.api.status import GRACE_SECONDS, KILL_SECONDS, TIMEOUT_STATUS, exit_status
 from cerco.core.backend import Event
-from cerco.core.denials import Denial, besides
+from cerco.core.denials import Denial, without_duplicates
 from cerco.core.host import waiting
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.errors import SandboxError
@@ -34,23 +34,23 @@ _TO_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _HANDLED = (*_TO_GROUP, *_TO_COMMAND, signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
-def run_attached(stage: Stage) -> Outcome:
+def run_attached(target: AttachTarget) -> Outcome:
     """Only for a program's main thread, as it takes over the signals."""
-    stdio, terminal, attached = Stdio(stage.terminal_grants), None, None
+    stdio, terminal, attached = Stdio(target.terminal_grants), None, None
     denials: list[Denial] = []
     status, error, interrupt, event = 125, None, None, Event("exited")
     try:
         wakeups = _catch_signals()
-        is_terminal = [stage.terminal is not None and os.isatty(fd) for fd in range(3)]
+        is_terminal = [target.terminal is not None and os.isatty(fd) for fd in range(3)]
         for fd in range(3):
             stdio.add_terminal() if is_terminal[fd] else stdio.add_relayed(fd)
-        if stage.terminal is not None:
+        if target.terminal is not None:
             from cerco.api.terminal import Terminal
 
-            master = os.dup(stage.terminal)
+            master = os.dup(target.terminal)
             is_wanted = is_terminal[0] and is_terminal[1]
             terminal = Terminal(master, is_terminal, stdio.filter_for, is_wanted=is_wanted)
-        attached = _Attached(stage, stdio, terminal)
+        attached = _Attached(target, stdio, terminal)
         event = attached.wait(wakeups)
         status = TIMEOUT_STATUS if attached.timed_out else exit_status(event.number)
         denials += event.denials
@@ -58,7 +58,7 @@ def run_attached(stage: Stage) -> Outcome:
     except SandboxError as failure:
         error = failure
     finally:
-        denials += stage.leave(stdio)
+        denials += target.leave(stdio)
         patience = 1 if attached is None or attached.is_cut_short else None
         if terminal:
             terminal.give_back()
@@ -73,8 +73,8 @@ def run_attached(stage: Stage) -> Outcome:
     stdio.tell_what_was_dropped()
     if status and not (error or limit_hit):
         outputs = [*stdio.last_words(), terminal.last_words if terminal else b""]
-        denials += besides(stage.explain(outputs), denials)
-    stage.note_exit(status, limit_hit)
+        denials += without_duplicates(target.explain(outputs), denials)
+    target.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, interrupt, event.cpu_time, event.peak_memory)
 
 
@@ -91,17 +91,17 @@ def _catch_signals() -> int:
 
 
 class _Attached:
-    def __init__(self, stage: Stage, stdio: Stdio, terminal: Terminal | None) -> None:
-        self._stage, self._terminal = stage, terminal
+    def __init__(self, target: AttachTarget, stdio: Stdio, terminal: Terminal | None) -> None:
+        self._target, self._terminal = target, terminal
         self.timed_out = self.is_cut_short = self._is_killed = self._got_interrupt = False
         self._owns_terminal = (
             terminal is not None and terminal.is_wanted and terminal.is_foreground()
         )
         if terminal:
             terminal.take_if_wanted()
-        self._command = stage.spawn(stdio.fds, foreground=self._owns_terminal)
+        self._command = target.spawn(stdio.fds, foreground=self._owns_terminal)
         stdio.release()
-        self._deadline = None if stage.timeout is None else time.monotonic() + stage.timeout
+        self._deadline = None if target.timeout is None else time.monotonic() + target.timeout
 
     def wait(self, wakeups: int) -> Event:
         while True:
@@ -188,7 +188,7 @@ class _Attached:
 
     def _suspend(self, *, whole_job: bool) -> None:
         """Only the person's own Ctrl-Z stops the rest of the job; a command cannot."""
-        self._stage.pause()
+        self._target.pause()
         if self._terminal:
             self._terminal.drain(1)
             self._terminal.give_back()
@@ -197,4 +197,4 @@ class _Attached:
         signal.signal(signal.SIGTSTP, handler)
         if self._terminal:
             self._terminal.take_if_wanted()
-        self._stage.resume()
+        self._target.resume()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
-from cerco.api.facts import Facts
+from cerco.api.facts import SandboxFacts
 from cerco.api.relay import Stdio, pipes
 from cerco.core.backend import Command, OwnTerminal
 from cerco.core.coverage import Coverage
@@ -42,7 +42,7 @@ class Spawner(Protocol):
     @property
     def terminal_grants(self) -> Sequence[str]: ...
 
-    def facts(self) -> Facts: ...
+    def facts(self) -> SandboxFacts: ...
 
     def timeout_for(self, given: float | None) -> float | None: ...
 
@@ -107,13 +107,13 @@ class PopenOptions(CallOptions, total=False):
     bufsize: int
 
 
-class Coding(NamedTuple):
+class TextEncoding(NamedTuple):
     is_text: bool
     encoding: str
     errors: str
 
     @classmethod
-    def of(cls, text: bool, encoding: str | None, errors: str | None) -> "Coding":
+    def of(cls, text: bool, encoding: str | None, errors: str | None) -> "TextEncoding":
         if not encoding and not errors:
             return _TEXT if text else _BYTES
         try:
@@ -139,11 +139,11 @@ class Coding(NamedTuple):
         return data.decode(self.encoding, self.errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
-_TEXT, _BYTES = Coding(True, "utf-8", "replace"), Coding(False, "utf-8", "replace")
+_TEXT, _BYTES = TextEncoding(True, "utf-8", "replace"), TextEncoding(False, "utf-8", "replace")
 
 
-class Terminal(Protocol):
-    """An `own_terminal.TerminalRelay`, which Windows cannot import."""
+class TerminalHandle(Protocol):
+    """A protocol for `own_terminal.TerminalRelay`, since Windows cannot import that class."""
 
     def resize(self, rows: int, columns: int) -> None: ...
 
@@ -154,12 +154,12 @@ class Terminal(Protocol):
     def wait(self, seconds: float | None) -> None: ...
 
 
-class Started(NamedTuple):
+class StartedCommand(NamedTuple):
     command: Command
     stdio: Stdio
     pipes: list[int | None]  # the caller's ends
     timeout: float | None
-    terminal: Terminal | None = None
+    terminal: TerminalHandle | None = None
 
     def finish_streams(self, seconds: float | None) -> OSError | None:
         """Once the command has ended. Returns the error, if output could not be delivered."""
@@ -185,7 +185,7 @@ def start(
     streams: Sequence[Stream],
     *,
     wants_pid: bool,
-) -> Started:
+) -> StartedCommand:
     argv = _argv(args, is_shell=options.get("shell", False))
     env = None if (given := options.get("env")) is None else _env(given)
     cwd = options.get("cwd")
@@ -215,7 +215,7 @@ def start(
             raise SandboxError(f"cannot connect the command's streams: {error.strerror}.") from None
         raise
     stdio.release()
-    return Started(command, stdio, ends, timeout, terminal)
+    return StartedCommand(command, stdio, ends, timeout, terminal)
 
 
 def popen_streams(options: CallOptions) -> list[Stream]:
@@ -248,7 +248,7 @@ def _spawn_on_terminal(
     stdio: Stdio,
     env: Mapping[bytes, bytes | None],
     size: tuple[int, int],
-) -> tuple[Command, Terminal]:
+) -> tuple[Command, TerminalHandle]:
     if sys.platform == "win32":
         raise SandboxError("on Windows a command gets pipes, not a terminal. Leave tty out.")
     from cerco.api.own_terminal import TerminalRelay

@@ -1,8 +1,8 @@
 """One sandbox's checkpoints or overlay, from before it starts until its changes are recorded.
 
 Nearly every run has a checkpoint, and most find the workspace as the last one left it and leave it
-so. Such a run only compares the workspace with the store's memory, before and after. The code that
-scans, compares and prunes is imported where it turns out to be needed.
+so. Such a run only compares the workspace with the store's scan cache, before and after. The code
+that scans, compares and prunes is imported where it turns out to be needed.
 """
 
 from __future__ import annotations
@@ -23,22 +23,22 @@ from cerco.errors import CercoError, ChangesError, UsageError
 from cerco.undo.boundary import describe_boundary, scope_of
 from cerco.undo.locking import PATIENCE, working_on
 from cerco.undo.markers import Marker
-from cerco.undo.memory import TICK, Memory, recall
-from cerco.undo.pacing import Pacing
-from cerco.undo.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
-from cerco.undo.store import Store
+from cerco.undo.point_timer import PointTimer
+from cerco.undo.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, RunRecord
+from cerco.undo.scan_cache import TICK, ScanCache, load_scan_cache
+from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING:
     from cerco.undo.handles import Changes, Checkpoint
-    from cerco.undo.idle import Idleness
+    from cerco.undo.idle import IdlePeriods
     from cerco.undo.parallel_check import ParallelCheck
 
 _LONGEST_COMMAND = 500
 
 
-def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> Run:
+def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> RunRecord:
     settings = perimeter.changes
-    return Run(
+    return RunRecord(
         run_id,
         "review" if review else "checkpoint",
         time.time_ns(),
@@ -70,11 +70,11 @@ class ChangeTracker:
         """
         self.overlay: tuple[str, str, str] | None = None
         self.notices: list[str] = []
-        self.idleness: Idleness | None = None
+        self.idleness: IdlePeriods | None = None
         self._host, self._perimeter, self._parallel_check = host, perimeter, parallel_check
-        self._store = Store(host.state_folder, perimeter.workspace)
+        self._store = CheckpointStore(host.state_folder, perimeter.workspace)
         self._marker: Marker | None = None
-        self._pacing: Pacing | None = None
+        self._pacing: PointTimer | None = None
         self._is_over = self._is_first = False
         is_default = checkpoint is None and not review
         run = new_run(perimeter, run_id, review=review)
@@ -99,12 +99,12 @@ class ChangeTracker:
             self.notices.append(f"this run cannot be undone: {error}")
 
     @contextlib.contextmanager
-    def _working(self, task: str) -> Iterator[Store]:
+    def _working(self, task: str) -> Iterator[CheckpointStore]:
         store = self._store.another()
         with working_on(store, task, PATIENCE if self._run.has_budget else None):
             yield store
 
-    def _begin(self, store: Store) -> None:
+    def _begin(self, store: CheckpointStore) -> None:
         marker, self._is_first = Marker(store, self._run.id), store.is_new
         try:
             if self._run.kind == "review":
@@ -124,39 +124,41 @@ class ChangeTracker:
         self._marker = marker
         if self._run.kind == "checkpoint":
             marker.keep_beating()
-            self._pacing = Pacing(self.take_point)
+            self._pacing = PointTimer(self.take_point)
 
-    def _first_tree(self, store: Store) -> str:
+    def _first_tree(self, store: CheckpointStore) -> str:
         run = self._run
-        if run.has_budget and self._is_current(memory := recall(store)):
-            return memory.tree
-        from cerco.undo import ledger, notices
+        if run.has_budget and self._is_current(cache := load_scan_cache(store)):
+            return cache.tree
+        from cerco.undo import notices, run_recording
         from cerco.undo.entries import name_of_tree
-        from cerco.undo.scan import Terms
+        from cerco.undo.scan import ScanOptions
 
         busy_since = None if run.is_original else run.started
-        terms = Terms("taking a checkpoint", busy_since, None if run.has_budget else run.max_size)
-        root, left_out = ledger.look(store, run, terms)
+        scan_options = ScanOptions(
+            "taking a checkpoint", busy_since, None if run.has_budget else run.max_size
+        )
+        root, left_out = run_recording.look(store, run, scan_options)
         if run.has_budget:
             self.notices += notices.once(store, left_out)
         else:
             self.notices += notices.in_full(run, self._perimeter, left_out)
         return name_of_tree(root)
 
-    def _is_current(self, memory: Memory) -> bool:
-        if memory.scope != scope_of(self._run.boundary, has_budget=self._run.has_budget):
+    def _is_current(self, cache: ScanCache) -> bool:
+        if cache.scope != scope_of(self._run.boundary, has_budget=self._run.has_budget):
             return False
         if self._parallel_check:
-            return self._parallel_check.is_current(memory)
-        return memory.is_current(self._store.workspace)
+            return self._parallel_check.is_current(cache)
+        return cache.is_current(self._store.workspace)
 
     def watch_for_idleness(self) -> None:
         """Call before the first command, and then tell `idleness` of each."""
         if self._pacing and self._marker:
-            from cerco.undo.idle import Idleness
+            from cerco.undo.idle import IdlePeriods
 
             with contextlib.suppress(OSError):
-                self.idleness = Idleness(self._store, self._run.id)
+                self.idleness = IdlePeriods(self._store, self._run.id)
                 self._marker.on_beat = self.idleness.publish
 
     def describe(self, words: Sequence[str]) -> None:
@@ -172,15 +174,15 @@ class ChangeTracker:
     def take_point(self) -> None:
         """If the workspace has changed since the last one."""
         store = self._store.another()
-        memory = recall(store)
-        if memory.tree == self._last_point and memory.scope and memory.is_current(store.workspace):
+        cache = load_scan_cache(store)
+        if cache.tree == self._last_point and cache.scope and cache.is_current(store.workspace):
             return
-        from cerco.undo import ledger, upkeep
+        from cerco.undo import retention, run_recording
 
         with working_on(store, "take a restore point", patience=1):
             if not self._is_over:
-                self._last_point = ledger.take_point(store, self._run, self._last_point)
-                upkeep.fit(store, self._run.max_size)
+                self._last_point = run_recording.take_point(store, self._run, self._last_point)
+                retention.fit(store, self._run.max_size)
 
     def pause(self) -> None:
         """Before this process is stopped."""
@@ -218,16 +220,18 @@ class ChangeTracker:
             self._first_mark = self._first_mark or mark
         return mark
 
-    def _whole_tree(self, store: Store) -> str:
-        from cerco.undo import ledger, notices
+    def _whole_tree(self, store: CheckpointStore) -> str:
+        from cerco.undo import notices, run_recording
         from cerco.undo.entries import name_of_tree
-        from cerco.undo.scan import Terms
+        from cerco.undo.scan import ScanOptions
 
         had_budget, idleness = self._run.has_budget, self.idleness
         start, idle_since = time.time_ns(), idleness.since if idleness else None
         most = self._run.max_size if had_budget else None
-        terms = Terms("taking a checkpoint", self._busy_since, most)
-        root, left_out = ledger.look(store, self._run._replace(has_budget=False), terms)
+        scan_options = ScanOptions("taking a checkpoint", self._busy_since, most)
+        root, left_out = run_recording.look(
+            store, self._run._replace(has_budget=False), scan_options
+        )
         if idleness and idle_since is not None and idleness.since == idle_since:
             self._busy_since = start
         if had_budget:
@@ -237,7 +241,7 @@ class ChangeTracker:
         return name_of_tree(root)
 
     def changes(self) -> Changes:
-        from cerco.undo import ledger
+        from cerco.undo import run_recording
         from cerco.undo.handles import Changes
 
         if self._marker is None:
@@ -253,8 +257,8 @@ class ChangeTracker:
             return Changes(self._store, self._run, ())  # its record may not have been kept
         with working_on(store := self._store.another(), "look for changes"):
             run = store.load(self._run.id)
-            edits = ledger.edits_so_far(store, run)
-            ledger.hold(store, run, edits)
+            edits = run_recording.edits_so_far(store, run)
+            run_recording.hold(store, run, edits)
         return Changes(store, run, edits, spares_yours=True)
 
     def finish(self, *, tells: bool = True) -> list[str]:
@@ -269,34 +273,34 @@ class ChangeTracker:
         finally:
             self._marker.release(is_done=False)
         if self._store.is_sweep_due(is_first=self._is_first):
-            from cerco.undo.upkeep import sweep
+            from cerco.undo.retention import sweep
 
             with contextlib.suppress(OSError):
                 sweep(self._store.state_folder, _temporary_folders(self._host))
         return lines
 
-    def _record(self, store: Store, marker: Marker, tells: bool) -> list[str]:
+    def _record(self, store: CheckpointStore, marker: Marker, tells: bool) -> list[str]:
         if self._run.is_default and self._has_left_no_trace(store):
             self._run = self._run._replace(state="finished", ended=time.time_ns(), tree="")
             store.close_record(self._run)
             marker.release(is_done=True)
             return []
-        from cerco.undo import ledger, notices, upkeep
+        from cerco.undo import notices, retention, run_recording
 
         run = store.load(self._run.id)._replace(command=self._run.command)
-        self._run = run = ledger.conclude(store, run, busy_since=self._busy_since)
+        self._run = run = run_recording.conclude(store, run, busy_since=self._busy_since)
         marker.release(is_done=True)
         lines = notices.after(store, run, is_terminal=os.isatty(2)) if tells else []
         with contextlib.suppress(OSError):
-            upkeep.prune(store, max(run.keep, 1), run.max_size)
+            retention.prune(store, max(run.keep, 1), run.max_size)
         return lines
 
-    def _has_left_no_trace(self, store: Store) -> bool:
+    def _has_left_no_trace(self, store: CheckpointStore) -> bool:
         if fs.path.exists(store.log(self._run.id, "points")):
             return False
-        memory = recall(store)
-        is_as_it_was = memory.tree == self._run.tree and memory.newest < self._busy_since - TICK
-        return is_as_it_was and self._is_current(memory)
+        cache = load_scan_cache(store)
+        is_as_it_was = cache.tree == self._run.tree and cache.newest < self._busy_since - TICK
+        return is_as_it_was and self._is_current(cache)
 
     def abandon(self) -> None:
         if self._end() and self._marker:

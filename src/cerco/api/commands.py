@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from cerco.api import call
-from cerco.api.call import Arguments, Coding, PopenOptions, RunOptions, Spawner
+from cerco.api.call import Arguments, PopenOptions, RunOptions, Spawner, TextEncoding
 from cerco.api.exchange import MAX_OUTPUT
 from cerco.api.execution import Execution
 from cerco.api.result import Result
@@ -72,7 +72,7 @@ class Commands:
         from cerco.api.process import Process
 
         call.check_known(options, PopenOptions.__optional_keys__)
-        coding = Coding.of(
+        coding = TextEncoding.of(
             options.get("text", False), options.get("encoding"), options.get("errors")
         )
         bufsize = options.get("bufsize", -1)

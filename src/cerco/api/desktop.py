@@ -46,7 +46,7 @@ class Desktop:
             self._server = self._start()
 
     def screenshot(self) -> bytes:
-        from cerco.api.screen import capture
+        from cerco.api.screenshot import capture
 
         with socket.socket(
             fileno=self._instance.make_socket(socket.AF_UNIX, socket.SOCK_STREAM)

@@ -12,8 +12,8 @@ from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small
 from cerco.core.linux.copying import opened_up
-from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, no_room
-from cerco.core.policy.disposable import Disposable
+from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, storage_error
+from cerco.core.policy.disposable import DisposableSpec
 from cerco.core.policy.loader.checkouts import git_folder_of, shared_data
 from cerco.errors import SandboxError, UsageError
 
@@ -38,7 +38,7 @@ class DisposableSession(Session):
         return (image and image.folder) or self._own.view.workspace
 
     @property
-    def _asked(self) -> Disposable:
+    def _asked(self) -> DisposableSpec:
         assert self._options.disposable is not None
         return self._options.disposable
 
@@ -103,7 +103,7 @@ class DisposableSession(Session):
             except BaseException as error:
                 other.close()
                 if isinstance(error, OSError):
-                    raise no_room(perimeter, error) from None
+                    raise storage_error(perimeter, error) from None
                 raise
         return other
 
@@ -126,7 +126,7 @@ class DisposableSession(Session):
 
 
 def _copy_memory_folders(
-    asked: Disposable, origin: DisposableInstance, fork: DisposableInstance
+    asked: DisposableSpec, origin: DisposableInstance, fork: DisposableInstance
 ) -> None:
     assert origin.storage.view is not None and fork.storage.view is not None
     for path in (mount.path for mount in origin.view.mounts if mount.action == "scratch"):

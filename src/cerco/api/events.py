@@ -1,4 +1,4 @@
-"""What becomes of all that happens in a sandbox.
+"""Passes each event in a sandbox, such as a denial or a request, to the parts that act on it.
 
 A denial goes to the results of the running commands and to the audit log. A blocked host also
 becomes a request. A line from inside is a request, or a question from `cerco why`.
@@ -20,17 +20,17 @@ from cerco.core.policy.settings import PROJECT_FILE
 
 if TYPE_CHECKING:
     from cerco.api.why import Explainer
-    from cerco.requests.reception import Reception
+    from cerco.requests.handler import RequestHandler
 
 
 class SandboxEvents:
-    """Any thread may call these."""
+    """Handles the events of one sandbox. Any thread may call its methods."""
 
     def __init__(
         self, options: Options, host: Host, recorder: Recorder, access: ApprovedAccess
     ) -> None:
         self._options, self._host, self._recorder, self._access = options, host, recorder, access
-        self._reception: Reception | None = None
+        self._request_handler: RequestHandler | None = None
         self._explainer: Explainer | None = None
         self._opening = allocate_lock()
 
@@ -38,7 +38,7 @@ class SandboxEvents:
         self._recorder.record(denial)
         is_host = denial.kind == "network" and denial.operation in ("connect", "resolve")
         if is_host and denial.blocked and self._asks_for_blocked_hosts():
-            self.reception().note_blocked(denial.target, denial.program)
+            self.request_handler().note_blocked(denial.target, denial.program)
 
     def note_held(self, denial: Denial) -> None:
         """The guard has held a change, and its command is still running."""
@@ -54,7 +54,7 @@ class SandboxEvents:
     def receive(self, line: bytes) -> None:
         """Take one untrusted line from inside."""
         if not line.startswith(b"why "):
-            self.reception().receive(line)
+            self.request_handler().receive(line)
             return
         from cerco.api.why import Explainer
 
@@ -65,16 +65,16 @@ class SandboxEvents:
 
     def ask(self, target: str) -> bool:
         """Whether a blocked connection to HOST:PORT may go ahead. It waits for the answer."""
-        return self.reception().ask(target)
+        return self.request_handler().ask(target)
 
-    def reception(self) -> Reception:
+    def request_handler(self) -> RequestHandler:
         """Most runs make no request, so it is opened for the first."""
-        from cerco.requests.reception import Context, Reception
+        from cerco.requests.handler import RequestContext, RequestHandler
 
         options, recorder = self._options, self._recorder
         with self._opening:
-            if self._reception is None:
-                context = Context(
+            if self._request_handler is None:
+                context = RequestContext(
                     host=self._host,
                     run=recorder.run,
                     workspace=recorder.workspace,
@@ -90,13 +90,13 @@ class SandboxEvents:
                     say=self._say,
                     has_terminal=options.is_attached,
                 )
-                self._reception = Reception(context)
-            return self._reception
+                self._request_handler = RequestHandler(context)
+            return self._request_handler
 
     def close(self) -> None:
         with self._opening:
-            if self._reception:
-                self._reception.close()
+            if self._request_handler:
+                self._request_handler.close()
 
     def _asks_for_blocked_hosts(self) -> bool:
         """With `ask` the connection has made a request already. A callback hears only of what was

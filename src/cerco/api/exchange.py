@@ -41,7 +41,7 @@ class Capture:
         return head + b"\n[... %d bytes cut ...]\n" % self.cut + tail if head else tail
 
 
-class Exchange:
+class PipeExchange:
     """Owns the caller's ends of up to three pipes."""
 
     def __init__(self, ends: Sequence[int | None], data: bytes, limit: int, tail: int = 0) -> None:

@@ -5,13 +5,13 @@ import time
 from typing import Any
 
 from cerco.api import call
-from cerco.api.call import Arguments, Coding, RunOptions, Spawner
-from cerco.api.exchange import MAX_OUTPUT, Exchange
+from cerco.api.call import Arguments, RunOptions, Spawner, TextEncoding
+from cerco.api.exchange import MAX_OUTPUT, PipeExchange
 from cerco.api.relay import seconds_until
 from cerco.api.result import Result
 from cerco.api.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
 from cerco.core.backend import Event
-from cerco.core.denials import besides
+from cerco.core.denials import without_duplicates
 from cerco.errors import SandboxClosedError, SandboxError, UsageError
 
 _KNOWN = RunOptions.__optional_keys__ | {"text"}
@@ -23,7 +23,7 @@ class Execution:
     def __init__(self, session: Spawner, args: Arguments, text: bool, options: RunOptions) -> None:
         call.check_known(options, _KNOWN)
         self._session, self._args = session, args
-        self._coding = Coding.of(text, options.get("encoding"), options.get("errors"))
+        self._coding = TextEncoding.of(text, options.get("encoding"), options.get("errors"))
         limit, given = options.get("max_output", MAX_OUTPUT), options.get("input")
         if not isinstance(limit, int) or limit < 0:
             raise UsageError("max_output must be a number of bytes, zero or more.")
@@ -40,7 +40,7 @@ class Execution:
             options.get("stderr", output),
         )
         self._started = call.start(session, args, options, streams, wants_pid=False)
-        self._exchange = Exchange(self._started.pipes, data, limit, tail)
+        self._exchange = PipeExchange(self._started.pipes, data, limit, tail)
         self._is_cancelled = False
         self._cwd = options.get("cwd")
 
@@ -80,7 +80,7 @@ class Execution:
         if status and not limit_hit:
             folder = None if self._cwd is None else call.path_of(self._cwd, "cwd")
             outputs = [stdout, *stdio.last_words(), stderr]
-            denials += besides(self._session.explain_failure(outputs, folder), denials)
+            denials += without_duplicates(self._session.explain_failure(outputs, folder), denials)
         if status or limit_hit:
             self._session.note_exit(status, limit_hit)
         if lost:

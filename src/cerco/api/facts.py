@@ -1,4 +1,4 @@
-"""What is told about a sandbox after a command, as plain data that another process can be sent."""
+"""The details of a sandbox that are reported after a command, as plain data for another process."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LIMIT_TEXTS = {
 }
 
 
-class Facts(NamedTuple):
+class SandboxFacts(NamedTuple):
     run: str
     backend: str
     mode: str

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import IO, Literal
 
 from cerco.api import call, file_commands, file_worker
-from cerco.api.call import CallOptions, Coding, RunOptions, Spawner, Word
+from cerco.api.call import CallOptions, RunOptions, Spawner, TextEncoding, Word
 from cerco.api.downloads import save_tree
 from cerco.api.execution import Execution
 from cerco.api.process import Process
@@ -91,7 +91,7 @@ class Files:
         Text is written as UTF-8. A binary file, or an iterable of bytes, is sent as it is read.
         """
         if isinstance(content, bytes | bytearray | memoryview | str):
-            data = Coding.of(False, None, None).encode(content)
+            data = TextEncoding.of(False, None, None).encode(content)
             self._run("write", path, len(data), input=data)
             return
         if not isinstance(content, Iterable) and not hasattr(content, "read"):
@@ -178,7 +178,9 @@ class Files:
         argv = file_commands.command(verb, _path(path), *details)
         options = CallOptions(account=self._account)
         started = call.start(self._session, argv, options, [subprocess.PIPE] * 3, wants_pid=True)
-        process = Process(self._sandbox, self._session, argv, started, Coding.of(False, None, None))
+        process = Process(
+            self._sandbox, self._session, argv, started, TextEncoding.of(False, None, None)
+        )
         assert process.stdin and process.stdout and process.stderr
 
         def raise_workers_failure() -> None:

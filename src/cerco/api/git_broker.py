@@ -27,11 +27,11 @@ from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.gitconfig import as_variables
-from cerco.core.policy.loader.git_keys import GitSettings, Remote, over_http
+from cerco.core.policy.loader.git_keys import GitRemote, GitSettings, over_http
 from cerco.core.policy.network import Credential, Network
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix.home_lock import reachable
-from cerco.core.posix.provisions import PIPE_NAME
+from cerco.core.posix.run_setup import PIPE_NAME
 from cerco.errors import PolicyError
 
 if sys.platform != "linux":
@@ -287,7 +287,7 @@ class GitBroker:
         argv = [*command, *options, *port, remote.host, f"{service} '{remote.path}'"]
         return self._programs.run(argv, output, log, source)
 
-    def _with_login(self, credential: Credential, remote: Remote) -> tuple[Credential, str]:
+    def _with_login(self, credential: Credential, remote: GitRemote) -> tuple[Credential, str]:
         """With its password. Git runs in no repository, so it reads only the person's config."""
         variables = {"GIT_TERMINAL_PROMPT": "0", "GIT_DIR": os.devnull}
         if not remote.is_pushed_to:
@@ -309,7 +309,7 @@ class GitBroker:
         return credential._replace(header="X-Anonymous", username=None), "1"
 
 
-def _ssh_words(remote: Remote, service: str) -> str:
+def _ssh_words(remote: GitRemote, service: str) -> str:
     """The end of the command line that git gives ssh."""
     port = f"-p {remote.port} " if remote.port else ""
     return f"{port}{remote.host} {service} '{remote.path}'"

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from cerco.api.aio import AsyncSandbox, async_around
-from cerco.api.facts import Facts
+from cerco.api.facts import SandboxFacts
 from cerco.api.options import Options as Options
 from cerco.api.session import finish_crashed_runs as finish_crashed_runs
-from cerco.api.starting import Disposing as Disposing
+from cerco.api.starting import DisposableArguments as DisposableArguments
 from cerco.api.starting import start_session
 from cerco.api.sync import Sandbox, sandbox_around
 from cerco.core.denials import Denial
@@ -20,7 +20,7 @@ from cerco.core.host.folders import Host
 from cerco.core.policy.perimeter import Perimeter
 
 if TYPE_CHECKING:
-    from cerco.requests.reception import Reception
+    from cerco.requests.handler import RequestHandler
 
 
 class Control(Protocol):
@@ -38,8 +38,8 @@ class Control(Protocol):
     @property
     def temporary_folder(self) -> str: ...
     def upcoming_perimeter(self) -> Perimeter: ...
-    def facts(self) -> Facts: ...
-    def reception(self) -> "Reception": ...
+    def facts(self) -> SandboxFacts: ...
+    def request_handler(self) -> "RequestHandler": ...
     def audit(self, event: str, **fields: object) -> None: ...
     def explain_failure(self, outputs: Sequence[bytes], cwd: str | None) -> list[Denial]: ...
     def why_ended(self) -> str | None: ...
@@ -50,7 +50,7 @@ class Control(Protocol):
 
 
 def start(
-    options: Options, disposing: Disposing | None = None, host: Host | None = None
+    options: Options, disposing: DisposableArguments | None = None, host: Host | None = None
 ) -> tuple[Sandbox, Control]:
     sandbox = sandbox_around(lambda: start_session(options, disposing, host))
     return sandbox, sandbox._session

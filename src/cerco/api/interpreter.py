@@ -15,7 +15,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from cerco.api import call
-from cerco.api.call import Coding, Spawner
+from cerco.api.call import Spawner, TextEncoding
 from cerco.api.files import Files
 from cerco.api.process import Process
 from cerco.core.host import runtime
@@ -196,7 +196,7 @@ class Interpreter:
             # The policy's timeout is each cell's. Only the ceiling's bounds the kernel's life.
             life = self._session.timeout_for(math.inf)
             started = started._replace(timeout=None if life == math.inf else life)
-            driver = Process(None, self._session, argv, started, Coding.of(False, None, None))
+            driver = Process(None, self._session, argv, started, TextEncoding.of(False, None, None))
             try:
                 greeting = self._answer(driver, _Greeting, 1)
             except SandboxError:

@@ -48,7 +48,7 @@ class Text:
         return self._kept[:head] + mark + self._kept[head:] if self.cut else self._kept
 
 
-class Output:
+class CellOutput:
     """What one cell gave."""
 
     def __init__(self, most: int) -> None:
@@ -93,7 +93,7 @@ class Output:
         }
 
 
-class Kernel:
+class JupyterKernel:
     def __init__(self, folder: str, packages: list[str]) -> None:
         self._folder, self._packages = folder, packages
         self.interrupted = -1  # the number of the last cell for which that was asked
@@ -122,7 +122,7 @@ class Kernel:
         self._manager.shutdown_kernel(now=True)
 
     def run(self, number: int, code: str, timeout: float | None, most: int) -> dict[str, Any]:
-        output = Output(most)
+        output = CellOutput(most)
         if not self._manager.is_alive():
             self._replace(output)
         if problem := self._follow(number, code, timeout, output):
@@ -132,12 +132,14 @@ class Kernel:
             self._client.get_shell_msg()
         return output.answer()
 
-    def _replace(self, output: Output) -> None:
+    def _replace(self, output: CellOutput) -> None:
         output.restarted = True
         self.stop()
         self._start()
 
-    def _follow(self, number: int, code: str, timeout: float | None, output: Output) -> str | None:
+    def _follow(
+        self, number: int, code: str, timeout: float | None, output: CellOutput
+    ) -> str | None:
         """Returns what became of the kernel, if the cell did not end."""
         sent = self._client.execute(code, allow_stdin=False, stop_on_error=False)
         deadline = time.monotonic() + (timeout or float("inf"))
@@ -168,7 +170,7 @@ def _say(message: dict[str, Any]) -> None:
     print(json.dumps(message), flush=True)
 
 
-def _listen(kernel: Kernel, cells: queue.SimpleQueue[dict[str, Any] | None]) -> None:
+def _listen(kernel: JupyterKernel, cells: queue.SimpleQueue[dict[str, Any] | None]) -> None:
     for line in sys.stdin:
         order = json.loads(line)
         if "interrupt" in order:
@@ -187,7 +189,7 @@ def main(packages: list[str]) -> None:
         return
     folder = tempfile.mkdtemp(prefix="kernel-")
     try:
-        kernel = Kernel(folder, packages)
+        kernel = JupyterKernel(folder, packages)
         cells: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(kernel, cells), daemon=True).start()
         _say({})

@@ -18,7 +18,7 @@ from cerco.backends import registry
 from cerco.core import coverage
 from cerco.core.backend import (
     DECOY_PROXY,
-    Extras,
+    LaunchOptions,
     Observation,
     Overlay,
     Plan,
@@ -39,8 +39,8 @@ from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
     from cerco.api.desktop import Desktop
-    from cerco.api.dormant_proxy import DormantProxy
     from cerco.api.git_broker import GitBroker
+    from cerco.api.lazy_proxy import LazyProxy
     from cerco.api.networking import Networking
     from cerco.core.policy.network import Network
 
@@ -65,7 +65,7 @@ class EventSink(Protocol):
 
 
 class Launch:
-    """`start` must follow."""
+    """A backend's instance with its proxy. The caller must call `start` after creating it."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Launch:
         self._overlay, self._hosts_for_once = overlay, hosts_for_once
         self._networking: Networking | None = None
         # With no network rule, the proxy starts on first use.
-        self._dormant_proxy: DormantProxy | None = None
+        self._lazy_proxy: LazyProxy | None = None
         self._waking = RLock()
         self._broker: GitBroker | None = None
         self.desktop: Desktop | None = None
@@ -95,7 +95,7 @@ class Launch:
         self._enforced = enforced
         self._broker = broker = self._git_broker(enforced)
         network, logins = broker.with_logins(enforced.network) if broker else (enforced.network, {})
-        extras = Extras(
+        extras = LaunchOptions(
             self._receive,
             observation=self._observation(),
             on_held=self._events.note_held,
@@ -133,13 +133,13 @@ class Launch:
         """With no network rule, something must still hear which host a program wants."""
         if sys.platform != "linux" or self.backend not in LINUX_BACKENDS or self.has_proxy:
             return {}
-        from cerco.api.dormant_proxy import DormantProxy, variables
+        from cerco.api.lazy_proxy import LazyProxy, variables
 
         if self.backend != "bubblewrap":
             return variables(DECOY_PROXY[1]) if self.instance.is_observed else {}
-        self._dormant_proxy = DormantProxy(self.instance.make_socket, self._wake_proxy)
-        undo.callback(self._dormant_proxy.close)
-        return variables(self._dormant_proxy.port)
+        self._lazy_proxy = LazyProxy(self.instance.make_socket, self._wake_proxy)
+        undo.callback(self._lazy_proxy.close)
+        return variables(self._lazy_proxy.port)
 
     def _open_desktop(self) -> None:
         if sys.platform == "linux":  # elsewhere a desktop is the backend's own
@@ -157,7 +157,7 @@ class Launch:
                 (*_LET_THROUGH, *([DENY_EXEC] if self.policy.deny_exec else [])),
                 coverage.partial("permissive mode only records"),
             )
-        sees_hosts = self._networking or self._dormant_proxy or is_observed
+        sees_hosts = self._networking or self._lazy_proxy or is_observed
         self.observed = ["protected", *(["network"] if sees_hosts else [])]
         if mode != "enforce":
             self.observed += ["file", "socket"]
@@ -173,7 +173,7 @@ class Launch:
     @property
     def has_proxy(self) -> bool:
         is_running = self._networking is not None and self._networking.network is not None
-        return is_running or self._dormant_proxy is not None
+        return is_running or self._lazy_proxy is not None
 
     def allow_host(self, target: str, *, once: bool) -> None:
         self._wake_proxy()
@@ -213,8 +213,8 @@ class Launch:
             self._broker.close()
         if self.desktop:
             self.desktop.close()
-        if self._dormant_proxy:
-            self._dormant_proxy.close()
+        if self._lazy_proxy:
+            self._lazy_proxy.close()
         with self._waking:
             if self._networking:
                 self._networking.close()
@@ -237,13 +237,13 @@ class Launch:
 
     def _wake_proxy(self) -> None:
         with self._waking:
-            if self._dormant_proxy is None or self.instance.why_ended():
+            if self._lazy_proxy is None or self.instance.why_ended():
                 return
             networking = self._loaded_networking()
             if networking.network is not None:
                 return
             try:
-                networking.take_over(self.instance, self._dormant_proxy.hand_over())
+                networking.take_over(self.instance, self._lazy_proxy.hand_over())
             except SandboxError:
                 if not self.instance.why_ended():
                     raise

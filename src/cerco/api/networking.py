@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cerco.core.backend import DNS_ADDRESS, Attempt, Extras, Instance
+from cerco.core.backend import DNS_ADDRESS, ConnectAttempt, Instance, LaunchOptions
 from cerco.core.denials import Denial
 from cerco.core.linux.git_command import command_line_of
 from cerco.core.policy.addresses import Address, Endpoint, class_of, parse_host
@@ -53,8 +53,9 @@ class Networking:
         self.network, self._policy = network, policy
         self._record, self._mode, self._ask, self._is_own = record, mode, ask, has_own_network
         self._once = hosts_for_once
-        self._attempts: dict[int, Attempt] = {}  # by socket, to name the program behind a refusal
-        self._last_look_up: Attempt | None = None
+        # by socket, to name the program behind a refusal
+        self._attempts: dict[int, ConnectAttempt] = {}
+        self._last_look_up: ConnectAttempt | None = None
         self._first_close = threading.Lock()
         self._proxy: Proxy | None = None
         self._environ = environ
@@ -71,7 +72,7 @@ class Networking:
         """Then `connect` succeeds wherever it leads, and the refusal comes from the proxy."""
         return self._mode != "enforce" or (self._ask is not None and self._is_own)
 
-    def complete(self, extras: Extras, ports: Sequence[int]) -> Extras:
+    def complete(self, extras: LaunchOptions, ports: Sequence[int]) -> LaunchOptions:
         """On the host's loopback, the proxy takes the first of `ports` that is free."""
         if self._proxy:
             port = None if self._is_own else self._proxy.listen_on_host(ports)
@@ -83,7 +84,7 @@ class Networking:
 
     def attach(self, instance: Instance, opened: Sequence[int] = ()) -> dict[str, str]:
         """Returns the variables that lead programs to the proxy. `opened` has the sockets of
-        a `DormantProxy`, if the proxy takes over from one."""
+        a `LazyProxy`, if the proxy takes over from one."""
         if self._proxy is None:
             return {}
         if self._is_own:
@@ -101,7 +102,7 @@ class Networking:
         return self._proxy.moved_ports if self._proxy else {}
 
     def take_over(self, instance: Instance, opened: Sequence[int]) -> None:
-        """Start a proxy in a running sandbox, on the sockets of a `DormantProxy`."""
+        """Start a proxy in a running sandbox, on the sockets of a `LazyProxy`."""
         network = without_allowed_hosts(self._policy)
         self.network, self._proxy = network, self._new_proxy(network)
         self.attach(instance, opened)
@@ -189,7 +190,7 @@ class Networking:
             return network._replace(allow=allow)
         return None
 
-    def on_connect(self, attempt: Attempt) -> None:
+    def on_connect(self, attempt: ConnectAttempt) -> None:
         """Gets the proxy to meet the connection, or says what will become of it without one."""
         address, port, proxy = parse_host(attempt.address), attempt.port, self._proxy
         if isinstance(address, str) or not port:
@@ -222,7 +223,7 @@ class Networking:
             is_blocked = proxy is None or self._mode != "permissive"
             self._record_by(attempt, _denial(endpoint, decision, is_blocked=is_blocked))
 
-    def refuse_client(self, fd: int, attempt: Attempt) -> None:
+    def refuse_client(self, fd: int, attempt: ConnectAttempt) -> None:
         """For a sandbox that can have no proxy: learn the host from a client, and refuse it."""
         from cerco.proxy.closed import refuse
 
@@ -233,7 +234,7 @@ class Networking:
         is_look_up = denial.operation == "resolve"
         self._record_by(self._last_look_up if is_look_up else self._served_attempt(), denial)
 
-    def _record_by(self, attempt: Attempt | None, denial: Denial) -> None:
+    def _record_by(self, attempt: ConnectAttempt | None, denial: Denial) -> None:
         if attempt is None:
             self._record(denial)
             return
@@ -245,7 +246,7 @@ class Networking:
             fix = f"--preset git-push, if this is your origin; or without your key, {fix}"
         self._record(denial._replace(program=attempt.program, suggestion=fix))
 
-    def _served_attempt(self) -> Attempt | None:
+    def _served_attempt(self) -> ConnectAttempt | None:
         """Of the connection that this thread serves. Its port leads to its socket."""
         from cerco.proxy.listeners import served
 

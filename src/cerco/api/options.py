@@ -1,4 +1,4 @@
-"""What a sandbox is asked to be."""
+"""The options with which a sandbox is started."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cerco.core.policy.settings import Source
 from cerco.errors import PolicyError, UsageError
 
 if TYPE_CHECKING:
-    from cerco.core.policy.disposable import Disposable
+    from cerco.core.policy.disposable import DisposableSpec
     from cerco.requests.request import Callback
 
 MODES = ("enforce", "learn", "permissive")
@@ -31,7 +31,7 @@ class Options(NamedTuple):
     on_request: Callback | None = None
     checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
-    disposable: Disposable | None = None
+    disposable: DisposableSpec | None = None
 
     # The rest is not the user's to choose. It says how the way in will use the sandbox.
     keeps_running: bool = False  # whether a second command may follow

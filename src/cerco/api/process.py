@@ -9,14 +9,14 @@ import time
 import weakref
 from typing import IO, Any, Self
 
-from cerco.api.call import Coding, Spawner, Started
-from cerco.api.exchange import MAX_OUTPUT, Exchange
-from cerco.api.job import Job
+from cerco.api.background import BackgroundCommand
+from cerco.api.call import Spawner, StartedCommand, TextEncoding
+from cerco.api.exchange import MAX_OUTPUT, PipeExchange
 from cerco.api.result import TimeoutExpired
 from cerco.errors import UsageError
 
 
-class Process(Job):
+class Process(BackgroundCommand):
     """A running command, used like `subprocess.Popen`."""
 
     def __init__(
@@ -24,13 +24,13 @@ class Process(Job):
         sandbox: object,
         session: Spawner,
         args: object,
-        started: Started,
-        coding: Coding,
+        started: StartedCommand,
+        coding: TextEncoding,
         bufsize: int = -1,
     ) -> None:
         super().__init__(sandbox, session, args, started)
         self._coding = coding
-        self._exchange: Exchange | None = None
+        self._exchange: PipeExchange | None = None
         self._ended = -1  # readable once the command has ended
         self._buffered: list[Any] = []
         #: Whether `communicate` cut a stream at its cap.
@@ -71,13 +71,13 @@ class Process(Job):
         self.truncated = any(exchange.cut)
         return (stdout if self.stdout else None, stderr if self.stderr else None)
 
-    def _take_pipes(self, input: str | bytes | None) -> Exchange:
+    def _take_pipes(self, input: str | bytes | None) -> PipeExchange:
         data = self._coding.encode(input)
         files = (self.stdin, self.stdout, self.stderr)
         pipes = [os.dup(file.fileno()) if file and not file.closed else None for file in files]
         self._buffered = [_take_buffered(file) or self._coding.decode(b"") for file in files[1:]]
         self._close_files()
-        exchange = Exchange(pipes, data, MAX_OUTPUT)
+        exchange = PipeExchange(pipes, data, MAX_OUTPUT)
         ended, writer = socket.socketpair()
         self._ended = ended.fileno()
         self._status.add_done_callback(lambda _: writer.close())
@@ -121,12 +121,12 @@ def _take_buffered(file: IO[Any] | None) -> Any:
     return file.read()
 
 
-def _close(exchange: Exchange, ended: socket.socket) -> None:
+def _close(exchange: PipeExchange, ended: socket.socket) -> None:
     exchange.close()
     ended.close()
 
 
-def _open(fd: int, mode: str, coding: Coding, bufsize: int) -> IO[Any]:
+def _open(fd: int, mode: str, coding: TextEncoding, bufsize: int) -> IO[Any]:
     if not coding.is_text:
         return open(fd, mode + "b", -1 if bufsize == 1 else bufsize)
     return open(fd, mode, bufsize or 1, coding.encoding, coding.errors)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 from cerco.audit.log import AuditLog
 from cerco.core.backend import Command, Event, Order
-from cerco.core.denials import Denial, Ledger
+from cerco.core.denials import Denial, DenialsByCommand
 from cerco.core.host.disk import real_path
 from cerco.core.host.folders import digest
 from cerco.core.host.light_typing import Any
@@ -22,7 +22,7 @@ _MOST_RECENT = 100
 
 class Recorder:
     def __init__(self, state_folder: str, run: str, workspace: str, agent: str) -> None:
-        self.run, self.workspace, self.ledger = run, workspace, Ledger()
+        self.run, self.workspace, self.by_command = run, workspace, DenialsByCommand()
         self.policy = ""  # the digest, once there is one
         self._log = AuditLog(real_path(state_folder))
         self._who = {"run": run, "workspace": workspace, "agent": agent}
@@ -36,7 +36,7 @@ class Recorder:
         self._log.append(event, **{**self._who, "policy": self.policy, **fields})
 
     def record(self, denial: Denial) -> None:
-        self.ledger.record(denial)
+        self.by_command.record(denial)
         self.log([denial])
 
     def log(self, denials: Iterable[Denial]) -> None:
@@ -73,7 +73,7 @@ class Recorder:
         self._log.close()
 
 
-class Recorded(Command):
+class RecordedCommand(Command):
     """A command whose end also reports what was refused while it ran."""
 
     def __init__(
@@ -85,7 +85,11 @@ class Recorded(Command):
     ) -> None:
         """`on_end` hears once whether other processes may remain."""
         self._on_end = on_end
-        self._recorder, self._on_close, self._tally = recorder, on_close, recorder.ledger.open()
+        self._recorder, self._on_close, self._counts = (
+            recorder,
+            on_close,
+            recorder.by_command.open(),
+        )
         try:
             self._command = command = start()
         except BaseException:
@@ -103,7 +107,7 @@ class Recorded(Command):
             return event
         self._ended(event.others_remain)
         self._recorder.log(event.denials)
-        seen = self._recorder.ledger.close(self._tally)
+        seen = self._recorder.by_command.close(self._counts)
         return event._replace(denials=(*event.denials, *seen)) if seen else event
 
     def order(self, order: Order, number: int = 0) -> None:
@@ -120,9 +124,9 @@ class Recorded(Command):
 
     def _let_go(self) -> None:
         self._ended(True)
-        ledger = self._recorder.ledger
-        for denial in ledger.close(self._tally):
-            ledger.record(denial)
+        by_command = self._recorder.by_command
+        for denial in by_command.close(self._counts):
+            by_command.record(denial)
         on_close, self._on_close = self._on_close, None
         if on_close:
             on_close()

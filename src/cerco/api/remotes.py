@@ -18,7 +18,7 @@ from cerco.core.policy.perimeter import Perimeter
 
 
 class Remotes:
-    """Make it before the first command runs."""
+    """Describes how a run has changed git's remotes. Create it before the first command runs."""
 
     def __init__(self, perimeter: Perimeter) -> None:
         self._paths = [f"{root}/{name}" for root in perimeter.git_roots for name in CONFIG_NAMES]

@@ -10,14 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from cerco.api.approved import ApprovedAccess
 from cerco.api.events import SandboxEvents
-from cerco.api.facts import Facts
+from cerco.api.facts import SandboxFacts
 from cerco.api.launch import LINUX_BACKENDS
 from cerco.api.options import Options
-from cerco.api.recording import Recorded, Recorder
+from cerco.api.recording import RecordedCommand, Recorder
 from cerco.api.remotes import Remotes
 from cerco.api.status import FILE_WORKER, LAST_WORDS_BYTES
 from cerco.backends import registry
-from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, SpawnRequest, Usage
+from cerco.core.backend import Command, Instance, Overlay, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.host import fs
@@ -30,20 +30,20 @@ from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix.home_lock import HomeInUse, reachable
-from cerco.core.posix.strays import Strays
+from cerco.core.posix.misplaced_files import MisplacedFiles
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.requests.pending import take_pending_grants
 from cerco.undo.recovery import finish_interrupted
 
 if sys.platform == "linux":
-    from cerco.core.linux import head_start
+    from cerco.core.linux import early_start
 
 if TYPE_CHECKING:
     from cerco.api.change_tracker import ChangeTracker
     from cerco.api.network_control import NetworkControl
     from cerco.core.policy.ceiling import Ceiling
     from cerco.requests.grant import Grant
-    from cerco.requests.reception import Reception
+    from cerco.requests.handler import RequestHandler
     from cerco.undo.handles import Changes
     from cerco.undo.parallel_check import ParallelCheck
 
@@ -62,7 +62,7 @@ class Session:
         disposable = options.disposable
         has_accounts = disposable and disposable.has_accounts  # which takes another init
         if sys.platform == "linux" and options.backend in (None, "bubblewrap") and not has_accounts:
-            head_start.begin(as_root=bool(disposable and disposable.as_root))
+            early_start.begin(as_root=bool(disposable and disposable.as_root))
         try:
             self._open(options, host)
         except BaseException:
@@ -71,7 +71,7 @@ class Session:
             raise
         finally:
             if sys.platform == "linux":
-                head_start.abandon()
+                early_start.abandon()
 
     def _open(self, options: Options, host: Host | None) -> None:
         self._host = host = host or Host.current()
@@ -107,10 +107,10 @@ class Session:
                 self._parallel_check.dismiss()
         launch = self._access.launch
         self.backend, self.observed = launch.backend, launch.observed
-        self._strays = None
+        self._misplaced_files = None
         if self._home_in_use:
             has_mounts = self.backend in ("bubblewrap", "microvm")
-            self._strays = Strays(self.perimeter, has_mounts=has_mounts)
+            self._misplaced_files = MisplacedFiles(self.perimeter, has_mounts=has_mounts)
         self.warnings = [*map(printable, self.perimeter.warnings), *launch.warnings]
         self.warnings += self._tracker.notices if self._tracker else []
         self.warnings += [
@@ -119,9 +119,9 @@ class Session:
         ]
 
     def _prove(self, backend: str) -> None:
-        from cerco.api import proving
+        from cerco.api import first_use_proof
 
-        proving.require(backend, self._host, Session)
+        first_use_proof.require(backend, self._host, Session)
 
     def _begin_parallel_check(self) -> ParallelCheck | None:
         options = self._options
@@ -143,9 +143,9 @@ class Session:
         return None if is_wanted and is_writable else False
 
     def _was_small_last_time(self) -> bool:
-        from cerco.undo.memory import LARGE_MEMORY, size_of_memory
+        from cerco.undo.scan_cache import LARGE_MEMORY, size_of_scan_cache
 
-        return 0 < size_of_memory(self._host.state_folder, self._workspace) <= LARGE_MEMORY
+        return 0 < size_of_scan_cache(self._host.state_folder, self._workspace) <= LARGE_MEMORY
 
     def _start(self) -> Sequence[Grant]:
         policy = self._access.load(disk := Disk())
@@ -279,14 +279,14 @@ class Session:
         """After its instance died. The run goes on, with its requests and recorded changes."""
         self._access.restart()
 
-    def facts(self) -> Facts:
+    def facts(self) -> SandboxFacts:
         perimeter, options = self.perimeter, self._options
 
         def limits_of(holder: Perimeter | Ceiling | None) -> dict[str, float]:
             timeout = {"timeout": holder.timeout} if holder and holder.timeout else {}
             return {**timeout, **(holder.limits if holder else {})}
 
-        return Facts(
+        return SandboxFacts(
             self.run_id,
             self.backend,
             options.mode,
@@ -353,7 +353,7 @@ class Session:
             )
             on_close = self._access.use_grants_for_once()
             try:
-                command = Recorded(
+                command = RecordedCommand(
                     lambda: launch.instance.spawn(request),
                     self._recorder,
                     on_close,
@@ -417,7 +417,7 @@ class Session:
         self._network = self._network or NetworkControl(self._access, self._options.mode)
         return self._network
 
-    def usage(self) -> Usage:
+    def usage(self) -> ResourceUsage:
         return self.instance.usage()
 
     def let_processes_end(self, seconds: float) -> None:
@@ -458,7 +458,7 @@ class Session:
     def keep_denials(self, denials: Sequence[Denial]) -> None:
         """Those of a result that nobody will read go to the next command's, or to `close`."""
         for denial in denials:
-            self._recorder.ledger.record(denial)
+            self._recorder.by_command.record(denial)
 
     def note_exit(self, status: int, limit_hit: str | None) -> None:
         self.audit("exit", exit_code=status, limit_hit=limit_hit)
@@ -472,16 +472,16 @@ class Session:
         if self._home_in_use:
             with self._access.lock:  # a launch that is being replaced still needs the names
                 self._home_in_use.release()
-        strays, self._strays = self._strays, None
-        if strays and (about_strays := strays.describe()):
-            say(about_strays)
+        misplaced, self._misplaced_files = self._misplaced_files, None
+        if misplaced and (about_misplaced := misplaced.describe()):
+            say(about_misplaced)
         remotes, self._remotes = self._remotes, None
         for line in remotes.describe_changes() if remotes else ():
             say(line)
         free_abandoned(self._host)
         self._recorder.log(late)
         self._recorder.close()
-        return [*late, *self._recorder.ledger.rest()]
+        return [*late, *self._recorder.by_command.rest()]
 
-    def reception(self) -> Reception:
-        return self._events.reception()
+    def request_handler(self) -> RequestHandler:
+        return self._events.request_handler()

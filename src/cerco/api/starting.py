@@ -9,13 +9,13 @@ from cerco.api.options import Options
 from cerco.api.session import Session
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.text import printable
-from cerco.core.policy.disposable import Disposable, Image
+from cerco.core.policy.disposable import DisposableSpec, Image
 from cerco.errors import BackendError, UsageError
 
 _USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
 
 
-class Disposing(NamedTuple):
+class DisposableArguments(NamedTuple):
     """The arguments of a disposable sandbox, as the caller gave them."""
 
     mount_at: object = None
@@ -26,13 +26,13 @@ class Disposing(NamedTuple):
 
 
 def start_session(
-    options: Options, disposing: Disposing | None = None, host: Host | None = None
+    options: Options, disposing: DisposableArguments | None = None, host: Host | None = None
 ) -> Session:
     if disposing is None:
         return Session(options, host=host)
     mount_at, image, user, accounts, is_empty = disposing
     _check(options, user)
-    asked = Disposable(_mount_point(mount_at), None, user == "root", accounts)
+    asked = DisposableSpec(_mount_point(mount_at), None, user == "root", accounts)
     host = host or Host.current()
     if sys.platform == "linux":
         from cerco.api.disposable import DisposableSession
@@ -75,12 +75,12 @@ def _image(given: object, host: Host) -> Image:
 
     if (source := source_of(given)).kind == "root" or sys.platform != "linux":
         return Image(source.name)
-    from cerco.images.store import Store
+    from cerco.images.store import ImageStore
 
-    return Store(host.state_folder).image(source)
+    return ImageStore(host.state_folder).image(source)
 
 
-def _without_workspace(asked: Disposable) -> Disposable:
+def _without_workspace(asked: DisposableSpec) -> DisposableSpec:
     """An empty folder must not cover one that the image has filled."""
     place, image = asked.mount_at or _USUAL_PLACE, asked.image
     if image and os.path.lexists(image.root + place):

@@ -17,7 +17,7 @@ from cerco.api.execution import Execution
 from cerco.api.options import Options
 from cerco.api.result import Result
 from cerco.api.session import Session
-from cerco.api.starting import Disposing, start_session
+from cerco.api.starting import DisposableArguments, start_session
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable, say
 from cerco.core.policy.settings import Source
@@ -88,7 +88,7 @@ class Sandbox(Commands):
     ) -> None:
         options = _checked_options(policy, on_request, given)
         options = options._replace(keeps_running=self._keeps_running)
-        disposing = _checked_disposing(given)
+        disposing = _checked_disposable(given)
         make_room_for(self)
         self._adopt(start_session(options, disposing))
 
@@ -222,8 +222,8 @@ def _checked_options(
     )
 
 
-def _checked_disposing(given: SandboxOptions) -> Disposing | None:
-    asked = Disposing(
+def _checked_disposable(given: SandboxOptions) -> DisposableArguments | None:
+    asked = DisposableArguments(
         given.get("mount_at"),
         given.get("image"),
         given.get("user"),
@@ -234,7 +234,7 @@ def _checked_disposing(given: SandboxOptions) -> Disposing | None:
         return asked
     if asked.is_empty:
         raise UsageError("workspace must be a folder's path. None needs disposable=True.")
-    if asked != Disposing():
+    if asked != DisposableArguments():
         raise UsageError("accounts, mount_at, image and user need disposable=True. Add that.")
     return None
 

@@ -75,7 +75,7 @@ def _decode(line: bytes) -> Question | None:
 
 
 class Explainer:
-    """One sandbox's. It remembers what it has told."""
+    """Answers `cerco why` for one sandbox, and remembers which denials it has already reported."""
 
     def __init__(self, shared_folder: Callable[[], str]) -> None:
         self._replies = Replies(shared_folder)

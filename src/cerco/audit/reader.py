@@ -14,7 +14,7 @@ from cerco.core.host.text import printable
 from cerco.errors import SandboxError
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     file: str
     number: int
     raw: bytes
@@ -35,31 +35,31 @@ class Line(NamedTuple):
         return entry if isinstance(entry, dict) else None
 
 
-class Snapshot(NamedTuple):
+class LogSnapshot(NamedTuple):
     folder: str
     head: Head | None  # None if it is missing or damaged
     segments: dict[int, bytes]
 
-    def lines(self) -> Iterator[Line]:
+    def lines(self) -> Iterator[LogLine]:
         for first, content in self.segments.items():
             file = f"{self.folder}/{segment_name(first)}"
             *whole, rest = content.split(b"\n")
             for number, raw in enumerate(whole, 1):
-                yield Line(file, number, raw + b"\n")
+                yield LogLine(file, number, raw + b"\n")
             head = self.head
             is_torn = head and head.segment == first and len(content) - len(rest) >= head.size
             if rest and not is_torn:
-                yield Line(file, len(whole) + 1, rest)
+                yield LogLine(file, len(whole) + 1, rest)
 
 
-class Verdict(NamedTuple):
+class LogVerification(NamedTuple):
     problems: list[str]
     first: int  # retention removed the entries before this one
     last: Link
     has_anchor: bool
 
 
-def take_snapshot(state_folder: str) -> Snapshot:
+def take_snapshot(state_folder: str) -> LogSnapshot:
     folder = entry_format.log_folder(state_folder)
     head, segments = None, {}
     try:
@@ -77,10 +77,10 @@ def take_snapshot(state_folder: str) -> Snapshot:
             f"cannot read the audit log at {printable(str(error.filename or folder))} "
             f"({error.strerror}). Check its owner and mode."
         ) from None
-    return Snapshot(folder, head if head or segments else Head(), segments)
+    return LogSnapshot(folder, head if head or segments else Head(), segments)
 
 
-def verify(snapshot: Snapshot, anchor: str | None = None) -> Verdict:
+def verify(snapshot: LogSnapshot, anchor: str | None = None) -> LogVerification:
     """`anchor` is an entry's hash that was kept elsewhere."""
     head, problems = snapshot.head, []
     head_file = f"{snapshot.folder}/{entry_format.HEAD_FILE}"
@@ -102,9 +102,9 @@ def verify(snapshot: Snapshot, anchor: str | None = None) -> Verdict:
     if head and (problem := walk.finish(head.hash, head.seq)):
         problems.append(f"{links[-1][0].place if links else snapshot.folder}: {problem}")
     has_anchor = any(anchor in (link.hash, link.prev) for _, link in links if link)
-    return Verdict(problems, first, walk.last, has_anchor)
+    return LogVerification(problems, first, walk.last, has_anchor)
 
 
-def _is_head_lost(line: Line) -> bool:
+def _is_head_lost(line: LogLine) -> bool:
     event = entry_format.HEAD_LOST
     return event.encode() in line.raw and (line.entry() or {}).get("event") == event

@@ -52,17 +52,17 @@ def main() -> NoReturn:
 def _dispatch(arguments: list[str]) -> int:
     split = arguments.index("--") if "--" in arguments else 0
     before, command = tuple(arguments[:split]), arguments[split + 1 :]
-    _begin_head_start(before)
+    _begin_early_start(before)
     if before in _QUICK_RUNS and any(command[:1]):
         from cerco.api.options import Options
-        from cerco.cli.running import run
+        from cerco.cli.run_main import run
 
         return run(command, Options(checkpoint=_QUICK_RUNS[before]))
     is_quick_exec = len(before) == 2 and before[0] == "exec" and not before[1].startswith("-")
     if is_quick_exec and any(command[:1]) and sys.platform == "linux":
-        from cerco.cli.visiting import visit
+        from cerco.cli.exec_main import run_in_named_sandbox
 
-        return visit(before[1], command)
+        return run_in_named_sandbox(before[1], command)
     from cerco.cli.commands import command_named, overview
 
     name = arguments[0] if arguments else "--help"
@@ -79,13 +79,13 @@ def _dispatch(arguments: list[str]) -> int:
     return status
 
 
-def _begin_head_start(words: tuple[str, ...]) -> None:
+def _begin_early_start(words: tuple[str, ...]) -> None:
     """The sandbox boots while the rest of Cerco is imported. `words` stand before the command."""
     is_usual_run = words[:1] == ("run",) and not any(each.startswith("--backend") for each in words)
     if sys.platform == "linux" and is_usual_run:
-        from cerco.core.linux import head_start
+        from cerco.core.linux import early_start
 
-        head_start.begin()
+        early_start.begin()
 
 
 def _fill_closed_streams() -> None:

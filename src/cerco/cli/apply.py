@@ -4,23 +4,23 @@ If one of those paths was edited since the run began, nothing changes and the ex
 
 import argparse
 
-from cerco.cli import held, past
+from cerco.cli import held, past_runs
 from cerco.cli.parser import Parser
 from cerco.errors import UsageError
 
 
 def configure(parser: Parser) -> None:
-    past.add_run_and_paths(parser)
-    past.add_conflict_flags(parser)
+    past_runs.add_run_and_paths(parser)
+    past_runs.add_conflict_flags(parser)
     held.add_flag(parser, "let in")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.held:
-        return held.Chosen(arguments).admit()
-    chosen = past.choose(arguments, "apply")
+        return held.ChosenHeldChanges(arguments).admit()
+    chosen = past_runs.choose(arguments, "apply")
     run = chosen.run
-    past.require_review(run)
+    past_runs.require_review(run)
     if run.discarded and not run.applied and not chosen.edits:
         raise UsageError(f"the changes of {run.id} were discarded, so they cannot be applied.")
-    return past.install(chosen, "apply", arguments.conflicts)
+    return past_runs.install(chosen, "apply", arguments.conflicts)

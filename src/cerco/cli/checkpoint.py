@@ -5,18 +5,18 @@ Like a run's checkpoint, it leaves out what can be made again and what is too la
 import argparse
 
 from cerco.api.change_tracker import new_run
-from cerco.cli import past, printing
+from cerco.cli import past_runs, printing
 from cerco.cli.parser import Parser, add_workspace
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import say
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.errors import UsageError
-from cerco.undo import ledger, notices, points, upkeep
+from cerco.undo import notices, points, retention, run_recording
 from cerco.undo.entries import name_of_tree
 from cerco.undo.locking import working_on
-from cerco.undo.runs import Run, new_id
-from cerco.undo.scan import Terms
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord, new_id
+from cerco.undo.scan import ScanOptions
+from cerco.undo.store import CheckpointStore
 
 
 def configure(parser: Parser) -> None:
@@ -29,12 +29,12 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    host = past.recovered_host()
+    host = past_runs.recovered_host()
     if host.is_sandboxed:
         raise UsageError(
             "a point taken inside a sandbox would be lost with it. Run `cerco checkpoint` outside."
         )
-    store = past.store_of(arguments, host)
+    store = past_runs.store_of(arguments, host)
     perimeter = load_perimeter(store.workspace, arguments.policy, None, host, Disk())
     own = new_run(perimeter, new_id())._replace(
         command="cerco checkpoint", is_by_hand=True, is_original=True, has_budget=True
@@ -45,22 +45,24 @@ def execute(arguments: argparse.Namespace) -> int:
         run = next(live, own)
         point = _take(store, run, is_whole=arguments.all)
     if arguments.json:
-        printing.as_json({"version": 1, "run": run.id, **past.point_as_data(point)})
+        printing.as_json({"version": 1, "run": run.id, **past_runs.point_as_data(point)})
     else:
         printing.line(f"Took the point {point.id}. To go back: cerco undo --to {point.id}")
     return 0
 
 
-def _take(store: Store, run: Run, *, is_whole: bool) -> points.Point:
+def _take(store: CheckpointStore, run: RunRecord, *, is_whole: bool) -> points.Point:
     busy_since = None if run.is_by_hand else run.started
-    terms = Terms("taking a checkpoint", busy_since, run.max_size if is_whole else None)
+    scan_options = ScanOptions(
+        "taking a checkpoint", busy_since, run.max_size if is_whole else None
+    )
     looking = run._replace(has_budget=run.has_budget and not is_whole)
-    root, left_out = ledger.look(store, looking, terms)
+    root, left_out = run_recording.look(store, looking, scan_options)
     tree = name_of_tree(root)
     if run.is_by_hand:
         store.save(run._replace(state="finished", ended=run.started, tree=tree, last_tree=tree))
     point = points.add(store, run.id, points.BY_HAND, tree)
     for line in notices.once(store, left_out, "--all"):
         say(line)
-    upkeep.prune(store, max(run.keep, 1), run.max_size)
+    retention.prune(store, max(run.keep, 1), run.max_size)
     return point

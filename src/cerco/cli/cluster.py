@@ -72,7 +72,7 @@ def _run(arguments: argparse.Namespace) -> int:
     from cerco.cluster.client import NODE_WAIT, RETRIES, Cluster
     from cerco.cluster.jobs import is_stream
     from cerco.cluster.output import RESULTS
-    from cerco.cluster.progress import Progress
+    from cerco.cluster.progress import BatchProgress
 
     def given(name: str, default: object) -> str:
         value = getattr(arguments, name)
@@ -97,7 +97,7 @@ def _run(arguments: argparse.Namespace) -> int:
         max_output=given("max_output", MAX_OUTPUT),
         max_files=given("max_files", MAX_FILES),
     )
-    progress = Progress(batch.total or 0)
+    progress = BatchProgress(batch.total or 0)
     results = batch.results(cluster._connect, reloads=False, tick=progress.tick)
     try:
         with cluster, contextlib.closing(results):

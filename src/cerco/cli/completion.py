@@ -8,7 +8,7 @@ import argparse
 import importlib.resources
 
 from cerco.cli import printing
-from cerco.cli.offers import offer
+from cerco.cli.completion_candidates import candidates_for
 from cerco.cli.parser import Parser
 
 
@@ -25,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> int:
         print(script.read_text("utf-8"), end="")
         return 0
     # Each comes after a colon, since argparse would take a bare `--` for its own.
-    found = offer([word.removeprefix(":") for word in arguments.words])
+    found = candidates_for([word.removeprefix(":") for word in arguments.words])
     printing.line(f"{found.kind} {found.start}")
     for word, meaning in found.words.items():
         printing.line(f"{word} {meaning}")

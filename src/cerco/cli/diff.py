@@ -7,12 +7,12 @@ import os
 import stat
 import sys
 
-from cerco.cli import held, past, printing
-from cerco.cli.diff_view import View
+from cerco.cli import held, past_runs, printing
+from cerco.cli.diff_view import DiffView
 from cerco.cli.parser import Parser
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable, say
-from cerco.undo import ledger
+from cerco.undo import run_recording
 from cerco.undo.change import Change, describe, implied_folders, is_git_data, kind_of
 from cerco.undo.entries import Edit, Entry
 from cerco.undo.errors import listed
@@ -23,8 +23,8 @@ from cerco.undo.plan import select
 
 
 def configure(parser: Parser) -> None:
-    past.add_run_and_paths(parser)
-    past.add_point(parser, "compare the workspace as it is now with")
+    past_runs.add_run_and_paths(parser)
+    past_runs.add_point(parser, "compare the workspace as it is now with")
     held.add_flag(parser, "show only")
     add_form = parser.add_one_of()
     for form, meaning in (
@@ -43,8 +43,8 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    waiting, in_full = held.Chosen(arguments), arguments.form != "stat"
-    has_runs = past.store_of(arguments, Host.current()).exists()
+    waiting, in_full = held.ChosenHeldChanges(arguments), arguments.form != "stat"
+    has_runs = past_runs.store_of(arguments, Host.current()).exists()
     is_alone = arguments.held or bool(waiting.held and not has_runs)
     if not is_alone:
         _show_run(arguments, waiting.as_data())
@@ -59,15 +59,15 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _show_run(arguments: argparse.Namespace, waiting: list[dict[str, object]]) -> None:
-    store, run, edits, paths, point = past.choose(arguments, "diff")
+    store, run, edits, paths, point = past_runs.choose(arguments, "diff")
     edits = select(edits, [relative_path(path, store.workspace) for path in paths])
-    boundary, objects = ledger.boundary_of(store, run), store.objects
+    boundary, objects = run_recording.boundary_of(store, run), store.objects
     changes = describe(edits, boundary, objects, run)
     pairs = list(zip(edits, changes, strict=True))
     is_terminal = os.isatty(1)
     may_colour = is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     is_coloured = arguments.color == "always" or (arguments.color == "auto" and may_colour)
-    view = View(boundary, objects, is_coloured=is_coloured, shows_git=bool(paths))
+    view = DiffView(boundary, objects, is_coloured=is_coloured, shows_git=bool(paths))
     if arguments.form == "json":
         listed = [_as_data(edit, change, view, objects) for edit, change in pairs]
         facts = {"run": run.id or None, "kind": run.kind, "workspace": store.workspace}
@@ -106,7 +106,7 @@ def _say_the_rest(changes: list[Change], omitted: list[Change]) -> None:
         say(f"not in the patch (see --stat): {listed(names)}")
 
 
-def _as_data(edit: Edit, change: Change, view: View, objects: Objects) -> dict[str, object]:
+def _as_data(edit: Edit, change: Change, view: DiffView, objects: Objects) -> dict[str, object]:
     def side(entry: Entry | None) -> dict[str, object] | None:
         if entry is None:
             return None

@@ -13,7 +13,7 @@ from cerco.undo.entries import Edit, Entry, is_file, is_link
 from cerco.undo.lines import differences, hunks
 from cerco.undo.objects import Objects
 from cerco.undo.patch import texts_of
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
 
 _BOLD, _DIM, _RED, _GREEN, _YELLOW, _CYAN = "1", "2", "31", "32", "33", "36"
 _BY_MARK = {"+": _GREEN, "-": _RED, "@": _CYAN, "\\": _DIM}
@@ -23,14 +23,14 @@ _WIDEST_NAME = 50
 Pairs = Sequence[tuple[Edit, Change]]
 
 
-class View:
+class DiffView:
     def __init__(
         self, boundary: Boundary, objects: Objects, *, is_coloured: bool, shows_git: bool
     ) -> None:
         self._shows_git = shows_git
         self._boundary, self._objects, self._is_coloured = boundary, objects, is_coloured
 
-    def in_full(self, run: Run, pairs: Pairs) -> None:
+    def in_full(self, run: RunRecord, pairs: Pairs) -> None:
         for edit, change in self._worth_showing(pairs):
             texts = self._texts(edit)
             details = self._details(edit, is_text=texts is not None)
@@ -45,7 +45,7 @@ class View:
             self._print()
         self._conclude(run, [change for _, change in pairs])
 
-    def summary(self, run: Run, pairs: Pairs) -> None:
+    def summary(self, run: RunRecord, pairs: Pairs) -> None:
         shown = self._worth_showing(pairs)
         width = min(_WIDEST_NAME, max((len(_name(change)) for _, change in shown), default=0))
         for edit, change in shown:
@@ -107,7 +107,7 @@ class View:
             return f"link to {os.fsdecode(self._objects.get(entry.digest))}"
         return kind_of(entry)
 
-    def _conclude(self, run: Run, changes: Sequence[Change]) -> None:
+    def _conclude(self, run: RunRecord, changes: Sequence[Change]) -> None:
         command = run.command and f" ({run.short_command})"
         self._print((f"{run.id}: {tally(changes)}", _BOLD), (command, ""))
         if risky := [change for change in changes if change.warning]:

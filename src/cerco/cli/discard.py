@@ -2,20 +2,20 @@
 
 import argparse
 
-from cerco.cli import held, past, printing
+from cerco.cli import held, past_runs, printing
 from cerco.cli.parser import Parser
 
 
 def configure(parser: Parser) -> None:
-    past.add_run_and_paths(parser)
+    past_runs.add_run_and_paths(parser)
     held.add_flag(parser, "drop")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.held:
-        return held.Chosen(arguments).drop()
-    chosen = past.choose(arguments, "discard")
-    past.require_review(chosen.run)
+        return held.ChosenHeldChanges(arguments).drop()
+    chosen = past_runs.choose(arguments, "discard")
+    past_runs.require_review(chosen.run)
     if chosen.edits or chosen.paths:
         chosen.changes.discard(*chosen.paths)
     if not chosen.edits and not chosen.run.is_waiting:

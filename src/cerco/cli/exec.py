@@ -7,8 +7,8 @@ import argparse
 import os
 from fnmatch import fnmatchcase
 
+from cerco.cli.exec_main import run_in_named_sandbox
 from cerco.cli.parser import Parser, duration_of, variables_of
-from cerco.cli.visiting import visit
 from cerco.errors import UsageError
 
 
@@ -49,4 +49,6 @@ def execute(arguments: argparse.Namespace) -> int:
         for name, value in os.environ.items()
         if any(fnmatchcase(name, pattern) for pattern in passed)
     }
-    return visit(arguments.name, command, timeout, arguments.report, arguments.cwd, env | values)
+    return run_in_named_sandbox(
+        arguments.name, command, timeout, arguments.report, arguments.cwd, env | values
+    )

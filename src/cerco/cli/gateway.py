@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from cerco.cli import gateway_care
+from cerco.cli import gateway_maintenance
 from cerco.cli.parser import Parser
 from cerco.cli.printing import line, table
 from cerco.core.host.extras import require_extra
@@ -51,22 +51,24 @@ def configure(parser: Parser) -> None:
     check.add_argument("--sender", metavar="ID", help="for this sender")
     check.add_argument("--chat", metavar="ID", help="in this chat")
 
-    pin = action("pin", "record the MCP servers' descriptions and schemas", gateway_care.pin)
+    pin = action("pin", "record the MCP servers' descriptions and schemas", gateway_maintenance.pin)
     pin.add_argument("--check", action="store_true", help="write nothing; exit 1 on a change")
     pin.add_argument("--backend", metavar="NAME", help="as for serve")
 
-    usage = action("usage", "show tokens and cost, by agent and account", gateway_care.usage)
+    usage = action("usage", "show tokens and cost, by agent and account", gateway_maintenance.usage)
     usage.add_argument("--month", metavar="YYYY-MM", help="default: this one, in UTC")
-    action("verify", "check that the audit trail was not edited", gateway_care.verify)
+    action("verify", "check that the audit trail was not edited", gateway_maintenance.verify)
 
     backup = action(
-        "backup", "write the folder to one file, also while served", gateway_care.backup
+        "backup", "write the folder to one file, also while served", gateway_maintenance.backup
     )
     backup.add_argument("file", metavar="FILE", type=Path, help="it will hold the secrets too")
     summary = "restore a backup, reviving nothing that was spent or revoked"
-    action("restore", summary, gateway_care.restore, first="what backup wrote")
+    action("restore", summary, gateway_maintenance.restore, first="what backup wrote")
 
-    forget = action("forget", "erase a person's messages, files and notes", gateway_care.forget)
+    forget = action(
+        "forget", "erase a person's messages, files and notes", gateway_maintenance.forget
+    )
     forget.add_argument("--sender", metavar="SENDER", required=True, help="as the console shows it")
     forget.add_argument("--channel", metavar="NAME", help="only on this one; default: on all")
 
@@ -95,7 +97,7 @@ def _init(arguments: argparse.Namespace) -> None:
 def _token(arguments: argparse.Namespace) -> None:
     from cerco.gateway.config.settings import load_settings
     from cerco.gateway.database import Database
-    from cerco.gateway.identity.tokens import Tokens, standing
+    from cerco.gateway.identity.tokens import TokenStore, status_of
     from cerco.gateway.layers.tenant import claim_folder
 
     settings, account = load_settings(arguments.folder), arguments.account
@@ -105,12 +107,12 @@ def _token(arguments: argparse.Namespace) -> None:
     lifetime = _lifetime(arguments)
     with contextlib.closing(Database(arguments.folder)) as database:
         claim_folder(database, settings.tenant)
-        tokens = Tokens(database)
+        tokens = TokenStore(database)
         if account is not None:
             line(tokens.issue(settings.tenant, account, lifetime))
         elif arguments.list:
             rows = [
-                (x["id"], x["account"], _date(x["created"]), _date(x["expires"]), standing(x))
+                (x["id"], x["account"], _date(x["created"]), _date(x["expires"]), status_of(x))
                 for x in tokens.listed()
             ]
             table([("ID", "ACCOUNT", "CREATED (UTC)", "EXPIRES", "STATE"), *rows], indent="")

@@ -8,15 +8,15 @@ from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import UsageError
 from cerco.gateway import startup
 from cerco.gateway.config.agent import Http, Mcp
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import POLICY_FILE, Config
 from cerco.gateway.config.settings import TOKEN_CHANNEL
 from cerco.gateway.confinement import guarded_tools
 from cerco.gateway.identity.caller import Caller, account_on
-from cerco.gateway.layers.execution import Sandboxes
+from cerco.gateway.layers.execution import SandboxPool
 from cerco.gateway.layers.external import check_grant
 from cerco.gateway.layers.route import Router
-from cerco.gateway.layers.tool import Tool, Toolbox
+from cerco.gateway.layers.tool import AgentTool, Toolbox
 from cerco.gateway.refusal import Refusal
 
 
@@ -55,8 +55,8 @@ def check(asked: argparse.Namespace) -> int:
     return 0
 
 
-async def _try_sandboxes(current: Current, backend: str | None) -> None:
-    sandboxes = Sandboxes(current, backend)
+async def _try_sandboxes(current: CurrentConfig, backend: str | None) -> None:
+    sandboxes = SandboxPool(current, backend)
     await startup.try_sandboxes(sandboxes, current, current.config.agents)
     startup.warn_of_gaps(sandboxes)
 
@@ -91,7 +91,7 @@ def _explain(
 def _show_tools(config: Config, agent: str) -> None:
     own, connections = config.agents[agent], config.settings.connections
 
-    def remark(tool: Tool) -> str:
+    def remark(tool: AgentTool) -> str:
         try:
             if isinstance(action := tool.action, Http):
                 check_grant(action.connection, connections[action.connection], agent, action.scopes)

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from cerco.cli import past, printing
+from cerco.cli import past_runs, printing
 from cerco.cli.parser import Parser
 from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.disk import Disk, real_path
@@ -24,11 +24,11 @@ def add_flag(parser: Parser, verb: str) -> None:
     parser.add_argument("--held", action="store_true", help=meaning)
 
 
-class Chosen:
+class ChosenHeldChanges:
     """What is held in the workspace, or at the paths on the command line."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        host, disk = past.recovered_host(), Disk()
+        host, disk = past_runs.recovered_host(), Disk()
         self._workspace = resolve_workspace(arguments.workspace, host, disk)
         state, tops = real_path(host.state_folder), tops_above(self._workspace, host, disk)
         # A sandbox may have had another folder of this repository for its workspace.
@@ -36,7 +36,7 @@ class Chosen:
         workspaces = [self._workspace, *(each for each in others if is_within(each, tops[0]))]
         keepers = (HeldChanges(state, each) for each in dict.fromkeys(workspaces))
         self._keeper_of = {held: changes for changes in keepers for held in changes.all()}
-        named = [past.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
+        named = [past_runs.absolute(word, self._workspace).rstrip("/") for word in arguments.words]
         # What is held may be a link, or lie where one is now.
         paths = [f"{disk.resolve(parent_of(path)).path}/{name_of(path)}" for path in named]
         paths += [disk.resolve(path).path for path in named if path]

@@ -11,7 +11,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.text import quoted, say
 from cerco.core.policy.limits import shown_size
 from cerco.errors import UsageError
-from cerco.images.store import Store
+from cerco.images.store import ImageStore
 
 _SHORT_ID = 12
 
@@ -22,7 +22,7 @@ def configure(parser: Parser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    store = Store(Host.current().state_folder)
+    store = ImageStore(Host.current().state_folder)
     if arguments.remove is not None:
         _remove(store, arguments.remove)
         return 0
@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _remove(store: Store, given: str) -> None:
+def _remove(store: ImageStore, given: str) -> None:
     names = {given, os.path.realpath(given)}
     chosen = [each for each in store.all() if names & {each.record.name, each[0][:_SHORT_ID]}]
     if not chosen:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cerco.audit.entry_format import OWN_FIELDS
-from cerco.audit.reader import Snapshot, take_snapshot, verify
+from cerco.audit.reader import LogSnapshot, take_snapshot, verify
 from cerco.cli import printing
 from cerco.cli.parser import Parser
 from cerco.core.host import fs
@@ -59,7 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _verify(snapshot: Snapshot, arguments: argparse.Namespace) -> int:
+def _verify(snapshot: LogSnapshot, arguments: argparse.Namespace) -> int:
     problems, first, last, has_anchor = verify(snapshot, arguments.anchor)
     if arguments.anchor is not None and not has_anchor:
         or_expired = ", or retention has removed that entry" if first > 1 else ""
@@ -83,7 +83,7 @@ def _verify(snapshot: Snapshot, arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
-def _list(snapshot: Snapshot, arguments: argparse.Namespace) -> None:
+def _list(snapshot: LogSnapshot, arguments: argparse.Namespace) -> None:
     if arguments.limit is not None and not 0 < arguments.limit < 1 << 31:
         raise UsageError("--limit is out of range. Give a count, such as --limit 20.")
     tests = _tests(arguments)

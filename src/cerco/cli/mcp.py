@@ -11,8 +11,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from cerco.api.attach_target import Outcome
 from cerco.api.options import Options
-from cerco.api.stage import Outcome
 from cerco.cli.outcome import report_path, write_report
 from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from cerco.api.facts import Facts
+from cerco.api.facts import SandboxFacts
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.light_typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from cerco.core.host.text import say
 from cerco.core.policy.loader.workspace import given
 
 if TYPE_CHECKING:
-    from cerco.api.stage import Outcome
+    from cerco.api.attach_target import Outcome
 
 # By SIGHUP, SIGINT, SIGQUIT, SIGPIPE or SIGTERM.
 _ENDED_FROM_OUTSIDE = (129, 130, 131, 141, 143)
@@ -31,9 +31,9 @@ def report_path(named: str | None) -> str | None:
 
 
 def conclude(
-    outcome: Outcome, facts: Facts, report: str | None, last_words: Sequence[str] = ()
+    outcome: Outcome, facts: SandboxFacts, report: str | None, last_words: Sequence[str] = ()
 ) -> int:
-    from cerco.api.stage import pass_on_interrupt
+    from cerco.api.attach_target import pass_on_interrupt
 
     tell(outcome, facts)
     for line in last_words:
@@ -44,7 +44,7 @@ def conclude(
     return outcome.status
 
 
-def tell(outcome: Outcome, facts: Facts) -> None:
+def tell(outcome: Outcome, facts: SandboxFacts) -> None:
     if outcome.denials:
         from cerco.learn.summary import summarise
 
@@ -64,11 +64,11 @@ def _may_have_been_refused(outcome: Outcome) -> bool:
     )
 
 
-def write_report(path: str, outcome: Outcome, facts: Facts) -> None:
+def write_report(path: str, outcome: Outcome, facts: SandboxFacts) -> None:
     from cerco.core.host.folders import Host
     from cerco.core.policy.settings import Settings
     from cerco.learn import report
-    from cerco.learn.origin import Origin
+    from cerco.learn.origin import PolicyOrigin
 
     report.write_report(
         path,
@@ -84,6 +84,6 @@ def write_report(path: str, outcome: Outcome, facts: Facts) -> None:
         },
         observed=facts.observed,
         denials=outcome.denials,
-        origin=Origin(facts.workspace, facts.policy_file, Settings(**facts.flags)),
+        origin=PolicyOrigin(facts.workspace, facts.policy_file, Settings(**facts.flags)),
         host=Host.current(),
     )

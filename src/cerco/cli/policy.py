@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from cerco.core.policy.loader.written import refuse_lists
+    from cerco.core.policy.loader.written_rules import refuse_lists
     from cerco.core.policy.model import Policy, source_of
 
     source, folder = source_of(Policy.load(arguments.file)), os.path.dirname(arguments.file)
@@ -174,7 +174,7 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
     printing.table(_network_rows(perimeter) or [("none",)])
     rules = list(perimeter.rules)
     rows = [
-        (r.level, perimeter.short(r.path), r.name, r.source, printing.absence(r.path, disk))
+        (r.level, perimeter.short(r.path), r.name, r.source, printing.note_if_missing(r.path, disk))
         for r in rules
         if is_worth_a_row(r)
     ]

@@ -48,12 +48,12 @@ def add_to(add_action: AddAction) -> None:
 
 def _import(arguments: argparse.Namespace) -> None:
     from cerco.interchange.importing import import_policy
-    from cerco.interchange.places import Places
+    from cerco.interchange.places import ForeignPaths
 
     host, disk = Host.current(), Disk()
     label = "standard input" if arguments.file == "-" else printable(arguments.file)
     content = _read(arguments.file, label)
-    places = Places(_workspace(arguments.workspace, host, disk), host, disk)
+    places = ForeignPaths(_workspace(arguments.workspace, host, disk), host, disk)
     text, findings = import_policy(label, content, places, arguments.format)
     _deliver(text, findings, f"{label} has rules that Cerco cannot keep", arguments.lossy)
 

@@ -13,8 +13,8 @@ from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.settings import Settings
 
 if TYPE_CHECKING:
-    from cerco.learn.draft import Draft
-    from cerco.learn.origin import Origin
+    from cerco.learn.draft import SuggestedPolicy
+    from cerco.learn.origin import PolicyOrigin
 
 
 def add_to(add_action: AddAction) -> None:
@@ -28,13 +28,13 @@ def add_to(add_action: AddAction) -> None:
 
 def _suggest(arguments: argparse.Namespace) -> None:
     from cerco.cli.trust import outside_host
-    from cerco.learn.draft import Draft
+    from cerco.learn.draft import SuggestedPolicy
     from cerco.learn.report import read_report
 
     host = outside_host() if arguments.apply else Host.current()
     report = read_report(arguments.report, host)
     origin = _origin(report.origin, arguments, host)
-    draft = Draft(origin, report.denials, host)
+    draft = SuggestedPolicy(origin, report.denials, host)
     if report.mode == "enforce":
         say("that run did not watch files. To cover them too, run it with --mode learn")
     if arguments.apply:
@@ -49,10 +49,12 @@ def _suggest(arguments: argparse.Namespace) -> None:
         sys.stdout.buffer.write(text.encode())  # TOML is UTF-8 in every locale
 
 
-def _origin(recorded: "Origin | None", arguments: argparse.Namespace, host: Host) -> "Origin":
-    from cerco.learn.origin import Origin
+def _origin(
+    recorded: "PolicyOrigin | None", arguments: argparse.Namespace, host: Host
+) -> "PolicyOrigin":
+    from cerco.learn.origin import PolicyOrigin
 
-    workspace, file, flags = recorded or Origin(".", None, Settings())
+    workspace, file, flags = recorded or PolicyOrigin(".", None, Settings())
     workspace = resolve_workspace(arguments.workspace or workspace, host, Disk())
     if recorded is None:
         say(
@@ -62,10 +64,10 @@ def _origin(recorded: "Origin | None", arguments: argparse.Namespace, host: Host
     elif workspace != recorded.workspace:
         # A file in the run's workspace would need no trust in this one.
         file, flags = None, Settings()
-    return Origin(workspace, absolute(arguments.policy) if arguments.policy else file, flags)
+    return PolicyOrigin(workspace, absolute(arguments.policy) if arguments.policy else file, flags)
 
 
-def _apply(draft: "Draft", origin: "Origin", host: Host) -> None:
+def _apply(draft: "SuggestedPolicy", origin: "PolicyOrigin", host: Host) -> None:
     from cerco.learn.editing import toml_string
     from cerco.learn.saving import save_rules
 

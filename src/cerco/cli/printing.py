@@ -29,7 +29,7 @@ def table(rows: Iterable[Sequence[str]], indent: str = "  ") -> None:
         line(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def absence(path: str, disk: Disk) -> str:
+def note_if_missing(path: str, disk: Disk) -> str:
     """A remark on a rule's path if nothing is there, since a misspelt deny hides nothing."""
     if disk.entry(path).kind != "missing":
         return ""

@@ -19,7 +19,7 @@ from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
 from cerco.requests import wire
 from cerco.requests.grant import OPERATIONS
-from cerco.requests.wire import Message, Reply
+from cerco.requests.wire import Reply, RequestMessage
 
 _RECEIPT_SECONDS = 15
 _POLL_MILLISECONDS = 25
@@ -67,7 +67,7 @@ def _seconds(wait: str) -> float:
         raise UsageError(f"--wait {quoted(wait)}: {error}.") from None
 
 
-def _message(arguments: argparse.Namespace) -> Message:
+def _message(arguments: argparse.Namespace) -> RequestMessage:
     target, why = arguments.target, arguments.why.strip()[: wire.LONGEST_WHY]
     if not target:
         raise UsageError("the target is empty. Name a path or a host.")
@@ -76,7 +76,7 @@ def _message(arguments: argparse.Namespace) -> Message:
     if arguments.operation != "connect" or target.startswith(("/", ".", "~")):
         is_home = target == "~" or target.startswith(("~/", "~" + os.sep))
         target = absolute(os.path.expanduser(target) if is_home else target)
-    message = Message(os.urandom(16).hex(), arguments.operation, target, why)
+    message = RequestMessage(os.urandom(16).hex(), arguments.operation, target, why)
     while len(wire.encode(message)) > wire.LONGEST_LINE:
         if len(message.why) < 20:
             raise UsageError("the target is too long for a request. Name a folder above it.")

@@ -11,7 +11,7 @@ from cerco.errors import UsageError
 from cerco.requests import places
 from cerco.requests.places import is_present
 from cerco.requests.request import Request, details_of, moment, subject_of, with_written_paths
-from cerco.requests.store import Store
+from cerco.requests.store import RequestStore
 
 
 def configure(parser: Parser) -> None:
@@ -51,15 +51,15 @@ def find(**wanted: str) -> list[Request]:
     host = outside_host()
     if not fs.path.exists(places.database(host)):
         return []
-    with Store(host) as store:
+    with RequestStore(host) as store:
         return store.find(**wanted)
 
 
-def store_with(identifier: str) -> Store:
+def store_with(identifier: str) -> RequestStore:
     host = outside_host()
     if not fs.path.exists(places.database(host)):
         raise UsageError(f"there is no request {quoted(identifier)}. See `cerco requests`.")
-    return Store(host)
+    return RequestStore(host)
 
 
 def show(request: Request, host: Host) -> None:

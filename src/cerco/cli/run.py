@@ -8,7 +8,7 @@ import argparse
 from cerco.api.options import Options
 from cerco.backends.registry import ALL_NAMES
 from cerco.cli.parser import Parser, add_policy_flags, flags_of
-from cerco.cli.running import run
+from cerco.cli.run_main import run
 from cerco.errors import UsageError
 
 _MODES = "enforce (default), learn (also record) or permissive (allow and record)"

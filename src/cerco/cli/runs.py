@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator
 
-from cerco.cli import past, printing
+from cerco.cli import past_runs, printing
 from cerco.cli.parser import Parser, add_workspace
 from cerco.core.host import fs
 from cerco.core.host.paths import as_written
@@ -11,9 +11,9 @@ from cerco.core.policy.limits import shown_size
 from cerco.errors import UsageError
 from cerco.undo import points
 from cerco.undo.locking import working_on
-from cerco.undo.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, Run
-from cerco.undo.store import Store, every_store
-from cerco.undo.upkeep import prune, size_of
+from cerco.undo.retention import prune, size_of
+from cerco.undo.runs import DEFAULT_KEEP, DEFAULT_MAX_SIZE, RunRecord
+from cerco.undo.store import CheckpointStore, every_store
 
 
 def configure(parser: Parser) -> None:
@@ -29,10 +29,12 @@ def configure(parser: Parser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if arguments.keep is not None and (arguments.keep < 0 or not arguments.prune):
         raise UsageError("--keep takes a number from 0 up, and goes with --prune.")
-    host = past.recovered_host()
-    stores = every_store(host.state_folder) if arguments.all else [past.store_of(arguments, host)]
+    host = past_runs.recovered_host()
+    stores = (
+        every_store(host.state_folder) if arguments.all else [past_runs.store_of(arguments, host)]
+    )
     found = []
-    for store in filter(Store.exists, stores):
+    for store in filter(CheckpointStore.exists, stores):
         if arguments.prune:
             outcome = _prune(store, arguments.keep)
             if not arguments.json:
@@ -50,7 +52,7 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _prune(store: Store, keep: int | None) -> str:
+def _prune(store: CheckpointStore, keep: int | None) -> str:
     with working_on(store, "prune"):
         size, runs = size_of(store), store.runs()
         if keep is None:
@@ -63,15 +65,15 @@ def _prune(store: Store, keep: int | None) -> str:
     return f"Dropped {dropped} of {len(runs)} runs in {workspace}, and freed {freed}."
 
 
-def _rows(run: Run, store: Store) -> Iterator[tuple[str, ...]]:
+def _rows(run: RunRecord, store: CheckpointStore) -> Iterator[tuple[str, ...]]:
     yield run.id, run.kind, _status(run), run.short_command
     for point in reversed(points.points_of(store, run.id)):
         note = "by hand" if point.kind == points.BY_HAND and not run.is_by_hand else ""
         note = "files were deleted before this" if point.kind == points.AFTER_A_LOSS else note
-        yield f"  {point.id}", "point", f"{past.moment(point.time):%b %d %H:%M:%S}", note
+        yield f"  {point.id}", "point", f"{past_runs.moment(point.time):%b %d %H:%M:%S}", note
 
 
-def _status(run: Run) -> str:
+def _status(run: RunRecord) -> str:
     if run.is_by_hand:
         return "by hand"
     if run.state == "running":
@@ -82,8 +84,8 @@ def _status(run: Run) -> str:
     return f"{count}, cut short" if run.state == "interrupted" else count
 
 
-def _as_data(run: Run, store: Store) -> dict[str, object]:
-    started = past.moment(run.started)
+def _as_data(run: RunRecord, store: CheckpointStore) -> dict[str, object]:
+    started = past_runs.moment(run.started)
     return {
         "run": run.id,
         "workspace": as_written(store.workspace),
@@ -93,5 +95,5 @@ def _as_data(run: Run, store: Store) -> dict[str, object]:
         "command": run.command,
         "changes": None if run.state == "running" else run.paths,
         "waiting": run.kind == "review" and run.is_waiting,
-        "points": [past.point_as_data(point) for point in points.points_of(store, run.id)],
+        "points": [past_runs.point_as_data(point) for point in points.points_of(store, run.id)],
     }

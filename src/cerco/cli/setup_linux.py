@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from cerco.api.probes.trial import probe
+from cerco.api.probes.runner import probe
 from cerco.api.session import Session
 from cerco.cli import printing
 from cerco.core.backend import UnavailableError
@@ -15,7 +15,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
 from cerco.core.linux import bwrap_program, remedies
 from cerco.core.linux.bwrap_arguments import SYSTEM_FOLDERS
-from cerco.core.linux.remedies import Remedy, Step
+from cerco.core.linux.remedies import Remedy, RootCommand
 from cerco.errors import BackendError, UsageError
 
 
@@ -56,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _remove(*, is_agreed: bool) -> int:
-    if not (steps := remedies.undoing()):
+    if not (steps := remedies.commands_to_undo()):
         printing.line("There is nothing to remove.")
         return 0
     printing.line("These take back the settings that `cerco setup` made. The package stays.")
@@ -92,7 +92,7 @@ def _search_path() -> str:
     )
 
 
-def _offer(steps: Sequence[Step], *, is_agreed: bool) -> bool:
+def _offer(steps: Sequence[RootCommand], *, is_agreed: bool) -> bool:
     """Shows the commands, and runs them if the person agrees. Returns whether they ran."""
     path, sudo = _search_path(), ""
     is_root = sys.platform != "win32" and os.geteuid() == 0
@@ -121,7 +121,7 @@ def _asks() -> bool:
     return False
 
 
-def _run(step: Step, sudo: str, path: str) -> None:
+def _run(step: RootCommand, sudo: str, path: str) -> None:
     sys.stdout.flush()
     try:
         status = subprocess.run(

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from cerco.api import proving
-from cerco.api.probes.findings import objections
+from cerco.api import first_use_proof
+from cerco.api.probes.findings import failures_by_rule
 from cerco.api.session import Session
 from cerco.cli import printing
 from cerco.core.host import terminal
@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with _steps() as begin:
         made = setup.prepare(arguments.kernel, begin)
         begin("Proving the backend in the guest")
-        failed = objections(proving.prove("microvm", Host.current(), Session))
+        failed = failures_by_rule(first_use_proof.prove("microvm", Host.current(), Session))
     if failed:
         raise BackendError(f"these probes failed in the guest: {'; '.join(failed.values())}.")
     printing.line(f"Linux {made.release} is ready in {image.folder()}.")

@@ -6,7 +6,7 @@ import os
 from cerco.api.session import Session
 from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of
-from cerco.cli.running import run
+from cerco.cli.run_main import run
 from cerco.core.host.text import say
 
 # Each reads the usual start-up files first. Themes and virtual environments set the prompt again

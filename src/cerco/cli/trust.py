@@ -23,7 +23,7 @@ from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.loader.sources import gather, nearest_project
 from cerco.core.policy.loader.trust import TrustStore, trust_command
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
-from cerco.core.policy.loader.written import Written, resolve_written
+from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.model import parse
 from cerco.core.policy.network import ANY, LOCALHOST, HostRule
 from cerco.core.policy.perimeter import Perimeter
@@ -98,7 +98,11 @@ def trust_file(file: str, label: str, workspace: str, host: Host, *, asks: bool)
 
 
 def _rows(
-    written: Written, perimeter: Perimeter, usual: RuleTable, in_force: list[Source], disk: Disk
+    written: WrittenRules,
+    perimeter: Perimeter,
+    usual: RuleTable,
+    in_force: list[Source],
+    disk: Disk,
 ) -> list[tuple[str, ...]]:
     def remark(rule: Rule) -> str:
         notes = [f'written as "{rule.written}"'] if rule.links else []
@@ -109,7 +113,7 @@ def _rows(
             notes.append("LIFTS A PROTECTION")
         elif rule.level == "write" and not is_within(rule.path, perimeter.workspace):
             notes.append("outside the workspace")
-        return "; ".join(filter(None, [*notes, printing.absence(rule.path, disk)]))
+        return "; ".join(filter(None, [*notes, printing.note_if_missing(rule.path, disk)]))
 
     settings = written.source.settings
     rows: list[tuple[str, ...]] = [

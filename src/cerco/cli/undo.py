@@ -5,22 +5,22 @@ run of its own, so a second `cerco undo` takes it back; what it overwrote is kep
 
 import argparse
 
-from cerco.cli import past
+from cerco.cli import past_runs
 from cerco.cli.parser import Parser
 from cerco.errors import UsageError
 
 
 def configure(parser: Parser) -> None:
-    past.add_run_and_paths(parser)
-    past.add_point(parser, "go back to")
-    past.add_conflict_flags(parser)
+    past_runs.add_run_and_paths(parser)
+    past_runs.add_point(parser, "go back to")
+    past_runs.add_conflict_flags(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    chosen = past.choose(arguments, "undo")
+    chosen = past_runs.choose(arguments, "undo")
     if chosen.run.kind == "review" and chosen.run.is_waiting and not chosen.edits:
         raise UsageError(
             f"the run {chosen.run.id} was under --review, and none of its changes is applied. "
             f"To drop them: cerco discard {chosen.run.id}"
         )
-    return past.install(chosen, "undo", arguments.conflicts)
+    return past_runs.install(chosen, "undo", arguments.conflicts)

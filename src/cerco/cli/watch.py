@@ -25,9 +25,9 @@ def execute(arguments: argparse.Namespace) -> int:
             "`cerco watch` needs a terminal. In a script, use `cerco requests --json`, "
             "`cerco approve` and `cerco log`."
         )
-    from cerco.watch.view import View
+    from cerco.watch.view import WatchView
 
-    view = View(host)
+    view = WatchView(host)
     with _without_stderr(), contextlib.suppress(EOFError):  # the terminal has been closed
         view.run()
     return 0

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from cerco.api.call import path_of
 from cerco.cluster.bundles import Bundles
-from cerco.cluster.job import Defaults, Parser, checked_mode, checked_tenant, with_timeout
+from cerco.cluster.job import Defaults, JobParser, checked_mode, checked_tenant, with_timeout
 from cerco.cluster.jobs import JobsFile, from_iterable, is_stream
 from cerco.cluster.link import DispatcherClient
-from cerco.cluster.output import Output
+from cerco.cluster.output import OutputFolder
 from cerco.cluster.result import JobResult
 from cerco.cluster.returns import accepted
-from cerco.cluster.wire import Cancel, Job, Submit, Terms
+from cerco.cluster.wire import BatchSettings, Cancel, Job, Submit
 from cerco.core.host.folders import fingerprint
 from cerco.core.host.text import quoted
 from cerco.core.policy.limits import parse_size, shown_size
@@ -75,11 +75,11 @@ class Batch:
             path = path_of(jobs, "jobs")
             self._hidden += [os.path.realpath(path)] if os.path.isfile(path) else []
             folder = os.getcwd() if is_stream(path) else os.path.dirname(os.path.abspath(path))
-            parser = Parser(defaults, folder, self._hidden)
+            parser = JobParser(defaults, folder, self._hidden)
             self._jobs = file = JobsFile(path, parser)
             self.total = file.count
         elif isinstance(jobs, Iterable) and not isinstance(jobs, Mapping | bytes):
-            parser = Parser(defaults, os.getcwd(), self._hidden)
+            parser = JobParser(defaults, os.getcwd(), self._hidden)
             self._jobs = from_iterable(jobs, parser)
         else:
             raise UsageError("jobs must be a file's path, or an iterable of dicts.")
@@ -96,8 +96,8 @@ class Batch:
         with contextlib.ExitStack() as stack:
             output = None
             if self._output is not None:
-                output = stack.enter_context(contextlib.closing(Output(self._output)))
-            terms = Terms(*self._limits, [*map(os.fsencode, self._hidden)])
+                output = stack.enter_context(contextlib.closing(OutputFolder(self._output)))
+            terms = BatchSettings(*self._limits, [*map(os.fsencode, self._hidden)])
             window = _Window(connect, output, terms, tick, self._bundles)
             stack.callback(window.close)
             jobs = iter(self._jobs)
@@ -126,8 +126,8 @@ class _Window:
     def __init__(
         self,
         connect: Callable[[], DispatcherClient],
-        output: Output | None,
-        terms: Terms,
+        output: OutputFolder | None,
+        terms: BatchSettings,
         tick: Callable[[], None],
         bundles: Bundles,
     ) -> None:

@@ -18,7 +18,7 @@ from cerco.cluster.wire import Part
 from cerco.core.host import locks
 from cerco.core.host.files import Descriptor, remove_tree
 from cerco.core.host.text import quoted
-from cerco.images.layers import LayerError, Tree
+from cerco.images.layers import ImageTree, LayerError
 
 _TOP = "content"
 _PART_BYTES = 32 << 20
@@ -27,7 +27,7 @@ _UNUSED_SECONDS = 3600  # after which a node may drop one
 
 
 class Bundles:
-    """The caller's side, for one run."""
+    """Packs the bundles of one run, in the caller's process."""
 
     def __init__(self, withheld: Collection[str]) -> None:
         self._withheld = withheld
@@ -112,7 +112,7 @@ def on_this_node(folder: str, name: str, fetch: Callable[[], Iterable[bytes]]) -
 def _unpack(parts: Iterable[bytes], place: str) -> None:
     from cerco.images.unpacking import unpack
 
-    draft, tree = f"{place}.draft", Tree()
+    draft, tree = f"{place}.draft", ImageTree()
     try:
         remove_tree(draft)
         with tempfile.TemporaryFile(dir=os.path.dirname(place)) as file:

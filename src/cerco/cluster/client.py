@@ -9,7 +9,7 @@ from cerco.cluster.addresses import check_reachable, head_address
 from cerco.cluster.batch import MAX_FILES, MAX_OUTPUT, Batch, Jobs, Path
 from cerco.cluster.link import DispatcherClient
 from cerco.cluster.result import JobResult
-from cerco.cluster.wire import Start
+from cerco.cluster.wire import DispatcherSettings
 from cerco.core.policy.model import Policy
 from cerco.core.policy.settings import parse_duration
 from cerco.errors import UsageError
@@ -46,7 +46,9 @@ class Cluster:
         except (ValueError, TypeError):
             raise UsageError('node_wait must be a duration above zero, such as "60s".') from None
         self._head = None if address is None else head_address(address)
-        self._start = Start(str(self._head) if self._head else None, workers, retries, seconds)
+        self._start = DispatcherSettings(
+            str(self._head) if self._head else None, workers, retries, seconds
+        )
         self._link: DispatcherClient | None = None
         self._running, self._is_closed = threading.Lock(), False
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cerco import Sandbox
 from cerco.api import hosting
-from cerco.api.hosting import Control, Disposing, Options
+from cerco.api.hosting import Control, DisposableArguments, Options
 from cerco.cluster import scratch
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.wire import Job
@@ -75,7 +75,7 @@ def open_sandbox(
     if asked := job.disposable:
         options = options._replace(keeps_running=True)
         is_empty = not (asked.repository or job.files)
-        disposing = Disposing(asked.mount_at, image, asked.user, is_empty=is_empty)
+        disposing = DisposableArguments(asked.mount_at, image, asked.user, is_empty=is_empty)
     box, control = hosting.start(options, disposing, host)
     try:
         # The resolved rules are judged, since links and the account's own cerco.toml shape them.

@@ -29,7 +29,7 @@ from cerco.cluster.node import (
     use_own_token,
 )
 from cerco.cluster.scratch import Scratch
-from cerco.cluster.wire import Failed, Reply, Request, Start
+from cerco.cluster.wire import DispatcherSettings, Failed, Reply, Request
 
 PATIENCE = 10  # seconds for Ray to stop
 
@@ -38,7 +38,7 @@ def _serve(line: Connection, stack: contextlib.ExitStack) -> None:
     def reply(message: Reply) -> None:
         line.send_bytes(msgspec.msgpack.encode(message))
 
-    start = msgspec.msgpack.decode(line.recv_bytes(), type=Start)
+    start = msgspec.msgpack.decode(line.recv_bytes(), type=DispatcherSettings)
     events: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(line, events.put), daemon=True).start()
     try:
@@ -51,7 +51,7 @@ def _serve(line: Connection, stack: contextlib.ExitStack) -> None:
     Scheduler(start, events, reply).serve()
 
 
-def _connect(start: Start, stack: contextlib.ExitStack) -> None:
+def _connect(start: DispatcherSettings, stack: contextlib.ExitStack) -> None:
     if (address := start.address) is None:
         use_own_token(scratch := Scratch())
         stack.callback(scratch.empty)

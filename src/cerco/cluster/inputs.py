@@ -44,7 +44,7 @@ def secret_places() -> list[str]:
 
 
 class Inputs:
-    """Gathers one job's. Every mistake is a ValueError."""
+    """Gathers one job's input files. Every mistake is a ValueError."""
 
     def __init__(self, folder: str, withheld: frozenset[str], checked: Checked | None) -> None:
         """Paths are relative to `folder`. What is `withheld` must be named by its real path.

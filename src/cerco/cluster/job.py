@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cerco.cluster.bundles import Bundles
 from cerco.cluster.functions import pickled
 from cerco.cluster.inputs import Checked, Inputs, secret_places
-from cerco.cluster.wire import Disposable, Job
+from cerco.cluster.wire import DisposableJob, Job
 from cerco.core.host.tenancy import NAME
 from cerco.core.host.text import did_you_mean, native, quoted
 from cerco.core.policy.model import Policy
@@ -33,7 +33,7 @@ class Defaults(NamedTuple):
     mode: str
 
 
-class Parser:
+class JobParser:
     """Every mistake is a ValueError, which does not say where the job stands."""
 
     def __init__(self, defaults: Defaults, folder: str, hidden: Collection[str] = ()) -> None:
@@ -73,7 +73,7 @@ class Parser:
             disposable=self._disposable(given, inputs),
         )
 
-    def _disposable(self, given: Mapping[str, Any], inputs: Inputs) -> Disposable | None:
+    def _disposable(self, given: Mapping[str, Any], inputs: Inputs) -> DisposableJob | None:
         for key, others in (("function", ("command", "stdin", "env")), ("repository", ("files",))):
             for other in (each for each in others if key in given and each in given):
                 raise ValueError(f'a job with a "{key}" takes no "{other}". Remove one')
@@ -99,7 +99,7 @@ class Parser:
         function = (
             pickled(given["function"], given.get("args", ())) if "function" in given else None
         )
-        return Disposable(repository, shipped, reference, mount_at, given.get("user"), function)
+        return DisposableJob(repository, shipped, reference, mount_at, given.get("user"), function)
 
     def _policy(self, written: Any) -> Mapping[str, Any]:
         try:

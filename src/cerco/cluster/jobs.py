@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cerco.cluster.inputs import LARGEST_INPUT
-from cerco.cluster.job import Parser
+from cerco.cluster.job import JobParser
 from cerco.cluster.wire import Job
 from cerco.core.host.text import printable, quoted
 from cerco.errors import UsageError
@@ -32,7 +32,7 @@ def is_stream(path: str) -> bool:
 class JobsFile:
     """Checks the whole file first, and runs from a copy, so it may be a pipe or be edited."""
 
-    def __init__(self, path: str, parser: Parser) -> None:
+    def __init__(self, path: str, parser: JobParser) -> None:
         self._label, self._parser, self.count = printable(path), parser, 0
         self._copy = spill_table("line INTEGER PRIMARY KEY, id TEXT UNIQUE, text TEXT")
         try:
@@ -87,7 +87,7 @@ class JobsFile:
         self.count += 1
 
 
-def from_iterable(jobs: Iterable[Any], parser: Parser) -> Iterator[Job]:
+def from_iterable(jobs: Iterable[Any], parser: JobParser) -> Iterator[Job]:
     """Each is checked as it is taken, since there may be no end to them."""
     with contextlib.closing(spill_table("id TEXT PRIMARY KEY")) as seen:
         for number, written in enumerate(jobs, 1):

@@ -13,14 +13,14 @@ import msgspec
 
 from cerco.cluster.dispatcher import PATIENCE
 from cerco.cluster.errors import ClusterError
-from cerco.cluster.wire import Done, Failed, Ready, Reply, Request, Start
+from cerco.cluster.wire import DispatcherSettings, Done, Failed, Ready, Reply, Request
 from cerco.core.host.text import printable
 
 _LAST_WORDS = 400
 
 
 class DispatcherClient:
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: DispatcherSettings) -> None:
         self._decoder = msgspec.msgpack.Decoder(Reply)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.workers, self._is_ready = 0, False
@@ -56,7 +56,7 @@ class DispatcherClient:
     def is_open(self) -> bool:
         return not self._line.closed
 
-    def send(self, message: Request | Start) -> None:
+    def send(self, message: Request | DispatcherSettings) -> None:
         try:
             self._line.send_bytes(msgspec.msgpack.encode(message))
         except OSError:

@@ -46,7 +46,7 @@ def folder_name(job: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}={digest(native(job))}"
 
 
-class Output:
+class OutputFolder:
     def __init__(self, path: str) -> None:
         real, self._label = os.path.realpath(path), printable(os.path.join(path, RESULTS))
         self._is_tidy = True

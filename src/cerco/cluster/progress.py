@@ -11,7 +11,7 @@ _FRAME_SECONDS, _LINE_SECONDS = 0.1, 10
 _MOST_TOLD = 10
 
 
-class Progress:
+class BatchProgress:
     def __init__(self, total: int) -> None:
         self.total = total
         self.succeeded = self.failed = self.not_run = self.resumed = self.with_denials = 0

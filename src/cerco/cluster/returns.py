@@ -1,4 +1,4 @@
-"""What a worker sends back. It came from beside the job, so it is checked like the job's word."""
+"""Checks the result that a worker sends back, which is not trusted since it ran beside the job."""
 
 import math
 import os
@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from cerco.cluster.inputs import is_beneath
 from cerco.cluster.result import FileChange, JobFault, JobResult, from_record
-from cerco.cluster.wire import Terms
+from cerco.cluster.wire import BatchSettings
 from cerco.cluster.workspace import MOST_CHANGES
 from cerco.core.denials import Denial
 from cerco.core.host.text import printable, quoted
 
 
-def accepted(data: bytes, terms: Terms) -> JobResult:
+def accepted(data: bytes, terms: BatchSettings) -> JobResult:
     """With its words made printable; or a fault, if no worker of ours would have sent it."""
     try:
         result = from_record(msgspec.msgpack.decode(data))
@@ -35,7 +35,7 @@ def accepted(data: bytes, terms: Terms) -> JobResult:
     )
 
 
-def _check(result: JobResult, terms: Terms) -> None:
+def _check(result: JobResult, terms: BatchSettings) -> None:
     if (result.returncode is None) == (result.error is None):
         raise ValueError("it must have either an exit status or an error")
     if not math.isfinite(result.seconds + result.cpu_time):

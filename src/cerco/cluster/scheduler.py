@@ -13,7 +13,7 @@ from ray import exceptions
 
 from cerco.cluster.result import JobFault, JobResult, packed
 from cerco.cluster.tenants import LABEL, described, label_of, selector_for
-from cerco.cluster.wire import Cancel, Done, Part, Ready, Reply, Start, Submit
+from cerco.cluster.wire import Cancel, DispatcherSettings, Done, Part, Ready, Reply, Submit
 from cerco.cluster.worker import run_on_ray
 from cerco.core.host.tenancy import HOST_RECORD
 from cerco.core.host.text import printable
@@ -29,7 +29,7 @@ _SURVEY_SECONDS = 1
 
 
 @dataclass
-class _Flight:
+class _PendingJob:
     request: Submit
     attempts: int = 0
     task: Any = None
@@ -39,10 +39,13 @@ class Scheduler:
     """All its state belongs to the thread that calls `serve`. Others put to `events`."""
 
     def __init__(
-        self, start: Start, events: queue.SimpleQueue[Any], reply: Callable[[Reply], None]
+        self,
+        start: DispatcherSettings,
+        events: queue.SimpleQueue[Any],
+        reply: Callable[[Reply], None],
     ) -> None:
         self._start, self._events, self._reply = start, events, reply
-        self._flights: dict[int, _Flight] = {}
+        self._flights: dict[int, _PendingJob] = {}
         self._workers: Counter[str | None] = Counter()  # by label
         self._last_seen: dict[str | None, float] = {}
         self._functions: dict[str | None, Any] = {}
@@ -62,7 +65,7 @@ class Scheduler:
             if time.monotonic() - self._surveyed >= _SURVEY_SECONDS:
                 self._survey()
             if isinstance(event, Submit):
-                self._flights[event.ticket] = flight = _Flight(event)
+                self._flights[event.ticket] = flight = _PendingJob(event)
                 self._launch(flight)
             elif isinstance(event, Part):
                 self._bundles.setdefault(event.bundle, []).append(ray.put(event.data))
@@ -73,7 +76,7 @@ class Scheduler:
             elif event:
                 self._land(*event)
 
-    def _launch(self, flight: _Flight) -> None:
+    def _launch(self, flight: _PendingJob) -> None:
         request = flight.request
         if self._is_hopeless(label := _label(request)):
             self._fail(flight, _no_node(request.tenant))
@@ -104,10 +107,10 @@ class Scheduler:
             )
             self._fail(flight, JobFault("lost", message))
 
-    def _fail(self, flight: _Flight, error: JobFault) -> None:
+    def _fail(self, flight: _PendingJob, error: JobFault) -> None:
         self._finish(flight, packed(JobResult("", error=error)))
 
-    def _finish(self, flight: _Flight, result: bytes) -> None:
+    def _finish(self, flight: _PendingJob, result: bytes) -> None:
         del self._flights[flight.request.ticket]
         self._reply(Done(flight.request.ticket, flight.attempts, result))
 

@@ -12,7 +12,7 @@ class Input(Struct, frozen=True, array_like=True):
     content: bytes  # for a link, its target
 
 
-class Disposable(Struct, frozen=True):
+class DisposableJob(Struct, frozen=True):
     """What a job has that runs in a disposable sandbox."""
 
     repository: str | None  # a bundle's name
@@ -38,10 +38,10 @@ class Job(Struct, frozen=True, omit_defaults=True):
     policy: dict[str, Any]
     tenant: str | None
     mode: str
-    disposable: Disposable | None = None
+    disposable: DisposableJob | None = None
 
 
-class Terms(Struct, frozen=True):
+class BatchSettings(Struct, frozen=True):
     """What all the jobs of one run share."""
 
     max_output: int
@@ -49,7 +49,7 @@ class Terms(Struct, frozen=True):
     hidden: list[bytes]  # the jobs file and the output folder, should a worker share their disk
 
 
-class Start(Struct, frozen=True):
+class DispatcherSettings(Struct, frozen=True):
     address: str | None
     workers: int | None
     retries: int

@@ -22,7 +22,7 @@ from cerco.cluster.inputs import is_beneath
 from cerco.cluster.result import FileChange, JobFault, JobResult, packed
 from cerco.cluster.scratch import Scratch
 from cerco.cluster.tenants import described, served_here
-from cerco.cluster.wire import Job, Terms
+from cerco.cluster.wire import BatchSettings, Job
 from cerco.core.host.folders import Host
 from cerco.core.host.text import native, printable
 from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
@@ -39,12 +39,15 @@ def run_on_ray(version: str, job: bytes, terms: bytes, parts: Mapping[str, Any])
     ray, node = _this_node()
     decode = msgspec.msgpack.decode
     result = run_job(
-        decode(job, type=Job), decode(terms, type=Terms), ray, lambda name: map(_get, parts[name])
+        decode(job, type=Job),
+        decode(terms, type=BatchSettings),
+        ray,
+        lambda name: map(_get, parts[name]),
     )
     return packed(replace(result, node=node))
 
 
-def run_job(job: Job, terms: Terms, ray: Ray, fetch: Fetch = lambda _: ()) -> JobResult:
+def run_job(job: Job, terms: BatchSettings, ray: Ray, fetch: Fetch = lambda _: ()) -> JobResult:
     host = host_without_ray()
     try:
         if (served := served_here(host)) != job.tenant:
@@ -69,7 +72,7 @@ def run_job(job: Job, terms: Terms, ray: Ray, fetch: Fetch = lambda _: ()) -> Jo
 
 
 def _run(
-    job: Job, terms: Terms, ray: Ray, host: Host, workspace: str, scratch: Scratch
+    job: Job, terms: BatchSettings, ray: Ray, host: Host, workspace: str, scratch: Scratch
 ) -> JobResult:
     scratch.also_remove([host.kept_folder(workspace)])
     box, control = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
@@ -86,7 +89,7 @@ def _run(
 
 
 def _run_disposable(
-    job: Job, terms: Terms, ray: Ray, host: Host, workspace: str, fetch: Fetch
+    job: Job, terms: BatchSettings, ray: Ray, host: Host, workspace: str, fetch: Fetch
 ) -> JobResult:
     assert job.disposable is not None
     asked, hidden = job.disposable, [*map(os.fsdecode, terms.hidden)]
@@ -112,7 +115,7 @@ def _run_disposable(
             return replace(result, changes_truncated=True, warnings=warnings)
 
 
-def _run_command(job: Job, terms: Terms, box: Sandbox) -> JobResult:
+def _run_command(job: Job, terms: BatchSettings, box: Sandbox) -> JobResult:
     env = {native(name): native(value) for name, value in job.env.items()}
     argv = [word.encode() for word in job.command]
     started = time.monotonic()
@@ -131,7 +134,7 @@ def _run_command(job: Job, terms: Terms, box: Sandbox) -> JobResult:
     )
 
 
-def _run_function(name: str, function: bytes, box: Sandbox, terms: Terms) -> JobResult:
+def _run_function(name: str, function: bytes, box: Sandbox, terms: BatchSettings) -> JobResult:
     started = time.monotonic()
     value, failure = functions.call(function, box, terms.max_output)
     left_out = max(0, len(failure) - terms.max_output)
@@ -145,7 +148,7 @@ def _run_function(name: str, function: bytes, box: Sandbox, terms: Terms) -> Job
     )
 
 
-def _with_patch(result: JobResult, changes: Changes, terms: Terms) -> JobResult:
+def _with_patch(result: JobResult, changes: Changes, terms: BatchSettings) -> JobResult:
     listed = [
         FileChange(each.path, each.status, "link" if each.kind == "link" else "file")
         for each in itertools.islice(changes, files.MOST_CHANGES)

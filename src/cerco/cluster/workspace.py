@@ -14,7 +14,7 @@ from cerco.cluster.result import FileChange
 from cerco.cluster.wire import Input
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, open_folder, write_all
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 
 MOST_CHANGES = 10_000
 _MOST_VISITED = 2 * MOST_INPUTS
@@ -40,7 +40,7 @@ def changes_in(
     workspace: str, files: Sequence[Input], max_files: int
 ) -> tuple[tuple[FileChange, ...], bool]:
     """Call once no process of the job is left. Also says whether anything was left out."""
-    with Cursor(workspace, f"{workspace}.loans") as cursor:
+    with TreeCursor(workspace, f"{workspace}.loans") as cursor:
         survey = _Survey(cursor, max_files)
         given = {each.name: each for each in files if each.type != "folder"}
         found = itertools.chain(survey.altered(given), survey.added(given))
@@ -50,7 +50,7 @@ def changes_in(
 
 
 class _Survey:
-    def __init__(self, cursor: Cursor, room: int) -> None:
+    def __init__(self, cursor: TreeCursor, room: int) -> None:
         self._cursor, self._room, self.is_cut = cursor, room, False
 
     def altered(self, given: dict[bytes, Input]) -> Iterator[FileChange]:

@@ -50,7 +50,7 @@ DNS_ADDRESS = ("127.0.0.1", 53)  # in a sandbox with a network of its own
 DECOY_PROXY = ("127.0.0.1", 1)
 
 
-class Attempt(NamedTuple):
+class ConnectAttempt(NamedTuple):
     """A TCP connection that a command is about to make, or one to `DNS_ADDRESS`."""
 
     address: str
@@ -67,16 +67,16 @@ class Observation(NamedTuple):
     policy: Perimeter  # what accesses are judged by
     watches_files: bool  # every use of one; otherwise, on Linux, only writes
     record: Callable[[Denial], None]
-    on_connect: Callable[[Attempt], None]
+    on_connect: Callable[[ConnectAttempt], None]
     # Hears of a failed write to a hidden path, whether or not the host has anything there.
     on_hidden_write: Callable[[str], None] = lambda _: None
     # Takes over a descriptor that is connected to a client of `DECOY_PROXY`.
-    on_decoy_client: Callable[[int, Attempt], None] | None = None
+    on_decoy_client: Callable[[int, ConnectAttempt], None] | None = None
     is_needed: bool = True  # otherwise the sandbox may run without it
 
 
-class Extras(NamedTuple):
-    """What joins a sandbox to the rest of Cerco."""
+class LaunchOptions(NamedTuple):
+    """The callbacks, files and ports with which the rest of Cerco launches a sandbox."""
 
     on_request: Callable[[bytes], None]  # gets each line that `cerco request` sends
     files: Mapping[str, bytes] = {}  # to be readable inside
@@ -103,7 +103,7 @@ class OwnTerminal(NamedTuple):
     release: Callable[[], None]
 
 
-class Usage(NamedTuple):
+class ResourceUsage(NamedTuple):
     processes: int
     memory: int  # bytes
 
@@ -174,11 +174,11 @@ class Instance(ABC):
     """One running sandbox. What has a default here, a backend may go without."""
 
     env: dict[str, str]
-    files_folder: str  # where `Extras.files` are, inside
+    files_folder: str  # where `LaunchOptions.files` are, inside
     files_on_host: str
     terminal: int | None = None  # the master side of its terminal
     coverage: Mapping[str, Coverage] = {}  # where it turned out otherwise than planned
-    is_observed = False  # whether `Extras.observation` hears of its calls
+    is_observed = False  # whether `LaunchOptions.observation` hears of its calls
     change_files: FileChanger | None = None  # None where files are fixed at the start
 
     @abstractmethod
@@ -199,7 +199,7 @@ class Instance(ABC):
         raise SandboxError("this backend gives commands pipes, not a terminal.")
 
     @abstractmethod
-    def usage(self) -> Usage: ...
+    def usage(self) -> ResourceUsage: ...
 
     @abstractmethod
     def terminate(self) -> None:
@@ -235,7 +235,7 @@ class Plan(Protocol):
     def describe(self) -> list[tuple[str, str]]:
         """Each step, as an action and what it applies to."""
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance: ...
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance: ...
 
 
 class Compiler(Protocol):

@@ -1,4 +1,4 @@
-"""What the sandbox refused or undid."""
+"""The record of something that a sandbox refused or undid, and ways to collect such records."""
 
 from __future__ import annotations
 
@@ -63,13 +63,13 @@ class Denial(NamedTuple):
         return f"{verdict} {what}{who}{times} ({self.rule}: {self.reason}).{fix}"
 
 
-def besides(inferred: Iterable[Denial], seen: Iterable[Denial]) -> list[Denial]:
+def without_duplicates(inferred: Iterable[Denial], seen: Iterable[Denial]) -> list[Denial]:
     """A write to a hidden file fails with the same words as a read, and is told only once."""
     known = {each.target for each in seen}
     return [each for each in inferred if each.target not in known]
 
 
-class Tally:
+class DenialCounts:
     """Denials with their repeats counted, in bounded memory. Safe from any thread."""
 
     def __init__(self) -> None:
@@ -97,25 +97,28 @@ class Tally:
         return list(denials.values())
 
 
-class Ledger:
-    """Gives each denial to every command that is running: nobody can tell whose it is."""
+class DenialsByCommand:
+    """Collects denials for each running command.
+
+    Every command that is running gets each denial, since nobody can tell which one caused it.
+    """
 
     def __init__(self) -> None:
-        self._running: set[Tally] = set()
-        self._unclaimed = Tally()
+        self._running: set[DenialCounts] = set()
+        self._unclaimed = DenialCounts()
 
     def record(self, denial: Denial) -> None:
         for tally in self._running.copy() or {self._unclaimed}:
             tally.add([denial])
 
-    def open(self) -> Tally:
+    def open(self) -> DenialCounts:
         """For a command that starts now. It also gets what happened since the last one ended."""
-        self._running.add(tally := Tally())
+        self._running.add(tally := DenialCounts())
         if earlier := self._unclaimed.take():
             tally.add(earlier)
         return tally
 
-    def close(self, tally: Tally) -> list[Denial]:
+    def close(self, tally: DenialCounts) -> list[Denial]:
         self._running.discard(tally)
         return tally.take()
 

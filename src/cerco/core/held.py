@@ -1,4 +1,4 @@
-"""Changes that the judge did not let pass, kept for the person to read and to let in.
+"""Stores the changes that the judge refused, so that the person can read them and let them in.
 
 The agent's version lies in the run's quarantine. Each has a record of its own beside the
 private home, so that several sandboxes need no lock. A later change replaces the first, but the
@@ -28,7 +28,7 @@ from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, reason_against
 from cerco.core.policy.loader.checkouts import git_folder_of
 from cerco.core.policy.loader.git_history import blob_names, note_version
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 from cerco.errors import ChangesError
 
 RECORD_VERSION = 1
@@ -46,7 +46,7 @@ class Held(NamedTuple):
     role: str
     reason: str
     kept: str  # where the agent's version is
-    mark: str  # the `mark_of` that version
+    mark: str  # the `fingerprint_of` that version
     left: str | None  # the content that the host has in its place, if any
     is_shown: bool = False  # whether commands see the agent's version
     is_new: bool = False  # the host had no such file, so what it has now is Cerco's own
@@ -63,7 +63,7 @@ class Held(NamedTuple):
 
 
 class WorkTree(NamedTuple):
-    """The one that a held file is in, unless that is the workspace's own."""
+    """The git work tree that contains a held file, if that is not the workspace's own."""
 
     top: str
     identity: str
@@ -75,7 +75,7 @@ class HeldAfterUndo(NamedTuple):
     let_in: list[str]  # those that stay as they are, since the person has let the version in
 
 
-def mark_of(version: Version) -> str:
+def fingerprint_of(version: Version) -> str:
     return fingerprint(version.kind.encode() + version.content)
 
 
@@ -242,7 +242,7 @@ class HeldChanges:
             return False  # git does not have the held version
         # A command's edit of a stand-in is about to be put back by its guard.
         is_settled = is_guard or is_conflict or time.time() - written > _REPAIR_SECONDS
-        return is_settled or mark_of(present) == held.mark
+        return is_settled or fingerprint_of(present) == held.mark
 
     def _marker(self, held: Held, ending: str) -> str | None:
         """Its note, or None unless there is such a marker for this very version."""
@@ -400,7 +400,7 @@ def _as_it_was(held: Held) -> Held:
 
 def _was_let_in(held: Held) -> bool:
     present = DiskTree().version(held.path)
-    return present is not None and mark_of(present) == held.mark
+    return present is not None and fingerprint_of(present) == held.mark
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
@@ -436,7 +436,7 @@ def remove_stand_in(held: Held) -> bool:
 def version_of(held: Held) -> Version | None:
     """None unless it is still what was judged."""
     version = DiskTree(is_contested=False).version(held.kept)
-    is_usable = version and version.kind != "other" and mark_of(version) == held.mark
+    is_usable = version and version.kind != "other" and fingerprint_of(version) == held.mark
     return version if is_usable else None
 
 

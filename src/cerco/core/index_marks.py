@@ -20,7 +20,7 @@ from cerco.core.host.files import Descriptor, open_folder, open_regular, replace
 from cerco.core.host.paths import ancestors
 from cerco.core.policy.judge.index import index_entries
 from cerco.core.policy.loader.checkouts import git_folder_of
-from cerco.core.policy.loader.judging import LARGEST_INDEX
+from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX
 
 CE_VALID, CE_EXTENDED, CE_STAGEMASK = 0x8000, 0x4000, 0x3000
 CE_SKIP_WORKTREE = 0x4000  # in the second word of flags

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from cerco.api import proving
-from cerco.api.probes.findings import Finding, Need, objections
-from cerco.api.probes.trial import probe
+from cerco.api import first_use_proof
+from cerco.api.probes.findings import Finding, Need, failures_by_rule
+from cerco.api.probes.runner import probe
 from cerco.api.session import Session
 from cerco.backends.registry import EXPERIMENTAL, backend_named, native_to
 from cerco.core.backend import UnavailableError
@@ -35,7 +35,7 @@ class BackendHealth(NamedTuple):
     def failures(self) -> list[str]:
         """The rules whose probes failed. An experimental backend must also prove its promises."""
         if self.is_experimental and self.findings:
-            return list(objections(self.findings))
+            return list(failures_by_rule(self.findings))
         return [name for name, finding in self.findings.items() if finding.contradicts_claim]
 
     @property
@@ -52,13 +52,13 @@ def examine_backends() -> Iterator[BackendHealth]:
         try:
             detail = backend_named(name).examine()
             findings = (
-                proving.prove(name, Host.current(), Session)
+                first_use_proof.prove(name, Host.current(), Session)
                 if name in EXPERIMENTAL
                 else probe(name, Session)
             )
             health = BackendHealth(name, detail, None, findings)
             yield (
-                health._replace(needs=proving.needs_of(name, Session))
+                health._replace(needs=first_use_proof.needs_of(name, Session))
                 if health.will_run
                 else health
             )

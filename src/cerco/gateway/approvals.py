@@ -6,18 +6,18 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.layers.session import Session
-from cerco.gateway.listing import Filter, joined
+from cerco.gateway.layers.session import SessionRecord
+from cerco.gateway.listing import ListFilter, joined
 from cerco.gateway.refusal import Json, Refusal
 
 _MOST_PENDING = 20  # in one session
 LONGEST_REASON = 500
 
 
-class Approval(NamedTuple):
+class ApprovalRecord(NamedTuple):
     id: str
     session: str
     turn: int | None  # in which the model asked, if it did
@@ -75,24 +75,24 @@ class Approval(NamedTuple):
         return {**shown, "arguments": jsontext.parse_own(self.arguments), "state": self.standing}
 
 
-class Approvals:
-    def __init__(self, database: Database, current: Current) -> None:
+class ApprovalStore:
+    def __init__(self, database: Database, current: CurrentConfig) -> None:
         self._database, self._current = database, current
 
     def require(
-        self, caller: Caller, session: Session, tool: str, arguments: Json, turn: int | None
-    ) -> Approval:
+        self, caller: Caller, session: SessionRecord, tool: str, arguments: Json, turn: int | None
+    ) -> ApprovalRecord:
         """The approval for this very call. Without one, it is requested and the call refused."""
         exact, now = jsontext.canonical(arguments), time.time()
         sql = "SELECT * FROM approvals WHERE session = ? AND state != 'used' AND expires > ?"
-        live = [Approval(*row) for row in self._database.all(sql, session.id, now)]
+        live = [ApprovalRecord(*row) for row in self._database.all(sql, session.id, now)]
         same = (x for x in live if (x.requester, x.tool, x.arguments) == (caller, tool, exact))
         if (approval := next(same, None)) is None:
             if sum(each.state == "pending" for each in live) >= _MOST_PENDING:
                 reason = f"{_MOST_PENDING} of this session's calls already wait for approval."
                 raise Refusal("tool", "too_many_approvals", reason, 429)
             self._check_room(caller, now)
-            approval = Approval(
+            approval = ApprovalRecord(
                 *(secrets.token_hex(8), session.id, turn, session.agent, tool, exact),
                 *(caller.account, caller.channel, caller.sender),
                 *("pending", now, now + self._current.limits.approval_expiry),
@@ -133,7 +133,7 @@ class Approvals:
             reason = "the approval expired before the call could be made."
             raise Refusal("tool", "approval_expired", reason, 409)
 
-    def use(self, approval: Approval) -> None:
+    def use(self, approval: ApprovalRecord) -> None:
         if not self._spend(approval.id, "running", None):
             raise Refusal("tool", "approval_used", "this approval has been used.", 409)
 
@@ -151,8 +151,8 @@ class Approvals:
         )
 
     def decide(
-        self, approval: Approval, approver: Caller, *, is_approved: bool, reason: str
-    ) -> Approval:
+        self, approval: ApprovalRecord, approver: Caller, *, is_approved: bool, reason: str
+    ) -> ApprovalRecord:
         if approval.is_requested_by(approver):
             why = "nobody decides their own account's request. Ask another approver."
             raise Refusal("tool", "own_request", why)
@@ -169,21 +169,23 @@ class Approvals:
         )
         return self.get(approval.id)
 
-    def expire_in(self, session: Session) -> None:
+    def expire_in(self, session: SessionRecord) -> None:
         sql = "UPDATE approvals SET expires = min(expires, ?) WHERE session = ?"
         self._database.run(sql, time.time(), session.id)
 
-    def get(self, approval_id: str) -> Approval:
-        return Approval(*self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id))
+    def get(self, approval_id: str) -> ApprovalRecord:
+        return ApprovalRecord(
+            *self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)
+        )
 
-    def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> Approval:
+    def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> ApprovalRecord:
         """One that the caller asked for, or one of these agents'."""
         row = self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)
-        if row and (row["agent"] in agents or Approval(*row).requester == caller):
-            return Approval(*row)
+        if row and (row["agent"] in agents or ApprovalRecord(*row).requester == caller):
+            return ApprovalRecord(*row)
         raise Refusal("tool", "approval_not_found", "you have no request with this ID.", 404)
 
-    def made_before(self, approval: Approval) -> float | None:
+    def made_before(self, approval: ApprovalRecord) -> float | None:
         """When the same call was, or may have been, last made under another approval."""
         (moment,) = self._database.one(
             "SELECT max(coalesce(decided, created)) FROM approvals"
@@ -193,18 +195,18 @@ class Approvals:
         )
         return float(moment) if moment else None
 
-    def untold(self) -> list[Approval]:
+    def untold(self) -> list[ApprovalRecord]:
         """Those of which there is something to say to people in chats."""
         rows = self._database.all(
             "SELECT * FROM approvals WHERE told != 'all' AND (told = 'nothing'"
             " OR state != 'pending' OR expires <= ?) ORDER BY created",
             time.time(),
         )
-        return [Approval(*row) for row in rows]
+        return [ApprovalRecord(*row) for row in rows]
 
     def listed(
-        self, wanted: Filter, *, pending: bool, oldest_first: bool = False
-    ) -> tuple[list[Approval], bool]:
+        self, wanted: ListFilter, *, pending: bool, oldest_first: bool = False
+    ) -> tuple[list[ApprovalRecord], bool]:
         rows, has_more = wanted.select(
             self._database,
             "approvals",
@@ -216,7 +218,7 @@ class Approvals:
             where="(state = 'pending' AND expires > ?) = ?",
             values=(time.time(), pending),
         )
-        return [Approval(*row) for row in rows], has_more
+        return [ApprovalRecord(*row) for row in rows], has_more
 
     def count_pending(self, agents: Collection[str]) -> int:
         (count,) = self._database.one(

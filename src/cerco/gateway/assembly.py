@@ -10,14 +10,14 @@ from cerco.gateway import startup
 from cerco.gateway.channels.announcer import Announcer
 from cerco.gateway.channels.chats import Chats
 from cerco.gateway.channels.outbox import Outbox
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.settings import Oidc
 from cerco.gateway.confinement import guarded_tools
 from cerco.gateway.database import Database, exclusively
 from cerco.gateway.health import Health
 from cerco.gateway.housekeeping import Housekeeping
 from cerco.gateway.identity.oidc import Provider
-from cerco.gateway.identity.tokens import Tokens
+from cerco.gateway.identity.tokens import TokenStore
 from cerco.gateway.layers.tenant import claim_folder
 from cerco.gateway.logs import NOTICE
 from cerco.gateway.metrics import Metrics
@@ -25,14 +25,14 @@ from cerco.gateway.models.client import Models
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.pipeline import Pipeline
 from cerco.gateway.rates import Throttle
-from cerco.gateway.turns.context import Context
+from cerco.gateway.turns.context import ModelContext
 from cerco.gateway.turns.decisions import Decisions
 from cerco.gateway.turns.dialogue import Dialogue
 from cerco.gateway.turns.inbox import Inbox
 from cerco.gateway.turns.intake import Intake
-from cerco.gateway.turns.runner import Runner
+from cerco.gateway.turns.runner import TurnRunner
 from cerco.gateway.turns.threads import Threads
-from cerco.gateway.usage import Usage
+from cerco.gateway.usage import ModelUsage
 
 PATIENCE = 5  # seconds that work under way gets when the gateway stops
 
@@ -40,11 +40,11 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, current: Current, backend: str | None = None) -> None:
+    def __init__(self, current: CurrentConfig, backend: str | None = None) -> None:
         self.current, self.is_stopping = current, False
         self.database = database = Database(current.config.folder)
         self.metrics = metrics = Metrics()
-        self.tokens, self.throttle = Tokens(database), Throttle(current)
+        self.tokens, self.throttle = TokenStore(database), Throttle(current)
         self._outbound = outbound = Outbound(current)
         self.pipeline = pipeline = Pipeline(current, database, outbound, metrics, backend)
         self.audit = pipeline.audit
@@ -56,9 +56,11 @@ class Gateway:
 
         self.inbox = inbox = Inbox(database, current)
         threads = Threads(database)
-        self.models = Models(current, outbound, Usage(database, current, metrics), metrics)
-        dialogue = Dialogue(pipeline, inbox, Context(pipeline, inbox, threads), self.models, chats)
-        self.runner = runner = Runner(pipeline, inbox, threads, dialogue, outbox)
+        self.models = Models(current, outbound, ModelUsage(database, current, metrics), metrics)
+        dialogue = Dialogue(
+            pipeline, inbox, ModelContext(pipeline, inbox, threads), self.models, chats
+        )
+        self.runner = runner = TurnRunner(pipeline, inbox, threads, dialogue, outbox)
         self.decisions = decisions = Decisions(pipeline, inbox, runner, announcer)
         self.intake = Intake(
             pipeline, chats, self.throttle, inbox, threads, runner, decisions, announcer, outbox
@@ -118,7 +120,7 @@ class Gateway:
             self.metrics.reloads.labels("done").inc()
             log.log(NOTICE, "reloaded the configuration and secrets")
 
-    async def _checked_configuration(self) -> tuple[Current, list[str]]:
+    async def _checked_configuration(self) -> tuple[CurrentConfig, list[str]]:
         """With the agents whose sandboxes it changes."""
         old = self.current
         new = await asyncio.to_thread(startup.load, old.config.folder, old.secrets)
@@ -147,7 +149,7 @@ class Gateway:
             self.runner.wake(waiting)
 
 
-def _confinement(current: Current, name: str) -> object:
+def _confinement(current: CurrentConfig, name: str) -> object:
     """All that an agent's running sandboxes and MCP servers were started with."""
     if (agent := current.config.agents.get(name)) is None:
         return None

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from cerco.gateway import jsontext
 from cerco.gateway.audit_chain import CHAINS, Chain, Row
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.database import Database, StorageError
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.listing import Filter, joined
+from cerco.gateway.listing import ListFilter, joined
 from cerco.gateway.metrics import Metrics
 from cerco.gateway.refusal import LAYERS, Json, Layer, Refusal
 
@@ -47,7 +47,7 @@ class Trail:
 
 
 class Audit:
-    def __init__(self, database: Database, current: Current, metrics: Metrics) -> None:
+    def __init__(self, database: Database, current: CurrentConfig, metrics: Metrics) -> None:
         self._database, self._current, self._metrics = database, current, metrics
         self._chain = Chain(database)
 
@@ -107,7 +107,7 @@ class Audit:
 
     def listed(
         self,
-        wanted: Filter,
+        wanted: ListFilter,
         *,
         session: str = "",
         only_refused: bool = False,
@@ -184,13 +184,13 @@ class Audit:
         return "" if value is None else _cut(jsontext.canonical(clean))
 
 
-class Verdict(NamedTuple):
+class TrailVerification(NamedTuple):
     entries: int
     head: str
     problems: list[str]
 
 
-def verify(folder: Path) -> Verdict:
+def verify(folder: Path) -> TrailVerification:
     """On a connection of its own, so that it can run in a thread while the gateway serves."""
     with contextlib.closing(Database(folder)) as database:
         chain = Chain(database)
@@ -199,9 +199,11 @@ def verify(folder: Path) -> Verdict:
             problems = list(itertools.islice(chain.problems(), _MOST_PROBLEMS))
             sql = "SELECT target FROM audit WHERE action = 'tampering' LIMIT ?"
             problems += [f"{x['target']} (since pruned)" for x in database.all(sql, _MOST_PROBLEMS)]
-            return Verdict(database.one("SELECT count(*) FROM audit")[0], chain.head(), problems)
+            return TrailVerification(
+                database.one("SELECT count(*) FROM audit")[0], chain.head(), problems
+            )
         except StorageError as error:
-            return Verdict(0, "", [str(error)])
+            return TrailVerification(0, "", [str(error)])
 
 
 def note(chain: Chain, action: str, target: str) -> None:

@@ -10,7 +10,7 @@ from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.model import Policy, source_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import PolicyError
-from cerco.gateway.config.agent import FILES_VARIABLE, AgentSettings, Command, Mcp
+from cerco.gateway.config.agent import FILES_VARIABLE, AgentSettings, CommandTool, Mcp
 from cerco.gateway.config.folder import POLICY_FILE
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.layers.workspace import Workspace
@@ -26,9 +26,9 @@ def guarded_tools(agent: AgentSettings) -> list[str]:
     """
 
     def is_guarded(tool: object) -> bool:
-        if not isinstance(tool, Command | Mcp):
+        if not isinstance(tool, CommandTool | Mcp):
             return False
-        program = tool if isinstance(tool, Command) else agent.servers[tool.server]
+        program = tool if isinstance(tool, CommandTool) else agent.servers[tool.server]
         may_ask = tool.effect == "write" if tool.approval is None else bool(tool.approval)
         return may_ask and bool(program.argv) and program.policy in (None, POLICY_FILE)
 

@@ -31,7 +31,7 @@ class StateError(CercoError):
     """The data folder's state cannot be used."""
 
 
-class BusyError(StateError):
+class FolderInUseError(StateError):
     """A gateway is serving the data folder."""
 
 
@@ -51,7 +51,7 @@ def exclusively(folder: Path) -> Descriptor:
     except BlockingIOError:
         os.close(lock)
         name = printable(str(folder))
-        raise BusyError(f"a gateway is serving {name} already. Stop it first.") from None
+        raise FolderInUseError(f"a gateway is serving {name} already. Stop it first.") from None
     return Descriptor(lock)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cerco.core.host.files import list_folder, open_folder, read_small, replace_file
 from cerco.core.host.text import native, quoted
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.database import Database
 from cerco.gateway.layers.workspace import Workspace
 from cerco.gateway.refusal import Json, Refusal
@@ -53,10 +53,10 @@ def too_large(limit: int) -> Refusal:
     return Refusal("workspace", "file_too_large", reason, 413)
 
 
-class Files:
+class SessionFiles:
     """The agent writes the session's folder, so the host follows no link in it."""
 
-    def __init__(self, database: Database, current: Current) -> None:
+    def __init__(self, database: Database, current: CurrentConfig) -> None:
         self._database, self._current = database, current
 
     def receive(self, workspace: Workspace, file: File) -> str:

@@ -1,4 +1,4 @@
-"""What a serving gateway does of its own accord, each chore at its own pace."""
+"""The tasks that a running gateway repeats in the background, each at its own interval."""
 
 import asyncio
 import contextlib

@@ -44,7 +44,7 @@ def key_for(*parts: str) -> str:
     return str(uuid.UUID(bytes=digest[:16], version=4))
 
 
-class Journal:
+class WriteJournal:
     def __init__(self, database: Database) -> None:
         self._database = database
 

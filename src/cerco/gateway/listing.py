@@ -13,7 +13,7 @@ from cerco.gateway.refusal import Refusal
 
 
 @dataclass(frozen=True)
-class Filter:
+class ListFilter:
     agents: Collection[str]  # that the reader may see
     text: str = ""
     account: str = ""
@@ -24,7 +24,7 @@ class Filter:
     size: int = 100
 
     @classmethod
-    def of(cls, agents: Collection[str], query: Mapping[str, str], size: int) -> "Filter":
+    def of(cls, agents: Collection[str], query: Mapping[str, str], size: int) -> "ListFilter":
         """From a URL's query. Its days are in UTC, and both are included."""
         first, last = query.get("from"), query.get("to")
         return cls(

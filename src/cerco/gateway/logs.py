@@ -6,14 +6,14 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 
 NOTICE = logging.WARNING - 5  # no fault, and yet worth a line by default
 logging.addLevelName(NOTICE, "NOTICE")
 
 
 class _JsonLines(logging.Handler):
-    def __init__(self, current: Current) -> None:
+    def __init__(self, current: CurrentConfig) -> None:
         super().__init__()
         self._current = current
 
@@ -33,7 +33,7 @@ class _JsonLines(logging.Handler):
             print(line, file=sys.stderr, flush=True)
 
 
-def start_logging(current: Current, *, has_requests: bool) -> None:
+def start_logging(current: CurrentConfig, *, has_requests: bool) -> None:
     """Libraries are heard only from warnings up, since below that they log URLs and bodies."""
     logging.getLogger().addHandler(_JsonLines(current))
     logging.getLogger("cerco.gateway").setLevel(logging.INFO if has_requests else NOTICE)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import httpx2
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.refusal import Refusal, outcome_unknown
 from cerco.version import __version__
@@ -30,7 +30,7 @@ NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
 @dataclass(frozen=True)
-class Request:
+class OutboundRequest:
     service: str  # for messages, which never show the URL: it may hold a secret
     method: str
     url: str = field(repr=False)
@@ -42,7 +42,7 @@ class Request:
     largest_reply: int | None = None  # in place of limits.output
 
 
-class Reply(NamedTuple):
+class OutboundReply(NamedTuple):
     status: int
     content: bytes
 
@@ -72,11 +72,11 @@ class UnusableReplyError(httpx2.TransportError):
 
 
 class Outbound:
-    def __init__(self, current: Current) -> None:
+    def __init__(self, current: CurrentConfig) -> None:
         self._current = current
         self._transports: dict[tuple[bool, str | None], httpx2.AsyncHTTPTransport] = {}
 
-    async def read(self, request: Request) -> Reply:
+    async def read(self, request: OutboundRequest) -> OutboundReply:
         for attempt in range(_ATTEMPTS - 1):
             try:
                 return await self._send(request, is_write=False)
@@ -84,7 +84,7 @@ class Outbound:
                 await pause_before_retry(refusal, attempt)
         return await self._send(request, is_write=False)
 
-    async def write(self, request: Request) -> Reply:
+    async def write(self, request: OutboundRequest) -> OutboundReply:
         return await self._send(request, is_write=True)
 
     def client(
@@ -126,14 +126,14 @@ class Outbound:
         for transport in self._transports.values():
             await transport.aclose()
 
-    async def _send(self, request: Request, *, is_write: bool) -> Reply:
+    async def _send(self, request: OutboundRequest, *, is_write: bool) -> OutboundReply:
         service, largest = request.service, request.largest_reply or self._current.limits.output
         try:
             async with asyncio.timeout(request.timeout):
                 response = await self.open(_build(request), largest, is_write)
                 async with contextlib.aclosing(response):
                     await _check_status(response, service, is_write=is_write)
-                    return Reply(response.status_code, await response.aread())
+                    return OutboundReply(response.status_code, await response.aread())
         except NOT_SENT:
             raise unreachable(service) from None
         except UnusableReplyError as error:
@@ -236,7 +236,7 @@ async def _check_status(response: httpx2.Response, service: str, *, is_write: bo
     if refusal.code == "rate_limited" and refusal.retry_after is None:
         # Telegram may give the wait only in the body.
         with contextlib.suppress(httpx2.HTTPError):
-            asked = Reply(429, await response.aread()).field("parameters", "retry_after")
+            asked = OutboundReply(429, await response.aread()).field("parameters", "retry_after")
             refusal.retry_after = asked if type(asked) is int and 0 <= asked < 10**7 else None
     raise refusal
 
@@ -251,7 +251,7 @@ def _asked_pause(response: httpx2.Response) -> float | None:
         return None
 
 
-def _build(request: Request) -> httpx2.Request:
+def _build(request: OutboundRequest) -> httpx2.Request:
     headers = {"Accept": "application/json", "User-Agent": f"cerco/{__version__}"}
     content = request.body
     if isinstance(content, bytes):

@@ -6,7 +6,7 @@ record of each write, and adds a receipt to the reply.
 
 from typing import Literal
 
-from cerco.gateway import jsontext, legible
+from cerco.gateway import jsontext, safe_text
 from cerco.gateway.config.agent import Declared
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.wording import PLACEHOLDER, Wording
@@ -58,7 +58,9 @@ def _label(config: Config, agent: str, name: str, arguments: Json) -> str:
 
 def _short(value: object) -> str:
     """On one line, so that an argument cannot pass for another receipt."""
-    text = legible.one_line(value)
+    text = safe_text.one_line(value)
     if isinstance(value, str):
         text = text[1:-1]
-    return legible.isolated(text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "...")
+    return safe_text.isolated(
+        text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+    )

@@ -5,26 +5,26 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cerco.gateway import outcomes
-from cerco.gateway.approvals import Approval, Approvals
+from cerco.gateway.approvals import ApprovalRecord, ApprovalStore
 from cerco.gateway.audit import Audit, Trail
-from cerco.gateway.config.agent import Command, Http, Mcp
-from cerco.gateway.config.current import Current
-from cerco.gateway.config.folder import Agent
+from cerco.gateway.config.agent import CommandTool, Http, Mcp
+from cerco.gateway.config.current import CurrentConfig
+from cerco.gateway.config.folder import AgentConfig
 from cerco.gateway.database import Database
-from cerco.gateway.files import Files
-from cerco.gateway.journal import Journal, Write
-from cerco.gateway.layers.execution import Lease, Sandboxes
+from cerco.gateway.files import SessionFiles
+from cerco.gateway.journal import Write, WriteJournal
+from cerco.gateway.layers.execution import Lease, SandboxPool
 from cerco.gateway.layers.external import Connections, Work
-from cerco.gateway.layers.route import Pauses, Router
-from cerco.gateway.layers.session import Session, Sessions
+from cerco.gateway.layers.route import PausedAgents, Router
+from cerco.gateway.layers.session import SessionRecord, Sessions
 from cerco.gateway.layers.tenant import Tenant
-from cerco.gateway.layers.tool import Tool, Toolbox
-from cerco.gateway.layers.workspace import Memory, Workspace
+from cerco.gateway.layers.tool import AgentTool, Toolbox
+from cerco.gateway.layers.workspace import AgentMemory, Workspace
 from cerco.gateway.metrics import Metrics
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.refusal import Json, Refusal, outcome_unknown
 from cerco.gateway.tools import command
-from cerco.gateway.tools.builtin import BUILT_INS, Means, describe_result
+from cerco.gateway.tools.builtin import BUILT_INS, ToolContext, describe_result
 from cerco.gateway.tools.upstream import Upstreams
 
 KEY_VARIABLE = "IDEMPOTENCY_KEY"
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 class Pipeline:
     def __init__(
         self,
-        current: Current,
+        current: CurrentConfig,
         database: Database,
         outbound: Outbound,
         metrics: Metrics,
@@ -51,13 +51,13 @@ class Pipeline:
     ) -> None:
         self.current, self.database, self._metrics = current, database, metrics
         self.audit = Audit(database, current, metrics)
-        self.journal = Journal(database)
-        self.approvals = Approvals(database, current)
-        self.files = Files(database, current)
+        self.journal = WriteJournal(database)
+        self.approvals = ApprovalStore(database, current)
+        self.files = SessionFiles(database, current)
         self.tenant = Tenant(current.settings.tenant)
-        self.pauses = Pauses(database)
+        self.pauses = PausedAgents(database)
         self.sessions = Sessions(database, current)
-        self.sandboxes = Sandboxes(current, backend)
+        self.sandboxes = SandboxPool(current, backend)
         self.connections = Connections(current, outbound)
         self.upstreams = Upstreams(current, self.connections, outbound)
         self.configure()
@@ -88,7 +88,7 @@ class Pipeline:
         trail.passed.add("route")
         return trail.agent
 
-    def open(self, trail: Trail, conversation: str, *, is_group: bool = False) -> Session:
+    def open(self, trail: Trail, conversation: str, *, is_group: bool = False) -> SessionRecord:
         """Layers 1 to 3, for a conversation."""
         agent = self.route(trail)
         session = self.sessions.open(trail.caller, agent, conversation, is_group=is_group)
@@ -98,7 +98,7 @@ class Pipeline:
 
     def enter(
         self, trail: Trail, session_id: str, *, live: bool = True
-    ) -> tuple[Session, Workspace]:
+    ) -> tuple[SessionRecord, Workspace]:
         """Layers 1 to 4."""
         session = self.sessions.check(trail.caller, self.route(trail), session_id, live=live)
         trail.session = session.id
@@ -139,7 +139,7 @@ class Pipeline:
             trail.passed.add("external")
         return result
 
-    async def end(self, session: Session) -> None:
+    async def end(self, session: SessionRecord) -> None:
         """Its sandboxes stop and its requests expire at once. Its files go soon after."""
         with self.database.transaction(synced=True):
             self.sessions.end(session)
@@ -164,7 +164,7 @@ class Pipeline:
             if tool.is_outward_write
         }
 
-    def _check_still_open(self, trail: Trail, session: Session) -> None:
+    def _check_still_open(self, trail: Trail, session: SessionRecord) -> None:
         try:
             self.sessions.check(trail.caller, session.agent, session.id)
         except Refusal:
@@ -177,9 +177,9 @@ class Pipeline:
         self,
         trail: Trail,
         call: Call,
-        tool: Tool,
-        session: Session,
-        agent: Agent,
+        tool: AgentTool,
+        session: SessionRecord,
+        agent: AgentConfig,
         lease: Lease | None,
     ) -> Work:
         action, arguments = tool.action, call.arguments
@@ -192,25 +192,25 @@ class Pipeline:
             )
             pin = agent.pins.get(action.server, {}).get(name)
             return partial(self.upstreams.call, upstream, name, arguments, pin)
-        if isinstance(action, Command):
+        if isinstance(action, CommandTool):
             assert lease is not None
             argv = command.fill(action.argv, arguments, agent.files)
             return partial(_run, lease, argv, self.current.secrets.values_of(action.secrets))
-        means = Means(
+        means = ToolContext(
             lease,
-            Memory(self.database, agent, session, trail.caller),
+            AgentMemory(self.database, agent, session, trail.caller),
             partial(self.files.offer, session.id, call.turn),
             self.current.limits.file_size,
         )
         return lambda _: BUILT_INS[tool.name].perform(means, arguments)
 
     async def _once(
-        self, trail: Trail, call: Call, session: Session, tool: Tool, work: Work
+        self, trail: Trail, call: Call, session: SessionRecord, tool: AgentTool, work: Work
     ) -> Json:
         """Nothing is awaited before `work`, so two equal calls cannot both find a way in."""
         needs_approval, is_outward = tool.needs_approval(call.arguments), tool.is_outward_write
         write: Write | None = None
-        approval: Approval | None = None
+        approval: ApprovalRecord | None = None
         # A sandbox's own files are not worth a wait for the disk, unless the caller says so.
         if is_outward or (call.key and (tool.effect == "write" or needs_approval)):
             holder = call.journal if is_outward and call.journal else session.id
@@ -260,7 +260,7 @@ class Pipeline:
                 self.database.eventually(partial(settle, outcome, detail, result))
 
 
-def _check_path(workspace: Workspace, tool: Tool | None, arguments: Any) -> None:
+def _check_path(workspace: Workspace, tool: AgentTool | None, arguments: Any) -> None:
     path = arguments.get("path") if isinstance(arguments, dict) else None
     if tool and tool.name in ("read_file", "write_file", "send_file") and isinstance(path, str):
         workspace.check_path(path, is_write=tool.name == "write_file")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable
 
 from cerco.gateway.audit import Trail
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.refusal import Refusal
 
 _MOST_BUCKETS = 10_000
@@ -27,7 +27,7 @@ class _Buckets:
 
 
 class Throttle:
-    def __init__(self, current: Current) -> None:
+    def __init__(self, current: CurrentConfig) -> None:
         self._current = current
         self._requests, self._failures, self._floods_logged = _Buckets(), _Buckets(), _Buckets()
 

@@ -1,4 +1,4 @@
-"""How a layer says no."""
+"""The exception with which a layer refuses a request."""
 
 from typing import Any, Literal, get_args
 

@@ -26,7 +26,7 @@ _MOST_CONNECTIONS = 4096
 _UNREAD_MILLISECONDS = 60_000
 
 
-class Server(uvicorn.Server):
+class GatewayServer(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self.should_reload = False
@@ -70,7 +70,7 @@ class Server(uvicorn.Server):
 def serve(folder: Path, host: str, port: int, backend: str | None, *, logs_requests: bool) -> None:
     current = startup.load(folder)
     start_logging(current, has_requests=logs_requests)
-    server = Server(Gateway(current, backend))
+    server = GatewayServer(Gateway(current, backend))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     signal.signal(signal.SIGHUP, lambda *_: setattr(server, "should_reload", True))

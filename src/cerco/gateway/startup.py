@@ -14,11 +14,11 @@ from pathlib import Path
 from cerco.core.host.text import printable, say
 from cerco.errors import SandboxError, UsageError
 from cerco.gateway.audit_chain import KEY_FILE
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import Config, load_config
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.database import DATABASE_FILE, Database, StateError, copy_database
-from cerco.gateway.layers.execution import Sandboxes
+from cerco.gateway.layers.execution import SandboxPool
 from cerco.gateway.layers.tenant import Tenant, claim_folder
 from cerco.gateway.layers.workspace import Workspace, clear_session
 
@@ -32,14 +32,16 @@ _LANDLOCK_GAPS = (
 )
 
 
-def load(folder: Path, earlier: Secrets | None = None) -> Current:
+def load(folder: Path, earlier: Secrets | None = None) -> CurrentConfig:
     config = load_config(folder)
-    current = Current(_within_open_files(config), Secrets(config, earlier))
+    current = CurrentConfig(_within_open_files(config), Secrets(config, earlier))
     Tenant(config.settings.tenant).check_host()
     return current
 
 
-async def try_sandboxes(sandboxes: Sandboxes, current: Current, agents: Iterable[str]) -> None:
+async def try_sandboxes(
+    sandboxes: SandboxPool, current: CurrentConfig, agents: Iterable[str]
+) -> None:
     """A policy that cannot be enforced stops the start, and not somebody's first call."""
     config, asked = current.config, sandboxes.backend
     for agent in agents:
@@ -60,7 +62,7 @@ async def try_sandboxes(sandboxes: Sandboxes, current: Current, agents: Iterable
         )
 
 
-def warn_of_gaps(sandboxes: Sandboxes) -> None:
+def warn_of_gaps(sandboxes: SandboxPool) -> None:
     if sandboxes.backend == "landlock":
         say(_LANDLOCK_GAPS)
 

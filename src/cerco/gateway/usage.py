@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from cerco.gateway.config.current import Current
-from cerco.gateway.config.settings import Budget, Model
+from cerco.gateway.config.current import CurrentConfig
+from cerco.gateway.config.settings import BudgetSettings, Model
 from cerco.gateway.database import Database
-from cerco.gateway.listing import Filter
+from cerco.gateway.listing import ListFilter
 from cerco.gateway.metrics import Metrics
 from cerco.gateway.refusal import Json, Refusal
 
 
-class Tokens(NamedTuple):
+class TokenCounts(NamedTuple):
     input: int  # with the cached ones
     output: int
     cached: int = 0
@@ -24,14 +24,14 @@ class Spent(NamedTuple):
     cost: float
     until: datetime  # when the budget starts anew
 
-    def exhausts(self, budget: Budget) -> bool:
+    def exhausts(self, budget: BudgetSettings) -> bool:
         return (budget.tokens is not None and self.tokens >= budget.tokens) or (
             budget.cost is not None and self.cost >= budget.cost
         )
 
 
-class Usage:
-    def __init__(self, database: Database, current: Current, metrics: Metrics) -> None:
+class ModelUsage:
+    def __init__(self, database: Database, current: CurrentConfig, metrics: Metrics) -> None:
         self._database, self._current, self._metrics = database, current, metrics
 
     def check(self, agent: str, account: str) -> None:
@@ -51,7 +51,7 @@ class Usage:
                     retry_after=(used.until - datetime.now(UTC)).total_seconds(),
                 )
 
-    def record(self, agent: str, account: str, model: Model, tokens: Tokens) -> None:
+    def record(self, agent: str, account: str, model: Model, tokens: TokenCounts) -> None:
         cost, day = _cost(model, tokens), datetime.now(UTC).date().isoformat()
         self._metrics.tokens.labels(agent, account, "input").inc(tokens.input)
         self._metrics.tokens.labels(agent, account, "output").inc(tokens.output)
@@ -66,7 +66,7 @@ class Usage:
         )
 
 
-def spent(database: Database, budget: Budget) -> Spent:
+def spent(database: Database, budget: BudgetSettings) -> Spent:
     start = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     end = start + timedelta(days=1)
     if budget.per == "month":
@@ -80,7 +80,7 @@ def spent(database: Database, budget: Budget) -> Spent:
     return Spent(int(tokens), cost, end)
 
 
-def daily_usage(database: Database, wanted: Filter) -> tuple[Sequence[Json], bool]:
+def daily_usage(database: Database, wanted: ListFilter) -> tuple[Sequence[Json], bool]:
     rows, has_more = wanted.select(
         database,
         "usage",
@@ -99,7 +99,7 @@ def monthly_usage(database: Database, month: str) -> Sequence[sqlite3.Row]:
     )
 
 
-def _cost(model: Model, tokens: Tokens) -> float:
+def _cost(model: Model, tokens: TokenCounts) -> float:
     if (price := model.price) is None:
         return 0
     cached = 0 if price.cached_input is None else min(tokens.cached, tokens.input)

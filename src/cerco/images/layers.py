@@ -20,7 +20,7 @@ class LayerError(Exception):
     """Its text says what is wrong, and what to do."""
 
 
-class Leaf(NamedTuple):
+class ImageFile(NamedTuple):
     """A file, a link or a named pipe. Hard links share one."""
 
     archive: tarfile.TarFile
@@ -28,15 +28,15 @@ class Leaf(NamedTuple):
 
 
 @dataclass
-class Folder:
+class ImageFolder:
     mode: int = 0o755
     modified: float = 0
-    entries: dict[str, "Folder | Leaf"] = field(default_factory=dict)
+    entries: dict[str, "ImageFolder | ImageFile"] = field(default_factory=dict)
 
 
-class Tree:
+class ImageTree:
     def __init__(self) -> None:
-        self.top = Folder()
+        self.top = ImageFolder()
         self._size = self._count = 0
 
     def add(self, archive: tarfile.TarFile, *, has_whiteouts: bool = True) -> None:
@@ -50,7 +50,7 @@ class Tree:
             elif names:
                 members.append((names, member))
         for names, member in members:
-            self._put(names, Leaf(archive, member))
+            self._put(names, ImageFile(archive, member))
 
     def _charge(self, size: int) -> None:
         self._size, self._count = self._size + size, self._count + 1
@@ -59,25 +59,25 @@ class Tree:
 
     def _remove(self, names: list[str]) -> None:
         """No link is followed: a folder of this layer's takes the place of one below."""
-        folder: Folder | Leaf | None = self.top
+        folder: ImageFolder | ImageFile | None = self.top
         for name in names[:-1]:
-            folder = folder.entries.get(name) if isinstance(folder, Folder) else None
-        if isinstance(folder, Folder) and names[-1] == _OPAQUE:
+            folder = folder.entries.get(name) if isinstance(folder, ImageFolder) else None
+        if isinstance(folder, ImageFolder) and names[-1] == _OPAQUE:
             folder.entries.clear()
-        elif isinstance(folder, Folder):
+        elif isinstance(folder, ImageFolder):
             folder.entries.pop(names[-1].removeprefix(_WHITEOUT), None)
 
-    def _put(self, names: list[str], leaf: Leaf) -> None:
+    def _put(self, names: list[str], leaf: ImageFile) -> None:
         member, name = leaf.member, names[-1]
         entries = self._folder_at(names[:-1], member.name).entries
         if member.isdir():
             old = entries.get(name)
-            inner = old.entries if isinstance(old, Folder) else {}
-            entries[name] = Folder(member.mode, member.mtime, inner)
+            inner = old.entries if isinstance(old, ImageFolder) else {}
+            entries[name] = ImageFolder(member.mode, member.mtime, inner)
         elif member.islnk():
             *above, last = _names_in(member.linkname) or [""]
             original = self._folder_at(above, member.name).entries.get(last)
-            if not isinstance(original, Leaf):
+            if not isinstance(original, ImageFile):
                 raise _escapes(member.name)
             entries[name] = original
         elif member.isreg() or member.issym() or member.isfifo():
@@ -85,7 +85,7 @@ class Tree:
         else:
             entries.pop(name, None)  # a device; the sandbox has a /dev of its own
 
-    def _folder_at(self, names: list[str], whose: str) -> Folder:
+    def _folder_at(self, names: list[str], whose: str) -> ImageFolder:
         """Makes what is missing. A link is followed only to a folder that the image has."""
         trail, pending, links = [self.top], [(name, False) for name in reversed(names)], 0
         while pending:
@@ -93,11 +93,11 @@ class Tree:
             entry = trail[-1].entries.get(name)
             if name == ".." and len(trail) > 1:
                 trail.pop()
-            elif isinstance(entry, Folder):
+            elif isinstance(entry, ImageFolder):
                 trail.append(entry)
             elif entry is None and not is_from_link:
                 self._charge(0)
-                trail.append(trail[-1].entries.setdefault(name, Folder()))  # type: ignore[arg-type]
+                trail.append(trail[-1].entries.setdefault(name, ImageFolder()))  # type: ignore[arg-type]
             elif entry is not None and entry.member.issym() and links < _MOST_LINKS:
                 target, links = entry.member.linkname, links + 1
                 trail = trail[:1] if target.startswith("/") else trail

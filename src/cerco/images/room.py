@@ -1,4 +1,4 @@
-"""How much an image may take."""
+"""The limits on an image's size, and the check that the disk has room for it."""
 
 import errno
 import os

@@ -22,7 +22,7 @@ from msgspec import Struct
 from cerco.core.host.files import read_small
 from cerco.core.host.text import printable
 from cerco.images import room
-from cerco.images.sources import ImageError, Source
+from cerco.images.sources import ImageError, ImageSource
 
 _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 _ON_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?/")
@@ -72,7 +72,7 @@ class Fetched(NamedTuple):
     blobs: list[str]  # those that it took from a registry
 
 
-def fetch(source: Source, draft: str, blobs: str) -> Fetched:
+def fetch(source: ImageSource, draft: str, blobs: str) -> Fetched:
     """`draft` is an empty folder. Downloads go to `blobs`, unless they are there already."""
     skopeo, downloaded = _Skopeo(source, draft), []
     try:
@@ -104,7 +104,7 @@ def _download(skopeo: "_Skopeo", reference: str, draft: str, blobs: str) -> list
     return [name, _name(manifest.config), *map(_name, manifest.layers)]
 
 
-def _open_archive(source: Source, draft: str) -> str:
+def _open_archive(source: ImageSource, draft: str) -> str:
     """Returns skopeo's name for it. Some versions of that fail on a compressed one."""
     with tarfile.open(source.name) as archive:
         names = set()
@@ -125,7 +125,7 @@ def _open_archive(source: Source, draft: str) -> str:
     return f"{transport}:saved.tar"
 
 
-def _describe(source: Source, folder: str, blobs: list[str]) -> Fetched:
+def _describe(source: ImageSource, folder: str, blobs: list[str]) -> Fetched:
     manifest = _manifest_in(f"{folder}/manifest.json")
     identifier = _name(manifest.config)
     config = msgspec.json.decode(read_small(f"{folder}/{identifier}", _LARGEST_JSON), type=_Config)
@@ -152,7 +152,7 @@ def _name(blob: _Blob) -> str:
 
 
 class _Skopeo:
-    def __init__(self, source: Source, draft: str) -> None:
+    def __init__(self, source: ImageSource, draft: str) -> None:
         self._name, self._draft = source.name, draft
         folders = (each for each in os.get_exec_path() if os.path.isabs(each))
         if (program := shutil.which("skopeo", path=os.pathsep.join(folders))) is None:

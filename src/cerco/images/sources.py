@@ -16,7 +16,7 @@ _REFERENCE = re.compile(
 _LONGEST_REFERENCE = 500
 
 
-class Source(NamedTuple):
+class ImageSource(NamedTuple):
     kind: Literal["root", "layout", "archive", "registry"]
     name: str  # a real path, or a reference
     stamp: str = ""  # differs once the file or layout does
@@ -27,21 +27,21 @@ class ImageError(SandboxError):
         super().__init__(f"cannot use the image {printable(name)}: {problem}")
 
 
-def source_of(given: object) -> Source:
+def source_of(given: object) -> ImageSource:
     name = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(name, str) or not name or "\0" in name:
         raise UsageError(f"image must be a path or a registry reference, not {given!r}.")
     path = os.path.realpath(os.path.expanduser(name))
     if os.path.isfile(f"{path}/oci-layout") and os.path.isfile(f"{path}/index.json"):
-        return Source("layout", path, _stamp(f"{path}/index.json"))
+        return ImageSource("layout", path, _stamp(f"{path}/index.json"))
     if os.path.isdir(path):
-        return Source("root", path)
+        return ImageSource("root", path)
     if os.path.isfile(path):
-        return Source("archive", path, _stamp(path))
+        return ImageSource("archive", path, _stamp(path))
     is_archive = name.endswith((".tar", ".gz", ".tgz"))
     is_text = isinstance(given, str) and len(name) <= _LONGEST_REFERENCE
     if is_text and not is_archive and _REFERENCE.fullmatch(name):
-        return Source("registry", name)
+        return ImageSource("registry", name)
     raise UsageError(
         f"there is no image at {quoted(name)}. Name a root folder, an OCI layout, a saved archive, "
         'or a registry reference with its tag, such as "debian:12".'

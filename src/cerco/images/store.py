@@ -28,7 +28,7 @@ from cerco.core.host.folders import digest, make_own_folder
 from cerco.core.host.text import printable
 from cerco.core.policy.disposable import Image
 from cerco.errors import SandboxError
-from cerco.images.sources import ImageError, Source
+from cerco.images.sources import ImageError, ImageSource
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -46,16 +46,16 @@ class Record(Struct, frozen=True):
     blobs: list[str]
 
 
-class Stored(NamedTuple):
+class StoredImage(NamedTuple):
     identifier: str
     record: Record
 
 
-class Store:
+class ImageStore:
     def __init__(self, state_folder: str) -> None:
         self._folder = f"{os.path.realpath(state_folder)}/images"
 
-    def image(self, source: Source) -> Image:
+    def image(self, source: ImageSource) -> Image:
         """It is fetched and unpacked only the first time."""
         key = digest(*source)
         try:
@@ -68,10 +68,10 @@ class Store:
             ) from None
         return Image(self._root(stored), stored.record.env, stored.record.working_folder, True)
 
-    def all(self) -> list[Stored]:
+    def all(self) -> list[StoredImage]:
         return [*filter(None, map(self._read, self._names_in("roots")))]
 
-    def remove(self, stored: Stored) -> None:
+    def remove(self, stored: StoredImage) -> None:
         with _locked(self._folder, locks.LOCK_EX):
             with Descriptor(os.open(self._root(stored), os.O_RDONLY)) as root:
                 if not locks.try_lock(root):
@@ -81,22 +81,22 @@ class Store:
                 os.rename(f"{self._folder}/roots/{identifier}", self._new_draft())
             self._clear_up()
 
-    def _root(self, stored: Stored) -> str:
+    def _root(self, stored: StoredImage) -> str:
         return f"{self._folder}/roots/{stored.identifier}/root"
 
-    def _named(self, key: str) -> Stored | None:
+    def _named(self, key: str) -> StoredImage | None:
         try:
             return self._read(os.path.basename(os.readlink(f"{self._folder}/names/{key}")))
         except FileNotFoundError:
             return None
 
-    def _read(self, identifier: str) -> Stored | None:
+    def _read(self, identifier: str) -> StoredImage | None:
         try:
             with open(f"{self._folder}/roots/{identifier}/record.json", "rb") as file:
                 record = msgspec.json.decode(file.read(), type=Record)
         except (FileNotFoundError, msgspec.DecodeError):
             return None
-        return Stored(identifier, record) if record.version == _VERSION else None
+        return StoredImage(identifier, record) if record.version == _VERSION else None
 
     def _names_in(self, part: str) -> list[str]:
         try:
@@ -107,7 +107,7 @@ class Store:
     def _new_draft(self) -> str:
         return tempfile.mkdtemp(dir=f"{self._folder}/drafts")
 
-    def _add(self, source: Source, key: str) -> Stored:
+    def _add(self, source: ImageSource, key: str) -> StoredImage:
         for part in ("roots", "names", "blobs", "drafts"):
             make_own_folder(f"{self._folder}/{part}", "XDG_STATE_HOME")
         try:
@@ -120,7 +120,7 @@ class Store:
             with contextlib.suppress(OSError), _locked(self._folder, locks.LOCK_EX | locks.LOCK_NB):
                 self._clear_up()
 
-    def _fetch(self, source: Source, key: str) -> Stored:
+    def _fetch(self, source: ImageSource, key: str) -> StoredImage:
         from cerco.images.skopeo import fetch
 
         draft = self._new_draft()
@@ -131,7 +131,9 @@ class Store:
                 layers = [f"{fetched.folder}/{name}" for name in fetched.layers]
                 size = _unpack(source, layers, f"{made}/root", self._most_similar(fetched.layers))
                 details = (fetched.env, fetched.working_folder, fetched.layers, fetched.blobs)
-                stored = Stored(fetched.identifier, Record(_VERSION, source.name, size, *details))
+                stored = StoredImage(
+                    fetched.identifier, Record(_VERSION, source.name, size, *details)
+                )
                 self._install(made, stored)
             os.symlink(f"../roots/{stored.identifier}", f"{draft}/name")
             os.rename(f"{draft}/name", f"{self._folder}/names/{key}")
@@ -139,7 +141,7 @@ class Store:
         finally:
             remove_tree(draft)
 
-    def _install(self, made: str, stored: Stored) -> None:
+    def _install(self, made: str, stored: StoredImage) -> None:
         with open(f"{made}/record.json", "xb") as file:
             file.write(msgspec.json.encode(stored.record))
         with _locked(f"{self._folder}/roots", locks.LOCK_EX):
@@ -172,11 +174,11 @@ def _locked(folder: str, kind: int) -> Iterator[None]:
         yield
 
 
-def _unpack(source: Source, layers: list[str], root: str, similar: str | None) -> int:
-    from cerco.images.layers import LayerError, Tree
+def _unpack(source: ImageSource, layers: list[str], root: str, similar: str | None) -> int:
+    from cerco.images.layers import ImageTree, LayerError
     from cerco.images.unpacking import unpack
 
-    tree = Tree()
+    tree = ImageTree()
     try:
         with contextlib.ExitStack() as opened:
             for path in filter(os.path.getsize, layers):

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 
 from cerco.images import room
-from cerco.images.layers import Folder, Leaf
+from cerco.images.layers import ImageFile, ImageFolder
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -21,18 +21,18 @@ _LOOK_EVERY = 1 << 20  # bytes, between looks at the free space
 _BLOCK = 4096
 
 
-def unpack(top: Folder, root: str, similar: str | None = None) -> int:
+def unpack(top: ImageFolder, root: str, similar: str | None = None) -> int:
     """Returns its size. A file that `similar`, another root, has too is shared with that."""
     os.mkdir(root, 0o755)
     folders, size, next_look = [(root, top)], 0, 0
-    first_paths: dict[Leaf, str] = {}
+    first_paths: dict[ImageFile, str] = {}
     for path, entry, twin in _walk(top, root, similar):
-        taken = _BLOCK + (entry.member.size if isinstance(entry, Leaf) else 0)
+        taken = _BLOCK + (entry.member.size if isinstance(entry, ImageFile) else 0)
         size += taken
         if size > next_look:
             room.check_free_space(root, taken)
             next_look = size + _LOOK_EVERY
-        if isinstance(entry, Folder):
+        if isinstance(entry, ImageFolder):
             os.mkdir(path, 0o700)
             folders.append((path, entry))
         elif entry in first_paths:
@@ -49,8 +49,8 @@ def unpack(top: Folder, root: str, similar: str | None = None) -> int:
 
 
 def _walk(
-    top: Folder, root: str, similar: str | None
-) -> Iterator[tuple[str, Folder | Leaf, str | None]]:
+    top: ImageFolder, root: str, similar: str | None
+) -> Iterator[tuple[str, ImageFolder | ImageFile, str | None]]:
     """Each entry after its folder, with its path here and its path in the similar root."""
     pending = [(root, top, similar)]
     while pending:
@@ -60,11 +60,11 @@ def _walk(
         for name, entry in folder.entries.items():
             path, twin = f"{above}/{name}", other and f"{other}/{name}"
             yield path, entry, twin
-            if isinstance(entry, Folder):
+            if isinstance(entry, ImageFolder):
                 pending.append((path, entry, twin))
 
 
-def _write(leaf: Leaf, path: str) -> None:
+def _write(leaf: ImageFile, path: str) -> None:
     member = leaf.member
     if member.issym():
         os.symlink(member.linkname, path)

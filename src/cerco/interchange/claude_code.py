@@ -7,7 +7,7 @@ Its sandbox is srt, with three differences: the project is writable unasked, the
 import re
 
 from cerco.errors import PolicyError
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.keys import Table
 
 _RULE = re.compile(r"(\w+)\((.*)\)", re.DOTALL)
@@ -32,7 +32,7 @@ def recognises(settings: Table) -> bool:
     return is_named or any(type(settings.get(key)) is dict for key in ("permissions", "sandbox"))
 
 
-def as_srt(settings: Table, is_users: bool, draft: Draft) -> Table:
+def as_srt(settings: Table, is_users: bool, draft: ImportedPolicy) -> Table:
     """`is_users` says whether the file is the one in ~/.claude, and not a project's."""
     for name in sorted(settings.keys() - {"sandbox", "permissions"}):
         draft.note("not rules", "left out", name)

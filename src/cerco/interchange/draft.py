@@ -19,7 +19,7 @@ _ORDER = """
 """
 
 
-class Draft(Findings):
+class ImportedPolicy(Findings):
     def __init__(self) -> None:
         super().__init__()
         self.lists: dict[str, dict[str | int, str]] = {}  # each entry with its remark

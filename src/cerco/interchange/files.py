@@ -17,8 +17,8 @@ from cerco.core.policy.loader import git
 from cerco.core.policy.loader.checkouts import shared_data, tops_above
 from cerco.core.policy.loader.table import TableBuilder
 from cerco.core.policy.rules import Level
-from cerco.interchange.draft import Draft
-from cerco.interchange.places import Place, Places
+from cerco.interchange.draft import ImportedPolicy
+from cerco.interchange.places import ForeignPath, ForeignPaths
 
 _UNSPELLABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]|^\s|\s$")
 _ALTERNATIVES = re.compile(r"\{.*,.*\}")
@@ -28,7 +28,7 @@ _NOT_GRANTED = "The source does not let the workspace be read. Remove this to re
 
 class _Named(NamedTuple):
     key: str
-    place: Place
+    place: ForeignPath
     is_grant: bool
     remark: str
 
@@ -55,13 +55,13 @@ def with_plain_braces(pattern: str) -> str:
 
 
 class FileRules:
-    def __init__(self, draft: Draft, places: Places) -> None:
+    def __init__(self, draft: ImportedPolicy, places: ForeignPaths) -> None:
         self._draft, self._places = draft, places
         self._named: list[_Named] = []
         self._globs: list[Glob] = []
         self._hidden_whole: set[str] = set()
 
-    def grant(self, key: str, text: str) -> Place | None:
+    def grant(self, key: str, text: str) -> ForeignPath | None:
         """Takes note of a path that gains access. None if a policy cannot grant it."""
         if _HARMLESS_DEVICES.fullmatch(text):
             self._draft.note(key, "always available", text)
@@ -74,7 +74,7 @@ class FileRules:
         self._named.append(_Named(key, place, True, ""))
         return place
 
-    def limit(self, key: str, text: str, remark: str = "") -> Place | None:
+    def limit(self, key: str, text: str, remark: str = "") -> ForeignPath | None:
         """The same for a path that loses access. One with no plain spelling is hidden here."""
         try:
             written = self._places.spelled(text)
@@ -125,7 +125,7 @@ class FileRules:
         if any(is_writable(base.path) for base in bases):
             self._draft.add("files.read", pattern)
 
-    def _locate(self, written: str) -> Place:
+    def _locate(self, written: str) -> ForeignPath:
         place = self._places.at(written)
         is_system = is_within(place.path, "/dev") or is_within(place.path, "/proc")
         if is_system and place.path != "/dev/pts" and not is_within(place.path, "/dev/shm"):
@@ -196,12 +196,12 @@ class FileRules:
                 reason = "Cerco's own code and Python are within it, and stay readable"
                 self._draft.note(key, reason, place.written)
 
-    def _needs_read(self, place: Place, level_at: Callable[[str], Level]) -> bool:
+    def _needs_read(self, place: ForeignPath, level_at: Callable[[str], Level]) -> bool:
         """Where nothing is writable anyway, the rule could only lift a built-in protection."""
         above = next(ancestors(place.path), "/")
         return level_at(above) != "read" or is_within(place.path, self._places.workspace)
 
-    def _check_not_matched(self, place: Place) -> None:
+    def _check_not_matched(self, place: ForeignPath) -> None:
         for glob in self._globs:
             if glob.covers(place.path):
                 reason = f'in Cerco a glob beats every grant, so "{place.written}" is hidden too'
@@ -240,11 +240,11 @@ class FileRules:
         )
 
 
-def _is_plain(place: Place) -> bool:
+def _is_plain(place: ForeignPath) -> bool:
     return literally(place.written) == place.written
 
 
-def _matcher(base: Place, parts: tuple[str, ...], key: str, text: str) -> Glob:
+def _matcher(base: ForeignPath, parts: tuple[str, ...], key: str, text: str) -> Glob:
     if winpaths.is_internal(base.path):
         parts = tuple(map(caseless, parts))
     return Glob(base.path, parts, key, text)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from cerco.core.policy.network import parse_host_rule
 from cerco.core.policy.network_checks import without_login
 from cerco.errors import PolicyError
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 
 WEB_PORTS_ONLY = "narrowed from every port to 80 and 443. For another, add a rule with its :PORT"
 _NARROWED = "The source allows every port. These mean 80 and 443; for another, add its :PORT:"
@@ -14,7 +14,7 @@ TRUSTD = "com.apple.trustd.agent"
 
 
 class HostRules:
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: ImportedPolicy) -> None:
         self._draft = draft
         self.allowed: list[str] = []
         self._denied: list[tuple[str, str]] = []
@@ -70,7 +70,7 @@ class HostRules:
             )
 
 
-def convert_services(key: str, names: Iterable[str], draft: Draft) -> None:
+def convert_services(key: str, names: Iterable[str], draft: ImportedPolicy) -> None:
     for name in names:
         if name == TRUSTD:
             draft.add("network.services", "trustd")

@@ -11,12 +11,12 @@ from cerco.core.host.text import quoted
 from cerco.core.policy.document import decode
 from cerco.errors import PolicyError
 from cerco.interchange import claude_code
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.findings import Findings
-from cerco.interchange.keys import Keys, Table
+from cerco.interchange.keys import ForeignKeys, Table
 from cerco.interchange.mxc import importer as mxc
 from cerco.interchange.mxc.keys import MXC_KEYS
-from cerco.interchange.places import Places, is_windows_path
+from cerco.interchange.places import ForeignPaths, is_windows_path
 from cerco.interchange.srt import importer as srt
 from cerco.interchange.srt.keys import SRT_KEYS
 
@@ -25,8 +25,8 @@ _MOST_PATHS = 2000  # each is a mount, and is compared with each glob
 
 class Format(NamedTuple):
     title: str
-    keys: Keys
-    convert: Callable[[Table, Places, Draft], None]
+    keys: ForeignKeys
+    convert: Callable[[Table, ForeignPaths, ImportedPolicy], None]
     last_key_wins: bool  # otherwise the tool refuses a repeated key
 
 
@@ -38,11 +38,11 @@ FORMATS = {
 
 
 def import_policy(
-    label: str, content: bytes, places: Places, named: str | None = None
+    label: str, content: bytes, places: ForeignPaths, named: str | None = None
 ) -> tuple[str, Findings]:
     """The policy's text, which has less access wherever the findings list a loss."""
     data, repeated = _parse(label, decode(label, content))
-    draft = Draft()
+    draft = ImportedPolicy()
     try:
         source = FORMATS[named] if named else _detect(data)
         for key in repeated:

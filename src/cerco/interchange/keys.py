@@ -26,7 +26,7 @@ _TYPE_NAMES = {
 }
 
 
-class Key(NamedTuple):
+class ForeignKey(NamedTuple):
     """With neither `note` nor `loss`, the format's importer converts it."""
 
     shape: Shape
@@ -36,10 +36,10 @@ class Key(NamedTuple):
     required: bool = False
 
 
-class Keys:
+class ForeignKeys:
     """Names are dotted, with [] after a list of objects: "egress.allow[].to[].cidr"."""
 
-    def __init__(self, keys: Mapping[str, Key]) -> None:
+    def __init__(self, keys: Mapping[str, ForeignKey]) -> None:
         self.keys = keys
         self._children: dict[str, dict[str, str]] = {}
         for name in keys:

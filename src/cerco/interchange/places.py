@@ -20,13 +20,13 @@ def is_windows_path(text: str) -> bool:
     return bool(re.match(r"[A-Za-z]:([\\/]|$)|\\\\|[~.]\\", text))
 
 
-class Place(NamedTuple):
+class ForeignPath(NamedTuple):
     written: str
     path: str  # for comparing: absolute, past links, and in one case if it is Windows'
     is_linked: bool = False
 
 
-class Places:
+class ForeignPaths:
     def __init__(self, workspace: str, host: Host, disk: Disk) -> None:
         """`workspace` is resolved, or a Windows path in Cerco's form."""
         self.host, self.disk, self.workspace_on_disk = host, disk, workspace
@@ -50,7 +50,7 @@ class Places:
             text = re.sub("/+", "/", text).rstrip("/") or "/"
         return f"./{text}" if _MISREAD_START.match(text) else text
 
-    def at(self, written: str) -> Place:
+    def at(self, written: str) -> ForeignPath:
         if is_windows_path(written) or written.startswith("//"):
             path = winpaths.internal(written)
         elif written == "~" or written.startswith("~/"):
@@ -60,6 +60,6 @@ class Places:
         plain = posixpath.normpath(path)
         # Not looked at: it may be another machine's, and Windows logs in to a share's server.
         if winpaths.is_internal(plain):
-            return Place(written, caseless(plain))
+            return ForeignPath(written, caseless(plain))
         real = self.disk.resolve(native(path)).path
-        return Place(written, real, real not in (native(plain), "/private" + native(plain)))
+        return ForeignPath(written, real, real not in (native(plain), "/private" + native(plain)))

@@ -16,9 +16,9 @@ from cerco.core.policy.settings import FORMAT_VERSION, PROJECT_FILE, Settings, S
 from cerco.errors import PolicyError
 from cerco.learn import editing
 from cerco.learn.caution import Caution
-from cerco.learn.origin import Origin
+from cerco.learn.origin import PolicyOrigin
 from cerco.learn.saving import is_json
-from cerco.learn.suggest import MARK, Doubt, Earlier, Proposal, spelling, suggest
+from cerco.learn.suggest import MARK, Doubt, ExistingPolicy, Proposal, spelling, suggest
 
 # More than a person would review at once. The next round brings the rest.
 _MOST_RULES = 100
@@ -28,8 +28,8 @@ _OLD_DOUBTS = re.compile(rf"\n*^{re.escape(_HEADING)}\n(?:#   .*\n)*", re.MULTIL
 _SUGGESTED = re.compile(rf'^\s*("(?:[^"\\\n]|\\.)*"),\s*# {MARK} ', re.MULTILINE)
 
 
-class Draft:
-    def __init__(self, origin: Origin, denials: Sequence[Denial], host: Host) -> None:
+class SuggestedPolicy:
+    def __init__(self, origin: PolicyOrigin, denials: Sequence[Denial], host: Host) -> None:
         """Refuses a policy that a run would refuse, such as an untrusted one."""
         self._origin, self._host, self._disk = origin, host, Disk()
         self.file = origin.file or f"{origin.workspace}/{PROJECT_FILE}"
@@ -41,7 +41,9 @@ class Draft:
         network = perimeter.network or perimeter.closed_network
         perimeter = perimeter._replace(network=network)
         self._base = _as_toml(source) if source else f"version = {FORMAT_VERSION}\n"
-        earlier = Earlier(source.label if source else PROJECT_FILE, _suggested_in(self._base))
+        earlier = ExistingPolicy(
+            source.label if source else PROJECT_FILE, _suggested_in(self._base)
+        )
         caution = Caution(perimeter, self.file, host, self._disk)
         proposals, self.doubts = suggest(denials, perimeter, earlier, caution, self._disk)
         if rest := proposals[_MOST_RULES:]:

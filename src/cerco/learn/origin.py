@@ -18,13 +18,13 @@ _FLAGS = ("read", "write", "deny", "allow_hosts", "timeout")
 _FLAGS_IF_USED = ("extends", "registries", "publish", "env_pass")
 
 
-class Origin(NamedTuple):
+class PolicyOrigin(NamedTuple):
     workspace: str
     file: str | None  # what --policy named
     flags: Settings
 
 
-def sealed(origin: Origin, host: Host) -> dict[str, object]:
+def sealed(origin: PolicyOrigin, host: Host) -> dict[str, object]:
     """Holds nothing from the policy's content or the environment, and no variable's value."""
     names = (*_FLAGS, *(name for name in _FLAGS_IF_USED if getattr(origin.flags, name)))
     flags = {name: getattr(origin.flags, name) for name in names}
@@ -33,14 +33,14 @@ def sealed(origin: Origin, host: Host) -> dict[str, object]:
     return {**data, "seal": _seal(data, key) if key else None}
 
 
-def unsealed(data: object, host: Host) -> Origin | None:
+def unsealed(data: object, host: Host) -> PolicyOrigin | None:
     """None unless this user's Cerco wrote exactly this."""
     if not isinstance(data, dict) or not (key := _read_key(host)):
         return None
     rest = {name: value for name, value in data.items() if name != "seal"}
     if not hmac.compare_digest(ascii(data.get("seal")), ascii(_seal(rest, key))):
         return None
-    return Origin(data["workspace"], data["file"], Settings(**data["flags"]))
+    return PolicyOrigin(data["workspace"], data["file"], Settings(**data["flags"]))
 
 
 def _seal(data: object, key: bytes) -> str:

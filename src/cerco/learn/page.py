@@ -9,7 +9,7 @@ from cerco.core.denials import Denial
 from cerco.core.host.paths import abbreviate
 from cerco.core.host.text import printable
 from cerco.core.policy.limits import shown_size
-from cerco.learn.origin import Origin
+from cerco.learn.origin import PolicyOrigin
 from cerco.learn.summary import summarise
 
 _STYLE = """
@@ -37,7 +37,7 @@ def render(
     coverage: Mapping[str, Mapping[str, object]],
     observed: Sequence[str],
     denials: Sequence[Denial],
-    origin: Origin,
+    origin: PolicyOrigin,
     home: str,
 ) -> str:
     def short(path: str) -> str:

@@ -16,7 +16,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable
 from cerco.errors import UsageError
-from cerco.learn.origin import Origin, sealed, unsealed
+from cerco.learn.origin import PolicyOrigin, sealed, unsealed
 
 REPORT_VERSION = 1
 _LARGEST = 32 << 20
@@ -51,7 +51,7 @@ def write_report(
     coverage: Mapping[str, Mapping[str, object]],
     observed: Sequence[str],
     denials: Sequence[Denial],
-    origin: Origin,
+    origin: PolicyOrigin,
     host: Host,
     cpu_time: float = 0,
     peak_memory: int = 0,
@@ -88,7 +88,7 @@ def write_report(
 class Report(NamedTuple):
     mode: str
     denials: list[Denial]
-    origin: Origin | None  # None unless its seal holds
+    origin: PolicyOrigin | None  # None unless its seal holds
 
 
 def read_report(path: str, host: Host) -> Report:

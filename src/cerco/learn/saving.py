@@ -16,7 +16,7 @@ from cerco.core.policy.loader.policy_file import LARGEST_POLICY
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.loader.trust import TrustStore, trust_command
 from cerco.core.policy.loader.workspace import absolute
-from cerco.core.policy.loader.written import resolve_written
+from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.model import parse
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError, TrustError

@@ -47,7 +47,7 @@ class Doubt(NamedTuple):
     why: str
 
 
-class Earlier(NamedTuple):
+class ExistingPolicy(NamedTuple):
     """The policy file that the rules are for."""
 
     label: str
@@ -55,7 +55,11 @@ class Earlier(NamedTuple):
 
 
 def suggest(
-    denials: Iterable[Denial], perimeter: Perimeter, earlier: Earlier, caution: Caution, disk: Disk
+    denials: Iterable[Denial],
+    perimeter: Perimeter,
+    earlier: ExistingPolicy,
+    caution: Caution,
+    disk: Disk,
 ) -> tuple[list[Proposal], list[Doubt]]:
     needs = _Needs(perimeter, earlier, caution, disk)
     for denial in denials:
@@ -77,7 +81,7 @@ def is_caching_bytecode(denial: Denial, disk: Disk) -> bool:
 
 class _Needs:
     def __init__(
-        self, perimeter: Perimeter, earlier: Earlier, caution: Caution, disk: Disk
+        self, perimeter: Perimeter, earlier: ExistingPolicy, caution: Caution, disk: Disk
     ) -> None:
         self._perimeter, self._earlier = perimeter, earlier
         self._caution, self._disk = caution, disk

@@ -53,7 +53,7 @@ def gathered(
             entries.append((_merged(members, folder, short), members))
         else:
             entries += [(each, [each]) for each in members]
-    entries.sort(key=lambda entry: _gravity(entry[0]))
+    entries.sort(key=lambda entry: _severity_rank(entry[0]))
     return entries
 
 
@@ -100,7 +100,7 @@ def _merged(members: list[Denial], folder: str, short: Callable[[str], str]) -> 
     return first._replace(target=folder, count=1, program=programs or None, suggestion=fix)
 
 
-def _gravity(denial: Denial) -> int:
+def _severity_rank(denial: Denial) -> int:
     if denial.is_from_guard:
         return 1 if denial.blocked else 0
     if denial.rule in ("credentials", "state", "protected", "ceiling"):

@@ -58,17 +58,19 @@ async def _submit(box: Box, asked: RequestAccess) -> Request | None:
     else:
         # Raises for a mistyped host. A refusal would tell the model to give up.
         access.explain(operation, target, perimeter, Disk())
-    # The reception does not count an approval that waits for the next command.
+    # The request handler does not count an approval that waits for the next command.
     if judge(perimeter, operation, target).outcome == "allowed":
         return None
-    request = await anyio.to_thread.run_sync(box.control.reception().submit, operation, target, why)
+    request = await anyio.to_thread.run_sync(
+        box.control.request_handler().submit, operation, target, why
+    )
     if request and request.status == "pending" and request.times == 1:
         say(f"the agent asks to {operation} {printable(request.target)}. See `cerco requests`")
     return request
 
 
 async def _look_up(box: Box, identifier: str) -> Request:
-    request = await anyio.to_thread.run_sync(box.control.reception().look_up, identifier)
+    request = await anyio.to_thread.run_sync(box.control.request_handler().look_up, identifier)
     if request is None:
         raise UsageError(f"this sandbox has made no request {quoted(identifier)}.")
     return request

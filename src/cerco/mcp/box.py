@@ -10,7 +10,7 @@ from cerco import AsyncSandbox, Result
 from cerco.api import hosting
 from cerco.api.call import RunOptions
 from cerco.api.hosting import Control, Options
-from cerco.core.denials import Denial, Tally
+from cerco.core.denials import Denial, DenialCounts
 from cerco.core.host.text import say
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, SandboxError
@@ -24,7 +24,7 @@ class Box:
         # The callback leaves each request to a person. Having one gives the sandbox a proxy, which
         # can take an approved host.
         self._options = options._replace(keeps_running=True, on_request=lambda _: None)
-        self.denials = Tally()  # of the server's whole life
+        self.denials = DenialCounts()  # of the server's whole life
         self._notices: list[str] = []
         self._lock, self._is_closed = threading.Lock(), False
         self._slots = anyio.Semaphore(MOST_COMMANDS)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import anyio.to_thread
 
 from cerco.api.call import RunOptions
-from cerco.core.denials import Denial, besides
+from cerco.core.denials import Denial, without_duplicates
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.loader.access import path_from
 from cerco.core.policy.perimeter import Perimeter
@@ -65,7 +65,9 @@ async def run(box: Box, asked: Run) -> Ran:
             likely = control.explain_failure([each.encode() for each in outputs], folder)
         elif "file" not in control.observed:
             likely = denials.infer("\n".join(outputs), folder, perimeter)
-        answer.denials += denials.present(besides(likely, seen), perimeter, inferred=True)[0]
+        answer.denials += denials.present(
+            without_duplicates(likely, seen), perimeter, inferred=True
+        )[0]
 
     await anyio.to_thread.run_sync(add_denials)
     if stdout_cut or stderr_cut:

@@ -15,7 +15,7 @@ from cerco.errors import CercoError
 from cerco.mcp.box import Box
 from cerco.mcp.denials import in_words
 from cerco.mcp.shapes import Answer, Failed, Picture
-from cerco.mcp.tools import TOOLS, Tool, instructions
+from cerco.mcp.tools import TOOLS, McpTool, instructions
 from cerco.version import __version__
 
 Context = ServerRequestContext[Any, Any]
@@ -56,7 +56,7 @@ async def serve(box: Box) -> None:
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
-async def _perform(tool: Tool, box: Box, given: dict[str, Any]) -> Answer:
+async def _perform(tool: McpTool, box: Box, given: dict[str, Any]) -> Answer:
     names = list(tool.takes.__struct_fields__)
     if (unknown := next((name for name in given if name not in names), None)) is not None:
         return Failed(f"there is no argument {quoted(unknown)}. {did_you_mean(unknown, names)}")

@@ -10,7 +10,7 @@ from cerco.mcp import access, files, running, shapes
 from cerco.mcp.box import Box
 
 
-class Tool(NamedTuple):
+class McpTool(NamedTuple):
     title: str
     description: str
     takes: type[shapes.Arguments]
@@ -38,7 +38,7 @@ class Tool(NamedTuple):
 
 
 TOOLS = {
-    "run": Tool(
+    "run": McpTool(
         "Run a command",
         "Run a command in the sandbox, with no terminal. Returns its exit code, its output and "
         "what the policy denied. Each call has a new shell, but files and background processes "
@@ -52,7 +52,7 @@ TOOLS = {
         is_idempotent=False,
         is_open_world=True,  # the policy, or an approval, may allow hosts
     ),
-    "read_file": Tool(
+    "read_file": McpTool(
         "Read a file",
         "Read part or all of a file, as the sandbox sees it. While next_offset is not null, "
         "there is more. A PNG, JPEG, GIF or WebP file comes as a picture. For any other that is "
@@ -62,7 +62,7 @@ TOOLS = {
         files.read_file,
         is_read_only=True,
     ),
-    "write_file": Tool(
+    "write_file": McpTool(
         "Write a file",
         "Create or replace a file in the sandbox, with any folders that it needs. "
         "If that fails, the file stays as it was.",
@@ -71,7 +71,7 @@ TOOLS = {
         files.write_file,
         is_destructive=True,
     ),
-    "edit_file": Tool(
+    "edit_file": McpTool(
         "Edit a file",
         "Replace exact text in a UTF-8 file in the sandbox. Give enough of it to be unique. "
         "If that fails, the file stays as it was.",
@@ -81,7 +81,7 @@ TOOLS = {
         is_destructive=True,
         is_idempotent=False,
     ),
-    "explain": Tool(
+    "explain": McpTool(
         "Explain an access",
         "Say whether the policy allows an access, and by which rule, without trying it.",
         shapes.Explain,
@@ -89,7 +89,7 @@ TOOLS = {
         access.explain,
         is_read_only=True,
     ),
-    "request_access": Tool(
+    "request_access": McpTool(
         "Ask for more access",
         "Ask a person for access that the policy denies: pass operation, target and why. Only the "
         "person can grant it, so tell them the command in the reply. Then pass the request's id, "

@@ -27,7 +27,7 @@ Appeal = Callable[[Endpoint, Decision, Address | None], Network | None]
 Connector = Callable[[Address, int, float], socket.socket]
 
 
-class Route(NamedTuple):
+class DialPlan(NamedTuple):
     endpoint: Endpoint
     addresses: Sequence[Address]  # each one allowed
     proxy: CompanyProxy | None
@@ -91,7 +91,7 @@ class Dialler:
         wider = network._replace(allow=allow, ceiling=ceiling)
         return Dialler(wider, self._proxies, self._roots, self._resolve, self._connect)
 
-    def redirected_to(self, endpoint: Endpoint) -> Route:
+    def redirected_to(self, endpoint: Endpoint) -> DialPlan:
         """For the host to which a registry sends a download. It needs no rule if it has a public
         name; denies and the ceiling hold."""
         network = self.network
@@ -100,7 +100,7 @@ class Dialler:
         wider = Dialler(network, self._proxies, self._roots, self._resolve, self._connect)
         return wider.route(endpoint)
 
-    def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> Route:
+    def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> DialPlan:
         """Raises RefusedError. A name that is not allowed is never looked up."""
         network, host = self.network, endpoint.host
         if not (decision := decide_connect(network, endpoint)).allowed:
@@ -123,10 +123,10 @@ class Dialler:
             raise blocked(endpoint, next(each for each in decisions.values() if not each.allowed))
         if not addresses and not proxy:
             raise RefusedError(502, f"cannot find the host {host}")
-        return Route(endpoint, allowed, proxy)
+        return DialPlan(endpoint, allowed, proxy)
 
     def dial(
-        self, route: Route, keep: Callable[[socket.socket], Stream], *, tunnel: bool = True
+        self, route: DialPlan, keep: Callable[[socket.socket], Stream], *, tunnel: bool = True
     ) -> Stream:
         """`keep` takes charge of the socket. Only with `tunnel` does it go beyond a proxy."""
         proxy = route.proxy

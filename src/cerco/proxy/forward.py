@@ -6,7 +6,7 @@ import time
 import h11
 
 from cerco.proxy.messages import Headers, Peer, end_to_end, tokens_of, value_of, without
-from cerco.proxy.redirects import Follower
+from cerco.proxy.redirects import RedirectFollower
 from cerco.proxy.refusal import RefusedError
 from cerco.proxy.stream import first_readable
 from cerco.proxy.tunnel import copy, tunnel
@@ -16,7 +16,7 @@ from cerco.proxy.vault import Mask
 _Answer = h11.Response | h11.InformationalResponse
 
 
-class Exchange:
+class HttpExchange:
     def __init__(
         self,
         client: Peer,
@@ -33,7 +33,9 @@ class Exchange:
         self._upload_error: Exception | None = None
         self._is_sent = self._is_redirected = False
 
-    def forward(self, target: bytes, headers: Headers, follower: Follower | None = None) -> bool:
+    def forward(
+        self, target: bytes, headers: Headers, follower: RedirectFollower | None = None
+    ) -> bool:
         """Whether both connections can take another request."""
         try:
             self._send_request(target, headers)
@@ -69,7 +71,7 @@ class Exchange:
         else:
             self._send_body()
 
-    def _follow(self, response: _Answer, follower: Follower) -> _Answer:
+    def _follow(self, response: _Answer, follower: RedirectFollower) -> _Answer:
         while isinstance(response, h11.Response) and (hop := follower.next_request(response)):
             link, request = hop
             self._server = Peer(h11.CLIENT, link.stream)

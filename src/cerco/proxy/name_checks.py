@@ -1,9 +1,9 @@
-"""Holding a client to the name that was allowed, since one address may serve many."""
+"""Checks that a client keeps to the host name that was allowed, as one address may serve many."""
 
 from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
 from cerco.core.policy.network import WEB_PORTS, Network, denial_of
 from cerco.core.policy.rules import BUILT_IN, Decision
-from cerco.proxy import hello
+from cerco.proxy import client_hello
 from cerco.proxy.refusal import RefusedError, blocked
 from cerco.proxy.stream import Stream
 
@@ -16,7 +16,7 @@ def is_strict(network: Network, endpoint: Endpoint) -> bool:
 
 def check_hello(network: Network, endpoint: Endpoint, client: Stream, deadline: float) -> None:
     try:
-        name = hello.peek_server_name(client, deadline)
+        name = client_hello.peek_server_name(client, deadline)
         if name is not None:
             parse_host(name)  # unlike a Host header, it has no port
     except ValueError:

@@ -1,4 +1,4 @@
-"""One sandbox's way out: what it is given at the start, and the listeners that serve it."""
+"""One sandbox's proxy: what it is given at the start, and the listeners that serve it."""
 
 import contextlib
 import errno
@@ -12,11 +12,17 @@ from cerco.core.policy.addresses import Address
 from cerco.core.policy.network import LOCALHOST, HostRule, Network
 from cerco.errors import SandboxError
 from cerco.proxy.certificates import CA_VARIABLES, Roots
+from cerco.proxy.client_connection import ClientConnection
 from cerco.proxy.company import CompanyProxies
-from cerco.proxy.conversation import Conversation
 from cerco.proxy.dialler import Appeal, Dialler
-from cerco.proxy.entrances import Entrances, MakeSocket, Visit, bound, family_of
 from cerco.proxy.listeners import Listeners
+from cerco.proxy.sandbox_listeners import (
+    MakeSocket,
+    PublishedConnection,
+    SandboxListeners,
+    bound,
+    family_of,
+)
 from cerco.proxy.services import PROXY_USER, Services
 from cerco.proxy.vault import Vault
 
@@ -52,7 +58,7 @@ class Proxy:
         # For each published port that is taken on the host, the one that leads to it instead.
         self.moved_ports: dict[int, int] = {}
         self._port: int | None = None
-        self._entrances: Entrances | None = None
+        self._sandbox_listeners: SandboxListeners | None = None
 
     def listen_on_host(self, ports: Sequence[int] = (0,)) -> int:
         """For a sandbox that shares the host's loopback, as do other users: hence a password."""
@@ -78,10 +84,10 @@ class Proxy:
         resolver's, if they are bound already."""
         listener, resolver = opened or (None, None)
         try:
-            self._entrances = Entrances(
+            self._sandbox_listeners = SandboxListeners(
                 self._services, self._listeners, make_socket, answers_every_name=answers_every_name
             )
-            self._entrances.open(resolver)
+            self._sandbox_listeners.open(resolver)
             self._listen_as_proxy(
                 listener or bound(make_socket(socket.AF_INET, socket.SOCK_STREAM), LOCALHOST[0], 0)
             )
@@ -97,10 +103,10 @@ class Proxy:
         dialler = self._services.dialler
         old, dialler.network = dialler.network, network
         if _reach(old.allow) - _reach(network.allow) or _reach(network.deny) - _reach(old.deny):
-            self._listeners.abort_each(Conversation)
+            self._listeners.abort_each(ClientConnection)
         try:
-            if self._entrances:
-                self._entrances.replace(network)
+            if self._sandbox_listeners:
+                self._sandbox_listeners.replace(network)
         except OSError as error:
             raise SandboxError(f"cannot listen for a host inside: {error.strerror}.") from None
 
@@ -108,8 +114,8 @@ class Proxy:
         """Take new rules while running, and listen for what `rule` names."""
         self._services.dialler.network = network
         try:
-            if self._entrances:
-                self._entrances.widen(network, rule)
+            if self._sandbox_listeners:
+                self._sandbox_listeners.widen(network, rule)
         except OSError as error:
             raise SandboxError(
                 f"cannot listen for {rule.written} inside: {error.strerror}."
@@ -117,17 +123,19 @@ class Proxy:
 
     def is_listening(self, address: Address, port: int) -> bool:
         is_proxys = (address, port) == (LOCALHOST[0], self._port)
-        return is_proxys or bool(self._entrances and self._entrances.is_listening(address, port))
+        return is_proxys or bool(
+            self._sandbox_listeners and self._sandbox_listeners.is_listening(address, port)
+        )
 
     def will_meet(self, address: Address, port: int) -> bool:
-        return bool(self._entrances and self._entrances.will_meet(address, port))
+        return bool(self._sandbox_listeners and self._sandbox_listeners.will_meet(address, port))
 
     def name_at(self, address: Address) -> str | None:
-        return self._entrances.name_at(address) if self._entrances else None
+        return self._sandbox_listeners.name_at(address) if self._sandbox_listeners else None
 
     def expect(self, address: Address, port: int) -> None:
-        if self._entrances:
-            self._entrances.expect(address, port)
+        if self._sandbox_listeners:
+            self._sandbox_listeners.expect(address, port)
 
     def start(self) -> None:
         self._listeners.start()
@@ -164,7 +172,7 @@ class Proxy:
 
     def _listen_as_proxy(self, listener: socket.socket) -> int:
         services = self._services
-        self._listeners.accept(listener, lambda client: Conversation(services, client, None))
+        self._listeners.accept(listener, lambda client: ClientConnection(services, client, None))
         self._port = port = int(listener.getsockname()[1])
         return port
 
@@ -174,7 +182,9 @@ class Proxy:
 
         def listen(address: Address, on_host: int) -> int:
             listener = bound(socket.socket(family_of(address)), address, on_host)
-            self._listeners.accept(listener, lambda visitor: Visit(visitor, port, make_socket))
+            self._listeners.accept(
+                listener, lambda visitor: PublishedConnection(visitor, port, make_socket)
+            )
             return int(listener.getsockname()[1])
 
         try:

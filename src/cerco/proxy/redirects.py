@@ -28,7 +28,7 @@ def is_download(request: h11.Request, target: str) -> bool:
     return request.method == b"GET" and not has_body and bool(_MODULE_FILE.fullmatch(target))
 
 
-class Follower:
+class RedirectFollower:
     def __init__(self, dialler: Dialler, upstream: Upstream) -> None:
         self._dialler, self._upstream, self._hops = dialler, upstream, 0
 

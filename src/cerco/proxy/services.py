@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 PROXY_USER = "cerco"
 
 
-class Patience(NamedTuple):
-    """Seconds that a client may take. A server may take as long as its client will wait."""
+class ClientTimeouts(NamedTuple):
+    """How many seconds a client may take. A server may take as long as its client will wait."""
 
     head: float = 15  # for the whole of a request's head or a handshake
     idle: float = 120  # before a request, and between the parts of its body
@@ -26,4 +26,4 @@ class Services(NamedTuple):
     authority: "Authority | None"
     password: str | None  # needed where other programs can reach the proxy's port
     record: Callable[[Denial], None]
-    patience: Patience = Patience()
+    patience: ClientTimeouts = ClientTimeouts()

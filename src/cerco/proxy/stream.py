@@ -299,7 +299,7 @@ def first_readable(streams: list[Stream], deadline: float | None) -> Stream | No
             return None
 
 
-def await_last_words(inside: Stream, outside: Stream, deadline: float) -> None:
+def await_final_data(inside: Stream, outside: Stream, deadline: float) -> None:
     """As the sandbox closes, give what it said last, and its clean end, time to be passed on."""
     with contextlib.suppress(OSError, ValueError):  # its own thread has closed it meanwhile
         while not (outside.is_done_sending or outside.is_broken) and _poll([inside], 0):

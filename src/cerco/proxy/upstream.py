@@ -4,13 +4,13 @@ import socket
 from typing import Literal, NamedTuple
 
 from cerco.core.policy.addresses import Endpoint
-from cerco.proxy.dialler import Dialler, Route
+from cerco.proxy.dialler import Dialler, DialPlan
 from cerco.proxy.stream import Stream, first_readable
 
 
 class UpstreamConnection(NamedTuple):
     stream: Stream
-    route: Route
+    route: DialPlan
     # "proxy": it ends at a company's proxy, which takes requests with full URLs.
     kind: Literal["plain", "secure", "proxy"]
     is_used: bool = False
@@ -23,7 +23,7 @@ class Upstream:
         self._raw: Stream | None = None  # set while handshakes are still under way
         self._is_aborted = False
 
-    def open(self, endpoint: Endpoint) -> Route:
+    def open(self, endpoint: Endpoint) -> DialPlan:
         """Connects at once, so that the client learns of a failure as it would without us."""
         route = self._dialler.route(endpoint, is_plain_http=endpoint.port == 80)
         # A company's proxy takes plain HTTP request by request, and seldom through a tunnel.
@@ -31,15 +31,15 @@ class Upstream:
             self._dial(route, tunnel=True)
         return route
 
-    def route(self, endpoint: Endpoint, *, is_secure: bool) -> Route:
+    def route(self, endpoint: Endpoint, *, is_secure: bool) -> DialPlan:
         if self.link and self.link.route.endpoint == endpoint:
             return self.link.route
         return self._dialler.route(endpoint, is_plain_http=not is_secure)
 
-    def for_tunnel(self, route: Route) -> Stream:
+    def for_tunnel(self, route: DialPlan) -> Stream:
         return (self.link or self._dial(route, tunnel=True)).stream
 
-    def for_request(self, route: Route, *, is_secure: bool) -> UpstreamConnection:
+    def for_request(self, route: DialPlan, *, is_secure: bool) -> UpstreamConnection:
         link = self.link
         if (
             link is None
@@ -69,7 +69,7 @@ class Upstream:
                 raw.end_sending()  # a forked copy of this process may hold the socket too
             raw.socket.close()
 
-    def _dial(self, route: Route, *, tunnel: bool) -> UpstreamConnection:
+    def _dial(self, route: DialPlan, *, tunnel: bool) -> UpstreamConnection:
         self.close()
         stream = self._dialler.dial(route, self._keep, tunnel=tunnel)
         self.link = UpstreamConnection(

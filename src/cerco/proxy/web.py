@@ -10,11 +10,11 @@ import h11
 
 from cerco.core.policy.addresses import Endpoint, bracketed, parse_endpoint
 from cerco.core.policy.rules import BUILT_IN, Decision
-from cerco.proxy.dialler import Route
-from cerco.proxy.forward import Exchange
+from cerco.proxy.dialler import DialPlan
+from cerco.proxy.forward import HttpExchange
 from cerco.proxy.messages import Headers, Peer, end_to_end, value_of
 from cerco.proxy.name_checks import check_name
-from cerco.proxy.redirects import Follower, is_download
+from cerco.proxy.redirects import RedirectFollower, is_download
 from cerco.proxy.refusal import RefusedError, blocked
 from cerco.proxy.services import PROXY_USER, Services
 from cerco.proxy.stream import Stream, first_readable
@@ -23,14 +23,14 @@ from cerco.proxy.vault import ECHOING_METHODS, Mask
 
 
 class _Destination(NamedTuple):
-    route: Route
+    route: DialPlan
     target: str  # the path with its query
     is_secure: bool
 
 
 class WebServer:
     def __init__(
-        self, services: Services, client: Stream, upstream: Upstream, fixed: Route | None
+        self, services: Services, client: Stream, upstream: Upstream, fixed: DialPlan | None
     ) -> None:
         """With a `fixed` route the client takes us for the server, and otherwise for a proxy."""
         self._services, self._network = services, services.dialler.network
@@ -88,10 +88,10 @@ class WebServer:
                 raise RefusedError(405, "the answer would show the company proxy's password")
             target = f"http://{route.endpoint}{'' if target == '*' else target}"
             headers = [*headers, *route.proxy.headers]
-        exchange = Exchange(client, request, link, mask, self._services.patience.idle)
+        exchange = HttpExchange(client, request, link, mask, self._services.patience.idle)
         follower = None
         if route.endpoint in self._network.relayed and is_download(request, target):
-            follower = Follower(self._services.dialler, self._upstream)
+            follower = RedirectFollower(self._services.dialler, self._upstream)
         return exchange.forward(target.encode(), headers, follower)
 
     def _destination(self, target: str) -> _Destination:

@@ -13,12 +13,12 @@ from cerco.requests.grant import Scope
 from cerco.requests.places import is_present
 from cerco.requests.replies import effect_of
 from cerco.requests.request import Request
-from cerco.requests.store import Store
+from cerco.requests.store import RequestStore
 
 _PATIENCE_SECONDS = 10
 
 
-def approve(store: Store, identifier: str, scope: Scope) -> Request:
+def approve(store: RequestStore, identifier: str, scope: Scope) -> Request:
     """Waits for the sandbox to act, so that the grant is in force on return."""
     run = decisions.pending_request(store, identifier).run
     if scope == "sandbox" and not is_present(store.host, run):
@@ -29,7 +29,7 @@ def approve(store: Store, identifier: str, scope: Scope) -> Request:
     return _once_acted_on(decisions.approve(store, identifier, scope, user_name(), record), store)
 
 
-def reject(store: Store, identifier: str, why: str = "") -> Request:
+def reject(store: RequestStore, identifier: str, why: str = "") -> Request:
     note, record = printable(why[: wire.LONGEST_WHY]), functools.partial(_record, store.host)
     return decisions.reject(store, identifier, note, user_name(), record)
 
@@ -56,7 +56,7 @@ def _record(host: Host, request: Request) -> None:
         )
 
 
-def _once_acted_on(request: Request, store: Store) -> Request:
+def _once_acted_on(request: Request, store: RequestStore) -> Request:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         was_present = is_present(store.host, request.run)

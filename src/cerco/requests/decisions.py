@@ -14,7 +14,7 @@ from cerco.requests import places
 from cerco.requests.grant import Scope
 from cerco.requests.judge import has_moved
 from cerco.requests.request import Request
-from cerco.requests.store import Store
+from cerco.requests.store import RequestStore
 
 # How long an approval waits for the run that will use it.
 UNUSED_SECONDS = 3600
@@ -27,7 +27,7 @@ class DecisionError(CercoError):
     """The request cannot be answered that way."""
 
 
-def approve(store: Store, identifier: str, scope: Scope, by: str, record: Record) -> Request:
+def approve(store: RequestStore, identifier: str, scope: Scope, by: str, record: Record) -> Request:
     with store.transaction():
         request = pending_request(store, identifier)
         if has_moved(request.target):
@@ -46,7 +46,7 @@ def approve(store: Store, identifier: str, scope: Scope, by: str, record: Record
         return request
 
 
-def reject(store: Store, identifier: str, note: str, by: str, record: Record) -> Request:
+def reject(store: RequestStore, identifier: str, note: str, by: str, record: Record) -> Request:
     with store.transaction():
         request = pending_request(store, identifier)
         request = store.put(request._replace(status="rejected", decided_by=by, note=note))
@@ -54,7 +54,7 @@ def reject(store: Store, identifier: str, note: str, by: str, record: Record) ->
         return request
 
 
-def pending_request(store: Store, identifier: str) -> Request:
+def pending_request(store: RequestStore, identifier: str) -> Request:
     request = store.get(identifier)
     if request is None:
         raise DecisionError(f"there is no request {quoted(identifier)}. See `cerco requests`.")
@@ -64,7 +64,7 @@ def pending_request(store: Store, identifier: str) -> Request:
     return request
 
 
-def mark_for_next_run(store: Store, request: Request) -> None:
+def mark_for_next_run(store: RequestStore, request: Request) -> None:
     """Only within a transaction, since a starting run removes the marker within one."""
     path = places.marker(store.host, request.workspace)
     os.close(fs.open(path, os.O_WRONLY | os.O_CREAT, 0o600))

@@ -1,4 +1,4 @@
-"""Storing a new request: merging it with its twin, and keeping the queue short enough to read."""
+"""Stores a new request, merges it with a duplicate, and keeps the queue short enough to read."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from cerco.errors import CercoError
 from cerco.requests.places import is_present
 from cerco.requests.request import Request
-from cerco.requests.store import Store
+from cerco.requests.store import RequestStore
 
 PENDING_SECONDS = 24 * 3600
 MOST_PER_RUN = 20
@@ -39,11 +39,11 @@ class RateLimit:
         self._tokens -= 1
 
 
-def submit(store: Store, draft: Request, record: Callable[[Request], None]) -> Request:
+def submit(store: RequestStore, draft: Request, record: Callable[[Request], None]) -> Request:
     """The stored request. `record` is told if it is new to this run, or has only now been given a
     reason, and can veto by raising."""
     with store.transaction():
-        twin = _twin_of(store, draft)
+        twin = _duplicate_of(store, draft)
         gains_reason = bool(twin and twin.status == "pending" and twin.is_automatic and draft.why)
         if twin and gains_reason:
             _check_room(store, draft)
@@ -62,14 +62,14 @@ def submit(store: Store, draft: Request, record: Callable[[Request], None]) -> R
         return request
 
 
-def withdraw(store: Store, identifier: str, note: str) -> None:
+def withdraw(store: RequestStore, identifier: str, note: str) -> None:
     """Only within a transaction. One that has been answered meanwhile keeps its answer."""
     request = store.get(identifier)
     if request and request.status == "pending":
         store.put(request._replace(expires=time.time(), note=note))
 
 
-def is_news(store: Store, request: Request) -> bool:
+def is_worth_notifying(store: RequestStore, request: Request) -> bool:
     """Whether a person should be interrupted for it. Programs try many hosts that they do not need,
     so of the blocked connections only one that is new, and follows a quiet minute, counts."""
     if not request.is_automatic:
@@ -80,7 +80,7 @@ def is_news(store: Store, request: Request) -> bool:
     )
 
 
-def _twin_of(store: Store, draft: Request) -> Request | None:
+def _duplicate_of(store: RequestStore, draft: Request) -> Request | None:
     same = store.find(workspace=draft.workspace, operation=draft.operation, target=draft.target)
     for other in reversed(same):
         if other.run == draft.run and _still_answers(other, draft):
@@ -109,7 +109,7 @@ def _still_answers(earlier: Request, draft: Request) -> bool:
     return earlier.status in ("pending", "rejected")
 
 
-def _check_room(store: Store, draft: Request) -> None:
+def _check_room(store: RequestStore, draft: Request) -> None:
     pending = [e for e in store.pending() if e.is_automatic == draft.is_automatic]
     of_run = sum(each.run == draft.run for each in pending)
     if draft.is_automatic:
@@ -128,7 +128,7 @@ def _check_room(store: Store, draft: Request) -> None:
         )
 
 
-def _withdraw_stale(store: Store, pending: list[Request]) -> bool:
+def _withdraw_stale(store: RequestStore, pending: list[Request]) -> bool:
     """Makes room by withdrawing the oldest whose sandbox has ended, if there is one."""
     stale = next((each for each in pending if not is_present(store.host, each.run)), None)
     if stale:

@@ -77,7 +77,7 @@ class Notifier:
     def _ring(self, text: str) -> None:
         """OSC 9 is a notification in many terminals, and the others at least know the bell."""
         if self._rings and self._environ.get("TERM", "dumb") != "dumb":
-            terminal.interject(f"\x1b]9;Cerco: {text}\x07\x07".encode())
+            terminal.send_sequence(f"\x1b]9;Cerco: {text}\x07\x07".encode())
 
     def _desktop_variables(self) -> dict[str, str]:
         """No other is passed, since some name folders from which a program loads code."""

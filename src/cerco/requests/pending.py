@@ -22,10 +22,10 @@ def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
         return []
     from cerco.requests.judge import has_moved
     from cerco.requests.places import is_present
-    from cerco.requests.store import Store
+    from cerco.requests.store import RequestStore
 
     grants, is_needed = [], False
-    with Store(host) as store, store.transaction():
+    with RequestStore(host) as store, store.transaction():
         for request in store.find(workspace=workspace, status="approved"):
             is_unclaimed = request.effect is None and request.scope == "once"
             is_left = request.effect == "next run" and request.scope != "policy"

@@ -28,7 +28,7 @@ def presence(host: Host, run: str) -> str:
     return f"{folder(host)}/{digest(run)}.live"
 
 
-class Presence:
+class LivenessLock:
     def __init__(self, host: Host, run: str) -> None:
         self._path = presence(host, run)
         self._fd = fs.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -37,7 +37,7 @@ class StoreError(CercoError):
     """The requests cannot be read or written."""
 
 
-class Store:
+class RequestStore:
     """Safe to share between threads. Whatever reads and then writes does so in `transaction`."""
 
     def __init__(self, host: Host) -> None:

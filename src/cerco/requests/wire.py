@@ -16,7 +16,7 @@ LONGEST_LINE = 4096  # PIPE_BUF
 LONGEST_WHY = 500
 
 
-class Message(NamedTuple):
+class RequestMessage(NamedTuple):
     token: str
     operation: Operation
     target: str
@@ -33,16 +33,16 @@ def reply_name(token: str) -> str:
     return f"reply-{token}"
 
 
-def encode(message: Message) -> bytes:
+def encode(message: RequestMessage) -> bytes:
     """The first newline ends whatever another writer left unfinished."""
     return b"\n" + json.dumps(message._asdict()).encode() + b"\n"
 
 
-def decode(line: bytes) -> Message | None:
+def decode(line: bytes) -> RequestMessage | None:
     if len(line) > LONGEST_LINE or not line.startswith(b"{"):
         return None
     try:
-        message = Message(**json.loads(line))
+        message = RequestMessage(**json.loads(line))
     except (ValueError, TypeError, RecursionError):
         return None
     is_sound = (

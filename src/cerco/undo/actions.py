@@ -11,37 +11,37 @@ from cerco.core.host.text import printable
 from cerco.errors import ChangesError
 from cerco.undo import holding, journal
 from cerco.undo.audit import log_action
-from cerco.undo.authors import Yours
+from cerco.undo.authors import PersonsChanges
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, folders_above, in_order, is_folder, is_same
 from cerco.undo.errors import shown
 from cerco.undo.index_refresh import refresh_indexes
-from cerco.undo.ledger import waiting
 from cerco.undo.markers import Marker
 from cerco.undo.plan import Conflicts, make_plan
-from cerco.undo.planner import Plan
-from cerco.undo.protected import Origin
-from cerco.undo.runs import Run, new_id
-from cerco.undo.store import Store
-from cerco.undo.upkeep import fit
+from cerco.undo.planner import EditPlan
+from cerco.undo.protected import EditOrigin
+from cerco.undo.retention import fit
+from cerco.undo.run_recording import waiting
+from cerco.undo.runs import RunRecord, new_id
+from cerco.undo.store import CheckpointStore
 
 
 def install(
-    store: Store,
-    run: Run,
+    store: CheckpointStore,
+    run: RunRecord,
     kind: Literal["apply", "undo"],
     edits: Edits,
     conflicts: Conflicts,
-    origin: Origin,
-    yours: Yours,
+    origin: EditOrigin,
+    yours: PersonsChanges,
     since: int,
-) -> tuple[Run, Plan]:
+) -> tuple[RunRecord, EditPlan]:
     """Make edits that stem from `run`, or from the part of it after the time `since`.
 
     The record that is returned is saved only if it has any.
     """
     is_review = run.kind == "review"
-    record = Run(
+    record = RunRecord(
         new_id(),
         kind,
         time.time_ns(),
@@ -96,18 +96,20 @@ def install(
     return record, plan
 
 
-def _steps(store: Store, run: Run, record: Run, origin: Origin, plan: Plan) -> list[holding.Step]:
+def _steps(
+    store: CheckpointStore, run: RunRecord, record: RunRecord, origin: EditOrigin, plan: EditPlan
+) -> list[holding.HeldStep]:
     """How this changes what is held."""
     if not record.review:
         return []
     if origin.is_review:
-        releases = [holding.Step(record.id, each.path, each, None) for each in plan.releases]
+        releases = [holding.HeldStep(record.id, each.path, each, None) for each in plan.releases]
         return [*holding.steps_to_hold(store, record, plan.holds), *releases]
     steps = holding.steps_to_follow(store, record, run)
     return [step for step in steps if _covers(origin, plan, holding.relative(store, step.path))]
 
 
-def _covers(origin: Origin, plan: Plan, path: bytes) -> bool:
+def _covers(origin: EditOrigin, plan: EditPlan, path: bytes) -> bool:
     """Whether what is held at this path is to follow the files."""
     is_named = not origin.named or any(p in origin.named for p in (path, *folders_above(path)))
     # A git folder that is skipped keeps its index, which needs its marks.
@@ -120,8 +122,13 @@ def _with_folders(paths: Iterable[bytes]) -> set[bytes]:
 
 
 def _settled(
-    store: Store, review: Run, record: Run, wanted: Edits, plan: Plan, held: Collection[bytes]
-) -> Run:
+    store: CheckpointStore,
+    review: RunRecord,
+    record: RunRecord,
+    wanted: Edits,
+    plan: EditPlan,
+    held: Collection[bytes],
+) -> RunRecord:
     """`held` are the paths at which this holds a version or ceases to, with their folders."""
     applied = {edit.path: edit for edit in store.objects.edits(review.applied)}
     for edit in (*plan.edits, *(each._replace(before=each.after) for each in plan.done)):
@@ -145,7 +152,7 @@ def _settled(
     return without(store, review, [edit for edit in dropped if edit.path not in held])
 
 
-def without(store: Store, review: Run, edits: Sequence[Edit]) -> Run:
+def without(store: CheckpointStore, review: RunRecord, edits: Sequence[Edit]) -> RunRecord:
     """The review with these edits discarded."""
     objects = store.objects
     discarded = {edit.path: edit for edit in (*objects.edits(review.discarded), *edits)}
@@ -159,7 +166,7 @@ def without(store: Store, review: Run, edits: Sequence[Edit]) -> Run:
     return review._replace(edits=objects.put_edits(kept), paths=len(waiting(store, review, kept)))
 
 
-def remarks(plan: Plan) -> list[str]:
+def remarks(plan: EditPlan) -> list[str]:
     """What was wanted and not done."""
     doubted = set(plan.doubted)
     edited = (path for path in plan.conflicts if path not in doubted)

@@ -4,10 +4,10 @@ import contextlib
 
 from cerco.audit.log import AuditLog
 from cerco.errors import CercoError
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 
-def log_action(store: Store, event: str, run_id: str, **fields: object) -> None:
+def log_action(store: CheckpointStore, event: str, run_id: str, **fields: object) -> None:
     """It is done by now, and a discard may be the way out of a full disk, so this never fails."""
     with contextlib.suppress(CercoError), contextlib.closing(AuditLog(store.state_folder)) as log:
         log.append(event, run=run_id, workspace=store.workspace, **fields)

@@ -14,16 +14,16 @@ from typing import NamedTuple
 from cerco.undo.boundary import Boundary
 from cerco.undo.entries import Edit, folders_above
 from cerco.undo.idle import OPEN_ENDED, idle_periods
-from cerco.undo.memory import TICK
 from cerco.undo.repositories import Repositories
-from cerco.undo.runs import GRACE, Run
-from cerco.undo.store import Store
+from cerco.undo.runs import GRACE, RunRecord
+from cerco.undo.scan_cache import TICK
+from cerco.undo.store import CheckpointStore
 
 # Within a git folder, what moves when somebody commits, stashes or switches branches.
 _HISTORY = re.compile(rb"(^|/)(HEAD|refs/(heads/.*|tags/.*|stash))\Z")
 
 
-class Yours(NamedTuple):
+class PersonsChanges(NamedTuple):
     paths: frozenset[bytes] = frozenset()
     repositories: frozenset[bytes] = frozenset()  # git folders that stay whole
 
@@ -33,7 +33,9 @@ class Yours(NamedTuple):
         return bool(self.repositories) and not self.repositories.isdisjoint(folders_above(path))
 
 
-def find_yours(store: Store, run: Run, edits: Sequence[Edit]) -> Yours:
+def find_persons_changes(
+    store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]
+) -> PersonsChanges:
     """`edits` lead from an earlier state to a later one."""
     periods = _quiet_periods(store, run)
     starts = [start for start, _ in periods]
@@ -60,10 +62,10 @@ def find_yours(store: Store, run: Run, edits: Sequence[Edit]) -> Yours:
                 repositories.add(home)
             elif home is None or not path.endswith(b"/index"):  # `git status` rewrites that
                 paths.add(path)
-    return Yours(frozenset(paths), frozenset(repositories))
+    return PersonsChanges(frozenset(paths), frozenset(repositories))
 
 
-def _quiet_periods(store: Store, run: Run) -> list[tuple[int, int]]:
+def _quiet_periods(store: CheckpointStore, run: RunRecord) -> list[tuple[int, int]]:
     """Those within the run, and those after it in which no later run was under way."""
     periods = idle_periods(store, run.id)
     if run.state == "running":

@@ -147,7 +147,7 @@ class Boundary:
             prefix = folder + b"/" if folder else b""
             found.update(name for name in names if self.is_hidden(prefix + name))
         if states and names:
-            matches = globs.finisher(states)
+            matches = globs.quick_matcher(states)
             texts = os.fsdecode(b"/".join(names)).split("/")
             found.update(name for name, text in zip(names, texts, strict=True) if matches(text))
         return tuple(sorted(found))

@@ -1,4 +1,4 @@
-"""What a checkpoint that nobody asked for leaves out, so that it never stalls a run.
+"""Decides what an automatic checkpoint leaves out, so that it never stalls a run.
 
 Three things go: folders that can be made again, large files, and the heaviest parts of a workspace
 that is too large as a whole. Git's data is kept at any size for which there is room.
@@ -23,12 +23,12 @@ from cerco.core.host import fs
 from cerco.core.policy.globs import States
 from cerco.undo import system
 from cerco.undo.boundary import Boundary
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import REMAKEABLE, TOO_LARGE, Entry, is_folder, joined
-from cerco.undo.progress import Progress
+from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import LONGEST_PATH
 from cerco.undo.remakeable import Remakeable, is_in_git, may_be_remakeable
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 LARGEST_FILE = 100 << 20
 MOST_BYTES = 1 << 30
@@ -47,12 +47,14 @@ _LIGHT = 0.01
 _TRIFLE = 0.001
 
 
-class Reconsider(Exception):
+class RestartScan(Exception):
     """The scan must begin again, as more is left out now."""
 
 
-class Budget:
-    def __init__(self, store: Store, boundary: Boundary, max_size: int, base: Entry | None) -> None:
+class CheckpointBudget:
+    def __init__(
+        self, store: CheckpointStore, boundary: Boundary, max_size: int, base: Entry | None
+    ) -> None:
         self._store, self._boundary, self._base = store, boundary, base
         self._remakeable = Remakeable(store.workspace)
         # Half of what is free stays for the run itself.
@@ -67,7 +69,7 @@ class Budget:
         self._recall_heavy()
 
     def leaves_out_unlisted(self, folder: bytes) -> bool:
-        """May raise `Reconsider`."""
+        """May raise `RestartScan`."""
         if folder in self._once_heavy and folder not in self._heavy:
             if self._in_base(folder) == TOO_LARGE:
                 self.is_repeatable = False
@@ -94,7 +96,7 @@ class Budget:
         return [name for name in names if name not in known]
 
     def admits(self, path: bytes, status: os.stat_result) -> bool:
-        """Of something that is no folder, and is about to be read. May raise `Reconsider`."""
+        """Of something that is no folder, and is about to be read. May raise `RestartScan`."""
         size = system.size_on_disk(status)
         fits = size <= self._room - self._store.objects.written
         if is_in_git(path):
@@ -111,7 +113,10 @@ class Budget:
 
     def _weigh(self) -> None:
         self._is_weighed, earlier = True, self._heavy
-        with Progress("weighing the workspace") as progress, self._store.cursor(lends=False) as at:
+        with (
+            ProgressBar("weighing the workspace") as progress,
+            self._store.cursor(lends=False) as at,
+        ):
             self._heavy = too_heavy(
                 at, self._boundary, self._remakeable, self._most_bytes, progress
             )
@@ -119,7 +124,7 @@ class Budget:
             stamps = {path: self._stamp(path) for path in self._heavy}
             self._store.write("heavy", marshal.dumps((time.time(), self._most_bytes, stamps)))
         if self._heavy != earlier:
-            raise Reconsider
+            raise RestartScan
 
     def _recall_heavy(self) -> None:
         """If the last weighing is out of date, a scan that meets those parts weighs again."""
@@ -192,7 +197,11 @@ class _Part:
 
 
 def too_heavy(
-    cursor: Cursor, boundary: Boundary, remakeable: Remakeable, most_bytes: int, progress: Progress
+    cursor: TreeCursor,
+    boundary: Boundary,
+    remakeable: Remakeable,
+    most_bytes: int,
+    progress: ProgressBar,
 ) -> set[bytes]:
     return _Weighing(cursor, boundary, remakeable, most_bytes, progress).run()
 
@@ -200,11 +209,11 @@ def too_heavy(
 class _Weighing:
     def __init__(
         self,
-        cursor: Cursor,
+        cursor: TreeCursor,
         boundary: Boundary,
         remakeable: Remakeable,
         most_bytes: int,
-        progress: Progress,
+        progress: ProgressBar,
     ) -> None:
         self._cursor, self._boundary, self._remakeable = cursor, boundary, remakeable
         self._most_bytes, self._progress = most_bytes, progress

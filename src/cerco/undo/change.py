@@ -12,9 +12,9 @@ from cerco.undo.boundary import Boundary
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, is_link
 from cerco.undo.objects import Objects
-from cerco.undo.protected import Origin, held_back
+from cerco.undo.protected import EditOrigin, held_back
 from cerco.undo.risks import risk_of
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
 
 Status = Literal["added", "modified", "deleted"]
 Kind = Literal["file", "folder", "link", "fifo", "socket", "device"]
@@ -48,15 +48,17 @@ def kind_of(entry: Entry) -> Kind:
     return _KINDS[stat.S_IFMT(entry.mode)]
 
 
-def describe(edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run) -> list[Change]:
+def describe(
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: RunRecord
+) -> list[Change]:
     return list(describe_each(edits, boundary, objects, run))
 
 
 def describe_each(
-    edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: Run
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, run: RunRecord
 ) -> Iterator[Change]:
     next_edits = edits if run.kind == "review" else Edits.of(edits).backward()
-    origin = Origin(run.is_original, run.vouched, began=run.started)
+    origin = EditOrigin(run.is_original, run.vouched, began=run.started)
     protected = held_back(next_edits, boundary, objects, origin)
     del next_edits
     for edit in edits:

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 from cerco.undo.edits import Edits
 from cerco.undo.entries import LEFT_OUT, TOO_LARGE, Edit, Entry, is_folder, is_same, joined
-from cerco.undo.memory import TICK
 from cerco.undo.objects import Objects
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
+from cerco.undo.scan_cache import TICK
 
 
-class Difference(NamedTuple):
+class TreeDifference(NamedTuple):
     edits: Edits
     gone: dict[bytes, Entry]  # what the old tree left out, and the new one lacks
     unrecorded: list[bytes]  # what is new, and too large
 
 
-def compare(objects: Objects, old: Entry, new: Entry, run: Run) -> Difference:
+def compare(objects: Objects, old: Entry, new: Entry, run: RunRecord) -> TreeDifference:
     """What the old tree left out has no edit. What only the new one did counts as deleted."""
     gone: dict[bytes, Entry] = {}
     unrecorded: list[bytes] = []
@@ -48,7 +48,7 @@ def compare(objects: Objects, old: Entry, new: Entry, run: Run) -> Difference:
     has_vanished = LEFT_OUT in gone.values()
     if has_vanished or TOO_LARGE in gone.values() or run.boundary["exclude"]:
         edits = _contest_possible_copies(edits, run.started - TICK, has_vanished)
-    return Difference(edits, gone, unrecorded)
+    return TreeDifference(edits, gone, unrecorded)
 
 
 def _contest_possible_copies(edits: Edits, started: int, has_vanished: bool) -> Edits:

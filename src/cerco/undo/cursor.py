@@ -1,7 +1,7 @@
-"""Moving about in a tree that an agent wrote: through no link, to any depth, past any mode.
+"""Walks a tree that an agent wrote. It follows no link, and copes with any depth and any file mode.
 
 What its owner cannot read or write is opened up for as long as it is needed. Each such loan is
-noted first, so that `return_loans` can put the mode back after a kill.
+noted first, so that `restore_modes` can put the mode back after a kill.
 """
 
 import contextlib
@@ -34,14 +34,14 @@ class _Level:
         self.mode: int | None = None  # to set on the way out
 
 
-class Cursor:
+class TreeCursor:
     def __init__(self, root: str, loans: str | None) -> None:
         """`root` is a resolved path. Without a file to note `loans` in, none is made."""
         self._root, self._loans = root, loans
         self._levels: list[_Level] = []
         self._uid = fs.geteuid()
 
-    def __enter__(self) -> "Cursor":
+    def __enter__(self) -> "TreeCursor":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -193,7 +193,7 @@ def _chmod(folder: int, name: bytes, mode: int) -> None:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), name) from None
 
 
-def return_loans(loans: str) -> None:
+def restore_modes(loans: str) -> None:
     """Put back each mode that a killed process left opened up."""
     try:
         with open(loans, "rb", opener=fs.open) as file:
@@ -207,7 +207,7 @@ def return_loans(loans: str) -> None:
         root, at = data[at + _LOAN.size : split], split + path_length
         notes.append((os.fsdecode(root), data[split:at], inode, own, lent))
     for folder, path, inode, own, lent in dict.fromkeys(reversed(notes)):
-        with contextlib.suppress(OSError), Cursor(folder, loans) as cursor:
+        with contextlib.suppress(OSError), TreeCursor(folder, loans) as cursor:
             status = cursor.look(path)
             if status is None or (status.st_ino, stat.S_IMODE(status.st_mode)) != (inode, lent):
                 continue

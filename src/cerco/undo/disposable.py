@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, NoReturn
 
 from cerco.core.host.files import Descriptor, open_folder, read_small
-from cerco.core.host.nesting import run_nested
+from cerco.core.host.recursion import run_nested
 from cerco.core.policy.rules import RuleTable
 from cerco.errors import ChangesError
 from cerco.undo import gitignore, system

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from cerco.core.host import disk
 from cerco.core.host.paths import IGNORES_CASE, caseless, parent_of
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 from cerco.errors import CercoError
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, is_file, is_folder, is_link, order_of
 from cerco.undo.objects import Objects
 
-_MISSING = disk.Entry("missing")
+_MISSING = disk.DiskEntry("missing")
 
 
 class EditsByPath:
@@ -58,14 +58,16 @@ class _EditedDisk(disk.Disk):
         super().__init__()
         self._edits, self._side, self._objects = edits, side, objects
 
-    def entry(self, path: str) -> disk.Entry:
+    def entry(self, path: str) -> disk.DiskEntry:
         if (edit := self._edits.get(path)) is None:
             return super().entry(path) if self._shows_disk(parent_of(path)) else _MISSING
         if (entry := self._side(edit)) is None:
             return _MISSING
         if is_link(entry):
-            return disk.Entry("link", (0, 0), os.fsdecode(self._objects.get(entry.digest)))
-        return disk.Entry("folder" if is_folder(entry) else "file" if is_file(entry) else "special")
+            return disk.DiskEntry("link", (0, 0), os.fsdecode(self._objects.get(entry.digest)))
+        return disk.DiskEntry(
+            "folder" if is_folder(entry) else "file" if is_file(entry) else "special"
+        )
 
     def names(self, folder: str) -> list[str]:
         present = super().names(folder) if self._shows_disk(folder) else []

@@ -45,7 +45,7 @@ def staged_in(data: bytes) -> bytes | None:
     """A digest of the entries. None if this is not an index that can be read."""
     for hash_length in _HASH_LENGTHS:
         try:
-            return digest_of(_essence(data, hash_length))
+            return digest_of(_without_stat_data(data, hash_length))
         except (ValueError, IndexError, struct.error):
             continue
     return None
@@ -56,12 +56,12 @@ def paths_in(data: bytes) -> list[bytes] | None:
     for hash_length in _HASH_LENGTHS:
         paths: list[bytes] = []
         with contextlib.suppress(ValueError, IndexError, struct.error):
-            _essence(data, hash_length, paths)
+            _without_stat_data(data, hash_length, paths)
             return paths
     return None
 
 
-def _essence(data: bytes, hash_length: int, paths: list[bytes] | None = None) -> bytes:
+def _without_stat_data(data: bytes, hash_length: int, paths: list[bytes] | None = None) -> bytes:
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Literal
 from cerco.core.host import fs
 from cerco.core.host.text import native, quoted
 from cerco.errors import ChangesError, UsageError
-from cerco.undo import ledger
+from cerco.undo import run_recording
 from cerco.undo.compare import compare
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, is_file, is_same, tree_named
 from cerco.undo.locking import working_on
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING:
     from cerco.undo.change import Change
@@ -35,8 +35,8 @@ class Changes:
 
     def __init__(
         self,
-        store: Store,
-        run: Run,
+        store: CheckpointStore,
+        run: RunRecord,
         edits: Sequence[Edit],
         remarks: Sequence[str] = (),
         *,
@@ -69,7 +69,7 @@ class Changes:
         """A patch for `git apply`, of all that git can express."""
         from cerco.undo.patch import patch_of
 
-        boundary = ledger.boundary_of(self._store, self._record)
+        boundary = run_recording.boundary_of(self._store, self._record)
         with contextlib.closing(self._store.another().objects) as objects:
             return b"".join(patch_of(zip(self._edits, self, strict=True), boundary, objects))
 
@@ -94,8 +94,8 @@ class Changes:
         store = self._store.another()
         with working_on(store, "discard the changes"):
             run = store.load(self.run)
-            edits = ledger.waiting(store, run, backward.backward())
-            if ledger.is_unread(store, run):
+            edits = run_recording.waiting(store, run, backward.backward())
+            if run_recording.is_unread(store, run):
                 from cerco.undo.overlay import take_out
 
                 # Once a file is gone from the overlay, that shows the old one or else a deletion.
@@ -113,9 +113,9 @@ class Changes:
     ) -> "Changes":
         from cerco.core.index_marks import stop_skipping_in
         from cerco.undo.actions import install, remarks
-        from cerco.undo.authors import Yours, find_yours
+        from cerco.undo.authors import PersonsChanges, find_persons_changes
         from cerco.undo.plan import select
-        from cerco.undo.protected import Origin
+        from cerco.undo.protected import EditOrigin
 
         if conflicts not in ("stop", "skip", "overwrite"):
             raise UsageError(
@@ -125,13 +125,15 @@ class Changes:
         with working_on(store, f"{kind} the changes"):
             run = store.load(self.run) if self._edits else store.find(self.run) or self._record
             whole = self._wanted(store, run, kind)
-            edits, yours = select(whole, named := self._relative(paths)), Yours()
+            edits, yours = select(whole, named := self._relative(paths)), PersonsChanges()
             if self._spares_yours and kind == "undo" and conflicts != "overwrite":
-                yours = Yours(*(each - {*named} for each in find_yours(store, run, self._edits)))
+                yours = PersonsChanges(
+                    *(each - {*named} for each in find_persons_changes(store, run, self._edits))
+                )
             is_original = kind == "undo" and self._record.is_original
             is_review = kind == "apply" and run.kind == "review"
-            replaced = ledger.replaced_held(store, run) if is_review else ()
-            origin = Origin(
+            replaced = run_recording.replaced_held(store, run) if is_review else ()
+            origin = EditOrigin(
                 is_original, run.vouched, whole, is_review, named, run.started, replaced
             )
             # The run may have ended since these edits were read.
@@ -142,13 +144,13 @@ class Changes:
                 stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")
         return Changes(store, record, plan.edits, remarks(plan))
 
-    def _wanted(self, store: Store, run: Run, kind: str) -> Edits:
+    def _wanted(self, store: CheckpointStore, run: RunRecord, kind: str) -> Edits:
         if run.kind != "review":
             if kind == "undo":
                 return self._edits.backward()
             return Edits(edit._replace(is_contested=False) for edit in self._edits)
         if kind == "apply":
-            edits = ledger.waiting(store, run, self._edits)
+            edits = run_recording.waiting(store, run, self._edits)
             if self._edits and not edits and not run.applied:
                 raise ChangesError("these changes were discarded, so they cannot be applied.")
             return edits
@@ -167,7 +169,9 @@ def one_by_one(changes: Changes) -> Iterator["Change"]:
 
     store, run = changes._store.another(), changes._record
     with contextlib.closing(store.objects) as objects:
-        yield from describe_each(changes._edits, ledger.boundary_of(store, run), objects, run)
+        yield from describe_each(
+            changes._edits, run_recording.boundary_of(store, run), objects, run
+        )
 
 
 def relative_path(path: Path, workspace: str) -> bytes:
@@ -182,7 +186,7 @@ def relative_path(path: Path, workspace: str) -> bytes:
 class Checkpoint:
     """A moment to which the workspace can return."""
 
-    def __init__(self, store: Store, run: Run, tree: str) -> None:
+    def __init__(self, store: CheckpointStore, run: RunRecord, tree: str) -> None:
         self.run = run.id
         self._store, self._tree, self._time = store, tree, time.time_ns()
 
@@ -196,12 +200,14 @@ class Checkpoint:
             run = store.load(self.run)
             ended = run.ended or time.time_ns()
             if run.state == "running":
-                edits = ledger.edits_since(store, run, self._tree)
+                edits = run_recording.edits_since(store, run, self._tree)
             else:
                 trees = tree_named(self._tree), tree_named(run.last_tree)
                 edits = compare(store.objects, *trees, run).edits
-            ledger.hold(store, run, edits)
-            is_original = bool(edits) and ledger.is_as_safe_as_the_start(store, run, self._tree)
+            run_recording.hold(store, run, edits)
+            is_original = bool(edits) and run_recording.is_as_safe_as_the_start(
+                store, run, self._tree
+            )
         run = run._replace(is_original=is_original, ended=ended)
         return Changes(store, run, edits, since=self._time)
 

@@ -21,10 +21,10 @@ from cerco.core.host.files import open_folder, read_small, replace_file
 from cerco.core.host.folders import digest
 from cerco.core.host.paths import is_within, parent_of
 from cerco.core.index_marks import IndexEntry
-from cerco.core.policy.loader.judging import LARGEST_INDEX, DiskTree
+from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX, DiskTree
 from cerco.undo import attributes
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 LIST = "shown.json"  # each path in the layer, with its `token_of`
 _INDEX = re.compile(r"index|sharedindex\.[0-9a-f]+")
@@ -34,7 +34,7 @@ def token_of(held: Held) -> str:
     return digest(held.path, held.mark)
 
 
-def make(store: Store, run: Run, upper: str) -> str:
+def make(store: CheckpointStore, run: RunRecord, upper: str) -> str:
     """Returns the layer's folder, or nothing if there is no version to show."""
     workspace, layer = store.workspace, f"{store.overlay(run.id)}/held"
     shown: dict[str, str] = {}

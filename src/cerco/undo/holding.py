@@ -17,8 +17,8 @@ from cerco.core.held import (
     Held,
     HeldAfterUndo,
     HeldChanges,
+    fingerprint_of,
     install,
-    mark_of,
     with_earlier_settings,
 )
 from cerco.core.host.files import read_small, replace_file
@@ -26,8 +26,8 @@ from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import is_within
 from cerco.core.policy.loader import git_history
 from cerco.undo.refusals import Hold, Replacement
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
     from cerco.core.linux.guard.holding import Holder
@@ -38,7 +38,7 @@ _LIST = "steps-1.json"  # the number is the version of the format
 _LARGEST_LIST = 1 << 30
 
 
-class Step(NamedTuple):
+class HeldStep(NamedTuple):
     """A change of what is held at one path."""
 
     record: str  # the apply or undo that makes it
@@ -47,7 +47,9 @@ class Step(NamedTuple):
     after: Held | None
 
 
-def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step]:
+def steps_to_hold(
+    store: CheckpointStore, record: RunRecord, holds: Iterable[Hold]
+) -> list[HeldStep]:
     """Also puts the versions in quarantine."""
     if sys.platform != "linux":
         return []
@@ -62,12 +64,14 @@ def steps_to_hold(store: Store, record: Run, holds: Iterable[Hold]) -> list[Step
         text = os.fsdecode(left.content) if left else None
         is_shown = is_from_git and left is not None
         is_new = is_new or bool(earlier and earlier.is_new and earlier.left == text)
-        held = Held(item.path, item.role, reason, kept, mark_of(version), text, is_shown, is_new)
-        steps.append(Step(record.id, item.path, earlier, held))
+        held = Held(
+            item.path, item.role, reason, kept, fingerprint_of(version), text, is_shown, is_new
+        )
+        steps.append(HeldStep(record.id, item.path, earlier, held))
     return steps
 
 
-def steps_to_follow(store: Store, record: Run, source: Run) -> list[Step]:
+def steps_to_follow(store: CheckpointStore, record: RunRecord, source: RunRecord) -> list[HeldStep]:
     """Those that repeat the steps of an apply or undo, or take back those or all of a review's."""
     noted = [
         step
@@ -75,22 +79,24 @@ def steps_to_follow(store: Store, record: Run, source: Run) -> list[Step]:
         if source.kind == "review" or step.record == source.id
     ]
     if record.kind == "undo":
-        noted = [Step(each.record, each.path, each.after, each.before) for each in reversed(noted)]
+        noted = [
+            HeldStep(each.record, each.path, each.after, each.before) for each in reversed(noted)
+        ]
     present = _present(store)
     ends = {step.path: present.get(step.path) for step in noted}
     for step in noted:
         if ends[step.path] == step.before:  # or the person, or a later run, has dealt with it
             ends[step.path] = step.after
-    return [Step(record.id, path, present.get(path), end) for path, end in ends.items()]
+    return [HeldStep(record.id, path, present.get(path), end) for path, end in ends.items()]
 
 
-def note(store: Store, record: Run, steps: Sequence[Step]) -> None:
+def note(store: CheckpointStore, record: RunRecord, steps: Sequence[HeldStep]) -> None:
     if steps:
         make_own_folder(folder := _quarantine(store, record), "XDG_STATE_HOME")
         replace_file(f"{folder}/{_LIST}", json.dumps([*_noted(store, record), *steps]).encode())
 
 
-def take_steps(store: Store, record: Run) -> None:
+def take_steps(store: CheckpointStore, record: RunRecord) -> None:
     """Call once the record's edits are made. It can be repeated."""
     if sys.platform != "linux" or not record.review:
         return
@@ -107,15 +113,15 @@ def take_steps(store: Store, record: Run) -> None:
     _mark_anew(store, record, changes, gone)
 
 
-def in_index(store: Store) -> list[Held]:
+def in_index(store: CheckpointStore) -> list[Held]:
     if sys.platform != "linux":
         return []
     return HeldChanges(store.state_folder, store.workspace).in_index()
 
 
 def follow_files(
-    store: Store,
-    record: Run,
+    store: CheckpointStore,
+    record: RunRecord,
     period: tuple[int, int],
     is_chosen: Callable[[bytes], bool],
     staged: Iterable[Held],
@@ -136,7 +142,9 @@ def follow_files(
     return done
 
 
-def _mark_anew(store: Store, record: Run, changes: HeldChanges, gone: Iterable[str]) -> None:
+def _mark_anew(
+    store: CheckpointStore, record: RunRecord, changes: HeldChanges, gone: Iterable[str]
+) -> None:
     """An index that has just been put in place also lacks the marks of what was held earlier."""
     if sys.platform == "linux":
         roots = [store.workspace, *record.boundary["writable"]]
@@ -148,18 +156,18 @@ def _mark_anew(store: Store, record: Run, changes: HeldChanges, gone: Iterable[s
         marks.release()
 
 
-def relative(store: Store, path: str) -> bytes:
+def relative(store: CheckpointStore, path: str) -> bytes:
     return os.fsencode(path.removeprefix(f"{store.workspace}/"))
 
 
-def note_versions(store: Store, replaced: Iterable[Replacement]) -> None:
+def note_versions(store: CheckpointStore, replaced: Iterable[Replacement]) -> None:
     """Call before they are gone: a stash may then be the only place that has them."""
     for _, item, old, _ in replaced:
         if old and old.kind != "other":
             git_history.note_version(store.state_folder, item.path, old)
 
 
-def retire_policies(store: Store, replaced: Iterable[Replacement]) -> None:
+def retire_policies(store: CheckpointStore, replaced: Iterable[Replacement]) -> None:
     """The person's policy stays in force when a checkout has taken it away, as in a direct run."""
     if sys.platform != "linux":
         return
@@ -168,17 +176,17 @@ def retire_policies(store: Store, replaced: Iterable[Replacement]) -> None:
             Holder(store.state_folder, store.workspace, "").retire(item, old, new)
 
 
-def _quarantine(store: Store, record: Run) -> str:
+def _quarantine(store: CheckpointStore, record: RunRecord) -> str:
     return f"{store.state_folder}/quarantine/{record.review}"
 
 
-def _present(store: Store) -> dict[str, Held]:
+def _present(store: CheckpointStore) -> dict[str, Held]:
     return {held.path: held for held in HeldChanges(store.state_folder, store.workspace).all()}
 
 
-def _noted(store: Store, record: Run) -> Iterator[Step]:
+def _noted(store: CheckpointStore, record: RunRecord) -> Iterator[HeldStep]:
     """The person may empty the quarantine, and what was held is then forgotten too."""
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
         content = read_small(f"{_quarantine(store, record)}/{_LIST}", _LARGEST_LIST)
         for name, path, before, after in json.loads(content):
-            yield Step(name, path, before and Held(*before), after and Held(*after))
+            yield HeldStep(name, path, before and Held(*before), after and Held(*after))

@@ -1,4 +1,4 @@
-"""When a sandbox had no process, so that what changed then is known not to be its work.
+"""Records the periods in which a sandbox had no process. What changed in them is not its work.
 
 The periods are kept in a file beside the run's record, for an undo in another process to read.
 While commands follow each other too closely for a file time to fall between, nothing is written.
@@ -12,8 +12,8 @@ import time
 from threading import Lock
 
 from cerco.core.host import fs
-from cerco.undo.memory import TICK
-from cerco.undo.store import Store
+from cerco.undo.scan_cache import TICK
+from cerco.undo.store import CheckpointStore
 
 OPEN_ENDED = 2**63 - 1
 
@@ -29,8 +29,8 @@ def _earliest_file_time() -> int:
     return time.time_ns() - TICK
 
 
-class Idleness:
-    def __init__(self, store: Store, run_id: str) -> None:
+class IdlePeriods:
+    def __init__(self, store: CheckpointStore, run_id: str) -> None:
         """The sandbox must not have run anything yet."""
         self._fd = fs.open(store.log(run_id, "idle"), os.O_WRONLY | os.O_CREAT, 0o600)
         self._lock = Lock()
@@ -95,7 +95,7 @@ class Idleness:
                 os.ftruncate(self._fd, self._offset)
 
 
-def idle_periods(store: Store, run_id: str) -> list[tuple[int, int]]:
+def idle_periods(store: CheckpointStore, run_id: str) -> list[tuple[int, int]]:
     """Oldest first."""
     try:
         with open(store.log(run_id, "idle"), "rb", opener=fs.open) as file:

@@ -21,12 +21,12 @@ from cerco.core.policy.loader.git_objects import object_name
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, is_file
 from cerco.undo.git_index import LARGEST_INDEX
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 _LARGEST_FILE = 64 << 20
 
 
-def refresh_indexes(store: Store, edits: Edits) -> None:
+def refresh_indexes(store: CheckpointStore, edits: Edits) -> None:
     """As `git update-index --refresh` would, for the files that these edits concern."""
     # An index is edited twice: to see whether it changes, and then under git's lock.
     refresh = partial(_refresh, cache(_status_if_same))
@@ -37,7 +37,7 @@ def refresh_indexes(store: Store, edits: Edits) -> None:
             index_marks.edit(folder, changes.get)
 
 
-def _names_by_index(store: Store, edits: Edits) -> dict[tuple[str, str], set[bytes]]:
+def _names_by_index(store: CheckpointStore, edits: Edits) -> dict[tuple[str, str], set[bytes]]:
     """By git folder and work tree."""
     workspace, disk = store.workspace, Disk()
 
@@ -62,7 +62,7 @@ def _names_by_index(store: Store, edits: Edits) -> dict[tuple[str, str], set[byt
     return {index: names for index, names in found.items() if names}
 
 
-def _rewritten(store: Store, folder: str, edit: Edit) -> Iterable[bytes]:
+def _rewritten(store: CheckpointStore, folder: str, edit: Edit) -> Iterable[bytes]:
     """A file that git wrote anew with the same content, as a rebase does, has no edit."""
     sides = [side for side in edit[1:3] if side and is_file(side) and side.size <= LARGEST_INDEX]
     if len(sides) < 2:

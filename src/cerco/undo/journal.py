@@ -21,21 +21,23 @@ from cerco.core.host import fs
 from cerco.core.host.files import list_folder, open_folder
 from cerco.errors import ChangesError
 from cerco.undo import attributes, holding, system
-from cerco.undo.cursor import NO_FOLDER, Cursor
+from cerco.undo.cursor import NO_FOLDER, TreeCursor
 from cerco.undo.entries import Edit, Entry, is_folder, is_same
 from cerco.undo.errors import ConflictError, explain, shown
-from cerco.undo.planner import Plan, stamp_of
-from cerco.undo.progress import Progress
+from cerco.undo.planner import EditPlan, stamp_of
+from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import Reader
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
 from cerco.undo.staging import Staging, new_name, old_name, only_for_its_group
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 STAGING, SWAPPING, DONE = "staging", "swapping", "done"
 _STEPS = ("loosen", "out", "in", "mode")
 
 
-def carry_out(store: Store, plan: Plan, record: Run, *others: Run) -> None:
+def carry_out(
+    store: CheckpointStore, plan: EditPlan, record: RunRecord, *others: RunRecord
+) -> None:
     """Make the edits that `record` stands for, and with them save all these records."""
     try:
         for each in (record, *others):
@@ -54,12 +56,12 @@ def carry_out(store: Store, plan: Plan, record: Run, *others: Run) -> None:
     recover(store)
 
 
-def _advance(store: Store, phase: str, to: str) -> None:
+def _advance(store: CheckpointStore, phase: str, to: str) -> None:
     store.forget_loans()  # from here on, a mode that looks lent may be the new one
     fs.rename(f"{store.folder}/journal/{phase}", f"{store.folder}/journal/{to}")
 
 
-def recover(store: Store) -> list[str]:
+def recover(store: CheckpointStore) -> list[str]:
     """End the change in the journal, if there is one, in the old tree or the new one."""
     folder = f"{store.folder}/journal"
     names = fs.listdir(folder)
@@ -97,9 +99,9 @@ def _named(steps: Iterable[int]) -> Iterator[tuple[str, int]]:
 
 
 class _Swap:
-    def __init__(self, store: Store, run_id: str, edits: Sequence[Edit]) -> None:
+    def __init__(self, store: CheckpointStore, run_id: str, edits: Sequence[Edit]) -> None:
         self._store, self._edits = store, edits
-        self._cursor: Cursor = store.cursor()
+        self._cursor: TreeCursor = store.cursor()
         self.staging = Staging(self._cursor, edits, run_id)
 
     def __enter__(self) -> "_Swap":
@@ -110,7 +112,7 @@ class _Swap:
         self._cursor.close()
 
     def stage(self) -> None:
-        with Progress("writing", len(self._edits)) as progress:
+        with ProgressBar("writing", len(self._edits)) as progress:
             self.staging.fill(self._store.objects, progress)
         self._cursor.close()
 
@@ -137,7 +139,7 @@ class _Swap:
 
     def forward(self, stamps: Sequence[int]) -> None:
         steps = self._steps()
-        with Progress("putting in place", len(steps)) as progress:
+        with ProgressBar("putting in place", len(steps)) as progress:
             for step, number in _named(steps):
                 progress.advance()
                 path = self._edits[number].path

@@ -14,14 +14,16 @@ from cerco.core.host.text import printable
 from cerco.errors import ChangesError
 from cerco.undo import markers, system
 from cerco.undo.errors import BusyError, explain
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 # How long work that nobody asked for waits for the lock. Its holder may have been stopped.
 PATIENCE = 30.0
 
 
 @contextlib.contextmanager
-def working_on(store: Store, task: str, patience: float | None = None) -> Iterator[list[str]]:
+def working_on(
+    store: CheckpointStore, task: str, patience: float | None = None
+) -> Iterator[list[str]]:
     """Lock the store and finish what was cut short. Yields what to say about that."""
     try:
         with store.locked(patience):
@@ -34,7 +36,9 @@ def working_on(store: Store, task: str, patience: float | None = None) -> Iterat
 def recover_workspace(state_folder: str, workspace: str) -> list[str]:
     """One workspace's trouble must not stop a command in another, so this raises nothing."""
     try:
-        with working_on(Store(state_folder, workspace), "finish what was cut short", 1) as lines:
+        with working_on(
+            CheckpointStore(state_folder, workspace), "finish what was cut short", 1
+        ) as lines:
             pass
     except BusyError:
         return []  # whoever has the lock sees to it
@@ -43,7 +47,7 @@ def recover_workspace(state_folder: str, workspace: str) -> list[str]:
     return [f"in {printable(workspace)}: {line}" for line in lines[:1]] + lines[1:]
 
 
-def _notice_a_restart(store: Store) -> None:
+def _notice_a_restart(store: CheckpointStore) -> None:
     boot = system.boot_id().encode()
     with contextlib.suppress(FileNotFoundError):
         if store.read("boot") == boot:
@@ -55,14 +59,14 @@ def _notice_a_restart(store: Store) -> None:
     store.write("boot", boot)
 
 
-def _recover(store: Store) -> list[str]:
+def _recover(store: CheckpointStore) -> list[str]:
     lines = []
     if fs.listdir(f"{store.folder}/journal"):
         from cerco.undo import journal
 
         lines += journal.recover(store)
     for run_id, ended in markers.abandoned(store).items():
-        from cerco.undo.ledger import conclude
+        from cerco.undo.run_recording import conclude
 
         run = store.find(run_id)
         try:

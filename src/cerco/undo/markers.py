@@ -11,17 +11,17 @@ from cerco.core.host import fs, locks
 from cerco.core.host.files import write_all
 from cerco.core.host.folders import make_own_folder
 from cerco.undo import UNFINISHED
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 _BEAT_SECONDS = 0.25
 
 
-def _prefix(store: Store) -> str:
+def _prefix(store: CheckpointStore) -> str:
     return f"{store.state_folder}/{UNFINISHED}/{fs.path.basename(store.folder)}."
 
 
 class Marker:
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(self, store: CheckpointStore, run_id: str) -> None:
         """The store must be locked."""
         self._path = _prefix(store) + run_id
         make_own_folder(fs.path.dirname(self._path), "XDG_STATE_HOME")
@@ -58,7 +58,7 @@ class Marker:
             self._fd = -1
 
 
-def abandoned(store: Store) -> dict[str, int]:
+def abandoned(store: CheckpointStore) -> dict[str, int]:
     """Each run whose process is gone, with the time of its last beat."""
     folder, prefix = fs.path.split(_prefix(store))
     names = fs.listdir(folder) if fs.path.isdir(folder) else []
@@ -69,7 +69,7 @@ def abandoned(store: Store) -> dict[str, int]:
     }
 
 
-def clear(store: Store, run_id: str) -> None:
+def clear(store: CheckpointStore, run_id: str) -> None:
     fs.unlink(_prefix(store) + run_id)
 
 

@@ -12,13 +12,13 @@ from cerco.undo.boundary import HIDDEN
 from cerco.undo.entries import LEFT_OUT, REMAKEABLE, TOO_LARGE, Entry
 from cerco.undo.errors import VANISHED, listed
 from cerco.undo.remakeable import is_only_a_cache
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 _MOST_REMEMBERED = 1000
 
 
-def in_full(run: Run, perimeter: Perimeter, left_out: Mapping[bytes, Entry]) -> list[str]:
+def in_full(run: RunRecord, perimeter: Perimeter, left_out: Mapping[bytes, Entry]) -> list[str]:
     """For somebody who asked for the checkpoint or the review."""
     lines = []
     if run.kind == "checkpoint":
@@ -44,7 +44,9 @@ def in_full(run: Run, perimeter: Perimeter, left_out: Mapping[bytes, Entry]) -> 
     return lines + ([f"writes outside the workspace {fate}: {listed(outside)}"] if outside else [])
 
 
-def once(store: Store, left_out: Mapping[bytes, Entry], flag: str = "--checkpoint") -> list[str]:
+def once(
+    store: CheckpointStore, left_out: Mapping[bytes, Entry], flag: str = "--checkpoint"
+) -> list[str]:
     """One line on what the budget left out, unless that has been said of this workspace."""
     made = [path for path in _those(left_out, REMAKEABLE) if not is_only_a_cache(os.fsencode(path))]
     large, closed = _those(left_out, TOO_LARGE), _those(left_out, LEFT_OUT)
@@ -59,7 +61,7 @@ def once(store: Store, left_out: Mapping[bytes, Entry], flag: str = "--checkpoin
     return [f"undo leaves out what {' and what '.join(parts)}{advice}"] if parts else []
 
 
-def _untold(store: Store, facts: list[str]) -> list[str]:
+def _untold(store: CheckpointStore, facts: list[str]) -> list[str]:
     told: list[str] = []
     with contextlib.suppress(FileNotFoundError):
         told = os.fsdecode(store.read("told")).split("\0") if facts else []
@@ -75,7 +77,7 @@ def _those(left_out: Mapping[bytes, Entry], kind: Entry) -> list[str]:
     return [os.fsdecode(path) for path, entry in left_out.items() if entry == kind]
 
 
-def beyond_undoing(run: Run) -> list[str]:
+def beyond_undoing(run: RunRecord) -> list[str]:
     """What an undo of this run cannot put right."""
     return [
         f"{what}: {listed(paths)}"
@@ -88,7 +90,7 @@ def beyond_undoing(run: Run) -> list[str]:
     ]
 
 
-def after(store: Store, run: Run, *, is_terminal: bool) -> list[str]:
+def after(store: CheckpointStore, run: RunRecord, *, is_terminal: bool) -> list[str]:
     """The store must be locked. Of a default checkpoint, a pipe hears only what is not covered."""
     lines = beyond_undoing(run._replace(to_remake=(), unrecorded=()))
     lines += once(store, dict.fromkeys(map(os.fsencode, run.unrecorded), TOO_LARGE))
@@ -97,22 +99,22 @@ def after(store: Store, run: Run, *, is_terminal: bool) -> list[str]:
     return lines + ([] if run.is_default else [nothing_changed(run)])
 
 
-def nothing_changed(run: Run) -> str:
+def nothing_changed(run: RunRecord) -> str:
     return "no change is waiting" if run.kind == "review" else "no file was changed"
 
 
-def _summary(store: Store, run: Run) -> list[str]:
-    from cerco.undo import ledger
+def _summary(store: CheckpointStore, run: RunRecord) -> list[str]:
+    from cerco.undo import run_recording
     from cerco.undo.change import Change, describe_each, tally
 
-    edits, risky = ledger.edits_so_far(store, run), []
+    edits, risky = run_recording.edits_so_far(store, run), []
 
     def noting_risks(change: Change) -> Change:
         if change.warning:
             risky.append(change.path)
         return change
 
-    changes = describe_each(edits, ledger.boundary_of(store, run), store.objects, run)
+    changes = describe_each(edits, run_recording.boundary_of(store, run), store.objects, run)
     counts = tally(map(noting_risks, changes))
     warnings: Sequence[str] = [f"the host may later run: {listed(risky)}"] if risky else []
     if run.kind == "review":

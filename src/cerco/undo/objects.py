@@ -17,7 +17,7 @@ from cerco.undo import system
 from cerco.undo.blocks import BLOCK, digest_blocks, digest_of
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, unpack_listing
-from cerco.undo.places import ROW, Place, Places
+from cerco.undo.pack_index import ROW, PackIndex, Place
 
 _COUNT = struct.Struct("<Q")
 _BUFFER = 1 << 20
@@ -35,7 +35,7 @@ class Objects:
         self._folder = folder
         self.state_folder = folder.rsplit("/", 2)[0]  # a store is STATE/changes/WORKSPACE
         self.written = 0  # bytes, since this was opened
-        self._places: Places | None = None
+        self._places: PackIndex | None = None
         self._new_large: list[str] = []
         self._open: dict[str, int] = {}
         self._draft: _Draft | None = None
@@ -54,9 +54,9 @@ class Objects:
         self._draft = self._places = None
 
     @property
-    def places(self) -> Places:
+    def places(self) -> PackIndex:
         if self._places is None:
-            self._places = Places((name, self._rows_of(name)) for name in fs.listdir(self.packs))
+            self._places = PackIndex((name, self._rows_of(name)) for name in fs.listdir(self.packs))
         return self._places
 
     def index_of(self, pack: str) -> Iterator[tuple[bytes, int, int]]:

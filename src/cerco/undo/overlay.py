@@ -14,7 +14,7 @@ from cerco.core.host import fs
 from cerco.core.host.files import Descriptor
 from cerco.undo import held_layer, system
 from cerco.undo.boundary import Boundary
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import (
     LEFT_OUT,
     Edit,
@@ -28,11 +28,11 @@ from cerco.undo.entries import (
     joined,
 )
 from cerco.undo.git_index import staged_by
-from cerco.undo.progress import Progress
+from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import Reader, is_whiteout, last_edited
 from cerco.undo.review_start import ReviewStart, upper_of
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 _RETRIES = 100
 
@@ -46,7 +46,12 @@ class _Above(NamedTuple):
 
 
 def read_overlay(
-    store: Store, run: Run, boundary: Boundary, applied: Mapping[bytes, Edit], *, stores: bool
+    store: CheckpointStore,
+    run: RunRecord,
+    boundary: Boundary,
+    applied: Mapping[bytes, Edit],
+    *,
+    stores: bool,
 ) -> list[Edit]:
     """`applied` is what was put into the workspace while the overlay was still mounted.
 
@@ -59,7 +64,7 @@ def read_overlay(
     disturbed = {folder for path in applied for folder in folders_above(path)}
     edits, retries, review_start = [], _RETRIES, ReviewStart(store, run.id)
     with (
-        Progress("reading the changes") as progress,
+        ProgressBar("reading the changes") as progress,
         store.cursor() as below,
         store.cursor(upper) as above,
     ):
@@ -135,7 +140,7 @@ def read_overlay(
     return in_order(edits)
 
 
-def _is_as_applied(store: Store, entry: Entry | None, applied: Edit) -> bool:
+def _is_as_applied(store: CheckpointStore, entry: Entry | None, applied: Edit) -> bool:
     """An index is refreshed and marked once it is in place."""
     if is_same(entry, applied.after):
         return True
@@ -143,7 +148,9 @@ def _is_as_applied(store: Store, entry: Entry | None, applied: Edit) -> bool:
     return bool(staged) and staged == staged_by(applied.after, store.objects)
 
 
-def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Entry | None) -> None:
+def _note_place(
+    store: CheckpointStore, cursor: TreeCursor, root: str, path: bytes, entry: Entry | None
+) -> None:
     folder, _, name = path.rpartition(b"/")
 
     def opener() -> int:
@@ -157,7 +164,7 @@ def _note_place(store: Store, cursor: Cursor, root: str, path: bytes, entry: Ent
         store.objects.elsewhere[entry.digest] = fs.readlink(name, dir_fd=cursor.go(folder))
 
 
-def replaced_held(store: Store, run: Run) -> tuple[str, ...]:
+def replaced_held(store: CheckpointStore, run: RunRecord) -> tuple[str, ...]:
     """The `token_of` each held version that the review was shown, and has replaced or removed."""
     try:
         shown = json.loads(store.read(f"overlays/{run.id}/{held_layer.LIST}"))
@@ -167,7 +174,7 @@ def replaced_held(store: Store, run: Run) -> tuple[str, ...]:
     return tuple(token for path, token in shown.items() if fs.path.lexists(f"{upper}/{path}"))
 
 
-def take_out(store: Store, run: Run, edits: Iterable[Edit]) -> None:
+def take_out(store: CheckpointStore, run: RunRecord, edits: Iterable[Edit]) -> None:
     """Delete these files from the upper folder of a review that has ended, to free their space."""
     with store.cursor(upper_of(store, run)) as upper:
         for edit in edits:
@@ -176,7 +183,7 @@ def take_out(store: Store, run: Run, edits: Iterable[Edit]) -> None:
                 fs.unlink(name, dir_fd=upper.go(folder, writing=True))
 
 
-def _was_copied_up(upper: Cursor, path: bytes, entry: Entry | None) -> bool:
+def _was_copied_up(upper: TreeCursor, path: bytes, entry: Entry | None) -> bool:
     """Whether it began as something in the workspace, if perhaps under another name."""
     try:
         if is_folder(entry):

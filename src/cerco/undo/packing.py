@@ -8,14 +8,14 @@ from cerco.core.host import fs
 from cerco.core.host.files import Descriptor
 from cerco.undo import system
 from cerco.undo.blocks import BLOCK, digest_blocks, digest_of
-from cerco.undo.progress import Progress
-from cerco.undo.store import Store
+from cerco.undo.progress import ProgressBar
+from cerco.undo.store import CheckpointStore
 
 _MOST_SMALL_PACKS = 24
 _SMALL_PACK = 4 << 20
 
 
-def size_of(store: Store) -> int:
+def size_of(store: CheckpointStore) -> int:
     return sum(sum(sizes_in(each).values()) for each in (store.objects.packs, store.objects.large))
 
 
@@ -23,7 +23,7 @@ def sizes_in(folder: str) -> dict[str, int]:
     return {name: system.size_on_disk(fs.stat(f"{folder}/{name}")) for name in fs.listdir(folder)}
 
 
-def keep_only(store: Store, used: Container[bytes], *, is_tight: bool) -> None:
+def keep_only(store: CheckpointStore, used: Container[bytes], *, is_tight: bool) -> None:
     """Unless space is tight, a pack stays as it is while nine tenths of it are used."""
     objects = store.objects
     for name in fs.listdir(objects.large):
@@ -43,7 +43,7 @@ def keep_only(store: Store, used: Container[bytes], *, is_tight: bool) -> None:
     _merge(store, old, used)
 
 
-def merge_small_packs(store: Store) -> None:
+def merge_small_packs(store: CheckpointStore) -> None:
     """Each lookup opens every pack. One that outweighs all smaller ones is not copied again."""
     if len(fs.listdir(store.objects.packs)) <= _MOST_SMALL_PACKS:
         return
@@ -55,9 +55,9 @@ def merge_small_packs(store: Store) -> None:
         _merge(store, small, None)
 
 
-def _merge(store: Store, packs: list[str], used: Container[bytes] | None) -> None:
+def _merge(store: CheckpointStore, packs: list[str], used: Container[bytes] | None) -> None:
     objects = store.objects
-    with Progress("pruning" if used else "") as progress:
+    with ProgressBar("pruning" if used else "") as progress:
         for pack in packs:
             for digest, offset, length in objects.index_of(pack):
                 if used is None or digest in used:
@@ -69,14 +69,14 @@ def _merge(store: Store, packs: list[str], used: Container[bytes] | None) -> Non
         fs.unlink(f"{objects.packs}/{pack}")
 
 
-def check_after_restart(store: Store) -> None:
+def check_after_restart(store: CheckpointStore) -> None:
     """A checkpoint is not forced to disk, so after a restart none is reused unchecked."""
     since = 0
     with contextlib.suppress(FileNotFoundError):
         since = fs.stat(f"{store.folder}/boot").st_mtime_ns
     store.remove("memory")  # devices may have other numbers now, too
     objects = store.objects
-    with Progress("checking the store") as progress:
+    with ProgressBar("checking the store") as progress:
         for name in _written_since(objects.large, since):
             with Descriptor(fs.open(f"{objects.large}/{name}", os.O_RDONLY)) as fd:
                 size = fs.fstat(fd).st_size
@@ -92,7 +92,7 @@ def _written_since(folder: str, moment: int) -> list[str]:
     return [name for name in names if fs.stat(f"{folder}/{name}").st_mtime_ns >= moment]
 
 
-def _salvage(store: Store, pack: str, progress: Progress) -> None:
+def _salvage(store: CheckpointStore, pack: str, progress: ProgressBar) -> None:
     objects, sound = store.objects, []
     rows = list(objects.index_of(pack))
     size = fs.stat(f"{objects.packs}/{pack}").st_size

@@ -1,4 +1,4 @@
-"""Checking a large workspace against the memory on a second core.
+"""Checks a large workspace against the scan cache on a second core.
 
 Threads would only fight over the interpreter's lock, so this forks, which only the command line may
 do. The check before a run then overlaps the sandbox's start, and the one after it is halved.
@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable
 
 from cerco.core.host import fs
-from cerco.undo.memory import LARGE_MEMORY, Memory, recall
-from cerco.undo.store import Store
+from cerco.undo.scan_cache import LARGE_MEMORY, ScanCache, load_scan_cache
+from cerco.undo.store import CheckpointStore
 
 
 class _Child:
@@ -40,13 +40,13 @@ class _Child:
 class ParallelCheck:
     def __init__(self, state_folder: str, workspace: str) -> None:
         """Starts the first check at once."""
-        store = Store(state_folder, workspace)
+        store = CheckpointStore(state_folder, workspace)
         self._store, self._version = store, self._version_of(store)
         self._child = None
         if self._version:
-            self._child = _Child(lambda: recall(store).is_current(store.workspace))
+            self._child = _Child(lambda: load_scan_cache(store).is_current(store.workspace))
 
-    def is_current(self, memory: Memory) -> bool:
+    def is_current(self, memory: ScanCache) -> bool:
         """The store must be locked."""
         workspace, version = self._store.workspace, self._version_of(self._store)
         answer = self.dismiss()
@@ -64,7 +64,7 @@ class ParallelCheck:
         return self._child.answer() if self._child else None
 
     @staticmethod
-    def _version_of(store: Store) -> tuple[int, int] | None:
+    def _version_of(store: CheckpointStore) -> tuple[int, int] | None:
         """None unless the memory is large."""
         with contextlib.suppress(OSError):
             status = fs.stat(f"{store.folder}/memory")

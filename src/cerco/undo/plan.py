@@ -6,20 +6,20 @@ from typing import Literal
 
 from cerco.core.host.text import quoted
 from cerco.errors import ChangesError, UsageError
-from cerco.undo.authors import Yours
+from cerco.undo.authors import PersonsChanges
 from cerco.undo.boundary import Boundary
 from cerco.undo.edits import Edits
 from cerco.undo.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
 from cerco.undo.errors import ConflictError, shown
 from cerco.undo.objects import Objects
-from cerco.undo.planner import Plan, Planner
-from cerco.undo.progress import Progress
-from cerco.undo.protected import Hearing, Origin, held_back, mark_of
+from cerco.undo.planner import EditPlan, Planner
+from cerco.undo.progress import ProgressBar
+from cerco.undo.protected import EditJudge, EditOrigin, fingerprint_of_entry, held_back
 from cerco.undo.reader import Reader
 from cerco.undo.refusals import Refusals
 from cerco.undo.repositories import Repositories, loses_an_object
-from cerco.undo.runs import Run
-from cerco.undo.store import Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import CheckpointStore
 
 Conflicts = Literal["stop", "skip", "overwrite"]
 
@@ -46,12 +46,17 @@ def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
 
 
 def make_plan(
-    store: Store, run: Run, wanted: Edits, origin: Origin, conflicts: Conflicts, yours: Yours
-) -> Plan:
+    store: CheckpointStore,
+    run: RunRecord,
+    wanted: Edits,
+    origin: EditOrigin,
+    conflicts: Conflicts,
+    yours: PersonsChanges,
+) -> EditPlan:
     boundary = Boundary(store.workspace, run.boundary)
     # Only in other runs does a contested edit mean that the person wrote there.
     doubts_copies = run.kind == "checkpoint" and run.state != "interrupted"
-    with Progress("checking", len(wanted)) as progress, store.cursor() as cursor:
+    with ProgressBar("checking", len(wanted)) as progress, store.cursor() as cursor:
         # What is overwritten must be kept, so that this too can be undone.
         objects = store.objects if conflicts == "overwrite" else None
         reader = Reader(cursor, objects, lambda size: progress.advance(0, size))
@@ -71,12 +76,12 @@ def make_plan(
             wanted = planner.with_what_can_be_made_again(wanted, store.objects)
         if spared := _needed_objects(wanted, git, in_use):
             wanted = Edits(edit for edit in wanted if edit.path not in spared)
-        hearing = Hearing(wanted, boundary, store.objects, origin)
-        protected, refusals = hearing.held_back(), Refusals(store, hearing)
-        if hearing.woken and conflicts != "overwrite":
+        edit_judge = EditJudge(wanted, boundary, store.objects, origin)
+        protected, refusals = edit_judge.held_back(), Refusals(store, edit_judge)
+        if edit_judge.woken and conflicts != "overwrite":
             raise ChangesError(
                 "nothing was applied. The changes would have git or an editor act on files that an "
-                f"earlier command may have left: {', '.join(map(shown, hearing.woken[:10]))}. "
+                f"earlier command may have left: {', '.join(map(shown, edit_judge.woken[:10]))}. "
                 "Read them, and then remove them or pass --force, which leaves out the changes "
                 "that would wake a hook or a config."
             )
@@ -96,7 +101,7 @@ def make_plan(
             wanted = Edits(map(refusals.with_stand_in, wanted))
         overwritten = (m for path, m in displaced.items() if protected.get(path, b"") is not None)
         vouched, staying = (
-            [*hearing.passed, *overwritten],
+            [*edit_judge.passed, *overwritten],
             (protected.keys() - milder.keys()) | kept,
         )
         while True:
@@ -130,7 +135,7 @@ def make_plan(
     return plan
 
 
-def _with_refusals(plan: Plan, refusals: Refusals) -> Plan:
+def _with_refusals(plan: EditPlan, refusals: Refusals) -> EditPlan:
     """What is skipped goes on waiting in the review, and so is not held."""
     skipped = {*plan.conflicts, *plan.untouched}
     holds = [
@@ -168,8 +173,10 @@ def _displaced(
         if not is_same(before, theirs.get(path))
     }
     back = [edit.reversed() for edit in forced if foreign and edit.before != LEFT_OUT]
-    held = held_back(back, boundary, objects, Origin())
-    return {path: mark_of(path, entry) for path, entry in foreign.items() if path in held}
+    held = held_back(back, boundary, objects, EditOrigin())
+    return {
+        path: fingerprint_of_entry(path, entry) for path, entry in foreign.items() if path in held
+    }
 
 
 def _with_content(edit: Edit, content: bytes | None, objects: Objects) -> Edit:

@@ -28,17 +28,17 @@ from cerco.undo.entries import (
 )
 from cerco.undo.git_index import is_only_marked, staged_by
 from cerco.undo.objects import Objects
-from cerco.undo.progress import Progress
+from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import Reader
 from cerco.undo.refusals import Hold, Replacement
 from cerco.undo.remakeable import Remakeable
 from cerco.undo.repositories import Repositories, loses_an_object
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
 
 _MOST_REMEMBERED = 10_000
 
 
-class Plan(NamedTuple):
+class EditPlan(NamedTuple):
     edits: Edits  # each `before` is what is there now
     stamps: Sequence[int]  # one for each edit, to notice a change that comes after this look
     done: Sequence[Edit]  # the workspace already is as these would leave it
@@ -63,7 +63,9 @@ def stamp_of(status: os.stat_result) -> int:
 
 
 class Planner:
-    def __init__(self, reader: Reader, boundary: Boundary, run: Run, progress: Progress) -> None:
+    def __init__(
+        self, reader: Reader, boundary: Boundary, run: RunRecord, progress: ProgressBar
+    ) -> None:
         self._has_budget, self._unrecorded = run.has_budget, set(map(os.fsencode, run.unrecorded))
         self._reader, self._boundary, self._progress = reader, boundary, progress
         self._seen: dict[bytes, tuple[Entry | None, int]] = {}  # each with its stamp
@@ -142,8 +144,8 @@ class Planner:
         }
 
     def without_torn_repositories(
-        self, plan: Plan, wanted: Sequence[Edit], git: Repositories
-    ) -> Plan:
+        self, plan: EditPlan, wanted: Sequence[Edit], git: Repositories
+    ) -> EditPlan:
         """Half of the changes to a git folder would corrupt it."""
         torn = {home for path in plan.conflicts if (home := git.home_of(path)) is not None}
         if not torn:
@@ -205,7 +207,7 @@ class Planner:
         edits = (Edit(path, self._now(path), after) for path, after in ends.items())
         return Edits(in_order(edit for edit in edits if edit.before != LEFT_OUT or edit.after))
 
-    def fit(self, wanted: Sequence[Edit], protected: set[bytes]) -> Plan:
+    def fit(self, wanted: Sequence[Edit], protected: set[bytes]) -> EditPlan:
         """`protected` are the paths that stay as they are."""
         stamps = array("q")
         conflicts: set[bytes] = set()
@@ -239,7 +241,7 @@ class Planner:
             pairs = zip(edits, stamps, strict=True)
             stamps = array("q", (stamp for edit, stamp in pairs if edit.path not in dropped))
             edits = Edits(edit for edit in edits if edit.path not in dropped)
-        return Plan(
+        return EditPlan(
             edits,
             stamps,
             Edits(compress(wanted, done)) if any(done) else (),

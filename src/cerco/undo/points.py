@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, write_all
-from cerco.undo.store import Store
+from cerco.undo.store import CheckpointStore
 
 # What kind of line it is. Only the first two are ever thinned.
 TIMED, AFTER_A_LOSS, BY_HAND, HELD_EDITS = "timed", "after-a-loss", "by-hand", "edits"
@@ -35,7 +35,7 @@ class Point(NamedTuple):
         return f"\n{self.id} {self.time} {self.kind} {self.name} .".encode()
 
 
-def add(store: Store, run_id: str, kind: str, name: str) -> Point:
+def add(store: CheckpointStore, run_id: str, kind: str, name: str) -> Point:
     store.objects.seal()
     point = Point(os.urandom(4).hex(), time.time_ns(), kind, name)
     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -44,7 +44,7 @@ def add(store: Store, run_id: str, kind: str, name: str) -> Point:
     return point
 
 
-def every_line(store: Store, run_id: str) -> list[Point]:
+def every_line(store: CheckpointStore, run_id: str) -> list[Point]:
     found = []
     with contextlib.suppress(FileNotFoundError):
         for line in store.read(f"logs/{run_id}.points").splitlines():
@@ -54,12 +54,12 @@ def every_line(store: Store, run_id: str) -> list[Point]:
     return found
 
 
-def points_of(store: Store, run_id: str) -> list[Point]:
+def points_of(store: CheckpointStore, run_id: str) -> list[Point]:
     """Oldest first."""
     return [point for point in every_line(store, run_id) if point.kind != HELD_EDITS]
 
 
-def thin(store: Store, run_id: str, *, is_tight: bool = False) -> None:
+def thin(store: CheckpointStore, run_id: str, *, is_tight: bool = False) -> None:
     lines = every_line(store, run_id)
     kept = worth_keeping(lines, time.time_ns(), 1 if is_tight else _SPACING)
     if len(kept) < len(lines):

@@ -10,14 +10,14 @@ _INTERVAL = 0.1
 _WIDTH = 20
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, title: str, total: int = 0) -> None:
         """Without a total, the bar only shows that work goes on. Without a title there is none."""
         self._title, self.total = title, total
         self._paths = self._bytes = self._frames = 0
         self._due = time.monotonic() + _DELAY if title and terminal.can_draw() else None
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         return self
 
     def __exit__(self, *_: object) -> None:

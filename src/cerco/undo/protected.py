@@ -13,14 +13,14 @@ from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import Places, folders_that_would_read, leaves_refs
+from cerco.core.policy.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
 from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.git_refs import LARGEST_TABLE, objects_named_in
-from cerco.core.policy.loader.judging import (
+from cerco.core.policy.loader.judge_inputs import (
     LARGEST_INDEX,
     DiskTree,
-    Records,
+    RecordedScope,
     own_configs,
     read_person,
 )
@@ -43,11 +43,12 @@ _PASS_ONLY_AS_PERSONS = ("startup", "hook", "program", "policy")
 _MOST_ROUNDS = 20
 
 
-class Origin(NamedTuple):
+class EditOrigin(NamedTuple):
     """What is known of where some edits come from."""
 
     is_original: bool = False  # they lead back to the workspace as it was before any command ran
-    vouched: Collection[str] = ()  # the `mark_of` each version that is the person's own
+    # the `fingerprint_of_entry` each version that is the person's own
+    vouched: Collection[str] = ()
     whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
     is_review: bool = False  # they are a review's, and are being applied
     named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
@@ -55,27 +56,27 @@ class Origin(NamedTuple):
     replaced_held: Collection[str] = ()  # as in a review's record
 
 
-class Refusal(NamedTuple):
+class RefusedEdit(NamedTuple):
     item: Item
     version: Version
     verdict: Verdict
 
 
-def mark_of(path: bytes, entry: Entry) -> str:
+def fingerprint_of_entry(path: bytes, entry: Entry) -> str:
     return digest_of(b"%o %b %b" % (entry.mode, entry.digest, path)).hex()
 
 
 def held_back(
-    edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: Origin
+    edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: EditOrigin
 ) -> dict[bytes, bytes | None]:
     """The paths of edits that must not be made. A git config has what may be written instead."""
     if not edits:
         return {}
     edits = edits if isinstance(edits, Edits) else Edits(in_order(edits))
-    return Hearing(edits, boundary, objects, origin).held_back()
+    return EditJudge(edits, boundary, objects, origin).held_back()
 
 
-def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: Origin) -> Iterator[bytes]:
+def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: EditOrigin) -> Iterator[bytes]:
     guarded = (p for p, level in boundary.levels.items() if level in (FROZEN, VACANT, HIDDEN))
     fixed = (path for path in guarded if path not in boundary.judged)
     above_fixed = {folder for path in fixed for folder in folders_above(path)}
@@ -85,7 +86,7 @@ def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: Origin) -> Ite
             yield path
         elif after and is_link(after) and path in above_fixed and not origin.is_original:
             is_granted = boundary.levels.get(path) == LIFTED
-            if not is_granted and mark_of(path, after) not in origin.vouched:
+            if not is_granted and fingerprint_of_entry(path, after) not in origin.vouched:
                 yield path
 
 
@@ -102,21 +103,24 @@ def _with_contents(
     return held
 
 
-class Hearing:
-    """Puts edits before the judge."""
+class EditJudge:
+    """Asks the judge about a list of edits, to find those that must not be made."""
 
-    def __init__(self, edits: Edits, boundary: Boundary, objects: Objects, origin: Origin) -> None:
+    def __init__(
+        self, edits: Edits, boundary: Boundary, objects: Objects, origin: EditOrigin
+    ) -> None:
         self._boundary, self._objects, self._origin = boundary, objects, origin
         self._vouched = set(origin.vouched)
         # `held_back` fills these: the versions that did not pass, and the judged files that exist
         # now and have an edit.
-        self.refused: dict[bytes, Refusal] = {}
+        self.refused: dict[bytes, RefusedEdit] = {}
         self.edited_items: dict[bytes, Item] = {}
         # For a review, also the files that a command may have left, and that the edits would have
         # the host run: a start-up file, hook or config in a folder that becomes a repository.
         self.woken: list[bytes] = []
-        # For an undo, the `mark_of` each version that it takes away and that had passed. What let
-        # it pass may go too, as a clone's commits do, and it must still be able to come back.
+        # For an undo, the `fingerprint_of_entry` each version that it takes away and that had
+        # passed. What let it pass may go too, as a clone's commits do, and it must still be able to
+        # come back.
         self.passed: list[str] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
@@ -125,7 +129,7 @@ class Hearing:
         host = Host.current()
         self._state = objects.state_folder
         own = [self._state, parent_of(real_path(host.plain_cache(self._workspace)))]
-        self.records = Records(self._state, self._is_writable, own)
+        self.records = RecordedScope(self._state, self._is_writable, own)
         hidden = (path for path, level in boundary.levels.items() if level == HIDDEN)
         self.records.denied = list(map(self._absolute, hidden))
         # The rules also name the files of the agents in the run's policy.
@@ -133,7 +137,7 @@ class Hearing:
         startup = " ".join([STARTUP_FILES, *named])
         configs = own_configs(host)
         person, self._own_configs = read_person(configs, host.folders.home, DiskTree(), startup)
-        self.records.person = person._replace(places=Places([self._workspace], own))
+        self.records.person = person._replace(places=SearchedFolders([self._workspace], own))
         self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
     def held_back(self) -> dict[bytes, bytes | None]:
@@ -170,7 +174,7 @@ class Hearing:
             else:
                 is_persons = bool(verdict(item, old, left, self.before, self.records).reason)
                 if not is_persons and edit.before and item.role in _PASS_ONLY_AS_PERSONS:
-                    self.passed.append(mark_of(edit.path, edit.before))
+                    self.passed.append(fingerprint_of_entry(edit.path, edit.before))
             if is_persons:
                 yield edit.path
 
@@ -213,7 +217,7 @@ class Hearing:
                 if edit and edit.path not in held:
                     self._hold(item, found, held)
                     if version := tree.version(path):
-                        self.refused[edit.path] = Refusal(item, version, found)
+                        self.refused[edit.path] = RefusedEdit(item, version, found)
             if len(held) == count:  # the rest is on the disk already, and some edit would wake it
                 for item, _ in refused.values():
                     wakers = self._wakers(item, items, held)
@@ -277,7 +281,7 @@ class Hearing:
             is_changed = before and after and after.has_content and not path.endswith(b".sample")
             is_protected = is_changed and self._boundary.level(path) == FROZEN
             if after and is_protected and self._absolute(path) not in items:
-                yield from () if mark_of(path, after) in self._vouched else [path]
+                yield from () if fingerprint_of_entry(path, after) in self._vouched else [path]
 
     def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
         path, edit = item.path, self._edits.get(item.path)
@@ -285,7 +289,7 @@ class Hearing:
             return Verdict()
         if self.is_lifted(item):
             return Verdict()
-        if edit and edit.after and mark_of(edit.path, edit.after) in self._vouched:
+        if edit and edit.after and fingerprint_of_entry(edit.path, edit.after) in self._vouched:
             return Verdict()
         is_index = item.role == "index"
         after = tree.version(path, LARGEST_INDEX if is_index else LARGEST_JUDGED)
@@ -378,7 +382,7 @@ class Hearing:
                     content = b"".join(chunks) if found["list"] else self._start_of(after)[:65]
                     commits.setdefault(data, set()).update(objects_named_in(content))
         for data in filter(commits.get, commits):
-            git_history.note_agents(self._state, self._absolute(data), commits[data])
+            git_history.note_agents_commits(self._state, self._absolute(data), commits[data])
 
     def _is_own_setup(self, item: Item) -> bool:
         is_setup = item.role in ("config", "hook", "pointer") and "/.git/" in f"{item.path}/"

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from cerco.core.host import fs
 from cerco.undo import attributes
 from cerco.undo.blocks import BLOCK, digest_blocks, digest_of
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import LEFT_OUT, NO_CONTENT, Entry
 from cerco.undo.objects import Objects
 
@@ -24,7 +24,7 @@ _CHANGED = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EINVAL, errno.EOPNOTSU
 
 class Reader:
     def __init__(
-        self, cursor: Cursor, objects: Objects | None, tick: Callable[[int], None]
+        self, cursor: TreeCursor, objects: Objects | None, tick: Callable[[int], None]
     ) -> None:
         """Contents are kept in `objects`, or else only hashed. `tick` hears of each byte read."""
         self.cursor, self._objects, self._tick = cursor, objects, tick

@@ -17,14 +17,14 @@ from cerco.core.index_marks import indexes_of
 from cerco.core.policy.judge.inventory import Item
 from cerco.core.policy.judge.verdict import Version, verdict
 from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.judging import LARGEST_INDEX
+from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX
 from cerco.undo.blocks import BLOCK
 from cerco.undo.edited_tree import EditedTree
 from cerco.undo.entries import Edit, Entry, folders_above
 from cerco.undo.git_index import paths_in
 from cerco.undo.held_layer import token_of
-from cerco.undo.protected import Hearing
-from cerco.undo.store import Store
+from cerco.undo.protected import EditJudge
+from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
     from cerco.core.linux.guard.histories import is_in_work_tree
@@ -51,26 +51,32 @@ class Replacement(NamedTuple):
 
 
 class Refusals:
-    def __init__(self, store: Store, hearing: Hearing) -> None:
-        self._store, self._hearing = store, hearing
+    def __init__(self, store: CheckpointStore, edit_judge: EditJudge) -> None:
+        self._store, self._edit_judge = store, edit_judge
         self.holds: list[Hold] = []
         self.released: list[Held] = []
         self.stand_ins: dict[bytes, Version] = {}
 
     def plan(self, held: dict[bytes, bytes | None], is_edited: Callable[[bytes], bool]) -> None:
-        """Corrects `held`, the hearing's result. `is_edited`: by the person, since the review."""
+        """Corrects `held`, the result of `EditJudge`.
+        `is_edited`: by the person, since the review.
+        """
         if sys.platform != "linux":
             return
-        store, hearing = self._store, self._hearing
+        store, edit_judge = self._store, self._edit_judge
         holder = Holder(store.state_folder, store.workspace, "")
-        tree, whole, refused = hearing.after(held), hearing.after_whole(), dict(hearing.refused)
+        tree, whole, refused = (
+            edit_judge.after(held),
+            edit_judge.after_whole(),
+            dict(edit_judge.refused),
+        )
         for path in self._edited_stand_ins(holder.changes, tree):
             held[path] = None
             refused.pop(path, None)
         for path, (item, version, found) in refused.items():
             if version.kind == "other":
                 continue  # it could be neither shown nor let in
-            before, milder = hearing.before.version(item.path), held[path]
+            before, milder = edit_judge.before.version(item.path), held[path]
             left = before if milder is None else Version("file", milder)
             # The part of the review that has git's data may be applied later.
             is_from_git = any(_is_from_git(item, version, each) for each in (tree, whole))
@@ -88,7 +94,7 @@ class Refusals:
         have removed the file."""
         if not replaced:
             return
-        store, tree = self._store, self._hearing.after({})
+        store, tree = self._store, self._edit_judge.after({})
         for each in HeldChanges(store.state_folder, store.workspace).all():
             path = os.fsencode(each.path.removeprefix(f"{store.workspace}/"))
             if token_of(each) not in replaced or path in held or path in self.stand_ins:
@@ -109,20 +115,20 @@ class Refusals:
     def replacements(self) -> list[Replacement]:
         if sys.platform != "linux":
             return []
-        hearing, found = self._hearing, []
-        after = hearing.after({})
-        for path, item in hearing.edited_items.items():
+        edit_judge, found = self._edit_judge, []
+        after = edit_judge.after({})
+        for path, item in edit_judge.edited_items.items():
             if is_in_work_tree(item) and not self._is_inert_include(item):
                 new = self.stand_ins.get(path) or after.version(item.path)
-                found.append(Replacement(path, item, hearing.before.version(item.path), new))
+                found.append(Replacement(path, item, edit_judge.before.version(item.path), new))
         return found
 
     def _is_inert_include(self, item: Item) -> bool:
         """What passes as settings would do so again, and must not in another role."""
-        tree = self._hearing.before
+        tree = self._edit_judge.before
         if item.role != "include" or (old := tree.version(item.path)) is None:
             return False
-        return not verdict(item, None, old, tree, self._hearing.records).reason
+        return not verdict(item, None, old, tree, self._edit_judge.records).reason
 
     def _make_way(
         self, path: bytes, item: Item, stand_in: Version, held: dict[bytes, bytes | None]
@@ -140,13 +146,13 @@ class Refusals:
 
     def _edited_stand_ins(self, changes: HeldChanges, tree: EditedTree) -> list[bytes]:
         """Committing such an edit would revert the held version. Git itself may bring another."""
-        hearing, found = self._hearing, []
+        edit_judge, found = self._edit_judge, []
         by_path = {held.path: held for held in changes.all()}
-        after = hearing.after({})
-        for path, item in hearing.edited_items.items():
-            if (held := by_path.get(item.path)) is None or hearing.is_lifted(item):
+        after = edit_judge.after({})
+        for path, item in edit_judge.edited_items.items():
+            if (held := by_path.get(item.path)) is None or edit_judge.is_lifted(item):
                 continue
-            old, new = hearing.before.version(item.path), after.version(item.path)
+            old, new = edit_judge.before.version(item.path), after.version(item.path)
             if old and new and os.fsdecode(old.content) == held.left:
                 version = version_of(held)
                 is_stand_in = version and _is_staged(item.path, version, tree)

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Container, Iterator, Sequence
 
 from cerco.undo.boundary import Boundary
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import Edit, folder_of, folders_above, joined
 from cerco.undo.reader import LONGEST_PATH, last_edited
 
@@ -13,7 +13,7 @@ _NAMED_FREELY = frozenset((b"refs", b"logs"))
 
 
 class Repositories:
-    def __init__(self, edits: Sequence[Edit], boundary: Boundary, cursor: Cursor) -> None:
+    def __init__(self, edits: Sequence[Edit], boundary: Boundary, cursor: TreeCursor) -> None:
         self._cursor, self._boundary = cursor, boundary
         self._edited = {edit.path for edit in edits if edit.path.endswith(_SIGNS)}
         self._homes: dict[bytes, bytes | None] = {}

@@ -1,4 +1,4 @@
-"""Beginning a review: its overlay, and a glance at what change times cannot tell afterwards.
+"""Begins a review: it makes the overlay, and records what change times could not tell afterwards.
 
 They do not say that a name is gone, nor whether a folder was moved or only written in, nor what
 git's index held. A review must start at once, so only the upper part of a large tree is listed.
@@ -20,11 +20,11 @@ from cerco.core.policy.loader.git import git_folders
 from cerco.undo import attributes, system
 from cerco.undo.blocks import digest_of
 from cerco.undo.boundary import Boundary
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import joined
 from cerco.undo.git_index import LARGEST_INDEX, staged_in
-from cerco.undo.runs import Run
-from cerco.undo.store import RESERVE, Store
+from cerco.undo.runs import RunRecord
+from cerco.undo.store import RESERVE, CheckpointStore
 
 MOST_FOLDERS = 50
 MOST_NAMES = 1000
@@ -33,7 +33,7 @@ _RESERVE_SIZE = 32 << 20
 Listing = dict[bytes, int]  # each name, with its inode if it is a folder
 
 
-def make_overlay(store: Store, run: Run) -> tuple[str, str, str]:
+def make_overlay(store: CheckpointStore, run: RunRecord) -> tuple[str, str, str]:
     """Returns its upper and work folders, and its layer of held versions if it has one."""
     folder = store.overlay(run.id)
     # Nothing judges a repository in it, so no sandbox may be able to tell the host's git its path.
@@ -58,13 +58,13 @@ def make_overlay(store: Store, run: Run) -> tuple[str, str, str]:
     return upper, work, held_layer.make(store, run, upper)
 
 
-def upper_of(store: Store, run: Run) -> str:
+def upper_of(store: CheckpointStore, run: RunRecord) -> str:
     folder = store.overlay(run.id)
     names = (name for name in fs.listdir(folder) if name.startswith("upper"))
     return f"{folder}/{next(names, 'upper')}"
 
 
-def _note_start(store: Store, run_id: str, boundary: Boundary) -> None:
+def _note_start(store: CheckpointStore, run_id: str, boundary: Boundary) -> None:
     with store.cursor() as cursor:
         store.write(f"overlays/{run_id}/listings", marshal.dumps(_listings(cursor, boundary)))
     for root in boundary.git_roots:
@@ -80,7 +80,7 @@ def _copy_of(run_id: str, index: bytes) -> str:
     return f"overlays/{run_id}/{digest_of(index).hex()}"
 
 
-def _listings(cursor: Cursor, boundary: Boundary) -> dict[bytes, Listing]:
+def _listings(cursor: TreeCursor, boundary: Boundary) -> dict[bytes, Listing]:
     listings: dict[bytes, Listing] = {}
     pending, room = deque([b""]), MOST_NAMES
     while pending and room > 0 and len(listings) < MOST_FOLDERS:
@@ -114,7 +114,7 @@ def _listing(folder: int, most: int) -> Listing:
 
 
 class ReviewStart:
-    def __init__(self, store: Store, run_id: str) -> None:
+    def __init__(self, store: CheckpointStore, run_id: str) -> None:
         self._store, self._run_id = store, run_id
         self.listings: dict[bytes, Listing] = {}
         with contextlib.suppress(FileNotFoundError, ValueError, EOFError, TypeError):

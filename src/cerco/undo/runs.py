@@ -16,7 +16,7 @@ GRACE = 1_000_000_000
 _SHORT = 60
 
 
-class Run(NamedTuple):
+class RunRecord(NamedTuple):
     """Lists of edits and trees are named by text: see `Objects.edits` and `tree_named`."""
 
     id: str
@@ -76,7 +76,7 @@ class Run(NamedTuple):
         return light_json.dumps(self._asdict())
 
     @classmethod
-    def from_json(cls, data: bytes) -> Run:
+    def from_json(cls, data: bytes) -> RunRecord:
         """A second line, if there is one, names the command."""
         first, _, command = data.partition(b"\n")
         fields = dict(light_json.loads(first))

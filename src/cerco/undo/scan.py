@@ -20,8 +20,8 @@ from cerco.core.policy.limits import shown_size
 from cerco.errors import ChangesError
 from cerco.undo import attributes, system
 from cerco.undo.boundary import Boundary
-from cerco.undo.budget import Budget, Reconsider
-from cerco.undo.cursor import Cursor
+from cerco.undo.budget import CheckpointBudget, RestartScan
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import (
     CLOSED,
     LEFT_OUT,
@@ -32,23 +32,32 @@ from cerco.undo.entries import (
     pack_listing,
     unpack_listing,
 )
-from cerco.undo.memory import TICK, Folder, Memory, access_of, recall, remember, split, stamp_of
-from cerco.undo.progress import Progress
+from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import LONGEST_PATH, Reader, bare
-from cerco.undo.store import Store
+from cerco.undo.scan_cache import (
+    TICK,
+    CachedFolder,
+    ScanCache,
+    access_of,
+    load_scan_cache,
+    save_scan_cache,
+    split,
+    stamp_of,
+)
+from cerco.undo.store import CheckpointStore
 
 _digest = attrgetter("digest")
 _COARSE_TICK = 2_000_000_000
 
 
-class Terms(NamedTuple):
+class ScanOptions(NamedTuple):
     title: str  # of the progress bar; a scan with none is in the background, and disturbs nothing
     busy_since: int | None = None  # a file that changed after this may be mapped
     most: int | None = None  # adding more bytes than this is an error
-    budget: Budget | None = None
+    budget: CheckpointBudget | None = None
 
 
-class Snapshot(NamedTuple):
+class ScanResult(NamedTuple):
     root: Entry
     left_out: dict[bytes, Entry]  # what cannot be read, can be made again, or is too large
 
@@ -56,41 +65,41 @@ class Snapshot(NamedTuple):
 class _Visit:
     """A folder whose files are done, and whose subfolders are not."""
 
-    def __init__(self, states: States, status: os.stat_result, folder: Folder) -> None:
+    def __init__(self, states: States, status: os.stat_result, folder: CachedFolder) -> None:
         self.states, self.status, self.folder = states, status, folder
         self.listing: dict[bytes, Entry] | None = None  # None while it is as remembered
         self.beneath: list[Entry] = []
 
 
-def scan(store: Store, boundary: Boundary, terms: Terms) -> Snapshot:
-    earlier = recall(store)
+def scan(store: CheckpointStore, boundary: Boundary, options: ScanOptions) -> ScanResult:
+    earlier = load_scan_cache(store)
     while True:
         with (
-            contextlib.suppress(Reconsider),
-            Progress(terms.title, earlier.paths) as progress,
-            store.cursor(lends=bool(terms.title)) as cursor,
+            contextlib.suppress(RestartScan),
+            ProgressBar(options.title, earlier.paths) as progress,
+            store.cursor(lends=bool(options.title)) as cursor,
         ):
-            walk = _Walk(store, cursor, boundary, earlier, progress, terms)
+            walk = _Walk(store, cursor, boundary, earlier, progress, options)
             root = walk.run()
             break
     store.objects.seal()
-    is_repeatable = walk.is_repeatable and (not terms.budget or terms.budget.is_repeatable)
-    scope = boundary.scope(has_budget=bool(terms.budget)) if is_repeatable else None
-    memory = Memory(walk.folders, name_of_tree(root), walk.paths, walk.newest, scope)
+    is_repeatable = walk.is_repeatable and (not options.budget or options.budget.is_repeatable)
+    scope = boundary.scope(has_budget=bool(options.budget)) if is_repeatable else None
+    memory = ScanCache(walk.folders, name_of_tree(root), walk.paths, walk.newest, scope)
     if memory != earlier:
-        remember(store, root.digest, memory)
-    return Snapshot(root, walk.left_out)
+        save_scan_cache(store, root.digest, memory)
+    return ScanResult(root, walk.left_out)
 
 
 class _Walk:
     def __init__(
         self,
-        store: Store,
-        cursor: Cursor,
+        store: CheckpointStore,
+        cursor: TreeCursor,
         boundary: Boundary,
-        earlier: Memory,
-        progress: Progress,
-        terms: Terms,
+        earlier: ScanCache,
+        progress: ProgressBar,
+        options: ScanOptions,
     ) -> None:
         self.folders: dict[tuple[int, int], tuple[object, ...]] = {}
         self.left_out: dict[bytes, Entry] = {}
@@ -98,14 +107,14 @@ class _Walk:
         self.is_repeatable = True
         self._objects, self._cursor, self._boundary = store.objects, cursor, boundary
         self._earlier, self._progress = earlier.folders, progress
-        self._most, self._budget = terms.most, terms.budget
+        self._most, self._budget = options.most, options.budget
         self._reader = Reader(cursor, store.objects, self._tick)
         self._timeless = system.devices_without_change_times()
-        if sys.platform == "win32" and terms.budget:
+        if sys.platform == "win32" and options.budget:
             self._timeless = ()  # reading every file twice in each run would be a stall
-        self._unreadable = LEFT_OUT if terms.title else CLOSED
+        self._unreadable = LEFT_OUT if options.title else CLOSED
         self._now = time.time_ns()
-        self._trusted_before = (terms.busy_since or 2 * self._now) - TICK
+        self._trusted_before = (options.busy_since or 2 * self._now) - TICK
 
     def run(self) -> Entry:
         root = self._visit(b"", self._boundary.excluding)
@@ -148,7 +157,7 @@ class _Walk:
     def _look(self, fd: int, path: bytes, states: States) -> _Visit | Entry:
         status, budget = self._cursor.status, self._budget
         known = self._earlier.get((status.st_dev, status.st_ino))
-        old = Folder._make(known) if known else None
+        old = CachedFolder._make(known) if known else None
         if status.st_dev in self._timeless:
             old, self.is_repeatable = None, False
         is_listed = old is not None and old.ctime == status.st_ctime_ns
@@ -178,13 +187,19 @@ class _Walk:
         # Not every file system of Windows moves a folder's time when a name is added to it.
         is_dated = sys.platform != "win32" and self._has_settled(status)
         ctime = status.st_ctime_ns if is_dated else None
-        folder = Folder(path, ctime, b"/".join(names), b"", skipped, attributes=attributes.read(fd))
+        folder = CachedFolder(
+            path, ctime, b"/".join(names), b"", skipped, attributes=attributes.read(fd)
+        )
         visit = _Visit(states, status, folder)
         self._read(visit, fd, dict(zip(names, statuses, strict=True)), old)
         return visit
 
     def _read(
-        self, visit: _Visit, fd: int, statuses: dict[bytes, os.stat_result], old: Folder | None
+        self,
+        visit: _Visit,
+        fd: int,
+        statuses: dict[bytes, os.stat_result],
+        old: CachedFolder | None,
     ) -> None:
         old_stamps, old_listing = {}, {}
         if old and old.names:

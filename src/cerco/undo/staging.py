@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, remove_tree
 from cerco.undo import attributes
-from cerco.undo.cursor import Cursor
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import Edit, Entry, folder_of, is_folder
 from cerco.undo.objects import Objects
-from cerco.undo.progress import Progress
+from cerco.undo.progress import ProgressBar
 
 
 def new_name(number: int) -> bytes:
@@ -28,7 +28,7 @@ def old_name(number: int) -> bytes:
 
 
 class Staging:
-    def __init__(self, cursor: Cursor, edits: Sequence[Edit], run_id: str) -> None:
+    def __init__(self, cursor: TreeCursor, edits: Sequence[Edit], run_id: str) -> None:
         self._cursor, self._edits, self._name = cursor, edits, f".cerco-{run_id}"
         self._homes: list[bytes] = []
         passing: dict[bytes, bytes] = {}
@@ -63,7 +63,7 @@ class Staging:
                 fs.fchmod(self._open[1], 0o700)
         return self._open[1]
 
-    def fill(self, objects: Objects, progress: Progress) -> None:
+    def fill(self, objects: Objects, progress: ProgressBar) -> None:
         first_names: dict[Entry, int] = {}
         for number, (_, before, after, _) in enumerate(self._edits):
             progress.advance()
@@ -94,7 +94,9 @@ class Staging:
                 remove_tree(self._name, dir_fd=self._cursor.go(home, writing=True))
 
 
-def _create(folder: int, name: bytes, entry: Entry, objects: Objects, progress: Progress) -> None:
+def _create(
+    folder: int, name: bytes, entry: Entry, objects: Objects, progress: ProgressBar
+) -> None:
     times = (entry.mtime, entry.mtime)
     if stat.S_ISREG(entry.mode):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL

@@ -30,10 +30,10 @@ from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import printable, quoted
 from cerco.errors import ChangesError
 from cerco.undo.errors import BusyError
-from cerco.undo.runs import Run
+from cerco.undo.runs import RunRecord
 
 if TYPE_CHECKING:
-    from cerco.undo.cursor import Cursor
+    from cerco.undo.cursor import TreeCursor
     from cerco.undo.objects import Elsewhere, Objects
 
 VERSION = 2
@@ -48,7 +48,7 @@ _SWEEP_SECONDS = 3600
 _SWEEP_SHARE = 0.02  # of the time, at most
 
 
-class Store:
+class CheckpointStore:
     def __init__(self, state_folder: str, workspace: str) -> None:
         self.state_folder, self.workspace = real_path(state_folder), workspace
         self.folder = f"{self.state_folder}/changes/{digest(workspace)}"
@@ -62,9 +62,9 @@ class Store:
 
         return Objects(self.folder, self._elsewhere)
 
-    def another(self) -> Store:
+    def another(self) -> CheckpointStore:
         """The same store, for another thread."""
-        other = Store(self.state_folder, self.workspace)
+        other = CheckpointStore(self.state_folder, self.workspace)
         other._elsewhere = self._elsewhere
         return other
 
@@ -110,9 +110,9 @@ class Store:
         for name in fs.listdir(f"{self.folder}/scratch"):
             fs.unlink(f"{self.folder}/scratch/{name}")
         if "loans" in names:
-            from cerco.undo.cursor import return_loans
+            from cerco.undo.cursor import restore_modes
 
-            return_loans(self._loans)
+            restore_modes(self._loans)
 
     def destroy(self) -> None:
         """It must be locked. What refers to contents goes first, in case this is cut short."""
@@ -129,10 +129,10 @@ class Store:
             return True
         return abs(age) > (cost / _SWEEP_SHARE if is_first else _SWEEP_SECONDS)
 
-    def cursor(self, root: str | None = None, *, lends: bool = True) -> Cursor:
-        from cerco.undo.cursor import Cursor
+    def cursor(self, root: str | None = None, *, lends: bool = True) -> TreeCursor:
+        from cerco.undo.cursor import TreeCursor
 
-        return Cursor(root or self.workspace, self._loans if lends else None)
+        return TreeCursor(root or self.workspace, self._loans if lends else None)
 
     def forget_loans(self) -> None:
         self.remove("loans")
@@ -158,19 +158,19 @@ class Store:
         with contextlib.suppress(FileNotFoundError):
             fs.unlink(f"{self.folder}/{name}")
 
-    def save(self, run: Run) -> None:
+    def save(self, run: RunRecord) -> None:
         if "objects" in vars(self):
             self.objects.seal()
         self.write(f"runs/{run.id}.json", run.as_json())
 
-    def name_command(self, run: Run) -> None:
+    def name_command(self, run: RunRecord) -> None:
         """This needs no lock, so the command that has just started waits for nothing."""
         with Descriptor(
             fs.open(f"{self.folder}/runs/{run.id}.json", os.O_WRONLY | os.O_APPEND)
         ) as fd:
             write_all(fd, b"\n" + light_json.dumps(run.command))
 
-    def close_record(self, run: Run) -> None:
+    def close_record(self, run: RunRecord) -> None:
         """Of a run that has ended. One that nobody asked for is kept only if it has anything."""
         if run.is_default and run.is_empty and not fs.path.exists(self.log(run.id, "points")):
             self.forget(run.id)
@@ -182,13 +182,13 @@ class Store:
         for kind in _LOGS:
             self.remove(f"logs/{run_id}.{kind}")
 
-    def find(self, run_id: str) -> Run | None:
+    def find(self, run_id: str) -> RunRecord | None:
         """A record that a power cut left unreadable counts as gone."""
         with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-            return Run.from_json(self.read(f"runs/{run_id}.json"))
+            return RunRecord.from_json(self.read(f"runs/{run_id}.json"))
         return None
 
-    def load(self, run_id: str) -> Run:
+    def load(self, run_id: str) -> RunRecord:
         if run := self.find(run_id):
             return run
         raise ChangesError(
@@ -196,7 +196,7 @@ class Store:
             "under [changes] in the policy."
         )
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[RunRecord]:
         """Newest first. One that has ended counts from then."""
         names = fs.listdir(f"{self.folder}/runs")
         found = (self.find(name.removesuffix(".json")) for name in names)
@@ -239,10 +239,10 @@ def _facts_of(folder: str) -> tuple[int, str] | None:
     )
 
 
-def every_store(state_folder: str, *, skips_unreadable: bool = False) -> list[Store]:
+def every_store(state_folder: str, *, skips_unreadable: bool = False) -> list[CheckpointStore]:
     top, stores = f"{state_folder}/changes", []
     for name in sorted(fs.listdir(top)) if fs.path.isdir(top) else []:
         with contextlib.suppress(*([ChangesError] if skips_unreadable else [])):
             if facts := _facts_of(f"{top}/{name}"):
-                stores.append(Store(state_folder, facts[1]))
+                stores.append(CheckpointStore(state_folder, facts[1]))
     return stores

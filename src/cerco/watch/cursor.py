@@ -14,12 +14,12 @@ from cerco.requests.request import Request
 READING_SECONDS = 1.0
 
 
-class Waiting(NamedTuple):
+class WaitingRequest(NamedTuple):
     request: Request
     is_running: bool  # whether its sandbox is
 
 
-def in_order(waiting: Sequence[Waiting]) -> list[Waiting]:
+def in_order(waiting: Sequence[WaitingRequest]) -> list[WaitingRequest]:
     """Those that somebody is waiting for come first, and otherwise the oldest."""
     return sorted(
         waiting,
@@ -27,16 +27,16 @@ def in_order(waiting: Sequence[Waiting]) -> list[Waiting]:
     )
 
 
-class Cursor:
+class RequestCursor:
     def __init__(self) -> None:
-        self.waiting: list[Waiting] = []
-        self.selected: Waiting | None = None
+        self.waiting: list[WaitingRequest] = []
+        self.selected: WaitingRequest | None = None
         self._is_chosen = False  # by the person, or because it was the most urgent there can be
         self._shown: tuple[object, ...] | None = None
         self._is_whole = False
         self._since = 0.0
 
-    def update(self, waiting: Sequence[Waiting]) -> None:
+    def update(self, waiting: Sequence[WaitingRequest]) -> None:
         """Resting on something that nobody waits for, the cursor moves to what is more urgent."""
         self.waiting = in_order(waiting)
         identifier = self.selected.request.id if self.selected and self._is_chosen else None

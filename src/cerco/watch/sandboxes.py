@@ -30,17 +30,17 @@ _RUN_IN_ENTRY = re.compile(rb'"run":"(%s)"' % _RUN.pattern.encode())
 _REMEMBER_SECONDS = 60
 
 
-class Refusal(NamedTuple):
+class TimedDenial(NamedTuple):
     time: float
     denial: Denial
 
 
-class Sandbox(NamedTuple):
+class WatchedSandbox(NamedTuple):
     run: str
     workspace: str = ""
     agent: str = ""
     command: str = ""  # the latest
-    refusals: tuple[Refusal, ...] = ()  # oldest first
+    refusals: tuple[TimedDenial, ...] = ()  # oldest first
     refused: int = 0
 
     @property
@@ -48,14 +48,14 @@ class Sandbox(NamedTuple):
         return time.mktime(time.strptime(self.run.rpartition("-")[0], "%Y%m%d-%H%M%S"))
 
 
-class Sandboxes:
+class WatchedSandboxes:
     def __init__(self, state_folder: str) -> None:
         self._state = state_folder
-        self._known: dict[str, Sandbox] = {}
+        self._known: dict[str, WatchedSandbox] = {}
         self._last_seen: dict[str, float] = {}
         self._segment = self._offset = 0  # how far the audit log has been read
 
-    def running(self, listening: Collection[str]) -> list[Sandbox]:
+    def running(self, listening: Collection[str]) -> list[WatchedSandbox]:
         """Oldest first. `listening` are runs that are known to wait for an answer."""
         for lines in self._new_lines():
             # After reading, so that a sandbox which has only just started loses no entry.
@@ -72,7 +72,7 @@ class Sandboxes:
         for run in running:
             self._last_seen[run] = now
             if run not in self._known:
-                self._known[run] = Sandbox(run, _workspace_in(folders.get(run)))
+                self._known[run] = WatchedSandbox(run, _workspace_in(folders.get(run)))
         for run, seen in list(self._last_seen.items()):
             if now - seen > _REMEMBER_SECONDS:
                 del self._last_seen[run], self._known[run]
@@ -85,7 +85,9 @@ class Sandboxes:
             sandbox = sandbox._replace(command=" ".join(map(shell_word, entry["argv"])))
         elif entry["event"] == "denial":
             denial = Denial(**{name: entry[name] for name in Denial._fields if name in entry})
-            refusal = Refusal(datetime.datetime.fromisoformat(entry["time"]).timestamp(), denial)
+            refusal = TimedDenial(
+                datetime.datetime.fromisoformat(entry["time"]).timestamp(), denial
+            )
             refusals = (*sandbox.refusals, refusal)[-MOST_REFUSALS:]
             sandbox = sandbox._replace(refusals=refusals, refused=sandbox.refused + 1)
         self._known[sandbox.run] = sandbox

@@ -26,11 +26,11 @@ from cerco.requests import answering, places
 from cerco.requests.grant import Scope
 from cerco.requests.places import is_present
 from cerco.requests.request import Request, subject_of
-from cerco.requests.store import Store
-from cerco.watch.cursor import Cursor, Waiting
-from cerco.watch.drawing import ALARM, BOLD, CAUTION, Line, Scene, draw
-from cerco.watch.progress import Follower
-from cerco.watch.sandboxes import Sandbox, Sandboxes
+from cerco.requests.store import RequestStore
+from cerco.watch.cursor import RequestCursor, WaitingRequest
+from cerco.watch.drawing import ALARM, BOLD, CAUTION, StyledLine, ViewState, draw
+from cerco.watch.progress import ChangeFollower
+from cerco.watch.sandboxes import WatchedSandbox, WatchedSandboxes
 
 Answer = Scope | Literal["reject"]
 
@@ -39,18 +39,19 @@ _MOVES = {"up": -1, "k": -1, "down": 1, "j": 1}
 _POLL_SECONDS = 0.25
 _BELL_SECONDS_APART = 10
 _OUTCOME_SECONDS = 60  # left for longer, it would seem to be about a later request
-_NOTHING = Line("", "")
+_NOTHING = StyledLine("", "")
 
 
-class View:
+class WatchView:
     def __init__(self, host: Host) -> None:
         self._host, self._home = host, real_path(host.folders.home)
         self._state = real_path(host.state_folder)
-        self._cursor, self._message = Cursor(), _NOTHING
-        self._sandboxes: list[Sandbox] = []
-        self._follower = Follower(self._state)
+        self._cursor, self._message = RequestCursor(), _NOTHING
+        self._sandboxes: list[WatchedSandbox] = []
+        self._follower = ChangeFollower(self._state)
         self._to_confirm: tuple[Request, Answer] | None = None
-        self._outcome: tuple[Line, float] | None = None  # of the last answer, and when it goes
+        # of the last answer, and when it goes
+        self._outcome: tuple[StyledLine, float] | None = None
         self._answered: set[str] = set()  # so that a look from before the answer cannot show it
         self._heard_of: set[str] | None = None
         self._next_bell = 0.0
@@ -88,27 +89,27 @@ class View:
             self._loop.call_soon_threadsafe(then_redraw)
 
     def _keep_looking(self) -> None:
-        sandboxes = Sandboxes(self._state)
+        sandboxes = WatchedSandboxes(self._state)
         while True:
             waiting = self._waiting()
             running = sandboxes.running({each.request.run for each in waiting if each.is_running})
             self._on_loop(functools.partial(self._take_in, waiting, running))
             time.sleep(_POLL_SECONDS)
 
-    def _waiting(self) -> list[Waiting]:
+    def _waiting(self) -> list[WaitingRequest]:
         if not fs.path.exists(places.database(self._host)):
             return []
-        with Store(self._host) as store:
+        with RequestStore(self._host) as store:
             pending = store.pending()
         is_running = {run: is_present(self._host, run) for run in {each.run for each in pending}}
-        return [Waiting(each, is_running[each.run]) for each in pending]
+        return [WaitingRequest(each, is_running[each.run]) for each in pending]
 
     def _keep_following(self) -> None:
         while True:
             self._follower.follow(self._sandboxes)
             time.sleep(_POLL_SECONDS)
 
-    def _take_in(self, waiting: list[Waiting], running: list[Sandbox]) -> None:
+    def _take_in(self, waiting: list[WaitingRequest], running: list[WatchedSandbox]) -> None:
         self._sandboxes = running
         if self._outcome and time.monotonic() >= self._outcome[1]:
             self._message = _NOTHING if self._message is self._outcome[0] else self._message
@@ -125,7 +126,7 @@ class View:
         cursor, now, size = self._cursor, time.monotonic(), self._app.output.get_size()
         if self._to_confirm and not cursor.is_ready(now):
             self._to_confirm, self._message = None, _NOTHING
-        scene = Scene(
+        scene = ViewState(
             self._home,
             cursor.waiting,
             cursor.selected,
@@ -165,19 +166,23 @@ class View:
     def _on_answer_key(self, request: Request, answer: Answer, now: float) -> None:
         if not self._cursor.is_ready(now, to_reject=answer == "reject"):
             self._cursor.start_again(now)
-            self._message = Line(CAUTION, "That key did nothing. Read the request, then answer.")
+            self._message = StyledLine(
+                CAUTION, "That key did nothing. Read the request, then answer."
+            )
         elif request.warnings and answer != "reject":
             self._to_confirm = (request, answer)
-            self._message = Line(ALARM, "This request carries a warning. Press y to approve it.")
+            self._message = StyledLine(
+                ALARM, "This request carries a warning. Press y to approve it."
+            )
         else:
             self._answer(request, answer)
 
     def _answer(self, request: Request, answer: Answer) -> None:
         self._answered.add(request.id)
         self._cursor.update([e for e in self._cursor.waiting if e.request.id != request.id])
-        self._message = Line("", f"Answering {request.id}...")
+        self._message = StyledLine("", f"Answering {request.id}...")
 
-        def conclude(message: Line) -> None:
+        def conclude(message: StyledLine) -> None:
             self._message, self._to_confirm = message, None
             self._outcome = (message, time.monotonic() + _OUTCOME_SECONDS)
             if message.style == ALARM:
@@ -190,14 +195,14 @@ class View:
         self._in_background(give)
 
 
-def _give(host: Host, request: Request, answer: Answer) -> Line:
+def _give(host: Host, request: Request, answer: Answer) -> StyledLine:
     try:
-        with Store(host) as store:
+        with RequestStore(host) as store:
             if answer == "reject":
                 answering.reject(store, request.id)
-                return Line(BOLD, f"Rejected {request.id}: {subject_of(request)}")
+                return StyledLine(BOLD, f"Rejected {request.id}: {subject_of(request)}")
             request = answering.approve(store, request.id, answer)
     except (CercoError, OSError) as error:
-        return Line(ALARM, f"{request.id} was not answered: {error}")
+        return StyledLine(ALARM, f"{request.id} was not answered: {error}")
     outcome = " ".join(reversed(answering.outcome_of(request, host)))
-    return Line(ALARM if request.effect == "never" else BOLD, f"{request.id}: {outcome}")
+    return StyledLine(ALARM if request.effect == "never" else BOLD, f"{request.id}: {outcome}")

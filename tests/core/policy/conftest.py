@@ -6,13 +6,13 @@ import os
 import pytest
 
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Folders, Host
+from cerco.core.host.folders import Host, UserFolders
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.loader.policy_file import read_policy_file
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.loader.trust import TrustStore
 from cerco.core.policy.loader.workspace import resolve_workspace
-from cerco.core.policy.loader.written import resolve_written
+from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.model import Policy, parse, source_of
 from cerco.core.policy.settings import Settings, Source
 from desk import Account, Desk
@@ -21,8 +21,8 @@ from desk import Account, Desk
 class Lab(Desk):
     @property
     def user(self):
-        folders = Folders.of(str(self.home), self.env)
-        return Host(self.env, folders, (folders, Folders.of(str(self.home), {})))
+        folders = UserFolders.of(str(self.home), self.env)
+        return Host(self.env, folders, (folders, UserFolders.of(str(self.home), {})))
 
     def load(self, policy=None, **flags):
         """The perimeter. `policy` is a path or a Policy, and `flags` are fields of Settings."""

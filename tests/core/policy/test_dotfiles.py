@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from cerco.core.policy.dotfiles import KINDS, Dotfile
-from cerco.core.policy.dotfiles.copying import Copy
+from cerco.core.policy.dotfiles.copying import DotfileCopy
 
 SECRET = "Zq8x7Kp2Lm9w"
 MIRROR, LOGIN = "https://mirror.test/a", f"https://dev:{SECRET}@mirror.test/a"
@@ -67,7 +67,7 @@ def copied(kind, name, content, others=(), **options):
     content = content if isinstance(content, bytes) else content.encode()
     files = {f"/h/x/{name}": content, **dict(others)}
     dotfile = Dotfile(kind, (f"/h/x/{name}",), "/h/x", "/h/store", **options)
-    return Copy(dotfile, "/h", "/h/x", files.get).make()
+    return DotfileCopy(dotfile, "/h", "/h/x", files.get).make()
 
 
 def test_every_kind_has_a_sample():

@@ -7,8 +7,8 @@ import pytest
 
 from cerco.core.host.disk import Resolved
 from cerco.core.policy.gitconfig import parse
-from cerco.core.policy.judge.inventory import Person, inventory
-from cerco.core.policy.judge.places import Places
+from cerco.core.policy.judge.inventory import UserSettings, inventory
+from cerco.core.policy.judge.places import SearchedFolders
 from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version, verdict
 
 REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
@@ -83,7 +83,7 @@ class Scope:
 def held(changes, files=REPOSITORY, own=""):
     """What does not pass, with the content that takes its place."""
     before, after = Tree(files), Tree({**files, **changes})
-    person = Person("/home", parse(own), places=Places(["/w"], ["/private"]))
+    person = UserSettings("/home", parse(own), places=SearchedFolders(["/w"], ["/private"]))
 
     def items(tree):
         folders = {path.rsplit("/", n)[0] for path in tree.files for n in range(1, path.count("/"))}
@@ -486,14 +486,18 @@ def test_relative_hooks_are_held_wherever_git_may_start(settings, hook, folder):
 
 def test_source_files_are_not_taken_for_the_hooks_of_a_push():
     tree = Tree({**REPOSITORY, "hooks/use_it.js": "x", "hooks/update": "x"})
-    items = inventory("/w", tree, Person("/home", parse(config("core.hooksPath", "../hooks"))))
+    items = inventory(
+        "/w", tree, UserSettings("/home", parse(config("core.hooksPath", "../hooks")))
+    )
     assert [item.path for item in items] == ["/w/.git/config", "/w/hooks/update"]
 
 
 @pytest.mark.parametrize("name", ["rebase-merge/git-rebase-todo", "index", "config.worktree"])
 def test_a_folder_in_place_of_a_file_lends_its_role_to_nothing(name):
     tree = Tree({**REPOSITORY, f".git/{name}/hooks/update": "x"})
-    assert [item.path for item in inventory("/w", tree, Person("/home", ()))] == ["/w/.git/config"]
+    assert [item.path for item in inventory("/w", tree, UserSettings("/home", ()))] == [
+        "/w/.git/config"
+    ]
 
 
 def test_a_flood_elsewhere_crowds_out_no_hook(monkeypatch):

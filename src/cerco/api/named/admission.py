@@ -8,14 +8,14 @@ import fcntl
 import os
 import sys
 
-from cerco.api.named.line import Line
+from cerco.api.named.keeper_socket import KeeperSocket
 from cerco.core.host.files import read_small
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-def refusal(line: Line, proof: list[int], lock: int) -> str | None:
+def refusal(line: KeeperSocket, proof: list[int], lock: int) -> str | None:
     """`proof` is to be the keeper's lock file, which the visitor has opened for writing."""
     pid, user = line.peer()
     if user != os.geteuid():

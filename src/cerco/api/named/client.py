@@ -1,4 +1,4 @@
-"""Calling on a named sandbox's keeper."""
+"""Sends requests to a named sandbox's keeper, and reads its answers."""
 
 import _socket
 import contextlib
@@ -8,7 +8,7 @@ import signal
 import sys
 
 from cerco.api.named import registry
-from cerco.api.named.line import PROTOCOL, Line
+from cerco.api.named.keeper_socket import PROTOCOL, KeeperSocket
 from cerco.backends.remote.client import RemoteCommand
 from cerco.backends.remote.messages import Message, checked
 from cerco.core.host.files import Descriptor
@@ -28,7 +28,7 @@ class NotRunningError(SandboxClosedError):
     pass
 
 
-def call(host: Host, name: str, verb: str, **details: object) -> Line:
+def call(host: Host, name: str, verb: str, **details: object) -> KeeperSocket:
     connection = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
         with (
@@ -36,7 +36,7 @@ def call(host: Host, name: str, verb: str, **details: object) -> Line:
             Descriptor(os.open(registry.LOCK, os.O_RDWR, dir_fd=folder)) as proof,
         ):
             connection.connect(registry.socket_path(folder))
-            line = Line(connection)
+            line = KeeperSocket(connection)
             line.send({"protocol": PROTOCOL, "verb": verb, **details}, [proof])
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
         connection.close()
@@ -50,7 +50,9 @@ def call(host: Host, name: str, verb: str, **details: object) -> Line:
     return line
 
 
-def answer(line: Line, name: str, seconds: float | None = None) -> tuple[Message, list[int]]:
+def answer(
+    line: KeeperSocket, name: str, seconds: float | None = None
+) -> tuple[Message, list[int]]:
     """What the keeper says on the way goes to stderr, and gives the message {"said": ...}."""
     if not line.is_ready(select.POLLIN, seconds):
         raise SandboxError(f"the sandbox {name} does not answer. `cerco stop {name}` ends it.")
@@ -61,7 +63,7 @@ def answer(line: Line, name: str, seconds: float | None = None) -> tuple[Message
     return message, fds
 
 
-def command_on(line: Line, name: str) -> RemoteCommand:
+def command_on(line: KeeperSocket, name: str) -> RemoteCommand:
     return RemoteCommand(line, lambda: answer(line, name)[0])
 
 

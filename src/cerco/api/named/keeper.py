@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cerco.api.named import admission, registry
-from cerco.api.named.line import PROTOCOL, Line
-from cerco.api.named.visit import Visit, discard_output
+from cerco.api.named.exec_server import ExecServer, discard_output
+from cerco.api.named.keeper_socket import PROTOCOL, KeeperSocket
 from cerco.api.session import Session
 from cerco.api.status import GRACE_SECONDS
 from cerco.backends.remote.messages import Message, as_bytes, error_message
-from cerco.core.denials import Denial, Tally
+from cerco.core.denials import Denial, DenialCounts
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.init.kernel import memfd_create
 from cerco.errors import CercoError, SandboxClosedError
@@ -39,12 +39,12 @@ class Keeper:
         self._name, self._folder, self._lock, self._idle = name, folder, lock, idle
         self._session = session
         self._started, self._last_used = time.time(), time.monotonic()
-        self._users: set[Line] = set()
+        self._users: set[KeeperSocket] = set()
         self._listeners = _Listeners()
-        self._stoppers: list[Line] = []
+        self._stoppers: list[KeeperSocket] = []
         self._state = threading.Condition()
         self._is_ending = False
-        self.denials = Tally()
+        self.denials = DenialCounts()
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         with Descriptor(os.open(folder, os.O_PATH)) as fd:
@@ -95,12 +95,12 @@ class Keeper:
     def _let_in(self) -> None:
         try:
             fd = self._door._accept()[0]  # type: ignore[attr-defined, unused-ignore]
-            line = Line(_socket.socket(fileno=fd))
+            line = KeeperSocket(_socket.socket(fileno=fd))
             threading.Thread(target=self._attend, args=(line,), daemon=True).start()
         except (OSError, RuntimeError):
             time.sleep(0.05)  # out of descriptors or threads; the running commands go on
 
-    def _attend(self, line: Line) -> None:
+    def _attend(self, line: KeeperSocket) -> None:
         try:
             if request := self._greet(line):
                 self._answer(line, request)
@@ -112,7 +112,7 @@ class Keeper:
             if line not in self._stoppers:
                 line.close()
 
-    def _greet(self, line: Line) -> Message | None:
+    def _greet(self, line: KeeperSocket) -> Message | None:
         if not line.is_ready(select.POLLIN, _GREETING_SECONDS):
             return None
         request, proof = line.receive(may_be_long=False)
@@ -128,7 +128,7 @@ class Keeper:
             line.send({"error": f"cannot use the sandbox {self._name}: {problem}."})
         return None if problem else request
 
-    def _answer(self, line: Line, request: Message) -> None:
+    def _answer(self, line: KeeperSocket, request: Message) -> None:
         if request.get("run") not in (None, self._session.run_id):
             raise SandboxClosedError(f"the sandbox {self._name} was started anew. Connect again.")
         if request["verb"] == "status":
@@ -148,7 +148,7 @@ class Keeper:
                 os.write(picture, self._session.screenshot())
                 line.send({"picture": True}, [picture])
         else:
-            with contextlib.closing(Visit(line, self._session, self.denials)) as visit:
+            with contextlib.closing(ExecServer(line, self._session, self.denials)) as visit:
                 with self._in_use(line):
                     visit.run(request, self._listeners.lines)
                 line.close()
@@ -171,7 +171,7 @@ class Keeper:
         return {"facts": session.facts()._asdict()}
 
     @contextlib.contextmanager
-    def _in_use(self, line: Line) -> Iterator[None]:
+    def _in_use(self, line: KeeperSocket) -> Iterator[None]:
         with self._state:
             if self._is_ending:
                 raise SandboxClosedError(f"the sandbox {self._name} is stopping.")
@@ -212,7 +212,7 @@ class _Listeners(io.TextIOBase):
     """Stands in for stderr: what Cerco says goes to every visitor who is running a command."""
 
     def __init__(self) -> None:
-        self.lines: set[Line] = set()
+        self.lines: set[KeeperSocket] = set()
 
     def write(self, text: str) -> int:
         for line in self.lines.copy():

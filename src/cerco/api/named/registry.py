@@ -52,7 +52,7 @@ def running(host: Host) -> list[str]:
     """Their names. Crashed ones are cleaned up on the way."""
     if not os.path.isdir(_top(host)):
         return []
-    with _turn(host):
+    with _registry_lock(host):
         names = sorted(filter(_is_name, os.listdir(_top(host))))
         crashed = [name for name in names if not is_held(f"{folder_of(host, name)}/{LOCK}")]
         for name in crashed:
@@ -72,7 +72,7 @@ def claim(host: Host, name: str) -> Iterator[int]:
     folder = folder_of(host, name)
     make_own_folder(_top(host), "XDG_STATE_HOME")
     running(host)
-    with _turn(host):
+    with _registry_lock(host):
         try:
             os.mkdir(folder, 0o700)
         except FileExistsError:
@@ -86,7 +86,7 @@ def claim(host: Host, name: str) -> Iterator[int]:
         try:
             yield lock
         finally:
-            with contextlib.suppress(FileNotFoundError), _turn(host):
+            with contextlib.suppress(FileNotFoundError), _registry_lock(host):
                 if is_claimed_by(folder, lock):
                     remove_tree(folder)
 
@@ -109,7 +109,7 @@ def _is_name(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _turn(host: Host) -> Iterator[None]:
+def _registry_lock(host: Host) -> Iterator[None]:
     """Or a folder that is just being claimed would look like a crashed one's."""
     with Descriptor(os.open(_top(host), os.O_RDONLY | os.O_DIRECTORY)) as top:
         fcntl.flock(top, fcntl.LOCK_EX)

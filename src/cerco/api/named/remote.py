@@ -1,13 +1,13 @@
-"""A named sandbox's keeper, in the place of a `Session`. Each call is a visit of its own."""
+"""Offers the methods of a `Session` by asking a named sandbox's keeper. Each call connects anew."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Mapping, Sequence
 
-from cerco.api.facts import Facts
+from cerco.api.facts import SandboxFacts
 from cerco.api.named import client
-from cerco.api.named.line import Line
+from cerco.api.named.keeper_socket import KeeperSocket
 from cerco.api.status import LAST_WORDS_BYTES
 from cerco.backends.remote.client import RemoteCommand
 from cerco.backends.remote.messages import Message, Spawn, as_text
@@ -25,9 +25,10 @@ class RemoteSession:
     def __init__(self, host: Host, name: str) -> None:
         self._host, self._name, self._is_closed = host, name, False
         self._run: str | None = None  # a later sandbox of the same name is another
-        self._with_terminal: dict[int, Line] = {}  # visits that await a command, by the slave side
+        # visits that await a command, by the slave side
+        self._with_terminal: dict[int, KeeperSocket] = {}
         answer = self._ask("facts")
-        self._facts = Facts(**answer["facts"])
+        self._facts = SandboxFacts(**answer["facts"])
         self.folder = self._facts.folder or self._facts.workspace
         self._run = self.run_id = self._facts.run
         self.backend, self.terminal_grants = self._facts.backend, self._facts.terminal_grants
@@ -35,7 +36,7 @@ class RemoteSession:
             rule: Coverage(*each) for rule, each in answer["facts"]["coverage"].items()
         }
 
-    def facts(self) -> Facts:
+    def facts(self) -> SandboxFacts:
         return self._facts
 
     def timeout_for(self, given: float | None) -> float | None:
@@ -111,12 +112,12 @@ class RemoteSession:
         self._is_closed = True
         return ()
 
-    def _call(self, verb: str, **details: object) -> Line:
+    def _call(self, verb: str, **details: object) -> KeeperSocket:
         if self._is_closed:
             raise SandboxClosedError(f"this connection to {self._name} was closed. Connect again.")
         return client.call(self._host, self._name, verb, run=self._run, **details)
 
-    def _begin_visit(self, *, terminal: bool = False) -> tuple[Line, list[int]]:
+    def _begin_visit(self, *, terminal: bool = False) -> tuple[KeeperSocket, list[int]]:
         line = self._call("exec", terminal=terminal, is_library=True)
         try:
             return line, client.answer(line, self._name, client.ANSWER_SECONDS)[1]

@@ -104,7 +104,7 @@ class ControlProcess:
         try:
             return json.loads(self._process.stdout.readline())
         except ValueError:
-            words = last_words(finish(self._process)[1])
+            words = last_error_line(finish(self._process)[1])
             raise SandboxError(f"the probes' control did not run: {words}") from None
 
 
@@ -118,7 +118,7 @@ def finish(process: "subprocess.Popen[str]") -> tuple[str, str]:
         return "", "it did not finish"
 
 
-def last_words(stderr: str) -> str:
+def last_error_line(stderr: str) -> str:
     return printable(stderr.strip().rpartition("\n")[2][-300:]) or "it gave no reason"
 
 

@@ -45,7 +45,7 @@ class Need(NamedTuple):
         return self.seen == "missing" and not self.known_gap
 
 
-def objections(findings: Mapping[str, Finding]) -> dict[str, str]:
+def failures_by_rule(findings: Mapping[str, Finding]) -> dict[str, str]:
     """Why these findings are no proof, by rule. No gap excuses a core promise but `none`."""
     found = {
         name: f"{name} ({RULES[name]}): it was not probed"

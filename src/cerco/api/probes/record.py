@@ -27,7 +27,7 @@ _on_trial: list[Host] = []
 
 
 @contextlib.contextmanager
-def on_trial(host: Host) -> Iterator[None]:
+def being_probed(host: Host) -> Iterator[None]:
     """The probes' own sandboxes cannot wait for a proof. No file says so, as it could be left."""
     _on_trial.append(host)
     try:
@@ -36,7 +36,7 @@ def on_trial(host: Host) -> Iterator[None]:
         _on_trial.remove(host)
 
 
-def is_on_trial(host: Host) -> bool:
+def is_being_probed(host: Host) -> bool:
     return any(host is each for each in _on_trial.copy())
 
 

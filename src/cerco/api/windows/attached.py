@@ -6,8 +6,8 @@ import socket
 import sys
 import time
 
+from cerco.api.attach_target import AttachTarget, Outcome
 from cerco.api.relay import Stdio
-from cerco.api.stage import Outcome, Stage
 from cerco.api.status import KILL_SECONDS, TIMEOUT_STATUS, exit_status
 from cerco.core.backend import Command, Event
 from cerco.core.denials import Denial
@@ -19,29 +19,29 @@ if sys.platform != "win32":
 _HANDLED = (signal.SIGINT, signal.SIGBREAK)
 
 
-def run_attached(stage: Stage) -> Outcome:
+def run_attached(target: AttachTarget) -> Outcome:
     """Only for a program's main thread, as it takes over Ctrl-C and Ctrl-Break."""
-    stdio = Stdio(stage.terminal_grants)
-    event, watch = Event("exited"), _Watch(stage.timeout)
+    stdio = Stdio(target.terminal_grants)
+    event, watch = Event("exited"), _Watch(target.timeout)
     denials: list[Denial] = []
     error = None
     try:
         for fd in range(3):
             stdio.add_relayed(fd)
-        command = stage.spawn(stdio.fds, foreground=False)
+        command = target.spawn(stdio.fds, foreground=False)
         stdio.release()
         event = watch.wait_for(command)
     except SandboxError as failure:
         error = failure
     finally:
-        denials += [*event.denials, *stage.leave(stdio)]
+        denials += [*event.denials, *target.leave(stdio)]
         watch.close()
         if lost := stdio.finish(1 if error or watch.is_cut_short else None):
             error = error or SandboxError(f"the command's output was lost: {lost.strerror}.")
     status = TIMEOUT_STATUS if watch.timed_out else exit_status(event.number)
     status, limit_hit = 125 if error else status, "timeout" if watch.timed_out else event.limit_hit
     stdio.tell_what_was_dropped()
-    stage.note_exit(status, limit_hit)
+    target.note_exit(status, limit_hit)
     return Outcome(status, limit_hit, denials, error, None, event.cpu_time, event.peak_memory)
 
 

@@ -1,5 +1,8 @@
-"""Pipes on Windows. No call waits for one together with anything else, so they are looked at in
-turn, and fed by threads."""
+"""Pipes on Windows.
+
+No call there waits for a pipe together with anything else, so pipes are polled in turn, and fed by
+threads.
+"""
 
 import _winapi
 import contextlib

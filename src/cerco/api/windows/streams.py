@@ -1,5 +1,7 @@
-"""A command's pipes as asyncio streams. The loop cannot wait for such a pipe, so a thread copies
-between it and a socket."""
+"""Offers a command's pipes as asyncio streams.
+
+The event loop cannot wait for such a pipe, so a thread copies between it and a socket.
+"""
 
 import asyncio
 import contextlib

@@ -14,7 +14,7 @@ if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
 
 
-class LedCommand(RemoteCommand):
+class MacosCommand(RemoteCommand):
     def __init__(
         self,
         line: wire.StreamLine,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from cerco.backends.macos.patterns import expression
-from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny, exactly, tree
+from cerco.backends.macos.sbpl import SbplFilter, Statement, allow, constants, deny, exactly, tree
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors, child_of
 from cerco.core.policy.perimeter import Perimeter
@@ -64,8 +64,10 @@ def policy_statements(perimeter: Perimeter, disk: Disk) -> list[Statement]:
     found += allow(_DEVICE, constants("literal", _DEVICES))
     # Not file-write*: a change of mode there could reach a file that was opened only to be read.
     found += allow("file-read* file-write-data", constants("subpath", "/dev/fd"))
-    found += allow(_DEVICE, [Filter(_OWN_TERMINALS), *(exactly(d.path) for d in perimeter.devices)])
-    globs = [Filter("(regex {})", expression(glob)) for glob in perimeter.globs]
+    found += allow(
+        _DEVICE, [SbplFilter(_OWN_TERMINALS), *(exactly(d.path) for d in perimeter.devices)]
+    )
+    globs = [SbplFilter("(regex {})", expression(glob)) for glob in perimeter.globs]
     found += deny(f"{READ} {WRITE}", globs)
     return found + deny(RENAME, map(exactly, sorted(pinned_names(perimeter, disk))))
 
@@ -85,7 +87,7 @@ def own_statements(
         *allow("file-ioctl", map(_ioctl, _ON_ANY_FILE)),
         *deny("file-ioctl", [_ioctl(_TIOCSTI)]),
         # The clone of a folder takes all that it holds, with no check of the files in it.
-        *deny("file-clone", [Filter("(vnode-type DIRECTORY)")]),
+        *deny("file-clone", [SbplFilter("(vnode-type DIRECTORY)")]),
     ]
 
 
@@ -110,8 +112,8 @@ def _repositories_to_be(perimeter: Perimeter, disk: Disk) -> Iterator[str]:
             yield path
 
 
-def _ioctl(number: int) -> Filter:
-    return Filter(f"(ioctl-command {number})")
+def _ioctl(number: int) -> SbplFilter:
+    return SbplFilter(f"(ioctl-command {number})")
 
 
 def _rank(rule: Rule) -> tuple[int, int]:

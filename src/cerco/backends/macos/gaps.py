@@ -7,7 +7,7 @@ from cerco.core.host.paths import child_of, is_within, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import DENY_EXEC
-from cerco.core.posix.remarks import gaps_without_mounts, grant_problem
+from cerco.core.posix.plan_notes import gaps_without_mounts, grant_problem
 
 _RAW_DEVICES = ("/dev/disk", "/dev/rdisk", "/dev/mem", "/dev/kmem")
 GIT_INIT = "`git init` fails at the workspace's root; run it on the host"
@@ -70,7 +70,7 @@ def gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     if ways_out := _ways_out(perimeter):
         found["network"] = partial("; ".join(ways_out))
     found |= gaps_without_mounts(perimeter)
-    return found | _namesakes(perimeter, disk) | _devices(perimeter)
+    return found | _paths_in_other_case(perimeter, disk) | _devices(perimeter)
 
 
 def _grants(perimeter: Perimeter, disk: Disk) -> Coverage:
@@ -96,7 +96,7 @@ def _ways_out(perimeter: Perimeter) -> list[str]:
     return notes
 
 
-def _namesakes(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+def _paths_in_other_case(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     """Seatbelt ignores case even on a volume that does not, so a grant reaches these as well."""
     rules = perimeter.rules
     for rule in rules:

@@ -9,20 +9,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cerco.backends.macos.client import SupervisorClient
-from cerco.backends.macos.command import LedCommand
+from cerco.backends.macos.command import MacosCommand
 from cerco.backends.macos.lines import LineReader
-from cerco.backends.macos.profile import Places
+from cerco.backends.macos.profile import ProfileParameters
 from cerco.backends.macos.supervisor import wire
 from cerco.backends.remote.client import RemoteInstance
 from cerco.backends.remote.messages import Spawn
-from cerco.core.backend import Command, Extras, OwnTerminal, SpawnRequest
+from cerco.core.backend import Command, LaunchOptions, OwnTerminal, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor, open_folder, replace_file
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix import provisions
+from cerco.core.posix import run_setup
 from cerco.core.posix.environment import environment
 from cerco.core.posix.home import PrivateHome
 from cerco.errors import BackendError, SandboxError
@@ -32,15 +32,15 @@ if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
 
 # The words that confine a command, given its places and the tag for its denials.
-Prefix = Callable[[Places, str], list[str]]
+Prefix = Callable[[ProfileParameters, str], list[str]]
 
 
 class SupervisedInstance(RemoteInstance):
     def __init__(
-        self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: Extras
+        self, perimeter: Perimeter, run: str, prefix: Prefix, terminal: bool, extras: LaunchOptions
     ) -> None:
         self.tag = f"cerco.{os.urandom(12).hex()}"
-        self.files_folder = self.files_on_host = provisions.host_folder(perimeter, run)
+        self.files_folder = self.files_on_host = run_setup.host_folder(perimeter, run)
         # Not in the user's own temporary folder: a socket's whole path must fit in 104 bytes.
         scratch = f"{os.path.realpath('/tmp')}/cerco-{os.urandom(6).hex()}"
         self.env = _tool_settings(perimeter, scratch)
@@ -49,7 +49,7 @@ class SupervisedInstance(RemoteInstance):
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended
-        self._places = Places(scratch, self.files_folder, extras.proxy_port)
+        self._places = ProfileParameters(scratch, self.files_folder, extras.proxy_port)
         self._prefix, self._limits, self._numbers = prefix, perimeter.limits, itertools.count(1)
         self._terminal_path: str | None = None
         self._first_close = threading.Lock()
@@ -67,15 +67,13 @@ class SupervisedInstance(RemoteInstance):
                 raise SandboxError(f"the sandbox could not start: {cause}") from None
             raise
 
-    def _set_up(self, perimeter: Perimeter, terminal: bool, extras: Extras) -> None:
+    def _set_up(self, perimeter: Perimeter, terminal: bool, extras: LaunchOptions) -> None:
         os.mkdir(self._places.scratch, 0o700)
-        provisions.prepare_cache(perimeter)
+        run_setup.prepare_cache(perimeter)
         home = PrivateHome(perimeter, has_mounts=False)
         self.closing.callback(home.close)
         home.prepare()
-        _share(
-            self.files_on_host, {**extras.files, provisions.LAUNCHER_NAME: provisions.launcher()}
-        )
+        _share(self.files_on_host, {**extras.files, run_setup.LAUNCHER_NAME: run_setup.launcher()})
         pipe = os.open(f"{self.files_on_host}/{FIFO}", os.O_RDWR)
         self.closing.callback(LineReader(pipe, LONGEST_LINE, extras.on_request).close)
         if terminal:
@@ -121,7 +119,7 @@ class SupervisedInstance(RemoteInstance):
             line, _ = self._link.request(wire.ASSIST, start, [nothing.fileno(), output, output])
         self.closing.callback(line.close)
 
-    def _spawn(self, request: SpawnRequest, on_end: Callable[[], object]) -> LedCommand:
+    def _spawn(self, request: SpawnRequest, on_end: Callable[[], object]) -> MacosCommand:
         terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
         path = None if terminal is None else os.ttyname(terminal)
         prefix = self._prefix(
@@ -135,7 +133,7 @@ class SupervisedInstance(RemoteInstance):
         fds = [fd for fd in (*streams, terminal) if fd is not None]
         hits = self._link.ask("hits") if self._limits else {}
         line, answer = self._link.request(wire.SPAWN, spawn.as_message() | {"mark": mark}, fds)
-        return LedCommand(line, answer["pid"], self._link, self._limits, hits, on_end)
+        return MacosCommand(line, answer["pid"], self._link, self._limits, hits, on_end)
 
     def open_terminal(self) -> OwnTerminal:
         master, slave = os.openpty()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cerco.backends.macos import files
-from cerco.backends.macos.sbpl import Filter, Statement, allow, constants, deny
+from cerco.backends.macos.sbpl import SbplFilter, Statement, allow, constants, deny
 from cerco.core.policy.perimeter import Perimeter
 from cerco.requests.wire import FIFO
 
@@ -35,23 +35,23 @@ _SYSCTL_FAMILIES = """
 # The name under which Chromium waits for its own children. It ends with the browser's process id,
 # which a profile cannot know; a browser of the host's answers only the children that it started.
 _CHROMIUM_PORTS = [
-    Filter(rf'(global-name-regex #"^{bundle}\.MachPortRendezvousServer\.[0-9]+$")')
+    SbplFilter(rf'(global-name-regex #"^{bundle}\.MachPortRendezvousServer\.[0-9]+$")')
     for bundle in (
         r"org\.chromium\.Chromium",
         r"com\.google\.Chrome",
         r"com\.google\.chrome\.for\.testing",
     )
 ]
-_SAME_SANDBOX = (Filter("(target self)"), Filter("(target same-sandbox)"))
+_SAME_SANDBOX = (SbplFilter("(target self)"), SbplFilter("(target same-sandbox)"))
 
 _BASE = (
     Statement("deny", "default"),
     # Some of these are allowed in spite of the default, and the last two start programs outside.
     Statement("deny", "process-info* nvram* mach-priv* file-ioctl appleevent-send lsopen"),
     # A service in an app's bundle is started by launchd, and so outside.
-    *deny("mach-lookup", [Filter('(xpc-service-name-prefix "")')]),
+    *deny("mach-lookup", [SbplFilter('(xpc-service-name-prefix "")')]),
     # F_MAKECOMPRESSED and F_TRANSFEREXTENTS change a file through a read-only descriptor.
-    *deny("system-fcntl", [Filter("(fcntl-command 80 110)")]),
+    *deny("system-fcntl", [SbplFilter("(fcntl-command 80 110)")]),
     Statement("allow", "process-fork pseudo-tty ipc-posix-sem"),
     *allow("signal process-info*", _SAME_SANDBOX),
     *allow("sysctl-read", constants("sysctl-name", _SYSCTLS)),
@@ -63,7 +63,7 @@ _BASE = (
     # OpenMP gives up without its registration.
     *allow("ipc-posix-shm*", constants("ipc-posix-name-prefix", "/__KMP_REGISTERED_LIB_")),
     *allow("mach-lookup", constants("global-name", _SERVICES)),
-    *allow("system-socket", [Filter("(socket-domain AF_UNIX)")]),
+    *allow("system-socket", [SbplFilter("(socket-domain AF_UNIX)")]),
 )
 _BROWSER = (
     *allow("mach-register mach-lookup", _CHROMIUM_PORTS),
@@ -74,7 +74,7 @@ _BROWSER = (
 )
 
 
-class Places(NamedTuple):
+class ProfileParameters(NamedTuple):
     """What is known only once a sandbox, and a command in it, are starting."""
 
     scratch: str
@@ -85,7 +85,7 @@ class Places(NamedTuple):
 
 
 def statements(
-    perimeter: Perimeter, file_rules: Sequence[Statement], places: Places
+    perimeter: Perimeter, file_rules: Sequence[Statement], places: ProfileParameters
 ) -> list[Statement]:
     homes = perimeter.private_folders(has_mounts=False).values()
     writable = [places.scratch, perimeter.private_cache, *homes]
@@ -93,7 +93,7 @@ def statements(
     return [
         *_BASE,
         *allow("mach-lookup", constants("global-name", named)),
-        *allow("mach-lookup", (Filter("(global-name {})", mark) for mark in places.marks)),
+        *allow("mach-lookup", (SbplFilter("(global-name {})", mark) for mark in places.marks)),
         *(_BROWSER if "browser" in perimeter.presets else ()),
         *_network(perimeter, places),
         *file_rules,
@@ -101,7 +101,7 @@ def statements(
     ]
 
 
-def _network(perimeter: Perimeter, places: Places) -> list[Statement]:
+def _network(perimeter: Perimeter, places: ProfileParameters) -> list[Statement]:
     """Seatbelt knows no address but "localhost", so every name is left to the proxy."""
     network = perimeter.network
     published = network.publish if network else ()
@@ -110,10 +110,10 @@ def _network(perimeter: Perimeter, places: Places) -> list[Statement]:
         *allow(
             "network-outbound",
             [
-                *(Filter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
-                Filter("(remote unix-socket (subpath {}))", places.scratch),
+                *(SbplFilter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
+                SbplFilter("(remote unix-socket (subpath {}))", places.scratch),
                 *(
-                    Filter("(remote unix-socket (path-literal {}))", s.path)
+                    SbplFilter("(remote unix-socket (path-literal {}))", s.path)
                     for s in perimeter.sockets
                 ),
             ],
@@ -121,8 +121,8 @@ def _network(perimeter: Perimeter, places: Places) -> list[Statement]:
         *allow(
             "network-bind network-inbound",
             [
-                *(Filter("(local tcp {})", f"localhost:{port}") for port in published),
-                Filter("(local unix-socket (subpath {}))", places.scratch),
+                *(SbplFilter("(local tcp {})", f"localhost:{port}") for port in published),
+                SbplFilter("(local unix-socket (subpath {}))", places.scratch),
             ],
         ),
     ]

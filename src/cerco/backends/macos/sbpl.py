@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 
-class Filter(NamedTuple):
+class SbplFilter(NamedTuple):
     form: str  # with {} in the place of `value`
     value: str | None = None
 
@@ -18,28 +18,28 @@ class Statement(NamedTuple):
 
     verdict: Literal["allow", "deny"]
     operations: str
-    filters: tuple[Filter, ...] = ()
+    filters: tuple[SbplFilter, ...] = ()
 
 
-def tree(path: str) -> Filter:
-    return Filter("(subpath {})", path)
+def tree(path: str) -> SbplFilter:
+    return SbplFilter("(subpath {})", path)
 
 
-def exactly(path: str) -> Filter:
-    return Filter("(literal {})", path)
+def exactly(path: str) -> SbplFilter:
+    return SbplFilter("(literal {})", path)
 
 
-def constants(kind: str, names: str) -> list[Filter]:
-    return [Filter(f'({kind} "{name}")') for name in names.split()]
+def constants(kind: str, names: str) -> list[SbplFilter]:
+    return [SbplFilter(f'({kind} "{name}")') for name in names.split()]
 
 
-def allow(operations: str, filters: Iterable[Filter]) -> list[Statement]:
+def allow(operations: str, filters: Iterable[SbplFilter]) -> list[Statement]:
     """Nothing for no filters: a statement without any would allow everything."""
     found = tuple(dict.fromkeys(filters))
     return [Statement("allow", operations, found)] if found else []
 
 
-def deny(operations: str, filters: Iterable[Filter]) -> list[Statement]:
+def deny(operations: str, filters: Iterable[SbplFilter]) -> list[Statement]:
     return [each._replace(verdict="deny") for each in allow(operations, filters)]
 
 
@@ -47,7 +47,7 @@ def arguments(statements: Sequence[Statement], tag: str) -> list[str]:
     """For sandbox-exec. The system log ends each denial with `tag`, which is Cerco's own word."""
     names: dict[str, str] = {}
 
-    def spelled(each: Filter) -> str:
+    def spelled(each: SbplFilter) -> str:
         if each.value is None:
             return each.form
         name = names.setdefault(each.value, f"P{len(names)}")
@@ -68,5 +68,5 @@ def describe(statements: Sequence[Statement]) -> list[tuple[str, str]]:
             each.form if each.value is None else each.form.format(each.value),
         )
         for verdict, operations, filters in statements
-        for each in filters or [Filter("(anything)")]
+        for each in filters or [SbplFilter("(anything)")]
     ]

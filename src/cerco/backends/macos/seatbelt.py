@@ -8,13 +8,13 @@ from typing import NamedTuple
 from cerco.backends.macos import files, profile, sbpl
 from cerco.backends.macos.gaps import GIT_INIT, gaps
 from cerco.core import coverage
-from cerco.core.backend import Backend, Extras, Instance, Overlay, UnavailableError
+from cerco.core.backend import Backend, Instance, LaunchOptions, Overlay, UnavailableError
 from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix.remarks import described_limits, grant_problem
+from cerco.core.posix.plan_notes import described_limits, grant_problem
 from cerco.errors import BackendError
 
 # Their stated gaps lie beyond what the probes try, so those probes must hold as well.
@@ -44,18 +44,18 @@ class SeatbeltPlan(NamedTuple):
     coverage: Mapping[str, Coverage]
     warning: str | None
 
-    def command_prefix(self, places: profile.Places, tag: str) -> list[str]:
+    def command_prefix(self, places: profile.ProfileParameters, tag: str) -> list[str]:
         statements = profile.statements(self.perimeter, self.file_rules, places)
         return [_PROGRAM, *sbpl.arguments(statements, tag), "--"]
 
     def describe(self) -> list[tuple[str, str]]:
         proxy = "PROXY_PORT" if self.perimeter.network else None
-        places = profile.Places("$TMPDIR", "$CERCO_SHARED", proxy)
+        places = profile.ProfileParameters("$TMPDIR", "$CERCO_SHARED", proxy)
         statements = profile.statements(self.perimeter, self.file_rules, places)
         limits = described_limits(self.perimeter._replace(display="none"))
         return [*sbpl.describe(statements), *limits]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         examine()
         assert sys.platform != "win32"
         observation = extras.observation

@@ -31,14 +31,14 @@ _ROUTINE = ("/dev/dtracehelper", "/dev/autofs_nowait", "/private/var/run/syslog"
 _RESOLVER = "/private/var/run/mDNSResponder"
 
 
-class Report(NamedTuple):
+class LoggedDenial(NamedTuple):
     program: str
     operation: str
     target: str
     times: int
 
 
-def parse(line: bytes, tag: str) -> Report | None:
+def parse(line: bytes, tag: str) -> LoggedDenial | None:
     """One line of `log stream --style ndjson`. The tag follows the message's last line break."""
     try:
         text, _, last = json.loads(line)["eventMessage"].rpartition("\n")
@@ -47,10 +47,10 @@ def parse(line: bytes, tag: str) -> Report | None:
     if last != tag or not (found := _MESSAGE.fullmatch(text)):
         return None
     times = int(found["repeats"] or 1)
-    return Report(found["program"], found["operation"], found["target"] or "", times)
+    return LoggedDenial(found["program"], found["operation"], found["target"] or "", times)
 
 
-def judge(report: Report, policy: Perimeter) -> Denial | None:
+def judge(report: LoggedDenial, policy: Perimeter) -> Denial | None:
     """None for what no policy could grant, such as a service of the system's."""
     if report.target in _ROUTINE:
         return None
@@ -82,7 +82,7 @@ def _file(operation: str, path: str, policy: Perimeter) -> Denial:
     return Denial("file", operation, path, rule, True, 1, None, fix, reason)
 
 
-def _connection(report: Report, policy: Perimeter) -> Denial | None:
+def _connection(report: LoggedDenial, policy: Perimeter) -> Denial | None:
     target, is_outbound = report.target, report.operation == "network-outbound"
     if target.startswith("/") and target != _RESOLVER:
         if not is_outbound:

@@ -27,7 +27,7 @@ def stream_of(tag: str) -> list[str]:
 
 
 def watch(instance: SupervisedInstance, observation: Observation) -> None:
-    watcher = Watcher(instance, observation)
+    watcher = SystemLogWatcher(instance, observation)
     if not watcher.catch_up(_START_SECONDS):
         raise BackendError(
             "learn mode reads denials from the system log, and none arrived"
@@ -38,7 +38,7 @@ def watch(instance: SupervisedInstance, observation: Observation) -> None:
     say("macOS leaves some denials out of its log, so the list from this run may be incomplete")
 
 
-class Watcher:
+class SystemLogWatcher:
     def __init__(self, instance: SupervisedInstance, observation: Observation) -> None:
         self.complaint = ""
         self._instance, self._observation = instance, observation

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from cerco.backends.microvm import image, initramfs, qemu
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 from cerco.backends.microvm.qemu import KVM
 from cerco.core.host.text import printable, quoted
 from cerco.core.host.waiting import is_ready
@@ -29,7 +29,7 @@ _BOOTED = "cerco-guest-booted"
 _RDTSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
 
 
-def up_to_date(found: Image, program: str) -> Image:
+def up_to_date(found: BootImage, program: str) -> BootImage:
     """Probes only if the host, QEMU or the access to KVM has changed since the last time."""
     status, system, reason = os.stat(program), os.uname(), _why_not_try()
     now = f"{system.nodename} {system.release} {program} {status.st_mtime_ns} {reason}"
@@ -66,7 +66,7 @@ def _processor_virtualises() -> bool:
     return b"vmx" in flags or b"svm" in flags
 
 
-def why_no_boot(found: Image, program: str, seconds: float) -> str:
+def why_no_boot(found: BootImage, program: str, seconds: float) -> str:
     """Empty if the guest starts and loads its modules. It is given no share."""
     import subprocess  # not for every run
     import tempfile

@@ -43,7 +43,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     return plan_for(perimeter, disk, overlay)
 
 
-def _probed(program: str) -> image.Image:
+def _probed(program: str) -> image.BootImage:
     from cerco.backends.microvm.accelerator import up_to_date
 
     return up_to_date(image.load(), program)

@@ -1,4 +1,7 @@
-"""One command's passage over the link. To `LinuxCommand` it looks like the init's own socket."""
+"""Carries one command's messages and streams over the link.
+
+To `LinuxCommand` it looks like the init's own socket.
+"""
 
 import contextlib
 import fcntl
@@ -8,10 +11,10 @@ import termios
 import time
 import tty
 
-from cerco.backends.microvm.guest.link import Stream
+from cerco.backends.microvm.guest.link import LinkStream
 from cerco.backends.microvm.guest.relay import TCGETS, Twins
-from cerco.backends.microvm.offer import Offer
-from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.microvm.host_link import HostLink
+from cerco.backends.microvm.stdin_preview import StdinPreview
 from cerco.backends.remote.frames import FULL_PIPE
 from cerco.core.backend import SpawnRequest
 from cerco.core.host.waiting import POLLOUT, is_ready
@@ -25,17 +28,17 @@ _TWIN_OF = {"source": "sink", "sink": "source", "terminal": "terminal"}
 
 
 class GuestCommand:
-    """It copies the request's descriptors at once. `begin` is for the switchboard's thread."""
+    """It copies the request's descriptors at once. `begin` is for the thread of `HostLink`."""
 
-    def __init__(self, board: Switchboard, request: SpawnRequest, terminal: int | None) -> None:
-        self._board, self._number = board, board.next_number()
+    def __init__(self, host_link: HostLink, request: SpawnRequest, terminal: int | None) -> None:
+        self._host_link, self._number = host_link, host_link.next_number()
         argv, env, cwd, stdio, foreground, wants_pid, _, account = request
         on_terminal = [fd is None for fd in stdio]
         self._details = (list(argv), dict(env), cwd, on_terminal, foreground, wants_pid, account)
         self._twins: Twins = []
         self._copies: dict[int, tuple[int, str]] = {}
-        self._streams: list[Stream] = []
-        self._input: Offer | None = None
+        self._streams: list[LinkStream] = []
+        self._input: StdinPreview | None = None
         self._ending: tuple[bytes, list[int]] | None = None
         self._is_killed = False
         self.channel, self._ours = wire.pair()
@@ -46,18 +49,19 @@ class GuestCommand:
             raise
 
     def begin(self) -> None:
-        board = self._board
+        host_link = self._host_link
         for number, (fd, shape) in self._copies.items():
             if shape == "source":
-                self._input = Offer(board, number, fd)
+                self._input = StdinPreview(host_link, number, fd)
                 continue
-            self._streams.append(Stream(board.link, number, fd, shape, FULL_PIPE))
+            self._streams.append(LinkStream(host_link.link, number, fd, shape, FULL_PIPE))
             if shape == "terminal":
-                _follow_size(board, number, fd)
-        board.answers[self._number] = self._hear
-        board.link.watched[self._ours.fileno()] = self._pass_on
-        board.order(0, "clock", time.time())  # it drifts, and `make` compares it with the host's
-        board.order(self._number, "request", b"spawn", self._twins, self._details)
+                _follow_size(host_link, number, fd)
+        host_link.answers[self._number] = self._hear
+        host_link.link.watched[self._ours.fileno()] = self._pass_on
+        # it drifts, and `make` compares it with the host's
+        host_link.order(0, "clock", time.time())
+        host_link.order(self._number, "request", b"spawn", self._twins, self._details)
 
     def abandon(self) -> None:
         for fd, _ in self._copies.values():
@@ -72,11 +76,11 @@ class GuestCommand:
             if fd is not None:
                 status = os.fstat(fd)
                 if (key := (status.st_dev, status.st_ino, shape)) not in numbers:
-                    numbers[key] = self._board.next_number()
+                    numbers[key] = self._host_link.next_number()
                     self._copies[numbers[key]] = (os.dup(fd), shape)
                 self._twins.append((numbers[key], _TWIN_OF[shape], b""))
         if terminal is not None:
-            number = self._board.next_number()
+            number = self._host_link.next_number()
             self._copies[number] = (os.dup(terminal), "terminal")
             settings = _size_of(terminal) + fcntl.ioctl(terminal, TCGETS, bytes(64))
             self._twins.append((number, "terminal", settings))
@@ -85,7 +89,7 @@ class GuestCommand:
     def _pass_on(self) -> None:
         message = wire.receive(self._ours)[0]
         self._is_killed |= message in (b"", b"kill")
-        self._board.order(self._number, "tell", message)
+        self._host_link.order(self._number, "tell", message)
         if not message:
             self._finish()
 
@@ -99,21 +103,21 @@ class GuestCommand:
                 wire.send(self._ours, message)
         else:
             self._ending = (message, [stream.received for stream in self._streams])
-            self._board.each_turn.append(self._end_once_written)
+            self._host_link.each_turn.append(self._end_once_written)
 
     def _end_once_written(self) -> None:
         """The end is told after the output, unless a kill is waiting on a stalled reader."""
         assert self._ending is not None
         message, counts = self._ending
-        if self._is_killed or all(map(Stream.has_written, self._streams, counts)):
+        if self._is_killed or all(map(LinkStream.has_written, self._streams, counts)):
             wire.send(self._ours, message)
             self._finish()
 
     def _finish(self) -> None:
-        if self._board.answers.pop(self._number, None):
+        if self._host_link.answers.pop(self._number, None):
             with contextlib.suppress(ValueError):
-                self._board.each_turn.remove(self._end_once_written)
-            del self._board.link.watched[self._ours.fileno()]
+                self._host_link.each_turn.remove(self._end_once_written)
+            del self._host_link.link.watched[self._ours.fileno()]
             self._ours.close()
             if self._input:
                 self._input.withdraw()
@@ -123,18 +127,18 @@ def _size_of(terminal: int) -> bytes:
     return fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8))
 
 
-def _follow_size(board: Switchboard, number: int, terminal: int) -> None:
+def _follow_size(host_link: HostLink, number: int, terminal: int) -> None:
     """Only a terminal's foreground job is told of a new size, so it has to be looked for."""
     known = b""
 
     def look() -> None:
         nonlocal known
-        if number not in board.link.streams:
-            board.each_turn.remove(look)
+        if number not in host_link.link.streams:
+            host_link.each_turn.remove(look)
             return
         with contextlib.suppress(OSError):
             if (size := _size_of(terminal)) != known:
                 known = size
-                board.order(number, "resize", size)
+                host_link.order(number, "resize", size)
 
-    board.each_turn.append(look)
+    host_link.each_turn.append(look)

@@ -17,7 +17,7 @@ FILES = (KERNEL, PACKED_KERNEL, INITRAMFS)
 _SET_UP = "Run `cerco setup microvm`."
 
 
-class Image(NamedTuple):
+class BootImage(NamedTuple):
     release: str
     digest: str
     probed_on: str = ""  # the circumstances in which the next two were found
@@ -29,16 +29,16 @@ def folder() -> str:
     return Disk().resolve(f"{Host.current().state_folder}/microvm").path
 
 
-def kernel_for(image: Image) -> str:
+def kernel_for(image: BootImage) -> str:
     """It is in unpacking itself that a kernel moves to a random address, which KVM can afford."""
     return f"{folder()}/{KERNEL if image.without_kvm else PACKED_KERNEL}"
 
 
-def load() -> Image:
+def load() -> BootImage:
     place = folder()
     try:
         stored = json.loads(read_small(f"{place}/{RECORD}", 1 << 16))
-        image = Image(*(stored[name] for name in Image._fields))
+        image = BootImage(*(stored[name] for name in BootImage._fields))
         is_sound = stored["version"] == FORMAT_VERSION and all(
             isinstance(value, kind) for value, kind in zip(image, (str,) * 4 + (int,), strict=True)
         )
@@ -55,7 +55,7 @@ def load() -> Image:
     return image
 
 
-def store(image: Image, files: Mapping[str, bytes] = {}) -> None:
+def store(image: BootImage, files: Mapping[str, bytes] = {}) -> None:
     record = json.dumps({"version": FORMAT_VERSION, **image._asdict()}, indent=1).encode()
     make_own_folder(place := folder(), "XDG_STATE_HOME")
     try:

@@ -9,16 +9,16 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from cerco.backends.microvm.command import GuestCommand
-from cerco.backends.microvm.guest.link import FILES_SIZE, Stream
+from cerco.backends.microvm.guest.link import FILES_SIZE, LinkStream
 from cerco.backends.microvm.guest.relay import REQUESTS_STREAM
-from cerco.backends.microvm.machine import Machine
+from cerco.backends.microvm.host_link import HostLink
+from cerco.backends.microvm.machine import VirtualMachine
 from cerco.backends.microvm.network import Bridge
-from cerco.backends.microvm.switchboard import Switchboard
-from cerco.core.backend import Instance, OwnTerminal, SpawnRequest, Usage
+from cerco.core.backend import Instance, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.coverage import Coverage
 from cerco.core.denials import Denial
 from cerco.core.linux.command import LinuxCommand
-from cerco.core.posix.provisions import PIPE_NAME
+from cerco.core.posix.run_setup import PIPE_NAME
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":
@@ -31,7 +31,7 @@ _NO_CHILDREN = b"10"  # ECHILD, from the init
 
 class MicrovmInstance(Instance):
     def __init__(
-        self, machine: Machine, env: dict[str, str], private: list[str], *, terminal: bool
+        self, machine: VirtualMachine, env: dict[str, str], private: list[str], *, terminal: bool
     ) -> None:
         self._machine, self._outer, self._private = machine, machine.outer, private
         self.env = env
@@ -44,20 +44,20 @@ class MicrovmInstance(Instance):
             self.terminal, self._slave = os.openpty()
         self._end_reason: str | None = None
         self._closing, self._is_closed, self._is_asking = threading.Lock(), False, False
-        self._board = board = Switchboard(
+        self._host_link = host_link = HostLink(
             machine.link.fileno(), lambda: machine.is_running, self._on_end
         )
-        self._bridge = Bridge(board, self._outer.make_socket, lambda: machine.is_asleep)
+        self._bridge = Bridge(host_link, self._outer.make_socket, lambda: machine.is_asleep)
         requests = os.open(f"{self.files_on_host}/{PIPE_NAME}", os.O_WRONLY | os.O_NONBLOCK)
-        Stream(board.link, REQUESTS_STREAM, requests, "sink")
-        board.link.watched[machine.console.fileno()] = self._read_console
+        LinkStream(host_link.link, REQUESTS_STREAM, requests, "sink")
+        host_link.link.watched[machine.console.fileno()] = self._read_console
         self._files_size = 0
-        board.handlers[FILES_SIZE] = self._note_files_size
-        board.each_tick.append(self._look_at_leftovers)
-        board.start()
+        host_link.handlers[FILES_SIZE] = self._note_files_size
+        host_link.each_tick.append(self._look_at_leftovers)
+        host_link.start()
 
     def await_boot(self) -> None:
-        self._board.settled.wait()
+        self._host_link.settled.wait()
         if self._end_reason:
             raise SandboxError(f"the machine could not start: {self._end_reason}")
         self._machine.booted()
@@ -66,13 +66,13 @@ class MicrovmInstance(Instance):
         if self._end_reason:
             raise self._gone()
         terminal = self._slave if request.terminal is None else request.terminal
-        guest_command = GuestCommand(self._board, request, terminal)
+        guest_command = GuestCommand(self._host_link, request, terminal)
         try:
             on_end = self._machine.command_begins()
         except BaseException:
             guest_command.abandon()
             raise
-        if not self._board.soon(guest_command.begin):
+        if not self._host_link.soon(guest_command.begin):
             guest_command.abandon()
             on_end(True)
             raise self._gone()
@@ -89,12 +89,12 @@ class MicrovmInstance(Instance):
         master, slave = os.openpty()
         return OwnTerminal(master, slave, lambda: os.close(master))
 
-    def usage(self) -> Usage:
+    def usage(self) -> ResourceUsage:
         when_empty = b"done 0 %d" % self._files_size
         words = self._ask(b"usage " + marshal.dumps(self._private), when_empty).split()
         if len(words) != 3 or not all(map(bytes.isdigit, words[1:])):
             raise self._gone()
-        return Usage(*map(int, words[1:]))
+        return ResourceUsage(*map(int, words[1:]))
 
     def terminate(self) -> None:
         self._ask(b"terminate", b"done")
@@ -121,7 +121,7 @@ class MicrovmInstance(Instance):
                 return ()
             self._is_closed = True
             self._end_reason = self._end_reason or "the sandbox was closed. Start a new one."
-            self._board.close()
+            self._host_link.close()
             self._bridge.close()
             for fd in (self.terminal, self._slave):
                 if fd is not None:
@@ -137,7 +137,7 @@ class MicrovmInstance(Instance):
                 break
             if self._machine.is_asleep:
                 return when_empty
-            is_sent = is_sent or self._board.soon(lambda: self._request(request, answers.put))
+            is_sent = is_sent or self._host_link.soon(lambda: self._request(request, answers.put))
             try:
                 if answer := answers.get(timeout=0.1):
                     return answer
@@ -147,11 +147,11 @@ class MicrovmInstance(Instance):
 
     def _request(self, request: bytes, on_answer: Callable[[bytes], None]) -> None:
         def hear(answer: bytes) -> None:
-            del self._board.answers[number]
+            del self._host_link.answers[number]
             on_answer(answer)
 
-        self._board.answers[number := self._board.next_number()] = hear
-        self._board.order(number, "request", request, [], None)
+        self._host_link.answers[number := self._host_link.next_number()] = hear
+        self._host_link.order(number, "request", request, [], None)
 
     def _look_at_leftovers(self) -> None:
         def hear(answer: bytes) -> None:
@@ -169,7 +169,7 @@ class MicrovmInstance(Instance):
 
     def _read_console(self) -> None:
         if not self._machine.read_console():
-            del self._board.link.watched[self._machine.console.fileno()]
+            del self._host_link.link.watched[self._machine.console.fileno()]
 
     def _on_end(self, cause: str) -> None:
         if self._end_reason is None:

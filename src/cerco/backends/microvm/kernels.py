@@ -24,18 +24,18 @@ _XZ, _GZIP, _ZSTD = b"\xfd7zXZ", b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _PVH_NOTE = re.compile(rb"\x04\0\0\0[\x04\x08]\0\0\0\x12\0\0\0Xen\0")  # XEN_ELFNOTE_PHYS32_ENTRY
 
 
-class Kernel(NamedTuple):
+class GuestKernel(NamedTuple):
     release: str
     image: Path
     modules: Path
 
 
-def find_kernel(root: str | None) -> Kernel:
+def find_kernel(root: str | None) -> GuestKernel:
     """In an unpacked package; or the host's own, and for choice the one that is running."""
     top, found = Path(root or "/"), []
     for modules in (*top.glob("lib/modules/*"), *top.glob("usr/lib/modules/*")):
         images = (top / f"boot/vmlinuz-{modules.name}", modules / "vmlinuz")
-        found += [Kernel(modules.name, each, modules) for each in images if each.is_file()]
+        found += [GuestKernel(modules.name, each, modules) for each in images if each.is_file()]
     if not found:
         where = f"in {printable(root)}" if root else "on this host"
         raise BackendError(
@@ -43,14 +43,14 @@ def find_kernel(root: str | None) -> Kernel:
             + HOW_TO_GET_ONE
         )
 
-    def preference(kernel: Kernel) -> tuple[bool, list[int]]:
+    def preference(kernel: GuestKernel) -> tuple[bool, list[int]]:
         is_running = kernel.release == os.uname().release  # type: ignore[attr-defined, unused-ignore]
         return is_running, [int(number) for number in re.findall("[0-9]+", kernel.release)]
 
     return max(found, key=preference)
 
 
-def packed(kernel: Kernel) -> bytes:
+def packed(kernel: GuestKernel) -> bytes:
     image = _read(kernel.image)
     if len(image) < 0x250 or image[0x202:0x206] != b"HdrS":  # Documentation/arch/x86/boot.rst
         raise BackendError(f"{printable(str(kernel.image))} is not an x86 kernel. {HOW_TO_GET_ONE}")
@@ -67,7 +67,7 @@ def for_emulation(image: bytes) -> bytes:
     return inner if inner.startswith(b"\x7fELF") and _PVH_NOTE.search(inner) else image
 
 
-def modules_for(kernel: Kernel) -> dict[str, bytes]:
+def modules_for(kernel: GuestKernel) -> dict[str, bytes]:
     """By name, each after those that it depends on. A package has no modules.dep to ask."""
     files = {_name_of(path.name): path for path in kernel.modules.rglob("*.ko*")}
     listed = kernel.modules / "modules.builtin"

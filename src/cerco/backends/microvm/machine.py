@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cerco.backends.microvm import image, qemu
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 from cerco.core.backend import SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.text import printable
@@ -30,9 +30,9 @@ _CONSOLE_BYTES, _CONSOLE_LINES = 1 << 14, 15
 _STOPPING_SECONDS = 5
 
 
-class Machine:
+class VirtualMachine:
     def __init__(
-        self, outer: LinuxInstance, program: str, found: Image, size: qemu.Size, per_boot: bytes
+        self, outer: LinuxInstance, program: str, found: BootImage, size: qemu.Size, per_boot: bytes
     ) -> None:
         self.outer = outer
         self._lock = threading.Lock()

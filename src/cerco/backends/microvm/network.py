@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from cerco.backends.microvm.guest.link import CONNECTION, DATAGRAM, Stream, refuse_stream
-from cerco.backends.microvm.switchboard import Switchboard
+from cerco.backends.microvm.guest.link import CONNECTION, DATAGRAM, LinkStream, refuse_stream
+from cerco.backends.microvm.host_link import HostLink
 from cerco.backends.remote.frames import FIRST_OF_GUEST, BrokenLinkError
 from cerco.errors import SandboxError
 
@@ -29,14 +29,14 @@ _FAMILIES = {4: socket.AF_INET, 16: socket.AF_INET6}  # by the length of an addr
 class Bridge:
     def __init__(
         self,
-        board: Switchboard,
+        host_link: HostLink,
         make_socket: Callable[[int, int], int],
         is_empty: Callable[[], bool],
     ) -> None:
-        self._board, self._make_socket, self._is_empty = board, make_socket, is_empty
+        self._host_link, self._make_socket, self._is_empty = host_link, make_socket, is_empty
         self._responder: tuple[str, int] | None = None
         self._questions: dict[socket.socket, None] = {}  # oldest first
-        board.handlers |= {CONNECTION: self._connect, DATAGRAM: self._ask}
+        host_link.handlers |= {CONNECTION: self._connect, DATAGRAM: self._ask}
 
     def mirrored(self, fd: int) -> socket.socket:
         made = _MirroredSocket(fileno=fd)
@@ -51,7 +51,7 @@ class Bridge:
 
     def order(self, *details: object) -> None:
         """It needs no answer: it reaches the guest before the command or DNS reply that follows."""
-        self._board.soon(lambda: self._board.order(0, *details))
+        self._host_link.soon(lambda: self._host_link.order(0, *details))
 
     def visit(self, visitor: socket.socket, port: int) -> None:
         """Connect this socket to a port in the guest."""
@@ -63,13 +63,13 @@ class Bridge:
             socket.socket.connect(visitor, meeting.getsockname())
             inside = meeting.accept()[0]
         inside.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        board, number = self._board, self._board.next_number()
+        host_link, number = self._host_link, self._host_link.next_number()
 
         def join() -> None:
-            Stream(board.link, number, inside.detach(), "socket")
-            board.order(0, "visit", number, port)
+            LinkStream(host_link.link, number, inside.detach(), "socket")
+            host_link.order(0, "visit", number, port)
 
-        if not board.soon(join):
+        if not host_link.soon(join):
             inside.close()
 
     def close(self) -> None:
@@ -79,13 +79,13 @@ class Bridge:
     def _is_full(self) -> bool:
         """Each stream is a descriptor here, and the guard must never be left without any."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return len(self._board.link.streams) >= min(MOST_STREAMS, descriptors // 4)
+        return len(self._host_link.link.streams) >= min(MOST_STREAMS, descriptors // 4)
 
     def _socket(self, family: int, kind: int) -> socket.socket:
         return socket.socket(fileno=self._make_socket(family, kind))
 
     def _connect(self, number: int, data: bytes) -> None:
-        link, family = self._board.link, _FAMILIES.get(len(data) - 2)
+        link, family = self._host_link.link, _FAMILIES.get(len(data) - 2)
         if family is None or number < FIRST_OF_GUEST or number in link.streams:
             raise BrokenLinkError("a connection is of no known form")
         address = (socket.inet_ntop(family, data[2:]), int.from_bytes(data[:2], "little"))
@@ -97,7 +97,7 @@ class Bridge:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if (error := connection.connect_ex(address)) not in (0, errno.EINPROGRESS):
                     raise OSError(error, os.strerror(error))
-                Stream(link, number, connection.detach(), "socket")
+                LinkStream(link, number, connection.detach(), "socket")
         except (OSError, SandboxError):
             refuse_stream(link, number)
 
@@ -115,18 +115,18 @@ class Bridge:
             return  # as if it had been lost
         asker.setblocking(False)
         self._questions[asker] = None
-        self._board.link.watched[asker.fileno()] = lambda: self._answer(number, asker)
+        self._host_link.link.watched[asker.fileno()] = lambda: self._answer(number, asker)
 
     def _answer(self, number: int, asker: socket.socket) -> None:
         try:
-            self._board.order(0, "answer", number, asker.recv(_LONGEST_DATAGRAM))
+            self._host_link.order(0, "answer", number, asker.recv(_LONGEST_DATAGRAM))
         except OSError:
             return
         finally:
             self._forget(asker)
 
     def _forget(self, asker: socket.socket) -> None:
-        del self._questions[asker], self._board.link.watched[asker.fileno()]
+        del self._questions[asker], self._host_link.link.watched[asker.fileno()]
         asker.close()
 
 

@@ -13,7 +13,7 @@ from cerco.core.linux import run_files, seccomp
 from cerco.core.linux.run_files import mount_size
 from cerco.core.policy.limits import LIMITS
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix.provisions import PIPE_NAME
+from cerco.core.posix.run_setup import PIPE_NAME
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.backends.microvm import image, qemu
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 from cerco.backends.microvm.layout import REFUSALS, cached_folders, layout_for
 from cerco.backends.microvm.programs import find_qemu
 from cerco.backends.microvm.qemu import KVM
 from cerco.core import coverage
-from cerco.core.backend import Extras, FileChanger, Instance, Overlay, Plan, UnavailableError
+from cerco.core.backend import FileChanger, Instance, LaunchOptions, Overlay, Plan, UnavailableError
 from cerco.core.coverage import ENFORCED, Coverage
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
@@ -23,14 +23,14 @@ from cerco.core.linux.bubblewrap import BubblewrapPlan
 from cerco.core.linux.run_files import mount_size
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule
-from cerco.core.posix import remarks
+from cerco.core.posix import plan_notes
 from cerco.core.posix.environment import environment
 from cerco.errors import BackendError
 
 if TYPE_CHECKING:
     from cerco.backends.microvm.guest.view import Layout
 
-_NOT_SET_UP = Image("", "", without_kvm="`cerco setup microvm` has not tried KVM yet")
+_NOT_SET_UP = BootImage("", "", without_kvm="`cerco setup microvm` has not tried KVM yet")
 
 # What the guest adds to the gaps of the sandbox around it.
 _GAPS = {
@@ -47,7 +47,7 @@ _GAPS = {
 class MicrovmPlan(NamedTuple):
     perimeter: Perimeter
     outer: BubblewrapPlan
-    image: Image
+    image: BootImage
     size: qemu.Size
     layout: "Layout"
     coverage: Mapping[str, Coverage]
@@ -64,18 +64,18 @@ class MicrovmPlan(NamedTuple):
             ("share", "the view above, through 9p"),
             *(("cache", folder) for folder in cached),
             *(("scratch", folder) for folder in self.layout[2]),
-            *remarks.described_limits(self.perimeter._replace(display="none")),
+            *plan_notes.described_limits(self.perimeter._replace(display="none")),
             *seccomp.describe(REFUSALS),
         ]
         start = ("start", f"QEMU's microvm: {machine}")
         return [*self.outer.describe(), start, *((f"guest {verb}", what) for verb, what in guest)]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         if sys.platform != "linux":
             raise UnavailableError("the microvm backend needs Linux", "Use another backend.")
         from cerco.backends.microvm import initramfs, orders
         from cerco.backends.microvm.instance import MicrovmInstance
-        from cerco.backends.microvm.machine import Machine
+        from cerco.backends.microvm.machine import VirtualMachine
 
         program = self._checked_qemu()
         if image.load() != self.image:
@@ -86,7 +86,7 @@ class MicrovmPlan(NamedTuple):
         with contextlib.ExitStack() as undo:
             outer = self.outer.launch(run, terminal=False, extras=quiet)
             undo.callback(outer.close)
-            machine = Machine(outer, program, self.image, self.size, per_boot)
+            machine = VirtualMachine(outer, program, self.image, self.size, per_boot)
             env = environment(self.perimeter, run, "", outer.files_folder)
             instance = MicrovmInstance(machine, env, list(self.layout[2]), terminal=terminal)
             undo.callback(instance.close)
@@ -122,7 +122,7 @@ class MicrovmPlan(NamedTuple):
         return program
 
 
-def virtualization(found: Image) -> Coverage:
+def virtualization(found: BootImage) -> Coverage:
     if not found.without_kvm:
         return ENFORCED
     return Coverage(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 
 KVM = "/dev/kvm"
 _KERNELS_SHARE = 160 << 20  # and a 32nd, for the tables that describe the rest
@@ -40,7 +40,7 @@ def size_for(limits: Mapping[str, float], *, has_kvm: bool) -> Size:
     return Size(total >> 20, min(cpus, hosts_cpus))
 
 
-def machine_arguments(image: Image, size: Size, kernel: str, initramfs: str) -> list[str]:
+def machine_arguments(image: BootImage, size: Size, kernel: str, initramfs: str) -> list[str]:
     """The console is the socket that is descriptor 1."""
     options = [*_KERNEL_OPTIONS.split(), _OVERCOMMIT]
     if image.without_kvm:

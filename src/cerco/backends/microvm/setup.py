@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 
 from cerco.backends.microvm import accelerator, image, initramfs, kernels
-from cerco.backends.microvm.image import Image
+from cerco.backends.microvm.image import BootImage
 from cerco.backends.microvm.programs import find_qemu
 from cerco.core.host.folders import fingerprint
 from cerco.core.host.text import printable
@@ -13,7 +13,7 @@ from cerco.core.linux import bubblewrap
 from cerco.errors import SandboxError
 
 
-def prepare(root: str | None, begin: Callable[[str], None]) -> Image:
+def prepare(root: str | None, begin: Callable[[str], None]) -> BootImage:
     """`root` is an unpacked kernel package, or None for the host. `begin` hears of each step."""
     program = find_qemu()
     bubblewrap.examine()
@@ -23,7 +23,7 @@ def prepare(root: str | None, begin: Callable[[str], None]) -> Image:
     files = {image.PACKED_KERNEL: packed, image.KERNEL: kernels.for_emulation(packed)}
     begin("Building the initramfs")
     files[image.INITRAMFS] = initramfs.prepared(kernels.modules_for(kernel))
-    made = Image(kernel.release, fingerprint(b"".join(files.values())))
+    made = BootImage(kernel.release, fingerprint(b"".join(files.values())))
     image.store(made, files)
     begin(f"Checking for KVM, for at most {accelerator.PROBE_SECONDS} s")
     return accelerator.up_to_date(made, program)

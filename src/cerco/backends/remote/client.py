@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 
 from cerco.backends.remote.messages import Message, event_in
-from cerco.core.backend import Command, Event, Instance, Order, Usage
+from cerco.core.backend import Command, Event, Instance, Order, ResourceUsage
 from cerco.core.host.light_typing import Any, Protocol
 
 
@@ -57,8 +57,8 @@ class RemoteInstance(Instance):
     @abstractmethod
     def ask(self, question: str) -> Any: ...
 
-    def usage(self) -> Usage:
-        return Usage(*self.ask("usage"))
+    def usage(self) -> ResourceUsage:
+        return ResourceUsage(*self.ask("usage"))
 
     def terminate(self) -> None:
         self.ask("terminate")

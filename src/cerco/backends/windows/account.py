@@ -33,12 +33,12 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     refuse_review("windows-account", overlay)
     open_places: list[str] = []
     if sys.platform == "win32":
-        from cerco.backends.windows import survey
-        from cerco.backends.windows.store import Store
+        from cerco.backends.windows import world_writable
+        from cerco.backends.windows.store import WindowsState
 
-        open_places, store = survey.open_drives_and_top_folders(), Store()
+        open_places, store = world_writable.open_drives_and_top_folders(), WindowsState()
         if store.machine.account():
-            open_places = survey.left_open(open_places, store)
+            open_places = world_writable.left_open(open_places, store)
     entries = grants.write_entries(perimeter, disk)
     entries += grants.account_entries(perimeter, disk, own_programs(disk))
     found = gaps.for_account(perimeter, disk, open_places)
@@ -47,9 +47,9 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
 def accepted_once() -> tuple[str, ...]:
     if sys.platform == "win32":
-        from cerco.backends.windows.store import Store
+        from cerco.backends.windows.store import WindowsState
 
-        if account := Store().machine.account():
+        if account := WindowsState().machine.account():
             return account.accepted
     return ()
 

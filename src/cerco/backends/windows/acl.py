@@ -6,7 +6,7 @@ Entries that are not Cerco's are never interpreted or reordered, so removal rest
 import struct
 from collections.abc import Callable
 
-from cerco.backends.windows.entries import CHANGE, EVERYONE, SEAL, Entry
+from cerco.backends.windows.entries import CHANGE, EVERYONE, SEAL, AccessEntry
 from cerco.backends.windows.win32 import constants as c
 
 _LIST = struct.Struct("<BxHH2x")  # revision, size, count
@@ -25,7 +25,7 @@ def sid_text(data: bytes) -> str:
     return "-".join(map(str, ("S", data[0], int.from_bytes(data[2:8], "big"), *parts)))
 
 
-def ace_for(entry: Entry) -> bytes:
+def ace_for(entry: AccessEntry) -> bytes:
     kind = c.ACCESS_ALLOWED_ACE_TYPE if entry.effect == "allow" else c.ACCESS_DENIED_ACE_TYPE
     flags = c.OBJECT_INHERIT_ACE | c.CONTAINER_INHERIT_ACE if entry.inherits else 0
     sid = sid_bytes(entry.sid)
@@ -48,7 +48,7 @@ def join(aces: list[bytes], revision: int = c.ACL_REVISION) -> bytes:
     return _LIST.pack(revision, size, len(aces)) + b"".join(aces)
 
 
-def with_entry(acl: bytes, entry: Entry) -> bytes:
+def with_entry(acl: bytes, entry: AccessEntry) -> bytes:
     """In canonical order: a path's own denials, its own grants, then what it inherits."""
     aces, new = split(acl), ace_for(entry)
     if new in aces:
@@ -58,7 +58,7 @@ def with_entry(acl: bytes, entry: Entry) -> bytes:
     return join(aces, acl[0])
 
 
-def without_entry(acl: bytes, entry: Entry) -> bytes:
+def without_entry(acl: bytes, entry: AccessEntry) -> bytes:
     aces, old = split(acl), ace_for(entry)
     return join([ace for ace in aces if ace != old], acl[0]) if old in aces else acl
 
@@ -84,7 +84,7 @@ def lets_everyone_write(acl: bytes) -> bool:
 
 
 def granting(mask: int, *sids: str) -> bytes:
-    return join([ace_for(Entry("", sid, "allow", mask, False)) for sid in sids])
+    return join([ace_for(AccessEntry("", sid, "allow", mask, False)) for sid in sids])
 
 
 def descriptor_of(acl: bytes, control: int = 0, owner: str | None = None) -> bytes:

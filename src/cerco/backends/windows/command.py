@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from cerco.backends.remote.selectable_queue import SelectableQueue
 from cerco.backends.windows.win32 import processes
 from cerco.backends.windows.win32.calls import closing
-from cerco.backends.windows.win32.jobs import Job
-from cerco.backends.windows.win32.processes import Started
+from cerco.backends.windows.win32.jobs import JobObject
+from cerco.backends.windows.win32.processes import StartedProcess
 from cerco.core.backend import Command, Event, Order
 from cerco.core.denials import Denial
 from cerco.errors import CercoError, SandboxError
@@ -21,7 +21,7 @@ Aftermath = Callable[[], tuple[Sequence[Denial], str | None]]
 
 
 class WindowsCommand(Command):
-    def __init__(self, job: Job, started: Started | int, aftermath: Aftermath) -> None:
+    def __init__(self, job: JobObject, started: StartedProcess | int, aftermath: Aftermath) -> None:
         """A number in place of a process is the status of a command that could not start."""
         self.pid = None if isinstance(started, int) else started.pid
         self._job, self._aftermath = job, aftermath
@@ -67,7 +67,7 @@ class WindowsCommand(Command):
             self._job.close()
         self._events.close()
 
-    def _watch(self, started: Started | int) -> None:
+    def _watch(self, started: StartedProcess | int) -> None:
         if isinstance(started, int):
             self._events.put(Event("exited", started))
             return

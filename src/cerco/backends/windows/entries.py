@@ -41,7 +41,7 @@ VERBS = {
 }
 
 
-class Entry(NamedTuple):
+class AccessEntry(NamedTuple):
     path: str
     sid: str
     effect: Literal["allow", "deny"]
@@ -75,5 +75,5 @@ def capability_sid(*parts: object) -> str:
 SEAL = restricting_sid("seal")
 
 
-def seal_for(path: str) -> Entry:
-    return Entry(path, SEAL, "deny", CHANGE, True)
+def seal_for(path: str) -> AccessEntry:
+    return AccessEntry(path, SEAL, "deny", CHANGE, True)

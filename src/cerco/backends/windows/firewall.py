@@ -15,7 +15,7 @@ Layer = Literal["connect IPv4", "connect IPv6", "accept IPv4", "accept IPv6"]
 _NAMESPACE = uuid.UUID("5d1f0c0e-7a43-4b7e-9a55-0ce7c0f1e7a1")
 
 
-class Filter(NamedTuple):
+class FirewallFilter(NamedTuple):
     layer: Layer
     action: Literal["permit", "block"]
     weight: int  # the heaviest that matches decides
@@ -30,11 +30,11 @@ class Filter(NamedTuple):
 
 
 FILTERS = (
-    Filter("connect IPv4", "block", 1),
-    Filter("connect IPv6", "block", 1),
-    Filter("accept IPv4", "block", 1),
-    Filter("accept IPv6", "block", 1),
-    Filter("connect IPv4", "permit", 2, PROXY_PORTS),
+    FirewallFilter("connect IPv4", "block", 1),
+    FirewallFilter("connect IPv6", "block", 1),
+    FirewallFilter("accept IPv4", "block", 1),
+    FirewallFilter("accept IPv6", "block", 1),
+    FirewallFilter("connect IPv4", "permit", 2, PROXY_PORTS),
 )
 
 

@@ -7,7 +7,7 @@ mentions a right decides it. That is the policy's own order: the deepest rule wi
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from cerco.backends.windows import entries as e
-from cerco.backends.windows.entries import ACCOUNT, Entry, capability_sid, restricting_sid
+from cerco.backends.windows.entries import ACCOUNT, AccessEntry, capability_sid, restricting_sid
 from cerco.backends.windows.win32.constants import DELETE
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors, child_of, is_within, name_of
@@ -38,12 +38,12 @@ def present(rules: RuleTable, disk: Disk) -> list[Rule]:
     return [rule for rule in local if disk.entry(rule.path).exists]
 
 
-def _entry(path: str, sid: str, mask: int, disk: Disk, *, is_denial: bool = False) -> Entry:
+def _entry(path: str, sid: str, mask: int, disk: Disk, *, is_denial: bool = False) -> AccessEntry:
     is_folder = disk.entry(path).kind == "folder"
-    return Entry(path, sid, "deny" if is_denial else "allow", mask, is_folder)
+    return AccessEntry(path, sid, "deny" if is_denial else "allow", mask, is_folder)
 
 
-def write_entries(perimeter: Perimeter, disk: Disk) -> list[Entry]:
+def write_entries(perimeter: Perimeter, disk: Disk) -> list[AccessEntry]:
     """For the second check that a write-restricted token must pass."""
     rules, found = perimeter.rules, []
     kept = list(perimeter.protected_links)
@@ -59,7 +59,9 @@ def write_entries(perimeter: Perimeter, disk: Disk) -> list[Entry]:
     ]
     # Renaming a folder would free the protected names in it.
     pinned = {above for path in kept for above in ancestors(path) if rules.is_writable(above)}
-    pins = (Entry(p, restricting_sid("pin", p), "deny", DELETE, False) for p in sorted(pinned))
+    pins = (
+        AccessEntry(p, restricting_sid("pin", p), "deny", DELETE, False) for p in sorted(pinned)
+    )
     return [*found, *(pin for pin in pins if pin.path != "/")]
 
 
@@ -80,12 +82,12 @@ def _around(
             pending += (child_of(path, name) for name in reversed(disk.names(path)))
 
 
-def account_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str]) -> list[Entry]:
+def account_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str]) -> list[AccessEntry]:
     """For the account itself, which starts with what all users have, and nothing in a profile."""
     rules, home = perimeter.rules, perimeter.home
     # A store that is made or replaced later would inherit a grant on its parent.
     stores = {rule.path for rule in rules if rule.is_built_in and not rule.is_readable}
-    found: list[Entry] = []
+    found: list[AccessEntry] = []
 
     def is_left_out(path: str) -> bool:
         """AppData holds more logins than any list could name."""
@@ -128,19 +130,21 @@ def is_in_profile(path: str, home: str) -> bool:
     )
 
 
-def ways_to(granted: Iterable[Entry], home: str) -> list[Entry]:
+def ways_to(granted: Iterable[AccessEntry], home: str) -> list[AccessEntry]:
     """Node and git examine each folder on the way to a file, and stop at one that they cannot."""
     allowed = [each for each in granted if each.effect == "allow"]
     trees = {each.path for each in allowed if each.inherits}
     above = {folder for each in allowed for folder in ancestors(each.path)}
     return [
-        Entry(folder, ACCOUNT, "allow", e.LOOK, False)
+        AccessEntry(folder, ACCOUNT, "allow", e.LOOK, False)
         for folder in sorted(above - {each.path for each in allowed})
         if is_in_profile(folder, home) and trees.isdisjoint(ancestors(folder))
     ]
 
 
-def container_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str]) -> list[Entry]:
+def container_entries(
+    perimeter: Perimeter, disk: Disk, programs: Iterable[str]
+) -> list[AccessEntry]:
     """Grants only: nothing documents that a denial binds a container's capability."""
     rules, found = perimeter.rules, []
     existing = present(rules, disk)
@@ -157,7 +161,7 @@ def container_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str])
             mask = e.MODIFY if is_whole and is_writable else partly
             inherits = is_whole and disk.entry(path).kind == "folder"
             sid = capability_sid(path, disk.entry(path).identity, mask, inherits)
-            found.append(Entry(path, sid, "allow", mask, inherits))
+            found.append(AccessEntry(path, sid, "allow", mask, inherits))
     return list(dict.fromkeys(found))
 
 

@@ -11,12 +11,12 @@ from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
 from cerco.backends.windows.job_set import JobSet
 from cerco.backends.windows.layout import Layout
-from cerco.backends.windows.newcomers import Newcomers
-from cerco.backends.windows.starters import Starter
+from cerco.backends.windows.new_protected_files import NewProtectedFiles
+from cerco.backends.windows.starters import ProcessStarter
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplicate, known_folder
-from cerco.backends.windows.win32.processes import Start, Started
-from cerco.core.backend import Instance, SpawnRequest, Usage
+from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
+from cerco.core.backend import Instance, ResourceUsage, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
@@ -38,7 +38,7 @@ class WindowsInstance(Instance):
         self,
         plan: Layout,
         run: str,
-        starter: Starter,
+        starter: ProcessStarter,
         env: dict[str, str],
         shared: str,
         held: contextlib.ExitStack,
@@ -46,7 +46,7 @@ class WindowsInstance(Instance):
         """`held` is released once every process has ended."""
         self.env, self.files_folder, self.files_on_host = env, shared, shared
         self._plan, self._starter = plan, starter
-        self._newcomers = Newcomers(plan.perimeter, run)
+        self._new_protected_files = NewProtectedFiles(plan.perimeter, run)
         self._cmd = known_folder(c.CSIDL_SYSTEM) + "\\cmd.exe"
         self._lock = threading.RLock()
         self._commands: list[WindowsCommand] = []
@@ -60,7 +60,7 @@ class WindowsInstance(Instance):
             if self._is_closed:
                 raise SandboxError("this sandbox is closed. Start a new one.")
             if not self._may_have_written:
-                self._newcomers.accept_present()
+                self._new_protected_files.accept_present()
             try:
                 with contextlib.ExitStack() as on_failure:
                     job, chain = self._jobs.add()
@@ -77,9 +77,11 @@ class WindowsInstance(Instance):
             self._commands = [*(each for each in self._commands if each.is_running), command]
             return command
 
-    def usage(self) -> Usage:
+    def usage(self) -> ResourceUsage:
         with self._lock:
-            return Usage(self._jobs.count(), sum(job.memory() for job in self._jobs.outermost))
+            return ResourceUsage(
+                self._jobs.count(), sum(job.memory() for job in self._jobs.outermost)
+            )
 
     def terminate(self) -> None:
         self._end_all(_TERMINATE)
@@ -110,7 +112,7 @@ class WindowsInstance(Instance):
                     self._end_all(KILL)
                     for job in self._jobs.outermost:
                         job.wait_until_empty(DYING_SECONDS)
-                    return self._newcomers.sweep() if self._may_have_written else ()
+                    return self._new_protected_files.sweep() if self._may_have_written else ()
                 finally:
                     self._is_closed = True
 
@@ -127,9 +129,9 @@ class WindowsInstance(Instance):
             if self._is_closed:
                 return (), None
             self._may_have_written = bool(self._jobs.count())
-            return self._newcomers.sweep(), self._jobs.limit_hit()
+            return self._new_protected_files.sweep(), self._jobs.limit_hit()
 
-    def _start(self, request: SpawnRequest, chain: Sequence[int]) -> Started | int:
+    def _start(self, request: SpawnRequest, chain: Sequence[int]) -> StartedProcess | int:
         name, *arguments = map(os.fsdecode, request.argv)
         folder = winpaths.native(winpaths.internal(os.fsdecode(request.cwd)))
         if not os.path.isdir(folder):
@@ -154,7 +156,7 @@ class WindowsInstance(Instance):
         stdio = [duplicate(each, THIS_PROCESS, target, inherit=True) for each in own]
         jobs = [duplicate(each, THIS_PROCESS, target) for each in chain]
         try:
-            return self._starter.start(Start(program, line, block, folder, stdio, jobs))
+            return self._starter.start(ProcessSpec(program, line, block, folder, stdio, jobs))
         except Win32Error as error:
             if not error.function.startswith("CreateProcess") or error.code == c.ERROR_DIRECTORY:
                 raise

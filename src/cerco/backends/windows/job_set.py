@@ -6,25 +6,25 @@ neither has UI limits. So with those, no job spans the sandbox, and each command
 
 from collections.abc import Mapping
 
-from cerco.backends.windows.win32.jobs import Job
+from cerco.backends.windows.win32.jobs import JobObject
 
 
 class JobSet:
     def __init__(self, limits: Mapping[str, float], ui_limits: int) -> None:
         self._limits, self._ui_limits = limits, ui_limits
-        self._whole = None if ui_limits else Job.limited(limits)
+        self._whole = None if ui_limits else JobObject.limited(limits)
         #: Each process is in exactly one of these.
         self.outermost = [self._whole] if self._whole else []
 
-    def add(self) -> tuple[Job, list[int]]:
+    def add(self) -> tuple[JobObject, list[int]]:
         """A command's job, which the caller closes, and those to start it in, outermost first."""
         if self._whole:
-            job = Job()
+            job = JobObject()
             return job, [self._whole.handle, job.handle]
         for empty in [each for each in self.outermost if not each.count()]:
             self.outermost.remove(empty)
             empty.close()
-        job = Job.limited(self._limits, self._ui_limits)
+        job = JobObject.limited(self._limits, self._ui_limits)
         self.outermost.append(job.copy())  # for what the command leaves in the background
         return job, [job.handle]
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from cerco.backends.windows.durable import write_durably
-from cerco.backends.windows.entries import OWN_SID, VERBS, Entry
-from cerco.backends.windows.traces import Traces
+from cerco.backends.windows.entries import OWN_SID, VERBS, AccessEntry
+from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError
 
@@ -21,15 +21,15 @@ KINDS = ("account", "firewall", "namespace", "container")
 _NAME = re.compile(r"cerco-[0-9a-f]{8,32}")
 
 
-class Named(NamedTuple):
+class NamedChange(NamedTuple):
     kind: str  # one of KINDS
     name: str
 
 
-Change = Entry | Named
+Change = AccessEntry | NamedChange
 
 
-class Machine(Protocol):
+class MachineChanges(Protocol):
     def has(self, change: Change) -> bool: ...
 
     def make(self, change: Change) -> None:
@@ -39,14 +39,14 @@ class Machine(Protocol):
         """Succeeds too if it was never made, or only half."""
 
 
-class Journal:
-    """The caller holds the store's lock."""
+class SetupJournal:
+    """Makes and undoes the recorded changes. The caller must hold the lock of `WindowsState`."""
 
-    def __init__(self, file: str, machine: Machine) -> None:
+    def __init__(self, file: str, machine: MachineChanges) -> None:
         self._file, self._machine = file, machine
         #: Oldest first, each with whether it is whole.
         self.changes = _read(file)
-        self.traces = Traces(os.path.dirname(file))
+        self.traces = LeftoverSids(os.path.dirname(file))
 
     def lacking(self, wanted: Iterable[Change]) -> list[Change]:
         return [
@@ -63,7 +63,7 @@ class Journal:
         """Newest first. Those that failed stay on record, for another try."""
         chosen = set(unwanted)
         changes = [change for change in reversed(self.changes) if change in chosen]
-        self.traces.add(each for each in changes if isinstance(each, Entry))
+        self.traces.add(each for each in changes if isinstance(each, AccessEntry))
         return self._carry_out(changes, self._machine.undo, then=None)
 
     def suspend(self, unwanted: Iterable[Change]) -> dict[Change, OSError]:
@@ -71,8 +71,10 @@ class Journal:
         changes = [each for each in unwanted if self.changes[each] or self._machine.has(each)]
         return self._carry_out(changes, self._machine.undo, then=False)
 
-    def forget(self, is_gone: Callable[[Entry], bool]) -> None:
-        if gone := [each for each in self.changes if isinstance(each, Entry) and is_gone(each)]:
+    def forget(self, is_gone: Callable[[AccessEntry], bool]) -> None:
+        if gone := [
+            each for each in self.changes if isinstance(each, AccessEntry) and is_gone(each)
+        ]:
             self.traces.add(gone)  # it may only have been moved
             for entry in gone:
                 del self.changes[entry]
@@ -131,7 +133,7 @@ def _change(row: dict[str, object]) -> Change:
     """Checked, because an elevated `cerco setup --remove` acts on it."""
     match row:
         case {"kind": str(kind), "name": str(name)} if kind in KINDS and _NAME.fullmatch(name):
-            return Named(kind, name)
+            return NamedChange(kind, name)
         case {"kind": "entry", "path": str(path), "sid": str(sid), "mask": int(mask)} if (
             OWN_SID.fullmatch(sid)
             and all(int(part) < 1 << 32 for part in sid.split("-")[1:])
@@ -139,5 +141,7 @@ def _change(row: dict[str, object]) -> Change:
             and row["effect"] in ("allow", "deny")
         ):
             is_grant = row["effect"] == "allow"
-            return Entry(path, sid, "allow" if is_grant else "deny", mask, bool(row["inherits"]))
+            return AccessEntry(
+                path, sid, "allow" if is_grant else "deny", mask, bool(row["inherits"])
+            )
     raise ValueError(row)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from cerco.backends.windows import firewall
-from cerco.backends.windows.entries import ACCOUNT, Entry
+from cerco.backends.windows.entries import ACCOUNT, AccessEntry
 from cerco.backends.windows.win32 import constants as c
 from cerco.core.coverage import Coverage
 from cerco.core.policy.limits import shown_limit
@@ -28,7 +28,7 @@ _SYSTEM_SETTINGS = (
 class Layout(NamedTuple):
     kind: Kind
     perimeter: Perimeter
-    entries: Sequence[Entry]
+    entries: Sequence[AccessEntry]
     coverage: Mapping[str, Coverage]
     warning: str | None
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from cerco.backends.windows import acl
 from cerco.backends.windows.durable import write_durably
-from cerco.backends.windows.entries import SEAL, Entry
+from cerco.backends.windows.entries import SEAL, AccessEntry
 from cerco.backends.windows.gaps import ACCOUNT_SIDE_DOORS
-from cerco.backends.windows.journal import Change, Named
+from cerco.backends.windows.journal import Change, NamedChange
 from cerco.backends.windows.win32 import (
     containers,
     filtering,
@@ -23,7 +23,7 @@ from cerco.core.host.folders import digest
 _VERSION = 1
 
 
-class Account(NamedTuple):
+class DedicatedAccount(NamedTuple):
     name: str
     sid: str
     sealed_password: str  # hexadecimal
@@ -39,27 +39,27 @@ class ThisMachine:
     def __init__(self, account_file: str) -> None:
         self._account_file = account_file
 
-    def account(self) -> Account | None:
+    def account(self) -> DedicatedAccount | None:
         """None unless it is on record, and the system has that very account."""
         try:
             with open(self._account_file, "rb") as file:
                 record = json.load(file)
             name, sid, sealed = (str(record[field]) for field in ("name", "sid", "sealed_password"))
             accepted = tuple(filter(ACCOUNT_SIDE_DOORS.__contains__, record.get("accepted", ())))
-            account = Account(name, sid, sealed, accepted)
+            account = DedicatedAccount(name, sid, sealed, accepted)
             is_ours = record["version"] == _VERSION and account.name == account_name()
             is_current = is_ours and users.sid_of(account.name) == account.sid
             return account if is_current and password_of(account) else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def record(self, account: Account) -> None:
+    def record(self, account: DedicatedAccount) -> None:
         document = {"version": _VERSION, **account._asdict()}
         write_durably(self._account_file, json.dumps(document).encode())
 
     def has(self, change: Change) -> bool:
         try:
-            if isinstance(change, Entry):
+            if isinstance(change, AccessEntry):
                 current = permissions.read(change.path)
                 return current is not None and acl.ace_for(change) in acl.split(current)
             if change.kind == "container":
@@ -73,7 +73,7 @@ class ThisMachine:
             return False
 
     def make(self, change: Change) -> None:
-        if isinstance(change, Entry):
+        if isinstance(change, AccessEntry):
             permissions.edit(change.path, lambda old: _with(old, change), spreads=change.inherits)
         elif change.kind == "container":
             containers.create_profile(change.name)
@@ -81,14 +81,14 @@ class ThisMachine:
             namespace.admit(_command_sids(change.name))
         elif change.kind == "account":
             sid, password = users.create(change.name)
-            self.record(Account(change.name, sid, users.seal(password).hex()))
+            self.record(DedicatedAccount(change.name, sid, users.seal(password).hex()))
         elif account := self.account():
             filtering.install(account.name, account.sid, tokens.user_sid())
         else:
             raise OSError(0, "there is no account for it")
 
     def undo(self, change: Change) -> None:
-        if isinstance(change, Entry):
+        if isinstance(change, AccessEntry):
             self._remove(change)
         elif change.kind == "container":
             containers.delete_profile(change.name)
@@ -102,14 +102,14 @@ class ThisMachine:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(file)
 
-    def _shut_out(self, change: Named) -> None:
+    def _shut_out(self, change: NamedChange) -> None:
         try:
             namespace.shut_out(_command_sids(change.name))
         except OSError:
             if self.has(change):
                 raise
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: AccessEntry) -> None:
         try:
             permissions.edit(
                 entry.path,
@@ -129,11 +129,11 @@ def _command_sids(name: str) -> list[str]:
     return [*filter(None, [users.sid_of(name)]), SEAL]
 
 
-def _with(old: bytes | None, entry: Entry) -> bytes:
+def _with(old: bytes | None, entry: AccessEntry) -> bytes:
     if old is None:
         raise OSError(0, "it has no ACL")
     return acl.with_entry(old, entry)
 
 
-def password_of(account: Account) -> str:
+def password_of(account: DedicatedAccount) -> str:
     return users.unseal(bytes.fromhex(account.sealed_password))

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Mapping, Sequence
 
-from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.entries import AccessEntry
 from cerco.backends.windows.layout import Kind, Layout
 from cerco.core import coverage
-from cerco.core.backend import Extras, Instance, Overlay, UnavailableError
+from cerco.core.backend import Instance, LaunchOptions, Overlay, UnavailableError
 from cerco.core.coverage import Coverage
 from cerco.core.host import runtime, winpaths
 from cerco.core.host.disk import Disk
@@ -18,7 +18,7 @@ _MOST_SIDS = 1000
 
 
 class WindowsPlan(Layout):
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         require_windows(self.kind)
         refuse_observing(self.kind, extras)
         from cerco.backends.windows.launch import launch
@@ -31,7 +31,7 @@ def require_windows(backend: str) -> None:
         raise UnavailableError(f"the {backend} backend needs Windows", "Leave out --backend.")
 
 
-def refuse_observing(backend: str, extras: Extras) -> None:
+def refuse_observing(backend: str, extras: LaunchOptions) -> None:
     if extras.opens_network or (extras.observation and extras.observation.watches_files):
         raise BackendError(
             f"the {backend} backend cannot watch what a command does, which the learn and "
@@ -57,7 +57,7 @@ def assemble(
     kind: Kind,
     perimeter: Perimeter,
     disk: Disk,
-    entries: Sequence[Entry],
+    entries: Sequence[AccessEntry],
     gaps: Mapping[str, Coverage],
     warning: str | None = None,
 ) -> WindowsPlan:

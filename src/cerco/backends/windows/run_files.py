@@ -13,7 +13,7 @@ from cerco.core.host.files import open_folder, read_small, remove_tree, replace_
 from cerco.core.host.folders import INSIDE_VARIABLE
 from cerco.core.host.paths import ancestors, child_of, name_of, named_by, parent_of
 from cerco.core.policy.dotfiles import Dotfile
-from cerco.core.policy.dotfiles.copying import Copy
+from cerco.core.policy.dotfiles.copying import DotfileCopy
 from cerco.core.policy.loader.view import may_copy
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
@@ -41,7 +41,7 @@ def write(folder: str, perimeter: Perimeter, files: Mapping[str, bytes]) -> None
     for dotfile in perimeter.dotfiles if hides_profile(perimeter) else ():
         read = functools.partial(_read_settings, perimeter, dotfile)
         home = f"{folder}/{_HOME}"
-        copy = Copy(dotfile, perimeter.home, winpaths.written(home), read)
+        copy = DotfileCopy(dotfile, perimeter.home, winpaths.written(home), read)
         for relative, text in copy.make().items():
             _put(f"{home}/{relative}", text.encode(errors="surrogateescape"))
     os.makedirs(winpaths.literal(perimeter.private_cache), exist_ok=True)

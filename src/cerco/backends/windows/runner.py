@@ -16,10 +16,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cerco.backends.windows.starters import Restricted
+from cerco.backends.windows.starters import RestrictedStarter
 from cerco.backends.windows.win32 import desktops, processes, tokens
 from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, call, close, duplicate
-from cerco.backends.windows.win32.processes import Start, Started
+from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
 
 if sys.platform == "win32":
     import msvcrt
@@ -27,12 +27,12 @@ else:
     msvcrt: Any = None
 
 
-class Runner:
-    """The host's side."""
+class RunnerClient:
+    """The host's handle on the runner process."""
 
     def __init__(
         self,
-        begin: Callable[[Sequence[int]], Started],
+        begin: Callable[[Sequence[int]], StartedProcess],
         sids: Sequence[str],
         owners: Sequence[str],
         *,
@@ -57,9 +57,9 @@ class Runner:
             self.close()
             raise
 
-    def start(self, start: Start) -> Started:
+    def start(self, start: ProcessSpec) -> StartedProcess:
         pid, handle = self._ask(start._asdict() | {"environment": start.environment.hex()})
-        return Started(pid, duplicate(handle, self.process, THIS_PROCESS, move=True))
+        return StartedProcess(pid, duplicate(handle, self.process, THIS_PROCESS, move=True))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -98,17 +98,17 @@ def serve() -> None:
                 starter = _starter_for(request)
             else:
                 request["environment"] = bytes.fromhex(request["environment"])
-                answer = {"result": starter.start(Start(**request))}
+                answer = {"result": starter.start(ProcessSpec(**request))}
         except Win32Error as error:
             answer = {"error": [error.function, error.code]}
         sys.stdout.buffer.write(json.dumps(answer).encode() + b"\n")
         sys.stdout.buffer.flush()
 
 
-def _starter_for(request: dict[str, Any]) -> Restricted:
+def _starter_for(request: dict[str, Any]) -> RestrictedStarter:
     owners = list(dict.fromkeys([tokens.user_sid(), *request["owners"]]))
     if request["account"]:
         desktops.enter_new_station(owners)
-    return Restricted(
+    return RestrictedStarter(
         request["sids"], owners, own_desktop=request["desktop"], keeps_logon=not request["account"]
     )

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 
-from cerco.backends.windows import survey
-from cerco.backends.windows.entries import Entry
+from cerco.backends.windows import world_writable
+from cerco.backends.windows.entries import AccessEntry
 from cerco.backends.windows.firewall import PROXY_PORTS
-from cerco.backends.windows.journal import Change, Named
-from cerco.backends.windows.machine import Account, account_name
+from cerco.backends.windows.journal import Change, NamedChange
+from cerco.backends.windows.leftover_sids import LeftoverSids
+from cerco.backends.windows.machine import DedicatedAccount, account_name
 from cerco.backends.windows.sharing import seals_in
-from cerco.backends.windows.store import Store
+from cerco.backends.windows.store import WindowsState
 from cerco.backends.windows.sweep import sweep_drive
-from cerco.backends.windows.traces import Traces
 from cerco.backends.windows.win32 import tokens, users
 from cerco.core.backend import UnavailableError
 from cerco.core.host import winpaths
@@ -23,14 +23,14 @@ _ELEVATED = "in a terminal opened with Run as administrator"
 _FIX = f"Run `cerco setup` {_ELEVATED}."
 
 
-def load_account() -> Account:
-    account = _recorded(store := Store())
-    if not store.machine.has(Named("firewall", account.name)):
+def load_account() -> DedicatedAccount:
+    account = _recorded(store := WindowsState())
+    if not store.machine.has(NamedChange("firewall", account.name)):
         raise UnavailableError("the dedicated account's firewall filters are missing", _FIX)
     return account
 
 
-def _recorded(store: Store) -> Account:
+def _recorded(store: WindowsState) -> DedicatedAccount:
     if (account := store.machine.account()) is None:
         raise UnavailableError("`cerco setup` has not made the dedicated account", _FIX)
     return account
@@ -40,7 +40,7 @@ def set_up(tell: Callable[[str], None], weaker: Sequence[str] = ()) -> None:
     """Also repairs, and finishes one that was cut short. `weaker` is as the flag gives it."""
     from cerco.backends.windows import consent  # a run has no use for its imports
 
-    store, named = Store(), consent.named(weaker)
+    store, named = WindowsState(), consent.named(weaker)
     is_first = store.machine.account() is None
     if is_first and (refusal := consent.ruled_out()):
         raise refusal
@@ -56,14 +56,14 @@ def set_up(tell: Callable[[str], None], weaker: Sequence[str] = ()) -> None:
     tell("Done. `cerco doctor` tries it out, and `cerco setup --remove` undoes it.")
 
 
-def _make(store: Store, tell: Callable[[str], None]) -> None:
+def _make(store: WindowsState, tell: Callable[[str], None]) -> None:
     if not tokens.is_elevated():
         raise BackendError(f"making an account needs an administrator. Run this {_ELEVATED}.")
     name = account_name()
     with store.journal() as journal:
         # The survey would close a folder under a sandbox that has been granted it.
         _require_none([claim for claim in store.live_runs().values() if claim])
-        for change in (Named("account", name), Named("firewall", name)):
+        for change in (NamedChange("account", name), NamedChange("firewall", name)):
             if failed := journal.make([change]):
                 raise BackendError(
                     f"cannot make {_explained(failed)}. Put that right and run this again, or "
@@ -71,15 +71,15 @@ def _make(store: Store, tell: Callable[[str], None]) -> None:
                 )
         tell(f"The account {name} can reach only 127.0.0.1:{PROXY_PORTS[0]}-{PROXY_PORTS[-1]}.")
         journal.make(seals_in(journal.changes))
-        for root, keeps_acls in survey.local_drives().items():
+        for root, keeps_acls in world_writable.local_drives().items():
             if keeps_acls:
-                survey.seal_drive(root, journal, tell)
+                world_writable.seal_drive(root, journal, tell)
             else:
                 tell(f"{winpaths.native(root)} keeps no ACLs, so all of it stays open.")
 
 
 def remove(tell: Callable[[str], None]) -> None:
-    store = Store()
+    store = WindowsState()
     with store.journal() as journal:
         _require_none(store.live_runs())
         changes = list(journal.changes)
@@ -90,7 +90,8 @@ def remove(tell: Callable[[str], None]) -> None:
                 f"{printable(winpaths.native(store.folder))}."
             )
         needs_administrator = any(
-            isinstance(each, Named) and each.kind in ("account", "firewall") for each in changes
+            isinstance(each, NamedChange) and each.kind in ("account", "firewall")
+            for each in changes
         )
         if needs_administrator and not tokens.is_elevated():
             raise BackendError(
@@ -113,7 +114,7 @@ def _require_none(running: Sized) -> None:
         raise BackendError(f"sandboxes are running ({len(running)}). End them, and try again.")
 
 
-def _sweep(root: str, traces: Traces, tell: Callable[[str], None]) -> None:
+def _sweep(root: str, traces: LeftoverSids, tell: Callable[[str], None]) -> None:
     sids = traces.sids(root)
     if look_at(root).kind == "folder":
         sweep_drive(root, traces, lambda sid: sid in sids and not _is_somebodys(sid), tell)
@@ -134,14 +135,14 @@ def _is_somebodys(sid: str) -> bool:
 def _not_cercos(changes: Sequence[Change]) -> list[Change]:
     """Any of this user's programs can write the journal, and an administrator may act on it."""
     name = account_name()
-    sids = {each.sid for each in changes if isinstance(each, Entry)} - {users.sid_of(name)}
+    sids = {each.sid for each in changes if isinstance(each, AccessEntry)} - {users.sid_of(name)}
     others = {sid for sid in sids if _is_somebodys(sid)}
     return [
         each
         for each in changes
         if (
             each.sid in others
-            if isinstance(each, Entry)
+            if isinstance(each, AccessEntry)
             else each.kind != "container" and each.name != name
         )
     ]
@@ -152,6 +153,6 @@ def _explained(failed: Mapping[Change, OSError]) -> str:
 
 
 def _named(change: Change) -> str:
-    if isinstance(change, Named):
+    if isinstance(change, NamedChange):
         return f"the {change.kind} {change.name}"
     return f"the ACL entry on {printable(winpaths.native(change.path))}"

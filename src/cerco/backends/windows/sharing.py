@@ -1,4 +1,4 @@
-"""Keeping the dedicated account's entries true to each policy that uses it.
+"""Keeps the dedicated account's ACL entries consistent with each policy that uses the account.
 
 Reads are checked against the account alone, and all of a user's sandboxes share it. So an entry
 from an earlier run is taken back when a policy disagrees with it, and two sandboxes that disagree
@@ -9,7 +9,7 @@ worked on at once; the coverage of `view` admits this.
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from cerco.backends.windows.entries import LOOK, Entry, seal_for
+from cerco.backends.windows.entries import LOOK, AccessEntry, seal_for
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.rules import RuleTable
@@ -21,22 +21,22 @@ class Claim(NamedTuple):
 
     workspace: str
     rules: RuleTable
-    entries: Collection[Entry]
+    entries: Collection[AccessEntry]
 
-    def is_widened_by(self, entry: Entry) -> bool:
+    def is_widened_by(self, entry: AccessEntry) -> bool:
         if entry.effect == "deny" or entry.mask == LOOK or entry in self.entries:
             return False
         return not self.rules.governing(entry.path).is_readable or self._covers_a_store(entry)
 
-    def forbids(self, entry: Entry) -> bool:
+    def forbids(self, entry: AccessEntry) -> bool:
         return self.is_widened_by(entry) and (
             self.rules.governing(entry.path).name != "default" or self._covers_a_store(entry)
         )
 
-    def is_narrowed_by(self, entry: Entry) -> bool:
+    def is_narrowed_by(self, entry: AccessEntry) -> bool:
         return entry.effect == "deny" and self.rules.governing(entry.path).is_readable
 
-    def _covers_a_store(self, entry: Entry) -> bool:
+    def _covers_a_store(self, entry: AccessEntry) -> bool:
         """These may have no denial of their own, for want of a file to put it on."""
         return entry.inherits and any(
             rule.is_built_in and not rule.is_readable and is_within(rule.path, entry.path)
@@ -44,7 +44,9 @@ class Claim(NamedTuple):
         )
 
 
-def to_take_back(standing: Iterable[Entry], new: Claim, running: Collection[Claim]) -> list[Entry]:
+def to_take_back(
+    standing: Iterable[AccessEntry], new: Claim, running: Collection[Claim]
+) -> list[AccessEntry]:
     """Raises BackendError if `new` cannot run beside the others."""
     for other in running:
         for holder, victim in ((other, new), (new, other)):
@@ -62,10 +64,12 @@ def to_take_back(standing: Iterable[Entry], new: Claim, running: Collection[Clai
     ]
 
 
-def seals_in(changes: Iterable[object]) -> list[Entry]:
-    return [each for each in changes if isinstance(each, Entry) and each == seal_for(each.path)]
+def seals_in(changes: Iterable[object]) -> list[AccessEntry]:
+    return [
+        each for each in changes if isinstance(each, AccessEntry) and each == seal_for(each.path)
+    ]
 
 
-def in_the_way(seals: Iterable[Entry], claims: Collection[Claim]) -> list[Entry]:
+def in_the_way(seals: Iterable[AccessEntry], claims: Collection[Claim]) -> list[AccessEntry]:
     """A seal beats a grant on its own folder or above, so it is lifted while one is in use."""
     return [each for each in seals if any(claim.rules.is_writable(each.path) for claim in claims)]

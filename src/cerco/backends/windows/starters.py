@@ -5,25 +5,25 @@ from typing import Protocol
 
 from cerco.backends.windows.win32 import containers, processes, tokens
 from cerco.backends.windows.win32.calls import THIS_PROCESS, close
-from cerco.backends.windows.win32.desktops import Desktop
-from cerco.backends.windows.win32.processes import Start, Started
+from cerco.backends.windows.win32.desktops import HiddenDesktop
+from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
 
 
-class Starter(Protocol):
-    process: int  # to which the handles in a `Start` must belong; it closes them
+class ProcessStarter(Protocol):
+    process: int  # to which the handles in a `ProcessSpec` must belong; it closes them
 
-    def start(self, start: Start) -> Started: ...
+    def start(self, start: ProcessSpec) -> StartedProcess: ...
 
     def close(self) -> None: ...
 
 
 class _Local:
     process = THIS_PROCESS
-    _desktop: Desktop | None = None
+    _desktop: HiddenDesktop | None = None
     _token: int | None = None
     _container: object = None
 
-    def start(self, start: Start) -> Started:
+    def start(self, start: ProcessSpec) -> StartedProcess:
         try:
             desktop = self._desktop.name if self._desktop else None
             return processes.create(start, desktop, self._token, self._container)
@@ -38,7 +38,7 @@ class _Local:
             self._desktop.close()
 
 
-class Restricted(_Local):
+class RestrictedStarter(_Local):
     """Only for the runner: commands share the console of the process that starts them."""
 
     def __init__(
@@ -46,11 +46,13 @@ class Restricted(_Local):
     ) -> None:
         """`owners` must include one of `sids`, or a command could not write to its own pipes."""
         self._token = tokens.write_restricted(sids, owners, keeps_logon=keeps_logon)
-        self._desktop = Desktop(owners) if own_desktop else None
+        self._desktop = HiddenDesktop(owners) if own_desktop else None
 
 
-class Contained(_Local):
+class AppContainerStarter(_Local):
     def __init__(self, name: str, sids: Sequence[str], *, own_desktop: bool) -> None:
         sid = containers.sid_of(name)
         self._container = containers.capabilities(sid, sids)
-        self._desktop = Desktop([tokens.user_sid(), sid], is_low=True) if own_desktop else None
+        self._desktop = (
+            HiddenDesktop([tokens.user_sid(), sid], is_low=True) if own_desktop else None
+        )

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
-from cerco.backends.windows.entries import Entry
-from cerco.backends.windows.journal import Journal
+from cerco.backends.windows.entries import AccessEntry
+from cerco.backends.windows.journal import SetupJournal
 from cerco.backends.windows.machine import ThisMachine
 from cerco.backends.windows.sharing import Claim
 from cerco.core.host import winpaths
@@ -38,13 +38,13 @@ def local_data() -> str:
     return Host.current().folders.state  # for a user with no profile
 
 
-class Store:
+class WindowsState:
     def __init__(self) -> None:
         self.folder = Disk().resolve(f"{local_data()}/cerco/windows").path
         self.machine = ThisMachine(self._file("account.json"))
 
     @contextlib.contextmanager
-    def journal(self) -> Iterator[Journal]:
+    def journal(self) -> Iterator[SetupJournal]:
         """Nobody else changes the machine, or starts a run, until the block ends."""
         os.makedirs(self._file("runs"), exist_ok=True)
         with open(self._file("lock"), "ab") as lock:
@@ -54,7 +54,7 @@ class Store:
                     say("waiting for another `cerco`, which is changing permissions")
                 time.sleep(0.02)
             try:
-                yield Journal(self._file("journal.json"), self.machine)
+                yield SetupJournal(self._file("journal.json"), self.machine)
             finally:
                 flock(lock.fileno(), LOCK_UN)
 
@@ -84,7 +84,7 @@ class Store:
                 live[run] = held and Claim(
                     held[0],
                     RuleTable(Rule(*rule) for rule in held[1]),
-                    {Entry(*entry) for entry in held[2]},
+                    {AccessEntry(*entry) for entry in held[2]},
                 )
             else:
                 self.remove_run(run)
@@ -98,7 +98,7 @@ class Store:
         return winpaths.literal(f"{self.folder}/{name}")
 
 
-def is_gone(entry: Entry) -> bool:
+def is_gone(entry: AccessEntry) -> bool:
     """An entry goes with its file, but not with a drive that is only unplugged."""
     is_missing = look_at(entry.path).kind == "missing"
     return is_missing and look_at(winpaths.root_of(entry.path)).exists

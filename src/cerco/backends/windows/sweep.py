@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 
 from cerco.backends.windows import acl
-from cerco.backends.windows.traces import Traces
+from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.walk import Walk, shown
 from cerco.backends.windows.win32 import permissions
 from cerco.core.host import winpaths
@@ -13,7 +13,7 @@ from cerco.errors import BackendError
 
 
 def sweep_drive(
-    root: str, traces: Traces, is_unwanted: Callable[[str], bool], tell: Callable[[str], None]
+    root: str, traces: LeftoverSids, is_unwanted: Callable[[str], bool], tell: Callable[[str], None]
 ) -> None:
     """The drive stays on record until a sweep has left no entry that it saw."""
     drive, after = winpaths.native(root), traces.place(root)

@@ -9,7 +9,7 @@ from cerco.backends.windows.plan import refuse_observing, refuse_review, require
 from cerco.backends.wsl import distribution, drives
 from cerco.backends.wsl.distribution import unconfined
 from cerco.core import coverage
-from cerco.core.backend import Backend, Extras, Instance, Overlay
+from cerco.core.backend import Backend, Instance, LaunchOptions, Overlay
 from cerco.core.coverage import ENFORCED, Coverage, partial
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors
@@ -52,7 +52,7 @@ class WslPlan(NamedTuple):
             steps.append(("relay", "one port inside, to the proxy on Windows"))
         return steps
 
-    def order(self, extras: Extras) -> dict[str, Any]:
+    def order(self, extras: LaunchOptions) -> dict[str, Any]:
         """The first message to the distribution."""
         root = self.perimeter.rules.governing("/")
         return {
@@ -72,7 +72,7 @@ class WslPlan(NamedTuple):
         left_out = {*_WINDOWS_VARIABLES.split()} - {*self.perimeter.set_variables}
         return {name: value for name, value in self.perimeter.env.items() if name not in left_out}
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         require_windows("wsl")
         refuse_observing("wsl", extras)
         from cerco.backends.wsl.instance import WslInstance

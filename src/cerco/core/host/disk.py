@@ -1,4 +1,4 @@
-"""One consistent look at the file system, for the time it takes to plan a sandbox."""
+"""A cached view of the file system, so that all who plan one sandbox see the same files."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Kind = Literal["folder", "file", "link", "special", "missing", "locked"]
 _MAX_LINKS = 40  # the kernel's MAXSYMLINKS
 
 
-class Entry(NamedTuple):
+class DiskEntry(NamedTuple):
     kind: Kind
     identity: tuple[int, int] = (0, 0)  # device and inode
     target: str = ""  # of a link
@@ -31,8 +31,8 @@ class Resolved(NamedTuple):
     links: tuple[str, ...] = ()  # every symbolic link on the way, by its own real path
 
 
-_MISSING = Entry("missing")
-_LOCKED = Entry("locked")
+_MISSING = DiskEntry("missing")
+_LOCKED = DiskEntry("locked")
 _DATA_VOLUME = "/System/Volumes/Data"
 
 if sys.platform == "win32":
@@ -42,28 +42,28 @@ else:
     link_target = os.readlink
 
 
-def look_at(path: str) -> Entry:
+def look_at(path: str) -> DiskEntry:
     """What is at `path` right now, without following a final link."""
     if sys.platform == "win32":
         if aliases.is_above_shares(path):
-            return Entry("folder")
+            return DiskEntry("folder")
         if path.count("/") == 1:
             if not (path.endswith(":") and fs.path.exists(path)):
                 return _MISSING
             target = aliases.drive_target(path)
-            return Entry("link" if target else "folder", (0, 0), target)
+            return DiskEntry("link" if target else "folder", (0, 0), target)
     try:
         status = fs.lstat(path)
         identity = (status.st_dev, status.st_ino)
         if stat.S_ISLNK(status.st_mode):
-            return Entry("link", identity, link_target(path))
+            return DiskEntry("link", identity, link_target(path))
     except PermissionError:
         return _LOCKED
     except OSError:
         return _MISSING
     if stat.S_ISDIR(status.st_mode):
-        return Entry("folder", identity)
-    return Entry("file" if stat.S_ISREG(status.st_mode) else "special", identity)
+        return DiskEntry("folder", identity)
+    return DiskEntry("file" if stat.S_ISREG(status.st_mode) else "special", identity)
 
 
 class Disk:
@@ -76,7 +76,7 @@ class Disk:
         self._unborn: dict[tuple[str, str], str] = {}
         self._step = self._step_as_on_disk if IGNORES_CASE else child_of
 
-    def entry(self, path: str) -> Entry:
+    def entry(self, path: str) -> DiskEntry:
         entry = self._entries.get(path)
         if entry is None:
             above = self._entries.get(parent_of(path))

@@ -30,7 +30,7 @@ _LAYOUT = _XDG | {
 _MOVED_BY = {"AppData/Roaming": "APPDATA", "AppData/Local": "LOCALAPPDATA"}
 
 
-class Folders(NamedTuple):
+class UserFolders(NamedTuple):
     """A home folder and its base folders: the system's usual ones, unless XDG says otherwise."""
 
     home: str
@@ -42,7 +42,7 @@ class Folders(NamedTuple):
     @classmethod
     def of(
         cls, home: str, environ: Mapping[str, str], layout: Mapping[str, str] = _LAYOUT
-    ) -> Folders:
+    ) -> UserFolders:
         def base(kind: str) -> str:
             # The XDG specification says to ignore relative paths.
             named = named_by(environ.get(f"XDG_{kind.upper()}_HOME", ""))
@@ -57,9 +57,9 @@ class Host(NamedTuple):
     """The user's environment at one moment."""
 
     environ: Mapping[str, str]
-    folders: Folders
+    folders: UserFolders
     # $HOME and the XDG variables may point away from the places that hold the real secrets.
-    all_folders: tuple[Folders, ...]
+    all_folders: tuple[UserFolders, ...]
     named_program: str = ""  # the one that `cerco run` was given by its path
 
     @classmethod
@@ -68,14 +68,14 @@ class Host(NamedTuple):
         account = account_home()
         named = named_by(environ.get(HOME_VARIABLE, ""))
         home = fs.path.normpath(named) if named else account or "/nonexistent"
-        folders = Folders.of(home, environ)
-        defaults = [Folders.of(each, {}) for each in (home, account) if each]
+        folders = UserFolders.of(home, environ)
+        defaults = [UserFolders.of(each, {}) for each in (home, account) if each]
         if _LAYOUT != _XDG:
             # Tools that came from Linux keep to its folders, under Git Bash's $HOME if it has one.
             homes = (home, account, named_by(environ.get("HOME", "")))
-            defaults += [Folders.of(each, {}, _XDG) for each in homes if each]
+            defaults += [UserFolders.of(each, {}, _XDG) for each in homes if each]
             moved = {name: environ.get(name, "") for name in _MOVED_BY.values()}
-            defaults.append(Folders.of(home, moved))
+            defaults.append(UserFolders.of(home, moved))
         return cls(environ, folders, tuple(dict.fromkeys((folders, *defaults))))
 
     @property

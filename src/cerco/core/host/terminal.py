@@ -24,7 +24,7 @@ def draw(text: str) -> None:
         write_all(2, f"\r{text[: columns - 1]}\x1b[K".encode(errors="replace"))
 
 
-def interject(sequence: bytes) -> bool:
+def send_sequence(sequence: bytes) -> bool:
     """Sends it between the command's own sequences, unfiltered. Any thread may call this.
 
     Returns False if this process has no terminal.

@@ -1,4 +1,4 @@
-"""Showing text that somebody else chose."""
+"""Makes untrusted text, such as a file's name, safe to print, and prints Cerco's messages."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from cerco.core import coverage
-from cerco.core.backend import Backend, Extras, Overlay, Plan
+from cerco.core.backend import Backend, LaunchOptions, Overlay, Plan
 from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
@@ -23,7 +23,7 @@ from cerco.core.linux.ruleset import probe_abi
 from cerco.core.policy.limits import in_force
 from cerco.core.policy.loader.checkouts import hidden_worktrees
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix import provisions, remarks
+from cerco.core.posix import plan_notes, run_setup
 from cerco.core.posix.home import PrivateHome
 from cerco.core.posix.home_lock import KeptOpen
 from cerco.errors import BackendError, SandboxError
@@ -57,7 +57,7 @@ class BubblewrapPlan(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        return remarks.grant_problem(self.perimeter, self.disk)
+        return plan_notes.grant_problem(self.perimeter, self.disk)
 
     @property
     def guarded(self) -> Perimeter:
@@ -81,10 +81,10 @@ class BubblewrapPlan(NamedTuple):
         refused = seccomp.describe(seccomp.refusals(True, self.abi))
         if self.perimeter.network:
             mounts.append(("listen", "the proxy, the DNS responder and allowed ports, inside"))
-        mounts += remarks.described_limits(self.perimeter)
+        mounts += plan_notes.described_limits(self.perimeter)
         return [("unshare", "user, pid, net, ipc, uts, cgroup"), *mounts, *grants, *refused]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> LinuxInstance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> LinuxInstance:
         program, plan, attempts = find_bubblewrap(self.perimeter), self, 1
         from cerco.core.linux.mounter import MountError
 
@@ -121,12 +121,14 @@ class BubblewrapPlan(NamedTuple):
         is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
         return (rules.above(rule.path) if is_unmounted else rule).level == "write"
 
-    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> LinuxInstance:
-        from cerco.core.linux import head_start, mounter
+    def _start(
+        self, program: str, run: str, terminal: bool, extras: LaunchOptions
+    ) -> LinuxInstance:
+        from cerco.core.linux import early_start, mounter
         from cerco.core.linux.instance import LinuxInstance, Setup
 
         try:
-            init = head_start.take(program)
+            init = early_start.take(program)
         except OSError as error:
             raise SandboxError(f"the sandbox could not start: {error}") from None
         instance = LinuxInstance(self.perimeter, run, init)
@@ -186,7 +188,7 @@ class _LiveMounts:
         perimeter, mounts = self._first.perimeter, self._first.mounts
         if self._first.keeps_home_open:
             self._instance.at_close.append(KeptOpen(perimeter.kept_folder).release)
-        provisions.prepare_cache(perimeter)
+        run_setup.prepare_cache(perimeter)
         self._home = PrivateHome(perimeter, has_mounts=True)
         self._instance.at_close.append(self._home.close)
         self._note_mount_points(mounts)
@@ -288,8 +290,8 @@ class _LiveMounts:
         files = [path for _, path, _, is_folder, _, holder in steps if holder and not is_folder]
         self._instance.remount(
             [
-                *mounter.lifting([*change.lifted, *granted]),
-                *map(mounter.detaching, sorted(stale | shown.intersection(files))),
+                *mounter.steps_to_make_writable([*change.lifted, *granted]),
+                *map(mounter.step_to_detach, sorted(stale | shown.intersection(files))),
                 *steps,
             ],
             plan.disk,
@@ -318,11 +320,14 @@ def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False
     from cerco.core.linux import mounter
 
     if sys.platform != "linux" or os.geteuid() != 0:
-        return mounter.sealing(["/dev", "/proc"] if seals_proc else ["/dev"])
+        return mounter.steps_to_make_read_only(["/dev", "/proc"] if seals_proc else ["/dev"])
     from cerco.core.linux import devices
 
     # Root needs no capability to write /proc/sys, whose settings are the host's.
-    return [*devices.protecting(mounts, parent_of(shared)), *mounter.sealing(["/dev", "/proc"])]
+    return [
+        *devices.steps_to_protect_devices(mounts, parent_of(shared)),
+        *mounter.steps_to_make_read_only(["/dev", "/proc"]),
+    ]
 
 
 def compile_plan(

@@ -82,7 +82,7 @@ def start_python(
 
 
 class Helper:
-    """A Python of Cerco's that waits for orders on `channel`, and ends when that closes."""
+    """A Python process of Cerco's that takes orders on `channel`, and ends when that closes."""
 
     def __init__(
         self, modules: Sequence[str], *, wrapper: Sequence[str] = (), more: Sequence[int] = ()
@@ -143,6 +143,6 @@ def error_log() -> int:
     return kernel.memfd_create(b"cerco-errors")
 
 
-def last_words(log: int) -> str:
+def last_error_line(log: int) -> str:
     lines = os.pread(log, 1 << 16, 0).decode(errors="replace").strip().splitlines()
     return lines[-1] if lines else "it gave no reason"

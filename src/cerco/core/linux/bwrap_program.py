@@ -45,7 +45,7 @@ def check_namespaces(program: str) -> str:
     argv = [program, *NAMESPACES, *FOR_INIT]
     with Descriptor(bundle.error_log()) as log:
         if bundle.reap(bundle.start_program([*argv, "--", program, "--version"], [log, log])):
-            words = bundle.last_words(log).removeprefix("bwrap: ").split(", likely")[0]
+            words = bundle.last_error_line(log).removeprefix("bwrap: ").split(", likely")[0]
             problem = f"bubblewrap cannot make namespaces ({printable(words)})"
             raise UnavailableError(problem, str(namespace_remedy(program))) from None
-        return bundle.last_words(log)
+        return bundle.last_error_line(log)

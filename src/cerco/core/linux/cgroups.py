@@ -21,7 +21,7 @@ _PREFIX = "cerco-"
 _EMPTYING_SECONDS = 1
 
 
-class Place(NamedTuple):
+class ParentCgroup(NamedTuple):
     folder: str
     is_v2: bool
 
@@ -57,7 +57,7 @@ def cgroups_of(process: int | str = "self") -> dict[str, tuple[str, str]]:
     return found
 
 
-def homes(limits: Iterable[str]) -> dict[str, Place]:
+def parents_for(limits: Iterable[str]) -> dict[str, ParentCgroup]:
     """For each limit that can have one, where this user may make a cgroup that enforces it."""
     own, found = cgroups_of(), {}
     delegated = next(filter(_is_delegated, _v2_chain(own)), None)
@@ -65,9 +65,9 @@ def homes(limits: Iterable[str]) -> dict[str, Place]:
     for limit in limits:
         controller = CONTROLLERS.get(limit, "none")
         if controller in own and os.access(own[controller][0], os.W_OK):
-            found[limit] = Place(own[controller][0], False)
+            found[limit] = ParentCgroup(own[controller][0], False)
         elif delegated and controller in enabled:
-            found[limit] = Place(delegated, True)
+            found[limit] = ParentCgroup(delegated, True)
     return found
 
 
@@ -103,10 +103,10 @@ def v2_limit(folder: str, limit: str) -> float | None:
 
 
 def enclose(
-    pid: int, group: str, limits: Mapping[str, float], places: Mapping[str, Place]
-) -> dict[str, Place]:
+    pid: int, group: str, limits: Mapping[str, float], places: Mapping[str, ParentCgroup]
+) -> dict[str, ParentCgroup]:
     """Move a process to a new cgroup in each of these places. Returns the limits that now hold."""
-    held: dict[str, Place] = {}
+    held: dict[str, ParentCgroup] = {}
     for home in dict.fromkeys(places.values()):
         own = home._replace(folder=f"{home.folder}/{name_for(group)}")
         wanted = {limit: limits[limit] for limit in places if places[limit] == home}
@@ -125,7 +125,7 @@ def enclose(
     return held
 
 
-def _settings(own: Place, limit: str, value: float) -> Iterator[tuple[str, int | str]]:
+def _settings(own: ParentCgroup, limit: str, value: float) -> Iterator[tuple[str, int | str]]:
     if limit == "processes":
         yield "pids.max", int(value)
     elif limit == "cpu" and own.is_v2:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Generator, Iterator
 
 from cerco.core.host.files import Descriptor, open_folder
-from cerco.core.host.nesting import run_nested
+from cerco.core.host.recursion import run_nested
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

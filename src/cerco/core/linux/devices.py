@@ -13,7 +13,7 @@ import stat
 import sys
 from collections.abc import Sequence
 
-from cerco.core.linux.mounter import Step, sealing
+from cerco.core.linux.mounter import Step, steps_to_make_read_only
 from cerco.core.linux.mounts import Mount
 
 if sys.platform != "linux":
@@ -22,13 +22,13 @@ if sys.platform != "linux":
 _USUAL = ("null", "zero", "full", "random", "urandom", "tty")
 
 
-def protecting(mounts: Sequence[Mount], run_folder: str) -> list[Step]:
+def steps_to_protect_devices(mounts: Sequence[Mount], run_folder: str) -> list[Step]:
     """The steps that follow those of `mounts`."""
-    granted = sealing([each.path for each in mounts if each.action == "device"])
+    granted = steps_to_make_read_only([each.path for each in mounts if each.action == "device"])
     if not os.statvfs(run_folder).f_flag & os.ST_NODEV:
         with contextlib.suppress(OSError):  # a container may forbid it
             return [*(_own(name, run_folder) for name in _USUAL), *granted]
-    return [*sealing([f"/dev/{name}" for name in _USUAL]), *granted]
+    return [*steps_to_make_read_only([f"/dev/{name}" for name in _USUAL]), *granted]
 
 
 def _own(name: str, run_folder: str) -> Step:

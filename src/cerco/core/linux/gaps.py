@@ -1,4 +1,4 @@
-"""The gaps that both Linux backends have."""
+"""The rules that neither Linux backend enforces fully, as rows for their coverage."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cerco.core.coverage import DEFAULT_LIMITS, ENFORCED, Coverage, partial
 from cerco.core.host.disk import Disk
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import DENY_EXEC
-from cerco.core.posix.remarks import grant_problem, listed
+from cerco.core.posix.plan_notes import grant_problem, listed
 
 _RAW_DEVICES = ("/dev/mem", "/dev/kmem", "/dev/port", "/dev/sg", "/dev/nvme", "/dev/ng")
 

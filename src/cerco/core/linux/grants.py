@@ -1,5 +1,7 @@
-"""Compiling file rules to Landlock grants. Landlock cannot deny, so a hole is made by granting
-everything around it."""
+"""Compiles file rules to Landlock grants.
+
+Landlock has no rule that denies. So a path is denied by granting everything around it.
+"""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from cerco.core.host.files import Descriptor, open_folder, open_regular, read_sm
 from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
-from cerco.core.linux.guard.survey import have_changed, stamp_of
+from cerco.core.linux.guard.discovery import have_changed, stamp_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import SandboxError
 
@@ -36,7 +36,7 @@ _WORTH_TELLING = 1_000_000  # bytes
 Stamp = list[tuple[str, int, int]]  # folders, each with its inode and change time
 
 
-class Linked(NamedTuple):
+class LinkedFile(NamedTuple):
     folder: str
     name: str
     status: os.stat_result
@@ -160,7 +160,7 @@ def _copy_trees(trees: Mapping[str, list[str]], perimeter: Perimeter) -> bool:
 
     False if links were left that are read-only now, but may be writable in a later run.
     """
-    is_done, linked = True, defaultdict[str, list[Linked]](list)
+    is_done, linked = True, defaultdict[str, list[LinkedFile]](list)
     for tree, folders in trees.items():
         for each in (file for folder in folders for file in _linked_in(folder)):
             if perimeter.rules.is_writable(f"{each.folder}/{each.name}"):
@@ -174,7 +174,7 @@ def _copy_trees(trees: Mapping[str, list[str]], perimeter: Perimeter) -> bool:
     return is_done
 
 
-def _copy_all(files: list[Linked], tree: str, shown: str) -> None:
+def _copy_all(files: list[LinkedFile], tree: str, shown: str) -> None:
     size = sum(status.st_size for *_, status in files)
     what = f"{size / 1e6:,.0f} MB of hard-linked files in {shown}"
     try:
@@ -195,7 +195,7 @@ def _copy_all(files: list[Linked], tree: str, shown: str) -> None:
         ) from None
 
 
-def _linked_in(folder: str) -> Iterator[Linked]:
+def _linked_in(folder: str) -> Iterator[LinkedFile]:
     """Only files that a command could write, or could make writable."""
     user = os.geteuid()
     for entry in _entries(folder):
@@ -203,7 +203,7 @@ def _linked_in(folder: str) -> Iterator[Linked]:
             status = entry.stat(follow_symlinks=False)
             is_open = status.st_uid == user or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
             if stat.S_ISREG(status.st_mode) and status.st_nlink > 1 and is_open:
-                yield Linked(folder, entry.name, status)
+                yield LinkedFile(folder, entry.name, status)
 
 
 def _replace_by_copy(name: str, folder: int) -> None:

@@ -13,21 +13,21 @@ import sys
 from _thread import allocate_lock
 from collections.abc import Callable, Sequence
 
-from cerco.core.backend import Extras, Instance, OwnTerminal, SpawnRequest, Usage
+from cerco.core.backend import Instance, LaunchOptions, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
-from cerco.core.linux import bundle, inbox, mounter, run_files, seccomp
+from cerco.core.linux import bundle, mounter, request_pipe, run_files, seccomp
 from cerco.core.linux.command import LinuxCommand, pid_of
 from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.ruleset import Ports, build_ruleset, rights_for
+from cerco.core.linux.ruleset import PortRules, build_ruleset, rights_for
 from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix import provisions
+from cerco.core.posix import run_setup
 from cerco.core.posix.environment import environment
 from cerco.errors import BackendError, SandboxError
 
@@ -62,9 +62,9 @@ class Setup(NamedTuple):
     private_grants: Sequence[LandlockGrant]
     refusals: tuple[seccomp.SyscallRule, ...]
     terminal: bool
-    extras: Extras
+    extras: LaunchOptions
     is_writable: Callable[[str], bool]  # as the kernel sees it
-    ports: Ports | None = None  # the only TCP ports, where the network is the host's
+    ports: PortRules | None = None  # the only TCP ports, where the network is the host's
     decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
     opens_abstract: bool = False  # the host's abstract sockets
     guard: Storage | None = None  # what a disposable sandbox has in the place of one
@@ -88,7 +88,7 @@ class LinuxInstance(Instance):
     def __init__(
         self, perimeter: Perimeter, run: str, init: bundle.Helper, *, scratch: str = ""
     ) -> None:
-        self.files_on_host: str = provisions.host_folder(perimeter, run)
+        self.files_on_host: str = run_setup.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
         self.env = environment(perimeter, run, scratch, self.files_folder)
         self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
@@ -98,7 +98,7 @@ class LinuxInstance(Instance):
         self._listener: SeccompListener | None = None
         self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
-        self._inbox: inbox.Inbox | None = None
+        self._inbox: request_pipe.RequestPipe | None = None
         self._perimeter, self._run, self._scratch = perimeter, run, scratch
         self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
@@ -141,7 +141,9 @@ class LinuxInstance(Instance):
                 guard.take_first_look(disk)
                 hard_links.copy_linked_packages(self._perimeter, guard.folders)
                 hard_links.copy_linked_objects(self._perimeter, guard.git_folders)
-            self._inbox = inbox.Inbox(self.files_on_host, lambda line: self._hear(setup, line))
+            self._inbox = request_pipe.RequestPipe(
+                self.files_on_host, lambda line: self._hear(setup, line)
+            )
             from cerco.core.linux.limiter import Limiter
 
             limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
@@ -152,7 +154,7 @@ class LinuxInstance(Instance):
             has_listener = bool(self._listener or self._supervisor)
             expected = (2 if setup.mounts else 0) + setup.terminal + has_listener
             if message != b"ready" or len(fds) < expected:
-                words = printable(bundle.last_words(self._log))
+                words = printable(bundle.last_error_line(self._log))
                 if self._listener and os.strerror(errno.EBUSY) in words:
                     raise BackendError(
                         "something is already watching this process's system calls, and the kernel "
@@ -401,12 +403,12 @@ class LinuxInstance(Instance):
             raise self._gone()
         return OwnTerminal(fds[0], fds[1], lambda: os.close(fds[0]))
 
-    def usage(self) -> Usage:
+    def usage(self) -> ResourceUsage:
         folders = [] if self._scratch else run_files.memory_folders(self._perimeter)
         numbers = self._exchange(b"usage " + marshal.dumps(folders), [])[0]
         if len(numbers) != 2 or not all(map(bytes.isdigit, numbers)):
             raise self._gone()
-        return Usage(*map(int, numbers))
+        return ResourceUsage(*map(int, numbers))
 
     def terminate(self) -> None:
         self.ask(b"terminate")

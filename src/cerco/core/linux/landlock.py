@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 from cerco.core import coverage
-from cerco.core.backend import Backend, Extras, Instance, Overlay, UnavailableError
+from cerco.core.backend import Backend, Instance, LaunchOptions, Overlay, UnavailableError
 from cerco.core.coverage import Coverage, partial
 from cerco.core.host.disk import Disk
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
@@ -16,11 +16,11 @@ from cerco.core.linux.emulation import plan as emulating
 from cerco.core.linux.emulation.plan import Emulation
 from cerco.core.linux.grants import LandlockGrant, folders_above, grant_around, holes_in
 from cerco.core.linux.remedies import LANDLOCK_REMEDY
-from cerco.core.linux.ruleset import NEWEST_ABI, Ports, probe_abi
+from cerco.core.linux.ruleset import NEWEST_ABI, PortRules, probe_abi
 from cerco.core.policy.loader.tool_settings import harmless_above_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import CEILING, DENY_EXEC, Rule
-from cerco.core.posix import provisions, remarks
+from cerco.core.posix import plan_notes, run_setup
 from cerco.core.posix.home import PrivateHome
 from cerco.errors import BackendError, SandboxError
 
@@ -48,7 +48,7 @@ class LandlockPlan(NamedTuple):
             right == "write" and is_within(workspace, path) for path, right in self.grants
         ):
             return "a secret is hidden in the workspace, so landlock allows no new file beside it"
-        return remarks.grant_problem(self.perimeter, self.disk)
+        return plan_notes.grant_problem(self.perimeter, self.disk)
 
     def ip_sockets(self, opens_network: bool = False) -> seccomp.IpSockets:
         if opens_network:
@@ -64,7 +64,7 @@ class LandlockPlan(NamedTuple):
         common = seccomp.refusals(False, self.abi, ip=ip, unix=unix, decoys=decoys)
         return common + (emulating.refusals() if self.emulation else ())
 
-    def decoys(self, extras: Extras) -> tuple[int, ...]:
+    def decoys(self, extras: LaunchOptions) -> tuple[int, ...]:
         """The socket families that only the listener answers for."""
         if extras.observation is None:
             return ()
@@ -75,13 +75,13 @@ class LandlockPlan(NamedTuple):
             *(() if has_unix else (seccomp.AF_UNIX,)),
         )
 
-    def ports(self, *proxy: int) -> Ports | None:
+    def ports(self, *proxy: int) -> PortRules | None:
         """The host's loopback is reached directly, and all else through the proxy."""
         if self.ip_sockets() == "emulated":
-            return Ports((), ())
+            return PortRules((), ())
         if (network := self.perimeter.network) is None:
             return None
-        return Ports(network.publish, [*proxy, *network.publish, *network.loopback_ports()])
+        return PortRules(network.publish, [*proxy, *network.publish, *network.loopback_ports()])
 
     def describe(self) -> list[tuple[str, str]]:
         grants = [(f"grant {right}", path) for path, right in self.grants]
@@ -95,11 +95,11 @@ class LandlockPlan(NamedTuple):
             grants += [("grant bind", str(port)) for port in ports.bind]
         return [
             *grants,
-            *remarks.described_limits(self.perimeter),
+            *plan_notes.described_limits(self.perimeter),
             *seccomp.describe(self.refusals()),
         ]
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> Instance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         _require_landlock()
         from cerco.core.linux import bundle
         from cerco.core.linux.instance import LinuxInstance, Setup
@@ -108,7 +108,7 @@ class LandlockPlan(NamedTuple):
             extras = extras._replace(opens_network=False)  # not even in permissive mode
         scratch = _scratch_path()
         grants = [*self.grants, LandlockGrant(scratch, "write")]
-        provisions.prepare_cache(self.perimeter)
+        run_setup.prepare_cache(self.perimeter)
         grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
         spare = None
         if extras.opens_terminals:
@@ -144,7 +144,7 @@ class LandlockPlan(NamedTuple):
         return instance
 
     def _launched_emulation(
-        self, extras: Extras, scratch: str, is_granted: Callable[[str], bool]
+        self, extras: LaunchOptions, scratch: str, is_granted: Callable[[str], bool]
     ) -> Emulation | None:
         if self.emulation is None:
             return None
@@ -280,7 +280,7 @@ def _rule_gaps(perimeter: Perimeter, exposed: list[Rule]) -> dict[str, Coverage]
     found = {}
     for name in ("files.deny", "files.globs", "files.read", DENY_EXEC):
         if rules := [rule for rule in exposed if rule.name == name]:
-            which = remarks.listed(perimeter, rules)
+            which = plan_notes.listed(perimeter, rules)
             found[name] = (
                 partial(
                     f"in a writable folder, changes to a read-only path ({which}) are only undone"
@@ -375,7 +375,7 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
         "tmp": _unless_shared(perimeter, "/tmp", tmp),
         "cache": _unless_shared(perimeter, perimeter.cache_path, cache),
     }
-    found |= remarks.gaps_without_mounts(perimeter) | gaps.open_home("without mounts")
+    found |= plan_notes.gaps_without_mounts(perimeter) | gaps.open_home("without mounts")
     if abi < 9 and perimeter.sockets:
         found["network.sockets"] = Coverage(
             "none", "before ABI 9, granting one opens all the host's"

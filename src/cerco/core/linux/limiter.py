@@ -24,7 +24,7 @@ if sys.platform != "linux":
 
 
 if TYPE_CHECKING:
-    from cerco.core.linux.cgroups import Place
+    from cerco.core.linux.cgroups import ParentCgroup
 
 _POLLED = {
     "memory": "it is polled, so it can be passed for a moment, and the kernel's use is not seen",
@@ -45,13 +45,13 @@ class Limiter:
         self._for_cgroup = {name: limits[name] for name in _POLLED if name in limits}
         if "processes" in limits:
             self._for_cgroup["processes"] += 1  # the init
-        self._parents: dict[str, Place] = {}  # for each limit, where its cgroup can be made
+        self._parents: dict[str, ParentCgroup] = {}  # for each limit, where its cgroup can be made
         self._systemd: list[str] | None = None
-        self._in_cgroup: dict[str, Place] | None = None
+        self._in_cgroup: dict[str, ParentCgroup] | None = None
         if self._for_cgroup and not _can_leave_cgroup(perimeter):
             from cerco.core.linux import cgroups, scopes
 
-            self._parents = cgroups.homes(self._for_cgroup)
+            self._parents = cgroups.parents_for(self._for_cgroup)
             # Root could divide any cgroup, but those that systemd manages are for it alone.
             if len(self._parents) < len(self._for_cgroup) or os.geteuid() == 0:
                 self._systemd = scopes.client(perimeter)
@@ -94,7 +94,7 @@ class Limiter:
         """For a sandbox with no `ready_request`. The init must not have started any command yet."""
         from cerco.core.linux import cgroups, scopes
 
-        held: dict[str, Place] = {}
+        held: dict[str, ParentCgroup] = {}
         if init and self._systemd:
             held = scopes.enclose(self._systemd, init, group, self._for_cgroup)
         if init and not held:

@@ -3,7 +3,7 @@
 The observer, git's supervisor and the emulator share it.
 
 Every run pays for this module, and most short ones make no watched call, or none that is refused.
-So the screen is loaded at the first such call, and the observer at the first that does not pass.
+So the fast path is loaded at the first such call, and the observer at the first that does not pass.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ def perform(steps: Sequence[Step], namespace: int, stores: list[int]) -> list[st
         outcome, contexts = wire.receive(helper.channel)
         stores += contexts
         if not outcome:
-            raise SandboxError(f"mounting failed: {printable(bundle.last_words(helper.log))}")
+            raise SandboxError(f"mounting failed: {printable(bundle.last_error_line(helper.log))}")
         return read_outcome(outcome)
     finally:
         helper.close()
@@ -130,45 +130,45 @@ def _is_folder(mount: Mount, disk: Disk) -> bool:
     return mount.action not in ("mask", "text", "device", "link")
 
 
-def replacing(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
+def step_to_replace(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
     """A step that mounts whatever is at the path by then."""
     holder = outer.path if outer.action in OWN_FOLDERS else ""
     action, path, details, *_ = _step(mount, outer, holder, Disk())
     return (action, path, details, is_folder, None, holder)
 
 
-def stacking(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:
+def step_to_replace_store(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:
     """The same for a store, which is only the sandbox's own layers unless it `has_hosts`."""
-    action, path, layers, *_ = step = replacing(store, outer, is_folder=True)
+    action, path, layers, *_ = step = step_to_replace(store, outer, is_folder=True)
     return step if has_hosts else (action, path, layers[:-1], True, None, outer.path)
 
 
-def covering(folder: str) -> Step:
+def step_to_cover(folder: str) -> Step:
     """For one in a folder of the host's. It does nothing if there is none."""
     return ("blank", folder, (), True, None, "")
 
 
-def removing(path: str, outer: Mount, *, is_folder: bool) -> Step:
+def step_to_remove(path: str, outer: Mount, *, is_folder: bool) -> Step:
     return ("remove", path, (), is_folder, None, outer.path)
 
 
-def detaching(path: str) -> Step:
+def step_to_detach(path: str) -> Step:
     """A step that takes away the mounts at a path. A new one must not be stacked on them: it would
     hang on the host's old file, and fall off when that is deleted."""
     return ("detach", path, (), False, None, "")
 
 
-def sealing(paths: Sequence[str]) -> list[Step]:
+def steps_to_make_read_only(paths: Sequence[str]) -> list[Step]:
     """Steps that make these mounts read-only, but not those within them."""
     return [("seal", path, (), True, None, "") for path in paths]
 
 
-def lifting(paths: Sequence[str]) -> list[Step]:
+def steps_to_make_writable(paths: Sequence[str]) -> list[Step]:
     """Steps that make these paths as writable as the folders around them."""
     return [("unmount", path, (), False, None, "") for path in paths]
 
 
-def protecting(levels: Mapping[str, str]) -> list[Step]:
+def steps_to_protect(levels: Mapping[str, str]) -> list[Step]:
     """Steps that make each path "read"-only or "deny" it again, whatever is there by now."""
     return [
         ("freeze" if level == "read" else "hide", path, (), is_folder, None, "")

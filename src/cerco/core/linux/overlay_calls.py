@@ -1,4 +1,4 @@
-"""Making up for two calls that an overlay answers unlike other file systems.
+"""Works around two system calls that behave differently on overlayfs than on other file systems.
 
 An overlay in a user namespace cannot record that a folder has moved, and answers EXDEV. `mv` then
 copies, but `git mv`, `os.rename` and package managers fail. So each rename comes here first. If it
@@ -26,7 +26,7 @@ from cerco.core.host.paths import name_of, parent_of
 from cerco.core.linux.copying import copy_attributes, copy_owner, opened_up
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.init import kernel
-from cerco.core.linux.supervisor import LINKING, RENAMING, Performer
+from cerco.core.linux.supervisor import LINKING, RENAMING, CallHandler
 from cerco.errors import BackendError
 
 if sys.platform != "linux":
@@ -38,7 +38,7 @@ RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 4, 0x10
 RENAME_EXCHANGE = 2
 
 
-class OverlayCalls(Performer):
+class OverlayCalls(CallHandler):
     calls = (*RENAMING, *LINKING)
 
     def __init__(self, *, has_accounts: bool) -> None:
@@ -75,13 +75,13 @@ class OverlayCalls(Performer):
 
     def _raise_whoever_owns_it(self, above: int, name: str) -> None:
         try:
-            _raise(above, name)
+            _copy_up(above, name)
         except PermissionError:
             # A folder that another account owns is in the upper layer, and most are only there.
             if self._has_accounts and os.lstat(name, dir_fd=above).st_nlink == 1:
                 from cerco.core.linux.disposable.accounts import call_as_owner
 
-                call_as_owner(_raise, above, name, fds=[above])
+                call_as_owner(_copy_up, above, name, fds=[above])
 
 
 def _open(folder: int, path: str, resolve: int) -> Descriptor:
@@ -91,7 +91,7 @@ def _open(folder: int, path: str, resolve: int) -> Descriptor:
     return Descriptor(kernel.libc("syscall", kernel.SYS_OPENAT2, folder, name, how, len(how)))
 
 
-def _raise(above: int, name: str) -> None:
+def _copy_up(above: int, name: str) -> None:
     """Bring an entry wholly into the upper layer. Raises OSError if something is mounted in it."""
     with _open(above, name, RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS) as entry:
         status = os.fstat(entry)
@@ -103,7 +103,7 @@ def _raise(above: int, name: str) -> None:
         with opened_up(entry, stat.S_IRWXU) as folder:
             names = os.listdir(folder)
             for each in names:
-                _raise(folder, each)
+                _copy_up(folder, each)
             with _new_folder(above) as (scratch, new):
                 copy_owner(status, scratch, above)
                 try:

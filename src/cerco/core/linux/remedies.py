@@ -32,7 +32,7 @@ LANDLOCK_REMEDY = (
 )
 
 
-class Step(NamedTuple):
+class RootCommand(NamedTuple):
     """A command for root to run."""
 
     argv: tuple[str, ...]
@@ -46,7 +46,7 @@ class Step(NamedTuple):
 
 class Remedy(NamedTuple):
     explanation: str
-    steps: tuple[Step, ...] = ()  # none if no command on this machine would help
+    steps: tuple[RootCommand, ...] = ()  # none if no command on this machine would help
 
     def __str__(self) -> str:
         commands = [step.shown() for step in self.steps]
@@ -56,7 +56,7 @@ class Remedy(NamedTuple):
 
 def install_remedy(search_path: str) -> Remedy:
     for commands in _INSTALLS:
-        steps = tuple(Step(tuple(command.split())) for command in commands)
+        steps = tuple(RootCommand(tuple(command.split())) for command in commands)
         if shutil.which(steps[0].argv[0], path=search_path):
             return Remedy("Install your distribution's package:", steps)
     return Remedy("Install your distribution's package, which is usually named bubblewrap.")
@@ -76,7 +76,10 @@ def namespace_remedy(program: str) -> Remedy:
                 file = _file_for(name)
                 return Remedy(
                     "User namespaces are switched off. Switch them on, for every user:",
-                    (Step(("tee", file), (f"{name} = {value}",)), Step(("sysctl", "-p", file))),
+                    (
+                        RootCommand(("tee", file), (f"{name} = {value}",)),
+                        RootCommand(("sysctl", "-p", file)),
+                    ),
                 )
     return Remedy(
         "A container's defaults usually cause this. Keep to the landlock backend, or start the "
@@ -85,14 +88,14 @@ def namespace_remedy(program: str) -> Remedy:
     )
 
 
-def undoing() -> tuple[Step, ...]:
+def commands_to_undo() -> tuple[RootCommand, ...]:
     """Takes back the settings that the remedies have written. The package stays."""
     steps = []
     if _exists(_PROFILE):
-        steps += [Step(("apparmor_parser", "-R", _PROFILE)), Step(("rm", _PROFILE))]
+        steps += [RootCommand(("apparmor_parser", "-R", _PROFILE)), RootCommand(("rm", _PROFILE))]
     for name in _SWITCHES:
         if _exists(file := _file_for(name)):
-            steps += [Step(("sysctl", "-w", f"{name}=0")), Step(("rm", file))]
+            steps += [RootCommand(("sysctl", "-w", f"{name}=0")), RootCommand(("rm", file))]
     return tuple(steps)
 
 
@@ -103,7 +106,7 @@ def _profile_for(program: str) -> Remedy:
     lines = ("abi <abi/4.0>,", f"profile cerco-bwrap {program} flags=(unconfined) {{ userns, }}")
     return Remedy(
         f"{cause} Give bubblewrap one, with which any user can make them through it:",
-        (Step(("tee", _PROFILE), lines), Step(("apparmor_parser", "-r", _PROFILE))),
+        (RootCommand(("tee", _PROFILE), lines), RootCommand(("apparmor_parser", "-r", _PROFILE))),
     )
 
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 
 from cerco.core.denials import Denial
-from cerco.core.host.disk import Disk, Entry, look_at
+from cerco.core.host.disk import Disk, DiskEntry, look_at
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
 from cerco.core.linux import mounter
@@ -38,14 +38,14 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_CHECKS = 0.05
 _MOST_ATTEMPTS = 5  # the host may replace a file again while it is being mounted
 _OF_HOST = ("read", "write", "store")
-_MISSING, _UNKNOWN = Entry("missing"), Entry("special")
+_MISSING, _UNKNOWN = DiskEntry("missing"), DiskEntry("special")
 
 
 class _Source(NamedTuple):
     mount: Mount
     outer: Mount
     is_folder: bool
-    mounted: Entry  # what the host had there then
+    mounted: DiskEntry  # what the host had there then
     inner: Sequence[Mount] = ()  # the mounts directly in it
     can_renew: bool = True
     is_granted: bool = False  # by the policy, and not for being a tool
@@ -81,7 +81,7 @@ class ReplacedSources:
         self._planned: dict[str, str] = {}  # the action of each of the plan's mounts
         # Mounts that are not made again until another plan is followed, which must know if they
         # are gone: grants within a writable one, and entries that the host has removed.
-        self._unfollowed: dict[str, Entry] = {}
+        self._unfollowed: dict[str, DiskEntry] = {}
         self._hiding: list[str] = []  # the folders of Cerco's making that lie in one of the host's
         self._rebuilt: list[Mount] = []  # the folders that are shown entry by entry
         self._new_entries: NewEntries | None = None
@@ -218,7 +218,7 @@ class ReplacedSources:
             is_exposed = on_host.kind == "folder" and view.identity_at(path) == on_host.identity
             if (is_exposed or on_host.kind != "folder") and path not in self.covered:
                 self.covered.append(path)
-            steps += [mounter.covering(path)] if is_exposed else []
+            steps += [mounter.step_to_cover(path)] if is_exposed else []
         return steps
 
     def _steps_for_new_entries(self) -> list[mounter.Step]:
@@ -270,21 +270,21 @@ class ReplacedSources:
                 steps += self._steps_at(path, now)
         return steps
 
-    def _steps_at(self, path: str, now: Entry) -> list[mounter.Step]:
+    def _steps_at(self, path: str, now: DiskEntry) -> list[mounter.Step]:
         source = self._sources[path]
         mount, outer, is_folder, blank = source.mount, source.outer, source.is_folder, source.blank
         self._sources[path] = source._replace(mounted=now)
-        covering = [mounter.replacing(blank, outer, is_folder=is_folder)] if blank else []
+        covering = [mounter.step_to_replace(blank, outer, is_folder=is_folder)] if blank else []
         if not source.can_renew:
             self.covered += [] if path in self.covered else [path]
             if outer.action in OWN_FOLDERS:
                 return covering
             self._hiding += [] if path in self._hiding else [path]
-            return [mounter.covering(each) for each in (*self._moved_to(path), path)]
+            return [mounter.step_to_cover(each) for each in (*self._moved_to(path), path)]
         if self._is_covered(path):
             return []
         self._doubt(each.path for each in source.inner)
-        steps = [mounter.detaching(each) for each in (*self._moved_to(path), path)]
+        steps = [mounter.step_to_detach(each) for each in (*self._moved_to(path), path)]
         # Through a link, the path would lead to a place that the policy has not seen.
         is_there = now.kind == ("folder" if is_folder else "file")
         is_there = is_there and not Disk().resolve(path).links
@@ -294,16 +294,16 @@ class ReplacedSources:
             mount = mount._replace(source=self._new_layers(mount))
         self._sources[path] = source._replace(mount=mount, mounted=now, is_shown=is_there)
         if mount.action == "store":  # without the host's, it still takes new entries
-            return [*steps, mounter.stacking(mount, outer, has_hosts=is_there)]
+            return [*steps, mounter.step_to_replace_store(mount, outer, has_hosts=is_there)]
         if is_there:
             self._hold_on_to(path)
-            return [*steps, mounter.replacing(mount, outer, is_folder=is_folder)]
+            return [*steps, mounter.step_to_replace(mount, outer, is_folder=is_folder)]
         if outer.action == "empty" and not blank:
             if _is_rebuilt(outer, self._rules) and not self._rules.at(path):
                 del self._sources[path]  # whatever comes there now is a new entry
                 self._planned.pop(path, None)
                 self._unfollowed[path] = _UNKNOWN
-            return [*steps, mounter.removing(path, outer, is_folder=is_folder)]
+            return [*steps, mounter.step_to_remove(path, outer, is_folder=is_folder)]
         return steps + covering
 
     def _hold_on_to(self, path: str) -> None:

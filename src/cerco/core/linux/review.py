@@ -1,4 +1,4 @@
-"""What an overlay on the workspace needs of a bubblewrap plan."""
+"""Checks that a bubblewrap plan can run under `--review`, with an overlay on the workspace."""
 
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable

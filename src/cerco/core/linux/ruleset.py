@@ -38,7 +38,7 @@ _RIGHTS: dict[Right, int] = {
 }
 
 
-class Ports(NamedTuple):
+class PortRules(NamedTuple):
     bind: Sequence[int]
     connect: Sequence[int]
 
@@ -68,7 +68,7 @@ def build_ruleset(
     grants: Iterable[LandlockGrant],
     abi: int,
     disk: Disk,
-    ports: Ports | None,
+    ports: PortRules | None,
     *,
     opens_abstract: bool = False,
 ) -> int:

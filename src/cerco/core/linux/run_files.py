@@ -13,7 +13,7 @@ from cerco.core.host.paths import parent_of
 from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.mounts import Mount
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.posix import provisions
+from cerco.core.posix import run_setup
 
 # Under bubblewrap, /dev is the one folder that is the sandbox's own whatever the policy.
 INSIDE = "/dev/cerco"
@@ -22,11 +22,11 @@ _RESOLVER = {"/etc/resolv.conf": "nameserver 127.0.0.1\n"}
 
 
 def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
-    path = provisions.host_folder(perimeter, run)
+    path = run_setup.host_folder(perimeter, run)
     make_own_folder(path, "XDG_STATE_HOME")
     with open_folder(path) as folder:
-        os.mkfifo(provisions.PIPE_NAME, 0o600, dir_fd=folder)  # type: ignore[attr-defined, unused-ignore]
-        for name, content in {**files, provisions.LAUNCHER_NAME: provisions.launcher()}.items():
+        os.mkfifo(run_setup.PIPE_NAME, 0o600, dir_fd=folder)  # type: ignore[attr-defined, unused-ignore]
+        for name, content in {**files, run_setup.LAUNCHER_NAME: run_setup.launcher()}.items():
             mode = 0o500 if content.startswith(b"#!") else 0o400
             with Descriptor(os.open(name, os.O_WRONLY | os.O_CREAT, mode, dir_fd=folder)) as fd:
                 write_all(fd, content)
@@ -43,7 +43,7 @@ def open_to_all(path: str) -> None:
 def grants(folder: str) -> list[LandlockGrant]:
     return [
         LandlockGrant(folder, "read"),
-        LandlockGrant(f"{folder}/{provisions.PIPE_NAME}", "send"),
+        LandlockGrant(f"{folder}/{run_setup.PIPE_NAME}", "send"),
     ]
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from cerco.core.host.files import Descriptor
 from cerco.core.linux import bundle, cgroups
-from cerco.core.linux.cgroups import Place
+from cerco.core.linux.cgroups import ParentCgroup
 from cerco.core.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -34,7 +34,9 @@ def client(perimeter: Perimeter) -> list[str] | None:
     return [program, *options, "call", *_MANAGER, f"{_MANAGER[0]}.Manager"]
 
 
-def enclose(call: list[str], pid: int, group: str, limits: Mapping[str, float]) -> dict[str, Place]:
+def enclose(
+    call: list[str], pid: int, group: str, limits: Mapping[str, float]
+) -> dict[str, ParentCgroup]:
     """Returns the limits that the kernel shows for the scope, whatever systemd has said."""
     unit = f"{cgroups.name_for(group)}.scope"
     # Delegate also keeps systemd from stopping the whole scope when one process runs out of memory.
@@ -58,7 +60,7 @@ def enclose(call: list[str], pid: int, group: str, limits: Mapping[str, float]) 
         time.sleep(0.002)
     shown = {limit: cgroups.v2_limit(folder, limit) for limit in limits}
     return {
-        limit: Place(folder, True)
+        limit: ParentCgroup(folder, True)
         for limit, value in shown.items()
         if value is not None and value <= limits[limit] * 1.01
     }

@@ -12,10 +12,10 @@ from collections.abc import Collection
 
 from cerco.core.host.files import list_folder, open_folder
 from cerco.core.host.paths import name_of
-from cerco.core.linux.supervisor import Performer
+from cerco.core.linux.supervisor import CallHandler
 
 
-class StoreRemoval(Performer):
+class StoreRemoval(CallHandler):
     calls = ("rmdir", "unlinkat")
 
     def __init__(self, folders: Collection[str]) -> None:

@@ -1,8 +1,8 @@
-"""The supervisor: doing in a command's stead what its mounts would wrongly refuse.
+"""The supervisor, which performs a call for a command where a mount would wrongly refuse it.
 
 The kernel will not rename over a mount point, remove one, or move a file across one, and honest
 tools do all three. So a seccomp filter sends those calls here. Nearly all go on untouched, and the
-mounts decide them. The rest go to a `Performer`: the guard's for git's files, one for an overlay,
+mounts decide them. The rest go to a `CallHandler`: the guard's for git's files, one for an overlay,
 and one for stores. Each acts on its own copy of the arguments, so it does not matter what the
 caller changes in the meantime.
 """
@@ -54,8 +54,8 @@ _NAMING_CALLS = (
 )
 
 
-class Calls:
-    """What the listener's thread tells `authorship` of those calls."""
+class CallTracker:
+    """Tracks the calls that can make a name. The listener's thread fills it for `authorship`."""
 
     def __init__(self) -> None:
         self.numbers = frozenset(map(seccomp.number_of, _NAMING_CALLS))
@@ -73,8 +73,11 @@ class Calls:
         self.turn += 1
 
 
-class Performer:
-    """Each act returns None to leave the call to the kernel, and raises OSError to refuse it."""
+class CallHandler:
+    """Performs the calls that the supervisor takes.
+
+    A method returns None to leave the call to the kernel, and raises OSError to refuse it.
+    """
 
     calls: tuple[str, ...] = ()  # those that it wants to hear of
 
@@ -106,10 +109,12 @@ class Performer:
 
 
 class Supervisor:
-    def __init__(self, performers: Sequence[Performer], on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, performers: Sequence[CallHandler], on_failure: Callable[[str], None]
+    ) -> None:
         calls = dict.fromkeys(name for each in performers for name in each.calls)
         self.rules = tuple(SyscallRule("", name) for name in calls)
-        self.calls = Calls()
+        self.calls = CallTracker()
         self._performers, self._on_failure = performers, on_failure
         self._names = {seccomp.number_of(name): name for name in calls}
         self._memory: ProcessMemory | None = None
@@ -219,7 +224,7 @@ class Supervisor:
 
 
 def _act(
-    performer: Performer, call: str, paths: list[str], pid: int, arguments: Sequence[int]
+    performer: CallHandler, call: str, paths: list[str], pid: int, arguments: Sequence[int]
 ) -> bool | None:
     if call in LINKING:
         performer.link(paths[0], pid)

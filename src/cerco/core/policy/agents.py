@@ -18,7 +18,7 @@ class ApiKey(NamedTuple):
     login: str = ""
 
 
-class Agent(NamedTuple):
+class CodingAgent(NamedTuple):
     command: str
     folders: str  # the person's own, written as `presets` describes; the first with a value counts
     keys: tuple[ApiKey, ...]  # for each host, the first that is set is used
@@ -132,7 +132,7 @@ _GOOGLE_ACCOUNT = _CODE_ASSIST._replace(
 )
 
 AGENTS = {
-    "claude-code": Agent(
+    "claude-code": CodingAgent(
         "claude",
         "$CLAUDE_CONFIG_DIR ~/.claude",
         (_CLAUDE, _CLAUDE_SUBSCRIPTION),
@@ -140,7 +140,7 @@ AGENTS = {
         login_command="claude auth login",
         other_variables=("ANTHROPIC_AUTH_TOKEN",),
     ),
-    "codex": Agent(
+    "codex": CodingAgent(
         "codex",
         "$CODEX_HOME ~/.codex",
         (_OPENAI,),
@@ -149,14 +149,14 @@ AGENTS = {
         "codex login",
         unneeded_hosts=("raw.githubusercontent.com:443",),  # for an announcement
     ),
-    "gemini-cli": Agent(
+    "gemini-cli": CodingAgent(
         "gemini",
         "$GEMINI_CLI_HOME/.gemini ~/.gemini",
         (_GEMINI,),
         (_CODE_ASSIST, _GOOGLE_ACCOUNT),
         login_command="gemini",
     ),
-    "opencode": Agent(
+    "opencode": CodingAgent(
         "opencode",
         "$config/opencode",
         tuple(_OPENCODE.values()),
@@ -167,7 +167,7 @@ AGENTS = {
         ),
         login_command="opencode auth login",
     ),
-    "aider": Agent("aider", "~", (_ANTHROPIC, _OPENAI, _GEMINI, _OPENROUTER, _DEEPSEEK)),
+    "aider": CodingAgent("aider", "~", (_ANTHROPIC, _OPENAI, _GEMINI, _OPENROUTER, _DEEPSEEK)),
 }
 
 

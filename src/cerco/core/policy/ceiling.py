@@ -11,7 +11,7 @@ FORBIDDABLE = ("permissive", "accept-weaker")
 
 
 class Ceiling(NamedTuple):
-    """None stands for no limit."""
+    """The most that any policy may grant. A field that is None sets no limit."""
 
     file: str
     files: RuleTable | None

@@ -1,4 +1,4 @@
-"""What a disposable sandbox is asked to be, beyond its policy."""
+"""The options of a disposable sandbox that are not in its policy, such as its image and user."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Image(NamedTuple):
     is_stored: bool = False  # whether `root` is in Cerco's own store
 
 
-class Disposable(NamedTuple):
+class DisposableSpec(NamedTuple):
     mount_at: str = ""  # where the workspace is inside, if not at its own path
     image: Image | None = None
     as_root: bool = False

@@ -53,7 +53,7 @@ def advance(states: States, name: str) -> States:
 
 
 @lru_cache(maxsize=256)
-def finisher(states: States) -> Callable[[str], object]:
+def quick_matcher(states: States) -> Callable[[str], object]:
     """A quick test for whether `advance` would make a name a match."""
     import fnmatch
     import re

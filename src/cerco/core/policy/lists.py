@@ -1,4 +1,4 @@
-"""Noticing several entries typed in one string, such as `deny = [".env, *.pem"]`.
+"""Detects the mistake of typing several entries in one string, such as `deny = [".env, *.pem"]`.
 
 Such a rule names nothing, and so protects nothing. But commas and spaces also occur in the names
 of real files, so a path is taken for a list only if no file has that name.

@@ -13,7 +13,7 @@ from cerco.core.policy.rules import Rule, RuleTable
 
 if TYPE_CHECKING:
     from cerco.core.policy.ceiling import Ceiling
-    from cerco.core.policy.disposable import Disposable
+    from cerco.core.policy.disposable import DisposableSpec
     from cerco.core.policy.network import Network
 
 
@@ -77,7 +77,7 @@ class Perimeter(NamedTuple):
     terminal: tuple[str, ...] = ()  # of `TERMINAL_GRANTS`
     agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
     passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
-    disposable: Disposable | None = None
+    disposable: DisposableSpec | None = None
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its

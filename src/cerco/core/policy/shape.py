@@ -1,4 +1,4 @@
-"""Fitting parsed data to a typed shape. Policies and the gateway's settings are both read so.
+"""Checks parsed data against a type, and builds its value, for policies and gateway settings.
 
 A shape is a `TypedDict` or a dataclass. A field of type `Annotated[T, function]` takes what the
 function makes of the written value. A union of dataclasses is told apart by the key `kind`.

@@ -10,7 +10,7 @@ from cerco.core.host.paths import parent_of
 from cerco.core.policy.loader.view import as_seen
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
-from cerco.core.posix.provisions import lacks_cerco
+from cerco.core.posix.run_setup import lacks_cerco
 
 _NAMING_HOME = """
     HOME XDG_CONFIG_HOME XDG_DATA_HOME XDG_STATE_HOME GIT_CONFIG_GLOBAL CARGO_HOME

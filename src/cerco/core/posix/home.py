@@ -142,11 +142,11 @@ class _StandIn:
             except OSError:
                 return None
 
-        from cerco.core.policy.dotfiles.copying import Copy
+        from cerco.core.policy.dotfiles.copying import DotfileCopy
 
         below, files = dotfile.folder[len(self._place) :], {}
         if dotfile.folder:
-            made = Copy(dotfile, self._perimeter.home, seen_at + below, read).make()
+            made = DotfileCopy(dotfile, self._perimeter.home, seen_at + below, read).make()
             files = {f"{below}/{name}"[1:]: text for name, text in made.items() if text}
         old_files: dict[str, str] = before["files"] if before else {}
         for path in {*old_files, *files}:

@@ -2,8 +2,8 @@
 
 import time
 
-from cerco.gateway import jsontext, legible, outcomes
-from cerco.gateway.approvals import Approval
+from cerco.gateway import jsontext, outcomes, safe_text
+from cerco.gateway.approvals import ApprovalRecord
 from cerco.gateway.channels.chats import Chats
 from cerco.gateway.channels.outbox import Outbox
 from cerco.gateway.channels.service import pieces
@@ -18,15 +18,15 @@ class Announcer:
     def __init__(self, pipeline: Pipeline, chats: Chats, outbox: Outbox) -> None:
         self._pipeline, self._chats, self._outbox = pipeline, chats, outbox
 
-    def ask(self, approval: Approval) -> None:
+    def ask(self, approval: ApprovalRecord) -> None:
         """A button that approves stands only under arguments that are shown whole."""
         config = self._pipeline.current.config
         say, number = config.wording(), approval.id
         facts = {key: getattr(approval, key) for key in ("id", "account", "agent", "tool")}
-        sender = legible.exactly(approval.sender)
+        sender = safe_text.exactly(approval.sender)
         lines = [say("request", **facts, sender=sender, until=_moment(approval.expires))]
         arguments = "\n".join(
-            f"{legible.exactly(name)}: {legible.exactly(value)}"
+            f"{safe_text.exactly(name)}: {safe_text.exactly(value)}"
             for name, value in jsontext.parse_own(approval.arguments).items()
         )
         buttons = [[say("approve"), f"approve {number}"], [say("reject"), f"reject {number}"]]
@@ -45,19 +45,19 @@ class Announcer:
                 self._outbox.add(channel, address, {"text": text}, **about)
             self._outbox.add(channel, address, {"text": last, "buttons": buttons}, **about)
 
-    def close(self, approval: Approval) -> None:
+    def close(self, approval: ApprovalRecord) -> None:
         for channel, address in self._outbox.addresses_told_of(approval.id, approval.session):
             about = {"session": approval.session, "approval": approval.id}
             self._outbox.say(channel, address, self.standing_of(approval), **about)
 
-    def standing_of(self, approval: Approval) -> str:
+    def standing_of(self, approval: ApprovalRecord) -> str:
         config = self._pipeline.current.config
         if not approval.is_settled:
             return config.wording()("already_approved", id=approval.id, approver=approval.approver)
         receipt = outcomes.receipt(config, approval.agent, approval.action(), config.wording())
         return f"{receipt} ({', '.join(filter(None, [approval.id, approval.approver]))})"
 
-    def _approvers(self, approval: Approval) -> list[tuple[str, Json]]:
+    def _approvers(self, approval: ApprovalRecord) -> list[tuple[str, Json]]:
         """An account's own chats, or else each person whom a channel gives that account."""
         services, places = self._chats.services, dict[tuple[str, str], None]()
         for name, account in self._pipeline.current.settings.accounts.items():

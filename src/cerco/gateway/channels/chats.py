@@ -4,14 +4,14 @@ from cerco.gateway.channels.service import Service
 from cerco.gateway.channels.slack import SlackService
 from cerco.gateway.channels.telegram import TelegramService
 from cerco.gateway.channels.whatsapp import WhatsAppService
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.settings import Slack, Telegram, WhatsApp
 from cerco.gateway.outbound import Outbound
 from cerco.gateway.refusal import Refusal
 
 
 class Chats:
-    def __init__(self, current: Current, outbound: Outbound) -> None:
+    def __init__(self, current: CurrentConfig, outbound: Outbound) -> None:
         self._current, self._outbound = current, outbound
         self.configure()
 

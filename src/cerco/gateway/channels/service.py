@@ -13,7 +13,7 @@ from cerco.gateway import jsontext
 from cerco.gateway.config.settings import Chat
 from cerco.gateway.files import File
 from cerco.gateway.identity.caller import unauthenticated
-from cerco.gateway.outbound import Reply
+from cerco.gateway.outbound import OutboundReply
 from cerco.gateway.refusal import Json, Refusal
 
 DAY = 24 * 3600
@@ -31,7 +31,7 @@ class Attachment(NamedTuple):
     size: int = 0
 
 
-class Message(NamedTuple):
+class ChatMessage(NamedTuple):
     id: str  # the same in every delivery
     sender: str
     conversation: str  # the chat's ID, and after a slash that of a thread or topic
@@ -44,7 +44,7 @@ class Message(NamedTuple):
     addressee: Literal["bot", "thread", "others"] = "bot"
 
 
-class Press(NamedTuple):
+class ButtonPress(NamedTuple):
     """Someone pressed a button."""
 
     id: str
@@ -62,7 +62,7 @@ class Bounce(NamedTuple):
     then: Literal["retry", "hold", "give up"]  # "hold" is until its recipient writes
 
 
-Event = Message | Press | Bounce
+Event = ChatMessage | ButtonPress | Bounce
 
 
 class Post(NamedTuple):
@@ -95,7 +95,7 @@ class Service(Protocol):
     async def send(self, post: Post) -> str | None:
         """Gives the service's ID for it."""
 
-    async def acknowledge(self, press: Press) -> None: ...
+    async def acknowledge(self, press: ButtonPress) -> None: ...
 
     async def download(self, source: str, largest: int) -> bytes: ...
 
@@ -104,12 +104,12 @@ def no_webhook() -> Refusal:
     return Refusal("route", "no_channel", "this channel has no secret for a webhook.", 404)
 
 
-def refused(service: str, reply: Reply) -> Refusal:
+def refused(service: str, reply: OutboundReply) -> Refusal:
     reason = f"{service} answered {reply.status}: {reply.content[:300].decode(errors='replace')}"
     return Refusal("external", "reply_refused", reason, 502)
 
 
-def content_of(service: str, reply: Reply) -> bytes:
+def content_of(service: str, reply: OutboundReply) -> bytes:
     if reply.status != 200:
         raise refused(service, reply)
     return reply.content

@@ -12,11 +12,11 @@ from websockets.exceptions import WebSocketException
 
 from cerco.gateway import jsontext
 from cerco.gateway.channels import service
-from cerco.gateway.channels.service import Attachment, Event, Message, Post, Press
+from cerco.gateway.channels.service import Attachment, ButtonPress, ChatMessage, Event, Post
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Slack
 from cerco.gateway.files import File
-from cerco.gateway.outbound import Outbound, Reply, Request, unreachable
+from cerco.gateway.outbound import Outbound, OutboundReply, OutboundRequest, unreachable
 from cerco.gateway.refusal import Json, Refusal
 
 _SIGNATURE_LIFETIME = 300
@@ -131,7 +131,7 @@ class SlackService:
         assert self.channel.app_token is not None
         headers = {"Authorization": f"Bearer {self._secrets[self.channel.app_token]}"}
         opened = await self._outbound.read(
-            Request("Slack", "POST", self._url("apps.connections.open"), headers)
+            OutboundRequest("Slack", "POST", self._url("apps.connections.open"), headers)
         )
         url = service.own_url(_accepted(opened).field("url"), self.channel.api, _DOMAINS)
         trust = self._outbound.trust if url.startswith("wss:") else None
@@ -173,12 +173,12 @@ class SlackService:
         reply = await self._call("chat.postMessage", body | post.address)
         return str(reply.field("ts"))
 
-    async def acknowledge(self, press: Press) -> None:
+    async def acknowledge(self, press: ButtonPress) -> None:
         """The answer to the event has done that."""
 
     async def download(self, source: str, largest: int) -> bytes:
         url = service.own_url(source, self.channel.api, _DOMAINS)
-        request = Request(
+        request = OutboundRequest(
             "Slack",
             "GET",
             url,
@@ -193,17 +193,17 @@ class SlackService:
         """Only the last step shows anything, so only that one can leave a doubt."""
         form = {"filename": file.name, "length": str(len(file.content))}
         url = self._url("files.getUploadURLExternal")
-        asking = Request("Slack", "POST", url, self._authorization, form=form)
+        asking = OutboundRequest("Slack", "POST", url, self._authorization, form=form)
         place = _accepted(await self._outbound.read(asking))
         url = service.own_url(place.field("upload_url"), self.channel.api, _DOMAINS)
-        upload = Request("Slack", "POST", url, {}, file.content, service.FILE_SECONDS)
+        upload = OutboundRequest("Slack", "POST", url, {}, file.content, service.FILE_SECONDS)
         service.content_of("Slack", await self._outbound.read(upload))
         body = {"files": [{"id": place.field("file_id")}], "channel_id": address["channel"]}
         thread = {key: value for key, value in address.items() if key == "thread_ts"}
         await self._call("files.completeUploadExternal", body | thread)
 
-    async def _call(self, method: str, body: Json) -> Reply:
-        request = Request("Slack", "POST", self._url(method), self._authorization, body)
+    async def _call(self, method: str, body: Json) -> OutboundReply:
+        request = OutboundRequest("Slack", "POST", self._url(method), self._authorization, body)
         return _accepted(await self._outbound.write(request))
 
     def _url(self, method: str) -> str:
@@ -216,7 +216,9 @@ class SlackService:
         room = interaction.channel
         address = self.address_of(room.id if room and not room.id.startswith("D") else user.id)
         return [
-            Press(f"{user.id}/{action.action_ts}/{action.value}", user.id, action.value, address)
+            ButtonPress(
+                f"{user.id}/{action.action_ts}/{action.value}", user.id, action.value, address
+            )
             for action in interaction.actions
         ]
 
@@ -231,7 +233,7 @@ class _Connect(connect):
         return exc  # the gateway follows none
 
 
-def _message(post: _Posted, envelope: _Envelope) -> Message:
+def _message(post: _Posted, envelope: _Envelope) -> ChatMessage:
     is_group = not post.channel.startswith("D")
     thread = post.thread_ts or (post.ts if is_group else None)
     bots = {each.user_id for each in envelope.authorizations if each.is_bot}
@@ -242,7 +244,7 @@ def _message(post: _Posted, envelope: _Envelope) -> Message:
     elif post.thread_ts and not mentioned:
         addressee = "thread"
     text = _MENTION.sub(lambda found: "" if found[1] in bots else found[0], post.text).strip()
-    return Message(
+    return ChatMessage(
         # Not event_id: a mention arrives twice, as `message` and as `app_mention`.
         id=f"{post.channel}/{post.ts}",
         sender=post.user,
@@ -263,7 +265,7 @@ def _plain(text: str) -> Json:
     return {"type": "plain_text", "text": text, "emoji": False}
 
 
-def _accepted(reply: Reply) -> Reply:
+def _accepted(reply: OutboundReply) -> OutboundReply:
     """Slack refuses with status 200."""
     if reply.field("ok") is True:
         return reply

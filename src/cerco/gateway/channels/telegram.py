@@ -10,10 +10,10 @@ from msgspec import Struct, field
 
 from cerco.gateway import jsontext
 from cerco.gateway.channels import service
-from cerco.gateway.channels.service import Attachment, Event, Message, Post, Press
+from cerco.gateway.channels.service import Attachment, ButtonPress, ChatMessage, Event, Post
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Telegram
-from cerco.gateway.outbound import Outbound, Reply, Request
+from cerco.gateway.outbound import Outbound, OutboundReply, OutboundRequest
 from cerco.gateway.refusal import Json, Refusal
 
 _POLL_SECONDS = 25
@@ -103,7 +103,7 @@ class TelegramService:
         update = service.decode(body, _Update)
         if press := update.callback_query:
             place = _address(press.message) if press.message else {"chat_id": press.author.id}
-            return [Press(press.id, str(press.author.id), press.data, place)]
+            return [ButtonPress(press.id, str(press.author.id), press.data, place)]
         post = update.message
         if not post or not post.author or post.author.is_bot or post.sender_chat:
             return []
@@ -115,7 +115,7 @@ class TelegramService:
         if not text and not attachments:
             return []  # someone joined, or the like
         addressee, text = await self._addressee(post, text) if post.chat.id < 0 else ("bot", text)
-        message = Message(
+        message = ChatMessage(
             # Not update_id, which starts again at random after a quiet week.
             id=f"{post.chat.id}/{post.message_id}",
             sender=str(post.author.id),
@@ -135,7 +135,7 @@ class TelegramService:
         body = {"offset": self._offset, "timeout": _POLL_SECONDS, "allowed_updates": kinds}
         url = self._url("getUpdates")
         reply = await self._outbound.read(
-            Request(
+            OutboundRequest(
                 "Telegram", "POST", url, {}, body, _POLL_SECONDS + 15, largest_reply=_LARGEST_BATCH
             )
         )
@@ -163,29 +163,31 @@ class TelegramService:
         if post.buttons:
             row = [{"text": label, "callback_data": value} for label, value in post.buttons]
             body["reply_markup"] = {"inline_keyboard": [row]}
-        request = Request("Telegram", "POST", self._url("sendMessage"), body=body)
+        request = OutboundRequest("Telegram", "POST", self._url("sendMessage"), body=body)
         return _id_in(await self._outbound.write(request))
 
-    async def acknowledge(self, press: Press) -> None:
+    async def acknowledge(self, press: ButtonPress) -> None:
         """It only stops the button's spinner."""
         body, url = {"callback_query_id": press.id}, self._url("answerCallbackQuery")
         with contextlib.suppress(Refusal):
-            await self._outbound.write(Request("Telegram", "POST", url, body=body, timeout=3))
+            await self._outbound.write(
+                OutboundRequest("Telegram", "POST", url, body=body, timeout=3)
+            )
 
     async def download(self, source: str, largest: int) -> bytes:
-        asking = Request("Telegram", "POST", self._url("getFile"), body={"file_id": source})
+        asking = OutboundRequest("Telegram", "POST", self._url("getFile"), body={"file_id": source})
         found = await self._outbound.read(asking)
         if not isinstance(path := found.field("result", "file_path"), str):
             raise service.refused("Telegram", found)
         url = f"{self.channel.api.rstrip('/')}/file/bot{self._token}/{quote(path)}"
-        request = Request(
+        request = OutboundRequest(
             "Telegram", "GET", url, timeout=service.FILE_SECONDS, largest_reply=largest
         )
         return service.content_of("Telegram", await self._outbound.read(request))
 
-    async def _upload(self, kind: str, post: Post) -> Reply:
+    async def _upload(self, kind: str, post: Post) -> OutboundReply:
         assert post.file is not None
-        request = Request(
+        request = OutboundRequest(
             "Telegram",
             "POST",
             self._url(f"send{kind.title()}"),
@@ -208,7 +210,9 @@ class TelegramService:
     async def _own_name(self) -> str | None:
         if self._username is None:
             try:
-                me = await self._outbound.read(Request("Telegram", "POST", self._url("getMe")))
+                me = await self._outbound.read(
+                    OutboundRequest("Telegram", "POST", self._url("getMe"))
+                )
             except Refusal as refusal:
                 refusal.status = 503  # so that the update is delivered again
                 raise
@@ -230,6 +234,6 @@ def _attachments(post: _Posted) -> list[Attachment]:
     return [Attachment(x.file_name or name, x.file_id, x.file_size) for x, name in files if x]
 
 
-def _id_in(reply: Reply) -> str:
+def _id_in(reply: OutboundReply) -> str:
     service.content_of("Telegram", reply)
     return str(reply.field("result", "message_id"))

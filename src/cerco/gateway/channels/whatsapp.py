@@ -9,11 +9,11 @@ from msgspec import Struct, field
 
 from cerco.gateway import jsontext
 from cerco.gateway.channels import service
-from cerco.gateway.channels.service import Attachment, Bounce, Event, Message, Post, Press
+from cerco.gateway.channels.service import Attachment, Bounce, ButtonPress, ChatMessage, Event, Post
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import WhatsApp
 from cerco.gateway.files import File
-from cerco.gateway.outbound import Outbound, Reply, Request
+from cerco.gateway.outbound import Outbound, OutboundReply, OutboundRequest
 from cerco.gateway.refusal import Json
 
 LARGEST_BATCH = 3 << 20  # Meta sends up to 3 MB
@@ -147,17 +147,19 @@ class WhatsAppService:
         body = {"messaging_product": "whatsapp", **post.address, **content, **tag}
         url = self._url(f"{self.channel.phone_number_id}/messages")
         reply = await self._outbound.write(
-            Request("WhatsApp", "POST", url, self._authorization, body)
+            OutboundRequest("WhatsApp", "POST", url, self._authorization, body)
         )
         return str(_accepted(reply).field("messages", 0, "id"))
 
-    async def acknowledge(self, press: Press) -> None:
+    async def acknowledge(self, press: ButtonPress) -> None:
         """The answer to the webhook has done that."""
 
     async def download(self, source: str, largest: int) -> bytes:
-        asking = Request("WhatsApp", "GET", self._url(quote(source, safe="")), self._authorization)
+        asking = OutboundRequest(
+            "WhatsApp", "GET", self._url(quote(source, safe="")), self._authorization
+        )
         found = _accepted(await self._outbound.read(asking))
-        request = Request(
+        request = OutboundRequest(
             "WhatsApp",
             "GET",
             service.own_url(found.field("url"), self.channel.api, _DOMAINS),
@@ -171,7 +173,7 @@ class WhatsAppService:
         """Gives a message's content. It shows nothing yet, so it may be repeated like a read."""
         # Of text files, it takes only those that are called plain.
         media_type = "text/plain" if file.media_type.startswith("text/") else file.media_type
-        request = Request(
+        request = OutboundRequest(
             "WhatsApp",
             "POST",
             self._url(f"{self.channel.phone_number_id}/media"),
@@ -192,9 +194,9 @@ class WhatsAppService:
         sender = next((each for each in known if each in self.channel.accounts), known[0])
         address = self.address_of(sender)
         if post.interactive and post.interactive.button_reply:
-            return Press(post.id, sender, post.interactive.button_reply.id, address)
+            return ButtonPress(post.id, sender, post.interactive.button_reply.id, address)
         text, attachments = _content(post)
-        return Message(post.id, sender, sender, text, address, post.timestamp, attachments)
+        return ChatMessage(post.id, sender, sender, text, address, post.timestamp, attachments)
 
     def _url(self, path: str) -> str:
         return f"{self.channel.api.rstrip('/')}/{path}"
@@ -224,7 +226,7 @@ def _bounce(status: _Status) -> Bounce:
     return bounce._replace(then="retry") if error.code in _PASSING else bounce
 
 
-def _accepted(reply: Reply) -> Reply:
+def _accepted(reply: OutboundReply) -> OutboundReply:
     if reply.status == 200:
         return reply
     refusal, code = service.refused("WhatsApp", reply), reply.field("error", "code")

@@ -12,7 +12,7 @@ from cerco.core.policy.shape import InvalidError, Location
 from cerco.gateway.config import reading
 from cerco.gateway.config.pins import Pins
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema, arguments_schema
-from cerco.gateway.config.settings import Settings, require_known
+from cerco.gateway.config.settings import GatewaySettings, require_known
 from cerco.gateway.config.values import Name, Parameters, Seconds, Secret, Variable
 from cerco.gateway.config.wording import PLACEHOLDER, check_language
 
@@ -60,7 +60,7 @@ class Confined:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Command(Declared, Confined):
+class CommandTool(Declared, Confined):
     kind: Literal["command"] = "command"
     argv: tuple[str, ...]
 
@@ -83,7 +83,7 @@ class Mcp(Declared):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server(Confined):
+class McpServerSettings(Confined):
     argv: tuple[str, ...] | None = None
     connection: Name | None = None  # for a remote server, in place of `argv`
     timeout: Seconds = 60
@@ -97,18 +97,20 @@ class AgentSettings:
     language: Name | None = None
     resources: tuple[str, ...] = ()
     memory: Literal["sender", "agent"] = "sender"
-    servers: dict[Name, Server] = field(default_factory=dict)
-    tools: dict[Name, BuiltIn | Command | Http | Mcp] = field(default_factory=dict)
+    servers: dict[Name, McpServerSettings] = field(default_factory=dict)
+    tools: dict[Name, BuiltIn | CommandTool | Http | Mcp] = field(default_factory=dict)
 
     @property
     def confined(self) -> dict[str, Confined]:
         """The programs that have a sandbox of their own, by that sandbox's name."""
-        tools = {f"tool.{name}": x for name, x in self.tools.items() if isinstance(x, Command)}
+        tools = {f"tool.{name}": x for name, x in self.tools.items() if isinstance(x, CommandTool)}
         servers = {f"server.{name}": x for name, x in self.servers.items() if x.argv}
         return {**tools, **servers}
 
 
-def load_agent_settings(folder: Path, settings: Settings, pins: Pins | None) -> AgentSettings:
+def load_agent_settings(
+    folder: Path, settings: GatewaySettings, pins: Pins | None
+) -> AgentSettings:
     """`pins` is None while they are being made. Then MCP tools may lack what a pin would give."""
 
     def check(agent: AgentSettings) -> None:
@@ -137,7 +139,9 @@ def _completed(name: str, tool: Mcp, pins: Pins) -> Mcp:
     return tool
 
 
-def _check(agent: AgentSettings, folder: Path, settings: Settings, *, is_pinning: bool) -> None:
+def _check(
+    agent: AgentSettings, folder: Path, settings: GatewaySettings, *, is_pinning: bool
+) -> None:
     for role, model in (("model", agent.model), ("fallback", agent.fallback)):
         if model:
             require_known(model, settings.models, "under [models] in gateway.toml", (role,))
@@ -164,7 +168,7 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings, *, is_pinning
             _check_approval(tool.approval, tool.schema, key)
             for blank in PLACEHOLDER.findall(tool.receipt or ""):
                 require_known(blank, tool.schema.required, "a required argument", (*key, "receipt"))
-        if isinstance(tool, Command):
+        if isinstance(tool, CommandTool):
             _check_policy(tool, folder, key)
             _check_template(tool, (*key, "argv"))
         elif isinstance(tool, Http):
@@ -176,7 +180,9 @@ def _check(agent: AgentSettings, folder: Path, settings: Settings, *, is_pinning
             require_known(tool.server, agent.servers, "under [servers]", (*key, "server"))
 
 
-def _check_server(server: Server, folder: Path, settings: Settings, key: Location) -> None:
+def _check_server(
+    server: McpServerSettings, folder: Path, settings: GatewaySettings, key: Location
+) -> None:
     if (server.argv is None) == (server.connection is None):
         raise InvalidError(key, 'needs either "argv", or "connection" for a remote server.')
     if server.connection:
@@ -232,7 +238,7 @@ def _imports_from_working_folder(argv: tuple[str, ...]) -> bool:
     return False
 
 
-def _check_template(tool: Command, key: Location) -> None:
+def _check_template(tool: CommandTool, key: Location) -> None:
     _check_program(tool.argv, key)
     if any(os.path.basename(word) in _SHELLS for word in tool.argv):
         raise InvalidError(key, "runs a shell. Name the program itself, or an executable script.")

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.secrets import Secrets
-from cerco.gateway.config.settings import Limits, Settings
+from cerco.gateway.config.settings import GatewayLimits, GatewaySettings
 
 
 @dataclass
-class Current:
+class CurrentConfig:
     config: Config
     secrets: Secrets
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> GatewaySettings:
         return self.config.settings
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> GatewayLimits:
         return self.config.settings.limits

@@ -8,14 +8,14 @@ from cerco.core.policy.model import Policy
 from cerco.gateway.config import reading, values
 from cerco.gateway.config.agent import AgentSettings, load_agent_settings
 from cerco.gateway.config.pins import PINS_FILE, Pins, load_pins
-from cerco.gateway.config.settings import Settings, agent_names, load_settings
+from cerco.gateway.config.settings import GatewaySettings, agent_names, load_settings
 from cerco.gateway.config.wording import Wording
 
 POLICY_FILE = "policy.toml"
 
 
 @dataclass(frozen=True)
-class Agent:
+class AgentConfig:
     name: str
     folder: Path
     settings: AgentSettings
@@ -31,8 +31,8 @@ class Agent:
 @dataclass(frozen=True)
 class Config:
     folder: Path
-    settings: Settings
-    agents: dict[str, Agent]
+    settings: GatewaySettings
+    agents: dict[str, AgentConfig]
 
     def wording(self, agent: str = "") -> Wording:
         own = self.agents[agent].settings.language if agent in self.agents else None
@@ -59,7 +59,7 @@ def check_place(folder: Path) -> None:
         )
 
 
-def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
+def _load_agent(folder: Path, settings: GatewaySettings, *, is_pinning: bool) -> AgentConfig:
     try:
         values.name(folder.name)
     except ValueError:
@@ -72,7 +72,7 @@ def _load_agent(folder: Path, settings: Settings, *, is_pinning: bool) -> Agent:
     pins = None if is_pinning else load_pins(folder)
     agent = load_agent_settings(folder, settings, pins)
     policies = {POLICY_FILE, *(each.policy for each in agent.confined.values() if each.policy)}
-    return Agent(
+    return AgentConfig(
         folder.name,
         folder.resolve(),
         agent,

@@ -40,7 +40,7 @@ _ID_FORMS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class GatewayLimits:
     body: Size = 1 << 20
     output: Size = 1 << 20
     requests_per_second: Count = 1000
@@ -82,7 +82,7 @@ class Model:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class BudgetSettings:
     per: Literal["day", "month"]
     agent: Name | None = None
     account: Name | None = None
@@ -91,7 +91,7 @@ class Budget:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Proxy:
+class ProxySettings:
     url: ProxyUrl
     login: Secret | None = None  # USER:PASSWORD
     bypass: tuple[str, ...] = ()
@@ -163,7 +163,7 @@ class WhatsApp(Chat):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Connection:
+class ConnectionSettings:
     url: Url
     scopes: tuple[str, ...]
     agents: tuple[Name, ...]
@@ -174,25 +174,27 @@ class Connection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class GatewaySettings:
     tenant: Name
     url: Url | None = None  # at which people reach the gateway
     language: Name = "en"
     phrases: dict[Name, dict[str, str]] = field(default_factory=dict)
-    limits: Limits = Limits()
-    proxy: Proxy | None = None
+    limits: GatewayLimits = GatewayLimits()
+    proxy: ProxySettings | None = None
     model: Model | None = None
     models: dict[Name, Model] = field(default_factory=dict)
-    budgets: dict[Name, Budget] = field(default_factory=dict)
+    budgets: dict[Name, BudgetSettings] = field(default_factory=dict)
     accounts: dict[Name, Account] = field(default_factory=dict)
     channels: dict[Name, Oidc | Slack | Telegram | WhatsApp] = field(default_factory=dict)
     routes: dict[Name, Route] = field(default_factory=dict)
-    connections: dict[Name, Connection] = field(default_factory=dict)
+    connections: dict[Name, ConnectionSettings] = field(default_factory=dict)
 
 
-def load_settings(folder: Path) -> Settings:
+def load_settings(folder: Path) -> GatewaySettings:
     return reading.load(
-        folder / SETTINGS_FILE, Settings, lambda settings: _check(settings, agent_names(folder))
+        folder / SETTINGS_FILE,
+        GatewaySettings,
+        lambda settings: _check(settings, agent_names(folder)),
     )
 
 
@@ -207,7 +209,7 @@ def require_known(name: str, known: Collection[str], what: str, key: Location) -
         raise InvalidError(key, f"names {quoted(name)}, which is not {what}. {hint}")
 
 
-def _check(settings: Settings, agents: list[str]) -> None:
+def _check(settings: GatewaySettings, agents: list[str]) -> None:
     named_agents = [
         *((("accounts", n, "approves"), each.approves) for n, each in settings.accounts.items()),
         *((("connections", n, "agents"), each.agents) for n, each in settings.connections.items()),
@@ -233,7 +235,7 @@ def _check(settings: Settings, agents: list[str]) -> None:
     _check_routes(settings)
 
 
-def _check_budgets(settings: Settings) -> None:
+def _check_budgets(settings: GatewaySettings) -> None:
     models = [*settings.models.values(), *filter(None, [settings.model])]
     for name, budget in settings.budgets.items():
         key = ("budgets", name)
@@ -245,7 +247,7 @@ def _check_budgets(settings: Settings) -> None:
             raise InvalidError((*key, "cost"), 'cannot be counted until every model has a "price".')
 
 
-def _check_channels(settings: Settings) -> None:
+def _check_channels(settings: GatewaySettings) -> None:
     audiences = set()
     for name, channel in settings.channels.items():
         key = ("channels", name)
@@ -296,7 +298,7 @@ def _check_provider(channel: Oidc, key: Location) -> None:
             raise InvalidError((*key, "issuer"), problem) from None
 
 
-def _check_routes(settings: Settings) -> None:
+def _check_routes(settings: GatewaySettings) -> None:
     taken: dict[tuple[str, str, str | None, str | None], str] = {}
     channels = [TOKEN_CHANNEL, *settings.channels]
     for name, route in settings.routes.items():

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from urllib.parse import quote, urlsplit
 
 from cerco.gateway.config.settings import Oidc
-from cerco.gateway.outbound import Outbound, Request
+from cerco.gateway.outbound import Outbound, OutboundRequest
 from cerco.gateway.refusal import Json, Refusal
 
 _LIFETIME = 300  # of an answer
@@ -58,7 +58,7 @@ class Graph:
         headers, listed, found = {"Authorization": f"Bearer {token}"}, [*self._channel.accounts], []
         for start in range(0, len(listed), _GROUPS_AT_ONCE):
             body = {"groupIds": listed[start : start + _GROUPS_AT_ONCE]}
-            reply = await self._outbound.read(Request("Graph", "POST", url, headers, body))
+            reply = await self._outbound.read(OutboundRequest("Graph", "POST", url, headers, body))
             if not isinstance(groups := reply.field("value"), list):
                 raise Refusal("external", "unavailable", f"Graph answered {reply.status}.")
             found += groups

@@ -18,7 +18,7 @@ from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.config.settings import Oidc
 from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
 from cerco.gateway.identity.entra import Graph, has_overage
-from cerco.gateway.outbound import Outbound, Reply, Request
+from cerco.gateway.outbound import Outbound, OutboundReply, OutboundRequest
 from cerco.gateway.refusal import Json, Refusal
 
 # No HMAC: with it, a public key could be used as the shared secret.
@@ -46,7 +46,7 @@ class Provider:
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._fetched = self._tried = -math.inf
         self._fetching, self._describing = asyncio.Lock(), asyncio.Lock()
-        self._description: Reply | None = None
+        self._description: OutboundReply | None = None
         self._described = -math.inf
         self._graph = Graph(channel, self._grant, outbound)
 
@@ -124,7 +124,9 @@ class Provider:
         elif self._client_secret:
             login = f"{quote(client, safe='')}:{quote(self._client_secret, safe='')}"
             headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-        reply = await self._outbound.write(Request("the provider", "POST", url, headers, form=form))
+        reply = await self._outbound.write(
+            OutboundRequest("the provider", "POST", url, headers, form=form)
+        )
         if not isinstance(token := reply.field(wanted), str):
             said = printable(str(reply.field("error") or reply.status))[:200]
             raise unauthenticated("sign_in_failed", f"the provider gave no token ({said}).")
@@ -148,7 +150,9 @@ class Provider:
         issuer = self._channel.issuer
         url = f"{issuer.rstrip('/')}/.well-known/openid-configuration"
         with contextlib.suppress(Refusal):
-            reply = await self._outbound.read(Request("the provider", "GET", url, timeout=5))
+            reply = await self._outbound.read(
+                OutboundRequest("the provider", "GET", url, timeout=5)
+            )
             self._description = reply if reply.field("issuer") == issuer else None
         self._described = time.monotonic()
 
@@ -170,7 +174,7 @@ class Provider:
     async def _fetch(self) -> None:
         with contextlib.suppress(Refusal, jwt.PyJWTError, AttributeError, TypeError, ValueError):
             url = self._channel.jwks or await self._endpoint("jwks_uri")
-            request = Request("the provider", "GET", url, timeout=5)
+            request = OutboundRequest("the provider", "GET", url, timeout=5)
             published = jwt.PyJWKSet.from_dict((await self._outbound.read(request)).body).keys
             keys = [
                 key

@@ -20,7 +20,7 @@ def hashed(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
-class Tokens:
+class TokenStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -53,14 +53,14 @@ class Tokens:
         _holder(self._database.one("SELECT * FROM tokens WHERE id = ?", token_id))
 
 
-def standing(row: sqlite3.Row) -> str:
+def status_of(row: sqlite3.Row) -> str:
     if row["revoked"]:
         return "revoked"
     return "expired" if row["expires"] and row["expires"] <= time.time() else "valid"
 
 
 def _holder(row: sqlite3.Row | None) -> Caller:
-    state = "unknown" if row is None else standing(row)
+    state = "unknown" if row is None else status_of(row)
     if row is None or state != "valid":
         reason = f"this token is {state}. Get one with `cerco gateway token`."
         raise unauthenticated(f"token_{state}", reason)

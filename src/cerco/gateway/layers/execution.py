@@ -15,7 +15,7 @@ from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.posix.home_lock import closed_part
 from cerco.errors import CercoError
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.confinement import policy_for
 from cerco.gateway.identity.caller import Caller
@@ -28,7 +28,7 @@ _MOST_STARTING = 4  # more would only take the processor from the calls under wa
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class SandboxKey(NamedTuple):
     session: str
     program: str  # "" for the built-in tools
     agent: str
@@ -81,11 +81,11 @@ class Lease:
             raise Refusal("execution", "sandbox_failed", reason, 503, may_have_run=True) from None
 
 
-class Sandboxes:
-    def __init__(self, current: Current, backend: str | None) -> None:
+class SandboxPool:
+    def __init__(self, current: CurrentConfig, backend: str | None) -> None:
         self._current, self.backend = current, backend
-        self._leases: dict[Place, Lease] = {}
-        self._closing: dict[Place, asyncio.Task[None]] = {}
+        self._leases: dict[SandboxKey, Lease] = {}
+        self._closing: dict[SandboxKey, asyncio.Task[None]] = {}
         self._editions: dict[str, int] = {}
         self._changed = asyncio.Event()
         self._starts = asyncio.Semaphore(_MOST_STARTING)
@@ -177,14 +177,14 @@ class Sandboxes:
         closing = [task for each, task in self._closing.items() if session in (None, each.session)]
         await asyncio.shield(asyncio.gather(*closing))
 
-    def _place(self, workspace: Workspace, program: str) -> Place:
+    def _place(self, workspace: Workspace, program: str) -> SandboxKey:
         agent = workspace.agent.name
-        return Place(workspace.folder.name, program, agent, self._editions.get(agent, 0))
+        return SandboxKey(workspace.folder.name, program, agent, self._editions.get(agent, 0))
 
-    def _is_outdated(self, place: Place) -> bool:
+    def _is_outdated(self, place: SandboxKey) -> bool:
         return place.edition != self._editions.get(place.agent, 0)
 
-    async def _admit(self, place: Place, workspace: Workspace, caller: Caller) -> Lease:
+    async def _admit(self, place: SandboxKey, workspace: Workspace, caller: Caller) -> Lease:
         """At the cap, the sandbox idle longest makes room; at a sender's share, one of theirs."""
         limits = self._current.limits
         deadline = asyncio.get_running_loop().time() + limits.sandbox_wait
@@ -222,7 +222,7 @@ class Sandboxes:
                 raise Refusal("execution", "busy", reason, 503, retry_after=1) from None
         return self._leases[place]
 
-    def _retire(self, place: Place) -> None:
+    def _retire(self, place: SandboxKey) -> None:
         async def close(lease: Lease) -> None:
             try:
                 with contextlib.suppress(CercoError, OSError):

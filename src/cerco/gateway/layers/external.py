@@ -9,10 +9,10 @@ from urllib.parse import quote, urlencode
 
 from cerco.gateway import jsontext
 from cerco.gateway.config.agent import Http
-from cerco.gateway.config.current import Current
-from cerco.gateway.config.settings import Connection
+from cerco.gateway.config.current import CurrentConfig
+from cerco.gateway.config.settings import ConnectionSettings
 from cerco.gateway.config.wording import PLACEHOLDER
-from cerco.gateway.outbound import Outbound, Request
+from cerco.gateway.outbound import Outbound, OutboundRequest
 from cerco.gateway.refusal import Json, Refusal
 
 # Escaping these is not enough: some servers decode a path once, or twice, before they route it.
@@ -23,7 +23,9 @@ _LONGEST_URL = 8000
 Work = Callable[[str | None], Awaitable[Json]]
 
 
-def check_grant(name: str, connection: Connection, agent: str, scopes: Sequence[str] = ()) -> None:
+def check_grant(
+    name: str, connection: ConnectionSettings, agent: str, scopes: Sequence[str] = ()
+) -> None:
     if agent not in connection.agents:
         reason = f'the connection "{name}" does not list this agent under "agents".'
         raise Refusal("external", "connection_not_granted", reason)
@@ -33,12 +35,12 @@ def check_grant(name: str, connection: Connection, agent: str, scopes: Sequence[
 
 
 class Connections:
-    def __init__(self, current: Current, outbound: Outbound) -> None:
+    def __init__(self, current: CurrentConfig, outbound: Outbound) -> None:
         self._current, self._outbound = current, outbound
 
     def granted(
         self, name: str, agent: str, scopes: Sequence[str] = ()
-    ) -> tuple[Connection, dict[str, str]]:
+    ) -> tuple[ConnectionSettings, dict[str, str]]:
         """With the headers that carry its credential."""
         connection = self._current.settings.connections[name]
         check_grant(name, connection, agent, scopes)
@@ -65,7 +67,7 @@ class Connections:
             reason = f"the arguments make a URL of over {_LONGEST_URL} characters. Shorten them."
             raise Refusal("external", "url_too_long", reason, 422)
         service, body = f'the connection "{tool.connection}"', rest if has_body else None
-        request = Request(service, tool.method, url, headers, body, connection.timeout)
+        request = OutboundRequest(service, tool.method, url, headers, body, connection.timeout)
 
         async def send(idempotency_key: str | None) -> Json:
             if tool.effect == "read":

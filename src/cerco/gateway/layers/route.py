@@ -6,15 +6,17 @@ Nothing here ever sees a body or a message. Webhooks prove their sender in `chan
 import itertools
 import time
 
-from cerco.gateway.config.settings import TOKEN_CHANNEL, Oidc, Route, Settings
+from cerco.gateway.config.settings import TOKEN_CHANNEL, GatewaySettings, Oidc, Route
 from cerco.gateway.database import Database
 from cerco.gateway.identity import oidc
 from cerco.gateway.identity.caller import Caller, account_on, unauthenticated
-from cerco.gateway.identity.tokens import TOKEN, Tokens
+from cerco.gateway.identity.tokens import TOKEN, TokenStore
 from cerco.gateway.refusal import Refusal
 
 
-async def authenticate(credential: str, tokens: Tokens, providers: list[oidc.Provider]) -> Caller:
+async def authenticate(
+    credential: str, tokens: TokenStore, providers: list[oidc.Provider]
+) -> Caller:
     if not credential:
         raise unauthenticated("no_credential", 'send the header "Authorization: Bearer TOKEN".')
     if TOKEN.fullmatch(credential):
@@ -23,7 +25,7 @@ async def authenticate(credential: str, tokens: Tokens, providers: list[oidc.Pro
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._names = {
             (route.account, route.channel, chat, sender): name
@@ -72,7 +74,7 @@ class Router:
             raise Refusal("route", "no_account", reason)
 
 
-class Pauses:
+class PausedAgents:
     """The agents that an operator has stopped for now."""
 
     def __init__(self, database: Database) -> None:

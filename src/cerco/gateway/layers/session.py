@@ -4,14 +4,14 @@ import secrets
 import time
 from typing import NamedTuple
 
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.listing import Filter, joined
+from cerco.gateway.listing import ListFilter, joined
 from cerco.gateway.refusal import Json, Refusal
 
 
-class Session(NamedTuple):
+class SessionRecord(NamedTuple):
     id: str
     agent: str
     account: str
@@ -35,10 +35,12 @@ class Session(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, database: Database, current: Current) -> None:
+    def __init__(self, database: Database, current: CurrentConfig) -> None:
         self._database, self._current = database, current
 
-    def open(self, caller: Caller, agent: str, conversation: str, *, is_group: bool) -> Session:
+    def open(
+        self, caller: Caller, agent: str, conversation: str, *, is_group: bool
+    ) -> SessionRecord:
         """The conversation's session, which is new if the last one has ended."""
         owner, now = "" if caller.chat else caller.sender, time.time()
         key = (agent, caller.account, caller.channel, conversation, owner)
@@ -48,13 +50,13 @@ class Sessions:
                 " AND (agent, account, channel, conversation, owner) = (?, ?, ?, ?, ?)",
                 *key,
             )
-            session = row and Session(*row)
+            session = row and SessionRecord(*row)
             if session and not self._is_live(session):
                 self.end(session)
                 session = None
             if not session:
                 self._check_room(caller, owner)
-                session = Session(
+                session = SessionRecord(
                     secrets.token_hex(16), *key, caller.sender, now, now, "open", is_group
                 )
                 self._database.insert("sessions", **session._asdict())
@@ -67,7 +69,9 @@ class Sessions:
             self.touch(session)
         return self.check(caller, agent, session.id)
 
-    def check(self, caller: Caller, agent: str, session_id: str, *, live: bool = True) -> Session:
+    def check(
+        self, caller: Caller, agent: str, session_id: str, *, live: bool = True
+    ) -> SessionRecord:
         """Someone else's session is refused in the same words as one that does not exist."""
         row = self._database.one(
             "SELECT sessions.* FROM sessions JOIN participants ON session = id"
@@ -77,47 +81,47 @@ class Sessions:
         if row is None:
             reason = "you have no session with this ID. Open one with POST /v1/sessions."
             raise Refusal("session", "not_found", reason, 404)
-        if live and not self._is_live(Session(*row)):
+        if live and not self._is_live(SessionRecord(*row)):
             raise Refusal("session", "expired", "this session has ended. Open a new one.", 410)
-        return Session(*row)
+        return SessionRecord(*row)
 
-    def find(self, session_id: str) -> Session | None:
+    def find(self, session_id: str) -> SessionRecord | None:
         row = self._database.one("SELECT * FROM sessions WHERE id = ?", session_id)
-        return Session(*row) if row else None
+        return SessionRecord(*row) if row else None
 
     def is_open_in(self, channel: str, conversation: str) -> bool:
         sql = "SELECT 1 FROM sessions WHERE (channel, conversation, state) = (?, ?, 'open')"
         return self._database.one(sql, channel, conversation) is not None
 
-    def touch(self, session: Session) -> None:
+    def touch(self, session: SessionRecord) -> None:
         """A burst of calls is not worth a write to the table and its index for each."""
         now = time.time()
         if now - session.active > min(1, self._current.limits.session_expiry / 1000):
             self._database.run("UPDATE sessions SET active = ? WHERE id = ?", now, session.id)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: SessionRecord) -> None:
         sql = "UPDATE sessions SET state = 'ended' WHERE id = ? AND state = 'open'"
         self._database.run(sql, session.id)
 
-    def to_clear(self) -> list[Session]:
+    def to_clear(self) -> list[SessionRecord]:
         """Those that have ended or expired, and still have files."""
         sql = "UPDATE sessions SET state = 'ended' WHERE state = 'open' AND active <= ?"
         self._database.run(sql, time.time() - self._current.limits.session_expiry)
         rows = self._database.all("SELECT * FROM sessions WHERE state = 'ended'")
-        return [Session(*row) for row in rows]
+        return [SessionRecord(*row) for row in rows]
 
-    def mark_cleared(self, session: Session) -> None:
+    def mark_cleared(self, session: SessionRecord) -> None:
         self._database.run("UPDATE sessions SET state = 'cleared' WHERE id = ?", session.id)
         self._database.run("DELETE FROM files WHERE session = ?", session.id)
 
-    def clear_again(self, session: Session) -> None:
+    def clear_again(self, session: SessionRecord) -> None:
         sql = "UPDATE sessions SET state = 'ended' WHERE id = ? AND state = 'cleared'"
         self._database.run(sql, session.id)
 
     def forget_before(self, moment: float) -> None:
         self._database.run("DELETE FROM sessions WHERE state = 'cleared' AND active < ?", moment)
 
-    def listed(self, wanted: Filter) -> tuple[list[Session], bool]:
+    def listed(self, wanted: ListFilter) -> tuple[list[SessionRecord], bool]:
         """The search covers what was said in them too."""
         senders = "(SELECT group_concat(sender, ' ') FROM participants WHERE session = sessions.id)"
         said = (
@@ -131,9 +135,9 @@ class Sessions:
             dated="active",
             order="active DESC",
         )
-        return [Session(*row) for row in rows], has_more
+        return [SessionRecord(*row) for row in rows], has_more
 
-    def describe(self, session: Session) -> Json:
+    def describe(self, session: SessionRecord) -> Json:
         sql = "SELECT sender FROM participants WHERE session = ? ORDER BY joined"
         shown = ("id", "agent", "account", "channel", "conversation", "created", "active")
         return {
@@ -143,7 +147,7 @@ class Sessions:
             "state": "open" if self._is_live(session) else "ended",
         }
 
-    def _is_live(self, session: Session) -> bool:
+    def _is_live(self, session: SessionRecord) -> bool:
         return session.state == "open" and (
             time.time() < session.active + self._current.limits.session_expiry
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cerco.core.host.text import quoted
-from cerco.gateway.config.agent import AgentSettings, BuiltIn, Command, Effect, Http, Mcp
+from cerco.gateway.config.agent import AgentSettings, BuiltIn, CommandTool, Effect, Http, Mcp
 from cerco.gateway.config.schemas import BUILT_IN_SCHEMAS, Schema
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.refusal import Json, Refusal
@@ -12,13 +12,13 @@ from cerco.gateway.tools.builtin import BUILT_INS
 
 
 @dataclass(frozen=True)
-class Tool:
+class AgentTool:
     name: str
     description: str
     schema: Schema
     effect: Effect
     approval: bool | Schema
-    action: BuiltIn | Command | Http | Mcp
+    action: BuiltIn | CommandTool | Http | Mcp
     is_remote: bool = False  # it goes through a connection
 
     @property
@@ -32,7 +32,7 @@ class Tool:
         """The name of its sandbox."""
         if isinstance(self.action, Mcp):
             return f"server.{self.action.server}"
-        return f"tool.{self.name}" if isinstance(self.action, Command) else ""
+        return f"tool.{self.name}" if isinstance(self.action, CommandTool) else ""
 
     @property
     def is_outward_write(self) -> bool:
@@ -65,7 +65,7 @@ class Toolbox:
     def __init__(self, agent: AgentSettings) -> None:
         self.tools = {name: _tool(name, written, agent) for name, written in agent.tools.items()}
 
-    def check(self, name: str, arguments: Any, secrets: Secrets) -> Tool:
+    def check(self, name: str, arguments: Any, secrets: Secrets) -> AgentTool:
         if name not in self.tools:
             known = ", ".join(self.tools) or "none"
             reason = f"this agent has no tool {quoted(name)}. Its tools: {known}."
@@ -79,15 +79,17 @@ class Toolbox:
         return self.tools[name]
 
 
-def _tool(name: str, written: BuiltIn | Command | Http | Mcp, agent: AgentSettings) -> Tool:
+def _tool(
+    name: str, written: BuiltIn | CommandTool | Http | Mcp, agent: AgentSettings
+) -> AgentTool:
     if isinstance(written, BuiltIn):
         given, schema = BUILT_INS[name], BUILT_IN_SCHEMAS[name]
         approval = written.approval or False
-        return Tool(name, given.description, schema, given.effect, approval, written)
+        return AgentTool(name, given.description, schema, given.effect, approval, written)
     approval = written.effect == "write" if written.approval is None else written.approval
     is_remote = isinstance(written, Http) or (
         isinstance(written, Mcp) and agent.servers[written.server].connection is not None
     )
-    return Tool(
+    return AgentTool(
         name, written.description, written.schema, written.effect, approval, written, is_remote
     )

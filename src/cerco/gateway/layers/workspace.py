@@ -11,10 +11,10 @@ from cerco.core.host.paths import is_within
 from cerco.core.host.text import native, quoted
 from cerco.gateway import jsontext
 from cerco.gateway.config.agent import FILES_LINK
-from cerco.gateway.config.folder import Agent, Config
+from cerco.gateway.config.folder import AgentConfig, Config
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.layers.session import Session
+from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.refusal import Refusal
 
 _LARGEST_RESOURCE = 256 << 10
@@ -27,7 +27,7 @@ class Workspace:
     def __init__(self, config: Config, agent: str, session_id: str) -> None:
         if agent not in config.agents:
             raise Refusal("workspace", "no_agent", "this session's agent no longer exists.", 410)
-        self.agent: Agent = config.agents[agent]
+        self.agent: AgentConfig = config.agents[agent]
         self.folder = session_folder(config, session_id)
         self.data_folder = config.folder
 
@@ -106,13 +106,15 @@ def _programs_folder(data_folder: Path, session_id: str) -> Path:
     return data_folder / "state" / "programs" / session_id
 
 
-class Memory:
+class AgentMemory:
     """Notes that outlast a session: one agent's, and unless it shares them, one sender's.
 
     What a sender has noted in private stays out of groups, and each group has notes of its own.
     """
 
-    def __init__(self, database: Database, agent: Agent, session: Session, caller: Caller) -> None:
+    def __init__(
+        self, database: Database, agent: AgentConfig, session: SessionRecord, caller: Caller
+    ) -> None:
         group = [session.chat] if session.is_group else []
         sender = [caller.account, caller.channel, caller.sender, *group]
         owner = "" if agent.settings.memory == "agent" else jsontext.canonical(sender)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from cerco.gateway.audit import note
 from cerco.gateway.audit_chain import Chain
 from cerco.gateway.config.folder import Config
-from cerco.gateway.database import BusyError, Database, StateError, exclusively
-from cerco.gateway.layers.session import Session
+from cerco.gateway.database import Database, FolderInUseError, StateError, exclusively
+from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.layers.workspace import clear_session
 
 FORGOTTEN = "(forgotten)"
@@ -70,12 +70,12 @@ def forget_again(database: Database, chain: Chain, backed_up: float) -> list[str
     return sessions
 
 
-def _sessions_of(database: Database, sender: str, channel: str | None) -> list[Session]:
+def _sessions_of(database: Database, sender: str, channel: str | None) -> list[SessionRecord]:
     sql = f"SELECT sessions.* FROM sessions JOIN participants ON session = id WHERE {_PERSON}"
-    return [Session(*row) for row in database.all(sql, sender, channel)]
+    return [SessionRecord(*row) for row in database.all(sql, sender, channel)]
 
 
-def _clear(config: Config, database: Database, sessions: list[Session]) -> None:
+def _clear(config: Config, database: Database, sessions: list[SessionRecord]) -> None:
     """A serving gateway must stop their sandboxes and turns first, and then clears them itself."""
     deadline = time.monotonic() + _PATIENCE
     busy = (
@@ -85,7 +85,7 @@ def _clear(config: Config, database: Database, sessions: list[Session]) -> None:
         " AND (state = 'sending' OR state = 'queued' AND created > ?2 - 2)"
     )
     while True:
-        with contextlib.suppress(BusyError), exclusively(config.folder):
+        with contextlib.suppress(FolderInUseError), exclusively(config.folder):
             for session in sessions:
                 clear_session(config, session.id)
             return
@@ -139,7 +139,7 @@ def _erase(database: Database, chain: Chain, sender: str, channel: str | None) -
     return Erased(len(sessions), messages, notes.rowcount, len(entries))
 
 
-def _leave(database: Database, session: Session, sender: str) -> int:
+def _leave(database: Database, session: SessionRecord, sender: str) -> int:
     """A group keeps the others' turns, and any other session goes whole. Gives how many went."""
     own = (session.id, sender)
     turns = "SELECT id FROM turns WHERE (session, sender) = (?1, ?2)"

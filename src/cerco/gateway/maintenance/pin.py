@@ -6,11 +6,11 @@ import secrets
 from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import CercoError
 from cerco.gateway.config.agent import Mcp
-from cerco.gateway.config.current import Current
-from cerco.gateway.config.folder import Agent
+from cerco.gateway.config.current import CurrentConfig
+from cerco.gateway.config.folder import AgentConfig
 from cerco.gateway.config.pins import Pin, Pins
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.layers.execution import Sandboxes
+from cerco.gateway.layers.execution import SandboxPool
 from cerco.gateway.layers.external import Connections
 from cerco.gateway.layers.workspace import Workspace, clear_session
 from cerco.gateway.outbound import Outbound
@@ -22,7 +22,7 @@ class PinError(CercoError):
     """A server's tools cannot be pinned."""
 
 
-async def offered_pins(current: Current, agent: Agent, backend: str | None) -> Pins:
+async def offered_pins(current: CurrentConfig, agent: AgentConfig, backend: str | None) -> Pins:
     pins: Pins = {}
     offered: dict[str, dict[str, Pin]] = {}
     for name, tool in agent.settings.tools.items():
@@ -38,8 +38,10 @@ async def offered_pins(current: Current, agent: Agent, backend: str | None) -> P
     return pins
 
 
-async def _ask(current: Current, agent: Agent, server: str, backend: str | None) -> dict[str, Pin]:
-    outbound, sandboxes = Outbound(current), Sandboxes(current, backend)
+async def _ask(
+    current: CurrentConfig, agent: AgentConfig, server: str, backend: str | None
+) -> dict[str, Pin]:
+    outbound, sandboxes = Outbound(current), SandboxPool(current, backend)
     upstreams = Upstreams(current, Connections(current, outbound), outbound)
     session, lease = f"trial-{secrets.token_hex(4)}", None
     async with contextlib.AsyncExitStack() as stack:

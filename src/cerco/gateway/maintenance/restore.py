@@ -17,7 +17,7 @@ from cerco.core.host import fs
 from cerco.core.host.files import remove_tree
 from cerco.core.host.text import printable, quoted
 from cerco.gateway import jsontext
-from cerco.gateway.approvals import Approval
+from cerco.gateway.approvals import ApprovalRecord
 from cerco.gateway.audit import note
 from cerco.gateway.audit_chain import Chain
 from cerco.gateway.config.agent import FILES_LINK
@@ -174,7 +174,7 @@ def _assume_the_worst(database: Database, knows: bool) -> tuple[int, list[str]]:
         "SELECT * FROM main.approvals WHERE state IN ('pending', 'approved') AND told != 'all'"
         f" AND {unvouched('approvals')}"
     )
-    for approval in (Approval(*row) for row in rows):
+    for approval in (ApprovalRecord(*row) for row in rows):
         database.update(
             "approvals", approval.id, state="used", outcome="unknown", detail=refusal.reason
         )

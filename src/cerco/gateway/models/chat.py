@@ -9,9 +9,9 @@ from msgspec import Struct
 from cerco.gateway import jsontext
 from cerco.gateway.models.exchange import (
     NO_KEY,
-    Answer,
     Ending,
-    Exchange,
+    ModelAnswer,
+    ModelCall,
     Prompt,
     data_url,
     echoed,
@@ -20,7 +20,7 @@ from cerco.gateway.models.exchange import (
     tool_call,
 )
 from cerco.gateway.refusal import Json
-from cerco.gateway.usage import Tokens
+from cerco.gateway.usage import TokenCounts
 
 SdkError = openai.OpenAIError
 _ENDINGS: dict[str | None, Ending] = {
@@ -72,7 +72,7 @@ class _Completion(Struct):
     usage: _Usage | None = None
 
 
-def client_for(exchange: Exchange) -> openai.AsyncOpenAI:
+def client_for(exchange: ModelCall) -> openai.AsyncOpenAI:
     return openai.AsyncOpenAI(
         api_key=NO_KEY,
         base_url=exchange.url,
@@ -82,7 +82,7 @@ def client_for(exchange: Exchange) -> openai.AsyncOpenAI:
     )
 
 
-async def send(exchange: Exchange, prompt: Prompt) -> Any:
+async def send(exchange: ModelCall, prompt: Prompt) -> Any:
     messages = [{"role": "system", "content": prompt.system}]
     messages += [_message(each, exchange.model) for each in prompt.messages]
     if exchange.quirks.needs_reasoning or any("reasoning_content" in each for each in messages):
@@ -105,7 +105,7 @@ async def send(exchange: Exchange, prompt: Prompt) -> Any:
         return await _gather(stream, exchange)
 
 
-def read(body: Any) -> Answer:
+def read(body: Any) -> ModelAnswer:
     completion = msgspec.convert(body, _Completion)
     choice, whole = completion.choices[0], body["choices"][0]["message"]
     message = choice.message
@@ -120,9 +120,9 @@ def read(body: Any) -> Answer:
     tokens = None
     if (usage := completion.usage) and usage.prompt_tokens:
         cached = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
-        tokens = Tokens(usage.prompt_tokens, usage.completion_tokens or 0, cached)
+        tokens = TokenCounts(usage.prompt_tokens, usage.completion_tokens or 0, cached)
     ending = _ENDINGS.get(choice.finish_reason, "complete")
-    return Answer(step_of(text, calls) | echoed(whole), ending, tokens)
+    return ModelAnswer(step_of(text, calls) | echoed(whole), ending, tokens)
 
 
 def _message(step: Json, model: str) -> Json:
@@ -141,7 +141,7 @@ def _message(step: Json, model: str) -> Json:
     return step_of(step["content"] or "", calls) | (echoed(step) if is_own else {})
 
 
-async def _gather(stream: Any, exchange: Exchange) -> Json:
+async def _gather(stream: Any, exchange: ModelCall) -> Json:
     """The completion that a stream's chunks add up to."""
     message: Json = {}
     calls: dict[Any, Json] = {}

@@ -13,10 +13,10 @@ import httpx2
 import msgspec
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.settings import Model
 from cerco.gateway.metrics import Metrics
-from cerco.gateway.models.exchange import Answer, Exchange, Prompt, Quirks
+from cerco.gateway.models.exchange import ModelAnswer, ModelCall, Prompt, Quirks
 from cerco.gateway.outbound import (
     NOT_SENT,
     Outbound,
@@ -26,7 +26,7 @@ from cerco.gateway.outbound import (
     unreachable,
 )
 from cerco.gateway.refusal import Json, Refusal
-from cerco.gateway.usage import Tokens, Usage
+from cerco.gateway.usage import ModelUsage, TokenCounts
 
 BYTES_PER_TOKEN = 3  # of JSON, on the careful side
 _PICTURE_BYTES = 1000 * BYTES_PER_TOKEN
@@ -46,14 +46,14 @@ _OVERFLOW = re.compile(
 )
 
 
-class Asker(NamedTuple):
+class BudgetOwner(NamedTuple):
     agent: str
     account: str
 
 
 class Models:
     def __init__(
-        self, current: Current, outbound: Outbound, usage: Usage, metrics: Metrics
+        self, current: CurrentConfig, outbound: Outbound, usage: ModelUsage, metrics: Metrics
     ) -> None:
         self._current, self._outbound = current, outbound
         self._usage, self._metrics = usage, metrics
@@ -78,21 +78,21 @@ class Models:
 
     async def ask(
         self,
-        asker: Asker,
+        budget_owner: BudgetOwner,
         model: Model,
         prompt: Prompt,
         on_draft: Callable[[str], None] | None = None,
-    ) -> Answer:
+    ) -> ModelAnswer:
         """`on_draft` is given all of the text so far."""
         quirks = self._quirks[model.url, model.name]
         key = self._current.secrets[model.key] if model.key else None
         attempt = 0
         while True:
-            self._usage.check(*asker)
+            self._usage.check(*budget_owner)
             before = replace(quirks)
             try:
                 answer = await self._exchange(model, key, prompt, _drafting(on_draft))
-                self._usage.record(*asker, model, _counted(prompt, answer))
+                self._usage.record(*budget_owner, model, _counted(prompt, answer))
                 return _checked(answer, model)
             except Refusal as refusal:
                 self._metrics.model_failures.labels(model.name, refusal.code).inc()
@@ -103,7 +103,7 @@ class Models:
 
     async def _exchange(
         self, model: Model, key: str | None, prompt: Prompt, on_text: Callable[[str], None] | None
-    ) -> Answer:
+    ) -> ModelAnswer:
         quirks, secrets = self._quirks[model.url, model.name], self._current.secrets
         name = "responses" if quirks.needs_responses else _api_of(model)
         api = await self._api(name)
@@ -119,14 +119,14 @@ class Models:
             secrets.redact(prompt.system), secrets.redact(prompt.messages), prompt.tools
         )
         http = self._outbound.client(_LARGEST_ANSWER, is_write=False, prepare=prepare)
-        exchange = Exchange(
+        exchange = ModelCall(
             http, model.url, model.name, model.timeout, model.parameters, quirks, on_text
         )
         body = None
         try:
             async with asyncio.timeout(model.timeout), http:
                 body = secrets.redact(await api.send(exchange, prompt))
-            answer: Answer = api.read(body)
+            answer: ModelAnswer = api.read(body)
         except TimeoutError:
             reason = f"the model did not answer within {model.timeout:g} s."
             raise Refusal("external", "timeout", reason, 504) from None
@@ -201,14 +201,16 @@ def _drafting(on_draft: Callable[[str], None] | None) -> Callable[[str], None] |
     return add
 
 
-def _counted(prompt: Prompt, answer: Answer) -> Tokens:
+def _counted(prompt: Prompt, answer: ModelAnswer) -> TokenCounts:
     """An endpoint that gives no count must not slip past the budgets."""
     if answer.tokens and min(answer.tokens) >= 0:
         return answer.tokens
-    return Tokens(prompt_size(prompt) // BYTES_PER_TOKEN, size_of([answer.step]) // BYTES_PER_TOKEN)
+    return TokenCounts(
+        prompt_size(prompt) // BYTES_PER_TOKEN, size_of([answer.step]) // BYTES_PER_TOKEN
+    )
 
 
-def _checked(answer: Answer, model: Model) -> Answer:
+def _checked(answer: ModelAnswer, model: Model) -> ModelAnswer:
     if answer.ending == "overflow":
         raise overflow()
     if answer.ending == "failed":

@@ -15,7 +15,7 @@ import httpx2
 
 from cerco.gateway import jsontext
 from cerco.gateway.refusal import Json
-from cerco.gateway.usage import Tokens
+from cerco.gateway.usage import TokenCounts
 
 # The key is added after the SDK. This stand-in keeps the SDK from looking for one of its own.
 NO_KEY = "-"
@@ -31,10 +31,10 @@ class Prompt(NamedTuple):
     tools: Sequence[Json] = ()  # each with a name, a description and parameters
 
 
-class Answer(NamedTuple):
+class ModelAnswer(NamedTuple):
     step: Json
     ending: Ending
-    tokens: Tokens | None
+    tokens: TokenCounts | None
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Quirks:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ModelCall:
     http: httpx2.AsyncClient
     url: str
     model: str

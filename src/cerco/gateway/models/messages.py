@@ -9,9 +9,9 @@ from msgspec import Struct
 from cerco.gateway import jsontext
 from cerco.gateway.models.exchange import (
     NO_KEY,
-    Answer,
     Ending,
-    Exchange,
+    ModelAnswer,
+    ModelCall,
     Prompt,
     mended,
     native_items,
@@ -19,7 +19,7 @@ from cerco.gateway.models.exchange import (
     tool_call,
 )
 from cerco.gateway.refusal import Json
-from cerco.gateway.usage import Tokens
+from cerco.gateway.usage import TokenCounts
 
 SdkError = anthropic.AnthropicError
 _MAX_TOKENS = 8192  # the API has no default
@@ -53,7 +53,7 @@ class _Message(Struct):
     usage: _Usage | None = None
 
 
-async def send(exchange: Exchange, prompt: Prompt) -> Any:
+async def send(exchange: ModelCall, prompt: Prompt) -> Any:
     client = anthropic.AsyncAnthropic(
         api_key=NO_KEY,
         base_url=exchange.url.rstrip("/").removesuffix("/v1"),
@@ -80,7 +80,7 @@ async def send(exchange: Exchange, prompt: Prompt) -> Any:
         return (await stream.get_final_message()).to_dict(exclude_none=True, warnings=False)
 
 
-def read(body: Any) -> Answer:
+def read(body: Any) -> ModelAnswer:
     message = msgspec.convert(body, _Message)
     blocks = message.content
     calls = [tool_call(x.id, x.name, x.input) for x in blocks if x.type == "tool_use"]
@@ -91,8 +91,8 @@ def read(body: Any) -> Answer:
     if usage := message.usage:
         cached = usage.cache_read_input_tokens or 0
         read = usage.input_tokens + cached + (usage.cache_creation_input_tokens or 0)
-        tokens = Tokens(read, usage.output_tokens, cached)
-    return Answer(step, _ENDINGS.get(message.stop_reason, "complete"), tokens)
+        tokens = TokenCounts(read, usage.output_tokens, cached)
+    return ModelAnswer(step, _ENDINGS.get(message.stop_reason, "complete"), tokens)
 
 
 def _tool(tool: Json) -> Json:
@@ -101,7 +101,7 @@ def _tool(tool: Json) -> Json:
     return {"name": tool["name"], "description": tool["description"], "input_schema": schema}
 
 
-def _messages(steps: list[Json], exchange: Exchange) -> list[Json]:
+def _messages(steps: list[Json], exchange: ModelCall) -> list[Json]:
     """Roles must alternate, and every call needs an ID that no other has."""
     messages: list[Json] = []
     unanswered: list[Json] = []

@@ -9,9 +9,9 @@ from msgspec import Struct
 from cerco.gateway import jsontext
 from cerco.gateway.models.chat import client_for
 from cerco.gateway.models.exchange import (
-    Answer,
     Ending,
-    Exchange,
+    ModelAnswer,
+    ModelCall,
     Prompt,
     data_url,
     mended,
@@ -20,7 +20,7 @@ from cerco.gateway.models.exchange import (
     tool_call,
 )
 from cerco.gateway.refusal import Json
-from cerco.gateway.usage import Tokens
+from cerco.gateway.usage import TokenCounts
 
 SdkError = openai.OpenAIError
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -63,7 +63,7 @@ class _Response(Struct):
     usage: _Usage | None = None
 
 
-async def send(exchange: Exchange, prompt: Prompt) -> Any:
+async def send(exchange: ModelCall, prompt: Prompt) -> Any:
     request: Json = {
         "model": exchange.model,
         "instructions": prompt.system,
@@ -93,7 +93,7 @@ async def send(exchange: Exchange, prompt: Prompt) -> Any:
     return {"output": [], "status": "failed"}
 
 
-def read(body: Any) -> Answer:
+def read(body: Any) -> ModelAnswer:
     response = msgspec.convert(body, _Response)
     items = response.output
     parts = [part for item in items if item.type == "message" for part in item.content or ()]
@@ -105,8 +105,8 @@ def read(body: Any) -> Answer:
     tokens = None
     if usage := response.usage:
         cached = (usage.input_tokens_details or _Details()).cached_tokens or 0
-        tokens = Tokens(usage.input_tokens, usage.output_tokens, cached)
-    return Answer(step, _ending(response), tokens)
+        tokens = TokenCounts(usage.input_tokens, usage.output_tokens, cached)
+    return ModelAnswer(step, _ending(response), tokens)
 
 
 def _ending(response: _Response) -> Ending:

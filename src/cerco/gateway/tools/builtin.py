@@ -10,15 +10,15 @@ from cerco.core.host.text import quoted
 from cerco.gateway.config.agent import Effect
 from cerco.gateway.files import File, too_large
 from cerco.gateway.layers.execution import Lease
-from cerco.gateway.layers.workspace import Memory
+from cerco.gateway.layers.workspace import AgentMemory
 from cerco.gateway.refusal import Json, Refusal
 
 
-class Means(NamedTuple):
-    """What a built-in tool may work with."""
+class ToolContext(NamedTuple):
+    """The sandbox, the memory and the limits that a built-in tool may use."""
 
     lease: Lease | None
-    memory: Memory
+    memory: AgentMemory
     offer: Callable[[File], Json]  # to the person
     largest_file: int
 
@@ -31,7 +31,7 @@ class Means(NamedTuple):
 class BuiltInTool(NamedTuple):
     description: str
     effect: Effect
-    perform: Callable[[Means, Json], Awaitable[Json]]
+    perform: Callable[[ToolContext, Json], Awaitable[Json]]
     needs_sandbox: bool = True
 
 
@@ -45,22 +45,22 @@ def describe_result(result: Result[bytes]) -> Json:
     }
 
 
-async def _run(means: Means, arguments: Json) -> Json:
+async def _run(context: ToolContext, arguments: Json) -> Json:
     stdin = arguments["stdin"].encode() if "stdin" in arguments else None
-    return describe_result(await means.sandbox.run(arguments["argv"], stdin))
+    return describe_result(await context.sandbox.run(arguments["argv"], stdin))
 
 
-async def _read_file(means: Means, arguments: Json) -> Json:
-    most = means.sandbox.largest_output
-    data = await _read(means.sandbox, arguments["path"], most + 1)
+async def _read_file(context: ToolContext, arguments: Json) -> Json:
+    most = context.sandbox.largest_output
+    data = await _read(context.sandbox, arguments["path"], most + 1)
     return {"content": data[:most].decode(errors="replace"), "truncated": len(data) > most}
 
 
-async def _send_file(means: Means, arguments: Json) -> Json:
-    data = await _read(means.sandbox, arguments["path"], means.largest_file + 1)
-    if len(data) > means.largest_file:
-        raise too_large(means.largest_file)
-    return means.offer(File(arguments["path"], data))
+async def _send_file(context: ToolContext, arguments: Json) -> Json:
+    data = await _read(context.sandbox, arguments["path"], context.largest_file + 1)
+    if len(data) > context.largest_file:
+        raise too_large(context.largest_file)
+    return context.offer(File(arguments["path"], data))
 
 
 async def _read(lease: Lease, path: str, count: int) -> bytes:
@@ -73,9 +73,9 @@ async def _read(lease: Lease, path: str, count: int) -> bytes:
     return file_commands.read_from(result)[1]
 
 
-async def _write_file(means: Means, arguments: Json) -> Json:
+async def _write_file(context: ToolContext, arguments: Json) -> Json:
     path, content = arguments["path"], arguments["content"].encode()
-    result = await means.sandbox.run(file_commands.writing(path, content), content)
+    result = await context.sandbox.run(file_commands.writing(path, content), content)
     if any(each.is_from_guard for each in result.denials):
         raise _file_refusal("write", path, "the name is protected")
     if failure := file_commands.failure_of(result):
@@ -88,13 +88,13 @@ def _file_refusal(verb: str, path: str, cause: str) -> Refusal:
     return Refusal("execution", "file_refused", reason)
 
 
-async def _read_memory(means: Means, arguments: Json) -> Json:
-    notes = means.memory.notes().items()
+async def _read_memory(context: ToolContext, arguments: Json) -> Json:
+    notes = context.memory.notes().items()
     return {"notes": {key: text for key, text in notes if arguments.get("key", key) == key}}
 
 
-async def _write_memory(means: Means, arguments: Json) -> Json:
-    means.memory.write(arguments["key"], arguments["text"])
+async def _write_memory(context: ToolContext, arguments: Json) -> Json:
+    context.memory.write(arguments["key"], arguments["text"])
     return {"key": arguments["key"]}
 
 

@@ -17,9 +17,9 @@ from mcp.client.streamable_http import streamable_http_client
 
 from cerco import AsyncProcess
 from cerco.errors import CercoError
-from cerco.gateway.config.agent import Server
-from cerco.gateway.config.current import Current
-from cerco.gateway.config.folder import Agent
+from cerco.gateway.config.agent import McpServerSettings
+from cerco.gateway.config.current import CurrentConfig
+from cerco.gateway.config.folder import AgentConfig
 from cerco.gateway.config.pins import Pin
 from cerco.gateway.layers.execution import Lease
 from cerco.gateway.layers.external import Connections
@@ -40,25 +40,25 @@ Mode = Literal["legacy", "auto"]
 _MODES: tuple[Mode, ...] = ("legacy", "auto")
 
 
-class Local(NamedTuple):
+class LocalServer(NamedTuple):
     lease: Lease
     env: Mapping[str, str]
 
 
-class Remote(NamedTuple):
+class RemoteServer(NamedTuple):
     url: str
     headers: Mapping[str, str]
     largest_reply: int
 
 
-class Upstream(NamedTuple):
+class UpstreamServer(NamedTuple):
     name: str
-    server: Server
-    way: Local | Remote
+    server: McpServerSettings
+    way: LocalServer | RemoteServer
 
     @property
     def layer(self) -> Layer:
-        return "execution" if isinstance(self.way, Local) else "external"
+        return "execution" if isinstance(self.way, LocalServer) else "external"
 
     @property
     def label(self) -> str:
@@ -96,20 +96,26 @@ class _Connection:
 
 
 class Upstreams:
-    def __init__(self, current: Current, connections: Connections, outbound: Outbound) -> None:
+    def __init__(
+        self, current: CurrentConfig, connections: Connections, outbound: Outbound
+    ) -> None:
         self._current, self._connections, self._outbound = current, connections, outbound
         self._local: dict[Lease, _Connection] = {}
 
-    def named(self, agent: Agent, name: str, lease: Lease | None) -> Upstream:
+    def named(self, agent: AgentConfig, name: str, lease: Lease | None) -> UpstreamServer:
         server, current = agent.settings.servers[name], self._current
         if lease is not None:
-            return Upstream(name, server, Local(lease, current.secrets.values_of(server.secrets)))
+            return UpstreamServer(
+                name, server, LocalServer(lease, current.secrets.values_of(server.secrets))
+            )
         connection, headers = self._connections.granted(server.connection or "", agent.name)
-        return Upstream(name, server, Remote(connection.url, headers, current.limits.output))
+        return UpstreamServer(
+            name, server, RemoteServer(connection.url, headers, current.limits.output)
+        )
 
     async def call(
         self,
-        upstream: Upstream,
+        upstream: UpstreamServer,
         tool: str,
         arguments: Json,
         pin: Pin | None,
@@ -130,14 +136,14 @@ class Upstreams:
             async with self._guard(upstream, is_write=key is not None):
                 return _describe(await client.call_tool(tool, arguments, meta=meta))
 
-    async def offered(self, upstream: Upstream) -> dict[str, Pin]:
+    async def offered(self, upstream: UpstreamServer) -> dict[str, Pin]:
         async with self._client(upstream) as client, self._guard(upstream, is_write=False):
             return await _offered(client)
 
     @contextlib.asynccontextmanager
-    async def _client(self, upstream: Upstream) -> AsyncIterator[Client]:
+    async def _client(self, upstream: UpstreamServer) -> AsyncIterator[Client]:
         way, timeout = upstream.way, upstream.server.timeout
-        if isinstance(way, Remote):
+        if isinstance(way, RemoteServer):
             connection = _Connection(lambda: self._over_http(way), timeout)
         else:
             self._local = {k: each for k, each in self._local.items() if not each.ended.is_set()}
@@ -147,16 +153,18 @@ class Upstreams:
             connection = self._local[way.lease]
         try:
             if (client := await asyncio.shield(connection.client)) is None:
-                advice = "Check its connection." if isinstance(way, Remote) else "See the log."
+                advice = (
+                    "Check its connection." if isinstance(way, RemoteServer) else "See the log."
+                )
                 reason = f"{upstream.label} did not start or answer, so nothing ran. {advice}"
                 raise Refusal(upstream.layer, "server_unavailable", reason, 502)
             yield client
         finally:
-            if isinstance(way, Remote):
+            if isinstance(way, RemoteServer):
                 connection.ended.set()
 
     @contextlib.asynccontextmanager
-    async def _guard(self, upstream: Upstream, *, is_write: bool) -> AsyncIterator[None]:
+    async def _guard(self, upstream: UpstreamServer, *, is_write: bool) -> AsyncIterator[None]:
         timeout, is_lost = upstream.server.timeout, True
         try:
             async with asyncio.timeout(timeout):
@@ -171,14 +179,14 @@ class Upstreams:
             cause = f"{upstream.label} broke off"
         except (ValueError, RuntimeError):
             is_lost, cause = False, f"{upstream.label} gave an answer that is not a tool's result"
-        if is_lost and isinstance(upstream.way, Local) and upstream.way.lease in self._local:
+        if is_lost and isinstance(upstream.way, LocalServer) and upstream.way.lease in self._local:
             self._local.pop(upstream.way.lease).ended.set()
         if is_write:
             raise outcome_unknown(upstream.layer, cause)
         raise Refusal(upstream.layer, "server_failed", f"{cause}.", 502)
 
     @contextlib.asynccontextmanager
-    async def _over_http(self, way: Remote) -> AsyncIterator[Any]:
+    async def _over_http(self, way: RemoteServer) -> AsyncIterator[Any]:
         http = self._outbound.client(
             way.largest_reply, is_write=True, prepare=lambda x: x.headers.update(way.headers)
         )
@@ -186,7 +194,7 @@ class Upstreams:
             yield streams
 
     @contextlib.asynccontextmanager
-    async def _over_stdio(self, server: Server, way: Local) -> AsyncIterator[Any]:
+    async def _over_stdio(self, server: McpServerSettings, way: LocalServer) -> AsyncIterator[Any]:
         lease = way.lease
         connection = self._local[lease]
         process = await lease.sandbox.popen(
@@ -199,7 +207,7 @@ class Upstreams:
             env=way.env,
         )
         watcher = asyncio.create_task(_end_with(process, connection))
-        last_words = asyncio.create_task(_last_words(process))
+        last_words = asyncio.create_task(_end_of_stderr(process))
         try:
             async with stdio_transport(process, lease.largest_output) as streams:
                 yield streams
@@ -225,7 +233,7 @@ async def _end_with(process: AsyncProcess, connection: _Connection) -> None:
     connection.ended.set()
 
 
-async def _last_words(process: AsyncProcess) -> str:
+async def _end_of_stderr(process: AsyncProcess) -> str:
     last = b""
     with contextlib.suppress(CercoError, OSError):
         while process.stderr and (chunk := await process.stderr.read(1 << 16)):

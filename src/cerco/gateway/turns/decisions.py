@@ -1,24 +1,24 @@
 """Deciding a request, wherever the approver is, and telling everyone what became of it."""
 
-from cerco.gateway.approvals import Approval
+from cerco.gateway.approvals import ApprovalRecord
 from cerco.gateway.audit import Trail
 from cerco.gateway.channels.announcer import Announcer
 from cerco.gateway.models.exchange import proposed_again
 from cerco.gateway.pipeline import Pipeline
 from cerco.gateway.turns.inbox import Inbox
-from cerco.gateway.turns.runner import Runner
+from cerco.gateway.turns.runner import TurnRunner
 
 
 class Decisions:
     def __init__(
-        self, pipeline: Pipeline, inbox: Inbox, runner: Runner, announcer: Announcer
+        self, pipeline: Pipeline, inbox: Inbox, runner: TurnRunner, announcer: Announcer
     ) -> None:
         self._pipeline, self._approvals = pipeline, pipeline.approvals
         self._inbox, self._runner, self._announcer = inbox, runner, announcer
 
     def decide(
         self, trail: Trail, approval_id: str, *, is_approved: bool, reason: str = ""
-    ) -> Approval:
+    ) -> ApprovalRecord:
         """If a model asked, a new turn makes the very call that was approved, and tells it."""
         pipeline, approver = self._pipeline, trail.caller
         agents = pipeline.router.approved_by(approver)
@@ -52,7 +52,7 @@ class Decisions:
                         self._announcer.ask(approval)
                     database.update("approvals", approval.id, told="request")
 
-    def _follow_up(self, approval: Approval, asked_in: int) -> None:
+    def _follow_up(self, approval: ApprovalRecord, asked_in: int) -> None:
         origin = self._inbox.get(asked_in)
         why = f" Their reason: {approval.reason}" if approval.reason else ""
         text = f"[An approver has {approval.state} your call to {approval.tool}.{why}]"
@@ -63,7 +63,7 @@ class Decisions:
             turn = self._inbox.follow_up(origin, approval.id, text, actions=[approval.action()])
         self._runner.start(turn)
 
-    def _tell_requester(self, approval: Approval) -> None:
+    def _tell_requester(self, approval: ApprovalRecord) -> None:
         """Of a request that ended with no decision, and so with no turn that says so."""
         session = self._pipeline.sessions.find(approval.session)
         if session and approval.turn and not self._inbox.has_follow_up(session.id, approval.id):

@@ -11,13 +11,13 @@ from cerco.gateway.audit import Trail
 from cerco.gateway.channels.chats import Chats
 from cerco.gateway.config.settings import Model
 from cerco.gateway.files import MOST_FILES, File
-from cerco.gateway.layers.session import Session
+from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.layers.workspace import Workspace
-from cerco.gateway.models.client import BYTES_PER_TOKEN, Asker, Models, prompt_size
-from cerco.gateway.models.exchange import Answer, Prompt
+from cerco.gateway.models.client import BYTES_PER_TOKEN, BudgetOwner, Models, prompt_size
+from cerco.gateway.models.exchange import ModelAnswer, Prompt
 from cerco.gateway.pipeline import Call, Pipeline
 from cerco.gateway.refusal import Json, Refusal
-from cerco.gateway.turns.context import LONGEST_RESULT, Context, is_final, unanswered
+from cerco.gateway.turns.context import LONGEST_RESULT, ModelContext, is_final, unanswered
 from cerco.gateway.turns.inbox import NEW, Inbox, Turn
 
 _MOST_CALLS = 16  # in one step
@@ -34,7 +34,7 @@ Drafting = Callable[[str], None] | None
 
 class Dialogue:
     def __init__(
-        self, pipeline: Pipeline, inbox: Inbox, context: Context, models: Models, chats: Chats
+        self, pipeline: Pipeline, inbox: Inbox, context: ModelContext, models: Models, chats: Chats
     ) -> None:
         self._pipeline, self._inbox, self._context = pipeline, inbox, context
         self._models, self._chats = models, chats
@@ -62,20 +62,22 @@ class Dialogue:
         trail.passed.add("external")
         return str(turn.steps[-1]["content"])
 
-    def close_books(self, turn: Turn, session: Session, why: str) -> None:
+    def close_books(self, turn: Turn, session: SessionRecord, why: str) -> None:
         """Accounts for a call that a failed turn left without a result."""
         if calls := unanswered(turn.steps):
             result = self._recorded(turn, session, calls[0])
             if result is None and _carries_approval(turn):
                 self._note(turn, session, calls[0], Refusal("session", "turn_failed", why))
 
-    def _enter(self, turn: Turn, trail: Trail) -> tuple[Session, Workspace]:
+    def _enter(self, turn: Turn, trail: Trail) -> tuple[SessionRecord, Workspace]:
         """Before each request to a model too, since an operator or a reload may have stepped in."""
         session, workspace = self._pipeline.enter(trail, turn.session)
         self._pipeline.pauses.check(session.agent)
         return session, workspace
 
-    async def _fetch_attachments(self, turn: Turn, session: Session, workspace: Workspace) -> None:
+    async def _fetch_attachments(
+        self, turn: Turn, session: SessionRecord, workspace: Workspace
+    ) -> None:
         for number, each in enumerate(turn.attachments):
             if "source" not in each:
                 continue
@@ -99,7 +101,7 @@ class Dialogue:
             del each["source"]
             self._inbox.save(turn)
 
-    async def _propose(self, turn: Turn, trail: Trail, on_draft: Drafting) -> Answer:
+    async def _propose(self, turn: Turn, trail: Trail, on_draft: Drafting) -> ModelAnswer:
         session, _ = self._enter(turn, trail)
         *first, last = self._models.of(session.agent)
         for model in first:
@@ -111,14 +113,16 @@ class Dialogue:
                 log.warning("%s failed, so its fallback is asked: %s", model.name, refusal.reason)
         return await self._ask(last, turn, trail, on_draft)
 
-    async def _ask(self, model: Model, turn: Turn, trail: Trail, on_draft: Drafting) -> Answer:
+    async def _ask(self, model: Model, turn: Turn, trail: Trail, on_draft: Drafting) -> ModelAnswer:
         """Less is sent each time that the model says it is too much."""
         session, workspace = self._enter(turn, trail)
-        asker, place = Asker(session.agent, session.account), (session.id, model.name)
+        budget_owner, place = BudgetOwner(session.agent, session.account), (session.id, model.name)
 
         async def summarise(prompt: Prompt) -> str:
             with contextlib.suppress(Refusal):
-                return str((await self._models.ask(asker, model, prompt)).step["content"] or "")
+                return str(
+                    (await self._models.ask(budget_owner, model, prompt)).step["content"] or ""
+                )
             return ""
 
         # A quarter of the context is left for the answer.
@@ -128,7 +132,7 @@ class Dialogue:
         while True:
             prompt = await self._context.prompt(session, workspace, turn, pictures, room, summarise)
             try:
-                answer = await self._models.ask(asker, model, prompt, on_draft)
+                answer = await self._models.ask(budget_owner, model, prompt, on_draft)
                 break
             except Refusal as refusal:
                 size = prompt_size(prompt)
@@ -163,7 +167,7 @@ class Dialogue:
                     pictures.append({"type": file.picture_type, "data": data})
         return pictures
 
-    async def _call(self, turn: Turn, session: Session) -> None:
+    async def _call(self, turn: Turn, session: SessionRecord) -> None:
         """The caller is whoever sent the message. A refusal is the call's result."""
         call = unanswered(turn.steps)[0]
         if self._recorded(turn, session, call) is not None:
@@ -183,7 +187,7 @@ class Dialogue:
             result = refusal
         self._note(turn, session, call, result)
 
-    def _recorded(self, turn: Turn, session: Session, call: Json) -> Json | Refusal | None:
+    def _recorded(self, turn: Turn, session: SessionRecord, call: Json) -> Json | Refusal | None:
         """What became of the call before a crash. No layer's refusal today may hide that."""
         result = self._pipeline.journal.recorded(turn.session, _key(turn))
         if result is not None:
@@ -193,7 +197,7 @@ class Dialogue:
     def _note(
         self,
         turn: Turn,
-        session: Session,
+        session: SessionRecord,
         call: Json,
         result: Json | Refusal,
         *,
@@ -230,7 +234,7 @@ class Dialogue:
         turn.steps.append({"role": "tool", "tool_call_id": call["id"], "content": text})
 
 
-def _usable(answer: Answer) -> Json:
+def _usable(answer: ModelAnswer) -> Json:
     """The step, unless the model was stopped. A call that was cut off could say 10 for 100."""
     step, calls = answer.step, answer.step.get("tool_calls", ())
     if answer.ending == "refused":

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cerco.gateway import jsontext
-from cerco.gateway.config.current import Current
+from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.database import Database
 from cerco.gateway.identity.tokens import hashed
-from cerco.gateway.layers.session import Session
+from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.refusal import Json, Refusal
 
 NEW = "/new"
@@ -60,7 +60,7 @@ class Turn:
 
 
 class Inbox:
-    def __init__(self, database: Database, current: Current) -> None:
+    def __init__(self, database: Database, current: CurrentConfig) -> None:
         self._database, self._current = database, current
 
     def note_event(self, channel: str, event: str) -> None:
@@ -76,7 +76,7 @@ class Inbox:
         self._database.run("DELETE FROM events WHERE time < ?", moment)
 
     def accept(
-        self, session: Session, sender: str, text: str, *, key: str | None = None, **more: Any
+        self, session: SessionRecord, sender: str, text: str, *, key: str | None = None, **more: Any
     ) -> Turn:
         """The reply's address is fixed here, and nothing changes it later."""
         text = self._current.secrets.redact(text)

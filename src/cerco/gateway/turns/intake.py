@@ -1,4 +1,4 @@
-"""Taking in what a chat service has proven to be its own, by webhook, socket or polling."""
+"""Accepts a chat service's authenticated events, which come by webhook, socket or polling."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from cerco.gateway.audit import Trail
 from cerco.gateway.channels.announcer import Announcer
 from cerco.gateway.channels.chats import Chats
 from cerco.gateway.channels.outbox import Outbox
-from cerco.gateway.channels.service import Bounce, Message, Press, Service, require_recent
+from cerco.gateway.channels.service import Bounce, ButtonPress, ChatMessage, Service, require_recent
 from cerco.gateway.database import StorageError
 from cerco.gateway.identity.caller import Caller, account_on
 from cerco.gateway.pipeline import Pipeline
@@ -20,7 +20,7 @@ from cerco.gateway.rates import Throttle
 from cerco.gateway.refusal import Refusal, restored
 from cerco.gateway.turns.decisions import Decisions
 from cerco.gateway.turns.inbox import Inbox
-from cerco.gateway.turns.runner import Runner
+from cerco.gateway.turns.runner import TurnRunner
 from cerco.gateway.turns.threads import Threads
 
 _VERDICT = re.compile(r"(?is)\s*[/!]?(approve|reject) +([0-9a-f]{16})(?:\s+(.*))?")
@@ -30,7 +30,7 @@ _SHORTEST_ROUND = 0.2
 log = logging.getLogger(__name__)
 
 
-class Taken(NamedTuple):
+class IntakeResult(NamedTuple):
     accepted: int
     refusals: list[Refusal]
 
@@ -48,7 +48,7 @@ class Intake:
         throttle: Throttle,
         inbox: Inbox,
         threads: Threads,
-        runner: Runner,
+        runner: TurnRunner,
         decisions: Decisions,
         announcer: Announcer,
         outbox: Outbox,
@@ -59,7 +59,7 @@ class Intake:
         self._listeners: list[asyncio.Task[None]] = []
         self.deaf_since: dict[str, float] = {}  # for each channel whose connection is failing
 
-    async def take(self, name: str, body: bytes, *, may_defer: bool = True) -> Taken | str:
+    async def take(self, name: str, body: bytes, *, may_defer: bool = True) -> IntakeResult | str:
         """Each event is on disk when this returns. Text is the answer to a challenge.
 
         Without `may_defer`, a sender who is over a limit is told so, and not left to a redelivery.
@@ -70,7 +70,7 @@ class Intake:
                 self._pipeline.tenant.check()
                 events = await self._chats.named(name).read(body)
         except Refusal as refusal:
-            return Taken(0, [refusal])
+            return IntakeResult(0, [refusal])
         if isinstance(events, str):
             return events
         accepted, refusals = 0, []
@@ -79,7 +79,7 @@ class Intake:
                 service = self._chats.named(name)
                 if isinstance(event, Bounce):
                     self._outbox.bounce(name, event)
-                elif isinstance(event, Press):
+                elif isinstance(event, ButtonPress):
                     await service.acknowledge(event)
                     self._decide(name, service, event)
                     accepted += 1
@@ -88,11 +88,11 @@ class Intake:
             except Refusal as refusal:
                 if refusal.status == 429 and not may_defer:
                     apology = self._pipeline.current.config.wording()("unanswered")
-                    if refusal.code != "rate_limited" and isinstance(event, Message):
+                    if refusal.code != "rate_limited" and isinstance(event, ChatMessage):
                         self._outbox.say(name, event.address, apology)
                     refusal.status = 403
                 refusals.append(refusal)
-        return Taken(accepted, refusals)
+        return IntakeResult(accepted, refusals)
 
     async def listen(self) -> None:
         """Connects to the services that need no webhook, in place of any earlier connection."""
@@ -140,13 +140,13 @@ class Intake:
             return True
         return isinstance(taken, str) or taken.busy is None
 
-    def _receive(self, name: str, service: Service, message: Message) -> bool:
+    def _receive(self, name: str, service: Service, message: ChatMessage) -> bool:
         """False if it was only overheard."""
         pipeline, text = self._pipeline, self._pipeline.current.secrets.redact(message.text)
         if _VERDICT.fullmatch(text):
             require_recent(message.sent, service.oldest)
             address = message.address if message.is_group else service.address_of(message.sender)
-            self._decide(name, service, Press(message.id, message.sender, text, address))
+            self._decide(name, service, ButtonPress(message.id, message.sender, text, address))
             return True
         line = partial(self._threads.add, name, message.conversation, message.id, message.sender)
         if not self._is_addressed(name, service, message):
@@ -174,7 +174,7 @@ class Intake:
         self._runner.start(turn)
         return True
 
-    def _is_addressed(self, name: str, service: Service, message: Message) -> bool:
+    def _is_addressed(self, name: str, service: Service, message: ChatMessage) -> bool:
         if message.addressee == "bot" or service.channel.answers == "all":
             return True
         is_follow_up = message.addressee == "thread" and service.channel.answers == "addressed"
@@ -185,7 +185,7 @@ class Intake:
         trail.caller = Caller(account_on(service.channel, [sender]), channel, sender, chat=chat)
         self._throttle.count(trail)
 
-    def _decide(self, name: str, service: Service, press: Press) -> None:
+    def _decide(self, name: str, service: Service, press: ButtonPress) -> None:
         """Whoever pressed hears what came of it, unless the channel does not know them at all."""
         if (verdict := _VERDICT.fullmatch(press.value)) is None:
             return

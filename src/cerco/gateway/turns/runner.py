@@ -13,7 +13,7 @@ from cerco.gateway.audit import Trail
 from cerco.gateway.channels.outbox import Outbox
 from cerco.gateway.database import StorageError
 from cerco.gateway.identity.caller import Caller
-from cerco.gateway.layers.session import Session
+from cerco.gateway.layers.session import SessionRecord
 from cerco.gateway.pipeline import Pipeline
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.turns.dialogue import Dialogue
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Watcher:
+class SessionWatcher:
     """Someone who follows a session as it happens."""
 
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -36,7 +36,7 @@ class Watcher:
     draft: tuple[int, str] | None = None  # a turn, and what its model has written so far
 
 
-class Runner:
+class TurnRunner:
     def __init__(
         self, pipeline: Pipeline, inbox: Inbox, threads: Threads, dialogue: Dialogue, outbox: Outbox
     ) -> None:
@@ -44,7 +44,7 @@ class Runner:
         self._dialogue, self._outbox = dialogue, outbox
         self._workers: dict[str, asyncio.Task[None]] = {}
         self._awaited: dict[int, asyncio.Event] = {}
-        self._watchers: dict[str, set[Watcher]] = {}
+        self._watchers: dict[str, set[SessionWatcher]] = {}
         self._room = asyncio.Semaphore(_MOST_AT_ONCE)
         self._shares: WeakValueDictionary[Caller, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -63,8 +63,8 @@ class Runner:
         return self._inbox.get(turn.id)
 
     @contextlib.contextmanager
-    def watching(self, session: str) -> Iterator[Watcher]:
-        watcher, watchers = Watcher(), self._watchers.setdefault(session, set())
+    def watching(self, session: str) -> Iterator[SessionWatcher]:
+        watcher, watchers = SessionWatcher(), self._watchers.setdefault(session, set())
         watchers.add(watcher)
         try:
             yield watcher
@@ -73,7 +73,7 @@ class Runner:
             if not watchers:
                 del self._watchers[session]
 
-    def conclude(self, turn: Turn, session: Session) -> None:
+    def conclude(self, turn: Turn, session: SessionRecord) -> None:
         """Ends a turn and queues what the person is told, both or neither."""
         config = self._pipeline.current.config
         files = self._pipeline.files.offered_in(session.id, turn.id)
@@ -91,7 +91,7 @@ class Runner:
             raise
         self._announce(turn)
 
-    def fail(self, turn: Turn, session: Session, refusal: Refusal) -> None:
+    def fail(self, turn: Turn, session: SessionRecord, refusal: Refusal) -> None:
         refusal.reason = self._pipeline.current.secrets.redact(refusal.reason)
         self._dialogue.close_books(turn, session, refusal.reason)
         turn.refusal = {**refusal.body(), "status": refusal.status}
@@ -122,7 +122,7 @@ class Runner:
         share = self._pipeline.current.limits.turns_per_sender
         return self._shares.setdefault(caller, asyncio.Semaphore(share))
 
-    async def _persist(self, turn: Turn, session: Session) -> None:
+    async def _persist(self, turn: Turn, session: SessionRecord) -> None:
         """While the disk fails, the turn waits in memory with all that it has got so far."""
         while True:
             try:
@@ -135,7 +135,7 @@ class Runner:
                 self._awaited.pop(turn.id, asyncio.Event()).set()
             await asyncio.sleep(_DISK_PAUSE)
 
-    async def _answer(self, turn: Turn, session: Session) -> None:
+    async def _answer(self, turn: Turn, session: SessionRecord) -> None:
         if turn.refusal:
             self.conclude(turn, session)
             return
@@ -156,7 +156,7 @@ class Runner:
         else:
             self.conclude(turn, session)
 
-    def _post(self, turn: Turn, session: Session, files: list[dict[str, str]]) -> None:
+    def _post(self, turn: Turn, session: SessionRecord, files: list[dict[str, str]]) -> None:
         say = self._pipeline.current.config.wording(session.agent)
         about = {"session": session.id, "turn": turn.id}
         self._outbox.say(session.channel, turn.address, turn.said, **about)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from cerco.gateway.database import Database
-from cerco.gateway.layers.session import Session
+from cerco.gateway.layers.session import SessionRecord
 
 _MOST_LINES = 50
 _LONGEST_LINE = 4000
@@ -38,7 +38,7 @@ class Threads:
             *(text[:_LONGEST_LINE], time.time()),
         )
 
-    def heard_by(self, session: Session, after: float, until: float) -> Sequence[sqlite3.Row]:
+    def heard_by(self, session: SessionRecord, after: float, until: float) -> Sequence[sqlite3.Row]:
         """The newest lines that are not the session's own, oldest first."""
         if not session.is_group:
             return []

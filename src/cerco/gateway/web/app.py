@@ -16,8 +16,8 @@ from cerco.gateway.config.values import is_loopback
 from cerco.gateway.database import StorageError
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.web import api, api_operators, console, pages, shapes
-from cerco.gateway.web.door import NO_SNIFFING, Door, as_json, refusal_headers
 from cerco.gateway.web.mcp import McpEndpoint
+from cerco.gateway.web.request_checks import NO_SNIFFING, RequestChecks, as_json, refusal_headers
 from cerco.gateway.web.sign_in import SignInPages, area_of
 from cerco.gateway.web.webhooks import webhook_routes
 from cerco.version import __version__
@@ -28,8 +28,8 @@ _TOOL_CALL = re.compile(r"/v1/sessions/([^/]+)/tools/([^/]+)")
 
 
 def build_app(gateway: Gateway) -> ASGIApp:
-    door = Door(gateway)
-    mcp, sign_in = McpEndpoint(gateway, door), SignInPages(gateway, door)
+    checks = RequestChecks(gateway)
+    mcp, sign_in = McpEndpoint(gateway, checks), SignInPages(gateway, checks)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -46,13 +46,13 @@ def build_app(gateway: Gateway) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.include_router(api.session_routes(gateway, door))
-    app.include_router(api_operators.operator_routes(gateway, door))
-    app.include_router(webhook_routes(gateway, door))
-    app.include_router(_monitoring_routes(gateway, door))
-    app.include_router(_page_routes(gateway, door))
+    app.include_router(api.session_routes(gateway, checks))
+    app.include_router(api_operators.operator_routes(gateway, checks))
+    app.include_router(webhook_routes(gateway, checks))
+    app.include_router(_monitoring_routes(gateway, checks))
+    app.include_router(_page_routes(gateway, checks))
     app.include_router(sign_in.routes())
-    app.include_router(console.Console(gateway, door).routes())
+    app.include_router(console.Console(gateway, checks).routes())
     app.router.routes.append(Route("/mcp", mcp))
 
     @app.exception_handler(Refusal)
@@ -84,7 +84,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
             return
         request = Request(scope, receive)
         try:
-            response = await api.tool_call(gateway, door, request, found[1], found[2])
+            response = await api.tool_call(gateway, checks, request, found[1], found[2])
         except Refusal as refusal:
             response = await refused(request, refusal)
         except StorageError as error:
@@ -94,7 +94,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
     return with_tool_calls_first
 
 
-def _monitoring_routes(gateway: Gateway, door: Door) -> APIRouter:
+def _monitoring_routes(gateway: Gateway, checks: RequestChecks) -> APIRouter:
     router = APIRouter(tags=["health"])
 
     @router.get("/healthz")
@@ -108,7 +108,7 @@ def _monitoring_routes(gateway: Gateway, door: Door) -> APIRouter:
     async def metrics(request: Request) -> Response:
         """For Prometheus. From anywhere but this host itself, it needs an approver's token."""
         if not _is_local(request):
-            async with door.bearer(request, "read", "metrics") as trail:
+            async with checks.bearer(request, "read", "metrics") as trail:
                 gateway.pipeline.router.approved_by(trail.caller)
         gateway.health.measure()
         content = generate_latest(gateway.metrics.registry)
@@ -117,7 +117,7 @@ def _monitoring_routes(gateway: Gateway, door: Door) -> APIRouter:
     return router
 
 
-def _page_routes(gateway: Gateway, door: Door) -> APIRouter:
+def _page_routes(gateway: Gateway, checks: RequestChecks) -> APIRouter:
     router = APIRouter(include_in_schema=False)
     router.get("/assets/{name}")(pages.asset)
 
@@ -128,7 +128,7 @@ def _page_routes(gateway: Gateway, door: Door) -> APIRouter:
     @router.get("/chat")
     async def chat(request: Request) -> Response:
         """Its script uses the API, with the login's cookie."""
-        with door.signed_in(request, "read", "chat") as (trail, login):
+        with checks.signed_in(request, "read", "chat") as (trail, login):
             agent, current = gateway.pipeline.route(trail), gateway.current
             say = current.config.wording(agent)
             return pages.page(

@@ -9,33 +9,33 @@ from fastapi import APIRouter, Request, Response
 
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
-from cerco.gateway.layers.session import Session
-from cerco.gateway.listing import Filter, whole_number
+from cerco.gateway.layers.session import SessionRecord
+from cerco.gateway.listing import ListFilter, whole_number
 from cerco.gateway.refusal import Json, Refusal
 from cerco.gateway.usage import daily_usage, spent
 from cerco.gateway.web import pages
-from cerco.gateway.web.door import Door
-from cerco.gateway.web.logins import Login
+from cerco.gateway.web.logins import WebLogin
+from cerco.gateway.web.request_checks import RequestChecks
 from cerco.gateway.web.timeline import timeline
 
 ROOT = "/console"
 _PAGE = 50
 
 
-class Visit(NamedTuple):
+class ConsoleRequest(NamedTuple):
     request: Request
     trail: Trail
-    login: Login
+    login: WebLogin
     agents: tuple[str, ...]
 
     @property
-    def filter(self) -> Filter:
-        return Filter.of(self.agents, self.request.query_params, _PAGE)
+    def filter(self) -> ListFilter:
+        return ListFilter.of(self.agents, self.request.query_params, _PAGE)
 
 
 class Console:
-    def __init__(self, gateway: Gateway, door: Door) -> None:
-        self._gateway, self._pipeline, self._door = gateway, gateway.pipeline, door
+    def __init__(self, gateway: Gateway, checks: RequestChecks) -> None:
+        self._gateway, self._pipeline, self._checks = gateway, gateway.pipeline, checks
 
     def routes(self) -> APIRouter:
         router = APIRouter(prefix=ROOT, include_in_schema=False)
@@ -71,7 +71,7 @@ class Console:
     async def _decide(self, request: Request, id: str) -> Response:
         """It leads to that request's own page, where a second click finds no other's button."""
         with self._visit(request, "decide") as visit:
-            form = await self._door.form(request, visit.login.csrf)
+            form = await self._checks.form(request, visit.login.csrf)
             if (verdict := form.get("verdict")) not in ("approve", "reject"):
                 raise Refusal("tool", "invalid_request", "choose Approve or Reject.", 422)
             trail, is_approved = visit.trail, verdict == "approve"
@@ -105,7 +105,7 @@ class Console:
 
     async def _end_session(self, request: Request, id: str) -> Response:
         with self._visit(request, "end") as visit:
-            await self._door.form(request, visit.login.csrf)
+            await self._checks.form(request, visit.login.csrf)
             session = self._own_session(visit, id)
             visit.trail.agent, visit.trail.session = session.agent, session.id
             await self._pipeline.end(session)
@@ -129,7 +129,7 @@ class Console:
 
     async def _pause(self, request: Request, name: str) -> Response:
         with self._visit(request, "pause") as visit:
-            form = await self._door.form(request, visit.login.csrf)
+            form = await self._checks.form(request, visit.login.csrf)
             self._pipeline.set_paused(visit.trail, name, is_paused=form.get("state") != "running")
         return pages.redirect(f"{ROOT}/agents")
 
@@ -140,18 +140,20 @@ class Console:
             )
             return self._page(visit, "audit", entries=entries, has_more=has_more)
 
-    def _own_session(self, visit: Visit, session_id: str) -> Session:
+    def _own_session(self, visit: ConsoleRequest, session_id: str) -> SessionRecord:
         session = self._pipeline.sessions.find(session_id)
         if session is None or session.agent not in visit.agents:
             raise Refusal("session", "not_found", "your agents have no such session.", 404)
         return session
 
     @contextlib.contextmanager
-    def _visit(self, request: Request, action: str = "read") -> Iterator[Visit]:
-        with self._door.signed_in(request, action, "console") as (trail, login):
-            yield Visit(request, trail, login, self._pipeline.router.approved_by(login.caller))
+    def _visit(self, request: Request, action: str = "read") -> Iterator[ConsoleRequest]:
+        with self._checks.signed_in(request, action, "console") as (trail, login):
+            yield ConsoleRequest(
+                request, trail, login, self._pipeline.router.approved_by(login.caller)
+            )
 
-    def _page(self, visit: Visit, name: str, status: int = 200, **values: Any) -> Response:
+    def _page(self, visit: ConsoleRequest, name: str, status: int = 200, **values: Any) -> Response:
         gateway, settings = self._gateway, self._gateway.current.settings
         accounts = {x.account for x in settings.routes.values() if x.agent in visit.agents}
         shared: Json = {

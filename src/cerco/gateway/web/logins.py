@@ -6,19 +6,19 @@ from typing import NamedTuple
 
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller, unauthenticated
-from cerco.gateway.identity.tokens import Tokens, hashed
+from cerco.gateway.identity.tokens import TokenStore, hashed
 
 LIFETIME = 8 * 3600
 LOGIN_COOKIE = "cerco_session"
 
 
-class Login(NamedTuple):
+class WebLogin(NamedTuple):
     caller: Caller
     csrf: str
 
 
 class Logins:
-    def __init__(self, database: Database, tokens: Tokens) -> None:
+    def __init__(self, database: Database, tokens: TokenStore) -> None:
         self._database, self._tokens = database, tokens
 
     def start(self, caller: Caller) -> str:
@@ -37,13 +37,13 @@ class Logins:
         )
         return cookie
 
-    def find(self, cookie: str) -> Login:
+    def find(self, cookie: str) -> WebLogin:
         sql = "SELECT * FROM logins WHERE hash = ? AND expires > ?"
         if (row := self._database.one(sql, hashed(cookie), time.time())) is None:
             raise unauthenticated("not_signed_in", "you are not signed in.")
         if row["token"]:
             self._tokens.check_still_valid(row["token"])
-        return Login(Caller(row["account"], row["channel"], row["sender"]), row["csrf"])
+        return WebLogin(Caller(row["account"], row["channel"], row["sender"]), row["csrf"])
 
     def end(self, cookie: str) -> None:
         self._database.run("DELETE FROM logins WHERE hash = ?", hashed(cookie))

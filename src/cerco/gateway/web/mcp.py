@@ -28,7 +28,7 @@ from cerco.gateway.pipeline import Call
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.tools.upstream import KEY_META
 from cerco.gateway.web import shapes
-from cerco.gateway.web.door import Door, as_json, parse_body, require_same_origin
+from cerco.gateway.web.request_checks import RequestChecks, as_json, parse_body, require_same_origin
 from cerco.version import __version__
 
 Context = ServerRequestContext[Any, Any]
@@ -38,8 +38,8 @@ _UNNAMED = "mcp"
 
 
 class McpEndpoint:
-    def __init__(self, gateway: Gateway, door: Door) -> None:
-        self._gateway, self._door = gateway, door
+    def __init__(self, gateway: Gateway, checks: RequestChecks) -> None:
+        self._gateway, self._checks = gateway, checks
         server: Server[Any] = Server(
             "cerco-gateway", version=__version__, on_list_tools=self._list, on_call_tool=self._call
         )
@@ -52,12 +52,12 @@ class McpEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, pipeline = Request(scope, receive), self._gateway.pipeline
-        async with self._door.bearer(request, "mcp") as trail:
+        async with self._checks.bearer(request, "mcp") as trail:
             trail.records_success = False
             require_same_origin(request)
             pipeline.route(trail)
             conversation = _conversation_of(request)
-            message = parse_body(body := await self._door.body(request))
+            message = parse_body(body := await self._checks.body(request))
             if request.method == "DELETE" and conversation.startswith(f"{_UNNAMED}/"):
                 await pipeline.end(pipeline.open(trail, conversation))
                 await Response(None, 204)(scope, receive, send)

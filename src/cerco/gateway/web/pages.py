@@ -13,7 +13,7 @@ from markupsafe import Markup
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from cerco.gateway import legible
+from cerco.gateway import safe_text
 from cerco.gateway.refusal import LAYERS, Json
 
 _HEADERS = {
@@ -37,11 +37,11 @@ def _plain(value: Any) -> Any:
     """For any value at all, so that a template that forgets a filter still hides nothing."""
     if type(value) is not str:
         return "" if value is None else value
-    return "".join(piece for piece, _ in legible.runs(value, is_exact=False))
+    return "".join(piece for piece, _ in safe_text.runs(value, is_exact=False))
 
 
 def _marked(text: str, *, is_exact: bool) -> Markup:
-    pieces = legible.runs(text, is_exact=is_exact)
+    pieces = safe_text.runs(text, is_exact=is_exact)
     return Markup().join(Markup("<mark>{}</mark>").format(x) if mark else x for x, mark in pieces)
 
 
@@ -59,7 +59,7 @@ def _may_reorder(value: Any) -> bool:
     """Beside right-to-left letters, numbers and Latin words are drawn in another order."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     is_mixed = not isinstance(value, str) or bool(re.search(r"[\dA-Za-z]", text))
-    return is_mixed and legible.has_right_to_left(text)
+    return is_mixed and safe_text.has_right_to_left(text)
 
 
 def _fields(text: str) -> Json | None:

@@ -15,8 +15,8 @@ from cerco.gateway.identity.caller import unauthenticated
 from cerco.gateway.identity.oidc import Provider, SignIn
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.web import pages
-from cerco.gateway.web.door import Door
 from cerco.gateway.web.logins import LIFETIME, LOGIN_COOKIE
+from cerco.gateway.web.request_checks import RequestChecks
 
 CALLBACK = "/login/callback"
 _FORM_COOKIE, _ATTEMPT_COOKIE = "cerco_form", "cerco_attempt"
@@ -24,8 +24,8 @@ _ATTEMPT_SECONDS = 600
 
 
 class SignInPages:
-    def __init__(self, gateway: Gateway, door: Door) -> None:
-        self._gateway, self._door = gateway, door
+    def __init__(self, gateway: Gateway, checks: RequestChecks) -> None:
+        self._gateway, self._checks = gateway, checks
 
     def routes(self) -> APIRouter:
         router = APIRouter(include_in_schema=False)
@@ -66,13 +66,13 @@ class SignInPages:
         return self.page(request, self.goal_of(request))
 
     async def _with_token(self, request: Request) -> Response:
-        with self._door.stranger(request, Trail("sign in")) as trail:
-            form = await self._door.form(request, request.cookies.get(_FORM_COOKIE, ""))
-            await self._door.identify(trail, form.get("token", "").strip())
+        with self._checks.stranger(request, Trail("sign in")) as trail:
+            form = await self._checks.form(request, request.cookies.get(_FORM_COOKIE, ""))
+            await self._checks.identify(trail, form.get("token", "").strip())
             return self._admit(request, trail, pages.redirect(self.goal_of(request)))
 
     async def _leave(self, request: Request, name: str) -> Response:
-        with self._door.stranger(request, Trail("sign in", records_success=False)):
+        with self._checks.stranger(request, Trail("sign in", records_success=False)):
             attempt = SignIn(secrets.token_hex(32), self._callback_url(request))
             response = pages.redirect(await self._provider(name).sign_in_url(attempt))
         kept = f"{name}:{attempt.secret}:{quote(self.goal_of(request), safe='')}"
@@ -80,8 +80,8 @@ class SignInPages:
         return self._with_cookie(response, request, _ATTEMPT_COOKIE, kept, _ATTEMPT_SECONDS, "lax")
 
     async def _returned(self, request: Request) -> Response:
-        with self._door.stranger(request, Trail("sign in")) as trail:
-            self._door.check_tenant(trail)
+        with self._checks.stranger(request, Trail("sign in")) as trail:
+            self._checks.check_tenant(trail)
             name, _, rest = request.cookies.get(_ATTEMPT_COOKIE, "").partition(":")
             attempt = SignIn(rest.partition(":")[0], self._callback_url(request))
             state, query = attempt.derived("state").encode(), request.query_params
@@ -104,9 +104,9 @@ class SignInPages:
 
     async def _sign_out(self, request: Request) -> Response:
         area = area_of(request.url.path)
-        with self._door.signed_in(request, "sign out", area) as (_, login):
-            await self._door.form(request, login.csrf)
-            self._door.logins.end(request.cookies[LOGIN_COOKIE])
+        with self._checks.signed_in(request, "sign out", area) as (_, login):
+            await self._checks.form(request, login.csrf)
+            self._checks.logins.end(request.cookies[LOGIN_COOKIE])
         return self._with_cookie(pages.redirect(f"{area}/login"), request, LOGIN_COOKIE, "")
 
     def _admit(self, request: Request, trail: Trail, response: Response) -> Response:
@@ -115,7 +115,7 @@ class SignInPages:
             pipeline.route(trail)
         else:
             pipeline.router.approved_by(trail.caller)
-        cookie = self._door.logins.start(trail.caller)
+        cookie = self._checks.logins.start(trail.caller)
         return self._with_cookie(response, request, LOGIN_COOKIE, cookie)
 
     def _provider(self, name: str) -> Provider:

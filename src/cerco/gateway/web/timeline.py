@@ -1,8 +1,8 @@
 """A session as one sequence: what was said, each call with its result, and each decision."""
 
 from cerco.gateway.assembly import Gateway
-from cerco.gateway.layers.session import Session
-from cerco.gateway.listing import Filter, joined
+from cerco.gateway.layers.session import SessionRecord
+from cerco.gateway.listing import ListFilter, joined
 from cerco.gateway.refusal import Json
 
 # The audit trail's own entries for these would only repeat the turns.
@@ -18,7 +18,9 @@ _MOMENTS = f"""(
         AND NOT (action IN ('message', 'reply', 'notify', 'open') AND outcome = 'done'))"""
 
 
-def timeline(gateway: Gateway, session: Session, wanted: Filter) -> tuple[list[Json], bool]:
+def timeline(
+    gateway: Gateway, session: SessionRecord, wanted: ListFilter
+) -> tuple[list[Json], bool]:
     """The first page holds the newest moments. Each page reads from its oldest."""
     rows, has_more = wanted.select(
         gateway.database,

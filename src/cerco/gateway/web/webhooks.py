@@ -6,22 +6,22 @@ from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
 from cerco.gateway.channels.whatsapp import LARGEST_BATCH, WhatsAppService
 from cerco.gateway.refusal import Refusal
-from cerco.gateway.web.door import Door, as_json, as_text
+from cerco.gateway.web.request_checks import RequestChecks, as_json, as_text
 
 
-def webhook_routes(gateway: Gateway, door: Door) -> APIRouter:
+def webhook_routes(gateway: Gateway, checks: RequestChecks) -> APIRouter:
     router = APIRouter(prefix="/v1/channels", tags=["webhooks"], responses={"default": {}})
 
     @router.post("/{name}")
     async def receive(request: Request, name: str) -> Response:
         """Events from Slack, Telegram or WhatsApp, proven as each service specifies."""
-        with door.stranger(request, Trail("webhook", name, records_success=False)) as trail:
-            door.check_tenant(trail)
+        with checks.stranger(request, Trail("webhook", name, records_success=False)) as trail:
+            checks.check_tenant(trail)
             service, limit = gateway.chats.named(name), gateway.current.limits.body
             if isinstance(service, WhatsAppService):
                 # Refusing a large batch would lose every message in it, however often it was sent.
                 limit = max(limit, LARGEST_BATCH)
-            service.verify(request.headers, body := await door.body(request, limit))
+            service.verify(request.headers, body := await checks.body(request, limit))
         taken = await gateway.intake.take(name, body)
         if isinstance(taken, str):
             return as_text(taken)
@@ -33,8 +33,8 @@ def webhook_routes(gateway: Gateway, door: Door) -> APIRouter:
     @router.get("/{name}")
     async def subscribe(request: Request, name: str) -> Response:
         """WhatsApp's verification of the address."""
-        with door.stranger(request, Trail("webhook", name)) as trail:
-            door.check_tenant(trail)
+        with checks.stranger(request, Trail("webhook", name)) as trail:
+            checks.check_tenant(trail)
             if not isinstance(service := gateway.chats.named(name), WhatsAppService):
                 raise Refusal("route", "no_channel", "this channel takes only POST.", 405)
             return as_text(service.subscribe(request.query_params))

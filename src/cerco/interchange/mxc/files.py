@@ -4,20 +4,22 @@ import sys
 
 from cerco.core.host import winpaths
 from cerco.core.policy.rules import Level
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.files import FileRules, deepest
 from cerco.interchange.keys import Table
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.keys import FILE_LISTS
-from cerco.interchange.places import Place, Places, is_windows_path
+from cerco.interchange.places import ForeignPath, ForeignPaths, is_windows_path
 
 _ON_LINUX = ("bubblewrap", "lxc", "wslc")
 
 
-def convert_files(section: Table, containment: str, places: Places, draft: Draft) -> None:
+def convert_files(
+    section: Table, containment: str, places: ForeignPaths, draft: ImportedPolicy
+) -> None:
     draft.add("extends", "strict")
     rules = FileRules(draft, places)
-    named: dict[Level, list[Place]] = {level: [] for level in FILE_LISTS}
+    named: dict[Level, list[ForeignPath]] = {level: [] for level in FILE_LISTS}
     for level, name in FILE_LISTS.items():
         key = f"filesystem.{name}"
         for text in section.get(name, ()):
@@ -62,7 +64,7 @@ def _is_rooted(text: str) -> bool:
     return text.startswith(("/", "~/")) or text == "~" or (is_windows_path(text) and text[0] != ".")
 
 
-def _grant(key: str, text: str, rules: FileRules, draft: Draft) -> Place | None:
+def _grant(key: str, text: str, rules: FileRules, draft: ImportedPolicy) -> ForeignPath | None:
     if not _is_rooted(text):
         draft.lose(key, "MXC gives a relative path no fixed meaning, so it is left out", text)
     elif _is_drive(text):
@@ -80,7 +82,9 @@ def _is_drive(text: str) -> bool:
     return path.count("/") == 1 and winpaths.is_internal(path)
 
 
-def _deny(key: str, text: str, rules: FileRules, places: Places, draft: Draft) -> Place | None:
+def _deny(
+    key: str, text: str, rules: FileRules, places: ForeignPaths, draft: ImportedPolicy
+) -> ForeignPath | None:
     if not _is_rooted(text):
         reason = "MXC gives a relative path no fixed meaning, so it is denied in the workspace"
         draft.lose(key, reason, text)

@@ -4,14 +4,14 @@ import re
 
 from cerco.core.policy.keys import KEYS
 from cerco.errors import PolicyError
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.hosts import convert_services
 from cerco.interchange.keys import Table, each_of
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.files import convert_files
 from cerco.interchange.mxc.keys import PROCESS_CONTAINER, SEATBELT
 from cerco.interchange.mxc.network import convert_network
-from cerco.interchange.places import Places
+from cerco.interchange.places import ForeignPaths
 
 _VERSIONS = re.compile(r"(0\.[6-9]|1\.0)\.[0-9]+(-\w+)?")
 _WITH_DESKTOP = ("processcontainer", "appcontainer", "seatbelt", "macos_sandbox")
@@ -19,7 +19,7 @@ _CONTAINMENTS = (*_WITH_DESKTOP, "process", "bubblewrap", "lxc", "wslc", "isolat
 _NETWORK_CAPABILITY = "internetClient"
 
 
-def convert(config: Table, places: Places, draft: Draft) -> None:
+def convert(config: Table, places: ForeignPaths, draft: ImportedPolicy) -> None:
     if (phase := config.get("phase", "provision")) != "provision":
         raise PolicyError(
             f'a "{phase}" request does not hold the rules. Import the "provision" request.'
@@ -47,7 +47,7 @@ def convert(config: Table, places: Places, draft: Draft) -> None:
         convert_services(f"{name}.extraMachLookups", services, draft)
 
 
-def _process(process: Table, places: Places, draft: Draft) -> None:
+def _process(process: Table, places: ForeignPaths, draft: ImportedPolicy) -> None:
     if timeout := process.get("timeout"):
         draft.values["process.timeout"] = (
             f"{timeout}ms" if timeout % 1000 else f"{timeout // 1000}s"
@@ -68,14 +68,14 @@ def _process(process: Table, places: Places, draft: Draft) -> None:
         draft.note("process.cwd", reason, cwd)
 
 
-def _is_workspace(text: str, places: Places) -> bool:
+def _is_workspace(text: str, places: ForeignPaths) -> bool:
     try:
         return places.at(places.spelled(text)).path == places.workspace
     except ValueError:
         return False
 
 
-def _desktop(ui: Table, containment: str, draft: Draft) -> None:
+def _desktop(ui: Table, containment: str, draft: ImportedPolicy) -> None:
     wanted = {
         "ui.disable": ui.get("disable") is False,
         "ui.clipboard": ui.get("clipboard", "none") != "none",
@@ -92,7 +92,7 @@ def _desktop(ui: Table, containment: str, draft: Draft) -> None:
         )
 
 
-def _process_container(name: str, section: Table, network: Table, draft: Draft) -> None:
+def _process_container(name: str, section: Table, network: Table, draft: ImportedPolicy) -> None:
     for capability in section.get("capabilities", ()):
         if capability == _NETWORK_CAPABILITY and network:
             draft.note(f"{name}.capabilities", "the network section decides instead", capability)
@@ -111,7 +111,7 @@ def _process_container(name: str, section: Table, network: Table, draft: Draft) 
         draft.lose(f"{name}.ui.isolation", "Cerco shares all of the desktop or none of it")
 
 
-def _without_replaced_rules(config: Table, draft: Draft) -> Table:
+def _without_replaced_rules(config: Table, draft: ImportedPolicy) -> Table:
     for name in SEATBELT:
         if config.get(name, {}).get("profileOverride"):
             reason = "Cerco cannot read a profile. It replaces the other grants, so none is kept"
@@ -121,7 +121,7 @@ def _without_replaced_rules(config: Table, draft: Draft) -> Table:
     return config
 
 
-def _wsl_container(section: Table, draft: Draft) -> None:
+def _wsl_container(section: Table, draft: ImportedPolicy) -> None:
     limits = {"cpuCount": ("cpu", "{}"), "memoryMb": ("memory", "{}MiB")}
     for key, (name, form) in limits.items():
         if count := section.get(key):

@@ -8,7 +8,7 @@ from cerco.core.policy.network import ANY, WEB_PORTS, Block, HostRule, parse_hos
 from cerco.core.policy.network_checks import without_login
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import THIS_MACHINE, overlap, parse_block, spelled, without
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.hosts import MOST_RULES, WEB_PORTS_ONLY, HostRules
 from cerco.interchange.keys import Table, each_of, has_unknown_keys
 
@@ -23,7 +23,7 @@ _PROXY = (
 )
 
 
-def convert_network(config: Table, draft: Draft) -> None:
+def convert_network(config: Table, draft: ImportedPolicy) -> None:
     network, hosts = config.get("network", {}), HostRules(draft)
     egress = network.get("egress", {})
     if egress and network.keys() & {"defaultPolicy", "allowedHosts", "blockedHosts"}:
@@ -49,7 +49,7 @@ def convert_network(config: Table, draft: Draft) -> None:
     hosts.write()
 
 
-def _host_lists(network: Table, hosts: HostRules, draft: Draft) -> None:
+def _host_lists(network: Table, hosts: HostRules, draft: ImportedPolicy) -> None:
     allowed = network.get("allowedHosts", [])
     if network.get("defaultPolicy") == "allow" and allowed:
         reason = "MXC's backends differ on this beside allowedHosts, so only those are allowed"
@@ -83,7 +83,7 @@ def _name_in(text: str) -> str:
     return pattern if isinstance(pattern, str) else ""
 
 
-def _allow(key: str, rule: Table, hosts: HostRules, draft: Draft) -> None:
+def _allow(key: str, rule: Table, hosts: HostRules, draft: ImportedPolicy) -> None:
     targets, ports = _targets(key, rule), list[int | None]()
     if has_unknown_keys(rule):
         draft.lose(key, "an unknown key may narrow this rule, so it is left out")
@@ -109,7 +109,9 @@ def _allow(key: str, rule: Table, hosts: HostRules, draft: Draft) -> None:
             hosts.allow(spelled(target, port))
 
 
-def _deny(key: str, rule: Table, allowed: list[HostRule], hosts: HostRules, draft: Draft) -> None:
+def _deny(
+    key: str, rule: Table, allowed: list[HostRule], hosts: HostRules, draft: ImportedPolicy
+) -> None:
     targets = _targets(key, rule) if "to" in rule else [ANY]
     if has_unknown_keys(rule):
         hosts.close(key, "an unknown key may widen this rule")

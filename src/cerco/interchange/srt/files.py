@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from cerco.core.host.paths import ancestors, child_of, is_within
 from cerco.core.policy.rules import Level
 from cerco.errors import PolicyError
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.files import FileRules, deepest, with_plain_braces
 from cerco.interchange.keys import Table, each_of
-from cerco.interchange.places import Place, Places
+from cerco.interchange.places import ForeignPath, ForeignPaths
 
 # Never writable in srt, in the working folder and a few levels beneath it.
 _ALWAYS_READ_ONLY = """
@@ -25,10 +25,10 @@ _MASKED = "denyAlways"  # srt never shows such a file as it is, whatever the lis
 
 
 class SrtFiles:
-    def __init__(self, places: Places, draft: Draft) -> None:
+    def __init__(self, places: ForeignPaths, draft: ImportedPolicy) -> None:
         self._places, self._draft = places, draft
         self._rules = FileRules(draft, places)
-        self._grants: list[tuple[str, Place]] = []
+        self._grants: list[tuple[str, ForeignPath]] = []
         self._frozen: list[
             tuple[str, str, str]
         ] = []  # denyWrite's globs, until the grants are known

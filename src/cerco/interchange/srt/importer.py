@@ -7,17 +7,17 @@ from cerco.core.policy.keys import KEYS
 from cerco.core.policy.network import parse_host_rule
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import spelled
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.hosts import HostRules
 from cerco.interchange.keys import Table, each_of, has_unknown_keys
-from cerco.interchange.places import Places
+from cerco.interchange.places import ForeignPaths
 from cerco.interchange.srt.files import SrtFiles
 from cerco.interchange.srt.network import convert_network
 
 _AWS_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-def convert(settings: Table, places: Places, draft: Draft) -> None:
+def convert(settings: Table, places: ForeignPaths, draft: ImportedPolicy) -> None:
     network, credentials = settings.get("network", {}), settings.get("credentials", {})
     SrtFiles(places, draft).convert(settings)
     hosts = convert_network(network, places, draft)

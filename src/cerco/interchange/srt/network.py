@@ -8,10 +8,10 @@ from cerco.core.policy.network import parse_host_rule
 from cerco.core.policy.network_checks import without_login
 from cerco.errors import PolicyError
 from cerco.interchange.blocks import overlap, parse_block, spelled
-from cerco.interchange.draft import Draft
+from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.hosts import HostRules, convert_services
 from cerco.interchange.keys import Table
-from cerco.interchange.places import Places
+from cerco.interchange.places import ForeignPaths
 
 # srt refuses "*", "*.com", ranges and names without a dot, which Cerco would grant.
 _DOMAIN = re.compile(r"(localhost|\[[^]/]+\]|(\*\.)?[^*/:.]+(\.[^*/:.]+)+)(:[0-9]+)?")
@@ -20,7 +20,7 @@ _ONLY_ON_MACOS = "srt heeds it only on macOS, so it is left out"
 _OTHER_PROXY = "that proxy has rules of its own, which Cerco cannot know"
 
 
-def convert_network(network: Table, places: Places, draft: Draft) -> HostRules:
+def convert_network(network: Table, places: ForeignPaths, draft: ImportedPolicy) -> HostRules:
     hosts = HostRules(draft)
     for text in network.get("allowedDomains", ()):
         if _DOMAIN.fullmatch(text):
@@ -55,7 +55,7 @@ def convert_network(network: Table, places: Places, draft: Draft) -> HostRules:
     return hosts
 
 
-def _request_rules(network: Table, hosts: HostRules, draft: Draft) -> None:
+def _request_rules(network: Table, hosts: HostRules, draft: ImportedPolicy) -> None:
     """srt can judge a request's method and path. A policy allows or denies a whole host."""
     for name in ("allowRead", "allowWrite", "askRead", "askWrite", "denyRead", "denyWrite"):
         key = f"network.{name}"
@@ -79,7 +79,7 @@ def _request_rules(network: Table, hosts: HostRules, draft: Draft) -> None:
                         draft.lose(key, "the whole host is denied", without_login(text))
 
 
-def _loopback(network: Table, hosts: HostRules, draft: Draft) -> None:
+def _loopback(network: Table, hosts: HostRules, draft: ImportedPolicy) -> None:
     if _IS_MACOS:
         for port in network.get("allowLocalPorts", ()):
             hosts.allow_as_written("network.allowLocalPorts", f"localhost:{port}")
@@ -92,7 +92,7 @@ def _loopback(network: Table, hosts: HostRules, draft: Draft) -> None:
         draft.lose("network.allowLocalBinding", reason)
 
 
-def _resolved_addresses(texts: list[str], hosts: HostRules, draft: Draft) -> None:
+def _resolved_addresses(texts: list[str], hosts: HostRules, draft: ImportedPolicy) -> None:
     key = "network.deniedResolvedAddresses"
     patterns = [parse_host_rule(each).pattern for each in hosts.allowed]
     for text in texts:
@@ -106,7 +106,7 @@ def _resolved_addresses(texts: list[str], hosts: HostRules, draft: Draft) -> Non
             draft.lose(key, "in Cerco it also denies the allowed addresses within it", text)
 
 
-def _socket(text: str, places: Places, draft: Draft) -> None:
+def _socket(text: str, places: ForeignPaths, draft: ImportedPolicy) -> None:
     key = "network.allowUnixSockets"
     if not _IS_MACOS:
         draft.note(key, f"{_ONLY_ON_MACOS}. To open it here, use network.sockets", text)

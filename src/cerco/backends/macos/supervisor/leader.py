@@ -14,7 +14,7 @@ import sys
 import termios
 
 from cerco.backends.macos.supervisor import wire
-from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
+from cerco.backends.macos.supervisor.process_set import HasMark, ProcessSet, signal_each
 from cerco.backends.remote.messages import Message, Spawn, event_message
 from cerco.core.backend import Event
 from cerco.core.host.text import printable
@@ -40,7 +40,7 @@ class Leader:
         self._line, self._streams = line, fds[:3]
         self._terminal = fds[3] if len(fds) > 3 else None
         self._start = Spawn.from_message(message := line.receive())
-        self._family = Family(message["mark"], [os.getpid()], has_mark)
+        self._family = ProcessSet(message["mark"], [os.getpid()], has_mark)
         self._paused: set[int] = set()
         self._is_killed = False
 

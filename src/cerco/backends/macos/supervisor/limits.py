@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Mapping
 
-from cerco.backends.macos.supervisor.family import Family, Process, signal_each
+from cerco.backends.macos.supervisor.process_set import ProcessInfo, ProcessSet, signal_each
 
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
@@ -14,7 +14,7 @@ if sys.platform == "win32":
 POLLED = ("memory", "processes", "tmp_size")
 
 
-class Limits:
+class MacosLimitMonitor:
     def __init__(self, limits: Mapping[str, float], scratch: str) -> None:
         self._most = {name: limits[name] for name in POLLED if name in limits}
         self._scratch = scratch
@@ -22,7 +22,7 @@ class Limits:
         self._known: set[int] = set()
         self._tmp_before = 0.0
 
-    def look(self, family: Family) -> bool:
+    def look(self, family: ProcessSet) -> bool:
         """Put right what is over a limit. Returns whether there is a reason to look again."""
         if not self._most:
             return False
@@ -36,7 +36,7 @@ class Limits:
         self._known = {each.pid for each in members}
         return bool(members or family.leaders)  # a leader's command may be yet to start
 
-    def _hold_processes(self, family: Family) -> None:
+    def _hold_processes(self, family: ProcessSet) -> None:
         self.hits["processes"] += 1
         stopped = family.stop()  # or they would multiply faster than they are counted
         pids = [each.pid for each in family.members()]
@@ -44,13 +44,13 @@ class Limits:
         signal_each(oldest_first[int(self._most["processes"]) :], signal.SIGKILL)
         signal_each(stopped, signal.SIGCONT)
 
-    def _hold_memory(self, members: list[Process]) -> None:
+    def _hold_memory(self, members: list[ProcessInfo]) -> None:
         by_size = sorted(members, key=lambda each: each.memory)
         while sum(each.memory for each in by_size) > self._most["memory"]:
             self.hits["memory"] += 1
             signal_each([by_size.pop().pid], signal.SIGKILL)
 
-    def _hold_tmp(self, family: Family) -> None:
+    def _hold_tmp(self, family: ProcessSet) -> None:
         """What is over but not growing is left, so that a command can still clear the folder."""
         used = _bytes_in(self._scratch)
         if used > max(self._most["tmp_size"], self._tmp_before):

@@ -9,9 +9,9 @@ import sys
 import time
 
 from cerco.backends.macos.supervisor import wire
-from cerco.backends.macos.supervisor.family import Family, HasMark, signal_each
 from cerco.backends.macos.supervisor.leader import Leader, wake_on
-from cerco.backends.macos.supervisor.limits import Limits
+from cerco.backends.macos.supervisor.limits import MacosLimitMonitor
+from cerco.backends.macos.supervisor.process_set import HasMark, ProcessSet, signal_each
 from cerco.core.host.files import remove_tree
 from cerco.core.host.text import printable
 
@@ -31,20 +31,20 @@ def main(has_mark: HasMark) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     control = socket.socket(fileno=0)
     if first := wire.StreamLine(control).receive():
-        supervisor = Supervisor(control, wire.Orders(**first), has_mark)
+        supervisor = MacosSupervisor(control, wire.Orders(**first), has_mark)
         try:
             supervisor.serve()
         finally:
             supervisor.clear_up()
 
 
-class Supervisor:
+class MacosSupervisor:
     def __init__(self, control: socket.socket, orders: wire.Orders, has_mark: HasMark) -> None:
         self._control, self._orders = control, orders
         self._leaders: set[int] = set()
         self._assistants: set[int] = set()  # the leaders of Cerco's own, unconfined programs
-        self._family = Family(orders.mark, self._leaders, has_mark)
-        self._limits = Limits(orders.limits, orders.scratch)
+        self._family = ProcessSet(orders.mark, self._leaders, has_mark)
+        self._limits = MacosLimitMonitor(orders.limits, orders.scratch)
         self._next_look: float | None = None
         self._paused: set[int] = set()
         self._pauses = 0

@@ -48,7 +48,7 @@ class VirtioLink:
         posix.set_blocking(fd, False)
         self._fd, self._on_message = fd, on_message
         self._reader, self._unsent = FrameReader(longest), bytearray()
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, LinkStream] = {}
         self.watched: dict[int, Callable[[], None]] = {}  # called when readable
 
     def send(self, kind: int, number: int = 0, data: bytes = b"") -> None:
@@ -108,7 +108,7 @@ class VirtioLink:
                     stream.take(kind, content)
 
 
-class Stream:
+class LinkStream:
     """A descriptor, which it now owns, joined to the one with the same number at the other end.
 
     Its `shape` is "source" or "sink" for one direction, or "socket" or "terminal" for both.

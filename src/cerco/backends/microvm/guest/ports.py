@@ -6,7 +6,7 @@ import sys
 from cerco.backends.microvm.guest.link import (
     CONNECTION,
     DATAGRAM,
-    Stream,
+    LinkStream,
     VirtioLink,
     refuse_stream,
 )
@@ -28,7 +28,7 @@ def raise_loopback() -> None:
     any_socket.close()
 
 
-class Ports:
+class GuestPorts:
     def __init__(self, link: VirtioLink) -> None:
         self._link, self._next = link, FIRST_OF_GUEST
         self._askers: dict[int, tuple[_socket.socket, tuple[str, int]]] = {}
@@ -90,7 +90,7 @@ class Ports:
 
     def _join(self, number: int, connection: _socket.socket) -> None:
         connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
-        Stream(self._link, number, connection.detach(), "socket")
+        LinkStream(self._link, number, connection.detach(), "socket")
 
     def _ask(self, responder: _socket.socket) -> None:
         try:

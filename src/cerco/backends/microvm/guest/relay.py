@@ -16,10 +16,10 @@ from cerco.backends.microvm.guest.link import (
     FILES_SIZE,
     PAGE,
     READY,
-    Stream,
+    LinkStream,
     VirtioLink,
 )
-from cerco.backends.microvm.guest.ports import Ports
+from cerco.backends.microvm.guest.ports import GuestPorts
 from cerco.backends.remote.frames import PIECE
 from cerco.core.linux.init import meter, wire
 from cerco.core.linux.init.kernel import libc
@@ -44,10 +44,10 @@ class Relay:
     ) -> None:
         self._control, self._user, self._private = control, user, private
         self._link = link = VirtioLink(port, self._obey, 1 << 30)
-        self._ports = Ports(link)
+        self._ports = GuestPorts(link)
         self._channels: dict[int, _socket.socket] = {}
         self._last_words: list[tuple[float, int, bytes]] = []
-        Stream(link, REQUESTS_STREAM, requests, "source")
+        LinkStream(link, REQUESTS_STREAM, requests, "source")
         link.watched[control.fileno()] = lambda: sys.exit("cerco: the init has ended")
 
     def serve(self) -> None:
@@ -111,7 +111,7 @@ class Relay:
         else:
             ours, theirs = posix.pipe()[:: 1 if shape == "source" else -1]
         posix.fchown(theirs, self._user, -1)  # or it could not open /dev/stdout
-        Stream(self._link, stream, ours, shape)
+        LinkStream(self._link, stream, ours, shape)
         return theirs
 
     def _offer(self, number: int, data: bytes) -> None:

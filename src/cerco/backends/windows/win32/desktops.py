@@ -47,7 +47,7 @@ def enter_new_station(sids: Sequence[str]) -> None:
         call("SetProcessWindowStation", call("CreateWindowStationW", None, 0, access, security))
 
 
-class Desktop:
+class HiddenDesktop:
     def __init__(self, sids: Sequence[str], *, is_low: bool = False) -> None:
         name, station = f"cerco-{os.urandom(8).hex()}", ctypes.create_unicode_buffer(256)
         current = call("GetProcessWindowStation")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from cerco.backends.windows import acl
-from cerco.backends.windows.entries import SEAL, Entry
-from cerco.backends.windows.firewall import FILTERS, Filter, sublayer_key
+from cerco.backends.windows.entries import SEAL, AccessEntry
+from cerco.backends.windows.firewall import FILTERS, FirewallFilter, sublayer_key
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import structures as s
 from cerco.backends.windows.win32.calls import buffer_of, call
@@ -49,7 +49,7 @@ def _engine() -> Iterator[ctypes.c_void_p]:
         call("FwpmEngineClose0", engine)
 
 
-def native_filter(planned: Filter, name: str, sid: str) -> Any:
+def native_filter(planned: FirewallFilter, name: str, sid: str) -> Any:
     # The match is an access check, and a restricted token may have to pass it twice.
     # A descriptor with no owner and group may be refused for one.
     rights = acl.granting(c.FWP_ACTRL_MATCH_FILTER, sid, SEAL)
@@ -83,7 +83,7 @@ def native_filter(planned: Filter, name: str, sid: str) -> Any:
     return found
 
 
-def matches(found: Any, planned: Filter, sid: str) -> bool:
+def matches(found: Any, planned: FirewallFilter, sid: str) -> bool:
     """Whether a filter does what was planned, and to this account rather than an earlier one."""
     conditions = (s.FWPM_FILTER_CONDITION0 * found.numFilterConditions).from_address(
         found.filterCondition or 0
@@ -105,7 +105,7 @@ def matches(found: Any, planned: Filter, sid: str) -> bool:
 def install(name: str, sid: str, reader: str) -> None:
     """`reader` may read them back without being an administrator."""
     rights = acl.granting(c.GENERIC_ALL, SYSTEM, _ADMINISTRATORS)
-    rights = acl.with_entry(rights, Entry("", reader, "allow", _FWPM_ACTRL_READ, False))
+    rights = acl.with_entry(rights, AccessEntry("", reader, "allow", _FWPM_ACTRL_READ, False))
     security = buffer_of(acl.descriptor_of(rights))
     sublayer = s.FWPM_SUBLAYER0(_guid(sublayer_key(name)), (name, None), _PERSISTENT, weight=0xFFFF)
     with _engine() as engine:

@@ -27,13 +27,13 @@ _WHOLE_MACHINE = 10_000  # the unit of a CPU rate
 _TICKS = 1e7  # in a second
 
 
-class Job:
+class JobObject:
     def __init__(self, handle: int = 0) -> None:
         self.handle = handle or call("CreateJobObjectW", None, None)
         self._port = 0
 
     @classmethod
-    def limited(cls, limits: Mapping[str, float], ui_limits: int = 0) -> "Job":
+    def limited(cls, limits: Mapping[str, float], ui_limits: int = 0) -> "JobObject":
         """Its processes share `limits`, and end when its last handle closes."""
         job = cls()
         try:
@@ -46,8 +46,8 @@ class Job:
             raise
         return job
 
-    def copy(self) -> "Job":
-        return Job(duplicate(self.handle, THIS_PROCESS, THIS_PROCESS))
+    def copy(self) -> "JobObject":
+        return JobObject(duplicate(self.handle, THIS_PROCESS, THIS_PROCESS))
 
     def _limit(self, limits: Mapping[str, float]) -> None:
         extended = s.JOBOBJECT_EXTENDED_LIMIT_INFORMATION()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cerco.backends.windows import acl
-from cerco.backends.windows.entries import Entry
+from cerco.backends.windows.entries import AccessEntry
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import permissions
 from cerco.backends.windows.win32 import structures as s
@@ -19,8 +19,8 @@ from cerco.backends.windows.win32.calls import buffer_of, call, closing
 _ADD_OBJECTS = 0xF  # query, traverse, create an object, create a folder; nothing is inherited
 
 
-def _entries(sids: Sequence[str]) -> list[Entry]:
-    return [Entry("", sid, "allow", _ADD_OBJECTS, False) for sid in sids]
+def _entries(sids: Sequence[str]) -> list[AccessEntry]:
+    return [AccessEntry("", sid, "allow", _ADD_OBJECTS, False) for sid in sids]
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def shut_out(sids: Sequence[str]) -> None:
     _edit(sids, acl.without_entry)
 
 
-def _edit(sids: Sequence[str], change: Callable[[bytes, Entry], bytes]) -> None:
+def _edit(sids: Sequence[str], change: Callable[[bytes, AccessEntry], bytes]) -> None:
     with opened(c.READ_CONTROL | c.WRITE_DAC) as folder:
         current, control = permissions.list_of(folder)
         if current is not None:

@@ -13,7 +13,7 @@ from cerco.backends.windows.win32.calls import buffer_of, call, close
 _OWN_CONSOLE = c.CREATE_NO_WINDOW
 
 
-class Start(NamedTuple):
+class ProcessSpec(NamedTuple):
     program: str
     line: str
     environment: bytes
@@ -22,7 +22,7 @@ class Start(NamedTuple):
     jobs: Sequence[int]  # outermost first
 
 
-class Started(NamedTuple):
+class StartedProcess(NamedTuple):
     pid: int
     handle: int
 
@@ -52,7 +52,9 @@ def _attribute_list(attributes: Mapping[int, Any]) -> Iterator[int]:
         call("DeleteProcThreadAttributeList", buffer)
 
 
-def create(start: Start, desktop: str | None, token: int | None, container: Any = None) -> Started:
+def create(
+    start: ProcessSpec, desktop: str | None, token: int | None, container: Any = None
+) -> StartedProcess:
     """`container` is a SECURITY_CAPABILITIES.
 
     A process with a restricted `token` is reported to die with 0xC0000142 if it has to make a
@@ -78,10 +80,10 @@ def create(start: Start, desktop: str | None, token: int | None, container: Any 
         else:
             call("CreateProcessAsUserW", token, *what, *rest)
     close(made.hThread)
-    return Started(made.dwProcessId, made.hProcess)
+    return StartedProcess(made.dwProcessId, made.hProcess)
 
 
-def create_as(name: str, password: str, start: Start, descriptor: bytes) -> Started:
+def create_as(name: str, password: str, start: ProcessSpec, descriptor: bytes) -> StartedProcess:
     """Log on as a local account. `descriptor` says who may open the process and its thread."""
     info, made = _startup(start.stdio, None), s.PROCESS_INFORMATION()
     info.dwFlags |= c.STARTF_USESHOWWINDOW  # hidden, as its console is new whatever the flags
@@ -105,7 +107,7 @@ def create_as(name: str, password: str, start: Start, descriptor: bytes) -> Star
         raise
     finally:
         close(made.hThread)
-    return Started(made.dwProcessId, made.hProcess)
+    return StartedProcess(made.dwProcessId, made.hProcess)
 
 
 def wait_for(process: int) -> int:

@@ -50,7 +50,7 @@ def open(name: Name, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
         place = handles.place_of(name, dir_fd)
         handle = nt.create(*place, access, disposition, _ITSELF if flags & O_NOFOLLOW else 0)
         undo.callback(nt.close, handle)
-        facts = nt.facts_of(handle)
+        facts = nt.information_of(handle)
         if flags & O_DIRECTORY and not S_ISDIR(handles.mode_of(facts)):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
         if reparse.is_link(facts.tag):
@@ -60,7 +60,7 @@ def open(name: Name, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
             handle = nt.create(handle, "", access, nt.FILE_OPEN, 0)
             undo.close()
             undo.callback(nt.close, handle)
-            if nt.facts_of(handle)[2:4] != facts[2:4]:
+            if nt.information_of(handle)[2:4] != facts[2:4]:
                 raise OSError(errno.ELOOP, "It has become a link")
         if flags & os.O_TRUNC:
             raise OSError(errno.EINVAL, "Replace the file instead of truncating it")
@@ -150,7 +150,7 @@ def rmdir(name: Name, *, dir_fd: int | None = None) -> None:
 
 def _remove(name: Name, dir_fd: int | None, *, is_folder: bool) -> None:
     with opened(name, dir_fd, nt.DELETE) as handle:
-        facts = nt.facts_of(handle)
+        facts = nt.information_of(handle)
         if S_ISDIR(handles.mode_of(facts)) != is_folder:
             code = errno.ENOTDIR if is_folder else errno.EISDIR
             raise OSError(code, os.strerror(code))
@@ -193,7 +193,7 @@ def _is_file(name: Name, dir_fd: int | None) -> bool:
 def readlink(name: bytes, *, dir_fd: int | None = None) -> bytes:
     """The target as the kernel holds it."""
     with opened(name, dir_fd) as handle:
-        if not S_ISLNK(handles.mode_of(nt.facts_of(handle))):
+        if not S_ISLNK(handles.mode_of(nt.information_of(handle))):
             raise OSError(errno.EINVAL, "Not a link")
         room = reparse.MAXIMUM_REPARSE_DATA_BUFFER_SIZE
         target = reparse.target_in(nt.control(handle, nt.FSCTL_GET_REPARSE_POINT, room=room))
@@ -216,7 +216,7 @@ def chmod(
 ) -> None:
     with opened(name, dir_fd, nt.FILE_WRITE_ATTRIBUTES) as handle:
         # On a folder the attribute protects nothing, and marks it as customised.
-        if not nt.facts_of(handle).attributes & nt.FILE_ATTRIBUTE_DIRECTORY:
+        if not nt.information_of(handle).attributes & nt.FILE_ATTRIBUTE_DIRECTORY:
             nt.set_read_only(handle, not mode & 0o200)
 
 

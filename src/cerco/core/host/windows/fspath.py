@@ -36,7 +36,7 @@ def expanduser(path: str) -> str:
 def _mode(path: str, options: int = 0) -> int:
     try:
         with handles.opened(path, None, 0, options) as handle:
-            return handles.mode_of(nt.facts_of(handle))
+            return handles.mode_of(nt.information_of(handle))
     except OSError:
         return stat.S_IFDIR if path == "/" else 0
 

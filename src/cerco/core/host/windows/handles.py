@@ -79,7 +79,7 @@ def opened(
             nt.close(handle)
 
 
-def mode_of(facts: nt.Facts) -> int:
+def mode_of(facts: nt.FileInformation) -> int:
     is_folder = facts.attributes & nt.FILE_ATTRIBUTE_DIRECTORY
     if facts.tag == reparse.IO_REPARSE_TAG_MOUNT_POINT:
         return JUNCTION
@@ -92,7 +92,7 @@ def mode_of(facts: nt.Facts) -> int:
 
 def status_of(handle: int) -> os.stat_result:
     """Unlike Python's own, its `st_ctime` is the time of the last change, not of creation."""
-    facts = nt.facts_of(handle)
+    facts = nt.information_of(handle)
     times = {"st_atime": facts.written, "st_mtime": facts.written, "st_ctime": facts.changed}
     fields = (mode_of(facts), facts.number, facts.volume, facts.links, 0, 0, facts.size)
     exact: dict[str, float] = {name: time / 1e9 for name, time in times.items()}

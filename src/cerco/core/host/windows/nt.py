@@ -83,7 +83,7 @@ class _ObjectAttributes(ctypes.Structure):
 _IoStatusBlock = c_void_p * 2
 
 
-class Facts(NamedTuple):
+class FileInformation(NamedTuple):
     attributes: int
     tag: int  # of a reparse point
     volume: int
@@ -154,7 +154,7 @@ def _set(handle: int, kind: int, data: bytes) -> int:
     return int(_ntdll.NtSetInformationFile(c_void_p(handle), _IoStatusBlock(), aligned, size, kind))
 
 
-def facts_of(handle: int) -> Facts:
+def information_of(handle: int) -> FileInformation:
     data = ctypes.create_string_buffer(_BY_HANDLE.size)
     if not kernel32.GetFileInformationByHandle(c_void_p(handle), data):
         raise failure()
@@ -165,7 +165,7 @@ def facts_of(handle: int) -> Facts:
     if attributes & FILE_ATTRIBUTE_REPARSE_POINT:
         tag = int.from_bytes(_query(handle, _FILE_ATTRIBUTE_TAG_INFORMATION, 8)[4:], "little")
     size = size_high << 32 | size_low
-    return Facts(attributes, tag, volume, high << 32 | low, links, size, written, changed)
+    return FileInformation(attributes, tag, volume, high << 32 | low, links, size, written, changed)
 
 
 def set_written(handle: int, nanoseconds: int) -> None:
@@ -174,7 +174,7 @@ def set_written(handle: int, nanoseconds: int) -> None:
 
 
 def set_read_only(handle: int, is_read_only: bool) -> None:
-    now = facts_of(handle).attributes
+    now = information_of(handle).attributes
     wanted = now & ~FILE_ATTRIBUTE_READONLY | is_read_only
     if wanted != now:
         data = _BASIC.pack(0, 0, 0, 0, wanted or FILE_ATTRIBUTE_NORMAL)

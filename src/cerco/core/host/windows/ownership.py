@@ -23,7 +23,7 @@ def flaw_of(path: str) -> str | None:
         return None
     descriptor, text = c_void_p(), ctypes.c_wchar_p()
     with handles.opened(path, None, _READ_CONTROL) as handle:
-        is_folder = stat.S_ISDIR(handles.mode_of(nt.facts_of(handle)))
+        is_folder = stat.S_ISDIR(handles.mode_of(nt.information_of(handle)))
         if code := advapi32.GetSecurityInfo(
             c_void_p(handle), _SE_FILE_OBJECT, _OWNER_AND_DACL, *[None] * 4, byref(descriptor)
         ):

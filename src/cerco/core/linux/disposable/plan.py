@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cerco.core import coverage
-from cerco.core.backend import Extras
+from cerco.core.backend import LaunchOptions
 from cerco.core.coverage import Coverage
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import ancestors, top_down
 from cerco.core.host.text import printable
-from cerco.core.linux import bundle, head_start, mounter, run_files, seccomp
+from cerco.core.linux import bundle, early_start, mounter, run_files, seccomp
 from cerco.core.linux.bubblewrap import (
     LANDLOCK_GRANTS,
     BubblewrapPlan,
@@ -26,15 +26,15 @@ from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.copying import copy_tree
 from cerco.core.linux.disposable import image_setup
 from cerco.core.linux.disposable.storage import Storage
-from cerco.core.linux.disposable.view import Layer, View, compile_view, not_mounted
+from cerco.core.linux.disposable.view import DisposableView, Layer, compile_view, not_mounted
 from cerco.core.linux.init import account
 from cerco.core.linux.instance import LinuxInstance, Setup
 from cerco.core.linux.limiter import Limiter
 from cerco.core.linux.mounts import Mount
-from cerco.core.policy.disposable import Disposable
+from cerco.core.policy.disposable import DisposableSpec
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule, RuleTable
-from cerco.core.posix import provisions, remarks
+from cerco.core.posix import plan_notes, run_setup
 from cerco.core.posix.home import PrivateHome
 from cerco.errors import SandboxError
 
@@ -56,12 +56,12 @@ _FEIGNED = """
 
 class DisposableInstance(LinuxInstance):
     storage: Storage
-    view: View
+    view: DisposableView
 
 
 class DisposablePlan(NamedTuple):
     base: BubblewrapPlan
-    view: View
+    view: DisposableView
 
     @property
     def coverage(self) -> Mapping[str, Coverage]:
@@ -75,19 +75,19 @@ class DisposablePlan(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        return remarks.grant_problem(self.base.perimeter, self.base.disk)
+        return plan_notes.grant_problem(self.base.perimeter, self.base.disk)
 
     def describe(self) -> list[tuple[str, str]]:
         return self.base.describe()
 
-    def launch(self, run: str, *, terminal: bool, extras: Extras) -> DisposableInstance:
+    def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> DisposableInstance:
         program, plan, refused = find_bubblewrap(), self, set[str]()
         for attempt in range(_MOST_ATTEMPTS):
             try:
                 return plan._start(program, run, terminal, extras)
             except mounter.MountError as error:
                 if error.number in (errno.ENOSPC, errno.EDQUOT):
-                    raise no_room(self.base.perimeter, error) from None
+                    raise storage_error(self.base.perimeter, error) from None
                 layer = plan.view.layers.get(error.path)
                 if layer and not error.is_stale:
                     if error.path in ("/", plan.view.workspace):
@@ -100,10 +100,12 @@ class DisposablePlan(NamedTuple):
                 check_namespaces(program)
                 raise
             except OSError as error:
-                raise no_room(self.base.perimeter, error) from None
+                raise storage_error(self.base.perimeter, error) from None
         raise AssertionError
 
-    def _start(self, program: str, run: str, terminal: bool, extras: Extras) -> DisposableInstance:
+    def _start(
+        self, program: str, run: str, terminal: bool, extras: LaunchOptions
+    ) -> DisposableInstance:
         perimeter, asked = self.base.perimeter, self.base.perimeter.disposable
         assert asked is not None
         storage = Storage(
@@ -149,7 +151,7 @@ class DisposablePlan(NamedTuple):
         instance.set_up(lambda: setup, self.base.disk)
         return instance
 
-    def _prepare(self, storage: Storage, run: str, extras: Extras) -> list[mounter.Step]:
+    def _prepare(self, storage: Storage, run: str, extras: LaunchOptions) -> list[mounter.Step]:
         """Make the host's folders. Returns the steps that mount them."""
         perimeter, kept = self.base.perimeter, storage.written + _KEPT
         assert perimeter.disposable is not None
@@ -199,15 +201,15 @@ def _compile(perimeter: Perimeter, disk: Disk, refused: set[str]) -> DisposableP
     return DisposablePlan(plan_of(perimeter, disk, view.mounts), view)
 
 
-def _init_for(asked: Disposable, program: str) -> bundle.Helper:
+def _init_for(asked: DisposableSpec, program: str) -> bundle.Helper:
     if asked.has_accounts:
         from cerco.core.linux.disposable import accounts
 
         return accounts.boot(program, as_root=asked.as_root)
-    return head_start.take(program, as_root=asked.as_root)
+    return early_start.take(program, as_root=asked.as_root)
 
 
-def copy_written(asked: Disposable, source: int, target: int) -> None:
+def copy_written(asked: DisposableSpec, source: int, target: int) -> None:
     """From a folder of a paused sandbox's into one of its fork's."""
     if asked.has_accounts:
         from cerco.core.linux.disposable.accounts import call_as_owner
@@ -219,7 +221,7 @@ def copy_written(asked: Disposable, source: int, target: int) -> None:
 
 def _make_home(perimeter: Perimeter) -> None:
     make_own_folder(perimeter.private_cache, "XDG_STATE_HOME")
-    provisions.prepare_cache(perimeter)
+    run_setup.prepare_cache(perimeter)
     if perimeter.disposable and not perimeter.disposable.image:
         home = PrivateHome(perimeter, has_mounts=True)
         try:
@@ -231,14 +233,14 @@ def _make_home(perimeter: Perimeter) -> None:
                 os.chmod(folder, 0o711)
 
 
-def _as_seen_inside(perimeter: Perimeter, view: View) -> Perimeter:
+def _as_seen_inside(perimeter: Perimeter, view: DisposableView) -> Perimeter:
     """For those who judge by the paths inside: the limits and the observer."""
     names = {"dev": "system", "proc": "system", "scratch": "tmp"}
     own = [Rule(m.path, "private", names[m.action]) for m in view.mounts if m.action in names]
     return perimeter._replace(rules=RuleTable([Rule("/", "private", "home"), *own]))
 
 
-def no_room(perimeter: Perimeter, error: OSError | mounter.MountError) -> SandboxError:
+def storage_error(perimeter: Perimeter, error: OSError | mounter.MountError) -> SandboxError:
     number, reason = (
         (error.errno, error.strerror)
         if isinstance(error, OSError)

@@ -12,7 +12,7 @@ from cerco.core.denials import Denial
 from cerco.core.host import locks
 from cerco.core.host.folders import digest
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.journal import Journal, RecoveryProcess
+from cerco.core.linux.guard.journal import GuardJournal, RecoveryProcess
 from cerco.core.linux.guard.mounted import MountView
 from cerco.core.linux.overlay_calls import OverlayCalls
 
@@ -21,7 +21,10 @@ if sys.platform != "linux":
 
 
 class Storage:
-    """It stands where other sandboxes have their guard, as there is nothing here to protect."""
+    """The folder that takes a disposable sandbox's writes.
+
+    It is used in place of the guard, since such a sandbox cannot change any file of the host's.
+    """
 
     is_busy = True  # it does not follow the commands, and its folders are mounted until the end
 
@@ -30,7 +33,7 @@ class Storage:
     ) -> None:
         self._run_folder, self._layers = f"{state_folder}/runs/{run}", layers
         self.written = f"{self._run_folder}/written"  # all that a fork copies
-        self._journal = Journal(state_folder, run, self.written, "")
+        self._journal = GuardJournal(state_folder, run, self.written, "")
         try:
             self._journal.write(Baseline(self.written, [], [], [], {}))
             self._recovery = RecoveryProcess(state_folder, run)

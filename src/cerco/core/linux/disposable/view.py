@@ -20,7 +20,7 @@ from cerco.core.host.text import printable
 from cerco.core.linux import run_files
 from cerco.core.linux.disposable import image_setup
 from cerco.core.linux.mounts import BANNED_PROGRAM, OWN_FOLDERS, Mount, compile_mounts
-from cerco.core.policy.disposable import IMAGE, Disposable
+from cerco.core.policy.disposable import IMAGE, DisposableSpec
 from cerco.core.policy.limits import in_force
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import DENY_EXEC, SOCKETS, Rule, RuleTable
@@ -50,7 +50,7 @@ class Layer(NamedTuple):
     texts: dict[str, str]
 
 
-class View(NamedTuple):
+class DisposableView(NamedTuple):
     mounts: list[Mount]
     layers: dict[str, Layer]  # by their paths inside, as is all else here
     workspace: str
@@ -59,7 +59,7 @@ class View(NamedTuple):
 
 def compile_view(
     perimeter: Perimeter, disk: Disk, sockets: Collection[str], refused: Collection[str]
-) -> View:
+) -> DisposableView:
     """`refused` are the folders on which the kernel has refused an overlay."""
     assert perimeter.disposable is not None
     asked, workspace = perimeter.disposable, perimeter.workspace
@@ -85,7 +85,9 @@ def compile_view(
         if mount.path in own_layers:
             layers[path] = own_layers[mount.path]
     layers["/"] = _root_layer(layers["/"], asked, perimeter, disk)
-    return View(sorted(mounts, key=lambda m: top_down(m.path)), layers, place, compiler.read_only)
+    return DisposableView(
+        sorted(mounts, key=lambda m: top_down(m.path)), layers, place, compiler.read_only
+    )
 
 
 def not_mounted(folder: str, reason: object) -> BackendError:
@@ -266,7 +268,7 @@ def _check_place(place: str, mounts: list[Mount]) -> None:
         )
 
 
-def _root_layer(layer: Layer, asked: Disposable, perimeter: Perimeter, disk: Disk) -> Layer:
+def _root_layer(layer: Layer, asked: DisposableSpec, perimeter: Perimeter, disk: Disk) -> Layer:
     if (image := asked.image) is None:
         layer.folders.update({"run": 0o755, "tmp": 0o1777, "var/tmp": 0o1777})
         return layer

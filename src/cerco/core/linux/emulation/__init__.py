@@ -1,4 +1,4 @@
-"""What namespaces would give, for the landlock backend: the host makes some calls in their place.
+"""Performs some system calls for a landlock sandbox, in place of the namespaces that it lacks.
 
 Landlock can open a TCP port only at every address, a folder only at its own path, and has no say
 over a file's mode. So those calls go to the seccomp listener, and the host performs them.

@@ -1,4 +1,4 @@
-"""One waiting call: copies of its arguments, and its answer."""
+"""A system call that waits for the emulator, with copies of its arguments and ways to answer it."""
 
 import _ctypes
 import errno

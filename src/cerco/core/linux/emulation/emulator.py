@@ -28,7 +28,7 @@ _RENAMES = ("rename", "renameat", "renameat2")
 
 
 class Emulator:
-    """For one thread."""
+    """Passes each emulated call to the part that performs it. Only one thread may use it."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Emulator:
         self._metadata: Metadata | None = None
 
     def goes_first(self, notice: tuple[int, ...]) -> bool:
-        """Before the screen, which passes /dev/stderr even if that is an emulated terminal."""
+        """Before the fast path, which passes /dev/stderr even if that is an emulated terminal."""
         if notice[2] in self.exclusive:
             return True
         return self._terminals is not None and self._terminals.are_in_use()

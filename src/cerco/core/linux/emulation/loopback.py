@@ -18,7 +18,7 @@ import socket
 import sys
 from typing import NamedTuple, TypeVar
 
-from cerco.core.backend import DECOY_PROXY, Attempt, Observation
+from cerco.core.backend import DECOY_PROXY, ConnectAttempt, Observation
 from cerco.core.linux.emulation import tcp_table
 from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.emulation.plan import Emulation
@@ -215,24 +215,26 @@ class Loopback:
         else:
             inode, is_hosts = _inode_of(held), target.port in foreign
             program, fd = program_of(call.pid), call.integer(0)
-            attempt = Attempt(
+            attempt = ConnectAttempt(
                 target.host, target.port, call.pid, inode, program, lambda: is_hosts, fd
             )
             self._connect_to_host(held, target, attempt)
         _remember(self._peers, _inode_of(held), target)
         self._release(held)
 
-    def _connect_to_host(self, held: socket.socket, target: _Place, attempt: Attempt) -> None:
+    def _connect_to_host(
+        self, held: socket.socket, target: _Place, attempt: ConnectAttempt
+    ) -> None:
         if target.is_loopback and self._emulation.reaches_host(target.host, target.port):
             self._tell_of(attempt)
             _connect(held, target)
         elif attempt[:2] == DECOY_PROXY and (serve := self._observation.on_decoy_client):
-            serve(_meet(held, target), attempt)
+            serve(_connect_to_host(held, target), attempt)
         else:
             self._tell_of(attempt)
             raise failure(errno.ECONNREFUSED if target.is_loopback else errno.EPERM)
 
-    def _tell_of(self, attempt: Attempt) -> None:
+    def _tell_of(self, attempt: ConnectAttempt) -> None:
         with contextlib.suppress(OSError, ValueError):
             self._observation.on_connect(attempt)
 
@@ -313,7 +315,7 @@ def _connect(held: socket.socket, target: _Place) -> None:
         os.set_blocking(fd, was_blocking)
 
 
-def _meet(held: socket.socket, target: _Place) -> int:
+def _connect_to_host(held: socket.socket, target: _Place) -> int:
     """Connect it to the host itself. Returns the host's end."""
     with _on_loopback(socket.AF_INET) as server:
         server.bind((target.host, 0))

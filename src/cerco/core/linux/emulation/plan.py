@@ -29,7 +29,7 @@ SOCKET_CALLS = ("socket", "bind", "listen", "connect", "getsockname", "getpeerna
 
 
 class Emulation(NamedTuple):
-    """Metadata is always emulated."""
+    """Says which groups of calls are emulated. Those that change a file's metadata always are."""
 
     loopback: bool
     shm: bool

@@ -10,7 +10,7 @@ Two kinds of path are guarded.
 - A *fixed* path must stay as it is: one with a `read` or `deny` rule, or Cerco's own code.
   `baseline` records how they must look, `sweep` finds the differences, and `repair` undoes them.
 - A *judged* file may change if the judge passes its content: git's config and hooks, and start-up
-  files. `survey` finds the repositories, `sites` lists their files, and `judged` decides.
+  files. `discovery` finds the repositories, `sites` lists their files, and `judged` decides.
 
 The life of a judged file
 -------------------------
@@ -55,7 +55,7 @@ The races, and what closes each
 - The host replaces a mounted file, and the mount falls off. `mounted` pauses the sandbox and mounts
   it again. If a command has written it in between, the sandbox is stopped.
 - A second sandbox starts while the first is busy, and would take that one's work for the person's.
-  It takes over the first one's baseline instead (`neighbours`).
+  It takes over the first one's baseline instead (`other_sandboxes`).
 - The next git command reads an index before it has its marks. The supervisor has each index marked
   before git renames it into place. Where there can be no supervisor, git waits at the `gate`.
 - Cerco is killed. The baseline is in a `journal`, and `recovery` finishes the job from that.

@@ -1,4 +1,4 @@
-"""Knowing that a new file is not the sandbox's, although a command is running.
+"""Proves that a new file was made by the host, even though a command is running in the sandbox.
 
 Inotify does not say who made a file, and fanotify tells only root. But the observer's listener
 gets every call by which a sandbox can make a name or open a file for writing. What such a call
@@ -17,7 +17,7 @@ import time
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import ancestors
 from cerco.core.linux.guard.watch import IN_CREATE, IN_MOVED_TO, Events, Watch
-from cerco.core.linux.supervisor import Calls
+from cerco.core.linux.supervisor import CallTracker
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -28,7 +28,7 @@ _MOST_CALLERS = 256
 
 
 class Authorship:
-    def __init__(self, calls: Calls, watch: Watch, init: int | None) -> None:
+    def __init__(self, calls: CallTracker, watch: Watch, init: int | None) -> None:
         """The `init` cannot be looked into, and makes no file in a workspace."""
         self._calls, self._watch, self._init = calls, watch, init
         self._numbers = {b"%d" % number for number in calls.numbers}

@@ -1,4 +1,4 @@
-"""How the fixed paths must look, and which paths are mounted."""
+"""Records the state in which the guard must keep each fixed path, and which paths are mounted."""
 
 from __future__ import annotations
 

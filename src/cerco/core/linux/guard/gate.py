@@ -1,4 +1,4 @@
-"""Keeping git's history right where a container has taken the only seccomp listener.
+"""Makes each git command wait for the guard, where a container has the only seccomp listener.
 
 No supervisor then sees an index before the next git command reads it. That command could commit a
 stand-in that has no mark yet, or a read-only file that a checkout has left behind.
@@ -19,7 +19,7 @@ from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.text import printable, shell_word
-from cerco.core.linux.guard import partial
+from cerco.core.linux.guard import partial_checkout
 from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.loader.checkouts import git_folder_of
@@ -44,7 +44,9 @@ class Gate:
         self._folder, self._inside, self._can_write = on_host, inside, can_write
         disk = Disk()
         self._git_folders = {top: found for top in tops if (found := git_folder_of(top, disk))}
-        self._seen = {top: partial.snapshot_of(each) for top, each in self._git_folders.items()}
+        self._seen = {
+            top: partial_checkout.snapshot_of(each) for top, each in self._git_folders.items()
+        }
         # For each file that was left behind: its work tree, the blob that it has, and its stamp.
         self._behind: dict[str, tuple[str, bytes | None, tuple[int, int] | None]] = {}
         self._refused: str | None = None
@@ -66,13 +68,13 @@ class Gate:
     def check(self, undone: set[str]) -> list[Denial]:
         """Takes what it has dealt with out of `undone`. Returns what there is to tell."""
         for top, folder in self._git_folders.items():
-            before, now = self._seen[top], partial.snapshot_of(folder)
+            before, now = self._seen[top], partial_checkout.snapshot_of(folder)
             self._seen[top] = now
             if now.index_file != before.index_file:
-                for path in partial.left_behind(
+                for path in partial_checkout.unwritten_files(
                     top, folder, before, now.index_file, self._can_write, undone
                 ):
-                    blob = partial.committed(folder, before.head, _name_in(top, path))
+                    blob = partial_checkout.committed(folder, before.head, _name_in(top, path))
                     self._behind.setdefault(path, (top, blob, _stamp(path)))
                     undone.discard(path)
         earlier, self._refused = self._refused, next(filter(self._is_behind, self._behind), None)
@@ -87,10 +89,10 @@ class Gate:
 
     def _is_behind(self, path: str) -> bool:
         top, blob, stamp = self._behind[path]
-        wanted = partial.committed(
+        wanted = partial_checkout.committed(
             self._git_folders[top], self._seen[top].head, _name_in(top, path)
         )
-        return _stamp(path) == stamp and (wanted != blob or wanted == partial.UNKNOWN)
+        return _stamp(path) == stamp and (wanted != blob or wanted == partial_checkout.UNKNOWN)
 
     def _refuse_commits(self, message: str) -> None:
         self._write(_HOOK, f"#!/bin/sh\nprintf '%s\\n' {shell_word(message)} >&2\nexit 1\n")

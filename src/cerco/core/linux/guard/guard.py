@@ -1,4 +1,4 @@
-"""Deciding when the guarded paths are looked at, and whose a change is.
+"""Decides when the guarded paths are checked, and whether the host or the sandbox made a change.
 
 The package's docstring explains the three states, idle, busy and final, and the races.
 """
@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from cerco.core.denials import Denial, Tally
+from cerco.core.denials import Denial, DenialCounts
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.light_typing import TYPE_CHECKING
@@ -25,20 +25,20 @@ from cerco.core.linux.guard.baseline import (
     read_beneath,
     take_baseline,
 )
-from cerco.core.linux.guard.journal import Journal, RecoveryProcess
+from cerco.core.linux.guard.journal import GuardJournal, RecoveryProcess
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.mounted import Controls, MountedPaths, MountView
-from cerco.core.linux.guard.neighbours import (
+from cerco.core.linux.guard.mounted import MountedPaths, MountView, SandboxControls
+from cerco.core.linux.guard.other_sandboxes import (
     baseline_among_neighbours,
     busy_neighbours,
     has_open_neighbour,
     known_to_neighbours,
 )
-from cerco.core.linux.guard.repair import put_right
+from cerco.core.linux.guard.repair import sweep_and_repair
 from cerco.core.linux.guard.replacing import Replacer
 from cerco.core.linux.guard.shown import ShownVersions
-from cerco.core.linux.guard.sites import terms_of
-from cerco.core.linux.guard.sweep import Difference, Sweep, accept
+from cerco.core.linux.guard.sites import judged_scope_of
+from cerco.core.linux.guard.sweep import BaselineDifference, Sweep, accept
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
 from cerco.core.policy.loader.checkouts import git_folder_of
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.guard.authorship import Authorship
     from cerco.core.linux.guard.gate import Gate
     from cerco.core.linux.replaced import ReplacedSources
-    from cerco.core.linux.supervisor import Calls
+    from cerco.core.linux.supervisor import CallTracker
 
 
 # Closing an inotify descriptor takes milliseconds, which the shortest runs are spared.
@@ -83,7 +83,9 @@ class Guard:
         scratch: str,
         is_open: Callable[[str], bool],
     ) -> None:
-        self._journal = journal = Journal(perimeter.state_folder, run, perimeter.workspace, scratch)
+        self._journal = journal = GuardJournal(
+            perimeter.state_folder, run, perimeter.workspace, scratch
+        )
         self._state, self._repository = perimeter.state_folder, perimeter.workspace
         self._workspace, self._run = perimeter.workspace, run
         self._kept_folder = perimeter.kept_folder
@@ -95,8 +97,10 @@ class Guard:
         self._recovery: RecoveryProcess | None = None
         try:
             self._baseline = self._take_baseline(perimeter, disk, is_open)
-            if terms := terms_of(perimeter, disk, has_mounts=not scratch):
-                self._judged = JudgedFiles(terms, self._baseline, self._state, journal.quarantine)
+            if judged_scope := judged_scope_of(perimeter, disk, has_mounts=not scratch):
+                self._judged = JudgedFiles(
+                    judged_scope, self._baseline, self._state, journal.quarantine
+                )
                 self._repository = next(iter(perimeter.git_roots[1:] or perimeter.git_roots), "/")
             # While it is open, no new folder can get its inode's number.
             self._workspace_fd = os.open(self._workspace, os.O_PATH)
@@ -107,13 +111,13 @@ class Guard:
         self._lock = _thread.allocate_lock()
         self._thread_running = _thread.allocate_lock()
         self._stop_fd: int | None = None
-        self._controls: Controls | None = None
+        self._controls: SandboxControls | None = None
         self._mounted: MountedPaths | None = None
         self._watch: Watch | None = None
         self._is_stopped = False
         self._due: float | None = None  # when the pending changes are to be swept
         self._needs_final_sweep = False
-        self._denials = Tally()
+        self._denials = DenialCounts()
         self._repairs = 0
         self._running = self._begun = 0
         self._has_leftovers = False
@@ -124,7 +128,7 @@ class Guard:
         self._view: MountView | None = None
         self._on_held: Callable[[Denial], None] | None = None
         self._untold: dict[str, tuple[Denial, float]] = {}
-        self._calls: tuple[Calls, int | None, float] | None = None
+        self._calls: tuple[CallTracker, int | None, float] | None = None
         self._authorship: Authorship | None = None
         self._gate: Gate | None = None
         self.replaced: ReplacedSources | None = None
@@ -158,7 +162,10 @@ class Guard:
             self.replacer.follow_mounts()
 
     def start(
-        self, controls: Controls, view: MountView | None, on_held: Callable[[Denial], None] | None
+        self,
+        controls: SandboxControls,
+        view: MountView | None,
+        on_held: Callable[[Denial], None] | None,
     ) -> None:
         self._controls, self._on_held = controls, on_held
         if view:
@@ -175,7 +182,7 @@ class Guard:
         self._thread_running.acquire()
         _thread.start_new_thread(self._keep_watch, (self._stop_fd,))
 
-    def follow_calls(self, calls: Calls, init: int | None) -> None:
+    def follow_calls(self, calls: CallTracker, init: int | None) -> None:
         """Only where an observer listens."""
         self._calls = (calls, init, time.monotonic() + _AUTHORSHIP_AFTER)
 
@@ -185,7 +192,7 @@ class Guard:
 
         assert self._judged is not None and self.replacer is not None
         with self._lock:
-            tops = {*self._judged.terms.tops, *self._judged.work_trees_with_mounts()}
+            tops = {*self._judged.judged_scope.tops, *self._judged.work_trees_with_mounts()}
             self._gate = Gate(on_host, inside, tops, self.replacer.can_write)
         self._gate.start(self._catch_up)
         return f"{inside}/{CONFIG}"
@@ -227,7 +234,7 @@ class Guard:
     @property
     def folders(self) -> Collection[str]:
         """All those in which a command could make a repository. Read them before `start`."""
-        return self._judged.sites.survey.stamps.keys() if self._judged else ()
+        return self._judged.sites.finder.stamps.keys() if self._judged else ()
 
     @property
     def git_folders(self) -> Collection[str]:
@@ -467,9 +474,9 @@ class Guard:
         if not self._judged:
             return False
         sites = self._judged.sites
-        has_more = not sites.survey.is_watched and sites.survey.watch_some(watch, _WATCHES_AT_ONCE)
+        has_more = not sites.finder.is_watched and sites.finder.watch_some(watch, _WATCHES_AT_ONCE)
         if (began := time.monotonic()) >= self._next_poll and not has_more:
-            sites.survey.poll()
+            sites.finder.poll()
             sites.poll_some()
             # Where the kernel has run out of watches, this may take a tenth of the time.
             self._next_poll = began + max(_TICK_SECONDS / 2, 10 * (time.monotonic() - began))
@@ -488,7 +495,7 @@ class Guard:
             if self.is_busy:
                 self._count(judged.judge(self._paused, is_final=is_final), is_final)
                 if is_final:
-                    judged.note_tips(is_agents=True, everywhere=not judged.sites.survey.is_watched)
+                    judged.note_tips(is_agents=True, everywhere=not judged.sites.finder.is_watched)
             elif judged.adopt(lambda: any(busy_neighbours(self._journal))):
                 self._mount_judged(judged)
             if not self.is_busy and judged.has_unnoted_tips:
@@ -590,7 +597,7 @@ class Guard:
     def _undo(self, is_final: bool) -> Sweep:
         journal = self._journal
         with contextlib.ExitStack() as held:
-            denials, sweep = put_right(
+            denials, sweep = sweep_and_repair(
                 self._baseline,
                 journal.store,
                 journal.quarantine,
@@ -633,7 +640,7 @@ class Guard:
                 self._authorship.forget()
             ask(b"resume")
 
-    def _takes_as_trusted(self, difference: Difference) -> bool:
+    def _takes_as_trusted(self, difference: BaselineDifference) -> bool:
         """A policy that a person has just saved or trusted is theirs, whatever is running."""
         if difference.expected.rule != "policy":
             return False

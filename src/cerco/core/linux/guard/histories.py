@@ -1,4 +1,4 @@
-"""Following the history of each repository in a workspace, and telling what git has brought.
+"""Follows each repository's commits, to tell whether a version of a file came from git.
 
 `git_history` keeps the lists of whose commits are whose. This decides which repositories have one,
 and when each is looked at.
@@ -57,13 +57,13 @@ class Histories:
                 self._with_history.add(data)
                 self.unnoted.add(data)
                 for name in ("refs", "reftable"):
-                    self._sites.survey.add(f"{data}/{name}")
+                    self._sites.finder.add(f"{data}/{name}")
             elif data not in self._without_history:
                 self._without_history.add(data)
                 git_history.stop_following(self._state, data, is_agents=is_agents)
 
     def note_tips(self, *, is_agents: bool, everywhere: bool) -> None:
-        touched, self._sites.survey.touched = self._sites.survey.touched, set()
+        touched, self._sites.finder.touched = self._sites.finder.touched, set()
         in_use = {each for path in touched for each in (path, *ancestors(path))}
         for data in self._with_history:
             if everywhere or data in in_use or data in self.unnoted:

@@ -1,20 +1,27 @@
-"""Carrying out the judge's verdicts on the disk, and saying what was done."""
+"""Acts on the judge's verdicts: quarantines a version, writes its stand-in, and reports that."""
 
 import contextlib
 import os
 import sys
 
 from cerco.core.denials import Denial
-from cerco.core.held import Held, HeldChanges, install, mark_of, version_of, with_earlier_settings
+from cerco.core.held import (
+    Held,
+    HeldChanges,
+    fingerprint_of,
+    install,
+    version_of,
+    with_earlier_settings,
+)
 from cerco.core.host.files import open_folder, replace_file, unlock
 from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
-from cerco.core.linux.guard.repair import name_in_quarantine, protection_denial, take_away
+from cerco.core.linux.guard.repair import move_to_quarantine, name_in_quarantine, protection_denial
 from cerco.core.policy.judge.inventory import Item
 from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.policy.loader import displaced, git_history
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 from cerco.errors import CercoError
 
 if sys.platform != "linux":
@@ -101,12 +108,12 @@ class Holder:
             if instead and version.kind == "file":
                 kept = self._second_name(item, version, shares_inode=is_shown and not is_in_use)
             else:
-                kept = take_away(item.path, self._quarantine)
+                kept = move_to_quarantine(item.path, self._quarantine)
             try:
                 if instead:
                     install(item.path, instead)
             except OSError:  # on a full disk it can still be renamed
-                take_away(item.path, self._quarantine)
+                move_to_quarantine(item.path, self._quarantine)
                 raise
         except FileNotFoundError:
             return None, self._denial(item, reason)
@@ -133,7 +140,7 @@ class Holder:
             if is_stand_in and (edited := DiskTree().version(item.path)) and edited.kind == "file":
                 self._second_name(item, edited, shares_inode=False)
             elif os.path.lexists(item.path):
-                take_away(item.path, self._quarantine)
+                move_to_quarantine(item.path, self._quarantine)
             with open_folder(parent_of(item.path), create=True) as folder:
                 unlock(folder)
             install(item.path, version)
@@ -208,7 +215,9 @@ class Holder:
                 kept = self.copy(item, version)
         text = left and os.fsdecode(left.content)
         is_new = item.path in self.new_paths and _is_cercos_own(left)
-        held = Held(item.path, item.role, reason, kept, mark_of(version), text, shown, is_new)
+        held = Held(
+            item.path, item.role, reason, kept, fingerprint_of(version), text, shown, is_new
+        )
         self.changes.add_anew(held)
         return held
 

@@ -38,20 +38,20 @@ _SHELL = "/bin/sh"
 _WAIT = 'cd /; read -r word <&3 || exec "$@"'
 
 
-class NewerError(ValueError):
+class NewerJournalError(ValueError):
     """A later release wrote it, and will deal with it."""
 
 
 class JournalRecord(NamedTuple):
     baseline: Baseline
     scratch: str
-    terms: JudgedScope | None
+    judged_scope: JudgedScope | None
     known: dict[str, Version]
     anchored: list[str]
     known_since: int = 0  # a file that last changed before this time is the person's
 
 
-class Journal:
+class GuardJournal:
     def __init__(self, state_folder: str, run: str, workspace: str, scratch: str) -> None:
         """With a `scratch` folder, which this makes, the run also keeps copies."""
         self.quarantine = f"{state_folder}/quarantine/{run}"
@@ -80,7 +80,11 @@ class Journal:
                 path: (kind, content.decode("latin-1"), mode)
                 for path, (kind, content, mode) in judged.known.items()
             }
-            record |= {"terms": judged.terms, "known": known, "anchored": list(judged.anchored)}
+            record |= {
+                "terms": judged.judged_scope,
+                "known": known,
+                "anchored": list(judged.anchored),
+            }
             judged.has_news = False
         replace_file(f"{self.folder}/{JOURNAL}", light_json.dumps(record))
 
@@ -122,7 +126,7 @@ def read_journal(folder: str) -> JournalRecord:
     try:
         data = light_json.loads(read_small(f"{folder}/{JOURNAL}", 1 << 28))
         if data["version"] > JOURNAL_VERSION:
-            raise NewerError
+            raise NewerJournalError
         since = _upgrade(data, folder) if data["version"] == 1 else 0
         expected = {path: Expectation(*fields) for path, fields in data["expected"].items()}
         baseline = Baseline(**{name: data[name] for name in Baseline._fields})
@@ -130,10 +134,10 @@ def read_journal(folder: str) -> JournalRecord:
             path: Version(kind, content.encode("latin-1"), mode)
             for path, (kind, content, mode) in data.get("known", {}).items()
         }
-        terms = JudgedScope(*data["terms"]) if "terms" in data else None
+        judged_scope = JudgedScope(*data["terms"]) if "terms" in data else None
         baseline = baseline._replace(expected=expected)
         return JournalRecord(
-            baseline, data["scratch"], terms, known, data.get("anchored", []), since
+            baseline, data["scratch"], judged_scope, known, data.get("anchored", []), since
         )
     except (KeyError, TypeError) as error:
         raise ValueError from error

@@ -1,4 +1,4 @@
-"""Keeping or holding each new version of a file that the host would run unasked.
+"""Decides whether each new version of a git or start-up file stays, or is held for the person.
 
 Every such file has a known version: the last that was the person's, or that passed the judge. One
 that differs from it is the person's if no sandbox is busy, if a mount keeps the sandbox from
@@ -23,6 +23,7 @@ from cerco.core.host.folders import kept_folder_in
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, parent_of
 from cerco.core.linux.guard.baseline import Baseline
+from cerco.core.linux.guard.discovery import MISSING, Stamp, stamp_of
 from cerco.core.linux.guard.histories import (
     AT_THE_END,
     Histories,
@@ -31,11 +32,10 @@ from cerco.core.linux.guard.histories import (
     may_yet_be_stored,
 )
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
-from cerco.core.linux.guard.survey import MISSING, Stamp, stamp_of
-from cerco.core.policy.judge.inventory import Item, Person, Role
+from cerco.core.policy.judge.inventory import Item, Role, UserSettings
 from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.policy.loader import displaced, git_history
-from cerco.core.policy.loader.judging import LARGEST_INDEX, DiskTree, Records
+from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX, DiskTree, RecordedScope
 from cerco.core.policy.loader.trust import is_vouched_for
 from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import CercoError
@@ -71,7 +71,7 @@ class NewVersion(NamedTuple):
     version: Version
 
 
-class Rejection(NamedTuple):
+class RejectedVersion(NamedTuple):
     item: Item
     version: Version | None  # None for a file that is gone and must come back
     verdict: Verdict = PASSES
@@ -80,10 +80,10 @@ class Rejection(NamedTuple):
 
 class JudgedFiles:
     def __init__(
-        self, terms: JudgedScope, baseline: Baseline, state_folder: str, quarantine: str
+        self, judged_scope: JudgedScope, baseline: Baseline, state_folder: str, quarantine: str
     ) -> None:
-        self.terms, self.baseline = terms, baseline
-        self.sites = Sites(terms, state_folder)
+        self.judged_scope, self.baseline = judged_scope, baseline
+        self.sites = Sites(judged_scope, state_folder)
         self.known: dict[str, Version] = {}
         # The config, hooks and pointer of the workspace's own repository, which must not go.
         self.anchored: set[str] = set()
@@ -93,9 +93,9 @@ class JudgedFiles:
         self.is_made_outside: Callable[[str], bool] = lambda _: False
         self.has_news = False  # for the journal
         self._state, self._quarantine = state_folder, quarantine
-        self._held_folder = f"{kept_folder_in(state_folder, terms.workspace)}/held"
-        self._records = Records(state_folder, self._is_writable, terms.cercos_own)
-        self._records.denied = terms.denied
+        self._held_folder = f"{kept_folder_in(state_folder, judged_scope.workspace)}/held"
+        self._records = RecordedScope(state_folder, self._is_writable, judged_scope.cercos_own)
+        self._records.denied = judged_scope.denied
         self._holder: Holder | None = None
         self._marks: Marks | None = None
         self._to_show: dict[str, Held] = {}
@@ -107,13 +107,13 @@ class JudgedFiles:
         self._postponed: set[str] = set()  # sites with something to do once a command has ended
         # For a sandbox's version that passed as inert: its role then, and the person's version.
         self._passed: dict[str, tuple[Role, Version | None]] = {}
-        self._histories = Histories(state_folder, self.sites, terms.tops, self._is_writable)
+        self._histories = Histories(state_folder, self.sites, judged_scope.tops, self._is_writable)
         self._began = time.time()
         self._policy_since: dict[str, float] = {}  # when each one's known version became that
 
     def begin(self, inherited: dict[str, Version] | None, *, is_shared: bool) -> None:
         """`inherited` is what a busy neighbour knows. `is_shared`: one is using this repository."""
-        git_history.first_run(self._state, self.terms.workspace)
+        git_history.first_run(self._state, self.judged_scope.workspace)
         self.sites.begin()
         self.sites.refresh(StampingTree(is_contested=False))
         for site in self.sites.by_folder.values():
@@ -129,7 +129,7 @@ class JudgedFiles:
         if self._has_held:
             self.holder.changes.follow_moves(self.sites.by_folder, may_drop=inherited is None)
         for data in () if is_shared else self._records.outer.values():
-            git_history.note_beginnings(self._state, data, self.terms.workspace)
+            git_history.note_initial_state(self._state, data, self.judged_scope.workspace)
         self._histories.follow(self.sites.by_folder, is_agents=is_shared)
         self.note_tips(is_agents=is_shared)
 
@@ -164,7 +164,7 @@ class JudgedFiles:
             path
             for path, item in self._items.items()
             if item.role not in ("pointer", "link", "remote", *AT_THE_END)
-            and (item.top in self.terms.tops or not ruled.isdisjoint((path, item.grant)))
+            and (item.top in self.judged_scope.tops or not ruled.isdisjoint((path, item.grant)))
             and self._is_judged(path, item.grant)
             and self.known[path].kind == "file"
             and not self._is_mounted(path)
@@ -210,7 +210,7 @@ class JudgedFiles:
         person = self.sites.person
         self.sites.person_has_changed()
         if is_final:
-            self.sites.survey.look_into_closed()
+            self.sites.finder.look_into_closed()
             self.sites.doubt(self._postponed)
             self._postponed = set()
         refused = self._look(is_final, person, is_hosts, _QUICK_SEARCH)
@@ -277,13 +277,15 @@ class JudgedFiles:
     def keeps_inside(self, item: Item, version: Version) -> bool:
         """Whether this is Claude Code saving an answer, which has now gone to its own settings."""
         is_its_file = item.path.endswith("/.claude/settings.local.json")
-        if not is_its_file or ".claude" not in self.terms.startup.split():
+        if not is_its_file or ".claude" not in self.judged_scope.startup.split():
             return False
         if not self._is_judged(item.path, item.grant) or is_from_git(item, version):
             return False
-        from cerco.core.linux.guard.answers import keep_inside
+        from cerco.core.linux.guard.claude_permissions import keep_inside
 
-        return keep_inside(self._state, self.terms.workspace, self._before(item.path), version)
+        return keep_inside(
+            self._state, self.judged_scope.workspace, self._before(item.path), version
+        )
 
     def note_tips(self, *, is_agents: bool, everywhere: bool = False) -> None:
         """Call as the sandbox becomes busy or idle, to tell whose the new commits are."""
@@ -293,7 +295,7 @@ class JudgedFiles:
 
     @property
     def has_unnoted_tips(self) -> bool:
-        return bool(self._histories.unnoted or self.sites.survey.touched)
+        return bool(self._histories.unnoted or self.sites.finder.touched)
 
     @property
     def is_at_rest(self) -> bool:
@@ -306,16 +308,16 @@ class JudgedFiles:
         if self._holder is None:
             from cerco.core.linux.guard.holding import Holder
 
-            self._holder = Holder(self._state, self.terms.workspace, self._quarantine)
+            self._holder = Holder(self._state, self.judged_scope.workspace, self._quarantine)
         return self._holder
 
     @property
     def marks(self) -> Marks | None:
         """None while no index needs any."""
-        if self._marks is None and (self.terms.denied or self._has_held):
+        if self._marks is None and (self.judged_scope.denied or self._has_held):
             from cerco.core.linux.guard.marks import Marks
 
-            self._marks = Marks(self.holder.changes, self.terms.denied, self._is_writable)
+            self._marks = Marks(self.holder.changes, self.judged_scope.denied, self._is_writable)
             self._marks.known_at = lambda path: self.known.get(path)
         return self._marks
 
@@ -365,10 +367,10 @@ class JudgedFiles:
     def _look(
         self,
         is_final: bool,
-        earlier_person: Person,
+        earlier_person: UserSettings,
         is_hosts: Callable[[str], bool] | None,
         patience: float,
-    ) -> list[Rejection]:
+    ) -> list[RejectedVersion]:
         """Accepts what passes. Returns the rest."""
         tree = StampingTree(is_contested=True, may_unlock=self._is_writable)
         disk, done = tree.disk, self.sites.refresh(tree)
@@ -405,13 +407,15 @@ class JudgedFiles:
                         found = Verdict("Cerco could not record the change", self._before(path))
                 self.sites.doubt(change.sites)
                 if is_final or not self._is_unfinished(item, version, tree):
-                    refused.append(Rejection(item, version, found, self._records.ran_out_of_time))
+                    refused.append(
+                        RejectedVersion(item, version, found, self._records.ran_out_of_time)
+                    )
         self._look_after_open_files(done, tree, is_final)
         self._histories.follow(done, is_agents=True)
         missing = self._forget_gone(done, is_persons=False, is_hosts=is_hosts)
         if missing and is_final:
-            self.sites.doubt(self.terms.tops)
-        return [*refused, *(Rejection(item, None) for item in missing if is_final)]
+            self.sites.doubt(self.judged_scope.tops)
+        return [*refused, *(RejectedVersion(item, None) for item in missing if is_final)]
 
     def _doubt_new_roles(self, folders: Collection[str]) -> None:
         """Text that passed as an inert config may yet be a script, if it turns up as a hook."""
@@ -425,7 +429,11 @@ class JudgedFiles:
                         self.known[path] = persons
 
     def _named_by_host(
-        self, changes: dict[str, NewVersion], hosts: set[str], person: Person, tree: StampingTree
+        self,
+        changes: dict[str, NewVersion],
+        hosts: set[str],
+        person: UserSettings,
+        tree: StampingTree,
     ) -> set[str]:
         """The files that a change of the host's has just made git use. `person` is from before."""
         earlier = {
@@ -438,15 +446,17 @@ class JudgedFiles:
         others = {path: change for path, change in changes.items() if path not in hosts}
         if not others or not (earlier or person != self.sites.person):
             return set()
-        from cerco.core.linux.guard.repointing import EarlierTree, named_anew
+        from cerco.core.linux.guard.newly_named import EarlierTree, newly_named_files
 
         tree.stamps = {}  # the last site keeps the ones that it had
         found, view = others.keys() - self.known.keys(), EarlierTree(tree, earlier)
         for site in {site for path in found for site in others[path].sites}:
             items = self.sites.by_folder[site].items
             changed = {path: items[path] for path in others.keys() & items.keys()}
-            is_opened = site == self.terms.workspace
-            found -= changed.keys() - named_anew(site, changed, view, person, is_opened=is_opened)
+            is_opened = site == self.judged_scope.workspace
+            found -= changed.keys() - newly_named_files(
+                site, changed, view, person, is_opened=is_opened
+            )
         return found
 
     def _is_recent(self, path: str) -> bool:
@@ -481,16 +491,20 @@ class JudgedFiles:
 
     def _was_always_there(self, item: Item) -> bool:
         is_new = item.path not in self.known
-        return is_new and git_history.was_always_there(self._state, self.terms.workspace, item)
+        return is_new and git_history.was_always_there(
+            self._state, self.judged_scope.workspace, item
+        )
 
     def _is_trusted(self, path: str, version: Version) -> bool:
-        return is_vouched_for(self._state, self.terms.workspace, path, version.content)
+        return is_vouched_for(self._state, self.judged_scope.workspace, path, version.content)
 
     def _is_newly_trusted(self, path: str, version: Version) -> bool:
         """A person saved it, as `cerco approve --save` does. A sandbox can only bring back a
         version that was trusted before the one that it replaces."""
         since = self._policy_since.get(path, self._began)
-        return is_vouched_for(self._state, self.terms.workspace, path, version.content, since=since)
+        return is_vouched_for(
+            self._state, self.judged_scope.workspace, path, version.content, since=since
+        )
 
     def _before(self, path: str) -> Version | None:
         version, since = self._gone.get(path, (None, 0.0))
@@ -539,7 +553,7 @@ class JudgedFiles:
                     if is_final:
                         self.holder.give_own_inode(path, site.versions[path])
 
-    def _may_be_gits(self, refusal: Rejection) -> bool:
+    def _may_be_gits(self, refusal: RejectedVersion) -> bool:
         item, version = refusal.item, refusal.version
         if version is None or refusal.was_cut_short or item.role == "pointer":
             return True
@@ -549,7 +563,7 @@ class JudgedFiles:
             return True
         return is_from_git(item, version)
 
-    def _repair(self, refusal: Rejection) -> list[Denial]:
+    def _repair(self, refusal: RejectedVersion) -> list[Denial]:
         item, version, found, was_cut_short = refusal
         path = item.path
         if version is None:
@@ -647,12 +661,12 @@ class JudgedFiles:
         missing = []
         for path in sorted(self.known.keys() - live):
             role: Role = "policy" if path.endswith(f"/{PROJECT_FILE}") else "program"
-            item = self._items.get(path) or Item(path, role, path, self.terms.workspace, "")
+            item = self._items.get(path) or Item(path, role, path, self.judged_scope.workspace, "")
             is_theirs = is_persons or self._is_mounted(path) or bool(is_hosts and is_hosts(path))
             if path in self.anchored and not is_theirs:
                 if not os.path.lexists(path) or os.path.isdir(path):
                     missing.append(item)
-                self._postponed.update(self.terms.tops)
+                self._postponed.update(self.judged_scope.tops)
                 continue
             if not is_theirs:
                 self._retire(item, None)
@@ -680,9 +694,9 @@ class JudgedFiles:
                 # If this fails, the version would only be held on its return.
                 with contextlib.suppress(OSError, CercoError):
                     git_history.note_version(self._state, path, version)
-            if item.data and item.top == folder and folder in self.terms.tops:
+            if item.data and item.top == folder and folder in self.judged_scope.tops:
                 self._records.outer[folder] = item.data
-            is_own = folder in self.terms.tops and item.top == folder
+            is_own = folder in self.judged_scope.tops and item.top == folder
             is_setup = item.role != "todo" and not is_in_work_tree(item)
             if is_own and is_setup and self._is_judged(path, item.grant):
                 self.anchored.add(path)

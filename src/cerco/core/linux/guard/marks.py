@@ -32,7 +32,7 @@ from cerco.core.linux.guard.holding import BLANKS, is_blank, is_conflict
 from cerco.core.linux.guard.stand_ins import StandIns
 from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.policy.loader.git_history import blob_names
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -143,7 +143,7 @@ class Marks:
 
     def staged_conflict(self) -> str | None:
         """A path at which a next index has the stand-in for a conflict."""
-        from cerco.core.linux.guard.partial import read_index
+        from cerco.core.linux.guard.partial_checkout import read_index
 
         blobs = blob_names(Version("file", HELD_CONFLICT))
         for folder, path in self.conflicts.items():
@@ -157,7 +157,7 @@ class Marks:
         anew, into an index of its own that is never renamed, so the commit can only be refused."""
         if git_command_of(pid)[0] != "commit":
             return None
-        from cerco.core.linux.guard.partial import committed, read_index, snapshot_of
+        from cerco.core.linux.guard.partial_checkout import committed, read_index, snapshot_of
 
         for folder in set(self.brought.values()):
             unseen = self._unseen(folder, shown)
@@ -178,7 +178,7 @@ class Marks:
             return blank
         if not (unseen := self._unseen(git_folder, shown)):
             return None
-        from cerco.core.linux.guard.staging import dropped_by
+        from cerco.core.linux.guard.staged_stand_ins import dropped_by
 
         blobs = {name: blob_names(version) for name, (_, version) in unseen.items()}
         lost = dropped_by(pid, git_folder, blobs)
@@ -189,7 +189,7 @@ class Marks:
         blanks = [each for each in self._changes.all() if is_blank(each) and each.path not in shown]
         if not blanks or git_command_of(pid)[0] not in ("add", "stage", "update-index"):
             return None
-        from cerco.core.linux.guard.partial import read_index
+        from cerco.core.linux.guard.partial_checkout import read_index
 
         old, new = read_index(git_folder), read_index(git_folder, "index.lock")
         for held in blanks:

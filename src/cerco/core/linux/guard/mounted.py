@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from cerco.core.denials import Tally
+from cerco.core.denials import DenialCounts
 from cerco.core.host.disk import look_at
 from cerco.core.host.files import Descriptor, open_folder
 from cerco.core.host.light_typing import Protocol
@@ -19,7 +19,7 @@ from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux import mounter
 from cerco.core.linux.guard.baseline import Baseline
-from cerco.core.linux.guard.journal import Journal
+from cerco.core.linux.guard.journal import GuardJournal
 from cerco.core.linux.guard.repair import protection_denial
 from cerco.core.linux.guard.watch import IN_CLOSE_WRITE, IN_MOVED_TO, Events
 from cerco.core.linux.init.kernel import SYS_FSCONFIG, libc
@@ -75,7 +75,7 @@ class MountView:
         """Mount each path again, as "read" or "deny"."""
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             try:
-                self.change(mounter.protecting(levels))
+                self.change(mounter.steps_to_protect(levels))
                 return
             except mounter.MountError as error:
                 if not (error.is_stale and attempts_left):
@@ -93,7 +93,7 @@ class MountView:
             os.close(fd)
 
 
-class Controls(Protocol):
+class SandboxControls(Protocol):
     def ask(self, verb: bytes) -> object: ...
 
     def is_empty(self) -> bool: ...
@@ -105,10 +105,10 @@ class MountedPaths:
     def __init__(
         self,
         view: MountView,
-        controls: Controls,
+        controls: SandboxControls,
         baseline: Baseline,
-        journal: Journal,
-        denials: Tally,
+        journal: GuardJournal,
+        denials: DenialCounts,
     ) -> None:
         self._view, self._controls = view, controls
         self.baseline, self._journal, self._denials = baseline, journal, denials

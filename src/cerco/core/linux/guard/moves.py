@@ -1,4 +1,4 @@
-"""Knowing a stand-in again after its work tree has been moved while a sandbox was busy.
+"""Recognises a stand-in at its new path, when its work tree was moved while a sandbox was busy.
 
 At its new path it would be a new file that does not pass, and would be held in place of the version
 that it stands for.

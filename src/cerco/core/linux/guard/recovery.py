@@ -19,13 +19,13 @@ from cerco.core.host.paths import ancestors
 from cerco.core.linux.guard.journal import (
     JOURNAL,
     JournalRecord,
-    NewerError,
+    NewerJournalError,
     read_journal,
     remove_run,
 )
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.guard.neighbours import has_open_neighbour
-from cerco.core.linux.guard.repair import put_right
+from cerco.core.linux.guard.other_sandboxes import has_open_neighbour
+from cerco.core.linux.guard.repair import sweep_and_repair
 from cerco.core.posix import home_lock
 
 if sys.platform != "linux":
@@ -72,8 +72,8 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
             ended = status.st_mtime_ns if status.st_size else last_beat
             try:
                 record = read_journal(folder)
-                denials = _told(folder)
-            except NewerError:
+                denials = _recorded_denials(folder)
+            except NewerJournalError:
                 return []
             except ValueError:
                 remove_run(folder, "")  # cut short by a power failure
@@ -88,7 +88,7 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
             return denials
 
 
-def _told(folder: str) -> list[Denial] | None:
+def _recorded_denials(folder: str) -> list[Denial] | None:
     try:
         return [Denial(*each) for each in json.loads(read_small(f"{folder}/{_FINISHED}", 1 << 28))]
     except FileNotFoundError:
@@ -113,16 +113,16 @@ def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> l
 
     copies = f"{folder}/copies" if record.scratch else os.devnull
     with Descriptor(os.open(copies, os.O_RDONLY)) as store:
-        denials = put_right(
+        denials = sweep_and_repair(
             baseline,
             store,
             quarantine,
             is_final=True,
             is_hosts=lambda each: is_hosts(each.path, each.expected.rule),
         )[0]
-    if record.terms is None:
+    if record.judged_scope is None:
         return denials
-    judged = JudgedFiles(record.terms, baseline, state_folder, quarantine)
+    judged = JudgedFiles(record.judged_scope, baseline, state_folder, quarantine)
     judged.begin(record.known, is_shared=True)
     judged.anchored = set(record.anchored)
     restored = baseline.expected if record.known_since else ()  # version 1 judged no file

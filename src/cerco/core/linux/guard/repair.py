@@ -26,7 +26,7 @@ from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.guard.baseline import Baseline, Expectation
-from cerco.core.linux.guard.sweep import Difference, Sweep
+from cerco.core.linux.guard.sweep import BaselineDifference, Sweep
 from cerco.errors import CercoError
 
 if sys.platform != "linux":
@@ -40,13 +40,13 @@ _DEEPEST_COPY = 32
 _MOST_COPIED = 10_000
 
 
-def put_right(
+def sweep_and_repair(
     baseline: Baseline,
     store: int | None,
     quarantine: str,
     *,
     is_final: bool,
-    is_hosts: Callable[[Difference], bool],
+    is_hosts: Callable[[BaselineDifference], bool],
     hold_still: Callable[[], None] | None = None,
 ) -> tuple[list[Denial], Sweep]:
     """`is_hosts` picks the changes that a person made, which are left as they are.
@@ -90,7 +90,7 @@ def protection_denial(path: str, rule: str, is_undone: bool, advice: str) -> Den
     return Denial("file", "write", path, rule, is_undone, 1, None, advice)
 
 
-def _advice(difference: Difference, kept: str | None, workspace: str) -> str:
+def _advice(difference: BaselineDifference, kept: str | None, workspace: str) -> str:
     path = shell_word(abbreviate(difference.path, workspace, "/"))
     is_own = difference.expected.rule.startswith("files.")
     fix = "remove that rule" if is_own else f"--write {path}"
@@ -100,7 +100,7 @@ def _advice(difference: Difference, kept: str | None, workspace: str) -> str:
     return f"{fix} (the changed version is kept as {kept})" if kept else fix
 
 
-def repair(difference: Difference, quarantine: str, store: int | None) -> str | None:
+def repair(difference: BaselineDifference, quarantine: str, store: int | None) -> str | None:
     """Returns where the agent's version is now, if there was one."""
     path, remedy, expected = difference
     name = name_of(path)
@@ -124,9 +124,11 @@ def repair(difference: Difference, quarantine: str, store: int | None) -> str | 
         return kept
 
 
-def take_away(path: str, quarantine: str) -> str:
+def move_to_quarantine(path: str, quarantine: str) -> str:
     """Returns where it is now."""
-    kept = repair(Difference(path, "quarantine", Expectation("absent", "")), quarantine, None)
+    kept = repair(
+        BaselineDifference(path, "quarantine", Expectation("absent", "")), quarantine, None
+    )
     if kept is None:
         raise FileNotFoundError(errno.ENOENT, "it is gone", path)
     return kept

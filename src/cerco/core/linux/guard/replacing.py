@@ -1,4 +1,4 @@
-"""What the supervisor does in a command's stead: removing, replacing and moving mounted files.
+"""Removes, replaces and moves mounted files on a command's behalf, when the supervisor asks.
 
 It acts from the host, where they are no mount points. The kernel drops the mount of a file that
 goes. A file that has lost its mount that way is judged like a new one until the sandbox is idle,
@@ -28,13 +28,13 @@ from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
-from cerco.core.linux.supervisor import GO_ON, REMOVING, RENAMING, Performer
+from cerco.core.linux.supervisor import GO_ON, REMOVING, RENAMING, CallHandler
 from cerco.core.policy import gitconfig
 from cerco.core.policy.judge.inventory import CONFIG_NAMES
 from cerco.core.policy.judge.verdict import Version
 from cerco.core.policy.loader.checkouts import git_folder_of, pointer_to
 from cerco.core.policy.loader.git_history import is_stored
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 from cerco.core.policy.rules import RuleTable
 
 if sys.platform != "linux":
@@ -42,8 +42,8 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.core.held import Held
+    from cerco.core.linux.guard.in_place_writes import HookCopies
     from cerco.core.linux.guard.marks import Marks
-    from cerco.core.linux.guard.rewriting import HookCopies
 
 
 RENAME_NOREPLACE = 1
@@ -54,7 +54,7 @@ _MOST_REMOVALS = 20_000  # that are remembered, for a checkout that has to be ta
 _NO_MODES = gitconfig.Setting("core", None, "filemode", "false")
 
 
-class Replacer(Performer):
+class Replacer(CallHandler):
     calls = (*REMOVING, *RENAMING)
 
     def __init__(
@@ -117,7 +117,7 @@ class Replacer(Performer):
     def take_resolutions(self) -> None:
         """Commands edit a held conflict in its copy. Once git has stored the result, it is a
         version like any other that git brings, and is put in its place to be judged."""
-        from cerco.core.held import install, mark_of
+        from cerco.core.held import fingerprint_of, install
         from cerco.core.linux.guard.holding import has_conflict
 
         for held in self._conflicts():
@@ -127,8 +127,8 @@ class Replacer(Performer):
             if not has_conflict(version) and is_stored(items[0].data, version):
                 self._release(held.path)
                 install(held.path, version)
-            elif mark_of(version) != held.mark:
-                self._judged.holder.changes.add(held._replace(mark=mark_of(version)))
+            elif fingerprint_of(version) != held.mark:
+                self._judged.holder.changes.add(held._replace(mark=fingerprint_of(version)))
 
     def _conflicts(self) -> list[Held]:
         if not self.shown:
@@ -227,7 +227,7 @@ class Replacer(Performer):
     def open_to_write(self, path: str, flags: int) -> int | None:
         if not self._covered or not self._is_frozen(path := _real(path)):
             return None
-        from cerco.core.linux.guard import rewriting
+        from cerco.core.linux.guard import in_place_writes
 
         with self._acting(False):
             items, version = self._judged.item_at(path), DiskTree().version(path)
@@ -236,7 +236,7 @@ class Replacer(Performer):
             if os.lstat(path).st_uid != os.geteuid() or not version.mode & stat.S_IWUSR:
                 return None
             is_free = path in self._covered and self._may_go(path)
-            is_free = is_free and rewriting.may_lose_its_mount(path)
+            is_free = is_free and in_place_writes.may_lose_its_mount(path)
             if path in self.shown:
                 if any(held.path == path for held in self._conflicts()):
                     return None  # its mount is writable
@@ -252,7 +252,7 @@ class Replacer(Performer):
                     self._judged.holder.give_own_inode(path, version)
                 return GO_ON
             self.judge_copies(is_final=False)
-            self._copies = self._copies or rewriting.HookCopies(self._judged)
+            self._copies = self._copies or in_place_writes.HookCopies(self._judged)
             return self._copies.open(items[0], version, flags)
 
     def has_mode(self, path: str, mode: int) -> bool:
@@ -344,11 +344,16 @@ class Replacer(Performer):
     def _refuse_partial(self, git_folder: str, pid: int) -> None:
         if not (top := self._partly_fixed_top(git_folder)):
             return
-        from cerco.core.linux.guard import partial
+        from cerco.core.linux.guard import partial_checkout
 
         undone, self.undone = self.undone, set()
-        before, new = partial.snapshot_of(git_folder), partial.read_index(git_folder, "index.lock")
-        for path in partial.left_behind(top, git_folder, before, new, self._may_change, undone):
+        before, new = (
+            partial_checkout.snapshot_of(git_folder),
+            partial_checkout.read_index(git_folder, "index.lock"),
+        )
+        for path in partial_checkout.unwritten_files(
+            top, git_folder, before, new, self._may_change, undone
+        ):
             self.note_refused(pid)  # git now removes its lock
             self._refuse_for_fixed(path, top)
 
@@ -361,28 +366,28 @@ class Replacer(Performer):
 
     def _take_back(self, git_folder: str, pid: int) -> None:
         """Call as a git that was refused a write gives up its lock on the index."""
-        from cerco.core.linux.guard.taking_back import to_take_back
+        from cerco.core.linux.guard.checkout_rollback import files_to_roll_back
 
         self._refused_git = None
         if top := self._partly_fixed_top(git_folder):
             removed = {f"{top}/{named}" for caller, named in self._removals if caller == pid}
-            touched = self._judged.sites.survey.touched
-            for path, version in to_take_back(top, git_folder, touched, removed):
+            touched = self._judged.sites.finder.touched
+            for path, version in files_to_roll_back(top, git_folder, touched, removed):
                 if self.can_write(path):
                     _put_back(path, version)
 
     def _refuse_partial_stash(self, git_folder: str, index: str, pid: int) -> None:
         if top := self._partly_fixed_top(git_folder):
-            from cerco.core.linux.guard import partial
+            from cerco.core.linux.guard import partial_checkout
 
-            for path in partial.to_be_stashed(top, git_folder, index, pid):
+            for path in partial_checkout.to_be_stashed(top, git_folder, index, pid):
                 if not self._may_change(path):
                     self._refuse_for_fixed(path, top)
 
     def _partly_fixed_top(self, git_folder: str) -> str | None:
         """Its work tree, if commands cannot change all of that."""
         disk, judged = Disk(), set(self._judged.baseline.judged)
-        for top in self._judged.terms.tops:
+        for top in self._judged.judged_scope.tops:
             inner = (rule for rule in self.rules if is_within(rule.path, top))
             if self._may_change(top) and all(r.level == "write" or r.path in judged for r in inner):
                 continue

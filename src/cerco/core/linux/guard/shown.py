@@ -1,4 +1,4 @@
-"""Showing commands a held version, by a mount over the stand-in that the host has.
+"""Mounts a held version over its stand-in, so that commands see it and the host does not.
 
 `Replacer` knows which paths are covered so, since it takes the calls that would change them. The
 person can drop or undo a version from another process, of which no event tells. So the records are
@@ -12,10 +12,10 @@ import sys
 import time
 
 from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.linux.guard.discovery import MISSING, Stamp
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.mounted import MountView
 from cerco.core.linux.guard.replacing import Replacer
-from cerco.core.linux.guard.survey import MISSING, Stamp
 from cerco.errors import SandboxError
 
 if sys.platform != "linux":

@@ -18,22 +18,22 @@ from cerco.core.host.files import open_folder, read_small, replace_file, unlock
 from cerco.core.host.folders import Host, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
-from cerco.core.linux.guard.survey import (
+from cerco.core.linux.guard.discovery import (
     MISSING,
+    RepositoryFinder,
     Stamp,
-    Survey,
+    fingerprint_of_deep_folder,
     have_changed,
     is_too_deep,
-    mark_of_deep,
     stamp_of,
 )
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, Person, inventory, telling_names
-from cerco.core.policy.judge.places import Places
+from cerco.core.policy.judge.inventory import Item, UserSettings, inventory, names_of_interest
+from cerco.core.policy.judge.places import SearchedFolders
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
 from cerco.core.policy.loader.git import denied_in_work_tree
-from cerco.core.policy.loader.judging import DiskTree, own_configs, read_person
+from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs, read_person
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.errors import CercoError
@@ -61,7 +61,7 @@ class JudgedScope(NamedTuple):
     is_home_moved: bool = False
 
 
-def terms_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> JudgedScope | None:
+def judged_scope_of(perimeter: Perimeter, disk: Disk, *, has_mounts: bool) -> JudgedScope | None:
     """None if nothing is to be judged, as under --review."""
     workspace, host = perimeter.workspace, Host.current()
     is_judged = any(is_within(path, workspace) for path in perimeter.judged)
@@ -91,7 +91,7 @@ class Site(NamedTuple):
 
 
 class StampingTree(DiskTree):
-    """Takes the stamp of each thing before it looks at it."""
+    """A view of the disk that records each path's stamp before it reads the path."""
 
     def __init__(self, *, is_contested: bool, may_unlock: Callable[[str], bool] = bool) -> None:
         super().__init__(is_contested=is_contested)
@@ -158,11 +158,11 @@ class StampingTree(DiskTree):
 
 
 class Sites:
-    def __init__(self, terms: JudgedScope, state_folder: str) -> None:
-        self.survey, self.person = Survey(), Person("", ())
+    def __init__(self, judged_scope: JudgedScope, state_folder: str) -> None:
+        self.finder, self.person = RepositoryFinder(), UserSettings("", ())
         self.by_folder: dict[str, Site] = {}
-        self._terms = terms
-        self._saved = f"{kept_folder_in(state_folder, terms.workspace)}/survey"
+        self._judged_scope = judged_scope
+        self._saved = f"{kept_folder_in(state_folder, judged_scope.workspace)}/survey"
         self._own_stamps: dict[str, Stamp] = {"": None}
         self._stale: set[str] = set()
         self._round: list[str] = []
@@ -174,12 +174,12 @@ class Sites:
         with contextlib.suppress(OSError, ValueError, EOFError, TypeError):
             self._load()
         self.poll()
-        for root in self._terms.roots:
-            self.survey.add(root)
+        for root in self._judged_scope.roots:
+            self.finder.add(root)
 
     def notice(self, events: Events) -> None:
-        self.survey.notice(events)
-        paths, telling = {path for path, _ in events}, telling_names(self.person)
+        self.finder.notice(events)
+        paths, telling = {path for path, _ in events}, names_of_interest(self.person)
         for path in list(paths):
             # Most of what happens at the top of a work tree is of no interest.
             is_at_top = (folder := parent_of(path)) in self.by_folder and not _is_in_git(folder)
@@ -190,8 +190,8 @@ class Sites:
         )
 
     def poll(self) -> None:
-        self.survey.poll()
-        self.survey.poll_references()
+        self.finder.poll()
+        self.finder.poll_references()
         self._poll(self.by_folder)
 
     def set_alarms(self, watch: Watch) -> None:
@@ -209,8 +209,8 @@ class Sites:
     @property
     def is_at_rest(self) -> bool:
         """Whether all is known, and no stamp can change without stirring the watch."""
-        survey = self.survey
-        return survey.is_watched and not (self._stale or self._without_alarms or survey.closed)
+        finder = self.finder
+        return finder.is_watched and not (self._stale or self._without_alarms or finder.closed)
 
     def poll_some(self) -> None:
         """For changes of which inotify says nothing, such as a write to a mapped file."""
@@ -239,17 +239,19 @@ class Sites:
         return self.person != earlier
 
     def _read_person(self) -> None:
-        terms, tree = self._terms, StampingTree(is_contested=False)
-        person = read_person(terms.configs, terms.home, tree, terms.startup)[0]
+        judged_scope, tree = self._judged_scope, StampingTree(is_contested=False)
+        person = read_person(judged_scope.configs, judged_scope.home, tree, judged_scope.startup)[0]
         self.person = person._replace(
-            places=Places(terms.roots, terms.cercos_own, terms.is_home_moved)
+            places=SearchedFolders(
+                judged_scope.roots, judged_scope.cercos_own, judged_scope.is_home_moved
+            )
         )
         self._own_stamps = tree.stamps
         self._without_alarms.add("")
 
     def refresh(self, tree: StampingTree) -> list[str]:
         """Returns the sites that were looked at again, or are gone."""
-        sites, wanted = self.by_folder, self.survey.sites.union(self._terms.tops)
+        sites, wanted = self.by_folder, self.finder.sites.union(self._judged_scope.tops)
         if not self._stale and wanted == sites.keys():
             return []
         gone = sites.keys() - wanted
@@ -281,24 +283,26 @@ class Sites:
             return _deep_site(folder)
         tree.stamps = {}
         tree.resolve(folder)
-        if tree.kind(folder) == "missing":  # a file, whose removal the survey does not follow
-            self.survey.sites.discard(folder)
-        items = inventory(folder, tree, self.person, is_opened=folder == self._terms.workspace)
+        if tree.kind(folder) == "missing":  # a file, whose removal the finder does not follow
+            self.finder.sites.discard(folder)
+        items = inventory(
+            folder, tree, self.person, is_opened=folder == self._judged_scope.workspace
+        )
         versions = {item.path: version for item in items if (version := tree.version_for(item))}
         return Site(
             {item.path: item for item in items if item.path in versions}, versions, tree.stamps
         )
 
     def save(self) -> None:
-        survey = self.survey
-        if len(survey.stamps) < _WORTH_SAVING or not (self._has_news or survey.touched):
+        finder = self.finder
+        if len(finder.stamps) < _WORTH_SAVING or not (self._has_news or finder.touched):
             return
         sites = {
             folder: (list(map(tuple, items.values())), list(map(tuple, versions.values())), stamps)
             for folder, (items, versions, stamps) in self.by_folder.items()
         }
-        sets = (survey.sites, survey.git_data, survey.closed)
-        data = (self._key(), survey.stamps, survey.subfolders, survey.references, sets, sites)
+        sets = (finder.sites, finder.git_data, finder.closed)
+        data = (self._key(), finder.stamps, finder.subfolders, finder.references, sets, sites)
         with contextlib.suppress(OSError, CercoError):  # the next start would only take longer
             make_own_folder(parent_of(self._saved), "XDG_STATE_HOME")
             with open_folder(parent_of(self._saved)) as folder:
@@ -309,10 +313,10 @@ class Sites:
         key, stamps, subfolders, references, sets, taken = saved
         if key != self._key():
             return
-        self.survey.resume(stamps)
+        self.finder.resume(stamps)
         self._without_alarms.update(taken)
-        self.survey.subfolders, self.survey.references = subfolders, references
-        self.survey.sites, self.survey.git_data, self.survey.closed = sets
+        self.finder.subfolders, self.finder.references = subfolders, references
+        self.finder.sites, self.finder.git_data, self.finder.closed = sets
         for folder, (items, versions, seen) in taken.items():
             by_path = {item[0]: Item._make(item) for item in items}
             self.by_folder[folder] = Site(
@@ -320,12 +324,12 @@ class Sites:
             )
 
     def _key(self) -> str:
-        return repr((__version__, Item._fields, self._terms, self.person))
+        return repr((__version__, Item._fields, self._judged_scope, self.person))
 
 
 def _deep_site(folder: str) -> Site:
     """Nothing in it is watched, so its stamp has it looked at whenever a command ends."""
-    if (mark := mark_of_deep(folder)) is None:
+    if (mark := fingerprint_of_deep_folder(folder)) is None:
         return Site({}, {}, {folder: None})
     item = Item(folder, "deep", folder, parent_of(folder), "")
     return Site({folder: item}, {folder: Version("other", mark)}, {folder: None})

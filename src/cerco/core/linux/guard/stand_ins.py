@@ -1,4 +1,4 @@
-"""Taking a stand-in off the disk while git must not find it, and putting it back.
+"""Removes a stand-in from the disk for as long as git must not see it, and then puts it back.
 
 - A blank stands in for a file that is new. Without an entry in the index it can have no mark, and
   `git add -A` would stage it. So it is then there only while a mount needs something to cover.
@@ -21,7 +21,7 @@ from cerco.core.held import Held, HeldChanges, install, remove_stand_in, version
 from cerco.core.host.files import read_small
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.judging import DiskTree
+from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -24,7 +24,7 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-class Difference(NamedTuple):
+class BaselineDifference(NamedTuple):
     path: str
     # "quarantine": move it away. "restore": also put the expected one back. "discard": delete it
     # without a word.
@@ -42,9 +42,9 @@ class Sweep:
         self._disk = Disk()
         self._open_ways: dict[str, str | None] = {}
 
-    def differences(self) -> list[Difference]:
+    def differences(self) -> list[BaselineDifference]:
         expected, judged = self._baseline.expected, set(self._baseline.judged)
-        found: list[Difference] = []
+        found: list[BaselineDifference] = []
         for path in sorted(expected, key=top_down):
             if path in judged:
                 self._obstacle(path)  # the host may replace it, and its mount is then put back
@@ -75,29 +75,29 @@ class Sweep:
                 return None
         return folder if kind in ("link", "file", "special") else None
 
-    def _compare(self, path: str, expected: Expectation) -> Iterator[Difference]:
+    def _compare(self, path: str, expected: Expectation) -> Iterator[BaselineDifference]:
         if obstacle := self._obstacle(path):
             is_link = self._disk.entry(obstacle).kind == "link"
             if obstacle not in self._baseline.expected and (is_link or expected.kind != "absent"):
-                yield Difference(obstacle, "quarantine", expected._replace(kind="absent"))
+                yield BaselineDifference(obstacle, "quarantine", expected._replace(kind="absent"))
             return
         entry = self._disk.entry(path)
         if expected.kind == "mounted":
             if entry.kind == "link":
-                yield Difference(path, "quarantine", expected)
+                yield BaselineDifference(path, "quarantine", expected)
         elif not entry.exists:
             if expected.kind not in ("absent", "special") and self._is_final:
-                yield Difference(path, "restore", expected)
+                yield BaselineDifference(path, "restore", expected)
         elif expected.kind == "absent":
-            yield Difference(path, "quarantine", expected)
+            yield BaselineDifference(path, "quarantine", expected)
         elif expected.kind != entry.kind or not self._is_intact(path, expected):
-            yield Difference(path, "restore", expected)
+            yield BaselineDifference(path, "restore", expected)
         elif expected.kind == "folder":
             self.watched[path] = None
             for child in (f"{path}/{name}" for name in self._disk.names(path)):
                 if child not in self._baseline.expected and child not in self._baseline.lifted:
                     remedy = "discard" if is_bytecode_cache(child, expected) else "quarantine"
-                    yield Difference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type, unused-ignore]
+                    yield BaselineDifference(child, remedy, Expectation("absent", expected.rule))  # type: ignore[arg-type, unused-ignore]
 
     def _is_intact(self, path: str, expected: Expectation) -> bool:
         if expected.kind in ("link", "special"):
@@ -119,7 +119,7 @@ class Sweep:
         )
 
 
-def accept(baseline: Baseline, difference: Difference, store: int | None) -> None:
+def accept(baseline: Baseline, difference: BaselineDifference, store: int | None) -> None:
     """Make what is on the disk now the baseline, for a change that is the person's."""
     if difference.remedy == "discard":
         return

@@ -1,4 +1,4 @@
-"""Learning from inotify that a name was touched. Constants are from linux/inotify.h."""
+"""Watches folders and files with inotify. The constants are from linux/inotify.h."""
 
 from __future__ import annotations
 

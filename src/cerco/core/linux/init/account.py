@@ -25,8 +25,8 @@ _S_IFMT, _S_IFIFO = 0o170000, 0o010000
 _LARGEST_TABLE = 1 << 22
 
 
-class RefusedError(Exception):
-    """Its argument is the line to print."""
+class AccountError(Exception):
+    """A command cannot run as the account that it named. The argument is the line to print."""
 
 
 def become(name: bytes, env: dict[bytes, bytes]) -> None:
@@ -45,7 +45,7 @@ def become(name: bytes, env: dict[bytes, bytes]) -> None:
         kernel.libc("chdir", posix.getcwdb(), kernel.UNWATCHED)  # the init could enter any folder
     except OSError:
         problem = b"cerco: this account may not enter the working folder. Pass another as cwd\n"
-        raise RefusedError(problem) from None
+        raise AccountError(problem) from None
 
 
 def _change_user(name: bytes) -> tuple[bytes, int, int, bytes]:
@@ -61,7 +61,7 @@ def _change_user(name: bytes) -> tuple[bytes, int, int, bytes]:
         posix.setresuid(uid, uid, uid)
     except (OSError, ValueError, OverflowError):
         problem = b"cerco: the account %s has a user or group ID that is not from 0 to 65535\n"
-        raise RefusedError(problem % name) from None
+        raise AccountError(problem % name) from None
     if uid:
         kernel.drop_capabilities(())  # the kernel does so only if the init was root
     return found
@@ -76,7 +76,7 @@ def _look_up(name: bytes) -> tuple[bytes, int, int, bytes]:
         return name, 0, 0, b"/root"
     if name.isdigit():
         return name, int(name), int(name), b"/"
-    raise RefusedError(b"cerco: the sandbox has no account %s. Add it first, as root\n" % name)
+    raise AccountError(b"cerco: the sandbox has no account %s. Add it first, as root\n" % name)
 
 
 def _rows(path: bytes, width: int) -> list[list[bytes]]:

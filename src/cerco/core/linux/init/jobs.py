@@ -20,7 +20,7 @@ _FIRST_SAMPLE = 0.05
 _SAMPLING_SHARE, _POLLING_SHARE = 0.005, 0.1
 
 
-class Job:
+class RunningCommand:
     def __init__(self, tag: int, channel: _socket.socket, hits: dict[int, int]) -> None:
         self.tag, self.channel, self.hits_before = tag, channel, hits
         self.pid = self.peak = 0
@@ -29,14 +29,14 @@ class Job:
         self.link: _socket.socket | None = None  # to its leader, if it has its own terminal
 
 
-class Jobs:
+class RunningCommands:
     def __init__(self, poll: select.poll, terminal: int | None, has_accounts: bool) -> None:  # type: ignore[name-defined, unused-ignore]
         self._poll, self._terminal, self._has_accounts = poll, terminal, has_accounts
-        self._by_pid: dict[int, Job] = {}
-        self.by_fd: dict[int, Job] = {}
+        self._by_pid: dict[int, RunningCommand] = {}
+        self.by_fd: dict[int, RunningCommand] = {}
         self.idle_channels: dict[int, _socket.socket] = {}  # by descriptor; they are polled too
-        self.pauses = tree.Pauses()
-        self.limits: limits.Limits | None = None
+        self.pauses = tree.PausedProcesses()
+        self.limits: limits.LimitMonitor | None = None
         # Not a timeout on `poll`, which would arm a timer twice for each command.
         self.timer, self._is_sampling = kernel.timerfd(), False
         self._next_tag = tree.FIRST_TAG
@@ -58,7 +58,7 @@ class Jobs:
         own = fds[-1] if len(fds) > on_terminal.count(False) else None
         given, terminal = iter(fds), own or self._terminal or 0
         stdio = [terminal if is_terminal else next(given) for is_terminal in on_terminal]
-        job = Job(self._next_tag, channel, self.limits.hits() if self.limits else {})
+        job = RunningCommand(self._next_tag, channel, self.limits.hits() if self.limits else {})
         self._next_tag += 1
         try:
             kernel.chdir_unwatched(cwd)
@@ -75,7 +75,9 @@ class Jobs:
             return
         self.idle_channels[channel.fileno()] = channel
 
-    def _spawn(self, job: Job, command: spawn.Command, own: int | None, foreground: bool) -> None:
+    def _spawn(
+        self, job: RunningCommand, command: spawn.Command, own: int | None, foreground: bool
+    ) -> None:
         try:
             if self.limits:
                 self.limits.offer_next_child(True)
@@ -93,7 +95,7 @@ class Jobs:
             if self.limits:
                 self.limits.offer_next_child(False)
 
-    def _adopt(self, job: Job, wants_pid: bool) -> None:
+    def _adopt(self, job: RunningCommand, wants_pid: bool) -> None:
         for other in self._by_pid.values():
             job.is_alone = other.is_alone = False
         self._by_pid[job.pid] = self.by_fd[job.channel.fileno()] = job
@@ -103,7 +105,7 @@ class Jobs:
         if wants_pid:
             send_with_pidfd(job.channel, b"started", job.pid, [])
 
-    def obey(self, job: Job) -> None:
+    def obey(self, job: RunningCommand) -> None:
         message = wire.receive(job.channel)[0]
         if message == b"resume":
             self.pauses.release(job)
@@ -115,7 +117,7 @@ class Jobs:
                 del self.by_fd[job.channel.fileno()]
                 self._poll.unregister(job.channel.fileno())
         elif job.link is None:
-            tree.obey(message, job.pid, self._terminal)
+            tree.carry_out_order(message, job.pid, self._terminal)
         else:
             _send_if_room(job.link, message)
 
@@ -125,7 +127,7 @@ class Jobs:
         sums = dict.fromkeys([each.top for each in readings], 0)
         for each in readings:
             sums[each.top] += each.private
-        totals: dict[Job | None, int] = {}
+        totals: dict[RunningCommand | None, int] = {}
         for top, size in sums.items():
             owner = self._owner_of(top)
             totals[owner] = totals.get(owner, 0) + size
@@ -142,14 +144,14 @@ class Jobs:
             wait = min(max(least, min(1, cost / share)) for least, share in due)
             kernel.set_timer(self.timer, wait)
 
-    def _owner_of(self, child: int) -> Job | None:
+    def _owner_of(self, child: int) -> RunningCommand | None:
         if child in self._by_pid:
             return self._by_pid[child]
         tag = tree.tag_of(child)
         return next((job for job in self._by_pid.values() if job.tag == tag), None)
 
     def reap(self) -> None:
-        ended: list[tuple[Job, int]] = []
+        ended: list[tuple[RunningCommand, int]] = []
         others_remain = True
         options = _PEEK if self._terminal is None else _PEEK | posix.WSTOPPED
         try:
@@ -165,7 +167,9 @@ class Jobs:
         for job, status in ended:
             self._report(job, posix.waitstatus_to_exitcode(status), others_remain)
 
-    def _collect(self, child: int, job: Job | None, options: int) -> list[tuple[Job, int]]:
+    def _collect(
+        self, child: int, job: RunningCommand | None, options: int
+    ) -> list[tuple[RunningCommand, int]]:
         """Count a child's use toward its job. Returns the job and its status if that has ended."""
         pid, status, usage = posix.wait4(child, options)
         if job is None or not pid:
@@ -178,7 +182,7 @@ class Jobs:
         job.peak = max(job.peak, usage.ru_maxrss << 10)
         return [(job, status)] if pid == job.pid else []
 
-    def _report(self, job: Job, status: int, others_remain: bool) -> None:
+    def _report(self, job: RunningCommand, status: int, others_remain: bool) -> None:
         status = status if job.link is None else leader.status_from(job.link, status)
         hit = 0
         if self.limits:

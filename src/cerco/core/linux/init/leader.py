@@ -67,9 +67,9 @@ def _lead(
             if fd == child_signals:
                 posix.read(fd, 4096)
             elif message := wire.receive(link)[0]:
-                tree.obey(message, pid, terminal)
+                tree.carry_out_order(message, pid, terminal)
             else:
                 return
     # The foreground job is hung up on when its leader goes, and what it left running is to last.
-    tree.obey(b"foreground", posix.getpid(), terminal)
+    tree.carry_out_order(b"foreground", posix.getpid(), terminal)
     wire.send(link, b"%d" % posix.waitstatus_to_exitcode(status))

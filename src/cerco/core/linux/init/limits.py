@@ -40,14 +40,14 @@ Orders = tuple[
 ]
 
 
-class Limits:
+class LimitMonitor:
     def __init__(
-        self, orders: Orders, fds: list[int], oom_score: int | None, pauses: tree.Pauses
+        self, orders: Orders, fds: list[int], oom_score: int | None, pauses: tree.PausedProcesses
     ) -> None:
         self._most, self._polled, defaults, rlimits, lines, self._mounts, scratch, folders = orders
         self._scratch = scratch
         self._set = [limit for limit in self._most if limit not in defaults]
-        self.reserve = space.Reserve(
+        self.reserve = space.DiskReserve(
             self._most.get(DISK_RESERVE, 0), DISK_RESERVE in defaults, folders
         )
         self._counters = {limit: (fd, lines[limit]) for limit, fd in zip(lines, fds, strict=False)}
@@ -100,7 +100,7 @@ class Limits:
             return DISK_RESERVE
         return 0
 
-    def look(self, readings: list[meter.Reading]) -> float:
+    def look(self, readings: list[meter.ProcessUsage]) -> float:
         """Put right what is over a limit. Returns the seconds until the next look."""
         waits = [_USUAL if TMP_SIZE in self._set or CPU in self._polled else _LATEST]
         self._look_at_tmp()
@@ -164,7 +164,7 @@ class Limits:
                 tree.signal_each([each.pid], tree.SIGKILL)
         self._pauses.release(self)
 
-    def _hold_memory(self, readings: list[meter.Reading]) -> float:
+    def _hold_memory(self, readings: list[meter.ProcessUsage]) -> float:
         """As the kernel would, by ending the largest process. Returns the room that is left."""
         most = self._most[MEMORY]
         files = sum(meter.mounted_use(folder)[0] for folder in self._mounts)
@@ -180,7 +180,7 @@ class Limits:
         self._last[MEMORY] = files
         return most - used
 
-    def _hold_cpu(self, readings: list[meter.Reading]) -> float:
+    def _hold_cpu(self, readings: list[meter.ProcessUsage]) -> float:
         """Pauses the sandbox until it has earned what it used. Returns for how long."""
         cores, now = self._most[CPU], time.monotonic()
         used = meter.reaped_seconds() + sum(each.seconds for each in readings)
@@ -201,5 +201,5 @@ def _lower_rlimit(resource: int, value: int) -> None:
     libc("setrlimit", resource, words(value, value))
 
 
-def _count(readings: list[meter.Reading]) -> int:
+def _count(readings: list[meter.ProcessUsage]) -> int:
     return sum(each.threads for each in readings)

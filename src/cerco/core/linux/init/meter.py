@@ -15,7 +15,7 @@ _PF_FORKNOEXEC = 0x40  # linux/sched.h
 _FEW_FAULTS = 100
 
 
-class Reading:
+class ProcessUsage:
     """One process. Raises OSError or IndexError if it has gone."""
 
     def __init__(self, pid: int) -> None:
@@ -59,7 +59,7 @@ def memory_in(shares: list[tuple[int, int]], files: int) -> int:
     return sum(own for own, _ in shares) + max(files, sum(shared for _, shared in shares))
 
 
-def take() -> list[Reading]:
+def take() -> list[ProcessUsage]:
     """Parents first."""
     own = posix.getpid()
     if own == 1:
@@ -71,10 +71,10 @@ def take() -> list[Reading]:
             pids += _children(pid)
     else:
         pids = [pid for pid, _ in tree.descendants()]
-    children: dict[int, list[Reading]] = {}
+    children: dict[int, list[ProcessUsage]] = {}
     for pid in set(pids):
         try:
-            reading = Reading(pid)
+            reading = ProcessUsage(pid)
         except (OSError, IndexError, ValueError):
             continue
         children.setdefault(reading.parent, []).append(reading)

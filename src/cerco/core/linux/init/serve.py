@@ -10,14 +10,14 @@ import select
 import sys
 
 from cerco.core.linux.init import kernel, meter, tree, wire
-from cerco.core.linux.init.jobs import Jobs
-from cerco.core.linux.init.limits import Limits
+from cerco.core.linux.init.jobs import RunningCommands
+from cerco.core.linux.init.limits import LimitMonitor
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-class Server:
+class InitServer:
     def __init__(
         self,
         control: _socket.socket,
@@ -31,7 +31,7 @@ class Server:
         self._hosts_pauses = 0
         self._spare = wire.spare()
         self._poll = select.poll()
-        self._jobs = Jobs(self._poll, terminal, has_accounts)
+        self._jobs = RunningCommands(self._poll, terminal, has_accounts)
         for fd in (control.fileno(), self._child_signals, self._jobs.timer, host):
             if fd is not None:
                 self._poll.register(fd, select.POLLIN)
@@ -115,7 +115,7 @@ class Server:
         if verb == b"children":
             posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
         elif verb == b"limit":
-            self._jobs.limits = Limits(marshal.loads(rest), fds, self._oom_score, pauses)
+            self._jobs.limits = LimitMonitor(marshal.loads(rest), fds, self._oom_score, pauses)
         elif verb == b"disks":
             if self._jobs.limits:
                 self._jobs.limits.reserve.add(marshal.loads(rest))

@@ -46,7 +46,7 @@ class FileSystem:
         return int.from_bytes(status[:8], "little") == _TMPFS_MAGIC
 
 
-class Reserve:
+class DiskReserve:
     def __init__(self, size: float, is_default: bool, folders: list[str]) -> None:
         self._size, self._is_default, self._unseen = size, is_default, folders
         self._systems: dict[int, FileSystem] = {}
@@ -57,7 +57,7 @@ class Reserve:
     def add(self, folders: list[str]) -> None:
         self._unseen += folders
 
-    def look(self, readings: list[meter.Reading]) -> tuple[bool, float]:
+    def look(self, readings: list[meter.ProcessUsage]) -> tuple[bool, float]:
         """Whether a process was killed, and the seconds until the next look."""
         wait, low = float("inf"), []
         for system, free, reserve in self._measure():
@@ -94,7 +94,9 @@ class Reserve:
                 continue
         return found
 
-    def _stop_writer(self, system: FileSystem, free: int, readings: list[meter.Reading]) -> bool:
+    def _stop_writer(
+        self, system: FileSystem, free: int, readings: list[meter.ProcessUsage]
+    ) -> bool:
         allowance = max(system.free_at_mark * _ALLOWANCE, _LEAST_ALLOWANCE)
         is_marked = self._counted is system
         if is_marked and system.free_at_mark - free < allowance:

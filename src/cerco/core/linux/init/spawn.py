@@ -88,7 +88,7 @@ def run_script(command: Command) -> int:
             account.become(name, env)
         prctl(PR_SET_NAME, b"cerco-script")
         status = _mains[code](*[each.decode(errors="surrogateescape") for each in arguments])
-    except account.RefusedError as error:
+    except account.AccountError as error:
         status = account.REFUSED
         posix.write(2, error.args[0])
     finally:
@@ -127,7 +127,7 @@ def spawn_by_fork(command: Command, foreground: int | None) -> int:
         if name is not None:
             account.become(name, env)
         _search(argv, env, lambda path, arguments: posix.execve(path, arguments, env))
-    except account.RefusedError as error:
+    except account.AccountError as error:
         status = account.REFUSED
         posix.write(2, error.args[0])
     except NotStartedError as error:

@@ -8,7 +8,7 @@ import sys
 from cerco.core.linux.init import account, kernel, tree, wire
 from cerco.core.linux.init.confine import Confinement, Mounting, confine
 from cerco.core.linux.init.jobs import send_with_pidfd
-from cerco.core.linux.init.serve import Server
+from cerco.core.linux.init.serve import InitServer
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -93,4 +93,4 @@ def _serve(
     for fd in for_host:
         posix.close(fd)
     has_accounts = account.CAP_SETUID in setup[-1]  # among the capabilities that it has kept
-    Server(control, given.get("host"), terminal, oom_score, has_accounts).serve()
+    InitServer(control, given.get("host"), terminal, oom_score, has_accounts).serve()

@@ -127,8 +127,8 @@ def _is_live_git(pid: int) -> bool:
     return start.endswith(b" (git") and rest[:1] not in b"ZX"
 
 
-class Pauses:
-    """Who wants which processes stopped. A process goes on once nobody does."""
+class PausedProcesses:
+    """Tracks who has asked for each process to be stopped. It resumes once all release it."""
 
     def __init__(self) -> None:
         self._held: dict[object, dict[int, None]] = {}
@@ -183,7 +183,7 @@ def group_of(pid: int) -> int:
     return -pid if posix.getpgid(pid) == pid else pid
 
 
-def obey(message: bytes, pid: int, terminal: int | None) -> None:
+def carry_out_order(message: bytes, pid: int, terminal: int | None) -> None:
     """Signal a command, or give it the terminal. Only its parent may call this."""
     verb, _, number = message.partition(b" ")
     try:

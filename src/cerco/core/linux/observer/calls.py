@@ -61,7 +61,7 @@ _FILES = {
     "renameat2": CallLayout("rename", 1, 0, second=(3, 2)),
     "bind": CallLayout("bind", 1),
     "sendto": CallLayout("sendto", 4),
-    # Where these are watched, the screen can remember each caller's working folder.
+    # Where these are watched, the fast path can remember each caller's working folder.
     "chdir": CallLayout("chdir"),
     "fchdir": CallLayout("fchdir"),
 }

@@ -1,8 +1,8 @@
-"""The loop that takes each notice to the supervisor, the screen, the emulator or the observer.
+"""The loop that takes each notice to the supervisor, the fast path, the emulator or the observer.
 
 The host's thread shares its interpreter with the guard, the checkpoints and perhaps a busy
 harness, and a watched call would wait for each of them. So once many calls in a row have passed
-the screen, a process of its own takes over, until it meets one that does not.
+the fast path, a process of its own takes over, until it meets one that does not.
 """
 
 import contextlib
@@ -16,10 +16,10 @@ from cerco.core.host.files import Descriptor
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, seccomp
 from cerco.core.linux.init import wire
-from cerco.core.linux.observer import screen
+from cerco.core.linux.observer import fast_path
 from cerco.core.linux.observer.calls import CallLayout
+from cerco.core.linux.observer.fast_path import CallCheck, FastPath, Notice, Orders
 from cerco.core.linux.observer.notices import Notices
-from cerco.core.linux.observer.screen import Notice, Orders, Screen, Screening
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.emulation.emulator import Emulator
     from cerco.core.linux.supervisor import Supervisor
 
-_HELPER = (*bundle.MOUNTER[:2], Notices.__module__, screen.__name__)
+_HELPER = (*bundle.MOUNTER[:2], Notices.__module__, fast_path.__name__)
 _CALLS_BEFORE_STARTING = 200  # as many as take the time that the helper needs to start
 _CALLS_BEFORE_RESUMING = 16
 _FIRST_ARGUMENT = 3  # its position in a notice
@@ -60,7 +60,7 @@ class Dispatcher:
 
     def follow(self, orders: Orders) -> None:
         """From any thread. A helper with earlier orders keeps them until it hands a call back."""
-        self._orders, self._screen = orders, Screen(self._root, orders)
+        self._orders, self._fast_path = orders, FastPath(self._root, orders)
 
     def run(self) -> None:
         """Until `stop` is readable, or no process is left."""
@@ -77,7 +77,7 @@ class Dispatcher:
                 in_a_row = in_a_row + 1 if self._take(notice) else 0
                 if in_a_row >= (_CALLS_BEFORE_RESUMING if self._helper else _CALLS_BEFORE_STARTING):
                     in_a_row = 0
-                    if handed_back := self._let_helper_screen():
+                    if handed_back := self._hand_over_to_helper():
                         self._take(handed_back)
         finally:
             self._dismiss_helper()
@@ -103,7 +103,7 @@ class Dispatcher:
         goes_first = emulator is not None and emulator.goes_first(notice)
         if emulator and goes_first and emulator.answer(notice):
             return False
-        if self._screen.passes(notice):
+        if self._fast_path.passes(notice):
             is_overheard = self._overhear(notice)
             self._notices.let_continue(notice[0])
             return not (is_supervised or goes_first or is_overheard)
@@ -111,7 +111,7 @@ class Dispatcher:
             self._observe(notice)
         return False
 
-    def _let_helper_screen(self) -> Notice | None:
+    def _hand_over_to_helper(self) -> Notice | None:
         """Returns the call that it handed back, if it came so far."""
         if self._helpers_orders not in (None, self._orders):
             self._dismiss_helper()
@@ -144,7 +144,7 @@ class Dispatcher:
         if not words:
             self._dismiss_helper()
             return None
-        self._screen.forget()
+        self._fast_path.forget()
         return tuple(map(int, words.split()))
 
     def _dismiss_helper(self) -> None:
@@ -163,45 +163,45 @@ def orders_for(
 ) -> Orders:
     def level_of(rule: Rule) -> int:
         if rule.level == "write" or (has_mounts and rule.name == "store"):
-            return screen.WRITE
+            return fast_path.WRITE
         # Where reads are watched, using the sandbox's own file in the place of the host's counts.
         is_own = rule.name == "cache" or (not reads and rule.name != "system")
         if rule.level == "private" and has_mounts and is_own:
-            return screen.PRIVATE
-        return screen.READ if rule.level == "read" else screen.NOTHING
+            return fast_path.PRIVATE
+        return fast_path.READ if rule.level == "read" else fast_path.NOTHING
 
     levels = {rule.path: level_of(rule) for rule in policy.rules}
-    levels |= dict.fromkeys(own_folders, screen.WRITE)
+    levels |= dict.fromkeys(own_folders, fast_path.WRITE)
     if reads and not has_mounts and (home := policy.private_home(has_mounts=False)):
-        levels[home] = screen.NOTHING
-    screenings = {number: _screening(call, reads and has_mounts) for number, call in calls.items()}
+        levels[home] = fast_path.NOTHING
+    checks = {number: _check_for(call, reads and has_mounts) for number, call in calls.items()}
     return (
-        {number: screening for number, screening in screenings.items() if screening},
+        {number: check for number, check in checks.items() if check},
         {os.fsencode(path.rstrip("/")): level for path, level in levels.items()},
         not reads,
     )
 
 
-def _screening(call: CallLayout, looks_count: bool) -> Screening | None:
+def _check_for(call: CallLayout, looks_count: bool) -> CallCheck | None:
     def position(argument: int | None) -> int:
         return 0 if argument is None else _FIRST_ARGUMENT + argument
 
     places = [(call.path, call.folder), *([call.second] if call.second else [])]
-    how, need = screen.FOLLOWS if call.follows else screen.NAMES, screen.WRITE
+    how, need = fast_path.FOLLOWS if call.follows else fast_path.NAMES, fast_path.WRITE
     match call.kind:
         case "open":
-            how = screen.OPENS
+            how = fast_path.OPENS
         case "stat":
-            need = screen.READ
+            need = fast_path.READ
         case "chdir" | "fchdir":
-            how, need = screen.MOVES_CALLER, screen.READ
+            how, need = fast_path.MOVES_CALLER, fast_path.READ
             places = places if looks_count and call.kind == "chdir" else []
         case "symlink":
-            how = screen.LINKS
+            how = fast_path.LINKS
         case "create" | "delete" | "rmdir" | "link" | "rename":
-            how = screen.NAMES
+            how = fast_path.NAMES
         case "connect":
-            how = screen.CONNECTS
+            how = fast_path.CONNECTS
         case "exec" | "open_how" | "bind" | "sendto" | "socket":
             return None
     paths = tuple((position(folder), position(path)) for path, folder in places)

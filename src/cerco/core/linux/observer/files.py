@@ -1,4 +1,4 @@
-"""Whether a file access is a denial: the policy refuses it, and the host alone would not have."""
+"""Decides whether a file access is a denial: the policy refuses it, and the host would not."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""Judging a call that did not pass the screen, and letting it go on."""
+"""Checks each call that did not pass the fast path against the policy, and lets it continue."""
 
 import contextlib
 import errno
@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, Attempt, Observation
+from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, ConnectAttempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
 from cerco.core.linux.observer import sockets
 from cerco.core.linux.observer.calls import CallLayout
+from cerco.core.linux.observer.fast_path import WRITING, Notice, open_inside
 from cerco.core.linux.observer.files import FileJudge
 from cerco.core.linux.observer.notices import (
     Notices,
@@ -25,7 +26,6 @@ from cerco.core.linux.observer.notices import (
     is_init,
     program_of,
 )
-from cerco.core.linux.observer.screen import WRITING, Notice, open_inside
 from cerco.core.linux.observer.writes import FailedWrites
 from cerco.core.linux.seccomp import number_of
 from cerco.core.linux.supervisor import Supervisor
@@ -68,7 +68,7 @@ class Observer:
         self._memory, self._ports = ProcessMemory(), sockets.ListeningPorts()
         self._decoys: dict[int, None] = {}
         # Meeting a connection may need the init, which may itself be waiting for the observer.
-        self._connecting: queue.SimpleQueue[tuple[int, Attempt] | None] = queue.SimpleQueue()
+        self._connecting: queue.SimpleQueue[tuple[int, ConnectAttempt] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
         self._thread.start()
 
@@ -93,7 +93,7 @@ class Observer:
                 return
 
     def overhear(self, passed: Notice) -> bool:
-        """Take note of a call that passed the screen. Returns whether the next may matter too."""
+        """Note a call that passed the fast path. Returns whether the next may matter too."""
         _, pid, number, *arguments = passed
         if self._writes.are_in_doubt and (call := self._calls[number]).kind == "create":
             with contextlib.suppress(OSError, ValueError):
@@ -116,7 +116,7 @@ class Observer:
             outcome = self._look(call, pid, arguments)
         except (OSError, ValueError):
             outcome = 0  # the host would refuse it too, or the caller has gone
-        if isinstance(outcome, Attempt):
+        if isinstance(outcome, ConnectAttempt):
             self._connecting.put((notice, outcome))
         elif outcome:
             notices.fail(notice, outcome)
@@ -153,7 +153,7 @@ class Observer:
             else:
                 self._notices.let_continue(notice)
 
-    def _connect_to_decoy_proxy(self, notice: int, attempt: Attempt) -> None:
+    def _connect_to_decoy_proxy(self, notice: int, attempt: ConnectAttempt) -> None:
         """The dead socket is exchanged for a live one, whose other end is the host's."""
         if (serve := self._observation.on_decoy_client) is None:
             raise PermissionError
@@ -167,7 +167,7 @@ class Observer:
             self._notices.succeed(notice)
             serve(ours.detach(), attempt)
 
-    def _look(self, call: CallLayout, pid: int, arguments: list[int]) -> Attempt | int:
+    def _look(self, call: CallLayout, pid: int, arguments: list[int]) -> ConnectAttempt | int:
         """Returns a TCP connection, or the error with which to answer the call, or 0."""
         kind, files = call.kind, self._files
         if kind in ("connect", "sendto", "bind"):
@@ -259,7 +259,9 @@ class Observer:
             self._writes.excuse(os.path.normpath(path))
         return is_new
 
-    def _look_at_address(self, call: CallLayout, pid: int, arguments: list[int]) -> Attempt | int:
+    def _look_at_address(
+        self, call: CallLayout, pid: int, arguments: list[int]
+    ) -> ConnectAttempt | int:
         fd, size = arguments[0] & 0xFFFFFFFF, arguments[call.path + 1] & 0xFFFFFFFF
         raw = self._memory.read(pid, arguments[call.path], min(size, sockets.LONGEST_ADDRESS))
         address = sockets.parse_address(raw)
@@ -275,7 +277,7 @@ class Observer:
         if call.kind == "connect" and is_met:
             inside = pid if self._has_own_network else None
             only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
-            return Attempt(*address, pid, inode, program_of(pid), only_host_has, fd)
+            return ConnectAttempt(*address, pid, inode, program_of(pid), only_host_has, fd)
         return errno.EPERM if is_decoy else 0
 
     def _unix_denial(

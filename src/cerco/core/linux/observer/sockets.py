@@ -77,7 +77,9 @@ def unix_denial(policy: Perimeter, pid: int, path: str, *, has_own_network: bool
         if target not in _unix_names("self"):
             return None
         is_inside = (
-            target in _unix_names(str(pid)) if has_own_network else _is_held_by_kin(target, pid)
+            target in _unix_names(str(pid))
+            if has_own_network
+            else _is_free_or_held_inside(target, pid)
         )
     else:
         target = Disk().resolve(path).path
@@ -92,7 +94,7 @@ def unix_denial(policy: Perimeter, pid: int, path: str, *, has_own_network: bool
         if has_own_network:
             is_inside = level in ("write", "private") and not _is_bound_on_host(target)
         else:
-            is_inside = level != "read" and _is_held_by_kin(target, pid)
+            is_inside = level != "read" and _is_free_or_held_inside(target, pid)
     return (
         None
         if is_inside
@@ -121,7 +123,7 @@ def _is_bound_on_host(target: str) -> bool:
     return bool(_bound_as(target))
 
 
-def _is_held_by_kin(target: str, pid: int) -> bool:
+def _is_free_or_held_inside(target: str, pid: int) -> bool:
     """Whether nobody holds it, or a process beneath the same init does."""
     from cerco.core.linux.init.tree import snapshot
     from cerco.core.linux.observer.notices import is_init

@@ -1,4 +1,4 @@
-"""Keeping, of the writes that the policy refuses, those that really fail.
+"""Reports a write that the policy refuses only if it really fails inside the sandbox.
 
 The policy speaks of the host's files, but with mounts a write to the home folder or /tmp succeeds
 in a private one. If the folder is missing there, many programs make it and try again. So such a
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import ancestors, is_within, parent_of
-from cerco.core.linux.observer.screen import open_inside
+from cerco.core.linux.observer.fast_path import open_inside
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -24,7 +24,7 @@ _SECONDS_IF_ASKED = 0.05
 _MOST_IN_DOUBT = 256
 
 
-class _Doubt(NamedTuple):
+class _PendingFailure(NamedTuple):
     since: float
     path: str
     tell: Callable[[], None]
@@ -34,7 +34,7 @@ class FailedWrites:
     def __init__(self, root: int | None) -> None:
         """`root` is the sandbox's root folder. Without one, whatever is refused fails."""
         self._root = root
-        self._doubts: list[_Doubt] = []  # the oldest first
+        self._doubts: list[_PendingFailure] = []  # the oldest first
         self._timer: threading.Timer | None = None
         self._lock = threading.Lock()
 
@@ -49,7 +49,7 @@ class FailedWrites:
             tell()
         elif is_writable is None:
             with self._lock:
-                self._doubts.append(_Doubt(time.monotonic(), path, tell))
+                self._doubts.append(_PendingFailure(time.monotonic(), path, tell))
                 if len(self._doubts) > _MOST_IN_DOUBT:
                     self._decide(self._doubts.pop(0))
                 self._set_timer()
@@ -77,7 +77,7 @@ class FailedWrites:
                 del self._doubts[0]  # only now, so that `settle` cannot miss it
             self._set_timer()
 
-    def _decide(self, doubt: _Doubt) -> None:
+    def _decide(self, doubt: _PendingFailure) -> None:
         if not self._is_writable(doubt.path):
             doubt.tell()
 

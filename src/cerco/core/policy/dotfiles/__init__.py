@@ -1,8 +1,8 @@
 """The person's settings that tools need, as copies without their secrets.
 
-Each kind has a function of its name in a module here, which is given a `copying.Copy` and adds the
-files that the sandbox gets. It keeps only what it knows to be harmless. The modules are imported
-only when a source has changed, so this one must stay light.
+Each kind has a function of its name in a module here, which is given a `copying.DotfileCopy` and
+adds the files that the sandbox gets. It keeps only what it knows to be harmless. The modules are
+imported only when a source has changed, so this one must stay light.
 """
 
 import sys
@@ -10,8 +10,8 @@ import sys
 from cerco.core.host.light_typing import NamedTuple
 
 
-class Kind(NamedTuple):
-    """Paths are written as `presets` describes."""
+class DotfileKind(NamedTuple):
+    """Where one tool keeps its settings. Paths are written as `presets` describes."""
 
     module: str
     sources: str  # in the order in which the tool reads them, so that the last one wins
@@ -23,56 +23,58 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "git": Kind(
+    "git": DotfileKind(
         "git",
         "$config/git/config ~/.gitconfig",
         "~",
         "/etc/gitconfig",
         instead="$GIT_CONFIG_GLOBAL",
     ),
-    "pip": Kind(
+    "pip": DotfileKind(
         "python",
         "~/.pip/pip.conf $config/pip/pip.conf $PIP_CONFIG_FILE",
         "$config/pip ~/.config/pip",
         "/etc/xdg/pip/pip.conf /etc/pip.conf $VIRTUAL_ENV/pip.conf $CONDA_PREFIX/pip.conf",
         "pip",
     ),
-    "uv": Kind(
+    "uv": DotfileKind(
         "python",
         "$config/uv/uv.toml $UV_CONFIG_FILE",
         "$config/uv ~/.config/uv",
         "/etc/uv/uv.toml /etc/xdg/uv/uv.toml",
         "pip",
     ),
-    "conda": Kind(
+    "conda": DotfileKind(
         "python",
         "$config/conda/.condarc $config/conda/condarc ~/.conda/.condarc ~/.condarc $CONDARC",
         "~",
         "/etc/conda/.condarc /etc/conda/condarc /opt/conda/.condarc $CONDA_PREFIX/.condarc",
     ),
-    "npm": Kind(
+    "npm": DotfileKind(
         "node",
         "~/.npmrc $NPM_CONFIG_USERCONFIG $npm_config_userconfig",
         "~",
         "/etc/npmrc /usr/etc/npmrc /usr/local/etc/npmrc $NVM_BIN/../etc/npmrc",
         "npm",
     ),
-    "pnpm": Kind(
+    "pnpm": DotfileKind(
         "node",
         "$config/pnpm/rc $config/pnpm/auth.ini $config/pnpm/config.yaml",
         "$config/pnpm ~/.config/pnpm",
         registry="npm",
         stores="$PNPM_HOME/store $data/pnpm/store ~/.local/share/pnpm/store",
     ),
-    "yarn": Kind("node", "~/.yarnrc ~/.yarnrc.yml", "~", registry="npm"),
-    "cargo": Kind(
+    "yarn": DotfileKind("node", "~/.yarnrc ~/.yarnrc.yml", "~", registry="npm"),
+    "cargo": DotfileKind(
         "toolchains",
         "~/.cargo/config.toml ~/.cargo/config $CARGO_HOME/config.toml $CARGO_HOME/config",
         "$CARGO_HOME ~/.cargo",
         registry="cargo",
     ),
-    "go": Kind("toolchains", "$config/go/env $GOENV", "$config/go ~/.config/go", registry="go"),
-    "maven": Kind(
+    "go": DotfileKind(
+        "toolchains", "$config/go/env $GOENV", "$config/go ~/.config/go", registry="go"
+    ),
+    "maven": DotfileKind(
         "java",
         "~/.m2/settings.xml",
         "~/.m2",
@@ -82,7 +84,7 @@ KINDS = {
         """,
         "maven",
     ),
-    "gradle": Kind(
+    "gradle": DotfileKind(
         "java",
         """
         ~/.gradle/gradle.properties ~/.gradle/init.gradle* ~/.gradle/init.d/*
@@ -93,10 +95,10 @@ KINDS = {
         "$GRADLE_HOME/gradle.properties",
         "maven",
     ),
-    "versions": Kind(
+    "versions": DotfileKind(
         "toolchains", "~/.tool-versions ~/.asdfrc ~/.python-version ~/.nvmrc ~/.node-version", "~"
     ),
-    "mise": Kind(
+    "mise": DotfileKind(
         "toolchains",
         "$config/mise/config.toml $MISE_GLOBAL_CONFIG_FILE",
         "$config/mise ~/.config/mise",

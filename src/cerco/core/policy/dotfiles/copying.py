@@ -1,4 +1,4 @@
-"""Reading one kind's files as people save them, and keeping what an allowlist names."""
+"""Parses one tool's settings files, and copies only the settings that an allowlist names."""
 
 import json
 import os
@@ -69,8 +69,8 @@ def is_listed(path: Sequence[str], allowlist: str, *, or_above: bool = False) ->
     return False
 
 
-class Copy:
-    """One kind's copy in the making."""
+class DotfileCopy:
+    """Builds the sandbox's copy of one tool's settings."""
 
     def __init__(self, dotfile: Dotfile, home: str, seen_at: str, read: Reader) -> None:
         """`seen_at` is the path by which programs inside reach the kind's folder."""

@@ -5,7 +5,7 @@ import re
 
 from cerco.core.host.folders import digest
 from cerco.core.policy import gitconfig
-from cerco.core.policy.dotfiles.copying import Copy
+from cerco.core.policy.dotfiles.copying import DotfileCopy
 from cerco.core.policy.dotfiles.secrets import has_secret_argument, holds_secret
 from cerco.core.policy.gitconfig import TEXT_FILES, Setting
 from cerco.core.policy.judge.inventory import expand
@@ -37,7 +37,7 @@ _MOST_INCLUDES = 10  # deep, as in git
 _FOLDER = ".gitconfig.from-host"  # not in ~/.config, which a grant may cover with the real one
 
 
-def git(copy: Copy) -> None:
+def git(copy: DotfileCopy) -> None:
     files, home, read = copy.files, copy.home, copy.text
 
     def harmless_part(source: str, depth: int) -> str:

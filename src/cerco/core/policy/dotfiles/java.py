@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.policy.dotfiles.copying import Copy, Table, is_listed
+from cerco.core.policy.dotfiles.copying import DotfileCopy, Table, is_listed
 
 _REPOSITORY = "profiles.profile.*epositories.*epository"
 _MAVEN = f"""
@@ -30,11 +30,11 @@ _BEFORE_MESSAGE = re.compile(r"\b(?:println|logger\.\w+)[ (]*\Z")
 _BEFORE_NAME = re.compile(r"\b(?:name|allowInsecureProtocol)[ =(]*\Z")
 
 
-def maven(copy: Copy) -> None:
+def maven(copy: DotfileCopy) -> None:
     copy.files["settings.xml"] = maven_settings(copy)
 
 
-def maven_settings(copy: Copy) -> str:
+def maven_settings(copy: DotfileCopy) -> str:
     """Maven takes the first mirror that matches, so the person's own file comes first."""
     whole = Element("settings")
     for source in reversed(copy.dotfile.sources):
@@ -58,7 +58,7 @@ def parse_xml(text: str) -> Element:
     return root
 
 
-def _allowed_children(parent: Element, copy: Copy, above: tuple[str, ...]) -> list[Element]:
+def _allowed_children(parent: Element, copy: DotfileCopy, above: tuple[str, ...]) -> list[Element]:
     children = []
     for element in parent:
         path, kept = (*above, element.tag), Element(element.tag)
@@ -71,7 +71,7 @@ def _allowed_children(parent: Element, copy: Copy, above: tuple[str, ...]) -> li
     return children
 
 
-def gradle(copy: Copy) -> None:
+def gradle(copy: DotfileCopy) -> None:
     properties = copy.table(parse_properties, _GRADLE, ".properties")
     if flags := re.findall(_MEMORY_FLAG, properties.pop("org.gradle.jvmargs", "")):
         properties["org.gradle.jvmargs"] = " ".join(flags)
@@ -88,7 +88,7 @@ def parse_properties(text: str) -> Table:
     return {key: value.rstrip().rstrip("\\") for key, value in lines}
 
 
-def mirror_script(script: str, copy: Copy) -> str:
+def mirror_script(script: str, copy: DotfileCopy) -> str:
     """An init script is the only place for a mirror, and it is a program. A secret in a program is
     in a string or a comment, so one is kept if, without its logins, comments and messages, all its
     strings are URLs or repositories' names."""

@@ -4,7 +4,7 @@ import json
 import re
 
 from cerco.core.host.paths import is_within
-from cerco.core.policy.dotfiles.copying import CERTIFICATE, Copy, Table, as_yaml, parse_yaml
+from cerco.core.policy.dotfiles.copying import CERTIFICATE, DotfileCopy, Table, as_yaml, parse_yaml
 
 _NPM = """
     registry @*:registry cafile strict-ssl replace-registry-host omit-lockfile-registry-resolved
@@ -39,11 +39,11 @@ def parse_yarnrc(text: str) -> Table:
     return {key: value.strip('"') for key, value in lines}
 
 
-def npm(copy: Copy) -> None:
+def npm(copy: DotfileCopy) -> None:
     copy.files[".npmrc"] = _as_npmrc(copy, copy.table(parse_npmrc, _NPM))
 
 
-def pnpm(copy: Copy) -> None:
+def pnpm(copy: DotfileCopy) -> None:
     """Up to version 10 it reads `rc`; later ones read `auth.ini` and `config.yaml`.
 
     Left to choose, pnpm would find that it cannot link from its store into the workspace, which is
@@ -62,7 +62,7 @@ def pnpm(copy: Copy) -> None:
     copy.files["auth.ini"] = _as_npmrc(copy, copy.table(parse_npmrc, _NPM, ".ini"), ".ini")
 
 
-def yarn(copy: Copy) -> None:
+def yarn(copy: DotfileCopy) -> None:
     old, new = copy.table(parse_yarnrc, _NPM, ".yarnrc"), copy.table(parse_yaml, _YARN, ".yml")
     for settings, key in ((old, "cafile"), (new, "httpsCaFilePath"), (new, "caFilePath")):
         copy.bring_certificates(settings, key, copy.home)
@@ -73,7 +73,7 @@ def yarn(copy: Copy) -> None:
     copy.files[".yarnrc.yml"] = as_yaml(new)
 
 
-def _as_npmrc(copy: Copy, settings: Table, *endings: str) -> str:
+def _as_npmrc(copy: DotfileCopy, settings: Table, *endings: str) -> str:
     copy.bring_certificates(settings, "cafile")
     lines = [f"{key}={value}\n" for key, value in settings.items()]
     for source in copy.sources(*endings):

@@ -2,7 +2,14 @@
 
 import configparser
 
-from cerco.core.policy.dotfiles.copying import Copy, Table, as_toml, as_yaml, parse_toml, parse_yaml
+from cerco.core.policy.dotfiles.copying import (
+    DotfileCopy,
+    Table,
+    as_toml,
+    as_yaml,
+    parse_toml,
+    parse_yaml,
+)
 
 _PIP = """
     *.index-url *.extra-index-url *.index *.no-index *.find-links *.trusted-host *.cert *.timeout
@@ -42,7 +49,7 @@ def parse_pip(text: str) -> Table:
     }
 
 
-def pip(copy: Copy) -> None:
+def pip(copy: DotfileCopy) -> None:
     lines = []
     for section, settings in copy.table(parse_pip, _PIP).items():
         copy.bring_certificates(settings, "cert")
@@ -50,11 +57,11 @@ def pip(copy: Copy) -> None:
     copy.files["pip.conf"] = "".join(lines)
 
 
-def uv(copy: Copy) -> None:
+def uv(copy: DotfileCopy) -> None:
     copy.files["uv.toml"] = as_toml(copy.table(parse_toml, _UV))
 
 
-def conda(copy: Copy) -> None:
+def conda(copy: DotfileCopy) -> None:
     settings = copy.table(parse_yaml, _CONDA)
     copy.bring_certificates(settings, "ssl_verify")
     copy.files[".condarc"] = as_yaml(settings)

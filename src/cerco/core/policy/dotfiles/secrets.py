@@ -1,4 +1,4 @@
-"""Telling a secret in the free text of a setting that is otherwise harmless."""
+"""Detects a secret in the value of a setting that is otherwise harmless."""
 
 import re
 

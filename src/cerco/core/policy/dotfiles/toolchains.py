@@ -6,7 +6,7 @@ Cargo's registries, aliases and ways to build are kept. Its `[env]` may hold any
 import re
 
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.policy.dotfiles.copying import Copy, Table, as_toml, parse_toml, parsed
+from cerco.core.policy.dotfiles.copying import DotfileCopy, Table, as_toml, parse_toml, parsed
 
 # The flags and profiles are kept because cargo rebuilds everything when they differ.
 _CARGO = """
@@ -28,7 +28,7 @@ _GO = """
 """
 
 
-def cargo(copy: Copy) -> None:
+def cargo(copy: DotfileCopy) -> None:
     """Cargo reads one file in its home, and prefers the one with the old name."""
     for source in copy.dotfile.sources[-1:]:
         settings = copy.allowed(parsed(parse_toml, copy.text(source)), _CARGO)
@@ -37,14 +37,14 @@ def cargo(copy: Copy) -> None:
         copy.files[name_of(source)] = as_toml(settings)
 
 
-def versions(copy: Copy) -> None:
+def versions(copy: DotfileCopy) -> None:
     for source in copy.sources():
         lines = (line.partition("#")[0].strip() for line in copy.text(source).splitlines())
         kept = (copy.harmless(line) for line in lines if re.fullmatch(_VERSIONS, line))
         copy.files[name_of(source)] = "".join(f"{line}\n" for line in kept if line)
 
 
-def mise(copy: Copy) -> None:
+def mise(copy: DotfileCopy) -> None:
     """Its record of trusted projects stays outside, and inside there is nothing left to guard."""
     config = copy.table(parse_toml, _MISE)
     settings = config.get("settings")
@@ -54,7 +54,7 @@ def mise(copy: Copy) -> None:
     copy.files["config.toml"] = as_toml(config)
 
 
-def go(copy: Copy) -> None:
+def go(copy: DotfileCopy) -> None:
     """What `go env -w` has saved."""
     settings = copy.table(_parse_go_env, _GO)
     copy.files["env"] = "".join(f"{name}={value}\n" for name, value in settings.items())

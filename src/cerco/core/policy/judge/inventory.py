@@ -18,7 +18,7 @@ from cerco.core.policy import gitconfig
 from cerco.core.policy.gitconfig import Setting
 from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
 from cerco.core.policy.judge.places import (
-    Places,
+    SearchedFolders,
     Tree,
     is_git_folder,
     is_risky_link,
@@ -88,14 +88,14 @@ class Item(NamedTuple):
     data: str  # the git folder that holds the commits of that work tree, if there is one
 
 
-class Person(NamedTuple):
+class UserSettings(NamedTuple):
     home: str
     settings: Sequence[Setting]  # of their own and the system's config, which apply everywhere
     startup: str = STARTUP_FILES  # with the files of the agents that the policy names
-    places: Places = Places()
+    places: SearchedFolders = SearchedFolders()
 
 
-def telling_names(person: Person) -> set[str]:
+def names_of_interest(person: UserSettings) -> set[str]:
     """In lower case, the entries of a folder that `inventory` may ask `Tree.present` about."""
     names = (*_by_first_name(person.startup)[1], *_IN_GIT_FOLDER, *HOOK_NAMES.split())
     return set(map(str.lower, names))
@@ -107,7 +107,9 @@ def _by_first_name(startup: str) -> tuple[list[tuple[str, str]], frozenset[str]]
     return pairs, _AT_TOP.union(dict(pairs))
 
 
-def inventory(folder: str, tree: Tree, person: Person, *, is_opened: bool = False) -> list[Item]:
+def inventory(
+    folder: str, tree: Tree, person: UserSettings, *, is_opened: bool = False
+) -> list[Item]:
     """What exists of them. `is_opened` marks a workspace, which an editor opens, git or no git."""
     search = _Search(tree, person)
     if tree.kind(folder) == "link":
@@ -161,7 +163,7 @@ def places_of(address: str, top: str) -> list[str]:
 
 
 class _Search:
-    def __init__(self, tree: Tree, person: Person) -> None:
+    def __init__(self, tree: Tree, person: UserSettings) -> None:
         self._tree, self._person = tree, person
         self._visited: set[str] = set()
         self._unfinished: set[str] = set()  # the person's own git could make repositories of them

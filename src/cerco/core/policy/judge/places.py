@@ -37,7 +37,7 @@ class Tree(Protocol):
     def read(self, path: str) -> bytes | None: ...
 
 
-class Places(NamedTuple):
+class SearchedFolders(NamedTuple):
     searched: Sequence[str] = ()  # the workspace first
     cercos_own: Sequence[str] = ()  # the folders that hold private homes and caches
     is_home_moved: bool = False  # without mounts, commands know those by the host's paths
@@ -100,7 +100,7 @@ def needs_inventory(link: str, target: str, git_data: Container[str]) -> bool:
     return has_sign or in_git
 
 
-def is_risky_link(link: str, tree: Tree, places: Places) -> bool:
+def is_risky_link(link: str, tree: Tree, places: SearchedFolders) -> bool:
     in_git = "/.git/" in link.removeprefix(places.searched[0] if places.searched else "")
     if not in_git and not any(_is_git_data(each, tree) for each in _possible_git_folders(link)):
         return _leads_out_of_sight(link, tree, places)
@@ -149,7 +149,7 @@ def _is_git_data(folder: str, tree: Tree) -> bool:
     )
 
 
-def _leads_out_of_sight(link: str, tree: Tree, places: Places) -> bool:
+def _leads_out_of_sight(link: str, tree: Tree, places: SearchedFolders) -> bool:
     """Whether a person who steps through it could reach a repository that nobody judges."""
     path, links = tree.resolve(link)
     if in_proc := [step for step in (path, *links) if step.startswith("/proc/")]:

@@ -1,4 +1,4 @@
-"""From a target as somebody wrote it to the access that `decide` judges."""
+"""Turns a path, host or program, as somebody typed it, into the `Access` that `decide` takes."""
 
 import os
 

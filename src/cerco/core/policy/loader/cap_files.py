@@ -10,9 +10,9 @@ from cerco.core.policy.ceiling import Ceiling, cut_warning
 from cerco.core.policy.globs import Glob
 from cerco.core.policy.loader.ceiling import CeilingFile, is_guarded
 from cerco.core.policy.loader.git import GitLayout
-from cerco.core.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
+from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.walk import expand
-from cerco.core.policy.loader.written import resolve_written
+from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import in_force
 from cerco.core.policy.rules import CEILING, SOCKETS, Level, Rule, RuleTable
@@ -114,7 +114,7 @@ def limits(
             inner = [each.path for each in table.granted_within(rule.path)]
             for path in filter(table.is_writable, [rule.path, *inner]):
                 table.put(rule._replace(path=path))
-    beat_every_grant(own.whole_folders, table)
+    override_grants(own.whole_folders, table)
     return table
 
 
@@ -128,7 +128,7 @@ def intersect(perimeter: Perimeter, ceiling: Ceiling, own: OwnRules, disk: Disk)
             table.put(rule)
     if own.globs:
         matches = expand(own.globs, policy, disk)
-        beat_every_grant([rule._replace(name=CEILING) for rule in matches], table)
+        override_grants([rule._replace(name=CEILING) for rule in matches], table)
     hold_locked_folders(table, disk)
 
     warnings = [

@@ -1,5 +1,8 @@
-"""Putting the ceiling over a network. Each connection is judged by it again, so for hosts this
-only tells the user what will not work."""
+"""Limits the network's rules to what the ceiling allows.
+
+Each connection is checked against the ceiling again, so for hosts this only tells the user what
+will not work.
+"""
 
 import contextlib
 from collections.abc import Sequence

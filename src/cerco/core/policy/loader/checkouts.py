@@ -50,7 +50,7 @@ def tracks(top: str, folder: str, disk: Disk) -> bool:
     return os.fsencode(folder[len(top) + 1 :]) + b"/" in index
 
 
-def twins_of(top: str, disk: Disk) -> list[str]:
+def other_work_trees(top: str, disk: Disk) -> list[str]:
     """The repository's other work trees. Each link between them is checked from both ends."""
     data = shared_data(top, disk) or f"{top}/.git"
     named = [

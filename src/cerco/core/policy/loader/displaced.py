@@ -1,4 +1,4 @@
-"""The project's policy, while a checkout in a sandbox has taken it off the disk.
+"""Keeps the project's policy in force when a checkout in a sandbox has replaced or removed it.
 
 Git must be able to replace or remove `cerco.toml`, and the agent must not choose the policy of its
 next run that way. So the person's version is kept, and stays in force for as long as the file is as

@@ -6,7 +6,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
-from cerco.core.policy.disposable import IMAGE, Disposable
+from cerco.core.policy.disposable import IMAGE, DisposableSpec
 from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.perimeter import Perimeter
@@ -20,7 +20,7 @@ def load_disposable(
     workspace: str,
     policy: Source | str | None,
     flags: Source | None,
-    asked: Disposable,
+    asked: DisposableSpec,
     host: Host,
     disk: Disk,
     extra: Sequence[Source],

@@ -1,4 +1,4 @@
-"""The names that git on the host would act on, whether or not they exist, for the policy's rules.
+"""Finds the paths, present or not, that git on the host would act on, for the policy's rules.
 
 Rules let the kernel refuse a change. What they do not cover is left to `judge`.
 """
@@ -29,7 +29,7 @@ from cerco.core.policy.loader.checkouts import (
     tracks,
     work_trees_in,
 )
-from cerco.core.policy.loader.judging import DiskTree, own_configs
+from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
@@ -46,7 +46,7 @@ _MOST_NAMES = 200  # of a workspace, among which projects are looked for
 _SHAPING = ("filter", "diff", "merge", "hook")
 
 
-class Used(NamedTuple):
+class UsedPath(NamedTuple):
     """A path that git would use, and that the sandbox may hide; see `git_outside`."""
 
     kind: Literal[
@@ -66,7 +66,7 @@ class GitLayout(NamedTuple):
     own_configs: Sequence[str] = ()  # the person's, with the files that they include
     signs_commits: bool = False
     own_hooks: Sequence[str] = ()  # the folders that the person's config gives every repository
-    used: Sequence[Used] = ()
+    used: Sequence[UsedPath] = ()
     read_at: int = 0  # in nanoseconds, before any of this was read
 
 
@@ -113,9 +113,11 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
             if folder in own_folders:
                 used += _used_by(folder, own, includes, work_tree, host, disk)
             if folder == own_folders[1]:  # a linked worktree ignores the shared config's
-                used += [Used("tree", joined(folder, each), folder) for each in work_trees_in(own)]
+                used += [
+                    UsedPath("tree", joined(folder, each), folder) for each in work_trees_in(own)
+                ]
             if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
-                used.append(Used("alternates", alternates, folder))
+                used.append(UsedPath("alternates", alternates, folder))
             settings_of[folder] = own
             # A linked worktree also obeys the config of the repository that it belongs to.
             is_linked = name_of(parent_of(folder)) == "worktrees"
@@ -124,7 +126,7 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
             applied = (*everywhere, *common, *own)
             hook_paths += [(tree, setting) for tree in trees - tops for setting in applied]
     if (data := own_folders[1]) and not shared:
-        used.append(Used("data", data, ""))
+        used.append(UsedPath("data", data, ""))
     if not above and not pointed[0] and sys.platform == "linux":  # only there are they judged
         used += _used_by_projects_in(workspace, host, disk)
     for root in layout.roots:
@@ -136,7 +138,7 @@ def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
     return layout._replace(signs_commits=signs_commits, used=used, read_at=read_at)
 
 
-def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[Used]:
+def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[UsedPath]:
     """What git would use, but the rules hide. Every list of alternates is included."""
 
     def is_hidden(path: str) -> bool:
@@ -257,15 +259,15 @@ def _linked_hooks(folder: str, disk: Disk) -> list[str]:
     return [hook for hook in hooks if disk.entry(hook).kind == "link"]
 
 
-def _used_by_person(settings: list[Setting], top: str, host: Host) -> Iterator[Used]:
+def _used_by_person(settings: list[Setting], top: str, host: Host) -> Iterator[UsedPath]:
     """The rest of what their config names comes with its copy, or as `own_hooks`."""
     for setting in settings:
         yield from _shaping_programs(setting, top, "", host)
         if setting.value and setting.name == "init.templatedir":
-            yield Used("templates", expand(setting.value, "/", host.folders.home), "")
+            yield UsedPath("templates", expand(setting.value, "/", host.folders.home), "")
 
 
-def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[Used]:
+def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[UsedPath]:
     """For a workspace that is no repository, but a folder of them."""
     names = (name for name in disk.names(workspace)[:_MOST_NAMES] if not name.startswith("."))
     tops = (f"{workspace}/{name}" for name in names)
@@ -280,25 +282,25 @@ def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[Use
 
 def _used_by(
     folder: str, settings: list[Setting], includes: list[str], top: str, host: Host, disk: Disk
-) -> Iterator[Used]:
+) -> Iterator[UsedPath]:
     hooks, home = [f"{folder}/hooks"], host.folders.home
-    yield from (Used("include", path, folder) for path in includes)
-    yield from (Used("patterns", f"{folder}/info/{name}", folder) for name in _PATTERN_FILES)
+    yield from (UsedPath("include", path, folder) for path in includes)
+    yield from (UsedPath("patterns", f"{folder}/info/{name}", folder) for name in _PATTERN_FILES)
     for setting in settings:
         yield from _shaping_programs(setting, top, folder, host)
         if setting.value and setting.name == "core.hookspath":
             hooks.append(_expand(setting.value, top, host))
         elif setting.value and setting.name in TEXT_FILES:
-            yield Used("text", expand(setting.value, top, home), folder)
+            yield UsedPath("text", expand(setting.value, top, home), folder)
     for each in hooks:
-        yield Used("hooks", each, folder)
+        yield UsedPath("hooks", each, folder)
         links = (f"{each}/{name_of(link)}" for link in _linked_hooks(each, disk))
-        yield from (Used("program", link, folder) for link in links)
+        yield from (UsedPath("program", link, folder) for link in links)
 
 
-def _shaping_programs(setting: Setting, top: str, folder: str, host: Host) -> list[Used]:
+def _shaping_programs(setting: Setting, top: str, folder: str, host: Host) -> list[UsedPath]:
     words = scripts_named_by(setting) if setting.section in _SHAPING else ()
-    return [Used("program", _expand(word, top, host), folder) for word in words]
+    return [UsedPath("program", _expand(word, top, host), folder) for word in words]
 
 
 def _add_programs(

@@ -127,7 +127,7 @@ def _note_covered_stashes(path: str, stashes: list[tuple[bytes, bytes]], tips: s
     _append(path, found[1:])
 
 
-def note_beginnings(state_folder: str, data: str, workspace: str) -> None:
+def note_initial_state(state_folder: str, data: str, workspace: str) -> None:
     """Keep what the reflogs and the index have, if no sandbox can have written to them yet.
 
     `data` is of the workspace's own repository, which each start there marks as used. A review in a
@@ -168,12 +168,12 @@ def stop_following(state_folder: str, data: str, *, is_agents: bool) -> None:
         _append(marker, [b""])
 
 
-def note_agents(state_folder: str, data: str, commits: set[bytes]) -> None:
+def note_agents_commits(state_folder: str, data: str, commits: set[bytes]) -> None:
     _note_as_used(state_folder, data)
     _note(_list_of(state_folder, data), commits, _AGENT)
 
 
-def share_agents(state_folder: str, data: str, other: str) -> None:
+def share_agents_commits(state_folder: str, data: str, other: str) -> None:
     """The agent's commits stay its own in another repository that has not had them so far."""
     lines = _lines(_list_of(state_folder, data))
     _note(_list_of(state_folder, other), {line[1:] for line in lines if line[:1] == _AGENT}, _AGENT)

@@ -18,7 +18,7 @@ from cerco.core.policy.judge.inventory import includes_in
 from cerco.core.policy.judge.settings import folder_named_by
 from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.checkouts import data_of, git_folder_of, tops_above
-from cerco.core.policy.loader.judging import DiskTree, own_configs
+from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs
 from cerco.core.policy.settings import Settings, Source
 
 LOGIN_VARIABLE = "CERCO_GIT_LOGIN_"
@@ -26,7 +26,7 @@ _MOST_FILES = 100
 _MOST_REMOTES = 8
 
 
-class Remote(NamedTuple):
+class GitRemote(NamedTuple):
     url: str
     scheme: str  # "ssh", "https" or "http"
     host: str  # for ssh, with the user
@@ -79,7 +79,7 @@ class GitSettings:
         """Whether it is set whichever conditions hold."""
         return any(each.name == name and config.is_certain for each, config in self._settings)
 
-    def own_remotes(self) -> list[Remote]:
+    def own_remotes(self) -> list[GitRemote]:
         """Those of `origin`, and any that the person has named under `cerco.push`."""
         urls, push_urls = map(self._own_addresses, ("remote.origin.url", "remote.origin.pushurl"))
         added = self.values("cerco.push")
@@ -133,12 +133,12 @@ def _may_hold(condition: str, git_folder: str | None, config: str, home: str, di
     return fnmatchcase(real, pattern)
 
 
-def _remote(url: str) -> Remote | None:
+def _remote(url: str) -> GitRemote | None:
     if folder_named_by(url) or url.startswith("-") or not url.isprintable() or "'" in url:
         return None
     if "://" not in url:
         host, _, path = url.partition(":")
-        return None if path.startswith((":", "-")) else Remote(url, "ssh", host, None, path)
+        return None if path.startswith((":", "-")) else GitRemote(url, "ssh", host, None, path)
     try:
         parts = urlsplit(url)
         port = parts.port
@@ -147,13 +147,13 @@ def _remote(url: str) -> Remote | None:
     if parts.scheme not in ("ssh", "https", "http") or not parts.hostname:
         return None
     if parts.scheme != "ssh":
-        return Remote(url, parts.scheme, parts.hostname, port, parts.path.rstrip("/"))
+        return GitRemote(url, parts.scheme, parts.hostname, port, parts.path.rstrip("/"))
     host = parts.netloc.removesuffix(f":{port}")
     path = parts.path[1:] if parts.path.startswith("/~") else parts.path
-    return None if host.startswith("-") else Remote(url, "ssh", host, port, path)
+    return None if host.startswith("-") else GitRemote(url, "ssh", host, port, path)
 
 
-def over_http(remotes: Sequence[Remote]) -> dict[str, Remote]:
+def over_http(remotes: Sequence[GitRemote]) -> dict[str, GitRemote]:
     """By the variable that stands for each one's password."""
     found = (each for each in remotes if each.scheme != "ssh")
     return {f"{LOGIN_VARIABLE}{number}": each for number, each in enumerate(found, 1)}

@@ -26,7 +26,7 @@ from cerco.core.policy.dotfiles.secrets import holds_secret, redacted
 from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, join
 from cerco.core.policy.judge.settings import SCRIPT_ENDINGS
 from cerco.core.policy.loader.checkouts import first_line
-from cerco.core.policy.loader.git import GitLayout, Used
+from cerco.core.policy.loader.git import GitLayout, UsedPath
 from cerco.core.policy.loader.toolchains import Toolchains
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import RuleTable
@@ -49,8 +49,8 @@ _WARNINGS = {
 
 
 def judged_by_now(
-    missing: list[Used], layout: GitLayout, state_folder: str, disk: Disk
-) -> list[Used]:
+    missing: list[UsedPath], layout: GitLayout, state_folder: str, disk: Disk
+) -> list[UsedPath]:
     """Another sandbox may have written a setting a moment ago, which its guard has yet to hold."""
 
     def changed(path: str) -> int:
@@ -80,7 +80,9 @@ def judged_by_now(
     return [u for u in missing if u.git_folder not in doubted and now.entry(u.path).exists]
 
 
-def show_outside(missing: Sequence[Used], table: RuleTable, found: Toolchains, disk: Disk) -> None:
+def show_outside(
+    missing: Sequence[UsedPath], table: RuleTable, found: Toolchains, disk: Disk
+) -> None:
     for each in missing:
         path, links = disk.resolve(each.path)
         if not _is_persons_choice(each, table, disk):
@@ -100,7 +102,7 @@ def show_outside(missing: Sequence[Used], table: RuleTable, found: Toolchains, d
         found.links |= {link: None for link in links if not table.governing(link).is_readable}
 
 
-def _is_persons_choice(used: Used, rules: RuleTable, disk: Disk) -> bool:
+def _is_persons_choice(used: UsedPath, rules: RuleTable, disk: Disk) -> bool:
     """False if an agent could have written the setting, or aimed a link on the way."""
     folder = used.git_folder
     config = rules.governing(f"{folder}/config")
@@ -126,7 +128,7 @@ def _is_harmless(kind: str, path: str) -> bool:
         return False
 
 
-def still_hidden(missing: Sequence[Used], perimeter: Perimeter, disk: Disk) -> Iterator[str]:
+def still_hidden(missing: Sequence[UsedPath], perimeter: Perimeter, disk: Disk) -> Iterator[str]:
     """A warning for each that git will miss, unless the policy asks for just that."""
     for each in missing:
         for path in _worth_naming(each, perimeter, disk):
@@ -136,7 +138,7 @@ def still_hidden(missing: Sequence[Used], perimeter: Perimeter, disk: Disk) -> I
                 yield f"{what} {short}, which is hidden. {fix} {shell_word(short)}"
 
 
-def _worth_naming(used: Used, perimeter: Perimeter, disk: Disk) -> list[str]:
+def _worth_naming(used: UsedPath, perimeter: Perimeter, disk: Disk) -> list[str]:
     """Where an agent could have chosen the path, it must not get advice to show just anything."""
     rules, path = perimeter.rules, disk.resolve(used.path).path
     if used.git_folder and not rules.governing(used.git_folder).is_readable:

@@ -15,7 +15,7 @@ from cerco.core.host.paths import child_of, is_within, parent_of, program_files,
 from cerco.core.host.text import native, printable, quoted
 from cerco.core.policy.ceiling import cut_warning
 from cerco.core.policy.limits import defaults, is_looser, shown_limit
-from cerco.core.policy.loader.written import refuse_lists
+from cerco.core.policy.loader.written_rules import refuse_lists
 from cerco.core.policy.perimeter import Perimeter, Retention
 from cerco.core.policy.rules import DENY_EXEC, Rule
 from cerco.core.policy.settings import Source

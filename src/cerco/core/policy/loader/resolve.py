@@ -17,10 +17,10 @@ from cerco.core.policy.environment import (
 )
 from cerco.core.policy.loader import git
 from cerco.core.policy.loader.sources import KEPT, find_ceiling, gather
-from cerco.core.policy.loader.table import TableBuilder, beat_every_grant, hold_locked_folders
+from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
 from cerco.core.policy.loader.trust import TrustStore, first_grant, review
 from cerco.core.policy.loader.view import hidden_editables, refuse_stray_writes
-from cerco.core.policy.loader.written import Written, resolve_written
+from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import AGENT_PRESETS, in_force
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
@@ -94,12 +94,12 @@ def load_perimeter(
         _check_only_tightens(untrusted, written, builder, workspace)
     table = builder.build(rule for each in written for rule in each.rules)
     _check_links([each for each in written if each not in inside], written, table, builder)
-    beat_every_grant([rule for each in written for rule in each.whole_folders], table)
+    override_grants([rule for each in written for rule in each.whole_folders], table)
     globs = tuple(glob for each in written for glob in each.globs)
     if globs:
         from cerco.core.policy.loader.walk import expand
 
-        beat_every_grant(expand(globs, table, disk), table)
+        override_grants(expand(globs, table, disk), table)
     read_globs = tuple(glob for each in written for glob in each.read_globs)
     if read_globs:
         from cerco.core.policy.loader.walk import make_read_only
@@ -162,11 +162,11 @@ def load_perimeter(
         perimeter = perimeter._replace(closed_network=written_network(sources))
     as_written = perimeter
     if permissive:
-        from cerco.core.policy.loader.floor import build_floor
+        from cerco.core.policy.loader.permissive import permissive_table
 
         presets = in_force(named - {"strict"})
         builder = TableBuilder(workspace, presets, files, layout, host, disk)
-        table = build_floor(table, builder, host.environ, disk)
+        table = permissive_table(table, builder, host.environ, disk)
         perimeter = perimeter._replace(
             presets=presets,
             rules=table,
@@ -209,13 +209,16 @@ def load_perimeter(
     return perimeter
 
 
-def _timeout(written: list[Written]) -> float | None:
+def _timeout(written: list[WrittenRules]) -> float | None:
     timeouts = [each.source.settings.timeout for each in written]
     return next(filter(None, reversed(timeouts)), None)
 
 
 def _check_only_tightens(
-    untrusted: list[Written], written: list[Written], builder: TableBuilder, workspace: str
+    untrusted: list[WrittenRules],
+    written: list[WrittenRules],
+    builder: TableBuilder,
+    workspace: str,
 ) -> None:
     if not untrusted:
         return
@@ -231,7 +234,10 @@ def _check_only_tightens(
 
 
 def _check_links(
-    unrecorded: list[Written], written: list[Written], table: RuleTable, builder: TableBuilder
+    unrecorded: list[WrittenRules],
+    written: list[WrittenRules],
+    table: RuleTable,
+    builder: TableBuilder,
 ) -> None:
     """Refuses a grant that a link made by an agent, in an earlier run, could have aimed."""
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from cerco.core.host import fs, runtime
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Folders, Host
+from cerco.core.host.folders import Host, UserFolders
 from cerco.core.host.paths import ancestors, child_of, is_within, named_by, search_path
 from cerco.core.host.text import printable
 from cerco.core.policy import presets
@@ -334,7 +334,7 @@ class TableBuilder:
         path, links = self._disk.resolve(written)
         return Rule(path, level, name, BUILT_IN, "", links)
 
-    def _expand(self, templates: str, folders: Folders, *, base: str = "") -> Iterator[str]:
+    def _expand(self, templates: str, folders: UserFolders, *, base: str = "") -> Iterator[str]:
         """A variable that holds a relative path counts only if there is a `base` for it."""
         starts = {"": [] if sys.platform == "win32" else [""]}
         for template in templates.split():
@@ -344,7 +344,7 @@ class TableBuilder:
             for place in starts[head]:
                 yield place + slash + tail
 
-    def _places_named(self, head: str, folders: Folders, base: str) -> Iterator[str]:
+    def _places_named(self, head: str, folders: UserFolders, base: str) -> Iterator[str]:
         places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
         places |= {"$state": folders.state, "$cache": folders.cache, **_SYSTEM_PLACES}
         value = places.get(head) or self._host.environ.get(head[1:], "")
@@ -405,7 +405,7 @@ class TableBuilder:
         folders = self._host.folders
         if not self._by_variable:
             templates = " ".join(each for each in templates.split() if not _variable_in(each))
-            folders = Folders.of(folders.home, {})
+            folders = UserFolders.of(folders.home, {})
         return list(self._expand(templates, folders))
 
     def _shown(self) -> Iterator[Rule]:
@@ -458,7 +458,7 @@ class TableBuilder:
         return tuple(dict.fromkeys((*links, *self._installations_links)))
 
 
-def beat_every_grant(matches: list[Rule], table: RuleTable) -> None:
+def override_grants(matches: list[Rule], table: RuleTable) -> None:
     denied = {rule.path for rule in matches}
     if not denied:
         return

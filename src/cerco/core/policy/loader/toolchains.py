@@ -155,19 +155,21 @@ class Toolchains:
 
     def _add_needs_of(self, script: str, *, is_python: bool) -> None:
         """The modules beside it that it imports, or the programs for which it is a wrapper."""
-        from cerco.core.policy.loader import code
+        from cerco.core.policy.loader import installations
 
         try:
             text = os.fsdecode(read_small(script, _LARGEST_SCRIPT))
         except OSError:
             return
-        for program, runner in () if is_python else code.wrapped_by(text, self._host.folders.home):
+        for program, runner in (
+            () if is_python else installations.wrapped_by(text, self._host.folders.home)
+        ):
             self.add_program(program)
             path = self._follow(program) if runner else None
             if path and self._disk.entry(path).kind == "file" and self._is_new(path):
                 self.show(path)
                 self._add_needs_of(path, is_python=runner.startswith("python"))
-        for module in code.imported_by(text, parent_of(script)) if is_python else ():
+        for module in installations.imported_by(text, parent_of(script)) if is_python else ():
             if self._disk.entry(module).kind != "file" or not self._is_new(module):
                 continue
             if name_of(module) == "__init__.py":
@@ -176,7 +178,7 @@ class Toolchains:
                 self._add_needs_of(module, is_python=True)
 
     def _add_code_in(self, written: str) -> None:
-        from cerco.core.policy.loader.code import software_in
+        from cerco.core.policy.loader.installations import software_in
 
         if (folder := self._follow(written)) and self._disk.entry(folder).kind == "folder":
             for path in software_in(folder, self._disk):

@@ -12,7 +12,7 @@ from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, shell_word
 from cerco.core.policy.limits import defaults, is_looser
-from cerco.core.policy.loader.checkouts import tops_above, twins_of
+from cerco.core.policy.loader.checkouts import other_work_trees, tops_above
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
 from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
@@ -120,7 +120,7 @@ class TrustStore:
             self._workspace[len(top) :],
             disk.resolve_outside(source.file, top)[len(top) :],
         )
-        for twin in twins_of(top, disk):
+        for twin in other_work_trees(top, disk):
             store = TrustStore(twin + inner, self._host, disk)
             record = store._read(source._replace(file=twin + file))
             if record and record["content"] == fingerprint(source.content):

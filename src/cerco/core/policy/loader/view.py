@@ -1,4 +1,4 @@
-"""The last touches to what a sandbox sees: where writes must fail, and what it will miss."""
+"""Adjusts what a sandbox sees: where writes must fail, which links it needs, and what is hidden."""
 
 from __future__ import annotations
 

@@ -94,7 +94,7 @@ class _Walk:
         if self._entries_left < 0 or time.monotonic() > self._deadline:
             raise self._cut_short(live, f"over {MOST_ENTRIES:,} entries or {MOST_SECONDS} seconds")
 
-        finishers = [(glob, globs.finisher(states)) for glob, states in live]
+        finishers = [(glob, globs.quick_matcher(states)) for glob, states in live]
         matched, deeper = [], []
         for entry in entries:
             for glob, finishes in finishers:

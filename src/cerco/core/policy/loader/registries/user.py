@@ -1,4 +1,4 @@
-"""The user's settings and tools, as far as no agent could have written them."""
+"""Reads the user's settings and finds their tools, except any that an agent could have written."""
 
 import contextlib
 import os
@@ -20,8 +20,8 @@ from cerco.core.host.paths import (
 )
 from cerco.core.host.text import decoded
 from cerco.core.policy.dotfiles import Dotfile
-from cerco.core.policy.dotfiles.copying import Copy, Table, parse_toml, parsed
-from cerco.core.policy.loader.written import resolve_written
+from cerco.core.policy.dotfiles.copying import DotfileCopy, Table, parse_toml, parsed
+from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Source
 
@@ -84,10 +84,10 @@ class User:
     def toml(self, path: str) -> Table:
         return parsed(parse_toml, self.read(path))
 
-    def copy(self, kind: str, *sources: str, seen_at: str = "") -> Copy:
+    def copy(self, kind: str, *sources: str, seen_at: str = "") -> DotfileCopy:
         """For settings that go to the private cache."""
         dotfile = Dotfile(kind, sources, is_for_registry=True)
-        return Copy(dotfile, self.folders.home, seen_at, self.read_bytes)
+        return DotfileCopy(dotfile, self.folders.home, seen_at, self.read_bytes)
 
     def program(self, name: str) -> str:
         """Its path; empty if there is none that is safe to run."""

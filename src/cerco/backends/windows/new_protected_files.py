@@ -1,0 +1,166 @@
+"""Protected names that did not exist at the start, and so have no ACL to guard them."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from cerco.backends.windows.grants import lies_in_write
+from cerco.core.denials import Denial
+from cerco.core.held import Held, HeldChanges, fingerprint_of, install
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder
+from cerco.core.host.folders import Host, make_own_folder
+from cerco.core.host.paths import ancestors, name_of, parent_of
+from cerco.core.host.text import shell_word
+from cerco.core.policy.judge.inventory import Item, inventory
+from cerco.core.policy.judge.places import is_git_folder
+from cerco.core.policy.judge.verdict import Version, verdict
+from cerco.core.policy.loader.git_history import note_tips
+from cerco.core.policy.loader.judge_inputs import (
+    DiskTree,
+    RecordedScope,
+    in_any_case,
+    own_configs,
+    read_person,
+)
+from cerco.core.policy.perimeter import Perimeter
+from cerco.errors import CercoError
+
+
+class NewProtectedFiles:
+    def __init__(self, perimeter: Perimeter, run: str) -> None:
+        self._perimeter, disk, rules = perimeter, Disk(), perimeter.rules
+        self._state = perimeter.state_folder
+        self._quarantine = f"{self._state}/quarantine/{run}"
+        absent = [
+            rule
+            for rule in rules
+            if rule.level == "read" and lies_in_write(rule.path, rules)
+            if not disk.entry(rule.path).exists
+        ]
+        self._absent = {
+            rule.path: rule.name for rule in absent if rule.path not in perimeter.judged
+        }
+        self._unguarded = {rule.path for rule in absent}
+        own = [self._state, parent_of(perimeter.private_cache)]
+        self._records = RecordedScope(self._state, self._is_writable, own)
+        self._records.denied = [rule.path for rule in rules if rule.name == "files.deny"]
+        self._known: dict[str, Version] = {}
+        self.accept_present()
+
+    def accept_present(self) -> None:
+        """No command has run since the last sweep, so whatever has appeared is the host's."""
+        tree = DiskTree()
+        self._absent = {
+            p: rule for p, rule in self._absent.items() if not tree.disk.entry(p).exists
+        }
+        found = self._inventory(tree, is_busy=False)
+        self._known = {item.path: version for item, version in found}
+        for item, version in found:
+            self._records.remember(item, version)
+
+    def sweep(self) -> list[Denial]:
+        tree, rules, found = DiskTree(), self._perimeter.rules, {}
+        for path, rule in self._absent.items():
+            ways = [each for each in ancestors(path) if rules.is_writable(each)]
+            if link := next((p for p in reversed(ways) if tree.kind(p) == "link"), None):
+                found[link] = rule
+            elif tree.disk.entry(path).exists:
+                found[path] = rule
+        denials = [self._remove(path, rule)[0] for path, rule in found.items()]
+        # Links come first: once one is gone, what it led to is nobody's concern.
+        for wants_links in (True, False):
+            tree = DiskTree()
+            for item, version in self._inventory(tree, is_busy=True):
+                if (item.role == "link") == wants_links:
+                    denials += self._judge(item, version, tree)
+        return denials
+
+    def _judge(self, item: Item, version: Version, tree: DiskTree) -> list[Denial]:
+        path, before = item.path, self._known.get(item.path)
+        found = verdict(item, before, version, tree, self._records)
+        if not found.reason:
+            self._known[path] = version
+            return []
+        denial, kept = self._remove(path, "policy" if item.role == "policy" else "protected")
+        instead = found.instead if found.instead and found.instead.kind == "file" else None
+        with contextlib.suppress(OSError, CercoError):
+            if kept and instead:
+                install(path, instead)
+                self._known[path] = instead
+            if kept:
+                left = instead and os.fsdecode(instead.content)
+                held = Held(path, item.role, found.reason, kept, fingerprint_of(version), left)
+                HeldChanges(self._state, self._perimeter.workspace).add(held)
+        return [denial]
+
+    def _is_writable(self, path: str) -> bool:
+        rule = self._perimeter.rules.governing(path)
+        return rule.level == "write" or rule.path in self._unguarded
+
+    def _inventory(self, tree: DiskTree, *, is_busy: bool) -> list[tuple[Item, Version]]:
+        """What a command can write. An index is left out: only Linux reads those."""
+        perimeter, host = self._perimeter, Host.current()
+        person = self._records.person = read_person(own_configs(host), perimeter.home, tree)[0]
+        items = {
+            item.path: item
+            for folder in self._sites(tree)
+            for item in inventory(folder, tree, person, is_opened=folder == perimeter.workspace)
+        }
+        for data in {item.data for item in items.values() if self._is_writable(item.data or "/")}:
+            note_tips(self._state, data, is_agents=is_busy)
+        lifted = {rule.path for rule in perimeter.rules if rule.name == "files.write"}
+        return [
+            (item, version)
+            for path, item in items.items()
+            if item.role != "index" and self._is_writable(path)
+            if lifted.isdisjoint((path, item.grant)) and (version := tree.version(path))
+        ]
+
+    def _sites(self, tree: DiskTree) -> Iterator[str]:
+        workspace = self._perimeter.workspace
+        pending = list(dict.fromkeys((*self._perimeter.git_roots, workspace)))
+        seen = set(pending)
+        while pending:
+            folder = pending.pop()
+            names = tree.names(folder) if tree.kind(folder) == "folder" else []
+            signs = in_any_case(names)
+            if is_git_folder(folder, signs) or ".git" in signs or folder == workspace:
+                yield folder
+            for path in {f"{folder}/{name}" for name in names} - seen:
+                if tree.kind(path) == "folder":
+                    pending.append(path)
+                elif tree.kind(path) == "link":
+                    yield path
+
+    def _remove(self, path: str, rule: str) -> tuple[Denial, str]:
+        """Also where it is kept, if it could be removed."""
+        name, mark = name_of(path), os.urandom(4).hex()
+        try:
+            make_own_folder(self._quarantine, "LOCALAPPDATA")
+            with open_folder(parent_of(path)) as here, open_folder(self._quarantine) as away:
+                try:
+                    kept = f"{self._quarantine}/{mark}-{name}"
+                    fs.rename(name, name_of(kept), src_dir_fd=here, dst_dir_fd=away)
+                except OSError:  # it is on another drive
+                    kept = f"{path}.quarantined-{mark}"
+                    fs.rename(name, name_of(kept), src_dir_fd=here, dst_dir_fd=here)
+        except (OSError, CercoError) as error:
+            why = getattr(error, "strerror", error)
+            return _denial(
+                path, rule, False, f"it could not be undone ({why}); check it before you use it"
+            ), ""
+        short = self._perimeter.short
+        fix = (
+            "remove that rule"
+            if rule.startswith("files.")
+            else f"--write {shell_word(short(path))}"
+        )
+        return _denial(
+            path, rule, True, f"{fix} (the changed version is kept as {short(kept)})"
+        ), kept
+
+
+def _denial(path: str, rule: str, is_undone: bool, advice: str) -> Denial:
+    return Denial("file", "write", path, rule, is_undone, 1, None, advice)
