@@ -1,7 +1,8 @@
 """No key of a policy, and no flag, is accepted and then ignored by an experimental backend.
 
-A new key or flag fails here until it has a row. This shows that the plan answers to a setting, or
-that the run is refused or warned; it shows nothing of what a system then enforces.
+A new flag, or a key that is not plain, fails here until it has a row. This shows that the plan
+answers to a setting, or that the run is refused or warned; it shows nothing of what a system then
+enforces.
 """
 
 import os
@@ -18,7 +19,7 @@ from cerco.core import coverage
 from cerco.core.backend import LaunchOptions, Observation, Overlay
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
-from cerco.core.policy.keys import KEYS
+from cerco.core.policy.keys import KEYS, PLAIN_KEYS
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.model import source_of
 from cerco.core.posix.environment import environment
@@ -71,7 +72,7 @@ FLAGS = {
 
 
 def test_every_key_and_flag_has_a_row():
-    keys = {".".join(key) for key in KEYS if key[0] != "credentials"}
+    keys = {".".join(key) for key in KEYS if key[0] != "credentials"} - {*PLAIN_KEYS}
     assert {*keys, "version", "credentials"} == {*BY_BACKEND, *ABOVE_BACKENDS}
     run.add_run_flags(parser := Parser())
     assert set(vars(parser.parse_args([]))) == set(" ".join(FLAGS.values()).split())

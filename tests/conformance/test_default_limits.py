@@ -152,7 +152,7 @@ def test_library_result_names_the_limit_and_the_way_to_raise_it(here, backend, m
 
 
 def test_backend_without_the_defaults_says_so_and_still_runs():
-    rows = coverage.complete({})
+    rows = coverage.complete({}, ())
     assert (rows["process.defaults"].level, coverage.refused(rows, ())) == ("none", [])
 
 

@@ -276,7 +276,7 @@ def test_a_rule_that_a_backend_lacks_stops_the_run(
 )
 def test_side_doors_have_rows_only_where_they_are_open(backend, rows):
     found = backend.compile_plan(perimeter_of(), Tree(FILES)).coverage
-    assert found.keys() - coverage.complete({}).keys() == {*rows, "protected.home"}
+    assert found.keys() - coverage.complete({}, ()).keys() == {*rows, "protected.home"}
     assert all(found[name].level == "partial" for name in rows - {"view"})
 
 

@@ -2,7 +2,7 @@
 
 The MCP server and the cluster run every command through `Sandbox` and `AsyncSandbox`, as any
 harness does. But they start one from `Options`, which can hold the command line's flags, and they
-explain its policy. This module is all that they may know of its insides.
+explain its policy. This module is all that they may know of a running sandbox.
 """
 
 from collections.abc import Sequence

@@ -141,4 +141,4 @@ def policy_digest(perimeter: Perimeter) -> str:
     display = perimeter.display != "none" and perimeter.display
     banned, services = sorted(perimeter.deny_exec), perimeter.services
     rest = filter(None, (perimeter.limits, banned, devices, display, services, perimeter.terminal))
-    return digest(ascii((*parts, sorted(perimeter.env), *rest)))
+    return digest(ascii((*parts, sorted(perimeter.env), *rest, *sorted(perimeter.plain.items()))))

@@ -146,7 +146,7 @@ def _may_tell(denial: Denial, perimeter: Perimeter) -> bool:
 
 def _by_policy(access: Access, perimeter: Perimeter) -> _Entry | None:
     """None if it is allowed."""
-    path = perimeter.meant_by(os.path.normpath(access.target).replace(os.sep, "/"))
+    path = perimeter.in_real_home(os.path.normpath(access.target).replace(os.sep, "/"))
     decision = decide(perimeter, Access(access.operation, path, on_host=True))
     if decision.allowed:
         return None

@@ -119,6 +119,7 @@ def _as_data(perimeter: Perimeter) -> dict[str, object]:
         "display": perimeter.display,
         "terminal": list(perimeter.terminal),
         "changes": perimeter.changes._asdict(),
+        **perimeter.plain,
     }
 
 
@@ -144,6 +145,7 @@ def _show_rules(perimeter: Perimeter, disk: Disk) -> None:
         ("Terminal", ", ".join(perimeter.terminal)),
         ("Undo", "off" if perimeter.changes.checkpoint is False else ""),
         ("Not recorded", ", ".join(perimeter.changes.exclude)),
+        *((name, str(value)) for name, value in perimeter.plain.items()),
         *(("Warning", warning) for warning in (() if perimeter.ceiling else perimeter.warnings)),
     ]
     printing.table(

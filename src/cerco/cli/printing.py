@@ -41,7 +41,10 @@ def note_if_missing(path: str, disk: Disk) -> str:
 
 
 def coverage_table(coverage: Mapping[str, Coverage]) -> None:
-    table((level, name, gap or RULES[name]) for name, (level, gap) in coverage.items())
+    table(
+        (level, name, gap or RULES.get(name, "as the policy sets it"))
+        for name, (level, gap) in coverage.items()
+    )
 
 
 def network_rows(

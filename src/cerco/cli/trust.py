@@ -134,11 +134,13 @@ def _rows(
     if settings.display:
         exposure = f"OPENS YOUR DESKTOP: {HOST_EXPOSURE}" if settings.display == "host" else ""
         rows.append(("display", settings.display, exposure))
+    rows += [("screen", settings.screen, "")] if settings.screen else []
     rows += [("terminal", name, f"may {TERMINAL_GRANTS[name]}") for name in settings.terminal]
     rows += [("checkpoint", "off", "NO RUN CAN BE UNDONE")] if settings.checkpoint is False else []
     rows += [("exclude", path, "changes there cannot be undone") for path in settings.exclude]
     rows += [("keep", f"{settings.keep} runs", "")] if settings.keep else []
     rows += [("max_size", shown_size(settings.max_size), "")] if settings.max_size else []
+    rows += [(name, str(value), "") for name, value in settings.plain.items()]
     return rows
 
 

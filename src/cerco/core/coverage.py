@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.text import did_you_mean, quoted
 from cerco.errors import BackendError, UsageError
 
 DEFAULT_LIMITS = "process.defaults"
-# A backend that says nothing of one of these claims to enforce it. So a rule for a new key belongs
-# in `_WHEN_SET`, where `tests/backends/test_every_setting.py` makes each backend answer for it.
+# A backend that says nothing of one of these claims to enforce it. Of a plain key, which is not
+# listed here, it is the other way round.
 _ALWAYS = {
     "files.write": "file contents and names change only where granted",
     "credentials": "credential stores are hidden",
@@ -51,25 +51,25 @@ _WHEN_SET = {
     "process.devices": "these devices can be used, and no others",
     "ui.screen": "the private desktop has this size",
 }
-# Side doors in a core promise. These have a row only from a backend that leaves one open.
-_WHEN_OPEN = {
+# Known ways round a core promise. These have a row only from a backend that leaves one open.
+_WAYS_ROUND = {
     "network.dns": "no name look-up leaves the sandbox",
     "files.shared": "places that anyone may write are closed too",
 }
 # These have a row only from a backend that falls short of them.
-_WHEN_SHORT = {
+_WHEN_UNMET = {
     "view": "other projects, and the rest of the home, are hidden with no rule",
     "home": "a private home and /var/tmp, at their usual paths",
     "protected.home": "the host's git cannot enter a repository in the private home",
     "stores": "toolchains' stores show the host's entries and take new ones",
 }
 _ONLY_IN_A_VM = {"virtualization": "the processor keeps the guest apart from the host's kernel"}
-RULES = {**_ALWAYS, **_WHEN_SET, **_WHEN_OPEN, **_WHEN_SHORT, **_ONLY_IN_A_VM}
+RULES = {**_ALWAYS, **_WHEN_SET, **_WAYS_ROUND, **_WHEN_UNMET, **_ONLY_IN_A_VM}
 CORE_PROMISES = ("files.write", "credentials", "network", "children")
 # Each needs acceptance as its promise does. Who accepts the promise as weaker accepts this too.
-_PROMISE_OF_SIDE_DOOR = {"network.dns": "network", "files.shared": "files.write"}
+_PROMISE_OF_WAY_ROUND = {"network.dns": "network", "files.shared": "files.write"}
 # Where one of these is weak, that is the backend's doing, whatever the policy.
-FUNDAMENTAL = (*CORE_PROMISES, *_PROMISE_OF_SIDE_DOOR, *_ONLY_IN_A_VM)
+FUNDAMENTAL = (*CORE_PROMISES, *_PROMISE_OF_WAY_ROUND, *_ONLY_IN_A_VM)
 
 
 class Coverage(NamedTuple):
@@ -84,17 +84,25 @@ def partial(gap: str) -> Coverage:
     return Coverage("partial", gap)
 
 
-def complete(gaps: Mapping[str, Coverage]) -> dict[str, Coverage]:
-    """A row for every rule."""
+def complete(gaps: Mapping[str, Coverage], plain_keys: Iterable[str]) -> dict[str, Coverage]:
+    """A row for every rule, and for each plain key that the policy sets."""
     gaps = {DEFAULT_LIMITS: Coverage("none", "only the limits that a policy sets hold"), **gaps}
-    return {name: gaps.get(name, ENFORCED) for name in RULES if name in _ALWAYS or name in gaps}
+    rows = {name: gaps.get(name, ENFORCED) for name in RULES if name in _ALWAYS or name in gaps}
+    unknown = Coverage("none", "this backend does not apply that key")
+    return rows | {name: gaps.get(name, unknown) for name in plain_keys}
 
 
 def check_names(accepted: Collection[str]) -> None:
     for name in accepted:
-        if name not in RULES:
+        if name not in RULES and not _is_plain_key(name):
             hint = did_you_mean(name, list(RULES))
             raise UsageError(f"--accept-weaker: there is no rule {quoted(name)}. {hint}")
+
+
+def _is_plain_key(name: str) -> bool:
+    from cerco.core.policy.keys import PLAIN_KEYS
+
+    return name in PLAIN_KEYS
 
 
 def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list[str]:
@@ -106,13 +114,13 @@ def refused(coverage: Mapping[str, Coverage], accepted: Collection[str]) -> list
         name
         for name, (level, _) in coverage.items()
         if (level == "none" and name not in (DEFAULT_LIMITS, "view"))
-        or (level == "partial" and name in (*CORE_PROMISES, *_PROMISE_OF_SIDE_DOOR))
+        or (level == "partial" and name in (*CORE_PROMISES, *_PROMISE_OF_WAY_ROUND))
     ]
     wider = {*weaker, *accepted}
     return [
         name
         for name in weaker
-        if name not in accepted and _PROMISE_OF_SIDE_DOOR.get(name) not in wider
+        if name not in accepted and _PROMISE_OF_WAY_ROUND.get(name) not in wider
     ]
 
 
@@ -127,9 +135,9 @@ def require(
         return
     gaps = "; ".join(f"{name}: {coverage[name].gap}" for name in names)
     way = f", or pass --accept-weaker {','.join(names)} to run without it."
-    if once is not None and not _PROMISE_OF_SIDE_DOOR.keys().isdisjoint(names):
-        doors = ",".join(_PROMISE_OF_SIDE_DOOR)
-        way += f" `cerco setup --accept-weaker {doors}` accepts those two for every run."
+    if once is not None and not _PROMISE_OF_WAY_ROUND.keys().isdisjoint(names):
+        both = ",".join(_PROMISE_OF_WAY_ROUND)
+        way += f" `cerco setup --accept-weaker {both}` accepts those two for every run."
     raise BackendError(
         f"the {backend} backend cannot enforce {gaps}. Run `cerco doctor` for how to get a "
         f"stronger backend{way}"

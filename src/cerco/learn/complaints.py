@@ -75,7 +75,7 @@ def hidden_paths(
     disk, found = Disk(), {}
     for error, name in complaints_in(output):
         named = path_from(name if name[0] in "/~" else _from_within(folder, name), perimeter)
-        meant = perimeter.meant_by(named)
+        meant = perimeter.in_real_home(named)
         path = disk.resolve(meant).path
         if error == "unwritable" or path.startswith("/proc/") or not os.access(path, os.R_OK):
             continue

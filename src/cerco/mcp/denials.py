@@ -85,7 +85,7 @@ def infer(output: str, folder: str, perimeter: Perimeter) -> list[Denial]:
     disk, found = Disk(), {}
     for error, written in complaints_in(output):
         path = path_from(written if written[0] in "/~" else f"{folder}/{written}", perimeter)
-        path = name_for(perimeter.meant_by(path), perimeter, disk)
+        path = name_for(perimeter.in_real_home(path), perimeter, disk)
         exists = disk.entry(path).exists
         operations: list[Operation] = ["read"] if exists and error != "unwritable" else []
         is_a_path = exists or ("/" in written and disk.entry(parent_of(path)).exists)

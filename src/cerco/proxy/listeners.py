@@ -154,5 +154,5 @@ def _make_room() -> int:
     if 0 <= soft < wanted:
         soft = wanted if hard < 0 else min(wanted, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    fitting = (soft - _RESERVED_DESCRIPTORS) // _DESCRIPTORS_EACH
-    return MOST_CONNECTIONS if soft < 0 else max(8, min(MOST_CONNECTIONS, fitting))
+    affordable = (soft - _RESERVED_DESCRIPTORS) // _DESCRIPTORS_EACH
+    return MOST_CONNECTIONS if soft < 0 else max(8, min(MOST_CONNECTIONS, affordable))

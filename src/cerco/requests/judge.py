@@ -71,7 +71,7 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
         raise ValueError("that is not an absolute path")
     if sys.platform == "win32":
         asked = _as_windows_reads(asked, perimeter)
-    asked = perimeter.meant_by(asked)
+    asked = perimeter.in_real_home(asked)
     disk = Disk()
     path, links = disk.resolve(asked)
     if "*" in path:

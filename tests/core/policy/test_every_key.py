@@ -25,6 +25,7 @@ GRANTS = {
     "services": ["trustd"],
     "checkpoint": False,
     "terminal": ["all"],
+    "plain": {"process.example": 0},
 }
 HARMLESS = {
     "deny": [".env"],

@@ -112,7 +112,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     return SeatbeltPlan(
         perimeter,
         files.policy_statements(perimeter, disk),
-        coverage.complete(gaps(perimeter, disk)),
+        coverage.complete(gaps(perimeter, disk), perimeter.plain),
         grant_problem(perimeter, disk),
     )
 

@@ -146,6 +146,7 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
         sockets=(),
         devices=() if found.without_kvm else (Rule(KVM, "write", "process.devices", "microvm"),),
         display="none",
+        plain={},  # what bubblewrap does with those would not reach the guest
     )
     outer = bubblewrap.compile_plan(around, disk, overlay)._replace(seals_proc=True)
     rows = {**outer.coverage, **_guests_rows(perimeter), "virtualization": virtualization(found)}
@@ -158,7 +159,9 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
     if not perimeter.devices:
         rows.pop("process.devices", None)
     layout = layout_for(perimeter, disk, outer.mounts)
-    return MicrovmPlan(perimeter, outer, found, size, layout, coverage.complete(rows))
+    return MicrovmPlan(
+        perimeter, outer, found, size, layout, coverage.complete(rows, perimeter.plain)
+    )
 
 
 def _guests_rows(perimeter: Perimeter) -> dict[str, Coverage]:

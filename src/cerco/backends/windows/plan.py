@@ -73,7 +73,7 @@ def assemble(
         if is_missing and rules.above(rule.path).level != "write":
             warning = f"{perimeter.short(rule.path)} is granted but does not exist; create it first"
             gaps.setdefault("files.grants", coverage.partial(warning))
-    plan = WindowsPlan(kind, perimeter, entries, coverage.complete(gaps), warning)
+    plan = WindowsPlan(kind, perimeter, entries, coverage.complete(gaps, perimeter.plain), warning)
     if len(plan.sids) > _MOST_SIDS:
         raise BackendError(
             f"the {kind} backend would need {len(plan.sids)} SIDs for this policy, and gives a "

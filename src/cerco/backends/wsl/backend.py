@@ -109,7 +109,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     kept |= {r.path for r in table if not r.is_built_in and drives.is_in_a_distribution(r.path)}
     rules = [rule for rule in table if rule.path in grants | kept and rule.path != "/"]
     on_windows = [rule for rule in inner if not drives.is_in_a_distribution(rule.path)]
-    found = coverage.complete(_gaps(perimeter, on_windows, disk))
+    found = coverage.complete(_gaps(perimeter, on_windows, disk), perimeter.plain)
     return WslPlan(perimeter, rules, found, _left_behind(perimeter))
 
 

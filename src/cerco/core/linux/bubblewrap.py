@@ -161,7 +161,7 @@ class BubblewrapPlan(NamedTuple):
             )
 
         instance.set_up(make_setup, self.disk)
-        live.note_unstacked()
+        live.note_stores_left_out()
         if self.keeps_home_open:
             instance.coverage = {**instance.coverage, **gaps.open_home("on this file system")}
         instance.change_files = live.follow
@@ -219,11 +219,11 @@ class _LiveMounts:
         self.mounts = [m._replace(source=layers) if m == store else m for m in self.mounts]
         return layers
 
-    def note_unstacked(self) -> None:
-        if unstacked := self._instance.unstacked:
-            self.mounts = [mount for mount in self.mounts if mount.path not in unstacked]
+    def note_stores_left_out(self) -> None:
+        if stores_left_out := self._instance.stores_left_out:
+            self.mounts = [mount for mount in self.mounts if mount.path not in stores_left_out]
             self.replaced.follow(self.mounts, self._first.disk, self._first.perimeter.rules)
-            which = self._first.perimeter.short(unstacked[0])
+            which = self._first.perimeter.short(stores_left_out[0])
             gap = coverage.partial(
                 f"the host's {which} is left out, as the kernel gave it no overlay: that takes a "
                 "state folder on a local file system, and no mounts in the store"
@@ -262,7 +262,7 @@ class _LiveMounts:
                 mounts.append(mount)
             elif mount.path in self._layers:
                 mounts.append(mount._replace(source=self._layers[mount.path]))
-            elif mount.path not in self._instance.unstacked:
+            elif mount.path not in self._instance.stores_left_out:
                 mounts.append(Mount("read", mount.path))
         return sorted(mounts, key=lambda mount: top_down(mount.path))
 
@@ -382,7 +382,9 @@ def plan_of(
 
         limiter = Limiter(perimeter, has_mounts=True)
         found |= limiter.coverage()
-    return BubblewrapPlan(perimeter, disk, abi, mounts, coverage.complete(found), overlay, limiter)
+    return BubblewrapPlan(
+        perimeter, disk, abi, mounts, coverage.complete(found, perimeter.plain), overlay, limiter
+    )
 
 
 def _usable_abi() -> int:

@@ -15,6 +15,7 @@ _RAW_DEVICES = ("/dev/mem", "/dev/kmem", "/dev/port", "/dev/sg", "/dev/nvme", "/
 
 
 def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
+    """A plain key that both backends enforce is claimed here, as `ENFORCED`."""
     gaps = {
         "protected.new": partial(
             "a protected or hidden name in a writable folder that is new, a link, or just replaced "

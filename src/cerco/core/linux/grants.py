@@ -25,7 +25,7 @@ class LandlockGrant(NamedTuple):
     right: Right
 
 
-def holes_in(rules: RuleTable, disk: Disk) -> list[Rule]:
+def hidden_within_grants(rules: RuleTable, disk: Disk) -> list[Rule]:
     """The rules that hide something, and would need a grant above them to be split."""
     hiding = (rule for rule in rules if not rule.is_readable and rule.path != "/")
     return [

@@ -91,7 +91,7 @@ class LinuxInstance(Instance):
         self.files_on_host: str = run_setup.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if scratch else run_files.INSIDE
         self.env = environment(perimeter, run, scratch, self.files_folder)
-        self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        self.stores_left_out: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
         self._stores: list[int] = []  # the contexts of their overlays, until the view has them
@@ -205,11 +205,11 @@ class LinuxInstance(Instance):
         message, fds = self._receive(self._control, _START_SECONDS)
         if message == b"mount":
             with Descriptor(fds[0]) as namespace:
-                self.unstacked = mounter.perform(steps, namespace, self._stores)
+                self.stores_left_out = mounter.perform(steps, namespace, self._stores)
             wire.send(self._control, b"mounted")
         elif message:
             self._stores += fds
-            self.unstacked = mounter.read_outcome(message)
+            self.stores_left_out = mounter.read_outcome(message)
         else:
             self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
 

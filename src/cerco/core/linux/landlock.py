@@ -14,7 +14,7 @@ from cerco.core.host.text import printable
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.emulation import plan as emulating
 from cerco.core.linux.emulation.plan import Emulation
-from cerco.core.linux.grants import LandlockGrant, folders_above, grant_around, holes_in
+from cerco.core.linux.grants import LandlockGrant, folders_above, grant_around, hidden_within_grants
 from cerco.core.linux.remedies import LANDLOCK_REMEDY
 from cerco.core.linux.ruleset import NEWEST_ABI, PortRules, probe_abi
 from cerco.core.policy.loader.tool_settings import harmless_above_workspace
@@ -209,7 +209,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     # too high a price for a person's own rule, which is reported as unenforced instead.
     holes = [
         hole
-        for hole in holes_in(rules, disk)
+        for hole in hidden_within_grants(rules, disk)
         if hole.is_built_in or not _is_in_write(hole, perimeter)
     ]
     # A path that the ceiling makes read-only is blocked, not left for the guard to put back.
@@ -268,7 +268,9 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
         limiter = Limiter(perimeter, has_mounts=False)
         found |= limiter.coverage()
-    return LandlockPlan(perimeter, disk, abi, grants, coverage.complete(found), limiter, emulation)
+    return LandlockPlan(
+        perimeter, disk, abi, grants, coverage.complete(found, perimeter.plain), limiter, emulation
+    )
 
 
 def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:

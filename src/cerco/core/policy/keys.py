@@ -1,8 +1,12 @@
 """Every key of a policy, each declared once.
 
 A declaration gives the key's type, for `cerco.Policy(...)` and for files alike, and its `Key`. The
-parser, its errors and the JSON Schema all follow from that. The value then arrives in the field of
-`Settings` that the `Key` names, and needs trust unless `loader/trust.py` says otherwise.
+parser, its errors and the JSON Schema all follow from that.
+
+A new key is *plain*: its value arrives in `Perimeter.plain`, under its dotted name, with no more
+code. It needs trust, a ceiling's value overrides it, and a run is refused unless the backend says
+that it enforces the key. A key whose values must be merged or looked up on the disk has a field of
+its own in `Settings` instead, and code in `loader/`.
 """
 
 import os
@@ -15,7 +19,13 @@ from cerco.core.policy import network_checks
 from cerco.core.policy import value_checks as checks
 from cerco.core.policy.limits import LIMITS, parse_limit, parse_size
 from cerco.core.policy.presets import PRESETS
-from cerco.core.policy.settings import DISPLAYS, REGISTRIES, TERMINAL_GRANTS, parse_duration
+from cerco.core.policy.settings import (
+    DISPLAYS,
+    REGISTRIES,
+    TERMINAL_GRANTS,
+    Settings,
+    parse_duration,
+)
 from cerco.core.policy.shape import Location, fields_of
 
 Path = str | os.PathLike[str]
@@ -33,7 +43,7 @@ class Key(NamedTuple):
     #: Gives a value, or one entry of a list or table, in its normal form. Raises ValueError.
     check: Callable[[Any], Any] = _as_it_is
     #: Its field in `Settings`, if that has another name. The field "limits" is a dict, which takes
-    #: the value under the key's own name; see `limits.LIMITS`.
+    #: the value under the key's own name; see `limits.LIMITS`. Without any field, the key is plain.
     setting: str = ""
     #: Turns the whole value into what that field holds.
     parse: Callable[[Any], Any] = _as_it_is
@@ -201,9 +211,15 @@ def _keys_in(shape: Any, above: Location) -> Iterator[tuple[Location, Key]]:
     for name, field in fields_of(shape).items():
         kind, key = declared(field)
         if key:
-            yield (*above, name), key._replace(setting=key.setting or name)
+            own = name if name in Settings._fields else "plain"
+            yield (*above, name), key._replace(setting=key.setting or own)
         for table in filter(typing.is_typeddict, (kind, *typing.get_args(kind))):
             yield from _keys_in(table, (*above, name))
 
 
 KEYS = dict(_keys_in(Sections, ()))
+PLAIN_KEYS = [
+    ".".join(place)
+    for place, key in KEYS.items()
+    if key.setting == "plain" and place[0] != "credentials"
+]

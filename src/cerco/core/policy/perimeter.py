@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from cerco.core.host.folders import digest
-from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
+from cerco.core.host.light_typing import TYPE_CHECKING, Any, NamedTuple
 from cerco.core.host.paths import abbreviate, is_within, parent_of
 from cerco.core.policy.dotfiles import Dotfile
 from cerco.core.policy.globs import Glob
@@ -78,6 +78,7 @@ class Perimeter(NamedTuple):
     agents: Mapping[str, str] = {}  # the presets of coding agents, each with the person's folder
     passed_variables: tuple[str, ...] = ()  # the names and patterns that a policy passes
     disposable: DisposableSpec | None = None
+    plain: Mapping[str, Any] = {}  # the keys that the loader only passes on; see `keys.py`
 
     def private_home(self, *, has_mounts: bool) -> str:
         """On the host; empty if the real home is shown instead. A strict sandbox has one of its
@@ -96,8 +97,8 @@ class Perimeter(NamedTuple):
         places = (rule.path for rule in self.rules if home and rule.name == "home")
         return {path: home if path == self.home else f"{home}-{digest(path)}" for path in places}
 
-    def meant_by(self, path: str) -> str:
-        """Without mounts the agent's home is at another path, but it thinks of the person's."""
+    def in_real_home(self, path: str) -> str:
+        """The same place in the person's home, for a path in a home that has no mounts."""
         moved = self.private_home(has_mounts=False)
         return self.home + path[len(moved) :] if moved and is_within(path, moved) else path
 

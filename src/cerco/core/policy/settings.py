@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     services: Sequence[str] = ()
     checkpoint: bool | None = None
     terminal: Sequence[str] = ()
+    plain: Mapping[str, Any] = {}  # each key that has no field above, by its dotted name
 
     @property
     def opens_network(self) -> bool:

@@ -41,14 +41,16 @@ def validate(data: Any) -> Table:
 
 def settings_of(policy: Table) -> Settings:
     """Of a policy that `validate` gave."""
-    fields: Table = {"limits": {}}
+    fields: Table = {"limits": {}, "plain": {}}
     for location, key in KEYS.items():
         table = policy.get(location[0], {}) if location[1:] else policy
         if location[:1] != _CREDENTIALS and location[-1] in table:
             value = key.parse(table[location[-1]])
             if key.setting == "limits":
                 fields["limits"][location[-1]] = value
-            else:
+            elif key.setting == "plain" and value is not None:
+                fields["plain"][".".join(location)] = value
+            elif key.setting != "plain":
                 fields[key.setting] = value
     unset = {location[1]: None for location in KEYS if location[:1] == _CREDENTIALS}
     return Settings(**fields, credentials=[unset | each for each in policy.get("credentials", ())])

@@ -152,6 +152,8 @@ def _list_the_rest(perimeter: Perimeter, findings: Findings) -> None:
         findings.lose("network.services", "left out; MXC has seatbelt.extraMachLookups", name)
     if perimeter.display != "none":
         findings.lose("ui.display", "MXC has no such desktop, so there is none", perimeter.display)
+    for name in perimeter.plain:
+        findings.lose(name, "MXC has no such setting, so left out")
     if perimeter.terminal:
         findings.note("ui.terminal", "MXC has no such setting, so left out")
     if any(perimeter.changes) or perimeter.changes.checkpoint is False:

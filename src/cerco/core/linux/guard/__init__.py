@@ -26,7 +26,7 @@ Under bubblewrap, most judged files that exist are mounted read-only, and the ho
 version. Git replaces a file by renaming or removing it, which a mount forbids. The supervisor sends
 those calls to `replacing`, which judges its own copy of the content and then acts from the host.
 
-Whose a change is
+Who made a change
 -----------------
 The kernel does not say who wrote a file. So the guard goes by its state, which `guard` keeps:
 

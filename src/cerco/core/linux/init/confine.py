@@ -8,9 +8,10 @@ in the folder above).
 Under the bubblewrap backend the init is born in new user, PID, network, IPC and UTS namespaces
 (`bwrap_arguments.py`). Its root is then an empty read-only folder, in which only what the policy
 shows is mounted. A write outside the workspace therefore meets a read-only mount, and the kernel
-answers EROFS. Or it lands in the sandbox's own home or /tmp, which are not the host's. The landlock
-backend has no namespaces and no mounts. There the ruleset (`grants.py`) allows writes only beneath
-the writable folders, and the kernel answers EACCES.
+answers EROFS. In a folder that is not shown it is ENOENT. Or the write lands in the sandbox's own
+home or /tmp, which are not the host's. The landlock backend has no namespaces and no mounts. There
+the ruleset (`grants.py`) allows writes only beneath the writable folders, and the kernel answers
+EACCES.
 
 A step that fails raises an error, so the init ends without having run anything.
 """
@@ -73,7 +74,7 @@ def confine(mounting: Mounting | None, ruleset: int | None, setup: Confinement) 
     grants, seccomp, for_listener, without_listener, terminal_rights, capabilities = setup
     for_host: list[int] = []
 
-    # 1. Move to a root that has only what the policy shows.
+    # 1. Go on only if `mounting` has moved this process to a root with just what the policy shows.
     if mounting is not None:
         if not mounting.has_succeeded():
             return None
@@ -93,7 +94,8 @@ def confine(mounting: Mounting | None, ruleset: int | None, setup: Confinement) 
     # 3. No program may gain a privilege from here on. Landlock and seccomp both require that.
     kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
 
-    # 4. Landlock refuses the files, sockets and signals that the ruleset does not grant.
+    # 4. Landlock refuses the files, sockets and signals that the ruleset does not grant. Where
+    # there are mounts, those decide about files, and the ruleset grants them all.
     if ruleset is not None:
         _enforce_ruleset(ruleset, grants)
 

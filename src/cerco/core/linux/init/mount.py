@@ -96,12 +96,12 @@ def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> tuple[Outc
         return (error.errno, error.strerror, error.filename), []
     finally:
         posix.umask(usual_mask)
-    return (0, "", mounter.unstacked), mounter.stores[:_MOST_STORES]
+    return (0, "", mounter.stores_left_out), mounter.stores[:_MOST_STORES]
 
 
 class Mounter:
     def __init__(self, sandbox: int, hosts_root: str) -> None:
-        self.unstacked: list[str] = []  # the stores that the kernel gave no overlay
+        self.stores_left_out: list[str] = []  # the stores that the kernel gave no overlay
         self.stores: list[int] = []  # the context of each of the others
         libc("unshare", CLONE_NEWNS)
         libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
@@ -178,7 +178,7 @@ class Mounter:
             except OSError:
                 if action == "overlay":
                     raise
-                self.unstacked.append(path)
+                self.stores_left_out.append(path)
                 return None
         if action in ("blank", "hide", "move"):
             return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)

@@ -4,6 +4,7 @@ A command's socket stays open when it has ended, and the host may ask for its ne
 """
 
 import _socket
+import errno
 import marshal
 import posix
 import select
@@ -126,8 +127,10 @@ class InitServer:
         elif verb == b"pause":
             self._hosts_pauses += 1
             pauses.hold(self)
-        else:
+        elif verb == b"resume":
             self._hosts_pauses -= 1
             if not self._hosts_pauses:
                 pauses.release(self)
+        else:
+            raise OSError(errno.ENOSYS, "no such request")
         return b"", []

@@ -81,7 +81,7 @@ class FileJudge:
         if path.startswith(_OWN_STREAMS):
             return None
         if not self._has_mounts:
-            meant = self._policy.meant_by(path)
+            meant = self._policy.in_real_home(path)
             path = path if meant == path or os.path.lexists(path) else meant
         fd = os.open(path, os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW)
         try:

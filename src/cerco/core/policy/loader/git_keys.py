@@ -106,13 +106,13 @@ class GitSettings:
 
     def _rewritten(self, url: str, key: str) -> str | None:
         """By the longest prefix that fits, and the first of those that are as long."""
-        fitting = [
+        matching = [
             (len(each.value), each.subsection + url[len(each.value) :])
             for each, config in self._settings
             if each.value and each.subsection and each.pattern == f"url.*.{key}"
             if config.may_apply and url.startswith(each.value)
         ]
-        return max(fitting, key=lambda each: each[0])[1] if fitting else None
+        return max(matching, key=lambda each: each[0])[1] if matching else None
 
 
 def _may_hold(condition: str, git_folder: str | None, config: str, home: str, disk: Disk) -> bool:

@@ -1,12 +1,12 @@
 """Resolving [process] and [changes]: limits, programs that may not run, and devices.
 
-Only a policy that sets one of them imports this.
+This is imported only under a ceiling, or if `Settings.has_process_or_changes_keys`.
 """
 
 import os
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cerco.core.host import fs
@@ -65,6 +65,7 @@ def with_process(
         deny_exec=banned,
         devices=_devices(sources, ceiling, disk, warnings),
         changes=_retention(sources, ceiling, warnings),
+        plain=_plain_keys(perimeter, ceiling, warnings),
         warnings=tuple(warnings),
     )
 
@@ -84,6 +85,24 @@ def _limits(
         wanted = limits.get(name, defaults().get(name, most))
         limits[name] = most if is_looser(name, wanted, most) else wanted
     return limits
+
+
+def _plain_keys(
+    perimeter: Perimeter, ceiling: "CeilingFile | None", warnings: list[str]
+) -> Mapping[str, object]:
+    """Nothing says which of two values is the safer, so the ceiling's own holds."""
+    if ceiling is None:
+        return perimeter.plain
+    fixed, kept = ceiling.source.settings.plain, {}
+    for name, value in perimeter.plain.items():
+        if name.partition(".")[0] not in ceiling.named:
+            kept[name] = value
+        elif fixed.get(name) != value:
+            outcome = f"it is {quoted(str(fixed[name]))}" if name in fixed else "it is left out"
+            warnings.append(
+                cut_warning(f"{name} {quoted(str(value))}", ceiling.source.label, outcome)
+            )
+    return {**kept, **fixed}
 
 
 def _resolved(path: str, perimeter: Perimeter, disk: Disk) -> str:

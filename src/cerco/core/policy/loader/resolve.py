@@ -138,6 +138,7 @@ def load_perimeter(
         network=None,
         sockets=tuple(rule for rule in table if rule.name == SOCKETS),
         cache_files={},
+        plain={name: value for each in settings for name, value in each.plain.items()},
         is_screen_set=any(each.screen for each in settings),
         set_variables=tuple(name for each in settings for name in each.env_set),
         passed_variables=tuple(name for each in settings for name in each.env_pass),

@@ -247,8 +247,10 @@ def _first_other_key(settings: Settings) -> str | None:
     """Any value of a key that `first_grant` does not know counts as a grant."""
     from cerco.core.policy.keys import KEYS
 
+    for name, plain in settings.plain.items():
+        return f"{name} {quoted(str(plain))}"
     for location, key in KEYS.items():
-        if location[0] == "credentials" or key.setting in (*_WEIGHED, *_HARMLESS):
+        if location[0] == "credentials" or key.setting in ("plain", *_WEIGHED, *_HARMLESS):
             continue
         value = getattr(settings, key.setting)
         if value or value in (0, ""):
