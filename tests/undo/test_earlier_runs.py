@@ -15,21 +15,41 @@ def write_hook(path):
     return f"mkdir -p $(dirname {path}); printf '{HOOK}' > {path}; chmod +x {path}"
 
 
-@pytest.mark.parametrize("scope", [None, "--local", "--global"])
-def test_a_file_that_the_person_has_made_a_hook_since_stays_away(repo, scope):
+@pytest.mark.parametrize(
+    "install",
+    [
+        "",
+        "git config core.hooksPath tools",
+        "git config --global core.hooksPath tools",
+        "git config -f .git/extra core.hooksPath tools",
+        "ln -s ../../tools/post-checkout .git/hooks/",
+    ],
+)
+def test_a_file_that_the_person_has_made_a_hook_since_is_held(repo, install):
+    repo.host("sh", "-c", "touch .git/extra; git config include.path extra")
     repo.sh(write_hook("tools/post-checkout"))
-    repo.sh("rm tools/post-checkout")
-    if scope:
-        repo.git("config", scope, "core.hooksPath", "tools")
-    said = repo.cerco("undo").stderr
-    is_back = (repo.ws / "tools/post-checkout").exists()
-    assert (is_back, "protected: tools/post-checkout" in said) == (not scope, bool(scope))
+    repo.sh("rm tools/post-checkout; git remote add other https://example.com/r")
+    repo.host("sh", "-c", install)
+    said = repo.cerco("undo", "tools").stderr
+    is_back = (hook := repo.ws / "tools/post-checkout").exists()
+    assert (is_back, "held" in said) == (not install, bool(install))
+    repo.cerco("apply", "--held")
+    assert hook.exists()
+
+
+def test_the_persons_uncommitted_hook_in_a_worktree_comes_back(repo):
+    setup = "git add -A; git commit -qm h; git config core.hooksPath h; git worktree add -q wt"
+    repo.host("sh", "-c", f"{write_hook('h/pre-push')}; {setup}; echo '# own' >> wt/h/pre-push")
+    repo.sh("rm -rf wt")
+    repo.git("remote", "add", "other", "https://example.com/r")
+    repo.cerco("undo")
+    assert (repo.ws / "wt/h/pre-push").read_text().endswith("# own\n")
 
 
 def test_a_part_of_an_undo_puts_no_hook_into_a_repository_that_the_run_made(repo):
     repo.sh(write_hook("r/hooks/post-receive"))
     repo.sh("rm r/hooks/post-receive; git init -q --bare r")
-    assert "protected" in repo.cerco("undo", "r/hooks/post-receive").stderr
+    assert "held" in repo.cerco("undo", "r/hooks/post-receive").stderr
     assert not (repo.ws / "r/hooks/post-receive").exists()
     repo.cerco("undo")
     assert [each.name for each in (repo.ws / "r").rglob("*")] == ["hooks", "post-receive"]

@@ -1,5 +1,6 @@
 """What the judge refuses in a review is held when that is applied, as it is in a direct run."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -383,6 +384,7 @@ def test_a_review_reads_the_held_versions_and_changes_nothing_by_that(repo):
         "git revert --no-edit HEAD",
         "git reset -q HEAD~",
         "git reset -q HEAD~; git add -A; git commit -qm again",
+        "git restore -s HEAD~ .mcp.json; echo a > a",
         "git mv .mcp.json example; git commit -qm moved",
         "git rm -q .mcp.json; git commit -qm removed",
     ],
@@ -441,15 +443,76 @@ def test_a_pulled_version_gets_its_stand_in_though_its_path_is_applied_first(own
     assert d.sh(f"cat {path}; git status -s").stdout == text
 
 
-@pytest.mark.lengthy
-def test_undoing_a_resolution_brings_the_conflict_back_and_a_redo_the_resolution(own_repo):
-    colleague(d := own_repo, f"echo '{THEIRS[:-1]}' > .mcp.json")
+def conflicted(d):
+    colleague(d, f"echo '{THEIRS[:-1]}' > .mcp.json")
     host(d, "echo 9 > .mcp.json; git commit -qam nine")
     conflict = d.sh(f"{PULL} > /dev/null; cat .mcp.json").stdout
     assert "<<<<<<< HEAD" in conflict
-    d.sh("echo 29 > .mcp.json; git commit -qam resolved")
+    return conflict
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("stays_open", [False, True])
+def test_undoing_a_resolution_brings_the_conflict_back_and_a_redo_the_resolution(
+    own_repo, stays_open
+):
+    conflict = conflicted(d := own_repo)
+    with cerco.Sandbox() if stays_open else contextlib.nullcontext() as box:
+
+        def run(script):
+            return box.run(script, shell=True, text=True).stdout if box else d.sh(script).stdout
+
+        run("echo 29 > .mcp.json; git commit -qam resolved")
+        ok(d, "undo")
+        assert (held(d), run("cat .mcp.json")) == ([".mcp.json"], conflict)
+        ok(d, "undo")
+        run(COMMIT)
+    assert (d.git("show", "HEAD:.mcp.json"), d.git(*LAST), status(d)) == ("29", "README", "")
+
+
+@pytest.mark.lengthy
+def test_a_conflict_that_was_only_edited_goes_and_comes_with_its_merge(own_repo):
+    conflicted(d := own_repo)
+    d.sh("echo 29 > .mcp.json")
     ok(d, "undo")
-    assert d.sh("cat .mcp.json").stdout == conflict
+    assert (held(d), read(d)) == ([], "9\n")
     ok(d, "undo")
+    d.sh("git commit -qam resolved")
+    assert d.git("show", "HEAD:.mcp.json") == "29"
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("commit", [apply, lambda d, script: d.sh(script)])
+def test_a_conflict_that_one_review_resolves_is_committed_by_the_next_run(own_repo, commit):
+    conflicted(d := own_repo)
+    apply(d, "echo 29 > .mcp.json")
+    commit(d, "git commit -qam resolved")
     d.sh(COMMIT)
     assert (d.git("show", "HEAD:.mcp.json"), d.git(*LAST), status(d)) == ("29", "README", "")
+
+
+@pytest.mark.lengthy
+def test_a_new_held_file_that_a_review_unstages_can_be_committed_again(own_repo):
+    colleague(d := own_repo, f"mkdir .vscode; echo [] > {TASKS}")
+    d.sh(PULL)
+    apply(d, "git reset -q HEAD~")
+    d.sh("git add -A; git commit -qm again")
+    assert (held(d), d.git("show", f"HEAD:{TASKS}")) == ([TASKS], "[]")
+
+
+def test_a_version_that_is_let_in_while_a_review_that_leaves_it_waits_is_a_conflict(own_repo):
+    pulled(d := own_repo)
+    reviewed(d, "git reset -q --hard HEAD~")
+    ok(d, "apply", "--held")
+    assert ".mcp.json" in d.cerco("apply").stderr
+    assert (read(d), status(d)) == (THEIRS, "")
+
+
+@pytest.mark.lengthy
+def test_undoing_a_review_that_moved_a_folder_brings_back_what_was_held_in_it(own_repo):
+    colleague(d := own_repo, f"mkdir .vscode; echo [] > {TASKS}")
+    d.sh(PULL)
+    apply(d, "git mv .vscode moved; git commit -qm moved")
+    assert (held(d), read(d, "moved/tasks.json"), status(d)) == ([], "[]\n", "")
+    ok(d, "undo")
+    assert (held(d), status(d)) == ([TASKS], "")

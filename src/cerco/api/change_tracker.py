@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -46,6 +47,7 @@ def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> RunRe
         DEFAULT_KEEP if settings.keep is None else settings.keep,
         DEFAULT_MAX_SIZE if settings.max_size is None else settings.max_size,
         state="running",
+        notes_judged=sys.platform == "linux",
     )
 
 

@@ -86,19 +86,19 @@ class HeldChanges:
         self.folder = f"{kept_folder_in(state_folder, workspace)}/held"
         self._history = HeldHistory(f"{self.folder}-history")
 
-    def add_anew(self, held: Held, moment: int = 0) -> None:
+    def add_anew(self, held: Held) -> None:
         """The same version may have been held before, and be dormant."""
-        self.add(held, moment)
+        self.add(held)
         self._clear_marker(held, _STAGED)
         self._clear_marker(held, _TOLD)
         self._set_marker(held, _WORKSPACE, self._workspace_identity())
 
-    def add(self, held: Held, moment: int = 0) -> None:
+    def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
             tree = self._work_tree_of(held.path)
             record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
-            self._history.note(digest(held.path), self._snapshot(digest(held.path)), moment)
+            self._history.note(digest(held.path), self._snapshot(digest(held.path)))
             replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())
             _copy_if_conflict(held)
 
@@ -124,9 +124,9 @@ class HeldChanges:
                 return WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
         return None
 
-    def drop(self, path: str, moment: int = 0) -> None:
+    def drop(self, path: str) -> None:
         if earlier := self._snapshot(digest(path)):
-            self._history.note(digest(path), earlier, moment)
+            self._history.note(digest(path), earlier)
         for name in (digest(path) + ending for ending in ("", *_MARKERS)):
             with contextlib.suppress(OSError):
                 fs.unlink(f"{self.folder}/{name}")
@@ -187,18 +187,27 @@ class HeldChanges:
         were at `target`. All three are times."""
         history, indexes, done = self._history, cache(_index_files), HeldAfterUndo([], [])
         at_source, at_target = history.as_at(source), history.as_at(target)
+        at_moment = history.as_at(moment)
         for name in history.changed(min(source, target), max(source, target)):
-            now = self._snapshot(name)
-            present, found = _restored(now)[0], _restored(at_source.get(name, now))[0]
-            wanted, was_staged = _restored(at_target.get(name, now))
+            # A running sandbox's guard may have dropped it since, on seeing the undo's files.
+            before_undo = at_moment.get(name, self._snapshot(name))
+            present, found = (
+                _restored(before_undo)[0],
+                _restored(at_source.get(name, before_undo))[0],
+            )
+            wanted, was_staged = _restored(at_target.get(name, before_undo))
             if wanted and was_staged and not _is_in_index(wanted, indexes):
                 wanted = None  # it was dormant then
-            # Otherwise the person, or a later run, has dealt with it.
+            # Otherwise the person, or a later run, has dealt with it. A conflict that has only been
+            # edited keeps its file, and goes with the merge that made it.
             is_untouched = (present and present.mark) == (found and found.mark)
+            is_untouched = is_untouched or bool(present and found and present.kept == found.kept)
             if is_untouched and wanted and is_chosen(wanted.path):
-                self.add_anew(_as_it_was(wanted), moment)
+                self.add_anew(_as_it_was(wanted))
+                history.note_one_change(name, before_undo, moment)
             elif is_untouched and present and is_chosen(present.path):
-                self.drop(present.path, moment)
+                self.drop(present.path)
+                history.note_one_change(name, before_undo, moment)
                 done.released.append(present.path)
             elif found and not present and is_chosen(found.path) and _was_let_in(found):
                 done.let_in.append(found.path)

@@ -34,6 +34,14 @@ class HeldHistory:
                 if room < 0 or count >= _MOST_FILES:
                     fs.unlink(f"{self._folder}/{file}")
 
+    def note_one_change(self, name: str, earlier: bytes, moment: int) -> None:
+        """Count all that has happened to this record since `moment` as one change, made then."""
+        for at, _, each, file in self._entries():
+            if each == name and at >= moment:
+                with contextlib.suppress(OSError):
+                    fs.unlink(f"{self._folder}/{file}")
+        self.note(name, earlier, moment)
+
     def changed(self, since: int, until: int) -> set[str]:
         return {name for moment, _, name, _ in self._entries() if since < moment <= until}
 

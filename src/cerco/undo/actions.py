@@ -82,6 +82,8 @@ def install(
         until = run.known_until if run.state != "running" or run.ended else record.started
         is_covered = partial(_covers, origin, plan)
         done = holding.follow_files(store, record, (since, until), is_covered, staged)
+        if not record.review:
+            holding.hold_at_once(store, record, plan.holds)
         released, let_in = ([holding.relative(store, path) for path in each] for each in done)
         plan = plan._replace(released=[*plan.released, *released], yours=[*plan.yours, *let_in])
         if record.review and record.installs:
@@ -103,8 +105,8 @@ def _steps(
     if not record.review:
         return []
     if origin.is_review:
-        releases = [holding.HeldStep(record.id, each.path, each, None) for each in plan.releases]
-        return [*holding.steps_to_hold(store, record, plan.holds), *releases]
+        steps = holding.steps_to_hold(store, record, plan.holds)
+        return steps + holding.steps_to_release(store, record, plan, {each.path for each in steps})
     steps = holding.steps_to_follow(store, record, run)
     return [step for step in steps if _covers(origin, plan, holding.relative(store, step.path))]
 

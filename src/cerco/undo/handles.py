@@ -132,10 +132,7 @@ class Changes:
                 )
             is_original = kind == "undo" and self._record.is_original
             is_review = kind == "apply" and run.kind == "review"
-            replaced = run_recording.replaced_held(store, run) if is_review else ()
-            origin = EditOrigin(
-                is_original, run.vouched, whole, is_review, named, run.started, replaced
-            )
+            origin = EditOrigin(is_original, run.vouched, whole, is_review, named, run.notes_judged)
             # The run may have ended since these edits were read.
             run = run if run.kind == "review" else run._replace(ended=self._record.ended)
             record, plan = install(store, run, kind, edits, conflicts, origin, yours, self._since)

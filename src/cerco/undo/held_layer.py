@@ -7,7 +7,6 @@ stays out of the upper folder, and so is no change.
 """
 
 import contextlib
-import json
 import os
 import re
 import stat
@@ -18,26 +17,18 @@ from cerco.core import index_marks
 from cerco.core.held import Held, HeldChanges, install, version_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small, replace_file
-from cerco.core.host.folders import digest
 from cerco.core.host.paths import is_within, parent_of
 from cerco.core.index_marks import IndexEntry
 from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX, DiskTree
 from cerco.undo import attributes
-from cerco.undo.runs import RunRecord
 from cerco.undo.store import CheckpointStore
 
-LIST = "shown.json"  # each path in the layer, with its `token_of`
 _INDEX = re.compile(r"index|sharedindex\.[0-9a-f]+")
 
 
-def token_of(held: Held) -> str:
-    return digest(held.path, held.mark)
-
-
-def make(store: CheckpointStore, run: RunRecord, upper: str) -> str:
-    """Returns the layer's folder, or nothing if there is no version to show."""
-    workspace, layer = store.workspace, f"{store.overlay(run.id)}/held"
-    shown: dict[str, str] = {}
+def make(store: CheckpointStore, layer: str, upper: str) -> list[str]:
+    """Returns the paths, from the workspace, at which the layer has a version."""
+    workspace, shown = store.workspace, list[str]()
     files_by_index: dict[str, dict[bytes, str]] = {}
     for held in HeldChanges(store.state_folder, workspace).all():
         indexes = list(index_marks.indexes_of(held.path, Disk()))
@@ -46,7 +37,7 @@ def make(store: CheckpointStore, run: RunRecord, upper: str) -> str:
         if is_inside and _is_to_be_shown(held) and (version := version_of(held)):
             path = held.path.removeprefix(f"{workspace}/")
             install(f"{layer}/{path}", version)
-            shown[path] = token_of(held)
+            shown.append(path)
             for git_folder, name in indexes[:1]:
                 files_by_index.setdefault(git_folder, {})[name] = f"{layer}/{path}"
     for git_folder, files in files_by_index.items():
@@ -57,8 +48,7 @@ def make(store: CheckpointStore, run: RunRecord, upper: str) -> str:
             os.rename(f"{layer}{inner}/{added}", f"{upper}{inner}/{added}")
     for each in (layer, upper):
         _copy_attributes_of_folders(workspace, each)
-    store.write(f"overlays/{run.id}/{LIST}", json.dumps(shown).encode())
-    return layer if shown else ""
+    return shown
 
 
 def _is_to_be_shown(held: Held) -> bool:

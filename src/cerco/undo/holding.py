@@ -10,7 +10,8 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 from cerco.core.held import (
@@ -25,11 +26,13 @@ from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import is_within
 from cerco.core.policy.loader import git_history
+from cerco.undo.planner import EditPlan
 from cerco.undo.refusals import Hold, Replacement
 from cerco.undo.runs import RunRecord
 from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
+    from cerco.core.linux.guard.histories import is_in_work_tree
     from cerco.core.linux.guard.holding import Holder
     from cerco.core.linux.guard.marks import Marks
     from cerco.core.linux.guard.repair import name_in_quarantine
@@ -62,13 +65,33 @@ def steps_to_hold(
         install(kept, version)
         git_history.note_held(store.state_folder, item, version)
         text = os.fsdecode(left.content) if left else None
-        is_shown = is_from_git and left is not None
+        is_file = left is not None and left.kind == version.kind == "file"
+        is_shown = is_from_git or (is_file and is_in_work_tree(item) and bool(record.review))
+        is_shown = is_shown and left is not None
         is_new = is_new or bool(earlier and earlier.is_new and earlier.left == text)
         held = Held(
             item.path, item.role, reason, kept, fingerprint_of(version), text, is_shown, is_new
         )
         steps.append(HeldStep(record.id, item.path, earlier, held))
     return steps
+
+
+def steps_to_release(
+    store: CheckpointStore, record: RunRecord, plan: EditPlan, held_anew: Collection[str]
+) -> list[HeldStep]:
+    """A review that has replaced or removed a version that it was shown has moved on from it."""
+    shown = (each for each in _present(store).values() if each.is_shown)
+    by_path = {relative(store, each.path): each for each in shown if each.path not in held_anew}
+    edited = (edit.path for edit in chain(plan.edits, plan.done)) if by_path else ()
+    gone = (by_path[path] for path in edited if path in by_path)
+    return [HeldStep(record.id, each.path, each, None) for each in gone]
+
+
+def hold_at_once(store: CheckpointStore, record: RunRecord, holds: Sequence[Hold]) -> None:
+    """For an undo of a direct run, which has no list of steps."""
+    for step in steps_to_hold(store, record, holds) if holds else ():
+        if step.after:
+            HeldChanges(store.state_folder, store.workspace).add_anew(step.after)
 
 
 def steps_to_follow(store: CheckpointStore, record: RunRecord, source: RunRecord) -> list[HeldStep]:
@@ -110,6 +133,10 @@ def take_steps(store: CheckpointStore, record: RunRecord) -> None:
         else:
             changes.drop(step.path)
             gone.append(step.path)
+    if record.installs:
+        # As after a command's `git reset`, what the index has lost is a change that is not staged.
+        for held in set(changes.all()).difference(changes.in_index()):
+            changes.untie(held)
     _mark_anew(store, record, changes, gone)
 
 
@@ -177,7 +204,7 @@ def retire_policies(store: CheckpointStore, replaced: Iterable[Replacement]) -> 
 
 
 def _quarantine(store: CheckpointStore, record: RunRecord) -> str:
-    return f"{store.state_folder}/quarantine/{record.review}"
+    return f"{store.state_folder}/quarantine/{record.review or record.id}"
 
 
 def _present(store: CheckpointStore) -> dict[str, Held]:

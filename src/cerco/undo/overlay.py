@@ -6,13 +6,12 @@ files without their data, so every other entry is complete.
 """
 
 import contextlib
-import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor
-from cerco.undo import held_layer, system
+from cerco.undo import system
 from cerco.undo.boundary import Boundary
 from cerco.undo.cursor import TreeCursor
 from cerco.undo.entries import (
@@ -130,6 +129,8 @@ def read_overlay(
                 if is_folder(before) and path in disturbed:
                     is_foreign = has_moved
             is_contested, is_needless = is_foreign and not is_ours, is_same(before, after)
+            # For the review, going back from a held version to its stand-in is a change.
+            is_needless = is_needless and not (after and path in review_start.shown)
             if is_contested and name == b"index" and (staged := review_start.staged(path)):
                 is_contested = staged != staged_by(before, store.objects)
                 is_needless = is_needless or staged == staged_by(after, store.objects)
@@ -162,16 +163,6 @@ def _note_place(
         store.objects.elsewhere[entry.digest] = opener
     elif entry and entry.has_content:
         store.objects.elsewhere[entry.digest] = fs.readlink(name, dir_fd=cursor.go(folder))
-
-
-def replaced_held(store: CheckpointStore, run: RunRecord) -> tuple[str, ...]:
-    """The `token_of` each held version that the review was shown, and has replaced or removed."""
-    try:
-        shown = json.loads(store.read(f"overlays/{run.id}/{held_layer.LIST}"))
-    except FileNotFoundError:
-        return ()
-    upper = upper_of(store, run)
-    return tuple(token for path, token in shown.items() if fs.path.lexists(f"{upper}/{path}"))
 
 
 def take_out(store: CheckpointStore, run: RunRecord, edits: Iterable[Edit]) -> None:

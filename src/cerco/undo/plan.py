@@ -87,8 +87,8 @@ def make_plan(
             )
         if origin.is_review:
             refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))
-            if not origin.named or any(edit.path.endswith(b"/index") for edit in wanted):
-                refusals.plan_releases(protected, origin.replaced_held)
+        elif origin.is_original:
+            refusals.plan_for_undo()
         displaced = {}
         if conflicts == "overwrite":
             displaced = _displaced(wanted, theirs, boundary, store.objects)
@@ -121,6 +121,8 @@ def make_plan(
         plan = plan._replace(vouched=vouched)
         if run.kind == "review" or run.review:
             plan = _with_refusals(plan, refusals)
+        else:
+            plan = plan._replace(holds=refusals.holds)
     plan = plan._replace(
         protected=[path for path in plan.protected if path not in kept],
         yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})
@@ -144,10 +146,7 @@ def _with_refusals(plan: EditPlan, refusals: Refusals) -> EditPlan:
         if skipped.isdisjoint((hold.path, *folders_above(hold.path)))
     ]
     replaced = [each for each in refusals.replacements() if plan.edits.at(each.path)]
-    keeps_an_index = plan.untouched or any(path.endswith(b"/index") for path in plan.conflicts)
-    left = {hold.item.path for hold in holds}
-    releases = [each for each in refusals.released if not keeps_an_index and each.path not in left]
-    return plan._replace(holds=holds, replaced=replaced, releases=releases)
+    return plan._replace(holds=holds, replaced=replaced)
 
 
 def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:

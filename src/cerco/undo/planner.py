@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from cerco.core.held import Held
 from cerco.core.host import fs
 from cerco.undo import budget
 from cerco.undo.boundary import Boundary
@@ -48,7 +47,6 @@ class EditPlan(NamedTuple):
     milder: Sequence[bytes] = ()  # git configs that get only their inert settings
     spared: Sequence[bytes] = ()  # git objects that stay, as later work may need them
     untouched: Sequence[bytes] = ()  # git folders that are skipped whole
-    releases: Sequence[Held] = ()  # the held versions that a review has gone back from
     doubted: Sequence[bytes] = ()  # conflicts that may be the only copy of what was left out
     yours: Sequence[bytes] = ()  # kept, as the person changed them
     vouched: Sequence[str] = ()  # marks of the person's protected versions that this overwrites

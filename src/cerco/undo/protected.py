@@ -52,8 +52,7 @@ class EditOrigin(NamedTuple):
     whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
     is_review: bool = False  # they are a review's, and are being applied
     named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
-    began: int = 0  # when the run did
-    replaced_held: Collection[str] = ()  # as in a review's record
+    notes_judged: bool = False  # as in the run's record
 
 
 class RefusedEdit(NamedTuple):
@@ -135,8 +134,7 @@ class EditJudge:
         # The rules also name the files of the agents in the run's policy.
         named = (os.fsdecode(path) for path in boundary.judged if path in _AGENTS_FOLDERS)
         startup = " ".join([STARTUP_FILES, *named])
-        configs = own_configs(host)
-        person, self._own_configs = read_person(configs, host.folders.home, DiskTree(), startup)
+        person = read_person(own_configs(host), host.folders.home, DiskTree(), startup)[0]
         self.records.person = person._replace(places=SearchedFolders([self._workspace], own))
         self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
@@ -208,7 +206,7 @@ class EditJudge:
                 path: (item, found)
                 for path, item in items.items()
                 if self._needs_verdict(item, path in known, held)
-                and not self._is_as_at_start(item, held)
+                and not self._is_as_at_start(item, held, tree)
                 and (found := self._verdict(item, path in known, tree)).reason
             }
             count = len(held)
@@ -232,7 +230,7 @@ class EditJudge:
                 return
         held |= dict.fromkeys(edit.path for edit in self._in_order)
 
-    def _is_as_at_start(self, item: Item, held: dict[bytes, bytes | None]) -> bool:
+    def _is_as_at_start(self, item: Item, held: Collection[bytes], tree: EditedTree) -> bool:
         """Whether an undo only brings back what the host would have run before the run, too.
 
         Any other file may be an earlier run's, which nobody judged because nothing ran it then.
@@ -243,18 +241,12 @@ class EditJudge:
         made, whole = self._edits.get(item.path), self._whole.get(item.path)
         if (made and made.path in held) or (made and made.after) != (whole and whole.after):
             return False
-        return item.role not in _PASS_ONLY_AS_PERSONS or not self._has_new_settings(item)
-
-    def _has_new_settings(self, item: Item) -> bool:
-        """Whether git may use this file because of a setting that no edit of the run's tells of."""
-        config = f"{item.data}/config"
-        if item.role not in ("hook", "program") or self._whole.get(config):
-            return False
-        for path in (config, *(self._own_configs if self.records.person.settings else ())):
-            with contextlib.suppress(OSError):
-                if fs.stat(path).st_ctime_ns > self._origin.began:
-                    return True
-        return False
+        if item.role not in _PASS_ONLY_AS_PERSONS or not self._origin.notes_judged:
+            return True
+        # That inventory goes by the present settings, links and hooks, which may be newer.
+        version = tree.version(item.path)
+        is_noted = version is not None and git_history.was_judged(self._state, item.path, version)
+        return is_noted or version is None or version.kind == "other"
 
     def after_whole(self) -> EditedTree:
         """The workspace with all of the run's edits made, and not just those that were chosen."""

@@ -8,10 +8,10 @@ apply's edits, so that it comes and goes with the rest. This only plans; `holdin
 import os
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from cerco.core.held import Held, HeldChanges, version_of
+from cerco.core.held import HeldChanges, version_of
 from cerco.core.host.paths import is_within
 from cerco.core.index_marks import indexes_of
 from cerco.core.policy.judge.inventory import Item
@@ -22,7 +22,6 @@ from cerco.undo.blocks import BLOCK
 from cerco.undo.edited_tree import EditedTree
 from cerco.undo.entries import Edit, Entry, folders_above
 from cerco.undo.git_index import paths_in
-from cerco.undo.held_layer import token_of
 from cerco.undo.protected import EditJudge
 from cerco.undo.store import CheckpointStore
 
@@ -54,7 +53,6 @@ class Refusals:
     def __init__(self, store: CheckpointStore, edit_judge: EditJudge) -> None:
         self._store, self._edit_judge = store, edit_judge
         self.holds: list[Hold] = []
-        self.released: list[Held] = []
         self.stand_ins: dict[bytes, Version] = {}
 
     def plan(self, held: dict[bytes, bytes | None], is_edited: Callable[[bytes], bool]) -> None:
@@ -89,19 +87,12 @@ class Refusals:
             is_new = before is None and path in self.stand_ins
             self.holds.append(Hold(path, item, version, found.reason, left, is_from_git, is_new))
 
-    def plan_releases(self, held: Collection[bytes], replaced: Collection[str]) -> None:
-        """A review may have gone back from a held version to its stand-in, which is no edit, or
-        have removed the file."""
-        if not replaced:
-            return
-        store, tree = self._store, self._edit_judge.after({})
-        for each in HeldChanges(store.state_folder, store.workspace).all():
-            path = os.fsencode(each.path.removeprefix(f"{store.workspace}/"))
-            if token_of(each) not in replaced or path in held or path in self.stand_ins:
-                continue
-            version, is_gone = version_of(each), tree.kind(each.path) == "missing"
-            if version and (is_gone or not _is_staged(each.path, version, tree)):
-                self.released.append(each)
+    def plan_for_undo(self) -> None:
+        """What an undo may not bring back is held, since it may well be the person's."""
+        for path, (item, version, found) in self._edit_judge.refused.items():
+            if sys.platform == "linux" and version.kind != "other":
+                left = self._edit_judge.before.version(item.path)
+                self.holds.append(Hold(path, item, version, found.reason, left, False, False))
 
     def with_stand_in(self, edit: Edit) -> Edit:
         version = self.stand_ins.get(edit.path)

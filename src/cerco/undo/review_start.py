@@ -55,7 +55,10 @@ def make_overlay(store: CheckpointStore, run: RunRecord) -> tuple[str, str, str]
         return upper, work, ""
     from cerco.undo import held_layer
 
-    return upper, work, held_layer.make(store, run, upper)
+    if not (shown := held_layer.make(store, layer := f"{folder}/held", upper)):
+        return upper, work, ""
+    store.write(f"overlays/{run.id}/shown", os.fsencode("\0".join(shown)))
+    return upper, work, layer
 
 
 def upper_of(store: CheckpointStore, run: RunRecord) -> str:
@@ -116,6 +119,9 @@ def _listing(folder: int, most: int) -> Listing:
 class ReviewStart:
     def __init__(self, store: CheckpointStore, run_id: str) -> None:
         self._store, self._run_id = store, run_id
+        self.shown: set[bytes] = set()  # the paths in its layer of held versions
+        with contextlib.suppress(FileNotFoundError):
+            self.shown.update(store.read(f"overlays/{run_id}/shown").split(b"\0"))
         self.listings: dict[bytes, Listing] = {}
         with contextlib.suppress(FileNotFoundError, ValueError, EOFError, TypeError):
             self.listings = marshal.loads(store.read(f"overlays/{run_id}/listings"))

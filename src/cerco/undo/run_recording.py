@@ -109,14 +109,6 @@ def waiting(store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]) -> Ed
     return Edits(e for e in edits if not any(is_same(e.after, end) for end in ends.get(e.path, ())))
 
 
-def replaced_held(store: CheckpointStore, review: RunRecord) -> tuple[str, ...]:
-    if review.state != "running":
-        return review.replaced_held
-    from cerco.undo import overlay
-
-    return overlay.replaced_held(store, review)
-
-
 def _read_overlay(store: CheckpointStore, run: RunRecord, *, stores: bool = True) -> list[Edit]:
     from cerco.undo.overlay import read_overlay
 
@@ -176,7 +168,6 @@ def conclude(
         read = by_path(_read_overlay(store, run))
         applied = (each for each in store.objects.edits(run.applied) if each.path not in read)
         edits = Edits(in_order([*read.values(), *applied]))
-        run = run._replace(replaced_held=replaced_held(store, run))
     else:
         run, edits = _compare_with_the_start(store, run, busy_since or run.started)
         if ended is not None:

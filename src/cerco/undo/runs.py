@@ -46,7 +46,8 @@ class RunRecord(NamedTuple):
     lost: tuple[str, ...] = ()
     to_remake: tuple[str, ...] = ()
     unrecorded: tuple[str, ...] = ()
-    replaced_held: tuple[str, ...] = ()  # for a review: see `overlay.replaced_held`
+    # Whether a guard noted which versions the host would run as it began. Not in earlier formats.
+    notes_judged: bool = False
 
     @property
     def has_changed_nothing(self) -> bool:

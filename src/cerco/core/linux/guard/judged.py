@@ -648,7 +648,7 @@ class JudgedFiles:
         old = self.known.get(item.path)
         # What passed by its content alone would do so again, and must not in another role.
         is_agents_own = item.path in self._passed and self._passed[item.path][1] is None
-        if (is_in_work_tree(item) or item.role == "hook") and not is_agents_own:
+        if is_in_work_tree(item) and not is_agents_own:
             self.holder.retire(item, old, successor)
 
     def _forget_gone(
@@ -690,10 +690,12 @@ class JudgedFiles:
             if item.role == "index" or (version := self.known.get(path)) is None:
                 continue
             self._records.remember(item, version)
-            if item.role == "startup" and version.kind != "other":
-                # If this fails, the version would only be held on its return.
-                with contextlib.suppress(OSError, CercoError):
+            # If this fails, the version would only be held on its return.
+            with contextlib.suppress(OSError, CercoError):
+                if item.role == "startup" and version.kind != "other":
                     git_history.note_version(self._state, path, version)
+                elif item.role in ("hook", "program", "policy") and version.kind != "other":
+                    git_history.note_judged(self._state, path, version)
             if item.data and item.top == folder and folder in self.judged_scope.tops:
                 self._records.outer[folder] = item.data
             is_own = folder in self.judged_scope.tops and item.top == folder

@@ -195,6 +195,16 @@ def was_there(state_folder: str, path: str, version: Version) -> bool:
     return _mark(version) in _lines(_list_of(state_folder, path, "versions"))
 
 
+def note_judged(state_folder: str, path: str, version: Version) -> None:
+    """The host would have run this as a sandbox began, so an undo may bring it back."""
+    if not was_judged(state_folder, path, version):
+        _append(_list_of(state_folder, path, "judged"), [_mark(version)])
+
+
+def was_judged(state_folder: str, path: str, version: Version) -> bool:
+    return _mark(version) in _lines(_list_of(state_folder, path, "judged"))
+
+
 def note_held(state_folder: str, item: Item, version: Version) -> None:
     """The index may have it, and so would the person's next commit or stash. That is no consent, so
     only the commits that have been seen by now can make this version theirs."""
