@@ -9,6 +9,8 @@ import pytest
 
 from desk import wait_until
 
+pytestmark = pytest.mark.lengthy
+
 # It notes in $CANARY that a fetch has entered it.
 TRAP = """
     git init -q ~/r; git -C ~/r commit -q --allow-empty -m x

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.lengthy
+
 HOOK = "#!/bin/sh\\necho ran\\n"
 
 

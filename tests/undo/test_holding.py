@@ -365,6 +365,7 @@ def pulled(d):
     assert held(d) == [".mcp.json"]
 
 
+@pytest.mark.lengthy
 def test_a_review_reads_the_held_versions_and_changes_nothing_by_that(repo):
     colleague(repo)
     repo.sh(PULL)
@@ -423,6 +424,7 @@ def test_a_review_finds_the_tree_clean_with_each_form_of_the_index(own_repo, set
     d.git("fsck")
 
 
+@pytest.mark.lengthy
 def test_a_live_review_that_goes_back_from_a_held_version_releases_it(own_repo):
     pulled(d := own_repo)
     with cerco.Sandbox(review=True) as box:
@@ -500,6 +502,7 @@ def test_a_new_held_file_that_a_review_unstages_can_be_committed_again(own_repo)
     assert (held(d), d.git("show", f"HEAD:{TASKS}")) == ([TASKS], "[]")
 
 
+@pytest.mark.lengthy
 def test_a_version_that_is_let_in_while_a_review_that_leaves_it_waits_is_a_conflict(own_repo):
     pulled(d := own_repo)
     reviewed(d, "git reset -q --hard HEAD~")
