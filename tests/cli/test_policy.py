@@ -64,7 +64,7 @@ def test_show_compiles_a_plan_even_without_the_backend(desk, name):
     desk.env |= {"PATH": "/nonexistent", "CERCO_BWRAP": "/nonexistent"}
     data = json.loads(desk.cerco("policy", "show", "--backend", name, "--json").stdout)
     assert any(str(desk.ws) in step["target"] for step in data["plan"])
-    assert data["coverage"].keys() >= complete({}).keys()
+    assert data["coverage"].keys() >= complete({}, ()).keys()
     assert all(row["gap"] or row["level"] == "enforced" for row in data["coverage"].values())
     shown = desk.cerco("policy", "show", "--backend", name).stdout
     assert f"Plan for {name}" in shown

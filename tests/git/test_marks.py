@@ -795,3 +795,19 @@ def test_only_the_first_commit_is_told_that_it_lacks_a_refused_version(repo):
     save(repo, ".mcp.json", MINE)
     repo.sh("echo '{\"a\": 1}' > new; mv new .mcp.json")
     assert ["commit lacks it" in repo.sh(COMMIT).stderr for _ in range(2)] == [True, False]
+
+
+@pytest.mark.lengthy
+def test_renaming_the_earlier_version_over_a_shown_one_is_a_change_that_git_sees(mounted):
+    with_colleague(d := mounted)
+    d.sh(PULL)
+    d.sh(f"echo '{MINE[:-1]}' > new; mv new .mcp.json; {COMMIT}")
+    assert (d.git("show", "HEAD:.mcp.json"), flags(d)) == (MINE[:-1], {"H"})
+
+
+@pytest.mark.lengthy
+def test_what_is_held_in_a_worktree_goes_when_git_removes_that(repo):
+    with_colleague(repo)
+    repo.sh(f"{PULL}; git worktree add -q w; git worktree remove w")
+    listed = json.loads(repo.cerco("diff", "--held", "--json").stdout)["held"]
+    assert [each["path"] for each in listed] == [".mcp.json"]

@@ -85,3 +85,18 @@ def test_the_persons_own_files_come_back_whatever_they_have_set_since(repo, remo
     assert (repo.ws / "sub/.git/hooks/pre-commit").exists()
     assert (repo.ws / "sub/.mcp.json").exists()
     assert repo.git("-C", "sub", "config", "core.pager") == "./own"
+
+
+def test_a_redo_brings_back_the_persons_hook_in_a_nested_repository(repo):
+    repo.host("sh", "-c", f"git init -q sub; {write_hook('sub/.git/hooks/pre-commit')}")
+    repo.sh("rm -rf sub")
+    assert not any("protected" in repo.cerco("undo").stderr for _ in range(3))
+    assert (repo.ws / "sub/.git/hooks/pre-commit").exists()
+
+
+def test_a_point_that_no_sandbox_has_seen_brings_back_the_persons_hooks(repo):
+    repo.host("sh", "-c", f"git config core.hooksPath h; {write_hook('h/pre-commit')}")
+    point = repo.cerco("checkpoint").stdout.split()[-1]
+    repo.git("clean", "-fdxq")
+    assert "held" not in repo.cerco("undo", "--to", point).stderr
+    assert (repo.ws / "h/pre-commit").exists()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Iterator, Sequence
 
@@ -47,7 +46,6 @@ def new_run(perimeter: Perimeter, run_id: str, *, review: bool = False) -> RunRe
         DEFAULT_KEEP if settings.keep is None else settings.keep,
         DEFAULT_MAX_SIZE if settings.max_size is None else settings.max_size,
         state="running",
-        notes_judged=sys.platform == "linux",
     )
 
 
@@ -62,6 +60,7 @@ class ChangeTracker:
         review: bool,
         started: int | None = None,
         has_run: bool = True,
+        has_guard: bool = False,
         parallel_check: ParallelCheck | None = None,
     ) -> None:
         """A `checkpoint` of None is the default one, which has a budget and never fails.
@@ -85,6 +84,7 @@ class ChangeTracker:
             is_original=not review and (checkpoint is not False or not has_run),
             is_default=is_default,
             has_budget=is_default,
+            notes_judged=has_guard,
         )
         # A file that changed after this may have been written through a mapping since.
         self._busy_since = self._run.started

@@ -187,6 +187,7 @@ class Session:
             review=self._options.review,
             started=started,
             has_run=self._access.has_run,
+            has_guard=sys.platform == "linux",
             parallel_check=self._parallel_check,
         )
         return self._tracker

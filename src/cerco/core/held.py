@@ -96,7 +96,9 @@ class HeldChanges:
     def add(self, held: Held) -> None:
         make_own_folder(self.folder, "XDG_STATE_HOME")
         if len(names := fs.listdir(self.folder)) < MOST_HELD or digest(held.path) in names:
-            tree = self._work_tree_of(held.path)
+            # Git removes a work tree's `.git` first, and the record must still go with the rest.
+            _, earlier_tree = self._record(digest(held.path)) or (None, None)
+            tree = self._work_tree_of(held.path) or earlier_tree
             record = json.dumps({"version": RECORD_VERSION, **held._asdict(), "work_tree": tree})
             self._history.note(digest(held.path), self._snapshot(digest(held.path)))
             replace_file(f"{real_path(self.folder)}/{digest(held.path)}", record.encode())

@@ -288,6 +288,8 @@ class EditJudge:
         before = self.before.version(path) if is_known and not is_index else None
         if after is None or (after.content == HELD_CONFLICT and not self._origin.is_review):
             return Verdict()
+        if not self._origin.is_review and git_history.was_judged(self._state, path, after):
+            return Verdict()  # it was the person's at the start of some sandbox
         return verdict(item, before, after, tree, self.records)
 
     def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:

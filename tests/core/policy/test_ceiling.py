@@ -269,11 +269,9 @@ def test_flags_stay_under_the_ceiling(lab, ceiling):
     assert {"CI", "TOKEN", "A"} & perimeter.env.keys() == {"CI"}
 
 
-@pytest.mark.parametrize(
-    ("text", "wanted"), [("[process]\nprocesses = 99", {}), ("[ui]", {"process.example": 1})]
-)
-def test_a_plain_key_is_left_out_if_the_ceiling_has_its_section(lab, ceiling, text, wanted):
-    ceiling(text)
-    perimeter = floor(lab, plain={"process.example": 1})
-    is_told = any("process.example" in each for each in perimeter.warnings)
-    assert (perimeter.plain, is_told) == (wanted, not wanted)
+def test_a_plain_key_is_refused_if_the_ceiling_has_its_section_and_not_its_value(lab, ceiling):
+    ceiling("[ui]")
+    assert floor(lab, plain={"process.example": 0}).plain == {"process.example": 0}
+    ceiling("[process]\nprocesses = 99")
+    with pytest.raises(PolicyError, match="allows no value for it"):
+        floor(lab, plain={"process.example": 0})

@@ -4,7 +4,7 @@ A declaration gives the key's type, for `cerco.Policy(...)` and for files alike,
 parser, its errors and the JSON Schema all follow from that.
 
 A new key is *plain*: its value arrives in `Perimeter.plain`, under its dotted name, with no more
-code. It needs trust, a ceiling's value overrides it, and a run is refused unless the backend says
+code. It needs trust, a ceiling can fix its value, and a run is refused unless the backend says
 that it enforces the key. A key whose values must be merged or looked up on the disk has a field of
 its own in `Settings` instead, and code in `loader/`.
 """

@@ -241,6 +241,7 @@ class Marks:
         by_name: dict[str, dict[bytes, Change]] = {folder: {} for folder in self._denied}
         disk, all_held = Disk(), self._changes.all()
         paths = {held.path for held in all_held}
+        self._cleared.update(self.brought.keys() - paths)  # however they have ceased to be held
         self.brought = {path: folder for path, folder in self.brought.items() if path in paths}
         self.conflicts = {
             folder: held.path

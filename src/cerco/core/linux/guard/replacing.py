@@ -426,7 +426,11 @@ class Replacer(CallHandler):
             return None  # it is judged again once it is there
         is_in_place = version.kind == "file" and target not in self.shown
         if not is_in_place or not self._is_frozen(target) or self._is_frozen(source):
-            return self._move(source, target) if self._may_go(target) else None
+            was_shown = target in self.shown
+            is_moved = self._move(source, target) if self._may_go(target) else None
+            if was_shown:  # or git would go on taking the file for unchanged
+                self.update_marks()
+            return is_moved
         with _writable_folder(parent_of(source)) as folder:
             self._judged.will_replace(target, version)
             _overwrite(target, version)

@@ -65,7 +65,7 @@ def with_process(
         deny_exec=banned,
         devices=_devices(sources, ceiling, disk, warnings),
         changes=_retention(sources, ceiling, warnings),
-        plain=_plain_keys(perimeter, ceiling, warnings),
+        plain=_plain_keys(perimeter, ceiling),
         warnings=tuple(warnings),
     )
 
@@ -87,22 +87,19 @@ def _limits(
     return limits
 
 
-def _plain_keys(
-    perimeter: Perimeter, ceiling: "CeilingFile | None", warnings: list[str]
-) -> Mapping[str, object]:
-    """Nothing says which of two values is the safer, so the ceiling's own holds."""
+def _plain_keys(perimeter: Perimeter, ceiling: "CeilingFile | None") -> Mapping[str, object]:
+    """Nothing says which of two values is the safer, so neither may take the other's place."""
     if ceiling is None:
         return perimeter.plain
-    fixed, kept = ceiling.source.settings.plain, {}
+    fixed = ceiling.source.settings.plain
     for name, value in perimeter.plain.items():
-        if name.partition(".")[0] not in ceiling.named:
-            kept[name] = value
-        elif fixed.get(name) != value:
-            outcome = f"it is {quoted(str(fixed[name]))}" if name in fixed else "it is left out"
-            warnings.append(
-                cut_warning(f"{name} {quoted(str(value))}", ceiling.source.label, outcome)
+        if name.partition(".")[0] in ceiling.named and fixed.get(name) != value:
+            allowed = f"only {quoted(str(fixed[name]))}" if name in fixed else "no value"
+            raise PolicyError(
+                f"{name} is {quoted(str(value))}, but {ceiling.source.label} allows {allowed} for "
+                "it. Remove the key, or ask the administrator."
             )
-    return {**kept, **fixed}
+    return {**perimeter.plain, **fixed}
 
 
 def _resolved(path: str, perimeter: Perimeter, disk: Disk) -> str:
