@@ -115,7 +115,9 @@ def outcome(desk, scripts, run):
     lines = []
     for script in scripts:
         result = run(script)
-        assert "undid" not in result.stderr, result.stdout + result.stderr
+        # A conflict is in nobody's commit, and is held until the command after it aborts.
+        if "undid" in result.stderr:
+            assert "nothing is held" in desk.cerco("diff", "--held").stderr, result.stderr
         lines += result.stdout.splitlines()
         lines += desk.host("sh", "-c", STATE + TREE).stdout.splitlines()
     return lines
