@@ -128,7 +128,7 @@ def test_file_grant_lasts_for_the_next_command_or_the_sandbox(here, backend, sco
         assert not write(box, here.sibling / "new")
         result = box.run(f"{ASK} && touch ../other/at-once", shell=True, text=True)
         assert "approved" in result.stdout
-        assert (here.sibling / "at-once").exists() == (backend == "bubblewrap")
+        assert (here.sibling / "at-once").exists() == (backend != "landlock")
         assert write(box, here.sibling / "new")
         assert write(box, here.sibling / "newer") == lasts
         box.run(["touch", here.sibling.parent / "beside"])
