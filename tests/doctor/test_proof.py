@@ -32,7 +32,8 @@ def test_confining_backend_is_proved_once(here, backend, monkeypatch, capsys):
     assert "being proved" in capsys.readouterr().err
     stored = json.loads((here.state / f"proofs/{backend}.json").read_text())
     assert stored["version"] == 1
-    assert set(stored["probes"]) == set(RULES) - {
+    # Only as root is there a row for the private home.
+    assert {*stored["probes"], "protected.home"} == set(RULES) - {
         "process.devices",
         "ui.screen",
         "stores",
