@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from cerco.core.host.files import HELD_FOLDER, split_held
+from cerco.core.host.files import BY_DESCRIPTOR, split_descriptor
 
 
 async def oversized(folders: Mapping[str, Sequence[str]], limit: int) -> list[str]:
@@ -20,7 +20,7 @@ async def oversized(folders: Mapping[str, Sequence[str]], limit: int) -> list[st
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env={},
-        pass_fds=[split_held(path)[0] for path in paths if path.startswith(HELD_FOLDER)],
+        pass_fds=[split_descriptor(path)[0] for path in paths if path.startswith(BY_DESCRIPTOR)],
     )
 
     def size(path: str) -> int:

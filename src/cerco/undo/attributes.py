@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import stat
 import struct
 import sys
 from collections.abc import Iterator
@@ -95,3 +96,13 @@ def _unpack(packed: bytes) -> Iterator[tuple[str, bytes]]:
         split = at + _LENGTHS.size + name_length
         yield os.fsdecode(packed[at + _LENGTHS.size : split]), packed[split : split + value_length]
         at = split + value_length
+
+
+def make_like(real: str, copy: str) -> None:
+    """An overlay shows a folder with the mode, group and attributes of its topmost layer's copy."""
+    status = os.stat(real)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.chown(copy, -1, status.st_gid)
+        write(os.fsencode(copy), read(os.fsencode(real)))
+    os.chmod(copy, stat.S_IMODE(status.st_mode))

@@ -86,12 +86,7 @@ def _copy_index(git_folder: str, copy: str, files: Mapping[bytes, str]) -> set[s
 
 
 def _copy_attributes_of_folders(workspace: str, top: str) -> None:
-    """The overlay takes a folder's mode and attributes from the topmost layer that has it."""
     for above, folders, _ in os.walk(top, topdown=False):
         for copy in (f"{above}/{name}" for name in folders):
             if not os.path.islink(copy):
-                status = os.lstat(real := workspace + copy.removeprefix(top))
-                with contextlib.suppress(OSError):
-                    os.chown(copy, -1, status.st_gid)  # type: ignore[attr-defined, unused-ignore]
-                attributes.write(os.fsencode(copy), attributes.read(os.fsencode(real)))
-                os.chmod(copy, stat.S_IMODE(status.st_mode))
+                attributes.make_like(workspace + copy.removeprefix(top), copy)

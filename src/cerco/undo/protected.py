@@ -243,10 +243,10 @@ class EditJudge:
             return False
         if item.role not in _PASS_ONLY_AS_PERSONS or not self._origin.notes_judged:
             return True
-        # That inventory goes by the present settings, links and hooks, which may be newer.
+        # That inventory goes by the present settings, links and hooks, which may be newer. So this
+        # gets a verdict, which passes what was noted then. What is too large was never noted.
         version = tree.version(item.path)
-        is_noted = version is not None and git_history.was_judged(self._state, item.path, version)
-        return is_noted or version is None or version.kind == "other"
+        return version is None or version.kind == "other"
 
     def after_whole(self) -> EditedTree:
         """The workspace with all of the run's edits made, and not just those that were chosen."""

@@ -7,7 +7,6 @@ git's index held. A review must start at once, so only the upper part of a large
 import contextlib
 import marshal
 import os
-import stat
 import sys
 from collections import deque
 from itertools import islice
@@ -40,16 +39,11 @@ def make_overlay(store: CheckpointStore, run: RunRecord) -> tuple[str, str, str]
     upper, work = f"{folder}/upper-{os.urandom(8).hex()}", f"{folder}/work"
     for path in (folder, upper, work):
         fs.mkdir(path, 0o700)
-    # The overlay's root shows the upper folder's mode, group and attributes.
-    status = fs.stat(store.workspace)
+    attributes.make_like(store.workspace, upper)
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            os.chown(upper, -1, status.st_gid)
-        attributes.write(os.fsencode(upper), attributes.read(os.fsencode(store.workspace)))
         flags = os.O_WRONLY | os.O_CREAT
         with contextlib.suppress(OSError), Descriptor(os.open(f"{folder}/{RESERVE}", flags)) as fd:
             os.posix_fallocate(fd, 0, min(_RESERVE_SIZE, system.free_space(folder) // 8))
-    fs.chmod(upper, stat.S_IMODE(status.st_mode))
     _note_start(store, run.id, Boundary(store.workspace, run.boundary))
     if not os.path.isdir(f"{kept_folder_in(store.state_folder, store.workspace)}/held"):
         return upper, work, ""

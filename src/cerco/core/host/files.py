@@ -19,7 +19,7 @@ else:
 CLOCK_TICK_NS = 10_000_000  # file times lag the clock by up to this
 # With a descriptor's number after it, this begins a path from that folder. No resolved or
 # normalised path has the dot, so only Cerco's own code can have spelt it.
-HELD_FOLDER = "/proc/self/./fd/"
+BY_DESCRIPTOR = "/proc/self/./fd/"
 _PATH_ONLY = getattr(fs, "O_PATH", os.O_RDONLY)
 
 
@@ -36,9 +36,9 @@ class Descriptor:
         os.close(self.fd)
 
 
-def split_held(path: str) -> tuple[int, str]:
-    """The descriptor with which a path in `HELD_FOLDER` begins, and the rest."""
-    number, _, rest = path.removeprefix(HELD_FOLDER).partition("/")
+def split_descriptor(path: str) -> tuple[int, str]:
+    """The descriptor with which a path in `BY_DESCRIPTOR` begins, and the rest."""
+    number, _, rest = path.removeprefix(BY_DESCRIPTOR).partition("/")
     return int(number), rest
 
 
@@ -48,8 +48,8 @@ def open_folder(path: str, *, create: bool = False, root: int | None = None) -> 
     top = "/"
     if sys.platform == "win32" and root is None:
         top, path = root_of(path), path.removeprefix(root_of(path))
-    elif root is None and path.startswith(HELD_FOLDER):
-        root, path = split_held(path)
+    elif root is None and path.startswith(BY_DESCRIPTOR):
+        root, path = split_descriptor(path)
     fd = fs.open(top, flags) if root is None else os.dup(root)
     for name in filter(None, path.split("/")):
         with Descriptor(fd) as above:

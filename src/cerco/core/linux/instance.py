@@ -282,7 +282,7 @@ class LinuxInstance(Instance):
                 if steps:
                     self._view.change(steps)
             except BaseException as error:
-                reason = str(error).removesuffix(" Try again.").rstrip(".")
+                reason = mounter.as_clause(error)
                 self._kill(f"the sandbox was stopped, because its files could not change: {reason}")
                 raise
         from cerco.core.linux.limiter import request_for_grants

@@ -48,6 +48,11 @@ class MountError(SandboxError):
         )
 
 
+def as_clause(error: BaseException) -> str:
+    """Its message, for the reason why a sandbox was stopped. Trying again is no fix then."""
+    return str(error).removesuffix(" Try again.").rstrip(".")
+
+
 def perform(steps: Sequence[Step], namespace: int, stores: list[int]) -> list[str]:
     """Run a helper on a sandbox in which nothing runs. `stores` gets each new store's context.
 

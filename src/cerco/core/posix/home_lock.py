@@ -26,7 +26,7 @@ from _thread import allocate_lock
 from collections.abc import Iterator
 
 from cerco.core.host import locks
-from cerco.core.host.files import HELD_FOLDER, Descriptor, open_folder
+from cerco.core.host.files import BY_DESCRIPTOR, Descriptor, open_folder
 from cerco.core.host.folders import BEHIND_PRIVATE, PRIVATE, make_own_folder
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, say
@@ -118,7 +118,7 @@ def reachable(kept_folder: str, path: str) -> Iterator[str]:
         # The agent can cause this call at will, so it must not open `private` each time.
         known = next((os.dup(fd) for each, fd in _sessions.values() if each == identity), None)
     with Descriptor(_enter(kept_folder) if known is None else known) as fd:
-        yield f"{HELD_FOLDER}{fd}{path[len(behind) :]}"
+        yield f"{BY_DESCRIPTOR}{fd}{path[len(behind) :]}"
 
 
 def closed_part(kept_folder: str, stack: contextlib.ExitStack) -> list[str]:

@@ -154,7 +154,7 @@ class MountedPaths:
             self._controls.ask(b"resume")
         except (SandboxError, OSError) as error:
             which = printable(next(iter(exposed)))
-            reason = str(error).removesuffix(" Try again.").rstrip(".")
+            reason = mounter.as_clause(error)
             self._controls.end(
                 f"the sandbox was stopped, because the host replaced {which}: {reason}"
             )
