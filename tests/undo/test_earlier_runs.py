@@ -100,3 +100,16 @@ def test_a_point_that_no_sandbox_has_seen_brings_back_the_persons_hooks(repo):
     repo.git("clean", "-fdxq")
     assert "held" not in repo.cerco("undo", "--to", point).stderr
     assert (repo.ws / "h/pre-commit").exists()
+
+
+def test_a_point_by_hand_holds_a_file_that_the_person_has_made_a_hook_since(repo):
+    own = ("sub/.git/hooks/pre-commit", "bare.git/hooks/update", "sub/.mcp.json", "cerco.toml")
+    repo.sh(write_hook("tools/post-checkout"))
+    hooks = "; ".join(map(write_hook, own[:3]))
+    repo.host("sh", "-c", f"git init -q sub; git init -q --bare bare.git; {hooks}")
+    repo.write("cerco.toml", "version = 1\n")
+    point = repo.cerco("checkpoint").stdout.split()[-1]
+    repo.host("rm", "-r", "tools", "sub", "bare.git", "cerco.toml")
+    repo.git("config", "--global", "core.hooksPath", "tools")
+    assert "run this file: tools/post-checkout" in repo.cerco("undo", "--to", point).stderr
+    assert [name for name in (*own, "tools/post-checkout") if (repo.ws / name).exists()] == [*own]

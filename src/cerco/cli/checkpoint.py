@@ -3,6 +3,7 @@
 Like a run's checkpoint, it leaves out what can be made again and what is too large."""
 
 import argparse
+import sys
 
 from cerco.api.change_tracker import new_run
 from cerco.cli import past_runs, printing
@@ -43,6 +44,11 @@ def execute(arguments: argparse.Namespace) -> int:
         # Only a live run's own start can tell which hooks and settings are the person's.
         live = (run for run in store.runs() if (run.kind, run.state) == ("checkpoint", "running"))
         run = next(live, own)
+        if run is own and sys.platform == "linux":
+            from cerco.core.linux.guard.sites import note_what_would_run
+
+            note_what_would_run(perimeter)
+            run = own._replace(notes_judged=True)
         point = _take(store, run, is_whole=arguments.all)
     if arguments.json:
         printing.as_json({"version": 1, "run": run.id, **past_runs.point_as_data(point)})

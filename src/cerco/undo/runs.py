@@ -46,7 +46,7 @@ class RunRecord(NamedTuple):
     lost: tuple[str, ...] = ()
     to_remake: tuple[str, ...] = ()
     unrecorded: tuple[str, ...] = ()
-    # Whether a guard noted which versions the host would run as it began. Not in earlier formats.
+    # Whether the versions that the host would run as it began were noted. Not in earlier formats.
     notes_judged: bool = False
 
     @property

@@ -32,6 +32,7 @@ from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.judge.inventory import Item, UserSettings, inventory, names_of_interest
 from cerco.core.policy.judge.places import SearchedFolders
 from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
+from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.git import denied_in_work_tree
 from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs, read_person
 from cerco.core.policy.perimeter import Perimeter
@@ -325,6 +326,20 @@ class Sites:
 
     def _key(self) -> str:
         return repr((__version__, Item._fields, self._judged_scope, self.person))
+
+
+def note_what_would_run(perimeter: Perimeter) -> None:
+    """For a checkpoint that no sandbox takes, and so no guard. An undo brings back only these
+    versions of hooks, scripts and start-up files unjudged."""
+    if judged_scope := judged_scope_of(perimeter, Disk(), has_mounts=True):
+        sites = Sites(judged_scope, perimeter.state_folder)
+        sites.begin()
+        sites.refresh(StampingTree(is_contested=False))
+        for site in sites.by_folder.values():
+            for path, version in site.versions.items():
+                is_run = site.items[path].role in ("startup", "hook", "program", "policy")
+                if is_run and version.kind != "other":
+                    git_history.note_judged(perimeter.state_folder, path, version)
 
 
 def _deep_site(folder: str) -> Site:

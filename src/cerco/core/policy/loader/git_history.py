@@ -196,7 +196,7 @@ def was_there(state_folder: str, path: str, version: Version) -> bool:
 
 
 def note_judged(state_folder: str, path: str, version: Version) -> None:
-    """The host would have run this as a sandbox began, so an undo may bring it back."""
+    """The host would have run this as a run or checkpoint began, so an undo may bring it back."""
     if not was_judged(state_folder, path, version):
         _append(_list_of(state_folder, path, "judged"), [_mark(version)])
 
