@@ -2,6 +2,7 @@
 
 import compileall
 import functools
+import gc
 import os
 import pwd
 import random
@@ -34,6 +35,23 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=meaning)
     meaning = "run about one test in N, and the same ones every time"
     parser.addoption("--one-in", type=int, default=1, metavar="N", help=meaning)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """A test spends a fifth of its time waiting, so one worker for each core would leave it idle."""
+    return (os.cpu_count() or 1) + 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is collected lives to the end, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
