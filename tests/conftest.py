@@ -39,7 +39,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """A test spends a fifth of its time waiting, so one worker for each core would leave it idle."""
+    """A test spends a fifth of its time waiting, so one worker a core would leave it idle."""
     return (os.cpu_count() or 1) + 1
 
 

@@ -86,7 +86,7 @@ INTERJECTING = """
 import os, runpy, sys, threading
 runpy.run_path({launcher!r})
 from cerco.cli import main
-from cerco.core.host.terminal import send_sequence
+from cerco.terminal import send_sequence
 
 def on_cue():
     open({cue!r}).read()

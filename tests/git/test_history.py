@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.git_objects import GitObjects
-from cerco.core.policy.loader.git_refs import tips_of
+from cerco.core.git.objects import GitObjects
+from cerco.core.git.refs import tips_of
+from cerco.core.judge import git_history
+from cerco.core.judge.verdict import Version
 
 FILE = "a/b.json"
 

@@ -7,10 +7,10 @@ import signal
 import pytest
 
 import cerco
+from cerco.core.git.index_marks import differences
 from cerco.core.held import HeldChanges
-from cerco.core.index_marks import differences
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.marks import Marks
-from cerco.core.policy.judge.verdict import Version
 from desk import unobserved, wait_until
 
 MINE, THEIRS = '{"mine": 1}\n', '{"theirs": 22}\n'

@@ -25,7 +25,7 @@ from desk import SCRATCH
 # Another user may be unable to read the code, so nothing is left to import later.
 for module in pkgutil.iter_modules(cerco.undo.__path__):
     importlib.import_module(f"cerco.undo.{module.name}")
-for name in ("ctypes", "shlex", "unicodedata", "fnmatch", "cerco.core.policy.loader.git_objects"):
+for name in ("ctypes", "shlex", "unicodedata", "fnmatch", "cerco.core.git.objects"):
     importlib.import_module(name)
 
 

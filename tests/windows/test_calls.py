@@ -8,8 +8,8 @@ from cerco.backends.windows import world_writable
 from cerco.backends.windows.win32 import calls
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
-from cerco.core.host import winpaths
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 
 @pytest.fixture

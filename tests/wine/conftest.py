@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from cerco.backends.windows.store import WindowsState
-from cerco.core.host import winpaths
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import remove_tree
+from cerco.windows_host import winpaths
 
 PATIENCE = 120
 _KEPT = ("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "PATH", "PROGRAMDATA")

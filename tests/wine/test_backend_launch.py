@@ -20,12 +20,12 @@ from cerco.backends.windows.runner import RunnerClient
 from cerco.backends.windows.store import WindowsState
 from cerco.backends.windows.win32 import processes, tokens
 from cerco.core.backend import LaunchOptions, SpawnRequest
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import SandboxError, UsageError
+from cerco.windows_host import winpaths
 
 PATIENCE = 120
 PYTHON = (sys.executable, "-I", "-S", "-c")

@@ -36,7 +36,6 @@ from cerco.backends.windows.win32.constants import (
 from cerco.backends.windows.win32.jobs import JobObject
 from cerco.backends.windows.win32.prototypes import PROTOTYPES
 from cerco.core.backend import LaunchOptions
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
@@ -44,6 +43,7 @@ from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.rules import Rule, RuleTable
 from cerco.doctor.checkup import examine_backends
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would change a real machine"

@@ -17,10 +17,10 @@ from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.store import is_gone
 from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import permissions
-from cerco.core.host import winpaths
 from cerco.core.host.files import remove_tree
 from cerco.core.policy.rules import Rule, RuleTable
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it needs Wine's scratch drive"

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from cerco.core.host import fs, locks, winpaths
+from cerco.core.host import fs, locks
 from cerco.core.host.files import (
     Descriptor,
     list_folder,
@@ -13,6 +13,7 @@ from cerco.core.host.files import (
     remove_tree,
     replace_file,
 )
+from cerco.windows_host import winpaths
 
 
 def test_bytes_are_neither_translated_nor_cut_short(profile, folder):

@@ -4,7 +4,6 @@ import os
 import pytest
 
 import cerco
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.policy.decide import Access, decide
@@ -12,6 +11,7 @@ from cerco.core.policy.loader import sources
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.model import source_of
+from cerco.windows_host import winpaths
 
 
 def load(**sections):

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from cerco.api.change_tracker import ChangeTracker
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.undo.runs import new_id
+from cerco.windows_host import winpaths
 
 pytestmark = pytest.mark.skipif(
     not hasattr(ctypes.windll.ntdll, "wine_get_version"), reason="it would ask for a real server"

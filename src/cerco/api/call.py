@@ -346,7 +346,7 @@ def _in_shell(words: list[bytes]) -> list[bytes]:
     if sys.platform != "win32":
         return [b"/bin/sh", b"-c", *words]
     from cerco.core.host.paths import system_path
-    from cerco.core.host.windows.account import windows_folder
+    from cerco.windows_host.account import windows_folder
 
     if len(words) > 1:
         raise UsageError("with shell=True on Windows, pass the whole command as one string.")

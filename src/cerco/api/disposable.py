@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from cerco.api.session import Session
 from cerco.core.denials import Denial
+from cerco.core.git.checkouts import git_folder_of, shared_data
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small
 from cerco.core.linux.copying import opened_up
 from cerco.core.linux.disposable.plan import DisposableInstance, copy_written, storage_error
 from cerco.core.policy.disposable import DisposableSpec
-from cerco.core.policy.loader.checkouts import git_folder_of, shared_data
 from cerco.errors import SandboxError, UsageError
 
 if sys.platform != "linux":

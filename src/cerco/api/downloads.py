@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from cerco.api import file_worker
+from cerco.core.host.files import Draft, write_all
 
 _NOT_IN_A_NAME = frozenset("\0\\:" if sys.platform == "win32" else "\0")
 
@@ -69,11 +70,6 @@ def _stays_within(name: str, target: str) -> bool:
 
 
 def _save_file(path: str, content: Iterable[bytes], mode: int) -> None:
-    draft, fd = file_worker.new_draft(path, mode)
-    try:
-        with open(fd, "wb") as file:
-            file.writelines(content)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
+    with Draft(path, mode=mode) as fd:
+        for chunk in content:
+            write_all(fd, chunk)

@@ -12,11 +12,10 @@ from cerco.api.approved import ApprovedAccess
 from cerco.api.options import Options
 from cerco.api.recording import Recorder
 from cerco.core.denials import Denial
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.light_typing import TYPE_CHECKING
-from cerco.core.host.terminal import say_meanwhile
 from cerco.core.policy.loader.workspace import absolute
-from cerco.core.policy.settings import PROJECT_FILE
+from cerco.terminal import say_meanwhile
 
 if TYPE_CHECKING:
     from cerco.api.why import Explainer

@@ -161,7 +161,7 @@ def _create(path: str, content: "Iterable[bytes]", mode: int | None) -> None:
         raise
 
 
-def new_draft(beside: str, mode: int) -> tuple[str, int]:
+def _new_draft(beside: str, mode: int) -> tuple[str, int]:
     draft = os.path.join(os.path.dirname(beside), f".cerco-{os.urandom(6).hex()}")
     return draft, os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode)
 
@@ -170,7 +170,7 @@ def _replace(
     path: str, content: "Iterable[bytes]", mode: int | None, old: os.stat_result | None
 ) -> None:
     try:
-        draft, fd = new_draft(path, 0o666 if mode is None else 0o600)
+        draft, fd = _new_draft(path, 0o666 if mode is None else 0o600)
     except OSError as error:
         if old is None or error.errno not in _CANNOT_REPLACE:
             raise

@@ -20,13 +20,13 @@ from collections.abc import Callable, Mapping
 from cerco.api.git_programs import HostPrograms
 from cerco.api.git_signatures import KEY_COMMAND, Signatures
 from cerco.core.denials import Denial
+from cerco.core.git.gitconfig import as_variables
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, write_all
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.policy.decide import Access, decide
-from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.git_keys import GitRemote, GitSettings, over_http
 from cerco.core.policy.network import Credential, Network
 from cerco.core.policy.perimeter import Perimeter

@@ -14,14 +14,14 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import write_all
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, search_path
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.inventory import expand
-from cerco.core.policy.judge.settings import scripts_named_by
+from cerco.core.judge.inventory import expand
+from cerco.core.judge.settings import scripts_named_by
 from cerco.core.policy.rules import RuleTable
 from cerco.errors import PolicyError
 

@@ -12,9 +12,9 @@ import tempfile
 from collections.abc import Iterator
 
 from cerco.api.git_programs import HostPrograms
+from cerco.core.git.gitconfig import file_named_by
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
-from cerco.core.policy.gitconfig import file_named_by
 from cerco.core.policy.loader.git_keys import GitSettings
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.perimeter import Perimeter

@@ -19,10 +19,10 @@ from cerco.api.call import Spawner, TextEncoding
 from cerco.api.files import Files
 from cerco.api.process import Process
 from cerco.core.host import runtime
-from cerco.core.host.extras import require_extra
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError, UsageError
+from cerco.extras import require_extra
 
 MAX_TEXT = 1 << 20
 _LONGEST_ANSWER = 1 << 28

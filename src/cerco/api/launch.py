@@ -26,11 +26,11 @@ from cerco.core.backend import (
     UnavailableError,
 )
 from cerco.core.denials import Denial
+from cerco.core.git.gitconfig import as_variables
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.light_typing import TYPE_CHECKING, Protocol
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.git import denied_in_work_tree
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import DENY_EXEC
@@ -288,7 +288,7 @@ class Launch:
         is_linux = self.backend in LINUX_BACKENDS
         if not is_linux or not (denied := denied_in_work_tree(enforced, disk)):
             return {}
-        from cerco.core.linux.git_excludes import provide
+        from cerco.api.git_excludes import provide
 
         folders = self.instance.files_on_host, self.instance.files_folder
         return as_variables(env, provide(denied, enforced, disk, *folders))

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import contextlib
 
+from cerco.core.git.gitconfig import Setting, parse_leniently
 from cerco.core.host.files import read_small
 from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import Setting, parse_leniently
-from cerco.core.policy.judge.inventory import CONFIG_NAMES
-from cerco.core.policy.judge.settings import REMOTE_NAMES, folder_named_by
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED
+from cerco.core.judge.inventory import CONFIG_NAMES
+from cerco.core.judge.settings import REMOTE_NAMES, folder_named_by
+from cerco.core.judge.verdict import LARGEST_JUDGED
 from cerco.core.policy.perimeter import Perimeter
 
 

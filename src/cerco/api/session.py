@@ -12,6 +12,7 @@ from cerco.api.approved import ApprovedAccess
 from cerco.api.events import SandboxEvents
 from cerco.api.facts import SandboxFacts
 from cerco.api.launch import LINUX_BACKENDS
+from cerco.api.misplaced_files import MisplacedFiles
 from cerco.api.options import Options
 from cerco.api.recording import RecordedCommand, Recorder
 from cerco.api.remotes import Remotes
@@ -30,7 +31,6 @@ from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix.home_lock import HomeInUse, reachable
-from cerco.core.posix.misplaced_files import MisplacedFiles
 from cerco.errors import CercoError, SandboxClosedError, SandboxError, UsageError
 from cerco.requests.pending import take_pending_grants
 from cerco.undo.recovery import finish_interrupted

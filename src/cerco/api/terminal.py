@@ -10,7 +10,7 @@ import termios
 import time
 from collections.abc import Callable, Iterator
 
-from cerco.core.host import terminal
+from cerco import terminal
 from cerco.core.host.light_typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

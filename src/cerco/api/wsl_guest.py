@@ -23,11 +23,11 @@ from cerco.backends.wsl.distribution import GREETING
 from cerco.backends.wsl.drives import Drives, from_mounts, is_windows_path
 from cerco.backends.wsl.link import SANDBOX, PipeLink
 from cerco.core.backend import Command, Event
-from cerco.core.host import winpaths
 from cerco.core.host.files import write_all
 from cerco.core.host.text import printable
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import BackendError, CercoError
+from cerco.windows_host import winpaths
 
 assert sys.platform == "linux"
 

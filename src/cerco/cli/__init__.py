@@ -28,7 +28,7 @@ def main() -> NoReturn:
 
     _fill_closed_streams()
     if sys.platform == "win32":
-        from cerco.core.host.windows.console import allow_colours
+        from cerco.windows_host.console import allow_colours
 
         allow_colours()
     try:

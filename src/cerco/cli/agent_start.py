@@ -9,7 +9,7 @@ from cerco.api.options import Options
 from cerco.api.session import finish_crashed_runs
 from cerco.cli.commands import command_named
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.text import say
 from cerco.core.policy.agents import AGENTS
 from cerco.core.policy.loader.resolve import load_perimeter
@@ -17,7 +17,7 @@ from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.core.policy.logins import LOGINS
 from cerco.core.policy.network import Credential
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
 _NEED_NO_MODEL = ("--version", "-v", "-V", "--help", "-h")

@@ -8,9 +8,9 @@ import time
 
 from cerco.cli import REFUSED
 from cerco.cli.parser import Parser
-from cerco.core.host.extras import require_extra
 from cerco.core.host.text import printable, say
 from cerco.errors import UsageError
+from cerco.extras import require_extra
 
 
 def configure(parser: Parser) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 from cerco.cli import gateway_maintenance
 from cerco.cli.parser import Parser
 from cerco.cli.printing import line, table
-from cerco.core.host.extras import require_extra
 from cerco.core.host.text import did_you_mean, quoted, say, shell_word
 from cerco.errors import UsageError
+from cerco.extras import require_extra
 
 
 def configure(parser: Parser) -> None:

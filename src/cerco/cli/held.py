@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from cerco.cli import past_runs, printing
 from cerco.cli.parser import Parser
+from cerco.core.git.checkouts import tops_above
 from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.disk import Disk, real_path
 from cerco.core.host.homes import kept_homes
 from cerco.core.host.paths import abbreviate, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
-from cerco.core.policy.loader.checkouts import tops_above
 from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import ChangesError, UsageError
 from cerco.undo.lines import hunks

@@ -15,14 +15,14 @@ from cerco.cli.parser import Parser, add_workspace, chosen_names
 from cerco.cli.trust import outside_host, trust_file
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import did_you_mean, quoted, say, shell_word
 from cerco.core.policy.agents import AGENTS
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.loader.workspace import is_current_folder, resolve_workspace
 from cerco.core.policy.presets import PRESETS, TOOLCHAINS
-from cerco.core.policy.settings import FORMAT_VERSION, PROJECT_FILE, REGISTRIES, Settings, Source
+from cerco.core.policy.settings import FORMAT_VERSION, REGISTRIES, Settings, Source
 from cerco.errors import PolicyError, UsageError
 
 _REGISTRY_OF = {"python": "pip", "node": "npm", "rust": "cargo", "go": "go", "java": "maven"}

@@ -17,11 +17,11 @@ from cerco.cli.outcome import report_path, write_report
 from cerco.cli.parser import Parser
 from cerco.cli.run import add_run_flags, options_of
 from cerco.core.host.disk import Disk
-from cerco.core.host.extras import require_extra
 from cerco.core.host.folders import Host
 from cerco.core.host.text import say
 from cerco.core.policy.loader.workspace import resolve_workspace
 from cerco.errors import UsageError
+from cerco.extras import require_extra
 
 if TYPE_CHECKING:
     from cerco.mcp.box import Box

@@ -7,7 +7,6 @@ import sys
 from typing import TYPE_CHECKING
 
 from cerco.cli.parser import AddAction, add_policy_flags, add_workspace, inspect
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
@@ -17,6 +16,7 @@ from cerco.core.policy.loader.sources import gather
 from cerco.core.policy.loader.trust import TrustStore
 from cerco.core.policy.loader.workspace import absolute, resolve_workspace
 from cerco.errors import PolicyError, UsageError
+from cerco.windows_host import winpaths
 
 if TYPE_CHECKING:
     from cerco.interchange.findings import Findings

@@ -7,11 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from cerco import terminal
 from cerco.api import first_use_proof
 from cerco.api.probes.findings import failures_by_rule
 from cerco.api.session import Session
 from cerco.cli import printing
-from cerco.core.host import terminal
 from cerco.core.host.folders import Host
 from cerco.core.host.text import printable
 from cerco.errors import BackendError, UsageError

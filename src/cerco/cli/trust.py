@@ -11,7 +11,7 @@ from cerco.api.session import finish_crashed_runs
 from cerco.cli import printing
 from cerco.cli.parser import Parser, add_workspace
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.paths import as_written, is_within
 from cerco.core.policy.limits import shown_limit, shown_size
 from cerco.core.policy.loader import displaced
@@ -29,7 +29,7 @@ from cerco.core.policy.network import ANY, LOCALHOST, HostRule
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.rules import Rule, RuleTable
-from cerco.core.policy.settings import PROJECT_FILE, TERMINAL_GRANTS, Source
+from cerco.core.policy.settings import TERMINAL_GRANTS, Source
 from cerco.errors import TrustError, UsageError
 
 

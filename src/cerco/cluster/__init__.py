@@ -8,7 +8,7 @@ import platform as _platform
 from cerco.cluster.client import Cluster
 from cerco.cluster.errors import ClusterError
 from cerco.cluster.result import FileChange, JobFault, JobResult
-from cerco.core.host.extras import require_extra as _require_extra
+from cerco.extras import require_extra as _require_extra
 
 __all__ = ["Cluster", "ClusterError", "FileChange", "JobFault", "JobResult"]
 

@@ -11,7 +11,7 @@ from cerco.cluster import scratch
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.wire import Job
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.addresses import Endpoint
@@ -19,7 +19,7 @@ from cerco.core.policy.disposable import IMAGE
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.model import Policy, source_of
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
 # Under landlock a job could read the others' command lines, and on some machines chmod Ray's files.

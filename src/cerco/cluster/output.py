@@ -27,7 +27,7 @@ from cerco.cluster.result import (
     to_record,
 )
 from cerco.core.host import fs, locks
-from cerco.core.host.files import Descriptor, open_folder, read_small, remove_tree, write_all
+from cerco.core.host.files import Descriptor, Draft, open_folder, read_small, remove_tree, write_all
 from cerco.core.host.folders import digest
 from cerco.core.host.text import native, printable
 
@@ -146,18 +146,19 @@ class OutputFolder:
                 file.write(b"\n")
             if count == self._index.execute("SELECT count(*) FROM rows").fetchone()[0]:
                 return False
-            with self._open(_DRAFT, "wb") as kept, self._open(_REPLACED, "ab") as replaced:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(_DRAFT, dir_fd=self._folder)  # a killed run may have left it
+            draft = Draft(RESULTS, dir_fd=self._folder, at=_DRAFT, mode=0o644, syncs=True)
+            with draft as kept, self._open(_REPLACED, "ab") as replaced:
                 for start, line in _lines(file):
                     if line.strip():
                         record = json.loads(line)
                         if self._start_of(record["id"]) == start:
-                            kept.write(line)
+                            write_all(kept, line)
                         elif record["error"] is None:
                             replaced.write(line)
-                for each in (replaced, kept):
-                    each.flush()
-                    os.fsync(each.fileno())
-        os.rename(_DRAFT, RESULTS, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+                replaced.flush()
+                os.fsync(replaced.fileno())
         return True
 
     def _id_in(self, line: bytes, number: int) -> str:

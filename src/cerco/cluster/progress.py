@@ -2,8 +2,8 @@
 
 import time
 
+from cerco import terminal
 from cerco.cluster.result import JobResult
-from cerco.core.host import terminal
 from cerco.core.host.text import quoted, say
 
 _WIDTH = 20

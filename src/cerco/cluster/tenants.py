@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from cerco.cluster.errors import ClusterError
 from cerco.core.host.folders import Host, digest
-from cerco.core.host.tenancy import HOST_RECORD, NAME, account_record, tenant_in
 from cerco.core.host.text import printable, quoted
+from cerco.tenancy import HOST_RECORD, NAME, account_record, tenant_in
 
 LABEL = "cerco/tenant"
 # Ray cannot ask for the absence of a label, only of a value. With this one, a waiting job also

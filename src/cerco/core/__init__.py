@@ -1,3 +1,5 @@
-"""All that must be right for a sandbox to hold on Linux. It imports nothing else of Cerco's
-but the errors. `docs/architecture.md` says where to start reading.
+"""All that must be right for a sandbox to hold on Linux.
+
+Of the rest of Cerco it imports only `errors`, and `windows_host` for Windows.
+`docs/architecture.md` says where to start reading.
 """

@@ -17,18 +17,18 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import git_folder_of
 from cerco.core.held_history import LARGEST_RECORD, HeldHistory
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, real_path
-from cerco.core.host.files import open_folder, read_small, replace_file
+from cerco.core.host.files import draft_name, open_folder, read_small, replace_file
 from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable
-from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, reason_against
-from cerco.core.policy.loader.checkouts import git_folder_of
-from cerco.core.policy.loader.git_history import blob_names, note_version
-from cerco.core.policy.loader.judge_inputs import DiskTree
+from cerco.core.judge.git_history import blob_names, note_version
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Version, reason_against
 from cerco.errors import ChangesError
 
 RECORD_VERSION = 1
@@ -113,14 +113,14 @@ class HeldChanges:
 
     def _workspace_identity(self) -> str:
         if sys.platform == "linux":
-            from cerco.core.work_trees import identity_of
+            from cerco.core.git.work_trees import identity_of
 
             return identity_of(self._workspace)
         return ""
 
     def _work_tree_of(self, path: str) -> WorkTree | None:
         if sys.platform == "linux":
-            from cerco.core.work_trees import identity_of, top_around
+            from cerco.core.git.work_trees import identity_of, top_around
 
             if top := top_around(path, self._workspace):
                 return WorkTree(top, identity_of(top), git_folder_of(top, Disk()) or "")
@@ -297,7 +297,7 @@ class HeldChanges:
         `tops` has every work tree of the workspace. Without it they are searched for.
         """
         if sys.platform == "linux":
-            from cerco.core import work_trees
+            from cerco.core.git import work_trees
 
             by_identity: dict[str, str] | None = None
             for held, tree in self._records().items():
@@ -332,7 +332,7 @@ class HeldChanges:
 
     def _give_up(self, held: Held, tree: WorkTree) -> None:
         """Its work tree is gone, or has left the workspace. Git then shows the stand-in there."""
-        from cerco.core.index_marks import unmark_entry
+        from cerco.core.git.index_marks import unmark_entry
 
         self.drop(held.path)
         if tree.git_folder:
@@ -377,7 +377,7 @@ class HeldChanges:
     def _forget(self, path: str) -> None:
         self.drop(path)
         if sys.platform == "linux":
-            from cerco.core.index_marks import unmark
+            from cerco.core.git.index_marks import unmark
 
             unmark(path)
 
@@ -415,7 +415,7 @@ def _was_let_in(held: Held) -> bool:
 
 
 def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
-    from cerco.core.index_marks import indexes_of
+    from cerco.core.git.index_marks import indexes_of
 
     blobs = blob_names(version) if (version := version_of(held)) else set()
     folders = (folder for folder, _ in indexes_of(held.path, Disk()))
@@ -424,7 +424,7 @@ def _is_in_index(held: Held, indexes: Callable[[str], bytes]) -> bool:
 
 def _index_files(git_folder: str) -> bytes:
     """The content of its index, with the next one if git is writing that."""
-    from cerco.core.index_marks import whole_index
+    from cerco.core.git.index_marks import whole_index
 
     # In this order, the rename of one to the other cannot hide both.
     return b"".join(whole_index(git_folder, name) for name in ("index.lock", "index"))
@@ -489,9 +489,9 @@ def install(path: str, version: Version) -> None:
             raise ChangesError(
                 f"{printable(path)} is a link, which Cerco does not make on Windows."
             )
-        scratch = f".cerco-{os.urandom(6).hex()}"
-        os.symlink(os.fsdecode(version.content), scratch, dir_fd=folder)
-        fs.rename(scratch, name_of(path), src_dir_fd=folder, dst_dir_fd=folder)
+        draft = draft_name()
+        os.symlink(os.fsdecode(version.content), draft, dir_fd=folder)
+        fs.rename(draft, name_of(path), src_dir_fd=folder, dst_dir_fd=folder)
 
 
 def _merged(held: Held, present: bytes, wanted: bytes) -> bytes:

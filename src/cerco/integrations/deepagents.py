@@ -4,7 +4,7 @@ import errno
 import subprocess
 
 import cerco
-from cerco.core.host.extras import require_extra
+from cerco.extras import require_extra
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("deepagents", __name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import cerco
-from cerco.core.host.extras import require_extra
+from cerco.extras import require_extra
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("harbor", __name__)

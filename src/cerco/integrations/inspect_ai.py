@@ -5,8 +5,8 @@ import os
 from typing import Any, Literal, overload
 
 import cerco
-from cerco.core.host.extras import require_extra
 from cerco.errors import NoAccountsError
+from cerco.extras import require_extra
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("inspect", __name__)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 import cerco
-from cerco.core.host.extras import require_extra
+from cerco.extras import require_extra
 from cerco.integrations._results import refusals, stderr_of
 
 require_extra("openai-agents", __name__)

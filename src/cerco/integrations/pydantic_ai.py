@@ -20,7 +20,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import cerco
-from cerco.core.host.extras import require_extra
+from cerco.extras import require_extra
 from cerco.integrations._results import stderr_of, text_of
 
 require_extra("pydantic-ai", __name__)

@@ -8,17 +8,18 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cerco.core.host import runtime, winpaths
+from cerco.core.git.checkouts import shared_data, tops_above
+from cerco.core.host import runtime
 from cerco.core.host.paths import ancestors, as_written, caseless, child_of, is_within
 from cerco.core.policy import globs
 from cerco.core.policy.globs import Glob
 from cerco.core.policy.keys import KEYS
 from cerco.core.policy.loader import git
-from cerco.core.policy.loader.checkouts import shared_data, tops_above
 from cerco.core.policy.loader.table import TableBuilder
 from cerco.core.policy.rules import Level
 from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.places import ForeignPath, ForeignPaths
+from cerco.windows_host import winpaths
 
 _UNSPELLABLE = re.compile(r"[\\\x00-\x1f\ud800-\udfff]|^\s|\s$")
 _ALTERNATIVES = re.compile(r"\{.*,.*\}")

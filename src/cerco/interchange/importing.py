@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cerco.core.host import winpaths
 from cerco.core.host.text import quoted
 from cerco.core.policy.document import decode
 from cerco.errors import PolicyError
@@ -19,6 +18,7 @@ from cerco.interchange.mxc.keys import MXC_KEYS
 from cerco.interchange.places import ForeignPaths, is_windows_path
 from cerco.interchange.srt import importer as srt
 from cerco.interchange.srt.keys import SRT_KEYS
+from cerco.windows_host import winpaths
 
 _MOST_PATHS = 2000  # each is a mount, and is compared with each glob
 

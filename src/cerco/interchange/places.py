@@ -5,12 +5,12 @@ import re
 import sys
 from typing import NamedTuple
 
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import caseless
 from cerco.core.host.text import native
 from cerco.core.policy.value_checks import LONGEST_PATH
+from cerco.windows_host import winpaths
 
 # A policy would take these for a variable, a user's home or a negation; the peers, for a name.
 _MISREAD_START = re.compile(r"\$[A-Za-z_{]|%\w+%|~[^/]|!")

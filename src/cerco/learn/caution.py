@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of, search_path
+from cerco.core.judge.editors import STARTUP_FILES
 from cerco.core.policy.addresses import HostName, class_of
 from cerco.core.policy.decide import reason_for
-from cerco.core.policy.judge.editors import STARTUP_FILES
 from cerco.core.policy.loader import git
 from cerco.core.policy.loader.table import TableBuilder
 from cerco.core.policy.perimeter import Perimeter

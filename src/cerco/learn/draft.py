@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, look_at
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.text import printable
 from cerco.core.policy.document import decode, parse_document
 from cerco.core.policy.loader.policy_file import read_policy_file
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.model import parse
-from cerco.core.policy.settings import FORMAT_VERSION, PROJECT_FILE, Settings, Source
+from cerco.core.policy.settings import FORMAT_VERSION, Settings, Source
 from cerco.errors import PolicyError
 from cerco.learn import editing
 from cerco.learn.caution import Caution

@@ -11,7 +11,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,7 +21,7 @@ from urllib.parse import urlencode
 import h11
 
 from cerco.core.host import locks
-from cerco.core.host.files import Descriptor, read_small
+from cerco.core.host.files import Descriptor, Draft, read_small, write_all
 from cerco.core.host.text import printable, say
 from cerco.core.policy.addresses import Endpoint
 from cerco.core.policy.logins import Login, Renewal, Table, read_login, token_at, with_answer
@@ -127,7 +126,7 @@ class SavedLogin:
         client = renewal.client or _client_of_gemini(self._environ)
         fields = {"grant_type": "refresh_token", "refresh_token": refresh, **client}
         # A full disk or a read-only folder must show before the token is spent.
-        os.unlink(_write_beside(os.path.realpath(self._file), saved))
+        _save(self._file, saved, is_trial=True)
         status, answer = _post(renewal, fields, dialler)
         if status == 200 and token_at(answer, "access_token"):
             on_disk = (
@@ -157,8 +156,7 @@ class SavedLogin:
                     section = self._login.access.rpartition(".")[0]
                     ours = (section, renewal.time_renewed) if section else renewed
                     saved |= {name: renewed[name] for name in ours if name in renewed}
-                    file = os.path.realpath(self._file)
-                    os.replace(_write_beside(file, saved), file)
+                    _save(self._file, saved)
         except OSError:
             return False
         self._unsaved = None
@@ -218,19 +216,13 @@ def _folder_lock(path: str) -> Iterator[bool]:
             os.rmdir(path)
 
 
-def _write_beside(file: str, saved: Table) -> str:
-    """Stops short of the rename, unlike `replace_file`, so that a renewal can rehearse it."""
-    fd, scratch = tempfile.mkstemp(prefix=".cerco-", dir=os.path.dirname(file))
-    try:
-        with open(fd, "w", encoding="utf-8") as stream:
-            _give_to_owner(fd, file)
-            json.dump(saved, stream, indent=2)
-            stream.flush()
-            os.fsync(fd)
-    except OSError:
-        os.unlink(scratch)
-        raise
-    return scratch
+def _save(file: str, saved: Table, *, is_trial: bool = False) -> None:
+    """A trial takes every step but the last, which would replace the file."""
+    draft = Draft(os.path.realpath(file), syncs=True)
+    draft.is_wanted = not is_trial
+    with draft as fd:
+        _give_to_owner(fd, file)
+        write_all(fd, json.dumps(saved, indent=2).encode())
 
 
 def _give_to_owner(fd: int, model: str) -> None:

@@ -159,7 +159,7 @@ class Stream:
 
     def _wake(self) -> None:
         if sys.platform == "win32":  # where `shutdown` leaves a thread blocked in `recv`
-            from cerco.core.host.windows.nt import cancel_waits
+            from cerco.windows_host.nt import cancel_waits
 
             cancel_waits(self.socket.fileno())
 

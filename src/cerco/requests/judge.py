@@ -110,7 +110,7 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
 
 
 def _as_windows_reads(asked: str, perimeter: Perimeter) -> str:
-    from cerco.core.host import winpaths
+    from cerco.windows_host import winpaths
 
     path = winpaths.internal(winpaths.written(asked))
     if not winpaths.is_internal(path):

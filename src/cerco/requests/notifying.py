@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from cerco.core.host import terminal
+from cerco import terminal
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import as_written, name_of

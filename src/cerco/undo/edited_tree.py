@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from cerco.core.host import disk
 from cerco.core.host.paths import IGNORES_CASE, caseless, parent_of
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.judge_inputs import DiskTree
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.verdict import Version
 from cerco.errors import CercoError
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, is_file, is_folder, is_link, order_of

@@ -1,26 +1,17 @@
-"""What a git index stages, without the file statuses that every `git status` refreshes.
-
-The layout is that of gitformat-index(5).
-"""
+"""What a git index stages, without the file statuses that every `git status` refreshes."""
 
 import contextlib
-import struct
 
-from cerco.core.index_marks import SIGNATURE, differences
+from cerco.core.git.index import HASH_LENGTHS, extensions_in, index_entries
+from cerco.core.git.index_marks import IndexEntry, differences
 from cerco.undo.blocks import digest_of
 from cerco.undo.entries import Entry, is_file
 from cerco.undo.objects import Objects
 
 LARGEST_INDEX = 64 << 20
 
-_HEADER = struct.Struct(">4sII")
-_EXTENSION = struct.Struct(">4sI")
-_STATUS, _MODE = 40, 24  # the length of an entry's status, and where its mode is
-_DEVICE = 16
-_VALID, _EXTENDED = 0x80, 0x40
-_HASH_LENGTHS = (20, 32)  # only the repository's config says which
-_LONGEST_PATH = 4096
-_CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")
+_HEADERS = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3", b"DIRC\0\0\0\4")
+_CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")  # extensions that only make git quicker
 
 
 def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
@@ -43,64 +34,27 @@ def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, object
 
 def staged_in(data: bytes) -> bytes | None:
     """A digest of the entries. None if this is not an index that can be read."""
-    for hash_length in _HASH_LENGTHS:
-        try:
-            return digest_of(_without_stat_data(data, hash_length))
-        except (ValueError, IndexError, struct.error):
-            continue
-    return None
+    if (parsed := _parse(data)) is None:
+        return None
+    hash_length, places, extensions = parsed
+    entries = (IndexEntry(name, data[start:end], hash_length, True) for name, start, end in places)
+    kept = (name + digest_of(each) for name, each in extensions.items() if name not in _CACHES)
+    return digest_of(b"".join((*(entry.staged for entry in entries), *kept)))
 
 
 def paths_in(data: bytes) -> list[bytes] | None:
     """None if this is not an index that can be read."""
-    for hash_length in _HASH_LENGTHS:
-        paths: list[bytes] = []
-        with contextlib.suppress(ValueError, IndexError, struct.error):
-            _without_stat_data(data, hash_length, paths)
-            return paths
+    parsed = _parse(data)
+    return None if parsed is None else [name for name, _, _ in parsed[1]]
+
+
+def _parse(data: bytes) -> tuple[int, list[tuple[bytes, int, int]], dict[bytes, bytes]] | None:
+    """The hash length with which the whole index makes sense, its entries and its extensions."""
+    for hash_length in HASH_LENGTHS if data.startswith(_HEADERS) else ():
+        with contextlib.suppress(ValueError, IndexError):
+            places = list(index_entries(data, hash_length))
+            start, end = places[-1][2] if places else 12, len(data) - hash_length
+            extensions = extensions_in(data[start:end])
+            if start <= end and all(name.isalpha() for name in extensions):
+                return hash_length, places, extensions
     return None
-
-
-def _without_stat_data(data: bytes, hash_length: int, paths: list[bytes] | None = None) -> bytes:
-    signature, version, count = _HEADER.unpack_from(data)
-    if signature != b"DIRC" or version not in (2, 3, 4):
-        raise ValueError
-    kept, at = bytearray(), _HEADER.size
-    for _ in range(count):
-        flags = at + _STATUS + hash_length
-        name = flags + (4 if data[flags] & _EXTENDED else 2)
-        shared = b""
-        if version == 4:
-            dropped, name = _number_at(data, name)
-            shared = paths[-1][: len(paths[-1]) - dropped] if paths else b""
-        end = data.index(b"\0", name) + 1
-        if paths is not None:
-            paths.append((shared + data[name : end - 1])[:_LONGEST_PATH])
-        kept += data[at + _MODE : at + _MODE + 4]
-        if int.from_bytes(data[at + _DEVICE : at + _DEVICE + 4]) == SIGNATURE:
-            kept += data[at + _STATUS : flags]  # its flags are Cerco's, and come and go
-            kept += bytes((data[flags] & ~(_VALID | _EXTENDED), data[flags + 1]))
-            kept += data[flags + (4 if data[flags] & _EXTENDED else 2) : end]
-        else:
-            kept += data[at + _STATUS : end]
-        at = end if version == 4 else end + (at - end) % 8
-    while at < len(data) - hash_length:
-        signature, length = _EXTENSION.unpack_from(data, at)
-        if not signature.isalpha():
-            raise ValueError
-        start, at = at, at + _EXTENSION.size + length
-        if signature not in _CACHES:
-            kept += data[start:at]
-    if at != len(data) - hash_length:
-        raise ValueError
-    return bytes(kept)
-
-
-def _number_at(data: bytes, at: int) -> tuple[int, int]:
-    """How much of the previous name to drop, and where the rest of this one starts."""
-    number = -1
-    for end in range(at, at + 4):
-        number = (number + 1) << 7 | data[end] & 0x7F
-        if data[end] < 0x80:
-            return number, end + 1
-    raise ValueError

@@ -111,7 +111,7 @@ class Changes:
     def _install(
         self, kind: Literal["apply", "undo"], paths: Sequence[Path], conflicts: Conflicts
     ) -> "Changes":
-        from cerco.core.index_marks import stop_skipping_in
+        from cerco.core.git.index_marks import stop_skipping_in
         from cerco.undo.actions import install, remarks
         from cerco.undo.authors import PersonsChanges, find_persons_changes
         from cerco.undo.plan import select

@@ -13,13 +13,14 @@ import stat
 from collections.abc import Mapping
 from functools import partial
 
-from cerco.core import index_marks
+from cerco.core.git import index_marks
+from cerco.core.git.index import LARGEST_INDEX
+from cerco.core.git.index_marks import IndexEntry
 from cerco.core.held import Held, HeldChanges, install, version_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small, replace_file
 from cerco.core.host.paths import is_within, parent_of
-from cerco.core.index_marks import IndexEntry
-from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX, DiskTree
+from cerco.core.judge.inputs import DiskTree
 from cerco.undo import attributes
 from cerco.undo.store import CheckpointStore
 

@@ -25,7 +25,7 @@ from cerco.core.held import (
 from cerco.core.host.files import read_small, replace_file
 from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import is_within
-from cerco.core.policy.loader import git_history
+from cerco.core.judge import git_history
 from cerco.undo.planner import EditPlan
 from cerco.undo.refusals import Hold, Replacement
 from cerco.undo.runs import RunRecord

@@ -11,13 +11,13 @@ import stat
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 
-from cerco.core import index_marks
+from cerco.core.git import index_marks
+from cerco.core.git.index_marks import IndexEntry
+from cerco.core.git.objects import object_name
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, open_regular
 from cerco.core.host.paths import is_within, name_of, parent_of
-from cerco.core.index_marks import IndexEntry
-from cerco.core.policy.loader.git_objects import object_name
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, is_file
 from cerco.undo.git_index import LARGEST_INDEX

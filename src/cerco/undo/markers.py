@@ -25,15 +25,15 @@ class Marker:
         """The store must be locked."""
         self._path = _prefix(store) + run_id
         make_own_folder(fs.path.dirname(self._path), "XDG_STATE_HOME")
-        scratch = f"{store.folder}/scratch/{run_id}"
-        self._fd = fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        draft = f"{store.folder}/scratch/{run_id}"
+        self._fd = fs.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         self.on_beat: Callable[[], None] = lambda: None
         self._ended = allocate_lock()
         self._ended.acquire()
         try:
             locks.flock(self._fd, locks.LOCK_EX)
             write_all(self._fd, os.fsencode(store.workspace))
-            fs.rename(scratch, self._path)
+            fs.rename(draft, self._path)
         except OSError:
             self.release(is_done=True)
             raise

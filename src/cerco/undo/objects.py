@@ -80,7 +80,7 @@ class Objects:
 
     def append(self, digest: bytes, data: bytes) -> None:
         if self._draft is None:
-            self._draft = _Draft(self._scratch())
+            self._draft = _Draft(self._draft_path())
         self.places.add(digest, self._draft.add(digest, data))
         self.written += len(data)
 
@@ -149,9 +149,9 @@ class Objects:
             self.written += length
             tick(length)
 
-        scratch, written = self._scratch(), self.written
+        draft, written = self._draft_path(), self.written
         try:
-            with Descriptor(fs.open(scratch, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as copy:
+            with Descriptor(fs.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)) as copy:
                 if system.clone(source, copy):
                     os.ftruncate(copy, size)
                     digest = digest_blocks(copy, size, None, tick)
@@ -160,11 +160,11 @@ class Objects:
             if fs.path.exists(path := f"{self.large}/{digest.hex()}"):
                 self.written = written
             else:
-                fs.rename(scratch, path)
+                fs.rename(draft, path)
                 self._new_large.append(path)
         finally:
             with contextlib.suppress(FileNotFoundError):
-                fs.unlink(scratch)
+                fs.unlink(draft)
         return digest
 
     def copy_to(self, entry: Entry, destination: int, tick: Callable[[int], None]) -> None:
@@ -201,7 +201,7 @@ class Objects:
             self._open[pack] = fs.open(f"{self.packs}/{pack}", os.O_RDONLY)
         return self._open[pack]
 
-    def _scratch(self) -> str:
+    def _draft_path(self) -> str:
         return f"{self._folder}/scratch/{os.urandom(8).hex()}"
 
     def _damaged(self) -> ChangesError:

@@ -2,7 +2,7 @@
 
 import time
 
-from cerco.core.host import terminal
+from cerco import terminal
 from cerco.core.policy.limits import shown_size
 
 _DELAY = 0.5

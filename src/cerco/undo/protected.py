@@ -7,23 +7,23 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from cerco.core.git.index import LARGEST_INDEX
+from cerco.core.git.refs import LARGEST_TABLE, objects_named_in
 from cerco.core.host import fs
 from cerco.core.host.disk import real_path
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, parent_of
-from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, inventory
-from cerco.core.policy.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
-from cerco.core.policy.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
-from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.git_refs import LARGEST_TABLE, objects_named_in
-from cerco.core.policy.loader.judge_inputs import (
-    LARGEST_INDEX,
+from cerco.core.judge import git_history
+from cerco.core.judge.editors import STARTUP_FILES
+from cerco.core.judge.inputs import (
     DiskTree,
     RecordedScope,
     own_configs,
     read_person,
 )
+from cerco.core.judge.inventory import Item, inventory
+from cerco.core.judge.places import SearchedFolders, folders_that_would_read, leaves_refs
+from cerco.core.judge.verdict import HELD_CONFLICT, LARGEST_JUDGED, Verdict, Version, verdict
 from cerco.core.policy.presets import PRESETS
 from cerco.errors import CercoError
 from cerco.undo.blocks import BLOCK, digest_of

@@ -11,13 +11,13 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from cerco.core.git.index import LARGEST_INDEX
+from cerco.core.git.index_marks import indexes_of
 from cerco.core.held import HeldChanges, version_of
 from cerco.core.host.paths import is_within
-from cerco.core.index_marks import indexes_of
-from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import Version, verdict
-from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX
+from cerco.core.judge import git_history
+from cerco.core.judge.inventory import Item
+from cerco.core.judge.verdict import Version, verdict
 from cerco.undo.blocks import BLOCK
 from cerco.undo.edited_tree import EditedTree
 from cerco.undo.entries import Edit, Entry, folders_above

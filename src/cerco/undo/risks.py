@@ -4,7 +4,7 @@ import functools
 import re
 import stat
 
-from cerco.core.policy.judge.editors import STARTUP_FILES
+from cerco.core.judge.editors import STARTUP_FILES
 from cerco.undo.entries import Edit, is_file, is_folder, is_link
 
 # Their programs ask first, or wait for a key, so the judge leaves these alone.

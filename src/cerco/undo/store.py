@@ -24,7 +24,7 @@ from collections.abc import Iterator
 
 from cerco.core.host import fs, light_json, locks
 from cerco.core.host.disk import real_path
-from cerco.core.host.files import Descriptor, remove_tree, write_all
+from cerco.core.host.files import Descriptor, Draft, draft_name, remove_tree, write_all
 from cerco.core.host.folders import digest, make_own_folder
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.text import printable, quoted
@@ -148,11 +148,9 @@ class CheckpointStore:
             return file.read(most)
 
     def write(self, name: str, data: bytes) -> None:
-        """Unlike `replace_file`, it drafts in `scratch/`, so a kill leaves no stray record."""
-        scratch = f"{self.folder}/scratch/{os.urandom(8).hex()}"
-        with Descriptor(fs.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as fd:
+        """The draft lies in `scratch/`, so that a kill leaves no stray record."""
+        with Draft(f"{self.folder}/{name}", at=f"{self.folder}/scratch/{draft_name()}") as fd:
             write_all(fd, data)
-        fs.rename(scratch, f"{self.folder}/{name}")
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):

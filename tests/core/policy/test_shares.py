@@ -2,7 +2,8 @@
 
 import pytest
 
-from cerco.core.policy.loader.shares import refuse_for_git, refuse_other_shares
+from cerco.core.git import checkouts
+from cerco.core.policy.loader.shares import refuse_other_shares
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
@@ -34,6 +35,6 @@ def test_a_share_cannot_hide_among_a_globs_alternatives():
 
 
 def test_gits_files_may_name_only_their_own_share():
-    refuse_for_git("//files.invalid/team/main/.git", ON_THE_SHARE)
+    checkouts.refuse_other_share("//files.invalid/team/main/.git", ON_THE_SHARE)
     with pytest.raises(PolicyError, match="drive letter"):
-        refuse_for_git("//files.invalid/team/main/.git", "/C:/project")
+        checkouts.refuse_other_share("//files.invalid/team/main/.git", "/C:/project")

@@ -18,7 +18,7 @@ import time
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, write_all
-from cerco.core.host.windows import console, nt
+from cerco.windows_host import console, nt
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

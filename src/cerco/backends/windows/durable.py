@@ -3,13 +3,12 @@
 import contextlib
 import os
 
+from cerco.core.host.files import Draft, write_all
+
 
 def write_durably(file: str, content: bytes) -> None:
-    """Unlike `replace_file`, it syncs, and names its draft so that an undo can find it."""
+    """The draft has a fixed name, so that an undo can find one that a crash has left."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(f"{file}.new")  # it may be a link, which an administrator must not write through
-    with open(f"{file}.new", "xb") as scratch:
-        scratch.write(content)
-        scratch.flush()
-        os.fsync(scratch.fileno())
-    os.replace(f"{file}.new", file)
+    with Draft(file, at=f"{file}.new", syncs=True) as fd:
+        write_all(fd, content)

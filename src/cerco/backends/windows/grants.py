@@ -11,9 +11,9 @@ from cerco.backends.windows.entries import ACCOUNT, AccessEntry, capability_sid,
 from cerco.backends.windows.win32.constants import DELETE
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors, child_of, is_within, name_of
-from cerco.core.host.winpaths import is_share
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule, RuleTable
+from cerco.windows_host.winpaths import is_share
 
 _SYSTEM_FOLDERS = ("windows", "program files", "program files (x86)")
 

@@ -18,11 +18,11 @@ from cerco.backends.windows.win32.calls import THIS_PROCESS, Win32Error, duplica
 from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
 from cerco.core.backend import Instance, ResourceUsage, SpawnRequest
 from cerco.core.denials import Denial
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import printable
 from cerco.core.policy.rules import DENY_EXEC
 from cerco.errors import SandboxError
+from cerco.windows_host import winpaths
 
 if sys.platform == "win32":
     import msvcrt

@@ -22,13 +22,14 @@ from cerco.backends.windows.win32 import containers, permissions, processes, tok
 from cerco.backends.windows.win32.calls import known_folder
 from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
 from cerco.core.backend import LaunchOptions
-from cerco.core.host import runtime, winpaths
+from cerco.core.host import runtime
 from cerco.core.host.folders import digest
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, say
 from cerco.errors import BackendError
 from cerco.requests import wire
 from cerco.requests.mailbox import Mailbox
+from cerco.windows_host import winpaths
 
 _OWNER_RIGHTS = "S-1-3-4"
 # Every policy hides these, and every sandbox has one.

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from cerco.backends.windows.durable import write_durably
 from cerco.backends.windows.entries import OWN_SID, AccessEntry
-from cerco.core.host import winpaths
+from cerco.windows_host import winpaths
 
 _PLACE = "swept"
 

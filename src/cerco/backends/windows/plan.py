@@ -8,11 +8,12 @@ from cerco.backends.windows.layout import Kind, Layout
 from cerco.core import coverage
 from cerco.core.backend import Instance, LaunchOptions, Overlay, UnavailableError
 from cerco.core.coverage import Coverage
-from cerco.core.host import runtime, winpaths
+from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import printable
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 _MOST_SIDS = 1000
 

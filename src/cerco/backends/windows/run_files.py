@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.grants import hides_profile
 from cerco.backends.windows.layout import Layout
-from cerco.core.host import runtime, winpaths
+from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
 from cerco.core.host.folders import INSIDE_VARIABLE
@@ -17,6 +17,7 @@ from cerco.core.policy.dotfiles.copying import DotfileCopy
 from cerco.core.policy.loader.view import may_copy
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
+from cerco.windows_host import winpaths
 
 RUNNER = "serve.py"
 _HOME = "tmp/home"

@@ -14,10 +14,10 @@ from cerco.backends.windows.store import WindowsState
 from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import tokens, users
 from cerco.core.backend import UnavailableError
-from cerco.core.host import winpaths
 from cerco.core.host.disk import look_at
 from cerco.core.host.text import printable
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 _ELEVATED = "in a terminal opened with Run as administrator"
 _FIX = f"Run `cerco setup` {_ELEVATED}."

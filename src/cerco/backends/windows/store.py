@@ -16,13 +16,13 @@ from cerco.backends.windows.entries import AccessEntry
 from cerco.backends.windows.journal import SetupJournal
 from cerco.backends.windows.machine import ThisMachine
 from cerco.backends.windows.sharing import Claim
-from cerco.core.host import winpaths
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
 from cerco.core.host.locks import LOCK_UN, flock, try_lock
 from cerco.core.host.text import say
 from cerco.core.policy.rules import Rule, RuleTable
+from cerco.windows_host import winpaths
 
 _LEASE = "lease"
 _TRIES_IN_SILENCE = 150
@@ -31,7 +31,7 @@ _TRIES_IN_SILENCE = 150
 def local_data() -> str:
     """The shell's own answer would follow %USERPROFILE%."""
     if sys.platform == "win32":
-        from cerco.core.host.windows.account import profile_folder
+        from cerco.windows_host.account import profile_folder
 
         if profile := profile_folder():
             return f"{profile}/AppData/Local"

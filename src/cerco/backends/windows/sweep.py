@@ -7,9 +7,9 @@ from cerco.backends.windows import acl
 from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.walk import Walk, shown
 from cerco.backends.windows.win32 import permissions
-from cerco.core.host import winpaths
 from cerco.core.host.text import printable
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 
 def sweep_drive(

@@ -5,8 +5,7 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows import reparse
+from cerco.windows_host import reparse, winpaths
 
 SECONDS_BETWEEN_WORDS = 5.0
 

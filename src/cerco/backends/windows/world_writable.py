@@ -9,8 +9,8 @@ from cerco.backends.windows.journal import SetupJournal
 from cerco.backends.windows.store import WindowsState
 from cerco.backends.windows.walk import Walk, children, shown
 from cerco.backends.windows.win32 import permissions
-from cerco.core.host import winpaths
 from cerco.errors import BackendError
+from cerco.windows_host import winpaths
 
 
 def local_drives() -> dict[str, bool]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cerco.core.host import winpaths
 from cerco.core.host.paths import is_within, parent_of
+from cerco.windows_host import winpaths
 
 # The sockets and the program by which Linux starts Windows programs; what all distributions
 # share; and the desktop's sockets.

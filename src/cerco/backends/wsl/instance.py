@@ -22,9 +22,9 @@ from cerco.backends.wsl.link import SANDBOX, PipeLink
 from cerco.core.backend import SpawnRequest
 from cerco.core.coverage import ENFORCED, Coverage
 from cerco.core.denials import Denial
-from cerco.core.host import winpaths
 from cerco.core.host.files import write_all
 from cerco.errors import BackendError, SandboxError
+from cerco.windows_host import winpaths
 
 _PATIENCE_SECONDS = 10
 _STRENGTH = {"none": 0, "partial": 1, "enforced": 2}

@@ -6,7 +6,7 @@
 import sys
 
 if sys.platform == "win32":
-    from cerco.core.host.windows import fs
+    from cerco.windows_host import fs
 else:
     import os as fs
 

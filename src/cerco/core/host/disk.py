@@ -36,8 +36,8 @@ _LOCKED = DiskEntry("locked")
 _DATA_VOLUME = "/System/Volumes/Data"
 
 if sys.platform == "win32":
-    from cerco.core.host.windows import aliases, handles
-    from cerco.core.host.windows.aliases import link_target
+    from cerco.windows_host import aliases, handles
+    from cerco.windows_host.aliases import link_target
 else:
     link_target = os.readlink
 

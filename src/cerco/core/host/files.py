@@ -102,8 +102,54 @@ def write_all(fd: int, data: bytes) -> None:
                 select.select([], [fd], [])
 
 
+def draft_name() -> str:
+    """A name for something that is about to be renamed into its place."""
+    return f".cerco-{os.urandom(6).hex()}"
+
+
+class Draft:
+    """Cerco's one atomic write: a new file that replaces `path` at the end of a `with` block.
+
+    The block writes to the descriptor. If it raises, the draft is removed and `path` stays as it
+    was. A link at `path` is replaced, not followed. The draft lies beside `path`, unless `at` names
+    another place on the same file system. With `syncs` the content also survives a power cut.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        *,
+        dir_fd: int | None = None,
+        at: str = "",
+        mode: int = 0o600,
+        syncs: bool = False,
+    ) -> None:
+        self._path, self._folder, self._syncs = path, dir_fd, syncs
+        self._draft = at or fs.path.join(fs.path.dirname(path), draft_name())
+        self._fd = fs.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=dir_fd)
+        self.is_wanted = True  # the block may clear this, to have the draft removed after all
+
+    def __enter__(self) -> int:
+        return self._fd
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        is_in_place = False
+        try:
+            # It is closed first, because a running sandbox's guard takes a file that is closed
+            # under its new name for one that a command has written to.
+            with Descriptor(self._fd):
+                if self._syncs and not error:
+                    os.fsync(self._fd)
+            if self.is_wanted and not error:
+                fs.rename(self._draft, self._path, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+                is_in_place = True
+        finally:
+            if not is_in_place:
+                fs.unlink(self._draft, dir_fd=self._folder)
+
+
 def replace_file(name: str, data: bytes, *, dir_fd: int | None = None, mode: int = 0o600) -> None:
-    """Give a file this content in one step. A link of that name is replaced, not followed.
+    """Give a file this content and exactly this mode, in one step.
 
     Without `dir_fd`, `name` is a resolved path.
     """
@@ -112,19 +158,9 @@ def replace_file(name: str, data: bytes, *, dir_fd: int | None = None, mode: int
         with open_folder(above or "/") as folder:
             replace_file(name, data, dir_fd=folder, mode=mode)
         return
-    scratch = f".cerco-{os.urandom(6).hex()}"
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    opened = Descriptor(fs.open(scratch, flags, 0o600, dir_fd=dir_fd))
-    try:
-        with opened as fd:
-            write_all(fd, data)
-            fs.fchmod(fd, mode)
-        # It is closed first, because a running sandbox's guard takes a file that is closed under
-        # its new name for one that a command has written to.
-        fs.rename(scratch, name, src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
-    except OSError:
-        fs.unlink(scratch, dir_fd=dir_fd)
-        raise
+    with Draft(name, dir_fd=dir_fd) as fd:
+        write_all(fd, data)
+        fs.fchmod(fd, mode)
 
 
 def unlock(folder: int) -> None:

@@ -13,6 +13,7 @@ from cerco.core.host.paths import named_by
 from cerco.core.host.text import printable
 from cerco.errors import SandboxError
 
+PROJECT_FILE = "cerco.toml"
 INSIDE_VARIABLE = "CERCO_SANDBOX"
 HOME_VARIABLE, _TEMPORARY = (
     ("USERPROFILE", "TEMP") if sys.platform == "win32" else ("HOME", "TMPDIR")
@@ -109,8 +110,8 @@ class Host(NamedTuple):
 
 
 if sys.platform == "win32":
-    from cerco.core.host.windows.account import profile_folder
-    from cerco.core.host.windows.account import user_name as user_name
+    from cerco.windows_host.account import profile_folder
+    from cerco.windows_host.account import user_name as user_name
 
     account_home = profile_folder
 else:

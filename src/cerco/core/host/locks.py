@@ -7,7 +7,7 @@ import sys
 from cerco.core.host import fs
 
 if sys.platform == "win32":
-    from cerco.core.host.windows.locking import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
+    from cerco.windows_host.locking import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
 else:
     from fcntl import LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, flock
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 IGNORES_CASE = sys.platform in ("win32", "darwin")
 
 if sys.platform == "win32":
-    from cerco.core.host import winpaths
+    from cerco.windows_host import winpaths
 
     typed, as_written, root_of = winpaths.internal, winpaths.written, winpaths.root_of
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from cerco.core import coverage
 from cerco.core.backend import Backend, LaunchOptions, Overlay, Plan
 from cerco.core.coverage import Coverage
+from cerco.core.git.checkouts import worktree_pointers
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
@@ -21,7 +22,6 @@ from cerco.core.linux.judged_mounts import for_mounts
 from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
 from cerco.core.linux.ruleset import probe_abi
 from cerco.core.policy.limits import in_force
-from cerco.core.policy.loader.checkouts import hidden_worktrees
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import plan_notes, run_setup
 from cerco.core.posix.home import PrivateHome
@@ -338,8 +338,9 @@ def compile_plan(
     sockets = sockets_to_mask(perimeter, disk)
     extra = run_files.replaced_settings(perimeter, disk)
     # Not the real file: git would work in that empty folder, and could commit that all is deleted.
-    for pointer in hidden_worktrees(perimeter.git_roots, perimeter.rules, disk):
-        extra.append(Mount("text", pointer, "This worktree is hidden by Cerco.\n"))
+    for pointer in worktree_pointers(perimeter.git_roots, disk):
+        if not perimeter.rules.governing(pointer).is_readable:
+            extra.append(Mount("text", pointer, "This worktree is hidden by Cerco.\n"))
     if overlay and perimeter.rules.is_writable(perimeter.workspace):
         layers = filter(None, (overlay.work, overlay.upper, overlay.held))
         extra.append(Mount("overlay", perimeter.workspace, "\0".join(layers)))

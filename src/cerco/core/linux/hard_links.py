@@ -18,7 +18,14 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from cerco.core.host.files import Descriptor, open_folder, open_regular, read_small, replace_file
+from cerco.core.host.files import (
+    Descriptor,
+    draft_name,
+    open_folder,
+    open_regular,
+    read_small,
+    replace_file,
+)
 from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable, say, shell_word
@@ -210,18 +217,18 @@ def _replace_by_copy(name: str, folder: int) -> None:
     """Another sandbox may be at work here, so both files are reached by their descriptors."""
     import shutil
 
-    scratch = f".cerco-{os.urandom(6).hex()}"
+    draft = draft_name()
     try:
-        with open_regular(name, dir_fd=folder) as source, _new_file(scratch, folder) as copy:
+        with open_regular(name, dir_fd=folder) as source, _new_file(draft, folder) as copy:
             shutil.copy2(f"/proc/self/fd/{source}", f"/proc/self/fd/{copy}")
             if name.startswith("pack-"):  # git syncs a pack too, before it gives it its name
                 os.fsync(copy)
             if not os.fstat(copy).st_nlink:
-                os.link(f"/proc/self/fd/{copy}", scratch, dst_dir_fd=folder)
-        os.rename(scratch, name, src_dir_fd=folder, dst_dir_fd=folder)
+                os.link(f"/proc/self/fd/{copy}", draft, dst_dir_fd=folder)
+        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
     except BaseException:
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(scratch, dir_fd=folder)
+            os.unlink(draft, dir_fd=folder)
         raise
 
 

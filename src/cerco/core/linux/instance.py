@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 
 from cerco.core.backend import Instance, LaunchOptions, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.denials import Denial
+from cerco.core.git.gitconfig import as_variables
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
@@ -25,7 +26,6 @@ from cerco.core.linux.command import LinuxCommand, pid_of
 from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.init import kernel, wire
 from cerco.core.linux.ruleset import PortRules, build_ruleset, rights_for
-from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import run_setup
 from cerco.core.posix.environment import environment

@@ -7,7 +7,7 @@ from itertools import islice
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import is_within, name_of, parent_of
-from cerco.core.policy.judge.editors import AGENTS_WORKTREES, is_agents_scratch
+from cerco.core.judge.editors import AGENTS_WORKTREES, is_agents_scratch
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import RuleTable
 

@@ -26,9 +26,9 @@ if sys.platform != "linux":
 if TYPE_CHECKING:
     from cerco.core.linux.emulation.emulator import Emulator
     from cerco.core.linux.emulation.plan import Emulation
+    from cerco.core.linux.notices import Notices
     from cerco.core.linux.observer.dispatch import Dispatcher
     from cerco.core.linux.observer.files import FileJudge
-    from cerco.core.linux.observer.notices import Notices
     from cerco.core.linux.observer.observer import Observer
     from cerco.core.linux.supervisor import Supervisor
 
@@ -127,8 +127,8 @@ class SeccompListener:
             self._running.release()
 
     def _new_dispatcher(self, stop: int) -> Dispatcher:
+        from cerco.core.linux.notices import Notices
         from cerco.core.linux.observer.dispatch import Dispatcher
-        from cerco.core.linux.observer.notices import Notices
 
         def observe(notice: tuple[int, ...]) -> None:
             self._loaded_observer().take(notice)
@@ -149,7 +149,7 @@ class SeccompListener:
         if self._emulation is None:
             return None
         from cerco.core.linux.emulation.emulator import Emulator
-        from cerco.core.linux.observer.notices import program_of
+        from cerco.core.linux.notices import program_of
 
         def explain(pid: int, path: str) -> None:
             if denial := self._file_judge().existing(pid, "attributes", path, follows=False):

@@ -21,7 +21,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from threading import RLock
 
-from cerco.core.host.files import Descriptor
+from cerco.core.host.files import Descriptor, draft_name
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.linux.copying import copy_attributes, copy_owner, opened_up
 from cerco.core.linux.git_command import git_command_of
@@ -104,11 +104,11 @@ def _copy_up(above: int, name: str) -> None:
             names = os.listdir(folder)
             for each in names:
                 _copy_up(folder, each)
-            with _new_folder(above) as (scratch, new):
-                copy_owner(status, scratch, above)
+            with _new_folder(above) as (draft, new):
+                copy_owner(status, draft, above)
                 try:
                     _move(names, folder, new)
-                    os.rename(scratch, name, src_dir_fd=above, dst_dir_fd=above)
+                    os.rename(draft, name, src_dir_fd=above, dst_dir_fd=above)
                 except OSError:
                     _move(os.listdir(new), new, folder)
                     raise
@@ -118,7 +118,7 @@ def _copy_up(above: int, name: str) -> None:
 @contextlib.contextmanager
 def _new_folder(above: int) -> Iterator[tuple[str, int]]:
     """It is removed afterwards, unless it has been renamed."""
-    name = f".cerco-{os.urandom(6).hex()}"
+    name = draft_name()
     os.mkdir(name, 0o700, dir_fd=above)
     try:
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW

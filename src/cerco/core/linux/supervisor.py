@@ -27,7 +27,7 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 if TYPE_CHECKING:
-    from cerco.core.linux.observer.notices import Notices, ProcessMemory
+    from cerco.core.linux.notices import Notices, ProcessMemory
 
 
 # For each call, the positions of its paths, each after that of its folder's descriptor, if any.
@@ -166,7 +166,7 @@ class Supervisor:
         try:
             while poll.poll() == [(listener, select.POLLIN)]:
                 if notices is None:  # most short runs never get this far
-                    from cerco.core.linux.observer.notices import Notices
+                    from cerco.core.linux.notices import Notices
 
                     notices = Notices(listener)
                 try:
@@ -205,7 +205,7 @@ class Supervisor:
     def _paths(self, name: str, pid: int, arguments: Sequence[int]) -> list[str]:
         """Empty if the call is certain to be no concern of the guard's."""
         if self._memory is None:
-            from cerco.core.linux.observer import notices
+            from cerco.core.linux import notices
 
             self._memory, self._absolute = notices.ProcessMemory(), notices.absolute
         places = _PATHS[name]

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from cerco.core.host.light_typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
-PROJECT_FILE = "cerco.toml"
 REGISTRIES = ("pip", "npm", "cargo", "go", "maven")
 SERVICES = ("trustd",)
 DISPLAYS = ("none", "private", "host")  # each grants more than the one before

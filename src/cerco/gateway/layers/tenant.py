@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cerco.core.host.folders import Host, make_own_folder
-from cerco.core.host.tenancy import HOST_RECORD as HOST_RECORD
-from cerco.core.host.tenancy import account_record, tenant_in
 from cerco.core.host.text import printable, quoted
 from cerco.errors import CercoError
 from cerco.gateway.database import Database
 from cerco.gateway.identity.tokens import TOKEN
 from cerco.gateway.refusal import Refusal
+from cerco.tenancy import HOST_RECORD as HOST_RECORD
+from cerco.tenancy import account_record, tenant_in
 
 
 class TenantError(CercoError):

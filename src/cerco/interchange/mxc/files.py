@@ -2,7 +2,6 @@
 
 import sys
 
-from cerco.core.host import winpaths
 from cerco.core.policy.rules import Level
 from cerco.interchange.draft import ImportedPolicy
 from cerco.interchange.files import FileRules, deepest
@@ -10,6 +9,7 @@ from cerco.interchange.keys import Table
 from cerco.interchange.mxc import baseline
 from cerco.interchange.mxc.keys import FILE_LISTS
 from cerco.interchange.places import ForeignPath, ForeignPaths, is_windows_path
+from cerco.windows_host import winpaths
 
 _ON_LINUX = ("bubblewrap", "lxc", "wslc")
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from cerco.backends.windows import acl
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32.calls import Win32Error, buffer_of, call, closing, sized
-from cerco.core.host import winpaths
+from cerco.windows_host import winpaths
 
 _SHARE_ALL = c.FILE_SHARE_READ | c.FILE_SHARE_WRITE | c.FILE_SHARE_DELETE
 _AS_ITSELF = c.FILE_FLAG_BACKUP_SEMANTICS | c.FILE_FLAG_OPEN_REPARSE_POINT

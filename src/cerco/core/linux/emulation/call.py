@@ -6,7 +6,7 @@ import os
 import sys
 
 from cerco.core.linux.init import kernel
-from cerco.core.linux.observer.notices import PATH_MAX, Notices, ProcessMemory
+from cerco.core.linux.notices import PATH_MAX, Notices, ProcessMemory
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -14,7 +14,7 @@ from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.emulation.devices import SharedMemory, Terminals
 from cerco.core.linux.emulation.plan import METADATA_CALLS, SOCKET_CALLS, Emulation
 from cerco.core.linux.init.kernel import AT_FDCWD
-from cerco.core.linux.observer.notices import Notices, ProcessMemory, absolute, program_of
+from cerco.core.linux.notices import Notices, ProcessMemory, absolute, program_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

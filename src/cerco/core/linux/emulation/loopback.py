@@ -23,8 +23,8 @@ from cerco.core.linux.emulation import tcp_table
 from cerco.core.linux.emulation.call import EmulatedCall, failure
 from cerco.core.linux.emulation.plan import Emulation
 from cerco.core.linux.init import kernel
+from cerco.core.linux.notices import program_of
 from cerco.core.linux.observer import sockets
-from cerco.core.linux.observer.notices import program_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -13,15 +13,15 @@ import struct
 import sys
 from collections.abc import Iterable, Iterator
 
+from cerco.core.git.checkouts import data_of
+from cerco.core.git.index_marks import IndexEntry, entries_of
+from cerco.core.git.objects import GitObjects
 from cerco.core.host.paths import ancestors, is_within
-from cerco.core.index_marks import IndexEntry, entries_of
+from cerco.core.judge.git_history import is_stored
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.partial_checkout import read_index
 from cerco.core.linux.init.kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, libc
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.checkouts import data_of
-from cerco.core.policy.loader.git_history import is_stored
-from cerco.core.policy.loader.git_objects import GitObjects
-from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -10,8 +10,8 @@ from typing import Any
 
 from cerco.core.agent_files import change_settings
 from cerco.core.host.folders import BEHIND_PRIVATE, kept_folder_in
+from cerco.core.judge.verdict import Version
 from cerco.core.policy.dotfiles.agents import CLAUDE_SETTINGS
-from cerco.core.policy.judge.verdict import Version
 from cerco.core.posix.home_lock import reachable
 
 # What its prompts and menus save there. Any other change, such as a hook, is held as usual.

@@ -16,6 +16,15 @@ from collections.abc import Iterable
 
 from cerco.core.host.files import Descriptor, open_folder
 from cerco.core.host.paths import name_of, parent_of
+from cerco.core.judge.inputs import in_any_case
+from cerco.core.judge.places import (
+    LONGEST_REFERENCE,
+    folders_that_would_read,
+    holds_git_data,
+    is_git_folder,
+    leaves_refs,
+    needs_inventory,
+)
 from cerco.core.linux.guard.watch import (
     IN_CREATE,
     IN_DELETE_SELF,
@@ -25,15 +34,6 @@ from cerco.core.linux.guard.watch import (
     Events,
     Watch,
 )
-from cerco.core.policy.judge.places import (
-    LONGEST_REFERENCE,
-    folders_that_would_read,
-    holds_git_data,
-    is_git_folder,
-    leaves_refs,
-    needs_inventory,
-)
-from cerco.core.policy.loader.judge_inputs import in_any_case
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

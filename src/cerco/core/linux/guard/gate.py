@@ -16,13 +16,13 @@ import time
 from collections.abc import Callable, Collection
 
 from cerco.core.denials import Denial
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import git_folder_of
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, replace_file
 from cerco.core.host.text import printable, shell_word
 from cerco.core.linux.guard import partial_checkout
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.loader.checkouts import git_folder_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

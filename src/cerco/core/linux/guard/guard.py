@@ -14,11 +14,13 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from cerco.core.denials import Denial, DenialCounts
+from cerco.core.git.checkouts import git_folder_of
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import name_of, parent_of
 from cerco.core.host.text import printable
+from cerco.core.judge.git_history import note_tips
 from cerco.core.linux import mounter
 from cerco.core.linux.guard.baseline import (
     Baseline,
@@ -42,8 +44,6 @@ from cerco.core.linux.guard.sites import judged_scope_of
 from cerco.core.linux.guard.sweep import BaselineDifference, Sweep, accept
 from cerco.core.linux.guard.watch import Events, Watch
 from cerco.core.linux.judged_mounts import MOST_IN_A_FOLDER
-from cerco.core.policy.loader.checkouts import git_folder_of
-from cerco.core.policy.loader.git_history import note_tips
 from cerco.core.policy.loader.policy_file import LARGEST_POLICY
 from cerco.core.policy.loader.trust import is_vouched_for
 from cerco.core.policy.perimeter import Perimeter

@@ -10,13 +10,13 @@ import os
 import sys
 from collections.abc import Callable, Collection
 
+from cerco.core.git.checkouts import git_folder_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors
+from cerco.core.judge import git_history
+from cerco.core.judge.inventory import Item
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.sites import Sites
-from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.checkouts import git_folder_of
 from cerco.core.policy.loader.git import MOST_WITH_RULES
 
 if sys.platform != "linux":

@@ -17,11 +17,12 @@ from cerco.core.host.files import open_folder, replace_file, unlock
 from cerco.core.host.folders import digest, kept_folder_in, make_own_folder
 from cerco.core.host.paths import abbreviate, name_of, parent_of
 from cerco.core.host.text import shell_word
+from cerco.core.judge import git_history
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.inventory import Item
+from cerco.core.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.linux.guard.repair import move_to_quarantine, name_in_quarantine, protection_denial
-from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
-from cerco.core.policy.loader import displaced, git_history
-from cerco.core.policy.loader.judge_inputs import DiskTree
+from cerco.core.policy.loader import displaced
 from cerco.errors import CercoError
 
 if sys.platform != "linux":

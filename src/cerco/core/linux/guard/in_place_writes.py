@@ -14,10 +14,10 @@ import sys
 from cerco.core.denials import Denial
 from cerco.core.host.files import read_small
 from cerco.core.host.paths import parent_of
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.inventory import Item
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.judged import JudgedFiles, has_writer
-from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

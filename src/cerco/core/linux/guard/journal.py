@@ -19,12 +19,12 @@ from cerco.core.host.files import Descriptor, read_small, remove_tree, replace_f
 from cerco.core.host.folders import digest, make_own_folder
 from cerco.core.host.light_typing import Any, NamedTuple
 from cerco.core.host.paths import is_within
+from cerco.core.judge.editors import STARTUP_FILES
+from cerco.core.judge.verdict import Version
 from cerco.core.linux import bundle
 from cerco.core.linux.guard.baseline import Baseline, Expectation
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.guard.sites import JudgedScope
-from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.verdict import Version
 from cerco.errors import BackendError
 
 if sys.platform != "linux":

@@ -18,10 +18,15 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 
 from cerco.core.denials import Denial
+from cerco.core.git.index import LARGEST_INDEX
 from cerco.core.host.files import open_regular
-from cerco.core.host.folders import kept_folder_in
+from cerco.core.host.folders import PROJECT_FILE, kept_folder_in
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within, parent_of
+from cerco.core.judge import git_history
+from cerco.core.judge.inputs import DiskTree, RecordedScope
+from cerco.core.judge.inventory import Item, Role, UserSettings
+from cerco.core.judge.verdict import PASSES, Verdict, Version, target_of, verdict
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.discovery import MISSING, Stamp, stamp_of
 from cerco.core.linux.guard.histories import (
@@ -32,12 +37,8 @@ from cerco.core.linux.guard.histories import (
     may_yet_be_stored,
 )
 from cerco.core.linux.guard.sites import JudgedScope, Sites, StampingTree
-from cerco.core.policy.judge.inventory import Item, Role, UserSettings
-from cerco.core.policy.judge.verdict import PASSES, Verdict, Version, target_of, verdict
-from cerco.core.policy.loader import displaced, git_history
-from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX, DiskTree, RecordedScope
+from cerco.core.policy.loader import displaced
 from cerco.core.policy.loader.trust import is_vouched_for
-from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import CercoError
 
 if sys.platform != "linux":

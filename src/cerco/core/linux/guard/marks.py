@@ -21,18 +21,18 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
-from cerco.core import index_marks
+from cerco.core.git import index_marks
+from cerco.core.git.index_marks import IndexEntry
 from cerco.core.held import Held, HeldChanges, version_of
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder
 from cerco.core.host.paths import is_within, name_of, parent_of
-from cerco.core.index_marks import IndexEntry
+from cerco.core.judge.git_history import blob_names
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.verdict import HELD_CONFLICT, Version
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.holding import BLANKS, is_blank, is_conflict
 from cerco.core.linux.guard.stand_ins import StandIns
-from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version
-from cerco.core.policy.loader.git_history import blob_names
-from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from cerco.core.held import Held, HeldChanges
 from cerco.core.host.paths import is_within
-from cerco.core.policy.judge.inventory import Item
-from cerco.core.policy.judge.verdict import Version
+from cerco.core.judge.inventory import Item
+from cerco.core.judge.verdict import Version
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -9,9 +9,9 @@ site's inventory is taken again as if that change had not happened, and must the
 from collections.abc import Collection, Mapping, Sequence
 
 from cerco.core.host.disk import Resolved
-from cerco.core.policy.judge.inventory import Item, UserSettings, inventory
-from cerco.core.policy.judge.places import Tree
-from cerco.core.policy.judge.verdict import Version
+from cerco.core.judge.inventory import Item, UserSettings, inventory
+from cerco.core.judge.places import Tree
+from cerco.core.judge.verdict import Version
 
 _NOWHERE = "/dev/null/none"
 

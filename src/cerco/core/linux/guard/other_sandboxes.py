@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from cerco.core.host.files import Descriptor, write_all
 from cerco.core.host.locks import try_lock
 from cerco.core.host.paths import ancestors, parent_of
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.guard.baseline import Baseline
 from cerco.core.linux.guard.journal import (
     GuardJournal,
@@ -21,7 +22,6 @@ from cerco.core.linux.guard.journal import (
     read_journal,
     using_name,
 )
-from cerco.core.policy.judge.verdict import Version
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

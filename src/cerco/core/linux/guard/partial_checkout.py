@@ -13,14 +13,14 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+from cerco.core.git.checkouts import data_of
+from cerco.core.git.index import LARGEST_INDEX
+from cerco.core.git.index_marks import IndexEntry, differences
+from cerco.core.git.objects import GitObjects
+from cerco.core.git.refs import head_of
 from cerco.core.host.files import read_small
 from cerco.core.host.paths import ancestors
-from cerco.core.index_marks import IndexEntry, differences
 from cerco.core.linux.git_command import git_command_of, parent_of_process
-from cerco.core.policy.loader.checkouts import data_of
-from cerco.core.policy.loader.git_objects import GitObjects
-from cerco.core.policy.loader.git_refs import head_of
-from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX
 
 UNKNOWN = b"unknown"  # for the blob of a commit that cannot be read
 _NO_STATUS = bytes(24)  # how an entry begins if git has not seen its file

@@ -21,20 +21,20 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from cerco.core.denials import Denial
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import git_folder_of, pointer_to
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor, open_folder, write_all
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import shell_word
+from cerco.core.judge.git_history import is_stored
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.inventory import CONFIG_NAMES
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.judged import JudgedFiles
 from cerco.core.linux.supervisor import GO_ON, REMOVING, RENAMING, CallHandler
-from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.inventory import CONFIG_NAMES
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.checkouts import git_folder_of, pointer_to
-from cerco.core.policy.loader.git_history import is_stored
-from cerco.core.policy.loader.judge_inputs import DiskTree
 from cerco.core.policy.rules import RuleTable
 
 if sys.platform != "linux":
@@ -333,7 +333,7 @@ class Replacer(CallHandler):
             raise PermissionError(errno.EPERM, reason)
 
     def _refuse_for_stand_in(self, path: str, operation: str, pid: int) -> None:
-        from cerco.core.linux.observer.notices import program_of
+        from cerco.core.linux.notices import program_of
 
         reason = "the version that git brought is held, and this would take its stand-in for it"
         fix = self._judged.holder.advice_for_stand_in(path)

@@ -18,6 +18,12 @@ from cerco.core.host.files import open_folder, read_small, replace_file, unlock
 from cerco.core.host.folders import Host, kept_folder_in, make_own_folder
 from cerco.core.host.light_typing import NamedTuple
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
+from cerco.core.judge import git_history
+from cerco.core.judge.editors import STARTUP_FILES
+from cerco.core.judge.inputs import DiskTree, own_configs, read_person
+from cerco.core.judge.inventory import Item, UserSettings, inventory, names_of_interest
+from cerco.core.judge.places import SearchedFolders
+from cerco.core.judge.verdict import LARGEST_JUDGED, Version
 from cerco.core.linux.guard.discovery import (
     MISSING,
     RepositoryFinder,
@@ -28,13 +34,7 @@ from cerco.core.linux.guard.discovery import (
     stamp_of,
 )
 from cerco.core.linux.guard.watch import Events, Watch
-from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import Item, UserSettings, inventory, names_of_interest
-from cerco.core.policy.judge.places import SearchedFolders
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
-from cerco.core.policy.loader import git_history
 from cerco.core.policy.loader.git import denied_in_work_tree
-from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs, read_person
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.errors import CercoError

@@ -9,7 +9,7 @@ the command line tells the two apart.
 
 from collections.abc import Mapping
 
-from cerco.core.index_marks import differences
+from cerco.core.git.index_marks import differences
 from cerco.core.linux.git_command import git_command_of
 from cerco.core.linux.guard.partial_checkout import read_index
 

@@ -19,9 +19,9 @@ from collections.abc import Mapping
 
 from cerco.core.held import Held, HeldChanges, install, remove_stand_in, version_of
 from cerco.core.host.files import read_small
+from cerco.core.judge.inputs import DiskTree
+from cerco.core.judge.verdict import Version
 from cerco.core.linux.git_command import git_command_of
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.judge_inputs import DiskTree
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

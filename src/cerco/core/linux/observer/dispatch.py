@@ -16,10 +16,10 @@ from cerco.core.host.files import Descriptor
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, seccomp
 from cerco.core.linux.init import wire
+from cerco.core.linux.notices import Notices
 from cerco.core.linux.observer import fast_path
 from cerco.core.linux.observer.calls import CallLayout
 from cerco.core.linux.observer.fast_path import CallCheck, FastPath, Notice, Orders
-from cerco.core.linux.observer.notices import Notices
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule
 

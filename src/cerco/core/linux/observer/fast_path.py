@@ -16,7 +16,7 @@ from time import monotonic
 
 from cerco.core.linux.init import kernel, wire
 from cerco.core.linux.init.kernel import AT_SYMLINK_NOFOLLOW
-from cerco.core.linux.observer.notices import CURRENT_FOLDER, Notices, ProcessMemory
+from cerco.core.linux.notices import CURRENT_FOLDER, Notices, ProcessMemory
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

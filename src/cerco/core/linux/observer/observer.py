@@ -15,17 +15,17 @@ from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, ConnectAttempt, Observa
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
 from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
-from cerco.core.linux.observer import sockets
-from cerco.core.linux.observer.calls import CallLayout
-from cerco.core.linux.observer.fast_path import WRITING, Notice, open_inside
-from cerco.core.linux.observer.files import FileJudge
-from cerco.core.linux.observer.notices import (
+from cerco.core.linux.notices import (
     Notices,
     ProcessMemory,
     absolute,
     is_init,
     program_of,
 )
+from cerco.core.linux.observer import sockets
+from cerco.core.linux.observer.calls import CallLayout
+from cerco.core.linux.observer.fast_path import WRITING, Notice, open_inside
+from cerco.core.linux.observer.files import FileJudge
 from cerco.core.linux.observer.writes import FailedWrites
 from cerco.core.linux.seccomp import number_of
 from cerco.core.linux.supervisor import Supervisor

@@ -126,7 +126,7 @@ def _is_bound_on_host(target: str) -> bool:
 def _is_free_or_held_inside(target: str, pid: int) -> bool:
     """Whether nobody holds it, or a process beneath the same init does."""
     from cerco.core.linux.init.tree import snapshot
-    from cerco.core.linux.observer.notices import is_init
+    from cerco.core.linux.notices import is_init
 
     wanted = {f"socket:[{inode}]" for inode in _bound_as(target)}
     children = snapshot()

@@ -19,10 +19,10 @@ from cerco.core.host.files import read_small
 from cerco.core.host.folders import digest
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import decoded
+from cerco.core.judge.editors import read_jsonc
 from cerco.core.policy.agents import AGENTS, placeholder_of
 from cerco.core.policy.dotfiles import secrets
 from cerco.core.policy.dotfiles.copying import Table, is_listed, parse_toml, parse_yaml
-from cerco.core.policy.judge.editors import read_jsonc
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import claims_of, read_login, token_at
 from cerco.core.policy.perimeter import Perimeter

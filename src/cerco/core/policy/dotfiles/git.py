@@ -3,12 +3,12 @@
 import os
 import re
 
+from cerco.core.git import gitconfig
+from cerco.core.git.gitconfig import TEXT_FILES, Setting
 from cerco.core.host.folders import digest
-from cerco.core.policy import gitconfig
+from cerco.core.judge.inventory import expand
 from cerco.core.policy.dotfiles.copying import DotfileCopy
 from cerco.core.policy.dotfiles.secrets import has_secret_argument, holds_secret
-from cerco.core.policy.gitconfig import TEXT_FILES, Setting
-from cerco.core.policy.judge.inventory import expand
 
 _WHOLE_SECTIONS = """
     add advice alias am apply blame branch checkout clean clone color column commit diff difftool

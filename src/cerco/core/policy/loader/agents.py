@@ -7,6 +7,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import named_by
+from cerco.core.host.text import decoded
 from cerco.core.policy.agents import AGENTS, ApiKey, placeholder_of
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import LOGINS, read_login
@@ -197,7 +198,7 @@ def _keys_in_dotenv(perimeter: Perimeter, variables: set[str], disk: Disk) -> li
     path = disk.resolve(f"{perimeter.workspace}/.env").path
     try:
         is_shown = perimeter.rules.governing(path).is_readable
-        text = read_small(path, _LARGEST_TEXT).decode("utf-8-sig", "replace") if is_shown else ""
+        text = decoded(read_small(path, _LARGEST_TEXT), "replace") if is_shown else ""
     except OSError:
         return []
     found = re.findall(r"""(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?[^\s"'#]""", text)

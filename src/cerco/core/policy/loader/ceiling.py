@@ -18,7 +18,7 @@ from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
 if sys.platform == "win32":
-    from cerco.core.host.windows.ownership import flaw_of
+    from cerco.windows_host.ownership import flaw_of
 
 ADMINISTRATOR = 0
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from cerco.core.git.gitconfig import as_variables
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
 from cerco.core.policy.disposable import IMAGE, DisposableSpec
-from cerco.core.policy.gitconfig import as_variables
 from cerco.core.policy.loader.resolve import load_perimeter
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Settings, Source

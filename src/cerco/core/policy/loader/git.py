@@ -10,16 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
-from cerco.core.host.light_typing import Literal, NamedTuple
-from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
-from cerco.core.host.text import printable
-from cerco.core.policy.gitconfig import TEXT_FILES, Setting, file_named_by
-from cerco.core.policy.judge.editors import HOOK_MANAGERS
-from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
-from cerco.core.policy.judge.settings import scripts_named_by
-from cerco.core.policy.loader.checkouts import (
+from cerco.core.git.checkouts import (
     first_line,
     git_folder_of,
     joined,
@@ -29,12 +20,20 @@ from cerco.core.policy.loader.checkouts import (
     tracks,
     work_trees_in,
 )
-from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs
+from cerco.core.git.gitconfig import TEXT_FILES, Setting, file_named_by
+from cerco.core.host.disk import Disk
+from cerco.core.host.folders import PROJECT_FILE, Host
+from cerco.core.host.light_typing import Literal, NamedTuple
+from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
+from cerco.core.host.text import printable
+from cerco.core.judge.editors import HOOK_MANAGERS
+from cerco.core.judge.inputs import DiskTree, own_configs
+from cerco.core.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
+from cerco.core.judge.settings import scripts_named_by
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.rules import RuleTable
-from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import PolicyError
 
 _MOST_FOLDERS = 5000

@@ -9,16 +9,16 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import data_of, git_folder_of, tops_above
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import parent_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.inventory import includes_in
-from cerco.core.policy.judge.settings import folder_named_by
-from cerco.core.policy.loader import git_history
-from cerco.core.policy.loader.checkouts import data_of, git_folder_of, tops_above
-from cerco.core.policy.loader.judge_inputs import DiskTree, own_configs
+from cerco.core.judge import git_history
+from cerco.core.judge.inputs import DiskTree, own_configs
+from cerco.core.judge.inventory import includes_in
+from cerco.core.judge.settings import folder_named_by
 from cerco.core.policy.settings import Settings, Source
 
 LOGIN_VARIABLE = "CERCO_GIT_LOGIN_"

@@ -16,16 +16,16 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import first_line
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import CLOCK_TICK_NS, read_small
 from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.core.host.text import printable, shell_word
-from cerco.core.policy import gitconfig
+from cerco.core.judge.inventory import CONFIG_NAMES, HOOK_NAMES, join
+from cerco.core.judge.settings import SCRIPT_ENDINGS
 from cerco.core.policy.dotfiles.secrets import holds_secret, redacted
-from cerco.core.policy.judge.inventory import CONFIG_NAMES, HOOK_NAMES, join
-from cerco.core.policy.judge.settings import SCRIPT_ENDINGS
-from cerco.core.policy.loader.checkouts import first_line
 from cerco.core.policy.loader.git import GitLayout, UsedPath
 from cerco.core.policy.loader.toolchains import Toolchains
 from cerco.core.policy.perimeter import Perimeter

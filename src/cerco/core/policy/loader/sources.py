@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import sys
 
+from cerco.core.git.checkouts import tops_above
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host
+from cerco.core.host.folders import PROJECT_FILE, Host
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of
 from cerco.core.host.text import printable
 from cerco.core.policy.loader import displaced
-from cerco.core.policy.loader.checkouts import tops_above
 from cerco.core.policy.loader.policy_file import read_policy_file
 from cerco.core.policy.loader.trust import TrustStore, trust_command
 from cerco.core.policy.loader.workspace import absolute
-from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError, TrustError
 
 KEPT = " (as before a checkout)"
 if sys.platform == "win32":
-    from cerco.core.host.windows.account import system_drive
+    from cerco.windows_host.account import system_drive
 
     # Not %ProgramData%, which the user could set to a folder that has none.
     CEILING_FILE = f"{system_drive()}/ProgramData/cerco/ceiling.toml"

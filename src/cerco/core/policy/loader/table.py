@@ -6,16 +6,16 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from cerco.core.git.checkouts import worktree_pointers
 from cerco.core.host import fs, runtime
 from cerco.core.host.disk import Disk
-from cerco.core.host.folders import Host, UserFolders
+from cerco.core.host.folders import PROJECT_FILE, Host, UserFolders
 from cerco.core.host.paths import ancestors, child_of, is_within, named_by, search_path
 from cerco.core.host.text import printable
+from cerco.core.judge.editors import AGENTS_WORKTREES, STARTUP_FILES
 from cerco.core.policy import presets
 from cerco.core.policy.decide import SEALED, reason_for
 from cerco.core.policy.dotfiles import Dotfile
-from cerco.core.policy.judge.editors import AGENTS_WORKTREES, STARTUP_FILES
-from cerco.core.policy.loader.checkouts import hidden_worktrees
 from cerco.core.policy.loader.git import GitLayout, missing_from
 from cerco.core.policy.loader.tool_settings import (
     existing_files,
@@ -27,7 +27,6 @@ from cerco.core.policy.loader.toolchains import Toolchains
 from cerco.core.policy.loader.view import PROJECT_ENVIRONMENTS
 from cerco.core.policy.presets import BASE, PRESETS, WITH_SETTINGS
 from cerco.core.policy.rules import BUILT_IN, Level, Rule, RuleTable
-from cerco.core.policy.settings import PROJECT_FILE
 from cerco.errors import PolicyError, UsageError
 
 _STRICTNESS = {"write": 0, "read": 1, "deny": 2}
@@ -40,7 +39,7 @@ _GRANTABLE_DEVICES = ("/dev/shm", "/dev/pts")
 
 
 if sys.platform == "win32":
-    from cerco.core.host.windows.account import system_drive, windows_folder
+    from cerco.windows_host.account import system_drive, windows_folder
 
     _SYSTEM_PLACES = {"$windows": windows_folder(), "$drive": system_drive()}
 else:
@@ -164,7 +163,8 @@ class TableBuilder:
             missing = judged_by_now(missing, self._git, self._host.state_folder, self._disk)
             show_outside(missing, table, found, self._disk)
         if sys.platform == "win32":  # elsewhere git can tell that a hidden file is there
-            found.paths |= dict.fromkeys(hidden_worktrees(self._git.roots, table, self._disk))
+            pointers = worktree_pointers(self._git.roots, self._disk)
+            found.paths |= dict.fromkeys(p for p in pointers if not table.governing(p).is_readable)
         for path in sorted(found.paths, key=len):
             self._fit(Rule(path, "read", "toolchain"), table)
         self._installations_links = tuple(found.links)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cerco.core.git.checkouts import other_work_trees, tops_above
 from cerco.core.host import fs, light_json
 from cerco.core.host.disk import Disk, look_at, real_path
 from cerco.core.host.files import read_small, replace_file
-from cerco.core.host.folders import Host, digest, fingerprint, make_own_folder
+from cerco.core.host.folders import PROJECT_FILE, Host, digest, fingerprint, make_own_folder
 from cerco.core.host.light_typing import Any
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted, shell_word
 from cerco.core.policy.limits import defaults, is_looser
-from cerco.core.policy.loader.checkouts import other_work_trees, tops_above
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
-from cerco.core.policy.settings import PROJECT_FILE, Settings, Source
+from cerco.core.policy.settings import Settings, Source
 from cerco.errors import TrustError
 from cerco.version import __version__
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cerco.core.host import winpaths
+from cerco.windows_host import winpaths
 
 
 @pytest.mark.parametrize(

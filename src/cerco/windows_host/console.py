@@ -4,7 +4,7 @@ import ctypes
 import msvcrt
 import sys
 
-from cerco.core.host.windows.nt import kernel32
+from cerco.windows_host.nt import kernel32
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

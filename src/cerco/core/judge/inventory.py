@@ -11,13 +11,14 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
+from cerco.core.git import gitconfig
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host import fs
+from cerco.core.host.folders import PROJECT_FILE
 from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.host.paths import ancestors, child_of, is_within, name_of, parent_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
-from cerco.core.policy.judge.places import (
+from cerco.core.judge.editors import HOOK_MANAGERS, STARTUP_FILES, is_agents_scratch
+from cerco.core.judge.places import (
     SearchedFolders,
     Tree,
     is_git_folder,
@@ -25,12 +26,11 @@ from cerco.core.policy.judge.places import (
     is_risky_reference,
     may_become_git_folder,
 )
-from cerco.core.policy.judge.settings import (
+from cerco.core.judge.settings import (
     addresses_in,
     folder_named_by,
     scripts_named_by,
 )
-from cerco.core.policy.settings import PROJECT_FILE
 
 Role = Literal[
     "config",  # a git folder's own
@@ -147,7 +147,7 @@ def readings_of(path: str, folder: str, home: str) -> list[str]:
 
 def join(folder: str, path: str) -> str:
     if sys.platform == "win32":
-        from cerco.core.host import winpaths
+        from cerco.windows_host import winpaths
 
         # Looking at a share logs in there, so another server's is taken for nothing at all.
         with contextlib.suppress(ValueError):

@@ -8,9 +8,9 @@ import hashlib
 import os
 import zlib
 
+from cerco.core.git.index import read_offset
 from cerco.core.host import fs
 from cerco.core.host.files import open_regular, read_small
-from cerco.core.policy.judge.index import read_offset
 
 _LARGEST_OBJECT = 16 << 20
 _MOST_CACHED = 64 << 20

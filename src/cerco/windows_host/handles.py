@@ -9,8 +9,7 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows import nt, reparse
+from cerco.windows_host import nt, reparse, winpaths
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

@@ -9,8 +9,13 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator
 
-from cerco.core.policy import gitconfig
+from cerco.core.git import gitconfig
 
+LARGEST_INDEX = 1 << 30
+HASH_LENGTHS = (20, 32)  # SHA-1 and SHA-256. Only the repository's config says which it has.
+# Version 4 leaves out what a name shares with the last one, so a small index that was made by hand
+# could spell terabytes of names. An honest one spells less than its own size.
+_MOST_EXPANSION = 16
 _WAYS_OUT = (b"/../", b"/.git/", b"\0//")
 
 
@@ -71,9 +76,12 @@ def _suffix_at(index: bytes, entry: int, hash_length: int) -> int:
 
 
 def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's name, start and end. A split index has empty names."""
+    """Each entry's name, start and end. A split index has empty names.
+
+    Raises ValueError or IndexError if the index is damaged, or has another hash length.
+    """
     version, count = int.from_bytes(index[4:8]), int.from_bytes(index[8:12])
-    at, name = 12, b""
+    at, name, room = 12, b"", _MOST_EXPANSION * len(index) + (1 << 20)
     for _ in range(count):
         flags = at + 40 + hash_length
         start = flags + (4 if index[flags] & 0x40 else 2)
@@ -85,9 +93,23 @@ def index_entries(index: bytes, hash_length: int) -> Iterator[tuple[bytes, int, 
         name = kept + index[start:end]
         if b"\0" in name or index[end] or length < len(kept):
             raise ValueError("a name whose length is wrong")
+        room -= len(name)
+        if room < 0:
+            raise ValueError("names that are far longer than the index")
         following = end + 1 if version == 4 else end + 1 + (at - end - 1) % 8
         yield name, at, following
         at = following
+
+
+def extensions_in(data: bytes) -> dict[bytes, bytes]:
+    """By signature. `data` is the part of an index between its entries and its checksum."""
+    found, at = {}, 0
+    while at < len(data):
+        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
+        if end > len(data):
+            raise ValueError("an extension that is cut short")
+        found[data[at : at + 4]], at = data[at + 8 : end], end
+    return found
 
 
 def read_offset(data: bytes, at: int) -> tuple[int, int]:

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import islice
 
+from cerco.core.git import gitconfig
+from cerco.core.git.gitconfig import Setting
+from cerco.core.git.index import stays_in_work_tree
 from cerco.core.host.light_typing import NamedTuple, Protocol
 from cerco.core.host.paths import ancestors, name_of, parent_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.editors import changes_only_inert_keys
-from cerco.core.policy.judge.index import stays_in_work_tree
-from cerco.core.policy.judge.inventory import (
+from cerco.core.judge.editors import changes_only_inert_keys
+from cerco.core.judge.inventory import (
     MOST_CONFLICTS,
     Item,
     conflicts_in,
@@ -21,15 +21,15 @@ from cerco.core.policy.judge.inventory import (
     places_of,
     pointed_at,
 )
-from cerco.core.policy.judge.places import Tree
-from cerco.core.policy.judge.settings import (
+from cerco.core.judge.places import Tree
+from cerco.core.judge.settings import (
     ADDRESSES,
     REMOTE_NAMES,
     folder_named_by,
     without_active_changes,
 )
 
-LARGEST_JUDGED = 4 << 20
+LARGEST_JUDGED = gitconfig.LARGEST_CONFIG
 # The stand-in for a file with a conflict. No format can be read past its first line.
 HELD_CONFLICT = b"""<<<<<<< This file has a conflict, which Cerco holds. See cerco diff --held.
 =======

@@ -9,8 +9,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Iterator
 
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
+from cerco.core.git import gitconfig
+from cerco.core.git.gitconfig import Setting
 
 _ALL = "*"
 # By family. None of these starts a program, names a file, or sends a secret anywhere.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from cerco.core.policy.gitconfig import parse, rewrite
+from cerco.core.git.gitconfig import parse, rewrite
 
 
 def joined(*pieces, most):

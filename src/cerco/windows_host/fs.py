@@ -14,9 +14,8 @@ import time
 from collections.abc import Iterator
 from stat import S_ISDIR, S_ISLNK
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows import fspath, handles, nt, reparse
-from cerco.core.host.windows.handles import Name, opened
+from cerco.windows_host import fspath, handles, nt, reparse, winpaths
+from cerco.windows_host.handles import Name, opened
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cerco.core.host.windows import reparse, sddl
+from cerco.windows_host import reparse, sddl
 
 JUNCTION, SYMLINK = reparse.IO_REPARSE_TAG_MOUNT_POINT, reparse.IO_REPARSE_TAG_SYMLINK
 

@@ -20,19 +20,10 @@ import os
 import time
 from collections import deque
 
-from cerco.core.host import fs
-from cerco.core.host.disk import real_path
-from cerco.core.host.files import Descriptor, read_small, write_all
-from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
-from cerco.core.host.light_typing import TYPE_CHECKING
-from cerco.core.host.paths import ancestors, is_within
-from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.index import index_entries
-from cerco.core.policy.judge.inventory import Item, join
-from cerco.core.policy.judge.settings import addresses_in, folder_named_by
-from cerco.core.policy.judge.verdict import Version
-from cerco.core.policy.loader.checkouts import read_config
-from cerco.core.policy.loader.git_refs import (
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import read_config
+from cerco.core.git.index import index_entries
+from cerco.core.git.refs import (
     git_folders_of,
     is_object_name,
     last_fetched,
@@ -40,9 +31,18 @@ from cerco.core.policy.loader.git_refs import (
     pushed_to,
     tips_of,
 )
+from cerco.core.host import fs
+from cerco.core.host.disk import real_path
+from cerco.core.host.files import Descriptor, read_small, write_all
+from cerco.core.host.folders import digest, fingerprint, kept_folder_in, make_own_folder
+from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.paths import ancestors, is_within
+from cerco.core.judge.inventory import Item, join
+from cerco.core.judge.settings import addresses_in, folder_named_by
+from cerco.core.judge.verdict import Version
 
 if TYPE_CHECKING:
-    from cerco.core.policy.loader.git_objects import GitObjects
+    from cerco.core.git.objects import GitObjects
 
 _FOLDER = "git-1"  # the number is the version of the format
 _PERSON, _AGENT = b"p", b"a"
@@ -264,7 +264,7 @@ def was_always_there(state_folder: str, workspace: str, item: Item) -> bool:
 
 def is_stored(data: str, version: Version) -> bool:
     """Whether the repository has this content at all, in anybody's commit."""
-    from cerco.core.policy.loader.git_objects import GitObjects
+    from cerco.core.git.objects import GitObjects
 
     objects = GitObjects(data)
     return any(objects.read(name) for name in blob_names(version))
@@ -272,7 +272,7 @@ def is_stored(data: str, version: Version) -> bool:
 
 def is_committed(state_folder: str, data: str, path: str, version: Version, seconds: float) -> bool:
     """`path` is relative to the work tree. Raises TimeoutError if it takes longer to tell."""
-    from cerco.core.policy.loader.git_objects import GitObjects
+    from cerco.core.git.objects import GitObjects
 
     seen_when_held = _lines(_file_on_held(state_folder, data, path, version))
     count = int(seen_when_held[0]) if seen_when_held else None
@@ -364,7 +364,7 @@ class _Search:
 
 
 def blob_names(version: Version) -> set[bytes]:
-    from cerco.core.policy.loader.git_objects import object_name
+    from cerco.core.git.objects import object_name
 
     contents = {version.content}
     if version.content.count(b"\r\n") == version.content.count(b"\n"):

@@ -7,8 +7,7 @@ import stat
 import sys
 from posixpath import basename, dirname, normpath, relpath, split
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows import handles, nt
+from cerco.windows_host import handles, nt, winpaths
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

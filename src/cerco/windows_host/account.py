@@ -4,8 +4,8 @@ import ctypes
 import sys
 from ctypes import byref, wintypes
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows.nt import failure, kernel32
+from cerco.windows_host import winpaths
+from cerco.windows_host.nt import failure, kernel32
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

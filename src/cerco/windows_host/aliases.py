@@ -5,8 +5,7 @@ import errno
 import os
 import sys
 
-from cerco.core.host import winpaths
-from cerco.core.host.windows import fs, handles, nt
+from cerco.windows_host import fs, handles, nt, winpaths
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

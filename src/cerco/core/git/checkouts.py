@@ -6,16 +6,15 @@ import os
 import sys
 from collections.abc import Iterable
 
+from cerco.core.git import gitconfig
+from cerco.core.git.index import LARGEST_INDEX
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, is_within, name_of, parent_of, root_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED
-from cerco.core.policy.rules import RuleTable
-
-_LARGEST_INDEX = 1 << 30
+from cerco.core.host.text import quoted
+from cerco.errors import PolicyError
 
 
 def tops_above(workspace: str, host: Host, disk: Disk) -> list[str]:
@@ -44,7 +43,7 @@ def _is_own(path: str) -> bool:
 def tracks(top: str, folder: str, disk: Disk) -> bool:
     """Whether the index names a file in this folder. A compressed index may hide that it does."""
     try:
-        index = read_small(f"{git_folder_of(top, disk)}/index", _LARGEST_INDEX)
+        index = read_small(f"{git_folder_of(top, disk)}/index", LARGEST_INDEX)
     except OSError:
         return False
     return os.fsencode(folder[len(top) + 1 :]) + b"/" in index
@@ -72,11 +71,10 @@ def pointer_to(git_folder: str, disk: Disk) -> str | None:
     return pointer if is_linked else None
 
 
-def hidden_worktrees(git_roots: Iterable[str], rules: RuleTable, disk: Disk) -> list[str]:
-    """Their `.git` files. Git takes a worktree without one for gone, and prunes its index."""
+def worktree_pointers(git_roots: Iterable[str], disk: Disk) -> list[str]:
+    """The `.git` file of each linked worktree. Git prunes the index of one that lacks its file."""
     folders = (f"{r}/worktrees/{name}" for r in git_roots for name in disk.names(f"{r}/worktrees"))
-    pointers = filter(None, (pointer_to(folder, disk) for folder in folders))
-    return [path for path in pointers if not rules.governing(path).is_readable]
+    return [pointer for folder in folders if (pointer := pointer_to(folder, disk))]
 
 
 def git_folder_of(top: str, disk: Disk) -> str | None:
@@ -127,7 +125,7 @@ def _pointed_at(top: str, disk: Disk) -> str | None:
 
 def read_config(path: str) -> list[gitconfig.Setting]:
     try:
-        return gitconfig.parse_leniently(read_small(path, LARGEST_JUDGED))
+        return gitconfig.parse_leniently(read_small(path, gitconfig.LARGEST_CONFIG))
     except (OSError, ValueError):
         return []
 
@@ -139,10 +137,19 @@ def work_trees_in(settings: list[gitconfig.Setting]) -> list[str]:
 def joined(folder: str, written: str) -> str:
     """Where a path in one of git's files leads."""
     if sys.platform == "win32":
-        from cerco.core.policy.loader.shares import refuse_for_git
-
-        refuse_for_git(written, folder)
+        refuse_other_share(written, folder)
     return fs.path.join(folder, written)
+
+
+def refuse_other_share(written: str, folder: str) -> None:
+    """On Windows, merely resolving a path on a share would log in to that server."""
+    from cerco.windows_host import winpaths
+
+    if winpaths.names_another_share(written, folder):
+        raise PolicyError(
+            f"git's files in {quoted(folder)} lead to {quoted(written)}, a network share. If you "
+            "know that server, give the share a drive letter and name it by that."
+        )
 
 
 def first_line(path: str) -> str:

@@ -6,7 +6,7 @@ import msvcrt
 import struct
 import sys
 
-from cerco.core.host.windows import nt
+from cerco.windows_host import nt
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

@@ -31,6 +31,14 @@ def is_another_share(path: str, than: str) -> bool:
     return is_share(path) and root_of(path).lower() != root_of(than).lower()
 
 
+def names_another_share(written: str, than: str) -> bool:
+    """The same for a path as a file has it written."""
+    try:
+        return is_another_share(internal(written), than)
+    except ValueError:
+        return False  # it names no file, so nothing will look at it
+
+
 def root_of(path: str) -> str:
     """The drive or share that an internal path is on."""
     return "/".join(path.split("/")[: 4 if is_share(path) else 2])

@@ -11,16 +11,16 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from cerco.core.host.disk import Disk
-from cerco.core.host.files import Descriptor
-from cerco.core.host.paths import ancestors, is_within, parent_of
-from cerco.core.policy.loader.checkouts import (
+from cerco.core.git.checkouts import (
     git_folder_of,
     joined,
     pointer_to,
     read_config,
     work_trees_in,
 )
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import Descriptor
+from cerco.core.host.paths import ancestors, is_within, parent_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")

@@ -5,11 +5,11 @@ import struct
 
 import pytest
 
+from cerco.core.git.gitconfig import parse
 from cerco.core.host.disk import Resolved
-from cerco.core.policy.gitconfig import parse
-from cerco.core.policy.judge.inventory import UserSettings, inventory
-from cerco.core.policy.judge.places import SearchedFolders
-from cerco.core.policy.judge.verdict import HELD_CONFLICT, Version, verdict
+from cerco.core.judge.inventory import UserSettings, inventory
+from cerco.core.judge.places import SearchedFolders
+from cerco.core.judge.verdict import HELD_CONFLICT, Version, verdict
 
 REPOSITORY = {".git/HEAD": "", ".git/objects/x": "", ".git/config": ""}
 MINE = "#!/bin/sh\nmine\n"
@@ -119,6 +119,13 @@ def index(*names, version=2, extensions=b""):
 def offsets(end, block):
     """The extensions by which several threads read an index of one entry, which ends at 76."""
     return struct.pack(">4s4I4sII20s", b"IEOT", 12, 1, block, 1, b"EOIE", 24, end, b"")
+
+
+def index_of_endless_names(count=2000):
+    """Each entry of version 4 repeats the last one's name of a megabyte, in 65 bytes."""
+    start = bytes(60) + b"\x0f\xff\0"
+    entries = start + b"a" * (1 << 20) + b"\0" + (start + b"a\0") * (count - 1)
+    return b"DIRC" + (4).to_bytes(4) + count.to_bytes(4) + entries + bytes(20)
 
 
 def index_with_misleading_block():
@@ -433,6 +440,7 @@ CASES = {
         [".git/index"],
     ),
     "one with a name too long": ({".git/index": index(b".git/annex\0")}, [".git/index"]),
+    "one that spells gigabytes": ({".git/index": index_of_endless_names()}, [".git/index"]),
     "an empty index": ({".git/index": index()}, []),
     "an index that leads up": ({".git/index": index(b"a", b"b/../../c")}, [".git/index"]),
     "one that leads to the root": ({".git/index": index(b"/a", version=4)}, [".git/index"]),
@@ -501,7 +509,7 @@ def test_a_folder_in_place_of_a_file_lends_its_role_to_nothing(name):
 
 
 def test_a_flood_elsewhere_crowds_out_no_hook(monkeypatch):
-    monkeypatch.setattr("cerco.core.policy.judge.inventory._MOST_ELSEWHERE", 3)
+    monkeypatch.setattr("cerco.core.judge.inventory._MOST_ELSEWHERE", 3)
     flood = {f"{folder}/{n}": "x" for folder in ("far", "a/.git/hooks/many") for n in range(9)}
     hooks = {"a/.git/hooks/far": Link("/w/far"), "a/.git/hooks/update": "x"}
     found = set(held({**repository("a/.git"), **flood, **hooks}))

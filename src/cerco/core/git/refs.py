@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from itertools import islice
 
+from cerco.core.git.index import read_offset
 from cerco.core.host import fs
 from cerco.core.host.files import read_small
-from cerco.core.policy.judge.index import read_offset
 
 LARGEST_TABLE = 64 << 20
 _MOST_FILES = 100_000

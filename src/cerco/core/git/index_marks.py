@@ -1,8 +1,8 @@
 """Marking entries of git's index, so that git takes no notice of a file that Cerco has changed.
 
 Git decides whether a tracked file is modified by the `stat` data in its entry, and does not look at
-all if the entry is flagged. A mark changes only those, and is signed
-in the device number, which git stores and does not compare. See gitformat-index(5).
+all if the entry is flagged. A mark changes only the `stat` data and the flags. Cerco knows a mark
+by a signature in the device number, which git stores but does not compare. See gitformat-index(5).
 """
 
 import contextlib
@@ -14,13 +14,12 @@ from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from operator import itemgetter
 
+from cerco.core.git.checkouts import git_folder_of
+from cerco.core.git.index import HASH_LENGTHS, LARGEST_INDEX, extensions_in, index_entries
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import Descriptor, open_folder, open_regular, replace_file, write_all
 from cerco.core.host.paths import ancestors
-from cerco.core.policy.judge.index import index_entries
-from cerco.core.policy.loader.checkouts import git_folder_of
-from cerco.core.policy.loader.judge_inputs import LARGEST_INDEX
 
 CE_VALID, CE_EXTENDED, CE_STAGEMASK = 0x8000, 0x4000, 0x3000
 CE_SKIP_WORKTREE = 0x4000  # in the second word of flags
@@ -67,6 +66,13 @@ class IndexEntry:
     def size(self) -> int:
         """Of the file as git last saw it; 0 if it has not, or must look again."""
         return self._stat[-1]
+
+    @property
+    def staged(self) -> bytes:
+        """What a commit would take from it. A mark's flags are left out, as they come and go."""
+        flags = self._flags & (CE_STAGEMASK if self.is_marked else CE_STAGEMASK | CE_VALID)
+        more_flags = 0 if self.is_marked else self._more_flags
+        return struct.pack(">IHH", self.mode, flags, more_flags) + self.blob + self.name + b"\0"
 
     @property
     def has_status(self) -> bool:
@@ -156,7 +162,7 @@ def differences(
     git_folder: str, old: bytes, new: bytes
 ) -> Iterator[tuple[bytes, IndexEntry | None, IndexEntry | None]]:
     """Each name whose entry differs between two of its indexes. None, if either is damaged."""
-    for hash_length in (20, 32):
+    for hash_length in HASH_LENGTHS:
         with contextlib.suppress(ValueError, IndexError, OSError):
             before, after = (dict(_listed(git_folder, each, hash_length)) for each in (old, new))
             break
@@ -172,7 +178,7 @@ def differences(
 
 def entries_of(git_folder: str, index: bytes) -> list[IndexEntry] | None:
     """None if it is damaged."""
-    for hash_length in (20, 32):
+    for hash_length in HASH_LENGTHS:
         with contextlib.suppress(ValueError, IndexError, OSError):
             listed = _listed(git_folder, index, hash_length)
             return [IndexEntry(name, data, hash_length, False) for name, data in listed]
@@ -195,7 +201,7 @@ def _listed(git_folder: str, index: bytes, hash_length: int) -> list[tuple[bytes
     """Each entry's name and bytes. A split index is joined with its shared part."""
     places = list(index_entries(index, hash_length))
     own = [(name, index[start:end]) for name, start, end in places]
-    link = _extensions(index[places[-1][2] if places else 12 : -hash_length]).get(b"link", b"")
+    link = extensions_in(index[places[-1][2] if places else 12 : -hash_length]).get(b"link", b"")
     if not any(link[:hash_length]):
         return own
     with open_folder(git_folder) as folder:
@@ -283,7 +289,7 @@ def _replace(name: str, content: bytes, like: os.stat_result, folder: int) -> No
 
 def _edited(index: bytes, editor: Editor, folder: int | None) -> bytes:
     """One that cannot be understood is left for git to refuse."""
-    for hash_length in (20, 32) if index.startswith(b"DIRC") else ():
+    for hash_length in HASH_LENGTHS if index.startswith(b"DIRC") else ():
         with contextlib.suppress(ValueError, IndexError, struct.error):
             return _edited_as(index, hash_length, editor, folder)
     return index
@@ -292,7 +298,7 @@ def _edited(index: bytes, editor: Editor, folder: int | None) -> bytes:
 def _edited_as(index: bytes, hash_length: int, editor: Editor, folder: int | None) -> bytes:
     version, places = int.from_bytes(index[4:8]), list(index_entries(index, hash_length))
     end = places[-1][2] if places else 12
-    extensions = _extensions(index[end:-hash_length])
+    extensions = extensions_in(index[end:-hash_length])
     parts, at, count, has_more_flags = [], 12, len(places), False
     for name, group in groupby(places, itemgetter(0)):
         if change := editor(name):
@@ -332,16 +338,6 @@ def _edit_shared(name: bytes, editor: Editor, folder: int) -> bytes:
         name = edited[-len(name) :]
         _replace(f"sharedindex.{name.hex()}", edited, status, folder)
     return name
-
-
-def _extensions(data: bytes) -> dict[bytes, bytes]:
-    found, at = {}, 0
-    while at < len(data):
-        end = at + 8 + int.from_bytes(data[at + 4 : at + 8])
-        if end > len(data):
-            raise ValueError("an extension that is cut short")
-        found[data[at : at + 4]], at = data[at + 8 : end], end
-    return found
 
 
 def _git_mode(status: os.stat_result) -> int:

@@ -10,15 +10,15 @@ import os
 import re
 from collections.abc import Sequence
 
+from cerco.core.git import gitconfig
+from cerco.core.git.checkouts import git_folder_of
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small, replace_file
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, name_of, parent_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.inventory import expand
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED
-from cerco.core.policy.loader.checkouts import git_folder_of
+from cerco.core.judge.inventory import expand
+from cerco.core.judge.verdict import LARGEST_JUDGED
 from cerco.core.policy.loader.git_keys import GitSettings
 from cerco.core.policy.loader.view import may_copy
 from cerco.core.policy.perimeter import Perimeter

@@ -5,9 +5,9 @@ import stat
 import sys
 from ctypes import byref, c_void_p
 
-from cerco.core.host.windows import handles, nt, sddl
-from cerco.core.host.windows.account import advapi32
-from cerco.core.host.windows.aliases import is_above_shares
+from cerco.windows_host import handles, nt, sddl
+from cerco.windows_host.account import advapi32
+from cerco.windows_host.aliases import is_above_shares
 
 if sys.platform != "win32":
     raise ImportError("this module needs Windows")

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 
 from cerco.core.host.light_typing import NamedTuple
 
+LARGEST_CONFIG = 4 << 20
 _SPACE = " \t\n\r"
 _LETTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _NAME = _LETTERS + "0123456789-"

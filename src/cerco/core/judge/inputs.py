@@ -8,27 +8,26 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 
+from cerco.core.git import gitconfig
+from cerco.core.git.gitconfig import Setting
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk, Resolved
 from cerco.core.host.files import open_folder, open_regular
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within, name_of, named_by, parent_of
-from cerco.core.policy import gitconfig
-from cerco.core.policy.gitconfig import Setting
-from cerco.core.policy.judge.editors import STARTUP_FILES
-from cerco.core.policy.judge.inventory import (
+from cerco.core.judge import git_history
+from cerco.core.judge.editors import STARTUP_FILES
+from cerco.core.judge.inventory import (
     Item,
     UserSettings,
     expand,
     includes_in,
     places_of,
 )
-from cerco.core.policy.judge.places import Tree, is_private_place
-from cerco.core.policy.judge.settings import folder_named_by, names_files
-from cerco.core.policy.judge.verdict import LARGEST_JUDGED, Version
-from cerco.core.policy.loader import git_history
+from cerco.core.judge.places import Tree, is_private_place
+from cerco.core.judge.settings import folder_named_by, names_files
+from cerco.core.judge.verdict import LARGEST_JUDGED, Version
 
-LARGEST_INDEX = 1 << 30
 _MOST_INCLUDES = 100
 
 
