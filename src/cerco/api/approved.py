@@ -55,12 +55,12 @@ class ApprovedAccess:
         # A person approved a real path. If a link has come since, the grant has lapsed.
         grants = [each for each in grants if each.is_network or not disk.resolve(each.target).links]
         options, extra = self._options, [_as_source(grants)] if grants else []
-        if options.disposable:
+        if options.spec:
             from cerco.core.policy.loader.disposable import load_disposable
 
             sources = (options.policy, options.flags)
             return options.perimeter or load_disposable(
-                self._workspace, *sources, options.disposable, self._host, disk, extra
+                self._workspace, *sources, options.spec, self._host, disk, extra
             )
         return load_perimeter(
             self._workspace,

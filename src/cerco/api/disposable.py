@@ -39,8 +39,8 @@ class DisposableSession(Session):
 
     @property
     def _asked(self) -> DisposableSpec:
-        assert self._options.disposable is not None
-        return self._options.disposable
+        assert self._options.spec is not None
+        return self._options.spec
 
     @property
     def tracker(self) -> NoReturn:
@@ -95,7 +95,7 @@ class DisposableSession(Session):
             if network := perimeter.network:  # a port on the host can lead to only one of them
                 perimeter = perimeter._replace(network=network._replace(publish=()))
             options = self._options._replace(
-                workspace=perimeter.workspace, disposable=asked, perimeter=perimeter
+                workspace=perimeter.workspace, spec=asked, perimeter=perimeter
             )
             other = DisposableSession(options, host=self._host)
             try:
@@ -129,7 +129,7 @@ def _copy_memory_folders(
     asked: DisposableSpec, origin: DisposableInstance, fork: DisposableInstance
 ) -> None:
     assert origin.storage.view is not None and fork.storage.view is not None
-    for path in (mount.path for mount in origin.view.mounts if mount.action == "scratch"):
+    for path in (mount.path for mount in origin.view.mounts if mount.action == "tmpfs"):
         with (
             open_folder(path, root=origin.storage.view.root) as source,
             open_folder(path, root=fork.storage.view.root) as target,

@@ -12,7 +12,6 @@ from cerco.api.aio import AsyncSandbox, async_around
 from cerco.api.facts import SandboxFacts
 from cerco.api.options import Options as Options
 from cerco.api.session import finish_crashed_runs as finish_crashed_runs
-from cerco.api.starting import DisposableArguments as DisposableArguments
 from cerco.api.starting import start_session
 from cerco.api.sync import Sandbox, sandbox_around
 from cerco.core.denials import Denial
@@ -49,10 +48,8 @@ class Control(Protocol):
     def record_changes(self) -> list[str]: ...
 
 
-def start(
-    options: Options, disposing: DisposableArguments | None = None, host: Host | None = None
-) -> tuple[Sandbox, Control]:
-    sandbox = sandbox_around(lambda: start_session(options, disposing, host))
+def start(options: Options, host: Host | None = None) -> tuple[Sandbox, Control]:
+    sandbox = sandbox_around(lambda: start_session(options, host))
     return sandbox, sandbox._session
 
 

@@ -13,6 +13,8 @@ from cerco.core.policy.settings import Source
 from cerco.errors import PolicyError, UsageError
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     from cerco.core.policy.disposable import DisposableSpec
     from cerco.requests.request import Callback
 
@@ -20,6 +22,9 @@ MODES = ("enforce", "learn", "permissive")
 
 
 class Options(NamedTuple):
+    """Every way in makes one of these. A keyword of `Sandbox`, or a flag of `cerco run`, reaches
+    the field of the same name, so a new option needs only its field and its declaration there."""
+
     workspace: str = "."
     policy: Source | str | None = None
     flags: Source | None = None
@@ -31,7 +36,13 @@ class Options(NamedTuple):
     on_request: Callback | None = None
     checkpoint: bool | None = None  # None leaves it to the policy, and keeps it within a budget
     review: bool = False
-    disposable: DisposableSpec | None = None
+    disposable: bool = False
+    # These five are for a disposable sandbox. `starting` checks them, and makes its `spec`.
+    empty: bool = False  # it has no workspace, whatever `workspace` says
+    mount_at: str | PathLike[str] | None = None
+    image: str | PathLike[str] | None = None
+    user: str | None = None
+    accounts: bool = False
 
     # The rest is not the user's to choose. It says how the way in will use the sandbox.
     keeps_running: bool = False  # whether a second command may follow
@@ -41,7 +52,14 @@ class Options(NamedTuple):
     has_person: bool = True  # whether a blocked host becomes a request
     files: Mapping[str, bytes] = {}  # put in the instance's `files_folder`, read-only
     waived: Collection[str] = ()  # accepted whatever the ceiling forbids; only for the probes
+    spec: DisposableSpec | None = None
     perimeter: Perimeter | None = None  # for a fork, which keeps the policy of its origin
+
+    @property
+    def lacks_disposable(self) -> bool:
+        """Whether an option is set that only a disposable sandbox can have."""
+        is_named = (self.mount_at, self.image, self.user) != (None, None, None)
+        return not self.disposable and (is_named or self.empty or self.accounts)
 
     def check(self) -> None:
         if self.mode not in MODES:

@@ -59,10 +59,9 @@ class Session:
     def __init__(self, options: Options, host: Host | None = None) -> None:
         options.check()
         self._home_in_use: HomeInUse | None = None
-        disposable = options.disposable
-        has_accounts = disposable and disposable.has_accounts  # which takes another init
-        if sys.platform == "linux" and options.backend in (None, "bubblewrap") and not has_accounts:
-            early_start.begin(as_root=bool(disposable and disposable.as_root))
+        may_start_early = options.backend in (None, "bubblewrap") and not options.accounts
+        if sys.platform == "linux" and may_start_early:  # accounts take another init
+            early_start.begin(as_root=options.user == "root")
         try:
             self._open(options, host)
         except BaseException:

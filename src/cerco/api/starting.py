@@ -3,7 +3,6 @@
 import os
 import posixpath
 import sys
-from typing import NamedTuple
 
 from cerco.api.options import Options
 from cerco.api.session import Session
@@ -15,40 +14,28 @@ from cerco.errors import BackendError, UsageError
 _USUAL_PLACE, _SPARE_PLACE = "/workspace", "/run/workspace"
 
 
-class DisposableArguments(NamedTuple):
-    """The arguments of a disposable sandbox, as the caller gave them."""
-
-    mount_at: object = None
-    image: object = None
-    user: object = None
-    accounts: bool = False
-    is_empty: bool = False  # the workspace in the options is then not used
-
-
-def start_session(
-    options: Options, disposing: DisposableArguments | None = None, host: Host | None = None
-) -> Session:
-    if disposing is None:
+def start_session(options: Options, host: Host | None = None) -> Session:
+    if not options.disposable:
         return Session(options, host=host)
-    mount_at, image, user, accounts, is_empty = disposing
-    _check(options, user)
-    asked = DisposableSpec(_mount_point(mount_at), None, user == "root", accounts)
+    _check(options)
+    place = _mount_point(options.mount_at)
+    asked = DisposableSpec(place, None, options.user == "root", options.accounts)
     host = host or Host.current()
     if sys.platform == "linux":
         from cerco.api.disposable import DisposableSession
 
-        if image is not None:
-            asked = asked._replace(image=_image(image, host))
-        if is_empty:
+        if options.image is not None:
+            asked = asked._replace(image=_image(options.image, host))
+        if options.empty:
             options = options._replace(workspace=f"{host.folders.cache}/cerco-empty")
             make_own_folder(options.workspace, "XDG_CACHE_HOME")
             asked = _without_workspace(asked)
         options = options._replace(backend="bubblewrap", checkpoint=False, has_person=False)
-        return DisposableSession(options._replace(disposable=asked), host=host)
+        return DisposableSession(options._replace(spec=asked), host=host)
     raise AssertionError
 
 
-def _check(options: Options, user: object) -> None:
+def _check(options: Options) -> None:
     options.check()
     if sys.platform != "linux" or options.backend not in (None, "bubblewrap"):
         raise BackendError(
@@ -66,8 +53,8 @@ def _check(options: Options, user: object) -> None:
             f'a disposable sandbox has only the mode "enforce". Use "{options.mode}" in an '
             "ordinary sandbox, to find the policy."
         )
-    if user not in (None, "root"):
-        raise UsageError(f'user must be "root", or None for your own, not {user!r}.')
+    if options.user not in (None, "root"):
+        raise UsageError(f'user must be "root", or None for your own, not {options.user!r}.')
 
 
 def _image(given: object, host: Host) -> Image:

@@ -17,7 +17,7 @@ from cerco.api.execution import Execution
 from cerco.api.options import Options
 from cerco.api.result import Result
 from cerco.api.session import Session
-from cerco.api.starting import DisposableArguments, start_session
+from cerco.api.starting import start_session
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import printable, say
 from cerco.core.policy.settings import Source
@@ -87,10 +87,9 @@ class Sandbox(Commands):
         **given: Unpack[SandboxOptions],
     ) -> None:
         options = _checked_options(policy, on_request, given)
-        options = options._replace(keeps_running=self._keeps_running)
-        disposing = _checked_disposable(given)
+        options = options._replace(keeps_running=self._keeps_running, opens_terminals=True)
         make_room_for(self)
-        self._adopt(start_session(options, disposing))
+        self._adopt(start_session(options))
 
     def _adopt(self, session: Session) -> None:
         self._session = session
@@ -207,36 +206,19 @@ def _checked_options(
         if not isinstance(switch, bool) and (name, switch) != ("checkpoint", None):
             raise UsageError(f"{name} must be True or False, not {switch!r}.")
     _check_asking(on_request, given.get("agent"))
-    return Options(
-        workspace="" if workspace is None else call.path_of(workspace, "workspace"),
-        policy=_source(policy),
-        backend=backend,
-        mode=given.get("mode", "enforce"),
-        accept_weaker=_rule_names(given.get("accept_weaker", ())),
-        ask=given.get("ask", False),
-        agent=given.get("agent"),
-        on_request=on_request,
-        checkpoint=given.get("checkpoint"),
-        review=given.get("review", False),
-        opens_terminals=True,
+    chosen: dict[str, Any] = {
+        **given,
+        "workspace": "" if workspace is None else call.path_of(workspace, "workspace"),
+        "accept_weaker": _rule_names(given.get("accept_weaker", ())),
+    }
+    options = Options(
+        **chosen, empty=workspace is None, policy=_source(policy), on_request=on_request
     )
-
-
-def _checked_disposable(given: SandboxOptions) -> DisposableArguments | None:
-    asked = DisposableArguments(
-        given.get("mount_at"),
-        given.get("image"),
-        given.get("user"),
-        given.get("accounts", False),
-        is_empty=given.get("workspace", ".") is None,
-    )
-    if given.get("disposable"):
-        return asked
-    if asked.is_empty:
+    if options.empty and not options.disposable:
         raise UsageError("workspace must be a folder's path. None needs disposable=True.")
-    if asked != DisposableArguments():
+    if options.lacks_disposable:
         raise UsageError("accounts, mount_at, image and user need disposable=True. Add that.")
-    return None
+    return options
 
 
 def _close_and_tell(session: Session) -> None:

@@ -67,15 +67,5 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def options_of(arguments: argparse.Namespace) -> Options:
     weaker = [name.strip() for names in arguments.accept_weaker for name in names.split(",")]
-    return Options(
-        arguments.workspace,
-        arguments.policy,
-        flags_of(arguments),
-        arguments.backend,
-        arguments.mode,
-        weaker,
-        ask=arguments.ask,
-        agent=arguments.agent,
-        checkpoint=arguments.checkpoint,
-        review=arguments.review,
-    )
+    chosen = {name: value for name, value in vars(arguments).items() if name in Options._fields}
+    return Options(**chosen)._replace(flags=flags_of(arguments), accept_weaker=weaker)

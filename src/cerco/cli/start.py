@@ -13,7 +13,7 @@ from cerco.api.attach_target import Outcome
 from cerco.api.named import registry
 from cerco.api.named.keeper import Keeper
 from cerco.api.session import Session
-from cerco.api.starting import DisposableArguments, start_session
+from cerco.api.starting import start_session
 from cerco.api.status import exit_status
 from cerco.cli import outcome, printing
 from cerco.cli.parser import Parser, duration_of
@@ -69,14 +69,11 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _opener(arguments: argparse.Namespace, host: Host) -> Callable[[], Session]:
     options = options_of(arguments)._replace(keeps_running=True, opens_terminals=True)
-    asked = DisposableArguments(
-        arguments.mount_at, arguments.image, arguments.user, arguments.accounts, arguments.empty
-    )
-    if asked != DisposableArguments() and not arguments.disposable:
+    if options.lacks_disposable:
         raise UsageError(
             "--empty, --accounts, --mount-at, --image and --user need --disposable. Add that."
         )
-    return lambda: start_session(options, asked if arguments.disposable else None, host)
+    return lambda: start_session(options, host)
 
 
 def _keep(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cerco import Sandbox
 from cerco.api import hosting
-from cerco.api.hosting import Control, DisposableArguments, Options
+from cerco.api.hosting import Control, Options
 from cerco.cluster import scratch
 from cerco.cluster.ports import closed_to_jobs
 from cerco.cluster.wire import Job
@@ -71,12 +71,16 @@ def open_sandbox(
     options = Options(workspace, policy, own, BACKEND, job.mode, agent=f"job {job.id}")
     # An approval would not pass the checks below, and nobody sits at a node to give one.
     options = options._replace(on_request=lambda _: False, checkpoint=False)
-    disposing = None
     if asked := job.disposable:
-        options = options._replace(keeps_running=True)
-        is_empty = not (asked.repository or job.files)
-        disposing = DisposableArguments(asked.mount_at, image, asked.user, is_empty=is_empty)
-    box, control = hosting.start(options, disposing, host)
+        options = options._replace(
+            disposable=True,
+            empty=not (asked.repository or job.files),
+            mount_at=asked.mount_at,
+            image=image,
+            user=asked.user,
+            keeps_running=True,
+        )
+    box, control = hosting.start(options, host)
     try:
         # The resolved rules are judged, since links and the account's own cerco.toml shape them.
         _check(control.perimeter, closed)

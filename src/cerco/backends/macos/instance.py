@@ -42,20 +42,20 @@ class SupervisedInstance(RemoteInstance):
         self.tag = f"cerco.{os.urandom(12).hex()}"
         self.files_folder = self.files_on_host = run_setup.host_folder(perimeter, run)
         # Not in the user's own temporary folder: a socket's whole path must fit in 104 bytes.
-        scratch = f"{os.path.realpath('/tmp')}/cerco-{os.urandom(6).hex()}"
-        self.env = _tool_settings(perimeter, scratch)
-        self.env |= environment(perimeter, run, scratch, self.files_folder)
+        tmpdir = f"{os.path.realpath('/tmp')}/cerco-{os.urandom(6).hex()}"
+        self.env = _tool_settings(perimeter, tmpdir)
+        self.env |= environment(perimeter, run, tmpdir, self.files_folder)
         # The JVM would reach 127.0.0.1 as ::ffff:127.0.0.1, which is not Seatbelt's "localhost".
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended
-        self._places = ProfileParameters(scratch, self.files_folder, extras.proxy_port)
+        self._places = ProfileParameters(tmpdir, self.files_folder, extras.proxy_port)
         self._prefix, self._limits, self._numbers = prefix, perimeter.limits, itertools.count(1)
         self._terminal_path: str | None = None
         self._first_close = threading.Lock()
         self._is_closed = False
-        folders = [scratch, parent_of(self.files_on_host)]
-        orders = wire.Orders(os.getpid(), self.tag, folders, scratch, dict(self._limits))
+        folders = [tmpdir, parent_of(self.files_on_host)]
+        orders = wire.Orders(os.getpid(), self.tag, folders, tmpdir, dict(self._limits))
         self._link = SupervisorClient(orders)
         try:
             self._set_up(perimeter, terminal, extras)
@@ -68,7 +68,7 @@ class SupervisedInstance(RemoteInstance):
             raise
 
     def _set_up(self, perimeter: Perimeter, terminal: bool, extras: LaunchOptions) -> None:
-        os.mkdir(self._places.scratch, 0o700)
+        os.mkdir(self._places.tmpdir, 0o700)
         run_setup.prepare_cache(perimeter)
         home = PrivateHome(perimeter, has_mounts=False)
         self.closing.callback(home.close)
@@ -177,12 +177,12 @@ def _through_env(
     return words, {name: value for name, value in env.items() if name not in loaders}
 
 
-def _tool_settings(perimeter: Perimeter, scratch: str) -> dict[str, str]:
+def _tool_settings(perimeter: Perimeter, tmpdir: str) -> dict[str, str]:
     """Apple's tools and zsh choose their folders themselves, whatever TMPDIR and HOME say."""
     home = perimeter.private_home(has_mounts=False)
     return {
         **({"CFFIXED_USER_HOME": home} if home else {}),
-        "xcrun_db": f"{scratch}/xcrun_db",
-        "TMPPREFIX": f"{scratch}/zsh",
+        "xcrun_db": f"{tmpdir}/xcrun_db",
+        "TMPPREFIX": f"{tmpdir}/zsh",
         "CLANG_MODULE_CACHE_PATH": f"{perimeter.private_cache}/clang-modules",
     }

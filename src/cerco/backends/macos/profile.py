@@ -77,7 +77,7 @@ _BROWSER = (
 class ProfileParameters(NamedTuple):
     """What is known only once a sandbox, and a command in it, are starting."""
 
-    scratch: str
+    tmpdir: str
     shared: str
     proxy_port: int | str | None = None
     terminal: str | None = None
@@ -88,7 +88,7 @@ def statements(
     perimeter: Perimeter, file_rules: Sequence[Statement], places: ProfileParameters
 ) -> list[Statement]:
     homes = perimeter.private_folders(has_mounts=False).values()
-    writable = [places.scratch, perimeter.private_cache, *homes]
+    writable = [places.tmpdir, perimeter.private_cache, *homes]
     named = " ".join(_NAMED_SERVICES[name] for name in perimeter.services)
     return [
         *_BASE,
@@ -111,7 +111,7 @@ def _network(perimeter: Perimeter, places: ProfileParameters) -> list[Statement]
             "network-outbound",
             [
                 *(SbplFilter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
-                SbplFilter("(remote unix-socket (subpath {}))", places.scratch),
+                SbplFilter("(remote unix-socket (subpath {}))", places.tmpdir),
                 *(
                     SbplFilter("(remote unix-socket (path-literal {}))", s.path)
                     for s in perimeter.sockets
@@ -122,7 +122,7 @@ def _network(perimeter: Perimeter, places: ProfileParameters) -> list[Statement]
             "network-bind network-inbound",
             [
                 *(SbplFilter("(local tcp {})", f"localhost:{port}") for port in published),
-                SbplFilter("(local unix-socket (subpath {}))", places.scratch),
+                SbplFilter("(local unix-socket (subpath {}))", places.tmpdir),
             ],
         ),
     ]

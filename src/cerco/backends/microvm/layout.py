@@ -39,7 +39,7 @@ def layout_for(perimeter: Perimeter, disk: Disk, mounts: Sequence[Mount]) -> "La
         beneath = (m.path[len(folder) + 1 :] for m in mounts if m.path.startswith(f"{folder}/"))
         return sorted({path.partition("/")[0] for path in beneath})
 
-    private = {m.path: shown_in(m.path) for m in mounts if m.action == "scratch"}
+    private = {m.path: shown_in(m.path) for m in mounts if m.action == "tmpfs"}
     cached = cached_folders(perimeter, disk)
     names = shown_in("") if mounts[0].action == "empty" else disk.names("/")
     live = [f"/{name}" for name in names if name and disk.entry(f"/{name}").kind != "link"]

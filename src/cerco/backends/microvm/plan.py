@@ -63,7 +63,7 @@ class MicrovmPlan(NamedTuple):
         guest = [
             ("share", "the view above, through 9p"),
             *(("cache", folder) for folder in cached),
-            *(("scratch", folder) for folder in self.layout[2]),
+            *(("tmpfs", folder) for folder in self.layout[2]),
             *plan_notes.described_limits(self.perimeter._replace(display="none")),
             *seccomp.describe(REFUSALS),
         ]

@@ -74,7 +74,7 @@ class BubblewrapPlan(NamedTuple):
 
     def describe(self) -> list[tuple[str, str]]:
         mounts: list[tuple[str, str]] = [
-            (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "own") else m.path)
+            (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "kept") else m.path)
             for m in self.mounts
         ]
         grants = [(f"grant {right}", path) for path, right in self.socket_grants()]
@@ -94,12 +94,12 @@ class BubblewrapPlan(NamedTuple):
             except SandboxError as error:
                 failed = error.path if isinstance(error, MountError) else None
                 is_stale = isinstance(error, MountError) and error.is_stale
-                if any((m.action, m.path) == ("veil", failed) for m in plan.mounts):
+                if any((m.action, m.path) == ("whiteouts", failed) for m in plan.mounts):
                     _without_overlay.add("/etc")
                     is_stale = True
                 is_open = plan.keeps_home_open
                 is_refused = isinstance(error, MountError) and error.number == errno.EACCES
-                is_own = any((m.action, m.path) == ("own", failed) for m in plan.mounts)
+                is_own = any((m.action, m.path) == ("kept", failed) for m in plan.mounts)
                 if is_refused and is_own and not is_open:
                     is_open = is_stale = True  # an NFS server, for one, goes by the mode alone
                 if is_stale and attempts < _MOST_ATTEMPTS:
@@ -198,7 +198,7 @@ class _LiveMounts:
             slot, private = self._new_slot(), []
             for path, outer in stores:
                 covered = ""
-                if outer and outer.action == "own":
+                if outer and outer.action == "kept":
                     covered = outer.source + path.removeprefix(outer.path)
                     private += [p for p in (path, *ancestors(path)) if len(p) > len(outer.path)]
                 self._layers[path] = "\0".join(slot.layers(path, covered))
@@ -255,7 +255,7 @@ class _LiveMounts:
         return stale.keys() - {mount.path for mount in emptied}, emptied
 
     def _wanted_by(self, plan: BubblewrapPlan, emptied: Sequence[Mount] = ()) -> list[Mount]:
-        mounts = [Mount("given", run_files.INSIDE, self._instance.files_on_host)]
+        mounts = [Mount("read-from", run_files.INSIDE, self._instance.files_on_host)]
         mounts += (m for m in emptied if plan.perimeter.rules.governing(m.path).level == "private")
         for mount in plan.mounts:
             if mount.action != "store":
@@ -287,7 +287,9 @@ class _LiveMounts:
         steps = mounter.steps_for(change.mounts, plan.disk, existing)
         shown = {path for path, mount in existing.items() if mount.action in ("read", "write")}
         # A mask that is stacked on a file of the host's would fall off when that is replaced.
-        files = [path for _, path, _, is_folder, _, holder in steps if holder and not is_folder]
+        files = [
+            path for _, path, _, is_folder, _, own_folder in steps if own_folder and not is_folder
+        ]
         self._instance.remount(
             [
                 *mounter.steps_to_make_writable([*change.lifted, *granted]),
@@ -346,7 +348,12 @@ def compile_plan(
         extra.append(Mount("overlay", perimeter.workspace, "\0".join(layers)))
     tmp_size = run_files.mount_size(in_force(perimeter))
     mounts = compile_mounts(
-        perimeter, disk, sockets=sockets, extra=extra, tmp_size=tmp_size, may_veil=_may_veil()
+        perimeter,
+        disk,
+        sockets=sockets,
+        extra=extra,
+        tmp_size=tmp_size,
+        may_white_out=_may_white_out(),
     )
     if overlay:
         from cerco.core.linux.review import check_reviewable
@@ -398,7 +405,7 @@ def sockets_to_mask(perimeter: Perimeter, disk: Disk) -> set[str]:
     return set() if _usable_abi() >= 9 else _host_sockets(disk) - granted
 
 
-def _may_veil() -> bool:
+def _may_white_out() -> bool:
     """A folder with mounts in it, as /etc has in a container, can have no overlay."""
     if sys.platform != "linux" or os.geteuid() != 0 or "/etc" in _without_overlay:
         return False

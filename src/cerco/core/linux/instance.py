@@ -82,15 +82,15 @@ class Setup(NamedTuple):
 class LinuxInstance(Instance):
     """Its init has just been started, and waits for `set_up`.
 
-    Without a `scratch` folder, which becomes its TMPDIR, that init runs under bubblewrap.
+    Without a `tmpdir`, which becomes its TMPDIR, that init runs under bubblewrap.
     """
 
     def __init__(
-        self, perimeter: Perimeter, run: str, init: bundle.Helper, *, scratch: str = ""
+        self, perimeter: Perimeter, run: str, init: bundle.Helper, *, tmpdir: str = ""
     ) -> None:
         self.files_on_host: str = run_setup.host_folder(perimeter, run)
-        self.files_folder = self.files_on_host if scratch else run_files.INSIDE
-        self.env = environment(perimeter, run, scratch, self.files_folder)
+        self.files_folder = self.files_on_host if tmpdir else run_files.INSIDE
+        self.env = environment(perimeter, run, tmpdir, self.files_folder)
         self.stores_left_out: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
         self._view: MountView | None = None
@@ -99,7 +99,7 @@ class LinuxInstance(Instance):
         self._supervisor: Supervisor | None = None
         self._spare_terminals: SpareTerminals | None = None
         self._inbox: request_pipe.RequestPipe | None = None
-        self._perimeter, self._run, self._scratch = perimeter, run, scratch
+        self._perimeter, self._run, self._tmpdir = perimeter, run, tmpdir
         self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
         self._null: int | None = None
@@ -125,7 +125,7 @@ class LinuxInstance(Instance):
                 setup.guarded or self._perimeter,
                 disk,
                 self._run,
-                self._scratch,
+                self._tmpdir,
                 setup.is_writable,
             )
             wanted = (guard.replacer, setup.overlay_calls, setup.store_removal)
@@ -146,8 +146,8 @@ class LinuxInstance(Instance):
             )
             from cerco.core.linux.limiter import Limiter
 
-            limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._scratch)
-            limiting = limiter.ready_request(self._scratch)
+            limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._tmpdir)
+            limiting = limiter.ready_request(self._tmpdir)
             if setup.mounts:
                 self._await_mounts(setup.mounts)
             message, fds = self._receive(self._control, _START_SECONDS)
@@ -190,7 +190,7 @@ class LinuxInstance(Instance):
             else:
                 guard.remove_at_end(limiter.folders(self._run))
                 init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
-                limiter.apply(init, self._run, self._scratch, self.ask)
+                limiter.apply(init, self._run, self._tmpdir, self.ask)
                 self.coverage = limiter.coverage()
         except BaseException as error:
             self.close()
@@ -232,7 +232,7 @@ class LinuxInstance(Instance):
             details = (
                 list(fds),
                 (private, program, listened, unlistened, terminal, setup.capabilities),
-                self._scratch,
+                self._tmpdir,
             )
             with Descriptor(wire.pack(details)) as packed:
                 wire.send(self._control, b"setup", [packed, *fds.values()])
@@ -249,11 +249,11 @@ class LinuxInstance(Instance):
 
         perimeter = self._perimeter
         home = perimeter.private_home(has_mounts=False)
-        own = filter(None, (self._scratch, perimeter.private_cache, home)) if self._scratch else ()
+        own = filter(None, (self._tmpdir, perimeter.private_cache, home)) if self._tmpdir else ()
         self._listener = SeccompListener(
             setup.extras.observation,
             self._perimeter,
-            has_mounts=not self._scratch,
+            has_mounts=not self._tmpdir,
             decoys=setup.decoys,
             own_folders=(self.files_folder, *own),
             is_writable=setup.is_writable,
@@ -404,7 +404,7 @@ class LinuxInstance(Instance):
         return OwnTerminal(fds[0], fds[1], lambda: os.close(fds[0]))
 
     def usage(self) -> ResourceUsage:
-        folders = [] if self._scratch else run_files.memory_folders(self._perimeter)
+        folders = [] if self._tmpdir else run_files.memory_folders(self._perimeter)
         numbers = self._exchange(b"usage " + marshal.dumps(folders), [])[0]
         if len(numbers) != 2 or not all(map(bytes.isdigit, numbers)):
             raise self._gone()

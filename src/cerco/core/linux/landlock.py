@@ -106,8 +106,8 @@ class LandlockPlan(NamedTuple):
 
         if self.perimeter.network_ceiling or "accept-weaker" in self.perimeter.forbidden:
             extras = extras._replace(opens_network=False)  # not even in permissive mode
-        scratch = _scratch_path()
-        grants = [*self.grants, LandlockGrant(scratch, "write")]
+        tmpdir = _tmpdir_path()
+        grants = [*self.grants, LandlockGrant(tmpdir, "write")]
         run_setup.prepare_cache(self.perimeter)
         grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
         spare = None
@@ -123,7 +123,7 @@ class LandlockPlan(NamedTuple):
         except OSError as error:
             home.close()
             raise SandboxError(f"the sandbox could not start: {printable(str(error))}") from None
-        instance = LinuxInstance(self.perimeter, run, init, scratch=scratch)
+        instance = LinuxInstance(self.perimeter, run, init, tmpdir=tmpdir)
         instance.at_close.append(home.close)
         ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
         decoys = self.decoys(extras)
@@ -138,13 +138,13 @@ class LandlockPlan(NamedTuple):
             opens_abstract=_has_hosts_x(self.perimeter),
             limiter=self.limiter,
             spare_terminals=spare,
-            emulation=self._launched_emulation(extras, scratch, is_writable),
+            emulation=self._launched_emulation(extras, tmpdir, is_writable),
         )
         instance.set_up(lambda: setup, self.disk)
         return instance
 
     def _launched_emulation(
-        self, extras: LaunchOptions, scratch: str, is_granted: Callable[[str], bool]
+        self, extras: LaunchOptions, tmpdir: str, is_granted: Callable[[str], bool]
     ) -> Emulation | None:
         if self.emulation is None:
             return None
@@ -166,7 +166,7 @@ class LandlockPlan(NamedTuple):
         )
         return self.emulation._replace(
             loopback=self.ip_sockets(extras.opens_network) == "emulated",
-            scratch=scratch,
+            tmpdir=tmpdir,
             # A writable folder that holds something hidden has no grant of its own.
             may_change=lambda path: is_granted(path) or perimeter.rules.is_writable(path),
             repository=repository if is_protected and self.disk.entry(repository).exists else "",
@@ -393,7 +393,7 @@ def _platform_gaps(perimeter: Perimeter, abi: int) -> dict[str, Coverage]:
     return found
 
 
-def _scratch_path() -> str:
+def _tmpdir_path() -> str:
     """Short, because a Unix socket's whole path must fit in 108 bytes."""
     nested = os.environ.get("TMPDIR", "") if os.environ.get("CERCO_SANDBOX") else ""
     for folder in (nested, "/tmp", os.environ.get("TMPDIR", "")):

@@ -81,15 +81,15 @@ class Limiter:
         homes = dict.fromkeys(home.folder for home in self._parents.values())
         return [f"{home}/{name_for(group)}" for home in homes]
 
-    def ready_request(self, scratch: str) -> bytes | None:
+    def ready_request(self, tmpdir: str) -> bytes | None:
         """The init's request, unless a cgroup must be made first. It needs no answer."""
         if self._for_cgroup:
             return None
         self._in_cgroup = {}
-        return self._request({}, scratch)
+        return self._request({}, tmpdir)
 
     def apply(
-        self, init: int | None, group: str, scratch: str, ask: Callable[[bytes, list[int]], object]
+        self, init: int | None, group: str, tmpdir: str, ask: Callable[[bytes, list[int]], object]
     ) -> None:
         """For a sandbox with no `ready_request`. The init must not have started any command yet."""
         from cerco.core.linux import cgroups, scopes
@@ -106,25 +106,25 @@ class Limiter:
             fds += (os.open(path, os.O_RDONLY) for path, _ in counters.values())
             with contextlib.suppress(OSError):
                 fds.append(os.open(f"/proc/{init}/oom_score_adj", os.O_RDWR))
-            ask(self._request({name: line for name, (_, line) in counters.items()}, scratch), fds)
+            ask(self._request({name: line for name, (_, line) in counters.items()}, tmpdir), fds)
         finally:
             for fd in fds:
                 os.close(fd)
 
-    def _request(self, counters: dict[str, bytes], scratch: str) -> bytes:
+    def _request(self, counters: dict[str, bytes], tmpdir: str) -> bytes:
         perimeter, limits = self._perimeter, in_force(self._perimeter)
         polled = [
             name for name in _POLLED if name in limits and name not in (self._in_cgroup or ())
         ]
         polled += ["disk_reserve"] if limits.get("disk_reserve") else []
-        polled += ["tmp_size"] if "tmp_size" in limits and scratch else []
+        polled += ["tmp_size"] if "tmp_size" in limits and tmpdir else []
         if self._has_mounts and (size := mount_size(limits)) and size != limits.get("tmp_size"):
             limits["tmp_size"] = 0
         defaults = [name for name in limits if name not in perimeter.limits]
         if "memory" in perimeter.limits and "tmp_size" in defaults:
             defaults.remove("tmp_size")
-        home = perimeter.private_home(has_mounts=False) if scratch else None
-        moved = [scratch, perimeter.private_cache, *([home] if home else [])] if scratch else []
+        home = perimeter.private_home(has_mounts=False) if tmpdir else None
+        moved = [tmpdir, perimeter.private_cache, *([home] if home else [])] if tmpdir else []
         orders = (
             {_number(name): value for name, value in limits.items()},
             [_number(name) for name in polled],
@@ -132,7 +132,7 @@ class Limiter:
             self._rlimits(limits, polled),
             {_number(name): line for name, line in counters.items()},
             memory_folders(perimeter) if self._has_mounts else [],
-            scratch,
+            tmpdir,
             [*moved, *_on_disks(perimeter)],
         )
         return b"limit " + marshal.dumps(orders)

@@ -29,7 +29,7 @@ if sys.platform != "linux":
 
 # When a new mount covers one of these, it is moved on top with all that it holds and whoever stands
 # in it. Any other is simply made again.
-_MOVED = ("write", "pin", "scratch", "own", "overlay", "store", "dev", "proc")
+_MOVED = ("write", "pin", "tmpfs", "kept", "overlay", "store", "dev", "proc")
 _CHANGED = (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
 
 
@@ -91,43 +91,57 @@ def steps_for(
     steps: list[Step] = []
     fresh: set[str] = set()
     for mount, outer in with_outer(mounts):
-        holder = outer.path if outer and outer.action in OWN_FOLDERS else ""
+        own_folder = outer.path if outer and outer.action in OWN_FOLDERS else ""
         is_there = (existing or {}).get(mount.path) == mount
         is_covered = outer is not None and outer.path in fresh
         if not is_there or (is_covered and mount.action not in _MOVED):
             fresh.add(mount.path)
-            steps.append(_step(mount, outer, holder, disk))
+            steps.append(_step(mount, outer, own_folder, disk))
         elif is_covered:
-            steps.append(("move", mount.path, (), _is_folder(mount, disk), None, holder))
+            steps.append(("move", mount.path, (), _is_folder(mount, disk), None, own_folder))
     return steps
 
 
-def _step(mount: Mount, outer: Mount | None, holder: str, disk: Disk) -> Step:
+def _step(mount: Mount, outer: Mount | None, own_folder: str, disk: Disk) -> Step:
     action, path, source = mount
     is_folder = _is_folder(mount, disk)
     # Where an agent can rename things, the mount must land on the very file that was planned.
     is_exposed = outer is not None and outer.action in ("write", "pin")
     identity = disk.entry(path).identity if is_exposed else None
     if action in ("write", "pin"):
-        return ("write", path, (path,), is_folder, disk.entry(path).identity, holder)
+        return ("write", path, (path,), is_folder, disk.entry(path).identity, own_folder)
     if action in ("read", "device"):
-        return (action, path, (path,), is_folder, identity, holder)
-    if action in ("own", "given"):
-        return ("write" if action == "own" else "read", path, (source,), is_folder, None, holder)
+        return (action, path, (path,), is_folder, identity, own_folder)
+    if action in ("kept", "read-from"):
+        return (
+            "write" if action == "kept" else "read",
+            path,
+            (source,),
+            is_folder,
+            None,
+            own_folder,
+        )
     if action in ("dev", "proc"):
-        return ("carry", path, (), True, None, holder)  # bubblewrap has made them
+        return ("carry", path, (), True, None, own_folder)  # bubblewrap has made them
     if action in ("empty", "mask"):
-        return ("blank", path, (), is_folder, identity, holder)
+        return ("blank", path, (), is_folder, identity, own_folder)
     if action in ("overlay", "store"):
-        return (action, path, (*source.split("\0"), path), True, disk.entry(path).identity, holder)
-    if action == "veil":
-        return (action, path, tuple(source.split("\0")), True, None, holder)
+        return (
+            action,
+            path,
+            (*source.split("\0"), path),
+            True,
+            disk.entry(path).identity,
+            own_folder,
+        )
+    if action == "whiteouts":
+        return (action, path, tuple(source.split("\0")), True, None, own_folder)
     details = (source,) if source or action == "text" else ()
-    return (action, path, details, is_folder, identity, holder)
+    return (action, path, details, is_folder, identity, own_folder)
 
 
 def _is_folder(mount: Mount, disk: Disk) -> bool:
-    if mount.action == "given":
+    if mount.action == "read-from":
         # Not by `disk`, which would remember a run's folder that another attempt makes anew.
         return os.path.isdir(mount.source)
     if mount.action in ("read", "write"):
@@ -137,9 +151,9 @@ def _is_folder(mount: Mount, disk: Disk) -> bool:
 
 def step_to_replace(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
     """A step that mounts whatever is at the path by then."""
-    holder = outer.path if outer.action in OWN_FOLDERS else ""
-    action, path, details, *_ = _step(mount, outer, holder, Disk())
-    return (action, path, details, is_folder, None, holder)
+    own_folder = outer.path if outer.action in OWN_FOLDERS else ""
+    action, path, details, *_ = _step(mount, outer, own_folder, Disk())
+    return (action, path, details, is_folder, None, own_folder)
 
 
 def step_to_replace_store(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:

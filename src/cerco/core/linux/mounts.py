@@ -18,23 +18,23 @@ Action = Literal[
     "pin",  # a writable folder bound onto itself, so that it cannot be renamed
     "empty",  # a read-only folder that holds only what is mounted in it
     "mask",  # a file that cannot be opened
-    "scratch",  # a private, writable folder in memory; the source holds its size
-    "own",  # a private, writable folder that is kept for the workspace: its home or cache
-    "given",  # a folder of Cerco's making, read-only
+    "tmpfs",  # a private, writable folder in memory; the source holds its size
+    "kept",  # a private, writable folder that is kept for the workspace: its home or cache
+    "read-from",  # a folder of Cerco's making, read-only
     "text",  # a read-only file, whose content is the source
     "overlay",  # the workspace, with its changes kept elsewhere
     "store",  # a toolchain's store, likewise
     "layer",  # in a disposable sandbox: any folder that is shown, with its changes kept elsewhere
-    "veil",  # the host's, read-only, as an overlay without the names in the source
+    "whiteouts",  # the host's, read-only, as an overlay without the names in the source
     "device",
     "link",
     "dev",
     "proc",
 ]
 # Those in which Cerco may make mount points and links, since the host's files stay as they are.
-OWN_FOLDERS = ("empty", "scratch", "own", "store", "layer", "dev")
+OWN_FOLDERS = ("empty", "tmpfs", "kept", "store", "layer", "dev")
 _WRITABLE = ("write", "pin")
-_SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store", "veil")
+_SHOWS_HOST = (*_WRITABLE, "read", "overlay", "store", "whiteouts")
 _PRIVATE: dict[str, Action] = {"/dev": "dev", "/proc": "proc"}
 BANNED_PROGRAM = """#!/bin/sh
 printf 'cerco: blocked running %s (process.deny_exec). To allow it: remove it from deny_exec\\n' \\
@@ -59,11 +59,11 @@ def compile_mounts(
     sockets: Collection[str] = (),
     extra: Iterable[Mount] = (),
     tmp_size: float = 0,
-    may_veil: bool = False,
+    may_white_out: bool = False,
 ) -> list[Mount]:
     """`sockets` are the host's, to be masked wherever they would show. `extra` beats any rule."""
-    veiled = _secrets_in_etc(perimeter.rules, disk) if may_veil else []
-    wanted = _wanted(perimeter, disk, tmp_size, veiled)
+    whited_out = _secrets_in_etc(perimeter.rules, disk) if may_white_out else []
+    wanted = _wanted(perimeter, disk, tmp_size, whited_out)
     for path in sockets:
         if disk.entry(path).kind == "special":
             wanted[path] = Mount("mask", path)
@@ -125,18 +125,18 @@ def _secrets_in_etc(rules: RuleTable, disk: Disk) -> list[Rule]:
     return [rule for rule in within if not is_kept_by_system(rule, disk)]
 
 
-def _veil(secrets: list[Rule], disk: Disk) -> Mount:
+def _with_whiteouts(secrets: list[Rule], disk: Disk) -> Mount:
     """Of a secret that is missing, the first folder that is missing is left out."""
     names = set()
     for rule in secrets:
         steps = (rule.path, *ancestors(rule.path))
         names.add(next(path for path in steps if disk.entry(parent_of(path)).kind == "folder"))
     tops = (path for path in sorted(names) if names.isdisjoint(ancestors(path)))
-    return Mount("veil", "/etc", "\0".join(path.removeprefix("/etc/") for path in tops))
+    return Mount("whiteouts", "/etc", "\0".join(path.removeprefix("/etc/") for path in tops))
 
 
 def _wanted(
-    perimeter: Perimeter, disk: Disk, tmp_size: float, veiled: list[Rule]
+    perimeter: Perimeter, disk: Disk, tmp_size: float, whited_out: list[Rule]
 ) -> dict[str, Mount]:
     rules = perimeter.rules
     wanted: dict[str, Mount] = {}
@@ -149,7 +149,7 @@ def _wanted(
             wanted |= _ban(rule, rules, disk)
             continue
         if rule.level == "deny" and path != "/" and rules.above(path).level == "read":
-            if rule in veiled or is_kept_by_system(rule, disk):
+            if rule in whited_out or is_kept_by_system(rule, disk):
                 continue
             rebuilt |= _folder_to_rebuild(rule, rules, disk)
         if rule.level == "private":
@@ -170,8 +170,8 @@ def _wanted(
             action: Action = "empty" if entry.kind == "folder" else "mask"
             wanted[path] = Mount(action, path, path if is_forced else "")
 
-    if veiled:
-        wanted["/etc"] = _veil(veiled, disk)
+    if whited_out:
+        wanted["/etc"] = _with_whiteouts(whited_out, disk)
     for folder in rebuilt:
         wanted[folder] = Mount("empty", folder, folder)
     for folder in rebuilt:
@@ -196,12 +196,12 @@ def _wanted(
 
 def _private(rule: Rule, perimeter: Perimeter, tmp_size: float) -> Mount:
     if rule.name == "cache":
-        return Mount("own", rule.path, perimeter.private_cache)
+        return Mount("kept", rule.path, perimeter.private_cache)
     if rule.name == "home":
-        return Mount("own", rule.path, perimeter.private_folders(has_mounts=True)[rule.path])
+        return Mount("kept", rule.path, perimeter.private_folders(has_mounts=True)[rule.path])
     if rule.path in _PRIVATE:
         return Mount(_PRIVATE[rule.path], rule.path)
-    return Mount("scratch", rule.path, f"size={int(tmp_size)}" if tmp_size else "")
+    return Mount("tmpfs", rule.path, f"size={int(tmp_size)}" if tmp_size else "")
 
 
 def _ban(rule: Rule, rules: RuleTable, disk: Disk) -> dict[str, Mount]:

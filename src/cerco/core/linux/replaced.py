@@ -198,7 +198,7 @@ class ReplacedSources:
     def _has_lost_its_mount(self, path: str, view: MountView) -> bool:
         """Another sandbox with the same private home can remove the mount point."""
         source = self._sources.get(path)
-        if not source or source.outer.action != "own" or not source.can_renew:
+        if not source or source.outer.action != "kept" or not source.can_renew:
             return False
         return source.is_shown and view.identity_at(path) != source.mounted.identity
 

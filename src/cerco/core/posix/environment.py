@@ -20,14 +20,14 @@ _NAMING_HOME = """
 _NO_DAEMONS = "'gc.autoDetach=false' 'maintenance.autoDetach=false'"
 
 
-def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> dict[str, str]:
+def environment(perimeter: Perimeter, run: str, tmpdir: str, shared: str) -> dict[str, str]:
     """Without mounts, the private folders are reached through variables."""
     rules = perimeter.rules
-    is_moved = scratch and rules.governing(perimeter.cache_path).name == "cache"
+    is_moved = tmpdir and rules.governing(perimeter.cache_path).name == "cache"
     cache = perimeter.private_cache if is_moved else perimeter.cache_path
-    home = perimeter.private_home(has_mounts=not scratch)
+    home = perimeter.private_home(has_mounts=not tmpdir)
     # With a home and stores that they can write, toolchains need no pointing elsewhere.
-    at_home = perimeter.home_variables if home and not scratch else {}
+    at_home = perimeter.home_variables if home and not tmpdir else {}
     env = {
         name: f"{cache}/{folder}".rstrip("/")
         for name, folder in perimeter.cache_variables.items()
@@ -35,14 +35,14 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     }
     env |= {name: value for name, value in at_home.items() if value}
     for preset in perimeter.presets:
-        env |= dict.fromkeys(PRESETS[preset].temporary.split(), scratch or "/tmp")
+        env |= dict.fromkeys(PRESETS[preset].temporary.split(), tmpdir or "/tmp")
     java = []
     memory = perimeter.limits.get("memory")
     if memory and memory < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):  # type: ignore[attr-defined, unused-ignore]
         java.append(f"-XX:MaxRAM={int(memory)}")  # or it sizes its heap by the machine
-    if scratch:
-        env["TMPDIR"] = scratch
-        java.append(f'"-Djava.io.tmpdir={scratch}"')  # the JVM ignores TMPDIR
+    if tmpdir:
+        env["TMPDIR"] = tmpdir
+        java.append(f'"-Djava.io.tmpdir={tmpdir}"')  # the JVM ignores TMPDIR
         java.append("-XX:-UsePerfData")  # which it keeps in /tmp whatever it is told
         # Git gives up on a config that it can see but not read.
         if not home and not rules.governing(f"{perimeter.home}/.gitconfig").is_readable:
@@ -55,11 +55,11 @@ def environment(perimeter: Perimeter, run: str, scratch: str, shared: str) -> di
     # The JVM ignores HOME too, and asks the account.
     if "MAVEN_USER_HOME" in env:
         java.append(f'"-Duser.home={parent_of(env["MAVEN_USER_HOME"])}"')
-    elif home and (scratch or Disk().resolve(account_home() or "/").path != perimeter.home):
-        java.append(f'"-Duser.home={home if scratch else perimeter.home}"')
+    elif home and (tmpdir or Disk().resolve(account_home() or "/").path != perimeter.home):
+        java.append(f'"-Duser.home={home if tmpdir else perimeter.home}"')
     env |= {**perimeter.env, INSIDE_VARIABLE: run, "CERCO_SHARED": shared}
     if home:
-        _point_at_home(env, perimeter, has_mounts=not scratch)
+        _point_at_home(env, perimeter, has_mounts=not tmpdir)
     if java:
         env["JAVA_TOOL_OPTIONS"] = " ".join([*java, env.get("JAVA_TOOL_OPTIONS", "")]).strip()
     env["GIT_CONFIG_PARAMETERS"] = f"{_NO_DAEMONS} {env.get('GIT_CONFIG_PARAMETERS', '')}".strip()

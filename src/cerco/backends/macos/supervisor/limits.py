@@ -15,9 +15,9 @@ POLLED = ("memory", "processes", "tmp_size")
 
 
 class MacosLimitMonitor:
-    def __init__(self, limits: Mapping[str, float], scratch: str) -> None:
+    def __init__(self, limits: Mapping[str, float], tmpdir: str) -> None:
         self._most = {name: limits[name] for name in POLLED if name in limits}
-        self._scratch = scratch
+        self._tmpdir = tmpdir
         self.hits = dict.fromkeys(self._most, 0)
         self._known: set[int] = set()
         self._tmp_before = 0.0
@@ -52,11 +52,11 @@ class MacosLimitMonitor:
 
     def _hold_tmp(self, family: ProcessSet) -> None:
         """What is over but not growing is left, so that a command can still clear the folder."""
-        used = _bytes_in(self._scratch)
+        used = _bytes_in(self._tmpdir)
         if used > max(self._most["tmp_size"], self._tmp_before):
             self.hits["tmp_size"] += 1
             family.end()  # nothing tells which process is the writer
-            used = _bytes_in(self._scratch)
+            used = _bytes_in(self._tmpdir)
         self._tmp_before = used
 
 

@@ -44,7 +44,7 @@ class MacosSupervisor:
         self._leaders: set[int] = set()
         self._assistants: set[int] = set()  # the leaders of Cerco's own, unconfined programs
         self._family = ProcessSet(orders.mark, self._leaders, has_mark)
-        self._limits = MacosLimitMonitor(orders.limits, orders.scratch)
+        self._limits = MacosLimitMonitor(orders.limits, orders.tmpdir)
         self._next_look: float | None = None
         self._paused: set[int] = set()
         self._pauses = 0

@@ -20,7 +20,7 @@ class Orders(NamedTuple):
     host: int  # its process
     mark: str
     folders: list[str]  # to remove at the end
-    scratch: str
+    tmpdir: str
     limits: dict[str, float]
 
 

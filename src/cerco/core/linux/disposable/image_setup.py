@@ -21,14 +21,14 @@ _MOST_LINKS = 40  # the kernel's MAXSYMLINKS
 
 
 def for_image(image: Image, perimeter: Perimeter) -> tuple[dict[str, int], dict[str, str]]:
-    """The folders that it lacks with their modes, and files with their texts, for its veil."""
+    """The folders that it lacks with their modes, and files with their texts, for its tmpfs."""
 
     def real(path: str) -> str:
         return resolve_in(image.root, path)[1:]
 
     wanted = {"/tmp": 0o1777, "/var/tmp": 0o1777, _home(image, perimeter): 0o700}
     wanted.setdefault(image.folder or "/", 0o755)
-    # Among several accounts, the shared folders must be root's, which those of a veil are.
+    # Among several accounts, the shared folders must be root's, which those of a tmpfs are.
     has_accounts = perimeter.disposable is not None and perimeter.disposable.has_accounts
     folders = {
         real(path): mode

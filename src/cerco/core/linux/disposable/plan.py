@@ -164,9 +164,9 @@ class DisposablePlan(NamedTuple):
         shared = run_files.write(perimeter, run, extras.files)
         if perimeter.disposable.has_accounts:
             run_files.open_to_all(shared)
-        mounts = [Mount("given", run_files.INSIDE, shared)]
+        mounts = [Mount("read-from", run_files.INSIDE, shared)]
         for mount in self.view.mounts:
-            is_kept = mount.action == "own"
+            is_kept = mount.action == "kept"
             mounts.append(
                 mount._replace(source=storage.written + mount.source) if is_kept else mount
             )
@@ -179,16 +179,16 @@ class DisposablePlan(NamedTuple):
         return [*steps, *last_steps(mounts, shared)]
 
     def _layer_step(self, step: mounter.Step, layer: Layer, storage: Storage) -> mounter.Step:
-        action, path, *_, holder = step
+        action, path, *_, own_folder = step
         hidden = {f"/{name}" for name in layer.hidden}
-        veil = [
+        in_memory = [
             *(f"d{mode:o}\0{name}" for name, mode in layer.folders.items()),
             *(f"f{text}\0{name}" for name, text in layer.texts.items()),
             *(f"-\0{each[1:]}" for each in hidden if hidden.isdisjoint(ancestors(each))),
         ]
-        details = (*storage.make_folders(path), layer.source, *veil)
+        details = (*storage.make_folders(path), layer.source, *in_memory)
         identity = self.base.disk.entry(layer.source).identity if layer.source else None
-        return (action, path, details, True, identity, holder)
+        return (action, path, details, True, identity, own_folder)
 
 
 def compile_plan(perimeter: Perimeter, disk: Disk) -> DisposablePlan:
@@ -235,7 +235,7 @@ def _make_home(perimeter: Perimeter) -> None:
 
 def _as_seen_inside(perimeter: Perimeter, view: DisposableView) -> Perimeter:
     """For those who judge by the paths inside: the limits and the observer."""
-    names = {"dev": "system", "proc": "system", "scratch": "tmp"}
+    names = {"dev": "system", "proc": "system", "tmpfs": "tmp"}
     own = [Rule(m.path, "private", names[m.action]) for m in view.mounts if m.action in names]
     return perimeter._replace(rules=RuleTable([Rule("/", "private", "home"), *own]))
 

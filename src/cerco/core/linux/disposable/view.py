@@ -1,9 +1,8 @@
 """What a disposable sandbox sees: the policy's view, with each shown folder made a layer.
 
-A layer is an overlay of three parts. At the bottom is the host's folder. Above that is a veil in
-memory, which takes away each hidden name, whether or not the host has it yet, so no guard has to
-watch for it. On top is the folder that takes the writes. The root is a layer too, on an image or
-on nothing.
+A layer is an overlay of three parts. At the bottom is the host's folder. Above that is a tmpfs with
+a whiteout for each hidden name, whether or not the host has it yet, so no guard has to watch for
+it. On top is the folder that takes the writes. The root is a layer too, on an image or on nothing.
 
 What the policy makes read-only in so many words stays a read-only mount, as in any sandbox.
 """
@@ -34,7 +33,7 @@ _LAYER, _HIDDEN = "layer", "hidden"
 # These rules keep an agent from what the host would run later, and the host runs nothing of this.
 _FOR_THE_HOST = ("protected", "policy", "policy.outside", "code")
 _SHOWN_UNASKED = ("toolchain", "store", "runtime")
-# An overlay cannot copy up what belongs to another user. So the veil holds folders of the user's
+# An overlay cannot copy up what belongs to another user. So the tmpfs holds folders of the user's
 # own in the place of those where programs are put, down to this depth. Every other layer has 1.
 _OPENED_DEPTHS = {"/etc": 2, "/usr/local": 3}
 _MOST_OPENED = 400
@@ -81,7 +80,9 @@ def compile_view(
     for mount in (each for each in own_mounts if is_within(each.path, workspace)):
         path = place + mount.path.removeprefix(workspace)
         is_hosts = mount.action == "read"
-        mounts.append(Mount("given", path, mount.path) if is_hosts else mount._replace(path=path))
+        mounts.append(
+            Mount("read-from", path, mount.path) if is_hosts else mount._replace(path=path)
+        )
         if mount.path in own_layers:
             layers[path] = own_layers[mount.path]
     layers["/"] = _root_layer(layers["/"], asked, perimeter, disk)

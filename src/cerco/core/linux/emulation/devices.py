@@ -35,9 +35,9 @@ class SharedMemory:
     The sandbox can write there, so no link is followed and only regular files are handed over.
     """
 
-    def __init__(self, scratch: str) -> None:
-        self._scratch_path = scratch
-        self._scratch: int | None = None
+    def __init__(self, tmpdir: str) -> None:
+        self._tmpdir_path = tmpdir
+        self._tmpdir: int | None = None
 
     def perform(self, call: EmulatedCall) -> bool:
         positions = _PATHS.get(call.name, ())
@@ -56,16 +56,16 @@ class SharedMemory:
         return call.succeed()
 
     def close(self) -> None:
-        if self._scratch is not None:
-            os.close(self._scratch)
+        if self._tmpdir is not None:
+            os.close(self._tmpdir)
 
     def _open_folder(self) -> int:
         flags = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-        if self._scratch is None:
-            self._scratch = os.open(self._scratch_path, flags)
+        if self._tmpdir is None:
+            self._tmpdir = os.open(self._tmpdir_path, flags)
         with contextlib.suppress(FileExistsError):
-            os.mkdir(_SHM_FOLDER, 0o700, dir_fd=self._scratch)
-        return os.open(_SHM_FOLDER, flags, dir_fd=self._scratch)
+            os.mkdir(_SHM_FOLDER, 0o700, dir_fd=self._tmpdir)
+        return os.open(_SHM_FOLDER, flags, dir_fd=self._tmpdir)
 
 
 def _name_in_shm(path: bytes) -> bytes:

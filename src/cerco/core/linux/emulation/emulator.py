@@ -44,7 +44,7 @@ class Emulator:
         self._names = {seccomp.number_of(name): name for name in names}
         #: No rule of the kernel's stands behind these calls, so none of them may continue.
         self.exclusive = frozenset(map(seccomp.number_of, METADATA_CALLS))
-        self._shm = SharedMemory(emulation.scratch) if emulation.shm else None
+        self._shm = SharedMemory(emulation.tmpdir) if emulation.shm else None
         self._terminals = Terminals() if emulation.terminals else None
         self._loopback: Loopback | None = None
         self._metadata: Metadata | None = None

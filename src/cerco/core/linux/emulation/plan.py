@@ -35,7 +35,7 @@ class Emulation(NamedTuple):
     shm: bool
     terminals: bool
     # These are known only at the launch.
-    scratch: str = ""
+    tmpdir: str = ""
     may_change: Callable[[str], bool] = lambda _: False
     repository: str = ""  # the workspace's git folder, if it has one
     published: tuple[int, ...] = ()

@@ -81,11 +81,11 @@ class Guard:
         perimeter: Perimeter,
         disk: Disk,
         run: str,
-        scratch: str,
+        tmpdir: str,
         is_open: Callable[[str], bool],
     ) -> None:
         self._journal = journal = GuardJournal(
-            perimeter.state_folder, run, perimeter.workspace, scratch
+            perimeter.state_folder, run, perimeter.workspace, tmpdir
         )
         self._state, self._repository = perimeter.state_folder, perimeter.workspace
         self._workspace, self._run = perimeter.workspace, run
@@ -98,7 +98,7 @@ class Guard:
         self._recovery: RecoveryProcess | None = None
         try:
             self._baseline = self._take_baseline(perimeter, disk, is_open)
-            if judged_scope := judged_scope_of(perimeter, disk, has_mounts=not scratch):
+            if judged_scope := judged_scope_of(perimeter, disk, has_mounts=not tmpdir):
                 self._judged = JudgedFiles(
                     judged_scope, self._baseline, self._state, journal.quarantine
                 )

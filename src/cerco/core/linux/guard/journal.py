@@ -44,7 +44,7 @@ class NewerJournalError(ValueError):
 
 class JournalRecord(NamedTuple):
     baseline: Baseline
-    scratch: str
+    tmpdir: str
     judged_scope: JudgedScope | None
     known: dict[str, Version]
     anchored: list[str]
@@ -52,29 +52,29 @@ class JournalRecord(NamedTuple):
 
 
 class GuardJournal:
-    def __init__(self, state_folder: str, run: str, workspace: str, scratch: str) -> None:
-        """With a `scratch` folder, which this makes, the run also keeps copies."""
+    def __init__(self, state_folder: str, run: str, workspace: str, tmpdir: str) -> None:
+        """With a `tmpdir`, which this makes, the run also keeps copies."""
         self.quarantine = f"{state_folder}/quarantine/{run}"
-        self.folder, self.workspace, self._scratch = (
+        self.folder, self.workspace, self._tmpdir = (
             f"{state_folder}/runs/{run}",
             workspace,
-            scratch,
+            tmpdir,
         )
         make_own_folder(self.folder, "XDG_STATE_HOME")
         self._busy = self._create(busy_name(workspace))
         self._owner, self.alive = self._create("owner"), self._create("alive")
         self.judged: JudgedFiles | None = None
-        self.store = self._create("copies") if scratch else None
+        self.store = self._create("copies") if tmpdir else None
         for fd in (self._owner, self.alive):
             fcntl.flock(fd, fcntl.LOCK_EX)
-        if scratch:
-            os.mkdir(scratch, 0o700)
+        if tmpdir:
+            os.mkdir(tmpdir, 0o700)
 
     def _create(self, name: str) -> int:
         return os.open(f"{self.folder}/{name}", os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
 
     def write(self, baseline: Baseline) -> None:
-        record = {"version": JOURNAL_VERSION, "scratch": self._scratch, **baseline._asdict()}
+        record = {"version": JOURNAL_VERSION, "scratch": self._tmpdir, **baseline._asdict()}
         if judged := self.judged:
             known = {
                 path: (kind, content.decode("latin-1"), mode)
@@ -107,7 +107,7 @@ class GuardJournal:
         os.utime(self._owner)
 
     def discard(self) -> None:
-        remove_run(self.folder, self._scratch)
+        remove_run(self.folder, self._tmpdir)
         for fd in (self._owner, self.alive, self._busy, self.store):
             if fd is not None:
                 os.close(fd)
@@ -157,13 +157,13 @@ def _upgrade(data: dict[str, Any], folder: str) -> int:
     return os.stat(f"{folder}/{busy_name(workspace)}").st_mtime_ns
 
 
-def remove_run(folder: str, scratch: str) -> None:
+def remove_run(folder: str, tmpdir: str) -> None:
     with contextlib.suppress(OSError):
         listed = os.fsdecode(read_small(f"{folder}/{_CGROUPS}", 1 << 16))
         from cerco.core.linux import cgroups
 
         cgroups.remove(listed.split("\0"))
-    for path in filter(None, (scratch, folder)):
+    for path in filter(None, (tmpdir, folder)):
         try:
             _remove(path)
         except (OSError, BackendError):

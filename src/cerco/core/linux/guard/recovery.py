@@ -84,7 +84,7 @@ def _recover_run(state_folder: str, run: str, *, can_tell: bool) -> list[Denial]
             if denials and not can_tell:
                 replace_file(f"{folder}/{_FINISHED}", json.dumps(denials).encode())
             else:
-                remove_run(folder, record.scratch)
+                remove_run(folder, record.tmpdir)
             return denials
 
 
@@ -111,7 +111,7 @@ def _finish(record: JournalRecord, state_folder: str, run: str, ended: int) -> l
         changed = os.lstat(path).st_ctime_ns
         return ended < changed < began or changed < record.known_since
 
-    copies = f"{folder}/copies" if record.scratch else os.devnull
+    copies = f"{folder}/copies" if record.tmpdir else os.devnull
     with Descriptor(os.open(copies, os.O_RDONLY)) as store:
         denials = sweep_and_repair(
             baseline,

@@ -44,8 +44,8 @@ class LimitMonitor:
     def __init__(
         self, orders: Orders, fds: list[int], oom_score: int | None, pauses: tree.PausedProcesses
     ) -> None:
-        self._most, self._polled, defaults, rlimits, lines, self._mounts, scratch, folders = orders
-        self._scratch = scratch
+        self._most, self._polled, defaults, rlimits, lines, self._mounts, tmpdir, folders = orders
+        self._tmpdir = tmpdir
         self._set = [limit for limit in self._most if limit not in defaults]
         self.reserve = space.DiskReserve(
             self._most.get(DISK_RESERVE, 0), DISK_RESERVE in defaults, folders
@@ -136,7 +136,7 @@ class LimitMonitor:
             self._hits[TMP_SIZE] += is_full and not self._last[TMP_SIZE]
             self._last[TMP_SIZE] = is_full
             return is_full
-        used = meter.folder_use(self._scratch)
+        used = meter.folder_use(self._tmpdir)
         if self._has_grown_past(TMP_SIZE, used):
             tree.end_command(0, range(0), {})  # nothing tells which process is the writer
             self._last[TMP_SIZE] = float("inf")  # it wrote on meanwhile

@@ -115,7 +115,7 @@ class Mounter:
         libc("setns", sandbox, 0)
         self._root = self._old_root = _open("/")
         self._to_seal: list[str] = []
-        self._holder = ("", -1)
+        self._own_folder = ("", -1)
 
     def perform(self, steps: list[Step]) -> None:
         # A mount that is to move can no longer be found by name once another covers it.
@@ -163,11 +163,11 @@ class Mounter:
             return tree
         if action == "text":
             return self._blank(details[0])
-        if action == "veil":
-            return self._veil(path, details)
+        if action == "whiteouts":
+            return self._with_whiteouts(path, details)
         if action == "layer":
             return self._layer(details, identity)
-        if action == "scratch":
+        if action == "tmpfs":
             tree = _new_file_system("tmpfs", f"mode={1777 if path in _SHARED else 755}", *details)
             _give_to_root_if_shared(tree, ".")
             return tree
@@ -184,18 +184,18 @@ class Mounter:
             return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)
         return _NO_TREE
 
-    def _veil(self, path: str, names: tuple[str, ...]) -> int:
-        top = self._new_veil([f"-\0{name}" for name in names])
+    def _with_whiteouts(self, path: str, names: tuple[str, ...]) -> int:
+        top = self._new_memory_layer([f"-\0{name}" for name in names])
         layers = f"lowerdir=/proc/self/fd/{top}:/proc/self/fd/{self._on_host(path)}"
         return _new_file_system("overlay", layers, "userxattr")
 
     def _layer(self, details: tuple[str, ...], identity: tuple[int, int] | None) -> int:
-        work, upper, source, *veil = details
+        work, upper, source, *in_memory = details
         fds = [self._on_host(work), self._on_host(upper)]
-        fds += [self._new_veil(veil)] if veil else []
+        fds += [self._new_memory_layer(in_memory)] if in_memory else []
         return _new_overlay([*fds, self._on_host(source)] if source else fds, identity)
 
-    def _new_veil(self, entries: list[str]) -> int:
+    def _new_memory_layer(self, entries: list[str]) -> int:
         """A layer in memory. Each entry ends with NUL and a path, and starts with "d" and a mode
         for a folder, "f" and a text for a file, or "-" to take the name away."""
         self._blanks_made += 1
@@ -285,11 +285,11 @@ class Mounter:
             return  # no mount is left there
 
     def _remove(self, step: Step) -> None:
-        _, path, _, is_folder, _, holder = step
-        self._open_holder(holder)
+        _, path, _, is_folder, _, own_folder = step
+        self._open_own_folder(own_folder)
         remove = posix.rmdir if is_folder else posix.unlink
         try:
-            remove(path[len(holder) :].lstrip("/"), dir_fd=self._holder[1])
+            remove(path[len(own_folder) :].lstrip("/"), dir_fd=self._own_folder[1])
         except OSError:
             return  # it is gone already, and no command can have put anything in its way
 
@@ -297,16 +297,16 @@ class Mounter:
         return _open(path[1:] or ".", self._root)
 
     def _mount_point(self, step: Step) -> int:
-        action, path, details, is_folder, identity, holder = step
-        if not holder:
+        action, path, details, is_folder, identity, own_folder = step
+        if not own_folder:
             target = self._find(path)
             if action != "cover":
                 _check(target, None if action in ("overlay", "store", "layer") else identity)
             return target
-        if self._holder[0] != holder:
-            self._open_holder(holder)
-        *between, name = path[len(holder) :].lstrip("/").split("/")
-        folder = posix.dup(self._holder[1])
+        if self._own_folder[0] != own_folder:
+            self._open_own_folder(own_folder)
+        *between, name = path[len(own_folder) :].lstrip("/").split("/")
+        folder = posix.dup(self._own_folder[1])
         try:
             for each in between:
                 above, folder = folder, _ensure(folder, each, S_IFDIR)
@@ -317,11 +317,11 @@ class Mounter:
         finally:
             posix.close(folder)
 
-    def _open_holder(self, path: str) -> None:
+    def _open_own_folder(self, path: str) -> None:
         """Make it writable until all the steps are done."""
-        if self._holder[0]:
-            posix.close(self._holder[1])
-        self._holder = (path, fd := self._find(path))
+        if self._own_folder[0]:
+            posix.close(self._own_folder[1])
+        self._own_folder = (path, fd := self._find(path))
         if posix.fstatvfs(fd).f_flag & posix.ST_RDONLY:
             _set(fd, _UNSEAL)
             self._to_seal.append(path)

@@ -34,11 +34,11 @@ def main() -> None:
         return
     names: list[str]
     setup: Confinement
-    scratch: str
-    names, setup, scratch = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
+    tmpdir: str
+    names, setup, tmpdir = wire.unpack(fds[0])  # type: ignore[misc, unused-ignore]
     given = dict(zip(names, fds[1:], strict=True))
     try:
-        if scratch:
+        if tmpdir:
             _supervise(control, given, setup)
         else:
             _serve(control, given, setup, mounting or Mounting(control, []))
@@ -46,10 +46,10 @@ def main() -> None:
         tree.end_all()
         # The file's time now tells a later start which changes could be this sandbox's.
         posix.write(given["alive"], b"ended")
-        if scratch:
+        if tmpdir:
             from cerco.core.host.files import remove_tree
 
-            remove_tree(scratch)
+            remove_tree(tmpdir)
 
 
 def _supervise(
