@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cerco.gateway.audit import Trail, verify
 from cerco.gateway.channels.outbox import Outbox
@@ -14,7 +14,7 @@ from cerco.gateway.database import StorageError
 from cerco.gateway.health import Health
 from cerco.gateway.layers.workspace import clear_session
 from cerco.gateway.pipeline import Pipeline
-from cerco.gateway.quota import oversized
+from cerco.gateway.quota import DiskMeter
 from cerco.gateway.refusal import Refusal
 from cerco.gateway.turns.decisions import Decisions
 from cerco.gateway.turns.inbox import Inbox
@@ -36,6 +36,7 @@ class Housekeeping:
     outbox: Outbox
     decisions: Decisions
     health: Health
+    meter: DiskMeter = field(default_factory=DiskMeter)
 
     async def run(self) -> None:
         def at_most(seconds: float) -> Callable[[], float]:
@@ -71,13 +72,13 @@ class Housekeeping:
     async def _end_oversized_sessions(self) -> None:
         sessions, limit = self.pipeline.sessions, self.pipeline.current.limits.session_size
         with contextlib.ExitStack() as stack:
-            too_large = await oversized(self.pipeline.sandboxes.folders(stack), limit)
-        for session_id in too_large:
+            folders = self.pipeline.sandboxes.folders(stack)
+            reasons = await self.meter.sessions_to_end(folders, limit)
+        for session_id, reason in reasons.items():
             if session := sessions.find(session_id):
                 trail = Trail("end", "", session.caller(session.opener), session.agent, session.id)
                 with contextlib.suppress(Refusal), self.pipeline.audit.following(trail):
                     sessions.end(session)
-                    reason = f"its files took more than {limit} bytes (limits.session_size)."
                     raise Refusal("workspace", "session_too_large", reason)
 
     async def _prune(self) -> None:

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from cerco import AsyncSandbox, Result
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
-from cerco.core.posix.home_lock import closed_part
 from cerco.errors import CercoError
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.confinement import policy_for
 from cerco.gateway.identity.caller import Caller
 from cerco.gateway.layers.workspace import Workspace
+from cerco.gateway.quota import writable_parts
 from cerco.gateway.refusal import Refusal
 
 _MOST_CALLS = 32  # at once, in one sandbox
@@ -153,15 +153,19 @@ class SandboxPool:
 
         Some of the paths work only until `stack` is closed.
         """
-        host, found = Host.current(), dict[str, list[str]]()
+        host = Host.current()
+        found: dict[str, list[str]] = {}
+        seen: set[str] = set()  # an outdated sandbox shares its workspace with the next
         for place, lease in self._leases.items():
             if lease.starting.done() and not lease.starting.exception():
                 box = lease.sandbox
                 paths = found.setdefault(place.session, [str(lease.workspace.folder)])
-                kept = host.kept_folder(box.workspace)
-                paths += [] if kept in paths else closed_part(kept, stack)
-                more = (box.workspace, kept, _quarantine(box))
-                paths += [path for path in more if path not in paths]
+                paths.append(_quarantine(box))
+                if box.workspace not in paths:
+                    paths.append(box.workspace)
+                if box.workspace not in seen:
+                    seen.add(box.workspace)
+                    paths += writable_parts(host.kept_folder(box.workspace), stack)
         return found
 
     def reap_idle(self) -> None:
