@@ -4,10 +4,10 @@ import os
 import socket
 from ipaddress import ip_address
 
+from cerco import UsageError
 from cerco.cluster.errors import ClusterError
 from cerco.core.host.text import printable, quoted
 from cerco.core.policy.addresses import Endpoint, parse_endpoint
-from cerco.errors import UsageError
 
 DEFAULT_PORT = 6379
 _CONNECT_SECONDS = 10

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from cerco import CercoError, Policy, UsageError
 from cerco.api.call import path_of
 from cerco.cluster.bundles import Bundles
 from cerco.cluster.job import Defaults, JobParser, checked_mode, checked_tenant, with_timeout
@@ -21,8 +22,6 @@ from cerco.cluster.wire import BatchSettings, Cancel, Job, Submit
 from cerco.core.host.folders import fingerprint
 from cerco.core.host.text import quoted
 from cerco.core.policy.limits import parse_size, shown_size
-from cerco.core.policy.model import Policy
-from cerco.errors import CercoError, UsageError
 
 Path = str | os.PathLike[str]
 Jobs = Path | Iterable[Mapping[str, Any]]

@@ -5,14 +5,13 @@ import threading
 from collections.abc import Generator
 from typing import Self
 
+from cerco import Policy, UsageError
 from cerco.cluster.addresses import check_reachable, head_address
 from cerco.cluster.batch import MAX_FILES, MAX_OUTPUT, Batch, Jobs, Path
 from cerco.cluster.link import DispatcherClient
 from cerco.cluster.result import JobResult
 from cerco.cluster.wire import DispatcherSettings
-from cerco.core.policy.model import Policy
 from cerco.core.policy.settings import parse_duration
-from cerco.errors import UsageError
 
 RETRIES, NODE_WAIT = 2, "60s"
 _MOST = 10_000

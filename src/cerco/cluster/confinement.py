@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from cerco import Sandbox
+from cerco import Policy, PolicyError, Sandbox
 from cerco.api import hosting
 from cerco.api.hosting import Control, Options
 from cerco.cluster import scratch
@@ -17,10 +17,9 @@ from cerco.core.host.text import printable
 from cerco.core.policy.addresses import Endpoint
 from cerco.core.policy.disposable import IMAGE
 from cerco.core.policy.loader.resolve import load_perimeter
-from cerco.core.policy.model import Policy, source_of
+from cerco.core.policy.model import source_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.settings import Settings, Source
-from cerco.errors import PolicyError
 
 # Under landlock a job could read the others' command lines, and on some machines chmod Ray's files.
 BACKEND = "bubblewrap"

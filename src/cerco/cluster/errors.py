@@ -1,6 +1,6 @@
 """What stops a whole run. One job's trouble is in its result instead."""
 
-from cerco.errors import CercoError
+from cerco import CercoError
 
 
 class ClusterError(CercoError):

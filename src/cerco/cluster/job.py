@@ -6,14 +6,13 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from cerco import CercoError, Policy
 from cerco.cluster.bundles import Bundles
 from cerco.cluster.functions import pickled
 from cerco.cluster.inputs import Checked, Inputs, secret_places
 from cerco.cluster.wire import DisposableJob, Job
 from cerco.core.host.text import did_you_mean, native, quoted
-from cerco.core.policy.model import Policy
 from cerco.core.policy.settings import parse_duration
-from cerco.errors import CercoError
 from cerco.images.sources import source_of
 from cerco.tenancy import NAME
 

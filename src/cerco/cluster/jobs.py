@@ -8,11 +8,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cerco import UsageError
 from cerco.cluster.inputs import LARGEST_INPUT
 from cerco.cluster.job import JobParser
 from cerco.cluster.wire import Job
 from cerco.core.host.text import printable, quoted
-from cerco.errors import UsageError
 
 _MOST_MISTAKES = 10
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from cerco.core.denials import Denial
+from cerco import Denial
 
 RESULT_VERSION = 1
 

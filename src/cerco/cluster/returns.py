@@ -6,11 +6,11 @@ import os
 import msgspec
 from msgspec.structs import replace
 
+from cerco import Denial
 from cerco.cluster.inputs import is_beneath
 from cerco.cluster.result import FileChange, JobFault, JobResult, from_record
 from cerco.cluster.wire import BatchSettings
 from cerco.cluster.workspace import MOST_CHANGES
-from cerco.core.denials import Denial
 from cerco.core.host.text import printable, quoted
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import ray
 from ray import exceptions
 
+from cerco import __version__
 from cerco.cluster.result import JobFault, JobResult, packed
 from cerco.cluster.tenants import LABEL, described, label_of, selector_for
 from cerco.cluster.wire import Cancel, DispatcherSettings, Done, Part, Ready, Reply, Submit
 from cerco.cluster.worker import run_on_ray
 from cerco.core.host.text import printable
 from cerco.tenancy import HOST_RECORD
-from cerco.version import __version__
 
 _LOSSES = (
     exceptions.WorkerCrashedError,

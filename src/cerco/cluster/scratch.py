@@ -12,11 +12,11 @@ import sys
 import time
 from collections.abc import Iterable
 
+from cerco import CercoError
 from cerco.cluster.errors import ClusterError
 from cerco.core.host import fs, locks
 from cerco.core.host.files import Descriptor, read_small, remove_tree
 from cerco.core.host.folders import Host
-from cerco.errors import CercoError
 
 _OUTSIDE = "outside"  # lists what else goes with the folder
 # A shell does the waiting, since it takes a tenth of Python's memory.

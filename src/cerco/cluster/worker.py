@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from cerco import Changes, Denial, Sandbox
+from cerco import BackendError, CercoError, Changes, Denial, PolicyError, Sandbox, __version__
 from cerco.cluster import functions, ports
 from cerco.cluster import workspace as files
 from cerco.cluster.bundles import on_this_node
@@ -26,8 +26,6 @@ from cerco.cluster.wire import BatchSettings, Job
 from cerco.core.host.folders import Host
 from cerco.core.host.text import native, printable
 from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
-from cerco.errors import BackendError, CercoError, PolicyError
-from cerco.version import __version__
 
 Fetch = Callable[[str], Iterable[bytes]]  # the parts of the bundle with this name
 

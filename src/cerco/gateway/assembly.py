@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
-from cerco.errors import CercoError
+from cerco import CercoError
 from cerco.gateway import startup
 from cerco.gateway.channels.announcer import Announcer
 from cerco.gateway.channels.chats import Chats

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from cerco import Policy, PolicyError
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable, quoted
 from cerco.core.policy.loader.resolve import load_perimeter
-from cerco.core.policy.model import Policy, source_of
+from cerco.core.policy.model import source_of
 from cerco.core.policy.perimeter import Perimeter
-from cerco.errors import PolicyError
 from cerco.gateway.config.agent import FILES_VARIABLE, AgentSettings, CommandTool, Mcp
 from cerco.gateway.config.folder import POLICY_FILE
 from cerco.gateway.config.secrets import Secrets

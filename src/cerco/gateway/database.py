@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cerco import CercoError
 from cerco.core.host import locks
 from cerco.core.host.files import Descriptor
 from cerco.core.host.text import printable
-from cerco.errors import CercoError
 from cerco.gateway.migrations import MIGRATIONS
 from cerco.gateway.refusal import Refusal
 

@@ -9,8 +9,8 @@ import tarfile
 import textwrap
 from importlib import resources
 
+from cerco import UsageError
 from cerco.core.host.text import quoted
-from cerco.errors import UsageError
 from cerco.gateway.config.folder import Config
 from cerco.gateway.config.settings import SETTINGS_FILE
 from cerco.gateway.layers.tenant import HOST_RECORD

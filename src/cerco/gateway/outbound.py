@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import httpx2
 
+from cerco import __version__
 from cerco.gateway import jsontext
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.refusal import Refusal, outcome_unknown
-from cerco.version import __version__
 
 _ATTEMPTS = 3
 _FIRST_PAUSE = 0.2

@@ -5,8 +5,8 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from cerco import UsageError
 from cerco.core.host.text import printable, quoted
-from cerco.errors import UsageError
 from cerco.gateway.config import values
 from cerco.gateway.config.folder import check_place
 from cerco.gateway.config.settings import SETTINGS_FILE

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from cerco import SandboxError, UsageError
 from cerco.core.host.text import printable, say
-from cerco.errors import SandboxError, UsageError
 from cerco.gateway.audit_chain import KEY_FILE
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import Config, load_config

@@ -3,16 +3,15 @@
 import anyio
 import anyio.to_thread
 
+from cerco import Request, UsageError
 from cerco.core.host.disk import Disk
 from cerco.core.host.text import printable, quoted, say
 from cerco.core.policy.loader import access
-from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Explain, Explained, RequestAccess, Requested
 from cerco.requests.judge import judge
 from cerco.requests.replies import CARRY_ON, reply_for
-from cerco.requests.request import Request
 
 _POLL_SECONDS = 0.1
 

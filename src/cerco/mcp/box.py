@@ -6,14 +6,13 @@ from collections.abc import Sequence
 import anyio
 import anyio.to_thread
 
-from cerco import AsyncSandbox, Result
+from cerco import AsyncSandbox, CercoError, Denial, Result, SandboxError
 from cerco.api import hosting
 from cerco.api.call import RunOptions
 from cerco.api.hosting import Control, Options
-from cerco.core.denials import Denial, DenialCounts
+from cerco.core.denials import DenialCounts
 from cerco.core.host.text import say
 from cerco.core.policy.perimeter import Perimeter
-from cerco.errors import CercoError, SandboxError
 
 MOST_COMMANDS = 32  # at once; the rest wait
 _LOST = "Background processes and temporary files are gone."

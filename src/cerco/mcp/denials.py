@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from cerco.core.denials import Denial
+from cerco import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable

@@ -8,16 +8,15 @@ import base64
 import errno
 import re
 
+from cerco import Denial, UsageError
 from cerco.api import file_commands
 from cerco.api.call import RunOptions
-from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import quoted, without_split_end, without_split_start
 from cerco.core.policy.decide import Operation
 from cerco.core.policy.loader.access import explain, path_from
 from cerco.core.policy.perimeter import Perimeter
-from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Edited, EditFile, Failed, Picture, Read, ReadFile, WriteFile, Written

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import anyio.to_thread
 
+from cerco import Denial, UsageError
 from cerco.api.call import RunOptions
-from cerco.core.denials import Denial, without_duplicates
+from cerco.core.denials import without_duplicates
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.loader.access import path_from
 from cerco.core.policy.perimeter import Perimeter
-from cerco.errors import UsageError
 from cerco.mcp import denials
 from cerco.mcp.box import Box
 from cerco.mcp.shapes import Ran, Run

@@ -10,13 +10,12 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
+from cerco import CercoError, __version__
 from cerco.core.host.text import did_you_mean, printable, quoted
-from cerco.errors import CercoError
 from cerco.mcp.box import Box
 from cerco.mcp.denials import in_words
 from cerco.mcp.shapes import Answer, Failed, Picture
 from cerco.mcp.tools import TOOLS, McpTool, instructions
-from cerco.version import __version__
 
 Context = ServerRequestContext[Any, Any]
 _PROGRESS_SECONDS = 5

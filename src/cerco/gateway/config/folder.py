@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from cerco import Policy
 from cerco.core.host.text import printable
-from cerco.core.policy.model import Policy
 from cerco.gateway.config import reading, values
 from cerco.gateway.config.agent import AgentSettings, load_agent_settings
 from cerco.gateway.config.pins import PINS_FILE, Pins, load_pins

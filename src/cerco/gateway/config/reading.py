@@ -5,11 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from cerco import CercoError, PolicyError
 from cerco.core.host.files import read_small
 from cerco.core.host.text import printable, quoted
 from cerco.core.policy.document import decode, parse_document
 from cerco.core.policy.shape import InvalidError, as_table, build
-from cerco.errors import CercoError, PolicyError
 
 FORMAT_VERSION = 1
 _LARGEST = 1 << 20

@@ -10,10 +10,9 @@ import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from cerco import AsyncSandbox, Result
+from cerco import AsyncSandbox, CercoError, Result
 from cerco.core.host.files import remove_tree
 from cerco.core.host.folders import Host
-from cerco.errors import CercoError
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.secrets import Secrets
 from cerco.gateway.confinement import policy_for

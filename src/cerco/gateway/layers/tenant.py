@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from cerco import CercoError
 from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.text import printable, quoted
-from cerco.errors import CercoError
 from cerco.gateway.database import Database
 from cerco.gateway.identity.tokens import TOKEN
 from cerco.gateway.refusal import Refusal

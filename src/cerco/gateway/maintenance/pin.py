@@ -3,8 +3,8 @@
 import contextlib
 import secrets
 
+from cerco import CercoError
 from cerco.core.host.text import did_you_mean, quoted
-from cerco.errors import CercoError
 from cerco.gateway.config.agent import Mcp
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import AgentConfig

@@ -15,8 +15,7 @@ import anyio
 from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from cerco import AsyncProcess
-from cerco.errors import CercoError
+from cerco import AsyncProcess, CercoError
 from cerco.gateway.config.agent import McpServerSettings
 from cerco.gateway.config.current import CurrentConfig
 from cerco.gateway.config.folder import AgentConfig

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from cerco import __version__
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.config.values import is_loopback
 from cerco.gateway.database import StorageError
@@ -20,7 +21,6 @@ from cerco.gateway.web.mcp import McpEndpoint
 from cerco.gateway.web.request_checks import NO_SNIFFING, RequestChecks, as_json, refusal_headers
 from cerco.gateway.web.sign_in import SignInPages, area_of
 from cerco.gateway.web.webhooks import webhook_routes
-from cerco.version import __version__
 
 _PAGES = ("/console", "/chat", "/login")
 _FORWARDING = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")

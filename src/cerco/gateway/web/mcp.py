@@ -20,6 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from cerco import __version__
 from cerco.gateway import jsontext
 from cerco.gateway.assembly import Gateway
 from cerco.gateway.audit import Trail
@@ -29,7 +30,6 @@ from cerco.gateway.refusal import Refusal
 from cerco.gateway.tools.upstream import KEY_META
 from cerco.gateway.web import shapes
 from cerco.gateway.web.request_checks import RequestChecks, as_json, parse_body, require_same_origin
-from cerco.version import __version__
 
 Context = ServerRequestContext[Any, Any]
 _ADMITTED = "cerco.admitted"
