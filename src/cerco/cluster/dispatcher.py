@@ -29,7 +29,7 @@ from cerco.cluster.node import (
     use_own_token,
 )
 from cerco.cluster.scratch import Scratch
-from cerco.cluster.wire import DispatcherSettings, Failed, Reply, Request
+from cerco.cluster.wire import DispatcherSettings, Order, Reply, StartFailed
 
 PATIENCE = 10  # seconds for Ray to stop
 
@@ -44,7 +44,7 @@ def _serve(line: Connection, stack: contextlib.ExitStack) -> None:
     try:
         _connect(start, stack)
     except Exception as error:
-        reply(Failed(explained(error, start.address)))
+        reply(StartFailed(explained(error, start.address)))
         return
     from cerco.cluster.scheduler import Scheduler
 
@@ -69,9 +69,9 @@ def _connect(start: DispatcherSettings, stack: contextlib.ExitStack) -> None:
         stack.callback(ray.shutdown)
 
 
-def _listen(line: Connection, put: Callable[[Request | None], None]) -> None:
+def _listen(line: Connection, put: Callable[[Order | None], None]) -> None:
     """Always reading, so that the caller and this process never both wait to write."""
-    decoder = msgspec.msgpack.Decoder(Request)
+    decoder = msgspec.msgpack.Decoder(Order)
     with contextlib.suppress(EOFError, OSError):
         while True:
             put(decoder.decode(line.recv_bytes()))

@@ -124,7 +124,7 @@ def _unusable(reason: str) -> ClusterError:
     )
 
 
-def _children_in_group() -> list[processes.Process]:
+def _children_in_group() -> list[processes.ProcessStat]:
     return [each for each in processes.living() if each.parent == each.group == os.getpid()]
 
 

@@ -13,7 +13,7 @@ import msgspec
 
 from cerco.cluster.dispatcher import PATIENCE
 from cerco.cluster.errors import ClusterError
-from cerco.cluster.wire import DispatcherSettings, Done, Failed, Ready, Reply, Request
+from cerco.cluster.wire import DispatcherSettings, Done, Order, Ready, Reply, StartFailed
 from cerco.core.host.text import printable
 
 _LAST_WORDS = 400
@@ -56,7 +56,7 @@ class DispatcherClient:
     def is_open(self) -> bool:
         return not self._line.closed
 
-    def send(self, message: Request | DispatcherSettings) -> None:
+    def send(self, message: Order | DispatcherSettings) -> None:
         try:
             self._line.send_bytes(msgspec.msgpack.encode(message))
         except OSError:
@@ -75,7 +75,7 @@ class DispatcherClient:
         except BaseException:
             self.close()
             raise
-        if isinstance(reply, Failed):
+        if isinstance(reply, StartFailed):
             raise ClusterError(printable(reply.message))
         if isinstance(reply, Ready):
             self.workers, self._is_ready = reply.workers, True

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
-class Process(NamedTuple):
+class ProcessStat(NamedTuple):
     pid: int
     name: bytes
     parent: int
     group: int
 
 
-def living() -> Iterator[Process]:
+def living() -> Iterator[ProcessStat]:
     """Leaves out zombies, which hold no file or socket any more."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
@@ -21,7 +21,7 @@ def living() -> Iterator[Process]:
             name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
             state, parent, group = rest.split()[:3]
             if state != b"Z":
-                yield Process(int(pid), name, int(parent), int(group))
+                yield ProcessStat(int(pid), name, int(parent), int(group))
 
 
 def descendants(pid: int) -> list[int]:

@@ -87,9 +87,9 @@ class Done(Struct, frozen=True, tag=True):
     result: bytes
 
 
-class Failed(Struct, frozen=True, tag=True):
+class StartFailed(Struct, frozen=True, tag=True):
     message: str
 
 
-Request = Submit | Part | Cancel
-Reply = Ready | Done | Failed
+Order = Submit | Part | Cancel
+Reply = Ready | Done | StartFailed

@@ -14,7 +14,7 @@ from cerco.core.policy.rules import Decision
 from cerco.learn.complaints import complaints_in
 from cerco.learn.suggest import is_caching_bytecode
 from cerco.learn.summary import gathered
-from cerco.mcp.shapes import Ask, Denied
+from cerco.mcp.shapes import Ask, ShownDenial
 from cerco.requests.judge import LONGEST_TARGET, judge, request_for
 
 MOST_SHOWN = 10
@@ -43,7 +43,7 @@ def present(
     *,
     inferred: bool = False,
     has_proxy: bool = True,
-) -> tuple[list[Denied], int]:
+) -> tuple[list[ShownDenial], int]:
     """The gravest, and how many are left out."""
     disk = Disk()
     entries = gathered(
@@ -55,7 +55,7 @@ def present(
         if denial.kind == "network" and not has_proxy:
             ask, advice = None, _NO_PROXY
         shown.append(
-            Denied(
+            ShownDenial(
                 kind=denial.kind,
                 operation=denial.operation,
                 target=printable(denial.target[:LONGEST_TARGET]),
@@ -71,7 +71,7 @@ def present(
     return shown, len(entries[MOST_SHOWN:])
 
 
-def in_words(denied: Denied) -> str:
+def in_words(denied: ShownDenial) -> str:
     who = f" by {denied.program}" if denied.program else ""
     times = f", {denied.count} times" if denied.count > 1 else ""
     return (

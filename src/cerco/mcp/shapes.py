@@ -81,7 +81,7 @@ class Ask(Struct):
     target: str
 
 
-class Denied(Struct):
+class ShownDenial(Struct):
     kind: str
     operation: str
     target: str
@@ -95,7 +95,7 @@ class Denied(Struct):
 
 
 class Answer(Struct, kw_only=True):
-    denials: list[Denied] = []
+    denials: list[ShownDenial] = []
     notes: list[str] = []
 
     @property
