@@ -62,7 +62,8 @@ class Batch:
             defaults = Defaults(rules, checked_tenant(tenant), checked_mode(mode))
         except ValueError as error:
             raise UsageError(f"{error}.") from None
-        self._limits = _size("max_output", max_output), _size("max_files", max_files)
+        self._max_output = _size("max_output", max_output)
+        self._max_files = _size("max_files", max_files)
         self._output = None if output is None else path_of(output, "output")
         if self._output == "":
             raise UsageError("the output folder's path is empty. Name a folder.")
@@ -96,8 +97,9 @@ class Batch:
             output = None
             if self._output is not None:
                 output = stack.enter_context(contextlib.closing(OutputFolder(self._output)))
-            terms = BatchSettings(*self._limits, [*map(os.fsencode, self._hidden)])
-            window = _Window(connect, output, terms, tick, self._bundles)
+            hidden = [*map(os.fsencode, self._hidden)]
+            settings = BatchSettings(self._max_output, self._max_files, hidden)
+            window = _Window(connect, output, settings, tick, self._bundles)
             stack.callback(window.close)
             jobs = iter(self._jobs)
             while True:
@@ -126,12 +128,12 @@ class _Window:
         self,
         connect: Callable[[], DispatcherClient],
         output: OutputFolder | None,
-        terms: BatchSettings,
+        settings: BatchSettings,
         tick: Callable[[], None],
         bundles: Bundles,
     ) -> None:
-        self._bundles = bundles
-        self._connect, self._output, self._terms, self._tick = connect, output, terms, tick
+        self._connect, self._output, self._tick = connect, output, tick
+        self._settings, self._bundles = settings, bundles
         self._link: DispatcherClient | None = None
         self._sent: dict[int, _Sent] = {}
         self._size = 0
@@ -139,12 +141,13 @@ class _Window:
     def add(self, job: Job, data: bytes, definition: str) -> Generator[JobResult, None, None]:
         """Returns once there is room for another."""
         link = self._link = self._link or self._connect()
-        self._sent[ticket := next(_tickets)] = _Sent(job.id, definition, len(data))
+        ticket = next(_tickets)
+        self._sent[ticket] = _Sent(job.id, definition, len(data))
         self._size += len(data)
         names = job.disposable.bundles if job.disposable else []
         for part in itertools.chain.from_iterable(map(self._bundles.parts, names)):
             link.send(part)
-        link.send(Submit(ticket, job.tenant, data, msgspec.msgpack.encode(self._terms), names))
+        link.send(Submit(ticket, job.tenant, data, msgspec.msgpack.encode(self._settings), names))
         while result := self._receive(link, 0):
             yield result
         while self._is_full(link):
@@ -172,7 +175,7 @@ class _Window:
             self._tick()
             return None
         self._size -= sent.size
-        result = replace(accepted(done.result, self._terms), id=sent.id, attempts=done.attempts)
+        result = replace(accepted(done.result, self._settings), id=sent.id, attempts=done.attempts)
         if self._output:
             self._output.add(result, sent.definition)
         return result

@@ -71,7 +71,8 @@ class Bundles:
     def _walk(self, top: str) -> Iterator[str]:
         pending = [top]
         while pending:
-            yield (path := pending.pop())
+            path = pending.pop()
+            yield path
             if os.path.isdir(path) and not os.path.islink(path):
                 inner = (f"{path}/{name}" for name in sorted(os.listdir(path), reverse=True))
                 pending += (each for each in inner if each not in self._withheld)
@@ -102,9 +103,8 @@ def on_this_node(folder: str, name: str, fetch: Callable[[], Iterable[bytes]]) -
             if not os.path.isdir(place):
                 _drop_unused(folder)
                 _unpack(fetch(), place)
-            locks.flock(
-                in_use.enter_context(Descriptor(os.open(place, os.O_RDONLY))), locks.LOCK_SH
-            )
+            bundle = in_use.enter_context(Descriptor(os.open(place, os.O_RDONLY)))
+            locks.flock(bundle, locks.LOCK_SH)
             os.utime(place)
         yield f"{place}/{_TOP}"
 

@@ -63,7 +63,8 @@ def open_sandbox(
     ports: set[int] = set()
     may_connect = policy.settings.opens_network or policy.settings.extends
     if may_connect or os.path.lexists(f"{host.config_folder}/{PROJECT_FILE}"):
-        _check(perimeter := load_perimeter(workspace, policy, own, host, Disk()), closed)
+        perimeter = load_perimeter(workspace, policy, own, host, Disk())
+        _check(perimeter, closed)
         if ports := _ports(perimeter):
             rules = closed_to_jobs(ports, ray.endpoints())
             own = own._replace(settings=own.settings._replace(deny_hosts=rules))

@@ -53,7 +53,8 @@ def _serve(line: Connection, stack: contextlib.ExitStack) -> None:
 
 def _connect(start: DispatcherSettings, stack: contextlib.ExitStack) -> None:
     if (address := start.address) is None:
-        use_own_token(scratch := Scratch())
+        scratch = Scratch()
+        use_own_token(scratch)
         stack.callback(scratch.empty)
         node = Node(scratch, LOOPBACK, start.workers, port=0, head=None)
         stack.callback(node.stop, gently=False)
@@ -86,7 +87,8 @@ def _end() -> None:
 
 
 def main() -> None:
-    os.set_inheritable(fd := int(sys.argv[1]), False)
+    fd = int(sys.argv[1])
+    os.set_inheritable(fd, False)
     try:
         with contextlib.suppress(EOFError, ConnectionError), contextlib.ExitStack() as stack:
             _serve(Connection(fd), stack)

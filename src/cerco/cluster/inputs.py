@@ -216,9 +216,9 @@ def _source(written: Any) -> tuple[str, bytes, int | None]:
 
 
 def _mode(written: Any) -> int | None:
+    if written is None:
+        return None
     # As a number, 644 could be meant as octal or not.
-    if written is not None and not (
-        isinstance(written, str) and re.fullmatch("0?[0-7]{3}", written)
-    ):
+    if not isinstance(written, str) or not re.fullmatch("0?[0-7]{3}", written):
         raise ValueError('write "mode" as three octal digits in quotes, such as "755"')
-    return None if written is None else int(written, 8)
+    return int(written, 8)

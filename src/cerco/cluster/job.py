@@ -74,8 +74,9 @@ class JobParser:
 
     def _disposable(self, given: Mapping[str, Any], inputs: Inputs) -> DisposableJob | None:
         for key, others in (("function", ("command", "stdin", "env")), ("repository", ("files",))):
-            for other in (each for each in others if key in given and each in given):
-                raise ValueError(f'a job with a "{key}" takes no "{other}". Remove one')
+            for other in others:
+                if key in given and other in given:
+                    raise ValueError(f'a job with a "{key}" takes no "{other}". Remove one')
         if "args" in given and "function" not in given:
             raise ValueError('"args" are for a "function". A command has its own')
         if given.keys().isdisjoint(_OF_DISPOSABLE):
@@ -84,7 +85,7 @@ class JobParser:
             raise ValueError('a job in a disposable sandbox has only the "mode" "enforce"')
         if given.get("user") not in (None, "root"):
             raise ValueError('"user" must be "root", or be left out')
-        repository = shipped = reference = None
+        repository = shipped = reference = function = None
         if "repository" in given:
             if not os.path.isdir(path := inputs.real_path(given["repository"], "repository")):
                 raise ValueError(f'"repository" must be a folder, and {quoted(path)} is none')
@@ -95,9 +96,8 @@ class JobParser:
             else:
                 reference = source_of(given["image"]).name
         mount_at = _text(given.get("mount_at", "/workspace"), '"mount_at"')
-        function = (
-            pickled(given["function"], given.get("args", ())) if "function" in given else None
-        )
+        if "function" in given:
+            function = pickled(given["function"], given.get("args", ()))
         return DisposableJob(repository, shipped, reference, mount_at, given.get("user"), function)
 
     def _policy(self, written: Any) -> Mapping[str, Any]:

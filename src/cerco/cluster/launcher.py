@@ -111,10 +111,10 @@ def _start(address: str, head: str | None, arguments: Sequence[str]) -> None:
         _run_ray(arguments)
     if not any(each.name == b"raylet" for each in _children_in_group()):
         raise _unusable("runs its raylet where Cerco could not stop it")
-    if address == LOOPBACK and (
-        opened := ports.beyond_loopback(processes.descendants(os.getpid()))
-    ):
-        raise _unusable(f"listens beyond loopback, on port {min(opened)}")
+    if address == LOOPBACK:
+        opened = ports.beyond_loopback(processes.descendants(os.getpid()))
+        if opened:
+            raise _unusable(f"listens beyond loopback, on port {min(opened)}")
 
 
 def _unusable(reason: str) -> ClusterError:

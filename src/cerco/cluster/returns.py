@@ -14,11 +14,11 @@ from cerco.cluster.workspace import MOST_CHANGES
 from cerco.core.host.text import printable, quoted
 
 
-def accepted(data: bytes, terms: BatchSettings) -> JobResult:
+def accepted(data: bytes, settings: BatchSettings) -> JobResult:
     """With its words made printable; or a fault, if no worker of ours would have sent it."""
     try:
         result = from_record(msgspec.msgpack.decode(data))
-        _check(result, terms)
+        _check(result, settings)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = printable(str(error)[:300])
         message = f"its node's answer cannot be used ({cause}). Check that node's Cerco."
@@ -35,18 +35,18 @@ def accepted(data: bytes, terms: BatchSettings) -> JobResult:
     )
 
 
-def _check(result: JobResult, terms: BatchSettings) -> None:
+def _check(result: JobResult, settings: BatchSettings) -> None:
     if (result.returncode is None) == (result.error is None):
         raise ValueError("it must have either an exit status or an error")
     if not math.isfinite(result.seconds + result.cpu_time):
         raise ValueError("its times are not numbers")
-    if max(len(result.stdout), len(result.stderr)) > terms.max_output:
+    if max(len(result.stdout), len(result.stderr)) > settings.max_output:
         raise ValueError("it has more output than was asked for")
-    if len(msgspec.json.encode(result.value)) > max(terms.max_output, len("null")):
+    if len(msgspec.json.encode(result.value)) > max(settings.max_output, len("null")):
         raise ValueError("its value is larger than was asked for")
     size = sum(len(change.content or b"") for change in result.changes)
     size += len(result.patch or b"")
-    if size > terms.max_files or len(result.changes) > MOST_CHANGES:
+    if size > settings.max_files or len(result.changes) > MOST_CHANGES:
         raise ValueError("it has more files than were asked for")
     for change in result.changes:
         if not _is_possible(change):

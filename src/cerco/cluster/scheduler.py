@@ -40,12 +40,12 @@ class Scheduler:
 
     def __init__(
         self,
-        start: DispatcherSettings,
+        settings: DispatcherSettings,
         events: queue.SimpleQueue[Any],
         reply: Callable[[Reply], None],
     ) -> None:
-        self._start, self._events, self._reply = start, events, reply
-        self._flights: dict[int, _PendingJob] = {}
+        self._settings, self._events, self._reply = settings, events, reply
+        self._pending: dict[int, _PendingJob] = {}
         self._workers: Counter[str | None] = Counter()  # by label
         self._last_seen: dict[str | None, float] = {}
         self._functions: dict[str | None, Any] = {}
@@ -65,54 +65,54 @@ class Scheduler:
             if time.monotonic() - self._surveyed >= _SURVEY_SECONDS:
                 self._survey()
             if isinstance(event, Submit):
-                self._flights[event.ticket] = flight = _PendingJob(event)
-                self._launch(flight)
+                self._pending[event.ticket] = job = _PendingJob(event)
+                self._launch(job)
             elif isinstance(event, Part):
                 self._bundles.setdefault(event.bundle, []).append(ray.put(event.data))
             elif isinstance(event, Cancel):
                 self._bundles = {}
-                while self._flights:
-                    ray.cancel(self._flights.popitem()[1].task, force=True)
+                while self._pending:
+                    ray.cancel(self._pending.popitem()[1].task, force=True)
             elif event:
-                self._land(*event)
+                self._take_result(*event)
 
-    def _launch(self, flight: _PendingJob) -> None:
-        request = flight.request
-        if self._is_hopeless(label := _label(request)):
-            self._fail(flight, _no_node(request.tenant))
+    def _launch(self, job: _PendingJob) -> None:
+        request = job.request
+        if self._has_no_node(label := _label(request)):
+            self._fail(job, _no_node(request.tenant))
             return
-        flight.attempts += 1
+        job.attempts += 1
         # Within a dict they stay references, which a worker follows only if its node lacks them.
         bundles = {name: self._bundles[name] for name in request.bundles}
-        flight.task = self._function(label).remote(__version__, request.job, request.terms, bundles)
+        job.task = self._function(label).remote(__version__, request.job, request.settings, bundles)
         ticket, events = request.ticket, self._events
-        flight.task.future().add_done_callback(lambda done: events.put((ticket, done)))
+        job.task.future().add_done_callback(lambda done: events.put((ticket, done)))
 
-    def _land(self, ticket: int, done: Any) -> None:
-        if (flight := self._flights.get(ticket)) is None:
+    def _take_result(self, ticket: int, done: Any) -> None:
+        if (job := self._pending.get(ticket)) is None:
             return  # it was cancelled, or has had its result
         error = done.exception()
         if error is None:
             answer = done.result()
-            self._finish(flight, answer if isinstance(answer, bytes) else b"")
+            self._finish(job, answer if isinstance(answer, bytes) else b"")
         elif not isinstance(error, _LOSSES):
             cause = printable(str(error).strip().rpartition("\n")[2][:400])
-            self._fail(flight, JobFault("failed", f"the worker could not run it: {cause}"))
-        elif flight.attempts <= self._start.retries:
-            self._launch(flight)
+            self._fail(job, JobFault("failed", f"the worker could not run it: {cause}"))
+        elif job.attempts <= self._settings.retries:
+            self._launch(job)
         else:
             message = (
-                f"its worker or node was lost on each of {flight.attempts} attempts "
+                f"its worker or node was lost on each of {job.attempts} attempts "
                 f"({type(error).__name__}). If it uses up the node's memory, set process.memory."
             )
-            self._fail(flight, JobFault("lost", message))
+            self._fail(job, JobFault("lost", message))
 
-    def _fail(self, flight: _PendingJob, error: JobFault) -> None:
-        self._finish(flight, packed(JobResult("", error=error)))
+    def _fail(self, job: _PendingJob, error: JobFault) -> None:
+        self._finish(job, packed(JobResult("", error=error)))
 
-    def _finish(self, flight: _PendingJob, result: bytes) -> None:
-        del self._flights[flight.request.ticket]
-        self._reply(Done(flight.request.ticket, flight.attempts, result))
+    def _finish(self, job: _PendingJob, result: bytes) -> None:
+        del self._pending[job.request.ticket]
+        self._reply(Done(job.request.ticket, job.attempts, result))
 
     def _survey(self) -> None:
         """Ray would wait for ever for a node that fits, so those that none fits are ended here."""
@@ -125,16 +125,16 @@ class Scheduler:
             self._reply(Ready(workers.total()))
         self._surveyed = time.monotonic()
         self._last_seen |= dict.fromkeys(workers, self._surveyed)
-        for flight in list(self._flights.values()):
-            if self._is_hopeless(_label(flight.request)):
-                ray.cancel(flight.task, force=True)
-                self._fail(flight, _no_node(flight.request.tenant))
+        for job in list(self._pending.values()):
+            if self._has_no_node(_label(job.request)):
+                ray.cancel(job.task, force=True)
+                self._fail(job, _no_node(job.request.tenant))
 
-    def _is_hopeless(self, label: str | None) -> bool:
+    def _has_no_node(self, label: str | None) -> bool:
         """A tenant that has lost its last node is given time to get one back."""
         if label not in self._last_seen:
             return True
-        return self._surveyed - self._last_seen[label] > self._start.node_wait
+        return self._surveyed - self._last_seen[label] > self._settings.node_wait
 
     def _function(self, label: str | None) -> Any:
         if label not in self._functions:

@@ -60,7 +60,7 @@ class Submit(Struct, frozen=True, tag=True):
     ticket: int
     tenant: str | None
     job: bytes
-    terms: bytes
+    settings: bytes
     bundles: list[str] = []
 
 

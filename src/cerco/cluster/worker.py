@@ -30,7 +30,7 @@ from cerco.core.policy.addresses import Endpoint, parse_endpoint, parse_host
 Fetch = Callable[[str], Iterable[bytes]]  # the parts of the bundle with this name
 
 
-def run_on_ray(version: str, job: bytes, terms: bytes, parts: Mapping[str, Any]) -> bytes:
+def run_on_ray(version: str, job: bytes, settings: bytes, parts: Mapping[str, Any]) -> bytes:
     if version != __version__:
         message = f"this node has Cerco {__version__}, not {version}. Install the same on all."
         return packed(JobResult("", error=JobFault("failed", message), node=socket.gethostname()))
@@ -38,14 +38,14 @@ def run_on_ray(version: str, job: bytes, terms: bytes, parts: Mapping[str, Any])
     decode = msgspec.msgpack.decode
     result = run_job(
         decode(job, type=Job),
-        decode(terms, type=BatchSettings),
+        decode(settings, type=BatchSettings),
         ray,
         lambda name: map(_get, parts[name]),
     )
     return packed(replace(result, node=node))
 
 
-def run_job(job: Job, terms: BatchSettings, ray: Ray, fetch: Fetch = lambda _: ()) -> JobResult:
+def run_job(job: Job, settings: BatchSettings, ray: Ray, fetch: Fetch = lambda _: ()) -> JobResult:
     host = host_without_ray()
     try:
         if (served := served_here(host)) != job.tenant:
@@ -59,8 +59,8 @@ def run_job(job: Job, terms: BatchSettings, ray: Ray, fetch: Fetch = lambda _: (
             workspace = f"{scratch.path}/{os.urandom(6).hex()}"
             files.fill(workspace, job.files)
             if job.disposable:
-                return _run_disposable(job, terms, ray, host, workspace, fetch)
-            return _run(job, terms, ray, host, workspace, scratch)
+                return _run_disposable(job, settings, ray, host, workspace, fetch)
+            return _run(job, settings, ray, host, workspace, scratch)
         finally:
             scratch.empty()
     except (PolicyError, BackendError) as error:
@@ -70,27 +70,27 @@ def run_job(job: Job, terms: BatchSettings, ray: Ray, fetch: Fetch = lambda _: (
 
 
 def _run(
-    job: Job, terms: BatchSettings, ray: Ray, host: Host, workspace: str, scratch: Scratch
+    job: Job, settings: BatchSettings, ray: Ray, host: Host, workspace: str, scratch: Scratch
 ) -> JobResult:
     scratch.also_remove([host.kept_folder(workspace)])
-    box, control = open_sandbox(job, workspace, [*map(os.fsdecode, terms.hidden)], ray, host)
+    box, control = open_sandbox(job, workspace, [*map(os.fsdecode, settings.hidden)], ray, host)
     try:
         scratch.also_remove([f"{host.state_folder}/quarantine/{box.run_id}"])
-        result = _run_command(job, terms, box)
+        result = _run_command(job, settings, box)
     finally:
         late = control.close()
         box.close()
-    changes, is_cut = files.changes_in(workspace, job.files, terms.max_files)
+    changes, is_cut = files.changes_in(workspace, job.files, settings.max_files)
     denials = tuple(_portable(each, workspace) for each in (*result.denials, *late))
     result = replace(result, warnings=tuple(control.warnings))
     return replace(result, denials=denials, changes=changes, changes_truncated=is_cut)
 
 
 def _run_disposable(
-    job: Job, terms: BatchSettings, ray: Ray, host: Host, workspace: str, fetch: Fetch
+    job: Job, settings: BatchSettings, ray: Ray, host: Host, workspace: str, fetch: Fetch
 ) -> JobResult:
     assert job.disposable is not None
-    asked, hidden = job.disposable, [*map(os.fsdecode, terms.hidden)]
+    asked, hidden = job.disposable, [*map(os.fsdecode, settings.hidden)]
     with contextlib.ExitStack() as held:
 
         def local(name: str | None) -> str | None:
@@ -101,23 +101,23 @@ def _run_disposable(
         box, control = open_sandbox(job, workspace, hidden, ray, host, image)
         held.enter_context(box)
         if asked.function is None:
-            result = _run_command(job, terms, box)
+            result = _run_command(job, settings, box)
         else:
-            result = _run_function(job.id, asked.function, box, terms)
+            result = _run_function(job.id, asked.function, box, settings)
         denials = tuple(_portable(each, workspace) for each in result.denials)
         result = replace(result, denials=denials, warnings=tuple(control.warnings))
         try:
-            return _with_patch(result, box.changes(), terms)
+            return _with_patch(result, box.changes(), settings)
         except CercoError as error:  # they are too large, or the function closed its sandbox
             warnings = (*result.warnings, _lines(error))
             return replace(result, changes_truncated=True, warnings=warnings)
 
 
-def _run_command(job: Job, terms: BatchSettings, box: Sandbox) -> JobResult:
+def _run_command(job: Job, settings: BatchSettings, box: Sandbox) -> JobResult:
     env = {native(name): native(value) for name, value in job.env.items()}
     argv = [word.encode() for word in job.command]
     started = time.monotonic()
-    ran = box.run(argv, env=env, input=job.stdin or None, max_output=terms.max_output)
+    ran = box.run(argv, env=env, input=job.stdin or None, max_output=settings.max_output)
     return JobResult(
         job.id,
         ran.returncode,
@@ -132,10 +132,10 @@ def _run_command(job: Job, terms: BatchSettings, box: Sandbox) -> JobResult:
     )
 
 
-def _run_function(name: str, function: bytes, box: Sandbox, terms: BatchSettings) -> JobResult:
+def _run_function(name: str, function: bytes, box: Sandbox, settings: BatchSettings) -> JobResult:
     started = time.monotonic()
-    value, failure = functions.call(function, box, terms.max_output)
-    left_out = max(0, len(failure) - terms.max_output)
+    value, failure = functions.call(function, box, settings.max_output)
+    left_out = max(0, len(failure) - settings.max_output)
     return JobResult(
         name,
         1 if failure else 0,
@@ -146,14 +146,14 @@ def _run_function(name: str, function: bytes, box: Sandbox, terms: BatchSettings
     )
 
 
-def _with_patch(result: JobResult, changes: Changes, terms: BatchSettings) -> JobResult:
+def _with_patch(result: JobResult, changes: Changes, settings: BatchSettings) -> JobResult:
     listed = [
         FileChange(each.path, each.status, "link" if each.kind == "link" else "file")
         for each in itertools.islice(changes, files.MOST_CHANGES)
         if is_beneath(os.fsencode(each.path))
     ]
     patch = changes.patch()
-    fits = len(patch) <= terms.max_files
+    fits = len(patch) <= settings.max_files
     is_cut = not fits or len(listed) < len(changes)
     return replace(
         result, changes=tuple(listed), patch=patch if fits else None, changes_truncated=is_cut
@@ -209,6 +209,5 @@ def _this_node() -> tuple[Ray, str]:
         )
     sockets = [own["RayletSocketName"], own["ObjectStoreSocketName"]]
     name = f"{socket.gethostname()}/{context.get_node_id()[:8]}"
-    return Ray(
-        [context.get_temp_dir(), session, *sockets], endpoints, f"{session}/cerco-bundles"
-    ), name
+    folders = [context.get_temp_dir(), session, *sockets]
+    return Ray(folders, endpoints, f"{session}/cerco-bundles"), name

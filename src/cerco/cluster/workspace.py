@@ -68,7 +68,8 @@ class _Survey:
             folder = pending.pop()
             with os.scandir(self._cursor.go(folder)) as entries:
                 names = sorted(os.fsencode(each.name) for each in itertools.islice(entries, left))
-            if not (left := left - len(names)):
+            left -= len(names)
+            if not left:
                 self.is_cut = True
                 pending.clear()
             for path in (os.path.join(folder, name) for name in names):

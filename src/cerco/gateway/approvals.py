@@ -93,9 +93,18 @@ class ApprovalStore:
                 raise Refusal("tool", "too_many_approvals", reason, 429)
             self._check_room(caller, now)
             approval = ApprovalRecord(
-                *(secrets.token_hex(8), session.id, turn, session.agent, tool, exact),
-                *(caller.account, caller.channel, caller.sender),
-                *("pending", now, now + self._current.limits.approval_expiry),
+                id=secrets.token_hex(8),
+                session=session.id,
+                turn=turn,
+                agent=session.agent,
+                tool=tool,
+                arguments=exact,
+                account=caller.account,
+                channel=caller.channel,
+                sender=caller.sender,
+                state="pending",
+                created=now,
+                expires=now + self._current.limits.approval_expiry,
             )
             with self._database.transaction(synced=True):
                 self._database.insert("approvals", **approval._asdict())
@@ -174,9 +183,8 @@ class ApprovalStore:
         self._database.run(sql, time.time(), session.id)
 
     def get(self, approval_id: str) -> ApprovalRecord:
-        return ApprovalRecord(
-            *self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)
-        )
+        row = self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)
+        return ApprovalRecord(*row)
 
     def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> ApprovalRecord:
         """One that the caller asked for, or one of these agents'."""

@@ -20,7 +20,7 @@ from cerco.gateway.migrations import MIGRATIONS
 from cerco.gateway.refusal import Refusal
 
 DATABASE_FILE = "gateway.sqlite3"
-_MOST_OWED = 10_000
+_LONGEST_BACKLOG = 10_000
 _STORAGE_FAULTS = (
     *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY),
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CORRUPT),
@@ -70,7 +70,7 @@ def copy_database(source: Path, target: Path) -> None:
 class Database:
     def __init__(self, folder: Path) -> None:
         self.path = path = folder / "state" / DATABASE_FILE
-        self._owed: collections.deque[Callable[[], object]] = collections.deque()
+        self._backlog: collections.deque[Callable[[], object]] = collections.deque()
         try:
             path.parent.mkdir(mode=0o700, exist_ok=True)
             if not path.exists():
@@ -133,24 +133,24 @@ class Database:
         if self._connection.in_transaction:
             record()
             return
-        self._owed.append(record)
+        self._backlog.append(record)
         with contextlib.suppress(StorageError):
             self.catch_up()
 
     def catch_up(self) -> None:
         """Raises StorageError while the file is behind what has happened."""
-        while self._owed:
-            record = self._owed.popleft()
+        while self._backlog:
+            record = self._backlog.popleft()
             try:
                 with self.transaction():
                     record()
             except StorageError:
-                self._owed.appendleft(record)
+                self._backlog.appendleft(record)
                 raise
 
     @property
     def is_far_behind(self) -> bool:
-        return len(self._owed) > _MOST_OWED
+        return len(self._backlog) > _LONGEST_BACKLOG
 
     def close(self) -> None:
         with contextlib.suppress(StorageError):

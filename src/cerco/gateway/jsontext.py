@@ -19,7 +19,8 @@ def parse(text: bytes | str, *, any_number: bool = False) -> Any:
         raise ValueError(f"it is not valid JSON ({error})") from None
     level, count = [value], 0
     for _ in range(DEEPEST + 1):
-        if (count := count + len(level)) > MOST_VALUES and not any_number:
+        count += len(level)
+        if count > MOST_VALUES and not any_number:
             raise ValueError(f"it holds more than {MOST_VALUES:,} values")
         containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:

@@ -108,7 +108,8 @@ class Pipeline:
         return session, workspace
 
     async def call(self, trail: Trail, call: Call) -> Json:
-        trail.target, trail.arguments, arguments = call.tool, call.arguments, call.arguments
+        arguments = call.arguments
+        trail.target, trail.arguments = call.tool, arguments
         async with contextlib.AsyncExitStack() as stack:
             config, lease = None, None
             # A reload during the wait for a sandbox sends the call through the layers again.
@@ -186,23 +187,21 @@ class Pipeline:
         if isinstance(action, Http):
             return self.connections.prepare(agent.name, action, arguments)
         if isinstance(action, Mcp):
-            upstream, name = (
-                self.upstreams.named(agent, action.server, lease),
-                action.tool or tool.name,
-            )
+            upstream = self.upstreams.named(agent, action.server, lease)
+            name = action.tool or tool.name
             pin = agent.pins.get(action.server, {}).get(name)
             return partial(self.upstreams.call, upstream, name, arguments, pin)
         if isinstance(action, CommandTool):
             assert lease is not None
             argv = command.fill(action.argv, arguments, agent.files)
             return partial(_run, lease, argv, self.current.secrets.values_of(action.secrets))
-        means = ToolContext(
+        context = ToolContext(
             lease,
             AgentMemory(self.database, agent, session, trail.caller),
             partial(self.files.offer, session.id, call.turn),
             self.current.limits.file_size,
         )
-        return lambda _: BUILT_INS[tool.name].perform(means, arguments)
+        return lambda _: BUILT_INS[tool.name].perform(context, arguments)
 
     async def _once(
         self, trail: Trail, call: Call, session: SessionRecord, tool: AgentTool, work: Work
@@ -244,7 +243,8 @@ class Pipeline:
             elif write:
                 self.journal.abandon(write, may_have_run=outcome == "unknown")
 
-        result, (outcome, detail) = None, ("unknown", "")
+        result = None
+        outcome, detail = "unknown", ""
         try:
             result = self.current.secrets.redact(await work(key if is_outward else None))
             outcome, detail = outcomes.of_result(result)
@@ -278,7 +278,8 @@ async def _repeat(work: Work, key: str | None) -> Json:
             raise
         layer, detail = refusal.layer, refusal.reason
     else:
-        layer, (outcome, detail) = "external", outcomes.of_result(result)
+        layer = "external"
+        outcome, detail = outcomes.of_result(result)
         if outcome != "declined":
             return result
     cause = f"an earlier attempt was cut short, and this one was not accepted ({detail})"

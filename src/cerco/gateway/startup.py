@@ -101,7 +101,8 @@ def listen(host: str, port: int) -> socket.socket:
 def _within_open_files(config: Config) -> Config:
     """Raises the limit on open files, and lowers the cap on sandboxes to what that can hold."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (files := max(soft, min(hard, 1 << 16)), hard))
+    files = max(soft, min(hard, 1 << 16))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
     settings, room = config.settings, max(1, files // _FILES_PER_SANDBOX)
     if settings.limits.sandboxes <= room:
         return config

@@ -19,7 +19,8 @@ _POLL_SECONDS = 0.1
 async def explain(box: Box, asked: Explain) -> Explained:
     perimeter, operation, target = await box.perimeter(), asked.operation, asked.target
     _refuse_nul(target)
-    judged, decision = access.explain(operation, target, perimeter, disk := Disk())
+    disk = Disk()
+    judged, decision = access.explain(operation, target, perimeter, disk)
     answer = Explained(decision.allowed, decision.rule, printable(decision.reason))
     if not decision.allowed:
         name = judged.target

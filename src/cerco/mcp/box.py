@@ -113,8 +113,10 @@ class Box:
         for line in self._end_sandbox():
             say(line)
         self._start()
-        held = " Earlier changes wait for the user's review, unseen here." * self._options.review
-        return f" So is access that was approved.{held}"
+        also_lost = " So is access that was approved."
+        if self._options.review:
+            also_lost += " Earlier changes wait for the user's review, unseen here."
+        return also_lost
 
 
 def _death(reason: str) -> SandboxError:

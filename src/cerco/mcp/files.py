@@ -41,7 +41,8 @@ class _File:
             raise UsageError("the path is empty or holds a NUL character. Name a file.")
         self._box, self._operation, self._perimeter = box, operation, perimeter
         self.path = path_from(written, perimeter)
-        access, decision = explain(operation, self.path, perimeter, disk := Disk())
+        disk = Disk()
+        access, decision = explain(operation, self.path, perimeter, disk)
         self.real_path = access.target
         name = denials.name_for(self.path, perimeter, disk)
         self.denial = None if decision.allowed else denials.denial_from(operation, name, decision)

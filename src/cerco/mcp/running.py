@@ -8,6 +8,7 @@ import anyio.to_thread
 
 from cerco import Denial, UsageError
 from cerco.api.call import RunOptions
+from cerco.api.hosting import Control
 from cerco.core.denials import without_duplicates
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.loader.access import path_from
@@ -51,25 +52,9 @@ async def run(box: Box, asked: Run) -> Ran:
     stdout, stderr = (each.decode(errors="replace") for each in (result.stdout, result.stderr))
     stdout_cut, stderr_cut = result.stdout_cut, result.stderr_cut
     answer = Ran(result.returncode, stdout, stderr, stdout_cut, stderr_cut, result.limit_hit)
-
-    def add_denials() -> None:
-        control = box.control
-        seen = [each for each in result.denials if not _is_inferred(each, control.observed)]
-        answer.denials, left_out = denials.present(seen, perimeter, has_proxy=control.has_proxy)
-        if left_out:
-            answer.notes.append(f"{left_out} more denials are not shown.")
-        # A model's shell line often goes on after an error, so even a success is looked at.
-        outputs = [stdout, stderr] if result.returncode else [stderr]
-        likely = []
-        if "write" in control.observed:
-            likely = control.explain_failure([each.encode() for each in outputs], folder)
-        elif "file" not in control.observed:
-            likely = denials.infer("\n".join(outputs), folder, perimeter)
-        answer.denials += denials.present(
-            without_duplicates(likely, seen), perimeter, inferred=True
-        )[0]
-
-    await anyio.to_thread.run_sync(add_denials)
+    await anyio.to_thread.run_sync(
+        _add_denials, answer, result.denials, box.control, perimeter, folder
+    )
     if stdout_cut or stderr_cut:
         answer.notes.append(
             "The middle of the output was cut. For all of it, redirect it to a file and read that."
@@ -83,3 +68,21 @@ async def run(box: Box, asked: Run) -> Ran:
     elif result.limit_advice:
         answer.notes.append(f"For the user: {result.limit_advice}")
     return answer
+
+
+def _add_denials(
+    answer: Ran, found: Sequence[Denial], control: Control, perimeter: Perimeter, folder: str
+) -> None:
+    seen = [each for each in found if not _is_inferred(each, control.observed)]
+    answer.denials, left_out = denials.present(seen, perimeter, has_proxy=control.has_proxy)
+    if left_out:
+        answer.notes.append(f"{left_out} more denials are not shown.")
+    # A model's shell line often goes on after an error, so even a success is looked at.
+    outputs = [answer.stdout, answer.stderr] if answer.exit_code else [answer.stderr]
+    likely = []
+    if "write" in control.observed:
+        likely = control.explain_failure([each.encode() for each in outputs], folder)
+    elif "file" not in control.observed:
+        likely = denials.infer("\n".join(outputs), folder, perimeter)
+    inferred, _ = denials.present(without_duplicates(likely, seen), perimeter, inferred=True)
+    answer.denials += inferred

@@ -139,9 +139,8 @@ class Outbox:
         ending: Callable[[], None] = partial(settle, "unconfirmed", problem="it was cut short")
         try:
             with self._pipeline.audit.following(self._trail(row)) as trail:
-                ending = partial(
-                    settle, "done", remote_id=await self._send(row, trail), problem=None
-                )
+                remote_id = await self._send(row, trail)
+                ending = partial(settle, "done", remote_id=remote_id, problem=None)
         except Refusal as refusal:
             problem = self._pipeline.current.secrets.redact(refusal.reason)
             due = _next_attempt(row, refusal.retry_after)

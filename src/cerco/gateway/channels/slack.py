@@ -28,6 +28,7 @@ _PASSING = {
     **dict.fromkeys(("invalid_auth", "token_revoked", "token_expired"), "unauthorized"),
     "service_unavailable": "unavailable",
 }
+_SUBTYPES_OF_PEOPLE = (None, "file_share", "thread_broadcast")
 _MAY_HAVE_POSTED = ("internal_error", "fatal_error")
 
 
@@ -118,9 +119,7 @@ class SlackService:
             return self._presses(service.decode(body, _Interaction))
         event = envelope.event
         # The bot's own replies come back as events, as do edits and joins.
-        is_a_persons = not event.get("bot_id") and event.get("subtype") in (
-            *(None, "file_share", "thread_broadcast"),
-        )
+        is_a_persons = not event.get("bot_id") and event.get("subtype") in _SUBTYPES_OF_PEOPLE
         if event.get("type") not in ("message", "app_mention") or not is_a_persons:
             return []
         post = service.decode(body, _WithPost).event
@@ -183,8 +182,7 @@ class SlackService:
             "GET",
             url,
             self._authorization,
-            None,
-            service.FILE_SECONDS,
+            timeout=service.FILE_SECONDS,
             largest_reply=largest,
         )
         return service.content_of("Slack", await self._outbound.read(request))

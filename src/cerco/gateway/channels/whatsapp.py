@@ -218,9 +218,8 @@ def _bounce(status: _Status) -> Bounce:
     error = status.errors[0] if status.errors else _Error()
     tag = status.biz_opaque_callback_data.removeprefix("cerco ")
     is_tagged = tag != status.biz_opaque_callback_data and tag.isdecimal() and len(tag) < 18
-    bounce = Bounce(
-        status.id, int(tag) if is_tagged else None, f"{error.code} {error.title}", "give up"
-    )
+    post = int(tag) if is_tagged else None
+    bounce = Bounce(status.id, post, f"{error.code} {error.title}", "give up")
     if error.code == _OUTSIDE_WINDOW:
         return bounce._replace(then="hold")
     return bounce._replace(then="retry") if error.code in _PASSING else bounce

@@ -1,7 +1,6 @@
 """JSON Schemas that a person wrote. A keyword that would be ignored is an error."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from cerco.core.host.text import did_you_mean, quoted
+from cerco.gateway.config.values import require_json
 from cerco.gateway.refusal import Json
 
 _FORMATS = Draft202012Validator.FORMAT_CHECKER
@@ -34,10 +34,7 @@ class Schema:
         """Raises ValueError. An MCP server's schema may have its own draft and keywords."""
         if not isinstance(document, dict):
             raise ValueError("write a JSON Schema as a table")
-        try:
-            json.dumps(document, allow_nan=False)
-        except (TypeError, ValueError):
-            raise ValueError("JSON has no dates, inf or nan; put a date in quotes") from None
+        require_json(document)
         draft: Any = Draft202012Validator
         if is_foreign:
             draft = validators.validator_for(document, draft)
@@ -75,9 +72,8 @@ class Schema:
             return None
         message = error.message
         # It starts with the value, which may be as long as the request.
-        return (
-            f"{error.json_path[:200]}: {message if len(message) < 300 else '...' + message[-200:]}"
-        )
+        shown = message if len(message) < 300 else "..." + message[-200:]
+        return f"{error.json_path[:200]}: {shown}"
 
 
 def arguments_schema(document: Any) -> Schema:
@@ -134,10 +130,9 @@ def _in_place(part: Any, root: Json, followed: tuple[str, ...] = ()) -> Iterator
     if (reference := part.get("$ref")) is not None:
         if reference in followed:
             raise ValueError(f"{quoted(reference)} leads back to itself")
+        resolver = Registry().resolver_with_root(DRAFT202012.create_resource(root))
         try:
-            found = (
-                Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference)
-            )
+            found = resolver.lookup(reference)
         except Unresolvable:
             raise ValueError(f"{quoted(reference)} is not defined in this schema") from None
         yield from _in_place(found.contents, root, (*followed, reference))

@@ -59,9 +59,8 @@ class Secrets:
     def redact_unfinished(self, text: str) -> str:
         """For text that is still growing, and so may end in the first part of a secret."""
         clean = self.redact(text)
-        for start in range(
-            max(0, len(clean) - max(map(len, self._spellings), default=0)), len(clean)
-        ):
+        longest = max(map(len, self._spellings), default=0)
+        for start in range(max(0, len(clean) - longest), len(clean)):
             if any(spelling.startswith(clean[start:]) for spelling in self._spellings):
                 return clean[:start]
         return clean

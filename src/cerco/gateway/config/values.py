@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from cerco.core.policy.limits import parse_size
 from cerco.core.policy.settings import parse_duration
-
-NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
+from cerco.tenancy import NAME
 
 
 def name(value: Any) -> str:
@@ -24,6 +23,13 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def require_json(value: Any) -> None:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("JSON has no dates, inf or nan; put a date in quotes") from None
 
 
 def _count(value: Any) -> int:
@@ -89,10 +95,7 @@ def _proxy_url(value: Any) -> str:
 def _parameters(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("write a table, such as { temperature = 0.2 }")
-    try:
-        json.dumps(value, allow_nan=False)
-    except (TypeError, ValueError):
-        raise ValueError("JSON has no dates, inf or nan; put a date in quotes") from None
+    require_json(value)
     for key in ("model", "messages", "input", "system", "instructions", "tools", "stream"):
         if key in value:
             raise ValueError(f'the gateway sets "{key}" itself; remove it')

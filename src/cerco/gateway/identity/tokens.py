@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 
 from cerco.gateway.config.settings import TOKEN_CHANNEL
-from cerco.gateway.config.values import NAME
 from cerco.gateway.database import Database
 from cerco.gateway.identity.caller import Caller, unauthenticated
+from cerco.tenancy import NAME
 
 TOKEN = re.compile(rf"cerco_({NAME})_[0-9a-f]{{64}}")
 

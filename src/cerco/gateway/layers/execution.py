@@ -44,9 +44,11 @@ class Lease:
         largest_output: int,
         starter: Caller,
     ) -> None:
-        self.starting, self.largest_output, self.starter = starting, largest_output, starter
-        self.workspace = workspace
-        self.calls, self.idle_since, self.is_broken = 0, time.monotonic(), False
+        self.starting, self.workspace = starting, workspace
+        self.largest_output, self.starter = largest_output, starter
+        self.calls = 0
+        self.idle_since = time.monotonic()
+        self.is_broken = False
 
     @property
     def sandbox(self) -> AsyncSandbox:
@@ -94,17 +96,17 @@ class SandboxPool:
 
     def is_warm(self, workspace: Workspace, program: str) -> bool:
         """If so, `lease` gives the sandbox without a wait."""
-        lease = self._leases.get(self._place(workspace, program))
+        lease = self._leases.get(self._key_of(workspace, program))
         return lease is not None and lease.starting.done()
 
     @contextlib.asynccontextmanager
     async def lease(
         self, workspace: Workspace, program: str, caller: Caller
     ) -> AsyncIterator[Lease]:
-        place = self._place(workspace, program)
-        lease = self._leases.get(place)
+        key = self._key_of(workspace, program)
+        lease = self._leases.get(key)
         if lease is None:
-            lease = await self._admit(place, workspace, caller)
+            lease = await self._admit(key, workspace, caller)
         if lease.calls >= _MOST_CALLS:
             reason = f"this session has {_MOST_CALLS} calls under way. Wait for one to end."
             raise Refusal("execution", "too_many_calls", reason, 429, retry_after=1)
@@ -114,16 +116,16 @@ class SandboxPool:
                 await asyncio.shield(lease.starting)
             except (CercoError, OSError) as error:
                 lease.is_broken = True
-                log.error("a sandbox of %s failed: %s", place.agent, error)
+                log.error("a sandbox of %s failed: %s", key.agent, error)
                 reason = "the sandbox could not start, so nothing ran. See the gateway's log."
                 raise Refusal("execution", "sandbox_unavailable", reason, 503) from None
             yield lease
         finally:
             lease.calls -= 1
             lease.idle_since = time.monotonic()
-            is_over = lease.is_broken or (not lease.calls and self._is_outdated(place))
-            if is_over and self._leases.get(place) is lease:
-                self._retire(place)
+            is_over = lease.is_broken or (not lease.calls and self._is_outdated(key))
+            if is_over and self._leases.get(key) is lease:
+                self._retire(key)
             self._changed.set()
 
     async def start(self, workspace: Workspace, program: str, secrets: Secrets) -> AsyncSandbox:
@@ -155,10 +157,10 @@ class SandboxPool:
         host = Host.current()
         found: dict[str, list[str]] = {}
         seen: set[str] = set()  # an outdated sandbox shares its workspace with the next
-        for place, lease in self._leases.items():
+        for key, lease in self._leases.items():
             if lease.starting.done() and not lease.starting.exception():
                 box = lease.sandbox
-                paths = found.setdefault(place.session, [str(lease.workspace.folder)])
+                paths = found.setdefault(key.session, [str(lease.workspace.folder)])
                 paths.append(_quarantine(box))
                 if box.workspace not in paths:
                     paths.append(box.workspace)
@@ -169,41 +171,41 @@ class SandboxPool:
 
     def reap_idle(self) -> None:
         oldest = time.monotonic() - self._current.limits.sandbox_idle
-        for place, lease in list(self._leases.items()):
-            if not lease.calls and (lease.idle_since <= oldest or self._is_outdated(place)):
-                self._retire(place)
+        for key, lease in list(self._leases.items()):
+            if not lease.calls and (lease.idle_since <= oldest or self._is_outdated(key)):
+                self._retire(key)
 
     async def close(self, session: str | None = None) -> None:
         """One session's sandboxes, or all."""
-        for place in [each for each in self._leases if session in (None, each.session)]:
-            self._retire(place)
+        for key in [each for each in self._leases if session in (None, each.session)]:
+            self._retire(key)
         closing = [task for each, task in self._closing.items() if session in (None, each.session)]
         await asyncio.shield(asyncio.gather(*closing))
 
-    def _place(self, workspace: Workspace, program: str) -> SandboxKey:
+    def _key_of(self, workspace: Workspace, program: str) -> SandboxKey:
         agent = workspace.agent.name
         return SandboxKey(workspace.folder.name, program, agent, self._editions.get(agent, 0))
 
-    def _is_outdated(self, place: SandboxKey) -> bool:
-        return place.edition != self._editions.get(place.agent, 0)
+    def _is_outdated(self, key: SandboxKey) -> bool:
+        return key.edition != self._editions.get(key.agent, 0)
 
-    async def _admit(self, place: SandboxKey, workspace: Workspace, caller: Caller) -> Lease:
+    async def _admit(self, key: SandboxKey, workspace: Workspace, caller: Caller) -> Lease:
         """At the cap, the sandbox idle longest makes room; at a sender's share, one of theirs."""
         limits = self._current.limits
         deadline = asyncio.get_running_loop().time() + limits.sandbox_wait
         share = limits.sandboxes_per_sender or limits.sandboxes - limits.sandboxes // 5
-        while place not in self._leases:
+        while key not in self._leases:
             own = {name: each for name, each in self._leases.items() if each.starter == caller}
-            has_share = len(own) >= share
+            is_at_share = len(own) >= share
             has_room = len(self._leases) + len(self._closing) < limits.sandboxes
-            if has_room and not has_share and place not in self._closing:
+            if has_room and not is_at_share and key not in self._closing:
                 starting = asyncio.create_task(
-                    self.start(workspace, place.program, self._current.secrets)
+                    self.start(workspace, key.program, self._current.secrets)
                 )
-                self._leases[place] = Lease(starting, workspace, limits.output, caller)
+                self._leases[key] = Lease(starting, workspace, limits.output, caller)
                 break
-            yielding = own if has_share else self._leases
-            idle = [name for name, lease in yielding.items() if not lease.calls]
+            evictable = own if is_at_share else self._leases
+            idle = [name for name, lease in evictable.items() if not lease.calls]
             if idle and not self._closing:
                 self._retire(min(idle, key=lambda name: self._leases[name].idle_since))
             self._changed.clear()
@@ -211,31 +213,35 @@ class SandboxPool:
                 async with asyncio.timeout_at(None if self._closing else deadline):
                     await self._changed.wait()
             except TimeoutError:
-                if has_share and share < limits.sandboxes:
-                    reason = (
-                        f"your {share} sandboxes are busy (limits.sandboxes_per_sender). "
-                        "Wait for a call to end."
-                    )
-                    raise Refusal(
-                        "execution", "too_many_sandboxes", reason, 429, retry_after=1
-                    ) from None
-                reason = (
-                    f"all {limits.sandboxes} sandboxes are busy (limits.sandboxes). Try again soon."
-                )
-                raise Refusal("execution", "busy", reason, 503, retry_after=1) from None
-        return self._leases[place]
+                if is_at_share and share < limits.sandboxes:
+                    raise _sender_is_busy(share) from None
+                raise _all_are_busy(limits.sandboxes) from None
+        return self._leases[key]
 
-    def _retire(self, place: SandboxKey) -> None:
+    def _retire(self, key: SandboxKey) -> None:
         async def close(lease: Lease) -> None:
             try:
                 with contextlib.suppress(CercoError, OSError):
-                    await (sandbox := await lease.starting).close()
+                    sandbox = await lease.starting
+                    await sandbox.close()
                     await asyncio.to_thread(remove_tree, _quarantine(sandbox))
             finally:
-                del self._closing[place]
+                del self._closing[key]
                 self._changed.set()
 
-        self._closing[place] = asyncio.create_task(close(self._leases.pop(place)))
+        self._closing[key] = asyncio.create_task(close(self._leases.pop(key)))
+
+
+def _sender_is_busy(share: int) -> Refusal:
+    reason = (
+        f"your {share} sandboxes are busy (limits.sandboxes_per_sender). Wait for a call to end."
+    )
+    return Refusal("execution", "too_many_sandboxes", reason, 429, retry_after=1)
+
+
+def _all_are_busy(count: int) -> Refusal:
+    reason = f"all {count} sandboxes are busy (limits.sandboxes). Try again soon."
+    return Refusal("execution", "busy", reason, 503, retry_after=1)
 
 
 def _quarantine(sandbox: AsyncSandbox) -> str:

@@ -75,10 +75,8 @@ def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bo
     with contextlib.closing(Database(draft)) as database:
         if database.one("PRAGMA quick_check")[0] != "ok":
             raise StateError("the database in this backup is damaged. Nothing was changed.")
-        chain, knows = (
-            Chain(database),
-            _attach_present(database, folder, draft / "present", manifest),
-        )
+        chain = Chain(database)
+        knows = _attach_present(database, folder, draft / "present", manifest)
         with database.transaction(synced=True):
             if knows:
                 _take_over(database)

@@ -72,37 +72,37 @@ class _Completion(Struct):
     usage: _Usage | None = None
 
 
-def client_for(exchange: ModelCall) -> openai.AsyncOpenAI:
+def client_for(asked: ModelCall) -> openai.AsyncOpenAI:
     return openai.AsyncOpenAI(
         api_key=NO_KEY,
-        base_url=exchange.url,
-        http_client=exchange.http,
+        base_url=asked.url,
+        http_client=asked.http,
         max_retries=0,
-        timeout=exchange.timeout,
+        timeout=asked.timeout,
     )
 
 
-async def send(exchange: ModelCall, prompt: Prompt) -> Any:
+async def send(asked: ModelCall, prompt: Prompt) -> Any:
     messages = [{"role": "system", "content": prompt.system}]
-    messages += [_message(each, exchange.model) for each in prompt.messages]
-    if exchange.quirks.needs_reasoning or any("reasoning_content" in each for each in messages):
+    messages += [_message(each, asked.model) for each in prompt.messages]
+    if asked.quirks.needs_reasoning or any("reasoning_content" in each for each in messages):
         # DeepSeek wants the field on every answer, also on one that came without reasoning.
         for each in messages:
             if each["role"] == "assistant":
                 each.setdefault("reasoning_content", "")
-    request: Json = {"model": exchange.model, "messages": messages}
+    request: Json = {"model": asked.model, "messages": messages}
     if prompt.tools:
         request["tools"] = [{"type": "function", "function": tool} for tool in prompt.tools]
-    request["extra_body"] = exchange.parameters
-    completions = client_for(exchange).chat.completions
-    if exchange.on_text:
+    request["extra_body"] = asked.parameters
+    completions = client_for(asked).chat.completions
+    if asked.on_text:
         request |= {"stream": True, "stream_options": {"include_usage": True}}
     raw = await completions.with_raw_response.create(**request)
     if not raw.headers.get("content-type", "").startswith("text/event-stream"):
         return jsontext.parse(await raw.http_response.aread(), any_number=True)
     stream: Any = raw.parse()
     async with stream:
-        return await _gather(stream, exchange)
+        return await _gather(stream, asked)
 
 
 def read(body: Any) -> ModelAnswer:
@@ -141,7 +141,7 @@ def _message(step: Json, model: str) -> Json:
     return step_of(step["content"] or "", calls) | (echoed(step) if is_own else {})
 
 
-async def _gather(stream: Any, exchange: ModelCall) -> Json:
+async def _gather(stream: Any, asked: ModelCall) -> Json:
     """The completion that a stream's chunks add up to."""
     message: Json = {}
     calls: dict[Any, Json] = {}
@@ -158,8 +158,8 @@ async def _gather(stream: Any, exchange: ModelCall) -> Json:
                 call["function"] |= {key: value for key, value in function.items() if value}
                 call |= {key: value for key, value in part.items() if value}
             _extend(message, delta)
-            if exchange.on_text and isinstance(delta.get("content"), str):
-                exchange.on_text(delta["content"])
+            if asked.on_text and isinstance(delta.get("content"), str):
+                asked.on_text(delta["content"])
     # A stream that breaks off between two chunks has no reason for its end.
     choice = {"message": message | {"tool_calls": list(calls.values())}}
     return {"choices": [choice | {"finish_reason": ending or "error"}], "usage": usage}

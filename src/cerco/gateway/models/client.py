@@ -119,13 +119,13 @@ class Models:
             secrets.redact(prompt.system), secrets.redact(prompt.messages), prompt.tools
         )
         http = self._outbound.client(_LARGEST_ANSWER, is_write=False, prepare=prepare)
-        exchange = ModelCall(
+        asked = ModelCall(
             http, model.url, model.name, model.timeout, model.parameters, quirks, on_text
         )
         body = None
         try:
             async with asyncio.timeout(model.timeout), http:
-                body = secrets.redact(await api.send(exchange, prompt))
+                body = secrets.redact(await api.send(asked, prompt))
             answer: ModelAnswer = api.read(body)
         except TimeoutError:
             reason = f"the model did not answer within {model.timeout:g} s."

@@ -53,30 +53,30 @@ class _Message(Struct):
     usage: _Usage | None = None
 
 
-async def send(exchange: ModelCall, prompt: Prompt) -> Any:
+async def send(asked: ModelCall, prompt: Prompt) -> Any:
     client = anthropic.AsyncAnthropic(
         api_key=NO_KEY,
-        base_url=exchange.url.rstrip("/").removesuffix("/v1"),
-        http_client=exchange.http,
+        base_url=asked.url.rstrip("/").removesuffix("/v1"),
+        http_client=asked.http,
         max_retries=0,
-        timeout=exchange.timeout,
+        timeout=asked.timeout,
     )
     request: Json = {
-        "model": exchange.model,
+        "model": asked.model,
         "max_tokens": _MAX_TOKENS,
-        "messages": _messages(prompt.messages, exchange),
-        "extra_body": exchange.parameters,
+        "messages": _messages(prompt.messages, asked),
+        "extra_body": asked.parameters,
     }
     if prompt.system.strip():
         request["system"] = prompt.system
     if prompt.tools:
         request["tools"] = [_tool(tool) for tool in prompt.tools]
-    if exchange.on_text is None:
+    if asked.on_text is None:
         raw = await client.messages.with_raw_response.create(**request)
         return jsontext.parse(await raw.http_response.aread(), any_number=True)
     async with client.messages.stream(**request) as stream:
         async for text in stream.text_stream:
-            exchange.on_text(text)
+            asked.on_text(text)
         return (await stream.get_final_message()).to_dict(exclude_none=True, warnings=False)
 
 
@@ -101,11 +101,11 @@ def _tool(tool: Json) -> Json:
     return {"name": tool["name"], "description": tool["description"], "input_schema": schema}
 
 
-def _messages(steps: list[Json], exchange: ModelCall) -> list[Json]:
+def _messages(steps: list[Json], asked: ModelCall) -> list[Json]:
     """Roles must alternate, and every call needs an ID that no other has."""
     messages: list[Json] = []
     unanswered: list[Json] = []
-    thinks = exchange.parameters.get("thinking", {"type": "disabled"}) != {"type": "disabled"}
+    thinks = asked.parameters.get("thinking", {"type": "disabled"}) != {"type": "disabled"}
     is_told = False
     for number, step in enumerate(steps):
         role, blocks = "user", []
@@ -117,7 +117,7 @@ def _messages(steps: list[Json], exchange: ModelCall) -> list[Json]:
             told = f"[{call['name']} {jsontext.canonical(call['input'])} gave: {step['content']}]"
             blocks = [_text(told) if is_told else result]
         else:
-            own = native_items(step, "anthropic", exchange.model)
+            own = native_items(step, "anthropic", asked.model)
             role, blocks = "assistant", own or _blocks(step, number)
             unanswered = [block for block in blocks if block["type"] == "tool_use"]
             # With thinking on, a turn's first call must come with signed thoughts. An approved

@@ -63,29 +63,29 @@ class _Response(Struct):
     usage: _Usage | None = None
 
 
-async def send(exchange: ModelCall, prompt: Prompt) -> Any:
+async def send(asked: ModelCall, prompt: Prompt) -> Any:
     request: Json = {
-        "model": exchange.model,
+        "model": asked.model,
         "instructions": prompt.system,
-        "input": [item for step in prompt.messages for item in _items(step, exchange.model)],
+        "input": [item for step in prompt.messages for item in _items(step, asked.model)],
         "store": False,
-        "extra_body": exchange.parameters,
+        "extra_body": asked.parameters,
     }
-    if not exchange.quirks.refuses_encrypted_reasoning:
+    if not asked.quirks.refuses_encrypted_reasoning:
         request["include"] = ["reasoning.encrypted_content"]
     if prompt.tools:
         # Strict mode, the default here, would make every optional argument a required one.
         request["tools"] = [{"type": "function", **tool, "strict": False} for tool in prompt.tools]
-    if exchange.on_text:
+    if asked.on_text:
         request["stream"] = True
-    raw = await client_for(exchange).responses.with_raw_response.create(**request)
+    raw = await client_for(asked).responses.with_raw_response.create(**request)
     if not raw.headers.get("content-type", "").startswith("text/event-stream"):
         return jsontext.parse(await raw.http_response.aread(), any_number=True)
     stream: Any = raw.parse()
     async with stream:
         async for event in stream:
-            if event.type == "response.output_text.delta" and exchange.on_text:
-                exchange.on_text(event.delta)
+            if event.type == "response.output_text.delta" and asked.on_text:
+                asked.on_text(event.delta)
             elif event.type in _LAST_EVENTS:
                 return event.to_dict(warnings=False)["response"]
             elif event.type == "error":

@@ -100,20 +100,14 @@ async def _write_memory(context: ToolContext, arguments: Json) -> Json:
 
 BUILT_INS = {
     "run": BuiltInTool(
-        "Run a program in this session's sandbox. No shell reads argv.",
-        "write",
-        _run,
+        "Run a program in this session's sandbox. No shell reads argv.", "write", _run
     ),
     "read_file": BuiltInTool(
         "Read a text file. A path is relative to this session's folder; yours are in files/.",
         "read",
         _read_file,
     ),
-    "write_file": BuiltInTool(
-        "Write a text file in this session's folder.",
-        "write",
-        _write_file,
-    ),
+    "write_file": BuiltInTool("Write a text file in this session's folder.", "write", _write_file),
     "send_file": BuiltInTool(
         "Send a file or a picture to the person, with your reply. Give its path.",
         "write",

@@ -104,13 +104,11 @@ class Upstreams:
     def named(self, agent: AgentConfig, name: str, lease: Lease | None) -> UpstreamServer:
         server, current = agent.settings.servers[name], self._current
         if lease is not None:
-            return UpstreamServer(
-                name, server, LocalServer(lease, current.secrets.values_of(server.secrets))
-            )
+            env = current.secrets.values_of(server.secrets)
+            return UpstreamServer(name, server, LocalServer(lease, env))
         connection, headers = self._connections.granted(server.connection or "", agent.name)
-        return UpstreamServer(
-            name, server, RemoteServer(connection.url, headers, current.limits.output)
-        )
+        remote = RemoteServer(connection.url, headers, current.limits.output)
+        return UpstreamServer(name, server, remote)
 
     async def call(
         self,

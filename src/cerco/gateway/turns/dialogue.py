@@ -62,7 +62,7 @@ class Dialogue:
         trail.passed.add("external")
         return str(turn.steps[-1]["content"])
 
-    def close_books(self, turn: Turn, session: SessionRecord, why: str) -> None:
+    def note_unanswered_call(self, turn: Turn, session: SessionRecord, why: str) -> None:
         """Accounts for a call that a failed turn left without a result."""
         if calls := unanswered(turn.steps):
             result = self._recorded(turn, session, calls[0])
@@ -116,18 +116,17 @@ class Dialogue:
     async def _ask(self, model: Model, turn: Turn, trail: Trail, on_draft: Drafting) -> ModelAnswer:
         """Less is sent each time that the model says it is too much."""
         session, workspace = self._enter(turn, trail)
-        budget_owner, place = BudgetOwner(session.agent, session.account), (session.id, model.name)
+        budget_owner = BudgetOwner(session.agent, session.account)
 
         async def summarise(prompt: Prompt) -> str:
             with contextlib.suppress(Refusal):
-                return str(
-                    (await self._models.ask(budget_owner, model, prompt)).step["content"] or ""
-                )
+                summary = await self._models.ask(budget_owner, model, prompt)
+                return str(summary.step["content"] or "")
             return ""
 
         # A quarter of the context is left for the answer.
         given = model.context * BYTES_PER_TOKEN * 3 // 4 if model.context else _USUAL_ROOM
-        room = min(given, self._rooms.get(place, given))
+        room = min(given, self._rooms.get((session.id, model.name), given))
         pictures, refused_sizes = self._pictures(turn, workspace), list[int]()
         while True:
             prompt = await self._context.prompt(session, workspace, turn, pictures, room, summarise)
@@ -150,7 +149,7 @@ class Dialogue:
         if refused_sizes:
             if len(self._rooms) >= _MOST_ROOMS:
                 self._rooms.clear()
-            self._rooms[place] = room
+            self._rooms[session.id, model.name] = room
         return answer
 
     def _pictures(self, turn: Turn, workspace: Workspace) -> list[Json]:
@@ -204,11 +203,8 @@ class Dialogue:
         is_write: bool = False,
     ) -> None:
         """Adds the call's result for the model, and its outcome for the person."""
-        name, arguments, approvals = (
-            call["function"]["name"],
-            _arguments(call),
-            self._pipeline.approvals,
-        )
+        name, arguments = call["function"]["name"], _arguments(call)
+        approvals = self._pipeline.approvals
         toolbox = self._pipeline.toolboxes.get(session.agent)
         tool = toolbox.tools.get(name) if toolbox else None
         code = result.code if isinstance(result, Refusal) else ""
@@ -221,12 +217,10 @@ class Dialogue:
         elif code in _WAITING:
             _add_action(turn, action | {"outcome": _WAITING[code]})
         elif code != "already_done" and (tool.is_outward_write if tool else is_write):
-            of = (
-                outcomes.of_error(result)
-                if isinstance(result, Refusal)
-                else outcomes.of_result(result)
-            )
-            _add_action(turn, action | {"outcome": of[0]} | ({"code": code} if code else {}))
+            if isinstance(result, Refusal):
+                _add_action(turn, action | {"outcome": outcomes.of_error(result)[0], "code": code})
+            else:
+                _add_action(turn, action | {"outcome": outcomes.of_result(result)[0]})
         body = result.body() if isinstance(result, Refusal) else result
         text = jsontext.canonical(self._pipeline.current.secrets.redact(body))
         if len(text) > LONGEST_RESULT:

@@ -36,16 +36,15 @@ def _about_the_answer(turn: Turn, say: Wording, has_files: bool) -> list[str]:
             return [say("cut_off")]
         if turn.reply.strip() or turn.actions or has_files:
             return []
-    code = turn.refusal["denied"]["code"] if turn.refusal else ""
+    refusal = turn.refusal or {}
+    code = refusal["denied"]["code"] if refusal else ""
     # Whoever is asked to try again would, and so would repeat what has been done.
     if turn.actions:
-        cause = (
-            [say(code, **(turn.refusal or {}))] if code in ("budget_exceeded", "restored") else []
-        )
+        cause = [say(code, **refusal)] if code in ("budget_exceeded", "restored") else []
         return [*cause, say("unfinished")]
     if _ran_commands(turn) and code != "restored":
         return [say("unfinished_commands")]
-    return [say(code, **(turn.refusal or {})) if code in _EXPLAINED else say("unanswered")]
+    return [say(code, **refusal) if code in _EXPLAINED else say("unanswered")]
 
 
 def _ran_commands(turn: Turn) -> bool:

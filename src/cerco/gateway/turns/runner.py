@@ -93,7 +93,7 @@ class TurnRunner:
 
     def fail(self, turn: Turn, session: SessionRecord, refusal: Refusal) -> None:
         refusal.reason = self._pipeline.current.secrets.redact(refusal.reason)
-        self._dialogue.close_books(turn, session, refusal.reason)
+        self._dialogue.note_unanswered_call(turn, session, refusal.reason)
         turn.refusal = {**refusal.body(), "status": refusal.status}
         self.conclude(turn, session)
 
@@ -111,7 +111,7 @@ class TurnRunner:
             while session and (turn := self._inbox.next_in(session_id)):
                 # The share comes first, or a backlog would queue ahead of other senders.
                 async with self._share_of(session.caller(turn.sender)), self._room:
-                    await self._persist(turn, session)
+                    await self._answer_despite_disk(turn, session)
         except Exception:
             log.exception("the turns of the session %s have stopped", session_id)
         finally:
@@ -122,7 +122,7 @@ class TurnRunner:
         share = self._pipeline.current.limits.turns_per_sender
         return self._shares.setdefault(caller, asyncio.Semaphore(share))
 
-    async def _persist(self, turn: Turn, session: SessionRecord) -> None:
+    async def _answer_despite_disk(self, turn: Turn, session: SessionRecord) -> None:
         """While the disk fails, the turn waits in memory with all that it has got so far."""
         while True:
             try:
@@ -165,13 +165,11 @@ class TurnRunner:
             self._outbox.add(session.channel, turn.address, post, **about)
         if session.is_group and turn.said:
             self._threads.add(
-                *(
-                    session.channel,
-                    session.conversation,
-                    f"reply {turn.id}",
-                    turn.sender,
-                    turn.said,
-                ),
+                session.channel,
+                session.conversation,
+                f"reply {turn.id}",
+                turn.sender,
+                turn.said,
                 session=session.id,
                 speaker=f"the agent {session.agent}",
             )

@@ -169,7 +169,8 @@ async def _events(gateway: Gateway, session: str) -> AsyncIterator[str]:
                 async with asyncio.timeout(0.5):
                     await watcher.changed.wait()
             watcher.changed.clear()
-            changed, draft, watcher.turns, watcher.draft = watcher.turns, watcher.draft, set(), None
+            changed, watcher.turns = watcher.turns, set()
+            draft, watcher.draft = watcher.draft, None
             if draft:
                 text = gateway.current.secrets.redact_unfinished(draft[1])
                 yield event("draft", {"id": draft[0], "text": text})

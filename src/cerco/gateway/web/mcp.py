@@ -47,7 +47,7 @@ class McpEndpoint:
             server,
             json_response=True,
             stateless=True,
-            max_request_body_size=sys.maxsize,  # the door has applied limits.body
+            max_request_body_size=sys.maxsize,  # `__call__` has applied limits.body
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +57,8 @@ class McpEndpoint:
             require_same_origin(request)
             pipeline.route(trail)
             conversation = _conversation_of(request)
-            message = parse_body(body := await self._checks.body(request))
+            body = await self._checks.body(request)
+            message = parse_body(body)
             if request.method == "DELETE" and conversation.startswith(f"{_UNNAMED}/"):
                 await pipeline.end(pipeline.open(trail, conversation))
                 await Response(None, 204)(scope, receive, send)
@@ -86,11 +87,11 @@ class McpEndpoint:
     async def _list(
         self, context: Context, _: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        pipeline, (caller, _conversation) = self._gateway.pipeline, _admitted(context)
+        pipeline = self._gateway.pipeline
+        caller, _conversation = _admitted(context)
+        trail = Trail("read", "tools", caller, records_success=False)
         try:
-            with pipeline.audit.following(
-                Trail("read", "tools", caller, records_success=False)
-            ) as trail:
+            with pipeline.audit.following(trail):
                 tools = pipeline.toolboxes[pipeline.route(trail)].tools.values()
         except Refusal as refusal:
             raise MCPError(types.INVALID_REQUEST, refusal.reason, refusal.body()) from None
@@ -108,7 +109,8 @@ class McpEndpoint:
     async def _call(
         self, context: Context, asked: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        pipeline, (caller, conversation) = self._gateway.pipeline, _admitted(context)
+        pipeline = self._gateway.pipeline
+        caller, conversation = _admitted(context)
         is_refused = False
         try:
             with pipeline.audit.following(Trail("call", asked.name, caller)) as trail:

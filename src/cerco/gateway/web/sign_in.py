@@ -84,10 +84,9 @@ class SignInPages:
             self._checks.check_tenant(trail)
             name, _, rest = request.cookies.get(_ATTEMPT_COOKIE, "").partition(":")
             attempt = SignIn(rest.partition(":")[0], self._callback_url(request))
-            state, query = attempt.derived("state").encode(), request.query_params
-            if not attempt.secret or not hmac.compare_digest(
-                query.get("state", "").encode(), state
-            ):
+            query = request.query_params
+            given, expected = query.get("state", "").encode(), attempt.derived("state").encode()
+            if not attempt.secret or not hmac.compare_digest(given, expected):
                 reason = "this sign-in took too long, or began in another browser. Try again."
                 raise unauthenticated("sign_in_failed", reason)
             if "code" not in query:
@@ -136,14 +135,12 @@ class SignInPages:
         seconds: int = LIFETIME,
         same_site: Literal["strict", "lax"] = "strict",
     ) -> Response:
-        is_secure = request.url.scheme == "https" or self._callback_url(request).startswith(
-            "https:"
-        )
+        public_url = self._callback_url(request)
         response.set_cookie(
             name,
             value,
             max_age=seconds if value else 0,
-            secure=is_secure,
+            secure=request.url.scheme == "https" or public_url.startswith("https:"),
             httponly=True,
             samesite=same_site,
         )

@@ -21,7 +21,8 @@ def webhook_routes(gateway: Gateway, checks: RequestChecks) -> APIRouter:
             if isinstance(service, WhatsAppService):
                 # Refusing a large batch would lose every message in it, however often it was sent.
                 limit = max(limit, LARGEST_BATCH)
-            service.verify(request.headers, body := await checks.body(request, limit))
+            body = await checks.body(request, limit)
+            service.verify(request.headers, body)
         taken = await gateway.intake.take(name, body)
         if isinstance(taken, str):
             return as_text(taken)
