@@ -51,7 +51,7 @@ def _is_http2(line: socket.socket) -> bool:
 
 
 def own_address(written: str, port: int) -> str:
-    """`port` must be free there, unless it is 0."""
+    """Checks that this machine can listen on the address, and on `port` unless that is 0."""
     try:
         if (address := ip_address(written)).is_unspecified or not 0 <= port < 1 << 16:
             raise ValueError

@@ -41,7 +41,7 @@ class _Sent(NamedTuple):
 
 
 class Batch:
-    """Making one checks all that can be checked before Ray starts."""
+    """The jobs of one run. Its constructor checks all that can be checked before Ray starts."""
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class _Window:
         self._size = 0
 
     def add(self, job: Job, data: bytes, definition: str) -> Generator[JobResult, None, None]:
-        """Returns once there is room for another."""
+        """Sends the job, and yields results until there is room for another."""
         link = self._link = self._link or self._connect()
         ticket = next(_tickets)
         self._sent[ticket] = _Sent(job.id, definition, len(data))

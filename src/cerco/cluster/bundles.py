@@ -35,7 +35,7 @@ class Bundles:
         self._unsent: dict[str, str] = {}  # the reverse
 
     def name_of(self, path: str) -> str:
-        """Of a real path. Every mistake is a ValueError."""
+        """Gives the name of the bundle at this real path. Every mistake is a ValueError."""
         if path not in self._names:
             with open(os.devnull, "wb") as nowhere:
                 name = self._pack(path, nowhere)
@@ -45,7 +45,7 @@ class Bundles:
         return self._names[path]
 
     def parts(self, name: str) -> Iterator[Part]:
-        """Only the first time for each name."""
+        """Yields the bundle's bytes the first time that it is asked for, and later nothing."""
         if (path := self._unsent.pop(name, None)) is None:
             return
         with tempfile.TemporaryFile() as file, contextlib.suppress(ValueError):

@@ -41,7 +41,7 @@ class Ray(NamedTuple):
 
 
 def host_without_ray() -> Host:
-    """No `env.pass` and no credential can then bring one of Ray's variables."""
+    """Leaves Ray's variables out, so that neither `env.pass` nor a credential can bring one."""
     return Host.current({k: v for k, v in os.environ.items() if not k.upper().startswith("RAY_")})
 
 

@@ -71,7 +71,7 @@ def _connect(start: DispatcherSettings, stack: contextlib.ExitStack) -> None:
 
 
 def _listen(line: Connection, put: Callable[[Order | None], None]) -> None:
-    """Always reading, so that the caller and this process never both wait to write."""
+    """Reads without a pause, so that the caller and this process never both wait to write."""
     decoder = msgspec.msgpack.Decoder(Order)
     with contextlib.suppress(EOFError, OSError):
         while True:
@@ -82,7 +82,7 @@ def _listen(line: Connection, put: Callable[[Order | None], None]) -> None:
 
 
 def _end() -> None:
-    """With the rest of its process group, which holds nothing but what Ray's driver started."""
+    """Kills this process and its group, which holds nothing but what Ray's driver started."""
     os.kill(0, signal.Signals["SIGKILL"])
 
 

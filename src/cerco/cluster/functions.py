@@ -20,7 +20,7 @@ class Returned(NamedTuple):
 
 
 def pickled(function: Any, args: Any) -> bytes:
-    """Every mistake is a ValueError."""
+    """Pickles the function with its arguments. Every mistake is a ValueError."""
     import cloudpickle
 
     if not callable(function):
@@ -44,7 +44,7 @@ def pickled(function: Any, args: Any) -> bytes:
 
 
 def call(data: bytes, box: Sandbox, most: int) -> Returned:
-    """`most` bounds the value, as JSON, and the traceback."""
+    """Calls the pickled function. Its value may take `most` bytes as JSON."""
     import cloudpickle
 
     try:

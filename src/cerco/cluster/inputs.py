@@ -143,7 +143,7 @@ class Inputs:
         return os.fsencode(real)
 
     def _entry(self, name: bytes, path: bytes, mode: int | None) -> tuple[Input, list[bytes]]:
-        """With the names in it. No link is followed, not even one made since `path` was found."""
+        """Gives the entry and a folder's names. It follows no link, not even a new one."""
         if len(name) > LONGEST_PATH:
             raise ValueError(f"{quoted(os.fsdecode(path))} lies too deep")
         above, leaf = os.path.split(os.fsdecode(path))
@@ -185,7 +185,7 @@ def _normal(name: Any) -> bytes:
 
 
 def _source(written: Any) -> tuple[str, bytes, int | None]:
-    """Its form; the content, or else the path; and the mode, if one is given."""
+    """Gives a file's form, its content or else its path, and its mode if it has one."""
     if isinstance(written, bytes):
         return "text", written, None
     if isinstance(written, str | os.PathLike):

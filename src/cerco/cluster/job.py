@@ -33,7 +33,7 @@ class Defaults(NamedTuple):
 
 
 class JobParser:
-    """Every mistake is a ValueError, which does not say where the job stands."""
+    """Checks written jobs. Every mistake is a ValueError, to which the caller adds the line."""
 
     def __init__(self, defaults: Defaults, folder: str, hidden: Collection[str] = ()) -> None:
         """`hidden` are real paths that no shipped folder brings along."""
@@ -117,7 +117,7 @@ class JobParser:
 
 
 def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """As between any two policies: lists accumulate, and scalars override."""
+    """Merges two policies in the usual way: lists accumulate, and scalars override."""
     merged = dict(below)
     for key, value in above.items():
         if isinstance(value, dict):

@@ -25,7 +25,7 @@ def spill_table(columns: str) -> sqlite3.Connection:
 
 
 def is_stream(path: str) -> bool:
-    """Such as /dev/stdin or a shell's <(...), which have no folder of the user's."""
+    """Whether it is /dev/stdin, a shell's <(...) or the like, which lie in no user's folder."""
     return os.path.abspath(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
 
 

@@ -129,7 +129,7 @@ def _children_in_group() -> list[processes.ProcessStat]:
 
 
 def _pass_on(number: int, _: object) -> None:
-    """Only to the children, since a job that got the signal would seem to have failed by itself."""
+    """Signals only the children, since a job that got it would seem to have failed by itself."""
     for child in _children_in_group():
         os.kill(child.pid, number)
 

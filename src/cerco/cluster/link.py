@@ -20,6 +20,8 @@ _LAST_WORDS = 400
 
 
 class DispatcherClient:
+    """Starts a dispatcher, sends it orders and receives its replies."""
+
     def __init__(self, start: DispatcherSettings) -> None:
         self._decoder = msgspec.msgpack.Decoder(Reply)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -55,7 +55,7 @@ _LAST_WORDS = 400
 
 
 def quieten(environ: MutableMapping[str, str]) -> None:
-    """Ray reads these when it is imported."""
+    """Turns off Ray's reports and uploads. Call it before Ray is imported."""
     environ.update(_QUIET)
     environ.setdefault("RAY_AUTH_MODE", "token")
 
@@ -69,7 +69,7 @@ def check_version() -> None:
 
 
 def use_own_token(scratch: Scratch) -> None:
-    """For a Ray that lasts one run, and so owes nothing to the account's settings."""
+    """Gives a private Ray a new token, and drops the account's settings for Ray."""
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]
     os.environ["RAY_AUTH_TOKEN_PATH"] = path = f"{scratch.path}/token"

@@ -40,7 +40,7 @@ _BAD_NAME = (errno.EEXIST, errno.ENOTDIR, errno.EINVAL, errno.EILSEQ, errno.ENAM
 
 
 def folder_name(job: str) -> str:
-    """One harmless name for each id."""
+    """Turns a job's id into a folder's name that is harmless, and that no other id gets."""
     name = quote(job, safe="")
     name = "%2E" + name[1:] if name.startswith(".") else name
     return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}={digest(native(job))}"
@@ -70,7 +70,7 @@ class OutputFolder:
                 self._tidy()
 
     def earlier(self, job: str) -> tuple[JobResult, str] | None:
-        """Its result from an earlier run, with the fingerprint of what the job was then."""
+        """Gives a job's result from an earlier run, and the fingerprint that the job had then."""
         record = self._record(job)
         if record is None:
             return None
@@ -104,7 +104,7 @@ class OutputFolder:
         self._is_tidy = was_tidy
 
     def _save_files(self, result: JobResult) -> JobResult:
-        """Returns it without the content that could not be saved."""
+        """Saves the job's files, and gives its result without those that could not be saved."""
         name, changes, is_cut = folder_name(result.id), [], result.changes_truncated
         with open_folder(_FILES, root=self._folder, create=True) as files:
             remove_tree(name, dir_fd=files)
@@ -203,7 +203,7 @@ class OutputFolder:
 
 
 def _save(change: FileChange, job: str, files: int) -> bool:
-    """As a plain file, not executable. A job chose its name, which must not stop the whole run."""
+    """Saves a file, never as executable. Gives False for a bad name, since a job chose that."""
     if not is_beneath(os.fsencode(change.path)):
         return False
     above, name = os.path.split(f"{job}/{change.path}")
@@ -227,7 +227,7 @@ def _lines(file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether a crash cut it short, as opposed to an editor or another program writing it so."""
+    """Whether a crash cut the line short, and not an editor or another program."""
     written = line.partition(b"\0")[0]  # a power cut can leave zeros for what was not synced
     if line.endswith(b"\n") or not _OPENING.startswith(written[: len(_OPENING)]):
         return False

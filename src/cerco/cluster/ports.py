@@ -74,7 +74,7 @@ def _table(name: str) -> Iterator[str]:
 
 
 def is_ray(pid: int) -> bool:
-    """Whether it has Ray's compiled code in memory, as far as this account can see."""
+    """Whether the process has Ray's compiled code in memory, as far as this account can see."""
     try:
         with open(f"/proc/{pid}/maps", "rb") as maps:
             return _RAY_PROGRAM.search(maps.read()) is not None

@@ -105,7 +105,7 @@ def from_record(record: Mapping[str, Any]) -> JobResult:
 
 
 def packed(result: JobResult) -> bytes:
-    """For the way back from a worker."""
+    """Encodes a result, with its files' content, for the way back from a worker."""
     record = to_record(result)
     for each, change in zip(record["changes"], result.changes, strict=True):
         each["content"] = change.content
@@ -125,7 +125,7 @@ def _change_record(change: FileChange) -> dict[str, Any]:
 
 
 def _spelled(key: str, data: bytes) -> dict[str, str]:
-    """Always text, and beside it the exact bytes if they are not UTF-8."""
+    """Gives the data as text, and also in base64 if it is not UTF-8."""
     try:
         return {key: data.decode()}
     except UnicodeDecodeError:

@@ -15,7 +15,7 @@ from cerco.core.host.text import printable, quoted
 
 
 def accepted(data: bytes, settings: BatchSettings) -> JobResult:
-    """With its words made printable; or a fault, if no worker of ours would have sent it."""
+    """Decodes a result and makes its words printable. An impossible one becomes a fault."""
     try:
         result = from_record(msgspec.msgpack.decode(data))
         _check(result, settings)

@@ -53,7 +53,7 @@ class Scheduler:
         self._surveyed = 0.0
 
     def serve(self) -> None:
-        """Until None is put to `events`."""
+        """Handles orders and finished tasks until None is put to `events`."""
         self._survey()
         while True:
             try:
@@ -115,7 +115,7 @@ class Scheduler:
         self._reply(Done(job.request.ticket, job.attempts, result))
 
     def _survey(self) -> None:
-        """Ray would wait for ever for a node that fits, so those that none fits are ended here."""
+        """Counts the workers, and fails the jobs that no node fits. Ray would wait for ever."""
         workers: Counter[str | None] = Counter()
         for node in ray.nodes():
             if node["Alive"] and (cpus := int(node["Resources"].get("CPU", 0))):

@@ -31,6 +31,8 @@ def root() -> str:
 
 
 class Scratch:
+    """A locked folder under `root()`, which is removed when this process ends."""
+
     def __init__(self) -> None:
         with _open_root() as above:
             locks.flock(above, locks.LOCK_EX)  # or a sweep could take the new folder for dead

@@ -15,7 +15,7 @@ _TAKEN = "cerco/has-tenant"
 
 
 def served_here(host: Host) -> str | None:
-    """From the gateway's records, which neither a job nor a label can change."""
+    """Reads this machine's tenant from the gateway's records, which no job can change."""
     found: dict[str, str] = {}
     for record in (HOST_RECORD, account_record(host)):
         try:

@@ -13,7 +13,7 @@ class Input(Struct, frozen=True, array_like=True):
 
 
 class DisposableJob(Struct, frozen=True):
-    """What a job has that runs in a disposable sandbox."""
+    """The further settings of a job that runs in a disposable sandbox."""
 
     repository: str | None  # a bundle's name
     shipped_image: str | None  # likewise
@@ -76,7 +76,7 @@ class Cancel(Struct, frozen=True, tag=True):
 
 
 class Ready(Struct, frozen=True, tag=True):
-    """Also sent whenever the number of workers changes."""
+    """Says that Ray is ready. It is sent again whenever the number of workers changes."""
 
     workers: int
 

@@ -161,7 +161,7 @@ def _with_patch(result: JobResult, changes: Changes, settings: BatchSettings) ->
 
 
 def _portable(denial: Denial, workspace: str) -> Denial:
-    """As UTF-8, and without the workspace's path, which means nothing once the job is over."""
+    """Makes a denial printable, and drops the workspace's path, which ends with the job."""
     if denial.is_from_guard:
         denial = denial._replace(suggestion=None)  # it names a quarantine that is about to go
     fields = [

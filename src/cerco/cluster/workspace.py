@@ -50,6 +50,8 @@ def changes_in(
 
 
 class _Survey:
+    """Compares a workspace with the job's inputs, and keeps `room` bytes of content at most."""
+
     def __init__(self, cursor: TreeCursor, room: int) -> None:
         self._cursor, self._room, self.is_cut = cursor, room, False
 

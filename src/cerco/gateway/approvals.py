@@ -56,7 +56,7 @@ class ApprovalRecord(NamedTuple):
         return self.fate not in ("pending", "approved", "running")
 
     def action(self) -> Json:
-        """For a receipt. An earlier version kept no outcome, and left just "used"."""
+        """Describes the call for a receipt. A row of an earlier version has no outcome."""
         outcome = dict.fromkeys(("pending", "approved"), "waiting")
         outcome |= dict.fromkeys(("running", "used"), "unknown")
         return {
@@ -82,7 +82,7 @@ class ApprovalStore:
     def require(
         self, caller: Caller, session: SessionRecord, tool: str, arguments: Json, turn: int | None
     ) -> ApprovalRecord:
-        """The approval for this very call. Without one, it is requested and the call refused."""
+        """Gives the approval for this very call. Without one, it asks for one and refuses."""
         exact, now = jsontext.canonical(arguments), time.time()
         sql = "SELECT * FROM approvals WHERE session = ? AND state != 'used' AND expires > ?"
         live = [ApprovalRecord(*row) for row in self._database.all(sql, session.id, now)]
@@ -133,7 +133,7 @@ class ApprovalStore:
             raise Refusal("tool", "too_many_approvals", reason, 429)
 
     def check_usable(self, approval_id: str) -> None:
-        """For the turn that carries out a decision. To ask again would invite a second write."""
+        """Refuses a spent or expired approval, since asking again would invite a second write."""
         standing = self.get(approval_id).standing
         if standing == "used":
             reason = "the approved call has been made already, so it is not made again."
@@ -150,7 +150,7 @@ class ApprovalStore:
         self._database.update("approvals", approval_id, outcome=outcome, detail=detail)
 
     def give_up(self, approval_id: str, detail: str) -> None:
-        """An earlier layer refused the approved call. It does nothing if the call was made."""
+        """Records that a layer refused the approved call, unless the call has been made."""
         self._spend(approval_id, "not_run", detail)
 
     def recover(self) -> None:
@@ -187,7 +187,7 @@ class ApprovalStore:
         return ApprovalRecord(*row)
 
     def find(self, approval_id: str, caller: Caller, agents: Collection[str]) -> ApprovalRecord:
-        """One that the caller asked for, or one of these agents'."""
+        """Finds a request that the caller made, or that belongs to one of these agents."""
         row = self._database.one("SELECT * FROM approvals WHERE id = ?", approval_id)
         if row and (row["agent"] in agents or ApprovalRecord(*row).requester == caller):
             return ApprovalRecord(*row)
@@ -204,7 +204,7 @@ class ApprovalStore:
         return float(moment) if moment else None
 
     def untold(self) -> list[ApprovalRecord]:
-        """Those of which there is something to say to people in chats."""
+        """Gives the requests that are new or decided, of which the chats have yet to hear."""
         rows = self._database.all(
             "SELECT * FROM approvals WHERE told != 'all' AND (told = 'nothing'"
             " OR state != 'pending' OR expires <= ?) ORDER BY created",

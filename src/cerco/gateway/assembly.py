@@ -71,7 +71,7 @@ class Gateway:
         self._reloading = asyncio.Lock()
 
     async def prepare(self, stack: contextlib.AsyncExitStack) -> None:
-        """Everything that can refuse the start. Nothing is sent or run for anybody yet."""
+        """Makes every check that can refuse the start. Nothing is sent or run for anybody yet."""
         pipeline, config = self.pipeline, self.current.config
         stack.callback(self.database.close)
         # Recovery takes whatever is under way for the remains of a crash.
@@ -121,7 +121,7 @@ class Gateway:
             log.log(NOTICE, "reloaded the configuration and secrets")
 
     async def _checked_configuration(self) -> tuple[CurrentConfig, list[str]]:
-        """With the agents whose sandboxes it changes."""
+        """Loads and tries the new configuration. Also gives the agents whose sandboxes change."""
         old = self.current
         new = await asyncio.to_thread(startup.load, old.config.folder, old.secrets)
         claim_folder(self.database, new.settings.tenant)

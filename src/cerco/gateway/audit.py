@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Trail:
+    """What one request has done so far, from which its row in the audit trail is made."""
+
     action: str
     target: str = ""
     caller: Caller = _NOBODY
@@ -72,14 +74,14 @@ class Audit:
             self._end(trail, trail.outcome, started)
 
     def begin(self, trail: Trail) -> Row:
-        """Before anything runs, so that a crash cannot hide a call.
+        """Records a call before it runs, so that a crash cannot hide it.
 
         The row goes into the trail only once its transaction has committed.
         """
         return self._chain.append(self._beginning(trail) | self._ending(trail, "started"))
 
     def recover(self) -> list[Row]:
-        """Gives the calls that were under way."""
+        """Marks the calls that were under way as interrupted, and gives them."""
         sql = "SELECT * FROM audit WHERE outcome = 'started'"
         rows: list[Row] = [dict(row) for row in self._database.all(sql)]
         for row in rows:
@@ -87,7 +89,7 @@ class Audit:
         return rows
 
     def forget_before(self, moment: float) -> bool:
-        """Says whether to call again. Nobody can push a known caller's rows out."""
+        """Prunes some old rows, and says whether more remain. Strangers push out only their own."""
         oldest = self._database.all(
             "SELECT id, time FROM audit ORDER BY id LIMIT ?", _PRUNED_AT_ONCE
         )
@@ -191,7 +193,7 @@ class TrailVerification(NamedTuple):
 
 
 def verify(folder: Path) -> TrailVerification:
-    """On a connection of its own, so that it can run in a thread while the gateway serves."""
+    """Checks the chains on a connection of its own, so it can run in a thread of the gateway."""
     with contextlib.closing(Database(folder)) as database:
         chain = Chain(database)
         database.run("BEGIN")

@@ -58,13 +58,13 @@ class Chain:
         return linked
 
     def amend(self, row: Row, **changes: Any) -> None:
-        """A row that was tampered with keeps its wrong seal."""
+        """Changes a row and seals it anew. A row that was tampered with keeps its wrong seal."""
         if row["seal"] == self._seal(row):
             changes["seal"] = self._seal({**row, **changes})
         self._database.update("audit", row["id"], **changes)
 
     def problems(self) -> Iterator[str]:
-        """Call it within one read transaction."""
+        """Yields whatever is wrong with the chains. Call it within one read transaction."""
         for name, members in CHAINS.items():
             walk, head = self._ends(name)
             rows = self._database.run(f"SELECT * FROM audit WHERE {members} ORDER BY id")
@@ -104,7 +104,7 @@ class Chain:
                 yield f"entry {row['id']}: {problem}"
 
     def _ends(self, name: str) -> tuple[Walk, str]:
-        """A walk from the oldest state, and the newest state."""
+        """Gives a walk that starts at the chain's oldest state, and the chain's newest state."""
         row = self._database.one("SELECT * FROM audit_chains WHERE name = ?", name)
         is_genuine = row and row["start_seal"] == self.mac("start", name, row["start"])
         # A forged start gives way to one that nobody can guess, so that nothing follows from it.

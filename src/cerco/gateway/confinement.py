@@ -36,7 +36,7 @@ def guarded_tools(agent: AgentSettings) -> list[str]:
 
 
 def policy_for(workspace: Workspace, secrets: Secrets, program: str = "") -> Policy:
-    """For a tool's or a server's sandbox, or without `program`, for the built-in tools'.
+    """Builds the policy of a tool's or a server's sandbox, or else of the built-in tools'.
 
     Raises PolicyError if what is granted would let a session out of its workspace.
     """

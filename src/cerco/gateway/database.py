@@ -44,7 +44,7 @@ class StorageError(StateError):
 
 
 def exclusively(folder: Path) -> Descriptor:
-    """The lock that a serving gateway holds."""
+    """Takes the lock that a serving gateway holds, or raises FolderInUseError."""
     lock = os.open(folder / "state" / "lock", os.O_CREAT | os.O_RDWR, 0o600)
     try:
         locks.flock(lock, locks.LOCK_EX | locks.LOCK_NB)
@@ -138,7 +138,7 @@ class Database:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Raises StorageError while the file is behind what has happened."""
+        """Writes the records that wait in memory. Raises StorageError if the disk still fails."""
         while self._backlog:
             record = self._backlog.popleft()
             try:

@@ -31,7 +31,7 @@ class File(NamedTuple):
 
     @property
     def picture_type(self) -> str | None:
-        """By its content, since a name proves nothing."""
+        """A picture's media type is told by its content, since a name proves nothing."""
         if self.content[:4] == b"RIFF" and self.content[8:12] == b"WEBP":
             return "image/webp"
         return next((x for start, x in _PICTURES.items() if self.content.startswith(start)), None)
@@ -54,13 +54,13 @@ def too_large(limit: int) -> Refusal:
 
 
 class SessionFiles:
-    """The agent writes the session's folder, so the host follows no link in it."""
+    """Stores uploads and sent files. The agent writes their folder, so no link is followed."""
 
     def __init__(self, database: Database, current: CurrentConfig) -> None:
         self._database, self._current = database, current
 
     def receive(self, workspace: Workspace, file: File) -> str:
-        """Gives its path in the session's folder. No earlier file is replaced."""
+        """Stores an upload, and gives its path in the session's folder. It replaces no file."""
         name = native(plain_name(file.name))
         try:
             workspace.prepare()

@@ -22,7 +22,7 @@ class Health:
         self.audit_problems: list[str] = []  # as of the last verification
 
     def failing(self) -> list[str]:
-        """Only the names of the checks, since strangers may ask."""
+        """Names the checks that fail. It gives no details, since strangers may ask."""
         if time.monotonic() - self._checked > _CACHED_SECONDS:
             checks = {
                 "database": self._can_write,

@@ -15,6 +15,8 @@ _KEYLESS = "keyless "
 
 
 class Write(NamedTuple):
+    """Identifies a write in the journal. `digest` covers its tool and its arguments."""
+
     session: str
     key: str
     turn: int | None
@@ -24,7 +26,7 @@ class Write(NamedTuple):
     def of(
         cls, session: str, key: str | None, turn: int | None, tool: str, arguments: Json
     ) -> "Write":
-        """Without a key, it is known by its arguments, and only while under way or in doubt."""
+        """A write without a key is known by its arguments, and only while under way or in doubt."""
         digest = hashlib.sha256(jsontext.canonical([tool, arguments]).encode()).hexdigest()
         return cls(session, key or _KEYLESS + digest, turn, digest)
 
@@ -49,7 +51,7 @@ class WriteJournal:
         self._database = database
 
     def earlier_result(self, write: Write, *, is_outward: bool) -> Json | None:
-        """None if it may run."""
+        """Gives the result to replay, or None if the write may run. It refuses one in doubt."""
         self._database.catch_up()
         row = self._database.one("SELECT * FROM writes WHERE (session, key) = (?, ?)", *write[:2])
         if row and row["digest"] != write.digest:
@@ -93,7 +95,7 @@ class WriteJournal:
             raise Refusal("tool", "already_done", reason, 409)
 
     def key_in_doubt(self, write: Write) -> str | None:
-        """What was sent with an earlier attempt at this write, if that may have succeeded."""
+        """Gives the key that an earlier attempt at this write sent, if that may have succeeded."""
         doubt = None if write.is_callers else self._doubt(write)
         return doubt["sent_key"] if doubt else None
 

@@ -34,7 +34,7 @@ def canonical(value: Any) -> str:
 
 
 def with_whole_numbers(value: Any) -> Any:
-    """For a model's arguments. It writes 20 or 20.0 as it pleases, and a repeat must be noticed."""
+    """Turns 20.0 into 20. A model writes either as it pleases, and a repeat must be noticed."""
     if isinstance(value, dict):
         return {name: with_whole_numbers(each) for name, each in value.items()}
     if isinstance(value, list):
@@ -44,5 +44,5 @@ def with_whole_numbers(value: Any) -> Any:
 
 
 def parse_own(text: str) -> Any:
-    """What `canonical` wrote, which may wrap a value of the deepest kind."""
+    """Parses what `canonical` wrote, with no limits, since it may wrap a value that is at one."""
     return msgspec.json.decode(text)

@@ -25,7 +25,7 @@ class ListFilter:
 
     @classmethod
     def of(cls, agents: Collection[str], query: Mapping[str, str], size: int) -> "ListFilter":
-        """From a URL's query. Its days are in UTC, and both are included."""
+        """Reads a URL's query. The days "from" and "to" are in UTC, and both are included."""
         first, last = query.get("from"), query.get("to")
         return cls(
             agents,

@@ -90,7 +90,7 @@ class Outbound:
     def client(
         self, largest_reply: int, *, is_write: bool, prepare: Callable[[httpx2.Request], None]
     ) -> httpx2.AsyncClient:
-        """For an SDK, under the same rules. `prepare` has the last word on each request."""
+        """Gives an SDK a client under the same rules. `prepare` may change each request."""
         no_cookies = http.cookiejar.CookieJar(
             http.cookiejar.DefaultCookiePolicy(allowed_domains=[])
         )
@@ -106,7 +106,7 @@ class Outbound:
         return response
 
     def proxy_for(self, host: str) -> str | None:
-        """Its URL, with the login."""
+        """Gives the URL and login of the proxy that leads to this host, if one does."""
         proxy = self._current.settings.proxy
         if proxy is None or is_loopback(host):
             return None
@@ -195,7 +195,7 @@ class _BoundedStream(httpx2.AsyncByteStream):
 
 
 async def pause_before_retry(refusal: Refusal, attempt: int) -> None:
-    """Raises the refusal instead, if a short wait would not help."""
+    """Waits before the next attempt, or raises the refusal if a short wait would not help."""
     pause = _FIRST_PAUSE * 2**attempt if refusal.retry_after is None else refusal.retry_after
     if refusal.code not in _PASSING or pause > _LONGEST_PAUSE or attempt >= _ATTEMPTS - 1:
         raise refusal
@@ -208,7 +208,7 @@ def unreachable(service: str) -> Refusal:
 
 
 def refusal_for(response: httpx2.Response, service: str, *, is_write: bool) -> Refusal | None:
-    """None for a status that makes the reply a result."""
+    """Turns a status into a refusal, or gives None if the reply counts as a result."""
     status = response.status_code
     cause, refusal = f"{service} answered {status}", None
     if status == 401:

@@ -19,7 +19,7 @@ _LONGEST_DETAIL = 300
 
 
 def of_result(result: Json) -> tuple[Outcome, str]:
-    """With a detail for operators."""
+    """Gives the outcome that a tool's result shows, and a detail for operators."""
     if result.get("status", 0) >= 400:
         said = f"{result['status']} {jsontext.canonical(result['body'])}"
         return "declined", said[:_LONGEST_DETAIL]
@@ -42,7 +42,7 @@ def of_error(error: BaseException) -> tuple[Outcome, str]:
 
 
 def receipt(config: Config, agent: str, action: Json, say: Wording) -> str:
-    """One line. An action has a tool, its arguments, an outcome, and perhaps a reason."""
+    """Words an action as one line: its tool, its arguments, its outcome and any reason."""
     line = say(action["outcome"], action=_label(config, agent, action["tool"], action["arguments"]))
     return f"{line} {say('reason', reason=action['reason'])}" if action.get("reason") else line
 
@@ -57,7 +57,7 @@ def _label(config: Config, agent: str, name: str, arguments: Json) -> str:
 
 
 def _short(value: object) -> str:
-    """On one line, so that an argument cannot pass for another receipt."""
+    """Shortens an argument to one line, so that it cannot pass for another receipt."""
     text = safe_text.one_line(value)
     if isinstance(value, str):
         text = text[1:-1]

@@ -41,6 +41,8 @@ class Call(NamedTuple):
 
 
 class Pipeline:
+    """Holds the seven layers. `call` takes a tool call through them, and is the place to start."""
+
     def __init__(
         self,
         current: CurrentConfig,
@@ -80,7 +82,7 @@ class Pipeline:
         self.approvals.recover()
 
     def route(self, trail: Trail) -> str:
-        """Layers 1 and 2, for an authenticated caller. Gives the agent."""
+        """Takes an authenticated caller through layers 1 and 2, and gives their agent."""
         if "tenant" not in trail.passed:
             self.tenant.check()
             trail.passed.add("tenant")
@@ -89,7 +91,7 @@ class Pipeline:
         return trail.agent
 
     def open(self, trail: Trail, conversation: str, *, is_group: bool = False) -> SessionRecord:
-        """Layers 1 to 3, for a conversation."""
+        """Takes a caller through layers 1 to 3, and gives the conversation's session."""
         agent = self.route(trail)
         session = self.sessions.open(trail.caller, agent, conversation, is_group=is_group)
         trail.session = session.id
@@ -99,7 +101,7 @@ class Pipeline:
     def enter(
         self, trail: Trail, session_id: str, *, live: bool = True
     ) -> tuple[SessionRecord, Workspace]:
-        """Layers 1 to 4."""
+        """Takes a caller through layers 1 to 4, into a session that exists."""
         session = self.sessions.check(trail.caller, self.route(trail), session_id, live=live)
         trail.session = session.id
         trail.passed.add("session")
@@ -141,7 +143,7 @@ class Pipeline:
         return result
 
     async def end(self, session: SessionRecord) -> None:
-        """Its sandboxes stop and its requests expire at once. Its files go soon after."""
+        """Ends a session, its sandboxes and its requests at once. Its files go soon after."""
         with self.database.transaction(synced=True):
             self.sessions.end(session)
             self.approvals.expire_in(session)

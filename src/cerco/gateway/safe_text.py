@@ -61,7 +61,7 @@ def one_line(value: Any) -> str:
 
 
 def isolated(line: str) -> str:
-    """So that its right-to-left letters cannot rearrange what stands around it."""
+    """Wraps a line so that its right-to-left letters cannot rearrange what stands around it."""
     return f"\u2068{line}\u2069" if has_right_to_left(line) else line
 
 

@@ -35,7 +35,7 @@ def write_example(folder: Path, tenant: str) -> None:
 
 
 def _copy(source: Traversable, folder: Path) -> None:
-    """Contents only: an installed package's files may be read-only."""
+    """Copies contents but no modes, since an installed package's files may be read-only."""
     for entry in source.iterdir():
         if entry.is_dir():
             (folder / entry.name).mkdir()

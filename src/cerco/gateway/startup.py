@@ -68,7 +68,7 @@ def warn_of_gaps(sandboxes: SandboxPool) -> None:
 
 
 def try_state(config: Config) -> None:
-    """On a copy, so that an older gateway that is serving the folder can go on."""
+    """Tries the migration on a copy, so that an older gateway can go on serving the folder."""
     state = config.folder / "state"
     with contextlib.suppress(OSError):
         state.mkdir(0o700)

@@ -35,7 +35,7 @@ class ModelUsage:
         self._database, self._current, self._metrics = database, current, metrics
 
     def check(self, agent: str, account: str) -> None:
-        """Before each request to a model. Requests that are under way can still overshoot."""
+        """Refuses once a budget is used up. Requests that are under way can still overshoot."""
         for name, budget in self._current.settings.budgets.items():
             if budget.agent not in (None, agent) or budget.account not in (None, account):
                 continue

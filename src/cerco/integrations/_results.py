@@ -11,7 +11,7 @@ def text_of(output: bytes) -> str:
 
 
 def refusals(status: int, denials: Sequence[cerco.Denial]) -> str:
-    """Only after a failure, since programs often try things that they can do without."""
+    """Words the denials of a failed command. Others often try things that they can do without."""
     if status == 0:
         return ""
     blocked = (each for each in denials if each.blocked)
@@ -22,6 +22,6 @@ def refusals(status: int, denials: Sequence[cerco.Denial]) -> str:
 
 
 def stderr_of(result: cerco.Result[bytes]) -> str:
-    """With what Cerco knows of why the command failed."""
+    """Gives the command's stderr, followed by what Cerco knows of why it failed."""
     limit = f"cerco: {result.limit_advice}\n" if result.limit_advice else ""
     return text_of(result.stderr) + refusals(result.returncode, result.denials) + limit

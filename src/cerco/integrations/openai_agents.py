@@ -279,7 +279,7 @@ class CercoSandboxClient(BaseSandboxClient[CercoSandboxClientOptions | None]):
         return await self.resume(state)
 
     async def resume(self, state: SandboxSessionState) -> SandboxSession:
-        """In a new sandbox, whose workspace the SDK fills from the snapshot."""
+        """Resumes in a new sandbox, whose workspace the SDK fills from the snapshot."""
         state.assert_path_grants_rebound()
         session = CercoSession(state, lambda: self._sandbox_at(state.manifest.root))
         return self._wrap_session(session)

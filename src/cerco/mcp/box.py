@@ -40,7 +40,7 @@ class Box:
         return self._sandbox.coverage[rule].level == "enforced"
 
     async def perimeter(self) -> Perimeter:
-        """The one that the next command will have."""
+        """Gives the perimeter that the next command will have."""
         return await anyio.to_thread.run_sync(self.control.upcoming_perimeter)
 
     async def run(
@@ -69,7 +69,7 @@ class Box:
         return result
 
     def record(self, denial: Denial) -> None:
-        """One that neither the observer nor the guard saw."""
+        """Counts and logs a denial that neither the observer nor the guard saw."""
         self.denials.add([denial])
         self.control.audit("denial", **denial._asdict())
 
@@ -78,7 +78,7 @@ class Box:
         return notices
 
     def close(self) -> list[str]:
-        """Returns what to tell the person."""
+        """Ends the sandbox, and returns the lines to tell the person."""
         with self._lock:
             self._is_closed = True
             return self._end_sandbox()

@@ -44,7 +44,7 @@ def present(
     inferred: bool = False,
     has_proxy: bool = True,
 ) -> tuple[list[ShownDenial], int]:
-    """The gravest, and how many are left out."""
+    """Gives the gravest denials in the form that a model sees, and how many are left out."""
     disk = Disk()
     entries = gathered(
         [each for each in denials if not is_caching_bytecode(each, disk)], perimeter.short
@@ -81,7 +81,7 @@ def in_words(denied: ShownDenial) -> str:
 
 
 def infer(output: str, folder: str, perimeter: Perimeter) -> list[Denial]:
-    """Where not even writes are watched: the paths in error messages that the policy denies."""
+    """Finds denied paths in error messages, for a sandbox where not even writes are watched."""
     disk, found = Disk(), {}
     for error, written in complaints_in(output):
         path = path_from(written if written[0] in "/~" else f"{folder}/{written}", perimeter)

@@ -36,6 +36,8 @@ _GUARDED = ("protected", "policy", "files.globs", "files.read", "files.deny")
 
 
 class _File:
+    """A path that a tool names, with the policy's verdict on it."""
+
     def __init__(self, box: Box, operation: Operation, written: str, perimeter: Perimeter) -> None:
         if not written or "\0" in written:
             raise UsageError("the path is empty or holds a NUL character. Name a file.")

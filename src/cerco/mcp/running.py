@@ -23,7 +23,7 @@ HEAD_BYTES, TAIL_BYTES = 8_000, 12_000
 
 
 def shell_for(perimeter: Perimeter) -> str:
-    """Models write for bash."""
+    """Chooses bash if the policy allows it, because models write for that shell."""
     bash = os.path.realpath("/bin/bash")
     is_usable = os.access(bash, os.X_OK) and decide(perimeter, Access("exec", bash)).allowed
     return "/bin/bash" if is_usable else "/bin/sh"

@@ -49,7 +49,7 @@ def server_for(box: Box) -> Server[Any]:
 
 
 async def serve(box: Box) -> None:
-    """Until stdin ends."""
+    """Serves MCP on stdin and stdout, until stdin ends."""
     server = server_for(box)
     async with stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())

@@ -58,7 +58,7 @@ class Announcer:
         return f"{receipt} ({', '.join(filter(None, [approval.id, approval.approver]))})"
 
     def _approvers(self, approval: ApprovalRecord) -> list[tuple[str, Json]]:
-        """An account's own chats, or else each person whom a channel gives that account."""
+        """Gives the chats to ask in: each approver's `notify`, or else that account's senders."""
         services, places = self._chats.services, dict[tuple[str, str], None]()
         for name, account in self._pipeline.current.settings.accounts.items():
             if approval.agent not in account.approves or name == approval.account:

@@ -96,7 +96,7 @@ class Outbox:
         self._settle(row, row["state"], state, problem=refusal.reason, due=_next_attempt(row, None))
 
     def release(self, channel: str, address: Json) -> None:
-        """Its recipient has written."""
+        """Queues the held posts for this address again, because its recipient has written."""
         self._database.run(
             "UPDATE outbox SET state = 'queued', due = 0"
             " WHERE (state, channel, address) = (?, ?, ?)",
@@ -179,7 +179,7 @@ class Outbox:
         return Trail("reply", str(row["turn"]), caller, session.agent, session.id, address)
 
     def _settle(self, row: sqlite3.Row, before: str, state: str, **more: Any) -> None:
-        """It does nothing if the service has reported on the post in the meantime."""
+        """Moves a post from `before` to `state`, unless the service has reported on it since."""
         with self._database.transaction():
             sql = "SELECT 1 FROM outbox WHERE (id, state) = (?, ?)"
             if not self._database.one(sql, row["id"], before):

@@ -66,6 +66,8 @@ Event = ChatMessage | ButtonPress | Bounce
 
 
 class Post(NamedTuple):
+    """A message or a file that the gateway sends to a chat."""
+
     id: int
     address: Json
     text: str
@@ -88,12 +90,12 @@ class Service(Protocol):
         """The events in a verified body, or the answer to a challenge."""
 
     async def listen(self, take: Callable[[bytes], Awaitable[bool]]) -> None:
-        """Until the connection ends. A body is acknowledged only if `take` gives True."""
+        """Listens until the connection ends, and acknowledges a body only if `take` gives True."""
 
     def address_of(self, chat: str) -> Json: ...
 
     async def send(self, post: Post) -> str | None:
-        """Gives the service's ID for it."""
+        """Sends the post, and gives the service's ID for it."""
 
     async def acknowledge(self, press: ButtonPress) -> None: ...
 

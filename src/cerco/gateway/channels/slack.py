@@ -173,7 +173,7 @@ class SlackService:
         return str(reply.field("ts"))
 
     async def acknowledge(self, press: ButtonPress) -> None:
-        """The answer to the event has done that."""
+        """Slack takes the answer to its event as the acknowledgement."""
 
     async def download(self, source: str, largest: int) -> bytes:
         url = service.own_url(source, self.channel.api, _DOMAINS)
@@ -264,7 +264,7 @@ def _plain(text: str) -> Json:
 
 
 def _accepted(reply: OutboundReply) -> OutboundReply:
-    """Slack refuses with status 200."""
+    """Raises unless the reply says "ok", since Slack also refuses with status 200."""
     if reply.field("ok") is True:
         return reply
     refusal, error = service.refused("Slack", reply), str(reply.field("error"))

@@ -167,7 +167,7 @@ class TelegramService:
         return _id_in(await self._outbound.write(request))
 
     async def acknowledge(self, press: ButtonPress) -> None:
-        """It only stops the button's spinner."""
+        """Stops the button's spinner. A failure to do so does no harm."""
         body, url = {"callback_query_id": press.id}, self._url("answerCallbackQuery")
         with contextlib.suppress(Refusal):
             await self._outbound.write(
@@ -198,7 +198,7 @@ class TelegramService:
         return await self._outbound.write(request)
 
     async def _addressee(self, post: _Posted, text: str) -> tuple[Literal["bot", "others"], str]:
-        """With the text, less the bot's name."""
+        """Says to whom a message in a group speaks, and gives its text without the bot's name."""
         if "@" in text and (name := await self._own_name()):
             rest, mentions = re.subn(rf"(?i)@{re.escape(name)}\b", "", text)
             if mentions:

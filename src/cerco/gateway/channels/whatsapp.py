@@ -125,7 +125,7 @@ class WhatsAppService:
         return events
 
     async def listen(self, take: Callable[[bytes], Awaitable[bool]]) -> None:
-        """It has only webhooks."""
+        """WhatsApp delivers only by webhook, so there is nothing to listen to."""
 
     def address_of(self, chat: str) -> Json:
         """Given a user's ID as "to", Meta answers 200 and delivers nothing."""
@@ -152,7 +152,7 @@ class WhatsAppService:
         return str(_accepted(reply).field("messages", 0, "id"))
 
     async def acknowledge(self, press: ButtonPress) -> None:
-        """The answer to the webhook has done that."""
+        """WhatsApp takes the answer to its webhook as the acknowledgement."""
 
     async def download(self, source: str, largest: int) -> bytes:
         asking = OutboundRequest(

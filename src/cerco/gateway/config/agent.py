@@ -44,6 +44,8 @@ class BuiltIn:
 
 @dataclass(frozen=True, kw_only=True)
 class Declared:
+    """The keys of every tool that the operator defines, as opposed to a built-in one."""
+
     description: str
     effect: Effect
     schema: Annotated[Schema, arguments_schema] = _NO_ARGUMENTS

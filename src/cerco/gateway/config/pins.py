@@ -52,7 +52,7 @@ def load_pins(folder: Path) -> Pins:
 
 
 def pins_as_text(pins: Pins) -> str:
-    """In ASCII, so that whoever reviews it sees every character."""
+    """Writes the pins in ASCII, so that whoever reviews them sees every character."""
     servers = {
         server: {name: pin._asdict() for name, pin in tools.items()}
         for server, tools in pins.items()

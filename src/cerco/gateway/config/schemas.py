@@ -60,7 +60,7 @@ class Schema:
         return list(self.document.get("required", []))
 
     def names_mentioned(self) -> Iterator[str]:
-        """Of the value's own properties, in any branch."""
+        """Yields the top-level properties that any branch of the schema names."""
         for part in _in_place(self.document, self.document):
             yield from (*part.get("properties", ()), *part.get("required", ()))
 

@@ -46,7 +46,7 @@ class Secrets:
         return {variable: self._values[name] for variable, name in names.items()}
 
     def redact(self, value: Value) -> Value:
-        """Text, or JSON data, with no secret or gateway token left in it."""
+        """Replaces every secret and gateway token in text or in JSON data."""
         clean: Any = value
         if isinstance(value, str):
             clean = self._pattern.sub("[secret]", value)
@@ -57,7 +57,7 @@ class Secrets:
         return clean  # type: ignore[no-any-return]
 
     def redact_unfinished(self, text: str) -> str:
-        """For text that is still growing, and so may end in the first part of a secret."""
+        """Redacts text that is still growing, and drops an end that may begin a secret."""
         clean = self.redact(text)
         longest = max(map(len, self._spellings), default=0)
         for start in range(max(0, len(clean) - longest), len(clean)):

@@ -275,7 +275,7 @@ def _check_channels(settings: GatewaySettings) -> None:
 def _check_ids(
     channel: Oidc | Slack | Telegram | WhatsApp, ids: Iterable[str], key: Location
 ) -> None:
-    """One in another form would never match, and its person would get another account or agent."""
+    """An ID in another form would never match, so its person would get another account or agent."""
     if channel.kind in _ID_FORMS:
         pattern, wanted = _ID_FORMS[channel.kind]
         for each in ids:

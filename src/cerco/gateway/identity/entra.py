@@ -29,7 +29,7 @@ class Graph:
         self._known: dict[str, tuple[float, list[str]]] = {}
 
     async def groups_of(self, claims: Json) -> list[str]:
-        """Of those that the channel lists. The address that the token suggests is never used."""
+        """Gives the person's groups among the channel's. It never asks the token's own address."""
         person, now = claims.get("oid"), time.monotonic()
         if not self._channel.graph or not isinstance(person, str):
             # To go on without them would silently give this person everyone else's account.

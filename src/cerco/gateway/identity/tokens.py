@@ -16,7 +16,7 @@ TOKEN = re.compile(rf"cerco_({NAME})_[0-9a-f]{{64}}")
 
 
 def hashed(secret: str) -> str:
-    """It holds 256 random bits, so a salt or a slow hash would add nothing."""
+    """A token holds 256 random bits, so a salt or a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 

@@ -83,6 +83,8 @@ class Lease:
 
 
 class SandboxPool:
+    """Starts the sessions' sandboxes on demand, lends them to calls, and closes them."""
+
     def __init__(self, current: CurrentConfig, backend: str | None) -> None:
         self._current, self.backend = current, backend
         self._leases: dict[SandboxKey, Lease] = {}
@@ -95,7 +97,7 @@ class SandboxPool:
         return len(self._leases)
 
     def is_warm(self, workspace: Workspace, program: str) -> bool:
-        """If so, `lease` gives the sandbox without a wait."""
+        """Whether `lease` would give this sandbox without a wait."""
         lease = self._leases.get(self._key_of(workspace, program))
         return lease is not None and lease.starting.done()
 
@@ -176,7 +178,7 @@ class SandboxPool:
                 self._retire(key)
 
     async def close(self, session: str | None = None) -> None:
-        """One session's sandboxes, or all."""
+        """Closes one session's sandboxes, or all of them."""
         for key in [each for each in self._leases if session in (None, each.session)]:
             self._retire(key)
         closing = [task for each, task in self._closing.items() if session in (None, each.session)]
@@ -190,7 +192,7 @@ class SandboxPool:
         return key.edition != self._editions.get(key.agent, 0)
 
     async def _admit(self, key: SandboxKey, workspace: Workspace, caller: Caller) -> Lease:
-        """At the cap, the sandbox idle longest makes room; at a sender's share, one of theirs."""
+        """Starts a sandbox, closing the longest idle one for room: at their share, the sender's."""
         limits = self._current.limits
         deadline = asyncio.get_running_loop().time() + limits.sandbox_wait
         share = limits.sandboxes_per_sender or limits.sandboxes - limits.sandboxes // 5
@@ -245,5 +247,5 @@ def _all_are_busy(count: int) -> Refusal:
 
 
 def _quarantine(sandbox: AsyncSandbox) -> str:
-    """Where protected names that it made were moved. Nobody's own work is among them."""
+    """The guard moves the protected names that a sandbox made here. None is a person's work."""
     return f"{Host.current().state_folder}/quarantine/{sandbox.run_id}"

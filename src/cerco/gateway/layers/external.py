@@ -41,7 +41,7 @@ class Connections:
     def granted(
         self, name: str, agent: str, scopes: Sequence[str] = ()
     ) -> tuple[ConnectionSettings, dict[str, str]]:
-        """With the headers that carry its credential."""
+        """Gives a connection that the agent may use, and the headers with its credential."""
         connection = self._current.settings.connections[name]
         check_grant(name, connection, agent, scopes)
         if not connection.token:

@@ -104,7 +104,7 @@ class Sessions:
         self._database.run(sql, session.id)
 
     def to_clear(self) -> list[SessionRecord]:
-        """Those that have ended or expired, and still have files."""
+        """Ends the sessions that have expired, and gives all ended ones that still have files."""
         sql = "UPDATE sessions SET state = 'ended' WHERE state = 'open' AND active <= ?"
         self._database.run(sql, time.time() - self._current.limits.session_expiry)
         rows = self._database.all("SELECT * FROM sessions WHERE state = 'ended'")
@@ -122,7 +122,7 @@ class Sessions:
         self._database.run("DELETE FROM sessions WHERE state = 'cleared' AND active < ?", moment)
 
     def listed(self, wanted: ListFilter) -> tuple[list[SessionRecord], bool]:
-        """The search covers what was said in them too."""
+        """Gives a page of sessions. The search also covers what was said in them."""
         senders = "(SELECT group_concat(sender, ' ') FROM participants WHERE session = sessions.id)"
         said = (
             f"(SELECT group_concat({joined('text', 'reply')}, ' ') FROM turns"

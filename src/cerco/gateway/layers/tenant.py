@@ -64,7 +64,7 @@ class Tenant:
                 )
 
     def check(self, credential: str = "") -> None:
-        """For each request. A token names the tenant that issued it."""
+        """Refuses a request if the host, or the token that it brings, is another tenant's."""
         try:
             self.check_host()
         except TenantError:

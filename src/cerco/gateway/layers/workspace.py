@@ -87,7 +87,7 @@ def clear_session(config: Config, session_id: str) -> None:
 
 
 def clear_moved_sessions(data_folder: Path, moved: Path) -> None:
-    """After a restore has moved the state aside: what is kept elsewhere for folders that went."""
+    """Removes the private homes of the sessions that a restore has moved aside for good."""
     for folder in (*moved.glob("sessions/*"), *moved.glob("programs/*/*")):
         place = data_folder / "state" / folder.relative_to(moved)
         if not place.exists():
@@ -95,7 +95,7 @@ def clear_moved_sessions(data_folder: Path, moved: Path) -> None:
 
 
 def _remove_workspace(folder: str) -> None:
-    """With whatever Cerco keeps for it elsewhere."""
+    """Removes a workspace, and whatever Cerco keeps for it elsewhere."""
     host = Host.current()
     remove_tree(host.kept_folder(folder))
     remove_tree(host.plain_cache(folder))

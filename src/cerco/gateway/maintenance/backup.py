@@ -35,7 +35,7 @@ class Manifest(NamedTuple):
 
 
 def back_up(folder: Path, file: Path) -> list[str]:
-    """It works while a gateway serves the folder. Gives the paths that could not be read."""
+    """Writes a backup, even while a gateway serves. Gives the paths that could not be read."""
     manifest = {"version": 1, "tenant": load_settings(folder).tenant, "time": time.time()}
     folder, state = folder.resolve(), folder.resolve() / "state"
     if file.is_dir() or any(file.resolve().is_relative_to(folder / part) for part in _PARTS):
@@ -67,7 +67,7 @@ def back_up(folder: Path, file: Path) -> list[str]:
 
 
 def unpack(file: Path, folder: Path) -> Manifest:
-    """Into an empty folder. A damaged archive is found out here, before anything is replaced."""
+    """Unpacks into an empty folder, so that damage is found before anything is replaced."""
     try:
         with tarfile.open(file, "r:gz") as archive, open_folder(str(folder.resolve())) as root:
             members = iter(archive)
@@ -142,7 +142,7 @@ def _add_tree(
 
 
 def _is_mostly_holes(found: os.stat_result) -> bool:
-    """Such a file costs its session nothing, and could make the backup take days."""
+    """A sparse file costs its session nothing, and could make the backup take days."""
     return found.st_size > (64 << 20) + 100 * 512 * getattr(found, "st_blocks", 0)
 
 

@@ -24,7 +24,7 @@ class Erased(NamedTuple):
 
 
 def forget(config: Config, sender: str, channel: str | None) -> Erased:
-    """It works while a gateway serves the folder."""
+    """Erases what is kept of a sender, even while a gateway serves the folder."""
     with contextlib.closing(Database(config.folder)) as database:
         chain = Chain(database)
         database.run("PRAGMA secure_delete = ON")
@@ -51,7 +51,7 @@ def forget(config: Config, sender: str, channel: str | None) -> Erased:
 
 
 def forget_again(database: Database, chain: Chain, backed_up: float) -> list[str]:
-    """In a restored database, those who were forgotten after its backup. Gives their sessions."""
+    """Erases from a restored database whoever was forgotten since. Gives their sessions."""
     wanted = database.all("SELECT hash, channel FROM forgotten WHERE time >= ?", backed_up)
     if not wanted:
         return []

@@ -100,7 +100,7 @@ def _bring_up_to_date(draft: Path, folder: Path, manifest: Manifest) -> tuple[bo
 
 
 def _attach_present(database: Database, folder: Path, scratch: Path, manifest: Manifest) -> bool:
-    """False unless the folder's database is whole, and is a later state of the backup's."""
+    """Attaches the folder's database, if it is whole and is a later state of the backup's."""
     if not (folder / "state" / DATABASE_FILE).exists():
         return False
     (scratch / "state").mkdir(parents=True)
@@ -143,7 +143,7 @@ def _take_over(database: Database) -> None:
 
 
 def _assume_the_worst(database: Database, knows: bool) -> tuple[int, list[str]]:
-    """Of all that the present database has not vouched for.
+    """Revokes or closes whatever the present database has not vouched for.
 
     Gives how many tokens it revoked, and which approvals it closed.
     """

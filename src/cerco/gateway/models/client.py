@@ -71,7 +71,7 @@ class Models:
         return [first, settings.models[own.fallback]] if own.fallback else [first]
 
     async def warm_up(self) -> None:
-        """So that the first message does not wait for an SDK's import."""
+        """Imports the SDKs in use, so that the first message does not wait for that."""
         settings = self._current.settings
         for model in filter(None, [settings.model, *settings.models.values()]):
             await self._api(_api_of(model))
@@ -139,7 +139,7 @@ class Models:
         return answer
 
     def _failure(self, error: Exception, model: Model) -> Refusal:
-        """Also notes what the endpoint asks for, so that the next attempt has it."""
+        """Turns an error into a refusal, and notes what the endpoint needs for the next attempt."""
         cause = error.__cause__ or error
         if isinstance(cause, NOT_SENT):
             return unreachable("the model")
@@ -178,7 +178,7 @@ def overflow() -> Refusal:
 
 
 def size_of(messages: list[Json]) -> int:
-    """In bytes, with a picture as what it costs a model, and not as its file."""
+    """Measures in bytes. A picture counts as what it costs a model, and not as its file."""
     pictures = sum(len(each.get("pictures", ())) for each in messages)
     bare = [{**each, "pictures": None} if "pictures" in each else each for each in messages]
     return len(msgspec.json.encode(bare)) + pictures * _PICTURE_BYTES

@@ -74,7 +74,7 @@ def echoed(given: Json) -> Json:
 
 
 def mended(call: Json) -> tuple[str, str]:
-    """Its name and arguments. Endpoints refuse a malformed call, even one that they proposed."""
+    """Gives a well-formed name and arguments. Endpoints refuse others, even if they wrote them."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     try:
         is_object = isinstance(jsontext.parse(arguments), dict)
@@ -84,7 +84,7 @@ def mended(call: Json) -> tuple[str, str]:
 
 
 def native_items(step: Json, api: str, model: str) -> list[Json] | None:
-    """Only the model that wrote them can read them."""
+    """Gives a step as its API returned it, but only for the model that wrote it."""
     native, calls = step.get("native", {}), step.get("tool_calls", ())
     is_whole = all(mended(x) == (x["function"]["name"], x["function"]["arguments"]) for x in calls)
     return native.get(api) if step.get("model") == model and is_whole else None

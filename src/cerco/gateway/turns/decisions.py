@@ -64,7 +64,7 @@ class Decisions:
         self._runner.start(turn)
 
     def _tell_requester(self, approval: ApprovalRecord) -> None:
-        """Of a request that ended with no decision, and so with no turn that says so."""
+        """Reports a request that ended undecided, and so has no turn that tells its sender."""
         session = self._pipeline.sessions.find(approval.session)
         if session and approval.turn and not self._inbox.has_follow_up(session.id, approval.id):
             action = approval.action()

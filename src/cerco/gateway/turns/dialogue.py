@@ -33,6 +33,8 @@ Drafting = Callable[[str], None] | None
 
 
 class Dialogue:
+    """Alternates between the model and the tools until a turn has its reply."""
+
     def __init__(
         self, pipeline: Pipeline, inbox: Inbox, context: ModelContext, models: Models, chats: Chats
     ) -> None:
@@ -41,7 +43,7 @@ class Dialogue:
         self._rooms: dict[tuple[str, str], int] = {}  # what fitted, by session and model
 
     async def answer(self, turn: Turn, trail: Trail, on_draft: Drafting) -> str | None:
-        """None if there is nothing for the model to answer."""
+        """Runs the turn, and gives the model's reply, or None if it has nothing to answer."""
         session, workspace = self._enter(turn, trail)
         if turn.text == NEW:
             self._context.start_afresh(session)
@@ -70,7 +72,7 @@ class Dialogue:
                 self._note(turn, session, calls[0], Refusal("session", "turn_failed", why))
 
     def _enter(self, turn: Turn, trail: Trail) -> tuple[SessionRecord, Workspace]:
-        """Before each request to a model too, since an operator or a reload may have stepped in."""
+        """Checks the layers anew, since an operator or a reload may have stepped in."""
         session, workspace = self._pipeline.enter(trail, turn.session)
         self._pipeline.pauses.check(session.agent)
         return session, workspace
@@ -114,7 +116,7 @@ class Dialogue:
         return await self._ask(last, turn, trail, on_draft)
 
     async def _ask(self, model: Model, turn: Turn, trail: Trail, on_draft: Drafting) -> ModelAnswer:
-        """Less is sent each time that the model says it is too much."""
+        """Asks one model, and sends less each time that it says the prompt is too long."""
         session, workspace = self._enter(turn, trail)
         budget_owner = BudgetOwner(session.agent, session.account)
 
@@ -167,7 +169,7 @@ class Dialogue:
         return pictures
 
     async def _call(self, turn: Turn, session: SessionRecord) -> None:
-        """The caller is whoever sent the message. A refusal is the call's result."""
+        """Makes the model's next call as the message's sender. A refusal becomes its result."""
         call = unanswered(turn.steps)[0]
         if self._recorded(turn, session, call) is not None:
             return
@@ -187,7 +189,7 @@ class Dialogue:
         self._note(turn, session, call, result)
 
     def _recorded(self, turn: Turn, session: SessionRecord, call: Json) -> Json | Refusal | None:
-        """What became of the call before a crash. No layer's refusal today may hide that."""
+        """Notes what became of the call before a crash, which no refusal now may hide."""
         result = self._pipeline.journal.recorded(turn.session, _key(turn))
         if result is not None:
             self._note(turn, session, call, result, is_write=True)
@@ -229,7 +231,7 @@ class Dialogue:
 
 
 def _usable(answer: ModelAnswer) -> Json:
-    """The step, unless the model was stopped. A call that was cut off could say 10 for 100."""
+    """Gives the step, or refuses a stopped answer. A call that was cut off could say 10 for 100."""
     step, calls = answer.step, answer.step.get("tool_calls", ())
     if answer.ending == "refused":
         raise Refusal("external", "model_refused", "the model's provider withheld the answer.", 502)
@@ -245,7 +247,7 @@ def _usable(answer: ModelAnswer) -> Json:
 
 
 def _add_action(turn: Turn, action: Json) -> None:
-    """An attempt that the model has corrected or only repeated is not worth a line."""
+    """Adds a receipt, in place of any attempt that the model has corrected or only repeated."""
 
     def is_superseded(earlier: Json) -> bool:
         if earlier.get("code") == "invalid_arguments":

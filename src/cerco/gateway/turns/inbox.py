@@ -22,6 +22,8 @@ State = Literal["queued", "answered", "done", "undelivered", "unconfirmed"]
 
 @dataclass
 class Turn:
+    """One message to an agent, with all that the model and the gateway did about it."""
+
     id: int
     session: str
     key: str | None

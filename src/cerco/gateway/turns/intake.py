@@ -130,7 +130,7 @@ class Intake:
             await asyncio.sleep(max(pause, started + _SHORTEST_ROUND - time.monotonic()))
 
     async def _is_taken(self, name: str, body: bytes) -> bool:
-        """Events come in one line here, so one that is put off would hold up everyone's."""
+        """A connection has one queue of events, so putting one off would hold up everyone's."""
         try:
             taken = await self.take(name, body, may_defer=False)
         except StorageError:
@@ -141,7 +141,7 @@ class Intake:
         return isinstance(taken, str) or taken.busy is None
 
     def _receive(self, name: str, service: Service, message: ChatMessage) -> bool:
-        """False if it was only overheard."""
+        """Handles a message, and gives False if it was not addressed to the gateway."""
         pipeline, text = self._pipeline, self._pipeline.current.secrets.redact(message.text)
         if _VERDICT.fullmatch(text):
             require_recent(message.sent, service.oldest)

@@ -57,7 +57,7 @@ class TurnRunner:
             self._workers[session] = asyncio.create_task(self._work(session))
 
     async def finished(self, turn: Turn) -> Turn:
-        """It is still queued if the disk has failed meanwhile."""
+        """Waits for the turn to end. It comes back still queued if the disk has failed."""
         if turn.state == "queued":
             await self._awaited.setdefault(turn.id, asyncio.Event()).wait()
         return self._inbox.get(turn.id)
@@ -98,7 +98,7 @@ class TurnRunner:
         self.conclude(turn, session)
 
     async def stop(self, patience: float) -> None:
-        """What is unfinished by then stays in the inbox for the next start."""
+        """Gives turns `patience` seconds. Unfinished ones stay in the inbox for the next start."""
         if self._workers:
             await asyncio.wait(self._workers.values(), timeout=patience)
         for worker in (left := list(self._workers.values())):
@@ -118,7 +118,7 @@ class TurnRunner:
             del self._workers[session_id]
 
     def _share_of(self, caller: Caller) -> asyncio.Semaphore:
-        """It lasts while one of the sender's turns holds it or waits for it."""
+        """A sender's semaphore lasts while one of their turns holds it or waits for it."""
         share = self._pipeline.current.limits.turns_per_sender
         return self._shares.setdefault(caller, asyncio.Semaphore(share))
 

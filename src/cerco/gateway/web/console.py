@@ -52,7 +52,7 @@ class Console:
         return router
 
     async def _requests(self, request: Request) -> Response:
-        """Oldest first, so that a new one pushes no other under the pointer."""
+        """Lists the oldest first, so that a new request pushes no other under the pointer."""
         with self._visit(request) as visit:
             listed = partial(self._pipeline.approvals.listed, visit.filter)
             pending, has_more = listed(pending=True, oldest_first=True)

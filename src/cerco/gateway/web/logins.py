@@ -22,7 +22,7 @@ class Logins:
         self._database, self._tokens = database, tokens
 
     def start(self, caller: Caller) -> str:
-        """Gives the cookie's value."""
+        """Starts a login, and gives its cookie's value."""
         cookie, now = secrets.token_hex(32), time.time()
         self._database.run("DELETE FROM logins WHERE expires <= ?", now)
         self._database.insert(

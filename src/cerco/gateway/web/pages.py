@@ -34,7 +34,7 @@ _ASSETS = {
 
 
 def _plain(value: Any) -> Any:
-    """For any value at all, so that a template that forgets a filter still hides nothing."""
+    """Marks invisible characters in every value, in case a template forgets a filter."""
     if type(value) is not str:
         return "" if value is None else value
     return "".join(piece for piece, _ in safe_text.runs(value, is_exact=False))
