@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from cerco.core.host.paths import system_path
 from cerco.core.host.text import native
-from cerco.core.policy.presets import BASE, PRESETS, TOOLCHAINS
+from cerco.core.policy.presets import BASE, PRESETS, TOOLCHAINS, combined
 from cerco.core.policy.settings import Settings, Source
 
 
@@ -18,7 +18,7 @@ def cache_variables(presets: Sequence[str]) -> dict[str, str]:
 
 
 def toolchain_caches(presets: Sequence[str]) -> list[str]:
-    """Those of `cache_variables` that only stand in for a home that can be written."""
+    """Those of `cache_variables` that a toolchain needs only if it has no home to write to."""
     return [name for each in presets if each in TOOLCHAINS for name, _ in PRESETS[each].caches]
 
 
@@ -37,7 +37,7 @@ def in_upper_case(source: Source) -> Source:
 def environment(
     presets: Sequence[str], written: Sequence[Settings], environ: Mapping[str, str], home: str
 ) -> dict[str, str]:
-    names = " ".join([BASE.passes, *(PRESETS[name].passes for name in presets)]).split()
+    names = f"{BASE.passes} {combined(presets, 'passes')}".split()
     names += [name for settings in written for name in settings.env_pass]
     exact = set(names)
     prefixes = tuple(name[:-1] for name in names if name.endswith("*"))

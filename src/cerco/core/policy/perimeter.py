@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from cerco.core.host.folders import digest
 from cerco.core.host.light_typing import TYPE_CHECKING, Any, NamedTuple
@@ -80,9 +80,14 @@ class Perimeter(NamedTuple):
     disposable: DisposableSpec | None = None
     plain: Mapping[str, Any] = {}  # the keys that the loader only passes on; see `keys.py`
 
+    def with_warnings(self, warnings: Iterable[str]) -> Perimeter:
+        return self._replace(warnings=(*self.warnings, *warnings))
+
     def private_home(self, *, has_mounts: bool) -> str:
-        """On the host; empty if the real home is shown instead. A strict sandbox has one of its
-        own, since it must not find the settings that were copied for another."""
+        """The host folder that holds the sandbox's home; empty if the real home is shown instead.
+
+        A strict sandbox has its own, since it must not find the settings copied for another.
+        """
         rule = self.rules.at(self.home)
         if rule is None or rule.name != "home":
             return ""
@@ -92,7 +97,7 @@ class Perimeter(NamedTuple):
         return f"{self.kept_folder}/{name}-linked"
 
     def private_folders(self, *, has_mounts: bool) -> dict[str, str]:
-        """The home and the tools' folders that were moved out of it, each with its stand-in."""
+        """The home and the tools' folders that were moved out of it, each with its host folder."""
         home = self.private_home(has_mounts=has_mounts)
         places = (rule.path for rule in self.rules if home and rule.name == "home")
         return {path: home if path == self.home else f"{home}-{digest(path)}" for path in places}

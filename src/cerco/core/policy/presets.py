@@ -1,15 +1,19 @@
 """The presets that `extends` can name, and the credential stores that every sandbox hides.
 
-Paths may start with `~`, or with a variable that is skipped when unset. `$config`, `$data`,
-`$state` and `$cache` are the XDG base folders.
+A list of paths is written as *templates*, separated by white space, which `expand_paths` reads. A
+template may start with `~`, or with a variable, and is skipped if that is unset. `$config`,
+`$data`, `$state` and `$cache` are the XDG base folders, and %20 stands for a space.
 """
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+from cerco.core.host.folders import UserFolders
 from cerco.core.host.light_typing import NamedTuple
+from cerco.core.host.paths import named_by
 
 USER_CREDENTIALS = """
     ~/.ssh ~/.gnupg ~/.password-store ~/.pki ~/.netrc ~/.authinfo ~/.authinfo.gpg ~/.Xauthority
@@ -49,6 +53,8 @@ USER_CREDENTIALS = """
 
 
 class Preset(NamedTuple):
+    """A named part of a policy. Each list in it is one string, with white space between entries."""
+
     summary: str
     # Made readable where they would be hidden by default; never made read-only by that.
     shows: str = ""
@@ -255,35 +261,12 @@ PRESETS = {
     ),
 }
 
-if sys.platform in ("win32", "darwin"):
-    from cerco.core.policy.systems import SYSTEMS
-
-    _SYSTEM = SYSTEMS[sys.platform]
-    BASE = BASE._replace(
-        shows=f"{BASE.shows} {_SYSTEM.shows['']}", passes=f"{BASE.passes} {_SYSTEM.passes}"
-    )
-    PRESETS = {
-        name: preset._replace(shows=f"{preset.shows} {_SYSTEM.shows.get(name, '')}")
-        for name, preset in PRESETS.items()
-    }
-
 # Aider crashes unless git knows the person's name.
 WITH_SETTINGS = ("default", "aider")
 TOOLCHAINS = tuple(name for name, preset in PRESETS.items() if preset.markers)
 AGENT_PRESETS = tuple(name for name, preset in PRESETS.items() if preset.protects)
 AGENT_COMMANDS = ("claude", "codex", "gemini", "opencode", "aider")  # in the same order
 
-
-def in_force(named: set[str]) -> tuple[str, ...]:
-    """The presets that apply. `default` brings every toolchain, and gives way to `strict`."""
-    chosen = named - {"default"} if "strict" in named else {*named, "default", *TOOLCHAINS}
-    return tuple(name for name in PRESETS if name in chosen)
-
-
-if sys.platform in ("win32", "darwin"):
-    from cerco.core.policy.systems import SYSTEMS
-
-    USER_CREDENTIALS += SYSTEMS[sys.platform].credentials
 
 # In a toolchain's store, but the person's own: pre-commit saves every project's unstaged changes,
 # and the output of its last failure.
@@ -311,3 +294,58 @@ SYSTEM_CREDENTIALS = """
 
 # Where the host's daemons and desktop keep their sockets.
 RUNTIME_FOLDERS = "/run /var/run $XDG_RUNTIME_DIR"
+
+if sys.platform in ("win32", "darwin"):
+    from cerco.core.policy.systems import SYSTEMS
+
+    _SYSTEM = SYSTEMS[sys.platform]
+    USER_CREDENTIALS += _SYSTEM.credentials
+    BASE = BASE._replace(
+        shows=f"{BASE.shows} {_SYSTEM.shows['']}", passes=f"{BASE.passes} {_SYSTEM.passes}"
+    )
+    PRESETS = {
+        name: preset._replace(shows=f"{preset.shows} {_SYSTEM.shows.get(name, '')}")
+        for name, preset in PRESETS.items()
+    }
+
+if sys.platform == "win32":
+    from cerco.windows_host.account import system_drive, windows_folder
+
+    _SYSTEM_PLACES = {"$windows": windows_folder(), "$drive": system_drive()}
+else:
+    _SYSTEM_PLACES: dict[str, str] = {}
+
+_PATH_LISTS = ("$KUBECONFIG", "$GOPATH")  # like PATH, these hold several
+
+
+def in_force(named: set[str]) -> tuple[str, ...]:
+    """The presets that apply. `default` brings every toolchain, and gives way to `strict`."""
+    chosen = named - {"default"} if "strict" in named else {*named, "default", *TOOLCHAINS}
+    return tuple(name for name in PRESETS if name in chosen)
+
+
+def combined(presets: Sequence[str], field: str) -> str:
+    """The words in one field of all these presets."""
+    return " ".join(getattr(PRESETS[name], field) for name in presets)
+
+
+def expand_paths(
+    templates: str,
+    folders: UserFolders,
+    environ: Mapping[str, str],
+    locate: Callable[[str], str] = named_by,
+) -> list[str]:
+    """`locate` gives the absolute path that a variable's value names, or else nothing."""
+    places = {"~": folders.home, "$config": folders.config, "$data": folders.data}
+    places |= {"$state": folders.state, "$cache": folders.cache, **_SYSTEM_PLACES}
+    starts = {"": [] if sys.platform == "win32" else [""]}  # Windows has no /etc or /usr
+    paths = []
+    for template in templates.split():
+        head, slash, tail = template.replace("%20", " ").partition("/")
+        if head not in starts:
+            value = places.get(head) or environ.get(head[1:], "")
+            values = value.split(os.pathsep) if head in _PATH_LISTS else [value]
+            starts[head] = list(filter(None, map(locate, values)))
+        for start in starts[head]:
+            paths.append(start + slash + tail)
+    return paths

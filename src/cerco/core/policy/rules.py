@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from cerco.core.host.light_typing import Literal, NamedTuple
-from cerco.core.host.paths import IGNORES_CASE, caseless, is_within, top_down
+from cerco.core.host.paths import IGNORES_CASE, caseless, is_within, parent_of, top_down
 
 # "private": the sandbox has its own, and does not see the host's.
 Level = Literal["write", "read", "deny", "private"]
@@ -18,6 +18,8 @@ SOCKETS = "network.sockets"
 DENY_EXEC = "process.deny_exec"
 # The name of every rule that the administrator's ceiling imposes. Its source is that file.
 CEILING = "ceiling"
+
+_STRICTNESS = {"write": 0, "read": 1, "private": 2, "deny": 3}
 
 
 class Rule(NamedTuple):
@@ -46,8 +48,15 @@ class Rule(NamedTuple):
         return f'{self.name} "{self.written or self.path}" ({self.source})'
 
 
+def strictness(rule: Rule) -> int:
+    return _STRICTNESS[rule.level]
+
+
 class _InAnyCase(dict[str, Rule]):
-    """The exact spelling comes first, since a disk may tell apart what its system does not."""
+    """Finds a path's rule in any letter case, for Windows and macOS.
+
+    The exact spelling is tried first, since some of their disks do tell cases apart.
+    """
 
     def __init__(self, rules: dict[str, Rule]) -> None:
         super().__init__(rules)
@@ -62,7 +71,7 @@ class _InAnyCase(dict[str, Rule]):
 
 
 class RuleTable:
-    """At most one rule per path. There is always one for "/"."""
+    """Holds at most one rule per path, and always one for "/"."""
 
     def __init__(self, rules: Iterable[Rule]) -> None:
         self._by_path = {rule.path: rule for rule in rules}
@@ -71,7 +80,7 @@ class RuleTable:
         self._in_order: list[Rule] | None = None
 
     def __iter__(self) -> Iterator[Rule]:
-        """Each rule after those above it."""
+        """Each rule comes after those above it."""
         if self._in_order is None:
             self._in_order = [self._by_path[path] for path in sorted(self._by_path, key=top_down)]
         return iter(self._in_order)
@@ -80,13 +89,14 @@ class RuleTable:
         return self._by_path.get(path)
 
     def governing(self, path: str) -> Rule:
+        """The rule at `path`, or else at the nearest folder above it."""
         while (rule := self._by_path.get(path)) is None:
             path = path[: path.rfind("/")] or "/"
         return rule
 
     def above(self, path: str) -> Rule:
         """The rule for the folder that holds `path`."""
-        return self.governing(path[: path.rfind("/")] or "/")
+        return self.governing(parent_of(path))
 
     def is_writable(self, path: str) -> bool:
         return self.governing(path).level == "write"

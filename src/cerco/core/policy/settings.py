@@ -72,6 +72,12 @@ class Source(NamedTuple):
     folder: str = ""  # for a project's file above the workspace: where its relative paths start
 
 
+def last_value(settings: Sequence[Settings], field: str) -> Any:
+    """The field's value in the last policy that sets it, or None."""
+    values = (getattr(each, field) for each in reversed(settings))
+    return next((value for value in values if value is not None), None)
+
+
 def parse_duration(value: str | float, *, years: int = 1) -> float:
     """Seconds in a number, or in text such as "30s" or "1h30m". Raises ValueError."""
     seconds = _add_up(value) if isinstance(value, str) else value

@@ -1,7 +1,7 @@
 """What Windows and macOS add to the presets and protections. A run on Linux does not import this.
 
-Paths are written as `presets` describes, with %20 for a space. `$windows` is the Windows folder,
-and `$drive` the drive that it is on.
+Paths are written as `presets` describes. `$windows` is the Windows folder, and `$drive` the drive
+that it is on.
 """
 
 from collections.abc import Mapping

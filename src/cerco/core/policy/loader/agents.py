@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
 from cerco.core.host.folders import Host
-from cerco.core.host.paths import named_by
 from cerco.core.host.text import decoded
 from cerco.core.policy.agents import AGENTS, ApiKey, placeholder_of
+from cerco.core.policy.loader.network import with_network
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import LOGINS, read_login
 from cerco.core.policy.network import Credential, parse_host_rule
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.presets import PRESETS, expand_paths
 from cerco.core.policy.requests import parse_request_rule
 from cerco.core.policy.settings import Source
 
@@ -26,7 +26,7 @@ def possible_credentials(source: Source, beside: Sequence[Source] = ()) -> list[
     A preset is left out if one of the sources `beside` it gives the agent a key of its own.
     """
     found = []
-    for name in _still_keyed(_named([source]), beside):
+    for name in _without_own_key(_named([source]), beside):
         agent = AGENTS[name]
         found += [
             _credential(key, name) for key in (*agent.keys, *agent.subscription, *agent.saved_keys)
@@ -34,14 +34,14 @@ def possible_credentials(source: Source, beside: Sequence[Source] = ()) -> list[
     return found
 
 
-def chosen_credentials(
+def _chosen_credentials(
     sources: Sequence[Source], host: Host, perimeter: Perimeter
 ) -> list[Credential]:
     """A policy that gives an agent a key of its own gets neither the preset's nor its host."""
     environ = {**host.environ, **{k: v for s in sources for k, v in s.settings.env_set.items()}}
     taken = _taken_variables(sources)
     chosen: dict[tuple[str, str], Credential] = {}
-    for name in _still_keyed(_named(s for s in sources if not s.has_its_keys), sources):
+    for name in _without_own_key(_named(s for s in sources if not s.has_its_keys), sources):
         found = [pair for pair in _keys_of(name, host, perimeter) if pair[0].env not in taken]
         for key, file in found:
             credential = _credential(key, name)._replace(
@@ -58,9 +58,7 @@ def chosen_credentials(
 def with_agents(
     perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
 ) -> Perimeter:
-    from cerco.core.policy.loader.network import with_network
-
-    credentials = chosen_credentials(sources, host, perimeter)
+    credentials = _chosen_credentials(sources, host, perimeter)
     if credentials or any(source.settings.opens_network for source in sources):
         perimeter = with_network(perimeter, sources, host, disk, credentials)
     names = _named(sources)
@@ -97,14 +95,15 @@ def _taken_variables(sources: Sequence[Source]) -> set[str]:
     return {*by_hand, *(entry["env"] for each in settings for entry in each.credentials)}
 
 
-def _still_keyed(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
+def _without_own_key(names: Iterable[str], sources: Sequence[Source]) -> list[str]:
     taken = _taken_variables(sources)
     return [name for name in names if taken.isdisjoint(AGENTS[name].variables)]
 
 
 def _keys_of(name: str, host: Host, perimeter: Perimeter) -> list[tuple[ApiKey, str]]:
-    """Those that the person has, each with its file if it is a saved one."""
-    agent, by_host = AGENTS[name], dict[str, tuple[ApiKey, str]]()
+    """The agent's keys that the person has, each with its file if it is a saved one."""
+    agent = AGENTS[name]
+    by_host: dict[str, tuple[ApiKey, str]] = {}
     own = _place(agent.folders, host)
 
     def saved(keys: Iterable[ApiKey]) -> list[tuple[ApiKey, str]]:
@@ -138,19 +137,16 @@ def _login_file(key: ApiKey, own: str, host: Host, perimeter: Perimeter) -> str:
 
 
 def _place(templates: str, host: Host, own: str = "") -> str:
-    folders = host.folders
-    places = {"~": folders.home, "$config": folders.config, "$data": folders.data, "$own": own}
-    for template in templates.split():
-        head, slash, tail = template.partition("/")
-        if start := places.get(head) or named_by(host.environ.get(head[1:], "")):
-            return start + slash + tail
-    raise AssertionError(templates)
+    """The first path that the templates give. `$own` stands for the agent's folder."""
+    return expand_paths(templates, host.folders, {**host.environ, "own": own})[0]
 
 
 def _credential(key: ApiKey, preset: str) -> Credential:
     host = parse_host_rule(key.host, "credentials", f"the {preset} preset")
     requests = tuple(map(parse_request_rule, key.requests))
-    return Credential(key.env, host, requests, key.header, None, preset, login=key.login)
+    return Credential(
+        key.env, host, requests, key.header, username=None, preset=preset, login=key.login
+    )
 
 
 def _add(credential: Credential, chosen: dict[tuple[str, str], Credential]) -> None:

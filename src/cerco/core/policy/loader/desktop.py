@@ -3,6 +3,8 @@
 The host's display is granted as the sockets and variables that reach it.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,7 +33,7 @@ class Display(NamedTuple):
 
 
 def choose_display(
-    sources: Sequence[Source], ceiling: "CeilingFile | None", host: Host, disk: Disk
+    sources: Sequence[Source], ceiling: CeilingFile | None, host: Host, disk: Disk
 ) -> Display:
     source = next(each for each in reversed(sources) if each.settings.display)
     kind, warnings = source.settings.display or "none", []
@@ -44,9 +46,7 @@ def choose_display(
     if kind != "host":
         return Display(kind, [], warnings)
     label = f'display = "host" in {source.label}'
-    if (
-        sys.platform != "linux"
-    ):  # no socket or variable leads there, so it is the backend's to grant
+    if sys.platform != "linux":  # no socket or variable leads there, so the backend grants it
         return Display(kind, [], [f"{label}: {HOST_EXPOSURE}"])
     settings = _host_settings(host, disk)
     if not settings.env_set:
@@ -56,7 +56,7 @@ def choose_display(
 
 
 def with_terminal(
-    perimeter: Perimeter, sources: Sequence[Source], ceiling: "CeilingFile | None"
+    perimeter: Perimeter, sources: Sequence[Source], ceiling: CeilingFile | None
 ) -> Perimeter:
     wanted = {name: source.label for source in sources for name in source.settings.terminal}
     kept, warnings = set(wanted), list(perimeter.warnings)
@@ -70,14 +70,16 @@ def with_terminal(
 
 
 def _host_settings(host: Host, disk: Disk) -> Settings:
-    """Not D-Bus: through the session bus, any program can have another run unconfined."""
-    environ, sockets, hosts, read, env = host.environ, [], [], [], {}
+    """Grants X11 and Wayland, but not D-Bus, through which a program can start one unconfined."""
+    environ = host.environ
+    sockets, hosts, read, env = [], [], [], {}
 
     def kind_of(path: str) -> str:
         return disk.entry(disk.resolve(path).path).kind if path.startswith("/") else "missing"
 
     machine, _, screen = environ.get("DISPLAY", "").rpartition(":")
-    if (number := screen.partition(".")[0]).isdecimal() and len(number) < 5:
+    number = screen.partition(".")[0]
+    if number.isdecimal() and len(number) < 5:
         path = f"/tmp/.X11-unix/X{int(number)}"
         if machine in ("", "unix") and kind_of(path) == "special":
             sockets.append(path)
@@ -98,7 +100,7 @@ def _host_settings(host: Host, disk: Disk) -> Settings:
 
 
 def with_services(
-    perimeter: Perimeter, sources: Sequence[Source], ceiling: "CeilingFile | None"
+    perimeter: Perimeter, sources: Sequence[Source], ceiling: CeilingFile | None
 ) -> Perimeter:
     wanted = {name: source.label for source in sources for name in source.settings.services}
     kept, warnings = [], list(perimeter.warnings)

@@ -32,7 +32,7 @@ from cerco.core.judge.inventory import CONFIG_NAMES, HOOK_NAMES, expand
 from cerco.core.judge.settings import scripts_named_by
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.perimeter import Perimeter
-from cerco.core.policy.presets import PRESETS
+from cerco.core.policy.presets import combined
 from cerco.core.policy.rules import RuleTable
 from cerco.errors import PolicyError
 
@@ -43,6 +43,8 @@ _PATTERN_FILES = ("exclude", "attributes")
 _MOST_NAMES = 200  # of a workspace, among which projects are looked for
 # The sections whose programs decide what a commit holds, or what a diff shows.
 _SHAPING = ("filter", "diff", "merge", "hook")
+_SIGNING = ("commit.gpgsign", "tag.gpgsign", "user.signingkey", "gpg.ssh.defaultkeycommand")
+_MOST_INCLUDES = 99  # files that are read for one config, with that one itself
 
 
 class UsedPath(NamedTuple):
@@ -56,8 +58,10 @@ class UsedPath(NamedTuple):
 
 
 class GitLayout(NamedTuple):
+    """Where the git data, settings and hooks that concern a workspace lie."""
+
     shared: str | None  # git data outside the workspace that belongs to it
-    roots: list[str]
+    roots: list[str]  # git folders, existing or not; the workspace's own is the first
     configs: list[str]  # the repository's own config files
     executed: list[str]  # hooks, pointers and included files; they need not exist
     passed_through: list[str]  # paths whose links must stay as they are
@@ -69,72 +73,77 @@ class GitLayout(NamedTuple):
     read_at: int = 0  # in nanoseconds, before any of this was read
 
 
+class _Config(NamedTuple):
+    """The settings of some config files and of all that they include, whatever the conditions."""
+
+    settings: list[Setting]
+    includes: list[str]
+
+
+class _GitFolder(NamedTuple):
+    """The git folder of a repository, a linked worktree or a submodule."""
+
+    path: str
+    config: _Config
+    pointers: list[str]  # the `.git` files of its work trees
+
+
 def discover(workspace: str, host: Host, disk: Disk) -> GitLayout:
-    dot_git, read_at = f"{workspace}/.git", time.time_ns()
+    read_at = time.time_ns()
     top = _top_to_show(workspace, host, disk)
     shared = shared_data(top or workspace, disk)
     if top and not shared and disk.entry(f"{top}/.git").kind == "folder":
         shared = f"{top}/.git"
-    layout = GitLayout(shared, [disk.resolve(dot_git).path], [], [], [], top)
-    if layout.shared:
-        layout.roots.append(layout.shared)
-    if looks_bare(workspace, disk):
-        layout.roots.append(workspace)
+    above = next((each for each in ancestors(workspace) if disk.entry(f"{each}/.git").exists), None)
+    tops = {workspace, above} if above else {workspace}
+    roots = _roots(workspace, shared, above, disk)
 
-    tops = {workspace}
-    above = next((top for top in ancestors(workspace) if disk.entry(f"{top}/.git").exists), None)
-    pointed = [git_folder_of(top, disk) for top in (workspace, above) if top]
-    # A pointer may lead to any folder, and an enclosing repository may keep its hooks here.
-    for folder in filter(None, pointed):
-        if folder not in layout.roots and parent_of(parent_of(folder)) not in layout.roots:
-            layout.roots.append(folder)
-    if above:
-        tops.add(above)
+    user_files = own_configs(host)
+    user = _read_config(user_files, host)
+    folders = [
+        _read_git_folder(folder, host, disk)
+        for root in roots
+        for folder in islice(git_folders(root, disk), MOST_WITH_RULES)
+    ]
+    applied = _settings_by_work_tree(user.settings, folders, tops)
 
-    layout.passed_through.append(dot_git)
-    if disk.entry(layout.roots[0]).kind == "file":
-        layout.executed.append(dot_git)
-    user_configs, start = own_configs(host), len(layout.executed)
-    layout.executed.extend(user_configs)
-    everywhere = [setting for path in user_configs for setting in _settings(path, host, layout)]
-    hooks = [file_named_by(s.value or "") for s in everywhere if s.name == "core.hookspath"]
-    hooks = [host.folders.home + each[1:] if each.startswith("~/") else each for each in hooks]
-    layout = layout._replace(own_configs=layout.executed[start:], own_hooks=hooks)
-    hook_paths = [(top, setting) for top in tops for setting in everywhere]
-    settings_of: dict[str, list[Setting]] = {}
-    work_tree = top or workspace
-    used = list(_used_by_person(everywhere, work_tree, host))
-    # Only these choose what is shown, since an agent can make others look like a submodule's.
-    own_folders = (shared, git_folder_of(work_tree, disk))
-    for root in layout.roots:
-        for folder in islice(git_folders(root, disk), MOST_WITH_RULES):
-            own, includes, trees = _add_folder(folder, host, disk, layout)
-            if folder in own_folders:
-                used += _used_by(folder, own, includes, work_tree, host, disk)
-            if folder == own_folders[1]:  # a linked worktree ignores the shared config's
-                used += [
-                    UsedPath("tree", joined(folder, each), folder) for each in work_trees_in(own)
-                ]
-            if disk.entry(alternates := f"{folder}/objects/info/alternates").exists:
-                used.append(UsedPath("alternates", alternates, folder))
-            settings_of[folder] = own
-            # A linked worktree also obeys the config of the repository that it belongs to.
-            is_linked = name_of(parent_of(folder)) == "worktrees"
-            common = settings_of.get(parent_of(parent_of(folder)), []) if is_linked else []
-            hook_paths += [(top, setting) for top in tops for setting in own]
-            applied = (*everywhere, *common, *own)
-            hook_paths += [(tree, setting) for tree in trees - tops for setting in applied]
-    if (data := own_folders[1]) and not shared:
-        used.append(UsedPath("data", data, ""))
-    if not above and not pointed[0] and sys.platform == "linux":  # only there are they judged
+    dot_git = f"{workspace}/.git"
+    executed = [dot_git] if disk.entry(roots[0]).kind == "file" else []
+    executed += [*user_files, *user.includes]
+    for folder in folders:
+        executed += [f"{folder.path}/commondir", *_hooks_in(f"{folder.path}/hooks", disk)]
+        executed += [*folder.config.includes, *folder.pointers]
+    for root in roots:
+        executed += _hook_manager_files(f"{root}/hooks", workspace, disk)
+    for tree, setting in applied:
+        executed += _programs_named_by(setting, tree, workspace, host, disk)
+
+    used = list(_used_by_person(user.settings, top or workspace, host))
+    used += _used_by_repository(folders, top or workspace, shared, host, disk)
+    # Only on Linux are the repositories in a plain folder judged.
+    if not above and not git_folder_of(workspace, disk) and sys.platform == "linux":
         used += _used_by_projects_in(workspace, host, disk)
-    for root in layout.roots:
-        _add_hook_managers(f"{root}/hooks", workspace, disk, layout)
-    for tree, setting in hook_paths:
-        _add_programs(tree, setting, workspace, host, disk, layout)
-    signing = ("commit.gpgsign", "tag.gpgsign", "user.signingkey", "gpg.ssh.defaultkeycommand")
-    signs_commits = any(each.name in signing for _, each in hook_paths)
-    return layout._replace(signs_commits=signs_commits, used=used, read_at=read_at)
+
+    nested = [f"{each.path}/{name}" for each in folders for name in ("modules", "worktrees")]
+    return GitLayout(
+        shared=shared,
+        roots=roots,
+        configs=[f"{each.path}/{name}" for each in folders for name in CONFIG_NAMES],
+        executed=executed,
+        passed_through=[dot_git, *nested],
+        top=top,
+        own_configs=[*user_files, *user.includes],
+        signs_commits=any(setting.name in _SIGNING for _, setting in applied),
+        own_hooks=_hook_folders(user.settings, host.folders.home),
+        used=used,
+        read_at=read_at,
+    )
+
+
+def standing_alone(layout: GitLayout) -> GitLayout:
+    """A task's repository must not choose what is shown, nor bring the one that it lies in."""
+    layout = layout._replace(used=[each for each in layout.used if each.kind == "alternates"])
+    return layout._replace(top=None, shared=None) if layout.top else layout
 
 
 def missing_from(rules: RuleTable, layout: GitLayout, disk: Disk) -> list[UsedPath]:
@@ -154,7 +163,7 @@ def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str,
     """The protected paths and links whose changes go before the judge. The rest are fixed."""
     workspace = perimeter.workspace
     fixed = list(layout.own_configs)
-    for name in (name for each in perimeter.presets for name in PRESETS[each].protects.split()):
+    for name in combined(perimeter.presets, "protects").split():
         path = f"{workspace}/{name}"
         # An agent's folder changes with a checkout only if git tracks it.
         is_untracked = disk.entry(path).exists and not tracks(layout.top or workspace, path, disk)
@@ -169,12 +178,13 @@ def judged_in(perimeter: Perimeter, layout: GitLayout, disk: Disk) -> tuple[str,
     policy = f"{workspace}/{PROJECT_FILE}"
     judged = [policy] if named.get(policy) == "policy" else []
     for path, name in (*named.items(), *perimeter.protected_links.items()):
-        judged += [path] if name == "protected" and path not in steps else []
+        if name == "protected" and path not in steps:
+            judged.append(path)
     return tuple(judged)
 
 
 def denied_in_work_tree(perimeter: Perimeter, disk: Disk) -> list[str]:
-    """What git would stumble over, in the workspace and the rest of its repository."""
+    """The hidden paths in the workspace and the rest of its work tree, which git would miss."""
     rules, workspace = perimeter.rules, perimeter.workspace
     tops = (top for top in (workspace, *ancestors(workspace)) if disk.entry(f"{top}/.git").exists)
     inside = f"{next(tops, workspace)}/"
@@ -193,7 +203,7 @@ def _top_to_show(workspace: str, host: Host, disk: Disk) -> str | None:
     return top if is_part else None
 
 
-def looks_bare(folder: str, disk: Disk) -> bool:
+def _looks_bare(folder: str, disk: Disk) -> bool:
     """Whether git could take the folder itself for a repository's data."""
     has_data = any(disk.entry(f"{folder}/{name}").exists for name in ("objects", "commondir"))
     return has_data and disk.entry(f"{folder}/HEAD").kind in ("file", "link")
@@ -201,11 +211,6 @@ def looks_bare(folder: str, disk: Disk) -> bool:
 
 def git_folders(root: str, disk: Disk) -> Iterator[str]:
     """A git folder, and those of its worktrees and submodules."""
-    return (folder for folder, is_git in walk_git_folders(root, disk) if is_git)
-
-
-def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
-    """Also the folders on the way to them, each with whether it is a git folder."""
     # Each entry is a name that is yet to be resolved, and whether a git folder holds it.
     pending = [(root, False)]
     seen: set[str] = set()
@@ -216,7 +221,8 @@ def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
             continue
         is_git = not seen or (not is_in_git and disk.entry(f"{folder}/HEAD").exists)
         seen.add(folder)
-        yield folder, is_git
+        if is_git:
+            yield folder
         names = ("modules", "worktrees") if is_git else disk.names(folder)
         pending += ((child_of(folder, name), is_git) for name in names)
         if len(seen) > _MOST_FOLDERS:
@@ -226,29 +232,54 @@ def walk_git_folders(root: str, disk: Disk) -> Iterator[tuple[str, bool]]:
             )
 
 
-def _add_folder(
-    folder: str, host: Host, disk: Disk, layout: GitLayout
-) -> tuple[list[Setting], list[str], set[str]]:
-    """Notes what a git folder holds. Returns its settings, the files that those include, and the
-    work trees that it names."""
-    configs = [f"{folder}/{name}" for name in CONFIG_NAMES]
-    layout.configs.extend(configs)
-    layout.executed.append(f"{folder}/commondir")
-    layout.passed_through.extend((f"{folder}/modules", f"{folder}/worktrees"))
-    _add_hooks(f"{folder}/hooks", disk, layout)
-    start = len(layout.executed)
-    settings = [setting for path in configs for setting in _settings(path, host, layout)]
-    includes = layout.executed[start:]
-    pointers = [joined(joined(folder, tree), ".git") for tree in work_trees_in(settings)]
+def _roots(workspace: str, shared: str | None, above: str | None, disk: Disk) -> list[str]:
+    roots = [disk.resolve(f"{workspace}/.git").path]
+    if shared:
+        roots.append(shared)
+    if _looks_bare(workspace, disk):
+        roots.append(workspace)
+    # A pointer may lead to any folder, and an enclosing repository may keep its hooks here.
+    for top in filter(None, (workspace, above)):
+        folder = git_folder_of(top, disk)
+        if folder and folder not in roots and parent_of(parent_of(folder)) not in roots:
+            roots.append(folder)
+    return roots
+
+
+def _read_git_folder(folder: str, host: Host, disk: Disk) -> _GitFolder:
+    config = _read_config([f"{folder}/{name}" for name in CONFIG_NAMES], host)
+    pointers = [joined(joined(folder, tree), ".git") for tree in work_trees_in(config.settings)]
     if back := first_line(f"{folder}/gitdir"):
         pointers.append(joined(folder, back))
     pointers = [path for path in pointers if disk.entry(disk.resolve(path).path).kind == "file"]
-    layout.executed.extend(pointers)
-    return settings, includes, {parent_of(pointer) for pointer in pointers}
+    return _GitFolder(folder, config, pointers)
 
 
-def _add_hooks(folder: str, disk: Disk, layout: GitLayout) -> None:
-    layout.executed.extend((folder, *_linked_hooks(folder, disk)))
+def _settings_by_work_tree(
+    user: list[Setting], folders: list[_GitFolder], tops: set[str]
+) -> list[tuple[str, Setting]]:
+    """Pairs each setting with every work tree from which git may read its relative paths."""
+    pairs = [(top, setting) for top in tops for setting in user]
+    settings_of: dict[str, list[Setting]] = {}
+    for folder in folders:
+        own = settings_of[folder.path] = folder.config.settings
+        # A linked worktree also obeys the config of the repository that it belongs to.
+        is_linked = name_of(parent_of(folder.path)) == "worktrees"
+        common = settings_of.get(parent_of(parent_of(folder.path)), []) if is_linked else []
+        others = set(map(parent_of, folder.pointers)) - tops
+        pairs += [(top, setting) for top in tops for setting in own]
+        pairs += [(tree, setting) for tree in others for setting in (*user, *common, *own)]
+    return pairs
+
+
+def _hook_folders(settings: list[Setting], home: str) -> list[str]:
+    named = (file_named_by(each.value or "") for each in settings if each.name == "core.hookspath")
+    return [home + path[1:] if path.startswith("~/") else path for path in named]
+
+
+def _hooks_in(folder: str, disk: Disk) -> list[str]:
+    """A rule on the folder covers its hooks, but not the targets of those that are links."""
+    return [folder, *_linked_hooks(folder, disk)]
 
 
 def _linked_hooks(folder: str, disk: Disk) -> list[str]:
@@ -266,26 +297,41 @@ def _used_by_person(settings: list[Setting], top: str, host: Host) -> Iterator[U
             yield UsedPath("templates", expand(setting.value, "/", host.folders.home), "")
 
 
+def _used_by_repository(
+    folders: list[_GitFolder], work_tree: str, shared: str | None, host: Host, disk: Disk
+) -> Iterator[UsedPath]:
+    own = git_folder_of(work_tree, disk)
+    for folder, config, _ in folders:
+        # Only these choose what is shown, since an agent can make others look like a submodule's.
+        if folder in (shared, own):
+            yield from _used_by(folder, config, work_tree, host, disk)
+        if folder == own:  # a linked worktree ignores the shared config's
+            for tree in work_trees_in(config.settings):
+                yield UsedPath("tree", joined(folder, tree), folder)
+        alternates = f"{folder}/objects/info/alternates"
+        if disk.entry(alternates).exists:
+            yield UsedPath("alternates", alternates, folder)
+    if own and not shared:
+        yield UsedPath("data", own, "")
+
+
 def _used_by_projects_in(workspace: str, host: Host, disk: Disk) -> Iterator[UsedPath]:
-    """For a workspace that is no repository, but a folder of them."""
+    """The workspace may be a folder of repositories. The guard protects those, with no rules."""
     names = (name for name in disk.names(workspace)[:_MOST_NAMES] if not name.startswith("."))
     tops = (f"{workspace}/{name}" for name in names)
     real = (top for top in tops if disk.entry(top).kind == "folder")
     projects = (top for top in real if disk.entry(f"{top}/.git").kind == "folder")
     projects = (top for top in projects if ".git" in disk.names(top))  # or it was never judged
     for top in islice(projects, MOST_WITH_RULES):
-        found = GitLayout(None, [], [], [], [])  # they get no rules, since the guard keeps them
-        settings = _settings(f"{top}/.git/config", host, found)
-        yield from _used_by(f"{top}/.git", settings, found.executed, top, host, disk)
+        config = _read_config([f"{top}/.git/config"], host)
+        yield from _used_by(f"{top}/.git", config, top, host, disk)
 
 
-def _used_by(
-    folder: str, settings: list[Setting], includes: list[str], top: str, host: Host, disk: Disk
-) -> Iterator[UsedPath]:
+def _used_by(folder: str, config: _Config, top: str, host: Host, disk: Disk) -> Iterator[UsedPath]:
     hooks, home = [f"{folder}/hooks"], host.folders.home
-    yield from (UsedPath("include", path, folder) for path in includes)
+    yield from (UsedPath("include", path, folder) for path in config.includes)
     yield from (UsedPath("patterns", f"{folder}/info/{name}", folder) for name in _PATTERN_FILES)
-    for setting in settings:
+    for setting in config.settings:
         yield from _shaping_programs(setting, top, folder, host)
         if setting.value and setting.name == "core.hookspath":
             hooks.append(_expand(setting.value, top, host))
@@ -302,41 +348,48 @@ def _shaping_programs(setting: Setting, top: str, folder: str, host: Host) -> li
     return [UsedPath("program", _expand(word, top, host), folder) for word in words]
 
 
-def _add_programs(
-    top: str, setting: Setting, workspace: str, host: Host, disk: Disk, layout: GitLayout
-) -> None:
+def _programs_named_by(
+    setting: Setting, top: str, workspace: str, host: Host, disk: Disk
+) -> Iterator[str]:
     for word in scripts_named_by(setting):
-        if disk.entry(disk.resolve(path := _expand(word, top, host)).path).kind != "folder":
-            layout.executed.append(path)
+        path = _expand(word, top, host)
+        if disk.entry(disk.resolve(path).path).kind != "folder":
+            yield path
     if setting.value and setting.name == "core.hookspath":
         path = _expand(setting.value, top, host)
         if disk.resolve(path).path == workspace:
-            layout.executed.extend(f"{path}/{name}" for name in HOOK_NAMES.split())
+            yield from (f"{path}/{name}" for name in HOOK_NAMES.split())
         else:
-            _add_hooks(path, disk, layout)
+            yield from _hooks_in(path, disk)
 
 
-def _add_hook_managers(hooks: str, top: str, disk: Disk, layout: GitLayout) -> None:
+def _hook_manager_files(hooks: str, top: str, disk: Disk) -> Iterator[str]:
+    """A hook that calls a manager, such as pre-commit, runs what that manager's files say."""
     tree = DiskTree(disk, is_contested=False)
-    for name in (name for name in disk.names(hooks) if not name.endswith(".sample")):
+    for name in disk.names(hooks):
+        if name.endswith(".sample"):
+            continue
         hook = tree.read(disk.resolve(f"{hooks}/{name}").path) or b""
-        for files in (files for word, files in HOOK_MANAGERS.items() if word in hook):
-            layout.executed.extend(f"{top}/{file}" for file in files.split())
+        for word, files in HOOK_MANAGERS.items():
+            if word in hook:
+                yield from (f"{top}/{file}" for file in files.split())
 
 
-def _settings(path: str, host: Host, layout: GitLayout) -> list[Setting]:
-    """A config's settings with those it includes, whatever their conditions."""
-    found: list[Setting] = []
-    pending, budget = [path], 100
-    while pending and (budget := budget - 1):
-        path = pending.pop()
-        settings = read_config(path)
-        found += settings
-        for setting in settings:
-            if setting.value and setting.key == "path" and setting.section.startswith("include"):
-                pending.append(_expand(setting.value, parent_of(path), host))
-                layout.executed.append(pending[-1])
-    return found
+def _read_config(files: Sequence[str], host: Host) -> _Config:
+    config = _Config(settings=[], includes=[])
+    for file in files:
+        pending = [file]
+        for _ in range(_MOST_INCLUDES):
+            if not pending:
+                break
+            path = pending.pop()
+            settings = read_config(path)
+            config.settings.extend(settings)
+            for each in settings:
+                if each.value and each.key == "path" and each.section.startswith("include"):
+                    pending.append(_expand(each.value, parent_of(path), host))
+                    config.includes.append(pending[-1])
+    return config
 
 
 def _expand(path: str, folder: str, host: Host) -> str:

@@ -3,6 +3,8 @@
 This is imported only under a ceiling, or if `Settings.has_process_or_changes_keys`.
 """
 
+from __future__ import annotations
+
 import os
 import stat
 import sys
@@ -18,7 +20,7 @@ from cerco.core.policy.limits import defaults, is_looser, shown_limit
 from cerco.core.policy.loader.written_rules import refuse_lists
 from cerco.core.policy.perimeter import Perimeter, Retention
 from cerco.core.policy.rules import DENY_EXEC, Rule
-from cerco.core.policy.settings import Source
+from cerco.core.policy.settings import Source, last_value
 from cerco.errors import PolicyError
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ _OWN_DEVICES = ("/dev/shm", "/dev/pts", "/dev/ptmx", "/dev/tty", "/dev/cerco")
 def with_process(
     perimeter: Perimeter,
     sources: Sequence[Source],
-    ceiling: "CeilingFile | None",
+    ceiling: CeilingFile | None,
     disk: Disk,
     *,
     permissive: bool,
@@ -50,11 +52,12 @@ def with_process(
     def exists(path: str) -> bool:
         return disk.entry(_resolved(typed(native(path)), perimeter, disk)).exists
 
-    for source in (*sources, *([ceiling.source] if ceiling else [])):
+    of_ceiling = [ceiling.source] if ceiling else []
+    for source in (*sources, *of_ceiling):
         refuse_lists(source, "changes.exclude", source.settings.exclude, exists)
         refuse_lists(source, DENY_EXEC, source.settings.deny_exec, exists)
     warnings = list(perimeter.warnings)
-    banning = [*(() if permissive else sources), *([ceiling.source] if ceiling else [])]
+    banning = of_ceiling if permissive else [*sources, *of_ceiling]
     banned = {name: source.label for source in banning for name in source.settings.deny_exec}
     for name, label in banned.items():
         for rule in _bans(name, label, perimeter, disk):
@@ -71,7 +74,7 @@ def with_process(
 
 
 def _limits(
-    sources: Sequence[Source], ceiling: "CeilingFile | None", warnings: list[str]
+    sources: Sequence[Source], ceiling: CeilingFile | None, warnings: list[str]
 ) -> dict[str, float]:
     limits = {name: value for each in sources for name, value in each.settings.limits.items()}
     if ceiling is None:
@@ -87,7 +90,7 @@ def _limits(
     return limits
 
 
-def _plain_keys(perimeter: Perimeter, ceiling: "CeilingFile | None") -> Mapping[str, object]:
+def _plain_keys(perimeter: Perimeter, ceiling: CeilingFile | None) -> Mapping[str, object]:
     """Nothing says which of two values is the safer, so neither may take the other's place."""
     if ceiling is None:
         return perimeter.plain
@@ -128,7 +131,7 @@ def _bans(written: str, label: str, perimeter: Perimeter, disk: Disk) -> Iterato
 
 
 def _hard_links(path: str, disk: Disk) -> list[str]:
-    """Those beside it. Landlock grants inodes, so granting one name would grant them all."""
+    """The file's names in its folder. Landlock grants inodes, so one name would grant them all."""
     try:
         if fs.lstat(path).st_nlink == 1:
             return [path]
@@ -147,7 +150,7 @@ def _mode_of(path: str) -> int:
 
 
 def _devices(
-    sources: Sequence[Source], ceiling: "CeilingFile | None", disk: Disk, warnings: list[str]
+    sources: Sequence[Source], ceiling: CeilingFile | None, disk: Disk, warnings: list[str]
 ) -> tuple[Rule, ...]:
     found: dict[str, Rule] = {}
     for source in sources:
@@ -172,7 +175,7 @@ def _devices(
 
 
 def _nodes(written: str, label: str, disk: Disk) -> list[Rule]:
-    """Each device by itself, so that what else a folder holds or gains stays out."""
+    """Each device gets its own rule, so that what else a folder holds or gains stays out."""
     if written == "gpu":
         paths = [
             child_of(folder, name)
@@ -200,15 +203,12 @@ def _nodes(written: str, label: str, disk: Disk) -> list[Rule]:
 
 
 def _retention(
-    sources: Sequence[Source], ceiling: "CeilingFile | None", warnings: list[str]
+    sources: Sequence[Source], ceiling: CeilingFile | None, warnings: list[str]
 ) -> Retention:
     settings = [source.settings for source in sources]
     exclude = tuple(dict.fromkeys(path for each in settings for path in each.exclude))
-    keep = next(filter(None, (each.keep for each in reversed(settings))), None)
-    size = next(filter(None, (each.max_size for each in reversed(settings))), None)
-    is_on = next(
-        (each.checkpoint for each in reversed(settings) if each.checkpoint is not None), None
-    )
+    keep, size = last_value(settings, "keep"), last_value(settings, "max_size")
+    is_on = last_value(settings, "checkpoint")
     if ceiling is None or "changes" not in ceiling.named:
         return Retention(exclude, keep, size, is_on)
     most, label = ceiling.source.settings, ceiling.source.label

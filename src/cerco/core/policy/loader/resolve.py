@@ -1,4 +1,8 @@
-"""From policies and flags to a `Perimeter`: precedence, trust, globs, then the ceiling."""
+"""Turns policies, flags and presets into a `Perimeter`.
+
+Every run loads this module, so the code for an optional feature is imported only where a policy
+uses that feature.
+"""
 
 from __future__ import annotations
 
@@ -7,25 +11,26 @@ from collections.abc import Sequence
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.folders import Host
+from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.host.paths import is_within
 from cerco.core.host.text import printable
-from cerco.core.policy.environment import (
-    cache_variables,
-    environment,
-    in_upper_case,
-    toolchain_caches,
-)
+from cerco.core.policy.environment import cache_variables, environment, toolchain_caches
 from cerco.core.policy.loader import git
-from cerco.core.policy.loader.sources import KEPT, find_ceiling, gather
+from cerco.core.policy.loader.sources import displaced_warnings, find_ceiling, gather
 from cerco.core.policy.loader.table import TableBuilder, hold_locked_folders, override_grants
-from cerco.core.policy.loader.trust import TrustStore, first_grant, review
+from cerco.core.policy.loader.tool_settings import find_dotfiles, moved_variables
+from cerco.core.policy.loader.trust import TrustStore, first_grant, how_to_trust
 from cerco.core.policy.loader.view import hidden_editables, refuse_stray_writes
 from cerco.core.policy.loader.written_rules import WrittenRules, resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import AGENT_PRESETS, in_force
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
-from cerco.core.policy.settings import Source
+from cerco.core.policy.settings import Source, last_value
 from cerco.errors import PolicyError, TrustError
+
+if TYPE_CHECKING:
+    from cerco.core.policy.loader.ceiling import CeilingFile
+    from cerco.core.policy.loader.desktop import Display
 
 
 def load_perimeter(
@@ -40,222 +45,280 @@ def load_perimeter(
     extra: Sequence[Source] = (),
     stands_alone: bool = False,
 ) -> Perimeter:
-    """`workspace` is resolved. `policy` stands in for the project's file.
+    """`workspace` is a resolved path. A `policy` is used in place of the project's file.
 
     `as_if_trusted` is for showing a policy to the person who is about to trust it.
     `permissive` gives the little that this mode still enforces. `extra` sources follow the flags.
     A workspace that `stands_alone` does not bring the repository that it lies in.
     """
-    ceiling = None
-    if ceiling_file := find_ceiling(disk):
-        from cerco.core.policy.loader.ceiling import read_ceiling
-
-        ceiling = read_ceiling(ceiling_file, disk)
-    home = disk.resolve(host.folders.home).path
+    ceiling = _load_ceiling(disk)
     trust = TrustStore(workspace, host, disk)
     sources = gather(workspace, policy, host, disk, trust, as_given=as_if_trusted)
-    sources += [*([flags] if flags else []), *extra]
+    sources += [flags, *extra] if flags else extra
     if sys.platform == "win32":
+        from cerco.core.policy.environment import in_upper_case
         from cerco.core.policy.loader.shares import refuse_other_shares
 
-        for source in (each for each in sources if trust.is_needed_for(each)):
+        for source in filter(trust.is_needed_for, sources):
             refuse_other_shares(source, workspace)
         sources = list(map(in_upper_case, sources))
         ceiling = ceiling and ceiling._replace(source=in_upper_case(ceiling.source))
-    display = None
-    if any(source.settings.display for source in sources):
-        from cerco.core.policy.loader.desktop import choose_display
+    display = _choose_display(sources, ceiling, host, disk)
+    sources += display.grants if display else []
+    sources += _push_grants(sources, workspace, host, disk)
 
-        display = choose_display(sources, ceiling, host, disk)
-        sources += display.grants
-    if any("git-push" in source.settings.extends for source in sources):
-        from cerco.core.policy.loader.git_keys import push_grants
-
-        sources.append(push_grants(workspace, host, disk))
-    written = [resolve_written(source, workspace, home, disk) for source in sources]
-    named = {name for source in sources for name in source.settings.extends}
-    presets = in_force(named)
-    files = [(each.file, trust.is_needed_for(each)) for each in sources if each.file]
-    files += [(ceiling_file, False)] if ceiling_file else []
-    layout = git.discover(workspace, host, disk)
-    if stands_alone:  # a task's repository must not choose what is shown
-        layout = layout._replace(used=[each for each in layout.used if each.kind == "alternates"])
-    if stands_alone and layout.top:
-        layout = layout._replace(top=None, shared=None)
-    builder = TableBuilder(workspace, presets, files, layout, host, disk)
-
-    inside = [each for each in written if trust.is_needed_for(each.source)]
+    loader = _Loader(workspace, sources, ceiling, trust, host, disk, stands_alone=stands_alone)
     if not as_if_trusted:
-        untrusted = [
-            each
-            for each in inside
-            if not trust.for_source(each.source).is_trusted(each.source, each.rules)
-        ]
-        _check_only_tightens(untrusted, written, builder, workspace)
-    table = builder.build(rule for each in written for rule in each.rules)
-    _check_links([each for each in written if each not in inside], written, table, builder)
-    override_grants([rule for each in written for rule in each.whole_folders], table)
-    globs = tuple(glob for each in written for glob in each.globs)
-    if globs:
-        from cerco.core.policy.loader.walk import expand
+        loader.check_trust()
+    table = loader.file_rules()
+    if not permissive:
+        _check_workspace_shown(workspace, table)
 
-        override_grants(expand(globs, table, disk), table)
-    read_globs = tuple(glob for each in written for glob in each.read_globs)
-    if read_globs:
-        from cerco.core.policy.loader.walk import make_read_only
+    as_written = loader.with_network(loader.base_perimeter(table))
+    perimeter = loader.made_permissive(as_written) if permissive else as_written
+    perimeter = loader.under_ceiling(perimeter, as_written)
+    perimeter = loader.with_git(perimeter)
+    perimeter = loader.with_desktop(perimeter, display)
+    return loader.with_process(perimeter, permissive=permissive)
 
-        make_read_only(read_globs, table, disk)
-    hold_locked_folders(table, disk)
-    refuse_stray_writes(table, workspace, host, disk)
-    if not (rule := table.governing(workspace)).is_readable and not permissive:
-        raise PolicyError(
-            f"{printable(str(rule))} hides the whole workspace, so nothing could run. "
-            "Deny the paths in it that matter instead."
+
+class _Loader:
+    """The steps of `load_perimeter` once all sources are known, in the order of their use."""
+
+    def __init__(
+        self,
+        workspace: str,
+        sources: Sequence[Source],
+        ceiling: CeilingFile | None,
+        trust: TrustStore,
+        host: Host,
+        disk: Disk,
+        *,
+        stands_alone: bool,
+    ) -> None:
+        self._workspace, self._host, self._disk = workspace, host, disk
+        self._sources, self._ceiling, self._trust = sources, ceiling, trust
+        self._home = disk.resolve(host.folders.home).path
+        self._settings = [source.settings for source in sources]
+        self._written = [resolve_written(each, workspace, self._home, disk) for each in sources]
+        self._extends = {name for each in self._settings for name in each.extends}
+        self._presets = in_force(self._extends)
+        layout = git.discover(workspace, host, disk)
+        self._git = git.standing_alone(layout) if stands_alone else layout
+        self._builder = self._builder_for(self._presets)
+
+    def _builder_for(self, presets: Sequence[str]) -> TableBuilder:
+        files = [(s.file, self._trust.is_needed_for(s)) for s in self._sources if s.file]
+        if self._ceiling and self._ceiling.source.file:
+            files.append((self._ceiling.source.file, False))
+        return TableBuilder(self._workspace, presets, files, self._git, self._host, self._disk)
+
+    def check_trust(self) -> None:
+        """An agent can write a policy in the workspace, so without trust it may only tighten."""
+        untrusted = [each for each in self._written if self._is_untrusted(each)]
+        if not untrusted:
+            return
+        others = [each for each in self._written if each not in untrusted]
+        without = self._builder.build(_rules_of(others))
+        for each in untrusted:
+            earlier = self._settings[: self._written.index(each)]
+            folder = each.source.folder or self._workspace
+            if grant := first_grant(each.source, each.rules, without, folder, earlier):
+                raise TrustError(
+                    f"{each.source.label} is not trusted, and it grants {grant}. An agent could "
+                    f"have written it. {how_to_trust(each.source, folder)}"
+                )
+
+    def _is_untrusted(self, written: WrittenRules) -> bool:
+        source, store = written.source, self._trust.for_source(written.source)
+        return store.is_in_workspace(source.file) and not store.is_trusted(source, written.rules)
+
+    def file_rules(self) -> RuleTable:
+        written, disk = self._written, self._disk
+        table = self._builder.build(_rules_of(written))
+        self._check_links(table)
+        override_grants([rule for each in written for rule in each.whole_folders], table)
+        if any(each.globs or each.read_globs for each in written):
+            from cerco.core.policy.loader.walk import expand, make_read_only
+
+            deny_globs = [glob for each in written for glob in each.globs]
+            override_grants(expand(deny_globs, table, disk), table)
+            make_read_only([glob for each in written for glob in each.read_globs], table, disk)
+        hold_locked_folders(table, disk)
+        refuse_stray_writes(table, self._workspace, self._host, disk)
+        return table
+
+    def _check_links(self, table: RuleTable) -> None:
+        """Refuses a grant that a link made by an agent, in an earlier run, could have aimed.
+
+        A policy in the workspace is exempt, since its trust record says where each grant leads.
+        """
+
+        def writable_link(rule: Rule) -> str:
+            return next(filter(table.is_writable, rule.links), "")
+
+        outside = [each for each in self._written if not self._trust.is_needed_for(each.source)]
+        doubtful = [rule for rule in _rules_of(outside) if rule.is_readable and writable_link(rule)]
+        if not doubtful:
+            return
+        without = self._builder.build(r for r in _rules_of(self._written) if r not in doubtful)
+        for rule in doubtful:
+            is_granted_anyway = without.governing(rule.path).level in (rule.level, "write")
+            if not is_granted_anyway or rule.name == SOCKETS:
+                raise PolicyError(
+                    f"{printable(str(rule))} goes through {printable(writable_link(rule))}, a "
+                    f"link that an agent could have made. If you mean {printable(rule.path)}, "
+                    "grant that path."
+                )
+
+    def base_perimeter(self, table: RuleTable) -> Perimeter:
+        """The perimeter with its files and variables, and no network yet."""
+        workspace, host, disk = self._workspace, self._host, self._disk
+        presets, settings = self._presets, self._settings
+        registries = {name for each in settings for name in each.registries}
+        moved = moved_variables(table, presets, host, disk)
+        perimeter = Perimeter(
+            workspace=workspace,
+            home=self._home,
+            presets=presets,
+            sources=tuple(source.label for source in self._sources),
+            rules=table,
+            globs=tuple(glob for each in self._written for glob in each.globs),
+            read_globs=tuple(glob for each in self._written for glob in each.read_globs),
+            protected_links=self._builder.protected_links(table),
+            shown_links=self._builder.shown_links(),
+            git_roots=tuple(filter(table.is_writable, self._git.roots)),
+            state_folder=disk.resolve(host.state_folder).path,
+            cache_path=disk.resolve(host.folders.cache).path,
+            private_cache=_private_cache(host, workspace, disk),
+            kept_folder=disk.resolve(host.kept_folder(workspace)).path,
+            dotfiles=tuple(find_dotfiles(table, workspace, presets, registries, host, disk)),
+            home_variables=dict.fromkeys(toolchain_caches(presets), "") | moved,
+            cache_variables=cache_variables(presets),
+            env=environment(presets, settings, host.environ, host.folders.home),
+            timeout=last_value(settings, "timeout"),
+            network=None,
+            sockets=tuple(rule for rule in table if rule.name == SOCKETS),
+            cache_files={},
+            plain={name: value for each in settings for name, value in each.plain.items()},
+            is_screen_set=any(each.screen for each in settings),
+            set_variables=tuple(name for each in settings for name in each.env_set),
+            passed_variables=tuple(name for each in settings for name in each.env_pass),
         )
+        warnings = list(hidden_editables(perimeter, disk))
+        if missing := git.missing_from(table, self._git, disk):
+            from cerco.core.policy.loader.git_outside import still_hidden
 
-    settings = [source.settings for source in sources]
-    perimeter = Perimeter(
-        workspace=workspace,
-        home=home,
-        presets=presets,
-        sources=tuple(source.label for source in sources),
-        rules=table,
-        globs=globs,
-        read_globs=read_globs,
-        protected_links=builder.protected_links(table),
-        shown_links=builder.shown_links(),
-        git_roots=tuple(root for root in layout.roots if table.is_writable(root)),
-        state_folder=disk.resolve(host.state_folder).path,
-        cache_path=disk.resolve(host.folders.cache).path,
-        private_cache=_private_cache(host, workspace, disk),
-        kept_folder=disk.resolve(host.kept_folder(workspace)).path,
-        dotfiles=builder.dotfiles(table, {name for each in settings for name in each.registries}),
-        home_variables=dict.fromkeys(toolchain_caches(presets), "")
-        | builder.moved_variables(table),
-        cache_variables=cache_variables(presets),
-        env=environment(presets, settings, host.environ, host.folders.home),
-        timeout=_timeout(written),
-        network=None,
-        sockets=tuple(rule for rule in table if rule.name == SOCKETS),
-        cache_files={},
-        plain={name: value for each in settings for name, value in each.plain.items()},
-        is_screen_set=any(each.screen for each in settings),
-        set_variables=tuple(name for each in settings for name in each.env_set),
-        passed_variables=tuple(name for each in settings for name in each.env_pass),
-    )
-    hidden = list(hidden_editables(perimeter, disk))
-    if missing := git.missing_from(table, layout, disk):
-        from cerco.core.policy.loader.git_outside import still_hidden
+            warnings += still_hidden(missing, perimeter, disk)
+        return perimeter.with_warnings(warnings)
 
-        hidden += still_hidden(missing, perimeter, disk)
-    perimeter = perimeter._replace(warnings=tuple(hidden))
-    if not named.isdisjoint(AGENT_PRESETS):
-        from cerco.core.policy.loader.agents import with_agents
+    def with_network(self, perimeter: Perimeter) -> Perimeter:
+        """Adds the hosts and credentials, including those of the presets for coding agents."""
+        if not self._extends.isdisjoint(AGENT_PRESETS):
+            from cerco.core.policy.loader.agents import with_agents
 
-        perimeter = with_agents(perimeter, sources, host, disk)
-    elif any(each.opens_network for each in settings):
-        from cerco.core.policy.loader.network import with_network
+            perimeter = with_agents(perimeter, self._sources, self._host, self._disk)
+        elif any(each.opens_network for each in self._settings):
+            from cerco.core.policy.loader.network import with_network
 
-        perimeter = with_network(perimeter, sources, host, disk)
-    if not perimeter.network and any(each.deny_hosts or each.hosts for each in settings):
-        from cerco.core.policy.loader.network import written_network
+            perimeter = with_network(perimeter, self._sources, self._host, self._disk)
+        if not perimeter.network and any(each.deny_hosts or each.hosts for each in self._settings):
+            from cerco.core.policy.loader.network import written_network
 
-        perimeter = perimeter._replace(closed_network=written_network(sources))
-    as_written = perimeter
-    if permissive:
+            perimeter = perimeter._replace(closed_network=written_network(self._sources))
+        return perimeter
+
+    def made_permissive(self, perimeter: Perimeter) -> Perimeter:
         from cerco.core.policy.loader.permissive import permissive_table
 
-        presets = in_force(named - {"strict"})
-        builder = TableBuilder(workspace, presets, files, layout, host, disk)
-        table = permissive_table(table, builder, host.environ, disk)
-        perimeter = perimeter._replace(
+        presets = in_force(self._extends - {"strict"})
+        builder = self._builder_for(presets)
+        table = permissive_table(perimeter.rules, builder, self._host.environ, self._disk)
+        return perimeter._replace(
             presets=presets,
             rules=table,
             globs=(),
             protected_links=builder.protected_links(table),
             shown_links=builder.shown_links(),
-            git_roots=tuple(root for root in layout.roots if table.is_writable(root)),
+            git_roots=tuple(filter(table.is_writable, self._git.roots)),
             cache_variables={**cache_variables(presets), **perimeter.cache_variables},
         )
-    if ceiling:
-        from cerco.core.policy.loader.cap import cap
 
-        perimeter = cap(perimeter, ceiling, sources, as_written, layout, host, disk)
-    kept = [
-        f"a checkout has replaced {label.removesuffix(KEPT)}, but your version stays in force. To "
-        "use what is there now: cerco trust"
-        for label in perimeter.sources
-        if label.endswith(KEPT)
-    ]
-    judged = git.judged_in(perimeter, layout, disk)
-    perimeter = perimeter._replace(
-        judged=judged, signs_commits=layout.signs_commits, warnings=(*perimeter.warnings, *kept)
-    )
-    if display:
-        screen = next(filter(None, (each.screen for each in reversed(settings))), perimeter.screen)
-        warnings = (*perimeter.warnings, *display.warnings)
-        perimeter = perimeter._replace(display=display.kind, screen=screen, warnings=warnings)
-    if any(each.terminal for each in settings):
-        from cerco.core.policy.loader.desktop import with_terminal
+    def under_ceiling(self, perimeter: Perimeter, as_written: Perimeter) -> Perimeter:
+        if not self._ceiling:
+            return perimeter
+        from cerco.core.policy.loader.apply_ceiling import apply_ceiling
 
-        perimeter = with_terminal(perimeter, sources, ceiling)
-    if any(each.services for each in settings):
-        from cerco.core.policy.loader.desktop import with_services
+        return apply_ceiling(
+            perimeter, self._ceiling, self._sources, as_written, self._git, self._host, self._disk
+        )
 
-        perimeter = with_services(perimeter, sources, ceiling)
-    if ceiling or any(each.has_process_or_changes_keys for each in settings):
+    def with_git(self, perimeter: Perimeter) -> Perimeter:
+        """What the judge decides depends on the final rules, so this follows the ceiling."""
+        judged = git.judged_in(perimeter, self._git, self._disk)
+        perimeter = perimeter._replace(judged=judged, signs_commits=self._git.signs_commits)
+        return perimeter.with_warnings(displaced_warnings(self._sources))
+
+    def with_desktop(self, perimeter: Perimeter, display: Display | None) -> Perimeter:
+        if display:
+            screen = last_value(self._settings, "screen") or perimeter.screen
+            perimeter = perimeter._replace(display=display.kind, screen=screen)
+            perimeter = perimeter.with_warnings(display.warnings)
+        if any(each.terminal or each.services for each in self._settings):
+            from cerco.core.policy.loader.desktop import with_services, with_terminal
+
+            perimeter = with_terminal(perimeter, self._sources, self._ceiling)
+            perimeter = with_services(perimeter, self._sources, self._ceiling)
+        return perimeter
+
+    def with_process(self, perimeter: Perimeter, *, permissive: bool) -> Perimeter:
+        if not (self._ceiling or any(each.has_process_or_changes_keys for each in self._settings)):
+            return perimeter
         from cerco.core.policy.loader.process import with_process
 
-        return with_process(perimeter, sources, ceiling, disk, permissive=permissive)
-    return perimeter
+        return with_process(
+            perimeter, self._sources, self._ceiling, self._disk, permissive=permissive
+        )
 
 
-def _timeout(written: list[WrittenRules]) -> float | None:
-    timeouts = [each.source.settings.timeout for each in written]
-    return next(filter(None, reversed(timeouts)), None)
+def _load_ceiling(disk: Disk) -> CeilingFile | None:
+    path = find_ceiling(disk)
+    if not path:
+        return None
+    from cerco.core.policy.loader.ceiling import read_ceiling
+
+    return read_ceiling(path, disk)
 
 
-def _check_only_tightens(
-    untrusted: list[WrittenRules],
-    written: list[WrittenRules],
-    builder: TableBuilder,
-    workspace: str,
-) -> None:
-    if not untrusted:
-        return
-    without = builder.build(r for each in written if each not in untrusted for r in each.rules)
-    for each in untrusted:
-        earlier = [before.source.settings for before in written[: written.index(each)]]
-        folder = each.source.folder or workspace
-        if grant := first_grant(each.source, each.rules, without, folder, earlier):
-            raise TrustError(
-                f"{each.source.label} is not trusted, and it grants {grant}. An agent could have "
-                f"written it. {review(each.source, folder)}"
-            )
+def _choose_display(
+    sources: Sequence[Source], ceiling: CeilingFile | None, host: Host, disk: Disk
+) -> Display | None:
+    if not any(source.settings.display for source in sources):
+        return None
+    from cerco.core.policy.loader.desktop import choose_display
+
+    return choose_display(sources, ceiling, host, disk)
 
 
-def _check_links(
-    unrecorded: list[WrittenRules],
-    written: list[WrittenRules],
-    table: RuleTable,
-    builder: TableBuilder,
-) -> None:
-    """Refuses a grant that a link made by an agent, in an earlier run, could have aimed."""
+def _push_grants(sources: Sequence[Source], workspace: str, host: Host, disk: Disk) -> list[Source]:
+    if not any("git-push" in source.settings.extends for source in sources):
+        return []
+    from cerco.core.policy.loader.git_keys import push_grants
 
-    def writable_link(rule: Rule) -> str | None:
-        return next((link for link in rule.links if table.is_writable(link)), None)
+    return [push_grants(workspace, host, disk)]
 
-    doubtful = [r for each in unrecorded for r in each.rules if r.is_readable and writable_link(r)]
-    if not doubtful:
-        return
-    without = builder.build(r for each in written for r in each.rules if r not in doubtful)
-    for rule in doubtful:
-        if without.governing(rule.path).level not in (rule.level, "write") or rule.name == SOCKETS:
-            raise PolicyError(
-                f"{printable(str(rule))} goes through {printable(writable_link(rule) or '')}, a "
-                f"link that an agent could have made. If you mean {printable(rule.path)}, "
-                "grant that path."
-            )
+
+def _rules_of(written: Sequence[WrittenRules]) -> list[Rule]:
+    return [rule for each in written for rule in each.rules]
+
+
+def _check_workspace_shown(workspace: str, table: RuleTable) -> None:
+    rule = table.governing(workspace)
+    if not rule.is_readable:
+        raise PolicyError(
+            f"{printable(str(rule))} hides the whole workspace, so nothing could run. "
+            "Deny the paths in it that matter instead."
+        )
 
 
 def _private_cache(host: Host, workspace: str, disk: Disk) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Sequence
 
 from cerco.core.git.checkouts import tops_above
 from cerco.core.host import fs
@@ -18,7 +19,7 @@ from cerco.core.policy.loader.workspace import absolute
 from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError, TrustError
 
-KEPT = " (as before a checkout)"
+_DISPLACED = " (as before a checkout)"
 if sys.platform == "win32":
     from cerco.windows_host.account import system_drive
 
@@ -51,22 +52,26 @@ def gather(
     *,
     as_given: bool = False,
 ) -> list[Source]:
-    """The user's own config, then the project's files or the policy given instead of them."""
-    user_file = f"{host.config_folder}/{PROJECT_FILE}"
-    is_given = isinstance(policy, Source) and policy.file == user_file
-    in_home = user_file.removeprefix(host.folders.home + "/")
-    label = user_file if in_home == user_file else f"~/{in_home}"
-    sources = [] if is_given else _optional(user_file, label, workspace, disk, trust)
-    if policy is not None:
-        named = policy if isinstance(policy, str) else policy.file
-        if (
-            named
-            and not as_given
-            and (kept := _displaced(absolute(named), PROJECT_FILE, disk, trust))
-        ):
-            return sources + kept
-        return [*sources, _load(policy, policy, trust) if isinstance(policy, str) else policy]
+    """The user's own config, then the project's files or the policy given instead of them.
 
+    With `as_given`, that policy is taken as it is, even if a checkout has displaced the person's.
+    """
+    user_file = f"{host.config_folder}/{PROJECT_FILE}"
+    sources = []
+    if not (isinstance(policy, Source) and policy.file == user_file):
+        in_home = user_file.removeprefix(host.folders.home + "/")
+        label = user_file if in_home == user_file else f"~/{in_home}"
+        sources += _optional(user_file, label, workspace, disk, trust)
+    if policy is None:
+        return sources + _project_files(workspace, host, disk, trust)
+    named = policy if isinstance(policy, str) else policy.file
+    if named and not as_given and (kept := _displaced(absolute(named), PROJECT_FILE, disk, trust)):
+        return sources + kept
+    return [*sources, _load(policy, policy, trust) if isinstance(policy, str) else policy]
+
+
+def _project_files(workspace: str, host: Host, disk: Disk, trust: TrustStore) -> list[Source]:
+    sources = []
     # Every file on the way counts, so that a new one in a subfolder cannot hide another's denies.
     # Nor can a new `.git` there: an outer repository grants nothing, but it still denies.
     tops = tops_above(workspace, host, disk) or [workspace]
@@ -115,7 +120,7 @@ def _optional(path: str, label: str, workspace: str, disk: Disk, trust: TrustSto
 
 
 def _displaced(path: str, label: str, disk: Disk, trust: TrustStore) -> list[Source]:
-    """The person's version, if a checkout in a sandbox has replaced it, and the other's denies."""
+    """If a sandbox's checkout has replaced the file: the person's version, and the new denies."""
     place = f"{disk.resolve(parent_of(path)).path}/{name_of(path)}"
     if not displaced.is_noted(trust.state_folder, place):
         return []
@@ -125,11 +130,20 @@ def _displaced(path: str, label: str, disk: Disk, trust: TrustStore) -> list[Sou
     content = displaced.in_force(trust.state_folder, place, present and present.content)
     if content is None:
         return []
-    found = [parse(Source(f"{printable(label)}{KEPT}", Settings(), path, content))]
+    found = [parse(Source(f"{printable(label)}{_DISPLACED}", Settings(), path, content))]
     if present:
         with contextlib.suppress(PolicyError):
             found.append(_denies_of(parse(present))._replace(file=None, folder=parent_of(place)))
     return found
+
+
+def displaced_warnings(sources: Sequence[Source]) -> list[str]:
+    return [
+        f"a checkout has replaced {source.label.removesuffix(_DISPLACED)}, but your version stays "
+        "in force. To use what is there now: cerco trust"
+        for source in sources
+        if source.label.endswith(_DISPLACED)
+    ]
 
 
 def _denies_of(source: Source) -> Source:
@@ -138,7 +152,10 @@ def _denies_of(source: Source) -> Source:
 
 
 def _from_above(source: Source, workspace: str) -> Source:
-    """File rules start from `Source.folder`. These two keys are read relative to the workspace."""
+    """Adapts a project's file that lies above the workspace.
+
+    Its file rules start from `Source.folder`, but these two keys are read from the workspace.
+    """
     folder, settings = source.folder or parent_of(source.file or ""), source.settings
     inner = workspace[len(folder) + 1 :] + "/"
     exclude = [

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from cerco.core.host import fs
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import read_small
-from cerco.core.host.paths import ancestors, child_of, name_of, parent_of
+from cerco.core.host.folders import Host
+from cerco.core.host.paths import ancestors, child_of, name_of, parent_of, search_path
 from cerco.core.policy.dotfiles import KINDS, Dotfile
 from cerco.core.policy.loader.view import as_seen, may_copy
 from cerco.core.policy.perimeter import Perimeter
+from cerco.core.policy.presets import WITH_SETTINGS, combined, expand_paths
 from cerco.core.policy.rules import RuleTable
-
-Expand = Callable[[str], Iterable[str]]  # from templates, as `presets` describes them, to paths
 
 # These get no copy, but people put passwords in them, and they lie in folders that are shown.
 _OTHER_SYSTEM_FILES = """
@@ -26,16 +26,12 @@ _OTHER_SYSTEM_FILES = """
     $data/uv/tools/*/uv-receipt.toml $VIRTUAL_ENV/bin/postactivate $CONDA_PREFIX/conda-meta/state
     $CONDA_PREFIX/etc/conda/activate.d/*
 """
+SYSTEM_FILES = " ".join([_OTHER_SYSTEM_FILES, *(kind.system for kind in KINDS.values())])
 _SIGNS_OF_SECRETS = (b"@", b"token", b"passw", b"passphrase", b"secret", b"auth", b"key", b"/t/")
 _LARGEST_FILE = 1 << 20
 
 
-def system_files_with_secrets(expand: Expand, disk: Disk) -> Iterator[str]:
-    templates = " ".join([_OTHER_SYSTEM_FILES, *(kind.system for kind in KINDS.values())])
-    return filter(_holds_secret, existing_files(expand(templates), disk))
-
-
-def _holds_secret(path: str) -> bool:
+def file_holds_secret(path: str) -> bool:
     """This runs at every start, so the patterns are compiled only for a file that may match."""
     try:
         content = read_small(path, _LARGEST_FILE).replace(b"\0", b"")
@@ -84,38 +80,66 @@ def _is_plainly_harmless(path: str) -> bool:
     return not any(sign in content for sign in (*_SIGNS_OF_SECRETS, b"env", b"proxy", b"\0"))
 
 
+def moved_variables(
+    table: RuleTable, presets: Sequence[str], host: Host, disk: Disk
+) -> dict[str, str]:
+    """The variables that move a tool's folder to a place that takes its writes inside."""
+    found = {}
+    for template in combined(presets, "moves").split():
+        name = template.partition("/")[0].removeprefix("$")
+        for path in expand_paths(template, host.folders, host.environ):
+            if table.governing(disk.resolve(path).path).takes_writes:
+                found[name] = host.environ[name]
+    return found
+
+
 def find_dotfiles(
     table: RuleTable,
-    disk: Disk,
-    *,
-    on_host: Expand,
-    inside: Expand,  # knows only the variables that the sandbox gets
+    workspace: str,
+    presets: Sequence[str],
     registries: Collection[str],
-    takes_all: bool,
-    is_in_use: Callable[[str], bool],
+    host: Host,
+    disk: Disk,
 ) -> Iterator[Dotfile]:
-    """A file that is shown as it is needs no copy."""
+    """The settings that need a copy in the private home, because the sandbox cannot see them."""
+    if table.governing(disk.resolve(host.folders.home).path).is_readable:
+        return
+    takes_all = not set(WITH_SETTINGS).isdisjoint(presets)
+    passed = {*combined(presets, "passes").split(), *moved_variables(table, presets, host, disk)}
+    environ_inside = {name: value for name, value in host.environ.items() if name in passed}
 
-    def first(templates: str, *rules: str) -> str:
-        paths = (as_seen(path, table, disk) for path in inside(templates))
+    def on_host(templates: str) -> list[str]:
+        return expand_paths(templates, host.folders, host.environ)
+
+    def first_inside(templates: str, *rules: str) -> str:
+        """The first of these places that one of the named rules governs."""
+        named = expand_paths(templates, host.folders, environ_inside)
+        paths = (as_seen(path, table, disk) for path in named)
         return next((path for path in paths if table.governing(path).name in rules), "")
 
     for name, kind in KINDS.items():
         is_for_registry = kind.registry in registries
         if not (takes_all or is_for_registry):
             continue
-        own = kind.instead if any(on_host(kind.instead)) else kind.sources
-        found = existing_files(on_host(f"{kind.system} {own}"), disk)
+        own = on_host(kind.instead) or on_host(kind.sources)
+        found = existing_files([*on_host(kind.system), *own], disk)
         sources = tuple(path for path in found if not _is_shown(path, table, disk))
-        store = first(kind.stores, "home", "store") if kind.stores and is_in_use(name) else ""
+        has_store = kind.stores and _is_in_use(name, workspace, host, disk)
+        store = first_inside(kind.stores, "home", "store") if has_store else ""
         if not (sources or store):
             continue
         if sys.platform == "win32":  # only HOME leads to the private home there
-            folder = first("~", "default", "strict") if kind.folders == "~" else ""
+            folder = first_inside("~", "default", "strict") if kind.folders == "~" else ""
         else:
-            folder = first(kind.folders, "home")
+            folder = first_inside(kind.folders, "home")
         if folder:
             yield Dotfile(name, sources, folder, store, is_for_registry)
+
+
+def _is_in_use(program: str, workspace: str, host: Host, disk: Disk) -> bool:
+    """Whether a package manager for Node.js is on PATH, or the project may call for one."""
+    programs = (f"{folder}/{program}" for folder in search_path(host.environ))
+    return any(disk.entry(path).exists for path in (f"{workspace}/package.json", *programs))
 
 
 def _is_shown(path: str, table: RuleTable, disk: Disk) -> bool:

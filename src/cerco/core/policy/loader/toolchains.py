@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_regular, read_small
 from cerco.core.host.folders import Host
 from cerco.core.host.paths import ancestors, child_of, is_within, name_of, parent_of, search_path
+from cerco.core.policy.rules import RuleTable
 
 _PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin", "libexec")
 _PARTS = "bin sbin lib lib32 lib64 libexec include share"
@@ -49,21 +50,17 @@ _LARGEST_SCRIPT = 1 << 18
 
 
 class Toolchains:
-    def __init__(
-        self,
-        host: Host,
-        disk: Disk,
-        *,
-        is_shown: Callable[[str], bool],
-        is_writable: Callable[[str], bool],
-    ) -> None:
-        self.paths: dict[str, None] = {}  # real ones
+    """Collects the paths and links to show besides what `table` shows. It changes no rule."""
+
+    def __init__(self, table: RuleTable, host: Host, disk: Disk) -> None:
+        # Both are ordered sets. The paths are resolved.
+        self.paths: dict[str, None] = {}
         self.links: dict[str, None] = {}
-        self._host, self._disk = host, disk
-        self._is_shown, self._is_writable = is_shown, is_writable
+        self._table, self._host, self._disk = table, host, disk
+        self._is_writable = table.is_writable
         bases = {disk.resolve(path).path for folders in host.all_folders for path in folders}
-        self._personal = {*bases, *(folder for base in bases for folder in ancestors(base))}
-        self._personal |= {"/tmp", "/var/tmp"}
+        above = {folder for base in bases for folder in ancestors(base)}
+        self._personal = {*bases, *above, "/tmp", "/var/tmp"}  # these are never shown whole
         self._seen: set[str] = set()
 
     def add_search_path(self) -> None:
@@ -95,17 +92,20 @@ class Toolchains:
                 self.add_program(path)
 
     def add_hooks_in(self, written: str) -> None:
-        """With the folders, such as `pre-commit.d`, whose programs a hook runs in turn."""
+        """Also adds the folders, such as `pre-commit.d`, whose programs a hook runs in turn."""
         self.add_programs_in(written)
         if (folder := self._follow(written)) and not self._is_writable(folder):
-            for name in (name for name in self._disk.names(folder) if name.endswith(".d")):
-                self.add_programs_in(child_of(folder, name))
+            for name in self._disk.names(folder):
+                if name.endswith(".d"):
+                    self.add_programs_in(child_of(folder, name))
 
     def add_version_files_above(self, workspace: str) -> None:
         """Without them a version manager would quietly choose another version. Those in the home
         folder come as copies."""
         for folder in ancestors(workspace):
-            for name in _VERSION_FILES.split() if folder not in self._personal else ():
+            if folder in self._personal:
+                continue
+            for name in _VERSION_FILES.split():
                 if self._disk.entry(child_of(folder, name)).kind == "file":
                     self.show(child_of(folder, name))
 
@@ -116,7 +116,7 @@ class Toolchains:
             self.show(folder)
 
     def add_environment(self, written: str) -> None:
-        """A Python's or conda's prefix, with what is installed in it as editable."""
+        """Adds a Python's or conda's prefix, and what is installed in it as editable."""
         if (prefix := self._follow(written)) and not self._is_writable(prefix):
             self._add_prefix(prefix)
             self.add_program(f"{prefix}/bin/python")
@@ -136,16 +136,20 @@ class Toolchains:
 
     def add_program(self, written: str) -> None:
         path, links = self._disk.resolve(written)
-        if any(map(self._is_writable, links)) or (start := _start_of_program(path)) is None:
+        if any(map(self._is_writable, links)):
+            return
+        first_line = _first_line_of_program(path)
+        if first_line is None:
             return
         self.links |= dict.fromkeys(links)
         if self._is_writable(path) or not self._is_new(path):
             return
+        is_script = first_line.startswith(b"#!")
         if not self._is_shown(path):
             self.paths[path] = None
-            if not self._add_installation_of(parent_of(path)) and start.startswith(b"#!"):
-                self._add_needs_of(path, is_python=b"python" in start.partition(b"\n")[0])
-        words = start[2:].partition(b"\n")[0].split() if start.startswith(b"#!") else []
+            if not self._add_installation_of(parent_of(path)) and is_script:
+                self._add_needs_of(path, is_python=b"python" in first_line)
+        words = first_line[2:].split() if is_script else []
         if words and words[0].startswith(b"/"):
             interpreter = os.fsdecode(words[0])
             self.add_program(interpreter)
@@ -154,28 +158,31 @@ class Toolchains:
                 self._add_installation_of(folder)
 
     def _add_needs_of(self, script: str, *, is_python: bool) -> None:
-        """The modules beside it that it imports, or the programs for which it is a wrapper."""
+        """Adds the modules beside a Python script that it imports, or what a wrapper runs."""
         from cerco.core.policy.loader import installations
 
         try:
             text = os.fsdecode(read_small(script, _LARGEST_SCRIPT))
         except OSError:
             return
-        for program, runner in (
-            () if is_python else installations.wrapped_by(text, self._host.folders.home)
-        ):
+        if is_python:
+            for module in installations.imported_by(text, parent_of(script)):
+                self._add_imported(module)
+            return
+        for program, runner in installations.wrapped_by(text, self._host.folders.home):
             self.add_program(program)
             path = self._follow(program) if runner else None
             if path and self._disk.entry(path).kind == "file" and self._is_new(path):
                 self.show(path)
                 self._add_needs_of(path, is_python=runner.startswith("python"))
-        for module in installations.imported_by(text, parent_of(script)) if is_python else ():
-            if self._disk.entry(module).kind != "file" or not self._is_new(module):
-                continue
-            if name_of(module) == "__init__.py":
-                self._add_code_in(parent_of(module))
-            elif self.show(module):
-                self._add_needs_of(module, is_python=True)
+
+    def _add_imported(self, module: str) -> None:
+        if self._disk.entry(module).kind != "file" or not self._is_new(module):
+            return
+        if name_of(module) == "__init__.py":
+            self._add_code_in(parent_of(module))
+        elif self.show(module):
+            self._add_needs_of(module, is_python=True)
 
     def _add_code_in(self, written: str) -> None:
         from cerco.core.policy.loader.installations import software_in
@@ -188,7 +195,7 @@ class Toolchains:
                     self.links[path] = None
 
     def _add_installation_of(self, folder: str) -> bool:
-        """Whether `folder`, which holds a program, is shown whole by that."""
+        """Adds what surrounds a folder of programs. Returns whether it is then shown whole."""
         if folder in self._personal or self._is_writable(folder):
             return False
         packages, found, _ = f"{folder}/".partition("/node_modules/")
@@ -199,7 +206,7 @@ class Toolchains:
         return self._is_release(folder) and self.show(folder)
 
     def _add_prefix(self, prefix: str) -> bool:
-        """Whether its parts are shown whole."""
+        """Adds the parts of a prefix, such as bin and lib. Returns whether each is shown whole."""
         if prefix in self._personal:
             return False
         if self._is_shown(prefix):
@@ -207,16 +214,23 @@ class Toolchains:
         if self._is_release(prefix):
             return self.show(prefix)
         names, is_new = self._disk.names(prefix), self._is_new(f"{prefix}/")
-        if {"conda-meta", *_PARTS_BY_MARKER}.isdisjoint(names) and self._is_in_project(prefix):
-            for part in _PARTS.split() if is_new else ():
-                if self._disk.entry(f"{prefix}/{part}").kind == "folder":
-                    self._add_code_in(f"{prefix}/{part}")
-            for part in _PARTS_OF_CLONES.split() if is_new else ():
-                if self._disk.entry(f"{prefix}/{part}").kind in ("file", "folder"):
-                    self.show(f"{prefix}/{part}")
-            return False
-        if not is_new:
-            return True
+        has_marker = not {"conda-meta", *_PARTS_BY_MARKER}.isdisjoint(names)
+        is_project = not has_marker and self._is_in_project(prefix)
+        if is_new and is_project:
+            self._add_parts_of_project(prefix)
+        elif is_new:
+            self._add_whole_parts(prefix, names)
+        return not is_project
+
+    def _add_parts_of_project(self, prefix: str) -> None:
+        for part in _PARTS.split():
+            if self._disk.entry(f"{prefix}/{part}").kind == "folder":
+                self._add_code_in(f"{prefix}/{part}")
+        for part in _PARTS_OF_CLONES.split():
+            if self._disk.entry(f"{prefix}/{part}").kind in ("file", "folder"):
+                self.show(f"{prefix}/{part}")
+
+    def _add_whole_parts(self, prefix: str, names: list[str]) -> None:
         if "conda-meta" in names:
             parts = [name for name in names if name[0] != "." and name not in _NOT_OF_CONDA]
         else:
@@ -226,7 +240,6 @@ class Toolchains:
             path, links = self._disk.resolve(f"{prefix}/{part}")
             if is_within(path, prefix) and self.show(path):
                 self.links |= dict.fromkeys(links)
-        return True
 
     def _is_in_project(self, folder: str) -> bool:
         around = (each for each in (folder, *ancestors(folder)) if each not in self._personal)
@@ -237,13 +250,13 @@ class Toolchains:
         """Whether it is named like an unpacked version of something, and is nobody's project."""
         name = name_of(folder)
         shape = "".join("0" if char.isdigit() else char for char in name)
-        is_versioned = "0.0" in shape or shape.rstrip("0") == "v" != name
+        is_versioned = "0.0" in shape or (shape.rstrip("0") == "v" and name != "v")
         names = self._disk.names(folder) if is_versioned else ()
         is_software = any(map(_is_of_software, names))
         return is_software and {".git", ".env", "conda-meta"}.isdisjoint(names)
 
     def _add_modules_in(self, written: str) -> None:
-        """Only the Python code: the folder is often a project's root."""
+        """Shows only the Python code in a folder, since that is often a project's root."""
         if (folder := self._follow(written)) and not self._is_shown(folder):
             names = self._disk.names(folder)[:_MOST_ENTRIES]
             modules = [name for name in names if self._is_module(child_of(folder, name))]
@@ -275,7 +288,11 @@ class Toolchains:
         self.links |= dict.fromkeys(links)
         return path
 
+    def _is_shown(self, path: str) -> bool:
+        return self._table.governing(path).is_readable
+
     def _is_new(self, key: str) -> bool:
+        """True only the first time that it is asked about a key."""
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
@@ -297,7 +314,7 @@ def _links_in(folder: str) -> list[str]:
         return []
 
 
-def _start_of_program(path: str) -> bytes | None:
+def _first_line_of_program(path: str) -> bytes | None:
     """None unless it is an executable file. Some disks mark every file as one, so a file that
     everybody may also write must look like a program too."""
     try:
@@ -307,7 +324,7 @@ def _start_of_program(path: str) -> bytes | None:
         return None
     looks_like_one = start.startswith((b"#!", b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"))
     is_program = mode & stat.S_IXUSR and (looks_like_one or not mode & stat.S_IWOTH)
-    return start if is_program else None
+    return start.partition(b"\n")[0] if is_program else None
 
 
 def editable_paths(prefix: str, disk: Disk) -> Iterator[str]:

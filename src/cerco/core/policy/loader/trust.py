@@ -15,7 +15,7 @@ from cerco.core.host.text import printable, quoted, shell_word
 from cerco.core.policy.limits import defaults, is_looser
 from cerco.core.policy.loader.workspace import is_current_folder
 from cerco.core.policy.rules import SOCKETS, Rule, RuleTable
-from cerco.core.policy.settings import Settings, Source
+from cerco.core.policy.settings import Settings, Source, last_value
 from cerco.errors import TrustError
 from cerco.version import __version__
 
@@ -69,20 +69,20 @@ class TrustStore:
         """Raises TrustError if it was trusted in some other form."""
         record = self._read(source)
         if record is None or record["content"] != fingerprint(source.content):
-            record = self._twins_record(source) or record
+            record = self._record_of_other_tree(source) or record
         if record is None:
             return False
         if record["content"] != fingerprint(source.content):
             raise TrustError(
                 f"{source.label} has changed since you trusted it. "
-                f"{review(source, self._workspace)}"
+                f"{how_to_trust(source, self._workspace)}"
             )
         trusted = {tuple(grant) for grant in record["grants"]}
         for rule in rules:
             if rule.level != "deny" and _grant(rule) not in trusted:
                 raise TrustError(
                     f"{source.label}: {quoted(rule.written)} now leads to {printable(rule.path)}, "
-                    f"which is not what you trusted. {review(source, self._workspace)}"
+                    f"which is not what you trusted. {how_to_trust(source, self._workspace)}"
                 )
         return True
 
@@ -105,34 +105,35 @@ class TrustStore:
         replace_file(f"{real_path(self._folder)}/{name}", json.dumps(record, indent=1).encode())
 
     def revoke(self, file: str) -> bool:
-        """Whether there was a record."""
+        """Returns whether there was a record."""
         if not self.has_record(file):
             return False
         fs.unlink(f"{self._folder}/{self._record_name(file)}")
         return True
 
-    def _twins_record(self, source: Source) -> dict[str, Any] | None:
+    def _record_of_other_tree(self, source: Source) -> dict[str, Any] | None:
         """The trust that another work tree of the repository gave to this very content."""
-        disk, top = self._disk, next(iter(tops_above(self._workspace, self._host, self._disk)), "")
-        if not top or not source.file:
+        tops = tops_above(self._workspace, self._host, self._disk)
+        if not tops or not source.file:
             return None
-        inner, file = (
-            self._workspace[len(top) :],
-            disk.resolve_outside(source.file, top)[len(top) :],
-        )
-        for twin in other_work_trees(top, disk):
-            store = TrustStore(twin + inner, self._host, disk)
-            record = store._read(source._replace(file=twin + file))
+        top = tops[0]
+        # The workspace and the file have these same paths below the top of each work tree.
+        workspace = self._workspace[len(top) :]
+        file = self._disk.resolve_outside(source.file, top)[len(top) :]
+        for other in other_work_trees(top, self._disk):
+            store = TrustStore(other + workspace, self._host, self._disk)
+            record = store._read(source._replace(file=other + file))
             if record and record["content"] == fingerprint(source.content):
-                grants = record["grants"]
                 moved = [
-                    (*g[:-1], top + g[-1][len(twin) :]) for g in grants if is_within(g[-1], twin)
+                    (*grant[:-1], top + grant[-1][len(other) :])
+                    for grant in record["grants"]
+                    if is_within(grant[-1], other)
                 ]
-                return {**record, "grants": [*grants, *moved]}
+                return {**record, "grants": [*record["grants"], *moved]}
         return None
 
     def _record_name(self, file: str | None) -> str | None:
-        """None for a file that the agent can neither write nor redirect.
+        """A file that the agent can neither write nor redirect needs no record, and gets None.
 
         Links in the workspace are not followed, so that making one cannot shake off a record.
         """
@@ -201,7 +202,7 @@ def trust_command(source: Source, workspace: str) -> str:
     return " ".join(words)
 
 
-def review(source: Source, workspace: str) -> str:
+def how_to_trust(source: Source, workspace: str) -> str:
     return f"Read it, then run `{trust_command(source, workspace)}`."
 
 
@@ -212,7 +213,10 @@ def first_grant(
     workspace: str,
     earlier: Sequence[Settings],
 ) -> str | None:
-    """Something in an untrusted source that widens the policy as it stands without it."""
+    """Names the first thing that an untrusted source grants, or None if it only tightens.
+
+    `without` is the table without it, and `earlier` are the settings of the sources before it.
+    """
     settings = source.settings
     for name in settings.extends:
         if name not in ("default", "strict"):
@@ -227,13 +231,13 @@ def first_grant(
             or (rule.level == "read" and not takes_write_away)
         ):
             return f"{rule.name} {quoted(rule.written)}"
-    for each in settings.credentials:
-        return f"the credential {quoted(each['env'])}"
+    if settings.credentials:
+        return f"the credential {quoted(settings.credentials[0]['env'])}"
     if settings.display not in (None, "none"):
         return f"ui.display {quoted(str(settings.display))}"
     if settings.checkpoint is False:
         return "changes.checkpoint = false"
-    timeout = next(filter(None, (each.timeout for each in reversed(earlier))), None)
+    timeout = last_value(earlier, "timeout")
     if settings.timeout and timeout and settings.timeout > timeout:
         return "a longer process.timeout"
     limits = {name: value for each in earlier for name, value in each.limits.items()}
@@ -247,7 +251,8 @@ def _first_other_key(settings: Settings) -> str | None:
     """Any value of a key that `first_grant` does not know counts as a grant."""
     from cerco.core.policy.keys import KEYS
 
-    for name, plain in settings.plain.items():
+    if settings.plain:
+        name, plain = next(iter(settings.plain.items()))
         return f"{name} {quoted(str(plain))}"
     for location, key in KEYS.items():
         if location[0] == "credentials" or key.setting in ("plain", *_WEIGHED, *_HARMLESS):

@@ -66,7 +66,7 @@ def as_seen(written: str, rules: RuleTable, disk: Disk) -> str:
 
 
 def links_to_make(perimeter: Perimeter, disk: Disk) -> dict[str, str]:
-    """Those by which programs reach what is shown, each with its target.
+    """The links by which programs reach what is shown, each with its target.
 
     One that leads from the private home to a hidden folder would leave a tool nowhere to write.
     So in its place there are links to whatever is shown in that folder.
@@ -77,7 +77,7 @@ def links_to_make(perimeter: Perimeter, disk: Disk) -> dict[str, str]:
     reachable = {*links, *(rule.path for rule in shown)}
 
     def entries_of(link: str, depth: int) -> dict[str, str] | None:
-        """By their paths below the link. None if it is to stay a link."""
+        """The links that replace this one, by their paths below it. None if it is to stay."""
         folder = disk.resolve(link).path
         if disk.entry(folder).kind != "folder" or not _is_hidden(folder, rules):
             return None
@@ -107,7 +107,10 @@ def _is_hidden(path: str, rules: RuleTable) -> bool:
 
 
 def may_copy(perimeter: Perimeter, path: str, *, is_source: bool) -> bool:
-    """Whether a file of settings may be read for its copy. Only a source may be in a store."""
+    """Whether a file of settings may be read, in order to copy it into the sandbox.
+
+    A `Dotfile`'s own source may lie in a credential store, but a file that it names may not.
+    """
     real, links = Disk().resolve(path)
     if any(map(perimeter.rules.is_writable, (real, *links))):
         return False  # an agent could make it name any other file
@@ -116,8 +119,9 @@ def may_copy(perimeter: Perimeter, path: str, *, is_source: bool) -> bool:
         is_secret = rule.name == "state" or (rule.name == "credentials" and not is_source)
         is_denied = rule.level == "deny" and (rule.name == CEILING or not rule.is_built_in)
         limit = perimeter.ceiling and perimeter.ceiling.file_limit(step)
-        is_capped = limit and limit.level == "deny" and limit.name != "credentials"
-        if is_secret or is_denied or is_capped or any(g.covers(step) for g in perimeter.globs):
+        is_over_ceiling = limit and limit.level == "deny" and limit.name != "credentials"
+        is_matched = any(glob.covers(step) for glob in perimeter.globs)
+        if is_secret or is_denied or is_over_ceiling or is_matched:
             return False
     return True
 
@@ -136,7 +140,8 @@ def may_take(perimeter: Perimeter, path: str) -> bool:
 
 
 def hidden_editables(perimeter: Perimeter, disk: Disk) -> Iterator[str]:
-    """An agent can write the project's environment, so what that names is not shown unasked."""
+    """Warns of each hidden editable install. An agent can write the project's environment, so what
+    that names is not shown unasked."""
     for name in PROJECT_ENVIRONMENTS:
         for written in editable_paths(f"{perimeter.workspace}/{name}", disk):
             path = disk.resolve(written).path

@@ -19,87 +19,103 @@ _SEPARATORS = frozenset(" ,;:|\uff0c\u3001\n\t")
 
 
 class WrittenRules(NamedTuple):
+    """One source's file rules and sockets, with their paths resolved."""
+
     source: Source
     rules: list[Rule]
-    globs: list[Glob]
+    globs: list[Glob]  # under `deny`
     # Of `rules`, those written as `folder/**`: they need no walk, yet beat every grant.
     whole_folders: list[Rule]
     read_globs: list[Glob]
 
 
 def resolve_written(source: Source, workspace: str, home: str, disk: Disk) -> WrittenRules:
-    found, workspace = WrittenRules(source, [], [], [], []), source.folder or workspace
+    settings = source.settings
+    resolver = _Resolver(source, source.folder or workspace, home, disk)
+    for key in ("write", "read", "deny"):
+        refuse_lists(source, f"files.{key}", getattr(settings, key), resolver.exists)
+    refuse_lists(source, SOCKETS, settings.sockets, resolver.exists)
+    for written in settings.write:
+        resolver.add_write(written)
+    for written in settings.read:
+        resolver.add_read(written)
+    for written in settings.sockets:
+        resolver.add_socket(written)
+    for written in settings.deny:
+        resolver.add_deny(written)
+    return resolver.found
 
-    def locate(path: str) -> list[Resolved]:
+
+class _Resolver:
+    """Collects one source's rules in `found`. A relative path starts at `folder`."""
+
+    def __init__(self, source: Source, folder: str, home: str, disk: Disk) -> None:
+        self.found = WrittenRules(source, rules=[], globs=[], whole_folders=[], read_globs=[])
+        self._label, self._folder, self._home, self._disk = source.label, folder, home, disk
+
+    def add_write(self, written: str) -> None:
+        self._add("write", written, self._locate(written)[0])
+
+    def add_read(self, written: str) -> None:
+        is_glob = "*" in written or "?" in written.removeprefix("\\\\?")
+        # A flag or an approval may name a file that has a wildcard in its name.
+        if not is_glob or (self.found.source.file is None and self.exists(written)):
+            self._add("read", written, self._locate(written)[0])
+        if not is_glob:
+            return
+        for _, base, parts in self._patterns(written, "use"):
+            for place in self._locate(base):
+                glob = Glob(place.path, parts, self._label, written, "files.read")
+                self.found.read_globs.append(glob)
+
+    def add_socket(self, written: str) -> None:
+        path, links = self._locate(written)[0]
+        if self._disk.entry(path).kind in ("folder", "file"):
+            raise PolicyError(
+                f"{self._label}: network.sockets has {quoted(written)}, which is not a socket. "
+                "Name the socket itself."
+            )
+        self.found.rules.append(Rule(path, "read", SOCKETS, self._label, written, links))
+
+    def add_deny(self, written: str) -> None:
+        for pattern, base, parts in self._patterns(written, "deny"):
+            for place in self._locate(base):
+                if parts:
+                    self.found.globs.append(Glob(place.path, parts, self._label, written))
+                    continue
+                self._add("deny", written, place)
+                if globs.names_contents(pattern):
+                    self.found.whole_folders.append(self.found.rules[-1])
+        # Brackets and braces also occur in real names, such as app/[id].
+        if "[" in written or "{" in written:
+            for place in self._locate(written):
+                if self._disk.entry(place.path).exists:
+                    self._add("deny", written, place)
+
+    def exists(self, path: str) -> bool:
+        return any(self._disk.entry(place.path).exists for place in self._locate(path))
+
+    def _add(self, level: Level, written: str, place: Resolved) -> None:
+        rule = Rule(place.path, level, f"files.{level}", self._label, written, place.links)
+        self.found.rules.append(rule)
+
+    def _patterns(self, written: str, verb: str) -> list[tuple[str, str, tuple[str, ...]]]:
+        """Each alternative in a glob, with the folder that it starts in and its other parts."""
+        try:
+            return [(each, *globs.split(each)) for each in map(typed, globs.alternatives(written))]
+        except ValueError as error:
+            raise PolicyError(f"{self._label}: cannot {verb} {quoted(written)}: {error}.") from None
+
+    def _locate(self, path: str) -> list[Resolved]:
         try:
             path = typed(native(path))
         except ValueError as error:
-            raise PolicyError(f"{source.label}: cannot use {quoted(path)}: {error}.") from None
+            raise PolicyError(f"{self._label}: cannot use {quoted(path)}: {error}.") from None
         if path.startswith("/") and path != "/":
-            path = fs.path.join(workspace, path)  # on Windows, it may lack a drive
+            path = fs.path.join(self._folder, path)  # on Windows, it may lack a drive
         if path == "~" or path.startswith("~/"):
-            return _spellings(home, path[2:], disk)
-        return _spellings("" if path.startswith("/") else workspace, path, disk)
-
-    def add(level: Level, written: str, place: Resolved) -> None:
-        rule = Rule(place.path, level, f"files.{level}", source.label, written, place.links)
-        found.rules.append(rule)
-
-    def exists(path: str) -> bool:
-        return any(disk.entry(place.path).exists for place in locate(path))
-
-    for key in ("write", "read", "deny"):
-        refuse_lists(source, f"files.{key}", getattr(source.settings, key), exists)
-    refuse_lists(source, SOCKETS, source.settings.sockets, exists)
-    for written in source.settings.write:
-        add("write", written, locate(written)[0])
-    for written in source.settings.read:
-        is_glob = "*" in written or "?" in written.removeprefix("\\\\?")
-        # A flag or an approval may name a file that has a wildcard in its name.
-        if not is_glob or (source.file is None and exists(written)):
-            add("read", written, locate(written)[0])
-        if is_glob:
-            for base, parts in _patterns(source, written):
-                found.read_globs.extend(
-                    Glob(place.path, parts, source.label, written, "files.read")
-                    for place in locate(base)
-                )
-    for written in source.settings.sockets:
-        path, links = locate(written)[0]
-        if disk.entry(path).kind in ("folder", "file"):
-            raise PolicyError(
-                f"{source.label}: network.sockets has {quoted(written)}, which is not a socket. "
-                "Name the socket itself."
-            )
-        found.rules.append(Rule(path, "read", SOCKETS, source.label, written, links))
-    for written in source.settings.deny:
-        try:
-            patterns = [
-                (each, *globs.split(each)) for each in map(typed, globs.alternatives(written))
-            ]
-        except ValueError as error:
-            raise PolicyError(f"{source.label}: cannot deny {quoted(written)}: {error}.") from None
-        for pattern, base, parts in patterns:
-            for place in locate(base):
-                if parts:
-                    found.globs.append(Glob(place.path, parts, source.label, written))
-                else:
-                    add("deny", written, place)
-                    if globs.names_contents(pattern):
-                        found.whole_folders.append(found.rules[-1])
-        # Brackets and braces also occur in real names, such as app/[id].
-        if any(char in written for char in "[{"):
-            for place in locate(written):
-                if disk.entry(place.path).exists:
-                    add("deny", written, place)
-    return found
-
-
-def _patterns(source: Source, written: str) -> list[tuple[str, tuple[str, ...]]]:
-    try:
-        return [globs.split(typed(each)) for each in globs.alternatives(written)]
-    except ValueError as error:
-        raise PolicyError(f"{source.label}: cannot use {quoted(written)}: {error}.") from None
+            return _spellings(self._home, path[2:], self._disk)
+        return _spellings("" if path.startswith("/") else self._folder, path, self._disk)
 
 
 def refuse_lists(

@@ -32,7 +32,7 @@ from cerco.errors import PolicyError
 Cuts = list[tuple[str, str]]  # each grant, with what became of it
 
 
-def cap_network(
+def cut_network(
     perimeter: Perimeter,
     file: CeilingFile,
     sources: Sequence[Source],
@@ -41,9 +41,8 @@ def cap_network(
     disk: Disk,
 ) -> Perimeter:
     label = file.source.label
-    ceiling = written_network([file.source], possible_credentials(file.source))._replace(
-        source=label
-    )
+    ceiling = written_network([file.source], possible_credentials(file.source))
+    ceiling = ceiling._replace(source=label)
     for name in file.source.settings.registries:
         from cerco.core.policy.loader.registries import find_registry
 
@@ -53,10 +52,11 @@ def cap_network(
             ceiling = ceiling._replace(allow=(*ceiling.allow, *found))
     limits_hosts = "network" in file.named
     cuts: Cuts = []
-    if (network := perimeter.network) is not None:
-        network = _cap_credentials(network, ceiling, cuts)
+    network = perimeter.network
+    if network is not None:
+        network = _cut_credentials(network, ceiling, cuts)
         if limits_hosts:
-            network = _cap_hosts(network, ceiling, cuts)
+            network = _cut_hosts(network, ceiling, cuts)
     warnings = (cut_warning(grant, label, outcome) for grant, outcome in cuts)
     return perimeter._replace(
         network=network,
@@ -65,7 +65,7 @@ def cap_network(
     )
 
 
-def _cap_hosts(network: Network, ceiling: Network, cuts: Cuts) -> Network:
+def _cut_hosts(network: Network, ceiling: Network, cuts: Cuts) -> Network:
     allow = []
     for rule in network.allow:
         grant = f"{rule.name} {quoted(rule.written)} ({rule.source})"
@@ -84,7 +84,7 @@ def _cap_hosts(network: Network, ceiling: Network, cuts: Cuts) -> Network:
 
 
 def _fits(rule: HostRule, port: int, network: Network, ceiling: Network) -> bool | None:
-    """None if only some of the rule's hosts may."""
+    """Whether the ceiling allows the rule's hosts on this port. None if it may allow only some."""
     pattern = rule.pattern
     if isinstance(pattern, str) and pattern[0] not in (ANY, "."):
         return refuse_connect(network, ceiling, Endpoint(pattern, port)) is None
@@ -101,7 +101,7 @@ def _includes(wide: HostRule, narrow: HostRule) -> bool:
     return wide.pattern == pattern or (pattern != ANY and wide.covers(pattern))
 
 
-def _cap_credentials(network: Network, ceiling: Network, cuts: Cuts) -> Network:
+def _cut_credentials(network: Network, ceiling: Network, cuts: Cuts) -> Network:
     kept, allow = [], list(network.allow)
     for asked in network.credentials:
         grant = f"the credential {quoted(asked.env)} for {asked.host.written}"

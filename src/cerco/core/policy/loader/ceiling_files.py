@@ -1,5 +1,6 @@
 """The ceiling's file rules: a table of their own, and its intersection with the policy's."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cerco.core.host.disk import Disk
@@ -15,14 +16,15 @@ from cerco.core.policy.loader.walk import expand
 from cerco.core.policy.loader.written_rules import resolve_written
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.presets import in_force
-from cerco.core.policy.rules import CEILING, SOCKETS, Level, Rule, RuleTable
+from cerco.core.policy.rules import CEILING, SOCKETS, Level, Rule, RuleTable, strictness
 from cerco.errors import PolicyError
 
-_STRICTNESS = {"write": 0, "read": 1, "private": 2, "deny": 3}
 _OUTCOMES = {"read": "it is read-only", "private": "it stays private", "deny": "it is hidden"}
 
 
 class OwnRules(NamedTuple):
+    """The file rules that the ceiling's own file holds, with their paths resolved."""
+
     rules: list[Rule]
     doubtful: list[Rule]  # grants through a link that an agent could have aimed
     globs: list[Glob]
@@ -41,7 +43,7 @@ def resolve_own(file: CeilingFile, perimeter: Perimeter, host: Host, disk: Disk)
     writable = [perimeter.workspace, *(rule.path for rule in rules if rule.level == "write")]
 
     def is_movable(link: str) -> bool:
-        """In this run or in an earlier one, whose workspace could have been any of the user's."""
+        """Whether an agent could replace it in this run, or could have in any other workspace."""
         if perimeter.rules.is_writable(link) or any(is_within(link, top) for top in writable):
             return True
         return not all(map(is_guarded, (link, parent_of(link))))
@@ -55,7 +57,7 @@ def resolve_own(file: CeilingFile, perimeter: Perimeter, host: Host, disk: Disk)
     )
 
 
-def limits(
+def ceiling_table(
     file: CeilingFile,
     own: OwnRules,
     perimeter: Perimeter,
@@ -63,7 +65,7 @@ def limits(
     host: Host,
     disk: Disk,
 ) -> RuleTable | None:
-    """The most that may be done to each path."""
+    """The most that may be done to each path. None if the ceiling does not limit files."""
     if "files" not in file.named:
         return None
     workspace, presets = perimeter.workspace, in_force(set(file.source.settings.extends))
@@ -71,43 +73,19 @@ def limits(
     builder = TableBuilder(workspace, presets, [], layout, host, disk, by_variable=not is_strict)
     elsewhere: Level = "read" if "files.write" in file.named else "write"
     root = Rule("/", "deny", "strict") if is_strict else Rule("/", elsewhere, "default")
+    stores = builder.credential_stores()
+    rules = _fixed_before_relative(root, own.rules, stores, workspace, file.source.label)
 
-    # The user chooses the workspace, so nothing that moves with it may outweigh a fixed rule.
-    by_strictness = sorted(own.rules, key=lambda rule: _STRICTNESS[rule.level])
-    fixed = [rule for rule in by_strictness if typed(rule.written).startswith(("/", "~"))]
-    fixed_table = RuleTable([root, *fixed])
-
-    def under_fixed(rule: Rule) -> Rule:
-        above = fixed_table.governing(rule.path)
-        is_stricter = _STRICTNESS[above.level] > _STRICTNESS[rule.level]
-        return above._replace(path=rule.path) if is_stricter and above is not root else rule
-
-    stores = [
-        store
-        for store in builder.credential_stores()
-        if not is_within(fixed_table.governing(store).path, store)
-    ]
-    if store := next((store for store in stores if is_within(workspace, store)), None):
-        raise PolicyError(
-            f"the workspace lies in {printable(store)}, which holds credentials, and the ceiling, "
-            f"{file.source.label}, does not grant it. Choose another workspace."
-        )
-    moving = [
-        under_fixed(rule)
-        for rule in by_strictness
-        if rule not in fixed
-        and not (rule.is_readable and any(is_within(rule.path, store) for store in stores))
-    ]
-    rules = RuleTable([root, *sorted([*fixed, *moving], key=lambda r: _STRICTNESS[r.level])])
+    # The builder would grant the workspace and its git data, unless they have rules of their own.
     in_workspace = rules.governing(workspace)
     if in_workspace is root:
         in_workspace = Rule(workspace, elsewhere, "workspace")
     rules.put(in_workspace._replace(path=workspace))
     if layout.shared and rules.at(layout.shared) is None:
-        # A linked worktree's git data goes with the workspace.
         above = rules.governing(layout.shared)
         shared = Rule(layout.shared, in_workspace.level, "git")
         rules.put(shared if above is root else above._replace(path=layout.shared))
+
     table = builder.build(rules)
     for rule in own.doubtful:
         if rule.name == "files.read":  # it still takes write away, but shows nothing
@@ -118,7 +96,34 @@ def limits(
     return table
 
 
+def _fixed_before_relative(
+    root: Rule, rules: list[Rule], credential_stores: list[str], workspace: str, label: str
+) -> RuleTable:
+    """The user chooses the workspace, so a rule that is relative to it must not outweigh one with
+    a fixed path, nor open a credential store."""
+    by_strictness = sorted(rules, key=strictness)
+    fixed = [rule for rule in by_strictness if typed(rule.written).startswith(("/", "~"))]
+    fixed_table = RuleTable([root, *fixed])
+    closed = [s for s in credential_stores if not is_within(fixed_table.governing(s).path, s)]
+    for store in closed:
+        if is_within(workspace, store):
+            raise PolicyError(
+                f"the workspace lies in {printable(store)}, which holds credentials, and the "
+                f"ceiling, {label}, does not grant it. Choose another workspace."
+            )
+    relative = []
+    for rule in by_strictness:
+        opens_store = rule.is_readable and any(is_within(rule.path, store) for store in closed)
+        if rule in fixed or opens_store:
+            continue
+        above = fixed_table.governing(rule.path)
+        is_outweighed = above is not root and strictness(above) > strictness(rule)
+        relative.append(above._replace(path=rule.path) if is_outweighed else rule)
+    return RuleTable([root, *sorted([*fixed, *relative], key=strictness)])
+
+
 def intersect(perimeter: Perimeter, ceiling: Ceiling, own: OwnRules, disk: Disk) -> Perimeter:
+    """Gives each path the stricter of the policy's rule and the ceiling's."""
     policy = perimeter.rules
     table = RuleTable([])
     for path in sorted({rule.path for rule in (*policy, *(ceiling.files or ()))}, key=top_down):
@@ -130,19 +135,6 @@ def intersect(perimeter: Perimeter, ceiling: Ceiling, own: OwnRules, disk: Disk)
         matches = expand(own.globs, policy, disk)
         override_grants([rule._replace(name=CEILING) for rule in matches], table)
     hold_locked_folders(table, disk)
-
-    warnings = [
-        f"the ceiling's {rule} grants nothing, because it goes through {rule.links[0]}, a link "
-        "that an agent could have made"
-        for rule in own.doubtful
-        if rule.name != "files.read"
-    ]
-    for rule in policy:
-        is_grant = rule.is_readable and (not rule.is_built_in or rule.name in ("workspace", "git"))
-        if is_grant and (now := table.governing(rule.path)).level != rule.level:
-            grant = f"writing {rule.path} ({rule.name})" if rule.is_built_in else str(rule)
-            outcome = "it is out of reach" if rule.name == SOCKETS else _OUTCOMES[now.level]
-            warnings.append(cut_warning(grant, ceiling.file, outcome))
 
     limiting = (rule for rule in (*own.rules, *own.doubtful, *table) if rule.level != "write")
     links = {
@@ -158,8 +150,24 @@ def intersect(perimeter: Perimeter, ceiling: Ceiling, own: OwnRules, disk: Disk)
         protected_links={link: name for link, name in links.items() if table.is_writable(link)},
         git_roots=tuple(filter(table.is_writable, perimeter.git_roots)),
         sockets=tuple(rule for rule in table if rule.name == SOCKETS),
-        warnings=(*perimeter.warnings, *warnings),
+        warnings=(*perimeter.warnings, *_warnings(policy, table, own, ceiling.file)),
     )
+
+
+def _warnings(asked: RuleTable, given: RuleTable, own: OwnRules, file: str) -> Iterator[str]:
+    for rule in own.doubtful:
+        if rule.name != "files.read":
+            yield (
+                f"the ceiling's {rule} grants nothing, because it goes through {rule.links[0]}, a "
+                "link that an agent could have made"
+            )
+    for rule in asked:
+        is_grant = rule.is_readable and (not rule.is_built_in or rule.name in ("workspace", "git"))
+        level = given.governing(rule.path).level
+        if is_grant and level != rule.level:
+            grant = f"writing {rule.path} ({rule.name})" if rule.is_built_in else str(rule)
+            outcome = "it is out of reach" if rule.name == SOCKETS else _OUTCOMES[level]
+            yield cut_warning(grant, file, outcome)
 
 
 def _stricter(path: str, asked: Rule, ceiling: Ceiling) -> Rule:
@@ -171,7 +179,7 @@ def _stricter(path: str, asked: Rule, ceiling: Ceiling) -> Rule:
         return kept
     if limit.level == "private":
         return limit if asked.is_readable else kept
-    margin = _STRICTNESS[limit.level] - _STRICTNESS[asked.level]
+    margin = strictness(limit) - strictness(asked)
     # A person's own deny can be waived with --accept-weaker, so it does not stand in for this one.
     is_tie = margin == 0 and asked.level == "deny" and not asked.is_built_in
     return ceiling.rule_at(path, limit) if margin > 0 or is_tie else kept

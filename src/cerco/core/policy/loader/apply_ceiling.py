@@ -1,4 +1,7 @@
-"""Cutting a perimeter down to the ceiling, with a warning for each grant that is cut."""
+"""Cuts a perimeter down to the ceiling, with a warning for each grant that is cut.
+
+`process` and `desktop` apply the ceiling to their own keys as they resolve them.
+"""
 
 from collections.abc import Sequence
 
@@ -7,7 +10,7 @@ from cerco.core.host.folders import Host
 from cerco.core.host.text import native, printable, quoted
 from cerco.core.policy.ceiling import Ceiling, cut_warning, reason_for_limit
 from cerco.core.policy.environment import environment
-from cerco.core.policy.loader import cap_files
+from cerco.core.policy.loader import ceiling_files
 from cerco.core.policy.loader.ceiling import CeilingFile
 from cerco.core.policy.loader.git import GitLayout
 from cerco.core.policy.perimeter import Perimeter
@@ -16,7 +19,7 @@ from cerco.core.policy.settings import Settings, Source
 from cerco.errors import PolicyError
 
 
-def cap(
+def apply_ceiling(
     perimeter: Perimeter,
     file: CeilingFile,
     sources: Sequence[Source],
@@ -25,12 +28,12 @@ def cap(
     host: Host,
     disk: Disk,
 ) -> Perimeter:
-    """`as_written` differs from `perimeter` in permissive mode."""
-    own = cap_files.resolve_own(file, as_written, host, disk)
+    """In permissive mode, `as_written` is the perimeter that the policy would give otherwise."""
+    own = ceiling_files.resolve_own(file, as_written, host, disk)
     sockets = frozenset(rule.path for rule in own.rules if rule.name == SOCKETS)
     ceiling = Ceiling(
         file.source.label,
-        cap_files.limits(file, own, perimeter, layout, host, disk),
+        ceiling_files.ceiling_table(file, own, perimeter, layout, host, disk),
         sockets if "network" in file.named else None,
         file.source.settings.timeout,
         file.source.settings.limits,
@@ -38,26 +41,27 @@ def cap(
     perimeter = perimeter._replace(
         ceiling=ceiling, forbidden=file.forbidden, sources=(*perimeter.sources, ceiling.file)
     )
-    perimeter = cap_files.intersect(perimeter, ceiling, own, disk)
-    if not (rule := perimeter.rules.governing(perimeter.workspace)).is_readable:
+    perimeter = ceiling_files.intersect(perimeter, ceiling, own, disk)
+    rule = perimeter.rules.governing(perimeter.workspace)
+    if not rule.is_readable:
         raise PolicyError(
             f"{printable(perimeter.workspace)} cannot be a workspace: "
             f"{printable(reason_for_limit(rule))}. Choose another, or ask your administrator."
         )
     if not file.named.isdisjoint(("network", "credentials")):
-        from cerco.core.policy.loader.cap_network import cap_network
+        from cerco.core.policy.loader.ceiling_network import cut_network
 
-        perimeter = cap_network(perimeter, file, sources, as_written, host, disk)
+        perimeter = cut_network(perimeter, file, sources, as_written, host, disk)
     if "env" in file.named:
-        perimeter = _cap_env(perimeter, file.source, sources, host)
-    perimeter = _cap_timeout(perimeter, ceiling)
+        perimeter = _cut_env(perimeter, file.source, sources, host)
+    perimeter = _cut_timeout(perimeter, ceiling)
     return perimeter._replace(warnings=tuple(dict.fromkeys(map(printable, perimeter.warnings))))
 
 
-def _cap_env(
+def _cut_env(
     perimeter: Perimeter, ceiling: Source, sources: Sequence[Source], host: Host
 ) -> Perimeter:
-    """What the presets pass is not capped: no toolchain works without it."""
+    """What the presets pass is not cut: no toolchain works without it."""
 
     def passed(settings: Settings) -> set[str]:
         only_pass = [Settings(env_pass=settings.env_pass)]
@@ -84,11 +88,11 @@ def _cap_env(
     return perimeter._replace(env=env, warnings=tuple(warnings))
 
 
-def _cap_timeout(perimeter: Perimeter, ceiling: Ceiling) -> Perimeter:
+def _cut_timeout(perimeter: Perimeter, ceiling: Ceiling) -> Perimeter:
     asked, most = perimeter.timeout, ceiling.timeout
     if most is None or (asked is not None and asked <= most):
         return perimeter
     if asked is not None:
         warning = cut_warning(f"a timeout of {asked:g} s", ceiling.file, f"it is {most:g} s")
-        perimeter = perimeter._replace(warnings=(*perimeter.warnings, warning))
+        perimeter = perimeter.with_warnings([warning])
     return perimeter._replace(timeout=most)
