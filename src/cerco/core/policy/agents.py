@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class ApiKey(NamedTuple):
+    """A secret that an agent may have, and the one host to which the proxy sends it."""
+
     env: str
     host: str
     requests: tuple[str, ...]  # those that run a model; not files, billing or other keys
@@ -22,9 +24,8 @@ class CodingAgent(NamedTuple):
     command: str
     folders: str  # the person's own, written as `presets` describes; the first with a value counts
     keys: tuple[ApiKey, ...]  # for each host, the first that is set is used
-    subscription: tuple[
-        ApiKey, ...
-    ] = ()  # one log-in, for each host that it needs; if no key is set
+    # A log-in, with an entry for each host that it needs. It is used if no key is set.
+    subscription: tuple[ApiKey, ...] = ()
     saved_keys: tuple[ApiKey, ...] = ()  # failing that, for each host that has no key yet
     login_command: str = ""
     other_variables: tuple[str, ...] = ()  # in which a policy may give it a key of its own
@@ -36,8 +37,8 @@ class CodingAgent(NamedTuple):
         return {*(key.env for key in self.keys), *self.other_variables}
 
 
-# The same in every run, because Claude Code asks about each key that it has not seen.
 def placeholder_of(variable: str) -> str:
+    """It is the same in every run, because Claude Code asks about each key that is new to it."""
     return f"cerco-placeholder-for-{variable}"
 
 
@@ -135,31 +136,31 @@ AGENTS = {
     "claude-code": CodingAgent(
         "claude",
         "$CLAUDE_CONFIG_DIR ~/.claude",
-        (_CLAUDE, _CLAUDE_SUBSCRIPTION),
-        (_CLAUDE_SUBSCRIPTION._replace(login="claude"),),
+        keys=(_CLAUDE, _CLAUDE_SUBSCRIPTION),
+        subscription=(_CLAUDE_SUBSCRIPTION._replace(login="claude"),),
         login_command="claude auth login",
         other_variables=("ANTHROPIC_AUTH_TOKEN",),
     ),
     "codex": CodingAgent(
         "codex",
         "$CODEX_HOME ~/.codex",
-        (_OPENAI,),
-        (_CHATGPT,),
-        (_OPENAI._replace(login="codex-key"),),
-        "codex login",
+        keys=(_OPENAI,),
+        subscription=(_CHATGPT,),
+        saved_keys=(_OPENAI._replace(login="codex-key"),),
+        login_command="codex login",
         unneeded_hosts=("raw.githubusercontent.com:443",),  # for an announcement
     ),
     "gemini-cli": CodingAgent(
         "gemini",
         "$GEMINI_CLI_HOME/.gemini ~/.gemini",
-        (_GEMINI,),
-        (_CODE_ASSIST, _GOOGLE_ACCOUNT),
+        keys=(_GEMINI,),
+        subscription=(_CODE_ASSIST, _GOOGLE_ACCOUNT),
         login_command="gemini",
     ),
     "opencode": CodingAgent(
         "opencode",
         "$config/opencode",
-        tuple(_OPENCODE.values()),
+        keys=tuple(_OPENCODE.values()),
         saved_keys=tuple(
             # Under the usual name, Claude Code would take the key in place of its subscription.
             key._replace(env=f"CERCO_OPENCODE_{name.upper()}", login=f"opencode-{name}")

@@ -1,4 +1,4 @@
-"""The administrator's ceiling, resolved: the most that may be granted, whatever else says more."""
+"""The administrator's ceiling with its paths resolved, and the words for what it refuses."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class Ceiling(NamedTuple):
         return None
 
     def rule_at(self, path: str, limit: Rule) -> Rule:
-        """A limit as a rule of the perimeter."""
+        """The rule by which a perimeter enforces this limit at `path`."""
         written = limit.written if limit.name in ("files.read", "files.deny") else ""
         links = limit.links if limit.path == path else ()
         return Rule(path, limit.level, CEILING, self.file, written, links)
@@ -53,7 +53,7 @@ def reason_for_limit(rule: Rule) -> str:
 
 
 def refusal_by(rule: Rule) -> Decision:
-    """With no suggestion: nothing that the user can change would help."""
+    """The refusal suggests nothing, since nothing that the user can change would help."""
     return Decision(False, CEILING, rule.source, reason_for_limit(rule))
 
 

@@ -60,11 +60,11 @@ def decide(perimeter: Perimeter, access: Access) -> Decision:
         return _decide_connect(perimeter, access.target)
     decision = _decide_file(perimeter, access)
     if decision.suggestion and perimeter.ceiling:
-        return _within(perimeter.ceiling, decision, access)
+        return _under_ceiling(perimeter.ceiling, decision, access)
     return decision
 
 
-def _within(ceiling: Ceiling, refusal: Decision, access: Access) -> Decision:
+def _under_ceiling(ceiling: Ceiling, refusal: Decision, access: Access) -> Decision:
     """Takes the suggestion back if the ceiling would refuse the access all the same."""
     limit = ceiling.file_limit(access.target)
     if limit is None or _permits(limit, access._replace(on_host=True)):

@@ -65,8 +65,8 @@ class Files(TypedDict, total=False):
     """Paths are relative to the workspace, and ~ is the home folder. The deepest rule wins."""
 
     write: Annotated[Paths, Key("Readable and writable.", checks.grant)]
-    read: Annotated[Paths, Key("Read-only; a glob only takes write away.", checks.reading)]
-    deny: Annotated[Paths, Key("Hidden. May hold globs.", checks.denial)]
+    read: Annotated[Paths, Key("Read-only; a glob only takes write away.", checks.read_entry)]
+    deny: Annotated[Paths, Key("Hidden. May hold globs.", checks.deny_entry)]
 
 
 class Network(TypedDict, total=False):
@@ -118,7 +118,7 @@ class Credential(TypedDict, total=False):
         ]
     ]
     allow: Annotated[
-        Words | None, Key('Such as "GET /repos/**"; default: any.', checks.request_rule)
+        Words | None, Key('Such as "GET /repos/**"; default: any.', network_checks.request_rule)
     ]
     header: Annotated[str | None, Key("Send it in this header.", network_checks.header)]
     username: Annotated[

@@ -59,7 +59,7 @@ def _bytes_in(text: str) -> float:
     return float(number) * float(1000 if ending == "b" else 1024) ** power
 
 
-def parse_cpu(value: str | float) -> float:
+def _parse_cpu(value: str | float) -> float:
     """Cores in a number, or in a percentage of one core. Raises ValueError."""
     try:
         text = str(value).strip()
@@ -73,7 +73,7 @@ def parse_cpu(value: str | float) -> float:
 
 def parse_limit(name: str, value: str | float) -> float:
     if name == "cpu":
-        return parse_cpu(value)
+        return _parse_cpu(value)
     if name == "disk_reserve" and value in (0, "0"):
         return 0
     if name != "processes":

@@ -56,7 +56,7 @@ class Login(NamedTuple):
         return list(filter(None, (token_at(saved, path) for path in (self.access, *others))))
 
     def seconds_left(self, saved: Table) -> float:
-        """Endless if the file does not say."""
+        """The access token's remaining life, which is infinite if the file does not say."""
         if self.renewal and self.renewal.expiry:
             expiry, unit = value_at(saved, self.renewal.expiry), 1000
         else:
@@ -138,7 +138,7 @@ LOGINS = {
 
 
 def read_login(file: str) -> Table:
-    """Empty if it is missing or broken, and on Windows, where the agents' locks are not known."""
+    """A missing or broken file gives {}. So does any on Windows, where the locks are unknown."""
     try:
         saved = json.loads(read_small(file, _LARGEST_FILE))
     except (OSError, ValueError, RecursionError):
@@ -154,7 +154,7 @@ def value_at(table: Table, path: str) -> Any:
 
 
 def token_at(table: Table, path: str) -> str:
-    """Empty unless it is a word that a header can carry."""
+    """The value at `path` if a header can carry it, and otherwise an empty string."""
     value = value_at(table, path)
     return value if isinstance(value, str) and re.fullmatch(r"[!-~]+", value) else ""
 

@@ -32,38 +32,20 @@ class Policy:
             plain = msgspec.to_builtins(sections, enc_hook=os.fspath, builtin_types=_BYTES)
         except (TypeError, ValueError, RecursionError) as error:
             raise PolicyError(f"Policy(): {error}. Use strings, lists and dicts.") from None
-        self._adopt(plain, Source("the Policy object", Settings()), lambda _: "Policy()")
+        source = Source("the Policy object", Settings())
+        self._document = _validated(plain, source, lambda _: "Policy()")
+        self._source = _with_settings(source, self._document)
 
     @classmethod
     def load(cls, path: "str | os.PathLike[str]") -> "Policy":
         """Read a TOML or JSON file. If it lies in a sandbox's workspace, it needs trust."""
         from cerco.core.policy.loader.policy_file import read_policy_file
 
-        return cls._parse(read_policy_file(os.fspath(path)))
-
-    @classmethod
-    def _parse(cls, source: Source) -> "Policy":
-        try:
-            data, locate = parse_document(source.label, source.content)
-        except PolicyError as error:
-            # A syntax error quotes its line, where a secret may have been pasted.
-            raise PolicyError(_PASTED_SECRET.sub(r'\1 ..."', str(error))) from None
+        source = read_policy_file(os.fspath(path))
         policy = cls.__new__(cls)
-        policy._adopt(data, source, locate)
+        policy._document = _document_in(source)
+        policy._source = _with_settings(source, policy._document)
         return policy
-
-    def _adopt(self, data: Any, source: Source, locate: Locator) -> None:
-        try:
-            self._document = validation.validate(data)
-        except validation.InvalidPolicyError as error:
-            if error.credential is None:
-                place = locate(error.key)
-            else:
-                place = _line_in_entry(source, error.key, error.credential) or (
-                    f"{locate(error.key[:1])}, entry {error.credential + 1}"
-                )
-            raise PolicyError(f"{place}: {error}") from None
-        self._source = source._replace(settings=validation.settings_of(self._document))
 
     def to_dict(self) -> dict[str, Any]:
         """The policy as plain data, which `Policy(**data)` accepts."""
@@ -79,6 +61,45 @@ class Policy:
         return f"Policy({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
 
+def source_of(policy: Policy) -> Source:
+    return policy._source
+
+
+def parse(source: Source) -> Source:
+    """A file's source, with the settings that its content holds."""
+    return _with_settings(source, _document_in(source))
+
+
+def adopt(data: Any, source: Source, locate: Locator) -> Source:
+    """Like `parse`, for content that `parse_document` has read already."""
+    return _with_settings(source, _validated(data, source, locate))
+
+
+def _with_settings(source: Source, document: validation.Table) -> Source:
+    return source._replace(settings=validation.settings_of(document))
+
+
+def _document_in(source: Source) -> validation.Table:
+    try:
+        data, locate = parse_document(source.label, source.content)
+    except PolicyError as error:
+        # A syntax error quotes its line, where a secret may have been pasted.
+        raise PolicyError(_PASTED_SECRET.sub(r'\1 ..."', str(error))) from None
+    return _validated(data, source, locate)
+
+
+def _validated(data: Any, source: Source, locate: Locator) -> validation.Table:
+    try:
+        return validation.validate(data)
+    except validation.InvalidPolicyError as error:
+        if error.credential is None:
+            place = locate(error.key)
+        else:
+            entry = f"{locate(error.key[:1])}, entry {error.credential + 1}"
+            place = _line_in_entry(source, error.key, error.credential) or entry
+        raise PolicyError(f"{place}: {error}") from None
+
+
 def _line_in_entry(source: Source, key: Location, entry: int) -> str | None:
     """Where a key stands in one of several [[tables]] of the same name, or else that table."""
     lines = decode(source.label, source.content).split("\n")
@@ -88,19 +109,3 @@ def _line_in_entry(source: Source, key: Location, entry: int) -> str | None:
     start, end = [*starts, len(lines)][entry : entry + 2]
     names = [line.partition("=")[0].strip(" \t\"'") for line in lines[start:end]]
     return f"{source.label}, line {start + 1 + (names.index(key[-1]) if key[-1] in names else 0)}"
-
-
-def source_of(policy: Policy) -> Source:
-    return policy._source
-
-
-def parse(source: Source) -> Source:
-    """A file's source, with the settings that its content holds."""
-    return Policy._parse(source)._source
-
-
-def adopt(data: Any, source: Source, locate: Locator) -> Source:
-    """The same, for content that has been parsed already."""
-    policy = Policy.__new__(Policy)
-    policy._adopt(data, source, locate)
-    return policy._source

@@ -61,7 +61,7 @@ class Credential(NamedTuple):
     requests: tuple[RequestRule, ...] | None  # None for any
     header: str | None
     username: str | None
-    preset: str = ""  # the agent's that brought it
+    preset: str = ""  # the agent's preset that brought it, if one did
     placeholder: str = ""  # by default, a new one in each run
     problem: str = ""  # why it cannot be used; that stops only the agent, and its requests
     login: str = ""  # its kind in `logins.LOGINS`, if the secret is in a file and not in `env`
@@ -151,11 +151,9 @@ def _block(text: str) -> Block:
 
 
 def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
-    """All that can be known before a look-up. `decide_address` judges what the look-up gives."""
+    """Decides before the name is looked up. `decide_address` judges what the look-up gives."""
     host, port = endpoint
-    if network.ceiling is not None and (
-        refusal := refuse_connect(network, network.ceiling, endpoint)
-    ):
+    if network.ceiling and (refusal := refuse_connect(network, network.ceiling, endpoint)):
         return refusal
     if refusal := denial_of(network, host, port):
         return refusal
@@ -164,7 +162,7 @@ def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
     spellings = [host, *fixed] if host == "localhost" else [host]
     rules = [r for r in network.allow if port in r.ports and any(map(r.covers, spellings))]
     if not rules:
-        return Decision(False, "network", BUILT_IN, "no rule allows it", allow_flag(endpoint))
+        return Decision(False, "network", BUILT_IN, "no rule allows it", _allow_flag(endpoint))
     decisions = [decide_address(network, endpoint, address) for address in fixed]
     if decisions and not any(decision.allowed for decision in decisions):
         return decisions[0]
@@ -174,9 +172,8 @@ def decide_connect(network: Network, endpoint: Endpoint) -> Decision:
 def decide_address(network: Network, endpoint: Endpoint, address: Address) -> Decision:
     """Whether an endpoint that a rule allows may lead to this address."""
     host, port = endpoint
-    if network.ceiling is not None and (
-        refusal := refuse_address(network, network.ceiling, endpoint, address)
-    ):
+    ceiling = network.ceiling
+    if ceiling and (refusal := _refuse_address(network, ceiling, endpoint, address)):
         return refusal
     if refusal := denial_of(network, address, port) or denial_of(network, embedded(address), port):
         return refusal
@@ -195,21 +192,21 @@ def decide_address(network: Network, endpoint: Endpoint, address: Address) -> De
                 return rule.decision(allowed=True)
     reason = f"{address} is a {kind} address, which only a rule for that address allows"
     return Decision(
-        False, "network.addresses", BUILT_IN, reason, allow_flag(Endpoint(address, port))
+        False, "network.addresses", BUILT_IN, reason, _allow_flag(Endpoint(address, port))
     )
 
 
 def denial_of(network: Network, host: HostName, port: int) -> Decision | None:
     """A deny rule without a port holds for every port."""
     if network.ceiling is not None and (refusal := denial_of(network.ceiling, host, port)):
-        return as_refusal(refusal, network.ceiling)
+        return _as_refusal(refusal, network.ceiling)
     for rule in network.deny:
         if rule.port in (None, port) and rule.covers(host):
             return rule.decision(allowed=False)
     return None
 
 
-def allow_flag(endpoint: Endpoint) -> str:
+def _allow_flag(endpoint: Endpoint) -> str:
     written = bracketed(endpoint.host) if endpoint.port in WEB_PORTS else str(endpoint)
     return f"--allow-host {shell_word(written)}"
 
@@ -217,13 +214,13 @@ def allow_flag(endpoint: Endpoint) -> str:
 def refuse_connect(network: Network, ceiling: Network, endpoint: Endpoint) -> Decision | None:
     """Judges by the ceiling's own network rules, apart from the policy's."""
     if not (decision := decide_connect(ceiling, endpoint)).allowed:
-        return as_refusal(decision, ceiling)
+        return _as_refusal(decision, ceiling)
     fixed = network.fixed_addresses(endpoint.host)
-    refusals = [refuse_address(network, ceiling, endpoint, address) for address in fixed]
+    refusals = [_refuse_address(network, ceiling, endpoint, address) for address in fixed]
     return refusals[0] if refusals and all(refusals) else None
 
 
-def refuse_address(
+def _refuse_address(
     network: Network, ceiling: Network, endpoint: Endpoint, address: Address
 ) -> Decision | None:
     host, port = endpoint
@@ -231,10 +228,10 @@ def refuse_address(
     # The policy's `hosts` could aim an allowed name anywhere, so that address is judged alone.
     if host in network.hosts and address not in ceiling.fixed_addresses(host):
         decisions.append(decide_connect(ceiling, Endpoint(address, port)))
-    return next((as_refusal(each, ceiling) for each in decisions if not each.allowed), None)
+    return next((_as_refusal(each, ceiling) for each in decisions if not each.allowed), None)
 
 
-def as_refusal(decision: Decision, ceiling: Network) -> Decision:
+def _as_refusal(decision: Decision, ceiling: Network) -> Decision:
     reason = f"the ceiling, {ceiling.source}, does not allow it"
     if decision.rule == "network.deny":
         reason = f"{decision.reason.removesuffix(ceiling.source)}the ceiling, {ceiling.source}"

@@ -67,6 +67,8 @@ def variable(name: str) -> str:
 
 
 def request_rule(text: str) -> str:
+    if re.search(r"[,;]\s*(/|(\*|[A-Za-z]+) +/)", text):
+        raise ValueError('that is several entries in one. Write ["GET /a", "POST /b"]')
     parse_request_rule(text)
     return text
 
@@ -84,5 +86,5 @@ def username(name: str) -> str:
 
 
 def without_login(text: str) -> str:
-    """A mistaken host, fit for a message."""
+    """Hides the login in a host that was written as a URL, so that a message can quote it."""
     return re.sub(r"^(\w+://)?.*@", r"\1...@", text, flags=re.DOTALL)

@@ -8,6 +8,7 @@ import dataclasses
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from dataclasses import MISSING
 from typing import Annotated, Any, Literal
 
 from cerco.core.host.text import did_you_mean, quoted
@@ -135,4 +136,4 @@ def _required(shape: Any) -> list[str]:
     if typing.is_typeddict(shape):
         return sorted(shape.__required_keys__)
     fields = dataclasses.fields(shape)
-    return [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING]
+    return [f.name for f in fields if f.default is MISSING and f.default_factory is MISSING]

@@ -14,7 +14,7 @@ Table = dict[str, Any]
 _MOST_PATTERNS = 1000
 _CREDENTIALS = ("credentials",)
 # A wrong value here is often the secret itself, so it is not repeated.
-_UNSPOKEN = {("credentials", name) for name in ("env", "header", "username")}
+_NEVER_QUOTED = {("credentials", name) for name in ("env", "header", "username")}
 _HOST_KEYS = {("network", "allow"), ("network", "deny"), ("credentials", "host")}
 _GLOB_KEYS = {("files", "deny"), ("files", "read"), ("changes", "exclude")}
 
@@ -22,7 +22,8 @@ _GLOB_KEYS = {("files", "deny"), ("files", "read"), ("changes", "exclude")}
 class InvalidPolicyError(Exception):
     def __init__(self, key: Location, message: str, credential: int | None = None) -> None:
         super().__init__(message)
-        self.key, self.credential = key, credential  # which of them, from 0
+        self.key = key
+        self.credential = credential  # which entry of [[credentials]], from 0
 
 
 def validate(data: Any) -> Table:
@@ -40,7 +41,7 @@ def validate(data: Any) -> Table:
 
 
 def settings_of(policy: Table) -> Settings:
-    """Of a policy that `validate` gave."""
+    """`policy` is in the normal form that `validate` returns."""
     fields: Table = {"limits": {}, "plain": {}}
     for location, key in KEYS.items():
         table = policy.get(location[0], {}) if location[1:] else policy
@@ -134,7 +135,7 @@ def _clean(value: Any, key: Location, credential: int | None) -> Any:
 
 
 def _complaint(key: Location, value: str) -> str:
-    if key in _UNSPOKEN:
+    if key in _NEVER_QUOTED:
         return "is not valid"
     return f"has {quoted(network_checks.without_login(value) if key in _HOST_KEYS else value)}"
 

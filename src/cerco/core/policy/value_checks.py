@@ -1,4 +1,4 @@
-"""The check of each key's values. It returns the normal form, or raises ValueError with the fix."""
+"""Checks on keys' values. Each returns the normal form, or raises ValueError with the fix."""
 
 import re
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 from cerco.core.host.paths import as_written, typed
 from cerco.core.host.text import did_you_mean, quoted
-from cerco.core.policy import globs, lists, network_checks
+from cerco.core.policy import globs, lists
 from cerco.core.policy.limits import parse_size
 from cerco.core.policy.presets import PRESETS
 from cerco.core.policy.settings import DISPLAYS, TERMINAL_GRANTS
@@ -80,11 +80,11 @@ def grant(path: str) -> str:
     return _path(path)
 
 
-def reading(path: str) -> str:
-    return denial(path) if "*" in path or "?" in _with_slashes(path) else _path(path)
+def read_entry(path: str) -> str:
+    return deny_entry(path) if "*" in path or "?" in _with_slashes(path) else _path(path)
 
 
-def denial(path: str) -> str:
+def deny_entry(path: str) -> str:
     path = _path(path)
     lists.check_path(path, None, hides=True)
     for pattern in globs.alternatives(path):
@@ -105,7 +105,7 @@ def assignment(item: tuple[str, str]) -> tuple[str, str]:
 
 
 def parsed_by(parse: Callable[[Any], object]) -> Callable[[Any], Any]:
-    """For a value that stays as it was written, such as "2GiB"."""
+    """Makes a check that keeps the value as it was written, such as "2GiB"."""
 
     def checked(value: Any) -> Any:
         parse(value)
@@ -159,7 +159,7 @@ def screen(size: str) -> str:
 
 
 def exclusion(path: str) -> str:
-    path = denial(path)
+    path = deny_entry(path)
     if typed(path).startswith(("/", "~/")) or path in ("~", ".") or ".." in path.split("/"):
         raise ValueError("write a path inside the workspace, relative to it")
     return path
@@ -172,16 +172,10 @@ def count(number: int) -> int:
 
 
 def word(check: Callable[[str], str]) -> Callable[[str], str]:
-    """For a list whose entries hold no comma or space."""
+    """Makes a check that also refuses several words in one entry."""
 
     def checked(text: str) -> str:
         lists.check_word(text)
         return check(text)
 
     return checked
-
-
-def request_rule(text: str) -> str:
-    if re.search(r"[,;]\s*(/|(\*|[A-Za-z]+) +/)", text):
-        raise ValueError('that is several entries in one. Write ["GET /a", "POST /b"]')
-    return network_checks.request_rule(text)

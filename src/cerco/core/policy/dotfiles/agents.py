@@ -3,7 +3,7 @@
 Each agent has a function here that fills in an `AgentSetup`. Of the person's settings it keeps only
 those that an allowlist names, and that hold no secret. `agent_files` writes the result, and
 keeps what the agent has changed inside. To give an agent one more setting or file, call
-`Setup.set` or add to `Setup.files` in its function.
+`AgentSetup.set` or add to `AgentSetup.files` in its function.
 """
 
 import base64
@@ -22,7 +22,7 @@ from cerco.core.host.text import decoded
 from cerco.core.judge.editors import read_jsonc
 from cerco.core.policy.agents import AGENTS, placeholder_of
 from cerco.core.policy.dotfiles import secrets
-from cerco.core.policy.dotfiles.copying import Table, is_listed, parse_toml, parse_yaml
+from cerco.core.policy.dotfiles.copying import Table, is_listed, parse_toml, parse_yaml, table_of
 from cerco.core.policy.loader.view import may_take
 from cerco.core.policy.logins import claims_of, read_login, token_at
 from cerco.core.policy.perimeter import Perimeter
@@ -39,6 +39,9 @@ _NEVER_COPIED = re.compile(
     r"|(.*(credential|secret|token|cookie|service.?account).*|auth|keys?)(\.(json|ya?ml|txt|pickle))"
     r"|credentials?|secrets?|token"
 )
+_SWITCH = re.compile(
+    r"(?i)\d{0,5}|true|false|debug|info|warn(ing)?|error|production|development|[~/][\w./-]*"
+)
 # These only take permissions away, or are prose, so they stay unless a token is plainly in them.
 _LENIENT = """
     permissions.deny permissions.ask tools.exclude permission permission.* developer_instructions
@@ -52,11 +55,13 @@ _SERVER_FIELDS = """
 
 
 class Copied(NamedTuple):
+    """A file whose content is to be taken from the host."""
+
     source: str
 
 
 class AgentSetup:
-    """Paths lie in the private cache, or in the private home if they start with `~/`."""
+    """Collects one agent's files. They go into the private cache, or with `~/` into the home."""
 
     def __init__(self, perimeter: Perimeter, own: str) -> None:
         """`own` is the person's folder for this agent."""
@@ -71,7 +76,7 @@ class AgentSetup:
         self.files[path] = joined(self.files.get(path), settings)
 
     def login_file(self, login: str) -> str:
-        """Empty unless that log-in is in use."""
+        """The file of that log-in; empty unless it is in use."""
         credentials = self.perimeter.network.credentials if self.perimeter.network else ()
         return next((each.login_file for each in credentials if each.login == login), "")
 
@@ -111,12 +116,12 @@ class AgentSetup:
                     name = ".".join(place)[:80]
                     self.notices.append(f"left out {what}your setting {name}: it may hold a secret")
             elif is_listed(place, allowlist, or_above=True):
-                inner = self.harmless(_table(value), allowlist, place)
+                inner = self.harmless(table_of(value), allowlist, place)
                 kept |= {key: inner} if inner else {}
         return kept
 
     def bring(self, target: str, source: str) -> None:
-        """A file, or all that is in a folder. An earlier call for the same path wins."""
+        """Copies a file, or all that is in a folder. An earlier call for the same path wins."""
         if not self._may_bring(source):
             return
         top = self._disk.resolve(source).path
@@ -143,14 +148,14 @@ class AgentSetup:
         )
 
     def bring_own(self, names: str) -> None:
-        """These entries of the agent's folder, and the instructions and scripts at its top."""
+        """Copies these entries of the agent's folder, and the texts and scripts at its top."""
         loose = (n for n in self._disk.names(self.own) if n.endswith((".md", ".sh", ".py", ".js")))
         for name in (*names.split(), *loose):
             if not _NEVER_COPIED.fullmatch(name):
                 self.bring(f"{self.folder}/{name}", f"{self.own}/{name}")
 
     def bring_imports(self, name: str) -> list[str]:
-        """The texts that this file of instructions takes in with `@PATH`, and those that they do.
+        """Copies the texts that this file of instructions imports with `@PATH`, at any depth.
 
         Returns the ones outside the agent's folder, which have no place of their own inside.
         """
@@ -183,20 +188,20 @@ class AgentSetup:
     def servers(self, table: Table, key: str) -> Table:
         """The MCP servers under `key` that can work inside with no secret."""
         kept = {}
-        for name, server in _table(table.get(key)).items():
-            if problem := self._keeps_out(_table(server)):
+        for name, server in table_of(table.get(key)).items():
+            if problem := self._reason_to_keep_out(table_of(server)):
                 self.notices.append(f'the MCP server "{name[:60]}" stays outside: {problem}')
-            elif _table(server):
+            elif table_of(server):
                 fields = f"{_SERVER_FIELDS} env environment"
                 kept[name] = {k: v for k, v in server.items() if is_listed([k], fields)}
         return {key: kept} if kept else {}
 
-    def _keeps_out(self, server: Table) -> str:
+    def _reason_to_keep_out(self, server: Table) -> str:
         from cerco.core.policy.addresses import parse_endpoint
         from cerco.core.policy.network import decide_connect
 
         plain = {k: v for k, v in server.items() if is_listed([k], _SERVER_FIELDS)}
-        variables = {**_table(server.get("env")), **_table(server.get("environment"))}
+        variables = {**table_of(server.get("env")), **table_of(server.get("environment"))}
         others = (v for k, v in server.items() if k not in (*plain, "env", "environment"))
         if any(others) or _holds_secret(plain) or not all(map(_is_switch, variables.items())):
             return "its settings may hold a secret"
@@ -246,10 +251,6 @@ def parse_json(text: str) -> Any:
         return read_jsonc(text.encode(errors="replace"))
 
 
-def _table(value: object) -> Table:
-    return value if isinstance(value, dict) else {}
-
-
 def _words(value: object) -> Iterator[tuple[bool, str]]:
     """Each key and each plain value, with whether it is a key."""
     pending = [(value, 0)]
@@ -271,8 +272,10 @@ def _words(value: object) -> Iterator[tuple[bool, str]]:
 
 def _holds_secret(value: object, is_lenient: bool = False) -> bool:
     words = list(_words(value))
-    keys, values = (" ".join(w for is_key, w in words if is_key == kind) for kind in (True, False))
-    if secrets.redacted(text := f"{keys} {values}") != text:
+    keys = " ".join(word for is_key, word in words if is_key)
+    values = " ".join(word for is_key, word in words if not is_key)
+    text = f"{keys} {values}"
+    if secrets.redacted(text) != text:
         return True
     has_secret_field = re.search(r"(?i)(api_?key|secret|password|headers|\btoken)\b", keys)
     if is_lenient:
@@ -283,13 +286,8 @@ def _holds_secret(value: object, is_lenient: bool = False) -> bool:
 def _is_switch(variable: tuple[str, object]) -> bool:
     """Whether a server's variable is a number, a path or a well-known word."""
     name, value = variable
-    words = (
-        r"(?i)\d{0,5}|true|false|debug|info|warn(ing)?|error|production|development|[~/][\w./-]*"
-    )
     is_named_secret = re.search(r"(?i)key|token|pass|pw|pin|secret|auth|cred", name)
-    return (
-        not is_named_secret and not _holds_secret(value) and bool(re.fullmatch(words, f"{value}"))
-    )
+    return not is_named_secret and not _holds_secret(value) and bool(_SWITCH.fullmatch(f"{value}"))
 
 
 # What each agent needs to start in a sandbox. Earlier versions of Cerco wrote just these.
@@ -348,13 +346,13 @@ def _claude_code(setup: AgentSetup) -> None:
     state = setup.read(f"{own if is_moved else parent_of(own)}/.claude.json", parse_json)
     kept = setup.harmless(state, _OF_CLAUDES_STATE) | setup.servers(state, "mcpServers")
     workspace = setup.perimeter.workspace
-    project = _table(_table(state.get("projects")).get(workspace))
+    project = table_of(table_of(state.get("projects")).get(workspace))
     answers = setup.harmless(project, "hasTrustDialogAccepted allowedTools *McpjsonServers")
     if answers := answers | setup.servers(project, "mcpServers"):
         kept["projects"] = {workspace: answers}
     setup.set("claude-code/.claude.json", kept)
     setup.bring_own("rules skills commands agents output-styles hooks scripts keybindings.json")
-    _bring_plugins(setup, _table(settings.get("enabledPlugins")))
+    _bring_plugins(setup, table_of(settings.get("enabledPlugins")))
     # It would read these where they lie, which is hidden. It reads all that is in `rules`.
     home, rules = setup.perimeter.home, setup.perimeter.rules
     above = [f"{each}/CLAUDE.md" for each in ancestors(workspace) if is_within(each, home)]
@@ -367,12 +365,12 @@ def _bring_plugins(setup: AgentSetup, enabled: Table) -> None:
     """Claude Code takes a folder in `skills` for a plugin, if it has a manifest. A plugin's hooks
     and servers stay outside, since they need its libraries, and often a log-in."""
     listing = setup.read(f"{setup.own}/plugins/installed_plugins.json", parse_json)
-    for identifier, copies in _table(listing.get("plugins")).items():
+    for identifier, copies in table_of(listing.get("plugins")).items():
         name = identifier.partition("@")[0]
         target = f"claude-code/skills/{name}"
         if enabled.get(identifier) is not True or not re.fullmatch(r"\w[\w.-]{0,99}", name):
             continue
-        copies = map(_table, copies if isinstance(copies, list) else [copies])
+        copies = map(table_of, copies if isinstance(copies, list) else [copies])
         source = next((c.get("installPath") for c in copies if c.get("scope", "user") == "user"), 0)
         is_taken = any(is_within(path, target) for path in setup.files)
         if is_taken or not isinstance(source, str) or not is_within(source, setup.own):
@@ -396,11 +394,11 @@ def _codex(setup: AgentSetup) -> None:
     setup.folder, config = "codex", "codex/config.toml"
     own = setup.read(f"{setup.own}/config.toml", parse_toml)
     models = "model review_model" if own.get("model_provider", "openai") == "openai" else ""
-    setup.set(
-        config, setup.harmless(own, f"{_OF_CODEX} {models}") | setup.servers(own, "mcp_servers")
-    )
+    kept = setup.harmless(own, f"{_OF_CODEX} {models}") | setup.servers(own, "mcp_servers")
+    setup.set(config, kept)
     workspace = setup.perimeter.workspace
-    if trust := setup.harmless(_table(_table(own.get("projects")).get(workspace)), "trust_level"):
+    project = table_of(table_of(own.get("projects")).get(workspace))
+    if trust := setup.harmless(project, "trust_level"):
         setup.set(config, {"projects": {workspace: trust}})
     # A login shell sets PATH anew, which loses `cerco` and the person's toolchains.
     setup.set(config, {"allow_login_shell": False})
@@ -420,7 +418,7 @@ def _chatgpt_stand_in(saved: Table) -> bytes:
     section = "https://api.openai.com/auth"
     real = claims_of(token_at(saved, "tokens.id_token"))
     names = "chatgpt_plan_type chatgpt_account_id chatgpt_user_id chatgpt_account_is_fedramp"
-    account = {k: v for k, v in _table(real.get(section)).items() if k in names.split()}
+    account = {k: v for k, v in table_of(real.get(section)).items() if k in names.split()}
     claims = json.dumps({"email": real.get("email"), section: account}).encode()
     tokens = {
         "id_token": f"e30.{base64.urlsafe_b64encode(claims).decode().rstrip('=')}.unsigned",
@@ -442,18 +440,14 @@ _OF_GEMINI = """
 
 def _gemini_cli(setup: AgentSetup) -> None:
     setup.folder = "gemini-cli/.gemini"
-    settings, own = (
-        f"{setup.folder}/settings.json",
-        setup.read(f"{setup.own}/settings.json", parse_json),
-    )
+    settings = f"{setup.folder}/settings.json"
+    own = setup.read(f"{setup.own}/settings.json", parse_json)
     setup.set(settings, setup.harmless(own, _OF_GEMINI) | setup.servers(own, "mcpServers"))
-    trusted = {
-        path: level
-        for path, level in setup.read(f"{setup.own}/trustedFolders.json", parse_json).items()
-        if is_within(
-            setup.perimeter.workspace, parent_of(path) if level == "TRUST_PARENT" else path
-        )
-    }
+    trusted = {}
+    for path, level in setup.read(f"{setup.own}/trustedFolders.json", parse_json).items():
+        folder = parent_of(path) if level == "TRUST_PARENT" else path
+        if is_within(setup.perimeter.workspace, folder):
+            trusted[path] = level
     if trusted:
         setup.set(f"{setup.folder}/trustedFolders.json", trusted)
     setup.bring_own("skills commands agents policies hooks keybindings.json")
@@ -478,9 +472,8 @@ _OF_OPENCODE = """
 
 def _opencode(setup: AgentSetup) -> None:
     home, own = setup.perimeter.home, setup.own
-    setup.folder = folder = "~" + (
-        own[len(home) :] if is_within(own, home) else "/.config/opencode"
-    )
+    folder = "~" + own[len(home) :] if is_within(own, home) else "~/.config/opencode"
+    setup.folder = folder
     # Without "$schema" it would rewrite the file.
     settings = {"$schema": "https://opencode.ai/config.json", "share": "disabled"}
     setup.set(f"{folder}/opencode.json", settings)
@@ -488,9 +481,8 @@ def _opencode(setup: AgentSetup) -> None:
         table = setup.read(f"{own}/{name}", parse_json)
         kept = setup.harmless(table, _OF_OPENCODE) | setup.servers(table, "mcp")
         setup.set(f"{folder}/opencode.json", kept)
-    if looks := setup.harmless(
-        setup.read(f"{own}/tui.json", parse_json), "theme keybinds.* scroll* diff*"
-    ):
+    tui = setup.read(f"{own}/tui.json", parse_json)
+    if looks := setup.harmless(tui, "theme keybinds.* scroll* diff*"):
         setup.set(f"{folder}/tui.json", looks)
     for key in AGENTS["opencode"].saved_keys:
         if setup.login_file(key.login):

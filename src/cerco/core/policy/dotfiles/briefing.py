@@ -46,7 +46,7 @@ def add_to(setup: AgentSetup, preset: str) -> None:
     _WAYS[preset](setup)
 
 
-def text_for(perimeter: Perimeter, advice: str = _FOR_AN_AGENT) -> str:
+def _text_for(perimeter: Perimeter, advice: str = _FOR_AN_AGENT) -> str:
     """It names what is granted, and never what is hidden."""
     rules = [rule for rule in perimeter.rules if not rule.is_built_in]
     workspace = [perimeter.workspace] if perimeter.rules.is_writable(perimeter.workspace) else []
@@ -64,7 +64,7 @@ def text_for(perimeter: Perimeter, advice: str = _FOR_AN_AGENT) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    """As code, in which Claude Code and Gemini CLI do not take an @ for a file to import."""
+    """Names are set as code, or Claude Code and Gemini CLI would take an @ for an import."""
     shown = [f"`{printable(name).replace('`', '?')}`" for name in dict.fromkeys(names)]
     rest = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
     return ", ".join(shown[:_MOST_LISTED]) + rest
@@ -77,7 +77,7 @@ def _running(command: str, timeout: int, matcher: str = "") -> list[Table]:
 
 
 def _claude_code(setup: AgentSetup) -> None:
-    setup.files[f"{setup.folder}/rules/cerco.md"] = text_for(setup.perimeter).encode()
+    setup.files[f"{setup.folder}/rules/cerco.md"] = _text_for(setup.perimeter).encode()
     # Asking grants nothing, and the person should not have to allow the question too.
     allowed = ["Bash(cerco why:*)", "Bash(cerco request:*)"]
     setup.set(CLAUDE_SETTINGS, {"permissions": {"allow": allowed}})
@@ -96,7 +96,7 @@ def _codex(setup: AgentSetup) -> None:
     settings = setup.files[config]
     persons = settings.get("developer_instructions") if isinstance(settings, dict) else None
     texts = [persons] if isinstance(persons, str) else []
-    setup.set(config, {"developer_instructions": "\n\n".join([*texts, text_for(setup.perimeter)])})
+    setup.set(config, {"developer_instructions": "\n\n".join([*texts, _text_for(setup.perimeter)])})
     if _HAS_SHELL:
         groups = _running(_HOOK, _HOOK_SECONDS)
         # The path of the person's folder is replaced by the private one's as it is written.
@@ -115,7 +115,7 @@ def _codex_trust(group: Table) -> Table:
 def _gemini_cli(setup: AgentSetup) -> None:
     """It reads one file of instructions, which is the person's, so a hook gives the lines."""
     if _HAS_SHELL:
-        output = {"hookEventName": "SessionStart", "additionalContext": text_for(setup.perimeter)}
+        output = {"hookEventName": "SessionStart", "additionalContext": _text_for(setup.perimeter)}
         content = json.dumps({"hookSpecificOutput": output}).encode()
         setup.files[f"{setup.folder}/cerco.json"] = content
         milliseconds = _HOOK_SECONDS * 1000
@@ -148,13 +148,13 @@ export const Cerco = async () => ({
 
 def _opencode(setup: AgentSetup) -> None:
     if _HAS_SHELL:
-        plugin = _OPENCODE_PLUGIN % json.dumps(text_for(setup.perimeter))
+        plugin = _OPENCODE_PLUGIN % json.dumps(_text_for(setup.perimeter))
         setup.files[f"{setup.folder}/plugins/cerco.js"] = plugin.encode()
 
 
 def _aider(setup: AgentSetup) -> None:
     """It has no hooks, and its model runs no command."""
-    setup.files["~/.aider.cerco.md"] = text_for(setup.perimeter, _WITHOUT_TOOLS).encode()
+    setup.files["~/.aider.cerco.md"] = _text_for(setup.perimeter, _WITHOUT_TOOLS).encode()
     setup.set("~/.aider.conf.yml", {"read": ["~/.aider.cerco.md"]})
 
 

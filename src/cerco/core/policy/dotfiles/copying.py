@@ -23,12 +23,16 @@ _MOST_VALUES = 1000  # in one list or table; YAML's aliases can make a small fil
 
 
 def parsed(parse: Parser, text: str) -> Table:
-    """Empty for a broken file, which its tool would refuse too."""
+    """A broken file gives an empty table, since its tool would refuse it too."""
     try:
-        data = parse(text)
+        return table_of(parse(text))
     except (ValueError, RecursionError):
         return {}
-    return data if isinstance(data, dict) else {}
+
+
+def table_of(value: object) -> Table:
+    """Any other value, where a table belongs, counts as an empty one."""
+    return value if isinstance(value, dict) else {}
 
 
 def parse_toml(text: str) -> Any:
@@ -106,8 +110,9 @@ class DotfileCopy:
 
     def _allowed_value(self, value: object, allowlist: str, path: tuple[str, ...]) -> Any:
         if isinstance(value, dict):
-            is_wanted = is_listed(path, allowlist, or_above=True)
-            return (is_wanted and self.allowed(value, allowlist, path)) or None
+            if not is_listed(path, allowlist, or_above=True):
+                return None
+            return self.allowed(value, allowlist, path) or None
         if isinstance(value, list):
             flat = (each for each in value[:_MOST_VALUES] if not isinstance(each, list))
             values = [self._allowed_value(each, allowlist, path) for each in flat]

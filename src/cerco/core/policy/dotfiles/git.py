@@ -65,7 +65,7 @@ def git(copy: DotfileCopy) -> None:
         return gitconfig.rewrite("", (), kept).lstrip()
 
     def bring(source: str, path: str, is_config: bool, depth: int) -> str:
-        """Git itself then decides whether the condition of an include holds."""
+        """Copies a named file, and returns its path inside. Git tests an include's condition."""
         path = os.path.join(os.path.dirname(source), path)
         inside = f"{_FOLDER}/{digest(path)[:12]}"
         if inside not in files:
@@ -94,13 +94,14 @@ def _failing_instead(setting: Setting) -> list[Setting]:
         return [setting._replace(value=f"!{_REFUSAL.format('alias')}")]
     if setting.pattern not in _CHECKS or holds_secret(setting.subsection or ""):
         return []
-    required = [setting._replace(key="required", value="true")] * (setting.section == "filter")
-    return [setting._replace(value=_REFUSAL.format("filter or hook")), *required]
+    failing = setting._replace(value=_REFUSAL.format("filter or hook"))
+    required = setting._replace(key="required", value="true")
+    return [failing, required] if setting.section == "filter" else [failing]
 
 
 def _condition(written: str, source: str, home: str) -> str:
-    """Inside, the home may be at another path, no folder is reached through a link, and the copy
-    is never where its source is."""
+    """Gives an include's `gitdir` condition as a real path. Inside, the home may be at another
+    path, no folder is reached through a link, and the copy is never where its source is."""
     kind, _, pattern = written.partition(":")
     starts = {"~/": home, "./": os.path.dirname(os.path.realpath(source))}
     if start := starts.get(pattern[:2]):

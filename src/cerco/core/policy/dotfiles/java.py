@@ -48,7 +48,7 @@ def maven_settings(copy: DotfileCopy) -> str:
 
 
 def parse_xml(text: str) -> Element:
-    """Without namespaces, and empty if it is broken."""
+    """The tags lose their namespaces. A broken file gives an empty element."""
     try:
         root = ElementTree.fromstring(re.sub("[\udc80-\udcff]", "?", text).lstrip())
     except (ElementTree.ParseError, ValueError):

@@ -34,7 +34,7 @@ def parse_npmrc(text: str) -> Table:
 
 
 def parse_yarnrc(text: str) -> Table:
-    """That of Yarn 1."""
+    """Parses the format of Yarn 1."""
     lines = re.findall(r'^"?([^\s"#]+)"?[ \t]+("[^"\n]*"|[^\s#]+)', text, re.M)
     return {key: value.strip('"') for key, value in lines}
 

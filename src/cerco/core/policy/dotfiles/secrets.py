@@ -58,7 +58,7 @@ def redacted(text: str) -> str:
 
 
 def may_hold_secret(text: str) -> bool:
-    """For a command line or an address, where a secret need not look like one."""
+    """A wide test for a command line or an address, where a secret need not look like one."""
     flag = r"(?i)(?<!\w)--?[\w-]{0,40}(key|token|pass|pw|secret|auth|cred)[\w-]{0,40}[ =]"
     variable = r"\b[A-Z_]{0,40}(KEY|PASS|PWD|AUTH)[A-Z_]{0,40}="
     short_flag = r"\bsshpass\b|\b(mysql|mariadb|mongo|redis-cli|login|sqlcmd).{0,200} -[pPa]"

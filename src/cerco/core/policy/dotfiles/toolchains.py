@@ -6,7 +6,14 @@ Cargo's registries, aliases and ways to build are kept. Its `[env]` may hold any
 import re
 
 from cerco.core.host.paths import name_of, parent_of
-from cerco.core.policy.dotfiles.copying import DotfileCopy, Table, as_toml, parse_toml, parsed
+from cerco.core.policy.dotfiles.copying import (
+    DotfileCopy,
+    Table,
+    as_toml,
+    parse_toml,
+    parsed,
+    table_of,
+)
 
 # The flags and profiles are kept because cargo rebuilds everything when they differ.
 _CARGO = """
@@ -47,15 +54,12 @@ def versions(copy: DotfileCopy) -> None:
 def mise(copy: DotfileCopy) -> None:
     """Its record of trusted projects stays outside, and inside there is nothing left to guard."""
     config = copy.table(parse_toml, _MISE)
-    settings = config.get("settings")
-    config["settings"] = (settings if isinstance(settings, dict) else {}) | {
-        "trusted_config_paths": ["/"]
-    }
+    config["settings"] = table_of(config.get("settings")) | {"trusted_config_paths": ["/"]}
     copy.files["config.toml"] = as_toml(config)
 
 
 def go(copy: DotfileCopy) -> None:
-    """What `go env -w` has saved."""
+    """Copies what `go env -w` has saved."""
     settings = copy.table(_parse_go_env, _GO)
     copy.files["env"] = "".join(f"{name}={value}\n" for name, value in settings.items())
 

@@ -15,7 +15,7 @@ from cerco.errors import UsageError
 
 
 def names_a_path(operation: Operation, target: str) -> bool:
-    """As opposed to a host, a stream, or a program to look for on PATH."""
+    """A target may also be a host, a stream, or a program to look for on PATH."""
     if operation == "connect":
         return target.startswith(("/", ".", "~")) and "://" not in target
     is_program = operation == "exec" and "/" not in target and os.sep not in target
@@ -23,8 +23,9 @@ def names_a_path(operation: Operation, target: str) -> bool:
 
 
 def path_from(written: str, perimeter: Perimeter) -> str:
-    """Absolute, with its links still in it. A relative path starts at the workspace."""
-    if (written := given(written)) == "~" or written.startswith("~/"):
+    """The absolute path, with its links unresolved. A relative one starts at the workspace."""
+    written = given(written)
+    if written == "~" or written.startswith("~/"):
         written = perimeter.home + written[1:]
     return fs.path.join(perimeter.workspace, written)
 

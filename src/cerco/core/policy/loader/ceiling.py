@@ -25,7 +25,7 @@ ADMINISTRATOR = 0
 
 class CeilingFile(NamedTuple):
     source: Source
-    # What it names, and so limits, even if empty: sections, and "files.write".
+    # The sections that it has, and the keys under [files]. Each sets a limit even if it is empty.
     named: frozenset[str]
     forbidden: tuple[str, ...]
 
@@ -56,10 +56,10 @@ def is_guarded(path: str) -> bool:
     """Whether only an administrator can change it."""
     if sys.platform == "win32":
         return flaw_of(path) is None
-    return is_administrators(fs.lstat(path))
+    return _is_administrators(fs.lstat(path))
 
 
-def is_administrators(status: os.stat_result) -> bool:
+def _is_administrators(status: os.stat_result) -> bool:
     """On Linux, an ACL that lets others write shows in the group bits."""
     is_shared = bool(status.st_mode & 0o022) and not stat.S_ISLNK(status.st_mode)
     is_sticky = stat.S_ISDIR(status.st_mode) and bool(status.st_mode & stat.S_ISVTX)
@@ -73,7 +73,7 @@ def _check_guarded(path: str, label: str) -> None:
                 f"the ceiling, {label}, cannot be relied on, because {printable(path)} {flaw}. "
                 "Ask your administrator to check it, and to correct that with `icacls`."
             )
-    elif not is_administrators(status := fs.lstat(path)):
+    elif not _is_administrators(status := fs.lstat(path)):
         problem, fix = "can be written by others than root", "chmod go-w"
         if status.st_uid not in (0, ADMINISTRATOR):
             problem, fix = "is not owned by root", "chown -h root"

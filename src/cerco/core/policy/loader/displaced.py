@@ -22,7 +22,7 @@ _LARGEST_RECORD = 64 << 20
 
 
 def note(state_folder: str, path: str, old: bytes | None, new: bytes | None) -> None:
-    """A sandbox replaces `old` with `new`. None stands for no file."""
+    """Records that a sandbox replaces `old` with `new`. None stands for no file."""
     original, left = _read(state_folder, path) or (old, [])
     if original is None:
         return
@@ -42,10 +42,12 @@ def is_noted(state_folder: str, path: str) -> bool:
 
 def in_force(state_folder: str, path: str, on_disk: bytes | None) -> bytes | None:
     """The person's version, if a sandbox is why the disk has another."""
-    if (record := _read(state_folder, path)) is None:
+    record = _read(state_folder, path)
+    if record is None:
         return None
-    if _mark(on_disk) in record[1]:
-        return record[0]
+    original, left = record
+    if _mark(on_disk) in left:
+        return original
     forget(state_folder, path)
     return None
 
@@ -56,6 +58,7 @@ def forget(state_folder: str, path: str) -> None:
 
 
 def _read(state_folder: str, path: str) -> tuple[bytes, list[str]] | None:
+    """The person's version, and a mark for each version that a sandbox has left in its place."""
     try:
         content = read_small(f"{state_folder}/displaced/{digest(path)}", _LARGEST_RECORD)
     except (FileNotFoundError, NotADirectoryError):

@@ -39,7 +39,7 @@ def load_disposable(
     if folder and not perimeter.rules.governing(folder).is_readable:
         rule = perimeter.rules.governing(folder)
         raise PolicyError(f"{printable(str(rule))} hides the image. Keep it in another folder.")
-    for preset in {"git-sign", "git-push"}.intersection(perimeter.presets):
+    if preset := next((name for name in ("git-sign", "git-push") if name in perimeter.presets), ""):
         raise PolicyError(
             f"the {preset} preset acts on the host's repository, which a disposable sandbox never "
             "changes. Remove it, and apply the sandbox's patch instead."

@@ -42,11 +42,12 @@ class _Config(NamedTuple):
 
 
 class GitSettings:
-    """The person's own and their repository's. A conditional include is read too, but marked."""
+    """The person's settings and their repository's. Conditional includes are read, but marked."""
 
     def __init__(self, workspace: str, host: Host, disk: Disk) -> None:
         self._state = disk.resolve(host.state_folder).path
-        tree, top = DiskTree(disk), next(iter(tops_above(workspace, host, disk)), workspace)
+        tree = DiskTree(disk)
+        top = next(iter(tops_above(workspace, host, disk)), workspace)
         self._config = ""
         if folder := git_folder_of(top, disk):
             self._config = disk.resolve(f"{data_of(folder)}/config").path
@@ -67,11 +68,11 @@ class GitSettings:
                     pending.append(_Config(path, is_certain, config.may_apply and holds))
 
     def values(self, *names: str) -> list[str]:
-        """In git's order, in which the last one counts."""
+        """The values of these settings in git's order, in which the last one counts."""
         return [each.value for each, _ in self._settings if each.value and each.name in names]
 
     def value_here(self, name: str) -> str:
-        """The last one that is not meant for repositories in other folders, or else empty."""
+        """The last value that is not meant for repositories in other folders, or else empty."""
         here = (each for each, config in reversed(self._settings) if config.may_apply)
         return next((each.value or "" for each in here if each.name == name), "")
 
@@ -80,7 +81,7 @@ class GitSettings:
         return any(each.name == name and config.is_certain for each, config in self._settings)
 
     def own_remotes(self) -> list[GitRemote]:
-        """Those of `origin`, and any that the person has named under `cerco.push`."""
+        """The addresses of `origin`, and any that the person has named under `cerco.push`."""
         urls, push_urls = map(self._own_addresses, ("remote.origin.url", "remote.origin.pushurl"))
         added = self.values("cerco.push")
         pushed = self._pushed_to(urls, push_urls)
@@ -105,7 +106,7 @@ class GitSettings:
         return [self._rewritten(each, "insteadof") or each for each in push_urls or urls]
 
     def _rewritten(self, url: str, key: str) -> str | None:
-        """By the longest prefix that fits, and the first of those that are as long."""
+        """As in git, the longest prefix that fits is replaced. Of equals, the first is taken."""
         matching = [
             (len(each.value), each.subsection + url[len(each.value) :])
             for each, config in self._settings
@@ -154,7 +155,7 @@ def _remote(url: str) -> GitRemote | None:
 
 
 def over_http(remotes: Sequence[GitRemote]) -> dict[str, GitRemote]:
-    """By the variable that stands for each one's password."""
+    """The remotes that use HTTP, each under the variable that stands for its password."""
     found = (each for each in remotes if each.scheme != "ssh")
     return {f"{LOGIN_VARIABLE}{number}": each for number, each in enumerate(found, 1)}
 
@@ -168,13 +169,6 @@ def push_grants(workspace: str, host: Host, disk: Disk) -> Source:
         name = f"[{remote.host}]" if ":" in remote.host else remote.host
         port = remote.port or (443 if remote.scheme == "https" else 80)
         allow = [each.format(path) for each in requests]
-        credentials.append(
-            {
-                "env": variable,
-                "host": f"{name}:{port}",
-                "allow": allow,
-                "header": None,
-                "username": "",
-            }
-        )
+        entry = {"env": variable, "host": f"{name}:{port}", "allow": allow}
+        credentials.append({**entry, "header": None, "username": ""})
     return Source("the git-push preset", Settings(credentials=credentials))

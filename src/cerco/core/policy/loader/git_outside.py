@@ -51,7 +51,10 @@ _WARNINGS = {
 def judged_by_now(
     missing: list[UsedPath], layout: GitLayout, state_folder: str, disk: Disk
 ) -> list[UsedPath]:
-    """Another sandbox may have written a setting a moment ago, which its guard has yet to hold."""
+    """Leaves out the paths whose settings may not have been judged yet.
+
+    Another sandbox may have written a setting a moment ago, which its guard has yet to hold.
+    """
 
     def changed(path: str) -> int:
         try:
@@ -69,7 +72,8 @@ def judged_by_now(
     if not is_fresh or not disk.names(f"{state_folder}/runs"):
         return missing
     time.sleep(_JUDGING_NS / 1e9)
-    read_at, now = layout.read_at - CLOCK_TICK_NS, Disk()
+    read_at = layout.read_at - CLOCK_TICK_NS
+    now = Disk()
     doubted = {
         folder
         for folder in folders
@@ -129,7 +133,7 @@ def _is_harmless(kind: str, path: str) -> bool:
 
 
 def still_hidden(missing: Sequence[UsedPath], perimeter: Perimeter, disk: Disk) -> Iterator[str]:
-    """A warning for each that git will miss, unless the policy asks for just that."""
+    """A warning for each path that git will miss, unless the policy asks for just that."""
     for each in missing:
         for path in _worth_naming(each, perimeter, disk):
             rule = perimeter.rules.governing(path)
@@ -161,12 +165,13 @@ def _worth_naming(used: UsedPath, perimeter: Perimeter, disk: Disk) -> list[str]
 
 
 def _stores_in(alternates: str, disk: Disk) -> list[str]:
-    """With those that they borrow from in turn. The repository's own comes first."""
+    """The repository's object store, those that it borrows from, and theirs in turn."""
     stores = [alternates.removesuffix("/info/alternates")]
     for store in stores:  # which grows meanwhile
         for line in first_line(f"{store}/info/alternates").splitlines():
             if line and line[0] != "#" and len(stores) < _MOST_STORES:
                 path = disk.resolve(join(store, line)).path
                 is_store = name_of(path) == "objects" and disk.entry(f"{path}/info").exists
-                stores += [path] if is_store and path not in stores else []
+                if is_store and path not in stores:
+                    stores.append(path)
     return stores

@@ -32,7 +32,8 @@ def software_in(top: str, disk: Disk) -> list[str]:
 
     Past a limit of size, only the upper folders are looked into: such a tree is a build's output.
     """
-    folders, mixed = [top], set()
+    folders = [top]
+    mixed = set()  # the folders that also hold something else, and so cannot be shown whole
     kept: dict[str, str] = {}  # each with its folder
     for folder in folders:
         if len(kept) > _MOST_ENTRIES:
@@ -43,7 +44,8 @@ def software_in(top: str, disk: Disk) -> list[str]:
             is_among_programs = folder == top and name_of(top) in ("bin", "sbin")
             if name[0] != "." and (is_folder or _is_software(path, is_among_programs)):
                 kept[path] = folder
-                folders += [path] if is_folder else []
+                if is_folder:
+                    folders.append(path)
             else:
                 mixed.add(folder)
     for folder in reversed(folders[1:]):

@@ -29,7 +29,8 @@ def with_network(
 ) -> Perimeter:
     network = written_network(sources, of_presets)
     by_hand = {native(name) for source in sources for name in source.settings.env_set}
-    for name, source in {n: each for each in sources for n in each.settings.registries}.items():
+    registries = {name: source for source in sources for name in source.settings.registries}
+    for name, source in registries.items():
         from cerco.core.policy.loader.registries import find_registry
 
         registry = find_registry(name, perimeter, sources, host, disk)
@@ -111,7 +112,8 @@ def _check_no_loop(network: Network) -> None:
         # The proxy meets "*" and ranges by listening on that port at every address inside.
         is_range = not isinstance(rule.pattern, str) and rule.pattern.num_addresses > 1
         if is_range or any(map(rule.covers, LOCALHOST)):
-            for port in set(rule.ports).intersection(network.publish):
+            port = next((each for each in rule.ports if each in network.publish), None)
+            if port:
                 raise PolicyError(
                     f"port {port} is published, and {quoted(rule.written)} in {rule.source} also "
                     "takes it inside the sandbox. Keep one of the two."

@@ -14,11 +14,11 @@ _BUBBLEWRAP = ("/usr/bin/bwrap", "/usr/local/bin/bwrap")
 def permissive_table(
     enforced: RuleTable, builder: TableBuilder, environ: Mapping[str, str], disk: Disk
 ) -> RuleTable:
-    """`enforced` is the policy's own table, and `builder` has no `strict`."""
+    """`enforced` is the policy's own table. `builder` is one without the `strict` preset."""
     stores = builder.credential_stores()
     written = [rule for rule in enforced if not rule.is_built_in]
     lifted = [rule.path for rule in written if rule.is_readable and _is_in(rule.path, stores)]
-    # A store is lifted only as far as the policy lifts it, so its rules there stay.
+    # A credential store opens only as far as the policy opens it, so its rules there stay.
     kept = [
         rule
         for rule in written

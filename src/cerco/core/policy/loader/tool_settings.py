@@ -58,8 +58,11 @@ def remembers_login(store: str) -> bool:
 
 
 def harmless_above_workspace(perimeter: Perimeter) -> list[str]:
-    """Cargo and version managers search the folders above the workspace. Without mounts they come
-    upon the person's own files there, and give up if those cannot be read."""
+    """The settings above the workspace that hold no sign of a secret, and so may be granted.
+
+    Cargo and version managers search those folders. Without mounts they come upon the person's own
+    files there, and give up if those cannot be read.
+    """
     above = set(ancestors(perimeter.workspace))
     return [
         path

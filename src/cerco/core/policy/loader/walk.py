@@ -18,7 +18,7 @@ MOST_SECONDS = 30
 # A folder with this many entries, all of them matches, is denied whole: each rule costs a mount.
 COLLAPSE_FROM = 16
 
-_Live = list[tuple[Glob, States]]
+_Live = list[tuple[Glob, States]]  # the globs that may still match in a folder
 
 
 def expand(patterns: Sequence[Glob], table: RuleTable, disk: Disk) -> list[Rule]:

@@ -1,4 +1,4 @@
-"""Which folders may be a workspace."""
+"""Reads the paths that a caller gives, and checks that a folder may be a workspace."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def absolute(path: str) -> str:
 
 
 def resolve_workspace(named: str, host: Host, disk: Disk) -> str:
-    if (named := given(named)) == "~" or named.startswith("~/"):
+    named = given(named)
+    if named == "~" or named.startswith("~/"):
         named = host.folders.home + named[1:]
     workspace = disk.resolve(absolute(named)).path
     if not named or disk.entry(workspace).kind != "folder":

@@ -1,16 +1,20 @@
 """The registries of cargo."""
 
 import contextlib
-import glob
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from cerco.core.host import fs
-from cerco.core.host.paths import as_written, system_path, typed
-from cerco.core.policy.dotfiles.copying import Table
+from cerco.core.host.paths import as_written
+from cerco.core.policy.dotfiles.copying import Table, table_of
 from cerco.core.policy.dotfiles.secrets import without_login
-from cerco.core.policy.loader.registries.registry import Registry, hosts_of, strings_under
+from cerco.core.policy.loader.registries.registry import (
+    Registry,
+    hosts_of,
+    paths_matching,
+    strings_under,
+)
 from cerco.core.policy.loader.registries.user import User
 
 _URL_KEYS = ("index", "registry")
@@ -46,7 +50,7 @@ def find(user: User) -> Registry:
 
 def _cache_files(user: User, home: str, config: Table, tables: Tables) -> dict[str, bytes]:
     copy, text = user.copy("cargo", seen_at="cargo"), _as_toml(tables)
-    if isinstance(path := _as_table(config.get("http")).get("cainfo"), str):
+    if isinstance(path := table_of(config.get("http")).get("cainfo"), str):
         path = copy.certificates(path, fs.path.dirname(home))
         text += f"[http]\ncainfo = {json.dumps(path, ensure_ascii=False)}\n"
     files = {"config.toml": text, **copy.files}
@@ -57,8 +61,8 @@ def _tables(user: User, home: str, config: Table) -> Tables:
     """Where each source and registry is, without tokens."""
     tables: Tables = {}
     for section in ("source", "registries"):
-        for name, table in _as_table(config.get(section)).items():
-            kept = {key: str(text) for key, text in _as_table(table).items() if key in _KEPT_KEYS}
+        for name, table in table_of(config.get(section)).items():
+            kept = {key: str(text) for key, text in table_of(table).items() if key in _KEPT_KEYS}
             for key in kept.keys() & _FOLDER_KEYS:
                 kept[key] = as_written(fs.path.join(fs.path.dirname(home), kept[key]))
             tables[section, name] = kept
@@ -71,15 +75,9 @@ def _tables(user: User, home: str, config: Table) -> Tables:
     return tables
 
 
-def _as_table(value: object) -> Mapping[str, object]:
-    return value if isinstance(value, dict) else {}
-
-
 def _indexes_used_before(user: User, home: str) -> Iterator[tuple[str, list[str]]]:
     """An index names its download URL, and cargo keeps that in a folder called HOST-HASH."""
-    for path in sorted(
-        map(typed, glob.glob(f"{glob.escape(system_path(home))}/registry/index/*/config.json"))
-    ):
+    for path in paths_matching(home, "registry/index/*/config.json"):
         with contextlib.suppress(ValueError):
             downloads = list(strings_under(json.loads(user.read(path)), ("dl",)))
             yield path.split("/")[-2].rpartition("-")[0], downloads

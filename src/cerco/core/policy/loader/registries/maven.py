@@ -5,7 +5,6 @@ the defaults are read from their own jars.
 """
 
 import contextlib
-import glob
 import re
 import ssl
 import warnings
@@ -14,14 +13,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from cerco.core.host import fs
-from cerco.core.host.paths import named_by, parent_of, system_path, typed
+from cerco.core.host.paths import named_by, parent_of, system_path
 from cerco.core.policy.dotfiles.java import (
     maven_settings,
     mirror_script,
     parse_properties,
     parse_xml,
 )
-from cerco.core.policy.loader.registries.registry import Registry, hosts_of
+from cerco.core.policy.loader.registries.registry import Registry, hosts_of, paths_matching
 from cerco.core.policy.loader.registries.user import User
 
 # Each is a jar in the installation's lib folder, the file in it, and what marks the URL there.
@@ -44,7 +43,8 @@ def find(user: User) -> Registry:
     files = {"maven/.m2/settings.xml": settings or "<settings/>"}
 
     gradle_home = user.path("GRADLE_USER_HOME", default=f"{home}/.gradle")
-    scripts = _matches(gradle_home, "init.gradle*") + _matches(gradle_home, "init.d/*.gradle*")
+    scripts = paths_matching(gradle_home, "init.gradle*")
+    scripts += paths_matching(gradle_home, "init.d/*.gradle*")
     for path in scripts:
         script = mirror_script(user.read(path), user.copy("gradle"))
         files[f"gradle{path.removeprefix(gradle_home)}"] = script
@@ -61,8 +61,9 @@ def find(user: User) -> Registry:
 
 
 def _maven_urls(settings: str) -> tuple[list[str], bool]:
-    """With whether a mirror stands in for the default repository."""
-    root, urls, is_mirrored = parse_xml(settings), [], False
+    """The repositories' URLs, and whether a mirror stands in for the default one."""
+    root = parse_xml(settings)
+    urls, is_mirrored = [], False
     for mirror in root.iterfind("mirrors/mirror"):
         if mirror.findtext("blocked") != "true":
             urls.append(mirror.findtext("url", ""))
@@ -72,17 +73,13 @@ def _maven_urls(settings: str) -> tuple[list[str], bool]:
 
 
 def _installations(user: User, program: str, variable: str, of_wrappers: str) -> list[str]:
-    """That on PATH comes first. A package manager may link to it, or keep it below `libexec`."""
+    """The one on PATH is first. A package manager may link to it, or keep it below `libexec`."""
     found = []
     if path := user.program(program):
         prefix = parent_of(parent_of(user.inside(default=path)))
         found += [prefix, f"{prefix}/libexec"]
-    found += [named_by(user.variable(variable)), *_matches(of_wrappers, "*/*/*")]
+    found += [named_by(user.variable(variable)), *paths_matching(of_wrappers, "*/*/*")]
     return [each for each in found if each and fs.path.isdir(f"{each}/lib")]
-
-
-def _matches(folder: str, pattern: str) -> list[str]:
-    return sorted(map(typed, glob.glob(f"{glob.escape(system_path(folder))}/{pattern}")))
 
 
 def _defaults(
@@ -93,7 +90,7 @@ def _defaults(
             url.decode()
             for jars, name, pattern in places
             for folder in ("lib", "lib/plugins")
-            for jar in filter(user.is_safe, _matches(installation, f"{folder}/{jars}"))
+            for jar in filter(user.is_safe, paths_matching(installation, f"{folder}/{jars}"))
             for content in _members(jar, name)
             for url in re.findall(pattern, content)[:1]
         ]
@@ -111,13 +108,11 @@ def _members(jar: str, pattern: str) -> list[bytes]:
 
 
 def _java_roots(user: User, gradle_home: str) -> Iterator[bytes]:
-    """Those of the JDK, and of each trust store that the person's options name."""
+    """The certificates of the JDK, and of each trust store that the person's options name."""
     java = user.program("java")
-    for jdk in (
-        named_by(user.variable("JAVA_HOME")),
-        java and f"{user.inside(default=java)}/../..",
-    ):
-        for folder in ("lib", "jre/lib") if jdk else ():
+    on_path = java and f"{user.inside(default=java)}/../.."
+    for jdk in filter(None, (named_by(user.variable("JAVA_HOME")), on_path)):
+        for folder in ("lib", "jre/lib"):
             path = fs.path.normpath(f"{jdk}/{folder}/security/cacerts")
             yield from _certificates_in(user.read_bytes(path), "changeit")
     variables = ("JAVA_TOOL_OPTIONS", "MAVEN_OPTS", "GRADLE_OPTS")
@@ -126,9 +121,8 @@ def _java_roots(user: User, gradle_home: str) -> Iterator[bytes]:
     options = [_properties_in(text) for text in (*texts, saved.get("org.gradle.jvmargs", ""))]
     options.append({key.removeprefix("systemProp."): value for key, value in saved.items()})
     for each in options:
-        if path := re.sub(
-            r"^\$\{?HOME\b\}?", lambda _: user.folders.home, each.get(_TRUST_STORE, "")
-        ):
+        path = re.sub(r"^\$\{?HOME\b\}?", lambda _: user.folders.home, each.get(_TRUST_STORE, ""))
+        if path:
             password = each.get(f"{_TRUST_STORE}Password", "changeit")
             yield from _certificates_in(user.read_bytes(path), password)
 
@@ -139,7 +133,7 @@ def _properties_in(options: str) -> dict[str, str]:
 
 
 def _certificates_in(store: bytes, password: str) -> list[bytes]:
-    """As PEM. A store may hold keys too, so it is never handed over itself."""
+    """The certificates as PEM. A store may hold keys too, so it is never handed over itself."""
     found = []
     if store.startswith(_JKS_MAGIC):
         for entry in re.finditer(rb"\0\x05X\.509(....)", store, re.DOTALL):

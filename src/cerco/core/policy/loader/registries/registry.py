@@ -1,10 +1,12 @@
 """What is found for one tool, and reading the URLs in its settings."""
 
 import contextlib
+import glob
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from cerco.core.host.paths import system_path, typed
 from cerco.core.policy.addresses import Endpoint, parse_host
 
 
@@ -29,6 +31,10 @@ def hosts_of(urls: Iterable[str]) -> list[str]:
             usual_port = {"http": 80, "https": 443}[parts.scheme]
             hosts.append(str(Endpoint(parse_host(parts.hostname or ""), parts.port or usual_port)))
     return list(dict.fromkeys(hosts))
+
+
+def paths_matching(folder: str, pattern: str) -> list[str]:
+    return sorted(map(typed, glob.glob(f"{glob.escape(system_path(folder))}/{pattern}")))
 
 
 def strings_under(data: object, keys: tuple[str, ...], *, is_wanted: bool = False) -> Iterator[str]:

@@ -30,6 +30,8 @@ _PATIENCE_SECONDS = 30
 
 
 class User:
+    """The person's variables, files and programs on the host, as a registry's finder sees them."""
+
     def __init__(
         self, perimeter: Perimeter, sources: Sequence[Source], host: Host, disk: Disk
     ) -> None:
@@ -47,7 +49,9 @@ class User:
         ]
 
     def is_safe(self, path: str) -> bool:
-        if not (path := named_by(path)):
+        """Whether the path is absolute, and no agent could have written or redirected it."""
+        path = named_by(path)
+        if not path:
             return False
         real, links = self._disk.resolve(path)
         return not any(map(self._is_in_reach, (real, *links)))
@@ -79,18 +83,18 @@ class User:
         return b""
 
     def read(self, path: str) -> str:
-        return decoded(self.read_bytes(path) or b"", "replace")
+        return decoded(self.read_bytes(path), "replace")
 
     def toml(self, path: str) -> Table:
         return parsed(parse_toml, self.read(path))
 
     def copy(self, kind: str, *sources: str, seen_at: str = "") -> DotfileCopy:
-        """For settings that go to the private cache."""
+        """Starts a copy of a tool's settings that is to go into the private cache."""
         dotfile = Dotfile(kind, sources, is_for_registry=True)
         return DotfileCopy(dotfile, self.folders.home, seen_at, self.read_bytes)
 
     def program(self, name: str) -> str:
-        """Its path; empty if there is none that is safe to run."""
+        """The program's path; empty if there is none that is safe to run."""
         files = program_files(name, self.environ)
         paths = [named_by(name), *(f"{each}/{file}" for each in self._searched() for file in files)]
         return next(filter(self._can_run, paths), "")
