@@ -49,7 +49,7 @@ def network(allow=("svc.test",), deny=(), hosts=(), credentials=(), relayed=()):
 class Rig:
     """Whatever is dialled leads to `server`, or to the one in `ports` for that port."""
 
-    def __init__(self, server, environ, *, answers=(PUBLIC,), patience=None, **rules):
+    def __init__(self, server, environ, *, answers=(PUBLIC,), timeouts=None, **rules):
         self.server, self.ports, self.answers = server, {}, answers
         self.looked_up, self.dialled, self.ledger = [], [], DenialsByCommand()
         policy = network(**rules)
@@ -59,7 +59,7 @@ class Rig:
             Authority() if policy.credentials else None,
             None,
             self.ledger.record,
-            patience or ClientTimeouts(),
+            timeouts or ClientTimeouts(),
         )
         self.listeners, self._clients, self._is_closed = Listeners(), [], False
         listener = socket.create_server(("127.0.0.1", 0))

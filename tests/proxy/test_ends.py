@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from cerco.proxy import stream
-from cerco.proxy.sandbox_listeners import PublishedConnection
+from cerco.proxy.published import PublishedConnection
 from desk import wait_until
 from proxy.rig import WAYS, credential, end, read_all, read_exactly, read_head, request, to_the_end
 from servers import company_ca, free_port, scripted

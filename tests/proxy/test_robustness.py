@@ -50,7 +50,7 @@ def test_a_bad_chunk_is_refused_however_soon_it_is_found(rig, serve):
 
 
 def test_stalled_clients_are_dropped(rig, serve):
-    proxy = rig(serve(scripted(read_all)), patience=ClientTimeouts(head=0.5, idle=0.5))
+    proxy = rig(serve(scripted(read_all)), timeouts=ClientTimeouts(head=0.5, idle=0.5))
     stalled_body = request(URL, "PUT", headers={"Content-Length": 9}) + b"half"
     cases = [
         (proxy.client(), b"", b"HTTP/1.1 408"),

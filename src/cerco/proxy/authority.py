@@ -24,6 +24,7 @@ class Authority:
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _named(f"Cerco sandbox {os.urandom(4).hex()}")
+        # The three uses are digital_signature, key_cert_sign and crl_sign.
         usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
         certificate = (
             self._builder(self._name, self._key)
@@ -88,7 +89,7 @@ def _load(context: ssl.SSLContext, key: ec.EllipticCurvePrivateKey, certificate:
 
 
 def java_trust_store(certificates: Iterable[bytes]) -> bytes:
-    """The JVM reads no PEM bundle."""
+    """Packs PEM certificates as PKCS #12, because the JVM reads no PEM bundle."""
     entries = []
     with warnings.catch_warnings(action="ignore"):  # some old roots break today's rules
         for number, pem in enumerate(certificates):

@@ -30,7 +30,7 @@ def _spelt(name: str) -> str:
 
 
 def _windows_roots() -> bytes:
-    """Windows has no bundle. Those of its store that may vouch for a server, as PEM."""
+    """Windows has no bundle, so this makes one from the roots in its store that are for servers."""
     if sys.platform != "win32":
         return b""
     import ssl
@@ -58,7 +58,7 @@ class Roots:
         self._lock = threading.Lock()
 
     def certificates(self) -> list[bytes]:
-        """As PEM. A key that shares a file with them is left out."""
+        """Returns each certificate as PEM. A key that shares a file with them is left out."""
         return list(
             dict.fromkeys(pem for file in self._files for pem in _CERTIFICATE.findall(file))
         )

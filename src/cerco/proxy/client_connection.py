@@ -31,8 +31,10 @@ class ClientConnection:
         self, services: Services, client: socket.socket, endpoint: Endpoint | None
     ) -> None:
         """`endpoint` is where a client that knows of no proxy is heading."""
-        self._services, self._network, self._endpoint = services, services.dialler.network, endpoint
-        self._client = self._raw = Stream(client)
+        self._services, self._endpoint = services, endpoint
+        self._network = services.dialler.network
+        self._raw = Stream(client)
+        self._client = self._raw  # it becomes a TlsStream if the proxy decrypts the connection
         self._upstream = Upstream(services.dialler)
         # How to tell the client of a refusal, in the protocol that it speaks by then.
         self._explain: Callable[[RefusedError], bytes] = refusal_response
@@ -90,7 +92,7 @@ class ClientConnection:
                 pass
 
     def _serve_proxy(self) -> None:
-        deadline = time.monotonic() + self._services.patience.head
+        deadline = time.monotonic() + self._services.timeouts.head
         if self._client.peek(1, deadline).startswith(socks.VERSION):
             self._explain = lambda error: socks.reply(error.status)
             wanted = socks.read_request(self._client, self._services.password, deadline)
@@ -99,10 +101,11 @@ class ClientConnection:
             self._serve_tunnel(endpoint, b"HTTP/1.1 200 Connection established\r\n\r\n")
 
     def _serve_direct(self, endpoint: Endpoint) -> None:
-        if endpoint.port != 80:
-            self._explain = lambda _: (
-                client_hello.ACCESS_DENIED_ALERT if endpoint.port == 443 else b""
-            )
+        # The client has sent nothing yet, so only the port hints at its protocol.
+        if endpoint.port == 443:
+            self._explain = lambda _: client_hello.ACCESS_DENIED_ALERT
+        elif endpoint.port != 80:
+            self._explain = lambda _: b""
         self._serve_tunnel(endpoint, b"")
 
     def _serve_http(self, fixed: DialPlan | None) -> Endpoint | None:
@@ -110,49 +113,51 @@ class ClientConnection:
         return WebServer(self._services, self._client, self._upstream, fixed).serve()
 
     def _serve_tunnel(self, endpoint: Endpoint, go_ahead: bytes) -> None:
-        route = self._upstream.open(endpoint)
+        """Connects, sends the client `go_ahead`, and tells the protocol from its first bytes."""
+        plan = self._upstream.open(endpoint)
         self._client.send(go_ahead)
         self._explain = lambda _: b""
         must_check = is_strict(self._network, endpoint)
         first = b"" if not must_check and self._is_servers_turn() else self._first_bytes()
         if first.startswith(client_hello.HANDSHAKE) and (must_check or first[1:2] == b"\x03"):
-            self._serve_tls(route)
+            self._serve_tls(plan)
         elif self._network.credentials_for(endpoint):
-            self._serve_http(route)
+            self._serve_http(plan)
         elif must_check and first.startswith(_SSH):
-            self._serve_ssh(route)
+            self._serve_ssh(plan)
         elif must_check or _is_http(first):
-            self._serve_http(route)
+            self._serve_http(plan)
         else:
-            tunnel(self._client, self._upstream.for_tunnel(route))
+            tunnel(self._client, self._upstream.for_tunnel(plan))
 
     def _is_servers_turn(self) -> bool:
+        """Waits for either side to speak. In some protocols, such as SMTP, the server is first."""
         link = self._upstream.link
         return bool(link and first_readable([self._client, link.stream], None) is link.stream)
 
     def _first_bytes(self) -> bytes:
-        # Clients open connections ahead of need.
-        return self._client.peek(1, time.monotonic() + self._services.patience.idle)
+        # Clients open connections before they need them, so the longer timeout applies.
+        return self._client.peek(1, time.monotonic() + self._services.timeouts.idle)
 
-    def _serve_tls(self, route: DialPlan) -> None:
+    def _serve_tls(self, plan: DialPlan) -> None:
         self._explain = lambda _: client_hello.ACCESS_DENIED_ALERT
-        deadline = time.monotonic() + self._services.patience.head
-        check_hello(self._network, route.endpoint, self._client, deadline)
-        if self._network.credentials_for(route.endpoint):
+        deadline = time.monotonic() + self._services.timeouts.head
+        check_hello(self._network, plan.endpoint, self._client, deadline)
+        if self._network.credentials_for(plan.endpoint):
             assert self._services.authority is not None
-            context = self._services.authority.server_context(route.endpoint.host)
+            context = self._services.authority.server_context(plan.endpoint.host)
             self._client = TlsStream(self._client, context, None, deadline)
-            self._serve_http(route)
+            self._serve_http(plan)
         else:
-            tunnel(self._client, self._upstream.for_tunnel(route))
+            tunnel(self._client, self._upstream.for_tunnel(plan))
 
-    def _serve_ssh(self, route: DialPlan) -> None:
+    def _serve_ssh(self, plan: DialPlan) -> None:
         """The server must greet as ssh does, since a web server takes "SSH-2.0-x" for a method."""
-        server, greeting = self._upstream.for_tunnel(route), b""
+        server, greeting = self._upstream.for_tunnel(plan), b""
         with contextlib.suppress(TimeoutError):
-            greeting = server.peek(len(_SSH), time.monotonic() + self._services.patience.head)
+            greeting = server.peek(len(_SSH), time.monotonic() + self._services.timeouts.head)
         if not greeting.startswith(_SSH):
-            raise mismatch(route.endpoint, "it speaks ssh, and the server does not")
+            raise mismatch(plan.endpoint, "it speaks ssh, and the server does not")
         tunnel(self._client, server)
 
 

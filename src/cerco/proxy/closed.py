@@ -13,12 +13,12 @@ from cerco.proxy.refusal import blocked
 
 _PATIENCE_SECONDS = 5
 _LONGEST_LINE = 1 << 13
-_places = threading.BoundedSemaphore(64)
+_threads = threading.BoundedSemaphore(64)
 
 
 def refuse(client: socket.socket, network: Network, record: Callable[[Denial], None]) -> None:
-    """Returns at once. `network` allows nothing, and says by which rule."""
-    if not _places.acquire(blocking=False):
+    """Answers the client in a thread. `network` allows nothing, and only supplies the reason."""
+    if not _threads.acquire(blocking=False):
         client.close()
         return
     threading.Thread(
@@ -39,7 +39,7 @@ def _answer(client: socket.socket, network: Network, record: Callable[[Denial], 
             client.shutdown(socket.SHUT_WR)
             request.read(1 << 20)
     finally:
-        _places.release()
+        _threads.release()
 
 
 def _endpoint_of(line: str) -> Endpoint:

@@ -22,16 +22,10 @@ class CompanyProxy(NamedTuple):
 
 class CompanyProxies:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        def variable(*names: str) -> tuple[str, str]:
-            spellings = (each for name in names for each in (name, name.upper()))
-            return next(
-                ((name, environ[name]) for name in spellings if environ.get(name)), ("", "")
-            )
-
-        self._for_tunnels = _parse(*variable("https_proxy", "all_proxy"))
-        self._for_http = _parse(*variable("http_proxy", "https_proxy", "all_proxy"))
+        self._for_tunnels = _parse(*_first_set(environ, "https_proxy", "all_proxy"))
+        self._for_http = _parse(*_first_set(environ, "http_proxy", "https_proxy", "all_proxy"))
         self._exempt: list[HostRule] = []
-        for entry in variable("no_proxy")[1].replace(",", " ").split():
+        for entry in _first_set(environ, "no_proxy")[1].replace(",", " ").split():
             name = entry if entry == "*" else entry.lstrip("*.")
             for written in (name, f"*.{name}"):
                 with contextlib.suppress(ValueError):
@@ -44,6 +38,15 @@ class CompanyProxies:
         ):
             return None
         return self._for_http if is_plain_http else self._for_tunnels
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> tuple[str, str]:
+    """Returns the name and value of the first variable that is set, in lower or upper case."""
+    for name in names:
+        for spelling in (name, name.upper()):
+            if environ.get(spelling):
+                return spelling, environ[spelling]
+    return "", ""
 
 
 def _parse(variable: str, url: str) -> CompanyProxy | None:
@@ -62,8 +65,6 @@ def _parse(variable: str, url: str) -> CompanyProxy | None:
             "Correct it, or unset it to connect directly."
         ) from None
     login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
-    header = (
-        b"Proxy-Authorization",
-        b"Basic " + base64.b64encode(login.encode(errors="surrogateescape")),
-    )
-    return CompanyProxy(endpoint, parts.scheme == "https", (header,) if parts.username else ())
+    value = b"Basic " + base64.b64encode(login.encode(errors="surrogateescape"))
+    headers = ((b"Proxy-Authorization", value),) if parts.username else ()
+    return CompanyProxy(endpoint, parts.scheme == "https", headers)

@@ -15,21 +15,25 @@ from cerco.proxy.certificates import Roots
 from cerco.proxy.company import CompanyProxies, CompanyProxy
 from cerco.proxy.messages import Peer
 from cerco.proxy.refusal import RefusedError, blocked
-from cerco.proxy.stream import Stream, TlsStream, tune_for_loopback
+from cerco.proxy.stream import Stream, TlsStream, family_of, tune_for_loopback
 
 CONNECT_SECONDS = 30
 # With another address to try, a silent one is not waited for as long.
 _EARLIER_ATTEMPT_SECONDS = 3
+_MOST_EARLIER_ATTEMPTS = 7
 
 Resolver = Callable[[str], Sequence[Address]]
-# Given a refusal, and the address if that was its cause: rules for this one connection, or None.
+# It is told of a refusal, and of the address if that was the cause. It returns wider rules for this
+# one connection, as when the person approves it, or None.
 Appeal = Callable[[Endpoint, Decision, Address | None], Network | None]
 Connector = Callable[[Address, int, float], socket.socket]
 
 
 class DialPlan(NamedTuple):
+    """An endpoint that the policy has allowed, and how to reach it."""
+
     endpoint: Endpoint
-    addresses: Sequence[Address]  # each one allowed
+    addresses: Sequence[Address]  # only those that the policy allows
     proxy: CompanyProxy | None
 
     @property
@@ -47,8 +51,7 @@ def resolve(name: str) -> list[Address]:
 
 
 def connect(address: Address, port: int, seconds: float) -> socket.socket:
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-    return connect_socket(socket.socket(family), address, port, seconds)
+    return connect_socket(socket.socket(family_of(address)), address, port, seconds)
 
 
 def connect_socket(
@@ -83,61 +86,80 @@ class Dialler:
         self._resolve, self._connect, self._appeal = resolver, connector, appeal
 
     def only_for(self, endpoint: Endpoint) -> "Dialler":
-        """For a request of Cerco's own, to a host that the sandbox may not reach. Denies hold."""
-        network, ceiling = self.network, self.network.ceiling
-        allow = (*network.allow, parse_host_rule(str(endpoint)))
-        if ceiling is not None:
-            ceiling = ceiling._replace(allow=(*ceiling.allow, allow[-1]))
-        wider = network._replace(allow=allow, ceiling=ceiling)
-        return Dialler(wider, self._proxies, self._roots, self._resolve, self._connect)
+        """Returns a dialler for a request of Cerco's own, to a host that the sandbox may not reach.
+
+        The host needs no rule in the policy or the ceiling, but a deny still holds.
+        """
+        wider = _allowing(self.network, endpoint)
+        if wider.ceiling is not None:
+            wider = wider._replace(ceiling=_allowing(wider.ceiling, endpoint))
+        return self._with_rules(wider)
 
     def redirected_to(self, endpoint: Endpoint) -> DialPlan:
-        """For the host to which a registry sends a download. It needs no rule if it has a public
-        name; denies and the ceiling hold."""
+        """Judges the host to which a registry redirects a download. It needs no rule if it has a
+        public name, but denies and the ceiling hold."""
         network = self.network
         if isinstance(endpoint.host, str) and endpoint.host != "localhost":
-            network = network._replace(allow=(*network.allow, parse_host_rule(str(endpoint))))
-        wider = Dialler(network, self._proxies, self._roots, self._resolve, self._connect)
-        return wider.route(endpoint)
+            network = _allowing(network, endpoint)
+        return self._with_rules(network).plan_for(endpoint)
 
-    def route(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> DialPlan:
-        """Raises RefusedError. A name that is not allowed is never looked up."""
-        network, host = self.network, endpoint.host
-        if not (decision := decide_connect(network, endpoint)).allowed:
-            network = self._appeal(endpoint, decision, None) or network
-            if not (decision := decide_connect(network, endpoint)).allowed:
-                raise blocked(endpoint, decision)
+    def _with_rules(self, network: Network) -> "Dialler":
+        """The copy has no appeal, so its refusals are final."""
+        return Dialler(network, self._proxies, self._roots, self._resolve, self._connect)
+
+    def plan_for(self, endpoint: Endpoint, *, is_plain_http: bool = False) -> DialPlan:
+        """Judges the endpoint, or raises RefusedError. A refused name is never looked up."""
+        network, host = self._judge_name(endpoint), endpoint.host
         fixed = network.fixed_addresses(host)
         addresses = fixed or self._resolve(str(host))
-        decisions = {address: decide_address(network, endpoint, address) for address in addresses}
-        if decisions and not any(each.allowed for each in decisions.values()):
-            first = addresses[0]
-            if wider := self._appeal(endpoint, decisions[first], first):
-                decisions = {each: decide_address(wider, endpoint, each) for each in addresses}
+        decisions = self._judge_addresses(network, endpoint, addresses)
+        refusals = [each for each in decisions.values() if not each.allowed]
         allowed = [address for address in addresses if decisions[address].allowed]
         is_local = any(class_of(address) == "loopback" for address in allowed)
         is_direct = is_local or (bool(fixed) and isinstance(host, str))
         proxy = None if is_direct else self._proxies.choose(endpoint, is_plain_http=is_plain_http)
         # A company's proxy picks an address for itself, so there every one must be allowed.
-        if len(allowed) < (len(addresses) if proxy else bool(addresses)):
-            raise blocked(endpoint, next(each for each in decisions.values() if not each.allowed))
+        if refusals and (proxy or not allowed):
+            raise blocked(endpoint, refusals[0])
         if not addresses and not proxy:
             raise RefusedError(502, f"cannot find the host {host}")
         return DialPlan(endpoint, allowed, proxy)
 
+    def _judge_name(self, endpoint: Endpoint) -> Network:
+        """Returns the rules that allow the endpoint, which an appeal may have widened."""
+        network = self.network
+        decision = decide_connect(network, endpoint)
+        if not decision.allowed:
+            network = self._appeal(endpoint, decision, None) or network
+            decision = decide_connect(network, endpoint)
+        if not decision.allowed:
+            raise blocked(endpoint, decision)
+        return network
+
+    def _judge_addresses(
+        self, network: Network, endpoint: Endpoint, addresses: Sequence[Address]
+    ) -> dict[Address, Decision]:
+        decisions = {each: decide_address(network, endpoint, each) for each in addresses}
+        if decisions and not any(each.allowed for each in decisions.values()):
+            first = addresses[0]
+            if wider := self._appeal(endpoint, decisions[first], first):
+                return {each: decide_address(wider, endpoint, each) for each in addresses}
+        return decisions
+
     def dial(
-        self, route: DialPlan, keep: Callable[[socket.socket], Stream], *, tunnel: bool = True
+        self, plan: DialPlan, keep: Callable[[socket.socket], Stream], *, tunnel: bool
     ) -> Stream:
-        """`keep` takes charge of the socket. Only with `tunnel` does it go beyond a proxy."""
-        proxy = route.proxy
+        """`keep` takes charge of the socket. Without `tunnel`, the stream ends at a company's
+        proxy, if there is one."""
+        proxy = plan.proxy
         if proxy is None:
-            return keep(self._connect_any(route.addresses, route.endpoint))
+            return keep(self._connect_any(plan.addresses, plan.endpoint))
         host = proxy.endpoint.host
         addresses = self._resolve(host) if isinstance(host, str) else [host]
         stream = keep(self._connect_any(addresses, proxy.endpoint))
         stream = self.secure(stream, proxy.endpoint) if proxy.is_tls else stream
         if tunnel:
-            _ask_for_tunnel(stream, proxy, route.endpoint)
+            _ask_for_tunnel(stream, proxy, plan.endpoint)
         return stream
 
     def secure(self, stream: Stream, endpoint: Endpoint) -> Stream:
@@ -145,9 +167,8 @@ class Dialler:
         try:
             return TlsStream(stream, self._roots.client_context(), str(endpoint.host), deadline)
         except OSError as error:
-            problem = getattr(error, "verify_message", None) or getattr(
-                error, "reason", "it failed"
-            )
+            reason = getattr(error, "reason", "it failed")
+            problem = getattr(error, "verify_message", None) or reason
             raise RefusedError(
                 502,
                 f"no verified TLS connection to {endpoint} ({problem}). If a company CA signs it, "
@@ -157,7 +178,7 @@ class Dialler:
     def _connect_any(self, addresses: Sequence[Address], endpoint: Endpoint) -> socket.socket:
         if not addresses:
             raise RefusedError(502, f"cannot find the host {endpoint.host}")
-        for address in addresses[:-1][:7]:
+        for address in addresses[:-1][:_MOST_EARLIER_ATTEMPTS]:
             with contextlib.suppress(OSError):
                 return self._connect(address, endpoint.port, _EARLIER_ATTEMPT_SECONDS)
         try:
@@ -167,6 +188,10 @@ class Dialler:
             raise RefusedError(
                 status, f"cannot connect to {endpoint} ({error.strerror or error})"
             ) from None
+
+
+def _allowing(network: Network, endpoint: Endpoint) -> Network:
+    return network._replace(allow=(*network.allow, parse_host_rule(str(endpoint))))
 
 
 def _ask_for_tunnel(stream: Stream, proxy: CompanyProxy, endpoint: Endpoint) -> None:

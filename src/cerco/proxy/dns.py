@@ -21,6 +21,7 @@ from cerco.proxy.refusal import blocked
 MOST_NAMES = 4096
 # Far from 127.0.0.x and 127.0.1.1, which programs and distributions use.
 _FIRST = IPv4Address("127.77.0.1")
+_LOOPBACK = IPv4Address("127.0.0.1")
 _TTL = 60
 
 
@@ -45,7 +46,7 @@ class DnsResponder:
         return self._names.get(address) if isinstance(address, IPv4Address) else None
 
     def answer(self, packet: bytes) -> bytes | None:
-        """None for something that is not a query."""
+        """Returns the response, or None if the packet is not a query."""
         try:
             query = dns.message.from_wire(packet, question_only=True, ignore_trailing=True)
             response = dns.message.make_response(query, recursion_available=True)
@@ -79,11 +80,11 @@ class DnsResponder:
             return None
         ports = self.network.open_ports(name)
         ports += [port for rule in self.expected if rule.covers(name) for port in rule.ports]
-        is_local = name == "localhost" or name == socket.gethostname().lower()
-        is_answered = ports or (self._answers_every_name and not name.endswith(".localhost"))
-        if not is_answered or is_local:
-            if is_local or name.endswith(".localhost"):
-                return IPv4Address("127.0.0.1")
+        if name in ("localhost", socket.gethostname().lower()):
+            return _LOOPBACK
+        if not ports and name.endswith(".localhost"):
+            return _LOOPBACK
+        if not ports and not self._answers_every_name:
             if wants_address:
                 self._refuse(name)
             return None

@@ -23,11 +23,11 @@ class HttpExchange:
         request: h11.Request,
         link: UpstreamConnection,
         mask: Mask | None,
-        patience: float,
+        stall_seconds: float,
     ) -> None:
-        """`patience` is how many seconds the request's body may stall."""
+        """`stall_seconds` is how long the client may pause in the request's body."""
         self._client, self._server = client, Peer(h11.CLIENT, link.stream)
-        self._request, self._mask, self._patience = request, mask, patience
+        self._request, self._mask, self._stall_seconds = request, mask, stall_seconds
         self._is_reused = link.is_used
         self._upload: threading.Thread | None = None
         self._upload_error: Exception | None = None
@@ -36,7 +36,7 @@ class HttpExchange:
     def forward(
         self, target: bytes, headers: Headers, follower: RedirectFollower | None = None
     ) -> bool:
-        """Whether both connections can take another request."""
+        """Returns whether both connections can take another request."""
         try:
             self._send_request(target, headers)
             response = self._read_response()
@@ -44,7 +44,7 @@ class HttpExchange:
                 response = self._follow(response, follower)
             try:
                 if isinstance(response, h11.InformationalResponse):
-                    self._switch(response)
+                    self._switch_protocols(response)
                     return False
                 if response.status_code == 401 and self._mask and self._mask.on_rejection:
                     self._mask.on_rejection()
@@ -82,7 +82,7 @@ class HttpExchange:
         return response
 
     def _allowed_upgrade(self) -> bytes | None:
-        """None for a protocol that could carry further requests unjudged, such as HTTP/2."""
+        """Drops an upgrade to a protocol that could carry unjudged requests, such as HTTP/2."""
         upgrade = value_of(self._request.headers, b"upgrade") or b""
         if self._mask and self._mask.on_rejection:
             return None  # nothing in a WebSocket can be masked, and no agent's log-in needs one
@@ -93,9 +93,10 @@ class HttpExchange:
 
     def _send_body(self) -> None:
         try:
-            while isinstance(
-                event := self._client.receive(time.monotonic() + self._patience), h11.Data
-            ):
+            while True:
+                event = self._client.receive(time.monotonic() + self._stall_seconds)
+                if not isinstance(event, h11.Data):
+                    break
                 if not self._pass_on(event):
                     return
             self._is_sent = self._pass_on(h11.EndOfMessage())  # trailers could restate a header
@@ -104,7 +105,7 @@ class HttpExchange:
             self._server.stream.abort()
 
     def _pass_on(self, event: h11.Event) -> bool:
-        """False if the server has stopped listening; it may still have said why."""
+        """Returns False if the server has stopped reading. Its answer may still say why."""
         try:
             self._server.send(event)
         except (OSError, h11.LocalProtocolError):
@@ -149,7 +150,7 @@ class HttpExchange:
         if not client.peek(1, None):
             server.end_sending()
 
-    def _switch(self, response: h11.InformationalResponse) -> None:
+    def _switch_protocols(self, response: h11.InformationalResponse) -> None:
         headers = self._masked(response.headers.raw_items())
         self._client.send(
             h11.InformationalResponse(
@@ -159,10 +160,11 @@ class HttpExchange:
         tunnel(self._client.release(), self._server.release())
 
     def _send_response(self, response: h11.Response) -> bool:
-        mask, headers = self._mask, self._masked(end_to_end(response))
+        mask = self._mask
         is_empty = self._request.method == b"HEAD" or response.status_code in (204, 304)
         if mask and not is_empty and tokens_of(response, b"content-encoding") - {b"identity"}:
             raise RefusedError(502, "the answer is compressed, so a secret in it cannot be masked")
+        headers = self._masked(end_to_end(response))
         if value_of(headers, b"transfer-encoding"):
             headers = without(headers, [b"content-length"])
         length = value_of(headers, b"content-length")
@@ -170,9 +172,7 @@ class HttpExchange:
         # Under TLS, only the closing alert shows that such a body is whole. Were it sent in
         # chunks, the last chunk would vouch for it.
         ends_with_tls = not is_framed and not self._client.stream.is_plain
-        is_kept = _keeps_alive(self._request) and _keeps_alive(response) and not ends_with_tls
-        if self._is_redirected:
-            is_kept = False  # the link now leads to a host that the client may not use
+        is_kept = self._may_keep_alive(response) and not ends_with_tls
         if not is_kept:
             headers.append((b"Connection", b"close"))
         reason = mask.whole(response.reason) if mask else response.reason
@@ -194,11 +194,17 @@ class HttpExchange:
         self._client.release()
         return True
 
+    def _may_keep_alive(self, response: h11.Response) -> bool:
+        if self._is_redirected:
+            return False  # the connection now leads to a host that the client may not use
+        return _keeps_alive(self._request) and _keeps_alive(response)
+
     def _send_parsed_body(self, writer: Peer) -> None:
         mask = self._mask
         # A quiet stream of events must not outlive the client that asked for it.
         while isinstance(event := self._server.receive(None, self._wait_for_server), h11.Data):
-            if data := mask.feed(bytes(event.data)) if mask else event.data:
+            data = mask.feed(bytes(event.data)) if mask else event.data
+            if data:
                 writer.send(h11.Data(data=data))
         if mask and (data := mask.finish()):
             writer.send(h11.Data(data=data))
@@ -206,10 +212,9 @@ class HttpExchange:
         self._server.release()
 
     def _masked(self, headers: Headers) -> Headers:
-        mask = self._mask
-        return (
-            [(mask.whole(name), mask.whole(value)) for name, value in headers] if mask else headers
-        )
+        if self._mask is None:
+            return headers
+        return [(self._mask.whole(name), self._mask.whole(value)) for name, value in headers]
 
 
 def _keeps_alive(message: h11.Request | h11.Response) -> bool:

@@ -11,13 +11,18 @@ from collections.abc import Callable
 from typing import Protocol
 
 from cerco.core.host.text import say
+from cerco.core.policy.addresses import Address
 from cerco.proxy.stream import tune_for_loopback
 
 MOST_CONNECTIONS = 4096
 _DESCRIPTORS_EACH = 2
 _RESERVED_DESCRIPTORS = 768  # listeners, pipes, and the rest of the process
-_LAST_WORDS_SECONDS = 0.5
+_FINAL_DATA_SECONDS = 0.5
 _STOP, _LOOK_AGAIN = b".", b"+"
+_IP_FREEBIND = 15  # linux/in.h
+
+# Makes a socket of a family and a type in the sandbox's network namespace.
+MakeSocket = Callable[[int, int], socket.socket]
 
 # In a connection's thread, `client_port` is the port from which it came.
 served = threading.local()
@@ -99,7 +104,7 @@ class Listeners:
                 key.fileobj.close()
         self._selector.close()
         connections = self._connections.copy()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        deadline = time.monotonic() + _FINAL_DATA_SECONDS
         for connection in connections:
             connection.abort(deadline)
         deadline = time.monotonic() + 1  # one that is still dialling ends by itself
@@ -143,8 +148,25 @@ class Listeners:
             del self._connections[connection]
 
 
+def bound(listener: socket.socket, address: Address, port: int) -> socket.socket:
+    """Binds the socket and returns it. A socket that cannot be bound is closed."""
+    try:
+        if sys.platform == "win32":  # there SO_REUSEADDR would let another program share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+        else:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address.version == 6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            listener.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # for an address of a local route
+        listener.bind((str(address), port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
 def _make_room() -> int:
-    """How many connections fit, once this process may open as many files as they need."""
+    """Raises this process's limit on open files, and returns how many connections then fit."""
     if sys.platform == "win32":
         return MOST_CONNECTIONS
     import resource

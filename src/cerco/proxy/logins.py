@@ -45,16 +45,17 @@ class SavedLogin:
     def __init__(self, login: Login, file: str, command: str, environ: Mapping[str, str]) -> None:
         """`command` is how the person logs in again."""
         self._login, self._file, self._command, self._environ = login, file, command, environ
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._last_rejection = -float("inf")
-        self._dead = ""  # a refresh token that the vendor has refused
+        self._refused_refresh = ""  # a refresh token that the vendor no longer accepts
         # A refresh token with the answer that it got, while that could not be saved.
         self._unsaved: tuple[str, Table] | None = None
         #: Every token seen so far, to be kept out of the answers.
         self.secrets: frozenset[str] = frozenset()
 
     def token(self, dialler: Dialler) -> str:
-        """Raises RefusedError."""
+        """Returns the access token, renewed if it is about to run out. Raises RefusedError."""
         with self._lock:
             self._try_to_save()
             saved = self._read()
@@ -67,8 +68,8 @@ class SavedLogin:
             return self._login.access_token(saved)
 
     def rejected(self, token: str, dialler: Dialler) -> NoReturn:
-        """Answers for a server that sent a 401. The request's body is gone, so if there is another
-        token, the client gets a status on which it sends the request again."""
+        """Handles a 401 from the server. The proxy no longer has the request's body, so if there is
+        another token, the client gets a 503, on which it sends the request again."""
         if self._replace(token, dialler):
             raise RefusedError(503, f"{self._login.label} has been renewed; try again")
         raise RefusedError(401, f"the server does not accept {self._login.label}. {self._advice}")
@@ -121,7 +122,7 @@ class SavedLogin:
 
     def _ask_and_save(self, renewal: Renewal, saved: Table, dialler: Dialler) -> None:
         refresh, label = token_at(saved, renewal.refresh), self._login.label
-        if refresh in ("", self._dead):
+        if refresh in ("", self._refused_refresh):
             raise RefusedError(401, f"{label} has run out. {self._advice}")
         client = renewal.client or _client_of_gemini(self._environ)
         fields = {"grant_type": "refresh_token", "refresh_token": refresh, **client}
@@ -129,15 +130,15 @@ class SavedLogin:
         _save(self._file, saved, is_trial=True)
         status, answer = _post(renewal, fields, dialler)
         if status == 200 and token_at(answer, "access_token"):
-            on_disk = (
-                token_at(read_login(self._file), renewal.refresh) if self._unsaved else refresh
-            )
+            on_disk = refresh
+            if self._unsaved:
+                on_disk = token_at(read_login(self._file), renewal.refresh)
             self._unsaved = (on_disk, with_answer(self._login, saved, answer))
             self._try_to_save()
         elif token_at(self._read(), renewal.refresh) != refresh:
             return  # Codex takes its lock only to write, so it may have been quicker
         elif status in (400, 401):
-            self._dead = refresh
+            self._refused_refresh = refresh
             raise RefusedError(401, f"{renewal.host} no longer accepts {label}. {self._advice}")
         else:
             raise RefusedError(503, f"{renewal.host} did not renew {label} (status {status})")
@@ -187,7 +188,7 @@ def _file_lock(path: str) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _folder_lock(path: str) -> Iterator[bool]:
-    """As npm's proper-lockfile has it: a folder, which its holder keeps touching."""
+    """Locks as npm's proper-lockfile does, by making a folder and touching it while it is held."""
     try:
         os.mkdir(path)
     except FileExistsError:
@@ -242,9 +243,10 @@ def _post(renewal: Renewal, fields: Mapping[str, str], dialler: Dialler) -> tupl
         ("Content-Type", kind),
         ("Content-Length", str(len(body))),
     ]
-    endpoint, status, content = Endpoint(renewal.host, 443), 0, b""
+    endpoint = Endpoint(renewal.host, 443)
+    status, content = 0, b""
     with contextlib.closing(Upstream(dialler.only_for(endpoint))) as upstream:
-        link = upstream.for_request(upstream.route(endpoint, is_secure=True), is_secure=True)
+        link = upstream.for_request(upstream.plan_for(endpoint, is_secure=True), is_secure=True)
         server, deadline = Peer(h11.CLIENT, link.stream), time.monotonic() + _ANSWER_SECONDS
         try:
             server.send(h11.Request(method="POST", target=renewal.path, headers=headers))

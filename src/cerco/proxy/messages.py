@@ -21,7 +21,7 @@ _FRAMING = frozenset(b"host content-length transfer-encoding".split())
 
 
 class Peer:
-    """One end of one exchange. One thread may receive while another sends."""
+    """The other end of one HTTP exchange. One thread may receive while another sends."""
 
     def __init__(self, our_role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
         self.stream, self.parser = stream, h11.Connection(our_role, LARGEST_HEAD)
@@ -33,7 +33,7 @@ class Peer:
         return bool(self.parser.trailing_data[0])
 
     def receive(self, deadline: float | None, wait: Callable[[], None] | None = None) -> object:
-        """`wait` stands in for waiting on a plain socket."""
+        """Returns the next h11 event. `wait` is called before blocking on a plain socket."""
         while True:
             with self._lock:
                 if (event := self.parser.next_event()) is not h11.NEED_DATA:
@@ -77,7 +77,7 @@ def end_to_end(message: h11.Request | h11.Response) -> Headers:
 
 
 def refusal_response(error: RefusedError) -> bytes:
-    """Whatever state the exchange is in, this is the last thing sent."""
+    """Returns a whole response that ends the connection, so no parser's state matters to it."""
     body = f"cerco: {printable(str(error))}\n".encode()
     headers = [
         ("Content-Type", "text/plain; charset=utf-8"),

@@ -28,6 +28,7 @@ def check_hello(network: Network, endpoint: Endpoint, client: Stream, deadline: 
 
 
 def check_name(network: Network, endpoint: Endpoint, written: bytes, what: str) -> None:
+    """Refuses a name that is not the endpoint's. `what` says where the client wrote it."""
     try:
         # ASCII only: the server gets these bytes, and would not fold them as IDNA does.
         named, port = parse_endpoint(written.decode("ascii"), endpoint.port)
@@ -49,5 +50,5 @@ def mismatch(endpoint: Endpoint, reason: str) -> RefusedError:
 
 
 def _is_by_address(endpoint: Endpoint) -> bool:
-    """Then no name was allowed, and any may be asked for, unless a rule denies it."""
+    """A client that connects by address may ask the server for any name that no rule denies."""
     return not isinstance(endpoint.host, str) or endpoint.host == "localhost"

@@ -1,7 +1,5 @@
 """One sandbox's proxy: what it is given at the start, and the listeners that serve it."""
 
-import contextlib
-import errno
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -15,14 +13,9 @@ from cerco.proxy.certificates import CA_VARIABLES, Roots
 from cerco.proxy.client_connection import ClientConnection
 from cerco.proxy.company import CompanyProxies
 from cerco.proxy.dialler import Appeal, Dialler
-from cerco.proxy.listeners import Listeners
-from cerco.proxy.sandbox_listeners import (
-    MakeSocket,
-    PublishedConnection,
-    SandboxListeners,
-    bound,
-    family_of,
-)
+from cerco.proxy.listeners import Listeners, MakeSocket, bound
+from cerco.proxy.published import publish_port
+from cerco.proxy.sandbox_listeners import SandboxListeners
 from cerco.proxy.services import PROXY_USER, Services
 from cerco.proxy.vault import Vault
 
@@ -40,7 +33,7 @@ class Proxy:
     ) -> None:
         self._network = network
         roots, vault = Roots(environ), Vault(network.credentials, environ)
-        #: To be readable inside, by name. None of them holds a secret.
+        #: The backend makes these readable inside the sandbox. None of them holds a secret.
         self.files: dict[str, bytes] = {}
         authority = None
         if network.credentials or network.java_roots is not None:
@@ -53,15 +46,15 @@ class Proxy:
                 self.files[_BUNDLE] = b"\n".join(trusted) + b"\n"
             self.files[_JAVA_STORE] = java_trust_store([*trusted, *(network.java_roots or ())])
         dialler = Dialler(network, CompanyProxies(environ), roots, appeal=appeal)
-        self._services = Services(dialler, vault, authority, None, record)
+        self._services = Services(dialler, vault, authority, password=None, record=record)
         self._listeners = Listeners()
-        # For each published port that is taken on the host, the one that leads to it instead.
+        #: Maps each published port that was taken on the host to the port that is used instead.
         self.moved_ports: dict[int, int] = {}
         self._port: int | None = None
         self._sandbox_listeners: SandboxListeners | None = None
 
     def listen_on_host(self, ports: Sequence[int] = (0,)) -> int:
-        """For a sandbox that shares the host's loopback, as do other users: hence a password."""
+        """Listens on the first free port. Other users can reach it too, so it has a password."""
         self._services = self._services._replace(password=os.urandom(16).hex())
         problem: object = None
         for port in ports:
@@ -80,7 +73,7 @@ class Proxy:
         answers_every_name: bool = False,
         opened: Sequence[socket.socket] = (),
     ) -> None:
-        """For a sandbox with a network of its own. `opened` has the proxy's socket and the
+        """Listens in the sandbox's own network namespace. `opened` has the proxy's socket and the
         resolver's, if they are bound already."""
         listener, resolver = opened or (None, None)
         try:
@@ -88,15 +81,18 @@ class Proxy:
                 self._services, self._listeners, make_socket, answers_every_name=answers_every_name
             )
             self._sandbox_listeners.open(resolver)
-            self._listen_as_proxy(
-                listener or bound(make_socket(socket.AF_INET, socket.SOCK_STREAM), LOCALHOST[0], 0)
-            )
+            if listener is None:
+                listener = bound(make_socket(socket.AF_INET, socket.SOCK_STREAM), LOCALHOST[0], 0)
+            self._listen_as_proxy(listener)
         except OSError as error:
             raise SandboxError(f"cannot set up the sandbox's network: {error.strerror}.") from None
         self._make_socket = make_socket
         for port in self._network.publish:
             if (on_host := self.publish(port, port)) != port:
                 self.moved_ports[port] = on_host
+
+    def publish(self, port: int, wanted: int) -> int:
+        return publish_port(self._listeners, self._make_socket, port, wanted)
 
     def replace(self, network: Network) -> None:
         """Take other rules while running. If they take anything away, connections are cut."""
@@ -122,10 +118,9 @@ class Proxy:
             ) from None
 
     def is_listening(self, address: Address, port: int) -> bool:
-        is_proxys = (address, port) == (LOCALHOST[0], self._port)
-        return is_proxys or bool(
-            self._sandbox_listeners and self._sandbox_listeners.is_listening(address, port)
-        )
+        if (address, port) == (LOCALHOST[0], self._port):
+            return True
+        return bool(self._sandbox_listeners and self._sandbox_listeners.is_listening(address, port))
 
     def will_meet(self, address: Address, port: int) -> bool:
         return bool(self._sandbox_listeners and self._sandbox_listeners.will_meet(address, port))
@@ -141,10 +136,10 @@ class Proxy:
         self._listeners.start()
 
     def variables(self, files_folder: str) -> dict[str, str]:
-        """`files_folder` is where `files` are to be found inside."""
+        """Leads programs to the proxy, and to its `files`, which lie in `files_folder` inside."""
         password = self._services.password
-        url = f"http://{f'{PROXY_USER}:{password}@' if password else ''}127.0.0.1:{self._port}"
-        env = dict.fromkeys(_PROXY_VARIABLES, url)
+        login = f"{PROXY_USER}:{password}@" if password else ""
+        env = dict.fromkeys(_PROXY_VARIABLES, f"http://{login}127.0.0.1:{self._port}")
         # Where loopback is the host's, only the proxy can add a credential to a request there.
         has_local_credential = any(
             each.host.covers(LOCALHOST[0]) for each in self._network.credentials
@@ -152,19 +147,23 @@ class Proxy:
         if not (password and has_local_credential):
             env["no_proxy"] = "localhost,127.0.0.1,::1"
         env |= {name.upper(): value for name, value in env.items()}
-        java = []
         if password:
             env["NODE_USE_ENV_PROXY"] = "1"
-        if password and self._network.java_roots is not None:  # the JVM reads no proxy variable
-            parts = {"Host": "127.0.0.1", "Port": self._port, "User": PROXY_USER}
-            for part, value in {**parts, "Password": password}.items():
-                java += [f"-D{scheme}.proxy{part}={value}" for scheme in ("http", "https")]
         if _BUNDLE in self.files:
             env |= dict.fromkeys(CA_VARIABLES, system_path(f"{files_folder}/{_BUNDLE}"))
         if _JAVA_STORE in self.files:
-            store = as_written(f"{files_folder}/{_JAVA_STORE}")
-            env["JAVA_TOOL_OPTIONS"] = " ".join([*java, f'"-Djavax.net.ssl.trustStore={store}"'])
+            env["JAVA_TOOL_OPTIONS"] = self._java_options(f"{files_folder}/{_JAVA_STORE}")
         return env | self._services.vault.placeholders
+
+    def _java_options(self, trust_store: str) -> str:
+        """The JVM reads neither the proxy variables nor those that name certificates."""
+        password = self._services.password
+        options = []
+        if password and self._network.java_roots is not None:
+            parts = {"Host": "127.0.0.1", "Port": self._port, "User": PROXY_USER}
+            for part, value in {**parts, "Password": password}.items():
+                options += [f"-D{scheme}.proxy{part}={value}" for scheme in ("http", "https")]
+        return " ".join([*options, f'"-Djavax.net.ssl.trustStore={as_written(trust_store)}"'])
 
     def close(self) -> None:
         self._listeners.close()
@@ -173,34 +172,8 @@ class Proxy:
     def _listen_as_proxy(self, listener: socket.socket) -> int:
         services = self._services
         self._listeners.accept(listener, lambda client: ClientConnection(services, client, None))
-        self._port = port = int(listener.getsockname()[1])
-        return port
-
-    def publish(self, port: int, wanted: int) -> int:
-        """Returns the port on the host, which is a free one if `wanted` is 0 or is taken."""
-        make_socket = self._make_socket
-
-        def listen(address: Address, on_host: int) -> int:
-            listener = bound(socket.socket(family_of(address)), address, on_host)
-            self._listeners.accept(
-                listener, lambda visitor: PublishedConnection(visitor, port, make_socket)
-            )
-            return int(listener.getsockname()[1])
-
-        try:
-            try:
-                on_host = listen(LOCALHOST[0], wanted)
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise
-                on_host = listen(LOCALHOST[0], 0)
-        except OSError as error:
-            raise SandboxError(
-                f"cannot publish port {port} on the host ({error.strerror}). Publish another."
-            ) from None
-        with contextlib.suppress(OSError):  # the host may have no IPv6
-            listen(LOCALHOST[1], on_host)
-        return on_host
+        self._port = int(listener.getsockname()[1])
+        return self._port
 
 
 def _reach(rules: Sequence[HostRule]) -> set[object]:

@@ -30,10 +30,11 @@ def is_download(request: h11.Request, target: str) -> bool:
 
 class RedirectFollower:
     def __init__(self, dialler: Dialler, upstream: Upstream) -> None:
-        self._dialler, self._upstream, self._hops = dialler, upstream, 0
+        self._dialler, self._upstream = dialler, upstream
+        self._hops = 0
 
     def next_request(self, response: h11.Response) -> tuple[UpstreamConnection, h11.Request] | None:
-        """None if this answer is for the client. Raises RefusedError."""
+        """Returns where a redirect leads, or None if the client is to get this response."""
         location = value_of(response.headers, b"location") or b""
         if response.status_code not in _REDIRECTS or not location.startswith(b"https://"):
             return None
@@ -49,6 +50,6 @@ class RedirectFollower:
         self._hops += 1
         if self._hops > _MOST_HOPS:
             raise RefusedError(502, "the registry redirected too many times")
-        route = self._dialler.redirected_to(endpoint)
+        plan = self._dialler.redirected_to(endpoint)
         self._upstream.close()  # the rest of the redirect is still on it
-        return self._upstream.for_request(route, is_secure=True), request
+        return self._upstream.for_request(plan, is_secure=True), request

@@ -14,14 +14,14 @@ class RefusedError(Exception):
 
 def blocked(target: object, decision: Decision, operation: str = "connect") -> RefusedError:
     denial = Denial(
-        "network",
-        operation,
-        str(target),
-        decision.rule,
-        True,
-        1,
-        None,
-        decision.suggestion,
-        decision.reason,
+        kind="network",
+        operation=operation,
+        target=str(target),
+        rule=decision.rule,
+        blocked=True,
+        count=1,
+        program=None,
+        suggestion=decision.suggestion,
+        reason=decision.reason,
     )
     return RefusedError(403, denial.describe(denial.target), denial)

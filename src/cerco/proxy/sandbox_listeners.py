@@ -7,54 +7,28 @@ any port there.
 import contextlib
 import errno
 import socket
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_network
 
+from cerco.core.backend import DNS_ADDRESS
 from cerco.core.host.text import say
-from cerco.core.policy.addresses import Address, Endpoint, parse_host
+from cerco.core.policy.addresses import Address, Endpoint, HostName, parse_host
 from cerco.core.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule, Network
 from cerco.errors import SandboxError
 from cerco.proxy.client_connection import ClientConnection
-from cerco.proxy.dialler import connect_socket
 from cerco.proxy.dns import DnsResponder
-from cerco.proxy.listeners import Listeners
+from cerco.proxy.listeners import Listeners, MakeSocket, bound
 from cerco.proxy.routes import add_local_route
 from cerco.proxy.services import Services
-from cerco.proxy.stream import Stream, await_final_data
-from cerco.proxy.tunnel import tunnel
+from cerco.proxy.stream import family_of
 
-DNS_ADDRESS = ("127.0.0.1", 53)
 _FIRST_UNPRIVILEGED_PORT = 1024
 _AF_NETLINK = 16  # linux/socket.h
-_IP_FREEBIND = 15  # linux/in.h
 _SSH_PORT = 22  # listened on like the web's ports, so that a refusal there is explained
 _MOST_LISTENERS = 512
-_EVERYTHING = (ip_network("0.0.0.0/0"), ip_network("::/0"))
+_EVERYTHING = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}  # by IP version
 _NO_IPV6 = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.ENODEV, errno.EOPNOTSUPP)
-
-MakeSocket = Callable[[int, int], socket.socket]
-
-
-def family_of(address: Address | Block) -> int:
-    return socket.AF_INET if address.version == 4 else socket.AF_INET6
-
-
-def bound(listener: socket.socket, address: Address, port: int) -> socket.socket:
-    try:
-        if sys.platform == "win32":  # there SO_REUSEADDR would let another program share the port
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
-        else:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if address.version == 6:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
-            listener.setsockopt(socket.SOL_IP, _IP_FREEBIND, 1)  # for an address of a local route
-        listener.bind((str(address), port))
-    except OSError:
-        listener.close()
-        raise
-    return listener
 
 
 class SandboxListeners:
@@ -80,7 +54,7 @@ class SandboxListeners:
         self._reported: set[int] = set()
 
     def open(self, resolver: socket.socket | None = None) -> None:
-        """`resolver` is a socket that is bound to the resolver's address already."""
+        """Listens for DNS and for all that is allowed. `resolver`, if given, is bound already."""
         responder = resolver or self._make_socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._listeners.watch(responder, lambda: self._answer(responder))
         if resolver is None:
@@ -102,9 +76,9 @@ class SandboxListeners:
         return (address, port) in self._open
 
     def will_meet(self, address: Address, port: int) -> bool:
-        """Whether a connection there arrives at a listener for every address."""
+        """Whether a connection there arrives at a listener on the wildcard address."""
         is_local = address.is_loopback or any(address in block for block in self._routed.copy())
-        return is_local and (_EVERYTHING[address.version == 6].network_address, port) in self._open
+        return is_local and (_wildcard(address), port) in self._open
 
     def name_at(self, address: Address) -> str | None:
         return self._names.name_at(address)
@@ -113,7 +87,7 @@ class SandboxListeners:
         """Have a listener there, so that a connection is judged rather than lost."""
         if not address.is_loopback:
             with self._make_socket(_AF_NETLINK, socket.SOCK_RAW) as netlink:
-                add_local_route(netlink, _EVERYTHING[address.version == 6])
+                add_local_route(netlink, _EVERYTHING[address.version])
         self._listen(address, port)
 
     def _open_for(self, rules: Sequence[HostRule]) -> None:
@@ -122,7 +96,7 @@ class SandboxListeners:
         wanted = {
             (block.network_address, port)
             for port in (*low, *WEB_PORTS, _SSH_PORT)
-            for block in _EVERYTHING
+            for block in _EVERYTHING.values()
         }
         with self._make_socket(_AF_NETLINK, socket.SOCK_RAW) as netlink:
             for rule in rules:
@@ -132,10 +106,9 @@ class SandboxListeners:
                             add_local_route(netlink, block)
                             self._routed.add(block)
                     is_one = block.num_addresses == 1
-                    address = (
-                        block.network_address if is_one else _EVERYTHING[block.version == 6][0]
-                    )
+                    address = block.network_address if is_one else _wildcard(block)
                     wanted |= {(address, port) for port in rule.ports}
+        # Wildcard listeners come first, because they make the others on their port needless.
         for address, port in sorted(wanted, key=lambda each: not each[0].is_unspecified):
             with _unless_no_ipv6(address):
                 self._listen(address, port)
@@ -162,57 +135,31 @@ class SandboxListeners:
 
     def _listen(self, address: Address, port: int) -> None:
         with self._opening:
-            self._listen_unless_open(address, port)
-
-    def _listen_unless_open(self, address: Address, port: int) -> None:
-        everywhere = _EVERYTHING[address.version == 6].network_address
-        if self._open.isdisjoint({(address, port), (everywhere, port)}):
+            if (address, port) in self._open or (_wildcard(address), port) in self._open:
+                return
             if len(self._open) >= _MOST_LISTENERS:
                 raise OSError(errno.EMFILE, "too many listeners")
-            listener = bound(
-                self._make_socket(family_of(address), socket.SOCK_STREAM), address, port
-            )
-            self._listeners.accept(listener, self._converse)
+            listener = self._make_socket(family_of(address), socket.SOCK_STREAM)
+            self._listeners.accept(bound(listener, address, port), self._connection_for)
             self._open.add((address, port))
 
-    def _converse(self, client: socket.socket) -> ClientConnection:
+    def _connection_for(self, client: socket.socket) -> ClientConnection:
         written, port = client.getsockname()[:2]
-        address = parse_host(written.partition("%")[0])
-        # Programs inside find such a name at either loopback address, without asking.
-        rules = self._network.allow if address in LOCALHOST else ()
-        local = next(
-            (rule.pattern for rule in rules if port in rule.ports and _is_local_name(rule)), None
-        )
-        host = str(local) if local else self._names.name_at(address) or address
+        host = self._host_at(parse_host(written.partition("%")[0]), port)
         return ClientConnection(self._services, client, Endpoint(host, port))
 
+    def _host_at(self, address: HostName, port: int) -> HostName:
+        """Returns the host that a client means when it connects to this address."""
+        if address in LOCALHOST:
+            # Programs find a local name at either loopback address, without asking the resolver.
+            for rule in self._network.allow:
+                if port in rule.ports and _is_local_name(rule):
+                    return str(rule.pattern)
+        return self._names.name_at(address) or address
 
-class PublishedConnection:
-    """A connection from the host to a published port."""
 
-    def __init__(self, visitor: socket.socket, port: int, make_socket: MakeSocket) -> None:
-        self._port, self._make_socket = port, make_socket
-        self._streams = [Stream(visitor)]
-
-    def serve(self) -> None:
-        try:
-            for address in LOCALHOST:
-                with contextlib.suppress(OSError, SandboxError):
-                    inside = self._make_socket(family_of(address), socket.SOCK_STREAM)
-                    self._streams.append(Stream(connect_socket(inside, address, self._port, 10)))
-                    tunnel(*self._streams)
-                    return
-            self._streams[0].abort()  # nothing listens inside, which is not an empty answer
-        finally:
-            for stream in self._streams:
-                stream.socket.close()
-
-    def abort(self, deadline: float) -> None:
-        visitor, *inside = self._streams
-        for stream in inside:
-            await_final_data(stream, visitor, deadline)
-            stream.abort()
-        visitor.abort()
+def _wildcard(like: Address | Block) -> Address:
+    return _EVERYTHING[like.version].network_address
 
 
 def _is_local_name(rule: HostRule) -> bool:
@@ -227,7 +174,7 @@ def _blocks(rule: HostRule) -> tuple[Block, ...]:
         return (rule.pattern,)
     if _is_local_name(rule):
         return tuple(map(ip_network, LOCALHOST))
-    return _EVERYTHING if rule.pattern == ANY else ()
+    return tuple(_EVERYTHING.values()) if rule.pattern == ANY else ()
 
 
 @contextlib.contextmanager

@@ -26,4 +26,4 @@ class Services(NamedTuple):
     authority: "Authority | None"
     password: str | None  # needed where other programs can reach the proxy's port
     record: Callable[[Denial], None]
-    patience: ClientTimeouts = ClientTimeouts()
+    timeouts: ClientTimeouts = ClientTimeouts()

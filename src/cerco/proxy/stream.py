@@ -18,6 +18,9 @@ from cerco.core.host import waiting
 if TYPE_CHECKING:
     import ssl
 
+    from cerco.core.policy.addresses import Address
+    from cerco.core.policy.network import Block
+
 CHUNK = 1 << 16
 _LOOPBACK_BUFFER = 1 << 18
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -26,6 +29,10 @@ _TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}.get(sys.platform)  # netinet
 _DELIVERY_SECONDS = 120
 
 Value = TypeVar("Value")
+
+
+def family_of(address: "Address | Block") -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
 def tune_for_loopback(connection: socket.socket) -> None:
@@ -60,7 +67,7 @@ class Stream:
         return bool(self.unread)
 
     def receive(self, deadline: float | None = None) -> bytes:
-        """Empty at the end. Raises TimeoutError once `time.monotonic` passes the deadline."""
+        """Returns b"" at the end. Raises TimeoutError once `time.monotonic` passes the deadline."""
         if self.unread:
             data, self.unread = self.unread, b""
             return data
@@ -105,7 +112,7 @@ class Stream:
                 raise
 
     def peek(self, size: int, deadline: float | None) -> bytes:
-        """At least `size` bytes, unless the stream ends first. They stay unread."""
+        """Returns at least `size` bytes, unless the stream ends first. They stay unread."""
         while len(self.unread) < size and (data := self._receive(deadline)):
             self.unread += data
         return self.unread
@@ -127,13 +134,13 @@ class Stream:
         self._wake()
 
     def end_sending(self, like: "Stream | None" = None) -> None:
-        """A clean end. `like` is the stream whose end this passes on."""
+        """Sends a clean end. `like` is the stream whose end this passes on."""
         self.is_done_sending = True
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_WR)
 
     def break_off(self) -> None:
-        """A reset, once the peer has been given what was sent: a reset discards what is queued."""
+        """Sends a reset. It waits for queued data to leave, which the reset would discard."""
         if _TCP_NOTSENT_LOWAT and not self.is_broken:
             with contextlib.suppress(OSError, ValueError):
                 self.socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 1)
@@ -143,7 +150,7 @@ class Stream:
         self.abort()
 
     def abort(self) -> None:
-        """A reset at once, which wakes every thread that waits on it. Safe from any thread."""
+        """Sends a reset at once, and wakes every thread that waits. Any thread may call this."""
         self.is_broken = True
         # After a clean end there is nothing to take back, and what is queued must still go out.
         if not self.is_done_sending:
@@ -184,11 +191,13 @@ class TlsStream(Stream):
         import ssl
 
         super().__init__(inner.socket)
-        self._inner, self._incoming, self._outgoing = inner, ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._inner = inner
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(
             self._incoming, self._outgoing, server_name is None, server_name
         )
-        self._state, self._sending = threading.Lock(), threading.Lock()
+        self._state = threading.Lock()  # guards the TLS object and its two buffers
+        self._sending = threading.Lock()  # keeps the records in order on the way out
         self._has_ended = False
         self._drive(self._tls.do_handshake, deadline)
 
@@ -257,21 +266,22 @@ class TlsStream(Stream):
             self._flush()
 
     def _drive(self, step: Callable[[], Value], deadline: float | None) -> Value:
+        """Repeats a TLS operation, and feeds it from the peer, until it completes."""
         import ssl
 
         while True:
-            is_ours = False
+            has_output = False
             try:
                 with self._state:
                     before = self._outgoing.pending
                     try:
                         return step()
                     finally:
-                        is_ours = self._outgoing.pending > before
+                        has_output = self._outgoing.pending > before
             except ssl.SSLWantReadError:
                 pass
             finally:
-                if is_ours:  # to wait on the sender's data could stall both directions
+                if has_output:  # to wait on the sender's data could stall both directions
                     self._flush()
             data = self._inner.receive(deadline)
             if not data:  # some versions of Python would have OpenSSL take this for the alert
@@ -288,7 +298,7 @@ class TlsStream(Stream):
 
 
 def first_readable(streams: list[Stream], deadline: float | None) -> Stream | None:
-    """The first of them that has data or has ended; None once the deadline has passed."""
+    """Returns the first stream that has data or has ended, or None after the deadline."""
     while True:
         holding = [stream for stream in streams if stream.holds_data()]
         ready = _poll(streams, 0 if holding else deadline)

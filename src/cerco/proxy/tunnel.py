@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cerco.proxy.stream import CHUNK, Stream
 
 _PIPE_SIZE = 1 << 18
-# A pipe costs two descriptors, so a connection earns one by moving this much.
+# A pipe costs two descriptors, so a connection gets one only after it has moved this much.
 _BULK_FROM = 4 * CHUNK
 # Pipes count against a quota of the user's, past which all their new pipes are tiny.
 MOST_PIPES = 32
@@ -37,7 +37,7 @@ def tunnel(one: Stream, other: Stream) -> None:
 
 
 def copy(source: Stream, destination: Stream, size: int = _ENDLESS) -> int:
-    """Up to `size` bytes, or to the end of the source. Returns how many."""
+    """Copies `size` bytes, or fewer if the source ends. Returns how many it copied."""
     left = size
     can_splice = source.is_plain and destination.is_plain and hasattr(os, "splice")
     while left:

@@ -57,7 +57,7 @@ class Vault:
         headers: Headers,
         dialler: "Dialler | None" = None,
     ) -> tuple[str, Headers, "Mask"]:
-        """The request's target and headers as they are to be sent. Raises RefusedError.
+        """Returns the target and headers to send and a mask for the answer, or raises RefusedError.
 
         A log-in is renewed through `dialler`.
         """
@@ -76,7 +76,7 @@ class Vault:
         # A client that shows a placeholder has said which credential it means.
         shown = b" ".join(_decoded(value) for _, value in headers)
         meant = [each for each in credentials if self.placeholders[each.env].encode() in shown]
-        is_overridden = re.search(r"(^|[&;])(_|%5f)method=", query, re.IGNORECASE)
+        is_overridden = bool(re.search(r"(^|[&;])(_|%5f)method=", query, re.IGNORECASE))
         for each in meant or credentials:
             if each.requests is None or (
                 not is_overridden and any(rule.covers(method, path) for rule in each.requests)
@@ -87,17 +87,7 @@ class Vault:
                     stale = f"key={self.placeholders[each.env]}"
                     query = "&".join(part for part in query.split("&") if part != stale)
                 return path + mark + query, [*added, (b"Accept-Encoding", b"identity")], mask
-        first = (meant or credentials)[0]
-        fix = f'add "{method} {path[:200]}" to its allow list in {first.host.source}'
-        if first.login:
-            fix = "give an API key in [[credentials]], since a log-in serves only the model"
-        elif first.preset:
-            fix = f"write a [[credentials]] entry for {first.env}, in place of the preset's"
-        reason = f"the credential {first.env} is not for this method and path"
-        if is_overridden or not parse_request_rule("* /**").covers(method, path):
-            reason = "a server could read another method or path into this request"
-            fix = "send it without _method, and without dots or separators in disguise"
-        decision = Decision(False, "credentials.allow", first.host.source, reason, fix)
+        decision = _not_for_request((meant or credentials)[0], method, path, is_overridden)
         raise blocked(f"{method} {endpoint}{path[:200]}", decision, "request")
 
     def _with_secret(
@@ -114,21 +104,8 @@ class Vault:
         else:
             secret = self._secrets[credential.env]
         placeholder = self.placeholders[credential.env].encode()
-        name, value = b"Authorization", b"Bearer " + secret
-        given = value_of(headers, b"authorization") or b""
-        if credential.header:
-            name = credential.header.encode()
-            theirs = value_of(headers, name.lower()) or b""
-            value = _filled(theirs, placeholder, secret) or secret
-        elif credential.username is not None:
-            value = b"Basic " + base64.b64encode(credential.username.encode() + b":" + secret)
-        elif filled := _filled(given, placeholder, secret):
-            value = filled
-        elif carrier := next(
-            (key for key in _KEY_HEADERS if value_of(headers, key) == placeholder), None
-        ):
-            name, value = carrier, secret
-        # Every secret: a server may repeat what an earlier request brought.
+        name, value = _secret_header(credential, headers, placeholder, secret)
+        # Every secret is masked, as a server may repeat what an earlier request brought.
         tokens = (token.encode() for each in self._logins.values() for token in each.secrets)
         spellings = (s for each in (*self._secrets.values(), *tokens) for s in _spellings(each))
         mask = Mask([*spellings, value.rpartition(b" ")[2]], on_rejection)
@@ -163,6 +140,40 @@ class Mask:
     def finish(self) -> bytes:
         held, self._held = self._held, b""
         return held
+
+
+def _not_for_request(credential: Credential, method: str, path: str, overrides: bool) -> Decision:
+    """Explains a request that no rule covers. `overrides` is whether its query names a method."""
+    source = credential.host.source
+    reason = f"the credential {credential.env} is not for this method and path"
+    if overrides or not parse_request_rule("* /**").covers(method, path):
+        reason = "a server could read another method or path into this request"
+        fix = "send it without _method, and without dots or separators in disguise"
+    elif credential.login:
+        fix = "give an API key in [[credentials]], since a log-in serves only the model"
+    elif credential.preset:
+        fix = f"write a [[credentials]] entry for {credential.env}, in place of the preset's"
+    else:
+        fix = f'add "{method} {path[:200]}" to its allow list in {source}'
+    return Decision(False, "credentials.allow", source, reason, fix)
+
+
+def _secret_header(
+    credential: Credential, headers: Headers, placeholder: bytes, secret: bytes
+) -> tuple[bytes, bytes]:
+    """Chooses the header that carries the secret: the policy's, the client's, or a bearer token."""
+    if credential.header:
+        name = credential.header.encode()
+        return name, _filled(value_of(headers, name.lower()) or b"", placeholder, secret) or secret
+    if credential.username is not None:
+        login = credential.username.encode() + b":" + secret
+        return b"Authorization", b"Basic " + base64.b64encode(login)
+    if filled := _filled(value_of(headers, b"authorization") or b"", placeholder, secret):
+        return b"Authorization", filled
+    for name in _KEY_HEADERS:
+        if value_of(headers, name) == placeholder:
+            return name, secret
+    return b"Authorization", b"Bearer " + secret
 
 
 def _start_of_part(secret: bytes, data: bytes) -> int:

@@ -23,16 +23,18 @@ from cerco.proxy.vault import ECHOING_METHODS, Mask
 
 
 class _Destination(NamedTuple):
-    route: DialPlan
+    plan: DialPlan
     target: str  # the path with its query
     is_secure: bool
 
 
 class WebServer:
+    """Reads the requests of one connection, and forwards those that the policy allows."""
+
     def __init__(
         self, services: Services, client: Stream, upstream: Upstream, fixed: DialPlan | None
     ) -> None:
-        """With a `fixed` route the client takes us for the server, and otherwise for a proxy."""
+        """With a `fixed` plan the client takes us for the server, and otherwise for a proxy."""
         self._services, self._network = services, services.dialler.network
         self._client, self._upstream, self._fixed = client, upstream, fixed
 
@@ -40,7 +42,7 @@ class WebServer:
         """Returns where the client wants a tunnel, if it asks for one."""
         while True:
             client = Peer(h11.SERVER, self._client)
-            request = client.receive(time.monotonic() + self._services.patience.head)
+            request = client.receive(time.monotonic() + self._services.timeouts.head)
             if not isinstance(request, h11.Request):
                 return None
             if not request.http_version.startswith(b"1."):
@@ -73,24 +75,25 @@ class WebServer:
     def _has_next_request(self) -> bool:
         """When the server hangs up on an idle connection, so do we: clients expect that."""
         assert self._upstream.link is not None
-        deadline = time.monotonic() + self._services.patience.idle
+        deadline = time.monotonic() + self._services.timeouts.idle
         return first_readable([self._client, self._upstream.link.stream], deadline) is self._client
 
     def _forward(self, client: Peer, request: h11.Request) -> bool:
+        """Returns whether the connection can take another request."""
         if {b"transfer-encoding", b"content-length"} <= {name for name, _ in request.headers}:
             raise RefusedError(400, "the request has two lengths")
         destination = self._destination(request.target.decode())
-        route, method = destination.route, request.method
+        plan, method = destination.plan, request.method
         target, headers, mask = self._judge(request, destination)
-        link = self._upstream.for_request(route, is_secure=destination.is_secure)
-        if route.proxy and link.kind == "proxy":
-            if route.proxy.headers and method.decode().upper() in ECHOING_METHODS:
+        link = self._upstream.for_request(plan, is_secure=destination.is_secure)
+        if plan.proxy and link.kind == "proxy":
+            if plan.proxy.headers and method.decode().upper() in ECHOING_METHODS:
                 raise RefusedError(405, "the answer would show the company proxy's password")
-            target = f"http://{route.endpoint}{'' if target == '*' else target}"
-            headers = [*headers, *route.proxy.headers]
-        exchange = HttpExchange(client, request, link, mask, self._services.patience.idle)
+            target = f"http://{plan.endpoint}{'' if target == '*' else target}"
+            headers = [*headers, *plan.proxy.headers]
+        exchange = HttpExchange(client, request, link, mask, self._services.timeouts.idle)
         follower = None
-        if route.endpoint in self._network.relayed and is_download(request, target):
+        if plan.endpoint in self._network.relayed and is_download(request, target):
             follower = RedirectFollower(self._services.dialler, self._upstream)
         return exchange.forward(target.encode(), headers, follower)
 
@@ -112,21 +115,21 @@ class WebServer:
             check_name(self._network, fixed.endpoint, named, "URL's host")
             return _Destination(fixed, path, is_secure)
         is_secure = url.scheme == "https" or endpoint in self._network.relayed
-        return _Destination(self._upstream.route(endpoint, is_secure=is_secure), path, is_secure)
+        return _Destination(self._upstream.plan_for(endpoint, is_secure=is_secure), path, is_secure)
 
     def _judge(
         self, request: h11.Request, destination: _Destination
     ) -> tuple[str, Headers, Mask | None]:
-        """The target and headers to send, with the credential if there is one."""
-        route, target, is_secure = destination
-        endpoint, headers = route.endpoint, end_to_end(request)
+        """Returns the target and headers to send, with the credential if there is one."""
+        plan, target, is_secure = destination
+        endpoint, headers = plan.endpoint, end_to_end(request)
         if (host := value_of(headers, b"host")) is not None:
             check_name(self._network, endpoint, host, "Host header")
         else:
             headers.insert(0, (b"Host", str(endpoint).encode()))
         if not (credentials := self._network.credentials_for(endpoint)):
             return target, headers, None
-        if not is_secure and not route.stays_on_this_machine:
+        if not is_secure and not plan.stays_on_this_machine:
             reason = "plain HTTP would expose its credential"
             decision = Decision(False, "credentials.tls", BUILT_IN, reason, "use https")
             raise blocked(endpoint, decision)
