@@ -104,16 +104,16 @@ def test_a_sid_that_leaves_the_journal_is_kept_for_a_sweep_from_the_start(tmp_pa
     journal.make([*CHANGES, moved])
     journal.forget(moved.__eq__)
     journal.undo(CHANGES)
-    traces = opened(tmp_path)[0].traces
+    traces = opened(tmp_path)[0].leftover_sids
     assert {root: traces.sids(root) for root in traces.drives()} == {
         "/C:": {CHANGES[2].sid},
         "/D:": {moved.sid},
     }
-    traces.note_place("/D:", "/D:/m\udc80")
-    assert traces.place("/D:") == "/D:/m\udc80"
+    traces.note_swept_to("/D:", "/D:/m\udc80")
+    assert traces.swept_to("/D:") == "/D:/m\udc80"
     traces.add([moved])
     traces.forget("/C:")
-    assert (traces.place("/D:"), traces.drives()) == ("", ["/D:"])
+    assert (traces.swept_to("/D:"), traces.drives()) == ("", ["/D:"])
 
 
 def test_what_cannot_be_undone_stays_on_record(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cerco.backends.windows.store import WindowsState
+from cerco.backends.windows.state import WindowsState
 from cerco.core.host.disk import real_path
 from cerco.core.host.files import remove_tree
 from cerco.windows_host import winpaths
@@ -96,5 +96,5 @@ def folder(profile):
 @pytest.fixture
 def store(profile, monkeypatch):
     local = winpaths.internal(str(profile.local))
-    monkeypatch.setattr("cerco.backends.windows.store.local_data", lambda: local)
+    monkeypatch.setattr("cerco.backends.windows.state.local_data", lambda: local)
     return WindowsState()

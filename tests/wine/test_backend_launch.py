@@ -17,7 +17,7 @@ from cerco.backends.windows.entries import restricting_sid
 from cerco.backends.windows.job_set import JobSet
 from cerco.backends.windows.plan import WindowsPlan
 from cerco.backends.windows.runner import RunnerClient
-from cerco.backends.windows.store import WindowsState
+from cerco.backends.windows.state import WindowsState
 from cerco.backends.windows.win32 import processes, tokens
 from cerco.core.backend import LaunchOptions, SpawnRequest
 from cerco.core.host.disk import Disk

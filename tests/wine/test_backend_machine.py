@@ -25,7 +25,7 @@ from cerco.backends.windows.journal import NamedChange
 from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.machine import DedicatedAccount, account_name
 from cerco.backends.windows.sharing import Claim
-from cerco.backends.windows.store import WindowsState, is_gone
+from cerco.backends.windows.state import WindowsState, is_gone
 from cerco.backends.windows.win32 import namespace, permissions, tokens, users
 from cerco.backends.windows.win32.calls import buffer_of, call, closing, function
 from cerco.backends.windows.win32.constants import (

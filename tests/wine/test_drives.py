@@ -14,7 +14,7 @@ from cerco.backends.windows import acl, setup, walk, world_writable
 from cerco.backends.windows.entries import EVERYONE, MODIFY, AccessEntry, restricting_sid, seal_for
 from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.sharing import Claim
-from cerco.backends.windows.store import is_gone
+from cerco.backends.windows.state import is_gone
 from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import permissions
 from cerco.core.host.files import remove_tree
@@ -55,11 +55,11 @@ def still_named():
 
 
 def test_a_walk_goes_on_from_any_place_and_enters_no_link(drive):
-    whole = list(walk.Walk("/S:", print, with_files=True))
+    whole = list(walk.DriveWalk("/S:", print, with_files=True))
     assert whole == ["/S:", "/S:/link", TOP, *PATHS]
     for at, path in enumerate(whole):
-        assert list(walk.Walk("/S:", print, with_files=True, after=path)) == whole[at + 1 :]
-    assert list(walk.Walk("/S:", print, with_files=True, after=f"{TOP}/a/gone")) == PATHS[4:]
+        assert list(walk.DriveWalk("/S:", print, with_files=True, after=path)) == whole[at + 1 :]
+    assert list(walk.DriveWalk("/S:", print, with_files=True, after=f"{TOP}/a/gone")) == PATHS[4:]
 
 
 def test_the_survey_journals_a_seal_for_an_open_folder_at_any_depth(drive, store, monkeypatch):
@@ -90,9 +90,9 @@ def test_a_seal_that_the_launch_puts_back_does_not_stop_the_next_run(drive, stor
 def test_a_start_that_must_wait_says_so(store, profile):
     local = winpaths.internal(str(profile.local))
     code = f"""if True:
-        from cerco.backends.windows import store
+        from cerco.backends.windows import state
         store.local_data, store._TRIES_IN_SILENCE = lambda: {local!r}, 1
-        with store.WindowsState().journal(): print("in")"""
+        with state.WindowsState().journal(): print("in")"""
     with store.journal():
         waiter = profile.start("-c", code)
         said = waiter.stderr.readline()
@@ -122,7 +122,7 @@ def test_remove_sweeps_the_drive_of_a_workspace_that_was_moved(drive, store):
         assert journal.make([AccessEntry(f"{TOP}/a", SID, "allow", MODIFY, True)]) == {}
         os.rename("S:/work/a", "S:/work/moved")
         journal.forget(is_gone)
-        assert (journal.changes, journal.traces.sids("/S:")) == ({}, {SID})
+        assert (journal.changes, journal.leftover_sids.sids("/S:")) == ({}, {SID})
     said = []
     setup.remove(said.append)
     setup.remove(said.append)
@@ -140,7 +140,7 @@ def test_a_drive_that_is_unplugged_stays_on_record(store):
 def test_a_forged_trace_does_not_take_a_persons_entries_away(drive, store):
     own = setup.tokens.user_sid()
     with store.journal() as journal:
-        journal.traces.add(
+        journal.leftover_sids.add(
             [AccessEntry(TOP, sid, "allow", MODIFY, True) for sid in (own, EVERYONE)]
         )
     setup.remove((said := []).append)

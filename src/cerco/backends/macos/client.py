@@ -49,7 +49,7 @@ class SupervisorClient:
     def request(
         self, verb: bytes, message: Message, fds: Sequence[int] = ()
     ) -> tuple[wire.StreamLine, Message]:
-        """A line, and the first answer on it."""
+        """Sends a request on a new line, and returns that line with the first answer on it."""
         channel, theirs = socket.socketpair()
         line, answer = wire.StreamLine(channel), Message()
         try:

@@ -19,13 +19,13 @@ class MacosCommand(RemoteCommand):
         self,
         line: wire.StreamLine,
         pid: int,
-        link: SupervisorClient,
+        supervisor: SupervisorClient,
         limits: Mapping[str, float],
         hits_before: Mapping[str, int],
         on_end: Callable[[], object],
     ) -> None:
-        super().__init__(line, lambda: checked(line.receive(), link.gone))
-        self.pid, self._link, self._on_end = pid, link, on_end
+        super().__init__(line, lambda: checked(line.receive(), supervisor.gone))
+        self.pid, self._supervisor, self._on_end = pid, supervisor, on_end
         self._limits, self._hits_before = limits, hits_before
 
     def next_event(self) -> Event:
@@ -35,7 +35,7 @@ class MacosCommand(RemoteCommand):
             return event._replace(limit_hit=self._limit_hit(event.number, event.peak_memory))
         # Cerco's own pause looks the same to the leader, and is nothing to report.
         may_be_pause = (event.kind, event.number) == ("stopped", signal.SIGSTOP)
-        if may_be_pause and self.pid not in self._link.ask("stopped"):
+        if may_be_pause and self.pid not in self._supervisor.ask("stopped"):
             return Event("started")
         return event
 
@@ -44,5 +44,5 @@ class MacosCommand(RemoteCommand):
             return "file_size"
         if peak > self._limits.get("memory", peak):
             return "memory"  # it came and went between two looks
-        hits = self._link.ask("hits") if status and self._hits_before else {}
+        hits = self._supervisor.ask("hits") if status and self._hits_before else {}
         return next((name for name, count in hits.items() if count > self._hits_before[name]), None)

@@ -14,6 +14,7 @@ from cerco.core.host.disk import Disk
 from cerco.core.host.paths import ancestors, child_of
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule
+from cerco.requests.wire import FIFO
 
 READ = "file-read* file-map-executable process-exec*"
 # A hard link or a clone would give a file a new path, under other rules.
@@ -72,15 +73,13 @@ def policy_statements(perimeter: Perimeter, disk: Disk) -> list[Statement]:
     return found + deny(RENAME, map(exactly, sorted(pinned_names(perimeter, disk))))
 
 
-def own_statements(
-    writable: list[str], shared: str, pipe: str, terminal: str | None
-) -> list[Statement]:
+def own_statements(writable: list[str], shared: str, terminal: str | None) -> list[Statement]:
     """Cerco's own places for this sandbox. They lie in hidden folders, so they come last."""
     return [
         *allow(f"{READ} {WRITE}", map(tree, writable)),
         *deny(RENAME, map(exactly, writable)),
         *allow(READ, [tree(shared)]),
-        *allow("file-write-data", [exactly(pipe)]),
+        *allow("file-write-data", [exactly(f"{shared}/{FIFO}")]),
         *allow(_DEVICE, [exactly(terminal)] if terminal else []),
         # Looking up a path needs these on each folder and link along it. They show no content.
         Statement("allow", "file-read-metadata file-test-existence"),
@@ -92,7 +91,7 @@ def own_statements(
 
 
 def pinned_names(perimeter: Perimeter, disk: Disk) -> set[str]:
-    """Writable names that can be neither made nor removed, since rules hold for paths alone.
+    """Returns the writable names that may be neither made nor removed, as rules bind only paths.
 
     Renaming a folder would carry what it holds out from under its rules, or bring something in.
     """

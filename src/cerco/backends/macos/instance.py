@@ -31,7 +31,7 @@ from cerco.requests.wire import FIFO, LONGEST_LINE
 if sys.platform == "win32":
     raise ImportError("the seatbelt launcher needs a POSIX system")
 
-# The words that confine a command, given its places and the tag for its denials.
+# It returns the words that confine a command, given the tag for that sandbox's denials.
 Prefix = Callable[[ProfileParameters, str], list[str]]
 
 
@@ -49,18 +49,19 @@ class SupervisedInstance(RemoteInstance):
         self.env["JAVA_TOOL_OPTIONS"] += " -Djava.net.preferIPv4Stack=true"
         self.on_command_end: Callable[[], object] = lambda: None
         self.closing = contextlib.ExitStack()  # unwound once every process has ended
-        self._places = ProfileParameters(tmpdir, self.files_folder, extras.proxy_port)
-        self._prefix, self._limits, self._numbers = prefix, perimeter.limits, itertools.count(1)
+        self._parameters = ProfileParameters(tmpdir, self.files_folder, extras.proxy_port)
+        self._prefix, self._limits = prefix, perimeter.limits
+        self._numbers = itertools.count(1)
         self._terminal_path: str | None = None
         self._first_close = threading.Lock()
         self._is_closed = False
         folders = [tmpdir, parent_of(self.files_on_host)]
         orders = wire.Orders(os.getpid(), self.tag, folders, tmpdir, dict(self._limits))
-        self._link = SupervisorClient(orders)
+        self._supervisor = SupervisorClient(orders)
         try:
             self._set_up(perimeter, terminal, extras)
         except BaseException as error:
-            complaint = self._link.close()
+            complaint = self._supervisor.close()
             self.closing.close()
             if isinstance(error, OSError) or (complaint and isinstance(error, SandboxError)):
                 cause = complaint or printable(str(error))
@@ -68,7 +69,7 @@ class SupervisedInstance(RemoteInstance):
             raise
 
     def _set_up(self, perimeter: Perimeter, terminal: bool, extras: LaunchOptions) -> None:
-        os.mkdir(self._places.tmpdir, 0o700)
+        os.mkdir(self._parameters.tmpdir, 0o700)
         run_setup.prepare_cache(perimeter)
         home = PrivateHome(perimeter, has_mounts=False)
         self.closing.callback(home.close)
@@ -116,41 +117,41 @@ class SupervisedInstance(RemoteInstance):
         spawn = Spawn([*map(os.fsencode, argv)], {}, "/")
         start = spawn.as_message() | {"mark": f"{self.tag}.assistant"}
         with open(os.devnull, "rb") as nothing:
-            line, _ = self._link.request(wire.ASSIST, start, [nothing.fileno(), output, output])
+            fds = [nothing.fileno(), output, output]
+            line, _ = self._supervisor.request(wire.ASSIST, start, fds)
         self.closing.callback(line.close)
 
     def _spawn(self, request: SpawnRequest, on_end: Callable[[], object]) -> MacosCommand:
         terminal, mark = request.terminal, f"{self.tag}.{next(self._numbers)}"
         path = None if terminal is None else os.ttyname(terminal)
-        prefix = self._prefix(
-            self._places._replace(terminal=path, marks=[self.tag, mark]), self.tag
-        )
+        parameters = self._parameters._replace(terminal=path, marks=[self.tag, mark])
+        prefix = map(os.fsencode, self._prefix(parameters, self.tag))
         argv, env = _through_env(request.argv, request.env)
-        argv[:0] = map(os.fsencode, prefix)
-        spawn = Spawn(argv, env, os.fsdecode(request.cwd))
+        spawn = Spawn([*prefix, *argv], env, os.fsdecode(request.cwd))
         spawn = spawn._replace(foreground=request.foreground, wants_pid=request.wants_pid)
         streams = [terminal if fd is None else fd for fd in request.stdio]
         fds = [fd for fd in (*streams, terminal) if fd is not None]
-        hits = self._link.ask("hits") if self._limits else {}
-        line, answer = self._link.request(wire.SPAWN, spawn.as_message() | {"mark": mark}, fds)
-        return MacosCommand(line, answer["pid"], self._link, self._limits, hits, on_end)
+        hits = self._supervisor.ask("hits") if self._limits else {}
+        message = spawn.as_message() | {"mark": mark}
+        line, answer = self._supervisor.request(wire.SPAWN, message, fds)
+        return MacosCommand(line, answer["pid"], self._supervisor, self._limits, hits, on_end)
 
     def open_terminal(self) -> OwnTerminal:
         master, slave = os.openpty()
         return OwnTerminal(master, slave, lambda: os.close(master))
 
     def ask(self, question: str) -> Any:
-        return self._link.ask(question)
+        return self._supervisor.ask(question)
 
     def why_ended(self) -> str | None:
-        return self._link.why_ended()
+        return self._supervisor.why_ended()
 
     def close(self) -> Sequence[Denial]:
         with self._first_close:
             if not self._is_closed:
                 self._is_closed = True
                 with self.closing:
-                    self._link.close()
+                    self._supervisor.close()
         return ()
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from cerco.backends.macos import files
 from cerco.backends.macos.sbpl import SbplFilter, Statement, allow, constants, deny
 from cerco.core.policy.perimeter import Perimeter
-from cerco.requests.wire import FIFO
 
 _SERVICES = (
     # Account look-ups, and the names of the user's own temporary folders.
@@ -85,33 +84,33 @@ class ProfileParameters(NamedTuple):
 
 
 def statements(
-    perimeter: Perimeter, file_rules: Sequence[Statement], places: ProfileParameters
+    perimeter: Perimeter, file_rules: Sequence[Statement], parameters: ProfileParameters
 ) -> list[Statement]:
     homes = perimeter.private_folders(has_mounts=False).values()
-    writable = [places.tmpdir, perimeter.private_cache, *homes]
+    writable = [parameters.tmpdir, perimeter.private_cache, *homes]
     named = " ".join(_NAMED_SERVICES[name] for name in perimeter.services)
     return [
         *_BASE,
         *allow("mach-lookup", constants("global-name", named)),
-        *allow("mach-lookup", (SbplFilter("(global-name {})", mark) for mark in places.marks)),
+        *allow("mach-lookup", (SbplFilter("(global-name {})", mark) for mark in parameters.marks)),
         *(_BROWSER if "browser" in perimeter.presets else ()),
-        *_network(perimeter, places),
+        *_network(perimeter, parameters),
         *file_rules,
-        *files.own_statements(writable, places.shared, f"{places.shared}/{FIFO}", places.terminal),
+        *files.own_statements(writable, parameters.shared, parameters.terminal),
     ]
 
 
-def _network(perimeter: Perimeter, places: ProfileParameters) -> list[Statement]:
+def _network(perimeter: Perimeter, parameters: ProfileParameters) -> list[Statement]:
     """Seatbelt knows no address but "localhost", so every name is left to the proxy."""
     network = perimeter.network
     published = network.publish if network else ()
-    reached = [places.proxy_port, *published, *(network.loopback_ports() if network else ())]
+    reached = [parameters.proxy_port, *published, *(network.loopback_ports() if network else ())]
     return [
         *allow(
             "network-outbound",
             [
                 *(SbplFilter("(remote tcp {})", f"localhost:{port}") for port in reached if port),
-                SbplFilter("(remote unix-socket (subpath {}))", places.tmpdir),
+                SbplFilter("(remote unix-socket (subpath {}))", parameters.tmpdir),
                 *(
                     SbplFilter("(remote unix-socket (path-literal {}))", s.path)
                     for s in perimeter.sockets
@@ -122,7 +121,7 @@ def _network(perimeter: Perimeter, places: ProfileParameters) -> list[Statement]
             "network-bind network-inbound",
             [
                 *(SbplFilter("(local tcp {})", f"localhost:{port}") for port in published),
-                SbplFilter("(local unix-socket (subpath {}))", places.tmpdir),
+                SbplFilter("(local unix-socket (subpath {}))", parameters.tmpdir),
             ],
         ),
     ]

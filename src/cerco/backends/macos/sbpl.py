@@ -34,7 +34,7 @@ def constants(kind: str, names: str) -> list[SbplFilter]:
 
 
 def allow(operations: str, filters: Iterable[SbplFilter]) -> list[Statement]:
-    """Nothing for no filters: a statement without any would allow everything."""
+    """With no filters it returns no statement, since one without any would allow everything."""
     found = tuple(dict.fromkeys(filters))
     return [Statement("allow", operations, found)] if found else []
 
@@ -44,7 +44,7 @@ def deny(operations: str, filters: Iterable[SbplFilter]) -> list[Statement]:
 
 
 def arguments(statements: Sequence[Statement], tag: str) -> list[str]:
-    """For sandbox-exec. The system log ends each denial with `tag`, which is Cerco's own word."""
+    """Returns the arguments for sandbox-exec. The system log ends each denial with `tag`."""
     names: dict[str, str] = {}
 
     def spelled(each: SbplFilter) -> str:

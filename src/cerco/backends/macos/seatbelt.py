@@ -44,14 +44,14 @@ class SeatbeltPlan(NamedTuple):
     coverage: Mapping[str, Coverage]
     warning: str | None
 
-    def command_prefix(self, places: profile.ProfileParameters, tag: str) -> list[str]:
-        statements = profile.statements(self.perimeter, self.file_rules, places)
+    def command_prefix(self, parameters: profile.ProfileParameters, tag: str) -> list[str]:
+        statements = profile.statements(self.perimeter, self.file_rules, parameters)
         return [_PROGRAM, *sbpl.arguments(statements, tag), "--"]
 
     def describe(self) -> list[tuple[str, str]]:
         proxy = "PROXY_PORT" if self.perimeter.network else None
-        places = profile.ProfileParameters("$TMPDIR", "$CERCO_SHARED", proxy)
-        statements = profile.statements(self.perimeter, self.file_rules, places)
+        parameters = profile.ProfileParameters("$TMPDIR", "$CERCO_SHARED", proxy)
+        statements = profile.statements(self.perimeter, self.file_rules, parameters)
         limits = described_limits(self.perimeter._replace(display="none"))
         return [*sbpl.describe(statements), *limits]
 

@@ -39,7 +39,7 @@ class LoggedDenial(NamedTuple):
 
 
 def parse(line: bytes, tag: str) -> LoggedDenial | None:
-    """One line of `log stream --style ndjson`. The tag follows the message's last line break."""
+    """Reads a line of `log stream --style ndjson`. The tag is the message's last line."""
     try:
         text, _, last = json.loads(line)["eventMessage"].rpartition("\n")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -51,7 +51,7 @@ def parse(line: bytes, tag: str) -> LoggedDenial | None:
 
 
 def judge(report: LoggedDenial, policy: Perimeter) -> Denial | None:
-    """None for what no policy could grant, such as a service of the system's."""
+    """Returns None for what no policy could grant, such as a service of the system's."""
     if report.target in _ROUTINE:
         return None
     if report.operation.startswith("network"):

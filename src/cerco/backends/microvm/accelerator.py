@@ -43,7 +43,7 @@ def up_to_date(found: BootImage, program: str) -> BootImage:
 
 
 def _why_not_try() -> str:
-    """Empty if a guest may be started with KVM. This does not open the device."""
+    """Returns "" if a guest may be started with KVM. This does not open the device."""
     asked = os.environ.get("CERCO_KVM", "")
     if asked not in ("", "0", "1"):
         raise UsageError(
@@ -67,7 +67,7 @@ def _processor_virtualises() -> bool:
 
 
 def why_no_boot(found: BootImage, program: str, seconds: float) -> str:
-    """Empty if the guest starts and loads its modules. It is given no share."""
+    """Boots a guest that has no share, and returns "" if it loads its modules in time."""
     import subprocess  # not for every run
     import tempfile
 
@@ -77,17 +77,10 @@ def why_no_boot(found: BootImage, program: str, seconds: float) -> str:
         first.write(Path(folder, image.INITRAMFS).read_bytes())
         first.write(initramfs.for_script(f"echo {_BOOTED}"))
         first.flush()
-        wrapper = [
-            find_bubblewrap(),
-            *NAMESPACES,
-            "--cap-drop",
-            "ALL",
-            "--die-with-parent",
-            "--ro-bind",
-            "/",
-            "/",
-        ]
-        wrapper += ["--dev", "/dev", *([] if found.without_kvm else ["--dev-bind", KVM, KVM])]
+        wrapper = [find_bubblewrap(), *NAMESPACES, "--cap-drop", "ALL", "--die-with-parent"]
+        wrapper += ["--ro-bind", "/", "/", "--dev", "/dev"]
+        if not found.without_kvm:
+            wrapper += ["--dev-bind", KVM, KVM]
         size = qemu.Size(256, 1)
         arguments = qemu.machine_arguments(found, size, image.kernel_for(found), first.name)
         argv, fd = [*wrapper, "--", program, *arguments], theirs.fileno()
@@ -124,7 +117,7 @@ def _tsc_khz() -> int:
     read = ctypes.CFUNCTYPE(ctypes.c_uint64)(ctypes.addressof(ctypes.c_char.from_buffer(page)))
 
     def sample() -> tuple[int, int]:
-        """Of several, the pair that was read closest together."""
+        """Reads the clock and the counter many times, and returns the pair closest together."""
         tries = [(time.monotonic_ns(), read(), time.monotonic_ns()) for _ in range(50)]
         return min(tries, key=lambda each: each[2] - each[0])[:2]
 

@@ -59,7 +59,7 @@ class GuestCommand:
                 _follow_size(host_link, number, fd)
         host_link.answers[self._number] = self._hear
         host_link.link.watched[self._ours.fileno()] = self._pass_on
-        # it drifts, and `make` compares it with the host's
+        # The guest's clock drifts, and `make` compares it with the times of the host's files.
         host_link.order(0, "clock", time.time())
         host_link.order(self._number, "request", b"spawn", self._twins, self._details)
 

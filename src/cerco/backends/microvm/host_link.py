@@ -25,7 +25,7 @@ _LONGEST_ANSWER = 200
 
 
 class HostLink:
-    """Other threads may use only `soon`, `close` and `next_number`. The rest is for its own."""
+    """Other threads may use only `soon`, `close`, `next_number` and `settled`."""
 
     def __init__(
         self, fd: int, is_running: Callable[[], bool], on_end: Callable[[str], None]
@@ -39,7 +39,9 @@ class HostLink:
         self.each_tick: list[Callable[[], None]] = []
         self._is_running, self._on_end = is_running, on_end
         self._work: collections.deque[Callable[[], object]] = collections.deque()
-        self._lock, self._has_ended, self._silence = threading.Lock(), False, 0.0
+        self._lock = threading.Lock()
+        self._has_ended = False
+        self._silence = 0.0  # seconds for which the guest has run without a sign of life
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self.link.watched[self._bell] = self._do_work
         self._thread = threading.Thread(target=self._run, name="cerco-microvm", daemon=True)
@@ -48,7 +50,7 @@ class HostLink:
         self._thread.start()
 
     def soon(self, work: Callable[[], object]) -> bool:
-        """Have the thread do this, in order. False if it has ended."""
+        """Queues work for the link's thread. Returns False if that has ended."""
         with self._lock:
             if not self._has_ended:
                 self._work.append(work)

@@ -20,8 +20,8 @@ _SET_UP = "Run `cerco setup microvm`."
 class BootImage(NamedTuple):
     release: str
     digest: str
-    probed_on: str = ""  # the circumstances in which the next two were found
-    without_kvm: str = "KVM has not been tried"  # why not; empty if it boots the guest
+    probed_on: str = ""  # the host and the QEMU with which the next two fields were found
+    without_kvm: str = "KVM has not been tried"  # why KVM is not used; empty if it boots the guest
     tsc_khz: int = 0
 
 
@@ -30,7 +30,7 @@ def folder() -> str:
 
 
 def kernel_for(image: BootImage) -> str:
-    """It is in unpacking itself that a kernel moves to a random address, which KVM can afford."""
+    """Only a packed kernel moves to a random address. Without KVM it unpacks too slowly."""
     return f"{folder()}/{KERNEL if image.without_kvm else PACKED_KERNEL}"
 
 
@@ -60,8 +60,9 @@ def store(image: BootImage, files: Mapping[str, bytes] = {}) -> None:
     make_own_folder(place := folder(), "XDG_STATE_HOME")
     try:
         with open_folder(place) as fd:
-            # Until the last of these, the record is one that no run accepts.
-            for name, content in (*([(RECORD, b"")] if files else []), *files.items()):
+            if files:  # no run accepts an empty record, so none boots a half-written set
+                replace_file(RECORD, b"", dir_fd=fd)
+            for name, content in files.items():
                 replace_file(name, content, dir_fd=fd)
             replace_file(RECORD, record, dir_fd=fd)
     except OSError as error:

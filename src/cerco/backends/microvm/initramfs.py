@@ -43,7 +43,7 @@ def prepared(modules: Mapping[str, bytes]) -> bytes:
 
 
 def for_script(script: str) -> bytes:
-    """To follow the prepared part. The script runs once the modules are loaded."""
+    """Returns an archive to append to the prepared one. Its script runs after the modules load."""
     return _archive({"next": (_FILE, os.fsencode(script))})
 
 
@@ -62,7 +62,7 @@ def for_sandbox(orders: object) -> bytes:
 
 
 def _archive(files: Mapping[str, tuple[int, bytes]]) -> bytes:
-    """In cpio's "newc" form. Linux unpacks several that follow one another."""
+    """Packs files in cpio's "newc" form. Linux unpacks several archives that follow one another."""
     archive = bytearray()
     for name, (mode, content) in {**files, "TRAILER!!!": (0, b"")}.items():
         fields = (0, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)

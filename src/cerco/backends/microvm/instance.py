@@ -43,7 +43,8 @@ class MicrovmInstance(Instance):
         if terminal:
             self.terminal, self._slave = os.openpty()
         self._end_reason: str | None = None
-        self._closing, self._is_closed, self._is_asking = threading.Lock(), False, False
+        self._closing = threading.Lock()
+        self._is_closed = self._is_asking = False
         self._host_link = host_link = HostLink(
             machine.link.fileno(), lambda: machine.is_running, self._on_end
         )
@@ -82,7 +83,7 @@ class MicrovmInstance(Instance):
         return self._outer.make_socket(family, kind)
 
     def adopt_socket(self, fd: int) -> socket.socket:
-        """One from `make_socket`, as an object whose listening and connecting reach the guest."""
+        """Wraps a socket from `make_socket`, so that listening and connecting reach the guest."""
         return self._bridge.mirrored(fd)
 
     def open_terminal(self) -> OwnTerminal:
@@ -103,7 +104,7 @@ class MicrovmInstance(Instance):
         return self._end_reason
 
     def is_empty(self) -> bool:
-        begun = self._machine.begun
+        begun = self._machine.commands_begun
         if self._ask(b"children", _NO_CHILDREN) != _NO_CHILDREN:
             return False
         self._machine.sleep_if_empty(begun)
@@ -129,7 +130,7 @@ class MicrovmInstance(Instance):
             return self._machine.close()
 
     def _ask(self, request: bytes, when_empty: bytes) -> bytes:
-        """The init's answer. A machine that sleeps is not woken for it."""
+        """Returns the init's answer. A sleeping machine is not woken, and gives `when_empty`."""
         answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         is_sent = False
         for _ in range(_ANSWER_SECONDS * 10):
@@ -150,7 +151,8 @@ class MicrovmInstance(Instance):
             del self._host_link.answers[number]
             on_answer(answer)
 
-        self._host_link.answers[number := self._host_link.next_number()] = hear
+        number = self._host_link.next_number()
+        self._host_link.answers[number] = hear
         self._host_link.order(number, "request", request, [], None)
 
     def _look_at_leftovers(self) -> None:
@@ -159,7 +161,7 @@ class MicrovmInstance(Instance):
             if answer == _NO_CHILDREN:
                 self._machine.sleep_if_empty(begun)
 
-        begun = self._machine.begun
+        begun = self._machine.commands_begun
         if self._machine.has_only_leftovers and not self._is_asking:
             self._is_asking = True
             self._request(b"children", hear)

@@ -31,8 +31,9 @@ class GuestKernel(NamedTuple):
 
 
 def find_kernel(root: str | None) -> GuestKernel:
-    """In an unpacked package; or the host's own, and for choice the one that is running."""
-    top, found = Path(root or "/"), []
+    """Searches an unpacked package or the host. It prefers the running kernel, then the newest."""
+    top = Path(root or "/")
+    found = []
     for modules in (*top.glob("lib/modules/*"), *top.glob("usr/lib/modules/*")):
         images = (top / f"boot/vmlinuz-{modules.name}", modules / "vmlinuz")
         found += [GuestKernel(modules.name, each, modules) for each in images if each.is_file()]
@@ -58,7 +59,7 @@ def packed(kernel: GuestKernel) -> bytes:
 
 
 def for_emulation(image: bytes) -> bytes:
-    """Uncompressed if QEMU can enter it so: an emulated guest takes seconds to unpack itself."""
+    """Unpacks the kernel if QEMU can boot it so. An emulated one takes seconds to unpack itself."""
     offset, length = struct.unpack_from("<II", image, 0x248)
     start = (image[0x1F1] + 1) * 512 + offset
     payload = image[start : start + length]
@@ -68,7 +69,7 @@ def for_emulation(image: bytes) -> bytes:
 
 
 def modules_for(kernel: GuestKernel) -> dict[str, bytes]:
-    """By name, each after those that it depends on. A package has no modules.dep to ask."""
+    """Returns the modules by name, in the order to load them. A package has no modules.dep."""
     files = {_name_of(path.name): path for path in kernel.modules.rglob("*.ko*")}
     listed = kernel.modules / "modules.builtin"
     built_in = set(map(_name_of, _read(listed).decode().split())) if listed.exists() else set()
@@ -113,7 +114,7 @@ def _read(path: Path) -> bytes:
 
 
 def _unpacked(data: bytes) -> bytes:
-    """As it is, if it is not in a form that can be unpacked here."""
+    """Returns the data unchanged if it is not in a form that can be unpacked here."""
     try:
         if data.startswith(_XZ):
             return lzma.LZMADecompressor().decompress(data)

@@ -36,14 +36,16 @@ class VirtualMachine:
     ) -> None:
         self.outer = outer
         self._lock = threading.Lock()
-        self._said = b""
-        self._running = self.begun = self._pauses = 0
+        self._console_tail = b""
+        self.commands_begun = self._running = self._pauses = 0
         self._late: list[Denial] = []
+        # The time for which the machine is awake is one period to the guard. This ends it.
         self._end_of_waking: Callable[[], Sequence[Denial]] | None = None
         self._is_stopped = False
         files = (f"{outer.files_folder}/{name}" for name in (image.KERNEL, image.INITRAMFS))
         argv = [program, *qemu.machine_arguments(found, size, *files), *qemu.device_arguments()]
-        (self.link, port), (self.console, serial) = socket.socketpair(), socket.socketpair()
+        self.link, port = socket.socketpair()
+        self.console, serial = socket.socketpair()
         self.console.setblocking(False)
         try:
             with port, serial:
@@ -69,6 +71,7 @@ class VirtualMachine:
 
     @property
     def has_only_leftovers(self) -> bool:
+        """Whether it is awake only for processes that ended commands may have left behind."""
         return not self.is_asleep and not self._running
 
     def booted(self) -> None:
@@ -84,8 +87,8 @@ class VirtualMachine:
                 self._is_stopped = False
                 self.outer.ask(b"resume")
             self._running += 1
-            self.begun += 1
-            begun, end_period = self.begun, self.outer.guarded_period()
+            self.commands_begun += 1
+            begun, end_period = self.commands_begun, self.outer.guarded_period()
 
         def end(others_remain: bool) -> Sequence[Denial]:
             denials = end_period()
@@ -100,9 +103,12 @@ class VirtualMachine:
         return end
 
     def sleep_if_empty(self, begun: int) -> None:
-        """The guest had no process left when this many commands had begun."""
+        """Stops QEMU, unless a command has started since the guest said that it was empty.
+
+        `begun` is what `commands_begun` was when the guest was asked.
+        """
         with self._lock, contextlib.suppress(SandboxError):
-            if self._end_of_waking is None or self._running or begun != self.begun:
+            if self._end_of_waking is None or self._running or begun != self.commands_begun:
                 return
             self.outer.ask(b"pause")
             self._is_stopped = True
@@ -122,18 +128,22 @@ class VirtualMachine:
         self._pauses -= 1
 
     def read_console(self) -> bool:
-        """Whether there may be more to come."""
+        """Returns whether there may be more to come."""
         try:
             data = self.console.recv(1 << 16)
         except OSError as error:
             return isinstance(error, BlockingIOError)
-        self._said = (self._said + data)[-_CONSOLE_BYTES:]
+        self._console_tail = (self._console_tail + data)[-_CONSOLE_BYTES:]
         return bool(data)
 
     def explain(self, cause: str) -> str:
-        """The cause, with the end of the console log."""
+        """Returns the cause, followed by the end of the console log."""
         self.read_console()
-        lines = [line for line in self._said.decode(errors="replace").splitlines() if line.strip()]
+        lines = [
+            line
+            for line in self._console_tail.decode(errors="replace").splitlines()
+            if line.strip()
+        ]
         if panics := [n for n, line in enumerate(lines) if "Kernel panic" in line]:
             cause, lines = "the guest's kernel panicked", lines[: panics[0] + 1]  # not its stack
         shown = "".join(f"\n  {printable(line[:200])}" for line in lines[-_CONSOLE_LINES:])
@@ -151,7 +161,7 @@ class VirtualMachine:
         return [*late, *denials]
 
     def _lend_boot_files(self, kernel: str, per_boot: bytes) -> None:
-        """In the run's own folder, which is read-only inside."""
+        """Puts the kernel and the initramfs in the run's own folder, which QEMU can only read."""
         source, target = Path(image.folder()), Path(self.outer.files_on_host)
         try:
             os.link(kernel, target / image.KERNEL)

@@ -27,6 +27,8 @@ _FAMILIES = {4: socket.AF_INET, 16: socket.AF_INET6}  # by the length of an addr
 
 
 class Bridge:
+    """Makes the guest's connections and DNS queries for it, and carries visitors to its ports."""
+
     def __init__(
         self,
         host_link: HostLink,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from cerco.backends.microvm.guest.boot import Limits
 from cerco.backends.microvm.guest.view import Layout
-from cerco.backends.microvm.layout import REFUSALS
+from cerco.backends.microvm.layout import REFUSALS, GuestLayout
 from cerco.core.linux import run_files, seccomp
 from cerco.core.linux.run_files import mount_size
 from cerco.core.policy.limits import LIMITS
@@ -23,12 +23,14 @@ _COUNTERS = {"memory": ("memory.events", b"oom_kill"), "processes": ("pids.event
 _CPU_PERIOD = 100_000  # microseconds
 
 
-def for_guest(perimeter: Perimeter, layout: Layout) -> object:
+def for_guest(perimeter: Perimeter, layout: GuestLayout) -> object:
+    """Returns what `guest.boot.main` unpacks."""
+    mounts: Layout = (*layout,)  # marshal takes no named tuple
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     account = (os.geteuid(), os.getegid(), _umask(), open_files, os.uname().nodename)
     program = seccomp.compile_filter(REFUSALS, os.uname().machine)
-    limits = _limits(perimeter.limits, list(layout[2]))
-    return layout, account, limits, program, f"{run_files.INSIDE}/{PIPE_NAME}"
+    limits = _limits(perimeter.limits, list(layout.private))
+    return mounts, account, limits, program, f"{run_files.INSIDE}/{PIPE_NAME}"
 
 
 def _limits(limits: Mapping[str, float], private: list[str]) -> Limits:

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cerco.backends.microvm import image, qemu
 from cerco.backends.microvm.image import BootImage
-from cerco.backends.microvm.layout import REFUSALS, cached_folders, layout_for
+from cerco.backends.microvm.layout import REFUSALS, GuestLayout, cached_folders, layout_for
 from cerco.backends.microvm.programs import find_qemu
 from cerco.backends.microvm.qemu import KVM
 from cerco.core import coverage
@@ -26,9 +26,6 @@ from cerco.core.policy.rules import Rule
 from cerco.core.posix import plan_notes
 from cerco.core.posix.environment import environment
 from cerco.errors import BackendError
-
-if TYPE_CHECKING:
-    from cerco.backends.microvm.guest.view import Layout
 
 _NOT_SET_UP = BootImage("", "", without_kvm="`cerco setup microvm` has not tried KVM yet")
 
@@ -49,7 +46,7 @@ class MicrovmPlan(NamedTuple):
     outer: BubblewrapPlan
     image: BootImage
     size: qemu.Size
-    layout: "Layout"
+    layout: GuestLayout
     coverage: Mapping[str, Coverage]
 
     @property
@@ -63,7 +60,7 @@ class MicrovmPlan(NamedTuple):
         guest = [
             ("share", "the view above, through 9p"),
             *(("cache", folder) for folder in cached),
-            *(("tmpfs", folder) for folder in self.layout[2]),
+            *(("tmpfs", folder) for folder in self.layout.private),
             *plan_notes.described_limits(self.perimeter._replace(display="none")),
             *seccomp.describe(REFUSALS),
         ]
@@ -88,7 +85,7 @@ class MicrovmPlan(NamedTuple):
             undo.callback(outer.close)
             machine = VirtualMachine(outer, program, self.image, self.size, per_boot)
             env = environment(self.perimeter, run, "", outer.files_folder)
-            instance = MicrovmInstance(machine, env, list(self.layout[2]), terminal=terminal)
+            instance = MicrovmInstance(machine, env, list(self.layout.private), terminal=terminal)
             undo.callback(instance.close)
             if outer.change_files:
                 instance.change_files = functools.partial(self._follow, outer.change_files)
@@ -149,6 +146,13 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
         plain={},  # what bubblewrap does with those would not reach the guest
     )
     outer = bubblewrap.compile_plan(around, disk, overlay)._replace(seals_proc=True)
+    layout = layout_for(perimeter, disk, outer.mounts)
+    return MicrovmPlan(perimeter, outer, found, size, layout, _coverage(perimeter, outer, found))
+
+
+def _coverage(
+    perimeter: Perimeter, outer: BubblewrapPlan, found: BootImage
+) -> Mapping[str, Coverage]:
     rows = {**outer.coverage, **_guests_rows(perimeter), "virtualization": virtualization(found)}
     for name in _GAPS.keys() & rows.keys():
         level, gap = rows[name]
@@ -158,10 +162,7 @@ def plan_for(perimeter: Perimeter, disk: Disk, overlay: Overlay | None) -> Micro
         rows.pop("process.tmp_size", None)
     if not perimeter.devices:
         rows.pop("process.devices", None)
-    layout = layout_for(perimeter, disk, outer.mounts)
-    return MicrovmPlan(
-        perimeter, outer, found, size, layout, coverage.complete(rows, perimeter.plain)
-    )
+    return coverage.complete(rows, perimeter.plain)
 
 
 def _guests_rows(perimeter: Perimeter) -> dict[str, Coverage]:

@@ -21,7 +21,8 @@ class StdinPreview:
     """One command's previewed input. It owns `pipe`, and is for the thread of `HostLink`."""
 
     def __init__(self, host_link: HostLink, number: int, pipe: int) -> None:
-        self._host_link, self._number, self._pipe, self._size = host_link, number, pipe, 0
+        self._host_link, self._number, self._pipe = host_link, number, pipe
+        self._size = 0
         os.set_blocking(pipe, False)
         host_link.answers[number] = self._hear
         host_link.link.watched[pipe] = self._show
@@ -38,7 +39,7 @@ class StdinPreview:
             self._settle(goes_on=True)
 
     def _hear(self, answer: bytes) -> None:
-        """How much of it was read."""
+        """The guest says how many bytes the command has read, and only those leave the pipe."""
         taken = min(int(answer), self._size) if answer.isdigit() else 0
         with contextlib.suppress(OSError):
             os.read(self._pipe, taken)
@@ -57,7 +58,7 @@ class StdinPreview:
 
 
 def _peek(pipe: int) -> bytes:
-    """Empty at the end of the input, and for what is not a pipe."""
+    """Copies a page of waiting input. It is empty at the end, and for what is not a pipe."""
     copy, feed = os.pipe()
     try:
         count = libc("tee", pipe, feed, PAGE, os.SPLICE_F_NONBLOCK)

@@ -46,7 +46,7 @@ class FrameReader:
         self._unread += data
 
     def next_frame(self) -> tuple[int, int, bytes] | None:
-        """Its kind, number and bytes, or None until all of it has been fed."""
+        """Returns the frame's kind, number and bytes, or None until all of it has been fed."""
         unread = self._unread
         if len(unread) < _HEADER:
             return None

@@ -34,11 +34,11 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     open_places: list[str] = []
     if sys.platform == "win32":
         from cerco.backends.windows import world_writable
-        from cerco.backends.windows.store import WindowsState
+        from cerco.backends.windows.state import WindowsState
 
-        open_places, store = world_writable.open_drives_and_top_folders(), WindowsState()
-        if store.machine.account():
-            open_places = world_writable.left_open(open_places, store)
+        open_places, state = world_writable.open_drives_and_top_folders(), WindowsState()
+        if state.machine.account():
+            open_places = world_writable.left_open(open_places, state)
     entries = grants.write_entries(perimeter, disk)
     entries += grants.account_entries(perimeter, disk, own_programs(disk))
     found = gaps.for_account(perimeter, disk, open_places)
@@ -47,7 +47,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
 def accepted_once() -> tuple[str, ...]:
     if sys.platform == "win32":
-        from cerco.backends.windows.store import WindowsState
+        from cerco.backends.windows.state import WindowsState
 
         if account := WindowsState().machine.account():
             return account.accepted

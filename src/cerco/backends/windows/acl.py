@@ -49,7 +49,7 @@ def join(aces: list[bytes], revision: int = c.ACL_REVISION) -> bytes:
 
 
 def with_entry(acl: bytes, entry: AccessEntry) -> bytes:
-    """In canonical order: a path's own denials, its own grants, then what it inherits."""
+    """Keeps the canonical order: a path's own denials, its own grants, then what it inherits."""
     aces, new = split(acl), ace_for(entry)
     if new in aces:
         return acl
@@ -71,7 +71,7 @@ def without_sids(acl: bytes, is_unwanted: Callable[[bytes], bool]) -> bytes:
 
 
 def lets_everyone_write(acl: bytes) -> bool:
-    """Before any seal, that is, since the first entry that mentions a right decides it."""
+    """A grant after a seal does not count, as the first entry that mentions a right decides it."""
     everyone, writing = sid_bytes(EVERYONE), CHANGE | c.GENERIC_WRITE | c.GENERIC_ALL
     seal = (c.ACCESS_DENIED_ACE_TYPE, CHANGE, sid_bytes(SEAL))
     for ace in split(acl):

@@ -16,18 +16,19 @@ KILL = 9
 DYING_SECONDS = 3
 _CONSOLE_SECONDS = 0.05  # its console's host is in the job too, and ends just after it
 
-# Gives what was put right after a command, and the limit that it reached.
-Aftermath = Callable[[], tuple[Sequence[Denial], str | None]]
+# It is called as a command ends. It returns what was put right, and the limit that was reached.
+OnEnd = Callable[[], tuple[Sequence[Denial], str | None]]
 
 
 class WindowsCommand(Command):
-    def __init__(self, job: JobObject, started: StartedProcess | int, aftermath: Aftermath) -> None:
+    def __init__(self, job: JobObject, started: StartedProcess | int, on_end: OnEnd) -> None:
         """A number in place of a process is the status of a command that could not start."""
         self.pid = None if isinstance(started, int) else started.pid
-        self._job, self._aftermath = job, aftermath
+        self._job, self._on_end = job, on_end
         self._events: SelectableQueue[Event | SandboxError] = SelectableQueue()
         self._lock = threading.Lock()  # so that the job's handle is not used once it is closed
-        self._ended_by, self.is_running = 0, not isinstance(started, int)
+        self._ended_by = 0  # the first signal that was sent to it
+        self.is_running = not isinstance(started, int)
         self._watcher = threading.Thread(
             target=self._watch, args=(started,), name="cerco-command", daemon=True
         )
@@ -82,7 +83,7 @@ class WindowsCommand(Command):
                 self._job.wait_until_empty(DYING_SECONDS if code < 0 else _CONSOLE_SECONDS)
                 used = (self._job.cpu_time(), self._job.peak_memory())
                 own_hit = self._job.limit_hit()
-            denials, limit_hit = self._aftermath()
+            denials, limit_hit = self._on_end()
             self._events.put(Event("exited", code, tuple(denials), *used, own_hit or limit_hit))
         except OSError as error:
             self._events.put(SandboxError(f"lost track of the command: {error.strerror}."))

@@ -16,10 +16,12 @@ _NOTHING = "none"
 
 
 def named(flags: Sequence[str]) -> tuple[str, ...] | None:
-    """What `--accept-weaker` asks to have on record. None if it was not given."""
+    """Returns the gaps that `--accept-weaker` asks to have on record, or None without the flag."""
     names = [name.strip() for each in flags for name in each.split(",")]
-    if not names or names == [_NOTHING]:
-        return () if names else None
+    if not names:
+        return None
+    if names == [_NOTHING]:
+        return ()
     for name in names:
         if name not in ACCOUNT_SIDE_DOORS:
             hint = did_you_mean(name, list(ACCOUNT_SIDE_DOORS))
@@ -57,7 +59,8 @@ def settle(accepted: Sequence[str], tell: Callable[[str], None], *, asks: bool) 
 
 def ruled_out() -> RuledOutError | None:
     """Why the ceiling lets the account run nothing, whatever is accepted."""
-    if (file := find_ceiling(disk := Disk())) is None:
+    disk = Disk()
+    if (file := find_ceiling(disk)) is None:
         return None
     found = read_ceiling(file, disk)
     gaps, label = ACCOUNT_SIDE_DOORS, found.source.label

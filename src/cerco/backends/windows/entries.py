@@ -76,4 +76,5 @@ SEAL = restricting_sid("seal")
 
 
 def seal_for(path: str) -> AccessEntry:
+    """A seal is the denial that keeps the account's commands from a folder open to Everyone."""
     return AccessEntry(path, SEAL, "deny", CHANGE, True)

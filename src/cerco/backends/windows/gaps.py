@@ -88,8 +88,8 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
     if perimeter.deny_exec:
         found[DENY_EXEC] = partial("it covers the programs found at the start, and not a copy")
     for name in ("files.read", "files.deny"):
-        late = [r for r in rules if r.name == name and not disk.entry(r.path).exists]
-        if late := [r for r in late if r.level == "deny" or lies_in_write(r.path, rules)]:
+        absent = [r for r in rules if r.name == name and not disk.entry(r.path).exists]
+        if late := [r for r in absent if r.level == "deny" or lies_in_write(r.path, rules)]:
             found[name] = partial(f"{first_of(perimeter, late)} does not exist, so has no ACL")
     if "git-config" in perimeter.presets:
         found["protected"] = none("what the git-config preset lets git write is not checked")
@@ -107,7 +107,7 @@ def _common(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
 
 
 def _per_command(perimeter: Perimeter) -> dict[str, Coverage]:
-    """For the backends whose jobs have UI limits, and so cannot nest."""
+    """Jobs with UI limits cannot nest, so under those backends each command is limited alone."""
     gap = "it holds for each command and all that it starts, not for several commands together"
     return {
         f"process.{name}": partial("; ".join(filter(None, (gap, _LIMITS[name].gap))))
@@ -160,7 +160,7 @@ def for_token(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
 
 
 def _confined_reads(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
-    """For the two backends that hide by ACL."""
+    """Returns the gaps that the two backends which hide files by ACL have in common."""
     rules, found = perimeter.rules, _common(perimeter, disk)
     fixed = [r for r in present(rules, disk) if not r.is_readable and is_system(r.path)]
     for name in (*_HIDING, CEILING):

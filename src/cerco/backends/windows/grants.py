@@ -33,7 +33,7 @@ def lies_in_write(path: str, rules: RuleTable) -> bool:
 
 
 def present(rules: RuleTable, disk: Disk) -> list[Rule]:
-    """Those with somewhere to put an entry."""
+    """Returns the rules whose path exists on a local drive, and so can take an entry."""
     local = (rule for rule in rules if rule.path != "/" and not is_share(rule.path))
     return [rule for rule in local if disk.entry(rule.path).exists]
 
@@ -44,7 +44,7 @@ def _entry(path: str, sid: str, mask: int, disk: Disk, *, is_denial: bool = Fals
 
 
 def write_entries(perimeter: Perimeter, disk: Disk) -> list[AccessEntry]:
-    """For the second check that a write-restricted token must pass."""
+    """Returns the entries for the second check, which a write-restricted token must also pass."""
     rules, found = perimeter.rules, []
     kept = list(perimeter.protected_links)
     for rule in present(rules, disk):
@@ -68,7 +68,7 @@ def write_entries(perimeter: Perimeter, disk: Disk) -> list[AccessEntry]:
 def _around(
     top: str, holes: Collection[str], disk: Disk, skip: Callable[[str], bool]
 ) -> Iterator[tuple[str, bool]]:
-    """`top` without its holes: each path, and whether all beneath it goes with it."""
+    """Covers `top` except for its holes. Yields each path, and whether all beneath it counts."""
     split = {above for hole in holes for above in ancestors(hole) if is_within(above, top)}
     pending = [top]
     while pending:
@@ -83,7 +83,7 @@ def _around(
 
 
 def account_entries(perimeter: Perimeter, disk: Disk, programs: Iterable[str]) -> list[AccessEntry]:
-    """For the account itself, which starts with what all users have, and nothing in a profile."""
+    """Returns the account's own entries. It starts with what all users have, and no profile."""
     rules, home = perimeter.rules, perimeter.home
     # A store that is made or replaced later would inherit a grant on its parent.
     stores = {rule.path for rule in rules if rule.is_built_in and not rule.is_readable}
@@ -145,7 +145,7 @@ def ways_to(granted: Iterable[AccessEntry], home: str) -> list[AccessEntry]:
 def container_entries(
     perimeter: Perimeter, disk: Disk, programs: Iterable[str]
 ) -> list[AccessEntry]:
-    """Grants only: nothing documents that a denial binds a container's capability."""
+    """Returns grants only, as nothing documents that a denial binds a container's capability."""
     rules, found = perimeter.rules, []
     existing = present(rules, disk)
     hidden = {rule.path for rule in rules if not rule.is_readable}

@@ -10,7 +10,7 @@ from typing import Any
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.command import DYING_SECONDS, KILL, WindowsCommand
 from cerco.backends.windows.job_set import JobSet
-from cerco.backends.windows.layout import Layout
+from cerco.backends.windows.layout import WindowsLayout
 from cerco.backends.windows.new_protected_files import NewProtectedFiles
 from cerco.backends.windows.starters import ProcessStarter
 from cerco.backends.windows.win32 import constants as c
@@ -36,7 +36,7 @@ _TERMINATE = 15
 class WindowsInstance(Instance):
     def __init__(
         self,
-        plan: Layout,
+        plan: WindowsLayout,
         run: str,
         starter: ProcessStarter,
         env: dict[str, str],
@@ -73,7 +73,7 @@ class WindowsInstance(Instance):
                     f"{printable(error.strerror or str(error))}. Run `cerco doctor`."
                 ) from None
             self._may_have_written = True
-            command = WindowsCommand(job, started, self._aftermath)
+            command = WindowsCommand(job, started, self._on_end)
             self._commands = [*(each for each in self._commands if each.is_running), command]
             return command
 
@@ -124,7 +124,7 @@ class WindowsInstance(Instance):
                 for job in self._jobs.outermost:
                     job.kill(128 + number)
 
-    def _aftermath(self) -> tuple[Sequence[Denial], str | None]:
+    def _on_end(self) -> tuple[Sequence[Denial], str | None]:
         with self._lock:
             if self._is_closed:
                 return (), None
@@ -151,7 +151,7 @@ class WindowsInstance(Instance):
             return _complain(request, _CANNOT_RUN, f"blocked running {name} ({DENY_EXEC}). {fix}")
         program, line = cmdline.command_line(found, arguments, self._cmd)
         if None in request.stdio:
-            self.open_terminal()
+            self.open_terminal()  # it raises the error that this backend has no terminals
         target, own = self._starter.process, (msvcrt.get_osfhandle(fd or 0) for fd in request.stdio)
         stdio = [duplicate(each, THIS_PROCESS, target, inherit=True) for each in own]
         jobs = [duplicate(each, THIS_PROCESS, target) for each in chain]

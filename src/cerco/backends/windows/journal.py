@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from cerco.backends.windows.durable import write_durably
 from cerco.backends.windows.entries import OWN_SID, VERBS, AccessEntry
@@ -46,7 +46,7 @@ class SetupJournal:
         self._file, self._machine = file, machine
         #: Oldest first, each with whether it is whole.
         self.changes = _read(file)
-        self.traces = LeftoverSids(os.path.dirname(file))
+        self.leftover_sids = LeftoverSids(os.path.dirname(file))
 
     def lacking(self, wanted: Iterable[Change]) -> list[Change]:
         return [
@@ -57,33 +57,35 @@ class SetupJournal:
 
     def make(self, wanted: Iterable[Change]) -> dict[Change, OSError]:
         """Returns those that failed, which stay on record as begun."""
-        return self._carry_out(self.lacking(wanted), self._machine.make, then=True)
+        return self._carry_out(self.lacking(wanted), self._machine.make, "whole")
 
     def undo(self, unwanted: Iterable[Change]) -> dict[Change, OSError]:
-        """Newest first. Those that failed stay on record, for another try."""
+        """Undoes the newest first. Returns those that failed, which stay on record."""
         chosen = set(unwanted)
         changes = [change for change in reversed(self.changes) if change in chosen]
-        self.traces.add(each for each in changes if isinstance(each, AccessEntry))
-        return self._carry_out(changes, self._machine.undo, then=None)
+        self.leftover_sids.add(each for each in changes if isinstance(each, AccessEntry))
+        return self._carry_out(changes, self._machine.undo, "gone")
 
     def suspend(self, unwanted: Iterable[Change]) -> dict[Change, OSError]:
         """Undoes them, but keeps them on record as begun, to be made again."""
         changes = [each for each in unwanted if self.changes[each] or self._machine.has(each)]
-        return self._carry_out(changes, self._machine.undo, then=False)
+        return self._carry_out(changes, self._machine.undo, "begun")
 
     def forget(self, is_gone: Callable[[AccessEntry], bool]) -> None:
         if gone := [
             each for each in self.changes if isinstance(each, AccessEntry) and is_gone(each)
         ]:
-            self.traces.add(gone)  # it may only have been moved
+            self.leftover_sids.add(gone)  # it may only have been moved
             for entry in gone:
                 del self.changes[entry]
             self._save()
 
     def _carry_out(
-        self, changes: list[Change], act: Callable[[Change], None], *, then: bool | None
+        self,
+        changes: list[Change],
+        act: Callable[[Change], None],
+        afterwards: Literal["whole", "begun", "gone"],
     ) -> dict[Change, OSError]:
-        """`then` is whether a change counts as whole afterwards; None strikes it off."""
         failed: dict[Change, OSError] = {}
         if not changes:
             return failed
@@ -96,9 +98,10 @@ class SetupJournal:
                 except OSError as error:
                     failed[change] = error
                 else:
-                    self.changes[change] = bool(then)
-                    if then is None:
+                    if afterwards == "gone":
                         del self.changes[change]
+                    else:
+                        self.changes[change] = afterwards == "whole"
         finally:
             self._save()
         return failed
@@ -130,7 +133,7 @@ def _read(file: str) -> dict[Change, bool]:
 
 
 def _change(row: dict[str, object]) -> Change:
-    """Checked, because an elevated `cerco setup --remove` acts on it."""
+    """Checks every field, because an elevated `cerco setup --remove` acts on the row."""
     match row:
         case {"kind": str(kind), "name": str(name)} if kind in KINDS and _NAME.fullmatch(name):
             return NamedChange(kind, name)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from cerco.backends.windows import acl, cmdline, run_files, sharing
 from cerco.backends.windows import entries as e
@@ -11,12 +11,12 @@ from cerco.backends.windows.firewall import PROXY_PORTS
 from cerco.backends.windows.grants import ways_to
 from cerco.backends.windows.instance import WindowsInstance
 from cerco.backends.windows.journal import Change, NamedChange, SetupJournal
-from cerco.backends.windows.layout import Layout
+from cerco.backends.windows.layout import WindowsLayout
 from cerco.backends.windows.machine import DedicatedAccount, password_of
 from cerco.backends.windows.runner import RunnerClient
 from cerco.backends.windows.setup import load_account
 from cerco.backends.windows.starters import AppContainerStarter, ProcessStarter
-from cerco.backends.windows.store import WindowsState, is_gone, local_data
+from cerco.backends.windows.state import WindowsState, is_gone, local_data
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import containers, permissions, processes, tokens
 from cerco.backends.windows.win32.calls import known_folder
@@ -37,7 +37,7 @@ _PRIVATE_CACHE = re.compile(r"/cerco/[0-9a-f]{32}$")
 _WORTH_A_WORD = 12  # folders to rewrite
 
 
-def launch(plan: Layout, run: str, extras: LaunchOptions) -> WindowsInstance:
+def launch(plan: WindowsLayout, run: str, extras: LaunchOptions) -> WindowsInstance:
     account = load_account() if plan.kind == "windows-account" else None
     if plan.kind == "appcontainer":
         containers.require_containers()
@@ -56,73 +56,90 @@ def launch(plan: Layout, run: str, extras: LaunchOptions) -> WindowsInstance:
 
 
 def _launch(
-    plan: Layout,
+    plan: WindowsLayout,
     run: str,
     extras: LaunchOptions,
     account: DedicatedAccount | None,
     held: contextlib.ExitStack,
 ) -> WindowsInstance:
-    store, perimeter = WindowsState(), plan.perimeter
-    folder, container = store.run_folder(run), f"cerco-{digest(perimeter.workspace)}"
+    state = WindowsState()
+    folder = state.run_folder(run)
     own = _own_entries(plan, folder)
-    sids = list(dict.fromkeys([*plan.sids, *(each.sid for each in own if each.sid != ACCOUNT)]))
-    wanted: list[Change] = (
-        [NamedChange("container", container)] if plan.kind == "appcontainer" else []
-    )
-    wanted += [NamedChange("namespace", account.name)] if account else []
     entries = [
         each._replace(sid=account.sid) if account and each.sid == ACCOUNT else each
         for each in (*plan.entries, *own)
     ]
+    named: list[Change] = []
+    if plan.kind == "appcontainer":
+        named.append(NamedChange("container", _container_name(plan)))
+    if account:
+        named.append(NamedChange("namespace", account.name))
 
-    def is_shared(entry: AccessEntry) -> bool:
-        is_cercos = is_within(entry.path, store.folder) or _PRIVATE_CACHE.search(entry.path)
-        return account is not None and entry.sid == account.sid and not is_cercos
-
-    claim = sharing.Claim(perimeter.workspace, perimeter.rules, {*filter(is_shared, entries)})
-    with store.journal() as journal:
-        running = [each for each in store.live_runs().values() if each]
+    with state.journal() as journal:
+        running = [each for each in state.live_runs().values() if each]
         journal.forget(is_gone)
+        claim = None
         if account:
-            standing = [
-                each
-                for each in journal.changes
-                if isinstance(each, AccessEntry) and is_shared(each)
-            ]
+            shared = _shared(entries, account, state)
+            claim = sharing.Claim(plan.perimeter.workspace, plan.perimeter.rules, set(shared))
+            standing = _shared(journal.changes, account, state)
             _require(journal.undo(sharing.to_take_back(standing, claim, running)))
             _move_seals(journal, [claim, *running])
-        held.callback(store.remove_run, run)
-        held.enter_context(store.lease(run, claim if account else None))
-        run_files.write(folder, perimeter, extras.files)
+        held.callback(state.remove_run, run)
+        held.enter_context(state.lease(run, claim))
+        run_files.write(folder, plan.perimeter, extras.files)
         held.callback(Mailbox(f"{folder}/shared", extras.on_request).close)
-        _make(journal, [*wanted, *entries])
+        _make(journal, [*named, *entries])
 
-    owners = [tokens.user_sid(), own[0].sid]
-    starter: ProcessStarter
-    if plan.kind == "appcontainer":
-        starter = AppContainerStarter(container, sids, own_desktop=plan.has_own_desktop)
-    else:
-        starter = RunnerClient(
-            lambda stdio: _start_runner(account, folder, stdio),
-            [*sids, e.SEAL] if account else sids,
-            owners,
-            is_account=account is not None,
-            own_desktop=plan.has_own_desktop,
-        )
+    starter = _starter_for(plan, account, folder, own)
     held.callback(starter.close)
     env = run_files.environment(plan, run, folder, system_variables())
     return WindowsInstance(plan, run, starter, env, f"{folder}/shared", held)
 
 
+def _shared(
+    changes: Iterable[Change], account: DedicatedAccount, state: WindowsState
+) -> list[AccessEntry]:
+    """Picks the account's entries on the person's files, on which policies can disagree."""
+    return [
+        each
+        for each in changes
+        if isinstance(each, AccessEntry) and each.sid == account.sid
+        if not is_within(each.path, state.folder) and not _PRIVATE_CACHE.search(each.path)
+    ]
+
+
+def _container_name(plan: WindowsLayout) -> str:
+    return f"cerco-{digest(plan.perimeter.workspace)}"
+
+
+def _starter_for(
+    plan: WindowsLayout, account: DedicatedAccount | None, folder: str, own: Sequence[AccessEntry]
+) -> ProcessStarter:
+    sids = list(dict.fromkeys([*plan.sids, *(each.sid for each in own if each.sid != ACCOUNT)]))
+    if plan.kind == "appcontainer":
+        return AppContainerStarter(_container_name(plan), sids, own_desktop=plan.has_own_desktop)
+    return RunnerClient(
+        lambda stdio: _start_runner(account, folder, stdio),
+        [*sids, e.SEAL] if account else sids,
+        [tokens.user_sid(), own[0].sid],
+        is_account=account is not None,
+        own_desktop=plan.has_own_desktop,
+    )
+
+
 def _move_seals(journal: SetupJournal, claims: Sequence[sharing.Claim]) -> None:
-    """One that stays only keeps a folder read-only; one that cannot be made is `files.shared`."""
+    """Lifts the seals on folders that a sandbox may write, and puts the others back.
+
+    A failure is not fatal: it leaves a folder read-only, or open as the gap `files.shared` admits.
+    """
     seals = sharing.seals_in(journal.changes)
     journal.suspend(lifted := sharing.in_the_way(seals, claims))
     journal.make(each for each in seals if not journal.changes[each] and each not in lifted)
 
 
-def _own_entries(plan: Layout, folder: str) -> list[AccessEntry]:
-    """The first names a SID that no other sandbox has."""
+def _own_entries(plan: WindowsLayout, folder: str) -> list[AccessEntry]:
+    """Grants the run's own folders. The first entry names a SID that no other sandbox has."""
     sid_for = e.capability_sid if plan.kind == "appcontainer" else e.restricting_sid
     cache, sid = plan.perimeter.private_cache, sid_for("run", folder)
     found = [
@@ -139,9 +156,8 @@ def _own_entries(plan: Layout, folder: str) -> list[AccessEntry]:
 
 def _make(journal: SetupJournal, wanted: Sequence[Change]) -> None:
     lacking = journal.lacking(wanted)
-    if (
-        count := sum(isinstance(each, AccessEntry) and each.inherits for each in lacking)
-    ) > _WORTH_A_WORD:
+    count = sum(isinstance(each, AccessEntry) and each.inherits for each in lacking)
+    if count > _WORTH_A_WORD:
         say(f"setting permissions on {count} folders. This is done once, and can take minutes.")
     # A grant outlasts a refused launch, so none is made until every denial is in force.
     grants = [each for each in lacking if isinstance(each, AccessEntry) and each.effect == "allow"]
@@ -191,10 +207,10 @@ def runner_start(folder: str, stdio: Sequence[int]) -> ProcessSpec:
 def _start_runner(
     account: DedicatedAccount | None, folder: str, stdio: Sequence[int]
 ) -> StartedProcess:
-    start = runner_start(folder, stdio)
+    spec = runner_start(folder, stdio)
     if account is None:
-        return processes.create(start, None, None)
+        return processes.create(spec, None, None)
     # The runner is not restricted, so the commands, which share its account, must not open it.
     rights = acl.granting(c.GENERIC_ALL, tokens.SYSTEM, tokens.user_sid())
     rights = acl.with_entry(rights, AccessEntry("", _OWNER_RIGHTS, "allow", c.READ_CONTROL, False))
-    return processes.create_as(account.name, password_of(account), start, acl.descriptor_of(rights))
+    return processes.create_as(account.name, password_of(account), spec, acl.descriptor_of(rights))

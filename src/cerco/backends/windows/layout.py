@@ -25,7 +25,9 @@ _SYSTEM_SETTINGS = (
 )
 
 
-class Layout(NamedTuple):
+class WindowsLayout(NamedTuple):
+    """All of a `WindowsPlan` but its `launch`, so that the code which launches can import it."""
+
     kind: Kind
     perimeter: Perimeter
     entries: Sequence[AccessEntry]

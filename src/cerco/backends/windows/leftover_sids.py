@@ -13,18 +13,18 @@ from cerco.backends.windows.durable import write_durably
 from cerco.backends.windows.entries import OWN_SID, AccessEntry
 from cerco.windows_host import winpaths
 
-_PLACE = "swept"
+_SWEPT_TO = "swept"
 
 
 class LeftoverSids:
-    def __init__(self, store: str) -> None:
-        self._folder = os.path.join(store, "traces-v1")
+    def __init__(self, state_folder: str) -> None:
+        self._folder = os.path.join(state_folder, "traces-v1")
 
     def add(self, entries: Iterable[AccessEntry]) -> None:
         for root, sid in {(winpaths.root_of(each.path), each.sid) for each in entries}:
             if winpaths.is_internal(root) and not winpaths.is_share(root):
                 os.makedirs(self._file(root, ""), exist_ok=True)
-                self.note_place(root, "")
+                self.note_swept_to(root, "")
                 with contextlib.suppress(FileExistsError):
                     open(self._file(root, sid), "xb").close()
 
@@ -35,23 +35,23 @@ class LeftoverSids:
     def sids(self, root: str) -> set[str]:
         return set(filter(OWN_SID.fullmatch, os.listdir(self._file(root, ""))))
 
-    def place(self, root: str) -> str:
-        """The path up to which a sweep that was cut short had left nothing; or empty."""
+    def swept_to(self, root: str) -> str:
+        """Returns the path up to which an interrupted sweep had cleared everything, or ""."""
         try:
-            with open(self._file(root, _PLACE), "rb") as file:
+            with open(self._file(root, _SWEPT_TO), "rb") as file:
                 path = file.read().decode("utf-8", "surrogatepass")
         except (FileNotFoundError, ValueError):
             return ""
         return path if winpaths.root_of(path) == root else ""
 
-    def note_place(self, root: str, path: str) -> None:
+    def note_swept_to(self, root: str, path: str) -> None:
         if path:
-            write_durably(self._file(root, _PLACE), path.encode("utf-8", "surrogatepass"))
+            write_durably(self._file(root, _SWEPT_TO), path.encode("utf-8", "surrogatepass"))
         else:
-            self._remove(root, _PLACE)
+            self._remove(root, _SWEPT_TO)
 
     def forget(self, root: str) -> None:
-        for name in (*self.sids(root), _PLACE, f"{_PLACE}.new"):
+        for name in (*self.sids(root), _SWEPT_TO, f"{_SWEPT_TO}.new"):
             self._remove(root, name)
         with contextlib.suppress(OSError):  # it holds something that is not Cerco's
             os.rmdir(self._file(root, ""))

@@ -31,7 +31,7 @@ class DedicatedAccount(NamedTuple):
 
 
 def account_name() -> str:
-    """Never taken from a file: any of this user's programs could have written that."""
+    """It is never read from a file, since any of this user's programs could have written that."""
     return f"cerco-{digest(tokens.user_sid())[:12]}"
 
 
@@ -40,7 +40,7 @@ class ThisMachine:
         self._account_file = account_file
 
     def account(self) -> DedicatedAccount | None:
-        """None unless it is on record, and the system has that very account."""
+        """Returns None unless the account is on record, and the system has that very account."""
         try:
             with open(self._account_file, "rb") as file:
                 record = json.load(file)
@@ -125,7 +125,7 @@ class ThisMachine:
 
 
 def _command_sids(name: str) -> list[str]:
-    """One for each of the two checks that a write-restricted token must pass."""
+    """Returns a SID for each of the two checks that a write-restricted token must pass."""
     return [*filter(None, [users.sid_of(name)]), SEAL]
 
 

@@ -30,7 +30,8 @@ from cerco.errors import CercoError
 
 class NewProtectedFiles:
     def __init__(self, perimeter: Perimeter, run: str) -> None:
-        self._perimeter, disk, rules = perimeter, Disk(), perimeter.rules
+        disk, rules = Disk(), perimeter.rules
+        self._perimeter = perimeter
         self._state = perimeter.state_folder
         self._quarantine = f"{self._state}/quarantine/{run}"
         absent = [
@@ -61,7 +62,9 @@ class NewProtectedFiles:
             self._records.remember(item, version)
 
     def sweep(self) -> list[Denial]:
-        tree, rules, found = DiskTree(), self._perimeter.rules, {}
+        """Moves to quarantine the protected files that commands have made or changed."""
+        tree, rules = DiskTree(), self._perimeter.rules
+        found = {}
         for path, rule in self._absent.items():
             ways = [each for each in ancestors(path) if rules.is_writable(each)]
             if link := next((p for p in reversed(ways) if tree.kind(p) == "link"), None):
@@ -100,7 +103,7 @@ class NewProtectedFiles:
         return rule.level == "write" or rule.path in self._unguarded
 
     def _inventory(self, tree: DiskTree, *, is_busy: bool) -> list[tuple[Item, Version]]:
-        """What a command can write. An index is left out: only Linux reads those."""
+        """Lists the judged files that a command can write, but no index: only Linux reads those."""
         perimeter, host = self._perimeter, Host.current()
         person = self._records.person = read_person(own_configs(host), perimeter.home, tree)[0]
         items = {
@@ -135,7 +138,7 @@ class NewProtectedFiles:
                     yield path
 
     def _remove(self, path: str, rule: str) -> tuple[Denial, str]:
-        """Also where it is kept, if it could be removed."""
+        """Moves it to quarantine. Returns the denial, and where it now is, or "" on failure."""
         name, mark = name_of(path), os.urandom(4).hex()
         try:
             make_own_folder(self._quarantine, "LOCALAPPDATA")
@@ -148,18 +151,14 @@ class NewProtectedFiles:
                     fs.rename(name, name_of(kept), src_dir_fd=here, dst_dir_fd=here)
         except (OSError, CercoError) as error:
             why = getattr(error, "strerror", error)
-            return _denial(
-                path, rule, False, f"it could not be undone ({why}); check it before you use it"
-            ), ""
+            advice = f"it could not be undone ({why}); check it before you use it"
+            return _denial(path, rule, False, advice), ""
         short = self._perimeter.short
-        fix = (
-            "remove that rule"
-            if rule.startswith("files.")
-            else f"--write {shell_word(short(path))}"
-        )
-        return _denial(
-            path, rule, True, f"{fix} (the changed version is kept as {short(kept)})"
-        ), kept
+        fix = f"--write {shell_word(short(path))}"
+        if rule.startswith("files."):
+            fix = "remove that rule"
+        advice = f"{fix} (the changed version is kept as {short(kept)})"
+        return _denial(path, rule, True, advice), kept
 
 
 def _denial(path: str, rule: str, is_undone: bool, advice: str) -> Denial:

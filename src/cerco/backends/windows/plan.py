@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from cerco.backends.windows.entries import AccessEntry
-from cerco.backends.windows.layout import Kind, Layout
+from cerco.backends.windows.layout import Kind, WindowsLayout
 from cerco.core import coverage
 from cerco.core.backend import Instance, LaunchOptions, Overlay, UnavailableError
 from cerco.core.coverage import Coverage
@@ -18,7 +18,7 @@ from cerco.windows_host import winpaths
 _MOST_SIDS = 1000
 
 
-class WindowsPlan(Layout):
+class WindowsPlan(WindowsLayout):
     def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         require_windows(self.kind)
         refuse_observing(self.kind, extras)

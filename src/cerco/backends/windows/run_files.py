@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from cerco.backends.windows import cmdline
 from cerco.backends.windows.grants import hides_profile
-from cerco.backends.windows.layout import Layout
+from cerco.backends.windows.layout import WindowsLayout
 from cerco.core.host import runtime
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import open_folder, read_small, remove_tree, replace_file
@@ -76,7 +76,9 @@ def _put(path: str, content: bytes) -> None:
         replace_file(name_of(path), content, dir_fd=folder)
 
 
-def environment(plan: Layout, run: str, folder: str, system: Mapping[str, str]) -> dict[str, str]:
+def environment(
+    plan: WindowsLayout, run: str, folder: str, system: Mapping[str, str]
+) -> dict[str, str]:
     perimeter, native = plan.perimeter, winpaths.native
     temporary, shared = native(f"{folder}/tmp"), native(f"{folder}/shared")
     caches = {"PIP_CACHE_DIR": "pip", "UV_CACHE_DIR": "uv", **perimeter.cache_variables}
@@ -108,7 +110,7 @@ def environment(plan: Layout, run: str, folder: str, system: Mapping[str, str]) 
     return env
 
 
-def git_settings(plan: Layout, disk: Disk) -> list[tuple[str, str]]:
+def git_settings(plan: WindowsLayout, disk: Disk) -> list[tuple[str, str]]:
     if plan.kind == "appcontainer":
         return []
     # Git for Windows has both libraries, and Schannel gives a restricted token no credentials.

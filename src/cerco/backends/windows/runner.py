@@ -57,8 +57,8 @@ class RunnerClient:
             self.close()
             raise
 
-    def start(self, start: ProcessSpec) -> StartedProcess:
-        pid, handle = self._ask(start._asdict() | {"environment": start.environment.hex()})
+    def start(self, spec: ProcessSpec) -> StartedProcess:
+        pid, handle = self._ask(spec._asdict() | {"environment": spec.environment.hex()})
         return StartedProcess(pid, duplicate(handle, self.process, THIS_PROCESS, move=True))
 
     def close(self) -> None:

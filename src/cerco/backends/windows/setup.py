@@ -10,7 +10,7 @@ from cerco.backends.windows.journal import Change, NamedChange
 from cerco.backends.windows.leftover_sids import LeftoverSids
 from cerco.backends.windows.machine import DedicatedAccount, account_name
 from cerco.backends.windows.sharing import seals_in
-from cerco.backends.windows.store import WindowsState
+from cerco.backends.windows.state import WindowsState
 from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import tokens, users
 from cerco.core.backend import UnavailableError
@@ -24,45 +24,46 @@ _FIX = f"Run `cerco setup` {_ELEVATED}."
 
 
 def load_account() -> DedicatedAccount:
-    account = _recorded(store := WindowsState())
-    if not store.machine.has(NamedChange("firewall", account.name)):
+    state = WindowsState()
+    account = _recorded(state)
+    if not state.machine.has(NamedChange("firewall", account.name)):
         raise UnavailableError("the dedicated account's firewall filters are missing", _FIX)
     return account
 
 
-def _recorded(store: WindowsState) -> DedicatedAccount:
-    if (account := store.machine.account()) is None:
+def _recorded(state: WindowsState) -> DedicatedAccount:
+    if (account := state.machine.account()) is None:
         raise UnavailableError("`cerco setup` has not made the dedicated account", _FIX)
     return account
 
 
 def set_up(tell: Callable[[str], None], weaker: Sequence[str] = ()) -> None:
-    """Also repairs, and finishes one that was cut short. `weaker` is as the flag gives it."""
+    """Makes, repairs or finishes the set-up. `weaker` has the values of --accept-weaker."""
     from cerco.backends.windows import consent  # a run has no use for its imports
 
-    store, named = WindowsState(), consent.named(weaker)
-    is_first = store.machine.account() is None
+    state, named = WindowsState(), consent.named(weaker)
+    is_first = state.machine.account() is None
     if is_first and (refusal := consent.ruled_out()):
         raise refusal
     # Changing one's mind needs neither an administrator nor another survey.
     if tokens.is_elevated() or named is None or is_first:
-        _make(store, tell)
+        _make(state, tell)
     asks = named is None and os.isatty(0) and os.isatty(1)
     accepted = consent.settle(
-        _recorded(store).accepted if named is None else named, tell, asks=asks
+        _recorded(state).accepted if named is None else named, tell, asks=asks
     )
-    with store.journal():
-        store.machine.record(_recorded(store)._replace(accepted=accepted))
+    with state.journal():
+        state.machine.record(_recorded(state)._replace(accepted=accepted))
     tell("Done. `cerco doctor` tries it out, and `cerco setup --remove` undoes it.")
 
 
-def _make(store: WindowsState, tell: Callable[[str], None]) -> None:
+def _make(state: WindowsState, tell: Callable[[str], None]) -> None:
     if not tokens.is_elevated():
         raise BackendError(f"making an account needs an administrator. Run this {_ELEVATED}.")
     name = account_name()
-    with store.journal() as journal:
+    with state.journal() as journal:
         # The survey would close a folder under a sandbox that has been granted it.
-        _require_none([claim for claim in store.live_runs().values() if claim])
+        _require_none([claim for claim in state.live_runs().values() if claim])
         for change in (NamedChange("account", name), NamedChange("firewall", name)):
             if failed := journal.make([change]):
                 raise BackendError(
@@ -79,15 +80,15 @@ def _make(store: WindowsState, tell: Callable[[str], None]) -> None:
 
 
 def remove(tell: Callable[[str], None]) -> None:
-    store = WindowsState()
-    with store.journal() as journal:
-        _require_none(store.live_runs())
+    state = WindowsState()
+    with state.journal() as journal:
+        _require_none(state.live_runs())
         changes = list(journal.changes)
         if foreign := _not_cercos(changes):
             raise BackendError(
                 f"the journal lists {_named(foreign[0])}, which Cerco did not make for you. "
                 "Nothing was changed. Take it out of journal.json, in "
-                f"{printable(winpaths.native(store.folder))}."
+                f"{printable(winpaths.native(state.folder))}."
             )
         needs_administrator = any(
             isinstance(each, NamedChange) and each.kind in ("account", "firewall")
@@ -102,11 +103,11 @@ def remove(tell: Callable[[str], None]) -> None:
                 f"undid {len(changes) - len(failed)} of {len(changes)} changes, but not "
                 f"{_explained(failed)}. Put that right, and run this again."
             )
-        drives = journal.traces.drives()
+        drives = journal.leftover_sids.drives()
         if changes or not drives:
             tell(f"Changes undone: {len(changes)}." if changes else "There is nothing to remove.")
         for root in drives:
-            _sweep(root, journal.traces, tell)
+            _sweep(root, journal.leftover_sids, tell)
 
 
 def _require_none(running: Sized) -> None:
@@ -114,10 +115,10 @@ def _require_none(running: Sized) -> None:
         raise BackendError(f"sandboxes are running ({len(running)}). End them, and try again.")
 
 
-def _sweep(root: str, traces: LeftoverSids, tell: Callable[[str], None]) -> None:
-    sids = traces.sids(root)
+def _sweep(root: str, leftovers: LeftoverSids, tell: Callable[[str], None]) -> None:
+    sids = leftovers.sids(root)
     if look_at(root).kind == "folder":
-        sweep_drive(root, traces, lambda sid: sid in sids and not _is_somebodys(sid), tell)
+        sweep_drive(root, leftovers, lambda sid: sid in sids and not _is_somebodys(sid), tell)
     else:
         tell(f"{winpaths.native(root)} may hold entries, but is not there. Run this when it is.")
 

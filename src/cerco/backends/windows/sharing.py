@@ -37,7 +37,7 @@ class Claim(NamedTuple):
         return entry.effect == "deny" and self.rules.governing(entry.path).is_readable
 
     def _covers_a_store(self, entry: AccessEntry) -> bool:
-        """These may have no denial of their own, for want of a file to put it on."""
+        """A credential store that does not exist yet has no denial, and would inherit the grant."""
         return entry.inherits and any(
             rule.is_built_in and not rule.is_readable and is_within(rule.path, entry.path)
             for rule in self.rules

@@ -10,9 +10,9 @@ from cerco.backends.windows.win32.processes import ProcessSpec, StartedProcess
 
 
 class ProcessStarter(Protocol):
-    process: int  # to which the handles in a `ProcessSpec` must belong; it closes them
+    process: int  # The handles in a `ProcessSpec` must belong to this process, which closes them.
 
-    def start(self, start: ProcessSpec) -> StartedProcess: ...
+    def start(self, spec: ProcessSpec) -> StartedProcess: ...
 
     def close(self) -> None: ...
 
@@ -23,12 +23,12 @@ class _Local:
     _token: int | None = None
     _container: object = None
 
-    def start(self, start: ProcessSpec) -> StartedProcess:
+    def start(self, spec: ProcessSpec) -> StartedProcess:
         try:
             desktop = self._desktop.name if self._desktop else None
-            return processes.create(start, desktop, self._token, self._container)
+            return processes.create(spec, desktop, self._token, self._container)
         finally:
-            for handle in (*start.stdio, *start.jobs):
+            for handle in (*spec.stdio, *spec.jobs):
                 close(handle)
 
     def close(self) -> None:
@@ -39,7 +39,7 @@ class _Local:
 
 
 class RestrictedStarter(_Local):
-    """Only for the runner: commands share the console of the process that starts them."""
+    """Only the runner uses this, as commands share the console of the process that starts them."""
 
     def __init__(
         self, sids: Sequence[str], owners: Sequence[str], *, own_desktop: bool, keeps_logon: bool

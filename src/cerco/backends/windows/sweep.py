@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from cerco.backends.windows import acl
 from cerco.backends.windows.leftover_sids import LeftoverSids
-from cerco.backends.windows.walk import Walk, shown
+from cerco.backends.windows.walk import DriveWalk, shown
 from cerco.backends.windows.win32 import permissions
 from cerco.core.host.text import printable
 from cerco.errors import BackendError
@@ -13,17 +13,20 @@ from cerco.windows_host import winpaths
 
 
 def sweep_drive(
-    root: str, traces: LeftoverSids, is_unwanted: Callable[[str], bool], tell: Callable[[str], None]
+    root: str,
+    leftovers: LeftoverSids,
+    is_unwanted: Callable[[str], bool],
+    tell: Callable[[str], None],
 ) -> None:
     """The drive stays on record until a sweep has left no entry that it saw."""
-    drive, after = winpaths.native(root), traces.place(root)
+    drive, after = winpaths.native(root), leftovers.swept_to(root)
     judge = functools.cache(lambda sid: is_unwanted(acl.sid_text(sid)))
     stuck: dict[str, OSError] = {}
     unread, cleared = [], 0
 
     def report(count: int, path: str) -> None:
         if not stuck:
-            traces.note_place(root, path)
+            leftovers.note_swept_to(root, path)
         tell(f"  {count:,} files so far")
 
     def strip(old: bytes | None) -> bytes | None:
@@ -31,12 +34,13 @@ def sweep_drive(
 
     onwards = f", from {winpaths.native(after)} on" if after else ""
     tell(f"Looking for Cerco's entries on {drive}{onwards}. This can take minutes.")
-    walk = Walk(root, report, with_files=True, after=after)
+    walk = DriveWalk(root, report, with_files=True, after=after)
     for path in walk:
         is_marked = False
         try:
             current = permissions.read(path)
-            if is_marked := strip(current) != current:
+            is_marked = strip(current) != current
+            if is_marked:
                 permissions.edit(path, strip, spreads=False)
                 cleared += 1
         except FileNotFoundError:
@@ -55,4 +59,4 @@ def sweep_drive(
             f"{next(iter(stuck.values())).strerror}. Run this again as an administrator, or clear "
             "it with `icacls PATH /reset`."
         )
-    traces.forget(root)
+    leftovers.forget(root)

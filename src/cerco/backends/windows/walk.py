@@ -1,4 +1,4 @@
-"""Going through a whole drive, in an order that can be taken up again, past every link."""
+"""Going through a whole drive, in an order that can be resumed, without following any link."""
 
 import os
 import stat
@@ -11,7 +11,7 @@ SECONDS_BETWEEN_WORDS = 5.0
 
 
 def children(folder: str) -> list[tuple[str, bool]]:
-    """Each path, sorted, with whether it is a folder and no link."""
+    """Lists the paths in a folder, sorted, each with whether it is a folder and not a link."""
     with os.scandir(winpaths.literal(folder)) as found:
         return sorted((f"{folder}/{each.name}", _is_plain_folder(each)) for each in found)
 
@@ -24,7 +24,7 @@ def _is_plain_folder(entry: os.DirEntry[str]) -> bool:
     return stat.S_ISDIR(status.st_mode) and not is_link
 
 
-class Walk:
+class DriveWalk:
     """Yields a folder before it lists it. `report` gets a count and the last path dealt with."""
 
     def __init__(

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from cerco.backends.windows import acl, sharing
 from cerco.backends.windows.entries import seal_for
 from cerco.backends.windows.journal import SetupJournal
-from cerco.backends.windows.store import WindowsState
-from cerco.backends.windows.walk import Walk, children, shown
+from cerco.backends.windows.state import WindowsState
+from cerco.backends.windows.walk import DriveWalk, children, shown
 from cerco.backends.windows.win32 import permissions
 from cerco.errors import BackendError
 from cerco.windows_host import winpaths
@@ -23,7 +23,7 @@ def local_drives() -> dict[str, bool]:
 
 
 def open_drives_and_top_folders() -> list[str]:
-    """Quick enough for every start."""
+    """Looks only at each drive's root and the folders in it, since this runs at every start."""
     found = []
     for root, keeps_acls in local_drives().items():
         if not keeps_acls or _is_open(root):
@@ -34,13 +34,13 @@ def open_drives_and_top_folders() -> list[str]:
     return found
 
 
-def left_open(places: list[str], store: WindowsState) -> list[str]:
-    """Without those whose seal was lifted for an earlier sandbox, and goes back at the launch."""
+def left_open(places: list[str], state: WindowsState) -> list[str]:
+    """Drops the places whose seal was lifted for an earlier sandbox and returns at this launch."""
     if not places:
         return places
-    with store.journal() as journal:
+    with state.journal() as journal:
         lifted = [each for each in sharing.seals_in(journal.changes) if not journal.changes[each]]
-        in_use = sharing.in_the_way(lifted, [each for each in store.live_runs().values() if each])
+        in_use = sharing.in_the_way(lifted, [each for each in state.live_runs().values() if each])
     closing = {each.path for each in lifted if each not in in_use}
     return [path for path in places if not (path in closing and permissions.can_edit(path))]
 
@@ -49,7 +49,7 @@ def seal_drive(root: str, journal: SetupJournal, tell: Callable[[str], None]) ->
     """It goes on beneath a sealed folder: one there may have a grant of its own, which wins."""
     drive = winpaths.native(root)
     tell(f"Looking for folders on {drive} that Everyone may write. This can take minutes.")
-    walk = Walk(root, lambda count, _: tell(f"  {count:,} folders so far"), with_files=False)
+    walk = DriveWalk(root, lambda count, _: tell(f"  {count:,} folders so far"), with_files=False)
     left = []
     for path in filter(_is_open, walk):
         # Asked first, or the journal would fill with all that lies beneath such a folder.

@@ -17,8 +17,6 @@ from cerco.core.policy.limits import shown_limit
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import CEILING, DENY_EXEC, Rule
 
-# Its own network reaches the proxy on Windows as if it shared the host's loopback.
-
 # The distribution has its own, or no use for them.
 _WINDOWS_VARIABLES = (
     "PATH PATHEXT HOME USER LOGNAME SHELL PWD COMSPEC OS TEMP TMP TMPDIR PSMODULEPATH"
@@ -114,7 +112,7 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
 
 def _may_be_linux(program: str) -> bool:
-    """A bare name, or an absolute path with no drive or server."""
+    """Whether it is a bare name, or an absolute path with no drive or server."""
     is_rooted = program.startswith("/") and not program.startswith("//")
     return "\\" not in program and (is_rooted or "/" not in program)
 
@@ -158,25 +156,7 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
             "a new protected name is open for a moment, then put right; one in another case, "
             "which Windows takes for the same, may not be noticed"
         )
-    for names, row, judge in (
-        (("protected", "policy", "code"), "protected", none),
-        (("files.read",), "files.read", none),
-        (("credentials", "state"), "credentials", partial),
-        (("policy.outside",), "files.write", partial),
-        (("files.deny", CEILING), "files.deny", none),
-        (("files.globs",), "files.globs", none),
-        ((DENY_EXEC,), DENY_EXEC, partial),
-    ):
-        exposed = [r for r in inner if r.name in names]
-        # A read-only name that does not exist is the guard's, which looks it up as Windows does.
-        if exposed := [
-            r
-            for r in exposed
-            if not r.is_readable
-            or (lies_in_write(r.path, perimeter.rules) and disk.entry(r.path).exists)
-        ]:
-            where = f"{first_of(perimeter, exposed)} is in a granted Windows folder"
-            found[row] = judge(f"{where}, and {_OTHER_SPELLING}")
+    found |= _open_by_other_spellings(perimeter, inner, disk)
     if any(r.name == "files.read" and not disk.entry(r.path).exists for r in inner):
         found.setdefault("files.read", partial("a path that appears later is quarantined"))
     if perimeter.network and perimeter.network.publish:
@@ -187,6 +167,33 @@ def _gaps(perimeter: Perimeter, inner: Sequence[Rule], disk: Disk) -> dict[str, 
         found["process.devices"] = none("devices cannot be granted from Windows")
     if perimeter.display != "none":
         found["ui.display"] = none("there is no display; run Cerco in the distribution for one")
+    return found
+
+
+def _open_by_other_spellings(
+    perimeter: Perimeter, inner: Sequence[Rule], disk: Disk
+) -> dict[str, Coverage]:
+    """`inner` has the rules within granted Windows folders, where a mount covers one spelling."""
+
+    def is_exposed(rule: Rule) -> bool:
+        # A read-only name that does not exist is the guard's, which looks it up as Windows does.
+        return not rule.is_readable or (
+            lies_in_write(rule.path, perimeter.rules) and disk.entry(rule.path).exists
+        )
+
+    found = {}
+    for names, row, judge in (
+        (("protected", "policy", "code"), "protected", none),
+        (("files.read",), "files.read", none),
+        (("credentials", "state"), "credentials", partial),
+        (("policy.outside",), "files.write", partial),
+        (("files.deny", CEILING), "files.deny", none),
+        (("files.globs",), "files.globs", none),
+        ((DENY_EXEC,), DENY_EXEC, partial),
+    ):
+        if exposed := [rule for rule in inner if rule.name in names and is_exposed(rule)]:
+            where = f"{first_of(perimeter, exposed)} is in a granted Windows folder"
+            found[row] = judge(f"{where}, and {_OTHER_SPELLING}")
     return found
 
 

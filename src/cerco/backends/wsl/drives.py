@@ -23,7 +23,7 @@ class Drives(NamedTuple):
     distribution: str | None  # None stands for whichever a path names
 
     def translate(self, path: str) -> str | None:
-        """None if the distribution cannot reach it."""
+        """Returns the path within the distribution, or None if that cannot reach it."""
         if not winpaths.is_internal(path):
             return path
         if is_in_a_distribution(path):
@@ -36,14 +36,14 @@ class Drives(NamedTuple):
         return None
 
     def translate_word(self, word: str) -> str | None:
-        """None unless the whole word is an absolute Windows path that can be reached."""
+        """Returns None unless the whole word is an absolute Windows path that can be reached."""
         try:
             return self.translate(winpaths.internal(word)) if is_windows_path(word) else None
         except ValueError:
             return None
 
     def hidden(self) -> list[str]:
-        """The folder above the drives goes too, for one that is plugged in later."""
+        """The folder above the drives is hidden too, in case one is plugged in later."""
         above = {parent_of(place) for top, place in self.places.items() if top.endswith(":")}
         return sorted({*INTEROP, *self.mounts, *above} - {"/"})
 
@@ -58,7 +58,7 @@ def is_in_a_distribution(path: str) -> bool:
 
 
 def usual() -> Drives:
-    """For showing a plan without starting a distribution."""
+    """Assumes WSL's default mounts, so that a plan can be shown without starting a distribution."""
     return Drives({f"/{chr(n)}:": f"/mnt/{chr(n).lower()}" for n in range(65, 91)}, (), None)
 
 

@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 10
 _STRENGTH = {"none": 0, "partial": 1, "enforced": 2}
 
 
-class _CommandLine(SelectableQueue[Message]):
+class _CommandMessages(SelectableQueue[Message]):
     """The messages about one command, which share the link with all the others."""
 
     def __init__(self, link: PipeLink, number: int) -> None:
@@ -50,7 +50,7 @@ class WslInstance(RemoteInstance):
         planned: Mapping[str, Coverage],
     ) -> None:
         self.env, self._proxy_port = env, order["proxy_port"]
-        self._commands: dict[int, _CommandLine] = {}
+        self._commands: dict[int, _CommandMessages] = {}
         self._numbers, self._asking = itertools.count(1), threading.Lock()
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._late: list[Denial] = []
@@ -64,9 +64,8 @@ class WslInstance(RemoteInstance):
             assert process.stdin and process.stdout
             self._link = PipeLink(process.stdout.fileno(), process.stdin)
             held.callback(self._end_process)
-            if (
-                greeting := process.stdout.readline(1000)
-            ).strip() != distribution.GREETING.encode():
+            greeting = process.stdout.readline(1000)
+            if greeting.strip() != distribution.GREETING.encode():
                 self._end_process()
                 complaints.seek(0)
                 raise distribution.failure(greeting, complaints.read())
@@ -88,13 +87,14 @@ class WslInstance(RemoteInstance):
 
     def spawn(self, request: SpawnRequest) -> RemoteCommand:
         if None in request.stdio:
-            self.open_terminal()
+            self.open_terminal()  # it raises the error that this backend has no terminals
         number, link = next(self._numbers), self._link
-        self._commands[number] = line = _CommandLine(link, number)
+        self._commands[number] = line = _CommandMessages(link, number)
         if self._has_ended:
             line.close()
             raise _gone()
         stdin, *outputs = (os.dup(fd or 0) for fd in request.stdio)
+        # A command's stream has the number 4 * command + descriptor, at both ends.
         for stream, fd in enumerate(outputs, 4 * number + 1):
             self._deliver(stream, fd)
         spawn = Spawn(_for_linux(request.argv), request.env, os.fsdecode(request.cwd))

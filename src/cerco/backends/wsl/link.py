@@ -44,7 +44,7 @@ class PipeLink:
         self._write(FIRST_MESSAGE, number, json.dumps(message).encode())
 
     def messages(self) -> Iterator[tuple[int, Message]]:
-        """Each with its number, until the other end goes. Streams flow only while this is read."""
+        """Yields each message with its number. Streams flow only while this is being read."""
         reader = FrameReader(_LONGEST)
         try:
             while data := os.read(self._source, PIECE):

@@ -26,7 +26,7 @@ _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
 def wake_on(*numbers: int) -> int:
-    """A descriptor that these signals make readable. Unlike ignoring, this ends at `exec`."""
+    """Returns a descriptor that these signals make readable. Unlike SIG_IGN, `exec` resets it."""
     readable, writable = os.pipe()
     os.set_blocking(writable, False)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
@@ -39,8 +39,9 @@ class Leader:
     def __init__(self, line: wire.StreamLine, fds: list[int], has_mark: HasMark) -> None:
         self._line, self._streams = line, fds[:3]
         self._terminal = fds[3] if len(fds) > 3 else None
-        self._start = Spawn.from_message(message := line.receive())
-        self._family = ProcessSet(message["mark"], [os.getpid()], has_mark)
+        message = line.receive()
+        self._start = Spawn.from_message(message)
+        self._process_set = ProcessSet(message["mark"], [os.getpid()], has_mark)
         self._paused: set[int] = set()
         self._is_killed = False
 
@@ -135,7 +136,7 @@ class Leader:
         if verb == "kill":
             self._kill()
         elif verb == "pause":
-            self._paused |= self._family.stop()
+            self._paused |= self._process_set.stop()
         elif verb == "resume":
             signal_each(self._paused, signal.SIGCONT)
             self._paused = set()
@@ -146,8 +147,9 @@ class Leader:
                 os.tcsetpgrp(self._terminal, pid)
 
     def _kill(self) -> None:
-        self._is_killed, self._paused = True, set()
+        self._is_killed = True
+        self._paused = set()
         try:
-            self._family.end()
+            self._process_set.end()
         except OSError:  # no listing can be had, perhaps for want of processes
             signal_each([-self._process.pid, self._process.pid], signal.SIGKILL)

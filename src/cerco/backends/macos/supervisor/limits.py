@@ -22,24 +22,24 @@ class MacosLimitMonitor:
         self._known: set[int] = set()
         self._tmp_before = 0.0
 
-    def look(self, family: ProcessSet) -> bool:
+    def look(self, processes: ProcessSet) -> bool:
         """Put right what is over a limit. Returns whether there is a reason to look again."""
         if not self._most:
             return False
-        members = family.members()
+        members = processes.members()
         if "processes" in self._most and len(members) > self._most["processes"]:
-            self._hold_processes(family)
+            self._hold_processes(processes)
         if "memory" in self._most:
             self._hold_memory(members)
         if "tmp_size" in self._most:
-            self._hold_tmp(family)
+            self._hold_tmp(processes)
         self._known = {each.pid for each in members}
-        return bool(members or family.leaders)  # a leader's command may be yet to start
+        return bool(members or processes.leaders)  # a leader's command may be yet to start
 
-    def _hold_processes(self, family: ProcessSet) -> None:
+    def _hold_processes(self, processes: ProcessSet) -> None:
         self.hits["processes"] += 1
-        stopped = family.stop()  # or they would multiply faster than they are counted
-        pids = [each.pid for each in family.members()]
+        stopped = processes.stop()  # or they would multiply faster than they are counted
+        pids = [each.pid for each in processes.members()]
         oldest_first = sorted(pids, key=lambda pid: (pid not in self._known, pid))
         signal_each(oldest_first[int(self._most["processes"]) :], signal.SIGKILL)
         signal_each(stopped, signal.SIGCONT)
@@ -50,12 +50,12 @@ class MacosLimitMonitor:
             self.hits["memory"] += 1
             signal_each([by_size.pop().pid], signal.SIGKILL)
 
-    def _hold_tmp(self, family: ProcessSet) -> None:
+    def _hold_tmp(self, processes: ProcessSet) -> None:
         """What is over but not growing is left, so that a command can still clear the folder."""
         used = _bytes_in(self._tmpdir)
         if used > max(self._most["tmp_size"], self._tmp_before):
             self.hits["tmp_size"] += 1
-            family.end()  # nothing tells which process is the writer
+            processes.end()  # nothing tells which process is the writer
             used = _bytes_in(self._tmpdir)
         self._tmp_before = used
 
@@ -67,5 +67,6 @@ def _bytes_in(top: str) -> int:
             for entry in entries:
                 with contextlib.suppress(OSError):
                     used += entry.stat(follow_symlinks=False).st_blocks * 512
-                    pending += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
     return used

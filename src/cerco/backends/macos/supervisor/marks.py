@@ -26,7 +26,7 @@ def is_sandboxed(pid: int) -> bool:
 
 
 def has_mark(pid: int, mark: str) -> bool:
-    """A process that may look up anything passes the second test, so it must fail the first."""
+    """An unconfined process may look up the mark too, so another name must also be denied."""
     kind = SANDBOX_FILTER_GLOBAL_NAME | SANDBOX_CHECK_NO_REPORT
 
     def verdict(name: str) -> int:

@@ -44,14 +44,17 @@ def signal_each(pids: Iterable[int], number: int) -> None:
 
 
 class ProcessSet(NamedTuple):
-    """`leaders` must not have been reaped, or their numbers could name other sessions by now."""
+    """The processes that have a mark, or are in the session of one of the `leaders`.
+
+    No leader may have been reaped, or its number could name another session by now.
+    """
 
     mark: str
     leaders: Collection[int]
     has_mark: HasMark
 
     def members(self) -> list[ProcessInfo]:
-        """Those with the mark, those still on their way into the sandbox, and their descendants."""
+        """Lists them with their descendants. One that is just starting has no mark yet."""
         children: dict[int, list[ProcessInfo]] = {}
         pending, found = [], {}
         for each in list_processes():

@@ -43,7 +43,7 @@ class MacosSupervisor:
         self._control, self._orders = control, orders
         self._leaders: set[int] = set()
         self._assistants: set[int] = set()  # the leaders of Cerco's own, unconfined programs
-        self._family = ProcessSet(orders.mark, self._leaders, has_mark)
+        self._processes = ProcessSet(orders.mark, self._leaders, has_mark)
         self._limits = MacosLimitMonitor(orders.limits, orders.tmpdir)
         self._next_look: float | None = None
         self._paused: set[int] = set()
@@ -63,18 +63,18 @@ class MacosSupervisor:
             if requests in ready and not self._take_request():
                 return
             if self._next_look is not None and self._next_look <= time.monotonic():
-                goes_on = self._limits.look(self._family)
+                goes_on = self._limits.look(self._processes)
                 self._next_look = time.monotonic() + _LOOK_SECONDS if goes_on else None
 
     def clear_up(self) -> None:
         os.close(self._lifeline_end)
-        self._family.end()
+        self._processes.end()
         deadline = time.monotonic() + 2
         while (self._leaders or self._assistants) and time.monotonic() < deadline:
             time.sleep(0.002)
             self._reap()
         signal_each(self._leaders | self._assistants, signal.SIGKILL)
-        self._family.end()  # a command that was only just starting
+        self._processes.end()  # a command that was only just starting
         for folder in self._orders.folders:
             with contextlib.suppress(OSError):
                 remove_tree(folder)
@@ -117,7 +117,7 @@ class MacosSupervisor:
             with open(os.devnull) as nothing:
                 os.dup2(nothing.fileno(), self._control.fileno())
             file_size = self._orders.limits.get("file_size") if is_command else None
-            Leader(line, fds, self._family.has_mark).lead(self._lifeline, file_size)
+            Leader(line, fds, self._processes.has_mark).lead(self._lifeline, file_size)
         finally:
             os._exit(0)
 
@@ -125,23 +125,23 @@ class MacosSupervisor:
         if question == "hits":
             return self._limits.hits
         if question == "is_empty":
-            return not self._family.members()
+            return not self._processes.members()
         if question == "usage":
-            members = self._family.members()
+            members = self._processes.members()
             return len(members), sum(each.memory for each in members)
         if question == "terminate":
-            pids = [each.pid for each in self._family.members()]
+            pids = [each.pid for each in self._processes.members()]
             for number in (signal.SIGTERM, signal.SIGCONT):
                 signal_each(pids, number)
         elif question == "pause":
             self._pauses += 1
-            self._paused |= self._family.stop()
+            self._paused |= self._processes.stop()
         elif question == "resume":
             self._pauses = max(0, self._pauses - 1)
             if not self._pauses:
                 signal_each(self._paused, signal.SIGCONT)
                 self._paused = set()
         elif question == "stopped":
-            stopped = {each.pid for each in self._family.members() if each.is_stopped}
+            stopped = {each.pid for each in self._processes.members() if each.is_stopped}
             return sorted(stopped - self._paused)
         return None

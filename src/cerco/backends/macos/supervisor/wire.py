@@ -40,7 +40,7 @@ class StreamLine:
             self.connection.sendall(as_count(len(body)) + body)
 
     def receive(self) -> Message:
-        """Empty if the other side has gone. It reads no further, so that `select` stays true."""
+        """Returns {} if the other side has gone. It never reads ahead, so `select` stays right."""
         size = self._read(4)
         body = size and self._read(count_in(size))
         return dict(json.loads(body)) if body else {}

@@ -130,6 +130,7 @@ class LinkStream:
         return self._written >= count or not self._is_writing
 
     def interest(self, may_read: bool) -> int | None:
+        """Returns the events to poll for, or None if the descriptor is not to be polled."""
         events = select.POLLIN if self.is_reading and may_read and self._room > 0 else 0
         events |= select.POLLOUT if self._held or self.on_room or self._owes_reset else 0
         # With no events, a pipe still reports that its reader has gone.
@@ -217,7 +218,8 @@ class LinkStream:
             self._is_writing = False
             if self.shape == "socket":
                 _shut_for_writing(self.fd)
-            self.is_reading &= self.shape != "terminal"
+            elif self.shape == "terminal":
+                self.is_reading = False
             self._close_if_done()
 
     def _reset(self) -> None:

@@ -109,13 +109,17 @@ class Relay:
             libc("ioctl", theirs, TIOCSWINSZ, settings[:8])
             libc("ioctl", theirs, TCSETS, settings[8:])
         else:
-            ours, theirs = posix.pipe()[:: 1 if shape == "source" else -1]
+            read_end, write_end = posix.pipe()
+            ours, theirs = (read_end, write_end) if shape == "source" else (write_end, read_end)
         posix.fchown(theirs, self._user, -1)  # or it could not open /dev/stdout
         LinkStream(self._link, stream, ours, shape)
         return theirs
 
     def _offer(self, number: int, data: bytes) -> None:
-        """A pipe of one page has room again only when all of it has been read."""
+        """Gives a command the preview of its input, and reports how much of that it reads.
+
+        The pipe is shrunk to one page, so that it has room again only when all has been read.
+        """
         if (stream := self._link.streams.get(number)) is None:
             return
 
@@ -137,8 +141,11 @@ class Relay:
             stream.on_room = report
 
     def _tell(self, number: int, message: bytes) -> None:
-        if channel := self._channels.get(number):
-            wire.send(channel, message) if message else channel.shutdown(_socket.SHUT_WR)
+        channel = self._channels.get(number)
+        if channel and message:
+            wire.send(channel, message)
+        elif channel:
+            channel.shutdown(_socket.SHUT_WR)
 
     def _pass_on(self, number: int, streams: list[int]) -> None:
         channel = self._channels[number]

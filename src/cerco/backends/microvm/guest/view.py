@@ -10,8 +10,7 @@ import time
 
 from cerco.core.linux.init.kernel import SYS_MOVE_MOUNT, SYS_OPEN_TREE, libc
 
-# Paths to take from the live share; those within them to take from the cached one; the private
-# folders, each with what the policy shows in it; the size of each of those; Cerco's own folder.
+# The fields of the host's `GuestLayout`, which cannot be imported here.
 Layout = tuple[list[str], list[str], dict[str, list[str]], int, str]
 
 if sys.platform != "linux":
@@ -43,7 +42,7 @@ def unmount(path: str) -> None:
 
 
 def open_port() -> int:
-    """The driver learns of it from the host, a moment after it has loaded."""
+    """Opens the virtio port to the host, which appears a moment after its driver has loaded."""
     mount("devtmpfs", "/dev")
     while not (ports := [name for name in posix.listdir("/dev") if name.startswith("vport")]):
         time.sleep(0.005)
@@ -80,7 +79,7 @@ def build(layout: Layout) -> None:
 
 
 def mount_proc() -> None:
-    """Root needs no capability to write the kernel's settings."""
+    """The kernel's settings are made read-only, since root needs no capability to write them."""
     mount("proc", "/proc")
     for path in ("/proc/sys", "/proc/sysrq-trigger"):
         if posix.access(path, posix.F_OK):
@@ -98,8 +97,10 @@ def _show(path: str, *, is_new: bool = False) -> None:
         if is_new:
             posix.symlink(posix.readlink(source), path)
         return
-    if is_new:
-        posix.mkdir(path) if kind == _S_IFDIR else posix.mknod(path)
+    if is_new and kind == _S_IFDIR:
+        posix.mkdir(path)
+    elif is_new:
+        posix.mknod(path)
     _attach(_copy_of(source), path)
 
 

@@ -76,7 +76,8 @@ def duplicate(
     handle: int, source: int, target: int, *, inherit: bool = False, move: bool = False
 ) -> int:
     """`source` and `target` are processes."""
-    copy, options = ctypes.c_void_p(), c.DUPLICATE_SAME_ACCESS | (c.DUPLICATE_CLOSE_SOURCE * move)
+    copy = ctypes.c_void_p()
+    options = c.DUPLICATE_SAME_ACCESS | (c.DUPLICATE_CLOSE_SOURCE if move else 0)
     call("DuplicateHandle", source, handle, target, ctypes.byref(copy), 0, inherit, options)
     return copy.value or 0
 
@@ -85,8 +86,13 @@ def buffer_of(data: bytes) -> "ctypes.Array[ctypes.c_char]":
     return ctypes.create_string_buffer(data, len(data))
 
 
+def with_size(value: Any) -> tuple[object, int]:
+    """Returns a pointer to the value and its size, which many functions take side by side."""
+    return ctypes.byref(value), ctypes.sizeof(value)
+
+
 def sized(name: str, *arguments: object) -> "ctypes.Array[ctypes.c_char]":
-    """For a function that ends with a buffer, its size, and the size that it needs."""
+    """Calls a function whose last arguments are a buffer, its size, and the size that it needs."""
     size = ctypes.c_uint32()
     call(name, *arguments, None, 0, ctypes.byref(size), unless=(c.ERROR_INSUFFICIENT_BUFFER,))
     buffer = ctypes.create_string_buffer(size.value)

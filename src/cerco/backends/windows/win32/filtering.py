@@ -113,13 +113,8 @@ def install(name: str, sid: str, reader: str) -> None:
         _delete(engine, name)
         call("FwpmSubLayerAdd0", engine, ctypes.byref(sublayer), security)
         for planned in FILTERS:
-            call(
-                "FwpmFilterAdd0",
-                engine,
-                ctypes.byref(native_filter(planned, name, sid)),
-                security,
-                None,
-            )
+            native = native_filter(planned, name, sid)
+            call("FwpmFilterAdd0", engine, ctypes.byref(native), security, None)
         call("FwpmTransactionCommit0", engine)
     if not is_installed(name, sid):
         raise OSError(0, "the system reported success, but does not have the filters")
@@ -129,13 +124,8 @@ def is_installed(name: str, sid: str) -> bool:
     with _engine() as engine:
         for planned in FILTERS:
             found, key = ctypes.c_void_p(), ctypes.byref(_guid(planned.key(name)))
-            call(
-                "FwpmFilterGetByKey0",
-                engine,
-                key,
-                ctypes.byref(found),
-                unless=(c.FWP_E_FILTER_NOT_FOUND,),
-            )
+            missing = (c.FWP_E_FILTER_NOT_FOUND,)
+            call("FwpmFilterGetByKey0", engine, key, ctypes.byref(found), unless=missing)
             if not found.value:
                 return False
             try:

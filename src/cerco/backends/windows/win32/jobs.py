@@ -17,6 +17,7 @@ from cerco.backends.windows.win32.calls import (
     close,
     closing,
     duplicate,
+    with_size,
 )
 
 _HITS = {
@@ -72,16 +73,13 @@ class JobObject:
             self._set(c.JobObjectAssociateCompletionPortInformation, link)
 
     def limit_hit(self) -> str | None:
-        """The last one reached since this was asked."""
-        hit, message, key, detail = None, ctypes.c_uint32(), ctypes.c_size_t(), ctypes.c_void_p()
+        """Returns the limit that was reached last, of those since the previous call."""
+        hit = None
+        message, key, detail = ctypes.c_uint32(), ctypes.c_size_t(), ctypes.c_void_p()
+        outputs = [ctypes.byref(each) for each in (message, key, detail)]
         with contextlib.suppress(Win32Error):  # no message is left
             while self._port:
-                call(
-                    "GetQueuedCompletionStatus",
-                    self._port,
-                    *map(ctypes.byref, (message, key, detail)),
-                    0,
-                )
+                call("GetQueuedCompletionStatus", self._port, *outputs, 0)
                 hit = _HITS.get(message.value, hit)
         return hit
 
@@ -100,12 +98,7 @@ class JobObject:
         total, counters = 0, s.PROCESS_MEMORY_COUNTERS()
         for process in self._processes():
             with contextlib.suppress(Win32Error):
-                call(
-                    "K32GetProcessMemoryInfo",
-                    process,
-                    ctypes.byref(counters),
-                    ctypes.sizeof(counters),
-                )
+                call("K32GetProcessMemoryInfo", process, *with_size(counters))
                 total += counters.PagefileUsage
         return total
 
@@ -153,17 +146,8 @@ class JobObject:
     def _get(self, kind: int, value: Any) -> Any:
         # A null handle would mean the job that this process is in.
         handle = self.handle or INVALID_HANDLE
-        call(
-            "QueryInformationJobObject",
-            handle,
-            kind,
-            ctypes.byref(value),
-            ctypes.sizeof(value),
-            None,
-        )
+        call("QueryInformationJobObject", handle, kind, *with_size(value), None)
         return value
 
     def _set(self, kind: int, value: Any) -> None:
-        call(
-            "SetInformationJobObject", self.handle, kind, ctypes.byref(value), ctypes.sizeof(value)
-        )
+        call("SetInformationJobObject", self.handle, kind, *with_size(value))

@@ -78,7 +78,7 @@ def edit(path: str, change: Callable[[bytes | None], bytes | None], *, spreads: 
 
 
 def local_drives() -> dict[str, bool]:
-    """The root of each that can be written, and whether it keeps ACLs."""
+    """Maps the root of each drive that can be written to whether it keeps ACLs."""
     drives, letters = {}, call("GetLogicalDrives")
     for root in (f"{chr(65 + bit)}:\\" for bit in range(26) if letters >> bit & 1):
         if call("GetDriveTypeW", root) in (c.DRIVE_FIXED, c.DRIVE_REMOVABLE, c.DRIVE_RAMDISK):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import structures as s
-from cerco.backends.windows.win32.calls import buffer_of, call, close
+from cerco.backends.windows.win32.calls import buffer_of, call, close, with_size
 
 # On the person's own console, a command could type into their shell.
 _OWN_CONSOLE = c.CREATE_NO_WINDOW
@@ -45,15 +45,14 @@ def _attribute_list(attributes: Mapping[int, Any]) -> Iterator[int]:
     call("InitializeProcThreadAttributeList", buffer, *arguments)
     try:
         for key, value in attributes.items():
-            where = (ctypes.byref(value), ctypes.sizeof(value))
-            call("UpdateProcThreadAttribute", buffer, 0, key, *where, None, None)
+            call("UpdateProcThreadAttribute", buffer, 0, key, *with_size(value), None, None)
         yield ctypes.addressof(buffer)
     finally:
         call("DeleteProcThreadAttributeList", buffer)
 
 
 def create(
-    start: ProcessSpec, desktop: str | None, token: int | None, container: Any = None
+    spec: ProcessSpec, desktop: str | None, token: int | None, container: Any = None
 ) -> StartedProcess:
     """`container` is a SECURITY_CAPABILITIES.
 
@@ -63,18 +62,18 @@ def create(
     flags = c.CREATE_UNICODE_ENVIRONMENT | c.EXTENDED_STARTUPINFO_PRESENT
     if token is None:
         flags |= _OWN_CONSOLE
-    attributes = {c.PROC_THREAD_ATTRIBUTE_HANDLE_LIST: (ctypes.c_void_p * 3)(*start.stdio)}
-    if jobs := start.jobs:
+    attributes = {c.PROC_THREAD_ATTRIBUTE_HANDLE_LIST: (ctypes.c_void_p * 3)(*spec.stdio)}
+    if jobs := spec.jobs:
         attributes[c.PROC_THREAD_ATTRIBUTE_JOB_LIST] = (ctypes.c_void_p * len(jobs))(*jobs)
     if container is not None:
         attributes[c.PROC_THREAD_ATTRIBUTE_SECURITY_CAPABILITIES] = container
     made = s.PROCESS_INFORMATION()
     with _attribute_list(attributes) as address:
-        info = s.STARTUPINFOEXW(_startup(start.stdio, desktop), address)
+        info = s.STARTUPINFOEXW(_startup(spec.stdio, desktop), address)
         info.StartupInfo.cb = ctypes.sizeof(info)
-        line = ctypes.create_unicode_buffer(start.line)
-        what = (start.program, line, None, None, True, flags, buffer_of(start.environment))
-        rest = (start.folder, ctypes.byref(info), ctypes.byref(made))
+        line = ctypes.create_unicode_buffer(spec.line)
+        what = (spec.program, line, None, None, True, flags, buffer_of(spec.environment))
+        rest = (spec.folder, ctypes.byref(info), ctypes.byref(made))
         if token is None:
             call("CreateProcessW", *what, *rest)
         else:
@@ -83,23 +82,19 @@ def create(
     return StartedProcess(made.dwProcessId, made.hProcess)
 
 
-def create_as(name: str, password: str, start: ProcessSpec, descriptor: bytes) -> StartedProcess:
+def create_as(name: str, password: str, spec: ProcessSpec, descriptor: bytes) -> StartedProcess:
     """Log on as a local account. `descriptor` says who may open the process and its thread."""
-    info, made = _startup(start.stdio, None), s.PROCESS_INFORMATION()
+    info, made = _startup(spec.stdio, None), s.PROCESS_INFORMATION()
     info.dwFlags |= c.STARTF_USESHOWWINDOW  # hidden, as its console is new whatever the flags
     who = (name, ".", password, c.LOGON_WITH_PROFILE)
     flags = c.CREATE_UNICODE_ENVIRONMENT | c.CREATE_SUSPENDED | _OWN_CONSOLE
-    what = (start.program, ctypes.create_unicode_buffer(start.line), flags)
-    where = (buffer_of(start.environment), start.folder)
+    what = (spec.program, ctypes.create_unicode_buffer(spec.line), flags)
+    where = (buffer_of(spec.environment), spec.folder)
     call("CreateProcessWithLogonW", *who, *what, *where, ctypes.byref(info), ctypes.byref(made))
     try:
+        security = buffer_of(descriptor)
         for handle in (made.hProcess, made.hThread):
-            call(
-                "SetKernelObjectSecurity",
-                handle,
-                c.DACL_SECURITY_INFORMATION,
-                buffer_of(descriptor),
-            )
+            call("SetKernelObjectSecurity", handle, c.DACL_SECURITY_INFORMATION, security)
         call("ResumeThread", made.hThread)
     except BaseException:
         call("TerminateProcess", made.hProcess, 1)
@@ -111,7 +106,7 @@ def create_as(name: str, password: str, start: ProcessSpec, descriptor: bytes) -
 
 
 def wait_for(process: int) -> int:
-    """Its exit code."""
+    """Returns its exit code."""
     code = ctypes.c_uint32()
     call("WaitForSingleObject", process, c.INFINITE)
     call("GetExitCodeProcess", process, ctypes.byref(code))

@@ -9,7 +9,14 @@ from cerco.backends.windows import acl
 from cerco.backends.windows.entries import EVERYONE
 from cerco.backends.windows.win32 import constants as c
 from cerco.backends.windows.win32 import structures as s
-from cerco.backends.windows.win32.calls import THIS_PROCESS, buffer_of, call, closing, sized
+from cerco.backends.windows.win32.calls import (
+    THIS_PROCESS,
+    buffer_of,
+    call,
+    closing,
+    sized,
+    with_size,
+)
 
 SYSTEM = "S-1-5-18"
 
@@ -41,14 +48,7 @@ def user_sid() -> str:
 def is_elevated() -> bool:
     answer, size = ctypes.c_uint32(), ctypes.c_uint32()
     with _own() as token:
-        call(
-            "GetTokenInformation",
-            token,
-            c.TokenElevation,
-            ctypes.byref(answer),
-            4,
-            ctypes.byref(size),
-        )
+        call("GetTokenInformation", token, c.TokenElevation, *with_size(answer), ctypes.byref(size))
     return bool(answer.value)
 
 
@@ -77,11 +77,5 @@ def write_restricted(sids: Sequence[str], owners: Sequence[str], *, keeps_logon:
         call("CreateRestrictedToken", token, flags, *lists, ctypes.byref(new))
     dacl = buffer_of(acl.granting(c.GENERIC_ALL, SYSTEM, *owners))
     default = s.TOKEN_DEFAULT_DACL(ctypes.addressof(dacl))
-    call(
-        "SetTokenInformation",
-        new,
-        c.TokenDefaultDacl,
-        ctypes.byref(default),
-        ctypes.sizeof(default),
-    )
+    call("SetTokenInformation", new, c.TokenDefaultDacl, *with_size(default))
     return new.value or 0

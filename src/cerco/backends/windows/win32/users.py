@@ -24,17 +24,8 @@ _LONGEST = 256
 def sid_of(name: str) -> str | None:
     sid, domain = ctypes.create_string_buffer(_LONGEST), ctypes.create_unicode_buffer(_LONGEST)
     size, length, use = (ctypes.byref(ctypes.c_uint32(_LONGEST)) for _ in range(3))
-    is_found = call(
-        "LookupAccountNameW",
-        None,
-        name,
-        sid,
-        size,
-        domain,
-        length,
-        use,
-        unless=(c.ERROR_NONE_MAPPED,),
-    )
+    outputs = (sid, size, domain, length, use)
+    is_found = call("LookupAccountNameW", None, name, *outputs, unless=(c.ERROR_NONE_MAPPED,))
     return acl.sid_text(sid.raw) if is_found else None
 
 
@@ -58,7 +49,7 @@ def is_somebodys(sid: str) -> bool:
 
 
 def create(name: str) -> tuple[str, str]:
-    """Its SID and its new password. One that exists already only gets that password."""
+    """Returns the account's SID and new password. If it exists already, its password is reset."""
     password = os.urandom(24).hex() + "-Aa1"  # every class that a password policy may demand
     if sid_of(name):
         call("NetUserSetInfo", None, name, 1003, ctypes.byref(s.USER_INFO_1003(password)), None)
@@ -71,15 +62,8 @@ def create(name: str) -> tuple[str, str]:
         raise OSError(0, "the system reported success, but has no such account")
     raw = buffer_of(acl.sid_bytes(sid))
     member = ctypes.byref(s.LOCALGROUP_MEMBERS_INFO_0(ctypes.addressof(raw)))
-    call(
-        "NetLocalGroupAddMembers",
-        None,
-        _name_of(USERS),
-        0,
-        member,
-        1,
-        unless=(c.ERROR_MEMBER_IN_ALIAS,),
-    )
+    group = _name_of(USERS)
+    call("NetLocalGroupAddMembers", None, group, 0, member, 1, unless=(c.ERROR_MEMBER_IN_ALIAS,))
     with winreg.CreateKey(winreg.HKEY_LOCAL_MACHINE, _UNLISTED) as key:  # on the sign-in screen
         winreg.SetValueEx(key, name, 0, winreg.REG_DWORD, 0)
     return sid, password

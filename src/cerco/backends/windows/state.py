@@ -50,7 +50,8 @@ class WindowsState:
         with open(self._file("lock"), "ab") as lock:
             tries = 0
             while not try_lock(lock.fileno()):
-                if (tries := tries + 1) == _TRIES_IN_SILENCE:
+                tries += 1
+                if tries == _TRIES_IN_SILENCE:
                     say("waiting for another `cerco`, which is changing permissions")
                 time.sleep(0.02)
             try:
@@ -71,7 +72,7 @@ class WindowsState:
         return lease
 
     def live_runs(self) -> dict[str, Claim | None]:
-        """Also clears away what crashed runs left."""
+        """Returns each live run with its claim on the account, and clears away crashed runs."""
         live = {}
         for run in os.listdir(self._file("runs")):
             lease = self._file(f"runs/{run}/{_LEASE}")
