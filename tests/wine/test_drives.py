@@ -12,10 +12,9 @@ import pytest
 
 from cerco.backends.windows import acl, setup, walk, world_writable
 from cerco.backends.windows.entries import EVERYONE, MODIFY, AccessEntry, restricting_sid, seal_for
-from cerco.backends.windows.leftover_sids import LeftoverSids
+from cerco.backends.windows.leftover_sids import LeftoverSids, sweep_drive
 from cerco.backends.windows.sharing import Claim
 from cerco.backends.windows.state import is_gone
-from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import permissions
 from cerco.core.host.files import remove_tree
 from cerco.core.policy.rules import Rule, RuleTable
@@ -104,11 +103,11 @@ def test_a_sweep_that_is_killed_goes_on_where_it_was(drive, profile):
     traces.add([AccessEntry(TOP, SID, "allow", MODIFY, True)])
     code = f"""if True:
         import os
-        from cerco.backends.windows import sweep, leftover_sids, walk
+        from cerco.backends.windows import leftover_sids, walk
         walk.SECONDS_BETWEEN_WORDS = 0
         die = lambda words: words == "  6 files so far" and os._exit(9)
         sids = leftover_sids.LeftoverSids({str(profile.local)!r})
-        sweep.sweep_drive("/S:", sids, {EVERYONE!r}.__eq__, die)"""
+        leftover_sids.sweep_drive("/S:", sids, {EVERYONE!r}.__eq__, die)"""
     assert profile.python("-c", code).returncode == 9
     assert (still_named(), traces.drives()) == ([*PATHS[3:], BEYOND], ["/S:"])
     said = []

@@ -15,7 +15,7 @@ from cerco.proxy.certificates import Roots
 from cerco.proxy.company import CompanyProxies, CompanyProxy
 from cerco.proxy.messages import Peer
 from cerco.proxy.refusal import RefusedError, blocked
-from cerco.proxy.stream import Stream, TlsStream, family_of, tune_for_loopback
+from cerco.proxy.stream import Stream, TlsStream, tune_for_loopback
 
 CONNECT_SECONDS = 30
 # With another address to try, a silent one is not waited for as long.
@@ -48,6 +48,10 @@ def resolve(name: str) -> list[Address]:
         return []
     hosts = dict.fromkeys(parse_host(str(each[4][0]).partition("%")[0]) for each in found)
     return [host for host in hosts if not isinstance(host, str)]
+
+
+def family_of(address: Address) -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
 def connect(address: Address, port: int, seconds: float) -> socket.socket:

@@ -7,9 +7,9 @@ import socket
 from cerco.core.policy.addresses import Address
 from cerco.core.policy.network import LOCALHOST
 from cerco.errors import SandboxError
-from cerco.proxy.dialler import connect_socket
+from cerco.proxy.dialler import connect_socket, family_of
 from cerco.proxy.listeners import Listeners, MakeSocket, bound
-from cerco.proxy.stream import Stream, await_final_data, family_of
+from cerco.proxy.stream import Stream, await_final_data
 from cerco.proxy.tunnel import tunnel
 
 

@@ -9,7 +9,7 @@ import socket
 import struct
 
 from cerco.core.policy.network import Block
-from cerco.proxy.stream import family_of
+from cerco.proxy.dialler import family_of
 
 RTM_NEWROUTE = 24
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_CREATE = 0x1, 0x4, 0x400
@@ -22,7 +22,7 @@ def add_local_route(netlink: socket.socket, block: Block) -> None:
     """`ip route add local BLOCK dev lo`, in the network namespace of the socket."""
     address = block.network_address.packed
     # This is a `struct rtmsg` with no source, type of service or flags, and then two attributes.
-    body = struct.pack("=BBxx", family_of(block), block.prefixlen)
+    body = struct.pack("=BBxx", family_of(block.network_address), block.prefixlen)
     body += struct.pack("=BBBB4x", RT_TABLE_LOCAL, RTPROT_BOOT, RT_SCOPE_HOST, RTN_LOCAL)
     body += struct.pack("=HH", 4 + len(address), RTA_DST) + address
     body += struct.pack("=HHI", 8, RTA_OIF, _LOOPBACK_INDEX)

@@ -17,11 +17,11 @@ from cerco.core.policy.addresses import Address, Endpoint, HostName, parse_host
 from cerco.core.policy.network import ANY, LOCALHOST, WEB_PORTS, Block, HostRule, Network
 from cerco.errors import SandboxError
 from cerco.proxy.client_connection import ClientConnection
+from cerco.proxy.dialler import family_of
 from cerco.proxy.dns import DnsResponder
 from cerco.proxy.listeners import Listeners, MakeSocket, bound
 from cerco.proxy.routes import add_local_route
 from cerco.proxy.services import Services
-from cerco.proxy.stream import family_of
 
 _FIRST_UNPRIVILEGED_PORT = 1024
 _AF_NETLINK = 16  # linux/socket.h

@@ -18,9 +18,6 @@ from cerco.core.host import waiting
 if TYPE_CHECKING:
     import ssl
 
-    from cerco.core.policy.addresses import Address
-    from cerco.core.policy.network import Block
-
 CHUNK = 1 << 16
 _LOOPBACK_BUFFER = 1 << 18
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -29,10 +26,6 @@ _TCP_NOTSENT_LOWAT = {"linux": 25, "darwin": 0x201}.get(sys.platform)  # netinet
 _DELIVERY_SECONDS = 120
 
 Value = TypeVar("Value")
-
-
-def family_of(address: "Address | Block") -> int:
-    return socket.AF_INET if address.version == 4 else socket.AF_INET6
 
 
 def tune_for_loopback(connection: socket.socket) -> None:

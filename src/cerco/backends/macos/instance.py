@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cerco.backends.macos.client import SupervisorClient
-from cerco.backends.macos.command import MacosCommand
+from cerco.backends.macos.client import MacosCommand, SupervisorClient
 from cerco.backends.macos.lines import LineReader
 from cerco.backends.macos.profile import ProfileParameters
 from cerco.backends.macos.supervisor import wire

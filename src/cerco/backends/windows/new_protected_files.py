@@ -14,13 +14,7 @@ from cerco.core.host.folders import Host, make_own_folder
 from cerco.core.host.paths import ancestors, name_of, parent_of
 from cerco.core.host.text import shell_word
 from cerco.core.judge.git_history import note_tips
-from cerco.core.judge.inputs import (
-    DiskTree,
-    RecordedScope,
-    in_any_case,
-    own_configs,
-    read_person,
-)
+from cerco.core.judge.inputs import DiskTree, RecordedScope, in_any_case, own_configs, read_person
 from cerco.core.judge.inventory import Item, inventory
 from cerco.core.judge.places import is_git_folder
 from cerco.core.judge.verdict import Version, verdict

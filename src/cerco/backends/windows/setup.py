@@ -7,11 +7,10 @@ from cerco.backends.windows import world_writable
 from cerco.backends.windows.entries import AccessEntry
 from cerco.backends.windows.firewall import PROXY_PORTS
 from cerco.backends.windows.journal import Change, NamedChange
-from cerco.backends.windows.leftover_sids import LeftoverSids
+from cerco.backends.windows.leftover_sids import LeftoverSids, sweep_drive
 from cerco.backends.windows.machine import DedicatedAccount, account_name
 from cerco.backends.windows.sharing import seals_in
 from cerco.backends.windows.state import WindowsState
-from cerco.backends.windows.sweep import sweep_drive
 from cerco.backends.windows.win32 import tokens, users
 from cerco.core.backend import UnavailableError
 from cerco.core.host.disk import look_at

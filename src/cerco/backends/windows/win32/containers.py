@@ -21,15 +21,8 @@ def require_containers() -> None:
 
 def create_profile(name: str) -> None:
     sid = ctypes.c_void_p()
-    words = (name, "Cerco", "A sandbox of Cerco's")
-    call(
-        "CreateAppContainerProfile",
-        *words,
-        None,
-        0,
-        ctypes.byref(sid),
-        unless=(c.ERROR_ALREADY_EXISTS,),
-    )
+    arguments = (name, "Cerco", "A sandbox of Cerco's", None, 0, ctypes.byref(sid))
+    call("CreateAppContainerProfile", *arguments, unless=(c.ERROR_ALREADY_EXISTS,))
     if sid:
         call("FreeSid", sid)
 
