@@ -4,7 +4,7 @@ import os
 import stat
 import tracemalloc
 
-from cerco.undo.edits import Edits, by_path
+from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, in_order
 from undo.trees import picture
 
@@ -23,7 +23,7 @@ def test_it_is_read_back_indexed_and_searched_across_chunks():
     edits = Edits.from_bytes(Edits(plain).as_bytes())
     assert (list(edits), list(reversed(edits))) == (plain, plain[::-1])
     assert (edits[-1], edits[510:515], len(edits)) == (plain[-1], plain[510:515], 1300)
-    assert dict(by_path(edits)) == by_path(plain)
+    assert [edits.at(edit.path) for edit in plain] == plain
     assert [edits.at(path) for path in (b"", b"a", b"a/1", b"b")] == [None] * 4
 
 

@@ -4,20 +4,18 @@ import contextlib
 import time
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import Literal
 
 from cerco.core.host import fs
 from cerco.core.host.text import printable
 from cerco.errors import ChangesError
 from cerco.undo import holding, journal
 from cerco.undo.audit import log_action
-from cerco.undo.authors import PersonsChanges
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, folders_above, in_order, is_folder, is_same
 from cerco.undo.errors import shown
-from cerco.undo.index_refresh import refresh_indexes
+from cerco.undo.git_index import refresh_indexes
 from cerco.undo.markers import Marker
-from cerco.undo.plan import Conflicts, make_plan
+from cerco.undo.plan import Action, make_plan
 from cerco.undo.planner import EditPlan
 from cerco.undo.protected import EditOrigin
 from cerco.undo.retention import fit
@@ -26,22 +24,39 @@ from cerco.undo.runs import RunRecord, new_id
 from cerco.undo.store import CheckpointStore
 
 
-def install(
-    store: CheckpointStore,
-    run: RunRecord,
-    kind: Literal["apply", "undo"],
-    edits: Edits,
-    conflicts: Conflicts,
-    origin: EditOrigin,
-    yours: PersonsChanges,
-    since: int,
-) -> tuple[RunRecord, EditPlan]:
-    """Make edits that stem from `run`, or from the part of it after the time `since`.
+def install(store: CheckpointStore, action: Action) -> tuple[RunRecord, EditPlan]:
+    """Plans an apply or undo and carries it out. Its record is saved only if it has any edits."""
+    record = _new_record(action)
+    marker = Marker(store, record.id)
+    try:
+        plan = make_plan(store, action)
+        if store.objects.elsewhere:
+            for edit in plan.edits:
+                for side in edit.sides:
+                    store.objects.adopt(side)
+        record = record._replace(
+            edits=store.objects.put_edits(plan.edits),
+            paths=len(plan.edits),
+            vouched=tuple(sorted({*action.origin.vouched, *plan.vouched})),
+        )
+        if record.review:
+            plan = _carry_out_for_review(store, action, record, plan)
+        else:
+            plan = _carry_out_for_direct_run(store, action, record, plan)
+    finally:
+        marker.release(is_done=not fs.listdir(f"{store.folder}/journal"))
+    if plan.edits:
+        fields = {"record": record.id, "paths": record.paths, "conflicts": action.conflicts}
+        log_action(store, action.kind, action.run.id, **fields)
+    with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
+        fit(store, action.run.max_size)
+    return record, plan
 
-    The record that is returned is saved only if it has any.
-    """
+
+def _new_record(action: Action) -> RunRecord:
+    kind, run = action.kind, action.run
     is_review = run.kind == "review"
-    record = RunRecord(
+    return RunRecord(
         new_id(),
         kind,
         time.time_ns(),
@@ -53,61 +68,58 @@ def install(
         review=run.id if is_review else run.review,
         installs=(kind == "apply") == (is_review or run.installs),
     )
-    marker = Marker(store, record.id)
-    try:
-        plan = make_plan(store, run, edits, origin, conflicts, yours)
-        for edit in plan.edits if store.objects.elsewhere else ():
-            for side in filter(None, edit[1:3]):
-                store.objects.adopt(side)
-        record = record._replace(
-            edits=store.objects.put_edits(plan.edits),
-            paths=len(plan.edits),
-            vouched=tuple(sorted({*origin.vouched, *plan.vouched})),
-        )
-        review = store.find(record.review) if record.review else None
-        steps = _steps(store, run, record, origin, plan)
-        held = _with_folders(holding.relative(store, step.path) for step in steps)
-        ended = (step.path for step in steps if step.before and not step.after)
-        plan = plan._replace(released=[holding.relative(store, path) for path in ended])
-        others = [_settled(store, review, record, edits, plan, held)] if review else []
-        store.objects.seal()
-        holding.note(store, record, steps)
-        holding.note_versions(store, plan.replaced)
-        staged = holding.in_index(store)
-        if plan.edits:
-            journal.carry_out(store, plan, record, *others)
-        elif others:
-            holding.take_steps(store, record)
-            store.save(*others)
-        until = run.known_until if run.state != "running" or run.ended else record.started
-        is_covered = partial(_covers, origin, plan)
-        done = holding.follow_files(store, record, (since, until), is_covered, staged)
-        if not record.review:
-            holding.hold_at_once(store, record, plan.holds)
-        released, let_in = ([holding.relative(store, path) for path in each] for each in done)
-        plan = plan._replace(released=[*plan.released, *released], yours=[*plan.yours, *let_in])
-        if record.review and record.installs:
-            holding.retire_policies(store, plan.replaced)
-            refresh_indexes(store, plan.edits)
-    finally:
-        marker.release(is_done=not fs.listdir(f"{store.folder}/journal"))
+
+
+def _carry_out_for_review(
+    store: CheckpointStore, action: Action, record: RunRecord, plan: EditPlan
+) -> EditPlan:
+    """What is held, and the review's own record, change in one step with the files."""
+    review = store.find(record.review)
+    steps = _held_steps(store, action, record, plan)
+    held = _with_folders(holding.relative(store, step.path) for step in steps)
+    others = [_settled(store, review, record, action.edits, plan, held)] if review else []
+    store.objects.seal()
+    holding.note(store, record, steps)
+    holding.note_versions(store, plan.replaced)
     if plan.edits:
-        log_action(store, kind, run.id, record=record.id, paths=record.paths, conflicts=conflicts)
-    with contextlib.suppress(OSError, ChangesError):  # the work is done, and this can wait
-        fit(store, run.max_size)
-    return record, plan
+        journal.carry_out(store, plan, record, *others)
+    elif others:
+        holding.take_steps(store, record)
+        store.save(*others)
+    if record.installs:
+        holding.retire_policies(store, plan.replaced)
+        refresh_indexes(store, plan.edits)
+    ended = (step.path for step in steps if step.before and not step.after)
+    return plan._replace(released=[holding.relative(store, path) for path in ended])
 
 
-def _steps(
-    store: CheckpointStore, run: RunRecord, record: RunRecord, origin: EditOrigin, plan: EditPlan
+def _carry_out_for_direct_run(
+    store: CheckpointStore, action: Action, record: RunRecord, plan: EditPlan
+) -> EditPlan:
+    """The files change first, and what is held then follows them."""
+    run = action.run
+    store.objects.seal()
+    staged = holding.in_index(store)
+    if plan.edits:
+        journal.carry_out(store, plan, record)
+    until = run.known_until if run.state != "running" or run.ended else record.started
+    is_covered = partial(_covers, action.origin, plan)
+    done = holding.follow_files(store, record, (action.since, until), is_covered, staged)
+    holding.hold_at_once(store, record, plan.holds)
+    return plan._replace(
+        released=[holding.relative(store, path) for path in done.released],
+        yours=[*plan.yours, *(holding.relative(store, path) for path in done.let_in)],
+    )
+
+
+def _held_steps(
+    store: CheckpointStore, action: Action, record: RunRecord, plan: EditPlan
 ) -> list[holding.HeldStep]:
-    """How this changes what is held."""
-    if not record.review:
-        return []
+    origin = action.origin
     if origin.is_review:
         steps = holding.steps_to_hold(store, record, plan.holds)
         return steps + holding.steps_to_release(store, record, plan, {each.path for each in steps})
-    steps = holding.steps_to_follow(store, record, run)
+    steps = holding.steps_to_follow(store, record, action.run)
     return [step for step in steps if _covers(origin, plan, holding.relative(store, step.path))]
 
 

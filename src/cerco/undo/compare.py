@@ -4,7 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cerco.undo.edits import Edits
-from cerco.undo.entries import LEFT_OUT, TOO_LARGE, Edit, Entry, is_folder, is_same, joined
+from cerco.undo.entries import (
+    LEFT_OUT,
+    TOO_LARGE,
+    Edit,
+    Entry,
+    has_same_content,
+    is_folder,
+    is_same,
+    joined,
+)
 from cerco.undo.objects import Objects
 from cerco.undo.runs import RunRecord
 from cerco.undo.scan_cache import TICK
@@ -34,7 +43,7 @@ def compare(objects: Objects, old: Entry, new: Entry, run: RunRecord) -> TreeDif
             after = after if after and after.mode else None
             if not is_same(before, after):
                 yield Edit(path, before, after)
-            if before and after and before[:3] == after[:3]:
+            if before and after and before.mode == after.mode and has_same_content(before, after):
                 continue
             was, now = _listing(objects, before), _listing(objects, after)
             pending += [

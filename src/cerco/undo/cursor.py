@@ -14,7 +14,7 @@ from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, open_folder, write_all
 from cerco.core.host.paths import IGNORES_CASE
 from cerco.undo import system
-from cerco.undo.entries import folder_of, joined
+from cerco.undo.entries import basename, folder_of, joined
 
 _FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
 _FILE = os.O_RDONLY | fs.O_NOFOLLOW | fs.O_NONBLOCK | fs.O_NOCTTY
@@ -37,7 +37,7 @@ class _Level:
 class TreeCursor:
     def __init__(self, root: str, loans: str | None) -> None:
         """`root` is a resolved path. Without a file to note `loans` in, none is made."""
-        self._root, self._loans = root, loans
+        self.root, self._loans = root, loans
         self._levels: list[_Level] = []
         self._uid = fs.geteuid()
 
@@ -62,7 +62,7 @@ class TreeCursor:
         while levels and not _leads_to(levels[-1].path, path):
             self._leave()
         if not levels:
-            above, name = fs.path.split(self._root)
+            above, name = fs.path.split(self.root)
             with open_folder(above) as parent:
                 self._enter(parent, os.fsencode(name), b"")
         if rest := path[len(levels[-1].path) :].lstrip(b"/"):
@@ -87,7 +87,7 @@ class TreeCursor:
     def look(self, path: bytes) -> os.stat_result | None:
         if not path:
             self.close()
-            return fs.lstat(self._root)
+            return fs.lstat(self.root)
         folder, _, name = path.rpartition(b"/")
         fd = self.find(folder)
         try:
@@ -172,7 +172,7 @@ class TreeCursor:
             raise
 
     def _note(self, path: bytes, status: os.stat_result, needed: int) -> int:
-        mode, root = stat.S_IMODE(status.st_mode), os.fsencode(self._root)
+        mode, root = stat.S_IMODE(status.st_mode), os.fsencode(self.root)
         note = _LOAN.pack(status.st_ino, mode, mode | needed, len(root), len(path)) + root + path
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         assert self._loans
@@ -214,5 +214,5 @@ def restore_modes(loans: str) -> None:
             if stat.S_ISDIR(status.st_mode):
                 cursor.set_mode(path, own)
             else:
-                _chmod(cursor.go(folder_of(path)), path.rpartition(b"/")[2], own)
+                _chmod(cursor.go(folder_of(path)), basename(path), own)
     fs.unlink(loans)

@@ -18,13 +18,12 @@ from cerco.core.policy.rules import RuleTable
 from cerco.errors import ChangesError
 from cerco.undo import gitignore, system
 from cerco.undo.blocks import digest_of
-from cerco.undo.change import Change, Status, kind_of
-from cerco.undo.entries import Edit, Entry, folders_above, is_link, joined
+from cerco.undo.change import Change, change_of
+from cerco.undo.entries import Edit, Entry, folder_of, folders_above, is_link, joined
 from cerco.undo.errors import explain, shown
 from cerco.undo.git_index import LARGEST_INDEX, paths_in
 from cerco.undo.handles import Changes, Conflicts, Path
 from cerco.undo.patch import differs_for_git, is_for_git, patch_of_edit, patch_of_rename
-from cerco.undo.risks import risk_of
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -59,13 +58,7 @@ class DisposableChanges(Changes):
         return len(self._found)
 
     def __iter__(self) -> Iterator[Change]:
-        for edit in self._found:
-            path, before, after, _ = edit
-            entry = after or before
-            assert entry is not None
-            status: Status = "added" if not before else "modified" if after else "deleted"
-            risk = risk_of(edit, self._contents[entry.digest] if is_link(after) else b"")
-            yield Change(os.fsdecode(path), status, kind_of(entry), risk, False)
+        return (change_of(e, self._contents.__getitem__, protected=False) for e in self._found)
 
     def patch(self) -> bytes:
         gone: dict[Entry, list[bytes]] = {}
@@ -198,7 +191,7 @@ class _Reader:
                 with contextlib.suppress(OSError), open_folder(folder) as fd:
                     index = read_small("index", LARGEST_INDEX, dir_fd=fd)
                     self._tracked.update(paths_in(index) or ())
-            parents = {each.rpartition(b"/")[0] for each in self._tracked}
+            parents = {folder_of(each) for each in self._tracked}
             self._tracked |= parents.union(*map(folders_above, parents))
         return path in self._tracked
 

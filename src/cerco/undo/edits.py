@@ -7,7 +7,7 @@ So a list is held in compressed chunks, of which only the last two that were use
 import struct
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import overload
 
@@ -101,24 +101,3 @@ class Edits(Sequence[Edit]):
         chunk = unpack_edits(zlib.decompress(self._chunks[number]))
         self._unpacked = dict([*list(unpacked.items())[-1:], (number, chunk)])
         return chunk
-
-
-class _ByPath(Mapping[bytes, Edit]):
-    def __init__(self, edits: Edits) -> None:
-        self._edits = edits
-
-    def __getitem__(self, path: bytes) -> Edit:
-        if edit := self._edits.at(path):
-            return edit
-        raise KeyError(path)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return (edit.path for edit in self._edits)
-
-    def __len__(self) -> int:
-        return len(self._edits)
-
-
-def by_path(edits: Sequence[Edit]) -> Mapping[bytes, Edit]:
-    """For `Edits` this is a view, which takes no memory of its own."""
-    return _ByPath(edits) if isinstance(edits, Edits) else {edit.path: edit for edit in edits}

@@ -48,6 +48,10 @@ class Edit(NamedTuple):
         return Edit(self.path, self.after, self.before, self.is_contested)
 
     @property
+    def sides(self) -> list[Entry]:
+        return [side for side in (self.before, self.after) if side]
+
+    @property
     def makes_folder(self) -> bool:
         return is_folder(self.after) and not is_folder(self.before)
 
@@ -74,7 +78,11 @@ def is_same(one: Entry | None, other: Entry | None) -> bool:
         return one is other
     if one.attributes != other.attributes and None not in (one.attributes, other.attributes):
         return False
-    return one.mode == other.mode and (stat.S_ISDIR(one.mode) or one[1:3] == other[1:3])
+    return one.mode == other.mode and (stat.S_ISDIR(one.mode) or has_same_content(one, other))
+
+
+def has_same_content(one: Entry, other: Entry) -> bool:
+    return one.size == other.size and one.digest == other.digest
 
 
 def joined(folder: bytes, name: bytes) -> bytes:
@@ -83,6 +91,10 @@ def joined(folder: bytes, name: bytes) -> bytes:
 
 def folder_of(path: bytes) -> bytes:
     return path.rpartition(b"/")[0]
+
+
+def basename(path: bytes) -> bytes:
+    return path.rpartition(b"/")[2]
 
 
 def folders_above(path: bytes) -> Iterator[bytes]:
@@ -162,7 +174,7 @@ def pack_edits(edits: list[Edit]) -> bytes:
         + _ENTRY.pack(*(after or LEFT_OUT)[:-1])
         for _, before, after, is_contested in edits
     ]
-    sides = (side or LEFT_OUT for edit in edits for side in edit[1:3])
+    sides = (side or LEFT_OUT for edit in edits for side in (edit.before, edit.after))
     return _pack_table(rows, (edit.path for edit in edits), sides)
 
 

@@ -1,17 +1,41 @@
-"""What a git index stages, without the file statuses that every `git status` refreshes."""
+"""Git's index as an apply or undo sees it: what it stages, apart from the `stat` data in it.
+
+Every `git status` may rewrite the index with fresh `stat` data, so two indexes are compared by what
+they stage. An apply refreshes that data itself, for the files that it has written.
+"""
 
 import contextlib
+import os
+import stat
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import NamedTuple
 
+from cerco.core.git import index_marks
 from cerco.core.git.index import HASH_LENGTHS, extensions_in, index_entries
-from cerco.core.git.index_marks import IndexEntry, differences
+from cerco.core.git.index_marks import IndexEntry
+from cerco.core.git.objects import object_name
+from cerco.core.host import fs
+from cerco.core.host.disk import Disk
+from cerco.core.host.files import open_folder, open_regular
+from cerco.core.host.paths import is_within, name_of, parent_of
 from cerco.undo.blocks import digest_of
-from cerco.undo.entries import Entry, is_file
+from cerco.undo.edits import Edits
+from cerco.undo.entries import Edit, Entry, is_file
 from cerco.undo.objects import Objects
+from cerco.undo.store import CheckpointStore
 
 LARGEST_INDEX = 64 << 20
 
+_LARGEST_FILE = 64 << 20  # whose entry is refreshed
 _HEADERS = (b"DIRC\0\0\0\2", b"DIRC\0\0\0\3", b"DIRC\0\0\0\4")
+_FIRST_ENTRY = 12
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")  # extensions that only make git quicker
+
+
+class _Layout(NamedTuple):
+    hash_length: int
+    extensions: dict[bytes, bytes]
 
 
 def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
@@ -25,7 +49,7 @@ def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, object
     if old is None or new is None or max(old.size, new.size) > LARGEST_INDEX:
         return False
     contents = (b"".join(objects.chunks(each)) for each in (old, new))
-    found = list(differences(git_folder, *contents))
+    found = list(index_marks.differences(git_folder, *contents))
     return bool(found) and all(
         earlier and later and later.is_marked and earlier.blob == later.blob
         for _, earlier, later in found
@@ -33,28 +57,109 @@ def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, object
 
 
 def staged_in(data: bytes) -> bytes | None:
-    """A digest of the entries. None if this is not an index that can be read."""
-    if (parsed := _parse(data)) is None:
+    """Returns a digest of what this index stages, or None if it cannot be read."""
+    if (layout := _layout_of(data)) is None:
         return None
-    hash_length, places, extensions = parsed
-    entries = (IndexEntry(name, data[start:end], hash_length, True) for name, start, end in places)
-    kept = (name + digest_of(each) for name, each in extensions.items() if name not in _CACHES)
-    return digest_of(b"".join((*(entry.staged for entry in entries), *kept)))
+    staged = bytearray()
+    for name, start, end in index_entries(data, layout.hash_length):
+        staged += IndexEntry(name, data[start:end], layout.hash_length, is_padded=True).staged
+    for signature, content in layout.extensions.items():
+        if signature not in _CACHES:
+            staged += signature + digest_of(content)
+    return digest_of(bytes(staged))
 
 
 def paths_in(data: bytes) -> list[bytes] | None:
-    """None if this is not an index that can be read."""
-    parsed = _parse(data)
-    return None if parsed is None else [name for name, _, _ in parsed[1]]
+    """Returns the paths that this index lists, or None if it cannot be read."""
+    if (layout := _layout_of(data)) is None:
+        return None
+    return [name for name, _, _ in index_entries(data, layout.hash_length)]
 
 
-def _parse(data: bytes) -> tuple[int, list[tuple[bytes, int, int]], dict[bytes, bytes]] | None:
-    """The hash length with which the whole index makes sense, its entries and its extensions."""
-    for hash_length in HASH_LENGTHS if data.startswith(_HEADERS) else ():
+def _layout_of(data: bytes) -> _Layout | None:
+    """An index does not name its hash function, so this tries each until the whole makes sense."""
+    if not data.startswith(_HEADERS):
+        return None
+    for hash_length in HASH_LENGTHS:
         with contextlib.suppress(ValueError, IndexError):
-            places = list(index_entries(data, hash_length))
-            start, end = places[-1][2] if places else 12, len(data) - hash_length
-            extensions = extensions_in(data[start:end])
-            if start <= end and all(name.isalpha() for name in extensions):
-                return hash_length, places, extensions
+            ends = (end for _, _, end in index_entries(data, hash_length))
+            start, checksum = max(ends, default=_FIRST_ENTRY), len(data) - hash_length
+            extensions = extensions_in(data[start:checksum])
+            if start <= checksum and all(name.isalpha() for name in extensions):
+                return _Layout(hash_length, extensions)
+    return None
+
+
+def refresh_indexes(store: CheckpointStore, edits: Edits) -> None:
+    """Does what `git update-index --refresh` would, for the files that these edits concern.
+
+    A review's index describes the files in the overlay. Their copies have other inodes and change
+    times, so to git they may be modified. Most of its commands then compare the content, but
+    `sparse-checkout`, `read-tree` and `diff-index` do not, and refuse or misreport.
+    """
+    # An index is edited twice: to see whether it changes, and then under git's lock.
+    refresh = partial(_refresh, cache(_status_if_same))
+    for (folder, top), names in _names_by_index(store, edits).items():
+        # The shared part of a split index would get a new name, which an undo takes for a conflict.
+        if not any(name.startswith("sharedindex.") for name in Disk().names(folder)):
+            changes = {name: partial(refresh, f"{top}/{os.fsdecode(name)}") for name in names}
+            index_marks.edit(folder, changes.get)
+
+
+def _names_by_index(store: CheckpointStore, edits: Edits) -> dict[tuple[str, str], set[bytes]]:
+    """By git folder and work tree."""
+    workspace, disk = store.workspace, Disk()
+
+    @cache
+    def index_for(place: str) -> tuple[str, str] | None:
+        for folder, name in index_marks.indexes_of(f"{place}/x", disk):
+            top = f"{place}/x".removesuffix(f"/{os.fsdecode(name)}")
+            return (folder, top) if is_within(folder, workspace) else None
+        return None
+
+    found: dict[tuple[str, str], set[bytes]] = {}
+    if own := index_for(workspace):
+        found[own] = set()
+    for edit in edits:
+        path = f"{workspace}/{os.fsdecode(edit.path)}"
+        is_written = edit.after and edit.after.has_content and b"/.git/" not in b"/" + edit.path
+        if is_written and (index := index_for(parent_of(path))):
+            found.setdefault(index, set()).add(os.fsencode(path[len(index[1]) + 1 :]))
+    for (folder, _), names in found.items():
+        if edit_of_index := edits.at(os.fsencode(f"{folder}/index"[len(workspace) + 1 :])):
+            names.update(_rewritten(store, folder, edit_of_index))
+    return {index: names for index, names in found.items() if names}
+
+
+def _rewritten(store: CheckpointStore, folder: str, edit: Edit) -> Iterable[bytes]:
+    """A file that git wrote anew with the same content, as a rebase does, has no edit."""
+    sides = [side for side in edit.sides if is_file(side) and side.size <= LARGEST_INDEX]
+    if len(sides) < 2:
+        return ()
+    old, new = (b"".join(store.objects.chunks(side)) for side in sides)
+    names = (name for name, _, entry in index_marks.differences(folder, old, new) if entry)
+    return (name for name in names if b".." not in name.split(b"/"))
+
+
+def _refresh(
+    status_if_same: Callable[[str, bytes], os.stat_result | None], path: str, entry: IndexEntry
+) -> None:
+    if entry.is_marked or entry.is_skipped or entry.is_submodule or not entry.is_merged:
+        return
+    if status := status_if_same(path, entry.blob):
+        entry.refresh(status)
+
+
+def _status_if_same(path: str, blob: bytes) -> os.stat_result | None:
+    """Taken before the content is read, so that git notices a write in between."""
+    with contextlib.suppress(OSError), open_folder(parent_of(path)) as folder:
+        status = fs.lstat(name_of(path), dir_fd=folder)
+        if stat.S_ISLNK(status.st_mode):
+            content = fs.readlink(os.fsencode(name_of(path)), dir_fd=folder)
+        elif status.st_size <= _LARGEST_FILE:
+            with open_regular(name_of(path), dir_fd=folder) as fd:
+                content = os.read(fd, status.st_size + 1)
+        else:
+            return None
+        return status if object_name(b"blob", content, len(blob)) == blob else None
     return None

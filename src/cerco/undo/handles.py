@@ -13,13 +13,14 @@ from cerco.errors import ChangesError, UsageError
 from cerco.undo import run_recording
 from cerco.undo.compare import compare
 from cerco.undo.edits import Edits
-from cerco.undo.entries import Edit, is_file, is_same, tree_named
+from cerco.undo.entries import Edit, folder_of, is_file, is_same, tree_named
 from cerco.undo.locking import working_on
 from cerco.undo.runs import RunRecord
 from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING:
     from cerco.undo.change import Change
+    from cerco.undo.plan import Action
 
 Path = str | os.PathLike[str]
 Conflicts = Literal["stop", "skip", "overwrite"]
@@ -113,9 +114,6 @@ class Changes:
     ) -> "Changes":
         from cerco.core.git.index_marks import stop_skipping_in
         from cerco.undo.actions import install, remarks
-        from cerco.undo.authors import PersonsChanges, find_persons_changes
-        from cerco.undo.plan import select
-        from cerco.undo.protected import EditOrigin
 
         if conflicts not in ("stop", "skip", "overwrite"):
             raise UsageError(
@@ -123,23 +121,43 @@ class Changes:
             )
         store = self._store.another()
         with working_on(store, f"{kind} the changes"):
-            run = store.load(self.run) if self._edits else store.find(self.run) or self._record
-            whole = self._wanted(store, run, kind)
-            edits, yours = select(whole, named := self._relative(paths)), PersonsChanges()
-            if self._spares_yours and kind == "undo" and conflicts != "overwrite":
-                yours = PersonsChanges(
-                    *(each - {*named} for each in find_persons_changes(store, run, self._edits))
-                )
-            is_original = kind == "undo" and self._record.is_original
-            is_review = kind == "apply" and run.kind == "review"
-            origin = EditOrigin(is_original, run.vouched, whole, is_review, named, run.notes_judged)
-            # The run may have ended since these edits were read.
-            run = run if run.kind == "review" else run._replace(ended=self._record.ended)
-            record, plan = install(store, run, kind, edits, conflicts, origin, yours, self._since)
-        for edit in plan.edits if sys.platform == "linux" else ():
-            if edit.path.endswith(b"/index"):
-                stop_skipping_in(f"{store.workspace}/{os.fsdecode(edit.path[:-6])}")
+            record, plan = install(store, self._action(store, kind, paths, conflicts))
+        if sys.platform == "linux":
+            for edit in plan.edits:
+                if edit.path.endswith(b"/index"):
+                    stop_skipping_in(f"{store.workspace}/{os.fsdecode(folder_of(edit.path))}")
         return Changes(store, record, plan.edits, remarks(plan))
+
+    def _action(
+        self,
+        store: CheckpointStore,
+        kind: Literal["apply", "undo"],
+        paths: Sequence[Path],
+        conflicts: Conflicts,
+    ) -> "Action":
+        from cerco.undo.authors import PersonsChanges, find_persons_changes
+        from cerco.undo.plan import Action, select
+        from cerco.undo.protected import EditOrigin
+
+        run = store.load(self.run) if self._edits else store.find(self.run) or self._record
+        whole = self._wanted(store, run, kind)
+        named = self._relative(paths)
+        edits = select(whole, named)
+        yours = PersonsChanges()
+        if self._spares_yours and kind == "undo" and conflicts != "overwrite":
+            found = find_persons_changes(store, run, self._edits)
+            yours = PersonsChanges(found.paths - {*named}, found.repositories - {*named})
+        origin = EditOrigin(
+            is_original=kind == "undo" and self._record.is_original,
+            vouched=run.vouched,
+            whole=whole,
+            is_review=kind == "apply" and run.kind == "review",
+            named=named,
+            notes_judged=run.notes_judged,
+        )
+        if run.kind != "review":  # it may have ended since these edits were read
+            run = run._replace(ended=self._record.ended)
+        return Action(kind, run, self._since, edits, origin, conflicts, yours)
 
     def _wanted(self, store: CheckpointStore, run: RunRecord, kind: str) -> Edits:
         if run.kind != "review":

@@ -157,7 +157,7 @@ def follow_files(
 
     Later sandboxes must find what was held then. `staged` is what was `in_index` before `record`.
     """
-    if sys.platform != "linux" or record.review:
+    if sys.platform != "linux":
         return HeldAfterUndo([], [])
     changes = HeldChanges(store.state_folder, store.workspace)
     target, source = period if record.kind == "undo" else period[::-1]

@@ -7,7 +7,7 @@ name, so readers need no lock. A file for each object would cost as much as `cp`
 import contextlib
 import os
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cerco.core.host import fs
 from cerco.core.host.files import Descriptor, write_all
@@ -17,13 +17,17 @@ from cerco.undo import system
 from cerco.undo.blocks import BLOCK, digest_blocks, digest_of
 from cerco.undo.edits import Edits
 from cerco.undo.entries import Edit, Entry, unpack_listing
-from cerco.undo.pack_index import ROW, PackIndex, Place
 
+_ROW = struct.Struct("<32sQQ")  # in a pack's index: a digest, an offset and a length
+_BUCKETED = struct.Struct("<32sQQI")  # the same, and the pack's number
+_NUMBER = struct.Struct("<I")
 _COUNT = struct.Struct("<Q")
 _BUFFER = 1 << 20
 _MOST_WAITING = 4096
 _MOST_OPEN = 16
+_MOST_PLAIN_SEARCHES = 50
 
+Place = tuple[str, int, int]  # a pack's name, an offset and a length
 # Contents that there was no room to store. Each is given whole, or as a way to open its file.
 Elsewhere = dict[bytes, bytes | Callable[[], int]]
 
@@ -54,13 +58,13 @@ class Objects:
         self._draft = self._places = None
 
     @property
-    def places(self) -> PackIndex:
+    def places(self) -> "PackIndex":
         if self._places is None:
             self._places = PackIndex((name, self._rows_of(name)) for name in fs.listdir(self.packs))
         return self._places
 
     def index_of(self, pack: str) -> Iterator[tuple[bytes, int, int]]:
-        return ROW.iter_unpack(self._rows_of(pack))
+        return _ROW.iter_unpack(self._rows_of(pack))
 
     def _rows_of(self, pack: str) -> bytes:
         """Nothing, if the pack is gone or cut short."""
@@ -69,7 +73,7 @@ class Objects:
         except FileNotFoundError:
             return b""
         end = fs.fstat(fd).st_size - _COUNT.size
-        length = _COUNT.unpack(fs.pread(fd, _COUNT.size, end))[0] * ROW.size if end >= 0 else 0
+        length = _COUNT.unpack(fs.pread(fd, _COUNT.size, end))[0] * _ROW.size if end >= 0 else 0
         return fs.pread(fd, length, end - length) if 0 < length <= end else b""
 
     def put(self, data: bytes) -> bytes:
@@ -223,7 +227,7 @@ class _Draft:
 
     def add(self, digest: bytes, data: bytes) -> Place:
         offset, length = self._end, len(data)
-        self._rows += ROW.pack(digest, offset, length)
+        self._rows += _ROW.pack(digest, offset, length)
         if length > _BUFFER:
             self.flush()  # joining it to others would copy it
         self._waiting.append(data)
@@ -238,7 +242,63 @@ class _Draft:
 
     def finish(self) -> None:
         self.flush()
-        write_all(self.fd, bytes(self._rows + _COUNT.pack(len(self._rows) // ROW.size)))
+        write_all(self.fd, bytes(self._rows + _COUNT.pack(len(self._rows) // _ROW.size)))
 
     def close(self) -> None:
         os.close(self.fd)
+
+
+class PackIndex:
+    """Finds where an object lies in the packs.
+
+    A dictionary would take 200 bytes for an object, and time to build that a run which looks up
+    three objects cannot spare. So the packs' own indexes are searched as they are, and only when
+    there are many lookups are their rows sorted into buckets.
+    """
+
+    def __init__(self, indexes: Iterable[tuple[str, bytes]]) -> None:
+        """`indexes` has each pack's name, with its rows."""
+        self._unsorted = dict(indexes)
+        self._packs: list[str] = []
+        self._buckets: dict[int, bytearray] = {}
+        self._searches = 0
+
+    def add(self, digest: bytes, place: Place) -> None:
+        self._add_row(place[0], _ROW.pack(digest, *place[1:]))
+
+    def get(self, digest: bytes) -> Place | None:
+        self._searches += 1
+        if self._searches > _MOST_PLAIN_SEARCHES:
+            self._sort()
+        bucket = self._buckets.get(_bucket_of(digest), b"")
+        if (at := _find(bucket, digest, _BUCKETED.size)) >= 0:
+            _, offset, length, number = _BUCKETED.unpack_from(bucket, at)
+            return self._packs[number], offset, length
+        for pack, rows in self._unsorted.items():
+            if (at := _find(rows, digest, _ROW.size)) >= 0:
+                _, offset, length = _ROW.unpack_from(rows, at)
+                return pack, offset, length
+        return None
+
+    def _sort(self) -> None:
+        while self._unsorted:
+            pack, rows = self._unsorted.popitem()
+            for at in range(0, len(rows), _ROW.size):
+                self._add_row(pack, rows[at : at + _ROW.size])
+
+    def _add_row(self, pack: str, row: bytes) -> None:
+        if not self._packs or self._packs[-1] != pack:
+            self._packs.append(pack)
+        bucket = self._buckets.setdefault(_bucket_of(row), bytearray())
+        bucket += row + _NUMBER.pack(len(self._packs) - 1)
+
+
+def _bucket_of(digest: bytes) -> int:
+    return digest[0] << 4 | digest[1] >> 4
+
+
+def _find(rows: bytes | bytearray, digest: bytes, width: int) -> int:
+    at = rows.rfind(digest)
+    while at > 0 and at % width:
+        at = rows.rfind(digest, 0, at + len(digest) - 1)
+    return at

@@ -6,7 +6,8 @@ files without their data, so every other entry is complete.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from cerco.core.host import fs
@@ -18,6 +19,7 @@ from cerco.undo.entries import (
     LEFT_OUT,
     Edit,
     Entry,
+    basename,
     folder_of,
     folders_above,
     in_order,
@@ -36,48 +38,52 @@ from cerco.undo.store import CheckpointStore
 _RETRIES = 100
 
 
-class _Above(NamedTuple):
-    """What holds for the folder that a path is in."""
+class _Activity(NamedTuple):
+    """What has happened to a path in the workspace itself since the review began."""
 
-    hides_lower: bool = False
-    is_written: bool = False  # in the workspace, since the run began
+    is_foreign: bool = False  # something other than the review has changed it
+    is_written: bool = False
     has_moved: bool = False  # it may have, which changes no time of what it holds
 
 
-def read_overlay(
-    store: CheckpointStore,
-    run: RunRecord,
-    boundary: Boundary,
-    applied: Mapping[bytes, Edit],
-    *,
-    stores: bool,
-) -> list[Edit]:
-    """`applied` is what was put into the workspace while the overlay was still mounted.
-
-    Unless it `stores` the contents, it only notes where they are.
-    """
-    upper = upper_of(store, run)
-    installed: dict[bytes, list[bytes]] = {}
-    for path in filter(None, applied):
-        installed.setdefault(folder_of(path), []).append(path.rpartition(b"/")[2])
-    disturbed = {folder for path in applied for folder in folders_above(path)}
-    edits, retries, review_start = [], _RETRIES, ReviewStart(store, run.id)
+def read_overlay(store: CheckpointStore, run: RunRecord, *, stores: bool) -> list[Edit]:
+    """Unless it `stores` the contents, it only notes where they are."""
     with (
         ProgressBar("reading the changes") as progress,
-        store.cursor() as below,
-        store.cursor(upper) as above,
+        store.cursor() as lower,
+        store.cursor(upper_of(store, run)) as upper,
     ):
-        old, new = (
-            Reader(
-                cursor, store.objects if stores else None, lambda size: progress.advance(0, size)
-            )
-            for cursor in (below, above)
-        )
-        pending = [(b"", _Above())]
+        return in_order(_OverlayWalk(store, run, lower, upper).edits(progress, stores=stores))
+
+
+class _OverlayWalk:
+    """Walks the upper folder and the workspace, which is the lower folder, side by side."""
+
+    def __init__(
+        self, store: CheckpointStore, run: RunRecord, lower: TreeCursor, upper: TreeCursor
+    ) -> None:
+        self._store, self._run, self._lower, self._upper = store, run, lower, upper
+        self._boundary = Boundary(store.workspace, run.boundary)
+        self._start = ReviewStart(store, run.id)
+        # These were put into the workspace while the overlay was still mounted.
+        self._applied = {edit.path: edit for edit in store.objects.edits(run.applied)}
+        self._above_applied = {folder for path in self._applied for folder in folders_above(path)}
+        self._applied_names: dict[bytes, list[bytes]] = {}
+        for path in filter(None, self._applied):
+            self._applied_names.setdefault(folder_of(path), []).append(basename(path))
+
+    def edits(self, progress: ProgressBar, *, stores: bool) -> Iterator[Edit]:
+        objects = self._store.objects if stores else None
+        old = Reader(self._lower, objects, progress.add_bytes)
+        new = Reader(self._upper, objects, progress.add_bytes)
+        retries = _RETRIES
+        # With each path goes what holds for its folder: whether that hides the lower one, and what
+        # has happened to it.
+        pending = [(b"", False, _Activity())]
         while pending:
-            path, outer = pending.pop()
+            path, is_covered, outer = pending.pop()
             progress.advance()
-            if boundary.is_hidden(path):
+            if self._boundary.is_hidden(path):
                 continue
             after, status = new.observe(path)
             if status and is_whiteout(status):
@@ -86,59 +92,75 @@ def read_overlay(
             if LEFT_OUT in (before, after):
                 continue
             if not stores:
-                _note_place(store, below, store.workspace, path, before)
-                _note_place(store, above, upper, path, after)
-            # The kernel leaves no whiteout for a name that it never saw in the workspace.
-            names = set(installed.get(path, ()))
+                _note_place(self._store, self._lower, path, before)
+                _note_place(self._store, self._upper, path, after)
+            edit = Edit(path, before, after)
             try:
-                if is_folder(after):
-                    names.update(above.names(path))
-                hides_lower = (
-                    outer.hides_lower or not is_folder(after) or system.is_opaque(above.go(path))
-                )
-                if hides_lower and is_folder(before):
-                    names.update(below.names(path))
+                names, hides_lower = self._names_within(edit, is_covered)
             except PermissionError:
                 # A command closed the folder just now. Entering it anew opens it up.
-                if (retries := retries - 1) < 0:
+                if not retries:
                     raise
-                above.close()
-                below.close()
-                pending.append((path, outer))
+                retries -= 1
+                self._upper.close()
+                self._lower.close()
+                pending.append((path, is_covered, outer))
                 continue
-            is_ours = path in applied and _is_as_applied(store, before, applied[path])
-            is_written = status is not None and last_edited(status) > run.started
-            listing, name = review_start.listings.get(folder_of(path)), path.rpartition(b"/")[2]
+            is_ours = path in self._applied and _is_as_applied(
+                self._store, before, self._applied[path]
+            )
             if status is None:
-                has_moved = outer.has_moved
-                if listing is not None:
-                    is_foreign = name in listing
-                else:
-                    is_near = outer.is_written or outer.has_moved
-                    is_foreign = is_near and _was_copied_up(above, path, after)
-                is_written = is_foreign
+                activity = self._activity_at_absent(edit, outer)
             else:
-                is_foreign = outer.has_moved or is_written
-                if listing is not None:
-                    has_moved = listing.get(name) != status.st_ino
-                else:
-                    has_moved = outer.is_written and path not in disturbed
-                has_moved = outer.has_moved or bool(
-                    path and is_written and has_moved and not is_ours
-                )
-                if is_folder(before) and path in disturbed:
-                    is_foreign = has_moved
-            is_contested, is_needless = is_foreign and not is_ours, is_same(before, after)
-            # For the review, going back from a held version to its stand-in is a change.
-            is_needless = is_needless and not (after and path in review_start.shown)
-            if is_contested and name == b"index" and (staged := review_start.staged(path)):
-                is_contested = staged != staged_by(before, store.objects)
-                is_needless = is_needless or staged == staged_by(after, store.objects)
-            if not is_needless:
-                edits.append(Edit(path, before, after, is_contested))
-            inner = _Above(hides_lower, is_written, has_moved)
-            pending += [(joined(path, each), inner) for each in sorted(names, reverse=True)]
-    return in_order(edits)
+                activity = self._activity_at_present(edit, status, outer, is_ours)
+            if needed := self._if_needed(edit, is_contested=activity.is_foreign and not is_ours):
+                yield needed
+            pending += [(joined(path, name), hides_lower, activity) for name in reversed(names)]
+
+    def _names_within(self, edit: Edit, is_covered: bool) -> tuple[list[bytes], bool]:
+        """Returns the names that may have changed, and whether the lower folder is hidden."""
+        path, before, after, _ = edit
+        # The kernel leaves no whiteout for a name that it never saw in the workspace.
+        names = set(self._applied_names.get(path, ()))
+        if is_folder(after):
+            names.update(self._upper.names(path))
+        hides_lower = is_covered or not is_folder(after) or system.is_opaque(self._upper.go(path))
+        if hides_lower and is_folder(before):
+            names.update(self._lower.names(path))
+        return sorted(names), hides_lower
+
+    def _activity_at_absent(self, edit: Edit, outer: _Activity) -> _Activity:
+        """The workspace lacks this path, either all along or because it has been removed."""
+        if (listing := self._start.listings.get(folder_of(edit.path))) is not None:
+            is_removed = basename(edit.path) in listing
+        else:
+            is_possible = outer.is_written or outer.has_moved
+            is_removed = is_possible and _was_copied_up(self._upper, edit.path, edit.after)
+        return _Activity(is_foreign=is_removed, is_written=is_removed, has_moved=outer.has_moved)
+
+    def _activity_at_present(
+        self, edit: Edit, status: os.stat_result, outer: _Activity, is_ours: bool
+    ) -> _Activity:
+        path = edit.path
+        is_written = last_edited(status) > self._run.started
+        if (listing := self._start.listings.get(folder_of(path))) is not None:
+            may_be_another = listing.get(basename(path)) != status.st_ino
+        else:
+            may_be_another = outer.is_written and path not in self._above_applied
+        has_moved = outer.has_moved or bool(path and is_written and may_be_another and not is_ours)
+        if is_folder(edit.before) and path in self._above_applied:
+            return _Activity(has_moved, is_written, has_moved)  # an apply has written in it
+        return _Activity(outer.has_moved or is_written, is_written, has_moved)
+
+    def _if_needed(self, edit: Edit, *, is_contested: bool) -> Edit | None:
+        """Returns the edit as it is to be recorded, or None if it changes nothing."""
+        path, before, after, _ = edit
+        # For the review, going back from a held version to its stand-in is a change.
+        is_needless = is_same(before, after) and not (after and path in self._start.shown)
+        if is_contested and basename(path) == b"index" and (staged := self._start.staged(path)):
+            is_contested = staged != staged_by(before, self._store.objects)
+            is_needless = is_needless or staged == staged_by(after, self._store.objects)
+        return None if is_needless else Edit(path, before, after, is_contested)
 
 
 def _is_as_applied(store: CheckpointStore, entry: Entry | None, applied: Edit) -> bool:
@@ -150,12 +172,12 @@ def _is_as_applied(store: CheckpointStore, entry: Entry | None, applied: Edit) -
 
 
 def _note_place(
-    store: CheckpointStore, cursor: TreeCursor, root: str, path: bytes, entry: Entry | None
+    store: CheckpointStore, cursor: TreeCursor, path: bytes, entry: Entry | None
 ) -> None:
     folder, _, name = path.rpartition(b"/")
 
     def opener() -> int:
-        with store.cursor(root) as own:
+        with store.cursor(cursor.root) as own:
             own.go(folder)
             return own.open_file(name)
 
@@ -182,7 +204,7 @@ def _was_copied_up(upper: TreeCursor, path: bytes, entry: Entry | None) -> bool:
         if not is_file(entry):
             return False
         upper.go(folder_of(path))
-        with Descriptor(upper.open_file(path.rpartition(b"/")[2])) as fd:
+        with Descriptor(upper.open_file(basename(path))) as fd:
             return system.has_origin(fd)
     except OSError:
         return True

@@ -80,7 +80,7 @@ def check_after_restart(store: CheckpointStore) -> None:
         for name in _written_since(objects.large, since):
             with Descriptor(fs.open(f"{objects.large}/{name}", os.O_RDONLY)) as fd:
                 size = fs.fstat(fd).st_size
-                digest = digest_blocks(fd, size, None, lambda size: progress.advance(0, size))
+                digest = digest_blocks(fd, size, None, progress.add_bytes)
             if size < BLOCK or digest.hex() != name:
                 fs.unlink(f"{objects.large}/{name}")
         for pack in _written_since(objects.packs, since):

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from cerco.undo.boundary import Boundary
 from cerco.undo.change import Change
-from cerco.undo.entries import Edit, Entry, is_link
+from cerco.undo.entries import Edit, Entry, has_same_content, is_link
 from cerco.undo.lines import hunks, split_lines
 
 _LARGEST_TEXT = 4 << 20
@@ -98,7 +98,7 @@ def _one_file(edit: Edit, objects: Contents) -> Iterator[bytes]:
             same_mode = b" " + _mode(after)
         else:
             yield b"old mode %s\nnew mode %s\n" % (_mode(before), _mode(after))
-        if before[1:3] == after[1:3]:
+        if has_same_content(before, after):
             return
     elif after:
         yield b"new file mode %s\n" % _mode(after)

@@ -1,27 +1,42 @@
-"""Deciding which recorded edits an apply or undo makes. This only looks; `journal` acts."""
+"""Decides which recorded edits an apply or undo makes. It changes nothing; `journal` does that.
+
+`_Planning.run` has the steps in order. `planner` answers what the workspace holds now, and
+`protected` what must not be written.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from cerco.core.host.text import quoted
 from cerco.errors import ChangesError, UsageError
 from cerco.undo.authors import PersonsChanges
 from cerco.undo.boundary import Boundary
+from cerco.undo.cursor import TreeCursor
 from cerco.undo.edits import Edits
 from cerco.undo.entries import LEFT_OUT, Edit, Entry, folders_above, is_same
 from cerco.undo.errors import ConflictError, shown
 from cerco.undo.objects import Objects
 from cerco.undo.planner import EditPlan, Planner
 from cerco.undo.progress import ProgressBar
-from cerco.undo.protected import EditJudge, EditOrigin, fingerprint_of_entry, held_back
+from cerco.undo.protected import EditJudge, EditOrigin, HeldBack, fingerprint_of_entry, held_back
 from cerco.undo.reader import Reader
 from cerco.undo.refusals import Refusals
 from cerco.undo.repositories import Repositories, loses_an_object
 from cerco.undo.runs import RunRecord
 from cerco.undo.store import CheckpointStore
 
-Conflicts = Literal["stop", "skip", "overwrite"]
+
+class Action(NamedTuple):
+    """An apply or an undo, as it was asked for."""
+
+    kind: Literal["apply", "undo"]
+    run: RunRecord  # from which the edits stem
+    since: int  # they stem from the part of it after this time
+    edits: Edits
+    origin: EditOrigin
+    conflicts: Literal["stop", "skip", "overwrite"]
+    yours: PersonsChanges
 
 
 def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
@@ -45,96 +60,152 @@ def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
     return chosen
 
 
-def make_plan(
-    store: CheckpointStore,
-    run: RunRecord,
-    wanted: Edits,
-    origin: EditOrigin,
-    conflicts: Conflicts,
-    yours: PersonsChanges,
-) -> EditPlan:
-    boundary = Boundary(store.workspace, run.boundary)
-    # Only in other runs does a contested edit mean that the person wrote there.
-    doubts_copies = run.kind == "checkpoint" and run.state != "interrupted"
-    with ProgressBar("checking", len(wanted)) as progress, store.cursor() as cursor:
+def make_plan(store: CheckpointStore, action: Action) -> EditPlan:
+    with ProgressBar("checking", len(action.edits)) as progress, store.cursor() as cursor:
+        plan = _Planning(store, action, cursor, progress).run()
+    if plan.conflicts and action.conflicts != "skip":
+        paths = [os.fsdecode(path) or "." for path in plan.conflicts]
+        raise ConflictError(paths, bool(plan.doubted))
+    return plan
+
+
+class _Planning:
+    """Each step narrows, widens or rewrites `_wanted`, the edits that are still to be made."""
+
+    def __init__(
+        self, store: CheckpointStore, action: Action, cursor: TreeCursor, progress: ProgressBar
+    ) -> None:
+        self._store, self._action, self._wanted = store, action, action.edits
+        self._is_forced = action.conflicts == "overwrite"
+        # Only in other runs does a contested edit mean that the person wrote there.
+        self._doubts_copies = action.run.kind == "checkpoint" and action.run.state != "interrupted"
+        self._boundary = Boundary(store.workspace, action.run.boundary)
         # What is overwritten must be kept, so that this too can be undone.
-        objects = store.objects if conflicts == "overwrite" else None
-        reader = Reader(cursor, objects, lambda size: progress.advance(0, size))
-        planner = Planner(reader, boundary, run, progress)
-        git = Repositories(origin.whole, boundary, cursor)
-        kept = {edit.path for edit in wanted if yours.covers(edit.path)} if any(yours) else set()
-        wanted = Edits(
-            planner.past_a_refresh(e, git, store.objects) for e in wanted if e.path not in kept
+        reader = Reader(cursor, store.objects if self._is_forced else None, progress.add_bytes)
+        self._planner = Planner(reader, self._boundary, action.run, progress)
+        self._git = Repositories(action.origin.whole, self._boundary, cursor)
+        self._protected: HeldBack = {}
+        self._vouched: list[str] = []
+
+    def run(self) -> EditPlan:
+        run, origin = self._action.run, self._action.origin
+        kept = self._leave_persons_changes()
+        recorded = self._wanted
+        in_use = self._planner.repositories_in_use(
+            recorded, origin.whole, self._git, run.known_until
         )
-        in_use = planner.moved_on(wanted, origin.whole, git, run.known_until)
-        # The versions that stem from the run. Any other is the person's.
-        theirs, recorded = {}, wanted
-        if conflicts == "overwrite":
-            theirs = {e.path: e.before for e in wanted if doubts_copies or not e.is_contested}
-            wanted = planner.with_whatever_is_in_the_way(wanted)
+        if self._is_forced:
+            self._wanted = self._planner.with_whatever_is_in_the_way(recorded)
         elif run.kind == "checkpoint":
-            wanted = planner.with_what_can_be_made_again(wanted, store.objects)
-        if spared := _needed_objects(wanted, git, in_use):
-            wanted = Edits(edit for edit in wanted if edit.path not in spared)
-        edit_judge = EditJudge(wanted, boundary, store.objects, origin)
-        protected, refusals = edit_judge.held_back(), Refusals(store, edit_judge)
-        if edit_judge.woken and conflicts != "overwrite":
+            self._wanted = self._planner.with_what_can_be_made_again(recorded, self._store.objects)
+        spared = self._spare_objects(in_use)
+        refusals = self._ask_the_judge(recorded)
+        if self._is_forced:
+            self._vouch_for_displaced(recorded)
+        self._substitute(refusals)
+        plan = self._fit(kept, spared, refusals)._replace(vouched=self._vouched)
+        if run.kind == "review" or run.review:
+            plan = _with_refusals(plan, refusals)
+        else:
+            plan = plan._replace(holds=refusals.holds)
+        return self._with_reasons(plan, kept)
+
+    def _leave_persons_changes(self) -> set[bytes]:
+        """Returns their paths. What is only a `git status` in the index is passed over."""
+        yours, edits = self._action.yours, self._wanted
+        kept = {edit.path for edit in edits if yours.covers(edit.path)} if any(yours) else set()
+        self._wanted = Edits(
+            self._planner.past_a_refresh(edit, self._git, self._store.objects)
+            for edit in edits
+            if edit.path not in kept
+        )
+        return kept
+
+    def _spare_objects(self, in_use: set[bytes]) -> set[bytes]:
+        """Leaves git's objects in the repositories that are in use, and returns their paths."""
+        if not in_use:
+            return set()
+        removed = {edit.path for edit in self._wanted if edit.removes_folder}
+        spared = set()
+        for edit in self._wanted:
+            home = self._git.home_of(edit.path)
+            if home is not None and home in in_use and loses_an_object(edit, home, removed):
+                spared.add(edit.path)
+        self._wanted = Edits(edit for edit in self._wanted if edit.path not in spared)
+        return spared
+
+    def _ask_the_judge(self, recorded: Edits) -> Refusals:
+        origin = self._action.origin
+        edit_judge = EditJudge(self._wanted, self._boundary, self._store.objects, origin)
+        self._protected = edit_judge.held_back()
+        if edit_judge.woken and not self._is_forced:
             raise ChangesError(
                 "nothing was applied. The changes would have git or an editor act on files that an "
                 f"earlier command may have left: {', '.join(map(shown, edit_judge.woken[:10]))}. "
                 "Read them, and then remove them or pass --force, which leaves out the changes "
                 "that would wake a hook or a config."
             )
+        self._vouched += edit_judge.passed
+        refusals = Refusals(self._store, edit_judge)
         if origin.is_review:
-            refusals.plan(protected, lambda path: planner.is_edited(recorded.at(path)))
+            refusals.plan(self._protected, lambda path: self._planner.is_edited(recorded.at(path)))
         elif origin.is_original:
             refusals.plan_for_undo()
-        displaced = {}
-        if conflicts == "overwrite":
-            displaced = _displaced(wanted, theirs, boundary, store.objects)
-        if run.state == "running":  # its commands may have written those, so none is vouched for
-            protected.update(dict.fromkeys(displaced))
-        milder = {path: content for path, content in protected.items() if content is not None}
-        if milder:
-            wanted = Edits(_with_content(e, milder.get(e.path), store.objects) for e in wanted)
-        if refusals.stand_ins:
-            wanted = Edits(map(refusals.with_stand_in, wanted))
-        overwritten = (m for path, m in displaced.items() if protected.get(path, b"") is not None)
-        vouched, staying = (
-            [*edit_judge.passed, *overwritten],
-            (protected.keys() - milder.keys()) | kept,
-        )
-        while True:
-            plan = planner.fit(wanted, staying)._replace(
-                milder=sorted(milder), spared=sorted(spared)
+        return refusals
+
+    def _vouch_for_displaced(self, recorded: Edits) -> None:
+        """The person's protected versions that are overwritten must be able to come back."""
+        of_the_run = {
+            e.path: e.before for e in recorded if self._doubts_copies or not e.is_contested
+        }
+        displaced = _displaced(self._wanted, of_the_run, self._boundary, self._store.objects)
+        for path, fingerprint in displaced.items():
+            if self._action.run.state == "running":
+                self._protected[path] = None  # a command may have written it
+            elif self._protected.get(path, b"") is not None:
+                self._vouched.append(fingerprint)
+
+    def _substitute(self, refusals: Refusals) -> None:
+        """Gives a refused edit the milder config or the stand-in that it has, if any."""
+        protected, objects = self._protected, self._store.objects
+        if any(content is not None for content in protected.values()):
+            self._wanted = Edits(
+                _with_content(e, protected.get(e.path), objects) for e in self._wanted
             )
-            if conflicts == "skip":
-                plan = planner.without_torn_repositories(plan, wanted, git)
-            if not (plan.occupied or (plan.conflicts and conflicts == "skip")):
-                break
+        if refusals.stand_ins:
+            self._wanted = Edits(map(refusals.with_stand_in, self._wanted))
+
+    def _fit(self, kept: set[bytes], spared: set[bytes], refusals: Refusals) -> EditPlan:
+        milder = {path for path, content in self._protected.items() if content is not None}
+        staying = (self._protected.keys() - milder) | kept
+        skips = self._action.conflicts == "skip"
+        while True:
+            plan = self._planner.fit(self._wanted, staying)
+            plan = plan._replace(milder=sorted(milder), spared=sorted(spared))
+            if skips:
+                plan = self._planner.without_torn_repositories(plan, self._wanted, self._git)
+            if not (plan.occupied or (plan.conflicts and skips)):
+                return plan
             # The judge took every edit for made. A `.git` that stays may make a repository of a
             # folder that was to be a plain one.
-            late = held_back(plan.edits, boundary, store.objects, origin)
-            if not (more := late.keys() - refusals.stand_ins.keys() - staying):
-                break
+            late = held_back(plan.edits, self._boundary, self._store.objects, self._action.origin)
+            more = late.keys() - refusals.stand_ins.keys() - staying
+            if not more:
+                return plan
             staying |= more
-        plan = plan._replace(vouched=vouched)
-        if run.kind == "review" or run.review:
-            plan = _with_refusals(plan, refusals)
-        else:
-            plan = plan._replace(holds=refusals.holds)
-    plan = plan._replace(
-        protected=[path for path in plan.protected if path not in kept],
-        yours=sorted(path for path in kept if not yours.repositories & {*folders_above(path)})
-        + sorted(home for home in yours.repositories if kept and home not in kept),
-    )
-    if doubts_copies and plan.conflicts:
-        contested = {edit.path for edit in wanted if edit.is_contested}
-        plan = plan._replace(doubted=[path for path in plan.conflicts if path in contested])
-    if plan.conflicts and conflicts != "skip":
-        paths = [os.fsdecode(path) or "." for path in plan.conflicts]
-        raise ConflictError(paths, bool(plan.doubted))
-    return plan
+
+    def _with_reasons(self, plan: EditPlan, kept: set[bytes]) -> EditPlan:
+        """Tells the person's paths from the protected ones, and doubted conflicts from the rest."""
+        repositories = self._action.yours.repositories
+        files = sorted(path for path in kept if repositories.isdisjoint(folders_above(path)))
+        plan = plan._replace(
+            protected=[path for path in plan.protected if path not in kept],
+            yours=files + sorted(repositories - kept) if kept else [],
+        )
+        if self._doubts_copies and plan.conflicts:
+            contested = {edit.path for edit in self._wanted if edit.is_contested}
+            plan = plan._replace(doubted=[path for path in plan.conflicts if path in contested])
+        return plan
 
 
 def _with_refusals(plan: EditPlan, refusals: Refusals) -> EditPlan:
@@ -149,27 +220,15 @@ def _with_refusals(plan: EditPlan, refusals: Refusals) -> EditPlan:
     return plan._replace(holds=holds, replaced=replaced)
 
 
-def _needed_objects(wanted: Edits, git: Repositories, in_use: set[bytes]) -> set[bytes]:
-    if not in_use:
-        return set()
-    removed = {edit.path for edit in wanted if edit.removes_folder}
-    homes = ((edit, git.home_of(edit.path)) for edit in wanted)
-    return {
-        edit.path
-        for edit, home in homes
-        if home is not None and home in in_use and loses_an_object(edit, home, removed)
-    }
-
-
 def _displaced(
-    forced: Edits, theirs: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
+    forced: Edits, of_the_run: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
 ) -> dict[bytes, str]:
     """The marks of what the person put in the way, where an undo would hold it back."""
     foreign = {
         path: before
         for path, before, after, _ in forced
         if before and before != LEFT_OUT and not is_same(before, after)
-        if not is_same(before, theirs.get(path))
+        if not is_same(before, of_the_run.get(path))
     }
     back = [edit.reversed() for edit in forced if foreign and edit.before != LEFT_OUT]
     held = held_back(back, boundary, objects, EditOrigin())

@@ -116,7 +116,7 @@ class Planner:
             self._refreshes.add(path)
         return edit
 
-    def moved_on(
+    def repositories_in_use(
         self, wanted: Sequence[Edit], whole: Sequence[Edit], git: Repositories, since: int
     ) -> set[bytes]:
         """The git folders that would lose objects, and hold more than these edits account for."""
@@ -174,7 +174,7 @@ class Planner:
         ]
         if not pending:
             return wanted
-        keeper = Reader(cursor, objects, lambda size: self._progress.advance(0, size))
+        keeper = Reader(cursor, objects, self._progress.add_bytes)
 
         def removals() -> Iterator[Edit]:
             pending.sort(key=order_of, reverse=True)

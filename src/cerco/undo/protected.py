@@ -30,7 +30,7 @@ from cerco.undo.blocks import BLOCK, digest_of
 from cerco.undo.boundary import FROZEN, HIDDEN, LIFTED, VACANT, Boundary
 from cerco.undo.edited_tree import EditedTree, EditsByPath
 from cerco.undo.edits import Edits
-from cerco.undo.entries import Edit, Entry, folder_of, folders_above, in_order, is_link
+from cerco.undo.entries import Edit, Entry, basename, folder_of, folders_above, in_order, is_link
 from cerco.undo.objects import Objects
 
 _SIGNS = ("HEAD", "objects", "commondir", ".git")  # these make a repository of their folder
@@ -41,6 +41,9 @@ _NAMES_A_COMMIT = re.compile(  # a path from a git folder, which may have any na
 _AGENTS_FOLDERS = {os.fsencode(name) for each in PRESETS.values() for name in each.protects.split()}
 _PASS_ONLY_AS_PERSONS = ("startup", "hook", "program", "policy")
 _MOST_ROUNDS = 20
+
+# The paths whose edits must not be made. A git config has what may be written instead, if anything.
+HeldBack = dict[bytes, bytes | None]
 
 
 class EditOrigin(NamedTuple):
@@ -67,8 +70,7 @@ def fingerprint_of_entry(path: bytes, entry: Entry) -> str:
 
 def held_back(
     edits: Sequence[Edit], boundary: Boundary, objects: Objects, origin: EditOrigin
-) -> dict[bytes, bytes | None]:
-    """The paths of edits that must not be made. A git config has what may be written instead."""
+) -> HeldBack:
     if not edits:
         return {}
     edits = edits if isinstance(edits, Edits) else Edits(in_order(edits))
@@ -89,9 +91,7 @@ def _forbidden(edits: Sequence[Edit], boundary: Boundary, origin: EditOrigin) ->
                 yield path
 
 
-def _with_contents(
-    held: dict[bytes, bytes | None], edits: Sequence[Edit]
-) -> dict[bytes, bytes | None]:
+def _with_contents(held: HeldBack, edits: Sequence[Edit]) -> HeldBack:
     """What lies in a folder that is not made cannot be made either."""
     unmade: set[bytes] = set()
     for edit in edits if held else ():
@@ -138,9 +138,9 @@ class EditJudge:
         self.records.person = person._replace(places=SearchedFolders([self._workspace], own))
         self.before = EditedTree(self._edits, lambda edit: edit.before, objects)
 
-    def held_back(self) -> dict[bytes, bytes | None]:
+    def held_back(self) -> HeldBack:
         forbidden = _forbidden(self._in_order, self._boundary, self._origin)
-        held: dict[bytes, bytes | None] = dict.fromkeys(forbidden)
+        held: HeldBack = dict.fromkeys(forbidden)
         if self._origin.is_original:
             held |= dict.fromkeys(self._persons_own())
         if self._in_order:
@@ -183,7 +183,7 @@ class EditJudge:
         is_new = self._boundary.level(edit.path) == VACANT
         return in_git and (is_new or any(each and each.makes_folder for each in above))
 
-    def _hold_what_would_run(self, held: dict[bytes, bytes | None]) -> None:
+    def _hold_what_would_run(self, held: HeldBack) -> None:
         git_history.first_run(self._state, self._workspace)  # so that no edit can be older
         sites, is_original = self._sites(self._in_order), self._origin.is_original
         if is_original:
@@ -252,7 +252,7 @@ class EditJudge:
         """The workspace with all of the run's edits made, and not just those that were chosen."""
         return EditedTree(self._whole, lambda edit: edit.after, self._objects)
 
-    def _needs_verdict(self, item: Item, is_known: bool, held: dict[bytes, bytes | None]) -> bool:
+    def _needs_verdict(self, item: Item, is_known: bool, held: HeldBack) -> bool:
         """Where an edit is not made the old file stays, which other edits may be about to wake."""
         path = self._relative(item.path)
         return path not in held or (held[path] is None and not is_known and item.role != "startup")
@@ -292,7 +292,7 @@ class EditJudge:
             return Verdict()  # it was the person's at the start of some sandbox
         return verdict(item, before, after, tree, self.records)
 
-    def _hold(self, item: Item, found: Verdict, held: dict[bytes, bytes | None]) -> None:
+    def _hold(self, item: Item, found: Verdict, held: HeldBack) -> None:
         milder = found.instead if found.instead != self.before.version(item.path) else None
         is_usable = milder is not None and len(milder.content) < BLOCK
         held[self._relative(item.path)] = milder.content if milder and is_usable else None
@@ -312,7 +312,7 @@ class EditJudge:
         leading = ("pointer", "link", "config", "include", "hook")
         return [e.path for e in still_made(p for p, each in items.items() if each.role in leading)]
 
-    def after(self, held: dict[bytes, bytes | None]) -> EditedTree:
+    def after(self, held: HeldBack) -> EditedTree:
         unmade = {path for path, content in held.items() if content is None}
         tree = EditedTree(
             self._edits, lambda e: e.before if e.path in unmade else e.after, self._objects
@@ -339,7 +339,7 @@ class EditJudge:
                 place = self._absolute(above)
                 if any(fs.path.lexists(f"{place}/{sign}") for sign in (".git", "HEAD")):
                     sites.add(place)
-                if above.rpartition(b"/")[2].lower() in _SETUP:
+                if basename(above).lower() in _SETUP:
                     sites.add(parent_of(place))
         outer = (top for top in ancestors(self._workspace) if fs.path.lexists(f"{top}/.git"))
         return sorted(sites.union(islice(outer, 1)))

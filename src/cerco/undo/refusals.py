@@ -22,7 +22,7 @@ from cerco.undo.blocks import BLOCK
 from cerco.undo.edited_tree import EditedTree
 from cerco.undo.entries import Edit, Entry, folders_above
 from cerco.undo.git_index import paths_in
-from cerco.undo.protected import EditJudge
+from cerco.undo.protected import EditJudge, HeldBack
 from cerco.undo.store import CheckpointStore
 
 if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
@@ -55,7 +55,7 @@ class Refusals:
         self.holds: list[Hold] = []
         self.stand_ins: dict[bytes, Version] = {}
 
-    def plan(self, held: dict[bytes, bytes | None], is_edited: Callable[[bytes], bool]) -> None:
+    def plan(self, held: HeldBack, is_edited: Callable[[bytes], bool]) -> None:
         """Corrects `held`, the result of `EditJudge`.
         `is_edited`: by the person, since the review.
         """
@@ -121,9 +121,7 @@ class Refusals:
             return False
         return not verdict(item, None, old, tree, self._edit_judge.records).reason
 
-    def _make_way(
-        self, path: bytes, item: Item, stand_in: Version, held: dict[bytes, bytes | None]
-    ) -> bool:
+    def _make_way(self, path: bytes, item: Item, stand_in: Version, held: HeldBack) -> bool:
         """A new folder of hooks is left out with its hooks, unless their stand-ins need it."""
         unmade = [folder for folder in folders_above(path) if folder in held]
         workspace = self._store.workspace

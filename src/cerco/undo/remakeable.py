@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from cerco.core.host import fs
 from cerco.core.host.files import read_small
-from cerco.undo.entries import folders_above, joined
+from cerco.undo.entries import basename, folder_of, folders_above, joined
 
 _IF_IGNORED = b"""
     node_modules bower_components jspm_packages vendor deps Pods .gradle .tox .nox .eggs .pixi
@@ -42,12 +42,12 @@ def is_in_git(path: bytes) -> bool:
 
 def is_only_a_cache(path: bytes) -> bool:
     """Of a folder that can be made again: whether that happens unasked, so nobody need be told."""
-    return b"cache" in path.rpartition(b"/")[2]
+    return b"cache" in basename(path)
 
 
 def may_be_remakeable(path: bytes, names: Sequence[bytes]) -> bool:
     """Quickly, of a folder that holds these names."""
-    return path.rpartition(b"/")[2] in _NAMES or not _SIGNS.isdisjoint(names)
+    return basename(path) in _NAMES or not _SIGNS.isdisjoint(names)
 
 
 class Remakeable:
@@ -65,7 +65,7 @@ class Remakeable:
             is_made = _OF_A_VENV.issuperset(names)
         else:
             is_made = (
-                path.rpartition(b"/")[2] == _PYTHONS_CACHE
+                basename(path) == _PYTHONS_CACHE
                 or (_TAG in names and self._text(joined(path, _TAG)).startswith(_TAG_SIGNATURE))
                 or ((_CONDA in names or may_be_remakeable(path, ())) and self.is_ignored(path))
             )
@@ -167,7 +167,7 @@ class _Index:
         if self._data is None:
             return True
         # Parsing takes long, and is needless unless the name is there. Version 4 abbreviates names.
-        name = folder.rpartition(b"/")[2] + b"/"
+        name = basename(folder) + b"/"
         if name not in self._mentions:
             self._mentions[name] = any(name in data or data[7:8] == b"\4" for data in self._data)
         if self._mentions[name] and self._folders is None:
@@ -177,6 +177,6 @@ class _Index:
             if None in lists:
                 self._data = None
                 return True
-            parents = {path.rpartition(b"/")[0] for paths in lists for path in paths or ()}
+            parents = {folder_of(path) for paths in lists for path in paths or ()}
             self._folders = parents.union(*map(folders_above, parents))
         return folder in (self._folders or ())

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from cerco.undo.boundary import Boundary
 from cerco.undo.cursor import TreeCursor
-from cerco.undo.entries import Edit, folder_of, folders_above, joined
+from cerco.undo.entries import Edit, basename, folder_of, folders_above, joined
 from cerco.undo.reader import LONGEST_PATH, last_edited
 
 _SIGNS = (b"HEAD", b"objects", b"refs")
@@ -65,7 +65,7 @@ def loses_an_object(edit: Edit, home: bytes, removed: Container[bytes]) -> bool:
 
 
 def _is_dot_git(path: bytes) -> bool:
-    return path.rpartition(b"/")[2] == b".git"
+    return basename(path) == b".git"
 
 
 def _is_object_folder(home: bytes, path: bytes) -> bool:

@@ -139,7 +139,7 @@ class _Used:
             self._note(bytes.fromhex(name))
             with contextlib.suppress(ChangesError):
                 for edit in self._objects.edits(name):
-                    self._add(side for side in edit[1:3] if side and side.has_content)
+                    self._add(side for side in edit.sides if side.has_content)
 
     def _add(self, entries: Iterable[Entry]) -> None:
         pending = list(entries)

@@ -9,7 +9,7 @@ from cerco.undo import markers, points
 from cerco.undo.boundary import Boundary
 from cerco.undo.budget import CheckpointBudget
 from cerco.undo.compare import compare
-from cerco.undo.edits import Edits, by_path
+from cerco.undo.edits import Edits
 from cerco.undo.entries import (
     REMAKEABLE,
     TOO_LARGE,
@@ -112,8 +112,7 @@ def waiting(store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]) -> Ed
 def _read_overlay(store: CheckpointStore, run: RunRecord, *, stores: bool = True) -> list[Edit]:
     from cerco.undo.overlay import read_overlay
 
-    applied = {edit.path: edit for edit in store.objects.edits(run.applied)}
-    return read_overlay(store, run, boundary_of(store, run), applied, stores=stores)
+    return read_overlay(store, run, stores=stores)
 
 
 def _read_overlay_somehow(store: CheckpointStore, run: RunRecord) -> Edits:
@@ -165,7 +164,7 @@ def conclude(
     now = time.time_ns()  # before the look, which may miss what is written during it
     if run.kind == "review":
         store.remove(f"overlays/{run.id}/{RESERVE}")
-        read = by_path(_read_overlay(store, run))
+        read = {edit.path: edit for edit in _read_overlay(store, run)}
         applied = (each for each in store.objects.edits(run.applied) if each.path not in read)
         edits = Edits(in_order([*read.values(), *applied]))
     else:

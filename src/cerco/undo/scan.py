@@ -27,6 +27,7 @@ from cerco.undo.entries import (
     LEFT_OUT,
     TOO_LARGE,
     Entry,
+    basename,
     joined,
     name_of_tree,
     pack_listing,
@@ -233,7 +234,7 @@ class _Walk:
     def _entry(self, folder: int, path: bytes, status: os.stat_result) -> Entry | None:
         entry: Entry | None = TOO_LARGE
         if not self._budget or self._budget.admits(path, status):
-            entry = self._reader.entry(folder, path.rpartition(b"/")[2], status)
+            entry = self._reader.entry(folder, basename(path), status)
         entry = self._unreadable if entry == LEFT_OUT else entry
         if entry and not entry.mode:
             self.left_out[path] = entry

@@ -101,7 +101,7 @@ def _create(
     if stat.S_ISREG(entry.mode):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with Descriptor(fs.open(name, flags, 0o600, dir_fd=folder)) as fd:
-            objects.copy_to(entry, fd, lambda size: progress.advance(0, size))
+            objects.copy_to(entry, fd, progress.add_bytes)
             mode = _give(folder, name, entry)
             fs.fchmod(fd, mode & ~attributes.write(fd, entry.attributes or b""))
             fs.utime(fd, ns=times)
