@@ -3,7 +3,7 @@
 import pytest
 
 from cerco.undo.errors import ConflictError
-from cerco.undo.git_index import staged_in
+from cerco.undo.git_index import paths_in, staged_in
 from undo.trees import picture
 
 COMMIT = "git add .; git -c user.name=a -c user.email=a@b commit -qm"
@@ -96,3 +96,15 @@ def test_an_index_is_read_without_its_statuses(own_site, version, hashing):
     assert staged_in(index_after("chmod +x a; git add a")) not in (None, staged_in(first))
     assert staged_in(first) not in {staged_in(first[:end]) for end in range(len(first))}
     assert staged_in(first[:8] + b"\xff" * 4 + first[12:]) is None
+
+
+def test_how_an_index_abbreviates_its_names_does_not_count(own_site):
+    own_site.sh("git init -q --template=; mkdir d; touch d/a d/b d/c d/d; git add d")
+    plain = (own_site.ws / ".git/index").read_bytes()
+    for threads in (1, 2):
+        own_site.sh(
+            f"git -c index.threads={threads} update-index --index-version 4 --force-write-index"
+        )
+        short = (own_site.ws / ".git/index").read_bytes()
+        assert short != plain and staged_in(short) == staged_in(plain)
+        assert paths_in(short) == [b"d/a", b"d/b", b"d/c", b"d/d"]

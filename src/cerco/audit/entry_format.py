@@ -35,13 +35,13 @@ class Head(NamedTuple):
     hash: str = NO_HASH
 
     def encode(self) -> bytes:
-        """Of one size and within a page, so that a kill cannot tear it."""
+        """The result has a fixed size within a page, so that a kill cannot tear its write."""
         text = f"{VERSION} {self.first} {self.segment} {self.size} {self.seq} {self.hash}".encode()
         return (b"%s %s" % (text, fingerprint(text).encode())).ljust(HEAD_BYTES - 1) + b"\n"
 
 
 def parse_head(raw: bytes) -> Head | None:
-    """None if it is damaged."""
+    """Returns None if it is damaged."""
     text, _, check = raw.rstrip().rpartition(b" ")
     if fingerprint(text).encode() != check:
         return None

@@ -23,7 +23,7 @@ SEGMENT_BYTES = 4 << 20
 MOST_SEGMENTS = 16
 
 
-class _Kept:
+class _OpenFile:
     """A descriptor that stays open for as long as its path leads to it."""
 
     def __init__(self, flags: int) -> None:
@@ -60,10 +60,10 @@ class AuditLog:
         self._folder = entry_format.log_folder(state_folder)
         self._head_path = f"{self._folder}/{entry_format.HEAD_FILE}"
         self._user = user_name()
-        self._head, self._segment = _Kept(0), _Kept(os.O_APPEND)
+        self._head, self._segment = _OpenFile(0), _OpenFile(os.O_APPEND)
         # By process: a forked child may inherit a lock that is held.
         self._locks = {os.getpid(): allocate_lock()}
-        self._opener = 0
+        self._opener_pid = 0
         self._last_head = (Head().encode(), Head())
         self._second = (-1, "")
 
@@ -91,9 +91,9 @@ class AuditLog:
             self._segment.close()
 
     def _lock_head(self, pid: int) -> None:
-        if pid != self._opener:
+        if pid != self._opener_pid:
             self._head.close()  # an inherited descriptor shares the parent's lock
-            self._opener = pid
+            self._opener_pid = pid
         while True:
             if self._head.fd < 0:
                 make_own_folder(self._folder, "XDG_STATE_HOME")
@@ -105,12 +105,13 @@ class AuditLog:
             self._head.close()
 
     def _prepare(self) -> Head:
-        """The head, with its segment open and ready for another line."""
+        """Returns the head, once its segment is open and ready for another line."""
         raw = fs.pread(self._head.fd, HEAD_BYTES, 0)
         head = self._last_head[1] if raw == self._last_head[0] else entry_format.parse_head(raw)
         if head is None:
             head = self._start()
-        if (size := self._open_segment(head)) != head.size:
+        size = self._open_segment(head)
+        if size != head.size:
             head = self._save(self._mend(head, size))
         return self._rotate(head) if head.size >= SEGMENT_BYTES else head
 
@@ -131,7 +132,7 @@ class AuditLog:
         return head
 
     def _start(self) -> Head:
-        """A new log's head. If there are entries already, the loss of theirs goes on record."""
+        """Writes a new head. If the log has entries already, the loss of the old one is logged."""
         if not (segments := segments_in(self._folder)):
             return self._save(Head())
         head = Head(segments[0], segments[-1], seq=segments[-1] - 1)

@@ -30,12 +30,13 @@ def approve(store: RequestStore, identifier: str, scope: Scope) -> Request:
 
 
 def reject(store: RequestStore, identifier: str, why: str = "") -> Request:
-    note, record = printable(why[: wire.LONGEST_WHY]), functools.partial(_record, store.host)
+    note = printable(why[: wire.LONGEST_WHY])
+    record = functools.partial(_record, store.host)
     return decisions.reject(store, identifier, note, user_name(), record)
 
 
 def outcome_of(request: Request, host: Host) -> list[str]:
-    """Sentences about a request that `approve` has returned."""
+    """Tells the person what came of a request that `approve` has returned."""
     lines = []
     if request.scope == "policy":
         lines.append(f"Added to {request.grant.policy_key} in {request.policy_file}.")

@@ -38,7 +38,7 @@ def approve(store: RequestStore, identifier: str, scope: Scope, by: str, record:
         expires = time.time() + UNUSED_SECONDS
         request = request._replace(status="approved", scope=scope, decided_by=by, expires=expires)
         if scope == "policy":
-            save(store.host, request)
+            _save_in_policy(store.host, request)
         if scope == "once":
             mark_for_next_run(store, request)  # in case its sandbox ends before acting on it
         store.put(request)
@@ -65,18 +65,18 @@ def pending_request(store: RequestStore, identifier: str) -> Request:
 
 
 def mark_for_next_run(store: RequestStore, request: Request) -> None:
-    """Only within a transaction, since a starting run removes the marker within one."""
+    """Call this within a transaction, since a starting run removes the marker within one."""
     path = places.marker(store.host, request.workspace)
     os.close(fs.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
 
 def request_fields(request: Request) -> dict[str, object]:
-    """For the audit log."""
+    """Returns the fields of the audit log's "request" entry."""
     return {**_subject(request), "why": request.why, "warnings": list(request.warnings)}
 
 
 def decision_fields(request: Request) -> dict[str, object]:
-    """For the audit log."""
+    """Returns the fields of the audit log's "decision" entry."""
     answer = {"decision": request.status, "scope": request.scope, "by": request.decided_by}
     return {**_subject(request), **answer, "reason": request.note}
 
@@ -85,7 +85,7 @@ def _subject(request: Request) -> dict[str, object]:
     return {"id": request.id, "operation": request.operation, "target": request.target}
 
 
-def save(host: Host, request: Request) -> None:
+def _save_in_policy(host: Host, request: Request) -> None:
     from cerco.learn.saving import save_rules
 
     if request.policy_file is None:
@@ -93,8 +93,6 @@ def save(host: Host, request: Request) -> None:
             "that sandbox's policy was built in code, so there is no file to save into. "
             "Approve it once, or for the sandbox."
         )
-    if has_moved(request.target):
-        raise PolicyError(f"{printable(request.target)} has become a link. Check it.")
     grant, home = request.grant, real_path(host.folders.home)
     value = grant.target if grant.is_network else abbreviate(grant.target, request.workspace, home)
     comment = printable(f"request {request.id}: {request.why[:100] or 'it was blocked'}")

@@ -1,4 +1,4 @@
-"""What an approval gives. Every sandbox's start imports this, so it imports almost nothing."""
+"""What an approval gives, and for how long."""
 
 from typing import Literal, NamedTuple
 

@@ -16,8 +16,7 @@ from cerco.core.policy.network import WEB_PORTS
 from cerco.core.policy.perimeter import Perimeter
 from cerco.errors import CercoError, SandboxError
 from cerco.requests import decisions, intake, wire
-from cerco.requests.grant import SCOPES, Operation
-from cerco.requests.grant import Grant as Grant
+from cerco.requests.grant import SCOPES, Grant, Operation
 from cerco.requests.judge import Judgement, judge
 from cerco.requests.notifying import Notifier
 from cerco.requests.places import LivenessLock
@@ -36,6 +35,8 @@ _EXPIRY_SECONDS = 30
 
 
 class RequestContext(NamedTuple):
+    """What the handler needs of its sandbox."""
+
     host: Host
     run: str
     workspace: str
@@ -53,7 +54,7 @@ class RequestContext(NamedTuple):
     has_terminal: bool = False  # whether this process's terminal, if any, is Cerco's to write to
 
 
-class _Open:
+class _Unanswered:
     """A request without an answer, and who waits for one."""
 
     def __init__(self, request: Request) -> None:
@@ -75,7 +76,7 @@ class RequestHandler:
         self._notifier = Notifier(context.host, context.perimeter, rings=context.has_terminal)
         self._lock = threading.RLock()
         self._wake = threading.Condition(self._lock)
-        self._open: dict[str, _Open] = {}
+        self._open: dict[str, _Unanswered] = {}
         self._store: RequestStore | None = None
         self._resources = contextlib.ExitStack()
         self._is_closed = False
@@ -93,7 +94,7 @@ class RequestHandler:
             self._error_replies.send(message.token, Reply("no", words))
 
     def submit(self, operation: Operation, target: str, why: str) -> Request | None:
-        """A request that the host passes on for the agent. None if the access is allowed."""
+        """Stores a request that the host makes for the agent. Returns None if none is needed."""
         judgement = self._judge(operation, target)
         if judgement.outcome == "allowed":
             return None
@@ -102,19 +103,20 @@ class RequestHandler:
             return self._as_acted_on(request)._replace(asked_as=target)
 
     def look_up(self, identifier: str) -> Request | None:
-        """Only this sandbox's own requests."""
+        """Finds a request, but only among this sandbox's own."""
         with self._lock:
             request = self._store.get(identifier) if self._store else None
             is_own = request is not None and request.run == self._context.run
             return self._as_acted_on(request) if request and is_own else None
 
     def _as_acted_on(self, request: Request) -> Request:
+        """An answer counts as pending until this sandbox has acted on it."""
         return request._replace(status="pending") if request.id in self._open else request
 
     def _judge(self, operation: Operation, target: str) -> Judgement:
         with self._lock:
             self._rate.take()
-        os.fsencode(target)
+        os.fsencode(target)  # it raises UnicodeError for a name that could not be stored
         return judge(self._context.perimeter(), operation, target)
 
     def _take_in(self, message: wire.RequestMessage, judgement: Judgement) -> Reply:
@@ -132,13 +134,10 @@ class RequestHandler:
     ) -> Request:
         """An agent usually asks for a host just after it was blocked, which has left a request
         already. The person should see one request, with the agent's reason."""
-        blocked = [
-            each.request
-            for each in self._open.values()
-            if each.request.is_automatic and operation == "connect"
-        ]
-        if judgement.outcome != "askable" or judgement.target.startswith("/"):
-            blocked = []
+        blocked = []
+        is_host = operation == "connect" and not judgement.target.startswith("/")
+        if is_host and judgement.outcome == "askable":
+            blocked = [each.request for each in self._open.values() if each.request.is_automatic]
         for earlier in reversed(blocked):
             if _covers(judgement.target, earlier.target):
                 judgement = judgement._replace(target=earlier.target, warnings=earlier.warnings)
@@ -234,7 +233,10 @@ class RequestHandler:
             return request
         waiting = self._open.get(request.id)
         is_new = waiting is None or waiting.request.why != request.why
-        self._open.setdefault(request.id, _Open(request)).request = request
+        if waiting:
+            waiting.request = request
+        else:
+            self._open[request.id] = _Unanswered(request)
         self._wake.notify()
         if is_new and context.on_request:
             _in_background(self._consult, store, context.on_request, request)
@@ -295,7 +297,7 @@ class RequestHandler:
                 last_seen = seen
 
     def _settle(
-        self, store: RequestStore, identifier: str, request: Request | None, waiting: _Open
+        self, store: RequestStore, identifier: str, request: Request | None, waiting: _Unanswered
     ) -> None:
         reply = Reply("no", f"the request was lost. {CARRY_ON}", identifier)
         try:
@@ -313,7 +315,7 @@ class RequestHandler:
                 self._replies.send(token, reply)
             waiting.answered.set()
 
-    def _put_in_force(self, store: RequestStore, request: Request, waiting: _Open) -> Request:
+    def _put_in_force(self, store: RequestStore, request: Request, waiting: _Unanswered) -> Request:
         effect, note = self._apply(request.grant, is_awaited=waiting.connections > 0)
         with store.transaction():
             if effect == "next run" and request.scope != "policy":

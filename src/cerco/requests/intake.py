@@ -40,8 +40,8 @@ class RateLimit:
 
 
 def submit(store: RequestStore, draft: Request, record: Callable[[Request], None]) -> Request:
-    """The stored request. `record` is told if it is new to this run, or has only now been given a
-    reason, and can veto by raising."""
+    """Returns the stored request. `record` is told if that is new to this run, or has only now
+    been given a reason, and can veto by raising."""
     with store.transaction():
         twin = _duplicate_of(store, draft)
         gains_reason = bool(twin and twin.status == "pending" and twin.is_automatic and draft.why)
@@ -63,7 +63,7 @@ def submit(store: RequestStore, draft: Request, record: Callable[[Request], None
 
 
 def withdraw(store: RequestStore, identifier: str, note: str) -> None:
-    """Only within a transaction. One that has been answered meanwhile keeps its answer."""
+    """Call this within a transaction. A request that has been answered keeps its answer."""
     request = store.get(identifier)
     if request and request.status == "pending":
         store.put(request._replace(expires=time.time(), note=note))

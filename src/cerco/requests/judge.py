@@ -66,20 +66,25 @@ def _refusal(target: str, decision: Decision) -> Judgement:
     return Judgement("refused", target, f"rule {decision.rule}: {decision.reason}")
 
 
-def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
+def _resolved(asked: str, perimeter: Perimeter, disk: Disk) -> str:
+    """Raises ValueError, with the reason to give, unless `asked` names exactly one path."""
     if not asked.startswith("/") or "\0" in asked:
         raise ValueError("that is not an absolute path")
     if sys.platform == "win32":
         asked = _as_windows_reads(asked, perimeter)
-    asked = perimeter.in_real_home(asked)
-    disk = Disk()
-    path, links = disk.resolve(asked)
+    path, links = disk.resolve(perimeter.in_real_home(asked))
     if "*" in path:
         raise ValueError("a request names one file or folder, not a glob")
     if any(is_within(link, "/proc") for link in links):
         raise ValueError("a path through /proc means something else outside; name the file itself")
     if has_moved(path):
         raise ValueError("its links form a loop")
+    return path
+
+
+def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judgement:
+    disk = Disk()
+    path = _resolved(asked, perimeter, disk)
     kind, on_host = disk.entry(path).kind, is_on_host(path, perimeter, disk)
     decision = decide(perimeter, Access(operation, path, on_host))
     if decision.allowed:
@@ -90,7 +95,8 @@ def _judge_path(perimeter: Perimeter, operation: Operation, asked: str) -> Judge
     warnings = []
     if operation == "connect":
         # A granted socket is also shown, so what hides its path for good holds here too.
-        if _is_final(decision := decide(perimeter, Access("read", path, on_host))):
+        decision = decide(perimeter, Access("read", path, on_host))
+        if _is_final(decision):
             return _refusal(path, decision)
         if kind in ("file", "folder"):
             raise ValueError("that is not a socket")

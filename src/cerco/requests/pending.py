@@ -16,12 +16,11 @@ if TYPE_CHECKING:
 
 
 def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
-    """Each is returned to one caller only."""
+    """Marks the waiting approvals as used and returns them, so that only one run gets each."""
     marker = places.marker(host, workspace)
     if not fs.access(marker, os.F_OK):
         return []
     from cerco.requests.judge import has_moved
-    from cerco.requests.places import is_present
     from cerco.requests.store import RequestStore
 
     grants, is_needed = [], False
@@ -33,7 +32,7 @@ def take_pending_grants(host: Host, workspace: str) -> list[Grant]:
                 continue
             if request.expires <= time.time():
                 store.put(request._replace(effect="never", note="no run used it in time"))
-            elif is_unclaimed and is_present(host, request.run):
+            elif is_unclaimed and places.is_present(host, request.run):
                 is_needed = True
             elif has_moved(request.target):
                 store.put(request._replace(effect="never", note="its path has become a link"))

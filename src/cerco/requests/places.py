@@ -23,14 +23,14 @@ def marker(host: Host, workspace: str) -> str:
     return f"{folder(host)}/{digest(workspace)}.next"
 
 
-def presence(host: Host, run: str) -> str:
+def _lock_path(host: Host, run: str) -> str:
     """Locked for as long as this run listens for answers."""
     return f"{folder(host)}/{digest(run)}.live"
 
 
 class LivenessLock:
     def __init__(self, host: Host, run: str) -> None:
-        self._path = presence(host, run)
+        self._path = _lock_path(host, run)
         self._fd = fs.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
         locks.flock(self._fd, locks.LOCK_EX)
 
@@ -40,7 +40,7 @@ class LivenessLock:
 
 
 def is_present(host: Host, run: str) -> bool:
-    path = presence(host, run)
+    path = _lock_path(host, run)
     if locks.is_held(path):
         return True
     with contextlib.suppress(FileNotFoundError):

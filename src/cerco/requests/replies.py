@@ -28,8 +28,10 @@ class Replies:
         with self._lock:
             self._names.pop(name, None)
             self._names[name] = None
-            oldest = next(iter(self._names)) if len(self._names) > _MOST_FILES else None
-            self._names.pop(oldest or "", None)
+            oldest = None
+            if len(self._names) > _MOST_FILES:
+                oldest = next(iter(self._names))
+                del self._names[oldest]
             # If this fails the asker hears nothing, and silence means no.
             with contextlib.suppress(OSError), open_folder(self._folder()) as folder:
                 replace_file(name, wire.encode_reply(reply), dir_fd=folder, mode=0o444)

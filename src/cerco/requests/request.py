@@ -46,7 +46,7 @@ class Request(NamedTuple):
 
 
 def with_written_paths(request: Request) -> Request:
-    """For a person or a callback. Only on Windows do the stored paths differ."""
+    """Spells the paths for a person or a callback. That changes them only on Windows."""
     return request._replace(
         target=as_written(request.target),
         asked_as=as_written(request.asked_as),
@@ -67,7 +67,7 @@ def subject_of(request: Request) -> str:
 
 
 def details_of(request: Request, *, is_running: bool) -> list[tuple[str, str]]:
-    """Labels and values, which are not printable yet.
+    """Returns labels and values, which the caller must still make printable.
 
     The agent's own words come last and in quotes, so that they cannot pose as Cerco's.
     """

@@ -110,7 +110,7 @@ class RequestStore:
         return [each for each in found if each.status == wanted.get("status", each.status)]
 
     def pending(self) -> list[Request]:
-        """Those that wait, oldest first, without reading the many that do not."""
+        """Returns the requests that wait, oldest first, without reading the many that do not."""
         rows = self._execute(
             f"SELECT {_COLUMNS} FROM requests WHERE status = 'pending' AND expires > ? "
             "ORDER BY created",

@@ -124,7 +124,7 @@ def _held_steps(
 
 
 def _covers(origin: EditOrigin, plan: EditPlan, path: bytes) -> bool:
-    """Whether what is held at this path is to follow the files."""
+    """Tells whether what is held at this path is to follow the files."""
     is_named = not origin.named or any(p in origin.named for p in (path, *folders_above(path)))
     # A git folder that is skipped keeps its index, which needs its marks.
     is_skipped = path in plan.conflicts or bool(plan.untouched and not plan.edits.at(path))
@@ -143,7 +143,10 @@ def _settled(
     plan: EditPlan,
     held: Collection[bytes],
 ) -> RunRecord:
-    """`held` are the paths at which this holds a version or ceases to, with their folders."""
+    """Returns the review's record as it will be once the plan is carried out.
+
+    `held` are the paths at which this holds a version or ceases to, with their folders.
+    """
     applied = {edit.path: edit for edit in store.objects.edits(review.applied)}
     for edit in (*plan.edits, *(each._replace(before=each.after) for each in plan.done)):
         earlier = applied.pop(edit.path, edit)
@@ -167,7 +170,7 @@ def _settled(
 
 
 def without(store: CheckpointStore, review: RunRecord, edits: Sequence[Edit]) -> RunRecord:
-    """The review with these edits discarded."""
+    """Returns the review's record with these edits discarded."""
     objects = store.objects
     discarded = {edit.path: edit for edit in (*objects.edits(review.discarded), *edits)}
     review = review._replace(discarded=objects.put_edits(in_order(discarded.values())))
@@ -181,7 +184,7 @@ def without(store: CheckpointStore, review: RunRecord, edits: Sequence[Edit]) ->
 
 
 def remarks(plan: EditPlan) -> list[str]:
-    """What was wanted and not done."""
+    """Returns lines that tell the person what was asked for and not done, and why."""
     doubted = set(plan.doubted)
     edited = (path for path in plan.conflicts if path not in doubted)
     objects = ["kept git's objects, because other work in the repository may need them"]

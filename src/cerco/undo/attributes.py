@@ -25,7 +25,7 @@ Target = int | bytes
 
 
 def in_folder(folder: int, name: bytes) -> Target:
-    """For what cannot be opened, such as a socket."""
+    """Names something that cannot be opened, such as a socket, by way of its folder."""
     return b"/proc/self/fd/%d/%b" % (folder, name)
 
 
@@ -46,14 +46,16 @@ def read(target: Target) -> bytes:
 
 
 def write(target: Target, packed: bytes) -> int:
-    """Give it exactly these, and then set its mode. Returns the bits which that mode must lack.
+    """Gives it exactly these. Returns the bits to leave out of the mode that the caller then sets.
 
     With an ACL, the group's bits are the most that any entry may grant. Were the ACL lost, the
     same bits would grant that much to the whole group.
     """
     if sys.platform != "linux":
         return 0
-    wanted, follows, unsafe = dict(_unpack(packed)), isinstance(target, int), 0
+    wanted = dict(_unpack(packed))
+    follows = isinstance(target, int)
+    unsafe = 0
     # A new file inherits its folder's default ACL, which the recorded one may not have had.
     for name in set(_names(target)).difference(wanted):
         with contextlib.suppress(PermissionError):
@@ -64,7 +66,8 @@ def write(target: Target, packed: bytes) -> int:
         except OSError as error:
             if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EINVAL):
                 raise
-            unsafe |= 0o077 if name == _ACCESS_ACL else 0
+            if name == _ACCESS_ACL:
+                unsafe = 0o077
     return unsafe
 
 

@@ -8,6 +8,6 @@ from cerco.undo.store import CheckpointStore
 
 
 def log_action(store: CheckpointStore, event: str, run_id: str, **fields: object) -> None:
-    """It is done by now, and a discard may be the way out of a full disk, so this never fails."""
+    """Never fails, since the action is done, and a discard may be the way out of a full disk."""
     with contextlib.suppress(CercoError), contextlib.closing(AuditLog(store.state_folder)) as log:
         log.append(event, run=run_id, workspace=store.workspace, **fields)

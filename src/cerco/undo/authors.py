@@ -45,10 +45,12 @@ def find_persons_changes(
         # A file system that keeps only whole seconds cannot place a change.
         return bool(index and moment < periods[index - 1][1] and moment % 1_000_000_000)
 
+    if not periods:
+        return PersonsChanges()
     paths, repositories = set(), set()
     with store.cursor() as cursor:
         git = Repositories(edits, Boundary(store.workspace, run.boundary), cursor)
-        for path, _, after, is_contested in edits if periods else ():
+        for path, _, after, is_contested in edits:
             if is_contested or not after or stat.S_ISDIR(after.mode) or not is_quiet(after.mtime):
                 continue
             try:
@@ -57,16 +59,16 @@ def find_persons_changes(
                 continue
             if not status or not is_quiet(status.st_ctime_ns):
                 continue
-            home = git.home_of(path)
-            if home is not None and _HISTORY.search(path) and b"/remotes/" not in path:
-                repositories.add(home)
-            elif home is None or not path.endswith(b"/index"):  # `git status` rewrites that
+            git_folder = git.git_folder_of(path)
+            if git_folder is not None and _HISTORY.search(path) and b"/remotes/" not in path:
+                repositories.add(git_folder)
+            elif git_folder is None or not path.endswith(b"/index"):  # `git status` rewrites that
                 paths.add(path)
     return PersonsChanges(frozenset(paths), frozenset(repositories))
 
 
 def _quiet_periods(store: CheckpointStore, run: RunRecord) -> list[tuple[int, int]]:
-    """Those within the run, and those after it in which no later run was under way."""
+    """Returns the run's idle periods, and those after it in which no later run was under way."""
     periods = idle_periods(store, run.id)
     if run.state == "running":
         return periods

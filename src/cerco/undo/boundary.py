@@ -20,7 +20,7 @@ WRITABLE, LIFTED, FROZEN, VACANT, HIDDEN = "writable", "lifted", "frozen", "vaca
 
 
 def describe_boundary(perimeter: Perimeter, exclude: Sequence[str]) -> dict[str, Any]:
-    """As JSON data. Paths in the workspace are relative to it."""
+    """Returns what `Boundary` reads, as JSON data. Paths in the workspace are relative to it."""
     workspace, rules = perimeter.workspace, perimeter.rules
 
     def relative(path: str) -> str:
@@ -59,7 +59,7 @@ def scope_of(data: dict[str, Any], *, has_budget: bool) -> object:
 
 
 def _portable(path: str) -> str:
-    """The same text in any locale."""
+    """Spells a path so that the stored text is the same in any locale."""
     return os.fsencode(path).decode("utf-8", "surrogateescape")
 
 
@@ -135,7 +135,7 @@ class Boundary:
         return any(glob.covers(f"{self.workspace}/{os.fsdecode(path)}") for glob in self._secret)
 
     def inside(self, states: States, name: bytes) -> States:
-        """What remains of the exclusions within a folder."""
+        """Returns what remains of the exclusions within the folder `name`."""
         return globs.advance(states, os.fsdecode(name))
 
     def skipped(self, folder: bytes, states: States, names: list[bytes]) -> tuple[bytes, ...]:

@@ -69,7 +69,7 @@ class CheckpointBudget:
         self._recall_heavy()
 
     def leaves_out_unlisted(self, folder: bytes) -> bool:
-        """May raise `RestartScan`."""
+        """Tells whether to leave this folder out without listing it. May raise `RestartScan`."""
         if folder in self._once_heavy and folder not in self._heavy:
             if self._in_base(folder) == TOO_LARGE:
                 self.is_repeatable = False
@@ -78,25 +78,27 @@ class CheckpointBudget:
                 self._weigh()
         return folder in self._heavy and not is_folder(self._in_base(folder))
 
-    def verdict(self, folder: bytes, names: Sequence[bytes]) -> Entry | None:
-        """What stands for a folder with these names, unless it is to be recorded."""
+    def placeholder_for(self, folder: bytes, names: Sequence[bytes]) -> Entry | None:
+        """Returns the entry that stands for this folder if it is left out, or else None."""
         if not may_be_remakeable(folder, names):
             return None
         is_remakeable = self._remakeable.covers(folder, names)
         earlier = self._in_base(folder)
         if (earlier == REMAKEABLE or is_folder(earlier)) and is_remakeable == is_folder(earlier):
-            is_remakeable, self.is_repeatable = not is_remakeable, False
+            is_remakeable = earlier == REMAKEABLE  # the base's choice stands
+            self.is_repeatable = False
         return REMAKEABLE if is_remakeable else None
 
     def skipped(self, folder: bytes, names: Sequence[bytes]) -> list[bytes]:
-        """In a recorded folder that has grown too heavy, the names that are new."""
+        """Returns the new names in a recorded folder that has since grown too heavy."""
         if folder not in self._heavy:
             return []
-        self.is_repeatable, known = False, self._listing(folder)
+        self.is_repeatable = False
+        known = self._listing(folder)
         return [name for name in names if name not in known]
 
     def admits(self, path: bytes, status: os.stat_result) -> bool:
-        """Of something that is no folder, and is about to be read. May raise `RestartScan`."""
+        """Tells whether to record this path, which is not a folder. May raise `RestartScan`."""
         size = system.size_on_disk(status)
         fits = size <= self._room - self._store.objects.written
         if is_in_git(path):
@@ -112,14 +114,16 @@ class CheckpointBudget:
             self._weigh()
 
     def _weigh(self) -> None:
-        self._is_weighed, earlier = True, self._heavy
+        self._is_weighed = True
+        earlier = self._heavy
         with (
             ProgressBar("weighing the workspace") as progress,
-            self._store.cursor(lends=False) as at,
+            self._store.cursor(lends=False) as cursor,
         ):
-            self._heavy = too_heavy(
-                at, self._boundary, self._remakeable, self._most_bytes, progress
+            weighing = _Weighing(
+                cursor, self._boundary, self._remakeable, self._most_bytes, progress
             )
+            self._heavy = weighing.run()
         if self._heavy or self._once_heavy:
             stamps = {path: self._stamp(path) for path in self._heavy}
             self._store.write("heavy", marshal.dumps((time.time(), self._most_bytes, stamps)))
@@ -196,16 +200,6 @@ class _Part:
         return dropped.path
 
 
-def too_heavy(
-    cursor: TreeCursor,
-    boundary: Boundary,
-    remakeable: Remakeable,
-    most_bytes: int,
-    progress: ProgressBar,
-) -> set[bytes]:
-    return _Weighing(cursor, boundary, remakeable, most_bytes, progress).run()
-
-
 class _Weighing:
     def __init__(
         self,
@@ -221,8 +215,9 @@ class _Weighing:
         self._seen = 0
 
     def run(self) -> set[bytes]:
-        way = [root := self._open(b"", self._boundary.excluding)]
-        while way[1:] or root.unvisited:
+        root = self._open(b"", self._boundary.excluding)
+        way = [root]
+        while len(way) > 1 or root.unvisited:
             folder = way[-1]
             if folder is not root and not self._can_stay(folder):
                 self._heavy.add(way.pop().path)

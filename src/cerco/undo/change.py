@@ -123,7 +123,7 @@ def tally(changes: Iterable[Change], words: Sequence[str] = _STATUSES) -> str:
 
 
 def unimplied(changes: Iterable[Change]) -> Iterator[Change]:
-    """Without the `implied_folders`. Each of those comes right before something that it holds."""
+    """Drops the `implied_folders`, each of which comes right before something that it holds."""
     for change, following in pairwise(chain(changes, [None])):
         is_parent = change and following and following.path.rpartition("/")[0] == change.path
         if change and (change.status == "modified" or not is_parent):
@@ -131,13 +131,13 @@ def unimplied(changes: Iterable[Change]) -> Iterator[Change]:
 
 
 def implied_folders(changes: Sequence[Change]) -> set[str]:
-    """Those that only come or go with what they hold."""
+    """Returns the folders that only come or go with what they hold."""
     parents = {each.path.rpartition("/")[0] for each in changes}
     return {each.path for each in changes if each.status != "modified" and each.path in parents}
 
 
 def is_git_data(change: Change) -> bool:
-    """Git's own bookkeeping, which would bury the rest."""
+    """Tells whether it is git's own bookkeeping, which would bury the other changes."""
     return bool(_GIT_DATA.search(change.path)) and not change.warning and not change.protected
 
 

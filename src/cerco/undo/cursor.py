@@ -53,11 +53,11 @@ class TreeCursor:
 
     @property
     def status(self) -> os.stat_result:
-        """Of the current folder, as it was when entered."""
+        """The status of the current folder, as it was when entered."""
         return self._levels[-1].status
 
     def go(self, path: bytes, *, writing: bool = False) -> int:
-        """A descriptor of this folder, good until the next call."""
+        """Enters this folder, and returns a descriptor that is good until the next call."""
         levels = self._levels
         while levels and not _leads_to(levels[-1].path, path):
             self._leave()

@@ -184,7 +184,7 @@ class _Reader:
         return is_for_git(path, is_link=False) and rule.is_readable
 
     def _is_tracked(self, path: bytes) -> bool:
-        """For a folder: whether something in it is. The host's index counts, and the sandbox's."""
+        """Tells whether the host's index or the sandbox's lists this path, or something in it."""
         if self._tracked is None:
             self._tracked = set()
             for folder in filter(None, (self._folders.git_folder, f"{self._folders.upper}/.git")):

@@ -21,7 +21,7 @@ _HEADER = struct.Struct("<III")
 
 
 class Edits(Sequence[Edit]):
-    """They must come `in_order`."""
+    """A sequence of edits, which must be given in the order of `entries.in_order`."""
 
     def __init__(self, edits: Iterable[Edit] = ()) -> None:
         self._chunks: list[bytes] = []

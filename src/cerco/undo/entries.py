@@ -73,7 +73,7 @@ def is_file(entry: Entry | None) -> bool:
 
 
 def is_same(one: Entry | None, other: Entry | None) -> bool:
-    """Times and owners do not count, nor does what a folder holds."""
+    """Compares mode, attributes and content, but not times, owners or what a folder holds."""
     if one is None or other is None:
         return one is other
     if one.attributes != other.attributes and None not in (one.attributes, other.attributes):
@@ -196,7 +196,7 @@ def _entry_at(data: bytes, offset: int, attributes: bytes | None) -> Entry:
 
 
 def name_of_tree(root: Entry) -> str:
-    """How a record refers to a whole workspace."""
+    """Returns the text by which a record refers to a whole workspace."""
     name = _ENTRY.pack(*root[:-1]).hex()
     return name if root.attributes is None else f"{name}:{root.attributes.hex()}"
 

@@ -43,7 +43,7 @@ def shown(path: bytes) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few, on one line."""
+    """Puts the first few names on one line, and counts the rest."""
     rest = len(names) - _MOST_LISTED
     few = ", ".join(printable(name[:200]) for name in names[:_MOST_LISTED])
     return f"{few} and {rest:,} more" if rest > 0 else few

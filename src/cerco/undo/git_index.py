@@ -9,7 +9,6 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import NamedTuple
 
 from cerco.core.git import index_marks
 from cerco.core.git.index import HASH_LENGTHS, extensions_in, index_entries
@@ -33,11 +32,6 @@ _FIRST_ENTRY = 12
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")  # extensions that only make git quicker
 
 
-class _Layout(NamedTuple):
-    hash_length: int
-    extensions: dict[bytes, bytes]
-
-
 def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
     if entry is None or not is_file(entry) or entry.size > LARGEST_INDEX:
         return None
@@ -45,7 +39,10 @@ def staged_by(entry: Entry | None, objects: Objects) -> bytes | None:
 
 
 def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, objects: Objects) -> bool:
-    """Marking a split index renames its shared part, which `staged_by` takes for a change."""
+    """Tells whether two indexes differ only by Cerco's marks.
+
+    Marking a split index renames its shared part, which `staged_by` takes for a change.
+    """
     if old is None or new is None or max(old.size, new.size) > LARGEST_INDEX:
         return False
     contents = (b"".join(objects.chunks(each)) for each in (old, new))
@@ -58,36 +55,43 @@ def is_only_marked(git_folder: str, old: Entry | None, new: Entry | None, object
 
 def staged_in(data: bytes) -> bytes | None:
     """Returns a digest of what this index stages, or None if it cannot be read."""
-    if (layout := _layout_of(data)) is None:
-        return None
-    staged = bytearray()
-    for name, start, end in index_entries(data, layout.hash_length):
-        staged += IndexEntry(name, data[start:end], layout.hash_length, is_padded=True).staged
-    for signature, content in layout.extensions.items():
-        if signature not in _CACHES:
-            staged += signature + digest_of(content)
-    return digest_of(bytes(staged))
+    for hash_length in _possible_hash_lengths(data):
+        with contextlib.suppress(ValueError, IndexError):
+            staged, end = bytearray(), _FIRST_ENTRY
+            for name, start, end in index_entries(data, hash_length):
+                staged += IndexEntry(name, data[start:end], hash_length, is_padded=True).staged
+            for signature, content in _extensions(data, end, hash_length).items():
+                if signature not in _CACHES:
+                    staged += signature + digest_of(content)
+            return digest_of(bytes(staged))
+    return None
 
 
 def paths_in(data: bytes) -> list[bytes] | None:
     """Returns the paths that this index lists, or None if it cannot be read."""
-    if (layout := _layout_of(data)) is None:
-        return None
-    return [name for name, _, _ in index_entries(data, layout.hash_length)]
-
-
-def _layout_of(data: bytes) -> _Layout | None:
-    """An index does not name its hash function, so this tries each until the whole makes sense."""
-    if not data.startswith(_HEADERS):
-        return None
-    for hash_length in HASH_LENGTHS:
+    for hash_length in _possible_hash_lengths(data):
         with contextlib.suppress(ValueError, IndexError):
-            ends = (end for _, _, end in index_entries(data, hash_length))
-            start, checksum = max(ends, default=_FIRST_ENTRY), len(data) - hash_length
-            extensions = extensions_in(data[start:checksum])
-            if start <= checksum and all(name.isalpha() for name in extensions):
-                return _Layout(hash_length, extensions)
+            paths, end = [], _FIRST_ENTRY
+            for name, _, following in index_entries(data, hash_length):
+                paths.append(name)
+                end = following
+            _extensions(data, end, hash_length)
+            return paths
     return None
+
+
+def _possible_hash_lengths(data: bytes) -> tuple[int, ...]:
+    """An index does not name its hash function, so each is tried until the whole makes sense."""
+    return HASH_LENGTHS if data.startswith(_HEADERS) else ()
+
+
+def _extensions(data: bytes, start: int, hash_length: int) -> dict[bytes, bytes]:
+    """Raises ValueError unless extensions fill all the room from `start` to the checksum."""
+    checksum = len(data) - hash_length
+    found = extensions_in(data[start:checksum])
+    if start > checksum or not all(signature.isalpha() for signature in found):
+        raise ValueError("something else follows the entries")
+    return found
 
 
 def refresh_indexes(store: CheckpointStore, edits: Edits) -> None:
@@ -107,7 +111,7 @@ def refresh_indexes(store: CheckpointStore, edits: Edits) -> None:
 
 
 def _names_by_index(store: CheckpointStore, edits: Edits) -> dict[tuple[str, str], set[bytes]]:
-    """By git folder and work tree."""
+    """Returns the names to refresh, by git folder and work tree."""
     workspace, disk = store.workspace, Disk()
 
     @cache
@@ -151,7 +155,7 @@ def _refresh(
 
 
 def _status_if_same(path: str, blob: bytes) -> os.stat_result | None:
-    """Taken before the content is read, so that git notices a write in between."""
+    """The status is taken before the content is read, so that git notices a write in between."""
     with contextlib.suppress(OSError), open_folder(parent_of(path)) as folder:
         status = fs.lstat(name_of(path), dir_fd=folder)
         if stat.S_ISLNK(status.st_mode):

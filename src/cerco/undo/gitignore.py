@@ -110,7 +110,7 @@ def _letter(text: bytes, at: int) -> tuple[bytes, int]:
 
 
 def _choice(text: bytes, at: int) -> tuple[bytes, int]:
-    """From after a "[". Returns the expression, and where the rest begins."""
+    """Translates the bracket expression whose "[" is before `at`. Also returns where it ends."""
     is_negated = text[at : at + 1] in (b"!", b"^")
     first = at = at + is_negated
     members = b""

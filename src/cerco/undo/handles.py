@@ -179,7 +179,7 @@ class Changes:
 
 
 def one_by_one(changes: Changes) -> Iterator["Change"]:
-    """As iterating does, but without keeping them, for a list that may be long."""
+    """Iterates over the changes without keeping them, for a list that may be long."""
     from cerco.undo.change import describe_each
 
     store, run = changes._store.another(), changes._record

@@ -53,7 +53,7 @@ def make(store: CheckpointStore, layer: str, upper: str) -> list[str]:
 
 
 def _is_to_be_shown(held: Held) -> bool:
-    """Unless the person has changed its stand-in. A blank that no index lists is off the disk."""
+    """Tells whether its stand-in is unchanged. A blank that no index lists is off the disk."""
     if not held.is_shown or not os.path.isdir(parent_of(held.path)):
         return False
     present = DiskTree().version(held.path)
@@ -61,7 +61,7 @@ def _is_to_be_shown(held: Held) -> bool:
 
 
 def _copy_index(git_folder: str, copy: str, files: Mapping[bytes, str]) -> set[str]:
-    """Its marks describe the stand-ins, so git would take the held versions for modified.
+    """Copies the index without its marks, by which git would take held versions for modified.
 
     Returns the names of the files that this has added, as it does to a split index.
     """

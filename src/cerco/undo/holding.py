@@ -53,10 +53,11 @@ class HeldStep(NamedTuple):
 def steps_to_hold(
     store: CheckpointStore, record: RunRecord, holds: Iterable[Hold]
 ) -> list[HeldStep]:
-    """Also puts the versions in quarantine."""
+    """Puts the versions in quarantine, and returns the steps that will record them as held."""
     if sys.platform != "linux":
         return []
-    quarantine, present, steps = _quarantine(store, record), _present(store), []
+    quarantine, present = _quarantine(store, record), _present(store)
+    steps = []
     for _, item, version, reason, left, is_from_git, is_new in holds:
         earlier = present.get(item.path)
         if earlier and left and item.role in ("config", "include") and not is_from_git:
@@ -66,8 +67,9 @@ def steps_to_hold(
         git_history.note_held(store.state_folder, item, version)
         text = os.fsdecode(left.content) if left else None
         is_file = left is not None and left.kind == version.kind == "file"
-        is_shown = is_from_git or (is_file and is_in_work_tree(item) and bool(record.review))
-        is_shown = is_shown and left is not None
+        is_shown = left is not None and (
+            is_from_git or (is_file and is_in_work_tree(item) and bool(record.review))
+        )
         is_new = is_new or bool(earlier and earlier.is_new and earlier.left == text)
         held = Held(
             item.path, item.role, reason, kept, fingerprint_of(version), text, is_shown, is_new
@@ -88,14 +90,14 @@ def steps_to_release(
 
 
 def hold_at_once(store: CheckpointStore, record: RunRecord, holds: Sequence[Hold]) -> None:
-    """For an undo of a direct run, which has no list of steps."""
+    """Holds the versions without a list of steps, which only a review has."""
     for step in steps_to_hold(store, record, holds) if holds else ():
         if step.after:
             HeldChanges(store.state_folder, store.workspace).add_anew(step.after)
 
 
 def steps_to_follow(store: CheckpointStore, record: RunRecord, source: RunRecord) -> list[HeldStep]:
-    """Those that repeat the steps of an apply or undo, or take back those or all of a review's."""
+    """Returns steps that repeat those of `source`, or for an undo take them back."""
     noted = [
         step
         for step in _noted(store, record)
@@ -115,7 +117,8 @@ def steps_to_follow(store: CheckpointStore, record: RunRecord, source: RunRecord
 
 def note(store: CheckpointStore, record: RunRecord, steps: Sequence[HeldStep]) -> None:
     if steps:
-        make_own_folder(folder := _quarantine(store, record), "XDG_STATE_HOME")
+        folder = _quarantine(store, record)
+        make_own_folder(folder, "XDG_STATE_HOME")
         replace_file(f"{folder}/{_LIST}", json.dumps([*_noted(store, record), *steps]).encode())
 
 
@@ -153,7 +156,7 @@ def follow_files(
     is_chosen: Callable[[bytes], bool],
     staged: Iterable[Held],
 ) -> HeldAfterUndo:
-    """For a direct run, whose edits from that period `record` has taken back or made again.
+    """Updates what is held, once `record` has undone or redone a direct run's edits of `period`.
 
     Later sandboxes must find what was held then. `staged` is what was `in_index` before `record`.
     """

@@ -47,7 +47,8 @@ class IdlePeriods:
                 self._is_hurried = end < self.since + _HURRIED
                 if self._is_published or not self._is_hurried:
                     self._write(self.since, end)
-                    self._offset += 0 if self._is_hurried else _PERIOD.size
+                if not self._is_hurried:
+                    self._offset += _PERIOD.size
                 self.since, self._is_published = None, False
             self._running += 1
             self._begun += 1
@@ -96,7 +97,7 @@ class IdlePeriods:
 
 
 def idle_periods(store: CheckpointStore, run_id: str) -> list[tuple[int, int]]:
-    """Oldest first."""
+    """Returns the start and end of each, oldest first."""
     try:
         with open(store.log(run_id, "idle"), "rb", opener=fs.open) as file:
             data = file.read()

@@ -24,7 +24,7 @@ from cerco.undo import attributes, holding, system
 from cerco.undo.cursor import NO_FOLDER, TreeCursor
 from cerco.undo.entries import Edit, Entry, is_folder, is_same
 from cerco.undo.errors import ConflictError, explain, shown
-from cerco.undo.planner import EditPlan, stamp_of
+from cerco.undo.planner import EditPlan, stable_stamp
 from cerco.undo.progress import ProgressBar
 from cerco.undo.reader import Reader
 from cerco.undo.runs import RunRecord
@@ -73,7 +73,8 @@ def recover(store: CheckpointStore) -> list[str]:
             with _Swap(store, run_id, store.objects.edits(edits)) as swap:
                 if phase == SWAPPING:
                     lines += [f"  left as it is now: {shown(path)}" for path in swap.backward()]
-                    _advance(store, SWAPPING, phase := STAGING)
+                    _advance(store, SWAPPING, STAGING)
+                    phase = STAGING
                 swap.staging.clear()
         for name in [name for name in names if name.endswith(".json")]:
             if phase == DONE:
@@ -99,6 +100,8 @@ def _named(steps: Iterable[int]) -> Iterator[tuple[str, int]]:
 
 
 class _Swap:
+    """Puts staged versions in place by renames, each of which can be reversed."""
+
     def __init__(self, store: CheckpointStore, run_id: str, edits: Sequence[Edit]) -> None:
         self._store, self._edits = store, edits
         self._cursor: TreeCursor = store.cursor()
@@ -117,7 +120,7 @@ class _Swap:
         self._cursor.close()
 
     def _steps(self) -> Sequence[int]:
-        """Removals from the bottom up, the rest from the top down, and then the folders' modes.
+        """Orders removals from the bottom up, the rest from the top down, and then folders' modes.
 
         Each step is one number, to save memory, and `_named` reads it.
         """
@@ -153,6 +156,7 @@ class _Swap:
                     raise ConflictError([os.fsdecode(path)])
 
     def _take(self, step: str, number: int, stamps: Sequence[int]) -> bool:
+        """Returns False if what it moved aside has changed since the plan was made."""
         path, before, after, _ = self._edits[number]
         if step == "mode" and after:
             self._finish_folder(path, after, is_new=not is_folder(before))
@@ -161,11 +165,12 @@ class _Swap:
         elif step == "in":
             self._move_in(number, new_name(number))
         elif step == "out":
-            stage, name = self._move_out(number, old_name(number)), old_name(number)
+            name = old_name(number)
+            stage = self._move_out(number, name)
             if is_folder(before):
                 with open_folder(name.decode(), root=stage) as folder:
                     return not list_folder(folder)
-            return stamp_of(fs.lstat(name, dir_fd=stage)) == stamps[number]
+            return stable_stamp(fs.lstat(name, dir_fd=stage)) == stamps[number]
         return True
 
     def _finish_folder(self, path: bytes, entry: Entry, *, is_new: bool) -> None:

@@ -16,7 +16,7 @@ Span = tuple[int, int, int, int]  # from and to in the old text, then in the new
 
 
 def split_lines(text: bytes) -> list[bytes]:
-    """At newlines only, as git does."""
+    """Splits at newlines only, as git does."""
     *whole, last = text.split(b"\n")
     return [line + b"\n" for line in whole] + ([last] if last else [])
 

@@ -77,7 +77,7 @@ def _recover(store: CheckpointStore) -> list[str]:
         except OSError as error:
             # Pruning or discarding may be the way to make room, so this must not stop them.
             store.objects.close()
-            way = f", or drop what is large: cerco discard {run_id} PATH"
-            way = way if run and run.kind == "review" else ""
+            is_review = run and run.kind == "review"
+            way = f", or drop what is large: cerco discard {run_id} PATH" if is_review else ""
             lines.append(f"cannot record the changes of {run_id} {explain(error)} first{way}.")
     return lines

@@ -21,6 +21,8 @@ def _prefix(store: CheckpointStore) -> str:
 
 
 class Marker:
+    """A file that its process keeps locked, and whose time a checkpoint's "beat" keeps fresh."""
+
     def __init__(self, store: CheckpointStore, run_id: str) -> None:
         """The store must be locked."""
         self._path = _prefix(store) + run_id

@@ -19,7 +19,7 @@ _MOST_REMEMBERED = 1000
 
 
 def in_full(run: RunRecord, perimeter: Perimeter, left_out: Mapping[bytes, Entry]) -> list[str]:
-    """For somebody who asked for the checkpoint or the review."""
+    """Lists all that is not covered, for somebody who asked for the checkpoint or the review."""
     lines = []
     if run.kind == "checkpoint":
         if exclude := perimeter.changes.exclude:
@@ -30,11 +30,10 @@ def in_full(run: RunRecord, perimeter: Perimeter, left_out: Mapping[bytes, Entry
             for path, level in run.boundary["levels"].items()
             if level == HIDDEN and fs.path.lexists(f"{perimeter.workspace}/{path}")
         ]
-        for reason, paths in (
-            ("the policy hides them", hidden),
-            ("they cannot be read", _those(left_out, LEFT_OUT)),
-        ):
-            lines += [f"not in the checkpoint, as {reason}: {listed(paths)}"] if paths else []
+        if hidden:
+            lines.append(f"not in the checkpoint, as the policy hides them: {listed(hidden)}")
+        if closed := _those(left_out, LEFT_OUT):
+            lines.append(f"not in the checkpoint, as they cannot be read: {listed(closed)}")
     outside = [
         perimeter.short(rule.path)
         for rule in perimeter.rules
@@ -91,7 +90,7 @@ def beyond_undoing(run: RunRecord) -> list[str]:
 
 
 def after(store: CheckpointStore, run: RunRecord, *, is_terminal: bool) -> list[str]:
-    """The store must be locked. Of a default checkpoint, a pipe hears only what is not covered."""
+    """The store must be locked. A default checkpoint's summary goes only to a terminal."""
     lines = beyond_undoing(run._replace(to_remake=(), unrecorded=()))
     lines += once(store, dict.fromkeys(map(os.fsencode, run.unrecorded), TOO_LARGE))
     if run.paths and (is_terminal or not run.is_default):

@@ -45,7 +45,7 @@ class Objects:
         self._draft: _Draft | None = None
 
     def close(self) -> None:
-        """Whatever was not sealed is dropped."""
+        """Drops whatever was not sealed. The object can still be used afterwards."""
         if self._draft:
             self._draft.close()
             with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ class Objects:
         return _ROW.iter_unpack(self._rows_of(pack))
 
     def _rows_of(self, pack: str) -> bytes:
-        """Nothing, if the pack is gone or cut short."""
+        """Returns the pack's index, which is empty if the pack is gone or cut short."""
         try:
             fd = self._opened(pack)
         except FileNotFoundError:

@@ -44,7 +44,7 @@ def keep_only(store: CheckpointStore, used: Container[bytes], *, is_tight: bool)
 
 
 def merge_small_packs(store: CheckpointStore) -> None:
-    """Each lookup opens every pack. One that outweighs all smaller ones is not copied again."""
+    """Keeps packs few, as a lookup opens all. One that outweighs the smaller ones is left."""
     if len(fs.listdir(store.objects.packs)) <= _MOST_SMALL_PACKS:
         return
     sizes = sizes_in(store.objects.packs)

@@ -29,7 +29,7 @@ class _Child:
                 os._exit(2)
 
     def answer(self) -> bool | None:
-        """None if there is none to be had."""
+        """Waits for the child. Returns None if it failed, never started or was asked before."""
         pid, self._pid = self._pid, -1
         with contextlib.suppress(ChildProcessError):
             if pid > 0:
@@ -46,26 +46,26 @@ class ParallelCheck:
         if self._version:
             self._child = _Child(lambda: load_scan_cache(store).is_current(store.workspace))
 
-    def is_current(self, memory: ScanCache) -> bool:
+    def is_current(self, cache: ScanCache) -> bool:
         """The store must be locked."""
         workspace, version = self._store.workspace, self._version_of(self._store)
         answer = self.dismiss()
         if answer is not None and version == self._version:
             return answer
         if version is None:
-            return memory.is_current(workspace)
+            return cache.is_current(workspace)
         odd, even = slice(1, None, 2), slice(0, None, 2)
-        child = _Child(lambda: memory.is_current(workspace, odd))
-        own, answer = memory.is_current(workspace, even), child.answer()
-        return own and (memory.is_current(workspace, odd) if answer is None else answer)
+        child = _Child(lambda: cache.is_current(workspace, odd))
+        own, answer = cache.is_current(workspace, even), child.answer()
+        return own and (cache.is_current(workspace, odd) if answer is None else answer)
 
     def dismiss(self) -> bool | None:
-        """Wait for the first check, if that is still to be heard of."""
+        """Waits for the first check, and returns its answer unless that was taken before."""
         return self._child.answer() if self._child else None
 
     @staticmethod
     def _version_of(store: CheckpointStore) -> tuple[int, int] | None:
-        """None unless the memory is large."""
+        """Identifies the present scan cache, or returns None if that is not large."""
         with contextlib.suppress(OSError):
             status = fs.stat(f"{store.folder}/memory")
             return (status.st_ino, status.st_ctime_ns) if status.st_size > LARGE_MEMORY else None

@@ -83,7 +83,7 @@ def patch_of_edit(edit: Edit, objects: Contents) -> Iterator[bytes]:
 
 
 def patch_of_rename(old: bytes, new: bytes) -> bytes:
-    """For a file that is otherwise the same."""
+    """Returns the patch for a file that has moved, and is otherwise the same."""
     names = (_quote(b"a/" + old), _quote(b"b/" + new), _quote(old), _quote(new))
     return b"diff --git %s %s\nsimilarity index 100%%\nrename from %s\nrename to %s\n" % names
 

@@ -40,7 +40,7 @@ class Action(NamedTuple):
 
 
 def select(edits: Sequence[Edit], paths: Iterable[bytes]) -> Edits:
-    """Those at or beneath the paths, with the new folders that they need. No path means all."""
+    """Keeps the edits at or beneath the paths, and the new folders above. No path means all."""
     named = dict.fromkeys(paths)
     if not named:
         return Edits.of(edits)
@@ -111,7 +111,7 @@ class _Planning:
         return self._with_reasons(plan, kept)
 
     def _leave_persons_changes(self) -> set[bytes]:
-        """Returns their paths. What is only a `git status` in the index is passed over."""
+        """Drops their edits, and returns their paths. A `git status` counts as no change."""
         yours, edits = self._action.yours, self._wanted
         kept = {edit.path for edit in edits if yours.covers(edit.path)} if any(yours) else set()
         self._wanted = Edits(
@@ -128,8 +128,12 @@ class _Planning:
         removed = {edit.path for edit in self._wanted if edit.removes_folder}
         spared = set()
         for edit in self._wanted:
-            home = self._git.home_of(edit.path)
-            if home is not None and home in in_use and loses_an_object(edit, home, removed):
+            git_folder = self._git.git_folder_of(edit.path)
+            if (
+                git_folder is not None
+                and git_folder in in_use
+                and loses_an_object(edit, git_folder, removed)
+            ):
                 spared.add(edit.path)
         self._wanted = Edits(edit for edit in self._wanted if edit.path not in spared)
         return spared
@@ -223,7 +227,7 @@ def _with_refusals(plan: EditPlan, refusals: Refusals) -> EditPlan:
 def _displaced(
     forced: Edits, of_the_run: dict[bytes, Entry | None], boundary: Boundary, objects: Objects
 ) -> dict[bytes, str]:
-    """The marks of what the person put in the way, where an undo would hold it back."""
+    """Returns fingerprints of what the person put in the way, where an undo would hold it back."""
     foreign = {
         path: before
         for path, before, after, _ in forced

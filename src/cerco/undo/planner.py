@@ -1,4 +1,4 @@
-"""Planning how recorded edits apply to the workspace as it is now."""
+"""Compares recorded edits with the workspace as it is now, to find those that can be made."""
 
 import heapq
 import os
@@ -38,6 +38,8 @@ _MOST_REMEMBERED = 10_000
 
 
 class EditPlan(NamedTuple):
+    """The edits that an apply or undo makes, and the paths that it leaves, by the reason."""
+
     edits: Edits  # each `before` is what is there now
     stamps: Sequence[int]  # one for each edit, to notice a change that comes after this look
     done: Sequence[Edit]  # the workspace already is as these would leave it
@@ -49,15 +51,22 @@ class EditPlan(NamedTuple):
     untouched: Sequence[bytes] = ()  # git folders that are skipped whole
     doubted: Sequence[bytes] = ()  # conflicts that may be the only copy of what was left out
     yours: Sequence[bytes] = ()  # kept, as the person changed them
-    vouched: Sequence[str] = ()  # marks of the person's protected versions that this overwrites
+    vouched: Sequence[str] = ()  # the person's protected versions that this overwrites
     holds: Sequence[Hold] = ()  # a review's versions that are held for the person
     released: Sequence[bytes] = ()  # paths at which this ends the holding of a version
-    replaced: Sequence[Replacement] = ()
+    replaced: Sequence[Replacement] = ()  # judged files that a review's edits replace
 
 
-def stamp_of(status: os.stat_result) -> int:
-    """Without the change time, which a rename moves."""
+def stable_stamp(status: os.stat_result) -> int:
+    """Identifies a version of a file without its change time, which a rename moves."""
     return hash((status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns))
+
+
+def _with_known_attributes(after: Entry | None, now: Entry | None) -> Entry | None:
+    """Format 1 recorded no attributes, so such a file keeps those that it has now."""
+    if now and after and after.attributes is None and is_file(now) and is_file(after):
+        return after._replace(attributes=now.attributes)
+    return after
 
 
 class Planner:
@@ -79,7 +88,7 @@ class Planner:
             if len(self._seen) > _MOST_REMEMBERED:
                 self._seen.clear()
             entry, status = self._reader.observe(path)
-            self._seen[path] = entry, stamp_of(status) if status else 0
+            self._seen[path] = entry, stable_stamp(status) if status else 0
         return self._seen[path]
 
     def _is_left_out(self, path: bytes) -> bool:
@@ -97,9 +106,9 @@ class Planner:
         return [joined(folder, name) for name in self._reader.cursor.names(folder)]
 
     def past_a_refresh(self, edit: Edit, git: Repositories, objects: Objects) -> Edit:
-        """An edit of git's index, as if no `git status` had rewritten that."""
+        """Adjusts an edit of git's index, so that a `git status` since then is no conflict."""
         path = edit.path
-        if not path.endswith(b"/index") or edit.is_contested or git.home_of(path) is None:
+        if not path.endswith(b"/index") or edit.is_contested or git.git_folder_of(path) is None:
             return edit
         if not is_file(now := self._now(path)) or is_same(now, edit.before):
             return edit
@@ -107,7 +116,7 @@ class Planner:
         now, status = Reader(self._reader.cursor, objects, lambda size: None).observe(path)
         if status is None or (staged := staged_by(edit.before, objects)) is None:
             return edit
-        self._seen[path] = now, stamp_of(status)
+        self._seen[path] = now, stable_stamp(status)
         present, wanted = staged_by(now, objects), staged_by(edit.after, objects)
         folder = f"{self._boundary.workspace}/{os.fsdecode(folder_of(path))}"
         if present == staged or (present and is_only_marked(folder, edit.before, now, objects)):
@@ -119,40 +128,38 @@ class Planner:
     def repositories_in_use(
         self, wanted: Sequence[Edit], whole: Sequence[Edit], git: Repositories, since: int
     ) -> set[bytes]:
-        """The git folders that would lose objects, and hold more than these edits account for."""
-        homes = {e.path: home for e in whole if (home := git.home_of(e.path)) is not None}
-        wanted = [edit for edit in wanted if edit.path in homes] if homes else []
-        losing = {
-            home
-            for edit in wanted
-            if (home := homes.get(edit.path)) is not None and loses_an_object(edit, home, ())
-        }
-        chosen = {edit.path for edit in wanted}
-        found = {home for path, home in homes.items() if path not in chosen}
-        found.update(
-            homes[path]
-            for path, before, after, is_contested in wanted
-            if homes.get(path) in losing and not is_same(now := self._now(path), after)
-            if is_contested or not is_same(now, before)
-        )
+        """Returns the git folders that would lose objects which other work may still need."""
+        folders = {e.path: each for e in whole if (each := git.git_folder_of(e.path)) is not None}
+        in_git = [edit for edit in wanted if edit.path in folders] if folders else []
+        chosen = {edit.path for edit in in_git}
+        losing = {folders[e.path] for e in in_git if loses_an_object(e, folders[e.path], ())}
+        with_other_work = {folder for path, folder in folders.items() if path not in chosen}
+        for edit in in_git:
+            is_due = folders[edit.path] in losing and not is_same(self._now(edit.path), edit.after)
+            if is_due and self.is_edited(edit):
+                with_other_work.add(folders[edit.path])
         return {
-            home
-            for home in losing
-            if home in found or not chosen.issuperset(git.written_since(home, since))
+            folder
+            for folder in losing
+            if folder in with_other_work or not chosen.issuperset(git.written_since(folder, since))
         }
 
     def without_torn_repositories(
         self, plan: EditPlan, wanted: Sequence[Edit], git: Repositories
     ) -> EditPlan:
-        """Half of the changes to a git folder would corrupt it."""
-        torn = {home for path in plan.conflicts if (home := git.home_of(path)) is not None}
+        """Skips all of a git folder that has a conflict, as half its edits would corrupt it."""
+        torn = {
+            git_folder
+            for path in plan.conflicts
+            if (git_folder := git.git_folder_of(path)) is not None
+        }
         if not torn:
             return plan
 
         def elsewhere(paths: Iterable[bytes]) -> list[bytes]:
-            return [path for path in paths if git.home_of(path) not in torn]
+            return [path for path in paths if git.git_folder_of(path) not in torn]
 
-        rest = Edits(edit for edit in wanted if git.home_of(edit.path) not in torn)
+        rest = Edits(edit for edit in wanted if git.git_folder_of(edit.path) not in torn)
         smaller = self.fit(rest, set(elsewhere(plan.protected)))
         return smaller._replace(
             conflicts=sorted({*plan.conflicts, *smaller.conflicts}),
@@ -174,13 +181,13 @@ class Planner:
         ]
         if not pending:
             return wanted
-        keeper = Reader(cursor, objects, self._progress.add_bytes)
+        storing = Reader(cursor, objects, self._progress.add_bytes)
 
         def removals() -> Iterator[Edit]:
             pending.sort(key=order_of, reverse=True)
             while pending:
                 path = pending.pop()
-                now = None if self._boundary.is_left_out(path) else keeper.observe(path)[0]
+                now = None if self._boundary.is_left_out(path) else storing.observe(path)[0]
                 if now and now != LEFT_OUT:
                     yield Edit(path, now, None)
                     pending.extend(reversed(self._inside(path)) if is_folder(now) else ())
@@ -188,7 +195,7 @@ class Planner:
         return Edits(heapq.merge(wanted, removals(), key=lambda edit: order_of(edit.path)))
 
     def with_whatever_is_in_the_way(self, wanted: Sequence[Edit]) -> Edits:
-        """The same ends from the present state, with missing folders and new files seen to."""
+        """Rewrites the edits to start from what is there now, whatever must be made or removed."""
         ends = {edit.path: edit.after for edit in wanted}
         for edit in wanted:
             for folder in folders_above(edit.path) if edit.after else ():
@@ -206,7 +213,7 @@ class Planner:
         return Edits(in_order(edit for edit in edits if edit.before != LEFT_OUT or edit.after))
 
     def fit(self, wanted: Sequence[Edit], protected: set[bytes]) -> EditPlan:
-        """`protected` are the paths that stay as they are."""
+        """Sorts the edits into possible, done and conflicting. The `protected` paths stay."""
         stamps = array("q")
         conflicts: set[bytes] = set()
         done = bytearray(len(wanted))
@@ -222,16 +229,8 @@ class Planner:
                 elif is_contested or now == LEFT_OUT or not is_same(now, before):
                     conflicts.add(path)
                 else:
-                    if (
-                        now
-                        and after
-                        and after.attributes is None
-                        and is_file(now)
-                        and is_file(after)
-                    ):
-                        after = after._replace(attributes=now.attributes)  # format 1 has none
                     stamps.append(stamp)
-                    yield Edit(path, now, after)
+                    yield Edit(path, now, _with_known_attributes(after, now))
 
         edits = Edits(possible())
         dropped, occupied = self._blocked(edits, protected, conflicts)
@@ -251,7 +250,7 @@ class Planner:
     def _blocked(
         self, edits: Edits, protected: set[bytes], conflicts: set[bytes]
     ) -> tuple[set[bytes], set[bytes]]:
-        """The edits that their folders rule out, and those of them that are no conflict."""
+        """Returns the paths that their folders rule out, and those of them that are no conflict."""
         dropped: set[bytes] = set()
         occupied: set[bytes] = set()
         for edit in reversed(edits):

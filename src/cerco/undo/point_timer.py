@@ -27,7 +27,7 @@ class PointTimer:
         start_new_thread(self._keep_looking, ())
 
     def pause(self) -> None:
-        """For a process that is about to be stopped, which must not hold the store's lock."""
+        """Waits out any look, since a process that is to be stopped must not hold the lock."""
         self._looking.acquire()
 
     def resume(self) -> None:

@@ -55,7 +55,7 @@ def every_line(store: CheckpointStore, run_id: str) -> list[Point]:
 
 
 def points_of(store: CheckpointStore, run_id: str) -> list[Point]:
-    """Oldest first."""
+    """Returns the run's restore points, oldest first."""
     return [point for point in every_line(store, run_id) if point.kind != HELD_EDITS]
 
 

@@ -50,8 +50,7 @@ class EditOrigin(NamedTuple):
     """What is known of where some edits come from."""
 
     is_original: bool = False  # they lead back to the workspace as it was before any command ran
-    # the `fingerprint_of_entry` each version that is the person's own
-    vouched: Collection[str] = ()
+    vouched: Collection[str] = ()  # the fingerprints of versions that are the person's own
     whole: Sequence[Edit] = ()  # all of the run's edits, of which these may be a part
     is_review: bool = False  # they are a review's, and are being applied
     named: Collection[bytes] = ()  # the paths by which that part was chosen, if any
@@ -110,16 +109,15 @@ class EditJudge:
     ) -> None:
         self._boundary, self._objects, self._origin = boundary, objects, origin
         self._vouched = set(origin.vouched)
-        # `held_back` fills these: the versions that did not pass, and the judged files that exist
-        # now and have an edit.
+        # `held_back` fills the next four. These are the versions that did not pass,
         self.refused: dict[bytes, RefusedEdit] = {}
+        # and the judged files that exist now and have an edit.
         self.edited_items: dict[bytes, Item] = {}
-        # For a review, also the files that a command may have left, and that the edits would have
-        # the host run: a start-up file, hook or config in a folder that becomes a repository.
+        # For a review, the files that a command may have left, and that the edits would have the
+        # host run: a start-up file, hook or config in a folder that becomes a repository.
         self.woken: list[bytes] = []
-        # For an undo, the `fingerprint_of_entry` each version that it takes away and that had
-        # passed. What let it pass may go too, as a clone's commits do, and it must still be able to
-        # come back.
+        # For an undo, the fingerprints of the versions that it takes away and that had passed. What
+        # let one pass may go too, as a clone's commits do, and it must still be able to come back.
         self.passed: list[str] = []
         self._workspace, self._in_order = boundary.workspace, edits
         self._edits = EditsByPath(edits, self._workspace)
@@ -148,7 +146,7 @@ class EditJudge:
         return _with_contents(held, self._in_order)
 
     def _persons_own(self) -> Iterator[bytes]:
-        """For an undo: the protected files whose change no command could have made."""
+        """Yields the protected files whose change no command could have made, for an undo."""
         edits = {
             self._absolute(edit.path): edit
             for edit in self._in_order
@@ -184,51 +182,68 @@ class EditJudge:
         return in_git and (is_new or any(each and each.makes_folder for each in above))
 
     def _hold_what_would_run(self, held: HeldBack) -> None:
+        """Leaving an edit out changes what the others mean, so this asks until nothing is added."""
         git_history.first_run(self._state, self._workspace)  # so that no edit can be older
-        sites, is_original = self._sites(self._in_order), self._origin.is_original
-        if is_original:
+        sites = self._sites(self._in_order)
+        if self._origin.is_original:
             self._at_start = self._inventory(self.after_whole(), sites)
         else:
             self._note_new_commits()
         known = self._inventory(self.before, sites)
+        self._take_stock(known, held)
+        for _ in range(_MOST_ROUNDS):
+            tree = self.after(_with_contents(held, self._in_order))
+            items = self._inventory(tree, sites)
+            count = len(held)
+            self._judge_round(tree, items, known, held)
+            if len(held) > count:
+                continue
+            if not self._origin.is_original:
+                held |= dict.fromkeys(self._unplaced(items))
+            if self._origin.is_review:
+                new = (item for path, item in items.items() if path not in known)
+                self.woken += [self._relative(e.path) for e in new if self._is_woken(e, tree)]
+            return
+        held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _take_stock(self, known: dict[str, Item], held: HeldBack) -> None:
+        """Notes the judged files that exist now, and keeps the repository's own set-up in place."""
         for path, item in known.items():
             if item.role != "index" and (version := self.before.version(path)):
                 self.records.remember(item, version)
             if edit := self._edits.get(path):
                 self.edited_items[edit.path] = item
             is_removed = edit and edit.after is None and self._boundary.level(edit.path) == FROZEN
-            if is_removed and not is_original and self._is_own_setup(item):
+            if is_removed and not self._origin.is_original and self._is_own_setup(item):
                 held[self._relative(path)] = None
-        for _ in range(_MOST_ROUNDS):
-            tree = self.after(_with_contents(held, self._in_order))
-            items = self._inventory(tree, sites)
-            refused = {
-                path: (item, found)
-                for path, item in items.items()
-                if self._needs_verdict(item, path in known, held)
-                and not self._is_as_at_start(item, held, tree)
-                and (found := self._verdict(item, path in known, tree)).reason
-            }
-            count = len(held)
-            for path, (item, found) in refused.items():
-                edit = self._edits.get(path)
-                if edit and edit.path not in held:
-                    self._hold(item, found, held)
-                    if version := tree.version(path):
-                        self.refused[edit.path] = RefusedEdit(item, version, found)
-            if len(held) == count:  # the rest is on the disk already, and some edit would wake it
-                for item, _ in refused.values():
-                    wakers = self._wakers(item, items, held)
-                    held |= dict.fromkeys(wakers)
-                    if wakers and self._origin.is_review:
-                        self.woken.append(self._relative(item.path))
-            if len(held) == count:
-                held |= dict.fromkeys(() if is_original else self._unplaced(items))
-                if self._origin.is_review:
-                    new = (item for path, item in items.items() if path not in known)
-                    self.woken += [self._relative(e.path) for e in new if self._is_woken(e, tree)]
-                return
-        held |= dict.fromkeys(edit.path for edit in self._in_order)
+
+    def _judge_round(
+        self, tree: EditedTree, items: dict[str, Item], known: Collection[str], held: HeldBack
+    ) -> None:
+        refused = []
+        for path, item in items.items():
+            is_known = path in known
+            if self._needs_verdict(item, is_known, held) and not self._is_as_at_start(
+                item, held, tree
+            ):
+                found = self._verdict(item, is_known, tree)
+                if found.reason:
+                    refused.append((item, found))
+        count = len(held)
+        for item, found in refused:
+            edit = self._edits.get(item.path)
+            if edit and edit.path not in held:
+                self._hold(item, found, held)
+                if version := tree.version(item.path):
+                    self.refused[edit.path] = RefusedEdit(item, version, found)
+        if len(held) > count:
+            return
+        # What is still refused is on the disk already, and some edit would wake it.
+        for item, _ in refused:
+            wakers = self._wakers(item, items, held)
+            held |= dict.fromkeys(wakers)
+            if wakers and self._origin.is_review:
+                self.woken.append(self._relative(item.path))
 
     def _is_as_at_start(self, item: Item, held: Collection[bytes], tree: EditedTree) -> bool:
         """Whether an undo only brings back what the host would have run before the run, too.
@@ -258,7 +273,7 @@ class EditJudge:
         return path not in held or (held[path] is None and not is_known and item.role != "startup")
 
     def _is_woken(self, item: Item, tree: EditedTree) -> bool:
-        """Ask of a file that was in no inventory before."""
+        """Tells whether this unchanged file, new to the inventory, would now run unapproved."""
         if item.role != "startup" or not self._is_writable(item.path) or self.is_lifted(item):
             return False
         version = tree.version(item.path)
@@ -268,12 +283,13 @@ class EditJudge:
         return not is_old and bool(verdict(item, None, version, tree, self.records).reason)
 
     def _unplaced(self, items: Collection[str]) -> Iterator[bytes]:
-        """Changed files of a repository that is no longer there to say what they are."""
+        """Yields changed, protected files whose repository is not there to say what they are."""
         for path, before, after, _ in self._in_order:
             is_changed = before and after and after.has_content and not path.endswith(b".sample")
             is_protected = is_changed and self._boundary.level(path) == FROZEN
-            if after and is_protected and self._absolute(path) not in items:
-                yield from () if fingerprint_of_entry(path, after) in self._vouched else [path]
+            is_unplaced = is_protected and self._absolute(path) not in items
+            if after and is_unplaced and fingerprint_of_entry(path, after) not in self._vouched:
+                yield path
 
     def _verdict(self, item: Item, is_known: bool, tree: EditedTree) -> Verdict:
         path, edit = item.path, self._edits.get(item.path)
@@ -301,6 +317,8 @@ class EditJudge:
             held[folder.path] = None
 
     def _wakers(self, item: Item, items: dict[str, Item], held: Collection[bytes]) -> list[bytes]:
+        """Returns the paths of the edits that may make the host act on `item`."""
+
         def still_made(paths: Iterable[str]) -> list[Edit]:
             edits = filter(None, map(self._edits.get, paths))
             return [edit for edit in edits if edit.after and edit.path not in held]
@@ -313,6 +331,7 @@ class EditJudge:
         return [e.path for e in still_made(p for p, each in items.items() if each.role in leading)]
 
     def after(self, held: HeldBack) -> EditedTree:
+        """The workspace with the edits made, apart from those that are `held`."""
         unmade = {path for path, content in held.items() if content is None}
         tree = EditedTree(
             self._edits, lambda e: e.before if e.path in unmade else e.after, self._objects
@@ -350,7 +369,7 @@ class EditJudge:
         return leaves_refs(self._start_of(edit.after))
 
     def _start_of(self, entry: Entry) -> bytes:
-        """Empty if its content was not kept, and so cannot be written either."""
+        """Returns its first block, or nothing if it was not kept and so cannot be written."""
         with contextlib.suppress(OSError, CercoError):
             return next(iter(self._objects.chunks(entry)), b"") if entry.has_content else b""
         return b""
@@ -365,7 +384,7 @@ class EditJudge:
         return items
 
     def _note_new_commits(self) -> None:
-        """Or the next sandbox would take them for the person's."""
+        """Records them as the agent's, or the next sandbox would take them for the person's."""
         commits: dict[bytes, set[bytes]] = {}
         for path, _, after, _ in self._in_order:
             if not (b"HEAD" in path or b"ref" in path) or not after or not after.has_content:

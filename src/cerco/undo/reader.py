@@ -31,7 +31,7 @@ class Reader:
         self._put = objects.put if objects else digest_of
 
     def observe(self, path: bytes) -> tuple[Entry | None, os.stat_result | None]:
-        """A folder's entry has no digest."""
+        """Returns what is at the path and its status. A folder's entry has no digest."""
         try:
             status = self.cursor.look(path)
         except PermissionError:
@@ -53,7 +53,7 @@ class Reader:
             return False
 
     def entry(self, folder: int, name: bytes, status: os.stat_result) -> Entry | None:
-        """For anything but a folder, in the one where the cursor is. None if it has gone."""
+        """Reads a name that is no folder, where the cursor is. Returns None if it has gone."""
         for _ in range(_ATTEMPTS):
             kind = stat.S_IFMT(status.st_mode)
             if kind in (stat.S_IFIFO, stat.S_IFSOCK) or is_whiteout(status):
@@ -130,7 +130,7 @@ def _attributes_of(fd: int, status: os.stat_result) -> bytes:
 
 
 def is_whiteout(status: os.stat_result) -> bool:
-    """The one device that anybody may make."""
+    """An overlay marks a deleted name with the device 0:0, the one that anybody may make."""
     return sys.platform == "linux" and stat.S_ISCHR(status.st_mode) and not status.st_rdev
 
 
@@ -147,7 +147,7 @@ def _with_content(status: os.stat_result, size: int, digest: bytes, packed: byte
 
 
 def last_edited(status: os.stat_result) -> int:
-    """Reading what is closed to its owner moves the change time, so that cannot be used."""
+    """Returns the change time, unless it is closed to its owner: opening it up moves that time."""
     needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
     is_closed = fs.geteuid() and status.st_mode & needed != needed
     return status.st_mtime_ns if is_closed else status.st_ctime_ns

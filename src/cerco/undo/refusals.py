@@ -31,6 +31,8 @@ if TYPE_CHECKING or sys.platform == "linux":  # no other system has reviews
 
 
 class Hold(NamedTuple):
+    """A refused version that is to be held for the person."""
+
     path: bytes
     item: Item
     version: Version
@@ -56,18 +58,13 @@ class Refusals:
         self.stand_ins: dict[bytes, Version] = {}
 
     def plan(self, held: HeldBack, is_edited: Callable[[bytes], bool]) -> None:
-        """Corrects `held`, the result of `EditJudge`.
-        `is_edited`: by the person, since the review.
-        """
+        """Corrects `held` in place. `is_edited` tells whether the person has changed a path."""
         if sys.platform != "linux":
             return
         store, edit_judge = self._store, self._edit_judge
         holder = Holder(store.state_folder, store.workspace, "")
-        tree, whole, refused = (
-            edit_judge.after(held),
-            edit_judge.after_whole(),
-            dict(edit_judge.refused),
-        )
+        tree, whole = edit_judge.after(held), edit_judge.after_whole()
+        refused = dict(edit_judge.refused)
         for path in self._edited_stand_ins(holder.changes, tree):
             held[path] = None
             refused.pop(path, None)
@@ -134,7 +131,7 @@ class Refusals:
         return True
 
     def _edited_stand_ins(self, changes: HeldChanges, tree: EditedTree) -> list[bytes]:
-        """Committing such an edit would revert the held version. Git itself may bring another."""
+        """Finds stand-ins that were edited, and not by git. A commit would revert what is held."""
         edit_judge, found = self._edit_judge, []
         by_path = {held.path: held for held in changes.all()}
         after = edit_judge.after({})
@@ -151,7 +148,7 @@ class Refusals:
 
 
 def _is_from_git(item: Item, version: Version, tree: EditedTree) -> bool:
-    """The review's own objects are not on the disk yet. If it packed this one, the index tells."""
+    """Tells whether git has this version. One that the review packed shows only in the index."""
     if sys.platform != "linux" or not (item.data and is_in_work_tree(item)):
         return False
     if not any(name in (paths_in(index) or ()) for index, name in _indexes(item.path, tree)):

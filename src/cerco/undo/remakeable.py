@@ -41,12 +41,12 @@ def is_in_git(path: bytes) -> bool:
 
 
 def is_only_a_cache(path: bytes) -> bool:
-    """Of a folder that can be made again: whether that happens unasked, so nobody need be told."""
+    """Tells whether a remakeable folder comes back unasked, so that nobody need be told of it."""
     return b"cache" in basename(path)
 
 
 def may_be_remakeable(path: bytes, names: Sequence[bytes]) -> bool:
-    """Quickly, of a folder that holds these names."""
+    """Rules out most folders by their name and the `names` in them, without reading anything."""
     return basename(path) in _NAMES or not _SIGNS.isdisjoint(names)
 
 
@@ -58,7 +58,7 @@ class Remakeable:
         self._indexes: dict[str, _Index] = {}
 
     def covers(self, path: bytes, names: Sequence[bytes]) -> bool:
-        """Of a folder that holds these names."""
+        """Tells whether this folder, which holds these names, can be made again."""
         if not path or not may_be_remakeable(path, names) or is_in_git(path) or b".git" in names:
             return False
         if _VENV in names:
@@ -72,7 +72,7 @@ class Remakeable:
         return is_made and not self.is_tracked(path)
 
     def is_ignored(self, folder: bytes) -> bool:
-        """By the workspace's own files. The rules are those of gitignore(5)."""
+        """Goes by the workspace's own ignore files, and not by the person's global one."""
         homes: list[bytes] = []
         for above in folders_above(folder):
             homes.append(above)

@@ -16,20 +16,23 @@ class Repositories:
     def __init__(self, edits: Sequence[Edit], boundary: Boundary, cursor: TreeCursor) -> None:
         self._cursor, self._boundary = cursor, boundary
         self._edited = {edit.path for edit in edits if edit.path.endswith(_SIGNS)}
-        self._homes: dict[bytes, bytes | None] = {}
+        self._git_folders: dict[bytes, bytes | None] = {}
 
-    def home_of(self, path: bytes) -> bytes | None:
+    def git_folder_of(self, path: bytes) -> bytes | None:
         """The outermost git folder that holds it or is it, so submodules go with their parent."""
-        return path if (home := self._home(folder_of(path))) is None and _is_dot_git(path) else home
+        outer = self._outermost(folder_of(path))
+        return path if outer is None and _is_dot_git(path) else outer
 
-    def _home(self, folder: bytes) -> bytes | None:
-        if folder not in self._homes:
-            home = None
+    def _outermost(self, folder: bytes) -> bytes | None:
+        if folder not in self._git_folders:
+            git_folder = None
             for each in reversed([folder, *folders_above(folder)]):
-                if each not in self._homes:
-                    self._homes[each] = each if home is None and self._is_git(each) else home
-                home = self._homes[each]
-        return self._homes[folder]
+                if each not in self._git_folders:
+                    self._git_folders[each] = (
+                        each if git_folder is None and self._is_git(each) else git_folder
+                    )
+                git_folder = self._git_folders[each]
+        return self._git_folders[folder]
 
     def _is_git(self, folder: bytes) -> bool:
         if _is_dot_git(folder) or folder in self._boundary.git_roots:
@@ -40,9 +43,9 @@ class Repositories:
         except PermissionError:
             return False
 
-    def written_since(self, home: bytes, moment: int) -> Iterator[bytes]:
-        """The files there that may name objects. What cannot be seen counts too."""
-        pending = [home]
+    def written_since(self, git_folder: bytes, moment: int) -> Iterator[bytes]:
+        """Yields the files outside `objects` that are newer, and whatever cannot be seen."""
+        pending = [git_folder]
         while pending:
             path = pending.pop()
             try:
@@ -51,16 +54,16 @@ class Repositories:
                 if not stat.S_ISDIR(status.st_mode) or len(path) > LONGEST_PATH:
                     if last_edited(status) > moment:
                         yield path
-                elif not _is_object_folder(home, path):
+                elif not _is_object_folder(git_folder, path):
                     pending += (joined(path, name) for name in self._cursor.names(path))
             except (PermissionError, FileNotFoundError):
                 yield path
 
 
-def loses_an_object(edit: Edit, home: bytes, removed: Container[bytes]) -> bool:
+def loses_an_object(edit: Edit, git_folder: bytes, removed: Container[bytes]) -> bool:
     """Whether it takes something from an `objects` folder that itself stays."""
-    folders = (each for each in folders_above(edit.path) if len(each) > len(home))
-    store = next((each for each in folders if _is_object_folder(home, each)), None)
+    folders = (each for each in folders_above(edit.path) if len(each) > len(git_folder))
+    store = next((each for each in folders if _is_object_folder(git_folder, each)), None)
     return edit.after is None and store is not None and store not in removed
 
 
@@ -68,6 +71,6 @@ def _is_dot_git(path: bytes) -> bool:
     return basename(path) == b".git"
 
 
-def _is_object_folder(home: bytes, path: bytes) -> bool:
-    *above, name = path[len(home) :].lstrip(b"/").split(b"/")
+def _is_object_folder(git_folder: bytes, path: bytes) -> bool:
+    *above, name = path[len(git_folder) :].lstrip(b"/").split(b"/")
     return name == b"objects" and above[-1:] != [b"modules"] and _NAMED_FREELY.isdisjoint(above)

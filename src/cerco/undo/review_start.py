@@ -1,6 +1,6 @@
 """Begins a review: it makes the overlay, and records what change times could not tell afterwards.
 
-They do not say that a name is gone, nor whether a folder was moved or only written in, nor what
+Change times do not say that a name is gone, whether a folder was moved or only written in, or what
 git's index held. A review must start at once, so only the upper part of a large tree is listed.
 """
 
@@ -49,7 +49,9 @@ def make_overlay(store: CheckpointStore, run: RunRecord) -> tuple[str, str, str]
         return upper, work, ""
     from cerco.undo import held_layer
 
-    if not (shown := held_layer.make(store, layer := f"{folder}/held", upper)):
+    layer = f"{folder}/held"
+    shown = held_layer.make(store, layer, upper)
+    if not shown:
         return upper, work, ""
     store.write(f"overlays/{run.id}/shown", os.fsencode("\0".join(shown)))
     return upper, work, layer
@@ -111,6 +113,8 @@ def _listing(folder: int, most: int) -> Listing:
 
 
 class ReviewStart:
+    """What `make_overlay` noted as the review began."""
+
     def __init__(self, store: CheckpointStore, run_id: str) -> None:
         self._store, self._run_id = store, run_id
         self.shown: set[bytes] = set()  # the paths in its layer of held versions
@@ -121,7 +125,7 @@ class ReviewStart:
             self.listings = marshal.loads(store.read(f"overlays/{run_id}/listings"))
 
     def staged(self, index: bytes) -> bytes | None:
-        """None unless this path was one of git's indexes."""
+        """Returns a digest of what this index staged then, or None if it was no index of git's."""
         try:
             return staged_in(self._store.read(_copy_of(self._run_id, index)))
         except FileNotFoundError:

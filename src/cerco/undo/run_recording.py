@@ -54,7 +54,7 @@ def boundary_of(store: CheckpointStore, run: RunRecord) -> Boundary:
 def look(
     store: CheckpointStore, run: RunRecord, options: ScanOptions, base: str = ""
 ) -> ScanResult:
-    """The workspace as it is now, to be compared with the tree `base`, or else the run's first."""
+    """Scans the workspace, to compare it with the tree `base`, or else with the run's first."""
     boundary, base = boundary_of(store, run), base or run.tree
     if run.has_budget:
         budget = CheckpointBudget(store, boundary, run.max_size, tree_named(base) if base else None)
@@ -63,14 +63,14 @@ def look(
 
 
 def edits_since(store: CheckpointStore, run: RunRecord, tree: str) -> Edits:
-    """From one of the run's trees until now."""
+    """Returns the edits that lead from one of the run's trees to the workspace as it is now."""
     options = ScanOptions("looking for changes", run.started)
     now = look(store, run, options, tree).root
     return compare(store.objects, tree_named(tree), now, run).edits
 
 
 def edits_so_far(store: CheckpointStore, run: RunRecord) -> Edits:
-    """For a review, those that are neither applied nor discarded."""
+    """Returns the run's edits, without those of a review that are applied or discarded."""
     if run.state != "running":
         edits = store.objects.edits(run.edits)
     elif run.kind == "review":
@@ -94,9 +94,9 @@ def has_worked_since(store: CheckpointStore, run: RunRecord, moment: int) -> boo
     if end == OPEN_ENDED and start < moment:
         return False
     look(store, run, ScanOptions("looking for changes", run.started))
-    memory = load_scan_cache(store)
-    times = (CachedFolder._make(folder).ctime or OPEN_ENDED for folder in memory.folders.values())
-    return max(memory.newest, *times) > moment
+    cache = load_scan_cache(store)
+    times = (CachedFolder._make(folder).ctime or OPEN_ENDED for folder in cache.folders.values())
+    return max(cache.newest, *times) > moment
 
 
 def waiting(store: CheckpointStore, run: RunRecord, edits: Sequence[Edit]) -> Edits:
@@ -131,7 +131,7 @@ def _read_overlay_somehow(store: CheckpointStore, run: RunRecord) -> Edits:
 
 
 def take_point(store: CheckpointStore, run: RunRecord, previous: str) -> str:
-    """In the background, if anything differs from the tree `previous`. Returns the present tree."""
+    """Takes a restore point if anything differs from `previous`. Returns the present tree."""
     root = look(store, run, ScanOptions("")).root
     edits = compare(store.objects, tree_named(previous), root, run).edits
     if not edits:

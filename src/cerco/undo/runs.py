@@ -51,12 +51,12 @@ class RunRecord(NamedTuple):
 
     @property
     def has_changed_nothing(self) -> bool:
-        """Of a run that has ended."""
+        """This means something only once the run has ended."""
         return not (self.edits or self.applied or self.discarded)
 
     @property
     def is_empty(self) -> bool:
-        """Whether it has no points either."""
+        """Whether it has changed nothing, and has no points either."""
         return self.has_changed_nothing and not self.last_tree
 
     @property
@@ -82,7 +82,8 @@ class RunRecord(NamedTuple):
         first, _, command = data.partition(b"\n")
         fields = dict(light_json.loads(first))
         with contextlib.suppress(ValueError):
-            fields |= {"command": light_json.loads(command)} if command else {}
+            if command:
+                fields["command"] = light_json.loads(command)
         # Format 1 has further fields, which only the process that wrote them had a use for.
         known = ((name, fields[name]) for name in cls._fields if name in fields)
         values: dict[str, Any] = {n: tuple(v) if isinstance(v, list) else v for n, v in known}

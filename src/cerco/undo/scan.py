@@ -86,13 +86,15 @@ def scan(store: CheckpointStore, boundary: Boundary, options: ScanOptions) -> Sc
     store.objects.seal()
     is_repeatable = walk.is_repeatable and (not options.budget or options.budget.is_repeatable)
     scope = boundary.scope(has_budget=bool(options.budget)) if is_repeatable else None
-    memory = ScanCache(walk.folders, name_of_tree(root), walk.paths, walk.newest, scope)
-    if memory != earlier:
-        save_scan_cache(store, root.digest, memory)
+    cache = ScanCache(walk.folders, name_of_tree(root), walk.paths, walk.newest, scope)
+    if cache != earlier:
+        save_scan_cache(store, root.digest, cache)
     return ScanResult(root, walk.left_out)
 
 
 class _Walk:
+    """One pass over the workspace, depth first, which stores each folder's listing as it leaves."""
+
     def __init__(
         self,
         store: CheckpointStore,
@@ -142,7 +144,7 @@ class _Walk:
             visits[-1].beneath.append(entry)
 
     def _visit(self, path: bytes, states: States) -> _Visit | Entry:
-        """An entry stands for a folder that is left out."""
+        """Returns a placeholder entry instead if the folder is left out."""
         if self._budget and self._budget.leaves_out_unlisted(path):
             return TOO_LARGE
         try:
@@ -166,8 +168,8 @@ class _Walk:
             every = sorted([*split(old.names), *old.skipped]) if old.skipped else split(old.names)
         else:
             every = self._cursor.names(path)
-        if budget and (verdict := budget.verdict(path, every)):
-            return verdict
+        if budget and (placeholder := budget.placeholder_for(path, every)):
+            return placeholder
         skipped = self._boundary.skipped(path, states, every)
         if budget:
             budget.spend(0 if old else 1, 0)

@@ -23,9 +23,9 @@ access_of = attrgetter("st_mode", "st_uid", "st_gid")
 # File times come from a clock that moves in ticks, and lags by up to this many nanoseconds.
 TICK = 20_000_000
 
-# A memory of this size has about 1,500 paths, which take as long to check as a fork does.
+# A cache of this size has about 1,500 paths, which take as long to check as a fork does.
 LARGE_MEMORY = 100_000
-# A memory of another layout is ignored.
+# A cache of another layout is ignored.
 _LAYOUT = (3, sys.hexversion)
 _DIGEST = 32
 _FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
@@ -86,7 +86,7 @@ def _are_unchanged(top: bytes, folders: Iterable[tuple[tuple[int, int], tuple[An
 
 
 def _is_only_touched(fd: int, folder: CachedFolder) -> bool:
-    """As when `git status` has made a lock file in it, and removed that again."""
+    """Tells whether only its time has moved, as when `git status` made and removed a lock file."""
     from cerco.undo import attributes
 
     names = set(map(os.fsencode, fs.listdir(fd)))
@@ -117,21 +117,21 @@ def load_scan_cache(store: CheckpointStore) -> ScanCache:
 
 
 def size_of_scan_cache(state_folder: str, workspace: str) -> int:
-    """0 if there is none."""
+    """Returns 0 if there is none."""
     with contextlib.suppress(OSError):
         return fs.stat(f"{CheckpointStore(state_folder, workspace).folder}/memory").st_size
     return 0
 
 
-def save_scan_cache(store: CheckpointStore, root: bytes, memory: ScanCache) -> None:
+def save_scan_cache(store: CheckpointStore, root: bytes, cache: ScanCache) -> None:
     """`root` is the digest of the workspace's listing."""
     # Renaming over a file makes ext4 write the new one out, and wait for that.
     store.remove("memory")
-    store.write("memory", root + marshal.dumps((_LAYOUT, tuple(memory))))  # type: ignore[arg-type, unused-ignore]
+    store.write("memory", root + marshal.dumps((_LAYOUT, tuple(cache))))  # type: ignore[arg-type, unused-ignore]
 
 
 def cached_root(store: CheckpointStore) -> bytes:
-    """Nothing that the memory refers to may be pruned."""
+    """Returns the digest of the cached tree, nothing of which may be pruned."""
     with contextlib.suppress(FileNotFoundError):
         return store.read("memory", _DIGEST)
     return b""

@@ -45,7 +45,7 @@ class Staging:
             self._open = None
 
     def folder(self, number: int, *, create: bool = False) -> int:
-        """The one for this edit. It is good until the next call, wherever the cursor goes."""
+        """Opens this edit's staging folder, which stays open until the next call."""
         home = self._homes[number]
         if self._open is None or self._open[0] != home:
             self.close()

@@ -74,7 +74,7 @@ class CheckpointStore:
 
     @contextlib.contextmanager
     def locked(self, patience: float | None = None) -> Iterator[None]:
-        """For whoever writes to the store or to the workspace. Creates the store."""
+        """Whoever writes to the store or the workspace holds this lock. It creates the store."""
         with self._lock(patience) as lock:
             try:
                 self._prepare()
@@ -169,7 +169,7 @@ class CheckpointStore:
             write_all(fd, b"\n" + light_json.dumps(run.command))
 
     def close_record(self, run: RunRecord) -> None:
-        """Of a run that has ended. One that nobody asked for is kept only if it has anything."""
+        """Saves a run that has ended, or forgets it if it is empty and nobody asked for it."""
         if run.is_default and run.is_empty and not fs.path.exists(self.log(run.id, "points")):
             self.forget(run.id)
         else:
@@ -195,7 +195,7 @@ class CheckpointStore:
         )
 
     def runs(self) -> list[RunRecord]:
-        """Newest first. One that has ended counts from then."""
+        """Returns the records newest first, by their end or else by their start."""
         names = fs.listdir(f"{self.folder}/runs")
         found = (self.find(name.removesuffix(".json")) for name in names)
         return sorted(filter(None, found), key=lambda run: run.ended or run.started, reverse=True)
@@ -212,7 +212,8 @@ def _wait_for(lock: int, patience: float | None) -> None:
             return
         if time.monotonic() >= deadline:
             raise BusyError("another Cerco holds this workspace's history. Let it finish.")
-        time.sleep(pause := min(2 * pause, 0.02))
+        pause = min(2 * pause, 0.02)
+        time.sleep(pause)
 
 
 def _facts_of(folder: str) -> tuple[int, str] | None:
@@ -240,7 +241,10 @@ def _facts_of(folder: str) -> tuple[int, str] | None:
 def every_store(state_folder: str, *, skips_unreadable: bool = False) -> list[CheckpointStore]:
     top, stores = f"{state_folder}/changes", []
     for name in sorted(fs.listdir(top)) if fs.path.isdir(top) else []:
-        with contextlib.suppress(*([ChangesError] if skips_unreadable else [])):
+        try:
             if facts := _facts_of(f"{top}/{name}"):
                 stores.append(CheckpointStore(state_folder, facts[1]))
+        except ChangesError:
+            if not skips_unreadable:
+                raise
     return stores

@@ -117,7 +117,7 @@ def devices_without_change_times() -> Container[int]:
 
 
 def size_on_disk(status: os.stat_result) -> int:
-    """Without its holes."""
+    """Returns a file's size without its holes."""
     if sys.platform == "win32":
         return status.st_size
     return min(status.st_size, status.st_blocks * 512)
