@@ -209,6 +209,18 @@ def test_shared_memory_is_the_sandboxes_own(landlock_desk):
     assert (d.sibling / "notes.txt").read_text() == "keep\n"
 
 
+def test_shared_memory_is_made_with_the_commands_own_umask(landlock_desk):
+    code = """
+        def mode_after_opening(name, umask, flags=0):
+            os.umask(umask)
+            fd = os.open("/dev/shm/" + name, os.O_CREAT | os.O_RDWR | flags, 0o666)
+            return oct(os.fstat(fd).st_mode & 0o777)
+        print(mode_after_opening("closed", 0o077), mode_after_opening("open", 0, os.O_EXCL))
+        print(mode_after_opening("closed", 0), outcome(mode_after_opening, "open", 0, os.O_EXCL))
+    """
+    assert inside(landlock_desk, code).stdout.split() == ["0o600", "0o666", "0o600", "EEXIST"]
+
+
 CHANGES = """
     import struct
     libc = ctypes.CDLL(None, use_errno=True)

@@ -63,6 +63,11 @@ class EmulatedCall:
         """A path that leads to whatever the caller has open as `fd`."""
         return f"/proc/{self.pid}/fd/{fd}"
 
+    def umask(self) -> int:
+        with open(f"/proc/{self.pid}/status", "rb") as rows:
+            # A caller that has died has no such row.
+            return next((int(row.split()[1], 8) for row in rows if row.startswith(b"Umask:")), 0o77)
+
     def confirm(self) -> None:
         """Raises OSError unless the caller still waits, and so its PID has meant it all along."""
         self._notices.confirm(self._id)

@@ -78,11 +78,24 @@ def _open_regular(call: EmulatedCall, name: bytes, folder: int, position: int) -
     kept = flags & (os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC | os.O_APPEND)
     # Without O_NONBLOCK, a named pipe under that name would stop this thread.
     own = kept | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-    with Descriptor(os.open(name, own, mode, dir_fd=folder)) as fd:
+    mode = mode & ~call.umask() if flags & os.O_CREAT else 0
+    with Descriptor(_open_with_exact_mode(name, own, mode, folder)) as fd:
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             raise failure(errno.EACCES)
         os.set_blocking(fd, not flags & os.O_NONBLOCK)
         return call.give(fd, flags)
+
+
+def _open_with_exact_mode(name: bytes, flags: int, mode: int, folder: int) -> int:
+    """The host's umask must not narrow a new file's mode, and a file that exists keeps its own."""
+    if flags & os.O_CREAT:
+        with (
+            contextlib.suppress(FileExistsError),
+            Descriptor(os.open(name, flags | os.O_EXCL, mode, dir_fd=folder)) as fd,
+        ):
+            os.fchmod(fd, mode)
+            return os.dup(fd)
+    return os.open(name, flags, mode, dir_fd=folder)
 
 
 class Terminals:
