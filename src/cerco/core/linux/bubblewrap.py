@@ -14,13 +14,13 @@ from cerco.core.git.checkouts import worktree_pointers
 from cerco.core.host.disk import Disk
 from cerco.core.host.files import remove_tree
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
-from cerco.core.host.paths import ancestors, parent_of, top_down
+from cerco.core.host.paths import ancestors, top_down
 from cerco.core.linux import gaps, run_files, seccomp
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.judged_mounts import for_mounts
 from cerco.core.linux.mounts import Mount, change_between, compile_mounts, with_outer
-from cerco.core.linux.ruleset import probe_abi
+from cerco.core.linux.ruleset import LandlockRules, probe_abi
 from cerco.core.policy.limits import in_force
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import plan_notes, run_setup
@@ -29,16 +29,16 @@ from cerco.core.posix.home_lock import KeptOpen
 from cerco.errors import BackendError, SandboxError
 
 if TYPE_CHECKING:
-    from cerco.core.linux.init.mount import Step
     from cerco.core.linux.instance import LinuxInstance
     from cerco.core.linux.limiter import Limiter
-    from cerco.core.linux.store_removal import StoreRemoval
+    from cerco.core.linux.mounter import MountError
     from cerco.core.linux.stores import StoreSlot
+    from cerco.core.linux.supervisor import CallHandler
 
 
 # Landlock's rules can never be widened, so the mounts alone decide which files can be used. It
 # still keeps out the host's sockets, and the host's files behind a command's own descriptors.
-LANDLOCK_GRANTS = (LandlockGrant("/", "write"), LandlockGrant("/dev", "device"))
+_LANDLOCK_GRANTS = (LandlockGrant("/", "write"), LandlockGrant("/dev", "device"))
 _MOST_MOUNTS = 50_000  # the kernel allows a namespace 100,000
 _MOST_ATTEMPTS = 5
 _without_overlay: set[str] = set()  # the folders on which this kernel has refused one
@@ -72,6 +72,9 @@ class BubblewrapPlan(NamedTuple):
             LandlockGrant(rule.path, "connect") for rule in self.perimeter.sockets if self.abi >= 9
         ]
 
+    def landlock_rules(self) -> LandlockRules:
+        return LandlockRules(self.abi, self.socket_grants(), _LANDLOCK_GRANTS if self.abi else ())
+
     def describe(self) -> list[tuple[str, str]]:
         mounts: list[tuple[str, str]] = [
             (m.action, f"{m.path} -> {m.source}" if m.action in ("link", "kept") else m.path)
@@ -92,30 +95,35 @@ class BubblewrapPlan(NamedTuple):
             try:
                 return plan._start(program, run, terminal, extras)
             except SandboxError as error:
-                failed = error.path if isinstance(error, MountError) else None
-                is_stale = isinstance(error, MountError) and error.is_stale
-                if any((m.action, m.path) == ("whiteouts", failed) for m in plan.mounts):
-                    _without_overlay.add("/etc")
-                    is_stale = True
-                is_open = plan.keeps_home_open
-                is_refused = isinstance(error, MountError) and error.number == errno.EACCES
-                is_own = any((m.action, m.path) == ("kept", failed) for m in plan.mounts)
-                if is_refused and is_own and not is_open:
-                    is_open = is_stale = True  # an NFS server, for one, goes by the mode alone
-                if is_stale and attempts < _MOST_ATTEMPTS:
-                    plan = compile_plan(self.perimeter, Disk(), self.overlay)
-                    plan = plan._replace(seals_proc=self.seals_proc, keeps_home_open=is_open)
+                failed = error if isinstance(error, MountError) else None
+                may_retry = attempts < _MOST_ATTEMPTS
+                if failed and may_retry and (another := self._plan_after(plan, failed)):
+                    plan = another
                     attempts += 1
                     continue
                 check_namespaces(program)
-                if self.overlay and failed == self.perimeter.workspace:
+                if self.overlay and failed and failed.path == self.perimeter.workspace:
                     from cerco.core.linux.review import not_mounted
 
                     raise not_mounted(error) from None
                 raise SandboxError(f"{plan.warning}: {error}" if plan.warning else error) from None
 
+    def _plan_after(self, tried: BubblewrapPlan, error: MountError) -> BubblewrapPlan | None:
+        """A new plan for this one's perimeter, unless that would fail as `tried` has."""
+        actions = {mount.action for mount in tried.mounts if mount.path == error.path}
+        may_succeed, is_open = error.is_stale, tried.keeps_home_open
+        if "whiteouts" in actions:
+            _without_overlay.add("/etc")
+            may_succeed = True
+        if "kept" in actions and error.number == errno.EACCES and not is_open:
+            may_succeed = is_open = True  # an NFS server, for one, goes by the mode alone
+        if not may_succeed:
+            return None
+        plan = compile_plan(self.perimeter, Disk(), self.overlay)
+        return plan._replace(seals_proc=self.seals_proc, keeps_home_open=is_open)
+
     def is_writable(self, path: str) -> bool:
-        """A rule for a name that was not there at the start has no mount."""
+        """As the mounts have it: a rule for a name that was missing at the start has none."""
         rules = self.perimeter.rules
         rule = rules.governing(path)
         is_unmounted = rule.level != "private" and not self.disk.entry(rule.path).exists
@@ -125,42 +133,26 @@ class BubblewrapPlan(NamedTuple):
         self, program: str, run: str, terminal: bool, extras: LaunchOptions
     ) -> LinuxInstance:
         from cerco.core.linux import early_start, mounter
-        from cerco.core.linux.instance import LinuxInstance, Setup
+        from cerco.core.linux.instance import HostServices, LinuxInstance, Restrictions
 
         try:
             init = early_start.take(program)
         except OSError as error:
             raise SandboxError(f"the sandbox could not start: {error}") from None
-        instance = LinuxInstance(self.perimeter, run, init)
+        instance = LinuxInstance(self.perimeter, run, init, extras, terminal=terminal)
         live = _LiveMounts(instance, self)
-
-        def make_setup() -> Setup:
-            live.prepare()
-            overlay_calls = None
-            if self.overlay:
-                from cerco.core.linux.overlay_calls import OverlayCalls
-
-                overlay_calls = OverlayCalls(has_accounts=False)
-                remove_tree(f"{self.overlay.work}/work")  # or a volatile overlay mounts only once
+        with instance.closing_on_failure():  # the init boots meanwhile, on another core
+            handlers = live.prepare()
             shared = run_files.write(self.perimeter, run, extras.files)
-            sealed = last_steps(self.mounts, shared, seals_proc=self.seals_proc)
-            return Setup(
-                self.abi,
-                self.socket_grants(),
-                LANDLOCK_GRANTS if self.abi else (),
+            last = mounter.last_steps(self.mounts, shared, seals_proc=self.seals_proc)
+            restrictions = Restrictions(
+                self.landlock_rules(),
                 seccomp.refusals(True, self.abi),
-                terminal,
-                extras,
                 self.is_writable,
-                limiter=self.limiter,
-                guarded=self.guarded if self.overlay else None,
-                mounts=[*mounter.steps_for(live.mounts, self.disk), *sealed],
-                overlay_calls=overlay_calls,
-                replaced=live.replaced,
-                store_removal=live.store_removal,
+                mounts=mounter.steps_for(live.mounts, self.disk) + last,
             )
-
-        instance.set_up(make_setup, self.disk)
+            services = HostServices(self.guarded, self.limiter, live.replaced, handlers)
+        instance.set_up(restrictions, services, self.disk)
         live.note_stores_left_out()
         if self.keeps_home_open:
             instance.coverage = {**instance.coverage, **gaps.open_home("on this file system")}
@@ -169,7 +161,7 @@ class BubblewrapPlan(NamedTuple):
 
 
 class _LiveMounts:
-    """What is mounted in a running sandbox."""
+    """Keeps track of what is mounted in a running sandbox, and changes it for a new plan."""
 
     def __init__(self, instance: LinuxInstance, plan: BubblewrapPlan) -> None:
         from cerco.core.linux.replaced import ReplacedSources
@@ -180,31 +172,43 @@ class _LiveMounts:
         guarded = (plan.perimeter.workspace, *plan.perimeter.git_roots)
         self.replaced = ReplacedSources(guarded, self._new_layers)
         self._last_slot: StoreSlot | None = None
-        self.store_removal: StoreRemoval | None = None
         instance.at_close.append(self.replaced.close)
 
-    def prepare(self) -> None:
-        """Make the host's folders for the first mounts."""
-        perimeter, mounts = self._first.perimeter, self._first.mounts
+    def prepare(self) -> list[CallHandler]:
+        """Make the host's folders for the first mounts. Returns the handlers that those need."""
+        perimeter = self._first.perimeter
         if self._first.keeps_home_open:
             self._instance.at_close.append(KeptOpen(perimeter.kept_folder).release)
         run_setup.prepare_cache(perimeter)
         self._home = PrivateHome(perimeter, has_mounts=True)
         self._instance.at_close.append(self._home.close)
-        self._note_mount_points(mounts)
-        if stores := [(m.path, outer) for m, outer in with_outer(mounts) if m.action == "store"]:
-            from cerco.core.linux.store_removal import StoreRemoval
-
-            slot, private = self._new_slot(), []
-            for path, outer in stores:
-                covered = ""
-                if outer and outer.action == "kept":
-                    covered = outer.source + path.removeprefix(outer.path)
-                    private += [p for p in (path, *ancestors(path)) if len(p) > len(outer.path)]
-                self._layers[path] = "\0".join(slot.layers(path, covered))
-            self.store_removal = StoreRemoval(set(private)) if private else None
+        self._note_mount_points(self._first.mounts)
+        handlers = self._prepare_stores()
         self.mounts = self._wanted_by(self._first)
         self.replaced.follow(self.mounts, self._first.disk, perimeter.rules)
+        if overlay := self._first.overlay:
+            from cerco.core.linux.overlay_calls import OverlayCalls
+
+            remove_tree(f"{overlay.work}/work")  # or a volatile overlay mounts only once
+            return [OverlayCalls([perimeter.workspace], has_accounts=False), *handlers]
+        return handlers
+
+    def _prepare_stores(self) -> list[CallHandler]:
+        pairs = with_outer(self._first.mounts)
+        stores = [(mount.path, outer) for mount, outer in pairs if mount.action == "store"]
+        if not stores:
+            return []
+        from cerco.core.linux.store_removal import StoreRemoval
+
+        slot = self._new_slot()
+        removable: set[str] = set()  # each store in the private home, and the folders around it
+        for path, outer in stores:
+            covered = ""
+            if outer and outer.action == "kept":
+                covered = outer.source + path.removeprefix(outer.path)
+                removable |= {p for p in (path, *ancestors(path)) if len(p) > len(outer.path)}
+            self._layers[path] = "\0".join(slot.layers(path, covered))
+        return [StoreRemoval(removable)] if removable else []
 
     def _new_slot(self) -> StoreSlot:
         from cerco.core.linux.stores import StoreSlot
@@ -240,7 +244,8 @@ class _LiveMounts:
 
         Those stay, since they still take new entries.
         """
-        stale, emptied, mounts = self.replaced.stop(), [], list[Mount]()
+        stale = self.replaced.stop()
+        emptied, mounts = list[Mount](), list[Mount]()
         for mount in self.mounts:
             is_missing = mount.path in stale and not disk.entry(mount.path).exists
             if mount.action == "store" and is_missing:
@@ -267,7 +272,7 @@ class _LiveMounts:
         return sorted(mounts, key=lambda mount: top_down(mount.path))
 
     def follow(self, plan: Plan, policy: Perimeter) -> bool:
-        """False if that takes a new sandbox: for another root, or for more of Landlock."""
+        """Change the mounts to those of `plan`. Returns False if that takes a new sandbox."""
         from cerco.core.linux import mounter
 
         assert isinstance(plan, BubblewrapPlan)
@@ -290,10 +295,11 @@ class _LiveMounts:
         files = [
             path for _, path, _, is_folder, _, own_folder in steps if own_folder and not is_folder
         ]
+        detached = sorted(stale | shown.intersection(files))
         self._instance.remount(
             [
-                *mounter.steps_to_make_writable([*change.lifted, *granted]),
-                *map(mounter.step_to_detach, sorted(stale | shown.intersection(files))),
+                *(mounter.new_step("unprotect", path) for path in (*change.lifted, *granted)),
+                *(mounter.new_step("detach", path) for path in detached),
                 *steps,
             ],
             plan.disk,
@@ -311,31 +317,16 @@ def examine() -> str:
     program = find_bubblewrap()
     version = check_namespaces(program)
     abi = probe_abi()
-    seccomp.compile_filter(seccomp.refusals(True, abi), os.uname().machine)  # type: ignore[attr-defined, unused-ignore]
+    seccomp.compile_filter(seccomp.refusals(True, abi))
     return f"{version} at {program}, " + (
         f"with Landlock ABI {abi}" if abi > 1 else "without Landlock"
     )
 
 
-def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False) -> list[Step]:
-    """`shared` is the run's folder of files for the sandbox."""
-    from cerco.core.linux import mounter
-
-    if sys.platform != "linux" or os.geteuid() != 0:
-        return mounter.steps_to_make_read_only(["/dev", "/proc"] if seals_proc else ["/dev"])
-    from cerco.core.linux import devices
-
-    # Root needs no capability to write /proc/sys, whose settings are the host's.
-    return [
-        *devices.steps_to_protect_devices(mounts, parent_of(shared)),
-        *mounter.steps_to_make_read_only(["/dev", "/proc"]),
-    ]
-
-
 def compile_plan(
     perimeter: Perimeter, disk: Disk, overlay: Overlay | None = None
 ) -> BubblewrapPlan:
-    """For a sandbox whose writes reach the host."""
+    """The plan of an ordinary sandbox. `disposable/plan.py` compiles that of a disposable one."""
     perimeter = for_mounts(perimeter, disk, is_review=bool(overlay))
     sockets = sockets_to_mask(perimeter, disk)
     extra = run_files.replaced_settings(perimeter, disk)
@@ -414,7 +405,7 @@ def _may_white_out() -> bool:
 
 
 def _host_sockets(disk: Disk) -> set[str]:
-    """A read-only mount does not stop `connect`."""
+    """The host's Unix sockets, to which a read-only mount would not stop `connect`."""
     try:
         with open("/proc/net/unix", "rb") as table:
             rows = [row.rstrip(b"\n").split(None, 7) for row in table]

@@ -23,7 +23,8 @@ _INIT = "cerco.core.linux.init"
 _PARTS = "kernel wire mount tree account spawn meter space limits leader jobs serve confine start"
 SERVER = tuple(f"{_INIT}.{name}" for name in _PARTS.split())
 SUPERVISED_SERVER: tuple[str, ...] = ("cerco.core.host.files", *SERVER)
-MOUNTER = tuple(f"{_INIT}.{name}" for name in ("kernel", "wire", "mount"))
+WIRE = (kernel.__name__, wire.__name__)  # what every helper needs
+MOUNT_HELPER = (*WIRE, f"{_INIT}.mount")
 
 BUNDLE_FD = 4
 _LOADER = f"""# cerco
@@ -50,35 +51,15 @@ def compiled(modules: Sequence[str]) -> list[tuple[str, bytes]]:
 
 
 def python_command() -> list[str]:
-    """It runs what `compiled` gave, marshalled, from `BUNDLE_FD`."""
+    """The command that runs a bundle: what `compiled` gave, marshalled, on `BUNDLE_FD`."""
     return [runtime.interpreter(), "-I", "-S", "-B", "-Xutf8", "-c", _LOADER]
 
 
 def command_for(module: str) -> list[str]:
-    """For a rare helper that needs more of Cerco than a bundle holds, and imports it from the
-    disk. It runs the module's `main`, with the arguments that follow."""
+    """The command for a rare helper that needs more of Cerco than a bundle holds, and imports it
+    from the disk. It runs the module's `main`, with the arguments that follow."""
     program = runtime.loading_cerco(f"from {module} import main\nmain(*sys.argv[1:])")
     return [*python_command()[:-1], program]
-
-
-def start_python(
-    modules: Sequence[str],
-    handed: int,
-    errors: int,
-    *,
-    wrapper: Sequence[str] = (),
-    more: Sequence[int] = (),
-) -> int:
-    """Run the last module's `main`, with `handed` as descriptor 3, and `more` from 5 up.
-
-    Returns the PID.
-    """
-    argv = [*wrapper, *python_command()]
-    bundle = wire.pack(compiled(modules))
-    try:
-        return start_program(argv, [errors, errors, handed, bundle, *more])
-    finally:
-        os.close(bundle)
 
 
 class Helper:
@@ -87,10 +68,16 @@ class Helper:
     def __init__(
         self, modules: Sequence[str], *, wrapper: Sequence[str] = (), more: Sequence[int] = ()
     ) -> None:
+        """It runs the last module's `main`, with the channel as descriptor 3 and `more` from 5."""
         self.log = error_log()
         self.channel, theirs = wire.pair()
         try:
-            self.pid = start_python(modules, theirs.fileno(), self.log, wrapper=wrapper, more=more)
+            bundle = wire.pack(compiled(modules))
+            try:
+                fds = [self.log, self.log, theirs.fileno(), bundle, *more]
+                self.pid = start_program([*wrapper, *python_command()], fds)
+            finally:
+                os.close(bundle)
         except OSError:
             os.close(self.log)
             self.channel.close()
@@ -131,7 +118,7 @@ def start_program(argv: Sequence[str], fds: Sequence[int]) -> int:
 
 
 def reap(pid: int) -> int:
-    """Its exit status; 0 if the embedding program ignores SIGCHLD or reaped it first."""
+    """Returns the exit status, or 0 if the embedding program ignores SIGCHLD or reaped it first."""
     try:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     except ChildProcessError:

@@ -1,4 +1,7 @@
-"""The host's side of one running Linux sandbox, under either backend."""
+"""The host's side of one running Linux sandbox, under either backend.
+
+`LinuxInstance.set_up` is the host's half of confinement, and `init/confine.py` is the init's.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ import os
 import stat
 import sys
 from _thread import allocate_lock
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from cerco.core.backend import Instance, LaunchOptions, OwnTerminal, ResourceUsage, SpawnRequest
 from cerco.core.denials import Denial
@@ -23,9 +26,8 @@ from cerco.core.host.text import printable
 from cerco.core.host.waiting import is_ready
 from cerco.core.linux import bundle, mounter, request_pipe, run_files, seccomp
 from cerco.core.linux.command import LinuxCommand, pid_of
-from cerco.core.linux.grants import LandlockGrant
 from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.ruleset import PortRules, build_ruleset, rights_for
+from cerco.core.linux.ruleset import LandlockRules, build_ruleset, rights_for
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.posix import run_setup
 from cerco.core.posix.environment import environment
@@ -40,12 +42,11 @@ if TYPE_CHECKING:
     from cerco.core.linux.emulation.plan import Emulation
     from cerco.core.linux.guard.guard import Guard
     from cerco.core.linux.guard.mounted import MountView
+    from cerco.core.linux.init.confine import Confinement
     from cerco.core.linux.limiter import Limiter
     from cerco.core.linux.listener import SeccompListener
-    from cerco.core.linux.overlay_calls import OverlayCalls
     from cerco.core.linux.replaced import ReplacedSources
-    from cerco.core.linux.store_removal import StoreRemoval
-    from cerco.core.linux.supervisor import Supervisor
+    from cerco.core.linux.supervisor import CallHandler, Supervisor
     from cerco.core.linux.terminals import SpareTerminals
 
 _START_SECONDS = 60
@@ -56,154 +57,212 @@ _NULL_DEVICE = os.makedev(1, 3)
 _SIOCGSKNS = 0x894C  # linux/sockios.h
 
 
-class Setup(NamedTuple):
-    abi: int  # 0 for no Landlock
-    grants: Sequence[LandlockGrant]
-    private_grants: Sequence[LandlockGrant]
+class Restrictions(NamedTuple):
+    """What the init applies to itself, and the kernel then enforces on every command."""
+
+    landlock: LandlockRules
     refusals: tuple[seccomp.SyscallRule, ...]
-    terminal: bool
-    extras: LaunchOptions
-    is_writable: Callable[[str], bool]  # as the kernel sees it
-    ports: PortRules | None = None  # the only TCP ports, where the network is the host's
-    decoys: tuple[int, ...] = ()  # the socket families that only the observer answers for
-    opens_abstract: bool = False  # the host's abstract sockets
-    guard: Storage | None = None  # what a disposable sandbox has in the place of one
-    capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
-    limiter: Limiter | None = None  # if the policy sets a limit
-    guarded: Perimeter | None = None  # if the guard is to watch less than the whole perimeter
-    spare_terminals: SpareTerminals | None = None  # where the init can open none
+    is_writable: Callable[[str], bool]  # whether these restrictions let a command write a path
     mounts: Sequence[mounter.Step] = ()
-    overlay_calls: OverlayCalls | None = None  # for a workspace under review
+    capabilities: tuple[int, ...] = ()  # those that the init keeps, and so may commands
+
+
+class HostServices(NamedTuple):
+    """What the host does for a running sandbox, beyond what the kernel enforces."""
+
+    guard: Perimeter | Storage  # what the guard watches, or a disposable sandbox's stand-in for it
+    limiter: Limiter | None  # None if the policy sets no limit
     replaced: ReplacedSources | None = None  # for the mounts whose files the host may replace
-    store_removal: StoreRemoval | None = None
+    handlers: Sequence[CallHandler] = ()  # for the supervisor, besides the guard's own
+    decoys: tuple[int, ...] = ()  # the socket families for which the observer hands out decoys
     emulation: Emulation | None = None  # the calls that the host performs, for want of namespaces
 
 
 class LinuxInstance(Instance):
-    """Its init has just been started, and waits for `set_up`.
+    """A sandbox whose init has just been started, and waits for `set_up`.
 
-    Without a `tmpdir`, which becomes its TMPDIR, that init runs under bubblewrap.
+    Under the landlock backend it has a `tmpdir`, which becomes its TMPDIR. Without one, the init
+    runs under bubblewrap.
     """
 
     def __init__(
-        self, perimeter: Perimeter, run: str, init: bundle.Helper, *, tmpdir: str = ""
+        self,
+        perimeter: Perimeter,
+        run: str,
+        init: bundle.Helper,
+        options: LaunchOptions,
+        *,
+        terminal: bool,
+        tmpdir: str = "",
     ) -> None:
         self.files_on_host: str = run_setup.host_folder(perimeter, run)
         self.files_folder = self.files_on_host if tmpdir else run_files.INSIDE
         self.env = environment(perimeter, run, tmpdir, self.files_folder)
         self.stores_left_out: list[str] = []  # the stores that the kernel gave no overlay
         self.at_close: list[Callable[[], None]] = []  # to call once every process has ended
+        self.spare_terminals: SpareTerminals | None = None  # where the init can open none
         self._view: MountView | None = None
         self._stores: list[int] = []  # the contexts of their overlays, until the view has them
         self._listener: SeccompListener | None = None
         self._supervisor: Supervisor | None = None
-        self._spare_terminals: SpareTerminals | None = None
         self._inbox: request_pipe.RequestPipe | None = None
         self._perimeter, self._run, self._tmpdir = perimeter, run, tmpdir
+        self._options, self._wants_terminal = options, terminal
         self._guard: Guard | Storage | None = None
         self._init_pidfd: int | None = None
-        self._null: int | None = None
+        self._null: int | None = None  # the sandbox's own /dev/null, if root has started it
         self._idle_channels: list[_socket.socket] = []  # left by commands, for the next ones
         self._end_reason: str | None = None
         self._closing = allocate_lock()
         self._is_closed = self._leaves_only_journal = False
         self._pid, self._control, self._log = init.pid, init.channel, init.log
 
-    def set_up(self, make_setup: Callable[[], Setup], disk: Disk) -> None:
-        """Returns once the init is confined."""
-        try:
-            # Worked out and imported only now, while the init starts on another core.
-            setup = make_setup()
-            if setup.mounts:
-                with Descriptor(wire.pack(list(setup.mounts))) as steps:
+    def set_up(self, restrictions: Restrictions, services: HostServices, disk: Disk) -> None:
+        """The host's half of confinement, in order. Returns once the init is confined.
+
+        The init works on another core, so each of its tasks is sent as early as it can be. Modules
+        are imported only where they are needed for the same reason.
+        """
+        with self.closing_on_failure():
+            # 1. The mounts take the init longest, so they go first.
+            if restrictions.mounts:
+                with Descriptor(wire.pack(list(restrictions.mounts))) as steps:
                     wire.send(self._control, b"mount", [steps])
-            self._spare_terminals = setup.spare_terminals
-            from cerco.core.linux.guard.guard import Guard
-            from cerco.core.linux.guard.mounted import MountView
 
-            self._guard = guard = setup.guard or Guard(
-                setup.guarded or self._perimeter,
-                disk,
-                self._run,
-                self._tmpdir,
-                setup.is_writable,
-            )
-            wanted = (guard.replacer, setup.overlay_calls, setup.store_removal)
-            if performers := [each for each in wanted if each]:
-                from cerco.core.linux.supervisor import Supervisor
+            # 2. Make the guard, and whatever answers the calls that seccomp sends to the host.
+            self._guard = guard = self._new_guard(services, restrictions.is_writable, disk)
+            self._supervisor = self._new_supervisor(guard.replacer, *services.handlers)
+            self._listener = self._new_listener(services, restrictions.is_writable)
 
-                self._supervisor = Supervisor(performers, self._kill)
-            self._send_setup(setup, disk, guard.alive_fd)
-            if isinstance(guard, Guard):
-                from cerco.core.linux import hard_links
+            # 3. Send the Landlock ruleset and the seccomp filters, which the init applies.
+            self._send_restrictions(restrictions, disk, guard.alive_fd)
 
-                guard.replaced = setup.replaced
-                guard.take_first_look(disk)
-                hard_links.copy_linked_packages(self._perimeter, guard.folders)
-                hard_links.copy_linked_objects(self._perimeter, guard.git_folders)
-            self._inbox = request_pipe.RequestPipe(
-                self.files_on_host, lambda line: self._hear(setup, line)
-            )
-            from cerco.core.linux.limiter import Limiter
+            # 4. Meanwhile, record the protected files, listen for requests, and plan the limits.
+            self._prepare_workspace(services.replaced, disk)
+            self._inbox = request_pipe.RequestPipe(self.files_on_host, self._pass_on_request)
+            limiter = services.limiter or self._default_limiter()
+            limit_request = limiter.ready_request(self._tmpdir)
 
-            limiter = setup.limiter or Limiter(self._perimeter, has_mounts=not self._tmpdir)
-            limiting = limiter.ready_request(self._tmpdir)
-            if setup.mounts:
-                self._await_mounts(setup.mounts)
-            message, fds = self._receive(self._control, _START_SECONDS)
-            has_listener = bool(self._listener or self._supervisor)
-            expected = (2 if setup.mounts else 0) + setup.terminal + has_listener
-            if message != b"ready" or len(fds) < expected:
-                words = printable(bundle.last_error_line(self._log))
-                if self._listener and os.strerror(errno.EBUSY) in words:
-                    raise BackendError(
-                        "something is already watching this process's system calls, and the kernel "
-                        "allows one observer. Use the enforce mode here, without --ask."
-                    )
-                raise SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
-            self._init_pidfd = fds.pop() if len(fds) > expected else None
-            # An init that could get no listener sends a pipe in its place.
-            is_listening = has_listener and not stat.S_ISFIFO(os.fstat(fds[-1]).st_mode)
-            if self._listener:
-                self._listener.start(fds.pop(), fds[0] if setup.mounts else None)
-                self.is_observed = is_listening
-            elif self._supervisor:
-                self._supervisor.start(fds.pop())
-            self.terminal = fds.pop() if setup.terminal else None
-            self._view = MountView(fds[0], fds[1], self._stores) if setup.mounts else None
-            if self._view and os.geteuid() == 0:
-                self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
-            if setup.overlay_calls and self._view:
-                setup.overlay_calls.start(self._view.root, [self._perimeter.workspace])
-            if setup.store_removal and self._view:
-                setup.store_removal.root = self._view.root
-            guard.start(self, self._view, setup.extras.on_held)
-            if self._supervisor and self.is_observed:
-                pid = None if self._init_pidfd is None else pid_of(self._init_pidfd)
-                guard.follow_calls(self._supervisor.calls, pid)
-            elif guard.replacer and not is_listening and isinstance(guard, Guard):
-                config = guard.open_gate(self.files_on_host, self.files_folder)
-                self.env |= as_variables(self.env, {"include.path": config})
-            if limiting:
-                self._request(limiting, []).close()
+            # 5. Wait until the init is confined, and take the descriptors that it then sends.
+            if restrictions.mounts:
+                self._await_mounts(restrictions.mounts)
+            has_listener = self._await_ready(has_mounts=bool(restrictions.mounts))
+
+            # 6. Start watching the protected files.
+            if self._view:
+                for handler in services.handlers:
+                    handler.use_root(self._view.root)
+            self._start_guard(guard, has_listener=has_listener)
+
+            # 7. Apply the limits. Only a cgroup makes the start wait for the init's answer.
+            if limit_request:
+                self._request(limit_request, []).close()
                 self._leaves_only_journal = bool(self._view)
             else:
                 guard.remove_at_end(limiter.folders(self._run))
-                init = None if self._init_pidfd is None else pid_of(self._init_pidfd)
-                limiter.apply(init, self._run, self._tmpdir, self.ask)
+                limiter.apply(self._init_pid(), self._run, self._tmpdir, self.ask)
                 self.coverage = limiter.coverage()
+
+    @contextlib.contextmanager
+    def closing_on_failure(self) -> Iterator[None]:
+        """For each part of a start, so that an error leaves neither the init nor files behind."""
+        try:
+            yield
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
-                raise SandboxError(
-                    f"the sandbox could not start: {printable(str(error))}"
-                ) from None
+                reason = printable(str(error))
+                raise SandboxError(f"the sandbox could not start: {reason}") from None
             raise
+
+    def _new_guard(
+        self, services: HostServices, is_writable: Callable[[str], bool], disk: Disk
+    ) -> Guard | Storage:
+        from cerco.core.linux.guard.guard import Guard
+
+        if isinstance(services.guard, Perimeter):
+            return Guard(services.guard, disk, self._run, self._tmpdir, is_writable)
+        return services.guard
+
+    def _new_supervisor(self, *handlers: CallHandler | None) -> Supervisor | None:
+        if not any(handlers):
+            return None
+        from cerco.core.linux.supervisor import Supervisor
+
+        return Supervisor([each for each in handlers if each], self._kill)
+
+    def _new_listener(
+        self, services: HostServices, is_writable: Callable[[str], bool]
+    ) -> SeccompListener | None:
+        if self._options.observation is None:
+            return None
+        from cerco.core.linux.listener import SeccompListener
+
+        own_folders = [self.files_folder]
+        if self._tmpdir:
+            own_folders += run_files.private_folders_on_host(self._perimeter, self._tmpdir)
+        return SeccompListener(
+            self._options.observation,
+            self._perimeter,
+            has_mounts=not self._tmpdir,
+            decoys=services.decoys,
+            own_folders=own_folders,
+            is_writable=is_writable,
+            on_failure=self._kill,
+            supervisor=self._supervisor,
+            emulation=services.emulation,
+        )
+
+    def _send_restrictions(self, restrictions: Restrictions, disk: Disk, alive: int) -> None:
+        landlock = restrictions.landlock
+        confinement: Confinement = (
+            [(path, rights_for(right, landlock.abi)) for path, right in landlock.grants_inside],
+            seccomp.compile_filter(restrictions.refusals),
+            self._filter_for_listener(),
+            self._listener.compile_fallback() if self._listener else b"",
+            rights_for("device", landlock.abi) if self._wants_terminal else None,
+            restrictions.capabilities,
+        )
+        fds = {"alive": os.dup(alive)}
+        try:
+            if landlock.abi:
+                fds["ruleset"] = build_ruleset(landlock, disk)
+            # A forked copy of this process would keep the socket open after its death.
+            with contextlib.suppress(OSError):
+                fds["host"] = kernel.pidfd_open(os.getpid())
+            with Descriptor(wire.pack((list(fds), confinement, self._tmpdir))) as packed:
+                wire.send(self._control, b"setup", [packed, *fds.values()])
+        finally:
+            for fd in fds.values():
+                os.close(fd)
+
+    def _filter_for_listener(self) -> bytes:
+        if self._listener:
+            return self._listener.compile_filter()
+        rules = self._supervisor.rules if self._supervisor else ()
+        return seccomp.compile_filter(rules, notify=True) if rules else b""
+
+    def _prepare_workspace(self, replaced: ReplacedSources | None, disk: Disk) -> None:
+        """A disposable sandbox needs none of this, since it changes no file of the host's."""
+        from cerco.core.linux.guard.guard import Guard
+
+        if isinstance(self._guard, Guard):
+            from cerco.core.linux import hard_links
+
+            self._guard.replaced = replaced
+            self._guard.take_first_look(disk)
+            hard_links.copy_linked_packages(self._perimeter, self._guard.folders)
+            hard_links.copy_linked_objects(self._perimeter, self._guard.git_folders)
+
+    def _default_limiter(self) -> Limiter:
+        from cerco.core.linux.limiter import Limiter
+
+        return Limiter(self._perimeter, has_mounts=not self._tmpdir)
 
     def _await_mounts(self, steps: Sequence[mounter.Step]) -> None:
         """No command has run yet, so the init's words can be trusted."""
         message, fds = self._receive(self._control, _START_SECONDS)
-        if message == b"mount":
+        if message == b"mount":  # the init lacks the capability, and leaves the mounts to the host
             with Descriptor(fds[0]) as namespace:
                 self.stores_left_out = mounter.perform(steps, namespace, self._stores)
             wire.send(self._control, b"mounted")
@@ -213,55 +272,56 @@ class LinuxInstance(Instance):
         else:
             self._control.shutdown(_socket.SHUT_RDWR)  # it has ended, or must not go on
 
-    def _send_setup(self, setup: Setup, disk: Disk, alive: int) -> None:
-        abi = setup.abi
-        program = seccomp.compile_filter(setup.refusals, os.uname().machine)
-        private = [(path, rights_for(right, abi)) for path, right in setup.private_grants]
-        terminal = rights_for("device", abi) if setup.terminal else None
-        listened = self._prepare_observer(setup)
-        unlistened = self._listener.compile_fallback() if self._listener else b""
-        fds = {"alive": os.dup(alive)}
-        try:
-            if abi:
-                fds["ruleset"] = build_ruleset(
-                    setup.grants, abi, disk, setup.ports, opens_abstract=setup.opens_abstract
-                )
-            # A forked copy of this process would keep the socket open after its death.
-            if (pidfd := _own_pidfd()) is not None:
-                fds["host"] = pidfd
-            details = (
-                list(fds),
-                (private, program, listened, unlistened, terminal, setup.capabilities),
-                self._tmpdir,
+    def _await_ready(self, *, has_mounts: bool) -> bool:
+        """Returns whether the init has got a seccomp listener.
+
+        It sends those of these that it has: its root, its mount namespace, its terminal's master,
+        its listener and its pidfd.
+        """
+        from cerco.core.linux.guard.mounted import MountView
+
+        message, fds = self._receive(self._control, _START_SECONDS)
+        wants_listener = bool(self._listener or self._supervisor)
+        expected = (2 if has_mounts else 0) + self._wants_terminal + wants_listener
+        if message != b"ready" or len(fds) < expected:
+            raise self._not_started()
+        self._init_pidfd = fds.pop() if len(fds) > expected else None
+        # An init that could get no listener sends a pipe in its place.
+        has_listener = wants_listener and not stat.S_ISFIFO(os.fstat(fds[-1]).st_mode)
+        if self._listener:
+            self._listener.start(fds.pop(), fds[0] if has_mounts else None)
+            self.is_observed = has_listener
+        elif self._supervisor:
+            self._supervisor.start(fds.pop())
+        self.terminal = fds.pop() if self._wants_terminal else None
+        if has_mounts:
+            self._view = MountView(fds[0], fds[1], self._stores)
+            if os.geteuid() == 0:
+                self._null = os.open("dev/null", os.O_RDWR, dir_fd=self._view.root)
+        return has_listener
+
+    def _not_started(self) -> BackendError | SandboxError:
+        words = printable(bundle.last_error_line(self._log))
+        if self._listener and os.strerror(errno.EBUSY) in words:
+            return BackendError(
+                "something is already watching this process's system calls, and the kernel "
+                "allows one observer. Use the enforce mode here, without --ask."
             )
-            with Descriptor(wire.pack(details)) as packed:
-                wire.send(self._control, b"setup", [packed, *fds.values()])
-        finally:
-            for fd in fds.values():
-                os.close(fd)
+        return SandboxError(f"the sandbox could not start: {words}. Run `cerco doctor`.")
 
-    def _prepare_observer(self, setup: Setup) -> bytes:
-        """Returns the filter for it and the supervisor, which must share the one listener."""
-        if setup.extras.observation is None:
-            rules = self._supervisor.rules if self._supervisor else ()
-            return seccomp.compile_filter(rules, os.uname().machine, notify=True) if rules else b""
-        from cerco.core.linux.listener import SeccompListener
+    def _start_guard(self, guard: Guard | Storage, *, has_listener: bool) -> None:
+        from cerco.core.linux.guard.guard import Guard
 
-        perimeter = self._perimeter
-        home = perimeter.private_home(has_mounts=False)
-        own = filter(None, (self._tmpdir, perimeter.private_cache, home)) if self._tmpdir else ()
-        self._listener = SeccompListener(
-            setup.extras.observation,
-            self._perimeter,
-            has_mounts=not self._tmpdir,
-            decoys=setup.decoys,
-            own_folders=(self.files_folder, *own),
-            is_writable=setup.is_writable,
-            on_failure=self._kill,
-            supervisor=self._supervisor,
-            emulation=setup.emulation,
-        )
-        return self._listener.compile_filter()
+        guard.start(self, self._view, self._options.on_held)
+        if self._supervisor and self.is_observed:
+            guard.follow_calls(self._supervisor.calls, self._init_pid())
+        elif guard.replacer and not has_listener and isinstance(guard, Guard):
+            # With no listener, each git command waits for the guard at a pipe in its config.
+            config = guard.open_gate(self.files_on_host, self.files_folder)
+            self.env |= as_variables(self.env, {"include.path": config})
+
+    def _init_pid(self) -> int | None:
+        return None if self._init_pidfd is None else pid_of(self._init_pidfd)
 
     def remount(
         self,
@@ -291,11 +351,11 @@ class LinuxInstance(Instance):
         if self._listener:
             self._listener.follow(policy, enforced, is_writable)
 
-    def _hear(self, setup: Setup, line: bytes) -> None:
+    def _pass_on_request(self, line: bytes) -> None:
         """The line may be from `cerco why`, which asks about what has only just failed."""
         if self._listener:
             self._listener.settle()
-        setup.extras.on_request(line)
+        self._options.on_request(line)
 
     def spawn(self, request: SpawnRequest) -> LinuxCommand:
         assert self._guard is not None
@@ -330,7 +390,7 @@ class LinuxInstance(Instance):
         argv, env, cwd, stdio, foreground, wants_pid, terminal, account = request
         details = (argv, env, cwd, [fd is None for fd in stdio], foreground, wants_pid, account)
         fds = [fd for fd in (*stdio, terminal) if fd is not None]
-        if self._null is not None:  # the host's would lead back to its file; see `devices`
+        if self._null is not None:  # through the host's /dev/null, root could change that file
             fds = [self._null if os.fstat(fd).st_rdev == _NULL_DEVICE else fd for fd in fds]
         packet = b"spawn" + marshal.dumps(details, _QUICK_MARSHAL)  # type: ignore[arg-type, unused-ignore]
         if len(packet) <= wire.LONGEST_PACKET:
@@ -396,8 +456,8 @@ class LinuxInstance(Instance):
         return fds[0]
 
     def open_terminal(self) -> OwnTerminal:
-        if self._spare_terminals:
-            return self._spare_terminals.take()
+        if self.spare_terminals:
+            return self.spare_terminals.take()
         fds = self.ask(b"terminal")
         if len(fds) != 2:
             raise self._gone()
@@ -414,7 +474,7 @@ class LinuxInstance(Instance):
         self.ask(b"terminate")
 
     def ask(self, verb: bytes, fds: Sequence[int] = ()) -> list[int]:
-        """The descriptors that come with the answer."""
+        """Make a request of the init. Returns the descriptors that come with the answer."""
         return self._exchange(verb, fds)[1]
 
     def _exchange(self, verb: bytes, given: Sequence[int]) -> tuple[list[bytes], list[int]]:
@@ -440,7 +500,7 @@ class LinuxInstance(Instance):
     def _kill(self, reason: str) -> None:
         """The init may be waiting for an observer that has failed, and so never hear of the end."""
         self.end(reason)
-        if self._init_pidfd is not None and (init := pid_of(self._init_pidfd)):
+        if init := self._init_pid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(init, _SIGKILL)
 
@@ -467,8 +527,8 @@ class LinuxInstance(Instance):
                 self._supervisor.stop()
             if self._inbox:
                 self._inbox.close()
-            if self._spare_terminals:
-                self._spare_terminals.close()
+            if self.spare_terminals:
+                self.spare_terminals.close()
             try:
                 return self._guard.finish() if self._guard else ()
             finally:
@@ -482,7 +542,7 @@ class LinuxInstance(Instance):
 
     def _await_exit(self) -> None:
         if self._init_pidfd is not None and not is_ready(self._init_pidfd, _ANSWER_SECONDS):
-            os.kill(pid_of(self._init_pidfd) or self._pid, _SIGKILL)
+            os.kill(self._init_pid() or self._pid, _SIGKILL)
         bundle.reap(self._pid)
 
     def _request(self, verb: bytes, fds: Sequence[int]) -> _socket.socket:
@@ -512,10 +572,3 @@ def _is_in_other_network(fd: int) -> bool:
             return not os.path.samestat(os.fstat(namespace), os.stat("/proc/self/ns/net"))
     except OSError:
         return False
-
-
-def _own_pidfd() -> int | None:
-    try:
-        return kernel.pidfd_open(os.getpid())
-    except OSError:
-        return None

@@ -16,7 +16,7 @@ from cerco.core.linux.emulation import plan as emulating
 from cerco.core.linux.emulation.plan import Emulation
 from cerco.core.linux.grants import LandlockGrant, folders_above, grant_around, hidden_within_grants
 from cerco.core.linux.remedies import LANDLOCK_REMEDY
-from cerco.core.linux.ruleset import NEWEST_ABI, PortRules, probe_abi
+from cerco.core.linux.ruleset import NEWEST_ABI, LandlockRules, PortRules, probe_abi
 from cerco.core.policy.loader.tool_settings import harmless_above_workspace
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import CEILING, DENY_EXEC, Rule
@@ -65,7 +65,7 @@ class LandlockPlan(NamedTuple):
         return common + (emulating.refusals() if self.emulation else ())
 
     def decoys(self, extras: LaunchOptions) -> tuple[int, ...]:
-        """The socket families that only the listener answers for."""
+        """The refused socket families, for which the observer hands out dead sockets instead."""
         if extras.observation is None:
             return ()
         has_unix = self.abi >= 9 or self.perimeter.sockets
@@ -102,7 +102,7 @@ class LandlockPlan(NamedTuple):
     def launch(self, run: str, *, terminal: bool, extras: LaunchOptions) -> Instance:
         _require_landlock()
         from cerco.core.linux import bundle
-        from cerco.core.linux.instance import LinuxInstance, Setup
+        from cerco.core.linux.instance import HostServices, LinuxInstance, Restrictions
 
         if self.perimeter.network_ceiling or "accept-weaker" in self.perimeter.forbidden:
             extras = extras._replace(opens_network=False)  # not even in permissive mode
@@ -110,12 +110,6 @@ class LandlockPlan(NamedTuple):
         grants = [*self.grants, LandlockGrant(tmpdir, "write")]
         run_setup.prepare_cache(self.perimeter)
         grants += run_files.grants(run_files.write(self.perimeter, run, extras.files))
-        spare = None
-        if extras.opens_terminals:
-            from cerco.core.linux.terminals import SpareTerminals
-
-            spare = SpareTerminals()
-            grants += spare.grants()
         home = PrivateHome(self.perimeter, has_mounts=False)
         try:
             home.prepare()
@@ -123,24 +117,29 @@ class LandlockPlan(NamedTuple):
         except OSError as error:
             home.close()
             raise SandboxError(f"the sandbox could not start: {printable(str(error))}") from None
-        instance = LinuxInstance(self.perimeter, run, init, tmpdir=tmpdir)
+        instance = LinuxInstance(
+            self.perimeter, run, init, extras, terminal=terminal, tmpdir=tmpdir
+        )
         instance.at_close.append(home.close)
-        ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
-        decoys = self.decoys(extras)
-        refusals = self.refusals(extras.opens_network, decoys)
+        if extras.opens_terminals:
+            from cerco.core.linux.terminals import SpareTerminals
+
+            with instance.closing_on_failure():
+                instance.spare_terminals = SpareTerminals()
+            grants += instance.spare_terminals.grants()
         writable = {path for path, right in grants if right == "write"}
 
         def is_writable(path: str) -> bool:
             return path in writable or not writable.isdisjoint(ancestors(path))
 
-        setup = Setup(self.abi, grants, [], refusals, terminal, extras, is_writable, ports, decoys)
-        setup = setup._replace(
-            opens_abstract=_has_hosts_x(self.perimeter),
-            limiter=self.limiter,
-            spare_terminals=spare,
-            emulation=self._launched_emulation(extras, tmpdir, is_writable),
-        )
-        instance.set_up(lambda: setup, self.disk)
+        ports = None if extras.opens_network else self.ports(*filter(None, [extras.proxy_port]))
+        is_open = _has_hosts_x(self.perimeter)
+        rules = LandlockRules(self.abi, grants, ports=ports, opens_abstract=is_open)
+        decoys = self.decoys(extras)
+        restrictions = Restrictions(rules, self.refusals(extras.opens_network, decoys), is_writable)
+        emulation = self._launched_emulation(extras, tmpdir, is_writable)
+        services = HostServices(self.perimeter, self.limiter, decoys=decoys, emulation=emulation)
+        instance.set_up(restrictions, services, self.disk)
         return instance
 
     def _launched_emulation(
@@ -194,7 +193,7 @@ def _require_landlock() -> None:
 
 def examine() -> str:
     _require_landlock()
-    seccomp.compile_filter(seccomp.refusals(False, probe_abi()), os.uname().machine)  # type: ignore[attr-defined, unused-ignore]
+    seccomp.compile_filter(seccomp.refusals(False, probe_abi()))
     return f"Landlock ABI {probe_abi()}"
 
 
@@ -204,39 +203,11 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
 
         raise BackendError(f"the landlock backend has no mounts, which --review needs. {INSTEAD}")
     abi = probe_abi() or NEWEST_ABI
-    rules = perimeter.rules
-    # Hiding a path in a writable folder takes away the right to create files beside it. That is
-    # too high a price for a person's own rule, which is reported as unenforced instead.
-    holes = [
-        hole
-        for hole in hidden_within_grants(rules, disk)
-        if hole.is_built_in or not _is_in_write(hole, perimeter)
-    ]
-    # A path that the ceiling makes read-only is blocked, not left for the guard to put back.
-    frozen = [
-        r for r in rules if (r.name, r.level) == (CEILING, "read") and _is_in_write(r, perimeter)
-    ]
-    split = folders_above([*holes, *frozen])
-    grants = grant_around(rules, [*holes, *frozen], disk)
-    writable = {path for path, right in grants if right == "write"}
-    exposed = [
-        r for r in rules if r.level != "write" and not writable.isdisjoint(ancestors(r.path))
-    ]
-
-    # The right to list a folder reaches all beneath it, hidden folders included.
-    secret = [
-        hole for hole in holes if hole.name in ("credentials", CEILING) or not hole.is_built_in
-    ]
-    unlisted = folders_above([hole for hole in secret if disk.entry(hole.path).kind == "folder"])
-    grants += [
-        LandlockGrant(folder, "list")
-        for folder in sorted(split - unlisted)
-        if rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
-    ]
-    grants += [LandlockGrant("/proc", "read"), LandlockGrant(perimeter.private_cache, "write")]
-    grants += [
-        LandlockGrant(own, "write") for own in perimeter.private_folders(has_mounts=False).values()
-    ]
+    holes, frozen = _holes(perimeter, disk), _frozen(perimeter)
+    split = folders_above([*holes, *frozen])  # the folders that are granted entry by entry
+    grants = grant_around(perimeter.rules, [*holes, *frozen], disk)
+    rule_gaps = _rule_gaps(perimeter, grants)
+    grants += _grants_to_list(perimeter, disk, split, holes) + _private_grants(perimeter)
     if found_above := harmless_above_workspace(perimeter):
         grants += [LandlockGrant(disk.resolve(path).path, "read") for path in found_above]
         # Cargo would read both the file and its copy, and double each list.
@@ -244,19 +215,18 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
             d for d in perimeter.dotfiles if d.kind != "cargo" or d.sources[-1] not in found_above
         )
         perimeter = perimeter._replace(dotfiles=tuple(copied))
-    grants += [LandlockGrant(f"/dev/{name}", "device") for name in _DEVICES]
-    grants += [LandlockGrant(rule.path, "device") for rule in perimeter.devices]
-    grants += [LandlockGrant(rule.path, "connect") for rule in perimeter.sockets]
-    if rules.is_writable("/dev/pts"):
-        grants += [LandlockGrant("/dev/pts", "device"), LandlockGrant("/dev/ptmx", "device")]
+    grants += _device_and_socket_grants(perimeter)
 
     obstacle, emulation = emulating.obstacle(abi), None
     if not obstacle:
-        shm, terminals = (not rules.is_writable(path) for path in ("/dev/shm", "/dev/pts"))
-        emulation = Emulation(abi >= _FIRST_WITH_PORTS, shm, terminals)
+        emulation = Emulation(
+            loopback=abi >= _FIRST_WITH_PORTS,
+            shm=not perimeter.rules.is_writable("/dev/shm"),
+            terminals=not perimeter.rules.is_writable("/dev/pts"),
+        )
+
     found = gaps.common_gaps(perimeter, disk) | _platform_gaps(perimeter, abi)
-    found |= _device_gaps(perimeter, obstacle) | _network_gaps(perimeter, abi, obstacle)
-    found |= _rule_gaps(perimeter, exposed)
+    found |= _device_gaps(perimeter, obstacle) | _network_gaps(perimeter, abi, obstacle) | rule_gaps
     found["files.grants"] = _grant_gaps(perimeter, split, abi, found.get("files.grants"))
     is_open = abi < 9 and perimeter.sockets
     found |= gaps.display_gap(perimeter, found["sockets"] if is_open else None)
@@ -273,25 +243,67 @@ def compile_plan(perimeter: Perimeter, disk: Disk, overlay: Overlay | None = Non
     )
 
 
+def _holes(perimeter: Perimeter, disk: Disk) -> list[Rule]:
+    """Hiding a path in a writable folder takes away the right to create files beside it. That is
+    too high a price for a person's own rule, which is reported as unenforced instead."""
+    hidden = hidden_within_grants(perimeter.rules, disk)
+    return [rule for rule in hidden if rule.is_built_in or not _is_in_write(rule, perimeter)]
+
+
+def _frozen(perimeter: Perimeter) -> list[Rule]:
+    """A path that the ceiling makes read-only is blocked, not left for the guard to put back."""
+    read_only = (rule for rule in perimeter.rules if (rule.name, rule.level) == (CEILING, "read"))
+    return [rule for rule in read_only if _is_in_write(rule, perimeter)]
+
+
+def _grants_to_list(
+    perimeter: Perimeter, disk: Disk, split: set[str], holes: list[Rule]
+) -> list[LandlockGrant]:
+    """The right to list a folder reaches all beneath it, so none is given above a secret one."""
+    secret = [r for r in holes if r.name in ("credentials", CEILING) or not r.is_built_in]
+    unlisted = folders_above([hole for hole in secret if disk.entry(hole.path).kind == "folder"])
+    return [
+        LandlockGrant(folder, "list")
+        for folder in sorted(split - unlisted)
+        if perimeter.rules.governing(folder).is_readable and disk.entry(folder).kind == "folder"
+    ]
+
+
+def _private_grants(perimeter: Perimeter) -> list[LandlockGrant]:
+    own = (perimeter.private_cache, *perimeter.private_folders(has_mounts=False).values())
+    return [LandlockGrant("/proc", "read"), *(LandlockGrant(path, "write") for path in own)]
+
+
+def _device_and_socket_grants(perimeter: Perimeter) -> list[LandlockGrant]:
+    grants = [LandlockGrant(f"/dev/{name}", "device") for name in _DEVICES]
+    grants += [LandlockGrant(rule.path, "device") for rule in perimeter.devices]
+    grants += [LandlockGrant(rule.path, "connect") for rule in perimeter.sockets]
+    if perimeter.rules.is_writable("/dev/pts"):
+        grants += [LandlockGrant("/dev/pts", "device"), LandlockGrant("/dev/ptmx", "device")]
+    return grants
+
+
 def _is_in_write(rule: Rule, perimeter: Perimeter) -> bool:
     above = map(perimeter.rules.at, ancestors(rule.path))
     return any(each and each.level == "write" for each in above)
 
 
-def _rule_gaps(perimeter: Perimeter, exposed: list[Rule]) -> dict[str, Coverage]:
+def _rule_gaps(perimeter: Perimeter, grants: list[LandlockGrant]) -> dict[str, Coverage]:
+    """The gaps of the rules that lie beneath a grant to write, which Landlock cannot narrow."""
+    writable = {path for path, right in grants if right == "write"}
+    narrower = (rule for rule in perimeter.rules if rule.level != "write")
+    exposed = [rule for rule in narrower if not writable.isdisjoint(ancestors(rule.path))]
     found = {}
     for name in ("files.deny", "files.globs", "files.read", DENY_EXEC):
-        if rules := [rule for rule in exposed if rule.name == name]:
-            which = plan_notes.listed(perimeter, rules)
-            found[name] = (
-                partial(
-                    f"in a writable folder, changes to a read-only path ({which}) are only undone"
-                )
-                if name == "files.read"
-                else Coverage(
-                    "none", f"{which} lies in a writable folder, where Landlock cannot hide it"
-                )
-            )
+        if not (rules := [rule for rule in exposed if rule.name == name]):
+            continue
+        which = plan_notes.listed(perimeter, rules)
+        if name == "files.read":
+            gap = f"in a writable folder, changes to a read-only path ({which}) are only undone"
+            found[name] = partial(gap)
+        else:
+            gap = f"{which} lies in a writable folder, where Landlock cannot hide it"
+            found[name] = Coverage("none", gap)
     return found
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from cerco.core.coverage import ENFORCED, Coverage, partial
 from cerco.core.host.light_typing import TYPE_CHECKING
 from cerco.core.linux.init.kernel import RLIMIT_FSIZE, RLIMIT_NPROC
-from cerco.core.linux.run_files import memory_folders, mount_size
+from cerco.core.linux.run_files import memory_folders, mount_size, private_folders_on_host
 from cerco.core.policy.limits import LIMITS, in_force
 from cerco.core.policy.perimeter import Perimeter
 
@@ -25,6 +25,7 @@ if sys.platform != "linux":
 
 if TYPE_CHECKING:
     from cerco.core.linux.cgroups import ParentCgroup
+    from cerco.core.linux.init.limits import Orders
 
 _POLLED = {
     "memory": "it is polled, so it can be passed for a moment, and the kernel's use is not seen",
@@ -123,9 +124,8 @@ class Limiter:
         defaults = [name for name in limits if name not in perimeter.limits]
         if "memory" in perimeter.limits and "tmp_size" in defaults:
             defaults.remove("tmp_size")
-        home = perimeter.private_home(has_mounts=False) if tmpdir else None
-        moved = [tmpdir, perimeter.private_cache, *([home] if home else [])] if tmpdir else []
-        orders = (
+        private = private_folders_on_host(perimeter, tmpdir) if tmpdir else []
+        orders: Orders = (
             {_number(name): value for name, value in limits.items()},
             [_number(name) for name in polled],
             [_number(name) for name in defaults],
@@ -133,7 +133,7 @@ class Limiter:
             {_number(name): line for name, line in counters.items()},
             memory_folders(perimeter) if self._has_mounts else [],
             tmpdir,
-            [*moved, *_on_disks(perimeter)],
+            [*private, *_on_disks(perimeter)],
         )
         return b"limit " + marshal.dumps(orders)
 

@@ -62,16 +62,16 @@ class SeccompListener:
         rules = notify_rules(reads=reads, mounts=self._has_mounts, decoys=self._decoys)
         rules += self._supervisor.rules if self._supervisor else ()
         rules += self._emulation.notify_rules() if self._emulation else ()
-        return seccomp.compile_filter(tuple(dict.fromkeys(rules)), os.uname().machine, notify=True)
+        return seccomp.compile_filter(tuple(dict.fromkeys(rules)), notify=True)
 
     def compile_fallback(self) -> bytes | None:
         """For a sandbox that can get no listener: it refuses the sockets that were left to the
         observer. None if such a sandbox must not run."""
         if self._observation.is_needed or self._emulation:
             return None
-        tests = (((0, seccomp.SCMP_CMP_EQ, family, 0),) for family in self._decoys)
+        tests = ((seccomp.equal(0, family),) for family in self._decoys)
         rules = tuple(seccomp.SyscallRule("sockets", "socket", each) for each in tests)
-        return seccomp.compile_filter(rules, os.uname().machine) if rules else b""
+        return seccomp.compile_filter(rules) if rules else b""
 
     def start(self, listener: int, root: int | None) -> None:
         """`root` is the sandbox's root folder, if it has its own."""

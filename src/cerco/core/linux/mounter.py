@@ -1,10 +1,16 @@
-"""The host's side of `init/mount.py`: turning mounts into its steps, and running it."""
+"""Turning a plan's mounts into steps, and having those taken in a running sandbox.
+
+A `Mount` (`mounts.py`) says how a path is to look. A step is one operation for `init/mount.py`,
+which lists the operations and makes the system calls.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import marshal
 import os
+import stat
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +18,7 @@ from cerco.core.backend import UnavailableError
 from cerco.core.host.disk import Disk, look_at
 from cerco.core.host.files import Descriptor
 from cerco.core.host.light_typing import TYPE_CHECKING
+from cerco.core.host.paths import parent_of
 from cerco.core.host.text import printable
 from cerco.core.linux import bundle
 from cerco.core.linux.init import wire
@@ -27,10 +34,16 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
+# The operation that makes each kind of mount. For any other kind it has the kind's own name.
+_OPERATIONS = {
+    "pin": "write", "kept": "write", "read-from": "read",
+    "dev": "carry", "proc": "carry", "empty": "blank", "mask": "blank",
+}  # fmt: skip
 # When a new mount covers one of these, it is moved on top with all that it holds and whoever stands
 # in it. Any other is simply made again.
 _MOVED = ("write", "pin", "tmpfs", "kept", "overlay", "store", "dev", "proc")
 _CHANGED = (errno.ESTALE, errno.ENOENT, errno.ELOOP, errno.ENOTDIR)
+_USUAL_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
 class MountError(SandboxError):
@@ -49,16 +62,16 @@ class MountError(SandboxError):
 
 
 def as_clause(error: BaseException) -> str:
-    """Its message, for the reason why a sandbox was stopped. Trying again is no fix then."""
+    """The error's message as a reason why a sandbox was stopped, when trying again is no fix."""
     return str(error).removesuffix(" Try again.").rstrip(".")
 
 
 def perform(steps: Sequence[Step], namespace: int, stores: list[int]) -> list[str]:
-    """Run a helper on a sandbox in which nothing runs. `stores` gets each new store's context.
+    """Have a helper take the steps in a sandbox in which nothing runs.
 
-    If this fails, only some of the steps may have been taken.
+    `stores` gets each new store's context. If this fails, some steps may have been taken.
     """
-    helper = bundle.Helper(bundle.MOUNTER)
+    helper = bundle.Helper(bundle.MOUNT_HELPER)
     try:
         with Descriptor(wire.pack(list(steps))) as packed:
             wire.send(helper.channel, b"mount", [packed, namespace])
@@ -72,7 +85,7 @@ def perform(steps: Sequence[Step], namespace: int, stores: list[int]) -> list[st
 
 
 def read_outcome(outcome: bytes) -> list[str]:
-    """The stores that got no overlay. Raises if the mounts were not made."""
+    """Returns the stores that got no overlay. Raises if the mounts were not made."""
     number, reason, paths = marshal.loads(outcome)
     if number and not paths:
         raise UnavailableError(
@@ -84,60 +97,69 @@ def read_outcome(outcome: bytes) -> list[str]:
     return list(paths)
 
 
+def new_step(
+    operation: str,
+    path: str,
+    *details: str,
+    is_folder: bool = False,
+    identity: tuple[int, int] | None = None,
+    own_folder: str = "",
+) -> Step:
+    """A step is a plain tuple because it is marshalled. `init/mount.py` explains its parts."""
+    return (operation, path, details, is_folder, identity, own_folder)
+
+
 def steps_for(
     mounts: Sequence[Mount], disk: Disk, existing: Mapping[str, Mount] | None = None
 ) -> list[Step]:
-    """What makes `mounts`, given those that exist."""
+    """The steps that make `mounts`, in a sandbox that has the `existing` ones already."""
     steps: list[Step] = []
     fresh: set[str] = set()
     for mount, outer in with_outer(mounts):
-        own_folder = outer.path if outer and outer.action in OWN_FOLDERS else ""
         is_there = (existing or {}).get(mount.path) == mount
         is_covered = outer is not None and outer.path in fresh
         if not is_there or (is_covered and mount.action not in _MOVED):
             fresh.add(mount.path)
-            steps.append(_step(mount, outer, own_folder, disk))
+            identity = disk.entry(mount.path).identity if _needs_identity(mount, outer) else None
+            steps.append(step_to_mount(mount, outer, _is_folder(mount, disk), identity))
         elif is_covered:
-            steps.append(("move", mount.path, (), _is_folder(mount, disk), None, own_folder))
+            is_folder, own = _is_folder(mount, disk), _own_folder(outer)
+            steps.append(new_step("move", mount.path, is_folder=is_folder, own_folder=own))
     return steps
 
 
-def _step(mount: Mount, outer: Mount | None, own_folder: str, disk: Disk) -> Step:
+def step_to_mount(
+    mount: Mount, outer: Mount | None, is_folder: bool, identity: tuple[int, int] | None = None
+) -> Step:
+    """Without an `identity`, the step mounts whatever is at the path by then."""
+    operation = _OPERATIONS.get(mount.action, mount.action)
+    path, details, own = mount.path, _details(mount), _own_folder(outer)
+    return new_step(
+        operation, path, *details, is_folder=is_folder, identity=identity, own_folder=own
+    )
+
+
+def _own_folder(outer: Mount | None) -> str:
+    return outer.path if outer and outer.action in OWN_FOLDERS else ""
+
+
+def _details(mount: Mount) -> list[str]:
     action, path, source = mount
-    is_folder = _is_folder(mount, disk)
-    # Where an agent can rename things, the mount must land on the very file that was planned.
-    is_exposed = outer is not None and outer.action in ("write", "pin")
-    identity = disk.entry(path).identity if is_exposed else None
-    if action in ("write", "pin"):
-        return ("write", path, (path,), is_folder, disk.entry(path).identity, own_folder)
-    if action in ("read", "device"):
-        return (action, path, (path,), is_folder, identity, own_folder)
-    if action in ("kept", "read-from"):
-        return (
-            "write" if action == "kept" else "read",
-            path,
-            (source,),
-            is_folder,
-            None,
-            own_folder,
-        )
-    if action in ("dev", "proc"):
-        return ("carry", path, (), True, None, own_folder)  # bubblewrap has made them
-    if action in ("empty", "mask"):
-        return ("blank", path, (), is_folder, identity, own_folder)
+    if action in ("write", "pin", "read", "device"):
+        return [path]
     if action in ("overlay", "store"):
-        return (
-            action,
-            path,
-            (*source.split("\0"), path),
-            True,
-            disk.entry(path).identity,
-            own_folder,
-        )
+        return [*source.split("\0"), path]
     if action == "whiteouts":
-        return (action, path, tuple(source.split("\0")), True, None, own_folder)
-    details = (source,) if source or action == "text" else ()
-    return (action, path, details, is_folder, identity, own_folder)
+        return source.split("\0")
+    return [source] if action == "text" or (source and action not in ("empty", "mask")) else []
+
+
+def _needs_identity(mount: Mount, outer: Mount | None) -> bool:
+    """Where an agent can rename things, the mount must land on the very file that was planned."""
+    if mount.action in ("write", "pin", "overlay", "store"):
+        return True
+    is_exposed = outer is not None and outer.action in ("write", "pin")
+    return is_exposed and mount.action not in ("kept", "read-from", "dev", "proc", "whiteouts")
 
 
 def _is_folder(mount: Mount, disk: Disk) -> bool:
@@ -149,48 +171,42 @@ def _is_folder(mount: Mount, disk: Disk) -> bool:
     return mount.action not in ("mask", "text", "device", "link")
 
 
-def step_to_replace(mount: Mount, outer: Mount, *, is_folder: bool) -> Step:
-    """A step that mounts whatever is at the path by then."""
-    own_folder = outer.path if outer.action in OWN_FOLDERS else ""
-    action, path, details, *_ = _step(mount, outer, own_folder, Disk())
-    return (action, path, details, is_folder, None, own_folder)
-
-
-def step_to_replace_store(store: Mount, outer: Mount, *, has_hosts: bool) -> Step:
-    """The same for a store, which is only the sandbox's own layers unless it `has_hosts`."""
-    action, path, layers, *_ = step = step_to_replace(store, outer, is_folder=True)
-    return step if has_hosts else (action, path, layers[:-1], True, None, outer.path)
-
-
-def step_to_cover(folder: str) -> Step:
-    """For one in a folder of the host's. It does nothing if there is none."""
-    return ("blank", folder, (), True, None, "")
-
-
-def step_to_remove(path: str, outer: Mount, *, is_folder: bool) -> Step:
-    return ("remove", path, (), is_folder, None, outer.path)
-
-
-def step_to_detach(path: str) -> Step:
-    """A step that takes away the mounts at a path. A new one must not be stacked on them: it would
-    hang on the host's old file, and fall off when that is deleted."""
-    return ("detach", path, (), False, None, "")
-
-
-def steps_to_make_read_only(paths: Sequence[str]) -> list[Step]:
-    """Steps that make these mounts read-only, but not those within them."""
-    return [("seal", path, (), True, None, "") for path in paths]
-
-
-def steps_to_make_writable(paths: Sequence[str]) -> list[Step]:
-    """Steps that make these paths as writable as the folders around them."""
-    return [("unmount", path, (), False, None, "") for path in paths]
-
-
 def steps_to_protect(levels: Mapping[str, str]) -> list[Step]:
     """Steps that make each path "read"-only or "deny" it again, whatever is there by now."""
+    operations = {path: "freeze" if level == "read" else "hide" for path, level in levels.items()}
     return [
-        ("freeze" if level == "read" else "hide", path, (), is_folder, None, "")
-        for path, level in levels.items()
-        for is_folder in [look_at(path).kind == "folder"]
+        new_step(operation, path, is_folder=look_at(path).kind == "folder")
+        for path, operation in operations.items()
     ]
+
+
+def last_steps(mounts: Sequence[Mount], shared: str, *, seals_proc: bool = False) -> list[Step]:
+    """The steps that follow those of `mounts`. `shared` is the run's folder of files."""
+    is_root = os.geteuid() == 0
+    steps = _steps_to_protect_devices(mounts, parent_of(shared)) if is_root else []
+    # Root needs no capability to write /proc/sys, whose settings are the host's.
+    sealed = ("/dev", "/proc") if seals_proc or is_root else ("/dev",)
+    return steps + [_seal(path) for path in sealed]
+
+
+def _steps_to_protect_devices(mounts: Sequence[Mount], run_folder: str) -> list[Step]:
+    """Root's commands own the host's device files, and could take /dev/null from every other
+    program with a `chmod`. So they get files of their own for the same devices. Where none can be
+    made, the host's are mounted read-only, through which a device can still be written to."""
+    granted = [_seal(mount.path) for mount in mounts if mount.action == "device"]
+    if not os.statvfs(run_folder).f_flag & os.ST_NODEV:
+        with contextlib.suppress(OSError):  # a container may forbid it
+            return [_step_to_own_device(name, run_folder) for name in _USUAL_DEVICES] + granted
+    return [_seal(f"/dev/{name}") for name in _USUAL_DEVICES] + granted
+
+
+def _step_to_own_device(name: str, run_folder: str) -> Step:
+    path, node = f"/dev/{name}", f"{run_folder}/device-{name}"
+    if not os.path.lexists(node):  # an earlier attempt to start may have made it
+        os.mknod(node, stat.S_IFCHR, os.stat(path).st_rdev)
+        os.chmod(node, 0o666)
+    return new_step("device", path, node)
+
+
+def _seal(path: str) -> Step:
+    return new_step("seal", path, is_folder=True)

@@ -1,4 +1,7 @@
-"""Compiling file rules to a list of mounts, each after the one that it lies in."""
+"""Compiling file rules to a list of mounts, each after the one that it lies in.
+
+This only plans. `mounter.py` turns the list into steps, and `init/mount.py` takes them.
+"""
 
 from __future__ import annotations
 

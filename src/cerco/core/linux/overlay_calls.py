@@ -33,24 +33,22 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-# From linux/openat2.h and linux/fs.h.
-RESOLVE_NO_XDEV, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 4, 0x10
-RENAME_EXCHANGE = 2
+RENAME_EXCHANGE = 2  # linux/fs.h
 
 
 class OverlayCalls(CallHandler):
     calls = (*RENAMING, *LINKING)
 
-    def __init__(self, *, has_accounts: bool) -> None:
-        self._has_accounts = has_accounts
+    def __init__(self, mount_points: Sequence[str], *, has_accounts: bool) -> None:
+        self._mount_points, self._has_accounts = mount_points, has_accounts
         self.lock = RLock()  # held while files are rearranged
         self._root = -1
-        self._overlays: set[int] = set()
+        self._overlays: set[int] = set()  # their device numbers
 
-    def start(self, root: int, layers: Sequence[str]) -> None:
+    def use_root(self, root: int) -> None:
         self._root = root
-        for path in layers:
-            with contextlib.suppress(OSError), _open(root, path, RESOLVE_IN_ROOT) as layer:
+        for path in self._mount_points:
+            with contextlib.suppress(OSError), _open_inside(root, path) as layer:
                 self._overlays.add(os.fstat(layer).st_dev)
 
     def link(self, source: str, pid: int) -> None:
@@ -67,13 +65,13 @@ class OverlayCalls(CallHandler):
     def _prepare(self, path: str) -> None:
         if (name := name_of(path)) in ("", ".", ".."):
             return
-        with _open(self._root, parent_of(path), RESOLVE_IN_ROOT) as above:
+        with _open_inside(self._root, parent_of(path)) as above:
             is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
             if is_folder and os.fstat(above).st_dev in self._overlays:
                 with self.lock:
-                    self._raise_whoever_owns_it(above, name)
+                    self._copy_up_as_its_owner(above, name)
 
-    def _raise_whoever_owns_it(self, above: int, name: str) -> None:
+    def _copy_up_as_its_owner(self, above: int, name: str) -> None:
         try:
             _copy_up(above, name)
         except PermissionError:
@@ -84,16 +82,21 @@ class OverlayCalls(CallHandler):
                 call_as_owner(_copy_up, above, name, fds=[above])
 
 
-def _open(folder: int, path: str, resolve: int) -> Descriptor:
-    is_entry = resolve != RESOLVE_IN_ROOT
-    how = kernel.words(os.O_PATH | os.O_CLOEXEC | (os.O_NOFOLLOW if is_entry else 0), 0, resolve)
-    name = os.fsencode(path)
-    return Descriptor(kernel.libc("syscall", kernel.SYS_OPENAT2, folder, name, how, len(how)))
+def _open_inside(root: int, path: str) -> Descriptor:
+    flags = os.O_PATH | os.O_CLOEXEC
+    return Descriptor(kernel.openat2(root, os.fsencode(path), flags, kernel.RESOLVE_IN_ROOT))
+
+
+def _open_entry(folder: int, name: str) -> Descriptor:
+    """It follows no link, and fails for a mount point."""
+    flags = os.O_PATH | os.O_CLOEXEC | os.O_NOFOLLOW
+    resolve = kernel.RESOLVE_NO_XDEV | kernel.RESOLVE_NO_SYMLINKS
+    return Descriptor(kernel.openat2(folder, os.fsencode(name), flags, resolve))
 
 
 def _copy_up(above: int, name: str) -> None:
     """Bring an entry wholly into the upper layer. Raises OSError if something is mounted in it."""
-    with _open(above, name, RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS) as entry:
+    with _open_entry(above, name) as entry:
         status = os.fstat(entry)
         times = (status.st_atime_ns, status.st_mtime_ns)
         os.utime(name, ns=times, dir_fd=above, follow_symlinks=False)  # any change copies it up
@@ -135,6 +138,5 @@ def _move(names: Sequence[str], source: int, target: int) -> None:
             os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)
         except PermissionError:
             # Moving a folder rewrites its "..", which takes the right to write it.
-            entry = _open(source, name, RESOLVE_NO_XDEV | RESOLVE_NO_SYMLINKS)
-            with entry as folder, opened_up(folder, stat.S_IRWXU):
+            with _open_entry(source, name) as folder, opened_up(folder, stat.S_IRWXU):
                 os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)

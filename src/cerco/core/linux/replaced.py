@@ -25,7 +25,7 @@ from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk, DiskEntry, look_at
 from cerco.core.host.light_typing import TYPE_CHECKING, NamedTuple
 from cerco.core.host.paths import ancestors, is_within
-from cerco.core.linux import mounter
+from cerco.core.linux.mounter import MountError, Step, new_step, step_to_mount
 from cerco.core.linux.mounts import OWN_FOLDERS, Mount, with_outer
 from cerco.core.policy.rules import RuleTable
 
@@ -42,12 +42,14 @@ _MISSING, _UNKNOWN = DiskEntry("missing"), DiskEntry("special")
 
 
 class _Source(NamedTuple):
+    """A file or folder of the host's that is mounted, and that the host may replace."""
+
     mount: Mount
     outer: Mount
     is_folder: bool
     mounted: DiskEntry  # what the host had there then
     inner: Sequence[Mount] = ()  # the mounts directly in it
-    can_renew: bool = True
+    can_renew: bool = True  # False if it has mounts in it that only a new plan could make
     is_granted: bool = False  # by the policy, and not for being a tool
     is_shown: bool = True  # False while the host has nothing there that may be mounted
 
@@ -65,6 +67,9 @@ class _Source(NamedTuple):
         if is_needed and self.outer.action in OWN_FOLDERS:
             return Mount("empty" if self.is_folder else "mask", self.mount.path)
         return None
+
+    def steps_to_blank(self) -> list[Step]:
+        return [step_to_mount(self.blank, self.outer, self.is_folder)] if self.blank else []
 
 
 class ReplacedSources:
@@ -146,8 +151,8 @@ class ReplacedSources:
                 yield source
 
     def stop(self) -> dict[str, Mount | None]:
-        """Until the next `follow`. Returns each path whose mount is not as planned, with what
-        belongs there if the host has nothing."""
+        """Stop checking until the next `follow`. Returns each path whose mount is not as planned,
+        with what belongs there if the host has nothing."""
         with self._lock:
             self._earlier, self._sources, self._writable, self._rebuilt = self._sources, {}, [], []
             self._hiding = []
@@ -211,22 +216,24 @@ class ReplacedSources:
         device, inode = source.mounted.identity
         return source.mount.action != "link" and inside[0] == device and inside[1] != inode
 
-    def _cover_what_is_exposed(self, view: MountView) -> list[mounter.Step]:
+    def _cover_what_is_exposed(self, view: MountView) -> list[Step]:
         steps = []
         for path in self._hiding:
             on_host = look_at(path)
             is_exposed = on_host.kind == "folder" and view.identity_at(path) == on_host.identity
             if (is_exposed or on_host.kind != "folder") and path not in self.covered:
                 self.covered.append(path)
-            steps += [mounter.step_to_cover(path)] if is_exposed else []
+            if is_exposed:
+                steps.append(new_step("blank", path, is_folder=True))
         return steps
 
-    def _steps_for_new_entries(self) -> list[mounter.Step]:
+    def _steps_for_new_entries(self) -> list[Step]:
         if not self._rebuilt:
             return []
         from cerco.core.linux.new_entries import NewEntries
 
-        self._new_entries, found = self._new_entries or NewEntries(self._rules), []
+        self._new_entries = self._new_entries or NewEntries(self._rules)
+        found = []
         for outer in (each for each in self._rebuilt if not self._is_covered(each.path)):
             for mount, is_folder in self._new_entries.mounts_in(outer.path, self._is_known):
                 source = _Source(mount, outer, is_folder, _MISSING, is_granted=True)
@@ -240,15 +247,13 @@ class ReplacedSources:
     def _is_covered(self, path: str) -> bool:
         return any(is_within(path, folder) for folder in self.covered)
 
-    def _take(
-        self, steps: list[mounter.Step], change: Callable[[Sequence[mounter.Step]], None]
-    ) -> None:
+    def _take(self, steps: list[Step], change: Callable[[Sequence[Step]], None]) -> None:
         """What cannot be mounted now is left for the next check."""
         for attempt in range(1, _MOST_ATTEMPTS + 1):
             try:
                 change(steps)
                 return
-            except mounter.MountError as error:
+            except MountError as error:
                 if not error.is_stale:
                     raise
             paths = self._sources.keys() & {step[1] for step in steps}
@@ -257,54 +262,70 @@ class ReplacedSources:
                 return
 
     def _doubt(self, paths: Iterable[str]) -> None:
+        """Forget what is mounted at these paths, so that they count as replaced."""
         for path in paths:
             if path in self._sources:
                 self._sources[path] = self._sources[path]._replace(mounted=_UNKNOWN)
             elif path in self._unfollowed:
                 self._unfollowed[path] = _UNKNOWN
 
-    def _steps_for(self, paths: Iterable[str]) -> list[mounter.Step]:
+    def _steps_for(self, paths: Iterable[str]) -> list[Step]:
         steps = []
         for path in sorted(paths):  # a folder comes before the mounts in it, which go with it
             if (source := self._sources.get(path)) and (now := look_at(path)) != source.mounted:
                 steps += self._steps_at(path, now)
         return steps
 
-    def _steps_at(self, path: str, now: DiskEntry) -> list[mounter.Step]:
+    def _steps_at(self, path: str, now: DiskEntry) -> list[Step]:
+        """The steps for a path at which the host `now` has another file than is mounted."""
         source = self._sources[path]
-        mount, outer, is_folder, blank = source.mount, source.outer, source.is_folder, source.blank
         self._sources[path] = source._replace(mounted=now)
-        covering = [mounter.step_to_replace(blank, outer, is_folder=is_folder)] if blank else []
         if not source.can_renew:
-            self.covered += [] if path in self.covered else [path]
-            if outer.action in OWN_FOLDERS:
-                return covering
-            self._hiding += [] if path in self._hiding else [path]
-            return [mounter.step_to_cover(each) for each in (*self._moved_to(path), path)]
+            return self._steps_to_cover(source)
         if self._is_covered(path):
             return []
         self._doubt(each.path for each in source.inner)
-        steps = [mounter.step_to_detach(each) for each in (*self._moved_to(path), path)]
-        # Through a link, the path would lead to a place that the policy has not seen.
-        is_there = now.kind == ("folder" if is_folder else "file")
-        is_there = is_there and not Disk().resolve(path).links
+        # A mount that was stacked on the old one would fall off when the old file is deleted.
+        steps = [new_step("detach", each) for each in (*self._moved_to(path), path)]
+        return steps + self._steps_to_renew(source, now)
+
+    def _steps_to_cover(self, source: _Source) -> list[Step]:
+        path = source.mount.path
+        if path not in self.covered:
+            self.covered.append(path)
+        if source.outer.action in OWN_FOLDERS:
+            return source.steps_to_blank()
+        if path not in self._hiding:
+            self._hiding.append(path)
+        return [new_step("blank", each, is_folder=True) for each in (*self._moved_to(path), path)]
+
+    def _steps_to_renew(self, source: _Source, now: DiskEntry) -> list[Step]:
+        mount, outer, is_folder = source.mount, source.outer, source.is_folder
+        path = mount.path
         if mount.action == "link":
             is_there = now.target == mount.source
+        else:
+            # Through a link, the path would lead to a place that the policy has not seen.
+            is_there = now.kind == ("folder" if is_folder else "file")
+            is_there = is_there and not Disk().resolve(path).links
         if mount.action == "store":
             mount = mount._replace(source=self._new_layers(mount))
         self._sources[path] = source._replace(mount=mount, mounted=now, is_shown=is_there)
-        if mount.action == "store":  # without the host's, it still takes new entries
-            return [*steps, mounter.step_to_replace_store(mount, outer, has_hosts=is_there)]
+        if mount.action == "store":
+            if is_there:
+                return [step_to_mount(mount, outer, is_folder=True)]
+            own_layers = mount.source.split("\0")  # without the host's, it still takes new entries
+            return [new_step("store", path, *own_layers, is_folder=True, own_folder=outer.path)]
         if is_there:
             self._hold_on_to(path)
-            return [*steps, mounter.step_to_replace(mount, outer, is_folder=is_folder)]
-        if outer.action == "empty" and not blank:
+            return [step_to_mount(mount, outer, is_folder)]
+        if outer.action == "empty" and not source.blank:
             if _is_rebuilt(outer, self._rules) and not self._rules.at(path):
                 del self._sources[path]  # whatever comes there now is a new entry
                 self._planned.pop(path, None)
                 self._unfollowed[path] = _UNKNOWN
-            return [*steps, mounter.step_to_remove(path, outer, is_folder=is_folder)]
-        return steps + covering
+            return [new_step("remove", path, is_folder=is_folder, own_folder=outer.path)]
+        return source.steps_to_blank()
 
     def _hold_on_to(self, path: str) -> None:
         if self._sources[path].outer.action == "read":

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from cerco.core.host.disk import Disk
 from cerco.core.host.light_typing import NamedTuple
@@ -43,6 +43,14 @@ class PortRules(NamedTuple):
     connect: Sequence[int]
 
 
+class LandlockRules(NamedTuple):
+    abi: int  # 0 where Landlock is not used
+    grants: Sequence[LandlockGrant]
+    grants_inside: Sequence[LandlockGrant] = ()  # for paths that only the init can open
+    ports: PortRules | None = None  # the only TCP ports, where the network is the host's
+    opens_abstract: bool = False  # whether the host's abstract sockets can be reached
+
+
 def probe_abi() -> int:
     """This kernel's ABI, or 0. Off Linux it is the newest, so that plans can still be shown.
 
@@ -64,19 +72,13 @@ def rights_for(right: Right, abi: int, *, is_folder: bool = True) -> int:
     return _RIGHTS[right] & handled_rights(abi) & (-1 if is_folder else _FILE_RIGHTS)
 
 
-def build_ruleset(
-    grants: Iterable[LandlockGrant],
-    abi: int,
-    disk: Disk,
-    ports: PortRules | None,
-    *,
-    opens_abstract: bool = False,
-) -> int:
+def build_ruleset(rules: LandlockRules, disk: Disk) -> int:
     from cerco.core.linux.init import kernel
 
-    scopes = SCOPE_SIGNAL | (0 if opens_abstract else SCOPE_ABSTRACT_UNIX_SOCKET)
+    abi = rules.abi
+    scopes = SCOPE_SIGNAL | (0 if rules.opens_abstract else SCOPE_ABSTRACT_UNIX_SOCKET)
     scopes = scopes if abi >= 6 else 0
-    ports = ports if abi >= 4 else None
+    ports = rules.ports if abi >= 4 else None
     net = BIND_TCP | CONNECT_TCP if ports else 0
     ruleset = kernel.landlock_create_ruleset(handled_rights(abi), net, scopes)
     masks = {
@@ -88,18 +90,18 @@ def build_ruleset(
         for access, numbers in zip((BIND_TCP, CONNECT_TCP), ports or ((), ()), strict=True):
             for port in numbers:
                 kernel.landlock_add_port(ruleset, port, access)
-        for path, right in grants:
+        for path, right in rules.grants:
             try:
                 fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)  # type: ignore[attr-defined, unused-ignore]
             except OSError:
                 continue  # gone or unreachable; leaving it out only takes access away
             try:
                 status = os.fstat(fd)
-                if not stat.S_ISLNK(status.st_mode):
-                    _check_unchanged(path, status, disk)
-                    rights = masks[right, stat.S_ISDIR(status.st_mode)]
-                    if rights:
-                        kernel.landlock_add_rule(ruleset, fd, rights)
+                if stat.S_ISLNK(status.st_mode):
+                    continue
+                _check_unchanged(path, status, disk)
+                if rights := masks[right, stat.S_ISDIR(status.st_mode)]:
+                    kernel.landlock_add_rule(ruleset, fd, rights)
             finally:
                 os.close(fd)
     except BaseException:

@@ -103,3 +103,9 @@ def mount_size(limits: Mapping[str, float]) -> float:
 def memory_folders(perimeter: Perimeter) -> list[str]:
     """The private /tmp and /dev/shm, where there are mounts."""
     return [rule.path for rule in perimeter.rules if rule.name in ("tmp", "shm")]
+
+
+def private_folders_on_host(perimeter: Perimeter, tmpdir: str) -> list[str]:
+    """Without mounts, a sandbox uses its private TMPDIR, cache and home by their host paths."""
+    folders = (tmpdir, perimeter.private_cache, perimeter.private_home(has_mounts=False))
+    return [folder for folder in folders if folder]

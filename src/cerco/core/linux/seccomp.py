@@ -62,10 +62,24 @@ Test = tuple[int, int, int, int]  # argument, comparison, and its two operands
 
 
 class SyscallRule(NamedTuple):
+    """Matches a call if all the tests hold. With an `error` of 0, the call feigns success."""
+
     reason: str
     syscall: str
     tests: tuple[Test, ...] = ()
     error: int = errno.EPERM
+
+
+def equal(argument: int, value: int) -> Test:
+    return (argument, SCMP_CMP_EQ, value, 0)
+
+
+def unequal(argument: int, value: int) -> Test:
+    return (argument, SCMP_CMP_NE, value, 0)
+
+
+def greater(argument: int, value: int) -> Test:
+    return (argument, SCMP_CMP_GT, value, 0)
 
 
 def masked(argument: int, mask: int, value: int) -> Test:
@@ -84,7 +98,7 @@ def refusals(
     """Without namespaces, the filter must also close whatever this Landlock ABI leaves open.
 
     `ip` and `unix` leave those sockets open all the same. The families in `decoys` are left to
-    the listener, which never lets the caller make such a socket.
+    the listener, which answers with a decoy: a dead socket, as `observer/__init__.py` explains.
     """
     rules = [SyscallRule("kernel attack surface", name) for name in _KERNEL_SURFACE.split()]
     rules.append(SyscallRule("kernel attack surface", "quotactl_fd"))
@@ -116,7 +130,7 @@ def refusals(
         rules.append(SyscallRule("a second observer", "seccomp", listens, errno.EBUSY))
     if AF_INET in decoys and ip != "emulated":
         # Clients give up on a socket that takes none of TCP's options, before they name the host.
-        levels = (((1, SCMP_CMP_EQ, level, 0),) for level in (SOL_IP, IPPROTO_TCP, SOL_IPV6))
+        levels = ((equal(1, level),) for level in (SOL_IP, IPPROTO_TCP, SOL_IPV6))
         rules += [SyscallRule("options of a decoy", "setsockopt", each, error=0) for each in levels]
     rules += _socket_refusals(families, decoys)
     if not namespaces:
@@ -126,16 +140,14 @@ def refusals(
 
 def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[SyscallRule]:
     passed = {*families, *decoys}
-    closed = [
-        ((0, SCMP_CMP_EQ, family, 0),) for family in range(AF_NETLINK) if family not in passed
-    ]
-    beyond = ((0, SCMP_CMP_GT, AF_NETLINK, 0),)
+    closed = [(equal(0, family),) for family in range(AF_NETLINK) if family not in passed]
+    beyond = (greater(0, AF_NETLINK),)
     # NETLINK_ROUTE, protocol 0, is how programs list interfaces.
-    other_netlink = ((0, SCMP_CMP_EQ, AF_NETLINK, 0), (2, SCMP_CMP_NE, 0, 0))
+    other_netlink = (equal(0, AF_NETLINK), unequal(2, 0))
     rules = [SyscallRule("sockets", "socket", tests) for tests in (*closed, beyond)]
     # With any other error, `useradd` and its kin stop because they cannot reach the audit log.
     rules.append(SyscallRule("sockets", "socket", other_netlink, errno.EPROTONOSUPPORT))
-    rules.append(SyscallRule("sockets", "socketpair", ((0, SCMP_CMP_NE, AF_UNIX, 0),)))
+    rules.append(SyscallRule("sockets", "socketpair", (unequal(0, AF_UNIX),)))
     if AF_UNIX not in families:
         # One end of a datagram pair can still send to any address.
         kinds = [kind for kind in range(16) if kind not in (SOCK_STREAM, SOCK_SEQPACKET)]
@@ -146,16 +158,16 @@ def _socket_refusals(families: set[int], decoys: tuple[int, ...]) -> list[Syscal
 def _refusals_beside_tcp() -> list[SyscallRule]:
     """Landlock's port rules see only plain TCP."""
     rules = []
-    for family in ((0, SCMP_CMP_EQ, AF_INET, 0), (0, SCMP_CMP_EQ, AF_INET6, 0)):
+    for family in (equal(0, AF_INET), equal(0, AF_INET6)):
         kinds = [masked(1, 0xF, kind) for kind in range(16) if kind != SOCK_STREAM]
-        protocols = [(2, SCMP_CMP_EQ, number, 0) for number in range(1, IPPROTO_TCP)]
-        others = (*kinds, *protocols, (2, SCMP_CMP_GT, IPPROTO_TCP, 0))
+        protocols = [equal(2, number) for number in range(1, IPPROTO_TCP)]
+        others = (*kinds, *protocols, greater(2, IPPROTO_TCP))
         rules += [SyscallRule("sockets", "socket", (family, test)) for test in others]
     return rules
 
 
 def _fast_open_refusals() -> list[SyscallRule]:
-    """It makes a connection without `connect`, or long after it."""
+    """TCP Fast Open makes a connection without `connect`, or long after it."""
     deferred = (masked(1, _INT, IPPROTO_TCP), masked(2, _INT, TCP_FASTOPEN_CONNECT))
     rules = [SyscallRule("TCP Fast Open", "setsockopt", deferred, errno.EOPNOTSUPP)]
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
@@ -166,7 +178,7 @@ def _fast_open_refusals() -> list[SyscallRule]:
 
 def _refusals_without_namespaces(abi: int) -> list[SyscallRule]:
     rules = [SyscallRule("the host's IPC", name) for name in _HOST_IPC.split()]
-    sets_for_another = ((0, SCMP_CMP_NE, 0, 0), (2, SCMP_CMP_NE, 0, 0))
+    sets_for_another = (unequal(0, 0), unequal(2, 0))
     rules.append(SyscallRule("the host's processes", "prlimit64", sets_for_another))
     if abi < 6:
         rules.append(SyscallRule("the host's processes", "kill", (masked(0, _INT, _INT),)))
@@ -193,13 +205,17 @@ def describe(rules: tuple[SyscallRule, ...]) -> list[tuple[str, str]]:
 
 
 @cache
-def compile_filter(rules: tuple[SyscallRule, ...], machine: str, *, notify: bool = False) -> bytes:
-    """The BPF program. Any other ABI, such as i386 or x32, ends the process.
+def compile_filter(
+    rules: tuple[SyscallRule, ...], machine: str = "", *, notify: bool = False
+) -> bytes:
+    """The BPF program, by default for this machine. A call by another ABI ends the process.
 
     With `notify`, the calls are not refused but sent to a listener.
     """
     from cerco.core.linux.init.kernel import Word, memfd_create, words
 
+    native: str = os.uname().machine  # type: ignore[attr-defined, unused-ignore]
+    machine = machine or native
     if machine not in ARCHITECTURES:
         raise UnavailableError(
             f"Cerco has no system call filter for {machine}", "Use an x86-64 or arm64 machine."
@@ -218,12 +234,12 @@ def compile_filter(rules: tuple[SyscallRule, ...], machine: str, *, notify: bool
     context = create(Word(SCMP_ACT_ALLOW))
     output = memfd_create(b"cerco-filter")
     try:
-        if machine != os.uname().machine:  # type: ignore[attr-defined, unused-ignore]
+        if machine != native:
             call("seccomp_arch_add", context, ARCHITECTURES[machine])
             call("seccomp_arch_remove", context, 0)
         call("seccomp_attr_set", context, SCMP_FLTATR_ACT_BADARCH, SCMP_ACT_KILL_PROCESS)
         for rule in rules:
-            if machine != os.uname().machine and _resolve(rule.syscall) == -1:  # type: ignore[attr-defined, unused-ignore]
+            if machine != native and _resolve(rule.syscall) == -1:
                 continue  # libseccomp can translate only the calls it knows
             number = number_of(rule.syscall)
             tests = b"".join(words(arg, op, size=4) + words(a, b) for arg, op, a, b in rule.tests)
@@ -237,7 +253,7 @@ def compile_filter(rules: tuple[SyscallRule, ...], machine: str, *, notify: bool
 
 
 def number_of(syscall: str) -> int:
-    """On this machine. It is negative for a call that this architecture lacks."""
+    """The call's number on this machine, which is negative if the architecture lacks it."""
     return _BY_NUMBER.get(syscall) or _resolve(syscall)
 
 

@@ -20,7 +20,10 @@ class StoreRemoval(CallHandler):
 
     def __init__(self, folders: Collection[str]) -> None:
         self._folders, self._names = folders, set(map(name_of, folders))
-        self.root: int | None = None  # the sandbox's
+        self._root: int | None = None
+
+    def use_root(self, root: int) -> None:
+        self._root = root
 
     def may_concern(self, folder: str, name: str) -> bool:
         return name in self._names
@@ -33,10 +36,10 @@ class StoreRemoval(CallHandler):
         return True
 
     def _is_emptied(self, path: str) -> bool:
-        if path not in self._folders or self.root is None:
+        if path not in self._folders or self._root is None:
             return False
         try:
-            with open_folder(path, root=self.root) as folder:
+            with open_folder(path, root=self._root) as folder:
                 names = list_folder(folder)
         except OSError:
             return False

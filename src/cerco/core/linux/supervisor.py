@@ -81,6 +81,9 @@ class CallHandler:
 
     calls: tuple[str, ...] = ()  # those that it wants to hear of
 
+    def use_root(self, root: int) -> None:
+        """Take a descriptor of the sandbox's root folder, before any command runs."""
+
     def may_concern(self, folder: str, name: str) -> bool:
         return True
 
@@ -109,13 +112,11 @@ class CallHandler:
 
 
 class Supervisor:
-    def __init__(
-        self, performers: Sequence[CallHandler], on_failure: Callable[[str], None]
-    ) -> None:
-        calls = dict.fromkeys(name for each in performers for name in each.calls)
+    def __init__(self, handlers: Sequence[CallHandler], on_failure: Callable[[str], None]) -> None:
+        calls = dict.fromkeys(name for each in handlers for name in each.calls)
         self.rules = tuple(SyscallRule("", name) for name in calls)
         self.calls = CallTracker()
-        self._performers, self._on_failure = performers, on_failure
+        self._handlers, self._on_failure = handlers, on_failure
         self._names = {seccomp.number_of(name): name for name in calls}
         self._memory: ProcessMemory | None = None
         self._stop: int | None = None
@@ -128,14 +129,14 @@ class Supervisor:
         _thread.start_new_thread(self._serve, (listener, self._stop))
 
     def note_refused(self, pid: int) -> None:
-        for performer in self._performers:
-            performer.note_refused(pid)
+        for handler in self._handlers:
+            handler.note_refused(pid)
 
     def answer_open(self, notices: Notices, notice: int, path: str, flags: int) -> bool:
         """For the observer, of a write that the policy does not plainly allow. As `answer`."""
-        for performer in self._performers:
+        for handler in self._handlers:
             try:
-                fd = performer.open_to_write(path, flags)
+                fd = handler.open_to_write(path, flags)
             except OSError as error:
                 notices.fail(notice, error.errno or errno.EPERM)
                 return True
@@ -149,7 +150,7 @@ class Supervisor:
         return False
 
     def answer_chmod(self, notices: Notices, notice: int, path: str, mode: int) -> bool:
-        if is_done := any(each.has_mode(path, mode) for each in self._performers):
+        if is_done := any(each.has_mode(path, mode) for each in self._handlers):
             notices.succeed(notice)
         return is_done
 
@@ -194,7 +195,7 @@ class Supervisor:
         if not paths:
             return False
         try:
-            is_done = any(_act(each, name, paths, pid, arguments) for each in self._performers)
+            is_done = any(_act(each, name, paths, pid, arguments) for each in self._handlers)
         except OSError as error:
             notices.fail(notice, error.errno or errno.EPERM)
             return True
@@ -210,27 +211,25 @@ class Supervisor:
             self._memory, self._absolute = notices.ProcessMemory(), notices.absolute
         places = _PATHS[name]
         texts = [self._memory.text(pid, arguments[at]).rstrip("/") for _, at in places]
-        for performer in self._performers if name in REMOVING else ():
-            performer.note_removal(pid, texts[0])
+        for handler in self._handlers if name in REMOVING else ():
+            handler.note_removal(pid, texts[0])
         folders = [AT_FDCWD if at is None else arguments[at] for at, _ in places]
         parts = [text.rpartition("/") for text in texts]
         is_in_one_folder = parts[0][0] == parts[-1][0] and folders[0] == folders[-1]
-        concerns = (
-            each.may_concern(at, last) for each in self._performers for at, _, last in parts
-        )
+        concerns = (each.may_concern(at, last) for each in self._handlers for at, _, last in parts)
         if not all(texts) or (is_in_one_folder and not any(concerns)):
             return []
         return [self._absolute(pid, text, at) for text, at in zip(texts, folders, strict=True)]
 
 
 def _act(
-    performer: CallHandler, call: str, paths: list[str], pid: int, arguments: Sequence[int]
+    handler: CallHandler, call: str, paths: list[str], pid: int, arguments: Sequence[int]
 ) -> bool | None:
     if call in LINKING:
-        performer.link(paths[0], pid)
+        handler.link(paths[0], pid)
         return None
     if call in RENAMING:
         flags = arguments[4] & 0xFFFFFFFF if call == "renameat2" else 0
-        return performer.rename(paths[0], paths[1], flags, pid)
+        return handler.rename(paths[0], paths[1], flags, pid)
     is_folder = call == "rmdir" or (call == "unlinkat" and arguments[2] & AT_REMOVEDIR)
-    return performer.remove(paths[0], pid, is_folder=bool(is_folder))
+    return handler.remove(paths[0], pid, is_folder=bool(is_folder))

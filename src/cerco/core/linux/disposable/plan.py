@@ -15,20 +15,14 @@ from cerco.core.host.folders import make_own_folder
 from cerco.core.host.paths import ancestors, top_down
 from cerco.core.host.text import printable
 from cerco.core.linux import bundle, early_start, mounter, run_files, seccomp
-from cerco.core.linux.bubblewrap import (
-    LANDLOCK_GRANTS,
-    BubblewrapPlan,
-    last_steps,
-    plan_of,
-    sockets_to_mask,
-)
+from cerco.core.linux.bubblewrap import BubblewrapPlan, plan_of, sockets_to_mask
 from cerco.core.linux.bwrap_program import check_namespaces, find_bubblewrap
 from cerco.core.linux.copying import copy_tree
 from cerco.core.linux.disposable import image_setup
 from cerco.core.linux.disposable.storage import Storage
-from cerco.core.linux.disposable.view import DisposableView, Layer, compile_view, not_mounted
+from cerco.core.linux.disposable.view import DisposableView, compile_view, not_mounted
 from cerco.core.linux.init import account
-from cerco.core.linux.instance import LinuxInstance, Setup
+from cerco.core.linux.instance import HostServices, LinuxInstance, Restrictions
 from cerco.core.linux.limiter import Limiter
 from cerco.core.linux.mounts import Mount
 from cerco.core.policy.disposable import DisposableSpec
@@ -119,36 +113,28 @@ class DisposablePlan(NamedTuple):
         except BaseException:
             storage.finish()
             raise
-        instance = DisposableInstance(perimeter, run, init)
+        inside = _as_seen_inside(perimeter, self.view)
+        # No write is refused here, so only a question about a connection needs the observer.
+        observation = None
+        if extras.observation and extras.observation.is_needed:
+            observation = extras.observation._replace(policy=inside)
+        options = extras._replace(observation=observation)
+        instance = DisposableInstance(perimeter, run, init, options, terminal=terminal)
         instance.storage, instance.view = storage, self.view
         if asked.image:
             instance.env = image_setup.variables(asked.image, perimeter, run)
-        inside = _as_seen_inside(perimeter, self.view)
-        # No write is refused here, so only a question about a connection needs the observer.
-        observation = extras.observation
-        is_observed = observation and observation.is_needed
-        observation = observation._replace(policy=inside) if observation and is_observed else None
         refusals = seccomp.refusals(True, self.base.abi)
         capabilities: tuple[int, ...] = account.INITS if asked.has_accounts else ()
         if asked.as_root and not asked.has_accounts:
             capabilities = _LONE_ROOTS
             refusals += tuple(
-                seccomp.SyscallRule("one user", name, (), 0) for name in _FEIGNED.split()
+                seccomp.SyscallRule("one user", name, error=0) for name in _FEIGNED.split()
             )
-        setup = Setup(
-            self.base.abi,
-            self.base.socket_grants(),
-            LANDLOCK_GRANTS if self.base.abi else (),
-            refusals,
-            terminal,
-            extras._replace(observation=observation),
-            inside.rules.is_writable,
-            limiter=Limiter(inside, has_mounts=True),
-            mounts=steps,
-            guard=storage,
-            capabilities=capabilities,
+        restrictions = Restrictions(
+            self.base.landlock_rules(), refusals, inside.rules.is_writable, steps, capabilities
         )
-        instance.set_up(lambda: setup, self.base.disk)
+        services = HostServices(storage, Limiter(inside, has_mounts=True))
+        instance.set_up(restrictions, services, self.base.disk)
         return instance
 
     def _prepare(self, storage: Storage, run: str, extras: LaunchOptions) -> list[mounter.Step]:
@@ -173,13 +159,13 @@ class DisposablePlan(NamedTuple):
         mounts.sort(key=lambda mount: top_down(mount.path))
         steps = []
         for step in mounter.steps_for(mounts, self.base.disk):
-            if step[0] == "layer":
-                step = self._layer_step(step, self.view.layers[step[1]], storage)
-            steps.append(step)
-        return [*steps, *last_steps(mounts, shared)]
+            operation, path, *_, own_folder = step
+            is_layer = operation == "layer"
+            steps.append(self._layer_step(path, own_folder, storage) if is_layer else step)
+        return steps + mounter.last_steps(mounts, shared)
 
-    def _layer_step(self, step: mounter.Step, layer: Layer, storage: Storage) -> mounter.Step:
-        action, path, *_, own_folder = step
+    def _layer_step(self, path: str, own_folder: str, storage: Storage) -> mounter.Step:
+        layer = self.view.layers[path]
         hidden = {f"/{name}" for name in layer.hidden}
         in_memory = [
             *(f"d{mode:o}\0{name}" for name, mode in layer.folders.items()),
@@ -188,7 +174,9 @@ class DisposablePlan(NamedTuple):
         ]
         details = (*storage.make_folders(path), layer.source, *in_memory)
         identity = self.base.disk.entry(layer.source).identity if layer.source else None
-        return (action, path, details, True, identity, own_folder)
+        return mounter.new_step(
+            "layer", path, *details, is_folder=True, identity=identity, own_folder=own_folder
+        )
 
 
 def compile_plan(perimeter: Perimeter, disk: Disk) -> DisposablePlan:
@@ -210,7 +198,7 @@ def _init_for(asked: DisposableSpec, program: str) -> bundle.Helper:
 
 
 def copy_written(asked: DisposableSpec, source: int, target: int) -> None:
-    """From a folder of a paused sandbox's into one of its fork's."""
+    """Copy a folder of a paused sandbox's into one of its fork's."""
     if asked.has_accounts:
         from cerco.core.linux.disposable.accounts import call_as_owner
 
@@ -234,7 +222,7 @@ def _make_home(perimeter: Perimeter) -> None:
 
 
 def _as_seen_inside(perimeter: Perimeter, view: DisposableView) -> Perimeter:
-    """For those who judge by the paths inside: the limits and the observer."""
+    """The perimeter for the limits and the observer, which judge by the paths inside."""
     names = {"dev": "system", "proc": "system", "tmpfs": "tmp"}
     own = [Rule(m.path, "private", names[m.action]) for m in view.mounts if m.action in names]
     return perimeter._replace(rules=RuleTable([Rule("/", "private", "home"), *own]))

@@ -31,7 +31,7 @@ class Storage:
     def __init__(
         self, state_folder: str, run: str, layers: Sequence[str], *, has_accounts: bool
     ) -> None:
-        self._run_folder, self._layers = f"{state_folder}/runs/{run}", layers
+        self._run_folder = f"{state_folder}/runs/{run}"
         self.written = f"{self._run_folder}/written"  # all that a fork copies
         self._journal = GuardJournal(state_folder, run, self.written, "")
         try:
@@ -41,7 +41,7 @@ class Storage:
             self._journal.discard()
             raise
         self.alive_fd = self._journal.alive
-        self.replacer = OverlayCalls(has_accounts=has_accounts)
+        self.replacer = OverlayCalls(layers, has_accounts=has_accounts)
         self.view: MountView | None = None
         self._image: int | None = None
         self._is_finished = False
@@ -67,7 +67,7 @@ class Storage:
     def start(self, _controls: object, view: MountView | None, _on_held: object) -> None:
         assert view is not None
         self.view = view
-        self.replacer.start(view.root, self._layers)
+        self.replacer.use_root(view.root)
 
     def remove_at_end(self, cgroups: Sequence[str]) -> None:
         self._journal.note_cgroups(cgroups)

@@ -22,7 +22,6 @@ from cerco.core.linux.init.kernel import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOF
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
-RESOLVE_NO_MAGICLINKS = 2
 XATTR_SIZE_MAX = 1 << 16
 _CAPABILITY_HEADER = kernel.words(kernel.LINUX_CAPABILITY_VERSION_3, 0, size=4)
 _OWN_DESCRIPTOR = re.compile(rb"/(?:dev|proc/self|proc/thread-self)/fd/(\d{1,9})(?:/+(.*))?", re.S)
@@ -128,9 +127,8 @@ def _open_file(call: EmulatedCall, shape: _Shape) -> int:
         return start
     # A link in /proc could lead into other mounts, where the same path means another file.
     open_flags = os.O_PATH | os.O_CLOEXEC | (0 if follows else os.O_NOFOLLOW)
-    how = kernel.words(open_flags, 0, RESOLVE_NO_MAGICLINKS)
     with Descriptor(start):
-        return kernel.libc("syscall", kernel.SYS_OPENAT2, start, path, how, len(how))
+        return kernel.openat2(start, path, open_flags, kernel.RESOLVE_NO_MAGICLINKS)
 
 
 def _open_descriptor(call: EmulatedCall, fd: int) -> int:

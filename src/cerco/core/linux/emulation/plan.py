@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cache
 
 from cerco.core.host.light_typing import NamedTuple
-from cerco.core.linux.seccomp import SCMP_CMP_EQ, SCMP_CMP_NE, SyscallRule, Test, masked
+from cerco.core.linux.seccomp import SyscallRule, equal, masked, unequal
 
 PR_SET_DUMPABLE, PR_GET_SECCOMP = 4, 21
 TIOCGPTPEER = 0x5441
@@ -74,8 +74,7 @@ def refusals() -> tuple[SyscallRule, ...]:
         tests = (masked(1, _INT, request),)
         rules.append(SyscallRule("file attributes", "ioctl", tests, errno.EOPNOTSUPP))
     # Programs that harden themselves with PR_SET_DUMPABLE, such as Codex, exit if it fails.
-    hides: tuple[Test, ...] = ((0, SCMP_CMP_EQ, PR_SET_DUMPABLE, 0), (1, SCMP_CMP_EQ, 0, 0))
-    hides += ((2, SCMP_CMP_NE, _UNWATCHED, 0),)
+    hides = (equal(0, PR_SET_DUMPABLE), equal(1, 0), unequal(2, _UNWATCHED))
     return (*rules, SyscallRule("hiding from the host", "prctl", hides, error=0))
 
 
@@ -84,7 +83,7 @@ def obstacle(abi: int) -> str | None:
     if abi < 2:
         # Before Linux 5.19 a signal makes a caller repeat a call that the host has performed.
         return "before ABI 2"
-    return _obstacle_in_process() if sys.platform == "linux" else None
+    return _obstacle_in_process()
 
 
 @cache
@@ -102,16 +101,12 @@ def _obstacle_in_process() -> str | None:
     try:
         for name in ("process_vm_readv", "process_vm_writev"):
             kernel.libc(name, os.getpid(), None, 0, None, 0, 0)
-        os.close(kernel.libc("syscall", kernel.SYS_OPENAT2, -1, b"/", _path_only(), 24))
+        os.close(kernel.openat2(-1, b"/", os.O_PATH | os.O_CLOEXEC, 0))
     except OSError:
         return "where process_vm_readv or openat2 is refused"
     if kernel.libc("prctl", PR_GET_SECCOMP, 0, 0, 0, 0) and not _can_have_listener():
         return "where the only seccomp listener is taken"
     return None
-
-
-def _path_only() -> bytes:
-    return (0o10000000 | _O_CLOEXEC).to_bytes(24, "little")  # struct open_how, with O_PATH
 
 
 def _can_have_listener() -> bool:

@@ -1,7 +1,7 @@
 """The kernel calls that the standard library lacks.
 
 Names and numbers are those of include/uapi/linux: fcntl.h, landlock.h, prctl.h, capability.h,
-seccomp.h and asm-generic/unistd.h. System calls from 424 up have one number on every architecture.
+openat2.h, seccomp.h and asm-generic/unistd.h. Calls from 424 up have one number everywhere.
 """
 
 import _ctypes  # `ctypes` itself would add a quarter to the init's start-up
@@ -27,6 +27,7 @@ SYS_LANDLOCK_RESTRICT_SELF = 446
 
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_EMPTY_PATH, AT_RECURSIVE = 0x100, 0x200, 0x1000, 0x8000
+RESOLVE_NO_XDEV, RESOLVE_NO_MAGICLINKS, RESOLVE_NO_SYMLINKS, RESOLVE_IN_ROOT = 1, 2, 4, 0x10
 
 LANDLOCK_CREATE_RULESET_VERSION = 1
 LANDLOCK_RULE_PATH_BENEATH = 1
@@ -141,6 +142,11 @@ def close_all_but(*kept: int) -> None:
         if first < fd and _LIBC.call("syscall", SYS_CLOSE_RANGE, first, fd - 1, 0) == -1:
             posix.closerange(first, fd)
         first = fd + 1
+
+
+def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+    how = words(flags, 0, resolve)
+    return libc("syscall", SYS_OPENAT2, folder, path, how, len(how))
 
 
 def pivot_root_number() -> int:

@@ -1,4 +1,4 @@
-"""Making every mount of a sandbox, at its start or while it runs.
+"""Taking the steps that `mounter.py` sends, at a sandbox's start or while it runs.
 
 This runs as the owner of the sandbox's mount namespace: at the start usually in the init, before
 that gives up its capabilities, and otherwise in a short-lived process of the host's. The kernel
@@ -8,7 +8,7 @@ and then attaches that batch inside.
 
 Nothing runs in the sandbox meanwhile. Another sandbox may be at work in the same folders, though,
 so no link is ever followed, and a file that matters must still be the one that was planned.
-Constants are from include/uapi/linux: mount.h, nsfs.h, sched.h, stat.h and openat2.h.
+Constants are from include/uapi/linux: mount.h, nsfs.h, sched.h and stat.h.
 """
 
 import errno
@@ -23,18 +23,22 @@ if sys.platform != "linux":
     raise ImportError("this module needs Linux")
 
 
-# `mounter.py` turns the plan's mounts into these. Most actions are the plan's. Besides those:
-#   blank, hide  cover a path with an empty folder or /dev/null; `hide` also pins the folders above
-#   freeze       mount a path on itself, read-only, and pin the folders above
-#   cover        show another file in a path's place
-#   carry, move  bring a mount over from bubblewrap's root, or on top of a new mount
-#   detach       take away every mount at a path; `unmount` takes only the read-only ones
-#   remove       take away a mount point of Cerco's making
-#   seal         make a mount read-only, once all the others are made
+# A step's operation is one of these, with its details in brackets:
+#   read, write, device  mount a file or folder of the host's [its path]
+#   cover                the same as `read`, but either side may be a link, which is mounted itself
+#   text, link, tmpfs    make a read-only file [its text], a link [its target] or a tmpfs [options]
+#   overlay, store       mount an overlay [its work folder, and its layers from the top down]
+#   layer, whiteouts     the same with a layer in memory; see `_layer` and `_with_whiteouts`
+#   blank, hide          mount an empty folder or /dev/null; `hide` also pins the folders above
+#   freeze               mount a path on itself, read-only, and pin the folders above
+#   carry, move          bring a mount over from bubblewrap's root, or on top of a new mount
+#   detach, unprotect    take away every mount at a path, or only the read-only ones
+#   remove               take away a mount point of Cerco's making
+#   seal                 make a mount read-only, but not those in it, once all the others are made
 #
-# An action and its path; what the action needs; whether the path is a folder; the device and inode
-# that the host's file must have, if that matters; and the mount of Cerco's own in which the mount
-# point may be made, if it lies in one.
+# A step has its operation; its path; its details; whether the path is a folder; the device and
+# inode that the host's file must have, if that matters; and the mount of Cerco's own in which the
+# mount point may be made, if it lies in one.
 Step = tuple[str, str, tuple[str, ...], bool, tuple[int, int] | None, str]
 # An errno with its words and its path; or 0, with the stores that the kernel gave no overlay.
 Outcome = tuple[int | None, str | None, str | list[str] | None]
@@ -48,7 +52,6 @@ MS_REC, MS_PRIVATE, MS_SLAVE = 1 << 14, 1 << 18, 1 << 19
 MNT_DETACH, UMOUNT_NOFOLLOW = 2, 8
 FSCONFIG_SET_FLAG, FSCONFIG_SET_STRING, FSCONFIG_CMD_CREATE = 0, 1, 6
 STATX_ATTR_MOUNT_ROOT = 0x2000
-RESOLVE_NO_SYMLINKS = 4
 S_IFMT, S_IFDIR, S_IFREG, S_IFLNK = 0o170000, 0o040000, 0o100000, 0o120000
 S_IFCHR, S_ISVTX = 0o020000, 0o1000
 
@@ -57,13 +60,12 @@ _PLAIN = MOUNT_ATTR_NOSUID | MOUNT_ATTR_NODEV
 _READ_ONLY = words(_PLAIN | MOUNT_ATTR_RDONLY, 0, MS_PRIVATE, 0)
 _ATTRIBUTES = {
     "read": _READ_ONLY,
-    "cover": _READ_ONLY,  # like "read", but either side may be a link, which is mounted itself
+    "cover": _READ_ONLY,
     "write": words(_PLAIN, 0, 0, 0),
     "device": words(MOUNT_ATTR_NOSUID, 0, 0, 0),
 }
 _SEAL, _UNSEAL = words(MOUNT_ATTR_RDONLY, 0, 0, 0), words(0, MOUNT_ATTR_RDONLY, 0, 0)
 _PATH_ONLY = posix.O_PATH | posix.O_NOFOLLOW
-_WITHOUT_LINKS = words(_PATH_ONLY, 0, RESOLVE_NO_SYMLINKS)
 _SHARED = ("/tmp", "/var/tmp", "/dev/shm")
 _CHANNEL_FD = 3
 _MOST_STORES = 64  # as many descriptors as a packet takes
@@ -72,7 +74,7 @@ _NO_TREE = -1
 
 
 def main() -> None:
-    """The host's process, which gets the steps and the sandbox's mount namespace."""
+    """The entry of the host's helper, which gets the steps and the sandbox's mount namespace."""
     host = wire.adopt(_CHANNEL_FD)
     verb, fds = wire.receive(host)
     if verb:
@@ -82,7 +84,7 @@ def main() -> None:
 
 
 def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> tuple[Outcome, list[int]]:
-    """Also returns each store's file system context, for the host.
+    """Take the steps. Returns the outcome, and each store's file system context for the host.
 
     It leaves descriptors of the host's files open. The caller must close them, or exit.
     """
@@ -90,16 +92,16 @@ def mount_all(steps: list[Step], namespace: int, *, is_init: bool) -> tuple[Outc
     try:
         if not is_init:
             libc("setns", libc("ioctl", namespace, NS_GET_USERNS), 0)
-        mounter = Mounter(namespace, "/sys" if is_init else "/")
-        mounter.perform(steps)
+        maker = _MountMaker(namespace, "/sys" if is_init else "/")
+        maker.perform(steps)
     except OSError as error:
         return (error.errno, error.strerror, error.filename), []
     finally:
         posix.umask(usual_mask)
-    return (0, "", mounter.stores_left_out), mounter.stores[:_MOST_STORES]
+    return (0, "", maker.stores_left_out), maker.stores[:_MOST_STORES]
 
 
-class Mounter:
+class _MountMaker:
     def __init__(self, sandbox: int, hosts_root: str) -> None:
         self.stores_left_out: list[str] = []  # the stores that the kernel gave no overlay
         self.stores: list[int] = []  # the context of each of the others
@@ -115,14 +117,14 @@ class Mounter:
         libc("setns", sandbox, 0)
         self._root = self._old_root = _open("/")
         self._to_seal: list[str] = []
-        self._own_folder = ("", -1)
+        self._own_folder, self._own_fd = "", -1  # the last one in which a mount point was made
 
     def perform(self, steps: list[Step]) -> None:
         # A mount that is to move can no longer be found by name once another covers it.
         moving = {
             path: (_open(path), _open(path.rpartition("/")[0] or "/"))
-            for action, path, *_ in steps
-            if action == "move"
+            for operation, path, *_ in steps
+            if operation == "move"
         }
         try:
             for first in range(0, len(steps), _BATCH):
@@ -148,39 +150,39 @@ class Mounter:
 
     def _make(self, step: Step) -> int | None:
         """Outside: a mount that is attached nowhere yet, or None if the step is to be left out."""
-        action, path, details, is_folder, identity, _ = step
-        if action in _ATTRIBUTES:
+        operation, path, details, is_folder, identity, _ = step
+        if operation in _ATTRIBUTES:
             try:
                 source = self._on_host(details[0])
             except OSError as error:
                 if _is_harmless(error, step):
                     return None
                 raise
-            if action != "cover":
+            if operation != "cover":
                 _check(source, identity)
-            tree = _clone(source, _ATTRIBUTES[action])
+            tree = _clone(source, _ATTRIBUTES[operation])
             posix.close(source)
             return tree
-        if action == "text":
+        if operation == "text":
             return self._blank(details[0])
-        if action == "whiteouts":
+        if operation == "whiteouts":
             return self._with_whiteouts(path, details)
-        if action == "layer":
+        if operation == "layer":
             return self._layer(details, identity)
-        if action == "tmpfs":
+        if operation == "tmpfs":
             tree = _new_file_system("tmpfs", f"mode={1777 if path in _SHARED else 755}", *details)
             _give_to_root_if_shared(tree, ".")
             return tree
-        if action in ("overlay", "store"):
+        if operation in ("overlay", "store"):
             try:
                 fds = [self._on_host(each) for each in details]
-                return _new_overlay(fds, identity, self.stores if action == "store" else None)
+                return _new_overlay(fds, identity, self.stores if operation == "store" else None)
             except OSError:
-                if action == "overlay":
+                if operation == "overlay":
                     raise
                 self.stores_left_out.append(path)
                 return None
-        if action in ("blank", "hide", "move"):
+        if operation in ("blank", "hide", "move"):
             return self._blank(None) if is_folder else _clone(self._null, _READ_ONLY)
         return _NO_TREE
 
@@ -238,38 +240,38 @@ class Mounter:
 
     def _put(self, step: Step, tree: int, moving: tuple[int, int] | None) -> None:
         """Inside: attach `tree`, or do what needs none."""
-        action, path = step[:2]
-        if action in ("unmount", "detach"):
-            self._unmount(path, only_read_only=action == "unmount")
+        operation, path = step[:2]
+        if operation in ("unprotect", "detach"):
+            self._unmount(path, only_read_only=operation == "unprotect")
             return
-        if action == "remove":
+        if operation == "remove":
             self._remove(step)
             return
         try:
             target = self._mount_point(step)
         except OSError as error:
-            if not _is_harmless(error, step) or action in ("move", "carry"):
+            if not _is_harmless(error, step) or operation in ("move", "carry"):
                 raise
         else:
-            if action == "move" and moving:
+            if operation == "move" and moving:
                 # A process may still stand in the mount that is now covered. It must not find
                 # the host's files where this one was.
                 _attach(moving[0], target)
                 _attach(tree, posix.open(path.rpartition("/")[2], _PATH_ONLY, dir_fd=moving[1]))
-            elif action == "carry":
-                _attach(
-                    tree := _clone(_open(path[1:], self._old_root), _ATTRIBUTES["device"]), target
-                )
-            elif action == "seal":
+            elif operation == "carry":
+                tree = _clone(_open(path[1:], self._old_root), _ATTRIBUTES["device"])
+                _attach(tree, target)
+            elif operation == "seal":
                 self._to_seal.append(path)
-            elif action == "freeze":
-                _attach(tree := _clone(target, _READ_ONLY), target)
-            elif action != "link":
+            elif operation == "freeze":
+                tree = _clone(target, _READ_ONLY)
+                _attach(tree, target)
+            elif operation != "link":
                 _attach(tree, target)
             posix.close(target)
-            if action in ("freeze", "hide"):
+            if operation in ("freeze", "hide"):
                 self._pin_above(path)
-        if path == "/" and action != "seal":
+        if path == "/" and operation != "seal":
             self._root = tree
         elif tree != _NO_TREE:
             posix.close(tree)
@@ -289,7 +291,7 @@ class Mounter:
         self._open_own_folder(own_folder)
         remove = posix.rmdir if is_folder else posix.unlink
         try:
-            remove(path[len(own_folder) :].lstrip("/"), dir_fd=self._own_folder[1])
+            remove(path[len(own_folder) :].lstrip("/"), dir_fd=self._own_fd)
         except OSError:
             return  # it is gone already, and no command can have put anything in its way
 
@@ -297,21 +299,21 @@ class Mounter:
         return _open(path[1:] or ".", self._root)
 
     def _mount_point(self, step: Step) -> int:
-        action, path, details, is_folder, identity, own_folder = step
+        operation, path, details, is_folder, identity, own_folder = step
         if not own_folder:
             target = self._find(path)
-            if action != "cover":
-                _check(target, None if action in ("overlay", "store", "layer") else identity)
+            if operation != "cover":
+                _check(target, None if operation in ("overlay", "store", "layer") else identity)
             return target
-        if self._own_folder[0] != own_folder:
+        if self._own_folder != own_folder:
             self._open_own_folder(own_folder)
         *between, name = path[len(own_folder) :].lstrip("/").split("/")
-        folder = posix.dup(self._own_folder[1])
+        folder = posix.dup(self._own_fd)
         try:
             for each in between:
                 above, folder = folder, _ensure(folder, each, S_IFDIR)
                 posix.close(above)
-            if action == "link":
+            if operation == "link":
                 return _ensure_live(folder, name, S_IFLNK, details[0])
             return _ensure_live(folder, name, S_IFDIR if is_folder else S_IFREG)
         finally:
@@ -319,11 +321,11 @@ class Mounter:
 
     def _open_own_folder(self, path: str) -> None:
         """Make it writable until all the steps are done."""
-        if self._own_folder[0]:
-            posix.close(self._own_folder[1])
-        self._own_folder = (path, fd := self._find(path))
-        if posix.fstatvfs(fd).f_flag & posix.ST_RDONLY:
-            _set(fd, _UNSEAL)
+        if self._own_folder:
+            posix.close(self._own_fd)
+        self._own_folder, self._own_fd = path, self._find(path)
+        if posix.fstatvfs(self._own_fd).f_flag & posix.ST_RDONLY:
+            _set(self._own_fd, _UNSEAL)
             self._to_seal.append(path)
 
     def _pin_above(self, path: str) -> None:
@@ -361,10 +363,12 @@ def _give_to_root_if_shared(folder: int, path: str) -> None:
 
 def _is_harmless(error: OSError, step: Step) -> bool:
     """Whether leaving the step out can only show less than was planned."""
-    action, _, _, _, identity, _ = step
+    operation, _, _, _, identity, _ = step
     if error.errno == errno.EACCES:
-        return action != "write"  # the sandbox has fewer rights still, and cannot get there either
-    return error.errno == errno.ENOENT and identity is None and action != "write"
+        return (
+            operation != "write"
+        )  # the sandbox has fewer rights still, and cannot get there either
+    return error.errno == errno.ENOENT and identity is None and operation != "write"
 
 
 def _check(fd: int, identity: tuple[int, int] | None) -> None:
@@ -429,8 +433,7 @@ def _removes_if_empty(folder: int, name: str) -> bool:
 
 
 def _open(path: str, folder: int = AT_FDCWD) -> int:
-    how = _WITHOUT_LINKS
-    return libc("syscall", kernel.SYS_OPENAT2, folder, _encoded(path), how, len(how))
+    return kernel.openat2(folder, _encoded(path), _PATH_ONLY, kernel.RESOLVE_NO_SYMLINKS)
 
 
 def _clone(fd: int, attributes: bytes) -> int:

@@ -8,12 +8,7 @@ from functools import cache
 
 from cerco.core.host.light_typing import Literal, NamedTuple
 from cerco.core.linux.init.kernel import AT_EMPTY_PATH, UNWATCHED
-from cerco.core.linux.seccomp import (
-    SCMP_CMP_EQ,
-    SCMP_CMP_NE,
-    SyscallRule,
-    masked,
-)
+from cerco.core.linux.seccomp import SyscallRule, equal, masked, unequal
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -31,9 +26,7 @@ class CallLayout(NamedTuple):
     path: int = 0
     folder: int | None = None  # the descriptor from which a relative path starts
     flags: int | None = None
-    second: tuple[int, int | None] | None = (
-        None  # the new path of a rename or a link, and its folder
-    )
+    second: tuple[int, int | None] | None = None  # a rename's or link's new path, and its folder
     follows: bool = True
 
 
@@ -94,13 +87,11 @@ _WRITING_FLAGS = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 @cache
 def watched_calls(*, reads: bool, mounts: bool, decoys: bool) -> dict[str, CallLayout]:
     files = {**_FILES, **(_UNDER_MOUNTS if mounts else {})}
-    return {
-        "connect": CallLayout("connect", 1),
-        **{
-            name: call for name, call in files.items() if reads or call.kind not in _ONLY_WITH_READS
-        },
-        **({"socket": CallLayout("socket"), "bind": _FILES["bind"]} if decoys else {}),
-    }
+    calls = {"connect": CallLayout("connect", 1)}
+    calls |= {name: c for name, c in files.items() if reads or c.kind not in _ONLY_WITH_READS}
+    if decoys:
+        calls |= {"socket": CallLayout("socket"), "bind": _FILES["bind"]}
+    return calls
 
 
 @cache
@@ -109,15 +100,14 @@ def notify_rules(*, reads: bool, mounts: bool, decoys: tuple[int, ...]) -> tuple
     rules = []
     for name, call in watched_calls(reads=reads, mounts=mounts, decoys=bool(decoys)).items():
         if call.kind == "socket":
-            rules += [SyscallRule("", name, ((0, SCMP_CMP_EQ, each, 0),)) for each in decoys]
+            rules += [SyscallRule("", name, (equal(0, each),)) for each in decoys]
         elif call.kind == "chdir":
-            rules.append(SyscallRule("", name, ((1, SCMP_CMP_NE, UNWATCHED, 0),)))
+            rules.append(SyscallRule("", name, (unequal(1, UNWATCHED),)))
         elif call.kind == "sendto" or name == "utimensat":  # each is often given no path
-            rules.append(SyscallRule("", name, ((call.path, SCMP_CMP_NE, 0, 0),)))
+            rules.append(SyscallRule("", name, (unequal(call.path, 0),)))
         elif call.kind == "stat" and call.flags is not None:
-            rules.append(
-                SyscallRule("", name, (masked(call.flags, AT_EMPTY_PATH, 0),))
-            )  # not fstat
+            is_not_fstat = masked(call.flags, AT_EMPTY_PATH, 0)
+            rules.append(SyscallRule("", name, (is_not_fstat,)))
         elif call.kind == "open" and call.flags is not None and not reads:
             rules += [
                 SyscallRule("", name, (masked(call.flags, each, each),)) for each in _WRITING_FLAGS

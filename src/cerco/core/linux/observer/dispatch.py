@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from cerco.core.linux.emulation.emulator import Emulator
     from cerco.core.linux.supervisor import Supervisor
 
-_HELPER = (*bundle.MOUNTER[:2], Notices.__module__, fast_path.__name__)
+_HELPER = (*bundle.WIRE, Notices.__module__, fast_path.__name__)
 _CALLS_BEFORE_STARTING = 200  # as many as take the time that the helper needs to start
 _CALLS_BEFORE_RESUMING = 16
 _FIRST_ARGUMENT = 3  # its position in a notice

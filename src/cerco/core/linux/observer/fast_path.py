@@ -27,8 +27,6 @@ NOTHING, READ, WRITE, PRIVATE = range(4)
 # as one after which a path may lead elsewhere, with a name to make or without; as `connect`.
 OPENS, FOLLOWS, NAMES, LINKS, MOVES_CALLER, CONNECTS = range(6)
 
-RESOLVE_IN_ROOT = 0x10
-_OPEN_HOW = kernel.words(os.O_PATH | os.O_CLOEXEC, 0, RESOLVE_IN_ROOT)
 WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 _NOT_FOLLOWING = os.O_NOFOLLOW | os.O_EXCL
 _DOTS = frozenset((b"", b".", b".."))
@@ -61,7 +59,7 @@ _UNKNOWN: _Folder = (NOTHING, (), b"")
 
 def open_inside(root: int, path: bytes) -> int:
     """An O_PATH descriptor, with each link followed as the sandbox would."""
-    return kernel.libc("syscall", kernel.SYS_OPENAT2, root, path, _OPEN_HOW, len(_OPEN_HOW))
+    return kernel.openat2(root, path, os.O_PATH | os.O_CLOEXEC, kernel.RESOLVE_IN_ROOT)
 
 
 class FastPath:
