@@ -358,7 +358,7 @@ def test_it_all_works_under_a_containers_default_profile(landlock_desk):
 
 def test_servers_are_found_without_sock_diag(desk):
     desk.backend = "landlock"
-    diagnostics = ((0, seccomp.SCMP_CMP_EQ, socket.AF_NETLINK, 0), (2, seccomp.SCMP_CMP_EQ, 4, 0))
+    diagnostics = (seccomp.equal(0, socket.AF_NETLINK), seccomp.equal(2, 4))
     options = refusing(seccomp.SyscallRule("", "socket", diagnostics, errno.EPROTONOSUPPORT))
     assert inside(desk, FACILITIES, **options).stdout.split() == ["True"] * 4
 

@@ -38,7 +38,7 @@ def find_bubblewrap(perimeter: Perimeter | None = None) -> str:
 
 
 def check_namespaces(program: str) -> str:
-    """Its version. Raises UnavailableError if it cannot work here whatever the policy."""
+    """Returns its version. Raises UnavailableError if it cannot work here whatever the policy."""
     from cerco.core.linux import bundle
     from cerco.core.linux.remedies import namespace_remedy
 

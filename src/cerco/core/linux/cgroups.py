@@ -21,7 +21,7 @@ _PREFIX = "cerco-"
 _EMPTYING_SECONDS = 1
 
 
-class ParentCgroup(NamedTuple):
+class Cgroup(NamedTuple):
     folder: str
     is_v2: bool
 
@@ -39,12 +39,10 @@ def name_for(group: str) -> str:
 
 def cgroups_of(process: int | str = "self") -> dict[str, tuple[str, str]]:
     """By controller, with "" for v2: the folder of the process's cgroup, and of the hierarchy."""
-    paths = {
-        controller: path
-        for line in _read(f"/proc/{process}/cgroup").splitlines()
-        for _, controllers, path in [line.split(":", 2)]
-        for controller in controllers.split(",")
-    }
+    paths: dict[str, str] = {}
+    for line in _read(f"/proc/{process}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), path)
     found = {}
     for line in _read("/proc/self/mountinfo").splitlines():
         mount, _, system = line.partition(" - ")
@@ -52,12 +50,13 @@ def cgroups_of(process: int | str = "self") -> dict[str, tuple[str, str]]:
             root, top = mount.split()[3:5]
             is_v2 = system.startswith("cgroup2")
             for controller in [""] if is_v2 else system.split()[-1].split(","):
-                if is_within(path := paths.get(controller, ".."), root) and ".." not in path:
+                path = paths.get(controller, "..")
+                if is_within(path, root) and ".." not in path:
                     found[controller] = ((top + path[len(root.rstrip("/")) :]).rstrip("/"), top)
     return found
 
 
-def parents_for(limits: Iterable[str]) -> dict[str, ParentCgroup]:
+def parents_for(limits: Iterable[str]) -> dict[str, Cgroup]:
     """For each limit that can have one, where this user may make a cgroup that enforces it."""
     own, found = cgroups_of(), {}
     delegated = next(filter(_is_delegated, _v2_chain(own)), None)
@@ -65,9 +64,9 @@ def parents_for(limits: Iterable[str]) -> dict[str, ParentCgroup]:
     for limit in limits:
         controller = CONTROLLERS.get(limit, "none")
         if controller in own and os.access(own[controller][0], os.W_OK):
-            found[limit] = ParentCgroup(own[controller][0], False)
+            found[limit] = Cgroup(own[controller][0], False)
         elif delegated and controller in enabled:
-            found[limit] = ParentCgroup(delegated, True)
+            found[limit] = Cgroup(delegated, True)
     return found
 
 
@@ -85,11 +84,11 @@ def _is_delegated(folder: str) -> bool:
     return is_writable and bool(_read(f"{folder}/cgroup.subtree_control").strip())
 
 
-def with_callers_limits(limits: Mapping[str, float], home: str = "") -> dict[str, float]:
-    """Moving up to `home` in v2 must not free the sandbox of limits that its caller has."""
+def with_callers_limits(limits: Mapping[str, float], parent: str = "") -> dict[str, float]:
+    """Moving up to `parent` in v2 must not free the sandbox of limits that its caller has."""
     tightest = dict(limits)
     for folder in _v2_chain(cgroups_of()):
-        if folder == home:
+        if folder == parent:
             break
         for limit in CONTROLLERS:
             if (value := v2_limit(folder, limit)) is not None:
@@ -103,19 +102,20 @@ def v2_limit(folder: str, limit: str) -> float | None:
 
 
 def enclose(
-    pid: int, group: str, limits: Mapping[str, float], places: Mapping[str, ParentCgroup]
-) -> dict[str, ParentCgroup]:
+    pid: int, group: str, limits: Mapping[str, float], places: Mapping[str, Cgroup]
+) -> dict[str, Cgroup]:
     """Move a process to a new cgroup in each of these places. Returns the limits that now hold."""
-    held: dict[str, ParentCgroup] = {}
-    for home in dict.fromkeys(places.values()):
-        own = home._replace(folder=f"{home.folder}/{name_for(group)}")
-        wanted = {limit: limits[limit] for limit in places if places[limit] == home}
+    held: dict[str, Cgroup] = {}
+    for parent in dict.fromkeys(places.values()):
+        own = parent._replace(folder=f"{parent.folder}/{name_for(group)}")
+        wanted = {limit: limits[limit] for limit in places if places[limit] == parent}
         try:
             with contextlib.suppress(FileExistsError):  # an earlier launch of this sandbox's
                 os.mkdir(own.folder, 0o755)
-            every = with_callers_limits(wanted, home.folder) if home.is_v2 else wanted
-            for name, value in (pair for each in every.items() for pair in _settings(own, *each)):
-                _write(f"{own.folder}/{name}", value)
+            every = with_callers_limits(wanted, parent.folder) if parent.is_v2 else wanted
+            for limit, most in every.items():
+                for name, value in _settings(own, limit, most):
+                    _write(f"{own.folder}/{name}", value)
             # The process has one thread, and moving a thread in v1 spares a wait for RCU.
             _write(f"{own.folder}/{'cgroup.procs' if own.is_v2 else 'tasks'}", pid)
         except OSError:
@@ -125,16 +125,14 @@ def enclose(
     return held
 
 
-def _settings(own: ParentCgroup, limit: str, value: float) -> Iterator[tuple[str, int | str]]:
+def _settings(own: Cgroup, limit: str, value: float) -> Iterator[tuple[str, int | str]]:
     if limit == "processes":
         yield "pids.max", int(value)
     elif limit == "cpu" and own.is_v2:
         yield "cpu.max", f"{round(value * CPU_PERIOD)} {CPU_PERIOD}"
     elif limit == "cpu":
-        yield from (
-            ("cpu.cfs_period_us", CPU_PERIOD),
-            ("cpu.cfs_quota_us", round(value * CPU_PERIOD)),
-        )
+        yield "cpu.cfs_period_us", CPU_PERIOD
+        yield "cpu.cfs_quota_us", round(value * CPU_PERIOD)
     else:
         yield "memory.max" if own.is_v2 else "memory.limit_in_bytes", int(value)
         # Otherwise what is over the limit would only move to swap.
@@ -145,7 +143,7 @@ def _settings(own: ParentCgroup, limit: str, value: float) -> Iterator[tuple[str
 
 
 def remove(folders: Iterable[str]) -> None:
-    """Those that Cerco made, unless another launch of the sandbox is still in them."""
+    """Remove the cgroups that Cerco made, unless another launch of the sandbox is in them."""
     deadline = time.monotonic() + _EMPTYING_SECONDS
     for folder in folders:
         while name_of(folder).startswith(_PREFIX):

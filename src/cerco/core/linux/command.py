@@ -26,8 +26,8 @@ class LinuxCommand(Command):
     ) -> None:
         """`on_end` is told whether other processes remain in the sandbox. `reuse` takes over the
         channel of a command that has ended, and is closed."""
-        self._reuse, self._has_exited, self._is_closed = reuse, False, False
-        self._channel, self._cwd, self._gone = channel, cwd, gone
+        self._channel, self._cwd, self._gone, self._reuse = channel, cwd, gone, reuse
+        self._has_exited = self._is_closed = False
         self._on_end: Callable[[bool], Sequence[Denial]] | None = on_end
         self._sending = allocate_lock()
         self._owner = os.getpid()  # a fork cannot tell whether the channel is another's by now

@@ -41,7 +41,7 @@ def opened_up(entry: int, rights: int) -> Iterator[int]:
 
 
 def copy_owner(status: os.stat_result, name: str, folder: int) -> None:
-    """Before the mode, from which this would clear the setuid bit."""
+    """Call this before setting the mode, since a change of owner clears the setuid bit."""
     made = os.stat(name, dir_fd=folder, follow_symlinks=False)
     if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid):
         os.chown(name, status.st_uid, status.st_gid, dir_fd=folder, follow_symlinks=False)

@@ -24,7 +24,7 @@ _booting: dict[tuple[int, int], tuple[str, bool, bundle.Helper]] = {}
 
 
 def begin(*, as_root: bool = False) -> None:
-    """Only with the system's own bubblewrap, which a run under any policy would start too."""
+    """Start an init, but only under the system's own bubblewrap, which any run would start."""
     if _this_thread() in _booting or os.environ.get("CERCO_BWRAP"):
         return
     if path := next(filter(os.path.isfile, (f"{each}/bwrap" for each in SYSTEM_FOLDERS)), None):
@@ -36,7 +36,7 @@ def begin(*, as_root: bool = False) -> None:
 
 
 def take(program: str, *, as_root: bool = False) -> bundle.Helper:
-    """An init under this bubblewrap: the one that has a head start, if it suits."""
+    """Returns an init under this bubblewrap: the one from `begin` if that suits, or a new one."""
     if _booting.get(_this_thread(), ())[:2] == (program, as_root):
         return _booting.pop(_this_thread())[2]
     return _boot(program, as_root)

@@ -48,7 +48,7 @@ def common_gaps(perimeter: Perimeter, disk: Disk) -> dict[str, Coverage]:
 
 
 def open_home(when: str) -> dict[str, Coverage]:
-    """For a private home that `posix/home_lock.py` cannot close."""
+    """The gap of a private home that `posix/home_lock.py` cannot close."""
     gap = f"{when}, a commit made by hand can lead it there for as long as the sandbox is open"
     return {"protected.home": partial(gap)}
 

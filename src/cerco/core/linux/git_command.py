@@ -12,7 +12,7 @@ _OPTIONS_WITH_VALUES = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "
 
 
 def command_line_of(pid: int) -> bytes:
-    """Its first 64 KiB; empty if the process has gone."""
+    """Returns the first 64 KiB, or nothing if the process has gone."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             return file.read(1 << 16)
@@ -25,7 +25,7 @@ def git_command_of(pid: int) -> list[str]:
 
 
 def parent_of_process(pid: int) -> int:
-    """0 if it has gone."""
+    """Returns 0 if the process has gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             return int(file.read().rpartition(b")")[2].split()[1])
@@ -34,7 +34,7 @@ def parent_of_process(pid: int) -> int:
 
 
 def git_words(argv: list[str]) -> list[str]:
-    """From git's command on. The first is empty if there is none."""
+    """The arguments from git's subcommand on. The first is empty if there is no subcommand."""
     at = 1 if os.path.basename(argv[0]) == "git" else len(argv)
     while at < len(argv) and argv[at].startswith("-"):
         at += 2 if argv[at] in _OPTIONS_WITH_VALUES else 1

@@ -100,7 +100,7 @@ def _read_record(path: str) -> Any:
 
 
 def _folders_in(tree: str) -> list[str]:
-    """With the tree itself. Empty if a symbolic link is on the way, as that may lead anywhere."""
+    """The tree and its folders; none if a symbolic link is on the way, as it may lead anywhere."""
     if not os.path.isdir(tree) or os.path.realpath(tree) != tree:
         return []
     found = [tree]
@@ -110,7 +110,7 @@ def _folders_in(tree: str) -> list[str]:
 
 
 def _one_object(tree: str, folders: list[str]) -> list[str]:
-    """A pack's index if there is one, as git touches that least. Nothing if there is no object."""
+    """Picks one file to stand for all, if there is any. Git touches a pack's index least."""
     with_objects = [each for each in folders if parent_of(each) == tree and name_of(each) != "info"]
     for folder in sorted(with_objects, key=lambda each: name_of(each) != "pack"):
         if files := [e.path for e in _entries(folder) if e.is_file(follow_symlinks=False)]:
@@ -163,9 +163,9 @@ def _is_linked(path: str) -> bool:
 
 
 def _copy_trees(trees: Mapping[str, list[str]], perimeter: Perimeter) -> bool:
-    """Each comes with its folders. A file is copied unless all its names are writable, and here.
+    """Copy the linked files in each tree's folders, unless all their names are writable and here.
 
-    False if links were left that are read-only now, but may be writable in a later run.
+    Returns False if links were left that are read-only now, but may be writable in a later run.
     """
     is_done, linked = True, defaultdict[str, list[LinkedFile]](list)
     for tree, folders in trees.items():
@@ -182,7 +182,7 @@ def _copy_trees(trees: Mapping[str, list[str]], perimeter: Perimeter) -> bool:
 
 
 def _copy_all(files: list[LinkedFile], tree: str, shown: str) -> None:
-    size = sum(status.st_size for *_, status in files)
+    size = sum(each.status.st_size for each in files)
     what = f"{size / 1e6:,.0f} MB of hard-linked files in {shown}"
     try:
         room = os.statvfs(tree)
@@ -203,7 +203,7 @@ def _copy_all(files: list[LinkedFile], tree: str, shown: str) -> None:
 
 
 def _linked_in(folder: str) -> Iterator[LinkedFile]:
-    """Only files that a command could write, or could make writable."""
+    """Yields only the files that a command could write, or could make writable."""
     user = os.geteuid()
     for entry in _entries(folder):
         with contextlib.suppress(OSError):  # it has gone meanwhile
@@ -233,7 +233,7 @@ def _replace_by_copy(name: str, folder: int) -> None:
 
 
 def _new_file(name: str, folder: int) -> Descriptor:
-    """It has no name yet, so that a kill leaves nothing, unless the file system needs one (NFS)."""
+    """The file gets no name unless the file system needs one (NFS), so a kill leaves nothing."""
     try:
         return Descriptor(os.open(".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder))
     except OSError as error:

@@ -24,7 +24,7 @@ if sys.platform != "linux":
 
 
 if TYPE_CHECKING:
-    from cerco.core.linux.cgroups import ParentCgroup
+    from cerco.core.linux.cgroups import Cgroup
     from cerco.core.linux.init.limits import Orders
 
 _POLLED = {
@@ -46,9 +46,9 @@ class Limiter:
         self._for_cgroup = {name: limits[name] for name in _POLLED if name in limits}
         if "processes" in limits:
             self._for_cgroup["processes"] += 1  # the init
-        self._parents: dict[str, ParentCgroup] = {}  # for each limit, where its cgroup can be made
+        self._parents: dict[str, Cgroup] = {}  # for each limit, where its cgroup can be made
         self._systemd: list[str] | None = None
-        self._in_cgroup: dict[str, ParentCgroup] | None = None
+        self._in_cgroup: dict[str, Cgroup] | None = None
         if self._for_cgroup and not _can_leave_cgroup(perimeter):
             from cerco.core.linux import cgroups, scopes
 
@@ -58,7 +58,7 @@ class Limiter:
                 self._systemd = scopes.client(perimeter)
 
     def coverage(self) -> dict[str, Coverage]:
-        """Before `apply`, what is to be expected."""
+        """How well each limit holds. Before `apply`, that is what is to be expected."""
         expected: Collection[str] = self._for_cgroup if self._systemd else self._parents
         held = expected if self._in_cgroup is None else self._in_cgroup
         unknown = Coverage("none", "nothing applies it on Linux")
@@ -79,11 +79,11 @@ class Limiter:
             return []
         from cerco.core.linux.cgroups import name_for
 
-        homes = dict.fromkeys(home.folder for home in self._parents.values())
-        return [f"{home}/{name_for(group)}" for home in homes]
+        parents = dict.fromkeys(parent.folder for parent in self._parents.values())
+        return [f"{parent}/{name_for(group)}" for parent in parents]
 
     def ready_request(self, tmpdir: str) -> bytes | None:
-        """The init's request, unless a cgroup must be made first. It needs no answer."""
+        """The request that sets the limits in the init, or None if a cgroup must be made first."""
         if self._for_cgroup:
             return None
         self._in_cgroup = {}
@@ -92,10 +92,10 @@ class Limiter:
     def apply(
         self, init: int | None, group: str, tmpdir: str, ask: Callable[[bytes, list[int]], object]
     ) -> None:
-        """For a sandbox with no `ready_request`. The init must not have started any command yet."""
+        """Move the init into a cgroup, and send it the limits. It must have started no command."""
         from cerco.core.linux import cgroups, scopes
 
-        held: dict[str, ParentCgroup] = {}
+        held: dict[str, Cgroup] = {}
         if init and self._systemd:
             held = scopes.enclose(self._systemd, init, group, self._for_cgroup)
         if init and not held:
@@ -176,7 +176,7 @@ def _number(limit: str) -> int:
 
 
 def _counts_by_namespace() -> bool:
-    """RLIMIT_NPROC does from Linux 5.14."""
+    """From Linux 5.14, RLIMIT_NPROC counts the processes of each user namespace apart."""
     major, minor, *_ = os.uname().release.replace("-", ".").split(".")
     return (int(major), int(minor)) >= (5, 14)
 

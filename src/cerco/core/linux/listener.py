@@ -57,7 +57,7 @@ class SeccompListener:
         self._loading, self._running = _thread.RLock(), _thread.allocate_lock()
 
     def compile_filter(self) -> bytes:
-        """It serves the supervisor too, since a process can have only one listener."""
+        """One filter serves the supervisor and the emulator too, since they share the listener."""
         reads = self._observation.watches_files
         rules = notify_rules(reads=reads, mounts=self._has_mounts, decoys=self._decoys)
         rules += self._supervisor.rules if self._supervisor else ()
@@ -65,8 +65,8 @@ class SeccompListener:
         return seccomp.compile_filter(tuple(dict.fromkeys(rules)), notify=True)
 
     def compile_fallback(self) -> bytes | None:
-        """For a sandbox that can get no listener: it refuses the sockets that were left to the
-        observer. None if such a sandbox must not run."""
+        """The filter for a sandbox that can get no listener, which refuses the sockets that were
+        left to the observer. Returns None if such a sandbox must not run."""
         if self._observation.is_needed or self._emulation:
             return None
         tests = ((seccomp.equal(0, family),) for family in self._decoys)
@@ -94,7 +94,7 @@ class SeccompListener:
     def follow(
         self, policy: Perimeter, enforced: Perimeter, is_writable: Callable[[str], bool]
     ) -> None:
-        """Judge by these from now on."""
+        """Judge calls by these perimeters from now on, as the sandbox's files have changed."""
         with self._loading:
             self._observation = self._observation._replace(policy=policy)
             self._enforced, self._is_writable = enforced, is_writable

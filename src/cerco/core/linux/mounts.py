@@ -119,9 +119,9 @@ def _needed(mount: Mount, outer: Mount | None) -> Iterator[Mount]:
 
 
 def _secrets_in_etc(rules: RuleTable, disk: Disk) -> list[Rule]:
-    """Those that only root can read. One overlay hides them all, where showing /etc entry by entry
-    would add a quarter to the start. It is not for folders that people work in, since an overlay
-    may miss the host's changes."""
+    """The rules for secrets that only root can read. One overlay hides them all, where showing /etc
+    entry by entry would add a quarter to the start. An overlay is not for folders that people work
+    in, since it may miss the host's changes."""
     within = [rule for rule in rules if rule.path.startswith("/etc/")]
     if rules.governing("/etc").level != "read" or any(r.name != "credentials" for r in within):
         return []
@@ -129,7 +129,7 @@ def _secrets_in_etc(rules: RuleTable, disk: Disk) -> list[Rule]:
 
 
 def _with_whiteouts(secrets: list[Rule], disk: Disk) -> Mount:
-    """Of a secret that is missing, the first folder that is missing is left out."""
+    """If a secret's folder is missing, the whiteout is for the first missing folder above it."""
     names = set()
     for rule in secrets:
         steps = (rule.path, *ancestors(rule.path))
@@ -141,6 +141,7 @@ def _with_whiteouts(secrets: list[Rule], disk: Disk) -> Mount:
 def _wanted(
     perimeter: Perimeter, disk: Disk, tmp_size: float, whited_out: list[Rule]
 ) -> dict[str, Mount]:
+    """How each path is to look, whether or not that takes a mount of its own."""
     rules = perimeter.rules
     wanted: dict[str, Mount] = {}
     rebuilt = set()
@@ -155,28 +156,12 @@ def _wanted(
             if rule in whited_out or is_kept_by_system(rule, disk):
                 continue
             rebuilt |= _folder_to_rebuild(rule, rules, disk)
-        if rule.level == "private":
-            # No mount point can be made among the host's files.
-            if entry.kind == "folder" or not rules.above(path).is_readable:
-                wanted[path] = _private(rule, perimeter, tmp_size)
-        elif refuses_writes(rule, rules, disk):
-            wanted[path] = Mount("empty", path, path)
-        elif rule.name == "store":
-            wanted[path] = Mount("store", path)
-        elif path == "/dev/pts" or entry.kind == "link":
-            continue  # the sandbox has terminals of its own; a link here is a loop
-        elif entry.exists and rule.level != "deny":
-            wanted[path] = Mount("write" if rule.level == "write" else "read", path)
-        elif entry.exists:
-            # A source forces the mount, even where the folder around it shows nothing either.
-            is_forced = path in ("/", "/tmp", "/dev/shm")
-            action: Action = "empty" if entry.kind == "folder" else "mask"
-            wanted[path] = Mount(action, path, path if is_forced else "")
+        if mount := _mount_for(rule, perimeter, disk, tmp_size):
+            wanted[path] = mount
 
     if whited_out:
         wanted["/etc"] = _with_whiteouts(whited_out, disk)
-    for folder in rebuilt:
-        wanted[folder] = Mount("empty", folder, folder)
+    wanted |= {folder: Mount("empty", folder, folder) for folder in rebuilt}
     for folder in rebuilt:
         for name in disk.names(folder) or names_toward(folder, wanted):
             child = child_of(folder, name)
@@ -195,6 +180,25 @@ def _wanted(
         wanted[device.path] = Mount("device", device.path)
         wanted |= {link: Mount("link", link, disk.entry(link).target) for link in device.links}
     return wanted
+
+
+def _mount_for(rule: Rule, perimeter: Perimeter, disk: Disk, tmp_size: float) -> Mount | None:
+    path, entry = rule.path, disk.entry(rule.path)
+    if rule.level == "private":
+        # No mount point can be made among the host's files.
+        can_mount = entry.kind == "folder" or not perimeter.rules.above(path).is_readable
+        return _private(rule, perimeter, tmp_size) if can_mount else None
+    if refuses_writes(rule, perimeter.rules, disk):
+        return Mount("empty", path, path)
+    if rule.name == "store":
+        return Mount("store", path)
+    if path == "/dev/pts" or entry.kind == "link" or not entry.exists:
+        return None  # the sandbox has terminals of its own, and a link here is a loop
+    if rule.level != "deny":
+        return Mount("write" if rule.level == "write" else "read", path)
+    # A source forces the mount, even where the folder around it shows nothing either.
+    source = path if path in ("/", "/tmp", "/dev/shm") else ""
+    return Mount("empty" if entry.kind == "folder" else "mask", path, source)
 
 
 def _private(rule: Rule, perimeter: Perimeter, tmp_size: float) -> Mount:
@@ -262,6 +266,7 @@ def change_between(existing: Sequence[Mount], planned: Sequence[Mount], disk: Di
 
 
 def _in_place_of(was: Mount, outer: Mount, is_covered: bool, disk: Disk) -> Mount | None:
+    """What belongs at the path of a mount that the new plan no longer has."""
     entry = disk.entry(was.path)
     if outer.action in _WRITABLE and entry.kind in ("folder", "file"):
         # A writable mount is kept, since processes stand in it and the guard looks after it.

@@ -26,7 +26,7 @@ class NewEntries:
     def mounts_in(
         self, folder: str, is_known: Callable[[str], bool]
     ) -> Iterator[tuple[Mount, bool]]:
-        """Each with whether it is of a folder."""
+        """Yields a mount for each new entry, and whether that entry is a folder."""
         if not (changed := _change_time(folder)) or changed == self._listed_at.get(folder):
             return
         disk, settled = Disk(), time.time_ns() - _SETTLED_NS
@@ -44,8 +44,8 @@ class NewEntries:
             self._listed_at[folder] = changed
 
     def _may_show(self, path: str) -> bool:
-        """Not if it would need other mounts in it, or is named like the backup of an entry that is
-        hidden or holds something hidden."""
+        """An entry is left out if it would need other mounts in it, or is named like the backup of
+        one that is hidden or holds something hidden."""
         folder, name = child_of(parent_of(path), ""), name_of(path)
         for rule in self._rules:
             if is_within(rule.path, path):

@@ -33,6 +33,8 @@ _USUAL_PATH = 256
 
 
 class Notices:
+    """Receives and answers notices, each of which is a system call that waits for the host."""
+
     def __init__(self, listener: int) -> None:
         self.fd = listener
         # Caller and observer then share a core, which halves the cost of a call. Linux 6.6 has it.
@@ -61,21 +63,20 @@ class Notices:
         self._respond(notice, fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_ADDFD, request), 0, 0)
 
     def replace_descriptor(self, notice: int, fd: int, theirs: int, flags: int) -> None:
-        """The call is still to be answered."""
+        """Replace the caller's `theirs` by a copy of `fd`. This does not answer the call."""
         request = bytearray(_ADDFD.pack(notice, SECCOMP_ADDFD_FLAG_SETFD, fd, theirs, flags))
         fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_ADDFD, request)
 
     def _respond(self, notice: int, value: int, error: int, flags: int) -> None:
+        response = _RESPONSE.pack(notice, value, error, flags)
         try:
-            fcntl.ioctl(
-                self.fd, SECCOMP_IOCTL_NOTIF_SEND, _RESPONSE.pack(notice, value, error, flags)
-            )
+            fcntl.ioctl(self.fd, SECCOMP_IOCTL_NOTIF_SEND, response)
         except FileNotFoundError:
             return  # the caller was killed meanwhile
 
 
 class ProcessMemory:
-    """Reads other processes. For one thread."""
+    """Reads the memory of other processes. Only one thread may use it."""
 
     def __init__(self) -> None:
         self._buffer = bytearray(PATH_MAX)
@@ -112,14 +113,10 @@ def absolute(pid: int, path: str, folder: int = AT_FDCWD) -> str:
         return f"{start}/{path}"
     if path.startswith(("/proc/", "/dev/fd/")):
         found = path.replace("/dev/fd/", "/proc/self/fd/", 1).split("/", 5)
-        if found[2] in ("self", "thread-self") and found[3:4] == ["cwd"]:
+        is_own = found[2] in ("self", "thread-self")
+        if is_own and found[3:4] == ["cwd"]:
             return absolute(pid, "/".join(found[4:]) or ".")
-        if (
-            found[2] in ("self", "thread-self")
-            and found[3:4] == ["fd"]
-            and found[5:]
-            and found[4].isdecimal()
-        ):
+        if is_own and found[3:4] == ["fd"] and found[5:] and found[4].isdecimal():
             return absolute(pid, found[5] or ".", int(found[4]))
     return path
 
@@ -132,6 +129,6 @@ def program_of(pid: int) -> str | None:
 
 
 def is_init(pid: int) -> bool:
-    """Its child keeps the name until `exec`."""
+    """Whether it is the init, or a child of that which has not yet called `exec`."""
     with open(f"/proc/{pid}/comm", "rb") as name:
         return name.read() == b"cerco-init\n"

@@ -83,8 +83,7 @@ class OverlayCalls(CallHandler):
 
 
 def _open_inside(root: int, path: str) -> Descriptor:
-    flags = os.O_PATH | os.O_CLOEXEC
-    return Descriptor(kernel.openat2(root, os.fsencode(path), flags, kernel.RESOLVE_IN_ROOT))
+    return Descriptor(kernel.open_inside(root, os.fsencode(path)))
 
 
 def _open_entry(folder: int, name: str) -> Descriptor:

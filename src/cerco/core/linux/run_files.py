@@ -34,7 +34,7 @@ def write(perimeter: Perimeter, run: str, files: Mapping[str, bytes]) -> str:
 
 
 def open_to_all(path: str) -> None:
-    """For a sandbox with several accounts. On the host, the folder above keeps others out."""
+    """Open the files to all of a sandbox's accounts. The folder above keeps the host's out."""
     for each in (path, *(f"{path}/{name}" for name in os.listdir(path))):
         owners = os.stat(each).st_mode & 0o700
         os.chmod(each, owners | owners >> 3 | owners >> 6)
@@ -61,7 +61,7 @@ def replaced_settings(perimeter: Perimeter, disk: Disk) -> list[Mount]:
 
 
 def _name_settings() -> dict[str, str]:
-    """They lead to the proxy's DNS responder, as the C library does anyway without them.
+    """Files that lead to the proxy's DNS responder, where the C library looks by default too.
 
     Of the host's own names only those for loopback stay; the proxy resolves the others.
     """
@@ -95,7 +95,7 @@ def text_of(path: str, largest: int = 1 << 24) -> str:
 
 
 def mount_size(limits: Mapping[str, float]) -> float:
-    """Or 0. Killing frees no file, so a /tmp as large as the memory would end the whole sandbox."""
+    """The size of /tmp, or 0 for any. It stays below the memory limit: killing frees no file."""
     sizes = (limits.get("tmp_size"), limits.get("memory", 0) * 3 // 4)
     return min(filter(None, sizes), default=0)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from cerco.core.host.files import Descriptor
 from cerco.core.linux import bundle, cgroups
-from cerco.core.linux.cgroups import ParentCgroup
+from cerco.core.linux.cgroups import Cgroup
 from cerco.core.policy.perimeter import Perimeter
 
 if sys.platform != "linux":
@@ -36,7 +36,7 @@ def client(perimeter: Perimeter) -> list[str] | None:
 
 def enclose(
     call: list[str], pid: int, group: str, limits: Mapping[str, float]
-) -> dict[str, ParentCgroup]:
+) -> dict[str, Cgroup]:
     """Returns the limits that the kernel shows for the scope, whatever systemd has said."""
     unit = f"{cgroups.name_for(group)}.scope"
     # Delegate also keeps systemd from stopping the whole scope when one process runs out of memory.
@@ -47,11 +47,10 @@ def enclose(
             "processes": [f"TasksMax t {int(value)}"],
             "cpu": [f"CPUQuotaPerSecUSec t {round(value * 1e6)}"],
         }[limit]
-    start = f"StartTransientUnit ssa(sv)a(sa(sv)) {unit} fail {len(properties)}"
+    start = ["StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", str(len(properties))]
+    start += [*" ".join(properties).split(), "0"]
     attach = ["AttachProcessesToUnit", "ssau", unit, "", "1", str(pid)]  # for a later launch
-    if not any(
-        _succeeds([*call, *each]) for each in (f"{start} {' '.join(properties)} 0".split(), attach)
-    ):
+    if not _succeeds(call + start) and not _succeeds(call + attach):
         return {}
     deadline = time.monotonic() + _ANSWER_SECONDS
     while not (folder := cgroups.cgroups_of(pid).get("", ("", ""))[0]).endswith(f"/{unit}"):
@@ -60,7 +59,7 @@ def enclose(
         time.sleep(0.002)
     shown = {limit: cgroups.v2_limit(folder, limit) for limit in limits}
     return {
-        limit: ParentCgroup(folder, True)
+        limit: Cgroup(folder, True)
         for limit, value in shown.items()
         if value is not None and value <= limits[limit] * 1.01
     }

@@ -54,7 +54,7 @@ class StoreSlot:
             return [*layers, covered] if covered and _has_entries(folder) else layers
 
     def above(self, store: str, earlier: list[str]) -> list[str]:
-        """The same for an overlay that is to cover one with these `earlier` layers."""
+        """Like `layers`, for an overlay that is to cover one with these `earlier` layers."""
         return [*self.layers(store, "")[:2], *earlier[1:]]
 
     def close(self) -> None:

@@ -67,7 +67,7 @@ class CallTracker:
         self.turn += 1
 
     def end(self, threads: Iterable[int] | None) -> None:
-        """None if it is not known whose calls went on."""
+        """`threads` are those whose calls went on, or None if that is not known."""
         self.is_whole = self.is_whole and threads is not None
         self.callers.extend(threads or ())
         self.turn += 1
@@ -105,7 +105,7 @@ class CallHandler:
         return False
 
     def note_removal(self, pid: int, named: str) -> None:
-        """Of any file, by the path as the caller gave it."""
+        """Hears of every removal of a file, with the path as the caller gave it."""
 
     def note_refused(self, pid: int) -> None:
         """The observer has seen this process try something that the policy refuses."""
@@ -123,7 +123,7 @@ class Supervisor:
         self._running = _thread.allocate_lock()
 
     def start(self, listener: int) -> None:
-        """Where there is an observer, that takes the notices instead, and calls `answer`."""
+        """Serve the listener in a thread. With an observer, the dispatcher calls `answer`."""
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._running.acquire()
         _thread.start_new_thread(self._serve, (listener, self._stop))
@@ -133,20 +133,21 @@ class Supervisor:
             handler.note_refused(pid)
 
     def answer_open(self, notices: Notices, notice: int, path: str, flags: int) -> bool:
-        """For the observer, of a write that the policy does not plainly allow. As `answer`."""
+        """Like `answer`, for an `open` to write that the observer has found not plainly allowed."""
         for handler in self._handlers:
             try:
                 fd = handler.open_to_write(path, flags)
             except OSError as error:
                 notices.fail(notice, error.errno or errno.EPERM)
                 return True
+            if fd is None:
+                continue
             if fd == GO_ON:
                 notices.let_continue(notice)
-            elif fd is not None:
+            else:
                 with Descriptor(fd):
                     notices.return_descriptor(notice, fd, flags & os.O_CLOEXEC)
-            if fd is not None:
-                return True
+            return True
         return False
 
     def answer_chmod(self, notices: Notices, notice: int, path: str, mode: int) -> bool:
@@ -204,7 +205,7 @@ class Supervisor:
         return is_done
 
     def _paths(self, name: str, pid: int, arguments: Sequence[int]) -> list[str]:
-        """Empty if the call is certain to be no concern of the guard's."""
+        """The call's absolute paths, or none if it is certain to concern no handler."""
         if self._memory is None:
             from cerco.core.linux import notices
 

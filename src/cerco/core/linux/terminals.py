@@ -37,7 +37,7 @@ class SpareTerminals:
         return [LandlockGrant(path, "device") for path in self._paths.values()]
 
     def take(self) -> OwnTerminal:
-        """If all are in use, one without a rule."""
+        """If all the spare ones are in use, this opens one that has no Landlock rule."""
         with self._lock:
             if not self._free:
                 master, slave = os.openpty()
@@ -50,10 +50,13 @@ class SpareTerminals:
 
     def _release(self, master: int) -> None:
         with self._lock:
-            self._free.append(master) if master in self._paths else os.close(master)
+            if master in self._paths:
+                self._free.append(master)
+            else:
+                os.close(master)
 
     def close(self) -> None:
-        """Those in use are closed as they are released."""
+        """The terminals that are in use are closed as they are released."""
         _open.discard(self)
         with self._lock:
             self._paths = {}

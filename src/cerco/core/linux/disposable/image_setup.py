@@ -21,7 +21,7 @@ _MOST_LINKS = 40  # the kernel's MAXSYMLINKS
 
 
 def for_image(image: Image, perimeter: Perimeter) -> tuple[dict[str, int], dict[str, str]]:
-    """The folders that it lacks with their modes, and files with their texts, for its tmpfs."""
+    """What an image's layer in memory adds: folders with their modes, and files with texts."""
 
     def real(path: str) -> str:
         return resolve_in(image.root, path)[1:]
@@ -51,7 +51,7 @@ def for_image(image: Image, perimeter: Perimeter) -> tuple[dict[str, int], dict[
 
 
 def variables(image: Image, perimeter: Perimeter, run: str) -> dict[str, str]:
-    """The image's, and of the host's only those that the policy asks for by name."""
+    """The image's variables, and of the host's only those that the policy asks for by name."""
     unasked = " ".join([BASE.passes, *(PRESETS[name].passes for name in perimeter.presets)]).split()
     asked = (*perimeter.set_variables, *perimeter.passed_variables, "TERM")
     env = {"PATH": _PATH, **image.env, "HOME": _home(image, perimeter)}
@@ -78,7 +78,7 @@ def _home(image: Image, perimeter: Perimeter) -> str:
 
 
 def resolve_in(root: str, path: str) -> str:
-    """With each link followed as if `root` were the root."""
+    """The path, with each link followed as if `root` were the root."""
     done, pending, links = "", path.split("/")[::-1], 0
     while pending:
         name = pending.pop()

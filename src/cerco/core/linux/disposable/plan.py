@@ -28,7 +28,7 @@ from cerco.core.linux.mounts import Mount
 from cerco.core.policy.disposable import DisposableSpec
 from cerco.core.policy.perimeter import Perimeter
 from cerco.core.policy.rules import Rule, RuleTable
-from cerco.core.posix import plan_notes, run_setup
+from cerco.core.posix import run_setup
 from cerco.core.posix.home import PrivateHome
 from cerco.errors import SandboxError
 
@@ -69,7 +69,7 @@ class DisposablePlan(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        return plan_notes.grant_problem(self.base.perimeter, self.base.disk)
+        return self.base.warning
 
     def describe(self) -> list[tuple[str, str]]:
         return self.base.describe()
@@ -229,11 +229,8 @@ def _as_seen_inside(perimeter: Perimeter, view: DisposableView) -> Perimeter:
 
 
 def storage_error(perimeter: Perimeter, error: OSError | mounter.MountError) -> SandboxError:
-    number, reason = (
-        (error.errno, error.strerror)
-        if isinstance(error, OSError)
-        else (error.number, error.reason)
-    )
+    number = error.errno if isinstance(error, OSError) else error.number
+    reason = error.strerror if isinstance(error, OSError) else error.reason
     fix = "Free some space there" if number in (errno.ENOSPC, errno.EDQUOT) else "Put that right"
     return SandboxError(
         f"the sandbox could not start, as its files cannot be made in "

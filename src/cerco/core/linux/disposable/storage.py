@@ -21,10 +21,7 @@ if sys.platform != "linux":
 
 
 class Storage:
-    """The folder that takes a disposable sandbox's writes.
-
-    It is used in place of the guard, since such a sandbox cannot change any file of the host's.
-    """
+    """It is used in place of the guard, since such a sandbox cannot change a file of the host's."""
 
     is_busy = True  # it does not follow the commands, and its folders are mounted until the end
 
@@ -52,7 +49,7 @@ class Storage:
         locks.flock(self._image, locks.LOCK_SH)
 
     def upper(self, path: str) -> str:
-        """For the layer at `path`."""
+        """The upper folder of the layer at `path`."""
         return f"{self.written}/{digest(path)}"
 
     def make_folders(self, path: str) -> tuple[str, str]:

@@ -111,7 +111,7 @@ class _Compiler:
     def compile(
         self, rules: list[Rule], *, is_outer: bool = False
     ) -> tuple[list[Mount], dict[str, Layer]]:
-        """Both are by the host's paths."""
+        """Returns the mounts and the layers for these rules, both by the host's paths."""
         perimeter, disk = self._perimeter, self._disk
         table, layers = RuleTable([Rule("/", "deny", _HIDDEN)]), {"/": Layer("", [], {}, {})}
         extra = list(self._entries_of_root(rules))
@@ -155,6 +155,7 @@ class _Compiler:
                 rules.append(by_path["/"]._replace(path=f"/{name}"))
 
     def _fit(self, rule: Rule, table: RuleTable, layers: dict[str, Layer]) -> None:
+        """Add the rule to the table, or to the layer that it lies in, or leave it out."""
         path, around = rule.path, table.above(rule.path)
         if rule.name in _FOR_THE_HOST or self._is_replaced_by_image(rule):
             if rule.is_readable:

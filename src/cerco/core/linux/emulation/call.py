@@ -26,7 +26,7 @@ class EmulatedCall:
         self._id, self.pid, _, *self.arguments = notice
 
     def integer(self, position: int) -> int:
-        """As the kernel reads an `int`."""
+        """The argument, as the kernel reads an `int`."""
         value = self.arguments[position] & 0xFFFFFFFF
         return value - (value >> 31 << 32)
 

@@ -15,6 +15,7 @@ from cerco.core.linux.emulation.devices import SharedMemory, Terminals
 from cerco.core.linux.emulation.plan import METADATA_CALLS, SOCKET_CALLS, Emulation
 from cerco.core.linux.init.kernel import AT_FDCWD
 from cerco.core.linux.notices import Notices, ProcessMemory, absolute, program_of
+from cerco.core.linux.supervisor import RENAMING
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -24,11 +25,10 @@ if TYPE_CHECKING:
     from cerco.core.linux.emulation.metadata import Metadata
 
 _FILE_CALLS = ("open", "openat", "link", "linkat", "unlink", "unlinkat", "ioctl")
-_RENAMES = ("rename", "renameat", "renameat2")
 
 
 class Emulator:
-    """Passes each emulated call to the part that performs it. Only one thread may use it."""
+    """Only one thread may use it."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Emulator:
     ) -> None:
         self._emulation, self._notices, self._memory = emulation, notices, ProcessMemory()
         self._observation, self._on_refused_change = observation, on_refused_change
-        names = (*METADATA_CALLS, *_FILE_CALLS, *_RENAMES)
+        names = (*METADATA_CALLS, *_FILE_CALLS, *RENAMING)
         names += SOCKET_CALLS if emulation.loopback else ()
         self._names = {seccomp.number_of(name): name for name in names}
         #: No rule of the kernel's stands behind these calls, so none of them may continue.
@@ -50,7 +50,7 @@ class Emulator:
         self._metadata: Metadata | None = None
 
     def goes_first(self, notice: tuple[int, ...]) -> bool:
-        """Before the fast path, which passes /dev/stderr even if that is an emulated terminal."""
+        """Whether to ask before the fast path, which passes even an emulated /dev/stderr."""
         if notice[2] in self.exclusive:
             return True
         return self._terminals is not None and self._terminals.are_in_use()
@@ -73,7 +73,7 @@ class Emulator:
     def _perform(self, call: EmulatedCall) -> bool:
         if call.name in _FILE_CALLS:
             return any(part.perform(call) for part in (self._shm, self._terminals) if part)
-        if call.name in _RENAMES:
+        if call.name in RENAMING:
             return self._keep_repository(call)
         if call.name in SOCKET_CALLS:
             if self._loopback is None:

@@ -167,7 +167,7 @@ class Loopback:
         _bind(held, place)
 
     def _bind_moved(self, held: socket.socket, place: _Place) -> None:
-        """Beside the sandbox's other servers on that port, so that the kernel finds conflicts."""
+        """Bind beside the sandbox's other servers on that port, so the kernel finds conflicts."""
         serving = self._servers(tcp_table.entries(tcp_table.LISTENING), place.port)
         real = serving[0].port if serving else self._moved.get(place.port, 0)
         try:
@@ -198,7 +198,7 @@ class Loopback:
     def _servers(
         self, listening: list[tcp_table.TcpSocket], port: int
     ) -> list[tcp_table.TcpSocket]:
-        """The sandbox's own, on what it knows as that port."""
+        """The sandbox's own servers that listen on what it knows as that port."""
         own = (each for each in listening if each.inode in self._bound)
         return [each for each in own if self._bound[each.inode].port == port]
 
@@ -229,7 +229,7 @@ class Loopback:
             self._tell_of(attempt)
             _connect(held, target)
         elif attempt[:2] == DECOY_PROXY and (serve := self._observation.on_decoy_client):
-            serve(_connect_to_host(held, target), attempt)
+            serve(_connect_to_cerco(held, target), attempt)
         else:
             self._tell_of(attempt)
             raise failure(errno.ECONNREFUSED if target.is_loopback else errno.EPERM)
@@ -261,7 +261,7 @@ class Loopback:
 
 
 def _place_in(call: EmulatedCall, family: int) -> _Place | None:
-    """None for an address that is not of the socket's family, which Landlock refuses."""
+    """The call's address, or None if it is not of the socket's family, which Landlock refuses."""
     raw = call.data(1, min(max(call.integer(2), 0), sockets.LONGEST_ADDRESS))
     start, size, shortest = (4, 4, 16) if family == socket.AF_INET else (8, 16, 24)
     if len(raw) < shortest or int.from_bytes(raw[:2], "little") != family:
@@ -315,8 +315,8 @@ def _connect(held: socket.socket, target: _Place) -> None:
         os.set_blocking(fd, was_blocking)
 
 
-def _connect_to_host(held: socket.socket, target: _Place) -> int:
-    """Connect it to the host itself. Returns the host's end."""
+def _connect_to_cerco(held: socket.socket, target: _Place) -> int:
+    """Connect the socket to this very process. Returns this process's end."""
     with _on_loopback(socket.AF_INET) as server:
         server.bind((target.host, 0))
         server.listen()

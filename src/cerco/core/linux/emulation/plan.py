@@ -51,15 +51,14 @@ class Emulation(NamedTuple):
         return [what for what, is_emulated in parts.items() if is_emulated]
 
     def notify_rules(self) -> tuple[SyscallRule, ...]:
-        """Beside the observer's, which has `socket` and every call that writes or makes a name."""
+        """These add to the observer's, which have `socket` and all that writes or makes a name."""
         names = [*METADATA_CALLS, *(SOCKET_CALLS[1:] if self.loopback else ())]
         rules = [SyscallRule("", name) for name in names]
         if self.shm:
             mask = _INT & ~(_O_NONBLOCK | _O_LARGEFILE)
             for name, flags in (("open", 1), ("openat", 2)):
-                rules.append(
-                    SyscallRule("", name, (masked(flags, mask, _O_NOFOLLOW | _O_CLOEXEC),))
-                )
+                is_shm_open = masked(flags, mask, _O_NOFOLLOW | _O_CLOEXEC)
+                rules.append(SyscallRule("", name, (is_shm_open,)))
         if self.terminals:
             rules.append(SyscallRule("", "ioctl", (masked(1, _INT, TIOCGPTPEER),)))
         return tuple(rules)
@@ -67,7 +66,7 @@ class Emulation(NamedTuple):
 
 @cache
 def refusals() -> tuple[SyscallRule, ...]:
-    """The other ways to change metadata, and the way to hide a call's arguments from the host."""
+    """Close the other ways to change metadata, and the way to hide arguments from the host."""
     newer = ("setxattrat", "removexattrat", "file_setattr")
     rules = [SyscallRule("file attributes", name, error=errno.ENOSYS) for name in newer]
     for request in (_FS_IOC_SETFLAGS, _FS_IOC_FSSETXATTR):

@@ -19,6 +19,10 @@ _FIRST_SAMPLE = 0.05
 # Of the time, sampling may take this part: more where a limit depends on it.
 _SAMPLING_SHARE, _POLLING_SHARE = 0.005, 0.1
 
+# Its arguments, variables and folder; for each stream, whether it is the terminal; whether it runs
+# in the foreground; whether the host wants its PID; and its account.
+Request = tuple[list[bytes], dict[bytes, bytes], bytes, list[bool], bool, bool, bytes]
+
 
 class RunningCommand:
     def __init__(self, tag: int, channel: _socket.socket, hits: dict[int, int]) -> None:
@@ -45,16 +49,9 @@ class RunningCommands:
     def prepare_tag(self) -> None:
         tree.set_tag(self._next_tag)
 
-    def start(self, channel: _socket.socket, request: object, fds: list[int]) -> None:
+    def start(self, channel: _socket.socket, request: Request, fds: list[int]) -> None:
         """A descriptor beyond those for its streams is the command's own terminal."""
-        argv: list[bytes]
-        env: dict[bytes, bytes]
-        cwd: bytes
-        on_terminal: list[bool]
-        foreground: bool
-        wants_pid: bool
-        account: bytes
-        argv, env, cwd, on_terminal, foreground, wants_pid, account = request  # type: ignore[misc, unused-ignore]
+        argv, env, cwd, on_terminal, foreground, wants_pid, account = request
         own = fds[-1] if len(fds) > on_terminal.count(False) else None
         given, terminal = iter(fds), own or self._terminal or 0
         stdio = [terminal if is_terminal else next(given) for is_terminal in on_terminal]
@@ -66,8 +63,8 @@ class RunningCommands:
             self._spawn(job, command, own, foreground)
         except spawn.NotStartedError as error:
             _write_if_open(stdio[2], error.message)
-            is_full = self.limits is not None and error.error == errno.EAGAIN
-            wire.send(channel, b"exited %d 1 0 0 %d" % (error.status, is_full * limits.PROCESSES))
+            hit = limits.PROCESSES if self.limits and error.error == errno.EAGAIN else 0
+            wire.send(channel, b"exited %d 1 0 0 %d" % (error.status, hit))
         except OSError as error:
             wire.send(channel, b"failed %d" % (error.errno or 0))
         else:
@@ -78,10 +75,11 @@ class RunningCommands:
     def _spawn(
         self, job: RunningCommand, command: spawn.Command, own: int | None, foreground: bool
     ) -> None:
+        argv = command[0]
         try:
             if self.limits:
                 self.limits.offer_next_child(True)
-            if command[0][0] == spawn.SCRIPT:
+            if argv[0] == spawn.SCRIPT:
                 job.pid = spawn.run_script(command)
             elif own is not None:
                 job.pid, job.link = leader.start(command, own, foreground, job.channel)
@@ -90,7 +88,7 @@ class RunningCommands:
             else:
                 job.pid = spawn.spawn_by_fork(command, self._terminal if foreground else None)
         except OSError as error:
-            raise spawn.NotStartedError(command[0], error.errno or 0) from None
+            raise spawn.NotStartedError(argv, error.errno or 0) from None
         finally:
             if self.limits:
                 self.limits.offer_next_child(False)
@@ -112,7 +110,10 @@ class RunningCommands:
         elif message in (b"", b"kill", b"pause"):
             leaders = {pid: each.tag for pid, each in self._by_pid.items()}
             whose = (job.tag, range(tree.FIRST_TAG, self._next_tag), leaders)
-            self.pauses.hold(job, *whose) if message == b"pause" else tree.end_command(*whose)
+            if message == b"pause":
+                self.pauses.hold(job, *whose)
+            else:
+                tree.end_command(*whose)
             if not message:
                 del self.by_fd[job.channel.fileno()]
                 self._poll.unregister(job.channel.fileno())

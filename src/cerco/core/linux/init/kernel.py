@@ -124,12 +124,12 @@ def prctl(option: int, value: int | bytes, second: bytes | None = None) -> None:
 
 
 def become_untraceable() -> None:
-    """Even within another sandbox, whose filter turns this call of other programs into nothing."""
+    """`UNWATCHED` makes this work within another sandbox, whose filter only feigns the call."""
     libc("prctl", PR_SET_DUMPABLE, 0, UNWATCHED, 0, 0)
 
 
 def chdir_unwatched(path: bytes) -> None:
-    """Not through `libc`, whose conversions every command would wait for."""
+    """This bypasses `libc`, whose conversions every command would wait for."""
     if _LIBC.function("chdir")(path, _UNWATCHED_WORD) == -1:
         raise _last_error("chdir")
 
@@ -149,12 +149,17 @@ def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
     return libc("syscall", SYS_OPENAT2, folder, path, how, len(how))
 
 
+def open_inside(root: int, path: bytes) -> int:
+    """An O_PATH descriptor, with each link followed as in the sandbox that has this root."""
+    return openat2(root, path, posix.O_PATH | posix.O_CLOEXEC, RESOLVE_IN_ROOT)
+
+
 def pivot_root_number() -> int:
     return {"x86_64": 155, "aarch64": 41}[posix.uname().machine]
 
 
 def landlock_abi() -> int:
-    """0 if the kernel has no Landlock, or has it switched off."""
+    """Returns 0 if the kernel has no Landlock, or has it switched off."""
     try:
         return libc(
             "syscall", SYS_LANDLOCK_CREATE_RULESET, None, 0, LANDLOCK_CREATE_RULESET_VERSION
@@ -169,7 +174,7 @@ def landlock_create_ruleset(handled_access_fs: int, handled_access_net: int, sco
 
 
 def landlock_add_rule(ruleset: int, fd: int, rights: int) -> None:
-    """Not through `libc`: a start adds hundreds, and its conversions cost more than the call."""
+    """This bypasses `libc`, whose conversions cost more than the call. A start adds hundreds."""
     beneath, call = (rights | fd << 64).to_bytes(16, "little"), _LIBC.function("syscall")
     if call(SYS_LANDLOCK_ADD_RULE, ruleset, LANDLOCK_RULE_PATH_BENEATH, beneath, 0) == -1:
         raise _last_error("landlock_add_rule")

@@ -44,8 +44,8 @@ class LimitMonitor:
     def __init__(
         self, orders: Orders, fds: list[int], oom_score: int | None, pauses: tree.PausedProcesses
     ) -> None:
-        self._most, self._polled, defaults, rlimits, lines, self._mounts, tmpdir, folders = orders
-        self._tmpdir = tmpdir
+        most, polled, defaults, rlimits, lines, mounts, tmpdir, folders = orders
+        self._most, self._polled, self._mounts, self._tmpdir = most, polled, mounts, tmpdir
         self._set = [limit for limit in self._most if limit not in defaults]
         self.reserve = space.DiskReserve(
             self._most.get(DISK_RESERVE, 0), DISK_RESERVE in defaults, folders
@@ -74,7 +74,7 @@ class LimitMonitor:
             posix.write(self._score, b"1000" if is_offered else self._usual_score)
 
     def hits(self) -> dict[int, int]:
-        """How often each limit was hit. 0 counts the close calls."""
+        """How often each limit was hit. The key 0 has how often the processes came near theirs."""
         counts = {0: self._close_calls, **self._hits}
         for limit, (fd, line) in self._counters.items():
             cells = posix.pread(fd, 4096, 0).split()
@@ -128,7 +128,7 @@ class LimitMonitor:
         return has_grown
 
     def _look_at_tmp(self) -> bool:
-        """Whether it is full."""
+        """Returns whether /tmp is full, and counts a hit if it has become so."""
         if TMP_SIZE not in self._most:
             return False
         if TMP_SIZE not in self._polled:
@@ -146,13 +146,15 @@ class LimitMonitor:
         """A fork that the rlimit refuses leaves no trace but a count at the limit, less the few
         processes that have given up and `gone` since."""
         most, count = self._most[PROCESSES], _count(meter.take())
-        self._hits[PROCESSES] += self._left < count >= most - min(gone, most // 3)
+        if count > self._left and count >= most - min(gone, most // 3):
+            self._hits[PROCESSES] += 1
         self._left = count
         self._hold_processes(count)
 
     def _hold_processes(self, count: int) -> None:
         most = self._most[PROCESSES]
-        self._hits[PROCESSES] += count > most or self._last[PROCESSES] < count == most
+        if count > most or (count == most and count > self._last[PROCESSES]):
+            self._hits[PROCESSES] += 1
         self._last[PROCESSES] = count
         if count <= most:
             return
@@ -165,7 +167,7 @@ class LimitMonitor:
         self._pauses.release(self)
 
     def _hold_memory(self, readings: list[meter.ProcessUsage]) -> float:
-        """As the kernel would, by ending the largest process. Returns the room that is left."""
+        """End the largest processes, as the kernel would. Returns the room that is left."""
         most = self._most[MEMORY]
         files = sum(meter.mounted_use(folder)[0] for folder in self._mounts)
         if (used := files + sum(each.resident for each in readings)) > most:
@@ -194,7 +196,7 @@ class LimitMonitor:
 
 
 def _lower_rlimit(resource: int, value: int) -> None:
-    """Of the init itself, from which commands inherit it. A lower one of the caller's stays."""
+    """Set the init's own rlimit, which commands inherit. A lower one of the caller's stays."""
     current = bytearray(16)
     libc("getrlimit", resource, current)
     value = min(value, int.from_bytes(current[:8], "little"))

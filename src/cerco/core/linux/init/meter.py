@@ -60,7 +60,7 @@ def memory_in(shares: list[tuple[int, int]], files: int) -> int:
 
 
 def take() -> list[ProcessUsage]:
-    """Parents first."""
+    """A reading of each process beneath this one, with parents before their children."""
     own = posix.getpid()
     if own == 1:
         # All of /proc is the sandbox's, and listing it costs nothing for each thread.

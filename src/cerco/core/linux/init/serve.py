@@ -85,7 +85,7 @@ class InitServer:
     def _spawn(self, channel: _socket.socket, packet: bytes, fds: list[int]) -> None:
         inline = packet.removeprefix(b"spawn")
         request = marshal.loads(inline) if inline else wire.unpack(fds.pop())
-        self._jobs.start(channel, request, fds)
+        self._jobs.start(channel, request, fds)  # type: ignore[arg-type, unused-ignore]
         for fd in fds:
             posix.close(fd)
         self._jobs.prepare_tag()
@@ -103,7 +103,8 @@ class InitServer:
 
     def _perform(self, request: bytes, fds: list[int]) -> tuple[bytes, list[int]]:
         """Returns words and descriptors for the host."""
-        (verb, _, rest), pauses = request.partition(b" "), self._jobs.pauses
+        verb, _, rest = request.partition(b" ")
+        pauses = self._jobs.pauses
         if verb == b"socket":
             return b"", [_socket.socket(*map(int, rest.split())).detach()]
         if verb == b"terminal":

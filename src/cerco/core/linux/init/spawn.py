@@ -45,7 +45,7 @@ class NotStartedError(Exception):
 
 
 def spawn(command: Command) -> int:
-    """In a process group of its own. The init's session has no terminal."""
+    """Start the command in a process group of its own, where the init has no terminal."""
     argv, env, stdio, name = command
     if name is not None:
         return spawn_by_fork(command, None)
@@ -66,7 +66,7 @@ def spawn(command: Command) -> int:
 
 
 def run_script(command: Command) -> int:
-    """In a fork of this process, so that the sandbox's root needs to hold no program for it."""
+    """Run the code in a fork of this process, so that the sandbox needs no program for it."""
     (_, code, *arguments), env, stdio, name = command
     if code not in _mains:
         sys.path.clear()  # what lies there now may be a command's work

@@ -52,11 +52,7 @@ def main() -> None:
             remove_tree(tmpdir)
 
 
-def _supervise(
-    control: _socket.socket,
-    given: dict[str, int],
-    setup: Confinement,
-) -> None:
+def _supervise(control: _socket.socket, given: dict[str, int], setup: Confinement) -> None:
     """Without a PID namespace, a process outside the Landlock domain must do the clearing up."""
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     gone, held = posix.pipe()

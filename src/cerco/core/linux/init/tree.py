@@ -143,7 +143,7 @@ class PausedProcesses:
         spared: range = range(0),
         leaders: dict[int, int] | None = None,
     ) -> None:
-        """Every running process, or those of one command, as `descendants` finds them."""
+        """Stop every running process, or those of one command, as `descendants` finds them."""
         held = self._held.setdefault(holder, {})
         signalled: set[int] = set()
         patience = time.monotonic() + _PARENTS_SECONDS

@@ -50,7 +50,7 @@ def hang_up(channel: _socket.socket) -> None:
 
 
 def send(channel: _socket.socket, message: bytes, fds: list[int] | None = None) -> bool:
-    """False if the other side has gone."""
+    """Returns False if the other side has gone."""
     try:
         if fds:
             packed = b"".join([fd.to_bytes(4, "little") for fd in fds])
@@ -86,7 +86,7 @@ def pack(value: object) -> int:
 
 
 def unpack(fd: int) -> object:
-    """Only ever called in the init."""
+    """The host never calls this, since `marshal` is not safe for what a sandbox has sent."""
     try:
         return marshal.loads(posix.pread(fd, posix.fstat(fd).st_size, 0))
     finally:

@@ -59,11 +59,11 @@ class Dispatcher:
         self._calls = supervisor.calls if supervisor else None
 
     def follow(self, orders: Orders) -> None:
-        """From any thread. A helper with earlier orders keeps them until it hands a call back."""
+        """Any thread may call this. A helper keeps its old orders until it hands a call back."""
         self._orders, self._fast_path = orders, FastPath(self._root, orders)
 
     def run(self) -> None:
-        """Until `stop` is readable, or no process is left."""
+        """Answer calls until `stop` is readable, or no process is left."""
         notices, poll = self._notices, select.poll()
         poll.register(notices.fd, select.POLLIN)
         poll.register(self._stop, select.POLLIN)
@@ -85,7 +85,7 @@ class Dispatcher:
                 self._emulator.close()
 
     def _take(self, notice: Notice) -> bool:
-        """Whether the helper would have done as well."""
+        """Answer a call. Returns whether the helper could have answered it too."""
         if self._calls is None or notice[2] not in self._calls.numbers:
             return self._answer(notice)
         self._calls.begin()
@@ -112,7 +112,7 @@ class Dispatcher:
         return False
 
     def _hand_over_to_helper(self) -> Notice | None:
-        """Returns the call that it handed back, if it came so far."""
+        """Start the helper, or let it answer calls if it is ready. Returns one it hands back."""
         if self._helpers_orders not in (None, self._orders):
             self._dismiss_helper()
         if self._helper is None:
@@ -124,7 +124,8 @@ class Dispatcher:
             if not is_ready(channel.fileno(), 0):
                 return None
             wire.receive(channel)
-            self._helpers_orders = calls, levels, is_lenient = self._orders
+            self._helpers_orders = self._orders
+            calls, levels, is_lenient = self._helpers_orders
             own = {number: how for number, how in calls.items() if number not in self._supervised}
             with (
                 contextlib.suppress(OSError),

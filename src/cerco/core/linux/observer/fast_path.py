@@ -5,8 +5,8 @@ them. So the fast path resolves each folder once, as the sandbox sees it, and re
 done there. Whatever it is unsure of is left to the observer, which is thorough and slow. Its
 memory can be stale for a moment, which costs an explanation and nothing else.
 
-It runs in the watcher's thread, or through `main` in a process of its own. So it imports nothing
-of Cerco's but the kernel's calls, and its orders are plain values.
+It runs in the dispatcher's thread, or through `main` in a process of its own. So it imports
+nothing of Cerco's but the kernel's calls, and its orders are plain values.
 """
 
 import os
@@ -14,8 +14,8 @@ import select
 import sys
 from time import monotonic
 
-from cerco.core.linux.init import kernel, wire
-from cerco.core.linux.init.kernel import AT_SYMLINK_NOFOLLOW
+from cerco.core.linux.init import wire
+from cerco.core.linux.init.kernel import AT_SYMLINK_NOFOLLOW, open_inside
 from cerco.core.linux.notices import CURRENT_FOLDER, Notices, ProcessMemory
 
 if sys.platform != "linux":
@@ -55,11 +55,6 @@ Orders = tuple[dict[int, CallCheck], dict[bytes, int], bool]
 # What it allows, the names in it that lead to another rule, and its real path.
 _Folder = tuple[int, "set[bytes] | tuple[()]", bytes]
 _UNKNOWN: _Folder = (NOTHING, (), b"")
-
-
-def open_inside(root: int, path: bytes) -> int:
-    """An O_PATH descriptor, with each link followed as the sandbox would."""
-    return kernel.openat2(root, path, os.O_PATH | os.O_CLOEXEC, kernel.RESOLVE_IN_ROOT)
 
 
 class FastPath:
@@ -176,10 +171,10 @@ class FastPath:
 
 
 def main() -> None:
-    """Each time the watcher says so, answer calls until one does not pass, and hand that back,
+    """Each time the dispatcher says so, answer calls until one does not pass, and hand that back,
     with the threads whose calls went on.
 
-    It ends when the watcher does, or once there has been nothing to do for a while.
+    It ends when the dispatcher does, or once there has been nothing to do for a while.
     """
     channel = wire.adopt(3)
     wire.send(channel, b"ready")

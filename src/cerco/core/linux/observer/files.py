@@ -25,6 +25,8 @@ _OWN_STREAMS = ("/proc/", "/dev/std", "/dev/fd/")
 
 
 class FileJudge:
+    """Each method takes one kind of access, and returns its denial if it is one."""
+
     def __init__(
         self,
         policy: Perimeter,
@@ -46,7 +48,7 @@ class FileJudge:
         self._on_the_way = {*links, *(folder for path in paths for folder in ancestors(path))}
 
     def is_hidden(self, path: str) -> bool:
-        """With mounts, this tells nothing of what the host has."""
+        """Whether the policy hides the path. With mounts, it does not look at the host's files."""
         rule = self._governing(path)
         if rule.is_readable or rule.name == "system":
             return False
@@ -108,7 +110,7 @@ class FileJudge:
     def named(
         self, pid: int, operation: str, path: str, *, must_exist: bool | None = None
     ) -> Denial | None:
-        """A name is made or taken away. Raises OSError if the host has no such folder."""
+        """For making or removing a name. Raises OSError if the host has no such folder."""
         folder, _, name = path.rstrip("/").rpartition("/")
         if name in ("", ".", "..") or path.startswith(_OWN_STREAMS):
             return None
@@ -133,7 +135,7 @@ class FileJudge:
         return None if denial and is_folder and os.listdir(path) else denial
 
     def refused_write(self, pid: int, path: str) -> Denial | None:
-        """Of a file, or in a folder, that the host has."""
+        """For a write to a file, or in a folder, that the host has."""
         rule = self._governing(path)
         return self._denial(pid, "write", path, rule) if os.access(path, os.W_OK) else None
 
@@ -161,12 +163,8 @@ class FileJudge:
             if is_open and enforced.level != "write":
                 return None  # the guard undoes it, and says so itself
         name, reason, fix = self._explain(operation, path, rule)
-        if (
-            not is_open
-            and enforced.level == "write"
-            and not self._has_mounts
-            and rule.level != "write"
-        ):
+        is_permitted = enforced.level == "write" and rule.level != "write"  # by permissive mode
+        if is_permitted and not is_open and not self._has_mounts:
             reason += "; landlock allows no new name beside or above a hidden folder, in any mode"
         return Denial("file", operation, path, name, not is_open, 1, None, fix, reason)
 
@@ -190,6 +188,7 @@ class FileJudge:
         return rule.name == "system" and decide(self._policy, wanted).allowed and "ptmx" not in path
 
     def _explain(self, operation: str, path: str, rule: Rule) -> tuple[str, str, str | None]:
+        """Returns the rule's name, the reason and the fix."""
         policy, folder = self._policy, parent_of(path)
         # A name belongs to its folder, so that is what a grant must cover.
         is_folders = (operation in NAMING and rule.path != path) or policy.rules.is_writable(path)
@@ -197,11 +196,8 @@ class FileJudge:
         decision = decide(policy, Access(wanted, folder if is_folders else path, on_host=True))
         if decision.allowed:
             shared = policy.short("/dev/pts" if rule.name == "system" else rule.path)
-            return (
-                rule.name,
-                "the landlock backend has no private one",
-                f"--write {shell_word(shared)}",
-            )
+            fix = f"--write {shell_word(shared)}"
+            return rule.name, "the landlock backend has no private one", fix
         if is_folders and decision.suggestion and is_within(policy.home, folder):
             return decision.rule, decision.reason, "do it on the host, as no narrow grant covers it"
         return decision.rule, decision.reason, decision.suggestion

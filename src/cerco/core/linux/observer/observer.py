@@ -1,4 +1,4 @@
-"""Checks each call that did not pass the fast path against the policy, and lets it continue."""
+"""Checks each call that did not pass the fast path against the policy, and answers it."""
 
 import contextlib
 import errno
@@ -14,17 +14,11 @@ from functools import partial
 from cerco.core.backend import DECOY_PROXY, DNS_ADDRESS, ConnectAttempt, Observation
 from cerco.core.denials import Denial
 from cerco.core.host.files import Descriptor
-from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW
-from cerco.core.linux.notices import (
-    Notices,
-    ProcessMemory,
-    absolute,
-    is_init,
-    program_of,
-)
+from cerco.core.linux.init.kernel import AT_FDCWD, AT_REMOVEDIR, AT_SYMLINK_NOFOLLOW, open_inside
+from cerco.core.linux.notices import Notices, ProcessMemory, absolute, is_init, program_of
 from cerco.core.linux.observer import sockets
 from cerco.core.linux.observer.calls import CallLayout
-from cerco.core.linux.observer.fast_path import WRITING, Notice, open_inside
+from cerco.core.linux.observer.fast_path import WRITING, Notice
 from cerco.core.linux.observer.files import FileJudge
 from cerco.core.linux.observer.writes import FailedWrites
 from cerco.core.linux.seccomp import number_of
@@ -36,15 +30,15 @@ if sys.platform != "linux":
 
 _SOCKET_KIND = 0xF
 _NO_DATAGRAMS = Denial(
-    *("network", "socket", "an unknown host", "network", True, 1, None),
+    "network", "socket", "an unknown host", "network", blocked=True, count=1, program=None,
     suggestion="--allow-host HOST, with a client that obeys https_proxy",
     reason="landlock allows no datagram socket and so no DNS",
-)
+)  # fmt: skip
 _NO_UNIX_SERVER = Denial(
-    *("file", "create", "", "sockets", True, 1, None),
+    "file", "create", "", "sockets", blocked=True, count=1, program=None,
     suggestion="install bubblewrap",
     reason="before ABI 9, landlock allows no Unix socket to be made",
-)
+)  # fmt: skip
 _MOST_DECOYS = 4096
 
 
@@ -66,8 +60,8 @@ class Observer:
         self._notices, self._on_failure = Notices(listener), on_failure
         self._has_own_network, self._writes = root is not None, FailedWrites(root)
         self._memory, self._ports = ProcessMemory(), sockets.ListeningPorts()
-        self._decoys: dict[int, None] = {}
-        # Meeting a connection may need the init, which may itself be waiting for the observer.
+        self._decoys: dict[int, None] = {}  # their inodes, the oldest first
+        # Reporting a connection may need the init, which may itself be waiting for the observer.
         self._connecting: queue.SimpleQueue[tuple[int, ConnectAttempt] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="cerco-observer", daemon=True)
         self._thread.start()
@@ -101,7 +95,7 @@ class Observer:
         return self._writes.are_in_doubt
 
     def take(self, taken: Notice) -> None:
-        """Judge the call, and answer it. For one thread."""
+        """Judge the call, and answer it. Only one thread may call this."""
         notices = self._notices
         notice, pid, number, *arguments = taken
         if (call := self._calls.get(number)) is None:
@@ -169,7 +163,7 @@ class Observer:
 
     def _look(self, call: CallLayout, pid: int, arguments: list[int]) -> ConnectAttempt | int:
         """Returns a TCP connection, or the error with which to answer the call, or 0."""
-        kind, files = call.kind, self._files
+        kind = call.kind
         if kind in ("connect", "sendto", "bind"):
             return self._look_at_address(call, pid, arguments)
         path = self._path(pid, arguments, call.path, call.folder)
@@ -183,37 +177,42 @@ class Observer:
             self._note_if_hidden(pid, kind, second or path)
         elif not self._observation.watches_files:
             return 0
-        if kind == "open":
-            denial = files.opened(pid, path, flags)
-        elif kind in ("stat", "chdir", "attributes", "write"):
-            follows = call.follows and not flags & AT_SYMLINK_NOFOLLOW
-            denial = files.existing(pid, "stat" if kind == "chdir" else kind, path, follows=follows)
-        elif kind == "exec":
-            denial = files.executed(pid, path)
-        elif kind in ("delete", "rmdir"):
-            denial = files.removed(
-                pid, path, as_folder=kind == "rmdir" or bool(flags & AT_REMOVEDIR)
-            )
-        elif kind == "link" and call.second:
-            # A second name for a file outside is refused, as it could be written through. Git and
-            # the package managers then make a copy, so by default that is not worth a word.
-            is_told = self._observation.watches_files and os.path.lexists(path)
-            denial = files.existing(pid, "write", path, follows=False) if is_told else None
-            self._record(pid, files.named(pid, "create", self._path(pid, arguments, *call.second)))
-        elif call.second:
-            if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
-                self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
-            denial = files.named(pid, kind, path, must_exist=True)
-        else:
-            denial = files.named(pid, "create", path)
+        denial = self._judge(call._replace(kind=kind), pid, arguments, path, flags)
         if denial and denial.operation == "stat" and not self._observation.watches_files:
             # It tried to make what the host has already. Only to show that would not be enough.
-            denial = files.refused_write(pid, denial.target)
+            denial = self._files.refused_write(pid, denial.target)
         self._record(pid, denial)
         # A read-only mount does not keep a named pipe from being written. A caller can get past
         # this by changing the path meanwhile, so the coverage still has that gap.
         is_refused = kind == "open" and denial and denial.operation == "write" and denial.blocked
         return errno.EROFS if is_refused and self._is_read_only_pipe(pid, path) else 0
+
+    def _judge(
+        self, call: CallLayout, pid: int, arguments: list[int], path: str, flags: int
+    ) -> Denial | None:
+        """Returns the denial for the call's first path, and records any for its second."""
+        kind, files = call.kind, self._files
+        if kind == "open":
+            return files.opened(pid, path, flags)
+        if kind in ("stat", "chdir", "attributes", "write"):
+            follows = call.follows and not flags & AT_SYMLINK_NOFOLLOW
+            return files.existing(pid, "stat" if kind == "chdir" else kind, path, follows=follows)
+        if kind == "exec":
+            return files.executed(pid, path)
+        if kind in ("delete", "rmdir"):
+            return files.removed(pid, path, as_folder=kind == "rmdir" or bool(flags & AT_REMOVEDIR))
+        if not call.second:
+            return files.named(pid, "create", path)
+        if kind == "link":
+            # A second name for a file outside is refused, as it could be written through. Git and
+            # the package managers then make a copy, so by default that is not worth a word.
+            is_told = self._observation.watches_files and os.path.lexists(path)
+            denial = files.existing(pid, "write", path, follows=False) if is_told else None
+            self._record(pid, files.named(pid, "create", self._path(pid, arguments, *call.second)))
+            return denial
+        if os.path.lexists(path) or os.path.lexists(f"/proc/{pid}/root{path}"):
+            self._record(pid, files.named(pid, kind, self._path(pid, arguments, *call.second)))
+        return files.named(pid, kind, path, must_exist=True)
 
     @staticmethod
     def _is_read_only_pipe(pid: int, path: str) -> bool:
@@ -234,14 +233,14 @@ class Observer:
             self._supervisor.note_refused(pid)
         denial, record = denial._replace(program=program_of(pid)), self._observation.record
         if denial.kind == "file" and not self._observation.watches_files:
-            # That tells only of a write that fails, whatever was planned for the path.
+            # By default only a write that really fails is reported, whatever the policy says.
             failed = denial._replace(blocked=denial.blocked or self._has_own_network)
             self._writes.report(denial.target, partial(record, failed))
         else:
             record(denial)
 
     def _note_if_hidden(self, pid: int, kind: str, path: str) -> None:
-        """By the name that was given, and whether or not the host has anything there."""
+        """Report a write to a hidden path as it was named, even if the host has nothing there."""
         path = os.path.normpath(path)
         # `mkdir -p` tries to make every folder on the way.
         if kind == "create" and not self._note_new_folder(pid, path):
@@ -276,7 +275,7 @@ class Observer:
         is_met = is_decoy or address == DNS_ADDRESS or sockets.protocol_of(pid, fd)[:3] == b"TCP"
         if call.kind == "connect" and is_met:
             inside = pid if self._has_own_network else None
-            only_host_has = lambda: self._ports.only_host_has(address[1], inside)  # noqa: E731
+            only_host_has = partial(self._ports.only_host_has, address[1], inside)
             return ConnectAttempt(*address, pid, inode, program_of(pid), only_host_has, fd)
         return errno.EPERM if is_decoy else 0
 
@@ -292,8 +291,7 @@ class Observer:
         return sockets.unix_denial(policy, pid, path, has_own_network=self._has_own_network)
 
     def _give_decoy(self, notice: int, pid: int, family: int, kind: int) -> None:
-        """Where no such socket may exist, a dead Unix socket takes its place until `connect` tells
-        where the program was heading. This call never continues, so nothing rests on a race."""
+        """Answer `socket` with a decoy. This call never continues, so nothing rests on a race."""
         try:
             if kind & _SOCKET_KIND != socket.SOCK_STREAM:
                 # The C library also makes one to sort addresses, but its resolver's never blocks.

@@ -8,6 +8,8 @@ import time
 
 from cerco.core.denials import Denial
 from cerco.core.host.disk import Disk
+from cerco.core.linux.init.tree import snapshot
+from cerco.core.linux.notices import is_init
 from cerco.core.policy.decide import Access, decide
 from cerco.core.policy.perimeter import Perimeter
 
@@ -33,7 +35,7 @@ def parse_address(raw: bytes) -> str | tuple[str, int] | None:
 
 
 def protocol_of(pid: int, fd: int) -> bytes:
-    """Such as b"TCP", b"UDPv6" or b"UNIX-STREAM"."""
+    """The socket's protocol, such as b"TCP", b"UDPv6" or b"UNIX-STREAM"."""
     return os.getxattr(f"/proc/{pid}/fd/{fd}", "system.sockprotoname").rstrip(b"\0")
 
 
@@ -50,7 +52,8 @@ class ListeningPorts:
         """`inside` is a process in the sandbox's own network, if it has one."""
         read_at, ports = self._on_host
         if time.monotonic() - read_at > _REMEMBER_SECONDS:
-            self._on_host = _, ports = time.monotonic(), _listening("self")
+            read_at, ports = time.monotonic(), _listening("self")
+            self._on_host = (read_at, ports)
         return port in ports and (inside is None or port not in _listening(str(inside)))
 
 
@@ -92,14 +95,12 @@ def unix_denial(policy: Perimeter, pid: int, path: str, *, has_own_network: bool
         # A server inside can only have made its socket where it may write.
         level = policy.rules.governing(target).level
         if has_own_network:
-            is_inside = level in ("write", "private") and not _is_bound_on_host(target)
+            is_inside = level in ("write", "private") and not _bound_as(target)
         else:
             is_inside = level != "read" and _is_free_or_held_inside(target, pid)
-    return (
-        None
-        if is_inside
-        else Denial("socket", "connect", target, "sockets", True, 1, None, fix, reason)
-    )
+    if is_inside:
+        return None
+    return Denial("socket", "connect", target, "sockets", True, 1, None, fix, reason)
 
 
 def _unix_names(process: str) -> dict[str, str]:
@@ -110,24 +111,14 @@ def _unix_names(process: str) -> dict[str, str]:
 
 
 def _bound_as(target: str) -> list[str]:
-    """A name may have been bound by a relative path, so the ending has to do."""
+    """The inodes of the host's sockets with this name. It may have been bound as relative."""
     names = _unix_names("self")
-    return [
-        names[name]
-        for name in names
-        if name == target or target.endswith("/" + name.removeprefix("./"))
-    ]
-
-
-def _is_bound_on_host(target: str) -> bool:
-    return bool(_bound_as(target))
+    found = (n for n in names if n == target or target.endswith("/" + n.removeprefix("./")))
+    return [names[name] for name in found]
 
 
 def _is_free_or_held_inside(target: str, pid: int) -> bool:
     """Whether nobody holds it, or a process beneath the same init does."""
-    from cerco.core.linux.init.tree import snapshot
-    from cerco.core.linux.notices import is_init
-
     wanted = {f"socket:[{inode}]" for inode in _bound_as(target)}
     children = snapshot()
     parents = {child: parent for parent, each in children.items() for child, _ in each}

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cerco.core.host.files import Descriptor
 from cerco.core.host.paths import ancestors, is_within, parent_of
-from cerco.core.linux.observer.fast_path import open_inside
+from cerco.core.linux.init.kernel import open_inside
 
 if sys.platform != "linux":
     raise ImportError("this module needs Linux")
@@ -55,7 +55,7 @@ class FailedWrites:
                 self._set_timer()
 
     def excuse(self, folder: str) -> None:
-        """A missing folder is being made. It may be gone again before anyone looks."""
+        """Drop the failures in a folder that is being made, as it may be gone when they are due."""
         with self._lock:
             self._doubts = [
                 each for each in self._doubts if not is_within(parent_of(each.path), folder)
@@ -91,15 +91,15 @@ class FailedWrites:
             self._timer.start()
 
     def could_be_made(self, path: str) -> bool:
-        """Inside, with the folders that are missing on the way."""
+        """Whether a command could make the path, with the folders that are missing on the way."""
         return bool(self._first_takes_writes([path, *ancestors(path)]))
 
     def _is_writable(self, path: str) -> bool | None:
-        """None if its folder is missing."""
+        """Whether a command can write the path, or None if its folder is missing inside."""
         return self._first_takes_writes([path, parent_of(path)])
 
     def _first_takes_writes(self, places: list[str]) -> bool | None:
-        """Of the first that exists inside. None if none does."""
+        """Whether the first of these that exists inside is writable, or None if none exists."""
         if self._root is None:
             return False
         for place in places:
