@@ -9,9 +9,11 @@ import textwrap
 
 import pytest
 
+import cerco
 from cerco.core.linux import seccomp
 from cerco.core.linux.init import kernel
 from cerco.core.linux.ruleset import probe_abi
+from cerco.core.posix.home import PrivateHome
 from desk import unobserved
 from servers import Greeter, free_port, serving
 
@@ -382,3 +384,18 @@ def test_what_cannot_be_emulated_stays_closed_and_the_coverage_says_why(desk, ob
         assert (obstacle in coverage[name]["gap"]) is not has_files
     refused = desk.cerco("run", "--allow-host", "svc.test", "--", "true", **options)
     assert (refused.returncode, "--accept-weaker network" in refused.stderr) == (125, True)
+
+
+def test_a_start_that_fails_leaves_no_spare_terminal_open(here, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def masters():
+        return [os.path.realpath(each).endswith("/ptmx") for each in os.scandir("/proc/self/fd")]
+
+    cerco.run(["true"], backend="landlock", check=True)  # the backend's proof needs a start too
+    monkeypatch.setattr(PrivateHome, "prepare", fail)
+    before = sum(masters())
+    with pytest.raises(cerco.SandboxError, match="No space"), cerco.Sandbox(backend="landlock"):
+        pass
+    assert sum(masters()) == before

@@ -141,7 +141,8 @@ class BubblewrapPlan(NamedTuple):
             raise SandboxError(f"the sandbox could not start: {error}") from None
         instance = LinuxInstance(self.perimeter, run, init, extras, terminal=terminal)
         live = _LiveMounts(instance, self)
-        with instance.closing_on_failure():  # the init boots meanwhile, on another core
+        # The init boots meanwhile, on another core.
+        with instance.closing_on_failure():  # type: ignore[has-type, unused-ignore]
             handlers = live.prepare()
             shared = run_files.write(self.perimeter, run, extras.files)
             last = mounter.last_steps(self.mounts, shared, seals_proc=self.seals_proc)

@@ -124,7 +124,7 @@ class LandlockPlan(NamedTuple):
         if extras.opens_terminals:
             from cerco.core.linux.terminals import SpareTerminals
 
-            with instance.closing_on_failure():
+            with instance.closing_on_failure():  # type: ignore[has-type, unused-ignore]
                 instance.spare_terminals = SpareTerminals()
             grants += instance.spare_terminals.grants()
         writable = {path for path, right in grants if right == "write"}
