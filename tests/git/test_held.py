@@ -388,6 +388,22 @@ def test_the_persons_config_stirs_a_sandbox_when_it_is_written_and_not_when_it_i
             assert watch.has_stirred == stirs
 
 
+def test_git_can_change_a_config_that_is_granted(repo):
+    result = repo.sh("git config core.pager my-pager", "--write", ".git/config")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert value(repo, "core.pager") == "my-pager"
+
+
+def test_a_hook_can_be_renamed_into_a_folder_that_is_granted(repo):
+    hook = repo.write(".git/hooks/pre-commit", "old\n")
+    hook.chmod(0o755)
+    script = "echo new > draft; chmod +x draft; mv -f draft .git/hooks/pre-commit"
+    repo.sh(script)
+    assert hook.read_text() == "old\n"
+    result = repo.sh(script, "--write", ".git/hooks")
+    assert (result.returncode, result.stderr, hook.read_text()) == (0, "", "new\n")
+
+
 def test_a_record_that_an_earlier_release_wrote_can_be_let_in(desk):
     desk.sh("echo one > .mcp.json")
     (file,) = (each for each in desk.state.glob("homes/*/held/*") if not each.suffix)

@@ -237,7 +237,9 @@ class JudgedFiles:
     def offer(self, path: str, version: Version) -> tuple[Verdict, list[Denial]]:
         """Judge a version that has not reached its place yet, and hold it if it does not pass."""
         self._records.patience = _LONG_SEARCH
-        items = self.item_at(path) if self._is_judged(path) else []
+        items = self.item_at(path)
+        if not items or not self._is_judged(path, items[0].grant):
+            return PASSES, []
         found = self._verdict(items, version, DiskTree())
         if not found.reason:
             return found, []
